@@ -1,0 +1,3 @@
+from warmbatch.cli.app import main
+
+main()

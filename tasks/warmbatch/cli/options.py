@@ -1,0 +1,76 @@
+"""The flags, each defined once for all commands."""
+
+import math
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from warmbatch.cli.config import apply_config
+from warmbatch.jobs.records import RetryKind
+from warmbatch_worker.settings import DeviceName, DtypeName, EngineName
+
+
+def _local(text: str) -> Path:
+    if "://" in str(text) or not text:
+        raise typer.BadParameter(f"{text!r} is not a local path")
+    return Path(text).expanduser()
+
+
+def _positive(text: str) -> int:
+    if not str(text).isdecimal() or not 0 < int(text) < 2**63:
+        raise typer.BadParameter(f"{text!r} is not a whole number from 1 up")
+    return int(text)
+
+
+def _fraction(value: float | None) -> float | None:
+    if value is not None and (math.isnan(value) or not 0 <= value <= 1):
+        raise typer.BadParameter("give a fraction from 0 to 1, such as 0.01")
+    return value
+
+
+def _count(help: str) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = Option(parser=_positive, metavar="N", help=help)
+    return option
+
+
+Input = Annotated[Path | None, typer.Argument(metavar="INPUT", parser=_local, help="An OpenAI Batch file (JSONL).")]
+InputFile = Annotated[
+    Path | None, Option("-i", "--input-file", parser=_local, metavar="FILE", help="The same as INPUT.")
+]
+Output = Annotated[
+    Path, Option("-o", "--output", "--output-file", parser=_local, metavar="FILE", help="Results, in input order.")
+]
+Stats = Annotated[Path | None, Option(parser=_local, metavar="FILE", help="Also write the statistics there, as JSON.")]
+StoreLocation = Annotated[
+    Path | None,
+    Option(parser=_local, metavar="DIR", help="Where jobs are kept; .warmbatch/ beside the output by default."),
+]
+Config = Annotated[
+    Path | None,
+    Option(callback=apply_config, is_eager=True, metavar="FILE", help="A YAML or TOML file of these flags."),
+]
+
+Model = Annotated[str | None, Option(metavar="NAME", help="A hub id or a folder; replaces the model that rows name.")]
+Revision = Annotated[str | None, Option(metavar="REF", help="The model's branch, tag or commit on the hub.")]
+Token = Annotated[str | None, Option("--token", "--hf-token", help="For gated and private models; HF_TOKEN works too.")]
+TrustRemoteCode = Annotated[bool, Option(help="Let the model's repository run its own Python code.")]
+
+Seed = Annotated[int, Option(metavar="N", help="Seeds the rows that have no seed.")]
+MaxTokens = Annotated[int | None, _count("Replaces every row's token limit, as far as the context allows.")]
+Retry = Annotated[RetryKind | None, Option(help="Redo only the rows that failed, or those cut off at their limit.")]
+MaxFailed = Annotated[
+    float | None,
+    Option(callback=_fraction, metavar="FRACTION", help="Exit with 0 up to this share of failed rows; stop past it."),
+]
+ShardRows = Annotated[int | None, _count("The most rows in a shard; 1000 by default.")]
+
+Device = Annotated[DeviceName, Option(help="auto takes CUDA if there is a card.")]
+Dtype = Annotated[DtypeName, Option(help="auto takes bfloat16 where the processor multiplies it natively.")]
+Engine = Annotated[EngineName, Option(help="The engine that generates.")]
+MaxModelLen = Annotated[int | None, _count("The context in tokens; the model's own by default.")]
+MaxNumSeqs = Annotated[int, _count("The most answers generated at once.")]
+MaxNumBatchedTokens = Annotated[int | None, _count("The most tokens in a step; by device by default.")]
+KvCacheMemoryBytes = Annotated[int | None, _count("The KV cache's size; a share of the free memory by default.")]
+Threads = Annotated[int | None, _count("CPU threads; one per core by default.")]

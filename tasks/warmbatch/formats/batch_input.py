@@ -1,0 +1,123 @@
+"""Reads an OpenAI Batch file into rows. A line that is wrong becomes a row that has failed."""
+
+import difflib
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import xxhash
+from pydantic import ValidationError
+
+from warmbatch.formats.bodies import HARMLESS, NEUTRAL, Body, ChatBody, CompletionBody
+from warmbatch.formats.json_text import parse_json
+from warmbatch.formats.lines import MAX_LINE_CHARACTERS, Line, LineFile
+from warmbatch.formats.row import Row
+from warmbatch_worker.errors import BadRequest, Refused
+from warmbatch_worker.result import Failure
+
+_ENDPOINTS: dict[str, type[Body]] = {"/v1/chat/completions": ChatBody, "/v1/completions": CompletionBody}
+
+
+def named_model(file: LineFile) -> str | None:
+    """The model of the first sound row that names one. Refuses a file that holds no request at all."""
+    first: Row | None = None
+    any_request = False
+    for row, model in _read(file, seed=0):
+        if model:
+            return model
+        first, any_request = first or row, any_request or row.custom_id is not None
+    if first is None:
+        raise Refused(f"The input {file.name} is empty; give a file with one request on each line.")
+    if not any_request and first.failure:
+        raise Refused(
+            f"{file.name} is not an OpenAI Batch file, where each line is a JSON object with custom_id, method, url "
+            f"and body (line {first.line}: {first.failure.message.rstrip('.')})."
+        )
+    # Every row is wrong in some way, and each deserves its error line.
+    return next((model for line in file.lines() if (model := _salvage(line, "body", "model"))), None)
+
+
+def read_rows(file: LineFile, seed: int, only_model: str | None) -> Iterator[Row]:
+    """With `only_model`, a row that names another refuses the file."""
+    for row, model in _read(file, seed):
+        if only_model and model and model != only_model:
+            raise Refused(
+                f"Line {row.line} names the model {model!r} and earlier lines name {only_model!r}; split the file, or "
+                "pass --model to answer every row with one model."
+            )
+        yield row
+
+
+def _read(file: LineFile, seed: int) -> Iterator[tuple[Row, str | None]]:
+    for index, line in enumerate(file.lines()):
+        try:
+            custom_id, body = _parse(line)
+            request = body.request(default_seed=xxhash.xxh3_64_intdigest(custom_id.encode(), seed=seed % 2**64))
+        except BadRequest as error:
+            yield Row(index, line.number, _salvage(line, "custom_id"), failure=Failure.of(error)), None
+        else:
+            yield Row(index, line.number, custom_id, request), body.model
+
+
+def _parse(line: Line) -> tuple[str, Body]:
+    if line.text is None:
+        raise BadRequest(
+            f"The line is longer than {MAX_LINE_CHARACTERS:,} characters; shorten it.", code="line_too_long"
+        )
+    match parse_json(line.text):
+        case dict() as fields:
+            custom_id, url, body = fields.get("custom_id"), fields.get("url"), fields.get("body")
+        case _:
+            raise BadRequest("The line must be one JSON object, not a list or a value.", code="invalid_json_line")
+    if not isinstance(custom_id, str) or not custom_id:
+        raise BadRequest("`custom_id` must be a string that is not empty.", "custom_id")
+    if fields.get("method", "POST") != "POST":
+        raise BadRequest('`method` must be "POST".', "method")
+    if not isinstance(url, str) or url not in _ENDPOINTS:
+        raise BadRequest(f"`url` must be {' or '.join(_ENDPOINTS)}, not {_shown(url)}.", "url", "unsupported_value")
+    if not isinstance(body, dict):
+        raise BadRequest("`body` must be a JSON object.", "body")
+    kind = _ENDPOINTS[url]
+    if len(fields) > 3 and (strays := fields.keys() & kind.__pydantic_fields__.keys()):
+        raise BadRequest(f"`{min(strays)}` belongs inside `body`; move it there.", min(strays))
+    asked = {
+        name: value
+        for name, value in body.items()
+        if value is not None and name not in HARMLESS and value not in NEUTRAL.get(name, ())
+    }
+    try:
+        return custom_id, kind.model_validate(asked)
+    except ValidationError as error:
+        raise _explain(error, kind) from None
+
+
+def _explain(error: ValidationError, kind: type[Body]) -> BadRequest:
+    problems = error.errors(include_url=False)
+    # An unknown field is often the misspelling of one that is then reported missing.
+    problem = next((problem for problem in problems if problem["type"] == "extra_forbidden"), problems[0])
+    steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in problem["loc"] if step != "[key]")
+    field = "".join(steps)[1:100]
+    if problem["type"] == "missing":
+        return BadRequest(f"`{field}` is missing; add it.", field, "missing_required_parameter")
+    if problem["type"] == "extra_forbidden":
+        near = difflib.get_close_matches(field, kind.model_fields, n=1, cutoff=0.85)
+        remedy = f"did you mean `{near[0]}`?" if near else "remove it."
+        return BadRequest(f"`{field}` is not supported; {remedy}", field, "unsupported_parameter")
+    rule = "should be a JSON object" if problem["type"] == "model_type" else problem["msg"].partition(" ")[2]
+    return BadRequest(f"`{field}` {rule}, but is {_shown(problem['input'])}.", field)
+
+
+def _shown(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def _salvage(line: Line, *path: str) -> str | None:
+    """A string from a line that was turned down, if the more lenient parser finds it."""
+    with suppress(ValueError, KeyError, TypeError, RecursionError):
+        value = json.loads(line.text or "", strict=False)
+        for key in path:
+            value = value[key]
+        return str.encode(value).decode() or None
+    return None

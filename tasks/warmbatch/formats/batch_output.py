@@ -1,0 +1,125 @@
+"""Writes results as the lines of an OpenAI Batch output file."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic_core import to_json
+
+from warmbatch.formats.row import Row
+from warmbatch_worker.request import Chat, Request
+from warmbatch_worker.result import Answer, Choice, Failure, Position, Result, Success, Token
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The job that made a result."""
+
+    job_id: str
+    model: str
+    created: int
+
+
+def result_line(row: Row, result: Result, origin: Origin) -> bytes:
+    name = f"{origin.job_id}-{row.index}"
+    if isinstance(result, Failure):
+        status, body = 400, _error_body(row, result)
+    else:
+        assert row.request
+        status, body = 200, _success_body(name, row.request, result, origin)
+    response = {"status_code": status, "request_id": f"req_{name}", "body": body}
+    return to_json({"id": f"batch_req_{name}", "custom_id": row.custom_id, "response": response, "error": None}) + b"\n"
+
+
+def _error_body(row: Row, failure: Failure) -> Json:
+    message = f"Line {row.line}: {failure.message}"
+    error = {"message": message, "type": "invalid_request_error", "param": failure.param, "code": failure.code}
+    return {"error": error | {"line": row.line}}
+
+
+def _success_body(name: str, request: Request, result: Success, origin: Origin) -> Json:
+    if isinstance(request.prompts[0], Chat):
+        (answer,) = result.answers
+        body: Json = {"id": f"chatcmpl-{name}", "object": "chat.completion", **_prompt_fields(answer)}
+        choices = [_chat_choice(choice) for choice in answer.choices]
+    else:
+        body = {"id": f"cmpl-{name}", "object": "text_completion"}
+        choices = [_text_choice(answer, choice) for answer in result.answers for choice in answer.choices]
+    return body | {
+        "created": origin.created,
+        "model": origin.model,
+        "choices": [{"index": index, **choice} for index, choice in enumerate(choices)],
+        "usage": {
+            "prompt_tokens": result.prompt_tokens,
+            "completion_tokens": result.completion_tokens,
+            "total_tokens": result.prompt_tokens + result.completion_tokens,
+        },
+    }
+
+
+def _chat_choice(choice: Choice) -> Json:
+    logprobs = None
+    if choice.logprobs is not None:
+        content = [
+            _chat_token(position.token) | {"top_logprobs": [_chat_token(other) for other in position.alternatives]}
+            for position in choice.logprobs
+        ]
+        logprobs = {"content": content, "refusal": None}
+    message = {"role": "assistant", "content": choice.text, "refusal": None}
+    return {"message": message, "logprobs": logprobs, **_ending_fields(choice)}
+
+
+def _chat_token(token: Token) -> Json:
+    return {"token": token.text, "logprob": token.logprob, "bytes": token.partial_bytes or list(token.text.encode())}
+
+
+def _text_choice(answer: Answer, choice: Choice) -> Json:
+    echo = answer.prompt_text or ""
+    logprobs = None
+    if choice.logprobs is not None:
+        echoed = [] if answer.prompt_text is None else answer.prompt_logprobs or []
+        positions = echoed + choice.logprobs
+        logprobs = {
+            "tokens": [_spelling(position.token) for position in positions],
+            # Nothing predicts a prompt's first token, and the `openai` package's types allow no null for it.
+            "token_logprobs": [position.token.logprob or 0.0 for position in positions],
+            "top_logprobs": [_top_logprobs(position) for position in positions],
+            "text_offset": [at.offset for at in echoed] + [len(echo) + at.offset for at in choice.logprobs],
+        }
+    return {"text": echo + choice.text, "logprobs": logprobs, **_ending_fields(choice), **_prompt_fields(answer)}
+
+
+def _spelling(token: Token) -> str:
+    """OpenAI's way to keep the parts of characters apart as keys."""
+    return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.partial_bytes) if token.partial_bytes else token.text
+
+
+def _top_logprobs(position: Position) -> Json:
+    if position.token.logprob is None:
+        return {}
+    top: Json = {}
+    for token in (*position.alternatives, position.token):
+        top.setdefault(_spelling(token), token.logprob)
+    return top
+
+
+def _ending_fields(choice: Choice) -> Json:
+    fields: Json = {"finish_reason": choice.finish_reason, "stop_reason": choice.stop_reason}
+    return fields if choice.token_ids is None else fields | {"token_ids": choice.token_ids}
+
+
+def _prompt_fields(answer: Answer) -> Json:
+    """vLLM's additions."""
+    fields: Json = {}
+    if answer.prompt_token_ids is not None:
+        fields["prompt_token_ids"] = answer.prompt_token_ids
+    if answer.prompt_logprobs is not None:
+        fields["prompt_logprobs"] = [None] + [
+            {
+                str(token.id): {"logprob": token.logprob, "rank": token.rank, "decoded_token": token.text}
+                for token in (*position.alternatives, position.token)
+            }
+            for position in answer.prompt_logprobs[1:]
+        ]
+    return fields

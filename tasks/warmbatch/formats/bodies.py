@@ -1,0 +1,258 @@
+"""The bodies of OpenAI's chat and completions requests, with vLLM's additions, and the `Request` that each means."""
+
+import dataclasses
+from contextlib import suppress
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from warmbatch.formats.json_text import parse_json
+from warmbatch_worker.errors import BadRequest
+from warmbatch_worker.request import Chat, Encoding, Prompt, Reporting, Request, Sampling, Stopping
+
+MAX_N = 1024
+MAX_SAMPLES = 16_384  # Prompts times samples, in one row.
+MAX_PHRASES = 4096  # Stop strings, and bad words.
+
+# Fields that cannot change the answer.
+HARMLESS = frozenset(
+    [
+        "metadata",
+        "prediction",
+        "priority",
+        "prompt_cache_key",
+        "prompt_cache_retention",
+        "request_id",
+        "safety_identifier",
+        "service_tier",
+        "store",
+        "stream",
+        "stream_options",
+        "user",
+        "parallel_tool_calls",
+    ]
+)
+# Fields that are not supported, with the values that ask for nothing.
+NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "echo": (False,),
+    "function_call": ("none",),
+    "functions": ([],),
+    "length_penalty": (1,),
+    "modalities": (["text"],),
+    "response_format": ({"type": "text"},),
+    "spaces_between_special_tokens": (False,),
+    "suffix": ("",),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+    "use_beam_search": (False,),
+}
+
+
+def _whole(value: Any) -> Any:
+    """Data frames write the integers of a column with gaps as 16.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _integer_key(value: Any) -> Any:
+    return int(value) if isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 12 else value
+
+
+Integer = Annotated[int, Field(ge=-(2**63), lt=2**64), BeforeValidator(_whole)]
+Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_whole)]
+TokenIds = list[Annotated[int, Field(ge=0, lt=2**31)]]
+Phrases = Annotated[list[Annotated[str, Field(min_length=1)]], Field(max_length=MAX_PHRASES), BeforeValidator(_listed)]
+Alternatives = Annotated[int, Field(ge=0, le=20), BeforeValidator(_whole)]
+Samples = Annotated[int, Field(ge=1, le=MAX_N), BeforeValidator(_whole)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Part = TypeVar("Part", Sampling, Stopping, Encoding, Reporting)
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+
+
+class Body(_Strict):
+    """What both endpoints take. Fields named as in a part of `Request` go there as they are."""
+
+    model: str | None = None
+    n: Samples = 1
+    seed: Integer = -1
+    cache_salt: str = ""
+
+    temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
+    top_p: Share = 1.0
+    top_k: Annotated[int, Field(ge=-1, lt=2**31), BeforeValidator(_whole)] = 0
+    min_p: Share = 0.0
+    frequency_penalty: Penalty = 0.0
+    presence_penalty: Penalty = 0.0
+    repetition_penalty: Annotated[float, Field(gt=0)] = 1.0
+    logit_bias: dict[Annotated[int, BeforeValidator(_integer_key)], Annotated[float, Field(ge=-100, le=100)]] | None = (
+        None
+    )
+    allowed_token_ids: Annotated[TokenIds, Field(min_length=1)] | None = None
+    bad_words: Phrases | None = None
+
+    max_tokens: Count | None = None
+    min_tokens: Count = 0
+    stop: Phrases | None = None
+    stop_token_ids: TokenIds | None = None
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+
+    add_special_tokens: bool = False
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1, lt=2**31), BeforeValidator(_whole)] | None = None
+    truncation_side: Literal["left", "right"] = "left"
+
+    prompt_logprobs: Alternatives | None = None
+    return_token_ids: bool = False
+    skip_special_tokens: bool = True
+
+    def request(self, default_seed: int) -> Request:
+        raise NotImplementedError
+
+    def _request(
+        self,
+        prompts: list[Prompt],
+        default_seed: int,
+        stopping: Stopping,
+        reporting: Reporting,
+        best_of: int | None = None,
+    ) -> Request:
+        if stopping.max_tokens is not None and self.min_tokens > stopping.max_tokens:
+            raise BadRequest(f"`min_tokens` is above `max_tokens`, {stopping.max_tokens}; lower it.", "min_tokens")
+        if self.truncate_prompt_tokens == 0:
+            raise BadRequest(
+                "`truncate_prompt_tokens` must be at least 1, or -1 for all that fit.", "truncate_prompt_tokens"
+            )
+        if len(prompts) * (best_of or self.n) > MAX_SAMPLES:
+            raise BadRequest(f"A row may ask for {MAX_SAMPLES:,} answers, prompts times `n`; split it.", "prompt")
+        return Request(
+            prompts=prompts,
+            seed=default_seed if self.seed == -1 else self.seed,
+            n=self.n,
+            best_of=best_of,
+            cache_salt=self.cache_salt,
+            sampling=self._part(Sampling, top_k=max(0, self.top_k)),
+            stopping=stopping,
+            encoding=self._part(Encoding),
+            reporting=reporting,
+        )
+
+    def _part(self, kind: type[Part], **overrides: Any) -> Part:
+        fields = vars(self)
+        given = {name: fields[name] for name in _FIELD_NAMES[kind] if fields.get(name) is not None}
+        return kind(**given | overrides)
+
+
+_FIELD_NAMES = {
+    kind: [field.name for field in dataclasses.fields(kind)] for kind in (Sampling, Stopping, Encoding, Reporting)
+}
+
+
+class Message(_Strict):
+    # Templates read further keys, such as `name` and `tool_call_id`.
+    model_config = ConfigDict(extra="allow")
+
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Any = None
+    tool_calls: list[dict[str, Any]] | None = None
+
+    def for_template(self, place: str) -> dict[str, Any]:
+        extra = {key: value for key, value in (self.model_extra or {}).items() if value is not None}
+        if "audio" in extra:
+            raise BadRequest(f"`{place}.audio` is not supported; only text is.", f"{place}.audio", "unsupported_value")
+        if self.tool_calls:
+            extra["tool_calls"] = [_with_parsed_arguments(call) for call in self.tool_calls]
+        may_be_silent = self.role == "assistant" and extra.keys() & {"tool_calls", "function_call", "refusal"}
+        content = extra.get("refusal", "") if self.content is None and may_be_silent else self.content
+        role = "system" if self.role == "developer" else self.role
+        return {"role": role, "content": _text_of(content, f"{place}.content"), **extra}
+
+
+def _text_of(content: Any, place: str) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        raise BadRequest(f"`{place}` must be a string or a list of text parts.", place)
+    for part in content:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if isinstance(kind, str) and kind not in ("text", "refusal"):
+            raise BadRequest(
+                f"`{place}` has a part of type `{kind[:40]}`; only text is supported.", place, "unsupported_value"
+            )
+        if not isinstance(kind, str) or not isinstance(part.get(kind), str):
+            raise BadRequest(f'Each part of `{place}` must look like {{"type": "text", "text": "..."}}.', place)
+    return "\n".join(part[part["type"]] for part in content)
+
+
+def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI has a call's arguments as a JSON string, and chat templates expect the object."""
+    with suppress(KeyError, TypeError, BadRequest):
+        return call | {"function": call["function"] | {"arguments": parse_json(call["function"]["arguments"])}}
+    return call
+
+
+class ChatBody(Body):
+    messages: Annotated[list[Message], Field(min_length=1)]
+    max_completion_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] | None = None
+    documents: list[dict[str, str]] | None = None
+
+    def request(self, default_seed: int) -> Request:
+        limit = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+        if getattr(self, limit) == 0:
+            raise BadRequest(f"`{limit}` must be at least 1.", limit)
+        if self.top_logprobs and not self.logprobs:
+            raise BadRequest("`top_logprobs` needs `logprobs: true`.", "top_logprobs")
+        if self.continue_final_message and self.add_generation_prompt:
+            message = "`continue_final_message` and `add_generation_prompt` cannot both be true."
+            raise BadRequest(message, "continue_final_message")
+        chat = Chat(
+            messages=[message.for_template(f"messages[{at}]") for at, message in enumerate(self.messages)],
+            add_generation_prompt=self.add_generation_prompt is not False and not self.continue_final_message,
+            continue_final_message=self.continue_final_message,
+            template_variables=(self.chat_template_kwargs or {})
+            | ({"documents": self.documents} if self.documents else {}),
+        )
+        stopping = self._part(Stopping, max_tokens=getattr(self, limit))
+        reporting = self._part(Reporting, logprobs=self.top_logprobs if self.logprobs else None)
+        return self._request([chat], default_seed, stopping, reporting)
+
+
+def _as_prompts(value: Any) -> list[Prompt]:
+    def is_prompt(item: Any) -> bool:
+        ids = isinstance(item, list) and all(type(token) is int and 0 <= token < 2**31 for token in item)
+        return isinstance(item, str) or (ids and bool(item))
+
+    if is_prompt(value):
+        return [value]
+    if isinstance(value, list) and value and all(map(is_prompt, value)):
+        return value
+    raise BadRequest("`prompt` must be a string, a list of token ids, or a list of either that is not empty.", "prompt")
+
+
+class CompletionBody(Body):
+    prompt: Any
+    max_tokens: Count | None = 16
+    add_special_tokens: bool = True
+    best_of: Samples | None = None
+    echo: bool = False
+    logprobs: Alternatives | None = None
+
+    def request(self, default_seed: int) -> Request:
+        if self.best_of and self.best_of < self.n:
+            raise BadRequest("`best_of` must not be below `n`.", "best_of")
+        echoed = self.logprobs if self.echo else None
+        if None not in (echoed, self.prompt_logprobs) and echoed != self.prompt_logprobs:
+            raise BadRequest("With `echo`, `prompt_logprobs` must equal `logprobs`.", "prompt_logprobs")
+        reporting = self._part(Reporting, prompt_logprobs=self.prompt_logprobs if echoed is None else echoed)
+        return self._request(_as_prompts(self.prompt), default_seed, self._part(Stopping), reporting, self.best_of)

@@ -1,0 +1,15 @@
+"""A checked row of the input, as jobs store it."""
+
+from dataclasses import dataclass
+
+from warmbatch_worker.request import Request
+from warmbatch_worker.result import Failure
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    index: int  # Its place among the rows, from 0.
+    line: int  # Its place in the file, from 1.
+    custom_id: str | None
+    request: Request | None = None
+    failure: Failure | None = None  # Why there is no request.

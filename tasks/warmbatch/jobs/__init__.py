@@ -1,0 +1,1 @@
+"""A job's life: cut into shards, run, ended, exported, retried."""

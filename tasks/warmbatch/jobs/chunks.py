@@ -1,0 +1,79 @@
+"""A shard's results: a log of create-only chunks.
+
+Chunk k is written only by someone who has read chunks 0 to k-1, and holds only rows that are in none of them. So
+however many writers a shard has, no row is stored twice.
+"""
+
+from dataclasses import dataclass
+
+from warmbatch.jobs import records
+from warmbatch.jobs.totals import Totals
+from warmbatch.store import keys
+from warmbatch.store.base import Store
+from warmbatch_worker.result import Failure, Result, Success
+
+
+@dataclass(frozen=True)
+class _Header:
+    """A chunk's first line, which is all that resuming and progress need."""
+
+    rows: list[int]
+    totals: Totals
+
+
+@dataclass(frozen=True, slots=True)
+class _Entry:
+    """Each further line, in the order of `rows`."""
+
+    success: Success | None = None
+    failure: Failure | None = None
+
+
+class ChunkLog:
+    def __init__(self, store: Store, job_id: str, shard: int) -> None:
+        self._store, self._job_id, self._shard = store, job_id, shard
+        self.length = 0
+        self.rows: set[int] = set()
+        self.totals = Totals()
+        self._catch_up()
+
+    def append(self, results: dict[int, Result]) -> Totals:
+        """Store those results whose rows have none yet, and return their totals."""
+        while results := {row: result for row, result in results.items() if row not in self.rows}:
+            header = _Header(list(results), Totals())
+            for result in results.values():
+                header.totals.count(result)
+            entries = (_Entry(failure=r) if isinstance(r, Failure) else _Entry(success=r) for r in results.values())
+            if self._store.create(self._next_key(), [records.encode(header), *map(records.encode, entries)]):
+                self._take(header)
+                return header.totals
+            self._catch_up()
+        return Totals()
+
+    def _next_key(self) -> str:
+        return keys.chunk(self._job_id, self._shard, self.length)
+
+    def _catch_up(self) -> None:
+        while (stream := self._store.get(self._next_key())) is not None:
+            with stream:
+                self._take(records.decode(_Header, stream.readline(), self._next_key()))
+
+    def _take(self, header: _Header) -> None:
+        self.length += 1
+        self.rows.update(header.rows)
+        self.totals += header.totals
+
+
+def read_results(store: Store, job_id: str, shard: int, chunk_count: int) -> dict[int, Result]:
+    results: dict[int, Result] = {}
+    for number in range(chunk_count):
+        key = keys.chunk(job_id, shard, number)
+        if (stream := store.get(key)) is None:
+            raise records.missing(key)
+        with stream:
+            for row in records.decode(_Header, stream.readline(), key).rows:
+                entry = records.decode(_Entry, stream.readline(), key)
+                result = entry.success or entry.failure
+                assert result
+                results[row] = result
+    return results

@@ -1,0 +1,47 @@
+"""Dispatch on one machine: this thread drives the engine, and others feed it shards in order."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+from warmbatch.jobs.records import Job
+from warmbatch.jobs.run_shard import pin_job, run_shard
+from warmbatch.jobs.totals import Totals
+from warmbatch.store.base import Store
+from warmbatch_worker.worker import Feed, Worker
+
+_MOST_OPEN_SHARDS = 256  # Reached only by tiny shards, or when each shard has one very long answer left.
+
+
+def run_locally(store: Store, job: Job, shards: list[int], worker: Worker, on_stored: Callable[[Totals], None]) -> None:
+    """Returns when the shards are done or the worker is stopped. `on_stored` is called from several threads."""
+    pin = pin_job(store, job, worker.profile)
+    errors: list[Exception] = []
+
+    def run(shard: int, feed: Feed) -> None:
+        try:
+            with closing(feed):
+                run_shard(store, job, pin, shard, feed, on_stored)
+        except Exception as error:
+            errors.append(error)
+            worker.stop()
+
+    def dispatch() -> None:
+        try:
+            with ThreadPoolExecutor(_MOST_OPEN_SHARDS) as pool:
+                for shard in shards:
+                    if (feed := worker.open_feed()) is None:
+                        break
+                    pool.submit(run, shard, feed)
+        finally:
+            worker.stop()
+
+    dispatcher = threading.Thread(target=dispatch)
+    dispatcher.start()
+    try:
+        worker.serve()
+    finally:
+        dispatcher.join()
+    if errors:
+        raise errors[0]

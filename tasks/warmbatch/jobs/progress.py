@@ -1,0 +1,50 @@
+"""How far a job has got, read from the store alone."""
+
+import time
+from dataclasses import dataclass
+
+from warmbatch.formats.row import Row
+from warmbatch.jobs import records
+from warmbatch.jobs.chunks import ChunkLog, read_results
+from warmbatch.jobs.records import End, Job, Manifest
+from warmbatch.jobs.sharding import read_shard
+from warmbatch.jobs.totals import Totals
+from warmbatch.store import keys
+from warmbatch.store.base import Store
+from warmbatch_worker.result import Failure
+
+
+@dataclass(frozen=True)
+class Survey:
+    totals: Totals
+    unfinished_shards: list[int]
+    chunk_counts: list[int]
+
+
+def survey(store: Store, job: Job, manifest: Manifest) -> Survey:
+    totals, unfinished, chunk_counts = Totals(), [], []
+    for shard, size in enumerate(manifest.shard_rows):
+        log = ChunkLog(store, job.id, shard)
+        totals += log.totals
+        chunk_counts.append(log.length)
+        if len(log.rows) < size:
+            unfinished.append(shard)
+    return Survey(totals, unfinished, chunk_counts)
+
+
+def end_if_complete(store: Store, job: Job, manifest: Manifest) -> End | None:
+    found = survey(store, job, manifest)
+    if found.unfinished_shards:
+        return None
+    return records.establish(store, keys.end(job.id), End("completed", time.time(), found.chunk_counts))
+
+
+def first_failure(store: Store, job: Job, manifest: Manifest) -> tuple[Row, Failure]:
+    """An example, from a job that has one."""
+    for shard in range(len(manifest.shard_rows)):
+        if (log := ChunkLog(store, job.id, shard)).totals.failed:
+            results = read_results(store, job.id, shard, log.length)
+            for row in read_shard(store, job.id, shard):
+                if isinstance(result := results.get(row.index), Failure):
+                    return row, result
+    raise AssertionError("no row has failed")

@@ -1,0 +1,46 @@
+"""A retry is a child job that holds some of its parent's rows again."""
+
+import dataclasses
+import time
+
+from warmbatch.jobs import records
+from warmbatch.jobs.outcomes import outcomes_by_shard
+from warmbatch.jobs.records import Job, Limits, Manifest, RetryKind
+from warmbatch.jobs.sharding import write_shards
+from warmbatch.store.base import Store
+from warmbatch_worker.errors import Refused
+from warmbatch_worker.result import Failure, Result, Success
+
+
+def child_of(store: Store, parent: Job, kind: RetryKind, limits: Limits) -> Job:
+    if kind == "length":
+        _check_larger(store, parent, limits.max_tokens or 0)
+    return dataclasses.replace(
+        parent,
+        format=records.FORMAT,
+        id=records.new_job_id(),
+        created_at=time.time(),
+        limits=limits,
+        retry=kind,
+        ancestors=[*parent.ancestors, parent.id],
+    )
+
+
+def cut_retry(store: Store, job: Job) -> Manifest:
+    shards = outcomes_by_shard(store, records.read_job(store, job.ancestors[-1]))
+    chosen = ([records.encode(row) for row, result, _ in shard if _is_redone(job, result)] for shard in shards)
+    return write_shards(store, job, chosen)
+
+
+def _is_redone(job: Job, result: Result) -> bool:
+    if isinstance(result, Failure):
+        return job.retry == "failed"
+    # A limit of 0 asks for the prompt's scores alone; nothing was cut off.
+    return job.retry == "length" and 0 < (result.cut_off_at or 0) < (job.limits.max_tokens or 0)
+
+
+def _check_larger(store: Store, parent: Job, max_tokens: int) -> None:
+    results = (outcome.result for shard in outcomes_by_shard(store, parent) for outcome in shard)
+    shortest = min((r.cut_off_at for r in results if isinstance(r, Success) and r.cut_off_at), default=0)
+    if shortest >= max_tokens:
+        raise Refused(f"Rows were cut off at {shortest} tokens or more; give --retry length a larger --max-tokens.")

@@ -1,0 +1,87 @@
+"""Cuts rows into shards, ordered by text so that rows with a shared prefix are neighbours across the whole job."""
+
+from array import array
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+
+from warmbatch.formats.row import Row
+from warmbatch.jobs import records
+from warmbatch.jobs.records import Job, Manifest
+from warmbatch.jobs.sorter import Sorter, disk_sorter
+from warmbatch.store import keys
+from warmbatch.store.base import Store
+from warmbatch_worker.errors import Refused
+from warmbatch_worker.request import Chat, Request
+
+# A shard is held in memory while it runs, so long rows make for fewer of them.
+_SHARD_TOKENS = 2_000_000
+_BYTES_PER_TOKEN = 4
+_USUAL_ANSWER_TOKENS = 512
+_TOKENS_PER_SAMPLE = 64  # What a sample's bookkeeping weighs.
+
+
+def cut(store: Store, job: Job, rows: Iterable[Row]) -> Manifest:
+    """The same rows always give the same shards, so a cut that was interrupted can simply be made again."""
+    with disk_sorter() as by_text, disk_sorter() as by_id:
+        for row in rows:
+            line = records.encode(row)
+            tokens = len(line) // _BYTES_PER_TOKEN + (_answer_tokens(row.request) if row.request else 0)
+            by_text.add(_text_of(row.request) if row.request else b"", row.index, tokens.to_bytes(8) + line)
+            if row.custom_id is not None:
+                by_id.add(row.custom_id.encode(), row.line)
+        _refuse_repeats(by_id)
+        return write_shards(store, job, _shards(by_text, job.shard_rows))
+
+
+def write_shards(store: Store, job: Job, shards: Iterable[list[bytes]]) -> Manifest:
+    sizes = []
+    for number, lines in enumerate(shards):
+        if lines:
+            store.create(keys.shard(job.id, number), lines)
+        sizes.append(len(lines))
+    return records.establish(store, keys.manifest(job.id), Manifest(sizes))
+
+
+def read_shard(store: Store, job_id: str, number: int) -> list[Row]:
+    key = keys.shard(job_id, number)
+    if (stream := store.get(key)) is None:
+        raise records.missing(key)
+    with stream:
+        return [records.decode(Row, line, key) for line in stream]
+
+
+def _refuse_repeats(by_id: Sorter) -> None:
+    for (custom_id, line, _), (other_id, other_line, _) in pairwise(by_id):
+        if custom_id == other_id:
+            raise Refused(
+                f"The custom_id {custom_id.decode()[:200]!r} is on line {line} and again on line {other_line}; "
+                "give each row its own."
+            )
+
+
+def _shards(by_text: Sorter, most_rows: int) -> Iterator[list[bytes]]:
+    lines, tokens = [], 0
+    for _, _, value in by_text:
+        lines.append(value[8:])
+        tokens += int.from_bytes(value[:8])
+        if len(lines) >= most_rows or tokens >= _SHARD_TOKENS:
+            yield lines
+            lines, tokens = [], 0
+    if lines:
+        yield lines
+
+
+def _text_of(request: Request) -> bytes:
+    prompt = request.prompts[0]
+    if isinstance(prompt, list):
+        return b"\0".join((request.cache_salt.encode(), b"ids", array("I", prompt).tobytes()))
+    if isinstance(prompt, str):
+        return "\0".join((request.cache_salt, "text", prompt)).encode()
+    assert isinstance(prompt, Chat)
+    turns = (part for message in prompt.messages for part in (message["role"], message["content"]))
+    return "\0".join((request.cache_salt, "chat", str(prompt.template_variables), *turns)).encode()
+
+
+def _answer_tokens(request: Request) -> int:
+    each = (request.stopping.max_tokens or _USUAL_ANSWER_TOKENS) * (1 + (request.reporting.logprobs or 0))
+    return len(request.prompts) * request.samples_per_prompt * (each + _TOKENS_PER_SAMPLE)

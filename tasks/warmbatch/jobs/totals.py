@@ -1,0 +1,34 @@
+"""Sums over results."""
+
+from dataclasses import dataclass, fields
+
+from warmbatch_worker.result import Failure, Result
+
+
+@dataclass
+class Totals:
+    succeeded: int = 0
+    failed: int = 0
+    cut_off: int = 0
+    prompt_tokens: int = 0
+    prompt_computed: int = 0
+    completion_tokens: int = 0
+    first_token_seconds: float = 0.0
+
+    @property
+    def rows(self) -> int:
+        return self.succeeded + self.failed
+
+    def count(self, result: Result) -> None:
+        if isinstance(result, Failure):
+            self.failed += 1
+            return
+        self.succeeded += 1
+        self.cut_off += result.cut_off_at is not None
+        self.prompt_tokens += result.prompt_tokens
+        self.prompt_computed += result.prompt_computed
+        self.completion_tokens += result.completion_tokens
+        self.first_token_seconds += result.first_token_seconds
+
+    def __add__(self, other: "Totals") -> "Totals":
+        return Totals(*(getattr(self, field.name) + getattr(other, field.name) for field in fields(self)))

@@ -1,0 +1,1 @@
+"""Where jobs are kept. Nothing in a store is ever overwritten."""

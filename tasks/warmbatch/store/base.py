@@ -1,0 +1,24 @@
+"""The interface of a store."""
+
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO, Protocol
+
+from warmbatch_worker.errors import WarmbatchError
+
+
+class StoreError(WarmbatchError):
+    """The store could not be read or written. What it already holds is safe."""
+
+
+class Store(Protocol):
+    def get(self, key: str) -> BinaryIO | None:
+        """A stream that the caller closes, or None if there is no such key."""
+
+    def create(self, key: str, content: Iterable[bytes]) -> bool:
+        """Store the content whole and durably, unless the key exists. Returns whether this call made it."""
+
+    def list(self, prefix: str) -> Iterator[str]:
+        """The keys below a prefix that ends in a slash, in order."""
+
+    def delete(self, key: str) -> None:
+        """A key that does not exist is no error."""

@@ -1,0 +1,78 @@
+"""A store in a directory. A key is a file, written under another name and then linked, which fails if it exists."""
+
+import os
+import time
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from warmbatch.files import explain, sync_folder
+from warmbatch.store.base import StoreError
+
+_DRAFTS = ".drafts"
+_ABANDONED_SECONDS = 24 * 3600
+
+
+class DirectoryStore:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def __str__(self) -> str:
+        return str(self.root)
+
+    def get(self, key: str) -> BinaryIO | None:
+        with self._explained("read", key), suppress(FileNotFoundError):
+            return (self.root / key).open("rb")
+        return None
+
+    def create(self, key: str, content: Iterable[bytes]) -> bool:
+        path, draft = self.root / key, self.root / _DRAFTS / uuid.uuid4().hex
+        with self._explained("write", key):
+            _make_folder(draft.parent)
+            _make_folder(path.parent)
+            try:
+                with draft.open("wb") as file:
+                    file.writelines(content)
+                    file.flush()
+                    os.fsync(file.fileno())
+                os.link(draft, path)
+            except FileExistsError:
+                return False
+            finally:
+                draft.unlink(missing_ok=True)
+            sync_folder(path.parent)
+        return True
+
+    def list(self, prefix: str) -> Iterator[str]:
+        with self._explained("list", prefix), suppress(FileNotFoundError):
+            with os.scandir(self.root / prefix) as entries:
+                names = sorted(entry.name + "/" * entry.is_dir() for entry in entries if entry.name[0] != ".")
+            for name in names:
+                yield from self.list(prefix + name) if name.endswith("/") else [prefix + name]
+
+    def delete(self, key: str) -> None:
+        with self._explained("delete", key):
+            (self.root / key).unlink(missing_ok=True)
+
+    def sweep(self) -> None:
+        """Remove the drafts of writers that were killed."""
+        for draft in (self.root / _DRAFTS).glob("*"):
+            with suppress(OSError):
+                if draft.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
+                    draft.unlink()
+
+    @contextmanager
+    def _explained(self, action: str, key: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise StoreError(f"Cannot {action} {self.root / key}: {explain(error, '--store')}.") from error
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        sync_folder(folder.parent)

@@ -1,0 +1,6 @@
+#!/bin/sh
+# Sets everything up and runs the tests. Arguments go to pytest: `-m "not slow"` is the quick subset.
+set -eu
+cd "$(dirname "$0")/.."
+./setup.sh worker,dev
+exec .venv/bin/python -m pytest "$@"

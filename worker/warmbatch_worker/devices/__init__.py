@@ -1,0 +1,1 @@
+"""What differs between processors: data types, memory and kernels."""

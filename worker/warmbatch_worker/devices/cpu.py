@@ -1,0 +1,65 @@
+"""The machine's own processor, within the limits of the container if there is one."""
+
+import math
+import os
+import platform
+import sys
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from warmbatch_worker.engines.planned.backend import Backend
+from warmbatch_worker.engines.planned.cpu.backend import CpuBackend
+from warmbatch_worker.engines.planned.cpu.simd import HAS_BFLOAT16_PRODUCTS
+from warmbatch_worker.errors import Refused
+from warmbatch_worker.worker import Memory
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+class Cpu:
+    name = "cpu"
+    token_budget = 1056  # Four slabs of the matrix kernel.
+    cache_share = 0.5
+
+    def __init__(self, threads: int | None) -> None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        if threads and threads > cores:
+            raise Refused(f"--threads is {threads}, but this process may use {cores} cores; lower it.")
+        quota = _cgroup_numbers("cpu.max")
+        allowed = math.ceil(quota[0] / quota[1]) if len(quota) == 2 else cores
+        torch.set_num_threads(threads or min(torch.get_num_threads(), cores, allowed))
+        features = torch.backends.cpu.get_cpu_capability() + (" with bfloat16" if HAS_BFLOAT16_PRODUCTS else "")
+        self.description = f"{platform.machine()} CPU ({features}), {torch.get_num_threads()} threads"
+
+    def choose_dtype(self, asked: str, checkpoint: torch.dtype | None) -> torch.dtype:
+        if asked == "float16":
+            raise Refused("The CPU kernels have no float16; use --dtype bfloat16 or float32.")
+        narrow = HAS_BFLOAT16_PRODUCTS if asked == "auto" else asked == "bfloat16"
+        return torch.bfloat16 if narrow else torch.float32
+
+    def memory(self) -> Memory:
+        machine, process = psutil.virtual_memory(), psutil.Process().memory_info()
+        total = min([machine.total, *_cgroup_numbers("memory.max"), *_cgroup_numbers("memory/memory.limit_in_bytes")])
+        return Memory(process.rss, max(process.rss, _peak_bytes()), min(machine.available, total - process.rss), total)
+
+    def planned_backend(self, model: Any, context: int) -> Backend:
+        return CpuBackend(model, context)
+
+
+def _cgroup_numbers(name: str) -> list[int]:
+    """Empty where there is no such limit, or no Linux."""
+    try:
+        return [int(word) for word in (_CGROUP / name).read_text().split()]
+    except (OSError, ValueError):
+        return []
+
+
+def _peak_bytes() -> int:
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,1 @@
+"""Engines turn prompts' token ids into answers' token ids."""

@@ -1,0 +1,85 @@
+"""The interface of an engine, and the record of one answer in the making."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from warmbatch_worker.request import Sampling
+from warmbatch_worker.result import Failure, FinishReason
+
+
+class Score(NamedTuple):
+    """What the model thought of a token, before any penalty or temperature."""
+
+    logprob: float
+    rank: int
+    alternatives: list[tuple[int, float]]  # Likeliest first.
+
+
+@dataclass(frozen=True, slots=True)
+class Rules:
+    """A request's wishes in token ids, shared by the samples of one prompt."""
+
+    sampling: Sampling
+    max_tokens: int
+    min_tokens: int = 0
+    end_tokens: frozenset[int] = frozenset()
+    banned_sequences: tuple[list[int], ...] = ()
+    logprobs: int | None = None
+    cache_salt: str = ""
+
+
+@dataclass(eq=False, slots=True)
+class Sample:
+    prompt: list[int]
+    rules: Rules
+    seed: int
+    prompt_logprobs: int | None = None
+    # Called with each new token and whether the answer may end there; returns the stop string that it completes.
+    find_stop: Callable[[int, bool], str | None] | None = None
+
+    tokens: list[int] = field(default_factory=list)
+    scores: list[Score] = field(default_factory=list)
+    prompt_scores: list[Score] = field(default_factory=list)  # From the prompt's second token on.
+    finish_reason: FinishReason | None = None
+    stopped_by: str | int | None = None
+    failure: Failure | None = None
+    prompt_computed: int = 0
+    first_token_seconds: float = 0.0
+
+    @property
+    def finished(self) -> bool:
+        return self.finish_reason is not None or self.failure is not None
+
+    def append(self, token: int, score: Score | None = None) -> None:
+        """Take the next token, and decide whether the answer ends with it."""
+        if self.rules.max_tokens > 0:
+            self.tokens.append(token)
+            if score is not None:
+                self.scores.append(score)
+            if token in self.rules.end_tokens:
+                self.stopped_by = token
+            elif self.find_stop:
+                self.stopped_by = self.find_stop(token, len(self.tokens) > self.rules.min_tokens)
+        if self.stopped_by is not None:
+            self.finish_reason = "stop"
+        elif len(self.tokens) >= self.rules.max_tokens:
+            self.finish_reason = "length"
+
+
+class Engine(Protocol):
+    """Only `check` may be called from another thread than the one that steps."""
+
+    @property
+    def has_room(self) -> bool:
+        """Whether it will soon run short of samples to start."""
+
+    def check(self, sample: Sample) -> None:
+        """Raise `BadRequest` if this engine could never finish the sample."""
+
+    def add(self, samples: list[Sample]) -> None: ...
+
+    def step(self) -> list[Sample]:
+        """Do a bounded amount of work, and return the samples that it finished."""
+
+    def abort(self, samples: list[Sample]) -> None: ...

@@ -1,0 +1,93 @@
+"""Which blocks of the KV cache hold what. Blocks are integers here; the tensors live in the back end."""
+
+from bisect import bisect_left, insort
+from dataclasses import dataclass
+from os.path import commonprefix
+from typing import NamedTuple, cast
+
+# Rows arrive in prefix order, so only recent prompts are worth keeping; more would just touch more memory.
+_IDLE_PROMPTS = 256
+
+
+@dataclass(eq=False, slots=True)
+class CachedPrompt:
+    salt: str
+    tokens: list[int]
+    blocks: list[int]
+
+    def sort_key(self) -> tuple[str, list[int]]:
+        return self.salt, self.tokens
+
+
+class Match(NamedTuple):
+    length: int
+    blocks: list[int]
+
+
+class BlockCache:
+    """Reference-counted blocks, and an index of the prompts in them."""
+
+    def __init__(self, block_count: int, block_size: int) -> None:
+        self.block_count = block_count
+        self.block_size = block_size
+        self._references = [0] * block_count
+        self._free = list(reversed(range(block_count)))  # A stack, so memory that was never needed is never touched.
+        self._prompts: list[CachedPrompt] = []  # Sorted, so the longest match is always a neighbour.
+        self._idle: dict[CachedPrompt, None] = {}  # Prompts whose sequence has left, oldest first.
+
+    @property
+    def free_blocks(self) -> int:
+        return len(self._free)
+
+    def blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_size)
+
+    def make_room(self, count: int) -> bool:
+        """Forget idle prompts until `count` blocks are free, and say whether they are."""
+        while len(self._free) < count and self._idle:
+            self._forget_oldest()
+        return len(self._free) >= count
+
+    def allocate(self, count: int) -> list[int]:
+        blocks = [self._free.pop() for _ in range(count)]
+        self.retain(blocks)
+        return blocks
+
+    def retain(self, blocks: list[int]) -> None:
+        for block in blocks:
+            self._references[block] += 1
+
+    def release(self, blocks: list[int]) -> None:
+        for block in blocks:
+            assert self._references[block] > 0
+            self._references[block] -= 1
+            if not self._references[block]:
+                self._free.append(block)
+
+    def longest_match(self, salt: str, tokens: list[int]) -> Match:
+        """The longest cached prefix of `tokens`. Retain its blocks before making room."""
+        at = bisect_left(self._prompts, (salt, tokens), key=CachedPrompt.sort_key)
+        best = Match(0, [])
+        for prompt in self._prompts[max(0, at - 1) : at + 1]:
+            length = len(commonprefix([cast(str, prompt.tokens), cast(str, tokens)])) if prompt.salt == salt else 0
+            if length > best.length:
+                best = Match(length, prompt.blocks)
+        return best
+
+    def remember(self, salt: str, tokens: list[int], blocks: list[int]) -> CachedPrompt:
+        """Offer a computed prompt to others. It stays at least until it is retired."""
+        prompt = CachedPrompt(salt, tokens, blocks[: self.blocks_for(len(tokens))])
+        self.retain(prompt.blocks)
+        insort(self._prompts, prompt, key=CachedPrompt.sort_key)
+        return prompt
+
+    def retire(self, prompt: CachedPrompt) -> None:
+        self._idle[prompt] = None
+        if len(self._idle) > _IDLE_PROMPTS:
+            self._forget_oldest()
+
+    def _forget_oldest(self) -> None:
+        prompt = next(iter(self._idle))
+        del self._idle[prompt]
+        self._prompts.remove(prompt)
+        self.release(prompt.blocks)

@@ -1,0 +1,287 @@
+"""Paged attention kernels.
+
+A block of keys is a matrix in panels, `[BLOCK_SIZE / LANES, size, LANES]`, and so is a block of values,
+`[width / LANES, BLOCK_SIZE, LANES]`, where `width` is the head size padded to whole vectors. Neighbouring queries that
+see the same block go through it in the same tiles, which batches a shared prefix at any depth of the prefix tree.
+Every sum runs by absolute position, so sharing changes no bit.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import int64, prange
+
+from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, Scoring
+from warmbatch_worker.engines.planned.cpu.elementwise import exp, rough_exp, sigmoid
+from warmbatch_worker.engines.planned.cpu.jit import helper, inline, kernel
+from warmbatch_worker.engines.planned.cpu.matmul import Array, multiply_panel
+from warmbatch_worker.engines.planned.cpu.simd import (
+    LANES,
+    Pointer,
+    advance,
+    element_bytes,
+    fma,
+    lane_numbers,
+    load,
+    max_of,
+    maximum,
+    splat,
+    start_of,
+    store,
+    sum_of,
+    take_ticket,
+    where_less,
+)
+
+
+class Tokens(NamedTuple):
+    """The arrays of a `Layout` that attention reads."""
+
+    positions: Array
+    spans: Array
+    tables: Array
+
+
+class Scratch(NamedTuple):
+    """Working memory, `[threads, queries, ...]`. Queries and weights have the type of the matrix products' inputs."""
+
+    queries: Array  # [..., size]
+    scores: Array  # [..., positions]
+    weights: Array  # [..., positions]
+    totals: Array
+    mixed: Array  # [..., width]
+
+
+@inline
+def _cell(array: Array, first: int, second: int) -> Pointer:
+    return advance(start_of(array), (first * array.shape[1] + second) * array.shape[2])
+
+
+@inline
+def _place(column: int, depth: int, depths: int, step: int) -> int:
+    """The index of an element in a matrix of panels."""
+    within = depth & (step - 1)
+    return (column // LANES * depths + depth - within) * LANES + column % LANES * step + within
+
+
+@kernel
+def write_cache(qkv: Array, heads: int, slots: Array, copies: Array, keys: Array, values: Array, step: int) -> None:
+    """`keys` and `values` are `[blocks, kv_heads, elements]`, with `step` depths side by side."""
+    kv_heads, size = keys.shape[1], keys.shape[2] // BLOCK_SIZE
+    for unit in prange(kv_heads * len(slots)):
+        head, token = divmod(int64(unit), len(slots))  # Numba's loop index is unsigned.
+        block, offset = divmod(slots[token], BLOCK_SIZE)
+        key = advance(start_of(qkv), token * qkv.shape[1] + (heads + head) * size)
+        _write_slot(
+            key, advance(key, kv_heads * size), _cell(keys, block, head), _cell(values, block, head), offset, size, step
+        )
+    for copy in range(len(copies)):
+        _copy_slots(keys, values, copies[copy, 0], copies[copy, 1], copies[copy, 2], step)
+
+
+@helper
+def _write_slot(
+    key: Pointer, value: Pointer, keys: Pointer, values: Pointer, offset: int, size: int, step: int
+) -> None:
+    for at in range(size):
+        store(keys, _place(offset, at, size, step), key[at])
+        store(values, _place(at, offset, BLOCK_SIZE, step), value[at])
+
+
+@helper
+def _copy_slots(keys: Array, values: Array, source: int, target: int, length: int, step: int) -> None:
+    size = keys.shape[2] // BLOCK_SIZE
+    for head in range(keys.shape[1]):
+        old, new = _cell(keys, source, head), _cell(keys, target, head)
+        for column in range(0, length, LANES):
+            for depth in range(0, size, step):
+                _copy(old, new, _place(column, depth, size, step), min(LANES, length - column) * step)
+        old, new = _cell(values, source, head), _cell(values, target, head)
+        paired = length - length % step
+        for column in range(0, size, LANES):
+            _copy(old, new, column * BLOCK_SIZE, paired * LANES)
+        if paired < length:  # Its partner is the new sequence's own token.
+            for column in range(size):
+                _copy(old, new, _place(column, paired, BLOCK_SIZE, step), 1)
+
+
+@inline
+def _copy(source: Pointer, target: Pointer, start: int, count: int) -> None:
+    for at in range(start, start + count):
+        target[at] = source[at]
+
+
+@kernel
+def attend(
+    qkv: Array,
+    keys: Array,
+    values: Array,
+    positions: Array,
+    spans: Array,
+    tables: Array,
+    scoring: Scoring,
+    group: int,
+    queries: Array,
+    scores: Array,
+    weights: Array,
+    totals: Array,
+    mixed: Array,
+    out: Array,
+) -> None:
+    """`group` query heads share a KV head. Threads take the next few tokens of one KV head until none are left."""
+    tickets = np.zeros(1, np.int64)
+    scale, window, softcap = scoring
+    for thread in prange(len(queries)):
+        tokens, scratch = Tokens(positions, spans, tables), Scratch(queries, scores, weights, totals, mixed)
+        _attend_share(thread, tickets, qkv, keys, values, tokens, Scoring(scale, window, softcap), group, scratch, out)
+
+
+@helper
+def _attend_share(
+    thread: int,
+    tickets: Array,
+    qkv: Array,
+    keys: Array,
+    values: Array,
+    tokens: Tokens,
+    scoring: Scoring,
+    group: int,
+    scratch: Scratch,
+    out: Array,
+) -> None:
+    stride = scratch.queries.shape[1] // group
+    parts = (len(qkv) + stride - 1) // stride
+    while True:
+        head, part = divmod(take_ticket(start_of(tickets)), parts)
+        if head >= keys.shape[1]:
+            return
+        end = min(len(qkv), (part + 1) * stride)
+        work = _Work(int64(thread), head, group, part * stride, end, scoring.window)
+        _gather_queries(work, qkv, scratch)
+        _score(work, tokens, keys, scratch)
+        _softmax(work, tokens, scoring.scale, scoring.softcap, scratch)
+        _mix(work, tokens, values, scratch)
+        _scatter_results(work, scratch, out)
+
+
+class _Work(NamedTuple):
+    thread: int
+    kv_head: int
+    group: int
+    begin: int  # Tokens.
+    end: int
+    window: int
+
+
+@inline
+def _oldest_seen(position: int, window: int) -> int:
+    return max(0, position - window + 1) if window else 0
+
+
+@inline
+def _block_seen(work: _Work, tokens: Tokens, token: int, column: int) -> int:
+    """The block that a token sees at that place in its table, or -1."""
+    position = tokens.positions[token]
+    seen = _oldest_seen(position, work.window) // BLOCK_SIZE <= column <= position // BLOCK_SIZE
+    return int(tokens.tables[tokens.spans[token], column]) if seen else -1
+
+
+@inline
+def _run(work: _Work, tokens: Tokens, first: int, column: int) -> tuple[int, int, int, int]:
+    """The block that `first` sees, where the tokens that share it end, how many slots they see, and the next block."""
+    block, end, newest = _block_seen(work, tokens, first, column), first, 0
+    while end < work.end and _block_seen(work, tokens, end, column) == block:
+        newest = max(newest, tokens.positions[end])
+        end += 1
+    if end < work.end:
+        following = _block_seen(work, tokens, end, column)
+    else:
+        following = _block_seen(work, tokens, work.begin, column + 1)
+    return block, end, min(BLOCK_SIZE, newest + 1 - column * BLOCK_SIZE), max(following, 0)
+
+
+@helper
+def _gather_queries(work: _Work, qkv: Array, scratch: Scratch) -> None:
+    width = work.group * scratch.queries.shape[2]
+    for token in range(work.begin, work.end):
+        source = advance(start_of(qkv), token * qkv.shape[1] + work.kv_head * width)
+        target = _cell(scratch.queries, work.thread, (token - work.begin) * work.group)
+        for at in range(width):
+            store(target, at, source[at])
+
+
+@helper
+def _score(work: _Work, tokens: Tokens, keys: Array, scratch: Scratch) -> None:
+    size, stride = scratch.queries.shape[2], scratch.scores.shape[2]
+    for column in range(tokens.tables.shape[1]):
+        first = work.begin
+        while first < work.end:
+            block, end, slots, following = _run(work, tokens, first, column)
+            row, rows = (first - work.begin) * work.group, (end - first) * work.group
+            queries = _cell(scratch.queries, work.thread, row)
+            for slot in range(0, slots if block >= 0 else 0, LANES):
+                panel = advance(_cell(keys, block, work.kv_head), slot * size)
+                upcoming = advance(_cell(keys, following, work.kv_head), slot * size)
+                scores = advance(_cell(scratch.scores, work.thread, row), column * BLOCK_SIZE + slot)
+                multiply_panel(queries, size, rows, panel, size, scores, stride, False, upcoming)
+            first = end
+
+
+@helper
+def _softmax(work: _Work, tokens: Tokens, scale: float, softcap: float, scratch: Scratch) -> None:
+    """Leaves the weights unnormalized, and zero for what a query does not see in the blocks that it visits."""
+    for row in range((work.end - work.begin) * work.group):
+        newest = tokens.positions[work.begin + row // work.group]
+        oldest = _oldest_seen(newest, work.window)
+        start, stop = oldest - oldest % BLOCK_SIZE, newest - newest % BLOCK_SIZE + BLOCK_SIZE
+        scores, weights = _cell(scratch.scores, work.thread, row), _cell(scratch.weights, work.thread, row)
+        if softcap:
+            for at in range(start, stop, LANES):
+                tanh = sigmoid(load(scores, at) * (2 * scale / softcap)) * 2.0 - 1.0
+                store(scores, at, tanh * (softcap / scale))
+        for at in range(start, oldest, LANES):
+            store(scores, at, where_less(lane_numbers(at - oldest), 0.0, -np.inf, load(scores, at)))
+        for at in range(newest - newest % LANES, stop, LANES):
+            store(scores, at, where_less(0.0, lane_numbers(at - newest), -np.inf, load(scores, at)))
+        largest, total = splat(-np.inf), splat(0.0)
+        for at in range(start, stop, LANES):
+            largest = maximum(largest, load(scores, at))
+        shift = -max_of(largest) * scale
+        for at in range(start, stop, LANES):
+            exponent = fma(load(scores, at), scale, shift)
+            weight = rough_exp(exponent) if element_bytes(weights) == 2 else exp(exponent)
+            store(weights, at, weight)
+            total = total + weight
+        scratch.totals[work.thread, row] = sum_of(total)
+
+
+@helper
+def _mix(work: _Work, tokens: Tokens, values: Array, scratch: Scratch) -> None:
+    width, stride = scratch.mixed.shape[2], scratch.weights.shape[2]
+    for at in range(0, (work.end - work.begin) * work.group * width, LANES):
+        store(_cell(scratch.mixed, work.thread, 0), at, splat(0.0))
+    for column in range(tokens.tables.shape[1]):
+        first = work.begin
+        while first < work.end:
+            block, end, slots, following = _run(work, tokens, first, column)
+            row, rows = (first - work.begin) * work.group, (end - first) * work.group
+            weights = advance(_cell(scratch.weights, work.thread, row), column * BLOCK_SIZE)
+            for lane in range(0, width if block >= 0 else 0, LANES):
+                panel = advance(_cell(values, block, work.kv_head), lane * BLOCK_SIZE)
+                upcoming = advance(_cell(values, following, work.kv_head), lane * BLOCK_SIZE)
+                mixed = advance(_cell(scratch.mixed, work.thread, row), lane)
+                multiply_panel(weights, stride, rows, panel, slots, mixed, width, True, upcoming)
+            first = end
+
+
+@helper
+def _scatter_results(work: _Work, scratch: Scratch, out: Array) -> None:
+    size = scratch.queries.shape[2]
+    for row in range((work.end - work.begin) * work.group):
+        token, member = divmod(row, work.group)
+        target = advance(
+            start_of(out), (work.begin + token) * out.shape[1] + (work.kv_head * work.group + member) * size
+        )
+        mixed, scale = _cell(scratch.mixed, work.thread, row), np.float32(1) / scratch.totals[work.thread, row]
+        for at in range(size):
+            store(target, at, mixed[at] * scale)

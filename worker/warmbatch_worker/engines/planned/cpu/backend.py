@@ -1,0 +1,59 @@
+"""The CPU back end: a model on our kernels, its output head, and the draw."""
+
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from warmbatch_worker.engines.planned.backend import CacheShape, Draw
+from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, Buffer, Linear, padded
+from warmbatch_worker.engines.planned.cpu.fused import FusedModel, can_fuse
+from warmbatch_worker.engines.planned.cpu.paged import PagedAttention
+from warmbatch_worker.engines.planned.cpu.sampling import draw_tokens
+from warmbatch_worker.engines.planned.cpu.swapped import SwappedModel
+from warmbatch_worker.engines.planned.layout import Layout
+from warmbatch_worker.engines.planned.step import Step
+from warmbatch_worker.engines.planned.stock import cap_logits
+
+
+class CpuBackend:
+    def __init__(self, model: Any, context: int) -> None:
+        """Takes `model` apart. It runs on as many threads as torch does."""
+        threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+        numba.set_num_threads(threads)
+        self._arithmetic = Arithmetic.of(model.dtype, threads)
+        self._config = model.config
+        head = model.get_output_embeddings()
+        self._head, self._vocabulary = Linear(head.weight, head.bias, self._arithmetic), len(head.weight)
+        model.set_output_embeddings(None)
+        self._logits = Buffer()
+        self._attention = PagedAttention(CacheShape.of(model.config), self._arithmetic)
+        self._model = (FusedModel if can_fuse(model) else SwappedModel)(
+            model, context, self._arithmetic, self._attention
+        )
+        self.block_bytes = self._attention.block_bytes
+        self.block_count = 0
+
+    def allocate(self, block_count: int) -> None:
+        self.block_count = block_count
+        self._attention.allocate(block_count)
+
+    def forward(self, step: Step) -> Tensor:
+        layout = Layout.of(step)
+        self._attention.begin(layout)
+        return self._model.forward(step, layout)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        out = self._logits.take(len(hidden), self._head.width)
+        self._head.write(padded(hidden, self._arithmetic.inputs), out)
+        return cap_logits(torch.from_numpy(out)[:, : self._vocabulary], self._config)
+
+    def draw(self, logits: Tensor, draws: list[Draw]) -> list[int]:
+        rows = self._logits.take(len(logits), self._head.width)
+        torch.from_numpy(rows)[:, : self._vocabulary].copy_(logits)  # Free when they are the ones just computed.
+        rows[:, self._vocabulary :] = -np.inf
+        tokens = np.empty(len(draws), np.int64)
+        draw_tokens(rows, np.array(draws, np.float64), tokens)
+        return [int(token) for token in tokens]

@@ -1,0 +1,104 @@
+"""Models with Llama's layout, run as nine kernels a layer with nothing of torch between them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from warmbatch_worker.engines.planned.backend import Scoring
+from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, Buffer, Linear, padded, whole_vectors
+from warmbatch_worker.engines.planned.cpu.elementwise import gate, rms_norm, rotate
+from warmbatch_worker.engines.planned.cpu.matmul import Array
+from warmbatch_worker.engines.planned.cpu.paged import PagedAttention
+from warmbatch_worker.engines.planned.cpu.swapped import curve_of
+from warmbatch_worker.engines.planned.layout import Layout
+from warmbatch_worker.engines.planned.step import Step
+from warmbatch_worker.engines.planned.stock import RotaryTable, scoring_of
+
+_MODULES = {f"transformers.models.{name}.modeling_{name}" for name in ("llama", "mistral", "qwen2", "qwen3")}
+
+
+def can_fuse(model: Any) -> bool:
+    return type(model).__module__ in _MODULES and curve_of(model.base_model.layers[0].mlp.act_fn) is not None
+
+
+@dataclass(frozen=True)
+class _Layer:
+    attention_norm: Array
+    qkv: Linear
+    head_norms: Array  # Qwen3 normalizes each head of the queries and keys; empty for the others.
+    scoring: Scoring
+    output: Linear
+    mlp_norm: Array
+    gate_and_up: Linear
+    down: Linear
+
+
+class FusedModel:
+    def __init__(self, model: Any, context: int, arithmetic: Arithmetic, attention: PagedAttention) -> None:
+        """Takes the layers out of `model`, one by one, so that their weights never exist twice."""
+        base = model.base_model
+        self._arithmetic, self._attention = arithmetic, attention
+        self._width, self._epsilon = model.config.hidden_size, float(model.config.rms_norm_eps)
+        self._embedding = base.embed_tokens.weight.detach()
+        self._cos, self._sin = (part.numpy() for part in RotaryTable(base.rotary_emb, context, torch.empty(0)).table())
+        curve = curve_of(base.layers[0].mlp.act_fn)
+        assert curve
+        self._curve = curve
+        self._layers = [self._fuse(base.layers.pop(0)) for _ in range(len(base.layers))]
+        self._final_norm = padded(base.norm.weight)
+        self._states, self._products = Buffer(), Buffer()
+        self._normed, self._gated = Buffer(arithmetic.inputs), Buffer(arithmetic.inputs)
+
+    def forward(self, step: Step, layout: Layout) -> Tensor:
+        shape = self._attention.shape
+        states = self._states.take(len(step.tokens), whole_vectors(self._width))
+        torch.from_numpy(states)[:, : self._width] = self._embedding[torch.tensor(step.tokens)]
+        for number, layer in enumerate(self._layers):
+            qkv = self._project(states, layer.attention_norm, layer.qkv)
+            rotated = shape.heads + shape.kv_heads
+            rotate(qkv, rotated, layer.head_norms, self._epsilon, layout.positions, self._cos, self._sin)
+            attended = self._attention(number, qkv, layer.scoring)
+            if layer is self._layers[-1]:  # The cache has all it needs, so only the outputs go on.
+                states, attended = states[step.outputs], attended[step.outputs]
+            layer.output.add(attended, states)
+            gated = self._gated.take(len(states), layer.down.input_width)
+            gate(self._project(states, layer.mlp_norm, layer.gate_and_up), *self._curve, gated)
+            layer.down.add(gated, states)
+        hidden = np.empty_like(states)
+        rms_norm(states, self._final_norm, self._width, self._epsilon, hidden)
+        return torch.from_numpy(hidden)[:, : self._width]
+
+    def _project(self, states: Array, norm: Array, linear: Linear) -> Array:
+        normed = self._normed.take(*states.shape)
+        rms_norm(states, norm, self._width, self._epsilon, normed)
+        return linear.write(normed, self._products.take(len(states), linear.width))
+
+    def _fuse(self, layer: Any) -> _Layer:
+        attention, mlp, shape = layer.self_attn, layer.mlp, self._attention.shape
+        head_norms = torch.empty(0, shape.head_size)
+        if hasattr(attention, "q_norm"):
+            head_norms = torch.stack(
+                [attention.q_norm.weight] * shape.heads + [attention.k_norm.weight] * shape.kv_heads
+            )
+        return _Layer(
+            attention_norm=padded(layer.input_layernorm.weight),
+            qkv=self._join(attention.q_proj, attention.k_proj, attention.v_proj),
+            head_norms=head_norms.detach().float().numpy(),
+            scoring=scoring_of(attention),
+            output=self._join(attention.o_proj),
+            mlp_norm=padded(layer.post_attention_layernorm.weight),
+            gate_and_up=self._join(mlp.gate_proj, mlp.up_proj, gap=-mlp.up_proj.out_features % whole_vectors(1)),
+            down=self._join(mlp.down_proj),
+        )
+
+    def _join(self, *linears: Any, gap: int = 0) -> Linear:
+        """One layer whose outputs are those of all, each followed by `gap` zeros."""
+
+        def stacked(parts: list[Tensor]) -> Tensor:
+            return torch.cat([piece for part in parts for piece in (part, part.new_zeros(gap, *part.shape[1:]))])
+
+        bias = None if linears[0].bias is None else stacked([linear.bias for linear in linears])
+        return Linear(stacked([linear.weight for linear in linears]), bias, self._arithmetic)

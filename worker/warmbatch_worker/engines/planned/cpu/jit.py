@@ -1,0 +1,45 @@
+"""How kernels are compiled: by Numba, for this processor, once per machine."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+import xxhash
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _cache_folder() -> str:
+    # Numba notices a change only in a kernel's own file, not in what it inlines, so name the folder after them all.
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111 (never raises)
+    return str(Path(numba.config.CACHE_DIR or home / "warmbatch" / "kernels") / xxhash.xxh3_64_hexdigest(sources))
+
+
+_CACHE_FOLDER = _cache_folder()
+
+
+def kernel(function: Function) -> Function:
+    """A function that Python calls, whose `prange` loop runs on all cores."""
+    compiled = numba.njit(parallel=True, nogil=True, error_model="numpy")(function)
+    users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _CACHE_FOLDER
+    with suppress(RuntimeError):  # No folder is writable: compile at every start.
+        compiled.enable_caching()
+    numba.config.CACHE_DIR = users_folder
+    return cast(Function, compiled)
+
+
+def helper(function: Function) -> Function:
+    """A function that only kernels call. It allocates nothing, so it skips the reference counts that threads share."""
+    options = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return cast(Function, numba.njit(error_model="numpy", **options)(function))
+
+
+def inline(function: Function) -> Function:
+    """A helper that is always inlined, so that its vectors stay in registers."""
+    compiled: Any = helper(function)
+    compiled.targetoptions["forceinline"] = True
+    return cast(Function, compiled)

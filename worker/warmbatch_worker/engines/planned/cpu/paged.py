@@ -1,0 +1,60 @@
+"""The CPU's KV cache, and the working memory of the attention over it."""
+
+import numpy as np
+
+from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, CacheShape, Scoring
+from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, Buffer, whole_vectors, zeros
+from warmbatch_worker.engines.planned.cpu.attention import Scratch, attend, write_cache
+from warmbatch_worker.engines.planned.cpu.matmul import TILE_ROWS, Array
+from warmbatch_worker.engines.planned.cpu.simd import LANES
+from warmbatch_worker.engines.planned.layout import Layout
+
+_QUERIES_AT_ONCE = 96  # Enough to repay reading a block, few enough that their scores stay in the cache.
+
+
+class PagedAttention:
+    def __init__(self, shape: CacheShape, arithmetic: Arithmetic) -> None:
+        self.shape = shape
+        self._arithmetic = arithmetic
+        self._group = shape.heads // shape.kv_heads
+        self._widths = shape.head_size, whole_vectors(shape.head_size)  # Of a key, and of a value.
+        slot_bytes = sum(self._widths) * np.dtype(arithmetic.storage).itemsize
+        self.block_bytes: int = shape.layers * shape.kv_heads * BLOCK_SIZE * slot_bytes
+        self._queries, self._weights, self._out = (Buffer(arithmetic.inputs) for _ in range(3))
+        self._scores, self._totals, self._mixed = Buffer(), Buffer(), Buffer()
+        self.allocate(0)
+
+    def allocate(self, block_count: int) -> None:
+        # Zeros, because a masked slot is cancelled by multiplying with zero.
+        self._layers = [
+            [
+                zeros((block_count, self.shape.kv_heads, BLOCK_SIZE * width), self._arithmetic.storage)
+                for width in self._widths
+            ]
+            for _ in range(self.shape.layers)
+        ]
+
+    def begin(self, layout: Layout) -> None:
+        """Get ready for a step."""
+        shape, threads, tokens = self.shape, self._arithmetic.threads, len(layout.positions)
+        fair_share = tokens * shape.kv_heads // (2 * threads)
+        stride = max(1, min(_QUERIES_AT_ONCE // self._group, max(fair_share, TILE_ROWS // self._group)))
+        queries = threads, stride * self._group
+        positions = layout.tables.shape[1] * BLOCK_SIZE + LANES  # Off a power of two, so rows spread over cache sets.
+        self._layout = layout
+        self._result = self._out.take(tokens, whole_vectors(shape.heads * shape.head_size))
+        self._scratch = Scratch(
+            self._queries.take(*queries, shape.head_size),
+            self._scores.take(*queries, positions),
+            self._weights.take(*queries, positions),
+            self._totals.take(*queries),
+            self._mixed.take(*queries, self._widths[1]),
+        )
+
+    def __call__(self, layer: int, qkv: Array, scoring: Scoring) -> Array:
+        """Each row of `qkv` is a token's queries, keys and values. The result is valid until the next call."""
+        layout, (keys, values) = self._layout, self._layers[layer]
+        write_cache(qkv, self.shape.heads, layout.slots, layout.copies, keys, values, self._arithmetic.depths_per_step)
+        tokens = layout.positions, layout.spans, layout.tables
+        attend(qkv, keys, values, *tokens, scoring, self._group, *self._scratch, self._result)
+        return self._result

@@ -1,0 +1,90 @@
+"""A stock model on the CPU, with the layers swapped whose torch versions round differently from batch to batch."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from warmbatch_worker.engines.planned.backend import Scoring
+from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, Linear, as_tensor, padded
+from warmbatch_worker.engines.planned.cpu.elementwise import GELU_TANH, SILU, activate
+from warmbatch_worker.engines.planned.cpu.paged import PagedAttention
+from warmbatch_worker.engines.planned.layout import Layout
+from warmbatch_worker.engines.planned.step import Step
+from warmbatch_worker.engines.planned.stock import StockModel
+
+_ACTIVATIONS = {
+    "SiLU": SILU,
+    "SiLUActivation": SILU,
+    "FastGELUActivation": GELU_TANH,
+    "GELUTanh": GELU_TANH,
+    "NewGELUActivation": GELU_TANH,
+    "PytorchGELUTanh": GELU_TANH,
+}
+_ACTIVATION_NAMES = ("act", "act_fn", "activation_fn")
+
+
+def curve_of(activation: nn.Module) -> tuple[float, float] | None:
+    return _ACTIVATIONS.get(type(activation).__name__)
+
+
+class SwappedModel:
+    def __init__(self, model: Any, context: int, arithmetic: Arithmetic, attention: PagedAttention) -> None:
+        self._attention = attention
+        for parent in [module for module in model.base_model.modules() if next(module.children(), None) is not None]:
+            for name, child in list(parent.named_children()):
+                setattr(parent, name, _swap(name, child, arithmetic))
+        self._stock = StockModel(model, context, torch.empty(0))
+
+    def forward(self, step: Step, layout: Layout) -> Tensor:
+        hidden = self._stock.forward(torch.tensor(step.tokens), torch.from_numpy(layout.positions), self._attend)
+        return hidden[step.outputs]
+
+    def _attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        qkv = torch.cat([query, key, value], 1).flatten(1).contiguous()
+        out = as_tensor(self._attention(layer, qkv.numpy(), scoring))
+        return out[:, : query[0].numel()].float().reshape(query.shape)
+
+
+def _swap(name: str, module: Any, arithmetic: Arithmetic) -> Any:
+    if isinstance(module, nn.Linear):
+        return _PackedLinear(module.weight, module.bias, arithmetic)
+    if isinstance(module, Conv1D):
+        return _PackedLinear(module.weight.T, module.bias, arithmetic)
+    if name in _ACTIVATION_NAMES:
+        return _Activation(module)
+    if isinstance(module, nn.Embedding):
+        module.register_forward_hook(lambda _module, _inputs, embedded: embedded.float())
+    elif next(module.children(), None) is None:
+        module.float()
+    return module
+
+
+class _PackedLinear(nn.Module):
+    def __init__(self, weight: Tensor, bias: Tensor | None, arithmetic: Arithmetic) -> None:
+        super().__init__()
+        self._linear = Linear(weight, bias, arithmetic)
+        self._outputs, self._input_type = len(weight), arithmetic.inputs
+
+    def forward(self, states: Tensor) -> Tensor:
+        inputs = padded(states.flatten(0, -2), self._input_type)
+        out = torch.empty(len(inputs), self._linear.width)
+        self._linear.write(inputs, out.numpy())
+        return out[:, : self._outputs].contiguous().view(*states.shape[:-1], -1)
+
+
+class _Activation(nn.Module):
+    """Torch computes the elements left over after its last whole vector with another formula."""
+
+    def __init__(self, stock: nn.Module) -> None:
+        super().__init__()
+        self._stock, self._curve = stock, curve_of(stock)
+
+    def forward(self, states: Tensor) -> Tensor:
+        if self._curve is None:
+            return torch.stack([self._stock(row) for row in states.flatten(0, -2)]).view(states.shape)
+        values = padded(states, np.float32)
+        activate(values.reshape(-1), *self._curve)
+        return torch.from_numpy(values)[..., : states.shape[-1]]

@@ -1,0 +1,69 @@
+"""The planned engine's step: schedule, run, sample."""
+
+import time
+from collections.abc import Iterator
+
+import torch
+
+from warmbatch_worker.engines.base import Sample
+from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, Backend
+from warmbatch_worker.engines.planned.cache import BlockCache
+from warmbatch_worker.engines.planned.sampler import sample_next, score_prompts
+from warmbatch_worker.engines.planned.scheduler import Scheduler
+from warmbatch_worker.errors import BadRequest, WarmbatchError
+
+LOGIT_ROWS = 256  # A row of logits is as wide as the vocabulary, so only so many exist at once.
+
+
+class PlannedEngine:
+    def __init__(self, backend: Backend, max_sequences: int, token_budget: int) -> None:
+        self.backend = backend
+        self.scheduler = Scheduler(BlockCache(backend.block_count, BLOCK_SIZE), max_sequences, token_budget)
+        self._entered: dict[Sample, float] = {}  # When each sample that has no token yet entered the batch.
+
+    @property
+    def has_room(self) -> bool:
+        return len(self.scheduler.waiting) < self.scheduler.max_sequences
+
+    def check(self, sample: Sample) -> None:
+        needed, limit = len(sample.prompt) + sample.rules.max_tokens, self.scheduler.longest_sequence
+        if needed > limit:
+            message = (
+                f"The row may need {needed:,} tokens and the KV cache holds {limit:,}; lower `max_tokens`, or raise "
+                "--kv-cache-memory-bytes and run with --retry failed."
+            )
+            raise BadRequest(message, "max_tokens", "context_length_exceeded")
+
+    def add(self, samples: list[Sample]) -> None:
+        self.scheduler.add(samples)
+
+    def abort(self, samples: list[Sample]) -> None:
+        self.scheduler.abort(samples)
+        for sample in samples:
+            self._entered.pop(sample, None)
+
+    @torch.inference_mode()
+    def step(self) -> list[Sample]:
+        schedule = self.scheduler.schedule()
+        for sample in schedule.admitted:
+            if not sample.tokens:
+                self._entered.setdefault(sample, time.perf_counter())
+        if schedule.step.tokens:
+            hidden = self.backend.forward(schedule.step)
+            if not hidden.sum(dtype=torch.float32).isfinite():
+                raise WarmbatchError("The model computed NaN or infinity; check its weights, or try --dtype float32.")
+            for logits, samples in self._logits(hidden, schedule.to_score):
+                score_prompts(logits, samples)
+            for logits, samples in self._logits(hidden, schedule.to_sample):
+                sample_next(self.backend, logits, samples)
+        for sample, _ in schedule.to_sample:
+            if sample in self._entered:
+                sample.first_token_seconds = time.perf_counter() - self._entered.pop(sample)
+        return self.scheduler.complete(schedule)
+
+    def _logits(
+        self, hidden: torch.Tensor, wanted: list[tuple[Sample, int]]
+    ) -> Iterator[tuple[torch.Tensor, list[Sample]]]:
+        for start in range(0, len(wanted), LOGIT_ROWS):
+            part = wanted[start : start + LOGIT_ROWS]
+            yield self.backend.logits(hidden[[output for _, output in part]]), [sample for sample, _ in part]

@@ -1,0 +1,1 @@
+"""The planned engine in plain torch operations, for CUDA."""

@@ -1,0 +1,33 @@
+"""One pass through the model, as plain data that any attention can run."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Span(NamedTuple):
+    """Consecutive tokens of one sequence. Position p lives in `blocks[p // block_size]`."""
+
+    start: int
+    length: int
+    blocks: list[int]
+
+
+class Copy(NamedTuple):
+    """The first `length` slots of a block that is only partly shared."""
+
+    source: int
+    target: int
+    length: int
+
+
+@dataclass(frozen=True)
+class Step:
+    """In each layer: write the spans' keys and values, then make the copies in order, then attend.
+
+    That order lets a sequence share a prefix that another one computes in the very same step.
+    """
+
+    tokens: list[int] = field(default_factory=list)  # The spans' tokens, end to end.
+    spans: list[Span] = field(default_factory=list)  # Spans that share a prefix are neighbours.
+    copies: list[Copy] = field(default_factory=list)
+    outputs: list[int] = field(default_factory=list)  # Indices into `tokens` whose next-token scores are wanted.

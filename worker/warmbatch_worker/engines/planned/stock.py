@@ -1,0 +1,104 @@
+"""Runs a stock transformers model on a flat batch, with our attention in place of its own."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+from warmbatch_worker.engines.planned.backend import Scoring
+from warmbatch_worker.errors import Refused
+
+# Each of these is tested against transformers' own tokens.
+ARCHITECTURES = ("gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "llama", "mistral", "phi3", "qwen2", "qwen3")
+_ATTENTION = "warmbatch"
+
+# Takes a layer's number, its queries, keys and values as `[tokens, heads, size]`; returns the queries' shape.
+Attend = Callable[[int, Tensor, Tensor, Tensor, Scoring], Tensor]
+
+
+def check_architecture(config: Any) -> None:
+    if config.model_type not in ARCHITECTURES or getattr(config, "use_bidirectional_attention", False):
+        name = next(iter(config.architectures or []), config.model_type)
+        raise Refused(
+            f"The architecture {name} ({config.model_type}) is not supported; use a text-generation model of one of "
+            f"these types: {', '.join(ARCHITECTURES)}."
+        )
+
+
+def scoring_of(attention: Any) -> Scoring:
+    """Read it off one of the model's attention modules."""
+    config, layer = attention.config, attention.layer_idx
+    if config.model_type == "gpt2":
+        scale = attention.head_dim**-0.5 if config.scale_attn_weights else 1.0
+        return Scoring(scale / (layer + 1) if config.scale_attn_by_inverse_layer_idx else scale)
+    # A window in the configuration of another architecture is a leftover, which transformers ignores too.
+    owner = config if config.model_type in ("mistral", "phi3") else attention
+    window = getattr(owner, "sliding_window", None)
+    softcap = config.attn_logit_softcapping if config.model_type == "gemma2" else None
+    return Scoring(float(attention.scaling), window or 0, float(softcap or 0))
+
+
+class RotaryTable(torch.nn.Module):
+    """A rotary embedding computed once. Some kinds rescale by the longest row at hand, which ties rows together."""
+
+    def __init__(self, rotary: torch.nn.Module, context: int, like: Tensor) -> None:
+        super().__init__()
+        self._rotary, self._context, self._like = rotary, context, like
+        self._tables: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
+
+    def table(self, *layer_type: Any) -> tuple[Tensor, Tensor]:
+        """Cosines and sines, each `[context, size]`."""
+        if layer_type not in self._tables:
+            positions = torch.arange(self._context, device=self._like.device)[None]
+            cos, sin = self._rotary(self._like, positions, *layer_type)
+            self._tables[layer_type] = cos[0].contiguous(), sin[0].contiguous()
+        return self._tables[layer_type]
+
+    def forward(self, _: Tensor, position_ids: Tensor, *layer_type: Any) -> tuple[Tensor, Tensor]:
+        cos, sin = self.table(*layer_type)
+        return cos[position_ids], sin[position_ids]
+
+
+class StockModel:
+    def __init__(self, model: Any, context: int, activations: Tensor) -> None:
+        """`activations` is any tensor with the device and type of the hidden states."""
+        self._model = model
+        AttentionInterface.register(_ATTENTION, _attention)
+        model.config._attn_implementation = _ATTENTION
+        for name, child in list(model.base_model.named_children()):
+            if name.startswith("rotary_emb"):
+                setattr(model.base_model, name, RotaryTable(child, context, activations))
+
+    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """The last hidden states, `[tokens, width]`."""
+        calls = 0
+
+        def counted(*arguments: Any) -> Tensor:
+            nonlocal calls
+            calls += 1
+            return attend(*arguments)
+
+        hidden: Tensor = self._model.base_model(
+            input_ids=tokens[None], position_ids=positions[None], use_cache=False, return_dict=True, attend=counted
+        ).last_hidden_state
+        if calls != self._model.config.num_hidden_layers:
+            raise Refused(
+                f"{type(self._model).__name__} brings its own attention code, which the planned engine cannot drive; "
+                "leave out --trust-remote-code to use transformers' version of the model."
+            )
+        return hidden[0]
+
+
+def cap_logits(logits: Tensor, config: Any) -> Tensor:
+    """In place, for the models that bound their logits."""
+    cap = getattr(config, "final_logit_softcapping", None)
+    return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+
+
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, attend: Attend, **__: Any
+) -> tuple[Tensor, None]:
+    query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
+    return attend(module.layer_idx, query, key, value, scoring_of(module))[None], None

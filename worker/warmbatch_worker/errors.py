@@ -1,0 +1,23 @@
+"""Errors whose message is meant for the user: it names the cause and the fix."""
+
+
+class WarmbatchError(Exception):
+    """The job could not go on."""
+
+
+class Refused(WarmbatchError):
+    """The command, its input or its model was turned down before any work."""
+
+
+class BadRequest(WarmbatchError):
+    """One row cannot be answered; the others are not affected."""
+
+    def __init__(self, message: str, param: str | None = None, code: str = "invalid_value") -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote in one of ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300].rstrip(".")

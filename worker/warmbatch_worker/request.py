@@ -1,0 +1,81 @@
+"""What a row asks of the model, in no file format. Jobs store these records, so new fields need defaults."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    messages: list[dict[str, Any]]
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    template_variables: dict[str, Any] = field(default_factory=dict)
+
+
+Prompt = Chat | str | list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How the next token is chosen."""
+
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0  # 0 keeps every token.
+    min_p: float = 0.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Stopping:
+    """When an answer ends."""
+
+    max_tokens: int | None = None  # None runs to the end of the context.
+    shrink_to_fit: bool = False  # Lower `max_tokens` to the room that is left, instead of failing the row.
+    min_tokens: int = 0
+    stop: list[str] = field(default_factory=list)
+    stop_token_ids: list[int] = field(default_factory=list)
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Encoding:
+    """How prompts become tokens."""
+
+    add_special_tokens: bool = False
+    truncate_prompt_tokens: int | None = None  # -1 keeps as many as fit.
+    truncation_side: Literal["left", "right"] = "left"
+
+
+@dataclass(frozen=True, slots=True)
+class Reporting:
+    """What comes back beside the text. A count of log-probabilities is of alternatives; None asks for no scores."""
+
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    echo: bool = False
+    return_token_ids: bool = False
+    skip_special_tokens: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    prompts: list[Prompt]
+    seed: int
+    n: int = 1
+    best_of: int | None = None
+    cache_salt: str = ""
+    sampling: Sampling = Sampling()
+    stopping: Stopping = Stopping()
+    encoding: Encoding = Encoding()
+    reporting: Reporting = Reporting()
+
+    @property
+    def samples_per_prompt(self) -> int:
+        return self.best_of or self.n

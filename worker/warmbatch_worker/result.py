@@ -1,0 +1,73 @@
+"""What became of a request, in no file format. Jobs store these records, so new fields need defaults."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from warmbatch_worker.errors import BadRequest
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    id: int
+    text: str
+    logprob: float | None  # None for a prompt's first token, which nothing predicts.
+    rank: int = 0  # 1 is the likeliest token.
+    partial_bytes: list[int] | None = None  # Set when the token is not whole characters.
+
+
+@dataclass(frozen=True, slots=True)
+class Position:
+    token: Token
+    alternatives: list[Token]
+    offset: int  # Where the token starts in the text, in characters.
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    text: str
+    finish_reason: FinishReason
+    token_count: int
+    stop_reason: str | int | None = None  # The request's own stop string or token that ended it.
+    token_ids: list[int] | None = None
+    logprobs: list[Position] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """The choices for one prompt, and as much about the prompt as was asked for."""
+
+    choices: list[Choice]
+    prompt_text: str | None = None
+    prompt_token_ids: list[int] | None = None
+    prompt_logprobs: list[Position] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Success:
+    answers: list[Answer]
+    prompt_tokens: int
+    completion_tokens: int
+    prompt_computed: int  # Prompt tokens that went through the model for this request.
+    first_token_seconds: float = field(compare=False)  # From entering the batch.
+
+    @property
+    def cut_off_at(self) -> int | None:
+        """The token limit that cut a choice short, if one did."""
+        cut = (choice for answer in self.answers for choice in answer.choices if choice.finish_reason == "length")
+        return min((choice.token_count for choice in cut), default=None)
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    code: str
+    message: str
+    param: str | None = None
+
+    @classmethod
+    def of(cls, error: BadRequest) -> "Failure":
+        return cls(error.code, str(error), error.param)
+
+
+Result = Success | Failure

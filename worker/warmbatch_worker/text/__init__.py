@@ -1,0 +1,1 @@
+"""From requests to token ids and back, the same for every engine."""

@@ -1,0 +1,174 @@
+"""Between requests and results on one side, and an engine's samples on the other."""
+
+from array import array
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import xxhash
+
+from warmbatch_worker.engines.base import Rules, Sample, Score
+from warmbatch_worker.errors import BadRequest
+from warmbatch_worker.request import Chat, Prompt, Request
+from warmbatch_worker.result import Answer, Choice, Position, Result, Success, Token
+from warmbatch_worker.text.decoding import StopFinder, Transcript, Vocabulary
+from warmbatch_worker.text.prompts import PromptEncoder, field_of
+
+_LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold.
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    context: int
+    open_ended_context: int  # Where a row without `max_tokens` ends: less than the context if the cache is small.
+    vocabulary_size: int
+    end_tokens: frozenset[int]
+
+
+class TextCodec:
+    def __init__(self, tokenizer: Any, facts: ModelFacts) -> None:
+        self._tokenizer, self._facts = tokenizer, facts
+        self._encoder = PromptEncoder(tokenizer, facts.context)
+        self._vocabulary = Vocabulary(tokenizer)
+
+    def samples(self, request: Request, today: float) -> list[Sample]:
+        self._check_tokens(request.sampling.logit_bias, "logit_bias")
+        self._check_tokens(request.sampling.allowed_token_ids or [], "allowed_token_ids")
+        self._check_tokens(request.stopping.stop_token_ids, "stop_token_ids")
+        room = self._facts.context - (1 if request.stopping.max_tokens is None else request.stopping.max_tokens)
+        if request.stopping.shrink_to_fit and room < 1:
+            room = self._facts.context - 1
+        samples: list[Sample] = []
+        for prompt in request.prompts:
+            tokens = self._encoder.encode(prompt, request.encoding, room, today)
+            if not tokens:
+                raise BadRequest("The prompt has no tokens; give it some text.", field_of(prompt))
+            self._check_tokens(tokens, field_of(prompt))
+            rules = self._rules(request, self._max_tokens(request, prompt, len(tokens)))
+            # With the prompt mixed in, rows that all say `seed: 0` still draw independently.
+            stream = xxhash.xxh3_64_intdigest(array("q", tokens).tobytes(), seed=request.seed % 2**64)
+            for turn in range(request.samples_per_prompt):
+                sample = Sample(tokens, rules, xxhash.xxh3_64_intdigest(b"%d" % len(samples), seed=stream))
+                if turn == 0:
+                    sample.prompt_logprobs = request.reporting.prompt_logprobs
+                if request.stopping.stop:
+                    sample.find_stop = StopFinder(self._transcript(request, prompt), request.stopping.stop)
+                samples.append(sample)
+        return samples
+
+    def result(self, request: Request, samples: list[Sample]) -> Result:
+        if failure := next((sample.failure for sample in samples if sample.failure), None):
+            return failure
+        each = request.samples_per_prompt
+        groups = [samples[start : start + each] for start in range(0, len(samples), each)]
+        return Success(
+            answers=[self._answer(request, *pair) for pair in zip(request.prompts, groups, strict=True)],
+            prompt_tokens=sum(len(group[0].prompt) for group in groups),
+            completion_tokens=sum(len(sample.tokens) for sample in samples),
+            prompt_computed=sum(sample.prompt_computed for sample in samples),
+            first_token_seconds=round(min(sample.first_token_seconds for sample in samples), 4),
+        )
+
+    def _check_tokens(self, tokens: Iterable[int], field: str) -> None:
+        if (highest := max(tokens, default=0)) >= self._facts.vocabulary_size:
+            last = self._facts.vocabulary_size - 1
+            raise BadRequest(f"`{field}` has the token id {highest}, and the model's ids end at {last}.", field)
+
+    def _max_tokens(self, request: Request, prompt: Prompt, length: int) -> int:
+        stopping, context = request.stopping, self._facts.context
+        wanted = stopping.max_tokens
+        if wanted is None or stopping.shrink_to_fit:
+            room = self._facts.open_ended_context - length
+            wanted = max(1, stopping.min_tokens, room if wanted is None else min(room, wanted))
+        if length + wanted > context:
+            message = (
+                f"The prompt has {length} tokens and the answer may take {wanted} more, but the context holds "
+                f"{context}; shorten the prompt, lower `max_tokens` or set `truncate_prompt_tokens`."
+            )
+            raise BadRequest(
+                message, field_of(prompt) if length >= context else "max_tokens", "context_length_exceeded"
+            )
+        return wanted
+
+    def _rules(self, request: Request, max_tokens: int) -> Rules:
+        stopping, logprobs = request.stopping, request.reporting.logprobs
+        own_ends = frozenset() if stopping.ignore_eos else self._facts.end_tokens
+        spellings = {lead + word.lstrip() for word in request.sampling.bad_words for lead in ("", " ")}
+        banned = [self._tokenizer.encode(spelling, add_special_tokens=False) for spelling in sorted(spellings)]
+        return Rules(
+            sampling=request.sampling,
+            max_tokens=max_tokens,
+            min_tokens=stopping.min_tokens,
+            end_tokens=own_ends.union(stopping.stop_token_ids) if stopping.stop_token_ids else own_ends,
+            banned_sequences=tuple(ids for ids in banned if ids and max(ids) < self._facts.vocabulary_size),
+            logprobs=0 if logprobs is None and request.samples_per_prompt > request.n else logprobs,
+            cache_salt=request.cache_salt,
+        )
+
+    def _transcript(self, request: Request, prompt: Prompt) -> Transcript:
+        continues = prompt.continue_final_message if isinstance(prompt, Chat) else bool(prompt)
+        return Transcript(self._vocabulary, request.reporting.skip_special_tokens, mid_text=continues)
+
+    def _answer(self, request: Request, prompt: Prompt, samples: list[Sample]) -> Answer:
+        reporting, first = request.reporting, samples[0]
+        if len(samples) > request.n:
+            samples = sorted(samples, key=_mean_logprob, reverse=True)[: request.n]
+        text, positions = None, None
+        if reporting.echo or reporting.prompt_logprobs is not None:
+            transcript = Transcript(self._vocabulary, reporting.skip_special_tokens, mid_text=False)
+            offsets = _transcribe(transcript, first.prompt)
+            untouched = isinstance(prompt, str) and not request.encoding.truncate_prompt_tokens
+            text = str(prompt) if untouched else transcript.text
+            if reporting.prompt_logprobs is not None:
+                positions = self._positions(first.prompt, [None, *first.prompt_scores], offsets)
+        return Answer(
+            choices=[self._choice(request, prompt, sample) for sample in samples],
+            prompt_text=text if reporting.echo else None,
+            prompt_token_ids=first.prompt if reporting.return_token_ids else None,
+            prompt_logprobs=positions,
+        )
+
+    def _choice(self, request: Request, prompt: Prompt, sample: Sample) -> Choice:
+        assert sample.finish_reason
+        stopping, ending = request.stopping, sample.stopped_by
+        drops_last = isinstance(ending, int) and not stopping.include_stop_str_in_output
+        transcript = self._transcript(request, prompt)
+        offsets = _transcribe(transcript, sample.tokens[:-1] if drops_last else sample.tokens)
+        text = transcript.text
+        if isinstance(ending, str) and isinstance(sample.find_stop, StopFinder):
+            text = sample.find_stop.text_before + (ending if stopping.include_stop_str_in_output else "")
+        offsets = [min(offset, len(text)) for offset in offsets] + [len(text)] * drops_last
+        scored = request.reporting.logprobs is not None
+        return Choice(
+            text=text,
+            finish_reason=sample.finish_reason,
+            token_count=len(sample.tokens),
+            stop_reason=ending if isinstance(ending, str) or ending in stopping.stop_token_ids else None,
+            token_ids=sample.tokens if request.reporting.return_token_ids else None,
+            logprobs=self._positions(sample.tokens, [*sample.scores], offsets) if scored else None,
+        )
+
+    def _positions(self, tokens: list[int], scores: list[Score | None], offsets: list[int]) -> list[Position]:
+        positions = []
+        for token, score, offset in zip(tokens, scores, offsets, strict=True):
+            logprob, rank, others = score or (None, 0, [])
+            alternatives = [self._token(*other, place + 1) for place, other in enumerate(others)]
+            positions.append(Position(self._token(token, logprob, rank), alternatives, offset))
+        return positions
+
+    def _token(self, token: int, logprob: float | None, rank: int) -> Token:
+        logprob = None if logprob is None else max(logprob, _LOWEST_LOGPROB)
+        return Token(token, self._vocabulary.piece(token), logprob, rank, self._vocabulary.partial_bytes(token))
+
+
+def _transcribe(transcript: Transcript, tokens: list[int]) -> list[int]:
+    """Append the tokens, and return where each starts in the text."""
+    offsets = []
+    for token in tokens:
+        offsets.append(len(transcript.whole_characters))
+        transcript.append(token)
+    return offsets
+
+
+def _mean_logprob(sample: Sample) -> float:
+    return sum(score.logprob for score in sample.scores) / max(1, len(sample.scores))

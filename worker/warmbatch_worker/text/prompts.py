@@ -1,0 +1,78 @@
+"""From a prompt to its token ids."""
+
+import inspect
+from datetime import UTC, datetime
+from typing import Any
+
+from warmbatch_worker.errors import BadRequest, first_line
+from warmbatch_worker.request import Chat, Encoding, Prompt
+
+# Tokenizing megabytes takes long, and no real text has this many characters to a token.
+_HOPELESS_CHARACTERS_PER_TOKEN = 200
+_ALWAYS_COUNTED_CHARACTERS = 2_000_000
+
+
+def field_of(prompt: Prompt) -> str:
+    return "messages" if isinstance(prompt, Chat) else "prompt"
+
+
+class PromptEncoder:
+    def __init__(self, tokenizer: Any, context: int) -> None:
+        self._tokenizer, self._context = tokenizer, context
+        # A row's template variables share a call with these arguments, and must not be able to set them.
+        arguments = inspect.signature(tokenizer.apply_chat_template).parameters
+        self._reserved = {*arguments, "self", "conversations", "messages", "strftime_now"} - {"documents"}
+
+    def encode(self, prompt: Prompt, encoding: Encoding, room: int, today: float) -> list[int]:
+        """`room` is how many tokens fit beside the answer."""
+        limit = max(1, room) if encoding.truncate_prompt_tokens == -1 else encoding.truncate_prompt_tokens
+        if isinstance(prompt, list):
+            return _truncate(prompt, limit, encoding, kept=0)
+        text = self._render(prompt, today) if isinstance(prompt, Chat) else prompt
+        if not limit and len(text) > max(_ALWAYS_COUNTED_CHARACTERS, _HOPELESS_CHARACTERS_PER_TOKEN * self._context):
+            message = (
+                f"The prompt has {len(text):,} characters, far more than the context of {self._context:,} tokens "
+                "holds; shorten it or set `truncate_prompt_tokens`."
+            )
+            raise BadRequest(message, field_of(prompt), "context_length_exceeded")
+        tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=encoding.add_special_tokens, verbose=False)
+        beginning = [self._tokenizer.bos_token_id]
+        begins = encoding.add_special_tokens and tokens[:1] == beginning
+        if begins and tokens[1:2] == beginning and self._tokenizer.encode("a")[:1] == beginning:
+            tokens = tokens[1:]  # The text brought its own beginning token.
+        return _truncate(tokens, limit, encoding, kept=int(begins))
+
+    def _render(self, chat: Chat, today: float) -> str:
+        variables = chat.template_variables
+        if not self._tokenizer.chat_template:
+            message = "The model has no chat template; use /v1/completions, or an instruction-tuned model."
+            raise BadRequest(message, "messages", "unsupported_value")
+        if reserved := sorted(self._reserved & variables.keys()):
+            message = f"`chat_template_kwargs` takes template variables, and `{reserved[0]}` is not one; remove it."
+            raise BadRequest(message, "chat_template_kwargs")
+        if "documents" in variables and "documents" not in str(self._tokenizer.chat_template):
+            message = "The model's chat template has no place for `documents`; put their text in a message."
+            raise BadRequest(message, "documents", "unsupported_parameter")
+        try:
+            rendered: str = self._tokenizer.apply_chat_template(
+                chat.messages,
+                tokenize=False,
+                add_generation_prompt=chat.add_generation_prompt,
+                continue_final_message=chat.continue_final_message,
+                strftime_now=datetime.fromtimestamp(today, UTC).strftime,
+                **variables,
+            )
+        except Exception as error:  # A template is a program, and can fail in any way on a row's data.
+            message = f"The model's chat template refused the messages: {first_line(error)}."
+            raise BadRequest(message, "messages") from error
+        return rendered
+
+
+def _truncate(tokens: list[int], limit: int | None, encoding: Encoding, kept: int) -> list[int]:
+    """The first `kept` tokens survive a cut on the left."""
+    if limit is None or len(tokens) <= limit:
+        return tokens
+    if encoding.truncation_side == "right":
+        return tokens[:limit]
+    kept = min(kept, limit - 1)
+    return tokens[:kept] + tokens[kept - limit :]

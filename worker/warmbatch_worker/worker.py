@@ -1,0 +1,180 @@
+"""A warm model that one thread drives and any number of threads feed."""
+
+import threading
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import NamedTuple, Protocol
+
+from warmbatch_worker.engines.base import Engine, Sample
+from warmbatch_worker.errors import BadRequest
+from warmbatch_worker.request import Request
+from warmbatch_worker.result import Failure, Result
+
+_IDLE_SECONDS = 0.02
+
+
+@dataclass(frozen=True)
+class Profile:
+    """What a worker turned out to be."""
+
+    model: str
+    version: str
+    engine: str
+    dtype: str
+    device: str
+    startup: dict[str, float]  # Seconds by phase.
+
+
+class Memory(NamedTuple):
+    """The device's, in bytes."""
+
+    in_use: int
+    peak: int
+    free: int
+    total: int
+
+
+class Codec(Protocol):
+    """Turns requests into an engine's samples, and those back into results."""
+
+    def samples(self, request: Request, today: float) -> list[Sample]: ...
+
+    def result(self, request: Request, samples: list[Sample]) -> Result: ...
+
+
+@dataclass(eq=False)
+class _Pending:
+    key: int
+    request: Request
+    samples: list[Sample]
+    unfinished: int
+    finished: "SimpleQueue[_Pending]"
+
+
+class Worker:
+    def __init__(self, engine: Engine, codec: Codec, profile: Profile, memory: Callable[[], Memory]) -> None:
+        self.engine = engine
+        self.codec = codec
+        self.profile = profile
+        self.memory = memory
+        self._stopping = False
+        self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._owners: dict[Sample, _Pending] = {}
+        # One feed at a time holds the turn, from opening until the engine has room for the next one.
+        self._turn = threading.Semaphore()
+        self._turn_is_spent = False
+
+    @property
+    def stopping(self) -> bool:
+        return self._stopping
+
+    def stop(self) -> None:
+        """End `serve` after the current step. Safe in a signal handler."""
+        self._stopping = True
+
+    def serve(self) -> None:
+        """Drive the engine until stopped. Call it on the thread that warmed the model, which owns the thread pool."""
+        try:
+            while not self._stopping:
+                self._take_commands()
+                if self._turn_is_spent and self.engine.has_room:
+                    self._turn_is_spent = False
+                    self._turn.release()
+                if self._owners:
+                    self._deliver(self.engine.step())
+        finally:
+            self.stop()
+
+    def open_feed(self) -> "Feed | None":
+        """Wait until the engine has room for more requests. None if it stops first."""
+        while not self._stopping:
+            if self._turn.acquire(timeout=_IDLE_SECONDS):
+                return Feed(self)
+        return None
+
+    def _take_commands(self) -> None:
+        try:
+            while True:
+                idle = not self._owners and not self._turn_is_spent
+                self._commands.get(block=idle, timeout=_IDLE_SECONDS)()
+        except Empty:
+            return
+
+    def _add(self, batch: list[_Pending]) -> None:
+        owners = {sample: pending for pending in batch for sample in pending.samples}
+        self._owners.update(owners)
+        self.engine.add(list(owners))
+        self._turn_is_spent = True
+
+    def _abort(self, batch: list[_Pending]) -> None:
+        self.engine.abort([sample for pending in batch for sample in pending.samples if self._owners.pop(sample, None)])
+
+    def _deliver(self, samples: list[Sample]) -> None:
+        for sample in samples:
+            pending = self._owners.pop(sample)
+            pending.unfinished -= 1
+            if not pending.unfinished:
+                pending.finished.put(pending)
+
+
+class Feed:
+    """One batch of requests on its way through a worker. Text is handled on the caller's thread, not the engine's."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._submitted = False
+        self._refused: dict[int, Result] = {}
+        self._pending: dict[int, _Pending] = {}
+        self._finished: SimpleQueue[_Pending] = SimpleQueue()
+
+    @property
+    def done(self) -> bool:
+        return not self._pending and not self._refused
+
+    @property
+    def stopping(self) -> bool:
+        return self._worker.stopping
+
+    def submit(self, requests: Iterable[tuple[int, Request]], today: float) -> None:
+        """Hand over the batch, once, each request under a key. `today` is the time that chat templates see."""
+        assert not self._submitted
+        for key, request in requests:
+            if self.stopping:
+                break
+            try:
+                samples = self._worker.codec.samples(request, today)
+                for sample in samples:
+                    self._worker.engine.check(sample)
+                self._pending[key] = _Pending(key, request, samples, len(samples), self._finished)
+            except BadRequest as error:
+                self._refused[key] = Failure.of(error)
+        self._worker._commands.put(partial(self._worker._add, list(self._pending.values())))
+        self._submitted = True
+
+    def collect(self, seconds: float) -> dict[int, Result]:
+        """The results that arrive in the next `seconds`; sooner when the batch is done or the worker stops."""
+        results, self._refused = self._refused, {}
+        deadline = time.monotonic() + seconds
+        while self._pending and (time.monotonic() < deadline or not results) and (pending := self._next(deadline)):
+            del self._pending[pending.key]
+            results[pending.key] = self._worker.codec.result(pending.request, pending.samples)
+        return results
+
+    def _next(self, deadline: float) -> _Pending | None:
+        while True:
+            try:
+                return self._finished.get(timeout=5 * _IDLE_SECONDS)
+            except Empty:
+                if self.stopping or time.monotonic() >= deadline:
+                    return None
+
+    def close(self) -> None:
+        """Give up whatever is unfinished."""
+        if not self._submitted:
+            self._pending.clear()
+            self.submit([], today=0.0)  # Passes the turn on.
+        self._worker._commands.put(partial(self._worker._abort, list(self._pending.values())))
+        self._pending.clear()
