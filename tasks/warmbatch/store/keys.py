@@ -20,7 +20,7 @@ def pin(job_id: str) -> str:
 
 def chunk(job_id: str, shard_number: int, number: int) -> str:
     """Numbered from 0 without gaps."""
-    return f"jobs/{job_id}/chunks/{shard_number:08}/{number:08}.json"
+    return f"jobs/{job_id}/chunks/{shard_number:08}/{number:08}.jsonl"
 
 
 def end(job_id: str) -> str:

@@ -1,7 +1,10 @@
 """From a prompt to its token ids."""
 
 import inspect
+import json
+import re
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Any
 
 from warmbatch_worker.errors import BadRequest, first_line
@@ -10,6 +13,7 @@ from warmbatch_worker.request import Chat, Encoding, Prompt
 # Tokenizing megabytes takes long, and no real text has this many characters to a token.
 _HOPELESS_CHARACTERS_PER_TOKEN = 200
 _ALWAYS_COUNTED_CHARACTERS = 2_000_000
+_CLOCK_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 def field_of(prompt: Prompt) -> str:
@@ -28,13 +32,19 @@ class PromptEncoder:
         limit = max(1, room) if encoding.truncate_prompt_tokens == -1 else encoding.truncate_prompt_tokens
         if isinstance(prompt, list):
             return _truncate(prompt, limit, encoding, kept=0)
-        text = self._render(prompt, today) if isinstance(prompt, Chat) else prompt
+        text = self._apply_template(prompt, today, tokenize=False) if isinstance(prompt, Chat) else prompt
         if not limit and len(text) > max(_ALWAYS_COUNTED_CHARACTERS, _HOPELESS_CHARACTERS_PER_TOKEN * self._context):
             message = (
                 f"The prompt has {len(text):,} characters, far more than the context of {self._context:,} tokens "
                 "holds; shorten it or set `truncate_prompt_tokens`."
             )
             raise BadRequest(message, field_of(prompt), "context_length_exceeded")
+        # Such a tokenizer keeps control tokens inside messages as plain text, which it cannot once they are rendered.
+        if isinstance(prompt, Chat) and getattr(self._tokenizer, "sanitize_control_tokens", False):
+            if encoding.add_special_tokens:
+                message = "This model's chat template decides the special tokens; remove `add_special_tokens`."
+                raise BadRequest(message, "add_special_tokens", "unsupported_value")
+            return _truncate(self._apply_template(prompt, today, tokenize=True), limit, encoding, kept=0)
         tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=encoding.add_special_tokens, verbose=False)
         beginning = [self._tokenizer.bos_token_id]
         begins = encoding.add_special_tokens and tokens[:1] == beginning
@@ -42,7 +52,7 @@ class PromptEncoder:
             tokens = tokens[1:]  # The text brought its own beginning token.
         return _truncate(tokens, limit, encoding, kept=int(begins))
 
-    def _render(self, chat: Chat, today: float) -> str:
+    def _apply_template(self, chat: Chat, today: float, tokenize: bool) -> Any:
         variables = chat.template_variables
         if not self._tokenizer.chat_template:
             message = "The model has no chat template; use /v1/completions, or an instruction-tuned model."
@@ -54,18 +64,25 @@ class PromptEncoder:
             message = "The model's chat template has no place for `documents`; put their text in a message."
             raise BadRequest(message, "documents", "unsupported_parameter")
         try:
-            rendered: str = self._tokenizer.apply_chat_template(
+            return self._tokenizer.apply_chat_template(
                 chat.messages,
-                tokenize=False,
+                chat_template=_with_fixed_clock(self._tokenizer.get_chat_template(), today),
+                tokenize=tokenize,
+                return_dict=False,
                 add_generation_prompt=chat.add_generation_prompt,
                 continue_final_message=chat.continue_final_message,
-                strftime_now=datetime.fromtimestamp(today, UTC).strftime,
                 **variables,
             )
         except Exception as error:  # A template is a program, and can fail in any way on a row's data.
             message = f"The model's chat template refused the messages: {first_line(error)}."
             raise BadRequest(message, "messages") from error
-        return rendered
+
+
+@lru_cache(maxsize=64)
+def _with_fixed_clock(template: str, today: float) -> str:
+    """Some templates write the date, which must not change in the middle of a job. Transformers has no hook for it."""
+    moment = datetime.fromtimestamp(today, UTC)
+    return _CLOCK_CALL.sub(lambda call: json.dumps(moment.strftime(call[2])), template)
 
 
 def _truncate(tokens: list[int], limit: int | None, encoding: Encoding, kept: int) -> list[int]:

@@ -2,8 +2,7 @@
 
 from bisect import bisect_left, insort
 from dataclasses import dataclass
-from os.path import commonprefix
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 # Rows arrive in prefix order, so only recent prompts are worth keeping; more would just touch more memory.
 _IDLE_PROMPTS = 256
@@ -69,7 +68,7 @@ class BlockCache:
         at = bisect_left(self._prompts, (salt, tokens), key=CachedPrompt.sort_key)
         best = Match(0, [])
         for prompt in self._prompts[max(0, at - 1) : at + 1]:
-            length = len(commonprefix([cast(str, prompt.tokens), cast(str, tokens)])) if prompt.salt == salt else 0
+            length = _shared_length(prompt.tokens, tokens) if prompt.salt == salt else 0
             if length > best.length:
                 best = Match(length, prompt.blocks)
         return best
@@ -91,3 +90,8 @@ class BlockCache:
         del self._idle[prompt]
         self._prompts.remove(prompt)
         self.release(prompt.blocks)
+
+
+def _shared_length(first: list[int], second: list[int]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((at for at, (one, other) in pairs if one != other), min(len(first), len(second)))

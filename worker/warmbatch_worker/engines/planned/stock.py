@@ -33,7 +33,7 @@ def scoring_of(attention: Any) -> Scoring:
     if config.model_type == "gpt2":
         scale = attention.head_dim**-0.5 if config.scale_attn_weights else 1.0
         return Scoring(scale / (layer + 1) if config.scale_attn_by_inverse_layer_idx else scale)
-    # A window in the configuration of another architecture is a leftover, which transformers ignores too.
+    # A window in the configuration of another architecture is a leftover, which its attention ignores too.
     owner = config if config.model_type in ("mistral", "phi3") else attention
     window = getattr(owner, "sliding_window", None)
     softcap = config.attn_logit_softcapping if config.model_type == "gemma2" else None

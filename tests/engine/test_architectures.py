@@ -1,0 +1,74 @@
+"""In float32 the engine gives transformers' own greedy tokens."""
+
+from functools import cache
+
+import pytest
+import torch
+
+from support.engines import BACKENDS, backend_for, generate, prompt_tree, sample
+from support.models import VARIANTS, tiny_model
+from warmbatch_worker.engines.planned.stock import ARCHITECTURES
+from warmbatch_worker.errors import WarmbatchError
+
+NEW_TOKENS = 9
+
+
+@cache
+def reference(variant):
+    """For each prompt alone and without a cache: the greedy tokens, and the log-probability of every token."""
+    model, expected = tiny_model(variant), []
+    for prompt in prompt_tree():
+        tokens = torch.tensor(prompt)
+        for _ in range(NEW_TOKENS):
+            logprobs = model(tokens[None], use_cache=False).logits[0].log_softmax(-1)
+            tokens = torch.cat([tokens, logprobs[-1].argmax()[None]])
+        expected.append((tokens[len(prompt) :].tolist(), logprobs.gather(1, tokens[1:, None])[:, 0].tolist()))
+    return expected
+
+
+def test_every_supported_architecture_is_tested():
+    assert {kind for kind, _ in VARIANTS.values()} == set(ARCHITECTURES)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("kind", BACKENDS)
+def test_greedy_tokens_equal_transformers(kind, variant):
+    backend = backend_for(kind, variant)
+    for shape in ({}, {"budget": 17}, {"sequences": 1}, {"blocks": 6, "budget": 100}):
+        samples = [sample(prompt, NEW_TOKENS) for prompt in prompt_tree()]
+        engine = generate(backend, samples, **shape)
+        assert bool(engine.scheduler.preemptions) == ("blocks" in shape)
+        for one, (tokens, logprobs) in zip(samples, reference(variant), strict=True):
+            assert one.tokens == tokens
+            assert [score.logprob for score in one.scores] == pytest.approx(logprobs[-NEW_TOKENS:], abs=3e-3)
+
+
+@pytest.mark.parametrize("variant", ["llama", "gpt2"])
+@pytest.mark.parametrize("kind", BACKENDS)
+def test_prompts_are_scored_even_where_they_are_cached(kind, variant):
+    samples = [sample(prompt, NEW_TOKENS, prompt_logprobs=1) for prompt in prompt_tree()]
+    generate(backend_for(kind, variant), samples, blocks=6, budget=50)
+    for one, (_, logprobs) in zip(samples, reference(variant), strict=True):
+        assert [score.logprob for score in one.prompt_scores + one.scores] == pytest.approx(logprobs, abs=3e-3)
+
+
+@pytest.mark.parametrize("variant", ["llama", "qwen3", "gemma2", "gpt2"])
+@pytest.mark.parametrize("kind", BACKENDS)
+def test_bfloat16_stays_close_to_float32(kind, variant):
+    samples = [sample(prompt, 1, prompt_logprobs=0) for prompt in prompt_tree()]
+    generate(backend_for(kind, variant, torch.bfloat16), samples)
+    errors = [
+        abs(score.logprob - exact)
+        for one, (_, logprobs) in zip(samples, reference(variant), strict=True)
+        for score, exact in zip(one.prompt_scores, logprobs, strict=False)
+    ]
+    assert 0 < sum(errors) / len(errors) < 0.1
+
+
+def test_a_model_that_computes_nan_stops_the_engine_instead_of_answering():
+    from warmbatch_worker.engines.planned.cpu.backend import CpuBackend
+
+    model = tiny_model()
+    model.model.layers[0].mlp.up_proj.weight[0, 0] = torch.nan
+    with pytest.raises(WarmbatchError, match="NaN"):
+        generate(CpuBackend(model, 64), [sample([5, 6], 2)])

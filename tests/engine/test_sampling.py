@@ -1,0 +1,72 @@
+"""Draws follow the distribution that transformers' own processors define."""
+
+from collections import Counter
+
+import pytest
+import torch
+from scipy.stats import chi2_contingency, chisquare
+from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from support.engines import BACKENDS, backend_for, generate, sample
+from support.models import VOCABULARY, tiny_model
+from warmbatch_worker.engines.planned.backend import Draw
+
+PROMPT = [5, 6, 7]
+
+
+def expected_shares(temperature, top_k=0, top_p=1.0, min_p=0.0):
+    logits = tiny_model()(torch.tensor([PROMPT])).logits[:, -1]
+    warpers = [TemperatureLogitsWarper(temperature), TopKLogitsWarper(top_k or VOCABULARY)]
+    for warper in [*warpers, TopPLogitsWarper(top_p), MinPLogitsWarper(min_p)]:
+        logits = warper(None, logits)
+    return logits[0].double().softmax(-1)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 1.0},
+        {"temperature": 0.6, "top_p": 0.8},
+        {"temperature": 1.7, "top_k": 7},
+        {"temperature": 1.0, "min_p": 0.15},
+        {"temperature": 1.3, "top_k": 40, "top_p": 0.7, "min_p": 0.05},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("kind", BACKENDS)
+def test_distribution(kind, options):
+    draws = 6000
+    samples = [sample(PROMPT, 1, seed=seed, **options) for seed in range(draws)]
+    generate(backend_for(kind), samples, blocks=700, sequences=500)
+    seen = torch.bincount(torch.tensor([one.tokens[0] for one in samples]), minlength=VOCABULARY).double()
+    expected = expected_shares(**options) * draws
+    assert seen[expected == 0].sum() == 0
+    assert seen[expected > 20].min() > 0
+    common, rare = expected >= 5, (expected > 0) & (expected < 5)
+    bins = [[*counts[common], *([counts[rare].sum()] if rare.any() else [])] for counts in (seen, expected)]
+    assert chisquare(*bins).pvalue > 1e-3
+
+
+def test_each_position_draws_independently():
+    even = {"allowed_token_ids": [10, 11], "temperature": 1e6}
+    samples = [sample(PROMPT, 2, seed=seed, **even) for seed in range(2000)]
+    generate(backend_for("cpu"), samples, blocks=700, sequences=500)
+    pairs = Counter(tuple(one.tokens) for one in samples)
+    assert chi2_contingency([[pairs[first, second] for second in (10, 11)] for first in (10, 11)]).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("kind", BACKENDS)
+def test_the_edges_of_a_draw(kind):
+    almost_one = 1 - 2**-53
+    logits = torch.full((7, VOCABULARY), -torch.inf, device="cuda" if kind == "cuda" else "cpu")
+    logits[:5, [3, 200, 300]] = logits.new_tensor([1.0, 2.0, 1.5])
+    cases = [
+        (Draw(1.0, 0, 1.0, 0.0, 0.0), 3),
+        (Draw(1.0, 0, 1.0, 0.0, almost_one), 300),
+        (Draw(1.0, 0, 0.0, 0.0, almost_one), 200),
+        (Draw(1.0, 0, 1.0, 1.0, 0.0), 200),
+        (Draw(1.0, 10**9, 1.0, 0.0, 0.0), 3),
+        (Draw(1.0, 5, 0.5, 0.0, 0.5), -1),
+        (Draw(0.0, 0, 1.0, 0.0, 0.0), -1),
+    ]
+    assert backend_for(kind).draw(logits, [draw for draw, _ in cases]) == [token for _, token in cases]

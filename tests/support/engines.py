@@ -1,0 +1,58 @@
+"""Drives the planned engine on token ids."""
+
+import random
+
+import pytest
+import torch
+
+from support.models import CONTEXT, VOCABULARY, tiny_model
+from warmbatch_worker.engines.base import Rules, Sample
+from warmbatch_worker.engines.planned.cpu.backend import CpuBackend
+from warmbatch_worker.engines.planned.engine import PlannedEngine
+from warmbatch_worker.engines.planned.portable.backend import PortableBackend
+from warmbatch_worker.request import Sampling
+
+# "portable" is the CUDA back end's code on the CPU.
+BACKENDS = [
+    "cpu",
+    "portable",
+    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")),
+]
+
+
+def backend_for(kind, variant="llama", dtype=torch.float32):
+    model = tiny_model(variant, dtype)
+    if kind == "cpu":
+        return CpuBackend(model, CONTEXT)
+    return PortableBackend(model.to("cuda" if kind == "cuda" else "cpu"), CONTEXT)
+
+
+def sample(prompt, max_tokens, seed=0, prompt_logprobs=None, temperature=0.0, **sampling):
+    rules = Rules(Sampling(temperature=temperature, **sampling), max_tokens, logprobs=3)
+    return Sample(list(prompt), rules, seed, prompt_logprobs)
+
+
+def generate(backend, samples, blocks=64, sequences=32, budget=512):
+    backend.allocate(blocks)
+    engine = PlannedEngine(backend, sequences, budget)
+    for one in samples:
+        engine.check(one)
+    engine.add(samples)
+    finished = []
+    while len(finished) < len(samples):
+        finished += engine.step()
+    return engine
+
+
+def prompt_tree(seed=0):
+    """Prompts that part ways before, at and after the edges of blocks, at odd and even places."""
+    choices = random.Random(seed)
+
+    def tokens(count):
+        return [choices.randrange(3, VOCABULARY) for _ in range(count)]
+
+    trunk = tokens(150)
+    branches = [
+        trunk[:shared] + tokens(own) for shared, own in [(5, 56), (63, 0), (64, 0), (65, 60), (128, 1), (141, 9)]
+    ]
+    return [trunk, trunk, *branches, tokens(1), tokens(62)]

@@ -1,0 +1,44 @@
+"""A worker without a model: it answers each prompt with itself, a token a step."""
+
+from warmbatch_worker.engines.base import Rules, Sample
+from warmbatch_worker.result import Answer, Choice, Success
+from warmbatch_worker.worker import Memory, Profile, Worker
+
+
+class EchoEngine:
+    has_room = True
+
+    def __init__(self, before_step):
+        self.running = []
+        self.before_step = before_step
+
+    def check(self, sample):
+        pass
+
+    def add(self, samples):
+        self.running += samples
+
+    def abort(self, samples):
+        self.running = [sample for sample in self.running if sample not in samples]
+
+    def step(self):
+        self.before_step(self)
+        for sample in self.running:
+            sample.append(0)
+        finished = [sample for sample in self.running if sample.finished]
+        self.running = [sample for sample in self.running if not sample.finished]
+        return finished
+
+
+class EchoCodec:
+    def samples(self, request, today):
+        return [Sample([0], Rules(request.sampling, request.stopping.max_tokens), request.seed)]
+
+    def result(self, request, samples):
+        count = len(samples[0].tokens)
+        return Success([Answer([Choice(request.prompts[0], "length", count)])], 1, count, 1, 0.0)
+
+
+def fake_worker(before_step=lambda engine: None, dtype="float32"):
+    profile = Profile("echo", "1", "echo", dtype, "none", {})
+    return Worker(EchoEngine(before_step), EchoCodec(), profile, lambda: Memory(0, 0, 0, 0))

@@ -1,0 +1,51 @@
+"""As much of the Hugging Face hub as loading a model takes, on loopback."""
+
+import hashlib
+import json
+import re
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+@contextmanager
+def serve_hub(repository, folders, token):
+    """One private repository with a folder for each revision. Yields the address and the paths requested."""
+    commits = {name: hashlib.sha1(name.encode()).hexdigest() for name in folders}
+    requested = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            requested.append(self.path)
+            if repository not in self.path or self.headers["Authorization"] != f"Bearer {token}":
+                return self.reply(401, {"X-Error-Code": "RepoNotFound"})
+            if not (match := re.fullmatch(rf"/{repository}/resolve/([^/]+)/(.+)", self.path)):
+                return self.reply(200, {}, json.dumps([] if "/tree/" in self.path else {"id": repository}).encode())
+            revision = next((name for name, commit in commits.items() if match[1] in (name, commit)), None)
+            if revision is None:
+                return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+            path, headers = folders[revision] / match[2], {"X-Repo-Commit": commits[revision]}
+            if not path.exists():
+                return self.reply(404, headers | {"X-Error-Code": "EntryNotFound"})
+            content = path.read_bytes()
+            return self.reply(200, headers | {"ETag": hashlib.sha256(content).hexdigest()}, content)
+
+        do_HEAD = do_GET
+
+        def reply(self, status, headers, content=b""):
+            self.send_response(status)
+            for name, value in (headers | {"Content-Length": str(len(content))}).items():
+                self.send_header(name, value)
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(content)
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", requested
+        finally:
+            server.shutdown()

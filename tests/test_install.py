@@ -1,0 +1,62 @@
+"""The README's first command, and the package away from its checkout."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+from support.batches import chat, read_lines, write_batch
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).parent.parent
+
+
+def call(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_the_example_runs_on_the_real_model(tmp_path):
+    output = tmp_path / "results.jsonl"
+    done = call(sys.executable, "-m", "warmbatch", "run", ROOT / "examples/batch.jsonl", "-o", output)
+    assert "6 succeeded, 0 failed" in done.stderr
+    shown = call(sys.executable, ROOT / "examples/show_answers.py", output).stdout
+    assert "capital-france: 'The capital of France is Paris.'" in shown
+
+
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_an_installed_copy_works_outside_the_checkout(tmp_path, output, model_folder, route):
+    source = tmp_path / "source"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "out", "dist"))
+    if route == "wheel":
+        call(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", source)
+        (wheel,) = (tmp_path / "dist").glob("*-py3-none-any.whl")
+        address = wheel.as_uri()
+    else:
+        settings = ["-c", "user.name=Test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
+        for step in (["init"], ["add", "."], ["commit", "-m", "All"]):
+            call("git", *settings, *step, cwd=source)
+        address = f"git+{source.as_uri()}"
+
+    home = tmp_path / "environment"
+    venv.create(home, with_pip=True)
+    call(home / "bin/python", "-m", "pip", "install", address)
+    (packages,) = home.glob("lib/*/site-packages")
+    assert not {"tasks", "worker", "tests"} & {path.name for path in packages.iterdir()}
+    shutil.rmtree(source)
+
+    batch = write_batch(tmp_path / "batch.jsonl", [chat()])
+    command = [home / "bin/warmbatch", "run", batch, "-o", output, "--model", model_folder]
+    bare = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert (bare.returncode, "[worker]" in bare.stderr) == (2, True)
+
+    # The extra is gigabytes, so it is borrowed from this environment.
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    call(*command, cwd=tmp_path)
+    assert read_lines(output)[0]["response"]["status_code"] == 200
