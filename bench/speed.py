@@ -75,10 +75,11 @@ def measure(workload: Path, options: argparse.Namespace, vllm: Vllm | None) -> d
     if vllm:
         column[f"vLLM {vllm.version}, seconds"] = spread(seconds["vllm"])
         column["**Against vLLM**"] = f"**{median(seconds['vllm']) / own:.2f}x**"
+    computed, distinct = ours["tokens"]["prompt_computed"], limit["distinct_prompt_tokens"]
     return column | {
         "Against `generate()`": f"{plain / own:.1f}x",
         "Share of the machine's limit": f"{min(seconds['limit']) / own:.0%}",
-        "Prompt tokens computed, of distinct": f"{ours['tokens']['prompt_computed']:,} of {limit['distinct_prompt_tokens']:,}",
+        "Prompt tokens computed, of distinct": f"{computed:,} of {distinct:,}",
     }
 
 

@@ -1,11 +1,13 @@
-"""What a row asks of the model, in no file format. Jobs store these records, so new fields need defaults."""
+"""What a row asks of the model, in no file format."""
 
-from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from msgspec import field
 
-@dataclass(frozen=True, slots=True)
-class Chat:
+from warmbatch_worker.record import Record
+
+
+class Chat(Record, frozen=True):
     messages: list[dict[str, Any]]
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -15,8 +17,7 @@ class Chat:
 Prompt = Chat | str | list[int]
 
 
-@dataclass(frozen=True, slots=True)
-class Sampling:
+class Sampling(Record, frozen=True):
     """How the next token is chosen."""
 
     temperature: float = 1.0
@@ -31,8 +32,7 @@ class Sampling:
     bad_words: list[str] = field(default_factory=list)
 
 
-@dataclass(frozen=True, slots=True)
-class Stopping:
+class Stopping(Record, frozen=True):
     """When an answer ends."""
 
     max_tokens: int | None = None  # None runs to the end of the context.
@@ -44,8 +44,7 @@ class Stopping:
     include_stop_str_in_output: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Encoding:
+class Encoding(Record, frozen=True):
     """How prompts become tokens."""
 
     add_special_tokens: bool = False
@@ -53,8 +52,7 @@ class Encoding:
     truncation_side: Literal["left", "right"] = "left"
 
 
-@dataclass(frozen=True, slots=True)
-class Reporting:
+class Reporting(Record, frozen=True):
     """What comes back beside the text. A count of log-probabilities is of alternatives; None asks for no scores."""
 
     logprobs: int | None = None
@@ -64,8 +62,7 @@ class Reporting:
     skip_special_tokens: bool = True
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
+class Request(Record, frozen=True):
     prompts: list[Prompt]
     seed: int
     n: int = 1

@@ -1,15 +1,14 @@
-"""What became of a request, in no file format. Jobs store these records, so new fields need defaults."""
+"""What became of a request, in no file format."""
 
-from dataclasses import dataclass, field
 from typing import Literal
 
 from warmbatch_worker.errors import BadRequest
+from warmbatch_worker.record import Record
 
 FinishReason = Literal["stop", "length"]
 
 
-@dataclass(frozen=True, slots=True)
-class Token:
+class Token(Record, frozen=True):
     id: int
     text: str
     logprob: float | None  # None for a prompt's first token, which nothing predicts.
@@ -17,15 +16,13 @@ class Token:
     partial_bytes: list[int] | None = None  # Set when the token is not whole characters.
 
 
-@dataclass(frozen=True, slots=True)
-class Position:
+class Position(Record, frozen=True):
     token: Token
     alternatives: list[Token]
     offset: int  # Where the token starts in the text, in characters.
 
 
-@dataclass(frozen=True, slots=True)
-class Choice:
+class Choice(Record, frozen=True):
     text: str
     finish_reason: FinishReason
     token_count: int
@@ -34,8 +31,7 @@ class Choice:
     logprobs: list[Position] | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Answer:
+class Answer(Record, frozen=True):
     """The choices for one prompt, and as much about the prompt as was asked for."""
 
     choices: list[Choice]
@@ -44,13 +40,12 @@ class Answer:
     prompt_logprobs: list[Position] | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Success:
+class Success(Record, frozen=True, tag="success"):
     answers: list[Answer]
     prompt_tokens: int
     completion_tokens: int
     prompt_computed: int  # Prompt tokens that went through the model for this request.
-    first_token_seconds: float = field(compare=False)  # From entering the batch.
+    first_token_seconds: float  # From entering the batch.
 
     @property
     def cut_off_at(self) -> int | None:
@@ -59,8 +54,7 @@ class Success:
         return min((choice.token_count for choice in cut), default=None)
 
 
-@dataclass(frozen=True, slots=True)
-class Failure:
+class Failure(Record, frozen=True, tag="failure"):
     code: str
     message: str
     param: str | None = None

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic_core import to_json
+from msgspec import json
 
 from warmbatch.formats.row import Row
 from warmbatch_worker.request import Chat, Request
@@ -29,7 +29,10 @@ def result_line(row: Row, result: Result, origin: Origin) -> bytes:
         assert row.request
         status, body = 200, _success_body(name, row.request, result, origin)
     response = {"status_code": status, "request_id": f"req_{name}", "body": body}
-    return to_json({"id": f"batch_req_{name}", "custom_id": row.custom_id, "response": response, "error": None}) + b"\n"
+    return (
+        json.encode({"id": f"batch_req_{name}", "custom_id": row.custom_id, "response": response, "error": None})
+        + b"\n"
+    )
 
 
 def _error_body(row: Row, failure: Failure) -> Json:

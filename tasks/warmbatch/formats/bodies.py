@@ -1,6 +1,5 @@
 """The bodies of OpenAI's chat and completions requests, with vLLM's additions, and the `Request` that each means."""
 
-import dataclasses
 from contextlib import suppress
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -145,13 +144,8 @@ class Body(_Strict):
 
     def _part(self, kind: type[Part], **overrides: Any) -> Part:
         fields = vars(self)
-        given = {name: fields[name] for name in _FIELD_NAMES[kind] if fields.get(name) is not None}
+        given = {name: fields[name] for name in kind.__struct_fields__ if fields.get(name) is not None}
         return kind(**given | overrides)
-
-
-_FIELD_NAMES = {
-    kind: [field.name for field in dataclasses.fields(kind)] for kind in (Sampling, Stopping, Encoding, Reporting)
-}
 
 
 class Message(_Strict):

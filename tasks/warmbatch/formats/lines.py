@@ -107,7 +107,7 @@ def open_lines(path: Path) -> Iterator[LineFile]:
                 file.flush()
         except OSError as error:
             raise Refused(f"Cannot read the input {path}: {(error.strerror or '').lower()}; check the path.") from error
-        yield LineFile(str(path), file)
+        yield LineFile(os.fsencode(path).decode(errors="replace"), file)
 
 
 def _peek(stream: IO[bytes]) -> bytes:

@@ -1,13 +1,11 @@
 """A checked row of the input, as jobs store it."""
 
-from dataclasses import dataclass
-
+from warmbatch_worker.record import Record
 from warmbatch_worker.request import Request
 from warmbatch_worker.result import Failure
 
 
-@dataclass(frozen=True, slots=True)
-class Row:
+class Row(Record, frozen=True):
     index: int  # Its place among the rows, from 0.
     line: int  # Its place in the file, from 1.
     custom_id: str | None

@@ -4,29 +4,23 @@ Chunk k is written only by someone who has read chunks 0 to k-1, and holds only 
 however many writers a shard has, no row is stored twice.
 """
 
-from dataclasses import dataclass
+from typing import Any
 
 from warmbatch.jobs import records
 from warmbatch.jobs.totals import Totals
 from warmbatch.store import keys
 from warmbatch.store.base import Store
-from warmbatch_worker.result import Failure, Result, Success
+from warmbatch_worker.record import Record
+from warmbatch_worker.result import Result
+
+_RESULT: Any = Result  # A union, which type checkers do not take for a type.
 
 
-@dataclass(frozen=True)
-class _Header:
-    """A chunk's first line, which is all that resuming and progress need."""
+class _Header(Record, frozen=True):
+    """A chunk's first line, which is all that resuming and progress need. A line for each row's result follows."""
 
     rows: list[int]
     totals: Totals
-
-
-@dataclass(frozen=True, slots=True)
-class _Entry:
-    """Each further line, in the order of `rows`."""
-
-    success: Success | None = None
-    failure: Failure | None = None
 
 
 class ChunkLog:
@@ -43,8 +37,7 @@ class ChunkLog:
             header = _Header(list(results), Totals())
             for result in results.values():
                 header.totals.count(result)
-            entries = (_Entry(failure=r) if isinstance(r, Failure) else _Entry(success=r) for r in results.values())
-            if self._store.create(self._next_key(), [records.encode(header), *map(records.encode, entries)]):
+            if self._store.create(self._next_key(), [records.encode(header), *map(records.encode, results.values())]):
                 self._take(header)
                 return header.totals
             self._catch_up()
@@ -72,8 +65,5 @@ def read_results(store: Store, job_id: str, shard: int, chunk_count: int) -> dic
             raise records.missing(key)
         with stream:
             for row in records.decode(_Header, stream.readline(), key).rows:
-                entry = records.decode(_Entry, stream.readline(), key)
-                result = entry.success or entry.failure
-                assert result
-                results[row] = result
+                results[row] = records.decode(_RESULT, stream.readline(), key)
     return results

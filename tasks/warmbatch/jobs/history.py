@@ -7,8 +7,8 @@ list names each job as it became the current one.
 import time
 from dataclasses import dataclass
 
+import msgspec
 import xxhash
-from pydantic_core import to_json
 
 from warmbatch.jobs import records
 from warmbatch.jobs.records import End, Job, Limits, RetryKind
@@ -16,6 +16,7 @@ from warmbatch.jobs.retry import child_of
 from warmbatch.store import keys
 from warmbatch.store.base import Store
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.record import Record
 
 
 @dataclass(frozen=True)
@@ -36,11 +37,10 @@ class Intent:
     @property
     def fingerprint(self) -> str:
         parts = [self.input_digest, self.model, self.model_version, self.dtype, self.seed, self.trust_remote_code]
-        return xxhash.xxh3_128_hexdigest(to_json(parts))
+        return xxhash.xxh3_128_hexdigest(msgspec.json.encode(parts))
 
 
-@dataclass(frozen=True)
-class _Entry:
+class _Entry(Record, frozen=True):
     job_id: str
 
 

@@ -2,33 +2,29 @@
 
 import secrets
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import cache
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
-from pydantic import TypeAdapter, ValidationError
+import msgspec
 
 from warmbatch.store import keys
 from warmbatch.store.base import Store, StoreError
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.record import Record
 
 FORMAT = 1  # Of everything stored under a job.
 
-Record = TypeVar("Record")
+Stored = TypeVar("Stored", bound=Record)
 RetryKind = Literal["failed", "length"]
 
 
-@dataclass(frozen=True)
-class Limits:
+class Limits(Record, frozen=True):
     """The settings that a retry may change."""
 
     max_tokens: int | None = None
     max_model_len: int | None = None
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(Record, frozen=True):
     format: int
     id: str
     created_at: float
@@ -40,15 +36,14 @@ class Job:
     limits: Limits
     # A retry holds some rows of its last ancestor again, under the same shard numbers.
     retry: RetryKind | None = None
-    ancestors: list[str] = field(default_factory=list)
+    ancestors: list[str] = msgspec.field(default_factory=list)
 
     @property
     def root_id(self) -> str:
         return self.ancestors[0] if self.ancestors else self.id
 
 
-@dataclass(frozen=True)
-class Manifest:
+class Manifest(Record, frozen=True):
     shard_rows: list[int]  # A shard of no rows is not stored.
 
     @property
@@ -56,8 +51,7 @@ class Manifest:
         return sum(self.shard_rows)
 
 
-@dataclass(frozen=True)
-class Pin:
+class Pin(Record, frozen=True):
     """What a job's first worker was, and all later ones must be. Retries share their root's."""
 
     model_version: str
@@ -66,8 +60,7 @@ class Pin:
     template_time: float
 
 
-@dataclass(frozen=True)
-class End:
+class End(Record, frozen=True):
     state: Literal["completed"]
     ended_at: float
     chunk_counts: list[int]
@@ -78,32 +71,27 @@ def new_job_id() -> str:
     return f"{2**44 - time.time_ns() // 10**6:011x}{secrets.token_hex(4)}"
 
 
-_adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
+def encode(record: Record) -> bytes:
+    """As one line."""
+    return msgspec.json.encode(record) + b"\n"
 
 
-def encode(record: Any) -> bytes:
-    """One line. Defaults are left out, so they are part of the format."""
-    return _adapter(type(record)).dump_json(record, exclude_defaults=True) + b"\n"
-
-
-def decode(kind: type[Record], data: bytes, key: str) -> Record:
+def decode(kind: type[Stored], data: bytes, key: str) -> Stored:
     try:
-        record: Record = _adapter(kind).validate_json(data)
-    except ValidationError as error:
-        raise StoreError(
-            f"The stored record {key} is damaged; restore it, or start afresh in another --store."
-        ) from error
-    return record
+        return msgspec.json.decode(data, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        message = f"The stored record {key} is damaged; restore it, or start afresh in another --store."
+        raise StoreError(message) from error
 
 
-def read(store: Store, key: str, kind: type[Record]) -> Record | None:
+def read(store: Store, key: str, kind: type[Stored]) -> Stored | None:
     if (stream := store.get(key)) is None:
         return None
     with stream:
         return decode(kind, stream.read(), key)
 
 
-def require(store: Store, key: str, kind: type[Record]) -> Record:
+def require(store: Store, key: str, kind: type[Stored]) -> Stored:
     if (record := read(store, key, kind)) is None:
         raise missing(key)
     return record
@@ -113,13 +101,12 @@ def missing(key: str) -> StoreError:
     return StoreError(f"The stored record {key} is missing; restore it, or start afresh in another --store.")
 
 
-def establish(store: Store, key: str, record: Record) -> Record:
+def establish(store: Store, key: str, record: Stored) -> Stored:
     """Store the record unless another got there first, and return the one that stands."""
     return record if store.create(key, [encode(record)]) else require(store, key, type(record))
 
 
-@dataclass(frozen=True)
-class _Versioned:
+class _Versioned(Record, frozen=True):
     format: int
 
 

@@ -1,7 +1,8 @@
 """A retry is a child job that holds some of its parent's rows again."""
 
-import dataclasses
 import time
+
+from msgspec.structs import replace
 
 from warmbatch.jobs import records
 from warmbatch.jobs.outcomes import outcomes_by_shard
@@ -15,7 +16,7 @@ from warmbatch_worker.result import Failure, Result, Success
 def child_of(store: Store, parent: Job, kind: RetryKind, limits: Limits) -> Job:
     if kind == "length":
         _check_larger(store, parent, limits.max_tokens or 0)
-    return dataclasses.replace(
+    return replace(
         parent,
         format=records.FORMAT,
         id=records.new_job_id(),

@@ -1,7 +1,8 @@
 """Runs one shard on a warm worker. It is safe to run a shard again, or twice at once."""
 
-import dataclasses
 from collections.abc import Callable
+
+from msgspec.structs import replace
 
 from warmbatch.jobs import records
 from warmbatch.jobs.chunks import ChunkLog
@@ -48,5 +49,5 @@ def _limited(request: Request, limits: Limits) -> Request:
     if limits.max_tokens is None:
         return request
     least = min(request.stopping.min_tokens, limits.max_tokens)
-    stopping = dataclasses.replace(request.stopping, max_tokens=limits.max_tokens, min_tokens=least, shrink_to_fit=True)
-    return dataclasses.replace(request, stopping=stopping)
+    stopping = replace(request.stopping, max_tokens=limits.max_tokens, min_tokens=least, shrink_to_fit=True)
+    return replace(request, stopping=stopping)

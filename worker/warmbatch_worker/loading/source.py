@@ -35,8 +35,8 @@ def find_model(
 ) -> ModelSource:
     try:
         folder = Path(name).expanduser()
-        is_folder = bool(name) and folder.is_dir()
-    except (OSError, RuntimeError):
+        is_folder = bool(name.encode()) and folder.is_dir()
+    except (OSError, RuntimeError, ValueError):
         is_folder = False
     if not is_folder:
         return ModelSource(name, _commit(name, revision, token), None, token, trust_remote_code)

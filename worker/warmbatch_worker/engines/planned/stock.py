@@ -27,6 +27,11 @@ def check_architecture(config: Any) -> None:
         )
 
 
+def decoder_of(model: Any) -> Any:
+    """The model without its output head. Gemma 3's `base_model` is wrong in transformers 4.55."""
+    return model.model if hasattr(model, "model") else model.base_model
+
+
 def scoring_of(attention: Any) -> Scoring:
     """Read it off one of the model's attention modules."""
     config, layer = attention.config, attention.layer_idx
@@ -67,9 +72,9 @@ class StockModel:
         self._model = model
         AttentionInterface.register(_ATTENTION, _attention)
         model.config._attn_implementation = _ATTENTION
-        for name, child in list(model.base_model.named_children()):
+        for name, child in list(decoder_of(model).named_children()):
             if name.startswith("rotary_emb"):
-                setattr(model.base_model, name, RotaryTable(child, context, activations))
+                setattr(decoder_of(model), name, RotaryTable(child, context, activations))
 
     def forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """The last hidden states, `[tokens, width]`."""
@@ -80,7 +85,7 @@ class StockModel:
             calls += 1
             return attend(*arguments)
 
-        hidden: Tensor = self._model.base_model(
+        hidden: Tensor = decoder_of(self._model)(
             input_ids=tokens[None], position_ids=positions[None], use_cache=False, return_dict=True, attend=counted
         ).last_hidden_state
         if calls != self._model.config.num_hidden_layers:

@@ -13,7 +13,7 @@ from warmbatch_worker.engines.planned.cpu.elementwise import GELU_TANH, SILU, ac
 from warmbatch_worker.engines.planned.cpu.paged import PagedAttention
 from warmbatch_worker.engines.planned.layout import Layout
 from warmbatch_worker.engines.planned.step import Step
-from warmbatch_worker.engines.planned.stock import StockModel
+from warmbatch_worker.engines.planned.stock import StockModel, decoder_of
 
 _ACTIVATIONS = {
     "SiLU": SILU,
@@ -33,7 +33,7 @@ def curve_of(activation: nn.Module) -> tuple[float, float] | None:
 class SwappedModel:
     def __init__(self, model: Any, context: int, arithmetic: Arithmetic, attention: PagedAttention) -> None:
         self._attention = attention
-        for parent in [module for module in model.base_model.modules() if next(module.children(), None) is not None]:
+        for parent in [module for module in decoder_of(model).modules() if next(module.children(), None) is not None]:
             for name, child in list(parent.named_children()):
                 setattr(parent, name, _swap(name, child, arithmetic))
         self._stock = StockModel(model, context, torch.empty(0))
