@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections import defaultdict
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 
@@ -59,27 +59,40 @@ def time_warmbatch(workload: Path, dtype: str) -> dict:
         return json.loads(stats.read_text())
 
 
-def measure(workload: Path, options: argparse.Namespace, vllm: Vllm | None) -> dict[str, str]:
-    seconds = defaultdict(list)
+@dataclass
+class Timings:
+    """One workload's, with an entry for each round."""
+
+    limits: list[dict] = field(default_factory=list)
+    ours: list[dict] = field(default_factory=list)
+    vllm: list[float] = field(default_factory=list)
+    generate: float = 0.0
+
+
+def measure(workload: Path, options: argparse.Namespace, vllm: Vllm | None) -> Timings:
+    timings = Timings(generate=script("peer_generate.py", options.dtype, workload)["seconds"])
     for _ in range(options.rounds):
-        limit, ours = script("limit.py", options.dtype, workload), time_warmbatch(workload, options.dtype)
+        timings.limits.append(limit := script("limit.py", options.dtype, workload))
+        timings.ours.append(ours := time_warmbatch(workload, options.dtype))
         assert ours["tokens"]["completion"] == limit["completion_tokens"]
-        seconds["limit"].append(limit["limit_seconds"])
-        seconds["ours"].append(ours["seconds"]["run"])
         if vllm:
             theirs = vllm.time(workload)
             assert theirs["completion_tokens"] == limit["completion_tokens"]
-            seconds["vllm"].append(theirs["seconds"])
-    own, plain = median(seconds["ours"]), script("peer_generate.py", options.dtype, workload)["seconds"]
-    column = {"warmbatch, seconds": spread(seconds["ours"])}
-    if vllm:
-        column[f"vLLM {vllm.version}, seconds"] = spread(seconds["vllm"])
-        column["**Against vLLM**"] = f"**{median(seconds['vllm']) / own:.2f}x**"
-    computed, distinct = ours["tokens"]["prompt_computed"], limit["distinct_prompt_tokens"]
-    return column | {
-        "Against `generate()`": f"{plain / own:.1f}x",
-        "Share of the machine's limit": f"{min(seconds['limit']) / own:.0%}",
-        "Prompt tokens computed, of distinct": f"{computed:,} of {distinct:,}",
+            timings.vllm.append(theirs["seconds"])
+    return timings
+
+
+def column(timings: Timings, peak_gflops: float) -> dict[str, str]:
+    seconds, work = [stats["seconds"]["run"] for stats in timings.ours], timings.limits[0]
+    computed = max(stats["tokens"]["prompt_computed"] for stats in timings.ours)
+    cells = {"warmbatch, seconds": spread(seconds)}
+    if timings.vllm:
+        cells["vLLM, seconds"] = spread(timings.vllm)
+        cells["**Against vLLM**"] = f"**{median(timings.vllm) / median(seconds):.2f}x**"
+    return cells | {
+        "Against `generate()`": f"{timings.generate / median(seconds):.0f}x",
+        f"Share of the limit ({peak_gflops} GFLOP/s)": f"{work['flops'] / 1e9 / peak_gflops / median(seconds):.0%}",
+        "Prompt tokens computed, of distinct": f"{computed:,} of {work['distinct_prompt_tokens']:,}",
     }
 
 
@@ -99,12 +112,16 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         workloads.main(options.data, Path(folder))
         vllm = options.vllm and Vllm(options.vllm.resolve(), options.tcmalloc, options.dtype, options.vllm_block_size)
-        columns = [measure(Path(folder, f"{name}.jsonl"), options, vllm) for name in NAMES]
+        measured = [measure(Path(folder, f"{name}.jsonl"), options, vllm) for name in NAMES]
     if vllm:
         vllm.process.communicate()
+        print(f"vLLM {vllm.version}")
+    # The best rate of the whole run: one measured in a slow moment would flatter us.
+    peak = max(limit["peak_gflops"] for timings in measured for limit in timings.limits)
+    columns = [column(timings, peak) for timings in measured]
     print(f"| {options.dtype} | {' | '.join(NAMES)} |\n|---|---|---|---|")
     for label in columns[0]:
-        print(f"| {label} | {' | '.join(column[label] for column in columns)} |")
+        print(f"| {label} | {' | '.join(cells[label] for cells in columns)} |")
 
 
 if __name__ == "__main__":

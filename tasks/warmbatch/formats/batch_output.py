@@ -29,10 +29,8 @@ def result_line(row: Row, result: Result, origin: Origin) -> bytes:
         assert row.request
         status, body = 200, _success_body(name, row.request, result, origin)
     response = {"status_code": status, "request_id": f"req_{name}", "body": body}
-    return (
-        json.encode({"id": f"batch_req_{name}", "custom_id": row.custom_id, "response": response, "error": None})
-        + b"\n"
-    )
+    line = {"id": f"batch_req_{name}", "custom_id": row.custom_id, "response": response, "error": None}
+    return json.encode(line) + b"\n"
 
 
 def _error_body(row: Row, failure: Failure) -> Json:
