@@ -120,5 +120,27 @@ def test_retries_that_make_no_sense_are_refused(run):
     run(ROWS)
     assert "add --max-tokens" in complaint("length")
     assert "cut off at 6 tokens" in complaint("length", "--max-tokens", 6)
-    assert run(ROWS[:1], "--max-model-len", 9999).status == 2
-    assert "unfinished" in complaint("failed", rows=ROWS[:1])
+    hopeless = [chat(n=0)] + [completion()] * 200
+    assert run(hopeless, "--max-failed", 0).status == 1
+    assert "unfinished" in complaint("failed", rows=hopeless)
+
+
+def test_a_command_that_was_refused_blocks_no_later_one(run, output):
+    rows = [ROWS[1], completion([5] * 100, ignore_eos=True)]
+    run(rows, "--max-model-len", 50)
+    assert run(rows, "--retry", "failed", "--max-model-len", 9999).status == 2
+    assert run(rows, "--max-model-len", 50).stats["rows"]["reused"] == 2
+    assert run(rows, "--max-model-len", 9999).status == 2
+    assert run(rows, "--retry", "failed", "--max-model-len", 200).status == 0
+    assert lengths(output) == [6, 6]
+
+
+def test_an_unfinished_retry_resumes(run, output):
+    rows = [completion(max_tokens=999)] * 150 + [chat(n=0)]
+    run(rows)
+    retry = ["--retry", "failed", "--max-tokens", 1]
+    stopped = run(rows, *retry, "--max-failed", 0)
+    assert (stopped.status, run(rows).stats["rows"]["failed"]) == (1, 151)
+    resumed = run(rows, *retry)
+    assert resumed.stats["job"] in stopped.err
+    assert lengths(output) == [1] * 150 + [None]

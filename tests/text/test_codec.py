@@ -89,6 +89,18 @@ def test_stop_strings_wait_for_min_tokens():
     assert choice.text == "1.2"
 
 
+@both
+def test_an_echo_is_the_prompt_itself_with_offsets_into_it(tokenizer):
+    codec, prompt = codec_for(tokenizer), "The sky<end>a"
+    reporting, encoding = Reporting(prompt_logprobs=0, echo=True), Encoding(add_special_tokens=True)
+    request = Request([prompt], 0, stopping=Stopping(0), encoding=encoding, reporting=reporting)
+    (sample,) = codec.samples(request, 0.0)
+    sample.prompt_scores = [Score(-1.0, 1, [])] * 4
+    sample.append(0)
+    (answer,) = codec.result(request, [sample]).answers
+    assert (answer.prompt_text, [at.offset for at in answer.prompt_logprobs]) == (prompt, [0, 0, 3, 7, 12])
+
+
 def test_truncation_keeps_the_side_that_was_asked_for():
     ids = list(range(10, 310))
     assert prompt_ids(ids, truncate_prompt_tokens=4) == ids[-4:]

@@ -13,7 +13,7 @@ from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.request import Request
 from warmbatch_worker.result import Failure, Result
 
-_IDLE_SECONDS = 0.02
+_POLL_SECONDS = 0.05  # How soon a waiting thread notices a stop.
 
 
 @dataclass(frozen=True)
@@ -61,15 +61,12 @@ class Worker:
         self.profile = profile
         self.memory = memory
         self._stopping = False
+        self._stopped = False
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._owners: dict[Sample, _Pending] = {}
         # One feed at a time holds the turn, from opening until the engine has room for the next one.
         self._turn = threading.Semaphore()
         self._turn_is_spent = False
-
-    @property
-    def stopping(self) -> bool:
-        return self._stopping
 
     def stop(self) -> None:
         """End `serve` after the current step. Safe in a signal handler."""
@@ -86,12 +83,12 @@ class Worker:
                 if self._owners:
                     self._deliver(self.engine.step())
         finally:
-            self.stop()
+            self._stopping = self._stopped = True
 
     def open_feed(self) -> "Feed | None":
         """Wait until the engine has room for more requests. None if it stops first."""
         while not self._stopping:
-            if self._turn.acquire(timeout=_IDLE_SECONDS):
+            if self._turn.acquire(timeout=_POLL_SECONDS):
                 return Feed(self)
         return None
 
@@ -99,7 +96,7 @@ class Worker:
         try:
             while True:
                 idle = not self._owners and not self._turn_is_spent
-                self._commands.get(block=idle, timeout=_IDLE_SECONDS)()
+                self._commands.get(block=idle, timeout=_POLL_SECONDS)()
         except Empty:
             return
 
@@ -135,14 +132,15 @@ class Feed:
         return not self._pending and not self._refused
 
     @property
-    def stopping(self) -> bool:
-        return self._worker.stopping
+    def stopped(self) -> bool:
+        """Whether the worker has delivered the last result that it ever will."""
+        return self._worker._stopped
 
     def submit(self, requests: Iterable[tuple[int, Request]], today: float) -> None:
         """Hand over the batch, once, each request under a key. `today` is the time that chat templates see."""
         assert not self._submitted
         for key, request in requests:
-            if self.stopping:
+            if self._worker._stopping:
                 break
             try:
                 samples = self._worker.codec.samples(request, today)
@@ -158,18 +156,16 @@ class Feed:
         """The results that arrive in the next `seconds`; sooner when the batch is done or the worker stops."""
         results, self._refused = self._refused, {}
         deadline = time.monotonic() + seconds
-        while self._pending and (time.monotonic() < deadline or not results) and (pending := self._next(deadline)):
+        while self._pending and (time.monotonic() < deadline or self.stopped):
+            try:
+                pending = self._finished.get(timeout=_POLL_SECONDS)
+            except Empty:
+                if self.stopped:
+                    break
+                continue
             del self._pending[pending.key]
             results[pending.key] = self._worker.codec.result(pending.request, pending.samples)
         return results
-
-    def _next(self, deadline: float) -> _Pending | None:
-        while True:
-            try:
-                return self._finished.get(timeout=5 * _IDLE_SECONDS)
-            except Empty:
-                if self.stopping or time.monotonic() >= deadline:
-                    return None
 
     def close(self) -> None:
         """Give up whatever is unfinished."""

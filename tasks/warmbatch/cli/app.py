@@ -1,4 +1,4 @@
-"""The entry point: the list of commands, and how errors become exit statuses."""
+"""The list of commands, and how errors become exit statuses."""
 
 import logging
 import sys
@@ -38,6 +38,9 @@ def main() -> None:
     except WarmbatchError as error:
         say(f"Error: {error}")
         sys.exit(Exit.REFUSED if isinstance(error, Refused) else Exit.UNFINISHED)
+    except OSError as error:  # From a library's own files, such as a cache on a full disk.
+        say(f"Error: {error}; fix that and run the same command again, which keeps what is stored.")
+        sys.exit(Exit.UNFINISHED)
     except MemoryError:
         say("Error: The machine ran out of memory; lower --max-num-seqs or --kv-cache-memory-bytes and run again.")
         sys.exit(Exit.UNFINISHED)

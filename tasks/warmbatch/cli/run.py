@@ -10,33 +10,31 @@ import typer
 
 from warmbatch.cli import options
 from warmbatch.cli.exits import Exit, leave, leave_at_once, on_signal
-from warmbatch.cli.progress import Progress
+from warmbatch.cli.generate import generate
 from warmbatch.cli.report import show_statistics
 from warmbatch.cli.terminal import say
 from warmbatch.files import check_writable, replace_whole
-from warmbatch.formats.batch_input import named_model, read_rows
+from warmbatch.formats.batch_input import check_is_batch, named_model, read_rows
 from warmbatch.formats.lines import LineFile, open_lines
 from warmbatch.jobs import records
 from warmbatch.jobs.export import check_output, export
 from warmbatch.jobs.history import Intent, find_or_create_job
-from warmbatch.jobs.local import run_locally
-from warmbatch.jobs.progress import Survey, end_if_complete, first_failure, survey
+from warmbatch.jobs.progress import Survey, end_if_complete, survey
 from warmbatch.jobs.records import Job, Limits, Manifest
 from warmbatch.jobs.retry import cut_retry
 from warmbatch.jobs.sharding import cut
 from warmbatch.jobs.statistics import Effort, statistics
-from warmbatch.jobs.totals import Totals
 from warmbatch.store import keys
 from warmbatch.store.base import Store, StoreError
 from warmbatch.store.directory import DirectoryStore
-from warmbatch_worker.errors import Refused, WarmbatchError
+from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.source import ModelSource, find_model
 from warmbatch_worker.settings import WorkerSettings
 from warmbatch_worker.startup import start_worker
 from warmbatch_worker.worker import Worker
 
 _SHARD_ROWS = 1000
-_WORTH_STOPPING_ROWS = 100  # With fewer rows left, a whole output is worth more than the time saved.
+_LINES_TO_GLANCE_AT = 100
 
 
 def run(
@@ -73,6 +71,16 @@ def run(
     if retry == "length" and not max_tokens:
         raise Refused("--retry length needs a new limit; add --max-tokens.")
     input = _check_paths(input, input_file, output, stats)
+    _check_worker_extra()
+    settings = WorkerSettings(
+        device=device,
+        dtype=dtype,
+        engine=engine,
+        max_num_seqs=max_num_seqs,
+        max_num_batched_tokens=max_num_batched_tokens,
+        kv_cache_memory_bytes=kv_cache_memory_bytes,
+        threads=threads,
+    )
     directory = DirectoryStore(store or output.parent / ".warmbatch")
     with on_signal(leave):
         with open_lines(input) as file:
@@ -88,25 +96,15 @@ def run(
         found = survey(directory, job, manifest)
         say(_headline(job, manifest, found))
         effort = Effort(prepare_seconds=time.perf_counter() - began)
-        if found.unfinished_shards:
-            settings = WorkerSettings(
-                device,
-                dtype,
-                engine,
-                job.limits.max_model_len,
-                max_num_seqs,
-                max_num_batched_tokens,
-                kv_cache_memory_bytes,
-                threads,
-            )
-            worker = _start(source, settings)
-            began = time.perf_counter()
-            totals = _generate(directory, job, manifest, found, worker, max_failed)
-            effort = dataclasses.replace(effort, totals=totals, profile=worker.profile, memory=worker.memory())
+        worker = _start(source, settings, job) if found.unfinished_shards else None
+        warm = time.perf_counter()
+        if worker:
+            effort.totals = generate(directory, job, manifest, found, worker, max_failed)
+            effort.profile, effort.memory = worker.profile, worker.memory()
         else:
             end_if_complete(directory, job, manifest)
         summary = export(directory, job, output)
-        effort.run_seconds = time.perf_counter() - began
+        effort.run_seconds = time.perf_counter() - warm
         _report(directory, job, statistics(job, summary, effort), stats)
         say(f"{'Output':<13}{output}")
     tolerated = summary.totals.failed / summary.totals.rows <= (max_failed or 0)
@@ -127,14 +125,19 @@ def _check_paths(argument: Path | None, flag: Path | None, output: Path, stats: 
 
 
 def _model_name(file: LineFile, chosen: str | None) -> str:
-    in_rows = named_model(file)
+    check_is_batch(file)
+    in_rows = named_model(file, within_lines=_LINES_TO_GLANCE_AT if chosen else None)
     if not (name := chosen or in_rows):
         raise Refused(f"No row of {file.name} names a model; pass --model.")
     if in_rows not in (None, name):
         say(f"Rows name the model {in_rows}; --model answers them with {name}.")
-    if missing := [package for package in ("torch", "transformers", "numba") if not importlib.util.find_spec(package)]:
-        raise Refused(f'Running a model needs {missing[0]}; install warmbatch with its extra: pip install ".[worker]"')
     return name
+
+
+def _check_worker_extra() -> None:
+    for package in ("torch", "transformers", "numba"):
+        if not importlib.util.find_spec(package):
+            raise Refused(f'Running a model needs {package}; install warmbatch with its extra: pip install ".[worker]"')
 
 
 def _prepare(store: DirectoryStore, intent: Intent, file: LineFile, only_model: str | None) -> tuple[Job, Manifest]:
@@ -154,43 +157,10 @@ def _headline(job: Job, manifest: Manifest, found: Survey) -> str:
     return f"Job {job.id}: {rows} on {job.model}{stored}."
 
 
-def _start(source: ModelSource, settings: WorkerSettings) -> Worker:
+def _start(source: ModelSource, settings: WorkerSettings, job: Job) -> Worker:
     say("Loading the model; a first start also downloads it and compiles the kernels.")
     with on_signal(leave_at_once):
-        return start_worker(source, settings)
-
-
-def _generate(
-    store: Store, job: Job, manifest: Manifest, found: Survey, worker: Worker, max_failed: float | None
-) -> Totals:
-    progress = Progress(manifest.rows, found.totals)
-    all_rows = records.require(store, keys.manifest(job.root_id), Manifest).rows
-    signals: list[int] = []
-
-    def interrupt(signal_number: int) -> None:
-        if signals:
-            leave_at_once(signal_number)
-        signals.append(signal_number)
-        worker.stop()
-
-    def on_stored(totals: Totals) -> None:
-        progress.add(totals)
-        whole = progress.whole
-        hopeless = max_failed is not None and whole.failed / all_rows > max_failed
-        if hopeless and manifest.rows - whole.rows > _WORTH_STOPPING_ROWS:
-            worker.stop()
-
-    with on_signal(interrupt), progress.shown():
-        run_locally(store, job, found.unfinished_shards, worker, on_stored)
-    if end_if_complete(store, job, manifest):
-        return progress.own
-    if signals:
-        leave(signals[0])
-    row, failure = first_failure(store, job, manifest)
-    raise WarmbatchError(
-        f"Stopped early: {progress.whole.failed:,} of {all_rows:,} rows failed, more than --max-failed allows (line "
-        f"{row.line}: {failure.message.rstrip('.')}); fix the input, or run again without the flag to finish the rest."
-    )
+        return start_worker(source, dataclasses.replace(settings, max_model_len=job.limits.max_model_len))
 
 
 def _report(store: Store, job: Job, figures: dict[str, object], path: Path | None) -> None:

@@ -2,8 +2,9 @@
 
 import difflib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import chain, islice
 from typing import Any
 
 import xxhash
@@ -19,28 +20,32 @@ from warmbatch_worker.result import Failure
 _ENDPOINTS: dict[str, type[Body]] = {"/v1/chat/completions": ChatBody, "/v1/completions": CompletionBody}
 
 
-def named_model(file: LineFile) -> str | None:
-    """The model of the first sound row that names one. Refuses a file that holds no request at all."""
+def check_is_batch(file: LineFile) -> None:
+    """Refuse a file that holds no request at all, sound or not."""
     first: Row | None = None
-    any_request = False
-    for row, model in _read(file, seed=0):
-        if model:
-            return model
-        first, any_request = first or row, any_request or row.custom_id is not None
+    for row, _ in _read(file.lines(), seed=0):
+        if row.custom_id is not None:
+            return
+        first = first or row
     if first is None:
         raise Refused(f"The input {file.name} is empty; give a file with one request on each line.")
-    if not any_request and first.failure:
-        raise Refused(
-            f"{file.name} is not an OpenAI Batch file, where each line is a JSON object with custom_id, method, url "
-            f"and body (line {first.line}: {first.failure.message.rstrip('.')})."
-        )
-    # Every row is wrong in some way, and each deserves its error line.
-    return next((model for line in file.lines() if (model := _salvage(line, "body", "model"))), None)
+    assert first.failure
+    raise Refused(
+        f"{file.name} is not an OpenAI Batch file, where each line is a JSON object with custom_id, method, url and "
+        f"body (line {first.line}: {first.failure.message.rstrip('.')})."
+    )
+
+
+def named_model(file: LineFile, within_lines: int | None = None) -> str | None:
+    """The model of the first sound row that names one, else that of a broken row, which deserves its error line."""
+    sound = (model for _, model in _read(islice(file.lines(), within_lines), seed=0))
+    broken = (_salvage(line, "body", "model") for line in islice(file.lines(), within_lines))
+    return next(filter(None, chain(sound, broken)), None)
 
 
 def read_rows(file: LineFile, seed: int, only_model: str | None) -> Iterator[Row]:
     """With `only_model`, a row that names another refuses the file."""
-    for row, model in _read(file, seed):
+    for row, model in _read(file.lines(), seed):
         if only_model and model and model != only_model:
             raise Refused(
                 f"Line {row.line} names the model {model!r} and earlier lines name {only_model!r}; split the file, or "
@@ -49,8 +54,8 @@ def read_rows(file: LineFile, seed: int, only_model: str | None) -> Iterator[Row
         yield row
 
 
-def _read(file: LineFile, seed: int) -> Iterator[tuple[Row, str | None]]:
-    for index, line in enumerate(file.lines()):
+def _read(lines: Iterable[Line], seed: int) -> Iterator[tuple[Row, str | None]]:
+    for index, line in enumerate(lines):
         try:
             custom_id, body = _parse(line)
             request = body.request(default_seed=xxhash.xxh3_64_intdigest(custom_id.encode(), seed=seed % 2**64))

@@ -11,7 +11,7 @@ import msgspec
 import xxhash
 
 from warmbatch.jobs import records
-from warmbatch.jobs.records import End, Job, Limits, RetryKind
+from warmbatch.jobs.records import End, Job, Limits, Pin, RetryKind
 from warmbatch.jobs.retry import child_of
 from warmbatch.store import keys
 from warmbatch.store.base import Store
@@ -59,7 +59,8 @@ def find_or_create_job(store: Store, intent: Intent) -> Job:
 
 def _first_run(store: Store, intent: Intent, jobs: list[Job]) -> Job:
     for job in reversed(jobs):
-        if records.read_job(store, job.root_id).limits == intent.limits:
+        # An unfinished retry is left to its own command, which may be one that can never start.
+        if records.read_job(store, job.root_id).limits == intent.limits and (not job.retry or _ended(store, job)):
             return job
     return Job(
         format=records.FORMAT,
@@ -76,19 +77,27 @@ def _first_run(store: Store, intent: Intent, jobs: list[Job]) -> Job:
 
 def _retry(store: Store, intent: Intent, jobs: list[Job]) -> Job:
     assert intent.retry
-    if not jobs:
+    parent = next((job for job in reversed(jobs) if _ended(store, job) or _is_begun_root(store, job)), None)
+    if parent is None:
         raise Refused(
             f"There is nothing to retry: {store} has no run of this input with this model, --dtype and --seed; "
             "run without --retry first."
         )
-    current, first = jobs[-1], records.read_job(store, jobs[-1].root_id).limits
-    limits = Limits(
-        intent.limits.max_tokens or first.max_tokens, intent.limits.max_model_len or current.limits.max_model_len
-    )
-    ended = records.read(store, keys.end(current.id), End) is not None
+    if not _ended(store, parent):
+        raise Refused(f"Job {parent.id} is unfinished; run the command that began it again, then retry.")
+    max_tokens = intent.limits.max_tokens or records.read_job(store, parent.root_id).limits.max_tokens
+    limits = Limits(max_tokens, intent.limits.max_model_len or parent.limits.max_model_len)
     # Failures may pass on another try, but the same limit would cut the same rows off again.
-    if (current.retry, current.limits) == (intent.retry, limits) and (not ended or intent.retry == "length"):
-        return current
-    if not ended:
-        raise Refused(f"Job {current.id} is unfinished; run the command that began it again, then retry.")
-    return child_of(store, current, intent.retry, limits)
+    if intent.retry == parent.retry == "length" and limits == parent.limits:
+        return parent
+    children = (job for job in jobs if job.ancestors[-1:] == [parent.id])
+    begun = (job for job in children if (job.retry, job.limits) == (intent.retry, limits))
+    return next(begun, None) or child_of(store, parent, intent.retry, limits)
+
+
+def _ended(store: Store, job: Job) -> bool:
+    return records.read(store, keys.end(job.id), End) is not None
+
+
+def _is_begun_root(store: Store, job: Job) -> bool:
+    return not job.retry and records.read(store, keys.pin(job.id), Pin) is not None

@@ -39,7 +39,7 @@ def run_shard(store: Store, job: Job, pin: Pin, shard: int, feed: Feed, on_store
     feed.submit(((row.index, _limited(row.request, job.limits)) for row in rows if row.request), pin.template_time)
     del rows  # One long answer should not keep a whole shard in memory.
     while not feed.done:
-        last_round = feed.stopping
+        last_round = feed.stopped
         on_stored(log.append(feed.collect(CHUNK_SECONDS)))
         if last_round:
             return

@@ -39,6 +39,8 @@ def find_model(
     except (OSError, RuntimeError, ValueError):
         is_folder = False
     if not is_folder:
+        if token and not (token.isascii() and token.isprintable()):  # The HTTP library would quote it in its error.
+            raise Refused("--token has a line break or another character that no token has; copy it again.")
         return ModelSource(name, _commit(name, revision, token), None, token, trust_remote_code)
     if revision:
         raise Refused(f"--revision is for models on the hub, and {name!r} is a folder; leave it out.")
@@ -58,7 +60,7 @@ def _commit(name: str, revision: str | None, token: str | None) -> str:
         reason = f"it has no revision {revision!r}; check --revision"
     except errors.RepositoryNotFoundError:
         reason = "no folder or hub model has that name; check it, or set HF_TOKEN or --token if it is private"
-    except (OSError, errors.EntryNotFoundError) as error:
+    except Exception as error:  # The hub's HTTP library, and so its errors, differ from version to version.
         reason = (
             f"it is not a folder or in the cache, and the hub gave no config.json for it "
             f"({first_line(error.__cause__ or error)}); check the name, the revision, the token and the network"

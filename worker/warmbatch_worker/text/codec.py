@@ -36,8 +36,8 @@ class TextCodec:
         self._check_tokens(request.sampling.allowed_token_ids or [], "allowed_token_ids")
         self._check_tokens(request.stopping.stop_token_ids, "stop_token_ids")
         room = self._facts.context - (1 if request.stopping.max_tokens is None else request.stopping.max_tokens)
-        if request.stopping.shrink_to_fit and room < 1:
-            room = self._facts.context - 1
+        if request.stopping.shrink_to_fit:  # A generous limit should not truncate the prompt away.
+            room = max(room, self._facts.context // 2)
         samples: list[Sample] = []
         for prompt in request.prompts:
             tokens = self._encoder.encode(prompt, request.encoding, room, today)
@@ -115,10 +115,7 @@ class TextCodec:
             samples = sorted(samples, key=_mean_logprob, reverse=True)[: request.n]
         text, positions = None, None
         if reporting.echo or reporting.prompt_logprobs is not None:
-            transcript = Transcript(self._vocabulary, reporting.skip_special_tokens, mid_text=False)
-            offsets = _transcribe(transcript, first.prompt)
-            untouched = isinstance(prompt, str) and not request.encoding.truncate_prompt_tokens
-            text = str(prompt) if untouched else transcript.text
+            text, offsets = self._echo(request, prompt, first.prompt)
             if reporting.prompt_logprobs is not None:
                 positions = self._positions(first.prompt, [None, *first.prompt_scores], offsets)
         return Answer(
@@ -127,6 +124,16 @@ class TextCodec:
             prompt_token_ids=first.prompt if reporting.return_token_ids else None,
             prompt_logprobs=positions,
         )
+
+    def _echo(self, request: Request, prompt: Prompt, tokens: list[int]) -> tuple[str, list[int]]:
+        """The prompt's text, and where each of its tokens starts."""
+        verbatim = isinstance(prompt, str) and not request.encoding.truncate_prompt_tokens
+        skip_special = request.reporting.skip_special_tokens and not verbatim
+        transcript = Transcript(self._vocabulary, skip_special, mid_text=False)
+        offsets = _transcribe(transcript, tokens)
+        text = str(prompt) if verbatim else transcript.text
+        added = max(0, transcript.text.rfind(text))  # The tokenizer may have put a beginning token before it.
+        return text, [min(max(0, offset - added), len(text)) for offset in offsets]
 
     def _choice(self, request: Request, prompt: Prompt, sample: Sample) -> Choice:
         assert sample.finish_reason

@@ -9,7 +9,7 @@ from warmbatch_worker.engines.base import Sample
 from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, Backend
 from warmbatch_worker.engines.planned.cache import BlockCache
 from warmbatch_worker.engines.planned.sampler import sample_next, score_prompts
-from warmbatch_worker.engines.planned.scheduler import Scheduler
+from warmbatch_worker.engines.planned.scheduler import Schedule, Scheduler
 from warmbatch_worker.errors import BadRequest, WarmbatchError
 
 LOGIT_ROWS = 256  # A row of logits is as wide as the vocabulary, so only so many exist at once.
@@ -42,24 +42,32 @@ class PlannedEngine:
         for sample in samples:
             self._entered.pop(sample, None)
 
-    @torch.inference_mode()
     def step(self) -> list[Sample]:
         schedule = self.scheduler.schedule()
         for sample in schedule.admitted:
             if not sample.tokens:
                 self._entered.setdefault(sample, time.perf_counter())
-        if schedule.step.tokens:
-            hidden = self.backend.forward(schedule.step)
-            if not hidden.sum(dtype=torch.float32).isfinite():
-                raise WarmbatchError("The model computed NaN or infinity; check its weights, or try --dtype float32.")
-            for logits, samples in self._logits(hidden, schedule.to_score):
-                score_prompts(logits, samples)
-            for logits, samples in self._logits(hidden, schedule.to_sample):
-                sample_next(self.backend, logits, samples)
+        try:
+            self._run(schedule)
+        except torch.OutOfMemoryError as error:
+            message = "The device ran out of memory; lower --max-num-batched-tokens or --kv-cache-memory-bytes."
+            raise WarmbatchError(message) from error
         for sample, _ in schedule.to_sample:
             if sample in self._entered:
                 sample.first_token_seconds = time.perf_counter() - self._entered.pop(sample)
         return self.scheduler.complete(schedule)
+
+    @torch.inference_mode()
+    def _run(self, schedule: Schedule) -> None:
+        if not schedule.step.tokens:
+            return
+        hidden = self.backend.forward(schedule.step)
+        if not hidden.sum(dtype=torch.float32).isfinite():
+            raise WarmbatchError("The model computed NaN or infinity; check its weights, or try --dtype float32.")
+        for logits, samples in self._logits(hidden, schedule.to_score):
+            score_prompts(logits, samples)
+        for logits, samples in self._logits(hidden, schedule.to_sample):
+            sample_next(self.backend, logits, samples)
 
     def _logits(
         self, hidden: torch.Tensor, wanted: list[tuple[Sample, int]]

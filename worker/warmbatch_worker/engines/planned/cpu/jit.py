@@ -1,6 +1,7 @@
 """How kernels are compiled: by Numba, for this processor, once per machine."""
 
 import os
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +21,11 @@ def _cache_folder() -> str:
 
 
 _CACHE_FOLDER = _cache_folder()
+
+# With OpenMP, kernels share torch's threads. On macOS a second copy of that library aborts the process instead.
+if numba.config.THREADING_LAYER == "default":
+    first = ["workqueue", "omp"] if sys.platform == "darwin" else ["omp", "workqueue"]
+    numba.config.THREADING_LAYER_PRIORITY = [*first, "tbb"]
 
 
 def kernel(function: Function) -> Function:

@@ -52,7 +52,7 @@ def _draw_at_random(logits: Tensor, draws: list[Draw]) -> Tensor:
         mass = (ordered * (ordered >= kth)).cumsum(-1)
         edge = torch.where(top_p < 1, torch.searchsorted(mass, top_p * mass[:, -1:]), last)
         floor = floor.maximum(kth).maximum(ordered.gather(1, edge))
-    mass = (weights * (weights >= floor)).cumsum(-1)
+    mass = (weights * (weights >= floor)).cumsum(-1, dtype=torch.float64)  # A parallel sum in float32 can dip.
     total = mass[:, -1:]
     target = (uniform * total).minimum(total.nextafter(torch.zeros_like(total)))
     return torch.searchsorted(mass, target, right=True)[:, 0]

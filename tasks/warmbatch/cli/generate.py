@@ -1,0 +1,49 @@
+"""Runs a job on a local worker with the user watching: progress, Ctrl-C and `--max-failed`."""
+
+from warmbatch.cli.exits import leave, leave_at_once, on_signal
+from warmbatch.cli.progress import Progress
+from warmbatch.jobs import records
+from warmbatch.jobs.local import run_locally
+from warmbatch.jobs.progress import Survey, end_if_complete, first_failure
+from warmbatch.jobs.records import Job, Manifest
+from warmbatch.jobs.totals import Totals
+from warmbatch.store import keys
+from warmbatch.store.base import Store
+from warmbatch_worker.errors import WarmbatchError
+from warmbatch_worker.worker import Worker
+
+_WORTH_STOPPING_ROWS = 100  # With fewer rows left, a whole output is worth more than the time saved.
+
+
+def generate(
+    store: Store, job: Job, manifest: Manifest, found: Survey, worker: Worker, max_failed: float | None
+) -> Totals:
+    """Run the unfinished shards and end the job. Returns the totals of the rows that this call stored."""
+    progress = Progress(manifest.rows, found.totals)
+    all_rows = records.require(store, keys.manifest(job.root_id), Manifest).rows
+    signals: list[int] = []
+
+    def interrupt(signal_number: int) -> None:
+        if signals:
+            leave_at_once(signal_number)
+        signals.append(signal_number)
+        worker.stop()
+
+    def on_stored(totals: Totals) -> None:
+        progress.add(totals)
+        whole = progress.whole
+        hopeless = max_failed is not None and whole.failed / all_rows > max_failed
+        if hopeless and manifest.rows - whole.rows > _WORTH_STOPPING_ROWS:
+            worker.stop()
+
+    with on_signal(interrupt), progress.shown():
+        run_locally(store, job, found.unfinished_shards, worker, on_stored)
+    if end_if_complete(store, job, manifest):
+        return progress.own
+    if signals:
+        leave(signals[0])
+    row, failure = first_failure(store, job, manifest)
+    raise WarmbatchError(
+        f"Stopped early: {progress.whole.failed:,} of {all_rows:,} rows failed, more than --max-failed allows (line "
+        f"{row.line}: {failure.message.rstrip('.')}); fix the input, or run again without the flag to finish the rest."
+    )
