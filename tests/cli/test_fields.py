@@ -163,6 +163,11 @@ def test_a_row_that_rules_out_every_token_fails_alone(run, output):
     assert [body.get("error", {}).get("code") for body in bodies(output)] == ["no_token_allowed", None]
 
 
+def test_a_row_whose_result_would_be_enormous_fails_alone(run, output):
+    assert run([completion([5] * 240, n=1024, echo=True, logprobs=20), completion()]).status == 3
+    assert "5,000,000 scores" in bodies(output)[0]["error"]["message"]
+
+
 def test_endings(ask):
     eager = {"logit_bias": {"1": 100}}
     ended, ignored, delayed, own, shown = ask(

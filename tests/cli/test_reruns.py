@@ -91,6 +91,13 @@ def test_retry_follows_a_run_that_had_its_own_max_tokens(run, output):
     assert lengths(output) == [4, 4]
 
 
+def test_retry_means_the_run_that_wrote_its_output(run, output, tmp_path):
+    run(ROWS)
+    run(ROWS, "--max-tokens", 2, "-o", tmp_path / "short.jsonl")
+    run(ROWS, "--retry", "failed")
+    assert lengths(output) == [6, 6]
+
+
 def test_retry_failed_redoes_only_failures(run, output):
     rows = [ROWS[1], completion([5] * 100, ignore_eos=True), completion(max_tokens=999, ignore_eos=True), "{"]
     run(rows, "--max-model-len", 50)

@@ -28,7 +28,7 @@ from warmbatch_worker.errors import Refused
 from warmbatch_worker.result import Failure
 
 PROMPTS = [f"{at % 4} says {at}" if at % 4 else "one prompt for five rows" for at in range(20)]
-INTENT = Intent("batch", "digest", "echo", "1", "float32", 0, 6, Limits())
+INTENT = Intent("batch", "digest", "out", "echo", "1", "float32", 0, 6, Limits())
 
 
 class FailingStore(DirectoryStore):
@@ -144,9 +144,10 @@ def test_rows_with_one_prefix_are_neighbours_across_shards(tmp_path):
     assert [row.request.prompts[0] for shard in range(4) for row in read_shard(store, job.id, shard)] == sorted(PROMPTS)
 
 
-def test_heavy_rows_make_smaller_shards(tmp_path):
+@pytest.mark.parametrize("row", [completion(n=1000, max_tokens=1000), completion("word" * 60_000, prompt_logprobs=20)])
+def test_heavy_rows_make_smaller_shards(tmp_path, row):
     store = DirectoryStore(tmp_path / "store")
-    with open_lines(write_batch(tmp_path / "batch", [completion(n=1000, max_tokens=1000)] * 5)) as file:
+    with open_lines(write_batch(tmp_path / "batch", [row] * 5)) as file:
         assert cut(store, find_or_create_job(store, INTENT), read_rows(file, 0, None)).shard_rows == [2, 2, 1]
 
 

@@ -61,6 +61,11 @@ class Reporting(Record, frozen=True):
     return_token_ids: bool = False
     skip_special_tokens: bool = True
 
+    def entries(self, prompt_tokens: int, answer_tokens: int) -> int:
+        """How many scores and repeated prompt tokens come with one answer."""
+        repeated = int(self.echo or self.return_token_ids) if self.prompt_logprobs is None else 1 + self.prompt_logprobs
+        return prompt_tokens * repeated + answer_tokens * (0 if self.logprobs is None else 1 + self.logprobs)
+
 
 class Request(Record, frozen=True):
     prompts: list[Prompt]

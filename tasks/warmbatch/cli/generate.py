@@ -29,11 +29,12 @@ def generate(
         signals.append(signal_number)
         worker.stop()
 
+    def too_many_failed() -> bool:
+        return max_failed is not None and progress.whole.failed / all_rows > max_failed
+
     def on_stored(totals: Totals) -> None:
         progress.add(totals)
-        whole = progress.whole
-        hopeless = max_failed is not None and whole.failed / all_rows > max_failed
-        if hopeless and manifest.rows - whole.rows > _WORTH_STOPPING_ROWS:
+        if too_many_failed() and manifest.rows - progress.whole.rows > _WORTH_STOPPING_ROWS:
             worker.stop()
 
     with on_signal(interrupt), progress.shown():
@@ -42,6 +43,10 @@ def generate(
         return progress.own
     if signals:
         leave(signals[0])
+    if not too_many_failed():
+        raise WarmbatchError(
+            f"The shards of job {job.id} lack rows that its manifest counts; start afresh in another --store."
+        )
     row, failure = first_failure(store, job, manifest)
     raise WarmbatchError(
         f"Stopped early: {progress.whole.failed:,} of {all_rows:,} rows failed, more than --max-failed allows (line "

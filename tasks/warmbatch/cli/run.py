@@ -3,10 +3,12 @@
 import dataclasses
 import importlib.util
 import json
+import os
 import time
 from pathlib import Path
 
 import typer
+import xxhash
 
 from warmbatch.cli import options
 from warmbatch.cli.exits import Exit, leave, leave_at_once, on_signal
@@ -86,9 +88,18 @@ def run(
         with open_lines(input) as file:
             name = _model_name(file, model)
             source = find_model(name, revision, token, trust_remote_code)
-            limits, size = Limits(max_tokens, max_model_len), shard_rows or _SHARD_ROWS
             intent = Intent(
-                file.name, file.digest(), name, source.version, dtype, seed, size, limits, retry, trust_remote_code
+                input_name=file.name,
+                input_digest=file.digest(),
+                output=xxhash.xxh3_64_hexdigest(os.fsencode(os.path.realpath(output))),
+                model=name,
+                model_version=source.version,
+                dtype=dtype,
+                seed=seed,
+                shard_rows=shard_rows or _SHARD_ROWS,
+                limits=Limits(max_tokens, max_model_len),
+                retry=retry,
+                trust_remote_code=trust_remote_code,
             )
             job, manifest = _prepare(directory, intent, file, only_model=None if model else name)
         if shard_rows not in (None, job.shard_rows):

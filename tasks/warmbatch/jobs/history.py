@@ -25,6 +25,7 @@ class Intent:
 
     input_name: str
     input_digest: str
+    output: str  # A digest of its address.
     model: str
     model_version: str
     dtype: str
@@ -42,17 +43,21 @@ class Intent:
 
 class _Entry(Record, frozen=True):
     job_id: str
+    output: str
 
 
 def find_or_create_job(store: Store, intent: Intent) -> Job:
     while True:
         entries = [records.require(store, key, _Entry) for key in store.list(keys.run_history(intent.fingerprint))]
         jobs = [records.read_job(store, entry.job_id) for entry in entries]
-        job = _retry(store, intent, jobs) if intent.retry else _first_run(store, intent, jobs)
-        if jobs and job == jobs[-1]:
+        # One input may have been run with several limits; a retry means the run that wrote its own output.
+        same_output = [job for job, entry in zip(jobs, entries, strict=True) if entry.output == intent.output]
+        job = _retry(store, intent, same_output or jobs) if intent.retry else _first_run(store, intent, jobs)
+        entry = _Entry(job.id, intent.output)
+        if entries[-1:] == [entry]:
             return job
         store.create(keys.job(job.id), [records.encode(job)])
-        if store.create(keys.run_entry(intent.fingerprint, len(jobs)), [records.encode(_Entry(job.id))]):
+        if store.create(keys.run_entry(intent.fingerprint, len(jobs)), [records.encode(entry)]):
             return job
         # The same command, started twice at once: look again and join the other.
 

@@ -9,6 +9,7 @@ from warmbatch.jobs.records import Job
 from warmbatch.jobs.run_shard import pin_job, run_shard
 from warmbatch.jobs.totals import Totals
 from warmbatch.store.base import Store
+from warmbatch_worker.errors import WarmbatchError
 from warmbatch_worker.worker import Feed, Worker
 
 _MOST_OPEN_SHARDS = 256  # Reached only by tiny shards, or when each shard has one very long answer left.
@@ -17,13 +18,13 @@ _MOST_OPEN_SHARDS = 256  # Reached only by tiny shards, or when each shard has o
 def run_locally(store: Store, job: Job, shards: list[int], worker: Worker, on_stored: Callable[[Totals], None]) -> None:
     """Returns when the shards are done or the worker is stopped. `on_stored` is called from several threads."""
     pin = pin_job(store, job, worker.profile)
-    errors: list[Exception] = []
+    errors: list[BaseException] = []
 
     def run(shard: int, feed: Feed) -> None:
         try:
             with closing(feed):
                 run_shard(store, job, pin, shard, feed, on_stored)
-        except Exception as error:
+        except BaseException as error:  # A panic in the tokenizer's Rust code is no `Exception`.
             errors.append(error)
             worker.stop()
 
@@ -34,6 +35,8 @@ def run_locally(store: Store, job: Job, shards: list[int], worker: Worker, on_st
                     if (feed := worker.open_feed()) is None:
                         break
                     pool.submit(run, shard, feed)
+        except RuntimeError as error:
+            errors.append(WarmbatchError(f"Cannot open another shard ({error}); allow more threads and run again."))
         finally:
             worker.stop()
 

@@ -25,7 +25,9 @@ def cut(store: Store, job: Job, rows: Iterable[Row]) -> Manifest:
     with disk_sorter() as by_text, disk_sorter() as by_id:
         for row in rows:
             line = records.encode(row)
-            tokens = len(line) // _BYTES_PER_TOKEN + (_answer_tokens(row.request) if row.request else 0)
+            tokens = len(line) // _BYTES_PER_TOKEN
+            if row.request:
+                tokens += _result_tokens(row.request, tokens, job.limits.max_tokens)
             by_text.add(_text_of(row.request) if row.request else b"", row.index, tokens.to_bytes(8) + line)
             if row.custom_id is not None:
                 by_id.add(row.custom_id.encode(), row.line)
@@ -82,6 +84,7 @@ def _text_of(request: Request) -> bytes:
     return "\0".join((request.cache_salt, "chat", str(prompt.template_variables), *turns)).encode()
 
 
-def _answer_tokens(request: Request) -> int:
-    each = (request.stopping.max_tokens or _USUAL_ANSWER_TOKENS) * (1 + (request.reporting.logprobs or 0))
-    return len(request.prompts) * request.samples_per_prompt * (each + _TOKENS_PER_SAMPLE)
+def _result_tokens(request: Request, prompt_tokens: int, max_tokens: int | None) -> int:
+    answer, prompts = max_tokens or request.stopping.max_tokens or _USUAL_ANSWER_TOKENS, len(request.prompts)
+    each = answer + request.reporting.entries(prompt_tokens // prompts, answer) + _TOKENS_PER_SAMPLE
+    return min(prompts * request.samples_per_prompt * each, _SHARD_TOKENS)

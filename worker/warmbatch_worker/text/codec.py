@@ -14,6 +14,7 @@ from warmbatch_worker.result import Answer, Choice, Position, Result, Success, T
 from warmbatch_worker.text.decoding import StopFinder, Transcript, Vocabulary
 from warmbatch_worker.text.prompts import PromptEncoder, field_of
 
+_MOST_REPORTED = 5_000_000  # Keeps a result line well under the gigabyte that can be sorted.
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold.
 
 
@@ -38,13 +39,22 @@ class TextCodec:
         room = self._facts.context - (1 if request.stopping.max_tokens is None else request.stopping.max_tokens)
         if request.stopping.shrink_to_fit:  # A generous limit should not truncate the prompt away.
             room = max(room, self._facts.context // 2)
+        banned = self._banned_sequences(request.sampling.bad_words)
         samples: list[Sample] = []
+        reported = 0
         for prompt in request.prompts:
             tokens = self._encoder.encode(prompt, request.encoding, room, today)
             if not tokens:
                 raise BadRequest("The prompt has no tokens; give it some text.", field_of(prompt))
             self._check_tokens(tokens, field_of(prompt))
-            rules = self._rules(request, self._max_tokens(request, prompt, len(tokens)))
+            rules = self._rules(request, self._max_tokens(request, prompt, len(tokens)), banned)
+            reported += request.samples_per_prompt * request.reporting.entries(len(tokens), rules.max_tokens)
+            if reported > _MOST_REPORTED:
+                message = (
+                    f"The result could hold more than {_MOST_REPORTED:,} scores and echoed tokens; ask for fewer "
+                    "log-probabilities, or lower `n` or `max_tokens`."
+                )
+                raise BadRequest(message, "logprobs")
             # With the prompt mixed in, rows that all say `seed: 0` still draw independently.
             stream = xxhash.xxh3_64_intdigest(array("q", tokens).tobytes(), seed=request.seed % 2**64)
             for turn in range(request.samples_per_prompt):
@@ -90,17 +100,20 @@ class TextCodec:
             )
         return wanted
 
-    def _rules(self, request: Request, max_tokens: int) -> Rules:
+    def _banned_sequences(self, words: list[str]) -> tuple[list[int], ...]:
+        spellings = {lead + word.lstrip() for word in words for lead in ("", " ")}
+        banned = (self._tokenizer.encode(spelling, add_special_tokens=False) for spelling in sorted(spellings))
+        return tuple(ids for ids in banned if ids and max(ids) < self._facts.vocabulary_size)
+
+    def _rules(self, request: Request, max_tokens: int, banned: tuple[list[int], ...]) -> Rules:
         stopping, logprobs = request.stopping, request.reporting.logprobs
         own_ends = frozenset() if stopping.ignore_eos else self._facts.end_tokens
-        spellings = {lead + word.lstrip() for word in request.sampling.bad_words for lead in ("", " ")}
-        banned = [self._tokenizer.encode(spelling, add_special_tokens=False) for spelling in sorted(spellings)]
         return Rules(
             sampling=request.sampling,
             max_tokens=max_tokens,
             min_tokens=stopping.min_tokens,
             end_tokens=own_ends.union(stopping.stop_token_ids) if stopping.stop_token_ids else own_ends,
-            banned_sequences=tuple(ids for ids in banned if ids and max(ids) < self._facts.vocabulary_size),
+            banned_sequences=banned,
             logprobs=0 if logprobs is None and request.samples_per_prompt > request.n else logprobs,
             cache_salt=request.cache_salt,
         )

@@ -5,6 +5,7 @@ of matrix products are rounded to bfloat16, which pays only on a processor that 
 """
 
 import math
+import mmap
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +29,13 @@ def zeros(shape: tuple[int, ...], dtype: Any) -> Array:
     memory = np.zeros(size + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
     return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def lazy_zeros(shape: tuple[int, ...], dtype: Any) -> Array:
+    """In small pages, for memory that is first touched in mid-job: a virtual machine is slow to back a huge one."""
+    count = math.prod(shape)
+    memory = mmap.mmap(-1, max(1, count * np.dtype(dtype).itemsize), access=mmap.ACCESS_COPY)
+    return np.frombuffer(memory, dtype, count).reshape(shape)
 
 
 def as_tensor(array: Array) -> Tensor:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, CacheShape, Scoring
-from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, Buffer, whole_vectors, zeros
+from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, Buffer, lazy_zeros, whole_vectors
 from warmbatch_worker.engines.planned.cpu.attention import Scratch, attend, write_cache
 from warmbatch_worker.engines.planned.cpu.matmul import TILE_ROWS, Array
 from warmbatch_worker.engines.planned.cpu.simd import LANES
@@ -28,7 +28,7 @@ class PagedAttention:
         # Zeros, because a masked slot is cancelled by multiplying with zero.
         self._layers = [
             [
-                zeros((block_count, self.shape.kv_heads, BLOCK_SIZE * width), self._arithmetic.storage)
+                lazy_zeros((block_count, self.shape.kv_heads, BLOCK_SIZE * width), self._arithmetic.storage)
                 for width in self._widths
             ]
             for _ in range(self.shape.layers)
