@@ -129,12 +129,17 @@ class TestRefusals:
             name, complaint = "out.jsonl", "different files"
         assert_refused(run([chat()], flag, tmp_path / name), complaint)
 
+    def test_a_loop_of_links(self, run, warmbatch, tmp_path, output):
+        (loop := tmp_path / "loop").symlink_to(loop)
+        assert_refused(warmbatch("run", loop, "-o", output), "symbolic links")
+        assert_refused(run([chat()], "-o", loop / "out.jsonl"), "Cannot write")
+
     def test_a_store_that_cannot_be_written(self, run, tmp_path):
         assert_refused(run([chat()], "--store", tmp_path / "batch.jsonl"), "--store")
 
     @pytest.mark.parametrize(
         "flags",
-        [["--max-tokens", "0"], ["--max-failed", "nan"], ["--store", "s3://b/p"], ["--device", "tpu"], ["--fast"]],
+        [["--max-tokens", "0"], ["--max-failed", "nan"], ["--device", "tpu"], ["--fast"]],
     )
     def test_a_wrong_flag(self, run, flags):
         assert_refused(run([chat()], *flags), flags[0])
@@ -184,4 +189,4 @@ def test_help_imports_no_model_library():
     imported = {entry.rpartition("|")[2].strip() for entry in done.stderr.splitlines()}
     assert "--retry" in done.stdout
     assert "typer" in imported
-    assert not imported & {"torch", "transformers", "numba", "numpy"}
+    assert not imported & {"torch", "transformers", "numba", "numpy", "boto3"}

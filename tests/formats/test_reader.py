@@ -10,6 +10,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from support.batches import chat, completion, line
+from warmbatch.files.local import LocalFile
 from warmbatch.formats import lines
 from warmbatch.formats.batch_input import read_rows
 from warmbatch.formats.batch_output import Origin, result_line
@@ -26,7 +27,7 @@ def read(content, seed=0):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "batch")
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        with open_lines(path) as file:
+        with open_lines(LocalFile(path)) as file:
             return list(read_rows(file, seed, None))
 
 
@@ -190,7 +191,7 @@ def test_a_file_that_cannot_be_read_is_refused(content, complaint):
 
 def test_a_file_that_grows_between_two_passes_is_refused(tmp_path):
     (path := tmp_path / "batch").write_text(GOOD)
-    with open_lines(path) as file:
+    with open_lines(LocalFile(path)) as file:
         file.digest()
         path.write_text(GOOD + "\n" + GOOD)
         with pytest.raises(Refused, match="changed while"):
@@ -201,5 +202,5 @@ def test_a_file_that_grows_between_two_passes_is_refused(tmp_path):
 def test_a_pipe_can_be_read_twice(tmp_path):
     os.mkfifo(path := tmp_path / "pipe")
     threading.Thread(target=path.write_text, args=[GOOD]).start()
-    with open_lines(path) as file:
+    with open_lines(LocalFile(path)) as file:
         assert list(file.lines()) == list(file.lines()) == [(1, GOOD)]

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from support.batches import completion, read_lines, write_batch
 from support.fake_worker import fake_worker
+from warmbatch.files.local import LocalFile
 from warmbatch.formats.batch_input import read_rows
 from warmbatch.formats.lines import open_lines
 from warmbatch.jobs import records
@@ -22,9 +23,8 @@ from warmbatch.jobs.progress import end_if_complete, survey
 from warmbatch.jobs.records import Limits
 from warmbatch.jobs.sharding import cut, read_shard
 from warmbatch.store import keys
-from warmbatch.store.base import StoreError
 from warmbatch.store.directory import DirectoryStore
-from warmbatch_worker.errors import Refused
+from warmbatch_worker.errors import Refused, StoreError
 from warmbatch_worker.result import Failure
 
 PROMPTS = [f"{at % 4} says {at}" if at % 4 else "one prompt for five rows" for at in range(20)]
@@ -49,7 +49,7 @@ class FailingStore(DirectoryStore):
 def prepare(store, folder):
     batch = write_batch(folder / "batch", [completion(text, max_tokens=1 + at) for at, text in enumerate(PROMPTS)])
     job = find_or_create_job(store, INTENT)
-    with open_lines(batch) as file:
+    with open_lines(LocalFile(batch)) as file:
         return job, cut(store, job, read_rows(file, 0, None))
 
 
@@ -61,7 +61,7 @@ def work(store, job, manifest, worker=None):
 
 def assert_each_row_once(store, job, manifest, path):
     assert end_if_complete(store, job, manifest)
-    totals = export(store, job, path).totals
+    totals = export(store, job, LocalFile(path)).totals
     rows = [(row["custom_id"], row["response"]["body"]["choices"][0]["text"]) for row in read_lines(path)]
     assert rows == [(f"row-{at}", prompt) for at, prompt in enumerate(PROMPTS)]
     assert totals == survey(store, job, manifest).totals
@@ -147,7 +147,7 @@ def test_rows_with_one_prefix_are_neighbours_across_shards(tmp_path):
 @pytest.mark.parametrize("row", [completion(n=1000, max_tokens=1000), completion("word" * 60_000, prompt_logprobs=20)])
 def test_heavy_rows_make_smaller_shards(tmp_path, row):
     store = DirectoryStore(tmp_path / "store")
-    with open_lines(write_batch(tmp_path / "batch", [row] * 5)) as file:
+    with open_lines(LocalFile(write_batch(tmp_path / "batch", [row] * 5))) as file:
         assert cut(store, find_or_create_job(store, INTENT), read_rows(file, 0, None)).shard_rows == [2, 2, 1]
 
 
@@ -167,7 +167,7 @@ def test_a_damaged_chunk_is_named(tmp_path, output):
     chunk = store.root / keys.chunk(job.id, 1, 0)
     chunk.write_bytes(chunk.read_bytes()[:-9])
     with pytest.raises(StoreError, match=keys.chunk(job.id, 1, 0)):
-        export(store, job, output)
+        export(store, job, LocalFile(output))
     assert not output.exists()
 
 

@@ -9,6 +9,10 @@ class Refused(WarmbatchError):
     """The command, its input or its model was turned down before any work."""
 
 
+class StoreError(WarmbatchError):
+    """Storage could not be read or written. What it already holds is safe."""
+
+
 class BadRequest(WarmbatchError):
     """One row cannot be answered; the others are not affected."""
 

@@ -12,12 +12,6 @@ from warmbatch.jobs.records import RetryKind
 from warmbatch_worker.settings import DeviceName, DtypeName, EngineName
 
 
-def _local(text: str) -> Path:
-    if "://" in str(text) or not text:
-        raise typer.BadParameter(f"{text!r} is not a local path")
-    return Path(text).expanduser()
-
-
 def _positive(text: str) -> int:
     if not str(text).isdecimal() or not 0 < int(text) < 2**63:
         raise typer.BadParameter(f"{text!r} is not a whole number from 1 up")
@@ -35,17 +29,16 @@ def _count(help: str) -> typer.models.OptionInfo:
     return option
 
 
-Input = Annotated[Path | None, typer.Argument(metavar="INPUT", parser=_local, help="An OpenAI Batch file (JSONL).")]
-InputFile = Annotated[
-    Path | None, Option("-i", "--input-file", parser=_local, metavar="FILE", help="The same as INPUT.")
+Input = Annotated[
+    str | None,
+    typer.Argument(metavar="INPUT", help="An OpenAI Batch file (JSONL)."),
 ]
-Output = Annotated[
-    Path, Option("-o", "--output", "--output-file", parser=_local, metavar="FILE", help="Results, in input order.")
-]
-Stats = Annotated[Path | None, Option(parser=_local, metavar="FILE", help="Also write the statistics there, as JSON.")]
+InputFile = Annotated[str | None, Option("-i", "--input-file", metavar="FILE", help="The same as INPUT.")]
+Output = Annotated[str, Option("-o", "--output", "--output-file", metavar="FILE", help="Results, in input order.")]
+Stats = Annotated[str | None, Option(metavar="FILE", help="Also write the statistics there, as JSON.")]
 StoreLocation = Annotated[
-    Path | None,
-    Option(parser=_local, metavar="DIR", help="Where jobs are kept; .warmbatch/ beside the output by default."),
+    str | None,
+    Option(metavar="PLACE", help="Where jobs are kept; .warmbatch/ beside the output by default."),
 ]
 Config = Annotated[
     Path | None,

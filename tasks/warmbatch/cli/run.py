@@ -5,17 +5,17 @@ import importlib.util
 import json
 import os
 import time
-from pathlib import Path
 
 import typer
 import xxhash
 
+from warmbatch.addresses import file_at, store_at
 from warmbatch.cli import options
 from warmbatch.cli.exits import Exit, leave, leave_at_once, on_signal
 from warmbatch.cli.generate import generate
 from warmbatch.cli.report import show_statistics
 from warmbatch.cli.terminal import say
-from warmbatch.files import check_writable, replace_whole
+from warmbatch.files.base import File
 from warmbatch.formats.batch_input import check_is_batch, named_model, read_rows
 from warmbatch.formats.lines import LineFile, open_lines
 from warmbatch.jobs import records
@@ -27,9 +27,8 @@ from warmbatch.jobs.retry import cut_retry
 from warmbatch.jobs.sharding import cut
 from warmbatch.jobs.statistics import Effort, statistics
 from warmbatch.store import keys
-from warmbatch.store.base import Store, StoreError
-from warmbatch.store.directory import DirectoryStore
-from warmbatch_worker.errors import Refused
+from warmbatch.store.base import Store
+from warmbatch_worker.errors import Refused, StoreError
 from warmbatch_worker.loading.source import ModelSource, find_model
 from warmbatch_worker.settings import WorkerSettings
 from warmbatch_worker.startup import start_worker
@@ -67,12 +66,14 @@ def run(
 ) -> None:
     """Run a batch on this machine. The same command again resumes it.
 
+    Files and the store may be paths or s3:// addresses.
+
     Exits with 0 if every row succeeded, 1 if the job could not finish, 2 if it was refused, 3 if some rows failed.
     """
     began = time.perf_counter()
     if retry == "length" and not max_tokens:
         raise Refused("--retry length needs a new limit; add --max-tokens.")
-    input = _check_paths(input, input_file, output, stats)
+    batch, results, stats_file = _check_files(input, input_file, output, stats)
     _check_worker_extra()
     settings = WorkerSettings(
         device=device,
@@ -83,15 +84,15 @@ def run(
         kv_cache_memory_bytes=kv_cache_memory_bytes,
         threads=threads,
     )
-    directory = DirectoryStore(store or output.parent / ".warmbatch")
+    storage = store_at(results.beside(".warmbatch") if store is None else store)
     with on_signal(leave):
-        with open_lines(input) as file:
+        with open_lines(batch) as file:
             name = _model_name(file, model)
             source = find_model(name, revision, token, trust_remote_code)
             intent = Intent(
                 input_name=file.name,
                 input_digest=file.digest(),
-                output=xxhash.xxh3_64_hexdigest(os.fsencode(os.path.realpath(output))),
+                output=xxhash.xxh3_64_hexdigest(os.fsencode(results.identity)),
                 model=name,
                 model_version=source.version,
                 dtype=dtype,
@@ -101,38 +102,41 @@ def run(
                 retry=retry,
                 trust_remote_code=trust_remote_code,
             )
-            job, manifest = _prepare(directory, intent, file, only_model=None if model else name)
+            job, manifest = _prepare(storage, intent, file, only_model=None if model else name)
         if shard_rows not in (None, job.shard_rows):
             say(f"The job is already cut into shards of {job.shard_rows} rows; --shard-rows is for new jobs.")
-        found = survey(directory, job, manifest)
+        found = survey(storage, job, manifest)
         say(_headline(job, manifest, found))
         effort = Effort(prepare_seconds=time.perf_counter() - began)
         worker = _start(source, settings, job) if found.unfinished_shards else None
         warm = time.perf_counter()
         if worker:
-            effort.totals = generate(directory, job, manifest, found, worker, max_failed)
+            effort.totals = generate(storage, job, manifest, found, worker, max_failed)
             effort.profile, effort.memory = worker.profile, worker.memory()
         else:
-            end_if_complete(directory, job, manifest)
-        summary = export(directory, job, output)
+            end_if_complete(storage, job, manifest)
+        summary = export(storage, job, results)
         effort.run_seconds = time.perf_counter() - warm
-        _report(directory, job, statistics(job, summary, effort), stats)
+        _report(storage, job, statistics(job, summary, effort), stats_file)
         say(f"{'Output':<13}{output}")
     tolerated = summary.totals.failed / summary.totals.rows <= (max_failed or 0)
     raise typer.Exit(Exit.SUCCEEDED if tolerated else Exit.ROWS_FAILED)
 
 
-def _check_paths(argument: Path | None, flag: Path | None, output: Path, stats: Path | None) -> Path:
+def _check_files(
+    argument: str | None, flag: str | None, output: str, stats: str | None
+) -> tuple[File, File, File | None]:
     input = argument or flag
     if input is None or (argument and flag):
         raise Refused("Name the input once, as in: warmbatch run batch.jsonl -o out.jsonl")
-    check_output(output)
-    if stats:
-        check_writable(stats, "--stats")
-    paths = [path.resolve() for path in (input, output, stats) if path]
-    if len(set(paths)) < len(paths):
+    files = file_at(input), file_at(output), None if stats is None else file_at(stats)
+    identities = [file.identity for file in files if file]
+    if len(set(identities)) < len(identities):
         raise Refused("The input, --output and --stats must be different files, or one would overwrite another.")
-    return input
+    check_output(files[1])
+    if files[2]:
+        files[2].check_writable("--stats")
+    return files
 
 
 def _model_name(file: LineFile, chosen: str | None) -> str:
@@ -151,8 +155,7 @@ def _check_worker_extra() -> None:
             raise Refused(f'Running a model needs {package}; install warmbatch with its extra: pip install ".[worker]"')
 
 
-def _prepare(store: DirectoryStore, intent: Intent, file: LineFile, only_model: str | None) -> tuple[Job, Manifest]:
-    store.sweep()
+def _prepare(store: Store, intent: Intent, file: LineFile, only_model: str | None) -> tuple[Job, Manifest]:
     try:
         job = find_or_create_job(store, intent)
     except StoreError as error:
@@ -174,10 +177,10 @@ def _start(source: ModelSource, settings: WorkerSettings, job: Job) -> Worker:
         return start_worker(source, dataclasses.replace(settings, max_model_len=job.limits.max_model_len))
 
 
-def _report(store: Store, job: Job, figures: dict[str, object], path: Path | None) -> None:
+def _report(store: Store, job: Job, figures: dict[str, object], copy: File | None) -> None:
     content = json.dumps(figures, indent=2).encode() + b"\n"
     show_statistics(figures)
     store.create(keys.statistics(job.id), [content])
-    if path:
-        with replace_whole(path, "--stats") as file:
+    if copy:
+        with copy.replace_whole("--stats") as file:
             file.write(content)

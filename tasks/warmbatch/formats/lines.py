@@ -4,17 +4,14 @@ import codecs
 import gzip
 import io
 import os
-import shutil
-import stat
-import tempfile
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from contextlib import contextmanager
 from typing import IO, Any, NamedTuple
 
 import xxhash
 
+from warmbatch.files.base import File
 from warmbatch_worker.errors import Refused, first_line
 
 MAX_LINE_CHARACTERS = 32 * 2**20
@@ -97,17 +94,9 @@ class LineFile:
 
 
 @contextmanager
-def open_lines(path: Path) -> Iterator[LineFile]:
-    with ExitStack() as stack:
-        try:
-            file: IO[bytes] = stack.enter_context(path.open("rb"))
-            if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):  # A pipe can be read only once.
-                pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
-                shutil.copyfileobj(pipe, file)
-                file.flush()
-        except OSError as error:
-            raise Refused(f"Cannot read the input {path}: {(error.strerror or '').lower()}; check the path.") from error
-        yield LineFile(os.fsencode(path).decode(errors="replace"), file)
+def open_lines(file: File) -> Iterator[LineFile]:
+    with file.open() as stream:
+        yield LineFile(str(file), stream)
 
 
 def _peek(stream: IO[bytes]) -> bytes:

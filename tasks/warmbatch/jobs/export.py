@@ -3,9 +3,9 @@
 import gzip
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import PurePath
 
-from warmbatch.files import check_writable, replace_whole
+from warmbatch.files.base import File
 from warmbatch.formats.batch_output import Origin, result_line
 from warmbatch.jobs.outcomes import Outcome, outcomes_by_shard
 from warmbatch.jobs.records import Job
@@ -53,15 +53,17 @@ class Summary:
             self._causes[kind] = Cause(*kind, 1, row.line, result.message)
 
 
-def check_output(path: Path) -> None:
-    if path.suffix.lower() in _OTHER_FORMATS:
-        raise Refused(
-            f"A Batch file's results are JSON lines, not {path.suffix}; end the output in .jsonl or .jsonl.gz."
-        )
-    check_writable(path, "--output")
+def check_output(output: File) -> None:
+    if (suffix := _suffix(output)) in _OTHER_FORMATS:
+        raise Refused(f"A Batch file's results are JSON lines, not {suffix}; end the output in .jsonl or .jsonl.gz.")
+    output.check_writable("--output")
 
 
-def export(store: Store, job: Job, path: Path) -> Summary:
+def _suffix(output: File) -> str:
+    return PurePath(str(output)).suffix.lower()
+
+
+def export(store: Store, job: Job, output: File) -> Summary:
     summary = Summary()
     with disk_sorter() as by_index:
         for outcomes in outcomes_by_shard(store, job):
@@ -69,8 +71,8 @@ def export(store: Store, job: Job, path: Path) -> Summary:
                 origin = Origin(outcome.job.id, outcome.job.model, int(outcome.job.created_at))
                 by_index.add(b"", outcome.row.index, result_line(outcome.row, outcome.result, origin))
                 summary.count(outcome)
-        with replace_whole(path, "--output") as file:
-            zipped = path.suffix.lower() == ".gz"
+        with output.replace_whole("--output") as file:
+            zipped = _suffix(output) == ".gz"
             with gzip.GzipFile("", "wb", 6, file, mtime=0) if zipped else nullcontext(file) as lines:
                 lines.writelines(line for _, _, line in by_index)
     return summary

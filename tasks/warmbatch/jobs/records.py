@@ -7,8 +7,8 @@ from typing import Literal, TypeVar
 import msgspec
 
 from warmbatch.store import keys
-from warmbatch.store.base import Store, StoreError
-from warmbatch_worker.errors import Refused
+from warmbatch.store.base import Store
+from warmbatch_worker.errors import Refused, StoreError
 from warmbatch_worker.record import Record
 
 FORMAT = 1  # Of everything stored under a job.

@@ -3,14 +3,11 @@
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO, Protocol
 
-from warmbatch_worker.errors import WarmbatchError
-
-
-class StoreError(WarmbatchError):
-    """The store could not be read or written. What it already holds is safe."""
-
 
 class Store(Protocol):
+    def prepare(self) -> None:
+        """Called once by each process that uses the store, to check it and tidy it."""
+
     def get(self, key: str) -> BinaryIO | None:
         """A stream that the caller closes, or None if there is no such key."""
 

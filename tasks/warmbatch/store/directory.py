@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from warmbatch.files import explain, sync_folder
-from warmbatch.store.base import StoreError
+from warmbatch.files.local import explain, sync_folder
+from warmbatch_worker.errors import StoreError
 
 _DRAFTS = ".drafts"
 _ABANDONED_SECONDS = 24 * 3600
@@ -56,7 +56,7 @@ class DirectoryStore:
         with self._explained("delete", key):
             (self.root / key).unlink(missing_ok=True)
 
-    def sweep(self) -> None:
+    def prepare(self) -> None:
         """Remove the drafts of writers that were killed."""
         for draft in (self.root / _DRAFTS).glob("*"):
             with suppress(OSError):

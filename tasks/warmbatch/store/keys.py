@@ -1,5 +1,7 @@
 """Every key in a store. Each is written once; docs/store.md describes the records."""
 
+PROBE = "create-only-probe"  # Empty. Writing it again shows whether a bucket refuses to overwrite.
+
 
 def job(job_id: str) -> str:
     return f"jobs/{job_id}/job.json"

@@ -1,0 +1,44 @@
+"""Opens what a user names: a local path, or `s3://bucket/key`. boto3 is slow to import, so only the latter loads it."""
+
+import os
+import re
+from pathlib import Path
+
+from warmbatch.files.base import File
+from warmbatch.files.local import LocalFile
+from warmbatch.store.base import Store
+from warmbatch.store.directory import DirectoryStore
+from warmbatch_worker.errors import Refused, StoreError
+
+_S3 = re.compile(r"s3://([\w.-]+)(?:/(.*))?", re.DOTALL)
+
+
+def file_at(address: str) -> File:
+    if match := _S3.fullmatch(address):
+        from warmbatch.bucket import Bucket
+        from warmbatch.files.s3 import S3File
+
+        return S3File(Bucket(match[1]), match[2] or "")
+    return LocalFile(_path(address))
+
+
+def store_at(address: str) -> Store:
+    store: Store
+    if match := _S3.fullmatch(address):
+        from warmbatch.bucket import Bucket
+        from warmbatch.store.s3 import S3Store
+
+        store = S3Store(Bucket(match[1]), match[2] or "")
+    else:
+        store = DirectoryStore(_path(address))
+    try:
+        store.prepare()
+    except StoreError as error:
+        raise Refused(str(error)) from error
+    return store
+
+
+def _path(address: str) -> Path:
+    if not address or "://" in address:
+        raise Refused(f"{address!r} is neither a path nor an address such as s3://bucket/key.")
+    return Path(os.path.expanduser(address))  # noqa: PTH111 (never raises)

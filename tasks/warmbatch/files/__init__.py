@@ -1,0 +1,1 @@
+"""Users' own files, on this machine or in a bucket."""

@@ -1,0 +1,115 @@
+"""Local files that appear whole or not at all, and plain words for what went wrong with one."""
+
+import errno
+import glob
+import os
+import shutil
+import stat
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+import psutil
+
+from warmbatch_worker.errors import Refused, WarmbatchError
+
+
+def explain(error: OSError, flag: str) -> str:
+    """The cause and the fix, where `flag` is what chooses another place."""
+    cause = (error.strerror or str(error)).lower()
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"{cause}; make room and run the same command again, which keeps what is stored"
+    return f"{cause}; fix that or choose another {flag}"
+
+
+def sync_folder(folder: Path) -> None:
+    """Make a new name in the folder survive a power cut, where the system can."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def local_copy(stream: IO[bytes], name: str) -> IO[bytes]:
+    """A temporary file with the stream's content, for an input that can be read only once."""
+    try:
+        copy = tempfile.TemporaryFile()  # noqa: SIM115 (the caller closes it)
+        shutil.copyfileobj(stream, copy)
+        copy.seek(0)
+    except OSError as error:
+        raise Refused(f"Cannot copy {name} to the temporary folder: {explain(error, 'TMPDIR')}.") from error
+    return copy
+
+
+class LocalFile:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def __str__(self) -> str:
+        return os.fsencode(self._path).decode(errors="replace")
+
+    @property
+    def identity(self) -> str:
+        return os.path.realpath(self._path)
+
+    def open(self) -> IO[bytes]:
+        try:
+            file = self._path.open("rb")
+        except OSError as error:
+            raise Refused(f"Cannot read the input {self}: {(error.strerror or '').lower()}; check the path.") from error
+        if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+            return file
+        with file:
+            return local_copy(file, str(self))
+
+    def check_writable(self, flag: str) -> None:
+        path = Path(self.identity)
+        try:
+            if self._path.exists() and not self._path.is_file():
+                raise Refused(f"Cannot write {self}: it is not a regular file; give {flag} a file name.")
+            if path.exists() and not os.access(path, os.W_OK):
+                raise Refused(f"Cannot write {self}: it is read-only; fix that or choose another {flag}.")
+            if not path.parent.exists():
+                raise Refused(f"Cannot write {self}: its folder does not exist; create it or choose another {flag}.")
+            _draft_of(path).touch()
+            _draft_of(path).unlink()
+        except OSError as error:
+            raise Refused(f"Cannot write {self}: {explain(error, flag)}.") from error
+
+    @contextmanager
+    def replace_whole(self, flag: str) -> Iterator[IO[bytes]]:
+        path = Path(self.identity)
+        draft = _draft_of(path)
+        try:
+            _sweep_drafts(draft)
+            with draft.open("wb") as file:
+                if path.exists():  # A private file stays private.
+                    with suppress(OSError):
+                        draft.chmod(path.stat().st_mode)
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+            sync_folder(draft.parent)
+        except OSError as error:
+            raise WarmbatchError(f"Cannot write {self}: {explain(error, flag)}.") from error
+        finally:
+            with suppress(OSError):
+                draft.unlink()
+
+    def beside(self, name: str) -> str:
+        return str(self._path.parent / name)
+
+
+def _draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.draft.{os.getpid()}")
+
+
+def _sweep_drafts(own: Path) -> None:
+    for draft in own.parent.glob(f"{glob.escape(own.stem)}.*"):
+        if draft.suffix[1:].isdecimal() and not psutil.pid_exists(int(draft.suffix[1:])):
+            draft.unlink(missing_ok=True)

@@ -1,0 +1,37 @@
+"""A store below a prefix of an S3 bucket."""
+
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO
+
+from warmbatch.bucket import Bucket
+from warmbatch.store import keys
+from warmbatch_worker.errors import Refused
+
+
+class S3Store:
+    def __init__(self, bucket: Bucket, prefix: str) -> None:
+        self._bucket = bucket
+        self._prefix = prefix.strip("/") + "/" if prefix.strip("/") else ""
+
+    def __str__(self) -> str:
+        return f"s3://{self._bucket.name}/{self._prefix}"
+
+    def prepare(self) -> None:
+        if self.create(keys.PROBE, []) and self.create(keys.PROBE, []):
+            raise Refused(
+                f"{self} ignores create-only writes (If-None-Match), so rows could be lost or doubled; use a store "
+                "that honours them, such as Amazon S3 or MinIO, or a directory."
+            )
+
+    def get(self, key: str) -> BinaryIO | None:
+        return self._bucket.read(self._prefix + key)
+
+    def create(self, key: str, content: Iterable[bytes]) -> bool:
+        # Always in one request: no record is larger than a shard, and `prepare` has not tried the multipart route.
+        return self._bucket.put(self._prefix + key, b"".join(content), create_only=True)
+
+    def list(self, prefix: str) -> Iterator[str]:
+        return (key.removeprefix(self._prefix) for key in self._bucket.list(self._prefix + prefix))
+
+    def delete(self, key: str) -> None:
+        self._bucket.delete(self._prefix + key)
