@@ -95,7 +95,7 @@ def test_each_cut_off_for_sampling_can_make_it_greedy(ask):
 
 def test_logprobs_and_echo(ask):
     text, scoring, talk = ask(
-        completion(echo=True, logprobs=2, presence_penalty=0.01),
+        completion(echo=True, logprobs=2, prompt_logprobs=2, presence_penalty=0.01),
         completion(echo=True, logprobs=2, max_tokens=0),
         chat(logprobs=True, top_logprobs=3, prompt_logprobs=1),
     )
@@ -108,7 +108,7 @@ def test_logprobs_and_echo(ask):
     )
     assert (logprobs["tokens"][:4], logprobs["text_offset"][:5]) == (["<s>", "The", " sky", " is"], [0, 0, 3, 7, 10])
     assert text["text"] == "The sky is" + TOKENIZER.decode(greedy(), skip_special_tokens=True)
-    assert (scoring["text"], scoring["token_ids"]) == ("The sky is", [])
+    assert (scoring["text"], scoring["token_ids"], "prompt_logprobs" in scoring) == ("The sky is", [], False)
     assert scoring["logprobs"] == {name: values[:4] for name, values in logprobs.items()}
     assert [
         entry[str(token)]["rank"] for entry, token in zip(text["prompt_logprobs"][1:], PROMPT[1:], strict=True)

@@ -39,14 +39,18 @@ def test_bad_rows_become_error_lines_and_the_rest_run(run, output):
     assert errors[1]["message"].startswith("Line 4: The prompt has 300 tokens")
     assert "holds 256" in errors[1]["message"]
     assert outcome.stats["rows"] == {"total": 5, "succeeded": 2, "failed": 3, "cut_off": 2, "reused": 0}
-    assert "1 like line 4: The prompt has 300 tokens" in outcome.err
+    assert "1 with context_length_exceeded, first on line 4: The prompt has 300 tokens" in outcome.err
     assert outcome.out == ""
 
 
 def test_a_job_in_which_nothing_succeeds_says_so(run, model_folder):
     outcome = run([chat(max_tokens=-1, model=str(model_folder))] * 2, model=None)
     assert (outcome.status, outcome.stats["rows"]["failed"]) == (3, 2)
-    assert "2 like line 1: `max_tokens` should be" in outcome.err
+    assert "2 with invalid_value, first on line 1: `max_tokens` should be" in outcome.err
+
+
+def test_the_summary_accounts_for_failures_that_it_does_not_list(run):
+    assert "3 in other ways" in run([chat(**{f"field{number}": 1}) for number in range(8)]).err
 
 
 def test_statistics_add_up_and_are_stored_with_the_job(run, output, tmp_path):

@@ -130,6 +130,7 @@ def test_a_wrong_field_is_named(body, param, complaint):
         (GOOD[:40], None, "not valid JSON"),
         ("[1, 2]", None, "one JSON object"),
         (GOOD.replace('"good"', "7"), None, "`custom_id` must be a string"),
+        ('{"custom_id": "good"}', "good", "`url` is missing"),
         (GOOD.replace("POST", "GET"), "good", "POST"),
         (GOOD.replace("chat/completions", "images"), "good", '"/v1/images"'),
         (GOOD.replace('"method"', '"seed": 1, "method"'), "good", "`seed` belongs inside `body`"),

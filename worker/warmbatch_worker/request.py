@@ -61,9 +61,15 @@ class Reporting(Record, frozen=True):
     return_token_ids: bool = False
     skip_special_tokens: bool = True
 
+    @property
+    def prompt_alternatives(self) -> int | None:
+        """As `logprobs`, for the prompt: an echo is scored like the answer."""
+        return self.logprobs if self.echo and self.prompt_logprobs is None else self.prompt_logprobs
+
     def entries(self, prompt_tokens: int, answer_tokens: int) -> int:
         """How many scores and repeated prompt tokens come with one answer."""
-        repeated = int(self.echo or self.return_token_ids) if self.prompt_logprobs is None else 1 + self.prompt_logprobs
+        scored = self.prompt_alternatives
+        repeated = int(self.echo or self.return_token_ids) if scored is None else 1 + scored
         return prompt_tokens * repeated + answer_tokens * (0 if self.logprobs is None else 1 + self.logprobs)
 
 

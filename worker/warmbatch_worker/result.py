@@ -49,9 +49,9 @@ class Success(Record, frozen=True, tag="success"):
 
     @property
     def cut_off_at(self) -> int | None:
-        """The token limit that cut a choice short, if one did."""
+        """The token limit that cut a choice short, if one did. A limit of 0 asks for no answer, so cuts none."""
         cut = (choice for answer in self.answers for choice in answer.choices if choice.finish_reason == "length")
-        return min((choice.token_count for choice in cut), default=None)
+        return min((choice.token_count for choice in cut if choice.token_count), default=None)
 
 
 class Failure(Record, frozen=True, tag="failure"):

@@ -39,7 +39,11 @@ def _read(path: Path) -> dict[Any, Any]:
     try:
         content = path.read_bytes()
         settings = tomllib.loads(content.decode("utf-8-sig")) if path.suffix == ".toml" else yaml.safe_load(content)
-    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+    except OSError as error:
+        raise Refused(
+            f"Cannot read the settings in {path}: {(error.strerror or '').lower()}; check --config."
+        ) from error
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
         raise Refused(f"Cannot read the settings in {path}: {' '.join(str(error).split())}.") from error
     if not isinstance(settings or {}, dict):
         raise Refused(f"{path} must hold settings by flag name, such as `max-tokens: 64`.")

@@ -34,4 +34,6 @@ def _lines(statistics: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "Start-up", f"{seconds['startup']:,.1f} s: {phases}"
         yield "Worker", f"{worker['device']}, {worker['dtype']}, {worker['engine']} engine"
     for cause in statistics["failures"][:_CAUSES_SHOWN]:
-        yield "Failed", f"{cause['rows']:,} like line {cause['line']}: {cause['message']}"
+        yield "Failed", f"{cause['rows']:,} with {cause['code']}, first on line {cause['line']}: {cause['message']}"
+    if others := rows["failed"] - sum(cause["rows"] for cause in statistics["failures"][:_CAUSES_SHOWN]):
+        yield "Failed", f"{others:,} in other ways; each row's line in the output gives its cause."

@@ -166,6 +166,8 @@ def _prepare(store: Store, intent: Intent, file: LineFile, only_model: str | Non
 
 
 def _headline(job: Job, manifest: Manifest, found: Survey) -> str:
+    if not found.unfinished_shards:
+        return f"Job {job.id} has no rows left to run."
     rows = f"{manifest.rows:,} rows" + (" to retry" if job.retry else "")
     stored = f", {found.totals.rows:,} of them already done" if found.totals.rows else ""
     return f"Job {job.id}: {rows} on {job.model}{stored}."

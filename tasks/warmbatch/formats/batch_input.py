@@ -75,6 +75,8 @@ def _parse(line: Line) -> tuple[str, Body]:
             custom_id, url, body = fields.get("custom_id"), fields.get("url"), fields.get("body")
         case _:
             raise BadRequest("The line must be one JSON object, not a list or a value.", code="invalid_json_line")
+    if absent := next((name for name in ("custom_id", "url", "body") if fields.get(name) is None), None):
+        raise _missing(absent)
     if not isinstance(custom_id, str) or not custom_id:
         raise BadRequest("`custom_id` must be a string that is not empty.", "custom_id")
     if fields.get("method", "POST") != "POST":
@@ -104,13 +106,18 @@ def _explain(error: ValidationError, kind: type[Body]) -> BadRequest:
     steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in problem["loc"] if step != "[key]")
     field = "".join(steps)[1:100]
     if problem["type"] == "missing":
-        return BadRequest(f"`{field}` is missing; add it.", field, "missing_required_parameter")
+        return _missing(field)
     if problem["type"] == "extra_forbidden":
         near = difflib.get_close_matches(field, kind.model_fields, n=1, cutoff=0.85)
         remedy = f"did you mean `{near[0]}`?" if near else "remove it."
         return BadRequest(f"`{field}` is not supported; {remedy}", field, "unsupported_parameter")
     rule = "should be a JSON object" if problem["type"] == "model_type" else problem["msg"].partition(" ")[2]
+    rule = rule.partition(" after validation")[0]
     return BadRequest(f"`{field}` {rule}, but is {_shown(problem['input'])}.", field)
+
+
+def _missing(field: str) -> BadRequest:
+    return BadRequest(f"`{field}` is missing; add it.", field, "missing_required_parameter")
 
 
 def _shown(value: Any) -> str:

@@ -42,11 +42,11 @@ def _error_body(row: Row, failure: Failure) -> Json:
 def _success_body(name: str, request: Request, result: Success, origin: Origin) -> Json:
     if isinstance(request.prompts[0], Chat):
         (answer,) = result.answers
-        body: Json = {"id": f"chatcmpl-{name}", "object": "chat.completion", **_prompt_fields(answer)}
+        body: Json = {"id": f"chatcmpl-{name}", "object": "chat.completion", **_prompt_fields(request, answer)}
         choices = [_chat_choice(choice) for choice in answer.choices]
     else:
         body = {"id": f"cmpl-{name}", "object": "text_completion"}
-        choices = [_text_choice(answer, choice) for answer in result.answers for choice in answer.choices]
+        choices = [_text_choice(request, answer, choice) for answer in result.answers for choice in answer.choices]
     return body | {
         "created": origin.created,
         "model": origin.model,
@@ -75,7 +75,7 @@ def _chat_token(token: Token) -> Json:
     return {"token": token.text, "logprob": token.logprob, "bytes": token.partial_bytes or list(token.text.encode())}
 
 
-def _text_choice(answer: Answer, choice: Choice) -> Json:
+def _text_choice(request: Request, answer: Answer, choice: Choice) -> Json:
     echo = answer.prompt_text or ""
     logprobs = None
     if choice.logprobs is not None:
@@ -88,7 +88,12 @@ def _text_choice(answer: Answer, choice: Choice) -> Json:
             "top_logprobs": [_top_logprobs(position) for position in positions],
             "text_offset": [at.offset for at in echoed] + [len(echo) + at.offset for at in choice.logprobs],
         }
-    return {"text": echo + choice.text, "logprobs": logprobs, **_ending_fields(choice), **_prompt_fields(answer)}
+    return {
+        "text": echo + choice.text,
+        "logprobs": logprobs,
+        **_ending_fields(choice),
+        **_prompt_fields(request, answer),
+    }
 
 
 def _spelling(token: Token) -> str:
@@ -110,12 +115,12 @@ def _ending_fields(choice: Choice) -> Json:
     return fields if choice.token_ids is None else fields | {"token_ids": choice.token_ids}
 
 
-def _prompt_fields(answer: Answer) -> Json:
+def _prompt_fields(request: Request, answer: Answer) -> Json:
     """vLLM's additions."""
     fields: Json = {}
     if answer.prompt_token_ids is not None:
         fields["prompt_token_ids"] = answer.prompt_token_ids
-    if answer.prompt_logprobs is not None:
+    if answer.prompt_logprobs is not None and request.reporting.prompt_logprobs is not None:
         fields["prompt_logprobs"] = [None] + [
             {
                 str(token.id): {"logprob": token.logprob, "rank": token.rank, "decoded_token": token.text}

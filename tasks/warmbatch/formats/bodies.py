@@ -248,5 +248,5 @@ class CompletionBody(Body):
         echoed = self.logprobs if self.echo else None
         if None not in (echoed, self.prompt_logprobs) and echoed != self.prompt_logprobs:
             raise BadRequest("With `echo`, `prompt_logprobs` must equal `logprobs`.", "prompt_logprobs")
-        reporting = self._part(Reporting, prompt_logprobs=self.prompt_logprobs if echoed is None else echoed)
+        reporting = self._part(Reporting)
         return self._request(_as_prompts(self.prompt), default_seed, self._part(Stopping), reporting, self.best_of)

@@ -36,8 +36,7 @@ def cut_retry(store: Store, job: Job) -> Manifest:
 def _is_redone(job: Job, result: Result) -> bool:
     if isinstance(result, Failure):
         return job.retry == "failed"
-    # A limit of 0 asks for the prompt's scores alone; nothing was cut off.
-    return job.retry == "length" and 0 < (result.cut_off_at or 0) < (job.limits.max_tokens or 0)
+    return job.retry == "length" and result.cut_off_at is not None and result.cut_off_at < (job.limits.max_tokens or 0)
 
 
 def _check_larger(store: Store, parent: Job, max_tokens: int) -> None:

@@ -32,7 +32,7 @@ class Cpu:
         allowed = math.ceil(quota[0] / quota[1]) if len(quota) == 2 else cores
         torch.set_num_threads(threads or min(torch.get_num_threads(), cores, allowed))
         features = torch.backends.cpu.get_cpu_capability() + (" with bfloat16" if HAS_BFLOAT16_PRODUCTS else "")
-        self.description = f"{platform.machine()} CPU ({features}), {torch.get_num_threads()} threads"
+        self.description = f"{platform.machine()} CPU ({features}), threads: {torch.get_num_threads()}"
 
     def choose_dtype(self, asked: str, checkpoint: torch.dtype | None) -> torch.dtype:
         if asked == "float16":

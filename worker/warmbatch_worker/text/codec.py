@@ -60,7 +60,7 @@ class TextCodec:
             for turn in range(request.samples_per_prompt):
                 sample = Sample(tokens, rules, xxhash.xxh3_64_intdigest(b"%d" % len(samples), seed=stream))
                 if turn == 0:
-                    sample.prompt_logprobs = request.reporting.prompt_logprobs
+                    sample.prompt_logprobs = request.reporting.prompt_alternatives
                 if request.stopping.stop:
                     sample.find_stop = StopFinder(self._transcript(request, prompt), request.stopping.stop)
                 samples.append(sample)
@@ -91,9 +91,11 @@ class TextCodec:
             room = self._facts.open_ended_context - length
             wanted = max(1, stopping.min_tokens, room if wanted is None else min(room, wanted))
         if length + wanted > context:
+            answer = "" if length >= context else f" and the answer may take {wanted} more"
+            remedy = "shorten the prompt" if length >= context else "lower `max_tokens`"
             message = (
-                f"The prompt has {length} tokens and the answer may take {wanted} more, but the context holds "
-                f"{context}; shorten the prompt, lower `max_tokens` or set `truncate_prompt_tokens`."
+                f"The prompt has {length} tokens{answer}, but the context holds {context}; {remedy}, set "
+                "`truncate_prompt_tokens`, or raise --max-model-len if the model allows."
             )
             raise BadRequest(
                 message, field_of(prompt) if length >= context else "max_tokens", "context_length_exceeded"
@@ -127,9 +129,9 @@ class TextCodec:
         if len(samples) > request.n:
             samples = sorted(samples, key=_mean_logprob, reverse=True)[: request.n]
         text, positions = None, None
-        if reporting.echo or reporting.prompt_logprobs is not None:
+        if reporting.echo or reporting.prompt_alternatives is not None:
             text, offsets = self._echo(request, prompt, first.prompt)
-            if reporting.prompt_logprobs is not None:
+            if reporting.prompt_alternatives is not None:
                 positions = self._positions(first.prompt, [None, *first.prompt_scores], offsets)
         return Answer(
             choices=[self._choice(request, prompt, sample) for sample in samples],
