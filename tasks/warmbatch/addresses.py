@@ -8,7 +8,7 @@ from warmbatch.files.base import File
 from warmbatch.files.local import LocalFile
 from warmbatch.store.base import Store
 from warmbatch.store.directory import DirectoryStore
-from warmbatch_worker.errors import Refused, StoreError
+from warmbatch_worker.errors import Refused, store_errors_refused
 
 _S3 = re.compile(r"s3://([\w.-]+)(?:/(.*))?", re.DOTALL)
 
@@ -31,10 +31,8 @@ def store_at(address: str) -> Store:
         store = S3Store(Bucket(match[1]), match[2] or "")
     else:
         store = DirectoryStore(_path(address))
-    try:
+    with store_errors_refused():
         store.prepare()
-    except StoreError as error:
-        raise Refused(str(error)) from error
     return store
 
 

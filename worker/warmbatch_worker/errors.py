@@ -1,5 +1,8 @@
 """Errors whose message is meant for the user: it names the cause and the fix."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class WarmbatchError(Exception):
     """The job could not go on."""
@@ -20,6 +23,15 @@ class BadRequest(WarmbatchError):
         super().__init__(message)
         self.param = param
         self.code = code
+
+
+@contextmanager
+def store_errors_refused() -> Iterator[None]:
+    """For before any work is done, when storage that fails is a refusal and not a job left unfinished."""
+    try:
+        yield
+    except StoreError as error:
+        raise Refused(str(error)) from error
 
 
 def first_line(error: BaseException) -> str:

@@ -21,14 +21,14 @@ from warmbatch.formats.lines import LineFile, open_lines
 from warmbatch.jobs import records
 from warmbatch.jobs.export import check_output, export
 from warmbatch.jobs.history import Intent, find_or_create_job
-from warmbatch.jobs.progress import Survey, end_if_complete, survey
+from warmbatch.jobs.progress import Survey, end_job, survey
 from warmbatch.jobs.records import Job, Limits, Manifest
 from warmbatch.jobs.retry import cut_retry
 from warmbatch.jobs.sharding import cut
 from warmbatch.jobs.statistics import Effort, statistics
 from warmbatch.store import keys
 from warmbatch.store.base import Store
-from warmbatch_worker.errors import Refused, StoreError
+from warmbatch_worker.errors import Refused, store_errors_refused
 from warmbatch_worker.loading.source import ModelSource, find_model
 from warmbatch_worker.settings import WorkerSettings
 from warmbatch_worker.startup import start_worker
@@ -114,7 +114,7 @@ def run(
             effort.totals = generate(storage, job, manifest, found, worker, max_failed)
             effort.profile, effort.memory = worker.profile, worker.memory()
         else:
-            end_if_complete(storage, job, manifest)
+            end_job(storage, job, found)
         summary = export(storage, job, results)
         effort.run_seconds = time.perf_counter() - warm
         _report(storage, job, statistics(job, summary, effort), stats_file)
@@ -156,10 +156,8 @@ def _check_worker_extra() -> None:
 
 
 def _prepare(store: Store, intent: Intent, file: LineFile, only_model: str | None) -> tuple[Job, Manifest]:
-    try:
+    with store_errors_refused():
         job = find_or_create_job(store, intent)
-    except StoreError as error:
-        raise Refused(str(error)) from error
     if manifest := records.read(store, keys.manifest(job.id), Manifest):
         return job, manifest
     return job, cut_retry(store, job) if job.retry else cut(store, job, read_rows(file, job.seed, only_model))

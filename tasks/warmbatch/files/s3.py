@@ -7,7 +7,7 @@ from typing import IO, cast
 
 from warmbatch.bucket import Bucket, Upload
 from warmbatch.files.local import local_copy
-from warmbatch_worker.errors import Refused, StoreError
+from warmbatch_worker.errors import Refused, store_errors_refused
 
 
 class S3File:
@@ -22,7 +22,7 @@ class S3File:
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
-        with _refusing():
+        with store_errors_refused():
             if (stream := self._bucket.read(self._key)) is None:
                 raise Refused(f"Cannot read the input {self}: there is no such object; check the address.")
             with stream:
@@ -31,7 +31,7 @@ class S3File:
             yield copy
 
     def check_writable(self, flag: str) -> None:
-        with _refusing(), Upload(self._bucket, self._key) as upload:
+        with store_errors_refused(), Upload(self._bucket, self._key) as upload:
             upload.begin()
 
     @contextmanager
@@ -42,11 +42,3 @@ class S3File:
 
     def beside(self, name: str) -> str:
         return posixpath.join(posixpath.dirname(self.identity), name)
-
-
-@contextmanager
-def _refusing() -> Iterator[None]:
-    try:
-        yield
-    except StoreError as error:
-        raise Refused(str(error)) from error

@@ -34,8 +34,11 @@ def survey(store: Store, job: Job, manifest: Manifest) -> Survey:
 
 def end_if_complete(store: Store, job: Job, manifest: Manifest) -> End | None:
     found = survey(store, job, manifest)
-    if found.unfinished_shards:
-        return None
+    return None if found.unfinished_shards else end_job(store, job, found)
+
+
+def end_job(store: Store, job: Job, found: Survey) -> End:
+    assert not found.unfinished_shards
     return records.establish(store, keys.end(job.id), End("completed", time.time(), found.chunk_counts))
 
 
