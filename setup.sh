@@ -1,23 +1,41 @@
 #!/bin/sh
-# Makes .venv/ with the pinned dependencies, or brings it up to date. `examples/run.sh` and `tests/run.sh` call it.
-# Usage: setup.sh EXTRAS, such as worker or worker,dev. PYTHON chooses the interpreter.
+# Makes .venv/ with the pinned dependencies, or brings it up to date. The examples and `tests/run.sh` call it.
+# Usage: setup.sh EXTRAS [servers], where EXTRAS is worker or worker,dev. PYTHON chooses the interpreter.
 set -eu
 cd "$(dirname "$0")"
 
 extras=${1:-worker}
 stamp=".venv/installed-$extras"
 wanted=$({ pwd; cat pyproject.toml constraints.txt; } | cksum)
-[ "$(cat "$stamp" 2>/dev/null)" = "$wanted" ] && exit 0
 
-if [ ! -x .venv/bin/pip ]; then
-    for python in ${PYTHON:-python3 python3.13 python3.12 python3.11} ""; do
-        [ -n "$python" ] || { echo "warmbatch needs Python 3.11 or newer; install it, or set PYTHON." >&2; exit 2; }
-        "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && break
-    done
-    "$python" -m venv .venv
-fi
-echo "Installing warmbatch[$extras] into .venv/ ..." >&2
-# torch goes first and alone, so that pip takes a CPU build wherever one is on offer.
-.venv/bin/python -m pip install --quiet "$(grep '^torch==' constraints.txt)"
-.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[$extras]"
-echo "$wanted" >"$stamp"
+install_packages() {
+    if [ ! -x .venv/bin/pip ]; then
+        for python in ${PYTHON:-python3 python3.13 python3.12 python3.11} ""; do
+            [ -n "$python" ] || { echo "warmbatch needs Python 3.11 or newer; install it, or set PYTHON." >&2; exit 2; }
+            "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && break
+        done
+        "$python" -m venv .venv
+    fi
+    echo "Installing warmbatch[$extras] into .venv/ ..." >&2
+    # torch goes first and alone, so that pip takes a CPU build wherever one is on offer.
+    .venv/bin/python -m pip install --quiet "$(grep '^torch==' constraints.txt)"
+    .venv/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[$extras]"
+    echo "$wanted" >"$stamp"
+}
+
+# Valkey, which is a Redis, and MinIO, an S3 server. Those on the PATH will do.
+install_servers() {
+    PATH="$PWD/.venv/servers/bin:$PATH"
+    { command -v valkey-server || command -v redis-server; } >/dev/null && command -v minio >/dev/null && return
+    if conda=$(command -v micromamba || command -v mamba || command -v conda); then
+        rm -rf .venv/servers
+        "$conda" create --yes --quiet --prefix "$PWD/.venv/servers" --override-channels --channel conda-forge \
+            minio-server=2025.01.20.14.49.07 valkey-server=9.1.0 ||
+            echo "Valkey and MinIO could not be installed from conda-forge." >&2
+    else
+        echo "The fleet needs valkey-server or redis-server, and minio, on the PATH; or micromamba to install them." >&2
+    fi
+}
+
+[ "$(cat "$stamp" 2>/dev/null)" = "$wanted" ] || install_packages
+[ "${2:-}" != servers ] || install_servers

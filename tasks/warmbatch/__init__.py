@@ -1,1 +1,26 @@
-"""Offline LLM batches. The public surface is the `warmbatch` command; these modules are internal."""
+"""Offline LLM batches. The public surface is the `warmbatch` command and the names below; all modules are internal."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from warmbatch.client import (
+        Client,
+        Job,
+        Refused,
+        Result,
+        Status,
+        UnknownJob,
+        WaitTimeout,
+        WarmbatchError,
+        WorkerInfo,
+    )
+
+__all__ = ["Client", "Job", "Refused", "Result", "Status", "UnknownJob", "WaitTimeout", "WarmbatchError", "WorkerInfo"]
+
+
+def __getattr__(name: str) -> object:
+    """Late, so that the program can set up Ctrl-C before any library loads."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module("warmbatch.client"), name)

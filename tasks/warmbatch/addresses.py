@@ -22,18 +22,26 @@ def file_at(address: str) -> File:
     return LocalFile(_path(address))
 
 
+def is_remote(address: str) -> bool:
+    """Whether the address means the same on every machine."""
+    return bool(_S3.fullmatch(address))
+
+
 def store_at(address: str) -> Store:
-    store: Store
+    """Checked, and ready for writing."""
+    store = unchecked_store_at(address)
+    with store_errors_refused():
+        store.prepare()
+    return store
+
+
+def unchecked_store_at(address: str) -> Store:
     if match := _S3.fullmatch(address):
         from warmbatch.bucket import Bucket
         from warmbatch.store.s3 import S3Store
 
-        store = S3Store(Bucket(match[1]), match[2] or "")
-    else:
-        store = DirectoryStore(_path(address))
-    with store_errors_refused():
-        store.prepare()
-    return store
+        return S3Store(Bucket(match[1]), match[2] or "")
+    return DirectoryStore(_path(address))
 
 
 def _path(address: str) -> Path:

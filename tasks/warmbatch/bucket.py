@@ -17,7 +17,7 @@ import boto3
 from botocore import exceptions
 from botocore.config import Config
 
-from warmbatch_worker.errors import Refused, StoreError, first_line
+from warmbatch_worker.errors import Refused, StoreError, Unreachable, first_line
 
 log = logging.getLogger(__name__)
 
@@ -77,17 +77,22 @@ class Bucket:
         return True
 
     def list(self, prefix: str) -> Iterator[str]:
-        place: dict[str, str] = {}
-        while True:
-            request = partial(self._client.list_objects_v2, Bucket=self.name, Prefix=prefix, **place)
-            page = self._persist("list", prefix, request)
-            yield from (entry["Key"] for entry in page.get("Contents", []))
-            if not page["IsTruncated"]:
-                return
-            place = {"ContinuationToken": page["NextContinuationToken"]}
+        return (entry["Key"] for page in self._pages(prefix) for entry in page.get("Contents", []))
+
+    def folders(self, prefix: str) -> Iterator[str]:
+        pages = self._pages(prefix, Delimiter="/")
+        return (entry["Prefix"] for page in pages for entry in page.get("CommonPrefixes", []))
 
     def delete(self, key: str) -> None:
         self._call("delete_object", key)
+
+    def _pages(self, prefix: str, **arguments: str) -> Iterator[Any]:
+        while True:
+            request = partial(self._client.list_objects_v2, Bucket=self.name, Prefix=prefix, **arguments)
+            yield (page := self._persist("list", prefix, request))
+            if not page["IsTruncated"]:
+                return
+            arguments["ContinuationToken"] = page["NextContinuationToken"]
 
     def _was_written_by(self, key: str, writer: str) -> bool:
         """A refusal may answer the repeat of our own write, whose first reply was lost."""
@@ -129,7 +134,7 @@ class Bucket:
             if attempt == 7:
                 log.warning(f"{what}: {cause}. Trying again for up to {self._patience:.0f} s.")
             time.sleep(min(5.0, 0.05 * 2 ** min(attempt, 10)) * random.uniform(0.5, 1.0))
-        raise StoreError(f"{what}: {cause}; check the server and AWS_ENDPOINT_URL, then run the same command again.")
+        raise Unreachable(f"{what}: {cause}; check the server and AWS_ENDPOINT_URL, then run the same command again.")
 
 
 def _body(content: bytes) -> dict[str, Any]:

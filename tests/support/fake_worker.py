@@ -21,6 +21,9 @@ class EchoEngine:
     def abort(self, samples):
         self.running = [sample for sample in self.running if sample not in samples]
 
+    def reset(self):
+        self.running = []
+
     def step(self):
         self.before_step(self)
         for sample in self.running:

@@ -1,53 +1,61 @@
-"""A real S3 server on loopback, and a proxy that makes it misbehave."""
+"""Real servers on loopback, and a proxy that makes S3 misbehave."""
 
 import http.client
 import os
-import shutil
-import socket
-import subprocess
-import sys
 import threading
-import time
-import urllib.request
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 import pytest
+
+from warmbatch.local_servers import find_program, free_port, start_minio, start_redis
+from warmbatch_worker.errors import Refused
 
 ACCESS_KEY, SECRET_KEY = "test-access", "test-secret"
 
 
-def program(name):
+def require(*names):
     """A missing server skips its tests on a developer's machine, and fails them in CI."""
-    if found := shutil.which(name, path=os.pathsep.join([str(Path(sys.prefix, "servers/bin")), os.environ["PATH"]])):
-        return found
-    return (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed; see tests/run.sh")
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    try:
+        find_program(*names)
+    except Refused as missing:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{missing} See setup.sh.")
 
 
 @contextmanager
 def minio(folder):
     """Yields the port."""
-    port = free_port()
-    command = [program("minio"), "server", folder / "data", "--address", f"127.0.0.1:{port}", "--quiet"]
-    settings = {"MINIO_ROOT_USER": ACCESS_KEY, "MINIO_ROOT_PASSWORD": SECRET_KEY, "HOME": str(folder)}
-    quiet = {"MINIO_BROWSER": "off", "MINIO_UPDATE": "off", "MINIO_CALLHOME_ENABLE": "off", "MINIO_CI_CD": "on"}
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with subprocess.Popen(command, env=os.environ | settings | quiet, stdout=subprocess.DEVNULL) as process:
+    require("minio")
+    with start_minio(folder, port := free_port(), ACCESS_KEY, SECRET_KEY) as process:
         try:
-            while True:
-                assert process.poll() is None, "MinIO did not start"
-                with suppress(OSError), direct.open(f"http://127.0.0.1:{port}/minio/health/cluster"):
-                    break
-                time.sleep(0.1)
             yield port
         finally:
             process.kill()
+
+
+class Redis:
+    """`{port}` in a setting is its port."""
+
+    def __init__(self, folder, *settings):
+        require("valkey-server", "redis-server")
+        folder.mkdir()
+        self.folder, self.port = folder, free_port()
+        self.url = f"redis://127.0.0.1:{self.port}/0"
+        self._settings = [setting.format(port=self.port) for setting in settings]
+        self.start()
+
+    def start(self):
+        self.process = start_redis(self.folder, self.port, *self._settings)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
 
 
 class Exchange(BaseHTTPRequestHandler):

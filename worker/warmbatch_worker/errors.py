@@ -16,6 +16,22 @@ class StoreError(WarmbatchError):
     """Storage could not be read or written. What it already holds is safe."""
 
 
+class Unreachable(StoreError):
+    """Storage did not answer, which may pass."""
+
+
+class Damaged(StoreError):
+    """A record that must be there is missing or unreadable, which will not pass."""
+
+
+class OutOfMemory(WarmbatchError):
+    """The batch was too much for the device. The worker is fit for another."""
+
+
+class NotFinite(WarmbatchError):
+    """The model computed NaN or infinity, through a fault of the device, the weights or a row."""
+
+
 class BadRequest(WarmbatchError):
     """One row cannot be answered; the others are not affected."""
 

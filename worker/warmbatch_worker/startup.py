@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from warmbatch_worker.engines.base import Engine, Rules, Sample
+from warmbatch_worker.engines.base import probe
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.source import ModelSource
-from warmbatch_worker.request import Sampling
 from warmbatch_worker.settings import WorkerSettings
 from warmbatch_worker.text.codec import ModelFacts, TextCodec
 from warmbatch_worker.worker import Profile, Worker
@@ -68,7 +67,7 @@ def start_worker(source: ModelSource, settings: WorkerSettings) -> Worker:
             log.warning(f"The KV cache holds {capacity:,} tokens, so no row can fill the context of {context:,}.")
 
     with phase("warm_up"):
-        _warm_up(engine, context)
+        probe(engine, tokens=min(2, context - 1))  # Runs every kernel, so that all are compiled before the first row.
 
     codec = TextCodec(tokenizer, ModelFacts(context, min(context, capacity), config.vocab_size, end_tokens))
     profile = Profile(source.name, source.version, "planned", dtype_name, device.description, phases)
@@ -110,13 +109,3 @@ def _cache_blocks(settings: WorkerSettings, device: "Device", block_bytes: int, 
             "raise --kv-cache-memory-bytes."
         )
     return min(size // block_bytes, useful)
-
-
-def _warm_up(engine: Engine, context: int) -> None:
-    """Run every kernel once, so that they are compiled or loaded before the first row."""
-    # The salt keeps rows from sharing these tokens, which would hide them from the statistics.
-    rules = Rules(Sampling(top_p=0.9), max_tokens=min(2, context - 1), cache_salt="\0warm-up")
-    sample = Sample([0], rules, seed=0)
-    engine.add([sample])
-    while not sample.finished:
-        engine.step()

@@ -8,8 +8,8 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import NamedTuple, Protocol
 
-from warmbatch_worker.engines.base import Engine, Sample
-from warmbatch_worker.errors import BadRequest
+from warmbatch_worker.engines.base import Engine, Sample, probe
+from warmbatch_worker.errors import BadRequest, OutOfMemory
 from warmbatch_worker.request import Request
 from warmbatch_worker.result import Failure, Result
 
@@ -51,7 +51,7 @@ class _Pending:
     request: Request
     samples: list[Sample]
     unfinished: int
-    finished: "SimpleQueue[_Pending]"
+    finished: "SimpleQueue[_Pending | OutOfMemory]"
 
 
 class Worker:
@@ -62,11 +62,26 @@ class Worker:
         self.memory = memory
         self._stopping = False
         self._stopped = False
+        self._last_round = time.monotonic()
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._owners: dict[Sample, _Pending] = {}
         # One feed at a time holds the turn, from opening until the engine has room for the next one.
         self._turn = threading.Semaphore()
         self._turn_is_spent = False
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._stopping
+
+    @property
+    def open_samples(self) -> int:
+        """Those running and those waiting."""
+        return len(self._owners)
+
+    @property
+    def step_seconds(self) -> float:
+        """How long the current step has taken so far; next to nothing while `serve` is idle."""
+        return time.monotonic() - self._last_round
 
     def stop(self) -> None:
         """End `serve` after the current step. Safe in a signal handler."""
@@ -81,20 +96,49 @@ class Worker:
                     self._turn_is_spent = False
                     self._turn.release()
                 if self._owners:
-                    self._deliver(self.engine.step())
+                    self._step()
         finally:
             self._stopping = self._stopped = True
 
+    def is_sound(self) -> bool:
+        """After `serve` has raised: whether the model still answers a request that is known to be harmless."""
+        try:
+            self.engine.reset()
+            probe(self.engine, tokens=1)
+        except Exception:
+            return False
+        return True
+
     def open_feed(self) -> "Feed | None":
         """Wait until the engine has room for more requests. None if it stops first."""
+        return Feed(self) if self._take_turn() else None
+
+    def wait_for_room(self) -> None:
+        """Returns when `open_feed` would."""
+        if self._take_turn():
+            self._turn.release()
+
+    def _take_turn(self) -> bool:
         while not self._stopping:
             if self._turn.acquire(timeout=_POLL_SECONDS):
-                return Feed(self)
-        return None
+                return True
+        return False
+
+    def _step(self) -> None:
+        try:
+            self._deliver(self.engine.step())
+            return
+        except OutOfMemory as error:
+            for finished in {pending.finished for pending in self._owners.values()}:
+                finished.put(OutOfMemory(*error.args))
+        # Only here has the traceback let go of the step's tensors.
+        self._owners.clear()
+        self.engine.reset()
 
     def _take_commands(self) -> None:
         try:
             while True:
+                self._last_round = time.monotonic()
                 idle = not self._owners and not self._turn_is_spent
                 self._commands.get(block=idle, timeout=_POLL_SECONDS)()
         except Empty:
@@ -125,7 +169,8 @@ class Feed:
         self._submitted = False
         self._refused: dict[int, Result] = {}
         self._pending: dict[int, _Pending] = {}
-        self._finished: SimpleQueue[_Pending] = SimpleQueue()
+        self._finished: SimpleQueue[_Pending | OutOfMemory] = SimpleQueue()
+        self.error: OutOfMemory | None = None  # Why no more results will come.
 
     @property
     def done(self) -> bool:
@@ -163,6 +208,9 @@ class Feed:
                 if self.stopped:
                     break
                 continue
+            if isinstance(pending, OutOfMemory):
+                self.error = pending
+                break
             del self._pending[pending.key]
             results[pending.key] = self._worker.codec.result(pending.request, pending.samples)
         return results

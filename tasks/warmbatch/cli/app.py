@@ -1,19 +1,24 @@
 """The list of commands, and how errors become exit statuses."""
 
-import logging
 import sys
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
-from warmbatch.cli import run
+from warmbatch.cli import inspect, run, servers, steer, submit
 from warmbatch.cli.exits import Exit
-from warmbatch.cli.terminal import NoteHandler, say
+from warmbatch.cli.logs import log_as_notes
+from warmbatch.cli.terminal import say
 from warmbatch_worker.errors import Refused, WarmbatchError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command(context_settings={"auto_envvar_prefix": "WARMBATCH"})(run.run)
+for command in (
+    *(run.run, submit.submit, submit.wait, inspect.status, inspect.results, inspect.jobs, inspect.workers),
+    *(steer.pause, steer.resume, steer.cancel, submit.retry, steer.delete),
+    *(servers.worker, servers.controller, servers.up),
+):
+    app.command(context_settings={"auto_envvar_prefix": "WARMBATCH"})(command)
 
 
 def _show_version(asked: bool) -> None:
@@ -30,9 +35,7 @@ def _root(
 
 
 def main() -> None:
-    for package in ("warmbatch", "warmbatch_worker"):
-        logging.getLogger(package).handlers = [NoteHandler()]
-        logging.getLogger(package).setLevel(logging.INFO)
+    log_as_notes()
     try:
         app(prog_name="warmbatch")
     except WarmbatchError as error:

@@ -14,24 +14,27 @@ from warmbatch_worker.errors import Refused
 def apply_config(context: typer.Context, path: Path | None) -> None:
     if path is None:
         return
-    names = {
-        flag.removeprefix("--"): option.name
+    options = {
+        flag.removeprefix("--"): option
         for option in context.command.params
         for flag in option.opts
         if flag.startswith("--") and flag != "--config"
     }
     defaults: dict[str, Any] = {}
-    for key, value in _read(path).items():
+    settings, commands = _read(path), getattr(context.find_root().command, "commands", {})
+    # One file can serve all commands: what is below a command's name is for that command alone.
+    sections = {key: settings.pop(key) for key in commands if isinstance(settings.get(key), dict)}
+    for key, value in (*settings.items(), *sections.get(context.command.name, {}).items()):
         flag = str(key).replace("_", "-")
-        if not (name := names.get(flag)):
-            near = difflib.get_close_matches(flag, names, n=1)
-            raise Refused(
-                f"{path} has the unknown setting {key!r}; " + (f"did you mean {near[0]!r}?" if near else "remove it.")
-            )
-        if isinstance(value, dict | list):
-            raise Refused(f"In {path}, {key!r} must be a single value.")
+        if not (option := options.get(flag)):
+            near = difflib.get_close_matches(flag, options, n=1, cutoff=0.75)
+            remedy = f"did you mean {near[0]!r}?" if near else "remove it, or put it below its own command's name."
+            raise Refused(f"{path} has the unknown setting {key!r} for `{context.command.name}`; {remedy}")
+        values = value if option.multiple and isinstance(value, list) else [value]
+        if any(isinstance(each, dict | list) for each in values):
+            raise Refused(f"In {path}, {key!r} must be a single value{' or a list of them' * option.multiple}.")
         if value is not None:  # As text, so that it is checked exactly as the flag would be.
-            defaults[name] = str(value)
+            defaults[option.name or flag] = list(map(str, values)) if option.multiple else str(value)
     context.default_map = defaults
 
 

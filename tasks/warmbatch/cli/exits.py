@@ -2,7 +2,7 @@
 
 import os
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 from typing import NoReturn
@@ -19,14 +19,19 @@ class Exit(IntEnum):
     ROWS_FAILED = 3
 
 
+def rows_exit(failed: int, rows: int, max_failed: float | None) -> Exit:
+    """For a job that completed."""
+    return Exit.SUCCEEDED if failed / rows <= (max_failed or 0) else Exit.ROWS_FAILED
+
+
 @contextmanager
-def on_signal(handle: Callable[[int], None]) -> Iterator[None]:
+def on_signal(handle: Callable[[int], None], also: Iterable[int] = ()) -> Iterator[None]:
     """Handle Ctrl-C and SIGTERM this way for a while."""
-    before = [signal.signal(number, lambda received, _: handle(received)) for number in _SIGNALS]
+    before = {number: signal.signal(number, lambda received, _: handle(received)) for number in (*_SIGNALS, *also)}
     try:
         yield
     finally:
-        for number, handler in zip(_SIGNALS, before, strict=True):
+        for number, handler in before.items():
             signal.signal(number, handler)
 
 

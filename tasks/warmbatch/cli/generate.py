@@ -1,18 +1,16 @@
 """Runs a job on a local worker with the user watching: progress, Ctrl-C and `--max-failed`."""
 
 from warmbatch.cli.exits import leave, leave_at_once, on_signal
-from warmbatch.cli.progress import Progress
+from warmbatch.cli.progress import Progress, showing
 from warmbatch.jobs import records
 from warmbatch.jobs.local import run_locally
-from warmbatch.jobs.progress import Survey, end_if_complete, first_failure
+from warmbatch.jobs.progress import Survey, end_if_complete, first_failure, should_stop
 from warmbatch.jobs.records import Job, Manifest
 from warmbatch.jobs.totals import Totals
 from warmbatch.store import keys
 from warmbatch.store.base import Store
 from warmbatch_worker.errors import WarmbatchError
 from warmbatch_worker.worker import Worker
-
-_WORTH_STOPPING_ROWS = 100  # With fewer rows left, a whole output is worth more than the time saved.
 
 
 def generate(
@@ -29,21 +27,18 @@ def generate(
         signals.append(signal_number)
         worker.stop()
 
-    def too_many_failed() -> bool:
-        return max_failed is not None and progress.whole.failed / all_rows > max_failed
-
     def on_stored(totals: Totals) -> None:
         progress.add(totals)
-        if too_many_failed() and manifest.rows - progress.whole.rows > _WORTH_STOPPING_ROWS:
+        if should_stop(progress.whole.failed, all_rows, manifest.rows - progress.whole.rows, max_failed):
             worker.stop()
 
-    with on_signal(interrupt), progress.shown():
+    with on_signal(interrupt), showing(progress.view):
         run_locally(store, job, found.unfinished_shards, worker, on_stored)
     if end_if_complete(store, job, manifest):
         return progress.own
     if signals:
         leave(signals[0])
-    if not too_many_failed():
+    if max_failed is None or progress.whole.failed / all_rows <= max_failed:
         raise WarmbatchError(
             f"The shards of job {job.id} lack rows that its manifest counts; start afresh in another --store."
         )

@@ -24,7 +24,7 @@ def _fraction(value: float | None) -> float | None:
     return value
 
 
-def _count(help: str) -> typer.models.OptionInfo:
+def count(help: str) -> typer.models.OptionInfo:
     option: typer.models.OptionInfo = Option(parser=_positive, metavar="N", help=help)
     return option
 
@@ -51,19 +51,19 @@ Token = Annotated[str | None, Option("--token", "--hf-token", help="For gated an
 TrustRemoteCode = Annotated[bool, Option(help="Let the model's repository run its own Python code.")]
 
 Seed = Annotated[int, Option(metavar="N", help="Seeds the rows that have no seed.")]
-MaxTokens = Annotated[int | None, _count("Replaces every row's token limit, as far as the context allows.")]
+MaxTokens = Annotated[int | None, count("Replaces every row's token limit, as far as the context allows.")]
 Retry = Annotated[RetryKind | None, Option(help="Redo only the rows that failed, or those cut off at their limit.")]
 MaxFailed = Annotated[
     float | None,
     Option(callback=_fraction, metavar="FRACTION", help="Exit with 0 up to this share of failed rows; stop past it."),
 ]
-ShardRows = Annotated[int | None, _count("The most rows in a shard; 1000 by default.")]
+ShardRows = Annotated[int | None, count("The most rows in a shard; 1000 by default.")]
 
 Device = Annotated[DeviceName, Option(help="auto takes CUDA if there is a card.")]
 Dtype = Annotated[DtypeName, Option(help="auto takes bfloat16 where the processor multiplies it natively.")]
 Engine = Annotated[EngineName, Option(help="The engine that generates.")]
-MaxModelLen = Annotated[int | None, _count("The context in tokens; the model's own by default.")]
-MaxNumSeqs = Annotated[int, _count("The most answers generated at once.")]
-MaxNumBatchedTokens = Annotated[int | None, _count("The most tokens in a step; by device by default.")]
-KvCacheMemoryBytes = Annotated[int | None, _count("The KV cache's size; a share of the free memory by default.")]
-Threads = Annotated[int | None, _count("CPU threads; one per core by default.")]
+MaxModelLen = Annotated[int | None, count("The context in tokens; the model's own by default.")]
+MaxNumSeqs = Annotated[int, count("The most answers generated at once.")]
+MaxNumBatchedTokens = Annotated[int | None, count("The most tokens in a step; by device by default.")]
+KvCacheMemoryBytes = Annotated[int | None, count("The KV cache's size; a share of the free memory by default.")]
+Threads = Annotated[int | None, count("CPU threads; one per core by default.")]

@@ -2,21 +2,50 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import NamedTuple
 
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
-from warmbatch.cli.terminal import console, say
+from warmbatch.cli.terminal import console, printable, say
+from warmbatch.jobs.status import Status
 from warmbatch.jobs.totals import Totals
 
 _LINE_SECONDS = 10.0
 
 
+class View(NamedTuple):
+    rows: int
+    done: int
+    failed: int
+    rows_per_second: float
+    tokens_per_second: float
+    note: str = ""
+
+    @classmethod
+    def of(cls, status: Status) -> "View":
+        rows, rates = status.rows, status.per_second
+        note = "" if status.state in ("in_progress", "completed") else status.state
+        speed = rates.rows if rows.succeeded and not status.waiting_for and not note else 0.0
+        return cls(rows.total, rows.succeeded + rows.failed, rows.failed, speed, rates.completion_tokens, note)
+
+    def __str__(self) -> str:
+        parts = [f"{self.done:,}/{self.rows:,} rows ({self.done * 100 // max(1, self.rows)}%)"]
+        if self.failed:
+            parts.append(f"{self.failed:,} failed")
+        if speed := self.rows_per_second:
+            left = timedelta(seconds=round((self.rows - self.done) / speed))
+            parts += [f"{speed:,.1f} rows/s", f"{self.tokens_per_second:,.0f} tokens/s", f"{left} left"]
+        return ", ".join(filter(None, [*parts, self.note]))
+
+
 class Progress:
+    """Of a job that runs in this process."""
+
     def __init__(self, rows: int, earlier: Totals) -> None:
         self.rows = rows
         self.own = Totals()
@@ -32,44 +61,38 @@ class Progress:
         with self._lock:
             self.own += totals
 
-    def line(self) -> str:
+    def view(self) -> View:
         whole, own, seconds = self.whole, self.own, time.monotonic() - self._started
-        parts = [f"{whole.rows:,}/{self.rows:,} rows ({whole.rows * 100 // self.rows}%)"]
-        if whole.failed:
-            parts.append(f"{whole.failed:,} failed")
-        if own.succeeded:  # Rows that fail take no time, and say nothing about the rest.
-            left = timedelta(seconds=round((self.rows - whole.rows) * seconds / own.succeeded))
-            parts += [
-                f"{own.succeeded / seconds:,.1f} rows/s",
-                f"{own.completion_tokens / seconds:,.0f} tokens/s",
-                f"{left} left",
-            ]
-        return ", ".join(parts)
+        # Rows that fail take no time, and say nothing about the rest.
+        return View(self.rows, whole.rows, whole.failed, own.succeeded / seconds, own.completion_tokens / seconds)
 
-    @contextmanager
-    def shown(self) -> Iterator[None]:
-        with self._as_bar() if console.is_interactive else self._as_lines():
-            yield
 
-    def _as_bar(self) -> Live:
-        def render() -> Table:
-            grid = Table.grid(padding=(0, 1))
-            grid.add_row(ProgressBar(self.rows, self.whole.rows, width=max(10, console.width - 80)), self.line())
-            return grid
+@contextmanager
+def showing(view: Callable[[], View]) -> Iterator[None]:
+    with _as_bar(view) if console.is_interactive else _as_lines(view):
+        yield
 
-        return Live(console=console, get_renderable=render, refresh_per_second=2)
 
-    @contextmanager
-    def _as_lines(self) -> Iterator[None]:
-        over = threading.Event()
+def _as_bar(view: Callable[[], View]) -> Live:
+    def render() -> Table:
+        grid, now = Table.grid(padding=(0, 1)), view()
+        grid.add_row(ProgressBar(max(1, now.rows), now.done, width=max(10, console.width - 80)), printable(str(now)))
+        return grid
 
-        def report() -> None:
-            while not over.wait(_LINE_SECONDS):
-                say(self.line())
+    return Live(console=console, get_renderable=render, refresh_per_second=2)
 
-        threading.Thread(target=report, daemon=True).start()
-        try:
-            yield
-        finally:
-            over.set()
-            say(self.line())
+
+@contextmanager
+def _as_lines(view: Callable[[], View]) -> Iterator[None]:
+    over = threading.Event()
+
+    def report() -> None:
+        while not over.wait(_LINE_SECONDS):
+            say(str(view()))
+
+    threading.Thread(target=report, daemon=True).start()
+    try:
+        yield
+    finally:
+        over.set()
+        say(str(view()))

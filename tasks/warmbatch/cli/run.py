@@ -1,8 +1,6 @@
 """`warmbatch run`: a whole job on this machine."""
 
 import dataclasses
-import importlib.util
-import json
 import os
 import time
 
@@ -11,20 +9,21 @@ import xxhash
 
 from warmbatch.addresses import file_at, store_at
 from warmbatch.cli import options
-from warmbatch.cli.exits import Exit, leave, leave_at_once, on_signal
+from warmbatch.cli.exits import leave, leave_at_once, on_signal, rows_exit
+from warmbatch.cli.files import check_files, one_input, write_statistics
 from warmbatch.cli.generate import generate
-from warmbatch.cli.report import show_statistics
+from warmbatch.cli.report import labelled, show_statistics
 from warmbatch.cli.terminal import say
-from warmbatch.files.base import File
-from warmbatch.formats.batch_input import check_is_batch, named_model, read_rows
+from warmbatch.cli.worker_extra import check_worker_extra
+from warmbatch.formats.batch_input import choose_model, read_rows
 from warmbatch.formats.lines import LineFile, open_lines
 from warmbatch.jobs import records
-from warmbatch.jobs.export import check_output, export
+from warmbatch.jobs.export import export
 from warmbatch.jobs.history import Intent, find_or_create_job
 from warmbatch.jobs.progress import Survey, end_job, survey
 from warmbatch.jobs.records import Job, Limits, Manifest
 from warmbatch.jobs.retry import cut_retry
-from warmbatch.jobs.sharding import cut
+from warmbatch.jobs.sharding import SHARD_ROWS, cut
 from warmbatch.jobs.statistics import Effort, statistics
 from warmbatch.store import keys
 from warmbatch.store.base import Store
@@ -33,9 +32,6 @@ from warmbatch_worker.loading.source import ModelSource, find_model
 from warmbatch_worker.settings import WorkerSettings
 from warmbatch_worker.startup import start_worker
 from warmbatch_worker.worker import Worker
-
-_SHARD_ROWS = 1000
-_LINES_TO_GLANCE_AT = 100
 
 
 def run(
@@ -73,8 +69,10 @@ def run(
     began = time.perf_counter()
     if retry == "length" and not max_tokens:
         raise Refused("--retry length needs a new limit; add --max-tokens.")
-    batch, results, stats_file = _check_files(input, input_file, output, stats)
-    _check_worker_extra()
+    batch = one_input(input, input_file)
+    check_files(batch, output, stats)
+    check_worker_extra()
+    results = file_at(output)
     settings = WorkerSettings(
         device=device,
         dtype=dtype,
@@ -86,8 +84,8 @@ def run(
     )
     storage = store_at(results.beside(".warmbatch") if store is None else store)
     with on_signal(leave):
-        with open_lines(batch) as file:
-            name = _model_name(file, model)
+        with open_lines(file_at(batch)) as file:
+            name = choose_model(file, model)
             source = find_model(name, revision, token, trust_remote_code)
             intent = Intent(
                 input_name=file.name,
@@ -97,7 +95,7 @@ def run(
                 model_version=source.version,
                 dtype=dtype,
                 seed=seed,
-                shard_rows=shard_rows or _SHARD_ROWS,
+                shard_rows=shard_rows or SHARD_ROWS,
                 limits=Limits(max_tokens, max_model_len),
                 retry=retry,
                 trust_remote_code=trust_remote_code,
@@ -117,42 +115,13 @@ def run(
             end_job(storage, job, found)
         summary = export(storage, job, results)
         effort.run_seconds = time.perf_counter() - warm
-        _report(storage, job, statistics(job, summary, effort), stats_file)
-        say(f"{'Output':<13}{output}")
-    tolerated = summary.totals.failed / summary.totals.rows <= (max_failed or 0)
-    raise typer.Exit(Exit.SUCCEEDED if tolerated else Exit.ROWS_FAILED)
-
-
-def _check_files(
-    argument: str | None, flag: str | None, output: str, stats: str | None
-) -> tuple[File, File, File | None]:
-    input = argument or flag
-    if input is None or (argument and flag):
-        raise Refused("Name the input once, as in: warmbatch run batch.jsonl -o out.jsonl")
-    files = file_at(input), file_at(output), None if stats is None else file_at(stats)
-    identities = [file.identity for file in files if file]
-    if len(set(identities)) < len(identities):
-        raise Refused("The input, --output and --stats must be different files, or one would overwrite another.")
-    check_output(files[1])
-    if files[2]:
-        files[2].check_writable("--stats")
-    return files
-
-
-def _model_name(file: LineFile, chosen: str | None) -> str:
-    check_is_batch(file)
-    in_rows = named_model(file, within_lines=_LINES_TO_GLANCE_AT if chosen else None)
-    if not (name := chosen or in_rows):
-        raise Refused(f"No row of {file.name} names a model; pass --model.")
-    if in_rows not in (None, name):
-        say(f"Rows name the model {in_rows}; --model answers them with {name}.")
-    return name
-
-
-def _check_worker_extra() -> None:
-    for package in ("torch", "transformers", "numba"):
-        if not importlib.util.find_spec(package):
-            raise Refused(f'Running a model needs {package}; install warmbatch with its extra: pip install ".[worker]"')
+        effort.reused_rows = summary.totals.rows - effort.totals.rows
+        show_statistics(figures := statistics(job, summary.totals.rows, summary, effort))
+        storage.create(keys.statistics(job.id), [figures.to_json()])
+        if stats:
+            write_statistics(file_at(stats), figures)
+        say(labelled("Output", output))
+    raise typer.Exit(rows_exit(summary.totals.failed, summary.totals.rows, max_failed))
 
 
 def _prepare(store: Store, intent: Intent, file: LineFile, only_model: str | None) -> tuple[Job, Manifest]:
@@ -175,12 +144,3 @@ def _start(source: ModelSource, settings: WorkerSettings, job: Job) -> Worker:
     say("Loading the model; a first start also downloads it and compiles the kernels.")
     with on_signal(leave_at_once):
         return start_worker(source, dataclasses.replace(settings, max_model_len=job.limits.max_model_len))
-
-
-def _report(store: Store, job: Job, figures: dict[str, object], copy: File | None) -> None:
-    content = json.dumps(figures, indent=2).encode() + b"\n"
-    show_statistics(figures)
-    store.create(keys.statistics(job.id), [content])
-    if copy:
-        with copy.replace_whole("--stats") as file:
-            file.write(content)

@@ -1,7 +1,8 @@
-"""Messages on standard error."""
+"""Messages on standard error, and answers on standard output."""
 
-import logging
 import re
+import sys
+from collections.abc import Sequence
 from contextlib import suppress
 
 from rich.console import Console
@@ -11,12 +12,23 @@ console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
-def say(line: str) -> None:
+def printable(text: str) -> str:
     """Messages quote users' text, which must not be able to steer the terminal."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def say(line: str) -> None:
     with suppress(OSError):  # A log on a full disk is no reason to stop.
-        console.print(_UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], line))
+        console.print(printable(line))
 
 
-class NoteHandler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        say(record.getMessage())
+def answer(line: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    print(printable(line).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+def answer_table(rows: Sequence[Sequence[str]]) -> None:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        answer("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import logging
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
@@ -17,7 +18,20 @@ from warmbatch.formats.row import Row
 from warmbatch_worker.errors import BadRequest, Refused
 from warmbatch_worker.result import Failure
 
+log = logging.getLogger(__name__)
+
+_LINES_TO_GLANCE_AT = 100
 _ENDPOINTS: dict[str, type[Body]] = {"/v1/chat/completions": ChatBody, "/v1/completions": CompletionBody}
+
+
+def choose_model(file: LineFile, chosen: str | None) -> str:
+    check_is_batch(file)
+    in_rows = named_model(file, within_lines=_LINES_TO_GLANCE_AT if chosen else None)
+    if not (name := chosen or in_rows):
+        raise Refused(f"No row of {file.name} names a model; pass --model.")
+    if in_rows not in (None, name):
+        log.info(f"Rows name the model {in_rows}; --model answers them with {name}.")
+    return name
 
 
 def check_is_batch(file: LineFile) -> None:

@@ -7,9 +7,12 @@ from msgspec import json
 
 from warmbatch.formats.row import Row
 from warmbatch_worker.request import Chat, Request
-from warmbatch_worker.result import Answer, Choice, Failure, Position, Result, Success, Token
+from warmbatch_worker.result import Answer, Choice, Position, Result, Success, Token
 
 Json = dict[str, Any]
+
+NEVER_RUN = "batch_"  # Followed by the state in which the job ended, it is the code of a row without an answer.
+WORKER_FAILED = "worker_failed"
 
 
 @dataclass(frozen=True)
@@ -23,20 +26,21 @@ class Origin:
 
 def result_line(row: Row, result: Result, origin: Origin) -> bytes:
     name = f"{origin.job_id}-{row.index}"
-    if isinstance(result, Failure):
-        status, body = 400, _error_body(row, result)
-    else:
+    line: Json = {"id": f"batch_req_{name}", "custom_id": row.custom_id, "response": None, "error": None}
+    if isinstance(result, Success):
         assert row.request
-        status, body = 200, _success_body(name, row.request, result, origin)
-    response = {"status_code": status, "request_id": f"req_{name}", "body": body}
-    line = {"id": f"batch_req_{name}", "custom_id": row.custom_id, "response": response, "error": None}
+        line["response"] = _response(name, 200, _success_body(name, row.request, result, origin))
+    elif result.code.startswith(NEVER_RUN):
+        line["error"] = {"code": result.code, "message": result.message}
+    else:
+        status, kind = (500, "server_error") if result.code == WORKER_FAILED else (400, "invalid_request_error")
+        error = {"message": f"Line {row.line}: {result.message}", "type": kind, "param": result.param}
+        line["response"] = _response(name, status, {"error": error | {"code": result.code, "line": row.line}})
     return json.encode(line) + b"\n"
 
 
-def _error_body(row: Row, failure: Failure) -> Json:
-    message = f"Line {row.line}: {failure.message}"
-    error = {"message": message, "type": "invalid_request_error", "param": failure.param, "code": failure.code}
-    return {"error": error | {"line": row.line}}
+def _response(name: str, status: int, body: Json) -> Json:
+    return {"status_code": status, "request_id": f"req_{name}", "body": body}
 
 
 def _success_body(name: str, request: Request, result: Success, origin: Origin) -> Json:

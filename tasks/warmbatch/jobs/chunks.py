@@ -4,6 +4,8 @@ Chunk k is written only by someone who has read chunks 0 to k-1, and holds only 
 however many writers a shard has, no row is stored twice.
 """
 
+import sys
+from collections import Counter
 from typing import Any
 
 from warmbatch.jobs import records
@@ -13,7 +15,14 @@ from warmbatch.store.base import Store
 from warmbatch_worker.record import Record
 from warmbatch_worker.result import Result
 
+_ALL = sys.maxsize
 _RESULT: Any = Result  # A union, which type checkers do not take for a type.
+
+
+class Maker(Record, frozen=True):
+    worker: str
+    device: str
+    model_version: str
 
 
 class _Header(Record, frozen=True):
@@ -21,20 +30,23 @@ class _Header(Record, frozen=True):
 
     rows: list[int]
     totals: Totals
+    maker: Maker | None = None
 
 
 class ChunkLog:
-    def __init__(self, store: Store, job_id: str, shard: int) -> None:
-        self._store, self._job_id, self._shard = store, job_id, shard
+    def __init__(self, store: Store, job_id: str, shard: int, maker: Maker | None = None, most: int = _ALL) -> None:
+        """With `most`, it is the log as it was at that length."""
+        self._store, self._job_id, self._shard, self._maker = store, job_id, shard, maker
         self.length = 0
         self.rows: set[int] = set()
         self.totals = Totals()
-        self._catch_up()
+        self.makers: Counter[Maker] = Counter()  # Rows by who stored them.
+        self._catch_up(most)
 
     def append(self, results: dict[int, Result]) -> Totals:
         """Store those results whose rows have none yet, and return their totals."""
         while results := {row: result for row, result in results.items() if row not in self.rows}:
-            header = _Header(list(results), Totals())
+            header = _Header(list(results), Totals(), self._maker)
             for result in results.values():
                 header.totals.count(result)
             if self._store.create(self._next_key(), [records.encode(header), *map(records.encode, results.values())]):
@@ -46,8 +58,8 @@ class ChunkLog:
     def _next_key(self) -> str:
         return keys.chunk(self._job_id, self._shard, self.length)
 
-    def _catch_up(self) -> None:
-        while (stream := self._store.get(self._next_key())) is not None:
+    def _catch_up(self, most: int = _ALL) -> None:
+        while self.length < most and (stream := self._store.get(self._next_key())) is not None:
             with stream:
                 self._take(records.decode(_Header, stream.readline(), self._next_key()))
 
@@ -55,6 +67,8 @@ class ChunkLog:
         self.length += 1
         self.rows.update(header.rows)
         self.totals += header.totals
+        if header.maker:
+            self.makers[header.maker] += len(header.rows)
 
 
 def read_results(store: Store, job_id: str, shard: int, chunk_count: int) -> dict[int, Result]:

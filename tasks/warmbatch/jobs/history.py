@@ -47,17 +47,19 @@ class _Entry(Record, frozen=True):
 
 
 def find_or_create_job(store: Store, intent: Intent) -> Job:
+    history = keys.run_history(intent.fingerprint)
     while True:
-        entries = [records.require(store, key, _Entry) for key in store.list(keys.run_history(intent.fingerprint))]
-        jobs = [records.read_job(store, entry.job_id) for entry in entries]
+        entries = [records.require(store, key, _Entry) for key in store.list(history)]
+        found = [(job, entry) for entry in entries if (job := records.find_job(store, entry.job_id))]
+        jobs = [job for job, _ in found]
         # One input may have been run with several limits; a retry means the run that wrote its own output.
-        same_output = [job for job, entry in zip(jobs, entries, strict=True) if entry.output == intent.output]
+        same_output = [job for job, entry in found if entry.output == intent.output]
         job = _retry(store, intent, same_output or jobs) if intent.retry else _first_run(store, intent, jobs)
         entry = _Entry(job.id, intent.output)
         if entries[-1:] == [entry]:
             return job
-        store.create(keys.job(job.id), [records.encode(job)])
-        if store.create(keys.run_entry(intent.fingerprint, len(jobs)), [records.encode(entry)]):
+        records.write_job(store, job)
+        if store.create(keys.entry(history, len(entries)), [records.encode(entry)]):
             return job
         # The same command, started twice at once: look again and join the other.
 
@@ -67,10 +69,11 @@ def _first_run(store: Store, intent: Intent, jobs: list[Job]) -> Job:
         # An unfinished retry is left to its own command, which may be one that can never start.
         if records.read_job(store, job.root_id).limits == intent.limits and (not job.retry or _ended(store, job)):
             return job
+    now = time.time()
     return Job(
         format=records.FORMAT,
-        id=records.new_job_id(),
-        created_at=time.time(),
+        id=records.new_job_id(now),
+        created_at=now,
         input_name=intent.input_name,
         model=intent.model,
         model_version=intent.model_version,
@@ -97,7 +100,7 @@ def _retry(store: Store, intent: Intent, jobs: list[Job]) -> Job:
         return parent
     children = (job for job in jobs if job.ancestors[-1:] == [parent.id])
     begun = (job for job in children if (job.retry, job.limits) == (intent.retry, limits))
-    return next(begun, None) or child_of(store, parent, intent.retry, limits)
+    return next(begun, None) or child_of(store, parent, intent.retry, limits, time.time())
 
 
 def _ended(store: Store, job: Job) -> bool:

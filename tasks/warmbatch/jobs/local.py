@@ -5,14 +5,13 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+from warmbatch.jobs.chunks import ChunkLog
 from warmbatch.jobs.records import Job
-from warmbatch.jobs.run_shard import pin_job, run_shard
+from warmbatch.jobs.run_shard import MOST_OPEN_SHARDS, answer, pin_job, rows_left
 from warmbatch.jobs.totals import Totals
 from warmbatch.store.base import Store
 from warmbatch_worker.errors import WarmbatchError
 from warmbatch_worker.worker import Feed, Worker
-
-_MOST_OPEN_SHARDS = 256  # Reached only by tiny shards, or when each shard has one very long answer left.
 
 
 def run_locally(store: Store, job: Job, shards: list[int], worker: Worker, on_stored: Callable[[Totals], None]) -> None:
@@ -23,14 +22,16 @@ def run_locally(store: Store, job: Job, shards: list[int], worker: Worker, on_st
     def run(shard: int, feed: Feed) -> None:
         try:
             with closing(feed):
-                run_shard(store, job, pin, shard, feed, on_stored)
+                log = ChunkLog(store, job.id, shard)
+                for results in answer(rows_left(store, job, shard, log), job, pin, feed):
+                    on_stored(log.append(results))
         except BaseException as error:  # A panic in the tokenizer's Rust code is no `Exception`.
             errors.append(error)
             worker.stop()
 
     def dispatch() -> None:
         try:
-            with ThreadPoolExecutor(_MOST_OPEN_SHARDS) as pool:
+            with ThreadPoolExecutor(MOST_OPEN_SHARDS) as pool:
                 for shard in shards:
                     if (feed := worker.open_feed()) is None:
                         break

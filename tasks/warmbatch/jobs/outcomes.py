@@ -1,16 +1,22 @@
-"""Each row of an ended job beside its latest result, which may be from the job or from one that it retried."""
+"""Each row of a job beside its latest result, which may be from the job or from one that it retried."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from warmbatch.formats.batch_output import NEVER_RUN
 from warmbatch.formats.row import Row
 from warmbatch.jobs import records
 from warmbatch.jobs.chunks import read_results
-from warmbatch.jobs.records import End, Job
+from warmbatch.jobs.progress import survey
+from warmbatch.jobs.records import End, FinalState, Job, Manifest
 from warmbatch.jobs.sharding import read_shard
+from warmbatch.parallel import in_parallel
 from warmbatch.store import keys
 from warmbatch.store.base import Store
-from warmbatch_worker.result import Result
+from warmbatch_worker.errors import Refused
+from warmbatch_worker.result import Failure, Result
+
+_SHARDS_AHEAD = 4
 
 
 class Outcome(NamedTuple):
@@ -19,15 +25,60 @@ class Outcome(NamedTuple):
     job: Job
 
 
-def outcomes_by_shard(store: Store, job: Job) -> Iterator[list[Outcome]]:
-    lineage = [*(records.read_job(store, ancestor) for ancestor in job.ancestors), job]
-    ends = [records.require(store, keys.end(member.id), End) for member in lineage]
-    for shard in range(len(ends[0].chunk_counts)):
-        latest: dict[int, tuple[Result, Job]] = {}
-        for member, end in zip(lineage, ends, strict=True):
-            results = read_results(store, member.id, shard, end.chunk_counts[shard])
-            latest.update((row, (result, member)) for row, result in results.items())
-        rows = read_shard(store, job.root_id, shard)
+def _never_run(state: FinalState) -> Failure:
+    ended = "was cancelled" if state == "cancelled" else state
+    return Failure(NEVER_RUN + state, f"The job {ended} before this row had an answer; retry the job to run it.")
+
+
+class Lineage:
+    """A job and those that it retries, oldest first, each with the chunks that count: all so far, while it runs."""
+
+    def __init__(self, store: Store, job: Job) -> None:
+        self._store = store
+        self._end = records.read(store, keys.end(job.id), End)
+        self.jobs = [*(records.read_job(store, ancestor) for ancestor in job.ancestors), job]
+        ends = [records.require(store, keys.end(ancestor), End) for ancestor in job.ancestors]
+        # What stands for a row without a result, if any job was cut short.
+        states = [end.state for end in [*ends, self._end] if end and end.state != "completed"]
+        self.absence = _never_run(states[-1]) if states else None
+        self.chunk_counts = [end.chunk_counts for end in ends]
+        if self._end:
+            self.chunk_counts.append(self._end.chunk_counts)
+        elif manifest := records.read(store, keys.manifest(job.id), Manifest):
+            self.chunk_counts.append(survey(store, job, manifest).chunk_counts)
+        else:
+            raise Refused(f"Job {job.id} has no rows yet: its input is still being checked.")
+        if not self.chunk_counts[-1]:
+            raise Refused(f"Job {job.id} has no rows: it ended before its input was stored. `status` says why.")
+
+    @property
+    def begun_shards(self) -> list[int]:
+        return [shard for shard, counts in enumerate(zip(*self.chunk_counts, strict=True)) if any(counts)]
+
+    def by_shard(self) -> Iterator[list[Outcome]]:
+        """Every row of a job that has ended; the finished ones of a job that has not."""
+        if self._end:
+            return in_parallel(self._all, range(len(self._end.chunk_counts)), _SHARDS_AHEAD)
+        return in_parallel(self.finished, self.begun_shards, _SHARDS_AHEAD)
+
+    def finished(self, shard: int) -> list[Outcome]:
+        latest = self._latest(shard)
+        return [Outcome(row, *latest[row.index]) for row in self._rows(shard) if row.index in latest]
+
+    def _all(self, shard: int) -> list[Outcome]:
+        latest, rows = self._latest(shard), self._rows(shard)
+        if self.absence:
+            latest = {row.index: (self.absence, self.jobs[-1]) for row in rows} | latest
         if len(rows) != len(latest):
-            raise records.missing(keys.shard(job.root_id, shard))
-        yield [Outcome(row, *latest[row.index]) for row in rows]
+            raise records.missing(keys.shard(self.jobs[0].id, shard))
+        return [Outcome(row, *latest[row.index]) for row in rows]
+
+    def _rows(self, shard: int) -> list[Row]:
+        return read_shard(self._store, self.jobs[0].id, shard)
+
+    def _latest(self, shard: int) -> dict[int, tuple[Result, Job]]:
+        return {
+            row: (result, job)
+            for job, counts in zip(self.jobs, self.chunk_counts, strict=True)
+            for row, result in read_results(self._store, job.id, shard, counts[shard]).items()
+        }

@@ -7,11 +7,14 @@ from warmbatch.formats.row import Row
 from warmbatch.jobs import records
 from warmbatch.jobs.chunks import ChunkLog, read_results
 from warmbatch.jobs.records import End, Job, Manifest
+from warmbatch.jobs.reports import begun_shards
 from warmbatch.jobs.sharding import read_shard
 from warmbatch.jobs.totals import Totals
 from warmbatch.store import keys
 from warmbatch.store.base import Store
 from warmbatch_worker.result import Failure
+
+_WORTH_STOPPING_ROWS = 100  # With fewer rows left, a whole output is worth more than the time saved.
 
 
 @dataclass(frozen=True)
@@ -22,14 +25,14 @@ class Survey:
 
 
 def survey(store: Store, job: Job, manifest: Manifest) -> Survey:
-    totals, unfinished, chunk_counts = Totals(), [], []
-    for shard, size in enumerate(manifest.shard_rows):
-        log = ChunkLog(store, job.id, shard)
-        totals += log.totals
-        chunk_counts.append(log.length)
-        if len(log.rows) < size:
-            unfinished.append(shard)
-    return Survey(totals, unfinished, chunk_counts)
+    totals, chunk_counts = Totals(), [0] * len(manifest.shard_rows)
+    unfinished = {shard for shard, rows in enumerate(manifest.shard_rows) if rows}
+    for shard, report in begun_shards(store, job.id, manifest):
+        totals += report.summary.totals
+        chunk_counts[shard] = report.chunks
+        if report.finished:
+            unfinished.remove(shard)
+    return Survey(totals, sorted(unfinished), chunk_counts)
 
 
 def end_if_complete(store: Store, job: Job, manifest: Manifest) -> End | None:
@@ -40,6 +43,10 @@ def end_if_complete(store: Store, job: Job, manifest: Manifest) -> End | None:
 def end_job(store: Store, job: Job, found: Survey) -> End:
     assert not found.unfinished_shards
     return records.establish(store, keys.end(job.id), End("completed", time.time(), found.chunk_counts))
+
+
+def should_stop(failed: int, rows: int, rows_left: int, max_failed: float | None) -> bool:
+    return max_failed is not None and failed / rows > max_failed and rows_left > _WORTH_STOPPING_ROWS
 
 
 def first_failure(store: Store, job: Job, manifest: Manifest) -> tuple[Row, Failure]:

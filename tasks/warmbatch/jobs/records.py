@@ -1,20 +1,24 @@
 """The records of a job, and how they are read and written."""
 
+import re
 import secrets
-import time
 from typing import Literal, TypeVar
 
 import msgspec
 
+from warmbatch.errors import UnknownJob
+from warmbatch.jobs.totals import Totals
 from warmbatch.store import keys
 from warmbatch.store.base import Store
-from warmbatch_worker.errors import Refused, StoreError
+from warmbatch_worker.errors import Damaged, Refused
 from warmbatch_worker.record import Record
+from warmbatch_worker.worker import Profile
 
-FORMAT = 1  # Of everything stored under a job.
+FORMAT = 2  # Of everything stored for a job.
 
-Stored = TypeVar("Stored", bound=Record)
+Stored = TypeVar("Stored", bound=msgspec.Struct)
 RetryKind = Literal["failed", "length"]
+FinalState = Literal["completed", "failed", "expired", "cancelled"]
 
 
 class Limits(Record, frozen=True):
@@ -24,27 +28,48 @@ class Limits(Record, frozen=True):
     max_model_len: int | None = None
 
 
+class Terms(Record, frozen=True):
+    """What a submitter asks of the fleet."""
+
+    priority: int = 0
+    labels: dict[str, str] = msgspec.field(default_factory=dict)
+    deadline: float | None = None  # Seconds from the job's creation.
+    retention: float | None = None  # Seconds from its end.
+    output: str | None = None
+    max_failed: float | None = None
+    revision: str | None = None
+    dtype: str | None = None
+
+
 class Job(Record, frozen=True):
     format: int
     id: str
     created_at: float
     input_name: str
     model: str
-    model_version: str
+    model_version: str  # Empty for a submitted job, whose first worker decides.
     seed: int
     shard_rows: int
     limits: Limits
     # A retry holds some rows of its last ancestor again, under the same shard numbers.
     retry: RetryKind | None = None
     ancestors: list[str] = msgspec.field(default_factory=list)
+    terms: Terms = Terms()
+    input_digest: str = ""
 
     @property
     def root_id(self) -> str:
         return self.ancestors[0] if self.ancestors else self.id
 
+    @property
+    def expires_at(self) -> float | None:
+        return self.terms.deadline and self.created_at + self.terms.deadline
+
 
 class Manifest(Record, frozen=True):
     shard_rows: list[int]  # A shard of no rows is not stored.
+    seconds: float = 0.0  # That cutting took.
+    kept: Totals = msgspec.field(default_factory=Totals)  # The results that a retry leaves as they are.
 
     @property
     def rows(self) -> int:
@@ -60,18 +85,26 @@ class Pin(Record, frozen=True):
     template_time: float
 
 
+class Start(Record, frozen=True):
+    """When the fleet took up a job, and with what."""
+
+    at: float
+    profile: Profile
+
+
 class End(Record, frozen=True):
-    state: Literal["completed"]
+    state: FinalState
     ended_at: float
-    chunk_counts: list[int]
+    chunk_counts: list[int]  # Empty if the job ended before it had a manifest.
+    error: str | None = None
 
 
-def new_job_id() -> str:
+def new_job_id(now: float) -> str:
     """Ids sort newest first."""
-    return f"{2**44 - time.time_ns() // 10**6:011x}{secrets.token_hex(4)}"
+    return f"{2**44 - int(now * 1000):011x}{secrets.token_hex(4)}"
 
 
-def encode(record: Record) -> bytes:
+def encode(record: msgspec.Struct) -> bytes:
     """As one line."""
     return msgspec.json.encode(record) + b"\n"
 
@@ -80,15 +113,22 @@ def decode(kind: type[Stored], data: bytes, key: str) -> Stored:
     try:
         return msgspec.json.decode(data, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        message = f"The stored record {key} is damaged; restore it, or start afresh in another --store."
-        raise StoreError(message) from error
+        raise Damaged(f"The stored record {key} is damaged; restore it, or start afresh in another --store.") from error
 
 
-def read(store: Store, key: str, kind: type[Stored]) -> Stored | None:
+def fetch(store: Store, key: str) -> bytes | None:
     if (stream := store.get(key)) is None:
         return None
     with stream:
-        return decode(kind, stream.read(), key)
+        return stream.read()
+
+
+def exists(store: Store, key: str) -> bool:
+    return fetch(store, key) is not None
+
+
+def read(store: Store, key: str, kind: type[Stored]) -> Stored | None:
+    return None if (data := fetch(store, key)) is None else decode(kind, data, key)
 
 
 def require(store: Store, key: str, kind: type[Stored]) -> Stored:
@@ -97,8 +137,8 @@ def require(store: Store, key: str, kind: type[Stored]) -> Stored:
     return record
 
 
-def missing(key: str) -> StoreError:
-    return StoreError(f"The stored record {key} is missing; restore it, or start afresh in another --store.")
+def missing(key: str) -> Damaged:
+    return Damaged(f"The stored record {key} is missing; restore it, or start afresh in another --store.")
 
 
 def establish(store: Store, key: str, record: Stored) -> Stored:
@@ -110,7 +150,30 @@ class _Versioned(Record, frozen=True):
     format: int
 
 
-def read_job(store: Store, job_id: str) -> Job:
-    if (version := require(store, keys.job(job_id), _Versioned).format) > FORMAT:
+def check_job_id(job_id: str) -> None:
+    """Ids become parts of keys."""
+    if not (isinstance(job_id, str) and re.fullmatch("[0-9a-f]{19}", job_id)):
+        raise UnknownJob(f"{job_id!r} is not a job id; `warmbatch jobs` lists them.")
+
+
+def write_job(store: Store, job: Job) -> None:
+    if job.ancestors:
+        store.create(keys.retries(job.ancestors[-1]) + job.id, [])
+    store.create(keys.job(job.id), [encode(job)])
+
+
+def find_job(store: Store, job_id: str) -> Job | None:
+    key = keys.job(job_id)
+    if (data := fetch(store, key)) is None:
+        return None
+    if (version := decode(_Versioned, data, key).format) > FORMAT:
         raise Refused(f"Job {job_id} has format {version} and this warmbatch reads up to {FORMAT}; upgrade it.")
-    return require(store, keys.job(job_id), Job)
+    return decode(Job, data, key)
+
+
+def read_job(store: Store, job_id: str) -> Job:
+    if job := find_job(store, job_id):
+        return job
+    if exists(store, keys.tombstone(job_id)):
+        raise UnknownJob(f"Job {job_id} has been deleted.")
+    raise UnknownJob(f"There is no job {job_id} in {store}; check the id and --store.")

@@ -1,26 +1,29 @@
 """A retry is a child job that holds some of its parent's rows again."""
 
 import time
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
 from warmbatch.jobs import records
-from warmbatch.jobs.outcomes import outcomes_by_shard
+from warmbatch.jobs.outcomes import Lineage, Outcome
 from warmbatch.jobs.records import Job, Limits, Manifest, RetryKind
 from warmbatch.jobs.sharding import write_shards
+from warmbatch.jobs.totals import Totals
+from warmbatch.store import keys
 from warmbatch.store.base import Store
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.result import Failure, Result, Success
 
 
-def child_of(store: Store, parent: Job, kind: RetryKind, limits: Limits) -> Job:
+def child_of(store: Store, parent: Job, kind: RetryKind, limits: Limits, now: float) -> Job:
     if kind == "length":
         _check_larger(store, parent, limits.max_tokens or 0)
     return replace(
         parent,
         format=records.FORMAT,
-        id=records.new_job_id(),
-        created_at=time.time(),
+        id=records.new_job_id(now),
+        created_at=now,
         limits=limits,
         retry=kind,
         ancestors=[*parent.ancestors, parent.id],
@@ -28,9 +31,18 @@ def child_of(store: Store, parent: Job, kind: RetryKind, limits: Limits) -> Job:
 
 
 def cut_retry(store: Store, job: Job) -> Manifest:
-    shards = outcomes_by_shard(store, records.read_job(store, job.ancestors[-1]))
-    chosen = ([records.encode(row) for row, result, _ in shard if _is_redone(job, result)] for shard in shards)
-    return write_shards(store, job, chosen)
+    began, kept = time.perf_counter(), Totals()
+
+    def redone(shard: list[Outcome]) -> Iterator[bytes]:
+        for row, result, _ in shard:
+            if _is_redone(job, result):
+                yield records.encode(row)
+            else:
+                kept.count(result)
+
+    shards = Lineage(store, records.read_job(store, job.ancestors[-1])).by_shard()
+    sizes = write_shards(store, job, (list(redone(shard)) for shard in shards))
+    return records.establish(store, keys.manifest(job.id), Manifest(sizes, time.perf_counter() - began, kept))
 
 
 def _is_redone(job: Job, result: Result) -> bool:
@@ -40,7 +52,7 @@ def _is_redone(job: Job, result: Result) -> bool:
 
 
 def _check_larger(store: Store, parent: Job, max_tokens: int) -> None:
-    results = (outcome.result for shard in outcomes_by_shard(store, parent) for outcome in shard)
+    results = (outcome.result for shard in Lineage(store, parent).by_shard() for outcome in shard)
     shortest = min((r.cut_off_at for r in results if isinstance(r, Success) and r.cut_off_at), default=0)
     if shortest >= max_tokens:
-        raise Refused(f"Rows were cut off at {shortest} tokens or more; give --retry length a larger --max-tokens.")
+        raise Refused(f"Rows were cut off at {shortest} tokens or more; retrying them needs a larger --max-tokens.")

@@ -1,21 +1,23 @@
 """Runs one shard on a warm worker. It is safe to run a shard again, or twice at once."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from warmbatch.formats.row import Row
 from warmbatch.jobs import records
 from warmbatch.jobs.chunks import ChunkLog
 from warmbatch.jobs.records import Job, Limits, Pin
 from warmbatch.jobs.sharding import read_shard
-from warmbatch.jobs.totals import Totals
 from warmbatch.store import keys
 from warmbatch.store.base import Store
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.request import Request
+from warmbatch_worker.result import Result
 from warmbatch_worker.worker import Feed, Profile
 
 CHUNK_SECONDS = 2.0  # The most finished work that a crash can cost.
+MOST_OPEN_SHARDS = 256  # Reached only by tiny shards, or when each shard has one very long answer left.
 
 
 def pin_job(store: Store, job: Job, profile: Profile) -> Pin:
@@ -31,16 +33,20 @@ def pin_job(store: Store, job: Job, profile: Profile) -> Pin:
     return pin
 
 
-def run_shard(store: Store, job: Job, pin: Pin, shard: int, feed: Feed, on_stored: Callable[[Totals], None]) -> None:
-    """Returns when every row is stored or the worker stops, having stored all that finished."""
-    log = ChunkLog(store, job.id, shard)
-    rows = [row for row in read_shard(store, job.id, shard) if row.index not in log.rows]
-    on_stored(log.append({row.index: row.failure for row in rows if row.failure}))
+def rows_left(store: Store, job: Job, shard: int, log: ChunkLog) -> list[Row]:
+    return [row for row in read_shard(store, job.id, shard) if row.index not in log.rows]
+
+
+def answer(rows: list[Row], job: Job, pin: Pin, feed: Feed) -> Iterator[dict[int, Result]]:
+    """A chunk's worth of results at a time, which may be none, until all have come or the worker stops."""
+    yield {row.index: row.failure for row in rows if row.failure}
     feed.submit(((row.index, _limited(row.request, job.limits)) for row in rows if row.request), pin.template_time)
     del rows  # One long answer should not keep a whole shard in memory.
     while not feed.done:
         last_round = feed.stopped
-        on_stored(log.append(feed.collect(CHUNK_SECONDS)))
+        yield feed.collect(CHUNK_SECONDS)
+        if feed.error:
+            raise feed.error
         if last_round:
             return
 

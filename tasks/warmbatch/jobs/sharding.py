@@ -1,5 +1,6 @@
 """Cuts rows into shards, ordered by text so that rows with a shared prefix are neighbours across the whole job."""
 
+import time
 from array import array
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
@@ -13,6 +14,7 @@ from warmbatch.store.base import Store
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.request import Chat, Request
 
+SHARD_ROWS = 1000
 # A shard is held in memory while it runs, so long rows make for fewer of them.
 _SHARD_TOKENS = 2_000_000
 _BYTES_PER_TOKEN = 4
@@ -22,6 +24,7 @@ _TOKENS_PER_SAMPLE = 64  # What a sample's bookkeeping weighs.
 
 def cut(store: Store, job: Job, rows: Iterable[Row]) -> Manifest:
     """The same rows always give the same shards, so a cut that was interrupted can simply be made again."""
+    began = time.perf_counter()
     with disk_sorter() as by_text, disk_sorter() as by_id:
         for row in rows:
             line = records.encode(row)
@@ -32,16 +35,17 @@ def cut(store: Store, job: Job, rows: Iterable[Row]) -> Manifest:
             if row.custom_id is not None:
                 by_id.add(row.custom_id.encode(), row.line)
         _refuse_repeats(by_id)
-        return write_shards(store, job, _shards(by_text, job.shard_rows))
+        sizes = write_shards(store, job, _shards(by_text, job.shard_rows))
+    return records.establish(store, keys.manifest(job.id), Manifest(sizes, time.perf_counter() - began))
 
 
-def write_shards(store: Store, job: Job, shards: Iterable[list[bytes]]) -> Manifest:
+def write_shards(store: Store, job: Job, shards: Iterable[list[bytes]]) -> list[int]:
     sizes = []
     for number, lines in enumerate(shards):
         if lines:
             store.create(keys.shard(job.id, number), lines)
         sizes.append(len(lines))
-    return records.establish(store, keys.manifest(job.id), Manifest(sizes))
+    return sizes
 
 
 def read_shard(store: Store, job_id: str, number: int) -> list[Row]:

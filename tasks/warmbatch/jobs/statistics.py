@@ -1,56 +1,106 @@
 """A job's statistics, with the keys that docs/output.md describes."""
 
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import dataclass, field
 
-from warmbatch.jobs.export import Summary
+import msgspec
+from msgspec import Struct
+
 from warmbatch.jobs.records import Job
+from warmbatch.jobs.summary import Cause, Summary
 from warmbatch.jobs.totals import Totals
 from warmbatch_worker.worker import Memory, Profile
 
 
+class Model(Struct, frozen=True):
+    name: str
+    version: str | None
+
+
+class Generator(Struct, frozen=True):
+    device: str
+    dtype: str
+    engine: str
+
+
+class Rows(Struct, frozen=True):
+    total: int
+    succeeded: int
+    failed: int
+    cut_off: int
+    reused: int
+
+
+class Tokens(Struct, frozen=True):
+    prompt: int
+    prompt_computed: int
+    completion: int
+
+
+class Seconds(Struct, frozen=True):
+    prepare: float
+    startup: float
+    run: float
+    first_token: float | None
+
+
+class Rates(Struct, frozen=True):
+    rows: float
+    tokens: float
+    completion_tokens: float
+
+
+class MemoryUse(Struct, frozen=True):
+    in_use: int
+    peak: int
+    total: int
+
+
+class Statistics(Struct, frozen=True):
+    job: str
+    model: Model
+    worker: Generator | None
+    rows: Rows
+    tokens: Tokens
+    seconds: Seconds
+    startup: dict[str, float]
+    per_second: Rates
+    memory: MemoryUse | None
+    failures: list[Cause]
+
+    def to_json(self) -> bytes:
+        return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
+
+
 @dataclass
 class Effort:
-    """What one command did for a job. Without rows left to run, it starts no worker."""
+    """What one command, or the fleet, did for a job. Without rows left to run, there is no worker."""
 
     totals: Totals = field(default_factory=Totals)
+    reused_rows: int = 0
     prepare_seconds: float = 0.0
     run_seconds: float = 0.0
     profile: Profile | None = None
     memory: Memory | None = None
 
 
-def statistics(job: Job, summary: Summary, effort: Effort) -> dict[str, Any]:
+def statistics(job: Job, rows: int, summary: Summary, effort: Effort) -> Statistics:
     whole, own, profile, memory = summary.totals, effort.totals, effort.profile, effort.memory
     phases = profile.startup if profile else {}
-    return {
-        "job": job.id,
-        "model": {"name": job.model, "version": job.model_version},
-        "worker": profile and {"device": profile.device, "dtype": profile.dtype, "engine": profile.engine},
-        "rows": {
-            "total": whole.rows,
-            "succeeded": whole.succeeded,
-            "failed": whole.failed,
-            "cut_off": whole.cut_off,
-            "reused": whole.rows - own.rows,
-        },
-        "tokens": {
-            "prompt": whole.prompt_tokens,
-            "prompt_computed": whole.prompt_computed,
-            "completion": whole.completion_tokens,
-        },
-        "seconds": {
-            "prepare": round(effort.prepare_seconds, 3),
-            "startup": round(sum(phases.values()), 3),
-            "run": round(effort.run_seconds, 3),
-            "first_token": round(whole.first_token_seconds / whole.succeeded, 4) if whole.succeeded else None,
-        },
-        "startup": phases,
-        "per_second": {
-            "rows": round(own.rows / effort.run_seconds, 2),
-            "tokens": round((own.prompt_tokens + own.completion_tokens) / effort.run_seconds, 2),
-            "completion_tokens": round(own.completion_tokens / effort.run_seconds, 2),
-        },
-        "memory": memory and {"in_use": memory.in_use, "peak": memory.peak, "total": memory.total},
-        "failures": [asdict(cause) for cause in summary.causes],
-    }
+    amounts = own.rows, own.prompt_tokens + own.completion_tokens, own.completion_tokens
+    return Statistics(
+        job=job.id,
+        model=Model(job.model, profile.version if profile else job.model_version or None),
+        worker=Generator(profile.device, profile.dtype, profile.engine) if profile else None,
+        rows=Rows(rows, whole.succeeded, whole.failed, whole.cut_off, effort.reused_rows),
+        tokens=Tokens(whole.prompt_tokens, whole.prompt_computed, whole.completion_tokens),
+        seconds=Seconds(
+            prepare=round(effort.prepare_seconds, 3),
+            startup=round(sum(phases.values()), 3),
+            run=round(effort.run_seconds, 3),
+            first_token=round(whole.first_token_seconds / whole.succeeded, 4) if whole.succeeded else None,
+        ),
+        startup=phases,
+        per_second=Rates(*(round(amount / effort.run_seconds, 2) if effort.run_seconds else 0.0 for amount in amounts)),
+        memory=MemoryUse(memory.in_use, memory.peak, memory.total) if memory else None,
+        failures=sorted(summary.causes, key=lambda cause: (-cause.rows, cause.line or 0)),
+    )

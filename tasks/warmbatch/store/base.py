@@ -6,7 +6,7 @@ from typing import BinaryIO, Protocol
 
 class Store(Protocol):
     def prepare(self) -> None:
-        """Called once by each process that uses the store, to check it and tidy it."""
+        """Called once by each process that writes to the store, to check it and tidy it."""
 
     def get(self, key: str) -> BinaryIO | None:
         """A stream that the caller closes, or None if there is no such key."""
@@ -17,5 +17,11 @@ class Store(Protocol):
     def list(self, prefix: str) -> Iterator[str]:
         """The keys below a prefix that ends in a slash, in order."""
 
+    def folders(self, prefix: str) -> Iterator[str]:
+        """The names that come next in the longer keys below a prefix, in order. Some may have no keys left."""
+
     def delete(self, key: str) -> None:
         """A key that does not exist is no error."""
+
+    def delete_all(self, prefix: str) -> None:
+        """Keys that are written meanwhile may stay."""

@@ -37,7 +37,7 @@ class DirectoryStore:
                     file.writelines(content)
                     file.flush()
                     os.fsync(file.fileno())
-                os.link(draft, path)
+                _link(draft, path)
             except FileExistsError:
                 return False
             finally:
@@ -46,15 +46,21 @@ class DirectoryStore:
         return True
 
     def list(self, prefix: str) -> Iterator[str]:
-        with self._explained("list", prefix), suppress(FileNotFoundError):
-            with os.scandir(self.root / prefix) as entries:
-                names = sorted(entry.name + "/" * entry.is_dir() for entry in entries if entry.name[0] != ".")
-            for name in names:
-                yield from self.list(prefix + name) if name.endswith("/") else [prefix + name]
+        for name in self._names(prefix):
+            yield from self.list(prefix + name) if name.endswith("/") else [prefix + name]
+
+    def folders(self, prefix: str) -> Iterator[str]:
+        return (name[:-1] for name in self._names(prefix) if name.endswith("/"))
 
     def delete(self, key: str) -> None:
         with self._explained("delete", key):
             (self.root / key).unlink(missing_ok=True)
+
+    def delete_all(self, prefix: str) -> None:
+        for name in self._names(prefix):
+            (self.delete_all if name.endswith("/") else self.delete)(prefix + name)
+        with suppress(OSError):
+            (self.root / prefix).rmdir()
 
     def prepare(self) -> None:
         """Remove the drafts of writers that were killed."""
@@ -63,12 +69,26 @@ class DirectoryStore:
                 if draft.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
                     draft.unlink()
 
+    def _names(self, prefix: str) -> Iterator[str]:
+        """Folders end in a slash, which makes them sort as in a bucket."""
+        with self._explained("list", prefix), suppress(FileNotFoundError), os.scandir(self.root / prefix) as entries:
+            return iter(sorted(entry.name + "/" * entry.is_dir() for entry in entries if entry.name[0] != "."))
+        return iter(())
+
     @contextmanager
     def _explained(self, action: str, key: str) -> Iterator[None]:
         try:
             yield
         except OSError as error:
             raise StoreError(f"Cannot {action} {self.root / key}: {explain(error, '--store')}.") from error
+
+
+def _link(draft: Path, path: Path) -> None:
+    try:
+        os.link(draft, path)
+    except FileNotFoundError:  # `delete_all` has just taken the folder.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        os.link(draft, path)
 
 
 def _make_folder(folder: Path) -> None:

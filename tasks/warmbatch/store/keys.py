@@ -1,36 +1,95 @@
 """Every key in a store. Each is written once; docs/store.md describes the records."""
 
+import hashlib
+
 PROBE = "create-only-probe"  # Empty. Writing it again shows whether a bucket refuses to overwrite.
+FLEET = "fleet.json"
+JOBS = "jobs/"
+ACTIVE = "active/"  # The marks of submitted jobs that are not over: all that a controller lists.
+DUE = "due/"
+
+
+def job_folder(job_id: str) -> str:
+    return f"{JOBS}{job_id}/"
 
 
 def job(job_id: str) -> str:
-    return f"jobs/{job_id}/job.json"
+    return f"{JOBS}{job_id}/job.json"
+
+
+def shards(job_id: str) -> str:
+    return f"{JOBS}{job_id}/shards/"
 
 
 def shard(job_id: str, number: int) -> str:
-    return f"jobs/{job_id}/shards/{number:08}.jsonl"
+    return f"{shards(job_id)}{number:08}.jsonl"
 
 
 def manifest(job_id: str) -> str:
     """Written after all shards."""
-    return f"jobs/{job_id}/manifest.json"
+    return f"{JOBS}{job_id}/manifest.json"
 
 
 def pin(job_id: str) -> str:
-    return f"jobs/{job_id}/pin.json"
+    return f"{JOBS}{job_id}/pin.json"
+
+
+def start(job_id: str) -> str:
+    return f"{JOBS}{job_id}/start.json"
+
+
+def chunks(job_id: str) -> str:
+    return f"{JOBS}{job_id}/chunks/"
 
 
 def chunk(job_id: str, shard_number: int, number: int) -> str:
     """Numbered from 0 without gaps."""
-    return f"jobs/{job_id}/chunks/{shard_number:08}/{number:08}.jsonl"
+    return f"{chunks(job_id)}{shard_number:08}/{number:08}.jsonl"
+
+
+def attempts(job_id: str, shard_number: int) -> str:
+    return f"{JOBS}{job_id}/attempts/{shard_number:08}/"
+
+
+def attempt(job_id: str, shard_number: int, lease_token: str) -> str:
+    return f"{attempts(job_id, shard_number)}{lease_token}.json"
+
+
+def report(job_id: str, shard_number: int) -> str:
+    """Written after the shard's last chunk."""
+    return f"{JOBS}{job_id}/reports/{shard_number:08}.json"
 
 
 def end(job_id: str) -> str:
-    return f"jobs/{job_id}/end.json"
+    return f"{JOBS}{job_id}/end.json"
 
 
 def statistics(job_id: str) -> str:
-    return f"jobs/{job_id}/statistics.json"
+    """Written last."""
+    return f"{JOBS}{job_id}/statistics.json"
+
+
+def retries(job_id: str) -> str:
+    """An empty key for each job that retries this one, named by its id."""
+    return f"{JOBS}{job_id}/retries/"
+
+
+def marks(job_id: str) -> str:
+    return f"{ACTIVE}{job_id}/"
+
+
+def tombstone(job_id: str) -> str:
+    return f"deleted/{job_id}"
+
+
+def due(time: float, job_id: str) -> str:
+    """Empty. Delete the job, or what is left of it, at this time."""
+    return f"{DUE}{int(time) + 1:012}-{job_id}"
+
+
+def key_history(idempotency_key: str) -> str:
+    """The jobs that were submitted under one key."""
+    return f"keys/{hashlib.sha256(idempotency_key.encode(errors='surrogatepass')).hexdigest()}/"
 
 
 def run_history(fingerprint: str) -> str:
@@ -38,5 +97,5 @@ def run_history(fingerprint: str) -> str:
     return f"runs/{fingerprint}/"
 
 
-def run_entry(fingerprint: str, number: int) -> str:
-    return f"{run_history(fingerprint)}{number:08}.json"
+def entry(history: str, number: int) -> str:
+    return f"{history}{number:08}.json"

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
 from warmbatch.bucket import Bucket
+from warmbatch.parallel import in_parallel
 from warmbatch.store import keys
 from warmbatch_worker.errors import Refused
 
@@ -33,5 +34,13 @@ class S3Store:
     def list(self, prefix: str) -> Iterator[str]:
         return (key.removeprefix(self._prefix) for key in self._bucket.list(self._prefix + prefix))
 
+    def folders(self, prefix: str) -> Iterator[str]:
+        return (folder.split("/")[-2] for folder in self._bucket.folders(self._prefix + prefix))
+
     def delete(self, key: str) -> None:
         self._bucket.delete(self._prefix + key)
+
+    def delete_all(self, prefix: str) -> None:
+        # Not DeleteObjects, whose checksum some compatible stores refuse.
+        for _ in in_parallel(self.delete, self.list(prefix)):
+            pass

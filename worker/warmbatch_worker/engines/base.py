@@ -83,3 +83,15 @@ class Engine(Protocol):
         """Do a bounded amount of work, and return the samples that it finished."""
 
     def abort(self, samples: list[Sample]) -> None: ...
+
+    def reset(self) -> None:
+        """Drop every sample and all that is cached, after a step that raised."""
+
+
+def probe(engine: Engine, tokens: int) -> None:
+    """Generate a few tokens on an idle engine."""
+    # The salt keeps rows from sharing these tokens, which would hide them from the statistics.
+    sample = Sample([0], Rules(Sampling(top_p=0.9), max_tokens=tokens, cache_salt="\0warm-up"), seed=0)
+    engine.add([sample])
+    while not sample.finished:
+        engine.step()

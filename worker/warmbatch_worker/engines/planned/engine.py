@@ -10,7 +10,7 @@ from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, Backend
 from warmbatch_worker.engines.planned.cache import BlockCache
 from warmbatch_worker.engines.planned.sampler import sample_next, score_prompts
 from warmbatch_worker.engines.planned.scheduler import Schedule, Scheduler
-from warmbatch_worker.errors import BadRequest, WarmbatchError
+from warmbatch_worker.errors import BadRequest, NotFinite, OutOfMemory
 
 LOGIT_ROWS = 256  # A row of logits is as wide as the vocabulary, so only so many exist at once.
 
@@ -42,6 +42,13 @@ class PlannedEngine:
         for sample in samples:
             self._entered.pop(sample, None)
 
+    def reset(self) -> None:
+        old, blocks = self.scheduler, self.backend.block_count
+        self.backend.allocate(0)  # There is no room for two caches.
+        self.backend.allocate(blocks)
+        self.scheduler = Scheduler(BlockCache(blocks, BLOCK_SIZE), old.max_sequences, old.token_budget)
+        self._entered.clear()
+
     def step(self) -> list[Sample]:
         schedule = self.scheduler.schedule()
         for sample in schedule.admitted:
@@ -49,9 +56,12 @@ class PlannedEngine:
                 self._entered.setdefault(sample, time.perf_counter())
         try:
             self._run(schedule)
-        except torch.OutOfMemoryError as error:
+        except (MemoryError, RuntimeError) as error:
+            # On a CPU, torch says it only in words.
+            if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "can't allocate" not in str(error):
+                raise
             message = "The device ran out of memory; lower --max-num-batched-tokens or --kv-cache-memory-bytes."
-            raise WarmbatchError(message) from error
+            raise OutOfMemory(message) from None
         for sample, _ in schedule.to_sample:
             if sample in self._entered:
                 sample.first_token_seconds = time.perf_counter() - self._entered.pop(sample)
@@ -63,7 +73,7 @@ class PlannedEngine:
             return
         hidden = self.backend.forward(schedule.step)
         if not hidden.sum(dtype=torch.float32).isfinite():
-            raise WarmbatchError("The model computed NaN or infinity; check its weights, or try --dtype float32.")
+            raise NotFinite("The model computed NaN or infinity; check its weights, or try --dtype float32.")
         for logits, samples in self._logits(hidden, schedule.to_score):
             score_prompts(logits, samples)
         for logits, samples in self._logits(hidden, schedule.to_sample):

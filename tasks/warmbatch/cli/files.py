@@ -1,0 +1,30 @@
+"""The files that a command names, checked before any work."""
+
+from warmbatch.addresses import file_at
+from warmbatch.files.base import File
+from warmbatch.jobs.export import check_output
+from warmbatch.jobs.statistics import Statistics
+from warmbatch_worker.errors import Refused
+
+
+def one_input(argument: str | None, flag: str | None) -> str:
+    input = argument or flag
+    if input is None or (argument and flag):
+        raise Refused("Name the input once, after the command or with -i.")
+    return input
+
+
+def check_files(input: str | None, output: str | None, stats: str | None) -> None:
+    files = [None if address is None else file_at(address) for address in (input, output, stats)]
+    identities = [file.identity for file in files if file]
+    if len(set(identities)) < len(identities):
+        raise Refused("The input, --output and --stats must be different files, or one would overwrite another.")
+    if files[1]:
+        check_output(files[1])
+    if files[2]:
+        files[2].check_writable("--stats")
+
+
+def write_statistics(file: File, figures: Statistics) -> None:
+    with file.replace_whole("--stats") as stream:
+        stream.write(figures.to_json())

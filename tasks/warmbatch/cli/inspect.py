@@ -1,0 +1,161 @@
+"""The commands that only read: `status`, `results`, `jobs` and `workers`."""
+
+import sys
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from itertools import islice
+
+import msgspec
+
+from warmbatch.cli import fleet_options as fleet
+from warmbatch.cli import options
+from warmbatch.cli.progress import View
+from warmbatch.cli.report import labelled, statistics_lines
+from warmbatch.cli.terminal import answer, answer_table, say
+from warmbatch.client import Client, Status
+
+_WORKERS_SHOWN = 5
+
+
+def status(
+    job: fleet.JobId,
+    *,
+    json: fleet.Json = False,
+    store: fleet.Store = None,
+    broker: fleet.Broker = None,
+    config: options.Config = None,
+) -> None:
+    """Show a job's state, what it is waiting for, and its statistics so far."""
+    found = Client(store, broker).job(job).status()
+    if json:
+        _answer_json(found)
+        return
+    for label, text in (*_status_lines(found), *statistics_lines(found)):
+        answer(labelled(label, text))
+
+
+def results(
+    job: fleet.JobId,
+    *,
+    output: fleet.ResultsOutput = None,
+    store: fleet.Store = None,
+    broker: fleet.Broker = None,
+    config: options.Config = None,
+) -> None:
+    """Write a job's results in input order; while it runs, those that are finished."""
+    handle, rows = Client(store, broker).job(job), 0
+    total = handle.status().rows.total
+    if output is not None:
+        rows = handle.save(output)
+    else:
+        for rows, result in enumerate(handle.results(), 1):  # noqa: B007 (the last one is the count)
+            sys.stdout.buffer.write(msgspec.json.encode(result.line) + b"\n")
+        sys.stdout.flush()
+    say(f"Wrote {rows:,} rows." if rows >= total else f"Wrote the {rows:,} rows that are finished, of {total:,}.")
+
+
+def jobs(
+    *,
+    label: fleet.LabelFilter = None,
+    state: fleet.StateFilter = None,
+    limit: fleet.Limit = 20,
+    json: fleet.Json = False,
+    store: fleet.Store = None,
+    broker: fleet.Broker = None,
+    config: options.Config = None,
+) -> None:
+    """List jobs, newest first."""
+    matching = (
+        job for job in Client(store, broker).jobs(labels=fleet.parse_labels(label)) if state in (None, job.state)
+    )
+    shown = list(islice(matching, limit))
+    if json:
+        _answer_json(shown)
+    elif shown:
+        rows = (
+            [job.job, _state(job), _counts(job), job.model.name, str(job.priority), _time(job.created_at), _labels(job)]
+            for job in shown
+        )
+        answer_table([["JOB", "STATE", "ROWS", "MODEL", "PRIORITY", "CREATED", "LABELS"], *rows])
+    else:
+        say("No job matches." if label or state else "There are no jobs in this store; `warmbatch submit` makes one.")
+    if next(matching, None):
+        say(f"These are the newest {limit:,}; --limit shows more.")
+
+
+def workers(
+    *,
+    json: fleet.Json = False,
+    store: fleet.Store = None,
+    broker: fleet.Broker = None,
+    config: options.Config = None,
+) -> None:
+    """List the live workers, and those that failed or were lost in the last day."""
+    found = Client(store, broker).workers()
+    if json:
+        _answer_json(found)
+    elif found:
+        rows = (
+            [
+                w.name,
+                w.state,
+                w.model,
+                w.model_version[:10],
+                w.dtype,
+                w.device,
+                str(w.shards),
+                f"{w.rows:,}",
+                _time(w.seen_at),
+            ]
+            for w in found
+        )
+        answer_table([["WORKER", "STATE", "MODEL", "VERSION", "DTYPE", "DEVICE", "SHARDS", "ROWS", "SEEN"], *rows])
+        for name, failure in ((worker.name, worker.last_failure) for worker in found):
+            if failure:
+                answer(f"Last failure of {name}, at {_time(failure.at)}: {failure.message}")
+    else:
+        say("There are no workers; `warmbatch worker --model NAME` starts one.")
+
+
+def _status_lines(job: Status) -> Iterator[tuple[str, str]]:
+    shards = job.shards
+    makers = [f"{share.worker} ({share.rows:,} rows)" for share in job.workers]
+    others = [f"{len(makers) - _WORKERS_SHOWN:,} more"] * (len(makers) > _WORKERS_SHOWN)
+    lines = {
+        "Job": job.job + (f", a retry of {job.retry_of}" if job.retry_of else ""),
+        "State": _state(job),
+        "Error": job.error,
+        "Waiting for": job.waiting_for,
+        "Model": " at ".join(filter(None, [job.model.name, job.model.version])),
+        "Created": _time(job.created_at),
+        "Deadline": job.expires_at and _time(job.expires_at),
+        "Ended": job.ended_at and _time(job.ended_at),
+        "Priority": job.priority,
+        "Labels": _labels(job),
+        "Output": job.output,
+        "Progress": not job.is_final and View.of(job),
+        "Shards": shards.total and f"{shards.total:,}: {shards.finished:,} finished, {shards.running:,} running",
+        "Workers": ", ".join(makers[:_WORKERS_SHOWN] + others),
+    }
+    return ((label, str(text)) for label, text in lines.items() if text)
+
+
+def _state(job: Status) -> str:
+    return f"{job.state} (paused)" if job.paused else job.state
+
+
+def _counts(job: Status) -> str:
+    return f"{job.rows.succeeded:,}/{job.rows.total:,}" + (f", {job.rows.failed:,} failed" if job.rows.failed else "")
+
+
+def _labels(job: Status) -> str:
+    return ", ".join(f"{name}={value}" for name, value in job.labels.items())
+
+
+def _time(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S}Z"
+
+
+def _answer_json(value: object) -> None:
+    sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+    sys.stdout.flush()

@@ -1,0 +1,184 @@
+"""The commands that start a job on the fleet, or wait for one: `submit`, `retry` and `wait`."""
+
+import os
+from dataclasses import dataclass
+from typing import NoReturn
+
+import typer
+
+from warmbatch.addresses import file_at, is_remote
+from warmbatch.cli import fleet_options as fleet
+from warmbatch.cli import options
+from warmbatch.cli.exits import on_signal, rows_exit
+from warmbatch.cli.files import check_files, one_input, write_statistics
+from warmbatch.cli.progress import View, showing
+from warmbatch.cli.report import labelled, show_statistics
+from warmbatch.cli.terminal import answer, say
+from warmbatch.client import Client, Job, Refused, Status, WarmbatchError
+
+
+def submit(
+    input: options.Input = None,
+    *,
+    input_file: options.InputFile = None,
+    output: fleet.FleetOutput = None,
+    wait: fleet.Wait = False,
+    model: fleet.JobModel = None,
+    revision: fleet.JobRevision = None,
+    dtype: fleet.JobDtype = "auto",
+    seed: options.Seed = 0,
+    max_tokens: options.MaxTokens = None,
+    max_failed: options.MaxFailed = None,
+    shard_rows: options.ShardRows = None,
+    priority: fleet.Priority = None,
+    label: fleet.Labels = None,
+    deadline: fleet.Deadline = None,
+    retention: fleet.Retention = None,
+    idempotency_key: fleet.IdempotencyKey = None,
+    timeout: fleet.Timeout = None,
+    stats: options.Stats = None,
+    store: fleet.Store = None,
+    broker: fleet.Broker = None,
+    config: options.Config = None,
+) -> None:
+    """Hand a batch to the fleet, and print the job's id."""
+    batch, ending = one_input(input, input_file), _Ending(wait, timeout, output, stats)
+    ending.check(batch)
+    with on_signal(_leave_unsubmitted):
+        job = Client(store, broker).submit(
+            batch,
+            model=model,
+            revision=revision,
+            dtype=None if dtype == "auto" else dtype,
+            output=ending.fleet_output,
+            seed=seed,
+            max_tokens=max_tokens,
+            max_failed=max_failed,
+            shard_rows=shard_rows,
+            priority=priority or 0,
+            labels=fleet.parse_labels(label),
+            deadline=deadline,
+            retention=retention,
+            idempotency_key=idempotency_key,
+        )
+    ending.follow(job)
+
+
+def retry(
+    job: fleet.JobId,
+    *,
+    cut_off: fleet.CutOff = False,
+    max_tokens: options.MaxTokens = None,
+    output: fleet.FleetOutput = None,
+    wait: fleet.Wait = False,
+    priority: fleet.Priority = None,
+    deadline: fleet.Deadline = None,
+    timeout: fleet.Timeout = None,
+    stats: options.Stats = None,
+    store: fleet.Store = None,
+    broker: fleet.Broker = None,
+    config: options.Config = None,
+) -> None:
+    """Rerun a job's failed rows as a new job, whose results are the whole merged set, and print its id."""
+    ending = _Ending(wait, timeout, output, stats)
+    ending.check(None)
+    parent = Client(store, broker).job(job)
+    with on_signal(_leave_unsubmitted):
+        child = parent.retry(
+            cut_off=cut_off, max_tokens=max_tokens, output=ending.fleet_output, priority=priority, deadline=deadline
+        )
+    ending.follow(child)
+
+
+def wait(
+    job: fleet.JobId,
+    *,
+    timeout: fleet.Timeout = None,
+    stats: options.Stats = None,
+    store: fleet.Store = None,
+    broker: fleet.Broker = None,
+    config: options.Config = None,
+) -> None:
+    """Wait for a job to end. Exits with 0 if every row succeeded, 3 if some failed, and 1 if it did not complete."""
+    ending = _Ending(True, timeout, None, stats)
+    ending.check(None)
+    ending.wait_for(Client(store, broker).job(job))
+
+
+@dataclass(frozen=True)
+class _Ending:
+    """What the command does once there is a job."""
+
+    wait: bool
+    timeout: float | None
+    output: str | None
+    stats: str | None
+
+    @property
+    def fleet_output(self) -> str | None:
+        return self.output if self.output and is_remote(self.output) else None
+
+    @property
+    def _own_output(self) -> str | None:
+        return None if self.fleet_output else self.output
+
+    def check(self, input: str | None) -> None:
+        check_files(input, self.output, self.stats)
+        if self.wait:
+            return
+        if self._own_output is not None:
+            raise Refused(
+                f"The fleet cannot write {self.output} on this machine; add --wait, or give an s3:// address."
+            )
+        if self.timeout is not None or self.stats is not None:
+            raise Refused("--timeout and --stats are for waiting; add --wait.")
+
+    def follow(self, job: Job) -> None:
+        answer(job.id)
+        status = job.status()
+        rows = f"{status.rows.total - status.rows.reused:,} rows" + (" to retry" if status.retry_of else "")
+        say(f"Job {job.id}: {rows} on {status.model.name}" + (f", for {status.output}." if status.output else "."))
+        if self.wait:
+            self.wait_for(job)
+        elif status.waiting_for and not status.waiting_for.startswith("its turn"):
+            say(f"It is waiting for {status.waiting_for}.")
+
+    def wait_for(self, job: Job) -> NoReturn:
+        def leave(signal_number: int) -> NoReturn:
+            say(f"Interrupted. The job goes on: `warmbatch wait {job.id}` comes back to it.")
+            raise SystemExit(128 + signal_number)
+
+        with on_signal(leave):
+            status = _watch(job, self.timeout)
+            show_statistics(status)
+            if self.stats:
+                write_statistics(file_at(self.stats), status)
+            if self._own_output and status.rows.total:
+                job.save(self._own_output)
+        if status.rows.total and (output := self._own_output or (status.state != "failed" and status.output)):
+            say(labelled("Output", os.fspath(output)))
+        if status.state != "completed":
+            raise WarmbatchError(
+                f"Job {job.id} {'was ' * (status.state == 'cancelled')}{status.state}. {status.error or ''}".strip()
+            )
+        raise typer.Exit(rows_exit(status.rows.failed, status.rows.total, status.max_failed))
+
+
+def _watch(job: Job, timeout: float | None) -> Status:
+    view, told = View(0, 0, 0, 0.0, 0.0), ""
+
+    def note(status: Status) -> None:
+        nonlocal view, told
+        view = View.of(status)
+        need = (status.waiting_for or "its turn").partition("; without one")[0]
+        if need != told and not need.startswith("its turn"):
+            say(f"Waiting for {status.waiting_for}.")
+        told = need
+
+    with showing(lambda: view):
+        return job.wait(timeout, note)
+
+
+def _leave_unsubmitted(signal_number: int) -> NoReturn:
+    say("Interrupted. A job whose input was not stored whole never runs; `warmbatch jobs` shows whether it was.")
+    raise SystemExit(128 + signal_number)

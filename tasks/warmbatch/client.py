@@ -1,0 +1,180 @@
+"""The Python client; docs/client.md is its manual. It needs neither torch nor Celery's worker."""
+
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any, Literal
+
+import msgspec
+
+from warmbatch.addresses import file_at
+from warmbatch.errors import UnknownJob, WaitTimeout
+from warmbatch.fleet import steering, submitting
+from warmbatch.fleet.connection import Connection
+from warmbatch.fleet.options import RetryOptions, SubmitOptions, check_options
+from warmbatch.fleet.roster import WorkerInfo, read_workers
+from warmbatch.fleet.waiting import wait_for_end
+from warmbatch.fleet.watching import read_status
+from warmbatch.jobs import records
+from warmbatch.jobs.export import check_output, export, result_lines
+from warmbatch.jobs.status import Status
+from warmbatch.jobs.submission import job_under
+from warmbatch.parallel import in_parallel
+from warmbatch.store import keys
+from warmbatch_worker.errors import Damaged, Refused, WarmbatchError
+
+__all__ = ["Client", "Job", "Refused", "Result", "Status", "UnknownJob", "WaitTimeout", "WarmbatchError", "WorkerInfo"]
+
+log = logging.getLogger(__name__)
+
+Address = str | os.PathLike[str]
+Duration = float | str | timedelta  # Seconds, or such as "15m", "2h" and "7d".
+
+
+@dataclass(frozen=True)
+class Result:
+    """One row. It has either a text or an error."""
+
+    custom_id: str | None
+    text: str | None  # Of its first choice.
+    finish_reason: str | None
+    error: str | None
+    line: dict[str, Any] = field(repr=False)  # The whole OpenAI result line.
+
+
+class Client:
+    def __init__(self, store: Address | None = None, broker: str | None = None) -> None:
+        """They default to WARMBATCH_STORE and WARMBATCH_BROKER."""
+        store = os.environ.get("WARMBATCH_STORE") if store is None else os.fspath(store)
+        self._connection = Connection(store, os.environ.get("WARMBATCH_BROKER") if broker is None else broker)
+
+    def submit(
+        self,
+        input: Address | Iterable[Mapping[str, Any]],
+        *,
+        model: str | None = None,
+        revision: str | None = None,
+        dtype: Literal["float32", "bfloat16", "float16"] | None = None,
+        output: str | None = None,
+        seed: int = 0,
+        max_tokens: int | None = None,
+        max_failed: float | None = None,
+        shard_rows: int | None = None,
+        priority: int = 0,
+        labels: dict[str, str] | None = None,
+        deadline: Duration | None = None,
+        retention: Duration | None = None,
+        idempotency_key: str | None = None,
+    ) -> "Job":
+        """Store an OpenAI Batch file, or its rows, as a job. The options are those of `warmbatch submit`."""
+        given = locals()
+        options = check_options(SubmitOptions, {name: given[name] for name in SubmitOptions.model_fields})
+        rows = os.fspath(input) if isinstance(input, str | os.PathLike) else input
+        with self._connection.submitting() as (store, board):
+            return Job(self._connection, submitting.submit(store, board, rows, options).id)
+
+    def job(self, id: str) -> "Job":
+        records.check_job_id(id)
+        return Job(self._connection, records.read_job(self._connection.store, id).id)
+
+    def find(self, key: str) -> "Job | None":
+        """The job that was submitted with this idempotency key, or by the Celery task with this id."""
+        job = job_under(self._connection.store, key)
+        return Job(self._connection, job.id) if job else None
+
+    def jobs(self, *, labels: Mapping[str, str] | None = None) -> Iterator[Status]:
+        """Newest first, read as they are needed. With labels, those that have them all."""
+        store, board = self._connection.store, self._connection.board
+
+        def status(job_id: str) -> Status | None:
+            try:
+                job = records.find_job(store, job_id)
+                return (
+                    read_status(store, board, job)
+                    if job and (labels or {}).items() <= job.terms.labels.items()
+                    else None
+                )
+            except (Damaged, Refused) as error:
+                log.warning(f"Skipping a job: {error}")
+                return None
+
+        return filter(None, in_parallel(status, store.folders(keys.JOBS), 8))
+
+    def workers(self) -> list[WorkerInfo]:
+        """The live ones, then those that failed or were lost in the last day."""
+        with self._connection.required_board() as board:
+            return read_workers(board.redis, board.fleet if self._connection.has_store else None, board.now())
+
+
+class Job:
+    """Get one from a `Client`."""
+
+    def __init__(self, connection: Connection, id: str) -> None:
+        self._connection = connection
+        self.id = id
+
+    def __repr__(self) -> str:
+        return f"<warmbatch.Job {self.id}>"
+
+    def status(self) -> Status:
+        return read_status(self._connection.store, self._connection.board, self._record())
+
+    def wait(self, timeout: float | None = None, on_progress: Callable[[Status], object] | None = None) -> Status:
+        """Returns the final status, whatever its state. Raises `WaitTimeout` after that many seconds."""
+        if timeout is not None and not timeout >= 0:
+            raise Refused(f"The timeout must be seconds from 0 up, not {timeout}.")
+        return wait_for_end(self.id, self.status, timeout, on_progress)
+
+    def results(self) -> Iterator[Result]:
+        """In input order: every row of a job that has ended, and the finished rows of one that has not."""
+        return map(_result, result_lines(self._connection.store, self._record()))
+
+    def save(self, output: Address) -> int:
+        """Write those rows to a path or an s3:// address, as JSON lines. Returns their number."""
+        file = file_at(os.fspath(output))
+        check_output(file)
+        return export(self._connection.store, self._record(), file).totals.rows
+
+    def pause(self) -> None:
+        steering.set_paused(self._connection, self._record(), True)
+
+    def resume(self) -> None:
+        steering.set_paused(self._connection, self._record(), False)
+
+    def cancel(self) -> None:
+        """The finished rows are kept. It does nothing to a job that has ended."""
+        steering.cancel(self._connection, self._record())
+
+    def retry(
+        self,
+        *,
+        cut_off: bool = False,
+        max_tokens: int | None = None,
+        output: str | None = None,
+        priority: int | None = None,
+        deadline: Duration | None = None,
+    ) -> "Job":
+        """A new job that reruns the failed rows, or those that were cut off, and whose results are the whole set."""
+        given = locals()
+        options = check_options(RetryOptions, {name: given[name] for name in RetryOptions.model_fields})
+        with self._connection.submitting() as (store, board):
+            return Job(self._connection, submitting.submit_retry(store, board, self._record(), options).id)
+
+    def delete(self, *, with_retries: bool = False) -> None:
+        """Stop the job and remove its rows and results from the store. An output that was written stays."""
+        steering.delete(self._connection, self._record(), with_retries)
+
+    def _record(self) -> records.Job:
+        return records.read_job(self._connection.store, self.id)
+
+
+def _result(text: bytes) -> Result:
+    line = msgspec.json.decode(text)
+    body = line["response"]["body"] if line["response"] else line
+    if error := body.get("error"):
+        return Result(line["custom_id"], None, None, error["message"], line)
+    choice = body["choices"][0]
+    answer = choice["message"]["content"] if "message" in choice else choice["text"]
+    return Result(line["custom_id"], answer, choice["finish_reason"], None, line)

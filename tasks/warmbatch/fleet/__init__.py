@@ -1,0 +1,1 @@
+"""Spreads jobs over machines. Redis carries hints that can be rebuilt; the store has the truth."""

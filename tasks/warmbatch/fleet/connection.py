@@ -1,0 +1,72 @@
+"""A user's side of a fleet: the store, and Redis where it is needed or would help."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from redis import RedisError
+
+from warmbatch.addresses import unchecked_store_at
+from warmbatch.fleet.board import Board, find_fleet, found_fleet
+from warmbatch.fleet.broker import Broker
+from warmbatch.store.base import Store
+from warmbatch_worker.errors import Refused, store_errors_refused
+
+
+class Connection:
+    def __init__(self, store: str | None, broker: str | None) -> None:
+        self._store = unchecked_store_at(store) if store else None
+        self._broker = Broker.at(broker) if broker else None
+        self._board: Board | None = None
+        self._is_checked = False
+
+    @property
+    def store(self) -> Store:
+        if self._store is None:
+            raise Refused("No store is set; give --store or WARMBATCH_STORE, a directory or s3://bucket/prefix.")
+        return self._store
+
+    @property
+    def board(self) -> Board | None:
+        """None without a broker. Its fleet is empty without a store, or while nobody has used the store."""
+        if self._broker and not (self._board and self._board.fleet):
+            self._board = Board(self._broker, (self._store and find_fleet(self._store)) or "")
+        return self._board
+
+    @property
+    def has_store(self) -> bool:
+        return self._store is not None
+
+    @contextmanager
+    def required_board(self) -> Iterator[Board]:
+        if (board := self.board) is None:
+            raise Refused("No broker is set; give --broker or WARMBATCH_BROKER, such as redis://127.0.0.1:6379/0.")
+        try:
+            yield board
+        except RedisError as error:
+            raise Refused(str(board.broker.explain(error))) from None
+
+    @contextmanager
+    def submitting(self) -> Iterator[tuple[Store, Board]]:
+        if self._broker and not self._is_checked:
+            with store_errors_refused():
+                self.store.prepare()
+                found_fleet(self.store)
+            self._is_checked = True
+        with self.required_board() as board:
+            yield self.store, board
+
+    def now(self) -> float:
+        """For records in which a few minutes do not matter: Redis's time if it can be had, else this machine's."""
+        with suppress(RedisError):
+            if board := self.board:
+                return board.now()
+        return time.time()
+
+    def announce(self, job_id: str, *, stop: bool) -> None:
+        """Hurry along a change that is in the store, where the controller would find it anyway."""
+        with suppress(RedisError):
+            if board := self.board:
+                board.ring()
+                if stop:
+                    board.revoke(job_id, board.hints([job_id])[0].running_shards(board.now()))

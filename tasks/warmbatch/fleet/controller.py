@@ -1,0 +1,149 @@
+"""A pass of the controller: read what is, end what is over, and queue what should run.
+
+It keeps nothing that it cannot read again, and two at once do no harm. The lead only saves them the double work.
+"""
+
+import time
+from collections import Counter, defaultdict
+from functools import partial
+
+from warmbatch.fleet import verdicts
+from warmbatch.fleet.active_jobs import ActiveJob, ActiveJobs
+from warmbatch.fleet.backlog import publish_backlog
+from warmbatch.fleet.board import CUTTING, Board, JobHints
+from warmbatch.fleet.chores import Chores
+from warmbatch.fleet.events import event
+from warmbatch.fleet.metrics import ControllerMetrics
+from warmbatch.fleet.queues import ShardQueues
+from warmbatch.fleet.roster import Pool, prune_workers, read_workers, ready_pools, why_unmatched
+from warmbatch.fleet.tally import Tally
+from warmbatch.fleet.turns import Demand, Turns
+from warmbatch.jobs import deletion, marks
+from warmbatch.jobs.ending import finish
+from warmbatch.jobs.marks import Verdict
+from warmbatch.jobs.records import Job, Manifest
+from warmbatch.store import keys
+from warmbatch.store.base import Store
+from warmbatch_worker.errors import Damaged
+
+_LOOK_SECONDS = 1.0  # Between listings of the store, unless someone rings.
+_TIDY_SECONDS = 5.0
+
+_Runnable = tuple[ActiveJob, JobHints]
+
+
+class Controller:
+    def __init__(
+        self,
+        store: Store,
+        board: Board,
+        chores: Chores,
+        metrics: ControllerMetrics,
+        *,
+        patience: float,
+        match_wait: float,
+    ) -> None:
+        """It waits `patience` seconds for a silent submitter, and `match_wait` for a worker that matches a job."""
+        self._store, self._board, self._chores, self._metrics = store, board, chores, metrics
+        self._patience, self._match_wait = patience, match_wait
+        self._jobs = ActiveJobs(store)
+        self._queues = ShardQueues(board)
+        self._turns: dict[Pool, Turns] = {}
+        self._rings, self._look_at, self._tidy_at = -1, 0.0, 0.0
+
+    def run_pass(self, dispatch: bool = True) -> None:
+        busy = self._chores.busy_jobs  # Before the bell, which a chore rings before it counts as over.
+        rings, now = self._board.rings(), self._board.now()
+        if rings != self._rings or time.monotonic() >= self._look_at:
+            self._look(now)
+            self._rings, self._look_at = rings, time.monotonic() + _LOOK_SECONDS
+            now = self._board.now()
+        jobs = [active for active in self._jobs.all if active.id not in busy and not active.problem]
+        hinted = zip(jobs, self._board.hints(active.id for active in jobs), strict=True)
+        runnable = [(active, hints) for active, hints in hinted if self._tend(active, hints, now)]
+        self._publish(runnable)
+        if dispatch:
+            for pool, turns in self._turns.items():
+                self._fill_queue(pool, turns, runnable, now)
+
+    def _look(self, now: float) -> None:
+        workers = read_workers(self._board.redis, self._board.fleet, now)
+        self._turns = {pool: self._turns.get(pool) or Turns() for pool in ready_pools(workers)}
+        self._jobs.refresh()
+        self._metrics.workers.show(Counter((worker.model, worker.state) for worker in workers))
+        self._metrics.jobs.show(Counter((active.job.model,) for active in self._jobs.all if active.job))
+        if time.monotonic() >= self._tidy_at:
+            self._tidy_at = time.monotonic() + _TIDY_SECONDS
+            prune_workers(self._board.redis, workers, now)
+            self._board.keep(active.id for active in self._jobs.all)
+            for key, job_id in deletion.due_deletions(self._store, now):
+                self._chores.start(job_id, partial(deletion.carry_out, self._store, key, job_id, now))
+
+    def _tend(self, active: ActiveJob, hints: JobHints, now: float) -> bool:
+        """Returns whether the job's shards may run."""
+        job = active.job
+        active.was_touched |= bool(hints.holders or not hints.tally or hints.tally.news)
+        if not job or marks.OPEN not in active.marks:
+            if self._is_abandoned(active, hints, now):
+                self._chores.start(active.id, partial(self._store.delete_all, keys.marks(active.id)))
+            return False
+        if marks.VERDICT not in active.marks and (verdict := self._judge(active, job, hints, now)):
+            marks.pronounce(self._store, job.id, verdict)
+            active.marks.add(marks.VERDICT)
+        if not marks.may_run(active.marks):
+            self._board.revoke(job.id, hints.running_shards(now))
+        if marks.VERDICT in active.marks or (hints.tally and not hints.tally.unfinished):
+            self._chores.start(job.id, partial(self._finish, job, now))
+            return False
+        return bool(active.manifest) and marks.may_run(active.marks)
+
+    def _judge(self, active: ActiveJob, job: Job, hints: JobHints, now: float) -> Verdict | None:
+        if not active.manifest:
+            return verdicts.ABANDONED if self._is_abandoned(active, hints, now) else verdicts.past_deadline(job, now)
+        try:
+            hints.tally = tally = self._count(job, active.manifest, hints)
+        except Damaged as error:
+            return Verdict("failed", str(error))
+        reason = why_unmatched(job, active.pin, set(self._turns)) if marks.may_run(active.marks) else None
+        give_up_at = (hints.give_up_at or now + self._match_wait) if reason else None
+        if give_up_at != hints.give_up_at:
+            self._board.post_give_up_at(job.id, give_up_at)
+        if reason and give_up_at and now >= give_up_at:
+            return verdicts.unmatched(reason, self._match_wait)
+        return verdicts.past_deadline(job, now) or verdicts.failing_too_much(job, active.manifest, tally)
+
+    def _count(self, job: Job, manifest: Manifest, hints: JobHints) -> Tally:
+        tally = hints.tally or Tally.from_store(self._store, job.id, manifest)
+        if (used_news := tally.fold()) or not hints.tally:
+            self._board.post_tally(job.id, tally, used_news)
+        return tally
+
+    def _is_abandoned(self, active: ActiveJob, hints: JobHints, now: float) -> bool:
+        active.unattended_since = None if hints.is_held(CUTTING, now) else active.unattended_since or now
+        return now - (active.unattended_since or now) > self._patience
+
+    def _finish(self, job: Job, now: float) -> None:
+        status = finish(self._store, job, now)
+        self._board.forget(job.id)  # If the tally was wrong, it is now counted afresh.
+        if status:
+            self._metrics.ended.labels(status.state).inc()
+            message = f"Job {job.id} {status.state}: {status.rows.succeeded:,} of {status.rows.total:,} rows succeeded."
+            event("job_ended", message, job=job.id, state=status.state)
+
+    def _publish(self, runnable: list[_Runnable]) -> None:
+        backlog: dict[str, int] = defaultdict(int)
+        for active, hints in runnable:
+            assert active.job and hints.tally
+            backlog[active.job.model] += hints.tally.unfinished.bit_count()
+        publish_backlog(self._board.redis, backlog)
+        self._metrics.backlog.show({(model,): shards for model, shards in backlog.items()})
+
+    def _fill_queue(self, pool: Pool, turns: Turns, runnable: list[_Runnable], now: float) -> None:
+        demands = [
+            Demand(job.id, job.terms.priority, job.created_at, hints.free_shards(now))
+            for active, hints in runnable
+            if (job := active.job) and not pool.mismatch(job, active.pin)
+        ]
+        queue = pool.queue(self._board.fleet)
+        waiting = self._queues.waiting(queue)
+        self._queues.make(queue, waiting, turns.plan(demands, waiting))

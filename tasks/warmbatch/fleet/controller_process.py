@@ -1,0 +1,83 @@
+"""A controller's life: passes while it has the lead, and submissions from other Celery applications all the while."""
+
+import threading
+import time
+from functools import partial
+from typing import NoReturn
+
+from redis import RedisError
+
+from warmbatch.fleet.board import LEAD, Board
+from warmbatch.fleet.chores import Chores
+from warmbatch.fleet.controller import Controller
+from warmbatch.fleet.events import Outage, event, safe_message, trouble
+from warmbatch.fleet.intake import Intake
+from warmbatch.fleet.leases import Keeper, Lease
+from warmbatch.fleet.metrics import ControllerMetrics
+from warmbatch.fleet.probes import serve_probes
+from warmbatch.fleet.process import ProcessSettings, connect, exit_now, on_signal_from_a_thread, within
+from warmbatch_worker.errors import Refused, StoreError
+
+PASS_SECONDS = 0.2
+
+
+class ControllerProcess:
+    def __init__(self, settings: ProcessSettings, match_wait: float) -> None:
+        self._settings, self._match_wait = settings, match_wait
+        self._metrics = ControllerMetrics()
+        self._intake: Intake | None = None
+        self._chores: Chores | None = None
+        self._lead: Lease | None = None
+
+    def run(self) -> NoReturn:
+        on_signal_from_a_thread(partial(self._leave, 0))
+        settings = self._settings
+        try:
+            if settings.port is not None:
+                serve_probes(settings.host, settings.port, self._illness, self._unreadiness, self._metrics.registry)
+            store, board = connect(settings)
+            keeper = Keeper(board.redis, settings.lease_seconds)
+            threading.Thread(target=keeper.renew_for_ever, name="leases", daemon=True).start()
+            self._chores, self._intake = Chores(board, keeper), Intake(store, board)
+            event("controller_ready", f"The controller is watching {store} and {board.broker}.")
+            waits = {"patience": settings.lease_seconds, "match_wait": self._match_wait}
+            self._loop(board, Controller(store, board, self._chores, self._metrics, **waits), self._intake)
+        except Exception as error:
+            trouble("controller_failed", f"Error: {safe_message(error)}")
+            self._leave(2 if isinstance(error, Refused) else 1)
+
+    def _loop(self, board: Board, controller: Controller, intake: Intake) -> NoReturn:
+        # Renewed by the passes themselves, so a controller that is stuck loses it.
+        self._lead = lead = Lease(Keeper(board.redis, self._settings.lease_seconds / 2), board.controller_key, LEAD)
+        redis_outage, store_outage, dispatch_at = Outage("Redis"), Outage("Storage"), 0.0
+        while True:
+            try:
+                was_leading, lead.had_gap = lead.is_ours, False
+                if lead.hold():
+                    if not was_leading:
+                        event("controller_leading", "This controller has the lead.")
+                    if redis_outage.is_on or (was_leading and lead.had_gap):
+                        # Leases have lapsed or vanished under living workers, who need a moment to take them again.
+                        dispatch_at = time.monotonic() + self._settings.lease_seconds / 4
+                    controller.run_pass(dispatch=time.monotonic() >= dispatch_at)
+                    self._metrics.last_pass.set_to_current_time()
+                    store_outage.end()
+                self._metrics.leading.set(lead.is_ours)
+                intake.look_after()
+                redis_outage.end()
+            except RedisError as error:
+                redis_outage.note(str(board.broker.explain(error)))
+            except StoreError as error:
+                store_outage.note(str(error))
+            time.sleep(PASS_SECONDS)
+
+    def _illness(self) -> str | None:
+        return "Submissions are waiting, and none is being taken." if self._intake and self._intake.is_deaf else None
+
+    def _unreadiness(self) -> str | None:
+        return self._illness() if self._intake else "The controller is connecting."
+
+    def _leave(self, status: int) -> NoReturn:
+        if self._lead and self._chores:
+            within(2.0, self._lead.release, self._chores.give_up)
+        exit_now(status)

@@ -1,0 +1,44 @@
+"""What the fleet's processes log. No event holds a prompt, an answer or a credential."""
+
+import logging
+import traceback
+from pathlib import PurePath
+
+from warmbatch_worker.errors import WarmbatchError
+
+log = logging.getLogger(__name__)
+
+
+def event(name: str, message: str, **fields: object) -> None:
+    log.info(message, extra={"event": name, "fields": fields})
+
+
+def trouble(name: str, message: str, **fields: object) -> None:
+    log.warning(message, extra={"event": name, "fields": fields})
+
+
+def safe_message(error: BaseException) -> str:
+    """Another library's message may quote a prompt, so we give only its kind and its place."""
+    if isinstance(error, WarmbatchError):
+        return str(error)
+    frames = traceback.extract_tb(error.__traceback__)[-4:]
+    places = ", from ".join(f"{PurePath(frame.filename).name}:{frame.lineno}" for frame in reversed(frames))
+    return f"{type(error).__name__} at {places}."
+
+
+class Outage:
+    """Logs a trouble when it begins and when it ends, instead of at every try."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self.is_on = False
+
+    def note(self, message: str) -> None:
+        if not self.is_on:
+            trouble(f"{self._name.lower()}_lost", f"{message} Trying again.")
+        self.is_on = True
+
+    def end(self) -> None:
+        if self.is_on:
+            event(f"{self._name.lower()}_back", f"{self._name} works again.")
+        self.is_on = False

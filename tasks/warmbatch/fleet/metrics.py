@@ -1,0 +1,82 @@
+"""Every Prometheus metric; docs/fleet-operations.md lists them."""
+
+from collections.abc import Mapping
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
+
+from warmbatch.jobs.totals import Totals
+from warmbatch_worker.worker import Worker
+
+
+class Series:
+    """A gauge whose labels come and go. One that goes reads 0."""
+
+    def __init__(self, gauge: Gauge) -> None:
+        self._gauge = gauge
+        self._known: set[tuple[str, ...]] = set()
+
+    def show(self, values: Mapping[tuple[str, ...], int]) -> None:
+        self._known |= values.keys()
+        for labels in self._known:
+            self._gauge.labels(*labels).set(values.get(labels, 0))
+
+
+class _Metrics:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+
+    def _gauge(self, name: str, meaning: str, *labels: str) -> Gauge:
+        return Gauge(f"warmbatch_{name}", meaning, labels, registry=self.registry)
+
+    def _counter(self, name: str, meaning: str, label: str, values: str) -> Counter:
+        counter = Counter(f"warmbatch_{name}", meaning, [label], registry=self.registry)
+        for value in values.split():  # A rate needs the zero before the first event.
+            counter.labels(value)
+        return counter
+
+
+class WorkerMetrics(_Metrics):
+    def __init__(self) -> None:
+        super().__init__()
+        self.ready = self._gauge("worker_ready", "1 while the model is warm and takes shards.")
+        self.info = self._gauge("worker_info", "What it serves.", "model", "model_version", "dtype", "engine", "device")
+        self.startup = self._gauge("startup_seconds", "What each phase of the start-up took.", "phase")
+        self.open_shards = self._gauge("open_shards", "Shards that this worker holds.")
+        self.open_samples = self._gauge("open_samples", "Answers that are running or waiting in the engine.")
+        self.step = self._gauge("engine_step_seconds", "How long the current step has taken so far.")
+        self.memory = self._gauge("device_memory_bytes", "The device's memory in use.")
+        self.shards = self._counter("shards", "Shards, by how they left.", "outcome", "finished handed_back failed")
+        self._rows = self._counter("rows", "Rows stored.", "outcome", "succeeded failed")
+        self._tokens = self._counter("tokens", "Tokens of stored rows.", "kind", "prompt prompt_computed completion")
+
+    def watch(self, model: str, worker: Worker) -> None:
+        profile = worker.profile
+        self.info.labels(model, profile.version, profile.dtype, profile.engine, profile.device).set(1)
+        for phase, seconds in profile.startup.items():
+            self.startup.labels(phase).set(seconds)
+        self.open_samples.set_function(lambda: worker.open_samples)
+        self.step.set_function(lambda: worker.step_seconds)
+        self.memory.set_function(lambda: worker.memory().in_use)
+
+    def count(self, totals: Totals) -> None:
+        self._rows.labels("succeeded").inc(totals.succeeded)
+        self._rows.labels("failed").inc(totals.failed)
+        self._tokens.labels("prompt").inc(totals.prompt_tokens)
+        self._tokens.labels("prompt_computed").inc(totals.prompt_computed)
+        self._tokens.labels("completion").inc(totals.completion_tokens)
+
+
+class ControllerMetrics(_Metrics):
+    def __init__(self) -> None:
+        super().__init__()
+        self.leading = self._gauge("controller_leading", "1 on the controller that is at work.")
+        self.last_pass = self._gauge("controller_last_pass_timestamp_seconds", "When it last went through the jobs.")
+        self.backlog = Series(
+            self._gauge("unfinished_shards", "Waiting and running shards of jobs that may run.", "model")
+        )
+        self.jobs = Series(self._gauge("active_jobs", "Jobs that are not over.", "model"))
+        self.workers = Series(
+            self._gauge("workers", "Workers, and those that lately failed or were lost.", "model", "state")
+        )
+        self.ended = self._counter("jobs_ended", "Jobs that it ended.", "state", "completed failed expired cancelled")

@@ -1,0 +1,88 @@
+"""What the worker and the controller have in common as programs: patience at the start, and a prompt end."""
+
+import logging
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NoReturn
+
+from redis import RedisError
+
+from warmbatch.addresses import unchecked_store_at
+from warmbatch.fleet.board import Board, found_fleet
+from warmbatch.fleet.broker import Broker
+from warmbatch.fleet.events import Outage
+from warmbatch.store.base import Store
+from warmbatch_worker.errors import Refused, Unreachable, store_errors_refused
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+@dataclass(frozen=True)
+class ProcessSettings:
+    store: str
+    broker: Broker
+    host: str
+    port: int | None
+    lease_seconds: float
+
+
+def connect(settings: ProcessSettings) -> tuple[Store, Board]:
+    """Waits for the store and for Redis, either of which may start later. Refuses what waiting would not mend."""
+    store, outage = unchecked_store_at(settings.store), Outage("Storage")
+    with store_errors_refused():
+        while True:
+            try:
+                store.prepare()
+                board = Board(settings.broker, found_fleet(store))
+                break
+            except Unreachable as error:
+                outage.note(str(error))
+    outage.end()
+    outage = Outage("Redis")
+    while True:
+        try:
+            board.now()
+            outage.end()
+            return store, board
+        except RedisError as error:
+            if isinstance(explained := settings.broker.explain(error), Refused):
+                raise explained from None
+            outage.note(str(explained))
+            time.sleep(1)
+
+
+def on_signal_from_a_thread(handle: Callable[[], object]) -> None:
+    """Python's own handlers wait for the main thread, which may be in the middle of a long step."""
+    reader, writer = socket.socketpair()
+    writer.setblocking(False)
+    signal.set_wakeup_fd(writer.detach())
+    for number in _SIGNALS:
+        signal.signal(number, lambda *_: None)
+
+    def watch() -> None:
+        while reader.recv(1)[0] not in _SIGNALS:
+            pass
+        handle()
+
+    threading.Thread(target=watch, name="signals", daemon=True).start()
+
+
+def within(seconds: float, *actions: Callable[[], object]) -> None:
+    """Run the actions side by side, and stop waiting for those that take too long."""
+    threads = [threading.Thread(target=action, daemon=True) for action in actions]
+    deadline = time.monotonic() + seconds
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(max(0.0, deadline - time.monotonic()))
+
+
+def exit_now(status: int) -> NoReturn:
+    """Without waiting for threads, which may be riding out an outage."""
+    logging.shutdown()
+    os._exit(status)

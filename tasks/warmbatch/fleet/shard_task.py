@@ -1,0 +1,169 @@
+"""One shard on one worker, from taking its lease to giving it up."""
+
+import threading
+import time
+from concurrent.futures import Future
+from contextlib import closing, suppress
+from dataclasses import dataclass
+
+import msgspec
+from redis import RedisError
+
+from warmbatch.fleet.board import Board
+from warmbatch.fleet.events import event, safe_message, trouble
+from warmbatch.fleet.leases import Lease
+from warmbatch.fleet.metrics import WorkerMetrics
+from warmbatch.formats.row import Row
+from warmbatch.jobs import marks
+from warmbatch.jobs.attempts import Attempt, careful_groups, record_attempt
+from warmbatch.jobs.chunks import ChunkLog, Maker
+from warmbatch.jobs.deletion import sweep_if_deleted
+from warmbatch.jobs.records import Job, Manifest, Pin
+from warmbatch.jobs.reports import ShardReport, file_report, report_so_far
+from warmbatch.jobs.run_shard import answer, rows_left
+from warmbatch.store.base import Store
+from warmbatch_worker.errors import Damaged, StoreError
+from warmbatch_worker.result import Result
+from warmbatch_worker.worker import Feed, Worker
+
+_REST_SECONDS = 5.0
+
+
+@dataclass
+class Site:
+    """What a worker's tasks share."""
+
+    store: Store
+    board: Board
+    worker: Worker
+    maker: Maker
+    metrics: WorkerMetrics
+    # Set when the worker is leaving: to the cause, if the rows that were running may be to blame.
+    departure: Future[str | None]
+    rows: int = 0
+    last_failure: str | None = None  # Until the next heartbeat passes it on.
+    rests_until: float = 0.0
+
+
+class ShardTask:
+    def __init__(self, site: Site, job: Job, manifest: Manifest, pin: Pin, shard: int, lease: Lease) -> None:
+        self._site, self._store, self._lease = site, site.store, lease
+        self._job, self._pin, self._shard, self._size = job, pin, shard, manifest.shard_rows[shard]
+        self._where = {"job": job.id, "shard": shard}
+        self._alone: list[int] = []
+        self._excused = False
+        self._closing = threading.Lock()
+
+    def run(self, feed: Feed | None, attempts: list[Attempt]) -> None:
+        """On the feed, among other shards; or without one, with care, on an engine that has nothing else."""
+        began, outcome, cause = time.monotonic(), "handed_back", None
+        event("shard_started", f"Job {self._job.id}, shard {self._shard}: started.", careful=not feed, **self._where)
+        try:
+            log = ChunkLog(self._store, self._job.id, self._shard, self._site.maker)
+            if len(log.rows) < self._size:
+                self._generate(log, feed) if feed else self._generate_with_care(log, attempts)
+            if len(log.rows) >= self._size:
+                self._post(file_report(self._store, self._job.id, self._shard, log, time.monotonic() - began))
+                outcome = "finished"
+        except _WorkerStopped:
+            cause = self._site.departure.result()
+        except StoreError as error:
+            store_failed(self._site, self._job.id, error)
+        except BaseException as error:  # A panic in the tokenizer's Rust code is no `Exception`.
+            cause = self._site.last_failure = safe_message(error)
+        if feed:
+            feed.close()
+        self.close(cause, outcome)
+
+    def close(self, cause: str | None, outcome: str = "handed_back") -> None:
+        """With a cause, it counts as an attempt. Only the first call does anything."""
+        if not self._closing.acquire(blocking=False):
+            return
+        outcome = "failed" if cause else outcome
+        with suppress(StoreError):
+            if cause:
+                self._record(Attempt(self._site.maker.worker, cause, self._alone))
+        was_ours = self._lease.release()
+        self._site.metrics.shards.labels(outcome).inc()
+        message = f"Job {self._job.id}, shard {self._shard}: {outcome.replace('_', ' ')}. {cause or ''}".rstrip()
+        (trouble if cause else event)(f"shard_{outcome}", message, **self._where)
+        with suppress(StoreError):
+            if not was_ours or outcome != "finished":
+                self._excuse_if_cut_off()
+                sweep_if_deleted(self._store, self._job.id)
+
+    def _generate(self, log: ChunkLog, feed: Feed, rows: list[Row] | None = None) -> bool:
+        """Returns whether to go on."""
+        for results in answer(rows or rows_left(self._store, self._job, self._shard, log), self._job, self._pin, feed):
+            if not self._keep(log, results):
+                return False
+        if self._site.worker.is_stopping:
+            raise _WorkerStopped
+        return True
+
+    def _generate_with_care(self, log: ChunkLog, attempts: list[Attempt]) -> None:
+        for group in careful_groups(rows_left(self._store, self._job, self._shard, log), attempts):
+            self._announce([row.index for row in group if row.request])
+            if (feed := self._site.worker.open_feed()) is None:
+                return
+            with closing(feed):
+                if not self._generate(log, feed, group):
+                    return
+
+    def _announce(self, rows: list[int]) -> None:
+        """Whoever finds the lease expired will know what was running."""
+        self._alone = rows
+        self._lease.note = msgspec.json.encode(Attempt(self._site.maker.worker, rows=rows))
+        with suppress(RedisError):
+            self._lease.hold()
+
+    def _keep(self, log: ChunkLog, results: dict[int, Result]) -> bool:
+        """Store the results if they are still wanted. Returns whether more are."""
+        with suppress(RedisError):
+            if not self._lease.hold():
+                return False
+        wanted = {marks.OPEN}
+        if self._lease.had_gap:
+            self._lease.had_gap = False
+            wanted = marks.of_job(self._store, self._job.id)
+        if not marks.takes_results(wanted):
+            return False
+        self._excuse_if_cut_off()
+        if results:
+            stored = log.append(results)
+            self._site.metrics.count(stored)
+            self._site.rows += stored.rows
+            if len(log.rows) >= self._size:
+                return False
+            self._post(report_so_far(log))
+        return marks.may_run(wanted)
+
+    def _post(self, report: ShardReport) -> None:
+        with suppress(RedisError):
+            self._site.board.post_news(self._job.id, self._shard, report)
+
+    def _excuse_if_cut_off(self) -> None:
+        if self._lease.was_cut_off and not self._excused:
+            self._excused = True
+            self._record(Attempt(self._site.maker.worker, "Redis could not be reached", excused=True))
+
+    def _record(self, attempt: Attempt) -> None:
+        record_attempt(self._store, self._job.id, self._shard, self._lease.token, attempt)
+
+
+class _WorkerStopped(Exception):
+    pass
+
+
+def store_failed(site: Site, job_id: str, error: StoreError) -> None:
+    """A damaged record fails its job. Anything else is this worker's trouble, and it takes nothing for a while."""
+    with suppress(StoreError):
+        if isinstance(error, Damaged):
+            if marks.takes_results(marks.of_job(site.store, job_id)):  # Else the job is just being deleted.
+                marks.pronounce(site.store, job_id, marks.Verdict("failed", str(error)))
+                with suppress(RedisError):
+                    site.board.ring()
+            return
+    trouble("store_failed", str(error), job=job_id)
+    site.last_failure = str(error)
+    site.rests_until = time.monotonic() + _REST_SECONDS

@@ -1,0 +1,61 @@
+"""Pausing, resuming, cancelling and deleting. Each takes effect in the store, with or without Redis."""
+
+from contextlib import suppress
+
+from redis import RedisError
+
+from warmbatch.fleet.connection import Connection
+from warmbatch.jobs import marks
+from warmbatch.jobs.deletion import delete_job, retries_of, sweep_if_deleted
+from warmbatch.jobs.ending import finish
+from warmbatch.jobs.records import Job
+from warmbatch.jobs.status import final_status
+from warmbatch.store.base import Store
+from warmbatch_worker.errors import Refused
+
+
+def set_paused(connection: Connection, job: Job, paused: bool) -> None:
+    store = connection.store
+    if not _is_active(store, job) or marks.VERDICT in marks.of_job(store, job.id):
+        raise Refused(f"Job {job.id} has ended; `retry` runs the rows that it lacks.")
+    (marks.put if paused else marks.remove)(store, job.id, marks.PAUSED)
+    connection.announce(job.id, stop=paused)
+    sweep_if_deleted(store, job.id)
+
+
+def cancel(connection: Connection, job: Job) -> None:
+    store = connection.store
+    if _is_active(store, job):
+        marks.pronounce(store, job.id, marks.Verdict("cancelled"))
+        connection.announce(job.id, stop=True)
+        if not job.terms.output:  # Else the controller writes it first, with its own credentials.
+            finish(store, job, connection.now())
+            _forget(connection, job)
+
+
+def delete(connection: Connection, job: Job, with_retries: bool) -> None:
+    retries = retries_of(connection.store, job)
+    if retries and not with_retries:
+        raise Refused(
+            f"The results of {', '.join(retry.id for retry in retries)} include those of job {job.id}, which it "
+            "retried; delete that first, or add --with-retries."
+        )
+    for retry in retries:
+        delete(connection, retry, with_retries)
+    delete_job(connection.store, job.id, connection.now())
+    _forget(connection, job)
+
+
+def _is_active(store: Store, job: Job) -> bool:
+    if marks.OPEN in marks.of_job(store, job.id):
+        return not final_status(store, job)
+    if not final_status(store, job):
+        raise Refused(f"Job {job.id} belongs to a `warmbatch run` command; stop that, or run it again.")
+    return False
+
+
+def _forget(connection: Connection, job: Job) -> None:
+    with suppress(RedisError):
+        if board := connection.board:
+            board.ring()
+            board.forget(job.id)

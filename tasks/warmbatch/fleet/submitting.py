@@ -1,0 +1,104 @@
+"""Checks a submission and stores it as a job. Redis is asked for the time, and may fail after that."""
+
+import json
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from msgspec.structs import replace
+from redis import RedisError
+
+from warmbatch.addresses import file_at, is_remote
+from warmbatch.fleet.board import CUTTING, Board
+from warmbatch.fleet.leases import LEASE_SECONDS, Keeper
+from warmbatch.fleet.options import RetryOptions, SubmitOptions
+from warmbatch.formats.batch_input import choose_model, read_rows
+from warmbatch.formats.lines import LineFile, open_lines
+from warmbatch.jobs import records
+from warmbatch.jobs.deletion import sweep
+from warmbatch.jobs.export import check_output
+from warmbatch.jobs.outcomes import Lineage
+from warmbatch.jobs.records import Job, Limits, Manifest, Terms
+from warmbatch.jobs.retry import child_of, cut_retry
+from warmbatch.jobs.sharding import cut
+from warmbatch.jobs.status import final_status
+from warmbatch.jobs.submission import confirm_job, open_job
+from warmbatch.store import keys
+from warmbatch.store.base import Store
+from warmbatch_worker.errors import Refused, store_errors_refused
+
+Rows = Iterable[Mapping[str, Any]]
+
+
+def submit(store: Store, board: Board, input: str | Rows, options: SubmitOptions) -> Job:
+    _check_output(options.output, input)
+    with open_lines(file_at(input)) if isinstance(input, str) else _as_lines(input) as file:
+        model, digest, now = choose_model(file, options.model), file.digest(), board.now()
+        job = Job(
+            format=records.FORMAT,
+            id=records.new_job_id(now),
+            created_at=now,
+            input_name=file.name,
+            model=model,
+            model_version="",
+            seed=options.seed,
+            shard_rows=options.shard_rows,
+            limits=Limits(options.max_tokens),
+            terms=Terms(**{name: getattr(options, name) for name in Terms.__struct_fields__}),
+            input_digest=digest,
+        )
+        rows = read_rows(file, job.seed, only_model=None if options.model else model)
+        return _store(store, board, job, options.idempotency_key, lambda job: cut(store, job, rows))
+
+
+def submit_retry(store: Store, board: Board, parent: Job, options: RetryOptions) -> Job:
+    if not final_status(store, parent):
+        raise Refused(f"Job {parent.id} is not over; wait for it or cancel it, then retry.")
+    if options.cut_off and not options.max_tokens:
+        raise Refused("Rows that were cut off need a new limit; add --max-tokens.")
+    Lineage(store, parent)  # Refuses a job without rows.
+    changes = {name: getattr(options, name) for name in ("priority", "deadline", "output")}
+    terms = replace(parent.terms, max_failed=None, **{k: v for k, v in changes.items() if v is not None})
+    _check_output(terms.output, parent.input_name)
+    limits = Limits(options.max_tokens or records.read_job(store, parent.root_id).limits.max_tokens)
+    job = child_of(store, parent, "length" if options.cut_off else "failed", limits, board.now())
+    return _store(store, board, replace(job, terms=terms), None, lambda job: cut_retry(store, job))
+
+
+def _store(store: Store, board: Board, new: Job, key: str | None, cut_rows: Callable[[Job], Manifest]) -> Job:
+    with store_errors_refused():
+        job = open_job(store, new, key)
+    if not records.exists(store, keys.manifest(job.id)):
+        with Keeper(board.redis, LEASE_SECONDS).claiming(board.job_key(job.id), CUTTING):
+            try:
+                cut_rows(job)
+            except Refused:
+                sweep(store, job.id)
+                raise
+            confirm_job(store, job)
+    with suppress(RedisError):
+        board.ring()
+    return job
+
+
+def _check_output(output: str | None, input: str | Rows) -> None:
+    if output is None:
+        return
+    if not is_remote(output):
+        raise Refused(f"The fleet cannot write {output} on this machine; give an s3:// address, or fetch the results.")
+    if output == input:
+        raise Refused("The input and --output must be different files, or one would overwrite the other.")
+    check_output(file_at(output))
+
+
+@contextmanager
+def _as_lines(rows: Rows) -> Iterator[LineFile]:
+    with tempfile.TemporaryFile() as file:
+        for number, row in enumerate(rows, 1):
+            try:
+                file.write(json.dumps(dict(row) if isinstance(row, Mapping) else row).encode() + b"\n")
+            except (TypeError, ValueError, RecursionError) as error:
+                raise Refused(f"Row {number} cannot be written as JSON: {error}.") from error
+        file.flush()
+        yield LineFile("the list of rows", file)

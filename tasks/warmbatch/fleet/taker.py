@@ -1,0 +1,110 @@
+"""The worker's Celery task. It starts a shard on a thread, and returns once the engine has room for another."""
+
+import threading
+import time
+from functools import lru_cache, partial
+
+import msgspec
+from redis import RedisError
+
+from warmbatch.fleet.events import event, safe_message, trouble
+from warmbatch.fleet.leases import Keeper, Lease
+from warmbatch.fleet.process import within
+from warmbatch.fleet.roster import Pool
+from warmbatch.fleet.shard_task import ShardTask, Site, store_failed
+from warmbatch.jobs import marks, records
+from warmbatch.jobs.attempts import CAREFUL_FROM, Attempt, read_attempts, record_attempt
+from warmbatch.jobs.deletion import sweep_if_deleted
+from warmbatch.jobs.records import Job, Manifest, Pin, Start
+from warmbatch.jobs.run_shard import MOST_OPEN_SHARDS, pin_job
+from warmbatch.store import keys
+from warmbatch_worker.errors import Refused, StoreError
+from warmbatch_worker.worker import Feed
+
+
+class Taker:
+    def __init__(self, site: Site, keeper: Keeper, pool: Pool) -> None:
+        self._site, self._keeper, self._pool = site, keeper, pool
+        self._tasks: set[ShardTask] = set()
+        self._changed = threading.Condition()
+        self._join = lru_cache(64)(self._join_job)
+
+    @property
+    def open_shards(self) -> int:
+        return len(self._tasks)
+
+    def take(self, _task_id: str, job_id: str, shard: int) -> None:
+        """A message is only a hint. One that is dropped comes again for as long as its shard needs a worker."""
+        site, lease = self._site, None
+        try:
+            records.check_job_id(job_id)
+            if not site.worker.is_stopping:
+                note = msgspec.json.encode(Attempt(site.maker.worker))
+                lease = self._keeper.take(site.board.job_key(job_id), f"{shard:d}", note)
+            if lease and self._begin(job_id, shard, lease):
+                lease = None
+        except Refused as refusal:
+            event("job_left_alone", f"Leaving a job alone: {refusal}")
+        except StoreError as error:
+            store_failed(site, job_id, error)
+        except RedisError:
+            pass  # The heartbeat reports it.
+        except Exception as error:
+            trouble("message_dropped", f"Dropped a message: {safe_message(error)}")
+        if lease and not lease.release():
+            sweep_if_deleted(site.store, job_id)
+        self._wait_for_room()
+
+    def hand_back(self, cause: str | None, seconds: float) -> None:
+        """Call it after stopping the worker. Shards store what has finished, if they can in that time."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._tasks, seconds)
+        within(1.5, *(partial(task.close, cause) for task in self._tasks.copy()))
+
+    def _begin(self, job_id: str, shard: int, lease: Lease) -> bool:
+        store = self._site.store
+        if not marks.may_run(marks.of_job(store, job_id)):
+            return False
+        task = ShardTask(self._site, *self._join(job_id), shard, lease)
+        if dead := lease.predecessor:
+            record_attempt(store, job_id, shard, dead.token, msgspec.json.decode(dead.note, type=Attempt))
+        attempts = read_attempts(store, job_id, shard)
+        if len(attempts) >= CAREFUL_FROM:
+            self._wait_until_fewer_than(1)
+            self._tasks.add(task)
+            self._run(task, None, attempts)
+        elif feed := self._site.worker.open_feed():
+            self._tasks.add(task)
+            threading.Thread(target=self._run, args=(task, feed, attempts), daemon=True).start()
+        else:
+            return False
+        return True
+
+    def _join_job(self, job_id: str) -> tuple[Job, Manifest, Pin]:
+        site = self._site
+        job = records.read_job(site.store, job_id)
+        if reason := self._pool.mismatch(job, records.read(site.store, keys.pin(job.root_id), Pin)):
+            raise Refused(f"Job {job_id} does not match: {reason}.")
+        manifest = records.require(site.store, keys.manifest(job_id), Manifest)
+        pin = pin_job(site.store, job, site.worker.profile)
+        site.store.create(keys.start(job_id), [records.encode(Start(site.board.now(), site.worker.profile))])
+        return job, manifest, pin
+
+    def _run(self, task: ShardTask, feed: Feed | None, attempts: list[Attempt]) -> None:
+        try:
+            task.run(feed, attempts)
+        finally:
+            with self._changed:
+                self._tasks.remove(task)
+                self._changed.notify_all()
+
+    def _wait_for_room(self) -> None:
+        self._site.worker.wait_for_room()
+        self._wait_until_fewer_than(MOST_OPEN_SHARDS)
+        time.sleep(max(0.0, self._site.rests_until - time.monotonic()))
+        if self._site.worker.is_stopping:
+            threading.Event().wait()  # Until the process ends, so that it takes no other message.
+
+    def _wait_until_fewer_than(self, shards: int) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: len(self._tasks) < shards)

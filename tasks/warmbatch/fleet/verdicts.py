@@ -1,0 +1,29 @@
+"""Decides whether a job must end early."""
+
+from warmbatch.fleet.tally import Tally
+from warmbatch.jobs.marks import Verdict
+from warmbatch.jobs.progress import should_stop
+from warmbatch.jobs.records import Job, Manifest
+
+ABANDONED = Verdict("failed", "Its submitter stopped before the input was stored, so no row ran; submit it again.")
+
+
+def past_deadline(job: Job, now: float) -> Verdict | None:
+    if job.expires_at is None or now < job.expires_at:
+        return None
+    return Verdict("expired", "Its deadline passed. The finished rows are kept, and `retry` runs the rest.")
+
+
+def failing_too_much(job: Job, manifest: Manifest, tally: Tally) -> Verdict | None:
+    if job.terms.max_failed is None:
+        return None
+    totals, rows = tally.summary().totals, manifest.rows + manifest.kept.rows
+    if not should_stop(totals.failed, rows, manifest.rows - totals.rows, job.terms.max_failed):
+        return None
+    return Verdict(
+        "failed", f"Stopped early: {totals.failed:,} of {rows:,} rows failed, more than --max-failed allows."
+    )
+
+
+def unmatched(reason: str, seconds: float) -> Verdict:
+    return Verdict("failed", f"No worker matched it for {seconds:,.0f} s: {reason}. Start one that does, and `retry`.")

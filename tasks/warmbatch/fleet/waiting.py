@@ -1,0 +1,50 @@
+"""Waits for a job to end, through outages."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from warmbatch.errors import WaitTimeout
+from warmbatch.jobs.status import Status
+from warmbatch_worker.errors import Unreachable
+
+_LAST_ASK_SECONDS = 5.0  # What the request that is under way when the time runs out may still take.
+
+
+def wait_for_end(
+    job_id: str, ask: Callable[[], Status], timeout: float | None, on_progress: Callable[[Status], object] | None
+) -> Status:
+    began = time.monotonic()
+    deadline = math.inf if timeout is None else began + timeout
+    while True:
+        asked = time.monotonic()
+        if status := _ask_until(ask, deadline + _LAST_ASK_SECONDS):
+            if on_progress:
+                on_progress(status)
+            if status.is_final:
+                return status
+        if (now := time.monotonic()) >= deadline:
+            state = f"is still {status.state}" if status else "cannot be reached in the store"
+            why = f", waiting for {status.waiting_for}" if status and status.waiting_for else ""
+            raise WaitTimeout(f"After {timeout:g} s, job {job_id} {state}{why}. It goes on; wait again or cancel it.")
+        # Less often as the job gets older, and as asking gets dearer.
+        time.sleep(min(deadline - now, max(min(2.0, 0.1 + (now - began) / 100), min(30.0, 2 * (now - asked)))))
+
+
+def _ask_until(ask: Callable[[], Status], deadline: float) -> Status | None:
+    """On a thread, because a request rides out an outage for minutes."""
+    answer: Future[Status] = Future()
+
+    def run() -> None:
+        try:
+            answer.set_result(ask())
+        except BaseException as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    try:
+        return answer.result(min(max(0.0, deadline - time.monotonic()), threading.TIMEOUT_MAX / 2))
+    except (TimeoutError, Unreachable):
+        return None

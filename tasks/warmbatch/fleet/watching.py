@@ -1,0 +1,92 @@
+"""A job's status. With Redis it takes a few requests whatever the job's size; without, one for each begun shard."""
+
+import shlex
+import time
+from collections.abc import Iterator
+
+from redis import RedisError
+
+from warmbatch.fleet.board import Board, JobHints
+from warmbatch.fleet.roster import WorkerInfo, read_workers, ready_pools, why_unmatched
+from warmbatch.fleet.tally import Tally
+from warmbatch.jobs import marks, records
+from warmbatch.jobs.records import Job, Manifest, Pin
+from warmbatch.jobs.status import Shards, State, Status, describe, final_status
+from warmbatch.jobs.summary import Summary
+from warmbatch.store import keys
+from warmbatch.store.base import Store
+
+
+def read_status(store: Store, board: Board | None, job: Job) -> Status:
+    if status := final_status(store, job):
+        return status
+    wanted = marks.of_job(store, job.id)
+    if not wanted and (status := final_status(store, job)):
+        return status  # It has only just ended.
+    manifest = records.read(store, keys.manifest(job.id), Manifest)
+    now, hints, needs = time.time(), JobHints(), []
+    if not wanted:
+        needs.append("the `warmbatch run` command that began it")
+    elif marks.PAUSED in wanted and marks.VERDICT not in wanted:
+        needs.append(f"`warmbatch resume {job.id}`")
+    try:
+        if board and wanted:
+            now, (hints,) = board.now(), board.hints([job.id])
+            if not board.has_controller(now):
+                needs.append("a controller: start `warmbatch controller` with the same --store and --broker")
+    except RedisError as error:
+        assert board
+        needs.append(f"Redis ({str(board.broker.explain(error)).rstrip('.')})")
+        board = None
+    tally = hints.tally or (Tally.from_store(store, job.id, manifest) if manifest else Tally(0))
+    tally.fold()
+    state, running = _state(store, job, wanted, manifest, tally), len(hints.running_shards(now))
+    if board and state == "in_progress" and marks.may_run(wanted) and not running:
+        needs.extend(_worker_needed(store, board, job, hints, now, is_next=not needs))
+    manifest, whole = manifest or Manifest([]), tally.summary()
+    own, total = whole.totals, sum(map(bool, manifest.shard_rows))
+    whole.merge(Summary(manifest.kept))
+    standing = {
+        "state": state,
+        "paused": marks.PAUSED in wanted,
+        "waiting_for": "; and ".join(needs) or None,
+        "shards": Shards(total, total - tally.unfinished.bit_count(), running),
+    }
+    return describe(store, job, manifest, whole, own, now, **standing)
+
+
+def _state(store: Store, job: Job, wanted: set[str], manifest: Manifest | None, tally: Tally) -> State:
+    if marks.VERDICT in wanted:
+        verdict = marks.read_verdict(store, job.id)
+        return "cancelling" if verdict and verdict.state == "cancelled" else "finalizing"
+    if manifest is None:
+        return "validating"
+    return "in_progress" if tally.unfinished else "finalizing"
+
+
+def _worker_needed(store: Store, board: Board, job: Job, hints: JobHints, now: float, is_next: bool) -> Iterator[str]:
+    try:
+        everyone = read_workers(board.redis, None, now)
+    except RedisError:
+        return
+    workers = [worker for worker in everyone if worker.fleet == board.fleet and worker.model == job.model]
+    pools = ready_pools(workers)
+    if reason := why_unmatched(job, records.read(store, keys.pin(job.root_id), Pin), pools):
+        fate = f"; without one it fails in {max(0.0, hints.give_up_at - now):,.0f} s" if hints.give_up_at else ""
+        yield f"a worker that matches: {reason}{fate}"
+    elif pools:
+        yield from ["its turn on a worker"] * is_next
+    elif any(worker.is_alive for worker in workers):
+        yield f"a worker for {job.model} to warm up"
+    else:
+        command = f"warmbatch worker --model {shlex.quote(job.model)}"
+        yield f"a worker: start `{command}`{_clue(workers, everyone, board.fleet)}"
+
+
+def _clue(gone: list[WorkerInfo], everyone: list[WorkerInfo], fleet: str) -> str:
+    if gone and gone[0].last_failure:
+        return f" (the last one failed: {gone[0].last_failure.message.rstrip('.')})"
+    living = [worker for worker in everyone if worker.is_alive]
+    if models := sorted({worker.model for worker in living if worker.fleet == fleet}):
+        return f" (the live workers serve {', '.join(models)})"
+    return " (the live workers use another --store)" if living else ""

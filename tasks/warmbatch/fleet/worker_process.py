@@ -1,0 +1,156 @@
+"""A worker's life: connect, warm up, serve job after job, and hand everything back."""
+
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from msgspec.structs import replace
+from redis import RedisError
+
+from warmbatch.fleet import queues
+from warmbatch.fleet.board import Board
+from warmbatch.fleet.events import Outage, event, safe_message, trouble
+from warmbatch.fleet.leases import RENEWALS, Keeper
+from warmbatch.fleet.metrics import WorkerMetrics
+from warmbatch.fleet.probes import serve_probes
+from warmbatch.fleet.process import ProcessSettings, connect, exit_now, on_signal_from_a_thread, within
+from warmbatch.fleet.roster import Pool, WorkerFailure, WorkerInfo, post_worker
+from warmbatch.fleet.shard_task import Site
+from warmbatch.fleet.taker import Taker
+from warmbatch.jobs import records
+from warmbatch.jobs.chunks import Maker
+from warmbatch.store.base import Store
+from warmbatch_worker.errors import Refused
+from warmbatch_worker.worker import Worker
+
+_HAND_BACK_SECONDS = 6.0  # With the last calls to Redis, a worker is gone within 10.
+
+
+class WorkerProcess:
+    def __init__(self, settings: ProcessSettings, model: str, revision: str, stall_seconds: float) -> None:
+        self._settings, self._stall_seconds = settings, stall_seconds
+        name = f"{socket.gethostname()}-{secrets.token_hex(3)}"
+        self._info = WorkerInfo(name, "", records.FORMAT, model, revision, settings.lease_seconds)
+        self._metrics = WorkerMetrics()
+        self._departure: Future[str | None] = Future()
+        self._leaving, self._posting = threading.Lock(), threading.Lock()
+        self._board: Board | None = None
+        self._serving: tuple[Site, Taker, queues.Consumer] | None = None
+
+    def run(self, start: Callable[[], Worker]) -> NoReturn:
+        """Call it on the main thread, which becomes the engine's."""
+        on_signal_from_a_thread(self._leave)
+        settings = self._settings
+        try:
+            if settings.port is not None:
+                serve_probes(settings.host, settings.port, self._illness, self._unreadiness, self._metrics.registry)
+            store, board = connect(settings)
+            self._board, keeper = board, Keeper(board.redis, settings.lease_seconds)
+            self._info = replace(self._info, fleet=board.fleet)
+            threading.Thread(target=self._beat, args=(board, keeper), name="heartbeat", daemon=True).start()
+            event("worker_starting", f"Worker {self._info.name} is loading {self._info.model}.", worker=self._info.name)
+            worker = start()
+            self._take_shards(store, board, keeper, worker)
+        except Exception as error:
+            self._leave(safe_message(error), status=2 if isinstance(error, Refused) else 1)
+        try:
+            worker.serve()
+        except Exception as error:
+            failure = safe_message(error)
+            # If a harmless request fails too, the fault is this worker's and no row's.
+            self._leave(failure, blame_rows=worker.is_sound())
+        self._leave()
+
+    def _take_shards(self, store: Store, board: Board, keeper: Keeper, worker: Worker) -> None:
+        profile, metrics = worker.profile, self._metrics
+        facts = {"model_version": profile.version, "dtype": profile.dtype, "engine": profile.engine}
+        pool = Pool.of(replace(self._info, **facts))
+        site = Site(
+            store, board, worker, Maker(self._info.name, profile.device, profile.version), metrics, self._departure
+        )
+        taker = Taker(site, keeper, pool)
+        consumer = queues.Consumer(
+            queues.shard_app(board.broker), pool.queue(board.fleet), queues.RUN_SHARD, taker.take
+        )
+        self._serving = site, taker, consumer
+        consumer.start()
+        metrics.watch(self._info.model, worker)
+        metrics.open_shards.set_function(lambda: taker.open_shards)
+        metrics.ready.set_function(lambda: self._unreadiness() is None)
+        with suppress(RedisError):
+            self._post(state="ready", device=profile.device, **facts)
+        seconds = round(sum(profile.startup.values()), 1)
+        message = f"Ready after {seconds} s: {self._info.model} on {profile.device}, {profile.dtype}."
+        event("worker_ready", message, worker=self._info.name, startup=profile.startup, **facts)
+
+    def _illness(self) -> str | None:
+        """Never an outage of Redis or the store, which a restart would not mend."""
+        if self._serving:
+            site, _, consumer = self._serving
+            if site.worker.step_seconds > self._stall_seconds:
+                return f"The engine has made no progress for {site.worker.step_seconds:.0f} s."
+            if consumer.is_deaf:
+                return "Shards are waiting, and this worker is not being given any."
+        return None
+
+    def _unreadiness(self) -> str | None:
+        return self._illness() if self._info.state == "ready" else f"The worker's state is {self._info.state}."
+
+    def _beat(self, board: Board, keeper: Keeper) -> None:
+        outage, was_stuck = Outage("Redis"), False
+        while True:
+            try:
+                if self._serving:
+                    self._serving[2].listen_in(board.redis)
+                keeper.renew_all()
+                self._post()
+                outage.end()
+            except RedisError as error:
+                outage.note(str(board.broker.explain(error)))
+            time.sleep(keeper.seconds / RENEWALS)
+            # Twice in a row, because a process that was frozen sees a long step when it wakes.
+            stuck = bool(self._serving and self._serving[0].worker.step_seconds > 2 * self._stall_seconds)
+            if stuck and was_stuck:
+                self._leave("The engine stopped making progress.", blame_rows=True)
+            was_stuck = stuck
+
+    def _post(self, failure: str | None = None, **changes: Any) -> None:
+        with self._posting:
+            self._info = replace(self._info, **changes)
+            if (board := self._board) is None:
+                return
+            now = board.now()
+            update: dict[str, Any] = {"seen_at": now, "started_at": self._info.started_at or now}
+            if self._serving:
+                site, taker, _ = self._serving
+                update |= {"shards": taker.open_shards, "rows": site.rows}
+                failure, site.last_failure = failure or site.last_failure, None
+            if failure:
+                update["last_failure"] = WorkerFailure(now, failure)
+            self._info = replace(self._info, **update)
+            post_worker(board.redis, self._info)
+            if changes:
+                board.ring()
+
+    def _leave(self, failure: str | None = None, *, blame_rows: bool = False, status: int = 1) -> NoReturn:
+        self._leaving.acquire()  # Whoever comes second waits for the end.
+        self._departure.set_result(cause := failure if blame_rows else None)
+        if failure:
+            trouble("worker_failed", f"Error: {failure}", worker=self._info.name)
+
+        def say_so() -> None:
+            with suppress(RedisError):
+                self._post(failure, state="failed" if failure else "stopped")
+
+        if self._serving:
+            self._serving[0].worker.stop()
+        within(1.0, say_so)
+        if self._serving:
+            self._serving[1].hand_back(cause, _HAND_BACK_SECONDS)
+        event("worker_stopped", f"Worker {self._info.name} has stopped.", worker=self._info.name)
+        exit_now(status if failure else 0)

@@ -1,0 +1,65 @@
+"""Finds the row that kills its workers, so that it fails alone.
+
+Workers die of many things, so a shard simply runs again after the first death. After the second it runs on an
+otherwise empty engine, in small groups. The rows of a group that died run one by one, and a row that has died twice
+that way is to blame.
+"""
+
+from collections import Counter
+
+import msgspec
+
+from warmbatch.formats.batch_output import WORKER_FAILED
+from warmbatch.formats.row import Row
+from warmbatch.jobs import records
+from warmbatch.store import keys
+from warmbatch.store.base import Store
+from warmbatch_worker.record import Record
+from warmbatch_worker.result import Failure
+
+CAREFUL_FROM = 2
+MOST_ATTEMPTS = 20  # Enough for six such rows in a shard. Past that, it is not the rows.
+GROUP_ROWS = 32
+
+
+class Attempt(Record, frozen=True):
+    """How the holder of one lease came to leave a shard unfinished."""
+
+    worker: str
+    cause: str = "The worker died or stopped answering"
+    rows: list[int] = msgspec.field(default_factory=list)  # Set if nothing else was on the engine.
+    excused: bool = False  # The worker was alive and could not reach Redis, so the lease's lapse means nothing.
+
+
+def record_attempt(store: Store, job_id: str, shard: int, lease_token: str, attempt: Attempt) -> None:
+    store.create(keys.attempt(job_id, shard, lease_token), [records.encode(attempt)])
+
+
+def read_attempts(store: Store, job_id: str, shard: int) -> list[Attempt]:
+    found = (records.require(store, key, Attempt) for key in store.list(keys.attempts(job_id, shard)))
+    return [attempt for attempt in found if not attempt.excused]
+
+
+def careful_groups(rows: list[Row], attempts: list[Attempt]) -> list[list[Row]]:
+    """In the order to run them. A row that is given up comes with its failure."""
+    alone = Counter(attempt.rows[0] for attempt in attempts if len(attempt.rows) == 1)
+    causes = {row: attempt.cause.rstrip(".") for attempt in attempts for row in attempt.rows}
+    given_up, suspects, others = [], [], []
+    for row in rows:
+        if row.failure:
+            given_up.append(row)
+        elif alone[row.index] >= 2:
+            given_up.append(_failed(row, f"{causes[row.index]}. That happened twice while this row ran alone."))
+        elif len(attempts) >= MOST_ATTEMPTS:
+            cause = Counter(attempt.cause for attempt in attempts).most_common(1)[0][0].rstrip(".")
+            given_up.append(_failed(row, f"{cause}. The row's shard was given up after {len(attempts)} tries."))
+        elif row.index in causes:
+            suspects.append([row])
+        else:
+            others.append(row)
+    groups = [others[at : at + GROUP_ROWS] for at in range(0, len(others), GROUP_ROWS)]
+    return [group for group in (given_up, *suspects, *groups) if group]
+
+
+def _failed(row: Row, message: str) -> Row:
+    return Row(row.index, row.line, row.custom_id, failure=Failure(WORKER_FAILED, message))

@@ -1,0 +1,56 @@
+"""Removes jobs: on request, when their retention is over, and again whatever a slow writer has added since."""
+
+from collections.abc import Iterator
+from itertools import takewhile
+
+from warmbatch.jobs import records
+from warmbatch.jobs.records import Job
+from warmbatch.store import keys
+from warmbatch.store.base import Store
+
+_SWEEP_SECONDS = (60, 24 * 3600)  # The first also finishes the work of a `delete` that was killed.
+_RECHECK_SECONDS = 3600
+
+
+def delete_job(store: Store, job_id: str, now: float) -> None:
+    for seconds in _SWEEP_SECONDS:
+        store.create(keys.due(now + seconds, job_id), [])
+    store.create(keys.tombstone(job_id), [])
+    sweep(store, job_id)
+
+
+def sweep(store: Store, job_id: str) -> None:
+    store.delete(keys.job(job_id))  # First, so that readers find no job instead of a damaged one.
+    store.delete_all(keys.marks(job_id))
+    store.delete_all(keys.job_folder(job_id))
+
+
+def sweep_if_deleted(store: Store, job_id: str) -> bool:
+    """For a writer that may have been overtaken."""
+    if deleted := records.exists(store, keys.tombstone(job_id)):
+        sweep(store, job_id)
+    return deleted
+
+
+def retries_of(store: Store, job: Job) -> list[Job]:
+    """Its own retries, which cannot be read without it."""
+    ids = (key.rpartition("/")[2] for key in store.list(keys.retries(job.id)))
+    if job.format == 1:  # It kept no list.
+        ids = (other for other in store.folders(keys.JOBS))
+    found = (records.find_job(store, other) for other in ids)
+    return [other for other in found if other and other.ancestors[-1:] == [job.id]]
+
+
+def due_deletions(store: Store, now: float) -> Iterator[tuple[str, str]]:
+    """Each key whose time has come, and its job's id."""
+    for key in takewhile(lambda key: key < keys.due(now, ""), store.list(keys.DUE)):
+        yield key, key.rpartition("-")[2]
+
+
+def carry_out(store: Store, due_key: str, job_id: str, now: float) -> None:
+    if not sweep_if_deleted(store, job_id) and (job := records.find_job(store, job_id)):
+        if retries_of(store, job):
+            store.create(keys.due(now + min(job.terms.retention or 0, _RECHECK_SECONDS), job_id), [])
+        else:
+            delete_job(store, job_id, now)
+    store.delete(due_key)

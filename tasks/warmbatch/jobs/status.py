@@ -1,0 +1,75 @@
+"""A job's state beside its statistics: what `status --json` prints."""
+
+from typing import Any, Literal
+
+from msgspec import Struct, field
+from msgspec.structs import asdict, replace
+
+from warmbatch.jobs import records
+from warmbatch.jobs.records import Job, Manifest, Start
+from warmbatch.jobs.reports import Share
+from warmbatch.jobs.statistics import Effort, Statistics, statistics
+from warmbatch.jobs.summary import Summary
+from warmbatch.jobs.totals import Totals
+from warmbatch.store import keys
+from warmbatch.store.base import Store
+
+State = Literal["validating", "in_progress", "finalizing", "completed", "failed", "expired", "cancelling", "cancelled"]
+
+
+class Shards(Struct, frozen=True):
+    total: int = 0
+    finished: int = 0
+    running: int = 0
+
+
+class Status(Statistics, frozen=True):
+    """The defaults describe a job whose statistics `run` stored."""
+
+    state: State = "completed"
+    error: str | None = None
+    paused: bool = False
+    waiting_for: str | None = None
+    shards: Shards = Shards()
+    workers: list[Share] = field(default_factory=list)
+    created_at: float = 0.0
+    ended_at: float | None = None
+    expires_at: float | None = None
+    priority: int = 0
+    labels: dict[str, str] = field(default_factory=dict)
+    output: str | None = None
+    max_failed: float | None = None
+    retry_of: str | None = None
+
+    @property
+    def is_final(self) -> bool:
+        return self.state in ("completed", "failed", "expired", "cancelled")
+
+
+def describe(
+    store: Store, job: Job, manifest: Manifest, whole: Summary, own: Totals, now: float, **standing: Any
+) -> Status:
+    """`own` leaves out what a retry kept. `standing` has the fields of `Status` that change."""
+    effort = Effort(own, reused_rows=manifest.kept.rows, prepare_seconds=manifest.seconds)
+    if start := records.read(store, keys.start(job.id), Start):
+        effort.profile, effort.run_seconds = start.profile, max(0.0, now - start.at)
+    figures = statistics(job, manifest.rows + manifest.kept.rows, whole, effort)
+    return _with_terms(Status(**asdict(figures), **standing), job)
+
+
+def final_status(store: Store, job: Job) -> Status | None:
+    status = records.read(store, keys.statistics(job.id), Status)
+    return status and _with_terms(status, job)
+
+
+def _with_terms(status: Status, job: Job) -> Status:
+    return replace(
+        status,
+        created_at=job.created_at,
+        expires_at=job.expires_at,
+        priority=job.terms.priority,
+        labels=job.terms.labels,
+        output=job.terms.output,
+        max_failed=job.terms.max_failed,
+        retry_of=job.ancestors[-1] if job.ancestors else None,
+    )

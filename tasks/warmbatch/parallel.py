@@ -1,0 +1,21 @@
+"""Hides the latency of many small requests."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Value = TypeVar("Value")
+
+
+def in_parallel(function: Callable[[Item], Value], items: Iterable[Item], threads: int = 16) -> Iterator[Value]:
+    """Like `map`, and never more than `threads` items ahead of its reader."""
+    with ThreadPoolExecutor(threads) as pool:
+        ahead: deque[Future[Value]] = deque()
+        for item in items:
+            ahead.append(pool.submit(function, item))
+            if len(ahead) >= threads:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()

@@ -1,0 +1,149 @@
+"""A fleet of real processes around a real Redis. Only the model is faked; see fleet_main.py."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import redis
+
+from support.batches import completion, line
+from warmbatch import Client
+from warmbatch.addresses import unchecked_store_at
+from warmbatch.fleet import redis_keys
+from warmbatch.jobs.attempts import read_attempts
+
+PATIENCE = 120  # Only a test that is failing ever waits this long.
+
+
+def until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never came to pass"
+        time.sleep(0.03)
+    return value
+
+
+def rows_of(prompts, model="echo"):
+    """Row N has the id row-N and an answer of N % 5 + 1 tokens."""
+    bodies = (completion(prompt, model=model, max_tokens=at % 5 + 1) for at, prompt in enumerate(prompts))
+    return [json.loads(line(f"row-{at}", body)) for at, body in enumerate(bodies)]
+
+
+def plain(count):
+    return [f"row {at:04}" for at in range(count)]
+
+
+def gated(count, gate="go"):
+    """Every other row waits for the gate, so each shard gets half-way."""
+    return [f"{at:04} gate {gate}" if at % 2 else f"{at:04}" for at in range(count)]
+
+
+class Process(subprocess.Popen):
+    def events(self, name=None):
+        """Every line must be JSON."""
+        entries = [json.loads(text) for text in self.log.read_text().split("\n")[:-1]]
+        return [entry for entry in entries if name in (None, entry["event"])]
+
+    def freeze(self):
+        self.send_signal(signal.SIGSTOP)
+        until(self.is_frozen)
+
+    def is_frozen(self):
+        return psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
+
+    def thaw(self):
+        self.send_signal(signal.SIGCONT)
+
+
+class Fleet:
+    def __init__(self, folder, store, server, broker=None):
+        self.folder, self.server, self.processes = folder, server, []
+        self.variables = {"WARMBATCH_STORE": str(store), "WARMBATCH_BROKER": broker or server.url}
+        self.client, self.store = Client(*self.variables.values()), unchecked_store_at(str(store))
+        self.redis = redis.Redis("127.0.0.1", server.port)
+        self.lease = 2
+        (folder / "gates").mkdir()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self.processes:
+            process.kill()
+            process.wait()
+            print(f"--- {process.args[3:]}\n{process.log.read_text()[-3000:]}")
+
+    def start(self, *arguments, main="support.fleet_main", **variables):
+        variables = {name: str(value) for name, value in variables.items()}
+        variables |= {"GATES": str(self.folder / "gates"), "PYTHONPATH": str(Path(__file__).parent.parent)}
+        log = self.folder / f"{arguments[0]}-{len(self.processes)}.log"
+        with log.open("wb") as output:
+            command = [sys.executable, "-m", main, *map(str, arguments)]
+            process = Process(command, env=os.environ | self.variables | variables, stdout=output, stderr=output)
+        process.log = log
+        self.processes.append(process)
+        return process
+
+    def controller(self, *flags, **variables):
+        return self.start("controller", "--lease-seconds", self.lease, "--log-format", "json", *flags, **variables)
+
+    def worker(self, *flags, model="echo", **variables):
+        settings = ["--model", model, "--lease-seconds", self.lease, "--log-format", "json"]
+        return self.start("worker", *settings, *flags, **variables)
+
+    def ready_worker(self, *flags, **variables):
+        worker = self.worker(*flags, **variables)
+        until(lambda: worker.events("worker_ready"))
+        return worker
+
+    def submit(self, prompts, **options):
+        job = self.client.submit(rows_of(prompts), **{"shard_rows": 10} | options)
+        job.prompts = prompts
+        return job
+
+    def open_gate(self, name="go"):
+        (self.folder / "gates" / name).touch()
+
+    def backlog(self, model="echo"):
+        return self.redis.llen(redis_keys.backlog(model))
+
+    def keys(self, job):
+        return list(self.store.list(f"jobs/{job.id}/"))
+
+    def attempts(self, job):
+        return [a for shard in range(job.status().shards.total) for a in read_attempts(self.store, job.id, shard)]
+
+    def stored_rows(self, job):
+        """The index of every row in every chunk, read without the product's help."""
+        headers = []
+        for key in self.store.list(f"jobs/{job.id}/chunks/"):
+            with self.store.get(key) as stream:
+                headers.append(json.loads(stream.readline()))
+        return sorted(row for header in headers for row in header["rows"])
+
+    def assert_whole(self, job, failed=(), meanwhile=None):
+        """It ends, with every row stored once, each answer beside its own prompt, and usage counted once."""
+        status = job.wait(PATIENCE, meanwhile)
+        good = [at for at in range(len(job.prompts)) if at not in failed]
+        assert (status.state, status.error) == ("completed", None)
+        assert [(result.custom_id, result.text) for result in job.results()] == [
+            (f"row-{at}", None if at in failed else prompt) for at, prompt in enumerate(job.prompts)
+        ]
+        assert self.stored_rows(job) == list(range(len(job.prompts)))
+        assert (status.rows.total, status.rows.succeeded, status.rows.failed) == (
+            len(job.prompts),
+            len(good),
+            len(failed),
+        )
+        assert (status.tokens.prompt, status.tokens.completion) == (len(good), sum(at % 5 + 1 for at in good))
+        assert sum(share.rows for share in status.workers) == len(job.prompts)
+        return status
+
+
+def until_rows(job, count):
+    until(lambda: job.status().rows.succeeded == count)

@@ -1,0 +1,101 @@
+"""`warmbatch` with a model that answers each prompt with itself, and with the faults that a test asks for.
+
+A prompt may hold an order to the engine:
+
+    gate NAME   do not finish until the file NAME is in $GATES
+    kill        kill the process
+    memory      run out of memory
+    hang        never end the step
+
+The variables SKEW, FORMAT, VERSION, STEP_SECONDS, NAN_GATE, FREEZE_BEFORE and DIE_BEFORE are read below.
+"""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+if skew := float(os.environ.get("SKEW", 0)):
+    true_time = time.time
+    time.time = lambda: true_time() + skew
+
+from support.fake_worker import EchoCodec, EchoEngine
+from warmbatch.cli import app, servers
+from warmbatch.fleet import controller, submitting
+from warmbatch.jobs import records, run_shard
+from warmbatch.store.directory import DirectoryStore
+from warmbatch.store.s3 import S3Store
+from warmbatch_worker.errors import NotFinite, OutOfMemory
+from warmbatch_worker.loading.source import ModelSource
+from warmbatch_worker.worker import Memory, Profile, Worker
+
+
+def is_open(gate):
+    return Path(os.environ["GATES"], gate).exists()
+
+
+class ObedientModel(EchoEngine, EchoCodec):
+    def __init__(self, seats):
+        super().__init__(before_step=lambda _: None)
+        self.seats = seats
+
+    @property
+    def has_room(self):
+        return len(self.running) < self.seats
+
+    def samples(self, request, today):
+        (sample,) = super().samples(request, today)
+        sample.prompt = request.prompts[0].split()
+        return [sample]
+
+    def step(self):
+        time.sleep(float(os.environ.get("STEP_SECONDS", 0.002)))
+        if (gate := os.environ.get("NAN_GATE")) and is_open(gate):
+            raise NotFinite("The model computed NaN.")
+        orders = {word for sample in self.running for word in sample.prompt}
+        if "kill" in orders:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if "memory" in orders:
+            raise OutOfMemory("The device ran out of memory.")
+        while "hang" in orders:
+            time.sleep(1)
+        for sample in self.running:
+            if "gate" not in sample.prompt or is_open(sample.prompt[-1]):
+                sample.append(0)
+        finished = [sample for sample in self.running if sample.finished]
+        self.running = [sample for sample in self.running if not sample.finished]
+        return finished
+
+
+def start_worker(source, settings):
+    while source.name == "slow-to-load" and not is_open("loaded"):
+        time.sleep(0.01)
+    model = ObedientModel(settings.max_num_seqs)
+    dtype = "float32" if settings.dtype == "auto" else settings.dtype
+    profile = Profile(source.name, source.version, "echo", dtype, "no device", {"weights": 0.5})
+    return Worker(model, model, profile, lambda: Memory(1, 2, 3, 4))
+
+
+def interrupted(create):
+    """Once, just before writing a key with the given text in it."""
+
+    def call(store, key, content):
+        for variable, number in (("FREEZE_BEFORE", signal.SIGSTOP), ("DIE_BEFORE", signal.SIGKILL)):
+            if (text := os.environ.get(variable)) and text in key:
+                del os.environ[variable]
+                signal.raise_signal(number)
+        return create(store, key, content)
+
+    return call
+
+
+if __name__ == "__main__":
+    servers.start_worker = start_worker
+    servers.find_model = lambda name, *_: ModelSource(name, os.environ.get("VERSION", "v1"))
+    records.FORMAT = int(os.environ.get("FORMAT", records.FORMAT))
+    run_shard.CHUNK_SECONDS, submitting.LEASE_SECONDS, controller._TIDY_SECONDS = 0.1, 2.0, 0.5
+    for kind in (DirectoryStore, S3Store):
+        kind.create = interrupted(kind.create)
+    assert "torch" not in sys.modules
+    app.main()
