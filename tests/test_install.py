@@ -56,6 +56,10 @@ def test_an_installed_copy_works_outside_the_checkout(tmp_path, output, model_fo
     bare = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     assert (bare.returncode, "[worker]" in bare.stderr) == (2, True)
 
+    code = "import sys, warmbatch; print(list(warmbatch.Client(sys.argv[1]).jobs()))"
+    assert call(home / "bin/python", "-c", code, tmp_path / "store").stdout == "[]\n"
+    assert (packages / "warmbatch/py.typed").exists()
+
     # The extra is gigabytes, so it is borrowed from this environment.
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     call(*command, cwd=tmp_path)

@@ -76,8 +76,9 @@ class Client:
             return Job(self._connection, submitting.submit(store, board, rows, options).id)
 
     def job(self, id: str) -> "Job":
+        """If there is no such job, its methods raise `UnknownJob`."""
         records.check_job_id(id)
-        return Job(self._connection, records.read_job(self._connection.store, id).id)
+        return Job(self._connection, id)
 
     def find(self, key: str) -> "Job | None":
         """The job that was submitted with this idempotency key, or by the Celery task with this id."""
@@ -164,7 +165,7 @@ class Job:
 
     def delete(self, *, with_retries: bool = False) -> None:
         """Stop the job and remove its rows and results from the store. An output that was written stays."""
-        steering.delete(self._connection, self._record(), with_retries)
+        steering.delete(self._connection, self.id, with_retries)
 
     def _record(self) -> records.Job:
         return records.read_job(self._connection.store, self.id)

@@ -5,10 +5,10 @@ from functools import cache
 import pytest
 import torch
 
-from support.engines import BACKENDS, backend_for, generate, prompt_tree, sample
+from support.engines import BACKENDS, backend_for, backend_of, generate, prompt_tree, sample
 from support.models import VARIANTS, tiny_model
 from warmbatch_worker.engines.planned.stock import ARCHITECTURES
-from warmbatch_worker.errors import WarmbatchError
+from warmbatch_worker.errors import NotFinite, OutOfMemory, WarmbatchError
 
 NEW_TOKENS = 9
 
@@ -72,3 +72,30 @@ def test_a_model_that_computes_nan_stops_the_engine_instead_of_answering():
     model.model.layers[0].mlp.up_proj.weight[0, 0] = torch.nan
     with pytest.raises(WarmbatchError, match="NaN"):
         generate(CpuBackend(model, 64), [sample([5, 6], 2)])
+
+
+@pytest.mark.parametrize("variant", ["llama", "gpt2"])
+@pytest.mark.parametrize("kind", BACKENDS)
+@pytest.mark.parametrize(
+    ("fault", "raised"),
+    [
+        (lambda: None, NotFinite),
+        (lambda: torch.empty(2**60, dtype=torch.uint8), OutOfMemory),
+        (lambda: bytes(2**60), OutOfMemory),
+    ],
+    ids=["nan", "torch-memory", "python-memory"],
+)
+def test_an_engine_that_is_reset_after_a_failed_step_answers_as_before(kind, variant, fault, raised, monkeypatch):
+    model = tiny_model(variant, tie_word_embeddings=False)
+    model.get_input_embeddings().weight[77] = torch.nan
+    backend = backend_of(kind, model)
+    engine = generate(backend, [before := sample([5, 6, 7], 4)])
+    engine.add([sample([5, 6, 77] * 30, 4)])
+    with monkeypatch.context() as patch, pytest.raises(raised):
+        patch.setattr(backend, "forward", lambda step, forward=backend.forward: (fault(), forward(step))[1])
+        engine.step()
+    engine.reset()
+    engine.add([after := sample([5, 6, 7], 4)])
+    while not after.finished:
+        engine.step()
+    assert (after.tokens, after.scores) == (before.tokens, before.scores)

@@ -1,12 +1,17 @@
 """What a release stored opens whole in every later one. The folders here were written by those releases: never edit
 them, and add one for each new format."""
 
+import json
 import shutil
 from pathlib import Path
 
+import msgspec
 import pytest
 
+from support import servers
 from support.batches import read_lines
+from support.fleet import Fleet, gated
+from warmbatch import Client, Refused
 from warmbatch.files.local import LocalFile
 from warmbatch.formats.lines import open_lines
 from warmbatch.jobs import records
@@ -27,3 +32,40 @@ def test_a_retried_job_is_found_again_and_exports_as_it_did(version, tmp_path, o
     export(store, job, LocalFile(output))
     assert job.retry == "length"
     assert read_lines(output) == read_lines(folder / "out.jsonl")
+
+
+@pytest.mark.parametrize("version", range(1, records.FORMAT + 1))
+def test_the_client_reads_and_deletes_the_jobs_of_run(version, tmp_path):
+    folder = shutil.copytree(Path(__file__).with_name(f"format-{version}"), tmp_path / "copy")
+    client = Client(folder / "store")
+    retry, first = (status for status in client.jobs() if status.model.name == "model")
+    assert (retry.state, retry.retry_of, retry.rows.total) == ("completed", first.job, 5)
+    assert [result.line for result in client.job(retry.job).results()] == read_lines(folder / "out.jsonl")
+    with pytest.raises(Refused, match=retry.job):
+        client.job(first.job).delete()
+    client.job(first.job).delete(with_retries=True)
+    assert not [status for status in client.jobs() if status.model.name == "model"]
+
+
+@pytest.mark.parametrize("version", range(2, records.FORMAT + 1))
+def test_submitted_jobs_read_as_they_did(version):
+    folder = Path(__file__).with_name(f"format-{version}")
+    for job_id, then in json.loads((folder / "submitted.json").read_text()).items():
+        job = Client(folder / "store").job(job_id)
+        assert then["status"].items() <= msgspec.to_builtins(job.status()).items()
+        assert [result.line for result in job.results()] == then["lines"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", range(2, records.FORMAT + 1))
+def test_a_paused_job_is_finished_by_todays_fleet(version, tmp_path):
+    store = shutil.copytree(Path(__file__).with_name(f"format-{version}") / "store", tmp_path / "store")
+    with servers.Redis(tmp_path / "redis") as server, Fleet(tmp_path, store, server) as fleet:
+        job = fleet.client.find("unfinished")
+        assert (job.status().paused, job.status().rows.succeeded) == (True, 2)
+        job.prompts = gated(4, "later")
+        job.resume()
+        fleet.open_gate("later")
+        fleet.controller()
+        fleet.worker()
+        fleet.assert_whole(job)

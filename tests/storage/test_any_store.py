@@ -37,6 +37,15 @@ def test_keys_are_listed_in_order_until_deleted(store):
     assert (list(store.list("none/")), store.get("p/a0")) == ([], None)
 
 
+def test_folders_are_listed_in_order_and_deleted_whole(store):
+    for key in ["p/b/x", "p/a/y/z", "p/a/x", "p/ab/x", "p/file"]:
+        store.create(key, [])
+    assert list(store.folders("p/")) == ["a", "ab", "b"]
+    for _ in range(2):
+        store.delete_all("p/a/")
+    assert (list(store.folders("p/")), list(store.list("p/"))) == (["ab", "b"], ["p/ab/x", "p/b/x", "p/file"])
+
+
 def test_a_listing_goes_past_a_thousand_keys(store):
     names = [f"many/{number:04}" for number in range(1003)]
     with ThreadPoolExecutor(4) as pool:

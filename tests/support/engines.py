@@ -21,7 +21,10 @@ BACKENDS = [
 
 
 def backend_for(kind, variant="llama", dtype=torch.float32):
-    model = tiny_model(variant, dtype)
+    return backend_of(kind, tiny_model(variant, dtype))
+
+
+def backend_of(kind, model):
     if kind == "cpu":
         return CpuBackend(model, CONTEXT)
     return PortableBackend(model.to("cuda" if kind == "cuda" else "cpu"), CONTEXT)

@@ -46,6 +46,9 @@ def _read(path: Path) -> dict[Any, Any]:
         raise Refused(
             f"Cannot read the settings in {path}: {(error.strerror or '').lower()}; check --config."
         ) from error
+    except yaml.MarkedYAMLError as error:  # Its own words quote the line, which may hold a password.
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise Refused(f"Cannot read the settings in {path}: line {line} is not valid YAML; try quotes.") from None
     except (ValueError, RecursionError, yaml.YAMLError) as error:
         raise Refused(f"Cannot read the settings in {path}: {' '.join(str(error).split())}.") from error
     if not isinstance(settings or {}, dict):

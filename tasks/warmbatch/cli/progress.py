@@ -95,4 +95,5 @@ def _as_lines(view: Callable[[], View]) -> Iterator[None]:
         yield
     finally:
         over.set()
-        say(str(view()))
+        if view().rows:
+            say(str(view()))

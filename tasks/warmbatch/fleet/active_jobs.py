@@ -1,5 +1,7 @@
 """The controller's copy of the jobs that are not over. What never changes is read once."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from warmbatch.fleet.events import trouble
@@ -8,7 +10,7 @@ from warmbatch.jobs.records import Job, Manifest, Pin
 from warmbatch.parallel import in_parallel
 from warmbatch.store import keys
 from warmbatch.store.base import Store
-from warmbatch_worker.errors import Damaged, Refused
+from warmbatch_worker.errors import Damaged, Refused, StoreError, Unreachable
 
 
 @dataclass
@@ -20,7 +22,8 @@ class ActiveJob:
     pin: Pin | None = None
     was_touched: bool = True  # By a worker, since the pin was last looked for.
     unattended_since: float | None = None  # While it has no manifest, and no submitter is seen at work.
-    problem: str | None = None  # Why this controller leaves it alone.
+    is_set_aside: bool = False  # Until the next refresh, because the store would not give its records.
+    was_reported: bool = False
 
 
 class ActiveJobs:
@@ -28,23 +31,37 @@ class ActiveJobs:
         self._store = store
         self.all: list[ActiveJob] = []
 
-    def refresh(self) -> None:
+    def refresh(self) -> set[str]:
+        """Returns the ids of the jobs that have gone."""
         known, listed = {active.id: active for active in self.all}, marks.of_all_jobs(self._store)
         self.all = [known.get(job_id) or ActiveJob(job_id) for job_id in listed]
         for active in self.all:
-            active.marks = listed[active.id]
-        incomplete = [a for a in self.all if a.problem or not a.manifest or (a.was_touched and not a.pin)]
+            active.marks, active.is_set_aside = listed[active.id], False
+        incomplete = [active for active in self.all if not active.manifest or (active.was_touched and not active.pin)]
         for _ in in_parallel(self._read, incomplete):
             pass
+        return known.keys() - listed.keys()
+
+    @contextmanager
+    def containing_trouble(self, active: ActiveJob) -> Iterator[None]:
+        """One job's records must not hold up the others."""
+        try:
+            yield
+        except Unreachable:
+            raise
+        except (StoreError, Refused) as error:
+            if isinstance(error, Damaged) and active.job:
+                marks.pronounce(self._store, active.id, marks.Verdict("failed", str(error)))
+                active.marks.add(marks.VERDICT)
+                return
+            if not active.was_reported:
+                trouble("job_left_alone", f"Leaving a job alone: {error}", job=active.id)
+            active.is_set_aside = active.was_reported = True
 
     def _read(self, active: ActiveJob) -> None:
-        try:
+        with self.containing_trouble(active):
             active.job = active.job or records.find_job(self._store, active.id)
             if active.job:
                 active.manifest = active.manifest or records.read(self._store, keys.manifest(active.id), Manifest)
                 active.pin = records.read(self._store, keys.pin(active.job.root_id), Pin)
-            active.was_touched, active.problem = False, None
-        except (Damaged, Refused) as error:
-            if not active.problem:
-                trouble("job_left_alone", f"Leaving a job alone: {error}", job=active.id)
-            active.problem = str(error)
+            active.was_touched = False

@@ -23,7 +23,8 @@ CUTTING = "cutting"
 CHORE = "chore"
 LEAD = "lead"
 
-_TALLY, _NEWS, _GIVE_UP_AT, _BELL = "tally", "news:", "give-up-at", "bell"
+_TALLY, _NEWS, _GIVE_UP_AT, _SETBACK, _BELL = "tally", "news:", "give-up-at", "setback", "bell"
+_SETBACK_SECONDS = 30.0
 
 
 class _Fleet(Record, frozen=True):
@@ -46,6 +47,12 @@ class JobHints:
     tally: Tally | None = None
     holders: dict[str, Holder] = field(default_factory=dict)  # Of its leases, expired ones too.
     give_up_at: float | None = None  # Set while no worker matches.
+    last_setback: tuple[float, str] = (0.0, "")
+
+    def setback(self, now: float) -> str | None:
+        """What the store has just said to a worker about this job."""
+        at, message = self.last_setback
+        return message if now < at + _SETBACK_SECONDS else None
 
     def is_held(self, name: str, now: float) -> bool:
         return name in self.holders and self.holders[name].until > now
@@ -90,9 +97,7 @@ class Board:
         return [_parse(fields) for fields in pipeline.execute()]
 
     def post_news(self, job_id: str, shard: int, report: ShardReport) -> None:
-        key = self.job_key(job_id)
-        pipeline = self.redis.pipeline().hset(key, f"{_NEWS}{shard}", records.encode(report))
-        pipeline.expire(key, leases.KEY_SECONDS).execute()
+        self._post(job_id, f"{_NEWS}{shard}", records.encode(report))
 
     def post_tally(self, job_id: str, tally: Tally, used_news: Iterable[int] = ()) -> None:
         """One that overwrites a better one is still true: the shards that it lacks are queued and report again."""
@@ -108,7 +113,10 @@ class Board:
         if time is None:
             self.redis.hdel(self.job_key(job_id), _GIVE_UP_AT)
         else:
-            self.redis.hset(self.job_key(job_id), _GIVE_UP_AT, time)
+            self._post(job_id, _GIVE_UP_AT, time)
+
+    def post_setback(self, job_id: str, message: str) -> None:
+        self._post(job_id, _SETBACK, msgspec.json.encode((self.now(), message)))
 
     def keep(self, job_ids: Iterable[str]) -> None:
         """Put off the expiry of these jobs' hints."""
@@ -125,6 +133,10 @@ class Board:
     def forget(self, job_id: str) -> None:
         self.redis.delete(self.job_key(job_id))
 
+    def _post(self, job_id: str, name: str, value: bytes | float) -> None:
+        key = self.job_key(job_id)
+        self.redis.pipeline().hset(key, name, value).expire(key, leases.KEY_SECONDS).execute()
+
 
 def _parse(fields: dict[bytes, bytes]) -> JobHints:
     hints, news = JobHints(), {}
@@ -135,6 +147,8 @@ def _parse(fields: dict[bytes, bytes]) -> JobHints:
             news[int(name.removeprefix(_NEWS))] = msgspec.json.decode(value, type=ShardReport)
         elif name == _GIVE_UP_AT:
             hints.give_up_at = float(value)
+        elif name == _SETBACK:
+            hints.last_setback = msgspec.json.decode(value, type=tuple[float, str])
     if counted := fields.get(_TALLY.encode()):
         unfinished, finished = msgspec.json.decode(counted, type=tuple[str, Summary])
         hints.tally = Tally(int(unfinished, 16), finished, news)

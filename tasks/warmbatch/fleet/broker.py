@@ -52,7 +52,7 @@ class Broker:
             ) from None
         username = next((unquote(part.username) for part in parts if part.username), None)
         password = next((unquote(part.password) for part in parts if part.password), None)
-        options = {name: value for part in parts for name, value in parse_qsl(part.query.replace("+", "%2B"))}
+        options = {name: value for part in parts for name, value in parse_qsl(part.query.replace("+", "%2B"), True)}
         broker = cls(scheme, servers, database, username, password, options)
         broker._check()
         return broker

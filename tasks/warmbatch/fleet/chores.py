@@ -31,8 +31,7 @@ class Chores:
             self._pool.submit(self._run, job_id, work)
 
     def give_up(self) -> None:
-        for lease in self._leases.copy().values():
-            lease.release()
+        self._keeper.release_all()
 
     def _run(self, job_id: str, work: Callable[[], None]) -> None:
         try:

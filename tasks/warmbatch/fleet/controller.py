@@ -3,6 +3,7 @@
 It keeps nothing that it cannot read again, and two at once do no harm. The lead only saves them the double work.
 """
 
+import math
 import time
 from collections import Counter, defaultdict
 from functools import partial
@@ -24,7 +25,6 @@ from warmbatch.jobs.marks import Verdict
 from warmbatch.jobs.records import Job, Manifest
 from warmbatch.store import keys
 from warmbatch.store.base import Store
-from warmbatch_worker.errors import Damaged
 
 _LOOK_SECONDS = 1.0  # Between listings of the store, unless someone rings.
 _TIDY_SECONDS = 5.0
@@ -58,9 +58,13 @@ class Controller:
             self._look(now)
             self._rings, self._look_at = rings, time.monotonic() + _LOOK_SECONDS
             now = self._board.now()
-        jobs = [active for active in self._jobs.all if active.id not in busy and not active.problem]
+        jobs = [active for active in self._jobs.all if active.id not in busy and not active.is_set_aside]
         hinted = zip(jobs, self._board.hints(active.id for active in jobs), strict=True)
-        runnable = [(active, hints) for active, hints in hinted if self._tend(active, hints, now)]
+        runnable = []
+        for active, hints in hinted:
+            with self._jobs.containing_trouble(active):
+                if self._tend(active, hints, now):
+                    runnable.append((active, hints))
         self._publish(runnable)
         if dispatch:
             for pool, turns in self._turns.items():
@@ -69,7 +73,8 @@ class Controller:
     def _look(self, now: float) -> None:
         workers = read_workers(self._board.redis, self._board.fleet, now)
         self._turns = {pool: self._turns.get(pool) or Turns() for pool in ready_pools(workers)}
-        self._jobs.refresh()
+        for job_id in self._jobs.refresh():
+            self._board.forget(job_id)  # Which breaks its leases, if whoever ended it could not.
         self._metrics.workers.show(Counter((worker.model, worker.state) for worker in workers))
         self._metrics.jobs.show(Counter((active.job.model,) for active in self._jobs.all if active.job))
         if time.monotonic() >= self._tidy_at:
@@ -100,10 +105,7 @@ class Controller:
     def _judge(self, active: ActiveJob, job: Job, hints: JobHints, now: float) -> Verdict | None:
         if not active.manifest:
             return verdicts.ABANDONED if self._is_abandoned(active, hints, now) else verdicts.past_deadline(job, now)
-        try:
-            hints.tally = tally = self._count(job, active.manifest, hints)
-        except Damaged as error:
-            return Verdict("failed", str(error))
+        hints.tally = tally = self._count(job, active.manifest, hints)
         reason = why_unmatched(job, active.pin, set(self._turns)) if marks.may_run(active.marks) else None
         give_up_at = (hints.give_up_at or now + self._match_wait) if reason else None
         if give_up_at != hints.give_up_at:
@@ -135,12 +137,15 @@ class Controller:
         for active, hints in runnable:
             assert active.job and hints.tally
             backlog[active.job.model] += hints.tally.unfinished.bit_count()
-        publish_backlog(self._board.redis, backlog)
+        publish_backlog(self._board.redis, self._board.fleet, backlog)
         self._metrics.backlog.show({(model,): shards for model, shards in backlog.items()})
 
     def _fill_queue(self, pool: Pool, turns: Turns, runnable: list[_Runnable], now: float) -> None:
         demands = [
-            Demand(job.id, job.terms.priority, job.created_at, hints.free_shards(now))
+            # A job that the store keeps refusing must not hold up the others.
+            Demand(
+                job.id, -math.inf if hints.setback(now) else job.terms.priority, job.created_at, hints.free_shards(now)
+            )
             for active, hints in runnable
             if (job := active.job) and not pool.mismatch(job, active.pin)
         ]

@@ -104,6 +104,10 @@ class Keeper:
     def forget(self, lease: Lease) -> None:
         self._leases.discard(lease)
 
+    def release_all(self) -> None:
+        for lease in self._leases.copy():
+            lease.release()
+
     def renew_all(self) -> None:
         for lease in self._leases.copy():
             lease.hold()

@@ -1,7 +1,6 @@
 """Every key in Redis. Losing any of them costs time and nothing else; docs/fleet-design.md describes them."""
 
 WORKERS = "warmbatch:workers"  # A hash of each worker's last word, by name.
-BACKLOGS = "warmbatch:backlogs"  # The set of models that have a backlog.
 INTAKE = "warmbatch"  # The Celery queue on which other applications submit jobs.
 INTAKE_UNACKED = "warmbatch:unacked"  # Where Celery keeps those messages until they are stored.
 
@@ -11,7 +10,12 @@ def backlog(model: str) -> str:
     return f"warmbatch:backlog:{model}"
 
 
-# The rest carry their store's id, so that a process with the wrong --store cannot disturb a fleet.
+# The rest carry their store's id, so that a process with the wrong --store gets no shard and no lead.
+
+
+def backlogs(fleet: str) -> str:
+    """The set of models that have a backlog."""
+    return f"warmbatch:{fleet}:backlogs"
 
 
 def controller(fleet: str) -> str:

@@ -7,6 +7,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 
 import msgspec
+from msgspec.structs import replace
 from redis import RedisError
 
 from warmbatch.fleet.board import Board
@@ -26,6 +27,7 @@ from warmbatch_worker.errors import Damaged, StoreError
 from warmbatch_worker.result import Result
 from warmbatch_worker.worker import Feed, Worker
 
+_ASK_SECONDS = 30.0  # A change of plan normally breaks the lease, but that takes Redis.
 _REST_SECONDS = 5.0
 
 
@@ -50,7 +52,8 @@ class ShardTask:
         self._site, self._store, self._lease = site, site.store, lease
         self._job, self._pin, self._shard, self._size = job, pin, shard, manifest.shard_rows[shard]
         self._where = {"job": job.id, "shard": shard}
-        self._alone: list[int] = []
+        self._attempt = Attempt(site.maker.worker)  # What to record if it ends badly.
+        self._asked_at = time.monotonic()
         self._excused = False
         self._closing = threading.Lock()
 
@@ -82,15 +85,14 @@ class ShardTask:
         outcome = "failed" if cause else outcome
         with suppress(StoreError):
             if cause:
-                self._record(Attempt(self._site.maker.worker, cause, self._alone))
-        was_ours = self._lease.release()
+                self._record(replace(self._attempt, cause=cause))
+        self._lease.release()
         self._site.metrics.shards.labels(outcome).inc()
         message = f"Job {self._job.id}, shard {self._shard}: {outcome.replace('_', ' ')}. {cause or ''}".rstrip()
         (trouble if cause else event)(f"shard_{outcome}", message, **self._where)
         with suppress(StoreError):
-            if not was_ours or outcome != "finished":
-                self._excuse_if_cut_off()
-                sweep_if_deleted(self._store, self._job.id)
+            self._excuse_if_cut_off()
+            sweep_if_deleted(self._store, self._job.id)
 
     def _generate(self, log: ChunkLog, feed: Feed, rows: list[Row] | None = None) -> bool:
         """Returns whether to go on."""
@@ -102,18 +104,20 @@ class ShardTask:
         return True
 
     def _generate_with_care(self, log: ChunkLog, attempts: list[Attempt]) -> None:
-        for group in careful_groups(rows_left(self._store, self._job, self._shard, log), attempts):
-            self._announce([row.index for row in group if row.request])
+        for group in careful_groups(
+            rows_left(self._store, self._job, self._shard, log), attempts, log.totals.succeeded
+        ):
+            self._announce([row.index for row in group if row.request], log.totals.succeeded)
             if (feed := self._site.worker.open_feed()) is None:
                 return
             with closing(feed):
                 if not self._generate(log, feed, group):
                     return
 
-    def _announce(self, rows: list[int]) -> None:
+    def _announce(self, rows: list[int], succeeded: int) -> None:
         """Whoever finds the lease expired will know what was running."""
-        self._alone = rows
-        self._lease.note = msgspec.json.encode(Attempt(self._site.maker.worker, rows=rows))
+        self._attempt = replace(self._attempt, rows=rows, succeeded=succeeded)
+        self._lease.note = msgspec.json.encode(self._attempt)
         with suppress(RedisError):
             self._lease.hold()
 
@@ -123,8 +127,8 @@ class ShardTask:
             if not self._lease.hold():
                 return False
         wanted = {marks.OPEN}
-        if self._lease.had_gap:
-            self._lease.had_gap = False
+        if self._lease.had_gap or time.monotonic() - self._asked_at > _ASK_SECONDS:
+            self._lease.had_gap, self._asked_at = False, time.monotonic()
             wanted = marks.of_job(self._store, self._job.id)
         if not marks.takes_results(wanted):
             return False
@@ -156,7 +160,7 @@ class _WorkerStopped(Exception):
 
 
 def store_failed(site: Site, job_id: str, error: StoreError) -> None:
-    """A damaged record fails its job. Anything else is this worker's trouble, and it takes nothing for a while."""
+    """A damaged record fails its job. Anything else may be the job's trouble or this worker's, so both step back."""
     with suppress(StoreError):
         if isinstance(error, Damaged):
             if marks.takes_results(marks.of_job(site.store, job_id)):  # Else the job is just being deleted.
@@ -166,4 +170,6 @@ def store_failed(site: Site, job_id: str, error: StoreError) -> None:
             return
     trouble("store_failed", str(error), job=job_id)
     site.last_failure = str(error)
+    with suppress(RedisError):
+        site.board.post_setback(job_id, str(error))
     site.rests_until = time.monotonic() + _REST_SECONDS

@@ -30,20 +30,22 @@ def cancel(connection: Connection, job: Job) -> None:
         connection.announce(job.id, stop=True)
         if not job.terms.output:  # Else the controller writes it first, with its own credentials.
             finish(store, job, connection.now())
-            _forget(connection, job)
+            _forget(connection, job.id)
 
 
-def delete(connection: Connection, job: Job, with_retries: bool) -> None:
-    retries = retries_of(connection.store, job)
+def delete(connection: Connection, job_id: str, with_retries: bool) -> None:
+    if sweep_if_deleted(connection.store, job_id):  # An earlier call may have been cut short.
+        return
+    retries = retries_of(connection.store, job_id)
     if retries and not with_retries:
         raise Refused(
-            f"The results of {', '.join(retry.id for retry in retries)} include those of job {job.id}, which it "
+            f"The results of {', '.join(retries)} include those of job {job_id}, which it "
             "retried; delete that first, or add --with-retries."
         )
     for retry in retries:
         delete(connection, retry, with_retries)
-    delete_job(connection.store, job.id, connection.now())
-    _forget(connection, job)
+    delete_job(connection.store, job_id, connection.now())
+    _forget(connection, job_id)
 
 
 def _is_active(store: Store, job: Job) -> bool:
@@ -54,8 +56,8 @@ def _is_active(store: Store, job: Job) -> bool:
     return False
 
 
-def _forget(connection: Connection, job: Job) -> None:
+def _forget(connection: Connection, job_id: str) -> None:
     with suppress(RedisError):
         if board := connection.board:
             board.ring()
-            board.forget(job.id)
+            board.forget(job_id)

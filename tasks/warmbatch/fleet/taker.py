@@ -59,7 +59,8 @@ class Taker:
         """Call it after stopping the worker. Shards store what has finished, if they can in that time."""
         with self._changed:
             self._changed.wait_for(lambda: not self._tasks, seconds)
-        within(1.5, *(partial(task.close, cause) for task in self._tasks.copy()))
+        within(1.0, *(partial(task.close, cause) for task in self._tasks.copy()))
+        within(1.0, self._keeper.release_all)  # Such as that of a shard that had not begun.
 
     def _begin(self, job_id: str, shard: int, lease: Lease) -> bool:
         store = self._site.store

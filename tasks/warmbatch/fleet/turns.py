@@ -12,7 +12,7 @@ WINDOW = 64  # Refilled five times a second, it feeds a model some 300 shards a 
 
 class Demand(NamedTuple):
     job_id: str
-    priority: int
+    priority: float
     created_at: float
     free_shards: Iterable[int]  # Unfinished and without a lease, in order.
 
@@ -31,8 +31,10 @@ class Turns:
         # Some may not have their lease yet, so they are left out once.
         taken = [slot for slot in self._planned if slot not in still_there]
         turns = self._last_turn | {job_id: next(self._clock) for job_id, _ in taken}
-        self._last_turn = {demand.job_id: turns.get(demand.job_id, 0) for demand in demands}
-        ordered = sorted(demands, key=lambda d: (-d.priority, self._last_turn[d.job_id], d.created_at))
+        # A new job joins at the back, or a stream of small ones would starve a large one.
+        by_age = sorted(demands, key=lambda demand: demand.created_at)
+        self._last_turn = {demand.job_id: turns.get(demand.job_id) or next(self._clock) for demand in by_age}
+        ordered = sorted(demands, key=lambda demand: (-demand.priority, self._last_turn[demand.job_id]))
         levels = (level for _, level in groupby(ordered, key=lambda demand: demand.priority))
         self._planned = list(islice((slot for level in levels for slot in _in_turn(level, set(taken))), WINDOW))
         return self._planned

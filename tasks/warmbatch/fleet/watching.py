@@ -41,6 +41,8 @@ def read_status(store: Store, board: Board | None, job: Job) -> Status:
     tally = hints.tally or (Tally.from_store(store, job.id, manifest) if manifest else Tally(0))
     tally.fold()
     state, running = _state(store, job, wanted, manifest, tally), len(hints.running_shards(now))
+    if not running and (setback := hints.setback(now)):
+        needs.append(f"the store ({setback.rstrip('.')})")
     if board and state == "in_progress" and marks.may_run(wanted) and not running:
         needs.extend(_worker_needed(store, board, job, hints, now, is_next=not needs))
     manifest, whole = manifest or Manifest([]), tally.summary()

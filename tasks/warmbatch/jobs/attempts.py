@@ -6,6 +6,7 @@ that way is to blame.
 """
 
 from collections import Counter
+from random import Random
 
 import msgspec
 
@@ -18,7 +19,7 @@ from warmbatch_worker.record import Record
 from warmbatch_worker.result import Failure
 
 CAREFUL_FROM = 2
-MOST_ATTEMPTS = 20  # Enough for six such rows in a shard. Past that, it is not the rows.
+MOST_IN_VAIN = 20  # Attempts since a row of the shard last succeeded. Then all that is left is deadly.
 GROUP_ROWS = 32
 
 
@@ -28,6 +29,7 @@ class Attempt(Record, frozen=True):
     worker: str
     cause: str = "The worker died or stopped answering"
     rows: list[int] = msgspec.field(default_factory=list)  # Set if nothing else was on the engine.
+    succeeded: int = 0  # The shard's successes before those rows ran.
     excused: bool = False  # The worker was alive and could not reach Redis, so the lease's lapse means nothing.
 
 
@@ -40,25 +42,29 @@ def read_attempts(store: Store, job_id: str, shard: int) -> list[Attempt]:
     return [attempt for attempt in found if not attempt.excused]
 
 
-def careful_groups(rows: list[Row], attempts: list[Attempt]) -> list[list[Row]]:
-    """In the order to run them. A row that is given up comes with its failure."""
+def careful_groups(rows: list[Row], attempts: list[Attempt], succeeded: int) -> list[list[Row]]:
+    """In the order to run them, after that many successes. A row to give up comes with its failure."""
     alone = Counter(attempt.rows[0] for attempt in attempts if len(attempt.rows) == 1)
     causes = {row: attempt.cause.rstrip(".") for attempt in attempts for row in attempt.rows}
-    given_up, suspects, others = [], [], []
+    in_vain = Counter(attempt.cause.rstrip(".") for attempt in attempts if attempt.succeeded == succeeded)
+    given_up, suspects, untried = [], [], []
     for row in rows:
         if row.failure:
             given_up.append(row)
         elif alone[row.index] >= 2:
             given_up.append(_failed(row, f"{causes[row.index]}. That happened twice while this row ran alone."))
-        elif len(attempts) >= MOST_ATTEMPTS:
-            cause = Counter(attempt.cause for attempt in attempts).most_common(1)[0][0].rstrip(".")
-            given_up.append(_failed(row, f"{cause}. The row's shard was given up after {len(attempts)} tries."))
+        elif in_vain.total() >= MOST_IN_VAIN:
+            cause = in_vain.most_common(1)[0][0]
+            given_up.append(_failed(row, f"{cause}. The row's shard was given up after {MOST_IN_VAIN} tries in a row."))
         elif row.index in causes:
             suspects.append([row])
         else:
-            others.append(row)
-    groups = [others[at : at + GROUP_ROWS] for at in range(0, len(others), GROUP_ROWS)]
-    return [group for group in (given_up, *suspects, *groups) if group]
+            untried.append(row)
+    groups = suspects + [untried[at : at + GROUP_ROWS] for at in range(0, len(untried), GROUP_ROWS)]
+    # Deadly rows are often alike, and so neighbours. In order, they could use up the tries of all the others.
+    Random(len(attempts)).shuffle(groups)
+    groups.sort(key=lambda group: alone[group[0].index])
+    return [given_up, *groups] if given_up else groups
 
 
 def _failed(row: Row, message: str) -> Row:

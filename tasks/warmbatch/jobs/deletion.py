@@ -1,12 +1,13 @@
 """Removes jobs: on request, when their retention is over, and again whatever a slow writer has added since."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import takewhile
 
-from warmbatch.jobs import records
-from warmbatch.jobs.records import Job
+from warmbatch.jobs import marks, records
 from warmbatch.store import keys
 from warmbatch.store.base import Store
+from warmbatch_worker.errors import Damaged
 
 _SWEEP_SECONDS = (60, 24 * 3600)  # The first also finishes the work of a `delete` that was killed.
 _RECHECK_SECONDS = 3600
@@ -21,6 +22,7 @@ def delete_job(store: Store, job_id: str, now: float) -> None:
 
 def sweep(store: Store, job_id: str) -> None:
     store.delete(keys.job(job_id))  # First, so that readers find no job instead of a damaged one.
+    marks.remove(store, job_id, marks.OPEN)
     store.delete_all(keys.marks(job_id))
     store.delete_all(keys.job_folder(job_id))
 
@@ -32,13 +34,14 @@ def sweep_if_deleted(store: Store, job_id: str) -> bool:
     return deleted
 
 
-def retries_of(store: Store, job: Job) -> list[Job]:
-    """Its own retries, which cannot be read without it."""
-    ids = (key.rpartition("/")[2] for key in store.list(keys.retries(job.id)))
-    if job.format == 1:  # It kept no list.
-        ids = (other for other in store.folders(keys.JOBS))
-    found = (records.find_job(store, other) for other in ids)
-    return [other for other in found if other and other.ancestors[-1:] == [job.id]]
+def retries_of(store: Store, job_id: str) -> list[str]:
+    """Its own retries, which cannot be read without it. The job itself may be damaged."""
+    listed = [key.rpartition("/")[2] for key in store.list(keys.retries(job_id))]
+    with suppress(Damaged):
+        if records.read_job(store, job_id).format == 1:  # It kept no list.
+            jobs = (records.find_job(store, other) for other in store.folders(keys.JOBS))
+            listed = [job.id for job in jobs if job and job.ancestors[-1:] == [job_id]]
+    return [retry for retry in listed if records.exists(store, keys.job(retry))]
 
 
 def due_deletions(store: Store, now: float) -> Iterator[tuple[str, str]]:
@@ -49,7 +52,7 @@ def due_deletions(store: Store, now: float) -> Iterator[tuple[str, str]]:
 
 def carry_out(store: Store, due_key: str, job_id: str, now: float) -> None:
     if not sweep_if_deleted(store, job_id) and (job := records.find_job(store, job_id)):
-        if retries_of(store, job):
+        if retries_of(store, job_id):
             store.create(keys.due(now + min(job.terms.retention or 0, _RECHECK_SECONDS), job_id), [])
         else:
             delete_job(store, job_id, now)

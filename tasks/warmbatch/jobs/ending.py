@@ -32,6 +32,7 @@ def finish(store: Store, job: Job, now: float) -> Status | None:
         return None
     if job.terms.retention:
         store.create(keys.due((status.ended_at or now) + job.terms.retention, job.id), [])
+    marks.remove(store, job.id, marks.OPEN)  # First: open and without its verdict, it would run again.
     store.delete_all(keys.marks(job.id))
     return status
 

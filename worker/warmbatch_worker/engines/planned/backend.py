@@ -48,7 +48,7 @@ class Backend(Protocol):
     block_count: int
 
     def allocate(self, block_count: int) -> None:
-        """Make an empty cache of that many blocks."""
+        """Make an empty cache of that many blocks, and forget all earlier steps."""
 
     def forward(self, step: Step) -> torch.Tensor:
         """Run a step and update the cache. Returns the hidden states of its outputs, `[outputs, width]`."""

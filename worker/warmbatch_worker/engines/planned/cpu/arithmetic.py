@@ -63,6 +63,9 @@ class Buffer:
             self._memory = zeros((2 * size,), self._memory.dtype)
         return self._memory[:size].reshape(shape)
 
+    def drop(self) -> None:
+        self._memory = zeros((0,), self._memory.dtype)
+
 
 @dataclass(frozen=True)
 class Arithmetic:

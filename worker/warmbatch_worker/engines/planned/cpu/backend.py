@@ -39,6 +39,11 @@ class CpuBackend:
     def allocate(self, block_count: int) -> None:
         self.block_count = block_count
         self._attention.allocate(block_count)
+        # Padding is cancelled by multiplying with zero, so a NaN from a failed step would live on in it.
+        for owner in (self, self._attention, self._model):
+            for buffer in vars(owner).values():
+                if isinstance(buffer, Buffer):
+                    buffer.drop()
 
     def forward(self, step: Step) -> Tensor:
         layout = Layout.of(step)

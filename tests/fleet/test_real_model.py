@@ -1,0 +1,60 @@
+"""The fleet with nothing faked."""
+
+import os
+import shlex
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+import safetensors.torch
+import torch
+
+from support import servers
+from support.batches import answers, chat, completion, write_batch
+from support.fleet import PATIENCE, until
+from support.models import save_model
+
+pytestmark = pytest.mark.slow
+
+
+def test_one_command_starts_a_fleet_that_answers_as_run_does(run, output, model_folder, tmp_path):
+    servers.require("minio")
+    servers.require("valkey-server", "redis-server")
+    rows = [chat(f"Row {at}", temperature=at % 2, max_tokens=3 + at) for at in range(20)] + [chat("long " * 999)]
+    assert run(rows).status == 3
+    folder, program = tmp_path / "a trial", [sys.executable, "-m", "warmbatch"]
+    command = [*program, "up", "--s3", "--folder", folder, "--model", model_folder]
+    with subprocess.Popen(command, env=os.environ | {"WARMBATCH_DTYPE": "float32", "no_proxy": "127.0.0.1"}) as trial:
+        try:
+            until((folder / "env").exists)
+            children = psutil.Process(trial.pid).children()
+            submit = [*program, "submit", "batch.jsonl", "--model", str(model_folder), "--shard-rows", "3", "--wait"]
+            script = f". 'a trial/env' && no_proxy=127.0.0.1 {shlex.join(submit)} -o fleet.jsonl"
+            assert subprocess.run(["sh", "-c", script], cwd=tmp_path, timeout=2 * PATIENCE).returncode == 3
+            listening = [c for child in children for c in child.net_connections() if c.status == "LISTEN"]
+            assert {connection.laddr.ip for connection in listening} - {"::1"} == {"127.0.0.1"}
+        finally:
+            trial.send_signal(signal.SIGINT)
+    assert answers(tmp_path / "fleet.jsonl") == answers(output)
+    assert (trial.returncode, len(children), [child for child in children if child.is_running()]) == (0, 4, [])
+
+
+def test_nans_from_a_row_count_against_it_and_nans_from_the_weights_against_nobody(local_fleet, tmp_path, warmbatch):
+    fleet, folder = local_fleet, save_model(tmp_path / "model")
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    weights["model.embed_tokens.weight"][77] = torch.nan
+    safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    fleet.lease = 20
+    fleet.controller()
+    batch = write_batch(tmp_path / "batch.jsonl", [completion([5, 77, 6], model=str(folder))])
+    job = fleet.client.submit(batch)
+    assert fleet.worker("--dtype", "float32", model=folder, main="warmbatch").wait(2 * PATIENCE) == 1
+    assert ["NaN" in attempt.cause for attempt in fleet.attempts(job)] == [True]
+
+    weights["model.norm.weight"][0] = torch.nan
+    safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    assert fleet.worker("--dtype", "float32", model=folder, main="warmbatch").wait(2 * PATIENCE) == 1
+    assert (len(fleet.attempts(job)), job.status().rows.failed) == (1, 0)
+    assert warmbatch("workers").out.count("computed NaN") == 2
