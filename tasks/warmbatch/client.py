@@ -126,7 +126,7 @@ class Job:
         """Returns the final status, whatever its state. Raises `WaitTimeout` after that many seconds."""
         if timeout is not None and not timeout >= 0:
             raise Refused(f"The timeout must be seconds from 0 up, not {timeout}.")
-        return wait_for_end(self.id, self.status, timeout, on_progress)
+        return wait_for_end(self.id, self.status, self._connection.board, timeout, on_progress)
 
     def results(self) -> Iterator[Result]:
         """In input order: every row of a job that has ended, and the finished rows of one that has not."""

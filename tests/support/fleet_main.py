@@ -95,6 +95,7 @@ if __name__ == "__main__":
     servers.find_model = lambda name, *_: ModelSource(name, os.environ.get("VERSION", "v1"))
     records.FORMAT = int(os.environ.get("FORMAT", records.FORMAT))
     run_shard.CHUNK_SECONDS, submitting.LEASE_SECONDS, controller._TIDY_SECONDS = 0.1, 2.0, 0.5
+    controller._LOOK_SECONDS = 0.5
     for kind in (DirectoryStore, S3Store):
         kind.create = interrupted(kind.create)
     assert "torch" not in sys.modules

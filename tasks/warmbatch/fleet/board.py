@@ -80,7 +80,7 @@ class Board:
         return float(seconds + microseconds / 1e6)
 
     def ring(self) -> None:
-        """Have the controller look at the store and the workers now, instead of within a second."""
+        """Have the controller look at the store and the workers now, instead of within seconds."""
         self.redis.pipeline().hincrby(self.controller_key, _BELL).expire(self.controller_key, 60).execute()
 
     def rings(self) -> int:
@@ -95,6 +95,9 @@ class Board:
         for job_id in job_ids:
             pipeline.hgetall(self.job_key(job_id))
         return [_parse(fields) for fields in pipeline.execute()]
+
+    def has_tally(self, job_id: str) -> bool:
+        return bool(self.redis.hexists(self.job_key(job_id), _TALLY))
 
     def post_news(self, job_id: str, shard: int, report: ShardReport) -> None:
         self._post(job_id, f"{_NEWS}{shard}", records.encode(report))

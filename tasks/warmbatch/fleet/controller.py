@@ -26,8 +26,8 @@ from warmbatch.jobs.records import Job, Manifest
 from warmbatch.store import keys
 from warmbatch.store.base import Store
 
-_LOOK_SECONDS = 1.0  # Between listings of the store, unless someone rings.
-_TIDY_SECONDS = 5.0
+_LOOK_SECONDS = 3.0  # Between listings of the store, unless someone rings.
+_TIDY_SECONDS = 10.0
 
 _Runnable = tuple[ActiveJob, JobHints]
 

@@ -1,0 +1,140 @@
+"""A fleet on loopback for the benchmarks: real Valkey, MinIO and processes. Run as a program, it is `warmbatch` with
+meters attached, which write JSON lines to the file in $METER. $FAKE_STEP_SECONDS replaces the model."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import boto3
+import redis
+
+from job_layer import InstantModel
+from warmbatch import Client
+from warmbatch.bucket import Bucket
+from warmbatch.cli import app, servers
+from warmbatch.fleet.controller import Controller
+from warmbatch.local_servers import free_port, start_minio, start_redis
+from warmbatch_worker.loading.source import ModelSource
+from warmbatch_worker.worker import Memory, Profile, Worker
+
+
+class Rig:
+    def __init__(self, folder: Path, stack: ExitStack) -> None:
+        self.folder, self._stack, self._started = folder, stack, 0
+        self._keep(start_redis(folder, redis_port := free_port()))
+        self._keep(start_minio(folder, minio_port := free_port(), "benchmark", "benchmark"))
+        os.environ |= {
+            "WARMBATCH_BROKER": f"redis://127.0.0.1:{redis_port}/0",
+            "WARMBATCH_STORE": "s3://bench/store",
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{minio_port}",
+            "AWS_ACCESS_KEY_ID": "benchmark",
+            "AWS_SECRET_ACCESS_KEY": "benchmark",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "no_proxy": "127.0.0.1",
+        }
+        boto3.client("s3").create_bucket(Bucket="bench")
+        self.redis, self.client = redis.Redis("127.0.0.1", redis_port), Client()
+
+    def start(self, *arguments: object, **variables: object) -> "Metered":
+        self._started += 1
+        variables["METER"] = meter = self.folder / f"{self._started}.meter"
+        environment = os.environ | {name: str(value) for name, value in variables.items()}
+        with meter.with_suffix(".log").open("w") as log:
+            process = Metered([sys.executable, __file__, *map(str, arguments)], env=environment, stderr=log)
+        process.meter = meter
+        self._keep(process)
+        return process
+
+    def wait_for_workers(self, count: int) -> None:
+        until(lambda: sum(worker.state == "ready" for worker in self.client.workers()) == count)
+
+    def _keep(self, process: subprocess.Popen) -> None:
+        self._stack.enter_context(process)
+        self._stack.callback(process.kill)
+
+
+class Metered(subprocess.Popen):
+    meter: Path
+
+    def readings(self, kind: str) -> list[dict]:
+        entries = map(json.loads, self.meter.read_text().split("\n")[:-1])
+        return [entry for entry in entries if entry["kind"] == kind]
+
+    def stop(self) -> None:
+        self.terminate()
+        self.wait()
+
+
+@contextmanager
+def rig() -> Iterator[Rig]:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        yield Rig(Path(folder), stack)
+
+
+def until(condition: Callable[[], object], pause: float = 0.05) -> None:
+    deadline = time.monotonic() + 600
+    while not condition():
+        assert time.monotonic() < deadline, "it never came to pass"
+        time.sleep(pause)
+
+
+def count_s3_requests(note: Callable[[str], object]) -> None:
+    persist = Bucket._persist
+
+    def counted(bucket: Bucket, action: str, key: str, request: Callable) -> object:
+        if request.func.__name__ != "_read":  # That one reads a reply's body.
+            note(action)
+        return persist(bucket, action, key, request)
+
+    Bucket._persist = counted
+
+
+class PacedModel(InstantModel):
+    """It finishes 256 rows a step, and has room as the real engine does."""
+
+    @property
+    def has_room(self) -> bool:
+        return len(self.waiting) < 512
+
+    def step(self) -> list:
+        time.sleep(float(os.environ["FAKE_STEP_SECONDS"]))
+        return super().step()
+
+
+def run_metered() -> None:
+    meter = Path(os.environ["METER"]).open("w", buffering=1)  # noqa: SIM115
+
+    def note(kind: str, **values: object) -> None:
+        meter.write(json.dumps({"kind": kind, "at": time.time(), **values}) + "\n")
+
+    def timed_pass(controller: Controller, dispatch: bool, run_pass: Callable = Controller.run_pass) -> None:
+        began = time.thread_time()
+        run_pass(controller, dispatch)
+        note("pass", seconds=time.thread_time() - began)
+
+    Controller.run_pass = timed_pass
+    count_s3_requests(lambda action: note("s3", action=action))
+    if "FAKE_STEP_SECONDS" in os.environ:
+        model, profile = PacedModel(), Profile("fake", "1", "fake", "none", "none", {})
+        servers.find_model = lambda name, *_: ModelSource(name, "1")
+        servers.start_worker = lambda *_: Worker(model, model, profile, lambda: Memory(0, 0, 0, 0))
+    elif sys.argv[1] != "controller":
+        from warmbatch_worker.engines.planned.scheduler import Scheduler
+
+        def counted_step(scheduler: Scheduler, schedule: Callable = Scheduler.schedule) -> object:
+            step = schedule(scheduler)
+            note("step", running=len(scheduler.running), admitted=len(step.admitted))
+            return step
+
+        Scheduler.schedule = counted_step
+    app.main()
+
+
+if __name__ == "__main__":
+    run_metered()
