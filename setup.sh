@@ -1,6 +1,6 @@
 #!/bin/sh
 # Makes .venv/ with the pinned dependencies, or brings it up to date. The examples and `tests/run.sh` call it.
-# Usage: setup.sh EXTRAS [servers], where EXTRAS is worker or worker,dev. PYTHON chooses the interpreter.
+# Usage: setup.sh EXTRAS [servers] [gaudi], where EXTRAS is worker or worker,dev. PYTHON chooses the interpreter.
 set -eu
 cd "$(dirname "$0")"
 
@@ -37,5 +37,17 @@ install_servers() {
     fi
 }
 
+# optimum-habana pins transformers 4.55, so it has an environment of its own.
+install_gaudi() {
+    [ "$(cat .venv/gaudi/installed 2>/dev/null)" = "$wanted" ] && return
+    echo "Installing warmbatch[gaudi] into .venv/gaudi/ ..." >&2
+    .venv/bin/python -m venv .venv/gaudi
+    .venv/gaudi/bin/python -m pip install --quiet "$(grep '^torch==' constraints.txt)"
+    .venv/gaudi/bin/python -m pip install --quiet --editable ".[gaudi]" transformers==4.55.4 'huggingface-hub<1' \
+        $(grep -E '^(hypothesis|neural_compressor_pt|numba|numpy|pytest|scipy|torchao)==' constraints.txt)
+    echo "$wanted" >.venv/gaudi/installed
+}
+
 [ "$(cat "$stamp" 2>/dev/null)" = "$wanted" ] || install_packages
-[ "${2:-}" != servers ] || install_servers
+case " $* " in *" servers "*) install_servers ;; esac
+case " $* " in *" gaudi "*) install_gaudi ;; esac

@@ -17,7 +17,7 @@ import redis
 from job_layer import InstantModel
 from warmbatch import Client
 from warmbatch.bucket import Bucket
-from warmbatch.cli import app, servers
+from warmbatch.cli import app, warm
 from warmbatch.fleet.controller import Controller
 from warmbatch.local_servers import free_port, start_minio, start_redis
 from warmbatch_worker.loading.source import ModelSource
@@ -52,7 +52,12 @@ class Rig:
         return process
 
     def wait_for_workers(self, count: int) -> None:
-        until(lambda: sum(worker.state == "ready" for worker in self.client.workers()) == count)
+        def are_ready() -> bool:
+            workers = self.client.workers()
+            assert not [worker.last_failure for worker in workers if worker.last_failure]
+            return sum(worker.state == "ready" for worker in workers) == count
+
+        until(are_ready)
 
     def _keep(self, process: subprocess.Popen) -> None:
         self._stack.enter_context(process)
@@ -113,17 +118,18 @@ def run_metered() -> None:
     def note(kind: str, **values: object) -> None:
         meter.write(json.dumps({"kind": kind, "at": time.time(), **values}) + "\n")
 
-    def timed_pass(controller: Controller, dispatch: bool, run_pass: Callable = Controller.run_pass) -> None:
+    def timed_pass(controller: Controller, dispatch: bool, run_pass: Callable = Controller.run_pass) -> bool:
         began = time.thread_time()
-        run_pass(controller, dispatch)
+        is_busy = run_pass(controller, dispatch)
         note("pass", seconds=time.thread_time() - began)
+        return is_busy
 
     Controller.run_pass = timed_pass
     count_s3_requests(lambda action: note("s3", action=action))
     if "FAKE_STEP_SECONDS" in os.environ:
         model, profile = PacedModel(), Profile("fake", "1", "fake", "none", "none", {})
-        servers.find_model = lambda name, *_: ModelSource(name, "1")
-        servers.start_worker = lambda *_: Worker(model, model, profile, lambda: Memory(0, 0, 0, 0))
+        warm.find_model = lambda name, *_: ModelSource(name, "1")
+        warm.start_worker = lambda *_: Worker(model, model, profile, lambda: Memory(0, 0, 0, 0))
     elif sys.argv[1] != "controller":
         from warmbatch_worker.engines.planned.scheduler import Scheduler
 

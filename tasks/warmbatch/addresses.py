@@ -27,6 +27,14 @@ def is_remote(address: str) -> bool:
     return bool(_S3.fullmatch(address))
 
 
+def split_remote(address: str) -> tuple[str, str]:
+    """The bucket, and the prefix with a slash at its end."""
+    if not (match := _S3.fullmatch(address)):
+        raise Refused(f"{address!r} is not an address such as s3://bucket/folder.")
+    prefix = (match[2] or "").strip("/")
+    return match[1], prefix and prefix + "/"
+
+
 def store_at(address: str) -> Store:
     """Checked, and ready for writing."""
     store = unchecked_store_at(address)

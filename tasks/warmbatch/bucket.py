@@ -79,6 +79,11 @@ class Bucket:
     def list(self, prefix: str) -> Iterator[str]:
         return (entry["Key"] for page in self._pages(prefix) for entry in page.get("Contents", []))
 
+    def tags(self, prefix: str) -> dict[str, str]:
+        """For each key directly below the prefix, something that changes when its content does."""
+        entries = (entry for page in self._pages(prefix, Delimiter="/") for entry in page.get("Contents", []))
+        return {entry["Key"]: f"{entry['ETag']}:{entry['Size']}" for entry in entries}
+
     def folders(self, prefix: str) -> Iterator[str]:
         pages = self._pages(prefix, Delimiter="/")
         return (entry["Prefix"] for page in pages for entry in page.get("CommonPrefixes", []))

@@ -57,7 +57,8 @@ def test_auto_takes_bfloat16_only_where_the_processor_has_it(run):
 @pytest.mark.parametrize(
     ("changes", "complaint"),
     [
-        ({"model_type": "bloom", "architectures": ["BloomForCausalLM"]}, "BloomForCausalLM (bloom) is not supported"),
+        ({"model_type": "bert", "architectures": ["BertModel"]}, "BertModel (bert) is not supported"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "quantized checkpoint (fp8)"),
         ({"model_type": "unheard_of"}, "unheard_of"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "quantized"),
         (HUGE, "GiB of memory in float32"),

@@ -9,7 +9,7 @@ from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWa
 
 from support.engines import BACKENDS, backend_for, generate, sample
 from support.models import VOCABULARY, tiny_model
-from warmbatch_worker.engines.planned.backend import Draw
+from warmbatch_worker.engines.sampler import Draw
 
 PROMPT = [5, 6, 7]
 

@@ -21,7 +21,7 @@ if skew := float(os.environ.get("SKEW", 0)):
     time.time = lambda: true_time() + skew
 
 from support.fake_worker import EchoCodec, EchoEngine
-from warmbatch.cli import app, servers
+from warmbatch.cli import app, warm
 from warmbatch.fleet import controller, submitting
 from warmbatch.jobs import records, run_shard
 from warmbatch.store.directory import DirectoryStore
@@ -68,7 +68,7 @@ class ObedientModel(EchoEngine, EchoCodec):
         return finished
 
 
-def start_worker(source, settings):
+def start_worker(source, settings, *_):
     while source.name == "slow-to-load" and not is_open("loaded"):
         time.sleep(0.01)
     model = ObedientModel(settings.max_num_seqs)
@@ -91,8 +91,8 @@ def interrupted(create):
 
 
 if __name__ == "__main__":
-    servers.start_worker = start_worker
-    servers.find_model = lambda name, *_: ModelSource(name, os.environ.get("VERSION", "v1"))
+    warm.start_worker = start_worker
+    warm.find_model = lambda name, *_: ModelSource(name, os.environ.get("VERSION", "v1"))
     records.FORMAT = int(os.environ.get("FORMAT", records.FORMAT))
     run_shard.CHUNK_SECONDS, submitting.LEASE_SECONDS, controller._TIDY_SECONDS = 0.1, 2.0, 0.5
     controller._LOOK_SECONDS = 0.5

@@ -2,7 +2,7 @@
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedTokenizerFast
 
 VOCABULARY = 330
 CONTEXT = 256
@@ -41,6 +41,7 @@ VARIANTS = {
     "llama-relu": ("llama", _GATED | {"hidden_act": "relu", "sliding_window": 5, "tie_word_embeddings": True}),
     "mistral": ("mistral", _GATED | {"sliding_window": 70, "head_dim": 12}),
     "qwen2": ("qwen2", _GATED | _MIXED_WINDOWS | {"use_sliding_window": True}),
+    "qwen2-plain": ("qwen2", _GATED),
     "qwen3": ("qwen3", _GATED | {"head_dim": 16, "num_key_value_heads": 1}),
     "gemma": ("gemma", _GATED | {"head_dim": 16}),
     "gemma2": (
@@ -52,13 +53,22 @@ VARIANTS = {
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
     "gpt_neox": ("gpt_neox", {"intermediate_size": 100}),
 }
+_T5 = {"d_kv": 12, "d_ff": 100, "num_decoder_layers": 2, "decoder_start_token_id": 1, "initializer_factor": 1.5}
+PADDED_VARIANTS = {
+    "mpt": ("mpt", {"max_seq_len": CONTEXT}),
+    "bloom": ("bloom", {}),
+    "falcon": ("falcon", {}),
+    "t5": ("t5", _T5),
+    "persimmon": ("persimmon", {"intermediate_size": 100, "hidden_size": 64}),
+}
 
 
 def tiny_model(variant="llama", dtype=torch.float32, seed=0, **overrides):
-    kind, options = VARIANTS[variant]
+    kind, options = (VARIANTS | PADDED_VARIANTS)[variant]
     torch.manual_seed(seed)
     config = AutoConfig.for_model(kind, **_COMMON | options | overrides)
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
+    loader = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    model = loader.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
     for parameter in model.parameters():
         if parameter.ndim == 1:  # Biases and norms start out neutral, which would hide their misuse.
             parameter += 0.2 * torch.randn_like(parameter)

@@ -41,6 +41,10 @@ class BadRequest(WarmbatchError):
         self.code = code
 
 
+def not_finite() -> NotFinite:
+    return NotFinite("The model computed NaN or infinity; check its weights, or try --dtype float32.")
+
+
 @contextmanager
 def store_errors_refused() -> Iterator[None]:
     """For before any work is done, when storage that fails is a refusal and not a job left unfinished."""

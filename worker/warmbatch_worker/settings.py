@@ -1,11 +1,74 @@
-"""What the operator chooses about a worker. None means that the model or the device decides."""
+"""What the operator chooses about a worker.
 
-from dataclasses import dataclass
-from typing import Literal
+Each is named as its flag. None means that the model or the device decides.
+"""
 
-DeviceName = Literal["auto", "cpu", "cuda"]
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+from warmbatch_worker.request import Request
+
+DeviceName = Literal["auto", "cpu", "cuda", "hpu"]
 DtypeName = Literal["auto", "float32", "bfloat16", "float16"]
-EngineName = Literal["auto", "planned"]
+EngineName = Literal["auto", "planned", "padded"]
+HpuMode = Literal["auto", "graphs", "compile", "lazy", "eager"]
+
+
+class _Group:
+    def given(self) -> dict[str, Any]:
+        """The settings that differ from their default, by flag."""
+        changed = (each for each in fields(self) if getattr(self, each.name) != each.default)  # type: ignore[arg-type]
+        return {flag_of(each.name, getattr(self, each.name)): getattr(self, each.name) for each in changed}
+
+
+def flag_of(name: str, value: object = True) -> str:
+    return f"--{'no-' * (value is False)}{name.replace('_', '-')}"
+
+
+@dataclass(frozen=True)
+class Decoding(_Group):
+    """The padded engine's. All of them can change an answer."""
+
+    max_input_tokens: int | None = None
+    max_new_tokens: int | None = None
+    use_kv_cache: bool = True
+    num_beams: int = 1
+    length_penalty: float = 1.0
+    penalty_alpha: float = 0.0
+    contrastive_top_k: int | None = None
+    bad_words: tuple[str, ...] = ()
+    force_words: tuple[str, ...] = ()
+    assistant_model: str | None = None
+
+    @property
+    def is_search(self) -> bool:
+        return self.num_beams > 1 or self.penalty_alpha > 0
+
+
+@dataclass(frozen=True)
+class Gaudi(_Group):
+    hpu_mode: HpuMode = "auto"
+    static_shapes: bool | None = None
+    bucket_size: int | None = None
+    bucket_internal: bool = False
+    reuse_cache: bool = False
+    reduce_recompile: bool = False
+    limit_hpu_graphs: bool = False
+    trim_logits: bool | None = None
+    attn_softmax_bf16: bool = False
+    use_flash_attention: bool = False
+    flash_attention_recompute: bool = False
+    flash_attention_fast_softmax: bool | None = None
+    flash_attention_causal_mask: bool = False
+    const_serialization: bool = True
+    verbose_workers: bool = False
+
+
+@dataclass(frozen=True)
+class Fp8:
+    config: dict[str, Any] = field(default_factory=dict)  # The operator's own, for Neural Compressor.
+    prompts: tuple[Request, ...] = ()  # Without any, ours are used.
+    min_agreement: float = 0.8
 
 
 @dataclass(frozen=True)
@@ -18,3 +81,7 @@ class WorkerSettings:
     max_num_batched_tokens: int | None = None
     kv_cache_memory_bytes: int | None = None
     threads: int | None = None
+    scratch_dir: str | None = None
+    decoding: Decoding = Decoding()
+    gaudi: Gaudi = Gaudi()
+    fp8: Fp8 | None = None

@@ -26,6 +26,9 @@ class Profile:
     dtype: str
     device: str
     startup: dict[str, float]  # Seconds by phase.
+    variant: str = ""  # Names the FP8 calibration and the decoding options, which change answers too.
+    agreement: float | None = None  # Of an FP8 model with its original.
+    graphs: int | None = None  # Compiled on Gaudi.
 
 
 class Memory(NamedTuple):

@@ -8,6 +8,7 @@ from enum import IntEnum
 from typing import NoReturn
 
 from warmbatch.cli.terminal import console, say
+from warmbatch_worker.scratch import remove_scratch
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -44,4 +45,5 @@ def leave_at_once(signal_number: int) -> NoReturn:
     """For while libraries import, download or compile: they swallow exceptions or turn them into others."""
     console.show_cursor()
     os.write(2, b"\nInterrupted. The same command resumes.\n")
+    remove_scratch()
     os._exit(128 + signal_number)

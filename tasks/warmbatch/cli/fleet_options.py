@@ -77,7 +77,9 @@ LabelFilter = Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="Onl
 StateFilter = Annotated[State | None, Option(help="Only jobs in this state.")]
 Limit = Annotated[int, count("The most jobs to list.")]
 
-WorkerModel = Annotated[str, Option(metavar="NAME", help="A hub id or a folder.")]
+WorkerModel = Annotated[
+    str, Option(metavar="NAME", help="A hub id, a folder, or an s3:// address that `stage` filled.")
+]
 ServedModelName = Annotated[str | None, Option(metavar="NAME", help="The name that jobs ask for; --model by default.")]
 StallSeconds = Annotated[float, _seconds(1, "A step that long fails /healthz, and twice that ends the worker.")]
 LeaseSeconds = Annotated[float, _seconds(1, "How long a silent process keeps its work. Give all the same.")]

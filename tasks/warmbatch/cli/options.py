@@ -9,7 +9,6 @@ from typer import Option
 
 from warmbatch.cli.config import apply_config
 from warmbatch.jobs.records import RetryKind
-from warmbatch_worker.settings import DeviceName, DtypeName, EngineName
 
 
 def _positive(text: str) -> int:
@@ -18,7 +17,7 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _fraction(value: float | None) -> float | None:
+def fraction(value: float | None) -> float | None:
     if value is not None and (math.isnan(value) or not 0 <= value <= 1):
         raise typer.BadParameter("give a fraction from 0 to 1, such as 0.01")
     return value
@@ -45,7 +44,9 @@ Config = Annotated[
     Option(callback=apply_config, is_eager=True, metavar="FILE", help="A YAML or TOML file of these flags."),
 ]
 
-Model = Annotated[str | None, Option(metavar="NAME", help="A hub id or a folder; replaces the model that rows name.")]
+Model = Annotated[
+    str | None, Option(metavar="NAME", help="A hub id, folder or s3://…; replaces the model that rows name.")
+]
 Revision = Annotated[str | None, Option(metavar="REF", help="The model's branch, tag or commit on the hub.")]
 Token = Annotated[str | None, Option("--token", "--hf-token", help="For gated and private models; HF_TOKEN works too.")]
 TrustRemoteCode = Annotated[bool, Option(help="Let the model's repository run its own Python code.")]
@@ -55,15 +56,6 @@ MaxTokens = Annotated[int | None, count("Replaces every row's token limit, as fa
 Retry = Annotated[RetryKind | None, Option(help="Redo only the rows that failed, or those cut off at their limit.")]
 MaxFailed = Annotated[
     float | None,
-    Option(callback=_fraction, metavar="FRACTION", help="Exit with 0 up to this share of failed rows; stop past it."),
+    Option(callback=fraction, metavar="FRACTION", help="Exit with 0 up to this share of failed rows; stop past it."),
 ]
 ShardRows = Annotated[int | None, count("The most rows in a shard; 1000 by default.")]
-
-Device = Annotated[DeviceName, Option(help="auto takes CUDA if there is a card.")]
-Dtype = Annotated[DtypeName, Option(help="auto takes bfloat16 where the processor multiplies it natively.")]
-Engine = Annotated[EngineName, Option(help="The engine that generates.")]
-MaxModelLen = Annotated[int | None, count("The context in tokens; the model's own by default.")]
-MaxNumSeqs = Annotated[int, count("The most answers generated at once.")]
-MaxNumBatchedTokens = Annotated[int | None, count("The most tokens in a step; by device by default.")]
-KvCacheMemoryBytes = Annotated[int | None, count("The KV cache's size; a share of the free memory by default.")]
-Threads = Annotated[int | None, count("CPU threads; one per core by default.")]

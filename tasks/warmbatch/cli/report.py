@@ -34,7 +34,14 @@ def statistics_lines(figures: Statistics) -> Iterator[tuple[str, str]]:
             yield "Memory", f"{in_use} in use, {peak} at peak, {total} total"
         phases = ", ".join(f"{name.replace('_', '-')} {time:.1f}" for name, time in figures.startup.items())
         yield "Start-up", f"{seconds.startup:,.1f} s: {phases}"
-        yield "Worker", f"{worker.device}, {worker.dtype}, {worker.engine} engine"
+        yield (
+            "Worker",
+            ", ".join(filter(None, [worker.device, worker.dtype, f"{worker.engine} engine", worker.variant])),
+        )
+        if worker.agreement is not None:
+            yield "FP8", f"picks {worker.agreement:.1%} of the original's tokens on held-out prompts"
+        if worker.graphs is not None:
+            yield "Graphs", f"{worker.graphs:,}, compiled in {worker.compile_seconds:,.1f} s"
     for cause in figures.failures[:_CAUSES_SHOWN]:
         first = f", first on line {cause.line}" if cause.line else ""
         yield "Failed", f"{cause.rows:,} with {cause.code}{first}: {cause.message}"

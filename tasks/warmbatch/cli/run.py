@@ -14,7 +14,8 @@ from warmbatch.cli.files import check_files, one_input, write_statistics
 from warmbatch.cli.generate import generate
 from warmbatch.cli.report import labelled, show_statistics
 from warmbatch.cli.terminal import say
-from warmbatch.cli.worker_extra import check_worker_extra
+from warmbatch.cli.warm import Models, check_worker_extra, variant_of, warm_up
+from warmbatch.cli.worker_flags import WorkerFlags, with_worker_flags
 from warmbatch.formats.batch_input import choose_model, read_rows
 from warmbatch.formats.lines import LineFile, open_lines
 from warmbatch.jobs import records
@@ -28,21 +29,17 @@ from warmbatch.jobs.statistics import Effort, statistics
 from warmbatch.store import keys
 from warmbatch.store.base import Store
 from warmbatch_worker.errors import Refused, store_errors_refused
-from warmbatch_worker.loading.source import ModelSource, find_model
 from warmbatch_worker.settings import WorkerSettings
-from warmbatch_worker.startup import start_worker
 from warmbatch_worker.worker import Worker
 
 
+@with_worker_flags
 def run(
     input: options.Input = None,
     *,
     output: options.Output,
     input_file: options.InputFile = None,
     model: options.Model = None,
-    revision: options.Revision = None,
-    token: options.Token = None,
-    trust_remote_code: options.TrustRemoteCode = False,
     seed: options.Seed = 0,
     max_tokens: options.MaxTokens = None,
     retry: options.Retry = None,
@@ -50,14 +47,7 @@ def run(
     stats: options.Stats = None,
     store: options.StoreLocation = None,
     shard_rows: options.ShardRows = None,
-    device: options.Device = "auto",
-    dtype: options.Dtype = "auto",
-    engine: options.Engine = "auto",
-    max_model_len: options.MaxModelLen = None,
-    max_num_seqs: options.MaxNumSeqs = WorkerSettings.max_num_seqs,
-    max_num_batched_tokens: options.MaxNumBatchedTokens = None,
-    kv_cache_memory_bytes: options.KvCacheMemoryBytes = None,
-    threads: options.Threads = None,
+    flags: WorkerFlags,
     config: options.Config = None,
 ) -> None:
     """Run a batch on this machine. The same command again resumes it.
@@ -73,32 +63,25 @@ def run(
     check_files(batch, output, stats)
     check_worker_extra()
     results = file_at(output)
-    settings = WorkerSettings(
-        device=device,
-        dtype=dtype,
-        engine=engine,
-        max_num_seqs=max_num_seqs,
-        max_num_batched_tokens=max_num_batched_tokens,
-        kv_cache_memory_bytes=kv_cache_memory_bytes,
-        threads=threads,
-    )
+    settings = flags.settings()
     storage = store_at(results.beside(".warmbatch") if store is None else store)
     with on_signal(leave):
         with open_lines(file_at(batch)) as file:
             name = choose_model(file, model)
-            source = find_model(name, revision, token, trust_remote_code)
+            models = flags.find_models(name)
             intent = Intent(
                 input_name=file.name,
                 input_digest=file.digest(),
                 output=xxhash.xxh3_64_hexdigest(os.fsencode(results.identity)),
                 model=name,
-                model_version=source.version,
-                dtype=dtype,
+                model_version=models.main.version,
+                dtype=settings.dtype,
                 seed=seed,
                 shard_rows=shard_rows or SHARD_ROWS,
-                limits=Limits(max_tokens, max_model_len),
+                limits=Limits(max_tokens, settings.max_model_len),
                 retry=retry,
-                trust_remote_code=trust_remote_code,
+                trust_remote_code=flags.trust_remote_code,
+                variant=variant_of(settings, models),
             )
             job, manifest = _prepare(storage, intent, file, only_model=None if model else name)
         if shard_rows not in (None, job.shard_rows):
@@ -106,7 +89,7 @@ def run(
         found = survey(storage, job, manifest)
         say(_headline(job, manifest, found))
         effort = Effort(prepare_seconds=time.perf_counter() - began)
-        worker = _start(source, settings, job) if found.unfinished_shards else None
+        worker = _start(models, settings, storage, job) if found.unfinished_shards else None
         warm = time.perf_counter()
         if worker:
             effort.totals = generate(storage, job, manifest, found, worker, max_failed)
@@ -140,7 +123,7 @@ def _headline(job: Job, manifest: Manifest, found: Survey) -> str:
     return f"Job {job.id}: {rows} on {job.model}{stored}."
 
 
-def _start(source: ModelSource, settings: WorkerSettings, job: Job) -> Worker:
+def _start(models: Models, settings: WorkerSettings, store: Store, job: Job) -> Worker:
     say("Loading the model; a first start also downloads it and compiles the kernels.")
     with on_signal(leave_at_once):
-        return start_worker(source, dataclasses.replace(settings, max_model_len=job.limits.max_model_len))
+        return warm_up(models, dataclasses.replace(settings, max_model_len=job.limits.max_model_len), store)

@@ -6,33 +6,22 @@ from typing import TYPE_CHECKING
 from warmbatch.cli import fleet_options as fleet
 from warmbatch.cli import options
 from warmbatch.cli.logs import LogFormat, log_as_server
-from warmbatch.cli.worker_extra import check_worker_extra
+from warmbatch.cli.warm import check_worker_extra, warm_up
+from warmbatch.cli.worker_flags import WorkerFlags, with_worker_flags
 from warmbatch.fleet.broker import Broker
 from warmbatch.fleet.leases import LEASE_SECONDS
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.loading.source import find_model
-from warmbatch_worker.settings import WorkerSettings
-from warmbatch_worker.startup import start_worker
 
 if TYPE_CHECKING:
     from warmbatch.fleet.process import ProcessSettings
 
 
+@with_worker_flags
 def worker(
     *,
     model: fleet.WorkerModel,
-    revision: options.Revision = None,
     served_model_name: fleet.ServedModelName = None,
-    token: options.Token = None,
-    trust_remote_code: options.TrustRemoteCode = False,
-    device: options.Device = "auto",
-    dtype: options.Dtype = "auto",
-    engine: options.Engine = "auto",
-    max_model_len: options.MaxModelLen = None,
-    max_num_seqs: options.MaxNumSeqs = WorkerSettings.max_num_seqs,
-    max_num_batched_tokens: options.MaxNumBatchedTokens = None,
-    kv_cache_memory_bytes: options.KvCacheMemoryBytes = None,
-    threads: options.Threads = None,
+    flags: WorkerFlags,
     stall_seconds: fleet.StallSeconds = 300,
     lease_seconds: fleet.LeaseSeconds = LEASE_SECONDS,
     port: fleet.Port = None,
@@ -46,12 +35,10 @@ def worker(
     from warmbatch.fleet.worker_process import WorkerProcess
 
     check_worker_extra()
+    settings = flags.settings()
     process = _process_settings(store, broker, host, port, lease_seconds, log_format)
-    settings = WorkerSettings(
-        device, dtype, engine, max_model_len, max_num_seqs, max_num_batched_tokens, kv_cache_memory_bytes, threads
-    )
-    WorkerProcess(process, served_model_name or model, revision or "main", stall_seconds).run(
-        lambda: start_worker(find_model(model, revision, token, trust_remote_code), settings)
+    WorkerProcess(process, served_model_name or model, flags.revision or "main", stall_seconds).run(
+        lambda store: warm_up(flags.find_models(model), settings, store)
     )
 
 

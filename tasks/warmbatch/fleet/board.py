@@ -82,6 +82,15 @@ class Board:
     def ring(self) -> None:
         """Have the controller look at the store and the workers now, instead of within seconds."""
         self.redis.pipeline().hincrby(self.controller_key, _BELL).expire(self.controller_key, 60).execute()
+        self.nudge()
+
+    def nudge(self) -> None:
+        """Have the controller make a pass now, instead of within a second."""
+        key = redis_keys.nudge(self.fleet)
+        self.redis.pipeline().lpush(key, 0).ltrim(key, 0, 0).expire(key, 60).execute()
+
+    def wait_for_nudge(self, seconds: float) -> None:
+        self.redis.blpop([redis_keys.nudge(self.fleet)], seconds)
 
     def rings(self) -> int:
         return int(self.redis.hget(self.controller_key, _BELL) or 0)

@@ -18,7 +18,7 @@ from warmbatch.fleet.metrics import ControllerMetrics
 from warmbatch.fleet.queues import ShardQueues
 from warmbatch.fleet.roster import Pool, prune_workers, read_workers, ready_pools, why_unmatched
 from warmbatch.fleet.tally import Tally
-from warmbatch.fleet.turns import Demand, Turns
+from warmbatch.fleet.turns import WINDOW, Demand, Turns
 from warmbatch.jobs import deletion, marks
 from warmbatch.jobs.ending import finish
 from warmbatch.jobs.marks import Verdict
@@ -51,7 +51,8 @@ class Controller:
         self._turns: dict[Pool, Turns] = {}
         self._rings, self._look_at, self._tidy_at = -1, 0.0, 0.0
 
-    def run_pass(self, dispatch: bool = True) -> None:
+    def run_pass(self, dispatch: bool) -> bool:
+        """Returns whether a queue is full, so that it may need topping up at any moment."""
         busy = self._chores.busy_jobs  # Before the bell, which a chore rings before it counts as over.
         rings, now = self._board.rings(), self._board.now()
         if rings != self._rings or time.monotonic() >= self._look_at:
@@ -66,9 +67,8 @@ class Controller:
                 if self._tend(active, hints, now):
                     runnable.append((active, hints))
         self._publish(runnable)
-        if dispatch:
-            for pool, turns in self._turns.items():
-                self._fill_queue(pool, turns, runnable, now)
+        pools = self._turns.items() if dispatch else ()
+        return WINDOW in [self._fill_queue(pool, turns, runnable, now) for pool, turns in pools]
 
     def _look(self, now: float) -> None:
         workers = read_workers(self._board.redis, self._board.fleet, now)
@@ -140,7 +140,8 @@ class Controller:
         publish_backlog(self._board.redis, self._board.fleet, backlog)
         self._metrics.backlog.show({(model,): shards for model, shards in backlog.items()})
 
-    def _fill_queue(self, pool: Pool, turns: Turns, runnable: list[_Runnable], now: float) -> None:
+    def _fill_queue(self, pool: Pool, turns: Turns, runnable: list[_Runnable], now: float) -> int:
+        """Returns its length."""
         demands = [
             # A job that the store keeps refusing must not hold up the others.
             Demand(
@@ -151,4 +152,5 @@ class Controller:
         ]
         queue = pool.queue(self._board.fleet)
         waiting = self._queues.waiting(queue)
-        self._queues.make(queue, waiting, turns.plan(demands, waiting))
+        self._queues.make(queue, waiting, wanted := turns.plan(demands, waiting))
+        return len(wanted)

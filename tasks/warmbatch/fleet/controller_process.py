@@ -18,7 +18,7 @@ from warmbatch.fleet.probes import serve_probes
 from warmbatch.fleet.process import ProcessSettings, connect, exit_now, on_signal_from_a_thread, within
 from warmbatch_worker.errors import Refused, StoreError
 
-PASS_SECONDS = 0.2
+PASS_SECONDS = 0.2  # The least from one pass to the next.
 
 
 class ControllerProcess:
@@ -51,6 +51,7 @@ class ControllerProcess:
         self._lead = lead = Lease(Keeper(board.redis, self._settings.lease_seconds / 2), board.controller_key, LEAD)
         redis_outage, store_outage, dispatch_at = Outage("Redis"), Outage("Storage"), 0.0
         while True:
+            began, is_idle = time.monotonic(), False
             try:
                 was_leading, lead.had_gap = lead.is_ours, False
                 if lead.hold():
@@ -59,17 +60,19 @@ class ControllerProcess:
                     if redis_outage.is_on or (was_leading and lead.had_gap):
                         # Leases have lapsed or vanished under living workers, who need a moment to take them again.
                         dispatch_at = time.monotonic() + self._settings.lease_seconds / 4
-                    controller.run_pass(dispatch=time.monotonic() >= dispatch_at)
+                    is_idle = not controller.run_pass(dispatch=time.monotonic() >= dispatch_at)
                     self._metrics.last_pass.set_to_current_time()
                     store_outage.end()
                 self._metrics.leading.set(lead.is_ours)
                 intake.look_after()
                 redis_outage.end()
+                if is_idle:
+                    board.wait_for_nudge(min(1.0, self._settings.lease_seconds / 10))
             except RedisError as error:
                 redis_outage.note(str(board.broker.explain(error)))
             except StoreError as error:
                 store_outage.note(str(error))
-            time.sleep(PASS_SECONDS)
+            time.sleep(max(PASS_SECONDS / 10, began + PASS_SECONDS - time.monotonic()))
 
     def _illness(self) -> str | None:
         return "Submissions are waiting, and none is being taken." if self._intake and self._intake.is_deaf else None

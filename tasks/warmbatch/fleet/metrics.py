@@ -42,6 +42,8 @@ class WorkerMetrics(_Metrics):
         self.ready = self._gauge("worker_ready", "1 while the model is warm and takes shards.")
         self.info = self._gauge("worker_info", "What it serves.", "model", "model_version", "dtype", "engine", "device")
         self.startup = self._gauge("startup_seconds", "What each phase of the start-up took.", "phase")
+        self.agreement = self._gauge("fp8_agreement", "The share of the original's tokens that FP8 picks; else 1.")
+        self.graphs = self._gauge("compiled_graphs", "Graphs that Gaudi compiled during the start-up.")
         self.open_shards = self._gauge("open_shards", "Shards that this worker holds.")
         self.open_samples = self._gauge("open_samples", "Answers that are running or waiting in the engine.")
         self.step = self._gauge("engine_step_seconds", "How long the current step has taken so far.")
@@ -55,6 +57,8 @@ class WorkerMetrics(_Metrics):
         self.info.labels(model, profile.version, profile.dtype, profile.engine, profile.device).set(1)
         for phase, seconds in profile.startup.items():
             self.startup.labels(phase).set(seconds)
+        self.agreement.set(1 if profile.agreement is None else profile.agreement)
+        self.graphs.set(profile.graphs or 0)
         self.open_samples.set_function(lambda: worker.open_samples)
         self.step.set_function(lambda: worker.step_seconds)
         self.memory.set_function(lambda: worker.memory().in_use)

@@ -18,6 +18,7 @@ from warmbatch.fleet.broker import Broker
 from warmbatch.fleet.events import Outage
 from warmbatch.store.base import Store
 from warmbatch_worker.errors import Refused, Unreachable, store_errors_refused
+from warmbatch_worker.scratch import remove_scratch
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -84,5 +85,6 @@ def within(seconds: float, *actions: Callable[[], object]) -> None:
 
 def exit_now(status: int) -> NoReturn:
     """Without waiting for threads, which may be riding out an outage."""
+    remove_scratch()
     logging.shutdown()
     os._exit(status)

@@ -100,14 +100,20 @@ class ShardQueues:
     def __init__(self, board: Board) -> None:
         self._redis = board.redis
         self._app = shard_app(board.broker)
+        self._made: dict[str, list[Slot]] = {}
 
     def waiting(self, queue: str) -> list[Slot]:
         """Next to be taken first."""
-        messages, _ = self._redis.pipeline().lrange(queue, 0, -1).expire(queue, _QUEUE_SECONDS).execute()
-        ids = (json.loads(message)["headers"]["id"].partition("/") for message in reversed(messages))
-        return [(job_id, int(shard)) for job_id, _, shard in ids]
+        pipeline = self._redis.pipeline().llen(queue).lindex(queue, -1).lindex(queue, 0)
+        length, first, last, _ = pipeline.expire(queue, _QUEUE_SECONDS).execute()
+        rest = self._made.get(queue, [])[-length:] if length else []
+        # Normally it is what is left of what we made, and need not be read.
+        if len(rest) == length and (not rest or (rest[0], rest[-1]) == (_slot(first), _slot(last))):
+            return rest
+        return [_slot(message) for message in reversed(self._redis.lrange(queue, 0, -1))]
 
     def make(self, queue: str, waiting: list[Slot], wanted: list[Slot]) -> None:
+        self._made[queue] = wanted
         if wanted[: len(waiting)] != waiting:
             self._redis.delete(queue)
             waiting = []
@@ -116,3 +122,8 @@ class ShardQueues:
                 self._app.send_task(RUN_SHARD, (job_id, shard), queue=queue, task_id=f"{job_id}/{shard}", declare=[])
         except (KombuError, OSError) as error:
             raise RedisError(str(error)) from error
+
+
+def _slot(message: bytes) -> Slot:
+    job_id, _, shard = json.loads(message)["headers"]["id"].partition("/")
+    return job_id, int(shard)

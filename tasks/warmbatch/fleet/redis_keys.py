@@ -23,6 +23,11 @@ def controller(fleet: str) -> str:
     return f"warmbatch:{fleet}:controller"
 
 
+def nudge(fleet: str) -> str:
+    """A list of at most one element, which an idle leader waits for."""
+    return f"warmbatch:{fleet}:nudge"
+
+
 def job(fleet: str, job_id: str) -> str:
     """A hash with the job's tally, its leases, and the news from shards that are not in the tally yet."""
     return f"warmbatch:{fleet}:job:{job_id}"

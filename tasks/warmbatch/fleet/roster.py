@@ -1,6 +1,6 @@
 """Which workers there are, and which jobs each can take."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, fields
 from typing import Any
 
 import msgspec
@@ -33,6 +33,8 @@ class WorkerInfo(Struct, frozen=True):
     model_version: str = ""
     dtype: str = ""
     engine: str = ""
+    variant: str = ""
+    agreement: float | None = None
     device: str = ""
     started_at: float = 0.0
     seen_at: float = 0.0
@@ -54,11 +56,12 @@ class Pool:
     model_version: str
     dtype: str
     engine: str
+    variant: str
     format: int
 
     @classmethod
     def of(cls, worker: WorkerInfo) -> "Pool":
-        return cls(worker.model, worker.revision, worker.model_version, worker.dtype, worker.engine, worker.format)
+        return cls(*(getattr(worker, each.name) for each in fields(cls)))
 
     def queue(self, fleet: str) -> str:
         return redis_keys.queue(fleet, self.model, xxhash.xxh32_hexdigest(msgspec.json.encode(astuple(self))))
@@ -69,12 +72,13 @@ class Pool:
             return f"it has format {job.format} and the workers read up to {self.format}"
         needs: dict[str, str | None] = {"model": job.model, "dtype": job.terms.dtype}
         if pin:
-            needs |= {"model_version": pin.model_version, "dtype": pin.dtype, "engine": pin.engine}
+            needs |= {name: getattr(pin, name) for name in ("model_version", "dtype", "engine", "variant")}
         elif job.terms.revision != self.model_version:
             needs["revision"] = job.terms.revision
         for name, value in needs.items():
             if value not in (None, getattr(self, name)):
-                return f"it needs the {name.replace('_', ' ')} {value} and the workers have {getattr(self, name)}"
+                own = getattr(self, name) or "none"
+                return f"it needs the {name.replace('_', ' ')} {value or 'none'} and the workers have {own}"
         return None
 
 

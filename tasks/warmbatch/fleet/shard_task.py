@@ -87,6 +87,8 @@ class ShardTask:
             if cause:
                 self._record(replace(self._attempt, cause=cause))
         self._lease.release()
+        with suppress(RedisError):
+            self._site.board.nudge()
         self._site.metrics.shards.labels(outcome).inc()
         message = f"Job {self._job.id}, shard {self._shard}: {outcome.replace('_', ' ')}. {cause or ''}".rstrip()
         (trouble if cause else event)(f"shard_{outcome}", message, **self._where)

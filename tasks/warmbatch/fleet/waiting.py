@@ -39,7 +39,7 @@ def wait_for_end(
             raise WaitTimeout(f"After {timeout:g} s, job {job_id} {state}{why}. It goes on; wait again or cancel it.")
         # Less often as the job gets older, and as asking gets dearer.
         seconds = max(min(5.0, 0.5 + (now - began) / 5), min(30.0, 2 * (now - asked)))
-        _nap(board, job_id, min(seconds, deadline - now), glance=min(1.0, 0.05 + (now - began) / 600))
+        _nap(board, job_id, min(seconds, deadline - now), glance=min(1.0, 0.1 + (now - began) / 600))
 
 
 def _nap(board: Board | None, job_id: str, seconds: float, glance: float) -> None:

@@ -42,7 +42,7 @@ class WorkerProcess:
         self._board: Board | None = None
         self._serving: tuple[Site, Taker, queues.Consumer] | None = None
 
-    def run(self, start: Callable[[], Worker]) -> NoReturn:
+    def run(self, start: Callable[[Store], Worker]) -> NoReturn:
         """Call it on the main thread, which becomes the engine's."""
         on_signal_from_a_thread(self._leave)
         settings = self._settings
@@ -54,7 +54,7 @@ class WorkerProcess:
             self._info = replace(self._info, fleet=board.fleet)
             threading.Thread(target=self._beat, args=(board, keeper), name="heartbeat", daemon=True).start()
             event("worker_starting", f"Worker {self._info.name} is loading {self._info.model}.", worker=self._info.name)
-            worker = start()
+            worker = start(store)
             self._take_shards(store, board, keeper, worker)
         except Exception as error:
             self._leave(safe_message(error), status=2 if isinstance(error, Refused) else 1)
@@ -68,7 +68,8 @@ class WorkerProcess:
 
     def _take_shards(self, store: Store, board: Board, keeper: Keeper, worker: Worker) -> None:
         profile, metrics = worker.profile, self._metrics
-        facts = {"model_version": profile.version, "dtype": profile.dtype, "engine": profile.engine}
+        facts: dict[str, Any] = {"model_version": profile.version, "dtype": profile.dtype, "engine": profile.engine}
+        facts |= {"variant": profile.variant, "agreement": profile.agreement}
         pool = Pool.of(replace(self._info, **facts))
         site = Site(
             store, board, worker, Maker(self._info.name, profile.device, profile.version), metrics, self._departure

@@ -34,11 +34,12 @@ class Intent:
     limits: Limits
     retry: RetryKind | None = None
     trust_remote_code: bool = False
+    variant: str = ""  # A digest of any other settings that change answers.
 
     @property
     def fingerprint(self) -> str:
         parts = [self.input_digest, self.model, self.model_version, self.dtype, self.seed, self.trust_remote_code]
-        return xxhash.xxh3_128_hexdigest(msgspec.json.encode(parts))
+        return xxhash.xxh3_128_hexdigest(msgspec.json.encode(parts + [self.variant] * bool(self.variant)))
 
 
 class _Entry(Record, frozen=True):

@@ -9,7 +9,7 @@ import msgspec
 from warmbatch.errors import UnknownJob
 from warmbatch.jobs.totals import Totals
 from warmbatch.store import keys
-from warmbatch.store.base import Store
+from warmbatch.store.base import Store, fetch
 from warmbatch_worker.errors import Damaged, Refused
 from warmbatch_worker.record import Record
 from warmbatch_worker.worker import Profile
@@ -83,6 +83,7 @@ class Pin(Record, frozen=True):
     dtype: str
     engine: str
     template_time: float
+    variant: str = ""
 
 
 class Start(Record, frozen=True):
@@ -114,13 +115,6 @@ def decode(kind: type[Stored], data: bytes, key: str) -> Stored:
         return msgspec.json.decode(data, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise Damaged(f"The stored record {key} is damaged; restore it, or start afresh in another --store.") from error
-
-
-def fetch(store: Store, key: str) -> bytes | None:
-    if (stream := store.get(key)) is None:
-        return None
-    with stream:
-        return stream.read()
 
 
 def exists(store: Store, key: str) -> bool:

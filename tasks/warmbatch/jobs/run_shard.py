@@ -22,12 +22,13 @@ MOST_OPEN_SHARDS = 256  # Reached only by tiny shards, or when each shard has on
 
 def pin_job(store: Store, job: Job, profile: Profile) -> Pin:
     """Tie the job to the first worker's model, and refuse a worker that would answer differently."""
-    own = Pin(profile.version, profile.dtype, profile.engine, template_time=job.created_at)
+    own = Pin(profile.version, profile.dtype, profile.engine, job.created_at, profile.variant)
     pin = records.establish(store, keys.pin(job.root_id), own)
-    for name in ("model_version", "dtype", "engine"):
+    for name in ("model_version", "dtype", "engine", "variant"):
         if getattr(pin, name) != getattr(own, name):
             raise Refused(
-                f"Job {job.id} began with the {name} {getattr(pin, name)} and this machine chose {getattr(own, name)}; "
+                f"Job {job.id} began with the {name} {getattr(pin, name) or 'none'} and this machine chose "
+                f"{getattr(own, name) or 'none'}; "
                 "finish it on a machine like the first, or start afresh in another --store."
             )
     return pin

@@ -16,10 +16,21 @@ class Model(Struct, frozen=True):
     version: str | None
 
 
-class Generator(Struct, frozen=True):
+class Generator(Struct, frozen=True, omit_defaults=True):
     device: str
     dtype: str
     engine: str
+    variant: str = ""
+    agreement: float | None = None
+    graphs: int | None = None
+    compile_seconds: float | None = None
+
+    @classmethod
+    def of(cls, profile: Profile) -> "Generator":
+        compiling = None if profile.graphs is None else profile.startup["warm_up"]
+        return cls(
+            profile.device, profile.dtype, profile.engine, profile.variant, profile.agreement, profile.graphs, compiling
+        )
 
 
 class Rows(Struct, frozen=True):
@@ -90,7 +101,7 @@ def statistics(job: Job, rows: int, summary: Summary, effort: Effort) -> Statist
     return Statistics(
         job=job.id,
         model=Model(job.model, profile.version if profile else job.model_version or None),
-        worker=Generator(profile.device, profile.dtype, profile.engine) if profile else None,
+        worker=Generator.of(profile) if profile else None,
         rows=Rows(rows, whole.succeeded, whole.failed, whole.cut_off, effort.reused_rows),
         tokens=Tokens(whole.prompt_tokens, whole.prompt_computed, whole.completion_tokens),
         seconds=Seconds(

@@ -25,3 +25,10 @@ class Store(Protocol):
 
     def delete_all(self, prefix: str) -> None:
         """Keys that are written meanwhile may stay."""
+
+
+def fetch(store: Store, key: str) -> bytes | None:
+    if (stream := store.get(key)) is None:
+        return None
+    with stream:
+        return stream.read()

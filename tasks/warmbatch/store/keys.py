@@ -87,6 +87,11 @@ def due(time: float, job_id: str) -> str:
     return f"{DUE}{int(time) + 1:012}-{job_id}"
 
 
+def cache(key: str) -> str:
+    """What one start-up left for the next: an index, written last, the parts that it names, and claims to make them."""
+    return f"cache/{key}/"
+
+
 def key_history(idempotency_key: str) -> str:
     """The jobs that were submitted under one key."""
     return f"keys/{hashlib.sha256(idempotency_key.encode(errors='surrogatepass')).hexdigest()}/"

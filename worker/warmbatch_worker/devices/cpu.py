@@ -10,6 +10,7 @@ from typing import Any
 import psutil
 import torch
 
+from warmbatch_worker.devices.base import Device
 from warmbatch_worker.engines.planned.backend import Backend
 from warmbatch_worker.engines.planned.cpu.backend import CpuBackend
 from warmbatch_worker.engines.planned.cpu.simd import HAS_BFLOAT16_PRODUCTS
@@ -19,8 +20,9 @@ from warmbatch_worker.worker import Memory
 _CGROUP = Path("/sys/fs/cgroup")
 
 
-class Cpu:
-    name = "cpu"
+class Cpu(Device):
+    name = kind = "cpu"
+    prompt_budget = 8192
     token_budget = 1056  # Four slabs of the matrix kernel.
     cache_share = 0.5
 

@@ -4,14 +4,16 @@ from typing import Any
 
 import torch
 
+from warmbatch_worker.devices.base import Device
 from warmbatch_worker.engines.planned.backend import Backend
 from warmbatch_worker.engines.planned.portable.backend import PortableBackend
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.worker import Memory
 
 
-class Cuda:
-    name = "cuda"
+class Cuda(Device):
+    name = kind = "cuda"
+    prompt_budget = 32768
     token_budget = 4096
     cache_share = 0.7  # The rest is for a step's activations.
 

@@ -27,6 +27,7 @@ class Rules:
     banned_sequences: tuple[list[int], ...] = ()
     logprobs: int | None = None
     cache_salt: str = ""
+    has_own_end_tokens: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -35,6 +36,7 @@ class Sample:
     rules: Rules
     seed: int
     prompt_logprobs: int | None = None
+    turn: int = 0  # Among the samples of its prompt, which follow each other.
     # Called with each new token and whether the answer may end there; returns the stop string that it completes.
     find_stop: Callable[[int, bool], str | None] | None = None
 

@@ -5,17 +5,20 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 import transformers
 from huggingface_hub.utils.tqdm import enable_progress_bars
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers.models.auto import modeling_auto
 
 from warmbatch_worker.errors import Refused, first_line
 from warmbatch_worker.loading.source import ModelSource
 
 _DTYPE = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
+_USUAL_CONTEXT = 2048  # For a model whose positions have no end.
 
 
 def quieten() -> None:
@@ -29,10 +32,22 @@ def quieten() -> None:
 
 def load_config(source: ModelSource) -> Any:
     with _reading(source, "configuration"):
-        config = _pretrained(AutoConfig, source)
-    if getattr(config, "quantization_config", None):
-        raise Refused(f"{source.name} is a quantized checkpoint, which is not supported; use the unquantized model.")
+        config = _pretrained(AutoConfig, _without_needless_code(source))
+    if quantization := getattr(config, "quantization_config", None):
+        method = quantization.get("quant_method", "unnamed") if isinstance(quantization, dict) else "unnamed"
+        raise Refused(
+            f"{source.name} is a quantized checkpoint ({method}), which is not supported; use the unquantized model, "
+            "with --quantize fp8 if you want it in FP8."
+        )
+    if not _generates_text(config) and not runs_own_code(source, config):
+        name = next(iter(config.architectures or []), config.model_type)
+        raise Refused(f"The architecture {name} ({config.model_type}) is not supported; use a text-generation model.")
     return config
+
+
+def runs_own_code(source: ModelSource, config: Any) -> bool:
+    classes = getattr(config, "auto_map", None) or {}
+    return source.trust_remote_code and config.model_type != "mpt" and _loader(config).__name__ in classes
 
 
 def load_tokenizer(source: ModelSource) -> Any:
@@ -44,14 +59,28 @@ def load_tokenizer(source: ModelSource) -> Any:
     return tokenizer
 
 
-def load_weights(source: ModelSource, config: Any, dtype: torch.dtype) -> Any:
+def load_weights(source: ModelSource, dtype: torch.dtype) -> Any:
+    """Onto the host. The configuration is read again, because on Gaudi its class has been replaced since the checks."""
+    config = load_config(source)
     with _reading(source, "weights"):
         model, report = _pretrained(
-            AutoModelForCausalLM, source, config=config, output_loading_info=True, **{_DTYPE: dtype}
+            _loader(config), _without_needless_code(source), config=config, output_loading_info=True, **{_DTYPE: dtype}
         )
     if missing := sorted(report["missing_keys"]):  # Transformers would fill them with random numbers.
         raise Refused(f"{source.name} has no weights for {missing[0]}; use a whole text-generation checkpoint.")
     return model.eval().requires_grad_(False)
+
+
+def load_assistant(source: ModelSource, dtype: torch.dtype, model: Any, tokenizer: Any) -> Any:
+    assistant = load_weights(source, dtype)
+    if (assistant.config.vocab_size, load_tokenizer(source).get_vocab()) != (
+        model.config.vocab_size,
+        tokenizer.get_vocab(),
+    ):
+        raise Refused(f"The --assistant-model {source.name} has another vocabulary; use one of the model's family.")
+    if assistant.config.is_encoder_decoder != model.config.is_encoder_decoder:
+        raise Refused(f"The --assistant-model {source.name} is another kind of model; use one of the model's family.")
+    return assistant
 
 
 def checkpoint_dtype(config: Any) -> torch.dtype | None:
@@ -61,12 +90,18 @@ def checkpoint_dtype(config: Any) -> torch.dtype | None:
 def count_parameters(source: ModelSource, config: Any) -> int:
     """From the configuration alone, so before any download."""
     with _reading(source, "configuration"), torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False)
+        skeleton = _loader(config).from_config(copy.deepcopy(config), trust_remote_code=runs_own_code(source, config))
     return sum(parameter.numel() for parameter in skeleton.parameters())
 
 
+def position_limit(config: Any) -> int | None:
+    names = ("max_position_embeddings", "max_seq_len", "seq_length")
+    return next(filter(None, (getattr(config, name, None) for name in names)), None)
+
+
 def context_length(config: Any, asked: int | None) -> int:
-    longest: int = config.max_position_embeddings
+    if (longest := position_limit(config)) is None:
+        return asked or getattr(config, "n_positions", _USUAL_CONTEXT)
     if asked and asked > longest:
         raise Refused(f"--max-model-len is {asked:,}, but the model has {longest:,} positions; lower it.")
     rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
@@ -78,16 +113,49 @@ def context_length(config: Any, asked: int | None) -> int:
     return asked or longest
 
 
-def end_tokens(model: Any, tokenizer: Any) -> frozenset[int]:
+def end_tokens(model: Any, tokenizer: Any, generation_config: Any) -> frozenset[int]:
     """A model's files often disagree, and any of them ends an answer."""
-    named = [getattr(owner, "eos_token_id", None) for owner in (model.config, model.generation_config, tokenizer)]
+    named = [getattr(owner, "eos_token_id", None) for owner in (model.config, generation_config, tokenizer)]
     tokens = (token for ids in named for token in (ids if isinstance(ids, list) else [ids]))
     return frozenset(token for token in tokens if token is not None and 0 <= token < model.config.vocab_size)
 
 
+def pad_token(model: Any, tokenizer: Any) -> int:
+    """One id that the model has. Which one does not matter: the mask hides it, and no row is read for its end."""
+    named = (getattr(owner, "pad_token_id", None) for owner in (model.generation_config, tokenizer))
+    ends = sorted(end_tokens(model, tokenizer, model.generation_config))
+    return next(id for id in (*named, *ends, 0) if isinstance(id, int) and 0 <= id < model.config.vocab_size)
+
+
+def _generates_text(config: Any) -> bool:
+    if config.is_encoder_decoder:
+        return config.model_type in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+    # BERT and its kin have a causal class too, which their checkpoints were not trained for.
+    is_encoder = config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    looks_ahead = getattr(
+        config, "use_bidirectional_attention", is_encoder and not getattr(config, "is_decoder", False)
+    )
+    return config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not looks_ahead
+
+
+def _loader(config: Any) -> Any:
+    return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+
+
+def _without_needless_code(source: ModelSource) -> ModelSource:
+    """MPT's repositories have code from before transformers knew it, which refuses padding."""
+    if not source.trust_remote_code:
+        return source
+    settings, _ = transformers.PretrainedConfig.get_config_dict(str(source.folder or source.name), **_where(source))
+    return replace(source, trust_remote_code=settings.get("model_type") != "mpt")
+
+
+def _where(source: ModelSource) -> dict[str, Any]:
+    return {} if source.folder else {"revision": source.version, "token": source.token}
+
+
 def _pretrained(loader: Any, source: ModelSource, **options: Any) -> Any:
-    if source.folder is None:
-        options |= {"revision": source.version, "token": source.token}
+    options |= _where(source)
     return loader.from_pretrained(
         str(source.folder or source.name), trust_remote_code=source.trust_remote_code, **options
     )

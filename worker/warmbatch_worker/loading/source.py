@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
@@ -45,6 +46,24 @@ def find_model(
     if revision:
         raise Refused(f"--revision is for models on the hub, and {name!r} is a folder; leave it out.")
     return ModelSource(name, _digest(folder), folder, None, trust_remote_code)
+
+
+def model_files(source: ModelSource) -> list[Path]:
+    """All that loading reads, downloaded if need be."""
+    folder = source.folder
+    if folder is None:
+        from huggingface_hub import list_repo_files, snapshot_download
+
+        try:
+            where: dict[str, Any] = {"revision": source.version, "token": source.token}
+            is_safe = any(name.endswith(".safetensors") for name in list_repo_files(source.name, **where))
+            patterns = [_WEIGHTS[0 if is_safe else 1], *_OTHER_FILES]
+            folder = Path(snapshot_download(source.name, allow_patterns=patterns, ignore_patterns=["*/*"], **where))
+        except Exception as error:
+            raise Refused(
+                f"Cannot download {source.name}: {first_line(error)}; check the network and the token."
+            ) from error
+    return sorted({path for pattern in (*_WEIGHTS, *_OTHER_FILES) for path in folder.glob(pattern)})
 
 
 def _commit(name: str, revision: str | None, token: str | None) -> str:

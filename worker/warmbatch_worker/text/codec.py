@@ -1,5 +1,6 @@
 """Between requests and results on one side, and an engine's samples on the other."""
 
+import sys
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -24,6 +25,10 @@ class ModelFacts:
     open_ended_context: int  # Where a row without `max_tokens` ends: less than the context if the cache is small.
     vocabulary_size: int
     end_tokens: frozenset[int]
+    longest_prompt: int = sys.maxsize  # Where the engine has limits of its own.
+    longest_answer: int = sys.maxsize
+    continues_prompt: bool = True  # An encoder-decoder's answer is a text of its own.
+    bad_words: tuple[str, ...] = ()  # For every row.
 
 
 class TextCodec:
@@ -39,7 +44,8 @@ class TextCodec:
         room = self._facts.context - (1 if request.stopping.max_tokens is None else request.stopping.max_tokens)
         if request.stopping.shrink_to_fit:  # A generous limit should not truncate the prompt away.
             room = max(room, self._facts.context // 2)
-        banned = self._banned_sequences(request.sampling.bad_words)
+        room = min(room, self._facts.longest_prompt)
+        banned = self._banned_sequences([*request.sampling.bad_words, *self._facts.bad_words])
         samples: list[Sample] = []
         reported = 0
         for prompt in request.prompts:
@@ -59,6 +65,7 @@ class TextCodec:
             stream = xxhash.xxh3_64_intdigest(array("q", tokens).tobytes(), seed=request.seed % 2**64)
             for turn in range(request.samples_per_prompt):
                 sample = Sample(tokens, rules, xxhash.xxh3_64_intdigest(b"%d" % len(samples), seed=stream))
+                sample.turn = turn
                 if turn == 0:
                     sample.prompt_logprobs = request.reporting.prompt_alternatives
                 if request.stopping.stop:
@@ -88,7 +95,7 @@ class TextCodec:
         stopping, context = request.stopping, self._facts.context
         wanted = stopping.max_tokens
         if wanted is None or stopping.shrink_to_fit:
-            room = self._facts.open_ended_context - length
+            room = min(self._facts.open_ended_context - length, self._facts.longest_answer)
             wanted = max(1, stopping.min_tokens, room if wanted is None else min(room, wanted))
         if length + wanted > context:
             answer = "" if length >= context else f" and the answer may take {wanted} more"
@@ -100,6 +107,12 @@ class TextCodec:
             raise BadRequest(
                 message, field_of(prompt) if length >= context else "max_tokens", "context_length_exceeded"
             )
+        if length > (most := self._facts.longest_prompt):
+            message = f"The prompt has {length} tokens, and --max-input-tokens is {most}; shorten it, or raise that."
+            raise BadRequest(message, field_of(prompt), "context_length_exceeded")
+        if wanted > (most := self._facts.longest_answer):
+            message = f"The answer may take {wanted} tokens, and --max-new-tokens is {most}; lower `max_tokens`."
+            raise BadRequest(message, "max_tokens", "context_length_exceeded")
         return wanted
 
     def _banned_sequences(self, words: list[str]) -> tuple[list[int], ...]:
@@ -118,11 +131,14 @@ class TextCodec:
             banned_sequences=banned,
             logprobs=0 if logprobs is None and request.samples_per_prompt > request.n else logprobs,
             cache_salt=request.cache_salt,
+            has_own_end_tokens=bool(stopping.stop_token_ids),
         )
 
     def _transcript(self, request: Request, prompt: Prompt) -> Transcript:
         continues = prompt.continue_final_message if isinstance(prompt, Chat) else bool(prompt)
-        return Transcript(self._vocabulary, request.reporting.skip_special_tokens, mid_text=continues)
+        return Transcript(
+            self._vocabulary, request.reporting.skip_special_tokens, continues and self._facts.continues_prompt
+        )
 
     def _answer(self, request: Request, prompt: Prompt, samples: list[Sample]) -> Answer:
         reporting, first = request.reporting, samples[0]

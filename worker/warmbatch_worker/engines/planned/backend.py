@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from warmbatch_worker.engines.planned.step import Step
+from warmbatch_worker.engines.sampler import Draw
 
 BLOCK_SIZE = 64  # Tokens. Sharing is exact whatever the size; this one is a whole number of vectors on every CPU.
 
@@ -31,16 +32,6 @@ class Scoring(NamedTuple):
     scale: float
     window: int = 0  # How many of the latest positions a token sees, itself included; 0 for all.
     softcap: float = 0.0
-
-
-class Draw(NamedTuple):
-    """One token to pick. A temperature of 0 takes the likeliest."""
-
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    uniform: float  # The random number, in [0, 1).
 
 
 class Backend(Protocol):

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 import torch
 
 from warmbatch_worker.engines.base import Sample
+from warmbatch_worker.engines.memory import out_of_memory_explained
 from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, Backend
 from warmbatch_worker.engines.planned.cache import BlockCache
-from warmbatch_worker.engines.planned.sampler import sample_next, score_prompts
 from warmbatch_worker.engines.planned.scheduler import Schedule, Scheduler
-from warmbatch_worker.errors import BadRequest, NotFinite, OutOfMemory
+from warmbatch_worker.engines.sampler import sample_next, score_prompts
+from warmbatch_worker.errors import BadRequest, not_finite
 
 LOGIT_ROWS = 256  # A row of logits is as wide as the vocabulary, so only so many exist at once.
 
@@ -54,14 +55,8 @@ class PlannedEngine:
         for sample in schedule.admitted:
             if not sample.tokens:
                 self._entered.setdefault(sample, time.perf_counter())
-        try:
+        with out_of_memory_explained():
             self._run(schedule)
-        except (MemoryError, RuntimeError) as error:
-            # On a CPU, torch says it only in words.
-            if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "can't allocate" not in str(error):
-                raise
-            message = "The device ran out of memory; lower --max-num-batched-tokens or --kv-cache-memory-bytes."
-            raise OutOfMemory(message) from None
         for sample, _ in schedule.to_sample:
             if sample in self._entered:
                 sample.first_token_seconds = time.perf_counter() - self._entered.pop(sample)
@@ -73,11 +68,11 @@ class PlannedEngine:
             return
         hidden = self.backend.forward(schedule.step)
         if not hidden.sum(dtype=torch.float32).isfinite():
-            raise NotFinite("The model computed NaN or infinity; check its weights, or try --dtype float32.")
+            raise not_finite()
         for logits, samples in self._logits(hidden, schedule.to_score):
             score_prompts(logits, samples)
         for logits, samples in self._logits(hidden, schedule.to_sample):
-            sample_next(self.backend, logits, samples)
+            sample_next(self.backend.draw, logits, samples)
 
     def _logits(
         self, hidden: torch.Tensor, wanted: list[tuple[Sample, int]]

@@ -18,13 +18,8 @@ _ATTENTION = "warmbatch"
 Attend = Callable[[int, Tensor, Tensor, Tensor, Scoring], Tensor]
 
 
-def check_architecture(config: Any) -> None:
-    if config.model_type not in ARCHITECTURES or getattr(config, "use_bidirectional_attention", False):
-        name = next(iter(config.architectures or []), config.model_type)
-        raise Refused(
-            f"The architecture {name} ({config.model_type}) is not supported; use a text-generation model of one of "
-            f"these types: {', '.join(ARCHITECTURES)}."
-        )
+def why_unsupported(config: Any) -> str | None:
+    return None if config.model_type in ARCHITECTURES else f"it does not run {config.model_type} models"
 
 
 def decoder_of(model: Any) -> Any:

@@ -7,15 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warmbatch_worker.engines.planned.backend import CacheShape, Draw
-from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, Buffer, Linear, padded
+from warmbatch_worker.engines.planned.backend import CacheShape
+from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, Buffer, Linear, padded, whole_vectors
 from warmbatch_worker.engines.planned.cpu.fused import FusedModel, can_fuse
+from warmbatch_worker.engines.planned.cpu.matmul import Array
 from warmbatch_worker.engines.planned.cpu.paged import PagedAttention
 from warmbatch_worker.engines.planned.cpu.sampling import draw_tokens
 from warmbatch_worker.engines.planned.cpu.swapped import SwappedModel
 from warmbatch_worker.engines.planned.layout import Layout
 from warmbatch_worker.engines.planned.step import Step
 from warmbatch_worker.engines.planned.stock import cap_logits
+from warmbatch_worker.engines.sampler import Draw
 
 
 class CpuBackend:
@@ -56,9 +58,16 @@ class CpuBackend:
         return cap_logits(torch.from_numpy(out)[:, : self._vocabulary], self._config)
 
     def draw(self, logits: Tensor, draws: list[Draw]) -> list[int]:
-        rows = self._logits.take(len(logits), self._head.width)
-        torch.from_numpy(rows)[:, : self._vocabulary].copy_(logits)  # Free when they are the ones just computed.
-        rows[:, self._vocabulary :] = -np.inf
-        tokens = np.empty(len(draws), np.int64)
-        draw_tokens(rows, np.array(draws, np.float64), tokens)
-        return [int(token) for token in tokens]
+        return draw_with_kernel(logits, draws, self._logits.take(len(logits), self._head.width))
+
+
+def draw_with_kernel(logits: Tensor, draws: list[Draw], rows: Array | None = None) -> list[int]:
+    """`rows` is room to work in. If the logits are there already, nothing is copied."""
+    vocabulary = logits.shape[1]
+    if rows is None:
+        rows = Buffer().take(len(logits), whole_vectors(vocabulary))
+    torch.from_numpy(rows)[:, :vocabulary].copy_(logits)
+    rows[:, vocabulary:] = -np.inf
+    tokens = np.empty(len(draws), np.int64)
+    draw_tokens(rows, np.array(draws, np.float64), tokens)
+    return [int(token) for token in tokens]

@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warmbatch_worker.engines.planned.backend import CacheShape, Draw
+from warmbatch_worker.engines.planned.backend import CacheShape
 from warmbatch_worker.engines.planned.layout import Layout
 from warmbatch_worker.engines.planned.portable.attention import PagedCache, StepAttention
 from warmbatch_worker.engines.planned.step import Step
 from warmbatch_worker.engines.planned.stock import StockModel, cap_logits
+from warmbatch_worker.engines.sampler import Draw
 
 
 class PortableBackend:
@@ -34,11 +35,15 @@ class PortableBackend:
         return cap_logits(self._head(hidden).float(), self._config)
 
     def draw(self, logits: Tensor, draws: list[Draw]) -> list[int]:
-        largest, tokens = logits.max(-1)
-        if rows := [row for row, draw in enumerate(draws) if draw.temperature]:
-            shifted = (logits[rows] - largest[rows, None]).nan_to_num(nan=0.0, neginf=-torch.inf)
-            tokens[rows] = _draw_at_random(shifted, [draws[row] for row in rows])
-        return tokens.masked_fill(largest == -torch.inf, -1).tolist()
+        return draw_with_torch(logits, draws)
+
+
+def draw_with_torch(logits: Tensor, draws: list[Draw]) -> list[int]:
+    largest, tokens = logits.max(-1)
+    if rows := [row for row, draw in enumerate(draws) if draw.temperature]:
+        shifted = (logits[rows] - largest[rows, None]).nan_to_num(nan=0.0, neginf=-torch.inf)
+        tokens[rows] = _draw_at_random(shifted, [draws[row] for row in rows])
+    return tokens.masked_fill(largest == -torch.inf, -1).tolist()
 
 
 def _draw_at_random(logits: Tensor, draws: list[Draw]) -> Tensor:

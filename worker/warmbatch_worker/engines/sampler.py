@@ -1,12 +1,14 @@
 """From logits to the next token: scores first, then a row's own adjustments, then the draw."""
 
 from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import xxhash
 
 from warmbatch_worker.engines.base import Sample, Score
-from warmbatch_worker.engines.planned.backend import Backend, Draw
+from warmbatch_worker.request import Sampling
 from warmbatch_worker.result import Failure
 
 _GREEDY_BELOW = 1e-5  # A smaller temperature would overflow float32.
@@ -18,13 +20,44 @@ _NO_TOKEN_LEFT = Failure(
 )
 
 
-def sample_next(backend: Backend, logits: torch.Tensor, samples: list[Sample]) -> None:
+class Draw(NamedTuple):
+    """One token to pick. A temperature of 0 takes the likeliest."""
+
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    uniform: float  # The random number, in [0, 1).
+
+
+# A token for each row of logits, which it may overwrite; -1 where all are ruled out.
+DrawTokens = Callable[[torch.Tensor, list[Draw]], list[int]]
+
+
+def is_greedy(sampling: Sampling) -> bool:
+    return sampling.temperature < _GREEDY_BELOW
+
+
+def is_adjusted(sample: Sample) -> bool:
+    """Whether `adjust` may change its logits."""
+    rules, sampling = sample.rules, sample.rules.sampling
+    penalised = sampling.repetition_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty
+    limited = sampling.allowed_token_ids is not None or rules.banned_sequences or len(sample.tokens) < rules.min_tokens
+    return bool(sampling.logit_bias or penalised or limited)
+
+
+def is_plain_greedy(sample: Sample) -> bool:
+    """Whether its next token is simply the likeliest."""
+    return is_greedy(sample.rules.sampling) and sample.rules.logprobs is None and not is_adjusted(sample)
+
+
+def sample_next(draw: DrawTokens, logits: torch.Tensor, samples: list[Sample]) -> None:
     """Append one token to each sample, from its row of `logits`."""
     scored = [row for row, sample in enumerate(samples) if sample.rules.logprobs is not None]
     logprobs = logits[scored].log_softmax(-1)
     for row, sample in enumerate(samples):
-        _adjust(logits, row, sample)
-    tokens = backend.draw(logits, [_draw(sample) for sample in samples])
+        adjust(logits, row, sample)
+    tokens = draw(logits, [_draw(sample) for sample in samples])
     counts = [samples[row].rules.logprobs or 0 for row in scored]
     scores = dict(zip(scored, _scores(logprobs, [max(0, tokens[row]) for row in scored], counts), strict=True))
     for row, (sample, token) in enumerate(zip(samples, tokens, strict=True)):
@@ -64,14 +97,14 @@ def _scores(logprobs: torch.Tensor, tokens: list[int], counts: list[int]) -> lis
 
 def _draw(sample: Sample) -> Draw:
     sampling = sample.rules.sampling
-    if sampling.temperature < _GREEDY_BELOW:
+    if is_greedy(sampling):
         return Draw(0.0, 0, 1.0, 0.0, 0.0)
     # A hash of seed and position has no state to lose in a preemption or a resume.
     bits = xxhash.xxh3_64_intdigest(len(sample.tokens).to_bytes(8, "little"), seed=sample.seed)
     return Draw(sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, (bits >> 11) / 2**53)
 
 
-def _adjust(logits: torch.Tensor, row: int, sample: Sample) -> None:
+def adjust(logits: torch.Tensor, row: int, sample: Sample) -> None:
     sampling = sample.rules.sampling
     if sampling.logit_bias:
         logits[row, list(sampling.logit_bias)] += logits.new_tensor(list(sampling.logit_bias.values()))

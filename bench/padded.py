@@ -1,0 +1,57 @@
+"""The padded engine against plain `generate()` in file order on `mixed`, and the shapes that two jobs meet."""
+
+import argparse
+import tempfile
+import time
+from pathlib import Path
+
+import workloads
+from speed import script
+from warmbatch.files.local import LocalFile
+from warmbatch.formats.batch_input import read_rows
+from warmbatch.formats.lines import open_lines
+from warmbatch.startup_cache import StoreCache
+from warmbatch.store.directory import DirectoryStore
+from warmbatch_worker.loading.calibration import run_to_end
+from warmbatch_worker.loading.source import find_model
+from warmbatch_worker.settings import WorkerSettings
+from warmbatch_worker.startup import start_worker
+from warmbatch_worker.worker import Worker
+
+
+def time_job(worker: Worker, workload: Path, backwards: bool) -> tuple[float, set]:
+    """Seconds from text to text, and the shapes of its batches."""
+    generator, shapes = worker.engine.generator, set()
+    generator.generate = lambda prompts, shape, hooks: (
+        shapes.add(shape) or type(generator).generate(generator, prompts, shape, hooks)
+    )
+    with open_lines(LocalFile(workload)) as file:
+        requests = [row.request for row in read_rows(file, 0, None)][:: -1 if backwards else 1]
+    began = time.perf_counter()
+    groups = [worker.codec.samples(request, 0.0) for request in requests]
+    run_to_end(worker.engine, [sample for group in groups for sample in group])
+    tokens = sum(worker.codec.result(*pair).completion_tokens for pair in zip(requests, groups, strict=True))
+    assert tokens == sum(request.stopping.max_tokens for request in requests)
+    return time.perf_counter() - began, shapes
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder with the public data")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        workloads.main(options.data, Path(folder))
+        mixed, cache = Path(folder, "mixed.jsonl"), StoreCache(DirectoryStore(Path(folder)))
+        worker = start_worker(find_model(workloads.MODEL), WorkerSettings(dtype=options.dtype, engine="padded"), cache)
+        first, met = time_job(worker, mixed, backwards=False)
+        print(f"The padded engine: {first:.1f} s in {len(met)} shapes, {sorted(map(tuple, met))}", flush=True)
+        plain = script("peer_generate.py", options.dtype, mixed, "all")["seconds"]
+        second, met_again = time_job(worker, mixed, backwards=True)
+    print(f"Again with the rows reversed: {second:.1f} s, {len(met_again - met)} new shapes")
+    print(f"generate() in file order: {plain:.1f} s, which is {2 * plain / (first + second):.2f}x their mean")
+    assert met | met_again <= set(worker.engine.shapes)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,46 @@
+"""The commands that do a start-up's slow work ahead of time: `calibrate` and `stage`."""
+
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+
+from warmbatch.addresses import store_at
+from warmbatch.cli import fleet_options as fleet
+from warmbatch.cli import options
+from warmbatch.cli.exits import leave_at_once, on_signal
+from warmbatch.cli.terminal import say
+from warmbatch.cli.warm import check_worker_extra, warm_up
+from warmbatch.cli.worker_flags import WorkerFlags, with_worker_flags
+from warmbatch_worker.errors import Refused
+from warmbatch_worker.loading.source import find_model, model_files
+
+
+@with_worker_flags
+def calibrate(
+    *, model: fleet.WorkerModel, flags: WorkerFlags, store: fleet.Store = None, config: options.Config = None
+) -> None:
+    """Start up once as a worker with these flags would, in FP8, and leave the measurements and recipes in the store."""
+    if not store:
+        raise Refused("The measurements go to the workers' store; give --store or WARMBATCH_STORE.")
+    check_worker_extra()
+    settings, storage = replace(flags, quantize="fp8").settings(), store_at(store)
+    with on_signal(leave_at_once):
+        profile = warm_up(flags.find_models(model), settings, storage).profile
+    say(f"{storage} has the calibration of {model} for {profile.device}, {profile.dtype}: {profile.variant}.")
+
+
+def stage(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder.")],
+    address: Annotated[str, typer.Argument(metavar="ADDRESS", help="An empty place, such as s3://bucket/models/name.")],
+    *,
+    revision: options.Revision = None,
+    token: options.Token = None,
+    config: options.Config = None,
+) -> None:
+    """Copy a model to a bucket, so that workers take it from there with --model ADDRESS instead of asking the hub."""
+    from warmbatch.staging import stage_model
+
+    check_worker_extra()
+    stage_model(lambda: model_files(find_model(model, revision, token)), address)
+    say(f"Staged {model}. Workers take it with: --model {address} --served-model-name {model}")

@@ -1,0 +1,150 @@
+"""The flags for the model and the engine, which `run`, `worker` and `calibrate` share."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Annotated, Any, Literal, TypeVar
+
+import typer
+from typer import Option
+
+from warmbatch.cli import options
+from warmbatch.cli.fp8_files import read_calibration_data, read_quant_config
+from warmbatch.cli.options import count, fraction
+from warmbatch.cli.warm import Models, locate
+from warmbatch_worker.conflicts import check_settings
+from warmbatch_worker.errors import Refused
+from warmbatch_worker.settings import Decoding, DeviceName, DtypeName, EngineName, Fp8, Gaudi, HpuMode, WorkerSettings
+
+Group = TypeVar("Group")
+
+
+def _finite(value: float) -> float:
+    if not math.isfinite(value):
+        raise typer.BadParameter("give a finite number")
+    return value
+
+
+def _words(help: str) -> Any:
+    def check(words: list[str] | None) -> list[str] | None:
+        if not all(word.strip() and word.isprintable() for word in words or []):
+            raise typer.BadParameter("give a word or a phrase")
+        return words
+
+    return Option(callback=check, metavar="WORD", help=f"{help} Repeat it for more.")
+
+
+def _switch(flag: str, help: str) -> Any:
+    return Option(flag, help=f"Gaudi: {help}")
+
+
+@dataclass(frozen=True)
+class WorkerFlags:
+    revision: options.Revision = None
+    token: options.Token = None
+    trust_remote_code: options.TrustRemoteCode = False
+
+    device: Annotated[DeviceName, Option(help="auto takes Gaudi or CUDA if there is a card.")] = "auto"
+    dtype: Annotated[DtypeName, Option(help="auto takes bfloat16 where the processor multiplies it natively.")] = "auto"
+    engine: Annotated[EngineName, Option(help="auto takes planned where it can, and says why not.")] = "auto"
+    max_model_len: Annotated[int | None, count("The context in tokens; the model's own by default.")] = None
+    max_num_seqs: Annotated[int, count("The most answers generated at once.")] = WorkerSettings.max_num_seqs
+    max_num_batched_tokens: Annotated[int | None, count("The most tokens in a step; by device by default.")] = None
+    kv_cache_memory_bytes: Annotated[int | None, count("The KV cache's size; a share of free memory by default.")] = (
+        None
+    )
+    threads: Annotated[int | None, count("CPU threads; one per core by default.")] = None
+    scratch_dir: Annotated[
+        str | None, Option(metavar="DIR", help="For constants, recipes and FP8; TMPDIR by default.")
+    ] = None
+
+    quantize: Annotated[Literal["fp8"] | None, Option(help="Calibrate once, and serve in FP8.")] = None
+    quant_config: Annotated[
+        str | None, Option(metavar="FILE", envvar="QUANT_CONFIG", help="Neural Compressor's JSON; it turns FP8 on.")
+    ] = None
+    calibration_data: Annotated[str | None, Option(metavar="FILE", help="A Batch file to calibrate FP8 on.")] = None
+    min_agreement: Annotated[
+        float | None,
+        Option(callback=fraction, metavar="FRACTION", help=f"Refuse FP8 below this; {Fp8.min_agreement} by default."),
+    ] = None
+
+    max_input_tokens: Annotated[int | None, count("Padded: the longest prompt.")] = None
+    max_new_tokens: Annotated[int | None, count("Padded: the longest answer.")] = None
+    use_kv_cache: Annotated[bool, Option(help="Padded: without it, every step reads the whole text.")] = True
+    num_beams: Annotated[int, count("Padded: beam search. A row's n takes its best beams.")] = 1
+    length_penalty: Annotated[float, Option(callback=_finite, help="Padded: above 0, beams prefer long answers.")] = 1.0
+    penalty_alpha: Annotated[float, Option(callback=fraction, help="Padded: above 0, contrastive search.")] = 0.0
+    contrastive_top_k: Annotated[int | None, count("Padded: the candidates of contrastive search.")] = None
+    bad_words: Annotated[list[str] | None, _words("Padded: no answer may hold it.")] = None
+    force_words: Annotated[list[str] | None, _words("Padded: beams search for an answer that holds it.")] = None
+    assistant_model: Annotated[str | None, Option(metavar="NAME", help="Padded: a small model that drafts.")] = None
+
+    hpu_mode: Annotated[HpuMode, Option(help="Gaudi: auto takes graphs, unless PT_HPU_LAZY_MODE is 0.")] = "auto"
+    static_shapes: Annotated[
+        bool | None, Option(help="Gaudi: on where the model has them; else one row at a time.")
+    ] = None
+    bucket_size: Annotated[int | None, count("Gaudi: grow the cache in steps of this many tokens.")] = None
+    bucket_internal: Annotated[bool, _switch("--bucket-internal", "allocate the cache whole, read it in buckets.")] = (
+        False
+    )
+    reuse_cache: Annotated[bool, _switch("--reuse-cache", "keep one cache from batch to batch.")] = False
+    reduce_recompile: Annotated[bool, _switch("--reduce-recompile", "pad to the bucket on the host.")] = False
+    limit_hpu_graphs: Annotated[bool, _switch("--limit-hpu-graphs", "no graph for a batch's first token.")] = False
+    trim_logits: Annotated[bool | None, Option(help="Gaudi: score only a prompt's end; on where the model can.")] = None
+    attn_softmax_bf16: Annotated[bool, _switch("--attn-softmax-bf16", "attention's softmax in bfloat16.")] = False
+    use_flash_attention: Annotated[bool, _switch("--use-flash-attention", "the fused attention kernel.")] = False
+    flash_attention_recompute: Annotated[bool, _switch("--flash-attention-recompute", "less memory for prompts.")] = (
+        False
+    )
+    flash_attention_fast_softmax: Annotated[bool | None, Option(help="Gaudi: less exact; on with flash attention.")] = (
+        None
+    )
+    flash_attention_causal_mask: Annotated[bool, _switch("--flash-attention-causal-mask", "a causal kernel.")] = False
+    const_serialization: Annotated[bool, Option(help="Gaudi: keep graph constants on disk, not in memory.")] = True
+    verbose_workers: Annotated[bool, _switch("--verbose-workers", "let every rank log.")] = False
+
+    def settings(self) -> WorkerSettings:
+        decoding = self._group(
+            Decoding, bad_words=tuple(self.bad_words or ()), force_words=tuple(self.force_words or ())
+        )
+        settings = self._group(WorkerSettings, decoding=decoding, gaudi=self._group(Gaudi), fp8=self._fp8())
+        check_settings(settings)
+        return settings
+
+    def find_models(self, name: str) -> Models:
+        trust = self.token, self.trust_remote_code
+        assistant = None if self.assistant_model is None else locate(self.assistant_model, None, *trust)
+        return Models(locate(name, self.revision, *trust), assistant)
+
+    def _fp8(self) -> Fp8 | None:
+        if not self.quantize and not self.quant_config:
+            if self.calibration_data is not None or self.min_agreement is not None:
+                raise Refused("--calibration-data and --min-agreement are for FP8; add --quantize fp8.")
+            return None
+        return Fp8(
+            read_quant_config(self.quant_config) if self.quant_config else {},
+            () if self.calibration_data is None else read_calibration_data(self.calibration_data),
+            Fp8.min_agreement if self.min_agreement is None else self.min_agreement,
+        )
+
+    def _group(self, kind: type[Group], **given: Any) -> Group:
+        names = (each.name for each in fields(kind) if each.name not in given)  # type: ignore[arg-type]
+        return kind(**{name: getattr(self, name) for name in names}, **given)
+
+
+def with_worker_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer sees each field of `WorkerFlags` in place of the command's parameter `flags`."""
+    spread = [p.replace(kind=p.KEYWORD_ONLY) for p in inspect.signature(WorkerFlags).parameters.values()]
+    own = inspect.signature(command).parameters.values()
+    parameters = [each for parameter in own for each in (spread if parameter.name == "flags" else [parameter])]
+
+    @functools.wraps(command)
+    def call(**values: Any) -> None:
+        flags = WorkerFlags(**{parameter.name: values.pop(parameter.name) for parameter in spread})
+        command(flags=flags, **values)
+
+    call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    call.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return call

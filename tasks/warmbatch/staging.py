@@ -1,0 +1,86 @@
+"""A model's files, plainly below a prefix in a bucket. Its config.json goes last, so half a model is no model."""
+
+import fcntl
+import logging
+import os
+import shutil
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from warmbatch.addresses import split_remote
+from warmbatch.bucket import Bucket, Upload
+from warmbatch.files.local import explain
+from warmbatch.parallel import in_parallel
+from warmbatch_worker.cache import digest_of
+from warmbatch_worker.errors import Refused, store_errors_refused
+
+log = logging.getLogger(__name__)
+
+_CONFIG = "config.json"
+_AT_ONCE = 4
+
+
+def stage_model(files: Callable[[], list[Path]], address: str) -> None:
+    name, prefix = split_remote(address)
+    bucket = Bucket(name)
+    with store_errors_refused():
+        there = {key.removeprefix(prefix) for key in bucket.tags(prefix)}
+    if _CONFIG in there:
+        raise Refused(f"{address} already holds a model, which workers may be reading; choose another address.")
+    paths = {path.name: path for path in files()}
+    if strays := sorted(there - paths.keys() - {""}):
+        raise Refused(f"{address} holds {strays[0]}, which is not this model's; choose an empty address.")
+    config = paths.pop(_CONFIG)
+    for _ in in_parallel(partial(_upload, bucket, prefix), paths.values(), _AT_ONCE):
+        pass
+    _upload(bucket, prefix, config)
+
+
+def fetch_model(address: str) -> Path:
+    """A local copy, which is kept for as long as the bucket's files are the same."""
+    name, prefix = split_remote(address)
+    bucket = Bucket(name)
+    with store_errors_refused():
+        tags = {key: tag for key, tag in bucket.tags(prefix).items() if key.removeprefix(prefix).strip(".")}
+        if prefix + _CONFIG not in tags:
+            raise Refused(f"{address} has no {_CONFIG}; check the address, or fill it with `warmbatch stage`.")
+        models = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "warmbatch/models"
+        folder = models / digest_of([name, tags])
+        try:
+            if not folder.is_dir():
+                _download_all(bucket, list(tags), folder)
+        except OSError as error:
+            raise Refused(
+                f"Cannot keep a copy of {address} in {models}: {explain(error, 'XDG_CACHE_HOME')}."
+            ) from error
+    return folder
+
+
+def _upload(bucket: Bucket, prefix: str, path: Path) -> None:
+    with path.open("rb") as file, Upload(bucket, prefix + path.name) as upload:
+        shutil.copyfileobj(file, upload, 2**20)
+        upload.finish()
+
+
+def _download_all(bucket: Bucket, keys: list[str], folder: Path) -> None:
+    """The workers of one machine share a copy, and one of them makes it."""
+    draft = folder.with_suffix(".draft")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with folder.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not folder.is_dir():
+            log.info(f"Downloading {len(keys)} files from s3://{bucket.name}.")
+            draft.mkdir(exist_ok=True)
+            for _ in in_parallel(partial(_download, bucket, draft), keys, _AT_ONCE):
+                pass
+            draft.rename(folder)
+
+
+def _download(bucket: Bucket, folder: Path, key: str) -> None:
+    if (stream := bucket.read(key)) is None:
+        raise Refused(f"s3://{bucket.name}/{key} vanished during the download; try again.")
+    with stream, (folder / key.rpartition("/")[2]).open("wb") as file:
+        shutil.copyfileobj(stream, file, 2**20)
+        file.flush()
+        os.fsync(file.fileno())

@@ -1,0 +1,53 @@
+"""The Gaudi path with the real optimum-habana and Neural Compressor, on a CPU, over the stand-in in `standin/`."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from warmbatch_worker.devices.hpu_environment import set_environment
+from warmbatch_worker.settings import WorkerSettings
+
+collect_ignore = ["standin"]
+
+STANDIN = str(Path(__file__).with_name("standin"))
+sys.path.insert(0, STANDIN)
+os.environ["PYTHONPATH"] = STANDIN
+os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])  # It runs `pip list`.
+CLEAN_ENVIRONMENT = dict(os.environ)
+set_environment(WorkerSettings())  # The test modules import torch.
+
+VARIANTS = ["llama", "gpt2", "qwen2", "qwen2-plain", "qwen3", "mpt", "bloom", "falcon", "t5", "persimmon", "phi3"]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def stock(tmp_path_factory):
+    """Saved models, and their answers from before transformers is patched."""
+    from support.models import save_model, tiny_model
+    from support.workers import ROWS, SEARCH_ROWS, stock_tokens
+
+    assert "optimum.habana" not in sys.modules
+    found = {
+        name: (save_model(tmp_path_factory.mktemp(name), variant=name), stock_tokens(tiny_model(name), ROWS))
+        for name in VARIANTS
+    }
+    searches = {
+        "beams": {"num_beams": 3, "num_return_sequences": 2, "eos_token_id": None},
+        "contrastive": {"penalty_alpha": 0.6, "top_k": 4},
+    }
+    found |= {name: stock_tokens(tiny_model(), SEARCH_ROWS, **options) for name, options in searches.items()}
+    return found | {"other": save_model(tmp_path_factory.mktemp("other"), seed=5)}
+
+
+@pytest.fixture
+def clean_environment():
+    return CLEAN_ENVIRONMENT
+
+
+@pytest.fixture
+def calls():
+    from habana_frameworks import calls
+
+    calls.clear()
+    return calls

@@ -1,0 +1,24 @@
+"""A stand-in for Gaudi's bridge, with its signatures. The "card" is the CPU, and each call is noted in `calls`.
+
+$STANDIN_LOG names a file that gets them too, $STANDIN_MEMORY is the card's size, and $STANDIN_NO_CARD takes it away.
+"""
+
+import json
+import os
+
+calls = []
+environment = {}
+
+
+def note(call, **details):
+    calls.append({"call": call, **details})
+    if path := os.environ.get("STANDIN_LOG"):
+        with open(path, "a") as log:  # noqa: PTH123
+            log.write(json.dumps(calls[-1]) + "\n")
+
+
+def on_torch_import():
+    """Torch calls this, and it is the real bridge's only look at the environment."""
+    environment.update({name: value for name, value in os.environ.items() if name.startswith(("PT_", "EXPERIMENTAL_"))})
+    note("import torch", environment=environment)
+    os.environ["INC_TARGET_DEVICE"] = "cpu"

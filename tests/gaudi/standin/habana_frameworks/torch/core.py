@@ -1,0 +1,13 @@
+from habana_frameworks import note
+
+
+def mark_step(device_str="", sync=False):
+    pass
+
+
+def hpu_set_env(model=None):
+    note("hpu_set_env")
+
+
+def hpu_initialize(model=None, mark_only_scales_as_const=False, optimizer=None, args=None):
+    note("hpu_initialize", mark_only_scales_as_const=mark_only_scales_as_const)

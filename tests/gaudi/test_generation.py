@@ -1,0 +1,177 @@
+"""optimum-habana's `generate()` gives stock transformers' tokens, with every option."""
+
+import shutil
+import sys
+from dataclasses import replace
+
+import pytest
+
+from support.workers import ROWS, SEARCH_ROWS, choices, request, tokens, with_own_code, worker_for
+from warmbatch_worker.errors import Refused
+from warmbatch_worker.settings import Decoding, Gaudi
+
+FLASH = {"use_flash_attention": True}
+CAUSAL = FLASH | {"flash_attention_causal_mask": True, "reuse_cache": True}
+REQUESTS = [request(*row) for row in ROWS]
+
+
+def on_gaudi(folder, decoding=None, assistant=None, **options):
+    return worker_for(
+        folder,
+        assistant,
+        device="hpu",
+        decoding=decoding or Decoding(),
+        gaudi=Gaudi(**options),
+        max_num_seqs=12 if decoding else 4,
+    )
+
+
+def graphs(calls):
+    return [call for call in calls if call["call"] == "graph"]
+
+
+@pytest.mark.parametrize(
+    "variant", ["llama", "gpt2", "qwen2-plain", "qwen3", "mpt", "bloom", "falcon", "t5", "persimmon", "phi3"]
+)
+def test_each_family_gives_stock_tokens_and_meets_no_shape_after_the_warm_up(stock, calls, variant):
+    folder, expected = stock[variant]
+    worker = on_gaudi(folder, Decoding(max_new_tokens=135) if variant == "t5" else None)
+    assert graphs(calls)
+    calls.clear()
+    assert tokens(worker, REQUESTS) == expected
+    assert bool(worker.engine.shapes) == (variant != "phi3")  # optimum-habana has no static shapes for it.
+    assert not graphs(calls) or variant == "phi3"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"trim_logits": False},
+        {"reuse_cache": True},
+        {"bucket_size": 32},
+        {"bucket_size": 32, "reduce_recompile": True},
+        {"bucket_size": 32, "bucket_internal": True},
+        {"bucket_size": 32, "bucket_internal": True, "reuse_cache": True},
+        {"bucket_size": 32, "bucket_internal": True, "limit_hpu_graphs": True},
+        {"bucket_size": 48},
+        {"bucket_size": 48, "bucket_internal": True},
+        FLASH,
+        FLASH | {"flash_attention_recompute": True, "flash_attention_fast_softmax": False},
+        CAUSAL,
+        FLASH | {"flash_attention_causal_mask": True, "bucket_size": 32, "bucket_internal": True},
+        {"hpu_mode": "lazy"},
+    ],
+    ids=str,
+)
+def test_an_option_changes_no_token_and_adds_no_shape(stock, calls, options):
+    folder, expected = stock["llama"]
+    worker = on_gaudi(folder, **options)
+    calls.clear()
+    assert tokens(worker, REQUESTS) == expected
+    assert not graphs(calls)
+    assert bool([call for call in calls if call["call"] == "clear_inputs"]) == ("limit_hpu_graphs" in options)
+    kernels = {(c["is_causal"], c["softmax_mode"], c["recompute_mode"]) for c in calls if c["call"] == "FusedSDPA"}
+    is_recomputed = "flash_attention_recompute" in options
+    asked = "flash_attention_causal_mask" in options, "None" if is_recomputed else "fast", is_recomputed
+    assert kernels == ({asked} if "use_flash_attention" in options else set())
+
+
+@pytest.mark.parametrize(
+    ("decoding", "options"), [(None, {"static_shapes": False}), (Decoding(use_kv_cache=False), {})]
+)
+def test_without_static_shapes_or_a_cache(stock, decoding, options):
+    folder, expected = stock["llama"]
+    assert tokens(on_gaudi(folder, decoding, **options), REQUESTS[:-1]) == expected[:-1]
+
+
+def test_rows_keep_their_seeds_stops_and_end_tokens_in_static_shapes(stock):
+    worker = on_gaudi(stock["llama"][0])
+    rows = [
+        request(9, 20, n=2, seed=1, temperature=1.0),
+        request("The sky is", 60, seed=3, temperature=1.0, stopping={"stop": ["e"]}),
+        request(5, 9, logit_bias={1: 100}, stopping={"min_tokens": 3}),
+    ]
+    drawn, (stopped,), (ended,) = together = choices(worker, rows)
+    assert together == [choices(worker, [row])[0] for row in rows]
+    assert drawn[0].token_ids != drawn[1].token_ids
+    assert (stopped.stop_reason, ended.token_ids[3:], ended.finish_reason) == ("e", [1], "stop")
+
+
+def test_bfloat16_with_its_softmax(stock):
+    worker = worker_for(stock["llama"][0], device="hpu", dtype="auto", gaudi=Gaudi(attn_softmax_bf16=True))
+    first = [answer[0] for answer in tokens(worker, REQUESTS[:-1])]
+    assert worker.profile.dtype == "bfloat16"
+    assert sum(token == answer[0] for token, answer in zip(first, stock["llama"][1], strict=False)) >= 6
+
+
+@pytest.mark.parametrize(
+    ("search", "options"),
+    [
+        *(("beams", options) for options in ({}, {"static_shapes": False}, {"reuse_cache": True}, CAUSAL)),
+        ("contrastive", {}),
+    ],
+    ids=str,
+)
+def test_searches(stock, calls, search, options):
+    """Beams ignore end tokens here: in static shapes, optimum-habana prefers any beam that has ended."""
+    decoding = Decoding(num_beams=3) if search == "beams" else Decoding(penalty_alpha=0.6, contrastive_top_k=4)
+    worker = on_gaudi(stock["llama"][0], replace(decoding, max_input_tokens=128, max_new_tokens=40), **options)
+    calls.clear()
+    each = {"n": 2, "stopping": {"ignore_eos": True}} if search == "beams" else {}
+    assert tokens(worker, [request(*row, **each) for row in SEARCH_ROWS]) == stock[search]
+    assert not graphs(calls) or not worker.engine.shapes
+
+
+def test_a_reused_cache_is_the_same_tensor_whenever_its_shape_comes_back(stock):
+    worker = on_gaudi(stock["llama"][0], reuse_cache=True)
+    caches = []
+    for length in (5, 100, 5):
+        tokens(worker, [request(length, 2)])
+        caches.append(worker.engine.generator.model.model.layers[0].self_attn.k_cache.cache)
+    assert caches[0] is caches[2] is not caches[1]
+
+
+def test_beams_end_at_any_end_token(stock, tmp_path):
+    folder = shutil.copytree(stock["llama"][0], tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"eos_token_id": [1, 2]}')
+    rows = [request(7, 9, logit_bias={end: 100}, stopping={"min_tokens": 2}) for end in (1, 2)]
+    answers = choices(on_gaudi(folder, Decoding(num_beams=2)), rows)
+    assert [(choice.token_count, choice.finish_reason) for (choice,) in answers] == [(3, "stop")] * 2
+
+
+def test_forced_words(stock):
+    worker = on_gaudi(stock["llama"][0], Decoding(num_beams=3, force_words=("sky",)))
+    assert all(" sky" in choice.text for (choice,) in choices(worker, [request(*row) for row in SEARCH_ROWS]))
+
+
+def test_an_assistant(stock):
+    folder, expected = stock["llama"]
+    with pytest.raises(Refused, match="only Llama"):
+        on_gaudi(stock["qwen3"][0], Decoding(assistant_model="it"), folder)
+    for assistant in (stock["other"], folder):
+        worker = on_gaudi(folder, Decoding(assistant_model="it"), assistant)
+        worker.engine.generator.assistant.generation_config.assistant_confidence_threshold = 0.0
+        assert tokens(worker, REQUESTS[:4]) == expected[:4]
+
+
+def test_a_models_own_class_runs_without_static_shapes(stock, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    folder = with_own_code(shutil.copytree(stock["llama"][0], tmp_path / "model"))
+    worker = worker_for(folder, trust_remote_code=True, device="hpu")
+    assert (type(worker.engine.generator.model).__name__, worker.engine.shapes) == ("Own", [])
+    assert tokens(worker, REQUESTS[:4]) == stock["llama"][1][:4]
+
+
+@pytest.mark.parametrize(
+    ("variant", "options"),
+    [("bloom", FLASH), ("gpt2", {"reuse_cache": True}), ("t5", {"bucket_size": 32}), ("phi3", {"static_shapes": True})],
+)
+def test_an_option_that_the_model_would_ignore_is_refused(stock, variant, options):
+    with pytest.raises(Refused, match=f"has no --{next(iter(options)).replace('_', '-')} for"):
+        on_gaudi(stock[variant][0], **options)
+
+
+def test_a_sliding_window_that_it_would_ignore_is_refused(stock):
+    with pytest.raises(Refused, match="ignores the sliding window"):
+        on_gaudi(stock["qwen2"][0])

@@ -1,0 +1,147 @@
+"""Whole commands in processes of their own, since the order of imports is part of what is tested."""
+
+import json
+import subprocess
+import sys
+from itertools import groupby
+from pathlib import Path
+
+import pytest
+
+from support.batches import bodies, completion, write_batch
+from support.workers import ROWS, prompt_of, request, tokens, worker_for
+from warmbatch_worker.errors import Refused
+from warmbatch_worker.settings import Fp8, Gaudi
+
+
+@pytest.fixture
+def run(tmp_path, stock, clean_environment, output):
+    rows = [completion(prompt_of(length), max_tokens=limit, return_token_ids=True) for length, limit in ROWS]
+    batch, log, stats = write_batch(tmp_path / "batch.jsonl", rows), tmp_path / "calls", tmp_path / "stats.json"
+    (tmp_path / "scratch").mkdir()
+
+    def call(*flags, command=("run", batch, "-o", output, "--stats", stats), **variables):
+        log.write_text("")
+        settings = [
+            "--model",
+            stock["llama"][0],
+            "--dtype",
+            "float32",
+            "--max-num-seqs",
+            4,
+            "--store",
+            tmp_path / "store",
+        ]
+        arguments = [
+            sys.executable,
+            "-m",
+            "warmbatch",
+            *command,
+            *settings,
+            "--scratch-dir",
+            tmp_path / "scratch",
+            *flags,
+        ]
+        variables = clean_environment | {"STANDIN_LOG": str(log)} | variables
+        done = subprocess.run(list(map(str, arguments)), env=variables, capture_output=True, text=True, cwd=tmp_path)
+        assert "Traceback" not in done.stderr, done.stderr
+        done.calls = [json.loads(line) for line in log.read_text().splitlines()]
+        done.order = [name for name, _ in groupby(call["call"] for call in done.calls)]
+        if done.returncode == 0 and command[0] == "run":
+            done.stats, done.tokens = (
+                json.loads(stats.read_text()),
+                [b["choices"][0]["token_ids"] for b in bodies(output)],
+            )
+        assert not list((tmp_path / "scratch").iterdir())
+        return done
+
+    return call
+
+
+def test_a_whole_job_finds_the_card_and_gives_stock_tokens(run, stock):
+    done = run(PT_HPU_WEIGHT_SHARING="the operator's")
+    assert done.tokens == stock["llama"][1]
+    assert done.order == ["import torch", "seed", "to", "wrap_in_hpu_graph", "const", "graph", "synchronize"]
+    environment = done.calls[0]["environment"]
+    assert (environment["PT_HPU_LAZY_MODE"], environment["PT_HPU_WEIGHT_SHARING"]) == ("1", "the operator's")
+    (const,) = (call for call in done.calls if call["call"] == "const")
+    assert (const["was_empty"], const["clear"], const["compress"], Path(const["path"]).exists()) == (
+        True,
+        True,
+        False,
+        False,
+    )
+    worker = done.stats["worker"]
+    assert (worker["device"], worker["engine"]) == ("STAND-IN, graphs mode", "padded")
+    assert worker["graphs"] == sum(call["call"] == "graph" for call in done.calls)
+    assert worker["compile_seconds"] == done.stats["startup"]["warm_up"]
+    assert done.stats["memory"] == {"in_use": 1000, "peak": 2000, "total": 2**32}
+    assert "Using the padded engine" in done.stderr
+
+
+def test_after_calibrate_a_pod_neither_measures_nor_compiles_and_only_rank_0_logs(run):
+    flags = ["--quantize", "fp8", "--min-agreement", 0.3]
+    ahead = run(*flags, command=["calibrate"], RANK="1", WORLD_SIZE="2")
+    assert (ahead.returncode, "Calibrating" in ahead.stderr, "padded engine" in ahead.stderr) == (0, False, False)
+    assert [call["dtypes"] for call in ahead.calls if call["call"] == "to"] == [
+        ["torch.float32"],
+        ["torch.float8_e4m3fn"],
+    ]
+    assert ahead.calls[0]["environment"]["PT_HPU_ENABLE_LAZY_COLLECTIVES"] == "true"
+
+    pod = run(*flags)
+    steps = [
+        "import torch",
+        "hpu_set_env",
+        "seed",
+        "to",
+        "wrap_in_hpu_graph",
+        "const",
+        "hpu_initialize",
+        "graph",
+        "synchronize",
+    ]
+    assert pod.order == steps
+    assert [call["dtypes"] for call in pod.calls if call["call"] == "to"] == [["torch.float8_e4m3fn"]]
+    assert (pod.stats["worker"]["graphs"], "Calibrating" in pod.stderr, "Restored" in pod.stderr) == (0, False, True)
+    assert 0.3 < pod.stats["worker"]["agreement"] < 1
+
+
+def test_torch_compile_with_the_hpu_backend(run, stock):
+    done = run("--hpu-mode", "compile", "--max-num-seqs", 2, "--no-const-serialization")
+    assert done.tokens == stock["llama"][1]
+    assert done.order == ["import torch", "seed", "to", "graph", "synchronize"]
+    assert done.calls[0]["environment"]["PT_HPU_LAZY_MODE"] == "0"
+
+
+def test_without_a_card(run):
+    refused = run("--device", "hpu", STANDIN_NO_CARD="1")
+    assert (refused.returncode, "no Gaudi card; install" in refused.stderr.splitlines()[-1]) == (2, True)
+    assert "CPU" in run("--engine", "padded", STANDIN_NO_CARD="1").stats["worker"]["device"]
+
+
+def test_a_model_that_fits_only_in_fp8_is_calibrated_on_the_host_and_served(stock, calls, monkeypatch):
+    from warmbatch_worker.loading import model as loading
+
+    monkeypatch.setattr(loading, "count_parameters", lambda *_: 10**8)
+    monkeypatch.setenv("STANDIN_MEMORY", str(2 * 10**8))
+    with pytest.raises(Refused, match="use --quantize fp8"):
+        worker_for(stock["llama"][0], device="hpu")
+    worker = worker_for(stock["llama"][0], device="hpu", fp8=Fp8(min_agreement=0.3))
+    assert [call["dtypes"] for call in calls if call["call"] == "to"] == [["torch.float8_e4m3fn"]]
+    assert len(tokens(worker, [request(7, 4, stopping={"ignore_eos": True})])[0]) == 4
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ({"engine": "planned"}, "does not run on Gaudi"),
+        ({"dtype": "float16"}, "bfloat16"),
+        ({"gaudi": Gaudi(attn_softmax_bf16=True)}, "needs --dtype bfloat16"),
+        ({"gaudi": Gaudi(hpu_mode="compile")}, "contradicts PT_HPU_LAZY_MODE=1"),
+        ({"gaudi": Gaudi(hpu_mode="lazy", limit_hpu_graphs=True)}, "is for --hpu-mode graphs"),
+    ],
+)
+def test_what_gaudi_cannot_honour_is_refused(stock, settings, said):
+    with pytest.raises(Refused, match=said):
+        worker_for(stock["llama"][0], device="hpu", **settings)

@@ -1,0 +1,56 @@
+"""The variables that Gaudi's bridge reads when torch is imported. The operator's own values stand."""
+
+import logging
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from warmbatch_worker.errors import Refused
+from warmbatch_worker.scratch import fresh_folder
+from warmbatch_worker.settings import WorkerSettings
+
+_RECIPE_MEGABYTES = 8192
+
+
+class Environment(NamedTuple):
+    mode: str  # An `HpuMode` other than auto.
+    recipes: Path | None
+
+
+def set_environment(settings: WorkerSettings) -> Environment:
+    gaudi, mode = settings.gaudi, _mode(settings)
+    if gaudi.limit_hpu_graphs and mode != "graphs":
+        raise Refused(f"--limit-hpu-graphs is for --hpu-mode graphs, and the mode is {mode}; leave it out.")
+    variables = {
+        "PT_HPU_LAZY_MODE": "1" if mode in ("graphs", "lazy") else "0",
+        # Weight sharing inflates a quantized model. Releases differ in the variable that turns it off.
+        "PT_HPU_WEIGHT_SHARING": "0",
+        "EXPERIMENTAL_WEIGHT_SHARING": "FALSE",
+    }
+    if _number("WORLD_SIZE") > 0:
+        variables["PT_HPU_ENABLE_LAZY_COLLECTIVES"] = "true"
+    if gaudi.limit_hpu_graphs and gaudi.bucket_internal and not gaudi.reuse_cache:
+        variables["PT_HPUGRAPH_DISABLE_TENSOR_CACHE"] = "1"  # `generate()` then ends by clearing the graphs' inputs.
+    if "PT_HPU_RECIPE_CACHE_CONFIG" not in os.environ:
+        variables["PT_HPU_RECIPE_CACHE_CONFIG"] = f"{fresh_folder(settings.scratch_dir)},false,{_RECIPE_MEGABYTES}"
+    for name, value in variables.items():
+        os.environ.setdefault(name, value)
+    if _number("RANK") > 0 and not gaudi.verbose_workers:
+        logging.disable(logging.INFO)
+    recipes = os.environ["PT_HPU_RECIPE_CACHE_CONFIG"].partition(",")[0]
+    return Environment(mode, Path(recipes) if recipes else None)
+
+
+def _mode(settings: WorkerSettings) -> str:
+    asked, lazy = settings.gaudi.hpu_mode, os.environ.get("PT_HPU_LAZY_MODE")
+    if asked == "auto":
+        return "compile" if lazy == "0" else "graphs"
+    if lazy is not None and (lazy != "0") != (asked in ("graphs", "lazy")):
+        raise Refused(f"--hpu-mode {asked} contradicts PT_HPU_LAZY_MODE={lazy}; unset that variable.")
+    return asked
+
+
+def _number(variable: str) -> int:
+    if not (text := os.environ.get(variable) or "0").isdecimal():
+        raise Refused(f"{variable} must be a whole number, not {text!r}; correct it or unset it.")
+    return int(text)

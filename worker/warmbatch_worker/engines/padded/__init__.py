@@ -1,0 +1,1 @@
+"""Static, padded batches through `generate()`: optimum-habana's on Gaudi, and transformers' elsewhere."""

@@ -1,0 +1,118 @@
+"""optimum-habana's `generate()`: its options, and the models that can honour them."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from warmbatch_worker.engines.padded import gaudi_repairs
+from warmbatch_worker.engines.padded.generator import Generator
+from warmbatch_worker.errors import Refused
+from warmbatch_worker.settings import Decoding, Gaudi, flag_of
+
+# It ignores an option unless the model's `forward` has this argument.
+_ARGUMENTS = {
+    "trim_logits": "trim_logits",
+    "attn_softmax_bf16": "attn_softmax_bf16",
+    "reuse_cache": "reuse_cache",
+    "bucket_internal": "cache_idx",
+    "use_flash_attention": "use_flash_attention",
+    "flash_attention_recompute": "flash_attention_recompute",
+    "flash_attention_fast_softmax": "flash_attention_fast_softmax",
+    "flash_attention_causal_mask": "valid_sequence_lengths",
+}
+# It asserts these, whatever `forward` takes.
+_REUSE_CACHE = (
+    *("baichuan", "chatglm", "deepseek_v2", "deepseek_v3", "falcon", "gemma", "gemma2", "gemma3", "gpt_oss", "gptj"),
+    *("llama", "mistral", "mixtral", "phi", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "starcoder2"),
+)
+
+
+class GaudiGenerator(Generator):
+    def __init__(self, model: Any, pad: int, decoding: Decoding, assistant: Any, gaudi: Gaudi, mode: str) -> None:
+        from optimum.habana.checkpoint_utils import model_is_optimized
+
+        super().__init__(model, pad, decoding, assistant)
+        self._gaudi, self._is_lazy = gaudi, mode in ("graphs", "lazy")
+        self.has_graphs = False
+        self._device = "hpu"
+        self.is_padded &= model_is_optimized(model.config) and gaudi.static_shapes is not False
+        # In static shapes its contrastive search attends to one position too many, and to the padding.
+        self.is_padded &= not decoding.penalty_alpha
+        self._takes = inspect.signature(model.forward).parameters.keys()
+        self._check()
+        model.config.pad_token_id = pad  # Its beam search pads with this one.
+        self._caches = gaudi_repairs.ReusedCaches(model) if gaudi.reuse_cache else None
+        gaudi_repairs.keep_one_logit(model)
+        gaudi_repairs.keep_cache_type(model)
+        if decoding.penalty_alpha:
+            gaudi_repairs.report_hidden_states(model)
+        for each in () if assistant is None else (model, assistant):
+            gaudi_repairs.allow_drafts(each)
+
+    def on_host(self) -> Generator:
+        if self._gaudi.use_flash_attention:
+            raise Refused(
+                "The model fits only in FP8, so it is calibrated on the host, which has no flash attention; leave out "
+                "--use-flash-attention."
+            )
+        self._device = "cpu"
+        return self
+
+    def merge_end_tokens(self, scores: Tensor, end_tokens: frozenset[int]) -> Tensor:
+        if len(end_tokens) < 2 or not self.is_padded:
+            return scores
+        ends = torch.tensor(sorted(end_tokens), device=scores.device)
+        best = scores.index_select(1, ends).amax(1, keepdim=True)
+        return scores.index_fill(1, ends, -torch.inf).index_copy(1, ends[:1], best)
+
+    def _generate(self, tokens: Tensor, mask: Tensor, arguments: dict[str, Any]) -> Tensor:
+        gaudi, device = self._gaudi, self._device
+        self.model.config.eos_token_id = min(arguments.get("eos_token_id") or [-1])  # Its beams read this, as one id.
+        for each in filter(None, (self.model, self.assistant)):  # Parts of it read these there, whatever a call says.
+            each.generation_config.static_shapes, each.generation_config.ignore_eos = self.is_padded, False
+        if self._caches:
+            self._caches.switch_to(len(tokens), tokens.shape[1], arguments["max_new_tokens"])
+        fast_softmax = gaudi.use_flash_attention and gaudi.flash_attention_fast_softmax is not False
+        options: dict[str, Any] = {
+            "static_shapes": self.is_padded,
+            "ignore_eos": False,
+            "lazy_mode": self._is_lazy,
+            "hpu_graphs": self.has_graphs,
+            # With one row, the first token's graph takes little memory.
+            "limit_hpu_graphs": gaudi.limit_hpu_graphs and self.has_graphs and len(tokens) > 1,
+            "bucket_size": gaudi.bucket_size or -1,
+            "trim_logits": self.is_padded and "trim_logits" in self._takes and gaudi.trim_logits is not False,
+            "flash_attention_fast_softmax": fast_softmax,
+            "use_model_defaults": False,
+        }
+        as_given = _ARGUMENTS.keys() - options.keys() | {"reduce_recompile"}
+        options |= {name: getattr(gaudi, name) for name in as_given}
+        if gaudi.flash_attention_causal_mask:
+            options["valid_sequence_lengths"] = mask.sum(1).to(device, torch.int32)
+        if not gaudi.reduce_recompile:  # Else it pads them on the host first.
+            tokens, mask = tokens.to(device), mask.to(device)
+        sequences: Tensor = self.model.generate(input_ids=tokens, attention_mask=mask, **arguments, **options)
+        return sequences
+
+    def _plain_config(self, model: Any, kind: Any = None) -> Any:
+        from optimum.habana.transformers.generation import GaudiGenerationConfig
+
+        return super()._plain_config(model, GaudiGenerationConfig)
+
+    def _check(self) -> None:
+        gaudi, kind = self._gaudi, self.model.config.model_type
+        lacking = [name for name, argument in _ARGUMENTS.items() if argument not in self._takes]
+        if not self.is_padded:
+            lacking += ["static_shapes", "bucket_size", "reuse_cache", "trim_logits"]
+        if self.is_encoder_decoder:
+            lacking.append("bucket_size")
+        if kind not in _REUSE_CACHE:
+            lacking.append("reuse_cache")
+        if getattr(self.model.config, "use_sliding_window", False):
+            raise Refused(f"optimum-habana ignores the sliding window of {kind} models; use a model without one.")
+        if self.assistant is not None and {kind, self.assistant.config.model_type} != {"llama"}:
+            raise Refused("In optimum-habana only Llama models can have or be an --assistant-model; leave it out.")
+        if name := next((name for name in lacking if getattr(gaudi, name)), None):
+            raise Refused(f"optimum-habana has no {flag_of(name)} for {type(self.model).__name__}; leave it out.")

@@ -1,0 +1,100 @@
+"""Applies optimum-habana's patches, and makes up for what its last release lacks. Each repair has a test."""
+
+import inspect
+import sys
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@cache
+def patch_transformers() -> None:
+    """For the whole process, and for good."""
+    from optimum.habana.transformers.modeling_utils import adapt_transformers_to_gaudi
+
+    # A model's package remembers each class that it was asked for, as our checks have done. It would go on handing
+    # out that class, with half its parts replaced, and the model would silently give wrong tokens.
+    for name, package in list(sys.modules.items()):
+        if name.startswith("transformers.models.") and name.count(".") == 2:
+            for remembered in [key for key, value in vars(package).items() if inspect.isclass(value)]:
+                if remembered in vars(package).get("_class_to_module", ()):
+                    delattr(package, remembered)
+    adapt_transformers_to_gaudi()
+
+
+def keep_one_logit(model: Any) -> None:
+    """It passes `logits_to_keep=None`, which a class that it has not adapted takes for an index."""
+
+    def mend(_: Any, positional: Any, arguments: dict[str, Any]) -> Any:
+        return (positional, arguments | {"logits_to_keep": 1}) if arguments.get("logits_to_keep", 0) is None else None
+
+    model.register_forward_pre_hook(mend, with_kwargs=True)
+
+
+def keep_cache_type(model: Any) -> None:
+    """With simulated FP8 it makes the cache in the weights' type, though nothing converts what goes into it."""
+
+    def cache_type(attention: Any, own: Any) -> Any:
+        return getattr(attention.k_proj, "hp_dtype", own()) if _is_plain_cache(attention.k_cache) else own()
+
+    for module in model.modules():
+        if all(hasattr(module, name) for name in ("get_k_proj_weight_dtype", "k_proj", "k_cache")):
+            module.get_k_proj_weight_dtype = partial(cache_type, module, module.get_k_proj_weight_dtype)
+
+
+def _is_plain_cache(module: Any) -> bool:
+    return type(module).__name__ == "KVCache"
+
+
+def report_hidden_states(model: Any) -> None:
+    """Contrastive search needs the last ones."""
+
+    def add(_: Any, __: Any, output: Any) -> Any:
+        output["hidden_states"] = output.get("hidden_states") or (output.last_hidden_state,)
+        return output
+
+    model.base_model.register_forward_hook(add)
+
+
+def allow_drafts(model: Any) -> None:
+    """Assisted decoding crops a cache and adds several tokens to it, neither of which its models can do."""
+
+    def mask(_: Any, positional: Any, arguments: dict[str, Any]) -> Any:
+        layers, whole = arguments.get("past_key_values"), arguments["attention_mask"].shape[1]
+        if not layers or not (cached := layers[0][0].shape[-2]):
+            return positional, arguments | {"past_key_values": None}
+        new = {name: arguments[name][:, cached - whole :] for name in ("input_ids", "position_ids")}
+        causal = torch.ones(whole - cached, whole, dtype=model.dtype, device=model.device).tril(cached)
+        return positional, arguments | new | {"attention_mask": causal[None, None]}
+
+    def wrap(_: Any, __: Any, output: Any) -> Any:
+        output["past_key_values"] = _Layers(output["past_key_values"])
+        return output
+
+    model.register_forward_pre_hook(mask, with_kwargs=True)
+    model.register_forward_hook(wrap)
+
+
+class _Layers(list[Any]):
+    def crop(self, length: int) -> None:
+        self[:] = [[part[..., :length, :] for part in layer] for layer in self]
+
+
+class ReusedCaches:
+    """It keeps one cache, replaces it when the shape changes, and expects one prompt length for each.
+
+    A recorded graph goes on using the tensors that it was recorded with. So each shape gets its own back.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self._modules = [module for module in model.modules() if _is_plain_cache(module)]  # FP8 wraps them later.
+        self._kept: dict[tuple[int, int], list[Tensor | None]] = {}
+        self._current = 0, 0
+
+    def switch_to(self, rows: int, prompt: int, answer: int) -> None:
+        self._kept[self._current] = [module.cache for module in self._modules]
+        self._current = rows, prompt + answer
+        for module, kept in zip(self._modules, self._kept.get(self._current, [None] * len(self._modules)), strict=True):
+            module.cache, module.inp_seq_len = kept, prompt

@@ -1,0 +1,96 @@
+"""One call of `generate()`. It is told of no end token and no sampling: our hooks choose the tokens and the end."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+import transformers
+from torch import Tensor
+
+from warmbatch_worker.engines.padded.shapes import Shape
+from warmbatch_worker.settings import Decoding
+
+
+class Hooks(Protocol):
+    @property
+    def is_done(self) -> bool: ...
+
+    def choose(self, tokens: Tensor, logits: Tensor) -> Tensor:
+        """A logits processor."""
+
+    def options(self) -> dict[str, Any]:
+        """Further arguments for `generate()`."""
+
+
+class Generator:
+    def __init__(self, model: Any, pad: int, decoding: Decoding, assistant: Any) -> None:
+        self.model, self.assistant, self.pad, self.decoding = model, assistant, pad, decoding
+        self.is_encoder_decoder: bool = model.config.is_encoder_decoder
+        # Nothing says that a model's own code copes with padding, and an assistant takes one row only.
+        self.is_padded = assistant is None and not has_own_code(model)
+        self.own_config = model.generation_config
+        for each in filter(None, (model, assistant)):
+            each.generation_config = self._plain_config(each)
+
+    def decoding_by(self, decoding: Decoding) -> "Generator":
+        """The same model, without its assistant."""
+        other = copy.copy(self)
+        other.decoding, other.assistant = decoding, None
+        return other
+
+    def on_host(self) -> "Generator":
+        """For a model that was not placed on the device."""
+        return self
+
+    def answer_start(self, shape: Shape) -> int:
+        return 1 if self.is_encoder_decoder else shape.prompt
+
+    def generate(self, prompts: list[list[int]], shape: Shape, hooks: Hooks) -> Tensor:
+        """Empty seats repeat the first prompt: a row that is all padding would have nothing to attend to."""
+        tokens, mask = torch.full(shape[:2], self.pad), torch.zeros(shape[:2], dtype=torch.long)
+        for row, prompt in enumerate(prompts + prompts[:1] * (shape.rows - len(prompts))):
+            place = slice(len(prompt)) if self.is_encoder_decoder else slice(shape.prompt - len(prompt), None)
+            tokens[row, place], mask[row, place] = torch.tensor(prompt), 1
+        arguments = {
+            "max_new_tokens": shape.answer,
+            "do_sample": False,
+            "use_cache": self.decoding.use_kv_cache,
+            "logits_processor": transformers.LogitsProcessorList([hooks.choose]),
+            "stopping_criteria": transformers.StoppingCriteriaList([_Until(lambda: hooks.is_done)]),
+        }
+        return self._generate(tokens, mask, arguments | hooks.options())
+
+    def merge_end_tokens(self, scores: Tensor, end_tokens: frozenset[int]) -> Tensor:
+        """For a beam search that knows only one."""
+        return scores
+
+    def _generate(self, tokens: Tensor, mask: Tensor, arguments: dict[str, Any]) -> Tensor:
+        device = self.model.device
+        sequences: Tensor = self.model.generate(
+            input_ids=tokens.to(device), attention_mask=mask.to(device), **arguments
+        )
+        return sequences
+
+    def _plain_config(self, model: Any, kind: Any = transformers.GenerationConfig) -> Any:
+        """A model's own defaults would override ours."""
+        names = ("bos_token_id", "decoder_start_token_id", "forced_bos_token_id")
+        kept = {name: getattr(model.generation_config, name, None) for name in names}
+        if self.is_encoder_decoder and kept["decoder_start_token_id"] is None:
+            kept["decoder_start_token_id"] = getattr(model.config, "decoder_start_token_id", None)
+        return kind(pad_token_id=self.pad, **kept)
+
+
+def has_own_code(model: Any) -> bool:
+    return type(model).__module__.startswith("transformers_modules")
+
+
+class _Until(transformers.StoppingCriteria):  # type: ignore[misc]
+    def __init__(self, condition: Callable[[], bool]) -> None:
+        self._condition = condition
+
+    def __call__(self, tokens: Tensor, _scores: Any, needs_tensor_output: bool = True, **_: Any) -> Tensor | bool:
+        """optimum-habana says which kind of answer it wants."""
+        if not needs_tensor_output:
+            return self._condition()
+        return torch.full((len(tokens),), self._condition(), device=tokens.device)

@@ -1,0 +1,77 @@
+"""Sizes a padded engine from the model, the device and the settings."""
+
+from typing import Any
+
+from warmbatch_worker.devices.base import Device
+from warmbatch_worker.engines.padded.engine import PaddedEngine
+from warmbatch_worker.engines.padded.generator import Generator
+from warmbatch_worker.engines.padded.shapes import Bounds
+from warmbatch_worker.engines.sampler import DrawTokens
+from warmbatch_worker.errors import Refused
+from warmbatch_worker.loading.fit import cache_bytes
+from warmbatch_worker.loading.model import position_limit
+from warmbatch_worker.settings import WorkerSettings
+from warmbatch_worker.text.codec import ModelFacts
+
+_UNRESUMABLE_ANSWER = 1024
+
+
+def padded_engine(
+    generator: Generator,
+    tokenizer: Any,
+    context: int,
+    end_tokens: frozenset[int],
+    device: Device,
+    settings: WorkerSettings,
+) -> tuple[PaddedEngine, ModelFacts]:
+    decoding, config, is_seq2seq = generator.decoding, generator.model.config, generator.is_encoder_decoder
+    is_resumable = not (decoding.is_search or is_seq2seq)
+    for flag, asked in (
+        ("--max-input-tokens", decoding.max_input_tokens),
+        ("--max-new-tokens", decoding.max_new_tokens),
+    ):
+        if asked and asked > context - (not is_seq2seq):
+            raise Refused(f"{flag} is {asked:,}, but the context holds {context:,} tokens; lower it.")
+    prompt = decoding.max_input_tokens or context - (not is_seq2seq)
+    answer = decoding.max_new_tokens or (
+        context - 1 if is_resumable else max(1, min(_UNRESUMABLE_ANSWER, context // 2))
+    )
+    lanes = max(decoding.num_beams, decoding.contrastive_top_k or 1)
+    limit = None if is_seq2seq else position_limit(config)
+    token_bytes = _bytes_per_token(generator.model) * lanes
+    # Where every shape is compiled at the start, even the longest must fit.
+    least = token_bytes * (context if device.compiles_shapes else 1)
+    bounds = Bounds(
+        longest_prompt=min(context - 1, prompt + answer - 1) if is_resumable else prompt,
+        longest_answer=answer,
+        # A growing bucket may overshoot its answer.
+        positions=limit and max(limit - (settings.gaudi.bucket_size or 0), context),
+        is_resumable=is_resumable,
+        most_rows=max(1, settings.max_num_seqs // lanes),
+        prompt_budget=(settings.max_num_batched_tokens or device.prompt_budget) // lanes,
+        cache_tokens=cache_bytes(settings, device, least) // token_bytes,
+        row_divisors=(1, 4, 16) if device.compiles_shapes else tuple(2**power for power in range(16)),
+    )
+    forced = [tokenizer.encode(" " + word.strip(), add_special_tokens=False) for word in decoding.force_words]
+    whole = prompt + answer if is_seq2seq else context
+    facts = ModelFacts(whole, whole, config.vocab_size, end_tokens, prompt, answer, not is_seq2seq, decoding.bad_words)
+    return PaddedEngine(generator, bounds, _draw_on(device), forced), facts
+
+
+def _bytes_per_token(model: Any) -> int:
+    """An upper estimate, since each family has its own names. `generate()` may hold the cache twice as it grows."""
+    config = model.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", 1)
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    width = head_size * (getattr(config, "num_key_value_heads", None) or heads)
+    return int(2 * 2 * config.num_hidden_layers * width * model.get_input_embeddings().weight.element_size())
+
+
+def _draw_on(device: Device) -> DrawTokens:
+    if device.name == "cuda":
+        from warmbatch_worker.engines.planned.portable.backend import draw_with_torch
+
+        return draw_with_torch
+    from warmbatch_worker.engines.planned.cpu.backend import draw_with_kernel
+
+    return draw_with_kernel
