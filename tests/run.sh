@@ -11,4 +11,5 @@ fi
 ./setup.sh worker,dev servers gaudi
 .venv/bin/python -m pytest -q
 .venv/gaudi/bin/python -m pytest -q -m "not slow" tests/engine tests/text tests/cli/test_models.py
+.venv/gaudi/bin/python -m pytest -q -m slow tests/engine/test_padded.py
 .venv/gaudi/bin/python -m pytest -q tests/gaudi

@@ -1,6 +1,7 @@
 """FP8 through the real Neural Compressor, which simulates it on a CPU."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,8 @@ import pytest
 
 from support.batches import answers, bodies, chat, write_batch
 from support.models import save_model
+
+pytestmark = pytest.mark.slow
 
 ROWS = [chat(f"Row {at}", max_tokens=12) for at in range(6)]
 FP8 = ["--quantize", "fp8", "--min-agreement", 0.3]
@@ -97,7 +100,25 @@ def test_options_that_cannot_work_are_refused_in_one_sentence(run, flags, said):
     assert (refused.status, said in refused.err.splitlines()[-1]) == (2, True), refused.err
 
 
-@pytest.mark.slow
+def test_a_missing_extra_is_one_sentence_that_says_what_to_install(run, tmp_path, output, model_folder, monkeypatch):
+    command = [
+        sys.executable,
+        "-m",
+        "warmbatch",
+        "run",
+        write_batch(tmp_path / "b", ROWS),
+        "-o",
+        output,
+        "--model",
+        model_folder,
+    ]
+    standin = {"PYTHONPATH": str(Path(__file__).parents[1] / "gaudi/standin")}
+    done = subprocess.run(command, env=os.environ | standin, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.splitlines()[-1].endswith('pip install ".[gaudi]"')) == (2, True), done.stderr
+    monkeypatch.setitem(sys.modules, "neural_compressor", None)
+    assert run(ROWS, *FP8).err.endswith('pip install ".[fp8]"\n')
+
+
 def test_the_real_model_in_fp8(tmp_path, output):
     batch, stats = Path(__file__).parents[2] / "examples/batch.jsonl", tmp_path / "stats.json"
     command = [sys.executable, "-m", "warmbatch", "run", batch, "-o", output, "--stats", stats, "--quantize", "fp8"]

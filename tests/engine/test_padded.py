@@ -54,6 +54,7 @@ def test_rows_in_a_batch_have_the_tokens_that_transformers_gives_each_alone(tmp_
     assert tokens(worker, [request(*row) for row in ROWS]) == stock_tokens(tiny_model(variant), ROWS)
 
 
+@pytest.mark.slow
 def test_each_row_keeps_its_own_settings_and_answers_as_on_the_planned_engine(padded, model_folder):
     ours, theirs = choices(padded, VARIED), choices(worker_for(model_folder, engine="planned"), VARIED)
     for one, other in zip(sum(ours, []), sum(theirs, []), strict=True):  # noqa: RUF017
@@ -100,6 +101,7 @@ def test_a_few_shapes_hold_every_prompt_within_the_models_positions(context, spa
     assert len(shapes) <= (30 if is_resumable else 90)
 
 
+@pytest.mark.slow
 def test_two_hundred_different_rows_meet_only_the_fixed_shapes(model_folder, monkeypatch):
     worker, met = worker_for(model_folder, engine="padded", max_num_seqs=32), set()
     model = worker.engine.generator.model
@@ -136,6 +138,7 @@ def test_a_nan_stops_the_engine_and_a_reset_mends_it(tmp_path):
     assert worker.is_sound()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", ["llama", "t5"])
 def test_beams_are_those_of_transformers_and_n_takes_the_best(tmp_path, variant):
     worker = worker_for(
@@ -166,6 +169,7 @@ def test_a_row_that_the_options_cannot_honour_fails_by_name(model_folder, row, p
     assert refusal.value.param == param
 
 
+@pytest.mark.slow
 def test_an_assistant_changes_no_token_even_when_sampling(padded, model_folder, tmp_path):
     for assistant in (save_model(tmp_path, seed=5), model_folder):
         worker = worker_for(model_folder, assistant, decoding=Decoding(assistant_model="it"))

@@ -1,5 +1,6 @@
 """optimum-habana's `generate()` gives stock transformers' tokens, with every option."""
 
+import json
 import shutil
 import sys
 from dataclasses import replace
@@ -95,6 +96,18 @@ def test_rows_keep_their_seeds_stops_and_end_tokens_in_static_shapes(stock):
     assert together == [choices(worker, [row])[0] for row in rows]
     assert drawn[0].token_ids != drawn[1].token_ids
     assert (stopped.stop_reason, ended.token_ids[3:], ended.finish_reason) == ("e", [1], "stop")
+
+
+@pytest.mark.parametrize("variant", ["llama", "persimmon", "mpt", "gpt2"])
+def test_a_list_of_end_tokens_and_no_pad_token_anywhere(stock, tmp_path, variant):
+    folder = shutil.copytree(stock[variant][0], tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"eos_token_id": [2, 1], "do_sample": true}')
+    (folder / "special_tokens_map.json").unlink()
+    for name, key in (("config.json", "pad_token_id"), ("tokenizer_config.json", "pad_token")):
+        (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | {key: None}))
+    ending = [request(5, 9, logit_bias={end: 100}, stopping={"min_tokens": end}) for end in (1, 2)]
+    *ended, plain = tokens(on_gaudi(folder), [*ending, REQUESTS[2]])
+    assert ([(len(answer), answer[-1]) for answer in ended], plain) == ([(2, 1), (3, 2)], stock[variant][1][2])
 
 
 def test_bfloat16_with_its_softmax(stock):

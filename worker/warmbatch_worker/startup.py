@@ -14,6 +14,7 @@ from warmbatch_worker.cache import Cache, digest_of
 from warmbatch_worker.conflicts import check_settings
 from warmbatch_worker.devices.choose import open_device
 from warmbatch_worker.engines.base import Engine, probe
+from warmbatch_worker.errors import Refused, WarmbatchError, first_line
 from warmbatch_worker.loading.source import ModelSource
 from warmbatch_worker.settings import Decoding, WorkerSettings
 from warmbatch_worker.text.codec import ModelFacts, TextCodec
@@ -81,10 +82,25 @@ def start_worker(
         tokenizer = loading.load_tokenizer(source)
 
     start = _Start(source, settings, device, dtype, context, tokenizer, original_fits, phase)
-    engine, facts, findings = _planned(start) if engine_name == "planned" else _padded(start, cache, assistant)
+    with _explained(source):
+        engine, facts, findings = _planned(start) if engine_name == "planned" else _padded(start, cache, assistant)
     dtype_name = str(dtype).removeprefix("torch.")
     profile = Profile(source.name, source.version, engine_name, dtype_name, device.description, dict(phase), **findings)
     return Worker(engine, TextCodec(tokenizer, facts), profile, device.memory)
+
+
+@contextmanager
+def _explained(source: ModelSource) -> Iterator[None]:
+    """`generate()` and the models behind it can fail in more ways than can be checked for."""
+    try:
+        yield
+    except (WarmbatchError, OSError, MemoryError):
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise Refused(
+            f"{source.name} does not run with these settings ({cause}); try fewer options, or another model."
+        ) from error
 
 
 def _planned(start: _Start) -> tuple[Engine, ModelFacts, dict[str, Any]]:
@@ -168,7 +184,7 @@ def _padded(start: _Start, cache: Cache, assistant: ModelSource | None) -> tuple
             device.place(each)
 
     with phase("graphs"):
-        device.prepare_graphs(generator)
+        device.accelerate(generator, fp8=bool(quantizer))
 
     with phase("constants"):
         device.settle_constants(model, fp8=bool(quantizer))

@@ -39,7 +39,9 @@ def locate(name: str, revision: str | None, token: str | None, trust_remote_code
 
 def variant_of(settings: WorkerSettings, models: Models) -> str:
     """A digest of the settings beyond the usual ones that change answers. Empty if there are none."""
-    chosen = settings.decoding.given() | settings.gaudi.given()
+    chosen = (
+        settings.decoding.given() | replace(settings.gaudi, const_serialization=True, verbose_workers=False).given()
+    )
     if settings.engine == "padded":
         chosen["engine"] = settings.engine
     if settings.fp8:

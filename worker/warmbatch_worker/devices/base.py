@@ -44,8 +44,8 @@ class Device:
     def place(self, model: Any) -> None:
         model.to(self.name)
 
-    def prepare_graphs(self, generator: Generator) -> None:
-        """Once the models are placed."""
+    def accelerate(self, generator: Generator, *, fp8: bool) -> None:
+        """Graphs or kernels, once the models are placed."""
 
     def settle_constants(self, model: Any, *, fp8: bool) -> None:
         """Last before the warm-up."""

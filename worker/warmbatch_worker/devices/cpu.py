@@ -11,9 +11,12 @@ import psutil
 import torch
 
 from warmbatch_worker.devices.base import Device
+from warmbatch_worker.engines.padded.generator import Generator, has_own_code
 from warmbatch_worker.engines.planned.backend import Backend
 from warmbatch_worker.engines.planned.cpu.backend import CpuBackend
 from warmbatch_worker.engines.planned.cpu.simd import HAS_BFLOAT16_PRODUCTS
+from warmbatch_worker.engines.planned.cpu.swapped import pack_linear_layers
+from warmbatch_worker.engines.planned.stock import why_unsupported
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.worker import Memory
 
@@ -49,6 +52,11 @@ class Cpu(Device):
 
     def planned_backend(self, model: Any, context: int) -> Backend:
         return CpuBackend(model, context)
+
+    def accelerate(self, generator: Generator, *, fp8: bool) -> None:
+        for model in filter(None, (None if fp8 else generator.model, generator.assistant)):
+            if not why_unsupported(model.config) and not has_own_code(model):  # Others may read a layer's weights.
+                pack_linear_layers(model)
 
 
 def _cgroup_numbers(name: str) -> list[int]:

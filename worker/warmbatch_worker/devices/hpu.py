@@ -93,7 +93,7 @@ class Hpu(Device):
     def generator(self, model: Any, pad: int, decoding: Decoding, assistant: Any = None) -> Generator:
         return GaudiGenerator(model, pad, decoding, assistant, self._settings.gaudi, self._mode)
 
-    def prepare_graphs(self, generator: Generator) -> None:
+    def accelerate(self, generator: Generator, *, fp8: bool) -> None:
         assert isinstance(generator, GaudiGenerator)
         if self._mode == "graphs":
             for model in filter(None, (generator.model, generator.assistant)):

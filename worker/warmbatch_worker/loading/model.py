@@ -128,6 +128,8 @@ def pad_token(model: Any, tokenizer: Any) -> int:
 
 
 def _generates_text(config: Any) -> bool:
+    if not hasattr(config, "vocab_size"):  # It has parts for images or sound too.
+        return False
     if config.is_encoder_decoder:
         return config.model_type in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
     # BERT and its kin have a causal class too, which their checkpoints were not trained for.

@@ -147,6 +147,10 @@ class Assisted(Streamed):
 class Beams(Round):
     """The rows of a batch share their limit and their end tokens. Stop strings are applied to the finished beams."""
 
+    def __init__(self, host: Host, batch: Batch) -> None:
+        super().__init__(host, batch)
+        self._choices = 1 + max(len(host.followers(sample)) for sample in batch.samples)
+
     @property
     def is_done(self) -> bool:
         return self._steps >= self._samples[0].rules.max_tokens or not self._live_rows()
@@ -179,10 +183,6 @@ class Beams(Round):
                 while not sample.finished:
                     # Some searches drop the end token of the longest answer.
                     sample.append(next(tokens, min(sample.rules.end_tokens, default=0)))
-
-    @property
-    def _choices(self) -> int:
-        return 1 + max(len(self._host.followers(sample)) for sample in self._samples)
 
 
 def _likeliest(logits: Tensor, rows: list[int]) -> list[int]:

@@ -9,6 +9,7 @@ import mmap
 from dataclasses import dataclass
 from typing import Any
 
+import numba
 import numpy as np
 import torch
 from torch import Tensor
@@ -77,6 +78,12 @@ class Arithmetic:
     def of(cls, dtype: torch.dtype, threads: int) -> "Arithmetic":
         storage = np.uint16 if dtype == torch.bfloat16 else np.float32
         return cls(storage, storage if HAS_BFLOAT16_PRODUCTS else np.float32, threads)
+
+    @classmethod
+    def on_torchs_threads(cls, dtype: torch.dtype) -> "Arithmetic":
+        threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+        numba.set_num_threads(threads)
+        return cls.of(dtype, threads)
 
     @property
     def depths_per_step(self) -> int:

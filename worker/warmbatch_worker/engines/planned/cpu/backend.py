@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
@@ -23,9 +22,7 @@ from warmbatch_worker.engines.sampler import Draw
 class CpuBackend:
     def __init__(self, model: Any, context: int) -> None:
         """Takes `model` apart. It runs on as many threads as torch does."""
-        threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
-        numba.set_num_threads(threads)
-        self._arithmetic = Arithmetic.of(model.dtype, threads)
+        self._arithmetic = Arithmetic.on_torchs_threads(model.dtype)
         self._config = model.config
         head = model.get_output_embeddings()
         self._head, self._vocabulary = Linear(head.weight, head.bias, self._arithmetic), len(head.weight)

@@ -48,6 +48,15 @@ class SwappedModel:
         return out[:, : query[0].numel()].float().reshape(query.shape)
 
 
+def pack_linear_layers(model: Any) -> None:
+    """For a model that is otherwise left as it is. Torch lays the weights out anew for every product."""
+    arithmetic = Arithmetic.on_torchs_threads(model.dtype)
+    for parent in [module for module in model.modules() if next(module.children(), None) is not None]:
+        for name, child in list(parent.named_children()):
+            if isinstance(child, nn.Linear | Conv1D):
+                setattr(parent, name, _swap(name, child, arithmetic))
+
+
 def _swap(name: str, module: Any, arithmetic: Arithmetic) -> Any:
     if isinstance(module, nn.Linear):
         return _PackedLinear(module.weight, module.bias, arithmetic)
@@ -72,7 +81,7 @@ class _PackedLinear(nn.Module):
         inputs = padded(states.flatten(0, -2), self._input_type)
         out = torch.empty(len(inputs), self._linear.width)
         self._linear.write(inputs, out.numpy())
-        return out[:, : self._outputs].contiguous().view(*states.shape[:-1], -1)
+        return out[:, : self._outputs].contiguous().to(states.dtype).view(*states.shape[:-1], -1)
 
 
 class _Activation(nn.Module):
