@@ -57,7 +57,7 @@ def fullness(steps: list[dict]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder with the public data")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--no-long-tail", dest="long_tail", action="store_false")
     options = parser.parse_args()
     with rig() as stage:

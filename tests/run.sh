@@ -9,7 +9,18 @@ if [ $# -gt 0 ]; then
 fi
 
 ./setup.sh worker,dev servers gaudi
-.venv/bin/python -m pytest -q
-.venv/gaudi/bin/python -m pytest -q -m "not slow" tests/engine tests/text tests/cli/test_models.py
-.venv/gaudi/bin/python -m pytest -q -m slow tests/engine/test_padded.py
-.venv/gaudi/bin/python -m pytest -q tests/gaudi
+
+# The fleet's tests mostly wait, so the second environment's run beside them.
+second() {
+    OMP_NUM_THREADS=1 .venv/gaudi/bin/python -m pytest -q -p no:cacheprovider "$@"
+}
+{
+    second -m "not slow" tests/engine tests/text tests/cli/test_models.py &&
+        second -m slow tests/engine/test_padded.py &&
+        second tests/gaudi
+} >.venv/gaudi/tests.log 2>&1 &
+status=0
+.venv/bin/python -m pytest -q || status=$?
+wait $! || status=$?
+cat .venv/gaudi/tests.log
+exit $status

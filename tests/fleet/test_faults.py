@@ -31,7 +31,7 @@ def test_a_killed_workers_shards_are_taken_over_and_its_rows_are_kept(fleet):
     status = fleet.assert_whole(job)
     assert [share.rows for share in status.workers] == [15, 15]
     assert len(fleet.attempts(job)) >= 3
-    assert [worker.state for worker in fleet.client.workers()] == ["ready", "lost"]
+    until(lambda: [worker.state for worker in fleet.client.workers()] == ["ready", "lost"])
 
 
 def test_a_worker_frozen_in_a_write_and_resumed_after_its_lease_doubles_nothing(fleet):

@@ -7,7 +7,8 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from warmbatch_worker.cache import Cache, digest_of
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     import torch
 
     from warmbatch_worker.devices.base import Device
+    from warmbatch_worker.engines.padded.engine import PaddedEngine
+    from warmbatch_worker.engines.padded.generator import Generator
 
 log = logging.getLogger(__name__)
 
@@ -113,10 +116,8 @@ def _planned(start: _Start) -> tuple[Engine, ModelFacts, dict[str, Any]]:
         from warmbatch_worker.loading import model as loading
 
         model = loading.load_weights(start.source, start.dtype)
-        end_tokens, vocabulary = (
-            loading.end_tokens(model, start.tokenizer, model.generation_config),
-            model.config.vocab_size,
-        )
+        end_tokens = loading.end_tokens(model, start.tokenizer, model.generation_config)
+        vocabulary = model.config.vocab_size
         backend = device.planned_backend(model, context)
         del model
 
@@ -139,17 +140,12 @@ def _padded(start: _Start, cache: Cache, assistant: ModelSource | None) -> tuple
     from warmbatch_worker.loading import model as loading
     from warmbatch_worker.loading.quantizer import Quantizer
 
-    source, settings, device, tokenizer, phase = (
-        start.source,
-        start.settings,
-        start.device,
-        start.tokenizer,
-        start.phase,
-    )
-    decoding, findings, quantizer = settings.decoding, dict[str, Any](), None
+    source, settings, device, phase = start.source, start.settings, start.device, start.phase
+    tokenizer, decoding = start.tokenizer, settings.decoding
     greedy = Decoding(decoding.max_input_tokens, decoding.max_new_tokens, decoding.use_kv_cache)
+    quantizer, agreement = None, None
 
-    def engine_for(generator: Any) -> Any:
+    def engine_for(generator: "Generator") -> tuple["PaddedEngine", ModelFacts]:
         end_tokens = loading.end_tokens(generator.model, tokenizer, generator.own_config)
         return padded_engine(generator, tokenizer, start.context, end_tokens, device, settings)
 
@@ -161,16 +157,14 @@ def _padded(start: _Start, cache: Cache, assistant: ModelSource | None) -> tuple
     if settings.fp8:
         with phase("calibration"):
             quantizer = Quantizer(settings, device, start.dtype, source.version, tokenizer, start.context)
+
     with phase("recipes"):
-        shaping = replace(
-            settings, fp8=None, threads=None, scratch_dir=None, device="auto", engine="auto", dtype="auto"
-        )
-        device.restore_recipes(cache, [source.version, str(start.dtype), shaping, quantizer and quantizer.key])
+        device.restore_recipes(cache, [source.version, str(start.dtype), quantizer and quantizer.key])
+
     if quantizer:
         with phase("calibration"):
-            quantizer.find_or_measure(
-                cache, lambda: loading.load_weights(source, start.dtype), original_engine, start.original_fits
-            )
+            load = partial(loading.load_weights, source, start.dtype)
+            quantizer.find_or_measure(cache, load, original_engine, start.original_fits)
 
     with phase("weights"):
         model = loading.load_weights(source, start.dtype)
@@ -192,15 +186,15 @@ def _padded(start: _Start, cache: Cache, assistant: ModelSource | None) -> tuple
     engine, facts = engine_for(generator)  # Sized while the device holds nothing but the model.
     if quantizer:
         with phase("agreement"):  # First, so that a model that is refused does not take a whole warm-up to say so.
-            findings["agreement"] = quantizer.check(engine_for(generator.decoding_by(greedy))[0])
+            agreement = quantizer.check(engine_for(generator.decoding_by(greedy))[0])
 
     with phase("warm_up"):
         if device.compiles_shapes:
             engine.warm_up(whole_answers=bool(settings.gaudi.bucket_size))
         probe(engine, tokens=1)
-        findings["graphs"] = device.end_warm_up()
+        graphs = device.end_warm_up()
 
     given = decoding.given() | ({"--assistant-model": assistant.version} if assistant else {})
     options = [f"fp8 {quantizer.key[-8:]}"] if quantizer else []
-    findings["variant"] = ", ".join(options + [f"decoding {digest_of(given)[:8]}"] * bool(given))
-    return engine, facts, findings
+    variant = ", ".join(options + [f"decoding {digest_of(given)[:8]}"] * bool(given))
+    return engine, facts, {"variant": variant, "agreement": agreement, "graphs": graphs}

@@ -63,8 +63,10 @@ class ShardTask:
         event("shard_started", f"Job {self._job.id}, shard {self._shard}: started.", careful=not feed, **self._where)
         try:
             log = ChunkLog(self._store, self._job.id, self._shard, self._site.maker)
-            if len(log.rows) < self._size:
-                self._generate(log, feed) if feed else self._generate_with_care(log, attempts)
+            if feed:
+                self._generate(log, feed)
+            else:
+                self._generate_with_care(log, attempts)
             if len(log.rows) >= self._size:
                 self._post(file_report(self._store, self._job.id, self._shard, log, time.monotonic() - began))
                 outcome = "finished"
@@ -106,9 +108,8 @@ class ShardTask:
         return True
 
     def _generate_with_care(self, log: ChunkLog, attempts: list[Attempt]) -> None:
-        for group in careful_groups(
-            rows_left(self._store, self._job, self._shard, log), attempts, log.totals.succeeded
-        ):
+        rows = rows_left(self._store, self._job, self._shard, log)
+        for group in careful_groups(rows, attempts, log.totals.succeeded):
             self._announce([row.index for row in group if row.request], log.totals.succeeded)
             if (feed := self._site.worker.open_feed()) is None:
                 return

@@ -35,7 +35,7 @@ class Device:
         """Before any model is built."""
 
     def restore_recipes(self, cache: Cache, facts: object) -> None:
-        """Before anything is compiled. `facts` is all else that decides the graphs."""
+        """Before anything is compiled. `facts` is what decides the graphs beyond the settings."""
 
     def generator(self, model: Any, pad: int, decoding: Decoding, assistant: Any = None) -> Generator:
         """For a model that may still be on the host. Refuses the settings that the model cannot honour."""

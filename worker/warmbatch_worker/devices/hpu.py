@@ -81,7 +81,18 @@ class Hpu(Device):
             return
         self._recipes.mkdir(parents=True, exist_ok=True)
         versions = [version(name) for name in ("habana-torch-plugin", "torch", "optimum-habana", "warmbatch")]
-        key = cache_key("recipes", facts=facts, versions=versions, card=self.kind, cards=1, mode=self._mode)
+        own = self._settings
+        shaping = (
+            own.max_model_len,
+            own.max_num_seqs,
+            own.max_num_batched_tokens,
+            own.kv_cache_memory_bytes,
+            own.decoding,
+            own.gaudi,
+        )
+        key = cache_key(
+            "recipes", facts=facts, shaping=shaping, versions=versions, card=self.kind, cards=1, mode=self._mode
+        )
         try:
             if cache.restore(key, self._recipes):
                 log.info("Restored the compiled recipes from the store.")
