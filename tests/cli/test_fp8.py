@@ -89,6 +89,7 @@ def test_fp8_is_never_skipped_silently(run, config, settings, said):
         (["--bucket-internal"], "needs --bucket-size"),
         (["--reuse-cache", "--bucket-size", 64], "needs --bucket-internal"),
         (["--flash-attention-recompute"], "needs --use-flash-attention"),
+        (["--quantize", "fp8", "--num-beams", 2, "--reuse-cache"], "In FP8"),
         (["--force-words", "sky"], "needs --num-beams"),
         (["--num-beams", 2, "--assistant-model", "x"], "cannot be combined"),
         (["--assistant-model", "x", "--bucket-size", 64], "cannot be combined"),

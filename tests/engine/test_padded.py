@@ -101,6 +101,14 @@ def test_a_few_shapes_hold_every_prompt_within_the_models_positions(context, spa
     assert len(shapes) <= (30 if is_resumable else 90)
 
 
+def test_the_shapes_of_an_8b_model_fit_a_cards_memory_together():
+    tokens, scores = 39 * 2**30 // 2**17, 39 * 2**30 // 320
+    shapes = fixed_shapes(Bounds(4095, 4095, 131072, True, 256, 32768, tokens, (1, 4, 16), True, scores))
+    assert tokens / 2 < sum(rows * (prompt + answer) for rows, prompt, answer in shapes) <= tokens
+    assert max(rows * (prompt + answer) ** 2 for rows, prompt, answer in shapes) <= scores
+    assert max(prompt + answer for _, prompt, answer in shapes) == 4095 + 128
+
+
 @pytest.mark.slow
 def test_two_hundred_different_rows_meet_only_the_fixed_shapes(model_folder, monkeypatch):
     worker, met = worker_for(model_folder, engine="padded", max_num_seqs=32), set()

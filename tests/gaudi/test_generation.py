@@ -37,11 +37,11 @@ def graphs(calls):
 def test_each_family_gives_stock_tokens_and_meets_no_shape_after_the_warm_up(stock, calls, variant):
     folder, expected = stock[variant]
     worker = on_gaudi(folder, Decoding(max_new_tokens=135) if variant == "t5" else None)
-    assert graphs(calls)
+    assert bool(graphs(calls)) == (variant != "phi3")
     calls.clear()
     assert tokens(worker, REQUESTS) == expected
     assert bool(worker.engine.shapes) == (variant != "phi3")  # optimum-habana has no static shapes for it.
-    assert not graphs(calls) or variant == "phi3"
+    assert not graphs(calls)
 
 
 @pytest.mark.parametrize(
@@ -132,7 +132,7 @@ def test_searches(stock, calls, search, options):
     calls.clear()
     each = {"n": 2, "stopping": {"ignore_eos": True}} if search == "beams" else {}
     assert tokens(worker, [request(*row, **each) for row in SEARCH_ROWS]) == stock[search]
-    assert not graphs(calls) or not worker.engine.shapes
+    assert not graphs(calls)
 
 
 def test_a_reused_cache_is_the_same_tensor_whenever_its_shape_comes_back(stock):

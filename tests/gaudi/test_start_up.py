@@ -127,6 +127,8 @@ def test_a_model_that_fits_only_in_fp8_is_calibrated_on_the_host_and_served(stoc
     monkeypatch.setenv("STANDIN_MEMORY", str(2 * 10**8))
     with pytest.raises(Refused, match="use --quantize fp8"):
         worker_for(stock["llama"][0], device="hpu")
+    with pytest.raises(Refused, match="leave out --use-flash-attention"):
+        worker_for(stock["llama"][0], device="hpu", fp8=Fp8(), gaudi=Gaudi(use_flash_attention=True))
     worker = worker_for(stock["llama"][0], device="hpu", fp8=Fp8(min_agreement=0.3))
     assert [call["dtypes"] for call in calls if call["call"] == "to"] == [["torch.float8_e4m3fn"]]
     assert len(tokens(worker, [request(7, 4, stopping={"ignore_eos": True})])[0]) == 4

@@ -48,6 +48,8 @@ def check_settings(settings: WorkerSettings) -> None:
     for flag, others in _EXCLUDES.items():
         if flag in given and (other := next((other for other in others if other in given), None)):
             raise Refused(f"{flag} and {other} cannot be combined; leave one out.")
+    if settings.fp8 and gaudi.reuse_cache and beams:  # The beams would be reordered in a cache that FP8 has replaced.
+        raise Refused("In FP8, --num-beams and --reuse-cache cannot be combined; leave one out.")
     old_only = next((flag for flag in ("--penalty-alpha", "--force-words") if flag in given), None)
     if old_only and not version("transformers").startswith("4.55."):
         raise Refused(

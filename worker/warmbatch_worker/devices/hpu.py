@@ -106,9 +106,8 @@ class Hpu(Device):
 
     def accelerate(self, generator: Generator, *, fp8: bool) -> None:
         assert isinstance(generator, GaudiGenerator)
-        if self._mode == "graphs":
-            for model in filter(None, (generator.model, generator.assistant)):
-                self._hthpu.wrap_in_hpu_graph(model)
+        if self._mode == "graphs" and generator.is_padded:  # Else every length would keep a graph of its own.
+            self._hthpu.wrap_in_hpu_graph(generator.model)
             generator.has_graphs = True
         elif self._mode == "compile":
             torch._dynamo.config.cache_size_limit = torch._dynamo.config.accumulated_cache_size_limit = _MOST_GRAPHS

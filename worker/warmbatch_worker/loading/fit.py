@@ -25,6 +25,11 @@ def check_fit(
     if in_fp8 <= free and not settings.fp8:
         remedy = remedy or "--quantize fp8"
     elif in_fp8 <= free:
+        if settings.gaudi.use_flash_attention:
+            raise Refused(
+                f"{source.name} fits only in FP8, so it is calibrated on the host, which has no flash attention; leave "
+                "out --use-flash-attention."
+            )
         place, free = "host", psutil.virtual_memory().available
         if original <= free:
             return False

@@ -52,11 +52,6 @@ class GaudiGenerator(Generator):
             gaudi_repairs.allow_drafts(each)
 
     def on_host(self) -> Generator:
-        if self._gaudi.use_flash_attention:
-            raise Refused(
-                "The model fits only in FP8, so it is calibrated on the host, which has no flash attention; leave out "
-                "--use-flash-attention."
-            )
         self._device = "cpu"
         return self
 
@@ -105,7 +100,7 @@ class GaudiGenerator(Generator):
         gaudi, kind = self._gaudi, self.model.config.model_type
         lacking = [name for name, argument in _ARGUMENTS.items() if argument not in self._takes]
         if not self.is_padded:
-            lacking += ["static_shapes", "bucket_size", "reuse_cache", "trim_logits"]
+            lacking += ["static_shapes", "bucket_size", "reuse_cache", "trim_logits", "limit_hpu_graphs"]
         if self.is_encoder_decoder:
             lacking.append("bucket_size")
         if kind not in _REUSE_CACHE:

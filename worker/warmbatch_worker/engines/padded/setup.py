@@ -1,5 +1,6 @@
 """Sizes a padded engine from the model, the device and the settings."""
 
+import sys
 from typing import Any
 
 from warmbatch_worker.devices.base import Device
@@ -14,6 +15,7 @@ from warmbatch_worker.settings import WorkerSettings
 from warmbatch_worker.text.codec import ModelFacts
 
 _UNRESUMABLE_ANSWER = 1024
+_BYTES_PER_SCORE = 10  # In bfloat16, and twice in float32 around the softmax.
 
 
 def padded_engine(
@@ -38,9 +40,13 @@ def padded_engine(
     )
     lanes = max(decoding.num_beams, decoding.contrastive_top_k or 1)
     limit = None if is_seq2seq else position_limit(config)
-    token_bytes = _bytes_per_token(generator.model) * lanes
+    is_static = device.compiles_shapes and generator.is_padded
+    # A cache that grows is held twice while it does.
+    token_bytes = _bytes_per_token(generator.model) * lanes * (1 if is_static else 2)
     # Where every shape is compiled at the start, even the longest must fit.
-    least = token_bytes * (context if device.compiles_shapes else 1)
+    memory = cache_bytes(settings, device, least=token_bytes * (context if is_static else 1))
+    score_bytes = _BYTES_PER_SCORE * getattr(config, "num_attention_heads", 1) * lanes
+    holds_scores = is_static and not settings.gaudi.use_flash_attention
     bounds = Bounds(
         longest_prompt=min(context - 1, prompt + answer - 1) if is_resumable else prompt,
         longest_answer=answer,
@@ -49,8 +55,10 @@ def padded_engine(
         is_resumable=is_resumable,
         most_rows=max(1, settings.max_num_seqs // lanes),
         prompt_budget=(settings.max_num_batched_tokens or device.prompt_budget) // lanes,
-        cache_tokens=cache_bytes(settings, device, least) // token_bytes,
+        cache_tokens=memory // token_bytes,
         row_divisors=(1, 4, 16) if device.compiles_shapes else tuple(2**power for power in range(16)),
+        keeps_caches=is_static,
+        scores=(device.memory().free - memory) // score_bytes if holds_scores else sys.maxsize,
     )
     forced = [tokenizer.encode(" " + word.strip(), add_special_tokens=False) for word in decoding.force_words]
     whole = prompt + answer if is_seq2seq else context
@@ -59,12 +67,12 @@ def padded_engine(
 
 
 def _bytes_per_token(model: Any) -> int:
-    """An upper estimate, since each family has its own names. `generate()` may hold the cache twice as it grows."""
+    """An upper estimate, since each family has its own names."""
     config = model.config.get_text_config()
     heads = getattr(config, "num_attention_heads", 1)
     head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
     width = head_size * (getattr(config, "num_key_value_heads", None) or heads)
-    return int(2 * 2 * config.num_hidden_layers * width * model.get_input_embeddings().weight.element_size())
+    return int(2 * config.num_hidden_layers * width * model.get_input_embeddings().weight.element_size())
 
 
 def _draw_on(device: Device) -> DrawTokens:

@@ -1,5 +1,6 @@
 """The small, fixed set of shapes that every batch is padded to. On Gaudi each one costs a compilation."""
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -28,18 +29,30 @@ class Bounds:
     prompt_budget: int  # For a whole batch, like the next.
     cache_tokens: int
     row_divisors: tuple[int, ...]  # Of the largest batch; they give the smaller ones.
+    keeps_caches: bool = False  # Whether each shape holds on to its cache, so that they must fit together.
+    scores: int = sys.maxsize  # The most rows times squared length, where attention computes all its scores at once.
 
 
 def fixed_shapes(bounds: Bounds) -> list[Shape]:
     """Smallest first."""
-    shapes = set()
+    tokens_each = bounds.cache_tokens
+    while True:
+        shapes = set(_shapes(bounds, tokens_each))
+        kept = sum(shape.rows * (shape.prompt + shape.answer) for shape in shapes) if bounds.keeps_caches else 0
+        if kept <= bounds.cache_tokens or not tokens_each:
+            return sorted(shapes, key=lambda shape: (shape.prompt, shape.answer, shape.rows))
+        tokens_each = tokens_each * 7 // 8
+
+
+def _shapes(bounds: Bounds, cache_tokens: int) -> Iterator[Shape]:
     for prompt, is_rare in _prompt_lengths(bounds):
-        room = min(bounds.longest_answer, bounds.positions - prompt if bounds.positions else bounds.longest_answer)
-        for answer in _answer_lengths(prompt, room, bounds.is_resumable):
-            most = min(bounds.most_rows, bounds.prompt_budget // prompt, bounds.cache_tokens // (prompt + answer))
+        for answer in _answer_lengths(prompt, bounds):
+            length = prompt + answer
+            most = min(
+                bounds.most_rows, bounds.prompt_budget // prompt, cache_tokens // length, bounds.scores // length**2
+            )
             divisors = bounds.row_divisors[-1:] if is_rare else bounds.row_divisors
-            shapes |= {Shape(max(1, most // divisor), prompt, answer) for divisor in divisors}
-    return sorted(shapes, key=lambda shape: (shape.prompt, shape.answer, shape.rows))
+            yield from (Shape(max(1, most // divisor), prompt, answer) for divisor in divisors)
 
 
 def _prompt_lengths(bounds: Bounds) -> Iterator[tuple[int, bool]]:
@@ -53,9 +66,11 @@ def _prompt_lengths(bounds: Bounds) -> Iterator[tuple[int, bool]]:
         yield length, is_rare
 
 
-def _answer_lengths(prompt: int, room: int, is_resumable: bool) -> Iterator[int]:
-    if is_resumable:
-        yield min(room, max(_SHORTEST_ROUND, prompt))  # So an answer's tokens are read again about twice.
+def _answer_lengths(prompt: int, bounds: Bounds) -> Iterator[int]:
+    room = min(bounds.longest_answer, bounds.positions - prompt if bounds.positions else bounds.longest_answer)
+    if bounds.is_resumable:
+        # As long as the prompt, so that an answer's tokens are read again only about twice.
+        yield min(room, max(_SHORTEST_ROUND, min(prompt, bounds.longest_prompt + 1 - prompt)))
         return
     length = _SHORTEST_ANSWER
     while length < room:
