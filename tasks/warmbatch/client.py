@@ -87,6 +87,8 @@ class Client:
 
     def jobs(self, *, labels: Mapping[str, str] | None = None) -> Iterator[Status]:
         """Newest first, read as they are needed. With labels, those that have them all."""
+        if not isinstance(labels, Mapping | None):
+            raise Refused(f"The labels must be a dict of names and values, not {labels!r}.")
         store, board = self._connection.store, self._connection.board
 
         def status(job_id: str) -> Status | None:
@@ -124,8 +126,8 @@ class Job:
 
     def wait(self, timeout: float | None = None, on_progress: Callable[[Status], object] | None = None) -> Status:
         """Returns the final status, whatever its state. Raises `WaitTimeout` after that many seconds."""
-        if timeout is not None and not timeout >= 0:
-            raise Refused(f"The timeout must be seconds from 0 up, not {timeout}.")
+        if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
+            raise Refused(f"The timeout must be seconds from 0 up, not {timeout!r}.")
         return wait_for_end(self.id, self.status, self._connection.board, timeout, on_progress)
 
     def results(self) -> Iterator[Result]:

@@ -19,6 +19,9 @@ def test_rows_go_in_and_results_come_out_with_progress(local_fleet):
     job = Client().submit(iter([*rows_of(plain(3)), {"custom_id": "bad"}]), deadline=timedelta(hours=1))
     with pytest.raises(WaitTimeout, match="a controller"):
         job.wait(timeout=0)
+    for wrong in (lambda: job.wait("5s"), lambda: Client().jobs(labels="a=b")):
+        with pytest.raises(Refused, match="must be"):
+            wrong()
     local_fleet.controller()
     local_fleet.worker()
     seen = []
@@ -42,6 +45,7 @@ def test_submitters_that_race_with_one_key_get_one_job(fleet):
     ("rows", "options", "said"),
     [
         ([], {}, "empty"),
+        (rows_of(["a"])[0], {}, "put it in a list"),
         (["just a prompt"], {}, "not an OpenAI Batch file"),
         ([{"custom_id": object()}], {}, "Row 1 cannot be written as JSON"),
         (rows_of(["a"]), {"output": "here.jsonl"}, "s3://"),

@@ -159,6 +159,7 @@ def test_delete_leaves_no_data_and_spares_no_retry_unasked(local_fleet, warmbatc
     local_fleet.worker()
     job = local_fleet.submit(["a secret"] * 5, labels={"about": "a secret"}, idempotency_key="a secret")
     job.wait(PATIENCE)
+    assert "add --cut-off" in warmbatch("retry", job.id, "--max-tokens", 9).err
     child = job.retry(cut_off=True, max_tokens=9)
     child.wait(PATIENCE)
     refused = warmbatch("delete", job.id)

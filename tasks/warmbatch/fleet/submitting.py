@@ -53,10 +53,12 @@ def submit(store: Store, board: Board, input: str | Rows, options: SubmitOptions
 
 
 def submit_retry(store: Store, board: Board, parent: Job, options: RetryOptions) -> Job:
-    if not final_status(store, parent):
+    if not (status := final_status(store, parent)):
         raise Refused(f"Job {parent.id} is not over; wait for it or cancel it, then retry.")
     if options.cut_off and not options.max_tokens:
         raise Refused("Rows that were cut off need a new limit; add --max-tokens.")
+    if options.max_tokens and not options.cut_off and not status.rows.failed:
+        raise Refused(f"No row of job {parent.id} failed; to give those that were cut off more tokens, add --cut-off.")
     Lineage(store, parent)  # Refuses a job without rows.
     changes = {name: getattr(options, name) for name in ("priority", "deadline", "output")}
     terms = replace(parent.terms, max_failed=None, **{k: v for k, v in changes.items() if v is not None})
@@ -94,6 +96,8 @@ def _check_output(output: str | None, input: str | Rows) -> None:
 
 @contextmanager
 def _as_lines(rows: Rows) -> Iterator[LineFile]:
+    if isinstance(rows, Mapping):
+        raise Refused("The input is a single row; put it in a list.")
     with tempfile.TemporaryFile() as file:
         for number, row in enumerate(rows, 1):
             try:
@@ -101,4 +105,4 @@ def _as_lines(rows: Rows) -> Iterator[LineFile]:
             except (TypeError, ValueError, RecursionError) as error:
                 raise Refused(f"Row {number} cannot be written as JSON: {error}.") from error
         file.flush()
-        yield LineFile("the list of rows", file)
+        yield LineFile("`rows`", file)
