@@ -62,9 +62,14 @@ def load_tokenizer(source: ModelSource) -> Any:
 def load_weights(source: ModelSource, dtype: torch.dtype) -> Any:
     """Onto the host. The configuration is read again, because on Gaudi its class has been replaced since the checks."""
     config = load_config(source)
+    # The fused attention that transformers would choose ignores these.
+    is_unusual = any(
+        getattr(config, name, None) for name in ("scale_attn_by_inverse_layer_idx", "attn_logit_softcapping")
+    )
+    options = {_DTYPE: dtype, **({"attn_implementation": "eager"} if is_unusual else {})}
     with _reading(source, "weights"):
         model, report = _pretrained(
-            _loader(config), _without_needless_code(source), config=config, output_loading_info=True, **{_DTYPE: dtype}
+            _loader(config), _without_needless_code(source), config=config, output_loading_info=True, **options
         )
     if missing := sorted(report["missing_keys"]):  # Transformers would fill them with random numbers.
         raise Refused(f"{source.name} has no weights for {missing[0]}; use a whole text-generation checkpoint.")

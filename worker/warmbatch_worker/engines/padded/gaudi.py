@@ -38,8 +38,6 @@ class GaudiGenerator(Generator):
         self.has_graphs = False
         self._device = "hpu"
         self.is_padded &= model_is_optimized(model.config) and gaudi.static_shapes is not False
-        # In static shapes its contrastive search attends to one position too many, and to the padding.
-        self.is_padded &= not decoding.penalty_alpha
         self._takes = inspect.signature(model.forward).parameters.keys()
         self._check()
         model.config.pad_token_id = pad  # Its beam search pads with this one.

@@ -27,8 +27,8 @@ class Generator:
     def __init__(self, model: Any, pad: int, decoding: Decoding, assistant: Any) -> None:
         self.model, self.assistant, self.pad, self.decoding = model, assistant, pad, decoding
         self.is_encoder_decoder: bool = model.config.is_encoder_decoder
-        # Nothing says that a model's own code copes with padding, and an assistant takes one row only.
-        self.is_padded = assistant is None and not has_own_code(model)
+        # An assistant takes one row only, padding changes a contrastive search, and a model's own code may refuse it.
+        self.is_padded = assistant is None and not decoding.penalty_alpha and not has_own_code(model)
         self.own_config = model.generation_config
         for each in filter(None, (model, assistant)):
             each.generation_config = self._plain_config(each)

@@ -156,13 +156,15 @@ class Beams(Round):
         return self._steps >= self._samples[0].rules.max_tokens or not self._live_rows()
 
     def options(self) -> dict[str, Any]:
-        decoding = self._generator.decoding
+        decoding, forced = self._generator.decoding, self._host.forced_words
+        # A search for forced words needs some end token, so a row without any gets one that cannot come.
+        no_end = [self._generator.model.config.vocab_size] if forced else None
         return {
             "num_beams": decoding.num_beams,
             "num_return_sequences": self._choices,
             "length_penalty": decoding.length_penalty,
-            "eos_token_id": sorted(self._samples[0].rules.end_tokens) or None,
-            **({"force_words_ids": self._host.forced_words} if self._host.forced_words else {}),
+            "eos_token_id": sorted(self._samples[0].rules.end_tokens) or no_end,
+            **({"force_words_ids": forced} if forced else {}),
         }
 
     def choose(self, tokens: Tensor, logits: Tensor) -> Tensor:
