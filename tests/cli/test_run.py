@@ -8,12 +8,12 @@ import sys
 import pytest
 
 from support.batches import bodies, chat, completion, line, read_lines, write_batch
-from warmbatch.cli import run as run_command
+from warmbatch.cli import warm
 
 
 @pytest.fixture
 def no_model_may_load(monkeypatch):
-    monkeypatch.setattr(run_command, "start_worker", lambda *_: pytest.fail("the model was loaded"))
+    monkeypatch.setattr(warm, "start_worker", lambda *_: pytest.fail("the model was loaded"))
 
 
 def assert_refused(outcome, *phrases):
