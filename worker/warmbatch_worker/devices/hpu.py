@@ -12,7 +12,7 @@ from warmbatch_worker.cache import Cache, cache_key
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.devices.hpu_environment import Environment
 from warmbatch_worker.engines.padded.gaudi import GaudiGenerator
-from warmbatch_worker.engines.padded.gaudi_repairs import patch_transformers
+from warmbatch_worker.engines.padded.gaudi_repairs import keep_cache_type, patch_transformers
 from warmbatch_worker.engines.padded.generator import Generator
 from warmbatch_worker.errors import Refused, StoreError, first_line
 from warmbatch_worker.scratch import fresh_folder
@@ -106,6 +106,8 @@ class Hpu(Device):
 
     def accelerate(self, generator: Generator, *, fp8: bool) -> None:
         assert isinstance(generator, GaudiGenerator)
+        if fp8:
+            keep_cache_type(generator.model)
         if self._mode == "graphs" and generator.is_padded:  # Else every length would keep a graph of its own.
             self._hthpu.wrap_in_hpu_graph(generator.model)
             generator.has_graphs = True

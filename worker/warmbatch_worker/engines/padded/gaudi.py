@@ -43,7 +43,6 @@ class GaudiGenerator(Generator):
         model.config.pad_token_id = pad  # Its beam search pads with this one.
         self._caches = gaudi_repairs.ReusedCaches(model) if gaudi.reuse_cache else None
         gaudi_repairs.keep_one_logit(model)
-        gaudi_repairs.keep_cache_type(model)
         if decoding.penalty_alpha:
             gaudi_repairs.report_hidden_states(model)
         for each in () if assistant is None else (model, assistant):

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -35,13 +35,10 @@ def keep_one_logit(model: Any) -> None:
 
 def keep_cache_type(model: Any) -> None:
     """With simulated FP8 it makes the cache in the weights' type, though nothing converts what goes into it."""
-
-    def cache_type(attention: Any, own: Any) -> Any:
-        return getattr(attention.k_proj, "hp_dtype", own()) if _is_plain_cache(attention.k_cache) else own()
-
     for module in model.modules():
-        if all(hasattr(module, name) for name in ("get_k_proj_weight_dtype", "k_proj", "k_cache")):
-            module.get_k_proj_weight_dtype = partial(cache_type, module, module.get_k_proj_weight_dtype)
+        dtype = getattr(getattr(module, "k_proj", None), "hp_dtype", None)
+        if dtype and _is_plain_cache(getattr(module, "k_cache", None)):
+            module.get_k_proj_weight_dtype = lambda dtype=dtype: dtype
 
 
 def _is_plain_cache(module: Any) -> bool:

@@ -3,7 +3,7 @@ import functools
 import torch
 import torch._dynamo
 
-from habana_frameworks import note
+from habana_frameworks import environment, note
 from habana_frameworks.torch import hpu
 
 
@@ -34,7 +34,8 @@ def hpu_backend(graph, inputs, options=None):
     return graph.forward
 
 
-torch.hpu = hpu
+if environment["PT_HPU_LAZY_MODE"] == "1":  # Neural Compressor needs it; dynamo would ask it for streams.
+    torch.hpu = hpu
 torch.nn.Module.to = _move
 torch.Tensor.to = _redirected(torch.Tensor.to)
 torch.arange = _redirected(torch.arange)
