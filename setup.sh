@@ -1,6 +1,6 @@
 #!/bin/sh
 # Makes .venv/ with the pinned dependencies, or brings it up to date. The examples and `tests/run.sh` call it.
-# Usage: setup.sh EXTRAS [servers] [gaudi], where EXTRAS is worker or worker,dev. PYTHON chooses the interpreter.
+# Usage: setup.sh EXTRAS [servers] [gaudi] [gptq], where EXTRAS is worker or worker,dev. PYTHON chooses the interpreter.
 set -eu
 cd "$(dirname "$0")"
 
@@ -44,10 +44,24 @@ install_gaudi() {
     .venv/bin/python -m venv .venv/gaudi
     .venv/gaudi/bin/python -m pip install --quiet "$(grep '^torch==' constraints.txt)"
     .venv/gaudi/bin/python -m pip install --quiet --editable ".[gaudi]" transformers==4.55.4 'huggingface-hub<1' \
-        $(grep -E '^(hypothesis|neural_compressor_pt|numba|numpy|pytest|scipy|torchao)==' constraints.txt)
+        $(grep -E '^(deepspeed|hypothesis|neural_compressor_pt|numba|numpy|peft|pytest|scipy|torchao)==' constraints.txt)
     echo "$wanted" >.venv/gaudi/installed
+}
+
+# GPTQModel pins another NumPy, so it lies in a layer over the main environment.
+install_gptq() {
+    [ "$(cat .venv/gptq/installed 2>/dev/null)" = "$wanted" ] && return
+    echo "Installing GPTQModel into .venv/gptq/ ..." >&2
+    .venv/bin/python -m venv .venv/gptq
+    packages='import sysconfig; print(sysconfig.get_path("purelib"))'
+    echo "import site; site.addsitedir(r'''$(.venv/bin/python -c "$packages")''')" \
+        >"$(.venv/gptq/bin/python -c "$packages")/main.pth"
+    .venv/gptq/bin/python -m pip install --quiet gptqmodel==7.6.0 optimum==2.3.0 \
+        $(grep -E '^(torch|transformers)==' constraints.txt)
+    echo "$wanted" >.venv/gptq/installed
 }
 
 [ "$(cat "$stamp" 2>/dev/null)" = "$wanted" ] || install_packages
 case " $* " in *" servers "*) install_servers ;; esac
 case " $* " in *" gaudi "*) install_gaudi ;; esac
+case " $* " in *" gptq "*) install_gptq ;; esac

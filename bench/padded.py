@@ -7,15 +7,14 @@ from pathlib import Path
 
 import workloads
 from speed import script
+from warmbatch.cli.warm import warm_up
 from warmbatch.files.local import LocalFile
 from warmbatch.formats.batch_input import read_rows
 from warmbatch.formats.lines import open_lines
-from warmbatch.startup_cache import StoreCache
 from warmbatch.store.directory import DirectoryStore
 from warmbatch_worker.loading.calibration import run_to_end
-from warmbatch_worker.loading.source import find_model
+from warmbatch_worker.loading.source import Models, find_model
 from warmbatch_worker.settings import WorkerSettings
-from warmbatch_worker.startup import start_worker
 from warmbatch_worker.worker import Worker
 
 
@@ -42,8 +41,8 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         workloads.main(options.data, Path(folder))
-        mixed, cache = Path(folder, "mixed.jsonl"), StoreCache(DirectoryStore(Path(folder)))
-        worker = start_worker(find_model(workloads.MODEL), WorkerSettings(dtype=options.dtype, engine="padded"), cache)
+        mixed, settings = Path(folder, "mixed.jsonl"), WorkerSettings(dtype=options.dtype, engine="padded")
+        worker = warm_up(Models(find_model(workloads.MODEL)), settings, DirectoryStore(Path(folder)))
         first, met = time_job(worker, mixed, backwards=False)
         print(f"The padded engine: {first:.1f} s in {len(met)} shapes, {sorted(map(tuple, met))}", flush=True)
         plain = script("peer_generate.py", options.dtype, mixed, "all")["seconds"]

@@ -1,4 +1,4 @@
-"""A model's files, plainly below a prefix in a bucket. Its config.json goes last, so half a model is no model."""
+"""A model's files, plainly below a prefix in a bucket. Its configuration goes last, so half a model is no model."""
 
 import fcntl
 import logging
@@ -14,10 +14,11 @@ from warmbatch.files.local import explain
 from warmbatch.parallel import in_parallel
 from warmbatch_worker.cache import digest_of
 from warmbatch_worker.errors import Refused, store_errors_refused
+from warmbatch_worker.loading.source import KINDS
 
 log = logging.getLogger(__name__)
 
-_CONFIG = "config.json"
+_MARKERS = [kind.marker for kind in KINDS]
 _AT_ONCE = 4
 
 
@@ -26,12 +27,12 @@ def stage_model(files: Callable[[], list[Path]], address: str) -> None:
     bucket = Bucket(name)
     with store_errors_refused():
         there = {key.removeprefix(prefix) for key in bucket.tags(prefix)}
-    if _CONFIG in there:
+    if there.intersection(_MARKERS):
         raise Refused(f"{address} already holds a model, which workers may be reading; choose another address.")
     paths = {path.name: path for path in files()}
     if strays := sorted(there - paths.keys() - {""}):
         raise Refused(f"{address} holds {strays[0]}, which is not this model's; choose an empty address.")
-    config = paths.pop(_CONFIG)
+    config = paths.pop(next(marker for marker in _MARKERS if marker in paths))
     for _ in in_parallel(partial(_upload, bucket, prefix), paths.values(), _AT_ONCE):
         pass
     _upload(bucket, prefix, config)
@@ -43,8 +44,8 @@ def fetch_model(address: str) -> Path:
     bucket = Bucket(name)
     with store_errors_refused():
         tags = {key: tag for key, tag in bucket.tags(prefix).items() if key.removeprefix(prefix).strip(".")}
-        if prefix + _CONFIG not in tags:
-            raise Refused(f"{address} has no {_CONFIG}; check the address, or fill it with `warmbatch stage`.")
+        if not any(prefix + marker in tags for marker in _MARKERS):
+            raise Refused(f"{address} has no {_MARKERS[0]}; check the address, or fill it with `warmbatch stage`.")
         models = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "warmbatch/models"
         folder = models / digest_of([name, tags])
         try:

@@ -83,7 +83,7 @@ def test_fp8_is_never_skipped_silently(run, config, settings, said):
     [
         (["--device", "hpu"], "install Intel's Gaudi software"),
         (["--reuse-cache"], "is for Gaudi"),
-        (["--engine", "planned", "--quantize", "fp8"], "it has no FP8"),
+        (["--engine", "padded", "--static-shapes"], "is for the planned engine"),
         (["--engine", "planned", "--num-beams", 2], "it has no --num-beams"),
         (["--min-agreement", 0.5], "add --quantize fp8"),
         (["--bucket-internal"], "needs --bucket-size"),

@@ -60,7 +60,7 @@ def test_auto_takes_bfloat16_only_where_the_processor_has_it(run):
         ({"model_type": "bert", "architectures": ["BertModel"]}, "BertModel (bert) is not supported"),
         ({"quantization_config": {"quant_method": "fp8"}}, "quantized checkpoint (fp8)"),
         ({"model_type": "unheard_of"}, "unheard_of"),
-        ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "quantized"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 8}}, "(gptq, 8 bits)"),
         (HUGE, "GiB of memory in float32"),
         ({"num_hidden_layers": 3}, "no weights for model.layers.2"),
         ({"intermediate_size": 7}, "Cannot load the weights"),

@@ -19,11 +19,13 @@ CLEAN_ENVIRONMENT = dict(os.environ)
 set_environment(WorkerSettings())  # The test modules import torch.
 
 VARIANTS = ["llama", "gpt2", "qwen2", "qwen2-plain", "qwen3", "mpt", "bloom", "falcon", "t5", "persimmon", "phi3"]
+EVEN = {"intermediate_size": 96}  # As optimum-habana's own tensor parallel needs it.
 
 
 @pytest.fixture(scope="session", autouse=True)
 def stock(tmp_path_factory):
     """Saved models, and their answers from before transformers is patched."""
+    from support.adapters import save_adapter, save_four_bit
     from support.models import save_model, tiny_model
     from support.workers import ROWS, SEARCH_ROWS, stock_tokens
 
@@ -37,6 +39,10 @@ def stock(tmp_path_factory):
         "contrastive": {"penalty_alpha": 0.6, "top_k": 4},
     }
     found |= {name: stock_tokens(tiny_model(), SEARCH_ROWS, **options) for name, options in searches.items()}
+    for kind in ("lora", "prompt", "prefix", "adaption"):
+        found[kind] = (folder := tmp_path_factory.mktemp(kind)), save_adapter(folder, kind)
+    found["four-bit"] = (folder := tmp_path_factory.mktemp("four-bit")), stock_tokens(save_four_bit(folder), ROWS)
+    found["even"] = save_model(tmp_path_factory.mktemp("even"), **EVEN), stock_tokens(tiny_model(**EVEN), ROWS)
     return found | {"other": save_model(tmp_path_factory.mktemp("other"), seed=5)}
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 
+from support import adapters
 from support.workers import ROWS, SEARCH_ROWS, choices, request, tokens, with_own_code, worker_for
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.settings import Decoding, Gaudi
@@ -16,11 +17,13 @@ CAUSAL = FLASH | {"flash_attention_causal_mask": True, "reuse_cache": True}
 REQUESTS = [request(*row) for row in ROWS]
 
 
-def on_gaudi(folder, decoding=None, assistant=None, **options):
+def on_gaudi(folder, decoding=None, assistant=None, static_shapes=None, adapter=None, **options):
     return worker_for(
         folder,
         assistant,
+        adapter,
         device="hpu",
+        static_shapes=static_shapes,
         decoding=decoding or Decoding(),
         gaudi=Gaudi(**options),
         max_num_seqs=12 if decoding else 4,
@@ -165,6 +168,21 @@ def test_an_assistant(stock):
         worker = on_gaudi(folder, Decoding(assistant_model="it"), assistant)
         worker.engine.generator.assistant.generation_config.assistant_confidence_threshold = 0.0
         assert tokens(worker, REQUESTS[:4]) == expected[:4]
+
+
+@pytest.mark.parametrize("kind", ["lora", "prompt", "prefix", "adaption"])
+def test_an_adapter_gives_pefts_tokens(stock, kind):
+    adapter, expected = stock[kind]
+    assert tokens(on_gaudi(stock["llama"][0], adapter=adapter), [request(*row) for row in adapters.ROWS]) == expected
+
+
+@pytest.mark.parametrize(("model", "weights"), [("gptq", None), ("original", "inc")])
+def test_four_bit_weights(stock, calls, model, weights):
+    folder, expected = stock["four-bit"]
+    worker = worker_for(folder / model, inc_weights=weights and folder / weights, device="hpu", dtype="auto")
+    first = [answer[0] for answer in tokens(worker, REQUESTS[:-1])]
+    assert sum(token == answer[0] for token, answer in zip(first, expected, strict=False)) >= 6
+    assert [call["call"] for call in calls if call["call"].startswith("hpu_")] == ["hpu_set_env", "hpu_initialize"]
 
 
 def test_a_models_own_class_runs_without_static_shapes(stock, tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ import pytest
 from support.batches import bodies, completion, write_batch
 from support.workers import ROWS, prompt_of, request, tokens, worker_for
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.settings import Fp8, Gaudi
+from warmbatch_worker.settings import Fp8, Gaudi, Loading
 
 
 @pytest.fixture
@@ -114,6 +114,34 @@ def test_torch_compile_with_the_hpu_backend(run, stock):
     assert done.calls[0]["environment"]["PT_HPU_LAZY_MODE"] == "0"
 
 
+@pytest.mark.parametrize("flags", [[], ["--hpu-mode", "graphs"]], ids=["compile", "graphs"])
+def test_the_planned_engine_loads_no_optimum_habana_and_compiles_only_in_the_warm_up(run, stock, flags):
+    done = run("--engine", "planned", "--max-num-batched-tokens", 8, *flags, PYTHONPROFILEIMPORTTIME="1")
+    assert (done.tokens, " optimum.habana" in done.stderr, " torch._dynamo" in done.stderr) == (
+        stock["llama"][1],
+        False,
+        True,
+    )
+    assert done.order[-2:] == ["graph", "synchronize"]
+    assert done.calls[0]["environment"]["PT_HPU_LAZY_MODE"] == ("1" if flags else "0")
+
+
+def test_the_planned_engine_in_fp8(run):
+    flags = "--hpu-mode", "graphs", "--max-num-batched-tokens", 64, "--quantize", "fp8", "--min-agreement", 0.3
+    done = run("--engine", "planned", *flags)
+    assert (done.order[-2:], 0.3 < done.stats["worker"]["agreement"] < 1) == (["graph", "synchronize"], True)
+    assert [call["dtypes"] for call in done.calls if call["call"] == "to"][-1] == ["torch.float8_e4m3fn"]
+
+
+@pytest.mark.parametrize("strategy", ["deepspeed", "native"])
+def test_two_ranks_through_optimum_habana(run, stock, strategy):
+    folder, expected = stock["even"]
+    done = run("--model", folder, "--tensor-parallel", 2, "--parallel-strategy", strategy, "--max-num-seqs", 2)
+    assert (done.returncode, done.stderr.count("padded engine instead")) == (0, 1), done.stderr
+    assert done.tokens == expected
+    assert sorted(call["module"] for call in done.calls if call["call"] == "hccl") == ["0", "1"]
+
+
 def test_without_a_card(run):
     refused = run("--device", "hpu", STANDIN_NO_CARD="1")
     assert (refused.returncode, "no Gaudi card; install" in refused.stderr.splitlines()[-1]) == (2, True)
@@ -137,7 +165,8 @@ def test_a_model_that_fits_only_in_fp8_is_calibrated_on_the_host_and_served(stoc
 @pytest.mark.parametrize(
     ("settings", "said"),
     [
-        ({"engine": "planned"}, "does not run on Gaudi"),
+        ({"engine": "planned", "static_shapes": False}, "on Gaudi it has no --no-static-shapes"),
+        ({"loading": Loading(disk_offload=True)}, "add --quantize fp8"),
         ({"dtype": "float16"}, "bfloat16"),
         ({"gaudi": Gaudi(attn_softmax_bf16=True)}, "needs --dtype bfloat16"),
         ({"gaudi": Gaudi(hpu_mode="compile")}, "contradicts PT_HPU_LAZY_MODE=1"),

@@ -6,18 +6,17 @@ import pytest
 import torch
 
 from support.models import CONTEXT, VOCABULARY, tiny_model
+from warmbatch_worker.devices.cuda import CudaGraphs
 from warmbatch_worker.engines.base import Rules, Sample
 from warmbatch_worker.engines.planned.cpu.backend import CpuBackend
 from warmbatch_worker.engines.planned.engine import PlannedEngine
 from warmbatch_worker.engines.planned.portable.backend import PortableBackend
+from warmbatch_worker.engines.planned.static.backend import Graphs, StaticBackend
 from warmbatch_worker.request import Sampling
 
-# "portable" is the CUDA back end's code on the CPU.
-BACKENDS = [
-    "cpu",
-    "portable",
-    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")),
-]
+_ON_CUDA = [pytest.mark.device, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
+# "portable" and "static" are the cards' code on the CPU.
+BACKENDS = ["cpu", "portable", "static", *(pytest.param(kind, marks=_ON_CUDA) for kind in ("cuda", "cuda-graphs"))]
 
 
 def backend_for(kind, variant="llama", dtype=torch.float32):
@@ -27,7 +26,10 @@ def backend_for(kind, variant="llama", dtype=torch.float32):
 def backend_of(kind, model):
     if kind == "cpu":
         return CpuBackend(model, CONTEXT)
-    return PortableBackend(model.to("cuda" if kind == "cuda" else "cpu"), CONTEXT)
+    model.to("cuda" if kind.startswith("cuda") else "cpu")
+    if kind in ("portable", "cuda"):
+        return PortableBackend(model, CONTEXT)
+    return StaticBackend(model, CONTEXT, 32, 512, Graphs(CudaGraphs) if kind == "cuda-graphs" else Graphs())
 
 
 def sample(prompt, max_tokens, seed=0, prompt_logprobs=None, temperature=0.0, **sampling):
@@ -36,7 +38,8 @@ def sample(prompt, max_tokens, seed=0, prompt_logprobs=None, temperature=0.0, **
 
 
 def generate(backend, samples, blocks=64, sequences=32, budget=512):
-    backend.allocate(blocks)
+    if blocks:
+        backend.allocate(blocks)
     engine = PlannedEngine(backend, sequences, budget)
     for one in samples:
         engine.check(one)

@@ -68,7 +68,8 @@ class ObedientModel(EchoEngine, EchoCodec):
         return finished
 
 
-def start_worker(source, settings, *_):
+def start_worker(models, settings, *_):
+    source = models.main
     while source.name == "slow-to-load" and not is_open("loaded"):
         time.sleep(0.01)
     model = ObedientModel(settings.max_num_seqs)

@@ -6,13 +6,12 @@ from pathlib import Path
 
 import torch
 
-from warmbatch.startup_cache import StoreCache
+from warmbatch.cli.warm import warm_up
+from warmbatch.cli.worker_flags import WorkerFlags
 from warmbatch.store.directory import DirectoryStore
 from warmbatch_worker.loading.calibration import run_to_end
-from warmbatch_worker.loading.source import find_model
 from warmbatch_worker.request import Reporting, Request, Sampling, Stopping
 from warmbatch_worker.settings import WorkerSettings
-from warmbatch_worker.startup import start_worker
 
 # Prompts of three shapes, and limits that end them at different steps. The longest answer takes a second batch.
 ROWS = [(1, 5), (7, 12), (30, 3), (63, 9), (64, 1), (65, 14), (100, 6), (140, 8), (9, 135)]
@@ -23,14 +22,12 @@ def prompt_of(length):
     return [3 + (length * 31 + at * at * 7) % 300 for at in range(length)]
 
 
-def worker_for(folder, assistant=None, trust_remote_code=False, store=None, **settings):
+def worker_for(folder, assistant=None, adapter=None, trust_remote_code=False, store=None, **settings):
     with tempfile.TemporaryDirectory() as unused:
-        source, cache = (
-            find_model(str(folder), None, None, trust_remote_code),
-            StoreCache(DirectoryStore(Path(store or unused))),
-        )
+        named = {"assistant_model": assistant, "adapter": adapter, "inc_weights": settings.pop("inc_weights", None)}
+        flags = WorkerFlags(trust_remote_code=trust_remote_code, **{k: v and str(v) for k, v in named.items()})
         chosen = WorkerSettings(**{"dtype": "float32", "max_num_seqs": 4} | settings)
-        return start_worker(source, chosen, cache, assistant and find_model(str(assistant)))
+        return warm_up(flags.find_models(str(folder)), chosen, DirectoryStore(Path(store or unused)))
 
 
 def request(prompt, max_tokens, n=1, seed=0, logprobs=None, stopping=None, **sampling):

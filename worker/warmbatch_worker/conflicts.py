@@ -20,9 +20,13 @@ _EXCLUDES = {
 
 def check_settings(settings: WorkerSettings) -> None:
     decoding, gaudi = settings.decoding, settings.gaudi
-    given = decoding.given() | gaudi.given()
+    given = settings.given_shaping() | settings.loading.given()
+    if settings.parallel_strategy:
+        given["--parallel-strategy"] = settings.parallel_strategy
     contrastive, beams = decoding.penalty_alpha > 0, decoding.num_beams > 1
     needs = {
+        "--parallel-strategy": (settings.tensor_parallel > 1, "--tensor-parallel of 2 or more"),
+        "--offload-memory-bytes": (settings.loading.disk_offload, "--disk-offload"),
         "--length-penalty": (beams, "--num-beams"),
         "--force-words": (beams, "--num-beams"),
         "--penalty-alpha": ((decoding.contrastive_top_k or 0) > 1, "--contrastive-top-k of 2 or more"),
@@ -55,5 +59,10 @@ def check_settings(settings: WorkerSettings) -> None:
         raise Refused(
             f"{old_only} needs transformers 4.55, and this is {version('transformers')}; install that version."
         )
-    if settings.fp8 and not importlib.util.find_spec("neural_compressor"):
-        raise Refused('--quantize fp8 needs Neural Compressor; install warmbatch with its extra: pip install ".[fp8]"')
+    if settings.fp8:
+        require("neural_compressor", "--quantize fp8", "fp8")
+
+
+def require(package: str, user: str, extra: str) -> None:
+    if not importlib.util.find_spec(package):
+        raise Refused(f'{user} needs {package}; install warmbatch with its extra: pip install ".[{extra}]"')

@@ -12,6 +12,8 @@ DeviceName = Literal["auto", "cpu", "cuda", "hpu"]
 DtypeName = Literal["auto", "float32", "bfloat16", "float16"]
 EngineName = Literal["auto", "planned", "padded"]
 HpuMode = Literal["auto", "graphs", "compile", "lazy", "eager"]
+LoadFormat = Literal["auto", "gptq", "inc"]
+Strategy = Literal["deepspeed", "native"]
 
 
 class _Group:
@@ -48,7 +50,6 @@ class Decoding(_Group):
 @dataclass(frozen=True)
 class Gaudi(_Group):
     hpu_mode: HpuMode = "auto"
-    static_shapes: bool | None = None
     bucket_size: int | None = None
     bucket_internal: bool = False
     reuse_cache: bool = False
@@ -62,6 +63,13 @@ class Gaudi(_Group):
     flash_attention_causal_mask: bool = False
     const_serialization: bool = True
     verbose_workers: bool = False
+
+
+@dataclass(frozen=True)
+class Loading(_Group):
+    load_format: LoadFormat = "auto"
+    disk_offload: bool = False
+    offload_memory_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -82,6 +90,17 @@ class WorkerSettings:
     kv_cache_memory_bytes: int | None = None
     threads: int | None = None
     scratch_dir: str | None = None
+    static_shapes: bool | None = None
+    tensor_parallel: int = 1
+    parallel_strategy: Strategy | None = None
+    loading: Loading = Loading()
     decoding: Decoding = Decoding()
     gaudi: Gaudi = Gaudi()
     fp8: Fp8 | None = None
+
+    def given_shaping(self) -> dict[str, Any]:
+        """By flag: the options that decide how a batch is generated, where they differ from their default."""
+        shapes = (
+            {} if self.static_shapes is None else {flag_of("static_shapes", self.static_shapes): self.static_shapes}
+        )
+        return self.decoding.given() | self.gaudi.given() | shapes

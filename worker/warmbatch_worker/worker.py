@@ -26,9 +26,9 @@ class Profile:
     dtype: str
     device: str
     startup: dict[str, float]  # Seconds by phase.
-    variant: str = ""  # Names the FP8 calibration and the decoding options, which change answers too.
+    variant: str = ""  # Names the FP8 calibration, an adapter and other options that change answers too.
     agreement: float | None = None  # Of an FP8 model with its original.
-    graphs: int | None = None  # Compiled on Gaudi.
+    graphs: int | None = None  # Compiled on Gaudi, or recorded on CUDA.
 
 
 class Memory(NamedTuple):
@@ -58,11 +58,19 @@ class _Pending:
 
 
 class Worker:
-    def __init__(self, engine: Engine, codec: Codec, profile: Profile, memory: Callable[[], Memory]) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        codec: Codec,
+        profile: Profile,
+        memory: Callable[[], Memory],
+        padded_share: Callable[[], float | None] = lambda: None,
+    ) -> None:
         self.engine = engine
         self.codec = codec
         self.profile = profile
         self.memory = memory
+        self.padded_share = padded_share
         self._stopping = False
         self._stopped = False
         self._last_round = time.monotonic()

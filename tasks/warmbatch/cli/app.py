@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from warmbatch.cli import inspect, prepare, run, servers, steer, submit
+from warmbatch.cli import doctor, inspect, prepare, run, servers, steer, submit
 from warmbatch.cli.exits import Exit
 from warmbatch.cli.logs import log_as_notes
 from warmbatch.cli.terminal import say
@@ -16,7 +16,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 for command in (
     *(run.run, submit.submit, submit.wait, inspect.status, inspect.results, inspect.jobs, inspect.workers),
     *(steer.pause, steer.resume, steer.cancel, submit.retry, steer.delete),
-    *(servers.worker, servers.controller, servers.up, prepare.calibrate, prepare.stage),
+    *(servers.worker, servers.controller, servers.up, prepare.calibrate, prepare.stage, doctor.doctor),
 ):
     app.command(context_settings={"auto_envvar_prefix": "WARMBATCH"})(command)
 

@@ -8,9 +8,9 @@ from enum import IntEnum
 from typing import NoReturn
 
 from warmbatch.cli.terminal import console, say
+from warmbatch.fleet.process import STOP_SIGNALS
+from warmbatch_worker.errors import Refused, WarmbatchError
 from warmbatch_worker.scratch import remove_scratch
-
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Exit(IntEnum):
@@ -28,7 +28,7 @@ def rows_exit(failed: int, rows: int, max_failed: float | None) -> Exit:
 @contextmanager
 def on_signal(handle: Callable[[int], None], also: Iterable[int] = ()) -> Iterator[None]:
     """Handle Ctrl-C and SIGTERM this way for a while."""
-    before = {number: signal.signal(number, lambda received, _: handle(received)) for number in (*_SIGNALS, *also)}
+    before = {number: signal.signal(number, lambda received, _: handle(received)) for number in (*STOP_SIGNALS, *also)}
     try:
         yield
     finally:
@@ -39,6 +39,15 @@ def on_signal(handle: Callable[[int], None], also: Iterable[int] = ()) -> Iterat
 def leave(signal_number: int) -> NoReturn:
     say("Interrupted. Finished rows are stored; the same command resumes.")
     raise SystemExit(128 + signal_number)
+
+
+def fail_at_once(error: WarmbatchError) -> NoReturn:
+    """From any thread, whatever the others are waiting for."""
+    console.show_cursor()
+    is_refusal = isinstance(error, Refused)
+    say(f"Error: {error}" + " Finished rows are stored; the same command resumes." * (not is_refusal))
+    remove_scratch()
+    os._exit(Exit.REFUSED if is_refusal else Exit.UNFINISHED)
 
 
 def leave_at_once(signal_number: int) -> NoReturn:

@@ -23,8 +23,8 @@ def fraction(value: float | None) -> float | None:
     return value
 
 
-def count(help: str) -> typer.models.OptionInfo:
-    option: typer.models.OptionInfo = Option(parser=_positive, metavar="N", help=help)
+def count(help: str, *flags: str) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = Option(*flags, parser=_positive, metavar="N", help=help)
     return option
 
 

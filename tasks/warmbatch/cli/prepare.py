@@ -13,7 +13,7 @@ from warmbatch.cli.terminal import say
 from warmbatch.cli.warm import check_worker_extra, warm_up
 from warmbatch.cli.worker_flags import WorkerFlags, with_worker_flags
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.loading.source import find_model, model_files
+from warmbatch_worker.loading.source import KINDS, find_model, model_files
 
 
 @with_worker_flags
@@ -38,9 +38,9 @@ def stage(
     token: options.Token = None,
     config: options.Config = None,
 ) -> None:
-    """Copy a model to a bucket, so that workers take it from there with --model ADDRESS instead of asking the hub."""
+    """Copy a model or an adapter to a bucket, so that workers take it from there instead of asking the hub."""
     from warmbatch.staging import stage_model
 
     check_worker_extra()
-    stage_model(lambda: model_files(find_model(model, revision, token)), address)
+    stage_model(lambda: model_files(find_model(model, revision, token, False, KINDS)), address)
     say(f"Staged {model}. Workers take it with: --model {address} --served-model-name {model}")

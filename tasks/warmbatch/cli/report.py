@@ -42,6 +42,8 @@ def statistics_lines(figures: Statistics) -> Iterator[tuple[str, str]]:
             yield "FP8", f"picks {worker.agreement:.1%} of the original's tokens on held-out prompts"
         if worker.graphs is not None:
             yield "Graphs", f"{worker.graphs:,}, compiled in {worker.compile_seconds:,.1f} s"
+        if worker.padded_share is not None:
+            yield "Padding", f"{worker.padded_share:.1%} of the arithmetic"
     for cause in figures.failures[:_CAUSES_SHOWN]:
         first = f", first on line {cause.line}" if cause.line else ""
         yield "Failed", f"{cause.rows:,} with {cause.code}{first}: {cause.message}"

@@ -14,7 +14,7 @@ from warmbatch.cli.files import check_files, one_input, write_statistics
 from warmbatch.cli.generate import generate
 from warmbatch.cli.report import labelled, show_statistics
 from warmbatch.cli.terminal import say
-from warmbatch.cli.warm import Models, check_worker_extra, variant_of, warm_up
+from warmbatch.cli.warm import check_worker_extra, variant_of, warm_up
 from warmbatch.cli.worker_flags import WorkerFlags, with_worker_flags
 from warmbatch.formats.batch_input import choose_model, read_rows
 from warmbatch.formats.lines import LineFile, open_lines
@@ -29,6 +29,7 @@ from warmbatch.jobs.statistics import Effort, statistics
 from warmbatch.store import keys
 from warmbatch.store.base import Store
 from warmbatch_worker.errors import Refused, store_errors_refused
+from warmbatch_worker.loading.source import Models
 from warmbatch_worker.settings import WorkerSettings
 from warmbatch_worker.worker import Worker
 
@@ -93,7 +94,7 @@ def run(
         warm = time.perf_counter()
         if worker:
             effort.totals = generate(storage, job, manifest, found, worker, max_failed)
-            effort.profile, effort.memory = worker.profile, worker.memory()
+            effort.profile, effort.memory, effort.padded_share = worker.profile, worker.memory(), worker.padded_share()
         else:
             end_job(storage, job, found)
         summary = export(storage, job, results)

@@ -38,7 +38,7 @@ def worker(
     settings = flags.settings()
     process = _process_settings(store, broker, host, port, lease_seconds, log_format)
     WorkerProcess(process, served_model_name or model, flags.revision or "main", stall_seconds).run(
-        lambda store: warm_up(flags.find_models(model), settings, store)
+        lambda store, on_lost: warm_up(flags.find_models(model), settings, store, on_lost)
     )
 
 

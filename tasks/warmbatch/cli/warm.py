@@ -1,55 +1,67 @@
 """From a command's flags to a warm worker, for `run`, `worker` and `calibrate`."""
 
-import importlib.util
 from dataclasses import replace
-from typing import NamedTuple
 
 from warmbatch.addresses import is_remote
+from warmbatch.cli.exits import fail_at_once
 from warmbatch.startup_cache import StoreCache
 from warmbatch.store.base import Store
 from warmbatch_worker.cache import digest_of
+from warmbatch_worker.conflicts import require
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.loading.source import ModelSource, find_model
+from warmbatch_worker.loading.source import MODEL, Kind, Models, ModelSource, adapter_config, find_model
+from warmbatch_worker.ranks.group import OnLost
 from warmbatch_worker.settings import WorkerSettings
 from warmbatch_worker.startup import start_worker
 from warmbatch_worker.worker import Worker
 
 
-class Models(NamedTuple):
-    main: ModelSource
-    assistant: ModelSource | None
-
-
 def check_worker_extra() -> None:
     """A machine that only submits jobs has no model libraries."""
     for package in ("torch", "transformers", "numba", "greenlet"):
-        if not importlib.util.find_spec(package):
-            raise Refused(f'Running a model needs {package}; install warmbatch with its extra: pip install ".[worker]"')
+        require(package, "Running a model", "worker")
 
 
-def locate(name: str, revision: str | None, token: str | None, trust_remote_code: bool) -> ModelSource:
+def locate(
+    name: str, revision: str | None, token: str | None, trust_remote_code: bool, kinds: tuple[Kind, ...] = (MODEL,)
+) -> ModelSource:
     if not is_remote(name):
-        return find_model(name, revision, token, trust_remote_code)
+        return find_model(name, revision, token, trust_remote_code, kinds)
     if revision:
         raise Refused(f"--revision is for models on the hub, and {name} is in a bucket; leave it out.")
     from warmbatch.staging import fetch_model
 
-    return replace(find_model(str(fetch_model(name)), None, None, trust_remote_code), name=name)
+    return replace(find_model(str(fetch_model(name)), None, None, trust_remote_code, kinds), name=name)
+
+
+def base_of(adapter: ModelSource, token: str | None) -> ModelSource:
+    """No other model is taken in its place, since a hub that is down would then change the answers."""
+    described, remedy = adapter_config(adapter), f"give it with --model BASE --adapter {adapter.name}"
+    name, revision = described.get("base_model_name_or_path"), described.get("revision")
+    if not name or not isinstance(name, str):
+        raise Refused(f"The adapter {adapter.name} does not name its base model; {remedy}.")
+    try:
+        return locate(name, revision and str(revision), token, adapter.trust_remote_code)
+    except Refused as error:
+        raise Refused(f"{error} It is the base that the adapter names; if it is elsewhere, {remedy}.") from error
 
 
 def variant_of(settings: WorkerSettings, models: Models) -> str:
     """A digest of the settings beyond the usual ones that change answers. Empty if there are none."""
-    chosen = (
-        settings.decoding.given() | replace(settings.gaudi, const_serialization=True, verbose_workers=False).given()
-    )
-    if settings.engine == "padded":
+    chosen = settings.given_shaping()
+    for harmless in ("--no-const-serialization", "--verbose-workers"):
+        chosen.pop(harmless, None)
+    if settings.engine == "padded" or (settings.engine == "planned" and settings.fp8):
         chosen["engine"] = settings.engine
     if settings.fp8:
         chosen["fp8"] = settings.fp8.config, settings.fp8.prompts
-    if models.assistant:
-        chosen["assistant"] = models.assistant.version
+        if settings.tensor_parallel > 1:
+            chosen["ranks"] = settings.tensor_parallel, settings.parallel_strategy or "deepspeed"
+    if settings.loading.load_format != "auto":
+        chosen["format"] = settings.loading.load_format
+    chosen |= {part: source.version for part, source in models._asdict().items() if source and part != "main"}
     return digest_of(chosen) if chosen else ""
 
 
-def warm_up(models: Models, settings: WorkerSettings, store: Store) -> Worker:
-    return start_worker(models.main, settings, StoreCache(store), models.assistant)
+def warm_up(models: Models, settings: WorkerSettings, store: Store, on_lost: OnLost = fail_at_once) -> Worker:
+    return start_worker(models, settings, StoreCache(store), on_lost)

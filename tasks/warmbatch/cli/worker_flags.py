@@ -3,6 +3,7 @@
 import functools
 import inspect
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal, TypeVar
@@ -13,10 +14,23 @@ from typer import Option
 from warmbatch.cli import options
 from warmbatch.cli.fp8_files import read_calibration_data, read_quant_config
 from warmbatch.cli.options import count, fraction
-from warmbatch.cli.warm import Models, locate
+from warmbatch.cli.warm import base_of, locate
 from warmbatch_worker.conflicts import check_settings
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.settings import Decoding, DeviceName, DtypeName, EngineName, Fp8, Gaudi, HpuMode, WorkerSettings
+from warmbatch_worker.loading.source import ADAPTER, INC_WEIGHTS, MODEL, Models, in_a_folder
+from warmbatch_worker.settings import (
+    Decoding,
+    DeviceName,
+    DtypeName,
+    EngineName,
+    Fp8,
+    Gaudi,
+    HpuMode,
+    LoadFormat,
+    Loading,
+    Strategy,
+    WorkerSettings,
+)
 
 Group = TypeVar("Group")
 
@@ -60,6 +74,31 @@ class WorkerFlags:
         str | None, Option(metavar="DIR", help="For constants, recipes and FP8; TMPDIR by default.")
     ] = None
 
+    static_shapes: Annotated[bool | None, Option(help="Pad to fixed shapes, for graphs; on by default on Gaudi.")] = (
+        None
+    )
+    tensor_parallel: Annotated[
+        int,
+        count("Split the model over this many cards, a process each.", "--tensor-parallel", "--tensor-parallel-size"),
+    ] = 1
+    parallel_strategy: Annotated[Strategy | None, Option(help="What splits it; deepspeed by default.")] = None
+
+    adapter: Annotated[str | None, Option(metavar="PATH", help="A PEFT adapter for all rows; --model is its base.")] = (
+        None
+    )
+    load_format: Annotated[LoadFormat, Option(help="What reads a GPTQ model; auto takes inc, or gptq on CUDA.")] = (
+        "auto"
+    )
+    inc_weights: Annotated[
+        str | None, Option(metavar="DIR", help="4-bit weights that Neural Compressor saved for --model.")
+    ] = None
+    disk_offload: Annotated[
+        bool, Option("--disk-offload", help="Read the layers that do not fit from disk, slowly.")
+    ] = False
+    offload_memory_bytes: Annotated[int | None, count("The weights that stay in memory; a third of it by default.")] = (
+        None
+    )
+
     quantize: Annotated[Literal["fp8"] | None, Option(help="Calibrate once, and serve in FP8.")] = None
     quant_config: Annotated[
         str | None, Option(metavar="FILE", envvar="QUANT_CONFIG", help="Neural Compressor's JSON; it turns FP8 on.")
@@ -81,10 +120,7 @@ class WorkerFlags:
     force_words: Annotated[list[str] | None, _words("Padded: beams search for an answer that holds it.")] = None
     assistant_model: Annotated[str | None, Option(metavar="NAME", help="Padded: a small model that drafts.")] = None
 
-    hpu_mode: Annotated[HpuMode, Option(help="Gaudi: auto takes graphs, unless PT_HPU_LAZY_MODE is 0.")] = "auto"
-    static_shapes: Annotated[
-        bool | None, Option(help="Gaudi: on where the model has them; else one row at a time.")
-    ] = None
+    hpu_mode: Annotated[HpuMode, Option(help="Gaudi: auto is graphs for padded, compile for planned.")] = "auto"
     bucket_size: Annotated[int | None, count("Gaudi: grow the cache in steps of this many tokens.")] = None
     bucket_internal: Annotated[bool, _switch("--bucket-internal", "allocate the cache whole, read it in buckets.")] = (
         False
@@ -109,14 +145,25 @@ class WorkerFlags:
         decoding = self._group(
             Decoding, bad_words=tuple(self.bad_words or ()), force_words=tuple(self.force_words or ())
         )
-        settings = self._group(WorkerSettings, decoding=decoding, gaudi=self._group(Gaudi), fp8=self._fp8())
+        settings = self._group(
+            WorkerSettings, loading=self._group(Loading), decoding=decoding, gaudi=self._group(Gaudi), fp8=self._fp8()
+        )
         check_settings(settings)
         return settings
 
     def find_models(self, name: str) -> Models:
+        if self.adapter and re.match(r"[\w-]+=", self.adapter):
+            raise Refused("--adapter takes no NAME=, since one adapter serves all rows; give its path alone.")
         trust = self.token, self.trust_remote_code
-        assistant = None if self.assistant_model is None else locate(self.assistant_model, None, *trust)
-        return Models(locate(name, self.revision, *trust), assistant)
+        named = (self.assistant_model, MODEL), (self.adapter, ADAPTER), (self.inc_weights, INC_WEIGHTS)
+        assistant, adapter, inc_weights = (
+            None if other is None else locate(other, None, *trust, (kind,)) for other, kind in named
+        )
+        main = locate(name, self.revision, *trust, (MODEL,) if adapter else (MODEL, ADAPTER))
+        if main.kind == ADAPTER:
+            adapter = in_a_folder(main)
+            main = base_of(adapter, self.token)
+        return Models(main, assistant, adapter and in_a_folder(adapter), inc_weights)
 
     def _fp8(self) -> Fp8 | None:
         if not self.quantize and not self.quant_config:

@@ -20,7 +20,7 @@ from warmbatch.store.base import Store
 from warmbatch_worker.errors import Refused, Unreachable, store_errors_refused
 from warmbatch_worker.scratch import remove_scratch
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 @dataclass(frozen=True)
@@ -62,11 +62,11 @@ def on_signal_from_a_thread(handle: Callable[[], object]) -> None:
     reader, writer = socket.socketpair()
     writer.setblocking(False)
     signal.set_wakeup_fd(writer.detach())
-    for number in _SIGNALS:
+    for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
 
     def watch() -> None:
-        while reader.recv(1)[0] not in _SIGNALS:
+        while reader.recv(1)[0] not in STOP_SIGNALS:
             pass
         handle()
 

@@ -25,7 +25,8 @@ from warmbatch.fleet.taker import Taker
 from warmbatch.jobs import records
 from warmbatch.jobs.chunks import Maker
 from warmbatch.store.base import Store
-from warmbatch_worker.errors import Refused
+from warmbatch_worker.errors import Refused, WarmbatchError
+from warmbatch_worker.ranks.group import OnLost
 from warmbatch_worker.worker import Worker
 
 _HAND_BACK_SECONDS = 6.0  # With the last calls to Redis, a worker is gone within 10.
@@ -42,7 +43,7 @@ class WorkerProcess:
         self._board: Board | None = None
         self._serving: tuple[Site, Taker, queues.Consumer] | None = None
 
-    def run(self, start: Callable[[Store], Worker]) -> NoReturn:
+    def run(self, start: Callable[[Store, OnLost], Worker]) -> NoReturn:
         """Call it on the main thread, which becomes the engine's."""
         on_signal_from_a_thread(self._leave)
         settings = self._settings
@@ -54,7 +55,7 @@ class WorkerProcess:
             self._info = replace(self._info, fleet=board.fleet)
             threading.Thread(target=self._beat, args=(board, keeper), name="heartbeat", daemon=True).start()
             event("worker_starting", f"Worker {self._info.name} is loading {self._info.model}.", worker=self._info.name)
-            worker = start(store)
+            worker = start(store, self._lose_rank)
             self._take_shards(store, board, keeper, worker)
         except Exception as error:
             self._leave(safe_message(error), status=2 if isinstance(error, Refused) else 1)
@@ -137,6 +138,10 @@ class WorkerProcess:
             post_worker(board.redis, self._info)
             if changes:
                 board.ring()
+
+    def _lose_rank(self, error: WarmbatchError) -> NoReturn:
+        """It counts as a death, so that a row that kills ranks is found."""
+        self._leave(safe_message(error), blame_rows=True, status=2 if isinstance(error, Refused) else 1)
 
     def _leave(self, failure: str | None = None, *, blame_rows: bool = False, status: int = 1) -> NoReturn:
         self._leaving.acquire()  # Whoever comes second waits for the end.

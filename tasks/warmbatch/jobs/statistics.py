@@ -24,12 +24,20 @@ class Generator(Struct, frozen=True, omit_defaults=True):
     agreement: float | None = None
     graphs: int | None = None
     compile_seconds: float | None = None
+    padded_share: float | None = None
 
     @classmethod
-    def of(cls, profile: Profile) -> "Generator":
+    def of(cls, profile: Profile, padded_share: float | None) -> "Generator":
         compiling = None if profile.graphs is None else profile.startup["warm_up"]
         return cls(
-            profile.device, profile.dtype, profile.engine, profile.variant, profile.agreement, profile.graphs, compiling
+            profile.device,
+            profile.dtype,
+            profile.engine,
+            profile.variant,
+            profile.agreement,
+            profile.graphs,
+            compiling,
+            padded_share and round(padded_share, 4),
         )
 
 
@@ -92,6 +100,7 @@ class Effort:
     run_seconds: float = 0.0
     profile: Profile | None = None
     memory: Memory | None = None
+    padded_share: float | None = None
 
 
 def statistics(job: Job, rows: int, summary: Summary, effort: Effort) -> Statistics:
@@ -101,7 +110,7 @@ def statistics(job: Job, rows: int, summary: Summary, effort: Effort) -> Statist
     return Statistics(
         job=job.id,
         model=Model(job.model, profile.version if profile else job.model_version or None),
-        worker=Generator.of(profile) if profile else None,
+        worker=Generator.of(profile, effort.padded_share) if profile else None,
         rows=Rows(rows, whole.succeeded, whole.failed, whole.cut_off, effort.reused_rows),
         tokens=Tokens(whole.prompt_tokens, whole.prompt_computed, whole.completion_tokens),
         seconds=Seconds(

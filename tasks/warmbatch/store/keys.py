@@ -7,6 +7,12 @@ FLEET = "fleet.json"
 JOBS = "jobs/"
 ACTIVE = "active/"  # The marks of submitted jobs that are not over: all that a controller lists.
 DUE = "due/"
+CHECKUPS = "checkups/"
+
+
+def checkup(token: str) -> str:
+    """`doctor` writes it, and deletes it again."""
+    return f"{CHECKUPS}{token}"
 
 
 def job_folder(job_id: str) -> str:

@@ -1,26 +1,42 @@
 """What start-up asks of a device."""
 
+from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch import distributed
 
 from warmbatch_worker.cache import Cache
 from warmbatch_worker.engines.padded.generator import Generator
 from warmbatch_worker.engines.planned.backend import Backend
-from warmbatch_worker.settings import Decoding
+from warmbatch_worker.engines.planned.portable.backend import PortableBackend
+from warmbatch_worker.engines.planned.static.backend import Graphs, StaticBackend
+from warmbatch_worker.engines.sampler import DrawTokens
+from warmbatch_worker.errors import Refused
+from warmbatch_worker.plan import Plan
+from warmbatch_worker.settings import Decoding, WorkerSettings
 from warmbatch_worker.worker import Memory
+
+_SLOWEST_RANK = timedelta(hours=2)  # One may be loading or compiling. A dead one is noticed otherwise.
 
 
 class Device:
-    """The steps of the padded engine's start-up are in their order. Only Gaudi has much to do in them."""
+    """The steps of the start-up are in their order. Only Gaudi has much to do in them."""
 
     name: str
     kind: str  # Devices of one kind can share FP8 measurements.
     description: str
+    collectives: str
     token_budget: int  # Tokens in a step of the planned engine, unless the operator says otherwise.
     prompt_budget: int  # Likewise, the prompt tokens of a padded batch.
     cache_share: float  # Of the memory that is free once the model is loaded.
     compiles_shapes = False
+
+    def __init__(self, settings: WorkerSettings, rank: int) -> None:
+        self.rank, self._ranks = rank, settings.tensor_parallel
+        if settings.threads:
+            torch.set_num_threads(settings.threads)
 
     def choose_dtype(self, asked: str, checkpoint: torch.dtype | None) -> torch.dtype:
         raise NotImplementedError
@@ -28,14 +44,32 @@ class Device:
     def memory(self) -> Memory:
         raise NotImplementedError
 
-    def planned_backend(self, model: Any, context: int) -> Backend:
-        raise NotImplementedError
+    def draw(self) -> DrawTokens:
+        """For logits that are wherever this device lets rows adjust them."""
+        from warmbatch_worker.engines.planned.cpu.backend import draw_with_kernel
 
-    def prepare_libraries(self, *, fp8: bool) -> None:
+        return draw_with_kernel
+
+    def step_tokens(self, settings: WorkerSettings) -> int:
+        return settings.max_num_batched_tokens or self.token_budget
+
+    def check_libraries(self, plan: Plan) -> None:
+        """Without loading them."""
+
+    def prepare_libraries(self, plan: Plan) -> None:
         """Before any model is built."""
 
-    def restore_recipes(self, cache: Cache, facts: object) -> None:
-        """Before anything is compiled. `facts` is what decides the graphs beyond the settings."""
+    def meet(self, place: Path) -> None:
+        """Returns when all ranks have. A file needs no port."""
+        store = distributed.FileStore(str(place), self._ranks)  # type: ignore[attr-defined]
+        distributed.init_process_group(self.collectives, None, _SLOWEST_RANK, self._ranks, self.rank, store)
+
+    def wait_for_ranks(self) -> None:
+        if self._ranks > 1:
+            distributed.barrier()
+
+    def restore_recipes(self, cache: Cache, plan: Plan, variant: str) -> None:
+        """On rank 0, before anything is compiled."""
 
     def generator(self, model: Any, pad: int, decoding: Decoding, assistant: Any = None) -> Generator:
         """For a model that may still be on the host. Refuses the settings that the model cannot honour."""
@@ -44,12 +78,31 @@ class Device:
     def place(self, model: Any) -> None:
         model.to(self.name)
 
-    def accelerate(self, generator: Generator, *, fp8: bool) -> None:
-        """Graphs or kernels, once the models are placed."""
+    def accelerate(self, generator: Generator, plan: Plan) -> None:
+        """The padded engine's graphs or kernels, once the models are placed."""
 
-    def settle_constants(self, model: Any, *, fp8: bool) -> None:
-        """Last before the warm-up."""
+    def planned_backend(self, model: Any, plan: Plan, *, with_graphs: bool) -> Backend:
+        settings = plan.settings
+        if not (self.compiles_shapes if settings.static_shapes is None else settings.static_shapes):
+            return PortableBackend(model, plan.context, plan.ranks)
+        limits = plan.context, settings.max_num_seqs, self.step_tokens(settings)
+        return StaticBackend(model, *limits, self._graphs(record=with_graphs), plan.ranks)
+
+    def settle_constants(self, model: Any, plan: Plan) -> None:
+        """Last before the model runs."""
 
     def end_warm_up(self) -> int | None:
         """Returns the number of graphs that were compiled, where there are any."""
         return None
+
+    def save_recipes(self) -> None:
+        """On rank 0."""
+
+    def _graphs(self, *, record: bool) -> Graphs:
+        return Graphs()
+
+    def _check_count(self, cards: int) -> None:
+        if self._ranks > cards:
+            raise Refused(
+                f"--tensor-parallel is {self._ranks}, but this process sees {cards} card{'s' * (cards != 1)}; lower it."
+            )

@@ -3,6 +3,7 @@
 import importlib.util
 import logging
 import os
+import sys
 from typing import TYPE_CHECKING
 
 from warmbatch_worker.devices.hpu_environment import set_environment
@@ -13,16 +14,28 @@ if TYPE_CHECKING:
     from warmbatch_worker.devices.base import Device
 
 
-def open_device(settings: WorkerSettings) -> "Device":
+def open_device(settings: WorkerSettings, rank: int = 0) -> "Device":
     # Neural Compressor brings torchao, which transformers then imports, and which warns of kernels that we do not use.
     for name in ("torchao", "torch.utils._pytree"):
         logging.getLogger(name).setLevel(logging.ERROR)
+    if settings.tensor_parallel > 1:
+        os.environ |= {"WORLD_SIZE": str(settings.tensor_parallel), "RANK": str(rank), "LOCAL_RANK": str(rank)}
+        for library in ("GLOO", "NCCL", "HCCL"):  # The ranks share a machine, and nobody else should reach them.
+            os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    device = _find(settings, rank)
+    from warmbatch_worker.loading.model import quieten
+
+    quieten()
+    return device
+
+
+def _find(settings: WorkerSettings, rank: int) -> "Device":
     if settings.device in ("auto", "hpu") and importlib.util.find_spec("habana_frameworks"):
         environment = set_environment(settings)
         from warmbatch_worker.devices.hpu import Hpu, has_card
 
         if has_card():
-            return Hpu(settings, environment)
+            return Hpu(settings, rank, environment)
         if settings.device == "hpu":
             raise Refused("There is no Gaudi card; install its driver and container runtime, and check `hl-smi -L`.")
     if settings.device == "hpu":
@@ -33,8 +46,11 @@ def open_device(settings: WorkerSettings) -> "Device":
     if settings.device == "cuda" or (settings.device == "auto" and torch.cuda.is_available()):
         from warmbatch_worker.devices.cuda import Cuda
 
-        return Cuda(settings.threads)
+        return Cuda(settings, rank)
+    os.environ |= {
+        "INC_TARGET_DEVICE": "cpu",
+        "DS_ACCELERATOR": "cpu",
+    }  # Else they move the model to any card they find.
     from warmbatch_worker.devices.cpu import Cpu
 
-    os.environ["INC_TARGET_DEVICE"] = "cpu"  # Else Neural Compressor moves the model to any card that it finds.
-    return Cpu(settings.threads)
+    return Cpu(settings, rank)

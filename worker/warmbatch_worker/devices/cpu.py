@@ -18,6 +18,8 @@ from warmbatch_worker.engines.planned.cpu.simd import HAS_BFLOAT16_PRODUCTS
 from warmbatch_worker.engines.planned.cpu.swapped import pack_linear_layers
 from warmbatch_worker.engines.planned.stock import why_unsupported
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.plan import Plan
+from warmbatch_worker.settings import WorkerSettings
 from warmbatch_worker.worker import Memory
 
 _CGROUP = Path("/sys/fs/cgroup")
@@ -25,17 +27,20 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 class Cpu(Device):
     name = kind = "cpu"
+    collectives = "gloo"
     prompt_budget = 8192
     token_budget = 1056  # Four slabs of the matrix kernel.
     cache_share = 0.5
 
-    def __init__(self, threads: int | None) -> None:
+    def __init__(self, settings: WorkerSettings, rank: int) -> None:
+        threads = settings.threads
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         if threads and threads > cores:
             raise Refused(f"--threads is {threads}, but this process may use {cores} cores; lower it.")
+        super().__init__(settings, rank)
         quota = _cgroup_numbers("cpu.max")
         allowed = math.ceil(quota[0] / quota[1]) if len(quota) == 2 else cores
-        torch.set_num_threads(threads or min(torch.get_num_threads(), cores, allowed))
+        torch.set_num_threads(threads or max(1, min(torch.get_num_threads(), cores, allowed) // self._ranks))
         features = torch.backends.cpu.get_cpu_capability() + (" with bfloat16" if HAS_BFLOAT16_PRODUCTS else "")
         self.description = f"{platform.machine()} CPU ({features}), threads: {torch.get_num_threads()}"
 
@@ -48,13 +53,16 @@ class Cpu(Device):
     def memory(self) -> Memory:
         machine, process = psutil.virtual_memory(), psutil.Process().memory_info()
         total = min([machine.total, *_cgroup_numbers("memory.max"), *_cgroup_numbers("memory/memory.limit_in_bytes")])
-        return Memory(process.rss, max(process.rss, _peak_bytes()), min(machine.available, total - process.rss), total)
+        free = min(machine.available // self._ranks, total // self._ranks - process.rss)
+        return Memory(process.rss, max(process.rss, _peak_bytes()), free, total)
 
-    def planned_backend(self, model: Any, context: int) -> Backend:
-        return CpuBackend(model, context)
+    def planned_backend(self, model: Any, plan: Plan, *, with_graphs: bool) -> Backend:
+        if plan.keeps_layers or plan.settings.static_shapes:
+            return super().planned_backend(model, plan, with_graphs=with_graphs)
+        return CpuBackend(model, plan.context)
 
-    def accelerate(self, generator: Generator, *, fp8: bool) -> None:
-        for model in filter(None, (None if fp8 else generator.model, generator.assistant)):
+    def accelerate(self, generator: Generator, plan: Plan) -> None:
+        for model in filter(None, (None if plan.keeps_layers else generator.model, generator.assistant)):
             if not why_unsupported(model.config) and not has_own_code(model):  # Others may read a layer's weights.
                 pack_linear_layers(model)
 

@@ -1,28 +1,32 @@
 """One NVIDIA card."""
 
-from typing import Any
-
 import torch
+from torch import Tensor
 
 from warmbatch_worker.devices.base import Device
-from warmbatch_worker.engines.planned.backend import Backend
-from warmbatch_worker.engines.planned.portable.backend import PortableBackend
+from warmbatch_worker.engines.planned.portable.drawing import draw_with_torch
+from warmbatch_worker.engines.planned.static.backend import Graphs
+from warmbatch_worker.engines.sampler import DrawTokens
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.settings import WorkerSettings
 from warmbatch_worker.worker import Memory
 
 
 class Cuda(Device):
     name = kind = "cuda"
+    collectives = "nccl"
     prompt_budget = 32768
     token_budget = 4096
     cache_share = 0.7  # The rest is for a step's activations.
 
-    def __init__(self, threads: int | None) -> None:
+    def __init__(self, settings: WorkerSettings, rank: int) -> None:
+        super().__init__(settings, rank)
         if not torch.cuda.is_available():
             raise Refused("torch finds no CUDA device; use --device cpu, or install a CUDA build of torch.")
-        if threads:
-            torch.set_num_threads(threads)
+        self._check_count(torch.cuda.device_count())
+        torch.cuda.set_device(rank)
         self.description = torch.cuda.get_device_name()
+        self._recorded: CudaGraphs | None = None
 
     def choose_dtype(self, asked: str, checkpoint: torch.dtype | None) -> torch.dtype:
         if asked != "auto":
@@ -32,8 +36,37 @@ class Cuda(Device):
         return torch.bfloat16 if native and checkpoint != torch.float16 else torch.float16
 
     def memory(self) -> Memory:
-        free, total = torch.cuda.mem_get_info()
-        return Memory(torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated(), free, total)
+        card = self.rank  # Only the engine's thread has it as its default.
+        free, total = torch.cuda.mem_get_info(card)
+        return Memory(torch.cuda.memory_allocated(card), torch.cuda.max_memory_allocated(card), free, total)
 
-    def planned_backend(self, model: Any, context: int) -> Backend:
-        return PortableBackend(model.to("cuda"), context)
+    def draw(self) -> DrawTokens:
+        return draw_with_torch
+
+    def end_warm_up(self) -> int | None:
+        return len(self._recorded.graphs) if self._recorded else None
+
+    def _graphs(self, *, record: bool) -> Graphs:
+        def keep(module: torch.nn.Module) -> CudaGraphs:
+            self._recorded = CudaGraphs(module)
+            return self._recorded
+
+        return Graphs(keep) if record else Graphs()
+
+
+class CudaGraphs:
+    """A graph for each shape of a pass. They share their memory, since none leaves a result in it."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._module, self._pool = module, torch.cuda.graph_pool_handle()
+        self.graphs: dict[tuple[int, ...], tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+
+    def __call__(self, packed: Tensor, *shape: int) -> None:
+        if shape not in self.graphs:
+            self._module(packed, *shape)  # Libraries choose kernels and take workspace on a first run.
+            graph, inputs = self.graphs[shape] = torch.cuda.CUDAGraph(), packed.clone()
+            with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+                self._module(inputs, *shape)
+        graph, inputs = self.graphs[shape]
+        inputs.copy_(packed)
+        graph.replay()

@@ -3,18 +3,25 @@
 import importlib.util
 import inspect
 import logging
+import random
+from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
+import numpy
 import torch
 
 from warmbatch_worker.cache import Cache, cache_key
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.devices.hpu_environment import Environment
 from warmbatch_worker.engines.padded.gaudi import GaudiGenerator
-from warmbatch_worker.engines.padded.gaudi_repairs import keep_cache_type, patch_transformers
+from warmbatch_worker.engines.padded.gaudi_repairs import keep_cache_type, patch_peft, patch_transformers
 from warmbatch_worker.engines.padded.generator import Generator
+from warmbatch_worker.engines.planned.backend import Backend
+from warmbatch_worker.engines.planned.static.backend import Graphs
 from warmbatch_worker.errors import Refused, StoreError, first_line
+from warmbatch_worker.plan import Plan
 from warmbatch_worker.scratch import fresh_folder
 from warmbatch_worker.settings import Decoding, WorkerSettings
 from warmbatch_worker.worker import Memory
@@ -39,26 +46,30 @@ def has_card() -> bool:
 
 class Hpu(Device):
     name = "hpu"
+    collectives = "hccl"
     prompt_budget = 32768
+    token_budget = 2048
     cache_share = 0.5  # Each graph keeps memory of its own.
     compiles_shapes = True
 
-    def __init__(self, settings: WorkerSettings, environment: Environment) -> None:
+    def __init__(self, settings: WorkerSettings, rank: int, environment: Environment) -> None:
+        super().__init__(settings, rank)
         import habana_frameworks.torch.core as htcore
         import habana_frameworks.torch.hpu as hthpu
 
         self._htcore, self._hthpu = htcore, hthpu
         self._settings, self._mode, self._recipes = settings, environment.mode, environment.recipes
         self._unsaved_recipes: tuple[Cache, str] | None = None
-        self._check_versions()
-        if settings.threads:
-            torch.set_num_threads(settings.threads)
+        if self._ranks > 1:
+            self._check_count(hthpu.device_count())
+            # Importing it registers the back end and picks this rank's card, so it comes before any use of one.
+            importlib.import_module("habana_frameworks.torch.distributed.hccl")
         self.kind = hthpu.get_device_name()
         self.description = f"{self.kind}, {self._mode} mode"
 
     def choose_dtype(self, asked: str, checkpoint: torch.dtype | None) -> torch.dtype:
         if asked == "float16":
-            raise Refused("optimum-habana does not generate in float16; use --dtype bfloat16.")
+            raise Refused("On Gaudi there is no generating in float16; use --dtype bfloat16.")
         if asked == "float32" and self._settings.gaudi.attn_softmax_bf16:
             raise Refused("--attn-softmax-bf16 needs --dtype bfloat16; leave one out.")
         return torch.float32 if asked == "float32" else torch.bfloat16
@@ -67,31 +78,42 @@ class Hpu(Device):
         stats = self._hthpu.memory_stats()
         return Memory(stats["InUse"], stats["MaxInUse"], stats["Limit"] - stats["InUse"], stats["Limit"])
 
-    def prepare_libraries(self, *, fp8: bool) -> None:
-        from optimum.habana.utils import set_seed
+    def check_libraries(self, plan: Plan) -> None:
+        if plan.engine == "planned":
+            return
+        if not (importlib.util.find_spec("optimum") and importlib.util.find_spec("optimum.habana")):
+            raise Refused(f"On Gaudi the padded engine needs optimum-habana; use --engine planned, or {_EXTRA}")
+        # It replaces parts of one release of transformers with copies of its own.
+        for package, wanted in (("optimum-habana", "1.21."), ("transformers", "4.55.")):
+            if not version(package).startswith(wanted):
+                raise Refused(f"Gaudi needs {package} {wanted}x, and this is {version(package)}; {_EXTRA}")
 
-        patch_transformers()
-        if fp8:  # Before any tensor is on the card. Releases differ in its name.
+    def prepare_libraries(self, plan: Plan) -> None:
+        if plan.engine == "padded":
+            patch_transformers()
+            if plan.adaptation.style in ("prefix", "layers"):
+                patch_peft()
+        if _is_quantized(plan):  # Before any tensor is on the card. Releases differ in its name.
             names = ("hpu_inference_set_env", "hpu_set_inference_env", "hpu_set_env")
             next(getattr(self._htcore, name) for name in names if hasattr(self._htcore, name))()
-        set_seed(_SEED)
+        random.seed(_SEED)
+        numpy.random.seed(_SEED)
+        torch.default_generator.manual_seed(_SEED)
+        self._hthpu.random.manual_seed_all(_SEED)
 
-    def restore_recipes(self, cache: Cache, facts: object) -> None:
+    def restore_recipes(self, cache: Cache, plan: Plan, variant: str) -> None:
+        """The ranks share the folder, which the bridge locks."""
         if self._recipes is None:
             return
         self._recipes.mkdir(parents=True, exist_ok=True)
-        versions = [version(name) for name in ("habana-torch-plugin", "torch", "optimum-habana", "warmbatch")]
-        own = self._settings
-        shaping = (
-            own.max_model_len,
-            own.max_num_seqs,
-            own.max_num_batched_tokens,
-            own.kv_cache_memory_bytes,
-            own.decoding,
-            own.gaudi,
-        )
+        packages = ["habana-torch-plugin", "torch", "transformers", "warmbatch"]
         key = cache_key(
-            "recipes", facts=facts, shaping=shaping, versions=versions, card=self.kind, cards=1, mode=self._mode
+            "recipes",
+            model=[plan.models.main.version, plan.engine, plan.dtype, plan.route, variant],
+            shaping=replace(self._settings, fp8=None, scratch_dir=None, threads=None, device="hpu", engine="auto"),
+            versions=[version(name) for name in packages + ["optimum-habana"] * (plan.engine == "padded")],
+            card=self.kind,
+            mode=self._mode,
         )
         try:
             if cache.restore(key, self._recipes):
@@ -102,51 +124,68 @@ class Hpu(Device):
             log.warning(f"Compiling everything afresh: {error}")
 
     def generator(self, model: Any, pad: int, decoding: Decoding, assistant: Any = None) -> Generator:
-        return GaudiGenerator(model, pad, decoding, assistant, self._settings.gaudi, self._mode)
+        return GaudiGenerator(model, pad, decoding, assistant, self._settings, self._mode)
 
-    def accelerate(self, generator: Generator, *, fp8: bool) -> None:
+    def accelerate(self, generator: Generator, plan: Plan) -> None:
         assert isinstance(generator, GaudiGenerator)
-        if fp8:
+        if plan.settings.fp8:
             keep_cache_type(generator.model)
         if self._mode == "graphs" and generator.is_padded:  # Else every length would keep a graph of its own.
             self._hthpu.wrap_in_hpu_graph(generator.model)
             generator.has_graphs = True
         elif self._mode == "compile":
-            torch._dynamo.config.cache_size_limit = torch._dynamo.config.accumulated_cache_size_limit = _MOST_GRAPHS
-            model, options = generator.model, {"keep_input_mutations": True}
+            model = generator.model
             named = _COMPILED_PARTS.get(model.config.model_type, "model")
             parts = ["encoder", "decoder"] if model.config.is_encoder_decoder else [named, model.base_model_prefix]
             for name in [
                 name for name in dict.fromkeys(parts) if isinstance(model._modules.get(name), torch.nn.Module)
             ]:
-                part = getattr(model, name)
-                part.compile(backend="hpu_backend", dynamic=False if generator.is_padded else None, options=options)
+                _compile(getattr(model, name), is_static=generator.is_padded)
 
-    def settle_constants(self, model: Any, *, fp8: bool) -> None:
+    def settle_constants(self, model: Any, plan: Plan) -> None:
         if self._settings.gaudi.const_serialization:
             # Its files are named by number and trusted unchecked, so no other process may have had the folder.
             enable = self._hthpu.enable_const_section_serialization
             arguments = str(fresh_folder(self._settings.scratch_dir)), True, False  # Cleared, and not compressed.
             enable(*arguments[: len(inspect.signature(enable).parameters)])
-        if fp8:
+        if _is_quantized(plan):
             self._htcore.hpu_initialize(model, mark_only_scales_as_const=True)
 
     def end_warm_up(self) -> int | None:
         from habana_frameworks.torch.hpu.metrics import metric_global
 
         self._hthpu.synchronize()
+        self.wait_for_ranks()
+        return int(dict(metric_global("graph_compilation").stats())["TotalNumber"])
+
+    def save_recipes(self) -> None:
         if self._unsaved_recipes and self._recipes:
             cache, key = self._unsaved_recipes
             try:
                 cache.save(key, self._recipes)
             except StoreError as error:
                 log.warning(f"The next worker will have to compile too: {error}")
-        return int(dict(metric_global("graph_compilation").stats())["TotalNumber"])
 
-    def _check_versions(self) -> None:
-        if not (importlib.util.find_spec("optimum") and importlib.util.find_spec("optimum.habana")):
-            raise Refused(f"Gaudi needs optimum-habana; {_EXTRA}")
-        # It replaces parts of one release of transformers with copies of its own.
-        for package, wanted in (("optimum-habana", "1.21."), ("transformers", "4.55.")):
-            if not version(package).startswith(wanted):
-                raise Refused(f"Gaudi needs {package} {wanted}x, and this is {version(package)}; {_EXTRA}")
+    def planned_backend(self, model: Any, plan: Plan, *, with_graphs: bool) -> Backend:
+        if self._mode in ("graphs", "lazy"):  # Else the whole model would be one graph, and slow to compile.
+            for layer in next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList)):
+                layer.register_forward_hook(lambda *_: self._htcore.mark_step())
+        return super().planned_backend(model, plan, with_graphs=with_graphs)
+
+    def _graphs(self, *, record: bool) -> Graphs:
+        graphs = Graphs(draw=self.draw(), draws_on_host=True, boundary=self._htcore.mark_step)
+        if record and self._mode == "graphs":  # A graph is recorded on one run, and replayed from the next.
+            return replace(
+                graphs, record=partial(self._hthpu.wrap_in_hpu_graph, disable_tensor_cache=True), warm_up_runs=3
+            )
+        return replace(graphs, record=_compile) if record and self._mode == "compile" else graphs
+
+
+def _compile(module: torch.nn.Module, *, is_static: bool = True) -> torch.nn.Module:
+    torch._dynamo.config.cache_size_limit = torch._dynamo.config.accumulated_cache_size_limit = _MOST_GRAPHS
+    module.compile(backend="hpu_backend", dynamic=False if is_static else None, options={"keep_input_mutations": True})
+    return module
+
+
+def _is_quantized(plan: Plan) -> bool:
+    return bool(plan.settings.fp8) or plan.route in ("inc", "inc-folder")

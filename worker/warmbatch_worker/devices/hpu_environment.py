@@ -29,6 +29,8 @@ def set_environment(settings: WorkerSettings) -> Environment:
     }
     if _number("WORLD_SIZE") > 0:
         variables["PT_HPU_ENABLE_LAZY_COLLECTIVES"] = "true"
+    if settings.parallel_strategy == "native":
+        variables["PT_ENABLE_INT64_SUPPORT"] = "1"
     if gaudi.limit_hpu_graphs and gaudi.bucket_internal and not gaudi.reuse_cache:
         variables["PT_HPUGRAPH_DISABLE_TENSOR_CACHE"] = "1"  # `generate()` then ends by clearing the graphs' inputs.
     if "PT_HPU_RECIPE_CACHE_CONFIG" not in os.environ:
@@ -44,7 +46,8 @@ def set_environment(settings: WorkerSettings) -> Environment:
 def _mode(settings: WorkerSettings) -> str:
     asked, lazy = settings.gaudi.hpu_mode, os.environ.get("PT_HPU_LAZY_MODE")
     if asked == "auto":
-        return "compile" if lazy == "0" else "graphs"
+        # Compiling is what Intel still develops; optimum-habana was tuned for graphs.
+        return "compile" if lazy == "0" or (lazy is None and settings.engine == "planned") else "graphs"
     if lazy is not None and (lazy != "0") != (asked in ("graphs", "lazy")):
         raise Refused(f"--hpu-mode {asked} contradicts PT_HPU_LAZY_MODE={lazy}; unset that variable.")
     return asked

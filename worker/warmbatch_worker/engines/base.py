@@ -28,6 +28,7 @@ class Rules:
     logprobs: int | None = None
     cache_salt: str = ""
     has_own_end_tokens: bool = False
+    virtual_tokens: int = 0  # An adapter's, which the prompt begins with. Their ids follow the vocabulary's.
 
 
 @dataclass(eq=False, slots=True)
@@ -42,12 +43,16 @@ class Sample:
 
     tokens: list[int] = field(default_factory=list)
     scores: list[Score] = field(default_factory=list)
-    prompt_scores: list[Score] = field(default_factory=list)  # From the prompt's second token on.
+    prompt_scores: list[Score] = field(default_factory=list)  # From its own prompt's second token on.
     finish_reason: FinishReason | None = None
     stopped_by: str | int | None = None
     failure: Failure | None = None
     prompt_computed: int = 0
     first_token_seconds: float = 0.0
+
+    @property
+    def own_prompt(self) -> list[int]:
+        return self.prompt[self.rules.virtual_tokens :]
 
     @property
     def finished(self) -> bool:

@@ -30,6 +30,8 @@ class Draw(NamedTuple):
     uniform: float  # The random number, in [0, 1).
 
 
+GREEDY = Draw(0.0, 0, 1.0, 0.0, 0.0)
+
 # A token for each row of logits, which it may overwrite; -1 where all are ruled out.
 DrawTokens = Callable[[torch.Tensor, list[Draw]], list[int]]
 
@@ -46,9 +48,14 @@ def is_adjusted(sample: Sample) -> bool:
     return bool(sampling.logit_bias or penalised or limited)
 
 
+def needs_logits(sample: Sample) -> bool:
+    """For more than to draw from them as they are."""
+    return sample.rules.logprobs is not None or is_adjusted(sample)
+
+
 def is_plain_greedy(sample: Sample) -> bool:
     """Whether its next token is simply the likeliest."""
-    return is_greedy(sample.rules.sampling) and sample.rules.logprobs is None and not is_adjusted(sample)
+    return is_greedy(sample.rules.sampling) and not needs_logits(sample)
 
 
 def sample_next(draw: DrawTokens, logits: torch.Tensor, samples: list[Sample]) -> None:
@@ -57,14 +64,18 @@ def sample_next(draw: DrawTokens, logits: torch.Tensor, samples: list[Sample]) -
     logprobs = logits[scored].log_softmax(-1)
     for row, sample in enumerate(samples):
         adjust(logits, row, sample)
-    tokens = draw(logits, [_draw(sample) for sample in samples])
+    tokens = draw(logits, list(map(draw_of, samples)))
     counts = [samples[row].rules.logprobs or 0 for row in scored]
     scores = dict(zip(scored, _scores(logprobs, [max(0, tokens[row]) for row in scored], counts), strict=True))
+    append_tokens(samples, tokens, scores)
+
+
+def append_tokens(samples: list[Sample], tokens: list[int], scores: dict[int, Score] | None = None) -> None:
     for row, (sample, token) in enumerate(zip(samples, tokens, strict=True)):
         if token < 0 and sample.rules.max_tokens:
             sample.failure = _NO_TOKEN_LEFT
         else:
-            sample.append(token, scores.get(row))
+            sample.append(token, scores.get(row) if scores else None)
 
 
 def score_prompts(logits: torch.Tensor, samples: list[Sample]) -> None:
@@ -73,7 +84,7 @@ def score_prompts(logits: torch.Tensor, samples: list[Sample]) -> None:
     tokens = []
     for sample in samples:
         seen[sample] += 1
-        tokens.append(sample.prompt[len(sample.prompt_scores) + seen[sample]])
+        tokens.append(sample.prompt[sample.rules.virtual_tokens + len(sample.prompt_scores) + seen[sample]])
     scores = _scores(logits.log_softmax(-1), tokens, [sample.prompt_logprobs or 0 for sample in samples])
     for sample, score in zip(samples, scores, strict=True):
         sample.prompt_scores.append(score)
@@ -95,10 +106,10 @@ def _scores(logprobs: torch.Tensor, tokens: list[int], counts: list[int]) -> lis
     return [Score(logprob, rank, alternatives[row]) for row, (logprob, rank) in enumerate(pairs)]
 
 
-def _draw(sample: Sample) -> Draw:
+def draw_of(sample: Sample) -> Draw:
     sampling = sample.rules.sampling
     if is_greedy(sampling):
-        return Draw(0.0, 0, 1.0, 0.0, 0.0)
+        return GREEDY
     # A hash of seed and position has no state to lose in a preemption or a resume.
     bits = xxhash.xxh3_64_intdigest(len(sample.tokens).to_bytes(8, "little"), seed=sample.seed)
     return Draw(sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, (bits >> 11) / 2**53)
@@ -109,7 +120,7 @@ def adjust(logits: torch.Tensor, row: int, sample: Sample) -> None:
     if sampling.logit_bias:
         logits[row, list(sampling.logit_bias)] += logits.new_tensor(list(sampling.logit_bias.values()))
     if sampling.repetition_penalty != 1:
-        seen = torch.tensor(list({*sample.prompt, *sample.tokens}), device=logits.device)
+        seen = torch.tensor(list({*sample.own_prompt, *sample.tokens}), device=logits.device)
         values, penalty = logits[row, seen], min(max(sampling.repetition_penalty, 1 / _LARGEST_LOGIT), _LARGEST_LOGIT)
         logits[row, seen] = torch.where(values > 0, values / penalty, values * penalty)
     if (sampling.frequency_penalty or sampling.presence_penalty) and sample.tokens:

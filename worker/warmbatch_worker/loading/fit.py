@@ -5,38 +5,53 @@ import torch
 
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.loading.source import ModelSource
+from warmbatch_worker.plan import Plan
 from warmbatch_worker.settings import WorkerSettings
 
 _GIB = 2**30
 _WORKING_MEMORY = 1.1  # A model needs this many times its weights.
+_FOUR_BIT_BYTES = 0.7  # For each parameter, with the scales and the embeddings.
 
 
-def check_fit(
-    source: ModelSource, parameters: int, dtype: torch.dtype, device: Device, settings: WorkerSettings
-) -> bool:
-    """Returns whether the model fits without FP8 too."""
-    original, free = parameters * dtype.itemsize * _WORKING_MEMORY, device.memory().free
-    in_fp8 = parameters * _WORKING_MEMORY if device.name == "hpu" else original  # A CPU only simulates it.
-    if original <= free:
-        return True
-    name, place, needed = str(dtype).removeprefix("torch."), device.name, original
-    remedy = "--dtype bfloat16" if dtype == torch.float32 and original / 2 <= free else None
-    if in_fp8 <= free and not settings.fp8:
-        remedy = remedy or "--quantize fp8"
-    elif in_fp8 <= free:
-        if settings.gaudi.use_flash_attention:
-            raise Refused(
-                f"{source.name} fits only in FP8, so it is calibrated on the host, which has no flash attention; leave "
-                "out --use-flash-attention."
-            )
-        place, free = "host", psutil.virtual_memory().available
-        if original <= free:
-            return False
-    raise Refused(
-        f"{source.name} needs about {needed / _GIB:,.1f} GiB of memory in {name}, and the {place} has "
-        f"{free / _GIB:,.1f} GiB free; use {remedy or 'a smaller model or a larger machine'}."
-    )
+def check_fit(plan: Plan, parameters: int, device: Device) -> tuple[int, bool]:
+    """Returns the bytes that each device needs, and whether the model fits without FP8 too."""
+    settings, name, free = plan.settings, plan.models.main.name, device.memory().free
+    share = parameters * _WORKING_MEMORY / plan.ranks
+    needed = original = share * getattr(torch, plan.dtype).itemsize
+    has_fp8 = device.name == "hpu"  # A CPU only simulates it.
+    if plan.route == "gptq" or (plan.is_four_bit and device.name == "hpu"):
+        needed = share * _FOUR_BIT_BYTES
+    elif settings.fp8:
+        needed = share if has_fp8 else original
+    elif plan.route == "offload":
+        needed = min(original, offload_bytes(settings, free))
+    if needed > free:
+        is_plain = plan.route == "plain" and not settings.fp8
+        remedies = {
+            "--dtype bfloat16": plan.dtype == "float32" and needed == original and original / 2 <= free,
+            "--quantize fp8": is_plain and has_fp8 and share <= free,
+            "a lower --offload-memory-bytes": plan.route == "offload" and not settings.fp8,
+            "more cards with --tensor-parallel": device.name != "cpu" and not plan.is_four_bit,
+            "--disk-offload, a smaller model or a larger machine": is_plain,
+        }
+        remedy = next((remedy for remedy, helps in remedies.items() if helps), "a smaller model or a larger machine")
+        raise _too_large(plan, needed, device.name + " of each rank" * (plan.ranks > 1), free, remedy)
+    if original <= free or not settings.fp8:
+        return int(needed), True
+    if plan.ranks > 1:
+        raise _too_large(plan, original, "hpu of each rank", free, "more cards, since FP8 is calibrated on them")
+    if settings.gaudi.use_flash_attention:
+        raise Refused(
+            f"{name} fits only in FP8, so it is calibrated on the host, which has no flash attention; leave out "
+            "--use-flash-attention."
+        )
+    if original > (host := psutil.virtual_memory().available) and plan.route != "offload":
+        raise _too_large(plan, original, "host", host, "--disk-offload, after `calibrate` on a larger machine")
+    return int(needed), False
+
+
+def offload_bytes(settings: WorkerSettings, free: int) -> int:
+    return settings.loading.offload_memory_bytes or free // 3
 
 
 def cache_bytes(settings: WorkerSettings, device: Device, least: int) -> int:
@@ -50,3 +65,10 @@ def cache_bytes(settings: WorkerSettings, device: Device, least: int) -> int:
             "--kv-cache-memory-bytes or lower --max-model-len."
         )
     return size
+
+
+def _too_large(plan: Plan, needed: float, place: str, free: int, remedy: str) -> Refused:
+    return Refused(
+        f"{plan.models.main.name} needs about {needed / _GIB:,.1f} GiB of memory in {plan.dtype}, and the {place} has "
+        f"{free / _GIB:,.1f} GiB free; use {remedy}."
+    )

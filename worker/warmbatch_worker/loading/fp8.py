@@ -44,33 +44,40 @@ def full_config(own: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
     return config | {key: value for key, value in own.items() if key not in _OWN_KEYS}
 
 
-@contextmanager
-def measuring(model: Any, config: dict[str, Any], folder: Path, on_device: bool) -> Iterator[None]:
-    """What the model computes meanwhile is measured, into the folder."""
-    from neural_compressor.torch.quantization import finalize_calibration, prepare
+def files_of(folder: Path, rank: int) -> Path:
+    """How the names of a rank's measurements begin. None begins like another, or it would be moved to a backup."""
+    return folder / (f"rank-{rank}-fp8" if rank else "fp8")
+
+
+def start_measuring(model: Any, config: dict[str, Any], files: Path, on_device: bool) -> None:
+    from neural_compressor.torch.quantization import prepare
 
     with _explained():
-        prepare(model, _config_for("MEASURE", config | {"measure_on_hpu": on_device}, folder))
-    yield
+        prepare(model, _config_for("MEASURE", config | {"measure_on_hpu": on_device}, files))
+
+
+def finish_measuring(model: Any) -> None:
+    from neural_compressor.torch.quantization import finalize_calibration
+
     finalize_calibration(model)
 
 
-def convert(model: Any, config: dict[str, Any], folder: Path) -> None:
+def convert(model: Any, config: dict[str, Any], files: Path) -> None:
     """It moves the model to the device a layer at a time, so the original is never there."""
     from neural_compressor.torch import quantization
 
     with _explained():
-        quantization.convert(model, _config_for("QUANTIZE", config, folder))
+        quantization.convert(model, _config_for("QUANTIZE", config, files))
     kinds = {type(module).__name__ for module in model.modules()} - {"PatchedUnmeasuredModule"}
     if not any(kind.startswith("Patched") for kind in kinds):
         raise _nothing_to_do()
 
 
-def _config_for(mode: str, config: dict[str, Any], folder: Path) -> Any:
+def _config_for(mode: str, config: dict[str, Any], files: Path) -> Any:
     from neural_compressor.torch.quantization import FP8Config
 
-    own = {"mode": mode, "dump_stats_path": str(folder / "fp8"), "seperate_measure_files": False, "recalc_scales": True}
-    (path := folder / f"{mode.lower()}.json").write_text(json.dumps(config | own))
+    own = {"mode": mode, "dump_stats_path": str(files), "seperate_measure_files": False, "recalc_scales": True}
+    (path := files.with_name(f"{files.name}-{mode.lower()}.json")).write_text(json.dumps(config | own))
     parsed = FP8Config.from_json_file(str(path))
     assert parsed.measure != parsed.quantize
     return parsed

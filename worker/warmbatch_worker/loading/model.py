@@ -4,7 +4,7 @@ import copy
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -31,14 +31,16 @@ def quieten() -> None:
 
 
 def load_config(source: ModelSource) -> Any:
-    with _reading(source, "configuration"):
+    with reading(source, "configuration"):
         config = _pretrained(AutoConfig, _without_needless_code(source))
     if quantization := getattr(config, "quantization_config", None):
-        method = quantization.get("quant_method", "unnamed") if isinstance(quantization, dict) else "unnamed"
-        raise Refused(
-            f"{source.name} is a quantized checkpoint ({method}), which is not supported; use the unquantized model, "
-            "with --quantize fp8 if you want it in FP8."
-        )
+        described = quantization if isinstance(quantization, dict) else {}
+        method, bits = described.get("quant_method", "unnamed"), described.get("bits")
+        if (method, bits) != ("gptq", 4):
+            raise Refused(
+                f"{source.name} is a quantized checkpoint ({method}{f', {bits} bits' if bits else ''}), and only 4-bit "
+                "GPTQ is supported; use the unquantized model, with --quantize fp8 if you want it in FP8."
+            )
     if not _generates_text(config) and not runs_own_code(source, config):
         name = next(iter(config.architectures or []), config.model_type)
         raise Refused(f"The architecture {name} ({config.model_type}) is not supported; use a text-generation model.")
@@ -51,7 +53,7 @@ def runs_own_code(source: ModelSource, config: Any) -> bool:
 
 
 def load_tokenizer(source: ModelSource) -> Any:
-    with _reading(source, "tokenizer"):
+    with reading(source, "tokenizer"):
         tokenizer = _pretrained(AutoTokenizer, source)
     # Without its files, transformers 5 makes up an empty tokenizer.
     if not set(tokenizer.encode("a", add_special_tokens=False)) - set(tokenizer.all_special_ids):
@@ -59,21 +61,28 @@ def load_tokenizer(source: ModelSource) -> Any:
     return tokenizer
 
 
-def load_weights(source: ModelSource, dtype: torch.dtype) -> Any:
+def load_weights(source: ModelSource, dtype: torch.dtype, **options: Any) -> Any:
     """Onto the host. The configuration is read again, because on Gaudi its class has been replaced since the checks."""
     config = load_config(source)
-    # The fused attention that transformers would choose ignores these.
-    is_unusual = any(
-        getattr(config, name, None) for name in ("scale_attn_by_inverse_layer_idx", "attn_logit_softcapping")
-    )
-    options = {_DTYPE: dtype, **({"attn_implementation": "eager"} if is_unusual else {})}
-    with _reading(source, "weights"):
+    options |= _building(config, dtype)
+    with reading(source, "weights"):
         model, report = _pretrained(
             _loader(config), _without_needless_code(source), config=config, output_loading_info=True, **options
         )
     if missing := sorted(report["missing_keys"]):  # Transformers would fill them with random numbers.
         raise Refused(f"{source.name} has no weights for {missing[0]}; use a whole text-generation checkpoint.")
     return model.eval().requires_grad_(False)
+
+
+def empty_model(source: ModelSource, dtype: torch.dtype, **options: Any) -> Any:
+    """For a library that fills in the weights itself."""
+    config = load_config(source)
+    model = _loader(config).from_config(config, **_building(config, dtype), **options)
+    with suppress(OSError):  # It names end tokens, where there is one.
+        model.generation_config = transformers.GenerationConfig.from_pretrained(
+            str(source.folder or source.name), **_where(source)
+        )
+    return model
 
 
 def load_assistant(source: ModelSource, dtype: torch.dtype, model: Any, tokenizer: Any) -> Any:
@@ -94,7 +103,7 @@ def checkpoint_dtype(config: Any) -> torch.dtype | None:
 
 def count_parameters(source: ModelSource, config: Any) -> int:
     """From the configuration alone, so before any download."""
-    with _reading(source, "configuration"), torch.device("meta"):
+    with reading(source, "configuration"), torch.device("meta"):
         skeleton = _loader(config).from_config(copy.deepcopy(config), trust_remote_code=runs_own_code(source, config))
     return sum(parameter.numel() for parameter in skeleton.parameters())
 
@@ -145,6 +154,14 @@ def _generates_text(config: Any) -> bool:
     return config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not looks_ahead
 
 
+def _building(config: Any, dtype: torch.dtype) -> dict[str, Any]:
+    # The fused attention that transformers would choose ignores these.
+    is_unusual = any(
+        getattr(config, name, None) for name in ("scale_attn_by_inverse_layer_idx", "attn_logit_softcapping")
+    )
+    return {_DTYPE: dtype, **({"attn_implementation": "eager"} if is_unusual else {})}
+
+
 def _loader(config: Any) -> Any:
     return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
 
@@ -169,7 +186,7 @@ def _pretrained(loader: Any, source: ModelSource, **options: Any) -> Any:
 
 
 @contextmanager
-def _reading(source: ModelSource, part: str) -> Iterator[None]:
+def reading(source: ModelSource, part: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Each file format's library has errors of its own.

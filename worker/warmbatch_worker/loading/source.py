@@ -1,14 +1,26 @@
 """Turns a model's name into one exact set of files, without downloading the weights or importing torch."""
 
-from dataclasses import dataclass, field
+import json
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
 from warmbatch_worker.errors import Refused, first_line
 
-_WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
+
+class Kind(NamedTuple):
+    marker: str  # The file that makes a folder one of this kind.
+    weights: tuple[str, ...]  # The safest first.
+    saved_by: str
+
+
+MODEL = Kind("config.json", ("*.safetensors", "pytorch_model*.bin"), "transformers saved a model")
+ADAPTER = Kind("adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin"), "PEFT saved an adapter")
+INC_WEIGHTS = Kind("qconfig.json", ("quantized_weight.pt",), "Neural Compressor saved 4-bit weights")
+KINDS = MODEL, ADAPTER, INC_WEIGHTS
+
 # Not every JSON or text file: a folder may also hold a job's input or its statistics.
 _OTHER_FILES = (
     "*config.json",
@@ -29,11 +41,24 @@ class ModelSource:
     folder: Path | None = None
     token: str | None = field(default=None, repr=False)
     trust_remote_code: bool = False
+    kind: Kind = MODEL
+
+
+class Models(NamedTuple):
+    main: ModelSource
+    assistant: ModelSource | None = None
+    adapter: ModelSource | None = None  # Always in a folder.
+    inc_weights: ModelSource | None = None
 
 
 def find_model(
-    name: str, revision: str | None = None, token: str | None = None, trust_remote_code: bool = False
+    name: str,
+    revision: str | None = None,
+    token: str | None = None,
+    trust_remote_code: bool = False,
+    kinds: tuple[Kind, ...] = (MODEL,),
 ) -> ModelSource:
+    """It is taken for the first of the kinds that it can be."""
     try:
         folder = Path(name).expanduser()
         is_folder = bool(name.encode()) and folder.is_dir()
@@ -42,35 +67,63 @@ def find_model(
     if not is_folder:
         if token and not (token.isascii() and token.isprintable()):  # The HTTP library would quote it in its error.
             raise Refused("--token has a line break or another character that no token has; copy it again.")
-        return ModelSource(name, _commit(name, revision, token), None, token, trust_remote_code)
+        commit, kind = _commit(name, revision, token, kinds)
+        return ModelSource(name, commit, None, token, trust_remote_code, kind)
     if revision:
         raise Refused(f"--revision is for models on the hub, and {name!r} is a folder; leave it out.")
-    return ModelSource(name, _digest(folder), folder, None, trust_remote_code)
+    if not (found := next((kind for kind in kinds if (folder / kind.marker).is_file()), None)):
+        raise Refused(f"The folder {folder} has no {kinds[0].marker}; give a folder that {kinds[0].saved_by} in.")
+    return ModelSource(name, _digest(folder, found), folder, None, trust_remote_code, found)
+
+
+def in_a_folder(source: ModelSource) -> ModelSource:
+    """With all that loading reads downloaded."""
+    if source.folder:
+        return source
+    from huggingface_hub import list_repo_files, snapshot_download
+
+    try:
+        where: dict[str, Any] = {"revision": source.version, "token": source.token}
+        names, formats = list_repo_files(source.name, **where), source.kind.weights
+        weights = next(
+            (pattern for pattern in formats if any(Path(name).match(pattern) for name in names)), formats[-1]
+        )
+        folder = snapshot_download(
+            source.name, allow_patterns=[weights, *_OTHER_FILES], ignore_patterns=["*/*"], **where
+        )
+    except Exception as error:
+        raise Refused(
+            f"Cannot download {source.name}: {first_line(error)}; check the network and the token."
+        ) from error
+    return replace(source, folder=Path(folder))
 
 
 def model_files(source: ModelSource) -> list[Path]:
-    """All that loading reads, downloaded if need be."""
-    folder = source.folder
-    if folder is None:
-        from huggingface_hub import list_repo_files, snapshot_download
-
-        try:
-            where: dict[str, Any] = {"revision": source.version, "token": source.token}
-            is_safe = any(name.endswith(".safetensors") for name in list_repo_files(source.name, **where))
-            patterns = [_WEIGHTS[0 if is_safe else 1], *_OTHER_FILES]
-            folder = Path(snapshot_download(source.name, allow_patterns=patterns, ignore_patterns=["*/*"], **where))
-        except Exception as error:
-            raise Refused(
-                f"Cannot download {source.name}: {first_line(error)}; check the network and the token."
-            ) from error
-    return sorted({path for pattern in (*_WEIGHTS, *_OTHER_FILES) for path in folder.glob(pattern)})
+    folder = in_a_folder(source).folder
+    assert folder
+    return _files(folder, source.kind)
 
 
-def _commit(name: str, revision: str | None, token: str | None) -> str:
+def adapter_config(source: ModelSource) -> dict[str, Any]:
+    """The source must be in a folder."""
+    assert source.folder
+    try:
+        return dict(json.loads((source.folder / ADAPTER.marker).read_bytes()))
+    except (OSError, RecursionError, TypeError, ValueError) as error:
+        raise Refused(f"Cannot read the {ADAPTER.marker} of {source.name}: {first_line(error)}.") from error
+
+
+def _commit(name: str, revision: str | None, token: str | None, kinds: tuple[Kind, ...]) -> tuple[str, Kind]:
     from huggingface_hub import errors, hf_hub_download
 
     try:
-        return Path(hf_hub_download(name, "config.json", revision=revision, token=token)).parent.name
+        for kind in kinds:
+            try:
+                return Path(hf_hub_download(name, kind.marker, revision=revision, token=token)).parent.name, kind
+            except errors.EntryNotFoundError:
+                if kind == kinds[-1]:
+                    raise
+        raise AssertionError
     except errors.HFValidationError:
         reason = "it is neither a folder nor a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct; check the name"
     except errors.GatedRepoError:
@@ -81,21 +134,22 @@ def _commit(name: str, revision: str | None, token: str | None) -> str:
         reason = "no folder or hub model has that name; check it, or set HF_TOKEN or --token if it is private"
     except Exception as error:  # The hub's HTTP library, and so its errors, differ from version to version.
         reason = (
-            f"it is not a folder or in the cache, and the hub gave no config.json for it "
+            f"it is not a folder or in the cache, and the hub gave no {kinds[0].marker} for it "
             f"({first_line(error.__cause__ or error)}); check the name, the revision, the token and the network"
         )
     raise Refused(f"Cannot find the model {name!r}: {reason}.")
 
 
-def _digest(folder: Path) -> str:
-    weights = {path for pattern in _WEIGHTS for path in folder.glob(pattern)}
-    if not (folder / "config.json").is_file():
-        raise Refused(f"The folder {folder} has no config.json; give a folder that transformers saved a model in.")
-    if not weights:
-        raise Refused(f"The folder {folder} has no weights; it needs .safetensors files or pytorch_model.bin.")
+def _files(folder: Path, kind: Kind) -> list[Path]:
+    return sorted({path for pattern in (*kind.weights, *_OTHER_FILES) for path in folder.glob(pattern)})
+
+
+def _digest(folder: Path, kind: Kind) -> str:
+    if not any(any(folder.glob(pattern)) for pattern in kind.weights):
+        raise Refused(f"The folder {folder} has no weights; it needs {' or '.join(kind.weights)}.")
     digest = xxhash.xxh3_128()
     try:
-        for path in sorted(weights.union(*map(folder.glob, _OTHER_FILES))):
+        for path in _files(folder, kind):
             digest.update(f"{path.name}:{path.stat().st_size}:".encode())
             with path.open("rb") as file:
                 while block := file.read(2**20):

@@ -3,7 +3,7 @@
 import sys
 from array import array
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import xxhash
@@ -29,10 +29,14 @@ class ModelFacts:
     longest_answer: int = sys.maxsize
     continues_prompt: bool = True  # An encoder-decoder's answer is a text of its own.
     bad_words: tuple[str, ...] = ()  # For every row.
+    virtual_tokens: int = 0  # They count against every limit, but not as a row's own tokens.
 
 
 class TextCodec:
     def __init__(self, tokenizer: Any, facts: ModelFacts) -> None:
+        self._lead = list(range(facts.vocabulary_size, facts.vocabulary_size + facts.virtual_tokens))
+        limits = ("context", "open_ended_context", "longest_prompt")
+        facts = replace(facts, **{name: getattr(facts, name) - len(self._lead) for name in limits})
         self._tokenizer, self._facts = tokenizer, facts
         self._encoder = PromptEncoder(tokenizer, facts.context)
         self._vocabulary = Vocabulary(tokenizer)
@@ -63,8 +67,9 @@ class TextCodec:
                 raise BadRequest(message, "logprobs")
             # With the prompt mixed in, rows that all say `seed: 0` still draw independently.
             stream = xxhash.xxh3_64_intdigest(array("q", tokens).tobytes(), seed=request.seed % 2**64)
+            whole = self._lead + tokens
             for turn in range(request.samples_per_prompt):
-                sample = Sample(tokens, rules, xxhash.xxh3_64_intdigest(b"%d" % len(samples), seed=stream))
+                sample = Sample(whole, rules, xxhash.xxh3_64_intdigest(b"%d" % len(samples), seed=stream))
                 sample.turn = turn
                 if turn == 0:
                     sample.prompt_logprobs = request.reporting.prompt_alternatives
@@ -80,7 +85,7 @@ class TextCodec:
         groups = [samples[start : start + each] for start in range(0, len(samples), each)]
         return Success(
             answers=[self._answer(request, *pair) for pair in zip(request.prompts, groups, strict=True)],
-            prompt_tokens=sum(len(group[0].prompt) for group in groups),
+            prompt_tokens=sum(len(group[0].prompt) - len(self._lead) for group in groups),
             completion_tokens=sum(len(sample.tokens) for sample in samples),
             prompt_computed=sum(sample.prompt_computed for sample in samples),
             first_token_seconds=round(min(sample.first_token_seconds for sample in samples), 4),
@@ -132,6 +137,7 @@ class TextCodec:
             logprobs=0 if logprobs is None and request.samples_per_prompt > request.n else logprobs,
             cache_salt=request.cache_salt,
             has_own_end_tokens=bool(stopping.stop_token_ids),
+            virtual_tokens=len(self._lead),
         )
 
     def _transcript(self, request: Request, prompt: Prompt) -> Transcript:
@@ -146,13 +152,13 @@ class TextCodec:
             samples = sorted(samples, key=_mean_logprob, reverse=True)[: request.n]
         text, positions = None, None
         if reporting.echo or reporting.prompt_alternatives is not None:
-            text, offsets = self._echo(request, prompt, first.prompt)
+            text, offsets = self._echo(request, prompt, first.own_prompt)
             if reporting.prompt_alternatives is not None:
-                positions = self._positions(first.prompt, [None, *first.prompt_scores], offsets)
+                positions = self._positions(first.own_prompt, [None, *first.prompt_scores], offsets)
         return Answer(
             choices=[self._choice(request, prompt, sample) for sample in samples],
             prompt_text=text if reporting.echo else None,
-            prompt_token_ids=first.prompt if reporting.return_token_ids else None,
+            prompt_token_ids=first.own_prompt if reporting.return_token_ids else None,
             prompt_logprobs=positions,
         )
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from warmbatch_worker.engines.padded import gaudi_repairs
 from warmbatch_worker.engines.padded.generator import Generator
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.settings import Decoding, Gaudi, flag_of
+from warmbatch_worker.settings import Decoding, WorkerSettings, flag_of
 
 # It ignores an option unless the model's `forward` has this argument.
 _ARGUMENTS = {
@@ -30,16 +30,19 @@ _REUSE_CACHE = (
 
 
 class GaudiGenerator(Generator):
-    def __init__(self, model: Any, pad: int, decoding: Decoding, assistant: Any, gaudi: Gaudi, mode: str) -> None:
+    def __init__(
+        self, model: Any, pad: int, decoding: Decoding, assistant: Any, settings: WorkerSettings, mode: str
+    ) -> None:
         from optimum.habana.checkpoint_utils import model_is_optimized
 
         super().__init__(model, pad, decoding, assistant)
+        gaudi = settings.gaudi
         self._gaudi, self._is_lazy = gaudi, mode in ("graphs", "lazy")
         self.has_graphs = False
         self._device = "hpu"
-        self.is_padded &= model_is_optimized(model.config) and gaudi.static_shapes is not False
+        self.is_padded &= model_is_optimized(model.config) and settings.static_shapes is not False
         self._takes = inspect.signature(model.forward).parameters.keys()
-        self._check()
+        self._check(settings.given_shaping())
         model.config.pad_token_id = pad  # Its beam search pads with this one.
         self._caches = gaudi_repairs.ReusedCaches(model) if gaudi.reuse_cache else None
         gaudi_repairs.keep_one_logit(model)
@@ -81,6 +84,8 @@ class GaudiGenerator(Generator):
         }
         as_given = _ARGUMENTS.keys() - options.keys() | {"reduce_recompile"}
         options |= {name: getattr(gaudi, name) for name in as_given}
+        if self.prefix_length:
+            options["num_virtual_tokens"] = self.prefix_length
         if gaudi.flash_attention_causal_mask:
             options["valid_sequence_lengths"] = mask.sum(1).to(device, torch.int32)
         if not gaudi.reduce_recompile:  # Else it pads them on the host first.
@@ -93,8 +98,8 @@ class GaudiGenerator(Generator):
 
         return super()._plain_config(model, GaudiGenerationConfig)
 
-    def _check(self) -> None:
-        gaudi, kind = self._gaudi, self.model.config.model_type
+    def _check(self, given: dict[str, Any]) -> None:
+        kind = self.model.config.model_type
         lacking = [name for name, argument in _ARGUMENTS.items() if argument not in self._takes]
         if not self.is_padded:
             lacking += ["static_shapes", "bucket_size", "reuse_cache", "trim_logits", "limit_hpu_graphs"]
@@ -106,5 +111,5 @@ class GaudiGenerator(Generator):
             raise Refused(f"optimum-habana ignores the sliding window of {kind} models; use a model without one.")
         if self.assistant is not None and {kind, self.assistant.config.model_type} != {"llama"}:
             raise Refused("In optimum-habana only Llama models can have or be an --assistant-model; leave it out.")
-        if name := next((name for name in lacking if getattr(gaudi, name)), None):
+        if name := next((name for name in lacking if flag_of(name) in given), None):
             raise Refused(f"optimum-habana has no {flag_of(name)} for {type(self.model).__name__}; leave it out.")

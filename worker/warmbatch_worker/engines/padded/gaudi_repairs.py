@@ -24,6 +24,18 @@ def patch_transformers() -> None:
     adapt_transformers_to_gaudi()
 
 
+def patch_peft() -> None:
+    """For the adapters that are not merged. Learned embeddings need nothing, being token ids here."""
+    import peft
+    from optimum.habana.peft.layer import GaudiAdaptedAttention_getattr, GaudiAdaptedAttentionPreAttnForward
+    from optimum.habana.peft.peft_model import gaudi_prepare_inputs_for_generation
+    from peft.tuners.adaption_prompt.layer import AdaptedAttention
+
+    peft.PeftModelForCausalLM.prepare_inputs_for_generation = gaudi_prepare_inputs_for_generation
+    AdaptedAttention.pre_attn_forward = GaudiAdaptedAttentionPreAttnForward
+    AdaptedAttention.__getattr__ = GaudiAdaptedAttention_getattr
+
+
 def keep_one_logit(model: Any) -> None:
     """It passes `logits_to_keep=None`, which a class that it has not adapted takes for an index."""
 

@@ -29,6 +29,7 @@ class Generator:
         self.is_encoder_decoder: bool = model.config.is_encoder_decoder
         # An assistant takes one row only, padding changes a contrastive search, and a model's own code may refuse it.
         self.is_padded = assistant is None and not decoding.penalty_alpha and not has_own_code(model)
+        self.prefix_length: int = getattr(model, "prefix_length", 0)  # An adapter's, in the cache from the start.
         self.own_config = model.generation_config
         for each in filter(None, (model, assistant)):
             each.generation_config = self._plain_config(each)

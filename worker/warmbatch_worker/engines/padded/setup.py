@@ -7,11 +7,10 @@ from warmbatch_worker.devices.base import Device
 from warmbatch_worker.engines.padded.engine import PaddedEngine
 from warmbatch_worker.engines.padded.generator import Generator
 from warmbatch_worker.engines.padded.shapes import Bounds
-from warmbatch_worker.engines.sampler import DrawTokens
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.fit import cache_bytes
 from warmbatch_worker.loading.model import position_limit
-from warmbatch_worker.settings import WorkerSettings
+from warmbatch_worker.plan import Plan
 from warmbatch_worker.text.codec import ModelFacts
 
 _UNRESUMABLE_ANSWER = 1024
@@ -19,13 +18,9 @@ _BYTES_PER_SCORE = 10  # In bfloat16, and twice in float32 around the softmax.
 
 
 def padded_engine(
-    generator: Generator,
-    tokenizer: Any,
-    context: int,
-    end_tokens: frozenset[int],
-    device: Device,
-    settings: WorkerSettings,
+    generator: Generator, tokenizer: Any, end_tokens: frozenset[int], device: Device, plan: Plan
 ) -> tuple[PaddedEngine, ModelFacts]:
+    settings, context = plan.settings, plan.context - generator.prefix_length
     decoding, config, is_seq2seq = generator.decoding, generator.model.config, generator.is_encoder_decoder
     is_resumable = not (decoding.is_search or is_seq2seq)
     for flag, asked in (
@@ -42,16 +37,16 @@ def padded_engine(
     limit = None if is_seq2seq else position_limit(config)
     is_static = device.compiles_shapes and generator.is_padded
     # A cache that grows is held twice while it does.
-    token_bytes = _bytes_per_token(generator.model) * lanes * (1 if is_static else 2)
+    token_bytes = _bytes_per_token(generator.model) * lanes * (1 if is_static else 2) // plan.ranks
     # Where every shape is compiled at the start, even the longest must fit.
     memory = cache_bytes(settings, device, least=token_bytes * (context if is_static else 1))
-    score_bytes = _BYTES_PER_SCORE * getattr(config, "num_attention_heads", 1) * lanes
+    score_bytes = _BYTES_PER_SCORE * getattr(config, "num_attention_heads", 1) * lanes // plan.ranks
     holds_scores = is_static and not settings.gaudi.use_flash_attention
     bounds = Bounds(
         longest_prompt=min(context - 1, prompt + answer - 1) if is_resumable else prompt,
         longest_answer=answer,
         # A growing bucket may overshoot its answer.
-        positions=limit and max(limit - (settings.gaudi.bucket_size or 0), context),
+        positions=limit and max(limit - generator.prefix_length - (settings.gaudi.bucket_size or 0), context),
         is_resumable=is_resumable,
         most_rows=max(1, settings.max_num_seqs // lanes),
         prompt_budget=(settings.max_num_batched_tokens or device.prompt_budget) // lanes,
@@ -62,8 +57,18 @@ def padded_engine(
     )
     forced = [tokenizer.encode(" " + word.strip(), add_special_tokens=False) for word in decoding.force_words]
     whole = prompt + answer if is_seq2seq else context
-    facts = ModelFacts(whole, whole, config.vocab_size, end_tokens, prompt, answer, not is_seq2seq, decoding.bad_words)
-    return PaddedEngine(generator, bounds, _draw_on(device), forced), facts
+    facts = ModelFacts(
+        whole,
+        whole,
+        config.vocab_size,
+        end_tokens,
+        prompt,
+        answer,
+        not is_seq2seq,
+        decoding.bad_words,
+        plan.virtual_tokens,
+    )
+    return PaddedEngine(generator, bounds, device.draw(), forced), facts
 
 
 def _bytes_per_token(model: Any) -> int:
@@ -73,13 +78,3 @@ def _bytes_per_token(model: Any) -> int:
     head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
     width = head_size * (getattr(config, "num_key_value_heads", None) or heads)
     return int(2 * config.num_hidden_layers * width * model.get_input_embeddings().weight.element_size())
-
-
-def _draw_on(device: Device) -> DrawTokens:
-    if device.name == "cuda":
-        from warmbatch_worker.engines.planned.portable.backend import draw_with_torch
-
-        return draw_with_torch
-    from warmbatch_worker.engines.planned.cpu.backend import draw_with_kernel
-
-    return draw_with_kernel

@@ -1,14 +1,16 @@
 """What the planned engine needs from a device: the cache's tensors and the kernels over them."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 
 from warmbatch_worker.engines.planned.step import Step
 from warmbatch_worker.engines.sampler import Draw
+from warmbatch_worker.errors import not_finite
 
 BLOCK_SIZE = 64  # Tokens. Sharing is exact whatever the size; this one is a whole number of vectors on every CPU.
+LOGIT_ROWS = 256  # A row of logits is as wide as the vocabulary, so only so many exist at once.
 
 
 @dataclass(frozen=True)
@@ -19,11 +21,12 @@ class CacheShape:
     head_size: int
 
     @classmethod
-    def of(cls, config: Any) -> "CacheShape":
+    def of(cls, config: Any, ranks: int = 1) -> "CacheShape":
+        """One rank's share."""
         heads = config.num_attention_heads
         kv_heads = getattr(config, "num_key_value_heads", None) or heads
         head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-        return cls(config.num_hidden_layers, heads, kv_heads, head_size)
+        return cls(config.num_hidden_layers, heads // ranks, kv_heads // ranks, head_size)
 
 
 class Scoring(NamedTuple):
@@ -34,21 +37,49 @@ class Scoring(NamedTuple):
     softcap: float = 0.0
 
 
-class Backend(Protocol):
+class Backend:
+    """An output is named by its place in the last step's `outputs`. A NaN in one raises `NotFinite`."""
+
     block_bytes: int
     block_count: int
 
+    @property
+    def padded_share(self) -> float | None:
+        """Of the arithmetic since the warm-up, where there is padding."""
+        return None
+
     def allocate(self, block_count: int) -> None:
-        """Make an empty cache of that many blocks, and forget all earlier steps."""
+        """Make an empty cache of that many blocks."""
+        raise NotImplementedError
 
-    def forward(self, step: Step) -> torch.Tensor:
-        """Run a step and update the cache. Returns the hidden states of its outputs, `[outputs, width]`."""
+    def clear(self) -> None:
+        """Forget all earlier steps."""
+        raise NotImplementedError
 
-    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        """`[rows, vocabulary]` in float32, the caller's to change until the next call."""
+    def warm_up(self) -> None:
+        """Meet every shape, where they are fixed."""
+
+    def forward(self, step: Step) -> None:
+        """Run a step and update the cache."""
+        raise NotImplementedError
+
+    def logits(self, outputs: list[int]) -> torch.Tensor:
+        """`[outputs, vocabulary]` in float32, the caller's to change until the next call."""
+        raise NotImplementedError
 
     def draw(self, logits: torch.Tensor, draws: list[Draw]) -> list[int]:
         """A token for each row, or -1 where all are ruled out. It may overwrite `logits`.
 
         `top_k`, `top_p` and `min_p` apply in that order, after the temperature, and keep tokens that tie at the edge.
         """
+        raise NotImplementedError
+
+    def pick(self, outputs: list[int], draws: list[Draw]) -> list[int]:
+        """For rows that need nothing of their logits but a token."""
+        return self.draw(self.logits(outputs), draws)
+
+
+def finite(values: torch.Tensor) -> torch.Tensor:
+    if not values.sum(dtype=torch.float32).isfinite():
+        raise not_finite()
+    return values

@@ -7,13 +7,11 @@ import torch
 
 from warmbatch_worker.engines.base import Sample
 from warmbatch_worker.engines.memory import out_of_memory_explained
-from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, Backend
+from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, LOGIT_ROWS, Backend
 from warmbatch_worker.engines.planned.cache import BlockCache
 from warmbatch_worker.engines.planned.scheduler import Schedule, Scheduler
-from warmbatch_worker.engines.sampler import sample_next, score_prompts
-from warmbatch_worker.errors import BadRequest, not_finite
-
-LOGIT_ROWS = 256  # A row of logits is as wide as the vocabulary, so only so many exist at once.
+from warmbatch_worker.engines.sampler import append_tokens, draw_of, needs_logits, sample_next, score_prompts
+from warmbatch_worker.errors import BadRequest
 
 
 class PlannedEngine:
@@ -45,8 +43,7 @@ class PlannedEngine:
 
     def reset(self) -> None:
         old, blocks = self.scheduler, self.backend.block_count
-        self.backend.allocate(0)  # There is no room for two caches.
-        self.backend.allocate(blocks)
+        self.backend.clear()
         self.scheduler = Scheduler(BlockCache(blocks, BLOCK_SIZE), old.max_sequences, old.token_budget)
         self._entered.clear()
 
@@ -66,17 +63,17 @@ class PlannedEngine:
     def _run(self, schedule: Schedule) -> None:
         if not schedule.step.tokens:
             return
-        hidden = self.backend.forward(schedule.step)
-        if not hidden.sum(dtype=torch.float32).isfinite():
-            raise not_finite()
-        for logits, samples in self._logits(hidden, schedule.to_score):
-            score_prompts(logits, samples)
-        for logits, samples in self._logits(hidden, schedule.to_sample):
-            sample_next(self.backend.draw, logits, samples)
+        self.backend.forward(schedule.step)
+        for samples, outputs in _in_parts(schedule.to_score):
+            score_prompts(self.backend.logits(outputs), samples)
+        for samples, outputs in _in_parts(schedule.to_sample):
+            if any(map(needs_logits, samples)):
+                sample_next(self.backend.draw, self.backend.logits(outputs), samples)
+            else:
+                append_tokens(samples, self.backend.pick(outputs, list(map(draw_of, samples))))
 
-    def _logits(
-        self, hidden: torch.Tensor, wanted: list[tuple[Sample, int]]
-    ) -> Iterator[tuple[torch.Tensor, list[Sample]]]:
-        for start in range(0, len(wanted), LOGIT_ROWS):
-            part = wanted[start : start + LOGIT_ROWS]
-            yield self.backend.logits(hidden[[output for _, output in part]]), [sample for sample, _ in part]
+
+def _in_parts(wanted: list[tuple[Sample, int]]) -> Iterator[tuple[list[Sample], list[int]]]:
+    for start in range(0, len(wanted), LOGIT_ROWS):
+        part = wanted[start : start + LOGIT_ROWS]
+        yield [sample for sample, _ in part], [output for _, output in part]

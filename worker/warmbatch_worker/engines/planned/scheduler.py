@@ -29,7 +29,9 @@ class Sequence:
     def unscored(self) -> range:
         """The prompt positions whose successor still needs a score, so that the cache cannot stand in for them."""
         sample = self.sample
-        return range(0) if sample.prompt_logprobs is None else range(len(sample.prompt_scores), len(sample.prompt) - 1)
+        if sample.prompt_logprobs is None:
+            return range(0)
+        return range(sample.rules.virtual_tokens + len(sample.prompt_scores), len(sample.prompt) - 1)
 
     def tokens(self, start: int, end: int) -> list[int]:
         prompt = self.sample.prompt

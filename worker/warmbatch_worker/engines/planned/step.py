@@ -22,7 +22,7 @@ class Copy(NamedTuple):
 
 @dataclass(frozen=True)
 class Step:
-    """In each layer: write the spans' keys and values, then make the copies in order, then attend.
+    """As if each layer wrote the spans' keys and values, then made the copies in order, and then attended.
 
     That order lets a sequence share a prefix that another one computes in the very same step.
     """

@@ -27,6 +27,12 @@ def decoder_of(model: Any) -> Any:
     return model.model if hasattr(model, "model") else model.base_model
 
 
+def activations_of(model: Any) -> Tensor:
+    """An empty tensor with the device and type of the hidden states. The embedding is never quantized or offloaded."""
+    like: Tensor = model.get_input_embeddings().weight.new_empty(0)
+    return like
+
+
 def scoring_of(attention: Any) -> Scoring:
     """Read it off one of the model's attention modules."""
     config, layer = attention.config, attention.layer_idx
@@ -67,28 +73,33 @@ class StockModel:
         self._model = model
         AttentionInterface.register(_ATTENTION, _attention)
         model.config._attn_implementation = _ATTENTION
+        model.config.pad_token_id = None  # Some models would look for it in the tokens, which waits for the device.
         for name, child in list(decoder_of(model).named_children()):
             if name.startswith("rotary_emb"):
                 setattr(decoder_of(model), name, RotaryTable(child, context, activations))
 
     def forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """The last hidden states, `[tokens, width]`."""
-        calls = 0
+        prefix, layers = getattr(self._model, "learned_prefix", None), []
 
-        def counted(*arguments: Any) -> Tensor:
-            nonlocal calls
-            calls += 1
-            return attend(*arguments)
+        def counted(layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+            layers.append(layer)
+            if prefix is not None:
+                key, value = prefix(layer, tokens, key, value)
+            return attend(layer, query, key, value, scoring)
 
         hidden: Tensor = decoder_of(self._model)(
             input_ids=tokens[None], position_ids=positions[None], use_cache=False, return_dict=True, attend=counted
         ).last_hidden_state
-        if calls != self._model.config.num_hidden_layers:
+        if len(layers) != self._model.config.num_hidden_layers:
             raise Refused(
                 f"{type(self._model).__name__} brings its own attention code, which the planned engine cannot drive; "
                 "leave out --trust-remote-code to use transformers' version of the model."
             )
         return hidden[0]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return cap_logits(self._model.get_output_embeddings()(hidden).float(), self._model.config)
 
 
 def cap_logits(logits: Tensor, config: Any) -> Tensor:

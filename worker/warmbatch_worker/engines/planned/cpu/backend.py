@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warmbatch_worker.engines.planned.backend import CacheShape
+from warmbatch_worker.engines.planned.backend import Backend, CacheShape, finite
 from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, Buffer, Linear, padded, whole_vectors
 from warmbatch_worker.engines.planned.cpu.fused import FusedModel, can_fuse
 from warmbatch_worker.engines.planned.cpu.matmul import Array
@@ -19,7 +19,7 @@ from warmbatch_worker.engines.planned.stock import cap_logits
 from warmbatch_worker.engines.sampler import Draw
 
 
-class CpuBackend:
+class CpuBackend(Backend):
     def __init__(self, model: Any, context: int) -> None:
         """Takes `model` apart. It runs on as many threads as torch does."""
         self._arithmetic = Arithmetic.on_torchs_threads(model.dtype)
@@ -37,21 +37,24 @@ class CpuBackend:
 
     def allocate(self, block_count: int) -> None:
         self.block_count = block_count
-        self._attention.allocate(block_count)
+        self.clear()
+
+    def clear(self) -> None:
+        self._attention.allocate(self.block_count)  # It takes no memory until it is written.
         # Padding is cancelled by multiplying with zero, so a NaN from a failed step would live on in it.
         for owner in (self, self._attention, self._model):
             for buffer in vars(owner).values():
                 if isinstance(buffer, Buffer):
                     buffer.drop()
 
-    def forward(self, step: Step) -> Tensor:
+    def forward(self, step: Step) -> None:
         layout = Layout.of(step)
         self._attention.begin(layout)
-        return self._model.forward(step, layout)
+        self._hidden = finite(self._model.forward(step, layout))
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        out = self._logits.take(len(hidden), self._head.width)
-        self._head.write(padded(hidden, self._arithmetic.inputs), out)
+    def logits(self, outputs: list[int]) -> Tensor:
+        out = self._logits.take(len(outputs), self._head.width)
+        self._head.write(padded(self._hidden[outputs], self._arithmetic.inputs), out)
         return cap_logits(torch.from_numpy(out)[:, : self._vocabulary], self._config)
 
     def draw(self, logits: Tensor, draws: list[Draw]) -> list[int]:

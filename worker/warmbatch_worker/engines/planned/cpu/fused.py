@@ -42,7 +42,7 @@ class FusedModel:
         base = model.base_model
         self._arithmetic, self._attention = arithmetic, attention
         self._width, self._epsilon = model.config.hidden_size, float(model.config.rms_norm_eps)
-        self._embedding = base.embed_tokens.weight.detach()
+        self._embedding = base.embed_tokens
         self._cos, self._sin = (part.numpy() for part in RotaryTable(base.rotary_emb, context, torch.empty(0)).table())
         curve = curve_of(base.layers[0].mlp.act_fn)
         assert curve
@@ -55,7 +55,7 @@ class FusedModel:
     def forward(self, step: Step, layout: Layout) -> Tensor:
         shape = self._attention.shape
         states = self._states.take(len(step.tokens), whole_vectors(self._width))
-        torch.from_numpy(states)[:, : self._width] = self._embedding[torch.tensor(step.tokens)]
+        torch.from_numpy(states)[:, : self._width] = self._embedding(torch.tensor(step.tokens))
         for number, layer in enumerate(self._layers):
             qkv = self._project(states, layer.attention_norm, layer.qkv)
             rotated = shape.heads + shape.kv_heads

@@ -1,66 +1,56 @@
-"""Paged attention in torch. The unit of work is a block with the queries that see it, so a shared block is batched."""
+"""The KV cache and attention over it. No shape here depends on a tensor's values, and nothing is read back."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, CacheShape, Scoring
-from warmbatch_worker.engines.planned.layout import Integers, Layout
+from warmbatch_worker.engines.planned.portable.visits import Visits
 
-_GROUP = 32  # Queries per visit to a block that several of them see.
-_WORKSPACE = 2**25  # Elements in the largest temporary tensor.
 _MASKED = -1e30  # Finite, so that a query with nothing to see in a block gives no NaN.
 
 
-class _Visits(NamedTuple):
-    blocks: Tensor  # [visits]
-    queries: Tensor  # [visits, group]: token indices
-    newest: Tensor  # [visits, group]: the query's position, counted from the block's first; -1 for padding
+def block_bytes(shape: CacheShape, dtype: torch.dtype) -> int:
+    return shape.layers * BLOCK_SIZE * 2 * shape.kv_heads * shape.head_size * dtype.itemsize
+
+
+def visit_bytes(shape: CacheShape, dtype: torch.dtype, queries: int) -> int:
+    """About the working memory of one visit: its keys and values twice over, its scores, and its results."""
+    return (
+        2 * block_bytes(shape, dtype) // shape.layers
+        + queries * shape.heads * (3 * BLOCK_SIZE + 2 * shape.head_size) * 4
+    )
 
 
 class PagedCache:
     def __init__(self, shape: CacheShape, block_count: int, like: Tensor) -> None:
-        self.shape = shape
+        self._kv_heads = shape.kv_heads
         # Zeros, because masked slots are cancelled by multiplying with zero.
-        self.tensor = like.new_zeros(shape.layers, block_count * BLOCK_SIZE, 2, shape.kv_heads, shape.head_size)
+        size = block_count * BLOCK_SIZE, 2, shape.kv_heads, shape.head_size
+        self._layers = [like.new_zeros(size) for _ in range(shape.layers)]
 
-    @staticmethod
-    def block_bytes(shape: CacheShape, dtype: torch.dtype) -> int:
-        return shape.layers * BLOCK_SIZE * 2 * shape.kv_heads * shape.head_size * dtype.itemsize
+    def clear(self) -> None:
+        for layer in self._layers:
+            layer.zero_()
 
+    def write(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> None:
+        self._layers[layer].index_copy_(0, slots, torch.stack([key, value], 1).to(self._layers[layer].dtype))
 
-class StepAttention:
-    """One step's attention, for each layer in turn."""
+    def copy(self, targets: Tensor, sources: Tensor) -> None:
+        for layer in self._layers:
+            layer.index_copy_(0, targets, layer.index_select(0, sources))
 
-    def __init__(self, cache: PagedCache, layout: Layout) -> None:
-        self._cache = cache
-        self._layout = layout
-        self._slots = self._tensor(layout.slots)
-        origins: dict[int, int] = {}
-        for source, target, length in layout.copies.tolist():
-            for offset in range(length):  # A copy of a copy reads the original, so that all can be made at once.
-                slot = source * BLOCK_SIZE + offset
-                origins[target * BLOCK_SIZE + offset] = origins.get(slot, slot)
-        self._targets, self._sources = self._tensor(np.array(list(origins.items()), np.int64).reshape(-1, 2).T)
-        self._visits: dict[int, list[_Visits]] = {}
-
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        slots = self._cache.tensor[layer]
-        slots[self._slots] = torch.stack([key, value], 1).to(slots.dtype)
-        slots[self._targets] = slots[self._sources]
-        if scoring.window not in self._visits:
-            self._visits[scoring.window] = list(self._plan(scoring.window))
-
+    def attend(self, layer: int, query: Tensor, parts: Iterable[Visits[Tensor]], scoring: Scoring) -> Tensor:
+        """A query that makes no visit gets NaN."""
+        cached = self._layers[layer]
+        grouped = query.unflatten(1, (self._kv_heads, -1)).to(cached.dtype)
         # A running softmax per query and head: the largest score, the sum of weights, and the weighted values.
-        grouped = query.unflatten(1, (self._cache.shape.kv_heads, -1)).to(slots.dtype)
         largest = torch.full(grouped.shape[:-1], _MASKED, device=query.device)
         total, out = torch.zeros_like(largest), torch.zeros(grouped.shape, device=query.device)
-        for visits in self._visits[scoring.window]:
-            keys, values = slots.unflatten(0, (-1, BLOCK_SIZE))[visits.blocks].unbind(2)
-            scores = torch.einsum("vqkgd,vskd->vqkgs", grouped[visits.queries], keys).float() * scoring.scale
+        for visits in parts:
+            keys, values = _rows(cached, visits.slots).unbind(2)
+            scores = torch.einsum("vqkgd,vskd->vqkgs", _rows(grouped, visits.queries), keys).float() * scoring.scale
             if scoring.softcap:
                 scores = (scores / scoring.softcap).tanh() * scoring.softcap
             age = visits.newest[:, :, None, None, None] - torch.arange(BLOCK_SIZE, device=query.device)
@@ -68,33 +58,13 @@ class StepAttention:
             scores = scores.masked_fill(hidden, _MASKED)
             owners, peaks = visits.queries.flatten(), scores.amax(-1).flatten(0, 1)
             raised = largest.scatter_reduce(0, owners[:, None, None].expand_as(peaks), peaks, "amax")
-            weights = (scores - raised[visits.queries][..., None]).exp().masked_fill(hidden, 0.0)
+            weights = (scores - _rows(raised, visits.queries)[..., None]).exp().masked_fill(hidden, 0.0)
             mixed = torch.einsum("vqkgs,vskd->vqkgd", weights.to(values.dtype), values).float()
             shrink, largest = (largest - raised).exp(), raised
             total = (total * shrink).index_add(0, owners, weights.sum(-1).flatten(0, 1))
             out = (out * shrink[..., None]).index_add(0, owners, mixed.flatten(0, 1))
         return (out / total[..., None]).flatten(1, 2).to(query.dtype)
 
-    def _plan(self, window: int) -> Iterator[_Visits]:
-        layout, shape = self._layout, self._cache.shape
-        starts = np.arange(layout.tables.shape[1]) * BLOCK_SIZE
-        ages = layout.positions[:, None] - starts
-        queries, columns = np.nonzero((ages >= 0) & (ages < window + BLOCK_SIZE - 1) if window else ages >= 0)
-        blocks = layout.tables[layout.spans[queries], columns]
-        order = np.argsort(blocks, kind="stable")
-        queries, blocks, newest = queries[order], blocks[order], ages[queries, columns][order]
-        _, firsts, counts = np.unique(blocks, return_index=True, return_counts=True)
-        turns, sharers = np.arange(len(blocks)) - np.repeat(firsts, counts), np.repeat(counts, counts)
-        for group, chosen in ((1, sharers == 1), (_GROUP, sharers > 1)):
-            leaders = np.flatnonzero(chosen & (turns % group == 0))
-            real = turns[leaders, None] + np.arange(group) < sharers[leaders, None]
-            members = np.where(real, leaders[:, None] + np.arange(group), leaders[:, None])
-            visit_size = max(2 * BLOCK_SIZE * shape.kv_heads, group * shape.heads) * max(shape.head_size, BLOCK_SIZE)
-            stride = max(1, _WORKSPACE // visit_size)
-            for start in range(0, len(leaders), stride):
-                part = slice(start, start + stride)
-                arrays = blocks[leaders[part]], queries[members[part]], np.where(real[part], newest[members[part]], -1)
-                yield _Visits(*map(self._tensor, arrays))
 
-    def _tensor(self, array: Integers) -> Tensor:
-        return torch.from_numpy(array).to(self._cache.tensor.device)
+def _rows(table: Tensor, indices: Tensor) -> Tensor:
+    return table.index_select(0, indices.flatten()).view(*indices.shape, *table.shape[1:])

@@ -1,63 +1,67 @@
-"""A back end for any device that torch has."""
+"""A back end for any device that torch has, in which each step has its exact size."""
 
+from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from warmbatch_worker.engines.planned.backend import CacheShape
-from warmbatch_worker.engines.planned.layout import Layout
-from warmbatch_worker.engines.planned.portable.attention import PagedCache, StepAttention
+from warmbatch_worker.engines.planned.backend import Backend, CacheShape, Scoring, finite
+from warmbatch_worker.engines.planned.layout import Integers, Layout
+from warmbatch_worker.engines.planned.portable.attention import PagedCache, block_bytes, visit_bytes
+from warmbatch_worker.engines.planned.portable.drawing import draw_with_torch
+from warmbatch_worker.engines.planned.portable.visits import Copies, Sightings, Visits
 from warmbatch_worker.engines.planned.step import Step
-from warmbatch_worker.engines.planned.stock import StockModel, cap_logits
+from warmbatch_worker.engines.planned.stock import StockModel, activations_of
 from warmbatch_worker.engines.sampler import Draw
 
+_WORKSPACE = 2**28  # Bytes, for the visits that are made at once.
 
-class PortableBackend:
-    def __init__(self, model: Any, context: int) -> None:
-        self._like = torch.empty(0, dtype=model.dtype, device=model.device)
-        self._shape = CacheShape.of(model.config)
+
+class PortableBackend(Backend):
+    def __init__(self, model: Any, context: int, ranks: int = 1) -> None:
+        self._like = self._hidden = activations_of(model)
+        self._shape = CacheShape.of(model.config, ranks)
         self._model = StockModel(model, context, self._like)
-        self._head, self._config = model.get_output_embeddings(), model.config
-        self.block_bytes = PagedCache.block_bytes(self._shape, model.dtype)
+        self.block_bytes = block_bytes(self._shape, self._like.dtype)
         self.allocate(0)
 
     def allocate(self, block_count: int) -> None:
         self.block_count = block_count
         self._cache = PagedCache(self._shape, block_count, self._like)
 
-    def forward(self, step: Step) -> Tensor:
-        layout, device = Layout.of(step), self._like.device
-        tokens, positions = torch.tensor(step.tokens, device=device), torch.from_numpy(layout.positions).to(device)
-        return self._model.forward(tokens, positions, StepAttention(self._cache, layout))[step.outputs]
+    def clear(self) -> None:
+        self._cache.clear()
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return cap_logits(self._head(hidden).float(), self._config)
+    @torch.inference_mode()
+    def forward(self, step: Step) -> None:
+        layout = Layout.of(step)
+        copies, slots = Copies(layout), self._tensor(layout.slots)
+        visits_for = cache(lambda window: list(self._visits(Sightings(layout, slice(None), window), copies)))
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+            self._cache.write(layer, slots, key, value)
+            return self._cache.attend(layer, query, visits_for(scoring.window), scoring)
+
+        tokens = torch.tensor(step.tokens, device=self._like.device)
+        hidden = self._model.forward(tokens, self._tensor(layout.positions), attend)
+        if step.copies:
+            self._cache.copy(*self._tensor(copies.pairs()))
+        self._hidden = finite(hidden[step.outputs])
+
+    @torch.inference_mode()
+    def logits(self, outputs: list[int]) -> Tensor:
+        return self._model.logits(self._hidden[outputs])
 
     def draw(self, logits: Tensor, draws: list[Draw]) -> list[int]:
         return draw_with_torch(logits, draws)
 
+    def _visits(self, sightings: Sightings, copies: Copies) -> Iterator[Visits[Tensor]]:
+        for visits in sightings.visits(sightings.shared_runs, copies):
+            stride = max(1, _WORKSPACE // visit_bytes(self._shape, self._like.dtype, visits.queries.shape[1]))
+            for start in range(0, len(visits.slots), stride):
+                yield Visits(*(self._tensor(array[start : start + stride]) for array in visits))
 
-def draw_with_torch(logits: Tensor, draws: list[Draw]) -> list[int]:
-    largest, tokens = logits.max(-1)
-    if rows := [row for row, draw in enumerate(draws) if draw.temperature]:
-        shifted = (logits[rows] - largest[rows, None]).nan_to_num(nan=0.0, neginf=-torch.inf)
-        tokens[rows] = _draw_at_random(shifted, [draws[row] for row in rows])
-    return tokens.masked_fill(largest == -torch.inf, -1).tolist()
-
-
-def _draw_at_random(logits: Tensor, draws: list[Draw]) -> Tensor:
-    """Each row's largest logit is 0."""
-    temperature, top_k, top_p, floor, uniform = logits.new_tensor(draws).T[..., None]
-    weights = (logits / temperature).exp()
-    if any(draw.top_k or draw.top_p < 1 for draw in draws):
-        last = weights.shape[1] - 1
-        ordered = weights.sort(descending=True).values
-        kth = ordered.gather(1, torch.where(top_k > 0, top_k - 1, last).clamp(max=last).long())
-        mass = (ordered * (ordered >= kth)).cumsum(-1)
-        edge = torch.where(top_p < 1, torch.searchsorted(mass, top_p * mass[:, -1:]), last)
-        floor = floor.maximum(kth).maximum(ordered.gather(1, edge))
-    mass = (weights * (weights >= floor)).cumsum(-1, dtype=torch.float64)  # A parallel sum in float32 can dip.
-    total = mass[:, -1:]
-    target = (uniform * total).minimum(total.nextafter(torch.zeros_like(total)))
-    return torch.searchsorted(mass, target, right=True)[:, 0]
+    def _tensor(self, array: Integers) -> Tensor:
+        return torch.from_numpy(array).to(self._like.device)

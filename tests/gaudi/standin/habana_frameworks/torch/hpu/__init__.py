@@ -13,6 +13,10 @@ def is_available():
     return "STANDIN_NO_CARD" not in os.environ
 
 
+def device_count():
+    return 2
+
+
 def get_device_name(device=None):
     return "STAND-IN"
 

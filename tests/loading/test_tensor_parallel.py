@@ -1,0 +1,145 @@
+"""Two real ranks on gloo give the answers of one. tests/fleet/test_ranks.py kills one."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from support.adapters import save_adapter
+from support.batches import answers, chat, completion, write_batch
+from support.models import PADDED_VARIANTS, VARIANTS, byte_level_tokenizer, save_model, tiny_model
+from support.two_ranks import PROMPT
+from support.workers import ROWS, prompt_of
+from warmbatch_worker.loading import deepspeed_shards, native_shards
+
+pytestmark = pytest.mark.slow
+
+GREEDY = [completion(prompt_of(length), max_tokens=limit) for length, limit in ROWS]
+VARIED = [
+    *GREEDY,
+    chat("Hi", temperature=1.0, n=3, max_tokens=9),
+    chat("Ho", presence_penalty=1.0, stop="e", max_tokens=30),
+]
+SIZES = {"num_key_value_heads": 2, "hidden_size": 128, "intermediate_size": 192}
+OPTIONS = {"falcon": {"multi_query": False}, "gemma3": {"tie_word_embeddings": True}}
+
+
+@pytest.fixture
+def split(tmp_path, model_folder):
+    """`run` on two ranks, in a process of its own, since a process joins one group for good."""
+
+    def call(rows, *flags, model=model_folder):
+        (scratch := tmp_path / "scratch").mkdir(exist_ok=True)
+        files = (
+            write_batch(tmp_path / "two.jsonl", rows),
+            "-o",
+            tmp_path / "two-out.jsonl",
+            "--stats",
+            tmp_path / "two.json",
+        )
+        settings = "--model", model, "--dtype", "float32", "--store", tmp_path / "two", "--scratch-dir", scratch
+        command = [sys.executable, "-m", "warmbatch", "run", *files, *settings, "--tensor-parallel", 2, *flags]
+        done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=300)
+        assert (done.stdout, "Traceback" in done.stderr, list(scratch.iterdir())) == ("", False, []), done.stderr
+        if done.returncode == 0:
+            done.answers, done.stats = answers(files[2]), json.loads(files[4].read_text())
+        return done
+
+    return call
+
+
+def test_every_listed_type_gives_its_logits_from_about_half_its_weights(tmp_path):
+    kinds = {name: kind for name, (kind, _) in (VARIANTS | PADDED_VARIANTS).items()}
+    routes = {"deepspeed": deepspeed_shards.SUMMED, "native": native_shards.TYPES}
+    cases = [(route, name) for route, types in routes.items() for name in kinds if kinds[name] in types]
+    assert {(route, kinds[name]) for route, name in cases} == {
+        (r, kind) for r, types in routes.items() for kind in types
+    }
+    models = {
+        name: tiny_model(name, **OPTIONS.get(name, {}) | (SIZES if name in VARIANTS else {"hidden_size": 128}))
+        for _, name in cases
+    }
+    for name, model in models.items():
+        model.save_pretrained(tmp_path / name, max_shard_size="200KB" if "qwen" in name else "1GB")
+    variables = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    arguments = tmp_path, *map(":".join, cases)
+    ranks = [subprocess.Popen([sys.executable, "-m", "support.two_ranks", r, *arguments], env=variables) for r in "01"]
+    try:
+        assert [rank.wait(300) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    found = json.loads((tmp_path / "found.json").read_text())
+    for route, name in cases:
+        model, (logits, parameters, _) = models[name], found[f"{route}:{name}"]
+        assert logits == pytest.approx(model(torch.tensor(PROMPT)).logits[0, -1].tolist(), abs=2e-3), (route, name)
+        assert parameters < 0.7 * sum(weight.numel() for weight in model.parameters()), (route, name)
+    on_meta = {name for route, name in cases if route == "deepspeed" and not found[f"{route}:{name}"][2]}
+    assert {kinds[name] for name in on_meta} == {"bloom", "falcon", "llama", "mistral", "qwen2", "qwen3"}
+
+
+def test_deepspeed_with_the_padded_engine_and_a_merged_adapter(split, run, output, tmp_path):
+    save_adapter(tmp_path / "adapter", "lora")
+    flags = "--engine", "padded", "--adapter", tmp_path / "adapter"
+    done = split(VARIED, *flags)
+    assert (run(VARIED, *flags).status, done.returncode) == (0, 0), done.stderr
+    assert (done.answers, done.stats["worker"]["device"].endswith("2 ranks (deepspeed)")) == (answers(output), True)
+
+
+def test_native_with_beams_and_learned_embeddings(split, run, output, tmp_path):
+    save_adapter(tmp_path / "adapter", "prompt")
+    flags = "--num-beams", 3, "--adapter", tmp_path / "adapter"
+    done = split(GREEDY[:4], *flags, "--parallel-strategy", "native")
+    assert (run(GREEDY[:4], *flags).status, done.returncode) == (0, 0), done.stderr
+    assert done.answers == answers(output)
+
+
+def test_fp8_is_calibrated_for_the_number_of_ranks_here_in_static_shapes(split, run, tmp_path):
+    flags = (
+        "--quantize",
+        "fp8",
+        "--min-agreement",
+        0.3,
+        "--static-shapes",
+        "--max-num-seqs",
+        8,
+        "--max-num-batched-tokens",
+        64,
+    )
+    one = run(GREEDY, *flags, "--store", tmp_path / "two")
+    two, again = (split(GREEDY, *flags, "--parallel-strategy", "native", "--seed", seed) for seed in (0, 1))
+    assert ["Calibrating" in said for said in (one.err, two.stderr, again.stderr)] == [True, True, False]
+    assert (one.stats["worker"]["variant"] != two.stats["worker"]["variant"], two.answers) == (True, again.answers)
+    assert abs(one.stats["worker"]["agreement"] - two.stats["worker"]["agreement"]) < 0.15
+
+
+def test_a_missing_weight_is_refused_and_not_left_uninitialised(split, tmp_path):
+    model, folder = tiny_model(), tmp_path / "model"
+    model.save_pretrained(folder, state_dict={k: v for k, v in model.state_dict().items() if "embed" not in k})
+    byte_level_tokenizer().save_pretrained(folder)
+    done = split(GREEDY, model=folder)
+    assert (done.returncode, done.stderr.count("no weights for model.embed_tokens.weight")) == (2, 1), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("variant", "flags", "said"),
+    [
+        ("qwen3", [], "cannot share out the model's 1 heads"),
+        ("gpt2", [], "not gpt2"),
+        ("bloom", ["--parallel-strategy", "native"], "not bloom; use deepspeed"),
+        ("llama", ["--quantize", "fp8"], "use --parallel-strategy native"),
+        ("llama", ["--disk-offload"], "--disk-offload and --tensor-parallel cannot"),
+        ("llama", ["--adapter", "prefix"], "this kind of adapter"),
+        ("llama", ["--tensor-parallel", 1, "--parallel-strategy", "native"], "needs --tensor-parallel of 2"),
+    ],
+)
+def test_what_cannot_be_split_is_refused_before_a_rank_starts(run, tmp_path, monkeypatch, variant, flags, said):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    monkeypatch.chdir(tmp_path)
+    save_adapter("prefix", "prefix")
+    refused = run(GREEDY, "--tensor-parallel", 2, *flags, model=save_model(tmp_path / "model", variant=variant))
+    assert (refused.status, said in refused.err.splitlines()[-1]) == (2, True), refused.err

@@ -1,0 +1,38 @@
+"""Draws tokens with torch, on any device."""
+
+import torch
+from torch import Tensor
+
+from warmbatch_worker.engines.sampler import Draw
+
+
+def draw_with_torch(logits: Tensor, draws: list[Draw]) -> list[int]:
+    largest, tokens = logits.max(-1)
+    if rows := [row for row, draw in enumerate(draws) if draw.temperature]:
+        shifted = (logits[rows] - largest[rows, None]).nan_to_num(nan=0.0, neginf=-torch.inf)
+        tokens[rows] = draw_at_random(shifted, logits.new_tensor([draws[row] for row in rows]), needs_sorting(draws))
+    return tokens.masked_fill(largest == -torch.inf, -1).tolist()
+
+
+def needs_sorting(draws: list[Draw]) -> bool:
+    return any(draw.top_k or draw.top_p < 1 for draw in draws)
+
+
+def draw_at_random(logits: Tensor, draws: Tensor, sort: bool) -> Tensor:
+    """Each row's largest logit is 0, and each row of `draws` is a `Draw`."""
+    temperature, top_k, top_p, floor, uniform = draws.T[..., None]
+    weights, last = (logits / temperature).exp(), logits.shape[1] - 1
+    if sort:
+        ordered = weights.sort(descending=True).values
+        kth = ordered.gather(1, torch.where(top_k > 0, top_k - 1, last).clamp(max=last).long())
+        edge = torch.where(top_p < 1, _first_to_reach(ordered * (ordered >= kth), top_p), last)
+        floor = floor.maximum(kth).maximum(ordered.gather(1, edge))
+    return _first_to_reach(weights * (weights >= floor), uniform)[:, 0]
+
+
+def _first_to_reach(weights: Tensor, share: Tensor) -> Tensor:
+    """A sum computed in parallel can dip, or rise at a weight of zero, so it cannot simply be searched."""
+    mass = weights.cumsum(-1).masked_fill(weights == 0, -1.0)
+    places = torch.arange(weights.shape[1], device=weights.device)
+    has_reached = mass >= share * mass.amax(-1, keepdim=True)
+    return torch.where(has_reached, places, weights.shape[1] - 1).amin(-1, keepdim=True)

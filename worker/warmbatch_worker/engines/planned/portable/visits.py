@@ -1,0 +1,86 @@
+"""Attention's unit of work is a visit: one block, with the queries that see it. So a shared block is read once."""
+
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from warmbatch_worker.engines.planned.backend import BLOCK_SIZE
+from warmbatch_worker.engines.planned.layout import Integers, Layout
+
+GROUP = 32  # Queries in a visit to a block that several of them see.
+
+Array = TypeVar("Array")
+
+
+class Visits(NamedTuple, Generic[Array]):
+    slots: Array  # [visits, BLOCK_SIZE]
+    queries: Array  # [visits, 1 or GROUP]: indices among the tokens.
+    newest: Array  # Likewise: the query's position, counted from the block's first; -1 for padding.
+
+
+class Copies:
+    """A step's copies are made after it. Until then, a visit to a copy reads the slots of the original."""
+
+    def __init__(self, layout: Layout) -> None:
+        origins: dict[int, Integers] = {}
+        for source, target, length in layout.copies.tolist():
+            origins[target] = _own_slots(np.array(target))
+            origins[target][:length] = origins.get(source, _own_slots(np.array(source)))[:length]
+        self._blocks = np.array(sorted(origins), np.int64)
+        self._origins = np.array([origins[block] for block in sorted(origins)], np.int64).reshape(-1, BLOCK_SIZE)
+
+    def slots_of(self, blocks: Integers) -> Integers:
+        slots, is_copy = _own_slots(blocks), np.isin(blocks, self._blocks)
+        slots[is_copy] = self._origins[np.searchsorted(self._blocks, blocks[is_copy])]
+        return slots
+
+    def pairs(self) -> Integers:
+        """`[2, slots]`: targets, and their sources."""
+        both = np.stack([_own_slots(self._blocks), self._origins])
+        pairs: Integers = both[:, both[0] != both[1]]
+        return pairs
+
+
+class Sightings:
+    """Which of some tokens see which block, in runs of up to a group, the fullest first."""
+
+    def __init__(self, layout: Layout, tokens: slice, window: int = 0) -> None:
+        ages = layout.positions[tokens, None] - np.arange(layout.tables.shape[1]) * BLOCK_SIZE
+        queries, columns = np.nonzero((ages >= 0) & (ages < window + BLOCK_SIZE - 1) if window else ages >= 0)
+        blocks = layout.tables[layout.spans[tokens][queries], columns]
+        order = np.argsort(blocks, kind="stable")
+        self._queries, self._blocks, self._newest = queries[order], blocks[order], ages[queries, columns][order]
+        turns = np.arange(len(order)) - np.searchsorted(self._blocks, self._blocks)
+        starts = np.flatnonzero(turns % GROUP == 0)
+        sizes = np.diff(starts, append=len(order))
+        fullest = np.argsort(-sizes, kind="stable")
+        self._starts, self._sizes = starts[fullest], sizes[fullest]
+        self._left: list[int] = [len(order), *(len(order) - self._sizes.cumsum()).tolist()]
+
+    @property
+    def shared_runs(self) -> int:
+        return int((self._sizes > 1).sum())
+
+    def singles_left(self, groups: int) -> int:
+        """The visits by one query each that remain, when the fullest runs get a visit each."""
+        return self._left[min(groups, len(self._sizes))]
+
+    def visits(self, groups: int, copies: Copies) -> tuple[Visits[Integers], Visits[Integers]]:
+        """Those single visits, and the runs'."""
+        is_real = np.arange(GROUP) < self._sizes[:groups, None]
+        members = self._starts[:groups, None] + np.arange(GROUP) * is_real
+        is_single = np.ones(len(self._blocks), bool)
+        is_single[members] = False
+        singles = np.flatnonzero(is_single)[:, None]
+        return (
+            Visits(copies.slots_of(self._blocks[singles[:, 0]]), self._queries[singles], self._newest[singles]),
+            Visits(
+                copies.slots_of(self._blocks[members[:, 0]]),
+                self._queries[members],
+                np.where(is_real, self._newest[members], -1),
+            ),
+        )
+
+
+def _own_slots(blocks: Integers) -> Integers:
+    return blocks[..., None] * BLOCK_SIZE + np.arange(BLOCK_SIZE)

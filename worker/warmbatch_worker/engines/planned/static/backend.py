@@ -1,0 +1,150 @@
+"""A back end that pads everything to a bucket. The host waits for the device only to get a step's tokens."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, LOGIT_ROWS, Backend, CacheShape, finite
+from warmbatch_worker.engines.planned.layout import Layout
+from warmbatch_worker.engines.planned.portable.attention import PagedCache, block_bytes, visit_bytes
+from warmbatch_worker.engines.planned.portable.drawing import draw_at_random, draw_with_torch, needs_sorting
+from warmbatch_worker.engines.planned.portable.visits import GROUP, Copies
+from warmbatch_worker.engines.planned.static.buckets import Bounds, Buckets, at_least, ladder
+from warmbatch_worker.engines.planned.static.passes import PassModule, pack, packed_size
+from warmbatch_worker.engines.planned.step import Step
+from warmbatch_worker.engines.planned.stock import StockModel, activations_of
+from warmbatch_worker.engines.sampler import GREEDY, Draw, DrawTokens
+from warmbatch_worker.errors import not_finite
+
+_WORKSPACE = 2**31  # Bytes, for one pass's visits.
+_COPIED_SLOTS = 512  # At once.
+_KINDS_OF_DRAW = (GREEDY, GREEDY._replace(temperature=1.0), GREEDY._replace(temperature=1.0, top_p=0.5))
+
+
+@dataclass(frozen=True)
+class Graphs:
+    """What a device does with fixed shapes."""
+
+    record: Callable[[torch.nn.Module], Callable[..., object]] = lambda module: module
+    warm_up_runs: int = 1
+    draw: DrawTokens = draw_with_torch  # For the rows that need their logits.
+    draws_on_host: bool = False
+    boundary: Callable[[], object] = lambda: None  # Ends a lazy graph, which would else join what varies.
+
+
+class StaticBackend(Backend):
+    def __init__(self, model: Any, context: int, rows: int, tokens: int, graphs: Graphs, ranks: int = 1) -> None:
+        """`rows` and `tokens` are the most in a step."""
+        self._like, self._graphs = activations_of(model), graphs
+        self._shape = CacheShape.of(model.config, ranks)
+        self._model = StockModel(model, context, self._like)
+        self._limits = tokens, rows, -(-context // BLOCK_SIZE)
+        self._hidden = self._like.new_zeros(tokens, model.config.hidden_size)
+        self._row_counts = ladder(min(LOGIT_ROWS, max(rows, tokens)))
+        self._pair_work, self._head_work = _relative_work(model.config)
+        self._outputs: list[int] = []
+        self._needed = self._done = 0.0
+        self.block_bytes = block_bytes(self._shape, self._like.dtype)
+        self.block_count = 0
+
+    @property
+    def padded_share(self) -> float | None:
+        return 1 - self._needed / self._done if self._done else None
+
+    def allocate(self, block_count: int) -> None:
+        self.block_count = block_count
+        single, group = (visit_bytes(self._shape, self._like.dtype, queries) for queries in (1, GROUP))
+        self.buckets = Buckets(
+            Bounds(*self._limits, block_count, _WORKSPACE // single, group / single, self._pair_work)
+        )
+        self._cache = PagedCache(self._shape, block_count, self._like)
+        self._module = PassModule(self._model, self._cache, self._hidden)
+        self._run: Callable[..., object] | None = None
+
+    def clear(self) -> None:
+        """In place, since graphs go on using the tensors that they were recorded with."""
+        self._cache.clear()
+
+    @torch.inference_mode()
+    def warm_up(self) -> None:
+        """Largest first, so that the others fit into its memory."""
+        self._outputs = [0]
+        for _ in range(self._graphs.warm_up_runs):
+            for shape in reversed(self.buckets.shapes):
+                self._pass(np.zeros(packed_size(shape), np.int32), shape)
+            self._copy(np.zeros((2, 1), np.int64))
+            for rows in reversed(self._row_counts):
+                self.logits([0] * rows)
+                for draw in _KINDS_OF_DRAW:
+                    self.pick([0] * rows, [draw] * rows)
+        self._needed = self._done = 0.0
+
+    @torch.inference_mode()
+    def forward(self, step: Step) -> None:
+        layout, tokens = Layout.of(step), np.array(step.tokens)
+        copies, self._outputs = Copies(layout), step.outputs
+        for one in self.buckets.passes(layout):
+            self._pass(pack(one, tokens, layout, copies), one.shape)
+            self._done += self.buckets.work_of(one.shape)
+        self._needed += self.buckets.work(len(tokens), int(layout.positions.sum()) + len(tokens))
+        self._copy(copies.pairs())
+
+    @torch.inference_mode()
+    def logits(self, outputs: list[int]) -> Tensor:
+        logits = self._padded_logits(outputs)
+        return finite((logits.cpu() if self._graphs.draws_on_host else logits)[: len(outputs)])
+
+    def draw(self, logits: Tensor, draws: list[Draw]) -> list[int]:
+        return self._graphs.draw(logits, draws)
+
+    @torch.inference_mode()
+    def pick(self, outputs: list[int], draws: list[Draw]) -> list[int]:
+        logits = self._padded_logits(outputs)
+        largest, tokens = logits.max(-1)
+        if any(draw.temperature for draw in draws):
+            table = self._upload(np.array(draws + [GREEDY] * (len(logits) - len(draws)), np.float32))
+            drawn = draw_at_random(logits - largest[:, None], table, needs_sorting(draws))
+            tokens = torch.where(table[:, 0] > 0, drawn, tokens)
+        picked: list[int] = tokens.masked_fill(~largest.isfinite(), -1).tolist()[: len(outputs)]
+        if -1 in picked:
+            raise not_finite()
+        return picked
+
+    def _pass(self, packed: NDArray[np.int32], shape: tuple[int, int, int]) -> None:
+        inputs = self._upload(packed)
+        if self._run is None:
+            self._module(inputs, *shape)  # Fills the tables that are made on first use, outside of any graph.
+            self._graphs.boundary()
+            self._run = self._graphs.record(self._module)
+        self._run(inputs, *shape)
+        self._graphs.boundary()
+
+    def _copy(self, pairs: NDArray[np.int64]) -> None:
+        padded = np.pad(pairs, ((0, 0), (0, -pairs.shape[1] % _COPIED_SLOTS)), "edge")
+        for start in range(0, padded.shape[1], _COPIED_SLOTS):
+            self._cache.copy(*self._upload(padded[:, start : start + _COPIED_SLOTS].copy()))
+            self._graphs.boundary()
+
+    def _padded_logits(self, outputs: list[int]) -> Tensor:
+        places = [self._outputs[output] for output in outputs]
+        places += places[:1] * (at_least(self._row_counts, len(places)) - len(places))
+        self._needed += len(outputs) * self._head_work
+        self._done += len(places) * self._head_work
+        return self._model.logits(self._hidden.index_select(0, self._upload(np.array(places))))
+
+    def _upload(self, array: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(array).to(self._like.device, non_blocking=True)
+
+
+def _relative_work(config: Any) -> tuple[float, float]:
+    """The products for a query and a key, and for a row of logits, against those of a token's linear layers."""
+    shape, width = CacheShape.of(config), config.hidden_size
+    inner = getattr(config, "intermediate_size", None) or 4 * width
+    matrices = 2 if config.model_type in ("gpt2", "gpt_neox") else 3
+    token = shape.layers * width * (2 * (shape.heads + shape.kv_heads) * shape.head_size + matrices * inner)
+    return 2 * shape.layers * shape.heads * shape.head_size / token, width * config.vocab_size / token

@@ -1,0 +1,60 @@
+"""One pass through the model: its integers packed on the host, and the graph that unpacks and runs them."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, Scoring
+from warmbatch_worker.engines.planned.layout import Integers, Layout
+from warmbatch_worker.engines.planned.portable.attention import PagedCache
+from warmbatch_worker.engines.planned.portable.visits import GROUP, Copies, Visits
+from warmbatch_worker.engines.planned.static.buckets import Pass, Shape
+from warmbatch_worker.engines.planned.stock import StockModel
+
+_PER_TOKEN = 4
+
+
+def packed_size(shape: Shape) -> int:
+    return sum(_sizes(*shape))
+
+
+def pack(one: Pass, tokens: Integers, layout: Layout, copies: Copies) -> NDArray[np.int32]:
+    """Padding repeats the first token. So it is finite, writes what that token writes, and misleads no calibration."""
+    places = np.full(one.shape.tokens, one.tokens.start)
+    places[: one.tokens.stop - one.tokens.start] = np.arange(one.tokens.start, one.tokens.stop)
+    parts = [places, tokens[places], layout.positions[places], layout.slots[places]]
+    for visits, count in zip(one.sightings.visits(one.shape.groups, copies), one.shape[1:], strict=True):
+        for array, filler in zip(visits, (0, 0, -1), strict=True):
+            parts += [array.ravel(), np.full((count - len(array)) * array.shape[1], filler)]
+    return np.concatenate(parts, dtype=np.int32)
+
+
+class PassModule(torch.nn.Module):
+    """Each token's hidden state goes to its row of `hidden`."""
+
+    def __init__(self, model: StockModel, cache: PagedCache, hidden: Tensor) -> None:
+        super().__init__()
+        self._model, self._cache, self._hidden = model, cache, hidden
+
+    def forward(self, packed: Tensor, length: int, singles: int, groups: int) -> Tensor:
+        per_token, *arrays = packed.long().split(_sizes(length, singles, groups))
+        places, tokens, positions, slots = per_token.view(_PER_TOKEN, length).unbind()
+        parts = [
+            Visits(*[array.view(count, -1) for array in own])
+            for own, count in ((arrays[:3], singles), (arrays[3:], groups))
+            if count
+        ]
+        originals = places - places[:1]
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+            self._cache.write(layer, slots, key, value)
+            return self._cache.attend(layer, query, parts, scoring).index_select(0, originals)
+
+        hidden = self._model.forward(tokens, positions, attend)
+        self._hidden.index_copy_(0, places, hidden.to(self._hidden.dtype))
+        return hidden
+
+
+def _sizes(tokens: int, singles: int, groups: int) -> list[int]:
+    return [_PER_TOKEN * tokens, singles * BLOCK_SIZE, singles, singles, groups * BLOCK_SIZE, *[groups * GROUP] * 2]

@@ -1,0 +1,112 @@
+"""Each engine's part in the start-up."""
+
+import logging
+from dataclasses import replace
+from typing import cast
+
+import torch
+
+from warmbatch_worker.devices.base import Device
+from warmbatch_worker.engines.base import Engine, probe
+from warmbatch_worker.engines.padded.engine import PaddedEngine
+from warmbatch_worker.engines.padded.generator import Generator
+from warmbatch_worker.engines.padded.setup import padded_engine
+from warmbatch_worker.engines.planned.backend import BLOCK_SIZE
+from warmbatch_worker.engines.planned.engine import PlannedEngine
+from warmbatch_worker.engines.planned.portable.backend import PortableBackend
+from warmbatch_worker.loading import model as loading
+from warmbatch_worker.loading.fit import cache_bytes
+from warmbatch_worker.plan import Plan
+from warmbatch_worker.ranks.group import Ranks
+from warmbatch_worker.ranks.mirrors import MirroredBackend, MirroredGenerator
+from warmbatch_worker.replica import Replica
+from warmbatch_worker.settings import Decoding
+from warmbatch_worker.text.codec import ModelFacts
+
+log = logging.getLogger(__name__)
+
+
+def replica_for(plan: Plan, device: Device, ranks: Ranks) -> Replica:
+    return (PlannedReplica if plan.engine == "planned" else PaddedReplica)(plan, device, ranks)
+
+
+class PlannedReplica(Replica):
+    def engine(self) -> tuple[Engine, ModelFacts]:
+        settings, context = self.plan.settings, self.plan.context
+        backend = self.backend if self.plan.ranks == 1 else MirroredBackend(self.backend, self.ranks)
+        useful = (settings.max_num_seqs + 1) * (context // BLOCK_SIZE + 2)
+        backend.allocate(
+            min(useful, cache_bytes(settings, self.device, 2 * backend.block_bytes) // backend.block_bytes)
+        )
+        engine = PlannedEngine(backend, settings.max_num_seqs, self.device.step_tokens(settings))
+        capacity = engine.scheduler.longest_sequence
+        if capacity < context:
+            log.warning(f"The KV cache holds {capacity:,} tokens, so no row can fill the context of {context:,}.")
+        end_tokens = loading.end_tokens(self.model, self.tokenizer, self.model.generation_config)
+        facts = ModelFacts(context, min(context, capacity), self.model.config.vocab_size, end_tokens)
+        return engine, replace(facts, virtual_tokens=self.plan.virtual_tokens)
+
+    def warm_up(self, engine: Engine) -> None:
+        assert isinstance(engine, PlannedEngine)
+        engine.backend.warm_up()
+        if self.plan.settings.fp8:
+            engine.reset()  # Rows would share the agreement's prompts, which would hide tokens from the statistics.
+        probe(engine, tokens=min(2, self.plan.context - 1))  # Runs every kernel, so that all are compiled.
+
+    def padded_share(self) -> float | None:
+        return self.backend.padded_share
+
+    def _adopt_original(self) -> None:
+        if self.plan.original_fits:
+            self.backend = self.device.planned_backend(self.model, self.plan, with_graphs=False)
+        else:
+            self.backend = PortableBackend(self.model, self.plan.context)
+
+    def _let_go(self) -> None:
+        self.backend.allocate(0)
+
+    def _accelerate(self) -> None:
+        self.backend = self.device.planned_backend(self.model, self.plan, with_graphs=True)
+
+
+class PaddedReplica(Replica):
+    def engine(self) -> tuple[Engine, ModelFacts]:
+        return self._engine(self.generator)
+
+    def greedy_engine(self, engine: Engine) -> Engine:
+        return self._engine(self.generator.decoding_by(self._greedy))[0]
+
+    def warm_up(self, engine: Engine) -> None:
+        assert isinstance(engine, PaddedEngine)
+        if self.device.compiles_shapes:
+            engine.warm_up(whole_answers=bool(self.plan.settings.gaudi.bucket_size))
+        probe(engine, tokens=1)
+
+    @property
+    def _greedy(self) -> Decoding:
+        decoding = self.plan.settings.decoding
+        return Decoding(decoding.max_input_tokens, decoding.max_new_tokens, decoding.use_kv_cache)
+
+    def _engine(self, generator: Generator) -> tuple[Engine, ModelFacts]:
+        end_tokens = loading.end_tokens(generator.model, self.tokenizer, generator.own_config)
+        if self.plan.ranks > 1:
+            generator = cast(Generator, MirroredGenerator(generator, self.ranks))
+        return padded_engine(generator, self.tokenizer, end_tokens, self.device, self.plan)
+
+    def _adopt_original(self) -> None:
+        generator = self.device.generator(self.model, loading.pad_token(self.model, self.tokenizer), self._greedy)
+        self.generator = generator if self.plan.original_fits else generator.on_host()
+
+    def _let_go(self) -> None:
+        del self.generator
+
+    def _adopt(self) -> None:
+        model, source = self.model, self.plan.models.assistant
+        helper = source and loading.load_assistant(source, getattr(torch, self.plan.dtype), model, self.tokenizer)
+        pad, decoding = loading.pad_token(model, self.tokenizer), self.plan.settings.decoding
+        self.generator = self.device.generator(model, pad, decoding, helper)
+
+    def _accelerate(self) -> None:
+        if self.generator.assistant is not None:
+            self.device.place(self.generator.assistant)
+        self.device.accelerate(self.generator, self.plan)

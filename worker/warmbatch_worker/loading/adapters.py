@@ -1,0 +1,143 @@
+"""One PEFT adapter for every row. What comes back is the stock model, changed in place, and not PEFT's wrapper."""
+
+import logging
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from warmbatch_worker.conflicts import require
+from warmbatch_worker.engines.planned.backend import CacheShape
+from warmbatch_worker.errors import Refused
+from warmbatch_worker.loading.model import reading
+from warmbatch_worker.loading.source import Models, ModelSource, adapter_config
+from warmbatch_worker.plan import Adaptation, Plan
+
+log = logging.getLogger(__name__)
+
+
+def adaptation_of(models: Models, config: Any) -> Adaptation:
+    if not (adapter := models.adapter):
+        return Adaptation()
+    require("peft", "An adapter", "peft")
+    described = adapter_config(adapter)
+    kind, length, task = described.get("peft_type"), described.get("num_virtual_tokens"), described.get("task_type")
+    if task not in (None, "SEQ_2_SEQ_LM" if config.is_encoder_decoder else "CAUSAL_LM"):
+        raise Refused(
+            f"The adapter {adapter.name} was trained for {task}; use one that generates text with this model."
+        )
+    if (base := described.get("base_model_name_or_path")) and base != models.main.name:
+        log.info(f"The adapter names {base} as its base; it is applied to {models.main.name}.")
+    if length is None:
+        return Adaptation("layers" if kind == "ADAPTION_PROMPT" else "merged")
+    kinds = ["PROMPT_TUNING", "P_TUNING", *["PREFIX_TUNING"] * (not config.is_encoder_decoder)]
+    if kind not in kinds or not isinstance(length, int) or length < 1:
+        raise Refused(f"The adapter {adapter.name} is a {kind} of {length} tokens; use one of {', '.join(kinds)}.")
+    _check_sizes(adapter.name, described, config)
+    if models.assistant:
+        raise Refused(f"--assistant-model cannot follow a {kind} adapter; leave one out.")
+    return Adaptation("prefix" if kind == "PREFIX_TUNING" else "embeddings", length)
+
+
+def _check_sizes(name: str, described: dict[str, Any], config: Any) -> None:
+    """PEFT builds virtual tokens in the sizes that the adapter names, whatever the model's are."""
+    sizes = {"token_dim": config.hidden_size}
+    if described["peft_type"] == "PREFIX_TUNING":
+        shape = CacheShape.of(config)
+        sizes = {"num_layers": shape.layers, "token_dim": shape.kv_heads * shape.head_size}
+    for key, size in sizes.items():
+        if described.get(key) not in (None, size):
+            raise Refused(
+                f"Cannot load the adapter {name}: its {key} is {described[key]} and the model's is {size}; use the "
+                "base that it was trained on."
+            )
+
+
+def tokenizer_source(models: Models) -> ModelSource:
+    """An adapter that has a tokenizer was trained with it, and with its chat template."""
+    adapter = models.adapter
+    has_own = adapter and adapter.folder and (adapter.folder / "tokenizer_config.json").is_file()
+    return adapter if adapter and has_own else models.main
+
+
+def adapt(model: Any, plan: Plan) -> Any:
+    assert plan.models.adapter
+    adapter, (style, length) = plan.models.adapter, plan.adaptation
+    with reading(adapter, "adapter"), warnings.catch_warnings(action="ignore"), torch.no_grad():
+        wrapper = _wrapped(model, adapter)
+        if style == "merged":
+            model = wrapper.merge_and_unload(safe_merge=True)
+        elif style == "embeddings":
+            model.set_input_embeddings(
+                _VirtualEmbedding(model.get_input_embeddings(), wrapper.get_prompt(1)[0, :length])
+            )
+        elif style == "prefix" and plan.engine == "planned":
+            model.learned_prefix = _LearnedPrefix(wrapper, model.config.vocab_size)
+            model.set_input_embeddings(_VirtualEmbedding(model.get_input_embeddings(), None))
+        elif style == "prefix":  # All that PEFT's own `generate()` does.
+            model.prepare_inputs_for_generation = wrapper.prepare_inputs_for_generation
+            model.prompt_encoder, model.prefix_length = wrapper.prompt_encoder, length
+    return model.eval().requires_grad_(False)
+
+
+def _wrapped(model: Any, adapter: ModelSource) -> Any:
+    import peft
+
+    folder = str(adapter.folder)
+    saved = peft.load_peft_weights(folder, device="cpu")
+    if (rows := _embedding_rows(saved)) and rows > model.config.vocab_size:  # It added tokens.
+        model.resize_token_embeddings(rows, mean_resizing=False)
+    config = peft.PeftConfig.from_pretrained(folder)
+    config.base_model_name_or_path = None  # Else PEFT looks it up, and it may have been on another machine.
+    wrapper = peft.PeftModel.from_pretrained(model, folder, config=config, torch_device="cpu")
+    # PEFT leaves a layer as it is if its weights are missing, and drops those that it has no layer for.
+    wanted = peft.get_peft_model_state_dict(wrapper, save_embedding_layers=False).keys()
+    extra = {key for key in saved.keys() - wanted if not _is_embedding(key)}
+    if odd := sorted(wanted - saved.keys() | extra):
+        raise ValueError(f"it and the model do not both have {odd[0]}; use the base that it was trained on")
+    return wrapper
+
+
+def _is_embedding(key: str) -> bool:
+    return any(part in ("embed_tokens", "lm_head", "wte", "embed_in", "embed_out") for part in key.split("."))
+
+
+def _embedding_rows(saved: dict[str, Tensor]) -> int:
+    return max((len(weight) for key, weight in saved.items() if _is_embedding(key) and "lora_" not in key), default=0)
+
+
+class _VirtualEmbedding(nn.Module):
+    """Learned embeddings as further token ids. So they are batched, padded and shared like any prefix."""
+
+    def __init__(self, words: Any, learned: Tensor | None) -> None:
+        super().__init__()
+        self.words = words
+        like = words.weight
+        self.learned = nn.Buffer(like.new_zeros(1, like.shape[1]) if learned is None else learned.to(like).clone())
+
+    @property
+    def weight(self) -> Tensor:
+        weight: Tensor = self.words.weight
+        return weight
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        beyond = tokens - len(self.weight)
+        words = self.words(tokens.clamp(max=len(self.weight) - 1))
+        learned = self.learned[beyond.clamp(0, len(self.learned) - 1)]
+        return torch.where(beyond[..., None] < 0, words, learned.to(words.dtype))
+
+
+class _LearnedPrefix(nn.Module):
+    """Gives the virtual tokens their keys and values."""
+
+    def __init__(self, wrapper: Any, vocabulary: int) -> None:
+        super().__init__()
+        config, table = wrapper.active_peft_config, wrapper.prompt_encoder[wrapper.active_adapter].embedding.weight
+        self._first = vocabulary
+        self.states = nn.Buffer(table.detach().view(len(table), config.num_layers, 2, config.num_attention_heads, -1))
+
+    def forward(self, layer: int, tokens: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        is_virtual = (tokens >= self._first)[:, None, None]
+        keys, values = self.states[:, layer][(tokens - self._first).clamp(min=0)].to(key.dtype).unbind(1)
+        return torch.where(is_virtual, keys, key), torch.where(is_virtual, values, value)

@@ -1,0 +1,48 @@
+"""What a worker is going to be, settled before any weight is read. Every rank gets the same one."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from warmbatch_worker.loading.source import Models
+from warmbatch_worker.settings import WorkerSettings
+
+Route = Literal["plain", "offload", "gptq", "inc", "inc-folder", "deepspeed", "native"]
+
+
+class Adaptation(NamedTuple):
+    """How a PEFT adapter acts: through the weights, learned embeddings, a learned KV prefix, or layers of its own."""
+
+    style: Literal["none", "merged", "embeddings", "prefix", "layers"] = "none"
+    length: int = 0  # Of the embeddings or the prefix.
+
+
+@dataclass(frozen=True)
+class Plan:
+    models: Models
+    settings: WorkerSettings
+    engine: str
+    dtype: str
+    context: int
+    route: Route
+    adaptation: Adaptation
+    weight_bytes: int = 0  # On each device, with working memory.
+    original_fits: bool = True  # Without FP8.
+
+    @property
+    def ranks(self) -> int:
+        return self.settings.tensor_parallel
+
+    @property
+    def is_four_bit(self) -> bool:
+        return self.route in ("gptq", "inc", "inc-folder")
+
+    @property
+    def virtual_tokens(self) -> int:
+        """Put before every prompt. In the padded engine, PEFT puts a prefix into the cache itself."""
+        return 0 if (self.engine, self.adaptation.style) == ("padded", "prefix") else self.adaptation.length
+
+    @property
+    def keeps_layers(self) -> bool:
+        """Whether some layers are a library's or hooked by one, so that ours cannot take their place."""
+        has_own = self.route in ("offload", "gptq", "deepspeed", "native")
+        return has_own or bool(self.settings.fp8) or self.adaptation.style in ("prefix", "layers")

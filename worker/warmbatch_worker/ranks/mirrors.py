@@ -1,0 +1,137 @@
+"""An engine runs on rank 0 alone. These stand between it and the model, and keep the other ranks in step."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from greenlet import GreenletExit
+from torch import Tensor, distributed
+
+from warmbatch_worker.engines.padded.generator import Generator, Hooks
+from warmbatch_worker.engines.padded.shapes import Shape
+from warmbatch_worker.engines.planned.backend import Backend
+from warmbatch_worker.engines.planned.step import Step
+from warmbatch_worker.engines.sampler import Draw
+from warmbatch_worker.errors import NotFinite
+from warmbatch_worker.ranks.group import Ranks
+from warmbatch_worker.settings import Decoding
+
+_GIVE_UP = "give up"
+
+
+class MirroredBackend(Backend):
+    """The output head may be split too, so all ranks compute logits. Only rank 0's draws count."""
+
+    def __init__(self, own: Backend, ranks: Ranks) -> None:
+        self._own, self._ranks = own, ranks
+        self.block_bytes, self.block_count = own.block_bytes, own.block_count
+
+    @property
+    def padded_share(self) -> float | None:
+        return self._own.padded_share
+
+    def allocate(self, block_count: int) -> None:
+        self.block_count = block_count
+        self._everywhere("allocate", block_count)
+
+    def clear(self) -> None:
+        self._everywhere("clear")
+
+    def warm_up(self) -> None:
+        self._everywhere("warm_up")
+
+    def forward(self, step: Step) -> None:
+        self._everywhere("forward", step)
+
+    def logits(self, outputs: list[int]) -> Tensor:
+        logits: Tensor = self._everywhere("logits", outputs)
+        return logits
+
+    def draw(self, logits: Tensor, draws: list[Draw]) -> list[int]:
+        return self._own.draw(logits, draws)
+
+    def pick(self, outputs: list[int], draws: list[Draw]) -> list[int]:
+        return list(self._everywhere("pick", outputs, draws))
+
+    def _everywhere(self, method: str, *arguments: object) -> Any:
+        with self._ranks.together(f"backend.{method}", *arguments):
+            return getattr(self._own, method)(*arguments)
+
+
+class MirroredGenerator:
+    """Every rank calls `generate()`, and goes on from each token with rank 0's scores."""
+
+    def __init__(self, own: Generator, ranks: Ranks) -> None:
+        self._own, self._ranks = own, ranks
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._own, name)
+
+    def generate(self, prompts: list[list[int]], shape: Shape, hooks: Hooks) -> Tensor:
+        options = {
+            name: value for name, value in hooks.options().items() if name not in ("streamer", "assistant_model")
+        }
+        with self._ranks.together("generate", self._own.decoding, prompts, shape, options):
+            try:
+                return self._own.generate(prompts, shape, _Leading(hooks, self._ranks))
+            except (GreenletExit, NotFinite):  # From a hook, so the others are waiting in one.
+                self._ranks.tell(_GIVE_UP)
+                raise
+
+
+def generate_along(
+    generator: Generator,
+    receive: Callable[[], tuple[object]],
+    decoding: Decoding,
+    prompts: list[list[int]],
+    shape: Shape,
+    options: dict[str, Any],
+) -> None:
+    if decoding != generator.decoding:
+        generator = generator.decoding_by(decoding)
+    if generator.assistant is not None:
+        options["assistant_model"] = generator.assistant
+    with suppress(_GivenUp), torch.no_grad():
+        generator.generate(prompts, shape, _Following(receive, options))
+
+
+class _Leading:
+    def __init__(self, hooks: Hooks, ranks: Ranks) -> None:
+        self._hooks, self._ranks, self.options = hooks, ranks, hooks.options
+
+    @property
+    def is_done(self) -> bool:
+        self._ranks.tell(is_done := self._hooks.is_done)
+        return is_done
+
+    def choose(self, tokens: Tensor, logits: Tensor) -> Tensor:
+        scores = self._hooks.choose(tokens, logits).contiguous()
+        self._ranks.tell("scores")  # A hook may pause for days, and a wait in a collective has a time limit.
+        distributed.broadcast(scores, 0)
+        return scores
+
+
+class _GivenUp(Exception):
+    pass
+
+
+class _Following:
+    def __init__(self, receive: Callable[[], tuple[object]], options: dict[str, Any]) -> None:
+        self._receive, self.options = receive, lambda: options
+
+    @property
+    def is_done(self) -> bool:
+        return bool(self._next())
+
+    def choose(self, tokens: Tensor, logits: Tensor) -> Tensor:
+        self._next()
+        scores = torch.empty_like(logits, memory_format=torch.contiguous_format)
+        distributed.broadcast(scores, 0)
+        return scores
+
+    def _next(self) -> object:
+        (word,) = self._receive()
+        if word == _GIVE_UP:
+            raise _GivenUp
+        return word
