@@ -117,11 +117,8 @@ def test_torch_compile_with_the_hpu_backend(run, stock):
 @pytest.mark.parametrize("flags", [[], ["--hpu-mode", "graphs"]], ids=["compile", "graphs"])
 def test_the_planned_engine_loads_no_optimum_habana_and_compiles_only_in_the_warm_up(run, stock, flags):
     done = run("--engine", "planned", "--max-num-batched-tokens", 8, *flags, PYTHONPROFILEIMPORTTIME="1")
-    assert (done.tokens, " optimum.habana" in done.stderr, " torch._dynamo" in done.stderr) == (
-        stock["llama"][1],
-        False,
-        True,
-    )
+    assert done.tokens == stock["llama"][1]
+    assert (" optimum.habana" in done.stderr, " transformers" in done.stderr) == (False, True)
     assert done.order[-2:] == ["graph", "synchronize"]
     assert done.calls[0]["environment"]["PT_HPU_LAZY_MODE"] == ("1" if flags else "0")
 

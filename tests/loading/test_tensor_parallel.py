@@ -64,7 +64,8 @@ def test_every_listed_type_gives_its_logits_from_about_half_its_weights(tmp_path
         for _, name in cases
     }
     for name, model in models.items():
-        model.save_pretrained(tmp_path / name, max_shard_size="200KB" if "qwen" in name else "1GB")
+        saved = model.base_model if name == "bloom" else model
+        saved.save_pretrained(tmp_path / name, max_shard_size="200KB" if "qwen" in name else "1GB")
     variables = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
     arguments = tmp_path, *map(":".join, cases)
     ranks = [subprocess.Popen([sys.executable, "-m", "support.two_ranks", r, *arguments], env=variables) for r in "01"]

@@ -86,7 +86,8 @@ def _started() -> Any:
 def _files_with_all_of(model: Any, source: ModelSource) -> list[str]:
     """Empty unless they have every weight by its name: DeepSpeed would leave a missing one uninitialised."""
     assert source.folder
-    index, missing = source.folder / "model.safetensors.index.json", dict(model.named_parameters())
+    named = model.base_model if model.config.model_type == "bloom" else model  # As in BLOOM's own checkpoints.
+    index, missing = source.folder / "model.safetensors.index.json", dict(named.named_parameters())
     names = set(json.loads(index.read_text())["weight_map"].values()) if index.is_file() else {"model.safetensors"}
     paths = sorted(str(path.absolute()) for name in names if (path := source.folder / name).is_file())
     for each in paths:

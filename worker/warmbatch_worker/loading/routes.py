@@ -1,9 +1,12 @@
 """The ways that weights get into a model: which one applies, what it cannot be combined with, and taking it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import psutil
 import torch
+from transformers import modeling_utils
 
 from warmbatch_worker.conflicts import require
 from warmbatch_worker.devices.base import Device
@@ -104,12 +107,28 @@ def _offloaded(plan: Plan, device: Device) -> Any:
         "--offload-memory-bytes."
     )
     try:
-        model = load_weights(plan.models.main, getattr(torch, plan.dtype), **options)
+        with _files_unmapped():
+            model = load_weights(plan.models.main, getattr(torch, plan.dtype), **options)
     except Refused as error:
         raise too_little if "whole model to the disk" in str(error) else error from None
     if model.get_input_embeddings().weight.is_meta:
         raise too_little
     return model
+
+
+@contextmanager
+def _files_unmapped() -> Iterator[None]:
+    """Transformers 5 maps all files at once, and a limit such as `ulimit -d` counts that as memory in use."""
+    opener = modeling_utils.safe_open
+
+    def read_plainly(*arguments: Any, **options: Any) -> Any:
+        return opener(*arguments, **options | ({"backend": "pread"} if "backend" in options else {}))
+
+    modeling_utils.safe_open = read_plainly
+    try:
+        yield
+    finally:
+        modeling_utils.safe_open = opener
 
 
 def _check_heads(config: Any, ranks: int) -> None:

@@ -27,6 +27,10 @@ _REUSE_CACHE = (
     *("baichuan", "chatglm", "deepseek_v2", "deepseek_v3", "falcon", "gemma", "gemma2", "gemma3", "gpt_oss", "gptj"),
     *("llama", "mistral", "mixtral", "phi", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "starcoder2"),
 )
+_FINE_WITH_A_PREFIX = {
+    *("--hpu-mode", "--max-input-tokens", "--max-new-tokens", "--bad-words", "--static-shapes"),
+    *("--no-const-serialization", "--verbose-workers"),
+}
 
 
 class GaudiGenerator(Generator):
@@ -46,6 +50,8 @@ class GaudiGenerator(Generator):
         model.config.pad_token_id = pad  # Its beam search pads with this one.
         self._caches = gaudi_repairs.ReusedCaches(model) if gaudi.reuse_cache else None
         gaudi_repairs.keep_one_logit(model)
+        if self.prefix_length:
+            gaudi_repairs.mask_behind_prefix(model, self.prefix_length)
         if decoding.penalty_alpha:
             gaudi_repairs.report_hidden_states(model)
         for each in () if assistant is None else (model, assistant):
@@ -109,6 +115,8 @@ class GaudiGenerator(Generator):
             lacking.append("reuse_cache")
         if getattr(self.model.config, "use_sliding_window", False):
             raise Refused(f"optimum-habana ignores the sliding window of {kind} models; use a model without one.")
+        if self.prefix_length and (kind != "llama" or not self.is_padded or given.keys() - _FINE_WITH_A_PREFIX):
+            raise Refused("optimum-habana has prefix tuning only for Llama without options; use --engine planned.")
         if self.assistant is not None and {kind, self.assistant.config.model_type} != {"llama"}:
             raise Refused("In optimum-habana only Llama models can have or be an --assistant-model; leave it out.")
         if name := next((name for name in lacking if flag_of(name) in given), None):

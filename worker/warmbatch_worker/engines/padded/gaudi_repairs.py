@@ -67,6 +67,19 @@ def report_hidden_states(model: Any) -> None:
     model.base_model.register_forward_hook(add)
 
 
+def mask_behind_prefix(model: Any, length: int) -> None:
+    """Its mask takes any cache for one that already has room for the prompt, and an adapter's prefix has none."""
+
+    def mask(_: Any, positional: Any, arguments: dict[str, Any]) -> Any:
+        seen, count = arguments["attention_mask"], arguments["input_ids"].shape[1]
+        if count == 1:
+            return None
+        causal = torch.ones(count, length + count, dtype=model.dtype, device=seen.device).tril(length)
+        return positional, arguments | {"attention_mask": causal * seen[:, None, None].to(model.dtype)}
+
+    model.register_forward_pre_hook(mask, with_kwargs=True)
+
+
 def allow_drafts(model: Any) -> None:
     """Assisted decoding crops a cache and adds several tokens to it, neither of which its models can do."""
 

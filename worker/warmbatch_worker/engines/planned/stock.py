@@ -99,7 +99,8 @@ class StockModel:
         return hidden[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return cap_logits(self._model.get_output_embeddings()(hidden).float(), self._model.config)
+        head = self._model.get_output_embeddings()  # DeepSpeed's takes only a batch of sequences.
+        return cap_logits(head(hidden[None])[0].float(), self._model.config)
 
 
 def cap_logits(logits: Tensor, config: Any) -> Tensor:
