@@ -8,22 +8,26 @@ if [ $# -gt 0 ]; then
     exec .venv/bin/python -m pytest "$@"
 fi
 
-./setup.sh worker,dev servers gaudi
+./setup.sh worker,dev servers gaudi gptq
 status=0
-.venv/bin/python -m pytest -q --ignore tests/fleet || status=$?
+.venv/bin/python -m pytest -q -m "not slow" tests/engine || status=$?
 
-# The fleet's tests mostly wait, so the second environment's run beside them. Each side gets one thread, because
-# threads that wait for each other on a shared core are many times slower.
-export OMP_NUM_THREADS=1
-second() {
-    .venv/gaudi/bin/python -m pytest -q -p no:cacheprovider "$@"
-}
-{
-    second -m "not slow" tests/engine tests/text tests/cli/test_models.py &&
-        second -m slow tests/engine/test_padded.py &&
-        second tests/gaudi
-} >.venv/gaudi/tests.log 2>&1 &
-.venv/bin/python -m pytest -q tests/fleet || status=$?
-wait $! || status=$?
-cat .venv/gaudi/tests.log
+# The rest run two suites at a time, longest first. Each gets one thread, because threads that wait for each other on a
+# shared core are many times slower.
+export OMP_NUM_THREADS=1 NUMBA_NUM_THREADS=1
+xargs -P 2 -L 1 sh -c '
+    environment=$0
+    log=$("$environment/bin/python" -m pytest -q -p no:cacheprovider "$@" 2>&1) || failed=1
+    printf "\n== %s %s\n%s\n" "$environment" "$*" "$log"
+    exit "${failed:-0}"
+' <<'SUITES' || status=$?
+.venv/gaudi tests/gaudi
+.venv tests/fleet
+.venv tests/loading
+.venv tests/cli
+.venv tests --ignore tests/cli --ignore tests/engine --ignore tests/fleet --ignore tests/loading
+.venv -m slow tests/engine
+.venv/gaudi -m "not slow" tests/engine tests/text tests/cli/test_models.py
+.venv/gaudi -m slow tests/engine/test_padded.py
+SUITES
 exit $status

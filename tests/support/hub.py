@@ -20,7 +20,7 @@ def serve_hub(repository, folders, token):
             if repository not in self.path or self.headers["Authorization"] != f"Bearer {token}":
                 return self.reply(401, {"X-Error-Code": "RepoNotFound"})
             if not (match := re.fullmatch(rf"/{repository}/resolve/([^/]+)/(.+)", self.path)):
-                return self.reply(200, {}, json.dumps([] if "/tree/" in self.path else {"id": repository}).encode())
+                return self.reply(200, {}, json.dumps(self.description()).encode())
             revision = next((name for name, commit in commits.items() if match[1] in (name, commit)), None)
             if revision is None:
                 return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
@@ -31,6 +31,13 @@ def serve_hub(repository, folders, token):
             return self.reply(200, headers | {"ETag": hashlib.sha256(content).hexdigest()}, content)
 
         do_HEAD = do_GET
+
+        def description(self):
+            revision = next((name for name, commit in commits.items() if commit in self.path), "main")
+            paths = [] if "additional_chat_templates" in self.path else sorted(folders[revision].iterdir())
+            if "/tree/" in self.path:
+                return [{"type": "file", "path": p.name, "size": p.stat().st_size, "oid": "0" * 40} for p in paths]
+            return {"id": repository, "sha": commits[revision], "siblings": [{"rfilename": p.name} for p in paths]}
 
         def reply(self, status, headers, content=b""):
             self.send_response(status)

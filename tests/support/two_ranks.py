@@ -30,7 +30,7 @@ def main(rank, folder, cases):
         settings = WorkerSettings(dtype="float32", tensor_parallel=2, parallel_strategy=route)
         plan = make_plan(Models(find_model(str(folder / name))), settings, device)
         model = load_model(plan, plan.models.main, device)
-        logits = model(torch.tensor(PROMPT)).logits[0, -1].tolist()
+        logits = model(torch.tensor(PROMPT), attention_mask=torch.ones(1, 5, dtype=torch.long)).logits[0, -1].tolist()
         found[case] = logits, sum(weight.numel() for weight in model.parameters()), case in whole_loads
     if rank == 0:
         (folder / "found.json").write_text(json.dumps(found))

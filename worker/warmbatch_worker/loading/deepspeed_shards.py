@@ -37,6 +37,8 @@ def check(plan: Plan, device: str, config: Any) -> None:
         raise Refused(
             f"--tensor-parallel splits only {', '.join(sorted(SUMMED))}, not {config.model_type}; leave it out."
         )
+    if config.model_type == "falcon" and (config.alibi or (config.multi_query and not config.new_decoder_architecture)):
+        raise Refused("--tensor-parallel cannot split a Falcon with ALiBi or a single KV head; leave it out.")
     if plan.settings.fp8 and device == "cpu":
         raise Refused("Neural Compressor converts DeepSpeed's layers only on Gaudi; use --parallel-strategy native.")
 

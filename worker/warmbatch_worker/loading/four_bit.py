@@ -5,16 +5,18 @@ import io
 import logging
 import os
 from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import safetensors
 import torch
 import transformers
 from torch import nn
 
 from warmbatch_worker.conflicts import require
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.loading.model import load_weights, reading
+from warmbatch_worker.loading.model import empty_model, load_weights, reading
 from warmbatch_worker.loading.source import ModelSource, model_files
 from warmbatch_worker.plan import Plan
 from warmbatch_worker.scratch import fresh_folder
@@ -67,10 +69,10 @@ def _through_neural_compressor(plan: Plan) -> Any:
     else:
         options = {"format": "huggingface", "torch_dtype": dtype, "trust_remote_code": main.trust_remote_code}
     links = _linked(source, plan.settings.scratch_dir)
+    if not plan.models.inc_weights:
+        _check_whole(replace(source, folder=links), dtype)
     with reading(source, "4-bit weights"):
         model = quantization.load(str(links), device=place, **options)
-    if missing := next((name for name, weight in model.named_parameters() if weight.is_meta), None):
-        raise Refused(f"{source.name} has no weights for {missing}; use a whole checkpoint.")
     if not any(hasattr(module, "qweight") for module in model.modules()):
         raise Refused(f"{source.name} holds no 4-bit layer of {main.name}; check that they belong together.")
     if (links / "generation_config.json").exists():  # It names end tokens, and has not been read.
@@ -78,6 +80,23 @@ def _through_neural_compressor(plan: Plan) -> Any:
     if place == "cpu":
         _expand(model, dtype)
     return model.eval().requires_grad_(False)
+
+
+def _check_whole(source: ModelSource, dtype: torch.dtype) -> None:
+    """Neural Compressor takes missing scales and zero points for zeros."""
+    assert source.folder
+    held: set[str] = set()
+    with reading(source, "4-bit weights"), torch.device("meta"):
+        for path in source.folder.glob("*.safetensors"):
+            with safetensors.safe_open(path, "pt") as file:
+                held.update(file.keys())
+        names = [name for name, _ in empty_model(source, dtype).named_parameters()]
+    if not held:
+        raise Refused(f"{source.name} has no safetensors files, which 4-bit weights must be in; save it again.")
+    for name in names:
+        packed = {name.removesuffix("weight") + part for part in ("qweight", "qzeros", "scales")}
+        if name not in held and not packed <= held:
+            raise Refused(f"{source.name} has no weights for {name}; use a whole checkpoint.")
 
 
 def _linked(source: ModelSource, scratch: str | None) -> Path:

@@ -90,8 +90,8 @@ class GaudiGenerator(Generator):
         }
         as_given = _ARGUMENTS.keys() - options.keys() | {"reduce_recompile"}
         options |= {name: getattr(gaudi, name) for name in as_given}
-        if self.prefix_length:
-            options["num_virtual_tokens"] = self.prefix_length
+        if self.prefix_length:  # Trimming would look for the last token as if the prefix were among the inputs.
+            options |= {"num_virtual_tokens": self.prefix_length, "trim_logits": False}
         if gaudi.flash_attention_causal_mask:
             options["valid_sequence_lengths"] = mask.sum(1).to(device, torch.int32)
         if not gaudi.reduce_recompile:  # Else it pads them on the host first.
