@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from support import servers
-from support.batches import write_batch
+from support.batches import read_lines, write_batch
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "AWS_EC2_METADATA_DISABLED": "true"}
 for variable in [name for name in os.environ if name.startswith("WARMBATCH_")]:
@@ -65,6 +65,23 @@ def run(warmbatch, tmp_path, output, model_folder):
         named = ["--model", model] if model else []
         outcome = warmbatch("run", batch, "-o", output, "--stats", stats, "--dtype", "float32", *named, *flags)
         outcome.stats = json.loads(stats.read_text()) if stats.exists() else None
+        return outcome
+
+    return call
+
+
+@pytest.fixture
+def ask(warmbatch, tmp_path, model_folder):
+    """`warmbatch run` on a table, in float32."""
+
+    def call(table, *flags, to="out.jsonl", model=model_folder):
+        (stats := tmp_path / "stats.json").unlink(missing_ok=True)
+        output = to if "://" in to else f"{tmp_path}/{to}"
+        outcome = warmbatch(
+            "run", table, "-o", output, "--stats", stats, "--dtype", "float32", "--model", model, *flags
+        )
+        outcome.stats = json.loads(stats.read_text()) if stats.exists() else None
+        outcome.rows = read_lines(tmp_path / to) if outcome.stats and to == "out.jsonl" else None
         return outcome
 
     return call

@@ -4,8 +4,8 @@ import os
 import re
 from pathlib import Path
 
-from warmbatch.files.base import File
-from warmbatch.files.local import LocalFile
+from warmbatch.files.base import File, Folder
+from warmbatch.files.local import LocalFile, LocalFolder
 from warmbatch.store.base import Store
 from warmbatch.store.directory import DirectoryStore
 from warmbatch_worker.errors import Refused, store_errors_refused
@@ -20,6 +20,22 @@ def file_at(address: str) -> File:
 
         return S3File(Bucket(match[1]), match[2] or "")
     return LocalFile(_path(address))
+
+
+def folder_at(address: str) -> Folder:
+    if is_remote(address):
+        from warmbatch.bucket import Bucket
+        from warmbatch.files.s3 import S3Folder
+
+        name, prefix = split_remote(address)
+        return S3Folder(Bucket(name), prefix)
+    return LocalFolder(_path(address))
+
+
+def names_folder(address: str) -> bool:
+    if is_remote(address):
+        return address.endswith("/") or not split_remote(address)[1]
+    return address.endswith("/") or os.path.isdir(_path(address))  # noqa: PTH112 (never raises)
 
 
 def is_remote(address: str) -> bool:

@@ -3,22 +3,20 @@
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, Literal
 
-import msgspec
-
-from warmbatch.addresses import file_at
 from warmbatch.errors import UnknownJob, WaitTimeout
 from warmbatch.fleet import steering, submitting
 from warmbatch.fleet.connection import Connection
-from warmbatch.fleet.options import RetryOptions, SubmitOptions, check_options
+from warmbatch.fleet.options import RetryOptions, SubmitOptions
 from warmbatch.fleet.roster import WorkerInfo, read_workers
 from warmbatch.fleet.waiting import wait_for_end
 from warmbatch.fleet.watching import read_status
 from warmbatch.jobs import records
-from warmbatch.jobs.export import check_output, export, result_lines
+from warmbatch.jobs.export import check_output, export, output_at
+from warmbatch.jobs.options import check_options
+from warmbatch.jobs.results import Result, read_results
 from warmbatch.jobs.status import Status
 from warmbatch.jobs.submission import job_under
 from warmbatch.parallel import in_parallel
@@ -31,17 +29,6 @@ log = logging.getLogger(__name__)
 
 Address = str | os.PathLike[str]
 Duration = float | str | timedelta  # Seconds, or such as "15m", "2h" and "7d".
-
-
-@dataclass(frozen=True)
-class Result:
-    """One row. It has either a text or an error."""
-
-    custom_id: str | None
-    text: str | None  # Of its first choice.
-    finish_reason: str | None
-    error: str | None
-    line: dict[str, Any] = field(repr=False)  # The whole OpenAI result line.
 
 
 class Client:
@@ -67,10 +54,12 @@ class Client:
         deadline: Duration | None = None,
         retention: Duration | None = None,
         idempotency_key: str | None = None,
+        **input_options: Any,
     ) -> "Job":
-        """Store an OpenAI Batch file, or its rows, as a job. The options are those of `warmbatch submit`."""
+        """Store a Batch file or a table, or the rows of either, as a job. The options are `warmbatch submit`'s."""
         given = locals()
-        options = check_options(SubmitOptions, {name: given[name] for name in SubmitOptions.model_fields})
+        named = {name: given[name] for name in SubmitOptions.model_fields if name in given}
+        options = check_options(SubmitOptions, named | input_options)
         rows = os.fspath(input) if isinstance(input, str | os.PathLike) else input
         with self._connection.submitting() as (store, board):
             return Job(self._connection, submitting.submit(store, board, rows, options).id)
@@ -132,13 +121,13 @@ class Job:
 
     def results(self) -> Iterator[Result]:
         """In input order: every row of a job that has ended, and the finished rows of one that has not."""
-        return map(_result, result_lines(self._connection.store, self._record()))
+        return read_results(self._connection.store, self._record())
 
-    def save(self, output: Address) -> int:
-        """Write those rows to a path or an s3:// address, as JSON lines. Returns their number."""
-        file = file_at(os.fspath(output))
-        check_output(file)
-        return export(self._connection.store, self._record(), file).totals.rows
+    def save(self, output: Address, *, formula_guard: bool = True) -> int:
+        """Write those rows to a path or an s3:// address. Returns their number."""
+        job = self._record()
+        check_output(place := output_at(os.fspath(output), job.question is not None), job.question is not None)
+        return export(self._connection.store, job, place, formula_guard and job.terms.formula_guard).totals.rows
 
     def pause(self) -> None:
         steering.set_paused(self._connection, self._record(), True)
@@ -171,13 +160,3 @@ class Job:
 
     def _record(self) -> records.Job:
         return records.read_job(self._connection.store, self.id)
-
-
-def _result(text: bytes) -> Result:
-    line = msgspec.json.decode(text)
-    body = line["response"]["body"] if line["response"] else line
-    if error := body.get("error"):
-        return Result(line["custom_id"], None, None, error["message"], line)
-    choice = body["choices"][0]
-    answer = choice["message"]["content"] if "message" in choice else choice["text"]
-    return Result(line["custom_id"], answer, choice["finish_reason"], None, line)

@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 from collections.abc import Callable
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from warmbatch.files.local import explain
 from warmbatch.parallel import in_parallel
 from warmbatch_worker.cache import digest_of
 from warmbatch_worker.errors import Refused, store_errors_refused
-from warmbatch_worker.loading.source import KINDS
+from warmbatch_worker.loading.source import KINDS, MODULE_FOLDER
 
 log = logging.getLogger(__name__)
 
@@ -22,20 +23,20 @@ _MARKERS = [kind.marker for kind in KINDS]
 _AT_ONCE = 4
 
 
-def stage_model(files: Callable[[], list[Path]], address: str) -> None:
+def stage_model(files: Callable[[], dict[str, Path]], address: str) -> None:
     name, prefix = split_remote(address)
     bucket = Bucket(name)
     with store_errors_refused():
-        there = {key.removeprefix(prefix) for key in bucket.tags(prefix)}
+        there = {key.removeprefix(prefix) for key in _tags(bucket, prefix)}
     if there.intersection(_MARKERS):
         raise Refused(f"{address} already holds a model, which workers may be reading; choose another address.")
-    paths = {path.name: path for path in files()}
+    paths = files()
     if strays := sorted(there - paths.keys() - {""}):
         raise Refused(f"{address} holds {strays[0]}, which is not this model's; choose an empty address.")
-    config = paths.pop(next(marker for marker in _MARKERS if marker in paths))
-    for _ in in_parallel(partial(_upload, bucket, prefix), paths.values(), _AT_ONCE):
+    last = next(marker for marker in _MARKERS if marker in paths)
+    for _ in in_parallel(lambda each: _upload(bucket, prefix + each, paths[each]), paths.keys() - {last}, _AT_ONCE):
         pass
-    _upload(bucket, prefix, config)
+    _upload(bucket, prefix + last, paths[last])
 
 
 def fetch_model(address: str) -> Path:
@@ -43,14 +44,14 @@ def fetch_model(address: str) -> Path:
     name, prefix = split_remote(address)
     bucket = Bucket(name)
     with store_errors_refused():
-        tags = {key: tag for key, tag in bucket.tags(prefix).items() if key.removeprefix(prefix).strip(".")}
+        tags = {key: tag for key, tag in _tags(bucket, prefix).items() if key.rpartition("/")[2].strip(".")}
         if not any(prefix + marker in tags for marker in _MARKERS):
             raise Refused(f"{address} has no {_MARKERS[0]}; check the address, or fill it with `warmbatch stage`.")
         models = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "warmbatch/models"
         folder = models / digest_of([name, tags])
         try:
             if not folder.is_dir():
-                _download_all(bucket, list(tags), folder)
+                _download_all(bucket, prefix, list(tags), folder)
         except OSError as error:
             raise Refused(
                 f"Cannot keep a copy of {address} in {models}: {explain(error, 'XDG_CACHE_HOME')}."
@@ -58,13 +59,18 @@ def fetch_model(address: str) -> Path:
     return folder
 
 
-def _upload(bucket: Bucket, prefix: str, path: Path) -> None:
-    with path.open("rb") as file, Upload(bucket, prefix + path.name) as upload:
+def _tags(bucket: Bucket, prefix: str) -> dict[str, str]:
+    inner = (each for each in bucket.folders(prefix) if fnmatchcase(each.removeprefix(prefix), MODULE_FOLDER))
+    return {key: tag for folder in (prefix, *inner) for key, tag in bucket.tags(folder).items()}
+
+
+def _upload(bucket: Bucket, key: str, path: Path) -> None:
+    with path.open("rb") as file, Upload(bucket, key) as upload:
         shutil.copyfileobj(file, upload, 2**20)
         upload.finish()
 
 
-def _download_all(bucket: Bucket, keys: list[str], folder: Path) -> None:
+def _download_all(bucket: Bucket, prefix: str, keys: list[str], folder: Path) -> None:
     """The workers of one machine share a copy, and one of them makes it."""
     draft = folder.with_suffix(".draft")
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -73,15 +79,16 @@ def _download_all(bucket: Bucket, keys: list[str], folder: Path) -> None:
         if not folder.is_dir():
             log.info(f"Downloading {len(keys)} files from s3://{bucket.name}.")
             draft.mkdir(exist_ok=True)
-            for _ in in_parallel(partial(_download, bucket, draft), keys, _AT_ONCE):
+            for _ in in_parallel(partial(_download, bucket, prefix, draft), keys, _AT_ONCE):
                 pass
             draft.rename(folder)
 
 
-def _download(bucket: Bucket, folder: Path, key: str) -> None:
+def _download(bucket: Bucket, prefix: str, folder: Path, key: str) -> None:
     if (stream := bucket.read(key)) is None:
         raise Refused(f"s3://{bucket.name}/{key} vanished during the download; try again.")
-    with stream, (folder / key.rpartition("/")[2]).open("wb") as file:
+    (path := folder / key.removeprefix(prefix)).parent.mkdir(exist_ok=True)
+    with stream, path.open("wb") as file:
         shutil.copyfileobj(stream, file, 2**20)
         file.flush()
         os.fsync(file.fileno())

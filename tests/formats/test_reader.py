@@ -14,7 +14,8 @@ from warmbatch.files.local import LocalFile
 from warmbatch.formats import lines
 from warmbatch.formats.batch_input import read_rows
 from warmbatch.formats.batch_output import Origin, result_line
-from warmbatch.formats.bodies import MAX_N, ChatBody, CompletionBody
+from warmbatch.formats.bodies import ChatBody, CompletionBody
+from warmbatch.formats.fields import MAX_N
 from warmbatch.formats.lines import open_lines
 from warmbatch.formats.row import Row
 from warmbatch.jobs import records
@@ -106,9 +107,16 @@ def test_any_value_anywhere_gives_a_row_that_can_be_stored(body, field, value, p
         (chat(stop=[""]), "stop[0]", "at least 1 character"),
         (chat(logit_bias={"the": 1}), "logit_bias.the", "valid integer"),
         (chat(continue_final_message=True, add_generation_prompt=True), "continue_final_message", "both"),
-        (chat(response_format={"type": "json_object"}), "response_format", "not supported"),
-        (chat(tools=[{"type": "function"}]), "tools", "not supported"),
-        (chat(reasoning_effort="low"), "reasoning_effort", "not supported"),
+        (chat(response_format={"type": "json_schema"}), "response_format", "takes `json_schema`"),
+        (chat(guided_regex="a", structured_outputs={"choice": ["a"]}), "structured_outputs.choice", "be combined"),
+        (chat(structured_outputs={"structural_tag": "x"}), "structured_outputs.structural_tag", "not supported"),
+        (chat(guided_json="{"), "guided_json", "not valid JSON"),
+        (chat(guided_regex="a", stop="a"), "stop", "breaks its constraint"),
+        (chat(guided_choice=["a"], ignore_eos=True), "ignore_eos", "breaks its constraint"),
+        (chat(guided_whitespace_pattern=" "), "structured_outputs", "is for JSON"),
+        (chat(tool_choice="required"), "tool_choice", "with `tools`"),
+        (chat(tools=[{"type": "function"}]), "tools[0].function", "missing"),
+        (chat(reasoning_effort="some"), "reasoning_effort", "'low'"),
         (chat(chat_template="{{ 1 }}"), "chat_template", "not supported"),
         (chat(trust_remote_code=True), "trust_remote_code", "not supported"),
         (completion(suffix="end"), "suffix", "not supported"),

@@ -37,6 +37,9 @@ class EchoCodec:
     def samples(self, request, today):
         return [Sample([0], Rules(request.sampling, request.stopping.max_tokens), request.seed)]
 
+    def fits(self, request, today):
+        return True
+
     def result(self, request, samples):
         count = len(samples[0].tokens)
         return Success([Answer([Choice(request.prompts[0], "length", count)])], 1, count, 1, 0.0)

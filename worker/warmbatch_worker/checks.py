@@ -2,16 +2,17 @@
 
 import logging
 from dataclasses import replace
+from typing import Any
 
 from warmbatch_worker.devices.base import Device
-from warmbatch_worker.engines.choose import choose_engine
+from warmbatch_worker.engines.choose import check_encoder, choose_engine, wants_encoder
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.loading import fit
+from warmbatch_worker.loading import embedding_layout, fit
 from warmbatch_worker.loading import model as loading
 from warmbatch_worker.loading.adapters import adaptation_of
 from warmbatch_worker.loading.routes import check_route, choose_route
 from warmbatch_worker.loading.source import Models
-from warmbatch_worker.plan import Plan
+from warmbatch_worker.plan import Adaptation, Plan
 from warmbatch_worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
@@ -20,26 +21,40 @@ _COMPILED_CONTEXT = 4096  # Each doubling adds shapes, and time to every start.
 
 
 def make_plan(models: Models, settings: WorkerSettings, device: Device) -> Plan:
-    source = models.main
+    config = loading.read_config(models.main)
+    dtype = device.choose_dtype(settings.dtype, loading.checkpoint_dtype(config))
+    plan = replace(outline(models, settings, device.name), dtype=str(dtype).removeprefix("torch."))
+    if not plan.embedding:
+        check_route(plan, device.name, config)
+    device.check_libraries(plan)
+    parameters = loading.count_parameters(models.main, config, bool(plan.embedding))
+    weight_bytes, original_fits = fit.check_fit(plan, parameters, device)
+    return replace(plan, weight_bytes=weight_bytes, original_fits=original_fits)
+
+
+def outline(models: Models, settings: WorkerSettings, device: str) -> Plan:
+    """As much as can be said without the device itself: the engine, the context and the route."""
+    source, config = models.main, loading.read_config(models.main)
+    if wants_encoder(settings, loading.is_encoder(config)):
+        return _for_embeddings(models, settings, device, config)
     config = loading.load_config(source)
-    engine = choose_engine(settings, device.name, config, loading.runs_own_code(source, config))
+    engine = choose_engine(settings, device, config, loading.runs_own_code(source, config))
     context = loading.context_length(config, settings.max_model_len)
-    if (
-        (device.compiles_shapes or settings.static_shapes)
-        and not settings.max_model_len
-        and context > _COMPILED_CONTEXT
-    ):
+    if (device == "hpu" or settings.static_shapes) and not settings.max_model_len and context > _COMPILED_CONTEXT:
         log.info(f"Compiling for a context of {_COMPILED_CONTEXT:,} tokens; --max-model-len allows more.")
         context = _COMPILED_CONTEXT
-    dtype = device.choose_dtype(settings.dtype, loading.checkpoint_dtype(config))
     adaptation = adaptation_of(models, config)
     if adaptation.length > context // 2:
         raise Refused(
             f"The adapter takes {adaptation.length} of the context's {context} tokens; raise --max-model-len."
         )
-    route = choose_route(models, settings, device.name, config)
-    plan = Plan(models, settings, engine, str(dtype).removeprefix("torch."), context, route, adaptation)
-    check_route(plan, device.name, config)
-    device.check_libraries(plan)
-    weight_bytes, original_fits = fit.check_fit(plan, loading.count_parameters(source, config), device)
-    return replace(plan, weight_bytes=weight_bytes, original_fits=original_fits)
+    route = choose_route(models, settings, device, config)
+    return Plan(models, settings, engine, settings.dtype, context, route, adaptation)
+
+
+def _for_embeddings(models: Models, settings: WorkerSettings, device: str, config: Any) -> Plan:
+    embedding_layout.check_architecture(models.main.name, config)
+    check_encoder(settings, device, config, models)
+    layout = embedding_layout.read_layout(models.main, config)
+    context = embedding_layout.context_length(layout, config, settings.max_model_len)
+    return Plan(models, settings, "encoder", settings.dtype, context, "encoder", Adaptation(), embedding=layout)

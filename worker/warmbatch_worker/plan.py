@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from warmbatch_worker.loading.embedding_layout import EmbeddingLayout
 from warmbatch_worker.loading.source import Models
 from warmbatch_worker.settings import WorkerSettings
 
-Route = Literal["plain", "offload", "gptq", "inc", "inc-folder", "deepspeed", "native"]
+Route = Literal["plain", "offload", "gptq", "inc", "inc-folder", "deepspeed", "native", "encoder"]
 
 
 class Adaptation(NamedTuple):
@@ -27,10 +28,11 @@ class Plan:
     adaptation: Adaptation
     weight_bytes: int = 0  # On each device, with working memory.
     original_fits: bool = True  # Without FP8.
+    embedding: EmbeddingLayout | None = None
 
     @property
     def ranks(self) -> int:
-        return self.settings.tensor_parallel
+        return self.settings.ranks
 
     @property
     def is_four_bit(self) -> bool:

@@ -15,7 +15,7 @@ from warmbatch_worker.loading.routes import load_model
 from warmbatch_worker.loading.source import ModelSource
 from warmbatch_worker.plan import Plan
 from warmbatch_worker.ranks.group import Ranks
-from warmbatch_worker.text.codec import ModelFacts
+from warmbatch_worker.worker import Codec
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -91,7 +91,7 @@ class Replica:
 
     # For rank 0 alone.
 
-    def engine(self) -> tuple[Engine, ModelFacts]:
+    def engine(self) -> tuple[Engine, Codec]:
         """Call it while the device holds nothing but the model, since it sizes the cache."""
         raise NotImplementedError
 

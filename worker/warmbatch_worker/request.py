@@ -12,6 +12,8 @@ class Chat(Record, frozen=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     template_variables: dict[str, Any] = field(default_factory=dict)
+    reasoning_effort: str | None = None
+    may_be_plain: bool = False  # A model without a chat template gets the messages' text instead of failing the row.
 
 
 Prompt = Chat | str | list[int]
@@ -73,6 +75,26 @@ class Reporting(Record, frozen=True):
         return prompt_tokens * repeated + answer_tokens * (0 if self.logprobs is None else 1 + self.logprobs)
 
 
+class Constraint(Record, frozen=True):
+    kind: Literal["json", "regex", "choice", "grammar"]
+    text: str  # A schema and a list of choices are in JSON.
+    whitespace: str | None = None  # A pattern for either side of JSON's commas and colons.
+
+
+class Tools(Record, frozen=True):
+    functions: list[dict[str, Any]]
+    choice: Literal["auto", "required"] = "auto"
+    name: str | None = None  # The one that must be called.
+    parallel: bool = True
+
+
+class Embedding(Record, frozen=True):
+    dimensions: int | None = None
+    as_base64: bool = False
+    prompt_name: str | None = None
+    prompt_prefix: str | None = None
+
+
 class Request(Record, frozen=True):
     prompts: list[Prompt]
     seed: int
@@ -83,6 +105,14 @@ class Request(Record, frozen=True):
     stopping: Stopping = Stopping()
     encoding: Encoding = Encoding()
     reporting: Reporting = Reporting()
+    constraint: Constraint | None = None
+    tools: Tools | None = None
+    thinking_budget: int | None = None
+    embedding: Embedding | None = None  # Then it asks for a vector of each prompt, and for no text.
+
+    @property
+    def is_constrained(self) -> bool:
+        return bool(self.constraint or self.tools)
 
     @property
     def samples_per_prompt(self) -> int:

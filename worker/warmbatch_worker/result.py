@@ -5,7 +5,7 @@ from typing import Literal
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.record import Record
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 class Token(Record, frozen=True):
@@ -22,6 +22,11 @@ class Position(Record, frozen=True):
     offset: int  # Where the token starts in the text, in characters.
 
 
+class ToolCall(Record, frozen=True):
+    name: str
+    arguments: str  # JSON.
+
+
 class Choice(Record, frozen=True):
     text: str
     finish_reason: FinishReason
@@ -29,6 +34,9 @@ class Choice(Record, frozen=True):
     stop_reason: str | int | None = None  # The request's own stop string or token that ended it.
     token_ids: list[int] | None = None
     logprobs: list[Position] | None = None
+    reasoning: str | None = None
+    reasoning_tokens: int = 0
+    tool_calls: list[ToolCall] | None = None
 
 
 class Answer(Record, frozen=True):
@@ -38,6 +46,7 @@ class Answer(Record, frozen=True):
     prompt_text: str | None = None
     prompt_token_ids: list[int] | None = None
     prompt_logprobs: list[Position] | None = None
+    embedding: bytes | None = None  # Little-endian float32.
 
 
 class Success(Record, frozen=True, tag="success"):
@@ -46,6 +55,7 @@ class Success(Record, frozen=True, tag="success"):
     completion_tokens: int
     prompt_computed: int  # Prompt tokens that went through the model for this request.
     first_token_seconds: float  # From entering the batch.
+    truncated: bool = False  # A cell or a text to embed was cut to fit.
 
     @property
     def cut_off_at(self) -> int | None:

@@ -10,9 +10,10 @@ from warmbatch_worker.request import Request
 
 DeviceName = Literal["auto", "cpu", "cuda", "hpu"]
 DtypeName = Literal["auto", "float32", "bfloat16", "float16"]
-EngineName = Literal["auto", "planned", "padded"]
+EngineName = Literal["auto", "planned", "padded", "encoder"]
 HpuMode = Literal["auto", "graphs", "compile", "lazy", "eager"]
 LoadFormat = Literal["auto", "gptq", "inc"]
+Task = Literal["auto", "generate", "embed"]
 Strategy = Literal["deepspeed", "native"]
 
 
@@ -93,10 +94,24 @@ class WorkerSettings:
     static_shapes: bool | None = None
     tensor_parallel: int = 1
     parallel_strategy: Strategy | None = None
+    data_parallel: int = 1
+    pipeline_parallel: int = 1
+    task: Task = "auto"  # No flag: what the rows ask for, where they are known.
     loading: Loading = Loading()
     decoding: Decoding = Decoding()
     gaudi: Gaudi = Gaudi()
     fp8: Fp8 | None = None
+
+    @property
+    def ranks(self) -> int:
+        """Processes, each with a device."""
+        return self.tensor_parallel * self.data_parallel * self.pipeline_parallel
+
+    @property
+    def layout(self) -> str:
+        """The flags that ask for them."""
+        sizes = {name: getattr(self, f"{name}_parallel") for name in ("tensor", "data", "pipeline")}
+        return " with ".join(f"--{name}-parallel {size}" for name, size in sizes.items() if size > 1)
 
     def given_shaping(self) -> dict[str, Any]:
         """By flag: the options that decide how a batch is generated, where they differ from their default."""

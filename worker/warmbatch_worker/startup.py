@@ -16,7 +16,6 @@ from warmbatch_worker.loading.source import Models
 from warmbatch_worker.plan import Plan
 from warmbatch_worker.ranks.group import Followers, OnLost, Ranks
 from warmbatch_worker.settings import WorkerSettings
-from warmbatch_worker.text.codec import TextCodec
 from warmbatch_worker.worker import Profile, Worker
 
 if TYPE_CHECKING:
@@ -93,7 +92,7 @@ def _warm(replica: "Replica", cache: Cache, phase: _Phases) -> Worker:
         replica.settle_constants()
 
     with phase("cache"):
-        engine, facts = replica.engine()
+        engine, codec = replica.engine()
 
     if quantizer:
         with phase("agreement"):  # First, so that a model that is refused does not take a whole warm-up to say so.
@@ -105,10 +104,9 @@ def _warm(replica: "Replica", cache: Cache, phase: _Phases) -> Worker:
         device.save_recipes()
 
     main, description = plan.models.main, device.description + f", {plan.ranks} ranks ({plan.route})" * (plan.ranks > 1)
-    profile = Profile(
-        main.name, main.version, plan.engine, plan.dtype, description, dict(phase), variant, agreement, graphs
-    )
-    return Worker(engine, TextCodec(replica.tokenizer, facts), profile, device.memory, replica.padded_share)
+    findings = variant, agreement, graphs, codec.dimensions, codec.has_reasoning
+    profile = Profile(main.name, main.version, plan.engine, plan.dtype, description, dict(phase), *findings)
+    return Worker(engine, codec, profile, device.memory, replica.padded_share)
 
 
 def _variant(plan: Plan, fp8_key: str | None) -> str:

@@ -1,5 +1,6 @@
 """A warm model that one thread drives and any number of threads feed."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -29,6 +30,8 @@ class Profile:
     variant: str = ""  # Names the FP8 calibration, an adapter and other options that change answers too.
     agreement: float | None = None  # Of an FP8 model with its original.
     graphs: int | None = None  # Compiled on Gaudi, or recorded on CUDA.
+    dimensions: int | None = None  # Of an embedding model's vectors.
+    has_reasoning: bool = False
 
 
 class Memory(NamedTuple):
@@ -43,7 +46,15 @@ class Memory(NamedTuple):
 class Codec(Protocol):
     """Turns requests into an engine's samples, and those back into results."""
 
+    @property
+    def dimensions(self) -> int | None: ...
+
+    @property
+    def has_reasoning(self) -> bool: ...
+
     def samples(self, request: Request, today: float) -> list[Sample]: ...
+
+    def fits(self, request: Request, today: float) -> bool: ...
 
     def result(self, request: Request, samples: list[Sample]) -> Result: ...
 
@@ -71,6 +82,7 @@ class Worker:
         self.profile = profile
         self.memory = memory
         self.padded_share = padded_share
+        self.tokens_left = math.inf  # It stops once the requests that it has finished have used that many.
         self._stopping = False
         self._stopped = False
         self._last_round = time.monotonic()
@@ -170,6 +182,9 @@ class Worker:
             pending.unfinished -= 1
             if not pending.unfinished:
                 pending.finished.put(pending)
+                self.tokens_left -= sum(len(s.tokens) + len(s.prompt) * (s.turn == 0) for s in pending.samples)
+        if self.tokens_left <= 0:
+            self.stop()
 
 
 class Feed:
@@ -191,6 +206,10 @@ class Feed:
     def stopped(self) -> bool:
         """Whether the worker has delivered the last result that it ever will."""
         return self._worker._stopped
+
+    def fits(self, request: Request, today: float) -> bool:
+        """Whether its prompt leaves room for its answer."""
+        return self._worker.codec.fits(request, today)
 
     def submit(self, requests: Iterable[tuple[int, Request]], today: float) -> None:
         """Hand over the batch, once, each request under a key. `today` is the time that chat templates see."""

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from warmbatch.cli import doctor, inspect, prepare, run, servers, steer, submit
+from warmbatch.cli import doctor, inspect, plan, prepare, run, servers, steer, submit
 from warmbatch.cli.exits import Exit
 from warmbatch.cli.logs import log_as_notes
 from warmbatch.cli.terminal import say
@@ -14,7 +14,7 @@ from warmbatch_worker.errors import Refused, WarmbatchError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
-    *(run.run, submit.submit, submit.wait, inspect.status, inspect.results, inspect.jobs, inspect.workers),
+    *(run.run, plan.plan, submit.submit, submit.wait, inspect.status, inspect.results, inspect.jobs, inspect.workers),
     *(steer.pause, steer.resume, steer.cancel, submit.retry, steer.delete),
     *(servers.worker, servers.controller, servers.up, prepare.calibrate, prepare.stage, doctor.doctor),
 ):

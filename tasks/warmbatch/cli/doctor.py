@@ -1,6 +1,5 @@
 """`warmbatch doctor`: whether this machine is fit to be a worker, and what to fix."""
 
-import json
 from collections.abc import Callable, Iterator
 from typing import Annotated, Literal, NamedTuple
 
@@ -10,7 +9,7 @@ from warmbatch.checkup import check_libraries, check_redis, check_store
 from warmbatch.cli import fleet_options as fleet
 from warmbatch.cli import options
 from warmbatch.cli.exits import Exit, leave_at_once, on_signal
-from warmbatch.cli.terminal import answer
+from warmbatch.cli.terminal import answer, answer_json
 from warmbatch.cli.warm import check_worker_extra
 from warmbatch.cli.worker_flags import WorkerFlags, with_worker_flags
 from warmbatch_worker.errors import WarmbatchError
@@ -44,7 +43,7 @@ def doctor(
             if not as_json:
                 answer(f"{finding.state:<9}{finding.check:<11}{finding.message}")
     if as_json:
-        print(json.dumps([finding._asdict() for finding in findings], indent=2))
+        answer_json([finding._asdict() for finding in findings])
     raise typer.Exit(Exit.UNFINISHED if any(finding.state == "failed" for finding in findings) else Exit.SUCCEEDED)
 
 

@@ -2,7 +2,7 @@
 
 from warmbatch.addresses import file_at
 from warmbatch.files.base import File
-from warmbatch.jobs.export import check_output
+from warmbatch.jobs.export import check_output, output_at
 from warmbatch.jobs.statistics import Statistics
 from warmbatch_worker.errors import Refused
 
@@ -14,13 +14,16 @@ def one_input(argument: str | None, flag: str | None) -> str:
     return input
 
 
-def check_files(input: str | None, output: str | None, stats: str | None) -> None:
-    files = [None if address is None else file_at(address) for address in (input, output, stats)]
+def check_files(input: str | None, output: str | None, stats: str | None, is_table: bool) -> None:
+    files = [None if address is None else output_at(address, is_table) for address in (input, output)]
+    files.append(None if stats is None else file_at(stats))
     identities = [file.identity for file in files if file]
+    if any(other.startswith(f"{one}/") for one in identities for other in identities):
+        raise Refused("Neither the input, --output nor --stats may be inside the folder of another; move it out.")
     if len(set(identities)) < len(identities):
         raise Refused("The input, --output and --stats must be different files, or one would overwrite another.")
     if files[1]:
-        check_output(files[1])
+        check_output(files[1], is_table)
     if files[2]:
         files[2].check_writable("--stats")
 

@@ -16,7 +16,7 @@ from warmbatch_worker.worker import Worker
 def generate(
     store: Store, job: Job, manifest: Manifest, found: Survey, worker: Worker, max_failed: float | None
 ) -> Totals:
-    """Run the unfinished shards and end the job. Returns the totals of the rows that this call stored."""
+    """Run the unfinished shards and end the job, unless the worker's tokens run out. Returns what this call stored."""
     progress = Progress(manifest.rows, found.totals)
     all_rows = records.require(store, keys.manifest(job.root_id), Manifest).rows
     signals: list[int] = []
@@ -38,12 +38,15 @@ def generate(
         return progress.own
     if signals:
         leave(signals[0])
+    if worker.tokens_left <= 0:
+        return progress.own
     if max_failed is None or progress.whole.failed / all_rows <= max_failed:
         raise WarmbatchError(
             f"The shards of job {job.id} lack rows that its manifest counts; start afresh in another --store."
         )
     row, failure = first_failure(store, job, manifest)
     raise WarmbatchError(
-        f"Stopped early: {progress.whole.failed:,} of {all_rows:,} rows failed, more than --max-failed allows (line "
-        f"{row.line}: {failure.message.rstrip('.')}); fix the input, or run again without the flag to finish the rest."
+        f"Stopped early: {progress.whole.failed:,} of {all_rows:,} rows failed, more than --max-failed allows ("
+        f"{'row' if job.question else 'line'} {row.line}: {failure.message.rstrip('.')}); fix the input, or "
+        "run again without the flag to finish the rest."
     )

@@ -11,7 +11,7 @@ from warmbatch.cli import fleet_options as fleet
 from warmbatch.cli import options
 from warmbatch.cli.progress import View
 from warmbatch.cli.report import labelled, statistics_lines
-from warmbatch.cli.terminal import answer, answer_table, say
+from warmbatch.cli.terminal import answer, answer_json, answer_table, say
 from warmbatch.client import Client, Status
 
 _WORKERS_SHOWN = 5
@@ -28,7 +28,7 @@ def status(
     """Show a job's state, what it is waiting for, and its statistics so far."""
     found = Client(store, broker).job(job).status()
     if json:
-        _answer_json(found)
+        answer_json(found)
         return
     for label, text in (*_status_lines(found), *statistics_lines(found)):
         answer(labelled(label, text))
@@ -38,6 +38,7 @@ def results(
     job: fleet.JobId,
     *,
     output: fleet.ResultsOutput = None,
+    formula_guard: options.FormulaGuard = True,
     store: fleet.Store = None,
     broker: fleet.Broker = None,
     config: options.Config = None,
@@ -46,7 +47,7 @@ def results(
     handle, rows = Client(store, broker).job(job), 0
     total = handle.status().rows.total
     if output is not None:
-        rows = handle.save(output)
+        rows = handle.save(output, formula_guard=formula_guard)
     else:
         for rows, result in enumerate(handle.results(), 1):  # noqa: B007 (the last one is the count)
             sys.stdout.buffer.write(msgspec.json.encode(result.line) + b"\n")
@@ -70,7 +71,7 @@ def jobs(
     )
     shown = list(islice(matching, limit))
     if json:
-        _answer_json(shown)
+        answer_json(shown)
     elif shown:
         rows = (
             [job.job, _state(job), _counts(job), job.model.name, str(job.priority), _time(job.created_at), _labels(job)]
@@ -93,7 +94,7 @@ def workers(
     """List the live workers, and those that failed or were lost in the last day."""
     found = Client(store, broker).workers()
     if json:
-        _answer_json(found)
+        answer_json(found)
     elif found:
         rows = (
             [
@@ -154,8 +155,3 @@ def _labels(job: Status) -> str:
 
 def _time(seconds: float) -> str:
     return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S}Z"
-
-
-def _answer_json(value: object) -> None:
-    sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
-    sys.stdout.flush()

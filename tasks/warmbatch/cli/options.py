@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
@@ -23,14 +23,14 @@ def fraction(value: float | None) -> float | None:
     return value
 
 
-def count(help: str, *flags: str) -> typer.models.OptionInfo:
-    option: typer.models.OptionInfo = Option(*flags, parser=_positive, metavar="N", help=help)
+def count(help: str, *flags: str, **others: Any) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = Option(*flags, parser=_positive, metavar="N", help=help, **others)
     return option
 
 
 Input = Annotated[
     str | None,
-    typer.Argument(metavar="INPUT", help="An OpenAI Batch file (JSONL)."),
+    typer.Argument(metavar="INPUT", help="An OpenAI Batch file; or a table, as a file or a folder."),
 ]
 InputFile = Annotated[str | None, Option("-i", "--input-file", metavar="FILE", help="The same as INPUT.")]
 Output = Annotated[str, Option("-o", "--output", "--output-file", metavar="FILE", help="Results, in input order.")]
@@ -58,4 +58,5 @@ MaxFailed = Annotated[
     float | None,
     Option(callback=fraction, metavar="FRACTION", help="Exit with 0 up to this share of failed rows; stop past it."),
 ]
+FormulaGuard = Annotated[bool, Option(help="In CSV output, put ' before a cell that a spreadsheet would run.")]
 ShardRows = Annotated[int | None, count("The most rows in a shard; 1000 by default.")]

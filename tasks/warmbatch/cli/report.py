@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from warmbatch.cli.terminal import say
 from warmbatch.jobs.statistics import Statistics
+from warmbatch.jobs.summary import Cause
 
 _CAUSES_SHOWN = 5
 
@@ -21,7 +22,11 @@ def labelled(label: str, text: str) -> str:
 def statistics_lines(figures: Statistics) -> Iterator[tuple[str, str]]:
     rows, tokens, seconds, rates = figures.rows, figures.tokens, figures.seconds, figures.per_second
     counts = f"{rows.total:,}: {rows.succeeded:,} succeeded, {rows.failed:,} failed"
-    notes = {"cut off at their token limit": rows.cut_off, "from an earlier run": rows.reused}
+    notes = {
+        "cut off at their token limit": rows.cut_off,
+        "shortened to fit": rows.truncated,
+        "from an earlier run": rows.reused,
+    }
     yield "Rows", "; ".join([counts, *(f"{count:,} {note}" for note, count in notes.items() if count)])
     yield "Tokens", f"{tokens.prompt:,} prompt ({tokens.prompt_computed:,} computed), {tokens.completion:,} generated"
     if worker := figures.worker:
@@ -44,8 +49,12 @@ def statistics_lines(figures: Statistics) -> Iterator[tuple[str, str]]:
             yield "Graphs", f"{worker.graphs:,}, compiled in {worker.compile_seconds:,.1f} s"
         if worker.padded_share is not None:
             yield "Padding", f"{worker.padded_share:.1%} of the arithmetic"
-    for cause in figures.failures[:_CAUSES_SHOWN]:
-        first = f", first on line {cause.line}" if cause.line else ""
-        yield "Failed", f"{cause.rows:,} with {cause.code}{first}: {cause.message}"
-    if others := rows.failed - sum(cause.rows for cause in figures.failures[:_CAUSES_SHOWN]):
-        yield "Failed", f"{others:,} in other ways; each row's line in the output gives its cause."
+    yield from failure_lines("Failed", figures.failures, rows.failed, figures.table is not None)
+
+
+def failure_lines(label: str, causes: list[Cause], failed: int, is_table: bool) -> Iterator[tuple[str, str]]:
+    for cause in causes[:_CAUSES_SHOWN]:
+        first = f", first {'in row' if is_table else 'on line'} {cause.line}" if cause.line else ""
+        yield label, f"{cause.rows:,} with {cause.code}{first}: {cause.message}"
+    if others := failed - sum(cause.rows for cause in causes[:_CAUSES_SHOWN]):
+        yield label, f"{others:,} in other ways; the output gives each row's cause."

@@ -11,12 +11,15 @@ from warmbatch.cli import fleet_options as fleet
 from warmbatch.cli import options
 from warmbatch.cli.exits import on_signal, rows_exit
 from warmbatch.cli.files import check_files, one_input, write_statistics
+from warmbatch.cli.input_flags import InputFlags, with_input_flags
 from warmbatch.cli.progress import View, showing
 from warmbatch.cli.report import labelled, show_statistics
 from warmbatch.cli.terminal import answer, say
 from warmbatch.client import Client, Job, Refused, Status, WarmbatchError
+from warmbatch.jobs.options import InputOptions, check_options
 
 
+@with_input_flags
 def submit(
     input: options.Input = None,
     *,
@@ -27,7 +30,7 @@ def submit(
     revision: fleet.JobRevision = None,
     dtype: fleet.JobDtype = "auto",
     seed: options.Seed = 0,
-    max_tokens: options.MaxTokens = None,
+    asked: InputFlags,
     max_failed: options.MaxFailed = None,
     shard_rows: options.ShardRows = None,
     priority: fleet.Priority = None,
@@ -41,9 +44,10 @@ def submit(
     broker: fleet.Broker = None,
     config: options.Config = None,
 ) -> None:
-    """Hand a batch to the fleet, and print the job's id."""
+    """Hand a Batch file or a table to the fleet, and print the job's id."""
     batch, ending = one_input(input, input_file), _Ending(wait, timeout, output, stats)
-    ending.check(batch)
+    values = asked.values()
+    ending.check(batch, check_options(InputOptions, values).is_table)
     with on_signal(_leave_unsubmitted):
         job = Client(store, broker).submit(
             batch,
@@ -52,7 +56,6 @@ def submit(
             dtype=None if dtype == "auto" else dtype,
             output=ending.fleet_output,
             seed=seed,
-            max_tokens=max_tokens,
             max_failed=max_failed,
             shard_rows=shard_rows,
             priority=priority or 0,
@@ -60,6 +63,7 @@ def submit(
             deadline=deadline,
             retention=retention,
             idempotency_key=idempotency_key,
+            **values,
         )
     ending.follow(job)
 
@@ -81,8 +85,8 @@ def retry(
 ) -> None:
     """Rerun a job's failed rows as a new job, whose results are the whole merged set, and print its id."""
     ending = _Ending(wait, timeout, output, stats)
-    ending.check(None)
     parent = Client(store, broker).job(job)
+    ending.check(None, parent.status().table is not None)
     with on_signal(_leave_unsubmitted):
         child = parent.retry(
             cut_off=cut_off, max_tokens=max_tokens, output=ending.fleet_output, priority=priority, deadline=deadline
@@ -101,7 +105,7 @@ def wait(
 ) -> None:
     """Wait for a job to end. Exits with 0 if every row succeeded, 3 if some failed, and 1 if it did not complete."""
     ending = _Ending(True, timeout, None, stats)
-    ending.check(None)
+    ending.check(None, is_table=False)
     ending.wait_for(Client(store, broker).job(job))
 
 
@@ -122,8 +126,8 @@ class _Ending:
     def _own_output(self) -> str | None:
         return None if self.fleet_output else self.output
 
-    def check(self, input: str | None) -> None:
-        check_files(input, self.output, self.stats)
+    def check(self, input: str | None, is_table: bool) -> None:
+        check_files(input, self.output, self.stats, is_table)
         if self.wait:
             return
         if self._own_output is not None:
@@ -137,6 +141,7 @@ class _Ending:
         answer(job.id)
         status = job.status()
         rows = f"{status.rows.total - status.rows.reused:,} rows" + (" to retry" if status.retry_of else "")
+        rows += f" ({status.rows.reused:,} more are reused)" * bool(status.rows.reused and not status.retry_of)
         say(f"Job {job.id}: {rows} on {status.model.name}" + (f", for {status.output}." if status.output else "."))
         if self.wait:
             self.wait_for(job)

@@ -1,10 +1,7 @@
 """The flags for the model and the engine, which `run`, `worker` and `calibrate` share."""
 
-import functools
-import inspect
 import math
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -14,6 +11,7 @@ from typer import Option
 from warmbatch.cli import options
 from warmbatch.cli.fp8_files import read_calibration_data, read_quant_config
 from warmbatch.cli.options import count, fraction
+from warmbatch.cli.spread import spreading
 from warmbatch.cli.warm import base_of, locate
 from warmbatch_worker.conflicts import check_settings
 from warmbatch_worker.errors import Refused
@@ -29,6 +27,7 @@ from warmbatch_worker.settings import (
     LoadFormat,
     Loading,
     Strategy,
+    Task,
     WorkerSettings,
 )
 
@@ -82,6 +81,19 @@ class WorkerFlags:
         count("Split the model over this many cards, a process each.", "--tensor-parallel", "--tensor-parallel-size"),
     ] = 1
     parallel_strategy: Annotated[Strategy | None, Option(help="What splits it; deepspeed by default.")] = None
+
+    data_parallel: Annotated[
+        int,
+        count("Embeddings: copies of the model, each on its own devices.", "--data-parallel", "--data-parallel-size"),
+    ] = 1
+    pipeline_parallel: Annotated[
+        int,
+        count(
+            "Embeddings: split each copy's layers over this many devices.",
+            "--pipeline-parallel",
+            "--pipeline-parallel-size",
+        ),
+    ] = 1
 
     adapter: Annotated[str | None, Option(metavar="PATH", help="A PEFT adapter for all rows; --model is its base.")] = (
         None
@@ -141,12 +153,17 @@ class WorkerFlags:
     const_serialization: Annotated[bool, Option(help="Gaudi: keep graph constants on disk, not in memory.")] = True
     verbose_workers: Annotated[bool, _switch("--verbose-workers", "let every rank log.")] = False
 
-    def settings(self) -> WorkerSettings:
+    def settings(self, task: Task = "auto") -> WorkerSettings:
         decoding = self._group(
             Decoding, bad_words=tuple(self.bad_words or ()), force_words=tuple(self.force_words or ())
         )
         settings = self._group(
-            WorkerSettings, loading=self._group(Loading), decoding=decoding, gaudi=self._group(Gaudi), fp8=self._fp8()
+            WorkerSettings,
+            loading=self._group(Loading),
+            decoding=decoding,
+            gaudi=self._group(Gaudi),
+            fp8=self._fp8(),
+            task=task,
         )
         check_settings(settings)
         return settings
@@ -181,17 +198,4 @@ class WorkerFlags:
         return kind(**{name: getattr(self, name) for name in names}, **given)
 
 
-def with_worker_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Typer sees each field of `WorkerFlags` in place of the command's parameter `flags`."""
-    spread = [p.replace(kind=p.KEYWORD_ONLY) for p in inspect.signature(WorkerFlags).parameters.values()]
-    own = inspect.signature(command).parameters.values()
-    parameters = [each for parameter in own for each in (spread if parameter.name == "flags" else [parameter])]
-
-    @functools.wraps(command)
-    def call(**values: Any) -> None:
-        flags = WorkerFlags(**{parameter.name: values.pop(parameter.name) for parameter in spread})
-        command(flags=flags, **values)
-
-    call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    call.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return call
+with_worker_flags = spreading("flags", WorkerFlags)

@@ -1,7 +1,11 @@
-"""The interface of a file that the user names."""
+"""The interfaces of the files and folders that the user names."""
 
+import re
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import IO, Protocol
+
+from warmbatch_worker.errors import Refused
 
 
 class File(Protocol):
@@ -22,3 +26,33 @@ class File(Protocol):
 
     def beside(self, name: str) -> str:
         """The address of a neighbour."""
+
+
+class Folder(Protocol):
+    """A table in several files."""
+
+    @property
+    def identity(self) -> str: ...
+
+    def files(self) -> dict[str, File]:
+        """At any depth, by their paths within it."""
+
+    def check_writable(self, flag: str) -> None: ...
+
+    def replace_whole(self, flag: str) -> AbstractContextManager[Callable[[str], File]]:
+        """Gives a maker of parts, by name. They replace the old ones when the block ends without an error."""
+
+    def beside(self, name: str) -> str: ...
+
+
+FINISHED = "_SUCCESS"  # Hadoop's mark of a whole folder, which readers skip.
+
+
+def part_name(number: int, suffix: str) -> str:
+    return f"part-{number:05}{suffix}"
+
+
+def check_holds_only_parts(folder: Folder, flag: str) -> None:
+    ours = re.compile(rf"part-\d{{5,}}\.[a-z.]+|{FINISHED}|\.DS_Store")
+    if other := next((path for path in folder.files() if not ours.fullmatch(path)), None):
+        raise Refused(f"Cannot write {folder}: it holds {other}, which is no part of an output; choose another {flag}.")

@@ -6,13 +6,14 @@ import os
 import shutil
 import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 import psutil
 
+from warmbatch.files.base import File, check_holds_only_parts
 from warmbatch_worker.errors import Refused, WarmbatchError
 
 
@@ -105,6 +106,52 @@ class LocalFile:
         return str(self._path.parent / name)
 
 
+class LocalFolder:
+    def __init__(self, path: Path) -> None:
+        self._path, self.identity = path, os.path.realpath(path)
+
+    def __str__(self) -> str:
+        return f"{LocalFile(self._path)}/"
+
+    def files(self) -> dict[str, File]:
+        def refuse(error: OSError) -> None:
+            if not (isinstance(error, FileNotFoundError) and error.filename == str(self._path)):
+                raise Refused(f"Cannot list {error.filename}: {(error.strerror or '').lower()}; check the path.")
+
+        walk = os.walk(self._path, onerror=refuse, followlinks=True)
+        paths = (Path(folder, name) for folder, _, names in walk for name in names)
+        return {path.relative_to(self._path).as_posix(): LocalFile(path) for path in paths}
+
+    def check_writable(self, flag: str) -> None:
+        check_holds_only_parts(self, flag)
+        path = Path(self.identity)
+        if os.path.ismount(path) or path == Path.cwd():
+            raise Refused(f"Cannot write {self}: it cannot be replaced whole; give {flag} a new folder inside it.")
+        LocalFile(path.with_name(f"{path.name}.probe")).check_writable(flag)
+
+    @contextmanager
+    def replace_whole(self, flag: str) -> Iterator[Callable[[str], File]]:
+        path = Path(self.identity)
+        draft = _draft_of(path)
+        try:
+            _sweep_drafts(draft)
+            (draft / "new").mkdir(parents=True)
+            yield lambda name: LocalFile(draft / "new" / name)
+            check_holds_only_parts(self, flag)
+            if path.exists():
+                shutil.copymode(path, draft / "new")
+                path.rename(draft / "old")
+            (draft / "new").rename(path)
+            sync_folder(path.parent)
+        except OSError as error:
+            raise WarmbatchError(f"Cannot write {self}: {explain(error, flag)}.") from error
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def beside(self, name: str) -> str:
+        return str(Path(self.identity).parent / name)
+
+
 def _draft_of(path: Path) -> Path:
     return path.with_name(f".{path.name}.draft.{os.getpid()}")
 
@@ -112,4 +159,7 @@ def _draft_of(path: Path) -> Path:
 def _sweep_drafts(own: Path) -> None:
     for draft in own.parent.glob(f"{glob.escape(own.stem)}.*"):
         if draft.suffix[1:].isdecimal() and not psutil.pid_exists(int(draft.suffix[1:])):
-            draft.unlink(missing_ok=True)
+            if draft.is_dir():
+                shutil.rmtree(draft, ignore_errors=True)
+            else:
+                draft.unlink(missing_ok=True)

@@ -1,11 +1,12 @@
-"""A user's file in a bucket."""
+"""A user's file or folder in a bucket."""
 
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import IO, cast
 
 from warmbatch.bucket import Bucket, Upload
+from warmbatch.files.base import FINISHED, File, check_holds_only_parts
 from warmbatch.files.local import local_copy
 from warmbatch_worker.errors import Refused, store_errors_refused
 
@@ -39,6 +40,46 @@ class S3File:
         with Upload(self._bucket, self._key) as upload:
             yield cast(IO[bytes], upload)
             upload.finish()
+
+    def beside(self, name: str) -> str:
+        return posixpath.join(posixpath.dirname(self.identity), name)
+
+
+class S3Folder:
+    def __init__(self, bucket: Bucket, prefix: str) -> None:
+        self._bucket, self._prefix = bucket, prefix
+        self.identity = f"s3://{bucket.name}/{prefix}".rstrip("/")
+
+    def __str__(self) -> str:
+        return f"{self.identity}/"
+
+    def files(self) -> dict[str, File]:
+        with store_errors_refused():
+            keys = [key for key in self._bucket.list(self._prefix) if not key.endswith("/")]
+        return {key.removeprefix(self._prefix): S3File(self._bucket, key) for key in keys}
+
+    def check_writable(self, flag: str) -> None:
+        if not self._prefix:
+            raise Refused(f"Cannot write {self}: it is a whole bucket; give {flag} a folder in it.")
+        check_holds_only_parts(self, flag)
+        S3File(self._bucket, self._prefix + FINISHED).check_writable(flag)
+
+    @contextmanager
+    def replace_whole(self, flag: str) -> Iterator[Callable[[str], File]]:
+        """A bucket cannot swap several objects at once, so a mark says when they are whole."""
+        check_holds_only_parts(self, flag)
+        old = set(self.files())
+        if FINISHED in old:
+            self._bucket.delete(self._prefix + FINISHED)
+
+        def part(name: str) -> File:
+            old.discard(name)
+            return S3File(self._bucket, self._prefix + name)
+
+        yield part
+        for name in old - {FINISHED}:
+            self._bucket.delete(self._prefix + name)
+        self._bucket.put(self._prefix + FINISHED, b"", create_only=False)
 
     def beside(self, name: str) -> str:
         return posixpath.join(posixpath.dirname(self.identity), name)

@@ -112,7 +112,9 @@ class Controller:
             self._board.post_give_up_at(job.id, give_up_at)
         if reason and give_up_at and now >= give_up_at:
             return verdicts.unmatched(reason, self._match_wait)
-        return verdicts.past_deadline(job, now) or verdicts.failing_too_much(job, active.manifest, tally)
+        judges = verdicts.failing_too_much, verdicts.over_budget
+        found = (judge(job, active.manifest, tally) for judge in judges)
+        return verdicts.past_deadline(job, now) or next(filter(None, found), None)
 
     def _count(self, job: Job, manifest: Manifest, hints: JobHints) -> Tally:
         tally = hints.tally or Tally.from_store(self._store, job.id, manifest)

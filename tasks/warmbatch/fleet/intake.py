@@ -10,9 +10,10 @@ from warmbatch.addresses import is_remote
 from warmbatch.fleet import queues, redis_keys
 from warmbatch.fleet.board import Board
 from warmbatch.fleet.events import event, safe_message, trouble
-from warmbatch.fleet.options import SubmitOptions, check_options
+from warmbatch.fleet.options import SubmitOptions
 from warmbatch.fleet.submitting import submit
 from warmbatch.jobs import marks, records
+from warmbatch.jobs.options import check_options
 from warmbatch.jobs.records import Job, Limits
 from warmbatch.jobs.submission import also_file_under, open_job
 from warmbatch.store.base import Store

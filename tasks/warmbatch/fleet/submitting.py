@@ -2,26 +2,26 @@
 
 import json
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack, suppress
+from typing import IO, Any
 
 from msgspec.structs import replace
 from redis import RedisError
 
-from warmbatch.addresses import file_at, is_remote
+from warmbatch.addresses import is_remote
+from warmbatch.files.local import LocalFile
 from warmbatch.fleet.board import CUTTING, Board
 from warmbatch.fleet.leases import LEASE_SECONDS, Keeper
 from warmbatch.fleet.options import RetryOptions, SubmitOptions
-from warmbatch.formats.batch_input import choose_model, read_rows
-from warmbatch.formats.lines import LineFile, open_lines
 from warmbatch.jobs import records
 from warmbatch.jobs.deletion import sweep
-from warmbatch.jobs.export import check_output
+from warmbatch.jobs.export import check_output, output_at
+from warmbatch.jobs.inputs import open_input
 from warmbatch.jobs.outcomes import Lineage
 from warmbatch.jobs.records import Job, Limits, Manifest, Terms
 from warmbatch.jobs.retry import child_of, cut_retry
-from warmbatch.jobs.sharding import cut
+from warmbatch.jobs.reuse import reusable_pin
 from warmbatch.jobs.status import final_status
 from warmbatch.jobs.submission import confirm_job, open_job
 from warmbatch.store import keys
@@ -32,24 +32,26 @@ Rows = Iterable[Mapping[str, Any]]
 
 
 def submit(store: Store, board: Board, input: str | Rows, options: SubmitOptions) -> Job:
-    _check_output(options.output, input)
-    with open_lines(file_at(input)) if isinstance(input, str) else _as_lines(input) as file:
-        model, digest, now = choose_model(file, options.model), file.digest(), board.now()
+    _check_output(options.output, input, options.is_table)
+    with open_input(input if isinstance(input, str) else _Rows(input), options, options.model) as source:
+        if options.reuse:
+            reusable_pin(store, options.reuse, model=source.model, dtype=options.dtype)
+        now = board.now()
         job = Job(
             format=records.FORMAT,
             id=records.new_job_id(now),
             created_at=now,
-            input_name=file.name,
-            model=model,
+            input_name=source.name,
+            model=source.model,
             model_version="",
             seed=options.seed,
             shard_rows=options.shard_rows,
             limits=Limits(options.max_tokens),
             terms=Terms(**{name: getattr(options, name) for name in Terms.__struct_fields__}),
-            input_digest=digest,
+            input_digest=source.digest,
+            question=source.question,
         )
-        rows = read_rows(file, job.seed, only_model=None if options.model else model)
-        return _store(store, board, job, options.idempotency_key, lambda job: cut(store, job, rows))
+        return _store(store, board, job, options.idempotency_key, lambda job: source.cut(store, job))
 
 
 def submit_retry(store: Store, board: Board, parent: Job, options: RetryOptions) -> Job:
@@ -61,8 +63,10 @@ def submit_retry(store: Store, board: Board, parent: Job, options: RetryOptions)
         raise Refused(f"No row of job {parent.id} failed; to give those that were cut off more tokens, add --cut-off.")
     Lineage(store, parent)  # Refuses a job without rows.
     changes = {name: getattr(options, name) for name in ("priority", "deadline", "output")}
-    terms = replace(parent.terms, max_failed=None, **{k: v for k, v in changes.items() if v is not None})
-    _check_output(terms.output, parent.input_name)
+    terms = replace(
+        parent.terms, max_failed=None, token_budget=None, **{k: v for k, v in changes.items() if v is not None}
+    )
+    _check_output(terms.output, parent.input_name, parent.question is not None)
     limits = Limits(options.max_tokens or records.read_job(store, parent.root_id).limits.max_tokens)
     job = child_of(store, parent, "length" if options.cut_off else "failed", limits, board.now())
     return _store(store, board, replace(job, terms=terms), None, lambda job: cut_retry(store, job))
@@ -84,25 +88,35 @@ def _store(store: Store, board: Board, new: Job, key: str | None, cut_rows: Call
     return job
 
 
-def _check_output(output: str | None, input: str | Rows) -> None:
+def _check_output(output: str | None, input: str | Rows, is_table: bool) -> None:
     if output is None:
         return
     if not is_remote(output):
         raise Refused(f"The fleet cannot write {output} on this machine; give an s3:// address, or fetch the results.")
-    if output == input:
+    if isinstance(input, str) and f"{output.rstrip('/')}/".startswith(f"{input.rstrip('/')}/"):
         raise Refused("The input and --output must be different files, or one would overwrite the other.")
-    check_output(file_at(output))
+    check_output(output_at(output, is_table), is_table)
 
 
-@contextmanager
-def _as_lines(rows: Rows) -> Iterator[LineFile]:
-    if isinstance(rows, Mapping):
-        raise Refused("The input is a single row; put it in a list.")
-    with tempfile.TemporaryFile() as file:
-        for number, row in enumerate(rows, 1):
-            try:
-                file.write(json.dumps(dict(row) if isinstance(row, Mapping) else row).encode() + b"\n")
-            except (TypeError, ValueError, RecursionError) as error:
-                raise Refused(f"Row {number} cannot be written as JSON: {error}.") from error
-        file.flush()
-        yield LineFile("`rows`", file)
+class _Rows(LocalFile):
+    """Rows that a program gave, as a file of JSON lines."""
+
+    def __init__(self, rows: Rows) -> None:
+        if isinstance(rows, Mapping):
+            raise Refused("The input is a single row; put it in a list.")
+        self._rows = rows
+
+    def __str__(self) -> str:
+        return "`rows`"
+
+    def open(self) -> IO[bytes]:
+        with ExitStack() as closing:
+            file = closing.enter_context(tempfile.TemporaryFile())
+            for number, row in enumerate(self._rows, 1):
+                try:
+                    file.write(json.dumps(dict(row) if isinstance(row, Mapping) else row).encode() + b"\n")
+                except (TypeError, ValueError, RecursionError) as error:
+                    raise Refused(f"Row {number} cannot be written as JSON: {error}.") from error
+            file.flush()
+            closing.pop_all()
+        return file

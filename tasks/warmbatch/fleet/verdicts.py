@@ -25,5 +25,14 @@ def failing_too_much(job: Job, manifest: Manifest, tally: Tally) -> Verdict | No
     )
 
 
+def over_budget(job: Job, manifest: Manifest, tally: Tally) -> Verdict | None:
+    budget = job.terms.token_budget
+    if budget is None or (tally.summary().totals - manifest.reused).tokens < budget:
+        return None
+    return Verdict(
+        "expired", f"It spent its budget of {budget:,} tokens. The finished rows are kept, and `retry` runs the rest."
+    )
+
+
 def unmatched(reason: str, seconds: float) -> Verdict:
     return Verdict("failed", f"No worker matched it for {seconds:,.0f} s: {reason}. Start one that does, and `retry`.")

@@ -6,22 +6,29 @@ import logging
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
-from typing import Any
+from typing import Any, TypeVar
 
 import xxhash
 from pydantic import ValidationError
 
-from warmbatch.formats.bodies import HARMLESS, NEUTRAL, Body, ChatBody, CompletionBody
+from warmbatch.formats.bodies import HARMLESS, NEUTRAL, Body, ChatBody, CompletionBody, EmbeddingBody
 from warmbatch.formats.json_text import parse_json
 from warmbatch.formats.lines import MAX_LINE_CHARACTERS, Line, LineFile
 from warmbatch.formats.row import Row
 from warmbatch_worker.errors import BadRequest, Refused
 from warmbatch_worker.result import Failure
+from warmbatch_worker.settings import Task
 
 log = logging.getLogger(__name__)
 
 _LINES_TO_GLANCE_AT = 100
-_ENDPOINTS: dict[str, type[Body]] = {"/v1/chat/completions": ChatBody, "/v1/completions": CompletionBody}
+_ENDPOINTS: dict[str, type[Body]] = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+    "/v1/embeddings": EmbeddingBody,
+}
+
+Kind = TypeVar("Kind", bound=Body)
 
 
 def choose_model(file: LineFile, chosen: str | None) -> str:
@@ -46,7 +53,7 @@ def check_is_batch(file: LineFile) -> None:
     assert first.failure
     raise Refused(
         f"{file.name} is not an OpenAI Batch file, where each line is a JSON object with custom_id, method, url and "
-        f"body (line {first.line}: {first.failure.message.rstrip('.')})."
+        f"body (line {first.line}: {first.failure.message.rstrip('.')}). If it is a table, add --prompt or --embed."
     )
 
 
@@ -55,6 +62,13 @@ def named_model(file: LineFile, within_lines: int | None = None) -> str | None:
     sound = (model for _, model in _read(islice(file.lines(), within_lines), seed=0))
     broken = (_salvage(line, "body", "model") for line in islice(file.lines(), within_lines))
     return next(filter(None, chain(sound, broken)), None)
+
+
+def task_of(file: LineFile) -> Task:
+    """What all of the first rows ask for."""
+    rows = (row for row, _ in _read(islice(file.lines(), _LINES_TO_GLANCE_AT), seed=0))
+    embeds = {bool(row.request.embedding) for row in rows if row.request}
+    return "auto" if len(embeds) != 1 else "embed" if embeds.pop() else "generate"
 
 
 def read_rows(file: LineFile, seed: int, only_model: str | None) -> Iterator[Row]:
@@ -96,19 +110,26 @@ def _parse(line: Line) -> tuple[str, Body]:
     if fields.get("method", "POST") != "POST":
         raise BadRequest('`method` must be "POST".', "method")
     if not isinstance(url, str) or url not in _ENDPOINTS:
-        raise BadRequest(f"`url` must be {' or '.join(_ENDPOINTS)}, not {_shown(url)}.", "url", "unsupported_value")
+        raise BadRequest(
+            f"`url` must be one of {', '.join(_ENDPOINTS)}, not {_shown(url)}.", "url", "unsupported_value"
+        )
     if not isinstance(body, dict):
         raise BadRequest("`body` must be a JSON object.", "body")
     kind = _ENDPOINTS[url]
     if len(fields) > 3 and (strays := fields.keys() & kind.__pydantic_fields__.keys()):
         raise BadRequest(f"`{min(strays)}` belongs inside `body`; move it there.", min(strays))
+    return custom_id, check_body(kind, body)
+
+
+def check_body(kind: type[Kind], body: dict[str, Any]) -> Kind:
+    known = kind.__pydantic_fields__
     asked = {
         name: value
         for name, value in body.items()
-        if value is not None and name not in HARMLESS and value not in NEUTRAL.get(name, ())
+        if value is not None and name not in HARMLESS and (name in known or value not in NEUTRAL.get(name, ()))
     }
     try:
-        return custom_id, kind.model_validate(asked)
+        return kind.model_validate(asked)
     except ValidationError as error:
         raise _explain(error, kind) from None
 

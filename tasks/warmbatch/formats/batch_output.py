@@ -1,12 +1,13 @@
 """Writes results as the lines of an OpenAI Batch output file."""
 
+from array import array
 from dataclasses import dataclass
 from typing import Any
 
 from msgspec import json
 
 from warmbatch.formats.row import Row
-from warmbatch_worker.request import Chat, Request
+from warmbatch_worker.request import Chat, Embedding, Request
 from warmbatch_worker.result import Answer, Choice, Position, Result, Success, Token
 
 Json = dict[str, Any]
@@ -44,13 +45,16 @@ def _response(name: str, status: int, body: Json) -> Json:
 
 
 def _success_body(name: str, request: Request, result: Success, origin: Origin) -> Json:
+    if request.embedding:
+        return _embeddings_body(request.embedding, result, origin)
     if isinstance(request.prompts[0], Chat):
         (answer,) = result.answers
         body: Json = {"id": f"chatcmpl-{name}", "object": "chat.completion", **_prompt_fields(request, answer)}
-        choices = [_chat_choice(choice) for choice in answer.choices]
+        choices = [_chat_choice(choice, f"{name}-{at}") for at, choice in enumerate(answer.choices)]
     else:
         body = {"id": f"cmpl-{name}", "object": "text_completion"}
         choices = [_text_choice(request, answer, choice) for answer in result.answers for choice in answer.choices]
+    thought = sum(choice.reasoning_tokens for answer in result.answers for choice in answer.choices)
     return body | {
         "created": origin.created,
         "model": origin.model,
@@ -59,11 +63,24 @@ def _success_body(name: str, request: Request, result: Success, origin: Origin) 
             "prompt_tokens": result.prompt_tokens,
             "completion_tokens": result.completion_tokens,
             "total_tokens": result.prompt_tokens + result.completion_tokens,
+            **({"completion_tokens_details": {"reasoning_tokens": thought}} if thought else {}),
         },
     }
 
 
-def _chat_choice(choice: Choice) -> Json:
+def _embeddings_body(wishes: Embedding, result: Success, origin: Origin) -> Json:
+    """The encoder writes bytes in base64."""
+    packed = (answer.embedding or b"" for answer in result.answers)
+    vectors = (each if wishes.as_base64 else array("f", each).tolist() for each in packed)
+    return {
+        "object": "list",
+        "model": origin.model,
+        "data": [{"object": "embedding", "index": at, "embedding": vector} for at, vector in enumerate(vectors)],
+        "usage": {"prompt_tokens": result.prompt_tokens, "total_tokens": result.prompt_tokens},
+    }
+
+
+def _chat_choice(choice: Choice, name: str) -> Json:
     logprobs = None
     if choice.logprobs is not None:
         content = [
@@ -71,7 +88,15 @@ def _chat_choice(choice: Choice) -> Json:
             for position in choice.logprobs
         ]
         logprobs = {"content": content, "refusal": None}
-    message = {"role": "assistant", "content": choice.text, "refusal": None}
+    message: Json = {"role": "assistant", "content": choice.text, "refusal": None}
+    if choice.reasoning is not None:  # vLLM's name, and the one that it had before.
+        message |= {"reasoning": choice.reasoning, "reasoning_content": choice.reasoning}
+    if choice.tool_calls:
+        calls = enumerate(choice.tool_calls)
+        message["content"] = choice.text or None
+        message["tool_calls"] = [
+            {"id": f"call_{name}-{at}", "type": "function", "function": call} for at, call in calls
+        ]
     return {"message": message, "logprobs": logprobs, **_ending_fields(choice)}
 
 

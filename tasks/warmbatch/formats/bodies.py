@@ -1,17 +1,30 @@
-"""The bodies of OpenAI's chat and completions requests, with vLLM's additions, and the `Request` that each means."""
+"""The bodies of OpenAI's chat, completions and embeddings, with vLLM's additions, and the `Request` each means."""
 
 from contextlib import suppress
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from msgspec.structs import replace
+from pydantic import BeforeValidator, ConfigDict, Field
 
+from warmbatch.formats.constraints import ConstraintFields, ToolFields
+from warmbatch.formats.fields import (
+    Alternatives,
+    Count,
+    Integer,
+    Penalty,
+    Phrases,
+    Samples,
+    Share,
+    Strict,
+    TokenIds,
+    integer_key,
+    whole,
+)
 from warmbatch.formats.json_text import parse_json
 from warmbatch_worker.errors import BadRequest
-from warmbatch_worker.request import Chat, Encoding, Prompt, Reporting, Request, Sampling, Stopping
+from warmbatch_worker.request import Chat, Embedding, Encoding, Prompt, Reporting, Request, Sampling, Stopping
 
-MAX_N = 1024
 MAX_SAMPLES = 16_384  # Prompts times samples, in one row.
-MAX_PHRASES = 4096  # Stop strings, and bad words.
 
 # Fields that cannot change the answer.
 HARMLESS = frozenset(
@@ -28,15 +41,15 @@ HARMLESS = frozenset(
         "stream",
         "stream_options",
         "user",
-        "parallel_tool_calls",
     ]
 )
-# Fields that are not supported, with the values that ask for nothing.
+# Fields that an endpoint may lack, with the values that ask for nothing.
 NEUTRAL: dict[str, tuple[Any, ...]] = {
     "echo": (False,),
     "function_call": ("none",),
     "functions": ([],),
     "length_penalty": (1,),
+    "parallel_tool_calls": (True, False),
     "modalities": (["text"],),
     "response_format": ({"type": "text"},),
     "spaces_between_special_tokens": (False,),
@@ -47,50 +60,48 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
 }
 
 
-def _whole(value: Any) -> Any:
-    """Data frames write the integers of a column with gaps as 16.0."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
-def _integer_key(value: Any) -> Any:
-    return int(value) if isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 12 else value
-
-
-Integer = Annotated[int, Field(ge=-(2**63), lt=2**64), BeforeValidator(_whole)]
-Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_whole)]
-TokenIds = list[Annotated[int, Field(ge=0, lt=2**31)]]
-Phrases = Annotated[list[Annotated[str, Field(min_length=1)]], Field(max_length=MAX_PHRASES), BeforeValidator(_listed)]
-Alternatives = Annotated[int, Field(ge=0, le=20), BeforeValidator(_whole)]
-Samples = Annotated[int, Field(ge=1, le=MAX_N), BeforeValidator(_whole)]
-Penalty = Annotated[float, Field(ge=-2, le=2)]
-Share = Annotated[float, Field(ge=0, le=1)]
 Part = TypeVar("Part", Sampling, Stopping, Encoding, Reporting)
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
-
-
-class Body(_Strict):
-    """What both endpoints take. Fields named as in a part of `Request` go there as they are."""
+class Body(Strict):
+    """Fields named as in a part of `Request` go there as they are."""
 
     model: str | None = None
+    add_special_tokens: bool = False
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1, lt=2**31), BeforeValidator(whole)] | None = None
+    truncation_side: Literal["left", "right"] = "left"
+
+    def request(self, default_seed: int) -> Request:
+        raise NotImplementedError
+
+    def _encoding(self) -> Encoding:
+        if self.truncate_prompt_tokens == 0:
+            raise BadRequest(
+                "`truncate_prompt_tokens` must be at least 1, or -1 for all that fit.", "truncate_prompt_tokens"
+            )
+        return self._part(Encoding)
+
+    def _part(self, kind: type[Part], **overrides: Any) -> Part:
+        fields = vars(self)
+        given = {name: fields[name] for name in kind.__struct_fields__ if fields.get(name) is not None}
+        return kind(**given | overrides)
+
+
+class TextBody(Body, ConstraintFields):
+    """What chat and completions both take."""
+
     n: Samples = 1
     seed: Integer = -1
     cache_salt: str = ""
 
     temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
     top_p: Share = 1.0
-    top_k: Annotated[int, Field(ge=-1, lt=2**31), BeforeValidator(_whole)] = 0
+    top_k: Annotated[int, Field(ge=-1, lt=2**31), BeforeValidator(whole)] = 0
     min_p: Share = 0.0
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0
     repetition_penalty: Annotated[float, Field(gt=0)] = 1.0
-    logit_bias: dict[Annotated[int, BeforeValidator(_integer_key)], Annotated[float, Field(ge=-100, le=100)]] | None = (
+    logit_bias: dict[Annotated[int, BeforeValidator(integer_key)], Annotated[float, Field(ge=-100, le=100)]] | None = (
         None
     )
     allowed_token_ids: Annotated[TokenIds, Field(min_length=1)] | None = None
@@ -103,16 +114,9 @@ class Body(_Strict):
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
 
-    add_special_tokens: bool = False
-    truncate_prompt_tokens: Annotated[int, Field(ge=-1, lt=2**31), BeforeValidator(_whole)] | None = None
-    truncation_side: Literal["left", "right"] = "left"
-
     prompt_logprobs: Alternatives | None = None
     return_token_ids: bool = False
     skip_special_tokens: bool = True
-
-    def request(self, default_seed: int) -> Request:
-        raise NotImplementedError
 
     def _request(
         self,
@@ -124,10 +128,8 @@ class Body(_Strict):
     ) -> Request:
         if stopping.max_tokens is not None and self.min_tokens > stopping.max_tokens:
             raise BadRequest(f"`min_tokens` is above `max_tokens`, {stopping.max_tokens}; lower it.", "min_tokens")
-        if self.truncate_prompt_tokens == 0:
-            raise BadRequest(
-                "`truncate_prompt_tokens` must be at least 1, or -1 for all that fit.", "truncate_prompt_tokens"
-            )
+        if constraint := self.constraint():
+            self._check_ends_by_grammar()
         if len(prompts) * (best_of or self.n) > MAX_SAMPLES:
             raise BadRequest(f"A row may ask for {MAX_SAMPLES:,} answers, prompts times `n`; split it.", "prompt")
         return Request(
@@ -138,17 +140,19 @@ class Body(_Strict):
             cache_salt=self.cache_salt,
             sampling=self._part(Sampling, top_k=max(0, self.top_k)),
             stopping=stopping,
-            encoding=self._part(Encoding),
+            encoding=self._encoding(),
             reporting=reporting,
+            constraint=constraint,
         )
 
-    def _part(self, kind: type[Part], **overrides: Any) -> Part:
-        fields = vars(self)
-        given = {name: fields[name] for name in kind.__struct_fields__ if fields.get(name) is not None}
-        return kind(**given | overrides)
+    def _check_ends_by_grammar(self) -> None:
+        for name in ("stop", "stop_token_ids", "ignore_eos", "include_stop_str_in_output"):
+            if getattr(self, name):
+                message = f"`{name}` could end an answer that breaks its constraint or a tool call; remove it."
+                raise BadRequest(message, name, "unsupported_value")
 
 
-class Message(_Strict):
+class Message(Strict):
     # Templates read further keys, such as `name` and `tool_call_id`.
     model_config = ConfigDict(extra="allow")
 
@@ -191,7 +195,7 @@ def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
     return call
 
 
-class ChatBody(Body):
+class ChatBody(TextBody, ToolFields):
     messages: Annotated[list[Message], Field(min_length=1)]
     max_completion_tokens: Count | None = None
     logprobs: bool = False
@@ -200,6 +204,8 @@ class ChatBody(Body):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
     documents: list[dict[str, str]] | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
+    thinking_token_budget: Count | None = None
 
     def request(self, default_seed: int) -> Request:
         limit = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
@@ -210,19 +216,27 @@ class ChatBody(Body):
         if self.continue_final_message and self.add_generation_prompt:
             message = "`continue_final_message` and `add_generation_prompt` cannot both be true."
             raise BadRequest(message, "continue_final_message")
+        variables = (self.chat_template_kwargs or {}) | ({"documents": self.documents} if self.documents else {})
+        if self.reasoning_effort == "none":
+            variables["enable_thinking"] = False
         chat = Chat(
             messages=[message.for_template(f"messages[{at}]") for at, message in enumerate(self.messages)],
             add_generation_prompt=self.add_generation_prompt is not False and not self.continue_final_message,
             continue_final_message=self.continue_final_message,
-            template_variables=(self.chat_template_kwargs or {})
-            | ({"documents": self.documents} if self.documents else {}),
+            template_variables=variables,
+            reasoning_effort=None if self.reasoning_effort == "none" else self.reasoning_effort,
         )
         stopping = self._part(Stopping, max_tokens=getattr(self, limit))
         reporting = self._part(Reporting, logprobs=self.top_logprobs if self.logprobs else None)
-        return self._request([chat], default_seed, stopping, reporting)
+        request = self._request([chat], default_seed, stopping, reporting)
+        if tools := self.callable_tools(request.constraint):
+            self._check_ends_by_grammar()
+        # Not every template heeds the switch, so the thinking is also closed as soon as it opens.
+        budget = 0 if variables.get("enable_thinking") is False else self.thinking_token_budget
+        return replace(request, tools=tools, thinking_budget=budget)
 
 
-def _as_prompts(value: Any) -> list[Prompt]:
+def _as_prompts(value: Any, field: str = "prompt") -> list[Prompt]:
     def is_prompt(item: Any) -> bool:
         ids = isinstance(item, list) and all(type(token) is int and 0 <= token < 2**31 for token in item)
         return isinstance(item, str) or (ids and bool(item))
@@ -231,10 +245,10 @@ def _as_prompts(value: Any) -> list[Prompt]:
         return [value]
     if isinstance(value, list) and value and all(map(is_prompt, value)):
         return value
-    raise BadRequest("`prompt` must be a string, a list of token ids, or a list of either that is not empty.", "prompt")
+    raise BadRequest(f"`{field}` must be a string, a list of token ids, or a list of either that is not empty.", field)
 
 
-class CompletionBody(Body):
+class CompletionBody(TextBody):
     prompt: Any
     max_tokens: Count | None = 16
     add_special_tokens: bool = True
@@ -250,3 +264,22 @@ class CompletionBody(Body):
             raise BadRequest("With `echo`, `prompt_logprobs` must equal `logprobs`.", "prompt_logprobs")
         reporting = self._part(Reporting)
         return self._request(_as_prompts(self.prompt), default_seed, self._part(Stopping), reporting, self.best_of)
+
+
+class EmbeddingBody(Body):
+    input: Any
+    dimensions: Annotated[Count, Field(ge=1)] | None = None
+    encoding_format: Literal["float", "base64"] = "float"
+    prompt_name: str | None = None
+    prompt_prefix: str | None = None
+    add_special_tokens: bool = True
+    truncation_side: Literal["left", "right"] = "right"
+
+    def request(self, default_seed: int) -> Request:
+        prompts = _as_prompts(self.input, "input")
+        if "" in prompts or len(prompts) > MAX_SAMPLES:
+            raise BadRequest(f"`input` may hold up to {MAX_SAMPLES:,} texts, and no empty one.", "input")
+        if None not in (self.prompt_name, self.prompt_prefix):
+            raise BadRequest("`prompt_name` and `prompt_prefix` cannot be combined; leave one out.", "prompt_name")
+        wishes = Embedding(self.dimensions, self.encoding_format == "base64", self.prompt_name, self.prompt_prefix)
+        return Request(prompts, seed=0, encoding=self._encoding(), embedding=wishes)

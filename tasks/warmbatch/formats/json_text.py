@@ -9,10 +9,10 @@ from warmbatch_worker.errors import BadRequest
 MAX_DEPTH = 64
 
 
-def parse_json(text: str) -> Any:
+def parse_json(text: str, allow_nan: bool = False) -> Any:
     too_deep = f"The JSON is nested more than {MAX_DEPTH} levels deep; flatten it."
     try:
-        value = from_json(str.encode(text), allow_inf_nan=False)
+        value = from_json(str.encode(text), allow_inf_nan=allow_nan)
     except UnicodeEncodeError:
         raise BadRequest(
             "The line has bytes that are not valid text; save the file as UTF-8.", code="invalid_json_line"

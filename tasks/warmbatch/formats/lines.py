@@ -31,11 +31,13 @@ _OTHER_FORMATS = {
     b"\x28\xb5\x2f\xfd": "Zstandard",
     b"\xfd7zXZ": "xz",
     b"BZh": "bzip2",
+    b"\xd0\xcf\x11\xe0": "binary Excel",
 }
 _PADDING = " \t\n\ufeff\x1a"  # Joined files have a byte-order mark at each seam, and DOS ended files with Ctrl-Z.
 
 # Bytes that are not text become a lone surrogate, which spoils only their line.
-codecs.register_error("warmbatch-mark", lambda error: ("\udcff", getattr(error, "end", 0)))
+NOT_TEXT = "\udcff"
+codecs.register_error("warmbatch-mark", lambda error: (NOT_TEXT, getattr(error, "end", 0)))
 
 
 class Line(NamedTuple):
@@ -60,13 +62,23 @@ class LineFile:
 
     def lines(self) -> Iterator[Line]:
         """The lines that are not blank."""
+        with self.text() as text:
+            yield from _split(text)
+
+    @contextmanager
+    def raw(self) -> Iterator[IO[bytes]]:
+        with self._from_start():
+            yield self._file
+
+    @contextmanager
+    def text(self, encoding: str | None = None, newline: str | None = None) -> Iterator[io.TextIOWrapper]:
         with self._from_start():
             stream: Any = self._file
             if _peek(stream).startswith(b"\x1f\x8b"):
                 stream = gzip.GzipFile(fileobj=stream, mode="rb")
-            text = io.TextIOWrapper(stream, self._encoding(_peek(stream)), errors="warmbatch-mark")
+            text = io.TextIOWrapper(stream, encoding or self._encoding(_peek(stream)), "warmbatch-mark", newline)
             try:
-                yield from _split(text)
+                yield text
             finally:
                 if not self._file.closed:
                     text.detach()
@@ -74,7 +86,8 @@ class LineFile:
     def _encoding(self, head: bytes) -> str:
         for magic, kind in _OTHER_FORMATS.items():
             if head.startswith(magic):
-                raise Refused(f"{self.name} is a {kind} file; give JSONL, plain or gzipped.")
+                remedy = "add --prompt or --embed" if kind == "Parquet" else "give JSONL, CSV or TSV, plain or gzipped"
+                raise Refused(f"{self.name} is a {kind} file; {remedy}.")
         marked = (encoding for mark, encoding in _MARKS if head.startswith(mark))
         return next(marked, _ZERO_PATTERNS.get("".join("x" if byte else "0" for byte in head[:4]), "utf-8"))
 

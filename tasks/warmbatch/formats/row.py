@@ -1,8 +1,17 @@
 """A checked row of the input, as jobs store it."""
 
+from typing import Any
+
 from warmbatch_worker.record import Record
 from warmbatch_worker.request import Request
 from warmbatch_worker.result import Failure
+
+
+class Shortening(Record, frozen=True):
+    """What a worker needs to render a row again, with less of one cell."""
+
+    cells: dict[str, Any]
+    names: list[str]  # That the templates have for that cell.
 
 
 class Row(Record, frozen=True):
@@ -11,3 +20,4 @@ class Row(Record, frozen=True):
     custom_id: str | None
     request: Request | None = None
     failure: Failure | None = None  # Why there is no request.
+    shortening: Shortening | None = None

@@ -5,11 +5,10 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from warmbatch.addresses import file_at
 from warmbatch.jobs import marks, records
 from warmbatch.jobs.chunks import Maker
 from warmbatch.jobs.deletion import sweep_if_deleted
-from warmbatch.jobs.export import export
+from warmbatch.jobs.export import export, output_at
 from warmbatch.jobs.outcomes import Lineage
 from warmbatch.jobs.progress import survey
 from warmbatch.jobs.records import End, Job, Manifest
@@ -49,7 +48,7 @@ def _conclude(store: Store, job: Job, now: float) -> Status | None:
         return without_rows(state="failed", error=str(error))
     try:
         if job.terms.output:
-            export(store, job, file_at(job.terms.output))
+            export(store, job, output_at(job.terms.output, job.question is not None), job.terms.formula_guard)
     except Unreachable:
         raise
     except WarmbatchError as error:

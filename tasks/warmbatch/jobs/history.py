@@ -15,6 +15,7 @@ from warmbatch.jobs.records import End, Job, Limits, Pin, RetryKind
 from warmbatch.jobs.retry import child_of
 from warmbatch.store import keys
 from warmbatch.store.base import Store
+from warmbatch.tables.question import Question
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.record import Record
 
@@ -35,6 +36,7 @@ class Intent:
     retry: RetryKind | None = None
     trust_remote_code: bool = False
     variant: str = ""  # A digest of any other settings that change answers.
+    question: Question | None = None
 
     @property
     def fingerprint(self) -> str:
@@ -81,6 +83,7 @@ def _first_run(store: Store, intent: Intent, jobs: list[Job]) -> Job:
         seed=intent.seed,
         shard_rows=intent.shard_rows,
         limits=intent.limits,
+        question=intent.question,
     )
 
 

@@ -33,14 +33,16 @@ def _never_run(state: FinalState) -> Failure:
 class Lineage:
     """A job and those that it retries, oldest first, each with the chunks that count: all so far, while it runs."""
 
-    def __init__(self, store: Store, job: Job) -> None:
+    def __init__(self, store: Store, job: Job, absence: Failure | None = None) -> None:
+        """`absence` is for a job that has stopped and not ended: it stands for each row without a result."""
         self._store = store
         self._end = records.read(store, keys.end(job.id), End)
         self.jobs = [*(records.read_job(store, ancestor) for ancestor in job.ancestors), job]
         ends = [records.require(store, keys.end(ancestor), End) for ancestor in job.ancestors]
         # What stands for a row without a result, if any job was cut short.
         states = [end.state for end in [*ends, self._end] if end and end.state != "completed"]
-        self.absence = _never_run(states[-1]) if states else None
+        self.absence = absence or (_never_run(states[-1]) if states else None)
+        self._is_over = bool(self._end or absence)
         self.chunk_counts = [end.chunk_counts for end in ends]
         if self._end:
             self.chunk_counts.append(self._end.chunk_counts)
@@ -57,8 +59,8 @@ class Lineage:
 
     def by_shard(self) -> Iterator[list[Outcome]]:
         """Every row of a job that has ended; the finished ones of a job that has not."""
-        if self._end:
-            return in_parallel(self._all, range(len(self._end.chunk_counts)), _SHARDS_AHEAD)
+        if self._is_over:
+            return in_parallel(self._all, range(len(self.chunk_counts[-1])), _SHARDS_AHEAD)
         return in_parallel(self.finished, self.begun_shards, _SHARDS_AHEAD)
 
     def finished(self, shard: int) -> list[Outcome]:

@@ -10,11 +10,12 @@ from warmbatch.errors import UnknownJob
 from warmbatch.jobs.totals import Totals
 from warmbatch.store import keys
 from warmbatch.store.base import Store, fetch
+from warmbatch.tables.question import Question
 from warmbatch_worker.errors import Damaged, Refused
 from warmbatch_worker.record import Record
 from warmbatch_worker.worker import Profile
 
-FORMAT = 2  # Of everything stored for a job.
+FORMAT = 3  # Of everything stored for a job.
 
 Stored = TypeVar("Stored", bound=msgspec.Struct)
 RetryKind = Literal["failed", "length"]
@@ -39,6 +40,8 @@ class Terms(Record, frozen=True):
     max_failed: float | None = None
     revision: str | None = None
     dtype: str | None = None
+    token_budget: int | None = None
+    formula_guard: bool = True
 
 
 class Job(Record, frozen=True):
@@ -55,7 +58,8 @@ class Job(Record, frozen=True):
     retry: RetryKind | None = None
     ancestors: list[str] = msgspec.field(default_factory=list)
     terms: Terms = Terms()
-    input_digest: str = ""
+    input_digest: str = ""  # It covers the question and the number of rows taken.
+    question: Question | None = None  # Then the input is a table.
 
     @property
     def root_id(self) -> str:
@@ -70,6 +74,7 @@ class Manifest(Record, frozen=True):
     shard_rows: list[int]  # A shard of no rows is not stored.
     seconds: float = 0.0  # That cutting took.
     kept: Totals = msgspec.field(default_factory=Totals)  # The results that a retry leaves as they are.
+    reused: Totals = msgspec.field(default_factory=Totals)  # Those that came from another job, as first chunks.
 
     @property
     def rows(self) -> int:
@@ -84,6 +89,8 @@ class Pin(Record, frozen=True):
     engine: str
     template_time: float
     variant: str = ""
+    dimensions: int | None = None  # These two decide a table's columns.
+    has_reasoning: bool = False
 
 
 class Start(Record, frozen=True):

@@ -1,6 +1,7 @@
 """Runs one shard on a warm worker. It is safe to run a shard again, or twice at once."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
 
 from msgspec.structs import replace
 
@@ -11,9 +12,11 @@ from warmbatch.jobs.records import Job, Limits, Pin
 from warmbatch.jobs.sharding import read_shard
 from warmbatch.store import keys
 from warmbatch.store.base import Store
+from warmbatch.tables.asker import Asker
+from warmbatch.tables.question import Question
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.request import Request
-from warmbatch_worker.result import Result
+from warmbatch_worker.result import Result, Success
 from warmbatch_worker.worker import Feed, Profile
 
 CHUNK_SECONDS = 2.0  # The most finished work that a crash can cost.
@@ -22,7 +25,15 @@ MOST_OPEN_SHARDS = 256  # Reached only by tiny shards, or when each shard has on
 
 def pin_job(store: Store, job: Job, profile: Profile) -> Pin:
     """Tie the job to the first worker's model, and refuse a worker that would answer differently."""
-    own = Pin(profile.version, profile.dtype, profile.engine, job.created_at, profile.variant)
+    own = Pin(
+        profile.version,
+        profile.dtype,
+        profile.engine,
+        job.created_at,
+        profile.variant,
+        profile.dimensions,
+        profile.has_reasoning,
+    )
     pin = records.establish(store, keys.pin(job.root_id), own)
     for name in ("model_version", "dtype", "engine", "variant"):
         if getattr(pin, name) != getattr(own, name):
@@ -41,15 +52,48 @@ def rows_left(store: Store, job: Job, shard: int, log: ChunkLog) -> list[Row]:
 def answer(rows: list[Row], job: Job, pin: Pin, feed: Feed) -> Iterator[dict[int, Result]]:
     """A chunk's worth of results at a time, which may be none, until all have come or the worker stops."""
     yield {row.index: row.failure for row in rows if row.failure}
-    feed.submit(((row.index, _limited(row.request, job.limits)) for row in rows if row.request), pin.template_time)
+    shortened: set[int] = set()
+    feed.submit(_requests(rows, job, partial(feed.fits, today=pin.template_time), shortened), pin.template_time)
     del rows  # One long answer should not keep a whole shard in memory.
     while not feed.done:
         last_round = feed.stopped
-        yield feed.collect(CHUNK_SECONDS)
+        yield {
+            index: replace(result, truncated=True) if index in shortened and isinstance(result, Success) else result
+            for index, result in feed.collect(CHUNK_SECONDS).items()
+        }
         if feed.error:
             raise feed.error
         if last_round:
             return
+
+
+def _requests(
+    rows: list[Row], job: Job, fits: Callable[[Request], bool], shortened: set[int]
+) -> Iterator[tuple[int, Request]]:
+    for row in rows:
+        if row.request:
+            request, is_shortened = request_of(row, job.question, job.limits, fits)
+            shortened.update([row.index] * is_shortened)
+            yield row.index, request
+
+
+def request_of(
+    row: Row, question: Question | None, limits: Limits, fits: Callable[[Request], bool]
+) -> tuple[Request, bool]:
+    """As it goes to the model, and whether a cell was cut for that."""
+    assert row.request
+    request = _limited(row.request, limits)
+    if not (question and row.shortening) or fits(request):
+        return request, False
+    shorter = _asker(records.encode(question)).shortened(
+        row.shortening.cells, row.shortening.names, request.seed, lambda trial: fits(_limited(trial, limits))
+    )
+    return (_limited(shorter, limits), True) if shorter else (request, False)
+
+
+@lru_cache(16)
+def _asker(question: bytes) -> Asker:
+    return Asker(records.decode(Question, question, "question"))
 
 
 def _limited(request: Request, limits: Limits) -> Request:

@@ -1,14 +1,18 @@
-"""Cuts rows into shards, ordered by text so that rows with a shared prefix are neighbours across the whole job."""
+"""Cuts rows into shards, ordered by text so that rows with a shared prefix are neighbours across the whole job.
+
+Texts to embed are ordered by length instead, so that neighbours pad each other least.
+"""
 
 import time
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 
 from warmbatch.formats.row import Row
 from warmbatch.jobs import records
 from warmbatch.jobs.records import Job, Manifest
 from warmbatch.jobs.sorter import Sorter, disk_sorter
+from warmbatch.jobs.totals import Totals
 from warmbatch.store import keys
 from warmbatch.store.base import Store
 from warmbatch_worker.errors import Refused
@@ -19,24 +23,26 @@ SHARD_ROWS = 1000
 _SHARD_TOKENS = 2_000_000
 _BYTES_PER_TOKEN = 4
 _USUAL_ANSWER_TOKENS = 512
+_TOKENS_PER_VECTOR = 1024
 _TOKENS_PER_SAMPLE = 64  # What a sample's bookkeeping weighs.
 
 
-def cut(store: Store, job: Job, rows: Iterable[Row]) -> Manifest:
-    """The same rows always give the same shards, so a cut that was interrupted can simply be made again."""
+def cut(store: Store, job: Job, rows: Iterable[Row], reuse: Callable[[int], Totals] | None = None) -> Manifest:
+    """The same rows always give the same shards, so a cut that was interrupted can simply be made again.
+
+    `reuse` stores what is already known of that many shards' results.
+    """
     began = time.perf_counter()
-    with disk_sorter() as by_text, disk_sorter() as by_id:
-        for row in rows:
+    with disk_sorter() as by_text:
+        for row in with_distinct_ids(rows, is_table=job.question is not None):
             line = records.encode(row)
             tokens = len(line) // _BYTES_PER_TOKEN
             if row.request:
                 tokens += _result_tokens(row.request, tokens, job.limits.max_tokens)
             by_text.add(_text_of(row.request) if row.request else b"", row.index, tokens.to_bytes(8) + line)
-            if row.custom_id is not None:
-                by_id.add(row.custom_id.encode(), row.line)
-        _refuse_repeats(by_id)
         sizes = write_shards(store, job, _shards(by_text, job.shard_rows))
-    return records.establish(store, keys.manifest(job.id), Manifest(sizes, time.perf_counter() - began))
+    reused = reuse(len(sizes)) if reuse else Totals()
+    return records.establish(store, keys.manifest(job.id), Manifest(sizes, time.perf_counter() - began, reused=reused))
 
 
 def write_shards(store: Store, job: Job, shards: Iterable[list[bytes]]) -> list[int]:
@@ -56,13 +62,20 @@ def read_shard(store: Store, job_id: str, number: int) -> list[Row]:
         return [records.decode(Row, line, key) for line in stream]
 
 
-def _refuse_repeats(by_id: Sorter) -> None:
-    for (custom_id, line, _), (other_id, other_line, _) in pairwise(by_id):
-        if custom_id == other_id:
-            raise Refused(
-                f"The custom_id {custom_id.decode()[:200]!r} is on line {line} and again on line {other_line}; "
-                "give each row its own."
-            )
+def with_distinct_ids(rows: Iterable[Row], is_table: bool) -> Iterator[Row]:
+    """Passes them on, and refuses a repeated id at their end."""
+    name, place = ("id", "in row") if is_table else ("custom_id", "on line")
+    with disk_sorter() as by_id:
+        for row in rows:
+            if row.custom_id is not None:
+                by_id.add(row.custom_id.encode(), row.line)
+            yield row
+        for (custom_id, line, _), (other_id, other_line, _) in pairwise(by_id):
+            if custom_id == other_id:
+                raise Refused(
+                    f"The {name} {custom_id.decode()[:200]!r} is {place} {line} and again {place} {other_line}; "
+                    "give each row its own."
+                )
 
 
 def _shards(by_text: Sorter, most_rows: int) -> Iterator[list[bytes]]:
@@ -79,6 +92,8 @@ def _shards(by_text: Sorter, most_rows: int) -> Iterator[list[bytes]]:
 
 def _text_of(request: Request) -> bytes:
     prompt = request.prompts[0]
+    if request.embedding:  # Longest first, and equal ones together.
+        return (2**62 - len(prompt)).to_bytes(8) + str(prompt).encode()  # type: ignore[arg-type]
     if isinstance(prompt, list):
         return b"\0".join((request.cache_salt.encode(), b"ids", array("I", prompt).tobytes()))
     if isinstance(prompt, str):
@@ -89,6 +104,8 @@ def _text_of(request: Request) -> bytes:
 
 
 def _result_tokens(request: Request, prompt_tokens: int, max_tokens: int | None) -> int:
+    if request.embedding:
+        return len(request.prompts) * _TOKENS_PER_VECTOR
     answer, prompts = max_tokens or request.stopping.max_tokens or _USUAL_ANSWER_TOKENS, len(request.prompts)
     each = answer + request.reporting.entries(prompt_tokens // prompts, answer) + _TOKENS_PER_SAMPLE
     return min(prompts * request.samples_per_prompt * each, _SHARD_TOKENS)

@@ -41,12 +41,13 @@ class Generator(Struct, frozen=True, omit_defaults=True):
         )
 
 
-class Rows(Struct, frozen=True):
+class Rows(Struct, frozen=True, omit_defaults=True):
     total: int
     succeeded: int
     failed: int
     cut_off: int
     reused: int
+    truncated: int = 0
 
 
 class Tokens(Struct, frozen=True):
@@ -74,6 +75,19 @@ class MemoryUse(Struct, frozen=True):
     total: int
 
 
+class TableSettings(Struct, frozen=True):
+    """As the rows had them, given or by default. Embeddings have neither."""
+
+    max_tokens: int | None
+    temperature: float | None
+
+    @classmethod
+    def of(cls, job: Job) -> "TableSettings | None":
+        if job.question is None:
+            return None
+        return cls(job.limits.max_tokens or job.question.body.get("max_tokens"), job.question.body.get("temperature"))
+
+
 class Statistics(Struct, frozen=True):
     job: str
     model: Model
@@ -85,6 +99,7 @@ class Statistics(Struct, frozen=True):
     per_second: Rates
     memory: MemoryUse | None
     failures: list[Cause]
+    table: TableSettings | None = None
 
     def to_json(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
@@ -106,12 +121,12 @@ class Effort:
 def statistics(job: Job, rows: int, summary: Summary, effort: Effort) -> Statistics:
     whole, own, profile, memory = summary.totals, effort.totals, effort.profile, effort.memory
     phases = profile.startup if profile else {}
-    amounts = own.rows, own.prompt_tokens + own.completion_tokens, own.completion_tokens
+    amounts = own.rows, own.tokens, own.completion_tokens
     return Statistics(
         job=job.id,
         model=Model(job.model, profile.version if profile else job.model_version or None),
         worker=Generator.of(profile, effort.padded_share) if profile else None,
-        rows=Rows(rows, whole.succeeded, whole.failed, whole.cut_off, effort.reused_rows),
+        rows=Rows(rows, whole.succeeded, whole.failed, whole.cut_off, effort.reused_rows, whole.truncated),
         tokens=Tokens(whole.prompt_tokens, whole.prompt_computed, whole.completion_tokens),
         seconds=Seconds(
             prepare=round(effort.prepare_seconds, 3),
@@ -123,4 +138,5 @@ def statistics(job: Job, rows: int, summary: Summary, effort: Effort) -> Statist
         per_second=Rates(*(round(amount / effort.run_seconds, 2) if effort.run_seconds else 0.0 for amount in amounts)),
         memory=MemoryUse(memory.in_use, memory.peak, memory.total) if memory else None,
         failures=sorted(summary.causes, key=lambda cause: (-cause.rows, cause.line or 0)),
+        table=TableSettings.of(job),
     )

@@ -50,7 +50,7 @@ def describe(
     store: Store, job: Job, manifest: Manifest, whole: Summary, own: Totals, now: float, **standing: Any
 ) -> Status:
     """`own` leaves out what a retry kept. `standing` has the fields of `Status` that change."""
-    effort = Effort(own, reused_rows=manifest.kept.rows, prepare_seconds=manifest.seconds)
+    effort = Effort(own - manifest.reused, manifest.kept.rows + manifest.reused.rows, manifest.seconds)
     if start := records.read(store, keys.start(job.id), Start):
         effort.profile, effort.run_seconds = start.profile, max(0.0, now - start.at)
     figures = statistics(job, manifest.rows + manifest.kept.rows, whole, effort)

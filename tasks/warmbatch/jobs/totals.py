@@ -14,10 +14,15 @@ class Totals:
     prompt_computed: int = 0
     completion_tokens: int = 0
     first_token_seconds: float = 0.0
+    truncated: int = 0
 
     @property
     def rows(self) -> int:
         return self.succeeded + self.failed
+
+    @property
+    def tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
 
     def count(self, result: Result) -> None:
         if isinstance(result, Failure):
@@ -25,6 +30,7 @@ class Totals:
             return
         self.succeeded += 1
         self.cut_off += result.cut_off_at is not None
+        self.truncated += result.truncated
         self.prompt_tokens += result.prompt_tokens
         self.prompt_computed += result.prompt_computed
         self.completion_tokens += result.completion_tokens
@@ -32,3 +38,6 @@ class Totals:
 
     def __add__(self, other: "Totals") -> "Totals":
         return Totals(*(getattr(self, field.name) + getattr(other, field.name) for field in fields(self)))
+
+    def __sub__(self, other: "Totals") -> "Totals":
+        return Totals(*(getattr(self, field.name) - getattr(other, field.name) for field in fields(self)))

@@ -31,6 +31,14 @@ def shard(job_id: str, number: int) -> str:
     return f"{shards(job_id)}{number:08}.jsonl"
 
 
+def table_piece(job_id: str, number: int) -> str:
+    return f"{JOBS}{job_id}/table/{number:08}.arrow"
+
+
+def table_columns(job_id: str) -> str:
+    return f"{JOBS}{job_id}/table/columns.json"
+
+
 def manifest(job_id: str) -> str:
     """Written after all shards."""
     return f"{JOBS}{job_id}/manifest.json"

@@ -34,7 +34,7 @@ class Device:
     compiles_shapes = False
 
     def __init__(self, settings: WorkerSettings, rank: int) -> None:
-        self.rank, self._ranks = rank, settings.tensor_parallel
+        self.rank, self._ranks, self._layout = rank, settings.ranks, settings.layout
         if settings.threads:
             torch.set_num_threads(settings.threads)
 
@@ -52,6 +52,9 @@ class Device:
 
     def step_tokens(self, settings: WorkerSettings) -> int:
         return settings.max_num_batched_tokens or self.token_budget
+
+    def has_static_shapes(self, settings: WorkerSettings) -> bool:
+        return self.compiles_shapes if settings.static_shapes is None else settings.static_shapes
 
     def check_libraries(self, plan: Plan) -> None:
         """Without loading them."""
@@ -83,10 +86,14 @@ class Device:
 
     def planned_backend(self, model: Any, plan: Plan, *, with_graphs: bool) -> Backend:
         settings = plan.settings
-        if not (self.compiles_shapes if settings.static_shapes is None else settings.static_shapes):
+        if not self.has_static_shapes(settings):
             return PortableBackend(model, plan.context, plan.ranks)
         limits = plan.context, settings.max_num_seqs, self.step_tokens(settings)
         return StaticBackend(model, *limits, self._graphs(record=with_graphs), plan.ranks)
+
+    def encoder_graphs(self, stage: Any, plan: Plan) -> Graphs:
+        """It may give the stage this device's kernels too."""
+        return Graphs()
 
     def settle_constants(self, model: Any, plan: Plan) -> None:
         """Last before the model runs."""
@@ -101,8 +108,7 @@ class Device:
     def _graphs(self, *, record: bool) -> Graphs:
         return Graphs()
 
-    def _check_count(self, cards: int) -> None:
-        if self._ranks > cards:
-            raise Refused(
-                f"--tensor-parallel is {self._ranks}, but this process sees {cards} card{'s' * (cards != 1)}; lower it."
-            )
+    def _check_count(self, count: int, kind: str = "card") -> None:
+        if self._ranks > count:
+            sees = f"{count} {kind}{'s' * (count != 1)}"
+            raise Refused(f"{self._layout} needs {self._ranks} devices, but this process sees {sees}; ask for fewer.")

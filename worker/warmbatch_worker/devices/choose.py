@@ -18,8 +18,8 @@ def open_device(settings: WorkerSettings, rank: int = 0) -> "Device":
     # Neural Compressor brings torchao, which transformers then imports, and which warns of kernels that we do not use.
     for name in ("torchao", "torch.utils._pytree"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    if settings.tensor_parallel > 1:
-        os.environ |= {"WORLD_SIZE": str(settings.tensor_parallel), "RANK": str(rank), "LOCAL_RANK": str(rank)}
+    if settings.ranks > 1:
+        os.environ |= {"WORLD_SIZE": str(settings.ranks), "RANK": str(rank), "LOCAL_RANK": str(rank)}
         for library in ("GLOO", "NCCL", "HCCL"):  # The ranks share a machine, and nobody else should reach them.
             os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     device = _find(settings, rank)

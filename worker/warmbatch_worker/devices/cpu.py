@@ -16,6 +16,7 @@ from warmbatch_worker.engines.planned.backend import Backend
 from warmbatch_worker.engines.planned.cpu.backend import CpuBackend
 from warmbatch_worker.engines.planned.cpu.simd import HAS_BFLOAT16_PRODUCTS
 from warmbatch_worker.engines.planned.cpu.swapped import pack_linear_layers
+from warmbatch_worker.engines.planned.static.backend import Graphs
 from warmbatch_worker.engines.planned.stock import why_unsupported
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.plan import Plan
@@ -40,6 +41,8 @@ class Cpu(Device):
         super().__init__(settings, rank)
         quota = _cgroup_numbers("cpu.max")
         allowed = math.ceil(quota[0] / quota[1]) if len(quota) == 2 else cores
+        if settings.tensor_parallel == 1:  # An encoder's devices are cores here.
+            self._check_count(min(cores, allowed), "core")
         torch.set_num_threads(threads or max(1, min(torch.get_num_threads(), cores, allowed) // self._ranks))
         features = torch.backends.cpu.get_cpu_capability() + (" with bfloat16" if HAS_BFLOAT16_PRODUCTS else "")
         self.description = f"{platform.machine()} CPU ({features}), threads: {torch.get_num_threads()}"
@@ -64,7 +67,12 @@ class Cpu(Device):
     def accelerate(self, generator: Generator, plan: Plan) -> None:
         for model in filter(None, (None if plan.keeps_layers else generator.model, generator.assistant)):
             if not why_unsupported(model.config) and not has_own_code(model):  # Others may read a layer's weights.
-                pack_linear_layers(model)
+                pack_linear_layers(model, model.dtype)
+
+    def encoder_graphs(self, stage: Any, plan: Plan) -> Graphs:
+        pack_linear_layers(stage.layers, getattr(torch, plan.dtype))
+        stage.float()  # As in the planned engine, the data type is only that of the products.
+        return Graphs()
 
 
 def _cgroup_numbers(name: str) -> list[int]:

@@ -79,7 +79,7 @@ class Hpu(Device):
         return Memory(stats["InUse"], stats["MaxInUse"], stats["Limit"] - stats["InUse"], stats["Limit"])
 
     def check_libraries(self, plan: Plan) -> None:
-        if plan.engine == "planned":
+        if plan.engine != "padded":
             return
         if not (importlib.util.find_spec("optimum") and importlib.util.find_spec("optimum.habana")):
             raise Refused(f"On Gaudi the padded engine needs optimum-habana; use --engine planned, or {_EXTRA}")
@@ -110,7 +110,9 @@ class Hpu(Device):
         key = cache_key(
             "recipes",
             model=[plan.models.main.version, plan.engine, plan.dtype, plan.route, variant],
-            shaping=replace(self._settings, fp8=None, scratch_dir=None, threads=None, device="hpu", engine="auto"),
+            shaping=replace(
+                self._settings, fp8=None, scratch_dir=None, threads=None, device="hpu", engine="auto", task="auto"
+            ),
             versions=[version(name) for name in packages + ["optimum-habana"] * (plan.engine == "padded")],
             card=self.kind,
             mode=self._mode,
@@ -171,6 +173,9 @@ class Hpu(Device):
             for layer in next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList)):
                 layer.register_forward_hook(lambda *_: self._htcore.mark_step())
         return super().planned_backend(model, plan, with_graphs=with_graphs)
+
+    def encoder_graphs(self, stage: Any, plan: Plan) -> Graphs:
+        return self._graphs(record=True)
 
     def _graphs(self, *, record: bool) -> Graphs:
         graphs = Graphs(draw=self.draw(), draws_on_host=True, boundary=self._htcore.mark_step)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from warmbatch_worker.request import Sampling
 from warmbatch_worker.result import Failure, FinishReason
@@ -29,6 +29,29 @@ class Rules:
     cache_salt: str = ""
     has_own_end_tokens: bool = False
     virtual_tokens: int = 0  # An adapter's, which the prompt begins with. Their ids follow the vocabulary's.
+    unpooled: int = 0  # For an embedding: the first tokens, which its pooling leaves out.
+
+
+class Guide(Protocol):
+    """Holds one sample to its grammar and its thinking budget."""
+
+    @property
+    def is_steering(self) -> bool:
+        """Whether it rules out any next token."""
+
+    @property
+    def forced(self) -> int | None: ...
+
+    @property
+    def is_complete(self) -> bool: ...
+
+    @property
+    def failure(self) -> Failure | None: ...
+
+    def allowed(self) -> Any:
+        """A NumPy array with a boolean for each token."""
+
+    def take(self, token: int) -> None: ...
 
 
 @dataclass(eq=False, slots=True)
@@ -40,6 +63,8 @@ class Sample:
     turn: int = 0  # Among the samples of its prompt, which follow each other.
     # Called with each new token and whether the answer may end there; returns the stop string that it completes.
     find_stop: Callable[[int, bool], str | None] | None = None
+    guide: Guide | None = None
+    is_truncated: bool = False
 
     tokens: list[int] = field(default_factory=list)
     scores: list[Score] = field(default_factory=list)
@@ -49,6 +74,7 @@ class Sample:
     failure: Failure | None = None
     prompt_computed: int = 0
     first_token_seconds: float = 0.0
+    embedding: bytes = b""
 
     @property
     def own_prompt(self) -> list[int]:
@@ -66,12 +92,29 @@ class Sample:
                 self.scores.append(score)
             if token in self.rules.end_tokens:
                 self.stopped_by = token
-            elif self.find_stop:
-                self.stopped_by = self.find_stop(token, len(self.tokens) > self.rules.min_tokens)
-        if self.stopped_by is not None:
+            else:
+                self._follow(token)
+        is_complete = self.guide and self.guide.is_complete and len(self.tokens) >= self.rules.min_tokens
+        if self.stopped_by is not None or is_complete:
             self.finish_reason = "stop"
         elif len(self.tokens) >= self.rules.max_tokens:
             self.finish_reason = "length"
+
+    def append_forced(self) -> None:
+        """Take the tokens that leave the model no choice, unless they need its scores or might be ruled out."""
+        rules = self.rules
+        if not self.guide or rules.logprobs is not None or self.prompt_logprobs is not None:
+            return
+        if rules.sampling.allowed_token_ids is None and not rules.banned_sequences:
+            while not self.finished and (token := self.guide.forced) is not None:
+                self.append(token)
+
+    def _follow(self, token: int) -> None:
+        if self.guide:
+            self.guide.take(token)
+            self.failure = self.guide.failure
+        if self.find_stop:
+            self.stopped_by = self.find_stop(token, len(self.tokens) > self.rules.min_tokens)
 
 
 class Engine(Protocol):

@@ -5,6 +5,7 @@ from typing import Any
 
 from warmbatch_worker.engines.planned.stock import why_unsupported
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.loading.source import Models
 from warmbatch_worker.settings import WorkerSettings, flag_of
 
 log = logging.getLogger(__name__)
@@ -12,10 +13,41 @@ log = logging.getLogger(__name__)
 _FOR_BOTH_ENGINES = {"--hpu-mode", "--no-const-serialization", "--verbose-workers"}
 
 
+def wants_encoder(settings: WorkerSettings, is_encoder: bool) -> bool:
+    wishes = {settings.task == "embed"} if settings.task != "auto" else set()
+    wishes |= {settings.engine == "encoder"} if settings.engine != "auto" else set()
+    if len(wishes) > 1:
+        asked = "embeddings" if settings.task == "embed" else "text"
+        raise Refused(f"The rows ask for {asked}, which --engine {settings.engine} does not make; leave it out.")
+    return wishes.pop() if wishes else is_encoder
+
+
+def check_encoder(settings: WorkerSettings, device: str, config: Any, models: Models) -> None:
+    _check_gaudi_flags(settings, device)
+    others = {
+        **{flag: flag not in _FOR_BOTH_ENGINES for flag in settings.decoding.given() | settings.gaudi.given()},
+        **dict.fromkeys(settings.loading.given(), True),
+        "--no-static-shapes on Gaudi": device == "hpu" and settings.static_shapes is False,
+        "--tensor-parallel": settings.tensor_parallel > 1,
+        "--kv-cache-memory-bytes": settings.kv_cache_memory_bytes,
+        "FP8": settings.fp8,
+        "adapters": models.adapter,
+        "4-bit weights": models.inc_weights or getattr(config, "quantization_config", None),
+    }
+    if other := next((name for name, is_given in others.items() if is_given), None):
+        raise Refused(f"The engine for embeddings has no {other}; leave that out.")
+    if settings.pipeline_parallel > (layers := config.num_hidden_layers):
+        raise Refused(
+            f"--pipeline-parallel is {settings.pipeline_parallel}, but the model has {layers} layers; lower it."
+        )
+
+
 def choose_engine(settings: WorkerSettings, device: str, config: Any, has_own_code: bool) -> str:
+    """For a model that generates text."""
     gaudi = settings.gaudi.given()
-    if device != "hpu" and (flag := next((flag for flag in gaudi if flag != "--verbose-workers"), None)):
-        raise Refused(f"{flag} is for Gaudi, and the device is {device}; leave it out.")
+    _check_gaudi_flags(settings, device)
+    if settings.ranks > settings.tensor_parallel:
+        raise Refused("--data-parallel and --pipeline-parallel are for embedding models; start more workers instead.")
     if settings.fp8 and device == "cuda":
         raise Refused("--quantize fp8 runs on Gaudi, and simulated on a CPU, but not on CUDA; leave it out.")
     obstacles = [
@@ -39,3 +71,8 @@ def choose_engine(settings: WorkerSettings, device: str, config: Any, has_own_co
     if settings.engine == "auto" and reason:
         log.info(f"Using the padded engine instead of the planned one: {reason}.")
     return engine
+
+
+def _check_gaudi_flags(settings: WorkerSettings, device: str) -> None:
+    if device != "hpu" and (flag := min(settings.gaudi.given().keys() - {"--verbose-workers"}, default=None)):
+        raise Refused(f"{flag} is for Gaudi, and the device is {device}; leave it out.")

@@ -8,6 +8,7 @@ import torch
 
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.engines.base import Engine, probe
+from warmbatch_worker.engines.encoder.replica import EncoderReplica
 from warmbatch_worker.engines.padded.engine import PaddedEngine
 from warmbatch_worker.engines.padded.generator import Generator
 from warmbatch_worker.engines.padded.setup import padded_engine
@@ -21,17 +22,19 @@ from warmbatch_worker.ranks.group import Ranks
 from warmbatch_worker.ranks.mirrors import MirroredBackend, MirroredGenerator
 from warmbatch_worker.replica import Replica
 from warmbatch_worker.settings import Decoding
-from warmbatch_worker.text.codec import ModelFacts
+from warmbatch_worker.text.codec import ModelFacts, TextCodec
+from warmbatch_worker.worker import Codec
 
 log = logging.getLogger(__name__)
 
 
 def replica_for(plan: Plan, device: Device, ranks: Ranks) -> Replica:
-    return (PlannedReplica if plan.engine == "planned" else PaddedReplica)(plan, device, ranks)
+    kinds = {"planned": PlannedReplica, "padded": PaddedReplica, "encoder": EncoderReplica}
+    return kinds[plan.engine](plan, device, ranks)
 
 
 class PlannedReplica(Replica):
-    def engine(self) -> tuple[Engine, ModelFacts]:
+    def engine(self) -> tuple[Engine, Codec]:
         settings, context = self.plan.settings, self.plan.context
         backend = self.backend if self.plan.ranks == 1 else MirroredBackend(self.backend, self.ranks)
         useful = (settings.max_num_seqs + 1) * (context // BLOCK_SIZE + 2)
@@ -42,9 +45,9 @@ class PlannedReplica(Replica):
         capacity = engine.scheduler.longest_sequence
         if capacity < context:
             log.warning(f"The KV cache holds {capacity:,} tokens, so no row can fill the context of {context:,}.")
-        end_tokens = loading.end_tokens(self.model, self.tokenizer, self.model.generation_config)
+        end_tokens = loading.end_tokens(self.model.config, self.tokenizer, self.model.generation_config)
         facts = ModelFacts(context, min(context, capacity), self.model.config.vocab_size, end_tokens)
-        return engine, replace(facts, virtual_tokens=self.plan.virtual_tokens)
+        return engine, TextCodec(self.tokenizer, replace(facts, virtual_tokens=self.plan.virtual_tokens))
 
     def warm_up(self, engine: Engine) -> None:
         assert isinstance(engine, PlannedEngine)
@@ -70,7 +73,7 @@ class PlannedReplica(Replica):
 
 
 class PaddedReplica(Replica):
-    def engine(self) -> tuple[Engine, ModelFacts]:
+    def engine(self) -> tuple[Engine, Codec]:
         return self._engine(self.generator)
 
     def greedy_engine(self, engine: Engine) -> Engine:
@@ -87,11 +90,12 @@ class PaddedReplica(Replica):
         decoding = self.plan.settings.decoding
         return Decoding(decoding.max_input_tokens, decoding.max_new_tokens, decoding.use_kv_cache)
 
-    def _engine(self, generator: Generator) -> tuple[Engine, ModelFacts]:
-        end_tokens = loading.end_tokens(generator.model, self.tokenizer, generator.own_config)
+    def _engine(self, generator: Generator) -> tuple[Engine, Codec]:
+        end_tokens = loading.end_tokens(generator.model.config, self.tokenizer, generator.own_config)
         if self.plan.ranks > 1:
             generator = cast(Generator, MirroredGenerator(generator, self.ranks))
-        return padded_engine(generator, self.tokenizer, end_tokens, self.device, self.plan)
+        engine, facts = padded_engine(generator, self.tokenizer, end_tokens, self.device, self.plan)
+        return engine, TextCodec(self.tokenizer, facts)
 
     def _adopt_original(self) -> None:
         generator = self.device.generator(self.model, loading.pad_token(self.model, self.tokenizer), self._greedy)

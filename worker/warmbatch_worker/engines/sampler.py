@@ -15,7 +15,7 @@ _GREEDY_BELOW = 1e-5  # A smaller temperature would overflow float32.
 _LARGEST_LOGIT = 1e30
 _NO_TOKEN_LEFT = Failure(
     "no_token_allowed",
-    "`allowed_token_ids`, `bad_words` and `min_tokens` together rule out every token; loosen one of them.",
+    "`allowed_token_ids`, `bad_words`, `min_tokens` and any constraint together rule out every token; loosen one.",
     "allowed_token_ids",
 )
 
@@ -45,7 +45,7 @@ def is_adjusted(sample: Sample) -> bool:
     rules, sampling = sample.rules, sample.rules.sampling
     penalised = sampling.repetition_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty
     limited = sampling.allowed_token_ids is not None or rules.banned_sequences or len(sample.tokens) < rules.min_tokens
-    return bool(sampling.logit_bias or penalised or limited)
+    return bool(sampling.logit_bias or penalised or limited or (sample.guide and sample.guide.is_steering))
 
 
 def needs_logits(sample: Sample) -> bool:
@@ -133,6 +133,8 @@ def adjust(logits: torch.Tensor, row: int, sample: Sample) -> None:
         logits[row, sampling.allowed_token_ids] = allowed
     if banned := _banned_tokens(sample):
         logits[row, banned] = -torch.inf
+    if sample.guide and sample.guide.is_steering:
+        logits[row].masked_fill_(torch.from_numpy(~sample.guide.allowed()).to(logits.device), -torch.inf)
 
 
 def _banned_tokens(sample: Sample) -> list[int]:

@@ -69,17 +69,17 @@ def write_reference(folder: Path, samples: list[Sample]) -> None:
 def agreement(engine: Engine, folder: Path) -> float:
     """The share of the original's tokens that this model picks too, when it is given those before them."""
     references = msgspec.json.decode((folder / _REFERENCE).read_bytes(), type=list[_Reference])
-    samples = [_Guided(each.prompt, Rules(_GREEDY, len(each.answer)), 0, guide=each.answer) for each in references]
+    samples = [_Guided(each.prompt, Rules(_GREEDY, len(each.answer)), 0, original=each.answer) for each in references]
     run_to_end(engine, list(samples))
-    return sum(sample.agreed for sample in samples) / sum(len(sample.guide) for sample in samples)
+    return sum(sample.agreed for sample in samples) / sum(len(sample.original) for sample in samples)
 
 
 @dataclass(eq=False, kw_only=True)
 class _Guided(Sample):
-    guide: list[int]
+    original: list[int]
     agreed: int = 0
 
     def append(self, token: int, score: Score | None = None) -> None:
-        wanted = self.guide[len(self.tokens)]
+        wanted = self.original[len(self.tokens)]
         self.agreed += token == wanted
         super().append(wanted)

@@ -16,7 +16,7 @@ _FOUR_BIT_BYTES = 0.7  # For each parameter, with the scales and the embeddings.
 def check_fit(plan: Plan, parameters: int, device: Device) -> tuple[int, bool]:
     """Returns the bytes that each device needs, and whether the model fits without FP8 too."""
     settings, name, free = plan.settings, plan.models.main.name, device.memory().free
-    share = parameters * _WORKING_MEMORY / plan.ranks
+    share = parameters * _WORKING_MEMORY * settings.data_parallel / plan.ranks
     needed = original = share * getattr(torch, plan.dtype).itemsize
     has_fp8 = device.name == "hpu"  # A CPU only simulates it.
     if plan.route == "gptq" or (plan.is_four_bit and device.name == "hpu"):
@@ -31,7 +31,7 @@ def check_fit(plan: Plan, parameters: int, device: Device) -> tuple[int, bool]:
             "--dtype bfloat16": plan.dtype == "float32" and needed == original and original / 2 <= free,
             "--quantize fp8": is_plain and has_fp8 and share <= free,
             "a lower --offload-memory-bytes": plan.route == "offload" and not settings.fp8,
-            "more cards with --tensor-parallel": device.name != "cpu" and not plan.is_four_bit,
+            "more cards with --tensor-parallel": device.name != "cpu" and not (plan.is_four_bit or plan.embedding),
             "--disk-offload, a smaller model or a larger machine": is_plain,
         }
         remedy = next((remedy for remedy, helps in remedies.items() if helps), "a smaller model or a larger machine")

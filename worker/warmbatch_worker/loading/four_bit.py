@@ -102,7 +102,7 @@ def _check_whole(source: ModelSource, dtype: torch.dtype) -> None:
 def _linked(source: ModelSource, scratch: str | None) -> Path:
     """On Gaudi it writes repacked weights beside those it reads, which would change the folder's version."""
     folder = fresh_folder(scratch)
-    for path in model_files(source):
+    for path in (path for name, path in model_files(source).items() if "/" not in name):
         (folder / path.name).symlink_to(path.absolute())
     return folder
 

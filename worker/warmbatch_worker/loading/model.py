@@ -11,7 +11,14 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub.utils.tqdm import enable_progress_bars
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoModelForTextEncoding,
+    AutoTokenizer,
+)
 from transformers.models.auto import modeling_auto
 
 from warmbatch_worker.errors import Refused, first_line
@@ -30,7 +37,8 @@ def quieten() -> None:
             enable_progress_bars()
 
 
-def load_config(source: ModelSource) -> Any:
+def read_config(source: ModelSource) -> Any:
+    """Of any kind of model."""
     with reading(source, "configuration"):
         config = _pretrained(AutoConfig, _without_needless_code(source))
     if quantization := getattr(config, "quantization_config", None):
@@ -41,10 +49,22 @@ def load_config(source: ModelSource) -> Any:
                 f"{source.name} is a quantized checkpoint ({method}{f', {bits} bits' if bits else ''}), and only 4-bit "
                 "GPTQ is supported; use the unquantized model, with --quantize fp8 if you want it in FP8."
             )
+    return config
+
+
+def load_config(source: ModelSource) -> Any:
+    """Of a model that generates text."""
+    config = read_config(source)
     if not _generates_text(config) and not runs_own_code(source, config):
         name = next(iter(config.architectures or []), config.model_type)
-        raise Refused(f"The architecture {name} ({config.model_type}) is not supported; use a text-generation model.")
+        remedy = "use a text-generation model" + ", or ask for embeddings" * is_encoder(config)
+        raise Refused(f"The architecture {name} ({config.model_type}) is not supported; {remedy}.")
     return config
+
+
+def is_encoder(config: Any) -> bool:
+    is_masked = config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not _generates_text(config)
+    return is_masked or "T5EncoderModel" in (config.architectures or [])
 
 
 def runs_own_code(source: ModelSource, config: Any) -> bool:
@@ -71,6 +91,18 @@ def load_weights(source: ModelSource, dtype: torch.dtype, **options: Any) -> Any
         )
     if missing := sorted(report["missing_keys"]):  # Transformers would fill them with random numbers.
         raise Refused(f"{source.name} has no weights for {missing[0]}; use a whole text-generation checkpoint.")
+    return model.eval().requires_grad_(False)
+
+
+def load_encoder(source: ModelSource, dtype: torch.dtype) -> Any:
+    config = read_config(source)
+    with reading(source, "weights"):
+        options = {_DTYPE: dtype, "config": config, "output_loading_info": True}
+        model, report = _pretrained(
+            AutoModelForTextEncoding if config.model_type == "t5" else AutoModel, source, **options
+        )
+    if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
+        raise Refused(f"{source.name} has no weights for {missing[0]}; use a whole checkpoint.")
     return model.eval().requires_grad_(False)
 
 
@@ -101,10 +133,11 @@ def checkpoint_dtype(config: Any) -> torch.dtype | None:
     return getattr(config, _DTYPE, None)
 
 
-def count_parameters(source: ModelSource, config: Any) -> int:
+def count_parameters(source: ModelSource, config: Any, as_encoder: bool = False) -> int:
     """From the configuration alone, so before any download."""
+    loader, is_own = AutoModel if as_encoder else _loader(config), not as_encoder and runs_own_code(source, config)
     with reading(source, "configuration"), torch.device("meta"):
-        skeleton = _loader(config).from_config(copy.deepcopy(config), trust_remote_code=runs_own_code(source, config))
+        skeleton = loader.from_config(copy.deepcopy(config), trust_remote_code=is_own)
     return sum(parameter.numel() for parameter in skeleton.parameters())
 
 
@@ -127,17 +160,17 @@ def context_length(config: Any, asked: int | None) -> int:
     return asked or longest
 
 
-def end_tokens(model: Any, tokenizer: Any, generation_config: Any) -> frozenset[int]:
+def end_tokens(config: Any, tokenizer: Any, generation_config: Any) -> frozenset[int]:
     """A model's files often disagree, and any of them ends an answer."""
-    named = [getattr(owner, "eos_token_id", None) for owner in (model.config, generation_config, tokenizer)]
+    named = [getattr(owner, "eos_token_id", None) for owner in (config, generation_config, tokenizer)]
     tokens = (token for ids in named for token in (ids if isinstance(ids, list) else [ids]))
-    return frozenset(token for token in tokens if token is not None and 0 <= token < model.config.vocab_size)
+    return frozenset(token for token in tokens if token is not None and 0 <= token < config.vocab_size)
 
 
 def pad_token(model: Any, tokenizer: Any) -> int:
     """One id that the model has. Which one does not matter: the mask hides it, and no row is read for its end."""
     named = (getattr(owner, "pad_token_id", None) for owner in (model.generation_config, tokenizer))
-    ends = sorted(end_tokens(model, tokenizer, model.generation_config))
+    ends = sorted(end_tokens(model.config, tokenizer, model.generation_config))
     return next(id for id in (*named, *ends, 0) if isinstance(id, int) and 0 <= id < model.config.vocab_size)
 
 

@@ -13,7 +13,6 @@ from warmbatch_worker.loading import calibration, fp8
 from warmbatch_worker.loading.source import ModelSource
 from warmbatch_worker.replica import Replica
 from warmbatch_worker.scratch import fresh_folder
-from warmbatch_worker.text.codec import TextCodec
 
 log = logging.getLogger(__name__)
 
@@ -48,8 +47,8 @@ class Quantizer:
             place = "" if replica.plan.original_fits else ", on the host"
             log.info(f"Calibrating FP8 on {len(self._requests)} prompts{place}.")
             replica.load_original(source)
-            engine, facts = replica.engine()
-            measured, held_out = calibration.split_samples(self._requests, TextCodec(replica.tokenizer, facts))
+            engine, codec = replica.engine()
+            measured, held_out = calibration.split_samples(self._requests, codec)
             calibration.run_to_end(engine, held_out)
             calibration.write_reference(folder, held_out)
             engine.reset()  # A cached prefix would go unmeasured, and a text's first tokens have the largest values.

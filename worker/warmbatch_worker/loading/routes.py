@@ -12,7 +12,7 @@ from warmbatch_worker.conflicts import require
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading import adapters, deepspeed_shards, fit, four_bit, native_shards
-from warmbatch_worker.loading.model import load_weights, runs_own_code
+from warmbatch_worker.loading.model import load_encoder, load_weights, runs_own_code
 from warmbatch_worker.loading.source import Models, ModelSource, in_a_folder
 from warmbatch_worker.plan import Plan, Route
 from warmbatch_worker.scratch import fresh_folder
@@ -79,6 +79,8 @@ def shared_source(plan: Plan) -> ModelSource:
 def load_model(plan: Plan, source: ModelSource, device: Device, *, is_original: bool = False) -> Any:
     """`source` is the shared one. An original that FP8 is measured on must have all its weights at hand."""
     dtype = getattr(torch, plan.dtype)
+    if plan.route == "encoder":
+        return load_encoder(source, dtype)
     if plan.is_four_bit:
         return four_bit.load(plan, device.name)
     if plan.route == "offload" and not is_original:

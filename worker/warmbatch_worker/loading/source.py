@@ -21,6 +21,7 @@ ADAPTER = Kind("adapter_config.json", ("adapter_model.safetensors", "adapter_mod
 INC_WEIGHTS = Kind("qconfig.json", ("quantized_weight.pt",), "Neural Compressor saved 4-bit weights")
 KINDS = MODEL, ADAPTER, INC_WEIGHTS
 
+MODULE_FOLDER = "[0-9]_*"  # Of sentence-transformers, such as 1_Pooling.
 # Not every JSON or text file: a folder may also hold a job's input or its statistics.
 _OTHER_FILES = (
     "*config.json",
@@ -31,6 +32,9 @@ _OTHER_FILES = (
     "chat_template.*",
     "*.model",
     "*.py",
+    "modules.json",
+    "config_sentence_transformers.json",
+    *(f"{MODULE_FOLDER}/{name}" for name in ("config.json", "model.safetensors", "pytorch_model.bin")),
 )
 
 
@@ -89,7 +93,7 @@ def in_a_folder(source: ModelSource) -> ModelSource:
             (pattern for pattern in formats if any(Path(name).match(pattern) for name in names)), formats[-1]
         )
         folder = snapshot_download(
-            source.name, allow_patterns=[weights, *_OTHER_FILES], ignore_patterns=["*/*"], **where
+            source.name, allow_patterns=[weights, *_OTHER_FILES], ignore_patterns=["[!0-9]*/*"], **where
         )
     except Exception as error:
         raise Refused(
@@ -98,10 +102,29 @@ def in_a_folder(source: ModelSource) -> ModelSource:
     return replace(source, folder=Path(folder))
 
 
-def model_files(source: ModelSource) -> list[Path]:
+def model_files(source: ModelSource) -> dict[str, Path]:
+    """By their names within the model."""
     folder = in_a_folder(source).folder
     assert folder
-    return _files(folder, source.kind)
+    return {path.relative_to(folder).as_posix(): path for path in _files(folder, source.kind)}
+
+
+def optional_file(source: ModelSource, name: str) -> Path | None:
+    """None only if the model has no such file. A hub that cannot say is an error."""
+    if ".." in Path(name).parts or Path(name).is_absolute():
+        raise Refused(f"{source.name} names {name}, which is outside it; use another model.")
+    if source.folder:
+        return path if (path := source.folder / name).is_file() else None
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    if known := try_to_load_from_cache(source.name, name, revision=source.version):
+        return Path(known) if isinstance(known, str) else None
+    try:
+        return Path(hf_hub_download(source.name, name, revision=source.version, token=source.token))
+    except Exception as error:
+        if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
+            return None
+        raise Refused(f"Cannot get {name} of {source.name}: {first_line(error)}; check the network.") from error
 
 
 def adapter_config(source: ModelSource) -> dict[str, Any]:

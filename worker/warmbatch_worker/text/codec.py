@@ -14,6 +14,8 @@ from warmbatch_worker.request import Chat, Prompt, Request
 from warmbatch_worker.result import Answer, Choice, Position, Result, Success, Token
 from warmbatch_worker.text.decoding import StopFinder, Transcript, Vocabulary
 from warmbatch_worker.text.prompts import PromptEncoder, field_of
+from warmbatch_worker.text.structure import Structure
+from warmbatch_worker.text.tools import read_calls
 
 _MOST_REPORTED = 5_000_000  # Keeps a result line well under the gigabyte that can be sorted.
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold.
@@ -33,6 +35,8 @@ class ModelFacts:
 
 
 class TextCodec:
+    dimensions = None
+
     def __init__(self, tokenizer: Any, facts: ModelFacts) -> None:
         self._lead = list(range(facts.vocabulary_size, facts.vocabulary_size + facts.virtual_tokens))
         limits = ("context", "open_ended_context", "longest_prompt")
@@ -40,20 +44,21 @@ class TextCodec:
         self._tokenizer, self._facts = tokenizer, facts
         self._encoder = PromptEncoder(tokenizer, facts.context)
         self._vocabulary = Vocabulary(tokenizer)
+        self._structure = Structure(tokenizer, self._vocabulary, facts.vocabulary_size, facts.end_tokens)
+        self.has_reasoning = self._structure.markers is not None
 
     def samples(self, request: Request, today: float) -> list[Sample]:
+        if request.embedding:
+            message = "This model generates text and makes no embeddings; use an embedding model for this row."
+            raise BadRequest(message, "url", "unsupported_value")
         self._check_tokens(request.sampling.logit_bias, "logit_bias")
         self._check_tokens(request.sampling.allowed_token_ids or [], "allowed_token_ids")
         self._check_tokens(request.stopping.stop_token_ids, "stop_token_ids")
-        room = self._facts.context - (1 if request.stopping.max_tokens is None else request.stopping.max_tokens)
-        if request.stopping.shrink_to_fit:  # A generous limit should not truncate the prompt away.
-            room = max(room, self._facts.context // 2)
-        room = min(room, self._facts.longest_prompt)
         banned = self._banned_sequences([*request.sampling.bad_words, *self._facts.bad_words])
         samples: list[Sample] = []
         reported = 0
         for prompt in request.prompts:
-            tokens = self._encoder.encode(prompt, request.encoding, room, today)
+            tokens = self._encoder.encode(prompt, request.encoding, self._room(request), today, request.tools)
             if not tokens:
                 raise BadRequest("The prompt has no tokens; give it some text.", field_of(prompt))
             self._check_tokens(tokens, field_of(prompt))
@@ -67,16 +72,25 @@ class TextCodec:
                 raise BadRequest(message, "logprobs")
             # With the prompt mixed in, rows that all say `seed: 0` still draw independently.
             stream = xxhash.xxh3_64_intdigest(array("q", tokens).tobytes(), seed=request.seed % 2**64)
-            whole = self._lead + tokens
+            whole, guide = self._lead + tokens, self._structure.guides(request, prompt, tokens)
             for turn in range(request.samples_per_prompt):
                 sample = Sample(whole, rules, xxhash.xxh3_64_intdigest(b"%d" % len(samples), seed=stream))
-                sample.turn = turn
+                sample.turn, sample.guide = turn, guide(rules.end_tokens)
                 if turn == 0:
                     sample.prompt_logprobs = request.reporting.prompt_alternatives
                 if request.stopping.stop:
-                    sample.find_stop = StopFinder(self._transcript(request, prompt), request.stopping.stop)
+                    thought = self._structure.thought(prompt, tokens)
+                    sample.find_stop = StopFinder(self._transcript(request, prompt), request.stopping.stop, thought)
                 samples.append(sample)
         return samples
+
+    def fits(self, request: Request, today: float) -> bool:
+        """Whether its prompt leaves room for its answer. Other faults are left for `samples` to find."""
+        try:
+            room = self._room(request)
+            return len(self._encoder.encode(request.prompts[0], request.encoding, room, today, request.tools)) <= room
+        except BadRequest as error:
+            return error.code != "context_length_exceeded"
 
     def result(self, request: Request, samples: list[Sample]) -> Result:
         if failure := next((sample.failure for sample in samples if sample.failure), None):
@@ -90,6 +104,12 @@ class TextCodec:
             prompt_computed=sum(sample.prompt_computed for sample in samples),
             first_token_seconds=round(min(sample.first_token_seconds for sample in samples), 4),
         )
+
+    def _room(self, request: Request) -> int:
+        room = self._facts.context - (1 if request.stopping.max_tokens is None else request.stopping.max_tokens)
+        if request.stopping.shrink_to_fit:  # A generous limit should not truncate the prompt away.
+            room = max(room, self._facts.context // 2)
+        return min(room, self._facts.longest_prompt)
 
     def _check_tokens(self, tokens: Iterable[int], field: str) -> None:
         if (highest := max(tokens, default=0)) >= self._facts.vocabulary_size:
@@ -107,7 +127,7 @@ class TextCodec:
             remedy = "shorten the prompt" if length >= context else "lower `max_tokens`"
             message = (
                 f"The prompt has {length} tokens{answer}, but the context holds {context}; {remedy}, set "
-                "`truncate_prompt_tokens`, or raise --max-model-len if the model allows."
+                "`truncate_prompt_tokens` (for a table, --truncate), or raise --max-model-len if the model allows."
             )
             raise BadRequest(
                 message, field_of(prompt) if length >= context else "max_tokens", "context_length_exceeded"
@@ -141,6 +161,8 @@ class TextCodec:
         )
 
     def _transcript(self, request: Request, prompt: Prompt) -> Transcript:
+        if request.is_constrained:  # Exactly the bytes that the grammar saw.
+            return Transcript(self._vocabulary, skip_special=False, mid_text=True)
         continues = prompt.continue_final_message if isinstance(prompt, Chat) else bool(prompt)
         return Transcript(
             self._vocabulary, request.reporting.skip_special_tokens, continues and self._facts.continues_prompt
@@ -176,20 +198,30 @@ class TextCodec:
         assert sample.finish_reason
         stopping, ending = request.stopping, sample.stopped_by
         drops_last = isinstance(ending, int) and not stopping.include_stop_str_in_output
-        transcript = self._transcript(request, prompt)
-        offsets = _transcribe(transcript, sample.tokens[:-1] if drops_last else sample.tokens)
+        tokens, transcript = sample.tokens[:-1] if drops_last else sample.tokens, self._transcript(request, prompt)
+        thinking, start = self._structure.parts(request, prompt, sample.own_prompt, tokens)
+        offsets = [0] * start + _transcribe(transcript, tokens[start:])
         text = transcript.text
         if isinstance(ending, str) and isinstance(sample.find_stop, StopFinder):
             text = sample.find_stop.text_before + (ending if stopping.include_stop_str_in_output else "")
+        reasoning, calls = None, None
+        if thinking is not None:
+            reasoning = self._vocabulary.text(thinking, request.reporting.skip_special_tokens, True).strip() or None
+            text = text if request.is_constrained else text.lstrip()
+        if request.tools and sample.finish_reason == "stop":
+            text, calls = read_calls(text, self._structure.style(request.tools), request.tools)
         offsets = [min(offset, len(text)) for offset in offsets] + [len(text)] * drops_last
         scored = request.reporting.logprobs is not None
         return Choice(
             text=text,
-            finish_reason=sample.finish_reason,
+            finish_reason="tool_calls" if calls else sample.finish_reason,
             token_count=len(sample.tokens),
             stop_reason=ending if isinstance(ending, str) or ending in stopping.stop_token_ids else None,
             token_ids=sample.tokens if request.reporting.return_token_ids else None,
             logprobs=self._positions(sample.tokens, [*sample.scores], offsets) if scored else None,
+            reasoning=reasoning,
+            reasoning_tokens=start,
+            tool_calls=calls or None,
         )
 
     def _positions(self, tokens: list[int], scores: list[Score | None], offsets: list[int]) -> list[Position]:

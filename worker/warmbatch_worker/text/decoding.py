@@ -4,6 +4,8 @@ import re
 from functools import cache
 from typing import Any
 
+from warmbatch_worker.text.reasoning import Thought
+
 _INCOMPLETE = "\ufffd"  # What tokenizers give for part of a character.
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -70,17 +72,20 @@ class Transcript:
 
 
 class StopFinder:
-    """Watches an answer for stop strings, which may start and end anywhere within tokens."""
+    """Watches an answer for stop strings, which may start and end anywhere within tokens. Thinking does not count."""
 
-    def __init__(self, transcript: Transcript, stops: list[str]) -> None:
-        self._transcript, self._stops = transcript, stops
+    def __init__(self, transcript: Transcript, stops: list[str], thought: Thought | None = None) -> None:
+        self._transcript, self._stops, self._thought = transcript, stops, thought
         self.text_before = ""
 
     def __call__(self, token: int, may_stop: bool) -> str | None:
+        if self._thought and self._thought.take(token):
+            return None
         searched = len(self._transcript.whole_characters)
         self._transcript.append(token)
         text = self._transcript.whole_characters
-        starts = [(text.find(stop, max(0, searched - len(stop) + 1)), stop) for stop in self._stops]
+        first = len(text) - len(text.lstrip()) if self._thought and self._thought.length else 0
+        starts = [(text.find(stop, max(first, searched - len(stop) + 1)), stop) for stop in self._stops]
         found = [(start, stop) for start, stop in starts if start >= 0]
         if not (found and may_stop):
             return None

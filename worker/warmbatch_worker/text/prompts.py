@@ -7,8 +7,11 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any
 
+from msgspec.structs import replace
+
 from warmbatch_worker.errors import BadRequest, first_line
-from warmbatch_worker.request import Chat, Encoding, Prompt
+from warmbatch_worker.request import Chat, Encoding, Prompt, Tools
+from warmbatch_worker.text.tools import in_plain_words, knows_tools
 
 # Tokenizing megabytes takes long, and no real text has this many characters to a token.
 _HOPELESS_CHARACTERS_PER_TOKEN = 200
@@ -27,12 +30,20 @@ class PromptEncoder:
         arguments = inspect.signature(tokenizer.apply_chat_template).parameters
         self._reserved = {*arguments, "self", "conversations", "messages", "strftime_now"} - {"documents"}
 
-    def encode(self, prompt: Prompt, encoding: Encoding, room: int, today: float) -> list[int]:
+    def encode(
+        self, prompt: Prompt, encoding: Encoding, room: int, today: float, tools: Tools | None = None
+    ) -> list[int]:
         """`room` is how many tokens fit beside the answer."""
+        template = self._tokenizer.chat_template
+        if isinstance(prompt, Chat) and prompt.may_be_plain and not template:
+            prompt = "\n\n".join(message["content"] for message in prompt.messages)
+            encoding = replace(encoding, add_special_tokens=True)
+        if isinstance(prompt, Chat) and tools and not knows_tools(template):
+            prompt, tools = in_plain_words(prompt, tools), None
         limit = max(1, room) if encoding.truncate_prompt_tokens == -1 else encoding.truncate_prompt_tokens
         if isinstance(prompt, list):
             return _truncate(prompt, limit, encoding, kept=0)
-        text = self._apply_template(prompt, today, tokenize=False) if isinstance(prompt, Chat) else prompt
+        text = self._apply_template(prompt, today, tools, tokenize=False) if isinstance(prompt, Chat) else prompt
         if not limit and len(text) > max(_ALWAYS_COUNTED_CHARACTERS, _HOPELESS_CHARACTERS_PER_TOKEN * self._context):
             message = (
                 f"The prompt has {len(text):,} characters, far more than the context of {self._context:,} tokens "
@@ -44,7 +55,7 @@ class PromptEncoder:
             if encoding.add_special_tokens:
                 message = "This model's chat template decides the special tokens; remove `add_special_tokens`."
                 raise BadRequest(message, "add_special_tokens", "unsupported_value")
-            return _truncate(self._apply_template(prompt, today, tokenize=True), limit, encoding, kept=0)
+            return _truncate(self._apply_template(prompt, today, tools, tokenize=True), limit, encoding, kept=0)
         tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=encoding.add_special_tokens, verbose=False)
         beginning = [self._tokenizer.bos_token_id]
         begins = encoding.add_special_tokens and tokens[:1] == beginning
@@ -52,7 +63,7 @@ class PromptEncoder:
             tokens = tokens[1:]  # The text brought its own beginning token.
         return _truncate(tokens, limit, encoding, kept=int(begins))
 
-    def _apply_template(self, chat: Chat, today: float, tokenize: bool) -> Any:
+    def _apply_template(self, chat: Chat, today: float, tools: Tools | None, tokenize: bool) -> Any:
         variables = chat.template_variables
         if not self._tokenizer.chat_template:
             message = "The model has no chat template; use /v1/completions, or an instruction-tuned model."
@@ -63,6 +74,13 @@ class PromptEncoder:
         if "documents" in variables and "documents" not in str(self._tokenizer.chat_template):
             message = "The model's chat template has no place for `documents`; put their text in a message."
             raise BadRequest(message, "documents", "unsupported_parameter")
+        if chat.reasoning_effort:
+            if "reasoning_effort" not in str(self._tokenizer.chat_template):
+                message = "The model's chat template has no `reasoning_effort`; use `thinking_token_budget` instead."
+                raise BadRequest(message, "reasoning_effort", "unsupported_parameter")
+            variables = variables | {"reasoning_effort": chat.reasoning_effort}
+        if tools:
+            variables = variables | {"tools": [{"type": "function", "function": each} for each in tools.functions]}
         try:
             return self._tokenizer.apply_chat_template(
                 chat.messages,

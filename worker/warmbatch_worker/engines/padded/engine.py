@@ -46,6 +46,11 @@ class PaddedEngine:
         search = "--num-beams" if decoding.num_beams > 1 else "--penalty-alpha"
         if sample.prompt_logprobs is not None:
             raise _unsupported("prompt_logprobs", "The padded engine does not score prompts; use the planned one")
+        if sample.guide and self._kind is not rounds.Sampling:
+            user = search if decoding.is_search else "--assistant-model"
+            raise _unsupported(
+                "structured_outputs", f"The worker's {user} takes no constraint, tools or thinking budget"
+            )
         if decoding.is_search and not is_greedy(rules.sampling):
             raise _unsupported("temperature", f"The worker's {search} draws nothing at random; set `temperature` to 0")
         if decoding.is_search and rules.logprobs is not None:

@@ -11,6 +11,7 @@ from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.fit import cache_bytes
 from warmbatch_worker.loading.model import position_limit
 from warmbatch_worker.plan import Plan
+from warmbatch_worker.settings import Decoding
 from warmbatch_worker.text.codec import ModelFacts
 
 _UNRESUMABLE_ANSWER = 1024
@@ -23,16 +24,8 @@ def padded_engine(
     settings, context = plan.settings, plan.context - generator.prefix_length
     decoding, config, is_seq2seq = generator.decoding, generator.model.config, generator.is_encoder_decoder
     is_resumable = not (decoding.is_search or is_seq2seq)
-    for flag, asked in (
-        ("--max-input-tokens", decoding.max_input_tokens),
-        ("--max-new-tokens", decoding.max_new_tokens),
-    ):
-        if asked and asked > context - (not is_seq2seq):
-            raise Refused(f"{flag} is {asked:,}, but the context holds {context:,} tokens; lower it.")
-    prompt = decoding.max_input_tokens or context - (not is_seq2seq)
-    answer = decoding.max_new_tokens or (
-        context - 1 if is_resumable else max(1, min(_UNRESUMABLE_ANSWER, context // 2))
-    )
+    facts = padded_facts(config, decoding, context, end_tokens, plan.virtual_tokens)
+    prompt, answer = facts.longest_prompt, facts.longest_answer
     lanes = max(decoding.num_beams, decoding.contrastive_top_k or 1)
     limit = None if is_seq2seq else position_limit(config)
     is_static = device.compiles_shapes and generator.is_padded
@@ -56,19 +49,27 @@ def padded_engine(
         scores=(device.memory().free - memory) // score_bytes if holds_scores else sys.maxsize,
     )
     forced = [tokenizer.encode(" " + word.strip(), add_special_tokens=False) for word in decoding.force_words]
-    whole = prompt + answer if is_seq2seq else context
-    facts = ModelFacts(
-        whole,
-        whole,
-        config.vocab_size,
-        end_tokens,
-        prompt,
-        answer,
-        not is_seq2seq,
-        decoding.bad_words,
-        plan.virtual_tokens,
-    )
     return PaddedEngine(generator, bounds, device.draw(), forced), facts
+
+
+def padded_facts(
+    config: Any, decoding: Decoding, context: int, ends: frozenset[int], virtual_tokens: int
+) -> ModelFacts:
+    is_seq2seq = config.is_encoder_decoder
+    is_resumable = not (decoding.is_search or is_seq2seq)
+    for flag, asked in (
+        ("--max-input-tokens", decoding.max_input_tokens),
+        ("--max-new-tokens", decoding.max_new_tokens),
+    ):
+        if asked and asked > context - (not is_seq2seq):
+            raise Refused(f"{flag} is {asked:,}, but the context holds {context:,} tokens; lower it.")
+    prompt = decoding.max_input_tokens or context - (not is_seq2seq)
+    answer = decoding.max_new_tokens or (
+        context - 1 if is_resumable else max(1, min(_UNRESUMABLE_ANSWER, context // 2))
+    )
+    whole = prompt + answer if is_seq2seq else context
+    own_limits = prompt, answer, not is_seq2seq, decoding.bad_words
+    return ModelFacts(whole, whole, config.vocab_size, ends, *own_limits, virtual_tokens)
 
 
 def _bytes_per_token(model: Any) -> int:

@@ -19,6 +19,7 @@ class PlannedEngine:
         self.backend = backend
         self.scheduler = Scheduler(BlockCache(backend.block_count, BLOCK_SIZE), max_sequences, token_budget)
         self._entered: dict[Sample, float] = {}  # When each sample that has no token yet entered the batch.
+        self._foregone: list[Sample] = []  # Finished without the model, since their grammar left it no choice.
 
     @property
     def has_room(self) -> bool:
@@ -34,10 +35,14 @@ class PlannedEngine:
             raise BadRequest(message, "max_tokens", "context_length_exceeded")
 
     def add(self, samples: list[Sample]) -> None:
-        self.scheduler.add(samples)
+        for sample in samples:
+            sample.append_forced()
+        self._foregone += [sample for sample in samples if sample.finished]
+        self.scheduler.add([sample for sample in samples if not sample.finished])
 
     def abort(self, samples: list[Sample]) -> None:
         self.scheduler.abort(samples)
+        self._foregone = list(set(self._foregone).difference(samples))
         for sample in samples:
             self._entered.pop(sample, None)
 
@@ -46,15 +51,20 @@ class PlannedEngine:
         self.backend.clear()
         self.scheduler = Scheduler(BlockCache(blocks, BLOCK_SIZE), old.max_sequences, old.token_budget)
         self._entered.clear()
+        self._foregone.clear()
 
     def step(self) -> list[Sample]:
+        if self._foregone:
+            finished, self._foregone = self._foregone, []
+            return finished
         schedule = self.scheduler.schedule()
         for sample in schedule.admitted:
-            if not sample.tokens:
+            if not sample.first_token_seconds:
                 self._entered.setdefault(sample, time.perf_counter())
         with out_of_memory_explained():
             self._run(schedule)
         for sample, _ in schedule.to_sample:
+            sample.append_forced()  # The next step catches up with them, as with a prompt.
             if sample in self._entered:
                 sample.first_token_seconds = time.perf_counter() - self._entered.pop(sample)
         return self.scheduler.complete(schedule)

@@ -44,6 +44,10 @@ def as_tensor(array: Array) -> Tensor:
     return tensor.view(torch.bfloat16) if array.dtype == np.uint16 else tensor
 
 
+def as_array(tensor: Tensor) -> Array:
+    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).detach().numpy()
+
+
 def padded(tensor: Tensor, dtype: Any = np.float32) -> Array:
     """A copy whose rows are whole vectors."""
     array = zeros((*tensor.shape[:-1], whole_vectors(tensor.shape[-1])), dtype)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from warmbatch_worker.engines.planned.backend import Scoring
-from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, Linear, as_tensor, padded
+from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, Linear, as_array, as_tensor, padded
 from warmbatch_worker.engines.planned.cpu.elementwise import GELU_TANH, SILU, activate
 from warmbatch_worker.engines.planned.cpu.paged import PagedAttention
 from warmbatch_worker.engines.planned.layout import Layout
@@ -48,9 +48,9 @@ class SwappedModel:
         return out[:, : query[0].numel()].float().reshape(query.shape)
 
 
-def pack_linear_layers(model: Any) -> None:
+def pack_linear_layers(model: Any, dtype: torch.dtype) -> None:
     """For a model that is otherwise left as it is. Torch lays the weights out anew for every product."""
-    arithmetic = Arithmetic.on_torchs_threads(model.dtype)
+    arithmetic = Arithmetic.on_torchs_threads(dtype)
     for parent in [module for module in model.modules() if next(module.children(), None) is not None]:
         for name, child in list(parent.named_children()):
             if isinstance(child, nn.Linear | Conv1D):
@@ -76,9 +76,12 @@ class _PackedLinear(nn.Module):
         super().__init__()
         self._linear = Linear(weight, bias, arithmetic)
         self._outputs, self._input_type = len(weight), arithmetic.inputs
+        self._input_dtype = torch.bfloat16 if arithmetic.inputs == np.uint16 else torch.float32
 
     def forward(self, states: Tensor) -> Tensor:
-        inputs = padded(states.flatten(0, -2), self._input_type)
+        rows = states.flatten(0, -2)
+        is_whole = rows.shape[1] == self._linear.input_width
+        inputs = as_array(rows.to(self._input_dtype).contiguous()) if is_whole else padded(rows, self._input_type)
         out = torch.empty(len(inputs), self._linear.width)
         self._linear.write(inputs, out.numpy())
         return out[:, : self._outputs].contiguous().to(states.dtype).view(*states.shape[:-1], -1)

@@ -1,0 +1,123 @@
+"""The fields that constrain an answer, in OpenAI's and vLLM's spellings, and those for tools."""
+
+import json
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from warmbatch.formats.fields import Strict
+from warmbatch.formats.json_text import parse_json
+from warmbatch_worker.errors import BadRequest
+from warmbatch_worker.request import Constraint, Tools
+
+_Choices = Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1)]
+_KINDS: tuple[Literal["json", "regex", "choice", "grammar"], ...] = ("json", "regex", "choice", "grammar")
+_ANY_OBJECT = {"type": "object"}
+_MOST_TOOLS = 512
+
+
+class NamedSchema(Strict):
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None  # A schema is always enforced.
+    content: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class StructuredOutputs(Strict):
+    json_: Any = Field(None, alias="json")
+    regex: str | None = None
+    choice: _Choices | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+    whitespace_pattern: str | None = None
+
+
+class ConstraintFields(Strict):
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Any = None
+    guided_regex: str | None = None
+    guided_choice: _Choices | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
+
+    def constraint(self) -> Constraint | None:
+        new, form = self.structured_outputs or _NONE, self.response_format
+        asked: list[tuple[str, Any, Any]] = [
+            *((f"guided_{kind}", kind, getattr(self, f"guided_{kind}")) for kind in _KINDS),
+            *((f"structured_outputs.{kind}", kind, getattr(new, kind.replace("json", "json_"))) for kind in _KINDS),
+            ("structured_outputs.json_object", "json", _ANY_OBJECT if new.json_object else None),
+            ("response_format", "json", form and _schema_of(form)),
+        ]
+        given = [each for each in asked if each[2] is not None]
+        whitespace = self.guided_whitespace_pattern if new.whitespace_pattern is None else new.whitespace_pattern
+        if len(given) > 1:
+            raise BadRequest(f"`{given[0][0]}` and `{given[1][0]}` cannot be combined; leave one out.", given[1][0])
+        if whitespace is not None and [kind for _, kind, _ in given] != ["json"]:
+            raise BadRequest("A whitespace pattern is for JSON; add a schema, or remove it.", "structured_outputs")
+        if not given:
+            return None
+        field, kind, value = given[0]
+        if kind == "json" and not isinstance(value := _parsed(value, field), dict):
+            raise BadRequest(f"`{field}` must be a JSON schema, as an object or as its text.", field)
+        return Constraint(kind, value if isinstance(value, str) else json.dumps(value), whitespace)
+
+
+_NONE = StructuredOutputs.model_validate({})
+
+
+def _schema_of(form: ResponseFormat) -> dict[str, Any] | None:
+    if (form.type == "json_schema") != (form.json_schema is not None):
+        raise BadRequest('`response_format` takes `json_schema` if its type is "json_schema".', "response_format")
+    return form.json_schema.content if form.json_schema else _ANY_OBJECT if form.type == "json_object" else None
+
+
+def _parsed(value: Any, field: str) -> Any:
+    try:
+        return parse_json(value) if isinstance(value, str) else value
+    except BadRequest:
+        raise BadRequest(f"`{field}` is not valid JSON; correct it.", field) from None
+
+
+class Function(Strict):
+    name: Annotated[str, Field(min_length=1, max_length=256)]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(Strict):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class ToolFields(Strict):
+    tools: Annotated[list[Tool], Field(max_length=_MOST_TOOLS)] | None = None
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+
+    def callable_tools(self, constraint: Constraint | None) -> Tools | None:
+        functions = [tool.function.model_dump(exclude_none=True, exclude={"strict"}) for tool in self.tools or []]
+        names = [function["name"] for function in functions]
+        if len(set(names)) < len(names):
+            raise BadRequest("Two of `tools` have the same name; give each its own.", "tools")
+        match self.tool_choice:
+            case "none":
+                return None
+            case "auto" if not functions:
+                return None
+            case "auto" | "required" as choice if functions:
+                tools = Tools(functions, choice, None, self.parallel_tool_calls)
+            case {"type": "function", "function": {"name": str(name)}} if name in names:
+                tools = Tools(functions, "required", name)
+            case _:
+                message = '`tool_choice` must be "none", "auto", or with `tools`, "required" or one of their functions.'
+                raise BadRequest(message, "tool_choice")
+        if constraint and constraint.kind != "json":
+            raise BadRequest("`tools` can be combined only with a JSON constraint; leave one out.", "tools")
+        return tools

@@ -1,0 +1,144 @@
+"""A job's input, whether a Batch file or a table, from its address to its stored shards."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from warmbatch.addresses import file_at, folder_at, is_remote, names_folder
+from warmbatch.files.base import File
+from warmbatch.formats.batch_input import choose_model, read_rows, task_of
+from warmbatch.formats.lines import LineFile, open_lines
+from warmbatch.formats.row import Row
+from warmbatch.jobs import records
+from warmbatch.jobs.options import InputOptions
+from warmbatch.jobs.records import Job, Manifest
+from warmbatch.jobs.reuse import reuse_results
+from warmbatch.jobs.sharding import cut
+from warmbatch.store.base import Store
+from warmbatch.tables.asker import Asker
+from warmbatch.tables.question import Question
+from warmbatch_worker.cache import digest_of
+from warmbatch_worker.errors import Refused
+from warmbatch_worker.settings import Task
+
+if TYPE_CHECKING:  # Arrow is slow to import, so only a table loads it.
+    from warmbatch.tables.reader import Table
+
+log = logging.getLogger(__name__)
+
+
+class Input:
+    name: str
+    model: str
+    task: Task
+    digest: str  # Of all that decides its rows.
+    question: Question | None = None
+
+    def __init__(self, options: InputOptions) -> None:
+        self._options = options
+
+    def rows(self, seed: int) -> Iterator[Row]:
+        raise NotImplementedError
+
+    def cut(self, store: Store, job: Job) -> Manifest:
+        earlier = self._options.reuse
+        return cut(
+            store, job, self._stored_rows(store, job), partial(reuse_results, store, job, earlier) if earlier else None
+        )
+
+    def _stored_rows(self, store: Store, job: Job) -> Iterator[Row]:
+        return self.rows(job.seed)
+
+
+class _Batch(Input):
+    def __init__(self, file: LineFile, options: InputOptions, model: str | None) -> None:
+        super().__init__(options)
+        self.name, self.model, self.task = file.name, choose_model(file, model), task_of(file)
+        self.digest = digest_of([file.digest(), options.limit]) if options.limit else file.digest()
+        self._file, self._only_model = file, None if model else self.model
+        if options.reuse and self.task == "generate":
+            raise Refused("--reuse is for embeddings, and these rows ask for text; leave it out.")
+
+    def rows(self, seed: int) -> Iterator[Row]:
+        return islice(read_rows(self._file, seed, self._only_model), self._options.limit)
+
+
+class _Table(Input):
+    question: Question
+
+    def __init__(self, table: "Table", question: Question, options: InputOptions, model: str) -> None:
+        from warmbatch.tables.answers import AnswerColumns
+
+        super().__init__(options)
+        self.name, self.model, self.task = table.name, model, "embed" if question.embed else "generate"
+        asked = records.encode(question)  # As it is, since the order of a schema's properties changes answers.
+        self.digest, self.question = digest_of([table.digest, table.rows, asked, options.encoding]), question
+        self._table, self._matched = table, Asker(question).match(table.columns.names)
+        if not question.embed:
+            limit, temperature = options.max_tokens or question.body["max_tokens"], question.body["temperature"]
+            log.info(
+                f"Answers have up to {limit:,} tokens (--max-tokens), at temperature {temperature:g} (--temperature)."
+            )
+        for role, name, _ in AnswerColumns(question, table.columns.names, None, False).all:
+            if name != role:
+                log.info(f"There is already a column {role!r}, so the answer's is {name!r}.")
+
+    def rows(self, seed: int) -> Iterator[Row]:
+        from warmbatch.tables.rows import table_rows
+
+        return table_rows(self._table, self._table.columns, self.question, self._matched, seed)
+
+    def _stored_rows(self, store: Store, job: Job) -> Iterator[Row]:
+        from warmbatch.jobs.stored_table import storing
+        from warmbatch.tables.rows import table_rows
+
+        return table_rows(
+            storing(store, job.id, self._table), self._table.columns, self.question, self._matched, job.seed
+        )
+
+
+@contextmanager
+def open_input(source: str | File, options: InputOptions, model: str | None) -> Iterator[Input]:
+    if (question := options.question()) is None:
+        if isinstance(source, str) and not is_remote(source) and names_folder(source):
+            raise Refused(f"The input {source} is a folder, which only a table can be; add --prompt or --embed.")
+        with open_lines(file_at(source) if isinstance(source, str) else source) as file:
+            yield _Batch(file, options, model)
+        return
+    from warmbatch.tables.reader import read_table
+
+    if not model:
+        raise Refused("A table names no model; pass --model.")
+    wanted = Asker(question).wanted
+    with read_table(str(source), _files(source), wanted, options.encoding, options.limit) as table:
+        yield _Table(table, question, options, model)
+
+
+def _files(source: str | File) -> list[tuple[str, File]]:
+    """A folder's are in the order of their names, with numbers by value."""
+    from warmbatch.tables.reader import KINDS, suffix_of
+
+    if not isinstance(source, str):
+        return [("", source)]
+    found: dict[str, File] = {}
+    if names_folder(source):
+        found = folder_at(source).files()
+    elif is_remote(source):
+        with suppress(Refused):  # One may read an object without the right to list.
+            found = folder_at(source).files()
+    if not found and not names_folder(source):
+        return [("", file_at(source))]
+    shown = [path for path in found if not any(part.startswith((".", "_")) for part in path.split("/"))]
+    tables = [path for path in shown if KINDS.get(suffix_of(path)) and not path.endswith(".json")]
+    tables = tables or [path for path in shown if suffix_of(path) == ".json"]
+    if not tables:
+        raise Refused(f"The folder {source} holds no JSONL, CSV, TSV or Parquet file; check the path.")
+    if others := sorted(set(shown) - set(tables)):
+        log.info(f"Skipping {others[0]}{f' and {len(others) - 1:,} more' * (len(others) > 1)} in {source}.")
+    return [
+        (path, found[path]) for path in sorted(tables, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), path))
+    ]

@@ -1,0 +1,58 @@
+"""Gives a new job the vectors that an earlier one made for the same texts."""
+
+from itertools import chain
+
+import xxhash
+from msgspec.structs import replace
+
+from warmbatch.jobs import records
+from warmbatch.jobs.chunks import ChunkLog
+from warmbatch.jobs.outcomes import Lineage
+from warmbatch.jobs.records import Job, Pin
+from warmbatch.jobs.sharding import read_shard
+from warmbatch.jobs.sorter import disk_index
+from warmbatch.jobs.totals import Totals
+from warmbatch.store import keys
+from warmbatch.store.base import Store
+from warmbatch_worker.errors import Refused
+from warmbatch_worker.request import Request
+from warmbatch_worker.result import Result, Success
+
+
+def reusable_pin(store: Store, earlier_id: str, **wanted: str | None) -> Pin:
+    """`wanted` has the new job's model, and its version and dtype if they are known."""
+    records.check_job_id(earlier_id)
+    earlier = records.read_job(store, earlier_id)
+    pin = records.read(store, keys.pin(earlier.root_id), Pin)
+    if not pin or pin.engine != "encoder":
+        raise Refused(f"Job {earlier_id} has made no embeddings; give --reuse a job that has.")
+    had = {"model": earlier.model, "version": pin.model_version, "dtype": pin.dtype}
+    for name, value in wanted.items():
+        if value not in (None, had[name]):
+            raise Refused(
+                f"Job {earlier_id} had the {name} {had[name]} and this one has {value}, so their vectors would not be "
+                "comparable; leave out --reuse."
+            )
+    return pin
+
+
+def reuse_results(store: Store, job: Job, earlier_id: str, shards: int) -> Totals:
+    """The job takes over the pin too, so that only workers of the same model add to them."""
+    records.establish(store, keys.pin(job.id), reusable_pin(store, earlier_id))
+    totals = Totals()
+    with disk_index() as known:
+        for row, result, maker in chain.from_iterable(Lineage(store, records.read_job(store, earlier_id)).by_shard()):
+            is_cut_alike = maker.limits.max_model_len == job.limits.max_model_len
+            if row.request and isinstance(result, Success) and (is_cut_alike or not result.truncated):
+                known.add(_key(row.request), records.encode(replace(result, prompt_computed=0)))
+        for shard in range(shards):
+            found = {row.index: known.get(_key(row.request)) for row in read_shard(store, job.id, shard) if row.request}
+            results: dict[int, Result] = {at: records.decode(Success, data, "") for at, data in found.items() if data}
+            (log := ChunkLog(store, job.id, shard)).append(results)
+            totals += log.totals
+    return totals
+
+
+def _key(request: Request) -> bytes:
+    wishes = request.embedding and replace(request.embedding, as_base64=False)
+    return xxhash.xxh3_128_digest(records.encode(replace(request, seed=0, embedding=wishes)))

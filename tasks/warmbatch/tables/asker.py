@@ -1,0 +1,119 @@
+"""Makes a request of a question and a row's cells."""
+
+import logging
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from warmbatch.formats.batch_input import check_body
+from warmbatch.formats.bodies import ChatBody, EmbeddingBody
+from warmbatch.formats.json_text import parse_json
+from warmbatch.tables.columns import find_column
+from warmbatch.tables.question import Question
+from warmbatch.tables.templates import Template
+from warmbatch_worker.errors import BadRequest, Refused
+from warmbatch_worker.request import Chat, Prompt, Request
+
+log = logging.getLogger(__name__)
+
+Cells = Mapping[str, Any]  # By the names that the question uses.
+
+
+class Asker:
+    def __init__(self, question: Question) -> None:
+        self._question = question
+        self._prompt, self._system = (
+            None if text is None else Template(text, flag)
+            for text, flag in ((question.prompt, "--prompt"), (question.system, "--system"))
+        )
+        self._read = {  # Each name whose cell goes into a prompt, and who uses it.
+            **dict.fromkeys(self._system.names if self._system else (), "--system"),
+            **dict.fromkeys(self._prompt.names if self._prompt else (), "--prompt"),
+            **{name: flag for name, flag in ((question.messages, "--messages"), (question.embed, "--embed")) if name},
+        }
+        self.wanted = self._read | ({question.id_column: "--id-column"} if question.id_column else {})
+        try:
+            self._model_request = self._request_without_prompt()
+        except BadRequest as error:
+            raise Refused(f"An option is not valid: {error}") from None
+
+    def match(self, columns: Sequence[str]) -> dict[str, str]:
+        """The column for each name. `--truncate` may spell its column in another way than the templates do."""
+        found = {name: find_column(name, columns, flag) for name, flag in self.wanted.items()}
+        self._check_is_used(columns)
+        if (name := self._question.truncate) is not None:
+            found[name] = find_column(name, columns, "--truncate")
+            if found[name] not in [found[each] for each in self._read if each != self._question.messages]:
+                raise Refused(f"--truncate names {name!r}, which no template reads; name the column that is long.")
+        return found
+
+    def request(self, cells: Cells, seed: int) -> Request:
+        return replace(self._model_request, prompts=[self._prompt_of(cells)], seed=seed)
+
+    def shortened(self, cells: Cells, names: list[str], seed: int, fits: Callable[[Request], bool]) -> Request | None:
+        """With as much of the start of that cell as fits. None if even an empty cell does not."""
+        text = cells[names[0]]
+        if not isinstance(text, str):
+            return None
+        best, low, high = None, 0, len(text) - 1
+        while low <= high:
+            length = min((low + high) // 2, 2 * low + 4096)  # From below, since tokenizing a huge cell is slow.
+            if fits(trial := self.request({**cells, **dict.fromkeys(names, text[:length])}, seed)):
+                best, low = trial, length + 1
+            else:
+                high = length - 1
+        return best
+
+    def _request_without_prompt(self) -> Request:
+        question = self._question
+        if question.embed is not None:
+            cut = {"truncate_prompt_tokens": -1} if question.truncate else {}
+            return check_body(EmbeddingBody, question.body | cut | {"input": "-"}).request(0)
+        request = check_body(ChatBody, question.body | {"messages": [{"role": "user", "content": ""}]}).request(0)
+        return replace(
+            request,
+            stopping=replace(request.stopping, shrink_to_fit=True),
+            encoding=replace(request.encoding, add_special_tokens=question.raw),
+        )
+
+    def _prompt_of(self, cells: Cells) -> Prompt:
+        question = self._question
+        if question.embed is not None:
+            if not isinstance(text := cells[question.embed], str) or not text.strip():
+                message = f"`{question.embed}` holds no text to embed; fill it in."
+                raise BadRequest(message, question.embed, "missing_required_parameter")
+            return text
+        if self._prompt:
+            messages = [{"role": "user", "content": self._prompt.render(cells)}]
+        else:
+            messages = _conversation(question.messages or "", cells[question.messages or ""])
+        if question.raw:
+            return messages[0]["content"]
+        if self._system:
+            if messages[0]["role"] == "system":
+                raise BadRequest("It has a system message already; remove that, or leave out --system.", "messages")
+            messages.insert(0, {"role": "system", "content": self._system.render(cells)})
+        chat = self._model_request.prompts[0]
+        assert isinstance(chat, Chat)
+        return replace(chat, messages=messages, may_be_plain=self._prompt is not None)
+
+    def _check_is_used(self, columns: Sequence[str]) -> None:
+        text = self._question.prompt
+        if text is None or self._read:
+            return
+        if single := next((name for name in re.findall(r"\{(\w+)\}", text) if name in columns), None):
+            raise Refused(f"--prompt is Jinja, where a column takes two braces; write {{{{ {single} }}}}.")
+        if re.fullmatch(r"\S{1,200}\.\w+", text) and Path(text).is_file():
+            raise Refused(f"--prompt is the template itself; to read {text}, use --prompt-file.")
+        log.warning("--prompt names no column, so every row gets the same prompt.")
+
+
+def _conversation(column: str, cell: Any) -> list[dict[str, Any]]:
+    try:
+        body = check_body(ChatBody, {"messages": parse_json(cell) if isinstance(cell, str) else cell})
+        return [message.for_template(f"messages[{at}]") for at, message in enumerate(body.messages)]
+    except BadRequest as error:
+        raise BadRequest(f"`{column}` must be a list of chat messages: {error}", column) from None

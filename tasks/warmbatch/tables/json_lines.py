@@ -1,0 +1,55 @@
+"""Reads a table of JSON objects. Each cell is kept as its JSON text, since a later row may change a column's type."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+
+from warmbatch.formats.json_text import parse_json
+from warmbatch.formats.lines import MAX_LINE_CHARACTERS, Line, LineFile
+from warmbatch.tables.pieces import Piece, is_full
+from warmbatch.tables.shapes import Shape, join, shape_of
+from warmbatch_worker.errors import BadRequest, Refused
+
+_MOST_COLUMNS = 10_000
+
+
+def read_json_lines(file: LineFile, shapes: dict[str, Shape], limit: int) -> Iterator[Piece]:
+    """Widens `shapes` to hold the first `limit` rows."""
+    rows: list[dict[str, bytes]] = []
+    problems: dict[int, str] = {}
+    size = 0
+    for count, line in enumerate(file.lines()):
+        if count == limit:
+            break
+        if count == 0 and (line.text == "{" or (line.text or "").startswith("[")):
+            raise Refused(f"{file.name} is one JSON document; give one object on each line, as `jq -c '.[]'` writes.")
+        try:
+            fields = _fields(line)
+        except BadRequest as error:
+            problems[len(rows)], fields = f"Line {line.number} of {file.name} cannot be read. {error}", {}
+        for name, value in fields.items():
+            shapes[name] = join(shapes.get(name, "null"), shape_of(value))
+        if len(shapes) > _MOST_COLUMNS:
+            raise Refused(f"{file.name} has more than {_MOST_COLUMNS:,} different keys; give its rows the same ones.")
+        rows.append({name: msgspec.json.encode(value) for name, value in fields.items()})
+        size += len(line.text or "") + 4 * len(shapes)
+        if is_full(len(rows), size):
+            yield _piece(shapes, rows, problems)
+            rows, problems, size = [], {}, 0
+    yield _piece(shapes, rows, problems)
+
+
+def _fields(line: Line) -> dict[str, Any]:
+    if line.text is None:
+        raise BadRequest(f"It is longer than {MAX_LINE_CHARACTERS:,} characters; shorten it.")
+    if not isinstance(fields := parse_json(line.text, allow_nan=True), dict):  # Python writes NaN for a gap.
+        raise BadRequest("It must be one JSON object, not a list or a value.")
+    return fields
+
+
+def _piece(shapes: dict[str, Shape], rows: list[dict[str, bytes]], problems: dict[int, str]) -> Piece:
+    empty = pa.table([pa.nulls(len(rows))], ["rows"]).select([])  # It keeps its length if no line had a key.
+    columns = {name: pa.array([row.get(name) for row in rows], pa.binary()) for name in shapes}
+    return Piece(pa.table(columns) if columns else empty, problems)

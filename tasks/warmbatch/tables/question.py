@@ -1,0 +1,25 @@
+"""What a job asks about each row of its table."""
+
+from typing import Any
+
+from msgspec import field
+
+from warmbatch_worker.record import Record
+
+MAX_TOKENS = 512
+TEMPERATURE = 0.0
+
+
+class Question(Record, frozen=True):
+    prompt: str | None = None
+    system: str | None = None
+    messages: str | None = None  # This and the next three name columns.
+    embed: str | None = None
+    id_column: str | None = None
+    truncate: str | None = None
+    raw: bool = False
+    body: dict[str, Any] = field(default_factory=dict)  # A Batch row's other fields, with our defaults written out.
+
+    @property
+    def json_schema(self) -> Any:
+        return self.body.get("structured_outputs", {}).get("json")

@@ -1,0 +1,100 @@
+"""Writes a table's pieces, each with its answers beside it, as Parquet, JSONL, CSV or TSV."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import IO, Any, NamedTuple
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from warmbatch.tables.answers import AnswerColumns
+from warmbatch.tables.cells import Columns, plain_values, typed
+
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_NUMBER = re.compile(r"[+-]?[0-9.,]*[0-9]([eE][+-]?[0-9]+)?%?")
+
+
+class Answered(NamedTuple):
+    cells: pa.Table
+    answers: list[Sequence[Any]]  # By column.
+    before: int  # The rows in earlier pieces.
+
+
+@dataclass(frozen=True)
+class Writer:
+    columns: Columns
+    answers: AnswerColumns
+    formula_guard: bool = True
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.columns.names, *(column.name for column in self.answers.all)]
+
+    def for_suffix(self, suffix: str) -> Callable[[Iterable[Answered], IO[bytes]], None]:
+        delimited = {
+            ".csv": lambda pieces, file: self._delimited(pieces, file, ","),
+            ".tsv": lambda pieces, file: self._delimited(pieces, file, "\t"),
+        }
+        return self._parquet if suffix == ".parquet" else delimited.get(suffix, self._json_lines)
+
+    def plain_rows(self, piece: Answered) -> Iterator[tuple[Any, ...]]:
+        own = (plain_values(piece.cells, name, self.columns) for name in self.columns.names)
+        added = (self.answers.plain(*pair) for pair in zip(self.answers.all, piece.answers, strict=True))
+        return zip(*own, *added, strict=True)
+
+    def _json_lines(self, pieces: Iterable[Answered], file: IO[bytes]) -> None:
+        names = self.names
+        for piece in pieces:
+            rows = [dict(zip(names, row, strict=True)) for row in self.plain_rows(piece)]
+            file.write(msgspec.json.Encoder().encode_lines(rows))
+
+    def _delimited(self, pieces: Iterable[Answered], file: IO[bytes], delimiter: str) -> None:
+        def write(rows: Iterable[Sequence[Any]]) -> None:
+            csv.writer(text := io.StringIO(), delimiter=delimiter).writerows(map(self._text, row) for row in rows)
+            file.write(text.getvalue().encode())
+
+        write([self.names])
+        for piece in pieces:
+            write(self.plain_rows(piece))
+
+    def _text(self, cell: Any) -> Any:
+        if isinstance(cell, bool | list | dict):
+            return msgspec.json.encode(cell).decode()
+        is_formula = self.formula_guard and isinstance(cell, str) and _FORMULA.match(cell)
+        return f"'{cell}" if is_formula and not _NUMBER.fullmatch(cell) else cell
+
+    def _parquet(self, pieces: Iterable[Answered], file: IO[bytes]) -> None:
+        tables = map(self._typed, pieces)
+        first = next(tables)
+        with pq.ParquetWriter(_Counted(file), first.schema, compression="zstd") as writer:
+            writer.write_table(first)
+            for table in tables:
+                writer.write_table(table)
+
+    def _typed(self, piece: Answered) -> pa.Table:
+        table = typed(piece.cells, self.columns)
+        for column, cells in zip(self.answers.all, piece.answers, strict=True):
+            table = table.append_column(column.name, self.answers.typed(column, cells))
+        return table
+
+
+class _Counted(io.RawIOBase):
+    """Parquet asks where it is, which an upload does not know."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._position = file, 0
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self._file.write(data)
+        self._position += len(data)
+        return len(data)
+
+    def tell(self) -> int:
+        return self._position

@@ -1,0 +1,67 @@
+"""Puts texts into packs: end to end without padding, or into a few fixed shapes."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from typing import NamedTuple
+
+_SHORTEST = 16
+_ROW_DIVISORS = (8, 1)
+
+
+class Text(NamedTuple):
+    tokens: tuple[int, ...]
+    unpooled: int = 0  # The first tokens, of a prompt that the pooling leaves out.
+
+
+class Block(NamedTuple):
+    """Texts that attend in one call."""
+
+    rows: int
+    length: int
+
+
+class Pack(NamedTuple):
+    texts: list[Text]  # Longest first.
+    shape: Block | None = None  # What it is padded to.
+
+    @property
+    def blocks(self) -> list[Block]:
+        if self.shape:
+            return [self.shape]
+        return [Block(len(list(run)), length) for length, run in groupby(len(text.tokens) for text in self.texts)]
+
+    @property
+    def size(self) -> int:
+        return sum(rows * length for rows, length in self.blocks)
+
+
+class Packer:
+    def __init__(self, context: int, most_rows: int, most_tokens: int, is_static: bool) -> None:
+        self._most_rows, self._most_tokens = most_rows, most_tokens
+        self.shapes = sorted(set(self._shapes(context)), key=lambda shape: shape[::-1]) if is_static else []
+
+    def pack(self, waiting: Iterator[Text]) -> Pack:
+        """The first texts of those that wait. Within a shard the longest come first."""
+        texts = [next(waiting)]
+        tokens = len(texts[0].tokens)
+        shapes = [shape for shape in self.shapes if shape.length >= tokens]
+        shapes = [shape for shape in shapes if shape.length == shapes[0].length]
+        for text in waiting:
+            tokens += len(text.tokens)
+            if shapes:
+                is_full = len(texts) == shapes[-1].rows or len(text.tokens) > shapes[0].length
+            else:
+                is_full = len(texts) == self._most_rows or tokens > self._most_tokens
+            if is_full:
+                break
+            texts.append(text)
+        return Pack(texts, next((shape for shape in shapes if shape.rows >= len(texts)), None))
+
+    def _shapes(self, context: int) -> Iterator[Block]:
+        length = _SHORTEST
+        while True:
+            rows = min(self._most_rows, self._most_tokens // min(length, context))
+            yield from (Block(max(1, rows // divisor), min(length, context)) for divisor in _ROW_DIVISORS)
+            if length >= context:
+                return
+            length = length * 4 // 3 if length % 3 == 0 else length * 3 // 2

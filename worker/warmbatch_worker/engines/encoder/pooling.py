@@ -1,0 +1,71 @@
+"""From a text's token states to its vector: the model's pooling, and the layers after it."""
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from warmbatch_worker.errors import Refused
+from warmbatch_worker.loading.embedding_layout import EmbeddingLayout, LaterLayer
+
+
+def pool(mode: str, states: Tensor, lengths: Tensor, unpooled: Tensor) -> Tensor:
+    """`states` is `[texts, tokens, width]`, and the others are `[texts, 1]`."""
+    places = torch.arange(states.shape[1], device=states.device)
+    counted = (places >= unpooled) & (places < lengths)
+    if mode == "max":
+        return states.masked_fill(~counted[..., None], -torch.inf).amax(1)
+    chosen = {"cls": places == unpooled, "lasttoken": places == lengths - 1, "weightedmean": counted * (places + 1)}
+    weights = chosen.get(mode, counted).to(states.dtype)
+    total = weights.sum(1, keepdim=True)
+    return (weights[:, None] @ states)[:, 0] / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)
+
+
+def later_layers(layout: EmbeddingLayout) -> nn.Sequential:
+    return nn.Sequential(*(_layer(each) for each in layout.later if each.kind != "Dropout")).requires_grad_(False)
+
+
+def _layer(layer: LaterLayer) -> nn.Module:
+    if layer.weights is None:
+        return _Normalize()
+    is_safe = layer.weights.suffix == ".safetensors"
+    weights = (
+        safetensors.torch.load_file(layer.weights) if is_safe else torch.load(layer.weights, "cpu", weights_only=True)
+    )
+    module = _Dense(layer) if layer.kind == "Dense" else _Norm(len(weights["norm.weight"]))
+    module.load_state_dict(weights)
+    return module
+
+
+class _Normalize(nn.Module):
+    def forward(self, vectors: Tensor) -> Tensor:
+        return nn.functional.normalize(vectors)
+
+
+class _Norm(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        out: Tensor = self.norm(vectors)
+        return out
+
+
+class _Dense(nn.Module):
+    def __init__(self, layer: LaterLayer) -> None:
+        super().__init__()
+        config = layer.config
+        sizes, named = (config["in_features"], config["out_features"]), config.get("activation_function", "torch.Tanh")
+        name = named.rpartition(".")[2]
+        if not named.startswith("torch.") or name not in ("Identity", *nn.modules.activation.__all__):
+            raise Refused(
+                f"The model's Dense module has the activation {named}, which is not torch's; use another model."
+            )
+        self.linear, self.activation = nn.Linear(*sizes, config.get("bias", True)), getattr(nn, name)()
+        self.residual: nn.Module | None = None
+        if config.get("use_residual"):
+            self.residual = nn.Identity() if sizes[0] == sizes[1] else nn.Linear(*sizes, bias=False)
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        out: Tensor = self.activation(self.linear(vectors))
+        return out if self.residual is None else out + self.residual(vectors)

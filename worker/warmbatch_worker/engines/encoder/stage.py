@@ -1,0 +1,72 @@
+"""The layers that one device holds. The first stage begins with tokens, and the last one ends with vectors."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from warmbatch_worker.engines.encoder.layers import Embeddings, last_norm, layers_of, position_bias
+from warmbatch_worker.engines.encoder.packs import Block
+from warmbatch_worker.engines.encoder.pooling import later_layers, pool
+from warmbatch_worker.loading.embedding_layout import EmbeddingLayout
+
+_MASKED = -1e30
+
+
+class Stage(nn.Module):
+    def __init__(self, model: Any, layout: EmbeddingLayout, context: int, number: int, stages: int) -> None:
+        super().__init__()
+        layers, config = layers_of(model), model.config
+        self.embeddings = Embeddings(model) if number == 0 else None
+        self.layers = nn.ModuleList(layers[len(layers) * number // stages : len(layers) * (number + 1) // stages])
+        self.norm = last_norm(model) if number == stages - 1 else None
+        self.later = later_layers(layout) if number == stages - 1 else nn.Sequential()
+        self.bias: Tensor | None
+        self.register_buffer("bias", position_bias(model, context))
+        self.width: int = config.hidden_size
+        self._heads, self._poolings = config.num_attention_heads, layout.poolings
+        self._scale = 1.0 if config.model_type == "t5" else None
+
+    def forward(self, inputs: Tensor, spans: Tensor, blocks: tuple[Block, ...], is_padded: bool) -> Tensor:
+        """`inputs` is tokens over their positions, or states. Each text has a row of `spans`: length and unpooled."""
+        states = self.embeddings(*inputs.unbind()) if self.embeddings else inputs
+        masks = [self._mask(block, spans[:, :1] if is_padded else None, states) for block in blocks]
+
+        def attend(*projected: Tensor) -> Tensor:
+            outs = []
+            for (tokens, _), block, mask in zip(_places(blocks), blocks, masks, strict=True):
+                query, key, value = (each[tokens].view(*block, self._heads, -1).transpose(1, 2) for each in projected)
+                out = nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=self._scale)
+                outs.append(out.transpose(1, 2).reshape(block.rows * block.length, -1))
+            return torch.cat(outs) if len(outs) > 1 else outs[0]
+
+        for layer in self.layers:
+            states = layer(states, attend)
+        return states if self.norm is None else self._vectors(self.norm(states).float(), spans, blocks)
+
+    def _mask(self, block: Block, lengths: Tensor | None, like: Tensor) -> Tensor | None:
+        bias = None if self.bias is None else self.bias[..., : block.length, : block.length].to(like.dtype)
+        if lengths is None:
+            return bias
+        is_padding = (torch.arange(block.length, device=like.device) >= lengths)[:, None, None]
+        hidden = like.new_zeros(is_padding.shape).masked_fill(is_padding, max(_MASKED, torch.finfo(like.dtype).min))
+        return hidden if bias is None else hidden + bias
+
+    def _vectors(self, states: Tensor, spans: Tensor, blocks: tuple[Block, ...]) -> Tensor:
+        pooled = [
+            torch.cat(
+                [pool(mode, states[tokens].view(*block, -1), *spans[rows].split(1, 1)) for mode in self._poolings], 1
+            )
+            for (tokens, rows), block in zip(_places(blocks), blocks, strict=True)
+        ]
+        vectors: Tensor = self.later(torch.cat(pooled))
+        return vectors
+
+
+def _places(blocks: tuple[Block, ...]) -> Iterator[tuple[slice, slice]]:
+    """Each block's tokens, and its rows."""
+    token = row = 0
+    for rows, length in blocks:
+        yield slice(token, token + rows * length), slice(row, row + rows)
+        token, row = token + rows * length, row + rows

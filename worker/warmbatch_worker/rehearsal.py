@@ -1,0 +1,35 @@
+"""A worker's handling of text without its model: what `plan` counts with."""
+
+from warmbatch_worker.devices.choose import open_device
+from warmbatch_worker.loading.source import Models
+from warmbatch_worker.settings import WorkerSettings
+from warmbatch_worker.worker import Codec
+
+
+class Rehearsal:
+    def __init__(self, models: Models, settings: WorkerSettings) -> None:
+        """A device that is named need not be here."""
+        device = open_device(settings).name if settings.device == "auto" else settings.device
+        from warmbatch_worker.checks import outline
+        from warmbatch_worker.engines.padded.setup import padded_facts
+        from warmbatch_worker.loading import model as loading
+        from warmbatch_worker.loading.adapters import tokenizer_source
+        from warmbatch_worker.text.codec import ModelFacts, TextCodec
+        from warmbatch_worker.text.embedding_codec import EmbeddingCodec
+
+        loading.quieten()
+        plan, config = outline(models, settings, device), loading.read_config(models.main)
+        self.engine, self.context = plan.engine, plan.context
+        self._tokenizer = tokenizer = loading.load_tokenizer(tokenizer_source(models))
+        self.codec: Codec
+        if plan.embedding:
+            self.codec = EmbeddingCodec(tokenizer, plan, config.vocab_size)
+            return
+        ends, virtual = loading.end_tokens(config, tokenizer, None), plan.adaptation.length
+        facts = ModelFacts(plan.context, plan.context, config.vocab_size, ends, virtual_tokens=virtual)
+        if plan.engine == "padded":
+            facts = padded_facts(config, settings.decoding, plan.context, ends, virtual)
+        self.codec = TextCodec(tokenizer, facts)
+
+    def text_of(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens))

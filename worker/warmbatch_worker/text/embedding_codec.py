@@ -1,0 +1,107 @@
+"""Between requests for embeddings and the encoder's samples."""
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from warmbatch_worker.engines.base import Rules, Sample
+from warmbatch_worker.errors import BadRequest
+from warmbatch_worker.plan import Plan
+from warmbatch_worker.request import Embedding, Encoding, Prompt, Request, Sampling
+from warmbatch_worker.result import Answer, Result, Success
+
+_CHARACTERS_PER_TOKEN = 200  # No real text has this many, and tokenizing megabytes takes long.
+
+
+class EmbeddingCodec:
+    has_reasoning = False
+
+    def __init__(self, tokenizer: Any, plan: Plan, vocabulary_size: int) -> None:
+        assert plan.embedding
+        self._tokenizer, self._layout, self._context = tokenizer, plan.embedding, plan.context
+        self._vocabulary_size = vocabulary_size
+        self.dimensions = min(self._layout.dimensions, self._layout.default_dimensions or self._layout.dimensions)
+        # What the tokenizer puts around a text.
+        bare, marked = (tokenizer.encode("a", add_special_tokens=marks) for marks in (False, True))
+        start = next(at for at in range(len(marked)) if marked[at : at + len(bare)] == bare)
+        self._before, self._after = marked[:start], marked[start + len(bare) :]
+        self._rules = lru_cache(256)(self._rules_after)
+
+    def samples(self, request: Request, today: float) -> list[Sample]:
+        if (wishes := request.embedding) is None:
+            message = "This model makes embeddings and generates no text; use /v1/embeddings or --embed."
+            raise BadRequest(message, "url", "unsupported_value")
+        if (wishes.dimensions or 0) > self._layout.dimensions:
+            message = f"`dimensions` is {wishes.dimensions}, and the model's vectors have {self._layout.dimensions}."
+            raise BadRequest(message, "dimensions")
+        lead = self._lead(wishes)
+        return [self._sample(prompt, lead, wishes, request.encoding) for prompt in request.prompts]
+
+    def fits(self, request: Request, today: float) -> bool:
+        return True  # It cuts by tokens, which needs no trials.
+
+    def result(self, request: Request, samples: list[Sample]) -> Result:
+        assert request.embedding
+        dimensions = request.embedding.dimensions or self.dimensions
+        return Success(
+            answers=[Answer([], embedding=self._shortened(sample.embedding, dimensions)) for sample in samples],
+            prompt_tokens=sum(len(sample.prompt) for sample in samples),
+            completion_tokens=0,
+            prompt_computed=sum(sample.prompt_computed for sample in samples),
+            first_token_seconds=0.0,
+            truncated=any(sample.is_truncated for sample in samples),
+        )
+
+    def _lead(self, wishes: Embedding) -> str:
+        prompts, name = self._layout.prompts, wishes.prompt_name
+        if name is not None and name not in prompts:
+            known = f"it has {', '.join(prompts)}" if prompts else "it has none, so give the text as `prompt_prefix`"
+            raise BadRequest(f"The model has no prompt named {name!r}; {known}.", "prompt_name")
+        if wishes.prompt_prefix is not None:
+            return wishes.prompt_prefix
+        return prompts.get(name or self._layout.default_prompt or "", "")
+
+    def _sample(self, prompt: Prompt, lead: str, wishes: Embedding, encoding: Encoding) -> Sample:
+        before, after, asked = list[int](), list[int](), encoding.truncate_prompt_tokens
+        if isinstance(prompt, str):
+            before, after = (self._before, self._after) if encoding.add_special_tokens else (before, after)
+            most = _CHARACTERS_PER_TOKEN * self._context
+            own = self._encode(lead + (prompt[:most] if encoding.truncation_side == "right" else prompt[-most:]))
+            is_cut = len(prompt) > most
+        else:  # Token ids are taken as they are.
+            assert isinstance(prompt, list)
+            if wishes.prompt_name or wishes.prompt_prefix or max(prompt) >= self._vocabulary_size:
+                raise BadRequest(f"Token ids take no prompt, and end at {self._vocabulary_size - 1}.", "input")
+            own, lead, is_cut = prompt, "", False
+        length = len(before) + len(own) + len(after)
+        limit = self._context if asked in (None, -1) else min(asked or 0, self._context)
+        room = limit - len(before) - len(after)
+        if (asked is None and (length > limit or is_cut)) or room < 1:
+            message = (
+                f"The text has {'more than ' * is_cut}{length:,} tokens, but the context holds {limit:,}; shorten "
+                "it, or cut it with --truncate COLUMN or `truncate_prompt_tokens`."
+            )
+            raise BadRequest(message, "input", "context_length_exceeded")
+        tokens = [*before, *(own[:room] if encoding.truncation_side == "right" else own[-room:]), *after]
+        rules = self._rules(lead, len(before))
+        if len(tokens) <= rules.unpooled:
+            raise BadRequest("The text has no tokens; give it some words.", "input")
+        return Sample(tokens, rules, seed=0, is_truncated=is_cut or length > limit)
+
+    def _rules_after(self, lead: str, marks: int) -> Rules:
+        unpooled = marks + len(self._encode(lead)) if lead and not self._layout.pools_prompt else 0
+        return Rules(Sampling(), max_tokens=0, unpooled=unpooled)
+
+    def _encode(self, text: str) -> list[int]:
+        text = text.lower() if self._layout.lower_case else text
+        tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return tokens
+
+    def _shortened(self, packed: bytes, dimensions: int) -> bytes:
+        if dimensions == self._layout.dimensions:
+            return packed
+        vector = np.frombuffer(packed, np.float32)[:dimensions]
+        return (
+            vector / max(np.linalg.norm(vector), np.float32(1e-12)) if self._layout.is_normalized else vector
+        ).tobytes()

@@ -1,0 +1,116 @@
+"""Follows answers through a grammar. Answers that begin alike share the work, and most classifications all of it."""
+
+import threading
+from collections import deque
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import llguidance
+import numpy as np
+from numpy.typing import NDArray
+
+from warmbatch_worker.errors import BadRequest, first_line
+
+_GRAMMARS_KEPT = 128
+_SHARED_DEPTH = 48  # In tokens.
+_SHARED_STATES = 256  # For each grammar. Each holds a bit for every token.
+
+Mask = NDArray[np.bool_]
+
+
+class State(NamedTuple):
+    forced: list[int]  # The tokens that must come next. Without any, `allowed` has a bit for each that may.
+    allowed: bytes = b""
+    may_end: bool = False
+    must_end: bool = False
+    error: str = ""
+
+
+class Grammars:
+    def __init__(self, tokenizer: Any, vocabulary_size: int, end_tokens: frozenset[int]) -> None:
+        self._tokenizer, self._size, self._ends = tokenizer, vocabulary_size, sorted(end_tokens)
+        self._prepared: llguidance.LLTokenizer | None = None
+        self._compile, self._compiling = lru_cache(_GRAMMARS_KEPT)(self._compile_anew), threading.Lock()
+
+    def compiled(self, grammar: str) -> "Grammar":
+        with self._compiling:  # Shards that open together would each compile it.
+            return self._compile(grammar)
+
+    def is_special(self, token: int) -> bool:
+        with self._compiling:
+            return self._prepare().is_special_token(token)
+
+    def _compile_anew(self, grammar: str) -> "Grammar":
+        limits = llguidance.LLParserLimits(verbose_errors=False)
+        return Grammar(llguidance.LLMatcher(self._prepare(), grammar, log_level=0, limits=limits), self._size)
+
+    def _prepare(self) -> llguidance.LLTokenizer:
+        """It takes a moment, which a job without constraints is spared."""
+        from llguidance.hf import from_tokenizer
+
+        if self._prepared is None:
+            try:
+                self._prepared = from_tokenizer(
+                    self._tokenizer, max(self._size, len(self._tokenizer)), self._ends or None
+                )
+            except ValueError as error:
+                message = f"This model's tokenizer cannot follow a constraint ({first_line(error)}); use another model."
+                raise BadRequest(message, "structured_outputs", "unsupported_value") from None
+        return self._prepared
+
+
+class Grammar:
+    def __init__(self, start: llguidance.LLMatcher, vocabulary_size: int) -> None:
+        self.start, self.vocabulary_size = start, vocabulary_size
+        self.states: dict[tuple[int, ...], State] = {(): _state_of(start.deep_copy())}
+        self.error = self.states[()].error
+
+
+class Cursor:
+    """One answer's place. It takes a matcher of its own only where no other answer has been."""
+
+    def __init__(self, grammar: Grammar) -> None:
+        self._grammar, self._tokens, self._fed = grammar, list[int](), 0
+        self._matcher: llguidance.LLMatcher | None = None
+        self.state = grammar.states[()]
+        self._ahead = deque(self.state.forced)
+
+    @property
+    def forced(self) -> int | None:
+        return self._ahead[0] if self._ahead else None
+
+    def allowed(self) -> Mask:
+        size = self._grammar.vocabulary_size
+        if self._ahead:
+            only: Mask = np.arange(size) == self._ahead[0]
+            return only
+        return np.unpackbits(np.frombuffer(self.state.allowed, np.uint8), count=size, bitorder="little").view(np.bool_)
+
+    def take(self, token: int) -> None:
+        self._tokens.append(token)
+        if self._ahead:
+            self._ahead.popleft()
+        if not self._ahead:
+            self.state = self._look_up()
+            self._ahead.extend(self.state.forced)
+
+    def _look_up(self) -> State:
+        states, key = self._grammar.states, tuple(self._tokens) if len(self._tokens) <= _SHARED_DEPTH else None
+        if key is not None and (known := states.get(key)):
+            return known
+        self._matcher = self._matcher or self._grammar.start.deep_copy()
+        self._matcher.consume_tokens(self._tokens[self._fed :])
+        self._fed, state = len(self._tokens), _state_of(self._matcher)
+        if key is not None and len(states) < _SHARED_STATES:
+            states[key] = state
+        return state
+
+
+def _state_of(matcher: llguidance.LLMatcher) -> State:
+    if forced := matcher.compute_ff_tokens():
+        return State(forced)
+    allowed = matcher.compute_bitmask()
+    if matcher.is_error():
+        return State([], b"\0", error=matcher.get_error())
+    may_end = matcher.is_accepting()
+    return State([], allowed, may_end, may_end and matcher.is_stopped())

@@ -1,0 +1,50 @@
+"""Tells a reasoning model's thinking from its answer."""
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+_SPELLINGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<seed:think>", "</seed:think>"))
+_TAIL = 8  # A template ends with a marker, if it has one, and some line breaks.
+
+Phase = Literal["undecided", "thinking", "answering"]
+
+
+class Markers(NamedTuple):
+    opener: int
+    closer: int
+    gap: list[int]  # What a model writes between the closer and its answer.
+
+
+def find_markers(tokenizer: Any) -> Markers | None:
+    added = tokenizer.get_added_vocab()
+    for opener, closer in _SPELLINGS:
+        if opener in added and closer in added:
+            gap = tokenizer.encode("\n\n", add_special_tokens=False) if opener == "<think>" else []
+            return Markers(added[opener], added[closer], gap)
+    return None
+
+
+def phase_after(prompt: list[int], markers: Markers, piece: Callable[[int], str]) -> Phase:
+    """Some templates open the thinking themselves, and close it at once if it is switched off."""
+    last = next((token for token in reversed(prompt[-_TAIL:]) if token in markers[:2] or piece(token).strip()), None)
+    return "thinking" if last == markers.opener else "answering" if last == markers.closer else "undecided"
+
+
+class Thought:
+    """Follows one sample's tokens."""
+
+    def __init__(self, markers: Markers, phase: Phase) -> None:
+        self.markers, self.phase = markers, phase
+        self.tokens: list[int] = []  # Between the markers.
+        self.length = 0  # With the markers.
+
+    def take(self, token: int) -> bool:
+        """Returns whether the token is part of the thinking."""
+        if self.phase == "answering" or (self.phase == "undecided" and token != self.markers.opener):
+            self.phase = "answering"
+            return False
+        if self.phase == "thinking" and token != self.markers.closer:
+            self.tokens.append(token)
+        self.phase = "answering" if token == self.markers.closer else "thinking"
+        self.length += 1
+        return True
