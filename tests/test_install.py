@@ -1,5 +1,6 @@
 """The README's first command, and the package away from its checkout."""
 
+import csv
 import shutil
 import subprocess
 import sys
@@ -7,6 +8,8 @@ import sysconfig
 import venv
 from pathlib import Path
 
+import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 from support.batches import chat, read_lines, write_batch
@@ -28,6 +31,17 @@ def test_the_example_runs_on_the_real_model(tmp_path):
     assert "6 succeeded, 0 failed" in done.stderr
     shown = call(sys.executable, ROOT / "examples/show_answers.py", output).stdout
     assert "capital-france: 'The capital of France is Paris.'" in shown
+
+
+def test_the_examples_for_tables(tmp_path, monkeypatch):
+    examples = shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.setenv("WARMBATCH", str(Path(sys.executable).with_name("warmbatch")))
+    rows = list(csv.DictReader(call(examples / "classify.sh").stdout.splitlines()))
+    assert [(row["id"], row["urgent"] in ("true", "false")) for row in rows] == [(n, True) for n in "123456"]
+    assert {row["topic"] for row in rows} <= {"payment", "software", "delivery"}
+    call(examples / "embed.sh")
+    vectors = np.array(pq.read_table(tmp_path / "out/vectors.parquet")["embedding"].to_pylist())
+    assert (vectors.shape, np.argsort(vectors @ vectors[2])[-2]) == ((6, 384), 4)  # The two parcels.
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])

@@ -5,10 +5,12 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
-from support.batches import bodies, completion, write_batch
-from support.models import tiny_model
+from support.batches import bodies, completion, read_lines, write_batch
+from support.encoders import TEXTS, save_plain_encoder
+from support.models import save_model, tiny_model
 from support.workers import prompt_of, stock_tokens
 
 pytestmark = [pytest.mark.device, pytest.mark.slow]
@@ -57,6 +59,11 @@ def agreeing(card, tmp_path, output, model_folder):
     return call
 
 
+def need_cards(layout):
+    if (found := device_finding(*layout.split()))["state"] != "ok":
+        pytest.skip(found["message"])
+
+
 def need(*packages):
     if missing := [name for name in packages if not importlib.util.find_spec(name)]:
         pytest.skip(f"{missing[0]} is not installed")
@@ -98,14 +105,24 @@ def test_four_bit(agreeing, tmp_path, route):
     assert agreeing(*flags, model=model, expected=expected, dtype="bfloat16", tokens=1) >= 4
 
 
+@pytest.mark.parametrize("layout", ["--data-parallel 1", "--data-parallel 2", "--pipeline-parallel 2"])
+def test_embeddings(card, tmp_path, output, layout):
+    need_cards(layout)
+    (table := tmp_path / "texts.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in TEXTS))
+    asking = table, "-o", output, "--embed", "text", "--model", save_plain_encoder(tmp_path / "m"), "--dtype", "float32"
+    vectors = []
+    for device, flags in (card, layout.split()), ("cpu", []):
+        done = warmbatch("run", *asking, "--device", device, "--store", tmp_path / device, *flags)
+        assert done.returncode == 0, done.stderr
+        vectors.append([row["embedding"] for row in read_lines(output)])
+    assert np.allclose(*vectors, atol=0.02)
+
+
 @pytest.mark.parametrize("engine", BOTH)
 @pytest.mark.parametrize("strategy", ["deepspeed", "native"])
 def test_tensor_parallel(agreeing, tmp_path, strategy, engine):
     need(*["deepspeed"] * (strategy == "deepspeed"))
-    if (found := device_finding("--tensor-parallel", 2))["state"] != "ok":
-        pytest.skip(found["message"])
-    from support.models import save_model
-
+    need_cards("--tensor-parallel 2")
     model = save_model(tmp_path / "model", intermediate_size=96)
     flags = "--engine", engine, "--tensor-parallel", 2, "--parallel-strategy", strategy
     assert agreeing(*flags, model=model, expected=stock_tokens(tiny_model(intermediate_size=96), ROWS)) >= 5

@@ -71,7 +71,9 @@ def test_the_older_files_and_none_at_all(tmp_path):
     assert_same(embed(worker_for(folder), TEXTS), SentenceTransformer(str(folder)).encode(TEXTS))
     modules = [("", "Transformer"), ("1_Pooling", "Pooling"), ("2_Normalize", "Normalize")]
     files = {
-        "modules.json": [{"name": p, "path": p, "type": f"sentence_transformers.models.{kind}"} for p, kind in modules],
+        "modules.json": [
+            {"name": kind, "path": p, "type": f"sentence_transformers.models.{kind}"} for p, kind in modules
+        ],
         "sentence_bert_config.json": {"max_seq_length": 12, "do_lower_case": True},
         "1_Pooling/config.json": {"word_embedding_dimension": 64, "pooling_mode_cls_token": True},
     }

@@ -6,11 +6,15 @@ import sys
 from itertools import groupby
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from support.batches import bodies, completion, write_batch
+from support.encoders import TEXTS, save_plain_encoder
 from support.workers import ROWS, prompt_of, request, tokens, worker_for
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.loading.calibration import run_to_end
+from warmbatch_worker.request import Embedding, Request
 from warmbatch_worker.settings import Fp8, Gaudi, Loading
 
 
@@ -137,6 +141,19 @@ def test_two_ranks_through_optimum_habana(run, stock, strategy):
     assert (done.returncode, done.stderr.count("padded engine instead")) == (0, 1), done.stderr
     assert done.tokens == expected
     assert sorted(call["module"] for call in done.calls if call["call"] == "hccl") == ["0", "1"]
+
+
+def test_embeddings_in_buckets_that_the_warm_up_has_met(tmp_path, calls):
+    def vectors(worker):
+        requests = [Request([text], 0, embedding=Embedding()) for text in TEXTS]
+        run_to_end(worker.engine, samples := [worker.codec.samples(each, 0.0)[0] for each in requests])
+        return np.frombuffer(b"".join(sample.embedding for sample in samples), np.float32)
+
+    for family in ("bert", "mpnet", "t5"):
+        worker = worker_for(folder := save_plain_encoder(tmp_path / family, family), device="hpu")
+        assert sum(call["call"] == "graph" for call in calls) == len(worker.engine.packer.shapes)
+        calls.clear()
+        assert (np.allclose(vectors(worker), vectors(worker_for(folder, device="cpu")), atol=1e-4), calls) == (True, [])
 
 
 def test_without_a_card(run):

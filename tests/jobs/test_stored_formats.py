@@ -69,3 +69,12 @@ def test_a_paused_job_is_finished_by_todays_fleet(version, tmp_path):
         fleet.controller()
         fleet.worker()
         fleet.assert_whole(job)
+
+
+@pytest.mark.parametrize("version", range(3, records.FORMAT + 1))
+def test_tables_and_embeddings_read_as_they_did(version, tmp_path):
+    folder = Path(__file__).with_name(f"format-{version}")
+    for job_id, rows in json.loads((folder / "tables.json").read_text()).items():
+        job = Client(folder / "tables").job(job_id)
+        assert [result.line for result in job.results()] == rows
+        assert job.save(tmp_path / ("out.jsonl" if "response" in rows[0] else "out.parquet")) == len(rows)

@@ -33,6 +33,7 @@ def save_plain_encoder(folder, family="bert", seed=0):
     tokenizer = byte_level_tokenizer()
     marks = processors.TemplateProcessing(single="<s> $A <end>", special_tokens=[("<s>", 0), ("<end>", 2)])
     tokenizer.backend_tokenizer.post_processor, tokenizer.model_max_length = marks, LONGEST
+    tokenizer.chat_template = None
     tokenizer.save_pretrained(folder)
     return folder
 

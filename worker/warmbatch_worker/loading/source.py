@@ -115,14 +115,15 @@ def optional_file(source: ModelSource, name: str) -> Path | None:
         raise Refused(f"{source.name} names {name}, which is outside it; use another model.")
     if source.folder:
         return path if (path := source.folder / name).is_file() else None
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     if known := try_to_load_from_cache(source.name, name, revision=source.version):
         return Path(known) if isinstance(known, str) else None
     try:
         return Path(hf_hub_download(source.name, name, revision=source.version, token=source.token))
     except Exception as error:
-        if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
+        replies = (getattr(each, "response", None) for each in (error, error.__cause__))  # A mirror's is the cause.
+        if any(reply is not None and reply.status_code == 404 for reply in replies):
             return None
         raise Refused(f"Cannot get {name} of {source.name}: {first_line(error)}; check the network.") from error
 
