@@ -38,6 +38,12 @@ def names_folder(address: str) -> bool:
     return address.endswith("/") or os.path.isdir(_path(address))  # noqa: PTH112 (never raises)
 
 
+def overlap(one: str, other: str) -> bool:
+    """Whether two identities are the same, or one is inside the other."""
+    one, other = sorted(f"{each.rstrip('/')}/" for each in (one, other))
+    return other.startswith(one)
+
+
 def is_remote(address: str) -> bool:
     """Whether the address means the same on every machine."""
     return bool(_S3.fullmatch(address))

@@ -102,7 +102,7 @@ def test_reuse_embeds_only_new_or_changed_rows(ask, saved, tmp_path):
     second = ask(table(tmp_path / "in.parquet", [TEXTS[3], "xyz", TEXTS[1]]), *again, model=folder)
     assert (second.stats["rows"]["reused"], second.stats["tokens"]["prompt_computed"]) == (2, 5)
     assert np.allclose([second.rows[at]["embedding"] for at in (0, 2)], theirs[[3, 1]], atol=1e-5)
-    known = ask(table(tmp_path / "in.parquet", TEXTS[1:3]), *again, model=folder)
+    known = ask(table(tmp_path / "in.parquet", TEXTS[1:3]), *again, "--truncate", "text", model=folder)
     assert (known.status, known.stats["worker"], len(known.rows[0]["embedding"])) == (0, None, 20)
     assert ask(tmp_path / "in.parquet", *again, "--dimensions", 4, model=folder).stats["rows"]["reused"] == 0
     other = ask(tmp_path / "in.parquet", *again, model=save_plain_encoder(tmp_path / "other"))

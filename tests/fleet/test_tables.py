@@ -38,6 +38,8 @@ def test_rows_from_python_with_results_so_far_a_budget_and_a_retry(local_fleet, 
     fleet, rows = local_fleet, [{"id": at, "text": text} for at, text in enumerate(gated(8))]
     with pytest.raises(Refused, match="did you mean 'id_column'"):
         fleet.client.submit(rows, **ECHO, id_colum="id")
+    with pytest.raises(Refused, match="would overwrite"):
+        fleet.client.submit("s3://b/out/part-00003.parquet", **ECHO, output="s3://b/out/")
     job = fleet.client.submit(rows, **ECHO, id_column="id")
     assert (job.save(tmp_path / "none.parquet"), pq.read_schema(tmp_path / "none.parquet").names[:3]) == (
         0,
@@ -66,6 +68,8 @@ def test_a_worker_finds_that_its_model_embeds_and_a_job_reuses_anothers(local_fl
     fleet.worker("--dtype", "float32", model=folder, main="warmbatch")
     first = fleet.client.submit(rows[1:3], embed="text", model=str(folder))
     first.wait(2 * PATIENCE)
+    with pytest.raises(Refused, match="had the revision main and this one has v2"):
+        fleet.client.submit(rows, embed="text", model=str(folder), reuse=first.id, revision="v2")
     second = fleet.client.submit(rows, embed="text", model=str(folder), reuse=first.id, shard_rows=2)
     assert (second.wait(PATIENCE).rows.reused, second.status().rows.succeeded) == (2, len(TEXTS))
     (tmp_path / "in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

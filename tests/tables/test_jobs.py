@@ -11,11 +11,14 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from support.batches import bodies, chat, completion, read_lines, write_batch
 from support.models import CONTEXT, TEMPLATE, byte_level_tokenizer, save_model
 from warmbatch.jobs import export
 from warmbatch.tables import pieces
+from warmbatch.tables.shapes import arrow_type, conform, join, shape_of, shape_of_schema
 
 ASKING = "--prompt", "Say {{ text }}", "--max-tokens", 4
 ADDED = ["output", "finish_reason", "error", "prompt_tokens", "completion_tokens"]
@@ -124,6 +127,50 @@ def test_jsonl_cells_that_no_type_holds_stay_exact(ask, jsonl, tmp_path):
     assert kept == {"x": ["1", '"1"'], "huge": [str(10**30), "1.0"], "empty": ["{}", "{}"]}
 
 
+def test_gaps_long_numbers_and_cells_that_python_cannot_hold(ask, tmp_path, output):
+    (source := tmp_path / "in.jsonl").write_text(
+        '{"text": "a", "note": "hi", "x": 12345678901234567.89}\n{"text": "b", "note": NaN}'
+    )
+    ask(source, *ASKING)
+    ask(source, *ASKING, to="o.parquet")
+    assert (
+        "12345678901234567.89" in output.read_text(),
+        pq.read_table(tmp_path / "o.parquet")["note"].to_pylist(),
+    ) == (True, ["hi", None])
+    columns = {
+        "text": pa.array([b"b\xff", b"c", b"a"]).view(pa.string()),
+        "far": pa.array([[10**7]] * 3, pa.list_(pa.date32())),
+        "view": pa.array("xyz", pa.string_view()),
+    }
+    pq.write_table(pa.table(columns), source := tmp_path / "in.parquet")
+    assert [(row["text"], row["view"]) for row in ask(source, *ASKING).rows] == [
+        ("b\ufffd", "x"),
+        ("c", "y"),
+        ("a", "z"),
+    ]
+
+
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.just("s"),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from("ab"), inner),
+    max_leaves=5,
+)
+
+
+@settings(max_examples=300)
+@given(values, values)
+def test_any_value_can_be_written_in_any_shape_and_is_whole_in_its_own(one, other):
+    for shape in (shape_of(one), join(shape_of(one), shape_of(other))):
+        pa.array([conform(other, shape)], arrow_type(shape))
+    assert conform(other, shape) is not None or shape_of(other) == "null"
+
+
+def test_definitions_that_all_name_each_other_have_a_shape():
+    fields = {str(at): {"$ref": f"#/$defs/{at}"} for at in range(30)}
+    schema = {"properties": fields, "$defs": {name: {"properties": fields} for name in fields}}
+    assert list(shape_of_schema(schema)) == list(fields)
+
+
 def test_no_cell_becomes_a_formula_unless_the_guard_is_off(ask, jsonl, tmp_path):
     cells = ["=1+1", "+cmd", "-x", "@SUM(A1)", "\tx", " =1", "-5.5", "a=b"]
     source, flags = jsonl([{"text": cell, "=head": -1} for cell in cells]), (*ASKING, "--choice", "=2")
@@ -192,6 +239,10 @@ def test_truncate_shortens_only_that_cell_and_flags_the_row(ask, jsonl, tmp_path
         False,
     )
     assert "context holds" in hopeless["error"]
+    split = ask(
+        jsonl([{"text": "x" * 900 + "|y"}]), "--prompt", "{{ text.split('|')[1] }}{{ text }}", "--truncate", "text"
+    )
+    assert (split.status, "context holds" in split.rows[0]["error"]) == (3, True)
     kept = cut["prompt_tokens"] - ask(jsonl([{"text": "x", "end": "?"}]), *flags).rows[0]["prompt_tokens"] + 1
     assert ask(jsonl([{"text": "x" * kept, "end": "?"}]), *flags).rows[0]["output"] == cut["output"]
 
@@ -233,6 +284,8 @@ def test_a_folder_of_parts_replaces_only_parts(ask, jsonl, tmp_path, monkeypatch
         ([*ASKING, "--truncate", "txt"], "did you mean 'text'"),
         ([*ASKING, "--truncate", "other"], "which no template reads"),
         ([*ASKING, "--json-schema", '{"not": {"type": "string"}}'], "--json-schema is not valid"),
+        ([*ASKING, "--json-schema", '{"name": "n", "schema": {}}'], "only what is under its `schema`"),
+        ([*ASKING, "--json-schema", '{"type": "object", "propertes": {}}'], "did you mean `properties`"),
         ([*ASKING, "--json-schema", "{"], "Cannot read --json-schema"),
         ([*ASKING, "--regex", "a", "--stop", "a"], "breaks its constraint"),
         ([*ASKING, "--prompt-file", "x"], "--prompt and --prompt-file cannot"),

@@ -90,6 +90,14 @@ def test_one_column_and_tsv_need_no_quotes():
     assert prompts('id\ttext\n1\t"Hi" she said\n2\t"open\n', "t.tsv", "{{ text }}") == ['"Hi" she said', '"open']
 
 
+def test_an_empty_cell_of_one_column_is_a_row():
+    assert prompts('text\na\n""\n\nb\n', prompt="<{{ text }}>") == ["<a>", "<>", "<b>"]
+
+
+def test_a_folders_files_may_spell_their_header_differently():
+    assert prompts({"a.csv": "id,text\n1,a\n", "b.csv": "ID;Text\n2;b\n"}, prompt="{{ text }}") == ["a", "b"]
+
+
 def test_another_encoding_is_named():
     assert prompts("\n".join(["text", "Жук"]).encode("cp1251"), prompt="{{ text }}", encoding="cp1251") == ["Жук"]
 
@@ -109,6 +117,10 @@ def test_another_encoding_is_named():
         ("first_name,note\nZoë,a\n".encode() + "Åke,b\n".encode("cp1252"), "t.csv", "Line 3 .* another encoding"),
         ("first_name,note\n", "t.csv", "has no rows"),
         ("\n", "t.csv", "is empty"),
+        ('{"first_name": {"0": "a"}, "note": {"0": "b"}}', "t.json", "a table by columns"),
+        ("first_name,note\nこ、,a\n".encode("shift_jis"), "t.csv", "Line 2 .* --encoding"),
+        ('first_name\tnote\na\t"Open\nb\tc\nd\t15"\n', "t.tsv", "1 rows if . quotes a cell, and 3"),
+        ('first_name\tnote\na\t"two\nlines"\nb\t"Hi" she said\n', "t.tsv", "line 4 of .* is not valid"),
         (b"PK\x03\x04....", "t.xlsx", "Excel"),
         ('[{"first_name": "a"}]', "t.json", "one JSON document"),
         ("first_name,note\na,b\n", "t.jsonl", "No line of .* is a JSON object"),
@@ -133,10 +145,16 @@ def test_a_bad_row_costs_that_row_alone():
     assert (good, [each.param for each in bad]) == ("Describe A", ["title", "title", "title", None, "item"])
 
 
+@pytest.mark.parametrize("template", ["{{ tags | join }}", "{{ ('a' if not tags).y }}", "{{ none_here | tojson }}"])
+def test_a_null_never_prints(template):
+    (failure,) = prompts('{"tags": ["a", null], "none_here": null}', "t.jsonl", template)
+    assert failure.code == "missing_required_parameter"
+
+
 def test_a_folder_is_read_in_order_with_its_partitions():
     files = {
         "day=a%20b/part-10.jsonl": '{"text": "third", "late": 1}',
-        "day=a%20b/part-2.jsonl": '{"text": "second"}',
+        "day=a%20b/part-2.jsonl": '{"text": "second", "day": "a b"}',
         "day=1/part-0.jsonl": '{"text": "first"}',
         ".hidden/x.jsonl": "{",
         "_SUCCESS": "",

@@ -15,6 +15,8 @@ from support.workers import choices, worker_for
 from warmbatch.formats.batch_input import check_body
 from warmbatch.formats.bodies import ChatBody
 from warmbatch_worker.errors import BadRequest
+from warmbatch_worker.loading.calibration import run_to_end
+from warmbatch_worker.result import Failure
 from warmbatch_worker.text.matching import Grammars
 
 ENGINES = {
@@ -117,6 +119,16 @@ def test_cut_off_json_is_left_as_it_is(workers, engine):
     assert (choice.finish_reason, choice.token_count, '{"first": "'.startswith(choice.text)) == ("length", 6, True)
 
 
+@pytest.mark.parametrize("text", ["a</s>b", "x<s>y"])
+def test_a_choice_that_spells_a_special_token_is_never_cut_short(workers, text):
+    samples = (worker := workers["planned"]).codec.samples(
+        asked := requests(chat(guided_choice=[text], max_tokens=20))[0], 0.0
+    )
+    run_to_end(worker.engine, samples)
+    result = worker.codec.result(asked, samples)
+    assert isinstance(result, Failure) or result.answers[0].choices[0].text == text
+
+
 def test_forced_tokens_cost_no_step_and_a_grammar_is_compiled_once(model_folder, monkeypatch):
     compiled, compile_anew = [], Grammars._compile_anew
     monkeypatch.setattr(Grammars, "_compile_anew", lambda *given: compiled.append(given) or compile_anew(*given))
@@ -147,6 +159,7 @@ def test_sentencepiece_keeps_the_space_that_the_grammar_asked_for(tmp_path):
         ({"guided_json": {"$ref": "file:///etc/hostname"}}, "cannot be enforced"),
         ({"guided_regex": "(?<=a"}, "cannot be enforced"),
         ({"guided_grammar": "root ::= ("}, "cannot be enforced"),
+        ({"guided_json": LABEL, "guided_whitespace_pattern": "[ ?]"}, "only spaces, tabs"),
         ({"thinking_token_budget": 5}, "no tokens that mark its thinking"),
         ({"reasoning_effort": "low"}, "has no `reasoning_effort`"),
     ],

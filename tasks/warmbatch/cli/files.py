@@ -1,6 +1,8 @@
 """The files that a command names, checked before any work."""
 
-from warmbatch.addresses import file_at
+from itertools import combinations
+
+from warmbatch.addresses import file_at, overlap
 from warmbatch.files.base import File
 from warmbatch.jobs.export import check_output, output_at
 from warmbatch.jobs.statistics import Statistics
@@ -18,10 +20,11 @@ def check_files(input: str | None, output: str | None, stats: str | None, is_tab
     files = [None if address is None else output_at(address, is_table) for address in (input, output)]
     files.append(None if stats is None else file_at(stats))
     identities = [file.identity for file in files if file]
-    if any(other.startswith(f"{one}/") for one in identities for other in identities):
-        raise Refused("Neither the input, --output nor --stats may be inside the folder of another; move it out.")
-    if len(set(identities)) < len(identities):
-        raise Refused("The input, --output and --stats must be different files, or one would overwrite another.")
+    if any(overlap(*pair) for pair in combinations(identities, 2)):
+        raise Refused(
+            "The input, --output and --stats must be different files, and none inside the folder of another, or one "
+            "would overwrite another."
+        )
     if files[1]:
         check_output(files[1], is_table)
     if files[2]:

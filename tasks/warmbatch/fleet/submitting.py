@@ -9,7 +9,7 @@ from typing import IO, Any
 from msgspec.structs import replace
 from redis import RedisError
 
-from warmbatch.addresses import is_remote
+from warmbatch.addresses import is_remote, overlap
 from warmbatch.files.local import LocalFile
 from warmbatch.fleet.board import CUTTING, Board
 from warmbatch.fleet.leases import LEASE_SECONDS, Keeper
@@ -35,7 +35,7 @@ def submit(store: Store, board: Board, input: str | Rows, options: SubmitOptions
     _check_output(options.output, input, options.is_table)
     with open_input(input if isinstance(input, str) else _Rows(input), options, options.model) as source:
         if options.reuse:
-            reusable_pin(store, options.reuse, model=source.model, dtype=options.dtype)
+            reusable_pin(store, options.reuse, model=source.model, dtype=options.dtype, revision=options.revision)
         now = board.now()
         job = Job(
             format=records.FORMAT,
@@ -93,7 +93,7 @@ def _check_output(output: str | None, input: str | Rows, is_table: bool) -> None
         return
     if not is_remote(output):
         raise Refused(f"The fleet cannot write {output} on this machine; give an s3:// address, or fetch the results.")
-    if isinstance(input, str) and f"{output.rstrip('/')}/".startswith(f"{input.rstrip('/')}/"):
+    if isinstance(input, str) and is_remote(input) and overlap(input, output):
         raise Refused("The input and --output must be different files, or one would overwrite the other.")
     check_output(output_at(output, is_table), is_table)
 

@@ -3,6 +3,7 @@
 import difflib
 import json
 import logging
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
@@ -26,6 +27,11 @@ _ENDPOINTS: dict[str, type[Body]] = {
     "/v1/chat/completions": ChatBody,
     "/v1/completions": CompletionBody,
     "/v1/embeddings": EmbeddingBody,
+}
+_REMEDIES = {
+    r"response_format\.json_schema\..*": "put the schema under `json_schema.schema`.",
+    r"tools\[\d+\]\.\w+": "put the name and the parameters under `function`.",
+    "functions|function_call": "use `tools` and `tool_choice`.",
 }
 
 Kind = TypeVar("Kind", bound=Body)
@@ -145,6 +151,7 @@ def _explain(error: ValidationError, kind: type[Body]) -> BadRequest:
     if problem["type"] == "extra_forbidden":
         near = difflib.get_close_matches(field, kind.model_fields, n=1, cutoff=0.85)
         remedy = f"did you mean `{near[0]}`?" if near else "remove it."
+        remedy = next((text for start, text in _REMEDIES.items() if re.fullmatch(start, field)), remedy)
         return BadRequest(f"`{field}` is not supported; {remedy}", field, "unsupported_parameter")
     rule = "should be a JSON object" if problem["type"] == "model_type" else problem["msg"].partition(" ")[2]
     rule = rule.partition(" after validation")[0]

@@ -1,6 +1,8 @@
 """The fields that constrain an answer, in OpenAI's and vLLM's spellings, and those for tools."""
 
+import difflib
 import json
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -14,6 +16,11 @@ _Choices = Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length
 _KINDS: tuple[Literal["json", "regex", "choice", "grammar"], ...] = ("json", "regex", "choice", "grammar")
 _ANY_OBJECT = {"type": "object"}
 _MOST_TOOLS = 512
+_KEYWORDS = {"type", "properties", "required", "items", "enum", "const", "anyOf", "oneOf", "allOf", "not", "$ref"}
+_KEYWORDS |= {"additionalProperties", "patternProperties", "prefixItems", "pattern", "format"}
+_NOTES = {"$schema", "$id", "$comment", "$defs", "title", "description"}
+_SPACE = r"(?:[ \t\r\n]|\\[nrts ]|\\x(?:20|09|0[aAdD]))"
+_ONLY_WHITESPACE = re.compile(rf"(?:{_SPACE}|\[{_SPACE}+\]|[()|?*+]|\{{\d+(?:,\d*)?\}})*")
 
 
 class NamedSchema(Strict):
@@ -60,11 +67,15 @@ class ConstraintFields(Strict):
             raise BadRequest(f"`{given[0][0]}` and `{given[1][0]}` cannot be combined; leave one out.", given[1][0])
         if whitespace is not None and [kind for _, kind, _ in given] != ["json"]:
             raise BadRequest("A whitespace pattern is for JSON; add a schema, or remove it.", "structured_outputs")
+        if whitespace and not _ONLY_WHITESPACE.fullmatch(whitespace):
+            raise BadRequest("A whitespace pattern may match only spaces, tabs and line breaks.", "structured_outputs")
         if not given:
             return None
         field, kind, value = given[0]
         if kind == "json" and not isinstance(value := _parsed(value, field), dict):
             raise BadRequest(f"`{field}` must be a JSON schema, as an object or as its text.", field)
+        if kind == "json":
+            _check_is_schema(value, field)
         return Constraint(kind, value if isinstance(value, str) else json.dumps(value), whitespace)
 
 
@@ -75,6 +86,17 @@ def _schema_of(form: ResponseFormat) -> dict[str, Any] | None:
     if (form.type == "json_schema") != (form.json_schema is not None):
         raise BadRequest('`response_format` takes `json_schema` if its type is "json_schema".', "response_format")
     return form.json_schema.content if form.json_schema else _ANY_OBJECT if form.type == "json_object" else None
+
+
+def _check_is_schema(schema: dict[str, Any], field: str) -> None:
+    """A schema's unknown keys mean nothing, so a mistaken one would allow any answer."""
+    for key in schema.keys() - _KEYWORDS:
+        if near := difflib.get_close_matches(key, _KEYWORDS, n=1, cutoff=0.85):
+            raise BadRequest(f"The schema has the unknown key `{key}`; did you mean `{near[0]}`?", field)
+    if schema.keys() - _NOTES and not schema.keys() & _KEYWORDS:
+        example = '{"type": "object", "properties": {…}}'
+        remedy = "give only what is under its `schema`" if "schema" in schema else f"write it as {example}"
+        raise BadRequest(f"The schema would allow any answer; {remedy}.", field)
 
 
 def _parsed(value: Any, field: str) -> Any:

@@ -31,6 +31,7 @@ _OTHER_FORMATS = {
     b"\x28\xb5\x2f\xfd": "Zstandard",
     b"\xfd7zXZ": "xz",
     b"BZh": "bzip2",
+    b"ARROW1": "Feather",
     b"\xd0\xcf\x11\xe0": "binary Excel",
 }
 _PADDING = " \t\n\ufeff\x1a"  # Joined files have a byte-order mark at each seam, and DOS ended files with Ctrl-Z.

@@ -51,8 +51,9 @@ def _conclude(store: Store, job: Job, now: float) -> Status | None:
             export(store, job, output_at(job.terms.output, job.question is not None), job.terms.formula_guard)
     except Unreachable:
         raise
-    except WarmbatchError as error:
-        return replace(status, state="failed", error=f"{error} The rows are safe: `warmbatch results` writes them.")
+    except Exception as error:  # Another try would fail in the same way, for ever.
+        cause = error if isinstance(error, WarmbatchError) else f"Cannot write the output ({type(error).__name__})."
+        return replace(status, state="failed", error=f"{cause} The rows are safe: `warmbatch results` writes them.")
     return status
 
 

@@ -109,8 +109,8 @@ class InputOptions(Options):
             raise Refused(f"{idle[0]} has no effect at temperature 0, which is the default; add --temperature.")
         if self.thinking is not None:
             body["chat_template_kwargs"] = {"enable_thinking": self.thinking}
-        if self.thinking_budget is not None:
-            body["thinking_token_budget"] = self.thinking_budget
+        if self.thinking or self.thinking_budget is not None:  # With a budget, a model that cannot think says so.
+            body["thinking_token_budget"] = 2**31 - 1 if self.thinking_budget is None else self.thinking_budget
         if len(flags := self._given(*_CONSTRAINTS)) > 1:
             raise Refused(f"{flags[0]} and {flags[1]} cannot be combined; leave one out.")
         if flags:

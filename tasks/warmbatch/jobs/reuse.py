@@ -1,5 +1,6 @@
 """Gives a new job the vectors that an earlier one made for the same texts."""
 
+import logging
 from itertools import chain
 
 import xxhash
@@ -18,15 +19,20 @@ from warmbatch_worker.errors import Refused
 from warmbatch_worker.request import Request
 from warmbatch_worker.result import Result, Success
 
+log = logging.getLogger(__name__)
+
 
 def reusable_pin(store: Store, earlier_id: str, **wanted: str | None) -> Pin:
-    """`wanted` has the new job's model, and its version and dtype if they are known."""
+    """`wanted` has the new job's model, and its version, revision and dtype if they are known."""
     records.check_job_id(earlier_id)
     earlier = records.read_job(store, earlier_id)
     pin = records.read(store, keys.pin(earlier.root_id), Pin)
     if not pin or pin.engine != "encoder":
         raise Refused(f"Job {earlier_id} has made no embeddings; give --reuse a job that has.")
     had = {"model": earlier.model, "version": pin.model_version, "dtype": pin.dtype}
+    had["revision"] = (
+        pin.model_version if wanted.get("revision") == pin.model_version else earlier.terms.revision or "main"
+    )
     for name, value in wanted.items():
         if value not in (None, had[name]):
             raise Refused(
@@ -44,15 +50,22 @@ def reuse_results(store: Store, job: Job, earlier_id: str, shards: int) -> Total
         for row, result, maker in chain.from_iterable(Lineage(store, records.read_job(store, earlier_id)).by_shard()):
             is_cut_alike = maker.limits.max_model_len == job.limits.max_model_len
             if row.request and isinstance(result, Success) and (is_cut_alike or not result.truncated):
-                known.add(_key(row.request), records.encode(replace(result, prompt_computed=0)))
+                known.add(_key(row.request, result.truncated), records.encode(replace(result, prompt_computed=0)))
         for shard in range(shards):
-            found = {row.index: known.get(_key(row.request)) for row in read_shard(store, job.id, shard) if row.request}
+            asked = ((row.index, row.request) for row in read_shard(store, job.id, shard) if row.request)
+            found = {at: known.get(_key(request, False)) or known.get(_key(request, True)) for at, request in asked}
             results: dict[int, Result] = {at: records.decode(Success, data, "") for at, data in found.items() if data}
-            (log := ChunkLog(store, job.id, shard)).append(results)
-            totals += log.totals
+            (chunks := ChunkLog(store, job.id, shard)).append(results)
+            totals += chunks.totals
+    if not totals.rows:
+        log.warning(
+            f"Job {earlier_id} has none of these texts with the same --dimensions and prompt, so none is reused."
+        )
     return totals
 
 
-def _key(request: Request) -> bytes:
+def _key(request: Request, was_cut: bool) -> bytes:
+    if not was_cut and request.encoding.truncate_prompt_tokens == -1:  # The leave to cut it made no difference.
+        request = replace(request, encoding=replace(request.encoding, truncate_prompt_tokens=None))
     wishes = request.embedding and replace(request.embedding, as_base64=False)
     return xxhash.xxh3_128_digest(records.encode(replace(request, seed=0, embedding=wishes)))

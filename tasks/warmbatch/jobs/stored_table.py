@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -78,10 +78,14 @@ def _joined(tables: Iterator[pa.Table], by_index: Sorter, width: int) -> Iterato
                 places.append(waiting[1] - start)
                 rows.append(pickle.loads(waiting[2]))
                 size, waiting = size + len(waiting[2]), next(answers, None)
-            is_run = places[-1] - places[0] + 1 == len(places)
-            own = table.slice(places[0], len(places)) if is_run else table.take(places)
-            yield Answered(own, list(zip(*rows, strict=True)), written)
+            yield Answered(_rows_at(table, places), list(zip(*rows, strict=True)), written)
             written += len(rows)
         start += len(table)
     if not written:
         yield Answered(table.slice(0, 0), [()] * width, 0)
+
+
+def _rows_at(table: pa.Table, places: list[int]) -> pa.Table:
+    """By slices, since `take` lacks some types."""
+    runs = [[place for _, place in run] for _, run in groupby(enumerate(places), lambda pair: pair[1] - pair[0])]
+    return pa.concat_tables([table.slice(run[0], len(run)) for run in runs])

@@ -28,7 +28,7 @@ class AnswerColumns:
         self._embeds, self._dimensions = question.embed is not None, question.body.get("dimensions", dimensions)
         self._has_reasoning, self._truncates = has_reasoning and not self._embeds, question.truncate is not None
         schema = question.json_schema
-        self._shape = None if schema is None else shape_of_schema(schema, schema)
+        self._shape = None if schema is None else shape_of_schema(schema)
         shapes: list[tuple[str, Shape]] = [
             ("embedding", _VECTOR) if self._embeds else ("output", "string"),
             *[("finish_reason", "string"), ("error", "string")],
@@ -62,7 +62,8 @@ class AnswerColumns:
         if choice.finish_reason == "stop":
             with suppress(BadRequest):  # Nested more deeply than we read. The text has it.
                 value = parse_json(choice.text)
-        return cells + ([(value or {}).get(name) for name in self._shape] if self._has_fields else [value])
+        fields = value if isinstance(value, dict) else {}
+        return cells + ([fields.get(name) for name in self._shape] if self._has_fields else [value])
 
     def typed(self, column: AnswerColumn, cells: Sequence[Any]) -> pa.Array:
         if column.shape != _VECTOR:

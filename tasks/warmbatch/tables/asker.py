@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -61,8 +62,11 @@ class Asker:
         best, low, high = None, 0, len(text) - 1
         while low <= high:
             length = min((low + high) // 2, 2 * low + 4096)  # From below, since tokenizing a huge cell is slow.
-            if fits(trial := self.request({**cells, **dict.fromkeys(names, text[:length])}, seed)):
-                best, low = trial, length + 1
+            trial = None
+            with suppress(BadRequest):  # The template may need more of the cell.
+                trial = self.request({**cells, **dict.fromkeys(names, text[:length])}, seed)
+            if trial is None or fits(trial):
+                best, low = trial or best, length + 1
             else:
                 high = length - 1
         return best
@@ -102,10 +106,15 @@ class Asker:
 
     def _check_is_used(self, columns: Sequence[str]) -> None:
         text = self._question.prompt
-        if text is None or self._read:
+        if text is None:
             return
-        if single := next((name for name in re.findall(r"\{(\w+)\}", text) if name in columns), None):
-            raise Refused(f"--prompt is Jinja, where a column takes two braces; write {{{{ {single} }}}}.")
+        if single := next((name for name in re.findall(r"(?<!\{)\{(\w+)\}(?!\})", text) if name in columns), None):
+            hint = f"--prompt is Jinja, where {{{single}}} is plain text; for the column, write {{{{ {single} }}}}."
+            if not self._read:
+                raise Refused(hint)
+            log.warning(hint)
+        if self._read:
+            return
         if re.fullmatch(r"\S{1,200}\.\w+", text) and Path(text).is_file():
             raise Refused(f"--prompt is the template itself; to read {text}, use --prompt-file.")
         log.warning("--prompt names no column, so every row gets the same prompt.")

@@ -1,10 +1,12 @@
 """A table's stored columns as Python values: for templates, and for outputs that are text."""
 
 import base64
+from contextlib import suppress
 from typing import Any, Literal
 
 import msgspec
 import pyarrow as pa
+from pydantic_core import from_json
 
 from warmbatch.tables.shapes import Shape, arrow_type, conform
 from warmbatch_worker.record import Record
@@ -25,13 +27,12 @@ def plain_values(table: pa.Table, name: str, columns: Columns) -> list[Any]:
     """Only what JSON has: times are in ISO 8601, decimals are text, and bytes are in base64."""
     column = table[name]
     if name in columns.shapes:
-        return [cell and msgspec.json.decode(cell) for cell in column.to_pylist()]
+        return [cell and from_json(cell) for cell in column.to_pylist()]
     if _is_plain(column.type):
-        values: list[Any] = column.to_pylist()
-        return values
+        return _python(column)
     if pa.types.is_temporal(column.type) and not pa.types.is_interval(column.type):
         return _times(column)
-    return [_plain(value) for value in column.cast(_without_nanoseconds(column.type), safe=False).to_pylist()]
+    return [_plain(value) for value in _python(column.cast(_with_times_as_text(column.type), safe=False))]
 
 
 def typed(table: pa.Table, columns: Columns) -> pa.Table:
@@ -39,6 +40,20 @@ def typed(table: pa.Table, columns: Columns) -> pa.Table:
         values = [conform(value, shape) for value in plain_values(table, name, columns)]
         table = table.set_column(table.schema.get_field_index(name), name, pa.array(values, arrow_type(shape)))
     return table
+
+
+def _python(column: pa.ChunkedArray) -> list[Any]:
+    """Parquet can hold what Python cannot, such as text that is not UTF-8."""
+
+    def one(cell: pa.Scalar) -> Any:
+        with suppress(ValueError, OverflowError):
+            return cell.as_py()
+        return cell.as_buffer().to_pybytes().decode(errors="replace") if hasattr(cell, "as_buffer") else None
+
+    try:
+        return list(column.to_pylist())
+    except (ValueError, OverflowError):
+        return [one(cell) for cell in column]
 
 
 def _is_plain(kind: pa.DataType) -> bool:
@@ -60,13 +75,13 @@ def _without_zero_fraction(text: str) -> str:
     return whole + point * bool(fraction) + fraction + zone
 
 
-def _without_nanoseconds(kind: pa.DataType) -> pa.DataType:
+def _with_times_as_text(kind: pa.DataType) -> pa.DataType:
     """Inside lists and structs, times become text before Python sees them."""
     if pa.types.is_struct(kind):
-        return pa.struct([field.with_type(_without_nanoseconds(field.type)) for field in kind])
+        return pa.struct([field.with_type(_with_times_as_text(field.type)) for field in kind])
     if pa.types.is_list(kind):
-        return pa.list_(kind.value_field.with_type(_without_nanoseconds(kind.value_type)))
-    return pa.string() if getattr(kind, "unit", None) == "ns" else kind
+        return pa.list_(kind.value_field.with_type(_with_times_as_text(kind.value_type)))
+    return pa.string() if pa.types.is_timestamp(kind) or pa.types.is_date(kind) else kind
 
 
 def _plain(value: Any) -> Any:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from warmbatch_worker.errors import Refused
 
 _SHOWN = 12
+_TEMPLATES = ("--prompt", "--system")
 
 
 def plain_name(name: str) -> str:
@@ -27,6 +28,8 @@ def find_column(wanted: str, columns: Sequence[str], user: str) -> str:
     by_plain = {plain_name(column): column for column in columns}
     near = [by_plain[name] for name in difflib.get_close_matches(plain_name(wanted), by_plain, n=3, cutoff=0.6)]
     remedy = f"did you mean {_listed(near, ' or ')}?" if near else f"it has {_listed(columns, ', ')}."
+    if spelt := next((column for column in near if not column.isidentifier() and user in _TEMPLATES), None):
+        remedy += f" A template calls {spelt[:60]!r} {plain_name(spelt)[:60]}."
     raise Refused(f"{user} names the column {wanted!r}, which the table does not have; {remedy}")
 
 

@@ -45,13 +45,13 @@ def read_delimited(file: LineFile, wanted: Collection[str], encoding: str | None
     dialect: dict[str, Any] = {"delimiter": layout.delimiter if layout.width > 1 else _NO_DELIMITER, "strict": True}
     later_cells = [cell for row in glances[layout.delimiter][layout.above :] for cell in row[1:] if cell]
     dialect["skipinitialspace"] = bool(later_cells) and all(cell[0] == " " for cell in later_cells)
-    if (is_tsv or layout.delimiter == "\t") and not _is_quoted_well(file, encoding, dialect):
-        dialect["quoting"] = csv.QUOTE_NONE  # Many programs write TSV without any quoting.
+    if (is_tsv or layout.delimiter == "\t") and _is_unquoted(file, encoding, dialect, layout):
+        dialect["quoting"] = csv.QUOTE_NONE
     if layout.width == 1 and len(glances[layout.delimiter][layout.above]) > 1:
         dialect["delimiter"] = layout.delimiter  # Its lines end in empty cells.
     with file.text(encoding, newline="") as text:
         records = _records(text, dialect, file.name)
-        line, header = next(islice(records, layout.above, None))
+        line, header = next(islice(_filled(records), layout.above, None))
         if layout.above:
             log.info(f"Taking line {line} of {file.name} as its header, and skipping what is above.")
         yield from _pieces(_names(header, file.name), records, file.name)
@@ -79,7 +79,7 @@ def _encoding_of(file: LineFile) -> str | None:
 def _glance(file: LineFile, encoding: str | None, delimiter: str) -> list[list[str]]:
     rows = []
     with file.text(encoding, newline="") as text, suppress(Refused):
-        for _, cells in islice(_records(text, {"delimiter": delimiter}, file.name), _ROWS_TO_GLANCE_AT):
+        for _, cells in islice(_filled(_records(text, {"delimiter": delimiter}, file.name)), _ROWS_TO_GLANCE_AT):
             rows.append(cells)
     return rows
 
@@ -100,21 +100,30 @@ def _layout(delimiter: str, rows: list[list[str]], wanted: set[str]) -> _Layout:
     return max(layouts, key=lambda each: each.fit)
 
 
-def _is_quoted_well(file: LineFile, encoding: str | None, dialect: dict[str, Any]) -> bool:
-    with file.text(encoding, newline="") as text, suppress(csv.Error):
-        for _ in csv.reader(text, **dialect):
-            pass
-        return True
-    return False
+def _is_unquoted(file: LineFile, encoding: str | None, dialect: dict[str, Any], layout: _Layout) -> bool:
+    """Many programs write TSV without any quoting, so a " may be just text."""
+
+    def widths(quoting: int) -> Counter[int]:
+        """Empty if it cannot be read that way."""
+        with file.text(encoding, newline="") as text, suppress(Refused):
+            records = islice(_filled(_records(text, dialect | {"quoting": quoting}, file.name)), layout.above, None)
+            return Counter(len(cells) for _, cells in records)
+        return Counter()
+
+    quoted, plain = widths(csv.QUOTE_MINIMAL), widths(csv.QUOTE_NONE)
+    if quoted and len(plain) == 1 and layout.width > 1 and quoted.total() != plain.total():
+        raise Refused(
+            f'{file.name} has {quoted.total() - 1:,} rows if " quotes a cell, and {plain.total() - 1:,} if it is text; '
+            "save it as CSV, JSONL or Parquet."
+        )
+    return not quoted and len(plain) == 1
 
 
 def _records(text: Iterable[str], dialect: dict[str, Any], name: str) -> Iterator[_Record]:
-    """Those that are not blank."""
     reader, line = csv.reader(_without_marks(text), **dialect), 1
     try:
         for cells in reader:
-            if any(cell.strip(" \t\r\n\xa0\x1a") for cell in cells):
-                yield line, cells
+            yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
         raise Refused(
@@ -123,12 +132,21 @@ def _records(text: Iterable[str], dialect: dict[str, Any], name: str) -> Iterato
         ) from None
 
 
+def _is_blank(cells: list[str]) -> bool:
+    return not any(cell.strip(" \t\r\n\xa0\x1a") for cell in cells)
+
+
+def _filled(records: Iterator[_Record]) -> Iterator[_Record]:
+    return (record for record in records if not _is_blank(record[1]))
+
+
 def _without_marks(text: Iterable[str]) -> Iterator[str]:
     """Excel's `sep=;` line is kept as a blank one, so that line numbers stay right."""
     lines = iter(text)
     first = next(lines, "").lstrip("\ufeff")
     yield "\n" if re.fullmatch(r'"?sep=."?\s*', first) else first
-    yield from lines
+    for line in lines:  # noqa: UP028 (`yield from` would close the file with this generator)
+        yield line
 
 
 def _names(header: list[str], file: str) -> list[str]:
@@ -146,8 +164,12 @@ def _names(header: list[str], file: str) -> list[str]:
 def _pieces(names: list[str], records: Iterator[_Record], file: str) -> Iterator[Piece]:
     rows: list[list[Any]] = []
     problems: dict[int, str] = {}
-    size, width = 0, len(names)
+    size, width, skipped = 0, len(names), 0
     for line, cells in records:
+        # A lone "" is how a program writes the empty cell of a one-column table.
+        if _is_blank(cells) and (cells, width) != ([""], 1):
+            skipped += bool(cells)
+            continue
         size += len(whole := "".join(cells))
         if NOT_TEXT in whole:
             raise Refused(f"Line {line} of {file} is not text in that encoding; give the right one with --encoding.")
@@ -160,6 +182,8 @@ def _pieces(names: list[str], records: Iterator[_Record], file: str) -> Iterator
         if is_full(len(rows), size):
             yield _piece(names, rows, problems)
             rows, problems, size = [], {}, 0
+    if skipped:
+        log.info(f"Skipped {skipped:,} row{'s' * (skipped > 1)} of {file} in which every cell is empty.")
     yield _piece(names, rows, problems)
 
 

@@ -13,6 +13,7 @@ from warmbatch.tables.shapes import Shape, join, shape_of
 from warmbatch_worker.errors import BadRequest, Refused
 
 _MOST_COLUMNS = 10_000
+_RAW = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
 def read_json_lines(file: LineFile, shapes: dict[str, Shape], limit: int) -> Iterator[Piece]:
@@ -29,11 +30,13 @@ def read_json_lines(file: LineFile, shapes: dict[str, Shape], limit: int) -> Ite
             fields = _fields(line)
         except BadRequest as error:
             problems[len(rows)], fields = f"Line {line.number} of {file.name} cannot be read. {error}", {}
+        if file.name.endswith(".json") and fields and all(isinstance(v, dict) and "0" in v for v in fields.values()):
+            raise Refused(f"{file.name} holds a table by columns; write it with to_json(orient='records', lines=True).")
         for name, value in fields.items():
             shapes[name] = join(shapes.get(name, "null"), shape_of(value))
         if len(shapes) > _MOST_COLUMNS:
             raise Refused(f"{file.name} has more than {_MOST_COLUMNS:,} different keys; give its rows the same ones.")
-        rows.append({name: msgspec.json.encode(value) for name, value in fields.items()})
+        rows.append(_as_written(line, fields))
         size += len(line.text or "") + 4 * len(shapes)
         if is_full(len(rows), size):
             yield _piece(shapes, rows, problems)
@@ -47,6 +50,14 @@ def _fields(line: Line) -> dict[str, Any]:
     if not isinstance(fields := parse_json(line.text, allow_nan=True), dict):  # Python writes NaN for a gap.
         raise BadRequest("It must be one JSON object, not a list or a value.")
     return fields
+
+
+def _as_written(line: Line, fields: dict[str, Any]) -> dict[str, bytes]:
+    """So a number keeps all its digits. A line with NaN is no JSON, and is written anew."""
+    try:
+        return {name: bytes(text) for name, text in _RAW.decode(line.text or "").items()} if fields else {}
+    except msgspec.DecodeError:
+        return {name: msgspec.json.encode(value) for name, value in fields.items()}
 
 
 def _piece(shapes: dict[str, Shape], rows: list[dict[str, bytes]], problems: dict[int, str]) -> Piece:

@@ -1,5 +1,7 @@
 """Reads a table's files once, into a temporary file. Only then are all its columns and their types known."""
 
+import json
+import pickle
 import sys
 import tempfile
 from collections.abc import Collection, Iterable, Iterator
@@ -16,11 +18,12 @@ from warmbatch.files.local import explain
 from warmbatch.formats.lines import LineFile, open_lines
 from warmbatch.tables import pieces
 from warmbatch.tables.cells import Columns, Kind
+from warmbatch.tables.columns import plain_name
 from warmbatch.tables.delimited import read_delimited
 from warmbatch.tables.json_lines import read_json_lines
 from warmbatch.tables.parquet import read_parquet
 from warmbatch.tables.pieces import Piece
-from warmbatch.tables.shapes import Shape
+from warmbatch.tables.shapes import Shape, join
 from warmbatch_worker.errors import Refused, first_line
 
 KINDS: dict[str, Kind] = {
@@ -44,7 +47,7 @@ class Table:
         self._kind: Kind | None = None
         self._schema = pa.schema([])
         self._shapes: dict[str, Shape] = {}
-        self._index: list[tuple[int, int, dict[int, str]]] = []  # Each piece's bytes, rows and problems.
+        self._index: list[int] = []  # Each piece's rows.
 
     @property
     def digest(self) -> str:
@@ -58,8 +61,9 @@ class Table:
     def __iter__(self) -> Iterator[Piece]:
         """Each with all the columns."""
         self._spool.seek(0)
-        for size, rows, problems in self._index:
-            table = pieces.decode(self._spool.read(size))
+        for rows in self._index:
+            data, problems = pickle.load(self._spool)
+            table = pieces.decode(data)
             try:
                 columns = [
                     table[field.name].cast(field.type)
@@ -87,21 +91,42 @@ class Table:
         }
         with closing(readers[kind]()) as read:  # type: ignore[type-var]
             for cells, problems in read:
-                self._keep(_with_constants(cells.slice(0, min(len(cells), limit - self.rows)), constants), problems)
+                self._keep(
+                    self._with_constants(cells.slice(0, min(len(cells), limit - self.rows)), constants), problems
+                )
                 if self.rows == limit:
                     return
 
+    def _with_constants(self, cells: pa.Table, constants: dict[str, str]) -> pa.Table:
+        for name, value in constants.items():
+            text = None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
+            cell = pa.scalar(text, pa.string())
+            if self._kind == "JSONL":
+                cell, self._shapes[name] = (
+                    pa.scalar(json.dumps(text).encode()),
+                    join(self._shapes.get(name, "null"), "string"),
+                )
+                if name in cells.column_names:
+                    cells = cells.set_column(cells.column_names.index(name), name, cells[name].fill_null(cell))
+            if name not in cells.column_names:
+                cells = cells.append_column(name, pa.repeat(cell, len(cells)))
+        return cells
+
     def _keep(self, cells: pa.Table, problems: dict[int, str]) -> None:
+        if self._kind != "JSONL":  # Files may spell one header in several ways.
+            known = {plain_name(name): name for name in self._schema.names if name not in cells.column_names}
+            names = [n if n in self._schema.names else known.pop(plain_name(n), n) for n in cells.column_names]
+            cells = cells if names == cells.column_names else cells.rename_columns(names)
         try:
             self._schema = _union(self._schema, cells.schema) if self._schema.names else cells.schema
         except pa.ArrowException as error:
             raise self._disagreement(error) from error
         if len(cells):
             try:
-                self._spool.write(data := pieces.encode(cells))
+                pickle.dump((pieces.encode(cells), problems), self._spool)
             except OSError as error:
                 raise Refused(f"Cannot copy {self.name} to the temporary folder: {explain(error, 'TMPDIR')}.") from None
-            self._index.append((len(data), len(cells), problems))
+            self._index.append(len(cells))
             self.rows += len(cells)
 
     def _disagreement(self, error: Exception) -> Refused:
@@ -134,14 +159,6 @@ def _kind_of(file: LineFile) -> Kind:
     with closing(file.lines()) as lines:  # type: ignore[type-var]
         first = next(lines, None)
     return "JSONL" if first and (first.text or "").startswith(("{", "[{")) else "CSV"
-
-
-def _with_constants(cells: pa.Table, constants: dict[str, str]) -> pa.Table:
-    for name, value in constants.items():
-        if name not in cells.column_names:
-            text = None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
-            cells = cells.append_column(name, pa.repeat(pa.scalar(text, pa.string()), len(cells)))
-    return cells
 
 
 def _union(one: pa.Schema, other: pa.Schema) -> pa.Schema:

@@ -3,7 +3,10 @@
 A shape is the name of a plain type, a list of one shape, or a dict of shapes. What no type holds is kept as JSON text.
 """
 
+import math
+import sys
 from functools import reduce
+from itertools import count
 from typing import Any
 
 import msgspec
@@ -24,9 +27,12 @@ _BY_TYPE = {type(None): "null", str: "string", bool: "boolean", float: "number"}
 _MIXES = {frozenset(("integer", "number")): "number", frozenset(("integer", "long")): "long"}
 _MOST_FIELDS = 256  # With more, the keys are data.
 _DEEPEST = 16
+_MOST_VISITS = 2000  # Definitions that name each other unfold beyond any use.
 
 
 def shape_of(value: Any, depth: int = 0) -> Shape:
+    if isinstance(value, float) and not math.isfinite(value):  # A data frame's gap.
+        return "null"
     if plain := _BY_TYPE.get(type(value)):
         return plain
     if isinstance(value, int):
@@ -50,26 +56,34 @@ def join(one: Shape, other: Shape) -> Shape:
     return _MIXES.get(frozenset((one, other)), "json") if isinstance(one, str) and isinstance(other, str) else "json"
 
 
-def shape_of_schema(schema: Any, root: Any, followed: tuple[str, ...] = ()) -> Shape:
-    if not isinstance(schema, dict):
-        return "json"
-    if isinstance(reference := schema.get("$ref"), str):
-        is_recursive = reference in followed or len(followed) >= _DEEPEST
-        return "json" if is_recursive else shape_of_schema(_pointed(root, reference), root, (*followed, reference))
-    if "const" in schema or "enum" in schema:
-        return reduce(join, map(shape_of, schema.get("enum") or [schema.get("const")]))
-    kind = schema.get("type") or ("object" if "properties" in schema else None)
-    wrapped = schema["allOf"] if len(schema.get("allOf", ())) == 1 else []
-    branches = schema.get("anyOf") or schema.get("oneOf") or wrapped
-    if isinstance(kind, list) or (branches and not kind):
-        options = [schema | {"type": each} for each in kind] if isinstance(kind, list) else branches
-        return reduce(join, (shape_of_schema(option, root, followed) for option in options), "null")
-    if kind == "array":
-        return ["json" if "prefixItems" in schema else shape_of_schema(schema.get("items"), root, followed)]
-    if kind == "object":
-        fields = schema.get("properties", {})
-        return _struct({name: shape_of_schema(field, root, followed) for name, field in fields.items()}) or "json"
-    return kind if kind in _PLAIN else "json"
+def shape_of_schema(root: Any) -> Shape:
+    visits = count()
+
+    def walk(schema: Any, followed: tuple[str, ...]) -> Shape:
+        if not isinstance(schema, dict) or next(visits) > _MOST_VISITS:
+            return "json"
+        if isinstance(reference := schema.get("$ref"), str):
+            is_endless = reference in followed or len(followed) >= _DEEPEST or not reference.startswith("#/")
+            return "json" if is_endless else walk(_pointed(root, reference), (*followed, reference))
+        if "const" in schema or "enum" in schema:
+            return reduce(join, map(shape_of, schema.get("enum") or [schema.get("const")]))
+        kind = schema.get("type") or ("object" if "properties" in schema else None)
+        wrapped = schema["allOf"] if len(schema.get("allOf", ())) == 1 else []
+        branches = schema.get("anyOf") or schema.get("oneOf") or wrapped
+        if isinstance(kind, list) or (branches and not kind):
+            options = [schema | {"type": each} for each in kind] if isinstance(kind, list) else branches
+            return reduce(join, (walk(option, followed) for option in options), "null")
+        if kind == "array":
+            first = schema.get("prefixItems", [])
+            has_more = schema.get("items") is not False and schema.get("maxItems", math.inf) > len(first)
+            items = [*first, *[schema.get("items")] * has_more]
+            return [reduce(join, (walk(item, followed) for item in items), "null")]
+        if kind == "object":
+            fields = schema.get("properties", {})
+            return _struct({name: walk(field, followed) for name, field in fields.items()}) or "json"
+        return kind if kind in _PLAIN else "json"
+
+    return walk(root, ())
 
 
 def arrow_type(shape: Shape) -> pa.DataType:
@@ -81,20 +95,20 @@ def arrow_type(shape: Shape) -> pa.DataType:
 
 
 def conform(value: Any, shape: Shape) -> Any:
-    """As its Arrow type takes it. A model's number that the type cannot hold becomes null."""
+    """As its Arrow type takes it. A model's value that the type cannot hold becomes null; its text has it."""
     if value is None:
         return None
     if shape in ("json", {}):
         return msgspec.json.encode(value).decode()
     if isinstance(shape, list):
-        return [conform(item, shape[0]) for item in value]
+        return [conform(item, shape[0]) for item in value] if isinstance(value, list) else None
     if isinstance(shape, dict):
-        return {name: conform(value.get(name), field) for name, field in shape.items()}
+        return {name: conform(value.get(name), shape[name]) for name in shape} if isinstance(value, dict) else None
+    if type(value) not in (int, float):
+        return value if _BY_TYPE.get(type(value)) == shape else None
     if shape in ("integer", "long"):
-        return int(value) if -(2**63) <= value < 2**63 else None
-    if shape == "number":
-        return float(value) if isinstance(value, float) or abs(value) < 1e308 else None
-    return value
+        return int(value) if -(2**63) <= value < 2**63 and value == int(value) else None
+    return float(value) if shape == "number" and abs(value) <= sys.float_info.max else None
 
 
 def _struct(fields: dict[str, Shape]) -> Shape:

@@ -61,6 +61,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 def _present(value: Any, name: str) -> Any:
     """Data frames write NaN for a gap."""
+    if isinstance(value, list):
+        return [_present(item, f"{name}[{at}]") for at, item in enumerate(value)]
     return _Missing(name=name) if value is None or (isinstance(value, float) and value != value) else value
 
 
@@ -71,7 +73,10 @@ def _printed(value: Any) -> Any:
 
 
 def _as_json(value: Any, indent: int | None = None) -> str:
-    return json.dumps(value, ensure_ascii=False, indent=indent, default=str)
+    def plain(other: Any) -> str | None:
+        return None if isinstance(other, Undefined) and other is not value else str(other)
+
+    return json.dumps(value, ensure_ascii=False, indent=indent, default=plain)
 
 
 _SANDBOX = _Sandbox()
@@ -84,6 +89,8 @@ class Template:
             tree = _SANDBOX.parse(text)
             if tree.find((nodes.Include, nodes.Import, nodes.FromImport, nodes.Extends)):  # type: ignore[arg-type]
                 raise Refused(f"{flag} cannot read other templates; put their text in it.")
+            if any(name.name == "self" for name in tree.find_all(nodes.Name)):
+                raise Refused(f"In {flag}, `self` is Jinja's own word; for a column of that name write `self_`.")
             self.names = sorted(meta.find_undeclared_variables(tree))
             self._compiled = _SANDBOX.from_string(tree)
         except TemplateSyntaxError as error:
@@ -99,6 +106,8 @@ class Template:
             return self._compiled.render({name: _present(cells[name], name) for name in self.names})
         except UndefinedError as error:
             message = f"{error}; fill it in, or give it a `| default('')` in {self._flag}."
-            raise BadRequest(message, str(error).split("`")[1], "missing_required_parameter") from None
+            raise BadRequest(
+                message, str(error).partition("`")[2].partition("`")[0] or None, "missing_required_parameter"
+            ) from None
         except Exception as error:  # A template is a program, and can fail in any way on a row's data.
             raise BadRequest(f"{self._flag} failed on it: {first_line(error)}.", "prompt") from None

@@ -41,15 +41,20 @@ class Writer:
         }
         return self._parquet if suffix == ".parquet" else delimited.get(suffix, self._json_lines)
 
-    def plain_rows(self, piece: Answered) -> Iterator[tuple[Any, ...]]:
-        own = (plain_values(piece.cells, name, self.columns) for name in self.columns.names)
+    def plain_rows(self, piece: Answered, keep_json: bool = False) -> Iterator[tuple[Any, ...]]:
+        own = (
+            [cell and msgspec.Raw(cell) for cell in piece.cells[name].to_pylist()]
+            if keep_json and name in self.columns.shapes
+            else plain_values(piece.cells, name, self.columns)
+            for name in self.columns.names
+        )
         added = (self.answers.plain(*pair) for pair in zip(self.answers.all, piece.answers, strict=True))
         return zip(*own, *added, strict=True)
 
     def _json_lines(self, pieces: Iterable[Answered], file: IO[bytes]) -> None:
         names = self.names
         for piece in pieces:
-            rows = [dict(zip(names, row, strict=True)) for row in self.plain_rows(piece)]
+            rows = [dict(zip(names, row, strict=True)) for row in self.plain_rows(piece, keep_json=True)]
             file.write(msgspec.json.Encoder().encode_lines(rows))
 
     def _delimited(self, pieces: Iterable[Answered], file: IO[bytes], delimiter: str) -> None:

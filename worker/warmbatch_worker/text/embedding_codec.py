@@ -77,7 +77,9 @@ class EmbeddingCodec:
         length = len(before) + len(own) + len(after)
         limit = self._context if asked in (None, -1) else min(asked or 0, self._context)
         room = limit - len(before) - len(after)
-        if (asked is None and (length > limit or is_cut)) or room < 1:
+        if room < 1:
+            raise BadRequest(f"{limit} tokens leave no room for text; allow more.", "truncate_prompt_tokens")
+        if asked is None and (length > limit or is_cut):
             message = (
                 f"The text has {'more than ' * is_cut}{length:,} tokens, but the context holds {limit:,}; shorten "
                 "it, or cut it with --truncate COLUMN or `truncate_prompt_tokens`."

@@ -45,13 +45,16 @@ def check_constraint(constraint: Constraint) -> None:
 
 def unusable(cause: str, tools: Tools | None) -> BadRequest:
     subject, field = ("A tool's parameters", "tools") if tools else ("The constraint", "structured_outputs")
+    cause = next((line[6:] for line in cause.splitlines() if line.startswith("error:")), cause)  # Below a regex.
     return BadRequest(f"{subject} cannot be enforced ({first_line(ValueError(cause))}); change that part.", field)
 
 
 def _schema(schema: Any, whitespace: str | None = None) -> str:
     """One space follows each comma and colon, as models write it, and there is no other. So none can run on."""
+    whitespace = whitespace and whitespace.replace(r"\s", r"[ \t\r\n]")  # JSON has no others.
     item, key = (", ", ": ") if whitespace is None else (f"(?:{whitespace}){sign}(?:{whitespace})" for sign in ",:")
     options = {"whitespace_flexible": False, "item_separator": item, "key_separator": key}
+    options["json_allow_general_unicode_escapes"] = False  # Else a key could be repeated in another spelling.
     closed = schema if _combines_objects(schema) else _closed(schema)
     return json.dumps(closed | {"x-guidance": options})
 
@@ -68,7 +71,9 @@ def _closed(schema: Any) -> Any:
             closed[key] = {name: _closed(each) for name, each in schema[key].items()}
     listed, required = schema.get("properties"), schema.get("required", [])
     names_all = isinstance(listed, dict) and isinstance(required, list) and all(str(r) in listed for r in required)
-    return closed | {"additionalProperties": False} if names_all and not _OPEN_TO_MORE & schema.keys() else closed
+    if names_all and not _OPEN_TO_MORE & schema.keys():
+        return {"type": "object"} | closed | {"additionalProperties": False}
+    return closed
 
 
 def _combines_objects(schema: Any) -> bool:

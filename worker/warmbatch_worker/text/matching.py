@@ -107,7 +107,8 @@ class Cursor:
 
 
 def _state_of(matcher: llguidance.LLMatcher) -> State:
-    if forced := matcher.compute_ff_tokens():
+    # Forced text that spells a special token would be tokenized as that token.
+    if (forced := matcher.compute_ff_tokens()) and matcher.validate_tokens(forced) == len(forced):
         return State(forced)
     allowed = matcher.compute_bitmask()
     if matcher.is_error():

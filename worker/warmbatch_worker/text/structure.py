@@ -38,7 +38,7 @@ class Structure:
     def guides(self, request: Request, prompt: Prompt, tokens: list[int]) -> Callable[..., AnswerGuide | None]:
         """A maker of a guide for each sample, from its end tokens."""
         if request.thinking_budget and not self.markers:
-            message = "The model has no tokens that mark its thinking; remove the thinking budget."
+            message = "The model has no tokens that mark its thinking; ask for no thinking, and no budget."
             raise BadRequest(message, "thinking_token_budget", "unsupported_value")
         grammar = None
         if request.is_constrained:
