@@ -31,8 +31,10 @@ def statistics_lines(figures: Statistics) -> Iterator[tuple[str, str]]:
     yield "Tokens", f"{tokens.prompt:,} prompt ({tokens.prompt_computed:,} computed), {tokens.completion:,} generated"
     if worker := figures.worker:
         speed = f"{rates.completion_tokens:,.0f} generated tokens/s, {rates.tokens:,.0f} with prompts"
+        if embeds := worker.engine == "encoder":
+            speed = f"{rates.tokens:,.0f} tokens/s"
         yield "Throughput", f"{speed}, {rates.rows:,.1f} rows/s, over {seconds.run:,.1f} s"
-        if seconds.first_token is not None:
+        if seconds.first_token is not None and not embeds:
             yield "First token", f"{seconds.first_token:,.2f} s on average after a row enters the batch"
         if memory := figures.memory:
             in_use, peak, total = (f"{size / 2**30:,.1f} GiB" for size in (memory.in_use, memory.peak, memory.total))

@@ -43,8 +43,7 @@ def read_delimited(file: LineFile, wanted: Collection[str], encoding: str | None
         raise Refused(f"The input {file.name} is empty; give a table with a header and rows.")
     layout = max(layouts, key=lambda each: each.fit)
     dialect: dict[str, Any] = {"delimiter": layout.delimiter if layout.width > 1 else _NO_DELIMITER, "strict": True}
-    later_cells = [cell for row in glances[layout.delimiter][layout.above :] for cell in row[1:] if cell]
-    dialect["skipinitialspace"] = bool(later_cells) and all(cell[0] == " " for cell in later_cells)
+    dialect["skipinitialspace"] = layout.width > 1 and _has_spaced_separators(glances[layout.delimiter][layout.above :])
     if (is_tsv or layout.delimiter == "\t") and _is_unquoted(file, encoding, dialect, layout):
         dialect["quoting"] = csv.QUOTE_NONE
     if layout.width == 1 and len(glances[layout.delimiter][layout.above]) > 1:
@@ -98,6 +97,13 @@ def _layout(delimiter: str, rows: list[list[str]], wanted: set[str]) -> _Layout:
             is_regular = 2 * sum(len(each) == len(row) for each in below) >= max(len(below), at > 0)
             layouts.append(_Layout(delimiter, at, width, (found, is_regular and width > 1, -at, width)))
     return max(layouts, key=lambda each: each.fit)
+
+
+def _has_spaced_separators(rows: list[list[str]]) -> bool:
+    """All through the header, and mostly below it."""
+    header, *body = ([cell[0] == " " for cell in row[1:] if cell] for row in rows)
+    below = [is_spaced for row in body for is_spaced in row]
+    return all(header) and 2 * sum(below) > len(below)
 
 
 def _is_unquoted(file: LineFile, encoding: str | None, dialect: dict[str, Any], layout: _Layout) -> bool:
