@@ -1,12 +1,12 @@
 #!/bin/sh
 # Makes .venv/ with the pinned dependencies, or brings it up to date. The examples and `tests/run.sh` call it.
-# Usage: setup.sh EXTRAS [servers] [gaudi] [gptq], where EXTRAS is worker or worker,dev. PYTHON chooses the interpreter.
+# Usage: setup.sh EXTRAS [servers] [cluster] [gaudi] [gptq], where EXTRAS is worker or worker,dev. PYTHON chooses the interpreter.
 set -eu
 cd "$(dirname "$0")"
 
 extras=${1:-worker}
 stamp=".venv/installed-$extras"
-wanted=$({ pwd; cat pyproject.toml constraints.txt; } | cksum)
+wanted=$({ pwd; cat pyproject.toml constraints.txt docker/gaudi-constraints.txt; } | cksum)
 
 install_packages() {
     if [ ! -x .venv/bin/pip ]; then
@@ -23,18 +23,40 @@ install_packages() {
     echo "$wanted" >"$stamp"
 }
 
+# from_conda FOLDER PACKAGE...
+from_conda() {
+    conda=$(command -v micromamba || command -v mamba || command -v conda) || return
+    folder=$1 && shift
+    rm -rf "$folder"
+    "$conda" create --yes --quiet --prefix "$PWD/$folder" --override-channels --channel conda-forge "$@"
+}
+
 # Valkey, which is a Redis, and MinIO, an S3 server. Those on the PATH will do.
 install_servers() {
     PATH="$PWD/.venv/servers/bin:$PATH"
     { command -v valkey-server || command -v redis-server; } >/dev/null && command -v minio >/dev/null && return
-    if conda=$(command -v micromamba || command -v mamba || command -v conda); then
-        rm -rf .venv/servers
-        "$conda" create --yes --quiet --prefix "$PWD/.venv/servers" --override-channels --channel conda-forge \
-            minio-server=2025.01.20.14.49.07 valkey-server=9.1.0 ||
-            echo "Valkey and MinIO could not be installed from conda-forge." >&2
-    else
+    from_conda .venv/servers minio-server=2025.01.20.14.49.07 valkey-server=9.1.0 ||
         echo "The fleet needs valkey-server or redis-server, and minio, on the PATH; or micromamba to install them." >&2
-    fi
+}
+
+# What checks the chart and the images.
+install_cluster() {
+    [ -x .venv/cluster/bin/helm ] ||
+        from_conda .venv/cluster kubernetes-helm=4.2.0 kubernetes-server=1.34.3 etcd=3.4.16 actionlint=1.7.12 \
+            docker-compose=5.5.1 ||
+        echo "The chart's tests need helm, kube-apiserver and etcd on the PATH; or micromamba to install them." >&2
+    command -v promtool >/dev/null || [ -x .venv/cluster/bin/promtool ] || (unpack_promtool) ||
+        echo "The alerts' tests need promtool on the PATH." >&2
+}
+
+# conda-forge's Prometheus lacks it. Debian's package is only unpacked, which needs no rights.
+unpack_promtool() {
+    command -v apt-get >/dev/null && mkdir -p .venv/cluster/bin .venv/cluster/apt/partial || return
+    cd .venv/cluster/apt || return
+    set -- -qq -o Dir::State::lists="$PWD" -o Dir::Cache="$PWD" -o APT::Sandbox::User="$(id -un)"
+    apt-get "$@" update || return
+    apt-get "$@" download promtool 2>/dev/null || apt-get "$@" download prometheus || return
+    dpkg --extract ./*.deb files && mv files/usr/bin/promtool ../bin/ && cd .. && rm -rf apt
 }
 
 # optimum-habana pins transformers 4.55, so it has an environment of its own.
@@ -43,8 +65,8 @@ install_gaudi() {
     echo "Installing warmbatch[gaudi] into .venv/gaudi/ ..." >&2
     .venv/bin/python -m venv .venv/gaudi
     .venv/gaudi/bin/python -m pip install --quiet "$(grep '^torch==' constraints.txt)"
-    .venv/gaudi/bin/python -m pip install --quiet --editable ".[gaudi]" transformers==4.55.4 'huggingface-hub<1' \
-        $(grep -E '^(deepspeed|hypothesis|neural_compressor_pt|numba|numpy|peft|pytest|scipy|torchao)==' constraints.txt)
+    .venv/gaudi/bin/python -m pip install --quiet --constraint docker/gaudi-constraints.txt --editable ".[gaudi,peft]" \
+        $(grep -E '^(deepspeed|hypothesis|jsonschema|numpy|openai|pytest|scipy|torchao)==' constraints.txt)
     echo "$wanted" >.venv/gaudi/installed
 }
 
@@ -63,5 +85,6 @@ install_gptq() {
 
 [ "$(cat "$stamp" 2>/dev/null)" = "$wanted" ] || install_packages
 case " $* " in *" servers "*) install_servers ;; esac
+case " $* " in *" cluster "*) install_cluster ;; esac
 case " $* " in *" gaudi "*) install_gaudi ;; esac
 case " $* " in *" gptq "*) install_gptq ;; esac

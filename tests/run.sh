@@ -8,7 +8,8 @@ if [ $# -gt 0 ]; then
     exec .venv/bin/python -m pytest "$@"
 fi
 
-./setup.sh worker,dev servers gaudi gptq
+./setup.sh worker,dev servers cluster gaudi gptq
+unset PYTHONDONTWRITEBYTECODE # The tests start hundreds of processes.
 status=0
 .venv/bin/python -m pytest -q -m "not slow" tests/engine || status=$?
 
@@ -25,7 +26,8 @@ xargs -P 2 -L 1 sh -c '
 .venv tests/fleet
 .venv tests/loading
 .venv tests/cli
-.venv tests --ignore tests/cli --ignore tests/engine --ignore tests/fleet --ignore tests/loading
+.venv tests/deploy
+.venv tests --ignore tests/cli --ignore tests/deploy --ignore tests/engine --ignore tests/fleet --ignore tests/loading
 .venv -m slow tests/engine
 .venv/gaudi -m "not slow" tests/engine tests/text tests/cli/test_models.py
 .venv/gaudi -m slow tests/engine/test_padded.py

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import io
 import logging
+import os
 import random
 import time
 import uuid
@@ -11,12 +12,16 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import count
+from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 import boto3
+import botocore.session
 from botocore import exceptions
 from botocore.config import Config
+from botocore.credentials import CredentialProvider, Credentials
 
+from warmbatch.secret_files import SecretFiles
 from warmbatch_worker.errors import Refused, StoreError, Unreachable, first_line
 
 log = logging.getLogger(__name__)
@@ -52,7 +57,7 @@ class Bucket:
         self.name = name
         self._patience = FIRST_CONTACT_SECONDS
         try:
-            self._client: Any = boto3.session.Session().client("s3", config=_CONFIG)
+            self._client: Any = _session().client("s3", config=_CONFIG)
         except (exceptions.BotoCoreError, ValueError) as error:
             raise Refused(f"Cannot set up S3: {first_line(error)}; check the AWS_* variables.") from error
 
@@ -140,6 +145,30 @@ class Bucket:
                 log.warning(f"{what}: {cause}. Trying again for up to {self._patience:.0f} s.")
             time.sleep(min(5.0, 0.05 * 2 ** min(attempt, 10)) * random.uniform(0.5, 1.0))
         raise Unreachable(f"{what}: {cause}; check the server and AWS_ENDPOINT_URL, then run the same command again.")
+
+
+def _session() -> Any:
+    session = botocore.session.get_session()
+    if folder := os.environ.get("WARMBATCH_S3_CREDENTIALS"):
+        session.get_component("credential_provider").providers.insert(0, _FromFiles(Path(folder)))
+    return boto3.session.Session(botocore_session=session)
+
+
+class _FromFiles(Credentials, CredentialProvider):  # type: ignore[misc]
+    """boto3 reads its own variables and files only once. These are read for each request."""
+
+    METHOD = "warmbatch-files"
+
+    def __init__(self, folder: Path) -> None:
+        self._files = SecretFiles(folder, "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", optional=("AWS_SESSION_TOKEN",))
+        super().__init__(*self._files.current()[:2], method=self.METHOD)
+
+    def load(self) -> "_FromFiles":
+        return self
+
+    def get_frozen_credentials(self) -> Any:
+        key, secret, token = self._files.current()
+        return Credentials(key, secret, token or None).get_frozen_credentials()
 
 
 def _body(content: bytes) -> dict[str, Any]:

@@ -99,8 +99,11 @@ def test_a_job_outlives_a_sentinel_failover(tmp_path, tls):
         until(lambda: watcher.sentinel_slaves("main"))
 
         scheme = "sentinels" if tls else "sentinel"
-        url = f"{scheme}://{LOGIN}127.0.0.1:{servers.free_port()};{scheme}://127.0.0.1:{sentinel.port}/1"
-        url += "?master_name=main&sentinel_password=other" + f"&ssl_ca_certs={trusted}" * tls
+        (password := tmp_path / "password").write_text(PASSWORD)
+        url = f"{scheme}://{LOGIN * tls}127.0.0.1:{servers.free_port()};{scheme}://127.0.0.1:{sentinel.port}/1"
+        url += "?master_name=main&sentinel_password=other" + (
+            f"&ssl_ca_certs={trusted}" if tls else f"&password_file={password}"
+        )
         fleet = stack.enter_context(Fleet(tmp_path, tmp_path / "store", master, url))
         fleet.controller()
         worker, job = fleet.worker("--max-num-seqs", 10), fleet.submit(gated(60))

@@ -45,6 +45,7 @@ def worker(
 def controller(
     *,
     match_wait: fleet.MatchWait = "30m",
+    service_account: fleet.ServiceAccount = None,
     lease_seconds: fleet.LeaseSeconds = LEASE_SECONDS,
     port: fleet.Port = None,
     host: fleet.Host = None,
@@ -54,10 +55,12 @@ def controller(
     config: options.Config = None,
 ) -> None:
     """Keep jobs moving: queue their shards, end them, and publish the backlog. It is safe to run twice."""
+    from warmbatch.fleet.busy_pods import BusyPods
     from warmbatch.fleet.controller_process import ControllerProcess
 
     seconds = fleet.parse_duration("--match-wait", match_wait)
-    ControllerProcess(_process_settings(store, broker, host, port, lease_seconds, log_format), seconds).run()
+    pods = BusyPods(service_account) if service_account else None
+    ControllerProcess(_process_settings(store, broker, host, port, lease_seconds, log_format), seconds, pods).run()
 
 
 def up(

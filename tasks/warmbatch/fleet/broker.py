@@ -13,6 +13,7 @@ from redis.retry import Retry
 from redis.sentinel import Sentinel
 
 from warmbatch.errors import BrokerError
+from warmbatch.secret_files import SecretFiles
 from warmbatch_worker.errors import Refused, WarmbatchError, first_line
 
 _PORTS = {"redis": 6379, "rediss": 6379, "sentinel": 26379, "sentinels": 26379}
@@ -26,6 +27,26 @@ _SOCKET = {
     "socket_keepalive": True,
     "socket_keepalive_options": {getattr(socket, name): n for name, n in _KEEPALIVE.items() if hasattr(socket, name)},
 }
+
+
+class FileLogin(redis.CredentialProvider):
+    """Asked at each new connection. One that is open stays logged in."""
+
+    def __init__(self, username: str | None, path: Path) -> None:
+        self._username, self._file = username, SecretFiles(path.parent, path.name)
+
+    def get_credentials(self) -> tuple[str] | tuple[str, str]:
+        (password,) = self._file.current()
+        return (self._username, password) if self._username else (password,)
+
+
+class CeleryLogin(redis.CredentialProvider):
+    """Celery takes only the name of a class, which it calls without arguments. A process has one broker."""
+
+    source: FileLogin
+
+    def get_credentials(self) -> tuple[str] | tuple[str, str]:
+        return self.source.get_credentials()
 
 
 @dataclass(frozen=True)
@@ -63,7 +84,11 @@ class Broker:
     def client(self) -> redis.Redis:
         tls = self._tls and self._tls | {"ssl": True}
         # One more try covers a pooled connection that a restart has closed.
-        settings = {"db": self.database, "username": self.username, "password": self.password, **_SOCKET, **tls}
+        settings = {"db": self.database, **_SOCKET, **tls}
+        if "password_file" in self.options:
+            settings["credential_provider"] = self._file_login()
+        else:
+            settings |= {"username": self.username, "password": self.password}
         settings["retry"] = Retry(NoBackoff(), 1)
         if not self._has_sentinels:
             return redis.Redis(*self.servers[0], **settings)
@@ -76,8 +101,11 @@ class Broker:
         login = f"{quote(self.username or '', safe='')}:{quote(self.password, safe='')}@" if self.password else ""
         if self._has_sentinels:
             transport |= {"master_name": self.options["master_name"], "sentinel_kwargs": self._sentinel_settings}
+        query = ""
+        if "password_file" in self.options:
+            CeleryLogin.source, query = self._file_login(), f"?credential_provider={__name__}.{CeleryLogin.__name__}"
         return {
-            "broker_url": ";".join(f"{scheme}://{login}{_address(*at)}/{self.database}" for at in self.servers),
+            "broker_url": ";".join(f"{scheme}://{login}{_address(*at)}/{self.database}{query}" for at in self.servers),
             "broker_use_ssl": self._tls,
             "broker_transport_options": _SOCKET | transport,
         }
@@ -108,16 +136,21 @@ class Broker:
         login = {name: self.options.get(f"sentinel_{name}") for name in ("username", "password")}
         return {**_SOCKET, **login, **self._tls, "ssl": bool(self._tls), "retry": Retry(NoBackoff(), 0)}
 
+    def _file_login(self) -> FileLogin:
+        return FileLogin(self.username, Path(self.options["password_file"]))
+
     def _check(self) -> None:
         known = [*(("ssl_cert_reqs", *_TLS_FILES) if self._tls else ()), *(_SENTINEL_OPTIONS * self._has_sentinels)]
-        if self.options.keys() - known:
-            allowed = f"only {', '.join(known)}" if known else "no options; rediss:// is for TLS"
+        if self.options.keys() - {"password_file", *known}:
+            allowed = f"only {', '.join([*known, 'password_file'])}" + "; rediss:// is for TLS" * (not self._tls)
             raise Refused(f"--broker has an unknown option: {self.scheme}:// takes {allowed}.")
         if self.options.get("ssl_cert_reqs", "required") not in ("required", "CERT_REQUIRED"):
             raise Refused("Certificates are always checked; in --broker, replace ssl_cert_reqs with ssl_ca_certs=FILE.")
         for name in _TLS_FILES:
             if name in self.options and not Path(self.options[name]).is_file():
                 raise Refused(f"The {name} file in --broker does not exist; check its path.")
+        if "password_file" in self.options and self.password:
+            raise Refused("--broker has both a password and a password_file; leave one out.")
         if self._has_sentinels and "master_name" not in self.options:
             raise Refused("A Sentinel address needs the master's name; end --broker with ?master_name=NAME.")
         if len(self.servers) > 1 and not self._has_sentinels:

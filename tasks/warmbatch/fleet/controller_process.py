@@ -8,6 +8,7 @@ from typing import NoReturn
 from redis import RedisError
 
 from warmbatch.fleet.board import LEAD, Board
+from warmbatch.fleet.busy_pods import BusyPods
 from warmbatch.fleet.chores import Chores
 from warmbatch.fleet.controller import Controller
 from warmbatch.fleet.events import Outage, event, safe_message, trouble
@@ -22,8 +23,8 @@ PASS_SECONDS = 0.2  # The least from one pass to the next.
 
 
 class ControllerProcess:
-    def __init__(self, settings: ProcessSettings, match_wait: float) -> None:
-        self._settings, self._match_wait = settings, match_wait
+    def __init__(self, settings: ProcessSettings, match_wait: float, pods: BusyPods | None = None) -> None:
+        self._settings, self._match_wait, self._pods = settings, match_wait, pods
         self._metrics = ControllerMetrics()
         self._intake: Intake | None = None
         self._chores: Chores | None = None
@@ -39,6 +40,9 @@ class ControllerProcess:
             keeper = Keeper(board.redis, settings.lease_seconds)
             threading.Thread(target=keeper.renew_for_ever, name="leases", daemon=True).start()
             self._chores, self._intake = Chores(board, keeper), Intake(store, board)
+            if self._pods:
+                arguments = board, lambda: bool(self._lead and self._lead.is_ours), settings.lease_seconds / 4
+                threading.Thread(target=self._pods.keep_marking, args=arguments, name="pods", daemon=True).start()
             event("controller_ready", f"The controller is watching {store} and {board.broker}.")
             waits = {"patience": settings.lease_seconds, "match_wait": self._match_wait}
             self._loop(board, Controller(store, board, self._chores, self._metrics, **waits), self._intake)

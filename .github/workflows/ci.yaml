@@ -1,0 +1,49 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  tests:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    env:
+      # PyPI's torch brings gigabytes of CUDA libraries.
+      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: .ci/run
+
+  images:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - {image: services, file: services, arguments: ""}
+          - {image: cpu, file: worker, arguments: ""}
+          - {image: cuda, file: worker, arguments: "--build-arg=TORCH_INDEX="}
+          - {image: gaudi, file: gaudi, arguments: ""}
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - name: Make room for the large images
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /opt/ghc
+      - run: docker build --file docker/${{ matrix.file }}.Dockerfile --tag warmbatch-${{ matrix.image }} ${{ matrix.arguments }} .
+      - run: docker run --rm warmbatch-${{ matrix.image }} --version

@@ -1,0 +1,32 @@
+# A worker for CPUs, or with PyPI's torch, which brings CUDA's libraries, for NVIDIA cards.
+# docker build -f docker/worker.Dockerfile -t warmbatch-cpu .
+# docker build -f docker/worker.Dockerfile -t warmbatch-cuda --build-arg TORCH_INDEX= .
+FROM python:3.11.13-slim-bookworm
+
+# With it, the kernels share torch's threads. Debian drops old versions, so it cannot be pinned.
+# hadolint ignore=DL3008
+RUN apt-get update && apt-get install --yes --no-install-recommends libgomp1 && rm -rf /var/lib/apt/lists/*
+RUN useradd --uid 10001 --user-group --create-home --home-dir /cache warmbatch
+
+ENV PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/opt/warmbatch/constraints.txt
+WORKDIR /opt/warmbatch
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+RUN PIP_CONSTRAINT='' pip install ${TORCH_INDEX:+--index-url="$TORCH_INDEX"} torch==2.13.0
+
+# The dependencies go in around an empty package, so that a change to the code leaves their layer in the cache.
+ARG EXTRAS=worker,4bit,offload,peft
+COPY pyproject.toml constraints.txt LICENSE ./
+# hadolint ignore=DL3013
+RUN mkdir -p tasks/warmbatch worker/warmbatch_worker && touch README.md && pip install ".[$EXTRAS]"
+
+COPY README.md ./
+COPY tasks tasks
+COPY worker worker
+RUN pip install --no-deps --force-reinstall .
+
+# Models and compiled kernels are kept below the home folder.
+ENV HOME=/cache HF_HUB_DISABLE_TELEMETRY=1 NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 10001:10001
+WORKDIR /cache
+ENTRYPOINT ["warmbatch"]
+CMD ["--help"]

@@ -1,0 +1,99 @@
+{{/* As JSON, with nothing that Kubernetes would take for a variable. */}}
+{{- define "warmbatch.literal" -}}
+{{- toString . | replace "$" "$$" | toJson }}
+{{- end }}
+
+{{/* Takes the root and further variables. Credentials come as files, which a running process reads again. */}}
+{{- define "warmbatch.env" -}}
+{{- $root := first . }}
+{{- $values := $root.Values }}
+{{- $redis := $values.redis }}
+{{- $options := list }}
+{{- if include "warmbatch.redisSecret" $root }}{{ $options = append $options "password_file=/secrets/redis/password" }}{{ end }}
+{{- if $redis.tlsSecret }}{{ $options = append $options "ssl_ca_certs=/secrets/redis-tls/ca.crt" }}{{ end }}
+{{- with $redis.sentinelMaster }}{{ $options = append $options (printf "master_name=%s" .) }}{{ end }}
+{{- $scheme := printf "%s%s" (ternary "redis" "sentinel" (empty $redis.sentinelMaster)) (ternary "s" "" $redis.tls) }}
+{{- $user := ternary "" (printf "%s@" (urlquery $redis.username)) (empty $redis.username) }}
+{{- $broker := printf "%s://%s%s/%d?%s" $scheme $user (include "warmbatch.redisAddress" $root) (int $redis.database) (join "&" $options) }}
+{{- $variables := dict
+  "WARMBATCH_STORE" (required "Set store to s3://bucket/prefix." $values.store)
+  "WARMBATCH_BROKER" (trimSuffix "?" $broker)
+  "WARMBATCH_LOG_FORMAT" "json"
+  "TMPDIR" "/scratch" }}
+{{- with $values.s3.endpoint }}{{ $_ := set $variables "AWS_ENDPOINT_URL" . }}{{ end }}
+{{- with $values.s3.region }}{{ $_ := set $variables "AWS_DEFAULT_REGION" . }}{{ end }}
+{{- if $values.s3.existingSecret }}
+  {{- $_ := set $variables "WARMBATCH_S3_CREDENTIALS" "/secrets/s3" }}
+  {{- $_ := set $variables "AWS_EC2_METADATA_DISABLED" "true" }}
+{{- end -}}
+- name: POD_IP
+  valueFrom: {fieldRef: {fieldPath: status.podIP}}
+{{- range $name, $value := mergeOverwrite $variables (last .) }}
+- name: {{ toJson $name }}
+  value: {{ include "warmbatch.literal" $value }}
+{{- end }}
+{{- end }}
+
+{{/* The Secrets that every pod mounts, as JSON by folder. */}}
+{{- define "warmbatch.secrets" -}}
+{{- $all := dict "redis" (include "warmbatch.redisSecret" .) "redis-tls" .Values.redis.tlsSecret "s3" .Values.s3.existingSecret }}
+{{- range $folder, $secret := $all }}{{ if not $secret }}{{ $_ := unset $all $folder }}{{ end }}{{ end }}
+{{- toJson $all }}
+{{- end }}
+
+{{- define "warmbatch.mounts" -}}
+- {name: scratch, mountPath: /scratch}
+{{- range $folder, $_ := include "warmbatch.secrets" . | fromJson }}
+- {name: {{ $folder }}, mountPath: /secrets/{{ $folder }}, readOnly: true}
+{{- end }}
+{{- end }}
+
+{{/* Takes the root and the scratch volume's source. */}}
+{{- define "warmbatch.volumes" -}}
+- {{ merge (dict "name" "scratch") (last . | default (dict "emptyDir" dict)) | toJson }}
+{{- range $folder, $secret := include "warmbatch.secrets" (first .) | fromJson }}
+- {name: {{ $folder }}, secret: {secretName: {{ toJson $secret }}}}
+{{- end }}
+{{- end }}
+
+{{/* Takes the root and changes to the security context. */}}
+{{- define "warmbatch.podBasics" -}}
+{{- $context := dict "runAsNonRoot" true "runAsUser" 10001 "runAsGroup" 10001 "fsGroup" 10001 "fsGroupChangePolicy" "OnRootMismatch" "seccompProfile" (dict "type" "RuntimeDefault") }}
+{{- range $key, $value := last . }}{{ $_ := set $context $key $value }}{{ end -}}
+# A Service named like the product would else add WARMBATCH_* variables.
+enableServiceLinks: false
+securityContext: {{ toJson $context }}
+{{- with (first .).Values.image.pullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ toJson . }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "warmbatch.confined" -}}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+{{- end }}
+
+{{/* Takes the root and the longest start in seconds. Neither path fails for an outage of Redis or the store. */}}
+{{- define "warmbatch.probes" -}}
+ports:
+  - {name: http, containerPort: {{ int (first .).Values.port }}}
+startupProbe:
+  httpGet: {path: /readyz, port: http}
+  periodSeconds: 5
+  timeoutSeconds: 5
+  failureThreshold: {{ div (add (last .) 4) 5 }}
+readinessProbe:
+  httpGet: {path: /readyz, port: http}
+  periodSeconds: 10
+  timeoutSeconds: 5
+livenessProbe:
+  httpGet: {path: /healthz, port: http}
+  periodSeconds: 20
+  timeoutSeconds: 10
+  failureThreshold: 6
+{{- end }}

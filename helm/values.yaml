@@ -1,0 +1,115 @@
+# docs/kubernetes.md explains these. `store`, `image.registry` and one pool are required.
+
+# Where jobs are kept: s3://bucket/prefix.
+store: ""
+
+image:
+  # The images are REGISTRY/warmbatch-services, -cpu, -cuda and -gaudi.
+  registry: ""
+  tag: "" # The chart's appVersion by default.
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# Each needs `name`, `model` and, for a hub model, `revision`. It may also have any key of `poolDefaults`.
+pools: []
+
+poolDefaults:
+  device: gaudi # Or cuda, or cpu.
+  servedName: "" # The name that jobs ask for; the model's by default.
+  engine: auto
+  dtype: auto
+  fp8: false
+  calibrate: false # With fp8: a Job calibrates it, on cards of its own.
+  tensorParallel: 1
+  dataParallel: 1
+  pipelineParallel: 1
+  extraArgs: [] # Further flags of `warmbatch worker`.
+  env: {}
+  image: "" # A whole reference, such as one with a digest.
+
+  replicas: 1 # Where there is no KEDA.
+  minReplicas: 0
+  maxReplicas: 8
+  shardsPerWorker: 4
+  idleSeconds: 1800 # Before a pod is removed. Keep it above a usual warm-up.
+  startupSeconds: 7200 # The longest start: download, calibration and compiling.
+  maxUnavailable: 25% # In an upgrade, and in a drain.
+
+  resources: {} # Laid over the device's, in files/devices.yaml.
+  sharedMemory: 16Gi
+  cacheVolume: {} # Any volume source, for models and kernels; an emptyDir by default.
+  scratchVolume: {} # Likewise, for constants and recipes. Keep it on a local disk.
+  hostIPC: false
+  runtimeClassName: ""
+  priorityClassName: ""
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  podAnnotations: {}
+  podSecurityContext: {}
+
+s3:
+  # With the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. Without one, pods use their workload identity.
+  existingSecret: ""
+  endpoint: ""
+  region: ""
+
+hub:
+  existingSecret: "" # With the key HF_TOKEN.
+
+redis:
+  host: "" # An external Redis, by its full name. Without one, the chart runs its own.
+  port: 6379
+  database: 0
+  username: ""
+  existingSecret: "" # With the key `password`. The bundled Redis gets a random one by default.
+  tls: false
+  tlsSecret: "" # With the key ca.crt, for a private authority.
+  sentinelMaster: "" # Then `host` and `port` are Sentinel's.
+  image: valkey/valkey:9.1.0
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
+    limits: {memory: 1Gi}
+
+controller:
+  replicas: 2
+  markBusyPods: true # So that idle pods go first. It needs the right to patch this namespace's pods.
+  extraArgs: []
+  env: {}
+  resources:
+    requests: {cpu: 200m, memory: 512Mi}
+    limits: {memory: 2Gi}
+  scratchVolume: {} # Sorting a job's output takes twice its size.
+  nodeSelector: {}
+  tolerations: []
+  podAnnotations: {}
+
+serviceAccounts:
+  # For workload identity, such as eks.amazonaws.com/role-arn.
+  workerAnnotations: {}
+  controllerAnnotations: {}
+  podLabels: {}
+
+autoscaling:
+  enabled: auto # If the cluster has KEDA.
+  pollingSeconds: 15
+
+monitoring:
+  enabled: auto # If the cluster has the Prometheus operator.
+  labels: {} # That your Prometheus selects monitors and rules by.
+  dashboard: true
+  stalledMinutes: 30
+  failingShare: 0.05
+
+networkPolicy:
+  enabled: true
+  kedaNamespace: keda
+  monitoringNamespace: monitoring
+  redisClients: [] # Further peers, beside this namespace's pods with the label warmbatch/client: "true".
+  egress: [] # With any rule, pods may reach only that, DNS and the bundled Redis.
+
+test:
+  timeoutSeconds: 3600
+
+port: 8080
+clusterDomain: cluster.local

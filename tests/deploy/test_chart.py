@@ -1,0 +1,178 @@
+"""What the chart renders, and what it refuses."""
+
+import json
+import re
+
+import pytest
+import typer.main
+import yaml
+from prometheus_client import generate_latest
+
+from support.chart import ROOT, call, helm, pod_of, render
+from warmbatch.cli.app import app
+from warmbatch.fleet.broker import Broker
+from warmbatch.fleet.metrics import ControllerMetrics, WorkerMetrics
+
+POOL = {"name": "a", "model": "team/model", "revision": "abc"}
+
+
+def container(manifests, name, kind="Deployment"):
+    return pod_of(manifests[kind, name])["containers"][0]
+
+
+@pytest.mark.parametrize("base", ["gaudi", "cuda", "cpu"])
+def test_it_lints_and_every_flag_is_one_of_the_commands(base):
+    helm("lint", "--strict", base=base)
+    manifests = render(base, {"poolDefaults": {"calibrate": base == "gaudi"}})
+    pods = [
+        pod_of(each)["containers"][0] for (kind, _), each in manifests.items() if kind in ("Deployment", "Job", "Pod")
+    ]
+    commands, seen = typer.main.get_command(app).commands, set()
+    for name, *arguments in (pod["args"] for pod in pods if "command" not in pod):
+        commands[name].make_context(name, arguments)
+        seen.add(name)
+    assert seen == {"worker", "controller", "submit", *["calibrate"] * (base == "gaudi")}
+
+
+def test_the_values_in_the_manual_are_ten_lines_that_give_gaudi_workers():
+    text = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/kubernetes.md").read_text(), re.DOTALL)[1]
+    assert (text, len(text.splitlines())) == ((ROOT / "helm/ci/gaudi.yaml").read_text(), 10)
+    worker = container(render("gaudi", {"poolDefaults": {"tensorParallel": 2}}), "pool-llama")
+    assert worker["resources"]["limits"] == {"habana.ai/gaudi": 2, "hugepages-2Mi": "23748Mi"}
+    assert {"--device=hpu", "--quantize=fp8", "--tensor-parallel=2"} <= set(worker["args"])
+    assert worker["startupProbe"]["periodSeconds"] * worker["startupProbe"]["failureThreshold"] == 7200
+
+
+def test_a_pool_overrides_its_defaults_even_with_nothing():
+    defaults = {"fp8": True, "minReplicas": 2, "device": "cpu"}
+    own = {"fp8": False, "minReplicas": 0, "resources": {"limits": {"cpu": 1}}}
+    manifests = render(values={"poolDefaults": defaults, "pools": [POOL | own]})
+    worker = container(manifests, "pool-a")
+    assert ("--quantize=fp8" in worker["args"], manifests["ScaledObject", "pool-a"]["spec"]["minReplicaCount"]) == (
+        False,
+        0,
+    )
+    assert worker["resources"] == {"limits": {"cpu": 1, "memory": "8Gi"}, "requests": {"memory": "8Gi"}}
+
+
+def test_a_users_text_stays_text():
+    name = 'a: b\n#"$(POD_IP)'
+    manifests = render(values={"pools": [POOL | {"servedName": name}]})
+    assert f"--served-model-name={name.replace('$', '$$')}" in container(manifests, "pool-a")["args"]
+    assert manifests["ScaledObject", "pool-a"]["spec"]["triggers"][0]["metadata"]["listName"].endswith(f":{name}")
+
+
+def test_workers_and_keda_reach_the_same_sentinels():
+    redis = {
+        "host": "s.data.svc",
+        "port": 26379,
+        "database": 3,
+        "username": "a@b",
+        "sentinelMaster": "main",
+        "tls": True,
+    }
+    manifests = render(values={"redis": redis})
+    variables = {each["name"]: each.get("value") for each in container(manifests, "controller")["env"]}
+    broker = Broker.at(variables["WARMBATCH_BROKER"])
+    assert (str(broker), broker.username, broker.options) == (
+        "sentinels://s.data.svc:26379/3",
+        "a@b",
+        {"master_name": "main"},
+    )
+    (trigger,) = manifests["ScaledObject", "pool-small"]["spec"]["triggers"]
+    wanted = {"addresses": "s.data.svc:26379", "sentinelMaster": "main", "enableTLS": "true", "databaseIndex": "3"}
+    assert (trigger["type"], wanted.items() <= trigger["metadata"].items()) == ("redis-sentinel", True)
+    assert ("Deployment", "redis") not in manifests
+
+
+@pytest.mark.parametrize(
+    ("values", "said"),
+    [
+        ({"stroe": "x"}, "stroe"),
+        ({"redis": {"hots": "x"}}, "hots"),
+        ({"pools": [POOL | {"maxReplica": 3}]}, "maxReplica"),
+        ({"pools": [POOL | {"device": "hpu"}]}, "gaudi"),
+        ({"pools": [POOL | {"resources": {"limit": {}}}]}, "limit"),
+        ({"pools": []}, "Add a pool"),
+        ({"pools": [POOL, POOL]}, "has the name of another"),
+        ({"pools": [POOL | {"revision": ""}]}, "needs a revision"),
+        ({"pools": [POOL | {"model": "s3://b/m"}]}, "only for hub models"),
+        ({"pools": [POOL | {"calibrate": True}]}, "calibrate without fp8"),
+        ({"redis": {"tls": True}}, "for an external Redis"),
+        ({"store": ""}, "Set store"),
+        ({"image": {"registry": ""}}, "Set image.registry"),
+    ],
+)
+def test_a_mistake_is_refused_by_name(values, said):
+    refused = helm("template", "wb", values=values, check=False)
+    assert (refused.returncode, said in refused.stderr) == (1, True), refused.stderr
+
+
+@pytest.fixture(scope="module")
+def monitoring():
+    manifests = render()
+    (board,) = map(json.loads, manifests["ConfigMap", "dashboard"]["data"].values())
+    queries = [target["expr"] for panel in board["panels"] for target in panel["targets"]]
+    return manifests["PrometheusRule", "alerts"]["spec"], queries
+
+
+def test_every_metric_that_is_named_is_exported_and_every_alert_is_explained(monitoring):
+    rules, queries = monitoring[0]["groups"][0]["rules"], monitoring[1]
+    text = "".join(generate_latest(kind().registry).decode() for kind in (WorkerMetrics, ControllerMetrics))
+    known = {*re.findall(r"# TYPE (\w+)", text), *(rule["record"] for rule in rules if "record" in rule)}
+    named = set(re.findall(r"[\w:]*warmbatch_[\w:]+", " ".join([*queries, *(rule["expr"] for rule in rules)])))
+    assert (named - known, len(named) > 10) == (set(), True)
+    explained = re.findall(r"\| `(Warmbatch\w+)`", (ROOT / "docs/kubernetes.md").read_text())
+    assert explained == [rule["alert"] for rule in rules if "alert" in rule]
+
+
+HEALTHY = {
+    'warmbatch_controller_leading{instance="c"}': "1x90",
+    'warmbatch_controller_last_pass_timestamp_seconds{instance="c"}': "0+60x90",
+    'warmbatch_unfinished_shards{instance="c",model="m"}': "5x90",
+    (READY := 'warmbatch_workers{instance="c",model="m",state="ready"}'): "1x90",
+    (FAILED := 'warmbatch_workers{instance="c",model="m",state="failed"}'): "3x90",
+    'warmbatch_worker_info{instance="w",model="m"}': "1x90",
+    (GOOD := 'warmbatch_rows_total{instance="w",outcome="succeeded"}'): "0+100x90",
+    (BAD := 'warmbatch_rows_total{instance="w",outcome="failed"}'): "0x90",
+    # A standby that once led.
+    'warmbatch_controller_leading{instance="old"}': "0x90",
+    'warmbatch_workers{instance="old",model="m",state="ready"}': "9x90",
+}
+TROUBLES = [
+    ({}, []),
+    ({GOOD: "7x90"}, ["JobStalled"]),
+    ({BAD: "0+20x90"}, ["RowsFailing"]),
+    ({READY: "0x90"}, ["BacklogWithoutWorkers"]),
+    ({READY: "0x90", FAILED: "0+1x90"}, ["BacklogWithoutWorkers", "WarmUpFailing"]),
+    ({'warmbatch_controller_last_pass_timestamp_seconds{instance="c"}': "5x90"}, ["ControllerSilent"]),
+]
+
+
+def test_promtool_passes_the_queries_and_each_trouble_fires_its_alerts_alone(monitoring, tmp_path):
+    rules, queries = monitoring
+    (tmp_path / "rules.yaml").write_text(yaml.safe_dump(rules))
+    panels = {
+        "groups": [{"name": "panels", "rules": [{"record": f"p{at}", "expr": q} for at, q in enumerate(queries)]}]
+    }
+    (tmp_path / "panels.yaml").write_text(yaml.safe_dump(panels))
+    call("promtool", "check", "rules", "rules.yaml", "panels.yaml", cwd=tmp_path)
+    tests = [
+        {
+            "interval": "1m",
+            "input_series": [
+                {"series": name.replace("{", '{job="default/wb-metrics",'), "values": values}
+                for name, values in (HEALTHY | changes).items()
+            ],
+            "promql_expr_test": [
+                {
+                    "expr": 'count by (alertname) (ALERTS{alertstate="firing"})',
+                    "eval_time": "80m",
+                    "exp_samples": [{"labels": f'{{alertname="Warmbatch{name}"}}', "value": 1} for name in firing],
+                }
+            ],
+        }
+        for changes, firing in TROUBLES
+    ]
+    (tmp_path / "tests.yaml").write_text(yaml.safe_dump({"rule_files": ["rules.yaml"], "tests": tests}))
+    call("promtool", "test", "rules", "tests.yaml", cwd=tmp_path)

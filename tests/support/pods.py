@@ -1,0 +1,103 @@
+"""Runs a rendered pod as a process, the way a kubelet would. Each has a loopback address of its own."""
+
+import base64
+import os
+import re
+import subprocess
+import sys
+import urllib.request
+from itertools import count
+from pathlib import Path
+
+from support.chart import pod_of, program
+from support.fleet import Process
+
+
+class Node:
+    def __init__(self, folder, manifests, secrets):
+        self.folder, self.manifests, self.pods, self._numbers = folder, manifests, [], count(2)
+        self.hosts, self.more_mounts = {}, {}
+        (folder / "gates").mkdir()
+        for (kind, _), manifest in manifests.items():
+            if kind in ("Secret", "ConfigMap"):
+                decode = (lambda text: base64.b64decode(text).decode()) if kind == "Secret" else str
+                self.write(manifest["metadata"]["name"], {key: decode(each) for key, each in manifest["data"].items()})
+        for name, values in secrets.items():
+            self.write(name, values)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for pod in self.pods:
+            pod.kill()
+            pod.wait()
+            print(f"--- {pod.args}\n{pod.log.read_text()[-3000:]}")
+
+    def write(self, name, values):
+        """Into a new folder, to which a link is then swapped."""
+        (version := self.folder / name / f"..{next(self._numbers)}").mkdir(parents=True)
+        for key, value in values.items():
+            (version / key).write_text(value)
+        (version.parent / "..next").symlink_to(version.name)
+        (version.parent / "..next").replace(version.parent / "..data")
+        for key in values.keys() - {path.name for path in version.parent.iterdir()}:
+            (version.parent / key).symlink_to(f"..data/{key}")
+
+    def start(self, kind, name, address=None, **more):
+        spec, number = pod_of(self.manifests[kind, name]), next(self._numbers)
+        (container,), address = spec["containers"], address or f"127.0.0.{number}"
+        volumes = {volume["name"]: self._volume(volume, number) for volume in spec.get("volumes", [])}
+        mounts = {each["mountPath"]: volumes[each["name"]] for each in container.get("volumeMounts", [])}
+        places = mounts | self.more_mounts | self.hosts
+        variables = {}
+
+        def here(text):
+            text = re.sub(r"\$\$|\$\((\w+)\)", lambda match: variables[match[1]] if match[1] else "$", text)
+            for theirs, ours in places.items():
+                text = re.sub(rf"(^|[=@]|//){re.escape(theirs)}\b", rf"\g<1>{ours}", text)
+            return text
+
+        for each in container["env"]:
+            source = each.get("valueFrom", {}).get("secretKeyRef")
+            given = (self.folder / source["name"] / source["key"]).read_text() if source else address
+            variables[each["name"]] = here(each["value"]) if "value" in each else given
+        # Our images' entry point, with the model faked.
+        command = [*map(program, container.get("command", []))] or [sys.executable, "-m", "support.fleet_main"]
+        ours = {
+            "PATH": os.environ["PATH"],
+            "PYTHONPATH": str(Path(__file__).parents[1]),
+            "GATES": self.folder / "gates",
+        }
+        with (log := self.folder / f"{name}-{number}.log").open("wb") as output:
+            arguments = [*command, *map(here, container["args"])]
+            pod = Pod(arguments, env=ours | variables | more, cwd=self.folder, stdout=output, stderr=subprocess.STDOUT)
+        pod.log, pod.spec, pod.container, pod.address = log, spec, container, address
+        self.pods.append(pod)
+        return pod
+
+    def _volume(self, volume, number):
+        if name := volume.get("secret", {}).get("secretName") or volume.get("configMap", {}).get("name"):
+            return str(self.folder / name)
+        (path := self.folder / f"{volume['name']}-{number}").mkdir()
+        return str(path)
+
+
+class Pod(Process):
+    def passes(self, probe):
+        asked = self.container[f"{probe}Probe"]
+        return self.get(asked["httpGet"]["port"], asked["httpGet"]["path"]) is not None
+
+    def get(self, port_name, path):
+        (port,) = (each["containerPort"] for each in self.container["ports"] if each["name"] == port_name)
+        try:
+            opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            with opener.open(f"http://{self.address}:{port}{path}", timeout=60) as reply:
+                return reply.read().decode()
+        except OSError:
+            return None
+
+    def delete(self):
+        """Its status, within the grace period."""
+        self.terminate()
+        return self.wait(self.spec["terminationGracePeriodSeconds"])
