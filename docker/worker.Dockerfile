@@ -11,6 +11,7 @@ RUN useradd --uid 10001 --user-group --create-home --home-dir /cache warmbatch
 ENV PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/opt/warmbatch/constraints.txt
 WORKDIR /opt/warmbatch
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+# hadolint ignore=DL3013
 RUN PIP_CONSTRAINT='' pip install ${TORCH_INDEX:+--index-url="$TORCH_INDEX"} torch==2.13.0
 
 # The dependencies go in around an empty package, so that a change to the code leaves their layer in the cache.

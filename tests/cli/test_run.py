@@ -110,7 +110,7 @@ class TestRefusals:
 
     def test_a_missing_file(self, warmbatch, output, tmp_path):
         assert_refused(warmbatch("run", tmp_path / "none.jsonl", "-o", output), "none.jsonl", "no such file")
-        assert_refused(warmbatch("run", tmp_path, "-o", output), "is a directory")
+        assert_refused(warmbatch("run", tmp_path, "-o", output), "is a folder")
         assert_refused(warmbatch("run", "-o", output), "Name the input")
 
     def test_no_model_or_two(self, run, model_folder):

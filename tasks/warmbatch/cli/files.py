@@ -20,7 +20,7 @@ def check_files(input: str | None, output: str | None, stats: str | None, is_tab
     files = [None if address is None else output_at(address, is_table) for address in (input, output)]
     files.append(None if stats is None else file_at(stats))
     identities = [file.identity for file in files if file]
-    if any(overlap(*pair) for pair in combinations(identities, 2)):
+    if any(overlap(one, other) if is_table else one == other for one, other in combinations(identities, 2)):
         raise Refused(
             "The input, --output and --stats must be different files, and none inside the folder of another, or one "
             "would overwrite another."
