@@ -13,6 +13,9 @@ image:
 # Each needs `name`, `model` and, for a hub model, `revision`. It may also have any key of `poolDefaults`.
 pools: []
 
+# Each has `name`, `cron`, and either `recipe`, as text, or `input` and `options`; see docs/schedules.md.
+schedules: []
+
 poolDefaults:
   device: gaudi # Or cuda, or cpu.
   servedName: "" # The name that jobs ask for; the model's by default.

@@ -34,14 +34,17 @@ def test_the_example_runs_on_the_real_model(tmp_path):
 
 
 def test_the_examples_for_tables(tmp_path, monkeypatch):
+    from sentence_transformers import SentenceTransformer
+
     examples = shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.setenv("WARMBATCH", str(Path(sys.executable).with_name("warmbatch")))
     rows = list(csv.DictReader(call(examples / "classify.sh").stdout.splitlines()))
     assert [(row["id"], row["urgent"] in ("true", "false")) for row in rows] == [(n, True) for n in "123456"]
     assert {row["topic"] for row in rows} <= {"payment", "software", "delivery"}
     call(examples / "embed.sh")
-    vectors = np.array(pq.read_table(tmp_path / "out/vectors.parquet")["embedding"].to_pylist())
-    assert (vectors.shape, np.argsort(vectors @ vectors[2])[-2]) == ((6, 384), 4)  # The two parcels.
+    table = pq.read_table(tmp_path / "out/vectors.parquet").to_pydict()
+    expected = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2").encode(table["text"])
+    assert (np.array(table["embedding"]) * expected).sum(axis=1) == pytest.approx([1] * 6, abs=0.01)
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])

@@ -53,3 +53,14 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations: {summary: "No controller is going through the jobs."}
+      - alert: WarmbatchScheduleFailed
+        expr: >-
+          max by (job, schedule) (warmbatch_schedule_failed{job="__JOB__"}
+          and on (instance) warmbatch_controller_leading{job="__JOB__"} == 1) > 0
+        labels: {severity: warning}
+        annotations: {summary: "The last run of {{ $labels.schedule }} failed, or is short of its rows."}
+      - alert: WarmbatchScheduleMissed
+        expr: >-
+          max by (job, schedule) (warmbatch_schedule_missed_timestamp_seconds{job="__JOB__"} > 0) > time() - 12 * 3600
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.schedule }} has missed or skipped a run."}

@@ -1,4 +1,18 @@
 {{- $controller := .Values.controller }}
+{{- $schedules := list }}
+{{- range .Values.schedules }}
+{{- $each := omit . "catchUp" }}
+{{- if hasKey . "catchUp" }}{{ $_ := set $each "catch_up" .catchUp }}{{ end }}
+{{- $schedules = append $schedules $each }}
+{{- end }}
+{{- $declared := dict "schedules" $schedules | toPrettyJson }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "warmbatch.metadata" (list . "schedules" "controller") | nindent 2 }}
+data:
+  schedules.yaml: {{ toJson $declared }}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -13,7 +27,8 @@ spec:
       labels:
         {{- include "warmbatch.selector" (list . "controller") | nindent 8 }}
         {{- with .Values.serviceAccounts.podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
-      annotations: {{ toJson $controller.podAnnotations }}
+      # The controller reads the schedules once, and refuses to start on a mistake, which halts the rollout.
+      annotations: {{ merge (dict "warmbatch/schedules" (sha256sum $declared)) $controller.podAnnotations | toJson }}
     spec:
       {{- include "warmbatch.podBasics" (list . dict) | nindent 6 }}
       serviceAccountName: {{ include "warmbatch.name" . }}-controller
@@ -35,6 +50,7 @@ spec:
             - controller
             - --host=$(POD_IP)
             - --port={{ int .Values.port }}
+            - --schedules=/declared/schedules.yaml
             {{- if $controller.markBusyPods }}
             - --service-account=/var/run/secrets/kubernetes.io/serviceaccount
             {{- end }}
@@ -47,8 +63,10 @@ spec:
           {{- include "warmbatch.probes" (list . 600) | nindent 10 }}
           {{- include "warmbatch.confined" . | nindent 10 }}
           volumeMounts:
+            - {name: declared, mountPath: /declared, readOnly: true}
             {{- include "warmbatch.mounts" . | nindent 12 }}
       volumes:
+        - {name: declared, configMap: {name: {{ include "warmbatch.name" . }}-schedules}}
         {{- include "warmbatch.volumes" (list . $controller.scratchVolume) | nindent 8 }}
 ---
 apiVersion: policy/v1

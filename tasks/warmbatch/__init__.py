@@ -8,6 +8,7 @@ if TYPE_CHECKING:
         Client,
         Job,
         Refused,
+        Reject,
         Result,
         Status,
         UnknownJob,
@@ -16,7 +17,18 @@ if TYPE_CHECKING:
         WorkerInfo,
     )
 
-__all__ = ["Client", "Job", "Refused", "Result", "Status", "UnknownJob", "WaitTimeout", "WarmbatchError", "WorkerInfo"]
+__all__ = [
+    "Client",
+    "Job",
+    "Refused",
+    "Reject",
+    "Result",
+    "Status",
+    "UnknownJob",
+    "WaitTimeout",
+    "WarmbatchError",
+    "WorkerInfo",
+]
 
 
 def __getattr__(name: str) -> object:

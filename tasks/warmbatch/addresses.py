@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from warmbatch.files.base import File, Folder
+from warmbatch.files.base import PARTS, Contents, File, Folder
 from warmbatch.files.local import LocalFile, LocalFolder
 from warmbatch.store.base import Store
 from warmbatch.store.directory import DirectoryStore
@@ -22,14 +22,14 @@ def file_at(address: str) -> File:
     return LocalFile(_path(address))
 
 
-def folder_at(address: str) -> Folder:
+def folder_at(address: str, contents: Contents = PARTS) -> Folder:
     if is_remote(address):
         from warmbatch.bucket import Bucket
         from warmbatch.files.s3 import S3Folder
 
         name, prefix = split_remote(address)
-        return S3Folder(Bucket(name), prefix)
-    return LocalFolder(_path(address))
+        return S3Folder(Bucket(name), prefix, contents)
+    return LocalFolder(_path(address), contents)
 
 
 def names_folder(address: str) -> bool:
@@ -40,8 +40,11 @@ def names_folder(address: str) -> bool:
 
 def overlap(one: str, other: str) -> bool:
     """Whether two identities are the same, or one is inside the other."""
-    one, other = sorted(f"{each.rstrip('/')}/" for each in (one, other))
-    return other.startswith(one)
+    return is_within(one, other) or is_within(other, one)
+
+
+def is_within(inner: str, outer: str) -> bool:
+    return f"{inner.rstrip('/')}/".startswith(f"{outer.rstrip('/')}/")
 
 
 def is_remote(address: str) -> bool:

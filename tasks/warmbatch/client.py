@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any, Literal
 
-from warmbatch.errors import UnknownJob, WaitTimeout
+from warmbatch.errors import Reject, UnknownJob, WaitTimeout
 from warmbatch.fleet import steering, submitting
 from warmbatch.fleet.connection import Connection
 from warmbatch.fleet.options import RetryOptions, SubmitOptions
@@ -20,10 +20,22 @@ from warmbatch.jobs.results import Result, read_results
 from warmbatch.jobs.status import Status
 from warmbatch.jobs.submission import job_under
 from warmbatch.parallel import in_parallel
+from warmbatch.recipes.records import Published, latest_complete
 from warmbatch.store import keys
 from warmbatch_worker.errors import Damaged, Refused, WarmbatchError
 
-__all__ = ["Client", "Job", "Refused", "Result", "Status", "UnknownJob", "WaitTimeout", "WarmbatchError", "WorkerInfo"]
+__all__ = [
+    "Client",
+    "Job",
+    "Refused",
+    "Reject",
+    "Result",
+    "Status",
+    "UnknownJob",
+    "WaitTimeout",
+    "WarmbatchError",
+    "WorkerInfo",
+]
 
 log = logging.getLogger(__name__)
 
@@ -93,6 +105,12 @@ class Client:
                 return None
 
         return filter(None, in_parallel(status, store.folders(keys.JOBS), 8))
+
+    def latest_dataset(self, recipe: str) -> str | None:
+        """The address of the folder that the recipe's newest complete run made."""
+        store = self._connection.store
+        run = latest_complete(store, recipe)
+        return records.require(store, run.keys.published, Published).address if run else None
 
     def workers(self) -> list[WorkerInfo]:
         """The live ones, then those that failed or were lost in the last day."""

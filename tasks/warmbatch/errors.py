@@ -7,8 +7,19 @@ class UnknownJob(Refused):
     """The store has no such job, or no longer."""
 
 
+class NoRowsLeft(Refused):
+    """The input ends before the offset."""
+
+    def __init__(self, name: str, offset: int) -> None:
+        super().__init__(f"The input {name} has no rows after the first {offset:,}; lower --offset.")
+
+
 class WaitTimeout(WarmbatchError):
     """The job is still going."""
+
+
+class Reject(Exception):
+    """A recipe's own step raises it, with the reason, to keep a row out of the dataset."""
 
 
 class BrokerError(WarmbatchError):

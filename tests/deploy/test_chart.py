@@ -12,6 +12,7 @@ from support.chart import ROOT, call, helm, pod_of, render
 from warmbatch.cli.app import app
 from warmbatch.fleet.broker import Broker
 from warmbatch.fleet.metrics import ControllerMetrics, WorkerMetrics
+from warmbatch.schedules.defining import read_declared
 
 POOL = {"name": "a", "model": "team/model", "revision": "abc"}
 
@@ -62,6 +63,23 @@ def test_a_users_text_stays_text():
     assert manifests["ScaledObject", "pool-a"]["spec"]["triggers"][0]["metadata"]["listName"].endswith(f":{name}")
 
 
+def test_the_controller_takes_the_declared_schedules_as_they_were_written(tmp_path):
+    recipe = "name: r\nsource: s3://b/d.csv\nmodel: m\nsteps: [generate: {column: a, prompt: '{{ doc }} <é😀> $(X)'}]\n"
+    job = {"input": "s3://b/{{ run.date }}.csv", "options": {"model": "m", "prompt": "{{ t }}", "limit": 5_000_000}}
+    job["options"]["json_schema"] = '{"properties": {"why": {}, "answer": {}}}'
+    schedules = [
+        {"name": "a", "cron": "30 2 * * *", "recipe": recipe, "catchUp": 0},
+        {"name": "b", "cron": "@daily"} | job,
+    ]
+    manifests = render(values={"schedules": schedules})
+    (file := tmp_path / "schedules.yaml").write_text(manifests["ConfigMap", "schedules"]["data"][file.name])
+    first, second = read_declared(str(file)).values()
+    assert (first.script.text, first.catch_up, second.input, second.options["limit"]) == (recipe, 0, job["input"], 5e6)
+    assert list(second.options["json_schema"]["properties"]) == ["why", "answer"]
+    pods = [each["Deployment", "controller"]["spec"]["template"] for each in (manifests, render())]
+    assert pods[0] != pods[1]
+
+
 def test_workers_and_keda_reach_the_same_sentinels():
     redis = {
         "host": "s.data.svc",
@@ -99,6 +117,7 @@ def test_workers_and_keda_reach_the_same_sentinels():
         ({"pools": [POOL | {"model": "s3://b/m"}]}, "only for hub models"),
         ({"pools": [POOL | {"calibrate": True}]}, "calibrate without fp8"),
         ({"redis": {"tls": True}}, "for an external Redis"),
+        ({"schedules": [{"name": "a", "cron": "@daily", "input": "s3://b/k", "catchup": 1}]}, "catchup"),
         ({"store": ""}, "Set store"),
         ({"image": {"registry": ""}}, "Set image.registry"),
     ],
@@ -135,12 +154,17 @@ HEALTHY = {
     'warmbatch_worker_info{instance="w",model="m"}': "1x90",
     (GOOD := 'warmbatch_rows_total{instance="w",outcome="succeeded"}'): "0+100x90",
     (BAD := 'warmbatch_rows_total{instance="w",outcome="failed"}'): "0x90",
+    (WRONG := 'warmbatch_schedule_failed{instance="c",schedule="s"}'): "0x90",
+    (MISSED := 'warmbatch_schedule_missed_timestamp_seconds{instance="c",schedule="s"}'): "0x90",
     # A standby that once led.
+    'warmbatch_schedule_failed{instance="old",schedule="s"}': "1x90",
     'warmbatch_controller_leading{instance="old"}': "0x90",
     'warmbatch_workers{instance="old",model="m",state="ready"}': "9x90",
 }
 TROUBLES = [
     ({}, []),
+    ({WRONG: "1x90"}, ["ScheduleFailed"]),
+    ({MISSED: "60x90"}, ["ScheduleMissed"]),
     ({GOOD: "7x90"}, ["JobStalled"]),
     ({BAD: "0+20x90"}, ["RowsFailing"]),
     ({READY: "0x90"}, ["BacklogWithoutWorkers"]),

@@ -1,6 +1,7 @@
 """What the static mode promises beyond the tokens, which test_architectures.py checks for every back end."""
 
 import random
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -66,8 +67,9 @@ def test_a_prefix_is_computed_once():
 
 
 @pytest.mark.parametrize("variant", ["llama", "gemma2", "gemma3", "phi3", "gpt2", "gpt_neox"])
-def test_a_step_never_reads_a_value_back(variant):
+def test_a_step_never_reads_a_value_back(variant, monkeypatch):
     """A tensor on the meta device has none, so any such read raises."""
+    monkeypatch.setattr(torch, "autocast", lambda **_: nullcontext())  # transformers 4 asks for it even there.
     backend = StaticBackend(tiny_model(variant).to("meta"), CONTEXT, 8, 128, Graphs())
     backend.allocate(8)
     backend.forward(Step([5] * 71, [Span(9, 1, [0]), Span(3, 70, [1, 2])], [Copy(0, 1, 3)], [0, 70]))

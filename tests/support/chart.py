@@ -31,7 +31,7 @@ def call(name, *arguments, check=True, **options):
 
 def helm(*arguments, base="cpu", values=None, **options):
     files = "--values", CHART / f"ci/{base}.yaml", "--values", "-"
-    return call("helm", *arguments, CHART, *files, input=json.dumps(values or {}), **options)
+    return call("helm", *arguments, CHART, *files, input=json.dumps(values or {}, ensure_ascii=False), **options)
 
 
 def render(base="cpu", values=None, apis=APIS):

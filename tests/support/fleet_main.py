@@ -7,6 +7,8 @@ A prompt may hold an order to the engine:
     memory      run out of memory
     hang        never end the step
 
+A model whose name starts with "scribe" is the one in scribe.py, which waits while the file `hold` is in $GATES.
+
 The variables SKEW, FORMAT, VERSION, STEP_SECONDS, NAN_GATE, FREEZE_BEFORE and DIE_BEFORE are read below.
 """
 
@@ -21,9 +23,11 @@ if skew := float(os.environ.get("SKEW", 0)):
     time.time = lambda: true_time() + skew
 
 from support.fake_worker import EchoCodec, EchoEngine
+from support.scribe import scribe
 from warmbatch.cli import app, warm
 from warmbatch.fleet import controller, submitting
 from warmbatch.jobs import records, run_shard
+from warmbatch.schedules import timekeeper
 from warmbatch.store.directory import DirectoryStore
 from warmbatch.store.s3 import S3Store
 from warmbatch_worker.errors import NotFinite, OutOfMemory
@@ -72,6 +76,8 @@ def start_worker(models, settings, *_):
     source = models.main
     while source.name == "slow-to-load" and not is_open("loaded"):
         time.sleep(0.01)
+    if source.name.startswith("scribe"):
+        return scribe(source.name, source.version, may_step=lambda: not is_open("hold"))
     model = ObedientModel(settings.max_num_seqs)
     dtype = "float32" if settings.dtype == "auto" else settings.dtype
     profile = Profile(source.name, source.version, "echo", dtype, "no device", {"weights": 0.5})
@@ -96,7 +102,7 @@ if __name__ == "__main__":
     warm.find_model = lambda name, *_: ModelSource(name, os.environ.get("VERSION", "v1"))
     records.FORMAT = int(os.environ.get("FORMAT", records.FORMAT))
     run_shard.CHUNK_SECONDS, submitting.LEASE_SECONDS, controller._TIDY_SECONDS = 0.1, 2.0, 0.5
-    controller._LOOK_SECONDS = 0.5
+    controller._LOOK_SECONDS = timekeeper._BUSY_SECONDS = 0.5
     for kind in (DirectoryStore, S3Store):
         kind.create = interrupted(kind.create)
     assert "torch" not in sys.modules

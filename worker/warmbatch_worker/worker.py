@@ -110,6 +110,10 @@ class Worker:
         """End `serve` after the current step. Safe in a signal handler."""
         self._stopping = True
 
+    def restart(self) -> None:
+        """After `serve` has returned and every feed is closed: let it be called again."""
+        self._stopping = self._stopped = False
+
     def serve(self) -> None:
         """Drive the engine until stopped. Call it on the thread that warmed the model, which owns the thread pool."""
         try:
@@ -204,7 +208,7 @@ class Feed:
 
     @property
     def stopped(self) -> bool:
-        """Whether the worker has delivered the last result that it ever will."""
+        """Whether the worker has delivered the last result that this feed will get."""
         return self._worker._stopped
 
     def fits(self, request: Request, today: float) -> bool:

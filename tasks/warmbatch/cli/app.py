@@ -1,24 +1,41 @@
 """The list of commands, and how errors become exit statuses."""
 
 import sys
+from collections.abc import Callable
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
-from warmbatch.cli import doctor, inspect, plan, prepare, run, servers, steer, submit
+from warmbatch.cli import doctor, inspect, plan, prepare, recipe_run, recipes, run, schedules, servers, steer, submit
 from warmbatch.cli.exits import Exit
 from warmbatch.cli.logs import log_as_notes
 from warmbatch.cli.terminal import say
 from warmbatch_worker.errors import Refused, WarmbatchError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+_FROM_VARIABLES = {"auto_envvar_prefix": "WARMBATCH"}
+
+
+def _group(name: str, help: str, **commands: Callable[..., None]) -> None:
+    app.add_typer(group := typer.Typer(no_args_is_help=True, rich_markup_mode=None), name=name, help=help)
+    for word, command in commands.items():
+        group.command(word, context_settings=_FROM_VARIABLES)(command)
+
+
 for command in (
     *(run.run, plan.plan, submit.submit, submit.wait, inspect.status, inspect.results, inspect.jobs, inspect.workers),
     *(steer.pause, steer.resume, steer.cancel, submit.retry, steer.delete),
     *(servers.worker, servers.controller, servers.up, prepare.calibrate, prepare.stage, doctor.doctor),
 ):
-    app.command(context_settings={"auto_envvar_prefix": "WARMBATCH"})(command)
+    app.command(context_settings=_FROM_VARIABLES)(command)
+_group(
+    "recipe",
+    "Make a dataset of exactly N accepted rows.",
+    run=recipe_run.run,
+    **{name: getattr(recipes, name) for name in ("submit", "status", "latest", "results", "cancel", "delete")},
+)
+_group("schedule", "Run a recipe or a job by cron.", add=schedules.add, list=schedules.show, remove=schedules.remove)
 
 
 def _show_version(asked: bool) -> None:

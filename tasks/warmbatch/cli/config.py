@@ -21,21 +21,28 @@ def apply_config(context: typer.Context, path: Path | None) -> None:
         if flag.startswith("--") and flag != "--config"
     }
     defaults: dict[str, Any] = {}
-    settings, commands = _read(path), getattr(context.find_root().command, "commands", {})
+    settings, name = _read(path), context.command_path.partition(" ")[2]
+    commands = _command_names(context.find_root().command)
     # One file can serve all commands: what is below a command's name is for that command alone.
     sections = {key: settings.pop(key) for key in commands if isinstance(settings.get(key), dict)}
-    for key, value in (*settings.items(), *sections.get(context.command.name, {}).items()):
+    for key, value in (*settings.items(), *sections.get(name, {}).items()):
         flag = str(key).replace("_", "-")
         if not (option := options.get(flag)):
             near = difflib.get_close_matches(flag, options, n=1, cutoff=0.75)
             remedy = f"did you mean {near[0]!r}?" if near else "remove it, or put it below its own command's name."
-            raise Refused(f"{path} has the unknown setting {key!r} for `{context.command.name}`; {remedy}")
+            raise Refused(f"{path} has the unknown setting {key!r} for `{name}`; {remedy}")
         values = value if option.multiple and isinstance(value, list) else [value]
         if any(isinstance(each, dict | list) for each in values):
             raise Refused(f"In {path}, {key!r} must be a single value{' or a list of them' * option.multiple}.")
         if value is not None:  # As text, so that it is checked exactly as the flag would be.
             defaults[option.name or flag] = list(map(str, values)) if option.multiple else str(value)
     context.default_map = defaults
+
+
+def _command_names(group: Any) -> list[str]:
+    """Such as `run` and `recipe run`."""
+    commands = getattr(group, "commands", {}).items()
+    return [f"{name} {inner}".strip() for name, command in commands for inner in _command_names(command) or [""]]
 
 
 def _read(path: Path) -> dict[Any, Any]:

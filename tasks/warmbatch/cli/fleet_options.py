@@ -84,6 +84,9 @@ ServedModelName = Annotated[str | None, Option(metavar="NAME", help="The name th
 StallSeconds = Annotated[float, _seconds(1, "A step that long fails /healthz, and twice that ends the worker.")]
 LeaseSeconds = Annotated[float, _seconds(1, "How long a silent process keeps its work. Give all the same.")]
 MatchWait = Annotated[str, Option(metavar="TIME", help="Fail a job whose model has workers, none matching, that long.")]
+Schedules = Annotated[
+    str | None, Option(metavar="FILE", help="Keep the declared schedules as this YAML file has them.")
+]
 ServiceAccount = Annotated[Path | None, Option(metavar="DIR", help="In a pod: with it, have idle workers go first.")]
 Port = Annotated[int | None, Option(min=1, max=65535, metavar="P", help="Serve /healthz, /readyz and /metrics there.")]
 Host = Annotated[str | None, Option(metavar="ADDRESS", help="Where --port listens; 127.0.0.1 by default.")]

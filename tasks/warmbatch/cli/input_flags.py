@@ -10,7 +10,7 @@ from warmbatch.cli import options
 from warmbatch.cli.options import count
 from warmbatch.cli.spread import spreading
 from warmbatch.formats.json_text import parse_json
-from warmbatch.formats.lines import MAX_LINE_CHARACTERS, NOT_TEXT, open_lines
+from warmbatch.formats.lines import read_text
 from warmbatch.jobs.options import InputOptions, check_options
 from warmbatch.tables.question import MAX_TOKENS, TEMPERATURE
 from warmbatch_worker.errors import BadRequest, Refused
@@ -62,6 +62,7 @@ class InputFlags:
 
     # WARMBATCH_LIMIT belongs to `jobs`, and must not cut a job short.
     limit: Annotated[int | None, count("Take only the first N rows.", allow_from_autoenv=False)] = None
+    offset: Annotated[int | None, Option(min=0, metavar="N", help="Leave out the first N rows.")] = None
     token_budget: Annotated[int | None, count("Stop once finished rows have used that many tokens.")] = None
 
     def values(self) -> dict[str, Any]:
@@ -87,11 +88,7 @@ class InputFlags:
 
 
 def _read(address: str) -> str:
-    with open_lines(file_at(address)) as file, file.text() as stream:
-        text = stream.read(MAX_LINE_CHARACTERS).removeprefix("\ufeff")
-    if NOT_TEXT in text:
-        raise Refused(f"{address} has bytes that are not valid text; save it as UTF-8.")
-    return text
+    return read_text(file_at(address))
 
 
 with_input_flags = spreading("asked", InputFlags)

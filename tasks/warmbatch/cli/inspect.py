@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Iterator
-from datetime import UTC, datetime
 from itertools import islice
 
 import msgspec
@@ -10,7 +9,7 @@ import msgspec
 from warmbatch.cli import fleet_options as fleet
 from warmbatch.cli import options
 from warmbatch.cli.progress import View
-from warmbatch.cli.report import labelled, statistics_lines
+from warmbatch.cli.report import labelled, moment, statistics_lines
 from warmbatch.cli.terminal import answer, answer_json, answer_table, say
 from warmbatch.client import Client, Status
 
@@ -74,7 +73,15 @@ def jobs(
         answer_json(shown)
     elif shown:
         rows = (
-            [job.job, _state(job), _counts(job), job.model.name, str(job.priority), _time(job.created_at), _labels(job)]
+            [
+                job.job,
+                _state(job),
+                _counts(job),
+                job.model.name,
+                str(job.priority),
+                moment(job.created_at),
+                _labels(job),
+            ]
             for job in shown
         )
         answer_table([["JOB", "STATE", "ROWS", "MODEL", "PRIORITY", "CREATED", "LABELS"], *rows])
@@ -106,14 +113,14 @@ def workers(
                 w.device,
                 str(w.shards),
                 f"{w.rows:,}",
-                _time(w.seen_at),
+                moment(w.seen_at),
             ]
             for w in found
         )
         answer_table([["WORKER", "STATE", "MODEL", "VERSION", "DTYPE", "DEVICE", "SHARDS", "ROWS", "SEEN"], *rows])
         for name, failure in ((worker.name, worker.last_failure) for worker in found):
             if failure:
-                answer(f"Last failure of {name}, at {_time(failure.at)}: {failure.message}")
+                answer(f"Last failure of {name}, at {moment(failure.at)}: {failure.message}")
     else:
         say("There are no workers; `warmbatch worker --model NAME` starts one.")
 
@@ -128,9 +135,9 @@ def _status_lines(job: Status) -> Iterator[tuple[str, str]]:
         "Error": job.error,
         "Waiting for": job.waiting_for,
         "Model": " at ".join(filter(None, [job.model.name, job.model.version])),
-        "Created": _time(job.created_at),
-        "Deadline": job.expires_at and _time(job.expires_at),
-        "Ended": job.ended_at and _time(job.ended_at),
+        "Created": moment(job.created_at),
+        "Deadline": job.expires_at and moment(job.expires_at),
+        "Ended": job.ended_at and moment(job.ended_at),
         "Priority": job.priority,
         "Labels": _labels(job),
         "Output": job.output,
@@ -151,7 +158,3 @@ def _counts(job: Status) -> str:
 
 def _labels(job: Status) -> str:
     return ", ".join(f"{name}={value}" for name, value in job.labels.items())
-
-
-def _time(seconds: float) -> str:
-    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S}Z"

@@ -1,6 +1,7 @@
 """A job's statistics, for people."""
 
 from collections.abc import Iterator
+from datetime import UTC, datetime
 
 from warmbatch.cli.terminal import say
 from warmbatch.jobs.statistics import Statistics
@@ -17,6 +18,10 @@ def show_statistics(figures: Statistics) -> None:
 
 def labelled(label: str, text: str) -> str:
     return f"{label:<13}{text}"
+
+
+def moment(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S}Z"
 
 
 def statistics_lines(figures: Statistics) -> Iterator[tuple[str, str]]:

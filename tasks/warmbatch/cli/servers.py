@@ -1,5 +1,6 @@
 """The commands that keep running: `worker`, `controller` and `up`. Only they load Celery."""
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -45,6 +46,7 @@ def worker(
 def controller(
     *,
     match_wait: fleet.MatchWait = "30m",
+    schedules: fleet.Schedules = None,
     service_account: fleet.ServiceAccount = None,
     lease_seconds: fleet.LeaseSeconds = LEASE_SECONDS,
     port: fleet.Port = None,
@@ -54,13 +56,17 @@ def controller(
     broker: fleet.Broker = None,
     config: options.Config = None,
 ) -> None:
-    """Keep jobs moving: queue their shards, end them, and publish the backlog. It is safe to run twice."""
+    """Keep jobs and recipes moving, fire schedules, and publish the backlog. It is safe to run twice."""
     from warmbatch.fleet.busy_pods import BusyPods
     from warmbatch.fleet.controller_process import ControllerProcess
+    from warmbatch.schedules.defining import read_declared
+    from warmbatch.schedules.timekeeper import Timekeeper
 
+    timekeeper = partial(Timekeeper, None if schedules is None else read_declared(schedules))
     seconds = fleet.parse_duration("--match-wait", match_wait)
     pods = BusyPods(service_account) if service_account else None
-    ControllerProcess(_process_settings(store, broker, host, port, lease_seconds, log_format), seconds, pods).run()
+    process = _process_settings(store, broker, host, port, lease_seconds, log_format)
+    ControllerProcess(process, seconds, timekeeper, pods).run()
 
 
 def up(

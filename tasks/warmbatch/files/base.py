@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import IO, Protocol
+from typing import IO, NamedTuple, Protocol
 
 from warmbatch_worker.errors import Refused
 
@@ -28,6 +28,17 @@ class File(Protocol):
         """The address of a neighbour."""
 
 
+class Contents(NamedTuple):
+    """What a folder may hold for us to replace it."""
+
+    names: str  # A pattern.
+    mark: str | None = None  # Where the names alone could be a user's: the file that is written first.
+
+
+FINISHED = "_SUCCESS"  # Hadoop's mark of a whole folder, which readers skip.
+PARTS = Contents(r"part-\d{5,}\.[a-z.]+")
+
+
 class Folder(Protocol):
     """A table in several files."""
 
@@ -45,14 +56,13 @@ class Folder(Protocol):
     def beside(self, name: str) -> str: ...
 
 
-FINISHED = "_SUCCESS"  # Hadoop's mark of a whole folder, which readers skip.
-
-
 def part_name(number: int, suffix: str) -> str:
     return f"part-{number:05}{suffix}"
 
 
-def check_holds_only_parts(folder: Folder, flag: str) -> None:
-    ours = re.compile(rf"part-\d{{5,}}\.[a-z.]+|{FINISHED}|\.DS_Store")
-    if other := next((path for path in folder.files() if not ours.fullmatch(path)), None):
+def check_holds_only(contents: Contents, folder: Folder, flag: str) -> None:
+    paths = folder.files()
+    names = contents.names if contents.mark is None or contents.mark in paths else FINISHED
+    ours = re.compile(rf"{names}|{FINISHED}|(.*/)?\.DS_Store")
+    if other := next((path for path in paths if not ours.fullmatch(path)), None):
         raise Refused(f"Cannot write {folder}: it holds {other}, which is no part of an output; choose another {flag}.")

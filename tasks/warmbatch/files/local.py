@@ -13,7 +13,7 @@ from typing import IO
 
 import psutil
 
-from warmbatch.files.base import File, check_holds_only_parts
+from warmbatch.files.base import Contents, File, check_holds_only
 from warmbatch_worker.errors import Refused, WarmbatchError
 
 
@@ -107,8 +107,8 @@ class LocalFile:
 
 
 class LocalFolder:
-    def __init__(self, path: Path) -> None:
-        self._path, self.identity = path, os.path.realpath(path)
+    def __init__(self, path: Path, contents: Contents) -> None:
+        self._path, self._contents, self.identity = path, contents, os.path.realpath(path)
 
     def __str__(self) -> str:
         return f"{LocalFile(self._path)}/"
@@ -123,7 +123,7 @@ class LocalFolder:
         return {path.relative_to(self._path).as_posix(): LocalFile(path) for path in paths}
 
     def check_writable(self, flag: str) -> None:
-        check_holds_only_parts(self, flag)
+        check_holds_only(self._contents, self, flag)
         path = Path(self.identity)
         if os.path.ismount(path) or path == Path.cwd():
             raise Refused(f"Cannot write {self}: it cannot be replaced whole; give {flag} a new folder inside it.")
@@ -133,11 +133,16 @@ class LocalFolder:
     def replace_whole(self, flag: str) -> Iterator[Callable[[str], File]]:
         path = Path(self.identity)
         draft = _draft_of(path)
+
+        def part(name: str) -> File:
+            (draft / "new" / name).parent.mkdir(exist_ok=True)
+            return LocalFile(draft / "new" / name)
+
         try:
             _sweep_drafts(draft)
             (draft / "new").mkdir(parents=True)
-            yield lambda name: LocalFile(draft / "new" / name)
-            check_holds_only_parts(self, flag)
+            yield part
+            check_holds_only(self._contents, self, flag)
             if path.exists():
                 shutil.copymode(path, draft / "new")
                 path.rename(draft / "old")

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import IO, cast
 
 from warmbatch.bucket import Bucket, Upload
-from warmbatch.files.base import FINISHED, File, check_holds_only_parts
+from warmbatch.files.base import FINISHED, Contents, File, check_holds_only
 from warmbatch.files.local import local_copy
 from warmbatch_worker.errors import Refused, store_errors_refused
 
@@ -46,8 +46,8 @@ class S3File:
 
 
 class S3Folder:
-    def __init__(self, bucket: Bucket, prefix: str) -> None:
-        self._bucket, self._prefix = bucket, prefix
+    def __init__(self, bucket: Bucket, prefix: str, contents: Contents) -> None:
+        self._bucket, self._prefix, self._contents = bucket, prefix, contents
         self.identity = f"s3://{bucket.name}/{prefix}".rstrip("/")
 
     def __str__(self) -> str:
@@ -61,13 +61,13 @@ class S3Folder:
     def check_writable(self, flag: str) -> None:
         if not self._prefix:
             raise Refused(f"Cannot write {self}: it is a whole bucket; give {flag} a folder in it.")
-        check_holds_only_parts(self, flag)
+        check_holds_only(self._contents, self, flag)
         S3File(self._bucket, self._prefix + FINISHED).check_writable(flag)
 
     @contextmanager
     def replace_whole(self, flag: str) -> Iterator[Callable[[str], File]]:
         """A bucket cannot swap several objects at once, so a mark says when they are whole."""
-        check_holds_only_parts(self, flag)
+        check_holds_only(self._contents, self, flag)
         old = set(self.files())
         if FINISHED in old:
             self._bucket.delete(self._prefix + FINISHED)

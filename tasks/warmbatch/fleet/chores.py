@@ -25,7 +25,7 @@ class Chores:
         return set(self._leases.copy())
 
     def start(self, job_id: str, work: Callable[[], None]) -> None:
-        """Unless one is under way for this job, here or on another controller. Ask again until it is done."""
+        """Unless one is under way for this job, run or schedule on any controller. Ask again until it is done."""
         if job_id not in self._leases and (lease := self._keeper.take(self._board.job_key(job_id), CHORE)):
             self._leases[job_id] = lease
             self._pool.submit(self._run, job_id, work)
@@ -37,7 +37,7 @@ class Chores:
         try:
             work()
         except Exception as error:
-            trouble("chore_failed", f"Job {job_id}: {safe_message(error)} Trying again.", job=job_id)
+            trouble("chore_failed", f"Work on {job_id}: {safe_message(error)} Trying again.", job=job_id)
             time.sleep(self._keeper.seconds / 4)
         finally:
             self._leases[job_id].release()

@@ -6,6 +6,7 @@ It keeps nothing that it cannot read again, and two at once do no harm. The lead
 import math
 import time
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from functools import partial
 
 from warmbatch.fleet import verdicts
@@ -16,6 +17,7 @@ from warmbatch.fleet.chores import Chores
 from warmbatch.fleet.events import event
 from warmbatch.fleet.metrics import ControllerMetrics
 from warmbatch.fleet.queues import ShardQueues
+from warmbatch.fleet.recipe_runs import RecipeRuns
 from warmbatch.fleet.roster import Pool, prune_workers, read_workers, ready_pools, why_unmatched
 from warmbatch.fleet.tally import Tally
 from warmbatch.fleet.turns import WINDOW, Demand, Turns
@@ -42,11 +44,15 @@ class Controller:
         *,
         patience: float,
         match_wait: float,
+        duty: Callable[[float], None],
     ) -> None:
-        """It waits `patience` seconds for a silent submitter, and `match_wait` for a worker that matches a job."""
+        """It waits `patience` seconds for a silent submitter, and `match_wait` for a worker that matches a job.
+
+        `duty` is called with the time whenever it looks at the store, and leaves heavy work to chores.
+        """
         self._store, self._board, self._chores, self._metrics = store, board, chores, metrics
         self._patience, self._match_wait = patience, match_wait
-        self._jobs = ActiveJobs(store)
+        self._jobs, self._runs, self._duty = ActiveJobs(store), RecipeRuns(store, board, chores), duty
         self._queues = ShardQueues(board)
         self._turns: dict[Pool, Turns] = {}
         self._rings, self._look_at, self._tidy_at = -1, 0.0, 0.0
@@ -75,6 +81,8 @@ class Controller:
         self._turns = {pool: self._turns.get(pool) or Turns() for pool in ready_pools(workers)}
         for job_id in self._jobs.refresh():
             self._board.forget(job_id)  # Which breaks its leases, if whoever ended it could not.
+        self._runs.tend({active.id for active in self._jobs.all})
+        self._duty(now)
         self._metrics.workers.show(Counter((worker.model, worker.state) for worker in workers))
         self._metrics.jobs.show(Counter((active.job.model,) for active in self._jobs.all if active.job))
         if time.monotonic() >= self._tidy_at:

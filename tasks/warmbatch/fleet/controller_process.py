@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import NoReturn
 
@@ -17,14 +18,17 @@ from warmbatch.fleet.leases import Keeper, Lease
 from warmbatch.fleet.metrics import ControllerMetrics
 from warmbatch.fleet.probes import serve_probes
 from warmbatch.fleet.process import ProcessSettings, connect, exit_now, on_signal_from_a_thread, within
+from warmbatch.store.base import Store
 from warmbatch_worker.errors import Refused, StoreError
 
 PASS_SECONDS = 0.2  # The least from one pass to the next.
 
+MakeDuty = Callable[[Store, Board, Chores, ControllerMetrics], Callable[[float], None]]
+
 
 class ControllerProcess:
-    def __init__(self, settings: ProcessSettings, match_wait: float, pods: BusyPods | None = None) -> None:
-        self._settings, self._match_wait, self._pods = settings, match_wait, pods
+    def __init__(self, settings: ProcessSettings, match_wait: float, duty: MakeDuty, pods: BusyPods | None) -> None:
+        self._settings, self._match_wait, self._make_duty, self._pods = settings, match_wait, duty, pods
         self._metrics = ControllerMetrics()
         self._intake: Intake | None = None
         self._chores: Chores | None = None
@@ -44,8 +48,10 @@ class ControllerProcess:
                 arguments = board, lambda: bool(self._lead and self._lead.is_ours), settings.lease_seconds / 4
                 threading.Thread(target=self._pods.keep_marking, args=arguments, name="pods", daemon=True).start()
             event("controller_ready", f"The controller is watching {store} and {board.broker}.")
-            waits = {"patience": settings.lease_seconds, "match_wait": self._match_wait}
-            self._loop(board, Controller(store, board, self._chores, self._metrics, **waits), self._intake)
+            parts = store, board, self._chores, self._metrics
+            duty, patience = self._make_duty(*parts), settings.lease_seconds
+            controller = Controller(*parts, duty=duty, patience=patience, match_wait=self._match_wait)
+            self._loop(board, controller, self._intake)
         except Exception as error:
             trouble("controller_failed", f"Error: {safe_message(error)}")
             self._leave(2 if isinstance(error, Refused) else 1)

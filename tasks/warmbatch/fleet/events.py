@@ -4,7 +4,9 @@ import logging
 import traceback
 from pathlib import PurePath
 
-from warmbatch_worker.errors import WarmbatchError
+from redis import RedisError
+
+from warmbatch_worker.errors import Unreachable, WarmbatchError
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +26,15 @@ def safe_message(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)[-4:]
     places = ", from ".join(f"{PurePath(frame.filename).name}:{frame.lineno}" for frame in reversed(frames))
     return f"{type(error).__name__} at {places}."
+
+
+def raise_if_passing(error: Exception) -> None:
+    """Lets an outage through, also one that was turned into a refusal, for the caller to try again."""
+    cause: BaseException | None = error
+    while cause:
+        if isinstance(cause, RedisError | Unreachable):
+            raise cause
+        cause = cause.__cause__
 
 
 class Outage:

@@ -9,7 +9,7 @@ from redis import RedisError
 from warmbatch.addresses import is_remote
 from warmbatch.fleet import queues, redis_keys
 from warmbatch.fleet.board import Board
-from warmbatch.fleet.events import event, safe_message, trouble
+from warmbatch.fleet.events import event, raise_if_passing, safe_message, trouble
 from warmbatch.fleet.options import SubmitOptions
 from warmbatch.fleet.submitting import submit
 from warmbatch.jobs import marks, records
@@ -17,7 +17,7 @@ from warmbatch.jobs.options import check_options
 from warmbatch.jobs.records import Job, Limits
 from warmbatch.jobs.submission import also_file_under, open_job
 from warmbatch.store.base import Store
-from warmbatch_worker.errors import Refused, StoreError, Unreachable
+from warmbatch_worker.errors import Refused, StoreError
 
 REDELIVERY_SECONDS = 300  # When a controller died with a message, or has been at it so long. A second go is harmless.
 _LOOK_SECONDS = 5.0
@@ -66,8 +66,7 @@ class Intake:
             event("job_submitted", f"Job {job.id} came in through Celery.", job=job.id)
             return job
         except Exception as error:
-            if passing := next((e for e in (error, error.__cause__) if isinstance(e, RedisError | Unreachable)), None):
-                raise passing from None
+            raise_if_passing(error)
             now = self._board.now()
             job = Job(records.FORMAT, records.new_job_id(now), now, f"Celery task {task_id}", "", "", 0, 0, Limits())
             marks.pronounce(self._store, job.id, marks.Verdict("failed", safe_message(error)))

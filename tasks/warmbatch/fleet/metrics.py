@@ -83,4 +83,8 @@ class ControllerMetrics(_Metrics):
         self.workers = Series(
             self._gauge("workers", "Workers, and those that lately failed or were lost.", "model", "state")
         )
+        self.schedule_failed = Series(self._gauge("schedule_failed", "1 if its last run went wrong.", "schedule"))
+        self.schedule_missed = Series(
+            self._gauge("schedule_missed_timestamp_seconds", "When it last missed or skipped a run.", "schedule")
+        )
         self.ended = self._counter("jobs_ended", "Jobs that it ended.", "state", "completed failed expired cancelled")

@@ -23,10 +23,12 @@ def seconds(duration: Any) -> Any:
     return float(match[1]) * _UNITS[match[2]]
 
 
-_Duration = Annotated[float, BeforeValidator(seconds), Field(gt=0, le=_CENTURY)]
-_Priority = Annotated[int, Field(ge=-1000, le=1000)]
+Duration = Annotated[float, BeforeValidator(seconds), Field(gt=0, le=_CENTURY)]
+Priority = Annotated[int, Field(ge=-1000, le=1000)]
 _LabelName = Annotated[str, StringConstraints(min_length=1, max_length=64, pattern="^[^=]+$")]
 _LabelValue = Annotated[str, StringConstraints(max_length=512)]
+Labels = Annotated[dict[_LabelName, _LabelValue], Field(max_length=16, default_factory=dict)]
+Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 
 
 class SubmitOptions(InputOptions):
@@ -34,13 +36,13 @@ class SubmitOptions(InputOptions):
     revision: Text | None = None
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
     output: Text | None = None
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] = 0
+    seed: Seed = 0
     max_failed: Annotated[float, Field(ge=0, le=1)] | None = None
     shard_rows: Count = SHARD_ROWS
-    priority: _Priority = 0
-    labels: Annotated[dict[_LabelName, _LabelValue], Field(max_length=16, default_factory=dict)]
-    deadline: _Duration | None = None
-    retention: _Duration | None = None
+    priority: Priority = 0
+    labels: Labels
+    deadline: Duration | None = None
+    retention: Duration | None = None
     idempotency_key: Text | None = None
 
 
@@ -48,5 +50,15 @@ class RetryOptions(Options):
     cut_off: bool = False
     max_tokens: Count | None = None
     output: Text | None = None
-    priority: _Priority | None = None
-    deadline: _Duration | None = None
+    priority: Priority | None = None
+    deadline: Duration | None = None
+
+
+class RunOptions(Options):
+    """Of a recipe's run."""
+
+    seed: Seed | None = None
+    output: Text | None = None
+    priority: Priority = 0
+    labels: Labels
+    retention: Duration | None = None

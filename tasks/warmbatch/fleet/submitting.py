@@ -32,7 +32,7 @@ Rows = Iterable[Mapping[str, Any]]
 
 
 def submit(store: Store, board: Board, input: str | Rows, options: SubmitOptions) -> Job:
-    _check_output(options.output, input, options.is_table)
+    check_fleet_output(options.output, input, options.is_table)
     with open_input(input if isinstance(input, str) else _Rows(input), options, options.model) as source:
         if options.reuse:
             reusable_pin(store, options.reuse, model=source.model, dtype=options.dtype, revision=options.revision)
@@ -66,7 +66,7 @@ def submit_retry(store: Store, board: Board, parent: Job, options: RetryOptions)
     terms = replace(
         parent.terms, max_failed=None, token_budget=None, **{k: v for k, v in changes.items() if v is not None}
     )
-    _check_output(terms.output, parent.input_name, parent.question is not None)
+    check_fleet_output(terms.output, parent.input_name, parent.question is not None)
     limits = Limits(options.max_tokens or records.read_job(store, parent.root_id).limits.max_tokens)
     job = child_of(store, parent, "length" if options.cut_off else "failed", limits, board.now())
     return _store(store, board, replace(job, terms=terms), None, lambda job: cut_retry(store, job))
@@ -88,7 +88,7 @@ def _store(store: Store, board: Board, new: Job, key: str | None, cut_rows: Call
     return job
 
 
-def _check_output(output: str | None, input: str | Rows, is_table: bool) -> None:
+def check_fleet_output(output: str | None, input: str | Rows, is_table: bool) -> None:
     if output is None:
         return
     if not is_remote(output):

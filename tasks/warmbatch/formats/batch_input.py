@@ -77,9 +77,9 @@ def task_of(file: LineFile) -> Task:
     return "auto" if len(embeds) != 1 else "embed" if embeds.pop() else "generate"
 
 
-def read_rows(file: LineFile, seed: int, only_model: str | None) -> Iterator[Row]:
+def read_rows(file: LineFile, seed: int, only_model: str | None, offset: int = 0) -> Iterator[Row]:
     """With `only_model`, a row that names another refuses the file."""
-    for row, model in _read(file.lines(), seed):
+    for row, model in _read(islice(file.lines(), offset, None), seed):
         if only_model and model and model != only_model:
             raise Refused(
                 f"Line {row.line} names the model {model!r} and earlier lines name {only_model!r}; split the file, or "

@@ -113,6 +113,14 @@ def open_lines(file: File) -> Iterator[LineFile]:
         yield LineFile(str(file), stream)
 
 
+def read_text(file: File) -> str:
+    with open_lines(file) as opened, opened.text() as stream:
+        text = stream.read(MAX_LINE_CHARACTERS).removeprefix("\ufeff")
+    if NOT_TEXT in text:
+        raise Refused(f"{file} has bytes that are not valid text; save it as UTF-8.")
+    return text
+
+
 def _peek(stream: IO[bytes]) -> bytes:
     head = stream.read(8)
     stream.seek(0)

@@ -9,6 +9,7 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 from warmbatch.addresses import file_at, folder_at, is_remote, names_folder
+from warmbatch.errors import NoRowsLeft
 from warmbatch.files.base import File
 from warmbatch.formats.batch_input import choose_model, read_rows, task_of
 from warmbatch.formats.lines import LineFile, open_lines
@@ -58,13 +59,16 @@ class _Batch(Input):
     def __init__(self, file: LineFile, options: InputOptions, model: str | None) -> None:
         super().__init__(options)
         self.name, self.model, self.task = file.name, choose_model(file, model), task_of(file)
-        self.digest = digest_of([file.digest(), options.limit]) if options.limit else file.digest()
+        window = [options.limit, *[options.offset] * bool(options.offset)]
+        self.digest = digest_of([file.digest(), *window]) if any(window) else file.digest()
+        if options.offset and next(islice(file.lines(), options.offset, None), None) is None:
+            raise NoRowsLeft(file.name, options.offset)
         self._file, self._only_model = file, None if model else self.model
         if options.reuse and self.task == "generate":
             raise Refused("--reuse is for embeddings, and these rows ask for text; leave it out.")
 
     def rows(self, seed: int) -> Iterator[Row]:
-        return islice(read_rows(self._file, seed, self._only_model), self._options.limit)
+        return islice(read_rows(self._file, seed, self._only_model, self._options.offset), self._options.limit)
 
 
 class _Table(Input):
@@ -76,7 +80,8 @@ class _Table(Input):
         super().__init__(options)
         self.name, self.model, self.task = table.name, model, "embed" if question.embed else "generate"
         asked = records.encode(question)  # As it is, since the order of a schema's properties changes answers.
-        self.digest, self.question = digest_of([table.digest, table.rows, asked, options.encoding]), question
+        parts = [table.digest, table.rows, asked, options.encoding, *[options.offset] * bool(options.offset)]
+        self.digest, self.question = digest_of(parts), question
         self._table, self._matched = table, Asker(question).match(table.columns.names)
         if not question.embed:
             limit, temperature = options.max_tokens or question.body["max_tokens"], question.body["temperature"]
@@ -114,11 +119,11 @@ def open_input(source: str | File, options: InputOptions, model: str | None) -> 
     if not model:
         raise Refused("A table names no model; pass --model.")
     wanted = Asker(question).wanted
-    with read_table(str(source), _files(source), wanted, options.encoding, options.limit) as table:
+    with read_table(str(source), table_files(source), wanted, options.encoding, options.limit, options.offset) as table:
         yield _Table(table, question, options, model)
 
 
-def _files(source: str | File) -> list[tuple[str, File]]:
+def table_files(source: str | File) -> list[tuple[str, File]]:
     """A folder's are in the order of their names, with numbers by value."""
     from warmbatch.tables.reader import KINDS, suffix_of
 

@@ -35,6 +35,9 @@ def _codec(name: str) -> str:
         raise ValueError("should name a text encoding, such as cp1251 or shift_jis") from None
 
 
+Encoding = Annotated[Text, AfterValidator(_codec)]
+
+
 class Options(BaseModel):
     model_config = ConfigDict(strict=True, frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -47,7 +50,7 @@ class InputOptions(Options):
     raw: bool = False
     id_column: Text | None = None
     truncate: Text | None = None
-    encoding: Annotated[Text, AfterValidator(_codec)] | None = None
+    encoding: Encoding | None = None
     formula_guard: bool = True
 
     # A request's own rules check these.
@@ -73,6 +76,7 @@ class InputOptions(Options):
 
     max_tokens: Count | None = None
     limit: Count | None = None
+    offset: Annotated[int, Field(ge=0, lt=2**63)] = 0
     token_budget: Count | None = None
     reuse: Text | None = None
 

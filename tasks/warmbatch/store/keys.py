@@ -8,6 +8,9 @@ JOBS = "jobs/"
 ACTIVE = "active/"  # The marks of submitted jobs that are not over: all that a controller lists.
 DUE = "due/"
 CHECKUPS = "checkups/"
+RECIPES = "recipes/names/"
+ACTIVE_RUNS = "recipes/active/"  # A key NAME/ID for each submitted run that is not over.
+SCHEDULES = "schedules/defined/"  # NAME/N.json, of which the last one holds.
 
 
 def checkup(token: str) -> str:
@@ -118,3 +121,89 @@ def run_history(fingerprint: str) -> str:
 
 def entry(history: str, number: int) -> str:
     return f"{history}{number:08}.json"
+
+
+def runs_of(recipe: str) -> str:
+    """An empty key for each run, named by its id."""
+    return f"{RECIPES}{recipe}/"
+
+
+def active_run(recipe: str, run_id: str) -> str:
+    return f"{ACTIVE_RUNS}{recipe}/{run_id}"
+
+
+def recipe_history(fingerprint: str) -> str:
+    """The runs of one recipe, source and seed, or of one due time."""
+    return f"recipes/begun/{fingerprint}/"
+
+
+def dataset(recipe: str, run_id: str) -> str:
+    """Where a run without an output is published."""
+    return f"datasets/{recipe}/{run_id}/"
+
+
+class RunKeys:
+    """Those of one run of a recipe."""
+
+    def __init__(self, run_id: str) -> None:
+        self.folder = folder = f"recipes/runs/{run_id}/"
+        self.run = f"{folder}run.json"  # Written after its tables.
+        self.basis = f"{folder}basis.json"
+        self.end = f"{folder}end.json"
+        self.published = f"{folder}published.json"
+        self.failures = f"{folder}failures/"
+        self.jobs = f"{folder}jobs/"
+        self.pins = f"{folder}pins/"
+        self.work = f"{folder}work/"  # Deleted when it is no longer needed.
+
+    def table(self, digest: str, piece: int) -> str:
+        return f"{self.work}tables/{digest}/{piece:08}.zst"
+
+    def table_prints(self, digest: str) -> str:
+        return f"{self.work}prints/{digest}/"
+
+    def round(self, number: int) -> "RoundKeys":
+        return RoundKeys(f"{self.folder}rounds/{number:04}/", f"{self.work}{number:04}/")
+
+
+class RoundKeys:
+    def __init__(self, folder: str, work: str) -> None:
+        self._folder, self.work = folder, work
+        self.plan = f"{folder}plan.json"
+        self.outcome = f"{folder}outcome.json"  # Written after its accepted and rejected rows.
+
+    def piece(self, step: int, number: int) -> str:
+        return f"{self.work}{step:03}/{number:08}.zst"
+
+    def stage(self, step: int) -> str:
+        """Written after the step's pieces."""
+        return f"{self._folder}steps/{step:03}.json"
+
+    def accepted(self, number: int) -> str:
+        return f"{self._folder}accepted/{number:08}.zst"
+
+    def rejected(self, number: int) -> str:
+        return f"{self._folder}rejected/{number:08}.zst"
+
+    def prints(self, digest: str) -> str:
+        """What `dedupe` compares, of the accepted rows."""
+        return f"{self._folder}prints/{digest}/"
+
+
+def schedule(name: str) -> str:
+    return f"{SCHEDULES}{name}/"
+
+
+def firings(name: str) -> str:
+    """Numbered from 0 without gaps, and their due times rise."""
+    return f"schedules/fired/{name}/"
+
+
+def launches(name: str) -> str:
+    """What each firing started, under the firing's number."""
+    return f"schedules/launched/{name}/"
+
+
+def schedule_files(name: str) -> str:
+    """Copies of a schedule's local inputs."""
+    return f"schedules/files/{name}/"

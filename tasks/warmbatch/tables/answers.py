@@ -70,10 +70,14 @@ class AnswerColumns:
             return pa.array([conform(cell, column.shape) for cell in cells], arrow_type(column.shape))
         if not self._dimensions:  # No worker has seen the job, so nothing knows their size.
             return pa.nulls(len(cells), pa.list_(pa.float32()))
-        gap = bytes(4 * self._dimensions)
-        values = pa.py_buffer(b"".join(cell or gap for cell in cells))
-        flat = pa.Array.from_buffers(pa.float32(), len(cells) * self._dimensions, [None, values])
-        return pa.FixedSizeListArray.from_arrays(flat, self._dimensions, mask=pa.array([not cell for cell in cells]))
+        return vector_array(cells, self._dimensions)
 
     def plain(self, column: AnswerColumn, cells: Sequence[Any]) -> Sequence[Any]:
         return [cell and array("f", cell).tolist() for cell in cells] if column.shape == _VECTOR else cells
+
+
+def vector_array(packed: Sequence[bytes | None], dimensions: int) -> pa.Array:
+    gap = bytes(4 * dimensions)
+    values = pa.py_buffer(b"".join(cell or gap for cell in packed))
+    flat = pa.Array.from_buffers(pa.float32(), len(packed) * dimensions, [None, values])
+    return pa.FixedSizeListArray.from_arrays(flat, dimensions, mask=pa.array([not cell for cell in packed], pa.bool_()))

@@ -17,7 +17,7 @@ def plain_name(name: str) -> str:
     return plain if plain.isidentifier() else f"_{plain}"
 
 
-def find_column(wanted: str, columns: Sequence[str], user: str) -> str:
+def find_column(wanted: str, columns: Sequence[str], user: str, lack: str = "the table does not have") -> str:
     if wanted in columns:
         return wanted
     alike = [column for column in columns if plain_name(column) == plain_name(wanted)]
@@ -27,10 +27,10 @@ def find_column(wanted: str, columns: Sequence[str], user: str) -> str:
         raise Refused(f"{user} names {wanted!r}, which could be {_listed(alike, ' or ')}; rename one of them.")
     by_plain = {plain_name(column): column for column in columns}
     near = [by_plain[name] for name in difflib.get_close_matches(plain_name(wanted), by_plain, n=3, cutoff=0.6)]
-    remedy = f"did you mean {_listed(near, ' or ')}?" if near else f"it has {_listed(columns, ', ')}."
+    remedy = f"did you mean {_listed(near, ' or ')}?" if near else f"it has {_listed(columns, ', ') or 'none'}."
     if spelt := next((column for column in near if not column.isidentifier() and user in _TEMPLATES), None):
         remedy += f" A template calls {spelt[:60]!r} {plain_name(spelt)[:60]}."
-    raise Refused(f"{user} names the column {wanted!r}, which the table does not have; {remedy}")
+    raise Refused(f"{user} names the column {wanted!r}, which {lack}; {remedy}")
 
 
 def free_name(name: str, taken: Sequence[str]) -> str:

@@ -13,6 +13,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 import xxhash
 
+from warmbatch.errors import NoRowsLeft
 from warmbatch.files.base import File
 from warmbatch.files.local import explain
 from warmbatch.formats.lines import LineFile, open_lines
@@ -41,8 +42,8 @@ def suffix_of(name: str) -> str:
 
 
 class Table:
-    def __init__(self, name: str, spool: IO[bytes]) -> None:
-        self.name, self.rows, self._spool = name, 0, spool
+    def __init__(self, name: str, spool: IO[bytes], offset: int) -> None:
+        self.name, self.rows, self._spool, self._to_skip = name, 0, spool, offset
         self._digest = xxhash.xxh3_128()
         self._kind: Kind | None = None
         self._schema = pa.schema([])
@@ -86,14 +87,15 @@ class Table:
         self._digest.update(f"{constants}{kind}{file.digest()}".encode(errors="replace"))
         readers = {
             "CSV": lambda: read_delimited(file, wanted, encoding, is_tsv=suffix_of(file.name) == ".tsv"),
-            "JSONL": lambda: read_json_lines(file, self._shapes, limit - self.rows),
+            "JSONL": lambda: read_json_lines(file, self._shapes, min(sys.maxsize, self._to_skip + limit - self.rows)),
             "Parquet": lambda: read_parquet(file),
         }
         with closing(readers[kind]()) as read:  # type: ignore[type-var]
             for cells, problems in read:
-                self._keep(
-                    self._with_constants(cells.slice(0, min(len(cells), limit - self.rows)), constants), problems
-                )
+                skipped = min(len(cells), self._to_skip)
+                self._to_skip -= skipped
+                taken = cells.slice(skipped, min(len(cells), limit - self.rows))
+                self._keep(self._with_constants(taken, constants), {at - skipped: why for at, why in problems.items()})
                 if self.rows == limit:
                     return
 
@@ -135,14 +137,21 @@ class Table:
 
 @contextmanager
 def read_table(
-    name: str, files: Iterable[tuple[str, File]], wanted: Collection[str], encoding: str | None, limit: int | None
+    name: str,
+    files: Iterable[tuple[str, File]],
+    wanted: Collection[str],
+    encoding: str | None,
+    limit: int | None = None,
+    offset: int = 0,
 ) -> Iterator[Table]:
     with tempfile.TemporaryFile() as spool:
-        table = Table(name, spool)
+        table = Table(name, spool, offset)
         for path, file in files:
             if table.rows != limit:
                 with open_lines(file) as opened:
                     table.add(path, opened, wanted, encoding, limit or sys.maxsize)
+        if offset and not table.rows:
+            raise NoRowsLeft(name, offset)
         if not table.rows:
             raise Refused(f"The input {name} has no rows; give a table with at least one.")
         if not table.columns.names:

@@ -22,7 +22,7 @@ def table_rows(
     cut = question.truncate if question.embed is None else None  # An embedding is cut by tokens.
     cut_names = [name for name, column in matched.items() if cut and column == matched[cut]]
     for piece in pieces:
-        values = {column: _values(piece, column, columns) for column in set(matched.values())}
+        values = {column: cell_values(piece, column, columns) for column in set(matched.values())}
         for at in range(len(piece.cells)):
             cells, custom_id = {name: values[column][at] for name, column in matched.items()}, None
             try:
@@ -40,7 +40,7 @@ def table_rows(
             index += 1
 
 
-def _values(piece: Piece, column: str, columns: Columns) -> list[Any]:
+def cell_values(piece: Piece, column: str, columns: Columns) -> list[Any]:
     values = plain_values(piece.cells, column, columns)
     if columns.kind == "CSV":  # A line break in a cell is the same, whatever system saved it.
         return [cell and cell.replace("\r\n", "\n").replace("\r", "\n") for cell in values]

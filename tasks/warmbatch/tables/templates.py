@@ -1,7 +1,7 @@
 """A user's Jinja template, in a sandbox. Cells are only ever its data, and a missing one never leaves a hole."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from jinja2 import StrictUndefined, TemplateSyntaxError, Undefined, UndefinedError, meta, nodes
@@ -92,6 +92,11 @@ class Template:
             if any(name.name == "self" for name in tree.find_all(nodes.Name)):
                 raise Refused(f"In {flag}, `self` is Jinja's own word; for a column of that name write `self_`.")
             self.names = sorted(meta.find_undeclared_variables(tree))
+            self.fields = [  # Such as ("order", "id") for `order.id`.
+                (node.node.name, node.attr)
+                for node in tree.find_all(nodes.Getattr)
+                if isinstance(node.node, nodes.Name) and node.node.name in self.names
+            ]
             self._compiled = _SANDBOX.from_string(tree)
         except TemplateSyntaxError as error:
             raise Refused(
@@ -102,8 +107,12 @@ class Template:
             raise Refused(f"{flag} is nested too deeply; simplify it.") from None
 
     def render(self, cells: Mapping[str, Any]) -> str:
+        rendered: str = self._run(self._compiled.render, cells)
+        return rendered
+
+    def _run(self, program: Callable[[dict[str, Any]], Any], cells: Mapping[str, Any]) -> Any:
         try:
-            return self._compiled.render({name: _present(cells[name], name) for name in self.names})
+            return program({name: _present(cells[name], name) for name in self.names})
         except UndefinedError as error:
             message = f"{error}; fill it in, or give it a `| default('')` in {self._flag}."
             raise BadRequest(
@@ -111,3 +120,20 @@ class Template:
             ) from None
         except Exception as error:  # A template is a program, and can fail in any way on a row's data.
             raise BadRequest(f"{self._flag} failed on it: {first_line(error)}.", "prompt") from None
+
+
+class Expression(Template):
+    def __init__(self, text: str, flag: str) -> None:
+        try:
+            self._expression = _SANDBOX.compile_expression(text, undefined_to_none=False)
+        except TemplateSyntaxError as error:
+            remedy = "leave out the braces" if "{{" in text else "write it as in `answer | length > 20 and score >= 4`"
+            raise Refused(f"{flag} is not a valid Jinja expression: {first_line(error)}; {remedy}.") from None
+        except (RecursionError, SyntaxError):
+            raise Refused(f"{flag} is nested too deeply; simplify it.") from None
+        super().__init__("{{ " + text + " }}", flag)
+
+    def value(self, cells: Mapping[str, Any]) -> Any:
+        """None for what is missing."""
+        value = self._run(self._expression, cells)
+        return None if isinstance(value, Undefined) or callable(value) else value

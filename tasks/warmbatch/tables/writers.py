@@ -73,18 +73,21 @@ class Writer:
         return f"'{cell}" if is_formula and not _NUMBER.fullmatch(cell) else cell
 
     def _parquet(self, pieces: Iterable[Answered], file: IO[bytes]) -> None:
-        tables = map(self._typed, pieces)
-        first = next(tables)
-        with pq.ParquetWriter(_Counted(file), first.schema, compression="zstd") as writer:
-            writer.write_table(first)
-            for table in tables:
-                writer.write_table(table)
+        write_parquet(map(self._typed, pieces), file)
 
     def _typed(self, piece: Answered) -> pa.Table:
         table = typed(piece.cells, self.columns)
         for column, cells in zip(self.answers.all, piece.answers, strict=True):
             table = table.append_column(column.name, self.answers.typed(column, cells))
         return table
+
+
+def write_parquet(tables: Iterator[pa.Table], file: IO[bytes]) -> None:
+    first = next(tables)
+    with pq.ParquetWriter(_Counted(file), first.schema, compression="zstd") as writer:
+        writer.write_table(first)
+        for table in tables:
+            writer.write_table(table)
 
 
 class _Counted(io.RawIOBase):

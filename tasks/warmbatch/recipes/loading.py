@@ -1,0 +1,60 @@
+"""Checks a recipe against its tables."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from warmbatch.jobs.inputs import table_files
+from warmbatch.recipes.occasion import Occasion, is_dated
+from warmbatch.recipes.pipeline import Pipeline, build
+from warmbatch.recipes.records import StoredTable
+from warmbatch.recipes.script import Script, tables_in
+from warmbatch.recipes.tables import describe
+from warmbatch.recipes.yaml_file import YamlFile, at
+from warmbatch.tables.reader import Table, read_table
+
+
+@dataclass(frozen=True)
+class Loaded:
+    script: Script
+    occasion: Occasion
+    pipeline: Pipeline
+    tables: dict[str, StoredTable]
+    contents: dict[str, Table]
+
+    @property
+    def source(self) -> str:
+        source = self.script.recipe.source
+        return self.occasion.path(self.script.addresses[source.table]) if source else ""
+
+    @property
+    def is_dated(self) -> bool:
+        return self.pipeline.flow.is_dated or any(map(is_dated, self.script.addresses.values()))
+
+
+def check_script(script: Script, occasion: Occasion) -> Pipeline:
+    """As far as that needs no table."""
+    with YamlFile(script.file, script.text).with_lines():
+        for place, table in tables_in(script.recipe):
+            with at(*place):
+                occasion.path(table.table)
+        return build(script.recipe, occasion, {})
+
+
+@contextmanager
+def load(script: Script, occasion: Occasion) -> Iterator[Loaded]:
+    recipe, wanted = script.recipe, check_script(script, occasion).flow.assumed
+    tables: dict[str, StoredTable] = {}
+    contents: dict[str, Table] = {}
+    with ExitStack() as open_tables:
+        with YamlFile(script.file, script.text).with_lines():
+            for place, table in tables_in(recipe):
+                if table.table not in tables:
+                    with at(*place):
+                        address = occasion.path(script.addresses[table.table])
+                        names = [*wanted, *filter(None, [getattr(table, "column", None)])]
+                        content = read_table(address, table_files(address), names, table.encoding)
+                        contents[table.table] = open_tables.enter_context(content)
+                        tables[table.table] = describe(contents[table.table], table.encoding)
+            pipeline = build(recipe, occasion, tables)
+        yield Loaded(script, occasion, pipeline, tables, contents)

@@ -1,0 +1,72 @@
+"""Builds a recipe's steps, which checks each against the columns that the source and the steps before it make."""
+
+from dataclasses import dataclass
+
+from warmbatch.recipes import spec
+from warmbatch.recipes.flow import Flow
+from warmbatch.recipes.occasion import Occasion
+from warmbatch.recipes.quota import Quota
+from warmbatch.recipes.records import Shapes, StoredTable
+from warmbatch.recipes.source import add_samplers
+from warmbatch.recipes.step_jobs import Model
+from warmbatch.recipes.steps.asking import EmbedStep, GenerateStep, JudgeStep
+from warmbatch.recipes.steps.base import Step
+from warmbatch.recipes.steps.custom import CustomStep
+from warmbatch.recipes.steps.dedupe import DedupeStep
+from warmbatch.recipes.steps.plain import BestStep, ExplodeStep, FilterStep, MessagesStep
+from warmbatch.recipes.yaml_file import Mistake, at
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    steps: dict[str, Step]  # By label.
+    flow: Flow
+    columns: Shapes  # The dataset's.
+    quota: Quota
+
+    @property
+    def models(self) -> list[Model]:
+        return list(dict.fromkeys(step.model for step in self.steps.values() if step.model))
+
+
+def build(recipe: spec.Recipe, occasion: Occasion, tables: dict[str, StoredTable]) -> Pipeline:
+    """Without the tables, it checks all that it can."""
+    if not recipe.source and not (recipe.sample and recipe.rows):
+        raise Mistake("A recipe needs a `source`, or `sample` and `rows`; add them.")
+    source = tables.get(recipe.source.table) if recipe.source else StoredTable("", {}, [])
+    flow, steps = Flow(occasion, source.shapes if source else None), {}
+    add_samplers(recipe, flow, tables)
+    for number, step in enumerate(recipe.steps):
+        with at("steps", number, step.kind):
+            steps[f"{number + 1}. {step.kind}"] = _step(step, recipe, flow, tables)
+    if recipe.output.messages:
+        with at("output", "messages"):
+            steps["messages"] = MessagesStep(recipe.output.messages, flow)
+    names = []
+    for number, name in enumerate(recipe.output.columns or flow.shapes):
+        with at("output", "columns", number):
+            names.append(flow.column(name, "`columns`"))
+    names += ["messages"] * bool(recipe.output.messages)
+    limits, size = recipe.limits, source.rows if source else 0
+    quota = Quota(recipe.rows, size, limits.attempts, limits.tokens, flow.most, flow.is_bounded, flow.widest)
+    return Pipeline(steps, flow, {name: flow.shapes.get(name) for name in names}, quota)
+
+
+def _step(step: spec.Step, recipe: spec.Recipe, flow: Flow, tables: dict[str, StoredTable]) -> Step:
+    match getattr(step, step.kind):
+        case spec.Generate() as given:
+            return GenerateStep(given, recipe, flow)
+        case spec.Judge() as given:
+            return JudgeStep(given, recipe, flow)
+        case spec.Embed() as given:
+            return EmbedStep(given, flow)
+        case spec.Explode() as given:
+            return ExplodeStep(given, flow)
+        case spec.Best() as given:
+            return BestStep(given, flow)
+        case spec.Dedupe() as given:
+            return DedupeStep(given, flow, tables)
+        case spec.Custom() as given:
+            return CustomStep(given, flow)
+        case text:
+            return FilterStep(text, flow)

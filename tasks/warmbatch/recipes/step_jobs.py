@@ -1,0 +1,101 @@
+"""The jobs of a run. Each has a name within the run, so whoever goes on with the run finds it again."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from warmbatch.formats.row import Row
+from warmbatch.jobs import records
+from warmbatch.jobs.records import End, Job, Limits, Pin, Terms
+from warmbatch.jobs.retry import child_of, cut_retry
+from warmbatch.jobs.sharding import SHARD_ROWS, cut
+from warmbatch.recipes.records import Run
+from warmbatch.store import keys
+from warmbatch.store.base import Store
+from warmbatch_worker.cache import digest_of
+from warmbatch_worker.errors import WarmbatchError
+from warmbatch_worker.record import Record
+from warmbatch_worker.settings import Task
+
+
+class Model(NamedTuple):
+    name: str
+    revision: str | None
+    task: Task
+
+
+class Waiting(Exception):
+    """The run cannot go on until this job has ended."""
+
+    def __init__(self, job: Job, model: Model) -> None:
+        self.job, self.model = job, model
+
+
+class UsedModel(Record, frozen=True):
+    name: str
+    pin: Pin
+
+
+class _Entry(Record, frozen=True):
+    job: Job
+    failures: int  # The run's, until then. With more, the run has been submitted again.
+
+
+def finished_job(store: Store, run: Run, name: str, model: Model, rows: Callable[[], Iterable[Row]]) -> Job:
+    """Raises `Waiting` until it has completed."""
+    job, pin_key = _current_job(store, run, name, model), f"{run.keys.pins}{digest_of(model)}.json"
+    if records.exists(store, keys.end(job.id)):
+        records.establish(store, pin_key, UsedModel(model.name, records.require(store, keys.pin(job.root_id), Pin)))
+        return job
+    if not records.exists(store, keys.manifest(job.id)):
+        records.write_job(store, job)
+        if used := records.read(store, pin_key, UsedModel):  # No run mixes two versions of a model.
+            records.establish(store, keys.pin(job.root_id), used.pin)
+        cut_retry(store, job) if job.retry else cut(store, job, rows())
+    raise Waiting(job, model)
+
+
+def jobs_of(store: Store, run: Run) -> Iterator[Job]:
+    return (records.require(store, key, _Entry).job for key in store.list(run.keys.jobs))
+
+
+def models_of(store: Store, run: Run) -> list[UsedModel]:
+    used = (records.require(store, key, UsedModel) for key in store.list(run.keys.pins))
+    return sorted(used, key=lambda each: each.name)
+
+
+def _current_job(store: Store, run: Run, name: str, model: Model) -> Job:
+    history, failures = f"{run.keys.jobs}{name}/", len(list(store.list(run.keys.failures)))
+    entries, job = list(store.list(history)), _new_job(run, name, model)
+    if entries:
+        last = records.require(store, entries[-1], _Entry)
+        end, is_deleted = records.read(store, keys.end(last.job.id), End), _is_deleted(store, last.job)
+        if not is_deleted and (end is None or end.state == "completed"):
+            return last.job
+        if failures == last.failures:
+            fate = end.state if end and not is_deleted else "deleted"
+            why = f" {end.error}" if end and end.error else ""
+            raise WarmbatchError(f"Its job {last.job.id} {'was ' * (fate in ('cancelled', 'deleted'))}{fate}.{why}")
+        if not is_deleted:
+            job = child_of(store, last.job, "failed", Limits(), time.time())
+    return records.establish(store, keys.entry(history, len(entries)), _Entry(job, failures)).job
+
+
+def _is_deleted(store: Store, job: Job) -> bool:
+    return records.exists(store, keys.tombstone(job.id))
+
+
+def _new_job(run: Run, name: str, model: Model) -> Job:
+    now, labels = time.time(), run.terms.labels | {"recipe": run.name, "run": run.id, "step": name}
+    return Job(
+        format=records.FORMAT,
+        id=records.new_job_id(now),
+        created_at=now,
+        input_name=f"recipe {run.name}",
+        model=model.name,
+        model_version="",
+        seed=run.occasion.seed,
+        shard_rows=SHARD_ROWS,
+        limits=Limits(),
+        terms=Terms(priority=run.terms.priority, labels=labels, revision=model.revision),
+    )

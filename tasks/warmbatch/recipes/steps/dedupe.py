@@ -1,0 +1,142 @@
+"""`dedupe`. Only the round's own fingerprints are held in memory; those to compare with are streamed past them."""
+
+import io
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+
+from warmbatch.jobs import records
+from warmbatch.recipes import items
+from warmbatch.recipes.flow import Flow
+from warmbatch.recipes.items import Item, Rejection
+from warmbatch.recipes.records import StoredTable, outcomes
+from warmbatch.recipes.spec import Dedupe, TableColumn
+from warmbatch.recipes.steps.asking import EmbedStep
+from warmbatch.recipes.steps.base import Process, Step, Work
+from warmbatch.recipes.steps.likeness import Banded, Cosine, Prints, Search, exact_prints, minhash_prints, vector_prints
+from warmbatch.recipes.tables import read_rows, text_of
+from warmbatch.recipes.yaml_file import Mistake, at
+from warmbatch.store import keys
+from warmbatch.store.base import Store, fetch
+from warmbatch.tables.columns import find_column
+from warmbatch_worker.cache import digest_of
+from warmbatch_worker.errors import Refused
+from warmbatch_worker.record import Record
+
+_THRESHOLDS = {"exact": 1.0, "minhash": 0.8, "embedding": 0.9}
+_PART_ROWS = 20_000
+
+
+class _Parts(Record, frozen=True):
+    count: int
+
+
+class DedupeStep(Step):
+    def __init__(self, spec: Dedupe, flow: Flow, tables: dict[str, StoredTable]) -> None:
+        if spec.method == "exact" and spec.threshold is not None:
+            raise Mistake("`threshold` is for the methods minhash and embedding; add `method`.", "threshold")
+        self._spec, self._threshold = spec, spec.threshold or _THRESHOLDS[spec.method]
+        with at("column"):
+            self._embed = _embed_step(spec.column, flow) if spec.method == "embedding" else None
+            self._field = self._embed.field if self._embed else flow.field(spec.column, "`dedupe`")
+        flow.compared.add(self._field.path[0])
+        self._digest = self._embed.digest if self._embed else digest_of([spec.method, self._field.path])
+        for number, against in enumerate(spec.against):
+            with at("against", number):
+                if against.table in tables:
+                    self._column_in(tables[against.table], against)
+
+    @contextmanager
+    def prepared(self, work: Work) -> Iterator[Process]:
+        # First, since these may have to wait for a job.
+        stored = [(reason, _stored(work.store, folder, make)) for reason, folder, make in self._references(work)]
+        prints = np.concatenate(list(self._prints(self._subjects(work.items()))))
+        search: Search = (Cosine if self._embed else Banded)(prints, self._threshold)
+        reasons = np.full(len(prints), "", object)
+        reasons[search.repeats()] = "It is like an earlier row of this run."
+        for reason, parts in stored:
+            for part in parts:
+                reasons[search.like(part)] = reason
+        yield lambda before, rows: (
+            Rejection(item, reason) if reason else item for item, reason in zip(rows, reasons[before:], strict=False)
+        )
+
+    def _references(self, work: Work) -> Iterator[tuple[str, str, Callable[[], Iterable[Prints]]]]:
+        """Each with the reason that it gives, the place of its fingerprints, and what makes them."""
+        for run_id in [work.run.id, *(work.basis.earlier if self._spec.earlier_runs else ())]:
+            reason = "an earlier row of this run" if run_id == work.run.id else "a row of an earlier run"
+            rounds = islice(outcomes(work.store, run_id), work.round if run_id == work.run.id else None)
+            for number, outcome in enumerate(rounds):
+                make = partial(self._of_round, work, run_id, number, outcome.pieces)
+                yield f"It is like {reason}.", keys.RunKeys(run_id).round(number).prints(self._digest), make
+        for against in self._spec.against:
+            table = work.run.tables[against.table]
+            digest = digest_of([self._digest, table.digest, against.column])
+            make = partial(self._of_table, work, digest, table, self._column_in(table, against))
+            yield f"It is like a row of {against.table}.", work.run.keys.table_prints(digest), make
+
+    def _of_round(self, work: Work, run_id: str, number: int, pieces: int) -> Iterator[Prints]:
+        def accepted() -> Iterator[Item]:
+            for piece in range(pieces):
+                yield from items.get(work.store, keys.RunKeys(run_id).round(number).accepted(piece), list[Item])
+
+        if not self._embed or all(self._digest in item.vectors for item in islice(accepted(), 1)):
+            return self._prints(self._subjects(item for item in accepted() if self._field.path[0] in item.cells))
+        # That run's recipe did not embed them yet.
+        return self._of_values(work, f"{run_id}-{number}", lambda: (self._field.of(each.cells) for each in accepted()))
+
+    def _of_table(self, work: Work, digest: str, table: StoredTable, column: str) -> Iterator[Prints]:
+        def values() -> Iterator[Any]:
+            return (row[column] for row in read_rows(work.store, work.run.keys, table) if not isinstance(row, str))
+
+        return self._of_values(work, digest[:12], values)
+
+    def _of_values(self, work: Work, name: str, values: Callable[[], Iterable[Any]]) -> Iterator[Prints]:
+        def texts() -> Iterator[str]:
+            return filter(str.strip, (text_of(value) for value in values() if value is not None))
+
+        name = f"{work.step}-against-{name}"
+        return self._prints(self._embed.vectors(work, name, texts) if self._embed else texts())
+
+    def _subjects(self, rows: Iterable[Item]) -> Iterator[Any]:
+        return (item.vectors[self._digest] if self._embed else text_of(self._field.of(item.cells)) for item in rows)
+
+    def _prints(self, subjects: Iterator[Any]) -> Iterator[Prints]:
+        makers: dict[str, Callable[[Iterable[Any]], Prints]]
+        makers = {"exact": exact_prints, "minhash": minhash_prints, "embedding": vector_prints}
+        for first in subjects:
+            yield makers[self._spec.method](chain([first], islice(subjects, _PART_ROWS - 1)))
+
+    def _column_in(self, table: StoredTable, against: TableColumn) -> str:
+        return find_column(against.column or self._field.path[-1], list(table.shapes), "`against`")
+
+
+def _embed_step(name: str, flow: Flow) -> EmbedStep:
+    if (column := flow.column(name.split(".")[0] if name not in flow.shapes else name, "`dedupe`")) in flow.vectors:
+        return flow.vectors[column]
+    path = flow.field(name, "`dedupe`").path
+    if step := next((step for step in reversed(flow.vectors.values()) if step.field.path == path), None):
+        return step
+    raise Refused(f"No earlier step embeds {name!r}; add `- embed: {{column: {name}, model: …}}` before this one.")
+
+
+def _stored(store: Store, folder: str, make: Callable[[], Iterable[Prints]]) -> Iterator[Prints]:
+    """Makes them now unless they are stored, and reads them as they are asked for."""
+    if (parts := records.read(store, f"{folder}parts.json", _Parts)) is None:
+        count = 0
+        for count, prints in enumerate(make(), 1):
+            np.save(buffer := io.BytesIO(), prints)
+            store.create(f"{folder}{count - 1:08}.npy", [buffer.getvalue()])
+        parts = records.establish(store, f"{folder}parts.json", _Parts(count))
+    return (_read(store, f"{folder}{number:08}.npy") for number in range(parts.count))
+
+
+def _read(store: Store, key: str) -> Prints:
+    try:
+        return np.asarray(np.load(io.BytesIO(fetch(store, key) or b"")))
+    except (EOFError, ValueError):
+        raise records.missing(key) from None

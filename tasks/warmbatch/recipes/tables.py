@@ -1,0 +1,54 @@
+"""The tables that a recipe names. A run has its own copy, so it goes on unchanged whatever happens to the files."""
+
+from collections.abc import Iterator
+from functools import reduce
+
+import msgspec
+
+from warmbatch.recipes import items
+from warmbatch.recipes.items import Cells
+from warmbatch.recipes.records import StoredTable
+from warmbatch.store.base import Store
+from warmbatch.store.keys import RunKeys
+from warmbatch.tables.reader import Table
+from warmbatch.tables.rows import cell_values
+from warmbatch.tables.shapes import Shape, join, shape_of
+from warmbatch_worker.cache import digest_of
+
+TableRow = Cells | str  # Or why it could not be read.
+
+
+def describe(table: Table, encoding: str | None) -> StoredTable:
+    shapes: dict[str, Shape] = dict.fromkeys(table.columns.names, "null")
+    sizes = []
+    for piece in table:
+        sizes.append(len(piece.cells))
+        for name in shapes:
+            shapes[name] = reduce(join, map(shape_of, cell_values(piece, name, table.columns)), shapes[name])
+    return StoredTable(digest_of([table.digest, table.rows, table.columns.names, encoding]), shapes, sizes)
+
+
+def store_table(store: Store, keys: RunKeys, table: Table, digest: str) -> None:
+    names = table.columns.names
+    for number, piece in enumerate(table):
+        rows = zip(*(cell_values(piece, name, table.columns) for name in names), strict=True)
+        content = [piece.problems.get(at) or dict(zip(names, row, strict=True)) for at, row in enumerate(rows)]
+        items.put(store, keys.table(digest, number), content)
+
+
+def read_rows(store: Store, keys: RunKeys, table: StoredTable, start: int = 0) -> Iterator[TableRow]:
+    for number, size in enumerate(table.sizes):
+        if start < size:
+            yield from items.get(store, keys.table(table.digest, number), list[TableRow])[start:]
+        start = max(0, start - size)
+
+
+def cycle_rows(store: Store, keys: RunKeys, table: StoredTable, start: int) -> Iterator[TableRow]:
+    yield from read_rows(store, keys, table, start % table.rows)
+    held = list(read_rows(store, keys, table)) if len(table.sizes) == 1 else None
+    while True:
+        yield from held or read_rows(store, keys, table)
+
+
+def text_of(value: object) -> str:
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode()

@@ -1,0 +1,45 @@
+"""Due times. As in Debian's cron, a fixed time runs once on the days that the clocks change, and `*` goes by the hours
+that pass."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from zoneinfo import ZoneInfo
+
+from cronsim import CronSim, CronSimError
+
+_WORDS = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+}
+
+
+def check_cron(text: str) -> str:
+    rule = "should be five fields, as in '30 2 * * *' (minute, hour, day, month, weekday), or such as @daily"
+    try:
+        # With a sixth field, for seconds, the library does not mind the clock changes.
+        if len(_WORDS.get(text, text).split()) != 5 or next(due_times(text, "UTC", 0), None) is None:
+            raise ValueError(rule)
+    except CronSimError as error:
+        raise ValueError(f"{rule} ({str(error).lower()})") from None
+    return text
+
+
+def check_timezone(name: str) -> str:
+    try:
+        ZoneInfo(name)
+    except (KeyError, ValueError, OSError):
+        raise ValueError("should name a time zone, such as UTC or Europe/Berlin") from None
+    return name
+
+
+def local_time(moment: float, timezone: str) -> datetime:
+    return datetime.fromtimestamp(moment, ZoneInfo(timezone))
+
+
+def due_times(cron: str, timezone: str, after: float) -> Iterator[int]:
+    for moment in CronSim(_WORDS.get(cron, cron), local_time(after, timezone)):
+        if moment.timestamp() > after:  # From within a repeated hour, it may name that hour's first pass.
+            yield (after := int(moment.timestamp()))

@@ -1,0 +1,87 @@
+"""Starts the run or the job of a due time. Doing it again, or twice at once, starts no second one."""
+
+import json
+from typing import Any
+
+from msgspec.structs import replace
+
+from warmbatch.errors import NoRowsLeft
+from warmbatch.fleet.board import Board
+from warmbatch.fleet.events import raise_if_passing, safe_message
+from warmbatch.fleet.options import SubmitOptions
+from warmbatch.fleet.recipe_runs import order_run
+from warmbatch.fleet.submitting import submit
+from warmbatch.jobs import records
+from warmbatch.jobs.options import check_options
+from warmbatch.jobs.records import Manifest
+from warmbatch.jobs.submission import job_under
+from warmbatch.recipes.occasion import RUN, Occasion
+from warmbatch.recipes.records import Terms
+from warmbatch.recipes.script import Script
+from warmbatch.schedules.records import Firing, Launch, Schedule, read_launch, read_schedule
+from warmbatch.store import keys
+from warmbatch.store.base import Store
+from warmbatch.tables.templates import Template
+from warmbatch_worker.cache import digest_of
+
+
+def launch(store: Store, board: Board, name: str, firing: Firing) -> Launch:
+    schedule = read_schedule(store, keys.entry(keys.schedule(name), firing.version))
+    before = read_launch(store, name, firing.last_run) or Launch()
+    unchanged, key = Launch(input=before.input, offset=before.offset), f"schedule:{name}:{firing.due}"
+    try:
+        if schedule.script:
+            made = Launch(run=_order_run(store, board, schedule, schedule.script, firing.due, digest_of(key)))
+        else:
+            made = _submit_job(store, board, schedule, firing.due, key, unchanged)
+    except NoRowsLeft:
+        made = unchanged
+    except Exception as error:
+        raise_if_passing(error)
+        made = replace(unchanged, error=safe_message(error))
+    return records.establish(store, keys.entry(keys.launches(name), firing.number), made)
+
+
+def job_options(schedule: Schedule, occasion: Occasion, **more: Any) -> SubmitOptions:
+    templates = {
+        key: _dated(text, key, occasion) for key in ("prompt", "system") if (text := schedule.options.get(key))
+    }
+    own = {
+        "seed": occasion.seed,
+        "output": schedule.output and occasion.path(schedule.output),
+        "priority": schedule.priority,
+        "labels": schedule.labels | {"schedule": schedule.name},
+        "retention": schedule.retention,
+    }
+    return check_options(SubmitOptions, schedule.options | templates | own | more)
+
+
+def _order_run(store: Store, board: Board, schedule: Schedule, script: Script, due: int, key: str) -> str:
+    from warmbatch.recipes.loading import load  # Arrow and NumPy are slow to import.
+    from warmbatch.recipes.opening import open_run, run_under
+
+    occasion = schedule.occasion(due)
+    if (run := run_under(store, key)) is None:
+        terms = Terms(True, schedule.priority, schedule.labels | {"schedule": schedule.name}, schedule.retention)
+        with load(script, occasion) as loaded:
+            run = open_run(store, key, loaded, terms, board.now())
+    order_run(store, board, run, schedule.output and occasion.path(schedule.output))
+    return run.id
+
+
+def _submit_job(store: Store, board: Board, schedule: Schedule, due: int, key: str, before: Launch) -> Launch:
+    occasion = schedule.occasion(due)
+    input = occasion.path(schedule.input or "")
+    goes_on = schedule.options.get("limit") and input == before.input
+    options = job_options(schedule, occasion, idempotency_key=key, **({"offset": before.offset} if goes_on else {}))
+    job = job_under(store, key)  # First, since the input may have changed since an earlier try.
+    if not job or not records.exists(store, keys.manifest(job.id)):
+        job = submit(store, board, input, options)
+    rows = records.require(store, keys.manifest(job.id), Manifest).rows
+    return Launch(job=job.id, input=input, offset=options.offset + rows)
+
+
+def _dated(text: str, key: str, occasion: Occasion) -> str:
+    if any(name == RUN and field in occasion.cells() for name, field in Template(text, f"--{key}").fields):
+        return f"{{% set {RUN} = {json.dumps(occasion.cells())} %}}{text}"
+    return text

@@ -1,0 +1,49 @@
+import json
+from textwrap import dedent
+
+import pyarrow.parquet as pq
+import pytest
+
+from support.scribe import prompt_of, scribe
+from warmbatch.cli import warm
+from warmbatch_worker.loading.source import ModelSource
+
+
+class Kitchen:
+    """Runs recipes through the command, on the scribe."""
+
+    def __init__(self, warmbatch, folder):
+        self.warmbatch, self.folder, self.loaded, self.prompts = warmbatch, folder, [], []
+        self.file, self.output, self.store = folder / "recipe.yaml", folder / "out", folder / ".warmbatch"
+        self.table("docs.csv", "doc", *(f"doc {number}" for number in range(10)))
+
+    def table(self, name, *lines):
+        (self.folder / name).write_text("\n".join(lines) + "\n")
+
+    def start_worker(self, models, *_):
+        self.loaded.append(models.main.name)
+        return scribe(models.main.name, models.main.version, asked=lambda each: self.prompts.append(prompt_of(each)))
+
+    def run(self, text, *flags, head="name: test\nmodel: scribe\n"):
+        self.file.write_text(head + dedent(text).lstrip("\n"))
+        outcome = self.warmbatch("recipe", "run", self.file, "-o", self.output, *flags)
+        if outcome.status in (0, 3) and "--preview" not in flags:
+            outcome.stats = json.loads((self.output / "_run.json").read_text())
+            outcome.rows, outcome.rejected = self.read("data/*"), self.read("rejected/*")
+        return outcome
+
+    def rows(self, text, *flags):
+        outcome = self.run(text, *flags)
+        assert outcome.status == 0, outcome.err
+        return outcome.rows
+
+    def read(self, pattern):
+        return [row for path in sorted(self.output.glob(pattern)) for row in pq.read_table(path).to_pylist()]
+
+
+@pytest.fixture
+def kitchen(warmbatch, tmp_path, monkeypatch):
+    kitchen = Kitchen(warmbatch, tmp_path)
+    monkeypatch.setattr(warm, "start_worker", kitchen.start_worker)
+    monkeypatch.setattr(warm, "find_model", lambda name, revision, *_: ModelSource(name, revision or "v1"))
+    return kitchen

@@ -1,0 +1,209 @@
+"""A run as a whole: its size, its limits, its dataset, and going on after a death."""
+
+import random
+import shutil
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from support.scribe import TOKENS
+from warmbatch import Client
+from warmbatch.recipes import source
+from warmbatch.recipes.quota import Quota
+from warmbatch.recipes.records import Outcome
+from warmbatch.store.directory import DirectoryStore
+
+FACTS = """
+    source: docs.csv
+    rows: 12
+    steps:
+      - generate: {column: fact, prompt: "{{ doc }} <digit><digit>", samples: 2}
+      - filter: "fact[-1] < '4'"
+      - judge: {rubric: "Rate {{ fact }}"}
+      - dedupe: {column: fact, method: minhash, earlier_runs: true}
+"""
+HOPELESS = """
+    source: docs.csv
+    rows: 500
+    %s
+    steps:
+      - generate: {column: fact, prompt: "<digit><digit> <word>"}
+      - filter: "fact[0] != '1'"
+      - filter: "%s"
+"""
+
+
+@settings(max_examples=150)
+@given(
+    st.integers(1000, 20_000),
+    st.sampled_from([0.06, 0.1, 0.3, 0.7, 0.95, 1.0]),
+    st.sampled_from([(1, True), (4, True), (8, False), (30, False)]),
+    st.integers(),
+)
+def test_at_a_steady_rate_little_is_generated_beyond_need(rows, rate, fan, seed):
+    (samples, is_known), chance, past, total, needed = fan, random.Random(seed), [], 0, 0
+    quota = Quota(rows, 10, None, None, samples if is_known else 1, is_known, samples)
+    while not quota.is_met(past):
+        assert not quota.limit_reached(past)
+        # An attempt's samples pass or fail together, which makes the rate hardest to learn.
+        yields = [samples * (chance.random() < rate) for _ in range(quota.next_size(past))]
+        accepted = min(sum(yields), rows - total)
+        for each in yields:
+            needed, total = needed + (total < rows), total + each
+        past.append(Outcome(len(yields), 0, sum(yields), sum(map(bool, yields)), accepted, 0, 0, {}, {}, {}))
+    assert (sum(each.attempts for each in past) <= 1.15 * needed, len(past) <= 12) == (True, True)
+
+
+def test_a_limit_on_attempts_keeps_what_was_accepted_and_names_the_step(kitchen):
+    done = kitchen.run(HOPELESS % ("limits: {attempts: 300}", "fact[1] == '0'"))
+    assert (done.status, len(kitchen.prompts), 10 < len(done.rows) < 60) == (3, 300, True)
+    assert f'with {len(done.rows)} of 500 rows. The step that rejected most is "3. filter"' in done.err
+    assert ("short of its rows" in (kitchen.output / "README.md").read_text(), done.stats["state"]) == (True, "short")
+    assert Client(kitchen.store).latest_dataset("test") is None
+
+
+def test_a_limit_on_tokens(kitchen):
+    done = kitchen.run(HOPELESS % ("limits: {tokens: 3010}", "fact[1] == '0'"))
+    assert (done.status, len(kitchen.prompts) * 2 * TOKENS, "3,010 tokens" in done.err) == (3, 3000, True)
+
+
+def test_without_limits_a_barren_recipe_stops_early(kitchen):
+    done = kitchen.run(HOPELESS % ("", "false"))
+    assert (done.status, done.rows, len(kitchen.prompts) <= 2000, "gave no row" in done.err) == (3, [], True, True)
+
+
+def test_the_same_recipe_and_seed_give_the_same_dataset_and_are_not_made_twice(kitchen):
+    first, asked = kitchen.rows(FACTS), len(kitchen.prompts)
+    shutil.rmtree(kitchen.output)
+    assert (kitchen.rows(FACTS), len(kitchen.prompts)) == (first, asked)
+    assert kitchen.rows(FACTS, "--store", kitchen.folder / "other") == first
+    assert kitchen.rows(FACTS, "--store", kitchen.folder / "third", "--seed", 1) != first
+
+
+class Death(BaseException):
+    pass
+
+
+def test_a_death_at_any_write_redoes_no_finished_work(kitchen, monkeypatch):
+    monkeypatch.setattr(source, "_PIECE_ROWS", 8)
+    clean, asked = kitchen.rows(FACTS, "--store", kitchen.folder / "clean"), len(kitchen.prompts)
+    shutil.rmtree(kitchen.output)
+    create, fatal, deaths = DirectoryStore.create, set(), 0
+
+    def dying(store, key, content):
+        """After each new key, since a death before the next one is no different."""
+        if (is_new := create(store, key, content)) and key not in fatal:
+            fatal.add(key)
+            raise Death
+        return is_new
+
+    monkeypatch.setattr(DirectoryStore, "create", dying)
+    kitchen.prompts.clear()
+    while True:
+        try:
+            assert kitchen.rows(FACTS) == clean
+            break
+        except Death:
+            deaths += 1
+            assert not kitchen.output.exists() or kitchen.read("data/*") == clean
+    assert (len(kitchen.prompts), deaths > 50) == (asked, True)
+    assert [key for key in DirectoryStore(kitchen.store).list("recipes/") if "/work/" in key] == []
+
+
+def test_runs_continue_through_a_source_that_grows(kitchen):
+    recipe = "source: docs.csv\nrows: 4\nsteps: [filter: \"doc != 'doc 1' and doc != 'doc 2'\"]"
+
+    def docs(seed):
+        return "".join(row["doc"][-1] for row in kitchen.rows(recipe, "--continue", "--seed", seed))
+
+    assert (docs(1), docs(2)) == ("0345", "6789")
+    kitchen.table("docs.csv", "doc", *(f"doc {name}" for name in "0123456789ab"))
+    assert docs(3) == "ab03"
+
+
+def test_paths_and_templates_know_the_date(kitchen):
+    kitchen.table("2026-02-28.csv", "date", "own")
+    recipe = "source: '{{ run.yesterday }}.csv'\nsteps: [generate: {column: a, prompt: '{{ run.date }} {{ date }}'}]"
+    assert kitchen.rows(recipe, "--date", "2026-03-01") == [{"date": "own", "a": "2026-03-01 own"}]
+
+
+@pytest.mark.slow
+def test_datasets_opens_the_splits_and_no_source_row_is_in_two(kitchen, tmp_path):
+    import datasets
+
+    kitchen.table("docs.csv", "doc", *(f"```doc {number} <b>" for number in range(40)))
+    recipe = """
+        source: docs.csv
+        revision: abc123
+        rows: 200
+        steps: [generate: {column: a, prompt: "<digit>", samples: 3}, filter: a != '0']
+        output:
+          splits: {train: 0.7, test: 0.3, never: 1e-9}
+          messages: {system: "Be brief.", user: "{{ doc }}", assistant: "{{ a }}"}
+    """
+    tests = []
+    for seed in (1, 2):
+        kitchen.rows(recipe, "--seed", seed)
+        loaded = datasets.load_dataset(str(kitchen.output), cache_dir=str(tmp_path / f"cache{seed}"))
+        assert (list(loaded), len(loaded["train"]) + len(loaded["test"])) == (["train", "test"], 200)
+        assert not set(loaded["train"]["doc"]) & set(loaded["test"]["doc"])
+        tests.append(set(loaded["test"]["doc"]))
+    assert tests[0] == tests[1]
+    row = loaded["train"][0]
+    assert [tuple(turn.values()) for turn in row["messages"]] == [
+        ("system", "Be brief."),
+        ("user", row["doc"]),
+        ("assistant", row["a"]),
+    ]
+    rejected = datasets.load_dataset(str(kitchen.output), "rejected", cache_dir=str(tmp_path / "cache"))["train"]
+    assert (rejected[0]["step"], rejected[0]["a"]) == ("2. filter", "0")
+    card = (kitchen.output / "README.md").read_text()
+    for part in (
+        "| `scribe` | `abc123` |",
+        "with the seed 2",
+        "| 2. filter | ",
+        "````json\n",
+        kitchen.file.read_text(),
+    ):
+        assert part in card
+
+
+def test_a_folder_that_is_not_ours_is_never_replaced(kitchen):
+    kitchen.output.mkdir()
+    (kitchen.output / "README.md").write_text("mine")
+    done = kitchen.run(FACTS)
+    assert (done.status, "holds README.md" in done.err, kitchen.loaded) == (2, True, [])
+
+
+def test_a_preview_shows_every_step_and_keeps_nothing(kitchen):
+    done = kitchen.run(FACTS, "--preview")
+    assert (done.status, kitchen.output.exists(), kitchen.store.exists()) == (0, False, False)
+    for part in (
+        "source: ",
+        "    doc: doc 0",
+        "1. generate: ",
+        "    fact: doc 0 ",
+        "reason: It fails",
+        "    score: ",
+        "4. dedupe",
+    ):
+        assert part in done.out
+
+
+def test_the_latest_complete_run_and_deleting_it(kitchen, warmbatch, tmp_path):
+    store = "--store", kitchen.store
+    first = kitchen.run(FACTS)
+    kitchen.output = tmp_path / "second"
+    second = kitchen.run(FACTS, "--seed", 1)
+    kitchen.output = tmp_path / "short"
+    assert kitchen.run(FACTS + "    limits: {attempts: 2}\n").status == 3
+    assert warmbatch("recipe", "latest", "test", *store).out == f"{tmp_path}/second\n"
+    assert "short" in warmbatch("recipe", "status", *store).out
+    assert warmbatch("recipe", "delete", second.stats["run"], *store).status == 0
+    kitchen.output = tmp_path / "copy"
+    assert warmbatch("recipe", "results", "test", "-o", kitchen.output, *store).status == 0
+    assert kitchen.read("data/*") == first.rows
+    assert list(Client(kitchen.store).jobs(labels={"run": second.stats["run"]})) == []
+    assert {job.state for job in Client(kitchen.store).jobs(labels={"run": first.stats["run"]})} == {"completed"}
+    assert warmbatch("recipe", "status", "../jobs", *store).status == 2
