@@ -1,6 +1,7 @@
 """The README's first command, and the package away from its checkout."""
 
 import csv
+import re
 import shutil
 import subprocess
 import sys
@@ -45,6 +46,19 @@ def test_the_examples_for_tables(tmp_path, monkeypatch):
     table = pq.read_table(tmp_path / "out/vectors.parquet").to_pydict()
     expected = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2").encode(table["text"])
     assert (np.array(table["embedding"]) * expected).sum(axis=1) == pytest.approx([1] * 6, abs=0.01)
+
+
+def test_the_examples_for_recipes(tmp_path, monkeypatch):
+    examples = shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.setenv("WARMBATCH", str(Path(sys.executable).with_name("warmbatch")))
+    for recipe in (examples / "recipes").glob("*.yaml"):
+        recipe.write_text(re.sub(r"rows: \d+", "rows: 2", recipe.read_text()))
+        assert call(examples / "recipe.sh", recipe.stem).stderr.count("Loading") == 1
+    questions, sums = (
+        pq.read_table(tmp_path / "out" / name / "data").to_pylist() for name in ("questions", "arithmetic")
+    )
+    assert [(row["question"][-1], row["score"] >= 3) for row in questions] == [("?", True)] * 2
+    assert [f"= {row['a'] + row['b']}." in row["messages"][1]["content"] for row in sums] == [True] * 2
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])

@@ -21,7 +21,7 @@ steps:
       prompt: "Text: {{ text }}\nQuestion: {{ question }}\nAnswer: {{ answer }}"
   - filter: "score >= 3"
 output:
-  splits: {train: 0.8, test: 0.2}
+  splits: {train: 0.7, validation: 0.3}
   messages:
     user: "{{ text }}\n\n{{ question }}"
     assistant: "{{ answer }}"

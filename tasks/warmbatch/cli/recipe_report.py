@@ -64,7 +64,8 @@ class Preview:
 
         before: Cells = {}
         for step in status.steps:
-            answer(f"\n{step.name}: {step.rows:,} rows, {step.rejected:,} rejected")
+            answer("")
+            answer(f"{step.name}: {step.rows:,} rows, {step.rejected:,} rejected")
             rows = [item for piece in self._pieces[step.name] for item in piece.items][:_PREVIEW_ROWS]
             for item in rows:
                 new = {name: value for name, value in item.cells.items() if _is_new(name, value, before)}

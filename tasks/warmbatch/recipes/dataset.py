@@ -1,5 +1,6 @@
 """Writes an ended run as a folder: its rows by split, the rejected ones beside them, and the card."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
 from itertools import groupby, islice
@@ -23,6 +24,8 @@ from warmbatch.tables.answers import vector_array
 from warmbatch.tables.columns import free_name
 from warmbatch.tables.shapes import Shape, arrow_type, conform, join
 from warmbatch.tables.writers import write_parquet
+
+log = logging.getLogger(__name__)
 
 _FIGURES = "_run.json"
 _DATASET = Contents(rf"(data|rejected)/\w+-\d{{5,}}\.parquet|README\.md|{_FIGURES}", mark=_FIGURES)
@@ -68,6 +71,8 @@ def write_dataset(store: Store, run: Run, folder: Folder) -> None:
         for split in output.splits:
             within = ([item for item in rows if output.split_at(item.origin / 2**64) == split] for rows in accepted())
             splits[split] = _write_parts(part, f"data/{split}", map(table, within))
+            if status.accepted and not splits[split]:
+                log.warning(f"No row fell into the split {split}, since each source row goes to one split whole.")
         if not status.accepted:  # The columns, at least.
             with part(f"data/{next(iter(splits))}-00000.parquet").replace_whole("--output") as file:
                 write_parquet(iter([table([])]), file)
