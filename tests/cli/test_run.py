@@ -194,3 +194,11 @@ def test_help_imports_no_model_library():
     assert "--retry" in done.stdout
     assert "typer" in imported
     assert not imported & {"torch", "transformers", "numba", "numpy", "boto3"}
+
+
+def test_an_offset_leaves_out_the_first_rows_of_a_batch_file_or_a_table(run, ask, output, tmp_path):
+    assert run([completion()] * 4, "--offset", 1, "--limit", 2).status == 0
+    assert [line["custom_id"] for line in read_lines(output)] == ["row-1", "row-2"]
+    assert "no rows after the first 4" in run([completion()] * 4, "--offset", 4).err
+    (table := tmp_path / "table.csv").write_text("text\na\nb\nc\n")
+    assert [row["text"] for row in ask(table, "--prompt", "{{ text }}", "--max-tokens", 1, "--offset", 2).rows] == ["c"]

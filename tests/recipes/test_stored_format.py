@@ -1,0 +1,34 @@
+"""What a release stored for recipes and schedules opens in every later one. Never edit the folders here."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from warmbatch.recipes.records import FORMAT
+
+pytestmark = pytest.mark.parametrize("version", range(1, FORMAT + 1))
+
+
+@pytest.fixture
+def frozen(kitchen, version):
+    folder = Path(__file__).with_name(f"format-{version}")
+    shutil.copytree(folder / "store", kitchen.store)
+    shutil.copy(folder / "docs.csv", kitchen.folder)
+    return folder
+
+
+@pytest.mark.parametrize("method", ["exact", "minhash", "embedding"])
+def test_a_run_is_written_again_and_its_stored_fingerprints_still_match(kitchen, frozen, method):
+    """Two runs took the first four documents, and the second stored the fingerprints of the first."""
+    docs = (frozen / "docs.csv").read_text().splitlines()[1:]
+    assert kitchen.warmbatch("recipe", "results", method, "-o", kitchen.output, "--store", kitchen.store).status == 0
+    assert [row["text"] for row in kitchen.read("data/*")] == docs[2:4]
+    third = kitchen.run((frozen / f"{method}.yaml").read_text(), "--seed", 3, head="")
+    assert [row["text"] for row in third.rows] == docs[4:6]
+
+
+def test_a_schedule_is_listed_as_it_was(kitchen, frozen):
+    (now,) = json.loads(kitchen.warmbatch("schedule", "list", "--json", "--store", kitchen.store).out)
+    assert json.loads((frozen / "schedule.json").read_text()).items() <= now.items()
