@@ -1,6 +1,6 @@
 #!/bin/sh
 # Makes .venv/ with the pinned dependencies, or brings it up to date. The examples and `tests/run.sh` call it.
-# Usage: setup.sh EXTRAS [servers] [cluster] [gaudi] [gptq], where EXTRAS is worker or worker,dev. PYTHON chooses the interpreter.
+# Usage: setup.sh EXTRAS [servers] [browser] [cluster] [gaudi] [gptq], where EXTRAS is worker or worker,dev. PYTHON chooses the interpreter.
 set -eu
 cd "$(dirname "$0")"
 
@@ -37,6 +37,14 @@ install_servers() {
     { command -v valkey-server || command -v redis-server; } >/dev/null && command -v minio >/dev/null && return
     from_conda .venv/servers minio-server=2025.01.20.14.49.07 valkey-server=9.1.0 ||
         echo "The fleet needs valkey-server or redis-server, and minio, on the PATH; or micromamba to install them." >&2
+}
+
+# For the status page's tests. It needs many system libraries, so only where we may install packages.
+install_browser() {
+    { command -v chromium || command -v chromium-browser || command -v google-chrome; } >/dev/null && return
+    { [ "$(id -u)" = 0 ] && apt-get -qq update &&
+        DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends chromium >/dev/null; } ||
+        echo "The status page's tests need chromium or google-chrome on the PATH." >&2
 }
 
 # What checks the chart and the images.
@@ -84,7 +92,9 @@ install_gptq() {
 }
 
 [ "$(cat "$stamp" 2>/dev/null)" = "$wanted" ] || install_packages
-case " $* " in *" servers "*) install_servers ;; esac
-case " $* " in *" cluster "*) install_cluster ;; esac
-case " $* " in *" gaudi "*) install_gaudi ;; esac
-case " $* " in *" gptq "*) install_gptq ;; esac
+# The longest goes beside the others.
+case " $* " in *" gaudi "*) install_gaudi & ;; esac
+for part in servers browser cluster gptq; do
+    case " $* " in *" $part "*) "install_$part" ;; esac
+done
+[ -z "${!:-}" ] || wait "$!"

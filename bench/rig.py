@@ -130,7 +130,7 @@ def run_metered() -> None:
         model, profile = PacedModel(), Profile("fake", "1", "fake", "none", "none", {})
         warm.find_model = lambda name, *_: ModelSource(name, "1")
         warm.start_worker = lambda *_: Worker(model, model, profile, lambda: Memory(0, 0, 0, 0))
-    elif sys.argv[1] != "controller":
+    elif sys.argv[1] not in ("controller", "serve"):
         from warmbatch_worker.engines.planned.scheduler import Scheduler
 
         def counted_step(scheduler: Scheduler, schedule: Callable = Scheduler.schedule) -> object:

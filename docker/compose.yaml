@@ -38,6 +38,16 @@ services:
     command: [controller]
     restart: unless-stopped
 
+  # The status page is at http://127.0.0.1:8000/
+  api:
+    <<: *services
+    command: [serve, --host=0.0.0.0, "--model=${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}"]
+    environment:
+      <<: *fleet
+      WARMBATCH_API_KEY: ${WARMBATCH_API_KEY:-trial-key}
+    ports: ["127.0.0.1:8000:8000"]
+    restart: unless-stopped
+
   worker:
     image: warmbatch-cpu
     build: {context: .., dockerfile: docker/worker.Dockerfile}

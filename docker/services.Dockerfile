@@ -1,4 +1,4 @@
-# The controller and the commands for jobs. It has no torch.
+# The controller, the API and the commands for jobs. It has no torch.
 # docker build -f docker/services.Dockerfile -t warmbatch-services .
 FROM python:3.11.13-slim-bookworm
 ENV PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/opt/warmbatch/constraints.txt

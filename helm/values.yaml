@@ -82,7 +82,28 @@ controller:
   resources:
     requests: {cpu: 200m, memory: 512Mi}
     limits: {memory: 2Gi}
-  scratchVolume: {} # Sorting a job's output takes twice its size.
+  scratchVolume: {} # Sorting takes twice a job's output, or five times an input from the API.
+  nodeSelector: {}
+  tolerations: []
+  podAnnotations: {}
+
+api:
+  existingSecret: "" # With the key teams.yaml; see docs/api.md. It turns the API and the status page on.
+  replicas: 2
+  host: 0.0.0.0 # Not the pod's own address, which `kubectl port-forward` does not use. "::" for IPv6.
+  port: 8000
+  aliases: {} # Further names for a pool's servedName, such as {gpt-4o-mini: NAME}.
+  ingress:
+    host: "" # It turns the Ingress on.
+    className: ""
+    tlsSecret: ""
+    annotations: {}
+  extraArgs: []
+  env: {}
+  resources:
+    requests: {cpu: 200m, memory: 512Mi}
+    limits: {memory: 2Gi}
+  scratchVolume: {} # Sending a job's results takes three times their size.
   nodeSelector: {}
   tolerations: []
   podAnnotations: {}
@@ -91,6 +112,7 @@ serviceAccounts:
   # For workload identity, such as eks.amazonaws.com/role-arn.
   workerAnnotations: {}
   controllerAnnotations: {}
+  apiAnnotations: {}
   podLabels: {}
 
 autoscaling:
@@ -109,6 +131,7 @@ networkPolicy:
   kedaNamespace: keda
   monitoringNamespace: monitoring
   redisClients: [] # Further peers, beside this namespace's pods with the label warmbatch/client: "true".
+  apiClients: [] # Peers that may reach the API. With none, anyone may who has a key.
   egress: [] # With any rule, pods may reach only that, DNS and the bundled Redis.
 
 test:

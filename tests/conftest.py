@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 
 from support import servers
 from support.batches import read_lines, write_batch
+from support.fleet import Fleet
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "AWS_EC2_METADATA_DISABLED": "true"}
 for variable in [name for name in os.environ if name.startswith("WARMBATCH_")]:
@@ -115,3 +116,28 @@ def s3(minio_port, monkeypatch):
         proxy.client.create_bucket(Bucket=proxy.bucket)
         proxy.content = lambda key: proxy.client.get_object(Bucket=proxy.bucket, Key=key)["Body"].read()
         yield proxy
+
+
+@pytest.fixture
+def redis_server(tmp_path):
+    with servers.Redis(tmp_path / "redis") as server:
+        yield server
+
+
+def running(folder, store, server, monkeypatch):
+    with Fleet(folder, store, server) as fleet:
+        for name, value in fleet.variables.items():
+            monkeypatch.setenv(name, value)
+        yield fleet
+
+
+@pytest.fixture
+def fleet(tmp_path, redis_server, s3, monkeypatch):
+    """With no process yet, and its store in S3."""
+    yield from running(tmp_path, f"{s3.url}/store", redis_server, monkeypatch)
+
+
+@pytest.fixture
+def local_fleet(tmp_path, redis_server, monkeypatch):
+    """The same on a shared directory."""
+    yield from running(tmp_path, tmp_path / "store", redis_server, monkeypatch)

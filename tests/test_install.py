@@ -89,7 +89,7 @@ def test_an_installed_copy_works_outside_the_checkout(tmp_path, output, model_fo
 
     code = "import sys, warmbatch; print(list(warmbatch.Client(sys.argv[1]).jobs()))"
     assert call(home / "bin/python", "-c", code, tmp_path / "store").stdout == "[]\n"
-    assert (packages / "warmbatch/py.typed").exists()
+    assert [(packages / "warmbatch" / name).exists() for name in ("py.typed", "api/page/app.js")] == [True, True]
 
     # The extra is gigabytes, so it is borrowed from this environment.
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))

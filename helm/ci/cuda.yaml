@@ -3,6 +3,11 @@ image: {registry: registry.example.com/team, pullSecrets: [registry-login]}
 serviceAccounts:
   workerAnnotations: {eks.amazonaws.com/role-arn: "arn:aws:iam::123456789012:role/warmbatch"}
   controllerAnnotations: {eks.amazonaws.com/role-arn: "arn:aws:iam::123456789012:role/warmbatch"}
+  apiAnnotations: {eks.amazonaws.com/role-arn: "arn:aws:iam::123456789012:role/warmbatch"}
+api:
+  existingSecret: teams
+  aliases: {gpt-4o-mini: large}
+  ingress: {host: batches.example.com, className: nginx, tlsSecret: batches-tls}
 redis: {host: redis.data.svc.cluster.local, username: batches, existingSecret: redis-login, tls: true, tlsSecret: redis-ca}
 networkPolicy:
   egress: [{to: [{ipBlock: {cidr: 10.0.0.0/8}}]}]

@@ -78,10 +78,10 @@ securityContext:
   capabilities: {drop: [ALL]}
 {{- end }}
 
-{{/* Takes the root and the longest start in seconds. Neither path fails for an outage of Redis or the store. */}}
+{{/* Takes the port and the longest start in seconds. Neither path fails for an outage of Redis or the store. */}}
 {{- define "warmbatch.probes" -}}
 ports:
-  - {name: http, containerPort: {{ int (first .).Values.port }}}
+  - {name: http, containerPort: {{ int (first .) }}}
 startupProbe:
   httpGet: {path: /readyz, port: http}
   periodSeconds: 5
@@ -96,4 +96,28 @@ livenessProbe:
   periodSeconds: 20
   timeoutSeconds: 10
   failureThreshold: 6
+{{- end }}
+
+{{/* These two take the root and a component, and keep one of its pods through the loss or the drain of a node. */}}
+{{- define "warmbatch.spread" -}}
+topologySpreadConstraints:
+  - maxSkew: 1
+    topologyKey: kubernetes.io/hostname
+    whenUnsatisfiable: ScheduleAnyway
+    labelSelector:
+      matchLabels:
+        {{- include "warmbatch.selector" . | nindent 8 }}
+{{- end }}
+
+{{- define "warmbatch.budget" -}}
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "warmbatch.metadata" (append . (last .)) | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      {{- include "warmbatch.selector" . | nindent 6 }}
 {{- end }}

@@ -84,7 +84,7 @@ spec:
         {{- end }}
       resources: {{ include "warmbatch.resources" (list $device $pool) }}
       {{- if $serves }}
-      {{- include "warmbatch.probes" (list $root $pool.startupSeconds) | nindent 6 }}
+      {{- include "warmbatch.probes" (list $root.Values.port $pool.startupSeconds) | nindent 6 }}
       {{- end }}
       {{- if $isGaudi }}
       securityContext:

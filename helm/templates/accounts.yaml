@@ -1,4 +1,4 @@
-{{- range $component := list "worker" "controller" }}
+{{- range $component := list "worker" "controller" (ternary "" "api" (empty .Values.api.existingSecret)) | compact }}
 ---
 apiVersion: v1
 kind: ServiceAccount

@@ -35,13 +35,7 @@ spec:
       automountServiceAccountToken: {{ $controller.markBusyPods }}
       nodeSelector: {{ toJson $controller.nodeSelector }}
       tolerations: {{ toJson $controller.tolerations }}
-      topologySpreadConstraints:
-        - maxSkew: 1
-          topologyKey: kubernetes.io/hostname
-          whenUnsatisfiable: ScheduleAnyway
-          labelSelector:
-            matchLabels:
-              {{- include "warmbatch.selector" (list . "controller") | nindent 14 }}
+      {{- include "warmbatch.spread" (list . "controller") | nindent 6 }}
       containers:
         - name: controller
           image: {{ include "warmbatch.image" (list . "services") | toJson }}
@@ -60,7 +54,7 @@ spec:
           env:
             {{- include "warmbatch.env" (list . $controller.env) | nindent 12 }}
           resources: {{ toJson $controller.resources }}
-          {{- include "warmbatch.probes" (list . 600) | nindent 10 }}
+          {{- include "warmbatch.probes" (list .Values.port 600) | nindent 10 }}
           {{- include "warmbatch.confined" . | nindent 10 }}
           volumeMounts:
             - {name: declared, mountPath: /declared, readOnly: true}
@@ -69,13 +63,4 @@ spec:
         - {name: declared, configMap: {name: {{ include "warmbatch.name" . }}-schedules}}
         {{- include "warmbatch.volumes" (list . $controller.scratchVolume) | nindent 8 }}
 ---
-apiVersion: policy/v1
-kind: PodDisruptionBudget
-metadata:
-  {{- include "warmbatch.metadata" (list . "controller" "controller") | nindent 2 }}
-spec:
-  maxUnavailable: 1
-  unhealthyPodEvictionPolicy: AlwaysAllow
-  selector:
-    matchLabels:
-      {{- include "warmbatch.selector" (list . "controller") | nindent 6 }}
+{{ include "warmbatch.budget" (list . "controller") }}

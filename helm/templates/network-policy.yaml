@@ -18,6 +18,23 @@ spec:
     - to: [{podSelector: {{ toJson $ours }}}]
     {{- toYaml . | nindent 4 }}
   {{- end }}
+{{- if .Values.api.existingSecret }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "warmbatch.metadata" (list . "network" "api") | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "warmbatch.selector" (list . "api") | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: {{ int .Values.api.port }}}]
+      {{- with $policy.apiClients }}
+      from: {{ toJson . }}
+      {{- end }}
+{{- end }}
 {{- if not .Values.redis.host }}
 ---
 apiVersion: networking.k8s.io/v1

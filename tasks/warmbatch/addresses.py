@@ -68,12 +68,12 @@ def store_at(address: str) -> Store:
     return store
 
 
-def unchecked_store_at(address: str) -> Store:
+def unchecked_store_at(address: str, hurried: bool = False) -> Store:
     if match := _S3.fullmatch(address):
         from warmbatch.bucket import Bucket
         from warmbatch.store.s3 import S3Store
 
-        return S3Store(Bucket(match[1]), match[2] or "")
+        return S3Store(Bucket(match[1], hurried), match[2] or "")
     return DirectoryStore(_path(address))
 
 

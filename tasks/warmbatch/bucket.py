@@ -41,6 +41,7 @@ _CONFIG = Config(
     request_checksum_calculation="when_required",
     response_checksum_validation="when_required",
 )
+_HURRIED = Config(connect_timeout=3, read_timeout=10)
 _BROKEN_CONNECTION = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError)
 _PASSING_STATUSES = (408, 409, 429, 500, 502, 503, 504)  # 409 is a race between two writes that has no winner yet.
 _WRITER = "warmbatch-writer"
@@ -53,11 +54,12 @@ class _Rejected(StoreError):
 
 
 class Bucket:
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, hurried: bool = False) -> None:
+        """A hurried one gives up within seconds, for a server whose clients try again themselves."""
+        self.name, self._is_hurried = name, hurried
         self._patience = FIRST_CONTACT_SECONDS
         try:
-            self._client: Any = _session().client("s3", config=_CONFIG)
+            self._client: Any = _session().client("s3", config=_CONFIG.merge(_HURRIED) if hurried else _CONFIG)
         except (exceptions.BotoCoreError, ValueError) as error:
             raise Refused(f"Cannot set up S3: {first_line(error)}; check the AWS_* variables.") from error
 
@@ -81,8 +83,8 @@ class Bucket:
             return self._was_written_by(key, writer)
         return True
 
-    def list(self, prefix: str) -> Iterator[str]:
-        return (entry["Key"] for page in self._pages(prefix) for entry in page.get("Contents", []))
+    def list(self, prefix: str, **arguments: str | int) -> Iterator[str]:
+        return (entry["Key"] for page in self._pages(prefix, **arguments) for entry in page.get("Contents", []))
 
     def tags(self, prefix: str) -> dict[str, str]:
         """For each key directly below the prefix, something that changes when its content does."""
@@ -96,7 +98,7 @@ class Bucket:
     def delete(self, key: str) -> None:
         self._call("delete_object", key)
 
-    def _pages(self, prefix: str, **arguments: str) -> Iterator[Any]:
+    def _pages(self, prefix: str, **arguments: str | int) -> Iterator[Any]:
         while True:
             request = partial(self._client.list_objects_v2, Bucket=self.name, Prefix=prefix, **arguments)
             yield (page := self._persist("list", prefix, request))
@@ -139,9 +141,9 @@ class Bucket:
                 cause = first_line(error)
             except exceptions.BotoCoreError as error:
                 raise StoreError(f"{what}: {first_line(error)}; check the address and the AWS_* variables.") from error
-            if time.monotonic() - began >= self._patience:
+            if time.monotonic() - began >= (FIRST_CONTACT_SECONDS if self._is_hurried else self._patience):
                 break
-            if attempt == 7:
+            if attempt == 7 and not self._is_hurried:
                 log.warning(f"{what}: {cause}. Trying again for up to {self._patience:.0f} s.")
             time.sleep(min(5.0, 0.05 * 2 ** min(attempt, 10)) * random.uniform(0.5, 1.0))
         raise Unreachable(f"{what}: {cause}; check the server and AWS_ENDPOINT_URL, then run the same command again.")

@@ -1,28 +1,22 @@
 """The Python client; docs/client.md is its manual. It needs neither torch nor Celery's worker."""
 
-import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any, Literal
 
+from warmbatch.backends.base import Backend
+from warmbatch.backends.direct import Direct
 from warmbatch.errors import Reject, UnknownJob, WaitTimeout
-from warmbatch.fleet import steering, submitting
 from warmbatch.fleet.connection import Connection
 from warmbatch.fleet.options import RetryOptions, SubmitOptions
-from warmbatch.fleet.roster import WorkerInfo, read_workers
+from warmbatch.fleet.roster import WorkerInfo
 from warmbatch.fleet.waiting import wait_for_end
-from warmbatch.fleet.watching import read_status
 from warmbatch.jobs import records
-from warmbatch.jobs.export import check_output, export, output_at
 from warmbatch.jobs.options import check_options
-from warmbatch.jobs.results import Result, read_results
+from warmbatch.jobs.results import Result
 from warmbatch.jobs.status import Status
-from warmbatch.jobs.submission import job_under
-from warmbatch.parallel import in_parallel
-from warmbatch.recipes.records import Published, latest_complete
-from warmbatch.store import keys
-from warmbatch_worker.errors import Damaged, Refused, WarmbatchError
+from warmbatch_worker.errors import Refused, WarmbatchError
 
 __all__ = [
     "Client",
@@ -37,17 +31,35 @@ __all__ = [
     "WorkerInfo",
 ]
 
-log = logging.getLogger(__name__)
-
 Address = str | os.PathLike[str]
 Duration = float | str | timedelta  # Seconds, or such as "15m", "2h" and "7d".
 
 
 class Client:
-    def __init__(self, store: Address | None = None, broker: str | None = None) -> None:
-        """They default to WARMBATCH_STORE and WARMBATCH_BROKER."""
-        store = os.environ.get("WARMBATCH_STORE") if store is None else os.fspath(store)
-        self._connection = Connection(store, os.environ.get("WARMBATCH_BROKER") if broker is None else broker)
+    def __init__(
+        self,
+        store: Address | None = None,
+        broker: str | None = None,
+        *,
+        url: str | None = None,
+        api_key: str | None = None,
+    ) -> None:
+        """A store and a broker, or the address of `warmbatch serve` and a key. WARMBATCH_* variables fill the gaps."""
+        is_direct = store is not None or broker is not None
+        if url is None and not is_direct:
+            url, is_direct = os.environ.get("WARMBATCH_URL"), bool(os.environ.get("WARMBATCH_STORE"))
+        if url and is_direct:
+            raise Refused("--url cannot be combined with --store or --broker; leave one out, or unset its variable.")
+        if api_key and not url:
+            raise Refused("An API key is for `warmbatch serve`; give its url too.")
+        self._backend: Backend
+        if url:
+            from warmbatch.backends.remote import Remote  # httpx is slow to import.
+
+            self._backend = Remote(url, api_key or os.environ.get("WARMBATCH_API_KEY"))
+        else:
+            store = os.environ.get("WARMBATCH_STORE") if store is None else os.fspath(store)
+            self._backend = Direct(Connection(store, os.environ.get("WARMBATCH_BROKER") if broker is None else broker))
 
     def submit(
         self,
@@ -66,6 +78,7 @@ class Client:
         deadline: Duration | None = None,
         retention: Duration | None = None,
         idempotency_key: str | None = None,
+        team: str | None = None,
         **input_options: Any,
     ) -> "Job":
         """Store a Batch file or a table, or the rows of either, as a job. The options are `warmbatch submit`'s."""
@@ -73,89 +86,69 @@ class Client:
         named = {name: given[name] for name in SubmitOptions.model_fields if name in given}
         options = check_options(SubmitOptions, named | input_options)
         rows = os.fspath(input) if isinstance(input, str | os.PathLike) else input
-        with self._connection.submitting() as (store, board):
-            return Job(self._connection, submitting.submit(store, board, rows, options).id)
+        return Job(self._backend, self._backend.submit(rows, options))
 
     def job(self, id: str) -> "Job":
         """If there is no such job, its methods raise `UnknownJob`."""
-        records.check_job_id(id)
-        return Job(self._connection, id)
+        records.check_job_id(id := id.removeprefix("batch_") if isinstance(id, str) else id)
+        return Job(self._backend, id)
 
     def find(self, key: str) -> "Job | None":
         """The job that was submitted with this idempotency key, or by the Celery task with this id."""
-        job = job_under(self._connection.store, key)
-        return Job(self._connection, job.id) if job else None
+        job_id = self._backend.find(key)
+        return Job(self._backend, job_id) if job_id else None
 
     def jobs(self, *, labels: Mapping[str, str] | None = None) -> Iterator[Status]:
         """Newest first, read as they are needed. With labels, those that have them all."""
         if not isinstance(labels, Mapping | None):
             raise Refused(f"The labels must be a dict of names and values, not {labels!r}.")
-        store, board = self._connection.store, self._connection.board
-
-        def status(job_id: str) -> Status | None:
-            try:
-                job = records.find_job(store, job_id)
-                return (
-                    read_status(store, board, job)
-                    if job and (labels or {}).items() <= job.terms.labels.items()
-                    else None
-                )
-            except (Damaged, Refused) as error:
-                log.warning(f"Skipping a job: {error}")
-                return None
-
-        return filter(None, in_parallel(status, store.folders(keys.JOBS), 8))
+        return self._backend.jobs(labels or {})
 
     def latest_dataset(self, recipe: str) -> str | None:
         """The address of the folder that the recipe's newest complete run made."""
-        store = self._connection.store
-        run = latest_complete(store, recipe)
-        return records.require(store, run.keys.published, Published).address if run else None
+        return self._backend.latest_dataset(recipe)
 
     def workers(self) -> list[WorkerInfo]:
         """The live ones, then those that failed or were lost in the last day."""
-        with self._connection.required_board() as board:
-            return read_workers(board.redis, board.fleet if self._connection.has_store else None, board.now())
+        return self._backend.workers()
 
 
 class Job:
     """Get one from a `Client`."""
 
-    def __init__(self, connection: Connection, id: str) -> None:
-        self._connection = connection
+    def __init__(self, backend: Backend, id: str) -> None:
+        self._backend = backend
         self.id = id
 
     def __repr__(self) -> str:
         return f"<warmbatch.Job {self.id}>"
 
     def status(self) -> Status:
-        return read_status(self._connection.store, self._connection.board, self._record())
+        return self._backend.status(self.id)
 
     def wait(self, timeout: float | None = None, on_progress: Callable[[Status], object] | None = None) -> Status:
         """Returns the final status, whatever its state. Raises `WaitTimeout` after that many seconds."""
         if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
             raise Refused(f"The timeout must be seconds from 0 up, not {timeout!r}.")
-        return wait_for_end(self.id, self.status, self._connection.board, timeout, on_progress)
+        return wait_for_end(self.id, self.status, self._backend.board, timeout, on_progress)
 
     def results(self) -> Iterator[Result]:
         """In input order: every row of a job that has ended, and the finished rows of one that has not."""
-        return read_results(self._connection.store, self._record())
+        return self._backend.results(self.id)
 
     def save(self, output: Address, *, formula_guard: bool = True) -> int:
         """Write those rows to a path or an s3:// address. Returns their number."""
-        job = self._record()
-        check_output(place := output_at(os.fspath(output), job.question is not None), job.question is not None)
-        return export(self._connection.store, job, place, formula_guard and job.terms.formula_guard).totals.rows
+        return self._backend.save(self.id, os.fspath(output), formula_guard)
 
     def pause(self) -> None:
-        steering.set_paused(self._connection, self._record(), True)
+        self._backend.set_paused(self.id, True)
 
     def resume(self) -> None:
-        steering.set_paused(self._connection, self._record(), False)
+        self._backend.set_paused(self.id, False)
 
     def cancel(self) -> None:
         """The finished rows are kept. It does nothing to a job that has ended."""
-        steering.cancel(self._connection, self._record())
+        self._backend.cancel(self.id)
 
     def retry(
         self,
@@ -169,12 +162,8 @@ class Job:
         """A new job that reruns the failed rows, or those that were cut off, and whose results are the whole set."""
         given = locals()
         options = check_options(RetryOptions, {name: given[name] for name in RetryOptions.model_fields})
-        with self._connection.submitting() as (store, board):
-            return Job(self._connection, submitting.submit_retry(store, board, self._record(), options).id)
+        return Job(self._backend, self._backend.retry(self.id, options))
 
     def delete(self, *, with_retries: bool = False) -> None:
         """Stop the job and remove its rows and results from the store. An output that was written stays."""
-        steering.delete(self._connection, self.id, with_retries)
-
-    def _record(self) -> records.Job:
-        return records.read_job(self._connection.store, self.id)
+        self._backend.delete(self.id, with_retries)

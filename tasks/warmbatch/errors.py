@@ -7,6 +7,14 @@ class UnknownJob(Refused):
     """The store has no such job, or no longer."""
 
 
+class BadInput(Refused):
+    """A whole input is wrong, in a way for which the Batch API has a code."""
+
+    def __init__(self, message: str, code: str, line: int | None = None) -> None:
+        super().__init__(message)
+        self.code, self.line = code, line
+
+
 class NoRowsLeft(Refused):
     """The input ends before the offset."""
 

@@ -32,7 +32,7 @@ def test_it_lints_and_every_flag_is_one_of_the_commands(base):
     for name, *arguments in (pod["args"] for pod in pods if "command" not in pod):
         commands[name].make_context(name, arguments)
         seen.add(name)
-    assert seen == {"worker", "controller", "submit", *["calibrate"] * (base == "gaudi")}
+    assert seen == {"worker", "controller", "submit", *{"gaudi": ["calibrate"], "cuda": ["serve"], "cpu": []}[base]}
 
 
 def test_the_values_in_the_manual_are_ten_lines_that_give_gaudi_workers():
@@ -80,6 +80,17 @@ def test_the_controller_takes_the_declared_schedules_as_they_were_written(tmp_pa
     assert pods[0] != pods[1]
 
 
+def test_the_ingress_leads_to_the_api_which_offers_each_pools_model():
+    manifests = render("cuda")
+    (rule,), service = manifests["Ingress", "api"]["spec"]["rules"], manifests["Service", "api"]
+    assert rule["http"]["paths"][0]["backend"]["service"]["name"] == service["metadata"]["name"]
+    assert service["spec"]["selector"] == manifests["Deployment", "api"]["spec"]["template"]["metadata"]["labels"]
+    api, (allowed,) = container(manifests, "api"), manifests["NetworkPolicy", "api"]["spec"]["ingress"]
+    assert {"--model=large", "--model=e5", "--alias=gpt-4o-mini=large", "--port=8000"} <= set(api["args"])
+    assert (api["ports"], allowed) == ([{"name": "http", "containerPort": 8000}], {"ports": [{"port": 8000}]})
+    assert not [name for _, name in render() if name == "api"]
+
+
 def test_workers_and_keda_reach_the_same_sentinels():
     redis = {
         "host": "s.data.svc",
@@ -118,6 +129,8 @@ def test_workers_and_keda_reach_the_same_sentinels():
         ({"pools": [POOL | {"calibrate": True}]}, "calibrate without fp8"),
         ({"redis": {"tls": True}}, "for an external Redis"),
         ({"schedules": [{"name": "a", "cron": "@daily", "input": "s3://b/k", "catchup": 1}]}, "catchup"),
+        ({"api": {"ingress": {"host": "a.example"}}}, "The API needs keys"),
+        ({"api": {"existingSecret": "s", "aliases": {"a": "b"}}}, "which no pool serves"),
         ({"store": ""}, "Set store"),
         ({"image": {"registry": ""}}, "Set image.registry"),
     ],

@@ -87,8 +87,9 @@ def test_the_compose_file_is_valid_and_listens_on_loopback():
     flags = "--file", ROOT / "docker/compose.yaml", "--profile", "client", "config", "--format", "json"
     services = json.loads(call("docker-compose", *flags).stdout)["services"]
     assert {port["host_ip"] for service in services.values() for port in service.get("ports", [])} == {"127.0.0.1"}
-    for name in ("controller", "worker"):
-        typer.main.get_command(app).commands[name].make_context(name, services[name]["command"][1:])
+    for name in ("api", "controller", "worker"):
+        command, *arguments = services[name]["command"]
+        typer.main.get_command(app).commands[command].make_context(command, arguments)
         assert (ROOT / services[name]["build"]["dockerfile"]).is_file()
 
 

@@ -16,6 +16,7 @@ from warmbatch import Client
 from warmbatch.addresses import unchecked_store_at
 from warmbatch.fleet import redis_keys
 from warmbatch.jobs.attempts import read_attempts
+from warmbatch.local_servers import free_port
 
 PATIENCE = 120  # Only a test that is failing ever waits this long.
 
@@ -95,6 +96,13 @@ class Fleet:
     def worker(self, *flags, model="echo", **variables):
         settings = ["--model", model, "--lease-seconds", self.lease, "--log-format", "json"]
         return self.start("worker", *settings, *flags, **variables)
+
+    def serve(self, *flags, **variables):
+        port = free_port()
+        server = self.start("serve", "--port", port, "--log-format", "json", *flags, **variables)
+        until(lambda: server.poll() is not None or "api_ready" in server.log.read_text())
+        server.url = f"http://127.0.0.1:{port}"
+        return server
 
     def ready_worker(self, *flags, **variables):
         worker = self.worker(*flags, **variables)

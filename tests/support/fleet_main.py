@@ -26,7 +26,7 @@ from support.fake_worker import EchoCodec, EchoEngine
 from support.scribe import scribe
 from warmbatch.cli import app, warm
 from warmbatch.fleet import controller, submitting
-from warmbatch.jobs import records, run_shard
+from warmbatch.jobs import records, run_shard, timeline
 from warmbatch.schedules import timekeeper
 from warmbatch.store.directory import DirectoryStore
 from warmbatch.store.s3 import S3Store
@@ -72,8 +72,9 @@ class ObedientModel(EchoEngine, EchoCodec):
         return finished
 
 
-def start_worker(models, settings, *_):
+def start_worker(models, settings, cache, on_lost, on_phase):
     source = models.main
+    on_phase("weights")
     while source.name == "slow-to-load" and not is_open("loaded"):
         time.sleep(0.01)
     if source.name.startswith("scribe"):
@@ -102,7 +103,7 @@ if __name__ == "__main__":
     warm.find_model = lambda name, *_: ModelSource(name, os.environ.get("VERSION", "v1"))
     records.FORMAT = int(os.environ.get("FORMAT", records.FORMAT))
     run_shard.CHUNK_SECONDS, submitting.LEASE_SECONDS, controller._TIDY_SECONDS = 0.1, 2.0, 0.5
-    controller._LOOK_SECONDS = timekeeper._BUSY_SECONDS = 0.5
+    controller._LOOK_SECONDS = timekeeper._BUSY_SECONDS = timeline.LEAST_SECONDS = 0.5
     for kind in (DirectoryStore, S3Store):
         kind.create = interrupted(kind.create)
     assert "torch" not in sys.modules

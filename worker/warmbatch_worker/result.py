@@ -58,6 +58,10 @@ class Success(Record, frozen=True, tag="success"):
     truncated: bool = False  # A cell or a text to embed was cut to fit.
 
     @property
+    def reasoning_tokens(self) -> int:
+        return sum(choice.reasoning_tokens for answer in self.answers for choice in answer.choices)
+
+    @property
     def cut_off_at(self) -> int | None:
         """The token limit that cut a choice short, if one did. A limit of 0 asks for no answer, so cuts none."""
         cut = (choice for answer in self.answers for choice in answer.choices if choice.finish_reason == "length")

@@ -4,7 +4,7 @@ Most imports are late, because on Gaudi the environment must be set before torch
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -23,16 +23,22 @@ if TYPE_CHECKING:
 
 
 class _Phases(dict[str, float]):
+    def __init__(self, announce: Callable[[str], None]) -> None:
+        self._announce = announce
+
     @contextmanager
     def __call__(self, name: str) -> Iterator[None]:
+        self._announce(name)
         started = time.perf_counter()
         yield
         self[name] = round(self.get(name, 0.0) + time.perf_counter() - started, 3)
 
 
-def start_worker(models: Models, settings: WorkerSettings, cache: Cache, on_lost: OnLost) -> Worker:
+def start_worker(
+    models: Models, settings: WorkerSettings, cache: Cache, on_lost: OnLost, on_phase: Callable[[str], None]
+) -> Worker:
     """Call it on the thread that will serve. `on_lost` is for when a rank fails, then or later."""
-    phase = _Phases()
+    phase = _Phases(on_phase)
     check_settings(settings)
 
     with phase("libraries"):

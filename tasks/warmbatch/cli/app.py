@@ -10,6 +10,7 @@ import typer
 from warmbatch.cli import doctor, inspect, plan, prepare, recipe_run, recipes, run, schedules, servers, steer, submit
 from warmbatch.cli.exits import Exit
 from warmbatch.cli.logs import log_as_notes
+from warmbatch.cli.serve import serve
 from warmbatch.cli.terminal import say
 from warmbatch_worker.errors import Refused, WarmbatchError
 
@@ -26,7 +27,7 @@ def _group(name: str, help: str, **commands: Callable[..., None]) -> None:
 for command in (
     *(run.run, plan.plan, submit.submit, submit.wait, inspect.status, inspect.results, inspect.jobs, inspect.workers),
     *(steer.pause, steer.resume, steer.cancel, submit.retry, steer.delete),
-    *(servers.worker, servers.controller, servers.up, prepare.calibrate, prepare.stage, doctor.doctor),
+    *(servers.worker, servers.controller, serve, servers.up, prepare.calibrate, prepare.stage, doctor.doctor),
 ):
     app.command(context_settings=_FROM_VARIABLES)(command)
 _group(

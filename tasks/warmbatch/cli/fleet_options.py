@@ -24,6 +24,14 @@ def parse_labels(pairs: list[str] | None) -> dict[str, str]:
     return labels
 
 
+def both_required(store: str | None, broker: str | None) -> tuple[str, str]:
+    if not store or not broker:
+        raise Refused(
+            "Give --store and --broker, or set WARMBATCH_STORE and WARMBATCH_BROKER; `warmbatch up` makes both."
+        )
+    return store, broker
+
+
 def parse_duration(flag: str, text: str) -> float:
     try:
         return float(seconds(text))
@@ -71,6 +79,7 @@ Labels = Annotated[
 Deadline = Annotated[str | None, Option(metavar="TIME", help="Expire the job after that long, such as 90m or 8h.")]
 Retention = Annotated[str | None, Option(metavar="TIME", help="Delete the job that long after it ends, such as 7d.")]
 IdempotencyKey = Annotated[str | None, Option(metavar="KEY", help="Submitting again with this key gives the same job.")]
+Team = Annotated[str | None, Option(metavar="NAME", help="The team that sees it through the API; else `default`.")]
 CutOff = Annotated[bool, Option("--cut-off", help="Rerun the rows cut off at their limit instead; needs --max-tokens.")]
 WithRetries = Annotated[bool, Option("--with-retries", help="Also delete the jobs that retried it.")]
 LabelFilter = Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="Only jobs with this label.")]
@@ -94,4 +103,5 @@ Logs = Annotated[LogFormat, Option(help="json writes one object a line.")]
 
 TrialFolder = Annotated[Path, Option(metavar="DIR", help="Keeps the trial's jobs, and its settings in DIR/env.")]
 TrialS3 = Annotated[bool, Option("--s3", help="Keep jobs in a MinIO server instead of a directory.")]
+TrialPort = Annotated[int | None, Option(min=1, max=65535, metavar="P", help="The API's; a free one by default.")]
 TrialWorkers = Annotated[int, count("The number of workers, which share the cores.")]

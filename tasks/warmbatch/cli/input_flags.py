@@ -1,6 +1,8 @@
 """The flags that say what to do with an input, which `run`, `submit` and `plan` share."""
 
+import re
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
@@ -68,6 +70,8 @@ class InputFlags:
     def values(self) -> dict[str, Any]:
         """With the files read: as the client takes them."""
         given = {name: None if value == [] else value for name, value in asdict(self).items()}
+        if self.prompt and re.fullmatch(r"[^\s{]{1,200}\.\w+", self.prompt) and Path(self.prompt).is_file():
+            raise Refused(f"--prompt is the template itself; to read {self.prompt}, use --prompt-file.")
         for name in ("prompt", "system"):
             if (address := given.pop(f"{name}_file")) is not None:
                 if given[name] is not None:

@@ -8,24 +8,26 @@ import msgspec
 
 from warmbatch.cli import fleet_options as fleet
 from warmbatch.cli import options
+from warmbatch.cli.place import Place, with_place
 from warmbatch.cli.progress import View
 from warmbatch.cli.report import labelled, moment, statistics_lines
 from warmbatch.cli.terminal import answer, answer_json, answer_table, say
-from warmbatch.client import Client, Status
+from warmbatch.client import Status
+from warmbatch.store.keys import DEFAULT_TEAM
 
 _WORKERS_SHOWN = 5
 
 
+@with_place
 def status(
     job: fleet.JobId,
     *,
     json: fleet.Json = False,
-    store: fleet.Store = None,
-    broker: fleet.Broker = None,
+    place: Place,
     config: options.Config = None,
 ) -> None:
     """Show a job's state, what it is waiting for, and its statistics so far."""
-    found = Client(store, broker).job(job).status()
+    found = place.client().job(job).status()
     if json:
         answer_json(found)
         return
@@ -33,17 +35,17 @@ def status(
         answer(labelled(label, text))
 
 
+@with_place
 def results(
     job: fleet.JobId,
     *,
     output: fleet.ResultsOutput = None,
     formula_guard: options.FormulaGuard = True,
-    store: fleet.Store = None,
-    broker: fleet.Broker = None,
+    place: Place,
     config: options.Config = None,
 ) -> None:
     """Write a job's results in input order; while it runs, those that are finished."""
-    handle, rows = Client(store, broker).job(job), 0
+    handle, rows = place.client().job(job), 0
     total = handle.status().rows.total
     if output is not None:
         rows = handle.save(output, formula_guard=formula_guard)
@@ -54,20 +56,18 @@ def results(
     say(f"Wrote {rows:,} rows." if rows >= total else f"Wrote the {rows:,} rows that are finished, of {total:,}.")
 
 
+@with_place
 def jobs(
     *,
     label: fleet.LabelFilter = None,
     state: fleet.StateFilter = None,
     limit: fleet.Limit = 20,
     json: fleet.Json = False,
-    store: fleet.Store = None,
-    broker: fleet.Broker = None,
+    place: Place,
     config: options.Config = None,
 ) -> None:
     """List jobs, newest first."""
-    matching = (
-        job for job in Client(store, broker).jobs(labels=fleet.parse_labels(label)) if state in (None, job.state)
-    )
+    matching = (job for job in place.client().jobs(labels=fleet.parse_labels(label)) if state in (None, job.state))
     shown = list(islice(matching, limit))
     if json:
         answer_json(shown)
@@ -91,22 +91,22 @@ def jobs(
         say(f"These are the newest {limit:,}; --limit shows more.")
 
 
+@with_place
 def workers(
     *,
     json: fleet.Json = False,
-    store: fleet.Store = None,
-    broker: fleet.Broker = None,
+    place: Place,
     config: options.Config = None,
 ) -> None:
     """List the live workers, and those that failed or were lost in the last day."""
-    found = Client(store, broker).workers()
+    found = place.client().workers()
     if json:
         answer_json(found)
     elif found:
         rows = (
             [
                 w.name,
-                w.state,
+                f"{w.state} ({w.phase})" if w.phase else w.state,
                 w.model,
                 w.model_version[:10],
                 w.dtype,
@@ -139,6 +139,7 @@ def _status_lines(job: Status) -> Iterator[tuple[str, str]]:
         "Deadline": job.expires_at and moment(job.expires_at),
         "Ended": job.ended_at and moment(job.ended_at),
         "Priority": job.priority,
+        "Team": job.team != DEFAULT_TEAM and job.team,
         "Labels": _labels(job),
         "Output": job.output,
         "Progress": not job.is_final and View.of(job),

@@ -39,7 +39,7 @@ def worker(
     settings = flags.settings()
     process = _process_settings(store, broker, host, port, lease_seconds, log_format)
     WorkerProcess(process, served_model_name or model, flags.revision or "main", stall_seconds).run(
-        lambda store, on_lost: warm_up(flags.find_models(model), settings, store, on_lost)
+        lambda store, *callbacks: warm_up(flags.find_models(model), settings, store, *callbacks)
     )
 
 
@@ -75,13 +75,14 @@ def up(
     folder: fleet.TrialFolder = Path(".warmbatch/trial"),
     s3: fleet.TrialS3 = False,
     workers: fleet.TrialWorkers = 1,
+    port: fleet.TrialPort = None,
     config: options.Config = None,
 ) -> None:
-    """Start a whole fleet on loopback for a trial: Redis, a store, a controller and workers. Ctrl-C ends it."""
+    """Start a whole fleet on loopback for a trial: Redis, a store, a controller, workers and the API."""
     from warmbatch.cli.trial import run_trial
 
     check_worker_extra()
-    run_trial(folder.expanduser().absolute(), model, workers, s3)
+    run_trial(folder.expanduser().absolute(), model, workers, s3, port)
 
 
 def _process_settings(
@@ -89,10 +90,7 @@ def _process_settings(
 ) -> "ProcessSettings":
     from warmbatch.fleet.process import ProcessSettings
 
-    if not store or not broker:
-        raise Refused(
-            "Give --store and --broker, or set WARMBATCH_STORE and WARMBATCH_BROKER; `warmbatch up` makes both."
-        )
+    store, broker = fleet.both_required(store, broker)
     if host and port is None:
         raise Refused("--host is where the probes listen; add --port.")
     settings = ProcessSettings(store, Broker.at(broker), host or "127.0.0.1", port, lease_seconds)

@@ -12,14 +12,16 @@ from warmbatch.cli import options
 from warmbatch.cli.exits import on_signal, rows_exit
 from warmbatch.cli.files import check_files, one_input, write_statistics
 from warmbatch.cli.input_flags import InputFlags, with_input_flags
+from warmbatch.cli.place import Place, with_place
 from warmbatch.cli.progress import View, showing
 from warmbatch.cli.report import labelled, show_statistics
 from warmbatch.cli.terminal import answer, say
-from warmbatch.client import Client, Job, Refused, Status, WarmbatchError
+from warmbatch.client import Job, Refused, Status, WarmbatchError
 from warmbatch.jobs.options import InputOptions, check_options
 
 
 @with_input_flags
+@with_place
 def submit(
     input: options.Input = None,
     *,
@@ -38,18 +40,18 @@ def submit(
     deadline: fleet.Deadline = None,
     retention: fleet.Retention = None,
     idempotency_key: fleet.IdempotencyKey = None,
+    team: fleet.Team = None,
     timeout: fleet.Timeout = None,
     stats: options.Stats = None,
-    store: fleet.Store = None,
-    broker: fleet.Broker = None,
+    place: Place,
     config: options.Config = None,
 ) -> None:
     """Hand a Batch file or a table to the fleet, and print the job's id."""
-    batch, ending = one_input(input, input_file), _Ending(wait, timeout, output, stats)
+    batch, ending = one_input(input, input_file), _Ending(wait, timeout, output, stats, place)
     values = asked.values()
     ending.check(batch, check_options(InputOptions, values).is_table)
     with on_signal(_leave_unsubmitted):
-        job = Client(store, broker).submit(
+        job = place.client().submit(
             batch,
             model=model,
             revision=revision,
@@ -63,11 +65,13 @@ def submit(
             deadline=deadline,
             retention=retention,
             idempotency_key=idempotency_key,
+            team=team,
             **values,
         )
     ending.follow(job)
 
 
+@with_place
 def retry(
     job: fleet.JobId,
     *,
@@ -79,13 +83,12 @@ def retry(
     deadline: fleet.Deadline = None,
     timeout: fleet.Timeout = None,
     stats: options.Stats = None,
-    store: fleet.Store = None,
-    broker: fleet.Broker = None,
+    place: Place,
     config: options.Config = None,
 ) -> None:
     """Rerun a job's failed rows as a new job, whose results are the whole merged set, and print its id."""
-    ending = _Ending(wait, timeout, output, stats)
-    parent = Client(store, broker).job(job)
+    ending = _Ending(wait, timeout, output, stats, place)
+    parent = place.client().job(job)
     ending.check(None, parent.status().table is not None)
     with on_signal(_leave_unsubmitted):
         child = parent.retry(
@@ -94,19 +97,19 @@ def retry(
     ending.follow(child)
 
 
+@with_place
 def wait(
     job: fleet.JobId,
     *,
     timeout: fleet.Timeout = None,
     stats: options.Stats = None,
-    store: fleet.Store = None,
-    broker: fleet.Broker = None,
+    place: Place,
     config: options.Config = None,
 ) -> None:
     """Wait for a job to end. Exits with 0 if every row succeeded, 3 if some failed, and 1 if it did not complete."""
-    ending = _Ending(True, timeout, None, stats)
+    ending = _Ending(True, timeout, None, stats, place)
     ending.check(None, is_table=False)
-    ending.wait_for(Client(store, broker).job(job))
+    ending.wait_for(place.client().job(job))
 
 
 @dataclass(frozen=True)
@@ -117,10 +120,11 @@ class _Ending:
     timeout: float | None
     output: str | None
     stats: str | None
+    place: Place
 
     @property
     def fleet_output(self) -> str | None:
-        return self.output if self.output and is_remote(self.output) else None
+        return self.output if self.output and is_remote(self.output) and not self.place.url else None
 
     @property
     def _own_output(self) -> str | None:
@@ -130,6 +134,8 @@ class _Ending:
         check_files(input, self.output, self.stats, is_table)
         if self.wait:
             return
+        if self._own_output is not None and self.place.url:
+            raise Refused(f"Through the API, this command has to write {self.output} itself; add --wait.")
         if self._own_output is not None:
             raise Refused(
                 f"The fleet cannot write {self.output} on this machine; add --wait, or give an s3:// address."
@@ -142,6 +148,7 @@ class _Ending:
         status = job.status()
         rows = f"{status.rows.total - status.rows.reused:,} rows" + (" to retry" if status.retry_of else "")
         rows += f" ({status.rows.reused:,} more are reused)" * bool(status.rows.reused and not status.retry_of)
+        rows = "its rows, once they are checked," if status.state == "validating" else rows
         say(f"Job {job.id}: {rows} on {status.model.name}" + (f", for {status.output}." if status.output else "."))
         if self.wait:
             self.wait_for(job)

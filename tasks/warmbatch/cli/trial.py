@@ -22,7 +22,7 @@ from warmbatch_worker.errors import Refused, WarmbatchError
 _BUCKET = "warmbatch"
 
 
-def run_trial(folder: Path, model: str, workers: int, s3: bool) -> NoReturn:
+def run_trial(folder: Path, model: str, workers: int, s3: bool, api_port: int | None) -> NoReturn:
     children: dict[str, Process] = {}
     with on_signal(lambda _: sys.exit(0), also=[signal.SIGHUP]), ExitStack() as stack:
 
@@ -41,17 +41,21 @@ def run_trial(folder: Path, model: str, workers: int, s3: bool) -> NoReturn:
             variables["WARMBATCH_STORE"] = str(folder / "store")
         threads = max(1, (psutil.cpu_count(logical=False) or 1) // workers)
         worker = ["worker", "--model", model, *(["--threads", str(threads)] if workers > 1 else [])]
+        api_port = api_port or free_port()
+        inherited = {name: value for name, value in os.environ.items() if name != "WARMBATCH_PORT"}  # It is the API's.
         for name, arguments in {
             "The controller": ["controller"],
+            "The API": ["serve", "--model", model, "--port", str(api_port)],
             **{f"Worker {n + 1}": worker for n in range(workers)},
         }.items():
             command = [sys.executable, "-m", "warmbatch", *arguments]
-            keep(name, subprocess.Popen(command, env=os.environ | variables, start_new_session=True))
+            keep(name, subprocess.Popen(command, env=inherited | variables, start_new_session=True))
         write_private(folder / "env", "".join(f"export {k}={shlex.quote(v)}\n" for k, v in variables.items()))
         stack.callback((folder / "env").unlink, missing_ok=True)
         say("The fleet is starting; Ctrl-C ends it. In another terminal:")
         say(f"    . {shlex.quote(str(folder / 'env'))}")
         say(f"    {shlex.quote(_program())} submit batch.jsonl --model {shlex.quote(model)} --wait -o out.jsonl")
+        say(f"Watch it at http://127.0.0.1:{api_port}/, or give OpenAI's client that address with v1 at its end.")
         while not (ended := [name for name, process in children.items() if process.poll() is not None]):
             time.sleep(0.2)
         raise WarmbatchError(f"{ended[0]} has ended, and so does the trial. The logs above and in {folder} say why.")

@@ -1,5 +1,6 @@
 """From a command's flags to a warm worker, for `run`, `worker` and `calibrate`."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from warmbatch.addresses import is_remote
@@ -63,5 +64,11 @@ def variant_of(settings: WorkerSettings, models: Models) -> str:
     return digest_of(chosen) if chosen else ""
 
 
-def warm_up(models: Models, settings: WorkerSettings, store: Store, on_lost: OnLost = fail_at_once) -> Worker:
-    return start_worker(models, settings, StoreCache(store), on_lost)
+def warm_up(
+    models: Models,
+    settings: WorkerSettings,
+    store: Store,
+    on_lost: OnLost = fail_at_once,
+    on_phase: Callable[[str], None] = lambda _: None,
+) -> Worker:
+    return start_worker(models, settings, StoreCache(store), on_lost, on_phase)

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from warmbatch.fleet.events import trouble
 from warmbatch.jobs import marks, records
 from warmbatch.jobs.records import Job, Manifest, Pin
+from warmbatch.jobs.tickets import Ticket
+from warmbatch.jobs.timeline import Point
 from warmbatch.parallel import in_parallel
 from warmbatch.store import keys
 from warmbatch.store.base import Store
@@ -20,6 +22,8 @@ class ActiveJob:
     job: Job | None = None
     manifest: Manifest | None = None
     pin: Pin | None = None
+    ticket: Ticket | None = None  # Until it has a manifest.
+    points: list[Point] = field(default_factory=list)  # Of its timeline: the first that we saw, and the last.
     was_touched: bool = True  # By a worker, since the pin was last looked for.
     unattended_since: float | None = None  # While it has no manifest, and no submitter is seen at work.
     is_set_aside: bool = False  # Until the next refresh, because the store would not give its records.
@@ -63,5 +67,7 @@ class ActiveJobs:
             active.job = active.job or records.find_job(self._store, active.id)
             if active.job:
                 active.manifest = active.manifest or records.read(self._store, keys.manifest(active.id), Manifest)
+                is_uncut = active.job.input_file and not active.manifest
+                active.ticket = records.read(self._store, keys.ticket(active.id), Ticket) if is_uncut else None
                 active.pin = records.read(self._store, keys.pin(active.job.root_id), Pin)
             active.was_touched = False

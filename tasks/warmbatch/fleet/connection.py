@@ -14,8 +14,8 @@ from warmbatch_worker.errors import Refused, store_errors_refused
 
 
 class Connection:
-    def __init__(self, store: str | None, broker: str | None) -> None:
-        self._store = unchecked_store_at(store) if store else None
+    def __init__(self, store: str | None, broker: str | None, hurried: bool = False) -> None:
+        self._store = unchecked_store_at(store, hurried) if store else None
         self._broker = Broker.at(broker) if broker else None
         self._board: Board | None = None
         self._is_checked = False
@@ -44,7 +44,7 @@ class Connection:
         try:
             yield board
         except RedisError as error:
-            raise Refused(str(board.broker.explain(error))) from None
+            raise Refused(str(board.broker.explain(error))) from error
 
     @contextmanager
     def submitting(self) -> Iterator[tuple[Store, Board]]:

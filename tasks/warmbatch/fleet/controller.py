@@ -21,7 +21,8 @@ from warmbatch.fleet.recipe_runs import RecipeRuns
 from warmbatch.fleet.roster import Pool, prune_workers, read_workers, ready_pools, why_unmatched
 from warmbatch.fleet.tally import Tally
 from warmbatch.fleet.turns import WINDOW, Demand, Turns
-from warmbatch.jobs import deletion, marks
+from warmbatch.fleet.validating import validate
+from warmbatch.jobs import deletion, marks, team_files, timeline
 from warmbatch.jobs.ending import finish
 from warmbatch.jobs.marks import Verdict
 from warmbatch.jobs.records import Job, Manifest
@@ -91,6 +92,11 @@ class Controller:
             self._board.keep(active.id for active in self._jobs.all)
             for key, job_id in deletion.due_deletions(self._store, now):
                 self._chores.start(job_id, partial(deletion.carry_out, self._store, key, job_id, now))
+            in_use = {file.id for active in self._jobs.all if active.ticket for file in active.ticket.files}
+            for key, team, file_id in team_files.due_expiries(self._store, now):
+                if file_id not in in_use:
+                    work = partial(team_files.carry_out_expiry, self._store, key, team, file_id, now)
+                    self._chores.start(f"file:{file_id}", work)
 
     def _tend(self, active: ActiveJob, hints: JobHints, now: float) -> bool:
         """Returns whether the job's shards may run."""
@@ -108,11 +114,22 @@ class Controller:
         if marks.VERDICT in active.marks or (hints.tally and not hints.tally.unfinished):
             self._chores.start(job.id, partial(self._finish, job, now))
             return False
+        if active.ticket:
+            self._chores.start(job.id, partial(validate, self._store, job, active.ticket))
+        elif hints.tally and hints.holders:
+            self._note_progress(active, hints.tally, now)
         return bool(active.manifest) and marks.may_run(active.marks)
+
+    def _note_progress(self, active: ActiveJob, tally: Tally, now: float) -> None:
+        first, last = active.points = active.points or [timeline.Point(now, 0, 0, 0)] * 2
+        if point := timeline.next_point(last, first.at, tally.summary().totals, now):
+            active.points = [first, point]
+            timeline.note_point(self._store, active.id, point)
 
     def _judge(self, active: ActiveJob, job: Job, hints: JobHints, now: float) -> Verdict | None:
         if not active.manifest:
-            return verdicts.ABANDONED if self._is_abandoned(active, hints, now) else verdicts.past_deadline(job, now)
+            is_abandoned = not active.ticket and self._is_abandoned(active, hints, now)
+            return verdicts.ABANDONED if is_abandoned else verdicts.past_deadline(job, now)
         hints.tally = tally = self._count(job, active.manifest, hints)
         reason = why_unmatched(job, active.pin, set(self._turns)) if marks.may_run(active.marks) else None
         give_up_at = (hints.give_up_at or now + self._match_wait) if reason else None

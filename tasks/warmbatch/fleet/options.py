@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, StringConstraints
 
 from warmbatch.jobs.options import Count, InputOptions, Options, Text
 from warmbatch.jobs.sharding import SHARD_ROWS
+from warmbatch.store.keys import DEFAULT_TEAM
 
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _CENTURY = 100 * 365 * 86400
@@ -28,6 +29,7 @@ Priority = Annotated[int, Field(ge=-1000, le=1000)]
 _LabelName = Annotated[str, StringConstraints(min_length=1, max_length=64, pattern="^[^=]+$")]
 _LabelValue = Annotated[str, StringConstraints(max_length=512)]
 Labels = Annotated[dict[_LabelName, _LabelValue], Field(max_length=16, default_factory=dict)]
+TeamName = Annotated[str, StringConstraints(pattern="^[a-z0-9][a-z0-9_-]{0,62}$")]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 
 
@@ -44,6 +46,7 @@ class SubmitOptions(InputOptions):
     deadline: Duration | None = None
     retention: Duration | None = None
     idempotency_key: Text | None = None
+    team: TeamName = DEFAULT_TEAM
 
 
 class RetryOptions(Options):

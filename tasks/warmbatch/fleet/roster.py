@@ -41,6 +41,7 @@ class WorkerInfo(Struct, frozen=True):
     shards: int = 0
     rows: int = 0
     last_failure: WorkerFailure | None = None
+    phase: str = ""  # Of its start-up, while it is starting or if it failed there.
 
     @property
     def is_alive(self) -> bool:

@@ -5,13 +5,15 @@ from contextlib import suppress
 from redis import RedisError
 
 from warmbatch.fleet.connection import Connection
+from warmbatch.fleet.watching import read_status
 from warmbatch.jobs import marks
 from warmbatch.jobs.deletion import delete_job, retries_of, sweep_if_deleted
 from warmbatch.jobs.ending import finish
-from warmbatch.jobs.records import Job
+from warmbatch.jobs.records import Job, read_job
 from warmbatch.jobs.status import final_status
+from warmbatch.jobs.teams import note_usage
 from warmbatch.store.base import Store
-from warmbatch_worker.errors import Refused
+from warmbatch_worker.errors import Damaged, Refused
 
 
 def set_paused(connection: Connection, job: Job, paused: bool) -> None:
@@ -26,9 +28,9 @@ def set_paused(connection: Connection, job: Job, paused: bool) -> None:
 def cancel(connection: Connection, job: Job) -> None:
     store = connection.store
     if _is_active(store, job):
-        marks.pronounce(store, job.id, marks.Verdict("cancelled"))
+        marks.pronounce(store, job.id, marks.Verdict("cancelled", at=connection.now()))
         connection.announce(job.id, stop=True)
-        if not job.terms.output:  # Else the controller writes it first, with its own credentials.
+        if not job.terms.output and not job.output_seconds:  # Else the controller writes the output first.
             finish(store, job, connection.now())
             _forget(connection, job.id)
 
@@ -44,6 +46,10 @@ def delete(connection: Connection, job_id: str, with_retries: bool) -> None:
         )
     for retry in retries:
         delete(connection, retry, with_retries)
+    with suppress(Damaged, Refused):
+        if marks.OPEN in marks.of_job(connection.store, job_id):  # It will never end, which is when usage counts.
+            job = read_job(connection.store, job_id)
+            note_usage(connection.store, job, read_status(connection.store, connection.board, job))
     delete_job(connection.store, job_id, connection.now())
     _forget(connection, job_id)
 

@@ -33,28 +33,33 @@ Rows = Iterable[Mapping[str, Any]]
 
 def submit(store: Store, board: Board, input: str | Rows, options: SubmitOptions) -> Job:
     check_fleet_output(options.output, input, options.is_table)
-    with open_input(input if isinstance(input, str) else _Rows(input), options, options.model) as source:
+    with open_input(input if isinstance(input, str) else RowsFile(input), options, options.model) as source:
         if options.reuse:
             reusable_pin(store, options.reuse, model=source.model, dtype=options.dtype, revision=options.revision)
-        now = board.now()
-        job = Job(
-            format=records.FORMAT,
-            id=records.new_job_id(now),
-            created_at=now,
-            input_name=source.name,
-            model=source.model,
-            model_version="",
-            seed=options.seed,
-            shard_rows=options.shard_rows,
-            limits=Limits(options.max_tokens),
-            terms=Terms(**{name: getattr(options, name) for name in Terms.__struct_fields__}),
-            input_digest=source.digest,
-            question=source.question,
-        )
+        facts = {"input_digest": source.digest, "question": source.question, "endpoint": source.endpoint}
+        job = new_job(options, board.now(), source.name, source.model, **facts)
         return _store(store, board, job, options.idempotency_key, lambda job: source.cut(store, job))
 
 
-def submit_retry(store: Store, board: Board, parent: Job, options: RetryOptions) -> Job:
+def new_job(options: SubmitOptions, now: float, input_name: str, model: str, **facts: Any) -> Job:
+    return Job(
+        format=records.FORMAT,
+        id=records.new_job_id(now),
+        created_at=now,
+        input_name=input_name,
+        model=model,
+        model_version="",
+        seed=options.seed,
+        shard_rows=options.shard_rows,
+        limits=Limits(options.max_tokens),
+        terms=Terms(**{name: getattr(options, name) for name in Terms.__struct_fields__}),
+        **facts,
+    )
+
+
+def submit_retry(
+    store: Store, board: Board, parent: Job, options: RetryOptions, key: str | None = None, afresh: bool = False
+) -> Job:
     if not (status := final_status(store, parent)):
         raise Refused(f"Job {parent.id} is not over; wait for it or cancel it, then retry.")
     if options.cut_off and not options.max_tokens:
@@ -69,12 +74,14 @@ def submit_retry(store: Store, board: Board, parent: Job, options: RetryOptions)
     check_fleet_output(terms.output, parent.input_name, parent.question is not None)
     limits = Limits(options.max_tokens or records.read_job(store, parent.root_id).limits.max_tokens)
     job = child_of(store, parent, "length" if options.cut_off else "failed", limits, board.now())
-    return _store(store, board, replace(job, terms=terms), None, lambda job: cut_retry(store, job))
+    return _store(store, board, replace(job, terms=terms), key, lambda job: cut_retry(store, job), afresh)
 
 
-def _store(store: Store, board: Board, new: Job, key: str | None, cut_rows: Callable[[Job], Manifest]) -> Job:
+def _store(
+    store: Store, board: Board, new: Job, key: str | None, cut_rows: Callable[[Job], Manifest], afresh: bool = False
+) -> Job:
     with store_errors_refused():
-        job = open_job(store, new, key)
+        job = open_job(store, new, key, afresh)
     if not records.exists(store, keys.manifest(job.id)):
         with Keeper(board.redis, LEASE_SECONDS).claiming(board.job_key(job.id), CUTTING):
             try:
@@ -98,7 +105,7 @@ def check_fleet_output(output: str | None, input: str | Rows, is_table: bool) ->
     check_output(output_at(output, is_table), is_table)
 
 
-class _Rows(LocalFile):
+class RowsFile(LocalFile):
     """Rows that a program gave, as a file of JSON lines."""
 
     def __init__(self, rows: Rows) -> None:

@@ -10,7 +10,7 @@ from warmbatch.fleet.board import Board, JobHints
 from warmbatch.fleet.roster import WorkerInfo, read_workers, ready_pools, why_unmatched
 from warmbatch.fleet.tally import Tally
 from warmbatch.jobs import marks, records
-from warmbatch.jobs.records import Job, Manifest, Pin
+from warmbatch.jobs.records import End, Job, Manifest, Pin
 from warmbatch.jobs.status import Shards, State, Status, describe, final_status
 from warmbatch.jobs.summary import Summary
 from warmbatch.store import keys
@@ -40,7 +40,7 @@ def read_status(store: Store, board: Board | None, job: Job) -> Status:
         board = None
     tally = hints.tally or (Tally.from_store(store, job.id, manifest) if manifest else Tally(0))
     tally.fold()
-    state, running = _state(store, job, wanted, manifest, tally), len(hints.running_shards(now))
+    (state, closing_at), running = _state(store, job, wanted, manifest, tally, now), len(hints.running_shards(now))
     if not running and (setback := hints.setback(now)):
         needs.append(f"the store ({setback.rstrip('.')})")
     if board and state == "in_progress" and marks.may_run(wanted) and not running:
@@ -50,6 +50,7 @@ def read_status(store: Store, board: Board | None, job: Job) -> Status:
     whole.merge(Summary(manifest.kept))
     standing = {
         "state": state,
+        "closing_at": closing_at,
         "paused": marks.PAUSED in wanted,
         "waiting_for": "; and ".join(needs) or None,
         "shards": Shards(total, total - tally.unfinished.bit_count(), running),
@@ -57,13 +58,18 @@ def read_status(store: Store, board: Board | None, job: Job) -> Status:
     return describe(store, job, manifest, whole, own, now, **standing)
 
 
-def _state(store: Store, job: Job, wanted: set[str], manifest: Manifest | None, tally: Tally) -> State:
+def _state(
+    store: Store, job: Job, wanted: set[str], manifest: Manifest | None, tally: Tally, now: float
+) -> tuple[State, float | None]:
+    """And since when it has been closing."""
     if marks.VERDICT in wanted:
         verdict = marks.read_verdict(store, job.id)
-        return "cancelling" if verdict and verdict.state == "cancelled" else "finalizing"
-    if manifest is None:
-        return "validating"
-    return "in_progress" if tally.unfinished else "finalizing"
+        if verdict and verdict.state == "cancelled":
+            return "cancelling", verdict.at or now
+    elif manifest is None or tally.unfinished:
+        return "in_progress" if manifest else "validating", None
+    end = records.read(store, keys.end(job.id), End)
+    return "finalizing", end.ended_at if end else now
 
 
 def _worker_needed(store: Store, board: Board, job: Job, hints: JobHints, now: float, is_next: bool) -> Iterator[str]:

@@ -43,7 +43,7 @@ class WorkerProcess:
         self._board: Board | None = None
         self._serving: tuple[Site, Taker, queues.Consumer] | None = None
 
-    def run(self, start: Callable[[Store, OnLost], Worker]) -> NoReturn:
+    def run(self, start: Callable[[Store, OnLost, Callable[[str], None]], Worker]) -> NoReturn:
         """Call it on the main thread, which becomes the engine's."""
         on_signal_from_a_thread(self._leave)
         settings = self._settings
@@ -55,7 +55,8 @@ class WorkerProcess:
             self._info = replace(self._info, fleet=board.fleet)
             threading.Thread(target=self._beat, args=(board, keeper), name="heartbeat", daemon=True).start()
             event("worker_starting", f"Worker {self._info.name} is loading {self._info.model}.", worker=self._info.name)
-            worker = start(store, self._lose_rank)
+            self._enter_phase("download")
+            worker = start(store, self._lose_rank, self._enter_phase)
             self._take_shards(store, board, keeper, worker)
         except Exception as error:
             self._leave(safe_message(error), status=2 if isinstance(error, Refused) else 1)
@@ -85,7 +86,7 @@ class WorkerProcess:
         metrics.open_shards.set_function(lambda: taker.open_shards)
         metrics.ready.set_function(lambda: self._unreadiness() is None)
         with suppress(RedisError):
-            self._post(state="ready", device=profile.device, **facts)
+            self._post(state="ready", phase="", device=profile.device, **facts)
         seconds = round(sum(profile.startup.values()), 1)
         message = f"Ready after {seconds} s: {self._info.model} on {profile.device}, {profile.dtype}."
         event("worker_ready", message, worker=self._info.name, startup=profile.startup, **facts)
@@ -138,6 +139,11 @@ class WorkerProcess:
             post_worker(board.redis, self._info)
             if changes:
                 board.ring()
+
+    def _enter_phase(self, name: str) -> None:
+        """The next heartbeat tells it."""
+        with self._posting:
+            self._info = replace(self._info, phase=name)
 
     def _lose_rank(self, error: WarmbatchError) -> NoReturn:
         """It counts as a death, so that a row that kills ranks is found."""

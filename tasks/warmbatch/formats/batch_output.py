@@ -30,7 +30,11 @@ def result_line(row: Row, result: Result, origin: Origin) -> bytes:
     line: Json = {"id": f"batch_req_{name}", "custom_id": row.custom_id, "response": None, "error": None}
     if isinstance(result, Success):
         assert row.request
-        line["response"] = _response(name, 200, _success_body(name, row.request, result, origin))
+        if row.settings is None:
+            body = _success_body(name, row.request, result, origin)
+        else:
+            body = _responses_body(name, result, origin) | row.settings
+        line["response"] = _response(name, 200, body)
     elif result.code.startswith(NEVER_RUN):
         line["error"] = {"code": result.code, "message": result.message}
     else:
@@ -38,6 +42,11 @@ def result_line(row: Row, result: Result, origin: Origin) -> bytes:
         error = {"message": f"Line {row.line}: {result.message}", "type": kind, "param": result.param}
         line["response"] = _response(name, status, {"error": error | {"code": result.code, "line": row.line}})
     return json.encode(line) + b"\n"
+
+
+def is_success(line: bytes) -> bool:
+    """Without parsing it. A user's text cannot hold this, since its quotes are escaped."""
+    return b'"response":{"status_code":200,' in line
 
 
 def _response(name: str, status: int, body: Json) -> Json:
@@ -54,7 +63,7 @@ def _success_body(name: str, request: Request, result: Success, origin: Origin) 
     else:
         body = {"id": f"cmpl-{name}", "object": "text_completion"}
         choices = [_text_choice(request, answer, choice) for answer in result.answers for choice in answer.choices]
-    thought = sum(choice.reasoning_tokens for answer in result.answers for choice in answer.choices)
+    thought = result.reasoning_tokens
     return body | {
         "created": origin.created,
         "model": origin.model,
@@ -64,6 +73,43 @@ def _success_body(name: str, request: Request, result: Success, origin: Origin) 
             "completion_tokens": result.completion_tokens,
             "total_tokens": result.prompt_tokens + result.completion_tokens,
             **({"completion_tokens_details": {"reasoning_tokens": thought}} if thought else {}),
+        },
+    }
+
+
+def _responses_body(name: str, result: Success, origin: Origin) -> Json:
+    (choice,) = result.answers[0].choices
+    output: list[Json] = []
+    status = "incomplete" if choice.finish_reason == "length" else "completed"
+    if choice.reasoning is not None:
+        thinking = [{"type": "reasoning_text", "text": choice.reasoning}]
+        output.append({"type": "reasoning", "id": f"rs_{name}", "summary": [], "content": thinking})
+    if choice.text or not choice.tool_calls:
+        text = {"type": "output_text", "text": choice.text, "annotations": [], "logprobs": _chat_logprobs(choice)}
+        output.append(
+            {"type": "message", "id": f"msg_{name}", "role": "assistant", "status": status, "content": [text]}
+        )
+    for at, call in enumerate(choice.tool_calls or []):
+        ids = {"id": f"fc_{name}-{at}", "call_id": f"call_{name}-{at}"}
+        output.append(
+            {"type": "function_call", **ids, "name": call.name, "arguments": call.arguments, "status": "completed"}
+        )
+    cached = max(0, result.prompt_tokens - result.prompt_computed)
+    return {
+        "id": f"resp_{name}",
+        "object": "response",
+        "created_at": origin.created,
+        "model": origin.model,
+        "status": status,
+        "error": None,
+        "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
+        "output": output,
+        "usage": {
+            "input_tokens": result.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
+            "output_tokens": result.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": result.reasoning_tokens},
+            "total_tokens": result.prompt_tokens + result.completion_tokens,
         },
     }
 
@@ -81,13 +127,7 @@ def _embeddings_body(wishes: Embedding, result: Success, origin: Origin) -> Json
 
 
 def _chat_choice(choice: Choice, name: str) -> Json:
-    logprobs = None
-    if choice.logprobs is not None:
-        content = [
-            _chat_token(position.token) | {"top_logprobs": [_chat_token(other) for other in position.alternatives]}
-            for position in choice.logprobs
-        ]
-        logprobs = {"content": content, "refusal": None}
+    logprobs = None if choice.logprobs is None else {"content": _chat_logprobs(choice), "refusal": None}
     message: Json = {"role": "assistant", "content": choice.text, "refusal": None}
     if choice.reasoning is not None:  # vLLM's name, and the one that it had before.
         message |= {"reasoning": choice.reasoning, "reasoning_content": choice.reasoning}
@@ -98,6 +138,13 @@ def _chat_choice(choice: Choice, name: str) -> Json:
             {"id": f"call_{name}-{at}", "type": "function", "function": call} for at, call in calls
         ]
     return {"message": message, "logprobs": logprobs, **_ending_fields(choice)}
+
+
+def _chat_logprobs(choice: Choice) -> list[Json]:
+    return [
+        _chat_token(position.token) | {"top_logprobs": [_chat_token(other) for other in position.alternatives]}
+        for position in choice.logprobs or []
+    ]
 
 
 def _chat_token(token: Token) -> Json:

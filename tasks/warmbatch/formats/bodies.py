@@ -45,6 +45,7 @@ HARMLESS = frozenset(
 )
 # Fields that an endpoint may lack, with the values that ask for nothing.
 NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "background": (False,),
     "echo": (False,),
     "function_call": ("none",),
     "functions": ([],),
@@ -73,6 +74,10 @@ class Body(Strict):
 
     def request(self, default_seed: int) -> Request:
         raise NotImplementedError
+
+    def settings(self) -> dict[str, Any] | None:
+        """Those that its answer repeats."""
+        return None
 
     def _encoding(self) -> Encoding:
         if self.truncate_prompt_tokens == 0:

@@ -21,3 +21,4 @@ class Row(Record, frozen=True):
     request: Request | None = None
     failure: Failure | None = None  # Why there is no request.
     shortening: Shortening | None = None
+    settings: dict[str, Any] | None = None  # Then it is for /v1/responses, whose answer repeats them.

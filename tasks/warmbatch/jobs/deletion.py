@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import takewhile
 
-from warmbatch.jobs import marks, records
+from warmbatch.jobs import marks, records, team_files
 from warmbatch.store import keys
 from warmbatch.store.base import Store
-from warmbatch_worker.errors import Damaged
+from warmbatch_worker.errors import Damaged, Refused
 
 _SWEEP_SECONDS = (60, 24 * 3600)  # The first also finishes the work of a `delete` that was killed.
 _RECHECK_SECONDS = 3600
@@ -21,7 +21,12 @@ def delete_job(store: Store, job_id: str, now: float) -> None:
 
 
 def sweep(store: Store, job_id: str) -> None:
-    store.delete(keys.job(job_id))  # First, so that readers find no job instead of a damaged one.
+    with suppress(Damaged, Refused):
+        if job := records.find_job(store, job_id):
+            for kind in team_files.RESULT_KINDS:
+                team_files.remove(store, job.terms.team, f"{job_id}-{kind}")
+            store.delete(keys.team_jobs(job.terms.team) + job_id)
+    store.delete(keys.job(job_id))  # Before the rest, so that readers find no job instead of a damaged one.
     marks.remove(store, job_id, marks.OPEN)
     store.delete_all(keys.marks(job_id))
     store.delete_all(keys.job_folder(job_id))

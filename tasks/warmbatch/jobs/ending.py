@@ -1,7 +1,9 @@
 """Takes a submitted job from its last chunk, or a verdict, to its final status. Each step may be repeated."""
 
+import time
 from collections import Counter
 from functools import partial
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -13,8 +15,10 @@ from warmbatch.jobs.outcomes import Lineage
 from warmbatch.jobs.progress import survey
 from warmbatch.jobs.records import End, Job, Manifest
 from warmbatch.jobs.reports import ShardReport, read_report, shares
+from warmbatch.jobs.result_files import file_results
 from warmbatch.jobs.status import Shards, Status, describe, final_status
 from warmbatch.jobs.summary import Cause, Summary
+from warmbatch.jobs.teams import note_usage
 from warmbatch.jobs.totals import Totals
 from warmbatch.parallel import in_parallel
 from warmbatch.store import keys
@@ -24,11 +28,15 @@ from warmbatch_worker.errors import Damaged, Refused, Unreachable, WarmbatchErro
 
 def finish(store: Store, job: Job, now: float) -> Status | None:
     """None if the job has rows left and no verdict, or is deleted."""
-    status = final_status(store, job)
+    began, status = time.monotonic(), final_status(store, job)
     if status is None and (status := _conclude(store, job, now)):
+        status = replace(status, closed_at=now + time.monotonic() - began)
         store.create(keys.statistics(job.id), [status.to_json()])
     if sweep_if_deleted(store, job.id) or status is None:
         return None
+    note_usage(store, job, status)
+    if job.format < 3:  # Its submitter kept no lists.
+        records.list_job(store, job)
     if job.terms.retention:
         store.create(keys.due((status.ended_at or now) + job.terms.retention, job.id), [])
     marks.remove(store, job.id, marks.OPEN)  # First: open and without its verdict, it would run again.
@@ -42,13 +50,15 @@ def _conclude(store: Store, job: Job, now: float) -> Status | None:
         if (end := records.read(store, keys.end(job.id), End) or _end(store, job, now)) is None:
             return None
         if not end.chunk_counts:
-            return without_rows(state=end.state, error=end.error)
+            return without_rows(**_standing(end))
         status = _sum_up(store, job, end)
     except (Damaged, Refused) as error:
         return without_rows(state="failed", error=str(error))
     try:
         if job.terms.output:
             export(store, job, output_at(job.terms.output, job.question is not None), job.terms.formula_guard)
+        if job.output_seconds:
+            file_results(store, job, now)
     except Unreachable:
         raise
     except Exception as error:  # Another try would fail in the same way, for ever.
@@ -64,10 +74,23 @@ def _end(store: Store, job: Job, now: float) -> End | None:
     if found and not found.unfinished_shards:  # Then a verdict has come too late to matter.
         end = End("completed", now, found.chunk_counts)
     elif verdict:
-        end = End(verdict.state, now, found.chunk_counts if found else [], verdict.error)
+        end = End(
+            verdict.state,
+            now,
+            found.chunk_counts if found else [],
+            verdict.error,
+            verdict.code,
+            verdict.line,
+            verdict.at,
+        )
     else:
         return None
     return records.establish(store, keys.end(job.id), end)
+
+
+def _standing(end: End) -> dict[str, Any]:
+    why = {"error": end.error, "error_code": end.code, "error_line": end.line}
+    return {"state": end.state, "closing_at": end.decided_at or end.ended_at, **why}
 
 
 def _sum_up(store: Store, job: Job, end: End) -> Status:
@@ -85,7 +108,7 @@ def _sum_up(store: Store, job: Job, end: End) -> Status:
         cause = Cause(lineage.absence.code, None, absent, None, lineage.absence.message)
         whole.merge(Summary(Totals(failed=absent), [cause]))
     shards = Shards(sum(map(bool, manifest.shard_rows)), finished)
-    standing = {"state": end.state, "error": end.error, "ended_at": end.ended_at}
+    standing = _standing(end) | {"ended_at": end.ended_at}
     return describe(store, job, manifest, whole, own, end.ended_at, shards=shards, workers=shares(makers), **standing)
 
 

@@ -1,8 +1,8 @@
 """Merges a job's results into its output, in input order."""
 
 import gzip
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import chain, groupby
 from pathlib import PurePath
 from typing import IO, cast
@@ -78,6 +78,20 @@ def _export_table(store: Store, lineage: Lineage, output: File | Folder, formula
                 with _writing(part(part_name(number, suffix))) as file:
                     write(pieces, file)
         return table.summary
+
+
+def format_of(output: File | Folder) -> str:
+    """Of a table's output, without its dot or any gzip."""
+    return _table_format(output).removesuffix(".gz")[1:]
+
+
+def write_exported(output: File | Folder, content: Iterable[bytes]) -> None:
+    """What `export` wrote elsewhere, without gzip. A folder gets it as one part."""
+    with ExitStack() as stack:
+        if _is_folder(output):
+            part = stack.enter_context(cast(Folder, output).replace_whole("--output"))
+            output = part(part_name(0, _table_format(output)))
+        stack.enter_context(_writing(cast(File, output))).writelines(content)
 
 
 @contextmanager

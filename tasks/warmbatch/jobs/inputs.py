@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import islice
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from warmbatch.addresses import file_at, folder_at, is_remote, names_folder
 from warmbatch.errors import NoRowsLeft
 from warmbatch.files.base import File
-from warmbatch.formats.batch_input import choose_model, read_rows, task_of
+from warmbatch.formats.batch_input import Rules, check_is_batch, choose_model, glance, read_rows, task_of
 from warmbatch.formats.lines import LineFile, open_lines
 from warmbatch.formats.row import Row
 from warmbatch.jobs import records
@@ -32,10 +32,18 @@ if TYPE_CHECKING:  # Arrow is slow to import, so only a table loads it.
 log = logging.getLogger(__name__)
 
 
+class Files(list[tuple[str, File]]):
+    """An input's files, by their paths within its folder."""
+
+    def __str__(self) -> str:
+        return self[0][0] + f" and {len(self) - 1:,} more" * (len(self) > 1)
+
+
 class Input:
     name: str
     model: str
     task: Task
+    endpoint: str
     digest: str  # Of all that decides its rows.
     question: Question | None = None
 
@@ -45,30 +53,34 @@ class Input:
     def rows(self, seed: int) -> Iterator[Row]:
         raise NotImplementedError
 
-    def cut(self, store: Store, job: Job) -> Manifest:
-        earlier = self._options.reuse
-        return cut(
-            store, job, self._stored_rows(store, job), partial(reuse_results, store, job, earlier) if earlier else None
-        )
+    def cut(self, store: Store, job: Job, guard: Callable[[Iterator[Row]], Iterator[Row]] = iter) -> Manifest:
+        earlier, rows = self._options.reuse, guard(self._stored_rows(store, job))
+        return cut(store, job, rows, partial(reuse_results, store, job, earlier) if earlier else None)
 
     def _stored_rows(self, store: Store, job: Job) -> Iterator[Row]:
         return self.rows(job.seed)
 
 
 class _Batch(Input):
-    def __init__(self, file: LineFile, options: InputOptions, model: str | None) -> None:
+    def __init__(self, file: LineFile, options: InputOptions, model: str | None, rules: Rules | None) -> None:
         super().__init__(options)
-        self.name, self.model, self.task = file.name, choose_model(file, model), task_of(file)
+        if rules is None:
+            self.model = choose_model(file, model)
+        else:
+            check_is_batch(file)
+            self.model = model or ""
+        self.name, self.task, self.endpoint = file.name, task_of(file), glance(file).url or ""
         window = [options.limit, *[options.offset] * bool(options.offset)]
         self.digest = digest_of([file.digest(), *window]) if any(window) else file.digest()
         if options.offset and next(islice(file.lines(), options.offset, None), None) is None:
             raise NoRowsLeft(file.name, options.offset)
-        self._file, self._only_model = file, None if model else self.model
+        self._file, self._rules = file, rules or Rules(None if model else self.model)
         if options.reuse and self.task == "generate":
             raise Refused("--reuse is for embeddings, and these rows ask for text; leave it out.")
 
     def rows(self, seed: int) -> Iterator[Row]:
-        return islice(read_rows(self._file, seed, self._only_model, self._options.offset), self._options.limit)
+        rows = read_rows(self._file, seed, self._rules.model, self._options.offset, self._rules.url)
+        return islice(rows, self._options.limit)
 
 
 class _Table(Input):
@@ -81,7 +93,7 @@ class _Table(Input):
         self.name, self.model, self.task = table.name, model, "embed" if question.embed else "generate"
         asked = records.encode(question)  # As it is, since the order of a schema's properties changes answers.
         parts = [table.digest, table.rows, asked, options.encoding, *[options.offset] * bool(options.offset)]
-        self.digest, self.question = digest_of(parts), question
+        self.digest, self.question, self.endpoint = digest_of(parts), question, question.endpoint
         self._table, self._matched = table, Asker(question).match(table.columns.names)
         if not question.embed:
             limit, temperature = options.max_tokens or question.body["max_tokens"], question.body["temperature"]
@@ -107,12 +119,13 @@ class _Table(Input):
 
 
 @contextmanager
-def open_input(source: str | File, options: InputOptions, model: str | None) -> Iterator[Input]:
+def open_input(
+    source: str | File | Files, options: InputOptions, model: str | None, rules: Rules | None = None
+) -> Iterator[Input]:
+    """With `rules`, the model has been chosen already."""
     if (question := options.question()) is None:
-        if isinstance(source, str) and not is_remote(source) and names_folder(source):
-            raise Refused(f"The input {source} is a folder, which only a table can be; add --prompt or --embed.")
-        with open_lines(file_at(source) if isinstance(source, str) else source) as file:
-            yield _Batch(file, options, model)
+        with open_lines(batch_file(source)) as file:
+            yield _Batch(file, options, model, rules)
         return
     from warmbatch.tables.reader import read_table
 
@@ -123,12 +136,20 @@ def open_input(source: str | File, options: InputOptions, model: str | None) -> 
         yield _Table(table, question, options, model)
 
 
-def table_files(source: str | File) -> list[tuple[str, File]]:
+def batch_file(source: str | File | Files) -> File:
+    if isinstance(source, Files):
+        return source[0][1]
+    if isinstance(source, str) and not is_remote(source) and names_folder(source):
+        raise Refused(f"The input {source} is a folder, which only a table can be; add --prompt or --embed.")
+    return file_at(source) if isinstance(source, str) else source
+
+
+def table_files(source: str | File | Files) -> list[tuple[str, File]]:
     """A folder's are in the order of their names, with numbers by value."""
     from warmbatch.tables.reader import KINDS, suffix_of
 
     if not isinstance(source, str):
-        return [("", source)]
+        return source if isinstance(source, Files) else [("", source)]
     found: dict[str, File] = {}
     if names_folder(source):
         found = folder_at(source).files()

@@ -18,6 +18,9 @@ class Verdict(Record, frozen=True):
 
     state: FinalState
     error: str | None = None
+    code: str | None = None  # These two are for an input that was refused.
+    line: int | None = None
+    at: float | None = None
 
 
 def put(store: Store, job_id: str, mark: str) -> None:

@@ -8,8 +8,8 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstraints, ValidationError
 
-from warmbatch.formats.batch_input import check_body
 from warmbatch.formats.bodies import ChatBody
+from warmbatch.formats.checking import check_body
 from warmbatch.tables.question import MAX_TOKENS, TEMPERATURE, Question
 from warmbatch_worker.errors import BadRequest, Refused
 from warmbatch_worker.settings import flag_of

@@ -42,6 +42,7 @@ class Terms(Record, frozen=True):
     dtype: str | None = None
     token_budget: int | None = None
     formula_guard: bool = True
+    team: str = keys.DEFAULT_TEAM
 
 
 class Job(Record, frozen=True):
@@ -60,6 +61,10 @@ class Job(Record, frozen=True):
     terms: Terms = Terms()
     input_digest: str = ""  # It covers the question and the number of rows taken.
     question: Question | None = None  # Then the input is a table.
+    # What the Batch API says of it.
+    endpoint: str = ""
+    input_file: str = ""
+    output_seconds: int = 0  # With any, its output and error files are made as it ends, and kept so long.
 
     @property
     def root_id(self) -> str:
@@ -75,6 +80,7 @@ class Manifest(Record, frozen=True):
     seconds: float = 0.0  # That cutting took.
     kept: Totals = msgspec.field(default_factory=Totals)  # The results that a retry leaves as they are.
     reused: Totals = msgspec.field(default_factory=Totals)  # Those that came from another job, as first chunks.
+    at: float | None = None
 
     @property
     def rows(self) -> int:
@@ -105,6 +111,9 @@ class End(Record, frozen=True):
     ended_at: float
     chunk_counts: list[int]  # Empty if the job ended before it had a manifest.
     error: str | None = None
+    code: str | None = None  # These three are the verdict's.
+    line: int | None = None
+    decided_at: float | None = None
 
 
 def new_job_id(now: float) -> str:
@@ -160,7 +169,12 @@ def check_job_id(job_id: str) -> None:
 def write_job(store: Store, job: Job) -> None:
     if job.ancestors:
         store.create(keys.retries(job.ancestors[-1]) + job.id, [])
+    list_job(store, job)
     store.create(keys.job(job.id), [encode(job)])
+
+
+def list_job(store: Store, job: Job) -> None:
+    store.create(keys.team_jobs(job.terms.team) + job.id, [])
 
 
 def find_job(store: Store, job_id: str) -> Job | None:

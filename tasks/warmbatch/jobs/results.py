@@ -40,6 +40,11 @@ def _of_line(text: bytes) -> Result:
         vector = body["data"][0]["embedding"]
         vector = array("f", base64.b64decode(vector)).tolist() if isinstance(vector, str) else vector
         return Result(line["custom_id"], None, "stop", None, line, vector)
+    if "output" in body:
+        texts = (item["content"][0]["text"] for item in body["output"] if item["type"] == "message")
+        calls = any(item["type"] == "function_call" for item in body["output"])
+        ending = "length" if body["incomplete_details"] else "tool_calls" if calls else "stop"
+        return Result(line["custom_id"], next(texts, None), ending, None, line)
     choice = body["choices"][0]
     answer = choice["message"]["content"] if "message" in choice else choice["text"]
     return Result(line["custom_id"], answer, choice["finish_reason"], None, line)

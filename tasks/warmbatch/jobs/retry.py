@@ -42,7 +42,8 @@ def cut_retry(store: Store, job: Job) -> Manifest:
 
     shards = Lineage(store, records.read_job(store, job.ancestors[-1])).by_shard()
     sizes = write_shards(store, job, (list(redone(shard)) for shard in shards))
-    return records.establish(store, keys.manifest(job.id), Manifest(sizes, time.perf_counter() - began, kept))
+    manifest = Manifest(sizes, time.perf_counter() - began, kept, at=max(time.time(), job.created_at))
+    return records.establish(store, keys.manifest(job.id), manifest)
 
 
 def _is_redone(job: Job, result: Result) -> bool:

@@ -8,6 +8,7 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 
+from warmbatch.errors import BadInput
 from warmbatch.formats.row import Row
 from warmbatch.jobs import records
 from warmbatch.jobs.records import Job, Manifest
@@ -15,7 +16,6 @@ from warmbatch.jobs.sorter import Sorter, disk_sorter
 from warmbatch.jobs.totals import Totals
 from warmbatch.store import keys
 from warmbatch.store.base import Store
-from warmbatch_worker.errors import Refused
 from warmbatch_worker.request import Chat, Request
 
 SHARD_ROWS = 1000
@@ -42,7 +42,8 @@ def cut(store: Store, job: Job, rows: Iterable[Row], reuse: Callable[[int], Tota
             by_text.add(_text_of(row.request) if row.request else b"", row.index, tokens.to_bytes(8) + line)
         sizes = write_shards(store, job, _shards(by_text, job.shard_rows))
     reused = reuse(len(sizes)) if reuse else Totals()
-    return records.establish(store, keys.manifest(job.id), Manifest(sizes, time.perf_counter() - began, reused=reused))
+    manifest = Manifest(sizes, time.perf_counter() - began, reused=reused, at=max(time.time(), job.created_at))
+    return records.establish(store, keys.manifest(job.id), manifest)
 
 
 def write_shards(store: Store, job: Job, shards: Iterable[list[bytes]]) -> list[int]:
@@ -72,9 +73,11 @@ def with_distinct_ids(rows: Iterable[Row], is_table: bool) -> Iterator[Row]:
             yield row
         for (custom_id, line, _), (other_id, other_line, _) in pairwise(by_id):
             if custom_id == other_id:
-                raise Refused(
+                raise BadInput(
                     f"The {name} {custom_id.decode()[:200]!r} is {place} {line} and again {place} {other_line}; "
-                    "give each row its own."
+                    "give each row its own.",
+                    "duplicate_custom_id",
+                    other_line,
                 )
 
 

@@ -50,10 +50,11 @@ class Rows(Struct, frozen=True, omit_defaults=True):
     truncated: int = 0
 
 
-class Tokens(Struct, frozen=True):
+class Tokens(Struct, frozen=True, omit_defaults=True):
     prompt: int
     prompt_computed: int
     completion: int
+    reasoning: int = 0
 
 
 class Seconds(Struct, frozen=True):
@@ -127,7 +128,7 @@ def statistics(job: Job, rows: int, summary: Summary, effort: Effort) -> Statist
         model=Model(job.model, profile.version if profile else job.model_version or None),
         worker=Generator.of(profile, effort.padded_share) if profile else None,
         rows=Rows(rows, whole.succeeded, whole.failed, whole.cut_off, effort.reused_rows, whole.truncated),
-        tokens=Tokens(whole.prompt_tokens, whole.prompt_computed, whole.completion_tokens),
+        tokens=Tokens(whole.prompt_tokens, whole.prompt_computed, whole.completion_tokens, whole.reasoning_tokens),
         seconds=Seconds(
             prepare=round(effort.prepare_seconds, 3),
             startup=round(sum(phases.values()), 3),

@@ -40,6 +40,12 @@ class Status(Statistics, frozen=True):
     output: str | None = None
     max_failed: float | None = None
     retry_of: str | None = None
+    team: str = keys.DEFAULT_TEAM
+    error_code: str | None = None
+    error_line: int | None = None
+    validated_at: float | None = None
+    closing_at: float | None = None
+    closed_at: float | None = None
 
     @property
     def is_final(self) -> bool:
@@ -54,7 +60,7 @@ def describe(
     if start := records.read(store, keys.start(job.id), Start):
         effort.profile, effort.run_seconds = start.profile, max(0.0, now - start.at)
     figures = statistics(job, manifest.rows + manifest.kept.rows, whole, effort)
-    return _with_terms(Status(**asdict(figures), **standing), job)
+    return _with_terms(Status(**asdict(figures), validated_at=manifest.at, **standing), job)
 
 
 def final_status(store: Store, job: Job) -> Status | None:
@@ -69,6 +75,7 @@ def _with_terms(status: Status, job: Job) -> Status:
         expires_at=job.expires_at,
         priority=job.terms.priority,
         labels=job.terms.labels,
+        team=job.terms.team,
         output=job.terms.output,
         max_failed=job.terms.max_failed,
         retry_of=job.ancestors[-1] if job.ancestors else None,

@@ -15,16 +15,17 @@ class _Entry(Record, frozen=True):
     job_id: str
 
 
-def open_job(store: Store, job: Job, key: str | None) -> Job:
-    """Returns the job, or the earlier one that holds the key. Nothing runs until it has a manifest."""
+def open_job(store: Store, job: Job, key: str | None, afresh: bool = False) -> Job:
+    """Returns the job, or unless `afresh` the earlier one that holds the key. Nothing runs until it has a manifest."""
+    history = key and keys.key_history(key, job.terms.team)
     while True:
-        entries = list(store.list(keys.key_history(key))) if key else []
-        if (earlier := _latest(store, entries)) and not _ended_without_rows(store, earlier):
+        entries = list(store.list(history)) if history else []
+        if not afresh and (earlier := _latest(store, entries)) and not _ended_without_rows(store, earlier):
             _check_same(earlier, job)
             return earlier
         marks.put(store, job.id, marks.OPEN)
         records.write_job(store, job)
-        if not key or _append(store, key, len(entries), job.id):
+        if not history or _append(store, history, len(entries), job.id):
             return job
         sweep(store, job.id)  # Another submitter took the key first.
 
@@ -40,22 +41,28 @@ def confirm_job(store: Store, job: Job) -> None:
         marks.put(store, job.id, marks.OPEN)
 
 
-def job_under(store: Store, key: str) -> Job | None:
-    return _latest(store, list(store.list(keys.key_history(key))))
+def job_under(store: Store, key: str, team: str = keys.DEFAULT_TEAM) -> Job | None:
+    return _latest(store, list(store.list(keys.key_history(key, team))))
+
+
+def holder_of(store: Store, key: str, team: str) -> Job | None:
+    """The job that `open_job` would return instead of a new one."""
+    job = job_under(store, key, team)
+    return None if job is None or _ended_without_rows(store, job) else job
 
 
 def also_file_under(store: Store, key: str, job_id: str) -> None:
-    entries = list(store.list(keys.key_history(key)))
+    entries = list(store.list(history := keys.key_history(key, keys.DEFAULT_TEAM)))
     if (holder := _latest(store, entries)) is None or _ended_without_rows(store, holder):
-        _append(store, key, len(entries), job_id)
+        _append(store, history, len(entries), job_id)
 
 
 def _latest(store: Store, entries: list[str]) -> Job | None:
     return records.find_job(store, records.require(store, entries[-1], _Entry).job_id) if entries else None
 
 
-def _append(store: Store, key: str, number: int, job_id: str) -> bool:
-    return store.create(keys.entry(keys.key_history(key), number), [records.encode(_Entry(job_id))])
+def _append(store: Store, history: str, number: int, job_id: str) -> bool:
+    return store.create(keys.entry(history, number), [records.encode(_Entry(job_id))])
 
 
 def _ended_without_rows(store: Store, job: Job) -> bool:
@@ -76,4 +83,4 @@ def _check_same(earlier: Job, job: Job) -> None:
 
 def _wishes(job: Job) -> dict[str, object]:
     core = {"input": job.input_digest, "model": job.model, "seed": job.seed, "shard_rows": job.shard_rows}
-    return core | asdict(job.limits) | asdict(job.terms)
+    return core | {"parent": job.ancestors} | asdict(job.limits) | asdict(job.terms)

@@ -15,6 +15,7 @@ class Totals:
     completion_tokens: int = 0
     first_token_seconds: float = 0.0
     truncated: int = 0
+    reasoning_tokens: int = 0
 
     @property
     def rows(self) -> int:
@@ -34,6 +35,7 @@ class Totals:
         self.prompt_tokens += result.prompt_tokens
         self.prompt_computed += result.prompt_computed
         self.completion_tokens += result.completion_tokens
+        self.reasoning_tokens += result.reasoning_tokens
         self.first_token_seconds += result.first_token_seconds
 
     def __add__(self, other: "Totals") -> "Totals":

@@ -156,6 +156,11 @@ def latest_complete(store: Store, name: str) -> Run | None:
     return next(filter(None, (find_run(store, each) for each, end in ends if end and not end.shortfall)), None)
 
 
+def latest_dataset(store: Store, name: str) -> str | None:
+    run = latest_complete(store, name)
+    return records.require(store, run.keys.published, Published).address if run else None
+
+
 def run_meant(store: Store, reference: str) -> Run:
     """By its id, or the newest of a recipe by that name."""
     ids = [reference] * bool(re.fullmatch("[0-9a-f]{19}", reference))

@@ -17,6 +17,9 @@ class Store(Protocol):
     def list(self, prefix: str) -> Iterator[str]:
         """The keys below a prefix that ends in a slash, in order."""
 
+    def names(self, prefix: str, after: str = "", at_once: int = 1000) -> Iterator[str]:
+        """What follows a prefix that has no folders, in order. `at_once` is how many the caller expects to read."""
+
     def folders(self, prefix: str) -> Iterator[str]:
         """The names that come next in the longer keys below a prefix, in order. Some may have no keys left."""
 

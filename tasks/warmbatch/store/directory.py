@@ -49,6 +49,9 @@ class DirectoryStore:
         for name in self._names(prefix):
             yield from self.list(prefix + name) if name.endswith("/") else [prefix + name]
 
+    def names(self, prefix: str, after: str = "", at_once: int = 1000) -> Iterator[str]:
+        return (name for name in self._names(prefix) if name > after)
+
     def folders(self, prefix: str) -> Iterator[str]:
         return (name[:-1] for name in self._names(prefix) if name.endswith("/"))
 

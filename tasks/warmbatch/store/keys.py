@@ -7,6 +7,9 @@ FLEET = "fleet.json"
 JOBS = "jobs/"
 ACTIVE = "active/"  # The marks of submitted jobs that are not over: all that a controller lists.
 DUE = "due/"
+DEFAULT_TEAM = "default"
+LISTED = "teams/listed"  # Empty. The jobs of older formats are in their team's list.
+EXPIRING = "expiring/"
 CHECKUPS = "checkups/"
 RECIPES = "recipes/names/"
 ACTIVE_RUNS = "recipes/active/"  # A key NAME/ID for each submitted run that is not over.
@@ -24,6 +27,15 @@ def job_folder(job_id: str) -> str:
 
 def job(job_id: str) -> str:
     return f"{JOBS}{job_id}/job.json"
+
+
+def ticket(job_id: str) -> str:
+    return f"{JOBS}{job_id}/ticket.json"
+
+
+def cuts(job_id: str) -> str:
+    """An empty key for each time that a controller began on the ticket."""
+    return f"{JOBS}{job_id}/cuts/"
 
 
 def shards(job_id: str) -> str:
@@ -81,6 +93,15 @@ def end(job_id: str) -> str:
     return f"{JOBS}{job_id}/end.json"
 
 
+def timeline(job_id: str) -> str:
+    return f"{JOBS}{job_id}/timeline/"
+
+
+def filed(job_id: str) -> str:
+    """Empty. Its output and error files have been made."""
+    return f"{JOBS}{job_id}/filed"
+
+
 def statistics(job_id: str) -> str:
     """Written last."""
     return f"{JOBS}{job_id}/statistics.json"
@@ -109,9 +130,47 @@ def cache(key: str) -> str:
     return f"cache/{key}/"
 
 
-def key_history(idempotency_key: str) -> str:
+def key_history(idempotency_key: str, team: str) -> str:
     """The jobs that were submitted under one key."""
-    return f"keys/{hashlib.sha256(idempotency_key.encode(errors='surrogatepass')).hexdigest()}/"
+    place = "" if team == DEFAULT_TEAM else _team(team)
+    return f"{place}keys/{hashlib.sha256(idempotency_key.encode(errors='surrogatepass')).hexdigest()}/"
+
+
+def _team(name: str) -> str:
+    return f"teams/of/{name}/"
+
+
+def team_jobs(team: str) -> str:
+    """An empty key for each job, named by its id."""
+    return f"{_team(team)}jobs/"
+
+
+def usage(team: str) -> str:
+    return f"{_team(team)}usage/"
+
+
+def team_files(team: str) -> str:
+    """A record for each file, named by its id. Written after its content."""
+    return f"{_team(team)}files/"
+
+
+def content(team: str, file_id: str) -> str:
+    """A file's parts, and the records of the Upload that brought them."""
+    return f"{_team(team)}content/{file_id}/"
+
+
+def upload_record(team: str, file_id: str, name: str) -> str:
+    """The name is `upload`, a part's, or `end`."""
+    return f"{content(team, file_id)}{name}.json"
+
+
+def piece(folder: str, part: str, number: int) -> str:
+    return f"{folder}{part}/{number:08}"
+
+
+def expiry(time: float, team: str, file_id: str) -> str:
+    """Empty. Remove the file at this time, unless its record says later."""
+    return f"{EXPIRING}{int(time) + 1:012}.{team}.{file_id}"
 
 
 def run_history(fingerprint: str) -> str:

@@ -34,6 +34,11 @@ class S3Store:
     def list(self, prefix: str) -> Iterator[str]:
         return (key.removeprefix(self._prefix) for key in self._bucket.list(self._prefix + prefix))
 
+    def names(self, prefix: str, after: str = "", at_once: int = 1000) -> Iterator[str]:
+        start = {"StartAfter": self._prefix + prefix + after} if after else {}
+        listed = self._bucket.list(self._prefix + prefix, MaxKeys=min(at_once, 1000), **start)
+        return (key.rpartition("/")[2] for key in listed)
+
     def folders(self, prefix: str) -> Iterator[str]:
         return (folder.split("/")[-2] for folder in self._bucket.folders(self._prefix + prefix))
 

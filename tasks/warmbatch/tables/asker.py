@@ -4,13 +4,12 @@ import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from warmbatch.formats.batch_input import check_body
 from warmbatch.formats.bodies import ChatBody, EmbeddingBody
+from warmbatch.formats.checking import check_body
 from warmbatch.formats.json_text import parse_json
 from warmbatch.tables.columns import find_column
 from warmbatch.tables.question import Question
@@ -113,11 +112,8 @@ class Asker:
             if not self._read:
                 raise Refused(hint)
             log.warning(hint)
-        if self._read:
-            return
-        if re.fullmatch(r"\S{1,200}\.\w+", text) and Path(text).is_file():
-            raise Refused(f"--prompt is the template itself; to read {text}, use --prompt-file.")
-        log.warning("--prompt names no column, so every row gets the same prompt.")
+        if not self._read:
+            log.warning("--prompt names no column, so every row gets the same prompt.")
 
 
 def _conversation(column: str, cell: Any) -> list[dict[str, Any]]:

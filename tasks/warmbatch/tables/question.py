@@ -21,5 +21,9 @@ class Question(Record, frozen=True):
     body: dict[str, Any] = field(default_factory=dict)  # A Batch row's other fields, with our defaults written out.
 
     @property
+    def endpoint(self) -> str:
+        return "/v1/embeddings" if self.embed else "/v1/completions" if self.raw else "/v1/chat/completions"
+
+    @property
     def json_schema(self) -> Any:
         return self.body.get("structured_outputs", {}).get("json")

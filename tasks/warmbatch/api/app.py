@@ -1,0 +1,76 @@
+"""The application: the routes behind the gate, the page, and the OpenAPI document."""
+
+from importlib.metadata import version
+from importlib.resources import files
+from typing import Any, Literal
+
+from fastapi import APIRouter, Depends, FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.security import HTTPBearer
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from warmbatch.api import batches, jobs, overview, uploads
+from warmbatch.api import files as file_routes
+from warmbatch.api.access import Keys
+from warmbatch.api.caller import Service
+from warmbatch.api.errors import reply_to
+from warmbatch.api.gate import Gate
+from warmbatch.api.objects import ErrorReply
+from warmbatch.api.replies import SCHEMAS
+
+_KINDS = {"html": "text/html", "js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
+
+_open = APIRouter(include_in_schema=False)
+
+
+def make_app(service: Service, keys: Keys) -> FastAPI:
+    app = FastAPI(
+        title="warmbatch",
+        version=version("warmbatch"),
+        summary="OpenAI's Batch API in front of your own fleet.",
+        docs_url=None,  # These two load their scripts from elsewhere.
+        redoc_url=None,
+        redirect_slashes=False,
+        separate_input_output_schemas=False,
+        generate_unique_id_function=lambda route: route.name,
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+        exception_handlers=dict.fromkeys((HTTPException, RequestValidationError), _explain),
+    )
+    app.state.service = service
+    app.add_middleware(Gate, keys=keys)
+    errors: dict[int | str, dict[str, Any]] = {kind: {"model": ErrorReply} for kind in ("4XX", "5XX")}
+    bearer = Depends(HTTPBearer(auto_error=False))  # For the document; the gate does the checking.
+    for routes in (file_routes, uploads, batches, jobs, overview):
+        app.include_router(routes.router, prefix="/v1", dependencies=[bearer], responses=errors)
+    app.include_router(_open)
+    app.openapi()["components"]["schemas"].update(SCHEMAS)
+    return app
+
+
+async def _explain(_: Request, error: Exception) -> Response:
+    return reply_to(error)
+
+
+@_open.get("/healthz")
+@_open.get("/readyz")
+async def _probe() -> Response:
+    """Never for an outage, which clients should hear of as a 503 from us."""
+    return Response("ok\n", media_type="text/plain")
+
+
+@_open.get("/")
+async def _page(request: Request) -> Response:
+    """It holds no data. A browser shows it in spite of the 401, and it asks for the key."""
+    return _asset("index.html", 200 if request.state.team else 401)
+
+
+@_open.get("/page/{name}")
+async def _page_part(name: Literal["app.js", "views.js", "parts.js", "style.css", "icon.svg"]) -> Response:
+    return _asset(name, 200)
+
+
+def _asset(name: str, status: int) -> Response:
+    content = files(__package__).joinpath("page", name).read_bytes()
+    headers = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
+    return Response(content, status, headers, _KINDS[name.rpartition(".")[2]])

@@ -1,0 +1,97 @@
+"""What a route works with: the fleet as one team sees it. Only here do a request's ids become keys."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Annotated, TypeVar
+
+from fastapi import Depends, Request
+
+from warmbatch.api.access import Team
+from warmbatch.api.errors import Problem, not_found
+from warmbatch.fleet.connection import Connection
+from warmbatch.fleet.watching import read_status
+from warmbatch.jobs import records
+from warmbatch.jobs.records import Job
+from warmbatch.jobs.result_files import file_results
+from warmbatch.jobs.status import Status, final_status
+from warmbatch.jobs.team_files import TeamFile, find_file
+from warmbatch.parallel import in_parallel
+from warmbatch.store.base import Store
+
+Item = TypeVar("Item")
+
+BATCH, FILE, UPLOAD, PART = "batch_", "file-", "upload_", "part_"
+
+
+def own_id(prefix: str, id: str, param: str | None = None) -> str:
+    """Without its prefix, which may be missing, as it is from the command line's ids."""
+    ending = "(?:-output|-error)?" * (prefix == FILE)
+    if not (match := re.fullmatch(f"(?:{prefix})?([0-9a-f]{{19}}{ending})", id)):
+        raise not_found(prefix[:-1], id, param)
+    return match[1]
+
+
+def page_of(ids: Iterator[str], read: Callable[[str], Item | None], limit: int) -> tuple[list[Item], bool]:
+    """And whether there are more. An id may have nothing to show."""
+    found: list[Item] = []
+    while some := list(islice(ids, limit + 1 - len(found))):
+        found += filter(None, in_parallel(read, some))
+    return found[:limit], len(found) > limit
+
+
+@dataclass(frozen=True)
+class Service:
+    connection: Connection
+    models: dict[str, str]  # What workers serve, by each name that a request may use.
+    max_file_bytes: int
+
+
+@dataclass(frozen=True)
+class Caller:
+    service: Service
+    team: Team
+
+    @property
+    def connection(self) -> Connection:
+        return self.service.connection
+
+    @property
+    def store(self) -> Store:
+        return self.connection.store
+
+    def find_job(self, job_id: str) -> Job | None:
+        job = records.find_job(self.store, job_id)
+        return job if job and job.terms.team == self.team.name else None
+
+    def job(self, id: str, param: str | None = None) -> Job:
+        if not (job := self.find_job(own_id(BATCH, id, param))):
+            raise not_found("batch", id, param)
+        return job
+
+    def status(self, job: Job) -> Status:
+        return read_status(self.store, self.connection.board, job)
+
+    def file(self, id: str, param: str | None = None) -> TeamFile:
+        file_id, now = own_id(FILE, id, param), self.connection.now()
+        job_id, _, kind = file_id.partition("-")
+        # Those of a job from the command line are made when they are first wanted.
+        if kind and (job := self.find_job(job_id)) and (end := final_status(self.store, job)) and end.rows.total:
+            file_results(self.store, job, now)
+        if not (file := find_file(self.store, self.team.name, file_id, now)):
+            raise not_found("file", id, param)
+        return file
+
+    def model(self, name: str, status: int = 400) -> str:
+        if name not in self.service.models:
+            message = f"The model {name[:200]!r} is not served here; use one of {', '.join(self.service.models)}."
+            raise Problem(status, message, "model", "model_not_found")
+        return self.service.models[name]
+
+
+async def _caller(request: Request) -> Caller:
+    return Caller(request.app.state.service, request.state.team)
+
+
+Calling = Annotated[Caller, Depends(_caller)]

@@ -1,0 +1,61 @@
+"""The API's process."""
+
+import logging
+import socket
+import threading
+import time
+from contextlib import suppress
+
+import uvicorn
+
+from warmbatch.api.access import Keys
+from warmbatch.api.app import make_app
+from warmbatch.api.caller import Service
+from warmbatch.api.gate import is_loopback
+from warmbatch.fleet.events import Outage, event
+from warmbatch.jobs.teams import list_older_jobs
+from warmbatch.store.base import Store
+from warmbatch_worker.errors import Refused, StoreError, Unreachable, store_errors_refused
+
+_GRACE_SECONDS = 20
+_IDLE_SECONDS = 75  # Longer than load balancers keep a connection, so that it is never we who close one under them.
+
+
+def run_server(service: Service, keys: Keys, host: str, port: int) -> None:
+    if not keys.are_required and not is_loopback(host):
+        raise Refused(f"Anyone who reaches {host} could use the fleet; set WARMBATCH_API_KEY, or give --teams.")
+    store = service.connection.store
+    with store_errors_refused(), suppress(Unreachable):  # It may come up later, and requests get a 503 until then.
+        store.prepare()
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise Refused(f"Cannot listen on {host}:{port}: {error.strerror}; choose another --port or --host.") from error
+    # Connections inherit it. Without it, each reply's body waits 40 ms for its headers to be acknowledged.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    threading.Thread(target=_catch_up, args=[store], name="lists", daemon=True).start()
+    logging.getLogger("uvicorn").setLevel(logging.ERROR)
+    config = uvicorn.Config(
+        make_app(service, keys),
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        server_header=False,
+        timeout_keep_alive=_IDLE_SECONDS,
+        timeout_graceful_shutdown=_GRACE_SECONDS,
+    )
+    address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    event("api_ready", f"The status page is at {address}/, and the API at {address}/v1.", address=address)
+    uvicorn.Server(config).run([listener])
+
+
+def _catch_up(store: Store) -> None:
+    outage = Outage("Storage")
+    while True:
+        try:
+            list_older_jobs(store)
+            return outage.end()
+        except StoreError as error:
+            outage.note(str(error))
+            time.sleep(5)

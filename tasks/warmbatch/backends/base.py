@@ -1,0 +1,43 @@
+"""The interface of both."""
+
+from collections.abc import Iterator, Mapping
+from typing import Protocol
+
+from warmbatch.fleet.board import Board
+from warmbatch.fleet.options import RetryOptions, SubmitOptions
+from warmbatch.fleet.roster import WorkerInfo
+from warmbatch.fleet.submitting import Rows
+from warmbatch.jobs.results import Result
+from warmbatch.jobs.status import Status
+
+
+class Backend(Protocol):
+    """Its calls are those of `Client` and `Job`, with jobs by their ids."""
+
+    @property
+    def board(self) -> Board | None:
+        """Where there is one, waiting is quicker."""
+
+    def submit(self, input: str | Rows, options: SubmitOptions) -> str: ...
+
+    def find(self, key: str) -> str | None: ...
+
+    def jobs(self, labels: Mapping[str, str]) -> Iterator[Status]: ...
+
+    def latest_dataset(self, recipe: str) -> str | None: ...
+
+    def workers(self) -> list[WorkerInfo]: ...
+
+    def status(self, job_id: str) -> Status: ...
+
+    def results(self, job_id: str) -> Iterator[Result]: ...
+
+    def save(self, job_id: str, output: str, formula_guard: bool) -> int: ...
+
+    def set_paused(self, job_id: str, paused: bool) -> None: ...
+
+    def cancel(self, job_id: str) -> None: ...
+
+    def retry(self, job_id: str, options: RetryOptions) -> str: ...
+
+    def delete(self, job_id: str, with_retries: bool) -> None: ...

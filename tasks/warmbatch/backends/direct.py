@@ -1,0 +1,86 @@
+"""Through the store and Redis, with their credentials, and to the jobs of all teams."""
+
+import logging
+from collections.abc import Iterator, Mapping
+
+from warmbatch.fleet import steering, submitting
+from warmbatch.fleet.board import Board
+from warmbatch.fleet.connection import Connection
+from warmbatch.fleet.options import RetryOptions, SubmitOptions
+from warmbatch.fleet.roster import WorkerInfo, read_workers
+from warmbatch.fleet.watching import read_status
+from warmbatch.jobs import records
+from warmbatch.jobs.export import check_output, export, output_at
+from warmbatch.jobs.results import Result, read_results
+from warmbatch.jobs.status import Status
+from warmbatch.jobs.submission import job_under
+from warmbatch.parallel import in_parallel
+from warmbatch.recipes.records import latest_dataset
+from warmbatch.store import keys
+from warmbatch_worker.errors import Damaged, Refused
+
+log = logging.getLogger(__name__)
+
+
+class Direct:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    @property
+    def board(self) -> Board | None:
+        return self._connection.board
+
+    def submit(self, input: str | submitting.Rows, options: SubmitOptions) -> str:
+        with self._connection.submitting() as (store, board):
+            return submitting.submit(store, board, input, options).id
+
+    def find(self, key: str) -> str | None:
+        job = job_under(self._connection.store, key)
+        return job.id if job else None
+
+    def jobs(self, labels: Mapping[str, str]) -> Iterator[Status]:
+        store, board = self._connection.store, self.board
+
+        def status(job_id: str) -> Status | None:
+            try:
+                job = records.find_job(store, job_id)
+                return read_status(store, board, job) if job and labels.items() <= job.terms.labels.items() else None
+            except (Damaged, Refused) as error:
+                log.warning(f"Skipping a job: {error}")
+                return None
+
+        return filter(None, in_parallel(status, store.folders(keys.JOBS), 8))
+
+    def latest_dataset(self, recipe: str) -> str | None:
+        return latest_dataset(self._connection.store, recipe)
+
+    def workers(self) -> list[WorkerInfo]:
+        with self._connection.required_board() as board:
+            return read_workers(board.redis, board.fleet if self._connection.has_store else None, board.now())
+
+    def status(self, job_id: str) -> Status:
+        return read_status(self._connection.store, self.board, self._job(job_id))
+
+    def results(self, job_id: str) -> Iterator[Result]:
+        return read_results(self._connection.store, self._job(job_id))
+
+    def save(self, job_id: str, output: str, formula_guard: bool) -> int:
+        job = self._job(job_id)
+        check_output(place := output_at(output, job.question is not None), job.question is not None)
+        return export(self._connection.store, job, place, formula_guard and job.terms.formula_guard).totals.rows
+
+    def set_paused(self, job_id: str, paused: bool) -> None:
+        steering.set_paused(self._connection, self._job(job_id), paused)
+
+    def cancel(self, job_id: str) -> None:
+        steering.cancel(self._connection, self._job(job_id))
+
+    def retry(self, job_id: str, options: RetryOptions) -> str:
+        with self._connection.submitting() as (store, board):
+            return submitting.submit_retry(store, board, self._job(job_id), options).id
+
+    def delete(self, job_id: str, with_retries: bool) -> None:
+        steering.delete(self._connection, job_id, with_retries)
+
+    def _job(self, job_id: str) -> records.Job:
+        return records.read_job(self._connection.store, job_id)

@@ -1,0 +1,59 @@
+"""`warmbatch serve`. Only it loads FastAPI."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from warmbatch.cli import fleet_options as fleet
+from warmbatch.cli import options
+from warmbatch.cli.exits import on_signal
+from warmbatch.cli.logs import log_as_server
+from warmbatch.cli.options import count
+from warmbatch.fleet.connection import Connection
+from warmbatch_worker.errors import Refused
+
+
+def serve(
+    more_models: Annotated[list[str] | None, Argument(metavar="[NAME]...", help="Further models.")] = None,
+    *,
+    model: Annotated[list[str], Option(metavar="NAME", help="A name that workers serve, and requests may use.")],
+    alias: Annotated[
+        list[str] | None, Option(metavar="NAME=MODEL", help="Another name for one, such as gpt-4o-mini=MODEL.")
+    ] = None,
+    port: Annotated[int, Option(min=1, max=65535, metavar="P", help="For the API and the page.")] = 8000,
+    host: Annotated[str, Option(metavar="ADDRESS", help="Any but loopback needs a key.")] = "127.0.0.1",
+    teams: Annotated[
+        Path | None, Option(metavar="FILE", help="Teams, keys and limits; read again as it changes.")
+    ] = None,
+    max_file_bytes: Annotated[int, count("The largest upload.")] = 8 * 2**30,
+    max_queued_rows: Annotated[int, count("A team's unfinished rows, unless --teams says otherwise.")] = 50_000_000,
+    log_format: fleet.Logs = "text",
+    store: fleet.Store = None,
+    broker: fleet.Broker = None,
+    config: options.Config = None,
+) -> None:
+    """Serve OpenAI's Batch API and the status page, with the key in WARMBATCH_API_KEY. It is safe to run several."""
+    from warmbatch.api.access import Keys
+    from warmbatch.api.caller import Service
+    from warmbatch.api.server import run_server
+
+    keys = Keys(os.environ.get("WARMBATCH_API_KEY"), teams, max_queued_rows)
+    models = _models([*model, *(more_models or [])], alias or [])
+    service = Service(Connection(*fleet.both_required(store, broker), hurried=True), models, max_file_bytes)
+    log_as_server(log_format)
+    with on_signal(lambda _: sys.exit(0)):  # Uvicorn passes a signal on, once it has finished its requests.
+        run_server(service, keys, host, port)
+
+
+def _models(names: list[str], aliases: list[str]) -> dict[str, str]:
+    if not all(name.strip() for name in names):
+        raise Refused("--model is empty; give the name that workers serve.")
+    models = {name: name for name in names}
+    for name, _, model in (alias.partition("=") for alias in aliases):
+        if not name or name in models or model not in names:
+            raise Refused(f"Each --alias must be NAME=MODEL, with a new name and one of --model; not {name}={model}.")
+        models[name] = model
+    return models

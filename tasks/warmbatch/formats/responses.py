@@ -1,0 +1,134 @@
+"""The body of OpenAI's Responses, without stored state. It is a chat under other names."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from warmbatch.formats.bodies import Body, ChatBody
+from warmbatch.formats.checking import check_body
+from warmbatch.formats.constraints import Function, NamedSchema
+from warmbatch.formats.fields import Strict
+from warmbatch_worker.errors import BadRequest
+from warmbatch_worker.request import Request
+
+_OUR_NAMES = {
+    "messages": "input",
+    "max_tokens": "max_output_tokens",
+    "response_format": "text.format",
+    "reasoning_effort": "reasoning.effort",
+}
+_ECHOED = {"instructions", "max_output_tokens", "temperature", "top_p", "top_logprobs", "truncation"}
+_ECHOED |= {"tools", "tool_choice", "parallel_tool_calls", "text", "reasoning"}
+
+
+class _Format(NamedSchema):
+    type: Literal["text", "json_object", "json_schema"]
+    content: dict[str, Any] | None = Field(None, alias="schema")  # type: ignore[assignment]
+
+    def for_chat(self) -> dict[str, Any]:
+        if (self.type == "json_schema") != (self.content is not None):
+            raise BadRequest('`text.format` takes `schema` if its type is "json_schema".', "text.format")
+        return {"type": self.type} | ({} if self.content is None else {"json_schema": {"schema": self.content}})
+
+
+class _Text(Strict):
+    format: _Format | None = None
+    verbosity: Literal["medium"] | None = None
+
+
+class _Reasoning(Strict):
+    effort: str | None = None
+
+
+class _Tool(Function):
+    type: Literal["function"]
+
+
+class ResponsesBody(Body):
+    """A chat's own rules check the values that it shares with one."""
+
+    input: Any
+    instructions: str | None = None
+    max_output_tokens: Any = None
+    temperature: Any = 1.0
+    top_p: Any = 1.0
+    top_logprobs: Any = 0
+    seed: Any = None
+    include: list[Literal["message.output_text.logprobs"]] = Field(default_factory=list)
+    text: _Text | None = None
+    tools: Annotated[list[_Tool], Field(default_factory=list)]
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    reasoning: _Reasoning | None = None
+    truncation: Literal["auto", "disabled"] = "disabled"
+
+    def request(self, default_seed: int) -> Request:
+        chat = self._as_chat()
+        try:
+            return check_body(ChatBody, chat).request(default_seed)
+        except BadRequest as error:
+            message = re.sub(r"(?<=`)\w+", lambda name: _OUR_NAMES.get(name[0], name[0]), str(error))
+            param = error.param and _OUR_NAMES.get(re.split(r"\W", error.param)[0], error.param)
+            raise BadRequest(message, param, error.code) from None
+
+    def settings(self) -> dict[str, Any]:
+        settings = self.model_dump(include=_ECHOED, by_alias=True, exclude_none=True)
+        if "schema" in (form := settings.get("text", {}).get("format", {})):
+            form.setdefault("name", "answer")  # OpenAI's types require one.
+        return settings
+
+    def _as_chat(self) -> dict[str, Any]:
+        choice = self.tool_choice
+        if isinstance(choice, dict):
+            choice = {"type": choice.get("type"), "function": {"name": choice.get("name")}}
+        shared = {"temperature", "top_p", "top_logprobs", "seed", "parallel_tool_calls", *Body.model_fields}
+        chat = self.model_dump(include=shared) | {
+            "messages": [{"role": "system", "content": self.instructions}] * bool(self.instructions) + self._messages(),
+            "max_tokens": self.max_output_tokens,
+            "logprobs": bool(self.include or self.top_logprobs),
+            "response_format": self.text and self.text.format and self.text.format.for_chat(),
+            "tools": [{"function": tool.model_dump(exclude={"type"})} for tool in self.tools],
+            "tool_choice": choice,
+            "reasoning_effort": self.reasoning and self.reasoning.effort,
+        }
+        return (
+            chat | {"truncate_prompt_tokens": self.truncate_prompt_tokens or -1} if self.truncation == "auto" else chat
+        )
+
+    def _messages(self) -> list[dict[str, Any]]:
+        if isinstance(self.input, str):
+            return [{"role": "user", "content": self.input}]
+        if not isinstance(self.input, list) or not self.input:
+            raise BadRequest("`input` must be a string, or a list of items that is not empty.", "input")
+        messages: list[dict[str, Any]] = []
+        for at, item in enumerate(self.input):
+            place = f"input[{at}]"
+            match item:
+                case {"type": "function_call", "call_id": str(call), "name": str(name), "arguments": str(arguments)}:
+                    if not messages or messages[-1]["role"] != "assistant":
+                        messages.append({"role": "assistant"})
+                    made = {"id": call, "type": "function", "function": {"name": name, "arguments": arguments}}
+                    messages[-1].setdefault("tool_calls", []).append(made)
+                case {"type": "function_call_output", "call_id": str(call), "output": output}:
+                    messages.append({"role": "tool", "tool_call_id": call, "content": _text_of(output, place)})
+                case {"type": "reasoning"}:  # Chat templates drop the thinking of earlier turns too.
+                    pass
+                case {"role": "system" | "developer" | "user" | "assistant" as role, "content": content}:
+                    messages.append({"role": role, "content": _text_of(content, place)})
+                case _:
+                    message = f"`{place}` must be a message with a role and content, a function call or its output."
+                    raise BadRequest(message, place, "unsupported_value")
+        return messages
+
+
+def _text_of(content: Any, place: str) -> str:
+    texts = []
+    for part in content if isinstance(content, list) else [{"type": "input_text", "text": content}]:
+        match part:
+            case {"type": "input_text" | "output_text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+                texts.append(text)
+            case _:
+                message = f'`{place}` takes only text: a string, or parts like {{"type": "input_text", "text": "..."}}.'
+                raise BadRequest(message, place, "unsupported_value")
+    return "\n".join(texts)

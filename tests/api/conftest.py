@@ -1,0 +1,67 @@
+import json
+from contextlib import closing
+
+import httpx
+import openai
+import pytest
+
+from support.fleet import PATIENCE, until
+from warmbatch import Client
+
+TEAMS = """
+search: {keys: [old-key, new-key], max_priority: 5}
+ads: {keys: [ads-key], max_queued_rows: 10}
+"""
+
+
+class Team:
+    """The API through one key: by the official client, which checks every reply's types, by ours, and raw."""
+
+    def __init__(self, url, key):
+        self.url = url
+        self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, _strict_response_validation=True)
+        self.http = httpx.Client(base_url=f"{url}/v1", headers={"Authorization": f"Bearer {key}"}, timeout=PATIENCE)
+        self.client = Client(url=url, api_key=key)
+
+    def upload(self, rows, name="batch.jsonl", **fields):
+        content = rows if isinstance(rows, bytes) else "".join(f"{json.dumps(row)}\n" for row in rows).encode()
+        return self.openai.files.create(file=(name, content), purpose="batch", **fields)
+
+    def create(self, rows, endpoint="/v1/completions", completion_window="24h", **fields):
+        file_id = rows if isinstance(rows, str) else self.upload(rows).id
+        create = self.openai.batches.create
+        return create(input_file_id=file_id, endpoint=endpoint, completion_window=completion_window, **fields)
+
+    def once(self, batch, condition):
+        return until(lambda: condition(now := self.openai.batches.retrieve(batch.id)) and now)
+
+    def ended(self, batch):
+        return self.once(batch, lambda now: now.status in ("completed", "failed", "expired", "cancelled"))
+
+    def lines(self, file_id):
+        content = self.openai.files.content(file_id).content
+        assert len(content) == self.openai.files.retrieve(file_id).bytes
+        return [json.loads(line) for line in content.splitlines()]
+
+
+@pytest.fixture
+def serve(tmp_path, monkeypatch):
+    """Starts the API for a fleet. It returns the default team, whose `other(key)` is another."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    (teams := tmp_path / "teams.yaml").write_text(TEAMS)
+    opened = []
+
+    def start(fleet, *flags):
+        def team(key):
+            opened.append(Team(server.url, key))
+            return opened[-1]
+
+        server = fleet.serve("--model", "echo", "--teams", teams, *flags, WARMBATCH_API_KEY="own-key")
+        own = team("own-key")
+        own.server, own.other, own.teams_file = server, team, teams
+        return own
+
+    yield start
+    for team in opened:
+        with closing(team.http), closing(team.openai):
+            pass
