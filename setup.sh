@@ -5,17 +5,20 @@ set -eu
 cd "$(dirname "$0")"
 
 extras=${1:-worker}
+asked=$*
 stamp=".venv/installed-$extras"
 wanted=$({ pwd; cat pyproject.toml constraints.txt docker/gaudi-constraints.txt; } | cksum)
 
+make_environment() {
+    for python in ${PYTHON:-python3 python3.13 python3.12 python3.11} ""; do
+        [ -n "$python" ] || { echo "warmbatch needs Python 3.11 or newer; install it, or set PYTHON." >&2; exit 2; }
+        "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && break
+    done
+    "$python" -m venv .venv
+}
+
 install_packages() {
-    if [ ! -x .venv/bin/pip ]; then
-        for python in ${PYTHON:-python3 python3.13 python3.12 python3.11} ""; do
-            [ -n "$python" ] || { echo "warmbatch needs Python 3.11 or newer; install it, or set PYTHON." >&2; exit 2; }
-            "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && break
-        done
-        "$python" -m venv .venv
-    fi
+    [ "$(cat "$stamp" 2>/dev/null)" = "$wanted" ] && return
     echo "Installing warmbatch[$extras] into .venv/ ..." >&2
     # torch goes first and alone, so that pip takes a CPU build wherever one is on offer.
     .venv/bin/python -m pip install --quiet "$(grep '^torch==' constraints.txt)"
@@ -91,10 +94,14 @@ install_gptq() {
     echo "$wanted" >.venv/gptq/installed
 }
 
-[ "$(cat "$stamp" 2>/dev/null)" = "$wanted" ] || install_packages
-# The longest goes beside the others.
-case " $* " in *" gaudi "*) install_gaudi & ;; esac
-for part in servers browser cluster gptq; do
-    case " $* " in *" $part "*) "install_$part" ;; esac
-done
-[ -z "${!:-}" ] || wait "$!"
+# install_asked PART...
+install_asked() {
+    for part; do
+        case " packages $asked " in *" $part "*) "install_$part" ;; esac
+    done
+}
+
+[ -x .venv/bin/pip ] || make_environment
+install_asked servers browser cluster gaudi &
+install_asked packages gptq
+wait $!

@@ -8,12 +8,12 @@ if [ $# -gt 0 ]; then
     exec .venv/bin/python -m pytest "$@"
 fi
 
-./setup.sh worker,dev servers cluster gaudi gptq
+./setup.sh worker,dev servers browser cluster gaudi gptq
 unset PYTHONDONTWRITEBYTECODE # The tests start hundreds of processes.
 status=0
-.venv/bin/python -m pytest -q -m "not slow" tests/engine || status=$?
+.venv/bin/python -m pytest -q -m "not slow" tests/engine/test_invariance.py tests/engine/test_kernels.py || status=$?
 
-# The rest run two suites at a time, longest first. Each gets one thread, because threads that wait for each other on a
+# Those ran on all cores. The rest run two suites at a time, longest first. Each gets one thread, because threads that wait for each other on a
 # shared core are many times slower.
 export OMP_NUM_THREADS=1 NUMBA_NUM_THREADS=1
 xargs -P 2 -L 1 sh -c '
@@ -22,14 +22,15 @@ xargs -P 2 -L 1 sh -c '
     printf "\n== %s %s\n%s\n" "$environment" "$*" "$log"
     exit "${failed:-0}"
 ' <<'SUITES' || status=$?
-.venv/gaudi tests/gaudi
 .venv tests/fleet
+.venv/gaudi tests/gaudi
+.venv tests --ignore tests/api --ignore tests/cli --ignore tests/deploy --ignore tests/engine --ignore tests/fleet --ignore tests/loading
 .venv tests/loading
-.venv tests/cli
 .venv tests/deploy
-.venv tests --ignore tests/cli --ignore tests/deploy --ignore tests/engine --ignore tests/fleet --ignore tests/loading
-.venv -m slow tests/engine
+.venv tests/engine
+.venv tests/cli
 .venv/gaudi -m "not slow" tests/engine tests/text tests/cli/test_models.py
+.venv tests/api
 .venv/gaudi -m slow tests/engine/test_padded.py
 SUITES
 exit $status

@@ -9,7 +9,7 @@
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  {{- include "warmbatch.metadata" (list . "schedules" "controller") | nindent 2 }}
+  {{- include "warmbatch.metadata" (list . "controller" "schedules") | nindent 2 }}
 data:
   schedules.yaml: {{ toJson $declared }}
 ---

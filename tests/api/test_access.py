@@ -78,7 +78,10 @@ def test_limits_and_what_a_request_may_name(local_fleet, serve, tmp_path):
         ads.create(rows_of(plain(5)))
     hidden = ads.create(gzip.compress("\n".join(map(json.dumps, rows_of(plain(5)))).encode()))
     local_fleet.controller()
+    local_fleet.ready_worker(model="private")
     assert ads.ended(hidden).errors.data[0].code == "too_many_tasks"
+    assert ads.once(first, lambda now: "a worker" in (now.waiting_for or "")).waiting_for.endswith("echo`")
+    assert "serve private" in local_fleet.client.job(first.id).status().waiting_for
     ads.openai.batches.cancel(first.id)
     assert ads.once(ads.create(rows_of(plain(10))), lambda now: now.status != "validating").request_counts.total == 10
 
@@ -104,6 +107,7 @@ def test_without_a_key_it_serves_only_this_machine(local_fleet, warmbatch):
     [
         ("", "names no team"),
         ("a: {keys: [secret", "not valid YAML"),
+        ("a: {keys: [2024-13-45]}", "not valid YAML"),
         ("a: {keys: [secret, b, c]}", "keys is not valid"),
         ("a: {keys: ['a secret']}", "without spaces"),
         ("a: {keys: [k], secret: 1}", "a name or a setting"),

@@ -4,6 +4,8 @@ import gzip
 import hashlib
 import json
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
@@ -23,7 +25,8 @@ def test_a_batch_from_upload_to_download_across_a_restart(fleet, serve):
     assert [model.id for model in api.openai.models.list()] == ["echo", "gpt-4o-mini"]
     rows = rows_of(prompts := gated(6), model="gpt-4o-mini")
     rows += [{"custom_id": "bad", "url": "/v1/completions", "body": {}}, {**rows[0], "custom_id": "elsewhere"}]
-    rows[-1]["url"] = "/v1/embeddings"
+    rows[-1]["url"], rows[1]["body"]["model"] = "/v1/embeddings", "echo"
+    rows.insert(0, rows.pop(-2) | {"body": {"model": "typo"}})
     batch = api.create(rows, metadata={"a=b": "c"}, output_expires_after={"anchor": "created_at", "seconds": 3600})
     assert (batch.status, batch.model, batch.expires_at - batch.created_at) == ("validating", "echo", 86400)
     assert api.openai.files.delete(batch.input_file_id).deleted  # The batch keeps what it needs.
@@ -32,7 +35,7 @@ def test_a_batch_from_upload_to_download_across_a_restart(fleet, serve):
     running = api.once(batch, lambda now: now.request_counts.completed == 3)
     assert (running.status, running.output_file_id, running.completed_at) == ("in_progress", None, None)
     partial = api.http.get(f"/batches/{batch.id}/results").text.splitlines()
-    assert [json.loads(line)["custom_id"] for line in partial] == ["row-0", "row-2", "row-4", "bad", "elsewhere"]
+    assert [json.loads(line)["custom_id"] for line in partial] == ["bad", "row-0", "row-2", "row-4", "elsewhere"]
 
     api.server.terminate()
     assert api.server.wait(PATIENCE) == 0
@@ -76,6 +79,7 @@ def test_cancel_and_expiry_keep_the_finished_rows_and_a_retry_runs_the_rest(loca
     assert never_run == [(None, "batch_cancelled")] * 2
 
     late = api.ended(api.create(rows_of(["gate never"]), completion_window="1s"))
+    assert api.create(late.input_file_id, completion_window="90m").completion_window == "90m"
     assert (late.status, late.expired_at >= late.expires_at, late.output_file_id) == ("expired", True, None)
 
     local_fleet.open_gate()
@@ -128,6 +132,25 @@ def test_a_repeated_create_gives_the_first_batch_and_a_second_create_another(loc
         api.create(rows_of(plain(3)), **keyed)
 
 
+def test_a_retry_that_overtakes_its_first_try_makes_one_batch(fleet, serve, s3):
+    api, is_stuck, may_go = serve(fleet), threading.Event(), threading.Event()
+    file = api.upload(rows_of(plain(2))).id
+
+    def hold_up_the_first_try(exchange):
+        if exchange.command == "PUT" and "/keys/" in exchange.path and not is_stuck.is_set():
+            is_stuck.set()
+            may_go.wait(PATIENCE)
+        return False
+
+    s3.fault = hold_up_the_first_try
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(api.create, file)
+        assert is_stuck.wait(PATIENCE)
+        second = api.create(file, extra_headers={"x-stainless-retry-count": "1"})
+        may_go.set()
+    assert [batch.id for batch in api.openai.batches.list()] == [first.result().id] == [second.id]
+
+
 def test_pages_hold_every_batch_and_file_once_and_the_command_lines_jobs_too(fleet, serve):
     api = serve(fleet)
     files = [api.upload(rows_of(["a"]), f"{number} é.jsonl") for number in range(5)]
@@ -158,6 +181,9 @@ def test_uploads_and_files_of_several_pieces(local_fleet, serve, tmp_path):
     done = uploads.complete(upload.id, part_ids=[first, second])
     assert uploads.complete(upload.id, part_ids=[first, second]) == done
     assert api.openai.files.content(done.file.id).content == b"abcd"
+    api.openai.files.delete(done.file.id)
+    uploads.complete(upload.id, part_ids=[first, second])
+    assert api.http.get(f"/files/{done.file.id}").status_code == 404
     dropped = uploads.cancel(uploads.create(bytes=1, filename="b", **fields).id)
     for late in (lambda: uploads.cancel(upload.id), lambda: uploads.parts.create(dropped.id, data=b"x")):
         with pytest.raises(openai.ConflictError):

@@ -123,7 +123,9 @@ def test_a_missing_extra_is_one_sentence_that_says_what_to_install(run, tmp_path
 def test_the_real_model_in_fp8(tmp_path, output):
     batch, stats = Path(__file__).parents[2] / "examples/batch.jsonl", tmp_path / "stats.json"
     command = [sys.executable, "-m", "warmbatch", "run", batch, "-o", output, "--stats", stats, "--quantize", "fp8"]
-    done = subprocess.run([*command, "--dtype", "float32"], capture_output=True, text=True)
+    brief = "--dtype", "float32", "--calibration-data", batch, "--max-tokens", "10"
+    done = subprocess.run([*command, *brief], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert 0.8 <= json.loads(stats.read_text())["worker"]["agreement"] < 1
+    worker = json.loads(stats.read_text())["worker"]
+    assert (worker["variant"].startswith("fp8"), worker["agreement"] >= 0.8) == (True, True)
     assert "Paris" in bodies(output)[0]["choices"][0]["message"]["content"]

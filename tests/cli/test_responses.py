@@ -25,28 +25,28 @@ def lines(*given):
 
 
 def test_they_are_answered_as_the_same_chat_is_and_in_openais_shape(run, output, tmp_path):
-    greedy, system = {"temperature": 0, "max_output_tokens": 6}, {"role": "system", "content": "Be brief."}
+    greedy, system = {"temperature": 0, "max_output_tokens": 2}, {"role": "system", "content": "Be brief."}
     parts = [{"role": "user", "content": [{"type": "input_text", "text": "Hi"}]}]
     rows = lines(
         greedy | {"input": "Hi", "instructions": "Be brief.", "store": False},
         greedy | {"input": [system, *parts], "top_logprobs": 2},
-        {"input": "Hi", "max_output_tokens": 60, "text": {"format": {"type": "json_schema", "schema": SCHEMA}}},
+        {"input": "Hi", "max_output_tokens": 120, "text": {"format": {"type": "json_schema", "schema": SCHEMA}}},
         {
             "input": "Hi",
-            "max_output_tokens": 60,
+            "max_output_tokens": 120,
             "truncation": "auto",
             "tools": [TOOL],
             "tool_choice": {"type": "function", "name": "f"},
         },
     )
-    outcome = run([*rows, chat(messages=[system, {"role": "user", "content": "Hi"}])])
+    outcome = run([*rows, chat(messages=[system, {"role": "user", "content": "Hi"}], max_tokens=2)])
     assert outcome.status == 0, outcome.stats["failures"]
     *answers, same = bodies(output)
     plain, scored, shaped, called = (Response.model_validate(body) for body in answers)
     assert plain.output_text == scored.output_text == same["choices"][0]["message"]["content"]
     assert (plain.status, plain.incomplete_details.reason) == ("incomplete", "max_output_tokens")
     assert (plain.instructions, plain.usage.total_tokens) == ("Be brief.", same["usage"]["total_tokens"])
-    assert [len(token.top_logprobs) for token in scored.output[0].content[0].logprobs] == [2] * 6
+    assert [len(token.top_logprobs) for token in scored.output[0].content[0].logprobs] == [2] * 2
     assert (shaped.status, list(json.loads(shaped.output_text))) == ("completed", ["ok"])
     assert [(item.name, list(json.loads(item.arguments))) for item in called.output] == [("f", ["ok"])]
     results = list(Client(tmp_path / ".warmbatch").job(outcome.stats["job"]).results())

@@ -79,7 +79,7 @@ def test_all_pods_but_gaudis_meet_the_restricted_standard(cluster):
         "/api/v1/namespaces",
         {"metadata": {"name": "strict", "labels": {"pod-security.kubernetes.io/enforce": "restricted"}}},
     )
-    for account in ("default", "wb-worker", "wb-controller"):
+    for account in ("default", "wb-worker", "wb-controller", "wb-api"):
         cluster.ask("/api/v1/namespaces/strict/serviceaccounts", {"metadata": {"name": account}})
     for base in ("cpu", "cuda", "gaudi"):
         for (kind, name), manifest in render(base).items():

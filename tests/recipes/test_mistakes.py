@@ -27,6 +27,7 @@ SCHEMA = "json_schema: {properties: {q: {type: string}}}"
     ("old", "new", "line", "said"),
     [
         ("max_tokens", "max_token", 9, "did you mean `max_tokens`"),
+        ("rows: 5", "sample: {b: {choice: {true: 1, false: 9}}}", 4, "would take the key true as text"),
         ("rows:", "row:", 4, "did you mean `rows`"),
         ("- filter", "- filtre", 10, "did you mean `filter`"),
         ("rows: 5", "rows: 0", 4, "greater than 0"),

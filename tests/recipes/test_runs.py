@@ -8,10 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.scribe import TOKENS
-from warmbatch import Client
+from warmbatch import Client, WarmbatchError
+from warmbatch.cli.recipe_workers import RecipeWorkers
 from warmbatch.recipes import source
+from warmbatch.recipes.advancing import advance
+from warmbatch.recipes.pipeline import build
 from warmbatch.recipes.quota import Quota
-from warmbatch.recipes.records import Outcome
+from warmbatch.recipes.records import Outcome, run_meant
 from warmbatch.store.directory import DirectoryStore
 
 FACTS = """
@@ -207,3 +210,49 @@ def test_the_latest_complete_run_and_deleting_it(kitchen, warmbatch, tmp_path):
     assert list(Client(kitchen.store).jobs(labels={"run": second.stats["run"]})) == []
     assert {job.state for job in Client(kitchen.store).jobs(labels={"run": first.stats["run"]})} == {"completed"}
     assert warmbatch("recipe", "status", "../jobs", *store).status == 2
+
+
+def test_a_source_row_keeps_its_split_when_others_bring_a_column_or_split_by_decides(kitchen):
+    recipe = "source: d.jsonl\nsteps: [filter: 'true']\noutput: {splits: {train: 1, test: 1}%s}"
+    lines, tests = [f'{{"doc": "d{number}", "group": {number % 8}}}' for number in range(40)], []
+    for more in ([], ['{"note": "n", "doc": "new"}']):
+        kitchen.table("d.jsonl", *more, *lines)
+        kitchen.rows(recipe % "")
+        tests.append({row["doc"] for row in kitchen.read("data/test*")} - {"new"})
+    assert (tests[0] == tests[1], 5 < len(tests[0]) < 35) == (True, True)
+    kitchen.rows(recipe % ", split_by: group")
+    train, test = ({row["group"] for row in kitchen.read(f"data/{split}*")} for split in ("train", "test"))
+    assert (bool(train), bool(test), train & test) == (True, True, set())
+    assert "line 5: `split_by` must be one of" in kitchen.run(recipe % ", split_by: grop").err
+
+
+def test_a_column_that_is_left_out_stays_out_and_a_short_run_is_never_the_latest(kitchen):
+    kitchen.table("docs.csv", "doc,email", "a,a@example.com", "b,b@example.com")
+    recipe = "source: docs.csv\nrows: 1\nsteps: [filter: doc == '%s']\noutput: {columns: [doc]}"
+    assert {name for row in kitchen.run(recipe % "b").rejected for name in row} == {"doc", "step", "reason", "attempt"}
+    latest = "recipe", "latest", "test", "--store", kitchen.store
+    assert kitchen.warmbatch(*latest).out.strip() == str(kitchen.output)
+    assert (kitchen.run(recipe % "none").status, kitchen.warmbatch(*latest).status) == (3, 1)
+
+
+def test_a_stopped_run_outlives_its_deleted_job_but_not_another_run(kitchen, monkeypatch):
+    recipe = """
+        source: docs.csv
+        rows: 2
+        steps: [generate: {column: a, prompt: "{{ doc }}"}, dedupe: {column: a, earlier_runs: true}]
+    """
+
+    def stop(*_):
+        raise WarmbatchError("The power failed.")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(RecipeWorkers, "finish", stop)
+        assert [kitchen.run(recipe, "--seed", seed).status for seed in (1, 2)] == [1, 1]
+    client, store = Client(kitchen.store), DirectoryStore(kitchen.store)
+    for status in list(client.jobs()):
+        client.job(status.job).delete()
+    assert [row["a"] for row in kitchen.rows(recipe, "--seed", 1)] == ["doc 0", "doc 1"]
+    other = run_meant(store, "test")
+    with pytest.raises(WarmbatchError, match="could repeat rows"):
+        advance(store, other, build(other.recipe, other.occasion, other.tables))
+    assert [row["a"] for row in kitchen.rows(recipe, "--seed", 2)] == ["doc 2", "doc 3"]

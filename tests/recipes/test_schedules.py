@@ -8,9 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from warmbatch.jobs import records
 from warmbatch.schedules.cron import local_time
 from warmbatch.schedules.deciding import decide
-from warmbatch.schedules.records import Schedule
+from warmbatch.schedules.outlook import outlook
+from warmbatch.schedules.records import Launch, Schedule
+from warmbatch.store import keys
+from warmbatch.store.directory import DirectoryStore
 
 HOUR = 3600
 CHANGES = [datetime.fromisoformat(f"2026-{day}T00:00Z").timestamp() for day in ("03-28", "10-24")]  # The day before.
@@ -108,3 +112,13 @@ def test_a_mistake_is_refused_when_it_is_added(kitchen, warmbatch, file, flags, 
     assert (done.status, said in done.err, warmbatch("schedule", "list", "--json", *store).out) == (2, True, "[]\n"), (
         done.err
     )
+
+
+def test_a_failure_still_counts_while_the_next_run_is_going(tmp_path):
+    store, log = DirectoryStore(tmp_path), []
+    settle(every := schedule(catch_up=2), log, 2 * HOUR)
+    for firing in log:
+        records.establish(store, keys.entry(keys.firings("s"), firing.number), firing)
+    records.establish(store, keys.entry(keys.launches("s"), 0), Launch(error="No input."))
+    seen = outlook(store, every)
+    assert (seen.last.outcome, seen.last_ended.went_wrong) == ("starting", True)

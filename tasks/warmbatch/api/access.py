@@ -103,9 +103,6 @@ def _entries(content: bytes, path: Path | None) -> dict[str, _Entry]:
     """No message quotes the file."""
     try:
         entries = TypeAdapter(dict[TeamName, _Entry]).validate_python(yaml.load(content, _Loader) or {})
-    except (yaml.YAMLError, RecursionError) as error:
-        line = f" on line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
-        raise Refused(f"{path} is not valid YAML{line}; try quotes around the keys.") from None
     except ValidationError as error:
         problem = error.errors()[0]
         field = next((step for step in problem["loc"][1:2] if step in _Entry.model_fields), "a name or a setting")
@@ -113,6 +110,11 @@ def _entries(content: bytes, path: Path | None) -> dict[str, _Entry]:
             f"In {path}, {field} is not valid ({problem['msg'].removeprefix('Value error, ').lower()}); write each "
             "team as `name: {keys: [KEY], max_priority: 0, max_queued_rows: 1000000}`."
         ) from None
+    except Refused:
+        raise
+    except Exception as error:  # PyYAML lets through whatever its conversions raise, as for a key like 2024-13-45.
+        line = f" on line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
+        raise Refused(f"{path} is not valid YAML{line}; try quotes around the keys.") from None
     if not entries:
         raise Refused(f"{path} names no team; add one, as in `search: {{keys: [KEY]}}`.")
     return entries

@@ -1,16 +1,17 @@
 """Checks what a team asks for against its limits, and makes the job. A controller reads the input afterwards."""
 
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 from fastapi import Depends, Header
+from msgspec.structs import replace
 from redis import RedisError
 
 from warmbatch.api.caller import Caller
 from warmbatch.api.errors import Problem
-from warmbatch.fleet.backlog import queued_rows
 from warmbatch.fleet.options import RetryOptions, SubmitOptions
 from warmbatch.fleet.submitting import new_job, submit_retry
 from warmbatch.formats.batch_input import Rules, glance
@@ -20,19 +21,13 @@ from warmbatch.jobs.deletion import sweep_if_deleted
 from warmbatch.jobs.options import InputOptions
 from warmbatch.jobs.records import Job
 from warmbatch.jobs.reuse import reusable_pin
-from warmbatch.jobs.submission import holder_of, open_job
+from warmbatch.jobs.submission import Claim, is_held, open_job
 from warmbatch.jobs.team_files import Copy, TeamFile, read_pieces
 from warmbatch.jobs.tickets import Ticket
 from warmbatch.store import keys
 from warmbatch_worker.cache import digest_of
 
 _REPEAT_SECONDS = 3600  # Longer than the official client's three tries of 10 minutes.
-
-
-class _Claim(NamedTuple):
-    key: str
-    is_new: bool  # No job held the key when we looked.
-    afresh: bool  # It is to be a new job even if one does by now.
 
 
 @dataclass(frozen=True)
@@ -42,15 +37,15 @@ class Attempt:
     idempotency_key: Annotated[str | None, Header(min_length=1, max_length=1024)] = None
     x_stainless_retry_count: Annotated[int, Header(ge=0)] = 0
 
-    def claim(self, caller: Caller, wish: object, own_key: str | None = None) -> _Claim:
+    def claim(self, caller: Caller, wish: object, own_key: str | None = None) -> Claim:
         if own_key and self.idempotency_key not in (None, own_key):
             raise Problem(400, "There are two idempotency keys; give one.", "idempotency_key")
         if key := own_key or self.idempotency_key:
-            return _Claim(key, holder_of(caller.store, key, caller.team.name) is None, afresh=False)
-        key = f"request:{digest_of(wish)}"
-        earlier = holder_of(caller.store, key, caller.team.name) if self.x_stainless_retry_count else None
-        is_new = not (earlier and earlier.created_at > caller.connection.now() - _REPEAT_SECONDS)
-        return _Claim(key, is_new, afresh=is_new)
+            return Claim(key)
+        key, arrived = f"request:{digest_of(wish)}", caller.connection.now() - (time.monotonic() - caller.arrived)
+        if self.x_stainless_retry_count:
+            return Claim(key, since=arrived - _REPEAT_SECONDS)
+        return Claim(key, since=arrived, is_first_try=True)  # Its own retry may overtake it.
 
 
 Attempting = Annotated[Attempt, Depends()]
@@ -63,6 +58,7 @@ def admit(
     options: SubmitOptions,
     endpoint: str | None = None,
     output_seconds: int = 0,
+    window: str = "",
 ) -> Job:
     options, question = _within_rights(caller, options), options.question()
     asked = options.model_dump(include=set(InputOptions.model_fields), exclude_defaults=True)
@@ -74,7 +70,7 @@ def admit(
         asked["reuse"] = caller.job(options.reuse, "reuse").id
         reusable_pin(caller.store, asked["reuse"], model=model, dtype=options.dtype, revision=options.revision)
     wish = [[file.id for file in files], options.model_dump(), endpoint, output_seconds]
-    key, is_new, afresh = attempt.claim(caller, wish, options.idempotency_key)
+    claim = attempt.claim(caller, wish, options.idempotency_key)
     rows = 0 if question else _least_rows(files[0], options)
     with caller.connection.submitting() as (store, board):
         content = [[file.name.rpartition("/")[0], *(part.digest for part in file.parts)] for file in files]
@@ -88,11 +84,15 @@ def admit(
             endpoint=endpoint or named.url or "",
             input_file=files[0].id,
             output_seconds=output_seconds,
+            window=window,
         )
-        room = _check_room(caller, rows) if is_new else caller.team.max_queued_rows
-        job = open_job(store, new, key, afresh)
-        rules = Rules(None if options.model else named.model or model or None, endpoint)
-        store.create(keys.ticket(job.id), [records.encode(Ticket(files, asked, rules, rows, room))])
+        if not is_held(store, claim, caller.team.name):
+            _check_room(caller, rows)
+        job = open_job(store, new, claim)
+        names = [name for name, served in caller.service.models.items() if served == model]
+        rules = Rules(None if options.model else named.model or model or None, endpoint, tuple(names))
+        ticket = Ticket(files, asked, rules, rows, caller.team.max_queued_rows)
+        store.create(keys.ticket(job.id), [records.encode(ticket)])
         sweep_if_deleted(store, job.id)
         with suppress(RedisError):
             board.ring()
@@ -104,13 +104,14 @@ def admit_retry(caller: Caller, attempt: Attempt, parent: Job, options: RetryOpt
         caller.model(parent.model)
     priority = min(parent.terms.priority, caller.team.max_priority) if options.priority is None else options.priority
     _check_terms(caller, options.output, priority)
-    key, is_new, afresh = attempt.claim(caller, [parent.id, options.model_dump()])
-    with caller.connection.submitting() as (store, board):
-        if is_new:
+    claim = attempt.claim(caller, [parent.id, options.model_dump()])
+    parent = replace(parent, terms=replace(parent.terms, output=None))
+    with caller.heavy_work(), caller.connection.submitting() as (store, board):
+        if not is_held(store, claim, caller.team.name):
             rows = caller.status(parent).rows
             _check_room(caller, rows.cut_off if options.cut_off else rows.failed)
         options = options.model_copy(update={"priority": priority})
-        return submit_retry(store, board, parent, options, key, afresh)
+        return submit_retry(store, board, parent, options, claim)
 
 
 def _within_rights(caller: Caller, options: SubmitOptions) -> SubmitOptions:
@@ -154,13 +155,9 @@ def _least_rows(file: TeamFile, options: SubmitOptions) -> int:
     return min(rows, options.limit or rows)
 
 
-def _check_room(caller: Caller, rows: int) -> int:
-    """Returns the rows that the team may still queue."""
-    most = caller.team.max_queued_rows
-    with caller.connection.required_board() as board:
-        queued = queued_rows(caller.store, board, caller.team.name)
+def _check_room(caller: Caller, rows: int) -> None:
+    most, queued = caller.team.max_queued_rows, caller.queued_rows()
     if queued + max(1, rows) > most:
         remedy = "split the input" if rows > most else "wait for a batch to end, or cancel one"
         message = f"Your team may queue {most:,} rows and has {queued:,}, which leaves no room for this; {remedy}."
         raise Problem(429, message, code="queue_limit_exceeded")
-    return most - queued

@@ -43,7 +43,16 @@ def create_batch(caller: Calling, attempt: Attempting, wish: NewBatch) -> Batch:
     options = check_options(SubmitOptions, {"deadline": deadline, "priority": wish.priority, "model": wish.model})
     options = options.model_copy(update={"labels": wish.metadata or {}})  # Unlike a label, a name here may hold "=".
     return shown(
-        caller, admit(caller, attempt, [file], options, wish.endpoint, kept_seconds(wish.output_expires_after))
+        caller,
+        admit(
+            caller,
+            attempt,
+            [file],
+            options,
+            wish.endpoint,
+            kept_seconds(wish.output_expires_after),
+            wish.completion_window,
+        ),
     )
 
 

@@ -1,8 +1,11 @@
 """What a route works with: the fleet as one team sees it. Only here do a request's ids become keys."""
 
 import re
+import threading
+import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Annotated, TypeVar
 
@@ -11,6 +14,7 @@ from fastapi import Depends, Request
 from warmbatch.api.access import Team
 from warmbatch.api.errors import Problem, not_found
 from warmbatch.fleet.connection import Connection
+from warmbatch.fleet.queued_rows import QueuedRows
 from warmbatch.fleet.watching import read_status
 from warmbatch.jobs import records
 from warmbatch.jobs.records import Job
@@ -18,11 +22,13 @@ from warmbatch.jobs.result_files import file_results
 from warmbatch.jobs.status import Status, final_status
 from warmbatch.jobs.team_files import TeamFile, find_file
 from warmbatch.parallel import in_parallel
+from warmbatch.store import keys
 from warmbatch.store.base import Store
 
 Item = TypeVar("Item")
 
 BATCH, FILE, UPLOAD, PART = "batch_", "file-", "upload_", "part_"
+_HEAVY_AT_ONCE = 4
 
 
 def own_id(prefix: str, id: str, param: str | None = None) -> str:
@@ -46,12 +52,15 @@ class Service:
     connection: Connection
     models: dict[str, str]  # What workers serve, by each name that a request may use.
     max_file_bytes: int
+    queued: QueuedRows = field(default_factory=QueuedRows)
+    heavy: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(_HEAVY_AT_ONCE))
 
 
 @dataclass(frozen=True)
 class Caller:
     service: Service
     team: Team
+    arrived: float = field(default_factory=time.monotonic)
 
     @property
     def connection(self) -> Connection:
@@ -71,14 +80,30 @@ class Caller:
         return job
 
     def status(self, job: Job) -> Status:
-        return read_status(self.store, self.connection.board, job)
+        return read_status(self.store, self.connection.board, job, with_details=self.team.is_default)
+
+    def queued_rows(self) -> int:
+        with self.connection.submitting() as (store, board):
+            return self.service.queued.of_team(store, board, self.team.name)
+
+    @contextmanager
+    def heavy_work(self) -> Iterator[None]:
+        """For what reads a whole job, so that threads and disk are left for everyone's polls."""
+        if not self.service.heavy.acquire(timeout=2):
+            raise Problem(503, "The server is busy with other jobs' results; try again shortly.", code="busy")
+        try:
+            yield
+        finally:
+            self.service.heavy.release()
 
     def file(self, id: str, param: str | None = None) -> TeamFile:
         file_id, now = own_id(FILE, id, param), self.connection.now()
         job_id, _, kind = file_id.partition("-")
         # Those of a job from the command line are made when they are first wanted.
-        if kind and (job := self.find_job(job_id)) and (end := final_status(self.store, job)) and end.rows.total:
-            file_results(self.store, job, now)
+        job = self.find_job(job_id) if kind and not records.exists(self.store, keys.filed(job_id)) else None
+        if job and (end := final_status(self.store, job)) and end.rows.total:
+            with self.heavy_work():
+                file_results(self.store, job, now)
         if not (file := find_file(self.store, self.team.name, file_id, now)):
             raise not_found("file", id, param)
         return file

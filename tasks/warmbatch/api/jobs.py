@@ -28,8 +28,11 @@ from warmbatch.jobs.results import read_results
 from warmbatch.jobs.status import Status
 from warmbatch.jobs.submission import job_under
 from warmbatch.jobs.timeline import Point, read_points
+from warmbatch.parallel import in_parallel
 
 router = APIRouter(tags=["Beyond OpenAI"])
+
+_MOST_PARTS = 20_000
 
 Format = Literal["jsonl", "csv", "tsv", "parquet", "objects"]
 
@@ -47,7 +50,13 @@ class Jobs(msgspec.Struct):
 @router.post("/jobs")
 def create_job(caller: Calling, attempt: Attempting, wish: NewJob) -> Batch:
     """A Batch file or a table, with the options of `warmbatch submit`."""
-    files = [caller.file(id, "input_file_ids") for id in wish.input_file_ids]
+    files, parts, size = [], 0, 0
+    for file in in_parallel(lambda id: caller.file(id, "input_file_ids"), wish.input_file_ids):
+        files.append(file)
+        parts, size = parts + len(file.parts), size + file.bytes
+        if parts > _MOST_PARTS or size > caller.service.max_file_bytes:
+            limits = f"{caller.service.max_file_bytes:,} bytes in {_MOST_PARTS:,} parts"
+            raise Problem(413, f"A job's files may have {limits} together; split it.", "input_file_ids", "too_large")
     return shown(caller, admit(caller, attempt, files, wish.options))
 
 
@@ -84,7 +93,8 @@ def download_results(caller: Calling, batch_id: str, format: Format = "jsonl", f
     job = caller.job(batch_id)
     if not job.question and format not in ("jsonl", "objects"):
         raise Problem(400, f"A Batch file's results are JSON lines, not {format}; leave `format` out.", "format")
-    with tempfile.TemporaryDirectory() as folder:  # Whole first, so that a failure is not a download cut short.
+    # Whole first, so that a failure is not a download cut short.
+    with caller.heavy_work(), tempfile.TemporaryDirectory() as folder:
         path = Path(folder, f"{BATCH}{job.id}.{format}")
         rows = _write_results(caller, job, path, formula_guard and job.terms.formula_guard)
         headers = {"Content-Length": str(path.stat().st_size), "x-warmbatch-rows": str(rows)}

@@ -153,7 +153,7 @@ class Batch(Named):
             endpoint=job.endpoint or (job.question.endpoint if job.question else "/v1/chat/completions"),
             model=job.model or None,
             input_file_id=job.input_file and FILE + job.input_file,
-            completion_window=_window(job.terms.deadline),
+            completion_window=job.window or _window(job.terms.deadline),
             output_file_id=f"{FILE}{job.id}-output" if status.is_final and rows.succeeded else None,
             error_file_id=f"{FILE}{job.id}-error" if status.is_final and rows.failed else None,
             errors=BatchErrors(data=[error]) if status.state == "failed" else None,

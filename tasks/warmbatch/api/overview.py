@@ -9,7 +9,6 @@ from warmbatch.api.caller import Calling
 from warmbatch.api.errors import not_found
 from warmbatch.api.replies import reply, replying
 from warmbatch.fleet import redis_keys
-from warmbatch.fleet.backlog import queued_rows
 from warmbatch.fleet.roster import WorkerInfo, read_workers
 from warmbatch.jobs.teams import Usage, total_usage
 from warmbatch.recipes.records import latest_dataset, newest_runs
@@ -75,7 +74,5 @@ def retrieve_dataset(caller: Calling, recipe: str) -> Response:
 @router.get("/team", responses=replying(Account))
 def retrieve_team(caller: Calling) -> Response:
     team = caller.team
-    with caller.connection.submitting() as (store, board):
-        queued = queued_rows(store, board, team.name)
     limits = team.max_priority, team.max_queued_rows, caller.service.max_file_bytes
-    return reply(Account(team.name, *limits, queued, total_usage(store, team.name)))
+    return reply(Account(team.name, *limits, caller.queued_rows(), total_usage(caller.store, team.name)))

@@ -95,7 +95,9 @@ def complete_upload(caller: Calling, upload_id: str, wish: Completion) -> Upload
     end = end or records.establish(caller.store, begun.key("end"), _End(_assemble(caller, begun, wish, now)))
     if not end.file or [PART + part.name for part in end.file.parts] != wish.part_ids:
         raise _over(begun, end)
-    team_files.publish(caller.store, end.file)
+    if not records.exists(caller.store, begun.key("published")):  # Else it may have been deleted since.
+        team_files.publish(caller.store, end.file)
+        caller.store.create(begun.key("published"), [])
     return _shown(begun, end)
 
 

@@ -21,7 +21,7 @@ from warmbatch.fleet.recipe_runs import RecipeRuns
 from warmbatch.fleet.roster import Pool, prune_workers, read_workers, ready_pools, why_unmatched
 from warmbatch.fleet.tally import Tally
 from warmbatch.fleet.turns import WINDOW, Demand, Turns
-from warmbatch.fleet.validating import validate
+from warmbatch.fleet.validating import Validations
 from warmbatch.jobs import deletion, marks, team_files, timeline
 from warmbatch.jobs.ending import finish
 from warmbatch.jobs.marks import Verdict
@@ -54,7 +54,7 @@ class Controller:
         self._store, self._board, self._chores, self._metrics = store, board, chores, metrics
         self._patience, self._match_wait = patience, match_wait
         self._jobs, self._runs, self._duty = ActiveJobs(store), RecipeRuns(store, board, chores), duty
-        self._queues = ShardQueues(board)
+        self._queues, self._validations = ShardQueues(board), Validations(store, board, chores)
         self._turns: dict[Pool, Turns] = {}
         self._rings, self._look_at, self._tidy_at = -1, 0.0, 0.0
 
@@ -73,6 +73,7 @@ class Controller:
             with self._jobs.containing_trouble(active):
                 if self._tend(active, hints, now):
                     runnable.append((active, hints))
+        self._validations.start(self._jobs.all, busy)
         self._publish(runnable)
         pools = self._turns.items() if dispatch else ()
         return WINDOW in [self._fill_queue(pool, turns, runnable, now) for pool, turns in pools]
@@ -114,9 +115,7 @@ class Controller:
         if marks.VERDICT in active.marks or (hints.tally and not hints.tally.unfinished):
             self._chores.start(job.id, partial(self._finish, job, now))
             return False
-        if active.ticket:
-            self._chores.start(job.id, partial(validate, self._store, job, active.ticket))
-        elif hints.tally and hints.holders:
+        if hints.tally and hints.holders:
             self._note_progress(active, hints.tally, now)
         return bool(active.manifest) and marks.may_run(active.marks)
 

@@ -91,6 +91,8 @@ class RecipeRuns:
             if not records.exists(store, mark):
                 marks.pronounce(store, waiting.job.id, marks.Verdict("cancelled"))
             return
+        if not records.exists(store, mark):  # It was cancelled meanwhile.
+            return
         if not records.exists(store, run.keys.published):
             publish(store, run, order.output)
         store.delete_all(run.keys.work)

@@ -23,7 +23,7 @@ from warmbatch.jobs.records import Job, Limits, Manifest, Terms
 from warmbatch.jobs.retry import child_of, cut_retry
 from warmbatch.jobs.reuse import reusable_pin
 from warmbatch.jobs.status import final_status
-from warmbatch.jobs.submission import confirm_job, open_job
+from warmbatch.jobs.submission import Claim, confirm_job, open_job
 from warmbatch.store import keys
 from warmbatch.store.base import Store
 from warmbatch_worker.errors import Refused, store_errors_refused
@@ -38,7 +38,8 @@ def submit(store: Store, board: Board, input: str | Rows, options: SubmitOptions
             reusable_pin(store, options.reuse, model=source.model, dtype=options.dtype, revision=options.revision)
         facts = {"input_digest": source.digest, "question": source.question, "endpoint": source.endpoint}
         job = new_job(options, board.now(), source.name, source.model, **facts)
-        return _store(store, board, job, options.idempotency_key, lambda job: source.cut(store, job))
+        claim = Claim(options.idempotency_key) if options.idempotency_key else None
+        return _store(store, board, job, claim, lambda job: source.cut(store, job))
 
 
 def new_job(options: SubmitOptions, now: float, input_name: str, model: str, **facts: Any) -> Job:
@@ -57,9 +58,7 @@ def new_job(options: SubmitOptions, now: float, input_name: str, model: str, **f
     )
 
 
-def submit_retry(
-    store: Store, board: Board, parent: Job, options: RetryOptions, key: str | None = None, afresh: bool = False
-) -> Job:
+def submit_retry(store: Store, board: Board, parent: Job, options: RetryOptions, claim: Claim | None = None) -> Job:
     if not (status := final_status(store, parent)):
         raise Refused(f"Job {parent.id} is not over; wait for it or cancel it, then retry.")
     if options.cut_off and not options.max_tokens:
@@ -74,14 +73,13 @@ def submit_retry(
     check_fleet_output(terms.output, parent.input_name, parent.question is not None)
     limits = Limits(options.max_tokens or records.read_job(store, parent.root_id).limits.max_tokens)
     job = child_of(store, parent, "length" if options.cut_off else "failed", limits, board.now())
-    return _store(store, board, replace(job, terms=terms), key, lambda job: cut_retry(store, job), afresh)
+    job = replace(job, terms=terms, window="" if options.deadline else job.window)
+    return _store(store, board, job, claim, lambda job: cut_retry(store, job))
 
 
-def _store(
-    store: Store, board: Board, new: Job, key: str | None, cut_rows: Callable[[Job], Manifest], afresh: bool = False
-) -> Job:
+def _store(store: Store, board: Board, new: Job, claim: Claim | None, cut_rows: Callable[[Job], Manifest]) -> Job:
     with store_errors_refused():
-        job = open_job(store, new, key, afresh)
+        job = open_job(store, new, claim)
     if not records.exists(store, keys.manifest(job.id)):
         with Keeper(board.redis, LEASE_SECONDS).claiming(board.job_key(job.id), CUTTING):
             try:

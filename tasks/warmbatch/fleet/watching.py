@@ -17,7 +17,12 @@ from warmbatch.store import keys
 from warmbatch.store.base import Store
 
 
-def read_status(store: Store, board: Board | None, job: Job) -> Status:
+def read_status(store: Store, board: Board | None, job: Job, with_details: bool = True) -> Status:
+    """The details of what it is waiting for name addresses, and workers that may be another team's."""
+
+    def detailed(need: str, detail: str | None) -> str:
+        return f"{need} ({detail.rstrip('.')})" if detail and with_details else need
+
     if status := final_status(store, job):
         return status
     wanted = marks.of_job(store, job.id)
@@ -36,15 +41,15 @@ def read_status(store: Store, board: Board | None, job: Job) -> Status:
                 needs.append("a controller: start `warmbatch controller` with the same --store and --broker")
     except RedisError as error:
         assert board
-        needs.append(f"Redis ({str(board.broker.explain(error)).rstrip('.')})")
+        needs.append(detailed("Redis", str(board.broker.explain(error))))
         board = None
     tally = hints.tally or (Tally.from_store(store, job.id, manifest) if manifest else Tally(0))
     tally.fold()
     (state, closing_at), running = _state(store, job, wanted, manifest, tally, now), len(hints.running_shards(now))
     if not running and (setback := hints.setback(now)):
-        needs.append(f"the store ({setback.rstrip('.')})")
+        needs.append(detailed("the store", setback))
     if board and state == "in_progress" and marks.may_run(wanted) and not running:
-        needs.extend(_worker_needed(store, board, job, hints, now, is_next=not needs))
+        needs += [detailed(*each) for each in _worker_needed(store, board, job, hints, now, is_next=not needs)]
     manifest, whole = manifest or Manifest([]), tally.summary()
     own, total = whole.totals, sum(map(bool, manifest.shard_rows))
     whole.merge(Summary(manifest.kept))
@@ -72,7 +77,9 @@ def _state(
     return "finalizing", end.ended_at if end else now
 
 
-def _worker_needed(store: Store, board: Board, job: Job, hints: JobHints, now: float, is_next: bool) -> Iterator[str]:
+def _worker_needed(
+    store: Store, board: Board, job: Job, hints: JobHints, now: float, is_next: bool
+) -> Iterator[tuple[str, str | None]]:
     try:
         everyone = read_workers(board.redis, None, now)
     except RedisError:
@@ -81,20 +88,20 @@ def _worker_needed(store: Store, board: Board, job: Job, hints: JobHints, now: f
     pools = ready_pools(workers)
     if reason := why_unmatched(job, records.read(store, keys.pin(job.root_id), Pin), pools):
         fate = f"; without one it fails in {max(0.0, hints.give_up_at - now):,.0f} s" if hints.give_up_at else ""
-        yield f"a worker that matches: {reason}{fate}"
+        yield f"a worker that matches: {reason}{fate}", None
     elif pools:
-        yield from ["its turn on a worker"] * is_next
+        yield from [("its turn on a worker", None)] * is_next
     elif any(worker.is_alive for worker in workers):
-        yield f"a worker for {job.model} to warm up"
+        yield f"a worker for {job.model} to warm up", None
     else:
         command = f"warmbatch worker --model {shlex.quote(job.model)}"
-        yield f"a worker: start `{command}`{_clue(workers, everyone, board.fleet)}"
+        yield f"a worker: start `{command}`", _clue(workers, everyone, board.fleet)
 
 
-def _clue(gone: list[WorkerInfo], everyone: list[WorkerInfo], fleet: str) -> str:
+def _clue(gone: list[WorkerInfo], everyone: list[WorkerInfo], fleet: str) -> str | None:
     if gone and gone[0].last_failure:
-        return f" (the last one failed: {gone[0].last_failure.message.rstrip('.')})"
+        return f"the last one failed: {gone[0].last_failure.message}"
     living = [worker for worker in everyone if worker.is_alive]
     if models := sorted({worker.model for worker in living if worker.fleet == fleet}):
-        return f" (the live workers serve {', '.join(models)})"
-    return " (the live workers use another --store)" if living else ""
+        return f"the live workers serve {', '.join(models)}"
+    return "the live workers use another --store" if living else None

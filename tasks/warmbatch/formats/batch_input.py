@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
 from typing import NamedTuple
@@ -37,6 +37,7 @@ class Rules(NamedTuple):
 
     model: str | None = None
     url: str | None = None
+    aliases: tuple[str, ...] = ()  # Further names of the model.
 
 
 def choose_model(file: LineFile, chosen: str | None) -> str:
@@ -68,9 +69,13 @@ def check_is_batch(file: LineFile) -> None:
 
 
 def named_model(file: LineFile, within_lines: int | None = None) -> str | None:
-    """The model of the first sound row that names one, else that of a broken row, which deserves its error line."""
-    sound = (model for _, model in _read(islice(file.lines(), within_lines), seed=0))
-    broken = (_salvage(line, "body", "model") for line in islice(file.lines(), within_lines))
+    return _first_model(lambda: islice(file.lines(), within_lines))
+
+
+def _first_model(lines: Callable[[], Iterable[Line]]) -> str | None:
+    """That of the first sound row that names one, else that of a broken row, which deserves its error line."""
+    sound = (model for _, model in _read(lines(), seed=0))
+    broken = (_salvage(line, "body", "model") for line in lines())
     return next(filter(None, chain(sound, broken)), None)
 
 
@@ -81,8 +86,8 @@ def glance(file: LineFile) -> Rules:
         head = text.read(_GLANCE_CHARACTERS)
     texts = filter(None, (text.strip("\ufeff \t") for text in head.split("\n")))
     lines = [Line(0, text) for text in islice(texts, _LINES_TO_GLANCE_AT)]
-    models, urls = (_salvage(line, "body", "model") for line in lines), (_salvage(line, "url") for line in lines)
-    return Rules(next(filter(None, models), None), next((url for url in urls if url in _ENDPOINTS), None))
+    urls = (_salvage(line, "url") for line in lines)
+    return Rules(_first_model(lambda: lines), next((url for url in urls if url in _ENDPOINTS), None))
 
 
 def task_of(file: LineFile) -> Task:
@@ -92,12 +97,11 @@ def task_of(file: LineFile) -> Task:
     return "auto" if len(embeds) != 1 else "embed" if embeds.pop() else "generate"
 
 
-def read_rows(
-    file: LineFile, seed: int, only_model: str | None, offset: int = 0, only_url: str | None = None
-) -> Iterator[Row]:
+def read_rows(file: LineFile, seed: int, rules: Rules | None, offset: int = 0) -> Iterator[Row]:
     """A row that names another model refuses the file. One with another url fails."""
+    only_model, only_url, aliases = rules or Rules()
     for row, model in _read(islice(file.lines(), offset, None), seed, only_url):
-        if only_model and model and model != only_model:
+        if only_model and model and model not in (only_model, *aliases):
             raise BadInput(
                 f"Line {row.line} names the model {model!r} and earlier lines name {only_model!r}; split the file, or "
                 "pass --model to answer every row with one model.",

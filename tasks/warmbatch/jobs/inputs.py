@@ -79,7 +79,7 @@ class _Batch(Input):
             raise Refused("--reuse is for embeddings, and these rows ask for text; leave it out.")
 
     def rows(self, seed: int) -> Iterator[Row]:
-        rows = read_rows(self._file, seed, self._rules.model, self._options.offset, self._rules.url)
+        rows = read_rows(self._file, seed, self._rules, self._options.offset)
         return islice(rows, self._options.limit)
 
 

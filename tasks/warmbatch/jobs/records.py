@@ -64,6 +64,7 @@ class Job(Record, frozen=True):
     # What the Batch API says of it.
     endpoint: str = ""
     input_file: str = ""
+    window: str = ""
     output_seconds: int = 0  # With any, its output and error files are made as it ends, and kept so long.
 
     @property

@@ -1,5 +1,7 @@
 """Puts a job before the fleet, once for each idempotency key."""
 
+from dataclasses import dataclass
+
 from msgspec.structs import asdict
 
 from warmbatch.jobs import marks, records
@@ -11,21 +13,31 @@ from warmbatch_worker.errors import Refused, WarmbatchError
 from warmbatch_worker.record import Record
 
 
+@dataclass(frozen=True)
+class Claim:
+    """An idempotency key, and which of the jobs under it count as this same submission."""
+
+    key: str
+    since: float = 0.0
+    # With a key that is only a digest of the request, two first tries are two submissions.
+    is_first_try: bool = False
+
+
 class _Entry(Record, frozen=True):
     job_id: str
+    is_first_try: bool = False
 
 
-def open_job(store: Store, job: Job, key: str | None, afresh: bool = False) -> Job:
-    """Returns the job, or unless `afresh` the earlier one that holds the key. Nothing runs until it has a manifest."""
-    history = key and keys.key_history(key, job.terms.team)
+def open_job(store: Store, job: Job, claim: Claim | None) -> Job:
+    """Returns the job, or the earlier one that holds the key. Nothing runs until it has a manifest."""
     while True:
-        entries = list(store.list(history)) if history else []
-        if not afresh and (earlier := _latest(store, entries)) and not _ended_without_rows(store, earlier):
+        entries = _entries(store, claim.key, job.terms.team) if claim else []
+        if claim and (earlier := _holder(store, entries, claim)):
             _check_same(earlier, job)
             return earlier
         marks.put(store, job.id, marks.OPEN)
         records.write_job(store, job)
-        if not history or _append(store, history, len(entries), job.id):
+        if not claim or _append(store, claim, job.terms.team, len(entries), job.id):
             return job
         sweep(store, job.id)  # Another submitter took the key first.
 
@@ -42,27 +54,33 @@ def confirm_job(store: Store, job: Job) -> None:
 
 
 def job_under(store: Store, key: str, team: str = keys.DEFAULT_TEAM) -> Job | None:
-    return _latest(store, list(store.list(keys.key_history(key, team))))
-
-
-def holder_of(store: Store, key: str, team: str) -> Job | None:
-    """The job that `open_job` would return instead of a new one."""
-    job = job_under(store, key, team)
-    return None if job is None or _ended_without_rows(store, job) else job
-
-
-def also_file_under(store: Store, key: str, job_id: str) -> None:
-    entries = list(store.list(history := keys.key_history(key, keys.DEFAULT_TEAM)))
-    if (holder := _latest(store, entries)) is None or _ended_without_rows(store, holder):
-        _append(store, history, len(entries), job_id)
-
-
-def _latest(store: Store, entries: list[str]) -> Job | None:
+    entries = _entries(store, key, team)
     return records.find_job(store, records.require(store, entries[-1], _Entry).job_id) if entries else None
 
 
-def _append(store: Store, history: str, number: int, job_id: str) -> bool:
-    return store.create(keys.entry(history, number), [records.encode(_Entry(job_id))])
+def is_held(store: Store, claim: Claim, team: str) -> bool:
+    return _holder(store, _entries(store, claim.key, team), claim) is not None
+
+
+def also_file_under(store: Store, key: str, job_id: str) -> None:
+    if not _holder(store, entries := _entries(store, key, keys.DEFAULT_TEAM), Claim(key)):
+        _append(store, Claim(key), keys.DEFAULT_TEAM, len(entries), job_id)
+
+
+def _entries(store: Store, key: str, team: str) -> list[str]:
+    return list(store.list(keys.key_history(key, team)))
+
+
+def _holder(store: Store, entries: list[str], claim: Claim) -> Job | None:
+    if not entries or ((last := records.require(store, entries[-1], _Entry)).is_first_try and claim.is_first_try):
+        return None
+    job = records.find_job(store, last.job_id)
+    return job if job and job.created_at >= claim.since and not _ended_without_rows(store, job) else None
+
+
+def _append(store: Store, claim: Claim, team: str, number: int, job_id: str) -> bool:
+    place = keys.entry(keys.key_history(claim.key, team), number)
+    return store.create(place, [records.encode(_Entry(job_id, claim.is_first_try))])
 
 
 def _ended_without_rows(store: Store, job: Job) -> bool:
@@ -83,4 +101,6 @@ def _check_same(earlier: Job, job: Job) -> None:
 
 def _wishes(job: Job) -> dict[str, object]:
     core = {"input": job.input_digest, "model": job.model, "seed": job.seed, "shard_rows": job.shard_rows}
-    return core | {"parent": job.ancestors} | asdict(job.limits) | asdict(job.terms)
+    return (
+        core | {"parent": job.ancestors, "output expiry": job.output_seconds} | asdict(job.limits) | asdict(job.terms)
+    )

@@ -111,6 +111,7 @@ def find_file(store: Store, team: str, file_id: str, now: float) -> TeamFile | N
 
 def withdraw(store: Store, team: str, file_id: str, now: float) -> None:
     """The controller removes the content, once no job is still reading it."""
+    expire_at(store, now + 600, team, file_id)  # In case the last step fails. One that comes too soon does nothing.
     store.delete(keys.team_files(team) + file_id)
     expire_at(store, now, team, file_id)
 

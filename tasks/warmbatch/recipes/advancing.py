@@ -4,7 +4,7 @@ import time
 from functools import reduce
 
 from warmbatch.jobs import records
-from warmbatch.recipes.opening import basis_now
+from warmbatch.recipes.opening import basis_now, check_not_overtaken
 from warmbatch.recipes.pipeline import Pipeline
 from warmbatch.recipes.records import Basis, End, Outcome, Plan, Run, outcomes
 from warmbatch.recipes.rounds import Round, Watcher
@@ -16,6 +16,7 @@ from warmbatch_worker.errors import Damaged
 
 def advance(store: Store, run: Run, pipeline: Pipeline, watch: Watcher = lambda *_: None) -> End:
     """Raises `Waiting` for each job in turn, until the run has its rows or has reached a limit."""
+    check_not_overtaken(store, run)
     if end := records.read(store, run.keys.end, End):
         return end
     basis = records.read(store, run.keys.basis, Basis) or records.establish(

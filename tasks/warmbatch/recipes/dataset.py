@@ -17,6 +17,7 @@ from warmbatch.recipes import items
 from warmbatch.recipes.card import card
 from warmbatch.recipes.items import Item, Rejected
 from warmbatch.recipes.records import End, Outcome, Published, Run, outcomes
+from warmbatch.recipes.source import seed_of
 from warmbatch.recipes.status import read_status
 from warmbatch.store import keys
 from warmbatch.store.base import Store
@@ -65,11 +66,16 @@ def write_dataset(store: Store, run: Run, folder: Folder) -> None:
 
         return pa.table({name: column(name, shape) for name, shape in end.shapes.items()})
 
+    def split_of(item: Item) -> str:
+        return output.split_at((seed_of(item.cells.get(output.split_by)) if output.split_by else item.origin) / 2**64)
+
+    source = run.recipe.source
+    withheld = run.tables[source.table].shapes.keys() - end.shapes.keys() if source and output.columns else set()
     with folder.replace_whole("--output") as part:
         _write(part(_FIGURES), msgspec.json.format(msgspec.json.encode(status)) + b"\n")
         splits = {}
         for split in output.splits:
-            within = ([item for item in rows if output.split_at(item.origin / 2**64) == split] for rows in accepted())
+            within = ([item for item in rows if split_of(item) == split] for rows in accepted())
             splits[split] = _write_parts(part, f"data/{split}", map(table, within))
             if status.accepted and not splits[split]:
                 log.warning(f"No row fell into the split {split}, since each source row goes to one split whole.")
@@ -79,14 +85,14 @@ def write_dataset(store: Store, run: Run, folder: Folder) -> None:
         stored = (
             items.get(store, keys.rejected(at), list[Rejected]) for keys, pieces in rounds for at in range(pieces)
         )
-        rejected = _write_parts(part, "rejected/part", _rejected_tables(stored, past))
+        rejected = _write_parts(part, "rejected/part", _rejected_tables(stored, past, withheld))
         first = islice((item for rows in accepted() for item in rows), _SAMPLE_ROWS)
         samples = [{name: item.cells.get(name) for name in end.shapes if name not in end.vectors} for item in first]
         _write(part("README.md"), card(run, status, splits, rejected, samples).encode())
 
 
-def _rejected_tables(pieces: Iterable[list[Rejected]], past: list[Outcome]) -> Iterator[pa.Table]:
-    names = list(dict.fromkeys(name for each in past for name in each.rejected_shapes))
+def _rejected_tables(pieces: Iterable[list[Rejected]], past: list[Outcome], withheld: set[str]) -> Iterator[pa.Table]:
+    names = list(dict.fromkeys(name for each in past for name in each.rejected_shapes if name not in withheld))
     shapes = {name: reduce(join, (each.rejected_shapes.get(name, "null") for each in past)) for name in names}
     for rows in pieces:
         own = {"step": "string", "reason": "string", "attempt": "integer"}

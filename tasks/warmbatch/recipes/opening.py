@@ -7,6 +7,7 @@ from warmbatch.recipes.tables import store_table
 from warmbatch.store import keys
 from warmbatch.store.base import Store
 from warmbatch_worker.cache import digest_of
+from warmbatch_worker.errors import WarmbatchError
 from warmbatch_worker.record import Record
 
 
@@ -63,6 +64,14 @@ def basis_now(store: Store, run: Run) -> Basis:
     last = next((each for each in before if each and each.terms.continues and each.source == run.source), None)
     end = last and records.read(store, last.keys.end, End)
     return Basis(earlier if run.recipe.looks_back else [], end.next_row if end and run.recipe.rows else 0)
+
+
+def check_not_overtaken(store: Store, run: Run) -> None:
+    if _is_overtaken(store, run):
+        raise WarmbatchError(
+            f"Another run of {run.name} was published while run {run.id} was unfinished, so it could repeat rows; the "
+            "same command starts it afresh."
+        )
 
 
 def _has_history(run: Run) -> bool:

@@ -46,6 +46,8 @@ def build(recipe: spec.Recipe, occasion: Occasion, tables: dict[str, StoredTable
     for number, name in enumerate(recipe.output.columns or flow.shapes):
         with at("output", "columns", number):
             names.append(flow.column(name, "`columns`"))
+    if (key := recipe.output.split_by) and (key not in flow.shapes or key in flow.vectors) and source is not None:
+        raise Mistake(f"`split_by` must be one of {', '.join(flow.shapes)}, but no embedding.", "output", "split_by")
     names += ["messages"] * bool(recipe.output.messages)
     limits, size = recipe.limits, source.rows if source else 0
     quota = Quota(recipe.rows, size, limits.attempts, limits.tokens, flow.most, flow.is_bounded, flow.widest)

@@ -60,7 +60,7 @@ class Quota:
 
     def _wanted(self, past: Sequence[Outcome]) -> float:
         if self.rows is None:
-            return self.source_rows - _attempts(past)
+            return min(self.source_rows - _attempts(past), math.inf if past or self.is_bounded else _TRIAL)
         missing = self.rows - sum(each.accepted for each in past)
         surely = missing / self.most / (1 if self.is_bounded else _LIST_LENGTH)
         if not past:

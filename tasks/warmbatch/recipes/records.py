@@ -157,8 +157,14 @@ def latest_complete(store: Store, name: str) -> Run | None:
 
 
 def latest_dataset(store: Store, name: str) -> str | None:
-    run = latest_complete(store, name)
-    return records.require(store, run.keys.published, Published).address if run else None
+    replaced = set()  # By later runs that fell short.
+    for place in map(keys.RunKeys, published_ids(store, name)):
+        end, published = records.read(store, place.end, End), records.read(store, place.published, Published)
+        if end and published and published.address not in replaced:
+            if not end.shortfall:
+                return published.address
+            replaced.add(published.address)
+    return None
 
 
 def run_meant(store: Store, reference: str) -> Run:

@@ -47,7 +47,7 @@ class Round:
         return records.read(self.store, self._keys.stage(step), Stage)
 
     def _draw(self, plan: Plan) -> Stage:
-        drawn = draw_pieces(self.store, self.run, self.basis.first_row, plan, self.pipeline.quota.width)
+        drawn = draw_pieces(self.store, self.run, self.basis.first_row, plan, self.pipeline.quota)
         return self._fill(0, (partial(self._piece, 0, verdicts, []) for verdicts in drawn), tokens=0)
 
     def _apply(self, number: int, step: Step, before: Stage) -> Stage:

@@ -13,6 +13,7 @@ import xxhash
 
 from warmbatch.recipes.flow import UNKNOWN, Flow
 from warmbatch.recipes.items import Item, Rejection
+from warmbatch.recipes.quota import Quota
 from warmbatch.recipes.records import Plan, Run, StoredTable
 from warmbatch.recipes.spec import Recipe, Sampler
 from warmbatch.recipes.tables import TableRow, cycle_rows, read_rows
@@ -39,9 +40,9 @@ def add_samplers(recipe: Recipe, flow: Flow, tables: dict[str, StoredTable]) -> 
             flow.add(name, _shape(sampler, tables))
 
 
-def draw_pieces(store: Store, run: Run, first_row: int, plan: Plan, width: int) -> Iterator[list[Item | Rejection]]:
-    """`width` is the number of rows that an attempt is expected to become."""
-    recipe = run.recipe
+def draw_pieces(store: Store, run: Run, first_row: int, plan: Plan, quota: Quota) -> Iterator[list[Item | Rejection]]:
+    recipe, width = run.recipe, quota.width
+    most_bytes = _PIECE_BYTES if quota.is_bounded else _PIECE_BYTES // 32  # A list's rows each repeat their parent.
     draws = {name: _draw(store, run, name, sampler) for name, sampler in recipe.sample.items()}
     rows: Iterator[TableRow] = repeat({})
     if recipe.source:
@@ -53,11 +54,12 @@ def draw_pieces(store: Store, run: Run, first_row: int, plan: Plan, width: int) 
             piece.append(Rejection(Item([attempt], 0, {}), row))
         else:
             # By its content, so that a source row is in the same split in every run.
-            content = msgspec.json.encode(row if recipe.source else (run.occasion.seed, attempt))
+            filled = sorted((name, cell) for name, cell in row.items() if cell is not None)
+            content = msgspec.json.encode(filled if recipe.source else (run.occasion.seed, attempt))
             drawn = {name: draw(attempt) for name, draw in draws.items()}
             piece.append(Item([attempt], xxhash.xxh3_64_intdigest(content), row | drawn))
             size += len(content) + len(msgspec.json.encode(drawn))
-        if len(piece) * width >= _PIECE_ROWS or size * width >= _PIECE_BYTES:
+        if len(piece) * width >= _PIECE_ROWS or size * width >= most_bytes:
             yield piece
             piece, size = [], 0
     if piece:

@@ -59,6 +59,8 @@ class Sampler(Options):
         if isinstance(given, list):
             return {"choice": given}
         if isinstance(given, dict) and isinstance(weighted := given.get("choice"), dict) and "weights" not in given:
+            if odd := next((key for key in weighted if re.fullmatch(r"(?i)true|false|null|[-+]?\d*\.?\d+", key)), None):
+                raise ValueError(f"would take the key {odd} as text; write `choice: [...]` and `weights: [...]`")
             return given | {"choice": list(weighted), "weights": list(weighted.values())}
         return given
 
@@ -185,6 +187,7 @@ class Output(Options):
     columns: Annotated[list[Text], Field(min_length=1)] | None = None
     messages: Messages | None = None
     splits: Annotated[dict[_Split, _Weight], Field(min_length=1)] = Field(default={"train": 1})
+    split_by: Text | None = None
 
     def split_at(self, point: float) -> str:
         """The split that a number from 0 up to 1 falls in."""

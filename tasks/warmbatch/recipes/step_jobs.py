@@ -72,7 +72,8 @@ def _current_job(store: Store, run: Run, name: str, model: Model) -> Job:
         end, is_deleted = records.read(store, keys.end(last.job.id), End), _is_deleted(store, last.job)
         if not is_deleted and (end is None or end.state == "completed"):
             return last.job
-        if failures == last.failures:
+        # Without the fleet, whoever is here has run the command again.
+        if failures == last.failures and records.exists(store, keys.active_run(run.name, run.id)):
             fate = end.state if end and not is_deleted else "deleted"
             why = f" {end.error}" if end and end.error else ""
             raise WarmbatchError(f"Its job {last.job.id} {'was ' * (fate in ('cancelled', 'deleted'))}{fate}.{why}")

@@ -1,5 +1,8 @@
 """A schedule's next and last run: what `schedule list --json` prints."""
 
+from collections.abc import Iterator
+from itertools import chain, islice
+
 from msgspec import Struct
 
 from warmbatch.jobs import records
@@ -18,6 +21,7 @@ from warmbatch.schedules.records import (
 )
 from warmbatch.store.base import Store
 
+_LOOKED_BACK = 20
 _WRONG = ("failed", "short", "expired")
 
 
@@ -47,13 +51,13 @@ class Outlook(Struct, frozen=True):
     next: int | None  # In the past, it is waiting for a controller or for the last run.
     last: LastRun | None
     missed_at: float | None
+    last_ended: LastRun | None
 
 
 def outlook(store: Store, schedule: Schedule) -> Outlook:
-    firing, last = last_firing(store, schedule.name), None
-    if firing and firing.latest_run is not None:
-        ran = read_firing(store, schedule.name, firing.latest_run)
-        last = LastRun(ran.due, ran.at, *_outcome(store, read_launch(store, schedule.name, ran.number)))
+    firing = last_firing(store, schedule.name)
+    runs = islice(_runs(store, schedule.name, firing.latest_run if firing else None), _LOOKED_BACK)
+    last = next(runs, None)
     return Outlook(
         name=schedule.name,
         cron=schedule.cron,
@@ -64,12 +68,21 @@ def outlook(store: Store, schedule: Schedule) -> Outlook:
         next=next_due(schedule, firing),
         last=last,
         missed_at=(firing.missed_at or None) if firing else None,
+        last_ended=next((run for run in chain([last], runs) if run and not run.is_going), None),
     )
 
 
 def outlooks(store: Store) -> list[Outlook]:
     schedules = (read_schedule(store, key) for key in definition_keys(store).values())
     return [outlook(store, schedule) for schedule in schedules if not schedule.is_removed]
+
+
+def _runs(store: Store, name: str, number: int | None) -> Iterator[LastRun]:
+    """From that firing's backwards."""
+    while number is not None:
+        ran = read_firing(store, name, number)
+        yield LastRun(ran.due, ran.at, *_outcome(store, read_launch(store, name, number)))
+        number = ran.last_run
 
 
 def _outcome(store: Store, launch: Launch | None) -> tuple[str, str | None, str | None]:

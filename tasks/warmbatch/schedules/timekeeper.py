@@ -41,7 +41,9 @@ class Timekeeper:
             if seen != defined.get(name) or now >= until:
                 self._chores.start(f"schedule:{name}", partial(self._tend, name, defined.get(name)))
         known = self._outlooks.copy().items()
-        self._metrics.schedule_failed.show({(name,): int(bool(o.last and o.last.went_wrong)) for name, o in known})
+        self._metrics.schedule_failed.show(
+            {(name,): int(bool(o.last_ended and o.last_ended.went_wrong)) for name, o in known}
+        )
         self._metrics.schedule_missed.show({(name,): int(each.missed_at or 0) for name, each in known})
 
     def _tend(self, name: str, key: str | None) -> None:

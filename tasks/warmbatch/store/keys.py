@@ -34,7 +34,7 @@ def ticket(job_id: str) -> str:
 
 
 def cuts(job_id: str) -> str:
-    """An empty key for each time that a controller began on the ticket."""
+    """An empty key for each controller that began on the ticket."""
     return f"{JOBS}{job_id}/cuts/"
 
 
@@ -160,7 +160,7 @@ def content(team: str, file_id: str) -> str:
 
 
 def upload_record(team: str, file_id: str, name: str) -> str:
-    """The name is `upload`, a part's, or `end`."""
+    """The name is `upload`, a part's, `end` or `published`."""
     return f"{content(team, file_id)}{name}.json"
 
 

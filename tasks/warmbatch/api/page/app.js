@@ -37,9 +37,10 @@ async function load(notices) {
   const { job: id, after } = place();
   if (id) {
     const job = await call(`batches/${id}/statistics`);
-    const wanted = Math.min(SAMPLE_ROWS, job.rows.succeeded + job.rows.failed);
-    const isWhole = (sample, age) => sample.length >= wanted || (sample.length > 0 && age < SLOW_MS && !isFinal(job));
-    const [points, sample] = await Promise.all([call(`batches/${id}/timeline`), recall(`batches/${id}/sample`, isWhole)]);
+    // An ended job's is read once more, under another name.
+    const isGood = (sample, age) => isFinal(job) || sample.length >= SAMPLE_ROWS || (sample.length > 0 && age < SLOW_MS);
+    const sampled = recall(`batches/${id}/sample?limit=${SAMPLE_ROWS}#${isFinal(job)}`, isGood);
+    const [points, sample] = await Promise.all([call(`batches/${id}/timeline`), sampled]);
     return jobView({ job, points, sample });
   }
   const slowly = (path) => optional(recall(path, (_, age) => age < SLOW_MS));
