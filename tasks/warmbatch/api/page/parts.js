@@ -68,7 +68,7 @@ export const count = (number) => Math.round(number).toLocaleString("en");
 export const rate = (number) => (number < 10 ? number.toFixed(1) : count(number));
 export const percent = (share) => `${Math.floor(100 * share)}%`;
 export const moment = (time) =>
-  new Date(1000 * time).toLocaleString([], { month: "short", day: "numeric", hour: "2-digit", minute: "2-digit" });
+  new Date(1000 * time).toLocaleString([], { month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", hourCycle: "h23" });
 
 export function duration(seconds) {
   if (seconds < 90) return `${Math.ceil(seconds)} s`;

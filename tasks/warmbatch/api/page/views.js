@@ -70,7 +70,7 @@ function jobTable(jobs) {
     timeLeft(job),
     moment(job.created_at),
   ];
-  return table(["Job", "State", "Model", "Rows", "Rate", "Time left", "Created"], jobs.map(cells));
+  return el("div.jobs", table(["Job", "State", "Model", "Rows", "Rate", "Time left", "Created"], jobs.map(cells)));
 }
 
 function firstSteps(fleet) {
