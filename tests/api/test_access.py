@@ -62,6 +62,13 @@ def test_limits_and_what_a_request_may_name(local_fleet, serve, tmp_path):
     for body in (b'{"a": NaN}', b'{"input_file_id": "\\ud800"}', b"[" * 5000, b"\xff"):
         assert ads.http.post("/batches", content=body).json()["error"]["code"] == "invalid_json"
 
+    assert ads.http.get("/batches?limit=1&status=failed").json()["error"]["param"] == "status"
+    assert "file=@PATH" in ads.http.post("/files", files={"file": (None, "a.jsonl"), "purpose": (None, "batch")}).text
+    wish = {"bytes": 1, "filename": "a", "mime_type": "a", "purpose": "batch"}
+    assert ads.http.post("/uploads", content=json.dumps(wish), headers={"Content-Type": "text/plain"}).is_success
+    with pytest.raises(openai.RateLimitError, match="split the input"):
+        ads.create("\n".join(map(json.dumps, rows_of(plain(11)))).encode())
+
     assert search.create(rows_of(["a"]), extra_body={"priority": 5}).priority == 5
     with pytest.raises(openai.PermissionDeniedError, match="5 at most"):
         search.create(rows_of(["a"]), extra_body={"priority": 6})

@@ -53,6 +53,8 @@ def test_a_table_comes_back_as_it_does_without_the_api(api, local_fleet, warmbat
     assert "add --wait" in warmbatch(*flags, "-o", tmp_path / "out.csv").err
     assert [job["job"] for job in json.loads(warmbatch("jobs", "--json").out)] == [remote.id]
     assert "ready" in warmbatch("workers").out
+    assert "search" in warmbatch("jobs", "--store", local_fleet.store).out
+    assert "cannot be combined" in warmbatch("jobs", "--store", local_fleet.store, "--url", api.url).err
     until(lambda: not list(local_fleet.store.list("teams/of/search/content/")))
 
 

@@ -59,7 +59,8 @@ def test_what_needs_state_or_is_no_text_fails_by_its_own_name(run, output):
         "previous_response_id": {"previous_response_id": "resp_1"},
         "background": {"background": True},
         "max_output_tokens": {"max_output_tokens": 0},
-        "tools[0].type": {"tools": [{"type": "web_search", "name": "w"}]},
+        "tools": {"tools": [{"type": "web_search"}]},
+        "max_tokens": {"max_tokens": 3},
         "text.format": {"text": {"format": {"type": "json_schema"}}},
         "input[0]": {"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "x"}]}]},
     }

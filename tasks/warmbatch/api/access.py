@@ -105,7 +105,8 @@ def _entries(content: bytes, path: Path | None) -> dict[str, _Entry]:
         entries = TypeAdapter(dict[TeamName, _Entry]).validate_python(yaml.load(content, _Loader) or {})
     except ValidationError as error:
         problem = error.errors()[0]
-        field = next((step for step in problem["loc"][1:2] if step in _Entry.model_fields), "a name or a setting")
+        team, setting, *_ = *problem["loc"], None, None
+        field = f"{team}'s {setting}" if setting in _Entry.model_fields else "a name or a setting"
         raise Refused(
             f"In {path}, {field} is not valid ({problem['msg'].removeprefix('Value error, ').lower()}); write each "
             "team as `name: {keys: [KEY], max_priority: 0, max_queued_rows: 1000000}`."

@@ -116,6 +116,9 @@ class Caller:
 
 
 async def _caller(request: Request) -> Caller:
+    known = {each.alias for each in request.scope["route"].dependant.query_params}
+    if stray := min(request.query_params.keys() - known, default="")[:100]:
+        raise Problem(400, f"`{stray}` is not supported; this route takes {', '.join(sorted(known)) or 'none'}.", stray)
     return Caller(request.app.state.service, request.state.team)
 
 

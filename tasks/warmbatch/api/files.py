@@ -52,6 +52,8 @@ async def create_file(caller: Calling, request: Request) -> File:
     (id, now), team = await run_in_threadpool(begin_file, caller), caller.team.name
     try:
         form = await read_form(request, "file", PartWriter(caller.store, team, id), caller.service.max_file_bytes)
+        if not form.filename:
+            raise Problem(400, "`file` must be a file with a name; for curl, write file=@PATH.", "file")
         expires_at = now + kept_seconds(_fields(form.fields).expires_after)
         if await run_in_threadpool(caller.connection.now) > now + UPLOAD_SECONDS:
             raise Problem(408, "The upload took more than a day; split the file.")

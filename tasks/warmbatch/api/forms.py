@@ -93,7 +93,7 @@ class _Reader:
         if name in self.fields or (name == self.file_field and self.filename is not None):
             raise Problem(400, f"The form has `{name[:100]}` twice; send it once.", name[:100])
         if name == self.file_field:
-            self.filename = options.get(b"filename", b"").decode(errors="replace")[-1024:] or "upload"
+            self.filename = options.get(b"filename", b"").decode(errors="replace")[-1024:]
         else:
             self.fields[name] = b""
 

@@ -90,6 +90,7 @@ async def _checked_json(request: Request) -> Receive:
             parse_json(body.decode(errors="surrogateescape"))
     except BadRequest as error:
         raise Problem(400, str(error).replace("The line", "The body"), code="invalid_json") from None
+    MutableHeaders(scope=request.scope)["Content-Type"] = "application/json"  # curl's -d says otherwise.
     waiting = [{"type": "http.request", "body": bytes(body), "more_body": False}]
 
     async def replay() -> Message:

@@ -72,6 +72,7 @@ def jobs(
     if json:
         answer_json(shown)
     elif shown:
+        has_teams = any(job.team != DEFAULT_TEAM for job in shown)
         rows = (
             [
                 job.job,
@@ -80,11 +81,12 @@ def jobs(
                 job.model.name,
                 str(job.priority),
                 moment(job.created_at),
+                *[job.team] * has_teams,
                 _labels(job),
             ]
             for job in shown
         )
-        answer_table([["JOB", "STATE", "ROWS", "MODEL", "PRIORITY", "CREATED", "LABELS"], *rows])
+        answer_table([["JOB", "STATE", "ROWS", "MODEL", "PRIORITY", "CREATED", *["TEAM"] * has_teams, "LABELS"], *rows])
     else:
         say("No job matches." if label or state else "There are no jobs in this store; `warmbatch submit` makes one.")
     if next(matching, None):

@@ -1,5 +1,6 @@
 """The flags that lead a command to its fleet."""
 
+import os
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -10,13 +11,23 @@ from warmbatch.cli.spread import spreading
 from warmbatch.client import Client
 
 
-@dataclass(frozen=True)
+@dataclass
 class Place:
     store: fleet.Store = None
     broker: fleet.Broker = None
     url: Annotated[
         str | None, Option("--url", metavar="URL", help="`warmbatch serve`, instead of those; with WARMBATCH_API_KEY.")
     ] = None
+
+    def __post_init__(self) -> None:
+        """A flag for one way wins over the variables for the other."""
+        given = {
+            name for name, value in vars(self).items() if value and value != os.environ.get(f"WARMBATCH_{name.upper()}")
+        }
+        if given == {"url"}:
+            self.store = self.broker = None
+        elif given and "url" not in given:
+            self.url = None
 
     def client(self) -> Client:
         return Client(self.store, self.broker, url=self.url)

@@ -24,7 +24,7 @@ from warmbatch.fleet.watching import read_status as read_job_status
 from warmbatch.jobs import records
 from warmbatch.jobs.options import check_options
 from warmbatch.recipes.deletion import delete_run
-from warmbatch.recipes.records import Run, Terms, find_run, latest_complete, newest_runs, run_meant
+from warmbatch.recipes.records import Run, Terms, find_run, latest_complete, newest_runs, run_meant, submitted_ids
 from warmbatch.recipes.script import read_script
 from warmbatch.recipes.status import RunStatus, read_status
 from warmbatch_worker.errors import Refused, Unreachable, WarmbatchError
@@ -87,7 +87,7 @@ def status(
     store: fleet.Store = None,
     config: options.Config = None,
 ) -> None:
-    """Show a run's count after each step; or without one, list each recipe's newest."""
+    """Show a run's count after each step; or without one, list each recipe's newest and unfinished runs."""
     storage = Connection(store, None).store
     shown = [read_status(storage, each) for each in ([run_meant(storage, run)] if run else newest_runs(storage))]
     if json:
@@ -171,7 +171,10 @@ def _wait(connection: Connection, run: Run, timeout: float | None) -> RunStatus:
 def _news(connection: Connection, found: RunStatus) -> str:
     news = f"{rows_of(found)} rows accepted"
     if not (job := found.job and records.find_job(connection.store, found.job)):
-        return f"{news}; waiting for the controller, or for an earlier run of {found.recipe}."
+        first = submitted_ids(connection.store, found.recipe)[-1:]
+        if first in ([], [found.run]):
+            return f"{news}; waiting for the controller."
+        return f"{news}; waiting for the earlier run {first[0]}, which `recipe status` shows and `recipe cancel` stops."
     doing = read_job_status(connection.store, connection.board, job)
     need = (
         f", waiting for {doing.waiting_for}" if doing.waiting_for and "warmbatch run" not in doing.waiting_for else ""

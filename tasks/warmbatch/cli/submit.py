@@ -1,6 +1,7 @@
 """The commands that start a job on the fleet, or wait for one: `submit`, `retry` and `wait`."""
 
 import os
+import shlex
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -158,6 +159,8 @@ class _Ending:
     def wait_for(self, job: Job) -> NoReturn:
         def leave(signal_number: int) -> NoReturn:
             say(f"Interrupted. The job goes on: `warmbatch wait {job.id}` comes back to it.")
+            if self._own_output:
+                say(f"Then `warmbatch results {job.id} -o {shlex.quote(self._own_output)}` writes the output.")
             raise SystemExit(128 + signal_number)
 
         with on_signal(leave):

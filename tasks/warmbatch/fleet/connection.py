@@ -1,5 +1,6 @@
 """A user's side of a fleet: the store, and Redis where it is needed or would help."""
 
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +14,10 @@ from warmbatch.store.base import Store
 from warmbatch_worker.errors import Refused, store_errors_refused
 
 
+def _unset(message: str) -> Refused:
+    return Refused(message + " This command does not work through WARMBATCH_URL." * ("WARMBATCH_URL" in os.environ))
+
+
 class Connection:
     def __init__(self, store: str | None, broker: str | None, hurried: bool = False) -> None:
         self._store = unchecked_store_at(store, hurried) if store else None
@@ -23,7 +28,7 @@ class Connection:
     @property
     def store(self) -> Store:
         if self._store is None:
-            raise Refused("No store is set; give --store or WARMBATCH_STORE, a directory or s3://bucket/prefix.")
+            raise _unset("No store is set; give --store or WARMBATCH_STORE, a directory or s3://bucket/prefix.")
         return self._store
 
     @property
@@ -40,7 +45,7 @@ class Connection:
     @contextmanager
     def required_board(self) -> Iterator[Board]:
         if (board := self.board) is None:
-            raise Refused("No broker is set; give --broker or WARMBATCH_BROKER, such as redis://127.0.0.1:6379/0.")
+            raise _unset("No broker is set; give --broker or WARMBATCH_BROKER, such as redis://127.0.0.1:6379/0.")
         try:
             yield board
         except RedisError as error:

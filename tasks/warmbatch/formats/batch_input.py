@@ -104,7 +104,7 @@ def read_rows(file: LineFile, seed: int, rules: Rules | None, offset: int = 0) -
         if only_model and model and model not in (only_model, *aliases):
             raise BadInput(
                 f"Line {row.line} names the model {model!r} and earlier lines name {only_model!r}; split the file, or "
-                "pass --model to answer every row with one model.",
+                "pass --model (in the API, `model`) to answer every row with one model.",
                 "model_mismatch",
                 row.line,
             )

@@ -16,6 +16,7 @@ _REMEDIES = {
     "functions|function_call": "use `tools` and `tool_choice`.",
     "previous_response_id|conversation": "no state is kept, so put the earlier turns in `input`.",
 }
+_IN_RESPONSES = {"messages": "input", "max_tokens": "max_output_tokens", "max_completion_tokens": "max_output_tokens"}
 
 Kind = TypeVar("Kind", bound=Body)
 
@@ -45,6 +46,8 @@ def _explain(error: ValidationError, kind: type[Body]) -> BadRequest:
         near = difflib.get_close_matches(field, kind.model_fields, n=1, cutoff=0.85)
         remedy = f"did you mean `{near[0]}`?" if near else "remove it."
         remedy = next((text for start, text in _REMEDIES.items() if re.fullmatch(start, field)), remedy)
+        if _IN_RESPONSES.get(field) in kind.model_fields and "instructions" in kind.model_fields:
+            remedy = f"here it is `{_IN_RESPONSES[field]}`."
         return BadRequest(f"`{field}` is not supported; {remedy}", field, "unsupported_parameter")
     rule = "should be a JSON object" if problem["type"] == "model_type" else problem["msg"].partition(" ")[2]
     rule = rule.partition(" after validation")[0]

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from warmbatch.formats.bodies import Body, ChatBody
 from warmbatch.formats.checking import check_body
@@ -43,6 +43,14 @@ class _Reasoning(Strict):
 
 class _Tool(Function):
     type: Literal["function"]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_kind(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("type", "function") != "function":
+            message = "`tools` can only be functions, since none is run here; remove the others."
+            raise BadRequest(message, "tools", "unsupported_value")
+        return given
 
 
 class ResponsesBody(Body):

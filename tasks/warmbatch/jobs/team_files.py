@@ -18,6 +18,7 @@ from warmbatch_worker.record import Record
 
 PIECE_BYTES = 8 * 2**20
 KEPT_SECONDS = 30 * 86400
+_WHOLE = "whole"  # The name of a file's only part.
 RESULT_KINDS = ("output", "error")  # A job's files have the ids JOB-output and JOB-error.
 
 
@@ -49,7 +50,7 @@ class TeamFile(Record, frozen=True):
 class PartWriter:
     """Call `expire_at` first, so that a writer that dies leaves nothing for ever."""
 
-    def __init__(self, store: Store, team: str, file_id: str, name: str = "whole") -> None:
+    def __init__(self, store: Store, team: str, file_id: str, name: str = _WHOLE) -> None:
         self._store, self._folder, self._name = store, keys.content(team, file_id), name
         self._buffer, self._digest = bytearray(), xxhash.xxh3_128()
         self._pieces = self._rows = self.bytes = 0
@@ -68,6 +69,7 @@ class PartWriter:
         self._pieces += 1
 
     def finish(self) -> Part:
+        self._rows += self._name == _WHOLE and self._buffer.endswith(b"}")
         if self._buffer:
             self.flush()
         return Part(self._name, self._pieces, self.bytes, self._digest.hexdigest(), self._rows)

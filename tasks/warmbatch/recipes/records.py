@@ -182,7 +182,14 @@ def outcomes(store: Store, run_id: str) -> Iterator[Outcome]:
         yield outcome
 
 
+def submitted_ids(store: Store, name: str) -> list[str]:
+    """Those that the fleet has yet to finish, newest first."""
+    return list(store.names(keys.active_run(name, "")))
+
+
 def newest_runs(store: Store) -> Iterator[Run]:
-    """Of each recipe."""
+    """Of each recipe, and any older ones that it is waiting for."""
     for name in store.folders(keys.RECIPES):
-        yield from islice(filter(None, (find_run(store, each) for each in run_ids(store, name))), 1)
+        for newest in islice(filter(None, (find_run(store, each) for each in run_ids(store, name))), 1):
+            yield newest
+            yield from filter(None, (find_run(store, each) for each in submitted_ids(store, name) if each != newest.id))
