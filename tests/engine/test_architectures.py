@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from support.engines import BACKENDS, backend_for, backend_of, generate, prompt_tree, sample
-from support.models import VARIANTS, tiny_model
+from support.models import MIXTURES, VARIANTS, tiny_model
 from warmbatch_worker.engines.planned.stock import ARCHITECTURES
 from warmbatch_worker.errors import NotFinite, OutOfMemory, WarmbatchError
 
@@ -27,12 +27,22 @@ def reference(variant):
 
 
 def test_every_supported_architecture_is_tested():
-    assert {kind for kind, _ in VARIANTS.values()} == set(ARCHITECTURES)
+    assert {kind for kind, _ in (VARIANTS | MIXTURES).values()} == set(ARCHITECTURES)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("kind", BACKENDS)
 def test_greedy_tokens_equal_transformers(kind, variant):
+    assert_equals_transformers(kind, variant)
+
+
+@pytest.mark.parametrize("variant", MIXTURES)
+@pytest.mark.parametrize("kind", [BACKENDS[0], BACKENDS[1], BACKENDS[3]])
+def test_so_do_those_of_a_mixture_of_experts(kind, variant):
+    assert_equals_transformers(kind, variant)
+
+
+def assert_equals_transformers(kind, variant):
     backend = backend_for(kind, variant)
     for shape in ({}, {"budget": 17}, {"sequences": 1}, {"blocks": 6, "budget": 100}):
         samples = [sample(prompt, NEW_TOKENS) for prompt in prompt_tree()]

@@ -28,7 +28,9 @@ def alone(variant, dtype, index):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("variant", ["llama-wide", "mistral", "qwen3", "gemma2", "phi3", "gpt2", "gpt_neox"])
+@pytest.mark.parametrize(
+    "variant", ["llama-wide", "mistral", "qwen3", "gemma2", "phi3", "gpt2", "gpt_neox", "qwen2-moe"]
+)
 @settings(max_examples=8)
 @given(
     indices=st.lists(st.integers(0, len(PROMPTS) - 1), min_size=3, max_size=14),

@@ -12,6 +12,7 @@ from warmbatch_worker.engines.planned.cpu.backend import CpuBackend
 from warmbatch_worker.engines.planned.engine import PlannedEngine
 from warmbatch_worker.engines.planned.portable.backend import PortableBackend
 from warmbatch_worker.engines.planned.static.backend import Graphs, StaticBackend
+from warmbatch_worker.engines.planned.stock import why_unsupported
 from warmbatch_worker.request import Sampling
 
 _ON_CUDA = [pytest.mark.device, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
@@ -20,7 +21,9 @@ BACKENDS = ["cpu", "portable", "static", *(pytest.param(kind, marks=_ON_CUDA) fo
 
 
 def backend_for(kind, variant="llama", dtype=torch.float32):
-    return backend_of(kind, tiny_model(variant, dtype))
+    if reason := why_unsupported((model := tiny_model(variant, dtype)).config):
+        pytest.skip(reason)
+    return backend_of(kind, model)
 
 
 def backend_of(kind, model):
@@ -37,10 +40,10 @@ def sample(prompt, max_tokens, seed=0, prompt_logprobs=None, temperature=0.0, **
     return Sample(list(prompt), rules, seed, prompt_logprobs)
 
 
-def generate(backend, samples, blocks=64, sequences=32, budget=512):
+def generate(backend, samples, blocks=64, sequences=32, budget=512, speculator=None):
     if blocks:
         backend.allocate(blocks)
-    engine = PlannedEngine(backend, sequences, budget)
+    engine = PlannedEngine(backend, sequences, budget, speculator)
     for one in samples:
         engine.check(one)
     engine.add(samples)

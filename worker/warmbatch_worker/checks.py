@@ -6,6 +6,7 @@ from typing import Any
 
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.engines.choose import check_encoder, choose_engine, wants_encoder
+from warmbatch_worker.engines.planned.stock import why_unsupported
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading import embedding_layout, fit
 from warmbatch_worker.loading import model as loading
@@ -28,6 +29,8 @@ def make_plan(models: Models, settings: WorkerSettings, device: Device) -> Plan:
         check_route(plan, device.name, config)
     device.check_libraries(plan)
     parameters = loading.count_parameters(models.main, config, bool(plan.embedding))
+    if models.draft:
+        parameters += loading.count_parameters(models.draft, loading.load_config(models.draft))
     weight_bytes, original_fits = fit.check_fit(plan, parameters, device)
     return replace(plan, weight_bytes=weight_bytes, original_fits=original_fits)
 
@@ -49,7 +52,26 @@ def outline(models: Models, settings: WorkerSettings, device: str) -> Plan:
             f"The adapter takes {adaptation.length} of the context's {context} tokens; raise --max-model-len."
         )
     route = choose_route(models, settings, device, config)
-    return Plan(models, settings, engine, settings.dtype, context, route, adaptation)
+    plan = Plan(models, settings, engine, settings.dtype, context, route, adaptation)
+    if models.draft:
+        _check_draft(plan, device, loading.load_config(models.draft))
+    return plan
+
+
+def _check_draft(plan: Plan, device: str, config: Any) -> None:
+    settings = plan.settings
+    others = {
+        "static shapes": device == "hpu" or settings.static_shapes,
+        "--tensor-parallel": plan.ranks > 1,
+        "FP8": settings.fp8,
+        "an adapter with virtual tokens": plan.virtual_tokens,
+    }
+    if other := next((name for name, is_given in others.items() if is_given), None):
+        raise Refused(f"A draft model cannot be combined with {other}; use --speculate ngram.")
+    if why_unsupported(config) or getattr(config, "quantization_config", None):
+        raise Refused(f"--speculate needs an unquantized model that the planned engine runs, not {settings.speculate}.")
+    if (positions := loading.context_length(config, None)) < plan.context:
+        raise Refused(f"The draft model has {positions:,} positions; add --max-model-len {positions}.")
 
 
 def _for_embeddings(models: Models, settings: WorkerSettings, device: str, config: Any) -> Plan:

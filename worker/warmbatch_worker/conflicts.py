@@ -4,7 +4,7 @@ import importlib.util
 from importlib.metadata import version
 
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.settings import WorkerSettings
+from warmbatch_worker.settings import WorkerSettings, flag_of
 
 _STATIC_ONLY = ("--static-shapes", "--bucket-size", "--reuse-cache")
 _EXCLUDES = {
@@ -21,10 +21,12 @@ _EXCLUDES = {
 def check_settings(settings: WorkerSettings) -> None:
     decoding, gaudi = settings.decoding, settings.gaudi
     given = settings.given_shaping() | settings.loading.given()
-    if settings.parallel_strategy:
-        given["--parallel-strategy"] = settings.parallel_strategy
+    for name in ("parallel_strategy", "num_speculative_tokens"):
+        if value := getattr(settings, name):
+            given[flag_of(name)] = value
     contrastive, beams = decoding.penalty_alpha > 0, decoding.num_beams > 1
     needs = {
+        "--num-speculative-tokens": (settings.speculate, "--speculate"),
         "--parallel-strategy": (settings.tensor_parallel > 1, "--tensor-parallel of 2 or more"),
         "--offload-memory-bytes": (settings.loading.disk_offload, "--disk-offload"),
         "--length-penalty": (beams, "--num-beams"),

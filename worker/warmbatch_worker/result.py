@@ -56,6 +56,8 @@ class Success(Record, frozen=True, tag="success"):
     prompt_computed: int  # Prompt tokens that went through the model for this request.
     first_token_seconds: float  # From entering the batch.
     truncated: bool = False  # A cell or a text to embed was cut to fit.
+    drafted: int = 0  # Tokens that speculation guessed,
+    accepted: int = 0  # and rightly.
 
     @property
     def reasoning_tokens(self) -> int:

@@ -16,6 +16,8 @@ LoadFormat = Literal["auto", "gptq", "inc"]
 Task = Literal["auto", "generate", "embed"]
 Strategy = Literal["deepspeed", "native"]
 
+SPECULATIVE_TOKENS = 5
+
 
 class _Group:
     def given(self) -> dict[str, Any]:
@@ -92,6 +94,8 @@ class WorkerSettings:
     threads: int | None = None
     scratch_dir: str | None = None
     static_shapes: bool | None = None
+    speculate: str | None = None  # "ngram", or a model.
+    num_speculative_tokens: int | None = None
     tensor_parallel: int = 1
     parallel_strategy: Strategy | None = None
     data_parallel: int = 1

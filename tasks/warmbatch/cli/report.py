@@ -34,6 +34,8 @@ def statistics_lines(figures: Statistics) -> Iterator[tuple[str, str]]:
     }
     yield "Rows", "; ".join([counts, *(f"{count:,} {note}" for note, count in notes.items() if count)])
     yield "Tokens", f"{tokens.prompt:,} prompt ({tokens.prompt_computed:,} computed), {tokens.completion:,} generated"
+    if guesses := figures.speculation:
+        yield "Speculation", f"{guesses.acceptance_rate:.0%} of {guesses.drafted:,} drafted tokens were accepted"
     if worker := figures.worker:
         speed = f"{rates.completion_tokens:,.0f} generated tokens/s, {rates.tokens:,.0f} with prompts"
         if embeds := worker.engine == "encoder":

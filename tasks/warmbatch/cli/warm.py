@@ -60,7 +60,9 @@ def variant_of(settings: WorkerSettings, models: Models) -> str:
             chosen["ranks"] = settings.tensor_parallel, settings.parallel_strategy or "deepspeed"
     if settings.loading.load_format != "auto":
         chosen["format"] = settings.loading.load_format
-    chosen |= {part: source.version for part, source in models._asdict().items() if source and part != "main"}
+    chosen |= {
+        part: source.version for part, source in models._asdict().items() if source and part not in ("main", "draft")
+    }
     return digest_of(chosen) if chosen else ""
 
 

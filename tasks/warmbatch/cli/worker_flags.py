@@ -17,6 +17,7 @@ from warmbatch_worker.conflicts import check_settings
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.source import ADAPTER, INC_WEIGHTS, MODEL, Models, in_a_folder
 from warmbatch_worker.settings import (
+    SPECULATIVE_TOKENS,
     Decoding,
     DeviceName,
     DtypeName,
@@ -71,6 +72,13 @@ class WorkerFlags:
     threads: Annotated[int | None, count("CPU threads; one per core by default.")] = None
     scratch_dir: Annotated[
         str | None, Option(metavar="DIR", help="For constants, recipes and FP8; TMPDIR by default.")
+    ] = None
+
+    speculate: Annotated[
+        str | None, Option(metavar="ngram|MODEL", help="Guess tokens ahead, from the row's text or by a small model.")
+    ] = None
+    num_speculative_tokens: Annotated[
+        int | None, count(f"The most guesses a step; {SPECULATIVE_TOKENS} by default.")
     ] = None
 
     static_shapes: Annotated[bool | None, Option(help="Pad to fixed shapes, for graphs; on by default on Gaudi.")] = (
@@ -173,14 +181,15 @@ class WorkerFlags:
             raise Refused("--adapter takes no NAME=, since one adapter serves all rows; give its path alone.")
         trust = self.token, self.trust_remote_code
         named = (self.assistant_model, MODEL), (self.adapter, ADAPTER), (self.inc_weights, INC_WEIGHTS)
-        assistant, adapter, inc_weights = (
-            None if other is None else locate(other, None, *trust, (kind,)) for other, kind in named
+        guesser = None if self.speculate == "ngram" else self.speculate, MODEL
+        assistant, adapter, inc_weights, draft = (
+            None if other is None else locate(other, None, *trust, (kind,)) for other, kind in (*named, guesser)
         )
         main = locate(name, self.revision, *trust, (MODEL,) if adapter else (MODEL, ADAPTER))
         if main.kind == ADAPTER:
             adapter = in_a_folder(main)
             main = base_of(adapter, self.token)
-        return Models(main, assistant, adapter and in_a_folder(adapter), inc_weights)
+        return Models(main, assistant, adapter and in_a_folder(adapter), inc_weights, draft)
 
     def _fp8(self) -> Fp8 | None:
         if not self.quantize and not self.quant_config:

@@ -76,6 +76,17 @@ class MemoryUse(Struct, frozen=True):
     total: int
 
 
+class Speculation(Struct, frozen=True):
+    drafted: int
+    accepted: int
+    acceptance_rate: float
+
+    @classmethod
+    def of(cls, totals: Totals) -> "Speculation | None":
+        drafted, accepted = totals.drafted, totals.accepted
+        return cls(drafted, accepted, round(accepted / drafted, 4)) if drafted else None
+
+
 class TableSettings(Struct, frozen=True):
     """As the rows had them, given or by default. Embeddings have neither."""
 
@@ -101,6 +112,7 @@ class Statistics(Struct, frozen=True):
     memory: MemoryUse | None
     failures: list[Cause]
     table: TableSettings | None = None
+    speculation: Speculation | None = None
 
     def to_json(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
@@ -140,4 +152,5 @@ def statistics(job: Job, rows: int, summary: Summary, effort: Effort) -> Statist
         memory=MemoryUse(memory.in_use, memory.peak, memory.total) if memory else None,
         failures=sorted(summary.causes, key=lambda cause: (-cause.rows, cause.line or 0)),
         table=TableSettings.of(job),
+        speculation=Speculation.of(whole),
     )

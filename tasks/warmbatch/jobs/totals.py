@@ -16,6 +16,8 @@ class Totals:
     first_token_seconds: float = 0.0
     truncated: int = 0
     reasoning_tokens: int = 0
+    drafted: int = 0
+    accepted: int = 0
 
     @property
     def rows(self) -> int:
@@ -36,6 +38,8 @@ class Totals:
         self.prompt_computed += result.prompt_computed
         self.completion_tokens += result.completion_tokens
         self.reasoning_tokens += result.reasoning_tokens
+        self.drafted += result.drafted
+        self.accepted += result.accepted
         self.first_token_seconds += result.first_token_seconds
 
     def __add__(self, other: "Totals") -> "Totals":

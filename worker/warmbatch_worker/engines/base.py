@@ -73,6 +73,8 @@ class Sample:
     stopped_by: str | int | None = None
     failure: Failure | None = None
     prompt_computed: int = 0
+    drafted: int = 0  # Tokens that were guessed,
+    accepted: int = 0  # and rightly.
     first_token_seconds: float = 0.0
     embedding: bytes = b""
 

@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from warmbatch_worker.engines.planned.stock import why_unsupported
+from warmbatch_worker.engines.planned.stock import MIXTURES, why_unsupported
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.source import Models
 from warmbatch_worker.settings import WorkerSettings, flag_of
@@ -30,6 +30,7 @@ def check_encoder(settings: WorkerSettings, device: str, config: Any, models: Mo
         "--no-static-shapes on Gaudi": device == "hpu" and settings.static_shapes is False,
         "--tensor-parallel": settings.tensor_parallel > 1,
         "--kv-cache-memory-bytes": settings.kv_cache_memory_bytes,
+        "--speculate": settings.speculate,
         "FP8": settings.fp8,
         "adapters": models.adapter,
         "4-bit weights": models.inc_weights or getattr(config, "quantization_config", None),
@@ -53,7 +54,7 @@ def choose_engine(settings: WorkerSettings, device: str, config: Any, has_own_co
     obstacles = [
         *(f"it has no {flag}" for flag in (*settings.decoding.given(), *gaudi) if flag not in _FOR_BOTH_ENGINES),
         *["on Gaudi it has no --no-static-shapes"] * (device == "hpu" and settings.static_shapes is False),
-        *filter(None, [why_unsupported(config)]),
+        *filter(None, [why_unsupported(config), _why_no_mixture(settings, device, config)]),
     ]
     if settings.engine == "planned" and obstacles:
         raise Refused(f"The planned engine cannot be used: {obstacles[0]}; use --engine padded.")
@@ -64,6 +65,9 @@ def choose_engine(settings: WorkerSettings, device: str, config: Any, has_own_co
     }
     reason = next(iter([*obstacles, *(doubt for doubt, applies in doubts.items() if applies)]), None)
     engine = settings.engine if settings.engine != "auto" else "padded" if reason else "planned"
+    if engine == "padded" and settings.speculate:
+        cause = f", which cannot be used: {obstacles[0]}; leave it out" if obstacles else "; add --engine planned"
+        raise Refused(f"--speculate is for the planned engine{cause}.")
     if engine == "padded" and device != "hpu" and settings.static_shapes is not None:
         raise Refused(
             f"Off Gaudi, {flag_of('static_shapes', settings.static_shapes)} is for the planned engine; leave it out."
@@ -71,6 +75,17 @@ def choose_engine(settings: WorkerSettings, device: str, config: Any, has_own_co
     if settings.engine == "auto" and reason:
         log.info(f"Using the padded engine instead of the planned one: {reason}.")
     return engine
+
+
+def _why_no_mixture(settings: WorkerSettings, device: str, config: Any) -> str | None:
+    others = {
+        "in static shapes": device == "hpu" or settings.static_shapes,
+        "across ranks": settings.tensor_parallel > 1,
+        "quantized": settings.fp8 or getattr(config, "quantization_config", None),
+        "from disk": settings.loading.disk_offload,
+    }
+    other = next((name for name, is_given in others.items() if is_given), None)
+    return f"it does not run a mixture of experts {other}" if other and config.model_type in MIXTURES else None
 
 
 def _check_gaudi_flags(settings: WorkerSettings, device: str) -> None:

@@ -12,16 +12,19 @@ from warmbatch_worker.engines.encoder.replica import EncoderReplica
 from warmbatch_worker.engines.padded.engine import PaddedEngine
 from warmbatch_worker.engines.padded.generator import Generator
 from warmbatch_worker.engines.padded.setup import padded_engine
-from warmbatch_worker.engines.planned.backend import BLOCK_SIZE
+from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, Backend
 from warmbatch_worker.engines.planned.engine import PlannedEngine
 from warmbatch_worker.engines.planned.portable.backend import PortableBackend
+from warmbatch_worker.engines.planned.speculation.draft_model import DraftModel
+from warmbatch_worker.engines.planned.speculation.lookup import Lookup
+from warmbatch_worker.engines.planned.speculation.speculator import Speculator
 from warmbatch_worker.loading import model as loading
 from warmbatch_worker.loading.fit import cache_bytes
-from warmbatch_worker.plan import Plan
+from warmbatch_worker.plan import Adaptation, Plan
 from warmbatch_worker.ranks.group import Ranks
 from warmbatch_worker.ranks.mirrors import MirroredBackend, MirroredGenerator
 from warmbatch_worker.replica import Replica
-from warmbatch_worker.settings import Decoding
+from warmbatch_worker.settings import SPECULATIVE_TOKENS, Decoding
 from warmbatch_worker.text.codec import ModelFacts, TextCodec
 from warmbatch_worker.worker import Codec
 
@@ -34,14 +37,20 @@ def replica_for(plan: Plan, device: Device, ranks: Ranks) -> Replica:
 
 
 class PlannedReplica(Replica):
+    _draft_backend: Backend | None = None
+
     def engine(self) -> tuple[Engine, Codec]:
         settings, context = self.plan.settings, self.plan.context
         backend = self.backend if self.plan.ranks == 1 else MirroredBackend(self.backend, self.ranks)
         useful = (settings.max_num_seqs + 1) * (context // BLOCK_SIZE + 2)
-        backend.allocate(
-            min(useful, cache_bytes(settings, self.device, 2 * backend.block_bytes) // backend.block_bytes)
-        )
-        engine = PlannedEngine(backend, settings.max_num_seqs, self.device.step_tokens(settings))
+        backends, budget = [backend, *filter(None, [self._draft_backend])], self.device.step_tokens(settings)
+        block_bytes = sum(each.block_bytes for each in backends)
+        blocks = min(useful, cache_bytes(settings, self.device, 2 * block_bytes) // block_bytes)
+        for each in backends:
+            each.allocate(blocks)
+        drafter = DraftModel(self._draft_backend, min(budget, context)) if self._draft_backend else Lookup()
+        speculator = Speculator(drafter, settings.num_speculative_tokens or SPECULATIVE_TOKENS)
+        engine = PlannedEngine(backend, settings.max_num_seqs, budget, speculator if settings.speculate else None)
         capacity = engine.scheduler.longest_sequence
         if capacity < context:
             log.warning(f"The KV cache holds {capacity:,} tokens, so no row can fill the context of {context:,}.")
@@ -54,6 +63,8 @@ class PlannedReplica(Replica):
         engine.backend.warm_up()
         if self.plan.settings.fp8:
             engine.reset()  # Rows would share the agreement's prompts, which would hide tokens from the statistics.
+        if engine.speculator:
+            engine.speculator.warm_up(engine.backend, min(engine.scheduler.token_budget, self.plan.context))
         probe(engine, tokens=min(2, self.plan.context - 1))  # Runs every kernel, so that all are compiled.
 
     def padded_share(self) -> float | None:
@@ -69,6 +80,11 @@ class PlannedReplica(Replica):
         self.backend.allocate(0)
 
     def _accelerate(self) -> None:
+        if source := self.plan.models.draft:
+            dtype = getattr(torch, self.plan.dtype)
+            self.device.place(draft := loading.load_helper(source, "--speculate", dtype, self.model, self.tokenizer))
+            plain = replace(self.plan, route="plain", adaptation=Adaptation())
+            self._draft_backend = self.device.planned_backend(draft, plain, with_graphs=True)
         self.backend = self.device.planned_backend(self.model, self.plan, with_graphs=True)
 
 
@@ -106,7 +122,9 @@ class PaddedReplica(Replica):
 
     def _adopt(self) -> None:
         model, source = self.model, self.plan.models.assistant
-        helper = source and loading.load_assistant(source, getattr(torch, self.plan.dtype), model, self.tokenizer)
+        helper = source and loading.load_helper(
+            source, "--assistant-model", getattr(torch, self.plan.dtype), model, self.tokenizer
+        )
         pad, decoding = loading.pad_token(model, self.tokenizer), self.plan.settings.decoding
         self.generator = self.device.generator(model, pad, decoding, helper)
 

@@ -106,12 +106,13 @@ def _scores(logprobs: torch.Tensor, tokens: list[int], counts: list[int]) -> lis
     return [Score(logprob, rank, alternatives[row]) for row, (logprob, rank) in enumerate(pairs)]
 
 
-def draw_of(sample: Sample) -> Draw:
+def draw_of(sample: Sample, ahead: int = 0) -> Draw:
+    """For its next token, or one that many later."""
     sampling = sample.rules.sampling
     if is_greedy(sampling):
         return GREEDY
     # A hash of seed and position has no state to lose in a preemption or a resume.
-    bits = xxhash.xxh3_64_intdigest(len(sample.tokens).to_bytes(8, "little"), seed=sample.seed)
+    bits = xxhash.xxh3_64_intdigest((len(sample.tokens) + ahead).to_bytes(8, "little"), seed=sample.seed)
     return Draw(sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, (bits >> 11) / 2**53)
 
 

@@ -117,15 +117,16 @@ def empty_model(source: ModelSource, dtype: torch.dtype, **options: Any) -> Any:
     return model
 
 
-def load_assistant(source: ModelSource, dtype: torch.dtype, model: Any, tokenizer: Any) -> Any:
+def load_helper(source: ModelSource, flag: str, dtype: torch.dtype, model: Any, tokenizer: Any) -> Any:
+    """A model that drafts for another."""
     assistant = load_weights(source, dtype)
     if (assistant.config.vocab_size, load_tokenizer(source).get_vocab()) != (
         model.config.vocab_size,
         tokenizer.get_vocab(),
     ):
-        raise Refused(f"The --assistant-model {source.name} has another vocabulary; use one of the model's family.")
+        raise Refused(f"{flag} {source.name} has another vocabulary; use one of the model's family.")
     if assistant.config.is_encoder_decoder != model.config.is_encoder_decoder:
-        raise Refused(f"The --assistant-model {source.name} is another kind of model; use one of the model's family.")
+        raise Refused(f"{flag} {source.name} is another kind of model; use one of the model's family.")
     return assistant
 
 

@@ -53,6 +53,7 @@ class Models(NamedTuple):
     assistant: ModelSource | None = None
     adapter: ModelSource | None = None  # Always in a folder.
     inc_weights: ModelSource | None = None
+    draft: ModelSource | None = None
 
 
 def find_model(

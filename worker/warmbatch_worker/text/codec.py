@@ -103,6 +103,8 @@ class TextCodec:
             completion_tokens=sum(len(sample.tokens) for sample in samples),
             prompt_computed=sum(sample.prompt_computed for sample in samples),
             first_token_seconds=round(min(sample.first_token_seconds for sample in samples), 4),
+            drafted=sum(sample.drafted for sample in samples),
+            accepted=sum(sample.accepted for sample in samples),
         )
 
     def _room(self, request: Request) -> int:

@@ -10,13 +10,16 @@ from warmbatch_worker.engines.memory import out_of_memory_explained
 from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, LOGIT_ROWS, Backend
 from warmbatch_worker.engines.planned.cache import BlockCache
 from warmbatch_worker.engines.planned.scheduler import Schedule, Scheduler
+from warmbatch_worker.engines.planned.speculation.speculator import Speculator
 from warmbatch_worker.engines.sampler import append_tokens, draw_of, needs_logits, sample_next, score_prompts
 from warmbatch_worker.errors import BadRequest
 
 
 class PlannedEngine:
-    def __init__(self, backend: Backend, max_sequences: int, token_budget: int) -> None:
-        self.backend = backend
+    def __init__(
+        self, backend: Backend, max_sequences: int, token_budget: int, speculator: Speculator | None = None
+    ) -> None:
+        self.backend, self.speculator = backend, speculator
         self.scheduler = Scheduler(BlockCache(backend.block_count, BLOCK_SIZE), max_sequences, token_budget)
         self._entered: dict[Sample, float] = {}  # When each sample that has no token yet entered the batch.
         self._foregone: list[Sample] = []  # Finished without the model, since their grammar left it no choice.
@@ -49,6 +52,8 @@ class PlannedEngine:
     def reset(self) -> None:
         old, blocks = self.scheduler, self.backend.block_count
         self.backend.clear()
+        if self.speculator:
+            self.speculator.drafter.clear()
         self.scheduler = Scheduler(BlockCache(blocks, BLOCK_SIZE), old.max_sequences, old.token_budget)
         self._entered.clear()
         self._foregone.clear()
@@ -62,7 +67,10 @@ class PlannedEngine:
             if not sample.first_token_seconds:
                 self._entered.setdefault(sample, time.perf_counter())
         with out_of_memory_explained():
-            self._run(schedule)
+            if self.speculator:
+                self.speculator.run(self.backend, self.scheduler, schedule, plainly=lambda: self._run(schedule))
+            else:
+                self._run(schedule)
         for sample, _ in schedule.to_sample:
             sample.append_forced()  # The next step catches up with them, as with a prompt.
             if sample in self._entered:

@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from warmbatch_worker.engines.planned.backend import Scoring
 from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, Linear, as_array, as_tensor, padded
 from warmbatch_worker.engines.planned.cpu.elementwise import GELU_TANH, SILU, activate
+from warmbatch_worker.engines.planned.cpu.experts import Mixture, is_mixture
 from warmbatch_worker.engines.planned.cpu.paged import PagedAttention
 from warmbatch_worker.engines.planned.layout import Layout
 from warmbatch_worker.engines.planned.step import Step
@@ -33,9 +34,7 @@ def curve_of(activation: nn.Module) -> tuple[float, float] | None:
 class SwappedModel:
     def __init__(self, model: Any, context: int, arithmetic: Arithmetic, attention: PagedAttention) -> None:
         self._attention = attention
-        for parent in [module for module in decoder_of(model).modules() if next(module.children(), None) is not None]:
-            for name, child in list(parent.named_children()):
-                setattr(parent, name, _swap(name, child, arithmetic))
+        _swap_within(decoder_of(model), model.config, arithmetic)
         self._stock = StockModel(model, context, torch.empty(0))
 
     def forward(self, step: Step, layout: Layout) -> Tensor:
@@ -55,6 +54,15 @@ def pack_linear_layers(model: Any, dtype: torch.dtype) -> None:
         for name, child in list(parent.named_children()):
             if isinstance(child, nn.Linear | Conv1D):
                 setattr(parent, name, _swap(name, child, arithmetic))
+
+
+def _swap_within(parent: nn.Module, config: Any, arithmetic: Arithmetic) -> None:
+    """Part by part, so that only one's weights exist twice."""
+    for name in [name for name, _ in parent.named_children()]:
+        child = getattr(parent, name)
+        setattr(parent, name, child := Mixture(child, config) if is_mixture(child) else child)
+        _swap_within(child, config, arithmetic)
+        setattr(parent, name, _swap(name, child, arithmetic))
 
 
 def _swap(name: str, module: Any, arithmetic: Arithmetic) -> Any:

@@ -1,0 +1,40 @@
+"""What a step of so many tokens takes on this machine."""
+
+import time
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, Backend
+from warmbatch_worker.engines.planned.step import Span, Step
+from warmbatch_worker.engines.sampler import GREEDY
+
+_SIZES = (1, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
+_ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class Costs:
+    sizes: list[int]
+    seconds: list[float]
+
+    @classmethod
+    def measure(cls, backend: Backend, most_tokens: int) -> Self:
+        """While nothing is cached, since it writes to the first two blocks."""
+        sizes = [size for size in _SIZES if size <= min(most_tokens, backend.block_count * BLOCK_SIZE)]
+        rounds = [[_time_step(backend, size) for size in sizes] for _ in range(_ROUNDS)]
+        return cls(sizes, np.maximum.accumulate(np.min(rounds, axis=0)).tolist())
+
+    def of(self, tokens: int) -> float:
+        """Beyond the largest that was measured, no token is taken to come cheaper."""
+        if tokens > self.sizes[-1]:
+            return self.seconds[-1] * tokens / self.sizes[-1]
+        return float(np.interp(tokens, self.sizes, self.seconds))
+
+
+def _time_step(backend: Backend, size: int) -> float:
+    began, outputs = time.perf_counter(), list(range(size))
+    backend.forward(Step([0] * size, [Span(0, size, [0, 1][: -(-size // BLOCK_SIZE)])], [], outputs))
+    backend.pick(outputs, [GREEDY] * size)
+    return time.perf_counter() - began
