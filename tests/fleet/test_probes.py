@@ -51,9 +51,8 @@ def test_a_worker_is_healthy_while_it_loads_and_takes_work_only_when_ready(local
     assert (counted["warmbatch_worker_ready",], counted["warmbatch_startup_seconds", "weights"]) == (1, 0.5)
     until(lambda: metrics(controller_port)["warmbatch_jobs_ended_total", "completed"] == 1)
     until(lambda: metrics(controller_port)["warmbatch_unfinished_shards", "echo"] == 0)
-    exported = {
-        name for name, *_ in [*counted, *metrics(controller_port)] if re.match("warmbatch_(?!.*_created)", name)
-    }
+    text = get(port, "/metrics")[1] + get(controller_port, "/metrics")[1]
+    exported = set(re.findall(r"# TYPE (warmbatch_(?!.*_created)\w+)", text))
     manual = (Path(__file__).parents[2] / "docs/operations.md").read_text()
     assert exported == set(re.findall(r"`(warmbatch_\w+)", manual))
 

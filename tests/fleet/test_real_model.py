@@ -38,7 +38,7 @@ def test_one_command_starts_a_fleet_that_answers_as_run_does(run, output, model_
         finally:
             trial.send_signal(signal.SIGINT)
     assert answers(tmp_path / "fleet.jsonl") == answers(output)
-    assert (trial.returncode, len(children), [child for child in children if child.is_running()]) == (0, 4, [])
+    assert (trial.returncode, len(children), [child for child in children if child.is_running()]) == (0, 5, [])
 
 
 def test_nans_from_a_row_count_against_it_and_nans_from_the_weights_against_nobody(local_fleet, tmp_path, warmbatch):
