@@ -34,7 +34,7 @@ _HEAVY_AT_ONCE = 4
 def own_id(prefix: str, id: str, param: str | None = None) -> str:
     """Without its prefix, which may be missing, as it is from the command line's ids."""
     ending = "(?:-output|-error)?" * (prefix == FILE)
-    if not (match := re.fullmatch(f"(?:{prefix})?([0-9a-f]{{19}}{ending})", id)):
+    if not (match := re.fullmatch(f"(?:{prefix})?({records.ID}{ending})", id)):
         raise not_found(prefix[:-1], id, param)
     return match[1]
 

@@ -83,7 +83,8 @@ async def _checked_json(request: Request) -> Receive:
     """Python's own parser would let through NaN, broken text and any depth."""
     body = bytearray()
     async for chunk in request.stream():
-        if len(body := body + chunk) > MOST_JSON_BYTES:
+        body += chunk
+        if len(body) > MOST_JSON_BYTES:
             raise Problem(413, f"The body may have {MOST_JSON_BYTES:,} bytes; shorten it.", code="too_large")
     try:
         if body:

@@ -93,9 +93,10 @@ class RecipeRuns:
             return
         if not records.exists(store, mark):  # It was cancelled meanwhile.
             return
-        if not records.exists(store, run.keys.published):
+        if records.exists(store, run.keys.published):  # Whoever did that may have died before clearing up.
+            store.delete_all(run.keys.work)
+        else:
             publish(store, run, order.output)
-        store.delete_all(run.keys.work)
         delete_expired(store, run, self._board.now())
         store.delete(mark)
         state = "short" if end.shortfall else "completed"

@@ -16,6 +16,7 @@ from warmbatch_worker.record import Record
 from warmbatch_worker.worker import Profile
 
 FORMAT = 3  # Of everything stored for a job.
+ID = "[0-9a-f]{19}"  # What `new_job_id` makes, also for files and runs.
 
 Stored = TypeVar("Stored", bound=msgspec.Struct)
 RetryKind = Literal["failed", "length"]
@@ -163,7 +164,7 @@ class _Versioned(Record, frozen=True):
 
 def check_job_id(job_id: str) -> None:
     """Ids become parts of keys."""
-    if not (isinstance(job_id, str) and re.fullmatch("[0-9a-f]{19}", job_id)):
+    if not (isinstance(job_id, str) and re.fullmatch(ID, job_id)):
         raise UnknownJob(f"{job_id!r} is not a job id; `warmbatch jobs` lists them.")
 
 

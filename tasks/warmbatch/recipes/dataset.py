@@ -51,8 +51,9 @@ def write_dataset(store: Store, run: Run, folder: Folder) -> None:
     output, rounds = run.recipe.output, [(run.keys.round(at), each.pieces) for at, each in enumerate(past)]
     dimensions = {name: size for each in past for name, size in each.dimensions.items()}
     state = "short" if end.shortfall else "completed"
-    status = replace(read_status(store, run), state=state, error=end.shortfall, job=None, ended_at=end.ended_at)
-    status = replace(status, dataset=None)
+    status = replace(
+        read_status(store, run), state=state, error=end.shortfall, job=None, dataset=None, ended_at=end.ended_at
+    )
 
     def accepted() -> Iterator[list[Item]]:
         return (items.get(store, keys.accepted(at), list[Item]) for keys, pieces in rounds for at in range(pieces))

@@ -169,7 +169,7 @@ def latest_dataset(store: Store, name: str) -> str | None:
 
 def run_meant(store: Store, reference: str) -> Run:
     """By its id, or the newest of a recipe by that name."""
-    ids = [reference] * bool(re.fullmatch("[0-9a-f]{19}", reference))
+    ids = [reference] * bool(re.fullmatch(records.ID, reference))
     if run := next(filter(None, (find_run(store, each) for each in (*ids, *run_ids(store, reference)))), None):
         return run
     raise UnknownJob(f"There is no run or recipe {reference!r} in {store}; `warmbatch recipe status` lists them.")
