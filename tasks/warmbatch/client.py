@@ -68,6 +68,7 @@ class Client:
         model: str | None = None,
         revision: str | None = None,
         dtype: Literal["float32", "bfloat16", "float16"] | None = None,
+        adapters: list[str] | None = None,
         output: str | None = None,
         seed: int = 0,
         max_tokens: int | None = None,
@@ -107,6 +108,10 @@ class Client:
     def latest_dataset(self, recipe: str) -> str | None:
         """The address of the folder that the recipe's newest complete run made."""
         return self._backend.latest_dataset(recipe)
+
+    def publish_weights(self, model: str, weights: Address | Mapping[str, Any]) -> str:
+        """A folder, an s3:// address or a `state_dict()`. Returns their version, which a job's `revision` can name."""
+        return self._backend.publish_weights(model, os.fspath(weights) if isinstance(weights, os.PathLike) else weights)
 
     def workers(self) -> list[WorkerInfo]:
         """The live ones, then those that failed or were lost in the last day."""

@@ -1,9 +1,6 @@
 """Keeps FP8 measurements and compiled recipes in the store. It needs no Redis and compares no clocks."""
 
 import logging
-import secrets
-import shutil
-import tarfile
 import tempfile
 import threading
 import time
@@ -12,18 +9,15 @@ from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
-import xxhash
-
 from warmbatch.store import keys
-from warmbatch.store.base import Store, fetch
-from warmbatch_worker.errors import Damaged, StoreError
+from warmbatch.store.archives import has_files, restore_files, save_files
+from warmbatch.store.base import Store
+from warmbatch_worker.errors import StoreError
 
 log = logging.getLogger(__name__)
 
 SILENCE_SECONDS = 30.0  # A maker that has not beaten for so long is taken for dead.
 _BEATS = 10  # In that time.
-_PART_BYTES = 64 * 2**20
-_INDEX = "index"  # A line for each part of a tar file: its name, which ends in its digest.
 _RELEASED = "released"
 
 
@@ -32,37 +26,10 @@ class StoreCache:
         self._store = store
 
     def restore(self, key: str, folder: Path) -> bool:
-        place = keys.cache(key)
-        if (index := fetch(self._store, place + _INDEX)) is None:
-            return False
-        with tempfile.TemporaryFile(dir=folder) as archive:
-            for name in index.decode(errors="replace").split():
-                part = fetch(self._store, place + name)
-                if part is None or not name.endswith(xxhash.xxh3_128_hexdigest(part)):
-                    raise Damaged(f"{place} in {self._store} is damaged; delete it, and it will be made again.")
-                archive.write(part)
-            archive.seek(0)
-            with tarfile.open(fileobj=archive) as files:
-                for member in files:
-                    if (content := files.extractfile(member)) and member.isfile():
-                        with content, (folder / Path(member.name).name).open("wb") as file:
-                            shutil.copyfileobj(content, file)
-        return True
+        return restore_files(self._store, keys.cache(key), folder)
 
     def save(self, key: str, folder: Path) -> None:
-        place, own, names = keys.cache(key), f"parts-{secrets.token_hex(8)}/", list[str]()
-        if fetch(self._store, place + _INDEX) is not None:
-            return
-        with tempfile.TemporaryFile(dir=folder) as archive:
-            with tarfile.open(fileobj=archive, mode="w", dereference=True) as files:
-                for path in sorted(filter(Path.is_file, folder.iterdir())):
-                    files.add(path, path.name)
-            archive.seek(0)
-            while part := archive.read(_PART_BYTES):
-                names.append(f"{own}{len(names):05}-{xxhash.xxh3_128_hexdigest(part)}")
-                self._store.create(place + names[-1], [part])
-        if not self._store.create(place + _INDEX, (f"{name}\n".encode() for name in names)):
-            self._store.delete_all(place + own)
+        save_files(self._store, keys.cache(key), sorted(filter(Path.is_file, folder.iterdir())))
 
     def get_or_create(self, key: str, folder: Path, make: Callable[[Path], None]) -> None:
         """Claims are numbered. Their holder adds a key at every beat, and the others watch the last key."""
@@ -84,7 +51,7 @@ class StoreCache:
 
     def _make(self, key: str, folder: Path, claim: str, make: Callable[[Path], None]) -> None:
         """Into another folder, since only what stands in the store may be used: a maker taken for dead may lose."""
-        if fetch(self._store, keys.cache(key) + _INDEX) is None:  # The claims are cleared once it is there.
+        if not has_files(self._store, keys.cache(key)):  # The claims are cleared once it is there.
             with self._beating(claim), tempfile.TemporaryDirectory(dir=folder) as draft:
                 make(Path(draft))
                 self.save(key, Path(draft))

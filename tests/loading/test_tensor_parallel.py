@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from support.adapters import save_adapter
-from support.batches import answers, chat, completion, write_batch
+from support.batches import answers, chat, completion, read_lines, write_batch
 from support.models import PADDED_VARIANTS, VARIANTS, byte_level_tokenizer, save_model, tiny_model
 from support.two_ranks import PROMPT
 from support.workers import ROWS, prompt_of
@@ -144,3 +144,21 @@ def test_what_cannot_be_split_is_refused_before_a_rank_starts(run, tmp_path, mon
     save_adapter("prefix", "prefix")
     refused = run(GREEDY, "--tensor-parallel", 2, *flags, model=save_model(tmp_path / "model", variant=variant))
     assert (refused.status, said in refused.err.splitlines()[-1]) == (2, True), refused.err
+
+
+@pytest.mark.parametrize("variant", ["mixtral", "qwen2-moe"])
+def test_experts_on_two_ranks_give_the_tokens_of_one(variant, split, run, output, tmp_path):
+    model = save_model(tmp_path / "model", variant=variant)
+    two = split(VARIED, "--enable-expert-parallel", "--speculate", "ngram", model=model)
+    assert (two.returncode, run(VARIED, model=model).status) == (0, 0), two.stderr
+    assert two.answers == answers(output)
+
+
+def test_two_ranks_take_new_weights(ask, tmp_path, model_folder):
+    (table := tmp_path / "table.csv").write_text("text\nThe sky is\nOne two\n")
+    flags = "--prompt", "{{ text }}", "--max-tokens", 8, "--checkpoint", save_model(tmp_path / "later", seed=1)
+    own = "-o", tmp_path / "two.jsonl", "--store", tmp_path / "two", "--model", model_folder, "--dtype", "float32"
+    command = [sys.executable, "-m", "warmbatch", "run", table, *flags, *own, "--tensor-parallel", 2]
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert read_lines(tmp_path / "two.jsonl") == ask(table, *flags).rows

@@ -11,6 +11,7 @@ from support.batches import answers, chat
 from warmbatch import startup_cache
 from warmbatch.addresses import store_at
 from warmbatch.startup_cache import StoreCache
+from warmbatch.store import archives
 from warmbatch_worker import scratch
 from warmbatch_worker.errors import StoreError
 
@@ -22,7 +23,8 @@ def ask(store, folder, make):
 
 
 def test_of_ten_that_start_together_one_makes_it(s3, tmp_path, monkeypatch):
-    monkeypatch.setattr(startup_cache, "_PART_BYTES", 4000)
+    monkeypatch.setattr(archives, "_PART_BYTES", 4000)
+    monkeypatch.setattr(archives, "_BLOCK_BYTES", 1000)
     store, makers, waiting = store_at(s3.url), [], set()
     everyone_waits = threading.Event()
 

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 
 from support.models import byte_level_tokenizer, save_model, tiny_model
-from support.workers import prompt_of
+from support.workers import prompt_of, stock_tokens
 
 ROWS = [(1, 5), (7, 12), (30, 3), (63, 9), (65, 14), (140, 8)]
 KINDS = {
@@ -61,3 +61,27 @@ def save_four_bit(folder):
     config["quantization_config"]["damp_percent"] = 0.1
     (gptq / "config.json").write_text(json.dumps(config))
     return model
+
+
+def save_loras(folder, variant="llama"):
+    """Three of different ranks, scales and layers, by name."""
+    shapes = {
+        "all": {"r": 4, "target_modules": "all-linear"},
+        "some": {"r": 19, "lora_alpha": 5, "use_rslora": True, "target_modules": r".*\.1\..*(v_proj|o_proj|c_attn)"},
+        "tall": {"r": 2, "target_modules": r".*(q_proj|qkv_proj|o_proj|c_proj)", "rank_pattern": {"o_proj": 70}},
+    }
+    for seed, (name, shape) in enumerate(shapes.items()):
+        trained = peft.get_peft_model(tiny_model(variant), peft.LoraConfig(task_type="CAUSAL_LM", **shape))
+        torch.manual_seed(seed)
+        with torch.no_grad():
+            for parameter in filter(lambda each: each.requires_grad, trained.parameters()):
+                parameter += 0.3 * torch.randn_like(parameter)
+        trained.save_pretrained(folder / name, save_embedding_layers=False)
+    return {name: folder / name for name in shapes}
+
+
+def peft_tokens(adapter, rows, variant="llama"):
+    model = tiny_model(variant)
+    return stock_tokens(
+        peft.PeftModel.from_pretrained(model, adapter).eval().get_base_model() if adapter else model, rows
+    )

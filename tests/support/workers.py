@@ -23,14 +23,18 @@ def prompt_of(length):
 
 
 def worker_for(folder, assistant=None, adapter=None, trust_remote_code=False, store=None, **settings):
+    """`adapter` is a folder, or folders by name."""
+    adapters = [f"{k}={v}" for k, v in adapter.items()] if isinstance(adapter, dict) else adapter and [str(adapter)]
     with tempfile.TemporaryDirectory() as unused:
-        named = {"assistant_model": assistant, "adapter": adapter, "inc_weights": settings.pop("inc_weights", None)}
-        flags = WorkerFlags(trust_remote_code=trust_remote_code, **{k: v and str(v) for k, v in named.items()})
+        named = {"assistant_model": assistant, "inc_weights": settings.pop("inc_weights", None)}
+        named |= {"speculate": settings.get("speculate")}
+        paths = {name: path and str(path) for name, path in named.items()}
+        flags = WorkerFlags(trust_remote_code=trust_remote_code, adapter=adapters, **paths)
         chosen = WorkerSettings(**{"dtype": "float32", "max_num_seqs": 4} | settings)
         return warm_up(flags.find_models(str(folder)), chosen, DirectoryStore(Path(store or unused)))
 
 
-def request(prompt, max_tokens, n=1, seed=0, logprobs=None, stopping=None, **sampling):
+def request(prompt, max_tokens, n=1, seed=0, logprobs=None, stopping=None, adapter="", **sampling):
     return Request(
         [prompt_of(prompt) if isinstance(prompt, int) else prompt],
         seed,
@@ -38,6 +42,7 @@ def request(prompt, max_tokens, n=1, seed=0, logprobs=None, stopping=None, **sam
         sampling=Sampling(**{"temperature": 0.0} | sampling),
         stopping=Stopping(max_tokens, **stopping or {}),
         reporting=Reporting(logprobs, return_token_ids=True),
+        adapter=adapter,
     )
 
 

@@ -5,8 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from warmbatch_worker.devices.base import Device
-from warmbatch_worker.engines.choose import check_encoder, choose_engine, wants_encoder
+from warmbatch_worker.engines.abilities import wants_encoder
+from warmbatch_worker.engines.choose import check_encoder, choose_engine
 from warmbatch_worker.engines.planned.stock import why_unsupported
+from warmbatch_worker.engines.vllm.arguments import check_settings_for_vllm, command_line
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading import embedding_layout, fit
 from warmbatch_worker.loading import model as loading
@@ -37,11 +39,13 @@ def make_plan(models: Models, settings: WorkerSettings, device: Device) -> Plan:
 
 def outline(models: Models, settings: WorkerSettings, device: str) -> Plan:
     """As much as can be said without the device itself: the engine, the context and the route."""
+    if settings.engine == "vllm" and not wants_encoder(settings, is_encoder=False):
+        return _for_vllm(models, settings, device)
     source, config = models.main, loading.read_config(models.main)
     if wants_encoder(settings, loading.is_encoder(config)):
         return _for_embeddings(models, settings, device, config)
     config = loading.load_config(source)
-    engine = choose_engine(settings, device, config, loading.runs_own_code(source, config))
+    engine = choose_engine(settings, models, device, config, loading.runs_own_code(source, config))
     context = loading.context_length(config, settings.max_model_len)
     if (device == "hpu" or settings.static_shapes) and not settings.max_model_len and context > _COMPILED_CONTEXT:
         log.info(f"Compiling for a context of {_COMPILED_CONTEXT:,} tokens; --max-model-len allows more.")
@@ -72,6 +76,14 @@ def _check_draft(plan: Plan, device: str, config: Any) -> None:
         raise Refused(f"--speculate needs an unquantized model that the planned engine runs, not {settings.speculate}.")
     if (positions := loading.context_length(config, None)) < plan.context:
         raise Refused(f"The draft model has {positions:,} positions; add --max-model-len {positions}.")
+
+
+def _for_vllm(models: Models, settings: WorkerSettings, device: str) -> Plan:
+    """Which models it runs is for vLLM to say."""
+    check_settings_for_vllm(settings, models, device)
+    command_line(settings, models, device)
+    context = loading.context_length(loading.stock_config(models.main).get_text_config(), settings.max_model_len)
+    return Plan(models, settings, "vllm", settings.dtype, context, "plain", Adaptation())
 
 
 def _for_embeddings(models: Models, settings: WorkerSettings, device: str, config: Any) -> Plan:

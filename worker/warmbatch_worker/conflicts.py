@@ -7,6 +7,10 @@ from warmbatch_worker.errors import Refused
 from warmbatch_worker.settings import WorkerSettings, flag_of
 
 _STATIC_ONLY = ("--static-shapes", "--bucket-size", "--reuse-cache")
+_UNGROUPED = (
+    *("parallel_strategy", "enable_expert_parallel", "num_speculative_tokens", "vllm_args"),
+    *("gpu_memory_utilization", "kv_cache_memory_bytes"),
+)
 _EXCLUDES = {
     "--num-beams": ("--penalty-alpha", "--assistant-model", "--bucket-size"),
     "--penalty-alpha": ("--assistant-model", "--no-use-kv-cache", "--trim-logits", *_STATIC_ONLY),
@@ -15,19 +19,23 @@ _EXCLUDES = {
     "--no-static-shapes": ("--trim-logits", *_STATIC_ONLY),
     "--no-use-kv-cache": ("--bucket-internal", "--reuse-cache"),
     "--reduce-recompile": ("--bucket-internal",),
+    "--gpu-memory-utilization": ("--kv-cache-memory-bytes",),
+    "--enable-expert-parallel": ("--parallel-strategy",),
 }
 
 
 def check_settings(settings: WorkerSettings) -> None:
     decoding, gaudi = settings.decoding, settings.gaudi
     given = settings.given_shaping() | settings.loading.given()
-    for name in ("parallel_strategy", "num_speculative_tokens"):
+    for name in _UNGROUPED:
         if value := getattr(settings, name):
             given[flag_of(name)] = value
     contrastive, beams = decoding.penalty_alpha > 0, decoding.num_beams > 1
     needs = {
         "--num-speculative-tokens": (settings.speculate, "--speculate"),
         "--parallel-strategy": (settings.tensor_parallel > 1, "--tensor-parallel of 2 or more"),
+        "--enable-expert-parallel": (settings.tensor_parallel > 1, "--tensor-parallel of 2 or more"),
+        "--vllm-args": (settings.engine == "vllm", "--engine vllm"),
         "--offload-memory-bytes": (settings.loading.disk_offload, "--disk-offload"),
         "--length-penalty": (beams, "--num-beams"),
         "--force-words": (beams, "--num-beams"),

@@ -1,6 +1,7 @@
 """What `doctor` can learn of a would-be worker without reading a weight."""
 
 from warmbatch_worker.devices.choose import open_device
+from warmbatch_worker.engines.vllm.startup import check_installed
 from warmbatch_worker.loading.source import Models
 from warmbatch_worker.scratch import fresh_folder
 from warmbatch_worker.settings import WorkerSettings
@@ -21,10 +22,14 @@ class Examination:
         return f"{self._device.description}; {memory.free / _GIB:,.1f} of {memory.total / _GIB:,.1f} GiB free."
 
     def model(self, models: Models) -> str:
-        from warmbatch_worker.checks import make_plan
+        from warmbatch_worker.checks import make_plan, outline
         from warmbatch_worker.loading.adapters import tokenizer_source
         from warmbatch_worker.loading.model import load_tokenizer
 
+        if self._settings.engine == "vllm":
+            check_installed()
+            outline(models, self._settings, self._device.name)
+            return f"vLLM is installed; only starting it shows whether it runs {models.main.name}."
         plan = make_plan(models, self._settings, self._device)
         load_tokenizer(tokenizer_source(models))
         left = self._device.memory().free - plan.weight_bytes

@@ -18,7 +18,8 @@ class Rehearsal:
         from warmbatch_worker.text.embedding_codec import EmbeddingCodec
 
         loading.quieten()
-        plan, config = outline(models, settings, device), loading.read_config(models.main)
+        plan, config = outline(models, settings, device), loading.stock_config(models.main)
+        config = config.get_text_config() if plan.engine == "vllm" else config
         self.engine, self.context = plan.engine, plan.context
         self._tokenizer = tokenizer = loading.load_tokenizer(tokenizer_source(models))
         self.codec: Codec
@@ -26,7 +27,9 @@ class Rehearsal:
             self.codec = EmbeddingCodec(tokenizer, plan, config.vocab_size)
             return
         ends, virtual = loading.end_tokens(config, tokenizer, None), plan.adaptation.length
-        facts = ModelFacts(plan.context, plan.context, config.vocab_size, ends, virtual_tokens=virtual)
+        facts = ModelFacts(
+            plan.context, plan.context, config.vocab_size, ends, virtual_tokens=virtual, adapters=models.adapter_names
+        )
         if plan.engine == "padded":
             facts = padded_facts(config, settings.decoding, plan.context, ends, virtual)
         self.codec = TextCodec(tokenizer, facts)

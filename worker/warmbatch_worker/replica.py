@@ -10,7 +10,7 @@ from warmbatch_worker.devices.base import Device
 from warmbatch_worker.engines.base import Engine
 from warmbatch_worker.loading import fp8
 from warmbatch_worker.loading.adapters import tokenizer_source
-from warmbatch_worker.loading.model import load_tokenizer
+from warmbatch_worker.loading.model import check_finite, end_tokens, load_tokenizer
 from warmbatch_worker.loading.routes import load_model
 from warmbatch_worker.loading.source import ModelSource
 from warmbatch_worker.plan import Plan
@@ -38,6 +38,7 @@ class Replica:
         self.plan, self.device, self.ranks = plan, device, ranks
         self.tokenizer = load_tokenizer(tokenizer_source(plan.models))
         self.model: Any = None
+        self._staged: Any = None
 
     # FP8's calibration.
 
@@ -89,6 +90,27 @@ class Replica:
         self.model = None  # The engine holds what it needs of it.
         return self.device.end_warm_up()
 
+    # New weights, once it serves.
+
+    @on_every_rank
+    def stage_weights(self, plan: Plan, source: ModelSource) -> frozenset[int]:
+        """Reads them onto the host, beside those that serve. Returns their end tokens."""
+        fresh = load_model(plan, source, self.device)
+        check_finite(fresh, source)
+        ends = end_tokens(fresh.config, load_tokenizer(tokenizer_source(plan.models)), fresh.generation_config)
+        self._staged = self._ready_to_exchange(fresh)
+        return ends
+
+    @on_every_rank
+    def exchange_weights(self) -> None:
+        """The old ones are then staged, so a second call undoes the first."""
+        self._exchange(self._staged)
+
+    @on_every_rank
+    def drop_staged_weights(self) -> None:
+        self._staged = None
+        gc.collect()
+
     # For rank 0 alone.
 
     def engine(self) -> tuple[Engine, Codec]:
@@ -115,4 +137,10 @@ class Replica:
         """Before FP8 replaces any layer."""
 
     def _accelerate(self) -> None:
+        raise NotImplementedError
+
+    def _ready_to_exchange(self, fresh: Any) -> Any:
+        raise NotImplementedError
+
+    def _exchange(self, staged: Any) -> None:
         raise NotImplementedError

@@ -109,6 +109,8 @@ class Request(Record, frozen=True):
     tools: Tools | None = None
     thinking_budget: int | None = None
     embedding: Embedding | None = None  # Then it asks for a vector of each prompt, and for no text.
+    adapter: str = ""  # The name of one of the worker's.
+    continuation: str | None = None  # Then it asks how likely that text is after the prompt.
 
     @property
     def is_constrained(self) -> bool:

@@ -47,6 +47,8 @@ class Answer(Record, frozen=True):
     prompt_token_ids: list[int] | None = None
     prompt_logprobs: list[Position] | None = None
     embedding: bytes | None = None  # Little-endian float32.
+    log_likelihood: float | None = None  # Of a continuation,
+    is_greedy: bool = False  # and whether each of its tokens was the likeliest.
 
 
 class Success(Record, frozen=True, tag="success"):

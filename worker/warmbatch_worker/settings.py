@@ -10,10 +10,11 @@ from warmbatch_worker.request import Request
 
 DeviceName = Literal["auto", "cpu", "cuda", "hpu"]
 DtypeName = Literal["auto", "float32", "bfloat16", "float16"]
-EngineName = Literal["auto", "planned", "padded", "encoder"]
+EngineName = Literal["auto", "planned", "padded", "encoder", "vllm"]
 HpuMode = Literal["auto", "graphs", "compile", "lazy", "eager"]
 LoadFormat = Literal["auto", "gptq", "inc"]
-Task = Literal["auto", "generate", "embed"]
+Task = Literal["auto", "generate", "embed", "score"]
+CacheDtype = Literal["auto", "fp8"]
 Strategy = Literal["deepspeed", "native"]
 
 SPECULATIVE_TOKENS = 5
@@ -91,6 +92,8 @@ class WorkerSettings:
     max_num_seqs: int = 256
     max_num_batched_tokens: int | None = None
     kv_cache_memory_bytes: int | None = None
+    gpu_memory_utilization: float | None = None
+    kv_cache_dtype: CacheDtype = "auto"
     threads: int | None = None
     scratch_dir: str | None = None
     static_shapes: bool | None = None
@@ -98,9 +101,12 @@ class WorkerSettings:
     num_speculative_tokens: int | None = None
     tensor_parallel: int = 1
     parallel_strategy: Strategy | None = None
+    enable_expert_parallel: bool = False
     data_parallel: int = 1
     pipeline_parallel: int = 1
     task: Task = "auto"  # No flag: what the rows ask for, where they are known.
+    takes_new_weights: bool = False  # No flag: what would refuse them is then refused at the start.
+    vllm_args: tuple[str, ...] = ()
     loading: Loading = Loading()
     decoding: Decoding = Decoding()
     gaudi: Gaudi = Gaudi()

@@ -6,14 +6,16 @@ Most imports are late, because on Gaudi the environment must be set before torch
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from warmbatch_worker.cache import Cache, digest_of
+from warmbatch_worker.cache import Cache
 from warmbatch_worker.conflicts import check_settings
 from warmbatch_worker.devices.choose import open_device
+from warmbatch_worker.engines.abilities import wants_encoder
+from warmbatch_worker.engines.vllm.startup import host_memory, start_vllm
 from warmbatch_worker.errors import Refused, WarmbatchError, first_line
 from warmbatch_worker.loading.source import Models
-from warmbatch_worker.plan import Plan
 from warmbatch_worker.ranks.group import Followers, OnLost, Ranks
 from warmbatch_worker.settings import WorkerSettings
 from warmbatch_worker.worker import Profile, Worker
@@ -40,6 +42,11 @@ def start_worker(
     """Call it on the thread that will serve. `on_lost` is for when a rank fails, then or later."""
     phase = _Phases(on_phase)
     check_settings(settings)
+    if settings.engine == "vllm":
+        wants_encoder(settings, is_encoder=False)  # Refuses rows that ask for embeddings.
+        with _explained(models.main.name):
+            engine, codec, profile = start_vllm(models, settings, phase)
+        return Worker(engine, codec, replace(profile, startup=dict(phase), adapters=_versions(models)), host_memory)
 
     with phase("libraries"):
         device = open_device(settings)
@@ -67,13 +74,14 @@ def start_worker(
 def _warm(replica: "Replica", cache: Cache, phase: _Phases) -> Worker:
     from warmbatch_worker.loading.quantizer import Quantizer
     from warmbatch_worker.loading.routes import shared_source
+    from warmbatch_worker.swapping import Swapper
 
     plan, device, agreement = replica.plan, replica.device, None
 
     with phase("weights"):
         source = shared_source(plan)
         quantizer = Quantizer(replica) if plan.settings.fp8 else None
-    variant = _variant(plan, quantizer.key if quantizer else None)
+    variant = plan.variant(quantizer.key if quantizer else None)
 
     if device.name == "hpu":
         with phase("recipes"):
@@ -110,24 +118,13 @@ def _warm(replica: "Replica", cache: Cache, phase: _Phases) -> Worker:
         device.save_recipes()
 
     main, description = plan.models.main, device.description + f", {plan.ranks} ranks ({plan.route})" * (plan.ranks > 1)
-    findings = variant, agreement, graphs, codec.dimensions, codec.has_reasoning
+    findings = variant, agreement, graphs, codec.dimensions, codec.has_reasoning, _versions(plan.models)
     profile = Profile(main.name, main.version, plan.engine, plan.dtype, description, dict(phase), *findings)
-    return Worker(engine, codec, profile, device.memory, replica.padded_share)
+    return Worker(engine, codec, profile, device.memory, replica.padded_share, Swapper(replica, engine, codec))
 
 
-def _variant(plan: Plan, fp8_key: str | None) -> str:
-    """Names all that changes answers, beyond the model, the dtype and the engine."""
-    models = plan.models
-    given = plan.settings.decoding.given() | (
-        {"--assistant-model": models.assistant.version} if models.assistant else {}
-    )
-    parts = {
-        "fp8": fp8_key and fp8_key[-8:],
-        "decoding": given and digest_of(given)[:8],
-        "adapter": models.adapter and models.adapter.version[:8],
-        "4-bit": models.inc_weights.version[:8] if models.inc_weights else plan.is_four_bit and plan.route,
-    }
-    return ", ".join(f"{name} {value}" for name, value in parts.items() if value)
+def _versions(models: Models) -> dict[str, str]:
+    return {name: source.version for name, source in models.row_adapters}
 
 
 @contextmanager

@@ -4,13 +4,15 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field, replace
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import NamedTuple, Protocol
 
 from warmbatch_worker.engines.base import Engine, Sample, probe
-from warmbatch_worker.errors import BadRequest, OutOfMemory
+from warmbatch_worker.errors import BadRequest, OutOfMemory, Refused
+from warmbatch_worker.loading.source import Models
 from warmbatch_worker.request import Request
 from warmbatch_worker.result import Failure, Result
 
@@ -32,6 +34,7 @@ class Profile:
     graphs: int | None = None  # Compiled on Gaudi, or recorded on CUDA.
     dimensions: int | None = None  # Of an embedding model's vectors.
     has_reasoning: bool = False
+    adapters: dict[str, str] = field(default_factory=dict)  # The version of each that rows may choose.
 
 
 class Memory(NamedTuple):
@@ -59,6 +62,16 @@ class Codec(Protocol):
     def result(self, request: Request, samples: list[Sample]) -> Result: ...
 
 
+class Swapper(Protocol):
+    """Both methods raise `Refused`, and then nothing has changed."""
+
+    def check(self, models: Models) -> None:
+        """As far as that can be done without reading the weights."""
+
+    def swap(self, models: Models) -> tuple[Codec, str]:
+        """Returns the codec and the variant that go with them."""
+
+
 @dataclass(eq=False)
 class _Pending:
     key: int
@@ -76,7 +89,9 @@ class Worker:
         profile: Profile,
         memory: Callable[[], Memory],
         padded_share: Callable[[], float | None] = lambda: None,
+        swapper: Swapper | None = None,
     ) -> None:
+        self._swapper = swapper
         self.engine = engine
         self.codec = codec
         self.profile = profile
@@ -104,7 +119,7 @@ class Worker:
     @property
     def step_seconds(self) -> float:
         """How long the current step has taken so far; next to nothing while `serve` is idle."""
-        return time.monotonic() - self._last_round
+        return max(0.0, time.monotonic() - self._last_round)
 
     def stop(self) -> None:
         """End `serve` after the current step. Safe in a signal handler."""
@@ -126,6 +141,45 @@ class Worker:
                     self._step()
         finally:
             self._stopping = self._stopped = True
+
+    @property
+    def swapper(self) -> Swapper:
+        if self._swapper is None:
+            raise Refused(f"The {self.profile.engine} engine cannot take new weights; start a worker for them.")
+        return self._swapper
+
+    def take_weights(self, models: Models) -> None:
+        """On the engine's thread, while no feed is open."""
+        assert not self._owners
+        began, main = time.perf_counter(), models.main
+        self.codec, variant = self.swapper.swap(models)
+        self.profile = replace(
+            self.profile,
+            model=main.name,
+            version=main.version,
+            variant=variant,
+            has_reasoning=self.codec.has_reasoning,
+            startup={"weights": round(time.perf_counter() - began, 3)},
+        )
+
+    def between_steps(self, action: Callable[[], None]) -> bool:
+        """Has `serve` call it, however long it takes, and raises what it does. False if the worker stops first."""
+        outcome: Future[None] = Future()
+
+        def command() -> None:
+            self._last_round = math.inf
+            try:
+                action()
+                outcome.set_result(None)
+            except Refused as refusal:
+                outcome.set_exception(refusal)
+
+        self._commands.put(command)
+        while not wait([outcome], _POLL_SECONDS).done:
+            if self._stopping:
+                return False
+        outcome.result()
+        return True
 
     def is_sound(self) -> bool:
         """After `serve` has raised: whether the model still answers a request that is known to be harmless."""

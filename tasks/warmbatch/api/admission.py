@@ -61,11 +61,12 @@ def admit(
     window: str = "",
 ) -> Job:
     options, question = _within_rights(caller, options), options.question()
-    asked = options.model_dump(include=set(InputOptions.model_fields), exclude_defaults=True)
     if len(files) > 1 and not question:
         raise Problem(400, "Only a table can be in several files; give one.", "input_file_ids")
     named = Rules(url=question.endpoint) if question else _glance(caller, files[0])
     model = _choose_model(caller, options.model or named.model, must_know=bool(question))
+    options = options.model_copy(update={"adapters": _adapters(caller, model, options)})
+    asked = options.model_dump(include=set(InputOptions.model_fields), exclude_defaults=True)
     if options.reuse:
         asked["reuse"] = caller.job(options.reuse, "reuse").id
         reusable_pin(caller.store, asked["reuse"], model=model, dtype=options.dtype, revision=options.revision)
@@ -89,7 +90,11 @@ def admit(
         if not is_held(store, claim, caller.team.name):
             _check_room(caller, rows)
         job = open_job(store, new, claim)
-        names = [name for name, served in caller.service.models.items() if served == model]
+        names = [
+            name
+            for name, served in caller.service.models.items()
+            if served == model and name not in caller.service.adapters
+        ]
         rules = Rules(None if options.model else named.model or model or None, endpoint, tuple(names))
         ticket = Ticket(files, asked, rules, rows, caller.team.max_queued_rows)
         store.create(keys.ticket(job.id), [records.encode(ticket)])
@@ -148,6 +153,17 @@ def _choose_model(caller: Caller, name: str | None, must_know: bool) -> str:
     if must_know:
         raise Problem(400, f"A table names no model; give one of {', '.join(caller.service.models)}.", "model")
     return ""
+
+
+def _adapters(caller: Caller, model: str, options: SubmitOptions) -> list[str]:
+    """A Batch file's rows may choose any that the model has."""
+    served = sorted(name for name in caller.service.adapters if caller.service.models[name] == model)
+    if options.model in served:
+        raise Problem(400, f"`model` must be the base, {model}; each row chooses its adapter by its own.", "model")
+    if stray := next((name for name in options.adapters if name not in served), None):
+        message = f"The adapter {stray[:200]!r} is not served here; {model} has {', '.join(served) or 'none'}."
+        raise Problem(400, message, "adapters", "model_not_found")
+    return options.adapters if options.adapters or options.is_table else served
 
 
 def _least_rows(file: TeamFile, options: SubmitOptions) -> int:

@@ -52,6 +52,7 @@ class Service:
     connection: Connection
     models: dict[str, str]  # What workers serve, by each name that a request may use.
     max_file_bytes: int
+    adapters: frozenset[str] = frozenset()  # Those of the names that mean an adapter of their model.
     queued: QueuedRows = field(default_factory=QueuedRows)
     heavy: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(_HEAVY_AT_ONCE))
 

@@ -1,7 +1,7 @@
 """The interface of both."""
 
 from collections.abc import Iterator, Mapping
-from typing import Protocol
+from typing import Any, Protocol
 
 from warmbatch.fleet.board import Board
 from warmbatch.fleet.options import RetryOptions, SubmitOptions
@@ -25,6 +25,8 @@ class Backend(Protocol):
     def jobs(self, labels: Mapping[str, str]) -> Iterator[Status]: ...
 
     def latest_dataset(self, recipe: str) -> str | None: ...
+
+    def publish_weights(self, model: str, weights: str | Mapping[str, Any]) -> str: ...
 
     def workers(self) -> list[WorkerInfo]: ...
 

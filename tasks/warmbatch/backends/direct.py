@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from warmbatch.fleet import steering, submitting
 from warmbatch.fleet.board import Board
@@ -9,6 +10,7 @@ from warmbatch.fleet.connection import Connection
 from warmbatch.fleet.options import RetryOptions, SubmitOptions
 from warmbatch.fleet.roster import WorkerInfo, read_workers
 from warmbatch.fleet.watching import read_status
+from warmbatch.fleet.weights import publish
 from warmbatch.jobs import records
 from warmbatch.jobs.export import check_output, export, output_at
 from warmbatch.jobs.results import Result, read_results
@@ -53,6 +55,9 @@ class Direct:
 
     def latest_dataset(self, recipe: str) -> str | None:
         return latest_dataset(self._connection.store, recipe)
+
+    def publish_weights(self, model: str, weights: str | Mapping[str, Any]) -> str:
+        return publish(self._connection.prepared_store(), model, weights)
 
     def workers(self) -> list[WorkerInfo]:
         with self._connection.required_board() as board:

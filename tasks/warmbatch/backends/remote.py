@@ -60,6 +60,9 @@ class Remote:
             return str(self._call("GET", f"/datasets/{quote(recipe, safe='')}"))
         return None
 
+    def publish_weights(self, model: str, weights: str | Mapping[str, Any]) -> str:
+        raise Refused("Weights change every team's answers, so the API takes none; give the client a store instead.")
+
     def workers(self) -> list[WorkerInfo]:
         return msgspec.convert(self._call("GET", "/fleet")["workers"], list[WorkerInfo])
 

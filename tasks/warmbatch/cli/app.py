@@ -7,7 +7,20 @@ from typing import Annotated
 
 import typer
 
-from warmbatch.cli import doctor, inspect, plan, prepare, recipe_run, recipes, run, schedules, servers, steer, submit
+from warmbatch.cli import (
+    doctor,
+    inspect,
+    plan,
+    prepare,
+    recipe_run,
+    recipes,
+    run,
+    schedules,
+    servers,
+    steer,
+    submit,
+    weights,
+)
 from warmbatch.cli.exits import Exit
 from warmbatch.cli.logs import log_as_notes
 from warmbatch.cli.serve import serve
@@ -37,6 +50,7 @@ _group(
     **{name: getattr(recipes, name) for name in ("submit", "status", "latest", "results", "cancel", "delete")},
 )
 _group("schedule", "Run a recipe or a job by cron.", add=schedules.add, list=schedules.show, remove=schedules.remove)
+_group("weights", "Give warm workers new weights.", publish=weights.publish, list=weights.show, remove=weights.remove)
 
 
 def _show_version(asked: bool) -> None:

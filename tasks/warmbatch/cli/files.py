@@ -5,7 +5,7 @@ from itertools import combinations
 from warmbatch.addresses import file_at, overlap
 from warmbatch.files.base import File
 from warmbatch.jobs.export import check_output, output_at
-from warmbatch.jobs.statistics import Statistics
+from warmbatch.jobs.statistics import Figures
 from warmbatch_worker.errors import Refused
 
 
@@ -31,6 +31,6 @@ def check_files(input: str | None, output: str | None, stats: str | None, is_tab
         files[2].check_writable("--stats")
 
 
-def write_statistics(file: File, figures: Statistics) -> None:
+def write_statistics(file: File, figures: Figures) -> None:
     with file.replace_whole("--stats") as stream:
         stream.write(figures.to_json())

@@ -71,6 +71,10 @@ Wait = Annotated[bool, Option("--wait", help="Wait for the job to end, and exit 
 Timeout = Annotated[float | None, _seconds(0, "Stop waiting after that long, with status 1. The job goes on.")]
 JobModel = Annotated[str | None, Option(metavar="NAME", help="The name that workers serve; replaces the rows' model.")]
 JobRevision = Annotated[str | None, Option(metavar="REF", help="Only workers with this --revision, or this commit.")]
+JobAdapters = Annotated[  # WARMBATCH_ADAPTER belongs to workers.
+    list[str] | None,
+    Option(metavar="NAME", help="One of the workers' adapters that rows choose. Repeat it.", allow_from_autoenv=False),
+]
 JobDtype = Annotated[DtypeName, Option(help="Only workers with this dtype; auto takes the first worker's.")]
 Priority = Annotated[int | None, Option(metavar="N", help="From -1000 to 1000, higher first; 0 by default.")]
 Labels = Annotated[
@@ -90,6 +94,8 @@ WorkerModel = Annotated[
     str, Option(metavar="NAME", help="A hub id, a folder, or an s3:// address that `stage` filled.")
 ]
 ServedModelName = Annotated[str | None, Option(metavar="NAME", help="The name that jobs ask for; --model by default.")]
+FollowWeights = Annotated[bool, Option("--follow-weights", help="Take what `warmbatch weights publish` stores.")]
+WaitForWeights = Annotated[bool, Option("--wait-for-weights", help="The same, and load none of --model's own.")]
 StallSeconds = Annotated[float, _seconds(1, "A step that long fails /healthz, and twice that ends the worker.")]
 LeaseSeconds = Annotated[float, _seconds(1, "How long a silent process keeps its work. Give all the same.")]
 MatchWait = Annotated[str, Option(metavar="TIME", help="Fail a job whose model has workers, none matching, that long.")]

@@ -30,6 +30,7 @@ class InputFlags:
     system_file: Annotated[str | None, _table("FILE", "--system, from a file.")] = None
     messages: Annotated[str | None, _table("COLUMN", "a column of chat messages, instead of --prompt.")] = None
     embed: Annotated[str | None, _table("COLUMN", "embed this column's text.")] = None
+    score: Annotated[str | None, _table("COLUMN", "the log-likelihood of this text, after any prompt.")] = None
     raw: Annotated[bool, Option("--raw", help="Tables: continue the prompt, without the chat template.")] = False
     id_column: Annotated[str | None, _table("COLUMN", "each row's own id, which seeds it instead of its place.")] = None
     truncate: Annotated[str | None, _table("COLUMN", "shorten this cell where a row is too long.")] = None
@@ -87,8 +88,8 @@ class InputFlags:
                 raise Refused(f"Cannot read --json-schema. {str(error).replace('The line', 'It')}") from None
         return given
 
-    def options(self) -> InputOptions:
-        return check_options(InputOptions, self.values())
+    def options(self, adapters: list[str] | None = None) -> InputOptions:
+        return check_options(InputOptions, self.values() | {"adapters": adapters})
 
 
 def _read(address: str) -> str:

@@ -110,7 +110,7 @@ def workers(
                 w.name,
                 f"{w.state} ({w.phase})" if w.phase else w.state,
                 w.model,
-                w.model_version[:10],
+                (w.weights or w.model_version)[:10],
                 w.dtype,
                 w.device,
                 str(w.shards),

@@ -28,6 +28,19 @@ def count(help: str, *flags: str, **others: Any) -> typer.models.OptionInfo:
     return option
 
 
+def repeated(metavar: str, help: str) -> typer.models.OptionInfo:
+    """In a variable, the values are on a line each, since a path may hold spaces."""
+    option: typer.models.OptionInfo = Option(callback=_whole_lines, metavar=metavar, help=help)
+    return option
+
+
+def _whole_lines(context: typer.Context, option: typer.CallbackParam, words: list[str] | None) -> list[str] | None:
+    source = context.get_parameter_source(option.name or "")
+    if source and source.name == "ENVIRONMENT":
+        return [line for line in (option.resolve_envvar_value(context) or "").splitlines() if line]
+    return words
+
+
 Input = Annotated[
     str | None,
     typer.Argument(metavar="INPUT", help="An OpenAI Batch file; or a table, as a file or a folder."),
@@ -46,6 +59,9 @@ Config = Annotated[
 
 Model = Annotated[
     str | None, Option(metavar="NAME", help="A hub id, folder or s3://…; replaces the model that rows name.")
+]
+Checkpoints = Annotated[
+    list[str] | None, repeated("NAME", "Tables: answer with these weights too, in the same worker. Repeat it for more.")
 ]
 Revision = Annotated[str | None, Option(metavar="REF", help="The model's branch, tag or commit on the hub.")]
 Token = Annotated[str | None, Option("--token", "--hf-token", help="For gated and private models; HF_TOKEN works too.")]

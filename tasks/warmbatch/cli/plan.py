@@ -49,7 +49,7 @@ def plan(
 ) -> None:
     """Check an input, count its tokens and estimate its time. It loads no weights and writes nothing."""
     check_worker_extra()
-    wishes = asked.options()
+    wishes = asked.options(flags.adapter_names)
     if wishes.reuse:
         raise Refused("`plan` counts every row; leave out --reuse.")
     beside = output_at(output, wishes.is_table).beside(".warmbatch") if output else ".warmbatch"

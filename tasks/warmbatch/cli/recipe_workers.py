@@ -30,8 +30,10 @@ class RecipeWorkers:
         generators = sum(model.task == "generate" for model in models)
         if flags.revision:
             raise Refused("A recipe names its own revisions; write `revision` in it instead of --revision.")
+        if flags.adapter_names:
+            raise Refused("A recipe's rows choose no adapter; give one --adapter PATH, without a name.")
         for name in (*_FOR_ONE_MODEL * (generators > 1), *_FOR_A_LONE_MODEL * (len(models) > 1)):
-            if getattr(flags, name) != getattr(WorkerFlags, name):
+            if getattr(flags, name) not in ([], getattr(WorkerFlags, name)):
                 raise Refused(f"{flag_of(name)} is for one model, and this recipe has several; use `recipe submit`.")
         if models:
             check_worker_extra()

@@ -10,8 +10,10 @@ from warmbatch.jobs.summary import Cause
 _CAUSES_SHOWN = 5
 
 
-def show_statistics(figures: Statistics) -> None:
+def show_statistics(figures: Statistics, with_model: bool = False) -> None:
     say("")
+    if with_model:
+        say(labelled("Model", figures.model.name))
     for label, text in statistics_lines(figures):
         say(labelled(label, text))
 

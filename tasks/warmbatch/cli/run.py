@@ -1,41 +1,35 @@
 """`warmbatch run`: a whole job on this machine."""
 
-import dataclasses
-import math
 import os
 import time
+from dataclasses import replace
 
 import typer
 import xxhash
 
 from warmbatch.addresses import file_at, store_at
 from warmbatch.cli import options
-from warmbatch.cli.exits import leave, leave_at_once, on_signal, rows_exit
+from warmbatch.cli.exits import leave, on_signal, rows_exit
 from warmbatch.cli.files import check_files, one_input, write_statistics
-from warmbatch.cli.generate import generate
 from warmbatch.cli.input_flags import InputFlags, with_input_flags
+from warmbatch.cli.local_jobs import LocalJob, prepare, run_all
 from warmbatch.cli.report import labelled, show_statistics
 from warmbatch.cli.terminal import say
-from warmbatch.cli.warm import check_worker_extra, variant_of, warm_up
+from warmbatch.cli.warm import check_worker_extra, variant_of
 from warmbatch.cli.worker_flags import WorkerFlags, with_worker_flags
+from warmbatch.files.base import File, Folder
 from warmbatch.formats.batch_output import NEVER_RUN
-from warmbatch.jobs import records
-from warmbatch.jobs.export import export, output_at
-from warmbatch.jobs.history import Intent, find_or_create_job
-from warmbatch.jobs.inputs import Input, open_input
-from warmbatch.jobs.progress import Survey, end_job, survey
-from warmbatch.jobs.records import Job, Limits, Manifest
-from warmbatch.jobs.retry import cut_retry
-from warmbatch.jobs.reuse import reusable_pin
+from warmbatch.jobs.export import export, export_sweep, output_at
+from warmbatch.jobs.history import Intent
+from warmbatch.jobs.inputs import open_input
+from warmbatch.jobs.options import InputOptions
+from warmbatch.jobs.records import Limits
 from warmbatch.jobs.sharding import SHARD_ROWS
-from warmbatch.jobs.statistics import Effort, statistics
+from warmbatch.jobs.statistics import Statistics, Sweep
 from warmbatch.store import keys
 from warmbatch.store.base import Store
-from warmbatch_worker.errors import Refused, WarmbatchError, store_errors_refused
-from warmbatch_worker.loading.source import Models
+from warmbatch_worker.errors import Refused, WarmbatchError
 from warmbatch_worker.result import Failure
-from warmbatch_worker.settings import WorkerSettings
-from warmbatch_worker.worker import Worker
 
 _OVER_BUDGET = Failure(f"{NEVER_RUN}expired", "The token budget was spent before this row had an answer.")
 
@@ -48,6 +42,7 @@ def run(
     output: options.Output,
     input_file: options.InputFile = None,
     model: options.Model = None,
+    checkpoint: options.Checkpoints = None,
     seed: options.Seed = 0,
     asked: InputFlags,
     retry: options.Retry = None,
@@ -64,88 +59,82 @@ def run(
 
     Exits with 0 if every row succeeded, 1 if the job could not finish, 2 if it was refused, 3 if some rows failed.
     """
-    began, wishes = time.perf_counter(), asked.options()
+    began, wishes = time.perf_counter(), asked.options(flags.adapter_names)
     if retry == "length" and not wishes.max_tokens:
         raise Refused("--retry length needs a new limit; add --max-tokens.")
+    swept = _checkpoints(model, checkpoint, wishes, flags) if checkpoint else []
     address = one_input(input, input_file)
     check_files(address, output, stats, wishes.is_table)
     check_worker_extra()
-    results, settings = output_at(output, wishes.is_table), flags.settings()
+    results, settings = output_at(output, wishes.is_table), flags.settings(takes_new_weights=len(swept) > 1)
     storage = store_at(results.beside(".warmbatch") if store is None else store)
     with on_signal(leave):
-        with open_input(address, wishes, model) as source:
-            models, settings = flags.find_models(source.model), dataclasses.replace(settings, task=source.task)
-            intent = Intent(
-                input_name=source.name,
-                input_digest=source.digest,
-                output=xxhash.xxh3_64_hexdigest(os.fsencode(results.identity)),
-                model=source.model,
-                model_version=models.main.version,
-                dtype=settings.dtype,
-                seed=seed,
-                shard_rows=shard_rows or SHARD_ROWS,
-                limits=Limits(wishes.max_tokens, settings.max_model_len),
-                retry=retry,
-                trust_remote_code=flags.trust_remote_code,
-                variant=variant_of(settings, models),
-                question=source.question,
-            )
-            job, manifest = _prepare(storage, intent, source, wishes.reuse)
-        if shard_rows not in (None, job.shard_rows):
-            say(f"The job is already cut into shards of {job.shard_rows} rows; --shard-rows is for new jobs.")
-        found = survey(storage, job, manifest)
-        say(_headline(job, manifest, found))
-        effort = Effort(prepare_seconds=time.perf_counter() - began)
-        tokens_left = (wishes.token_budget or math.inf) - (found.totals - manifest.reused).tokens
-        worker = _start(models, settings, storage, job) if found.unfinished_shards and tokens_left > 0 else None
-        warm = time.perf_counter()
-        if worker:
-            worker.tokens_left = tokens_left
-            effort.totals = generate(storage, job, manifest, found, worker, max_failed)
-            effort.profile, effort.memory, effort.padded_share = worker.profile, worker.memory(), worker.padded_share()
-        elif not found.unfinished_shards:
-            end_job(storage, job, found)
-        is_whole = records.exists(storage, keys.end(job.id))
-        summary = export(storage, job, results, wishes.formula_guard, None if is_whole else _OVER_BUDGET)
-        effort.run_seconds = time.perf_counter() - warm
-        effort.reused_rows = (
-            summary.totals.rows - effort.totals.rows if is_whole else manifest.kept.rows + found.totals.rows
-        )
-        show_statistics(figures := statistics(job, summary.totals.rows, summary, effort))
-        if is_whole:
-            storage.create(keys.statistics(job.id), [figures.to_json()])
+        with open_input(address, wishes, swept[0] if swept else model) as source:
+            settings = replace(settings, task=source.task)
+            found = {
+                name: (flags if name == source.model else replace(flags, revision=None)).find_models(name)
+                for name in swept or [source.model]
+            }
+            jobs = []
+            for name, models in found.items():
+                intent = Intent(
+                    input_name=source.name,
+                    input_digest=source.digest,
+                    output=xxhash.xxh3_64_hexdigest(os.fsencode(results.identity)),
+                    model=name,
+                    model_version=models.main.version,
+                    dtype=settings.dtype,
+                    seed=seed,
+                    shard_rows=shard_rows or SHARD_ROWS,
+                    limits=Limits(wishes.max_tokens, settings.max_model_len),
+                    retry=retry,
+                    trust_remote_code=flags.trust_remote_code,
+                    variant=variant_of(settings, models),
+                    question=source.question,
+                    adapters=models.adapter_names,
+                )
+                jobs.append(prepare(storage, intent, models, source, wishes.reuse))
+        if shard_rows not in (None, cut := jobs[0].job.shard_rows):
+            say(f"The job is already cut into shards of {cut} rows; --shard-rows is for new jobs.")
+        jobs[0].effort.prepare_seconds = time.perf_counter() - began
+        run_all(storage, jobs, settings, wishes.token_budget, max_failed)
+        figures = _export(storage, jobs, results, wishes.formula_guard, is_sweep=bool(swept))
         if stats:
-            write_statistics(file_at(stats), figures)
+            write_statistics(file_at(stats), Sweep(figures) if swept else figures[0])
         say(labelled("Output", output))
-    if not is_whole:
+    if not jobs[0].is_whole:
         raise WarmbatchError(
             "The token budget is spent. The output has the finished rows; a larger one resumes the job."
         )
-    raise typer.Exit(rows_exit(summary.totals.failed, summary.totals.rows, max_failed))
+    failed, rows = sum(each.rows.failed for each in figures), sum(each.rows.total for each in figures)
+    raise typer.Exit(rows_exit(failed, rows, max_failed))
 
 
-def _prepare(store: Store, intent: Intent, source: Input, reuse: str | None) -> tuple[Job, Manifest]:
-    with store_errors_refused():
-        if reuse:
-            dtype = None if intent.dtype == "auto" else intent.dtype
-            reusable_pin(store, reuse, model=intent.model, version=intent.model_version, dtype=dtype)
-        job = find_or_create_job(store, intent)
-    if manifest := records.read(store, keys.manifest(job.id), Manifest):
-        if reuse not in (None, job.id) and not manifest.reused.rows:
-            say("The job has already begun without reused rows; --reuse is for new jobs.")
-        return job, manifest
-    return job, cut_retry(store, job) if job.retry else source.cut(store, job)
+def _checkpoints(model: str | None, others: list[str], wishes: InputOptions, flags: WorkerFlags) -> list[str]:
+    names = [model, *others] if model else others
+    if not wishes.is_table or wishes.embed:
+        raise Refused("--checkpoint compares answers in one table; add --prompt, --messages or --score.")
+    if wishes.token_budget:
+        raise Refused("--token-budget would leave some checkpoints without answers; use --limit instead.")
+    if flags.revision and not model:
+        raise Refused("--revision is for --model, and not for checkpoints; leave it out.")
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise Refused(f"The checkpoint {twice} is named twice; leave one out.")
+    return names
 
 
-def _headline(job: Job, manifest: Manifest, found: Survey) -> str:
-    if not found.unfinished_shards:
-        return f"Job {job.id} has no rows left to run."
-    rows = f"{manifest.rows:,} rows" + (" to retry" if job.retry else "")
-    stored = f", {found.totals.rows:,} of them already done" if found.totals.rows else ""
-    return f"Job {job.id}: {rows} on {job.model}{stored}."
-
-
-def _start(models: Models, settings: WorkerSettings, store: Store, job: Job) -> Worker:
-    say("Loading the model; a first start also downloads it and compiles the kernels.")
-    with on_signal(leave_at_once):
-        return warm_up(models, dataclasses.replace(settings, max_model_len=job.limits.max_model_len), store)
+def _export(
+    store: Store, jobs: list[LocalJob], output: File | Folder, formula_guard: bool, is_sweep: bool
+) -> list[Statistics]:
+    began, last = time.perf_counter(), jobs[-1]
+    if is_sweep:
+        summaries = export_sweep(store, [local.job for local in jobs], output, formula_guard)
+    else:
+        summaries = [export(store, last.job, output, formula_guard, None if last.is_whole else _OVER_BUDGET)]
+    last.effort.run_seconds += time.perf_counter() - began
+    figures = [local.statistics(summary) for local, summary in zip(jobs, summaries, strict=True)]
+    for local, own in zip(jobs, figures, strict=True):
+        show_statistics(own, with_model=is_sweep)
+        if local.is_whole:
+            store.create(keys.statistics(own.job), [own.to_json()])
+    return figures

@@ -23,6 +23,10 @@ def serve(
     alias: Annotated[
         list[str] | None, Option(metavar="NAME=MODEL", help="Another name for one, such as gpt-4o-mini=MODEL.")
     ] = None,
+    adapter: Annotated[  # WARMBATCH_ADAPTER belongs to workers.
+        list[str] | None,
+        Option(metavar="NAME=MODEL", help="An adapter that the workers of one have.", allow_from_autoenv=False),
+    ] = None,
     port: Annotated[int, Option(min=1, max=65535, metavar="P", help="For the API and the page.")] = 8000,
     host: Annotated[str, Option(metavar="ADDRESS", help="Any but loopback needs a key.")] = "127.0.0.1",
     teams: Annotated[
@@ -41,19 +45,20 @@ def serve(
     from warmbatch.api.server import run_server
 
     keys = Keys(os.environ.get("WARMBATCH_API_KEY"), teams, max_queued_rows)
-    models = _models([*model, *(more_models or [])], alias or [])
-    service = Service(Connection(*fleet.both_required(store, broker), hurried=True), models, max_file_bytes)
+    models = _models([*model, *(more_models or [])], {"--alias": alias or [], "--adapter": adapter or []})
+    adapters = frozenset(each.partition("=")[0] for each in adapter or [])
+    service = Service(Connection(*fleet.both_required(store, broker), hurried=True), models, max_file_bytes, adapters)
     log_as_server(log_format)
     with on_signal(lambda _: sys.exit(0)):  # Uvicorn passes a signal on, once it has finished its requests.
         run_server(service, keys, host, port)
 
 
-def _models(names: list[str], aliases: list[str]) -> dict[str, str]:
+def _models(names: list[str], further: dict[str, list[str]]) -> dict[str, str]:
     if not all(name.strip() for name in names):
         raise Refused("--model is empty; give the name that workers serve.")
     models = {name: name for name in names}
-    for name, _, model in (alias.partition("=") for alias in aliases):
+    for flag, (name, _, model) in ((flag, each.partition("=")) for flag, given in further.items() for each in given):
         if not name or name in models or model not in names:
-            raise Refused(f"Each --alias must be NAME=MODEL, with a new name and one of --model; not {name}={model}.")
+            raise Refused(f"Each {flag} must be NAME=MODEL, with a new name and one of --model; not {name}={model}.")
         models[name] = model
     return models

@@ -2,7 +2,7 @@
 
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from warmbatch.cli import fleet_options as fleet
 from warmbatch.cli import options
@@ -11,7 +11,10 @@ from warmbatch.cli.warm import check_worker_extra, warm_up
 from warmbatch.cli.worker_flags import WorkerFlags, with_worker_flags
 from warmbatch.fleet.broker import Broker
 from warmbatch.fleet.leases import LEASE_SECONDS
+from warmbatch.store.base import Store
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.loading.source import MODEL, SKELETON
+from warmbatch_worker.worker import Worker
 
 if TYPE_CHECKING:
     from warmbatch.fleet.process import ProcessSettings
@@ -22,6 +25,8 @@ def worker(
     *,
     model: fleet.WorkerModel,
     served_model_name: fleet.ServedModelName = None,
+    follow_weights: fleet.FollowWeights = False,
+    wait_for_weights: fleet.WaitForWeights = False,
     flags: WorkerFlags,
     stall_seconds: fleet.StallSeconds = 300,
     lease_seconds: fleet.LeaseSeconds = LEASE_SECONDS,
@@ -33,14 +38,21 @@ def worker(
     config: options.Config = None,
 ) -> None:
     """Load and warm a model once, then run the shards of job after job. SIGTERM hands them back."""
+    from warmbatch.fleet.following import Follower
     from warmbatch.fleet.worker_process import WorkerProcess
 
     check_worker_extra()
-    settings = flags.settings()
+    name, settings = served_model_name or model, flags.settings(takes_new_weights=follow_weights or wait_for_weights)
     process = _process_settings(store, broker, host, port, lease_seconds, log_format)
-    WorkerProcess(process, served_model_name or model, flags.revision or "main", stall_seconds).run(
-        lambda store, *callbacks: warm_up(flags.find_models(model), settings, store, *callbacks)
-    )
+
+    def start(store: Store, *callbacks: Any) -> tuple[Worker, Follower | None]:
+        models = flags.find_models(model, SKELETON if wait_for_weights else MODEL)
+        worker = warm_up(models, settings, store, *callbacks)
+        return worker, Follower(
+            store, name, models, worker, settings.scratch_dir
+        ) if settings.takes_new_weights else None
+
+    WorkerProcess(process, name, flags.revision or "main", stall_seconds).run(start)
 
 
 def controller(

@@ -52,7 +52,11 @@ def variant_of(settings: WorkerSettings, models: Models) -> str:
     chosen = settings.given_shaping()
     for harmless in ("--no-const-serialization", "--verbose-workers"):
         chosen.pop(harmless, None)
-    if settings.engine == "padded" or (settings.engine == "planned" and settings.fp8):
+    if settings.kv_cache_dtype != "auto":
+        chosen["cache"] = settings.kv_cache_dtype
+    if settings.vllm_args:
+        chosen["vllm"] = settings.vllm_args
+    if settings.engine in ("padded", "vllm") or (settings.engine == "planned" and settings.fp8):
         chosen["engine"] = settings.engine
     if settings.fp8:
         chosen["fp8"] = settings.fp8.config, settings.fp8.prompts
@@ -60,9 +64,9 @@ def variant_of(settings: WorkerSettings, models: Models) -> str:
             chosen["ranks"] = settings.tensor_parallel, settings.parallel_strategy or "deepspeed"
     if settings.loading.load_format != "auto":
         chosen["format"] = settings.loading.load_format
-    chosen |= {
-        part: source.version for part, source in models._asdict().items() if source and part not in ("main", "draft")
-    }
+    parts = {"assistant": models.assistant, "adapter": models.adapter, "inc_weights": models.inc_weights}
+    parts |= {f"adapter {name}": source for name, source in models.row_adapters}
+    chosen |= {part: source.version for part, source in parts.items() if source}
     return digest_of(chosen) if chosen else ""
 
 

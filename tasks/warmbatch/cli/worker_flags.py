@@ -2,7 +2,9 @@
 
 import math
 import re
+import shlex
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import typer
@@ -15,9 +17,10 @@ from warmbatch.cli.spread import spreading
 from warmbatch.cli.warm import base_of, locate
 from warmbatch_worker.conflicts import check_settings
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.loading.source import ADAPTER, INC_WEIGHTS, MODEL, Models, in_a_folder
+from warmbatch_worker.loading.source import ADAPTER, INC_WEIGHTS, MODEL, Kind, Models, in_a_folder
 from warmbatch_worker.settings import (
     SPECULATIVE_TOKENS,
+    CacheDtype,
     Decoding,
     DeviceName,
     DtypeName,
@@ -69,6 +72,14 @@ class WorkerFlags:
     kv_cache_memory_bytes: Annotated[int | None, count("The KV cache's size; a share of free memory by default.")] = (
         None
     )
+    gpu_memory_utilization: Annotated[
+        float | None,
+        Option(callback=fraction, metavar="FRACTION", help="The share of memory for the model, a step and the cache."),
+    ] = None
+    kv_cache_dtype: Annotated[CacheDtype, Option(help="fp8 holds twice the tokens of bfloat16, less exactly.")] = "auto"
+    vllm_args: Annotated[
+        str | None, Option(metavar="'FLAGS'", help="With --engine vllm: its own flags, in one quoted string.")
+    ] = None
     threads: Annotated[int | None, count("CPU threads; one per core by default.")] = None
     scratch_dir: Annotated[
         str | None, Option(metavar="DIR", help="For constants, recipes and FP8; TMPDIR by default.")
@@ -89,6 +100,9 @@ class WorkerFlags:
         count("Split the model over this many cards, a process each.", "--tensor-parallel", "--tensor-parallel-size"),
     ] = 1
     parallel_strategy: Annotated[Strategy | None, Option(help="What splits it; deepspeed by default.")] = None
+    enable_expert_parallel: Annotated[
+        bool, Option("--enable-expert-parallel", help="Give each of those cards whole experts.")
+    ] = False
 
     data_parallel: Annotated[
         int,
@@ -103,9 +117,12 @@ class WorkerFlags:
         ),
     ] = 1
 
-    adapter: Annotated[str | None, Option(metavar="PATH", help="A PEFT adapter for all rows; --model is its base.")] = (
-        None
-    )
+    adapter: Annotated[
+        list[str] | None,
+        options.repeated(
+            "[NAME=]PATH", "A PEFT adapter of --model: for all rows, or for those whose `model` is NAME. Repeat those."
+        ),
+    ] = None
     load_format: Annotated[LoadFormat, Option(help="What reads a GPTQ model; auto takes inc, or gptq on CUDA.")] = (
         "auto"
     )
@@ -161,7 +178,7 @@ class WorkerFlags:
     const_serialization: Annotated[bool, Option(help="Gaudi: keep graph constants on disk, not in memory.")] = True
     verbose_workers: Annotated[bool, _switch("--verbose-workers", "let every rank log.")] = False
 
-    def settings(self, task: Task = "auto") -> WorkerSettings:
+    def settings(self, task: Task = "auto", takes_new_weights: bool = False) -> WorkerSettings:
         decoding = self._group(
             Decoding, bad_words=tuple(self.bad_words or ()), force_words=tuple(self.force_words or ())
         )
@@ -172,24 +189,48 @@ class WorkerFlags:
             gaudi=self._group(Gaudi),
             fp8=self._fp8(),
             task=task,
+            takes_new_weights=takes_new_weights,
+            vllm_args=self._vllm_words(),
         )
         check_settings(settings)
         return settings
 
-    def find_models(self, name: str) -> Models:
-        if self.adapter and re.match(r"[\w-]+=", self.adapter):
-            raise Refused("--adapter takes no NAME=, since one adapter serves all rows; give its path alone.")
-        trust = self.token, self.trust_remote_code
-        named = (self.assistant_model, MODEL), (self.adapter, ADAPTER), (self.inc_weights, INC_WEIGHTS)
+    @property
+    def adapter_names(self) -> list[str]:
+        return [name for name in self._adapter_paths() if name]
+
+    def find_models(self, name: str, kind_of_model: Kind = MODEL) -> Models:
+        trust, paths = (self.token, self.trust_remote_code), self._adapter_paths()
+        if name in self.adapter_names:
+            raise Refused(f"{name} names both the model and an adapter; give the adapter another name.")
+        named = (self.assistant_model, MODEL), (paths.pop("", None), ADAPTER), (self.inc_weights, INC_WEIGHTS)
         guesser = None if self.speculate == "ngram" else self.speculate, MODEL
         assistant, adapter, inc_weights, draft = (
             None if other is None else locate(other, None, *trust, (kind,)) for other, kind in (*named, guesser)
         )
-        main = locate(name, self.revision, *trust, (MODEL,) if adapter else (MODEL, ADAPTER))
+        main = locate(name, self.revision, *trust, (kind_of_model,) if adapter else (kind_of_model, ADAPTER))
         if main.kind == ADAPTER:
             adapter = in_a_folder(main)
             main = base_of(adapter, self.token)
-        return Models(main, assistant, adapter and in_a_folder(adapter), inc_weights, draft)
+        for_rows = tuple((key, in_a_folder(locate(paths[key], None, *trust, (ADAPTER,)))) for key in sorted(paths))
+        return Models(main, assistant, adapter and in_a_folder(adapter), inc_weights, draft, for_rows)
+
+    def _adapter_paths(self) -> dict[str, str]:
+        """By name. The one for all rows has an empty name."""
+        paths: dict[str, str] = {}
+        for given in self.adapter or []:
+            named = None if Path(given).is_dir() else re.fullmatch(r"([\w.-]{1,200})=(.*)", given, re.DOTALL)
+            name, path = named.groups() if named else ("", given)
+            if name in paths:
+                raise Refused(f"Two adapters are for {name or 'all rows'}; give each its own name, as NAME=PATH.")
+            paths[name] = path
+        return paths
+
+    def _vllm_words(self) -> tuple[str, ...]:
+        try:
+            return tuple(shlex.split(self.vllm_args or ""))
+        except ValueError as error:
+            raise Refused(f"Cannot read --vllm-args: {str(error).lower()}; quote it as a shell would.") from None
 
     def _fp8(self) -> Fp8 | None:
         if not self.quantize and not self.quant_config:

@@ -51,6 +51,11 @@ class Connection:
         except RedisError as error:
             raise Refused(str(board.broker.explain(error))) from error
 
+    def prepared_store(self) -> Store:
+        with store_errors_refused():
+            self.store.prepare()
+        return self.store
+
     @contextmanager
     def submitting(self) -> Iterator[tuple[Store, Board]]:
         if self._broker and not self._is_checked:

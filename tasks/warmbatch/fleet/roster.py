@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from warmbatch.fleet import redis_keys
+from warmbatch.fleet.weights import is_version
 from warmbatch.jobs.records import Job, Pin
 
 _KEPT_SECONDS = 24 * 3600  # A worker that failed or was lost stays listed so long,
@@ -42,6 +43,9 @@ class WorkerInfo(Struct, frozen=True):
     rows: int = 0
     last_failure: WorkerFailure | None = None
     phase: str = ""  # Of its start-up, while it is starting or if it failed there.
+    adapters: tuple[tuple[str, str], ...] = ()  # The name and the version of each that rows may choose.
+    follows_weights: bool = False
+    weights: str = ""  # Those that it has now, if it follows them; `model_version` is what it started with.
 
     @property
     def is_alive(self) -> bool:
@@ -59,13 +63,17 @@ class Pool:
     engine: str
     variant: str
     format: int
+    adapters: tuple[tuple[str, str], ...] = ()
+    follows_weights: bool = False
 
     @classmethod
     def of(cls, worker: WorkerInfo) -> "Pool":
         return cls(*(getattr(worker, each.name) for each in fields(cls)))
 
     def queue(self, fleet: str) -> str:
-        return redis_keys.queue(fleet, self.model, xxhash.xxh32_hexdigest(msgspec.json.encode(astuple(self))))
+        # Workers of an older format know nothing of the last two, and must find their queue.
+        facts = astuple(self) if self.format >= 4 else astuple(self)[:-2]
+        return redis_keys.queue(fleet, self.model, xxhash.xxh32_hexdigest(msgspec.json.encode(facts)))
 
     def mismatch(self, job: Job, pin: Pin | None) -> str | None:
         """Why these workers must leave the job alone."""
@@ -74,12 +82,19 @@ class Pool:
         needs: dict[str, str | None] = {"model": job.model, "dtype": job.terms.dtype}
         if pin:
             needs |= {name: getattr(pin, name) for name in ("model_version", "dtype", "engine", "variant")}
-        elif job.terms.revision != self.model_version:
+            if pin.base_version and self.follows_weights:
+                needs["model_version"] = pin.base_version
+        elif job.terms.revision != self.model_version and not (self.follows_weights and is_version(job.terms.revision)):
             needs["revision"] = job.terms.revision
         for name, value in needs.items():
             if value not in (None, getattr(self, name)):
                 own = getattr(self, name) or "none"
                 return f"it needs the {name.replace('_', ' ')} {value or 'none'} and the workers have {own}"
+        adapters = dict(self.adapters)
+        for name in job.terms.adapters:
+            if name not in adapters or (pin and pin.adapters.get(name) != adapters[name]):
+                own = "another" if name in adapters else "none"
+                return f"it needs the adapter {name} and the workers have {own} of that name"
         return None
 
 

@@ -166,13 +166,21 @@ def store_failed(site: Site, job_id: str, error: StoreError) -> None:
     """A damaged record fails its job. Anything else may be the job's trouble or this worker's, so both step back."""
     with suppress(StoreError):
         if isinstance(error, Damaged):
-            if marks.takes_results(marks.of_job(site.store, job_id)):  # Else the job is just being deleted.
-                marks.pronounce(site.store, job_id, marks.Verdict("failed", str(error)))
-                with suppress(RedisError):
-                    site.board.ring()
+            fail_job(site, job_id, str(error))
             return
     trouble("store_failed", str(error), job=job_id)
-    site.last_failure = str(error)
+    step_back(site, job_id, str(error))
+
+
+def fail_job(site: Site, job_id: str, cause: str) -> None:
+    if marks.takes_results(marks.of_job(site.store, job_id)):  # Else the job is just being deleted.
+        marks.pronounce(site.store, job_id, marks.Verdict("failed", cause))
+        with suppress(RedisError):
+            site.board.ring()
+
+
+def step_back(site: Site, job_id: str, cause: str) -> None:
+    site.last_failure = cause
     with suppress(RedisError):
-        site.board.post_setback(job_id, str(error))
+        site.board.post_setback(job_id, cause)
     site.rests_until = time.monotonic() + _REST_SECONDS

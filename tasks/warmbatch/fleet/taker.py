@@ -5,26 +5,35 @@ import time
 from functools import lru_cache, partial
 
 import msgspec
+from msgspec.structs import replace
 from redis import RedisError
 
 from warmbatch.fleet.events import event, safe_message, trouble
+from warmbatch.fleet.following import Follower, Unusable
 from warmbatch.fleet.leases import Keeper, Lease
 from warmbatch.fleet.process import within
 from warmbatch.fleet.roster import Pool
-from warmbatch.fleet.shard_task import ShardTask, Site, store_failed
+from warmbatch.fleet.shard_task import ShardTask, Site, fail_job, step_back, store_failed
+from warmbatch.fleet.weights import is_version
 from warmbatch.jobs import marks, records
 from warmbatch.jobs.attempts import CAREFUL_FROM, Attempt, read_attempts, record_attempt
 from warmbatch.jobs.deletion import sweep_if_deleted
 from warmbatch.jobs.records import Job, Manifest, Pin, Start
 from warmbatch.jobs.run_shard import MOST_OPEN_SHARDS, pin_job
 from warmbatch.store import keys
+from warmbatch.store.archives import has_files
 from warmbatch_worker.errors import Refused, StoreError
+from warmbatch_worker.loading.source import Models
 from warmbatch_worker.worker import Feed
 
 
+class _Stopping(Exception):
+    pass
+
+
 class Taker:
-    def __init__(self, site: Site, keeper: Keeper, pool: Pool) -> None:
-        self._site, self._keeper, self._pool = site, keeper, pool
+    def __init__(self, site: Site, keeper: Keeper, pool: Pool, follower: Follower | None = None) -> None:
+        self._site, self._keeper, self._pool, self._follower = site, keeper, pool, follower
         self._tasks: set[ShardTask] = set()
         self._changed = threading.Condition()
         self._join = lru_cache(64)(self._join_job)
@@ -43,6 +52,10 @@ class Taker:
                 lease = self._keeper.take(site.board.job_key(job_id), f"{shard:d}", note)
             if lease and self._begin(job_id, shard, lease):
                 lease = None
+        except Unusable as error:  # Another worker could load them, so the fault is this one's.
+            step_back(site, job_id, str(error))
+        except _Stopping:
+            pass
         except Refused as refusal:
             event("job_left_alone", f"Leaving a job alone: {refusal}")
         except StoreError as error:
@@ -66,7 +79,9 @@ class Taker:
         store = self._site.store
         if not marks.may_run(marks.of_job(store, job_id)):
             return False
-        task = ShardTask(self._site, *self._join(job_id), shard, lease)
+        job, manifest, pin = self._join(job_id)
+        self._take_weights(job, pin)
+        task = ShardTask(self._site, job, manifest, pin, shard, lease)
         if dead := lease.predecessor:
             record_attempt(store, job_id, shard, dead.token, msgspec.json.decode(dead.note, type=Attempt))
         attempts = read_attempts(store, job_id, shard)
@@ -84,12 +99,38 @@ class Taker:
     def _join_job(self, job_id: str) -> tuple[Job, Manifest, Pin]:
         site = self._site
         job = records.read_job(site.store, job_id)
-        if reason := self._pool.mismatch(job, records.read(site.store, keys.pin(job.root_id), Pin)):
+        pin = records.read(site.store, keys.pin(job.root_id), Pin)
+        if reason := self._pool.mismatch(job, pin):
             raise Refused(f"Job {job_id} does not match: {reason}.")
         manifest = records.require(site.store, keys.manifest(job_id), Manifest)
-        pin = pin_job(site.store, job, site.worker.profile)
+        self._take_weights(job, pin)
+        pin = pin_job(site.store, job, site.worker.profile, self._follower.base_version if self._follower else "")
         site.store.create(keys.start(job_id), [records.encode(Start(site.board.now(), site.worker.profile))])
         return job, manifest, pin
+
+    def _take_weights(self, job: Job, pin: Pin | None) -> None:
+        """Those that the job began with, or else asks for, or else the newest."""
+        if (follower := self._follower) is None:
+            return
+        if not pin and not job.terms.revision:
+            follower.take_newest(self._swap)
+            return
+        version = pin.model_version if pin else job.terms.revision or ""
+        try:
+            follower.take(version if is_version(version) else follower.base_version, self._swap)
+        except Unusable as error:
+            if pin and (not is_version(version) or has_files(self._site.store, keys.weights(job.model, version))):
+                raise
+            fail_job(self._site, job.id, str(error))
+            raise Refused(str(error)) from error
+
+    def _swap(self, models: Models) -> None:
+        worker = self._site.worker
+        worker.swapper.check(models)
+        self._wait_until_fewer_than(1)
+        if not worker.between_steps(partial(worker.take_weights, models)):
+            raise _Stopping
+        self._site.maker = replace(self._site.maker, model_version=models.main.version)
 
     def _run(self, task: ShardTask, feed: Feed | None, attempts: list[Attempt]) -> None:
         try:

@@ -15,6 +15,7 @@ from redis import RedisError
 from warmbatch.fleet import queues
 from warmbatch.fleet.board import Board
 from warmbatch.fleet.events import Outage, event, safe_message, trouble
+from warmbatch.fleet.following import Follower
 from warmbatch.fleet.leases import RENEWALS, Keeper
 from warmbatch.fleet.metrics import WorkerMetrics
 from warmbatch.fleet.probes import serve_probes
@@ -27,7 +28,7 @@ from warmbatch.jobs.chunks import Maker
 from warmbatch.store.base import Store
 from warmbatch_worker.errors import Refused, WarmbatchError
 from warmbatch_worker.ranks.group import OnLost
-from warmbatch_worker.worker import Worker
+from warmbatch_worker.worker import Profile, Worker
 
 _HAND_BACK_SECONDS = 6.0  # With the last calls to Redis, a worker is gone within 10.
 
@@ -41,9 +42,10 @@ class WorkerProcess:
         self._departure: Future[str | None] = Future()
         self._leaving, self._posting = threading.Lock(), threading.Lock()
         self._board: Board | None = None
+        self._follower: Follower | None = None
         self._serving: tuple[Site, Taker, queues.Consumer] | None = None
 
-    def run(self, start: Callable[[Store, OnLost, Callable[[str], None]], Worker]) -> NoReturn:
+    def run(self, start: Callable[[Store, OnLost, Callable[[str], None]], tuple[Worker, Follower | None]]) -> NoReturn:
         """Call it on the main thread, which becomes the engine's."""
         on_signal_from_a_thread(self._leave)
         settings = self._settings
@@ -56,8 +58,13 @@ class WorkerProcess:
             threading.Thread(target=self._beat, args=(board, keeper), name="heartbeat", daemon=True).start()
             event("worker_starting", f"Worker {self._info.name} is loading {self._info.model}.", worker=self._info.name)
             self._enter_phase("download")
-            worker = start(store, self._lose_rank, self._enter_phase)
-            self._take_shards(store, board, keeper, worker)
+            worker, self._follower = start(store, self._lose_rank, self._enter_phase)
+            first = worker.profile
+            if self._follower:
+                self._follower.on_failure = self._note_failure
+                self._enter_phase("waiting for weights")
+                self._follower.wait_for_weights()
+            self._take_shards(store, board, keeper, worker, first)
         except Exception as error:
             self._leave(safe_message(error), status=2 if isinstance(error, Refused) else 1)
         try:
@@ -68,15 +75,22 @@ class WorkerProcess:
             self._leave(failure, blame_rows=worker.is_sound())
         self._leave()
 
-    def _take_shards(self, store: Store, board: Board, keeper: Keeper, worker: Worker) -> None:
-        profile, metrics = worker.profile, self._metrics
+    def _take_shards(self, store: Store, board: Board, keeper: Keeper, worker: Worker, profile: Profile) -> None:
+        """`profile` is the one that it started with."""
+        metrics = self._metrics
         facts: dict[str, Any] = {"model_version": profile.version, "dtype": profile.dtype, "engine": profile.engine}
         facts |= {"variant": profile.variant, "agreement": profile.agreement}
+        facts |= {"adapters": tuple(sorted(profile.adapters.items())), "follows_weights": bool(self._follower)}
         pool = Pool.of(replace(self._info, **facts))
         site = Site(
-            store, board, worker, Maker(self._info.name, profile.device, profile.version), metrics, self._departure
+            store,
+            board,
+            worker,
+            Maker(self._info.name, profile.device, worker.profile.version),
+            metrics,
+            self._departure,
         )
-        taker = Taker(site, keeper, pool)
+        taker = Taker(site, keeper, pool, self._follower)
         consumer = queues.Consumer(
             queues.shard_app(board.broker), pool.queue(board.fleet), queues.RUN_SHARD, taker.take
         )
@@ -132,6 +146,7 @@ class WorkerProcess:
             if self._serving:
                 site, taker, _ = self._serving
                 update |= {"shards": taker.open_shards, "rows": site.rows}
+                update |= {"weights": site.worker.profile.version} if self._follower else {}
                 failure, site.last_failure = failure or site.last_failure, None
             if failure:
                 update["last_failure"] = WorkerFailure(now, failure)
@@ -139,6 +154,10 @@ class WorkerProcess:
             post_worker(board.redis, self._info)
             if changes:
                 board.ring()
+
+    def _note_failure(self, message: str) -> None:
+        with suppress(RedisError):
+            self._post(message)
 
     def _enter_phase(self, name: str) -> None:
         """The next heartbeat tells it."""
@@ -164,5 +183,7 @@ class WorkerProcess:
         within(1.0, say_so)
         if self._serving:
             self._serving[1].hand_back(cause, _HAND_BACK_SECONDS)
+        if self._follower:
+            within(1.0, self._follower.close)
         event("worker_stopped", f"Worker {self._info.name} has stopped.", worker=self._info.name)
         exit_now(status if failure else 0)

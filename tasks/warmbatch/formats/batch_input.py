@@ -10,6 +10,7 @@ from typing import NamedTuple
 import xxhash
 
 from warmbatch.errors import BadInput
+from warmbatch.formats.adapters import Adapters
 from warmbatch.formats.bodies import Body, ChatBody, CompletionBody, EmbeddingBody
 from warmbatch.formats.checking import check_body, missing, shown
 from warmbatch.formats.json_text import parse_json
@@ -111,11 +112,19 @@ def read_rows(file: LineFile, seed: int, rules: Rules | None, offset: int = 0) -
         yield row
 
 
-def _read(lines: Iterable[Line], seed: int, only_url: str | None = None) -> Iterator[tuple[Row, str | None]]:
+def read_adapted_rows(file: LineFile, seed: int, url: str | None, offset: int, adapters: Adapters) -> Iterator[Row]:
+    """A row that names neither an adapter nor their model fails."""
+    return (row for row, _ in _read(islice(file.lines(), offset, None), seed, url, adapters))
+
+
+def _read(
+    lines: Iterable[Line], seed: int, only_url: str | None = None, adapters: Adapters | None = None
+) -> Iterator[tuple[Row, str | None]]:
     for index, line in enumerate(lines):
         try:
             custom_id, body = _parse(line, only_url)
             request = body.request(default_seed=xxhash.xxh3_64_intdigest(custom_id.encode(), seed=seed % 2**64))
+            request = adapters.chosen_by(body.model, request) if adapters else request
         except BadRequest as error:
             yield Row(index, line.number, _salvage(line, "custom_id"), failure=Failure.of(error)), None
         else:

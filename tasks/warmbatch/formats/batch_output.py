@@ -23,6 +23,7 @@ class Origin:
     job_id: str
     model: str
     created: int
+    weights: str = ""
 
 
 def result_line(row: Row, result: Result, origin: Origin) -> bytes:
@@ -34,7 +35,9 @@ def result_line(row: Row, result: Result, origin: Origin) -> bytes:
             body = _success_body(name, row.request, result, origin)
         else:
             body = _responses_body(name, result, origin) | row.settings
-        line["response"] = _response(name, 200, body)
+        line["response"] = _response(
+            name, 200, body | ({"system_fingerprint": origin.weights} if origin.weights else {})
+        )
     elif result.code.startswith(NEVER_RUN):
         line["error"] = {"code": result.code, "message": result.message}
     else:

@@ -41,12 +41,17 @@ def export(
 ) -> Summary:
     lineage = Lineage(store, job, absence)
     if job.question:
-        return _export_table(store, lineage, output, formula_guard)
+        return _export_table(store, [lineage], output, formula_guard, names_models=False)[0]
     with disk_sorter() as by_index:
         summary = _gather(lineage, by_index)
         with _writing(cast(File, output)) as file:
             file.writelines(line for _, _, line in by_index)
     return summary
+
+
+def export_sweep(store: Store, jobs: list[Job], output: File | Folder, formula_guard: bool) -> list[Summary]:
+    """Jobs on one table, one below the other, with columns that name each one's model."""
+    return _export_table(store, [Lineage(store, job) for job in jobs], output, formula_guard, names_models=True)
 
 
 def result_lines(store: Store, job: Job) -> Iterator[bytes]:
@@ -57,27 +62,33 @@ def result_lines(store: Store, job: Job) -> Iterator[bytes]:
 
 def _gather(lineage: Lineage, by_index: Sorter) -> Summary:
     summary = Summary()
+    # The results of older formats stay as they were first exported.
+    pin = lineage.pin if lineage.jobs[0].format >= 4 else None
     for row, result, maker in chain.from_iterable(lineage.by_shard()):
-        by_index.add(b"", row.index, result_line(row, result, Origin(maker.id, maker.model, int(maker.created_at))))
+        adapter = row.request.adapter if row.request else ""
+        origin = Origin(maker.id, adapter or maker.model, int(maker.created_at), pin.weights(adapter) if pin else "")
+        by_index.add(b"", row.index, result_line(row, result, origin))
         summary.count(row, result)
     return summary
 
 
-def _export_table(store: Store, lineage: Lineage, output: File | Folder, formula_guard: bool) -> Summary:
+def _export_table(
+    store: Store, lineages: list[Lineage], output: File | Folder, formula_guard: bool, names_models: bool
+) -> list[Summary]:
     from warmbatch.jobs.stored_table import answered_table  # Arrow is slow to import.
 
     suffix = _table_format(output)
-    with answered_table(store, lineage, formula_guard) as table:
+    with answered_table(store, lineages, formula_guard, names_models) as table:
         write = table.writer.for_suffix(suffix.removesuffix(".gz"))
         if not _is_folder(output):
             with _writing(cast(File, output)) as file:
                 write(table.pieces, file)
-            return table.summary
+            return table.summaries
         with cast(Folder, output).replace_whole("--output") as part:
             for number, (_, pieces) in enumerate(groupby(table.pieces, lambda piece: piece.before // PART_ROWS)):
                 with _writing(part(part_name(number, suffix))) as file:
                     write(pieces, file)
-        return table.summary
+        return table.summaries
 
 
 def format_of(output: File | Folder) -> str:

@@ -11,7 +11,7 @@ import msgspec
 import xxhash
 
 from warmbatch.jobs import records
-from warmbatch.jobs.records import End, Job, Limits, Pin, RetryKind
+from warmbatch.jobs.records import End, Job, Limits, Pin, RetryKind, Terms
 from warmbatch.jobs.retry import child_of
 from warmbatch.store import keys
 from warmbatch.store.base import Store
@@ -37,6 +37,7 @@ class Intent:
     trust_remote_code: bool = False
     variant: str = ""  # A digest of any other settings that change answers.
     question: Question | None = None
+    adapters: tuple[str, ...] = ()
 
     @property
     def fingerprint(self) -> str:
@@ -83,6 +84,7 @@ def _first_run(store: Store, intent: Intent, jobs: list[Job]) -> Job:
         seed=intent.seed,
         shard_rows=intent.shard_rows,
         limits=intent.limits,
+        terms=Terms(adapters=list(intent.adapters)),
         question=intent.question,
     )
 

@@ -11,7 +11,16 @@ from typing import TYPE_CHECKING
 from warmbatch.addresses import file_at, folder_at, is_remote, names_folder
 from warmbatch.errors import NoRowsLeft
 from warmbatch.files.base import File
-from warmbatch.formats.batch_input import Rules, check_is_batch, choose_model, glance, read_rows, task_of
+from warmbatch.formats.adapters import Adapters
+from warmbatch.formats.batch_input import (
+    Rules,
+    check_is_batch,
+    choose_model,
+    glance,
+    read_adapted_rows,
+    read_rows,
+    task_of,
+)
 from warmbatch.formats.lines import LineFile, open_lines
 from warmbatch.formats.row import Row
 from warmbatch.jobs import records
@@ -64,13 +73,13 @@ class Input:
 class _Batch(Input):
     def __init__(self, file: LineFile, options: InputOptions, model: str | None, rules: Rules | None) -> None:
         super().__init__(options)
-        if rules is None:
+        if rules is None and not options.adapters:
             self.model = choose_model(file, model)
         else:
             check_is_batch(file)
             self.model = model or ""
         self.name, self.task, self.endpoint = file.name, task_of(file), glance(file).url or ""
-        window = [options.limit, *[options.offset] * bool(options.offset)]
+        window = [options.limit, *[options.offset] * bool(options.offset), *sorted(options.adapters)]
         self.digest = digest_of([file.digest(), *window]) if any(window) else file.digest()
         if options.offset and next(islice(file.lines(), options.offset, None), None) is None:
             raise NoRowsLeft(file.name, options.offset)
@@ -79,8 +88,11 @@ class _Batch(Input):
             raise Refused("--reuse is for embeddings, and these rows ask for text; leave it out.")
 
     def rows(self, seed: int) -> Iterator[Row]:
-        rows = read_rows(self._file, seed, self._rules, self._options.offset)
-        return islice(rows, self._options.limit)
+        options, rules = self._options, self._rules
+        if not options.adapters:
+            return islice(read_rows(self._file, seed, rules, options.offset), options.limit)
+        adapters = Adapters(options.adapters, [self.model, *rules.aliases])
+        return islice(read_adapted_rows(self._file, seed, rules.url, options.offset, adapters), options.limit)
 
 
 class _Table(Input):
@@ -90,12 +102,13 @@ class _Table(Input):
         from warmbatch.tables.answers import AnswerColumns
 
         super().__init__(options)
-        self.name, self.model, self.task = table.name, model, "embed" if question.embed else "generate"
+        self.name, self.model = table.name, model
+        self.task = "embed" if question.embed else "score" if question.score else "generate"
         asked = records.encode(question)  # As it is, since the order of a schema's properties changes answers.
         parts = [table.digest, table.rows, asked, options.encoding, *[options.offset] * bool(options.offset)]
         self.digest, self.question, self.endpoint = digest_of(parts), question, question.endpoint
         self._table, self._matched = table, Asker(question).match(table.columns.names)
-        if not question.embed:
+        if self.task == "generate":
             limit, temperature = options.max_tokens or question.body["max_tokens"], question.body["temperature"]
             log.info(
                 f"Answers have up to {limit:,} tokens (--max-tokens), at temperature {temperature:g} (--temperature)."
@@ -107,15 +120,14 @@ class _Table(Input):
     def rows(self, seed: int) -> Iterator[Row]:
         from warmbatch.tables.rows import table_rows
 
-        return table_rows(self._table, self._table.columns, self.question, self._matched, seed)
+        return table_rows(self._table, self._table.columns, self.question, self._matched, seed, self.model)
 
     def _stored_rows(self, store: Store, job: Job) -> Iterator[Row]:
         from warmbatch.jobs.stored_table import storing
         from warmbatch.tables.rows import table_rows
 
-        return table_rows(
-            storing(store, job.id, self._table), self._table.columns, self.question, self._matched, job.seed
-        )
+        pieces = storing(store, job.id, self._table)
+        return table_rows(pieces, self._table.columns, self.question, self._matched, job.seed, job.model)
 
 
 @contextmanager
@@ -123,6 +135,8 @@ def open_input(
     source: str | File | Files, options: InputOptions, model: str | None, rules: Rules | None = None
 ) -> Iterator[Input]:
     """With `rules`, the model has been chosen already."""
+    if options.adapters and (not model or model in options.adapters):
+        raise Refused("Rows choose among the adapters of one model; name that base with --model.")
     if (question := options.question()) is None:
         with open_lines(batch_file(source)) as file:
             yield _Batch(file, options, model, rules)

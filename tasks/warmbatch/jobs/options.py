@@ -23,7 +23,9 @@ _SAMPLING = (
     *("stop", "min_tokens", "ignore_eos"),
 )
 _CONSTRAINTS = {"json_schema": "json", "regex": "regex", "choice": "choice", "grammar": "grammar"}
-_FOR_TEXT = (*_SAMPLING, *_CONSTRAINTS, "system", "raw", "thinking", "thinking_budget")
+_FOR_ANSWERS = (*_SAMPLING, *_CONSTRAINTS, "thinking_budget")
+_FOR_PROMPTS = ("system", "raw", "thinking")
+_FOR_TEXT = (*_FOR_ANSWERS, *_FOR_PROMPTS)
 _FOR_EMBEDDINGS = ("dimensions", "prompt_name", "prompt_prefix")
 _FOR_TABLES = (*_FOR_TEXT, *_FOR_EMBEDDINGS, "id_column", "truncate", "encoding", "formula_guard")
 
@@ -46,6 +48,7 @@ class InputOptions(Options):
     prompt: _Template | None = None
     messages: Text | None = None
     embed: Text | None = None
+    score: Text | None = None
     system: _Template | None = None
     raw: bool = False
     id_column: Text | None = None
@@ -79,30 +82,41 @@ class InputOptions(Options):
     offset: Annotated[int, Field(ge=0, lt=2**63)] = 0
     token_budget: Count | None = None
     reuse: Text | None = None
+    adapters: list[Text] = Field(default_factory=list)  # The names by which rows may choose one.
 
     @property
     def is_table(self) -> bool:
-        return bool(self._given("prompt", "messages", "embed"))
+        return bool(self._given("prompt", "messages", "embed", "score"))
 
     def question(self) -> Question | None:
         """Refuses the options that do not go together."""
         if len(kinds := self._given("prompt", "messages", "embed")) > 1:
             raise Refused(f"{kinds[0]} and {kinds[1]} cannot be combined; leave one out.")
-        if not kinds:
+        if not self.is_table:
             if stray := self._given(*_FOR_TABLES):
                 raise Refused(f"{stray[0]} is for tables; add --prompt or --embed, or put it in a Batch file's rows.")
             return None
-        foreign = (*_FOR_TEXT, "max_tokens") if self.embed else (*_FOR_EMBEDDINGS, "reuse")
-        if stray := self._given(*foreign, *["raw"] * bool(self.messages)):
-            raise Refused(f"{stray[0]} does not apply to {kinds[0]}; leave it out.")
+        if self.embed and self.adapters:
+            raise Refused("Rows to embed choose no adapter; give one --adapter PATH, without a name.")
+        foreign = {
+            "embed": (*_FOR_TEXT, "max_tokens", "score"),
+            "score": (*_FOR_ANSWERS, "max_tokens", *_FOR_EMBEDDINGS, "reuse", *_FOR_PROMPTS * (not kinds)),
+            "prompt": (*_FOR_EMBEDDINGS, "reuse"),
+            "messages": (*_FOR_EMBEDDINGS, "reuse", "raw"),
+        }
+        for kind, names in foreign.items():
+            if getattr(self, kind) and (stray := self._given(*names)):
+                raise Refused(f"{stray[0]} does not apply to --{kind}; leave it out.")
         if self.raw and (stray := self._given("system", "thinking", "thinking_budget")):
             raise Refused(f"{stray[0]} needs the chat template, which --raw skips; leave one out.")
         if self.thinking is False and self.thinking_budget:
             raise Refused("--no-thinking and --thinking-budget cannot be combined; leave one out.")
-        body = self._values(*_FOR_EMBEDDINGS) if self.embed else self._text_body()
-        return Question(
-            self.prompt, self.system, self.messages, self.embed, self.id_column, self.truncate, self.raw, body
-        )
+        body = self._values(*_FOR_EMBEDDINGS) if self.embed else self._thinking() if self.score else self._text_body()
+        asked = self.prompt, self.system, self.messages, self.embed, self.id_column, self.truncate
+        return Question(*asked, self.raw or not kinds, body, self.score, tuple(sorted(set(self.adapters))))
+
+    def _thinking(self) -> dict[str, Any]:
+        return {} if self.thinking is None else {"chat_template_kwargs": {"enable_thinking": self.thinking}}
 
     def _text_body(self) -> dict[str, Any]:
         body: dict[str, Any] = {
@@ -111,8 +125,7 @@ class InputOptions(Options):
         } | self._values(*_SAMPLING)
         if body["temperature"] == 0 and (idle := self._given("top_p", "top_k", "min_p")):
             raise Refused(f"{idle[0]} has no effect at temperature 0, which is the default; add --temperature.")
-        if self.thinking is not None:
-            body["chat_template_kwargs"] = {"enable_thinking": self.thinking}
+        body |= self._thinking()
         if self.thinking or self.thinking_budget is not None:  # With a budget, a model that cannot think says so.
             body["thinking_token_budget"] = 2**31 - 1 if self.thinking_budget is None else self.thinking_budget
         if len(flags := self._given(*_CONSTRAINTS)) > 1:

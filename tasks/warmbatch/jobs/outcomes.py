@@ -8,7 +8,7 @@ from warmbatch.formats.row import Row
 from warmbatch.jobs import records
 from warmbatch.jobs.chunks import read_results
 from warmbatch.jobs.progress import survey
-from warmbatch.jobs.records import End, FinalState, Job, Manifest
+from warmbatch.jobs.records import End, FinalState, Job, Manifest, Pin
 from warmbatch.jobs.sharding import read_shard
 from warmbatch.parallel import in_parallel
 from warmbatch.store import keys
@@ -52,6 +52,7 @@ class Lineage:
             raise Refused(f"Job {job.id} has no rows yet: its input is still being checked.")
         if not self.chunk_counts[-1]:
             raise Refused(f"Job {job.id} has no rows: it ended before its input was stored. `status` says why.")
+        self.pin = records.read(store, keys.pin(job.root_id), Pin)  # Last, since it is written before any chunk.
 
     @property
     def begun_shards(self) -> list[int]:

@@ -15,7 +15,7 @@ from warmbatch_worker.errors import Damaged, Refused
 from warmbatch_worker.record import Record
 from warmbatch_worker.worker import Profile
 
-FORMAT = 3  # Of everything stored for a job.
+FORMAT = 4  # Of everything stored for a job.
 ID = "[0-9a-f]{19}"  # What `new_job_id` makes, also for files and runs.
 
 Stored = TypeVar("Stored", bound=msgspec.Struct)
@@ -44,6 +44,7 @@ class Terms(Record, frozen=True):
     token_budget: int | None = None
     formula_guard: bool = True
     team: str = keys.DEFAULT_TEAM
+    adapters: list[str] = msgspec.field(default_factory=list)  # Those that its rows may choose.
 
 
 class Job(Record, frozen=True):
@@ -99,6 +100,13 @@ class Pin(Record, frozen=True):
     variant: str = ""
     dimensions: int | None = None  # These two decide a table's columns.
     has_reasoning: bool = False
+    adapters: dict[str, str] = msgspec.field(default_factory=dict)  # The version of each.
+    base_version: str = ""  # Of the model that a worker started with, if it follows published weights.
+
+    def weights(self, adapter: str = "") -> str:
+        """How a result names them."""
+        own = f"adapter {self.adapters[adapter][:8]}" if adapter in self.adapters else ""
+        return ", ".join(filter(None, (self.model_version, self.variant, own)))
 
 
 class Start(Record, frozen=True):

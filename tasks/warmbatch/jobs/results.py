@@ -4,6 +4,7 @@ import base64
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -13,11 +14,12 @@ from warmbatch.jobs.outcomes import Lineage
 from warmbatch.jobs.records import Job
 from warmbatch.store.base import Store
 from warmbatch.tables.columns import find_column
+from warmbatch.tables.question import MODEL_COLUMN
 
 
 @dataclass(frozen=True)
 class Result:
-    """One row. It has a text, an embedding, tool calls in its line, or an error."""
+    """One row. It has a text, an embedding, a log-likelihood, tool calls in its line, or an error."""
 
     custom_id: str | None
     text: str | None  # Of its first choice.
@@ -25,6 +27,8 @@ class Result:
     error: str | None
     line: dict[str, Any] = field(repr=False)  # The whole OpenAI result line, or a table's whole row.
     embedding: list[float] | None = field(default=None, repr=False)  # Of its first text.
+    log_likelihood: float | None = None  # Of a table's --score column.
+    weights: str | None = field(default=None, repr=False)  # The version of those that answered, and any variant.
 
 
 def read_results(store: Store, job: Job) -> Iterator[Result]:
@@ -36,28 +40,37 @@ def _of_line(text: bytes) -> Result:
     body = line["response"]["body"] if line["response"] else line
     if error := body.get("error"):
         return Result(line["custom_id"], None, None, error["message"], line)
+    answered = partial(Result, line["custom_id"], error=None, line=line, weights=body.get("system_fingerprint"))
     if "data" in body:
         vector = body["data"][0]["embedding"]
         vector = array("f", base64.b64decode(vector)).tolist() if isinstance(vector, str) else vector
-        return Result(line["custom_id"], None, "stop", None, line, vector)
+        return answered(None, "stop", embedding=vector)
     if "output" in body:
         texts = (item["content"][0]["text"] for item in body["output"] if item["type"] == "message")
         calls = any(item["type"] == "function_call" for item in body["output"])
         ending = "length" if body["incomplete_details"] else "tool_calls" if calls else "stop"
-        return Result(line["custom_id"], next(texts, None), ending, None, line)
+        return answered(next(texts, None), ending)
     choice = body["choices"][0]
     answer = choice["message"]["content"] if "message" in choice else choice["text"]
-    return Result(line["custom_id"], answer, choice["finish_reason"], None, line)
+    return answered(answer, choice["finish_reason"])
 
 
 def _of_table(store: Store, job: Job) -> Iterator[Result]:
     from warmbatch.jobs.stored_table import answered_table
 
-    assert job.question
-    with answered_table(store, Lineage(store, job)) as (writer, pieces, _):
-        names, own, embeds = writer.names, writer.columns.names, job.question.embed is not None
-        id_column = job.question.id_column and find_column(job.question.id_column, own, "--id-column")
+    question = job.question
+    assert question
+    with answered_table(store, [lineage := Lineage(store, job)]) as (writer, pieces, _):
+        names, own = writer.names, writer.columns.names
+        id_column = question.id_column and find_column(question.id_column, own, "--id-column")
+        model_column = find_column(MODEL_COLUMN, own, "--adapter") if question.adapters else None
         for cells in (row for piece in pieces for row in writer.plain_rows(piece)):
             row, (answer, ending, error) = dict(zip(names, cells, strict=True)), cells[len(own) : len(own) + 3]
             custom_id = None if not id_column or row[id_column] is None else str(row[id_column])
-            yield Result(custom_id, None if embeds else answer, ending, error, row, answer if embeds else None)
+            adapter = str(row[model_column]) if model_column else ""
+            weights = lineage.pin.weights(adapter) if lineage.pin and not error else None
+            answered = partial(Result, custom_id, error=error, line=row, weights=weights)
+            if question.score:
+                yield answered(None, None if error else "stop", log_likelihood=answer)
+            else:
+                yield answered(None, ending, embedding=answer) if question.embed else answered(answer, ending)

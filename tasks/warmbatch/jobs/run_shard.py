@@ -23,7 +23,7 @@ CHUNK_SECONDS = 2.0  # The most finished work that a crash can cost.
 MOST_OPEN_SHARDS = 256  # Reached only by tiny shards, or when each shard has one very long answer left.
 
 
-def pin_job(store: Store, job: Job, profile: Profile) -> Pin:
+def pin_job(store: Store, job: Job, profile: Profile, base_version: str = "") -> Pin:
     """Tie the job to the first worker's model, and refuse a worker that would answer differently."""
     own = Pin(
         profile.version,
@@ -33,9 +33,11 @@ def pin_job(store: Store, job: Job, profile: Profile) -> Pin:
         profile.variant,
         profile.dimensions,
         profile.has_reasoning,
+        {name: profile.adapters[name] for name in job.terms.adapters},
+        base_version,
     )
     pin = records.establish(store, keys.pin(job.root_id), own)
-    for name in ("model_version", "dtype", "engine", "variant"):
+    for name in ("model_version", "dtype", "engine", "variant", "adapters"):
         if getattr(pin, name) != getattr(own, name):
             raise Refused(
                 f"Job {job.id} began with the {name} {getattr(pin, name) or 'none'} and this machine chose "
@@ -88,7 +90,7 @@ def request_of(
     shorter = _asker(records.encode(question)).shortened(
         row.shortening.cells, row.shortening.names, request.seed, lambda trial: fits(_limited(trial, limits))
     )
-    return (_limited(shorter, limits), True) if shorter else (request, False)
+    return (replace(_limited(shorter, limits), adapter=request.adapter), True) if shorter else (request, False)
 
 
 @lru_cache(16)
@@ -97,7 +99,7 @@ def _asker(question: bytes) -> Asker:
 
 
 def _limited(request: Request, limits: Limits) -> Request:
-    if limits.max_tokens is None:
+    if limits.max_tokens is None or request.continuation is not None:
         return request
     least = min(request.stopping.min_tokens, limits.max_tokens)
     stopping = replace(request.stopping, max_tokens=limits.max_tokens, min_tokens=least, shrink_to_fit=True)

@@ -39,7 +39,7 @@ def cut(store: Store, job: Job, rows: Iterable[Row], reuse: Callable[[int], Tota
             tokens = len(line) // _BYTES_PER_TOKEN
             if row.request:
                 tokens += _result_tokens(row.request, tokens, job.limits.max_tokens)
-            by_text.add(_text_of(row.request) if row.request else b"", row.index, tokens.to_bytes(8) + line)
+            by_text.add(_place_of(row.request) if row.request else b"", row.index, tokens.to_bytes(8) + line)
         sizes = write_shards(store, job, _shards(by_text, job.shard_rows))
     reused = reuse(len(sizes)) if reuse else Totals()
     manifest = Manifest(sizes, time.perf_counter() - began, reused=reused, at=max(time.time(), job.created_at))
@@ -91,6 +91,12 @@ def _shards(by_text: Sorter, most_rows: int) -> Iterator[list[bytes]]:
             lines, tokens = [], 0
     if lines:
         yield lines
+
+
+def _place_of(request: Request) -> bytes:
+    """Adapters share no prefixes, and a step with fewer of them is quicker."""
+    adapter = b"\xff" + request.adapter.encode() + b"\0" if request.adapter else b""
+    return adapter + _text_of(request)
 
 
 def _text_of(request: Request) -> bytes:

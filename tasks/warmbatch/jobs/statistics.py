@@ -88,7 +88,7 @@ class Speculation(Struct, frozen=True):
 
 
 class TableSettings(Struct, frozen=True):
-    """As the rows had them, given or by default. Embeddings have neither."""
+    """As the rows had them, given or by default. Embeddings and scores have neither."""
 
     max_tokens: int | None
     temperature: float | None
@@ -100,7 +100,12 @@ class TableSettings(Struct, frozen=True):
         return cls(job.limits.max_tokens or job.question.body.get("max_tokens"), job.question.body.get("temperature"))
 
 
-class Statistics(Struct, frozen=True):
+class Figures(Struct, frozen=True):
+    def to_json(self) -> bytes:
+        return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
+
+
+class Statistics(Figures, frozen=True):
     job: str
     model: Model
     worker: Generator | None
@@ -114,8 +119,9 @@ class Statistics(Struct, frozen=True):
     table: TableSettings | None = None
     speculation: Speculation | None = None
 
-    def to_json(self) -> bytes:
-        return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
+
+class Sweep(Figures, frozen=True):
+    checkpoints: list[Statistics]
 
 
 @dataclass

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from warmbatch.jobs import records
 from warmbatch.jobs.outcomes import Lineage
-from warmbatch.jobs.records import Pin
+from warmbatch.jobs.records import Manifest
 from warmbatch.jobs.sorter import Sorter, disk_sorter
 from warmbatch.jobs.summary import Summary
 from warmbatch.store import keys
@@ -26,7 +26,7 @@ from warmbatch.tables.writers import Answered, Writer
 class AnsweredTable(NamedTuple):
     writer: Writer
     pieces: Iterator[Answered]  # At least one, which may have no rows.
-    summary: Summary
+    summaries: list[Summary]  # By job.
 
 
 def storing(store: Store, job_id: str, table: Table) -> Iterator[Piece]:
@@ -38,23 +38,32 @@ def storing(store: Store, job_id: str, table: Table) -> Iterator[Piece]:
 
 
 @contextmanager
-def answered_table(store: Store, lineage: Lineage, formula_guard: bool = True) -> Iterator[AnsweredTable]:
-    root, summary = lineage.jobs[0], Summary()
+def answered_table(
+    store: Store, lineages: list[Lineage], formula_guard: bool = True, names_models: bool = False
+) -> Iterator[AnsweredTable]:
+    """Several jobs must have asked the same of the same table. Their rows follow each other."""
+    root, summaries = lineages[0].jobs[0], [Summary() for _ in lineages]
     assert root.question
-    columns, pin = (
-        records.require(store, keys.table_columns(root.id), Columns),
-        records.read(store, keys.pin(root.id), Pin),
-    )
-    answers = AnswerColumns(
-        root.question, columns.names, pin.dimensions if pin else None, bool(pin and pin.has_reasoning)
-    )
+    columns = records.require(store, keys.table_columns(root.id), Columns)
+    rows = records.require(store, keys.manifest(root.id), Manifest).rows
+    pins = [lineage.pin for lineage in lineages if lineage.pin]
+    dimensions, has_reasoning = pins[0].dimensions if pins else None, any(pin.has_reasoning for pin in pins)
+    answers = AnswerColumns(root.question, columns.names, dimensions, has_reasoning, names_models)
     with disk_sorter() as by_index:
-        for row, result, _ in chain.from_iterable(lineage.by_shard()):
-            by_index.add(b"", row.index, pickle.dumps(answers.cells(row.line, result)))
-            summary.count(row, result)
-        tables = (_read_piece(store, keys.table_piece(root.id, number)) for number in range(columns.pieces))
+        for number, (lineage, summary) in enumerate(zip(lineages, summaries, strict=True)):
+            for row, result, job in chain.from_iterable(lineage.by_shard()):
+                cells = answers.cells(row.line, result)
+                if names_models:
+                    cells[-2:] = (
+                        job.model,
+                        lineage.pin and lineage.pin.weights(row.request.adapter if row.request else ""),
+                    )
+                by_index.add(b"", number * rows + row.index, pickle.dumps(cells))
+                summary.count(row, result)
+        numbers = (number for _ in lineages for number in range(columns.pieces))
+        tables = (_read_piece(store, keys.table_piece(root.id, number)) for number in numbers)
         yield AnsweredTable(
-            Writer(columns, answers, formula_guard), _joined(tables, by_index, len(answers.all)), summary
+            Writer(columns, answers, formula_guard), _joined(tables, by_index, len(answers.all)), summaries
         )
 
 

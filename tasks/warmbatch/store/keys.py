@@ -130,10 +130,23 @@ def cache(key: str) -> str:
     return f"cache/{key}/"
 
 
+def publications(model: str) -> str:
+    """A numbered record for each time that weights were published. The last is the newest."""
+    return f"weights/{_hashed(model)}/published/"
+
+
+def weights(model: str, version: str) -> str:
+    return f"weights/{_hashed(model)}/files/{version}/"
+
+
+def _hashed(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
+
+
 def key_history(idempotency_key: str, team: str) -> str:
     """The jobs that were submitted under one key."""
     place = "" if team == DEFAULT_TEAM else _team(team)
-    return f"{place}keys/{hashlib.sha256(idempotency_key.encode(errors='surrogatepass')).hexdigest()}/"
+    return f"{place}keys/{_hashed(idempotency_key)}/"
 
 
 def _team(name: str) -> str:

@@ -12,9 +12,12 @@ from warmbatch.tables.columns import free_name
 from warmbatch.tables.question import Question
 from warmbatch.tables.shapes import Shape, arrow_type, conform, shape_of_schema
 from warmbatch_worker.errors import BadRequest
-from warmbatch_worker.result import Failure, Result
+from warmbatch_worker.result import Failure, Result, Success
 
 _VECTOR = "vector"
+_TEXT = ("output", "string"), ("finish_reason", "string")
+_EMBEDDING = ("embedding", _VECTOR), ("finish_reason", "string")
+_SCORE = ("log_likelihood", "number"), ("is_greedy", "boolean")
 
 
 class AnswerColumn(NamedTuple):
@@ -24,20 +27,32 @@ class AnswerColumn(NamedTuple):
 
 
 class AnswerColumns:
-    def __init__(self, question: Question, taken: Sequence[str], dimensions: int | None, has_reasoning: bool) -> None:
+    def __init__(
+        self,
+        question: Question,
+        taken: Sequence[str],
+        dimensions: int | None,
+        has_reasoning: bool,
+        names_models: bool = False,
+    ) -> None:
+        self._scores = question.score is not None
         self._embeds, self._dimensions = question.embed is not None, question.body.get("dimensions", dimensions)
-        self._has_reasoning, self._truncates = has_reasoning and not self._embeds, question.truncate is not None
+        self._has_reasoning, self._truncates = (
+            has_reasoning and not self._embeds and not self._scores,
+            question.truncate is not None,
+        )
         schema = question.json_schema
         self._shape = None if schema is None else shape_of_schema(schema)
         shapes: list[tuple[str, Shape]] = [
-            ("embedding", _VECTOR) if self._embeds else ("output", "string"),
-            *[("finish_reason", "string"), ("error", "string")],
+            *(_SCORE if self._scores else _EMBEDDING if self._embeds else _TEXT),
+            ("error", "string"),
             *[("prompt_tokens", "integer"), ("completion_tokens", "integer")],
             *[("reasoning", "string")] * self._has_reasoning,
             *[("truncated", "boolean")] * self._truncates,
         ]
         if self._shape is not None:
             shapes += self._shape.items() if self._has_fields else [("value", self._shape)]
+        shapes += [("model", "string"), ("weights", "string")] * names_models
         self.all: list[AnswerColumn] = []
         for role, shape in shapes:
             name = free_name(role or "field", [*taken, *(column.name for column in self.all)])
@@ -48,12 +63,15 @@ class AnswerColumns:
         return isinstance(self._shape, dict) and bool(self._shape)
 
     def cells(self, number: int, result: Result) -> list[Any]:
-        """A vector is packed float32 here."""
-        if isinstance(result, Failure):
-            return [None, None, f"Row {number}: {result.message}", *[None] * (len(self.all) - 3)]
+        """A vector is packed float32 here. The columns that name a model are left empty."""
+        cells = [None, None, f"Row {number}: {result.message}"] if isinstance(result, Failure) else self._of(result)
+        return cells + [None] * (len(self.all) - len(cells))
+
+    def _of(self, result: Success) -> list[Any]:
         (answer,) = result.answers
         choice = answer.choices[0] if answer.choices else None
         cells: list[Any] = [choice.text, choice.finish_reason] if choice else [answer.embedding, "stop"]
+        cells = [answer.log_likelihood, answer.is_greedy] if self._scores else cells
         cells += [None, result.prompt_tokens, result.completion_tokens]
         cells += [choice and choice.reasoning] * self._has_reasoning + [result.truncated] * self._truncates
         if self._shape is None or choice is None:

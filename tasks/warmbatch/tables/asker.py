@@ -12,10 +12,10 @@ from warmbatch.formats.bodies import ChatBody, EmbeddingBody
 from warmbatch.formats.checking import check_body
 from warmbatch.formats.json_text import parse_json
 from warmbatch.tables.columns import find_column
-from warmbatch.tables.question import Question
+from warmbatch.tables.question import MODEL_COLUMN, Question
 from warmbatch.tables.templates import Template
 from warmbatch_worker.errors import BadRequest, Refused
-from warmbatch_worker.request import Chat, Prompt, Request
+from warmbatch_worker.request import Chat, Prompt, Request, Stopping
 
 log = logging.getLogger(__name__)
 
@@ -29,12 +29,14 @@ class Asker:
             None if text is None else Template(text, flag)
             for text, flag in ((question.prompt, "--prompt"), (question.system, "--system"))
         )
+        whole = {"--messages": question.messages, "--embed": question.embed, "--score": question.score}
         self._read = {  # Each name whose cell goes into a prompt, and who uses it.
             **dict.fromkeys(self._system.names if self._system else (), "--system"),
             **dict.fromkeys(self._prompt.names if self._prompt else (), "--prompt"),
-            **{name: flag for name, flag in ((question.messages, "--messages"), (question.embed, "--embed")) if name},
+            **{name: flag for flag, name in whole.items() if name},
         }
         self.wanted = self._read | ({question.id_column: "--id-column"} if question.id_column else {})
+        self.wanted |= {MODEL_COLUMN: "--adapter"} if question.adapters else {}
         try:
             self._model_request = self._request_without_prompt()
         except BadRequest as error:
@@ -51,7 +53,8 @@ class Asker:
         return found
 
     def request(self, cells: Cells, seed: int) -> Request:
-        return replace(self._model_request, prompts=[self._prompt_of(cells)], seed=seed)
+        continuation = self._question.score and _text_in(self._question.score, cells, "score")
+        return replace(self._model_request, prompts=[self._prompt_of(cells)], seed=seed, continuation=continuation)
 
     def shortened(self, cells: Cells, names: list[str], seed: int, fits: Callable[[Request], bool]) -> Request | None:
         """With as much of the start of that cell as fits. None if even an empty cell does not."""
@@ -78,17 +81,16 @@ class Asker:
         request = check_body(ChatBody, question.body | {"messages": [{"role": "user", "content": ""}]}).request(0)
         return replace(
             request,
-            stopping=replace(request.stopping, shrink_to_fit=True),
+            stopping=Stopping(max_tokens=0) if question.score else replace(request.stopping, shrink_to_fit=True),
             encoding=replace(request.encoding, add_special_tokens=question.raw),
         )
 
     def _prompt_of(self, cells: Cells) -> Prompt:
         question = self._question
         if question.embed is not None:
-            if not isinstance(text := cells[question.embed], str) or not text.strip():
-                message = f"`{question.embed}` holds no text to embed; fill it in."
-                raise BadRequest(message, question.embed, "missing_required_parameter")
-            return text
+            return _text_in(question.embed, cells, "embed")
+        if not self._prompt and not question.messages:  # A text is scored from its start.
+            return ""
         if self._prompt:
             messages = [{"role": "user", "content": self._prompt.render(cells)}]
         else:
@@ -114,6 +116,15 @@ class Asker:
             log.warning(hint)
         if not self._read:
             log.warning("--prompt names no column, so every row gets the same prompt.")
+
+
+def _text_in(column: str, cells: Cells, purpose: str) -> str:
+    text = cells[column]
+    if purpose == "score" and type(text) in (int, float):
+        return str(text)
+    if not isinstance(text, str) or not text.strip():
+        raise BadRequest(f"`{column}` holds no text to {purpose}; fill it in.", column, "missing_required_parameter")
+    return text
 
 
 def _conversation(column: str, cell: Any) -> list[dict[str, Any]]:

@@ -8,6 +8,7 @@ from warmbatch_worker.record import Record
 
 MAX_TOKENS = 512
 TEMPERATURE = 0.0
+MODEL_COLUMN = "model"
 
 
 class Question(Record, frozen=True):
@@ -19,6 +20,8 @@ class Question(Record, frozen=True):
     truncate: str | None = None
     raw: bool = False
     body: dict[str, Any] = field(default_factory=dict)  # A Batch row's other fields, with our defaults written out.
+    score: str | None = None  # The column whose likelihood is asked for, instead of an answer.
+    adapters: tuple[str, ...] = ()  # With any, each row chooses one in its column `model`.
 
     @property
     def endpoint(self) -> str:

@@ -5,20 +5,21 @@ from typing import Any
 
 import xxhash
 
+from warmbatch.formats.adapters import Adapters
 from warmbatch.formats.row import Row, Shortening
 from warmbatch.tables.asker import Asker
 from warmbatch.tables.cells import Columns, plain_values
 from warmbatch.tables.pieces import Piece
-from warmbatch.tables.question import Question
+from warmbatch.tables.question import MODEL_COLUMN, Question
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.result import Failure
 
 
 def table_rows(
-    pieces: Iterable[Piece], columns: Columns, question: Question, matched: dict[str, str], seed: int
+    pieces: Iterable[Piece], columns: Columns, question: Question, matched: dict[str, str], seed: int, model: str = ""
 ) -> Iterator[Row]:
-    """A row's `line` is its number among the rows."""
-    asker, index = Asker(question), 0
+    """A row's `line` is its number among the rows. `model` is the name by which a row chooses no adapter."""
+    asker, adapters, index = Asker(question), Adapters(question.adapters, [model]), 0
     cut = question.truncate if question.embed is None else None  # An embedding is cut by tokens.
     cut_names = [name for name, column in matched.items() if cut and column == matched[cut]]
     for piece in pieces:
@@ -32,6 +33,7 @@ def table_rows(
                 request = asker.request(
                     cells, xxhash.xxh3_64_intdigest((custom_id or str(index)).encode(), seed=seed % 2**64)
                 )
+                request = adapters.chosen_by(cells[MODEL_COLUMN], request) if question.adapters else request
                 yield Row(
                     index, index + 1, custom_id, request, shortening=Shortening(cells, cut_names) if cut else None
                 )

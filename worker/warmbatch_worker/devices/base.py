@@ -14,6 +14,7 @@ from warmbatch_worker.engines.planned.portable.backend import PortableBackend
 from warmbatch_worker.engines.planned.static.backend import Graphs, StaticBackend
 from warmbatch_worker.engines.sampler import DrawTokens
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.loading.exchange import exchange_tensors
 from warmbatch_worker.plan import Plan
 from warmbatch_worker.settings import Decoding, WorkerSettings
 from warmbatch_worker.worker import Memory
@@ -30,7 +31,8 @@ class Device:
     collectives: str
     token_budget: int  # Tokens in a step of the planned engine, unless the operator says otherwise.
     prompt_budget: int  # Likewise, the prompt tokens of a padded batch.
-    cache_share: float  # Of the memory that is free once the model is loaded.
+    cache_share: float  # Of the memory that is free once the model is loaded,
+    memory_share: float | None = None  # or, where a step's memory is measured, of all: for the model and that too.
     compiles_shapes = False
 
     def __init__(self, settings: WorkerSettings, rank: int) -> None:
@@ -86,10 +88,17 @@ class Device:
 
     def planned_backend(self, model: Any, plan: Plan, *, with_graphs: bool) -> Backend:
         settings = plan.settings
+        cache = plan.head_shares, settings.kv_cache_dtype == "fp8"
         if not self.has_static_shapes(settings):
-            return PortableBackend(model, plan.context, plan.ranks)
+            return PortableBackend(model, plan.context, *cache)
         limits = plan.context, settings.max_num_seqs, self.step_tokens(settings)
-        return StaticBackend(model, *limits, self._graphs(record=with_graphs), plan.ranks)
+        return StaticBackend(model, *limits, self._graphs(record=with_graphs), *cache)
+
+    def pack_like_served(self, model: Any, plan: Plan) -> None:
+        """Give the padded engine's next weights the layers that `accelerate` gave its first."""
+
+    def exchange(self, served: Any, other: Any) -> None:
+        exchange_tensors(served, other)
 
     def encoder_graphs(self, stage: Any, plan: Plan) -> Graphs:
         """It may give the stage this device's kernels too."""

@@ -13,9 +13,10 @@ import torch
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.engines.padded.generator import Generator, has_own_code
 from warmbatch_worker.engines.planned.backend import Backend
+from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, compile_for_any_weights
 from warmbatch_worker.engines.planned.cpu.backend import CpuBackend
 from warmbatch_worker.engines.planned.cpu.simd import HAS_BFLOAT16_PRODUCTS
-from warmbatch_worker.engines.planned.cpu.swapped import pack_linear_layers
+from warmbatch_worker.engines.planned.cpu.swapped import exchange_packed_layers, pack_linear_layers
 from warmbatch_worker.engines.planned.static.backend import Graphs
 from warmbatch_worker.engines.planned.stock import why_unsupported
 from warmbatch_worker.errors import Refused
@@ -31,7 +32,7 @@ class Cpu(Device):
     collectives = "gloo"
     prompt_budget = 8192
     token_budget = 1056  # Four slabs of the matrix kernel.
-    cache_share = 0.5
+    cache_share = 0.5  # Other programs need memory too.
 
     def __init__(self, settings: WorkerSettings, rank: int) -> None:
         threads = settings.threads
@@ -62,17 +63,34 @@ class Cpu(Device):
     def planned_backend(self, model: Any, plan: Plan, *, with_graphs: bool) -> Backend:
         if plan.keeps_layers or plan.settings.static_shapes:
             return super().planned_backend(model, plan, with_graphs=with_graphs)
-        return CpuBackend(model, plan.context)
+        return CpuBackend(model, plan.context, plan.settings.kv_cache_dtype == "fp8")
+
+    def prepare_libraries(self, plan: Plan) -> None:
+        if plan.settings.takes_new_weights:
+            compile_for_any_weights(Arithmetic.on_torchs_threads(getattr(torch, plan.dtype)))
 
     def accelerate(self, generator: Generator, plan: Plan) -> None:
-        for model in filter(None, (None if plan.keeps_layers else generator.model, generator.assistant)):
-            if not why_unsupported(model.config) and not has_own_code(model):  # Others may read a layer's weights.
-                pack_linear_layers(model, model.dtype)
+        self.pack_like_served(generator.model, plan)
+        if generator.assistant is not None:
+            _pack(generator.assistant)
+
+    def pack_like_served(self, model: Any, plan: Plan) -> None:
+        if not plan.keeps_layers:
+            _pack(model)
+
+    def exchange(self, served: Any, other: Any) -> None:
+        super().exchange(served, other)
+        exchange_packed_layers(served, other)
 
     def encoder_graphs(self, stage: Any, plan: Plan) -> Graphs:
         pack_linear_layers(stage.layers, getattr(torch, plan.dtype))
         stage.float()  # As in the planned engine, the data type is only that of the products.
         return Graphs()
+
+
+def _pack(model: Any) -> None:
+    if not why_unsupported(model.config) and not has_own_code(model):  # Others may read a layer's weights.
+        pack_linear_layers(model, model.dtype)
 
 
 def _cgroup_numbers(name: str) -> list[int]:

@@ -18,6 +18,7 @@ class Cuda(Device):
     prompt_budget = 32768
     token_budget = 4096
     cache_share = 0.7  # The rest is for a step's activations.
+    memory_share = 0.85  # The rest is for graphs, and what torch does not count.
 
     def __init__(self, settings: WorkerSettings, rank: int) -> None:
         super().__init__(settings, rank)

@@ -30,6 +30,7 @@ class Rules:
     has_own_end_tokens: bool = False
     virtual_tokens: int = 0  # An adapter's, which the prompt begins with. Their ids follow the vocabulary's.
     unpooled: int = 0  # For an embedding: the first tokens, which its pooling leaves out.
+    adapter: int = 0  # Among those that rows choose, from 1. It is part of `cache_salt`.
 
 
 class Guide(Protocol):
@@ -48,6 +49,10 @@ class Guide(Protocol):
     @property
     def failure(self) -> Failure | None: ...
 
+    @property
+    def plain_grammar(self) -> str | None:
+        """In llguidance's JSON, if the grammar is all that it holds the sample to."""
+
     def allowed(self) -> Any:
         """A NumPy array with a boolean for each token."""
 
@@ -65,10 +70,11 @@ class Sample:
     find_stop: Callable[[int, bool], str | None] | None = None
     guide: Guide | None = None
     is_truncated: bool = False
+    given_tokens: int = 1  # The first ones of its own prompt, which get no score.
 
     tokens: list[int] = field(default_factory=list)
     scores: list[Score] = field(default_factory=list)
-    prompt_scores: list[Score] = field(default_factory=list)  # From its own prompt's second token on.
+    prompt_scores: list[Score] = field(default_factory=list)  # Of the tokens after those.
     finish_reason: FinishReason | None = None
     stopped_by: str | int | None = None
     failure: Failure | None = None
@@ -81,6 +87,11 @@ class Sample:
     @property
     def own_prompt(self) -> list[int]:
         return self.prompt[self.rules.virtual_tokens :]
+
+    @property
+    def next_to_score(self) -> int:
+        """A position in the prompt."""
+        return self.rules.virtual_tokens + self.given_tokens + len(self.prompt_scores)
 
     @property
     def finished(self) -> bool:
@@ -140,10 +151,10 @@ class Engine(Protocol):
         """Drop every sample and all that is cached, after a step that raised."""
 
 
-def probe(engine: Engine, tokens: int) -> None:
+def probe(engine: Engine, tokens: int, adapter: int = 0) -> None:
     """Generate a few tokens on an idle engine."""
     # The salt keeps rows from sharing these tokens, which would hide them from the statistics.
-    sample = Sample([0], Rules(Sampling(top_p=0.9), max_tokens=tokens, cache_salt="\0warm-up"), seed=0)
+    sample = Sample([0], Rules(Sampling(top_p=0.9), tokens, cache_salt=f"\0warm-up {adapter}", adapter=adapter), seed=0)
     engine.add([sample])
     while not sample.finished:
         engine.step()

@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from warmbatch_worker.engines.abilities import check_features, wanted_features
 from warmbatch_worker.engines.planned.stock import MIXTURES, why_unsupported
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.source import Models
@@ -13,15 +14,6 @@ log = logging.getLogger(__name__)
 _FOR_BOTH_ENGINES = {"--hpu-mode", "--no-const-serialization", "--verbose-workers"}
 
 
-def wants_encoder(settings: WorkerSettings, is_encoder: bool) -> bool:
-    wishes = {settings.task == "embed"} if settings.task != "auto" else set()
-    wishes |= {settings.engine == "encoder"} if settings.engine != "auto" else set()
-    if len(wishes) > 1:
-        asked = "embeddings" if settings.task == "embed" else "text"
-        raise Refused(f"The rows ask for {asked}, which --engine {settings.engine} does not make; leave it out.")
-    return wishes.pop() if wishes else is_encoder
-
-
 def check_encoder(settings: WorkerSettings, device: str, config: Any, models: Models) -> None:
     _check_gaudi_flags(settings, device)
     others = {
@@ -30,9 +22,12 @@ def check_encoder(settings: WorkerSettings, device: str, config: Any, models: Mo
         "--no-static-shapes on Gaudi": device == "hpu" and settings.static_shapes is False,
         "--tensor-parallel": settings.tensor_parallel > 1,
         "--kv-cache-memory-bytes": settings.kv_cache_memory_bytes,
+        "--gpu-memory-utilization": settings.gpu_memory_utilization,
+        "--kv-cache-dtype": settings.kv_cache_dtype != "auto",
         "--speculate": settings.speculate,
+        "new weights without a restart": settings.takes_new_weights,
         "FP8": settings.fp8,
-        "adapters": models.adapter,
+        "adapters": models.adapter or models.row_adapters,
         "4-bit weights": models.inc_weights or getattr(config, "quantization_config", None),
     }
     if other := next((name for name, is_given in others.items() if is_given), None):
@@ -43,14 +38,12 @@ def check_encoder(settings: WorkerSettings, device: str, config: Any, models: Mo
         )
 
 
-def choose_engine(settings: WorkerSettings, device: str, config: Any, has_own_code: bool) -> str:
+def choose_engine(settings: WorkerSettings, models: Models, device: str, config: Any, has_own_code: bool) -> str:
     """For a model that generates text."""
     gaudi = settings.gaudi.given()
     _check_gaudi_flags(settings, device)
     if settings.ranks > settings.tensor_parallel:
         raise Refused("--data-parallel and --pipeline-parallel are for embedding models; start more workers instead.")
-    if settings.fp8 and device == "cuda":
-        raise Refused("--quantize fp8 runs on Gaudi, and simulated on a CPU, but not on CUDA; leave it out.")
     obstacles = [
         *(f"it has no {flag}" for flag in (*settings.decoding.given(), *gaudi) if flag not in _FOR_BOTH_ENGINES),
         *["on Gaudi it has no --no-static-shapes"] * (device == "hpu" and settings.static_shapes is False),
@@ -65,9 +58,7 @@ def choose_engine(settings: WorkerSettings, device: str, config: Any, has_own_co
     }
     reason = next(iter([*obstacles, *(doubt for doubt, applies in doubts.items() if applies)]), None)
     engine = settings.engine if settings.engine != "auto" else "padded" if reason else "planned"
-    if engine == "padded" and settings.speculate:
-        cause = f", which cannot be used: {obstacles[0]}; leave it out" if obstacles else "; add --engine planned"
-        raise Refused(f"--speculate is for the planned engine{cause}.")
+    check_features(engine, device, wanted_features(settings, models), next(iter(obstacles), None))
     if engine == "padded" and device != "hpu" and settings.static_shapes is not None:
         raise Refused(
             f"Off Gaudi, {flag_of('static_shapes', settings.static_shapes)} is for the planned engine; leave it out."
@@ -80,7 +71,7 @@ def choose_engine(settings: WorkerSettings, device: str, config: Any, has_own_co
 def _why_no_mixture(settings: WorkerSettings, device: str, config: Any) -> str | None:
     others = {
         "in static shapes": device == "hpu" or settings.static_shapes,
-        "across ranks": settings.tensor_parallel > 1,
+        "across ranks without --enable-expert-parallel": settings.ranks > 1 and not settings.enable_expert_parallel,
         "quantized": settings.fp8 or getattr(config, "quantization_config", None),
         "from disk": settings.loading.disk_offload,
     }

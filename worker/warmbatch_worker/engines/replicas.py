@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 import torch
 
@@ -15,10 +15,12 @@ from warmbatch_worker.engines.padded.setup import padded_engine
 from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, Backend
 from warmbatch_worker.engines.planned.engine import PlannedEngine
 from warmbatch_worker.engines.planned.portable.backend import PortableBackend
+from warmbatch_worker.engines.planned.sizing import working_bytes
 from warmbatch_worker.engines.planned.speculation.draft_model import DraftModel
 from warmbatch_worker.engines.planned.speculation.lookup import Lookup
 from warmbatch_worker.engines.planned.speculation.speculator import Speculator
 from warmbatch_worker.loading import model as loading
+from warmbatch_worker.loading.exchange import check_same_tensors
 from warmbatch_worker.loading.fit import cache_bytes
 from warmbatch_worker.plan import Adaptation, Plan
 from warmbatch_worker.ranks.group import Ranks
@@ -38,6 +40,7 @@ def replica_for(plan: Plan, device: Device, ranks: Ranks) -> Replica:
 
 class PlannedReplica(Replica):
     _draft_backend: Backend | None = None
+    _is_calibrating = False
 
     def engine(self) -> tuple[Engine, Codec]:
         settings, context = self.plan.settings, self.plan.context
@@ -45,7 +48,10 @@ class PlannedReplica(Replica):
         useful = (settings.max_num_seqs + 1) * (context // BLOCK_SIZE + 2)
         backends, budget = [backend, *filter(None, [self._draft_backend])], self.device.step_tokens(settings)
         block_bytes = sum(each.block_bytes for each in backends)
-        blocks = min(useful, cache_bytes(settings, self.device, 2 * block_bytes) // block_bytes)
+        memory, working = self.device.memory(), None
+        if not (settings.kv_cache_memory_bytes or self._is_calibrating):  # Its tokens would be measured too.
+            working = working_bytes(backend, self.device.memory, budget, context)
+        blocks = min(useful, cache_bytes(settings, self.device, 2 * block_bytes, memory, working) // block_bytes)
         for each in backends:
             each.allocate(blocks)
         drafter = DraftModel(self._draft_backend, min(budget, context)) if self._draft_backend else Lookup()
@@ -56,7 +62,8 @@ class PlannedReplica(Replica):
             log.warning(f"The KV cache holds {capacity:,} tokens, so no row can fill the context of {context:,}.")
         end_tokens = loading.end_tokens(self.model.config, self.tokenizer, self.model.generation_config)
         facts = ModelFacts(context, min(context, capacity), self.model.config.vocab_size, end_tokens)
-        return engine, TextCodec(self.tokenizer, replace(facts, virtual_tokens=self.plan.virtual_tokens))
+        facts = replace(facts, virtual_tokens=self.plan.virtual_tokens, adapters=self.plan.models.adapter_names)
+        return engine, TextCodec(self.tokenizer, facts)
 
     def warm_up(self, engine: Engine) -> None:
         assert isinstance(engine, PlannedEngine)
@@ -65,19 +72,28 @@ class PlannedReplica(Replica):
             engine.reset()  # Rows would share the agreement's prompts, which would hide tokens from the statistics.
         if engine.speculator:
             engine.speculator.warm_up(engine.backend, min(engine.scheduler.token_budget, self.plan.context))
-        probe(engine, tokens=min(2, self.plan.context - 1))  # Runs every kernel, so that all are compiled.
+        for adapter in range(1 + bool(self.plan.models.row_adapters)):  # Runs every kernel, so that all are compiled.
+            probe(engine, tokens=min(2, self.plan.context - 1), adapter=adapter)
 
     def padded_share(self) -> float | None:
         return self.backend.padded_share
 
     def _adopt_original(self) -> None:
+        self._is_calibrating = True
         if self.plan.original_fits:
             self.backend = self.device.planned_backend(self.model, self.plan, with_graphs=False)
         else:
             self.backend = PortableBackend(self.model, self.plan.context)
 
     def _let_go(self) -> None:
+        self._is_calibrating = False
         self.backend.allocate(0)
+
+    def _ready_to_exchange(self, fresh: Any) -> Any:
+        return self.backend.ready_to_exchange(fresh)
+
+    def _exchange(self, staged: Any) -> None:
+        self.backend.exchange(staged)
 
     def _accelerate(self) -> None:
         if source := self.plan.models.draft:
@@ -119,6 +135,14 @@ class PaddedReplica(Replica):
 
     def _let_go(self) -> None:
         del self.generator
+
+    def _ready_to_exchange(self, fresh: Any) -> Any:
+        self.device.pack_like_served(fresh, self.plan)
+        check_same_tensors(self.generator.model, fresh)
+        return fresh
+
+    def _exchange(self, staged: Any) -> None:
+        self.device.exchange(self.generator.model, staged)
 
     def _adopt(self) -> None:
         model, source = self.model, self.plan.models.assistant

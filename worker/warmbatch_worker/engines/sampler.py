@@ -83,8 +83,8 @@ def score_prompts(logits: torch.Tensor, samples: list[Sample]) -> None:
     seen: Counter[Sample] = Counter()
     tokens = []
     for sample in samples:
+        tokens.append(sample.prompt[sample.next_to_score + seen[sample]])
         seen[sample] += 1
-        tokens.append(sample.prompt[sample.rules.virtual_tokens + len(sample.prompt_scores) + seen[sample]])
     scores = _scores(logits.log_softmax(-1), tokens, [sample.prompt_logprobs or 0 for sample in samples])
     for sample, score in zip(samples, scores, strict=True):
         sample.prompt_scores.append(score)

@@ -65,7 +65,7 @@ def adapt(model: Any, plan: Plan) -> Any:
     assert plan.models.adapter
     adapter, (style, length) = plan.models.adapter, plan.adaptation
     with reading(adapter, "adapter"), warnings.catch_warnings(action="ignore"), torch.no_grad():
-        wrapper = _wrapped(model, adapter)
+        wrapper = wrapped(model, adapter)
         if style == "merged":
             model = wrapper.merge_and_unload(safe_merge=True)
         elif style == "embeddings":
@@ -81,12 +81,14 @@ def adapt(model: Any, plan: Plan) -> Any:
     return model.eval().requires_grad_(False)
 
 
-def _wrapped(model: Any, adapter: ModelSource) -> Any:
+def wrapped(model: Any, adapter: ModelSource, may_change_embeddings: bool = True) -> Any:
     import peft
 
     folder = str(adapter.folder)
     saved = peft.load_peft_weights(folder, device="cpu")
-    if (rows := _embedding_rows(saved)) and rows > model.config.vocab_size:  # It added tokens.
+    if (rows := _embedding_rows(saved)) and not may_change_embeddings:
+        raise ValueError("it has embeddings of its own, which rows cannot choose; give it without NAME=")
+    if rows > model.config.vocab_size:  # It added tokens.
         model.resize_token_embeddings(rows, mean_resizing=False)
     config = peft.PeftConfig.from_pretrained(folder)
     config.base_model_name_or_path = None  # Else PEFT looks it up, and it may have been on another machine.

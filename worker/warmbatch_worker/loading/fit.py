@@ -7,6 +7,7 @@ from warmbatch_worker.devices.base import Device
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.plan import Plan
 from warmbatch_worker.settings import WorkerSettings
+from warmbatch_worker.worker import Memory
 
 _GIB = 2**30
 _WORKING_MEMORY = 1.1  # A model needs this many times its weights.
@@ -54,15 +55,20 @@ def offload_bytes(settings: WorkerSettings, free: int) -> int:
     return settings.loading.offload_memory_bytes or free // 3
 
 
-def cache_bytes(settings: WorkerSettings, device: Device, least: int) -> int:
-    free = device.memory().free
-    size = settings.kv_cache_memory_bytes or int(free * device.cache_share)
+def cache_bytes(settings: WorkerSettings, device: Device, least: int, memory: Memory, working: int | None) -> int:
+    """`memory` is from when the device held only the model. `working` is what a step takes, if that was measured."""
+    free, share = memory.free, settings.gpu_memory_utilization
+    if working is not None:
+        share = share or device.memory_share
+    left = free - (working or 0)
+    size = min(left, int(share * memory.total) - memory.in_use - (working or 0)) if share else left * device.cache_share
+    size = settings.kv_cache_memory_bytes or max(0, int(size))
     if size > free:
         raise Refused(f"--kv-cache-memory-bytes is {size:,}, but only {free:,} bytes are free; lower it.")
     if size < least:
         raise Refused(
             f"The KV cache would have {size:,} bytes and needs at least {least:,}; free some memory, raise "
-            "--kv-cache-memory-bytes or lower --max-model-len."
+            "--gpu-memory-utilization or --kv-cache-memory-bytes, or lower --max-model-len."
         )
     return size
 

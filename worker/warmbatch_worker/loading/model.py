@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from transformers import (
 from transformers.models.auto import modeling_auto
 
 from warmbatch_worker.errors import Refused, first_line
-from warmbatch_worker.loading.source import ModelSource
+from warmbatch_worker.loading.source import SKELETON, ModelSource
 
 _DTYPE = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
 _USUAL_CONTEXT = 2048  # For a model whose positions have no end.
@@ -37,10 +38,14 @@ def quieten() -> None:
             enable_progress_bars()
 
 
-def read_config(source: ModelSource) -> Any:
-    """Of any kind of model."""
+def stock_config(source: ModelSource) -> Any:
     with reading(source, "configuration"):
-        config = _pretrained(AutoConfig, _without_needless_code(source))
+        return _pretrained(AutoConfig, _without_needless_code(source))
+
+
+def read_config(source: ModelSource) -> Any:
+    """Of any kind of model that we can load."""
+    config = stock_config(source)
     if quantization := getattr(config, "quantization_config", None):
         described = quantization if isinstance(quantization, dict) else {}
         method, bits = described.get("quant_method", "unnamed"), described.get("bits")
@@ -83,6 +88,8 @@ def load_tokenizer(source: ModelSource) -> Any:
 
 def load_weights(source: ModelSource, dtype: torch.dtype, **options: Any) -> Any:
     """Onto the host. The configuration is read again, because on Gaudi its class has been replaced since the checks."""
+    if source.kind == SKELETON:
+        return _zeroed(source, dtype)
     config = load_config(source)
     options |= _building(config, dtype)
     with reading(source, "weights"):
@@ -92,6 +99,22 @@ def load_weights(source: ModelSource, dtype: torch.dtype, **options: Any) -> Any
     if missing := sorted(report["missing_keys"]):  # Transformers would fill them with random numbers.
         raise Refused(f"{source.name} has no weights for {missing[0]}; use a whole text-generation checkpoint.")
     return model.eval().requires_grad_(False)
+
+
+def check_finite(model: Any, source: ModelSource) -> None:
+    for name, parameter in model.named_parameters():
+        if not parameter.isfinite().all():
+            raise Refused(f"{source.name} has NaN or infinity in {name}; use an earlier checkpoint.")
+
+
+def _zeroed(source: ModelSource, dtype: torch.dtype) -> Any:
+    place = "modeling_utils" if transformers.__version__.startswith("4.") else "initialization"
+    with import_module(f"transformers.{place}").no_init_weights():  # Random numbers would take minutes.
+        model = empty_model(source, dtype).eval().requires_grad_(False)
+    model.tie_weights()
+    for parameter in model.parameters():
+        parameter.zero_()
+    return model
 
 
 def load_encoder(source: ModelSource, dtype: torch.dtype) -> Any:
@@ -110,11 +133,15 @@ def empty_model(source: ModelSource, dtype: torch.dtype, **options: Any) -> Any:
     """For a library that fills in the weights itself."""
     config = load_config(source)
     model = _loader(config).from_config(config, **_building(config, dtype), **options)
-    with suppress(OSError):  # It names end tokens, where there is one.
-        model.generation_config = transformers.GenerationConfig.from_pretrained(
-            str(source.folder or source.name), **_where(source)
-        )
+    model.generation_config = generation_config(source) or model.generation_config
     return model
+
+
+def generation_config(source: ModelSource) -> Any:
+    """It names end tokens, where there is one."""
+    with suppress(OSError):
+        return transformers.GenerationConfig.from_pretrained(str(source.folder or source.name), **_where(source))
+    return None
 
 
 def load_helper(source: ModelSource, flag: str, dtype: torch.dtype, model: Any, tokenizer: Any) -> Any:

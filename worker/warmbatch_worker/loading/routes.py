@@ -11,9 +11,17 @@ from transformers import modeling_utils
 from warmbatch_worker.conflicts import require
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.loading import adapters, deepspeed_shards, fit, four_bit, native_shards
+from warmbatch_worker.loading import (
+    adapters,
+    deepspeed_shards,
+    expert_shards,
+    fit,
+    four_bit,
+    native_shards,
+    row_adapters,
+)
 from warmbatch_worker.loading.model import load_encoder, load_weights, runs_own_code
-from warmbatch_worker.loading.source import Models, ModelSource, in_a_folder
+from warmbatch_worker.loading.source import SKELETON, Models, ModelSource, in_a_folder
 from warmbatch_worker.plan import Plan, Route
 from warmbatch_worker.scratch import fresh_folder
 from warmbatch_worker.settings import WorkerSettings
@@ -32,11 +40,17 @@ def choose_route(models: Models, settings: WorkerSettings, device: str, config: 
         return "inc-folder"
     if settings.loading.disk_offload:
         return "offload"
+    if settings.enable_expert_parallel:
+        return "experts"
     return "plain" if settings.tensor_parallel == 1 else settings.parallel_strategy or "deepspeed"
 
 
 def check_route(plan: Plan, device: str, config: Any) -> None:
     models, settings = plan.models, plan.settings
+    if models.row_adapters:
+        row_adapters.check(plan)
+    if settings.takes_new_weights:
+        check_takes_new_weights(plan, config)
     if plan.is_four_bit or plan.route == "offload":
         others = {
             "an adapter": models.adapter,
@@ -56,12 +70,29 @@ def check_route(plan: Plan, device: str, config: Any) -> None:
         if device == "cuda" and settings.static_shapes:
             raise Refused("A CUDA graph cannot read weights from disk; leave out --static-shapes or --disk-offload.")
         require("accelerate", "--disk-offload", "offload")
+    elif plan.route == "experts":
+        expert_shards.check(plan, config)
     elif plan.ranks > 1:
         if plan.adaptation.style in ("prefix", "layers") or runs_own_code(models.main, config):
             part = "a model's own code" if plan.adaptation.style == "none" else "this kind of adapter"
             raise Refused(f"--tensor-parallel cannot split {part}; leave it out.")
         (deepspeed_shards if plan.route == "deepspeed" else native_shards).check(plan, device, config)
         _check_heads(config, plan.ranks)
+
+
+def check_takes_new_weights(plan: Plan, config: Any) -> None:
+    obstacles = {
+        "FP8, whose scales were measured on the old ones": plan.settings.fp8,
+        "an embedding model": plan.embedding,
+        "4-bit weights": plan.is_four_bit,
+        "--disk-offload": plan.route == "offload",
+        "--enable-expert-parallel": plan.route == "experts",
+        "an adapter that cannot be merged": plan.adaptation.style not in ("none", "merged"),
+        "a model's own code": runs_own_code(plan.models.main, config),
+        "--tensor-parallel if it starts without any": plan.ranks > 1 and plan.models.main.kind == SKELETON,
+    }
+    if obstacle := next((text for text, applies in obstacles.items() if applies), None):
+        raise Refused(f"A worker cannot take new weights with {obstacle}; start one for each set of weights.")
 
 
 def shared_source(plan: Plan) -> ModelSource:
@@ -89,8 +120,12 @@ def load_model(plan: Plan, source: ModelSource, device: Device, *, is_original: 
         model = deepspeed_shards.load(plan, source, device.name)
     elif plan.route == "native":
         model = native_shards.load(plan, source, device.name)
+    elif plan.route == "experts":
+        model = expert_shards.load(plan, source)
     else:
         model = load_weights(source, dtype)
+    if plan.models.row_adapters:
+        row_adapters.attach(model, plan)
     is_merged_already = plan.ranks > 1 and plan.adaptation.style == "merged"
     return adapters.adapt(model, plan) if plan.models.adapter and not is_merged_already else model
 

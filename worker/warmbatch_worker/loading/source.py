@@ -19,6 +19,7 @@ class Kind(NamedTuple):
 MODEL = Kind("config.json", ("*.safetensors", "pytorch_model*.bin"), "transformers saved a model")
 ADAPTER = Kind("adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin"), "PEFT saved an adapter")
 INC_WEIGHTS = Kind("qconfig.json", ("quantized_weight.pt",), "Neural Compressor saved 4-bit weights")
+SKELETON = MODEL._replace(weights=())  # For a worker that gets its weights later.
 KINDS = MODEL, ADAPTER, INC_WEIGHTS
 
 MODULE_FOLDER = "[0-9]_*"  # Of sentence-transformers, such as 1_Pooling.
@@ -54,6 +55,11 @@ class Models(NamedTuple):
     adapter: ModelSource | None = None  # Always in a folder.
     inc_weights: ModelSource | None = None
     draft: ModelSource | None = None
+    row_adapters: tuple[tuple[str, ModelSource], ...] = ()  # By the name that rows give; always in folders.
+
+    @property
+    def adapter_names(self) -> tuple[str, ...]:
+        return tuple(name for name, _ in self.row_adapters)
 
 
 def find_model(
@@ -90,11 +96,9 @@ def in_a_folder(source: ModelSource) -> ModelSource:
     try:
         where: dict[str, Any] = {"revision": source.version, "token": source.token}
         names, formats = list_repo_files(source.name, **where), source.kind.weights
-        weights = next(
-            (pattern for pattern in formats if any(Path(name).match(pattern) for name in names)), formats[-1]
-        )
+        weights = [pattern for pattern in formats if any(Path(name).match(pattern) for name in names)][:1]
         folder = snapshot_download(
-            source.name, allow_patterns=[weights, *_OTHER_FILES], ignore_patterns=["[!0-9]*/*"], **where
+            source.name, allow_patterns=[*weights, *_OTHER_FILES], ignore_patterns=["[!0-9]*/*"], **where
         )
     except Exception as error:
         raise Refused(
@@ -107,7 +111,13 @@ def model_files(source: ModelSource) -> dict[str, Path]:
     """By their names within the model."""
     folder = in_a_folder(source).folder
     assert folder
-    return {path.relative_to(folder).as_posix(): path for path in _files(folder, source.kind)}
+    return {path.relative_to(folder).as_posix(): path for path in files_in(folder, source.kind)}
+
+
+def files_beside_weights(source: ModelSource) -> list[Path]:
+    """Its configuration and its tokenizer."""
+    files = model_files(replace(source, kind=SKELETON))
+    return [path for name, path in files.items() if "/" not in name and not name.endswith(".index.json")]
 
 
 def optional_file(source: ModelSource, name: str) -> Path | None:
@@ -165,16 +175,20 @@ def _commit(name: str, revision: str | None, token: str | None, kinds: tuple[Kin
     raise Refused(f"Cannot find the model {name!r}: {reason}.")
 
 
-def _files(folder: Path, kind: Kind) -> list[Path]:
+def files_in(folder: Path, kind: Kind) -> list[Path]:
     return sorted({path for pattern in (*kind.weights, *_OTHER_FILES) for path in folder.glob(pattern)})
 
 
 def _digest(folder: Path, kind: Kind) -> str:
-    if not any(any(folder.glob(pattern)) for pattern in kind.weights):
+    if kind.weights and not any(any(folder.glob(pattern)) for pattern in kind.weights):
         raise Refused(f"The folder {folder} has no weights; it needs {' or '.join(kind.weights)}.")
+    return digest_of_files(files_in(folder, kind))
+
+
+def digest_of_files(paths: list[Path]) -> str:
     digest = xxhash.xxh3_128()
     try:
-        for path in _files(folder, kind):
+        for path in paths:
             digest.update(f"{path.name}:{path.stat().st_size}:".encode())
             with path.open("rb") as file:
                 while block := file.read(2**20):

@@ -44,6 +44,9 @@ class MirroredBackend(Backend):
     def forward(self, step: Step) -> None:
         self._everywhere("forward", step)
 
+    def try_out(self, step: Step) -> None:
+        self._everywhere("try_out", step)
+
     def logits(self, outputs: list[int]) -> Tensor:
         logits: Tensor = self._everywhere("logits", outputs)
         return logits

@@ -32,12 +32,14 @@ class ModelFacts:
     continues_prompt: bool = True  # An encoder-decoder's answer is a text of its own.
     bad_words: tuple[str, ...] = ()  # For every row.
     virtual_tokens: int = 0  # They count against every limit, but not as a row's own tokens.
+    adapters: tuple[str, ...] = ()  # That rows may choose.
 
 
 class TextCodec:
     dimensions = None
 
     def __init__(self, tokenizer: Any, facts: ModelFacts) -> None:
+        self._given_facts = facts
         self._lead = list(range(facts.vocabulary_size, facts.vocabulary_size + facts.virtual_tokens))
         limits = ("context", "open_ended_context", "longest_prompt")
         facts = replace(facts, **{name: getattr(facts, name) - len(self._lead) for name in limits})
@@ -46,6 +48,9 @@ class TextCodec:
         self._vocabulary = Vocabulary(tokenizer)
         self._structure = Structure(tokenizer, self._vocabulary, facts.vocabulary_size, facts.end_tokens)
         self.has_reasoning = self._structure.markers is not None
+
+    def for_tokenizer(self, tokenizer: Any, end_tokens: frozenset[int]) -> "TextCodec":
+        return TextCodec(tokenizer, replace(self._given_facts, end_tokens=end_tokens))
 
     def samples(self, request: Request, today: float) -> list[Sample]:
         if request.embedding:
@@ -58,7 +63,7 @@ class TextCodec:
         samples: list[Sample] = []
         reported = 0
         for prompt in request.prompts:
-            tokens = self._encoder.encode(prompt, request.encoding, self._room(request), today, request.tools)
+            tokens, given = self._encode(request, prompt, today)
             if not tokens:
                 raise BadRequest("The prompt has no tokens; give it some text.", field_of(prompt))
             self._check_tokens(tokens, field_of(prompt))
@@ -76,7 +81,9 @@ class TextCodec:
             for turn in range(request.samples_per_prompt):
                 sample = Sample(whole, rules, xxhash.xxh3_64_intdigest(b"%d" % len(samples), seed=stream))
                 sample.turn, sample.guide = turn, guide(rules.end_tokens)
-                if turn == 0:
+                if request.continuation is not None:
+                    sample.prompt_logprobs, sample.given_tokens = 0, given
+                elif turn == 0:
                     sample.prompt_logprobs = request.reporting.prompt_alternatives
                 if request.stopping.stop:
                     thought = self._structure.thought(prompt, tokens)
@@ -87,14 +94,15 @@ class TextCodec:
     def fits(self, request: Request, today: float) -> bool:
         """Whether its prompt leaves room for its answer. Other faults are left for `samples` to find."""
         try:
-            room = self._room(request)
-            return len(self._encoder.encode(request.prompts[0], request.encoding, room, today, request.tools)) <= room
+            return len(self._encode(request, request.prompts[0], today)[0]) <= self._room(request)
         except BadRequest as error:
             return error.code != "context_length_exceeded"
 
     def result(self, request: Request, samples: list[Sample]) -> Result:
         if failure := next((sample.failure for sample in samples if sample.failure), None):
             return failure
+        if request.continuation is not None:
+            return _scored(*samples)
         each = request.samples_per_prompt
         groups = [samples[start : start + each] for start in range(0, len(samples), each)]
         return Success(
@@ -106,6 +114,18 @@ class TextCodec:
             drafted=sum(sample.drafted for sample in samples),
             accepted=sum(sample.accepted for sample in samples),
         )
+
+    def _encode(self, request: Request, prompt: Prompt, today: float) -> tuple[list[int], int]:
+        """With any continuation, and the number of tokens before that."""
+        if request.continuation is not None:
+            return self._encoder.with_continuation(prompt, request.encoding, today, request.continuation)
+        tokens = self._encoder.encode(prompt, request.encoding, self._room(request), today, request.tools)
+        return tokens, len(tokens)
+
+    def _adapter(self, name: str) -> int:
+        if name and name not in self._facts.adapters:
+            raise BadRequest(f"The worker has no adapter {name!r}; give it with --adapter.", "model", "model_not_found")
+        return self._facts.adapters.index(name) + 1 if name else 0
 
     def _room(self, request: Request) -> int:
         room = self._facts.context - (1 if request.stopping.max_tokens is None else request.stopping.max_tokens)
@@ -148,7 +168,7 @@ class TextCodec:
         return tuple(ids for ids in banned if ids and max(ids) < self._facts.vocabulary_size)
 
     def _rules(self, request: Request, max_tokens: int, banned: tuple[list[int], ...]) -> Rules:
-        stopping, logprobs = request.stopping, request.reporting.logprobs
+        stopping, logprobs, adapter = request.stopping, request.reporting.logprobs, self._adapter(request.adapter)
         own_ends = frozenset() if stopping.ignore_eos else self._facts.end_tokens
         return Rules(
             sampling=request.sampling,
@@ -157,7 +177,8 @@ class TextCodec:
             end_tokens=own_ends.union(stopping.stop_token_ids) if stopping.stop_token_ids else own_ends,
             banned_sequences=banned,
             logprobs=0 if logprobs is None and request.samples_per_prompt > request.n else logprobs,
-            cache_salt=request.cache_salt,
+            cache_salt=f"{adapter}:{request.cache_salt}",
+            adapter=adapter,
             has_own_end_tokens=bool(stopping.stop_token_ids),
             virtual_tokens=len(self._lead),
         )
@@ -246,6 +267,14 @@ def _transcribe(transcript: Transcript, tokens: list[int]) -> list[int]:
         offsets.append(len(transcript.whole_characters))
         transcript.append(token)
     return offsets
+
+
+def _scored(sample: Sample) -> Success:
+    scores = sample.prompt_scores
+    total = sum((max(score.logprob, _LOWEST_LOGPROB) for score in scores), 0.0)
+    answer = Answer([], log_likelihood=total, is_greedy=all(score.rank == 1 for score in scores))
+    computed = max(0, sample.prompt_computed - len(scores))
+    return Success([answer], sample.given_tokens, len(scores), computed, round(sample.first_token_seconds, 4))
 
 
 def _mean_logprob(sample: Sample) -> float:

@@ -41,6 +41,10 @@ class AnswerGuide:
         message = f"The constraint could not be followed ({first_line(ValueError(error))}); simplify it."
         return Failure("no_token_allowed", message, "structured_outputs")
 
+    @property
+    def plain_grammar(self) -> str | None:
+        return self._cursor.grammar_text if self._cursor and self._is_answering else None
+
     def allowed(self) -> Mask:
         """An answer with a grammar can end only where that is satisfied, so not while it thinks."""
         if (forced := self.forced) is not None:

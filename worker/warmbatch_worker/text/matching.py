@@ -42,7 +42,7 @@ class Grammars:
 
     def _compile_anew(self, grammar: str) -> "Grammar":
         limits = llguidance.LLParserLimits(verbose_errors=False)
-        return Grammar(llguidance.LLMatcher(self._prepare(), grammar, log_level=0, limits=limits), self._size)
+        return Grammar(grammar, llguidance.LLMatcher(self._prepare(), grammar, log_level=0, limits=limits), self._size)
 
     def _prepare(self) -> llguidance.LLTokenizer:
         """It takes a moment, which a job without constraints is spared."""
@@ -60,8 +60,8 @@ class Grammars:
 
 
 class Grammar:
-    def __init__(self, start: llguidance.LLMatcher, vocabulary_size: int) -> None:
-        self.start, self.vocabulary_size = start, vocabulary_size
+    def __init__(self, text: str, start: llguidance.LLMatcher, vocabulary_size: int) -> None:
+        self.text, self.start, self.vocabulary_size = text, start, vocabulary_size
         self.states: dict[tuple[int, ...], State] = {(): _state_of(start.deep_copy())}
         self.error = self.states[()].error
 
@@ -74,6 +74,10 @@ class Cursor:
         self._matcher: llguidance.LLMatcher | None = None
         self.state = grammar.states[()]
         self._ahead = deque(self.state.forced)
+
+    @property
+    def grammar_text(self) -> str:
+        return self._grammar.text
 
     @property
     def forced(self) -> int | None:

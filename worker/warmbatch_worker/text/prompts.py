@@ -5,6 +5,8 @@ import json
 import re
 from datetime import UTC, datetime
 from functools import lru_cache
+from itertools import takewhile
+from operator import eq
 from typing import Any
 
 from msgspec.structs import replace
@@ -31,9 +33,9 @@ class PromptEncoder:
         self._reserved = {*arguments, "self", "conversations", "messages", "strftime_now"} - {"documents"}
 
     def encode(
-        self, prompt: Prompt, encoding: Encoding, room: int, today: float, tools: Tools | None = None
+        self, prompt: Prompt, encoding: Encoding, room: int, today: float, tools: Tools | None = None, tail: str = ""
     ) -> list[int]:
-        """`room` is how many tokens fit beside the answer."""
+        """`room` is how many tokens fit beside the answer. `tail` is tokenized as part of a prompt's text."""
         template = self._tokenizer.chat_template
         if isinstance(prompt, Chat) and prompt.may_be_plain and not template:
             prompt = "\n\n".join(message["content"] for message in prompt.messages)
@@ -44,6 +46,7 @@ class PromptEncoder:
         if isinstance(prompt, list):
             return _truncate(prompt, limit, encoding, kept=0)
         text = self._apply_template(prompt, today, tools, tokenize=False) if isinstance(prompt, Chat) else prompt
+        text += tail
         if not limit and len(text) > max(_ALWAYS_COUNTED_CHARACTERS, _HOPELESS_CHARACTERS_PER_TOKEN * self._context):
             message = (
                 f"The prompt has {len(text):,} characters, far more than the context of {self._context:,} tokens "
@@ -55,13 +58,22 @@ class PromptEncoder:
             if encoding.add_special_tokens:
                 message = "This model's chat template decides the special tokens; remove `add_special_tokens`."
                 raise BadRequest(message, "add_special_tokens", "unsupported_value")
-            return _truncate(self._apply_template(prompt, today, tools, tokenize=True), limit, encoding, kept=0)
+            rendered = self._apply_template(prompt, today, tools, tokenize=True)
+            return _truncate(rendered + self._tokenizer.encode(tail, add_special_tokens=False), limit, encoding, kept=0)
         tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=encoding.add_special_tokens, verbose=False)
         beginning = [self._tokenizer.bos_token_id]
         begins = encoding.add_special_tokens and tokens[:1] == beginning
         if begins and tokens[1:2] == beginning and self._tokenizer.encode("a")[:1] == beginning:
             tokens = tokens[1:]  # The text brought its own beginning token.
         return _truncate(tokens, limit, encoding, kept=int(begins))
+
+    def with_continuation(self, prompt: Prompt, encoding: Encoding, today: float, text: str) -> tuple[list[int], int]:
+        """The tokens of both, and how many are the prompt's. One that spans the seam is the continuation's."""
+        own, both = (self.encode(prompt, encoding, self._context, today, tail=tail) for tail in ("", text))
+        if given := sum(1 for _ in takewhile(bool, map(eq, own, both))):
+            return both, given
+        starts = (self._tokenizer.bos_token_id, self._tokenizer.eos_token_id)  # Something must predict the first one.
+        return [next((token for token in starts if token is not None), 0), *both], 1
 
     def _apply_template(self, chat: Chat, today: float, tools: Tools | None, tokenize: bool) -> Any:
         variables = chat.template_variables

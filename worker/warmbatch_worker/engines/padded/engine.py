@@ -9,6 +9,7 @@ import time
 import torch
 from greenlet import getcurrent, greenlet
 
+from warmbatch_worker.engines.abilities import check_sample
 from warmbatch_worker.engines.base import Rules, Sample
 from warmbatch_worker.engines.memory import out_of_memory_explained
 from warmbatch_worker.engines.padded import rounds
@@ -44,8 +45,7 @@ class PaddedEngine:
     def check(self, sample: Sample) -> None:
         decoding, rules = self._decoding, sample.rules
         search = "--num-beams" if decoding.num_beams > 1 else "--penalty-alpha"
-        if sample.prompt_logprobs is not None:
-            raise _unsupported("prompt_logprobs", "The padded engine does not score prompts; use the planned one")
+        check_sample("padded", sample)
         if sample.guide and self._kind is not rounds.Sampling:
             user = search if decoding.is_search else "--assistant-model"
             raise _unsupported(

@@ -32,7 +32,7 @@ def padded_engine(
     # A cache that grows is held twice while it does.
     token_bytes = _bytes_per_token(generator.model) * lanes * (1 if is_static else 2) // plan.ranks
     # Where every shape is compiled at the start, even the longest must fit.
-    memory = cache_bytes(settings, device, least=token_bytes * (context if is_static else 1))
+    memory = cache_bytes(settings, device, token_bytes * (context if is_static else 1), device.memory(), None)
     score_bytes = _BYTES_PER_SCORE * getattr(config, "num_attention_heads", 1) * lanes // plan.ranks
     holds_scores = is_static and not settings.gaudi.use_flash_attention
     bounds = Bounds(

@@ -11,6 +11,7 @@ from warmbatch_worker.errors import not_finite
 
 BLOCK_SIZE = 64  # Tokens. Sharing is exact whatever the size; this one is a whole number of vectors on every CPU.
 LOGIT_ROWS = 256  # A row of logits is as wide as the vocabulary, so only so many exist at once.
+_COSTLIEST_DRAW = Draw(1.0, 0, 0.5, 0.0, 0.0)
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,19 @@ class Backend:
 
     def forward(self, step: Step) -> None:
         """Run a step and update the cache."""
+        raise NotImplementedError
+
+    def try_out(self, step: Step) -> None:
+        """Take as much memory as the step can need, and record no graph."""
+        self.forward(step)
+        self.pick(list(range(len(step.outputs))), [_COSTLIEST_DRAW] * len(step.outputs))
+
+    def ready_to_exchange(self, model: Any) -> Any:
+        """A model's weights as `exchange` takes them. It may take the model apart."""
+        raise NotImplementedError
+
+    def exchange(self, weights: Any) -> None:
+        """Serve those weights, and leave the old ones in their place."""
         raise NotImplementedError
 
     def logits(self, outputs: list[int]) -> torch.Tensor:

@@ -16,6 +16,7 @@ class Layout:
     positions: Integers  # Per token.
     spans: Integers  # Per token: its row of `tables`.
     slots: Integers  # Per token: block * BLOCK_SIZE + offset.
+    adapters: Integers  # Per token.
     tables: Integers  # [spans, blocks], padded with -1.
     copies: Integers  # [copies, 3]: source, target, length.
 
@@ -28,4 +29,5 @@ class Layout:
         spans = np.repeat(np.arange(len(step.spans), dtype=np.int64), lengths)
         positions = np.arange(len(spans)) + (starts + lengths - lengths.cumsum())[spans]
         slots = tables[spans, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
-        return cls(positions, spans, slots, tables, np.array(step.copies, np.int64).reshape(-1, 3))
+        adapters = np.array([span.adapter for span in step.spans], np.int64)[spans]
+        return cls(positions, spans, slots, adapters, tables, np.array(step.copies, np.int64).reshape(-1, 3))

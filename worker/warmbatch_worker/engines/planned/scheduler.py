@@ -31,7 +31,7 @@ class Sequence:
         sample = self.sample
         if sample.prompt_logprobs is None:
             return range(0)
-        return range(sample.rules.virtual_tokens + len(sample.prompt_scores), len(sample.prompt) - 1)
+        return range(sample.next_to_score - 1, len(sample.prompt) - 1)
 
     def tokens(self, start: int, end: int) -> list[int]:
         prompt = self.sample.prompt
@@ -157,7 +157,7 @@ class Scheduler:
         start, end = sequence.computed, min(sequence.known, sequence.computed + self._budget_left(schedule))
         offset = len(step.tokens) - start
         step.tokens.extend(sequence.tokens(start, end))
-        step.spans.append(Span(start, end - start, sequence.blocks))
+        step.spans.append(Span(start, end - start, sequence.blocks, sample.rules.adapter))
         sequence.computed = end
         if start < len(sample.prompt):
             sample.prompt_computed += min(end, len(sample.prompt)) - start

@@ -10,6 +10,7 @@ class Span(NamedTuple):
     start: int
     length: int
     blocks: list[int]
+    adapter: int = 0
 
 
 class Copy(NamedTuple):

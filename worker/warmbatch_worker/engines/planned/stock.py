@@ -9,7 +9,9 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from warmbatch_worker.engines.planned.backend import Scoring
+from warmbatch_worker.engines.planned.low_ranks import LowRankHooks
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.loading.exchange import check_same_tensors, exchange_tensors
 
 # Each of these is tested against transformers' own tokens.
 _DENSE = ("gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "llama", "mistral", "phi3", "qwen2", "qwen3")
@@ -77,7 +79,7 @@ class RotaryTable(torch.nn.Module):
 class StockModel:
     def __init__(self, model: Any, context: int, activations: Tensor) -> None:
         """`activations` is any tensor with the device and type of the hidden states."""
-        self._model = model
+        self._model, self._low_ranks = model, LowRankHooks(model)
         AttentionInterface.register(_ATTENTION, _attention)
         model.config._attn_implementation = _ATTENTION
         model.config.pad_token_id = None  # Some models would look for it in the tokens, which waits for the device.
@@ -85,8 +87,9 @@ class StockModel:
             if name.startswith("rotary_emb"):
                 setattr(decoder_of(model), name, RotaryTable(child, context, activations))
 
-    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    def forward(self, tokens: Tensor, positions: Tensor, adapters: Tensor, attend: Attend) -> Tensor:
         """The last hidden states, `[tokens, width]`."""
+        self._low_ranks.adapters = adapters
         prefix, layers = getattr(self._model, "learned_prefix", None), []
 
         def counted(layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
@@ -104,6 +107,13 @@ class StockModel:
                 "leave out --trust-remote-code to use transformers' version of the model."
             )
         return hidden[0]
+
+    def ready_to_exchange(self, other: Any) -> Any:
+        check_same_tensors(self._model, other)
+        return other
+
+    def exchange(self, other: Any) -> None:
+        exchange_tensors(self._model, other)
 
     def logits(self, hidden: Tensor) -> Tensor:
         head = self._model.get_output_embeddings()  # DeepSpeed's takes only a batch of sequences.

@@ -116,10 +116,20 @@ class Linear:
     def write(self, inputs: Array, out: Array) -> Array:
         if self._bias is not None:
             out[:] = self._bias
-        multiply(inputs, self._panels, out, self._bias is not None, self._threads)
+        self._multiply(inputs, out, self._bias is not None)
         return out
 
     def add(self, inputs: Array, out: Array) -> None:
         if self._bias is not None:
             out += self._bias
-        multiply(inputs, self._panels, out, True, self._threads)
+        self._multiply(inputs, out, True)
+
+    def _multiply(self, inputs: Array, out: Array, accumulate: bool) -> None:
+        multiply(inputs, self._panels, out, accumulate, self._threads)
+
+
+def compile_for_any_weights(arithmetic: Arithmetic) -> None:
+    """Weights that bfloat16 holds exactly have a kernel of their own."""
+    for value in (1.0, 1 / 3):
+        weight = torch.full((LANES, LANES), value, dtype=as_tensor(zeros((0,), arithmetic.storage)).dtype)
+        Linear(weight, None, arithmetic).write(zeros((1, LANES), arithmetic.inputs), zeros((1, LANES), np.float32))

@@ -1,5 +1,6 @@
 """The CPU back end: a model on our kernels, its output head, and the draw."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,30 +18,34 @@ from warmbatch_worker.engines.planned.layout import Layout
 from warmbatch_worker.engines.planned.step import Step
 from warmbatch_worker.engines.planned.stock import cap_logits
 from warmbatch_worker.engines.sampler import Draw
+from warmbatch_worker.errors import Refused
+
+
+@dataclass
+class _Weights:
+    head: Linear
+    body: FusedModel | SwappedModel
 
 
 class CpuBackend(Backend):
-    def __init__(self, model: Any, context: int) -> None:
+    def __init__(self, model: Any, context: int, fp8_cache: bool = False) -> None:
         """Takes `model` apart. It runs on as many threads as torch does."""
         self._arithmetic = Arithmetic.on_torchs_threads(model.dtype)
-        self._config = model.config
-        head = model.get_output_embeddings()
-        self._head, self._vocabulary = Linear(head.weight, head.bias, self._arithmetic), len(head.weight)
-        model.set_output_embeddings(None)
+        self._config, self._context = model.config, context
+        self._vocabulary = len(model.get_output_embeddings().weight)
         self._logits = Buffer()
-        self._attention = PagedAttention(CacheShape.of(model.config), self._arithmetic)
-        self._model = (FusedModel if can_fuse(model) else SwappedModel)(
-            model, context, self._arithmetic, self._attention
-        )
+        self._attention = PagedAttention(CacheShape.of(model.config), self._arithmetic, fp8_cache)
+        weights = self._packed(model)
+        self._head, self._model = weights.head, weights.body
         self.block_bytes = self._attention.block_bytes
         self.block_count = 0
 
     def allocate(self, block_count: int) -> None:
         self.block_count = block_count
-        self.clear()
+        self._attention.allocate(block_count)  # It takes no memory until it is written.
 
     def clear(self) -> None:
-        self._attention.allocate(self.block_count)  # It takes no memory until it is written.
+        self.allocate(self.block_count)
         # Padding is cancelled by multiplying with zero, so a NaN from a failed step would live on in it.
         for owner in (self, self._attention, self._model):
             for buffer in vars(owner).values():
@@ -59,6 +64,21 @@ class CpuBackend(Backend):
 
     def draw(self, logits: Tensor, draws: list[Draw]) -> list[int]:
         return draw_with_kernel(logits, draws, self._logits.take(len(logits), self._head.width))
+
+    def ready_to_exchange(self, model: Any) -> _Weights:
+        if (size := len(model.get_output_embeddings().weight)) != self._vocabulary:
+            raise Refused(f"The new weights have {size:,} tokens, not {self._vocabulary:,}; start a worker for them.")
+        return self._packed(model)
+
+    def exchange(self, weights: _Weights) -> None:
+        self._head, self._model, weights.head, weights.body = weights.head, weights.body, self._head, self._model
+
+    def _packed(self, model: Any) -> _Weights:
+        head = model.get_output_embeddings()
+        head = Linear(head.weight, head.bias, self._arithmetic)
+        model.set_output_embeddings(None)
+        kind = FusedModel if can_fuse(model) else SwappedModel
+        return _Weights(head, kind(model, self._context, self._arithmetic, self._attention))
 
 
 def draw_with_kernel(logits: Tensor, draws: list[Draw], rows: Array | None = None) -> list[int]:

@@ -1,6 +1,7 @@
 """Models with Llama's layout, run as nine kernels a layer with nothing of torch between them."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,12 @@ from torch import Tensor
 from warmbatch_worker.engines.planned.backend import Scoring
 from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, Buffer, Linear, padded, whole_vectors
 from warmbatch_worker.engines.planned.cpu.elementwise import gate, rms_norm, rotate
+from warmbatch_worker.engines.planned.cpu.low_ranks import Runs, linear_with
 from warmbatch_worker.engines.planned.cpu.matmul import Array
 from warmbatch_worker.engines.planned.cpu.paged import PagedAttention
 from warmbatch_worker.engines.planned.cpu.swapped import curve_of
 from warmbatch_worker.engines.planned.layout import Layout
+from warmbatch_worker.engines.planned.low_ranks import low_ranks_of
 from warmbatch_worker.engines.planned.step import Step
 from warmbatch_worker.engines.planned.stock import RotaryTable, scoring_of
 
@@ -40,7 +43,7 @@ class FusedModel:
     def __init__(self, model: Any, context: int, arithmetic: Arithmetic, attention: PagedAttention) -> None:
         """Takes the layers out of `model`, one by one, so that their weights never exist twice."""
         base = model.base_model
-        self._arithmetic, self._attention = arithmetic, attention
+        self._arithmetic, self._attention, self._runs = arithmetic, attention, Runs()
         self._width, self._epsilon = model.config.hidden_size, float(model.config.rms_norm_eps)
         self._embedding = base.embed_tokens
         self._cos, self._sin = (part.numpy() for part in RotaryTable(base.rotary_emb, context, torch.empty(0)).table())
@@ -56,6 +59,7 @@ class FusedModel:
         shape = self._attention.shape
         states = self._states.take(len(step.tokens), whole_vectors(self._width))
         torch.from_numpy(states)[:, : self._width] = self._embedding(torch.tensor(step.tokens))
+        self._runs.find(layout.adapters)
         for number, layer in enumerate(self._layers):
             qkv = self._project(states, layer.attention_norm, layer.qkv)
             rotated = shape.heads + shape.kv_heads
@@ -63,6 +67,7 @@ class FusedModel:
             attended = self._attention(number, qkv, layer.scoring)
             if layer is self._layers[-1]:  # The cache has all it needs, so only the outputs go on.
                 states, attended = states[step.outputs], attended[step.outputs]
+                self._runs.find(layout.adapters[step.outputs])
             layer.output.add(attended, states)
             gated = self._gated.take(len(states), layer.down.input_width)
             gate(self._project(states, layer.mlp_norm, layer.gate_and_up), *self._curve, gated)
@@ -101,4 +106,6 @@ class FusedModel:
             return torch.cat([piece for part in parts for piece in (part, part.new_zeros(gap, *part.shape[1:]))])
 
         bias = None if linears[0].bias is None else stacked([linear.bias for linear in linears])
-        return Linear(stacked([linear.weight for linear in linears]), bias, self._arithmetic)
+        starts = accumulate((linear.out_features + gap for linear in linears), initial=0)
+        parts = list(zip(map(low_ranks_of, linears), starts, strict=False))
+        return linear_with(stacked([linear.weight for linear in linears]), bias, self._arithmetic, parts, self._runs)

@@ -13,14 +13,16 @@ _QUERIES_AT_ONCE = 96  # Enough to repay reading a block, few enough that their 
 
 
 class PagedAttention:
-    def __init__(self, shape: CacheShape, arithmetic: Arithmetic) -> None:
-        self.shape = shape
-        self._arithmetic = arithmetic
+    def __init__(self, shape: CacheShape, arithmetic: Arithmetic, fp8_cache: bool = False) -> None:
+        self.shape, self._out = shape, Buffer(arithmetic.inputs)
+        self._arithmetic = arithmetic = (
+            Arithmetic(np.uint8, np.float32, arithmetic.threads) if fp8_cache else arithmetic
+        )
         self._group = shape.heads // shape.kv_heads
         self._widths = shape.head_size, whole_vectors(shape.head_size)  # Of a key, and of a value.
         slot_bytes = sum(self._widths) * np.dtype(arithmetic.storage).itemsize
         self.block_bytes: int = shape.layers * shape.kv_heads * BLOCK_SIZE * slot_bytes
-        self._queries, self._weights, self._out = (Buffer(arithmetic.inputs) for _ in range(3))
+        self._queries, self._weights = Buffer(arithmetic.inputs), Buffer(arithmetic.inputs)
         self._scores, self._totals, self._mixed = Buffer(), Buffer(), Buffer()
         self.allocate(0)
 

@@ -2,6 +2,7 @@
 
 LLVM spreads a vector over as many registers as the processor needs. Vectors take `+ - * /`, also with a number on one
 side. NumPy has no bfloat16, so `uint16` arrays hold its bits: loads widen them and stores round to nearest even.
+Likewise `uint8` arrays hold FP8 (E4M3), whose stores saturate at 448.
 """
 
 import operator
@@ -18,7 +19,7 @@ HAS_BFLOAT16_PRODUCTS = "+avx512bf16" in _FEATURES
 # Six accumulators of this width fill three quarters of the registers on AVX-512, AVX2 and NEON alike.
 LANES = 64 if "+avx512f" in _FEATURES else 16
 
-_I16, _I32, _F32 = ir.IntType(16), ir.IntType(32), ir.FloatType()
+_I8, _I16, _I32, _F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.FloatType()
 _FLOATS, _INTS = ir.VectorType(_F32, LANES), ir.VectorType(_I32, LANES)
 
 # What annotations call the values that exist only in compiled code.
@@ -80,8 +81,36 @@ def _read(builder: Any, pointer: Any, offset: Any, kind: Any) -> Any:
 def _load(builder: Any, pointer: Any, offset: Any) -> Any:
     if pointer.type.pointee == _F32:
         return _read(builder, pointer, offset, _FLOATS)
+    if pointer.type.pointee == _I8:
+        return _from_fp8(builder, _read(builder, pointer, offset, ir.VectorType(_I8, LANES)))
     halves = _read(builder, pointer, offset, ir.VectorType(_I16, LANES))
     return builder.bitcast(builder.shl(builder.zext(halves, _INTS), _INTS(16)), _FLOATS)
+
+
+def _from_fp8(builder: Any, codes: Any) -> Any:
+    """Without float32's subnormal numbers, which are very slow."""
+    bits = builder.shl(builder.sext(codes, _INTS), _INTS(20))
+    normal = builder.bitcast(builder.add(builder.and_(bits, _INTS(0x7F << 20)), _INTS(120 << 23)), _FLOATS)
+    subnormal = _fma(builder, normal, _F32(2.0), _F32(-(2.0**-6)))
+    size = builder.select(builder.fcmp_ordered("<", subnormal, normal), subnormal, normal)
+    return builder.bitcast(builder.or_(builder.bitcast(size, _INTS), builder.and_(bits, _INTS(-(2**31)))), _FLOATS)
+
+
+def _to_fp8(builder: Any, number: Any) -> Any:
+    sign = builder.and_(builder.lshr(builder.bitcast(number, _I32), _I32(24)), _I32(0x80))
+    size = _call(builder, "llvm.fabs.f32", _F32, number)
+    size = builder.select(builder.fcmp_ordered("<", size, _F32(448.0)), size, _F32(448.0))
+    normal = builder.sub(_rounded_off(builder, builder.bitcast(size, _I32), 20), _I32(120 << 3))
+    subnormal = builder.bitcast(builder.fadd(size, _F32(2.0**14)), _I32)  # The sum's last bit is worth 2^-9.
+    code = builder.select(builder.fcmp_ordered("<", size, _F32(2.0**-6)), subnormal, normal)
+    return builder.trunc(builder.or_(code, sign), _I8)
+
+
+def _rounded_off(builder: Any, bits: Any, count: int) -> Any:
+    """Without their last `count`, to the nearest, and a tie to the even one."""
+    words = bits.type
+    tie_to_even = builder.and_(builder.lshr(bits, words(count)), words(1))
+    return builder.lshr(builder.add(builder.add(bits, words(2 ** (count - 1) - 1)), tie_to_even), words(count))
 
 
 def _fma(builder: Any, *values: Any) -> Any:
@@ -138,7 +167,7 @@ def advance(builder: Any, pointer: Any, elements: Any) -> Any:
 @_operation(types.int64)
 def element_bytes(builder: Any, pointer: Any) -> Any:
     """A constant to the compiler, unlike an array's `itemsize`."""
-    return ir.IntType(64)(4 if pointer.type.pointee == _F32 else 2)
+    return ir.IntType(64)(4 if pointer.type.pointee == _F32 else pointer.type.pointee.width // 8)
 
 
 @_operation(types.int64)
@@ -161,14 +190,12 @@ fma = _operation(_VECTOR)(_fma)
 
 @_operation(types.void)
 def store(builder: Any, pointer: Any, offset: Any, value: Any) -> None:
-    """Write a vector, or one number."""
+    """Write a vector, or one number; FP8 only as a number."""
+    if pointer.type.pointee == _I8:
+        value = _to_fp8(builder, value)
     if pointer.type.pointee == _I16:
         words, halves = (_I32, _I16) if value.type == _F32 else (_INTS, ir.VectorType(_I16, LANES))
-        bits = builder.bitcast(value, words)
-        tie_to_even = builder.and_(builder.lshr(bits, words(16)), words(1))
-        value = builder.trunc(
-            builder.lshr(builder.add(builder.add(bits, words(0x7FFF)), tie_to_even), words(16)), halves
-        )
+        value = builder.trunc(_rounded_off(builder, builder.bitcast(value, words), 16), halves)
     builder.store(value, builder.bitcast(builder.gep(pointer, [offset]), value.type.as_pointer()), align=1)
 
 

@@ -11,8 +11,10 @@ from warmbatch_worker.engines.planned.backend import Scoring
 from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, Linear, as_array, as_tensor, padded
 from warmbatch_worker.engines.planned.cpu.elementwise import GELU_TANH, SILU, activate
 from warmbatch_worker.engines.planned.cpu.experts import Mixture, is_mixture
+from warmbatch_worker.engines.planned.cpu.low_ranks import Runs, linear_with
 from warmbatch_worker.engines.planned.cpu.paged import PagedAttention
 from warmbatch_worker.engines.planned.layout import Layout
+from warmbatch_worker.engines.planned.low_ranks import low_ranks_of
 from warmbatch_worker.engines.planned.step import Step
 from warmbatch_worker.engines.planned.stock import StockModel, decoder_of
 
@@ -33,13 +35,14 @@ def curve_of(activation: nn.Module) -> tuple[float, float] | None:
 
 class SwappedModel:
     def __init__(self, model: Any, context: int, arithmetic: Arithmetic, attention: PagedAttention) -> None:
-        self._attention = attention
-        _swap_within(decoder_of(model), model.config, arithmetic)
+        self._attention, self._runs = attention, Runs()
+        _swap_within(decoder_of(model), model.config, arithmetic, self._runs)
         self._stock = StockModel(model, context, torch.empty(0))
 
     def forward(self, step: Step, layout: Layout) -> Tensor:
-        hidden = self._stock.forward(torch.tensor(step.tokens), torch.from_numpy(layout.positions), self._attend)
-        return hidden[step.outputs]
+        self._runs.find(layout.adapters)
+        positions, adapters = torch.from_numpy(layout.positions), torch.from_numpy(layout.adapters)
+        return self._stock.forward(torch.tensor(step.tokens), positions, adapters, self._attend)[step.outputs]
 
     def _attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         qkv = torch.cat([query, key, value], 1).flatten(1).contiguous()
@@ -53,23 +56,30 @@ def pack_linear_layers(model: Any, dtype: torch.dtype) -> None:
     for parent in [module for module in model.modules() if next(module.children(), None) is not None]:
         for name, child in list(parent.named_children()):
             if isinstance(child, nn.Linear | Conv1D):
-                setattr(parent, name, _swap(name, child, arithmetic))
+                setattr(parent, name, _swap(name, child, arithmetic, Runs()))
 
 
-def _swap_within(parent: nn.Module, config: Any, arithmetic: Arithmetic) -> None:
+def exchange_packed_layers(one: Any, other: Any) -> None:
+    for name, ours in one.named_modules():
+        if isinstance(ours, _PackedLinear):
+            theirs = other.get_submodule(name)
+            ours._linear, theirs._linear = theirs._linear, ours._linear
+
+
+def _swap_within(parent: nn.Module, config: Any, arithmetic: Arithmetic, runs: Runs) -> None:
     """Part by part, so that only one's weights exist twice."""
     for name in [name for name, _ in parent.named_children()]:
         child = getattr(parent, name)
         setattr(parent, name, child := Mixture(child, config) if is_mixture(child) else child)
-        _swap_within(child, config, arithmetic)
-        setattr(parent, name, _swap(name, child, arithmetic))
+        _swap_within(child, config, arithmetic, runs)
+        setattr(parent, name, _swap(name, child, arithmetic, runs))
 
 
-def _swap(name: str, module: Any, arithmetic: Arithmetic) -> Any:
-    if isinstance(module, nn.Linear):
-        return _PackedLinear(module.weight, module.bias, arithmetic)
-    if isinstance(module, Conv1D):
-        return _PackedLinear(module.weight.T, module.bias, arithmetic)
+def _swap(name: str, module: Any, arithmetic: Arithmetic, runs: Runs) -> Any:
+    if isinstance(module, nn.Linear | Conv1D):
+        weight = module.weight if isinstance(module, nn.Linear) else module.weight.T
+        linear = linear_with(weight, module.bias, arithmetic, [(low_ranks_of(module), 0)], runs)
+        return _PackedLinear(linear, len(weight), arithmetic)
     if name in _ACTIVATION_NAMES:
         return _Activation(module)
     if isinstance(module, nn.Embedding):
@@ -80,10 +90,9 @@ def _swap(name: str, module: Any, arithmetic: Arithmetic) -> Any:
 
 
 class _PackedLinear(nn.Module):
-    def __init__(self, weight: Tensor, bias: Tensor | None, arithmetic: Arithmetic) -> None:
+    def __init__(self, linear: Linear, outputs: int, arithmetic: Arithmetic) -> None:
         super().__init__()
-        self._linear = Linear(weight, bias, arithmetic)
-        self._outputs, self._input_type = len(weight), arithmetic.inputs
+        self._linear, self._outputs, self._input_type = linear, outputs, arithmetic.inputs
         self._input_dtype = torch.bfloat16 if arithmetic.inputs == np.uint16 else torch.float32
 
     def forward(self, states: Tensor) -> Tensor:

@@ -9,6 +9,12 @@ from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, CacheShape, Sco
 from warmbatch_worker.engines.planned.portable.visits import Visits
 
 _MASKED = -1e30  # Finite, so that a query with nothing to see in a block gives no NaN.
+_LARGEST_FP8 = torch.finfo(torch.float8_e4m3fn).max
+
+
+def held_as(dtype: torch.dtype, is_fp8: bool) -> torch.dtype:
+    """Torch cannot index FP8 everywhere, so that is held as bytes."""
+    return torch.uint8 if is_fp8 else dtype
 
 
 def block_bytes(shape: CacheShape, dtype: torch.dtype) -> int:
@@ -24,18 +30,21 @@ def visit_bytes(shape: CacheShape, dtype: torch.dtype, queries: int) -> int:
 
 
 class PagedCache:
-    def __init__(self, shape: CacheShape, block_count: int, like: Tensor) -> None:
-        self._kv_heads = shape.kv_heads
+    def __init__(self, shape: CacheShape, block_count: int, like: Tensor, is_fp8: bool = False) -> None:
+        self._kv_heads, self._dtype, self._is_fp8 = shape.kv_heads, like.dtype, is_fp8
         # Zeros, because masked slots are cancelled by multiplying with zero.
         size = block_count * BLOCK_SIZE, 2, shape.kv_heads, shape.head_size
-        self._layers = [like.new_zeros(size) for _ in range(shape.layers)]
+        self._layers = [like.new_zeros(size, dtype=held_as(like.dtype, is_fp8)) for _ in range(shape.layers)]
 
     def clear(self) -> None:
         for layer in self._layers:
             layer.zero_()
 
     def write(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> None:
-        self._layers[layer].index_copy_(0, slots, torch.stack([key, value], 1).to(self._layers[layer].dtype))
+        both = torch.stack([key, value], 1).to(self._dtype)
+        if self._is_fp8:  # Beyond its range the cast gives NaN.
+            both = both.clamp(-_LARGEST_FP8, _LARGEST_FP8).to(torch.float8_e4m3fn).view(torch.uint8)
+        self._layers[layer].index_copy_(0, slots, both)
 
     def copy(self, targets: Tensor, sources: Tensor) -> None:
         for layer in self._layers:
@@ -44,12 +53,13 @@ class PagedCache:
     def attend(self, layer: int, query: Tensor, parts: Iterable[Visits[Tensor]], scoring: Scoring) -> Tensor:
         """A query that makes no visit gets NaN."""
         cached = self._layers[layer]
-        grouped = query.unflatten(1, (self._kv_heads, -1)).to(cached.dtype)
+        grouped = query.unflatten(1, (self._kv_heads, -1)).to(self._dtype)
         # A running softmax per query and head: the largest score, the sum of weights, and the weighted values.
         largest = torch.full(grouped.shape[:-1], _MASKED, device=query.device)
         total, out = torch.zeros_like(largest), torch.zeros(grouped.shape, device=query.device)
         for visits in parts:
-            keys, values = _rows(cached, visits.slots).unbind(2)
+            seen = _rows(cached, visits.slots)
+            keys, values = (seen.view(torch.float8_e4m3fn).to(self._dtype) if self._is_fp8 else seen).unbind(2)
             scores = torch.einsum("vqkgd,vskd->vqkgs", _rows(grouped, visits.queries), keys).float() * scoring.scale
             if scoring.softcap:
                 scores = (scores / scoring.softcap).tanh() * scoring.softcap

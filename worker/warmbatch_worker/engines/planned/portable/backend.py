@@ -9,7 +9,7 @@ from torch import Tensor
 
 from warmbatch_worker.engines.planned.backend import Backend, CacheShape, Scoring, finite
 from warmbatch_worker.engines.planned.layout import Integers, Layout
-from warmbatch_worker.engines.planned.portable.attention import PagedCache, block_bytes, visit_bytes
+from warmbatch_worker.engines.planned.portable.attention import PagedCache, block_bytes, held_as, visit_bytes
 from warmbatch_worker.engines.planned.portable.drawing import draw_with_torch
 from warmbatch_worker.engines.planned.portable.visits import Copies, Sightings, Visits
 from warmbatch_worker.engines.planned.step import Step
@@ -20,16 +20,16 @@ _WORKSPACE = 2**28  # Bytes, for the visits that are made at once.
 
 
 class PortableBackend(Backend):
-    def __init__(self, model: Any, context: int, ranks: int = 1) -> None:
+    def __init__(self, model: Any, context: int, ranks: int = 1, fp8_cache: bool = False) -> None:
         self._like = self._hidden = activations_of(model)
-        self._shape = CacheShape.of(model.config, ranks)
+        self._shape, self._fp8_cache = CacheShape.of(model.config, ranks), fp8_cache
         self._model = StockModel(model, context, self._like)
-        self.block_bytes = block_bytes(self._shape, self._like.dtype)
+        self.block_bytes = block_bytes(self._shape, held_as(self._like.dtype, fp8_cache))
         self.allocate(0)
 
     def allocate(self, block_count: int) -> None:
         self.block_count = block_count
-        self._cache = PagedCache(self._shape, block_count, self._like)
+        self._cache = PagedCache(self._shape, block_count, self._like, self._fp8_cache)
 
     def clear(self) -> None:
         self._cache.clear()
@@ -45,7 +45,7 @@ class PortableBackend(Backend):
             return self._cache.attend(layer, query, visits_for(scoring.window), scoring)
 
         tokens = torch.tensor(step.tokens, device=self._like.device)
-        hidden = self._model.forward(tokens, self._tensor(layout.positions), attend)
+        hidden = self._model.forward(tokens, self._tensor(layout.positions), self._tensor(layout.adapters), attend)
         if step.copies:
             self._cache.copy(*self._tensor(copies.pairs()))
         self._hidden = finite(hidden[step.outputs])
@@ -53,6 +53,12 @@ class PortableBackend(Backend):
     @torch.inference_mode()
     def logits(self, outputs: list[int]) -> Tensor:
         return self._model.logits(self._hidden[outputs])
+
+    def ready_to_exchange(self, model: Any) -> Any:
+        return self._model.ready_to_exchange(model)
+
+    def exchange(self, weights: Any) -> None:
+        self._model.exchange(weights)
 
     def draw(self, logits: Tensor, draws: list[Draw]) -> list[int]:
         return draw_with_torch(logits, draws)

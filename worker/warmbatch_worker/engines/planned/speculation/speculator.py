@@ -10,7 +10,7 @@ from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, LOGIT_ROWS, Bac
 from warmbatch_worker.engines.planned.scheduler import Schedule, Scheduler, Sequence
 from warmbatch_worker.engines.planned.speculation.costs import Costs
 from warmbatch_worker.engines.planned.speculation.drafter import Drafter, Drafts, Lengths
-from warmbatch_worker.engines.planned.step import Span, Step
+from warmbatch_worker.engines.planned.step import Step
 from warmbatch_worker.engines.sampler import append_tokens, draw_of, needs_logits, sample_next
 
 _LEAST_GAIN = 1.08  # Both the costs and the chances are estimates.
@@ -88,7 +88,7 @@ def _widened(step: Step, drafts: Drafts) -> tuple[Step, dict[Sample, list[int]]]
         if sequence := owners.get(id(span.blocks)):
             guessed[sequence.sample] = range(len(wide.tokens), len(wide.tokens) + len(drafts[sequence]))
             wide.tokens.extend(drafts[sequence])
-        wide.spans.append(Span(span.start, span.length + len(drafts[sequence] if sequence else ()), span.blocks))
+        wide.spans.append(span._replace(length=span.length + len(drafts[sequence] if sequence else ())))
     wide.outputs.extend([*(moved[place] for place in step.outputs), *(at for own in guessed.values() for at in own)])
     numbers = count(len(step.outputs))
     return wide, {sample: [next(numbers) for _ in places] for sample, places in guessed.items()}

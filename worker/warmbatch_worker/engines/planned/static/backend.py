@@ -11,7 +11,7 @@ from torch import Tensor
 
 from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, LOGIT_ROWS, Backend, CacheShape, finite
 from warmbatch_worker.engines.planned.layout import Layout
-from warmbatch_worker.engines.planned.portable.attention import PagedCache, block_bytes, visit_bytes
+from warmbatch_worker.engines.planned.portable.attention import PagedCache, block_bytes, held_as, visit_bytes
 from warmbatch_worker.engines.planned.portable.drawing import draw_at_random, draw_with_torch, needs_sorting
 from warmbatch_worker.engines.planned.portable.visits import GROUP, Copies
 from warmbatch_worker.engines.planned.static.buckets import Bounds, Buckets, at_least, ladder
@@ -38,10 +38,12 @@ class Graphs:
 
 
 class StaticBackend(Backend):
-    def __init__(self, model: Any, context: int, rows: int, tokens: int, graphs: Graphs, ranks: int = 1) -> None:
+    def __init__(
+        self, model: Any, context: int, rows: int, tokens: int, graphs: Graphs, ranks: int = 1, fp8_cache: bool = False
+    ) -> None:
         """`rows` and `tokens` are the most in a step."""
         self._like, self._graphs = activations_of(model), graphs
-        self._shape = CacheShape.of(model.config, ranks)
+        self._shape, self._fp8_cache = CacheShape.of(model.config, ranks), fp8_cache
         self._model = StockModel(model, context, self._like)
         self._limits = tokens, rows, -(-context // BLOCK_SIZE)
         self._hidden = self._like.new_zeros(tokens, model.config.hidden_size)
@@ -49,7 +51,7 @@ class StaticBackend(Backend):
         self._pair_work, self._head_work = _relative_work(model.config)
         self._outputs: list[int] = []
         self._needed = self._done = 0.0
-        self.block_bytes = block_bytes(self._shape, self._like.dtype)
+        self.block_bytes = block_bytes(self._shape, held_as(self._like.dtype, fp8_cache))
         self.block_count = 0
 
     @property
@@ -62,7 +64,7 @@ class StaticBackend(Backend):
         self.buckets = Buckets(
             Bounds(*self._limits, block_count, _WORKSPACE // single, group / single, self._pair_work)
         )
-        self._cache = PagedCache(self._shape, block_count, self._like)
+        self._cache = PagedCache(self._shape, block_count, self._like, self._fp8_cache)
         self._module = PassModule(self._model, self._cache, self._hidden)
         self._run: Callable[..., object] | None = None
 
@@ -94,10 +96,21 @@ class StaticBackend(Backend):
         self._needed += self.buckets.work(len(tokens), int(layout.positions.sum()) + len(tokens))
         self._copy(copies.pairs())
 
+    def try_out(self, step: Step) -> None:
+        self._run = self._module
+        super().try_out(step)
+        self._run = None
+
     @torch.inference_mode()
     def logits(self, outputs: list[int]) -> Tensor:
         logits = self._padded_logits(outputs)
         return finite((logits.cpu() if self._graphs.draws_on_host else logits)[: len(outputs)])
+
+    def ready_to_exchange(self, model: Any) -> Any:
+        return self._model.ready_to_exchange(model)
+
+    def exchange(self, weights: Any) -> None:
+        self._model.exchange(weights)
 
     def draw(self, logits: Tensor, draws: list[Draw]) -> list[int]:
         return self._graphs.draw(logits, draws)

@@ -12,7 +12,7 @@ from warmbatch_worker.engines.planned.portable.visits import GROUP, Copies, Visi
 from warmbatch_worker.engines.planned.static.buckets import Pass, Shape
 from warmbatch_worker.engines.planned.stock import StockModel
 
-_PER_TOKEN = 4
+_PER_TOKEN = 5
 
 
 def packed_size(shape: Shape) -> int:
@@ -23,7 +23,7 @@ def pack(one: Pass, tokens: Integers, layout: Layout, copies: Copies) -> NDArray
     """Padding repeats the first token. So it is finite, writes what that token writes, and misleads no calibration."""
     places = np.full(one.shape.tokens, one.tokens.start)
     places[: one.tokens.stop - one.tokens.start] = np.arange(one.tokens.start, one.tokens.stop)
-    parts = [places, tokens[places], layout.positions[places], layout.slots[places]]
+    parts = [places, tokens[places], layout.positions[places], layout.slots[places], layout.adapters[places]]
     for visits, count in zip(one.sightings.visits(one.shape.groups, copies), one.shape[1:], strict=True):
         for array, filler in zip(visits, (0, 0, -1), strict=True):
             parts += [array.ravel(), np.full((count - len(array)) * array.shape[1], filler)]
@@ -39,7 +39,7 @@ class PassModule(torch.nn.Module):
 
     def forward(self, packed: Tensor, length: int, singles: int, groups: int) -> Tensor:
         per_token, *arrays = packed.long().split(_sizes(length, singles, groups))
-        places, tokens, positions, slots = per_token.view(_PER_TOKEN, length).unbind()
+        places, tokens, positions, slots, adapters = per_token.view(_PER_TOKEN, length).unbind()
         parts = [
             Visits(*[array.view(count, -1) for array in own])
             for own, count in ((arrays[:3], singles), (arrays[3:], groups))
@@ -51,7 +51,7 @@ class PassModule(torch.nn.Module):
             self._cache.write(layer, slots, key, value)
             return self._cache.attend(layer, query, parts, scoring).index_select(0, originals)
 
-        hidden = self._model.forward(tokens, positions, attend)
+        hidden = self._model.forward(tokens, positions, adapters, attend)
         self._hidden.index_copy_(0, places, hidden.to(self._hidden.dtype))
         return hidden
 

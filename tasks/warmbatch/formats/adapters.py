@@ -1,0 +1,26 @@
+"""Which adapter the `model` of a row means."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from warmbatch.formats.checking import shown
+from warmbatch_worker.errors import BadRequest
+from warmbatch_worker.request import Request
+
+
+class Adapters(NamedTuple):
+    names: Sequence[str]
+    base: Sequence[str]  # The names of the model without one.
+
+    def chosen_by(self, model: Any, request: Request) -> Request:
+        """A misspelt name must not get the base's answer."""
+        if model in (None, "", *self.base):
+            return request
+        if (name := str(model)) not in self.names:
+            known = ", ".join([*self.names, *self.base[:1]])
+            raise BadRequest(
+                f"There is no model or adapter {shown(name)}; use one of {known}.", "model", "model_not_found"
+            )
+        return replace(request, adapter=name)

@@ -1,0 +1,38 @@
+"""Each token's LoRA adapter in torch operations, whose shapes do not depend on which it has."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+
+class LowRank(NamedTuple):
+    """What an adapter adds to a linear layer's output: `inputs @ down.T @ up.T`."""
+
+    down: Tensor  # [rank, inputs]
+    up: Tensor  # [outputs, rank], with the adapter's scale.
+
+
+def low_ranks_of(layer: Any) -> dict[int, LowRank]:
+    """By the adapter's number."""
+    return getattr(layer, "low_ranks", {})
+
+
+class LowRankHooks:
+    """A token goes through all adapters' ranks side by side, and those that are not its own are zeroed."""
+
+    adapters: Tensor  # Each token's, set before a pass.
+
+    def __init__(self, model: Any) -> None:
+        for layer in filter(low_ranks_of, model.modules()):
+            own, like = low_ranks_of(layer), layer.weight
+            owners = [number for number, each in own.items() for _ in range(len(each.down))]
+            layer.register_buffer("downs", torch.cat([each.down for each in own.values()]).to(like), persistent=False)
+            layer.register_buffer("ups", torch.cat([each.up for each in own.values()], 1).to(like), persistent=False)
+            layer.register_buffer("owners", torch.tensor(owners, device=like.device), persistent=False)
+            layer.register_forward_hook(self._add)
+
+    def _add(self, layer: Any, inputs: tuple[Tensor], out: Tensor) -> Tensor:
+        low = torch.where(self.adapters[:, None] == layer.owners, linear(inputs[0], layer.downs), 0.0)
+        return out + linear(low, layer.ups)

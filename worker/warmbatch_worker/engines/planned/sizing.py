@@ -1,0 +1,23 @@
+"""Measures the memory that a step works in, so that the KV cache can have the rest."""
+
+from collections.abc import Callable
+
+from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, LOGIT_ROWS, Backend
+from warmbatch_worker.engines.planned.step import Span, Step
+from warmbatch_worker.worker import Memory
+
+
+def working_bytes(backend: Backend, memory: Callable[[], Memory], tokens: int, context: int) -> int:
+    """Runs the largest step. The cache that it leaves is of no use."""
+    step, blocks = Step(), 0
+    for start in range(0, tokens, context):
+        length = min(context, tokens - start)
+        step.spans.append(Span(0, length, list(range(blocks, blocks := blocks - (-length // BLOCK_SIZE)))))
+    step.tokens.extend([0] * tokens)
+    step.outputs.extend(range(min(tokens, LOGIT_ROWS)))
+    backend.allocate(blocks)
+    before = memory()
+    backend.try_out(step)
+    after = memory()
+    # An earlier peak, from loading, hides the step's. Then what it has kept is all that can be seen.
+    return max(0, (after.peak if after.peak > before.peak else after.in_use) - before.in_use)

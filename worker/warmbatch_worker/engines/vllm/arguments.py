@@ -1,0 +1,82 @@
+"""Our settings as vLLM's command line, followed by the operator's own."""
+
+import json
+from pathlib import Path
+
+from warmbatch_worker.engines.abilities import check_features, wanted_features
+from warmbatch_worker.errors import Refused
+from warmbatch_worker.loading.source import Models, adapter_config
+from warmbatch_worker.settings import SPECULATIVE_TOKENS, WorkerSettings
+
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # The only maximums that it takes.
+# With another value, our tokenizer, our pin or our log-probabilities would not be vLLM's.
+_ALWAYS_OURS = {
+    *("--model", "--revision", "--tokenizer", "--tokenizer-revision", "--skip-tokenizer-init", "--trust-remote-code"),
+    *("--dtype", "--max-model-len", "--max-num-seqs", "--logprobs-mode", "--runner", "--config"),
+}
+
+
+def check_settings_for_vllm(settings: WorkerSettings, models: Models, device: str) -> None:
+    check_features("vllm", device, wanted_features(settings, models))
+    fp8 = settings.fp8
+    foreign = {
+        **dict.fromkeys(settings.given_shaping() | settings.loading.given(), True),
+        "--inc-weights": models.inc_weights,
+        "--parallel-strategy": settings.parallel_strategy,
+        "--data-parallel or --pipeline-parallel": settings.ranks > settings.tensor_parallel,
+        "--threads": settings.threads,
+        "calibration": fp8 and (not fp8.config or fp8.prompts or fp8.min_agreement != type(fp8).min_agreement),
+    }
+    if flag := next((name for name, is_given in foreign.items() if is_given), None):
+        raise Refused(f"The vllm engine has no {flag}; leave it out, and give vLLM's own options with --vllm-args.")
+
+
+def command_line(settings: WorkerSettings, models: Models, device: str) -> list[str]:
+    main = models.main
+    ours = {
+        "--model": _place(main.folder, main.name),
+        "--revision": None if main.folder else main.version,
+        "--trust-remote-code": main.trust_remote_code,
+        "--dtype": settings.dtype,
+        "--max-model-len": settings.max_model_len,
+        "--max-num-seqs": settings.max_num_seqs,
+        "--max-num-batched-tokens": settings.max_num_batched_tokens,
+        "--kv-cache-memory-bytes": settings.kv_cache_memory_bytes,
+        "--gpu-memory-utilization": settings.gpu_memory_utilization,
+        "--kv-cache-dtype": settings.kv_cache_dtype == "fp8" and ("fp8_inc" if device == "hpu" else "fp8"),
+        "--quantization": settings.fp8 and "inc",
+        "--tensor-parallel-size": settings.tensor_parallel > 1 and settings.tensor_parallel,
+        "--enable-expert-parallel": settings.enable_expert_parallel,
+        "--speculative-config": settings.speculate and json.dumps(_speculation(settings, models)),
+        "--enable-lora": bool(models.row_adapters),
+    }
+    given = {flag: value for flag, value in ours.items() if value}
+    theirs = {word.partition("=")[0].partition(".")[0].replace("_", "-") for word in settings.vllm_args}
+    if twice := min(theirs & (given.keys() | _ALWAYS_OURS), default=None):
+        raise Refused(f"--vllm-args has {twice}, which warmbatch sets from its own flags; remove it.")
+    defaults = {
+        "--generation-config": "vllm",  # A row says all that it wants.
+        "--disable-log-stats": True,
+        "--max-loras": len(models.row_adapters),
+        "--max-lora-rank": models.row_adapters and _largest_rank(models),
+        # On a CPU, a seeded row crashes it when its prompt is cut into chunks, and all our rows have seeds.
+        "--no-enable-chunked-prefill": device == "cpu",
+    }
+    words = (flag if value is True else f"{flag}={value}" for flag, value in (defaults | given).items() if value)
+    return [*words, *settings.vllm_args]
+
+
+def _place(folder: Path | None, name: str) -> str:
+    return str(folder.absolute()) if folder else name
+
+
+def _speculation(settings: WorkerSettings, models: Models) -> dict[str, object]:
+    count = {"num_speculative_tokens": settings.num_speculative_tokens or SPECULATIVE_TOKENS}
+    if draft := models.draft:
+        return {"method": "draft_model", "model": _place(draft.folder, draft.name), **count}
+    return {"method": "ngram", "prompt_lookup_min": 2, "prompt_lookup_max": 8, **count}
+
+
+def _largest_rank(models: Models) -> int:
+    rank = max(int(adapter_config(source).get("r") or 0) for _, source in models.row_adapters)
+    return next((most for most in _LORA_RANKS if most >= rank), rank)

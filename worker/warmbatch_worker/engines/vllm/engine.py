@@ -1,0 +1,112 @@
+"""Each sample is one request to vLLM's engine. Its tokens pass through our rules, which may end it sooner."""
+
+import time
+from itertools import count
+from typing import Any
+
+from vllm import SamplingParams
+from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
+
+from warmbatch_worker.engines.abilities import check_sample
+from warmbatch_worker.engines.base import Sample, Score
+from warmbatch_worker.errors import BadRequest, WarmbatchError, first_line
+from warmbatch_worker.result import Failure
+
+
+class VllmEngine:
+    def __init__(self, engine: Any, seats: int, adapters: list[Any]) -> None:
+        self._engine, self._seats, self._adapters = engine, seats, [None, *adapters]
+        self._numbers = count()
+        self._open: dict[str, Sample] = {}
+        self._added_at: dict[str, float] = {}  # Of those that have no token yet.
+        self._refused: list[Sample] = []
+
+    @property
+    def has_room(self) -> bool:
+        return len(self._open) < 2 * self._seats
+
+    def check(self, sample: Sample) -> None:
+        check_sample("vllm", sample)
+        if len(sample.prompt) >= self._engine.model_config.max_model_len:  # Even to score a prompt, it adds a token.
+            raise BadRequest("The prompt fills vLLM's whole context; shorten it.", "prompt", "context_length_exceeded")
+
+    def add(self, samples: list[Sample]) -> None:
+        """vLLM takes them in turn, so in this order its prefix cache holds what the next one needs."""
+        for sample in sorted(samples, key=lambda sample: (sample.rules.cache_salt, sample.prompt)):
+            name, rules = str(next(self._numbers)), sample.rules
+            prompt = {"prompt_token_ids": sample.prompt, "cache_salt": rules.cache_salt.encode().hex() or None}
+            try:
+                self._engine.add_request(name, prompt, _parameters(sample), lora_request=self._adapters[rules.adapter])
+            except Exception as error:
+                if not isinstance(error, ValueError) and "Validation" not in type(error).__name__:
+                    raise
+                sample.failure = Failure("unsupported_value", f"vLLM refused the row: {first_line(error)}.")
+                self._refused.append(sample)
+            else:
+                sample.guide = None  # vLLM follows the grammar, and may spell forced text in other tokens.
+                self._open[name], self._added_at[name] = sample, time.perf_counter()
+
+    def step(self) -> list[Sample]:
+        finished, self._refused = self._refused, []
+        for output in self._engine.step() if self._open else ():
+            if sample := self._open.get(output.request_id):
+                self._take(sample, output)
+                finished += [sample] * sample.finished
+        self.abort(finished)
+        return finished
+
+    def abort(self, samples: list[Sample]) -> None:
+        if not (aborted := set(samples)):
+            return
+        self._refused = [sample for sample in self._refused if sample not in aborted]
+        self._engine.abort_request(names := [name for name, sample in self._open.items() if sample in aborted])
+        for name in names:
+            del self._open[name]
+            self._added_at.pop(name, None)
+
+    def reset(self) -> None:
+        self.abort([*self._open.values(), *self._refused])
+        self._engine.reset_prefix_cache()
+
+    def _take(self, sample: Sample, output: Any) -> None:
+        (answer,) = output.outputs
+        if added_at := self._added_at.pop(output.request_id, None):
+            sample.first_token_seconds = time.perf_counter() - added_at
+            sample.prompt_computed = len(sample.prompt) - (output.num_cached_tokens or 0)
+        if sample.prompt_logprobs is not None and output.prompt_logprobs:
+            scored = list(zip(sample.prompt, output.prompt_logprobs, strict=True))[sample.given_tokens :]
+            sample.prompt_scores = [_score(*pair, sample.prompt_logprobs) for pair in scored]
+        for at, token in enumerate(answer.token_ids):
+            if not sample.finished:
+                wanted = sample.rules.logprobs
+                sample.append(token, None if wanted is None else _score(token, answer.logprobs[at], wanted))
+        if output.finished and not sample.finished:
+            if answer.finish_reason not in ("stop", "length"):
+                raise WarmbatchError(f"vLLM ended a row with {answer.finish_reason!r}; see its log.")
+            sample.finish_reason = answer.finish_reason
+
+
+def _parameters(sample: Sample) -> Any:
+    rules, sampling = sample.rules, sample.rules.sampling
+    alike = ("temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty")
+    return SamplingParams(
+        **{name: getattr(sampling, name) for name in alike},
+        logit_bias=dict(sampling.logit_bias) or None,
+        allowed_token_ids=sampling.allowed_token_ids,
+        bad_words=list(sampling.bad_words),
+        seed=sample.seed % 2**63,
+        max_tokens=max(1, rules.max_tokens),
+        min_tokens=rules.min_tokens,
+        ignore_eos=True,
+        stop_token_ids=sorted(rules.end_tokens),
+        logprobs=rules.logprobs,
+        prompt_logprobs=sample.prompt_logprobs,
+        structured_outputs=sample.guide and StructuredOutputsParams(grammar=sample.guide.plain_grammar),
+        detokenize=False,
+        output_kind=RequestOutputKind.DELTA,
+    )
+
+
+def _score(token: int, logprobs: dict[int, Any], alternatives: int) -> Score:
+    likeliest = sorted(logprobs.items(), key=lambda pair: pair[1].rank)[:alternatives]
+    return Score(logprobs[token].logprob, logprobs[token].rank, [(other, each.logprob) for other, each in likeliest])
