@@ -17,7 +17,7 @@ class RoundingCache(DynamicCache):
 
 
 def blocks_of(worker):
-    return worker.engine.cache_tokens
+    return worker.engine.backend.block_count
 
 
 @pytest.mark.parametrize(("variant", "static"), [("llama", False), ("gemma2", False), ("llama", True)])
@@ -39,7 +39,7 @@ def test_an_fp8_cache_is_transformers_with_keys_and_values_rounded_by_torch(vari
 def test_fp8_holds_twice_the_tokens_of_bfloat16(model_folder):
     same = {"dtype": "bfloat16", "kv_cache_memory_bytes": 2**19, "max_num_seqs": 256}
     plain, small = (blocks_of(worker_for(model_folder, kv_cache_dtype=kind, **same)) for kind in ("auto", "fp8"))
-    assert small // 2 in (plain, plain + 32)
+    assert small // 2 == plain > 1
 
 
 def test_the_cache_gets_the_share_of_memory_that_the_model_and_a_step_leave(model_folder, monkeypatch):

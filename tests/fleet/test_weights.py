@@ -1,5 +1,6 @@
 """Real workers that follow published weights, or have adapters for rows to choose."""
 
+import json
 import shutil
 
 import pytest
@@ -19,7 +20,7 @@ REAL = "--served-model-name", "policy", "--dtype", "float32", "--threads", 1
 
 def rows(model="policy", times=1):
     asked = [completion(prompt_of(n), max_tokens=most, return_token_ids=True, model=model) for n, most in ROWS]
-    return [line(f"{model}-{at}", body) for at, body in enumerate(asked * times)]
+    return [json.loads(line(f"{model}-{at}", body)) for at, body in enumerate(asked * times)]
 
 
 def answered(job):

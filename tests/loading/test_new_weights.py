@@ -1,4 +1,4 @@
-"""A warm worker takes new weights, and `run` sweeps checkpoints with that. tests/fleet/test_weights.py has the fleet."""
+"""A warm worker takes new weights, and `run` sweeps checkpoints with that."""
 
 import shutil
 
@@ -138,9 +138,8 @@ def test_a_score_is_transformers_log_likelihood(prompt, ask, table, later):
         before = row["text"] if "--raw" in prompt else ""
         if len(prompt) == 2:
             before = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
-        ids = tokenizer.encode(before + row["next"], add_special_tokens=False)
-        ids = ids if before else [tokenizer.bos_token_id or tokenizer.eos_token_id, *ids]
-        given = len(tokenizer.encode(before, add_special_tokens=False)) or 1
+        ids, own = (tokenizer.encode(before + tail, add_special_tokens=len(prompt) != 2) for tail in (row["next"], ""))
+        given = len(own)
         scores = tiny_model(seed=seed)(torch.tensor([ids])).logits[0, given - 1 : -1].log_softmax(-1)
         assert row["log_likelihood"] == pytest.approx(scores[range(len(scores)), ids[given:]].sum().item(), abs=1e-3)
         assert (row["completion_tokens"], row["is_greedy"]) == (len(scores), scores.argmax(-1).tolist() == ids[given:])

@@ -70,8 +70,12 @@ PADDED_VARIANTS = {
 }
 
 
+# vLLM's CPU kernels take only some sizes of head.
+_FOR_VLLM = {"llama-heads": ("llama", _GATED | {"hidden_size": 128, "head_dim": 32, "intermediate_size": 128})}
+
+
 def tiny_model(variant="llama", dtype=torch.float32, seed=0, **overrides):
-    kind, options = (VARIANTS | MIXTURES | PADDED_VARIANTS)[variant]
+    kind, options = (VARIANTS | MIXTURES | PADDED_VARIANTS | _FOR_VLLM)[variant]
     torch.manual_seed(seed)
     config = AutoConfig.for_model(kind, **_COMMON | options | overrides)
     loader = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM

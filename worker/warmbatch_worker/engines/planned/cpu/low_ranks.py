@@ -47,9 +47,8 @@ class _AdaptedLinear(Linear):
         super().__init__(weight, bias, arithmetic)
         count = 1 + max(number for own, _ in parts for number in own)
         self._runs, self._ranks = runs, np.zeros((count, 2), np.int64)  # An adapter's first row of `downs`, and rank.
-        self._reaches = np.zeros(
-            (count, self.width // LANES, 3), np.int64
-        )  # A panel's row of `ups`, first rank, ranks.
+        # For each panel: its row of `ups`, its first rank, and how many ranks reach it.
+        self._reaches = np.zeros((count, self.width // LANES, 3), np.int64)
         downs: list[Tensor] = []
         ups: list[Tensor] = []
         for number in range(count):
@@ -101,11 +100,10 @@ def _go_down(inputs: Array, begin: int, end: int, downs: Array, first: int, coun
 @helper
 def _go_up(low: Array, begin: int, end: int, ups: Array, reaches: Array, number: int, out: Array) -> None:
     for column in range(reaches.shape[1]):
-        if depth := reaches[number, column, 2]:
+        depth = reaches[number, column, 2]
+        if depth:
             source = advance(start_of(low), begin * low.shape[1] + reaches[number, column, 1])
             panel = advance(start_of(ups), reaches[number, column, 0] * LANES)
-            target, upcoming = (
-                advance(start_of(out), begin * out.shape[1] + column * LANES),
-                advance(panel, depth * LANES),
-            )
+            target = advance(start_of(out), begin * out.shape[1] + column * LANES)
+            upcoming = advance(panel, depth * LANES)
             multiply_panel(source, low.shape[1], end - begin, panel, depth, target, out.shape[1], True, upcoming)
