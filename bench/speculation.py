@@ -2,17 +2,11 @@
 
 import argparse
 import statistics
-import tempfile
 import time
 from pathlib import Path
 
 import workloads
-from warmbatch.cli.warm import warm_up
-from warmbatch.cli.worker_flags import WorkerFlags
-from warmbatch.formats.bodies import ChatBody
-from warmbatch.formats.checking import check_body
-from warmbatch.store.directory import DirectoryStore
-from warmbatch_worker.loading.calibration import run_to_end
+from in_process import run, start
 from warmbatch_worker.worker import Worker
 
 
@@ -27,15 +21,6 @@ def jobs(data: Path) -> dict[str, list[dict]]:
         "sampled": [body | {"temperature": 1.0, "max_tokens": 96} for body in mixed[:8]],
         "mixed": mixed,
     }
-
-
-def run(worker: Worker, bodies: list[dict]) -> tuple[float, list]:
-    worker.engine.reset()
-    requests = [check_body(ChatBody, body).request(seed) for seed, body in enumerate(bodies)]
-    samples = [sample for request in requests for sample in worker.codec.samples(request, 0.0)]
-    began = time.perf_counter()
-    run_to_end(worker.engine, samples)
-    return time.perf_counter() - began, samples
 
 
 def timed(owner: object, name: str, seconds: list[float]) -> None:
@@ -80,10 +65,9 @@ def main() -> None:
     parser.add_argument("--speculate", default="ngram")
     parser.add_argument("--jobs", nargs="+", default=["copy", "one", "sampled", "mixed"])
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--dtype", default="auto")
     options = parser.parse_args()
-    flags = WorkerFlags(speculate=options.speculate)
-    with tempfile.TemporaryDirectory() as folder:
-        worker = warm_up(flags.find_models(options.model), flags.settings(), DirectoryStore(Path(folder)))
+    worker = start(options.model, speculate=options.speculate, dtype=options.dtype)
     print(f"{worker.profile.device}, {worker.profile.dtype}")
     for name in options.jobs:
         compare(worker, name, jobs(options.data)[name], options.rounds)

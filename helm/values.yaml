@@ -4,7 +4,7 @@
 store: ""
 
 image:
-  # The images are REGISTRY/warmbatch-services, -cpu, -cuda and -gaudi.
+  # The images are REGISTRY/warmbatch-services, -cpu, -cuda, -gaudi and -gaudi-vllm.
   registry: ""
   tag: "" # The chart's appVersion by default.
   pullPolicy: IfNotPresent
@@ -20,6 +20,7 @@ poolDefaults:
   device: gaudi # Or cuda, or cpu.
   servedName: "" # The name that jobs ask for; the model's by default.
   engine: auto
+  vllmArgs: [] # With engine vllm: its own flags, a word each.
   dtype: auto
   fp8: false
   calibrate: false # With fp8: a Job calibrates it, on cards of its own.

@@ -39,6 +39,7 @@ jobs:
           - {image: cpu, file: worker, arguments: ""}
           - {image: cuda, file: worker, arguments: "--build-arg=TORCH_INDEX="}
           - {image: gaudi, file: gaudi, arguments: ""}
+          - {image: gaudi-vllm, file: gaudi-vllm, arguments: ""}
     steps:
       - uses: actions/checkout@v5
         with:

@@ -65,6 +65,9 @@ labels:
     "has a revision, which is only for hub models; remove it" (and (not $isOnHub) (not (empty $pool.revision)))
     "has calibrate without fp8; add that" (and $pool.calibrate (not $pool.fp8))
     "has fp8, which CUDA does not; remove it" (and $pool.fp8 (eq $pool.device "cuda"))
+    "has vllmArgs without engine vllm; add that" (and (not (empty $pool.vllmArgs)) (ne $pool.engine "vllm"))
+    "has fp8, which vLLM does not calibrate; give it QUANT_CONFIG in env instead" (and $pool.fp8 (eq $pool.engine "vllm"))
+    "needs an image with vLLM, since ours is for Gaudi; give one" (and (eq $pool.engine "vllm") (ne $pool.device "gaudi") (not $pool.image))
     "has minReplicas above maxReplicas; lower it" (gt (int $pool.minReplicas) (int $pool.maxReplicas)) }}
   {{- range $text, $applies := $faults }}
     {{- if $applies }}{{ fail (printf "The pool %s %s." $pool.name $text) }}{{ end }}

@@ -6,8 +6,13 @@
 {{- range $name, $size := dict "tensor" .tensorParallel "data" .dataParallel "pipeline" .pipelineParallel }}
   {{- if gt (int $size) 1 }}{{ $flags = append $flags (printf "--%s-parallel=%d" $name (int $size)) }}{{ end }}
 {{- end }}
-{{- /* Only the Gaudi image has DeepSpeed. */}}
-{{- if and (gt (int .tensorParallel) 1) (ne .device "gaudi") }}{{ $flags = append $flags "--parallel-strategy=native" }}{{ end }}
+{{- with .vllmArgs }}
+  {{- $words := list }}
+  {{- range . }}{{ $words = append $words (printf "'%s'" (replace "'" "'\\''" .)) }}{{ end }}
+  {{- $flags = append $flags (printf "--vllm-args=%s" (join " " $words)) }}
+{{- end }}
+{{- /* Only the Gaudi image has DeepSpeed, and vLLM splits a model itself. */}}
+{{- if and (gt (int .tensorParallel) 1) (ne .device "gaudi") (ne .engine "vllm") }}{{ $flags = append $flags "--parallel-strategy=native" }}{{ end }}
 {{- range concat $flags .extraArgs }}
 - {{ include "warmbatch.literal" . }}
 {{- end }}
@@ -65,7 +70,7 @@ spec:
   {{- end }}
   containers:
     - name: {{ index . 2 }}
-      image: {{ $pool.image | default (include "warmbatch.image" (list $root $pool.device)) | toJson }}
+      image: {{ $pool.image | default (include "warmbatch.image" (list $root (ternary "gaudi-vllm" $pool.device (eq $pool.engine "vllm")))) | toJson }}
       imagePullPolicy: {{ $root.Values.image.pullPolicy }}
       args:
         - {{ index . 2 }}

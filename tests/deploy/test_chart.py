@@ -10,6 +10,7 @@ from prometheus_client import generate_latest
 
 from support.chart import ROOT, call, helm, pod_of, render
 from warmbatch.cli.app import app
+from warmbatch.cli.worker_flags import WorkerFlags
 from warmbatch.fleet.broker import Broker
 from warmbatch.fleet.metrics import ControllerMetrics, WorkerMetrics
 from warmbatch.schedules.defining import read_declared
@@ -54,6 +55,14 @@ def test_a_pool_overrides_its_defaults_even_with_nothing():
         0,
     )
     assert worker["resources"] == {"limits": {"cpu": 1, "memory": "8Gi"}, "requests": {"memory": "8Gi"}}
+
+
+def test_a_vllm_pool_has_its_image_and_its_arguments_word_for_word():
+    words = ["--speculative-config", '{"method": "mtp", "note": "it\'s"}']
+    worker = container(render(values={"pools": [POOL | {"engine": "vllm", "vllmArgs": words}]}), "pool-a")
+    given = typer.main.get_command(app).commands["worker"].make_context("worker", worker["args"][1:]).params
+    assert "/warmbatch-gaudi-vllm:" in worker["image"]
+    assert WorkerFlags(engine=given["engine"], vllm_args=given["vllm_args"]).settings().vllm_args == tuple(words)
 
 
 def test_a_users_text_stays_text():
@@ -127,6 +136,9 @@ def test_workers_and_keda_reach_the_same_sentinels():
         ({"pools": [POOL | {"revision": ""}]}, "needs a revision"),
         ({"pools": [POOL | {"model": "s3://b/m"}]}, "only for hub models"),
         ({"pools": [POOL | {"calibrate": True}]}, "calibrate without fp8"),
+        ({"pools": [POOL | {"vllmArgs": ["--x"]}]}, "vllmArgs without engine vllm"),
+        ({"pools": [POOL | {"engine": "vllm", "fp8": True}]}, "QUANT_CONFIG"),
+        ({"pools": [POOL | {"engine": "vllm", "device": "cuda"}]}, "needs an image"),
         ({"redis": {"tls": True}}, "for an external Redis"),
         ({"schedules": [{"name": "a", "cron": "@daily", "input": "s3://b/k", "catchup": 1}]}, "catchup"),
         ({"api": {"ingress": {"host": "a.example"}}}, "The API needs keys"),

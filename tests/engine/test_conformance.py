@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from support.batches import answers, chat, completion, read_lines, write_batch
-from support.models import save_model, tiny_model
+from support.models import byte_level_tokenizer, save_model, tiny_model
 from support.workers import prompt_of, stock_tokens
 from warmbatch_worker.engines.abilities import ABILITIES, DEVICES, Feature
 
@@ -23,6 +23,7 @@ SCHEMA = {
     "required": ["ok"],
     "additionalProperties": False,
 }
+LETTER = byte_level_tokenizer().convert_tokens_to_ids("C")
 IDS = {"return_token_ids": True}
 LONG = {"max_tokens": 12, "ignore_eos": True, **IDS}
 ROWS = {
@@ -41,7 +42,8 @@ ROWS = {
         max_tokens=60, response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}
     ),
     "choice": chat(max_tokens=30, temperature=1.0, structured_outputs={"choice": ["red", "green"]}),
-    "stop string": chat(max_tokens=30, stop="c", structured_outputs={"regex": "abcd"}),
+    "stop string": chat(max_tokens=30, stop="CC", logit_bias={str(LETTER): 100}, **IDS),
+    "regex": chat(max_tokens=30, temperature=1.0, structured_outputs={"regex": "[0-9]{3}/x"}),
     "too long": completion(prompt_of(9), max_tokens=10**6),
 }
 ENGINES = {
@@ -98,7 +100,7 @@ def test_answers_end_where_they_should(answered):
     endings = {name: answered[name]["choices"][0] for name in ("plain", "stopped", "at least", "stop string")}
     assert [choice["finish_reason"] for choice in endings.values()] == ["length", "stop", "stop", "stop"]
     assert (endings["stopped"]["token_ids"], endings["at least"]["token_ids"][4:]) == ([77], [1])
-    assert endings["stop string"]["message"]["content"] == "ab"
+    assert (endings["stop string"]["message"]["content"], endings["stop string"]["token_ids"]) == ("", [LETTER] * 2)
     assert answered["too long"]["error"]["code"] == "context_length_exceeded"
 
 
@@ -117,6 +119,7 @@ def test_log_probabilities_are_the_models(answered):
 def test_constraints_hold(answered):
     jsonschema.validate(json.loads(answered["json"]["choices"][0]["message"]["content"]), SCHEMA)
     assert answered["choice"]["choices"][0]["message"]["content"] in ("red", "green")
+    assert re.fullmatch("[0-9]{3}/x", answered["regex"]["choices"][0]["message"]["content"])
 
 
 def test_statistics_add_up(answered):

@@ -7,17 +7,21 @@ from pathlib import Path
 
 import msgspec
 import pytest
+from safetensors.numpy import load_file
 
 from support import servers
 from support.batches import read_lines
 from support.fleet import Fleet, gated
 from warmbatch import Client, Refused
 from warmbatch.files.local import LocalFile
+from warmbatch.fleet.weights import published
 from warmbatch.formats.lines import open_lines
 from warmbatch.jobs import records
 from warmbatch.jobs.export import export
 from warmbatch.jobs.history import Intent, find_or_create_job
 from warmbatch.jobs.records import Limits
+from warmbatch.store import keys
+from warmbatch.store.archives import restore_files
 from warmbatch.store.directory import DirectoryStore
 
 
@@ -78,3 +82,10 @@ def test_tables_and_embeddings_read_as_they_did(version, tmp_path):
         job = Client(folder / "tables").job(job_id)
         assert [result.line for result in job.results()] == rows
         assert job.save(tmp_path / ("out.jsonl" if "response" in rows[0] else "out.parquet")) == len(rows)
+
+
+def test_published_weights_are_found_and_restored(tmp_path):
+    store = DirectoryStore(Path(__file__).with_name("format-4") / "tables")
+    (only,) = published(store, "policy")
+    assert restore_files(store, keys.weights("policy", only.version), tmp_path)
+    assert load_file(tmp_path / "model.safetensors")["weight"].tolist() == [0, 1, 2, 3]

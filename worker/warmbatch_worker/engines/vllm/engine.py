@@ -1,5 +1,6 @@
 """Each sample is one request to vLLM's engine. Its tokens pass through our rules, which may end it sooner."""
 
+import json
 import time
 from itertools import count
 from typing import Any
@@ -101,10 +102,18 @@ def _parameters(sample: Sample) -> Any:
         stop_token_ids=sorted(rules.end_tokens),
         logprobs=rules.logprobs,
         prompt_logprobs=sample.prompt_logprobs,
-        structured_outputs=sample.guide and StructuredOutputsParams(grammar=sample.guide.plain_grammar),
+        structured_outputs=sample.guide and StructuredOutputsParams(grammar=_as_lark(sample.guide.plain_grammar or "")),
         detokenize=False,
         output_kind=RequestOutputKind.DELTA,
     )
+
+
+def _as_lark(grammar: str) -> str:
+    """vLLM takes llguidance's grammars only in this one of their notations."""
+    if not grammar.startswith("{"):
+        return grammar
+    (only,) = json.loads(grammar)["grammars"]
+    return only["lark_grammar"] or f"start: %json {json.dumps(only['json_schema'])}"
 
 
 def _score(token: int, logprobs: dict[int, Any], alternatives: int) -> Score:

@@ -1,0 +1,34 @@
+"""A warm worker in this process, for benchmarks that change one thing about it between rounds."""
+
+import tempfile
+import time
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from warmbatch.cli.warm import warm_up
+from warmbatch.cli.worker_flags import WorkerFlags
+from warmbatch.formats.bodies import ChatBody
+from warmbatch.formats.checking import check_body
+from warmbatch.store.directory import DirectoryStore
+from warmbatch_worker.loading.calibration import run_to_end
+from warmbatch_worker.worker import Worker
+
+
+def start(model: str | Path, **flags: object) -> Worker:
+    chosen = WorkerFlags(**flags)
+    with tempfile.TemporaryDirectory() as folder:
+        return warm_up(chosen.find_models(str(model)), chosen.settings(), DirectoryStore(Path(folder)))
+
+
+def run(worker: Worker, bodies: list[dict], adapters: tuple[str, ...] = ("",)) -> tuple[float, list]:
+    """The seconds and the samples, from an empty cache. Rows take the adapters in turn."""
+    worker.engine.reset()
+    requests = [
+        replace(check_body(ChatBody, body).request(at), adapter=adapters[at % len(adapters)])
+        for at, body in enumerate(bodies)
+    ]
+    samples = [sample for request in requests for sample in worker.codec.samples(request, 0.0)]
+    began = time.perf_counter()
+    run_to_end(worker.engine, samples)
+    return time.perf_counter() - began, samples
