@@ -9,7 +9,6 @@ import tempfile
 from pathlib import Path
 
 import workloads
-from speed import NAMES
 
 
 def warmbatch(*arguments: object) -> bytes:
@@ -24,12 +23,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder, taken = Path(name), {}
         workloads.main(options.data, folder)
-        for each in NAMES:
+        for each in workloads.REFERENCE:
             files = "-o", folder / "out.jsonl", "--stats", folder / "stats.json", "--store", folder / each
             warmbatch("run", folder / f"{each}.jsonl", *files, "--dtype", options.dtype)
             taken[each] = json.loads((folder / "stats.json").read_text())
         for each, stats in taken.items():
-            for other in set(NAMES) - {each}:
+            for other in set(workloads.REFERENCE) - {each}:
                 shutil.copytree(folder / other, folder / f"not-{each}", dirs_exist_ok=True)
             plan = json.loads(warmbatch("plan", folder / f"{each}.jsonl", "--store", folder / f"not-{each}", "--json"))
             assert plan["tokens"]["prompt_computed"] == stats["tokens"]["prompt_computed"]

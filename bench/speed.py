@@ -1,4 +1,4 @@
-"""Time `warmbatch run` against vLLM, plain `generate()` and the machine's limit, taking turns in one run."""
+"""Time `warmbatch run` against vLLM and the machine's limit, taking turns in one run. Prints tables, draws a chart."""
 
 import argparse
 import json
@@ -11,17 +11,31 @@ from pathlib import Path
 from statistics import median
 
 import workloads
+from chart import bar_chart
 
 HERE = Path(__file__).parent
-NAMES = ("mixed", "fewshot", "samples")
+VLLM_BLOCK_SIZE = 32  # Its default of 128 is slower.
+# The model, the data type, and the share of each workload's rows.
+SETUPS = {
+    "135M float32": (workloads.MODEL, "float32", 1),
+    "135M bfloat16": (workloads.MODEL, "bfloat16", 1),
+    "360M bfloat16": ("HuggingFaceTB/SmolLM2-360M-Instruct", "bfloat16", 1 / 3),
+}
 
 
 class Vllm:
     """vLLM in its own environment, set up as its CPU guide advises, and kept warm between workloads."""
 
-    def __init__(self, home: Path, tcmalloc: Path, dtype: str, block_size: int) -> None:
-        settings = {
-            "LD_PRELOAD": f"{tcmalloc}:{home / 'lib/libiomp5.so'}",
+    def __init__(self, home: Path, model: str, dtype: str) -> None:
+        command = [home / "bin/python", HERE / "peer_vllm.py", dtype, str(VLLM_BLOCK_SIZE), model]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self.process = subprocess.Popen(command, env=self.environment(home), text=True, **pipes)
+        self.version = self._reply()["ready"]
+
+    @staticmethod
+    def environment(home: Path) -> dict[str, str]:
+        return os.environ | {
+            "LD_PRELOAD": f"libtcmalloc_minimal.so.4:{home.resolve() / 'lib/libiomp5.so'}",
             "VLLM_CPU_KVCACHE_SPACE": "6",
             "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, sorted(os.sched_getaffinity(0)))),
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
@@ -30,10 +44,6 @@ class Vllm:
             "VLLM_NO_USAGE_STATS": "1",
             "VLLM_LOGGING_LEVEL": "ERROR",
         }
-        command = [home / "bin/python", HERE / "peer_vllm.py", dtype, str(block_size), workloads.MODEL]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self.process = subprocess.Popen(command, env=os.environ | settings, text=True, **pipes)
-        self.version = self._reply()["ready"]
 
     def time(self, workload: Path) -> dict:
         print(workload, file=self.process.stdin, flush=True)
@@ -51,11 +61,13 @@ def script(name: str, *arguments: object) -> dict:
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
 
-def time_warmbatch(workload: Path, dtype: str) -> dict:
+def time_warmbatch(workload: Path, dtype: str, *flags: object, vllm: Path | None = None) -> dict:
+    """With `vllm`, in that environment."""
+    python, variables = (vllm / "bin/python", Vllm.environment(vllm)) if vllm else (sys.executable, None)
     with tempfile.TemporaryDirectory() as folder:
         stats = Path(folder, "stats.json")
-        flags = ["-o", Path(folder, "out.jsonl"), "--stats", stats, "--dtype", dtype, "--device", "cpu"]
-        subprocess.run([sys.executable, "-m", "warmbatch", "run", workload, *flags], check=True)
+        own = ["-o", Path(folder, "out.jsonl"), "--stats", stats, "--dtype", dtype, "--device", "cpu", *map(str, flags)]
+        subprocess.run([python, "-m", "warmbatch", "run", workload, *own], check=True, env=variables)
         return json.loads(stats.read_text())
 
 
@@ -65,67 +77,85 @@ class Timings:
 
     limits: list[dict] = field(default_factory=list)
     ours: list[dict] = field(default_factory=list)
-    vllm: list[float] = field(default_factory=list)
-    generate: float = 0.0
+    vllm: list[dict] = field(default_factory=list)
+
+    @property
+    def seconds(self) -> list[float]:
+        return [stats["seconds"]["run"] for stats in self.ours]
+
+    @property
+    def gain(self) -> float:
+        return median(each["seconds"] for each in self.vllm) / median(self.seconds)
 
 
-def measure(workload: Path, options: argparse.Namespace, vllm: Vllm | None) -> Timings:
-    timings = Timings()
-    if options.generate:
-        timings.generate = script("peer_generate.py", options.dtype, workload)["seconds"]
-    for _ in range(options.rounds):
-        timings.limits.append(limit := script("limit.py", options.dtype, workload))
-        timings.ours.append(ours := time_warmbatch(workload, options.dtype))
-        assert ours["tokens"]["completion"] == limit["completion_tokens"]
-        if vllm:
-            theirs = vllm.time(workload)
-            assert theirs["completion_tokens"] == limit["completion_tokens"]
-            timings.vllm.append(theirs["seconds"])
+def measure(workload: Path, dtype: str, rounds: int, vllm: Vllm | None) -> Timings:
+    timings, has_fixed_lengths = Timings(), workloads.rows(workload)[0]["body"]["ignore_eos"]
+    for _ in range(rounds):
+        timings.limits += [script("limit.py", dtype, workload)] if has_fixed_lengths else []
+        timings.ours.append(time_warmbatch(workload, dtype))
+        timings.vllm += [vllm.time(workload)] if vllm else []
+    counts = {each["completion_tokens"] for each in (*timings.limits, *timings.vllm)}
+    assert not has_fixed_lengths or counts == {each["tokens"]["completion"] for each in timings.ours}
     return timings
 
 
-def column(timings: Timings, peak_gflops: float) -> dict[str, str]:
-    seconds, work = [stats["seconds"]["run"] for stats in timings.ours], timings.limits[0]
-    computed = max(stats["tokens"]["prompt_computed"] for stats in timings.ours)
-    cells = {"warmbatch, seconds": spread(seconds)}
+def column(timings: Timings, best_gflops: float) -> dict[str, str]:
+    tokens, cells = timings.ours[0]["tokens"], {"warmbatch, seconds": spread(timings.seconds)}
+    generated = f"{tokens['completion']:,}"
     if timings.vllm:
-        cells["vLLM, seconds"] = spread(timings.vllm)
-        cells["**Against vLLM**"] = f"**{median(timings.vllm) / median(seconds):.2f}x**"
-    if timings.generate:
-        cells["Against `generate()`"] = f"{timings.generate / median(seconds):.0f}x"
-    return cells | {
-        f"Share of the limit ({peak_gflops} GFLOP/s)": f"{work['flops'] / 1e9 / peak_gflops / median(seconds):.0%}",
-        "Prompt tokens computed, of distinct": f"{computed:,} of {work['distinct_prompt_tokens']:,}",
-    }
+        cells["vLLM, seconds"] = spread([each["seconds"] for each in timings.vllm])
+        cells["**Against vLLM**"] = f"**{timings.gain:.2f}\N{MULTIPLICATION SIGN}**"
+        if (theirs := timings.vllm[0]["completion_tokens"]) != tokens["completion"]:
+            generated += f" (vLLM {theirs:,})"
+    if timings.limits:
+        shares = (limit["limit_seconds"] / taken for limit, taken in zip(timings.limits, timings.seconds, strict=True))
+        least = timings.limits[0]["flops"] / 1e9 / best_gflops
+        cells["Share of each round's limit"] = f"{median(shares):.0%}"
+        cells[f"Share of the limit at the run's best rate, {best_gflops} GFLOP/s"] = (
+            f"{least / median(timings.seconds):.0%}"
+        )
+        assert tokens["prompt_computed"] == timings.limits[0]["distinct_prompt_tokens"]
+    return cells | {"Prompt tokens computed": f"{tokens['prompt_computed']:,}", "Tokens generated": generated}
 
 
 def spread(values: list[float]) -> str:
     return f"{median(values):.1f} ({min(values):.1f} to {max(values):.1f})"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder with the public data")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--no-generate", dest="generate", action="store_false", help="skip the slowest peer")
-    parser.add_argument("--vllm", type=Path, help="a virtual environment with vllm-cpu")
-    parser.add_argument("--vllm-block-size", type=int, default=32)
-    parser.add_argument("--tcmalloc", type=Path, default="libtcmalloc_minimal.so.4")
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        workloads.main(options.data, Path(folder))
-        vllm = options.vllm and Vllm(options.vllm.resolve(), options.tcmalloc, options.dtype, options.vllm_block_size)
-        measured = [measure(Path(folder, f"{name}.jsonl"), options, vllm) for name in NAMES]
+def run_setup(setup: str, options: argparse.Namespace, folder: Path) -> dict[str, Timings]:
+    model, dtype, share = SETUPS[setup]
+    vllm, measured = options.vllm and Vllm(options.vllm, model, dtype), {}
+    for name in options.workloads:
+        bodies = [body | {"model": model} for body in workloads.ALL[name](options.data)]
+        workload = workloads.write(folder / f"{name}.jsonl", bodies[: round(share * len(bodies))])
+        measured[name] = measure(workload, dtype, options.rounds, vllm)
     if vllm:
         vllm.process.communicate()
         print(f"vLLM {vllm.version}")
-    # The best rate of the whole run: one measured in a slow moment would flatter us.
-    peak = max(limit["peak_gflops"] for timings in measured for limit in timings.limits)
-    columns = [column(timings, peak) for timings in measured]
-    print(f"| {options.dtype} | {' | '.join(NAMES)} |\n|---|---|---|---|")
+    best = max((limit["peak_gflops"] for timings in measured.values() for limit in timings.limits), default=0)
+    columns = [column(timings, best) for timings in measured.values()]
+    print(f"| {setup} | {' | '.join(measured)} |\n|{'---|' * (len(measured) + 1)}")
     for label in columns[0]:
-        print(f"| {label} | {' | '.join(cells[label] for cells in columns)} |")
+        print(f"| {label} | {' | '.join(cells.get(label, '') for cells in columns)} |", flush=True)
+    return measured
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder with the public data")
+    parser.add_argument("--setups", nargs="+", choices=SETUPS, default=SETUPS)
+    parser.add_argument("--workloads", nargs="+", choices=workloads.ALL, default=workloads.ALL)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--vllm", type=Path, help="a virtual environment with vllm-cpu")
+    parser.add_argument("--chart", type=Path, help="an SVG file for the ratios to vLLM")
+    options = parser.parse_args()
+    if options.chart and not options.vllm:
+        parser.error("--chart needs --vllm")
+    with tempfile.TemporaryDirectory() as folder:
+        measured = {setup: run_setup(setup, options, Path(folder)) for setup in options.setups}
+    if options.chart:
+        gains = {setup: {name: each.gain for name, each in own.items()} for setup, own in measured.items()}
+        options.chart.write_text(bar_chart("Times as fast as vLLM", gains), encoding="utf-8")
 
 
 if __name__ == "__main__":

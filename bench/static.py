@@ -8,7 +8,6 @@ import tempfile
 from pathlib import Path
 
 import workloads
-from speed import NAMES
 
 
 def run_without_warm_up() -> None:
@@ -26,7 +25,7 @@ def main() -> None:
     options, flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as folder:
         workloads.main(options.data, Path(folder))
-        for name in NAMES:
+        for name in workloads.REFERENCE:
             files = (
                 Path(folder, f"{name}.jsonl"),
                 "-o",

@@ -10,8 +10,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
+from support.adapters import save_loras
 from support.engines import backend_for, generate, prompt_tree, sample
+from support.models import save_model
+from support.workers import choices, request, worker_for
+from warmbatch_worker.request import Constraint
 
 PROMPTS = prompt_tree()
 backend = cache(backend_for)
@@ -42,6 +47,42 @@ def test_scores_are_bit_identical_in_any_batch(variant, dtype, indices, blocks, 
     samples = [row(index) for index in indices]
     generate(backend("cpu", variant, dtype), samples, blocks, sequences, budget)
     assert [(one.tokens, one.scores) for one in samples] == [alone(variant, dtype, index) for index in indices]
+
+
+@pytest.fixture(scope="module")
+def featured(tmp_path_factory):
+    """Workers with adapters per row and an FP8 cache: a plain one, and one that is cramped and guesses ahead."""
+    folder = tmp_path_factory.mktemp("featured")
+    same = {"adapter": save_loras(folder), "kv_cache_dtype": "fp8"}
+    cramped = {"max_num_seqs": 5, "max_num_batched_tokens": 37, "speculate": "ngram", "threads": 1}
+    model, threads = save_model(folder / "model"), torch.get_num_threads()
+    workers = worker_for(model, **same, **cramped), worker_for(model, max_num_seqs=32, threads=threads, **same)
+    workers[0].engine.backend.allocate(7)
+    workers[0].engine.reset()
+    return workers
+
+
+@settings(max_examples=15)
+@given(
+    rows=st.lists(
+        st.tuples(
+            st.integers(0, len(PROMPTS) - 1),
+            st.sampled_from(["", "all", "some", "tall"]),
+            st.sampled_from([{}, {"temperature": 0.9, "top_k": 40, "top_p": 0.9}, {"presence_penalty": 0.5}]),
+            st.sampled_from([None, Constraint("regex", "(ab|c[0-9]){9}")]),
+        ),
+        min_size=3,
+        max_size=12,
+    )
+)
+def test_every_feature_keeps_a_rows_bits(featured, rows):
+    asked = [
+        replace(request(PROMPTS[index], 12, seed=index, logprobs=2, adapter=adapter, **sampling), constraint=constraint)
+        for index, adapter, sampling, constraint in rows
+    ]
+    cramped, plain = featured
+    each_alone = [plain.engine.reset() or choices(plain, [one])[0] for one in asked]
+    assert choices(plain, asked) == choices(cramped, asked) == each_alone
 
 
 def test_each_distinct_prompt_token_is_computed_once():

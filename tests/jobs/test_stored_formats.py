@@ -29,7 +29,8 @@ from warmbatch.store.directory import DirectoryStore
 def test_a_retried_job_is_found_again_and_exports_as_it_did(version, tmp_path, output):
     folder = shutil.copytree(Path(__file__).with_name(f"format-{version}"), tmp_path / "copy")
     store = DirectoryStore(folder / "store")
-    model_version = read_lines(next(store.root.glob("jobs/*/pin.json")))[0]["model_version"]
+    pins = (read_lines(path)[0] for path in store.root.glob("jobs/*/pin.json"))
+    model_version = next(pin["model_version"] for pin in pins if pin["engine"] == "planned")
     with open_lines(LocalFile(folder / "batch.jsonl")) as file:
         intent = Intent(file.name, file.digest(), "out", "model", model_version, "float32", 0, 1000, Limits())
     job = find_or_create_job(store, intent)

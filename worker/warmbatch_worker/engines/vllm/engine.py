@@ -113,7 +113,7 @@ def _as_lark(grammar: str) -> str:
     if not grammar.startswith("{"):
         return grammar
     (only,) = json.loads(grammar)["grammars"]
-    return only["lark_grammar"] or f"start: %json {json.dumps(only['json_schema'])}"
+    return only.get("lark_grammar") or f"start: %json {json.dumps(only['json_schema'])}"
 
 
 def _score(token: int, logprobs: dict[int, Any], alternatives: int) -> Score:

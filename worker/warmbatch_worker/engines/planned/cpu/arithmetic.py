@@ -110,8 +110,13 @@ class Linear:
                 weight, (0, self.input_width - weight.shape[1], 0, self.width - len(weight))
             )
         self._panels = zeros((self.width // LANES, self.input_width, LANES), np.uint16 if lossless else np.float32)
-        panels = weight.reshape(len(self._panels), LANES, -1, arithmetic.depths_per_step).transpose(1, 2)
+        is_widened = lossless and arithmetic.inputs == np.float32
+        if is_widened:
+            panels = weight.reshape(len(self._panels), 2, LANES // 2, -1).permute(0, 3, 2, 1)
+        else:
+            panels = weight.reshape(len(self._panels), LANES, -1, arithmetic.depths_per_step).transpose(1, 2)
         as_tensor(self._panels).view(panels.shape).copy_(panels)
+        self._panels = self._panels.view(np.uint32) if is_widened else self._panels
 
     def write(self, inputs: Array, out: Array) -> Array:
         if self._bias is not None:

@@ -50,6 +50,7 @@ class Scratch(NamedTuple):
     weights: Array  # [..., positions]
     totals: Array
     mixed: Array  # [..., width]
+    visits: Array  # [threads, visits, 5]
 
 
 @inline
@@ -126,13 +127,14 @@ def attend(
     weights: Array,
     totals: Array,
     mixed: Array,
+    visits: Array,
     out: Array,
 ) -> None:
     """`group` query heads share a KV head. Threads take the next few tokens of one KV head until none are left."""
     tickets = np.zeros(1, np.int64)
     scale, window, softcap = scoring
     for thread in prange(len(queries)):
-        tokens, scratch = Tokens(positions, spans, tables), Scratch(queries, scores, weights, totals, mixed)
+        tokens, scratch = Tokens(positions, spans, tables), Scratch(queries, scores, weights, totals, mixed, visits)
         _attend_share(thread, tickets, qkv, keys, values, tokens, Scoring(scale, window, softcap), group, scratch, out)
 
 
@@ -158,9 +160,10 @@ def _attend_share(
         end = min(len(qkv), (part + 1) * stride)
         work = _Work(int64(thread), head, group, part * stride, end, scoring.window)
         _gather_queries(work, qkv, scratch)
-        _score(work, tokens, keys, scratch)
+        visits = _list_visits(work, tokens, scratch.visits)
+        _score(work, visits, keys, scratch)
         _softmax(work, tokens, scoring.scale, scoring.softcap, scratch)
-        _mix(work, tokens, values, scratch)
+        _mix(work, visits, values, scratch)
         _scatter_results(work, scratch, out)
 
 
@@ -186,18 +189,30 @@ def _block_seen(work: _Work, tokens: Tokens, token: int, column: int) -> int:
     return int(tokens.tables[tokens.spans[token], column]) if seen else -1
 
 
+@helper
+def _list_visits(work: _Work, tokens: Tokens, visits: Array) -> int:
+    """Each block with the neighbouring queries that see it, in order of position. Returns their number."""
+    count = 0
+    for column in range(tokens.tables.shape[1]):
+        end = work.begin
+        while end < work.end:
+            first, block, newest = end, _block_seen(work, tokens, end, column), 0
+            while end < work.end and _block_seen(work, tokens, end, column) == block:
+                newest = max(newest, tokens.positions[end])
+                end += 1
+            if block >= 0:
+                visit = _cell(visits, work.thread, count)
+                visit[0], visit[1], visit[2] = block, (first - work.begin) * work.group, (end - first) * work.group
+                visit[3], visit[4] = column * BLOCK_SIZE, min(BLOCK_SIZE, newest + 1 - column * BLOCK_SIZE)
+                count += 1
+    return count
+
+
 @inline
-def _run(work: _Work, tokens: Tokens, first: int, column: int) -> tuple[int, int, int, int]:
-    """The block that `first` sees, where the tokens that share it end, how many slots they see, and the next block."""
-    block, end, newest = _block_seen(work, tokens, first, column), first, 0
-    while end < work.end and _block_seen(work, tokens, end, column) == block:
-        newest = max(newest, tokens.positions[end])
-        end += 1
-    if end < work.end:
-        following = _block_seen(work, tokens, end, column)
-    else:
-        following = _block_seen(work, tokens, work.begin, column + 1)
-    return block, end, min(BLOCK_SIZE, newest + 1 - column * BLOCK_SIZE), max(following, 0)
+def _visit(work: _Work, scratch: Scratch, number: int) -> tuple[int, int, int, int, int]:
+    """Its block, first row, rows, first position, and slots."""
+    visit = _cell(scratch.visits, work.thread, number)
+    return visit[0], visit[1], visit[2], visit[3], visit[4]
 
 
 @helper
@@ -211,20 +226,18 @@ def _gather_queries(work: _Work, qkv: Array, scratch: Scratch) -> None:
 
 
 @helper
-def _score(work: _Work, tokens: Tokens, keys: Array, scratch: Scratch) -> None:
+def _score(work: _Work, visits: int, keys: Array, scratch: Scratch) -> None:
     size, stride = scratch.queries.shape[2], scratch.scores.shape[2]
-    for column in range(tokens.tables.shape[1]):
-        first = work.begin
-        while first < work.end:
-            block, end, slots, following = _run(work, tokens, first, column)
-            row, rows = (first - work.begin) * work.group, (end - first) * work.group
-            queries = _cell(scratch.queries, work.thread, row)
-            for slot in range(0, slots if block >= 0 else 0, LANES):
-                panel = advance(_cell(keys, block, work.kv_head), slot * size)
-                upcoming = advance(_cell(keys, following, work.kv_head), slot * size)
-                scores = advance(_cell(scratch.scores, work.thread, row), column * BLOCK_SIZE + slot)
-                multiply_panel(queries, size, rows, panel, size, scores, stride, False, upcoming)
-            first = end
+    for number in range(visits):
+        block, row, rows, start, slots = _visit(work, scratch, number)
+        following, _, _, _, following_slots = _visit(work, scratch, min(number + 1, visits - 1))
+        queries = _cell(scratch.queries, work.thread, row)
+        for slot in range(0, slots, LANES):
+            panel = advance(_cell(keys, block, work.kv_head), slot * size)
+            upcoming = advance(_cell(keys, following, work.kv_head), slot * size)
+            scores = advance(_cell(scratch.scores, work.thread, row), start + slot)
+            wanted = size if slot < following_slots else 0
+            multiply_panel(queries, size, rows, panel, size, scores, stride, False, upcoming, wanted)
 
 
 @helper
@@ -256,22 +269,19 @@ def _softmax(work: _Work, tokens: Tokens, scale: float, softcap: float, scratch:
 
 
 @helper
-def _mix(work: _Work, tokens: Tokens, values: Array, scratch: Scratch) -> None:
+def _mix(work: _Work, visits: int, values: Array, scratch: Scratch) -> None:
     width, stride = scratch.mixed.shape[2], scratch.weights.shape[2]
     for at in range(0, (work.end - work.begin) * work.group * width, LANES):
         store(_cell(scratch.mixed, work.thread, 0), at, splat(0.0))
-    for column in range(tokens.tables.shape[1]):
-        first = work.begin
-        while first < work.end:
-            block, end, slots, following = _run(work, tokens, first, column)
-            row, rows = (first - work.begin) * work.group, (end - first) * work.group
-            weights = advance(_cell(scratch.weights, work.thread, row), column * BLOCK_SIZE)
-            for lane in range(0, width if block >= 0 else 0, LANES):
-                panel = advance(_cell(values, block, work.kv_head), lane * BLOCK_SIZE)
-                upcoming = advance(_cell(values, following, work.kv_head), lane * BLOCK_SIZE)
-                mixed = advance(_cell(scratch.mixed, work.thread, row), lane)
-                multiply_panel(weights, stride, rows, panel, slots, mixed, width, True, upcoming)
-            first = end
+    for number in range(visits):
+        block, row, rows, start, slots = _visit(work, scratch, number)
+        following, _, _, _, following_slots = _visit(work, scratch, min(number + 1, visits - 1))
+        weights = advance(_cell(scratch.weights, work.thread, row), start)
+        for lane in range(0, width, LANES):
+            panel = advance(_cell(values, block, work.kv_head), lane * BLOCK_SIZE)
+            upcoming = advance(_cell(values, following, work.kv_head), lane * BLOCK_SIZE)
+            mixed = advance(_cell(scratch.mixed, work.thread, row), lane)
+            multiply_panel(weights, stride, rows, panel, slots, mixed, width, True, upcoming, following_slots)
 
 
 @helper

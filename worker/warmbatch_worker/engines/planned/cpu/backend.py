@@ -13,6 +13,7 @@ from warmbatch_worker.engines.planned.cpu.fused import FusedModel, can_fuse
 from warmbatch_worker.engines.planned.cpu.matmul import Array
 from warmbatch_worker.engines.planned.cpu.paged import PagedAttention
 from warmbatch_worker.engines.planned.cpu.sampling import draw_tokens
+from warmbatch_worker.engines.planned.cpu.simd import LANES
 from warmbatch_worker.engines.planned.cpu.swapped import SwappedModel
 from warmbatch_worker.engines.planned.layout import Layout
 from warmbatch_worker.engines.planned.step import Step
@@ -88,6 +89,6 @@ def draw_with_kernel(logits: Tensor, draws: list[Draw], rows: Array | None = Non
         rows = Buffer().take(len(logits), whole_vectors(vocabulary))
     torch.from_numpy(rows)[:, :vocabulary].copy_(logits)
     rows[:, vocabulary:] = -np.inf
-    tokens = np.empty(len(draws), np.int64)
-    draw_tokens(rows, np.array(draws, np.float64), tokens)
+    tokens, places = np.empty(len(draws), np.int64), np.empty((len(draws), rows.shape[1] // LANES), np.int64)
+    draw_tokens(rows, np.array(draws, np.float64), places, tokens)
     return [int(token) for token in tokens]

@@ -106,4 +106,4 @@ def _go_up(low: Array, begin: int, end: int, ups: Array, reaches: Array, number:
             panel = advance(start_of(ups), reaches[number, column, 0] * LANES)
             target = advance(start_of(out), begin * out.shape[1] + column * LANES)
             upcoming = advance(panel, depth * LANES)
-            multiply_panel(source, low.shape[1], end - begin, panel, depth, target, out.shape[1], True, upcoming)
+            multiply_panel(source, low.shape[1], end - begin, panel, depth, target, out.shape[1], True, upcoming, depth)

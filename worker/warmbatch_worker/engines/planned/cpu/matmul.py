@@ -6,7 +6,7 @@ For bfloat16 inputs two neighbouring depths sit side by side: `[panel, depth / 2
 
 from typing import Any
 
-from numba import prange
+from numba import int64, prange
 from numpy.typing import NDArray
 
 from warmbatch_worker.engines.planned.cpu.jit import helper, inline, kernel
@@ -21,48 +21,46 @@ from warmbatch_worker.engines.planned.cpu.simd import (
     splat,
     start_of,
     store,
+    vector_elements,
 )
 
 Array = NDArray[Any]
 
 TILE_ROWS = 6
-_LINE_BYTES = 64
+_LINE_BYTES = 128  # Two cache lines, since the processor fetches the second by itself.
 # A slab of the inputs, and two panels of its depth, fit in the second-level cache.
 _SLAB_ROWS = 44 * TILE_ROWS
 _SLAB_DEPTH = 768
+_OWN_ROWS = 8 * TILE_ROWS  # With so many, a thread multiplies for longer than it takes to fetch all the weights.
 
 
 @inline
 def _tile(
+    rows: int,
     inputs: Pointer,
     input_stride: int,
-    rows: int,
     panel: Pointer,
     depth: int,
     out: Pointer,
     out_stride: int,
     accumulate: bool,
     upcoming: Pointer,
-    shares: int,
+    pace: int,
 ) -> None:
     """Multiply up to six rows by a panel. Each output is summed in order of depth, whatever the other rows are.
 
-    Meanwhile it fetches a panel's worth of memory, divided by `shares`, from `upcoming`.
+    For each cache line of the panel, it fetches `pace` bytes from `upcoming`.
     """
-    # Missing rows repeat the last one, which costs nothing extra and writes the same values again.
+    # Missing rows repeat the last one. `rows` is a constant, so the compiler drops the repeats.
     last = rows - 1
     r1, r2, r3, r4, r5 = min(1, last), min(2, last), min(3, last), min(4, last), min(5, last)
     t0 = t1 = t2 = t3 = t4 = t5 = splat(0.0)
     if accumulate:
         t0, t1, t2 = load(out, 0), load(out, r1 * out_stride), load(out, r2 * out_stride)
         t3, t4, t5 = load(out, r3 * out_stride), load(out, r4 * out_stride), load(out, r5 * out_stride)
-    step = 4 // element_bytes(inputs)
-    step_bytes = step * LANES * element_bytes(panel)
-    lines = max(1, step_bytes // _LINE_BYTES)
-    pace = (step_bytes // lines + shares - 1) // shares
-    fetched = 0
+    step, fetched = 4 // element_bytes(inputs), 0
     for at in range(0, depth, step):
-        for _ in range(lines):
+        for _ in range(_lines_per_step(inputs, panel)):
             prefetch(upcoming, fetched)
             fetched += pace
         t0 = multiply_add(t0, inputs, panel, at)
@@ -79,6 +77,12 @@ def _tile(
     store(out, r5 * out_stride, t5)
 
 
+@inline
+def _lines_per_step(inputs: Pointer, panel: Pointer) -> int:
+    step_bytes = 4 // element_bytes(inputs) * vector_elements(panel) * element_bytes(panel)
+    return int(max(1, step_bytes // _LINE_BYTES))
+
+
 @helper
 def multiply_panel(
     inputs: Pointer,
@@ -90,45 +94,74 @@ def multiply_panel(
     out_stride: int,
     accumulate: bool,
     upcoming: Pointer,
+    upcoming_depth: int,
 ) -> None:
     """Multiply any number of rows by a panel, and meanwhile fetch the panel that comes next."""
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
-    share = depth * LANES // tiles
+    lines = max(1, depth * element_bytes(inputs) // 4) * _lines_per_step(inputs, panel)
+    wanted = upcoming_depth * vector_elements(panel) * element_bytes(panel)
+    pace = min(_LINE_BYTES, (wanted + tiles * lines - 1) // (tiles * lines))
+    for at in range(tiles * lines * pace, wanted, _LINE_BYTES):  # After a short panel, the rest of a long one.
+        prefetch(upcoming, at)
     for turn in range(tiles):
         row = turn * TILE_ROWS
         source, target = advance(inputs, row * input_stride), advance(out, row * out_stride)
-        fetch = advance(upcoming, turn * share)
-        _tile(source, input_stride, rows - row, panel, depth, target, out_stride, accumulate, fetch, tiles)
+        fetch = advance(upcoming, turn * lines * pace // element_bytes(panel))
+        if rows - row > 5:
+            _tile(int64(6), source, input_stride, panel, depth, target, out_stride, accumulate, fetch, pace)
+        elif rows - row == 5:
+            _tile(int64(5), source, input_stride, panel, depth, target, out_stride, accumulate, fetch, pace)
+        elif rows - row == 4:
+            _tile(int64(4), source, input_stride, panel, depth, target, out_stride, accumulate, fetch, pace)
+        elif rows - row == 3:
+            _tile(int64(3), source, input_stride, panel, depth, target, out_stride, accumulate, fetch, pace)
+        elif rows - row == 2:
+            _tile(int64(2), source, input_stride, panel, depth, target, out_stride, accumulate, fetch, pace)
+        else:
+            _tile(int64(1), source, input_stride, panel, depth, target, out_stride, accumulate, fetch, pace)
 
 
 @helper
-def _multiply_share(inputs: Array, panels: Array, out: Array, accumulate: bool, thread: int, threads: int) -> None:
-    input_stride, out_stride, depth = inputs.shape[1], out.shape[1], panels.shape[1]
-    for top in range(0, len(inputs), _SLAB_ROWS):
-        height = min(_SLAB_ROWS, len(inputs) - top)
+def _multiply_share(
+    inputs: Array, first: int, last: int, panels: Array, out: Array, accumulate: bool, share: int, shares: int
+) -> None:
+    """One share of the columns, for the rows from `first` up to `last`."""
+    input_stride, out_stride, depth, lanes = inputs.shape[1], out.shape[1], panels.shape[1], panels.shape[2]
+    for top in range(first, last, _SLAB_ROWS):
+        height = min(_SLAB_ROWS, last - top)
         tiles = (height + TILE_ROWS - 1) // TILE_ROWS
         # Threads split tiles, not panels, so that an odd number of panels keeps them equally busy.
-        begin, end = len(panels) * tiles * thread // threads, len(panels) * tiles * (thread + 1) // threads
+        begin, end = len(panels) * tiles * share // shares, len(panels) * tiles * (share + 1) // shares
         for front in range(0, depth if begin < end else 0, _SLAB_DEPTH):
             for column in range(begin // tiles, (end + tiles - 1) // tiles):
                 row = top + max(0, begin - column * tiles) * TILE_ROWS
                 bottom = top + min(height, (end - column * tiles) * TILE_ROWS)
-                panel = advance(start_of(panels), (column * depth + front) * LANES)
+                panel, deep = (
+                    advance(start_of(panels), (column * depth + front) * lanes),
+                    min(_SLAB_DEPTH, depth - front),
+                )
                 multiply_panel(
                     advance(start_of(inputs), row * input_stride + front),
                     input_stride,
                     bottom - row,
                     panel,
-                    min(_SLAB_DEPTH, depth - front),
+                    deep,
                     advance(start_of(out), row * out_stride + column * LANES),
                     out_stride,
                     accumulate or front > 0,
-                    advance(panel, depth * LANES),
+                    advance(panel, depth * lanes),
+                    deep,
                 )
 
 
 @kernel
 def multiply(inputs: Array, panels: Array, out: Array, accumulate: bool, threads: int) -> None:
     """`out = inputs @ panels`, or `out +=`."""
-    for thread in prange(threads):
-        _multiply_share(inputs, panels, out, accumulate, thread, threads)
+    rows = len(inputs)
+    for unsigned in prange(threads):
+        thread = int64(unsigned)
+        if rows >= threads * _OWN_ROWS:  # Then a row stays with one core from kernel to kernel.
+            first, last = rows * thread // threads, rows * (thread + 1) // threads
+            _multiply_share(inputs, first, last, panels, out, accumulate, int64(0), int64(1))
+        else:
+            _multiply_share(inputs, int64(0), rows, panels, out, accumulate, thread, threads)

@@ -22,8 +22,9 @@ class PagedAttention:
         self._widths = shape.head_size, whole_vectors(shape.head_size)  # Of a key, and of a value.
         slot_bytes = sum(self._widths) * np.dtype(arithmetic.storage).itemsize
         self.block_bytes: int = shape.layers * shape.kv_heads * BLOCK_SIZE * slot_bytes
-        self._queries, self._weights = Buffer(arithmetic.inputs), Buffer(arithmetic.inputs)
+        self._queries, self._visits = Buffer(arithmetic.inputs), Buffer(np.int64)
         self._scores, self._totals, self._mixed = Buffer(), Buffer(), Buffer()
+        self._weights = self._scores if arithmetic.inputs == np.float32 else Buffer(arithmetic.inputs)
         self.allocate(0)
 
     def allocate(self, block_count: int) -> None:
@@ -51,6 +52,7 @@ class PagedAttention:
             self._weights.take(*queries, positions),
             self._totals.take(*queries),
             self._mixed.take(*queries, self._widths[1]),
+            self._visits.take(threads, stride * layout.tables.shape[1], 5),
         )
 
     def __call__(self, layer: int, qkv: Array, scoring: Scoring) -> Array:

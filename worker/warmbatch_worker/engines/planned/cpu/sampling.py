@@ -23,21 +23,22 @@ from warmbatch_worker.engines.planned.cpu.simd import (
 )
 
 _SMALLEST_WEIGHT = 1e-27  # Below all that `exp` returns, but for zero.
+_USUAL_WEIGHT = 1e-6  # Nearly every vector holds one so large.
 
 
 @kernel
-def draw_tokens(logits: Array, draws: Array, tokens: Array) -> None:
+def draw_tokens(logits: Array, draws: Array, places: Array, tokens: Array) -> None:
     """Rows of `logits` are padded with minus infinity, and get overwritten. Rows of `draws` are `Draw`s."""
     width = logits.shape[1]
     for row in prange(len(logits)):
-        values = advance(start_of(logits), row * width)
-        tokens[row] = _draw(values, width, draws[row, 0], draws[row, 1], draws[row, 2], draws[row, 3], draws[row, 4])
+        values, own = advance(start_of(logits), row * width), advance(start_of(places), row * places.shape[1])
+        tokens[row] = _draw(values, width, own, advance(start_of(draws), row * draws.shape[1]))
 
 
 @helper
-def _draw(
-    values: Pointer, width: int, temperature: float, top_k: float, top_p: float, min_p: float, uniform: float
-) -> int:
+def _draw(values: Pointer, width: int, places: Pointer, draw: Pointer) -> int:
+    """`places` is room for a number for each vector."""
+    temperature, top_k, top_p, min_p, uniform = draw[0], draw[1], draw[2], draw[3], draw[4]
     largest = splat(-np.inf)
     for at in range(0, width, LANES):
         largest = maximum(largest, load(values, at))
@@ -48,13 +49,15 @@ def _draw(
         return _first_index(values, width, peak)
     for at in range(0, width, LANES):
         store(values, at, exp((load(values, at) - peak) * (1 / temperature)))
-    floor = _SMALLEST_WEIGHT
+        places[at // LANES] = at
+    floor, vectors = _SMALLEST_WEIGHT, width // LANES
     if top_k:
-        floor = _highest_floor(values, width, floor, top_k, True)
+        floor, vectors = _highest_floor(values, places, vectors, floor, top_k, True)
     if top_p < 1:
-        floor = _highest_floor(values, width, floor, top_p * _above(values, width, floor, False), False)
+        wanted = top_p * _above(values, places, vectors, floor, False)
+        floor, vectors = _highest_floor(values, places, vectors, floor, wanted, False)
     floor = max(floor, min_p)
-    return _walk(values, width, floor, uniform * _above(values, width, floor, False))
+    return _walk(values, places, vectors, floor, uniform * _above(values, places, vectors, floor, False))
 
 
 @helper
@@ -68,38 +71,52 @@ def _first_index(values: Pointer, width: int, value: float) -> int:
 
 
 @helper
-def _above(weights: Pointer, width: int, floor: float, count: bool) -> float:
+def _narrow(weights: Pointer, places: Pointer, vectors: int, floor: float) -> int:
+    """Keeps the places of the vectors that reach `floor`, and returns their number. The others add nothing to a sum."""
+    kept = 0
+    for number in range(vectors):
+        places[kept] = places[number]
+        kept += max_of(load(weights, places[number])) >= np.float32(floor)
+    return kept
+
+
+@helper
+def _above(weights: Pointer, places: Pointer, vectors: int, floor: float, count: bool) -> float:
     """The sum, or the number, of the weights from `floor` up."""
     total = splat(0.0)
-    for at in range(0, width, LANES):
-        weight = load(weights, at)
+    for number in range(vectors):
+        weight = load(weights, places[number])
         total = total + where_less(weight, floor, 0.0, splat(1.0) if count else weight)
     return sum_of(total)
 
 
 @helper
-def _highest_floor(weights: Pointer, width: int, low: float, wanted: float, count: bool) -> float:
+def _highest_floor(
+    weights: Pointer, places: Pointer, vectors: int, low: float, wanted: float, count: bool
+) -> tuple[float, int]:
     """Bisect for the highest floor that keeps `wanted`. The largest weight is 1, and always kept."""
-    high = 1 + 2.0**-23
+    high, narrowed_at = 1 + 2.0**-23, _USUAL_WEIGHT
     while True:
         middle = np.float32(math.sqrt(low * high))
         if not np.float32(low) < middle < high:
-            return low
-        if _above(weights, width, float(middle), count) >= wanted:
+            return low, vectors
+        if _above(weights, places, vectors, float(middle), count) >= wanted:
             low = float(middle)
+            if low > 2 * narrowed_at:
+                vectors, narrowed_at = _narrow(weights, places, vectors, low), low
         else:
             high = float(middle)
 
 
 @helper
-def _walk(weights: Pointer, width: int, floor: float, target: float) -> int:
+def _walk(weights: Pointer, places: Pointer, vectors: int, floor: float, target: float) -> int:
     """The token at which the running sum of kept weights passes `target`, or the last one if rounding falls short."""
     start, before, passed = 0, 0.0, 0.0
-    for at in range(0, width, LANES):
-        weight = load(weights, at)
+    for number in range(vectors):
+        weight = load(weights, places[number])
         mass = sum_of(where_less(weight, floor, 0.0, weight))
         if mass:
-            start, before = at, passed
+            start, before = places[number], passed
             passed += mass
             if passed > target:
                 break

@@ -2,7 +2,8 @@
 
 LLVM spreads a vector over as many registers as the processor needs. Vectors take `+ - * /`, also with a number on one
 side. NumPy has no bfloat16, so `uint16` arrays hold its bits: loads widen them and stores round to nearest even.
-Likewise `uint8` arrays hold FP8 (E4M3), whose stores saturate at 448.
+Likewise `uint8` arrays hold FP8 (E4M3), whose stores saturate at 448. A `uint32` holds two bfloat16, one of each half
+of a vector, which widen in half the instructions; they are only loaded.
 """
 
 import operator
@@ -83,6 +84,10 @@ def _load(builder: Any, pointer: Any, offset: Any) -> Any:
         return _read(builder, pointer, offset, _FLOATS)
     if pointer.type.pointee == _I8:
         return _from_fp8(builder, _read(builder, pointer, offset, ir.VectorType(_I8, LANES)))
+    if pointer.type.pointee == _I32:
+        words = _read(builder, pointer, offset, half := ir.VectorType(_I32, LANES // 2))
+        low, high = builder.shl(words, half(16)), builder.and_(words, half(-(2**16)))
+        return builder.bitcast(_shuffle(builder, low, high, range(LANES)), _FLOATS)
     halves = _read(builder, pointer, offset, ir.VectorType(_I16, LANES))
     return builder.bitcast(builder.shl(builder.zext(halves, _INTS), _INTS(16)), _FLOATS)
 
@@ -170,6 +175,13 @@ def element_bytes(builder: Any, pointer: Any) -> Any:
     return ir.IntType(64)(4 if pointer.type.pointee == _F32 else pointer.type.pointee.width // 8)
 
 
+def _vector_elements(builder: Any, pointer: Any) -> Any:
+    return ir.IntType(64)(LANES // 2 if pointer.type.pointee == _I32 else LANES)
+
+
+vector_elements = _operation(types.int64)(_vector_elements)
+
+
 @_operation(types.int64)
 def take_ticket(builder: Any, counter: Any) -> Any:
     """Add one to an int64 that threads share, and return what it was."""
@@ -202,7 +214,7 @@ def store(builder: Any, pointer: Any, offset: Any, value: Any) -> None:
 @_operation(_VECTOR)
 def multiply_add(builder: Any, total: Any, inputs: Any, panel: Any, depth: Any) -> Any:
     """`total + inputs[depth] * panel[depth]`. With bfloat16 inputs one instruction does `depth + 1` as well."""
-    row = builder.mul(depth, depth.type(LANES))
+    row = builder.mul(depth, _vector_elements(builder, panel))
     if inputs.type.pointee == _F32:
         return _fma(builder, _read(builder, inputs, depth, _F32), _load(builder, panel, row), total)
     register = ir.VectorType(_I32, 16)
