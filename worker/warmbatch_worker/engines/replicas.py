@@ -49,7 +49,8 @@ class PlannedReplica(Replica):
         backends, budget = [backend, *filter(None, [self._draft_backend])], self.device.step_tokens(settings)
         block_bytes = sum(each.block_bytes for each in backends)
         memory, working = self.device.memory(), None
-        if not (settings.kv_cache_memory_bytes or self._is_calibrating):  # Its tokens would be measured too.
+        has_share = settings.gpu_memory_utilization or self.device.memory_share
+        if has_share and not (settings.kv_cache_memory_bytes or self._is_calibrating):  # FP8 would measure its tokens.
             working = working_bytes(backend, self.device.memory, budget, context)
         blocks = min(useful, cache_bytes(settings, self.device, 2 * block_bytes, memory, working) // block_bytes)
         for each in backends:

@@ -15,6 +15,7 @@ from warmbatch_worker.engines.planned.cpu.simd import (
     Pointer,
     advance,
     element_bytes,
+    keep_rolled,
     load,
     multiply_add,
     prefetch,
@@ -60,6 +61,7 @@ def _tile(
         t3, t4, t5 = load(out, r3 * out_stride), load(out, r4 * out_stride), load(out, r5 * out_stride)
     step, fetched = 4 // element_bytes(inputs), 0
     for at in range(0, depth, step):
+        keep_rolled(at)
         for _ in range(_lines_per_step(inputs, panel)):
             prefetch(upcoming, fetched)
             fetched += pace

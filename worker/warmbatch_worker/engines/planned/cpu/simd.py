@@ -195,6 +195,13 @@ def prefetch(builder: Any, pointer: Any, byte_offset: Any) -> None:
     _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(2), _I32(1))
 
 
+@_operation(types.void)
+def keep_rolled(builder: Any, _counter: Any) -> None:
+    """Stops LLVM from unrolling the loop around it, which it does even if the registers then overflow."""
+    nothing = ir.InlineAsm(ir.FunctionType(ir.VoidType(), []), "", "", side_effect=True)
+    builder.call(nothing, [], attrs=("convergent", "nounwind"))
+
+
 splat = _operation(_VECTOR)(_spread)
 load = _operation(_VECTOR)(_load)
 fma = _operation(_VECTOR)(_fma)
