@@ -11,8 +11,8 @@
   {{- range . }}{{ $words = append $words (printf "'%s'" (replace "'" "'\\''" .)) }}{{ end }}
   {{- $flags = append $flags (printf "--vllm-args=%s" (join " " $words)) }}
 {{- end }}
-{{- /* Only the Gaudi image has DeepSpeed, and vLLM splits a model itself. */}}
-{{- if and (gt (int .tensorParallel) 1) (ne .device "gaudi") (ne .engine "vllm") }}{{ $flags = append $flags "--parallel-strategy=native" }}{{ end }}
+{{- /* Only the Gaudi image has DeepSpeed, and neither vLLM nor spread experts take a strategy. */}}
+{{- if and (gt (int .tensorParallel) 1) (ne .device "gaudi") (ne .engine "vllm") (not (has "--enable-expert-parallel" .extraArgs)) }}{{ $flags = append $flags "--parallel-strategy=native" }}{{ end }}
 {{- range concat $flags .extraArgs }}
 - {{ include "warmbatch.literal" . }}
 {{- end }}

@@ -104,7 +104,7 @@ def test_a_job_has_the_same_answers_and_reports_the_rate(run, output, model_fold
     ("flags", "draft", "said"),
     [
         (["--num-speculative-tokens", 2], None, "needs --speculate"),
-        (["--speculate", "ngram", "--engine", "padded"], None, "is for the planned engine"),
+        (["--speculate", "ngram", "--engine", "padded"], None, "does not support --speculate"),
         (["--static-shapes"], {}, "use --speculate ngram"),
         ([], {"variant": "bloom"}, "that the planned engine runs"),
         ([], {"vocab_size": 340}, "another vocabulary"),
