@@ -26,7 +26,7 @@ COPY pyproject.toml LICENSE README.md ./
 COPY tasks tasks
 COPY worker worker
 # hadolint ignore=DL3013
-RUN pip list --format=freeze | grep -iE '^(transformers|tokenizers|numpy|numba|llguidance|pydantic)==' >>constraints.txt \
+RUN pip list --format=freeze | grep -iE '^(transformers|tokenizers|numpy|numba|llguidance|pydantic|fastapi)==' >>constraints.txt \
     && pip install ".[worker]"
 
 ENV HOME=/cache HF_HUB_DISABLE_TELEMETRY=1 VLLM_NO_USAGE_STATS=1

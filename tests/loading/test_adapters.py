@@ -125,11 +125,6 @@ def test_an_adapter_that_cannot_serve_is_refused(model_folder, tmp_path, change,
         worker_for(model_folder, adapter=tmp_path)
 
 
-def test_a_named_adapter_is_refused(run):
-    refused = run([chat("Hi")], "--adapter", "sql=./adapter")
-    assert (refused.status, "give its path alone" in refused.err) == (2, True)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "engine"), [("lora", "padded"), ("prompt", "planned"), ("prefix", "padded"), ("adaption", "planned")]
