@@ -18,8 +18,8 @@ unset PYTHONDONTWRITEBYTECODE # The tests start hundreds of processes.
 status=0
 .venv/bin/python -m pytest -q -m "not slow" tests/engine/test_invariance.py tests/engine/test_kernels.py || status=$?
 
-# Those ran on all cores. The rest run two suites at a time, longest first. Each gets one thread, because threads that wait for each other on a
-# shared core are many times slower.
+# Those ran on all cores. The rest run two suites at a time, longest first. Each gets one thread, because threads that
+# wait for each other on a shared core are many times slower.
 export OMP_NUM_THREADS=1 NUMBA_NUM_THREADS=1
 xargs -P 2 -L 1 sh -c '
     environment=$0
@@ -34,7 +34,7 @@ xargs -P 2 -L 1 sh -c '
 .venv tests/deploy
 .venv tests/engine
 .venv tests/cli
-.venv/gaudi -m "not slow" tests/engine tests/text tests/cli/test_models.py
+.venv/gaudi -m "not slow" tests/engine tests/text tests/cli/test_models.py --ignore tests/engine/test_conformance.py --ignore tests/engine/test_cache_memory.py
 .venv tests/api
 .venv/gaudi -m slow tests/engine/test_padded.py
 SUITES

@@ -54,7 +54,6 @@ def _schema(schema: Any, whitespace: str | None = None) -> str:
     whitespace = whitespace and whitespace.replace(r"\s", r"[ \t\r\n]")  # JSON has no others.
     item, key = (", ", ": ") if whitespace is None else (f"(?:{whitespace}){sign}(?:{whitespace})" for sign in ",:")
     options = {"whitespace_flexible": False, "item_separator": item, "key_separator": key}
-    options["json_allow_general_unicode_escapes"] = False  # Else a key could be repeated in another spelling.
     closed = schema if _combines_objects(schema) else _closed(schema)
     return json.dumps(closed | {"x-guidance": options})
 
