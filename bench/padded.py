@@ -45,7 +45,7 @@ def main() -> None:
         worker = warm_up(Models(find_model(workloads.MODEL)), settings, DirectoryStore(Path(folder)))
         first, met = time_job(worker, mixed, backwards=False)
         print(f"The padded engine: {first:.1f} s in {len(met)} shapes, {sorted(map(tuple, met))}", flush=True)
-        plain = script("peer_generate.py", options.dtype, mixed, "all")["seconds"]
+        plain = script("peer_generate.py", options.dtype, mixed)["seconds"]
         second, met_again = time_job(worker, mixed, backwards=True)
     print(f"Again with the rows reversed: {second:.1f} s, {len(met_again - met)} new shapes")
     print(f"generate() in file order: {plain:.1f} s, which is {2 * plain / (first + second):.2f}x their mean")
