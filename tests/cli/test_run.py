@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import subprocess
 import sys
 
@@ -194,6 +195,13 @@ def test_help_imports_no_model_library():
     assert "--retry" in done.stdout
     assert "typer" in imported
     assert not imported & {"torch", "transformers", "numba", "numpy", "boto3"}
+
+
+@pytest.mark.parametrize("group", [[], ["recipe"], ["schedule"], ["weights"]])
+def test_no_summary_of_a_command_is_cut_off(group):
+    command = [sys.executable, "-m", "warmbatch", *group, "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True, env=os.environ | {"COLUMNS": "80"})
+    assert "..." not in done.stdout.split("Commands:")[1]
 
 
 def test_an_offset_leaves_out_the_first_rows_of_a_batch_file_or_a_table(run, ask, output, tmp_path):

@@ -54,7 +54,7 @@ SCHEMA = "json_schema: {properties: {q: {type: string}}}"
         ('"fact | length > 2"', "!!python/object/apply:os.getpid []", 10, "not allowed"),
         ("dedupe: {column: fact}", "dedupe: {column: fact, method: embedding}", 11, "No earlier step embeds"),
         ("dedupe: {column: fact}", "dedupe: {column: fact, threshold: 0.9}", 11, "add `method`"),
-        ("dedupe: {column: fact}", "dedupe: {column: fact, against: docs.csv}", 11, "names the column 'fact'"),
+        ("dedupe: {column: fact}", "dedupe: {column: fact, against: docs.csv}", 11, "needs the column 'fact'"),
         ("dedupe: {column: fact}", "explode: fact", 11, "not a list"),
         ("dedupe: {column: fact}", "best: fact", 11, "samples"),
         ("dedupe: {column: fact}", "judge: {rubric: Good}", 11, "sees nothing"),

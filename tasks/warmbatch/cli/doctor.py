@@ -32,7 +32,7 @@ def doctor(
     as_json: fleet.Json = False,
     config: options.Config = None,
 ) -> None:
-    """Check the libraries, the device, the model's memory, the store and Redis, and say what to fix.
+    """Check a machine, and say what to fix. That covers the libraries, device, model's memory, store and Redis.
 
     Give it a worker's flags. It loads no weights, and exits with 1 if a check failed.
     """

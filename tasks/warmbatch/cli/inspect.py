@@ -26,7 +26,7 @@ def status(
     place: Place,
     config: options.Config = None,
 ) -> None:
-    """Show a job's state, what it is waiting for, and its statistics so far."""
+    """Show a job's state, what it waits for, and its statistics."""
     found = place.client().job(job).status()
     if json:
         answer_json(found)
@@ -44,7 +44,7 @@ def results(
     place: Place,
     config: options.Config = None,
 ) -> None:
-    """Write a job's results in input order; while it runs, those that are finished."""
+    """Write a job's results in input order. While it runs, it writes those that are finished."""
     handle, rows = place.client().job(job), 0
     total = handle.status().rows.total
     if output is not None:
@@ -100,7 +100,7 @@ def workers(
     place: Place,
     config: options.Config = None,
 ) -> None:
-    """List the live workers, and those that failed or were lost in the last day."""
+    """List the workers. Those that failed or were lost stay for a day."""
     found = place.client().workers()
     if json:
         answer_json(found)

@@ -20,7 +20,7 @@ from warmbatch_worker.loading.source import KINDS, find_model, model_files
 def calibrate(
     *, model: fleet.WorkerModel, flags: WorkerFlags, store: fleet.Store = None, config: options.Config = None
 ) -> None:
-    """Start up once as a worker with these flags would, in FP8, and leave the measurements and recipes in the store."""
+    """Leave FP8 measurements and recipes in the store. It starts up once, as a worker with these flags would."""
     if not store:
         raise Refused("The measurements go to the workers' store; give --store or WARMBATCH_STORE.")
     check_worker_extra()
@@ -38,7 +38,7 @@ def stage(
     token: options.Token = None,
     config: options.Config = None,
 ) -> None:
-    """Copy a model or an adapter to a bucket, so that workers take it from there instead of asking the hub."""
+    """Copy a model or an adapter to a bucket. Workers then take it from there instead of asking the hub."""
     from warmbatch.staging import stage_model
 
     check_worker_extra()

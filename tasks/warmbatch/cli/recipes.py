@@ -87,7 +87,7 @@ def status(
     store: fleet.Store = None,
     config: options.Config = None,
 ) -> None:
-    """Show a run's count after each step; or without one, list each recipe's newest and unfinished runs."""
+    """Show a run's count after each step. Without a run, it lists each recipe's newest and unfinished ones."""
     storage = Connection(store, None).store
     shown = [read_status(storage, each) for each in ([run_meant(storage, run)] if run else newest_runs(storage))]
     if json:

@@ -81,7 +81,7 @@ def add(
 
 
 def show(*, json: fleet.Json = False, store: fleet.Store = None, config: options.Config = None) -> None:
-    """List the schedules, each with its next run, and its last with the outcome."""
+    """List the schedules. Each shows its next run, and its last with the outcome."""
     found = outlooks(Connection(store, None).store)
     if json:
         answer_json(found)

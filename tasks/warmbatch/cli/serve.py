@@ -39,7 +39,7 @@ def serve(
     broker: fleet.Broker = None,
     config: options.Config = None,
 ) -> None:
-    """Serve OpenAI's Batch API and the status page, with the key in WARMBATCH_API_KEY. It is safe to run several."""
+    """Serve OpenAI's Batch API and the status page. The key is in WARMBATCH_API_KEY. It is safe to run several."""
     from warmbatch.api.access import Keys
     from warmbatch.api.caller import Service
     from warmbatch.api.server import run_server

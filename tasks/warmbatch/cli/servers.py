@@ -37,7 +37,7 @@ def worker(
     broker: fleet.Broker = None,
     config: options.Config = None,
 ) -> None:
-    """Load and warm a model once, then run the shards of job after job. SIGTERM hands them back."""
+    """Warm a model once, then run the shards of job after job. SIGTERM hands them back."""
     from warmbatch.fleet.following import Follower
     from warmbatch.fleet.worker_process import WorkerProcess
 
@@ -68,7 +68,7 @@ def controller(
     broker: fleet.Broker = None,
     config: options.Config = None,
 ) -> None:
-    """Keep jobs and recipes moving, fire schedules, and publish the backlog. It is safe to run twice."""
+    """Keep jobs and recipes moving, and fire schedules. It publishes the backlog, and is safe to run twice."""
     from warmbatch.fleet.busy_pods import BusyPods
     from warmbatch.fleet.controller_process import ControllerProcess
     from warmbatch.schedules.defining import read_declared
@@ -90,7 +90,7 @@ def up(
     port: fleet.TrialPort = None,
     config: options.Config = None,
 ) -> None:
-    """Start a whole fleet on loopback for a trial: Redis, a store, a controller, workers and the API."""
+    """Start a whole fleet on loopback for a trial. It has Redis, a store, a controller, workers and the API."""
     from warmbatch.cli.trial import run_trial
 
     check_worker_extra()

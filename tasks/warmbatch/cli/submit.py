@@ -48,7 +48,7 @@ def submit(
     place: Place,
     config: options.Config = None,
 ) -> None:
-    """Hand a Batch file or a table to the fleet, and print the job's id."""
+    """Hand a Batch file or a table to the fleet. It prints the job's id."""
     batch, ending = one_input(input, input_file), _Ending(wait, timeout, output, stats, place)
     values = asked.values()
     ending.check(batch, check_options(InputOptions, values).is_table)
@@ -89,7 +89,7 @@ def retry(
     place: Place,
     config: options.Config = None,
 ) -> None:
-    """Rerun a job's failed rows as a new job, whose results are the whole merged set, and print its id."""
+    """Rerun a job's failed rows as a new job. It prints that job's id, whose results are the whole merged set."""
     ending = _Ending(wait, timeout, output, stats, place)
     parent = place.client().job(job)
     ending.check(None, parent.status().table is not None)

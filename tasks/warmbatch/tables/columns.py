@@ -30,7 +30,7 @@ def find_column(wanted: str, columns: Sequence[str], user: str, lack: str = "the
     remedy = f"did you mean {_listed(near, ' or ')}?" if near else f"it has {_listed(columns, ', ') or 'none'}."
     if spelt := next((column for column in near if not column.isidentifier() and user in _TEMPLATES), None):
         remedy += f" A template calls {spelt[:60]!r} {plain_name(spelt)[:60]}."
-    raise Refused(f"{user} names the column {wanted!r}, which {lack}; {remedy}")
+    raise Refused(f"{user} needs the column {wanted!r}, which {lack}; {remedy}")
 
 
 def free_name(name: str, taken: Sequence[str]) -> str:
