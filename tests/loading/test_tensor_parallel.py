@@ -130,6 +130,7 @@ def test_a_missing_weight_is_refused_and_not_left_uninitialised(split, tmp_path)
     ("variant", "flags", "said"),
     [
         ("qwen3", [], "cannot share out the model's 1 heads"),
+        ("qwen3-moe", ["--enable-expert-parallel"], "cannot share out the model's 5 experts"),
         ("gpt2", [], "not gpt2"),
         ("bloom", ["--parallel-strategy", "native"], "not bloom; use deepspeed"),
         ("llama", ["--quantize", "fp8"], "use --parallel-strategy native"),

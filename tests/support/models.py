@@ -57,7 +57,10 @@ _EXPERTS = _GATED | {"intermediate_size": 96, "num_experts_per_tok": 2}
 _QWEN_EXPERTS = _EXPERTS | {"num_experts": 5, "moe_intermediate_size": 40}
 MIXTURES = {
     "mixtral": ("mixtral", _EXPERTS | {"num_local_experts": 4, "sliding_window": 70, "head_dim": 12}),
-    "qwen2-moe": ("qwen2_moe", _QWEN_EXPERTS | {"shared_expert_intermediate_size": 56, "mlp_only_layers": [1]}),
+    "qwen2-moe": (
+        "qwen2_moe",
+        _QWEN_EXPERTS | {"num_experts": 6, "shared_expert_intermediate_size": 56, "mlp_only_layers": [1]},
+    ),
     "qwen3-moe": ("qwen3_moe", _QWEN_EXPERTS | {"head_dim": 16, "norm_topk_prob": True}),
 }
 _T5 = {"d_kv": 12, "d_ff": 100, "num_decoder_layers": 2, "decoder_start_token_id": 1, "initializer_factor": 1.5}
