@@ -8,7 +8,7 @@ _WIDTH, _LEFT, _TOP, _BAR, _GAP = 640, 100, 64, 16, 12
 
 def bar_chart(title: str, series: dict[str, dict[str, float]]) -> str:
     """A group of bars for each name in a series, and a line at 1."""
-    groups = list(next(iter(series.values())))
+    groups = list(dict.fromkeys(name for own in series.values() for name in own))
     scale = (_WIDTH - _LEFT - 60) / max(1, *(value for own in series.values() for value in own.values()))
     pitch = len(series) * _BAR + _GAP
     height = _TOP + len(groups) * pitch + 16
@@ -16,9 +16,9 @@ def bar_chart(title: str, series: dict[str, dict[str, float]]) -> str:
     parts += [_text(10, _TOP + at * pitch + pitch / 2, group) for at, group in enumerate(groups)]
     for number, (name, values) in enumerate(series.items()):
         parts += [_bar(_LEFT + 150 * number, 36, 14, number), _text(_LEFT + 150 * number + 20, 48, name)]
-        for at, group in enumerate(groups):
-            top, length = _TOP + at * pitch + number * _BAR, values[group] * scale
-            parts += [_bar(_LEFT, top, length, number), _text(_LEFT + length + 6, top + 12, f"{values[group]:.2f}")]
+        for group, value in values.items():
+            top, length = _TOP + groups.index(group) * pitch + number * _BAR, value * scale
+            parts += [_bar(_LEFT, top, length, number), _text(_LEFT + length + 6, top + 12, f"{value:.2f}")]
     parts.append(f'<path d="M{_LEFT + scale:.0f} {_TOP - 6}V{height - 22}" stroke="black" stroke-dasharray="3"/>')
     parts.append(_text(_LEFT + scale, height - 8, "1", 'text-anchor="middle"'))
     head = f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}" font-family="sans-serif"'
