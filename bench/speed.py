@@ -141,7 +141,6 @@ def run_setup(setup: str, options: argparse.Namespace, folder: Path) -> dict[str
         bodies = [body | {"model": model} for body in workloads.ALL[name](options.data)]
         workload = workloads.write(folder / f"{name}.jsonl", bodies[: round(share * len(bodies))])
         measured[name] = measure(workload, dtype, options.rounds or rounds, vllm)
-        print(f"{setup}, {name}: {measured[name].seconds}, vLLM {measured[name].vllm}", file=sys.stderr)
     if vllm:
         vllm.process.communicate()
         print(f"vLLM {vllm.version}")
