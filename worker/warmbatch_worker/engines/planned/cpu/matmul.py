@@ -28,6 +28,7 @@ from warmbatch_worker.engines.planned.cpu.simd import (
 Array = NDArray[Any]
 
 TILE_ROWS = 6
+_UNROLLED = 64 // LANES  # Steps to a pass. With narrow vectors, a step is too short to hide the loop's own work.
 _LINE_BYTES = 128  # Two cache lines, since the processor fetches the second by itself.
 # A slab of the inputs, and two panels of its depth, fit in the second-level cache.
 _SLAB_ROWS = 44 * TILE_ROWS
@@ -60,17 +61,21 @@ def _tile(
         t0, t1, t2 = load(out, 0), load(out, r1 * out_stride), load(out, r2 * out_stride)
         t3, t4, t5 = load(out, r3 * out_stride), load(out, r4 * out_stride), load(out, r5 * out_stride)
     step, fetched = 4 // element_bytes(inputs), 0
-    for at in range(0, depth, step):
-        keep_rolled(at)
-        for _ in range(_lines_per_step(inputs, panel)):
+    for front in range(0, depth, step * _UNROLLED):
+        for _ in range(_lines_per_pass(inputs, panel)):
             prefetch(upcoming, fetched)
             fetched += pace
-        t0 = multiply_add(t0, inputs, panel, at)
-        t1 = multiply_add(t1, advance(inputs, r1 * input_stride), panel, at)
-        t2 = multiply_add(t2, advance(inputs, r2 * input_stride), panel, at)
-        t3 = multiply_add(t3, advance(inputs, r3 * input_stride), panel, at)
-        t4 = multiply_add(t4, advance(inputs, r4 * input_stride), panel, at)
-        t5 = multiply_add(t5, advance(inputs, r5 * input_stride), panel, at)
+        for number in range(_UNROLLED):
+            at = front + number * step
+            keep_rolled(at)
+            if at >= depth:
+                break
+            t0 = multiply_add(t0, inputs, panel, at)
+            t1 = multiply_add(t1, advance(inputs, r1 * input_stride), panel, at)
+            t2 = multiply_add(t2, advance(inputs, r2 * input_stride), panel, at)
+            t3 = multiply_add(t3, advance(inputs, r3 * input_stride), panel, at)
+            t4 = multiply_add(t4, advance(inputs, r4 * input_stride), panel, at)
+            t5 = multiply_add(t5, advance(inputs, r5 * input_stride), panel, at)
     store(out, 0, t0)
     store(out, r1 * out_stride, t1)
     store(out, r2 * out_stride, t2)
@@ -80,9 +85,9 @@ def _tile(
 
 
 @inline
-def _lines_per_step(inputs: Pointer, panel: Pointer) -> int:
+def _lines_per_pass(inputs: Pointer, panel: Pointer) -> int:
     step_bytes = 4 // element_bytes(inputs) * vector_elements(panel) * element_bytes(panel)
-    return int(max(1, step_bytes // _LINE_BYTES))
+    return int(max(1, _UNROLLED * step_bytes // _LINE_BYTES))
 
 
 @helper
@@ -100,7 +105,7 @@ def multiply_panel(
 ) -> None:
     """Multiply any number of rows by a panel, and meanwhile fetch the panel that comes next."""
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
-    lines = max(1, depth * element_bytes(inputs) // 4) * _lines_per_step(inputs, panel)
+    lines = max(1, depth * element_bytes(inputs) // 4 // _UNROLLED) * _lines_per_pass(inputs, panel)
     wanted = upcoming_depth * vector_elements(panel) * element_bytes(panel)
     pace = min(_LINE_BYTES, (wanted + tiles * lines - 1) // (tiles * lines))
     for at in range(tiles * lines * pace, wanted, _LINE_BYTES):  # After a short panel, the rest of a long one.

@@ -197,7 +197,7 @@ def prefetch(builder: Any, pointer: Any, byte_offset: Any) -> None:
 
 @_operation(types.void)
 def keep_rolled(builder: Any, _counter: Any) -> None:
-    """Stops LLVM from unrolling the loop around it, which it does even if the registers then overflow."""
+    """Stops LLVM from unrolling a loop of unknown length and from mixing steps, which overflows the registers."""
     nothing = ir.InlineAsm(ir.FunctionType(ir.VoidType(), []), "", "", side_effect=True)
     builder.call(nothing, [], attrs=("convergent", "nounwind"))
 
