@@ -130,6 +130,7 @@ def test_a_sweep_that_cannot_finish_is_refused_before_any_row(ask, table, later,
 def test_a_score_is_transformers_log_likelihood(prompt, ask, table, later):
     outcome, tokenizer = ask(table, *prompt, "--score", "next", "--checkpoint", later), byte_level_tokenizer()
     assert outcome.status == 3
+    assert " scored tokens/s" in outcome.err and "generated" not in outcome.err
     for seed, row in zip((0, 0, 0, 1, 1, 1), outcome.rows, strict=True):
         if not row["next"]:
             assert (row["log_likelihood"], "no text to score" in row["error"]) == (None, True)

@@ -35,11 +35,12 @@ def statistics_lines(figures: Statistics) -> Iterator[tuple[str, str]]:
         "from an earlier run": rows.reused,
     }
     yield "Rows", "; ".join([counts, *(f"{count:,} {note}" for note, count in notes.items() if count)])
-    yield "Tokens", f"{tokens.prompt:,} prompt ({tokens.prompt_computed:,} computed), {tokens.completion:,} generated"
+    done = "scored" if figures.table and figures.table.max_tokens is None and tokens.completion else "generated"
+    yield "Tokens", f"{tokens.prompt:,} prompt ({tokens.prompt_computed:,} computed), {tokens.completion:,} {done}"
     if guesses := figures.speculation:
         yield "Speculation", f"{guesses.acceptance_rate:.0%} of {guesses.drafted:,} drafted tokens were accepted"
     if worker := figures.worker:
-        speed = f"{rates.completion_tokens:,.0f} generated tokens/s, {rates.tokens:,.0f} with prompts"
+        speed = f"{rates.completion_tokens:,.0f} {done} tokens/s, {rates.tokens:,.0f} with prompts"
         if embeds := worker.engine == "encoder":
             speed = f"{rates.tokens:,.0f} tokens/s"
         yield "Throughput", f"{speed}, {rates.rows:,.1f} rows/s, over {seconds.run:,.1f} s"
