@@ -2,7 +2,7 @@
 
 from html import escape
 
-_COLOURS = ("#1f5fa8", "#e08a1e", "#3d8f5a")
+_COLOURS = ("#1f5fa8", "#7fb2e5", "#e08a1e", "#3d8f5a")
 _WIDTH, _LEFT, _TOP, _BAR, _GAP = 640, 100, 64, 16, 12
 
 
@@ -15,7 +15,7 @@ def bar_chart(title: str, series: dict[str, dict[str, float]]) -> str:
     parts = [f'<rect width="{_WIDTH}" height="{height}" fill="white"/>', _text(10, 22, title, 'font-weight="bold"')]
     parts += [_text(10, _TOP + at * pitch + pitch / 2, group) for at, group in enumerate(groups)]
     for number, (name, values) in enumerate(series.items()):
-        parts += [_bar(_LEFT + 150 * number, 36, 14, number), _text(_LEFT + 150 * number + 20, 48, name)]
+        parts += [_bar(10 + 160 * number, 36, 14, number), _text(30 + 160 * number, 48, name)]
         for group, value in values.items():
             top, length = _TOP + groups.index(group) * pitch + number * _BAR, value * scale
             parts += [_bar(_LEFT, top, length, number), _text(_LEFT + length + 6, top + 12, f"{value:.2f}")]

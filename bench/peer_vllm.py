@@ -10,6 +10,11 @@ import time
 from importlib.metadata import version
 from pathlib import Path
 
+import torch
+
+if torch.backends.cpu.get_cpu_capability() == "AVX2":  # vLLM asks the processor, whatever torch has been held to.
+    torch.cpu._is_avx512_supported = torch.cpu._is_avx512_bf16_supported = lambda: False
+
 from vllm import LLM, SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 

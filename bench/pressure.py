@@ -41,13 +41,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder with the public data")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--workloads", nargs="+", choices=workloads.REFERENCE, default=workloads.REFERENCE)
     parser.add_argument("--times", type=int, choices=range(2, 11), default=10)
     options = parser.parse_args()
     worker, threads = start(workloads.MODEL, dtype=options.dtype), numba.get_num_threads()
     other = start(workloads.MODEL, dtype=options.dtype, max_num_seqs=5, max_num_batched_tokens=77, speculate="ngram")
     backend, all_blocks = worker.engine.backend, worker.engine.backend.block_count
     watch_blocks(most := [0])
-    for name in workloads.REFERENCE:
+    for name in options.workloads:
         bodies = list(workloads.ALL[name](options.data))
         # Every eighth row asks for log-probabilities, since those take time of their own.
         bodies = [body | {"logprobs": at % 8 == 0} for at, body in enumerate(bodies)]
