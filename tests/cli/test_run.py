@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from support.batches import bodies, chat, completion, line, read_lines, write_batch
+from support.workers import worker_for
 from warmbatch.cli import warm
 
 
@@ -85,11 +86,12 @@ def test_max_failed_stops_a_hopeless_job_and_it_can_still_be_finished(run, outpu
     assert run(rows).stats["rows"]["succeeded"] == 150
 
 
-def test_a_row_larger_than_the_cache_fails_alone(run, output):
+def test_a_row_larger_than_the_cache_fails_alone(run, output, model_folder):
+    block_bytes = worker_for(model_folder).engine.backend.block_bytes  # It depends on the processor's vectors.
     rows = [completion([5] * 200), completion([5] * 20), chat(max_tokens=None, ignore_eos=True)]
-    assert run(rows, "--kv-cache-memory-bytes", 170_000).status == 3
+    assert run(rows, "--kv-cache-memory-bytes", 3 * block_bytes).status == 3
     large, small, open_ended = bodies(output)
-    assert "KV cache holds" in large["error"]["message"]
+    assert "KV cache holds 128" in large["error"]["message"]
     assert small["usage"]["prompt_tokens"] == 20
     assert open_ended["choices"][0]["finish_reason"] == "length"
 
