@@ -52,6 +52,9 @@ class Encoding(Record, frozen=True):
     add_special_tokens: bool = False
     truncate_prompt_tokens: int | None = None  # -1 keeps as many as fit.
     truncation_side: Literal["left", "right"] = "left"
+    # For a prompt that is a string: the [start, end) character ranges within which control tokens count.
+    # Outside them, the spelling of a control token is text. None means that they count everywhere.
+    control_spans: list[tuple[int, int]] | None = None
 
 
 class Reporting(Record, frozen=True):
