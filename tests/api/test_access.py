@@ -114,13 +114,15 @@ def test_without_a_key_it_serves_only_this_machine(local_fleet, warmbatch):
     [
         ("", "names no team"),
         ("a: {keys: [secret", "not valid YAML"),
-        ("a: {keys: [2024-13-45]}", "not valid YAML"),
-        ("a: {keys: [secret, b, c]}", "keys is not valid"),
+        ("a: {keys: [*secret]}", "not valid YAML"),
+        ("a: {keys: [!secret ]}", "A tag is not allowed"),
+        ("a: {keys: [null]}", "`keys` is not valid"),
+        ("a: {keys: [k]}\nsecret: {keys: [b, c, d]}", "line 2: `keys` is not valid"),
         ("a: {keys: ['a secret']}", "without spaces"),
-        ("a: {keys: [k], secret: 1}", "a name or a setting"),
-        ("../a: {keys: [secret]}", "a name or a setting"),
+        ("a: {keys: [k], secret: 1}", "A name or a setting"),
+        ("../a: {keys: [secret]}", "A name or a setting"),
         ("a: {keys: [secret]}\nb: {keys: [secret]}", "the same key"),
-        ("a: {keys: [secret]}\na: {keys: [k]}", "a name twice"),
+        ("secret: {keys: [j]}\nsecret: {keys: [k]}", "line 2: A key is there twice"),
     ],
 )
 def test_a_wrong_teams_file_is_refused_without_quoting_it(tmp_path, text, said):

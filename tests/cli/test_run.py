@@ -157,7 +157,7 @@ class TestRefusals:
             ("max_token: 3", "did you mean 'max-tokens'"),
             ("seed: 1.5", "--seed"),
             ("- seed", "by flag name"),
-            ("a: [", "Cannot read"),
+            ("a: [", "not valid YAML"),
         ],
     )
     def test_a_wrong_config(self, run, tmp_path, content, complaint):

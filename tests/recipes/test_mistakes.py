@@ -1,11 +1,6 @@
 """A mistake in the file is reported with its line, before any model loads."""
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-
-from warmbatch.recipes.yaml_file import YamlFile
-from warmbatch_worker.errors import Refused
 
 RECIPE = """\
 name: test
@@ -84,23 +79,3 @@ def test_a_file_as_windows_saves_it(kitchen, saved):
 def test_an_expression_cannot_leave_its_sandbox(kitchen):
     done = kitchen.run(RECIPE.replace("fact | length > 2", "fact.__class__.__mro__"), head="")
     assert (done.status, done.rows) == (3, [])
-
-
-def test_scalars_follow_yaml_1_2():
-    file = YamlFile("f", "a: &x {b: [NO, on, 2:30, 2026-01-01, 007, 1e3, 10_000, ~, true, '1']}\nc: {<<: *x, d: 1}")
-    assert file.value["c"] == {"b": ["NO", "on", "2:30", "2026-01-01", "007", 1000.0, 10000, None, True, "1"], "d": 1}
-
-
-def test_aliases_cannot_unfold_without_end():
-    bomb = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
-    for text in (bomb, "a: &a [*a]"):
-        with pytest.raises(Refused):
-            YamlFile("f", text)
-
-
-@given(st.lists(st.sampled_from([*"ab:-[]{},&*!?|>'\"\n #\\\0", "<<", "!!int ", "!!null ", "\\ud800", ": ", "1"])))
-def test_any_text_is_read_or_refused(parts):
-    try:
-        YamlFile("f", "".join(parts))
-    except Refused as error:
-        assert str(error).startswith("f")

@@ -5,14 +5,16 @@ import hmac
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-import yaml
 from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
 
+from warmbatch.files.local import LocalFile
 from warmbatch.fleet.events import trouble
 from warmbatch.fleet.options import Priority, TeamName
+from warmbatch.formats.lines import read_text
 from warmbatch.jobs.options import Count, Options
+from warmbatch.recipes.yaml_file import Mistake, YamlFile
 from warmbatch.store.keys import DEFAULT_TEAM
 from warmbatch_worker.errors import Refused
 
@@ -64,7 +66,7 @@ class Keys:
 
     def _refresh(self) -> None:
         """A file that is missing or wrong leaves the last good keys in force."""
-        content = b""
+        content = ""
         try:
             if (content := self._read()) != self._content:
                 self._known = self._parse(content)
@@ -73,13 +75,13 @@ class Keys:
                 trouble("teams_not_read", f"{error} The earlier keys still hold.")
         self._content = content
 
-    def _read(self) -> bytes:
+    def _read(self) -> str:
         try:
-            return self._path.read_bytes() if self._path else b""
-        except OSError as error:
-            raise Refused(f"Cannot read {self._path}: {(error.strerror or '').lower()}; check --teams.") from None
+            return read_text(LocalFile(self._path)) if self._path else ""
+        except Refused as error:
+            raise Refused(f"--teams: {error}") from None
 
-    def _parse(self, content: bytes) -> dict[bytes, Team]:
+    def _parse(self, content: str) -> dict[bytes, Team]:
         known = dict(self._own)
         for name, entry in _entries(content, self._path).items() if self._path else ():
             team = Team(name, entry.max_priority, entry.max_queued_rows or self._max_queued_rows)
@@ -90,32 +92,21 @@ class Keys:
         return known
 
 
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        """Else the last of two teams with one name would silently win."""
-        mapping = super().construct_mapping(node, deep)
-        if len(mapping) < len(node.value):
-            raise Refused("The file of --teams has a name twice; give it once.")
-        return mapping
-
-
-def _entries(content: bytes, path: Path | None) -> dict[str, _Entry]:
-    """No message quotes the file."""
-    try:
-        entries = TypeAdapter(dict[TeamName, _Entry]).validate_python(yaml.load(content, _Loader) or {})
-    except ValidationError as error:
-        problem = error.errors()[0]
-        team, setting, *_ = *problem["loc"], None, None
-        field = f"{team}'s {setting}" if setting in _Entry.model_fields else "a name or a setting"
-        raise Refused(
-            f"In {path}, {field} is not valid ({problem['msg'].removeprefix('Value error, ').lower()}); write each "
-            "team as `name: {keys: [KEY], max_priority: 0, max_queued_rows: 1000000}`."
-        ) from None
-    except Refused:
-        raise
-    except Exception as error:  # PyYAML lets through whatever its conversions raise, as for a key like 2024-13-45.
-        line = f" on line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
-        raise Refused(f"{path} is not valid YAML{line}; try quotes around the keys.") from None
+def _entries(content: str, path: Path | None) -> dict[str, _Entry]:
+    """Return the teams by name. No message quotes the file, which holds keys."""
+    file = YamlFile(str(path), content, has_secrets=True)
+    with file.with_lines():
+        try:
+            entries = TypeAdapter(dict[TeamName, _Entry]).validate_python(file.value or {})
+        except ValidationError as error:
+            problem = error.errors()[0]
+            _, setting, *_ = *problem["loc"], None, None
+            field = f"`{setting}`" if setting in _Entry.model_fields else "A name or a setting"
+            raise Mistake(
+                f"{field} is not valid ({problem['msg'].removeprefix('Value error, ').lower()}); write each team as "
+                '`name: {keys: ["KEY"], max_priority: 0, max_queued_rows: 1000000}`.',
+                *problem["loc"],
+            ) from None
     if not entries:
         raise Refused(f"{path} names no team; add one, as in `search: {{keys: [KEY]}}`.")
     return entries
