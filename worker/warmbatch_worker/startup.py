@@ -15,6 +15,7 @@ from warmbatch_worker.devices.choose import open_device
 from warmbatch_worker.engines.abilities import wants_encoder
 from warmbatch_worker.engines.vllm.startup import host_memory, start_vllm
 from warmbatch_worker.errors import Refused, WarmbatchError, first_line
+from warmbatch_worker.fingerprint import pinned_settings
 from warmbatch_worker.loading.source import Models
 from warmbatch_worker.ranks.group import Followers, OnLost, Ranks
 from warmbatch_worker.settings import WorkerSettings
@@ -46,7 +47,10 @@ def start_worker(
         wants_encoder(settings, is_encoder=False)  # Refuses rows that ask for embeddings.
         with _explained(models.main.name):
             engine, codec, profile = start_vllm(models, settings, phase)
-        return Worker(engine, codec, replace(profile, startup=dict(phase), adapters=_versions(models)), host_memory)
+        profile = replace(
+            profile, startup=dict(phase), adapters=_versions(models), settings=pinned_settings(settings, models)
+        )
+        return Worker(engine, codec, profile, host_memory)
 
     with phase("libraries"):
         device = open_device(settings)
@@ -117,9 +121,25 @@ def _warm(replica: "Replica", cache: Cache, phase: _Phases) -> Worker:
         graphs = replica.end_warm_up()
         device.save_recipes()
 
-    main, description = plan.models.main, device.description + f", {plan.ranks} ranks ({plan.route})" * (plan.ranks > 1)
-    findings = variant, agreement, graphs, codec.dimensions, codec.has_reasoning, _versions(plan.models)
-    profile = Profile(main.name, main.version, plan.engine, plan.dtype, description, dict(phase), *findings)
+    description = device.description
+    if plan.ranks > 1:
+        description += f", {plan.ranks} ranks ({plan.route})"
+    profile = Profile(
+        model=plan.models.main.name,
+        version=plan.models.main.version,
+        engine=plan.engine,
+        dtype=plan.dtype,
+        device=description,
+        startup=dict(phase),
+        variant=variant,
+        agreement=agreement,
+        graphs=graphs,
+        dimensions=codec.dimensions,
+        has_reasoning=codec.has_reasoning,
+        adapters=_versions(plan.models),
+        settings=pinned_settings(plan.settings, plan.models),
+        context=plan.context,
+    )
     return Worker(engine, codec, profile, device.memory, replica.padded_share, Swapper(replica, engine, codec))
 
 

@@ -35,6 +35,8 @@ class Profile:
     dimensions: int | None = None  # Of an embedding model's vectors.
     has_reasoning: bool = False
     adapters: dict[str, str] = field(default_factory=dict)  # The version of each that rows may choose.
+    settings: str = ""  # The flags that change its answers.
+    context: int | None = None  # In tokens.
 
 
 class Memory(NamedTuple):

@@ -75,7 +75,7 @@ def start_vllm(
     changes = [settings.vllm_args, settings.kv_cache_dtype == "fp8", settings.fp8 and settings.fp8.config]
     variant = f"vLLM {release}" + f", options {digest_of(changes)[:8]}" * any(changes)
     dtype = str(model.dtype).removeprefix("torch.")
-    profile = Profile(models.main.name, models.main.version, "vllm", dtype, device, {}, variant)
+    profile = Profile(models.main.name, models.main.version, "vllm", dtype, device, {}, variant, context=context)
     return engine, TextCodec(tokenizer, facts), profile
 
 
