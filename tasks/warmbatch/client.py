@@ -1,7 +1,7 @@
 """The Python client; docs/client.md is its manual. It needs neither torch nor Celery's worker."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any, Literal
 
@@ -13,6 +13,7 @@ from warmbatch.fleet.options import RetryOptions, SubmitOptions
 from warmbatch.fleet.roster import WorkerInfo
 from warmbatch.fleet.waiting import wait_for_end
 from warmbatch.jobs import records
+from warmbatch.jobs.given_rows import Rows
 from warmbatch.jobs.options import check_options
 from warmbatch.jobs.results import Result
 from warmbatch.jobs.status import Status
@@ -63,7 +64,7 @@ class Client:
 
     def submit(
         self,
-        input: Address | Iterable[Mapping[str, Any]],
+        input: Address | Rows,
         *,
         model: str | None = None,
         revision: str | None = None,

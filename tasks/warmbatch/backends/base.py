@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from warmbatch.fleet.board import Board
 from warmbatch.fleet.options import RetryOptions, SubmitOptions
 from warmbatch.fleet.roster import WorkerInfo
-from warmbatch.fleet.submitting import Rows
+from warmbatch.jobs.given_rows import Rows
 from warmbatch.jobs.results import Result
 from warmbatch.jobs.status import Status
 

@@ -15,8 +15,8 @@ from warmbatch.errors import UnknownJob
 from warmbatch.files.base import File
 from warmbatch.fleet.options import RetryOptions, SubmitOptions
 from warmbatch.fleet.roster import WorkerInfo
-from warmbatch.fleet.submitting import Rows, RowsFile
 from warmbatch.jobs.export import check_output, format_of, output_at, write_exported
+from warmbatch.jobs.given_rows import Rows, RowsFile
 from warmbatch.jobs.inputs import batch_file, table_files
 from warmbatch.jobs.options import Options
 from warmbatch.jobs.results import Result

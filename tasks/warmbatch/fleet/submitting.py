@@ -1,22 +1,20 @@
 """Checks a submission and stores it as a job. Redis is asked for the time, and may fail after that."""
 
-import json
-import tempfile
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack, suppress
-from typing import IO, Any
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
 
 from msgspec.structs import replace
 from redis import RedisError
 
 from warmbatch.addresses import is_remote, overlap
-from warmbatch.files.local import LocalFile
 from warmbatch.fleet.board import CUTTING, Board
 from warmbatch.fleet.leases import LEASE_SECONDS, Keeper
 from warmbatch.fleet.options import RetryOptions, SubmitOptions
 from warmbatch.jobs import records
 from warmbatch.jobs.deletion import sweep
 from warmbatch.jobs.export import check_output, output_at
+from warmbatch.jobs.given_rows import Rows, RowsFile
 from warmbatch.jobs.inputs import open_input
 from warmbatch.jobs.outcomes import Lineage
 from warmbatch.jobs.records import Job, Limits, Manifest, Terms
@@ -27,8 +25,6 @@ from warmbatch.jobs.submission import Claim, confirm_job, open_job
 from warmbatch.store import keys
 from warmbatch.store.base import Store
 from warmbatch_worker.errors import Refused, store_errors_refused
-
-Rows = Iterable[Mapping[str, Any]]
 
 
 def submit(store: Store, board: Board, input: str | Rows, options: SubmitOptions) -> Job:
@@ -101,27 +97,3 @@ def check_fleet_output(output: str | None, input: str | Rows, is_table: bool) ->
     if isinstance(input, str) and is_remote(input) and overlap(input, output):
         raise Refused("The input and --output must be different files, or one would overwrite the other.")
     check_output(output_at(output, is_table), is_table)
-
-
-class RowsFile(LocalFile):
-    """Rows that a program gave, as a file of JSON lines."""
-
-    def __init__(self, rows: Rows) -> None:
-        if isinstance(rows, Mapping):
-            raise Refused("The input is a single row; put it in a list.")
-        self._rows = rows
-
-    def __str__(self) -> str:
-        return "`rows`"
-
-    def open(self) -> IO[bytes]:
-        with ExitStack() as closing:
-            file = closing.enter_context(tempfile.TemporaryFile())
-            for number, row in enumerate(self._rows, 1):
-                try:
-                    file.write(json.dumps(dict(row) if isinstance(row, Mapping) else row).encode() + b"\n")
-                except (TypeError, ValueError, RecursionError) as error:
-                    raise Refused(f"Row {number} cannot be written as JSON: {error}.") from error
-            file.flush()
-            closing.pop_all()
-        return file
