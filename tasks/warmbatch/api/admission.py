@@ -69,7 +69,9 @@ def admit(
     asked = options.model_dump(include=set(InputOptions.model_fields), exclude_defaults=True)
     if options.reuse:
         asked["reuse"] = caller.job(options.reuse, "reuse").id
-        reusable_pin(caller.store, asked["reuse"], model=model, dtype=options.dtype, revision=options.revision)
+        reusable_pin(
+            caller.store, asked["reuse"], options.team, model=model, dtype=options.dtype, revision=options.revision
+        )
     wish = [[file.id for file in files], options.model_dump(), endpoint, output_seconds]
     claim = attempt.claim(caller, wish, options.idempotency_key)
     rows = 0 if question else _least_rows(files[0], options)
@@ -97,7 +99,7 @@ def admit(
         ]
         rules = Rules(None if options.model else named.model or model or None, endpoint, tuple(names))
         ticket = Ticket(files, asked, rules, rows, caller.team.max_queued_rows)
-        store.create(keys.ticket(job.id), [records.encode(ticket)])
+        records.write(store, keys.ticket(job.id), ticket)
         sweep_if_deleted(store, job.id)
         with suppress(RedisError):
             board.ring()

@@ -65,7 +65,8 @@ def list_jobs(caller: Calling, after: str | None = None, limit: Limit = 20, key:
     """Their statistics, newest first. With `key`, only the job with that idempotency key."""
     if key is None:
         return reply(Jobs(*page_of_jobs(caller, after, limit, lambda _, status: status)))
-    job = job_under(caller.store, key, caller.team.name)
+    filed = job_under(caller.store, key, caller.team.name)
+    job = filed and caller.find_job(filed.id)  # A Celery task's id is filed with the default team, whoever has the job.
     return reply(Jobs([caller.status(job)] if job else [], has_more=False))
 
 

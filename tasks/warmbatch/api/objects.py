@@ -142,6 +142,7 @@ class Batch(Named):
     priority: int
     retry_of: str | None
     waiting_for: str | None
+    notes: list[str] = Field(description="What was noted while the input was read.")
 
     @classmethod
     def of(cls, job: Job, status: Status) -> Self:
@@ -170,6 +171,7 @@ class Batch(Named):
             priority=status.priority,
             retry_of=status.retry_of and BATCH + status.retry_of,
             waiting_for=status.waiting_for,
+            notes=status.notes,
             **_times(status),
         )
 
@@ -181,7 +183,7 @@ def _window(seconds: float | None) -> str:
 
 
 def _times(status: Status) -> dict[str, Any]:
-    """Jobs of `run` and of older formats kept fewer, and the nearest stands in."""
+    """A job of `run` has fewer times, and the nearest one stands in for each that it lacks."""
     began = status.validated_at or (status.created_at if status.rows.total else None)
     times = {"expires_at": status.expires_at, "in_progress_at": began}
     ended = status.closed_at or status.ended_at or status.created_at + status.seconds.run

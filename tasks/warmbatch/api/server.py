@@ -2,8 +2,6 @@
 
 import logging
 import socket
-import threading
-import time
 from contextlib import suppress
 
 import uvicorn
@@ -12,10 +10,8 @@ from warmbatch.api.access import Keys
 from warmbatch.api.app import make_app
 from warmbatch.api.caller import Service
 from warmbatch.api.gate import is_loopback
-from warmbatch.fleet.events import Outage, event
-from warmbatch.jobs.teams import list_older_jobs
-from warmbatch.store.base import Store
-from warmbatch_worker.errors import Refused, StoreError, Unreachable, store_errors_refused
+from warmbatch.fleet.events import event
+from warmbatch_worker.errors import Refused, Unreachable, store_errors_refused
 
 _GRACE_SECONDS = 20
 _IDLE_SECONDS = 75  # Longer than load balancers keep a connection, so that it is never we who close one under them.
@@ -33,7 +29,6 @@ def run_server(service: Service, keys: Keys, host: str, port: int) -> None:
         raise Refused(f"Cannot listen on {host}:{port}: {error.strerror}; choose another --port or --host.") from error
     # Connections inherit it. Without it, each reply's body waits 40 ms for its headers to be acknowledged.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    threading.Thread(target=_catch_up, args=[store], name="lists", daemon=True).start()
     logging.getLogger("uvicorn").setLevel(logging.ERROR)
     config = uvicorn.Config(
         make_app(service, keys),
@@ -48,14 +43,3 @@ def run_server(service: Service, keys: Keys, host: str, port: int) -> None:
     address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
     event("api_ready", f"The status page is at {address}/, and the API at {address}/v1.", address=address)
     uvicorn.Server(config).run([listener])
-
-
-def _catch_up(store: Store) -> None:
-    outage = Outage("Storage")
-    while True:
-        try:
-            list_older_jobs(store)
-            return outage.end()
-        except StoreError as error:
-            outage.note(str(error))
-            time.sleep(5)

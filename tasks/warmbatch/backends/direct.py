@@ -13,9 +13,11 @@ from warmbatch.fleet.watching import read_status
 from warmbatch.fleet.weights import publish
 from warmbatch.jobs import records
 from warmbatch.jobs.export import check_output, export, output_at
+from warmbatch.jobs.records import Manifest
 from warmbatch.jobs.results import Result, read_results
 from warmbatch.jobs.status import Status
 from warmbatch.jobs.submission import job_under
+from warmbatch.notes import note
 from warmbatch.parallel import in_parallel
 from warmbatch.recipes.records import latest_dataset
 from warmbatch.store import keys
@@ -34,7 +36,10 @@ class Direct:
 
     def submit(self, input: str | submitting.Rows, options: SubmitOptions) -> str:
         with self._connection.submitting() as (store, board):
-            return submitting.submit(store, board, input, options).id
+            job = submitting.submit(store, board, input, options)
+        for text in records.require(store, keys.manifest(job.id), Manifest).notes:
+            note(text)
+        return job.id
 
     def find(self, key: str) -> str | None:
         job = job_under(self._connection.store, key)

@@ -21,6 +21,7 @@ from warmbatch.jobs.inputs import batch_file, table_files
 from warmbatch.jobs.options import Options
 from warmbatch.jobs.results import Result
 from warmbatch.jobs.status import Status
+from warmbatch.notes import note
 from warmbatch_worker.errors import Refused, WarmbatchError
 
 _PART_BYTES = 16 * 2**20
@@ -120,6 +121,8 @@ class Remote:
         if status.error_code:
             self.delete(job_id, with_retries=False)
             raise Refused(status.error)
+        for text in status.notes:
+            note(text)
 
 
 def _wishes(options: Options) -> dict[str, Any]:

@@ -33,6 +33,8 @@ def status(
         return
     for label, text in (*_status_lines(found), *statistics_lines(found)):
         answer(labelled(label, text))
+    for text in found.notes:
+        answer(labelled("Note", text))
 
 
 @with_place

@@ -17,6 +17,7 @@ from warmbatch.jobs.retry import cut_retry
 from warmbatch.jobs.reuse import reusable_pin
 from warmbatch.jobs.statistics import Effort, Statistics, statistics
 from warmbatch.jobs.summary import Summary
+from warmbatch.notes import note
 from warmbatch.store import keys
 from warmbatch.store.base import Store
 from warmbatch_worker.errors import store_errors_refused
@@ -45,19 +46,22 @@ class LocalJob:
     def statistics(self, summary: Summary) -> Statistics:
         earlier = self.manifest.kept.rows + self.found.totals.rows
         reused = summary.totals.rows - self.effort.totals.rows if self.is_whole else earlier
-        return statistics(self.job, summary.totals.rows, summary, replace(self.effort, reused_rows=reused))
+        effort = replace(self.effort, reused_rows=reused)
+        return statistics(self.job, summary.totals.rows, summary, effort, self.manifest.notes)
 
 
 def prepare(store: Store, intent: Intent, models: Models, source: Input, reuse: str | None) -> LocalJob:
     with store_errors_refused():
         if reuse:
             dtype = None if intent.dtype == "auto" else intent.dtype
-            reusable_pin(store, reuse, model=intent.model, version=intent.model_version, dtype=dtype)
+            reusable_pin(store, reuse, keys.DEFAULT_TEAM, model=intent.model, version=intent.model_version, dtype=dtype)
         job = find_or_create_job(store, intent)
     if (manifest := records.read(store, keys.manifest(job.id), Manifest)) is None:
         manifest = cut_retry(store, job) if job.retry else source.cut(store, job)
     elif reuse not in (None, job.id) and not manifest.reused.rows:
         say("The job has already begun without reused rows; --reuse is for new jobs.")
+    for text in manifest.notes:  # A command that resumes the job does not read its rows again.
+        note(text)
     return LocalJob(job, manifest, models, survey(store, job, manifest))
 
 

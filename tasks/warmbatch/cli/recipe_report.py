@@ -33,6 +33,8 @@ def run_lines(status: RunStatus) -> Iterator[str]:
     for step in status.steps:
         why = f", {step.rejected:,} rejected; the first: {step.reason}" if step.rejected else ""
         yield labelled(step.name, f"{step.rows:,} rows{why}")
+    for text in status.notes:
+        yield labelled("Note", text)
     if status.dataset:
         yield labelled("Dataset", status.dataset)
 

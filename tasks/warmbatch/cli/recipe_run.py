@@ -87,6 +87,8 @@ def _make(
     with load(script, occasion) as loaded, store_errors_refused():
         workers = RecipeWorkers(loaded.pipeline.models, flags)
         made = open_run(store, fingerprint(loaded, terms.continues, workers.versions), loaded, terms, time.time())
+    for text in made.notes:
+        say(text)
     if (status := read_status(store, made)).is_final:
         say(f"Run {made.id} has been made already; another --seed makes a new one.")
     else:

@@ -67,6 +67,8 @@ def submit(
             raise Refused(f"Run {run.id} has another --priority, --label or --retention; leave them out to find it.")
         order_run(storage, board, run, output if output and is_remote(output) else None)
     answer(run.id)
+    for text in run.notes:
+        say(text)
     if (found := read_status(storage, run)).is_final:
         say(f"Run {run.id} has been made already; another --seed makes a new one.")
     elif wait:

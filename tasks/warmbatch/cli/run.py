@@ -26,6 +26,7 @@ from warmbatch.jobs.options import InputOptions
 from warmbatch.jobs.records import Limits
 from warmbatch.jobs.sharding import SHARD_ROWS
 from warmbatch.jobs.statistics import Statistics, Sweep
+from warmbatch.notes import collecting_notes
 from warmbatch.store import keys
 from warmbatch.store.base import Store
 from warmbatch_worker.errors import Refused, WarmbatchError
@@ -69,7 +70,7 @@ def run(
     results, settings = output_at(output, wishes.is_table), flags.settings(takes_new_weights=len(swept) > 1)
     storage = store_at(results.beside(".warmbatch") if store is None else store)
     with on_signal(leave):
-        with open_input(address, wishes, swept[0] if swept else model) as source:
+        with collecting_notes(), open_input(address, wishes, swept[0] if swept else model) as source:
             settings = replace(settings, task=source.task)
             found = {
                 name: (flags if name == source.model else replace(flags, revision=None)).find_models(name)

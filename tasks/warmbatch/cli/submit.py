@@ -19,10 +19,12 @@ from warmbatch.cli.report import labelled, show_statistics
 from warmbatch.cli.terminal import answer, say
 from warmbatch.client import Job, Refused, Status, WarmbatchError
 from warmbatch.jobs.options import InputOptions, check_options
+from warmbatch.notes import collecting_notes, note
 
 
 @with_input_flags
 @with_place
+@collecting_notes()
 def submit(
     input: options.Input = None,
     *,
@@ -75,6 +77,7 @@ def submit(
 
 
 @with_place
+@collecting_notes()
 def retry(
     job: fleet.JobId,
     *,
@@ -101,6 +104,7 @@ def retry(
 
 
 @with_place
+@collecting_notes()
 def wait(
     job: fleet.JobId,
     *,
@@ -184,16 +188,18 @@ class _Ending:
 def _watch(job: Job, timeout: float | None) -> Status:
     view, told = View(0, 0, 0, 0.0, 0.0), ""
 
-    def note(status: Status) -> None:
+    def show(status: Status) -> None:
         nonlocal view, told
         view = View.of(status)
+        for text in status.notes:
+            note(text)
         need = (status.waiting_for or "its turn").partition("; without one")[0]
         if need != told and not need.startswith("its turn"):
             say(f"Waiting for {status.waiting_for}.")
         told = need
 
     with showing(lambda: view):
-        return job.wait(timeout, note)
+        return job.wait(timeout, show)
 
 
 def _leave_unsubmitted(signal_number: int) -> NoReturn:

@@ -105,5 +105,5 @@ class RecipeRuns:
 
 def _give_up(store: Store, run: Run, state: Literal["failed", "cancelled"], error: str, now: float) -> None:
     number = len(list(store.list(run.keys.failures)))
-    store.create(keys.entry(run.keys.failures, number), [records.encode(Failure(state, error, now))])
+    records.write(store, keys.entry(run.keys.failures, number), Failure(state, error, now))
     store.delete(keys.active_run(run.name, run.id))

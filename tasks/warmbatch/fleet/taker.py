@@ -105,7 +105,7 @@ class Taker:
         manifest = records.require(site.store, keys.manifest(job_id), Manifest)
         self._take_weights(job, pin)
         pin = pin_job(site.store, job, site.worker.profile, self._follower.base_version if self._follower else "")
-        site.store.create(keys.start(job_id), [records.encode(Start(site.board.now(), site.worker.profile))])
+        records.write(site.store, keys.start(job_id), Start(site.board.now(), site.worker.profile))
         return job, manifest, pin
 
     def _take_weights(self, job: Job, pin: Pin | None) -> None:

@@ -43,10 +43,10 @@ def publish(store: Store, model: str, weights: str | Mapping[str, Any]) -> str:
         version, size = f"w-{digest_of_files(paths)[:16]}", sum(path.stat().st_size for path in paths)
         save_files(store, keys.weights(model, version), paths)
     source = weights if isinstance(weights, str) else f"{len(weights):,} tensors"
-    record, place = records.encode(Published(FORMAT, version, time.time(), source, size)), keys.publications(model)
+    record, place = Published(FORMAT, version, time.time(), source, size), keys.publications(model)
     while True:
         last = max(store.names(place), default="-1.json")
-        if store.create(keys.entry(place, int(last.removesuffix(".json")) + 1), [record]):
+        if records.write(store, keys.entry(place, int(last.removesuffix(".json")) + 1), record):
             return version
 
 

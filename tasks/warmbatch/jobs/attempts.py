@@ -34,7 +34,7 @@ class Attempt(Record, frozen=True):
 
 
 def record_attempt(store: Store, job_id: str, shard: int, lease_token: str, attempt: Attempt) -> None:
-    store.create(keys.attempt(job_id, shard, lease_token), [records.encode(attempt)])
+    records.write(store, keys.attempt(job_id, shard, lease_token), attempt)
 
 
 def read_attempts(store: Store, job_id: str, shard: int) -> list[Attempt]:

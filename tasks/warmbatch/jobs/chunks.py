@@ -10,8 +10,8 @@ from typing import Any
 
 from warmbatch.jobs import records
 from warmbatch.jobs.totals import Totals
-from warmbatch.store import keys
-from warmbatch.store.base import Store
+from warmbatch.store import checksums, keys
+from warmbatch.store.base import Store, fetch
 from warmbatch_worker.record import Record
 from warmbatch_worker.result import Result
 
@@ -26,7 +26,10 @@ class Maker(Record, frozen=True):
 
 
 class _Header(Record, frozen=True):
-    """A chunk's first line, which is all that resuming and progress need. A line for each row's result follows."""
+    """A chunk's first line, which is all that resuming and progress need. A line for each row's result follows.
+
+    The header and the results have a checksum each, so that the header can be read alone.
+    """
 
     rows: list[int]
     totals: Totals
@@ -49,7 +52,8 @@ class ChunkLog:
             header = _Header(list(results), Totals(), self._maker)
             for result in results.values():
                 header.totals.count(result)
-            if self._store.create(self._next_key(), [records.encode(header), *map(records.encode, results.values())]):
+            key, parts = self._next_key(), (records.encode(header), b"".join(map(records.encode, results.values())))
+            if self._store.create(key, [checksums.with_field(key, part) for part in parts]):
                 self._take(header)
                 return header.totals
             self._catch_up()
@@ -61,7 +65,7 @@ class ChunkLog:
     def _catch_up(self, most: int = _ALL) -> None:
         while self.length < most and (stream := self._store.get(self._next_key())) is not None:
             with stream:
-                self._take(records.decode(_Header, stream.readline(), self._next_key()))
+                self._take(records.decode_checked(_Header, stream.readline(), self._next_key()))
 
     def _take(self, header: _Header) -> None:
         self.length += 1
@@ -75,9 +79,13 @@ def read_results(store: Store, job_id: str, shard: int, chunk_count: int) -> dic
     results: dict[int, Result] = {}
     for number in range(chunk_count):
         key = keys.chunk(job_id, shard, number)
-        if (stream := store.get(key)) is None:
+        if (data := fetch(store, key)) is None:
             raise records.missing(key)
-        with stream:
-            for row in records.decode(_Header, stream.readline(), key).rows:
-                results[row] = records.decode(_RESULT, stream.readline(), key)
+        first_line, newline, body = data.partition(b"\n")
+        header, lines = records.decode_checked(_Header, first_line + newline, key), body.splitlines()
+        checksums.check_field(key, body)
+        if len(lines) != len(header.rows):
+            raise checksums.damaged(key)
+        for row, line in zip(header.rows, lines, strict=True):
+            results[row] = records.decode(_RESULT, line, key)
     return results

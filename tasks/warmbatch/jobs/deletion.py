@@ -42,10 +42,6 @@ def sweep_if_deleted(store: Store, job_id: str) -> bool:
 def retries_of(store: Store, job_id: str) -> list[str]:
     """Its own retries, which cannot be read without it. The job itself may be damaged."""
     listed = [key.rpartition("/")[2] for key in store.list(keys.retries(job_id))]
-    with suppress(Damaged):
-        if records.read_job(store, job_id).format == 1:  # It kept no list.
-            jobs = (records.find_job(store, other) for other in store.folders(keys.JOBS))
-            listed = [job.id for job in jobs if job and job.ancestors[-1:] == [job_id]]
     return [retry for retry in listed if records.exists(store, keys.job(retry))]
 
 

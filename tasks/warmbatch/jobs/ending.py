@@ -35,8 +35,6 @@ def finish(store: Store, job: Job, now: float) -> Status | None:
     if sweep_if_deleted(store, job.id) or status is None:
         return None
     note_usage(store, job, status)
-    if job.format < 3:  # Its submitter kept no lists.
-        records.list_job(store, job)
     if job.terms.retention:
         store.create(keys.due((status.ended_at or now) + job.terms.retention, job.id), [])
     marks.remove(store, job.id, marks.OPEN)  # First: open and without its verdict, it would run again.

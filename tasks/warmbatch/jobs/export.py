@@ -61,9 +61,7 @@ def result_lines(store: Store, job: Job) -> Iterator[bytes]:
 
 
 def _gather(lineage: Lineage, by_index: Sorter) -> Summary:
-    summary = Summary()
-    # The results of older formats stay as they were first exported.
-    pin = lineage.pin if lineage.jobs[0].format >= 4 else None
+    summary, pin = Summary(), lineage.pin
     for row, result, maker in chain.from_iterable(lineage.by_shard()):
         adapter = row.request.adapter if row.request else ""
         origin = Origin(maker.id, adapter or maker.model, int(maker.created_at), pin.weights(adapter) if pin else "")

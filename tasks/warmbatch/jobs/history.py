@@ -63,7 +63,7 @@ def find_or_create_job(store: Store, intent: Intent) -> Job:
         if entries[-1:] == [entry]:
             return job
         records.write_job(store, job)
-        if store.create(keys.entry(history, len(entries)), [records.encode(entry)]):
+        if records.write(store, keys.entry(history, len(entries)), entry):
             return job
         # The same command, started twice at once: look again and join the other.
 

@@ -32,7 +32,7 @@ def remove(store: Store, job_id: str, mark: str) -> None:
 
 
 def pronounce(store: Store, job_id: str, verdict: Verdict) -> None:
-    store.create(keys.marks(job_id) + VERDICT, [records.encode(verdict)])
+    records.write(store, keys.marks(job_id) + VERDICT, verdict)
 
 
 def read_verdict(store: Store, job_id: str) -> Verdict | None:

@@ -8,14 +8,14 @@ import msgspec
 
 from warmbatch.errors import UnknownJob
 from warmbatch.jobs.totals import Totals
-from warmbatch.store import keys
+from warmbatch.store import checksums, keys
 from warmbatch.store.base import Store, fetch
 from warmbatch.tables.question import Question
 from warmbatch_worker.errors import Damaged, Refused
 from warmbatch_worker.record import Record
 from warmbatch_worker.worker import Profile
 
-FORMAT = 4  # Of everything stored for a job.
+FORMAT = 5  # Of everything stored for a job.
 ID = "[0-9a-f]{19}"  # What `new_job_id` makes, also for files and runs.
 
 Stored = TypeVar("Stored", bound=msgspec.Struct)
@@ -84,6 +84,7 @@ class Manifest(Record, frozen=True):
     kept: Totals = msgspec.field(default_factory=Totals)  # The results that a retry leaves as they are.
     reused: Totals = msgspec.field(default_factory=Totals)  # Those that came from another job, as first chunks.
     at: float | None = None
+    notes: list[str] = msgspec.field(default_factory=list)  # What was noted while the input was read.
 
     @property
     def rows(self) -> int:
@@ -140,7 +141,33 @@ def decode(kind: type[Stored], data: bytes, key: str) -> Stored:
     try:
         return msgspec.json.decode(data, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise Damaged(f"The stored record {key} is damaged; restore it, or start afresh in another --store.") from error
+        raise checksums.damaged(key) from error
+
+
+def decode_checked(kind: type[Stored], data: bytes, key: str) -> Stored:
+    """Decode what `write` stored under this key."""
+    checksums.check_field(key, data)
+    return decode(kind, data, key)
+
+
+def write(store: Store, key: str, record: msgspec.Struct) -> bool:
+    """Store the record with a checksum, unless the key exists. Return whether this call stored it."""
+    return store.create(key, [checksums.with_field(key, encode(record))])
+
+
+def write_bytes(store: Store, key: str, content: bytes) -> bool:
+    """Store binary content with a checksum, unless the key exists. Return whether this call stored it."""
+    return store.create(key, [checksums.with_trailer(key, content)])
+
+
+def read_bytes(store: Store, key: str) -> bytes | None:
+    return None if (data := fetch(store, key)) is None else checksums.without_trailer(key, data)
+
+
+def require_bytes(store: Store, key: str) -> bytes:
+    if (content := read_bytes(store, key)) is None:
+        raise missing(key)
+    return content
 
 
 def exists(store: Store, key: str) -> bool:
@@ -148,7 +175,7 @@ def exists(store: Store, key: str) -> bool:
 
 
 def read(store: Store, key: str, kind: type[Stored]) -> Stored | None:
-    return None if (data := fetch(store, key)) is None else decode(kind, data, key)
+    return None if (data := fetch(store, key)) is None else decode_checked(kind, data, key)
 
 
 def require(store: Store, key: str, kind: type[Stored]) -> Stored:
@@ -163,7 +190,7 @@ def missing(key: str) -> Damaged:
 
 def establish(store: Store, key: str, record: Stored) -> Stored:
     """Store the record unless another got there first, and return the one that stands."""
-    return record if store.create(key, [encode(record)]) else require(store, key, type(record))
+    return record if write(store, key, record) else require(store, key, type(record))
 
 
 class _Versioned(Record, frozen=True):
@@ -179,12 +206,8 @@ def check_job_id(job_id: str) -> None:
 def write_job(store: Store, job: Job) -> None:
     if job.ancestors:
         store.create(keys.retries(job.ancestors[-1]) + job.id, [])
-    list_job(store, job)
-    store.create(keys.job(job.id), [encode(job)])
-
-
-def list_job(store: Store, job: Job) -> None:
     store.create(keys.team_jobs(job.terms.team) + job.id, [])
+    write(store, keys.job(job.id), job)
 
 
 def find_job(store: Store, job_id: str) -> Job | None:
@@ -193,7 +216,7 @@ def find_job(store: Store, job_id: str) -> Job | None:
         return None
     if (version := decode(_Versioned, data, key).format) > FORMAT:
         raise Refused(f"Job {job_id} has format {version} and this warmbatch reads up to {FORMAT}; upgrade it.")
-    return decode(Job, data, key)
+    return decode_checked(Job, data, key)
 
 
 def read_job(store: Store, job_id: str) -> Job:

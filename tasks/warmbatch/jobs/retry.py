@@ -42,7 +42,13 @@ def cut_retry(store: Store, job: Job) -> Manifest:
 
     shards = Lineage(store, records.read_job(store, job.ancestors[-1])).by_shard()
     sizes = write_shards(store, job, (list(redone(shard)) for shard in shards))
-    manifest = Manifest(sizes, time.perf_counter() - began, kept, at=max(time.time(), job.created_at))
+    manifest = Manifest(
+        shard_rows=sizes,
+        seconds=time.perf_counter() - began,
+        kept=kept,
+        at=max(time.time(), job.created_at),
+        notes=records.require(store, keys.manifest(job.root_id), Manifest).notes,
+    )
     return records.establish(store, keys.manifest(job.id), manifest)
 
 

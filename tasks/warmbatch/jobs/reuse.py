@@ -1,6 +1,5 @@
 """Gives a new job the vectors that an earlier one made for the same texts."""
 
-import logging
 from itertools import chain
 
 import xxhash
@@ -13,19 +12,20 @@ from warmbatch.jobs.records import Job, Pin
 from warmbatch.jobs.sharding import read_shard
 from warmbatch.jobs.sorter import disk_index
 from warmbatch.jobs.totals import Totals
+from warmbatch.notes import note
 from warmbatch.store import keys
 from warmbatch.store.base import Store
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.request import Request
 from warmbatch_worker.result import Result, Success
 
-log = logging.getLogger(__name__)
 
-
-def reusable_pin(store: Store, earlier_id: str, **wanted: str | None) -> Pin:
+def reusable_pin(store: Store, earlier_id: str, team: str, **wanted: str | None) -> Pin:
     """`wanted` has the new job's model, and its version, revision and dtype if they are known."""
     records.check_job_id(earlier_id)
     earlier = records.read_job(store, earlier_id)
+    if earlier.terms.team != team:
+        raise Refused(f"Job {earlier_id} belongs to another team than {team}; give --reuse one of its own jobs.")
     pin = records.read(store, keys.pin(earlier.root_id), Pin)
     if not pin or pin.engine != "encoder":
         raise Refused(f"Job {earlier_id} has made no embeddings; give --reuse a job that has.")
@@ -44,7 +44,7 @@ def reusable_pin(store: Store, earlier_id: str, **wanted: str | None) -> Pin:
 
 def reuse_results(store: Store, job: Job, earlier_id: str, shards: int) -> Totals:
     """The job takes over the pin too, so that only workers of the same model add to them."""
-    records.establish(store, keys.pin(job.id), reusable_pin(store, earlier_id))
+    records.establish(store, keys.pin(job.id), reusable_pin(store, earlier_id, job.terms.team))
     totals = Totals()
     with disk_index() as known:
         for row, result, maker in chain.from_iterable(Lineage(store, records.read_job(store, earlier_id)).by_shard()):
@@ -58,9 +58,7 @@ def reuse_results(store: Store, job: Job, earlier_id: str, shards: int) -> Total
             (chunks := ChunkLog(store, job.id, shard)).append(results)
             totals += chunks.totals
     if not totals.rows:
-        log.warning(
-            f"Job {earlier_id} has none of these texts with the same --dimensions and prompt, so none is reused."
-        )
+        note(f"Job {earlier_id} has none of these texts with the same --dimensions and prompt, so none is reused.")
     return totals
 
 

@@ -75,8 +75,10 @@ def _requests(
     for row in rows:
         if row.request:
             request, is_shortened = request_of(row, job.question, job.limits, fits)
-            shortened.update([row.index] * is_shortened)
-            yield row.index, request
+            if is_shortened:
+                shortened.add(row.index)
+            # What is shared shows in `cached_tokens`, so teams share nothing. No team's name holds a colon.
+            yield row.index, replace(request, cache_salt=f"{job.terms.team}:{request.cache_salt}")
 
 
 def request_of(

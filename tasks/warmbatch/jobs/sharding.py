@@ -14,8 +14,9 @@ from warmbatch.jobs import records
 from warmbatch.jobs.records import Job, Manifest
 from warmbatch.jobs.sorter import Sorter, disk_sorter
 from warmbatch.jobs.totals import Totals
-from warmbatch.store import keys
-from warmbatch.store.base import Store
+from warmbatch.notes import collected_notes
+from warmbatch.store import checksums, keys
+from warmbatch.store.base import Store, fetch
 from warmbatch_worker.request import Chat, Request
 
 SHARD_ROWS = 1000
@@ -30,9 +31,12 @@ _TOKENS_PER_SAMPLE = 64  # What a sample's bookkeeping weighs.
 def cut(store: Store, job: Job, rows: Iterable[Row], reuse: Callable[[int], Totals] | None = None) -> Manifest:
     """The same rows always give the same shards, so a cut that was interrupted can simply be made again.
 
-    `reuse` stores what is already known of that many shards' results.
+    `reuse` stores what is already known of that many shards' results. The notes that this thread is
+    collecting go into the manifest.
     """
     began = time.perf_counter()
+    if job.format < records.FORMAT:
+        _discard_older_cut(store, job)
     with disk_sorter() as by_text:
         for row in with_distinct_ids(rows, is_table=job.question is not None):
             line = records.encode(row)
@@ -42,7 +46,13 @@ def cut(store: Store, job: Job, rows: Iterable[Row], reuse: Callable[[int], Tota
             by_text.add(_place_of(row.request) if row.request else b"", row.index, tokens.to_bytes(8) + line)
         sizes = write_shards(store, job, _shards(by_text, job.shard_rows))
     reused = reuse(len(sizes)) if reuse else Totals()
-    manifest = Manifest(sizes, time.perf_counter() - began, reused=reused, at=max(time.time(), job.created_at))
+    manifest = Manifest(
+        shard_rows=sizes,
+        seconds=time.perf_counter() - began,
+        reused=reused,
+        at=max(time.time(), job.created_at),
+        notes=collected_notes(),
+    )
     return records.establish(store, keys.manifest(job.id), manifest)
 
 
@@ -50,17 +60,32 @@ def write_shards(store: Store, job: Job, shards: Iterable[list[bytes]]) -> list[
     sizes = []
     for number, lines in enumerate(shards):
         if lines:
-            store.create(keys.shard(job.id, number), lines)
+            key = keys.shard(job.id, number)
+            store.create(key, [checksums.with_field(key, b"".join(lines))])
         sizes.append(len(lines))
     return sizes
 
 
 def read_shard(store: Store, job_id: str, number: int) -> list[Row]:
     key = keys.shard(job_id, number)
-    if (stream := store.get(key)) is None:
+    if (data := fetch(store, key)) is None:
         raise records.missing(key)
-    with stream:
-        return [records.decode(Row, line, key) for line in stream]
+    checksums.check_field(key, data)
+    lines = data.splitlines()
+    if not checksums.has_field(data):  # Then only the manifest can show that lines are missing.
+        manifest = records.require(store, keys.manifest(job_id), Manifest)
+        if len(lines) != manifest.shard_rows[number]:
+            raise checksums.damaged(key)
+    return [records.decode(Row, line, key) for line in lines]
+
+
+def _discard_older_cut(store: Store, job: Job) -> None:
+    """Remove what format 4 left of a cut that it did not finish. Today's shards may divide the rows differently."""
+    first_keys = keys.table_columns(job.id), keys.shard(job.id, 0)
+    is_older = any((data := fetch(store, key)) and not checksums.has_field(data) for key in first_keys)
+    if is_older and not records.exists(store, keys.manifest(job.id)):
+        for folder in (keys.chunks(job.id), keys.shards(job.id), keys.table(job.id)):
+            store.delete_all(folder)
 
 
 def with_distinct_ids(rows: Iterable[Row], is_table: bool) -> Iterator[Row]:

@@ -118,6 +118,7 @@ class Statistics(Figures, frozen=True):
     failures: list[Cause]
     table: TableSettings | None = None
     speculation: Speculation | None = None
+    notes: list[str] = msgspec.field(default_factory=list)
 
 
 class Sweep(Figures, frozen=True):
@@ -137,7 +138,7 @@ class Effort:
     padded_share: float | None = None
 
 
-def statistics(job: Job, rows: int, summary: Summary, effort: Effort) -> Statistics:
+def statistics(job: Job, rows: int, summary: Summary, effort: Effort, notes: list[str]) -> Statistics:
     whole, own, profile, memory = summary.totals, effort.totals, effort.profile, effort.memory
     phases = profile.startup if profile else {}
     amounts = own.rows, own.tokens, own.completion_tokens
@@ -159,4 +160,5 @@ def statistics(job: Job, rows: int, summary: Summary, effort: Effort) -> Statist
         failures=sorted(summary.causes, key=lambda cause: (-cause.rows, cause.line or 0)),
         table=TableSettings.of(job),
         speculation=Speculation.of(whole),
+        notes=notes,
     )

@@ -59,7 +59,7 @@ def describe(
     effort = Effort(own - manifest.reused, manifest.kept.rows + manifest.reused.rows, manifest.seconds)
     if start := records.read(store, keys.start(job.id), Start):
         effort.profile, effort.run_seconds = start.profile, max(0.0, now - start.at)
-    figures = statistics(job, manifest.rows + manifest.kept.rows, whole, effort)
+    figures = statistics(job, manifest.rows + manifest.kept.rows, whole, effort, manifest.notes)
     return _with_terms(Status(**asdict(figures), validated_at=manifest.at, **standing), job)
 
 

@@ -80,7 +80,7 @@ def _holder(store: Store, entries: list[str], claim: Claim) -> Job | None:
 
 def _append(store: Store, claim: Claim, team: str, number: int, job_id: str) -> bool:
     place = keys.entry(keys.key_history(claim.key, team), number)
-    return store.create(place, [records.encode(_Entry(job_id, claim.is_first_try))])
+    return records.write(store, place, _Entry(job_id, claim.is_first_try))
 
 
 def _ended_without_rows(store: Store, job: Job) -> bool:

@@ -76,9 +76,13 @@ class PartWriter:
 
 
 def read_pieces(store: Store, file: TeamFile) -> Iterator[bytes]:
+    """Each part is checked against its digest before its last piece is given, so no reader gets all of a wrong one."""
     for part in file.parts:
+        digest = xxhash.xxh3_128()
         for number in range(part.pieces):
-            if (piece := fetch(store, keys.piece(keys.content(file.team, file.id), part.name, number))) is None:
+            piece = fetch(store, keys.piece(keys.content(file.team, file.id), part.name, number))
+            digest.update(piece or b"")
+            if piece is None or (number == part.pieces - 1 and digest.hexdigest() != part.digest):
                 raise Damaged(f"The file {file.name} was deleted, or is damaged; upload it again.")
             yield piece
 

@@ -1,17 +1,14 @@
-"""Each team's list of jobs, and the total of what they used."""
+"""The total of what each team's jobs used."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 
 from warmbatch.jobs import records
 from warmbatch.jobs.records import Job, Manifest
 from warmbatch.jobs.status import Status
-from warmbatch.parallel import in_parallel
 from warmbatch.store import keys
 from warmbatch.store.base import Store
-from warmbatch_worker.errors import Damaged, Refused
 
 
 @dataclass
@@ -20,20 +17,6 @@ class Usage:
     rows: int = 0
     input_tokens: int = 0
     output_tokens: int = 0
-
-
-def list_older_jobs(store: Store) -> None:
-    """Once for a store: releases before format 3 kept no lists."""
-
-    def list_job(job_id: str) -> None:
-        with suppress(Damaged, Refused):
-            if job := records.find_job(store, job_id):
-                records.list_job(store, job)
-
-    if not records.exists(store, keys.LISTED):
-        for _ in in_parallel(list_job, store.folders(keys.JOBS)):
-            pass
-        store.create(keys.LISTED, [])
 
 
 def note_usage(store: Store, job: Job, status: Status) -> None:

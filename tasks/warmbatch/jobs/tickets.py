@@ -10,6 +10,7 @@ from warmbatch.jobs.inputs import Files, open_input
 from warmbatch.jobs.options import InputOptions, check_options
 from warmbatch.jobs.records import Job
 from warmbatch.jobs.team_files import Copy, TeamFile, read_pieces
+from warmbatch.notes import collecting_notes
 from warmbatch.store.base import Store
 from warmbatch_worker.record import Record
 
@@ -28,7 +29,7 @@ def cut_ticket(store: Store, job: Job, ticket: Ticket, guard: Callable[[Iterator
     enough = min(ticket.options.get("limit") or ticket.most_rows + 1, ticket.most_rows + 1)
     options = check_options(InputOptions, ticket.options | {"limit": enough})
     files = Files((file.name, Copy(file.name, read_pieces(store, file))) for file in ticket.files)
-    with open_input(files, options, job.model, ticket.rules) as source:
+    with collecting_notes(quietly=True), open_input(files, options, job.model, ticket.rules) as source:
         if not job.model:
             raise BadInput(f"The first rows of {source.name} name no model; give them one.", "model_not_found")
         source.cut(store, job, guard)

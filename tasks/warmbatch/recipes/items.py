@@ -6,7 +6,8 @@ import msgspec
 import pyarrow as pa
 
 from warmbatch.jobs import records
-from warmbatch.store.base import Store, fetch
+from warmbatch.store import checksums
+from warmbatch.store.base import Store
 
 Cells = dict[str, Any]
 Value = TypeVar("Value")
@@ -48,16 +49,16 @@ def put(store: Store, key: str, value: object) -> bool:
     sink = pa.BufferOutputStream()
     with pa.CompressedOutputStream(sink, "zstd") as stream:
         stream.write(msgspec.json.encode(value))
-    return store.create(key, [sink.getvalue().to_pybytes()])
+    return records.write_bytes(store, key, sink.getvalue().to_pybytes())
 
 
 def find(store: Store, key: str, kind: type[Value]) -> Value | None:
-    if (data := fetch(store, key)) is None:
+    if (data := records.read_bytes(store, key)) is None:
         return None
     try:
         return msgspec.json.decode(pa.CompressedInputStream(pa.BufferReader(data), "zstd").read(), type=kind)
     except (OSError, msgspec.DecodeError, pa.ArrowException):
-        raise records.missing(key) from None
+        raise checksums.damaged(key) from None
 
 
 def get(store: Store, key: str, kind: type[Value]) -> Value:

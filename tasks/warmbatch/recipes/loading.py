@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from warmbatch.jobs.inputs import table_files
+from warmbatch.notes import collected_notes, collecting_notes
 from warmbatch.recipes.occasion import Occasion, is_dated
 from warmbatch.recipes.pipeline import Pipeline, build
 from warmbatch.recipes.records import StoredTable
@@ -21,6 +22,7 @@ class Loaded:
     pipeline: Pipeline
     tables: dict[str, StoredTable]
     contents: dict[str, Table]
+    notes: list[str]
 
     @property
     def source(self) -> str:
@@ -47,7 +49,7 @@ def load(script: Script, occasion: Occasion) -> Iterator[Loaded]:
     tables: dict[str, StoredTable] = {}
     contents: dict[str, Table] = {}
     with ExitStack() as open_tables:
-        with YamlFile(script.file, script.text).with_lines():
+        with collecting_notes(quietly=True), YamlFile(script.file, script.text).with_lines():
             for place, table in tables_in(recipe):
                 if table.table not in tables:
                     with at(*place):
@@ -56,5 +58,5 @@ def load(script: Script, occasion: Occasion) -> Iterator[Loaded]:
                         content = read_table(address, table_files(address), names, table.encoding)
                         contents[table.table] = open_tables.enter_context(content)
                         tables[table.table] = describe(contents[table.table], table.encoding)
-            pipeline = build(recipe, occasion, tables)
-        yield Loaded(script, occasion, pipeline, tables, contents)
+            pipeline, notes = build(recipe, occasion, tables), collected_notes()
+        yield Loaded(script, occasion, pipeline, tables, contents, notes)

@@ -1,6 +1,7 @@
 """Finds the run that a command or a due time means, or stores a new one."""
 
 from warmbatch.jobs import records
+from warmbatch.notes import collecting_notes
 from warmbatch.recipes.loading import Loaded
 from warmbatch.recipes.records import FORMAT, Basis, End, Run, Terms, find_run, published_ids
 from warmbatch.recipes.tables import store_table
@@ -34,8 +35,9 @@ def open_run(store: Store, key: str, loaded: Loaded, terms: Terms, now: float) -
     is_pending = bool(last) and not found and not is_deleted
     entry = records.establish(store, keys.entry(history, len(entries) - is_pending), _Entry(records.new_job_id(now)))
     script, place = loaded.script, keys.RunKeys(entry.run_id)
-    for path, table in loaded.tables.items():
-        store_table(store, place, loaded.contents[path], table.digest)
+    with collecting_notes(quietly=True):  # The tables have been read once, which made their notes.
+        for path, table in loaded.tables.items():
+            store_table(store, place, loaded.contents[path], table.digest)
     run = Run(
         format=FORMAT,
         id=entry.run_id,
@@ -48,6 +50,7 @@ def open_run(store: Store, key: str, loaded: Loaded, terms: Terms, now: float) -
         tables=loaded.tables,
         steps=["source", *loaded.pipeline.steps],
         terms=terms,
+        notes=loaded.notes,
     )
     return _listed(store, records.establish(store, place.run, run))
 

@@ -52,6 +52,7 @@ class Run(Record, frozen=True):
     tables: dict[str, StoredTable]  # By their path in the file.
     steps: list[str]  # Their labels, from the source on.
     terms: Terms
+    notes: list[str] = field(default_factory=list)  # What was noted while its tables were read.
 
     @property
     def recipe(self) -> Recipe:
@@ -139,7 +140,7 @@ def find_run(store: Store, run_id: str) -> Run | None:
     if (data := fetch(store, key)) is None:
         return None
     check_format(data, key, f"Run {run_id}")
-    return records.decode(Run, data, key)
+    return records.decode_checked(Run, data, key)
 
 
 def run_ids(store: Store, name: str) -> Iterator[str]:

@@ -46,6 +46,7 @@ class RunStatus(Struct, frozen=True):
     dataset: str | None
     created_at: float
     ended_at: float | None
+    notes: list[str]
 
     @property
     def is_final(self) -> bool:
@@ -97,4 +98,5 @@ def read_status(store: Store, run: Run) -> RunStatus:
         dataset=published.address if published else None,
         created_at=run.created_at,
         ended_at=ended_at,
+        notes=run.notes,
     )

@@ -120,7 +120,7 @@ def put(store: Store, schedule: Schedule, old: Schedule | None, now: float) -> S
     """With the same times as before, a run that has just fallen due is not lost."""
     is_timed_alike = old and not old.is_removed and (old.cron, old.timezone) == (schedule.cron, schedule.timezone)
     new = replace(schedule, since=old.since if old and is_timed_alike else now, version=old.version + 1 if old else 0)
-    if not store.create(keys.entry(keys.schedule(new.name), new.version), [records.encode(new)]):
+    if not records.write(store, keys.entry(keys.schedule(new.name), new.version), new):
         raise Refused(f"The schedule {new.name} has just been changed by another; look at it, and try again.")
     return new
 

@@ -77,7 +77,7 @@ def read_schedule(store: Store, key: str) -> Schedule:
     if (data := fetch(store, key)) is None:
         raise records.missing(key)
     check_format(data, key, f"The schedule {key.split('/')[-2]}")
-    return records.decode(Schedule, data, key)
+    return records.decode_checked(Schedule, data, key)
 
 
 def latest_definition(store: Store, name: str) -> Schedule | None:

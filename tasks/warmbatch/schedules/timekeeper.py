@@ -70,7 +70,7 @@ def fire(store: Store, board: Board, name: str) -> Outlook | None:
         busy_since = seen.last.began_at if seen.last and seen.last.is_going else None
         if (firing := decide(schedule, last, busy_since, board.now())) is None:
             return seen
-        if store.create(keys.entry(keys.firings(name), firing.number), [records.encode(firing)]):
+        if records.write(store, keys.entry(keys.firings(name), firing.number), firing):
             _report(name, firing)
     return None
 

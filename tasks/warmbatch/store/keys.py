@@ -8,7 +8,6 @@ JOBS = "jobs/"
 ACTIVE = "active/"  # The marks of submitted jobs that are not over: all that a controller lists.
 DUE = "due/"
 DEFAULT_TEAM = "default"
-LISTED = "teams/listed"  # Empty. The jobs of older formats are in their team's list.
 EXPIRING = "expiring/"
 CHECKUPS = "checkups/"
 RECIPES = "recipes/names/"
@@ -46,12 +45,16 @@ def shard(job_id: str, number: int) -> str:
     return f"{shards(job_id)}{number:08}.jsonl"
 
 
+def table(job_id: str) -> str:
+    return f"{JOBS}{job_id}/table/"
+
+
 def table_piece(job_id: str, number: int) -> str:
-    return f"{JOBS}{job_id}/table/{number:08}.arrow"
+    return f"{table(job_id)}{number:08}.arrow"
 
 
 def table_columns(job_id: str) -> str:
-    return f"{JOBS}{job_id}/table/columns.json"
+    return f"{table(job_id)}columns.json"
 
 
 def manifest(job_id: str) -> str:

@@ -21,7 +21,7 @@ from warmbatch.recipes.steps.likeness import Banded, Cosine, Prints, Search, exa
 from warmbatch.recipes.tables import read_rows, text_of
 from warmbatch.recipes.yaml_file import Mistake, at
 from warmbatch.store import keys
-from warmbatch.store.base import Store, fetch
+from warmbatch.store.base import Store
 from warmbatch.tables.columns import find_column
 from warmbatch_worker.cache import digest_of
 from warmbatch_worker.errors import Refused
@@ -130,13 +130,13 @@ def _stored(store: Store, folder: str, make: Callable[[], Iterable[Prints]]) -> 
         count = 0
         for count, prints in enumerate(make(), 1):
             np.save(buffer := io.BytesIO(), prints)
-            store.create(f"{folder}{count - 1:08}.npy", [buffer.getvalue()])
+            records.write_bytes(store, f"{folder}{count - 1:08}.npy", buffer.getvalue())
         parts = records.establish(store, f"{folder}parts.json", _Parts(count))
     return (_read(store, f"{folder}{number:08}.npy") for number in range(parts.count))
 
 
 def _read(store: Store, key: str) -> Prints:
     try:
-        return np.asarray(np.load(io.BytesIO(fetch(store, key) or b"")))
+        return np.asarray(np.load(io.BytesIO(records.require_bytes(store, key))))
     except (EOFError, ValueError):
         raise records.missing(key) from None
