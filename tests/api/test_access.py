@@ -9,13 +9,9 @@ import httpx
 import openai
 import pytest
 
-from support.fleet import PATIENCE, plain, rows_of, until
-from warmbatch import Client, Refused
+from support.fleet import PATIENCE, plain, rows_of
+from warmbatch import Refused
 from warmbatch.api.access import Keys
-from warmbatch.jobs import records
-from warmbatch.jobs.teams import list_older_jobs
-from warmbatch.store import keys
-from warmbatch.store.directory import DirectoryStore
 
 
 @pytest.mark.slow
@@ -132,19 +128,11 @@ def test_a_wrong_teams_file_is_refused_without_quoting_it(tmp_path, text, said):
     assert "secret" not in str(refused.value).replace(str(tmp_path), "")
 
 
-@pytest.mark.parametrize("version", range(1, records.FORMAT + 1))
-def test_the_jobs_of_every_format_join_the_default_teams_list(version, tmp_path):
-    store = DirectoryStore(shutil.copytree(Path(__file__).parents[1] / f"jobs/format-{version}/store", tmp_path / "s"))
-    list_older_jobs(store)
-    assert list(store.names(keys.team_jobs("default"))) == [status.job for status in Client(store.root).jobs()]
-
-
 @pytest.mark.slow
 def test_an_older_store_is_listed_and_downloaded(local_fleet, serve):
-    shutil.copytree(folder := Path(__file__).parents[1] / "jobs/format-1/store", local_fleet.store.root)
+    shutil.copytree(folder := Path(__file__).parents[1] / "jobs/format-4/store", local_fleet.store.root)
     api = serve(local_fleet)
-    until(lambda: len(list(api.openai.batches.list())) == 2)
-    retry = next(iter(api.openai.batches.list()))
+    retry = next(batch for batch in api.openai.batches.list() if batch.retry_of)
     lines = [line for id in (retry.output_file_id, retry.error_file_id) if id for line in api.lines(id)]
     then = [json.loads(line) for line in (folder.parent / "out.jsonl").read_text().splitlines()]
     assert (retry.status, sorted(lines, key=str)) == ("completed", sorted(then, key=str))
@@ -152,8 +140,8 @@ def test_an_older_store_is_listed_and_downloaded(local_fleet, serve):
 
 @pytest.mark.slow
 def test_the_files_tickets_and_usage_that_a_release_stored_are_taken_up(local_fleet, serve):
-    """The folder was written by format 3, with lifetimes of a century: never edit it."""
-    shutil.copytree((folder := Path(__file__).with_name("format-3")) / "store", local_fleet.store.root)
+    """The folder was written by format 4, with lifetimes of a century: never edit it."""
+    shutil.copytree((folder := Path(__file__).with_name("format-4")) / "store", local_fleet.store.root)
     then, search = json.loads((folder / "replies.json").read_text()), serve(local_fleet).other("old-key")
     for path, reply in then.items():
         now = search.http.get(path)

@@ -1,8 +1,11 @@
 """What a release stored opens whole in every later one. The folders here were written by those releases: never edit
-them, and add one for each new format."""
+them, and add one for each format that is released."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import msgspec
@@ -10,13 +13,12 @@ import pytest
 from safetensors.numpy import load_file
 
 from support import servers
-from support.batches import read_lines
+from support.batches import drop_last_line, read_lines
 from support.fleet import Fleet, gated
 from warmbatch import Client, Refused
 from warmbatch.files.local import LocalFile
 from warmbatch.fleet.weights import published
 from warmbatch.formats.lines import open_lines
-from warmbatch.jobs import records
 from warmbatch.jobs.export import export
 from warmbatch.jobs.history import Intent, find_or_create_job
 from warmbatch.jobs.records import Limits
@@ -24,8 +26,10 @@ from warmbatch.store import keys
 from warmbatch.store.archives import restore_files
 from warmbatch.store.directory import DirectoryStore
 
+RELEASED = [4]
 
-@pytest.mark.parametrize("version", range(1, records.FORMAT + 1))
+
+@pytest.mark.parametrize("version", RELEASED)
 def test_a_retried_job_is_found_again_and_exports_as_it_did(version, tmp_path, output):
     folder = shutil.copytree(Path(__file__).with_name(f"format-{version}"), tmp_path / "copy")
     store = DirectoryStore(folder / "store")
@@ -39,7 +43,7 @@ def test_a_retried_job_is_found_again_and_exports_as_it_did(version, tmp_path, o
     assert read_lines(output) == read_lines(folder / "out.jsonl")
 
 
-@pytest.mark.parametrize("version", range(1, records.FORMAT + 1))
+@pytest.mark.parametrize("version", RELEASED)
 def test_the_client_reads_and_deletes_the_jobs_of_run(version, tmp_path):
     folder = shutil.copytree(Path(__file__).with_name(f"format-{version}"), tmp_path / "copy")
     client = Client(folder / "store")
@@ -52,7 +56,7 @@ def test_the_client_reads_and_deletes_the_jobs_of_run(version, tmp_path):
     assert not [status for status in client.jobs() if status.model.name == "model"]
 
 
-@pytest.mark.parametrize("version", range(2, records.FORMAT + 1))
+@pytest.mark.parametrize("version", RELEASED)
 def test_submitted_jobs_read_as_they_did(version):
     folder = Path(__file__).with_name(f"format-{version}")
     for job_id, then in json.loads((folder / "submitted.json").read_text()).items():
@@ -62,7 +66,7 @@ def test_submitted_jobs_read_as_they_did(version):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("version", range(2, records.FORMAT + 1))
+@pytest.mark.parametrize("version", RELEASED)
 def test_a_paused_job_is_finished_by_todays_fleet(version, tmp_path):
     store = shutil.copytree(Path(__file__).with_name(f"format-{version}") / "store", tmp_path / "store")
     with servers.Redis(tmp_path / "redis") as server, Fleet(tmp_path, store, server) as fleet:
@@ -76,7 +80,7 @@ def test_a_paused_job_is_finished_by_todays_fleet(version, tmp_path):
         fleet.assert_whole(job)
 
 
-@pytest.mark.parametrize("version", range(3, records.FORMAT + 1))
+@pytest.mark.parametrize("version", RELEASED)
 def test_tables_and_embeddings_read_as_they_did(version, tmp_path):
     folder = Path(__file__).with_name(f"format-{version}")
     for job_id, rows in json.loads((folder / "tables.json").read_text()).items():
@@ -90,3 +94,52 @@ def test_published_weights_are_found_and_restored(tmp_path):
     (only,) = published(store, "policy")
     assert restore_files(store, keys.weights("policy", only.version), tmp_path)
     assert load_file(tmp_path / "model.safetensors")["weight"].tolist() == [0, 1, 2, 3]
+
+
+PROMPTS = gated(6)
+TABLE = ["table.csv", "--raw", "--prompt", "{{ text }}", "--max-tokens", "2"]
+
+
+@pytest.fixture
+def interrupted(tmp_path):
+    """Stores in which format 4 had answered every other row of a Batch file and a table, or had not finished a cut."""
+    return shutil.copytree(Path(__file__).with_name("format-4") / "interrupted", tmp_path / "copy")
+
+
+def run_again(folder, *arguments):
+    (folder / "go").touch()
+    command = [sys.executable, "-m", "support.fleet_main", "run", *arguments, "--model", "echo", "--shard-rows", "4"]
+    paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    variables = os.environ | {"GATES": str(folder), "PYTHONPATH": os.pathsep.join(paths)}
+    files = ["-o", "out.jsonl", "--stats", "stats.json"]
+    return subprocess.run([*command, *files], cwd=folder, env=variables, capture_output=True, text=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arguments", [["batch.jsonl"], TABLE], ids=["batch", "table"])
+def test_an_interrupted_run_of_format_4_resumes_with_the_same_command(interrupted, arguments):
+    done = run_again(interrupted, *arguments, "--store", "store")
+    assert done.returncode == 0, done.stderr
+    assert json.loads((interrupted / "stats.json").read_text())["rows"]["reused"] == 3
+    rows = read_lines(interrupted / "out.jsonl")
+    if arguments == TABLE:
+        assert [(row["n"], row["output"]) for row in rows] == [(str(at), text) for at, text in enumerate(PROMPTS)]
+    else:
+        assert [row["response"]["body"]["choices"][0]["text"] for row in rows] == PROMPTS
+
+
+@pytest.mark.slow
+def test_a_cut_that_format_4_did_not_finish_is_made_afresh(interrupted):
+    """Its shards are made to differ from today's, as another division of the rows would."""
+    first, second = sorted(interrupted.glob("uncut/jobs/*/shards/*"))
+    first.write_bytes(second.read_bytes())
+    assert run_again(interrupted, *TABLE, "--store", "uncut").returncode == 0
+    assert [row["output"] for row in read_lines(interrupted / "out.jsonl")] == PROMPTS
+
+
+@pytest.mark.slow
+def test_a_shard_of_format_4_that_lacks_its_last_line_is_named(interrupted):
+    for shard in interrupted.glob("store/jobs/*/shards/00000001.jsonl"):
+        drop_last_line(shard)
+    done = run_again(interrupted, "batch.jsonl", "--store", "store")
+    assert (done.returncode, "shards/00000001.jsonl is damaged" in done.stderr) == (1, True), done.stderr

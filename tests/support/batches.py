@@ -35,3 +35,7 @@ def answers(path):
     """What must be the same from run to run; ids and times are not."""
     rows = [(row["custom_id"], row["response"]["body"]) for row in read_lines(path)]
     return [(custom_id, body.get("choices"), body.get("usage"), body.get("error")) for custom_id, body in rows]
+
+
+def drop_last_line(path):
+    path.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[:-1]))

@@ -81,7 +81,8 @@ class Fleet:
 
     def start(self, *arguments, main="support.fleet_main", **variables):
         variables = {name: str(value) for name, value in variables.items()}
-        variables |= {"GATES": str(self.folder / "gates"), "PYTHONPATH": str(Path(__file__).parent.parent)}
+        paths = filter(None, [str(Path(__file__).parent.parent), os.environ.get("PYTHONPATH")])
+        variables |= {"GATES": str(self.folder / "gates"), "PYTHONPATH": os.pathsep.join(paths)}
         log = self.folder / f"{arguments[0]}-{len(self.processes)}.log"
         with log.open("wb") as output:
             command = [sys.executable, "-m", main, *map(str, arguments)]

@@ -22,6 +22,7 @@ from warmbatch.jobs.retry import child_of, cut_retry
 from warmbatch.jobs.reuse import reusable_pin
 from warmbatch.jobs.status import final_status
 from warmbatch.jobs.submission import Claim, confirm_job, open_job
+from warmbatch.notes import collecting_notes
 from warmbatch.store import keys
 from warmbatch.store.base import Store
 from warmbatch_worker.errors import Refused, store_errors_refused
@@ -29,9 +30,11 @@ from warmbatch_worker.errors import Refused, store_errors_refused
 
 def submit(store: Store, board: Board, input: str | Rows, options: SubmitOptions) -> Job:
     check_fleet_output(options.output, input, options.is_table)
-    with open_input(input if isinstance(input, str) else RowsFile(input), options, options.model) as source:
+    given = input if isinstance(input, str) else RowsFile(input)
+    with collecting_notes(quietly=True), open_input(given, options, options.model) as source:
         if options.reuse:
-            reusable_pin(store, options.reuse, model=source.model, dtype=options.dtype, revision=options.revision)
+            wanted = {"model": source.model, "dtype": options.dtype, "revision": options.revision}
+            reusable_pin(store, options.reuse, options.team, **wanted)
         facts = {"input_digest": source.digest, "question": source.question, "endpoint": source.endpoint}
         job = new_job(options, board.now(), source.name, source.model, **facts)
         claim = Claim(options.idempotency_key) if options.idempotency_key else None

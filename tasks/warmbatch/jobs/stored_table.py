@@ -13,8 +13,8 @@ from warmbatch.jobs.outcomes import Lineage
 from warmbatch.jobs.records import Manifest
 from warmbatch.jobs.sorter import Sorter, disk_sorter
 from warmbatch.jobs.summary import Summary
-from warmbatch.store import keys
-from warmbatch.store.base import Store, fetch
+from warmbatch.store import checksums, keys
+from warmbatch.store.base import Store
 from warmbatch.tables import pieces
 from warmbatch.tables.answers import AnswerColumns
 from warmbatch.tables.cells import Columns
@@ -31,9 +31,9 @@ class AnsweredTable(NamedTuple):
 
 def storing(store: Store, job_id: str, table: Table) -> Iterator[Piece]:
     """Passes the pieces on."""
-    store.create(keys.table_columns(job_id), [records.encode(table.columns)])
+    records.write(store, keys.table_columns(job_id), table.columns)
     for number, piece in enumerate(table):
-        store.create(keys.table_piece(job_id, number), [pieces.encode(piece.cells)])
+        records.write_bytes(store, keys.table_piece(job_id, number), pieces.encode(piece.cells))
         yield piece
 
 
@@ -62,16 +62,24 @@ def answered_table(
                 summary.count(row, result)
         numbers = (number for _ in lineages for number in range(columns.pieces))
         tables = (_read_piece(store, keys.table_piece(root.id, number)) for number in numbers)
-        yield AnsweredTable(
-            Writer(columns, answers, formula_guard), _joined(tables, by_index, len(answers.all)), summaries
-        )
+        joined = _joined(_counted(tables, rows * len(lineages), root.id), by_index, len(answers.all))
+        yield AnsweredTable(Writer(columns, answers, formula_guard), joined, summaries)
 
 
 def _read_piece(store: Store, key: str) -> pa.Table:
     try:
-        return pieces.decode(fetch(store, key) or b"")
+        return pieces.decode(records.require_bytes(store, key))
     except (OSError, pa.ArrowException):
-        raise records.missing(key) from None
+        raise checksums.damaged(key) from None
+
+
+def _counted(tables: Iterator[pa.Table], rows: int, job_id: str) -> Iterator[pa.Table]:
+    """Pass the pieces on, and refuse too few rows at their end: a piece that was cut short may read as empty."""
+    for table in tables:
+        rows -= len(table)
+        yield table
+    if rows > 0:
+        raise checksums.damaged(keys.table(job_id))
 
 
 def _joined(tables: Iterator[pa.Table], by_index: Sorter, width: int) -> Iterator[Answered]:

@@ -5,8 +5,8 @@ from warmbatch.notes import collecting_notes
 from warmbatch.recipes.loading import Loaded
 from warmbatch.recipes.records import FORMAT, Basis, End, Run, Terms, find_run, published_ids
 from warmbatch.recipes.tables import store_table
-from warmbatch.store import keys
-from warmbatch.store.base import Store
+from warmbatch.store import checksums, keys
+from warmbatch.store.base import Store, fetch
 from warmbatch_worker.cache import digest_of
 from warmbatch_worker.errors import WarmbatchError
 from warmbatch_worker.record import Record
@@ -35,6 +35,7 @@ def open_run(store: Store, key: str, loaded: Loaded, terms: Terms, now: float) -
     is_pending = bool(last) and not found and not is_deleted
     entry = records.establish(store, keys.entry(history, len(entries) - is_pending), _Entry(records.new_job_id(now)))
     script, place = loaded.script, keys.RunKeys(entry.run_id)
+    _discard_older_copies(store, place, loaded)
     with collecting_notes(quietly=True):  # The tables have been read once, which made their notes.
         for path, table in loaded.tables.items():
             store_table(store, place, loaded.contents[path], table.digest)
@@ -53,6 +54,14 @@ def open_run(store: Store, key: str, loaded: Loaded, terms: Terms, now: float) -
         notes=loaded.notes,
     )
     return _listed(store, records.establish(store, place.run, run))
+
+
+def _discard_older_copies(store: Store, place: keys.RunKeys, loaded: Loaded) -> None:
+    """Remove what a release without checksums had begun to copy. Today's pieces may divide the rows differently."""
+    for table in loaded.tables.values():
+        first = fetch(store, place.table(table.digest, 0))
+        if first is not None and not checksums.has_trailer(first) and not records.exists(store, place.run):
+            store.delete_all(place.work)
 
 
 def run_under(store: Store, key: str) -> Run | None:

@@ -41,6 +41,7 @@ export function jobView({ job, points, sample }) {
     el("div.soft.text", facts.filter(Boolean).join(" · "), job.retry_of && [" · a retry of ", link(`job/${job.retry_of}`, job.retry_of)]),
     job.error && el("p.notice", job.error),
     job.waiting_for && el("p.notice", `Waiting for ${job.waiting_for}.`),
+    ...job.notes.map((note) => el("p.soft.text", note)),
     el(
       "div.tiles",
       el("div.card", el("span.soft", "Rows"), el("strong", count(rows.succeeded)), progress(job)),
