@@ -4,8 +4,9 @@ import os
 import re
 from pathlib import Path
 
-from warmbatch.files.base import PARTS, Contents, File, Folder
+from warmbatch.files.base import File, Folder
 from warmbatch.files.local import LocalFile, LocalFolder
+from warmbatch.files.ownership import Marked
 from warmbatch.store.base import Store
 from warmbatch.store.directory import DirectoryStore
 from warmbatch_worker.errors import Refused, store_errors_refused
@@ -22,14 +23,14 @@ def file_at(address: str) -> File:
     return LocalFile(_path(address))
 
 
-def folder_at(address: str, contents: Contents = PARTS) -> Folder:
+def folder_at(address: str, marked: Marked | None = None) -> Folder:
     if is_remote(address):
         from warmbatch.bucket import Bucket
         from warmbatch.files.s3 import S3Folder
 
         name, prefix = split_remote(address)
-        return S3Folder(Bucket(name), prefix, contents)
-    return LocalFolder(_path(address), contents)
+        return S3Folder(Bucket(name), prefix, marked)
+    return LocalFolder(_path(address), marked)
 
 
 def names_folder(address: str) -> bool:

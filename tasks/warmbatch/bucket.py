@@ -86,6 +86,10 @@ class Bucket:
     def list(self, prefix: str, **arguments: str | int) -> Iterator[str]:
         return (entry["Key"] for page in self._pages(prefix, **arguments) for entry in page.get("Contents", []))
 
+    def sizes(self, prefix: str) -> dict[str, int]:
+        """Return the size in bytes of each key below the prefix, at any depth."""
+        return {entry["Key"]: entry["Size"] for page in self._pages(prefix) for entry in page.get("Contents", [])}
+
     def tags(self, prefix: str) -> dict[str, str]:
         """For each key directly below the prefix, something that changes when its content does."""
         entries = (entry for page in self._pages(prefix, Delimiter="/") for entry in page.get("Contents", []))

@@ -18,6 +18,7 @@ from warmbatch.jobs.results import Result, read_results
 from warmbatch.jobs.status import Status
 from warmbatch.jobs.submission import job_under
 from warmbatch.notes import note
+from warmbatch.overwrites import Named, check_overwrites
 from warmbatch.parallel import in_parallel
 from warmbatch.recipes.records import latest_dataset
 from warmbatch.store import keys
@@ -76,6 +77,7 @@ class Direct:
 
     def save(self, job_id: str, output: str, formula_guard: bool) -> int:
         job = self._job(job_id)
+        check_overwrites([Named("--output", output)], store=str(self._connection.store))
         check_output(place := output_at(output, job.question is not None), job.question is not None)
         return export(self._connection.store, job, place, formula_guard and job.terms.formula_guard).totals.rows
 

@@ -21,6 +21,7 @@ from warmbatch.cli import (
     submit,
     weights,
 )
+from warmbatch.cli.command import Command
 from warmbatch.cli.exits import Exit
 from warmbatch.cli.logs import log_as_notes
 from warmbatch.cli.serve import serve
@@ -34,7 +35,7 @@ _FROM_VARIABLES = {"auto_envvar_prefix": "WARMBATCH"}
 def _group(name: str, help: str, **commands: Callable[..., None]) -> None:
     app.add_typer(group := typer.Typer(no_args_is_help=True, rich_markup_mode=None), name=name, help=help)
     for word, command in commands.items():
-        group.command(word, context_settings=_FROM_VARIABLES)(command)
+        group.command(word, cls=Command, context_settings=_FROM_VARIABLES)(command)
 
 
 for command in (
@@ -42,7 +43,7 @@ for command in (
     *(steer.pause, steer.resume, steer.cancel, submit.retry, steer.delete),
     *(servers.worker, servers.controller, serve, servers.up, prepare.calibrate, prepare.stage, doctor.doctor),
 ):
-    app.command(context_settings=_FROM_VARIABLES)(command)
+    app.command(cls=Command, context_settings=_FROM_VARIABLES)(command)
 _group(
     "recipe",
     "Make a dataset of exactly N accepted rows.",

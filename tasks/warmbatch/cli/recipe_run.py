@@ -6,20 +6,23 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from warmbatch.addresses import file_at, folder_at, is_within, store_at
+from warmbatch.addresses import file_at, store_at
 from warmbatch.cli import options
 from warmbatch.cli import recipe_options as recipe
 from warmbatch.cli.exits import leave, on_signal
+from warmbatch.cli.files import outputs
 from warmbatch.cli.recipe_report import Preview, end_with
 from warmbatch.cli.recipe_workers import RecipeWorkers
 from warmbatch.cli.terminal import say
 from warmbatch.cli.worker_flags import WorkerFlags, with_worker_flags
+from warmbatch.overwrites import check_overwrites
 from warmbatch.recipes.occasion import Occasion
 from warmbatch.recipes.records import Run, Terms
 from warmbatch.recipes.script import Script, read_script
 from warmbatch.recipes.status import read_status
 from warmbatch.recipes.step_jobs import Waiting
 from warmbatch.store.base import Store
+from warmbatch.store.directory import DEFAULT_STORE
 from warmbatch_worker.errors import Refused, store_errors_refused
 
 if TYPE_CHECKING:  # Arrow and NumPy are slow to import, so the commands load them late.
@@ -47,6 +50,7 @@ def run(
     Exits with 0 if it has all its rows, 1 if it could not finish, 2 if it was refused, 3 if a limit left it short.
     """
     from warmbatch.recipes.dataset import dataset_folder, publish
+    from warmbatch.recipes.reading import files_read
 
     script = read_script(file)
     occasion = recipe.occasion_of(script, seed, date)
@@ -57,12 +61,11 @@ def run(
         return
     if output is None:
         raise Refused("Name the dataset's folder with -o, or add --preview.")
+    check_overwrites(outputs(output, stats), files_read(script, occasion), store)
     (folder := dataset_folder(output)).check_writable("--output")
-    if any(is_within(folder_at(other).identity, folder.identity) for other in (stats, store) if other):
-        raise Refused("--stats and --store cannot be in the dataset's folder, which is replaced whole.")
     if stats:
         file_at(stats).check_writable("--stats")
-    storage = store_at(folder.beside(".warmbatch") if store is None else store)
+    storage = store_at(folder.beside(DEFAULT_STORE) if store is None else store)
     with on_signal(leave):
         made = _make(storage, script, occasion, Terms(continues), flags, storage, lambda *_: None)
         address = publish(storage, made, output)

@@ -12,6 +12,7 @@ from warmbatch.cli import fleet_options as fleet
 from warmbatch.cli import options
 from warmbatch.cli import recipe_options as recipe
 from warmbatch.cli.exits import on_signal
+from warmbatch.cli.files import outputs
 from warmbatch.cli.recipe_report import end_with, rows_of, run_lines
 from warmbatch.cli.report import moment
 from warmbatch.cli.terminal import answer, answer_json, answer_table, say
@@ -23,6 +24,7 @@ from warmbatch.fleet.recipe_runs import cancel_run, order_run
 from warmbatch.fleet.watching import read_status as read_job_status
 from warmbatch.jobs import records
 from warmbatch.jobs.options import check_options
+from warmbatch.overwrites import check_overwrites
 from warmbatch.recipes.deletion import delete_run
 from warmbatch.recipes.records import Run, Terms, find_run, latest_complete, newest_runs, run_meant, submitted_ids
 from warmbatch.recipes.script import read_script
@@ -51,17 +53,20 @@ def submit(
     from warmbatch.recipes.dataset import dataset_folder, write_dataset
     from warmbatch.recipes.loading import load
     from warmbatch.recipes.opening import fingerprint, open_run
+    from warmbatch.recipes.reading import files_read
 
     wishes = {"output": output, "priority": priority, "labels": fleet.parse_labels(label), "retention": retention}
     asked, script = check_options(RunOptions, wishes), read_script(file)
     if not wait and ((output and not is_remote(output)) or stats or timeout is not None):
         raise Refused("--timeout, --stats and an output on this machine need this command to stay; add --wait.")
+    occasion = recipe.occasion_of(script, seed, date)
+    check_overwrites(outputs(output, stats), files_read(script, occasion), store)
     folder = dataset_folder(output) if output else None
     for place, flag in ((folder, "--output"), (stats and file_at(stats), "--stats")):
         if place:
             place.check_writable(flag)
     connection, terms = Connection(store, broker), Terms(continues, asked.priority, asked.labels, asked.retention)
-    with load(script, recipe.occasion_of(script, seed, date)) as loaded, connection.submitting() as (storage, board):
+    with load(script, occasion) as loaded, connection.submitting() as (storage, board):
         run = open_run(storage, fingerprint(loaded, continues), loaded, terms, board.now())
         if terms not in (run.terms, Terms(continues)):
             raise Refused(f"Run {run.id} has another --priority, --label or --retention; leave them out to find it.")

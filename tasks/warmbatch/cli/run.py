@@ -10,7 +10,7 @@ import xxhash
 from warmbatch.addresses import file_at, store_at
 from warmbatch.cli import options
 from warmbatch.cli.exits import leave, on_signal, rows_exit
-from warmbatch.cli.files import check_files, one_input, write_statistics
+from warmbatch.cli.files import check_writable, one_input, outputs, write_statistics
 from warmbatch.cli.input_flags import InputFlags, with_input_flags
 from warmbatch.cli.local_jobs import LocalJob, prepare, run_all
 from warmbatch.cli.report import labelled, show_statistics
@@ -27,8 +27,10 @@ from warmbatch.jobs.records import Limits
 from warmbatch.jobs.sharding import SHARD_ROWS
 from warmbatch.jobs.statistics import Statistics, Sweep
 from warmbatch.notes import collecting_notes
+from warmbatch.overwrites import check_overwrites, model_files
 from warmbatch.store import keys
 from warmbatch.store.base import Store
+from warmbatch.store.directory import DEFAULT_STORE
 from warmbatch_worker.errors import Refused, WarmbatchError
 from warmbatch_worker.result import Failure
 
@@ -65,12 +67,13 @@ def run(
         raise Refused("--retry length needs a new limit; add --max-tokens.")
     swept = _checkpoints(model, checkpoint, wishes, flags) if checkpoint else []
     address = one_input(input, input_file)
-    check_files(address, output, stats, wishes.is_table)
+    check_writable(output, stats, wishes.is_table)
     check_worker_extra()
     results, settings = output_at(output, wishes.is_table), flags.settings(takes_new_weights=len(swept) > 1)
-    storage = store_at(results.beside(".warmbatch") if store is None else store)
+    storage = store_at(results.beside(DEFAULT_STORE) if store is None else store)
     with on_signal(leave):
         with collecting_notes(), open_input(address, wishes, swept[0] if swept else model) as source:
+            check_overwrites(outputs(output, stats), model_files("the model", source.model))  # The rows may name it.
             settings = replace(settings, task=source.task)
             found = {
                 name: (flags if name == source.model else replace(flags, revision=None)).find_models(name)

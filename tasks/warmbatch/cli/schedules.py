@@ -17,6 +17,7 @@ from warmbatch.jobs.options import check_options
 from warmbatch.recipes.script import absolute, read_script
 from warmbatch.recipes.spec import NAME
 from warmbatch.schedules import defining
+from warmbatch.schedules.copies import local_inputs
 from warmbatch.schedules.cron import local_time
 from warmbatch.schedules.outlook import Outlook, outlook, outlooks
 from warmbatch.schedules.records import latest_definition
@@ -69,11 +70,10 @@ def add(
         defining.check_may_change(old := latest_definition(storage, name))
     if old and not old.is_removed and not replace:
         raise Refused(f"There is already a schedule {name}; add --replace, or choose another name.")
-    defining.check_with_files(schedule)
-    if is_remote(str(storage)) and (local := defining.local_inputs(schedule)):
-        schedule = defining.with_inputs_copied(storage, schedule)
-        say(f"The store now has a copy of {', '.join(local)}. For data that changes, give an s3:// address.")
+    defining.check_with_files(storage, schedule)
     seen = outlook(storage, defining.put(storage, schedule, old, connection.now()))
+    if is_remote(str(storage)) and (local := local_inputs(schedule)):
+        say(f"The store now has a copy of {', '.join(local)}. For data that changes, give an s3:// address.")
     say(f"The schedule {name} is next due at {_time(seen.next, seen)}.")
     with suppress(RedisError):
         if (board := connection.board) and not board.has_controller(board.now()):
@@ -98,13 +98,14 @@ def show(*, json: fleet.Json = False, store: fleet.Store = None, config: options
 
 
 def remove(name: recipe.ScheduleName, store: fleet.Store = None, config: options.Config = None) -> None:
-    """Start no further run of a schedule. One that is going goes on, and the earlier ones stay."""
+    """Delete a schedule, with its prompt or recipe and its copies of inputs. Its runs stay, and go on."""
     connection = Connection(store, None)
     old = latest_definition(connection.store, name) if re.fullmatch(NAME, name) else None
+    if old:  # One that is removed already may have left something, if that was cut short.
+        defining.check_may_change(old)
+        defining.remove(connection.store, old)
     if not old or old.is_removed:
         raise Refused(f"There is no schedule {name!r}; `warmbatch schedule list` shows them.")
-    defining.check_may_change(old)
-    defining.remove(connection.store, old, connection.now())
     say(f"The schedule {name} is removed.")
 
 

@@ -11,7 +11,7 @@ from warmbatch.addresses import file_at, is_remote
 from warmbatch.cli import fleet_options as fleet
 from warmbatch.cli import options
 from warmbatch.cli.exits import on_signal, rows_exit
-from warmbatch.cli.files import check_files, one_input, write_statistics
+from warmbatch.cli.files import check_writable, one_input, write_statistics
 from warmbatch.cli.input_flags import InputFlags, with_input_flags
 from warmbatch.cli.place import Place, with_place
 from warmbatch.cli.progress import View, showing
@@ -53,7 +53,7 @@ def submit(
     """Hand a Batch file or a table to the fleet. It prints the job's id."""
     batch, ending = one_input(input, input_file), _Ending(wait, timeout, output, stats, place)
     values = asked.values()
-    ending.check(batch, check_options(InputOptions, values).is_table)
+    ending.check(check_options(InputOptions, values).is_table)
     with on_signal(_leave_unsubmitted):
         job = place.client().submit(
             batch,
@@ -95,7 +95,7 @@ def retry(
     """Rerun a job's failed rows as a new job. It prints that job's id, whose results are the whole merged set."""
     ending = _Ending(wait, timeout, output, stats, place)
     parent = place.client().job(job)
-    ending.check(None, parent.status().table is not None)
+    ending.check(parent.status().table is not None)
     with on_signal(_leave_unsubmitted):
         child = parent.retry(
             cut_off=cut_off, max_tokens=max_tokens, output=ending.fleet_output, priority=priority, deadline=deadline
@@ -115,7 +115,7 @@ def wait(
 ) -> None:
     """Wait for a job to end. Exits with 0 if every row succeeded, 3 if some failed, and 1 if it did not complete."""
     ending = _Ending(True, timeout, None, stats, place)
-    ending.check(None, is_table=False)
+    ending.check(is_table=False)
     ending.wait_for(place.client().job(job))
 
 
@@ -137,8 +137,8 @@ class _Ending:
     def _own_output(self) -> str | None:
         return None if self.fleet_output else self.output
 
-    def check(self, input: str | None, is_table: bool) -> None:
-        check_files(input, self.output, self.stats, is_table)
+    def check(self, is_table: bool) -> None:
+        check_writable(self.output, self.stats, is_table)
         if self.wait:
             return
         if self._own_output is not None and self.place.url:

@@ -1,7 +1,6 @@
 """Local files that appear whole or not at all, and plain words for what went wrong with one."""
 
 import errno
-import glob
 import os
 import shutil
 import stat
@@ -11,9 +10,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-import psutil
-
-from warmbatch.files.base import Contents, File, check_holds_only
+from warmbatch.files import drafts
+from warmbatch.files.base import File
+from warmbatch.files.ownership import LISTING, Marked, check_is_ours, listing
 from warmbatch_worker.errors import Refused, WarmbatchError
 
 
@@ -76,21 +75,21 @@ class LocalFile:
                 raise Refused(f"Cannot write {self}: it is read-only; fix that or choose another {flag}.")
             if not path.parent.exists():
                 raise Refused(f"Cannot write {self}: its folder does not exist; create it or choose another {flag}.")
-            _draft_of(path).touch()
-            _draft_of(path).unlink()
+            (draft := drafts.new_draft(path)).touch()
+            draft.unlink()
         except OSError as error:
             raise Refused(f"Cannot write {self}: {explain(error, flag)}.") from error
 
     @contextmanager
     def replace_whole(self, flag: str) -> Iterator[IO[bytes]]:
         path = Path(self.identity)
-        draft = _draft_of(path)
+        draft = drafts.new_draft(path)
         try:
-            _sweep_drafts(draft)
-            with draft.open("wb") as file:
-                if path.exists():  # A private file stays private.
-                    with suppress(OSError):
-                        draft.chmod(path.stat().st_mode)
+            drafts.clear_drafts(path)
+            mode = 0o600 if path.exists() else 0o666  # A private file stays private, from its first moment.
+            with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+                if path.exists():
+                    drafts.copy_access(path, draft)
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
@@ -107,8 +106,8 @@ class LocalFile:
 
 
 class LocalFolder:
-    def __init__(self, path: Path, contents: Contents) -> None:
-        self._path, self._contents, self.identity = path, contents, os.path.realpath(path)
+    def __init__(self, path: Path, marked: Marked | None = None) -> None:
+        self._path, self._marked, self.identity = path, marked, os.path.realpath(path)
 
     def __str__(self) -> str:
         return f"{LocalFile(self._path)}/"
@@ -122,9 +121,13 @@ class LocalFolder:
         paths = (Path(folder, name) for folder, _, names in walk for name in names)
         return {path.relative_to(self._path).as_posix(): LocalFile(path) for path in paths}
 
+    def sizes(self) -> dict[str, int]:
+        return {name: (self._path / name).lstat().st_size for name in self.files()}
+
     def check_writable(self, flag: str) -> None:
-        check_holds_only(self._contents, self, flag)
         path = Path(self.identity)
+        drafts.clear_drafts(path)
+        check_is_ours(self, self._marked, flag)
         if os.path.ismount(path) or path == Path.cwd():
             raise Refused(f"Cannot write {self}: it cannot be replaced whole; give {flag} a new folder inside it.")
         LocalFile(path.with_name(f"{path.name}.probe")).check_writable(flag)
@@ -132,39 +135,31 @@ class LocalFolder:
     @contextmanager
     def replace_whole(self, flag: str) -> Iterator[Callable[[str], File]]:
         path = Path(self.identity)
-        draft = _draft_of(path)
+        draft = drafts.new_draft(path)
+        new = draft / drafts.NEW
 
         def part(name: str) -> File:
-            (draft / "new" / name).parent.mkdir(exist_ok=True)
-            return LocalFile(draft / "new" / name)
+            (new / name).parent.mkdir(exist_ok=True)
+            return LocalFile(new / name)
 
         try:
-            _sweep_drafts(draft)
-            (draft / "new").mkdir(parents=True)
-            yield part
-            check_holds_only(self._contents, self, flag)
+            drafts.clear_drafts(path)
+            draft.mkdir(0o700, parents=True)
+            new.mkdir()
             if path.exists():
-                shutil.copymode(path, draft / "new")
-                path.rename(draft / "old")
-            (draft / "new").rename(path)
+                drafts.copy_access(path, new)
+            yield part
+            content = listing(LocalFolder(new).sizes().items())
+            with part(LISTING).replace_whole(flag) as file:
+                file.write(content)
+            check_is_ours(self, self._marked, flag)
+            drafts.swap_in(draft, path)
             sync_folder(path.parent)
         except OSError as error:
             raise WarmbatchError(f"Cannot write {self}: {explain(error, flag)}.") from error
         finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            with suppress(OSError):  # Then the next command that writes this folder tries again.
+                drafts.discard(draft, path)
 
     def beside(self, name: str) -> str:
         return str(Path(self.identity).parent / name)
-
-
-def _draft_of(path: Path) -> Path:
-    return path.with_name(f".{path.name}.draft.{os.getpid()}")
-
-
-def _sweep_drafts(own: Path) -> None:
-    for draft in own.parent.glob(f"{glob.escape(own.stem)}.*"):
-        if draft.suffix[1:].isdecimal() and not psutil.pid_exists(int(draft.suffix[1:])):
-            if draft.is_dir():
-                shutil.rmtree(draft, ignore_errors=True)
-            else:
-                draft.unlink(missing_ok=True)

@@ -1,13 +1,17 @@
 """A user's file or folder in a bucket."""
 
 import posixpath
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import IO, cast
 
 from warmbatch.bucket import Bucket, Upload
-from warmbatch.files.base import FINISHED, Contents, File, check_holds_only
-from warmbatch.files.local import local_copy
+from warmbatch.files.base import FINISHED, File
+from warmbatch.files.local import LocalFile, LocalFolder, local_copy
+from warmbatch.files.ownership import LISTING, Marked, check_is_ours, listing
 from warmbatch_worker.errors import Refused, store_errors_refused
 
 
@@ -46,40 +50,56 @@ class S3File:
 
 
 class S3Folder:
-    def __init__(self, bucket: Bucket, prefix: str, contents: Contents) -> None:
-        self._bucket, self._prefix, self._contents = bucket, prefix, contents
+    def __init__(self, bucket: Bucket, prefix: str, marked: Marked | None = None) -> None:
+        self._bucket, self._prefix, self._marked = bucket, prefix, marked
         self.identity = f"s3://{bucket.name}/{prefix}".rstrip("/")
 
     def __str__(self) -> str:
         return f"{self.identity}/"
 
     def files(self) -> dict[str, File]:
+        return {name: S3File(self._bucket, self._prefix + name) for name in self.sizes()}
+
+    def sizes(self) -> dict[str, int]:
         with store_errors_refused():
-            keys = [key for key in self._bucket.list(self._prefix) if not key.endswith("/")]
-        return {key.removeprefix(self._prefix): S3File(self._bucket, key) for key in keys}
+            sizes = self._bucket.sizes(self._prefix)
+        return {key.removeprefix(self._prefix): size for key, size in sizes.items() if not key.endswith("/")}
 
     def check_writable(self, flag: str) -> None:
         if not self._prefix:
             raise Refused(f"Cannot write {self}: it is a whole bucket; give {flag} a folder in it.")
-        check_holds_only(self._contents, self, flag)
+        check_is_ours(self, self._marked, flag)
         S3File(self._bucket, self._prefix + FINISHED).check_writable(flag)
 
     @contextmanager
     def replace_whole(self, flag: str) -> Iterator[Callable[[str], File]]:
-        """A bucket cannot swap several objects at once, so a mark says when they are whole."""
-        check_holds_only(self._contents, self, flag)
-        old = set(self.files())
-        if FINISHED in old:
-            self._bucket.delete(self._prefix + FINISHED)
+        """The parts are made on this machine first, so the old ones stay unless all the new ones are ready."""
+        with tempfile.TemporaryDirectory(prefix="warmbatch-") as staging:
 
-        def part(name: str) -> File:
-            old.discard(name)
-            return S3File(self._bucket, self._prefix + name)
+            def part(name: str) -> File:
+                Path(staging, name).parent.mkdir(exist_ok=True)
+                return LocalFile(Path(staging, name))
 
-        yield part
-        for name in old - {FINISHED}:
-            self._bucket.delete(self._prefix + name)
-        self._bucket.put(self._prefix + FINISHED, b"", create_only=False)
+            yield part
+            self._upload(LocalFolder(Path(staging)), flag)
 
     def beside(self, name: str) -> str:
         return posixpath.join(posixpath.dirname(self.identity), name)
+
+    def _upload(self, staged: LocalFolder, flag: str) -> None:
+        """A bucket cannot swap several objects at once, so a mark says when they are whole."""
+        check_is_ours(self, self._marked, flag)
+        old, new = self.sizes(), staged.sizes()
+        self._put(LISTING, listing([*old.items(), *new.items()]))  # Wherever this stops, every part is listed.
+        if FINISHED in old:
+            self._bucket.delete(self._prefix + FINISHED)
+        for name, file in sorted(staged.files().items()):
+            with file.open() as source, S3File(self._bucket, self._prefix + name).replace_whole(flag) as target:
+                shutil.copyfileobj(source, target)
+        for name in old.keys() - new.keys() - {LISTING, FINISHED}:
+            self._bucket.delete(self._prefix + name)
+        self._put(LISTING, listing(new.items()))
+        self._put(FINISHED, b"")
+
+    def _put(self, name: str, content: bytes) -> None:
+        self._bucket.put(self._prefix + name, content, create_only=False)

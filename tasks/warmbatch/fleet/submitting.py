@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 from redis import RedisError
 
-from warmbatch.addresses import is_remote, overlap
+from warmbatch.addresses import is_remote
 from warmbatch.fleet.board import CUTTING, Board
 from warmbatch.fleet.leases import LEASE_SECONDS, Keeper
 from warmbatch.fleet.options import RetryOptions, SubmitOptions
@@ -23,13 +23,14 @@ from warmbatch.jobs.reuse import reusable_pin
 from warmbatch.jobs.status import final_status
 from warmbatch.jobs.submission import Claim, confirm_job, open_job
 from warmbatch.notes import collecting_notes
+from warmbatch.overwrites import Named, check_overwrites
 from warmbatch.store import keys
 from warmbatch.store.base import Store
 from warmbatch_worker.errors import Refused, store_errors_refused
 
 
 def submit(store: Store, board: Board, input: str | Rows, options: SubmitOptions) -> Job:
-    check_fleet_output(options.output, input, options.is_table)
+    check_fleet_output(store, options.output, input, options.is_table)
     given = input if isinstance(input, str) else RowsFile(input)
     with collecting_notes(quietly=True), open_input(given, options, options.model) as source:
         if options.reuse:
@@ -69,7 +70,7 @@ def submit_retry(store: Store, board: Board, parent: Job, options: RetryOptions,
     terms = replace(
         parent.terms, max_failed=None, token_budget=None, **{k: v for k, v in changes.items() if v is not None}
     )
-    check_fleet_output(terms.output, parent.input_name, parent.question is not None)
+    check_fleet_output(store, terms.output, parent.input_name, parent.question is not None)
     limits = Limits(options.max_tokens or records.read_job(store, parent.root_id).limits.max_tokens)
     job = child_of(store, parent, "length" if options.cut_off else "failed", limits, board.now())
     job = replace(job, terms=terms, window="" if options.deadline else job.window)
@@ -92,11 +93,11 @@ def _store(store: Store, board: Board, new: Job, claim: Claim | None, cut_rows: 
     return job
 
 
-def check_fleet_output(output: str | None, input: str | Rows, is_table: bool) -> None:
+def check_fleet_output(store: Store, output: str | None, input: str | Rows, is_table: bool) -> None:
     if output is None:
         return
     if not is_remote(output):
         raise Refused(f"The fleet cannot write {output} on this machine; give an s3:// address, or fetch the results.")
-    if isinstance(input, str) and is_remote(input) and overlap(input, output):
-        raise Refused("The input and --output must be different files, or one would overwrite the other.")
+    reads = [Named("the input", input)] if isinstance(input, str) and is_remote(input) else []
+    check_overwrites([Named("--output", output)], reads, str(store))
     check_output(output_at(output, is_table), is_table)

@@ -10,7 +10,8 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from warmbatch.addresses import folder_at
-from warmbatch.files.base import Contents, File, Folder
+from warmbatch.files.base import File, Folder
+from warmbatch.files.ownership import Marked
 from warmbatch.jobs import records
 from warmbatch.jobs.export import PART_ROWS
 from warmbatch.recipes import items
@@ -29,7 +30,7 @@ from warmbatch.tables.writers import write_parquet
 log = logging.getLogger(__name__)
 
 _FIGURES = "_run.json"
-_DATASET = Contents(rf"(data|rejected)/\w+-\d{{5,}}\.parquet|README\.md|{_FIGURES}", mark=_FIGURES)
+_DATASET = Marked(_FIGURES, rf"(data|rejected)/\w+-\d{{5,}}\.parquet|README\.md|{_FIGURES}")
 _SAMPLE_ROWS = 3
 
 

@@ -47,7 +47,7 @@ def open_run(store: Store, key: str, loaded: Loaded, terms: Terms, now: float) -
         text=script.text,
         given=script.given,
         occasion=loaded.occasion,
-        source=loaded.source,
+        source=keys.source_identity(loaded.source),
         tables=loaded.tables,
         steps=["source", *loaded.pipeline.steps],
         terms=terms,

@@ -24,6 +24,7 @@ class Script(Record, frozen=True):
     text: str
     given: dict[str, Any]  # Its values, with the schemas that it names.
     addresses: dict[str, str] = field(default_factory=dict)  # Of its tables, by their path in the file.
+    schema_files: list[str] = field(default_factory=list)
 
     @property
     def recipe(self) -> Recipe:
@@ -37,18 +38,21 @@ def read_script(address: str) -> Script:
 
 def parse_script(name: str, text: str, folder: str | None) -> Script:
     """Without a folder, it may name only s3:// addresses."""
-    file = YamlFile(name, text)
+    file, schema_files = YamlFile(name, text), []
     with file.with_lines():
         for place, step in _generate_steps(file.value):
             with at(*place):
                 if isinstance(path := step.get("json_schema"), str):
-                    step["json_schema"] = _schema(path, folder)
+                    is_inline = path.lstrip().startswith("{")
+                    if not is_inline:
+                        schema_files.append(_resolved(path, folder))
+                    step["json_schema"] = _schema(path if is_inline else read_text(file_at(schema_files[-1])))
         addresses = {}
         for place, table in tables_in(checked(Recipe, file.value)):
             with at(*place):
                 is_dated(table.table)
                 addresses[table.table] = _resolved(table.table, folder)
-    return Script(name, text, file.value, addresses)
+    return Script(name, text, file.value, addresses, schema_files)
 
 
 def tables_in(recipe: Recipe) -> Iterator[tuple[Place, TableFile]]:
@@ -69,9 +73,9 @@ def _generate_steps(given: Any) -> Iterator[tuple[Place, dict[str, Any]]]:
             yield ("steps", number, "generate", "json_schema"), step["generate"]
 
 
-def _schema(path: str, folder: str | None) -> Any:
+def _schema(text: str) -> Any:
     try:
-        return parse_json(path if path.lstrip().startswith("{") else read_text(file_at(_resolved(path, folder))))
+        return parse_json(text)
     except BadRequest as error:
         raise Refused(f"Cannot read `json_schema`. {str(error).replace('The line', 'It')}") from None
 

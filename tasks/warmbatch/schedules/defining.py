@@ -1,7 +1,5 @@
 """Checks schedules and keeps them in the store: those that a user adds, and those that a file declares."""
 
-import posixpath
-import shutil
 import time
 from itertools import islice
 from typing import Annotated, Any
@@ -9,25 +7,27 @@ from typing import Annotated, Any
 from msgspec.structs import replace
 from pydantic import AfterValidator, Field
 
-from warmbatch.addresses import file_at, is_remote, names_folder
+from warmbatch.addresses import file_at, is_remote
 from warmbatch.fleet.options import RunOptions, SubmitOptions
 from warmbatch.fleet.submitting import check_fleet_output
 from warmbatch.formats.lines import read_text
 from warmbatch.jobs import records
-from warmbatch.jobs.inputs import open_input, table_files
+from warmbatch.jobs.inputs import open_input
 from warmbatch.jobs.options import Options, Text, check_options
+from warmbatch.overwrites import Named, check_overwrites
 from warmbatch.recipes.occasion import Occasion, is_dated
 from warmbatch.recipes.records import FORMAT
 from warmbatch.recipes.script import Script, parse_script
 from warmbatch.recipes.spec import Name
 from warmbatch.recipes.yaml_file import YamlFile, at, checked
+from warmbatch.schedules.copies import delete_copies, local_inputs, stored_copies, with_inputs_copied
 from warmbatch.schedules.cron import check_cron, check_timezone, due_times
+from warmbatch.schedules.deciding import next_due
 from warmbatch.schedules.launching import job_options
-from warmbatch.schedules.records import Overlap, Schedule, latest_definition
+from warmbatch.schedules.records import Overlap, Schedule, last_firing, latest_definition, read_launch
 from warmbatch.store import keys
 from warmbatch.store.base import Store
 from warmbatch.tables.asker import Asker
-from warmbatch_worker.cache import digest_of
 from warmbatch_worker.errors import Refused
 
 _OWN_OPTIONS = ("seed", "output", "priority", "labels", "retention", "idempotency_key")
@@ -63,6 +63,11 @@ def define(timing: Timing, work: Script | str, options: dict[str, Any]) -> Sched
         raise Refused(f"The fleet cannot write {timing.output}; give an s3:// address, or leave the output out.")
     if not script:
         _check_job(schedule, occasions[0])
+        if options.get("limit") and not is_dated(input or "") and len(set(outputs)) < len(outputs):
+            raise Refused(
+                "Each run takes other rows, and would overwrite the last one's; put {{ run.date }} or {{ run.stamp }} "
+                "in the output."
+            )
         return schedule
     if options:
         raise Refused(f"The option {next(iter(options))} is for a job; a recipe has its settings in its file.")
@@ -76,39 +81,27 @@ def define(timing: Timing, work: Script | str, options: dict[str, Any]) -> Sched
     return schedule
 
 
-def check_with_files(schedule: Schedule) -> None:
+def check_with_files(store: Store, schedule: Schedule) -> None:
     """As the next run would. An input whose path has a date may not be there yet."""
     from warmbatch.recipes.dataset import dataset_folder
     from warmbatch.recipes.loading import load
+    from warmbatch.recipes.reading import files_read
 
     occasion = _coming(schedule)[0]
     output = schedule.output and occasion.path(schedule.output)
     if schedule.script:
         if output:
+            check_overwrites([Named("--output", output)], files_read(schedule.script, occasion), str(store))
             dataset_folder(output).check_writable("--output")
         if not any(map(is_dated, schedule.script.addresses.values())):
             with load(schedule.script, occasion):
                 return
     elif schedule.input:
         options = job_options(schedule, occasion)
-        check_fleet_output(output, occasion.path(schedule.input), options.is_table)
+        check_fleet_output(store, output, occasion.path(schedule.input), options.is_table)
         if not is_dated(schedule.input):
             with open_input(schedule.input, options, options.model):
                 return
-
-
-def local_inputs(schedule: Schedule) -> list[str]:
-    addresses = schedule.script.addresses.values() if schedule.script else [schedule.input or ""]
-    return [address for address in addresses if not is_remote(address)]
-
-
-def with_inputs_copied(store: Store, schedule: Schedule) -> Schedule:
-    """For a store in a bucket, whose controllers cannot see this machine's files."""
-    copies = {address: _copy(store, schedule.name, address) for address in local_inputs(schedule)}
-    if script := schedule.script:
-        addresses = {path: copies.get(address, address) for path, address in script.addresses.items()}
-        return replace(schedule, script=replace(script, addresses=addresses))
-    return replace(schedule, input=copies.get(schedule.input or "", schedule.input))
 
 
 def check_may_change(old: Schedule | None) -> None:
@@ -117,17 +110,48 @@ def check_may_change(old: Schedule | None) -> None:
 
 
 def put(store: Store, schedule: Schedule, old: Schedule | None, now: float) -> Schedule:
-    """With the same times as before, a run that has just fallen due is not lost."""
+    """Make this the definition in force. Until that one write has succeeded, the old one and its copies are untouched.
+
+    With the same times as before, a run that has just fallen due is not lost.
+    """
     is_timed_alike = old and not old.is_removed and (old.cron, old.timezone) == (schedule.cron, schedule.timezone)
     new = replace(schedule, since=old.since if old and is_timed_alike else now, version=old.version + 1 if old else 0)
-    if not records.write(store, keys.entry(keys.schedule(new.name), new.version), new):
-        raise Refused(f"The schedule {new.name} has just been changed by another; look at it, and try again.")
+    began, earlier_copies = time.monotonic(), stored_copies(store, new.name)
+    if is_remote(str(store)):
+        new = with_inputs_copied(store, new)
+    _append(store, new)
+    if not (old and _may_be_starting(store, old, now + time.monotonic() - began)):
+        delete_copies(store, earlier_copies, unless_read_by=[new])
     return new
 
 
-def remove(store: Store, old: Schedule, now: float) -> None:
-    put(store, replace(old, is_removed=True), old, now)
-    store.delete_all(keys.schedule_files(old.name))
+def remove(store: Store, old: Schedule) -> None:
+    """Leave only a mark, without the prompt, recipe, input or copies of any definition. It may be repeated."""
+    mark = replace(
+        old, is_removed=True, script=None, input=None, options={}, output=None, labels={}, version=old.version + 1
+    )
+    earlier, earlier_copies = list(store.list(keys.schedule(old.name))), stored_copies(store, old.name)
+    _append(store, mark)
+    for key in earlier:
+        store.delete(key)
+    delete_copies(store, earlier_copies, unless_read_by=[])
+
+
+def _append(store: Store, schedule: Schedule) -> None:
+    place = keys.schedule(schedule.name)
+    key = keys.entry(place, schedule.version)
+    # The list is read too, since a removal frees the numbers before its own.
+    if max(store.list(place), default="") >= key or not records.write(store, key, schedule):
+        raise Refused(f"The schedule {schedule.name} has just been changed by another; look at it, and try again.")
+
+
+def _may_be_starting(store: Store, schedule: Schedule, now: float) -> bool:
+    """Return whether a controller may be reading this definition's inputs, or about to."""
+    last = last_firing(store, schedule.name)
+    if last and last.verdict == "run" and not read_launch(store, schedule.name, last.number):
+        return True
+    due = next_due(schedule, last)
+    return due is not None and due <= now
 
 
 def read_declared(address: str) -> dict[str, Schedule]:
@@ -149,7 +173,7 @@ def keep_declared(store: Store, name: str, declared: Schedule | None, now: float
     if declared and not _is_same(declared, old):
         put(store, declared, old, now)
     elif not declared and old and old.is_declared and not old.is_removed:
-        remove(store, old, now)
+        remove(store, old)
 
 
 def _is_same(declared: Schedule, stored: Schedule | None) -> bool:
@@ -172,15 +196,3 @@ def _check_job(schedule: Schedule, occasion: Occasion) -> None:
 def _with_schema(options: dict[str, Any]) -> dict[str, Any]:
     schema = options.get("json_schema")
     return options | {"json_schema": YamlFile("json_schema", schema).value} if isinstance(schema, str) else options
-
-
-def _copy(store: Store, name: str, address: str) -> str:
-    if is_dated(address):
-        raise Refused(f"The controller cannot see {address} on this machine; give an s3:// address.")
-    folder, files = f"{keys.schedule_files(name)}{digest_of(address)[:12]}/", table_files(address)
-    store.delete_all(folder)
-    copy = f"{store}{folder}" + ("" if names_folder(address) else posixpath.basename(address))
-    for path, file in files:
-        with file.open() as source, file_at(copy + path).replace_whole("--store") as target:
-            shutil.copyfileobj(source, target)
-    return copy

@@ -15,6 +15,7 @@ from warmbatch.jobs import records
 from warmbatch.jobs.options import check_options
 from warmbatch.jobs.records import Manifest
 from warmbatch.jobs.submission import job_under
+from warmbatch.overwrites import Named, check_overwrites
 from warmbatch.recipes.occasion import RUN, Occasion
 from warmbatch.recipes.records import Terms
 from warmbatch.recipes.script import Script
@@ -23,13 +24,17 @@ from warmbatch.store import keys
 from warmbatch.store.base import Store
 from warmbatch.tables.templates import Template
 from warmbatch_worker.cache import digest_of
+from warmbatch_worker.errors import Refused
 
 
 def launch(store: Store, board: Board, name: str, firing: Firing) -> Launch:
-    schedule = read_schedule(store, keys.entry(keys.schedule(name), firing.version))
+    definition = keys.entry(keys.schedule(name), firing.version)
     before = read_launch(store, name, firing.last_run) or Launch()
     unchanged, key = Launch(input=before.input, offset=before.offset), f"schedule:{name}:{firing.due}"
     try:
+        if not records.exists(store, definition):
+            raise Refused("The schedule was removed before this run had started.")
+        schedule = read_schedule(store, definition)
         if schedule.script:
             made = Launch(run=_order_run(store, board, schedule, schedule.script, firing.due, digest_of(key)))
         else:
@@ -59,26 +64,30 @@ def job_options(schedule: Schedule, occasion: Occasion, **more: Any) -> SubmitOp
 def _order_run(store: Store, board: Board, schedule: Schedule, script: Script, due: int, key: str) -> str:
     from warmbatch.recipes.loading import load  # Arrow and NumPy are slow to import.
     from warmbatch.recipes.opening import open_run, run_under
+    from warmbatch.recipes.reading import files_read
 
     occasion = schedule.occasion(due)
+    output = schedule.output and occasion.path(schedule.output)
     if (run := run_under(store, key)) is None:
+        if output:  # Paths that have a date may meet only on some days.
+            check_overwrites([Named("--output", output)], files_read(script, occasion), str(store))
         terms = Terms(True, schedule.priority, schedule.labels | {"schedule": schedule.name}, schedule.retention)
         with load(script, occasion) as loaded:
             run = open_run(store, key, loaded, terms, board.now())
-    order_run(store, board, run, schedule.output and occasion.path(schedule.output))
+    order_run(store, board, run, output)
     return run.id
 
 
 def _submit_job(store: Store, board: Board, schedule: Schedule, due: int, key: str, before: Launch) -> Launch:
     occasion = schedule.occasion(due)
     input = occasion.path(schedule.input or "")
-    goes_on = schedule.options.get("limit") and input == before.input
+    goes_on = schedule.options.get("limit") and keys.source_identity(input) == before.input
     options = job_options(schedule, occasion, idempotency_key=key, **({"offset": before.offset} if goes_on else {}))
     job = job_under(store, key)  # First, since the input may have changed since an earlier try.
     if not job or not records.exists(store, keys.manifest(job.id)):
         job = submit(store, board, input, options)
     rows = records.require(store, keys.manifest(job.id), Manifest).rows
-    return Launch(job=job.id, input=input, offset=options.offset + rows)
+    return Launch(job=job.id, input=keys.source_identity(input), offset=options.offset + rows)
 
 
 def _dated(text: str, key: str, occasion: Occasion) -> str:

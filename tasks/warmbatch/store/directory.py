@@ -1,6 +1,10 @@
-"""A store in a directory. A key is a file, written under another name and then linked, which fails if it exists."""
+"""A store in a directory. A key is a file, written under another name and then linked, which fails if it exists.
+
+A directory that we make is private. One that exists decides by its own mode and group who can use what we put in it.
+"""
 
 import os
+import stat
 import time
 import uuid
 from collections.abc import Iterable, Iterator
@@ -9,8 +13,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 from warmbatch.files.local import explain, sync_folder
+from warmbatch.files.private import ignore_in_git, make_private_folder
 from warmbatch_worker.errors import StoreError
 
+DEFAULT_STORE = ".warmbatch"
 _DRAFTS = ".drafts"
 _ABANDONED_SECONDS = 24 * 3600
 
@@ -30,14 +36,17 @@ class DirectoryStore:
     def create(self, key: str, content: Iterable[bytes]) -> bool:
         path, draft = self.root / key, self.root / _DRAFTS / uuid.uuid4().hex
         with self._explained("write", key):
-            _make_folder(draft.parent)
-            _make_folder(path.parent)
+            if not draft.parent.is_dir():
+                self._set_up()
+            self._make_folder(path.parent)
             try:
-                with draft.open("wb") as file:
+                mode = self.root.stat().st_mode & 0o666
+                with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+                    self._share(draft)
                     file.writelines(content)
                     file.flush()
                     os.fsync(file.fileno())
-                _link(draft, path)
+                self._link(draft, path)
             except FileExistsError:
                 return False
             finally:
@@ -66,7 +75,10 @@ class DirectoryStore:
             (self.root / prefix).rmdir()
 
     def prepare(self) -> None:
-        """Remove the drafts of writers that were killed."""
+        """Keep the default store out of git, and remove the drafts of writers that were killed."""
+        if self.root.name == DEFAULT_STORE:
+            with suppress(OSError):  # It is not there yet, or is read-only.
+                ignore_in_git(self.root)
         for draft in (self.root / _DRAFTS).glob("*"):
             with suppress(OSError):
                 if draft.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
@@ -85,17 +97,32 @@ class DirectoryStore:
         except OSError as error:
             raise StoreError(f"Cannot {action} {self.root / key}: {explain(error, '--store')}.") from error
 
+    def _set_up(self) -> None:
+        make_private_folder(self.root)
+        sync_folder(self.root.parent)
+        if not any(self.root.iterdir()):  # Else the folder has other uses too.
+            ignore_in_git(self.root)
+        self._make_folder(self.root / _DRAFTS)
 
-def _link(draft: Path, path: Path) -> None:
-    try:
-        os.link(draft, path)
-    except FileNotFoundError:  # `delete_all` has just taken the folder.
-        path.parent.mkdir(parents=True, exist_ok=True)
-        os.link(draft, path)
+    def _make_folder(self, folder: Path) -> None:
+        if not folder.is_dir():
+            self._make_folder(folder.parent)
+            folder.mkdir(self.root.stat().st_mode & 0o777, exist_ok=True)
+            self._share(folder)
+            sync_folder(folder.parent)
 
+    def _share(self, path: Path) -> None:
+        """If the root's group may write to it, give that group the same rights here, whatever this user's umask."""
+        root = self.root.stat()
+        if root.st_mode & stat.S_IWGRP:
+            with suppress(OSError):  # This user is not in the group.
+                os.chown(path, -1, root.st_gid)
+                rights = stat.S_IRWXG | stat.S_ISGID if path.is_dir() else stat.S_IRGRP | stat.S_IWGRP
+                path.chmod(path.stat().st_mode | root.st_mode & rights)
 
-def _make_folder(folder: Path) -> None:
-    if not folder.is_dir():
-        _make_folder(folder.parent)
-        folder.mkdir(exist_ok=True)
-        sync_folder(folder.parent)
+    def _link(self, draft: Path, path: Path) -> None:
+        try:
+            os.link(draft, path)
+        except FileNotFoundError:  # `delete_all` has just taken the folder.
+            self._make_folder(path.parent)
+            os.link(draft, path)

@@ -1,6 +1,7 @@
 """Every key in a store. Each is written once; docs/store.md describes the records."""
 
 import hashlib
+import re
 
 PROBE = "create-only-probe"  # Empty. Writing it again shows whether a bucket refuses to overwrite.
 FLEET = "fleet.json"
@@ -13,6 +14,10 @@ CHECKUPS = "checkups/"
 RECIPES = "recipes/names/"
 ACTIVE_RUNS = "recipes/active/"  # A key NAME/ID for each submitted run that is not over.
 SCHEDULES = "schedules/defined/"  # NAME/N.json, of which the last one holds.
+TOP_LEVEL = (  # What every key begins with.
+    *("active", "cache", "checkups", "datasets", "deleted", "due", "expiring", "jobs", "keys", "recipes", "runs"),
+    *("schedules", "teams", "weights", FLEET, PROBE),
+)
 
 
 def checkup(token: str) -> str:
@@ -282,3 +287,13 @@ def launches(name: str) -> str:
 def schedule_files(name: str) -> str:
     """Copies of a schedule's local inputs."""
     return f"schedules/files/{name}/"
+
+
+def schedule_copy(name: str, digest: str, token: str) -> str:
+    """One copy of one input. The digest is of its path, and the token tells its copies apart."""
+    return f"{schedule_files(name)}{digest}-{token}/"
+
+
+def source_identity(address: str) -> str:
+    """Return what all copies of one input have in common, so that a run begins where the last one stopped."""
+    return re.sub(r"(/schedules/files/[^/]+/[0-9a-f]{12})-[0-9a-f]{8}/", r"\1/", address)

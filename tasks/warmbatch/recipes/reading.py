@@ -1,0 +1,15 @@
+"""The files that a run of a recipe reads."""
+
+from warmbatch.overwrites import Named, model_files
+from warmbatch.recipes.loading import check_script
+from warmbatch.recipes.occasion import Occasion
+from warmbatch.recipes.script import Script
+
+
+def files_read(script: Script, occasion: Occasion) -> list[Named]:
+    files = [Named("the recipe", script.file)]
+    for model in check_script(script, occasion).models:
+        files += model_files("the recipe's model", model.name)
+    files += [Named("the recipe's table", occasion.path(address)) for address in script.addresses.values()]
+    files += [Named("the recipe's schema", address) for address in script.schema_files]
+    return files

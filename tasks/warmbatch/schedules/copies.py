@@ -1,0 +1,64 @@
+"""Copies of a schedule's local inputs, for a store in a bucket, whose controllers cannot see this machine's files."""
+
+import posixpath
+import secrets
+import shutil
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from warmbatch.addresses import file_at, is_remote, names_folder
+from warmbatch.jobs.inputs import table_files
+from warmbatch.recipes.occasion import is_dated
+from warmbatch.schedules.records import Schedule
+from warmbatch.store import keys
+from warmbatch.store.base import Store
+from warmbatch_worker.cache import digest_of
+from warmbatch_worker.errors import Refused, StoreError
+
+
+def local_inputs(schedule: Schedule) -> list[str]:
+    return [address for address in _inputs(schedule) if not is_remote(address)]
+
+
+def with_inputs_copied(store: Store, schedule: Schedule) -> Schedule:
+    """Copy into new folders, so that the definition in force keeps its own copies whatever becomes of this one."""
+    token = secrets.token_hex(4)
+    folders = {each: keys.schedule_copy(schedule.name, digest_of(each)[:12], token) for each in local_inputs(schedule)}
+    try:
+        copies = {address: _copy(store, address, folder) for address, folder in folders.items()}
+    except BaseException:
+        with suppress(StoreError):  # Then the next change of the schedule deletes them.
+            delete_copies(store, list(folders.values()), unless_read_by=[])
+        raise
+    if script := schedule.script:
+        addresses = {path: copies.get(address, address) for path, address in script.addresses.items()}
+        return replace(schedule, script=replace(script, addresses=addresses))
+    return replace(schedule, input=copies.get(schedule.input or "", schedule.input))
+
+
+def stored_copies(store: Store, name: str) -> list[str]:
+    """Return the folder of each copy that the store has for this schedule."""
+    place = keys.schedule_files(name)
+    return [f"{place}{folder}/" for folder in store.folders(place)]
+
+
+def delete_copies(store: Store, folders: list[str], *, unless_read_by: list[Schedule]) -> None:
+    needed = [address for schedule in unless_read_by for address in _inputs(schedule)]
+    for folder in folders:
+        if not any(f"/{folder}" in f"{address}/" for address in needed):
+            store.delete_all(folder)
+
+
+def _inputs(schedule: Schedule) -> list[str]:
+    return list(schedule.script.addresses.values()) if schedule.script else [schedule.input or ""]
+
+
+def _copy(store: Store, address: str, folder: str) -> str:
+    if is_dated(address):
+        raise Refused(f"The controller cannot see {address} on this machine; give an s3:// address.")
+    copy = f"{store}{folder}" + ("" if names_folder(address) else posixpath.basename(address))
+    for path, file in table_files(address):
+        with file.open() as source, file_at(copy + path).replace_whole("--store") as target:
+            shutil.copyfileobj(source, target)
+    return copy
