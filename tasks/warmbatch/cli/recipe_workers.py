@@ -6,7 +6,7 @@ from dataclasses import replace
 from warmbatch.cli.exits import leave_at_once, on_signal
 from warmbatch.cli.generate import generate
 from warmbatch.cli.terminal import say
-from warmbatch.cli.warm import check_worker_extra, variant_of, warm_up
+from warmbatch.cli.warm import check_worker_extra, warm_up
 from warmbatch.cli.worker_flags import WorkerFlags
 from warmbatch.jobs import records
 from warmbatch.jobs.ending import finish
@@ -16,6 +16,7 @@ from warmbatch.recipes.step_jobs import Model
 from warmbatch.store import keys
 from warmbatch.store.base import Store
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.fingerprint import run_digest
 from warmbatch_worker.settings import flag_of
 from warmbatch_worker.worker import Worker
 
@@ -46,7 +47,7 @@ class RecipeWorkers:
     def versions(self) -> list[tuple[str, ...]]:
         """All that changes their answers."""
         return [
-            (models.main.version, each.dtype, variant_of(each, models), str(each.max_model_len))
+            (models.main.version, each.dtype, run_digest(each, models), str(each.max_model_len))
             for models, each in self._found.values()
         ]
 

@@ -15,7 +15,7 @@ from warmbatch.cli.input_flags import InputFlags, with_input_flags
 from warmbatch.cli.local_jobs import LocalJob, prepare, run_all
 from warmbatch.cli.report import labelled, show_statistics
 from warmbatch.cli.terminal import say
-from warmbatch.cli.warm import check_worker_extra, variant_of
+from warmbatch.cli.warm import check_worker_extra
 from warmbatch.cli.worker_flags import WorkerFlags, with_worker_flags
 from warmbatch.files.base import File, Folder
 from warmbatch.formats.batch_output import NEVER_RUN
@@ -32,6 +32,7 @@ from warmbatch.store import keys
 from warmbatch.store.base import Store
 from warmbatch.store.directory import DEFAULT_STORE
 from warmbatch_worker.errors import Refused, WarmbatchError
+from warmbatch_worker.fingerprint import run_digest
 from warmbatch_worker.result import Failure
 
 _OVER_BUDGET = Failure(f"{NEVER_RUN}expired", "The token budget was spent before this row had an answer.")
@@ -93,7 +94,7 @@ def run(
                     limits=Limits(wishes.max_tokens, settings.max_model_len),
                     retry=retry,
                     trust_remote_code=flags.trust_remote_code,
-                    variant=variant_of(settings, models),
+                    variant=run_digest(settings, models),
                     question=source.question,
                     adapters=models.adapter_names,
                 )

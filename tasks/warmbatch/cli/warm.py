@@ -7,7 +7,6 @@ from warmbatch.addresses import is_remote
 from warmbatch.cli.exits import fail_at_once
 from warmbatch.startup_cache import StoreCache
 from warmbatch.store.base import Store
-from warmbatch_worker.cache import digest_of
 from warmbatch_worker.conflicts import require
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.source import MODEL, Kind, Models, ModelSource, adapter_config, find_model
@@ -45,29 +44,6 @@ def base_of(adapter: ModelSource, token: str | None) -> ModelSource:
         return locate(name, revision and str(revision), token, adapter.trust_remote_code)
     except Refused as error:
         raise Refused(f"{error} It is the base that the adapter names; if it is elsewhere, {remedy}.") from error
-
-
-def variant_of(settings: WorkerSettings, models: Models) -> str:
-    """A digest of the settings beyond the usual ones that change answers. Empty if there are none."""
-    chosen = settings.given_shaping()
-    for harmless in ("--no-const-serialization", "--verbose-workers"):
-        chosen.pop(harmless, None)
-    if settings.kv_cache_dtype != "auto":
-        chosen["cache"] = settings.kv_cache_dtype
-    if settings.vllm_args:
-        chosen["vllm"] = settings.vllm_args
-    if settings.engine in ("padded", "vllm") or (settings.engine == "planned" and settings.fp8):
-        chosen["engine"] = settings.engine
-    if settings.fp8:
-        chosen["fp8"] = settings.fp8.config, settings.fp8.prompts
-        if settings.tensor_parallel > 1:
-            chosen["ranks"] = settings.tensor_parallel, settings.parallel_strategy or "deepspeed"
-    if settings.loading.load_format != "auto":
-        chosen["format"] = settings.loading.load_format
-    parts = {"assistant": models.assistant, "adapter": models.adapter, "inc_weights": models.inc_weights}
-    parts |= {f"adapter {name}": source for name, source in models.row_adapters}
-    chosen |= {part: source.version for part, source in parts.items() if source}
-    return digest_of(chosen) if chosen else ""
 
 
 def warm_up(

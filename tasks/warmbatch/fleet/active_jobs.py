@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from warmbatch.fleet.events import trouble
 from warmbatch.jobs import marks, records
+from warmbatch.jobs.pinning import read_pin
 from warmbatch.jobs.records import Job, Manifest, Pin
 from warmbatch.jobs.tickets import Ticket
 from warmbatch.jobs.timeline import Point
@@ -29,6 +30,11 @@ class ActiveJob:
     is_set_aside: bool = False  # Until the next refresh, because the store would not give its records.
     was_reported: bool = False
 
+    @property
+    def may_have_new_pin(self) -> bool:
+        """A retry has its root's pin from the start, and its context only from its own first worker."""
+        return self.was_touched and not (self.pin and self.pin.context)
+
 
 class ActiveJobs:
     def __init__(self, store: Store) -> None:
@@ -41,7 +47,7 @@ class ActiveJobs:
         self.all = [known.get(job_id) or ActiveJob(job_id) for job_id in listed]
         for active in self.all:
             active.marks, active.is_set_aside = listed[active.id], False
-        incomplete = [active for active in self.all if not active.manifest or (active.was_touched and not active.pin)]
+        incomplete = [active for active in self.all if not active.manifest or active.may_have_new_pin]
         for _ in in_parallel(self._read, incomplete):
             pass
         return known.keys() - listed.keys()
@@ -69,5 +75,5 @@ class ActiveJobs:
                 active.manifest = active.manifest or records.read(self._store, keys.manifest(active.id), Manifest)
                 is_uncut = active.job.input_file and not active.manifest
                 active.ticket = records.read(self._store, keys.ticket(active.id), Ticket) if is_uncut else None
-                active.pin = records.read(self._store, keys.pin(active.job.root_id), Pin)
+                active.pin = read_pin(self._store, active.job)
             active.was_touched = False

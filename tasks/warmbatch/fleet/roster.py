@@ -46,6 +46,8 @@ class WorkerInfo(Struct, frozen=True):
     adapters: tuple[tuple[str, str], ...] = ()  # The name and the version of each that rows may choose.
     follows_weights: bool = False
     weights: str = ""  # Those that it has now, if it follows them; `model_version` is what it started with.
+    settings: str = ""  # The flags that change its answers.
+    context: int | None = None  # Workers of format 4 and older say neither.
 
     @property
     def is_alive(self) -> bool:
@@ -65,14 +67,17 @@ class Pool:
     format: int
     adapters: tuple[tuple[str, str], ...] = ()
     follows_weights: bool = False
+    settings: str = ""
+    context: int | None = None
 
     @classmethod
     def of(cls, worker: WorkerInfo) -> "Pool":
         return cls(*(getattr(worker, each.name) for each in fields(cls)))
 
     def queue(self, fleet: str) -> str:
-        # Workers of an older format know nothing of the last two, and must find their queue.
-        facts = astuple(self) if self.format >= 4 else astuple(self)[:-2]
+        facts = astuple(self)
+        if self.context is None and not self.settings:  # Older workers know fewer facts, and must find their queue.
+            facts = facts[:-2]
         return redis_keys.queue(fleet, self.model, xxhash.xxh32_hexdigest(msgspec.json.encode(facts)))
 
     def mismatch(self, job: Job, pin: Pin | None) -> str | None:
@@ -81,7 +86,7 @@ class Pool:
             return f"it has format {job.format} and the workers read up to {self.format}"
         needs: dict[str, str | None] = {"model": job.model, "dtype": job.terms.dtype}
         if pin:
-            needs |= {name: getattr(pin, name) for name in ("model_version", "dtype", "engine", "variant")}
+            needs |= {name: getattr(pin, name) for name in ("model_version", "dtype", "engine", "variant", "settings")}
             if pin.base_version and self.follows_weights:
                 needs["model_version"] = pin.base_version
         elif job.terms.revision != self.model_version and not (self.follows_weights and is_version(job.terms.revision)):
@@ -90,6 +95,8 @@ class Pool:
             if value not in (None, getattr(self, name)):
                 own = getattr(self, name) or "none"
                 return f"it needs the {name.replace('_', ' ')} {value or 'none'} and the workers have {own}"
+        if pin and pin.context and self.context and pin.context != self.context:
+            return f"it needs --max-model-len {pin.context} and the workers have {self.context}"
         adapters = dict(self.adapters)
         for name in job.terms.adapters:
             if name not in adapters or (pin and pin.adapters.get(name) != adapters[name]):

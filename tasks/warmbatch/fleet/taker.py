@@ -18,8 +18,9 @@ from warmbatch.fleet.weights import is_version
 from warmbatch.jobs import marks, records
 from warmbatch.jobs.attempts import CAREFUL_FROM, Attempt, read_attempts, record_attempt
 from warmbatch.jobs.deletion import sweep_if_deleted
+from warmbatch.jobs.pinning import pin_job, read_pin
 from warmbatch.jobs.records import Job, Manifest, Pin, Start
-from warmbatch.jobs.run_shard import MOST_OPEN_SHARDS, pin_job
+from warmbatch.jobs.run_shard import MOST_OPEN_SHARDS
 from warmbatch.store import keys
 from warmbatch.store.archives import has_files
 from warmbatch_worker.errors import Refused, StoreError
@@ -99,7 +100,7 @@ class Taker:
     def _join_job(self, job_id: str) -> tuple[Job, Manifest, Pin]:
         site = self._site
         job = records.read_job(site.store, job_id)
-        pin = records.read(site.store, keys.pin(job.root_id), Pin)
+        pin = read_pin(site.store, job)
         if reason := self._pool.mismatch(job, pin):
             raise Refused(f"Job {job_id} does not match: {reason}.")
         manifest = records.require(site.store, keys.manifest(job_id), Manifest)

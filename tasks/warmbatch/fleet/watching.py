@@ -10,7 +10,8 @@ from warmbatch.fleet.board import Board, JobHints
 from warmbatch.fleet.roster import WorkerInfo, read_workers, ready_pools, why_unmatched
 from warmbatch.fleet.tally import Tally
 from warmbatch.jobs import marks, records
-from warmbatch.jobs.records import End, Job, Manifest, Pin
+from warmbatch.jobs.pinning import read_pin
+from warmbatch.jobs.records import End, Job, Manifest
 from warmbatch.jobs.status import Shards, State, Status, describe, final_status
 from warmbatch.jobs.summary import Summary
 from warmbatch.store import keys
@@ -86,7 +87,7 @@ def _worker_needed(
         return
     workers = [worker for worker in everyone if worker.fleet == board.fleet and worker.model == job.model]
     pools = ready_pools(workers)
-    if reason := why_unmatched(job, records.read(store, keys.pin(job.root_id), Pin), pools):
+    if reason := why_unmatched(job, read_pin(store, job), pools):
         fate = f"; without one it fails in {max(0.0, hints.give_up_at - now):,.0f} s" if hints.give_up_at else ""
         yield f"a worker that matches: {reason}{fate}", None
     elif pools:

@@ -80,6 +80,7 @@ class WorkerProcess:
         metrics = self._metrics
         facts: dict[str, Any] = {"model_version": profile.version, "dtype": profile.dtype, "engine": profile.engine}
         facts |= {"variant": profile.variant, "agreement": profile.agreement}
+        facts |= {"settings": profile.settings, "context": profile.context}
         facts |= {"adapters": tuple(sorted(profile.adapters.items())), "follows_weights": bool(self._follower)}
         pool = Pool.of(replace(self._info, **facts))
         site = Site(

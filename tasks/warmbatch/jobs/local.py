@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 from warmbatch.jobs.chunks import ChunkLog
+from warmbatch.jobs.pinning import pin_job
 from warmbatch.jobs.records import Job
-from warmbatch.jobs.run_shard import MOST_OPEN_SHARDS, answer, pin_job, rows_left
+from warmbatch.jobs.run_shard import MOST_OPEN_SHARDS, answer, rows_left
 from warmbatch.jobs.totals import Totals
 from warmbatch.store.base import Store
 from warmbatch_worker.errors import WarmbatchError

@@ -103,6 +103,8 @@ class Pin(Record, frozen=True):
     has_reasoning: bool = False
     adapters: dict[str, str] = msgspec.field(default_factory=dict)  # The version of each.
     base_version: str = ""  # Of the model that a worker started with, if it follows published weights.
+    settings: str | None = None  # The flags that change answers. Pins of format 4 and older do not say.
+    context: int | None = None  # Not shared with retries: `pinning.read_pin` gives the job's own.
 
     def weights(self, adapter: str = "") -> str:
         """How a result names them."""

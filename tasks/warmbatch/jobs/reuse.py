@@ -1,5 +1,6 @@
 """Gives a new job the vectors that an earlier one made for the same texts."""
 
+from functools import cache
 from itertools import chain
 
 import xxhash
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 from warmbatch.jobs import records
 from warmbatch.jobs.chunks import ChunkLog
 from warmbatch.jobs.outcomes import Lineage
+from warmbatch.jobs.pinning import pin_context, read_context
 from warmbatch.jobs.records import Job, Pin
 from warmbatch.jobs.sharding import read_shard
 from warmbatch.jobs.sorter import disk_index
@@ -46,15 +48,20 @@ def reuse_results(store: Store, job: Job, earlier_id: str, shards: int) -> Total
     """The job takes over the pin too, so that only workers of the same model add to them."""
     records.establish(store, keys.pin(job.id), reusable_pin(store, earlier_id, job.terms.team))
     totals = Totals()
+    earlier = records.read_job(store, earlier_id)
+    context_of = cache(lambda job_id: read_context(store, job_id))
     with disk_index() as known:
-        for row, result, maker in chain.from_iterable(Lineage(store, records.read_job(store, earlier_id)).by_shard()):
+        for row, result, maker in chain.from_iterable(Lineage(store, earlier).by_shard()):
             is_cut_alike = maker.limits.max_model_len == job.limits.max_model_len
+            is_cut_alike &= context_of(maker.id) == context_of(earlier_id)
             if row.request and isinstance(result, Success) and (is_cut_alike or not result.truncated):
                 known.add(_key(row.request, result.truncated), records.encode(replace(result, prompt_computed=0)))
         for shard in range(shards):
             asked = ((row.index, row.request) for row in read_shard(store, job.id, shard) if row.request)
             found = {at: known.get(_key(request, False)) or known.get(_key(request, True)) for at, request in asked}
             results: dict[int, Result] = {at: records.decode(Success, data, "") for at, data in found.items() if data}
+            if any(isinstance(result, Success) and result.truncated for result in results.values()):
+                pin_context(store, job, context_of(earlier_id))  # Its other long texts must be cut at the same length.
             (chunks := ChunkLog(store, job.id, shard)).append(results)
             totals += chunks.totals
     if not totals.rows:

@@ -10,41 +10,15 @@ from warmbatch.jobs import records
 from warmbatch.jobs.chunks import ChunkLog
 from warmbatch.jobs.records import Job, Limits, Pin
 from warmbatch.jobs.sharding import read_shard
-from warmbatch.store import keys
 from warmbatch.store.base import Store
 from warmbatch.tables.asker import Asker
 from warmbatch.tables.question import Question
-from warmbatch_worker.errors import Refused
 from warmbatch_worker.request import Request
 from warmbatch_worker.result import Result, Success
-from warmbatch_worker.worker import Feed, Profile
+from warmbatch_worker.worker import Feed
 
 CHUNK_SECONDS = 2.0  # The most finished work that a crash can cost.
 MOST_OPEN_SHARDS = 256  # Reached only by tiny shards, or when each shard has one very long answer left.
-
-
-def pin_job(store: Store, job: Job, profile: Profile, base_version: str = "") -> Pin:
-    """Tie the job to the first worker's model, and refuse a worker that would answer differently."""
-    own = Pin(
-        profile.version,
-        profile.dtype,
-        profile.engine,
-        job.created_at,
-        profile.variant,
-        profile.dimensions,
-        profile.has_reasoning,
-        {name: profile.adapters[name] for name in job.terms.adapters},
-        base_version,
-    )
-    pin = records.establish(store, keys.pin(job.root_id), own)
-    for name in ("model_version", "dtype", "engine", "variant", "adapters"):
-        if getattr(pin, name) != getattr(own, name):
-            raise Refused(
-                f"Job {job.id} began with the {name} {getattr(pin, name) or 'none'} and this machine chose "
-                f"{getattr(own, name) or 'none'}; "
-                "finish it on a machine like the first, or start afresh in another --store."
-            )
-    return pin
 
 
 def rows_left(store: Store, job: Job, shard: int, log: ChunkLog) -> list[Row]:

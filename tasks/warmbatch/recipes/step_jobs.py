@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from warmbatch.formats.row import Row
 from warmbatch.jobs import records
+from warmbatch.jobs.pinning import adopt_pin, require_pin
 from warmbatch.jobs.records import End, Job, Limits, Pin, Terms
 from warmbatch.jobs.retry import child_of, cut_retry
 from warmbatch.jobs.sharding import SHARD_ROWS, cut
@@ -45,12 +46,12 @@ def finished_job(store: Store, run: Run, name: str, model: Model, rows: Callable
     """Raises `Waiting` until it has completed."""
     job, pin_key = _current_job(store, run, name, model), f"{run.keys.pins}{digest_of(model)}.json"
     if records.exists(store, keys.end(job.id)):
-        records.establish(store, pin_key, UsedModel(model.name, records.require(store, keys.pin(job.root_id), Pin)))
+        records.establish(store, pin_key, UsedModel(model.name, require_pin(store, job)))
         return job
     if not records.exists(store, keys.manifest(job.id)):
         records.write_job(store, job)
         if used := records.read(store, pin_key, UsedModel):  # No run mixes two versions of a model.
-            records.establish(store, keys.pin(job.root_id), used.pin)
+            adopt_pin(store, job, used.pin)
         cut_retry(store, job) if job.retry else cut(store, job, rows())
     raise Waiting(job, model)
 

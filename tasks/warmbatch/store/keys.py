@@ -71,6 +71,10 @@ def pin(job_id: str) -> str:
     return f"{JOBS}{job_id}/pin.json"
 
 
+def context(job_id: str) -> str:
+    return f"{JOBS}{job_id}/context.json"
+
+
 def start(job_id: str) -> str:
     return f"{JOBS}{job_id}/start.json"
 
