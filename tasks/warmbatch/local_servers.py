@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from warmbatch.files.private import make_private_folder, write_private
 from warmbatch_worker.errors import Refused
 
 Process = subprocess.Popen[bytes]
@@ -42,17 +43,13 @@ def start_redis(folder: Path, port: int, *settings: str) -> Process:
 
 
 def start_minio(folder: Path, port: int, user: str, password: str) -> Process:
+    make_private_folder(folder / "minio")
     command = [find_program("minio"), "server", "minio", "--address", f"127.0.0.1:{port}", "--quiet"]
     login = {"MINIO_ROOT_USER": user, "MINIO_ROOT_PASSWORD": password, "HOME": str(folder)}
     quiet = {"MINIO_BROWSER": "off", "MINIO_UPDATE": "off", "MINIO_CALLHOME_ENABLE": "off", "MINIO_CI_CD": "on"}
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     health = f"http://127.0.0.1:{port}/minio/health/cluster"
     return _start(command, login | quiet, folder / "minio.log", lambda: direct.open(health, timeout=5).close())
-
-
-def write_private(path: Path, text: str) -> None:
-    path.touch(0o600)
-    path.write_text(text)
 
 
 def _start(command: list[str], variables: dict[str, str], log: Path, probe: Callable[[], None]) -> Process:

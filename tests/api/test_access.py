@@ -96,13 +96,15 @@ def test_limits_and_what_a_request_may_name(local_fleet, serve, tmp_path):
 
 
 @pytest.mark.slow
-def test_without_a_key_it_serves_only_this_machine(local_fleet, warmbatch):
+def test_without_a_key_one_is_made_and_shown(local_fleet, warmbatch):
     refused = warmbatch("serve", "--model", "echo", "--host", "0.0.0.0")
     assert (refused.status, "WARMBATCH_API_KEY" in refused.err) == (2, True)
-    url = local_fleet.serve("--model", "echo", "team/other").url
-    asked = ({}, {"Origin": url}, {"Origin": "http://site.example"}, {"Host": "site.example"})
-    replies = [httpx.get(f"{url}/v1/models/team/other", headers=headers, trust_env=False) for headers in asked]
-    assert [reply.status_code for reply in replies] == [200, 200, 403, 403]
+    server = local_fleet.serve("--model", "echo", "team/other")
+    (made,) = server.events("api_key_made")
+    assert f"WARMBATCH_API_KEY={made['key']}" in made["message"]
+    asked = ({"Authorization": f"Bearer {made['key']}"}, {}, {"Authorization": "Bearer none"})
+    replies = [httpx.get(f"{server.url}/v1/models/team/other", headers=each, trust_env=False) for each in asked]
+    assert [reply.status_code for reply in replies] == [200, 401, 401]
 
 
 @pytest.mark.parametrize(

@@ -99,3 +99,9 @@ def test_from_the_key_and_the_empty_page_to_cancel_and_retry(page, local_fleet, 
     shown.to_contain_text("There are no jobs yet")
     assert not {"nightly", "slow-to-load"} & set(page.locator("body").inner_text().split())
     assert (page.title(), errors, [url for url in requested if not url.startswith(api.url)]) == ("warmbatch", [], [])
+
+    page.get_by_role("button", name="Forget key").click()
+    page.goto("about:blank")
+    page.goto(f"{api.url}/#key=own-key")
+    shown.to_contain_text("nightly")
+    assert "own-key" not in page.url

@@ -53,13 +53,10 @@ class Keys:
             self._own = {_digest(_check_key(key.strip())): self._default} if key else {}
         except ValueError as error:
             raise Refused(f"WARMBATCH_API_KEY {error}.") from None
-        self.are_required = bool(key or teams_file)
         self._content = self._read()
         self._known = self._parse(self._content)
 
     def team_of(self, key: str) -> Team | None:
-        if not self.are_required:
-            return self._default
         self._refresh()
         given = _digest(key)  # Digests are of one length, and every one is compared.
         return next(iter([team for known, team in self._known.items() if hmac.compare_digest(known, given)]), None)

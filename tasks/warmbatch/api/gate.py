@@ -1,9 +1,7 @@
-"""What every request passes before any route or parser sees it: its key, its origin, and the size of its JSON."""
+"""What every request passes before any route or parser sees it: its key, and the size of its JSON."""
 
-import ipaddress
 import re
 import secrets
-from urllib.parse import urlsplit
 
 from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
@@ -25,13 +23,6 @@ _HEADERS = {
     "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
     "require-trusted-types-for 'script'",
 }
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
 
 
 class Gate:
@@ -56,8 +47,6 @@ class Gate:
                 await reply(scope, receive, send_marked)
 
     async def _admit(self, request: Request) -> Receive:
-        if not self._keys.are_required:
-            _check_is_local(request)
         scheme, _, key = request.headers.get("Authorization", "").partition(" ")
         request.state.team = self._keys.team_of(key.strip() if scheme.lower() == "bearer" else "")
         path = request.scope["path"]
@@ -66,17 +55,6 @@ class Gate:
         if request.state.team is None:
             raise Problem(401, "The key is missing or wrong; send `Authorization: Bearer KEY`.", code="invalid_api_key")
         return request.receive if _FORMS.fullmatch(path) else await _checked_json(request)
-
-
-def _check_is_local(request: Request) -> None:
-    """Without a key, any site in the user's browser could else send requests here, or point its own name here."""
-    host, origin = request.headers.get("Host", ""), request.headers.get("Origin")
-    try:
-        is_local = is_loopback(urlsplit(f"//{host}").hostname or "") and origin in (None, f"http://{host}")
-    except ValueError:
-        is_local = False
-    if not is_local:
-        raise Problem(403, "Without a key this server answers only to localhost; set WARMBATCH_API_KEY for it.")
 
 
 async def _checked_json(request: Request) -> Receive:

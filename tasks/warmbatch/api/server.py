@@ -9,7 +9,6 @@ import uvicorn
 from warmbatch.api.access import Keys
 from warmbatch.api.app import make_app
 from warmbatch.api.caller import Service
-from warmbatch.api.gate import is_loopback
 from warmbatch.fleet.events import event
 from warmbatch_worker.errors import Refused, Unreachable, store_errors_refused
 
@@ -17,9 +16,8 @@ _GRACE_SECONDS = 20
 _IDLE_SECONDS = 75  # Longer than load balancers keep a connection, so that it is never we who close one under them.
 
 
-def run_server(service: Service, keys: Keys, host: str, port: int) -> None:
-    if not keys.are_required and not is_loopback(host):
-        raise Refused(f"Anyone who reaches {host} could use the fleet; set WARMBATCH_API_KEY, or give --teams.")
+def run_server(service: Service, keys: Keys, host: str, port: int, made_key: str | None) -> None:
+    """`made_key` is a key that nobody knows yet, and is shown."""
     store = service.connection.store
     with store_errors_refused(), suppress(Unreachable):  # It may come up later, and requests get a 503 until then.
         store.prepare()
@@ -41,5 +39,8 @@ def run_server(service: Service, keys: Keys, host: str, port: int) -> None:
         timeout_graceful_shutdown=_GRACE_SECONDS,
     )
     address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    if made_key:
+        event("api_key_made", f"No key was given, so one was made: WARMBATCH_API_KEY={made_key}", key=made_key)
+        event("api_page", f"This address opens the status page with it: {address}/#key={made_key}")
     event("api_ready", f"The status page is at {address}/, and the API at {address}/v1.", address=address)
     uvicorn.Server(config).run([listener])

@@ -8,7 +8,7 @@ import typer
 from typer import Option
 
 from warmbatch.cli.logs import LogFormat
-from warmbatch.cli.options import count
+from warmbatch.cli.options import count, repeated
 from warmbatch.fleet.options import seconds
 from warmbatch.jobs.status import State
 from warmbatch_worker.errors import Refused
@@ -107,7 +107,11 @@ Port = Annotated[int | None, Option(min=1, max=65535, metavar="P", help="Serve /
 Host = Annotated[str | None, Option(metavar="ADDRESS", help="Where --port listens; 127.0.0.1 by default.")]
 Logs = Annotated[LogFormat, Option(help="json writes one object a line.")]
 
+TRIAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TrialModels = Annotated[
+    list[str] | None, repeated("NAME", f"A model to serve; {TRIAL_MODEL} by default. Repeat it for more.")
+]
 TrialFolder = Annotated[Path, Option(metavar="DIR", help="Keeps the trial's jobs, and its settings in DIR/env.")]
 TrialS3 = Annotated[bool, Option("--s3", help="Keep jobs in a MinIO server instead of a directory.")]
 TrialPort = Annotated[int | None, Option(min=1, max=65535, metavar="P", help="The API's; a free one by default.")]
-TrialWorkers = Annotated[int, count("The number of workers, which share the cores.")]
+TrialWorkers = Annotated[int, count("The number of workers for each model. They share the cores.")]

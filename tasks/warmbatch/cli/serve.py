@@ -1,6 +1,8 @@
 """`warmbatch serve`. Only it loads FastAPI."""
 
+import ipaddress
 import os
+import secrets
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -28,7 +30,7 @@ def serve(
         Option(metavar="NAME=MODEL", help="An adapter that the workers of one have.", allow_from_autoenv=False),
     ] = None,
     port: Annotated[int, Option(min=1, max=65535, metavar="P", help="For the API and the page.")] = 8000,
-    host: Annotated[str, Option(metavar="ADDRESS", help="Any but loopback needs a key.")] = "127.0.0.1",
+    host: Annotated[str, Option(metavar="ADDRESS", help="Any but loopback needs a key of yours.")] = "127.0.0.1",
     teams: Annotated[
         Path | None, Option(metavar="FILE", help="Teams, keys and limits; read again as it changes.")
     ] = None,
@@ -39,18 +41,33 @@ def serve(
     broker: fleet.Broker = None,
     config: options.Config = None,
 ) -> None:
-    """Serve OpenAI's Batch API and the status page. The key is in WARMBATCH_API_KEY. It is safe to run several."""
+    """Serve OpenAI's Batch API and the status page. It is safe to run several.
+
+    The key is in WARMBATCH_API_KEY. Without that or --teams, one is made and shown.
+    """
     from warmbatch.api.access import Keys
     from warmbatch.api.caller import Service
     from warmbatch.api.server import run_server
 
-    keys = Keys(os.environ.get("WARMBATCH_API_KEY"), teams, max_queued_rows)
+    given_key, made_key = os.environ.get("WARMBATCH_API_KEY"), None
+    if not given_key and not teams:
+        if not _is_loopback(host):  # Such a server's log is seldom private, and its replicas need one key.
+            raise Refused(f"A server on {host} needs a key that you keep; set WARMBATCH_API_KEY, or give --teams.")
+        made_key = secrets.token_hex(24)
+    keys = Keys(given_key or made_key, teams, max_queued_rows)
     models = _models([*model, *(more_models or [])], {"--alias": alias or [], "--adapter": adapter or []})
     adapters = frozenset(each.partition("=")[0] for each in adapter or [])
     service = Service(Connection(*fleet.both_required(store, broker), hurried=True), models, max_file_bytes, adapters)
     log_as_server(log_format)
     with on_signal(lambda _: sys.exit(0)):  # Uvicorn passes a signal on, once it has finished its requests.
-        run_server(service, keys, host, port)
+        run_server(service, keys, host, port, made_key)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
 
 
 def _models(names: list[str], further: dict[str, list[str]]) -> dict[str, str]:

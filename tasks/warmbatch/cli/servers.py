@@ -83,7 +83,7 @@ def controller(
 
 def up(
     *,
-    model: fleet.WorkerModel = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    model: fleet.TrialModels = None,
     folder: fleet.TrialFolder = Path(".warmbatch/trial"),
     s3: fleet.TrialS3 = False,
     workers: fleet.TrialWorkers = 1,
@@ -94,7 +94,8 @@ def up(
     from warmbatch.cli.trial import run_trial
 
     check_worker_extra()
-    run_trial(folder.expanduser().absolute(), model, workers, s3, port)
+    models = list(dict.fromkeys(model or [fleet.TRIAL_MODEL]))
+    run_trial(folder.expanduser().absolute(), models, workers, s3, port)
 
 
 def _process_settings(

@@ -1,4 +1,4 @@
-"""What the fleet's processes log. No event holds a prompt, an answer or a credential."""
+"""What the fleet's processes log. No event holds a prompt, an answer or a credential that the user gave."""
 
 import logging
 import traceback

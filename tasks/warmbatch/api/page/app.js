@@ -88,7 +88,17 @@ function askForKey() {
   $("key").focus();
 }
 
+/** A link may bring the key. Browsers send a fragment to no server, and it is taken out of the address at once. */
+function takeKeyFromAddress() {
+  const [, key] = location.hash.match(/^#key=([!-~]+)$/) ?? [];
+  if (!key) return;
+  sessionStorage.setItem("key", key);
+  history.replaceState(null, "", location.pathname);
+  $("login").hidden = true;
+}
+
 function startAfresh() {
+  takeKeyFromAddress();
   remembered.clear();
   complaint = "";
   return refresh();
@@ -123,4 +133,4 @@ $("leave").addEventListener("click", () => {
 $("view").addEventListener("click", ({ target }) => target.dataset.action && act(target));
 addEventListener("hashchange", startAfresh);
 document.addEventListener("visibilitychange", () => document.hidden || refresh());
-refresh();
+startAfresh();
