@@ -115,14 +115,6 @@ def test_templates_get_the_rows_variables_and_the_jobs_date():
     assert BYTE_LEVEL.decode(prompt_ids(chat, today=86400 * 365)) == "<s>[glad]1971-01-01user: Hi<end>assistant:"
 
 
-@pytest.mark.skipif(not hasattr(BYTE_LEVEL, "sanitize_control_tokens"), reason="new in transformers 5")
-def test_a_tokenizer_that_keeps_control_tokens_as_text_is_followed():
-    tokenizer = byte_level_tokenizer()
-    tokenizer.sanitize_control_tokens = True
-    (sample,) = codec_for(tokenizer).samples(Request([Chat([{"role": "user", "content": "a<end>b"}])], 0), 0.0)
-    assert tokenizer.decode(sample.prompt, skip_special_tokens=True) == "user: a<end>bassistant:"
-
-
 def test_a_final_message_can_be_left_open():
     chat = Chat([*HELLO, {"role": "assistant", "content": "Well"}], False, continue_final_message=True)
     assert BYTE_LEVEL.decode(prompt_ids(chat)) == "<s>user: Hi<end>assistant: Well"
@@ -133,8 +125,7 @@ def test_a_final_message_can_be_left_open():
     [
         (Chat(HELLO, template_variables={"chat_template": "{{ 7 * 7 }}"}), "`chat_template` is not one"),
         (Chat(HELLO, template_variables={"tokenize": True}), "`tokenize` is not one"),
-        (Chat(HELLO, template_variables={"documents": [{"text": "x"}]}), "no place for `documents`"),
-        (Chat([{"role": "function", "content": "x"}]), "No functions"),
+        (Chat(HELLO, template_variables={"documents": [{"text": "x"}]}), "no place for `documents.0..text`"),
         ("", "no tokens"),
         ([5, VOCABULARY], f"token id {VOCABULARY}"),
         ([5] * 196, "196 tokens and the answer may take 5 more, but the context holds 200"),

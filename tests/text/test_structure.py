@@ -161,7 +161,6 @@ def test_sentencepiece_keeps_the_space_that_the_grammar_asked_for(tmp_path):
         ({"guided_grammar": "root ::= ("}, "cannot be enforced"),
         ({"guided_json": LABEL, "guided_whitespace_pattern": "[ ?]"}, "only spaces, tabs"),
         ({"thinking_token_budget": 5}, "no tokens that mark its thinking"),
-        ({"reasoning_effort": "low"}, "has no `reasoning_effort`"),
     ],
 )
 def test_what_cannot_be_enforced_fails_its_row(workers, fields, said):
@@ -182,17 +181,19 @@ def saved_with(folder, tokens, template):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "mention", "opening"),
+    ("tokens", "call", "opening"),
     [
         ([], "", "<tool_call>"),
-        (["<tool_call>", "</tool_call>"], "<tool_call>", "<tool_call>"),
-        (["[TOOL_CALLS]"], "[TOOL_CALLS]", "[TOOL_CALLS]"),
-        ([], '"parameters" ipython', "{"),
+        (["<tool_call>", "</tool_call>"], "<tool_call>{{ call | tojson }}</tool_call>", "<tool_call>"),
+        (["[TOOL_CALLS]"], "[TOOL_CALLS][{{ call | tojson }}]", "[TOOL_CALLS]"),
+        ([], '{"name": "{{ call.name }}", "parameters": {{ call.arguments | tojson }} }', "{"),
     ],
     ids=["no-place-for-tools", "tagged", "listed", "bare"],
 )
-def test_tool_calls_in_each_style(run, output, tmp_path, tokens, mention, opening):
-    template = (f"{{# {mention} #}}{{{{ tools | length if tools }}}}" if mention else "") + TEMPLATE
+def test_tool_calls_in_each_style(run, output, tmp_path, tokens, call, opening):
+    each_call = "{% for m in messages %}{% for call in m.tool_calls | map(attribute='function') %}"
+    with_tools = "{{ tools | tojson if tools }}" + each_call + call + "{% endfor %}{% endfor %}"
+    template = with_tools + TEMPLATE if call else TEMPLATE
     folder, tokenizer = saved_with(tmp_path / "model", tokens, template)
     ending = {1: 50, tokenizer.encode("]")[-1]: 50}
     row = chat(tools=TOOLS, temperature=1.0, max_tokens=300, logit_bias=ending, return_token_ids=True)

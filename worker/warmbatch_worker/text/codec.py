@@ -46,7 +46,9 @@ class TextCodec:
         self._tokenizer, self._facts = tokenizer, facts
         self._encoder = PromptEncoder(tokenizer, facts.context)
         self._vocabulary = Vocabulary(tokenizer)
-        self._structure = Structure(tokenizer, self._vocabulary, facts.vocabulary_size, facts.end_tokens)
+        self._structure = Structure(
+            tokenizer, self._encoder.template, self._vocabulary, facts.vocabulary_size, facts.end_tokens
+        )
         self.has_reasoning = self._structure.markers is not None
 
     def for_tokenizer(self, tokenizer: Any, end_tokens: frozenset[int]) -> "TextCodec":

@@ -10,8 +10,8 @@ from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.plan import Plan
 from warmbatch_worker.request import Embedding, Encoding, Prompt, Request, Sampling
 from warmbatch_worker.result import Answer, Result, Success
-
-_CHARACTERS_PER_TOKEN = 200  # No real text has this many, and tokenizing megabytes takes long.
+from warmbatch_worker.text.control_tokens import SEPARATOR
+from warmbatch_worker.text.tokenizing import TextTokenizer, cut
 
 
 class EmbeddingCodec:
@@ -19,13 +19,9 @@ class EmbeddingCodec:
 
     def __init__(self, tokenizer: Any, plan: Plan, vocabulary_size: int) -> None:
         assert plan.embedding
-        self._tokenizer, self._layout, self._context = tokenizer, plan.embedding, plan.context
+        self._text, self._layout, self._context = TextTokenizer(tokenizer), plan.embedding, plan.context
         self._vocabulary_size = vocabulary_size
         self.dimensions = min(self._layout.dimensions, self._layout.default_dimensions or self._layout.dimensions)
-        # What the tokenizer puts around a text.
-        bare, marked = (tokenizer.encode("a", add_special_tokens=marks) for marks in (False, True))
-        start = next(at for at in range(len(marked)) if marked[at : at + len(bare)] == bare)
-        self._before, self._after = marked[:start], marked[start + len(bare) :]
         self._rules = lru_cache(256)(self._rules_after)
 
     def samples(self, request: Request, today: float) -> list[Sample]:
@@ -54,51 +50,55 @@ class EmbeddingCodec:
         )
 
     def _lead(self, wishes: Embedding) -> str:
+        """Return the text that goes before each input. Only the model's own prompts may hold control tokens."""
         prompts, name = self._layout.prompts, wishes.prompt_name
         if name is not None and name not in prompts:
             known = f"it has {', '.join(prompts)}" if prompts else "it has none, so give the text as `prompt_prefix`"
             raise BadRequest(f"The model has no prompt named {name!r}; {known}.", "prompt_name")
         if wishes.prompt_prefix is not None:
-            return wishes.prompt_prefix
-        return prompts.get(name or self._layout.default_prompt or "", "")
+            return self._escaped(wishes.prompt_prefix)
+        return self._cased(prompts.get(name or self._layout.default_prompt or "", ""))
 
     def _sample(self, prompt: Prompt, lead: str, wishes: Embedding, encoding: Encoding) -> Sample:
-        before, after, asked = list[int](), list[int](), encoding.truncate_prompt_tokens
+        before, after = list[int](), list[int]()
+        if isinstance(prompt, str) and encoding.add_special_tokens:
+            before, after = self._text.before, self._text.after
+        asked, side = encoding.truncate_prompt_tokens, encoding.truncation_side
+        limit = self._context if asked is None or asked == -1 else min(asked, self._context)
+        room = limit - len(before) - len(after)
+        if room < 1:
+            raise BadRequest(f"{limit} tokens leave no room for text; allow more.", "truncate_prompt_tokens")
         if isinstance(prompt, str):
-            before, after = (self._before, self._after) if encoding.add_special_tokens else (before, after)
-            most = _CHARACTERS_PER_TOKEN * self._context
-            own = self._encode(lead + (prompt[:most] if encoding.truncation_side == "right" else prompt[-most:]))
-            is_cut = len(prompt) > most
+            # One token more than fits tells whether the text is cut.
+            own = self._text.encode_end(lead + SEPARATOR + self._escaped(prompt), room + 1, side, "input")
         else:  # Token ids are taken as they are.
             assert isinstance(prompt, list)
             if wishes.prompt_name or wishes.prompt_prefix or max(prompt) >= self._vocabulary_size:
                 raise BadRequest(f"Token ids take no prompt, and end at {self._vocabulary_size - 1}.", "input")
-            own, lead, is_cut = prompt, "", False
-        length = len(before) + len(own) + len(after)
-        limit = self._context if asked in (None, -1) else min(asked or 0, self._context)
-        room = limit - len(before) - len(after)
-        if room < 1:
-            raise BadRequest(f"{limit} tokens leave no room for text; allow more.", "truncate_prompt_tokens")
-        if asked is None and (length > limit or is_cut):
+            own, lead = prompt, ""
+        if asked is None and len(own) > room:
             message = (
-                f"The text has {'more than ' * is_cut}{length:,} tokens, but the context holds {limit:,}; shorten "
-                "it, or cut it with --truncate COLUMN or `truncate_prompt_tokens`."
+                f"The text has more tokens than the {limit:,} that the context holds; shorten it, or cut it with "
+                "--truncate COLUMN or `truncate_prompt_tokens`."
             )
             raise BadRequest(message, "input", "context_length_exceeded")
-        tokens = [*before, *(own[:room] if encoding.truncation_side == "right" else own[-room:]), *after]
+        tokens = [*before, *cut(own, room, side), *after]
         rules = self._rules(lead, len(before))
         if len(tokens) <= rules.unpooled:
             raise BadRequest("The text has no tokens; give it some words.", "input")
-        return Sample(tokens, rules, seed=0, is_truncated=is_cut or length > limit)
+        return Sample(tokens, rules, seed=0, is_truncated=len(own) > room)
 
     def _rules_after(self, lead: str, marks: int) -> Rules:
-        unpooled = marks + len(self._encode(lead)) if lead and not self._layout.pools_prompt else 0
+        unpooled = 0
+        if lead and not self._layout.pools_prompt:
+            unpooled = marks + len(self._text.encode_end(lead, self._context, "right", "prompt_prefix"))
         return Rules(Sampling(), max_tokens=0, unpooled=unpooled)
 
-    def _encode(self, text: str) -> list[int]:
-        text = text.lower() if self._layout.lower_case else text
-        tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        return tokens
+    def _escaped(self, text: str) -> str:
+        return self._text.controls.escape(self._cased(text))
+
+    def _cased(self, text: str) -> str:
+        return text.lower() if self._layout.lower_case else text
 
     def _shortened(self, packed: bytes, dimensions: int) -> bytes:
         if dimensions == self._layout.dimensions:

@@ -1,27 +1,17 @@
 """A row's constraint and tools as one llguidance grammar. It needs no model, so a submitter can check one too."""
 
 import json
-from typing import Any, NamedTuple
+from typing import Any
 
 import llguidance
 
 from warmbatch_worker.errors import BadRequest, first_line
 from warmbatch_worker.request import Constraint, Tools
+from warmbatch_worker.text.tools import CallStyle
 
 _OPEN_TO_MORE = {"additionalProperties", "patternProperties", "minProperties", "unevaluatedProperties"}
 _SCHEMA_MAPS = ("properties", "$defs", "definitions")
 _SCHEMA_PARTS = ("items", "prefixItems", "anyOf", "additionalProperties")
-
-
-class CallStyle(NamedTuple):
-    """How a model writes a call of a tool."""
-
-    opener: str
-    closer: str
-    arguments: str = "arguments"  # The key.
-    is_listed: bool = False  # One opener and a JSON list, and not one for each call.
-    is_single: bool = False
-    token_ids: tuple[tuple[str, int], ...] = ()  # For the opener and the closer, where they are special tokens.
 
 
 def grammar_of(constraint: Constraint | None, tools: Tools | None, style: CallStyle | None) -> str:

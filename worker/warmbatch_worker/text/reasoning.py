@@ -15,13 +15,18 @@ class Markers(NamedTuple):
     gap: list[int]  # What a model writes between the closer and its answer.
 
 
-def find_markers(tokenizer: Any) -> Markers | None:
+def marker_spellings(tokenizer: Any) -> tuple[str, str] | None:
+    """Return the opening and the closing marker of thinking, if the tokenizer has a token for each."""
     added = tokenizer.get_added_vocab()
-    for opener, closer in _SPELLINGS:
-        if opener in added and closer in added:
-            gap = tokenizer.encode("\n\n", add_special_tokens=False) if opener == "<think>" else []
-            return Markers(added[opener], added[closer], gap)
-    return None
+    return next(((opener, closer) for opener, closer in _SPELLINGS if opener in added and closer in added), None)
+
+
+def find_markers(tokenizer: Any) -> Markers | None:
+    if not (spellings := marker_spellings(tokenizer)):
+        return None
+    opener, closer = tokenizer.convert_tokens_to_ids(list(spellings))
+    gap = tokenizer.encode("\n\n", add_special_tokens=False) if spellings[0] == "<think>" else []
+    return Markers(opener, closer, gap)
 
 
 def phase_after(prompt: list[int], markers: Markers, piece: Callable[[int], str]) -> Phase:

@@ -8,12 +8,13 @@ import msgspec
 
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.request import Chat, Constraint, Prompt, Request, Tools
+from warmbatch_worker.text.chat_template import ChatTemplate
 from warmbatch_worker.text.decoding import Vocabulary
-from warmbatch_worker.text.grammars import CallStyle, grammar_of, unusable
+from warmbatch_worker.text.grammars import grammar_of, unusable
 from warmbatch_worker.text.guide import AnswerGuide
 from warmbatch_worker.text.matching import Cursor, Grammar, Grammars
 from warmbatch_worker.text.reasoning import Thought, find_markers, phase_after
-from warmbatch_worker.text.tools import call_style
+from warmbatch_worker.text.tools import CallStyle
 
 
 class Parts(NamedTuple):
@@ -22,8 +23,10 @@ class Parts(NamedTuple):
 
 
 class Structure:
-    def __init__(self, tokenizer: Any, vocabulary: Vocabulary, size: int, end_tokens: frozenset[int]) -> None:
-        self._tokenizer, self._vocabulary, self._size = tokenizer, vocabulary, size
+    def __init__(
+        self, tokenizer: Any, template: ChatTemplate, vocabulary: Vocabulary, size: int, end_tokens: frozenset[int]
+    ) -> None:
+        self._template, self._vocabulary, self._size = template, vocabulary, size
         self._grammars, self.markers = Grammars(tokenizer, size, end_tokens), find_markers(tokenizer)
         self._added: dict[str, int] = tokenizer.get_added_vocab()
         self._grammar = lru_cache(128)(self._grammar_of)
@@ -65,7 +68,7 @@ class Structure:
         return Parts(thought.tokens, min(len(answer), thought.length + len(thought.markers.gap) * has_gap))
 
     def style(self, tools: Tools) -> CallStyle:
-        style, added = call_style(self._tokenizer.chat_template, tools), self._added
+        style, added = self._template.call_style(tools), self._added
         marks = [(text, added[text]) for text in (style.opener, style.closer) if text in added]
         return style._replace(token_ids=tuple(mark for mark in marks if self._grammars.is_special(mark[1])))
 

@@ -1,57 +1,47 @@
-"""How a model is told of tools and how it calls them, read off its chat template."""
+"""The styles in which models write calls of tools, and how to read calls back."""
 
 import json
-from typing import Any
+import re
+from typing import NamedTuple
 
-from msgspec.structs import replace
-
-from warmbatch_worker.errors import BadRequest
-from warmbatch_worker.request import Chat, Tools
+from warmbatch_worker.request import Tools
 from warmbatch_worker.result import ToolCall
-from warmbatch_worker.text.grammars import CallStyle
 
-_TAGGED = CallStyle("<tool_call>", "</tool_call>")  # Hermes, Qwen, SmolLM3.
+
+class CallStyle(NamedTuple):
+    """How a model writes a call of a tool."""
+
+    opener: str
+    closer: str
+    arguments: str = "arguments"  # The key.
+    is_listed: bool = False  # One opener and a JSON list, and not one for each call.
+    is_single: bool = False
+    token_ids: tuple[tuple[str, int], ...] = ()  # For the opener and the closer, where they are special tokens.
+
+
+TAGGED = CallStyle("<tool_call>", "</tool_call>")  # Hermes, Qwen, SmolLM3.
+PLAIN_JSON = CallStyle("", "", is_listed=True)
 _LISTED = CallStyle("[TOOL_CALLS]", "", is_listed=True)  # Mistral.
 _BARE = CallStyle("", "", "parameters", is_single=True)  # Llama 3.
-_INSTRUCTION = (
-    "You can use these tools:\n{tools}\n\nTo use one, answer with\n"
-    '<tool_call>\n{{"name": NAME, "arguments": ARGUMENTS}}\n</tool_call>'
-)
+
+_NAME = r'\{\s*"name":\s*"\w+",\s*'
+_VALUE = r':\s*\{\s*"value"'
+_PRINTED_CALLS = {
+    TAGGED: re.compile(rf'<tool_call>\s*{_NAME}"arguments"{_VALUE}'),
+    _LISTED: re.compile(rf'\[TOOL_CALLS\]\s*\[{_NAME}"arguments"{_VALUE}'),
+    _BARE: re.compile(rf'{_NAME}"parameters"{_VALUE}'),
+}
+_TAGGED_INSTRUCTION = re.compile(r'<tool_call>\s*\{\s*"name":[^{}]*"arguments"')
 
 
-def knows_tools(template: Any) -> bool:
-    return "tools" in str(template)
+def style_in_call(printed: str) -> CallStyle | None:
+    """Return the style in which a template printed a probe's call, if it is one that is known."""
+    return next((style for style, pattern in _PRINTED_CALLS.items() if pattern.search(printed)), None)
 
 
-def call_style(template: Any, tools: Tools) -> CallStyle:
-    text = str(template)
-    if not knows_tools(text) or ("<tool_call>" in text and "<function=" not in text and "<arg_key>" not in text):
-        return _TAGGED
-    if "[TOOL_CALLS]" in text and "[ARGS]" not in text:
-        return _LISTED
-    if '"parameters"' in text and "ipython" in text:
-        return _BARE
-    if tools.choice == "required":  # Any model can be held to plain JSON.
-        return _LISTED._replace(opener="")
-    message = 'This model writes tool calls in a form that is not supported; set `tool_choice` to "required" or a tool.'
-    raise BadRequest(message, "tool_choice", "unsupported_value")
-
-
-def in_plain_words(chat: Chat, tools: Tools) -> Chat:
-    """For a template that has no place for tools, their calls or their results."""
-    listed = "\n".join(json.dumps(function, ensure_ascii=False) for function in tools.functions)
-    messages, instruction = [_plain(message) for message in chat.messages], _INSTRUCTION.format(tools=listed)
-    # Not every template takes a system message, so the first one that there is carries it.
-    first = messages[0] | {"content": f"{instruction}\n\n{messages[0]['content']}"}
-    return replace(chat, messages=[first, *messages[1:]])
-
-
-def _plain(message: dict[str, Any]) -> dict[str, Any]:
-    if message["role"] == "tool":
-        return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
-    calls = (json.dumps(call.get("function"), ensure_ascii=False) for call in message.get("tool_calls", ()))
-    parts = [message["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
-    return {"role": message["role"], "content": "\n".join(filter(None, parts))}
+def style_in_instruction(printed: str) -> CallStyle | None:
+    """Return the style that a template asks for, where it prints tools and no calls."""
+    return TAGGED if _TAGGED_INSTRUCTION.search(printed) else None
 
 
 def read_calls(text: str, style: CallStyle, tools: Tools) -> tuple[str, list[ToolCall]]:
