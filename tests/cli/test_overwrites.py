@@ -96,7 +96,7 @@ def test_outputs_may_lie_beside_a_model_and_a_store(command):
 
 
 def test_every_folder_of_a_store_is_protected():
-    stores = [path.parent for path in Path(__file__).parents[1].glob("*/format-*/*/jobs")]
+    stores = [path for name in ("store", "tables") for path in Path(__file__).parents[1].glob(f"*/format-*/{name}")]
     names = {path.name for store in stores for path in store.iterdir() if not path.name.startswith(".")}
     assert {"jobs", "recipes", "teams"} < names <= set(keys.TOP_LEVEL)
 
@@ -130,7 +130,7 @@ class Place:
         return {name: content for name, content in parts.items() if name not in (LISTING, "_SUCCESS")}
 
 
-@pytest.fixture(params=["local", "s3"])
+@pytest.fixture(params=["local", pytest.param("s3", marks=pytest.mark.slow)])
 def place(request, tmp_path):
     if request.param == "local":
         (tmp_path / "out").mkdir()
@@ -169,6 +169,7 @@ def test_the_old_parts_stay_unless_all_new_ones_are_made(place):
     assert place.read() == {"a": b"newest"}
 
 
+@pytest.mark.slow
 def test_an_upload_that_stopped_half_way_is_still_ours(s3, monkeypatch):
     place, finish = Place(f"{s3.url}/out/"), Upload.finish
     place.write(a=b"old", b=b"old")

@@ -13,19 +13,22 @@ import torch
 
 from support import servers
 from support.batches import answers, chat, completion, write_batch
-from support.fleet import PATIENCE, until
+from support.fleet import PATIENCE, rows_of, until
 from support.models import save_model
+from warmbatch import Client, Refused
 
 pytestmark = pytest.mark.slow
 
 
-def test_one_command_starts_a_fleet_that_answers_as_run_does(run, output, model_folder, tmp_path):
+def test_one_command_starts_a_fleet_that_answers_as_run_does(run, output, model_folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
     servers.require("minio")
     servers.require("valkey-server", "redis-server")
     rows = [chat(f"Row {at}", temperature=at % 2, max_tokens=3 + at) for at in range(20)] + [chat("long " * 999)]
     assert run(rows).status == 3
+    other = save_model(tmp_path / "other")
     folder, program = tmp_path / "a trial", [sys.executable, "-m", "warmbatch"]
-    command = [*program, "up", "--s3", "--folder", folder, "--model", model_folder]
+    command = [*program, "up", "--s3", "--folder", folder, "--model", model_folder, "--model", other]
     with subprocess.Popen(command, env=os.environ | {"WARMBATCH_DTYPE": "float32", "no_proxy": "127.0.0.1"}) as trial:
         try:
             until((folder / "env").exists)
@@ -33,12 +36,20 @@ def test_one_command_starts_a_fleet_that_answers_as_run_does(run, output, model_
             submit = [*program, "submit", "batch.jsonl", "--model", str(model_folder), "--shard-rows", "3", "--wait"]
             script = f". 'a trial/env' && no_proxy=127.0.0.1 {shlex.join(submit)} -o fleet.jsonl"
             assert subprocess.run(["sh", "-c", script], cwd=tmp_path, timeout=2 * PATIENCE).returncode == 3
+            variables = dict(shlex.split(line)[1].split("=", 1) for line in (folder / "env").read_text().splitlines())
+            (api,) = (child for child in children if "serve" in child.cmdline())
+            url = f"http://127.0.0.1:{api.cmdline()[-1].removeprefix('--port=')}"
+            job = Client(url=url, api_key=variables["WARMBATCH_API_KEY"]).submit(rows_of(["a"], model=str(other)))
+            assert job.wait(PATIENCE).rows.succeeded == 1
+            with pytest.raises(Refused, match="needs a key"):
+                Client(url=url).workers()
+            assert [path.stat().st_mode & 0o077 for path in (folder, folder / "env", folder / "minio")] == [0, 0, 0]
             listening = [c for child in children for c in child.net_connections() if c.status == "LISTEN"]
             assert {connection.laddr.ip for connection in listening} - {"::1"} == {"127.0.0.1"}
         finally:
             trial.send_signal(signal.SIGINT)
     assert answers(tmp_path / "fleet.jsonl") == answers(output)
-    assert (trial.returncode, len(children), [child for child in children if child.is_running()]) == (0, 5, [])
+    assert (trial.returncode, len(children), [child for child in children if child.is_running()]) == (0, 6, [])
 
 
 def test_nans_from_a_row_count_against_it_and_nans_from_the_weights_against_nobody(local_fleet, tmp_path, warmbatch):

@@ -10,6 +10,8 @@ from warmbatch.schedules.records import Firing, latest_definition
 from warmbatch.store import keys
 from warmbatch.store.base import fetch
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def store(s3, monkeypatch):

@@ -34,6 +34,12 @@ def repeated(metavar: str, help: str) -> typer.models.OptionInfo:
     return option
 
 
+def _configured(context: typer.Context, path: Path | None) -> Path | None:
+    """The path stays the option's value, so that no output is written over it."""
+    apply_config(context, path)
+    return path
+
+
 def _whole_lines(context: typer.Context, option: typer.CallbackParam, words: list[str] | None) -> list[str] | None:
     source = context.get_parameter_source(option.name or "")
     if source and source.name == "ENVIRONMENT":
@@ -54,7 +60,7 @@ StoreLocation = Annotated[
 ]
 Config = Annotated[
     Path | None,
-    Option(callback=apply_config, is_eager=True, metavar="FILE", help="A YAML or TOML file of these flags."),
+    Option(callback=_configured, is_eager=True, metavar="FILE", help="A YAML or TOML file of these flags."),
 ]
 
 Model = Annotated[

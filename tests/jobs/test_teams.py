@@ -1,0 +1,75 @@
+"""One team learns nothing of another's rows from what its own jobs cost."""
+
+import pytest
+
+from support.batches import completion, line
+from support.encoders import save_plain_encoder
+from support.workers import worker_for
+from warmbatch.files.local import LocalFile
+from warmbatch.fleet.options import SubmitOptions
+from warmbatch.fleet.submitting import new_job
+from warmbatch.jobs import records
+from warmbatch.jobs.inputs import open_input
+from warmbatch.jobs.local import run_locally
+from warmbatch.jobs.options import check_options
+from warmbatch.jobs.progress import end_if_complete, survey
+from warmbatch.store.directory import DirectoryStore
+from warmbatch_worker.errors import Refused
+from warmbatch_worker.request import Embedding, Request
+
+SECRET = "The launch is on the third of May, and nobody else may know."
+
+
+@pytest.fixture
+def store(tmp_path):
+    return DirectoryStore(tmp_path / "store")
+
+
+def stored_job(store, team, text, **options):
+    (path := store.root.with_name("input")).write_text(text)
+    options = check_options(SubmitOptions, {"team": team, **options})
+    with open_input(LocalFile(path), options, "model") as source:
+        records.write_job(store, job := new_job(options, 0.0, "input", "model", question=source.question))
+        return job, source.cut(store, job)
+
+
+def computed_tokens(store, worker, job, manifest):
+    worker.restart()
+    run_locally(store, job, [0], worker, lambda _: None)
+    assert end_if_complete(store, job, manifest)
+    return survey(store, job, manifest).totals.prompt_computed
+
+
+def test_a_prefix_is_shared_within_a_team_and_no_salt_reaches_another(store, model_folder):
+    worker = worker_for(model_folder, engine="planned")
+
+    def cost(team, salt):
+        job, manifest = stored_job(store, team, line("a", completion(SECRET, cache_salt=salt)))
+        return computed_tokens(store, worker, job, manifest)
+
+    whole = cost("a", "")
+    assert cost("a", "") < whole / 2
+    assert [cost(team, salt) for team in ("b", "default") for salt in ("", "a", "a:", ":")] == [whole] * 8
+
+
+@pytest.fixture
+def encoder(tmp_path):
+    save_plain_encoder(tmp_path / "encoder")
+    return worker_for(tmp_path / "encoder", task="embed")
+
+
+def test_equal_texts_to_embed_are_computed_once_only_within_a_salt(encoder):
+    requests = [Request([SECRET], 0, embedding=Embedding(), cache_salt=salt) for salt in ("a:", "a:", "b:")]
+    samples = [sample for request in requests for sample in encoder.codec.samples(request, 0.0)]
+    encoder.engine.add(samples)
+    assert len(encoder.engine.step()) == 3
+    assert [bool(sample.prompt_computed) for sample in samples] == [True, False, True]
+
+
+def test_a_job_reuses_only_its_own_teams_vectors(store, encoder):
+    table = f'{{"text": "{SECRET}"}}\n'
+    first, manifest = stored_job(store, "a", table, embed="text")
+    computed_tokens(store, encoder, first, manifest)
+    assert stored_job(store, "a", table, embed="text", reuse=first.id)[1].reused.rows == 1
+    with pytest.raises(Refused, match="another team"):
+        stored_job(store, "b", table, embed="text", reuse=first.id)
