@@ -45,11 +45,16 @@ def model_files(role: str, name: str) -> list[Named]:
 
 
 def _check_apart(output: Named, other: Named) -> None:
-    one, two = _identity(output.address), _identity(other.address)
-    if overlap(one, two) or _are_one_file(one, two):
+    one, two, remedy = _identity(output.address), _identity(other.address), f"choose another {output.role}"
+    if one == two or _are_one_file(one, two):
         raise Refused(
-            f"The two must be different files, and neither inside the folder of the other, but {output.role} is "
-            f"{output.address} and {other.role} is {other.address}; choose another {output.role}."
+            f"{output.role} and {other.role} must be different files, but both are {other.address}; {remedy}."
+        )
+    inner, outer = (output, other) if is_within(one, two) else (other, output)
+    if overlap(one, two) and not os.path.isfile(_identity(outer.address)):  # noqa: PTH113 (never raises)
+        raise Refused(
+            f"Cannot write {output.address}: {outer.role} is a folder, not a regular file, and {inner.role} is inside "
+            f"the folder {outer.address}; {remedy}."
         )
 
 

@@ -83,7 +83,9 @@ def contents(folder):
 def test_an_output_that_meets_what_is_read_is_refused(command, tmp_path, line):
     before, done = contents(tmp_path), command(line)
     assert (done.status, contents(tmp_path)) == (2, before)
-    assert any(words in done.err for words in ("must be different files", "records of the store", "would be read"))
+    assert any(
+        words in done.err for words in ("different files", "inside the folder", "records of the store", "would be read")
+    )
 
 
 def test_outputs_may_lie_beside_a_model_and_a_store(command):

@@ -98,7 +98,7 @@ def show(*, json: fleet.Json = False, store: fleet.Store = None, config: options
 
 
 def remove(name: recipe.ScheduleName, store: fleet.Store = None, config: options.Config = None) -> None:
-    """Delete a schedule, with its prompt or recipe and its copies of inputs. Its runs stay, and go on."""
+    """Delete a schedule. Its prompt or recipe and its copies of inputs go too; its runs stay, and go on."""
     connection = Connection(store, None)
     old = latest_definition(connection.store, name) if re.fullmatch(NAME, name) else None
     if old:  # One that is removed already may have left something, if that was cut short.
