@@ -1,5 +1,7 @@
 """One team learns nothing of another's rows from what its own jobs cost."""
 
+import time
+
 import pytest
 
 from support.batches import completion, line
@@ -29,7 +31,7 @@ def stored_job(store, team, text, **options):
     (path := store.root.with_name("input")).write_text(text)
     options = check_options(SubmitOptions, {"team": team, **options})
     with open_input(LocalFile(path), options, "model") as source:
-        records.write_job(store, job := new_job(options, 0.0, "input", "model", question=source.question))
+        records.write_job(store, job := new_job(options, time.time(), "input", "model", question=source.question))
         return job, source.cut(store, job)
 
 

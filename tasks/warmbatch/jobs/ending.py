@@ -59,6 +59,8 @@ def _conclude(store: Store, job: Job, now: float) -> Status | None:
             file_results(store, job, now)
     except Unreachable:
         raise
+    except Damaged as error:
+        return replace(status, state="failed", error=str(error))
     except Exception as error:  # Another try would fail in the same way, for ever.
         cause = error if isinstance(error, WarmbatchError) else f"Cannot write the output ({type(error).__name__})."
         return replace(status, state="failed", error=f"{cause} The rows are safe: `warmbatch results` writes them.")
