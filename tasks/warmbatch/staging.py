@@ -5,7 +5,6 @@ import logging
 import os
 import shutil
 from collections.abc import Callable
-from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +14,8 @@ from warmbatch.files.local import explain
 from warmbatch.parallel import in_parallel
 from warmbatch_worker.cache import digest_of
 from warmbatch_worker.errors import Refused, store_errors_refused
-from warmbatch_worker.loading.source import KINDS, MODULE_FOLDER
+from warmbatch_worker.loading.file_names import INNER_FOLDERS, matches
+from warmbatch_worker.loading.source import KINDS
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ def fetch_model(address: str) -> Path:
 
 
 def _tags(bucket: Bucket, prefix: str) -> dict[str, str]:
-    inner = (each for each in bucket.folders(prefix) if fnmatchcase(each.removeprefix(prefix), MODULE_FOLDER))
+    inner = (each for each in bucket.folders(prefix) if matches(each[len(prefix) : -1], *INNER_FOLDERS))
     return {key: tag for folder in (prefix, *inner) for key, tag in bucket.tags(folder).items()}
 
 

@@ -1,6 +1,7 @@
 """The commands that do a start-up's slow work ahead of time: `calibrate` and `stage`."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -13,7 +14,9 @@ from warmbatch.cli.terminal import say
 from warmbatch.cli.warm import check_worker_extra, warm_up
 from warmbatch.cli.worker_flags import WorkerFlags, with_worker_flags
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.loading.source import KINDS, find_model, model_files
+from warmbatch_worker.loading.source import KINDS, files_to_stage, find_model
+
+_NAMED = 20  # Files, in a message.
 
 
 @with_worker_flags
@@ -42,5 +45,13 @@ def stage(
     from warmbatch.staging import stage_model
 
     check_worker_extra()
-    stage_model(lambda: model_files(find_model(model, revision, token, False, KINDS)), address)
+
+    def files() -> dict[str, Path]:
+        wanted, left_out = files_to_stage(find_model(model, revision, token, False, KINDS))
+        if left_out:
+            more = f" and {len(left_out) - _NAMED} more" if len(left_out) > _NAMED else ""
+            say(f"Leaving out what loading does not read: {', '.join(left_out[:_NAMED])}{more}.")
+        return wanted
+
+    stage_model(files, address)
     say(f"Staged {model}. Workers take it with: --model {address} --served-model-name {model}")

@@ -16,7 +16,7 @@ from torch import nn
 
 from warmbatch_worker.conflicts import require
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.loading.model import empty_model, load_weights, reading
+from warmbatch_worker.loading.model import empty_model, generation_config, load_weights, reading
 from warmbatch_worker.loading.source import ModelSource, model_files
 from warmbatch_worker.plan import Plan
 from warmbatch_worker.scratch import fresh_folder
@@ -75,8 +75,7 @@ def _through_neural_compressor(plan: Plan) -> Any:
         model = quantization.load(str(links), device=place, **options)
     if not any(hasattr(module, "qweight") for module in model.modules()):
         raise Refused(f"{source.name} holds no 4-bit layer of {main.name}; check that they belong together.")
-    if (links / "generation_config.json").exists():  # It names end tokens, and has not been read.
-        model.generation_config = transformers.GenerationConfig.from_pretrained(links)
+    model.generation_config = generation_config(source) or generation_config(main) or model.generation_config
     if place == "cpu":
         _expand(model, dtype)
     return model.eval().requires_grad_(False)

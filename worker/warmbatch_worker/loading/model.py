@@ -23,7 +23,7 @@ from transformers import (
 from transformers.models.auto import modeling_auto
 
 from warmbatch_worker.errors import Refused, first_line
-from warmbatch_worker.loading.source import SKELETON, ModelSource
+from warmbatch_worker.loading.source import SKELETON, ModelSource, folder_with, optional_file
 
 _DTYPE = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
 _USUAL_CONTEXT = 2048  # For a model whose positions have no end.
@@ -40,7 +40,13 @@ def quieten() -> None:
 
 def stock_config(source: ModelSource) -> Any:
     with reading(source, "configuration"):
-        return _pretrained(AutoConfig, _without_needless_code(source))
+        config = _pretrained(AutoConfig, _without_needless_code(source))
+    if not source.folder:  # Transformers corrects the tokenizers of some models, which it knows by their hub id.
+        config.name_or_path = source.name
+    # A name such as owner/kernel has transformers download that code and run it.
+    if "/" in (config._attn_implementation or "") and not source.trust_remote_code:
+        raise _needs_own_code(source)
+    return config
 
 
 def read_config(source: ModelSource) -> Any:
@@ -78,12 +84,23 @@ def runs_own_code(source: ModelSource, config: Any) -> bool:
 
 
 def load_tokenizer(source: ModelSource) -> Any:
+    options = {}
+    if not source.folder:
+        with suppress(Refused):  # vLLM runs some models that transformers has no configuration for.
+            options["config"] = stock_config(source)
     with reading(source, "tokenizer"):
-        tokenizer = _pretrained(AutoTokenizer, source)
+        tokenizer = _pretrained(AutoTokenizer, source, **options)
+    if optional_file(source, "chat_template.jinja") and not _default_template(tokenizer).strip():
+        raise Refused(f"The chat_template.jinja of {source.name} is empty; copy it again, or delete it.")
     # Without its files, transformers 5 makes up an empty tokenizer.
     if not set(tokenizer.encode("a", add_special_tokens=False)) - set(tokenizer.all_special_ids):
         raise Refused(f"{source.name} has no usable tokenizer; save one beside the weights.")
     return tokenizer
+
+
+def _default_template(tokenizer: Any) -> str:
+    templates = tokenizer.chat_template
+    return str((templates.get("default") if isinstance(templates, dict) else templates) or "")
 
 
 def load_weights(source: ModelSource, dtype: torch.dtype, **options: Any) -> Any:
@@ -92,9 +109,15 @@ def load_weights(source: ModelSource, dtype: torch.dtype, **options: Any) -> Any
         return _zeroed(source, dtype)
     config = load_config(source)
     options |= _building(config, dtype)
+    generation_config(source)  # Transformers would take a damaged one for an absent one.
     with reading(source, "weights"):
         model, report = _pretrained(
-            _loader(config), _without_needless_code(source), config=config, output_loading_info=True, **options
+            _loader(config),
+            _without_needless_code(source),
+            weights=True,
+            config=config,
+            output_loading_info=True,
+            **options,
         )
     if missing := sorted(report["missing_keys"]):  # Transformers would fill them with random numbers.
         raise Refused(f"{source.name} has no weights for {missing[0]}; use a whole text-generation checkpoint.")
@@ -122,7 +145,7 @@ def load_encoder(source: ModelSource, dtype: torch.dtype) -> Any:
     with reading(source, "weights"):
         options = {_DTYPE: dtype, "config": config, "output_loading_info": True}
         model, report = _pretrained(
-            AutoModelForTextEncoding if config.model_type == "t5" else AutoModel, source, **options
+            AutoModelForTextEncoding if config.model_type == "t5" else AutoModel, source, weights=True, **options
         )
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
         raise Refused(f"{source.name} has no weights for {missing[0]}; use a whole checkpoint.")
@@ -138,10 +161,11 @@ def empty_model(source: ModelSource, dtype: torch.dtype, **options: Any) -> Any:
 
 
 def generation_config(source: ModelSource) -> Any:
-    """It names end tokens, where there is one."""
-    with suppress(OSError):
-        return transformers.GenerationConfig.from_pretrained(str(source.folder or source.name), **_where(source))
-    return None
+    """Return the model's own, which names end tokens, or None if it has none."""
+    if (path := optional_file(source, "generation_config.json")) is None:
+        return None
+    with reading(source, "generation_config.json"):
+        return transformers.GenerationConfig.from_pretrained(path.parent)
 
 
 def load_helper(source: ModelSource, flag: str, dtype: torch.dtype, model: Any, tokenizer: Any) -> Any:
@@ -231,27 +255,27 @@ def _without_needless_code(source: ModelSource) -> ModelSource:
     """MPT's repositories have code from before transformers knew it, which refuses padding."""
     if not source.trust_remote_code:
         return source
-    settings, _ = transformers.PretrainedConfig.get_config_dict(str(source.folder or source.name), **_where(source))
+    settings, _ = transformers.PretrainedConfig.get_config_dict(str(folder_with(source, weights=False)))
     return replace(source, trust_remote_code=settings.get("model_type") != "mpt")
 
 
-def _where(source: ModelSource) -> dict[str, Any]:
-    return {} if source.folder else {"revision": source.version, "token": source.token}
+def _pretrained(loader: Any, source: ModelSource, *, weights: bool = False, **options: Any) -> Any:
+    """Always from a folder: `hub.py` says why."""
+    folder = folder_with(source, weights=weights)
+    return loader.from_pretrained(str(folder), trust_remote_code=source.trust_remote_code, **options)
 
 
-def _pretrained(loader: Any, source: ModelSource, **options: Any) -> Any:
-    options |= _where(source)
-    return loader.from_pretrained(
-        str(source.folder or source.name), trust_remote_code=source.trust_remote_code, **options
-    )
+def _needs_own_code(source: ModelSource) -> Refused:
+    return Refused(f"{source.name} needs to run its own code; read that code, then pass --trust-remote-code.")
 
 
 @contextmanager
 def reading(source: ModelSource, part: str) -> Iterator[None]:
     try:
         yield
+    except Refused:
+        raise
     except Exception as error:  # Each file format's library has errors of its own.
         if "trust_remote_code" in str(error):
-            message = f"{source.name} needs to run its own code; read that code, then pass --trust-remote-code."
-            raise Refused(message) from error
+            raise _needs_own_code(source) from error
         raise Refused(f"Cannot load the {part} of {source.name}: {first_line(error)}.") from error

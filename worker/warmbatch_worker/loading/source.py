@@ -1,6 +1,7 @@
 """Turns a model's name into one exact set of files, without downloading the weights or importing torch."""
 
 import json
+import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,6 +9,8 @@ from typing import Any, NamedTuple
 import xxhash
 
 from warmbatch_worker.errors import Refused, first_line
+from warmbatch_worker.loading.file_names import INNER_FOLDERS, OTHER_FILES, matches
+from warmbatch_worker.loading.hub import Snapshot, find_snapshot
 
 
 class Kind(NamedTuple):
@@ -22,22 +25,6 @@ INC_WEIGHTS = Kind("qconfig.json", ("quantized_weight.pt",), "Neural Compressor 
 SKELETON = MODEL._replace(weights=())  # For a worker that gets its weights later.
 KINDS = MODEL, ADAPTER, INC_WEIGHTS
 
-MODULE_FOLDER = "[0-9]_*"  # Of sentence-transformers, such as 1_Pooling.
-# Not every JSON or text file: a folder may also hold a job's input or its statistics.
-_OTHER_FILES = (
-    "*config.json",
-    "*.index.json",
-    "*token*.json",
-    "vocab.*",
-    "merges.txt",
-    "chat_template.*",
-    "*.model",
-    "*.py",
-    "modules.json",
-    "config_sentence_transformers.json",
-    *(f"{MODULE_FOLDER}/{name}" for name in ("config.json", "model.safetensors", "pytorch_model.bin")),
-)
-
 
 @dataclass(frozen=True)
 class ModelSource:
@@ -47,6 +34,7 @@ class ModelSource:
     token: str | None = field(default=None, repr=False)
     trust_remote_code: bool = False
     kind: Kind = MODEL
+    snapshot: Path | None = None  # Where the hub's cache keeps this commit, or some of it.
 
 
 class Models(NamedTuple):
@@ -78,8 +66,9 @@ def find_model(
     if not is_folder:
         if token and not (token.isascii() and token.isprintable()):  # The HTTP library would quote it in its error.
             raise Refused("--token has a line break or another character that no token has; copy it again.")
-        commit, kind = _commit(name, revision, token, kinds)
-        return ModelSource(name, commit, None, token, trust_remote_code, kind)
+        snapshot = Snapshot(name, find_snapshot(name, revision, token, [kind.marker for kind in kinds]), token)
+        kind = next((kind for kind in kinds if snapshot.fetch([kind.marker])), kinds[0])
+        return ModelSource(name, snapshot.folder.name, None, token, trust_remote_code, kind, snapshot.folder)
     if revision:
         raise Refused(f"--revision is for models on the hub, and {name!r} is a folder; leave it out.")
     if not (found := next((kind for kind in kinds if (folder / kind.marker).is_file()), None)):
@@ -88,30 +77,38 @@ def find_model(
 
 
 def in_a_folder(source: ModelSource) -> ModelSource:
-    """With all that loading reads downloaded."""
+    """Return the source with a folder that has all that loading reads."""
     if source.folder:
         return source
-    from huggingface_hub import list_repo_files, snapshot_download
+    _snapshot(source).fetch_model(source.kind.weights, with_small_files=source.trust_remote_code)
+    return replace(source, folder=source.snapshot)
 
-    try:
-        where: dict[str, Any] = {"revision": source.version, "token": source.token}
-        names, formats = list_repo_files(source.name, **where), source.kind.weights
-        weights = [pattern for pattern in formats if any(Path(name).match(pattern) for name in names)][:1]
-        folder = snapshot_download(
-            source.name, allow_patterns=[*weights, *_OTHER_FILES], ignore_patterns=["[!0-9]*/*"], **where
-        )
-    except Exception as error:
-        raise Refused(
-            f"Cannot download {source.name}: {first_line(error)}; check the network and the token."
-        ) from error
-    return replace(source, folder=Path(folder))
+
+def folder_with(source: ModelSource, *, weights: bool) -> Path:
+    """Return a folder that has the model's configuration and tokenizer, and its weights if they are asked for."""
+    folder = in_a_folder(source if weights else replace(source, kind=SKELETON)).folder
+    assert folder
+    return folder
 
 
 def model_files(source: ModelSource) -> dict[str, Path]:
-    """By their names within the model."""
-    folder = in_a_folder(source).folder
-    assert folder
+    """Return the files that loading reads, by their names within the model."""
+    folder = folder_with(source, weights=True)
     return {path.relative_to(folder).as_posix(): path for path in files_in(folder, source.kind)}
+
+
+def files_to_stage(source: ModelSource) -> tuple[dict[str, Path], list[str]]:
+    """Return the files that a copy of the model needs, by name, and the names of those that it leaves out."""
+    if folder := source.folder:
+        files, names = model_files(source), _names_in(folder)
+    else:
+        snapshot = _snapshot(source)
+        files = {
+            name: snapshot.folder / name for name in snapshot.fetch_model(source.kind.weights, with_small_files=True)
+        }
+        names = list(snapshot.sizes)
+    left_out = [name for name in names if name not in files and not name.startswith(".")]
+    return files, sorted(left_out, key=lambda name: ("/" in name, name))
 
 
 def files_beside_weights(source: ModelSource) -> list[Path]:
@@ -121,22 +118,13 @@ def files_beside_weights(source: ModelSource) -> list[Path]:
 
 
 def optional_file(source: ModelSource, name: str) -> Path | None:
-    """None only if the model has no such file. A hub that cannot say is an error."""
+    """Return None only if the model has no such file. A hub that cannot say is an error."""
     if ".." in Path(name).parts or Path(name).is_absolute():
         raise Refused(f"{source.name} names {name}, which is outside it; use another model.")
     if source.folder:
-        return path if (path := source.folder / name).is_file() else None
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
-    if known := try_to_load_from_cache(source.name, name, revision=source.version):
-        return Path(known) if isinstance(known, str) else None
-    try:
-        return Path(hf_hub_download(source.name, name, revision=source.version, token=source.token))
-    except Exception as error:
-        replies = (getattr(each, "response", None) for each in (error, error.__cause__))  # A mirror's is the cause.
-        if any(reply is not None and reply.status_code == 404 for reply in replies):
-            return None
-        raise Refused(f"Cannot get {name} of {source.name}: {first_line(error)}; check the network.") from error
+        return path if os.path.lexists(path := source.folder / name) else None
+    snapshot = _snapshot(source)
+    return snapshot.folder / name if snapshot.fetch([Path(name).as_posix()]) else None
 
 
 def adapter_config(source: ModelSource) -> dict[str, Any]:
@@ -148,35 +136,23 @@ def adapter_config(source: ModelSource) -> dict[str, Any]:
         raise Refused(f"Cannot read the {ADAPTER.marker} of {source.name}: {first_line(error)}.") from error
 
 
-def _commit(name: str, revision: str | None, token: str | None, kinds: tuple[Kind, ...]) -> tuple[str, Kind]:
-    from huggingface_hub import errors, hf_hub_download
-
-    try:
-        for kind in kinds:
-            try:
-                return Path(hf_hub_download(name, kind.marker, revision=revision, token=token)).parent.name, kind
-            except errors.EntryNotFoundError:
-                if kind == kinds[-1]:
-                    raise
-        raise AssertionError
-    except errors.HFValidationError:
-        reason = "it is neither a folder nor a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct; check the name"
-    except errors.GatedRepoError:
-        reason = "it is gated; accept its terms on the hub, and set HF_TOKEN or --token"
-    except errors.RevisionNotFoundError:
-        reason = f"it has no revision {revision!r}; check --revision"
-    except errors.RepositoryNotFoundError:
-        reason = "no folder or hub model has that name; check it, or set HF_TOKEN or --token if it is private"
-    except Exception as error:  # The hub's HTTP library, and so its errors, differ from version to version.
-        reason = (
-            f"it is not a folder or in the cache, and the hub gave no {kinds[0].marker} for it "
-            f"({first_line(error.__cause__ or error)}); check the name, the revision, the token and the network"
-        )
-    raise Refused(f"Cannot find the model {name!r}: {reason}.")
+def _snapshot(source: ModelSource) -> Snapshot:
+    assert source.snapshot
+    return Snapshot(source.name, source.snapshot, source.token)
 
 
 def files_in(folder: Path, kind: Kind) -> list[Path]:
-    return sorted({path for pattern in (*kind.weights, *_OTHER_FILES) for path in folder.glob(pattern)})
+    return sorted(folder / name for name in _names_in(folder) if matches(name, *kind.weights, *OTHER_FILES))
+
+
+def _names_in(folder: Path) -> list[str]:
+    """A link that leads nowhere is among them: that is a damaged file, and not an absent one."""
+    try:
+        inner = [path for path in folder.iterdir() if path.is_dir() and matches(path.name, *INNER_FOLDERS)]
+        paths = [path for each in (folder, *inner) for path in each.iterdir() if not path.is_dir()]
+    except OSError as error:
+        raise Refused(f"Cannot read the model's folder {error.filename}: {error.strerror}.") from error
+    return [path.relative_to(folder).as_posix() for path in paths]
 
 
 def _digest(folder: Path, kind: Kind) -> str:

@@ -35,7 +35,6 @@ def command_line(settings: WorkerSettings, models: Models, device: str) -> list[
     main = models.main
     ours = {
         "--model": _place(main.folder, main.name),
-        "--revision": None if main.folder else main.version,
         "--trust-remote-code": main.trust_remote_code,
         "--dtype": settings.dtype,
         "--max-model-len": settings.max_model_len,

@@ -15,7 +15,7 @@ from warmbatch_worker.cache import digest_of
 from warmbatch_worker.engines.base import Engine, probe
 from warmbatch_worker.engines.vllm.arguments import check_settings_for_vllm, command_line
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.loading.source import Models
+from warmbatch_worker.loading.source import Models, in_a_folder
 from warmbatch_worker.scratch import fresh_folder
 from warmbatch_worker.settings import WorkerSettings
 from warmbatch_worker.worker import Codec, Memory, Profile
@@ -54,11 +54,16 @@ def start_vllm(
         if (device := current_platform.device_type) != settings.device != "auto":
             raise Refused(f"--device is {settings.device}, and the vLLM here is for {device or 'none'}; leave it out.")
         check_settings_for_vllm(settings, models, device)
-        arguments = _parsed(command_line(settings, models, device), models.main.token)
+        _parsed(command_line(settings, models, device), models.main.token)  # Before the download.
 
     with phase("tokenizer"):
         loading.quieten()
         tokenizer = loading.load_tokenizer(models.main)
+        generation_config = loading.generation_config(models.main)
+
+    with phase("weights"):  # It gets folders, since it too would take a file that it could not fetch for absent.
+        models = models._replace(main=in_a_folder(models.main), draft=models.draft and in_a_folder(models.draft))
+        arguments = _parsed(command_line(settings, models, device), models.main.token)
 
     with phase("warm_up"), redirect_stdout(sys.stderr):
         named = enumerate(models.row_adapters, 1)
@@ -69,7 +74,7 @@ def start_vllm(
         probe(engine := VllmEngine(theirs, settings.max_num_seqs, adapters), tokens=1)
 
     model, context = theirs.model_config, theirs.model_config.max_model_len
-    ends = loading.end_tokens(model.hf_text_config, tokenizer, loading.generation_config(models.main))
+    ends = loading.end_tokens(model.hf_text_config, tokenizer, generation_config)
     facts = ModelFacts(context, context, model.get_vocab_size(), ends, adapters=models.adapter_names)
     release = version(packages_distributions()["vllm"][0])
     changes = [settings.vllm_args, settings.kv_cache_dtype == "fp8", settings.fp8 and settings.fp8.config]
