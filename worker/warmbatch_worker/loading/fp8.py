@@ -5,9 +5,11 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy
 import torch
 
 from warmbatch_worker.errors import Refused, WarmbatchError, first_line
@@ -66,11 +68,38 @@ def convert(model: Any, config: dict[str, Any], files: Path) -> None:
     """It moves the model to the device a layer at a time, so the original is never there."""
     from neural_compressor.torch import quantization
 
+    _rebuild_measurements(files)
     with _explained():
         quantization.convert(model, _config_for("QUANTIZE", config, files))
     kinds = {type(module).__name__ for module in model.modules()} - {"PatchedUnmeasuredModule"}
     if not any(kind.startswith("Patched") for kind in kinds):
         raise _nothing_to_do()
+
+
+def _rebuild_measurements(files: Path) -> None:
+    """Write the .npz files that Neural Compressor reads, from the JSON that it saved beside them.
+
+    It unpickles them, so one that came from the store would run its writer's code here.
+    """
+    for path in list(files.parent.glob(f"{files.name}_*.npz")):
+        path.unlink()
+        try:
+            nodes = json.loads(path.with_suffix(".json").read_bytes())["Nodes"]
+            measured: Any = {"Nodes": {name: _as_arrays(node) for name, node in nodes.items()}}
+        except (AttributeError, LookupError, OSError, RecursionError, TypeError, ValueError) as error:
+            raise Refused(
+                f"The stored FP8 measurements are damaged ({first_line(error)}); delete cache/fp8/ in the store."
+            ) from error
+        numpy.savez(path, measured)
+
+
+def _as_arrays(node: dict[str, Any]) -> dict[str, Any]:
+    """Return one module's measurements: a list for its inputs and its outputs, and its parameters by name."""
+    array = partial(numpy.array, dtype=numpy.float32)
+    return {
+        part: {name: array(each) for name, each in values.items()} if part == "params" else list(map(array, values))
+        for part, values in node.items()
+    }
 
 
 def _config_for(mode: str, config: dict[str, Any], files: Path) -> Any:
