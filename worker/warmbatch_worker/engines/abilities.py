@@ -6,12 +6,14 @@ from enum import StrEnum
 from warmbatch_worker.engines.base import Sample
 from warmbatch_worker.errors import BadRequest, Refused
 from warmbatch_worker.loading.source import Models
+from warmbatch_worker.request import Sampling
 from warmbatch_worker.settings import WorkerSettings
 
 
 class Feature(StrEnum):
     # Of a row.
     SAMPLING = "sampling, penalties and stop strings"
+    LOGIT_RULES = "`logit_bias`, `min_p`, `min_tokens` and `bad_words`"
     LOGPROBS = "`logprobs`"
     PROMPT_SCORES = "`prompt_logprobs` and --score"
     CONSTRAINTS = "constraints and tools"
@@ -28,10 +30,14 @@ class Feature(StrEnum):
     NEW_WEIGHTS = "new weights without a restart"
 
 
+_PLAIN_SAMPLING = (
+    *("temperature", "top_p", "top_k", "allowed_token_ids"),
+    *("frequency_penalty", "presence_penalty", "repetition_penalty"),
+)
 DEVICES = ("cpu", "cuda", "hpu")
 _COMMON = dict.fromkeys((Feature.SAMPLING, Feature.LOGPROBS, Feature.CONSTRAINTS, Feature.TENSOR_PARALLEL), DEVICES)
 _OF_OURS = {
-    **dict.fromkeys((Feature.GUIDED_THINKING, Feature.ONE_ADAPTER, Feature.NEW_WEIGHTS), DEVICES),
+    **dict.fromkeys((Feature.LOGIT_RULES, Feature.GUIDED_THINKING, Feature.ONE_ADAPTER, Feature.NEW_WEIGHTS), DEVICES),
     Feature.FP8: ("cpu", "hpu"),
 }
 _OF_PAGED = dict.fromkeys((Feature.PROMPT_SCORES, Feature.SPECULATION, Feature.ROW_ADAPTERS), DEVICES)
@@ -47,6 +53,8 @@ ABILITIES: dict[str, dict[Feature, tuple[str, ...]]] = {
         **_COMMON | _OF_PAGED,
         **dict.fromkeys((Feature.FP8_CACHE, Feature.EXPERT_PARALLEL), ("cuda", "hpu")),
         Feature.FP8: ("hpu",),
+        # vllm-gaudi never updates vLLM's logits processors, and looks up bad words by another row's place in a batch.
+        Feature.LOGIT_RULES: ("cpu", "cuda"),
     },
 }
 
@@ -87,13 +95,27 @@ def check_features(engine: str, device: str, features: Iterable[Feature], ruled_
             raise Refused(f"On {device}, the {engine} engine does not support {feature}{aside}; {remedy}.")
 
 
-def check_sample(engine: str, sample: Sample) -> None:
-    """A row's features are the same on every device."""
-    wishes = {
-        Feature.PROMPT_SCORES: (sample.prompt_logprobs is not None, "prompt_logprobs"),
-        Feature.GUIDED_THINKING: (sample.guide and sample.guide.plain_grammar is None, "thinking_token_budget"),
-    }
-    for feature, (is_wanted, field) in wishes.items():
-        if is_wanted and feature not in ABILITIES[engine]:
-            message = f"The {engine} engine does not support {feature}; use the planned one."
+def check_sample(engine: str, device: str, sample: Sample) -> None:
+    """Raise `BadRequest` for a field that the engine would not honour on the device."""
+    wanted = [(Feature.LOGIT_RULES, field) for field in _logit_rules(sample)]
+    if sample.prompt_logprobs is not None:
+        wanted.append((Feature.PROMPT_SCORES, "prompt_logprobs"))
+    if sample.guide and sample.guide.plain_grammar is None:
+        wanted.append((Feature.GUIDED_THINKING, "thinking_token_budget"))
+    for feature, field in wanted:
+        if device not in ABILITIES[engine].get(feature, ()):
+            lacking = f"`{field}`" if feature == Feature.LOGIT_RULES else feature
+            message = f"On {device}, the {engine} engine does not support {lacking}; use the planned one."
             raise BadRequest(message, field, "unsupported_value")
+
+
+def _logit_rules(sample: Sample) -> list[str]:
+    """Return the row's fields of that feature. One that is added to `Sampling` counts until it is named as plain."""
+    sampling, default = sample.rules.sampling, Sampling()
+    others = (name for name in Sampling.__struct_fields__ if name not in _PLAIN_SAMPLING)
+    names = [name for name in others if getattr(sampling, name) != getattr(default, name)]
+    if sampling.temperature == 0 and "min_p" in names:  # It never rules out the likeliest token.
+        names.remove("min_p")
+    if sample.rules.min_tokens:
+        names.append("min_tokens")
+    return names

@@ -5,18 +5,18 @@ Finished rows leave at once, and a stop or a cancellation does not wait for a ba
 """
 
 import time
+from collections.abc import Callable
 
 import torch
 from greenlet import getcurrent, greenlet
 
-from warmbatch_worker.engines.abilities import check_sample
 from warmbatch_worker.engines.base import Rules, Sample
 from warmbatch_worker.engines.memory import out_of_memory_explained
 from warmbatch_worker.engines.padded import rounds
 from warmbatch_worker.engines.padded.batching import Batch, Batcher
 from warmbatch_worker.engines.padded.generator import Generator
 from warmbatch_worker.engines.padded.shapes import Bounds, fixed_shapes
-from warmbatch_worker.engines.sampler import DrawTokens, is_greedy
+from warmbatch_worker.engines.sampler import DrawTokens
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.request import Sampling
 
@@ -25,7 +25,15 @@ _WARM_UP_TOKENS = 3
 
 
 class PaddedEngine:
-    def __init__(self, generator: Generator, bounds: Bounds, draw: DrawTokens, forced_words: list[list[int]]) -> None:
+    def __init__(
+        self,
+        generator: Generator,
+        bounds: Bounds,
+        draw: DrawTokens,
+        forced_words: list[list[int]],
+        check_row: Callable[[Sample], None],
+    ) -> None:
+        self._check_row = check_row
         self.generator, self.draw, self.forced_words, self._bounds = generator, draw, forced_words, bounds
         self._decoding = decoding = generator.decoding
         self.shapes = fixed_shapes(bounds) if generator.is_padded else []
@@ -43,24 +51,11 @@ class PaddedEngine:
         return len(self._batcher.waiting) < 2 * self._bounds.most_rows  # The more to choose from, the less padding.
 
     def check(self, sample: Sample) -> None:
-        decoding, rules = self._decoding, sample.rules
-        search = "--num-beams" if decoding.num_beams > 1 else "--penalty-alpha"
-        check_sample("padded", sample)
-        if sample.guide and self._kind is not rounds.Sampling:
-            user = search if decoding.is_search else "--assistant-model"
-            raise _unsupported(
-                "structured_outputs", f"The worker's {user} takes no constraint, tools or thinking budget"
-            )
-        if decoding.is_search and not is_greedy(rules.sampling):
-            raise _unsupported("temperature", f"The worker's {search} draws nothing at random; set `temperature` to 0")
-        if decoding.is_search and rules.logprobs is not None:
-            raise _unsupported("logprobs", f"The worker's {search} gives no scores; remove `logprobs` and `best_of`")
-        if sample.turn >= decoding.num_beams > 1:
-            raise _unsupported("n", f"`n` is above the worker's --num-beams, {decoding.num_beams}; lower it")
-        if decoding.num_beams > 1 and rules.has_own_end_tokens:
-            raise _unsupported("stop_token_ids", "The worker's --num-beams takes no `stop_token_ids`; use `stop`")
+        self._check_row(sample)
+        rules = sample.rules
         if len(self.forced_words) and rules.max_tokens < sum(map(len, self.forced_words)):
-            raise _unsupported("max_tokens", "`max_tokens` leaves no room for the worker's --force-words; raise it")
+            message = "`max_tokens` leaves no room for the worker's --force-words; raise it."
+            raise BadRequest(message, "max_tokens", "unsupported_value")
         if not self._batcher.shapes_for(sample):
             message = (
                 f"No batch shape holds a prompt of {len(sample.prompt):,} tokens with an answer of "
@@ -138,7 +133,3 @@ class PaddedEngine:
         for sample in batch.samples:
             sample.prompt_computed += len(sample.prompt)
         self._round = greenlet(torch.no_grad()(self._kind(self, batch).run))
-
-
-def _unsupported(param: str, message: str) -> BadRequest:
-    return BadRequest(f"{message}.", param, "unsupported_value")

@@ -1,12 +1,15 @@
 """Sizes a padded engine from the model, the device and the settings."""
 
 import sys
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.engines.padded.engine import PaddedEngine
 from warmbatch_worker.engines.padded.generator import Generator
 from warmbatch_worker.engines.padded.shapes import Bounds
+from warmbatch_worker.engines.row_checks import check_row
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.fit import cache_bytes
 from warmbatch_worker.loading.model import position_limit
@@ -49,7 +52,8 @@ def padded_engine(
         scores=(device.memory().free - memory) // score_bytes if holds_scores else sys.maxsize,
     )
     forced = [tokenizer.encode(" " + word.strip(), add_special_tokens=False) for word in decoding.force_words]
-    return PaddedEngine(generator, bounds, device.draw(), forced), facts
+    check = partial(check_row, "padded", device.name, replace(settings, decoding=decoding))
+    return PaddedEngine(generator, bounds, device.draw(), forced, check), facts
 
 
 def padded_facts(

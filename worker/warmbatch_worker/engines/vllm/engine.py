@@ -8,15 +8,18 @@ from typing import Any
 from vllm import SamplingParams
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
-from warmbatch_worker.engines.abilities import check_sample
 from warmbatch_worker.engines.base import Sample, Score
+from warmbatch_worker.engines.row_checks import check_row
+from warmbatch_worker.engines.vllm.admission import Admission
 from warmbatch_worker.errors import BadRequest, WarmbatchError, first_line
 from warmbatch_worker.result import Failure
+from warmbatch_worker.settings import WorkerSettings
 
 
 class VllmEngine:
-    def __init__(self, engine: Any, seats: int, adapters: list[Any]) -> None:
-        self._engine, self._seats, self._adapters = engine, seats, [None, *adapters]
+    def __init__(self, engine: Any, device: str, settings: WorkerSettings, adapters: list[Any]) -> None:
+        self._engine, self._device, self._settings, self._adapters = engine, device, settings, [None, *adapters]
+        self._admission = Admission(mixes_up_rows=device == "hpu")
         self._numbers = count()
         self._open: dict[str, Sample] = {}
         self._added_at: dict[str, float] = {}  # Of those that have no token yet.
@@ -24,16 +27,19 @@ class VllmEngine:
 
     @property
     def has_room(self) -> bool:
-        return len(self._open) < 2 * self._seats
+        return len(self._open) + len(self._admission.waiting) < 2 * self._settings.max_num_seqs
 
     def check(self, sample: Sample) -> None:
-        check_sample("vllm", sample)
+        check_row("vllm", self._device, self._settings, sample)
         if len(sample.prompt) >= self._engine.model_config.max_model_len:  # Even to score a prompt, it adds a token.
             raise BadRequest("The prompt fills vLLM's whole context; shorten it.", "prompt", "context_length_exceeded")
 
     def add(self, samples: list[Sample]) -> None:
         """vLLM takes them in turn, so in this order its prefix cache holds what the next one needs."""
-        for sample in sorted(samples, key=lambda sample: (sample.rules.cache_salt, sample.prompt)):
+        self._admission.waiting += sorted(samples, key=lambda sample: (sample.rules.cache_salt, sample.prompt))
+
+    def _start_waiting(self) -> None:
+        for sample in self._admission.admit():
             name, rules = str(next(self._numbers)), sample.rules
             prompt = {"prompt_token_ids": sample.prompt, "cache_salt": rules.cache_salt.encode().hex() or None}
             try:
@@ -48,6 +54,7 @@ class VllmEngine:
                 self._open[name], self._added_at[name] = sample, time.perf_counter()
 
     def step(self) -> list[Sample]:
+        self._start_waiting()
         finished, self._refused = self._refused, []
         for output in self._engine.step() if self._open else ():
             if sample := self._open.get(output.request_id):
@@ -59,6 +66,7 @@ class VllmEngine:
     def abort(self, samples: list[Sample]) -> None:
         if not (aborted := set(samples)):
             return
+        self._admission.remove(aborted)
         self._refused = [sample for sample in self._refused if sample not in aborted]
         self._engine.abort_request(names := [name for name, sample in self._open.items() if sample in aborted])
         for name in names:
@@ -66,7 +74,7 @@ class VllmEngine:
             self._added_at.pop(name, None)
 
     def reset(self) -> None:
-        self.abort([*self._open.values(), *self._refused])
+        self.abort([*self._open.values(), *self._refused, *self._admission.waiting])
         self._engine.reset_prefix_cache()
 
     def _take(self, sample: Sample, output: Any) -> None:

@@ -71,7 +71,7 @@ def start_vllm(
         theirs = LLMEngine.from_engine_args(arguments)
         for adapter in adapters:  # Else one that does not fit would be found by a row, and end the engine.
             theirs.add_lora(adapter)
-        probe(engine := VllmEngine(theirs, settings.max_num_seqs, adapters), tokens=1)
+        probe(engine := VllmEngine(theirs, device, settings, adapters), tokens=1)
 
     model, context = theirs.model_config, theirs.model_config.max_model_len
     ends = loading.end_tokens(model.hf_text_config, tokenizer, generation_config)

@@ -1,0 +1,76 @@
+"""What vllm-gaudi would ignore, or apply to another row, is refused by name or kept apart."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from warmbatch_worker.engines.base import Rules, Sample
+from warmbatch_worker.engines.row_checks import check_row
+from warmbatch_worker.engines.vllm.admission import Admission
+from warmbatch_worker.errors import BadRequest
+from warmbatch_worker.request import Sampling
+from warmbatch_worker.settings import WorkerSettings
+
+PLAIN, SPECULATING = WorkerSettings(), WorkerSettings(speculate="ngram")
+MTP = WorkerSettings(vllm_args=("--speculative-config", "{}"))
+
+
+class Grammar:
+    plain_grammar = "start: 'a'"
+
+
+def sample(is_constrained=False, min_tokens=0, logprobs=None, **sampling):
+    rules = Rules(Sampling(**sampling), max_tokens=5, min_tokens=min_tokens, logprobs=logprobs)
+    return Sample([1], rules, seed=0, guide=Grammar() if is_constrained else None)
+
+
+@pytest.mark.parametrize(
+    ("field", "settings", "row"),
+    [
+        ("logit_bias", PLAIN, sample(logit_bias={1: 5})),
+        ("min_p", PLAIN, sample(min_p=0.1)),
+        ("min_tokens", PLAIN, sample(min_tokens=2)),
+        ("bad_words", PLAIN, sample(bad_words=["a"])),
+        ("presence_penalty", PLAIN, sample(is_constrained=True, presence_penalty=1)),
+        ("repetition_penalty", PLAIN, sample(is_constrained=True, repetition_penalty=1.1)),
+        ("logprobs", SPECULATING, sample(logprobs=0)),
+        ("structured_outputs", MTP, sample(is_constrained=True)),
+    ],
+)
+def test_only_vllm_on_gaudi_refuses(field, settings, row):
+    with pytest.raises(BadRequest) as refused:
+        check_row("vllm", "hpu", settings, row)
+    assert (refused.value.param, refused.value.code) == (field, "unsupported_value")
+    for engine, device in (("vllm", "cuda"), ("vllm", "cpu"), ("planned", "hpu"), ("padded", "hpu")):
+        check_row(engine, device, settings, row)
+
+
+def test_what_it_honours_passes():
+    penalties = {"frequency_penalty": 1, "presence_penalty": 1, "repetition_penalty": 2}
+    rows = [
+        sample(temperature=0.5, top_p=0.9, top_k=3, allowed_token_ids=[1], logprobs=2, **penalties),
+        sample(temperature=0, min_p=0.1),
+        sample(is_constrained=True),
+    ]
+    assert [check_row("vllm", "hpu", PLAIN, row) for row in rows] == [None] * 3
+
+
+@given(st.lists(st.tuples(st.booleans(), st.sampled_from([0, 0.5, 1]))), st.randoms())
+def test_constrained_rows_run_only_beside_rows_that_sample_alike_and_all_rows_run(rows, random):
+    admission, running, started = Admission(mixes_up_rows=True), [], []
+    samples = [sample(is_constrained, temperature=temperature) for is_constrained, temperature in rows]
+    admission.waiting += samples
+    while running or admission.waiting:
+        admitted = admission.admit()
+        running += admitted
+        started += admitted
+        if any(each.guide for each in running):
+            assert len({each.rules.sampling.temperature for each in running}) == 1
+        admission.remove({running.pop(random.randrange(len(running)))})
+    assert sorted(map(id, started)) == sorted(map(id, samples))
+
+
+def test_elsewhere_all_rows_start_at_once():
+    admission = Admission(mixes_up_rows=False)
+    admission.waiting += (samples := [sample(is_constrained=True), sample(temperature=0)])
+    assert admission.admit() == samples

@@ -1,0 +1,54 @@
+"""The rows that a worker's settings rule out. This needs no model, so `plan` fails the same rows as `run`."""
+
+from warmbatch_worker.engines.abilities import check_sample
+from warmbatch_worker.engines.base import Sample
+from warmbatch_worker.engines.sampler import is_greedy
+from warmbatch_worker.errors import BadRequest
+from warmbatch_worker.settings import Decoding, WorkerSettings
+
+
+def check_row(engine: str, device: str, settings: WorkerSettings, sample: Sample) -> None:
+    """Raise `BadRequest` for a field that such a worker would not honour."""
+    if engine == "encoder":
+        return
+    check_sample(engine, device, sample)
+    if engine == "padded":
+        _check_for_search(settings.decoding, sample)
+    if (engine, device) == ("vllm", "hpu"):
+        _check_for_vllm_gaudi(settings, sample)
+
+
+def _check_for_vllm_gaudi(settings: WorkerSettings, sample: Sample) -> None:
+    sampling = sample.rules.sampling
+    # Beside a constraint it would count another row's tokens, as `vllm/admission.py` explains.
+    for name, neutral in (("frequency_penalty", 0), ("presence_penalty", 0), ("repetition_penalty", 1)):
+        if sample.guide and getattr(sampling, name) != neutral:
+            raise _unsupported(name, f"vllm-gaudi cannot combine `{name}` with a constraint or tools; remove it")
+    # It returns no scores for a step with drafts, and does not check drafts while any row is constrained.
+    if _speculates(settings) and sample.rules.logprobs is not None:
+        raise _unsupported("logprobs", "With speculation, vllm-gaudi gives no scores; remove `logprobs`")
+    if _speculates(settings) and sample.guide:
+        raise _unsupported("structured_outputs", "With speculation, vllm-gaudi takes no constraint or tools")
+
+
+def _speculates(settings: WorkerSettings) -> bool:
+    return bool(settings.speculate) or any(word.startswith(("--spec", "-sc")) for word in settings.vllm_args)
+
+
+def _check_for_search(decoding: Decoding, sample: Sample) -> None:
+    rules, search = sample.rules, "--num-beams" if decoding.num_beams > 1 else "--penalty-alpha"
+    if sample.guide and (decoding.is_search or decoding.assistant_model):
+        user = search if decoding.is_search else "--assistant-model"
+        raise _unsupported("structured_outputs", f"The worker's {user} takes no constraint, tools or thinking budget")
+    if decoding.is_search and not is_greedy(rules.sampling):
+        raise _unsupported("temperature", f"The worker's {search} draws nothing at random; set `temperature` to 0")
+    if decoding.is_search and rules.logprobs is not None:
+        raise _unsupported("logprobs", f"The worker's {search} gives no scores; remove `logprobs` and `best_of`")
+    if sample.turn >= decoding.num_beams > 1:
+        raise _unsupported("n", f"`n` is above the worker's --num-beams, {decoding.num_beams}; lower it")
+    if decoding.num_beams > 1 and rules.has_own_end_tokens:
+        raise _unsupported("stop_token_ids", "The worker's --num-beams takes no `stop_token_ids`; use `stop`")
+
+
+def _unsupported(field: str, message: str) -> BadRequest:
+    return BadRequest(f"{message}.", field, "unsupported_value")
