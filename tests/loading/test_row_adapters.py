@@ -1,6 +1,7 @@
 """Rows choose their LoRA adapter by `model`, in one batch over one base."""
 
 import json
+import shutil
 
 import pytest
 
@@ -8,6 +9,10 @@ from support.adapters import ROWS, peft_tokens, save_adapter, save_loras
 from support.batches import bodies, completion
 from support.models import save_model
 from support.workers import prompt_of, request, tokens, worker_for
+from warmbatch.cli.worker_flags import WorkerFlags
+from warmbatch_worker.checks import outline
+from warmbatch_worker.errors import Refused
+from warmbatch_worker.loading import row_adapters
 
 
 @pytest.fixture(scope="module")
@@ -99,3 +104,14 @@ def test_what_rows_cannot_choose_is_refused_at_the_start(run, output, tmp_path, 
         assert (outcome.status, cause in outcome.err) == (2, True), outcome.err
     assert "name that base with --model" in run([completion(model="a")], *one, model=None).err
     assert not output.exists()
+
+
+def test_an_adapter_that_was_trained_on_another_chat_template_is_refused(loras, model_folder, tmp_path):
+    adapter = shutil.copytree(loras["tall"], tmp_path / "adapter")
+    shutil.copy(model_folder / "chat_template.jinja", adapter)
+    flags = WorkerFlags(adapter=[f"a={adapter}"])
+    plan = outline(flags.find_models(str(model_folder)), flags.settings(), "cpu")
+    row_adapters.check(plan)
+    (adapter / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    with pytest.raises(Refused, match="a chat template of its own"):
+        row_adapters.check(plan)

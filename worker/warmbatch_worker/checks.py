@@ -15,6 +15,7 @@ from warmbatch_worker.loading import model as loading
 from warmbatch_worker.loading.adapters import adaptation_of
 from warmbatch_worker.loading.routes import check_route, choose_route
 from warmbatch_worker.loading.source import Models
+from warmbatch_worker.loading.unused_weights import check_has_no_head
 from warmbatch_worker.plan import Adaptation, Plan
 from warmbatch_worker.settings import WorkerSettings
 
@@ -82,7 +83,9 @@ def _for_vllm(models: Models, settings: WorkerSettings, device: str) -> Plan:
     """Which models it runs is for vLLM to say."""
     check_settings_for_vllm(settings, models, device)
     command_line(settings, models, device)
-    context = loading.context_length(loading.stock_config(models.main).get_text_config(), settings.max_model_len)
+    config = loading.stock_config(models.main)
+    check_has_no_head(models.main.name, config)
+    context = loading.context_length(config.get_text_config(), settings.max_model_len)
     return Plan(models, settings, "vllm", settings.dtype, context, "plain", Adaptation())
 
 

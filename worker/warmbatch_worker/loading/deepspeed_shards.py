@@ -15,6 +15,7 @@ from warmbatch_worker.conflicts import require
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.model import empty_model, load_weights
 from warmbatch_worker.loading.source import ModelSource
+from warmbatch_worker.loading.unused_weights import check_unused
 from warmbatch_worker.plan import Plan
 from warmbatch_worker.scratch import fresh_folder
 
@@ -92,14 +93,19 @@ def _files_with_all_of(model: Any, source: ModelSource) -> list[str]:
     index, missing = source.folder / "model.safetensors.index.json", dict(named.named_parameters())
     names = set(json.loads(index.read_text())["weight_map"].values()) if index.is_file() else {"model.safetensors"}
     paths = sorted(str(path.absolute()) for name in names if (path := source.folder / name).is_file())
+    unused: set[str] = set()
     for each in paths:
         with safetensors.safe_open(each, "pt") as file:
             held = set(file.keys())
+            unused |= held - named.state_dict().keys()
             # It also takes a module's bias from the file that has its weight.
             for name in [name for name in held & missing.keys() if f"{name.rpartition('.')[0]}.weight" in held]:
                 if file.get_slice(name).get_shape() == list(missing[name].shape):
                     del missing[name]
-    return [] if missing else paths
+    if missing:
+        return []
+    check_unused(source.name, model.config, unused - {"lm_head.weight"})  # BLOOM's is its embeddings again.
+    return paths
 
 
 def _scope_sums(model: Any, summing: type) -> None:

@@ -4,6 +4,7 @@ import importlib.util
 import io
 import logging
 import os
+import re
 from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +19,7 @@ from warmbatch_worker.conflicts import require
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.model import empty_model, generation_config, load_weights, reading
 from warmbatch_worker.loading.source import ModelSource, model_files
+from warmbatch_worker.loading.unused_weights import check_unused
 from warmbatch_worker.plan import Plan
 from warmbatch_worker.scratch import fresh_folder
 
@@ -89,13 +91,15 @@ def _check_whole(source: ModelSource, dtype: torch.dtype) -> None:
         for path in source.folder.glob("*.safetensors"):
             with safetensors.safe_open(path, "pt") as file:
                 held.update(file.keys())
-        names = [name for name, _ in empty_model(source, dtype).named_parameters()]
+        model = empty_model(source, dtype)
     if not held:
         raise Refused(f"{source.name} has no safetensors files, which 4-bit weights must be in; save it again.")
-    for name in names:
+    for name, _ in model.named_parameters():
         packed = {name.removesuffix("weight") + part for part in ("qweight", "qzeros", "scales")}
         if name not in held and not packed <= held:
             raise Refused(f"{source.name} has no weights for {name}; use a whole checkpoint.")
+    unpacked = {re.sub(r"\.(qweight|qzeros|scales|g_idx)$", ".weight", name) for name in held}
+    check_unused(source.name, model.config, unpacked - model.state_dict().keys())
 
 
 def _linked(source: ModelSource, scratch: str | None) -> Path:

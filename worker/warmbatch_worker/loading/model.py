@@ -24,6 +24,7 @@ from transformers.models.auto import modeling_auto
 
 from warmbatch_worker.errors import Refused, first_line
 from warmbatch_worker.loading.source import SKELETON, ModelSource, folder_with, optional_file
+from warmbatch_worker.loading.unused_weights import check_has_no_head, check_unused
 
 _DTYPE = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
 _USUAL_CONTEXT = 2048  # For a model whose positions have no end.
@@ -52,6 +53,7 @@ def stock_config(source: ModelSource) -> Any:
 def read_config(source: ModelSource) -> Any:
     """Of any kind of model that we can load."""
     config = stock_config(source)
+    check_has_no_head(source.name, config)
     if quantization := getattr(config, "quantization_config", None):
         described = quantization if isinstance(quantization, dict) else {}
         method, bits = described.get("quant_method", "unnamed"), described.get("bits")
@@ -121,6 +123,7 @@ def load_weights(source: ModelSource, dtype: torch.dtype, **options: Any) -> Any
         )
     if missing := sorted(report["missing_keys"]):  # Transformers would fill them with random numbers.
         raise Refused(f"{source.name} has no weights for {missing[0]}; use a whole text-generation checkpoint.")
+    check_unused(source.name, config, report["unexpected_keys"])
     return model.eval().requires_grad_(False)
 
 
@@ -149,6 +152,7 @@ def load_encoder(source: ModelSource, dtype: torch.dtype) -> Any:
         )
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
         raise Refused(f"{source.name} has no weights for {missing[0]}; use a whole checkpoint.")
+    check_unused(source.name, config, report["unexpected_keys"], is_encoder=True)
     return model.eval().requires_grad_(False)
 
 

@@ -1,5 +1,6 @@
 """LoRA adapters that rows choose between. The model stays stock: each adapted linear layer just holds `low_ranks`."""
 
+import json
 import warnings
 from typing import Any
 
@@ -11,7 +12,7 @@ from warmbatch_worker.engines.planned.stock import decoder_of
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.adapters import wrapped
 from warmbatch_worker.loading.model import reading
-from warmbatch_worker.loading.source import ModelSource, adapter_config
+from warmbatch_worker.loading.source import ModelSource, adapter_config, optional_file
 from warmbatch_worker.plan import Plan
 
 # Each of these changes more than a linear layer's output, or the base's own weights.
@@ -36,6 +37,7 @@ def check(plan: Plan) -> None:
     for _, source in plan.models.row_adapters:
         described = adapter_config(source)
         extras = {
+            "has a chat template of its own": _has_own_template(source, plan.models.main),
             f"is a {described.get('peft_type')}": described.get("peft_type") != "LORA",
             f"was trained for {described.get('task_type')}": described.get("task_type") not in (None, "CAUSAL_LM"),
             "has biases": described.get("bias", "none") != "none",
@@ -73,3 +75,20 @@ def _not_plain(source: ModelSource, cause: str) -> Refused:
         f"The adapter {source.name} {cause}, and rows can choose only plain LoRA on attention and dense layers; give "
         "it without NAME=, for all rows."
     )
+
+
+def _has_own_template(adapter: ModelSource, base: ModelSource) -> bool:
+    """Rows are rendered with the base's template, so an adapter that was trained on another would get wrong prompts."""
+    own = _template_of(adapter)
+    return own is not None and own != _template_of(base)
+
+
+def _template_of(source: ModelSource) -> str | None:
+    with reading(source, "chat template"):
+        if path := optional_file(source, "chat_template.jinja"):
+            return path.read_text("utf-8").strip()
+        path = optional_file(source, "tokenizer_config.json")
+        template = json.loads(path.read_bytes()).get("chat_template") if path else None
+        if isinstance(template, list):
+            template = {each["name"]: each["template"] for each in template}.get("default")
+        return str(template).strip() if template else None
