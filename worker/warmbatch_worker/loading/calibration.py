@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from warmbatch_worker.engines.base import Engine, Rules, Sample, Score
 from warmbatch_worker.errors import BadRequest, Refused
@@ -35,7 +36,11 @@ def calibration_requests(own: Sequence[Request], has_chat_template: bool) -> lis
     stopping = Stopping(ANSWER_TOKENS, shrink_to_fit=True)
     return [
         Request(
-            [prompt], 0, sampling=_GREEDY, stopping=stopping, encoding=Encoding(request.encoding.add_special_tokens, -1)
+            [prompt],
+            0,
+            sampling=_GREEDY,
+            stopping=stopping,
+            encoding=replace(request.encoding, truncate_prompt_tokens=-1, truncation_side="left"),
         )
         for request in own
         for prompt in request.prompts

@@ -49,6 +49,7 @@ def _is_beside(key: str, config: Any, is_encoder: bool) -> bool:
         return True
     # DeepSeek and GLM keep the layers that predict further tokens after the others.
     layer = _LAYER.match(key)
-    if layer and getattr(config, "num_nextn_predict_layers", 0) and int(layer[1]) >= config.num_hidden_layers:
+    predicts_further = bool(getattr(config, "num_nextn_predict_layers", 0))
+    if layer and predicts_further and int(layer[1]) >= config.num_hidden_layers:
         return True
     return bool(_SIDE_HEAD.match(key))
