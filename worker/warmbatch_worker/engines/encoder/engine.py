@@ -66,4 +66,4 @@ class EncoderEngine:
 
 
 def _text_of(sample: Sample) -> Text:
-    return Text(tuple(sample.prompt), sample.rules.unpooled)
+    return Text(tuple(sample.prompt), sample.rules.unpooled, sample.rules.cache_salt)

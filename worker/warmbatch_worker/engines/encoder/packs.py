@@ -11,6 +11,7 @@ _ROW_DIVISORS = (8, 1)
 class Text(NamedTuple):
     tokens: tuple[int, ...]
     unpooled: int = 0  # The first tokens, of a prompt that the pooling leaves out.
+    cache_salt: str = ""  # Equal texts are computed once only if this is equal too.
 
 
 class Block(NamedTuple):
