@@ -46,6 +46,13 @@ def stock(tmp_path_factory):
     return found | {"other": save_model(tmp_path_factory.mktemp("other"), seed=5)}
 
 
+@pytest.fixture(autouse=True)
+def with_tensor_cache():
+    """A worker may turn it off for its whole process, which would hide a later test's aliasing."""
+    yield
+    os.environ.pop("PT_HPUGRAPH_DISABLE_TENSOR_CACHE", None)
+
+
 @pytest.fixture
 def clean_environment():
     return CLEAN_ENVIRONMENT

@@ -57,6 +57,7 @@ def test_each_family_gives_stock_tokens_and_meets_no_shape_after_the_warm_up(sto
         {"bucket_size": 32, "bucket_internal": True},
         {"bucket_size": 32, "bucket_internal": True, "reuse_cache": True},
         {"bucket_size": 32, "bucket_internal": True, "limit_hpu_graphs": True},
+        {"limit_hpu_graphs": True},
         {"bucket_size": 48},
         {"bucket_size": 48, "bucket_internal": True},
         FLASH,
@@ -73,11 +74,18 @@ def test_an_option_changes_no_token_and_adds_no_shape(stock, calls, options):
     calls.clear()
     assert tokens(worker, REQUESTS) == expected
     assert not graphs(calls)
-    assert bool([call for call in calls if call["call"] == "clear_inputs"]) == ("limit_hpu_graphs" in options)
+    is_padded_later = "bucket_internal" in options and "reuse_cache" not in options
+    assert bool([call for call in calls if call["call"] == "clear_inputs"]) == is_padded_later
     kernels = {(c["is_causal"], c["softmax_mode"], c["recompute_mode"]) for c in calls if c["call"] == "FusedSDPA"}
     is_recomputed = "flash_attention_recompute" in options
     asked = "flash_attention_causal_mask" in options, "None" if is_recomputed else "fast", is_recomputed
     assert kernels == ({asked} if "use_flash_attention" in options else set())
+
+
+def test_internal_buckets_are_refused_if_graphs_would_decode_into_a_copy_of_the_cache(stock, monkeypatch):
+    monkeypatch.setenv("PT_HPUGRAPH_DISABLE_TENSOR_CACHE", "0")
+    with pytest.raises(Refused, match="PT_HPUGRAPH_DISABLE_TENSOR_CACHE"):
+        on_gaudi(stock["llama"][0], bucket_size=32, bucket_internal=True)
 
 
 @pytest.mark.parametrize(

@@ -68,6 +68,11 @@ class Gaudi(_Group):
     const_serialization: bool = True
     verbose_workers: bool = False
 
+    @property
+    def pads_cache_after_prompt(self) -> bool:
+        """Whether optimum-habana replaces the prompt's KV cache with a padded copy, and decodes into that."""
+        return self.bucket_internal and not self.reuse_cache
+
 
 @dataclass(frozen=True)
 class Loading(_Group):

@@ -10,6 +10,7 @@ from warmbatch_worker.scratch import fresh_folder
 from warmbatch_worker.settings import WorkerSettings
 
 _RECIPE_MEGABYTES = 8192
+_NO_TENSOR_CACHE = "PT_HPUGRAPH_DISABLE_TENSOR_CACHE"
 
 
 class Environment(NamedTuple):
@@ -31,8 +32,11 @@ def set_environment(settings: WorkerSettings) -> Environment:
         variables["PT_HPU_ENABLE_LAZY_COLLECTIVES"] = "true"
     if settings.parallel_strategy == "native":
         variables["PT_ENABLE_INT64_SUPPORT"] = "1"
-    if gaudi.limit_hpu_graphs and gaudi.bucket_internal and not gaudi.reuse_cache:
-        variables["PT_HPUGRAPH_DISABLE_TENSOR_CACHE"] = "1"  # `generate()` then ends by clearing the graphs' inputs.
+    if mode == "graphs" and gaudi.pads_cache_after_prompt:
+        # With its tensor cache, a graph would write each token's keys into its own copy of the KV cache, and lose them.
+        if os.environ.get(_NO_TENSOR_CACHE, "1") != "1":
+            raise Refused(f"--bucket-internal needs {_NO_TENSOR_CACHE}=1; unset that variable, or add --reuse-cache.")
+        variables[_NO_TENSOR_CACHE] = "1"
     if "PT_HPU_RECIPE_CACHE_CONFIG" not in os.environ:
         variables["PT_HPU_RECIPE_CACHE_CONFIG"] = f"{fresh_folder(settings.scratch_dir)},false,{_RECIPE_MEGABYTES}"
     for name, value in variables.items():

@@ -81,8 +81,7 @@ class GaudiGenerator(Generator):
             "ignore_eos": False,
             "lazy_mode": self._is_lazy,
             "hpu_graphs": self.has_graphs,
-            # With one row, the first token's graph takes little memory.
-            "limit_hpu_graphs": gaudi.limit_hpu_graphs and self.has_graphs and len(tokens) > 1,
+            "limit_hpu_graphs": self._bypasses_first_graph(len(tokens)),
             "bucket_size": gaudi.bucket_size or -1,
             "trim_logits": self.is_padded and "trim_logits" in self._takes and gaudi.trim_logits is not False,
             "flash_attention_fast_softmax": fast_softmax,
@@ -98,6 +97,15 @@ class GaudiGenerator(Generator):
             tokens, mask = tokens.to(device), mask.to(device)
         sequences: Tensor = self.model.generate(input_ids=tokens, attention_mask=mask, **arguments, **options)
         return sequences
+
+    def _bypasses_first_graph(self, rows: int) -> bool:
+        if not self.has_graphs:
+            return False
+        # A graph returns the same lists on every replay. The padded copies that were put into them for an earlier
+        # batch would still be there, and this batch would decode over that one's cache.
+        if self._gaudi.pads_cache_after_prompt:
+            return True
+        return self._gaudi.limit_hpu_graphs and rows > 1  # With one row, that graph takes little memory.
 
     def _plain_config(self, model: Any, kind: Any = None) -> Any:
         from optimum.habana.transformers.generation import GaudiGenerationConfig
