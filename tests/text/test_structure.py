@@ -155,7 +155,7 @@ def test_sentencepiece_keeps_the_space_that_the_grammar_asked_for(tmp_path):
 @pytest.mark.parametrize(
     ("fields", "said"),
     [
-        ({"guided_json": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
+        ({"guided_json": {"type": "array", "contains": {}, "x-guidance": {"lenient": True}}}, "`contains`"),
         ({"guided_json": {"$ref": "file:///etc/hostname"}}, "cannot be enforced"),
         ({"guided_regex": "(?<=a"}, "cannot be enforced"),
         ({"guided_grammar": "root ::= ("}, "cannot be enforced"),

@@ -89,6 +89,7 @@ class Tools(Record, frozen=True):
     choice: Literal["auto", "required"] = "auto"
     name: str | None = None  # The one that must be called.
     parallel: bool = True
+    allowed: list[str] | None = None  # The names of those that may be called. The model is shown all.
 
 
 class Embedding(Record, frozen=True):

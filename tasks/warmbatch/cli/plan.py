@@ -23,6 +23,7 @@ from warmbatch.jobs.forecast import forecast
 from warmbatch.jobs.inputs import open_input
 from warmbatch.jobs.records import Limits
 from warmbatch.jobs.sharding import with_distinct_ids
+from warmbatch.notes import collecting_notes
 from warmbatch_worker.errors import Refused, store_errors_refused
 from warmbatch_worker.rehearsal import Rehearsal
 
@@ -54,7 +55,8 @@ def plan(
         raise Refused("`plan` counts every row; leave out --reuse.")
     beside = output_at(output, wishes.is_table).beside(".warmbatch") if output else ".warmbatch"
     storage = unchecked_store_at(store or beside)
-    with on_signal(leave_at_once), open_input(one_input(input, input_file), wishes, model) as source:
+    address = one_input(input, input_file)
+    with on_signal(leave_at_once), collecting_notes() as notes, open_input(address, wishes, model) as source:
         rehearsal = Rehearsal(flags.find_models(source.model), flags.settings(source.task))
         rows, limits = with_distinct_ids(source.rows(0), wishes.is_table), Limits(wishes.max_tokens)
         found = forecast(rows, source.question, limits, rehearsal.codec, rehearsal.engine, time.time())
@@ -74,6 +76,7 @@ def plan(
         },
         "prefix_saving": round(1 - found.computed_tokens / found.unshared_tokens, 4) if found.unshared_tokens else 0.0,
         "prompts": [{"line": line, "text": rehearsal.text_of(tokens)} for line, tokens in found.examples],
+        "notes": notes,
         "time": timing and timing._asdict(),
     }
     if json:
@@ -86,7 +89,7 @@ def plan(
 def _lines(report: dict[str, Any], is_table: bool, store: str) -> Iterator[tuple[str, str]]:
     rows, tokens = report["rows"], report["tokens"]
     yield "Model", f"{report['model']}, {report['engine']} engine, a context of {report['context']:,} tokens"
-    shortened = f", and {rows['truncated']:,} will be shortened to fit" * bool(rows["truncated"])
+    shortened = f", and {rows['truncated']:,} will be shortened to fit" if rows["truncated"] else ""
     yield "Rows", f"{rows['total']:,}, of which {rows['failed']:,} will fail{shortened}"
     yield from failure_lines("Will fail", report["failures"], rows["failed"], is_table)
     sharing = f"sharing saves {report['prefix_saving']:.1%}, so {tokens['prompt_computed']:,} are computed"

@@ -2,21 +2,23 @@
 
 import json
 import logging
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import xxhash
 
 from warmbatch.errors import BadInput
 from warmbatch.formats.adapters import Adapters
-from warmbatch.formats.bodies import Body, ChatBody, CompletionBody, EmbeddingBody
-from warmbatch.formats.checking import check_body, missing, shown
+from warmbatch.formats.bodies import HARMLESS, Body, ChatBody, CompletionBody, EmbeddingBody
+from warmbatch.formats.checking import check_body, field_names, missing, shown
 from warmbatch.formats.json_text import parse_json
 from warmbatch.formats.lines import MAX_LINE_CHARACTERS, Line, LineFile
 from warmbatch.formats.responses import ResponsesBody
 from warmbatch.formats.row import Row
+from warmbatch.notes import note
 from warmbatch_worker.errors import BadRequest, Refused
 from warmbatch_worker.result import Failure
 from warmbatch_worker.settings import Task
@@ -30,7 +32,13 @@ _ENDPOINTS: dict[str, type[Body]] = {
     "/v1/embeddings": EmbeddingBody,
     "/v1/responses": ResponsesBody,
 }
+# Azure writes an endpoint without `/v1`, or below `/openai` with a deployment and a version of its API.
+_ADDRESS = re.compile(r"/?(?:openai/)?(?:v1/|deployments/[^/?]+/)?(?P<endpoint>[a-z/]+?)/?(?:\?api-version=[\w.-]+)?")
 _GLANCE_CHARACTERS = 4 * 2**20
+_HINTS = (
+    "Some rows have hints. A reasoning effort counts only if the model's chat template takes one, and `verbosity` "
+    "and `reasoning.summary` have no effect."
+)
 
 
 class Rules(NamedTuple):
@@ -39,6 +47,13 @@ class Rules(NamedTuple):
     model: str | None = None
     url: str | None = None
     aliases: tuple[str, ...] = ()  # Further names of the model.
+
+
+def endpoint_of(url: Any) -> Any:
+    """Return OpenAI's spelling of an endpoint's address. Any other value is returned as it is."""
+    address = _ADDRESS.fullmatch(url) if isinstance(url, str) else None
+    endpoint = address and f"/v1/{address['endpoint']}"
+    return endpoint if endpoint in _ENDPOINTS else url
 
 
 def choose_model(file: LineFile, chosen: str | None) -> str:
@@ -75,7 +90,7 @@ def named_model(file: LineFile, within_lines: int | None = None) -> str | None:
 
 def _first_model(lines: Callable[[], Iterable[Line]]) -> str | None:
     """That of the first sound row that names one, else that of a broken row, which deserves its error line."""
-    sound = (model for _, model in _read(lines(), seed=0))
+    sound = (body.model for _, body in _read(lines(), seed=0) if body)
     broken = (_salvage(line, "body", "model") for line in lines())
     return next(filter(None, chain(sound, broken)), None)
 
@@ -87,7 +102,7 @@ def glance(file: LineFile) -> Rules:
         head = text.read(_GLANCE_CHARACTERS)
     texts = filter(None, (text.strip("\ufeff \t") for text in head.split("\n")))
     lines = [Line(0, text) for text in islice(texts, _LINES_TO_GLANCE_AT)]
-    urls = (_salvage(line, "url") for line in lines)
+    urls = (endpoint_of(_salvage(line, "url")) for line in lines)
     return Rules(_first_model(lambda: lines), next((url for url in urls if url in _ENDPOINTS), None))
 
 
@@ -101,7 +116,7 @@ def task_of(file: LineFile) -> Task:
 def read_rows(file: LineFile, seed: int, rules: Rules | None, offset: int = 0) -> Iterator[Row]:
     """A row that names another model refuses the file. One with another url fails."""
     only_model, only_url, aliases = rules or Rules()
-    for row, model in _read(islice(file.lines(), offset, None), seed, only_url):
+    for row, model in _noting_hints(_read(islice(file.lines(), offset, None), seed, only_url)):
         if only_model and model and model not in (only_model, *aliases):
             raise BadInput(
                 f"Line {row.line} names the model {model!r} and earlier lines name {only_model!r}; split the file, or "
@@ -114,12 +129,22 @@ def read_rows(file: LineFile, seed: int, rules: Rules | None, offset: int = 0) -
 
 def read_adapted_rows(file: LineFile, seed: int, url: str | None, offset: int, adapters: Adapters) -> Iterator[Row]:
     """A row that names neither an adapter nor their model fails."""
-    return (row for row, _ in _read(islice(file.lines(), offset, None), seed, url, adapters))
+    return (row for row, _ in _noting_hints(_read(islice(file.lines(), offset, None), seed, url, adapters)))
+
+
+def _noting_hints(parsed: Iterable[tuple[Row, Body | None]]) -> Iterator[tuple[Row, str | None]]:
+    """Yield each row with the model that it names."""
+    is_noted = False
+    for row, body in parsed:
+        if body and not is_noted and body.has_hints():
+            note(_HINTS)
+            is_noted = True
+        yield row, body.model if body else None
 
 
 def _read(
     lines: Iterable[Line], seed: int, only_url: str | None = None, adapters: Adapters | None = None
-) -> Iterator[tuple[Row, str | None]]:
+) -> Iterator[tuple[Row, Body | None]]:
     for index, line in enumerate(lines):
         try:
             custom_id, body = _parse(line, only_url)
@@ -128,7 +153,7 @@ def _read(
         except BadRequest as error:
             yield Row(index, line.number, _salvage(line, "custom_id"), failure=Failure.of(error)), None
         else:
-            yield Row(index, line.number, custom_id, request, settings=body.settings()), body.model
+            yield Row(index, line.number, custom_id, request, settings=body.settings()), body
 
 
 def _parse(line: Line, only_url: str | None) -> tuple[str, Body]:
@@ -138,7 +163,7 @@ def _parse(line: Line, only_url: str | None) -> tuple[str, Body]:
         )
     match parse_json(line.text):
         case dict() as fields:
-            custom_id, url, body = fields.get("custom_id"), fields.get("url"), fields.get("body")
+            custom_id, url, body = fields.get("custom_id"), endpoint_of(fields.get("url")), fields.get("body")
         case _:
             raise BadRequest("The line must be one JSON object, not a list or a value.", code="invalid_json_line")
     if absent := next((name for name in ("custom_id", "url", "body") if fields.get(name) is None), None):
@@ -156,7 +181,7 @@ def _parse(line: Line, only_url: str | None) -> tuple[str, Body]:
     if not isinstance(body, dict):
         raise BadRequest("`body` must be a JSON object.", "body")
     kind = _ENDPOINTS[url]
-    if len(fields) > 3 and (strays := fields.keys() & kind.__pydantic_fields__.keys()):
+    if len(fields) > 3 and (strays := fields.keys() & (field_names(kind) - HARMLESS)):
         raise BadRequest(f"`{min(strays)}` belongs inside `body`; move it there.", min(strays))
     return custom_id, check_body(kind, body)
 

@@ -106,6 +106,8 @@ def _responses_body(name: str, result: Success, origin: Origin) -> Json:
         "status": status,
         "error": None,
         "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
+        "instructions": None,  # The row's settings replace these two where it has them.
+        "metadata": None,
         "output": output,
         "usage": {
             "input_tokens": result.prompt_tokens,

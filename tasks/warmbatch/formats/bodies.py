@@ -17,6 +17,7 @@ from warmbatch.formats.fields import (
     Share,
     Strict,
     TokenIds,
+    Verbosity,
     integer_key,
     whole,
 )
@@ -29,10 +30,13 @@ MAX_SAMPLES = 16_384  # Prompts times samples, in one row.
 # Fields that cannot change the answer.
 HARMLESS = frozenset(
     [
+        "guided_decoding_backend",
+        "max_tool_calls",  # It limits OpenAI's own tools, and not functions.
         "metadata",
         "prediction",
         "priority",
         "prompt_cache_key",
+        "prompt_cache_options",
         "prompt_cache_retention",
         "request_id",
         "safety_identifier",
@@ -41,23 +45,40 @@ HARMLESS = frozenset(
         "stream",
         "stream_options",
         "user",
+        "user_security_context",
     ]
 )
 # Fields that an endpoint may lack, with the values that ask for nothing.
 NEUTRAL: dict[str, tuple[Any, ...]] = {
     "background": (False,),
+    "best_of": (1,),
+    "context_management": ([],),
+    "data_sources": ([],),
+    "detokenize": (True,),
+    "early_stopping": (False,),
     "echo": (False,),
+    "embed_dtype": ("float32",),
+    "endianness": ("native", "little"),
+    "frequency_penalty": (0,),
     "function_call": ("none",),
     "functions": ([],),
+    "include_reasoning": (True,),
+    "kv_transfer_params": ({},),
     "length_penalty": (1,),
-    "parallel_tool_calls": (True, False),
+    "logits_processors": ([],),
+    "mm_processor_kwargs": ({},),
     "modalities": (["text"],),
+    "n": (1,),
+    "parallel_tool_calls": (True, False),
+    "presence_penalty": (0,),
     "response_format": ({"type": "text"},),
-    "spaces_between_special_tokens": (False,),
+    "return_tokens_as_token_ids": (False,),
+    "spaces_between_special_tokens": (True, False),
     "suffix": ("",),
     "tool_choice": ("none", "auto"),
     "tools": ([],),
     "use_beam_search": (False,),
+    "vllm_xargs": ({},),
 }
 
 
@@ -74,6 +95,10 @@ class Body(Strict):
 
     def request(self, default_seed: int) -> Request:
         raise NotImplementedError
+
+    def has_hints(self) -> bool:
+        """Whether it has fields that a model is free to pay no heed to."""
+        return False
 
     def settings(self) -> dict[str, Any] | None:
         """Those that its answer repeats."""
@@ -209,8 +234,12 @@ class ChatBody(TextBody, ToolFields):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
     documents: list[dict[str, str]] | None = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    verbosity: Verbosity | None = None
     thinking_token_budget: Count | None = None
+
+    def has_hints(self) -> bool:
+        return self.verbosity is not None or self.reasoning_effort not in (None, "none")
 
     def request(self, default_seed: int) -> Request:
         limit = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"

@@ -3,6 +3,7 @@
 import difflib
 import json
 import re
+from functools import cache
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
@@ -21,12 +22,17 @@ _IN_RESPONSES = {"messages": "input", "max_tokens": "max_output_tokens", "max_co
 Kind = TypeVar("Kind", bound=Body)
 
 
+@cache
+def field_names(kind: type[Body]) -> frozenset[str]:
+    return frozenset(kind.model_fields)
+
+
 def check_body(kind: type[Kind], body: dict[str, Any]) -> Kind:
-    known = kind.__pydantic_fields__
+    known = field_names(kind)
     asked = {
         name: value
         for name, value in body.items()
-        if value is not None and name not in HARMLESS and (name in known or value not in NEUTRAL.get(name, ()))
+        if value is not None and (name in known or not (name in HARMLESS or value in NEUTRAL.get(name, ())))
     }
     try:
         return kind.model_validate(asked)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from warmbatch.formats.fields import Strict
+from warmbatch.formats.fields import Nested, Strict
 from warmbatch.formats.json_text import parse_json
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.request import Constraint, Tools
@@ -18,30 +18,35 @@ _ANY_OBJECT = {"type": "object"}
 _MOST_TOOLS = 512
 _KEYWORDS = {"type", "properties", "required", "items", "enum", "const", "anyOf", "oneOf", "allOf", "not", "$ref"}
 _KEYWORDS |= {"additionalProperties", "patternProperties", "prefixItems", "pattern", "format"}
-_NOTES = {"$schema", "$id", "$comment", "$defs", "title", "description"}
+_LIKE_KEYWORDS = {"minProperties", "maxProperties"}  # They are no misspellings, though close to `properties`.
+_NOTES = {"$schema", "$id", "$comment", "$defs", "definitions", "title", "description"}
 _SPACE = r"(?:[ \t\r\n]|\\[nrts ]|\\x(?:20|09|0[aAdD]))"
 _ONLY_WHITESPACE = re.compile(rf"(?:{_SPACE}|\[{_SPACE}+\]|[()|?*+]|\{{\d+(?:,\d*)?\}})*")
 
 
-class NamedSchema(Strict):
+class NamedSchema(Nested):
     name: str | None = None
     description: str | None = None
     strict: bool | None = None  # A schema is always enforced.
-    content: dict[str, Any] = Field(alias="schema")
+    content: dict[str, Any] | None = Field(None, alias="schema")  # Without one, any object will do.
 
 
-class ResponseFormat(Strict):
+class ResponseFormat(Nested):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
 
-class StructuredOutputs(Strict):
+class StructuredOutputs(Nested):
     json_: Any = Field(None, alias="json")
     regex: str | None = None
     choice: _Choices | None = None
     grammar: str | None = None
     json_object: bool | None = None
     whitespace_pattern: str | None = None
+    # vLLM's switches, with the values that ask for what is done anyway.
+    disable_fallback: bool = False
+    disable_any_whitespace: bool = False
+    disable_additional_properties: Literal[False] = False
 
 
 class ConstraintFields(Strict):
@@ -85,12 +90,14 @@ _NONE = StructuredOutputs.model_validate({})
 def _schema_of(form: ResponseFormat) -> dict[str, Any] | None:
     if (form.type == "json_schema") != (form.json_schema is not None):
         raise BadRequest('`response_format` takes `json_schema` if its type is "json_schema".', "response_format")
-    return form.json_schema.content if form.json_schema else _ANY_OBJECT if form.type == "json_object" else None
+    if form.json_schema and form.json_schema.content is not None:
+        return form.json_schema.content
+    return None if form.type == "text" else _ANY_OBJECT
 
 
 def _check_is_schema(schema: dict[str, Any], field: str) -> None:
     """A schema's unknown keys mean nothing, so a mistaken one would allow any answer."""
-    for key in schema.keys() - _KEYWORDS:
+    for key in schema.keys() - _KEYWORDS - _LIKE_KEYWORDS:
         if near := difflib.get_close_matches(key, _KEYWORDS, n=1, cutoff=0.85):
             raise BadRequest(f"The schema has the unknown key `{key}`; did you mean `{near[0]}`?", field)
     if schema.keys() - _NOTES and not schema.keys() & _KEYWORDS:
@@ -106,14 +113,14 @@ def _parsed(value: Any, field: str) -> Any:
         raise BadRequest(f"`{field}` is not valid JSON; correct it.", field) from None
 
 
-class Function(Strict):
+class Function(Nested):
     name: Annotated[str, Field(min_length=1, max_length=256)]
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
 
-class Tool(Strict):
+class Tool(Nested):
     type: Literal["function"] = "function"
     function: Function
 
@@ -137,9 +144,23 @@ class ToolFields(Strict):
                 tools = Tools(functions, choice, None, self.parallel_tool_calls)
             case {"type": "function", "function": {"name": str(name)}} if name in names:
                 tools = Tools(functions, "required", name)
+            case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*listed]}}:
+                allowed = [_allowed_name(tool, names) for tool in listed]
+                if not allowed and mode == "auto":
+                    return None
+                if not allowed:
+                    raise BadRequest("`tool_choice` requires a call and allows no tool; list one.", "tool_choice")
+                tools = Tools(functions, mode, parallel=self.parallel_tool_calls, allowed=allowed)
             case _:
                 message = '`tool_choice` must be "none", "auto", or with `tools`, "required" or one of their functions.'
                 raise BadRequest(message, "tool_choice")
         if constraint and constraint.kind != "json":
             raise BadRequest("`tools` can be combined only with a JSON constraint; leave one out.", "tools")
         return tools
+
+
+def _allowed_name(tool: Any, names: list[str]) -> str:
+    match tool:
+        case {"function": {"name": str(name)}} | {"name": str(name)} if name in names:
+            return name
+    raise BadRequest("`tool_choice` allows a tool that is not among `tools`; add it there.", "tool_choice")

@@ -1,8 +1,8 @@
 """The kinds of value that the fields of a request's body take."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 MAX_N = 1024
 MAX_PHRASES = 4096  # Stop strings, and bad words.
@@ -29,7 +29,17 @@ Alternatives = Annotated[int, Field(ge=0, le=20), BeforeValidator(whole)]
 Samples = Annotated[int, Field(ge=1, le=MAX_N), BeforeValidator(whole)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Share = Annotated[float, Field(ge=0, le=1)]
+Verbosity = Literal["low", "medium", "high"]
 
 
 class Strict(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+
+
+class Nested(Strict):
+    """An object within a body, where null means the default too."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from warmbatch.formats.bodies import Body, ChatBody
 from warmbatch.formats.checking import check_body
 from warmbatch.formats.constraints import Function, NamedSchema
-from warmbatch.formats.fields import Strict
+from warmbatch.formats.fields import Nested, Verbosity
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.request import Request
 
@@ -19,12 +19,25 @@ _OUR_NAMES = {
     "reasoning_effort": "reasoning.effort",
 }
 _ECHOED = {"instructions", "max_output_tokens", "temperature", "top_p", "top_logprobs", "truncation"}
-_ECHOED |= {"tools", "tool_choice", "parallel_tool_calls", "text", "reasoning"}
+_ECHOED |= {"tools", "tool_choice", "parallel_tool_calls", "text", "reasoning", "metadata"}
+_LOGPROBS = "message.output_text.logprobs"
+
+_Summary = Literal["auto", "concise", "detailed"]
+# All but the first add to kinds of output that are never made here.
+_Included = Literal[
+    "message.output_text.logprobs",
+    "code_interpreter_call.outputs",
+    "computer_call_output.output.image_url",
+    "file_search_call.results",
+    "message.input_image.image_url",
+    "reasoning.encrypted_content",
+    "web_search_call.action.sources",
+    "web_search_call.results",
+]
 
 
 class _Format(NamedSchema):
     type: Literal["text", "json_object", "json_schema"]
-    content: dict[str, Any] | None = Field(None, alias="schema")  # type: ignore[assignment]
 
     def for_chat(self) -> dict[str, Any]:
         if (self.type == "json_schema") != (self.content is not None):
@@ -32,17 +45,24 @@ class _Format(NamedSchema):
         return {"type": self.type} | ({} if self.content is None else {"json_schema": {"schema": self.content}})
 
 
-class _Text(Strict):
+class _Text(Nested):
     format: _Format | None = None
-    verbosity: Literal["medium"] | None = None
+    verbosity: Verbosity | None = None
 
 
-class _Reasoning(Strict):
+class _Reasoning(Nested):
     effort: str | None = None
+    summary: _Summary | None = None
+    generate_summary: _Summary | None = None
+    context: Literal["auto", "current_turn"] | None = None
+    mode: Literal["standard"] | None = None
 
 
 class _Tool(Function):
     type: Literal["function"]
+    defer_loading: bool | None = None  # Every tool is shown from the start.
+    allowed_callers: list[Literal["direct"]] | None = None
+    is_async: Literal[False] | None = Field(None, alias="async")
 
     @model_validator(mode="before")
     @classmethod
@@ -58,12 +78,13 @@ class ResponsesBody(Body):
 
     input: Any
     instructions: str | None = None
+    metadata: Any = None
     max_output_tokens: Any = None
     temperature: Any = 1.0
     top_p: Any = 1.0
     top_logprobs: Any = 0
     seed: Any = None
-    include: list[Literal["message.output_text.logprobs"]] = Field(default_factory=list)
+    include: list[_Included] = Field(default_factory=list)
     text: _Text | None = None
     tools: Annotated[list[_Tool], Field(default_factory=list)]
     tool_choice: Any = "auto"
@@ -80,6 +101,12 @@ class ResponsesBody(Body):
             param = error.param and _OUR_NAMES.get(re.split(r"\W", error.param)[0], error.param)
             raise BadRequest(message, param, error.code) from None
 
+    def has_hints(self) -> bool:
+        if self.text and self.text.verbosity:
+            return True
+        asked = self.reasoning
+        return bool(asked and (asked.summary or asked.generate_summary or asked.effort not in (None, "none")))
+
     def settings(self) -> dict[str, Any]:
         settings = self.model_dump(include=_ECHOED, by_alias=True, exclude_none=True)
         if "schema" in (form := settings.get("text", {}).get("format", {})):
@@ -88,15 +115,20 @@ class ResponsesBody(Body):
 
     def _as_chat(self) -> dict[str, Any]:
         choice = self.tool_choice
-        if isinstance(choice, dict):
+        if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+            choice = {"type": "allowed_tools", "allowed_tools": choice}
+        elif isinstance(choice, dict):
             choice = {"type": choice.get("type"), "function": {"name": choice.get("name")}}
+        messages = self._messages()
+        if self.instructions:
+            messages.insert(0, {"role": "system", "content": self.instructions})
         shared = {"temperature", "top_p", "top_logprobs", "seed", "parallel_tool_calls", *Body.model_fields}
         chat = self.model_dump(include=shared) | {
-            "messages": [{"role": "system", "content": self.instructions}] * bool(self.instructions) + self._messages(),
+            "messages": messages,
             "max_tokens": self.max_output_tokens,
-            "logprobs": bool(self.include or self.top_logprobs),
+            "logprobs": _LOGPROBS in self.include or bool(self.top_logprobs),
             "response_format": self.text and self.text.format and self.text.format.for_chat(),
-            "tools": [{"function": tool.model_dump(exclude={"type"})} for tool in self.tools],
+            "tools": [{"function": tool.model_dump(include=set(Function.model_fields))} for tool in self.tools],
             "tool_choice": choice,
             "reasoning_effort": self.reasoning and self.reasoning.effort,
         }

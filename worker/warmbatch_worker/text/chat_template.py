@@ -87,7 +87,7 @@ class ChatTemplate:
         if reserved := sorted(self._reserved & variables.keys()):
             message = f"`chat_template_kwargs` takes template variables, and `{reserved[0]}` is not one; remove it."
             raise BadRequest(message, "chat_template_kwargs")
-        if chat.reasoning_effort:
+        if chat.reasoning_effort:  # A hint, which most templates have no use for.
             variables = variables | {"reasoning_effort": chat.reasoning_effort}
         for at, turn in enumerate(chat.messages):
             _check_calls(turn, f"messages[{at}]")

@@ -11,11 +11,10 @@ import xxhash
 from warmbatch_worker.engines.base import Rules, Sample, Score
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.request import Chat, Prompt, Request
-from warmbatch_worker.result import Answer, Choice, Position, Result, Success, Token
+from warmbatch_worker.result import Answer, Choice, Failure, Position, Result, Success, Token
 from warmbatch_worker.text.decoding import StopFinder, Transcript, Vocabulary
 from warmbatch_worker.text.prompts import PromptEncoder, field_of
 from warmbatch_worker.text.structure import Structure
-from warmbatch_worker.text.tools import read_calls
 
 _MOST_REPORTED = 5_000_000  # Keeps a result line well under the gigabyte that can be sorted.
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold.
@@ -47,7 +46,12 @@ class TextCodec:
         self._encoder = PromptEncoder(tokenizer, facts.context)
         self._vocabulary = Vocabulary(tokenizer)
         self._structure = Structure(
-            tokenizer, self._encoder.template, self._vocabulary, facts.vocabulary_size, facts.end_tokens
+            tokenizer=tokenizer,
+            template=self._encoder.template,
+            vocabulary=self._vocabulary,
+            size=facts.vocabulary_size,
+            end_tokens=facts.end_tokens,
+            continues_prompt=facts.continues_prompt,
         )
         self.has_reasoning = self._structure.markers is not None
 
@@ -107,8 +111,12 @@ class TextCodec:
             return _scored(*samples)
         each = request.samples_per_prompt
         groups = [samples[start : start + each] for start in range(0, len(samples), each)]
+        try:
+            answers = [self._answer(request, *pair) for pair in zip(request.prompts, groups, strict=True)]
+        except BadRequest as error:
+            return Failure.of(error)
         return Success(
-            answers=[self._answer(request, *pair) for pair in zip(request.prompts, groups, strict=True)],
+            answers=answers,
             prompt_tokens=sum(len(group[0].prompt) - len(self._lead) for group in groups),
             completion_tokens=sum(len(sample.tokens) for sample in samples),
             prompt_computed=sum(sample.prompt_computed for sample in samples),
@@ -186,8 +194,8 @@ class TextCodec:
         )
 
     def _transcript(self, request: Request, prompt: Prompt) -> Transcript:
-        if request.is_constrained:  # Exactly the bytes that the grammar saw.
-            return Transcript(self._vocabulary, skip_special=False, mid_text=True)
+        if request.is_constrained:
+            return self._structure.transcript()
         continues = prompt.continue_final_message if isinstance(prompt, Chat) else bool(prompt)
         return Transcript(
             self._vocabulary, request.reporting.skip_special_tokens, continues and self._facts.continues_prompt
@@ -233,8 +241,8 @@ class TextCodec:
         if thinking is not None:
             reasoning = self._vocabulary.text(thinking, request.reporting.skip_special_tokens, True).strip() or None
             text = text if request.is_constrained else text.lstrip()
-        if request.tools and sample.finish_reason == "stop":
-            text, calls = read_calls(text, self._structure.style(request.tools), request.tools)
+        if request.is_constrained and sample.finish_reason == "stop":
+            text, calls = self._structure.finished(request, text)
         offsets = [min(offset, len(text)) for offset in offsets] + [len(text)] * drops_last
         scored = request.reporting.logprobs is not None
         return Choice(

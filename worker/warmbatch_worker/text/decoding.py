@@ -17,14 +17,17 @@ _BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, stand_ins: dict[int, str] | None = None) -> None:
+        """`stand_ins` gives some tokens another text than their own, in running text."""
+        self._tokenizer, self._stand_ins = tokenizer, stand_ins or {}
         # SentencePiece drops the space of a text's first word, so running text is decoded behind another word.
         self._lead: list[int] = tokenizer.encode("a", add_special_tokens=False)
         self._lead_length = len(self._decode(self._lead, False))
         self.piece = cache(lambda token, skip_special=False: self.text([token], skip_special, mid_text=True))
 
     def text(self, tokens: list[int], skip_special: bool, mid_text: bool) -> str:
+        if mid_text and len(tokens) == 1 and tokens[0] in self._stand_ins:
+            return self._stand_ins[tokens[0]]
         if mid_text:
             return self._decode(self._lead + tokens, skip_special)[self._lead_length :]
         return self._decode(tokens, skip_special)
@@ -45,8 +48,9 @@ class Vocabulary:
 class Transcript:
     """Text that grows by tokens, of which several may make up one character."""
 
-    def __init__(self, vocabulary: Vocabulary, skip_special: bool, mid_text: bool) -> None:
-        self._vocabulary, self._skip_special, self._mid_text = vocabulary, skip_special, mid_text
+    def __init__(self, vocabulary: Vocabulary, skip_special: bool, mid_text: bool, lead: str = "") -> None:
+        """`lead` is what the first token begins with that is no part of the text."""
+        self._vocabulary, self._skip_special, self._mid_text, self._lead = vocabulary, skip_special, mid_text, lead
         self._settled = ""
         self._open_tokens: list[int] = []
         self._open_text = ""
@@ -65,7 +69,9 @@ class Transcript:
             self._open_text = self._vocabulary.piece(token, self._skip_special)
         else:
             self._open_text = self._vocabulary.text(self._open_tokens, self._skip_special, self._mid_text)
+        self._open_text = self._open_text.removeprefix(self._lead)
         if not self._open_text.endswith(_INCOMPLETE):
+            self._lead = ""
             self._settled += self._open_text
             self._open_tokens, self._open_text = [], ""
             self._mid_text = self._mid_text or bool(self._vocabulary.piece(token, self._skip_special))

@@ -32,7 +32,7 @@ class EmbeddingCodec:
             message = f"`dimensions` is {wishes.dimensions}, and the model's vectors have {self._layout.dimensions}."
             raise BadRequest(message, "dimensions")
         lead = self._lead(wishes)
-        return [self._sample(prompt, lead, wishes, request.encoding) for prompt in request.prompts]
+        return [self._sample(prompt, lead, wishes, request.encoding, request.cache_salt) for prompt in request.prompts]
 
     def fits(self, request: Request, today: float) -> bool:
         return True  # It cuts by tokens, which needs no trials.
@@ -59,7 +59,7 @@ class EmbeddingCodec:
             return self._escaped(wishes.prompt_prefix)
         return self._cased(prompts.get(name or self._layout.default_prompt or "", ""))
 
-    def _sample(self, prompt: Prompt, lead: str, wishes: Embedding, encoding: Encoding) -> Sample:
+    def _sample(self, prompt: Prompt, lead: str, wishes: Embedding, encoding: Encoding, cache_salt: str) -> Sample:
         before, after = list[int](), list[int]()
         if isinstance(prompt, str) and encoding.add_special_tokens:
             before, after = self._text.before, self._text.after
@@ -83,16 +83,16 @@ class EmbeddingCodec:
             )
             raise BadRequest(message, "input", "context_length_exceeded")
         tokens = [*before, *cut(own, room, side), *after]
-        rules = self._rules(lead, len(before))
+        rules = self._rules(lead, len(before), cache_salt)
         if len(tokens) <= rules.unpooled:
             raise BadRequest("The text has no tokens; give it some words.", "input")
         return Sample(tokens, rules, seed=0, is_truncated=len(own) > room)
 
-    def _rules_after(self, lead: str, marks: int) -> Rules:
+    def _rules_after(self, lead: str, marks: int, cache_salt: str) -> Rules:
         unpooled = 0
         if lead and not self._layout.pools_prompt:
             unpooled = marks + len(self._text.encode_end(lead, self._context, "right", "prompt_prefix"))
-        return Rules(Sampling(), max_tokens=0, unpooled=unpooled)
+        return Rules(Sampling(), max_tokens=0, unpooled=unpooled, cache_salt=cache_salt)
 
     def _escaped(self, text: str) -> str:
         return self._text.controls.escape(self._cased(text))

@@ -1,94 +1,147 @@
 """A row's constraint and tools as one llguidance grammar. It needs no model, so a submitter can check one too."""
 
 import json
+import re
 from typing import Any
 
 import llguidance
+from llguidance.gbnf_to_lark import any_to_lark
 
-from warmbatch_worker.errors import BadRequest, first_line
+from warmbatch_worker.errors import first_line
 from warmbatch_worker.request import Constraint, Tools
+from warmbatch_worker.text import limits
+from warmbatch_worker.text.complaints import plain_cause, unusable
+from warmbatch_worker.text.narrowing import narrowed
+from warmbatch_worker.text.schemas import Schema, subschemas
 from warmbatch_worker.text.tools import CallStyle
 
-_OPEN_TO_MORE = {"additionalProperties", "patternProperties", "minProperties", "unevaluatedProperties"}
-_SCHEMA_MAPS = ("properties", "$defs", "definitions")
-_SCHEMA_PARTS = ("items", "prefixItems", "anyOf", "additionalProperties")
+# High enough for all that `limits` lets through. The defaults stop at 2,000 alternatives.
+PARSER_LIMITS = llguidance.LLParserLimits(
+    max_items_in_row=50_000,
+    step_max_items=500_000,
+    initial_lexer_fuel=10_000_000,
+    step_lexer_fuel=4_000_000,
+    verbose_errors=False,
+)
 
 
 def grammar_of(constraint: Constraint | None, tools: Tools | None, style: CallStyle | None) -> str:
     try:
+        _check_limits(constraint, tools)
         if tools:
             assert style
             return llguidance.grammar_from("lark", _with_calls(constraint, tools, style))
         assert constraint
-        if constraint.kind == "json":
-            return llguidance.grammar_from("json", _schema(json.loads(constraint.text), constraint.whitespace))
-        return llguidance.grammar_from(constraint.kind, constraint.text)
+        match constraint.kind:
+            case "json":
+                return llguidance.grammar_from("json", _schema(json.loads(constraint.text), constraint.whitespace))
+            case "regex":
+                return llguidance.grammar_from("regex", _with_ascii_digits(constraint.text))
+            case "choice":  # As one terminal, the choices cost the parser no more than a single one.
+                choices = (json.dumps(choice, ensure_ascii=False) for choice in json.loads(constraint.text))
+                return llguidance.grammar_from("lark", f"start: CHOICE\nCHOICE: {' | '.join(choices)}")
+            case "grammar":
+                return llguidance.grammar_from("lark", _as_lark(constraint.text))
+    except RecursionError:
+        raise unusable("it is nested too deeply", bool(tools)) from None
+    except (TypeError, OverflowError):
+        raise unusable("a keyword of the schema has a value of the wrong type", bool(tools)) from None
     except ValueError as error:
-        raise unusable(str(error), tools) from None
+        raise unusable(first_line(error), bool(tools)) from None
 
 
 def check_constraint(constraint: Constraint) -> None:
-    is_error, messages = llguidance.LLMatcher.validate_grammar_with_warnings(grammar_of(constraint, None, None))
-    if is_error:
-        raise unusable(messages[0], None)
+    """Raise `BadRequest` if it is past a limit, or if no model could be held to it."""
+    grammar = grammar_of(constraint, None, None)
+    matcher = llguidance.LLMatcher(llguidance.LLTokenizer("byte"), grammar, log_level=0, limits=PARSER_LIMITS)
+    matcher.compute_bitmask()
+    if matcher.is_error():
+        raise unusable(plain_cause(matcher.get_error()), has_tools=False)
 
 
-def unusable(cause: str, tools: Tools | None) -> BadRequest:
-    subject, field = ("A tool's parameters", "tools") if tools else ("The constraint", "structured_outputs")
-    cause = next((line[6:] for line in cause.splitlines() if line.startswith("error:")), cause)  # Below a regex.
-    return BadRequest(f"{subject} cannot be enforced ({first_line(ValueError(cause))}); change that part.", field)
+def after_a_space(grammar: str) -> str:
+    """Return a grammar for a space and then the given one."""
+    (only,) = json.loads(grammar)["grammars"] if grammar.startswith("{") else [{"lark_grammar": grammar}]
+    return json.dumps({"grammars": [{"lark_grammar": 'start: " " @answer'}, only | {"name": "answer"}]})
 
 
-def _schema(schema: Any, whitespace: str | None = None) -> str:
+def parameters_of(function: dict[str, Any]) -> Schema:
+    return {"type": "object"} | (function.get("parameters") or {"properties": {}})
+
+
+def literals_of(constraint: Constraint) -> list[str]:
+    """Return the texts among which the constraint lets a model choose."""
+    if constraint.kind == "choice":
+        return list(json.loads(constraint.text))
+    values: list[Any] = []
+    for part in subschemas(json.loads(constraint.text) if constraint.kind == "json" else None):
+        values += [part.get("const"), *part.get("enum", []), *part.get("properties", [])]
+    return [value for value in values if isinstance(value, str)]
+
+
+def _check_limits(constraint: Constraint | None, tools: Tools | None) -> None:
+    schemas = [parameters_of(function) for function in tools.functions] if tools else []
+    characters = sum(len(json.dumps(schema)) for schema in schemas) + (len(constraint.text) if constraint else 0)
+    limits.check_at_most(characters, limits.MAX_CHARACTERS, "characters")
+    match constraint:
+        case Constraint("json", text):
+            schemas.append(json.loads(text))
+        case Constraint("regex", text):
+            limits.check_pattern(text)
+        case Constraint("choice", text):
+            choices = json.loads(text)
+            limits.check_at_most(len(choices), limits.MAX_CHOICES, "choices")
+            limits.check_at_most(max(map(len, choices)), limits.MAX_REQUIRED_LENGTH, "characters in a choice")
+        case Constraint("grammar", text):
+            limits.check_at_most(len(text), limits.MAX_GRAMMAR_CHARACTERS, "characters")
+            limits.check_at_most(text.count("::="), limits.MAX_GRAMMAR_RULES, "rules")
+    limits.check_schemas(schemas)
+
+
+def _as_lark(grammar: str) -> str:
+    try:
+        lark = any_to_lark(grammar)
+    except RecursionError:
+        raise
+    except Exception as error:  # The converter raises the base class too.
+        raise ValueError(f"it is not valid GBNF: {first_line(error)}") from None
+    limits.check_lark(lark)
+    return lark
+
+
+def _with_ascii_digits(pattern: str) -> str:
+    """In Rust, `\\d` is a digit of any script. Its classes may be nested, so this holds within one too."""
+    return re.sub(r"\\.", lambda escape: "[0-9]" if escape[0] == r"\d" else escape[0], pattern)
+
+
+def _schema(schema: Schema, whitespace: str | None = None) -> str:
     """One space follows each comma and colon, as models write it, and there is no other. So none can run on."""
-    whitespace = whitespace and whitespace.replace(r"\s", r"[ \t\r\n]")  # JSON has no others.
+    if whitespace:
+        limits.check_pattern(whitespace)
+        whitespace = whitespace.replace(r"\s", r"[ \t\r\n]")  # JSON has no others.
     item, key = (", ", ": ") if whitespace is None else (f"(?:{whitespace}){sign}(?:{whitespace})" for sign in ",:")
     options = {"whitespace_flexible": False, "item_separator": item, "key_separator": key}
-    closed = schema if _combines_objects(schema) else _closed(schema)
-    return json.dumps(closed | {"x-guidance": options})
-
-
-def _closed(schema: Any) -> Any:
-    """An object ends with its properties unless it says otherwise. Any such answer satisfies the schema as given."""
-    if isinstance(schema, list):
-        return [_closed(each) for each in schema]
-    if not isinstance(schema, dict):
-        return schema
-    closed = schema | {key: _closed(schema[key]) for key in _SCHEMA_PARTS if key in schema}
-    for key in _SCHEMA_MAPS:
-        if isinstance(schema.get(key), dict):
-            closed[key] = {name: _closed(each) for name, each in schema[key].items()}
-    listed, required = schema.get("properties"), schema.get("required", [])
-    names_all = isinstance(listed, dict) and isinstance(required, list) and all(str(r) in listed for r in required)
-    if names_all and not _OPEN_TO_MORE & schema.keys():
-        return {"type": "object"} | closed | {"additionalProperties": False}
-    return closed
-
-
-def _combines_objects(schema: Any) -> bool:
-    """Then closing one object could contradict another, or change which of several an answer matches."""
-    if not isinstance(schema, dict):
-        return isinstance(schema, list) and any(map(_combines_objects, schema))
-    is_mixed = {"anyOf", "$ref"} & schema.keys() and {"properties", "required"} & schema.keys()
-    return bool(is_mixed or {"allOf", "oneOf"} & schema.keys()) or any(map(_combines_objects, schema.values()))
+    return json.dumps(narrowed(schema) | {"x-guidance": options})
 
 
 def _with_calls(constraint: Constraint | None, tools: Tools, style: CallStyle) -> str:
     """In Lark. Each tool's schema stands alone, so that its own references hold."""
     special = dict(style.token_ids)
     opener, closer = (f"<[{special[text]}]>" if text in special else json.dumps(text) for text in style[:2])
-    functions = [each for each in tools.functions if tools.name in (None, each["name"])]
+    allowed = [tools.name] if tools.name else tools.allowed
+    functions = [each for each in tools.functions if allowed is None or each["name"] in allowed]
     rules = ["call: " + " | ".join(f"call_{at}" for at in range(len(functions)))]
     for at, function in enumerate(functions):
         head = f'{{"name": {json.dumps(function["name"])}, "{style.arguments}": '
-        parameters = {"type": "object"} | (function.get("parameters") or {"properties": {}})
-        rules += [f'call_{at}: {json.dumps(head)} arguments_{at} "}}"', f"arguments_{at}: %json {_schema(parameters)}"]
+        rules.append(f'call_{at}: {json.dumps(head)} arguments_{at} "}}"')
+        rules.append(f"arguments_{at}: %json {_schema(parameters_of(function))}")
     is_single = style.is_single or not tools.parallel or tools.name
     if style.is_listed:
-        calls = '" "? "[" call ' + '(", " call)* ' * (not is_single) + '"]"'
+        calls = '" "? "[" call "]"' if is_single else '" "? "[" call (", " call)* "]"'
     elif style.opener:
         calls = f'"\\n" call "\\n" {closer}'
-        calls += f' ("\\n" {opener} {calls})*' * (not is_single)
+        if not is_single:
+            calls += f' ("\\n" {opener} {calls})*'
     else:
         calls = "call"
     first = f"{opener} calls" if style.opener else "calls"
@@ -101,5 +154,7 @@ def _with_calls(constraint: Constraint | None, tools: Tools, style: CallStyle) -
         starts = [first, "/[^{](?s:.*)/"]
     else:
         starts = ["TEXT", f"TEXT {first}" if style.opener in special else "lead calls"]
-        rules += ["TEXT: /(?s:.*)/", *[f"lead[lazy]: TEXT {opener}"] * (style.opener not in special)]
+        rules.append("TEXT: /(?s:.*)/")
+        if style.opener not in special:
+            rules.append(f"lead[lazy]: TEXT {opener}")
     return "\n".join([f"start: {' | '.join(starts)}", f"calls: {calls}", *rules])

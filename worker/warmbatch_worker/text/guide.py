@@ -4,7 +4,6 @@ from collections import deque
 
 import numpy as np
 
-from warmbatch_worker.errors import first_line
 from warmbatch_worker.result import Failure
 from warmbatch_worker.text.matching import Cursor, Mask
 from warmbatch_worker.text.reasoning import Thought
@@ -38,7 +37,7 @@ class AnswerGuide:
     def failure(self) -> Failure | None:
         if not (self._cursor and (error := self._cursor.state.error)):
             return None
-        message = f"The constraint could not be followed ({first_line(ValueError(error))}); simplify it."
+        message = f"The constraint could not be followed ({error}); simplify it."
         return Failure("no_token_allowed", message, "structured_outputs")
 
     @property

@@ -9,7 +9,9 @@ import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
-from warmbatch_worker.errors import BadRequest, first_line
+from warmbatch_worker.text.complaints import plain_cause
+from warmbatch_worker.text.grammars import PARSER_LIMITS
+from warmbatch_worker.text.pieces import Pieces
 
 _GRAMMARS_KEPT = 128
 _SHARED_DEPTH = 48  # In tokens.
@@ -28,9 +30,17 @@ class State(NamedTuple):
 
 class Grammars:
     def __init__(self, tokenizer: Any, vocabulary_size: int, end_tokens: frozenset[int]) -> None:
-        self._tokenizer, self._size, self._ends = tokenizer, vocabulary_size, sorted(end_tokens)
+        self._tokenizer, self._size, self._ends = tokenizer, vocabulary_size, end_tokens
         self._prepared: llguidance.LLTokenizer | None = None
+        self._pieces: Pieces | None = None
         self._compile, self._compiling = lru_cache(_GRAMMARS_KEPT)(self._compile_anew), threading.Lock()
+
+    @property
+    def pieces(self) -> Pieces | None:
+        """The vocabulary as the grammars see it, if it is one that llguidance cannot read by itself."""
+        with self._compiling:
+            self._prepare()
+            return self._pieces
 
     def compiled(self, grammar: str) -> "Grammar":
         with self._compiling:  # Shards that open together would each compile it.
@@ -41,21 +51,20 @@ class Grammars:
             return self._prepare().is_special_token(token)
 
     def _compile_anew(self, grammar: str) -> "Grammar":
-        limits = llguidance.LLParserLimits(verbose_errors=False)
-        return Grammar(grammar, llguidance.LLMatcher(self._prepare(), grammar, log_level=0, limits=limits), self._size)
+        matcher = llguidance.LLMatcher(self._prepare(), grammar, log_level=0, limits=PARSER_LIMITS)
+        return Grammar(grammar, matcher, self._size)
 
     def _prepare(self) -> llguidance.LLTokenizer:
         """It takes a moment, which a job without constraints is spared."""
         from llguidance.hf import from_tokenizer
 
         if self._prepared is None:
+            ends = sorted(self._ends) or None
             try:
-                self._prepared = from_tokenizer(
-                    self._tokenizer, max(self._size, len(self._tokenizer)), self._ends or None
-                )
-            except ValueError as error:
-                message = f"This model's tokenizer cannot follow a constraint ({first_line(error)}); use another model."
-                raise BadRequest(message, "structured_outputs", "unsupported_value") from None
+                self._prepared = from_tokenizer(self._tokenizer, max(self._size, len(self._tokenizer)), ends)
+            except ValueError:  # It reads only fast tokenizers whose tokens are bytes, or fall back on bytes.
+                self._pieces = Pieces(self._tokenizer, self._size, self._ends)
+                self._prepared = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self._pieces), eos_token=ends)
         return self._prepared
 
 
@@ -116,6 +125,6 @@ def _state_of(matcher: llguidance.LLMatcher) -> State:
         return State(forced)
     allowed = matcher.compute_bitmask()
     if matcher.is_error():
-        return State([], b"\0", error=matcher.get_error())
+        return State([], b"\0", error=plain_cause(matcher.get_error()))
     may_end = matcher.is_accepting()
     return State([], allowed, may_end, may_end and matcher.is_stopped())

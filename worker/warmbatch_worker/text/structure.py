@@ -1,20 +1,24 @@
 """What gives an answer a structure: thinking before it, a constraint on it, calls in it."""
 
+import json
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import msgspec
 
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.request import Chat, Constraint, Prompt, Request, Tools
+from warmbatch_worker.result import Failure, ToolCall
+from warmbatch_worker.text.answers import checked_answer
 from warmbatch_worker.text.chat_template import ChatTemplate
-from warmbatch_worker.text.decoding import Vocabulary
-from warmbatch_worker.text.grammars import grammar_of, unusable
+from warmbatch_worker.text.complaints import unusable
+from warmbatch_worker.text.decoding import Transcript, Vocabulary
+from warmbatch_worker.text.grammars import after_a_space, grammar_of, literals_of, parameters_of
 from warmbatch_worker.text.guide import AnswerGuide
 from warmbatch_worker.text.matching import Cursor, Grammar, Grammars
 from warmbatch_worker.text.reasoning import Thought, find_markers, phase_after
-from warmbatch_worker.text.tools import CallStyle
+from warmbatch_worker.text.tools import CallStyle, read_calls
 
 
 class Parts(NamedTuple):
@@ -24,9 +28,16 @@ class Parts(NamedTuple):
 
 class Structure:
     def __init__(
-        self, tokenizer: Any, template: ChatTemplate, vocabulary: Vocabulary, size: int, end_tokens: frozenset[int]
+        self,
+        tokenizer: Any,
+        template: ChatTemplate,
+        vocabulary: Vocabulary,
+        size: int,
+        end_tokens: frozenset[int],
+        continues_prompt: bool,
     ) -> None:
-        self._template, self._vocabulary, self._size = template, vocabulary, size
+        self._tokenizer, self._template, self._vocabulary, self._size = tokenizer, template, vocabulary, size
+        self._continues_prompt = continues_prompt
         self._grammars, self.markers = Grammars(tokenizer, size, end_tokens), find_markers(tokenizer)
         self._added: dict[str, int] = tokenizer.get_added_vocab()
         self._grammar = lru_cache(128)(self._grammar_of)
@@ -45,9 +56,10 @@ class Structure:
             raise BadRequest(message, "thinking_token_budget", "unsupported_value")
         grammar = None
         if request.is_constrained:
-            grammar = self._grammar(request.constraint, request.tools and msgspec.json.encode(request.tools))
-            if grammar.error:
-                raise unusable(grammar.error, request.tools)
+            compiled = self._grammar(request.constraint, request.tools and msgspec.json.encode(request.tools))
+            if isinstance(compiled, Failure):
+                raise BadRequest(compiled.message, compiled.param, compiled.code)
+            grammar = compiled
 
         def guide(ends: frozenset[int]) -> AnswerGuide | None:
             thought = self.thought(prompt, tokens)
@@ -72,7 +84,47 @@ class Structure:
         marks = [(text, added[text]) for text in (style.opener, style.closer) if text in added]
         return style._replace(token_ids=tuple(mark for mark in marks if self._grammars.is_special(mark[1])))
 
-    def _grammar_of(self, constraint: Constraint | None, encoded: bytes | None) -> Grammar:
+    def transcript(self) -> Transcript:
+        """Return a transcript for a constrained answer. It gives exactly the text that the grammar saw."""
+        return Transcript(self._grammar_vocabulary, skip_special=False, mid_text=True, lead=self._lead)
+
+    def finished(self, request: Request, text: str) -> tuple[str, list[ToolCall]]:
+        """Split a complete answer into its text and its calls. Raises `BadRequest` if one breaks its schema."""
+        calls: list[ToolCall] = []
+        if tools := request.tools:
+            text, written = read_calls(text, self.style(tools), tools)
+            schemas = {function["name"]: parameters_of(function) for function in tools.functions}
+            for call in written:
+                calls.append(
+                    ToolCall(call.name, checked_answer(call.arguments, json.dumps(schemas[call.name]), "tools"))
+                )
+        if request.constraint and request.constraint.kind == "json" and not calls:
+            text = checked_answer(text, request.constraint.text, "structured_outputs")
+        return text, calls
+
+    @cached_property
+    def _grammar_vocabulary(self) -> Vocabulary:
+        pieces = self._grammars.pieces
+        return Vocabulary(self._tokenizer, pieces.stand_ins) if pieces else self._vocabulary
+
+    @cached_property
+    def _lead(self) -> str:
+        """An encoder-decoder begins a text of its own, whose first word has a space in SentencePiece, as others do."""
+        pieces = self._grammars.pieces
+        return " " if pieces and pieces.starts_with_space and not self._continues_prompt else ""
+
+    def _grammar_of(self, constraint: Constraint | None, encoded: bytes | None) -> Grammar | Failure:
+        """A failure is returned, so that it is cached too: a job's rows often share a constraint."""
         tools = msgspec.json.decode(encoded, type=Tools) if encoded else None
-        style = self.style(tools) if tools else None
-        return self._grammars.compiled(grammar_of(constraint, tools, style))
+        try:
+            text = grammar_of(constraint, tools, self.style(tools) if tools else None)
+        except BadRequest as error:
+            return Failure.of(error)
+        grammar = self._grammars.compiled(after_a_space(text) if self._lead else text)
+        cause = grammar.error
+        if constraint and not cause and (pieces := self._grammars.pieces):
+            for literal in literals_of(constraint):
+                if not pieces.can_spell(literal):
+                    cause = f"the model has no tokens for {literal[:80]!r}"
+                    break
+        return Failure.of(unusable(cause, bool(tools))) if cause else grammar
