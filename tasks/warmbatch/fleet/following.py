@@ -13,7 +13,8 @@ from warmbatch.store import keys
 from warmbatch.store.archives import restore_files
 from warmbatch.store.base import Store
 from warmbatch_worker.errors import Damaged, Refused, StoreError
-from warmbatch_worker.loading.source import MODEL, SKELETON, Models, ModelSource, files_beside_weights
+from warmbatch_worker.loading.published import published_source
+from warmbatch_worker.loading.source import MODEL, SKELETON, Models, ModelSource
 from warmbatch_worker.worker import Worker
 
 _LOOK_SECONDS = 1.0
@@ -94,11 +95,4 @@ class Follower:
             return replace(base, kind=MODEL)
         if not restore_files(self._store, keys.weights(self._model, version), folder):
             raise Refused(f"{self._model} has none of that version; `warmbatch weights list` shows those that it has.")
-        has_tokenizer = any(folder.glob("tokenizer*"))
-        for path in files_beside_weights(base):  # Tensors come alone, and a trainer may save no tokenizer.
-            is_wanted = (
-                not has_tokenizer or path.name in (MODEL.marker, "generation_config.json") or path.suffix == ".py"
-            )
-            if is_wanted and not (folder / path.name).exists():
-                shutil.copyfile(path, folder / path.name)
-        return ModelSource(base.name, version, folder, None, base.trust_remote_code)
+        return published_source(base, version, folder)

@@ -16,6 +16,7 @@ from warmbatch.store.archives import save_files
 from warmbatch.store.base import Store
 from warmbatch_worker.conflicts import require
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.loading.file_names import TEMPLATE_FOLDER
 from warmbatch_worker.loading.source import ADAPTER, MODEL, digest_of_files, files_in
 from warmbatch_worker.record import Record
 
@@ -89,7 +90,7 @@ def _files_of(weights: str | Mapping[str, Any]) -> Iterator[list[Path]]:
         raise Refused(f"{weights} is an adapter; merge it into its model, as with PEFT's merge_and_unload().")
     if not any(any(folder.glob(pattern)) for pattern in MODEL.weights):
         raise Refused(f"{weights} is not a folder with {' or '.join(MODEL.weights)}; check the path.")
-    yield [path for path in files_in(folder, MODEL) if path.parent == folder]
+    yield [path for path in files_in(folder, MODEL) if path.parent in (folder, folder / TEMPLATE_FOLDER)]
 
 
 def _save_tensors(tensors: Mapping[str, Any], path: Path) -> None:

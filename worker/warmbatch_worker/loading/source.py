@@ -111,12 +111,6 @@ def files_to_stage(source: ModelSource) -> tuple[dict[str, Path], list[str]]:
     return files, sorted(left_out, key=lambda name: ("/" in name, name))
 
 
-def files_beside_weights(source: ModelSource) -> list[Path]:
-    """Its configuration and its tokenizer."""
-    files = model_files(replace(source, kind=SKELETON))
-    return [path for name, path in files.items() if "/" not in name and not name.endswith(".index.json")]
-
-
 def optional_file(source: ModelSource, name: str) -> Path | None:
     """Return None only if the model has no such file. A hub that cannot say is an error."""
     if ".." in Path(name).parts or Path(name).is_absolute():
