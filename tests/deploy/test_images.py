@@ -83,9 +83,35 @@ def test_the_linters_pass():
     call("actionlint", *ROOT.glob(".github/workflows/*"), cwd=ROOT)
 
 
-def test_the_compose_file_is_valid_and_listens_on_loopback():
+@pytest.fixture
+def services():
     flags = "--file", ROOT / "docker/compose.yaml", "--profile", "client", "config", "--format", "json"
-    services = json.loads(call("docker-compose", *flags).stdout)["services"]
+    return json.loads(call("docker-compose", *flags).stdout)["services"]
+
+
+def test_the_compose_file_makes_its_secrets_once_and_gives_them_to_every_service(services, tmp_path):
+    def start(name, folder, **variables):
+        """Run the service's entry point, with `env` in place of warmbatch."""
+        shell, flag, script, *rest = services[name]["entrypoint"]
+        script = script.replace("$$", "$").replace("/secrets", str(folder)).replace("exec warmbatch", "exec env")
+        variables = {"PATH": os.environ["PATH"], **variables}
+        return subprocess.check_output([shell, flag, script, *rest], env=variables, text=True).split()
+
+    (other := tmp_path / "other").mkdir()
+    key, again, another = (start("secrets", folder)[-1] for folder in (tmp_path, tmp_path, other))
+    assert re.fullmatch("WARMBATCH_API_KEY=[0-9a-f]{48}", key)
+    assert again == key != another
+    assert key in start("api", tmp_path, WARMBATCH_API_KEY="")
+    assert "WARMBATCH_API_KEY=mine" in start("api", tmp_path, WARMBATCH_API_KEY="mine")
+    password = (tmp_path / "redis.conf").read_text().split()[1]
+    for name in ("controller", "worker", "client"):
+        assert f"WARMBATCH_BROKER=redis://:{password}@redis:6379/0" in start(name, tmp_path)
+    for name, service in services.items():
+        assert "/secrets" in [volume["target"] for volume in service["volumes"]]
+        assert name == "secrets" or "secrets" in service["depends_on"]
+
+
+def test_the_compose_file_is_valid_and_listens_on_loopback(services):
     assert {port["host_ip"] for service in services.values() for port in service.get("ports", [])} == {"127.0.0.1"}
     for name in ("api", "controller", "worker"):
         command, *arguments = services[name]["command"]

@@ -13,6 +13,7 @@ from warmbatch.fleet.watching import read_status
 from warmbatch.fleet.weights import publish
 from warmbatch.jobs import records
 from warmbatch.jobs.export import check_output, export, output_at
+from warmbatch.jobs.given_rows import Rows
 from warmbatch.jobs.records import Manifest
 from warmbatch.jobs.results import Result, read_results
 from warmbatch.jobs.status import Status
@@ -35,7 +36,7 @@ class Direct:
     def board(self) -> Board | None:
         return self._connection.board
 
-    def submit(self, input: str | submitting.Rows, options: SubmitOptions) -> str:
+    def submit(self, input: str | Rows, options: SubmitOptions) -> str:
         with self._connection.submitting() as (store, board):
             job = submitting.submit(store, board, input, options)
         for text in records.require(store, keys.manifest(job.id), Manifest).notes:
