@@ -24,11 +24,11 @@ from warmbatch_worker.errors import Refused
 GOOD = line("good", chat())
 
 
-def read(content, seed=0):
+def read(content, seed=0, encoding=None):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "batch")
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        with open_lines(LocalFile(path)) as file:
+        with open_lines(LocalFile(path), encoding) as file:
             return list(read_rows(file, seed, None))
 
 
@@ -47,7 +47,7 @@ def test_a_file_reads_the_same_however_it_was_saved(prompts, encoding, mark, end
     clean = [line(f"id{at}", completion(prompt)) for at, prompt in enumerate(prompts)]
     raw = [part for text in clean for part in (*blank, json.dumps(json.loads(text), ensure_ascii=False))]
     content = (mark + ending.join(raw) + ending * final).encode(encoding)
-    rows = read(gzip.compress(content) if zipped else content)
+    rows = read(gzip.compress(content) if zipped else content, encoding=None if mark else encoding)
     assert [row.request.prompts for row in rows] == [[prompt] for prompt in prompts]
     assert [row.request for row in rows] == [row.request for row in read("\n".join(clean))]
     assert [(row.index, row.line) for row in rows] == [(at, (at + 1) * (len(blank) + 1)) for at in range(len(rows))]

@@ -90,7 +90,7 @@ def test_parquet_columns_come_back_untouched_in_every_format(ask, tmp_path):
     )
     assert out["error"][1].as_py().startswith("Row 2: `text` has no value")
     first = ask(source, *ASKING).rows[0]
-    expected = ["a", 2**63 + 1, "2023-11-14T23:13:20.123456789+0100", "2024-02-29", "1.10", "/w=="]
+    expected = ["a", 2**63 + 1, "2023-11-14T23:13:20.123456789+01:00", "2024-02-29", "1.10", "/w=="]
     assert (list(first.values())[:6], first["nested"]["n"]) == (expected, 0.5)
 
 
@@ -101,7 +101,7 @@ def test_one_schema_whatever_failed_and_it_opens_everywhere(ask, jsonl, tmp_path
     rows = [{"n": 1}, {"n": 2}, {"text": "a", "n": 2.5}, {"text": "b\nc", "n": 3}, {"text": "d", "n": 4, "late": "x"}]
     assert ask(jsonl(rows), *ASKING, "--shard-rows", 2, "--regex", "[ab]{4}", to=name).status == 3
     kind = next((kind for kind in ("csv", "tsv", "json") if kind in name), "parquet")
-    files = sorted(map(str, (tmp_path / name).iterdir())) if name.endswith("/") else [str(tmp_path / name)]
+    files = sorted(map(str, (tmp_path / name).glob("part-*"))) if name.endswith("/") else [str(tmp_path / name)]
     tabs = {"sep": "\t"} if kind == "tsv" else {}
     read = {"parquet": pd.read_parquet, "json": lambda path: pd.read_json(path, lines=True)}.get(kind, pd.read_csv)
     frames = [
@@ -143,11 +143,14 @@ def test_gaps_long_numbers_and_cells_that_python_cannot_hold(ask, tmp_path, outp
         "view": pa.array("xyz", pa.string_view()),
     }
     pq.write_table(pa.table(columns), source := tmp_path / "in.parquet")
-    assert [(row["text"], row["view"]) for row in ask(source, *ASKING).rows] == [
-        ("b\ufffd", "x"),
-        ("c", "y"),
-        ("a", "z"),
+    rows = ask(source, *ASKING).rows
+    assert [(row["text"], row["view"]) for row in rows] == [("b\\xff", "x"), ("c", "y"), ("a", "z")]
+    assert [row["error"] for row in rows] == [
+        "Row 1: `text` has bytes that are not UTF-8; correct the cell.",
+        None,
+        None,
     ]
+    assert rows[0]["far"] == ["29349-01-26"]
 
 
 values = st.recursive(

@@ -5,17 +5,14 @@ import gzip
 import io
 import json
 import re
-import tempfile
-from pathlib import Path
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from warmbatch.jobs.inputs import open_input
-from warmbatch.jobs.options import InputOptions
+from support.tables import as_parquet, prompts_of, rows_at, saved_as
+from warmbatch.notes import collecting_notes
+from warmbatch.tables.readers import csv_records
 from warmbatch_worker.errors import Refused
 
 CELLS = [["id", "first_name", "note"], ["007", "Zoë", "a, b; c"], ["2", "Åke", 'says "hi"\nand “bye”'], ["3", "Li", ""]]
@@ -24,25 +21,12 @@ EXPECTED = [f"{name}|{note}" for _, name, note in CELLS[1:]]
 
 
 def prompts(content, name="table.csv", prompt=PROMPT, **options):
-    """Or a row's error."""
-    with tempfile.TemporaryDirectory() as folder:
-        files = content if isinstance(content, dict) else {name: content}
-        for path, data in files.items():
-            Path(folder, path).parent.mkdir(exist_ok=True)
-            Path(folder, path).write_bytes(data.encode() if isinstance(data, str) else data)
-        address = folder if isinstance(content, dict) else f"{folder}/{name}"
-        with open_input(address, InputOptions(prompt=prompt, raw=True, **options), "model") as source:
-            return [row.request.prompts[0] if row.request else row.failure for row in source.rows(0)]
+    return prompts_of(content, name, prompt, **options)
 
 
 def saved(rows=CELLS, **dialect):
     csv.writer(text := io.StringIO(), **{"lineterminator": "\n"} | dialect).writerows(rows)
     return text.getvalue()
-
-
-def as_parquet(columns):
-    pq.write_table(pa.table(columns), sink := io.BytesIO())
-    return sink.getvalue()
 
 
 FORMS = {
@@ -53,8 +37,7 @@ FORMS = {
     "excel's sep line": "sep=;\n" + saved(delimiter=";"),
     "byte-order mark": saved(quoting=csv.QUOTE_ALL).encode("utf-8-sig"),
     "utf-16": saved(delimiter="\t").encode("utf-16"),
-    "utf-16 unmarked": saved().encode("utf-16-le"),
-    "windows-1252": saved(delimiter=";").encode("cp1252"),
+    "utf-32": saved().encode("utf-32"),
     "crlf": saved().replace("\n", "\r\n"),
     "cr": saved().replace("\n", "\r"),
     "title": "Notes, May\nfor the team\n\n" + saved(),
@@ -91,15 +74,98 @@ def test_one_column_and_tsv_need_no_quotes():
 
 
 def test_an_empty_cell_of_one_column_is_a_row():
-    assert prompts('text\na\n""\n\nb\n', prompt="<{{ text }}>") == ["<a>", "<>", "<b>"]
+    assert prompts('text\na\n""\n\nb\n', prompt="<{{ text | default('') }}>") == ["<a>", "<>", "<b>"]
 
 
 def test_a_folders_files_may_spell_their_header_differently():
     assert prompts({"a.csv": "id,text\n1,a\n", "b.csv": "ID;Text\n2;b\n"}, prompt="{{ text }}") == ["a", "b"]
 
 
-def test_another_encoding_is_named():
-    assert prompts("\n".join(["text", "Жук"]).encode("cp1251"), prompt="{{ text }}", encoding="cp1251") == ["Жук"]
+def test_signs_in_a_header_tell_columns_of_two_files_apart():
+    files = {"a.csv": "id,price $\n1,5\n", "b.csv": "id,price €\n2,6\n"}
+    with pytest.raises(Refused, match=r"could be 'price \$' or 'price €'"):
+        prompts(files, prompt="{{ price }}")
+
+
+@pytest.mark.parametrize("encoding", ["cp1251", "koi8-r", "shift_jis", "utf-16-le", "utf-16-be", "utf-32-le"])
+def test_an_encoding_is_named_and_never_guessed(encoding):
+    table, objects = "id,text\n1,Жук\n".encode(encoding), '{"text": "Жук"}\n'.encode(encoding)
+    for content, name in ((table, "t.csv"), (objects, "t.jsonl"), (gzip.compress(table), "t.csv.gz")):
+        assert prompts(content, name, "{{ text }}", encoding=encoding) == ["Жук"]
+        with pytest.raises(Refused, match=r"Line [12] of .* --encoding"):
+            prompts(content, name, "{{ text }}")
+
+
+def test_a_byte_order_mark_wins_over_the_named_encoding():
+    files = {"a.csv": "text\nЩи".encode("cp1251"), "b.csv": "text\nЁж".encode("utf-8-sig")}
+    assert prompts(files, prompt="{{ text }}", encoding="cp1251") == ["Щи", "Ёж"]
+
+
+def test_a_jsonl_line_that_is_not_text_fails_alone():
+    good, bad = prompts(b'{"text": "a"}\n{"text": "\xe9"}', "t.jsonl", "{{ text }}")
+    assert good == "a"
+    assert re.search("Line 2 of .* --encoding", bad.message)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "word\napple\ntext\nplum\n",
+        "word\n\ntext\nplum\n",
+        ",word,count\n0,text,1\n1,plum,2\n",
+        ",word\n0,text\n1,plum\n",
+        "word,count\napple,\ntext,2\nplum,3\n",
+    ],
+)
+def test_a_cell_is_never_taken_for_the_header(content):
+    with pytest.raises(Refused, match="'text', which the table does not have"):
+        prompts(content, prompt="{{ text }}")
+
+
+spark_cells = st.text('a\\",\n', min_size=1, max_size=6).filter(str.strip)
+
+
+def as_spark_writes(cell):
+    return '"' + re.sub(r'([\\"])', r"\\\1", cell) + '"' if re.search('[",\n]', cell) else cell
+
+
+@settings(max_examples=150)
+@given(st.lists(spark_cells, min_size=1, max_size=3))
+def test_backslash_escapes_give_sparks_cells(cells):
+    content = "text,id\n" + "".join(f"{as_spark_writes(cell)},1\n" for cell in cells)
+    assert prompts(content, prompt="{{ text }}", backslash_escapes=True) == cells
+
+
+def test_what_was_skipped_short_or_empty_is_counted():
+    with collecting_notes() as notes:
+        found = prompts("id,text,note\n1,a,b\n2,c\n,,\n3,d\n4,,e\n", prompt="{{ id }}{{ text }}")
+    assert found == ["1a", "2c", "3d", "4"]
+    assert [re.sub(r"\S+\.csv", "it", note) for note in notes] == [
+        "Skipped 1 row of it in which every cell is empty.",
+        "it has 2 rows with fewer cells than its header, first on line 3; the missing cells are null.",
+        "In 1 of 4 rows, a cell that the prompt reads is empty.",
+    ]
+
+
+def test_a_prompt_that_says_nothing_of_its_row_fails_as_for_a_null():
+    *empty, full = prompts("id,text\n1,\n2,  \n3,a\n", prompt="Classify: {{ text }}")
+    (null,) = prompts('{"text": null}', "t.jsonl", "Classify: {{ text }}")
+    assert (empty, full) == ([null, null], "Classify: a")
+
+
+@pytest.mark.parametrize("form", ["clean", "jsonl", "parquet"])
+def test_a_slice_has_the_whole_runs_numbers_and_seeds(form):
+    with saved_as(FORMS[form], "table") as address:
+        whole, part = rows_at(address, PROMPT), rows_at(address, PROMPT, offset=1, limit=1)
+    assert [(row.line, row.request) for row in part] == [(2, whole[1].request)]
+
+
+def test_a_row_over_the_limit_is_refused_before_it_is_read_whole(monkeypatch):
+    monkeypatch.setattr(csv_records, "MAX_LINE_CHARACTERS", 100)
+    cut_short = gzip.compress(b"text\n" + b"a" * 10**7)[:-20]  # Reading it to its end would give another error.
+    for content in (cut_short, 'text,id\na,1\n"' + "a\n" * 60 + '",2\n'):
+        with pytest.raises(Refused, match=r"on line [23] of .* longer than 100 characters"):
+            prompts(content, prompt="{{ text }}")
 
 
 @pytest.mark.parametrize(
@@ -114,7 +180,11 @@ def test_another_encoding_is_named():
         ("First Name,FIRST_NAME,note\na,b,c\n", "t.csv", "could be 'First Name' or 'FIRST_NAME'"),
         ("note,first_name,note\na,b,c\n", "t.csv", "'note' twice"),
         ('first_name,note\na,"open\nb,c\n', "t.csv", "line 2 of .* is not valid CSV"),
-        ("first_name,note\nZoë,a\n".encode() + "Åke,b\n".encode("cp1252"), "t.csv", "Line 3 .* another encoding"),
+        ("first_name,note\nZoë,a\n".encode() + "Åke,b\n".encode("cp1252"), "t.csv", "Line 3 .* not UTF-8 text"),
+        ('first_name,note\na,"12\\" pipe"\n', "t.csv", "line 2 of .* add --backslash-escapes"),
+        ('first_name\tnote\na\t"12\\" pipe"\n', "t.tsv", "add --backslash-escapes"),
+        ("note,first_name\nnote,first_name,x\na,b,c\nd,e,f\n", "t.csv", "Line 1 and line 2 .* both be its header"),
+        (",".join(["first_name", "note", *map(str, range(10_000))]), "t.csv", "10,002 columns, and the limit"),
         ("first_name,note\n", "t.csv", "has no rows"),
         ("\n", "t.csv", "is empty"),
         ('{"first_name": {"0": "a"}, "note": {"0": "b"}}', "t.json", "a table by columns"),
@@ -143,56 +213,3 @@ def test_a_bad_row_costs_that_row_alone():
     lines = ['{"item": {"title": "A"}}', '{"item": {}}', '{"item": "text"}', '{"item": {"title": NaN}}', "{", "{}"]
     good, *bad = prompts("\n".join(lines), "t.jsonl", "Describe {{ item.title }}")
     assert (good, [each.param for each in bad]) == ("Describe A", ["title", "title", "title", None, "item"])
-
-
-@pytest.mark.parametrize("template", ["{{ tags | join }}", "{{ ('a' if not tags).y }}", "{{ none_here | tojson }}"])
-def test_a_null_never_prints(template):
-    (failure,) = prompts('{"tags": ["a", null], "none_here": null}', "t.jsonl", template)
-    assert failure.code == "missing_required_parameter"
-
-
-def test_a_folder_is_read_in_order_with_its_partitions():
-    files = {
-        "day=a%20b/part-10.jsonl": '{"text": "third", "late": 1}',
-        "day=a%20b/part-2.jsonl": '{"text": "second", "day": "a b"}',
-        "day=1/part-0.jsonl": '{"text": "first"}',
-        ".hidden/x.jsonl": "{",
-        "_SUCCESS": "",
-        "dataset_info.json": "{}",
-    }
-    assert prompts(files, prompt="{{ day }} {{ text }} {{ late | default(0) }}") == [
-        "1 first 0",
-        "a b second 0",
-        "a b third 1",
-    ]
-    assert prompts(files, prompt="{{ text }}", limit=2) == ["first", "second"]
-
-
-@pytest.mark.parametrize(
-    ("template", "cells", "expected"),
-    [
-        ("{{ a }}", {"a": "{{ 7 * 7 }} {% raw %}<b>"}, "{{ 7 * 7 }} {% raw %}<b>"),
-        ("{{ a.items }} {{ range }}", {"a": {"items": [1, "é"]}, "range": 2}, '[1, "é"] 2'),
-        ("{{ a | tojson }}", {"a": {"z": "<é>", "b": None}}, '{"z": "<é>", "b": null}'),
-        ("{% if a %}x{% endif %}{{ a is none }}{{ a or '-' }}\n", {"a": None}, "True-\n"),
-    ],
-)
-def test_templates(template, cells, expected):
-    assert prompts(json.dumps(cells), "t.jsonl", template) == [expected]
-
-
-@pytest.mark.parametrize(
-    "template", ["{{ a.__class__.__mro__ }}", "{{ a * 10**9 }}", "{{ [a].append(1) }}", "{{ a + 1 }}"]
-)
-def test_a_template_stays_in_its_sandbox(template):
-    (failure,) = prompts('{"a": "x"}', "t.jsonl", template)
-    assert failure.message.startswith("--prompt failed on it")
-
-
-@pytest.mark.parametrize(
-    ("template", "said"),
-    [("{{ a }", "not a valid Jinja"), ("{% include 'x' %}", "other templates"), ("Say {a}", r"write \{\{ a \}\}")],
-)
-def test_a_mistaken_template_is_refused(template, said):
-    with pytest.raises(Refused, match=said):
-        prompts('{"a": "x"}', "t.jsonl", template)

@@ -34,7 +34,10 @@ class InputFlags:
     raw: Annotated[bool, Option("--raw", help="Tables: continue the prompt, without the chat template.")] = False
     id_column: Annotated[str | None, _table("COLUMN", "each row's own id, which seeds it instead of its place.")] = None
     truncate: Annotated[str | None, _table("COLUMN", "shorten this cell where a row is too long.")] = None
-    encoding: Annotated[str | None, _table("NAME", "of a CSV that is neither Unicode nor Windows-1252.")] = None
+    encoding: Annotated[str | None, Option(metavar="NAME", help="Of an input not in UTF-8, such as cp1252.")] = None
+    backslash_escapes: Annotated[
+        bool, Option("--backslash-escapes", help='Tables: \\" is a quote within a CSV cell, as Spark writes it.')
+    ] = False
     formula_guard: options.FormulaGuard = True
 
     max_tokens: Annotated[

@@ -15,7 +15,8 @@ def parse_json(text: str, allow_nan: bool = False) -> Any:
         value = from_json(str.encode(text), allow_inf_nan=allow_nan)
     except UnicodeEncodeError:
         raise BadRequest(
-            "The line has bytes that are not valid text; save the file as UTF-8.", code="invalid_json_line"
+            "The line has bytes that are not valid text; save the file as UTF-8, or name its encoding with --encoding.",
+            code="invalid_json_line",
         ) from None
     except ValueError as error:
         cause = str(error).replace("line 1 column", "column")

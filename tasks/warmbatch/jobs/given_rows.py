@@ -4,6 +4,7 @@ import json
 import tempfile
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
+from itertools import chain
 from typing import IO, Any, Protocol, runtime_checkable
 
 from warmbatch.files.local import LocalFile
@@ -49,13 +50,13 @@ class RowsFile(LocalFile):
 
 def _write_frame(frame: Frame, file: IO[bytes]) -> None:
     import pyarrow as pa  # Arrow is slow to import.
-    import pyarrow.parquet as pq
+
+    from warmbatch.tables.writers import write_parquet
 
     try:
         batches = pa.RecordBatchReader.from_stream(frame)
-        with pq.ParquetWriter(file, batches.schema) as writer:
-            for batch in batches:
-                writer.write_batch(batch)
+        tables = (pa.Table.from_batches([batch]) for batch in batches)
+        write_parquet(chain([batches.schema.empty_table()], tables), file)
     except (pa.ArrowException, ValueError, OverflowError) as error:
         raise Refused(
             f"The {type(frame).__name__} cannot be read as a table ({first_line(error)}); give one whose columns "

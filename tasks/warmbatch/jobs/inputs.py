@@ -1,7 +1,6 @@
 """A job's input, whether a Batch file or a table, from its address to its stored shards."""
 
 import logging
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -28,6 +27,7 @@ from warmbatch.jobs.options import InputOptions
 from warmbatch.jobs.records import Job, Manifest
 from warmbatch.jobs.reuse import reuse_results
 from warmbatch.jobs.sharding import cut
+from warmbatch.notes import note
 from warmbatch.store.base import Store
 from warmbatch.tables.asker import Asker
 from warmbatch.tables.question import Question
@@ -79,7 +79,7 @@ class _Batch(Input):
             check_is_batch(file)
             self.model = model or ""
         self.name, self.task, self.endpoint = file.name, task_of(file), glance(file).url or ""
-        window = [options.limit, *[options.offset] * bool(options.offset), *sorted(options.adapters)]
+        window = [options.limit, *filter(None, [options.offset, options.encoding]), *sorted(options.adapters)]
         self.digest = digest_of([file.digest(), *window]) if any(window) else file.digest()
         if options.offset and next(islice(file.lines(), options.offset, None), None) is None:
             raise NoRowsLeft(file.name, options.offset)
@@ -100,6 +100,7 @@ class _Table(Input):
 
     def __init__(self, table: "Table", question: Question, options: InputOptions, model: str) -> None:
         from warmbatch.tables.answers import AnswerColumns
+        from warmbatch.tables.rows import RowMaker
 
         super().__init__(options)
         self.name, self.model = table.name, model
@@ -107,7 +108,7 @@ class _Table(Input):
         asked = records.encode(question)  # As it is, since the order of a schema's properties changes answers.
         parts = [table.digest, table.rows, asked, options.encoding, *[options.offset] * bool(options.offset)]
         self.digest, self.question, self.endpoint = digest_of(parts), question, question.endpoint
-        self._table, self._matched = table, Asker(question).match(table.columns.names)
+        self._table, self._row_maker = table, RowMaker(question, table.columns, model, options.offset)
         if self.task == "generate":
             limit, temperature = options.max_tokens or question.body["max_tokens"], question.body["temperature"]
             log.info(
@@ -115,19 +116,15 @@ class _Table(Input):
             )
         for role, name, _ in AnswerColumns(question, table.columns.names, None, False).all:
             if name != role:
-                log.info(f"There is already a column {role!r}, so the answer's is {name!r}.")
+                note(f"There is already a column {role!r}, so the answer's is {name!r}.")
 
     def rows(self, seed: int) -> Iterator[Row]:
-        from warmbatch.tables.rows import table_rows
-
-        return table_rows(self._table, self._table.columns, self.question, self._matched, seed, self.model)
+        return self._row_maker.rows(self._table, seed)
 
     def _stored_rows(self, store: Store, job: Job) -> Iterator[Row]:
         from warmbatch.jobs.stored_table import storing
-        from warmbatch.tables.rows import table_rows
 
-        pieces = storing(store, job.id, self._table)
-        return table_rows(pieces, self._table.columns, self.question, self._matched, job.seed, job.model)
+        return self._row_maker.rows(storing(store, job.id, self._table), job.seed)
 
 
 @contextmanager
@@ -138,15 +135,21 @@ def open_input(
     if options.adapters and (not model or model in options.adapters):
         raise Refused("Rows choose among the adapters of one model; name that base with --model.")
     if (question := options.question()) is None:
-        with open_lines(batch_file(source)) as file:
+        with open_lines(batch_file(source), options.encoding) as file:
             yield _Batch(file, options, model, rules)
         return
-    from warmbatch.tables.reader import read_table
+    from warmbatch.tables.reader import ReadOptions, read_table
 
     if not model:
         raise Refused("A table names no model; pass --model.")
-    wanted = Asker(question).wanted
-    with read_table(str(source), table_files(source), wanted, options.encoding, options.limit, options.offset) as table:
+    reading = ReadOptions(
+        wanted=Asker(question).wanted,
+        encoding=options.encoding,
+        backslash_escapes=options.backslash_escapes,
+        offset=options.offset,
+        limit=options.limit,
+    )
+    with read_table(str(source), table_files(source), reading) as table:
         yield _Table(table, question, options, model)
 
 
@@ -159,8 +162,8 @@ def batch_file(source: str | File | Files) -> File:
 
 
 def table_files(source: str | File | Files) -> list[tuple[str, File]]:
-    """A folder's are in the order of their names, with numbers by value."""
-    from warmbatch.tables.reader import KINDS, suffix_of
+    """Return the table's files, each with its path within the folder if the table is one."""
+    from warmbatch.tables.folders import files_of_table
 
     if not isinstance(source, str):
         return source if isinstance(source, Files) else [("", source)]
@@ -172,13 +175,4 @@ def table_files(source: str | File | Files) -> list[tuple[str, File]]:
             found = folder_at(source).files()
     if not found and not names_folder(source):
         return [("", file_at(source))]
-    shown = [path for path in found if not any(part.startswith((".", "_")) for part in path.split("/"))]
-    tables = [path for path in shown if KINDS.get(suffix_of(path)) and not path.endswith(".json")]
-    tables = tables or [path for path in shown if suffix_of(path) == ".json"]
-    if not tables:
-        raise Refused(f"The folder {source} holds no JSONL, CSV, TSV or Parquet file; check the path.")
-    if others := sorted(set(shown) - set(tables)):
-        log.info(f"Skipping {others[0]}{f' and {len(others) - 1:,} more' * (len(others) > 1)} in {source}.")
-    return [
-        (path, found[path]) for path in sorted(tables, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), path))
-    ]
+    return files_of_table(source, found)

@@ -27,7 +27,7 @@ _FOR_ANSWERS = (*_SAMPLING, *_CONSTRAINTS, "thinking_budget")
 _FOR_PROMPTS = ("system", "raw", "thinking")
 _FOR_TEXT = (*_FOR_ANSWERS, *_FOR_PROMPTS)
 _FOR_EMBEDDINGS = ("dimensions", "prompt_name", "prompt_prefix")
-_FOR_TABLES = (*_FOR_TEXT, *_FOR_EMBEDDINGS, "id_column", "truncate", "encoding", "formula_guard")
+_FOR_TABLES = (*_FOR_TEXT, *_FOR_EMBEDDINGS, "id_column", "truncate", "backslash_escapes", "formula_guard")
 
 
 def _codec(name: str) -> str:
@@ -54,6 +54,7 @@ class InputOptions(Options):
     id_column: Text | None = None
     truncate: Text | None = None
     encoding: Encoding | None = None
+    backslash_escapes: bool = False
     formula_guard: bool = True
 
     # A request's own rules check these.

@@ -12,7 +12,7 @@ from warmbatch.recipes.records import StoredTable
 from warmbatch.recipes.script import Script, tables_in
 from warmbatch.recipes.tables import describe
 from warmbatch.recipes.yaml_file import YamlFile, at
-from warmbatch.tables.reader import Table, read_table
+from warmbatch.tables.reader import ReadOptions, Table, read_table
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,8 @@ def load(script: Script, occasion: Occasion) -> Iterator[Loaded]:
                     with at(*place):
                         address = occasion.path(script.addresses[table.table])
                         names = [*wanted, *filter(None, [getattr(table, "column", None)])]
-                        content = read_table(address, table_files(address), names, table.encoding)
+                        options = ReadOptions(names, table.encoding, table.backslash_escapes)
+                        content = read_table(address, table_files(address), options)
                         contents[table.table] = open_tables.enter_context(content)
                         tables[table.table] = describe(contents[table.table], table.encoding)
             pipeline, notes = build(recipe, occasion, tables), collected_notes()

@@ -39,6 +39,7 @@ _Values = Annotated[list[Any], Field(min_length=1)]
 class TableFile(Options):
     table: Text
     encoding: Encoding | None = None
+    backslash_escapes: bool = False
 
 
 class TableColumn(TableFile):

@@ -10,8 +10,10 @@ from warmbatch.recipes.items import Cells
 from warmbatch.recipes.records import StoredTable
 from warmbatch.store.base import Store
 from warmbatch.store.keys import RunKeys
+from warmbatch.tables.cells import Columns, prompt_values
+from warmbatch.tables.data import json_value, why_unreadable
+from warmbatch.tables.pieces import Piece
 from warmbatch.tables.reader import Table
-from warmbatch.tables.rows import cell_values
 from warmbatch.tables.shapes import Shape, join, shape_of
 from warmbatch_worker.cache import digest_of
 
@@ -24,16 +26,22 @@ def describe(table: Table, encoding: str | None) -> StoredTable:
     for piece in table:
         sizes.append(len(piece.cells))
         for name in shapes:
-            shapes[name] = reduce(join, map(shape_of, cell_values(piece, name, table.columns)), shapes[name])
+            values = map(json_value, prompt_values(piece.cells, name, table.columns))
+            shapes[name] = reduce(join, map(shape_of, values), shapes[name])
     return StoredTable(digest_of([table.digest, table.rows, table.columns.names, encoding]), shapes, sizes)
 
 
 def store_table(store: Store, keys: RunKeys, table: Table, digest: str) -> None:
-    names = table.columns.names
     for number, piece in enumerate(table):
-        rows = zip(*(cell_values(piece, name, table.columns) for name in names), strict=True)
-        content = [piece.problems.get(at) or dict(zip(names, row, strict=True)) for at, row in enumerate(rows)]
-        items.put(store, keys.table(digest, number), content)
+        items.put(store, keys.table(digest, number), list(_rows_of(piece, table.columns)))
+
+
+def _rows_of(piece: Piece, columns: Columns) -> Iterator[TableRow]:
+    values = (prompt_values(piece.cells, name, columns) for name in columns.names)
+    for at, row in enumerate(zip(*values, strict=True)):
+        cells = dict(zip(columns.names, row, strict=True))
+        unreadable = (f"`{name}` {reason}." for name, cell in cells.items() if (reason := why_unreadable(cell)))
+        yield piece.problems.get(at) or next(unreadable, None) or json_value(cells)
 
 
 def read_rows(store: Store, keys: RunKeys, table: StoredTable, start: int = 0) -> Iterator[TableRow]:

@@ -1,9 +1,9 @@
 """Makes a request of a question and a row's cells."""
 
-import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from decimal import Decimal
 from typing import Any
 
 from msgspec.structs import replace
@@ -11,13 +11,13 @@ from msgspec.structs import replace
 from warmbatch.formats.bodies import ChatBody, EmbeddingBody
 from warmbatch.formats.checking import check_body
 from warmbatch.formats.json_text import parse_json
+from warmbatch.notes import note
 from warmbatch.tables.columns import find_column
+from warmbatch.tables.data import from_stored, json_value
 from warmbatch.tables.question import MODEL_COLUMN, Question
 from warmbatch.tables.templates import Template
 from warmbatch_worker.errors import BadRequest, Refused
 from warmbatch_worker.request import Chat, Prompt, Request, Stopping
-
-log = logging.getLogger(__name__)
 
 Cells = Mapping[str, Any]  # By the names that the question uses.
 
@@ -35,6 +35,7 @@ class Asker:
             **dict.fromkeys(self._prompt.names if self._prompt else (), "--prompt"),
             **{name: flag for flag, name in whole.items() if name},
         }
+        self.names_in_prompt = list(self._read)
         self.wanted = self._read | ({question.id_column: "--id-column"} if question.id_column else {})
         self.wanted |= {MODEL_COLUMN: "--adapter"} if question.adapters else {}
         try:
@@ -54,10 +55,16 @@ class Asker:
 
     def request(self, cells: Cells, seed: int) -> Request:
         continuation = self._question.score and _text_in(self._question.score, cells, "score")
-        return replace(self._model_request, prompts=[self._prompt_of(cells)], seed=seed, continuation=continuation)
+        prompt = self._prompt_of(cells)
+        request = replace(self._model_request, prompts=[prompt], seed=seed, continuation=continuation)
+        if self._question.raw and self._prompt and isinstance(prompt, str):  # No cell may make a control token.
+            encoding = replace(request.encoding, control_spans=self._prompt.own_spans(cells, prompt))
+            return replace(request, encoding=encoding)
+        return request
 
     def shortened(self, cells: Cells, names: list[str], seed: int, fits: Callable[[Request], bool]) -> Request | None:
-        """With as much of the start of that cell as fits. None if even an empty cell does not."""
+        """Return the request with as much of that cell's start as fits, or None if even an empty cell does not."""
+        cells = from_stored(cells)
         text = cells[names[0]]
         if not isinstance(text, str):
             return None
@@ -113,15 +120,16 @@ class Asker:
             hint = f"--prompt is Jinja, where {{{single}}} is plain text; for the column, write {{{{ {single} }}}}."
             if not self._read:
                 raise Refused(hint)
-            log.warning(hint)
+            note(hint)
         if not self._read:
-            log.warning("--prompt names no column, so every row gets the same prompt.")
+            note("--prompt names no column, so every row gets the same prompt.")
 
 
 def _text_in(column: str, cells: Cells, purpose: str) -> str:
     text = cells[column]
-    if purpose == "score" and type(text) in (int, float):
-        return str(text)
+    is_number = type(text) in (int, float) and text == text  # Data frames write NaN for a gap.
+    if isinstance(text, Decimal) or (is_number and purpose == "score"):
+        return str(json_value(text))
     if not isinstance(text, str) or not text.strip():
         raise BadRequest(f"`{column}` holds no text to {purpose}; fill it in.", column, "missing_required_parameter")
     return text
@@ -129,7 +137,7 @@ def _text_in(column: str, cells: Cells, purpose: str) -> str:
 
 def _conversation(column: str, cell: Any) -> list[dict[str, Any]]:
     try:
-        body = check_body(ChatBody, {"messages": parse_json(cell) if isinstance(cell, str) else cell})
+        body = check_body(ChatBody, {"messages": parse_json(cell) if isinstance(cell, str) else json_value(cell)})
         return [message.for_template(f"messages[{at}]") for at, message in enumerate(body.messages)]
     except BadRequest as error:
         raise BadRequest(f"`{column}` must be a list of chat messages: {error}", column) from None

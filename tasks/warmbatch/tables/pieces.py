@@ -4,8 +4,12 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
+from warmbatch_worker.errors import Refused
+
 PIECE_ROWS = 20_000
 PIECE_BYTES = 16 * 2**20
+CELL_BYTES = 16  # What a cell takes in memory beside its content, even if it is empty.
+MAX_COLUMNS = 10_000
 
 
 class Piece(NamedTuple):
@@ -14,7 +18,7 @@ class Piece(NamedTuple):
 
 
 def encode(table: pa.Table) -> bytes:
-    """Arrow's own format, which gives every type back as it was."""
+    """Return the table in Arrow's own format, which gives every type back as it was."""
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema, options=pa.ipc.IpcWriteOptions(compression="zstd")) as writer:
         writer.write_table(table)
@@ -25,5 +29,10 @@ def decode(data: bytes) -> pa.Table:
     return pa.ipc.open_stream(data).read_all()
 
 
-def is_full(rows: int, characters: int) -> bool:
-    return rows >= PIECE_ROWS or characters >= PIECE_BYTES
+def is_full(rows: int, size: int) -> bool:
+    return rows >= PIECE_ROWS or size >= PIECE_BYTES
+
+
+def check_width(columns: int, file: str) -> None:
+    if columns > MAX_COLUMNS:
+        raise Refused(f"{file} has {columns:,} columns, and the limit is {MAX_COLUMNS:,}; keep only those you need.")

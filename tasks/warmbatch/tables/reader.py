@@ -2,13 +2,13 @@
 
 import json
 import pickle
+import re
 import sys
 import tempfile
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
-from pathlib import PurePosixPath
+from dataclasses import dataclass
 from typing import IO
-from urllib.parse import unquote
 
 import pyarrow as pa
 import xxhash
@@ -19,36 +19,37 @@ from warmbatch.files.local import explain
 from warmbatch.formats.lines import LineFile, open_lines
 from warmbatch.tables import pieces
 from warmbatch.tables.cells import Columns, Kind
-from warmbatch.tables.columns import plain_name
-from warmbatch.tables.delimited import read_delimited
-from warmbatch.tables.json_lines import read_json_lines
-from warmbatch.tables.parquet import read_parquet
-from warmbatch.tables.pieces import Piece
+from warmbatch.tables.folders import KINDS, partition_values, suffix_of
+from warmbatch.tables.merging import Disagreement, in_schema, merge_schemas
+from warmbatch.tables.pieces import Piece, check_width
+from warmbatch.tables.readers import arrow, parquet
+from warmbatch.tables.readers.delimited import read_delimited
+from warmbatch.tables.readers.json_lines import read_json_lines
 from warmbatch.tables.shapes import Shape, join
-from warmbatch_worker.errors import Refused, first_line
-
-KINDS: dict[str, Kind] = {
-    ".csv": "CSV",
-    ".tsv": "CSV",
-    ".jsonl": "JSONL",
-    ".ndjson": "JSONL",
-    ".json": "JSONL",
-    ".parquet": "Parquet",
-}
+from warmbatch_worker.errors import Refused
 
 
-def suffix_of(name: str) -> str:
-    return PurePosixPath(name.lower().removesuffix(".gz")).suffix
+@dataclass(frozen=True)
+class ReadOptions:
+    wanted: Collection[str] = ()  # The columns that the user has named, by which a CSV's header is found.
+    encoding: str | None = None
+    backslash_escapes: bool = False
+    offset: int = 0
+    limit: int | None = None
 
 
 class Table:
-    def __init__(self, name: str, spool: IO[bytes], offset: int) -> None:
-        self.name, self.rows, self._spool, self._to_skip = name, 0, spool, offset
-        self._digest = xxhash.xxh3_128()
+    def __init__(self, name: str, spool: IO[bytes], options: ReadOptions) -> None:
+        self.name = name
+        self.rows = 0
+        self.first_problem: str | None = None
+        self._spool, self._options = spool, options
+        self._to_skip = options.offset
+        self._digest = xxhash.xxh3_128(b"backslash escapes" if options.backslash_escapes else b"")
         self._kind: Kind | None = None
         self._schema = pa.schema([])
         self._shapes: dict[str, Shape] = {}
-        self._index: list[int] = []  # Each piece's rows.
+        self._piece_count = 0
 
     @property
     def digest(self) -> str:
@@ -57,123 +58,136 @@ class Table:
     @property
     def columns(self) -> Columns:
         assert self._kind
-        return Columns(self._kind, self._schema.names, len(self._index), self._shapes)
+        return Columns(self._kind, self._schema.names, self._piece_count, self._shapes)
+
+    @property
+    def room(self) -> int:
+        """How many more rows it takes."""
+        return (self._options.limit or sys.maxsize) - self.rows
 
     def __iter__(self) -> Iterator[Piece]:
-        """Each with all the columns."""
+        """Yield the pieces, each with all the columns."""
         self._spool.seek(0)
-        for rows in self._index:
+        for _ in range(self._piece_count):
             data, problems = pickle.load(self._spool)
-            table = pieces.decode(data)
-            try:
-                columns = [
-                    table[field.name].cast(field.type)
-                    if field.name in table.column_names
-                    else pa.nulls(rows, field.type)
-                    for field in self._schema
-                ]
-            except pa.ArrowException as error:
-                raise self._disagreement(error) from error
-            yield Piece(pa.table(columns, schema=self._schema), problems)
+            with self._disagreements_refused():
+                cells = in_schema(pieces.decode(data), self._schema)
+            yield Piece(cells, problems)
 
-    def add(self, path: str, file: LineFile, wanted: Collection[str], encoding: str | None, limit: int) -> None:
-        """`path` is the file's within its folder, where `key=value` names a column."""
-        kind = _kind_of(file)
-        if self._kind not in (None, kind):
-            raise Refused(f"{self.name} holds both {self._kind} and {kind} files; keep one kind in it.")
-        if encoding and kind != "CSV":
-            raise Refused(f"--encoding is for CSV and TSV, and {file.name} is {kind}; leave it out.")
-        self._kind, constants = kind, dict(part.split("=", 1) for part in path.split("/")[:-1] if "=" in part)
-        self._digest.update(f"{constants}{kind}{file.digest()}".encode(errors="replace"))
-        readers = {
-            "CSV": lambda: read_delimited(file, wanted, encoding, is_tsv=suffix_of(file.name) == ".tsv"),
-            "JSONL": lambda: read_json_lines(file, self._shapes, min(sys.maxsize, self._to_skip + limit - self.rows)),
-            "Parquet": lambda: read_parquet(file),
-        }
-        with closing(readers[kind]()) as read:  # type: ignore[type-var]
+    def add(self, path: str, file: LineFile) -> None:
+        """Append a file's rows. `path` is the file's within its folder, where `key=value` names a column."""
+        self._take_kind(_kind_of(file), file.name)
+        partitions = dict(part.split("=", 1) for part in path.split("/")[:-1] if "=" in part)
+        constants = partition_values(path)
+        self._digest.update(f"{partitions}{self._kind}{file.digest()}".encode())
+        with closing(self._read(file)) as read:
             for cells, problems in read:
                 skipped = min(len(cells), self._to_skip)
                 self._to_skip -= skipped
-                taken = cells.slice(skipped, min(len(cells), limit - self.rows))
-                self._keep(self._with_constants(taken, constants), {at - skipped: why for at, why in problems.items()})
-                if self.rows == limit:
+                taken = self._with_constants(cells.slice(skipped, min(len(cells), self.room)), constants)
+                self._keep(taken, {at - skipped: why for at, why in problems.items() if at >= skipped})
+                if not self.room:
                     return
 
-    def _with_constants(self, cells: pa.Table, constants: dict[str, str]) -> pa.Table:
-        for name, value in constants.items():
-            text = None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
+    def _take_kind(self, kind: Kind, file: str) -> None:
+        if self._kind not in (None, kind):
+            raise Refused(f"{self.name} holds both {self._kind} and {kind} files; keep one kind in it.")
+        if self._options.encoding and kind not in ("CSV", "JSONL"):
+            raise Refused(f"--encoding is for text, and {file} is {kind}; leave it out.")
+        if self._options.backslash_escapes and kind != "CSV":
+            raise Refused(f"--backslash-escapes is for CSV and TSV, and {file} is {kind}; leave it out.")
+        self._kind = kind
+
+    def _read(self, file: LineFile) -> Generator[Piece, None, None]:
+        options, limit = self._options, self._to_skip + self.room
+        if self._kind == "CSV":
+            is_tsv = suffix_of(file.name) == ".tsv"
+            yield from read_delimited(
+                file, options.wanted, limit, backslash_escapes=options.backslash_escapes, is_tsv=is_tsv
+            )
+        elif self._kind == "JSONL":
+            yield from read_json_lines(file, self._shapes, limit)
+        elif self._kind == "Parquet":
+            yield from parquet.read_parquet(file)
+        else:
+            yield from arrow.read_arrow(file)
+
+    def _with_constants(self, cells: pa.Table, constants: dict[str, str | None]) -> pa.Table:
+        for name, text in constants.items():
             cell = pa.scalar(text, pa.string())
             if self._kind == "JSONL":
-                cell, self._shapes[name] = (
-                    pa.scalar(json.dumps(text).encode()),
-                    join(self._shapes.get(name, "null"), "string"),
-                )
+                cell = pa.scalar(json.dumps(text).encode())
                 if name in cells.column_names:
                     cells = cells.set_column(cells.column_names.index(name), name, cells[name].fill_null(cell))
+                self._shapes[name] = join(self._shapes.get(name, "null"), "string")
             if name not in cells.column_names:
                 cells = cells.append_column(name, pa.repeat(cell, len(cells)))
         return cells
 
     def _keep(self, cells: pa.Table, problems: dict[int, str]) -> None:
-        if self._kind != "JSONL":  # Files may spell one header in several ways.
-            known = {plain_name(name): name for name in self._schema.names if name not in cells.column_names}
-            names = [n if n in self._schema.names else known.pop(plain_name(n), n) for n in cells.column_names]
-            cells = cells if names == cells.column_names else cells.rename_columns(names)
+        if self._kind != "JSONL":
+            cells = self._with_known_spellings(cells)
+        with self._disagreements_refused():
+            self._schema = merge_schemas(self._schema, cells.schema) if self._schema.names else cells.schema
+        check_width(len(self._schema), self.name)
+        if not len(cells):
+            return
         try:
-            self._schema = _union(self._schema, cells.schema) if self._schema.names else cells.schema
-        except pa.ArrowException as error:
-            raise self._disagreement(error) from error
-        if len(cells):
-            try:
-                pickle.dump((pieces.encode(cells), problems), self._spool)
-            except OSError as error:
-                raise Refused(f"Cannot copy {self.name} to the temporary folder: {explain(error, 'TMPDIR')}.") from None
-            self._index.append(len(cells))
-            self.rows += len(cells)
+            pickle.dump((pieces.encode(cells), problems), self._spool)
+        except OSError as error:
+            raise Refused(f"Cannot copy {self.name} to the temporary folder: {explain(error, 'TMPDIR')}.") from None
+        self.first_problem = self.first_problem or next(iter(problems.values()), None)
+        self._piece_count += 1
+        self.rows += len(cells)
 
-    def _disagreement(self, error: Exception) -> Refused:
-        return Refused(f"The files of {self.name} disagree on a column's type ({first_line(error)}); make them agree.")
+    def _with_known_spellings(self, cells: pa.Table) -> pa.Table:
+        """Files may spell one column in several ways, as `First Name` and `first_name`."""
+        known, own = set(self._schema.names), cells.column_names
+        absent = {_without_spelling(name): name for name in sorted(known.difference(own))}
+        names = [name if name in known else absent.pop(_without_spelling(name), name) for name in own]
+        return cells if names == own else cells.rename_columns(names)
+
+    @contextmanager
+    def _disagreements_refused(self) -> Iterator[None]:
+        try:
+            yield
+        except Disagreement as error:
+            raise Refused(f"The files of {self.name} disagree on a column's type: {error}; make them agree.") from None
 
 
 @contextmanager
-def read_table(
-    name: str,
-    files: Iterable[tuple[str, File]],
-    wanted: Collection[str],
-    encoding: str | None,
-    limit: int | None = None,
-    offset: int = 0,
-) -> Iterator[Table]:
+def read_table(name: str, files: Iterable[tuple[str, File]], options: ReadOptions) -> Iterator[Table]:
     with tempfile.TemporaryFile() as spool:
-        table = Table(name, spool, offset)
+        table = Table(name, spool, options)
         for path, file in files:
-            if table.rows != limit:
-                with open_lines(file) as opened:
-                    table.add(path, opened, wanted, encoding, limit or sys.maxsize)
-        if offset and not table.rows:
-            raise NoRowsLeft(name, offset)
+            if table.room:
+                with open_lines(file, options.encoding) as opened:
+                    table.add(path, opened)
+        if options.offset and not table.rows:
+            raise NoRowsLeft(name, options.offset)
         if not table.rows:
-            raise Refused(f"The input {name} has no rows; give a table with at least one.")
+            lack = "has no rows" if table.columns.names else "is empty"
+            raise Refused(f"The input {name} {lack}; give a table with at least one row.")
         if not table.columns.names:
-            raise Refused(f"No line of {name} is a JSON object with a key; if it is CSV, end its name in .csv.")
+            cause = table.first_problem or "If it is CSV, end its name in .csv."
+            raise Refused(f"No line of {name} is a JSON object with a key. {cause}")
         yield table
 
 
 def _kind_of(file: LineFile) -> Kind:
     with file.raw() as stream:
-        if stream.read(4) == b"PAR1":
-            return "Parquet"
+        head = stream.read(8)
+    if head.startswith(parquet.MAGIC):
+        return "Parquet"
+    if head.startswith((arrow.FILE_MAGIC, arrow.STREAM_MAGIC)):
+        return "Arrow"
     if kind := KINDS.get(suffix_of(file.name)):
         return kind
-    with closing(file.lines()) as lines:  # type: ignore[type-var]
-        first = next(lines, None)
-    return "JSONL" if first and (first.text or "").startswith(("{", "[{")) else "CSV"
+    with file.text() as text:
+        start = text.read(2**16).lstrip("\ufeff \t\n")
+    return "JSONL" if start.startswith(("{", "[{")) else "CSV"
 
 
-def _union(one: pa.Schema, other: pa.Schema) -> pa.Schema:
-    if one.equals(other):
-        return one
-    # A column that a file lacks is null there.
-    return pa.schema(
-        field.with_nullable(True) for field in pa.unify_schemas([one, other], promote_options="permissive")
-    )
+def _without_spelling(name: str) -> str:
+    """Other signs tell columns apart, as in `price ($)` and `price (€)`."""
+    return re.sub(r"[\s_.-]+", "_", name.strip().casefold())

@@ -12,6 +12,8 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
+from warmbatch.tables.data import json_value
+
 Shape = Any
 
 _PLAIN = {
@@ -31,7 +33,7 @@ _MOST_VISITS = 2000  # Definitions that name each other unfold beyond any use.
 
 
 def shape_of(value: Any, depth: int = 0) -> Shape:
-    if isinstance(value, float) and not math.isfinite(value):  # A data frame's gap.
+    if isinstance(value, float) and math.isnan(value):  # A data frame's gap.
         return "null"
     if plain := _BY_TYPE.get(type(value)):
         return plain
@@ -99,7 +101,7 @@ def conform(value: Any, shape: Shape) -> Any:
     if value is None:
         return None
     if shape in ("json", {}):
-        return msgspec.json.encode(value).decode()
+        return msgspec.json.encode(json_value(value)).decode()
     if isinstance(shape, list):
         return [conform(item, shape[0]) for item in value] if isinstance(value, list) else None
     if isinstance(shape, dict):
@@ -108,7 +110,8 @@ def conform(value: Any, shape: Shape) -> Any:
         return value if _BY_TYPE.get(type(value)) == shape else None
     if shape in ("integer", "long"):
         return int(value) if -(2**63) <= value < 2**63 and value == int(value) else None
-    return float(value) if shape == "number" and abs(value) <= sys.float_info.max else None
+    fits = not math.isnan(value) if isinstance(value, float) else abs(value) <= sys.float_info.max
+    return float(value) if shape == "number" and fits else None
 
 
 def _struct(fields: dict[str, Shape]) -> Shape:

@@ -5,14 +5,17 @@ import io
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import IO, Any, NamedTuple
 
 import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pydantic_core import from_json
 
 from warmbatch.tables.answers import AnswerColumns
-from warmbatch.tables.cells import Columns, plain_values, typed
+from warmbatch.tables.cells import Columns, json_values, typed
+from warmbatch.tables.merging import for_parquet, in_schema
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NUMBER = re.compile(r"[+-]?[0-9.,]*[0-9]([eE][+-]?[0-9]+)?%?")
@@ -45,7 +48,7 @@ class Writer:
         own = (
             [cell and msgspec.Raw(cell) for cell in piece.cells[name].to_pylist()]
             if keep_json and name in self.columns.shapes
-            else plain_values(piece.cells, name, self.columns)
+            else json_values(piece.cells, name, self.columns)
             for name in self.columns.names
         )
         added = (self.answers.plain(*pair) for pair in zip(self.answers.all, piece.answers, strict=True))
@@ -64,9 +67,12 @@ class Writer:
 
         write([self.names])
         for piece in pieces:
-            write(self.plain_rows(piece))
+            write(self.plain_rows(piece, keep_json=True))
 
     def _text(self, cell: Any) -> Any:
+        if isinstance(cell, msgspec.Raw):  # Only a string needs decoding, and a number so keeps all its digits.
+            text = bytes(cell).decode()
+            cell = from_json(text) if text.startswith('"') or text == "null" else text
         if isinstance(cell, bool | list | dict):
             return msgspec.json.encode(cell).decode()
         is_formula = self.formula_guard and isinstance(cell, str) and _FORMULA.match(cell)
@@ -84,10 +90,10 @@ class Writer:
 
 def write_parquet(tables: Iterator[pa.Table], file: IO[bytes]) -> None:
     first = next(tables)
-    with pq.ParquetWriter(_Counted(file), first.schema, compression="zstd") as writer:
-        writer.write_table(first)
-        for table in tables:
-            writer.write_table(table)
+    schema = for_parquet(first.schema)
+    with pq.ParquetWriter(_Counted(file), schema, compression="zstd") as writer:
+        for table in chain([first], tables):
+            writer.write_table(in_schema(table, schema))
 
 
 class _Counted(io.RawIOBase):

@@ -1,5 +1,6 @@
 """Reads a table of JSON objects. Each cell is kept as its JSON text, since a later row may change a column's type."""
 
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,19 +9,18 @@ import pyarrow as pa
 
 from warmbatch.formats.json_text import parse_json
 from warmbatch.formats.lines import MAX_LINE_CHARACTERS, Line, LineFile
-from warmbatch.tables.pieces import Piece, is_full
+from warmbatch.tables.pieces import CELL_BYTES, Piece, check_width, is_full
 from warmbatch.tables.shapes import Shape, join, shape_of
 from warmbatch_worker.errors import BadRequest, Refused
 
-_MOST_COLUMNS = 10_000
 _RAW = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
 def read_json_lines(file: LineFile, shapes: dict[str, Shape], limit: int) -> Iterator[Piece]:
-    """Widens `shapes` to hold the first `limit` rows."""
+    """Read the first `limit` rows, and widen `shapes` to hold them."""
     rows: list[dict[str, bytes]] = []
     problems: dict[int, str] = {}
-    size = 0
+    characters = 0
     for count, line in enumerate(file.lines()):
         if count == limit:
             break
@@ -34,13 +34,12 @@ def read_json_lines(file: LineFile, shapes: dict[str, Shape], limit: int) -> Ite
             raise Refused(f"{file.name} holds a table by columns; write it with to_json(orient='records', lines=True).")
         for name, value in fields.items():
             shapes[name] = join(shapes.get(name, "null"), shape_of(value))
-        if len(shapes) > _MOST_COLUMNS:
-            raise Refused(f"{file.name} has more than {_MOST_COLUMNS:,} different keys; give its rows the same ones.")
+        check_width(len(shapes), file.name)
         rows.append(_as_written(line, fields))
-        size += len(line.text or "") + 4 * len(shapes)
-        if is_full(len(rows), size):
+        characters += len(line.text or "")
+        if is_full(len(rows), characters + CELL_BYTES * len(shapes) * len(rows)):
             yield _piece(shapes, rows, problems)
-            rows, problems, size = [], {}, 0
+            rows, problems, characters = [], {}, 0
     yield _piece(shapes, rows, problems)
 
 
@@ -53,11 +52,18 @@ def _fields(line: Line) -> dict[str, Any]:
 
 
 def _as_written(line: Line, fields: dict[str, Any]) -> dict[str, bytes]:
-    """So a number keeps all its digits. A line with NaN is no JSON, and is written anew."""
+    """Return each cell's own text, so that a number keeps all its digits."""
+    if not fields or not line.text:
+        return {}
     try:
-        return {name: bytes(text) for name, text in _RAW.decode(line.text or "").items()} if fields else {}
-    except msgspec.DecodeError:
-        return {name: msgspec.json.encode(value) for name, value in fields.items()}
+        return {name: bytes(text) for name, text in _RAW.decode(line.text).items()}
+    except msgspec.DecodeError:  # It has NaN or Infinity, which Python writes although JSON lacks them.
+        cells = json.loads(line.text, parse_float=_raw_number, parse_constant=_raw_number)
+        return {name: msgspec.json.encode(value) for name, value in cells.items()}
+
+
+def _raw_number(text: str) -> msgspec.Raw | None:
+    return None if text == "NaN" else msgspec.Raw(text.encode())
 
 
 def _piece(shapes: dict[str, Shape], rows: list[dict[str, bytes]], problems: dict[int, str]) -> Piece:

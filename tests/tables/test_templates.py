@@ -1,0 +1,168 @@
+"""A template sees only data, and no filter or operator makes up a value."""
+
+import json
+import re
+from decimal import Decimal
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jinja2.filters import FILTERS
+
+from support.tables import as_parquet, prompts_of, rows_at, saved_as
+from warmbatch.formats.row import Row
+from warmbatch.jobs import records
+from warmbatch.jobs.options import InputOptions
+from warmbatch.tables.asker import Asker
+from warmbatch.tables.templates import Expression, Template
+from warmbatch_worker.errors import BadRequest, Refused
+
+
+def prompt(template, **cells):
+    """Return the row's prompt, or its failure."""
+    (found,) = prompts_of(json.dumps(cells), "t.jsonl", template)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("template", "a", "expected"),
+    [
+        ("{{ a }}", "{{ 7 * 7 }} {% raw %}<b>", "{{ 7 * 7 }} {% raw %}<b>"),
+        ("{{ a.items }}", {"items": [1, "é"]}, '[1, "é"]'),
+        ("{{ a | tojson }}", {"z": "<é>", "b": None}, '{"z": "<é>", "b": null}'),
+        ("{% if a %}x{% endif %}{{ a is none }}{{ a or '-' }}\n", None, "True-\n"),
+        ("{{ 'x' ~ a }} {{ a | string }} {{ '%s' % [a] }}", ["b", None], 'x["b", null] ["b", null] [["b", null]]'),
+        ("{{ '{}'.format(a[:1]) }} {{ a | join('+') }}", [{"b": True}, 2], '[{"b": true}] {"b": true}+2'),
+        ("{{ a | map('upper') }} {{ a | reverse }}", ["b", "c"], '["B", "C"] ["c", "b"]'),
+        ("{{ a.keys() }} {{ a | items }}", {"b": 1}, '["b"] [["b", 1]]'),
+        ("{% for k, v in a.items() %}{{ loop.index }}{{ k }}{{ v | default('-') }}{% endfor %}", {"b": None}, "1b-"),
+        ("{% for g in a | groupby('k') %}{{ g.grouper }}{{ g.list | length }}{% endfor %}", [{"k": "x"}] * 2, "x2"),
+        ("{% macro m(x) %}<{{ x }}>{% endmacro %}{{ m(a.title()) }}{{ 'y' if a == 'z' }}", "b c", "<B C>"),
+        ("{{ a.title | default('none') }} {{ a.count is defined }} {{ 1 if a.lower else 0 }}", "b", "none False 0"),
+        ("{{ a | int * 2 }} {{ a | float }} {{ '-' * 3 }}", " 21.0 ", "42 21.0 ---"),
+        ("{{ a | int(7) }} {{ a | int | default(8) }} {{ a | float(default=0.5) }}", "N/A", "7 8 0.5"),
+        ("{{ a | int }} {{ 'ff' | int(base=16) }}", "12345678901234567890123", "12345678901234567890123 255"),
+        ("{{ a == '5' }} {{ a == 6 }} {{ a not in ['4'] }} {{ 1 < a | int <= 5 }}", "5", "True False True True"),
+        ("{{ a | e ~ '<' }}", "&", "&amp;<"),
+    ],
+)
+def test_what_a_template_prints(template, a, expected):
+    assert prompt(template, a=a) == expected
+
+
+def test_a_column_may_have_the_name_of_one_of_jinjas_globals():
+    assert prompt("{{ range }} {{ dict }}", range=2, dict=3) == "2 3"
+
+
+@pytest.mark.parametrize(
+    ("template", "a", "said"),
+    [
+        ("{{ a | join }}", ["b", None], r"`a\[1\]` has no value"),
+        ("{{ ('b' if not a).y }}", [1], "inline if"),
+        ("{{ a | tojson }}", None, "`a` has no value"),
+        ("{{ a | map('upper') | join }}", None, "`a` has no value"),
+        ("{{ a.get('b') }}", {}, "has no value"),
+        ("{{ a.values() | join }}", {"b": None}, "`b` has no value"),
+        ("{{ a | first }}", [], "sequence was empty"),
+        ("{{ 'x' ~ a.title }}", "b", "`title` has no value"),
+        ("{{ '{0.title}'.format(a) }}", "b", "`title` has no value"),
+        ("{{ a | map(attribute='count') | join }}", ["b"], "`count` has no value"),
+        ("{{ a.real }}", 5, "`real` has no value"),
+        ("{{ a.encode() }}", "b", "not text, a number"),
+        ("{% for x in a %}{{ loop }}{% endfor %}", [1], "not text, a number"),
+        ("{{ a | int }}", "1,200", '`a` is "1,200", which is not a number'),
+        ("{{ a.price | trim | float }}", {"price": "nan"}, '`price` is "nan", which is not a number'),
+        ("{{ a | int }}", "2024_01", "not a number"),
+        ("{% if a | int == 0 %}free{% endif %}", "N/A", "not a number"),
+        ("{% if a | float %}x{% endif %}", "N/A", "not a number"),
+        ("{{ a | map('int') | sum }}", ["1", "x"], "not a number"),
+        ("{{ a * 2 }}", "$5", r"is text; add `\| int`"),
+        ("{{ a + a }}", "5", r"is text; add `\| int`"),
+        ("{{ a == 5 }}", "5", r"is text; add `\| int`"),
+        ("{{ a in [4, 5] }}", "5", r"is text; add `\| int`"),
+        ("{{ a > '10' }}", "9", r"is text; add `\| int`"),
+        ("{{ a | max }}", ["9", "10"], r"is text; add `\| int`"),
+        ("{{ a == true }}", "True", "compare it with 'True' in quotes"),
+        ("{{ a | join(', ') }}", "['b', 'c']", "is text, not a list"),
+        ("{% for x in a %}{{ x }}{% endfor %}", "['b']", "is text, not a list"),
+    ],
+)
+def test_a_row_fails_rather_than_get_a_wrong_prompt(template, a, said):
+    assert re.search(said, prompt(template, a=a).message)
+
+
+PYTHONS_OWN = re.compile(r" at 0x|<built-in|<generator|Undefined|None|Decimal|Markup|dict_|\('|\['|\{'", re.IGNORECASE)
+steps = st.sampled_from(
+    [f" | {name}" for name in FILTERS if name != "random"]
+    + [" | map('string')", " | batch(1)", " | slice(2)", " | groupby('b')", " | attr('title')", "[:1]", "[0]", " ~ ''"]
+    + [".b", ".title", ".items()", ".values()", ".get('c')", ".copy()", ".split()", ".partition('b')", ".real"]
+)
+cells = st.sampled_from(["b c", 2, Decimal("0E-9"), None, ["b", None], {"b": [None], "c": None}, [{"b": "x"}]])
+
+
+@settings(max_examples=600)
+@given(cells, st.lists(steps, min_size=1, max_size=3))
+def test_nothing_of_pythons_ever_prints(cell, chain):
+    expression = "a"
+    for step in chain:
+        expression = f"({expression}{step})"
+    try:
+        printed = Template("{{ " + expression + " }}", "--prompt").render({"a": cell})
+    except BadRequest as error:
+        assert str(error)
+    else:
+        assert not PYTHONS_OWN.search(printed)
+
+
+def test_a_decimal_is_a_number():
+    template = "{{ a }} {{ a * 2 }} {{ a * 0.5 }} {{ a >= 9.99 }} {{ '%.1f' | format(a) }} {{ a - a }} {{ not a - a }}"
+    found = prompts_of(as_parquet({"a": [Decimal("9.990000000")]}), "t.parquet", template)
+    assert found == ["9.990000000 19.980000000 4.9950000000 True 10.0 0 True"]
+
+
+def test_a_row_that_is_shortened_later_has_the_same_values():
+    options = {"prompt": "{{ text }} {{ a * 2 }} {{ b }}", "truncate": "text"}
+    with saved_as(as_parquet({"text": ["long"], "a": [Decimal("1.5")], "b": [float("inf")]}), "t.parquet") as address:
+        (row,) = rows_at(address, **options)
+    stored = records.decode(Row, records.encode(row), "key").shortening
+    asker = Asker(InputOptions(raw=True, **options).question())
+    assert asker.shortened(stored.cells, stored.names, 0, lambda _: True).prompts == ["lon 3.0 inf"]
+
+
+def test_an_expression_follows_the_same_rules():
+    assert Expression("a | int > 1 and b.title is none", "`filter`").value({"a": "2", "b": "x"}) is True
+    assert Expression("a.title", "`filter`").value({"a": "x"}) is None
+    for text in ("a == 2", "b | int"):
+        with pytest.raises(BadRequest):
+            Expression(text, "`filter`").value({"a": "2", "b": "x"})
+
+
+@pytest.mark.parametrize(
+    ("template", "own"),
+    [
+        ("<s> {{ a }}</s>", ["<s>", "</s>"]),
+        ("{{ '<s>' ~ a }}{{ [a, a] | join('[SEP]') }}", ["<s>", "[SEP]"]),
+        ("{% macro turn(x) %}<s>{{ x }}{% endmacro %}{% set end = '</s>' %}{{ turn(a) }}{{ end }}", ["<s>", "</s>"]),
+        ("{% if a == '<s>' %}{{ a | replace('<s>', '<s><s>') }}!{% endif %}", ["!"]),
+    ],
+)
+def test_only_a_raw_templates_own_text_can_make_control_tokens(template, own):
+    with saved_as('{"a": "<s>"}', "t.jsonl") as address:
+        (row,) = rows_at(address, template)
+    assert [row.request.prompts[0][start:end] for start, end in row.request.encoding.control_spans] == own
+
+
+@pytest.mark.parametrize(
+    "template", ["{{ a.__class__.__mro__ }}", "{{ a * 10**9 }}", "{{ [a].append(1) }}", "{{ a + 1 }}"]
+)
+def test_a_template_stays_in_its_sandbox(template):
+    assert prompt(template, a="x").message.startswith("--prompt failed on it")
+
+
+@pytest.mark.parametrize(
+    ("template", "said"),
+    [("{{ a }", "not a valid Jinja"), ("{% include 'x' %}", "other templates"), ("Say {a}", r"write \{\{ a \}\}")],
+)
+def test_a_mistaken_template_is_refused(template, said):
+    with pytest.raises(Refused, match=said):
+        prompt(template, a="x")
