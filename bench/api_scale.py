@@ -21,13 +21,14 @@ from warmbatch.local_servers import free_port
 from warmbatch.parallel import in_parallel
 from warmbatch.store import keys
 
+KEY = "benchmark"
 ROW = {"custom_id": "a", "url": "/v1/completions", "body": {"model": "fake", "prompt": "a"}}
 
 
 def fill(address: str, jobs: int) -> list[str]:
     """With copies of one ended job's records."""
     (first := Client(address).submit([ROW])).cancel()
-    (store := store_at(address)).create(keys.LISTED, [])
+    store = store_at(address)
     job = records.read_job(store, first.id)
     status = final_status(store, job)
 
@@ -40,9 +41,11 @@ def fill(address: str, jobs: int) -> list[str]:
 
 
 def serve(fleet: Rig, address: str) -> tuple[openai.OpenAI, psutil.Process]:
-    process = fleet.start("serve", "--model", "fake", "--store", address, "--port", port := free_port())
+    process = fleet.start(
+        "serve", "--model", "fake", "--store", address, "--port", port := free_port(), WARMBATCH_API_KEY=KEY
+    )
     until(lambda: "status page" in process.meter.with_suffix(".log").read_text())
-    return openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none"), psutil.Process(process.pid)
+    return openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=KEY), psutil.Process(process.pid)
 
 
 def compare_sizes(fleet: Rig, sizes: tuple[int, int]) -> None:
