@@ -11,6 +11,7 @@ import psutil
 import torch
 
 from warmbatch_worker.devices.base import Device
+from warmbatch_worker.devices.spinning import yield_to_other_processes
 from warmbatch_worker.engines.padded.generator import Generator, has_own_code
 from warmbatch_worker.engines.planned.backend import Backend
 from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, compile_for_any_weights
@@ -45,6 +46,8 @@ class Cpu(Device):
         if settings.tensor_parallel == 1:  # An encoder's devices are cores here.
             self._check_count(min(cores, allowed), "core")
         torch.set_num_threads(threads or max(1, min(torch.get_num_threads(), cores, allowed) // self._ranks))
+        if torch.get_num_threads() > 1:
+            yield_to_other_processes()
         features = torch.backends.cpu.get_cpu_capability() + (" with bfloat16" if HAS_BFLOAT16_PRODUCTS else "")
         self.description = f"{platform.machine()} CPU ({features}), threads: {torch.get_num_threads()}"
 
