@@ -241,7 +241,7 @@ def test_one_config_file_serves_every_command(local_fleet, warmbatch, batch, tmp
         (["status", "../../etc"], "not a job id"),
         (["delete", ""], "not a job id"),
         (["wait", "0123456789abcdef012"], "There is no job"),
-        (["controller", "--config", "CONFIG"], "line 1 is not valid YAML"),
+        (["controller", "--config", "CONFIG"], "line 1: This is not valid YAML"),
         (["controller", "--host", "127.0.0.1"], "add --port"),
         (["controller", "--match-wait", "long"], "--match-wait should be"),
     ],

@@ -24,11 +24,11 @@ def run(tmp_path, stock, clean_environment, output):
     batch, log, stats = write_batch(tmp_path / "batch.jsonl", rows), tmp_path / "calls", tmp_path / "stats.json"
     (tmp_path / "scratch").mkdir()
 
-    def call(*flags, command=("run", batch, "-o", output, "--stats", stats), **variables):
+    def call(*flags, command=("run", batch, "-o", output, "--stats", stats), model=stock["llama"][0], **variables):
         log.write_text("")
         settings = [
             "--model",
-            stock["llama"][0],
+            model,
             "--dtype",
             "float32",
             "--max-num-seqs",
@@ -137,7 +137,7 @@ def test_the_planned_engine_in_fp8(run):
 @pytest.mark.parametrize("strategy", ["deepspeed", "native"])
 def test_two_ranks_through_optimum_habana(run, stock, strategy):
     folder, expected = stock["even"]
-    done = run("--model", folder, "--tensor-parallel", 2, "--parallel-strategy", strategy, "--max-num-seqs", 2)
+    done = run("--tensor-parallel", 2, "--parallel-strategy", strategy, "--max-num-seqs", 2, model=folder)
     assert (done.returncode, done.stderr.count("padded engine instead")) == (0, 1), done.stderr
     assert done.tokens == expected
     assert sorted(call["module"] for call in done.calls if call["call"] == "hccl") == ["0", "1"]
