@@ -1,9 +1,12 @@
 """What vllm-gaudi would ignore, or apply to another row, is refused by name or kept apart."""
 
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from support.batches import completion, write_batch
 from warmbatch_worker.engines.base import Rules, Sample
 from warmbatch_worker.engines.row_checks import check_row
 from warmbatch_worker.engines.vllm.admission import Admission
@@ -74,3 +77,18 @@ def test_elsewhere_all_rows_start_at_once():
     admission = Admission(mixes_up_rows=False)
     admission.waiting += (samples := [sample(is_constrained=True), sample(temperature=0)])
     assert admission.admit() == samples
+
+
+@pytest.mark.parametrize(
+    ("flags", "failed"),
+    [
+        (["--engine", "vllm", "--device", "hpu"], 3),
+        (["--engine", "vllm", "--device", "cuda"], 0),
+        (["--num-beams", 2], 1),
+    ],
+)
+def test_plan_fails_the_rows_that_the_engine_would(warmbatch, model_folder, tmp_path, flags, failed):
+    fields = [{}, {"logit_bias": {"5": 1}}, {"min_tokens": 2}, {"min_p": 0.1, "temperature": 1}]
+    batch = write_batch(tmp_path / "in.jsonl", [completion(**each) for each in fields])
+    report = json.loads(warmbatch("plan", batch, "--model", model_folder, "--json", *flags).out)
+    assert report["rows"]["failed"] == failed

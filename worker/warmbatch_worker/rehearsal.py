@@ -1,5 +1,7 @@
 """A worker's handling of text without its model: what `plan` counts with."""
 
+from functools import partial
+
 from warmbatch_worker.devices.choose import open_device
 from warmbatch_worker.loading.source import Models
 from warmbatch_worker.settings import WorkerSettings
@@ -12,6 +14,7 @@ class Rehearsal:
         device = open_device(settings).name if settings.device == "auto" else settings.device
         from warmbatch_worker.checks import outline
         from warmbatch_worker.engines.padded.setup import padded_facts
+        from warmbatch_worker.engines.row_checks import check_row
         from warmbatch_worker.loading import model as loading
         from warmbatch_worker.loading.adapters import tokenizer_source
         from warmbatch_worker.text.codec import ModelFacts, TextCodec
@@ -21,12 +24,16 @@ class Rehearsal:
         plan, config = outline(models, settings, device), loading.stock_config(models.main)
         config = config.get_text_config() if plan.engine == "vllm" else config
         self.engine, self.context = plan.engine, plan.context
+        self.check = partial(check_row, plan.engine, device, settings)  # As the engine checks each sample.
         self._tokenizer = tokenizer = loading.load_tokenizer(tokenizer_source(models))
         self.codec: Codec
         if plan.embedding:
             self.codec = EmbeddingCodec(tokenizer, plan, config.vocab_size)
             return
-        ends, virtual = loading.end_tokens(config, tokenizer, None), plan.adaptation.length
+        ends, virtual = (
+            loading.end_tokens(config, tokenizer, loading.generation_config(models.main)),
+            plan.adaptation.length,
+        )
         facts = ModelFacts(
             plan.context, plan.context, config.vocab_size, ends, virtual_tokens=virtual, adapters=models.adapter_names
         )

@@ -59,7 +59,7 @@ def plan(
     with on_signal(leave_at_once), collecting_notes() as notes, open_input(address, wishes, model) as source:
         rehearsal = Rehearsal(flags.find_models(source.model), flags.settings(source.task))
         rows, limits = with_distinct_ids(source.rows(0), wishes.is_table), Limits(wishes.max_tokens)
-        found = forecast(rows, source.question, limits, rehearsal.codec, rehearsal.engine, time.time())
+        found = forecast(rows, source.question, limits, rehearsal.codec, rehearsal.check, rehearsal.engine, time.time())
     with store_errors_refused():
         timing = estimate(storage, source.model, rehearsal.engine, flags.dtype, found)
     report = {

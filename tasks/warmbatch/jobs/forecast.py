@@ -1,7 +1,7 @@
 """What a job would come to, counted with the model's tokenizer alone."""
 
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -37,13 +37,19 @@ class Forecast:
 
 
 def forecast(
-    rows: Iterable[Row], question: Question | None, limits: Limits, codec: Codec, engine: str, today: float
+    rows: Iterable[Row],
+    question: Question | None,
+    limits: Limits,
+    codec: Codec,
+    check: Callable[[Sample], None],
+    engine: str,
+    today: float,
 ) -> Forecast:
     found = Forecast()
     with disk_sorter() as prompts:
         for row in rows:
             found.rows += 1
-            if isinstance(samples := _samples(row, question, limits, codec, today, found), Failure):
+            if isinstance(samples := _samples(row, question, limits, codec, check, today, found), Failure):
                 found.failures.count(row, samples)
                 continue
             if len(found.examples) < _EXAMPLES:
@@ -62,13 +68,21 @@ def forecast(
 
 
 def _samples(
-    row: Row, question: Question | None, limits: Limits, codec: Codec, today: float, found: Forecast
+    row: Row,
+    question: Question | None,
+    limits: Limits,
+    codec: Codec,
+    check: Callable[[Sample], None],
+    today: float,
+    found: Forecast,
 ) -> list[Sample] | Failure:
     if row.failure:
         return row.failure
     request, is_shortened = request_of(row, question, limits, partial(codec.fits, today=today))
     try:
         samples = codec.samples(request, today)
+        for sample in samples:
+            check(sample)
     except BadRequest as error:
         return Failure.of(error)
     found.truncated += is_shortened or any(sample.is_truncated for sample in samples)
