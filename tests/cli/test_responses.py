@@ -83,3 +83,11 @@ def test_a_function_call_and_its_output_become_turns(before):
     _, asked, told = check_body(ResponsesBody, {"input": items}).request(0).prompts[0].messages
     assert asked["tool_calls"] == [{"id": "c", "type": "function", "function": {"name": "f", "arguments": {"a": 1}}}]
     assert told == {"role": "tool", "content": "2", "tool_call_id": "c"}
+
+
+def test_earlier_thinking_goes_to_the_template_with_its_turn():
+    thought = {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "Hm."}]}
+    call = {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"}
+    items = [{"role": "user", "content": "Hi"}, thought, call]
+    asked, calling = check_body(ResponsesBody, {"input": items}).request(0).prompts[0].messages
+    assert (asked.get("reasoning_content"), calling["reasoning_content"]) == (None, "Hm.")

@@ -116,6 +116,11 @@ def test_an_old_style_function_call_is_printed():
     assert "Leith" in printed(HABITS["none"], [calling, says("function", "4 m") | {"name": "tide"}])
 
 
+def test_a_call_without_the_function_wrapper_is_printed():
+    calling = says("assistant", "") | {"tool_calls": [{"name": "tide", "arguments": {"port": "Leith"}}]}
+    assert '{"port": "Leith"}' in printed(template(call="{{ call.function | tojson if call.function }}"), [calling])
+
+
 def test_tools_choose_the_template_that_is_named_for_them():
     named = {"default": "default" + HABITS["no-tools"], "tool_use": "tool_use" + HABITS["none"]}
     assert printed(named, HISTORY[:1]) == "default[user]Tide?"

@@ -7,6 +7,7 @@ import pytest
 from support.vocabularies import FAMILIES, tokenizer_of
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.request import Chat, Encoding
+from warmbatch_worker.text import tokenizing
 from warmbatch_worker.text.prompts import PromptEncoder
 
 WORDS = random.Random(0).choices(["the", "sky", "bluebird,", "é☃", "12345", "\n\n", "  ", "<b>"], k=8000)
@@ -38,7 +39,8 @@ def test_little_of_a_huge_message_is_tokenized(unit, side, monkeypatch):
     assert max(lengths) < 150_000
 
 
-def test_megabytes_that_make_too_few_tokens_fail_the_row():
+def test_a_long_text_that_makes_too_few_tokens_fails_the_row(monkeypatch):
+    monkeypatch.setattr(tokenizing, "_ALWAYS_COUNTED_CHARACTERS", 10_000)
     encoder = PromptEncoder(tokenizer_of("wordpiece"), 256)
     with pytest.raises(BadRequest, match="fewer than 101 tokens"):
-        encoder.encode(("a" + " " * 120_000) * 40, Encoding(False, 100, "right"), 256, 0.0)
+        encoder.encode(("a" + " " * 5000) * 40, Encoding(False, 100, "right"), 256, 0.0)

@@ -142,6 +142,7 @@ class ResponsesBody(Body):
         if not isinstance(self.input, list) or not self.input:
             raise BadRequest("`input` must be a string, or a list of items that is not empty.", "input")
         messages: list[dict[str, Any]] = []
+        thinking: list[str] = []  # For the assistant's next message.
         for at, item in enumerate(self.input):
             place = f"input[{at}]"
             match item:
@@ -152,14 +153,24 @@ class ResponsesBody(Body):
                     messages[-1].setdefault("tool_calls", []).append(made)
                 case {"type": "function_call_output", "call_id": str(call), "output": output}:
                     messages.append({"role": "tool", "tool_call_id": call, "content": _text_of(output, place)})
-                case {"type": "reasoning"}:  # Chat templates drop the thinking of earlier turns too.
-                    pass
+                case {"type": "reasoning"}:
+                    thinking += _thinking_of(item)
+                    continue
                 case {"role": "system" | "developer" | "user" | "assistant" as role, "content": content}:
                     messages.append({"role": role, "content": _text_of(content, place)})
                 case _:
                     message = f"`{place}` must be a message with a role and content, a function call or its output."
                     raise BadRequest(message, place, "unsupported_value")
+            if thinking and messages[-1]["role"] == "assistant":
+                messages[-1]["reasoning_content"] = "\n".join(thinking)
+            thinking = []
         return messages
+
+
+def _thinking_of(item: dict[str, Any]) -> list[str]:
+    """Return the text of a reasoning item. A summary, or thinking that another service encrypted, is not that."""
+    parts = item["content"] if isinstance(item.get("content"), list) else []
+    return [part["text"] for part in parts if isinstance(part, dict) and isinstance(part.get("text"), str)]
 
 
 def _text_of(content: Any, place: str) -> str:

@@ -56,7 +56,8 @@ class ControlTokens:
         end = text[start:]
         for opener in self._openers:
             end = end.replace(opener, opener + SEPARATOR)
-        return self.escape(text[:start] + end)
+        is_unchanged = len(end) == len(text) - start  # Then a huge text need not be copied.
+        return self.escape(text if is_unchanged else text[:start] + end)
 
     def escape_outside(self, text: str, spans: Iterable[tuple[int, int]]) -> str:
         """Escape every control token that does not lie wholly within one of the spans."""

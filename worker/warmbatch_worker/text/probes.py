@@ -3,7 +3,7 @@
 import re
 from typing import Any, NamedTuple
 
-from warmbatch_worker.text.conversations import Conversation, Message, calls_of
+from warmbatch_worker.text.conversations import Conversation, Message
 
 _MARK = re.compile(r"probe\d+x")
 # A template that wants a call's arguments as text prints an object as Python writes it, which is not JSON.
@@ -41,12 +41,8 @@ class _Marker:
         marked = message | {"content": message["content"] and self._mark(place)}
         if message.get("function_call"):
             marked["function_call"] = self._call(message["function_call"], f"{place}.function_call")
-        if message.get("tool_calls"):
-            marked["tool_calls"] = [
-                self._with_plain_id(call, "id")
-                | {"function": self._call(call["function"], f"{place}.tool_calls[{at}]")}
-                for at, call in enumerate(calls_of({"tool_calls": message["tool_calls"]}))
-            ]
+        if calls := message.get("tool_calls"):
+            marked["tool_calls"] = [self._call(call, f"{place}.tool_calls[{at}]") for at, call in enumerate(calls)]
         return self._with_plain_id(marked, "tool_call_id")
 
     def function(self, function: dict[str, Any], place: str) -> dict[str, Any]:
@@ -64,9 +60,11 @@ class _Marker:
             return self._mark(place)
         return {key: value and self._mark(f"{place}.{key}") for key, value in document.items()}
 
-    def _call(self, function: dict[str, Any], place: str) -> dict[str, Any]:
-        marked = function | {"name": self._mark(place)}
-        if arguments := function.get("arguments"):
+    def _call(self, call: dict[str, Any], place: str) -> dict[str, Any]:
+        if isinstance(call.get("function"), dict):
+            return self._with_plain_id(call, "id") | {"function": self._call(call["function"], place)}
+        marked = call | {"name": self._mark(place)}
+        if arguments := call.get("arguments"):
             mark = self._mark(place)
             marked["arguments"] = {"value": mark} if isinstance(arguments, dict) else mark
         return marked
