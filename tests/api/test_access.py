@@ -66,6 +66,7 @@ def test_limits_and_what_a_request_may_name(local_fleet, serve, tmp_path):
         ads.create("\n".join(map(json.dumps, rows_of(plain(11)))).encode())
 
     assert search.create(rows_of(["a"]), extra_body={"priority": 5}).priority == 5
+    assert search.create(rows_of(["a"]), endpoint="/completions").endpoint == "/v1/completions"
     with pytest.raises(openai.PermissionDeniedError, match="5 at most"):
         search.create(rows_of(["a"]), extra_body={"priority": 6})
     for model in (str(tmp_path), "s3://bucket/model", "other/model"):

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query
-from pydantic import Field, StringConstraints
+from pydantic import BeforeValidator, Field, StringConstraints
 
 from warmbatch.api.admission import Attempting, admit
 from warmbatch.api.caller import BATCH, Caller, Calling, Item, own_id, page_of
@@ -13,6 +13,7 @@ from warmbatch.api.errors import Problem
 from warmbatch.api.objects import Batch, Expiry, Model, Page, kept_seconds
 from warmbatch.fleet import steering
 from warmbatch.fleet.options import Priority, SubmitOptions
+from warmbatch.formats.batch_input import endpoint_of
 from warmbatch.jobs.options import Options, Text, check_options
 from warmbatch.jobs.records import Job
 from warmbatch.jobs.status import Status
@@ -22,12 +23,13 @@ from warmbatch_worker.errors import Damaged, Refused
 router = APIRouter(tags=["Batches"])
 
 Limit = Annotated[int, Query(ge=1, le=100)]
+_Endpoint = Literal["/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses"]
 _Metadata = dict[Annotated[str, StringConstraints(max_length=64)], Annotated[str, StringConstraints(max_length=512)]]
 
 
 class NewBatch(Options):
     input_file_id: str
-    endpoint: Literal["/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses"]
+    endpoint: Annotated[_Endpoint, BeforeValidator(endpoint_of)]  # Azure's clients leave out /v1.
     completion_window: str = Field(pattern="^([1-9][0-9]{0,3}[smhd]|none)$", examples=["24h"])
     metadata: Annotated[_Metadata, Field(max_length=16)] | None = None
     output_expires_after: Expiry | None = None
