@@ -28,7 +28,7 @@ class Record(NamedTuple):
 
     @property
     def is_blank(self) -> bool:
-        return not any(cell.strip(" \t\r\n\xa0\x1a") for cell in self.cells)
+        return not "".join(self.cells).strip(" \t\r\n\xa0\x1a")
 
 
 class InvalidCsv(Refused):

@@ -80,7 +80,7 @@ def _pieces(names: list[str], records: Iterator[Record], file: str) -> Iterator[
             rows, problems, size = [], {}, 0
         cells = record.cells
         size += sum(map(len, cells)) + CELL_BYTES * width
-        if any(cell.strip() for cell in cells[width:]):
+        if "".join(cells[width:]).strip():
             problems[len(rows)] = _too_many_cells(record, width, file)
         rows.append(cells if len(cells) == width else [*cells[:width], *[None] * (width - len(cells))])
     yield _piece(names, rows, problems)
