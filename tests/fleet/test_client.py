@@ -45,8 +45,9 @@ def test_submitters_that_race_with_one_key_get_one_job(fleet):
     ("rows", "options", "said"),
     [
         ([], {}, "empty"),
-        (rows_of(["a"])[0], {}, "put it in a list"),
-        (["just a prompt"], {}, "not an OpenAI Batch file"),
+        (rows_of(["a"])[0], {}, "give a list with a dict for each row"),
+        (["just a prompt"], {}, "Row 1 is of the type str"),
+        ([{"text": "a"}], {}, "not an OpenAI Batch file"),
         ([{"custom_id": object()}], {}, "Row 1 cannot be written as JSON"),
         (rows_of(["a"]), {"output": "here.jsonl"}, "s3://"),
         (rows_of(["a"]), {"priority": "high"}, "priority"),

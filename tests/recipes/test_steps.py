@@ -39,6 +39,12 @@ def test_cut_off_failed_and_unreadable_rows_are_kept_beside_the_dataset(kitchen)
     assert [row["step"] for row in done.rejected if row["attempt"] in (1, 3)] == ["source", "1. generate"]
 
 
+def test_a_csv_row_whose_only_cell_in_the_prompt_is_empty_is_rejected(kitchen):
+    kitchen.table("in.csv", "id,Text", "1,fine", "2,")
+    done = kitchen.run("source: in.csv\nsteps: [generate: {column: a, prompt: 'Say {{ text }}'}]")
+    assert (column(done.rows, "id"), "`text` has no value" in done.rejected[0]["reason"]) == (["1"], True)
+
+
 def test_samplers(kitchen):
     rows = kitchen.rows("""
         rows: 1200

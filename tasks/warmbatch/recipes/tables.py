@@ -11,7 +11,7 @@ from warmbatch.recipes.records import StoredTable
 from warmbatch.store.base import Store
 from warmbatch.store.keys import RunKeys
 from warmbatch.tables.cells import Columns, prompt_values
-from warmbatch.tables.data import json_value, why_unreadable
+from warmbatch.tables.data import json_value, why_unreadable, with_empty_as_null
 from warmbatch.tables.pieces import Piece
 from warmbatch.tables.reader import Table
 from warmbatch.tables.shapes import Shape, join, shape_of
@@ -33,13 +33,15 @@ def describe(table: Table, encoding: str | None) -> StoredTable:
 
 def store_table(store: Store, keys: RunKeys, table: Table, digest: str) -> None:
     for number, piece in enumerate(table):
-        items.put(store, keys.table(digest, number), list(_rows_of(piece, table.columns)))
+        items.put(store, keys.table(digest, number), list(_rows_of(piece, table.columns, table.wanted_columns)))
 
 
-def _rows_of(piece: Piece, columns: Columns) -> Iterator[TableRow]:
+def _rows_of(piece: Piece, columns: Columns, wanted: list[str]) -> Iterator[TableRow]:
     values = (prompt_values(piece.cells, name, columns) for name in columns.names)
     for at, row in enumerate(zip(*values, strict=True)):
         cells = dict(zip(columns.names, row, strict=True))
+        if columns.kind == "CSV":
+            cells = with_empty_as_null(cells, wanted)
         unreadable = (f"`{name}` {reason}." for name, cell in cells.items() if (reason := why_unreadable(cell)))
         yield piece.problems.get(at) or next(unreadable, None) or json_value(cells)
 

@@ -29,6 +29,20 @@ def why_unreadable(value: Any) -> str | None:
     return value.reason if isinstance(value, Unreadable) else None
 
 
+def is_empty(cell: Any) -> bool:
+    return isinstance(cell, str) and (not cell or cell.isspace())
+
+
+def with_empty_as_null(cells: dict[str, Any], read: list[str]) -> dict[str, Any]:
+    """Make the cells that are `read` null if all are empty, so that no prompt says nothing of its row.
+
+    It is for CSV, which writes a null as an empty cell.
+    """
+    if all(cells[name] is None or is_empty(cells[name]) for name in read):
+        return cells | dict.fromkeys(read)
+    return cells
+
+
 def decimal_text(number: Decimal) -> str:
     """Return the digits that Python prints, but never an exponent: `0E-18` is `0`."""
     text = Decimal.__str__(number)

@@ -19,6 +19,7 @@ from warmbatch.files.local import explain
 from warmbatch.formats.lines import LineFile, open_lines
 from warmbatch.tables import pieces
 from warmbatch.tables.cells import Columns, Kind
+from warmbatch.tables.columns import plain_name
 from warmbatch.tables.folders import KINDS, partition_values, suffix_of
 from warmbatch.tables.merging import Disagreement, in_schema, merge_schemas
 from warmbatch.tables.pieces import Piece, check_width
@@ -59,6 +60,11 @@ class Table:
     def columns(self) -> Columns:
         assert self._kind
         return Columns(self._kind, self._schema.names, self._piece_count, self._shapes)
+
+    @property
+    def wanted_columns(self) -> list[str]:
+        wanted = set(map(plain_name, self._options.wanted))
+        return [name for name in self._schema.names if plain_name(name) in wanted]
 
     @property
     def room(self) -> int:

@@ -11,7 +11,7 @@ from warmbatch.notes import note
 from warmbatch.tables.arrow_values import is_bytes
 from warmbatch.tables.asker import Asker
 from warmbatch.tables.cells import Columns, prompt_values
-from warmbatch.tables.data import json_value, to_stored, why_unreadable
+from warmbatch.tables.data import is_empty, json_value, to_stored, why_unreadable, with_empty_as_null
 from warmbatch.tables.pieces import Piece
 from warmbatch.tables.question import MODEL_COLUMN, Question
 from warmbatch_worker.errors import BadRequest
@@ -39,7 +39,7 @@ class RowMaker:
             for at in range(len(piece.cells)):
                 cells = {name: values[column][at] for name, column in self._matched.items()}
                 row = self._row(index, cells, piece.problems.get(at), seed)
-                if row.request and any(_is_empty(cells[name]) for name in self._asker.names_in_prompt):
+                if row.request and any(is_empty(cells[name]) for name in self._asker.names_in_prompt):
                     with_empty_cell += 1
                 yield row
                 index += 1
@@ -60,7 +60,7 @@ class RowMaker:
             _check_readable(cells)
             custom_id = _id_of(self._question.id_column, cells)
             if self._columns.kind == "CSV":
-                cells = self._with_empty_as_null(cells)
+                cells = with_empty_as_null(cells, self._asker.names_in_prompt)
             own_seed = xxhash.xxh3_64_intdigest((custom_id or str(place)).encode(), seed=seed % 2**64)
             request = self._asker.request(cells, own_seed)
             if self._question.adapters:
@@ -69,17 +69,6 @@ class RowMaker:
             return Row(index, place + 1, custom_id, failure=Failure.of(error))
         shortening = Shortening(to_stored(cells), self._cut_names) if self._cut_names else None
         return Row(index, place + 1, custom_id, request, shortening=shortening)
-
-    def _with_empty_as_null(self, cells: dict[str, Any]) -> dict[str, Any]:
-        """CSV writes a null as an empty cell. A prompt that would say nothing of its row must not get an answer."""
-        names = self._asker.names_in_prompt
-        if all(cells[name] is None or _is_empty(cells[name]) for name in names):
-            return cells | dict.fromkeys(names)
-        return cells
-
-
-def _is_empty(cell: Any) -> bool:
-    return isinstance(cell, str) and (not cell or cell.isspace())
 
 
 def _check_readable(cells: dict[str, Any]) -> None:
