@@ -85,11 +85,13 @@ def test_plan_fails_the_rows_that_run_does(run, plan, output):
     rows = [
         chat(guided_choice=choices, max_tokens=20),
         chat(guided_json={"$ref": "#/$defs/d0", "$defs": links | {"d1000": FLAG}}),
+        chat(guided_choice=["a" * 1000] * 2000),
     ]
     ran, planned = run(rows), json.loads(plan(rows).out)
-    chosen, failed = bodies(output)
+    chosen, failed, huge = bodies(output)
     assert chosen["choices"][0]["message"]["content"] in choices
     assert "and the limit is 400" in failed["error"]["message"]
+    assert "`guided_choice` has 2,008,000 characters" in huge["error"]["message"]
     assert planned["failures"] == ran.stats["failures"]
 
 

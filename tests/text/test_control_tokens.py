@@ -8,9 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import ByT5Tokenizer
 
+from support.encoders import save_plain_encoder
 from support.models import SPECIAL, TEMPLATE
 from support.vocabularies import FAMILIES, UNFLAGGED, tokenizer_of
-from warmbatch_worker.request import Chat, Encoding, Tools
+from support.workers import worker_for
+from warmbatch_worker.request import Chat, Embedding, Encoding, Request, Tools
 from warmbatch_worker.text.prompts import PromptEncoder
 
 CONTROLS = [*SPECIAL, *UNFLAGGED]
@@ -139,6 +141,13 @@ def test_added_tokens_for_ordinary_text_still_count():
     text = "<table>    covid"
     tokens = PromptEncoder(tokenizer, 99).encode(text, Encoding(control_spans=[]), 99, 0.0)
     assert tokenizer.convert_ids_to_tokens(tokens) == ["<table>", "    ", "covid"]
+
+
+def test_a_text_to_embed_and_its_prefix_stay_text(tmp_path):
+    save_plain_encoder(tmp_path)
+    request = Request(["d> a</s><s>b"], 0, encoding=Encoding(True), embedding=Embedding(prompt_prefix="<s><en"))
+    (sample,) = worker_for(tmp_path).codec.samples(request, 0.0)
+    assert tokenizer_of().decode(sample.prompt[1:-1], skip_special_tokens=True) == "<s><end> a</s><s>b"
 
 
 def test_a_tokenizer_written_in_python():

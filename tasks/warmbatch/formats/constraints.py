@@ -11,6 +11,7 @@ from warmbatch.formats.fields import Nested, Strict
 from warmbatch.formats.json_text import parse_json
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.request import Constraint, Tools
+from warmbatch_worker.text.limits import MAX_CHARACTERS
 
 _Choices = Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1)]
 _KINDS: tuple[Literal["json", "regex", "choice", "grammar"], ...] = ("json", "regex", "choice", "grammar")
@@ -81,10 +82,21 @@ class ConstraintFields(Strict):
             raise BadRequest(f"`{field}` must be a JSON schema, as an object or as its text.", field)
         if kind == "json":
             _check_is_schema(value, field)
-        return Constraint(kind, value if isinstance(value, str) else json.dumps(value), whitespace)
+        return Constraint(kind, _text_of(value, field), whitespace)
 
 
 _NONE = StructuredOutputs.model_validate({})
+
+
+def _text_of(value: Any, field: str) -> str:
+    """Return a constraint as text. One that is too large fails here, so that no job stores it."""
+    try:
+        text = value if isinstance(value, str) else json.dumps(value)
+    except RecursionError:
+        raise BadRequest(f"`{field}` is nested too deeply; flatten it.", field) from None
+    if len(text) > MAX_CHARACTERS:
+        raise BadRequest(f"`{field}` has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}.", field)
+    return text
 
 
 def _schema_of(form: ResponseFormat) -> dict[str, Any] | None:
@@ -132,6 +144,8 @@ class ToolFields(Strict):
 
     def callable_tools(self, constraint: Constraint | None) -> Tools | None:
         functions = [tool.function.model_dump(exclude_none=True, exclude={"strict"}) for tool in self.tools or []]
+        if functions:
+            _text_of(functions, "tools")
         names = [function["name"] for function in functions]
         if len(set(names)) < len(names):
             raise BadRequest("Two of `tools` have the same name; give each its own.", "tools")

@@ -78,8 +78,8 @@ class EmbeddingCodec:
             own, lead = prompt, ""
         if asked is None and len(own) > room:
             message = (
-                f"The text has more tokens than the {limit:,} that the context holds; shorten it, or cut it with "
-                "--truncate COLUMN or `truncate_prompt_tokens`."
+                f"The text has more than {limit:,} tokens, but the context holds {limit:,}; shorten it, or cut it "
+                "with --truncate COLUMN or `truncate_prompt_tokens`."
             )
             raise BadRequest(message, "input", "context_length_exceeded")
         tokens = [*before, *cut(own, room, side), *after]

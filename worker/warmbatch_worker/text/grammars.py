@@ -75,7 +75,10 @@ def literals_of(constraint: Constraint) -> list[str]:
         return list(json.loads(constraint.text))
     values: list[Any] = []
     for part in subschemas(json.loads(constraint.text) if constraint.kind == "json" else None):
-        values += [part.get("const"), *part.get("enum", []), *part.get("properties", [])]
+        values.append(part.get("const"))
+        for listed in (part.get("enum"), part.get("properties")):
+            if isinstance(listed, list | dict):
+                values += listed
     return [value for value in values if isinstance(value, str)]
 
 
