@@ -103,12 +103,13 @@ def test_every_folder_of_a_store_is_protected():
     assert {"jobs", "recipes", "teams"} < names <= set(keys.TOP_LEVEL)
 
 
-def test_two_things_for_one_option_are_refused_and_a_setting_is_overridden(command):
-    for twice in ("--model other", "--prompt other", "--config config.yaml --config config.yaml"):
-        done = command(f"run in.csv {ASK} -o out.csv {twice}")
-        assert (done.status, f"{twice.split()[0]} is given more than once" in done.err) == (2, True)
-    done = command(f"run in.csv {ASK} -o out.csv --seed 1 --seed 2 --stop a --stop b")
-    assert (done.status, done.err.count("more than once; the last one holds")) == (0, 1)
+def test_two_models_are_refused_and_a_setting_that_is_overridden_is_said(command):
+    done = command(f"run in.csv {ASK} -o out.csv --model other")
+    assert (done.status, "--model is given more than once" in done.err) == (2, True)
+    done = command(f"run in.csv {ASK} -o out.csv --model=scribe --prompt {{{{text}}}}! --stop a --stop b")
+    said = [line for line in done.err.splitlines() if "more than once" in line]
+    assert (done.status, said) == (0, ["--prompt is given more than once; the last one holds."])
+    assert "red!" in Path("out.csv").read_text()
 
 
 class Place:

@@ -1,9 +1,8 @@
 """What every command checks of its options before it does anything."""
 
-from collections import Counter
 from typing import Any
 
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperOption
 
 from warmbatch.cli.terminal import say
 from warmbatch.overwrites import Named, check_overwrites, model_files
@@ -16,11 +15,20 @@ _MODELS = ("model", "checkpoint", "adapter", "assistant_model", "inc_weights", "
 
 class Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        _, _, given = self.make_parser(ctx).parse_args(list(args))
-        for option, times in Counter(given).items():
-            if times > 1 and not option.multiple:
+        for option, values in self._given_values(ctx, args).items():
+            if len(set(values)) > 1 and not option.multiple:
                 _check_repeat(option)
         return super().parse_args(ctx, args)
+
+    def _given_values(self, ctx: Any, args: list[str]) -> dict[Any, list[str]]:
+        """Return every value that the command line gives each option, where the usual parser keeps only the last."""
+        parser = self.make_parser(ctx)
+        options = [option for option in self.params if isinstance(option, TyperOption)]
+        for option in options:
+            if not option.is_flag:
+                parser.add_option(option, option.opts, dest=option.name, action="append", nargs=option.nargs)
+        values, _, _ = parser.parse_args(list(args))
+        return {option: values[option.name] for option in options if isinstance(values.get(option.name or ""), list)}
 
     def invoke(self, ctx: Any) -> Any:
         writes, reads = [], []
@@ -39,12 +47,12 @@ class Command(TyperCommand):
 
 
 def _check_repeat(option: Any) -> None:
-    """A setting or a place to write may be overridden. Two things to use, such as models, mean that both are wanted."""
+    """A wrapper may override a setting by giving it again. Two models, though, mean that both are wanted."""
     name = _name_of(option)
-    names_a_thing = option.metavar in (*_READ, "NAME", "JINJA", "COLUMN", "PATTERN", "JOB") or option.name in _MODELS
-    if option.name == "vllm_args" or (names_a_thing and option.name not in _OUTPUTS):
+    if option.name in (*_MODELS, "vllm_args"):
         raise Refused(f"{name} is given more than once, and this command takes one; leave the others out.")
-    say(f"{name} is given more than once; the last one holds.")
+    if option.name != "output":  # The report of a job names its output anyway.
+        say(f"{name} is given more than once; the last one holds.")
 
 
 def _name_of(option: Any) -> str:
