@@ -7,7 +7,7 @@ import pytest
 from openai.types.responses import Response
 
 from support.batches import bodies, chat, write_batch
-from support.models import save_model
+from support.models import byte_level_tokenizer, save_model
 from support.vocabularies import unigram_tokenizer
 from warmbatch.formats.bodies import ChatBody
 from warmbatch.formats.checking import check_body
@@ -111,3 +111,12 @@ def test_constraints_on_a_model_like_t5(run, output, tmp_path):
     for choice in shaped["choices"]:
         jsonschema.validate(json.loads(choice["message"]["content"]), FLAG)
     assert "no tokens for 'да'" in failed["error"]["message"]
+
+
+def test_a_raw_templates_own_control_tokens_count_and_a_cells_do_not(ask, tmp_path):
+    cell = "a<end></s>b"
+    (table := tmp_path / "cells.jsonl").write_text(json.dumps({"text": cell}) + "\n")
+    outcome = ask(table, "--raw", "--prompt", "<end>{{ text }}<end>", "--max-tokens", 1)
+    as_text = byte_level_tokenizer().encode(cell, add_special_tokens=False, split_special_tokens=True)
+    assert len(as_text) > 4
+    assert outcome.stats["tokens"]["prompt"] == len(["<s>", "<end>", *as_text, "<end>"])

@@ -21,10 +21,10 @@ from hypothesis import strategies as st
 
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.request import Constraint
-from warmbatch_worker.text import limits
-from warmbatch_worker.text.answers import checked_answer
-from warmbatch_worker.text.grammars import PARSER_LIMITS, check_constraint, grammar_of
-from warmbatch_worker.text.lookarounds import plain_patterns
+from warmbatch_worker.text.constraints import limits
+from warmbatch_worker.text.constraints.answers import checked_answer
+from warmbatch_worker.text.constraints.grammars import PARSER_LIMITS, check_constraint, grammar_of
+from warmbatch_worker.text.constraints.lookarounds import plain_patterns
 
 BYTES = llguidance.LLTokenizer("byte")
 

@@ -17,7 +17,7 @@ from warmbatch.formats.checking import check_body
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.loading.calibration import run_to_end
 from warmbatch_worker.result import Failure
-from warmbatch_worker.text.matching import Grammars
+from warmbatch_worker.text.constraints.matching import Grammars
 
 ENGINES = {
     "planned": {},

@@ -11,7 +11,7 @@ from warmbatch.formats.fields import Nested, Strict
 from warmbatch.formats.json_text import parse_json
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.request import Constraint, Tools
-from warmbatch_worker.text.limits import MAX_CHARACTERS
+from warmbatch_worker.text.constraints.limits import MAX_CHARACTERS
 
 _Choices = Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1)]
 _KINDS: tuple[Literal["json", "regex", "choice", "grammar"], ...] = ("json", "regex", "choice", "grammar")

@@ -148,7 +148,7 @@ class InputOptions(Options):
 
 
 def _check_enforceable(flag: str, wishes: dict[str, Any]) -> None:
-    from warmbatch_worker.text.grammars import check_constraint
+    from warmbatch_worker.text.constraints.grammars import check_constraint
 
     try:
         body = check_body(ChatBody, {"messages": [{"role": "user", "content": ""}], "structured_outputs": wishes})

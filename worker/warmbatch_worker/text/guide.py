@@ -5,7 +5,7 @@ from collections import deque
 import numpy as np
 
 from warmbatch_worker.result import Failure
-from warmbatch_worker.text.matching import Cursor, Mask
+from warmbatch_worker.text.constraints.matching import Cursor, Mask
 from warmbatch_worker.text.reasoning import Thought
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.request import Chat, Encoding, Prompt, Tools
-from warmbatch_worker.text.chat_template import ChatTemplate
+from warmbatch_worker.text.chat.template import ChatTemplate
 from warmbatch_worker.text.control_tokens import SEPARATOR, unescape
 from warmbatch_worker.text.tokenizing import TextTokenizer, cut, most_characters
 

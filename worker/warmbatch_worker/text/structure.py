@@ -10,13 +10,13 @@ import msgspec
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.request import Chat, Constraint, Prompt, Request, Tools
 from warmbatch_worker.result import Failure, ToolCall
-from warmbatch_worker.text.answers import checked_answer
-from warmbatch_worker.text.chat_template import ChatTemplate
-from warmbatch_worker.text.complaints import unusable
+from warmbatch_worker.text.chat.template import ChatTemplate
+from warmbatch_worker.text.constraints.answers import checked_answer
+from warmbatch_worker.text.constraints.complaints import unusable
+from warmbatch_worker.text.constraints.grammars import after_a_space, grammar_of, literals_of, parameters_of
+from warmbatch_worker.text.constraints.matching import Cursor, Grammar, Grammars
 from warmbatch_worker.text.decoding import Transcript, Vocabulary
-from warmbatch_worker.text.grammars import after_a_space, grammar_of, literals_of, parameters_of
 from warmbatch_worker.text.guide import AnswerGuide
-from warmbatch_worker.text.matching import Cursor, Grammar, Grammars
 from warmbatch_worker.text.reasoning import Thought, find_markers, phase_after
 from warmbatch_worker.text.tools import CallStyle, read_calls
 

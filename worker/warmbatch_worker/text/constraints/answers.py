@@ -12,8 +12,8 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 
 from warmbatch_worker.errors import BadRequest
-from warmbatch_worker.text.narrowing import narrowed
-from warmbatch_worker.text.schemas import subschemas
+from warmbatch_worker.text.constraints.narrowing import narrowed
+from warmbatch_worker.text.constraints.schemas import subschemas
 
 # A grammar cannot compare two items or two keys, or count the branches that a value matches.
 _CHECKED = {"oneOf", "uniqueItems", "minProperties"}

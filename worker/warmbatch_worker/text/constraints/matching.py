@@ -9,9 +9,9 @@ import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
-from warmbatch_worker.text.complaints import plain_cause
-from warmbatch_worker.text.grammars import PARSER_LIMITS
-from warmbatch_worker.text.pieces import Pieces
+from warmbatch_worker.text.constraints.complaints import plain_cause
+from warmbatch_worker.text.constraints.grammars import PARSER_LIMITS
+from warmbatch_worker.text.constraints.pieces import Pieces
 
 _GRAMMARS_KEPT = 128
 _SHARED_DEPTH = 48  # In tokens.

@@ -13,8 +13,7 @@ import xxhash
 
 from warmbatch_worker.errors import BadRequest, first_line
 from warmbatch_worker.request import Chat, Tools
-from warmbatch_worker.text.control_tokens import SEPARATOR, ControlTokens, unescape
-from warmbatch_worker.text.conversations import (
+from warmbatch_worker.text.chat.conversations import (
     FORMS,
     NATIVE_CALL_FORMS,
     Conversation,
@@ -24,7 +23,8 @@ from warmbatch_worker.text.conversations import (
     with_complete_tools,
     with_tools_in_words,
 )
-from warmbatch_worker.text.probes import Probe, probe_of
+from warmbatch_worker.text.chat.probes import Probe, probe_of
+from warmbatch_worker.text.control_tokens import SEPARATOR, ControlTokens, unescape
 from warmbatch_worker.text.reasoning import marker_spellings
 from warmbatch_worker.text.tools import PLAIN_JSON, TAGGED, CallStyle, style_in_call, style_in_instruction
 

@@ -11,8 +11,8 @@ from itertools import pairwise
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
 
-from warmbatch_worker.text.automata import Automaton, Ranges, as_pattern
-from warmbatch_worker.text.sizes import pattern_tokens
+from warmbatch_worker.text.constraints.automata import Automaton, Ranges, as_pattern
+from warmbatch_worker.text.constraints.sizes import pattern_tokens
 
 _MOST_WORK = 300_000
 _ANY: Ranges = ((0, 0xD7FF), (0xE000, 0x10FFFF))

@@ -9,10 +9,10 @@ from itertools import permutations
 from math import perm
 from typing import Any
 
-from warmbatch_worker.text import string_formats
-from warmbatch_worker.text.lookarounds import plain_patterns, single_pattern
-from warmbatch_worker.text.schemas import MAP_KEYWORDS, SCHEMA_KEYWORDS, Schema, resolve, subschemas
-from warmbatch_worker.text.sizes import pattern_tokens
+from warmbatch_worker.text.constraints import string_formats
+from warmbatch_worker.text.constraints.lookarounds import plain_patterns, single_pattern
+from warmbatch_worker.text.constraints.schemas import MAP_KEYWORDS, SCHEMA_KEYWORDS, Schema, resolve, subschemas
+from warmbatch_worker.text.constraints.sizes import pattern_tokens
 
 _OPEN_TO_MORE = {"additionalProperties", "minProperties", "unevaluatedProperties"}
 _OF_NAMES = {"type", "pattern", "format", "minLength", "maxLength", "title", "description", "default", "examples"}

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from warmbatch_worker.text.schemas import Schema, children, resolve, subschemas
-from warmbatch_worker.text.sizes import groups_from_last, longest_path, pattern_tokens, read_lark, size_of
+from warmbatch_worker.text.constraints.schemas import Schema, children, resolve, subschemas
+from warmbatch_worker.text.constraints.sizes import groups_from_last, longest_path, pattern_tokens, read_lark, size_of
 
 MAX_CHARACTERS = 2_000_000  # Of a row's schemas, or of its choices.
 MAX_CHOICES = 50_000

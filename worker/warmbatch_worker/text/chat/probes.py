@@ -3,7 +3,7 @@
 import re
 from typing import Any, NamedTuple
 
-from warmbatch_worker.text.conversations import Conversation, Message
+from warmbatch_worker.text.chat.conversations import Conversation, Message
 
 _MARK = re.compile(r"probe\d+x")
 # A template that wants a call's arguments as text prints an object as Python writes it, which is not JSON.

@@ -1,0 +1,1 @@
+"""Chat templates: getting all of a conversation and its tools printed."""
