@@ -80,7 +80,8 @@ WHOLE = {"default": "Plain.", "tool_use": "With tools."}, [1, 77], True
     ("name", "fault"),
     [
         *((name, 503) for name in [*OPTIONAL, "/tree/"]),
-        *(("chat_template.jinja", fault) for fault in (429, 403, "hang up", "cut")),
+        *(("chat_template.jinja", fault) for fault in (429, 403, "hang up", "cut", "no repository")),
+        ("model.safetensors", 404),
     ],
 )
 def test_a_start_fails_while_the_hub_withholds_a_file_and_the_next_is_whole(hub, name, fault):

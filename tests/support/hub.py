@@ -12,7 +12,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 def serve_hub(repository, folders, token, faults=None):
     """One private repository with a folder for each revision. Yields the address and the paths requested.
 
-    `faults` has, for a part of a path, a status to answer with, "hang up", or "cut" to send half of the file.
+    `faults` has, for a part of a path, a status to answer with, "hang up", "no repository", or "cut".
+    The last sends half of the file.
     """
     commits = {name: hashlib.sha1(name.encode()).hexdigest() for name in folders}
     requested = []
@@ -25,6 +26,8 @@ def serve_hub(repository, folders, token, faults=None):
             fault = next((fault for part, fault in (faults or {}).items() if part in self.path), None)
             if fault == "hang up":
                 return None
+            if fault == "no repository":
+                return self.reply(404, {"X-Error-Code": "RepoNotFound"})
             if isinstance(fault, int):
                 return self.reply(fault, {})
             if not (match := re.fullmatch(rf"/{repository}/resolve/([^/]+)/(.+)", self.path)):

@@ -98,7 +98,7 @@ def _check_whole(source: ModelSource, dtype: torch.dtype) -> None:
         packed = {name.removesuffix("weight") + part for part in ("qweight", "qzeros", "scales")}
         if name not in held and not packed <= held:
             raise Refused(f"{source.name} has no weights for {name}; use a whole checkpoint.")
-    unpacked = {re.sub(r"\.(qweight|qzeros|scales|g_idx)$", ".weight", name) for name in held}
+    unpacked = {re.sub(r"\.(qweight|qzeros|scales|g_idx|scale_bf16_to_fp8)$", ".weight", name) for name in held}
     check_unused(source.name, model.config, unpacked - model.state_dict().keys())
 
 

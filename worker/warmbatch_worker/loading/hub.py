@@ -19,6 +19,7 @@ from warmbatch_worker.loading.file_names import OTHER_FILES, matches
 
 _SMALL_BYTES = 16 * 2**20
 _AT_ONCE = 8
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt")
 _USUAL_WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # In the order in which transformers looks for them.
 
 
@@ -65,6 +66,8 @@ class Snapshot:
             absent = [
                 name for name, exists in zip(lacking, pool.map(self._download, lacking), strict=True) if not exists
             ]
+        if lost := next((name for name in absent if "/" not in name and name.endswith(_WEIGHT_SUFFIXES)), None):
+            raise Refused(f"The hub lists {lost} of {self._name} and does not have it; try again later.")
         if absent:
             self.sizes = {name: size for name, size in self.sizes.items() if name not in absent}
             self._keep_list(self.sizes)
@@ -75,7 +78,7 @@ class Snapshot:
         names = [name for name in self.sizes if matches(name, *OTHER_FILES)]
         if with_small_files:
             small = (name for name, size in self.sizes.items() if "/" not in name and size <= _SMALL_BYTES)
-            names += [name for name in small if not name.endswith((".safetensors", ".bin", ".pt"))]
+            names += [name for name in small if not name.endswith(_WEIGHT_SUFFIXES)]
         return self.fetch(names) + self.fetch(self._one_copy_of(weights))
 
     def _one_copy_of(self, weights: tuple[str, ...]) -> list[str]:
@@ -91,11 +94,13 @@ class Snapshot:
 
     def _download(self, name: str) -> bool:
         """Return whether the file exists."""
-        from huggingface_hub import hf_hub_download
+        from huggingface_hub import errors, hf_hub_download
 
         with self._explained(f"get {name}", "check the network and the token, and start again"):
             try:
                 hf_hub_download(self._name, name, revision=self._commit, token=self._token)
+            except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):  # This 404 is not about the file.
+                raise
             except Exception as error:
                 replies = (getattr(each, "response", None) for each in (error, error.__cause__))
                 if any(reply is not None and reply.status_code == 404 for reply in replies):
