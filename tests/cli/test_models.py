@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from support.batches import answers, bodies, chat, completion, write_batch
+from support.batches import bodies, chat, completion, write_batch
 from support.hub import serve_hub
 from support.models import save_model, sentencepiece_tokenizer, tiny_model
 
@@ -109,6 +109,21 @@ def test_weights_with_nan_end_the_job_without_an_answer(run, folder, output):
     outcome = run([chat()], model=folder)
     assert (outcome.status, output.exists()) == (1, False)
     assert "NaN" in outcome.err
+
+
+@pytest.mark.parametrize("engine", ["planned", "padded"])
+def test_a_row_that_gives_nans_fails_alone_and_spoils_no_other(run, folder, output, engine):
+    rows = [completion([5, 6 + at, 7], max_tokens=2, allowed_token_ids=[8, 9, 10]) for at in range(4)]
+    run(rows, "--engine", engine, model=folder)
+    clean = [body["choices"] for body in bodies(output)]
+    weights = load_file(folder / "model.safetensors")
+    weights["model.embed_tokens.weight"] = weights["model.embed_tokens.weight"].index_fill(
+        0, torch.tensor(77), torch.nan
+    )
+    save_file({name: weight.clone() for name, weight in weights.items()}, folder / "new", {"format": "pt"})
+    (folder / "new").replace(folder / "model.safetensors")
+    outcome = run([*rows, completion([5, 77, 7])], "--engine", engine, model=folder)
+    assert (outcome.status, [body.get("choices") for body in bodies(output)]) == (3, [*clean, None]), outcome.err
 
 
 def test_a_models_own_code_runs_only_by_the_operators_flag(run, folder, tmp_path, monkeypatch):

@@ -11,12 +11,14 @@ from queue import Empty, SimpleQueue
 from typing import NamedTuple, Protocol
 
 from warmbatch_worker.engines.base import Engine, Sample, probe
-from warmbatch_worker.errors import BadRequest, OutOfMemory, Refused
+from warmbatch_worker.errors import BadRequest, NotFinite, OutOfMemory, Refused
 from warmbatch_worker.loading.source import Models
 from warmbatch_worker.request import Request
 from warmbatch_worker.result import Failure, Result
 
 _POLL_SECONDS = 0.05  # How soon a waiting thread notices a stop.
+
+Fault = OutOfMemory | NotFinite  # It ends all that was running, though one row may have caused it.
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ class _Pending:
     request: Request
     samples: list[Sample]
     unfinished: int
-    finished: "SimpleQueue[_Pending | OutOfMemory]"
+    finished: "SimpleQueue[_Pending | Fault]"
 
 
 class Worker:
@@ -131,8 +133,11 @@ class Worker:
         """After `serve` has returned and every feed is closed: let it be called again."""
         self._stopping = self._stopped = False
 
-    def serve(self) -> None:
-        """Drive the engine until stopped. Call it on the thread that warmed the model, which owns the thread pool."""
+    def serve(self, survives_nan: bool = False) -> None:
+        """Drive the engine until stopped. Call it on the thread that warmed the model, which owns the thread pool.
+
+        A lack of memory ends only the open feeds. With `survives_nan` so do NaNs, if the model is still sound.
+        """
         try:
             while not self._stopping:
                 self._take_commands()
@@ -140,7 +145,7 @@ class Worker:
                     self._turn_is_spent = False
                     self._turn.release()
                 if self._owners:
-                    self._step()
+                    self._step(survives_nan)
         finally:
             self._stopping = self._stopped = True
 
@@ -184,7 +189,7 @@ class Worker:
         return True
 
     def is_sound(self) -> bool:
-        """After `serve` has raised: whether the model still answers a request that is known to be harmless."""
+        """After a step has failed: whether the model still answers a request that is known to be harmless."""
         try:
             self.engine.reset()
             probe(self.engine, tokens=1)
@@ -207,14 +212,20 @@ class Worker:
                 return True
         return False
 
-    def _step(self) -> None:
+    def _step(self, survives_nan: bool) -> None:
+        fault: Fault
         try:
             self._deliver(self.engine.step())
             return
         except OutOfMemory as error:
-            for finished in {pending.finished for pending in self._owners.values()}:
-                finished.put(OutOfMemory(*error.args))
+            fault = OutOfMemory(*error.args)
+        except NotFinite as error:
+            if not (survives_nan and self.is_sound()):
+                raise
+            fault = NotFinite(*error.args)
         # Only here has the traceback let go of the step's tensors.
+        for finished in {pending.finished for pending in self._owners.values()}:
+            finished.put(type(fault)(*fault.args))
         self._owners.clear()
         self.engine.reset()
 
@@ -255,8 +266,8 @@ class Feed:
         self._submitted = False
         self._refused: dict[int, Result] = {}
         self._pending: dict[int, _Pending] = {}
-        self._finished: SimpleQueue[_Pending | OutOfMemory] = SimpleQueue()
-        self.error: OutOfMemory | None = None  # Why no more results will come.
+        self._finished: SimpleQueue[_Pending | Fault] = SimpleQueue()
+        self.error: Fault | None = None  # Why no more results will come.
 
     @property
     def done(self) -> bool:
@@ -298,7 +309,7 @@ class Feed:
                 if self.stopped:
                     break
                 continue
-            if isinstance(pending, OutOfMemory):
+            if isinstance(pending, Fault):
                 self.error = pending
                 break
             del self._pending[pending.key]
