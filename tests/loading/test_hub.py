@@ -52,9 +52,9 @@ def hub(folder, tmp_path, monkeypatch):
     with serve_hub("team/tiny", {"main": folder}, "token", faults) as (address, requested):
         constants = huggingface_hub.constants
         monkeypatch.setattr(constants, "ENDPOINT", address)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
-        )
+        template = address + "/{repo_id}/resolve/{revision}/{filename}"
+        for module in ("constants", "file_download"):  # Before version 1, the latter has a copy.
+            monkeypatch.setattr(f"huggingface_hub.{module}.HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         without_waits = SimpleNamespace(**vars(time) | {"sleep": lambda _: None})
         for module in ("utils._http", "file_download"):
@@ -183,6 +183,7 @@ def test_every_file_that_transformers_tokenizers_read_is_known():
 
 def test_a_configuration_cannot_have_a_kernel_downloaded_and_run(folder):
     config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"attn_implementation": "someone/kernel"}))
+    keys = "attn_implementation", "_attn_implementation_internal"  # Versions of transformers differ in which they read.
+    (folder / "config.json").write_text(json.dumps(config | dict.fromkeys(keys, "someone/kernel")))
     with pytest.raises(Refused, match="--trust-remote-code"):
         loading.stock_config(found(folder))
