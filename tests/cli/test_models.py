@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from support.batches import bodies, chat, completion, write_batch
+from support.batches import answers, bodies, chat, completion, write_batch
 from support.hub import serve_hub
 from support.models import save_model, sentencepiece_tokenizer, tiny_model
 
