@@ -90,7 +90,7 @@ def test_the_older_files_and_none_at_all(tmp_path):
 def test_a_long_text_fails_unless_it_may_be_cut(tmp_path):
     model, long = save_encoder(tmp_path / "m", "mpnet"), ["the sea, " * 50, "x" * 10**6]
     assert_same(embed(worker := worker_for(tmp_path / "m"), long, cut=-1), model.encode(long))
-    with pytest.raises(BadRequest, match=f"tokens, but the context holds {LONGEST}"):
+    with pytest.raises(BadRequest, match=f"more than {LONGEST} tokens"):
         embed(worker, long)
 
 

@@ -97,6 +97,8 @@ def test_a_404_means_absent(hub, folder):
     hub.faults |= {"modules.json": 404, TOOL_TEMPLATE: 404}
     templates, ends, has_modules = loaded(found())
     assert (templates, ends == [1, 77], has_modules) == ("Plain.", False, False)
+    hub.faults.clear()
+    assert loaded(found())[0] == WHOLE[0]
 
 
 def test_a_cached_model_needs_no_hub(hub, monkeypatch):

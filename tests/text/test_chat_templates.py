@@ -121,6 +121,12 @@ def test_a_call_without_the_function_wrapper_is_printed():
     assert '{"port": "Leith"}' in printed(template(call="{{ call.function | tojson if call.function }}"), [calling])
 
 
+def test_content_is_never_printed_as_python_writes_it():
+    skips_what_is_empty = "{% for m in messages if m.content %}" + template(tools="").partition("%}")[2]
+    text = printed(skips_what_is_empty, HISTORY)
+    assert ("Leith" in text, "'text':" in text) == (True, False)
+
+
 def test_tools_choose_the_template_that_is_named_for_them():
     named = {"default": "default" + HABITS["no-tools"], "tool_use": "tool_use" + HABITS["none"]}
     assert printed(named, HISTORY[:1]) == "default[user]Tide?"

@@ -157,12 +157,23 @@ def test_repeated_items_leave_a_set_and_no_other_array():
         ("1", {"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
         ('"ab"', {"oneOf": [{"pattern": r"^\p{Ll}"}, {"pattern": "b$"}, {"pattern": "c"}]}, "oneOf"),
         ("[1, 1]", {"uniqueItems": True, "minItems": 2}, "minItems"),
+        (str(2**63), {"type": "integer", "maximum": 2**63 - 1}, "maximum"),
         ('{"\\u0061": 1}', {"properties": {"a": {"type": "null"}}, "additionalProperties": True}, "type"),
     ],
 )
 def test_an_answer_that_its_grammar_could_not_keep_valid_fails(answer, schema, keyword):
     with pytest.raises(BadRequest, match=f"breaks the schema's `{keyword}`"):
         checked_answer(answer, json.dumps(schema), "schema")
+
+
+def test_removing_a_repeated_item_changes_no_digit():
+    answer = checked_answer("[0.12345678901234567890123, 1, 1, 1e999]", '{"uniqueItems": true}', "schema")
+    assert answer == "[0.12345678901234567890123, 1, 1e999]"
+
+
+def test_a_schema_that_the_validator_cannot_read_fails_only_its_row():
+    with pytest.raises(BadRequest, match="could not be checked"):
+        checked_answer('{"a": 1}', '{"propertyNames": {"type": "str"}, "minProperties": 1}', "schema")
 
 
 def chain(length, last=True):
@@ -179,12 +190,15 @@ def rules(count, body):
 
 
 ACCEPTED = {
+    "int64": ("json", json.dumps({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1})),
+    "float32": ("json", json.dumps({"type": "number", "minimum": -3.4028235e38, "maximum": 3.4028235e38})),
     "choices": ("choice", json.dumps([f"label {at}" for at in range(10_000)])),
     "optional": ("json", optional(2000)),
     "references": ("json", chain(limits.MAX_SCHEMA_DEPTH - 2, {"type": "null"})),
     "rules": ("grammar", rules(limits.MAX_GRAMMAR_DEPTH - 2, 'R{} "a"')),
 }
 REFUSED = {
+    "only numbers beyond": ("json", json.dumps({"type": "integer", "minimum": 2**63})),
     "50,001 choices": ("choice", json.dumps([str(at) for at in range(50_001)])),
     "2,501 optional properties": ("json", optional(2501)),
     "1,001 levels": ("json", chain(1000)),

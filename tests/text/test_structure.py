@@ -16,7 +16,6 @@ from warmbatch.formats.bodies import ChatBody
 from warmbatch.formats.checking import check_body
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.loading.calibration import run_to_end
-from warmbatch_worker.result import Failure
 from warmbatch_worker.text.constraints.matching import Grammars
 
 ENGINES = {
@@ -120,13 +119,13 @@ def test_cut_off_json_is_left_as_it_is(workers, engine):
 
 
 @pytest.mark.parametrize("text", ["a</s>b", "x<s>y"])
-def test_a_choice_that_spells_a_special_token_is_never_cut_short(workers, text):
+def test_a_choice_that_spells_a_special_token_is_written_as_text(workers, text):
     samples = (worker := workers["planned"]).codec.samples(
         asked := requests(chat(guided_choice=[text], max_tokens=20))[0], 0.0
     )
     run_to_end(worker.engine, samples)
     result = worker.codec.result(asked, samples)
-    assert isinstance(result, Failure) or result.answers[0].choices[0].text == text
+    assert result.answers[0].choices[0].text == text
 
 
 def test_forced_tokens_cost_no_step_and_a_grammar_is_compiled_once(model_folder, monkeypatch):

@@ -36,8 +36,8 @@ _ENDPOINTS: dict[str, type[Body]] = {
 _ADDRESS = re.compile(r"/?(?:openai/)?(?:v1/|deployments/[^/?]+/)?(?P<endpoint>[a-z/]+?)/?(?:\?api-version=[\w.-]+)?")
 _GLANCE_CHARACTERS = 4 * 2**20
 _HINTS = (
-    "Some rows have hints. A reasoning effort counts only if the model's chat template takes one, and `verbosity` "
-    "and `reasoning.summary` have no effect."
+    "Some rows have hints. A reasoning effort and a message's `name` count only if the model's chat template takes "
+    "them, and `verbosity` and `reasoning.summary` have no effect."
 )
 
 

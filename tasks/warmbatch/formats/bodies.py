@@ -197,7 +197,7 @@ class Message(Strict):
         if self.tool_calls:
             extra["tool_calls"] = [_with_parsed_arguments(call) for call in self.tool_calls]
         may_be_silent = self.role == "assistant" and extra.keys() & {"tool_calls", "function_call", "refusal"}
-        content = extra.get("refusal", "") if self.content is None and may_be_silent else self.content
+        content = extra.get("refusal", "") if not self.content and may_be_silent else self.content
         role = "system" if self.role == "developer" else self.role
         return {"role": role, "content": _text_of(content, f"{place}.content"), **extra}
 
@@ -239,7 +239,12 @@ class ChatBody(TextBody, ToolFields):
     thinking_token_budget: Count | None = None
 
     def has_hints(self) -> bool:
-        return self.verbosity is not None or self.reasoning_effort not in (None, "none")
+        has_names = any(
+            (message.model_extra or {}).get("name")
+            for message in self.messages
+            if message.role not in ("tool", "function")
+        )
+        return has_names or self.verbosity is not None or self.reasoning_effort not in (None, "none")
 
     def request(self, default_seed: int) -> Request:
         limit = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"

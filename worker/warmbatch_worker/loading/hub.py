@@ -68,9 +68,8 @@ class Snapshot:
             ]
         if lost := next((name for name in absent if "/" not in name and name.endswith(_WEIGHT_SUFFIXES)), None):
             raise Refused(f"The hub lists {lost} of {self._name} and does not have it; try again later.")
-        if absent:
-            self.sizes = {name: size for name, size in self.sizes.items() if name not in absent}
-            self._keep_list(self.sizes)
+        # Only for this start: a 404 that passes must not cost every later one its file.
+        self.sizes = {name: size for name, size in self.sizes.items() if name not in absent}
         return [name for name in listed if name not in absent]
 
     def fetch_model(self, weights: tuple[str, ...], *, with_small_files: bool) -> list[str]:

@@ -78,7 +78,7 @@ class EmbeddingCodec:
             own, lead = prompt, ""
         if asked is None and len(own) > room:
             message = (
-                f"The text has more than {limit:,} tokens, but the context holds {limit:,}; shorten it, or cut it "
+                f"The text has more than {limit:,} tokens, which is all that fit; shorten it, or cut it "
                 "with --truncate COLUMN or `truncate_prompt_tokens`."
             )
             raise BadRequest(message, "input", "context_length_exceeded")

@@ -13,7 +13,13 @@ from warmbatch_worker.result import Failure, ToolCall
 from warmbatch_worker.text.chat.template import ChatTemplate
 from warmbatch_worker.text.constraints.answers import checked_answer
 from warmbatch_worker.text.constraints.complaints import unusable
-from warmbatch_worker.text.constraints.grammars import after_a_space, grammar_of, literals_of, parameters_of
+from warmbatch_worker.text.constraints.grammars import (
+    after_a_space,
+    grammar_of,
+    literals_of,
+    parameters_of,
+    without_forcing,
+)
 from warmbatch_worker.text.constraints.matching import Cursor, Grammar, Grammars
 from warmbatch_worker.text.decoding import Transcript, Vocabulary
 from warmbatch_worker.text.guide import AnswerGuide
@@ -120,7 +126,11 @@ class Structure:
             text = grammar_of(constraint, tools, self.style(tools) if tools else None)
         except BadRequest as error:
             return Failure.of(error)
-        grammar = self._grammars.compiled(after_a_space(text) if self._lead else text)
+        if self._lead:
+            text = after_a_space(text)
+        if constraint and self._spells_a_special_token(constraint):
+            text = without_forcing(text)
+        grammar = self._grammars.compiled(text)
         cause = grammar.error
         if constraint and not cause and (pieces := self._grammars.pieces):
             for literal in literals_of(constraint):
@@ -128,3 +138,7 @@ class Structure:
                     cause = f"the model has no tokens for {literal[:80]!r}"
                     break
         return Failure.of(unusable(cause, bool(tools))) if cause else grammar
+
+    def _spells_a_special_token(self, constraint: Constraint) -> bool:
+        texts = "\n".join([constraint.text, *literals_of(constraint)])
+        return any(spelling in texts and self._grammars.is_special(token) for spelling, token in self._added.items())

@@ -8,6 +8,7 @@ from warmbatch_worker.text.chat.conversations import Conversation, Message
 _MARK = re.compile(r"probe\d+x")
 # A template that wants a call's arguments as text prints an object as Python writes it, which is not JSON.
 _PYTHON_ARGUMENTS = re.compile(r"\{'value': '(probe\d+x)'\}")
+_PYTHON_PARTS = re.compile(r"\{'type': 'text', 'text': 'probe\d+x'\}")
 
 
 class Probe(NamedTuple):
@@ -18,6 +19,11 @@ class Probe(NamedTuple):
         """Return the place of the first part that is not in what the template printed."""
         found = set(_MARK.findall(printed)) - set(_PYTHON_ARGUMENTS.findall(printed))
         return next((place for mark, place in self.places.items() if mark not in found), None)
+
+
+def prints_parts_as_python(printed: str) -> bool:
+    """Return whether a template that wants text was given a list of parts, and printed the list itself."""
+    return bool(_PYTHON_PARTS.search(printed))
 
 
 def probe_of(conversation: Conversation) -> Probe:

@@ -23,7 +23,7 @@ from warmbatch_worker.text.chat.conversations import (
     with_complete_tools,
     with_tools_in_words,
 )
-from warmbatch_worker.text.chat.probes import Probe, probe_of
+from warmbatch_worker.text.chat.probes import Probe, prints_parts_as_python, probe_of
 from warmbatch_worker.text.control_tokens import SEPARATOR, ControlTokens, unescape
 from warmbatch_worker.text.reasoning import marker_spellings
 from warmbatch_worker.text.tools import PLAIN_JSON, TAGGED, CallStyle, style_in_call, style_in_instruction
@@ -128,8 +128,9 @@ class ChatTemplate:
             except BadRequest as error:
                 yield form, error
             else:
-                place = probe.first_dropped(printed)
-                yield form, printed if place is None else _dropped(place)
+                if not prints_parts_as_python(printed):
+                    place = probe.first_dropped(printed)
+                    yield form, printed if place is None else _dropped(place)
 
     def _first_printed(self, conversation: Conversation, forms: list[Form]) -> str | None:
         outcomes = (outcome for _, outcome in self._trials(probe_of(conversation), forms))

@@ -1,35 +1,43 @@
 """Checks a finished answer against those keywords of its schema that a grammar cannot hold it to."""
 
 import json
-import re
 from collections.abc import Iterator
 from functools import cache, lru_cache
 from typing import Any
 
 import llguidance
+import msgspec
 from jsonschema import Draft7Validator, Draft202012Validator, ValidationError, validators
 from referencing import Registry
-from referencing.exceptions import Unresolvable
 
 from warmbatch_worker.errors import BadRequest
-from warmbatch_worker.text.constraints.narrowing import narrowed
+from warmbatch_worker.text.constraints.narrowing import huge_bounds, narrowed
 from warmbatch_worker.text.constraints.schemas import subschemas
 
 # A grammar cannot compare two items or two keys, or count the branches that a value matches.
 _CHECKED = {"oneOf", "uniqueItems", "minProperties"}
 
 
+class _Written(float):
+    """A number that keeps the digits with which the model wrote it."""
+
+    def __init__(self, text: str) -> None:
+        self.text = msgspec.Raw(text.encode())
+
+
 def checked_answer(text: str, schema: str, field: str) -> str:
     """Return the answer, with no repeated item where the schema wants a set. Raises `BadRequest` if it is invalid."""
-    if (validator := _validator(schema)) is None:
-        return text
     try:
-        value = json.loads(text)
+        if (validator := _validator(schema)) is None:
+            return text
+        value = json.loads(text, parse_float=_Written)
         errors = list(validator.iter_errors(value))
         while _removed_repeats(errors):
             errors = list(validator.iter_errors(value))
-            text = json.dumps(value, ensure_ascii=False)
-    except (RecursionError, Unresolvable, ValueError, re.error):
+            text = msgspec.json.format(
+                msgspec.json.encode(value, enc_hook=lambda number: number.text), indent=0
+            ).decode()
+    except Exception:  # jsonschema can fail in any way on a part of a schema that the grammar had no use for.
         raise BadRequest("The answer could not be checked against its schema; simplify that.", field) from None
     if errors:
         message = (
@@ -50,7 +58,7 @@ def _validator(text: str) -> Any:
         (part.get("properties") or part.get("patternProperties")) and part.get("additionalProperties") is not False
         for part in subschemas(narrowed(schema))
     )
-    if not has_open_keys and not any(_CHECKED & part.keys() for part in parts):
+    if not has_open_keys and not any(_CHECKED & part.keys() or huge_bounds(part) for part in parts):
         return None
     for part in parts:
         part.pop("$schema", None)  # It would choose another validator.

@@ -61,8 +61,24 @@ def check_constraint(constraint: Constraint) -> None:
 
 def after_a_space(grammar: str) -> str:
     """Return a grammar for a space and then the given one."""
-    (only,) = json.loads(grammar)["grammars"] if grammar.startswith("{") else [{"lark_grammar": grammar}]
-    return json.dumps({"grammars": [{"lark_grammar": 'start: " " @answer'}, only | {"name": "answer"}]})
+    return _within('start: " " @answer', grammar)
+
+
+def without_forcing(grammar: str) -> str:
+    """Return the grammar with the model choosing every token, even where only one text can follow.
+
+    llguidance tokenizes such text itself, and would take the spelling of a special token for that token.
+    """
+    return _within('%llguidance {"no_forcing": true}\nstart: @answer', grammar)
+
+
+def _within(outer: str, grammar: str) -> str:
+    """Return the outer grammar, in which `@answer` stands for the other."""
+    first, *others = json.loads(grammar)["grammars"] if grammar.startswith("{") else [{"lark_grammar": grammar}]
+    name = f"answer_{len(others)}"
+    return json.dumps(
+        {"grammars": [{"lark_grammar": outer.replace("@answer", f"@{name}")}, first | {"name": name}, *others]}
+    )
 
 
 def parameters_of(function: dict[str, Any]) -> Schema:

@@ -17,6 +17,13 @@ from warmbatch_worker.text.constraints.sizes import pattern_tokens
 _OPEN_TO_MORE = {"additionalProperties", "minProperties", "unevaluatedProperties"}
 _OF_NAMES = {"type", "pattern", "format", "minLength", "maxLength", "title", "description", "default", "examples"}
 _ANNOTATIONS = {"deprecated", "discriminator", "example", "externalDocs", "markdownDescription", "nullable"}
+_BOUNDS = {
+    "minimum": -1,
+    "exclusiveMinimum": -1,
+    "maximum": 1,
+    "exclusiveMaximum": 1,
+}  # With the side that each closes.
+_LARGEST_BOUND = 2**53  # llguidance holds bounds as floats, and then as 64-bit integers.
 _MOST_ARRANGEMENTS = 400
 _ANY_CHARACTER = r"[\s\S]"
 
@@ -49,7 +56,7 @@ class _Narrower:
                 schema[keyword] = {name: self.narrowed(each) for name, each in value.items()}
             elif keyword in SCHEMA_KEYWORDS:
                 schema[keyword] = self.narrowed(value)
-        schema = _with_plain_patterns(_without_one_of(_without_annotations(schema)))
+        schema = _with_plain_patterns(_without_one_of(_without_huge_bounds(_without_annotations(schema))))
         return _closed(schema) if self._closes_objects else schema
 
     def _target(self, schema: Any) -> Any:
@@ -112,6 +119,20 @@ def _values_of(schema: Any) -> list[Any] | None:
 def _without_annotations(schema: Schema) -> Schema:
     """llguidance refuses a recursive reference beside any key that it does not know."""
     return {key: value for key, value in schema.items() if key not in _ANNOTATIONS and not key.startswith("x-")}
+
+
+def huge_bounds(schema: Schema) -> list[str]:
+    """Return the keywords of bounds that a grammar cannot hold exactly, such as those of int64 and float32."""
+    return [key for key in _BOUNDS if isinstance(schema.get(key), int | float) and abs(schema[key]) > _LARGEST_BOUND]
+
+
+def _without_huge_bounds(schema: Schema) -> Schema:
+    """They are checked afterwards, which suits only a bound that an ordinary number keeps."""
+    for keyword in huge_bounds(schema):
+        if schema[keyword] * _BOUNDS[keyword] < 0:
+            raise ValueError(f"`{keyword}` is {schema[keyword]}, which allows only numbers beyond {_LARGEST_BOUND:,}")
+        schema = _without(schema, keyword)
+    return schema
 
 
 def _without_one_of(schema: Schema) -> Schema:
