@@ -53,8 +53,8 @@ def _check_apart(output: Named, other: Named) -> None:
     inner, outer = (output, other) if is_within(one, two) else (other, output)
     if overlap(one, two) and not os.path.isfile(_identity(outer.address)):  # noqa: PTH113 (never raises)
         raise Refused(
-            f"Cannot write {output.address}: {outer.role} is a folder, not a regular file, and {inner.role} is inside "
-            f"the folder {outer.address}; {remedy}."
+            f"Cannot write {output.address}: {outer.role} is a folder, and {inner.role} is inside the folder "
+            f"{outer.address}, so one would overwrite the other; {remedy}."
         )
 
 

@@ -200,11 +200,12 @@ def test_a_dataset_without_a_list_is_told_by_its_mark(command):
 
 
 SWAP = """
-import os, sys
+import os, signal, sys
 from pathlib import Path
 from warmbatch.addresses import folder_at
 from warmbatch.files import drafts
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A process in the background starts out ignoring it.
 if sys.argv[3] == "renames":
     drafts.exchange = lambda *_: False
 rename = Path.rename

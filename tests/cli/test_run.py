@@ -125,7 +125,7 @@ class TestRefusals:
         [
             ("none/out.jsonl", "folder does not exist"),
             ("batch.jsonl/out.jsonl", "not a directory"),
-            (".", "not a regular file"),
+            (".", "one would overwrite the other"),
             ("batch.jsonl", "different files"),
             ("out.csv", "JSON lines"),
         ],

@@ -74,7 +74,9 @@ def test_rows_choose_adapters_from_the_client_and_through_the_api(local_fleet, m
     found, weights = answered(fleet.client.submit(asked, model="policy", adapters=["tall"]))
     assert (found, len(weights)) == (expected, 2)
 
-    remote = Client(url=fleet.serve("--model", "policy", "--adapter", "tall=policy").url)
+    remote = Client(
+        url=fleet.serve("--model", "policy", "--adapter", "tall=policy", WARMBATCH_API_KEY="key").url, api_key="key"
+    )
     assert answered(remote.submit(asked)) == (found, weights)
     with pytest.raises(Refused, match="not served here"):
         remote.submit(asked, model="policy", adapters=["all"])

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from warmbatch.api.access import Keys
 from warmbatch.cli.config import apply_config
-from warmbatch.recipes.yaml_file import YamlFile
+from warmbatch.formats.yaml_file import YamlFile
 from warmbatch_worker.errors import Refused
 
 

@@ -68,6 +68,12 @@ configs:
     assert prompts_of(night, "", "{{ text }}") == ["good"]
     nights = {f"{day}/{path}": content for day in (1, 2) for path, content in night.items()}
     assert prompts_of(nights | {"README.md": "---\n: [\n---"}, "", "{{ text }}") == ["good", "good"]
+    with pytest.raises(Refused, match="configurations all, rejected, and none is the default"):
+        prompts_of(night | {"README.md": card.replace("default", "all")}, "", "{{ text }}")
+
+
+def test_hives_parts_have_no_extension():
+    assert prompts_of({"000000_0": texts("a"), "000001_0": texts("b")}, "", "{{ text }}") == ["a", "b"]
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,8 @@ def prompt(template, **cells):
         ("{{ a | int(7) }} {{ a | int | default(8) }} {{ a | float(default=0.5) }}", "N/A", "7 8 0.5"),
         ("{{ a | int }} {{ 'ff' | int(base=16) }}", "12345678901234567890123", "12345678901234567890123 255"),
         ("{{ a == '5' }} {{ a == 6 }} {{ a not in ['4'] }} {{ 1 < a | int <= 5 }}", "5", "True False True True"),
+        ("{{ a | length }} {{ a[1] }} {{ a | list | join('.') }} {{ 1 if a }}", "[no]", "4 n [.n.o.] 1"),
+        ("{{ a or '-' }} {{ a | default('-', true) }} {{ 1 if a != '' }}", "0", "0 0 1"),
         ("{{ a | e ~ '<' }}", "&", "&amp;<"),
     ],
 )
@@ -83,6 +85,13 @@ def test_a_column_may_have_the_name_of_one_of_jinjas_globals():
         ("{{ a > '10' }}", "9", r"is text; add `\| int`"),
         ("{{ a | max }}", ["9", "10"], r"is text; add `\| int`"),
         ("{{ a == true }}", "True", "compare it with 'True' in quotes"),
+        ("{% if a %}urgent{% endif %}", "False", "would count as true"),
+        ("{{ 'x' if 1 and a }}", "0.0", "would count as true"),
+        ("{{ not a }}", "FALSE", "would count as true"),
+        ("{{ a | round }}", "1.5", r"is text; add `\| int`"),
+        ("{{ a | join(', ') }}", "b;c", "is text, not a list"),
+        ("{{ a[0] }}", "['b', 'c']", "is text, not a list"),
+        ("{{ a | length }}", "[1, 2]", "is text, not a list"),
         ("{{ a | join(', ') }}", "['b', 'c']", "is text, not a list"),
         ("{% for x in a %}{{ x }}{% endfor %}", "['b']", "is text, not a list"),
     ],
@@ -132,9 +141,9 @@ def test_a_row_that_is_shortened_later_has_the_same_values():
 def test_an_expression_follows_the_same_rules():
     assert Expression("a | int > 1 and b.title is none", "`filter`").value({"a": "2", "b": "x"}) is True
     assert Expression("a.title", "`filter`").value({"a": "x"}) is None
-    for text in ("a == 2", "b | int"):
+    for text in ("a == 2", "b | int", "b"):
         with pytest.raises(BadRequest):
-            Expression(text, "`filter`").value({"a": "2", "b": "x"})
+            Expression(text, "`filter`", is_condition=True).value({"a": "2", "b": "False"})
 
 
 @pytest.mark.parametrize(

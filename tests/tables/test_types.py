@@ -194,6 +194,7 @@ def test_a_part_that_lacks_a_field_changes_no_other_value(data, of):
         (pa.array([time(1, 2, 3)], pa.time32("ms")), "01:02:03"),
         (pa.array([-1], pa.timestamp("ns", "UTC")), "1969-12-31T23:59:59.999999999Z"),
         (pa.array([0], pa.timestamp("ms", "-03:30")), "1969-12-31T20:30:00-03:30"),
+        (pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(4).reshape(1, 2, 2)), "[[0, 1], [2, 3]]"),
         (pa.array([uuid.UUID(int=5).bytes], pa.uuid()), str(uuid.UUID(int=5))),
         (pa.array(['{"a": 1}'], pa.json_()), '{"a": 1}'),
         (pa.ExtensionArray.from_storage(pa.bool8(), pa.array([2], pa.int8())), "True"),
@@ -262,6 +263,14 @@ def test_the_types_of_pandas_from_a_file_and_from_a_frame(tmp_path):
     )
 
 
+def test_a_named_index_that_pandas_saves_as_a_range_is_a_column(tmp_path):
+    frame = pd.DataFrame({"text": list("abc")}, index=pd.RangeIndex(101, 107, 2, name="ticket"))
+    frame.to_parquet(path := tmp_path / "t.parquet")
+    assert prompts_at(path, "{{ ticket }}{{ text }}", offset=1) == ["103b", "105c"]
+    back = pd.read_parquet(io.BytesIO(written_back(str(path), ".parquet")))
+    assert (back.index.name, back["text"].to_dict()) == ("ticket", {101: "a", 103: "b", 105: "c"})
+
+
 @pytest.mark.parametrize("rows", [["text"], [("a", 1)], b"text", {"text": ["a"]}, 5, pd.Series(["a"]), np.eye(2)])
 def test_what_is_not_rows_is_refused(rows):
     with pytest.raises(Refused, match="give "):
@@ -295,6 +304,7 @@ def test_infinities_and_long_numbers_are_not_lost_in_text_outputs():
     with saved_as(as_parquet({"x": [float("-inf")]}), "t.parquet") as address:
         assert json.loads(written_back(address, ".jsonl"))["x"] == "-Infinity"
     with saved_as('{"x": Infinity, "y": 12345678901234567.89, "z": NaN}', "t.jsonl") as address:
+        assert json.loads(written_back(address, ".jsonl"))["x"] == "Infinity"
         assert written_back(address, ".csv").splitlines()[1].startswith(b"Infinity,12345678901234567.89,,")
         assert pq.read_table(io.BytesIO(written_back(address, ".parquet")))["x"].to_pylist() == [float("inf")]
 

@@ -13,8 +13,8 @@ from warmbatch.files.local import LocalFile
 from warmbatch.fleet.events import trouble
 from warmbatch.fleet.options import Priority, TeamName
 from warmbatch.formats.lines import read_text
+from warmbatch.formats.yaml_file import Mistake, YamlFile
 from warmbatch.jobs.options import Count, Options
-from warmbatch.recipes.yaml_file import Mistake, YamlFile
 from warmbatch.store.keys import DEFAULT_TEAM
 from warmbatch_worker.errors import Refused
 

@@ -15,7 +15,7 @@ import typer
 
 from warmbatch.files.local import LocalFile
 from warmbatch.formats.lines import read_text
-from warmbatch.recipes.yaml_file import Mistake, YamlFile, at
+from warmbatch.formats.yaml_file import Mistake, YamlFile, at
 from warmbatch_worker.errors import Refused
 
 

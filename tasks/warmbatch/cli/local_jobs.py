@@ -60,6 +60,11 @@ def prepare(store: Store, intent: Intent, models: Models, source: Input, reuse: 
         manifest = cut_retry(store, job) if job.retry else source.cut(store, job)
     elif reuse not in (None, job.id) and not manifest.reused.rows:
         say("The job has already begun without reused rows; --reuse is for new jobs.")
+    if job.format < records.FORMAT:
+        note(
+            f"An earlier release made the prompts of job {job.id}, and they stay as they were. For this release's "
+            "corrections, use another --store."
+        )
     for text in manifest.notes:  # A command that resumes the job does not read its rows again.
         note(text)
     return LocalJob(job, manifest, models, survey(store, job, manifest))

@@ -99,8 +99,8 @@ class Flow:
         scope = self.scope([template], f"`{key}`")
         return lambda cells: template.render(scope(cells))
 
-    def expression(self, text: str, key: str) -> Callable[[Cells], Any]:
-        expression = Expression(text, f"`{key}`")
+    def expression(self, text: str, key: str, is_condition: bool = False) -> Callable[[Cells], Any]:
+        expression = Expression(text, f"`{key}`", is_condition)
         scope = self.scope([expression], f"`{key}`")
         return lambda cells: expression.value(scope(cells))
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+from warmbatch.formats.yaml_file import YamlFile, at
 from warmbatch.jobs.inputs import table_files
 from warmbatch.notes import collected_notes, collecting_notes
 from warmbatch.recipes.occasion import Occasion, is_dated
@@ -11,7 +12,6 @@ from warmbatch.recipes.pipeline import Pipeline, build
 from warmbatch.recipes.records import StoredTable
 from warmbatch.recipes.script import Script, tables_in
 from warmbatch.recipes.tables import describe
-from warmbatch.recipes.yaml_file import YamlFile, at
 from warmbatch.tables.reader import ReadOptions, Table, read_table
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from warmbatch.formats.yaml_file import Mistake, at
 from warmbatch.recipes import spec
 from warmbatch.recipes.flow import Flow
 from warmbatch.recipes.occasion import Occasion
@@ -14,7 +15,6 @@ from warmbatch.recipes.steps.base import Step
 from warmbatch.recipes.steps.custom import CustomStep
 from warmbatch.recipes.steps.dedupe import DedupeStep
 from warmbatch.recipes.steps.plain import BestStep, ExplodeStep, FilterStep, MessagesStep
-from warmbatch.recipes.yaml_file import Mistake, at
 
 
 @dataclass(frozen=True)

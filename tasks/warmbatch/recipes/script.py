@@ -10,9 +10,9 @@ from msgspec import field
 from warmbatch.addresses import file_at, is_remote
 from warmbatch.formats.json_text import parse_json
 from warmbatch.formats.lines import read_text
+from warmbatch.formats.yaml_file import Place, YamlFile, at, checked
 from warmbatch.recipes.occasion import is_dated
 from warmbatch.recipes.spec import Recipe, TableFile
-from warmbatch.recipes.yaml_file import Place, YamlFile, at, checked
 from warmbatch_worker.errors import BadRequest, Refused
 from warmbatch_worker.record import Record
 

@@ -11,7 +11,7 @@ from warmbatch.recipes.records import StoredTable
 from warmbatch.store.base import Store
 from warmbatch.store.keys import RunKeys
 from warmbatch.tables.cells import Columns, prompt_values
-from warmbatch.tables.data import json_value, why_unreadable, with_empty_as_null
+from warmbatch.tables.data import has_infinity, json_value, why_unreadable, with_empty_as_null
 from warmbatch.tables.pieces import Piece
 from warmbatch.tables.reader import Table
 from warmbatch.tables.shapes import Shape, join, shape_of
@@ -26,7 +26,9 @@ def describe(table: Table, encoding: str | None) -> StoredTable:
     for piece in table:
         sizes.append(len(piece.cells))
         for name in shapes:
-            values = map(json_value, prompt_values(piece.cells, name, table.columns))
+            values = (
+                json_value(cell) for cell in prompt_values(piece.cells, name, table.columns) if not has_infinity(cell)
+            )
             shapes[name] = reduce(join, map(shape_of, values), shapes[name])
     return StoredTable(digest_of([table.digest, table.rows, table.columns.names, encoding]), shapes, sizes)
 
@@ -42,8 +44,16 @@ def _rows_of(piece: Piece, columns: Columns, wanted: list[str]) -> Iterator[Tabl
         cells = dict(zip(columns.names, row, strict=True))
         if columns.kind == "CSV":
             cells = with_empty_as_null(cells, wanted)
-        unreadable = (f"`{name}` {reason}." for name, cell in cells.items() if (reason := why_unreadable(cell)))
-        yield piece.problems.get(at) or next(unreadable, None) or json_value(cells)
+        yield piece.problems.get(at) or _why_unusable(cells, wanted) or json_value(cells)
+
+
+def _why_unusable(cells: Cells, wanted: list[str]) -> str | None:
+    for name, cell in cells.items():
+        if has_infinity(cell):
+            return f"`{name}` holds an infinity, which a recipe cannot carry; replace it."
+        if name in wanted and (reason := why_unreadable(cell)):
+            return f"`{name}` {reason}."
+    return None
 
 
 def read_rows(store: Store, keys: RunKeys, table: StoredTable, start: int = 0) -> Iterator[TableRow]:

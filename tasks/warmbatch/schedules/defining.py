@@ -11,6 +11,7 @@ from warmbatch.addresses import file_at, is_remote
 from warmbatch.fleet.options import RunOptions, SubmitOptions
 from warmbatch.fleet.submitting import check_fleet_output
 from warmbatch.formats.lines import read_text
+from warmbatch.formats.yaml_file import YamlFile, at, checked
 from warmbatch.jobs import records
 from warmbatch.jobs.inputs import open_input
 from warmbatch.jobs.options import Options, Text, check_options
@@ -19,7 +20,6 @@ from warmbatch.recipes.occasion import Occasion, is_dated
 from warmbatch.recipes.records import FORMAT
 from warmbatch.recipes.script import Script, parse_script
 from warmbatch.recipes.spec import Name
-from warmbatch.recipes.yaml_file import YamlFile, at, checked
 from warmbatch.schedules.copies import delete_copies, local_inputs, stored_copies, with_inputs_copied
 from warmbatch.schedules.cron import check_cron, check_timezone, due_times
 from warmbatch.schedules.deciding import next_due

@@ -10,6 +10,7 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
@@ -50,6 +51,8 @@ class _Converter:
 
     def values(self, array: pa.Array, field: pa.Field | None = None) -> list[Any]:
         extension, settings = _extension_of(array.type, field)
+        if isinstance(array, pa.FixedShapeTensorArray):
+            return [flat and _shaped(flat, array.type) for flat in self.values(array.storage)]
         if isinstance(array, pa.ExtensionArray):
             array = array.storage
         kind = array.type
@@ -117,6 +120,10 @@ def _lists(array: pa.Array, convert: Callable[[pa.Array], list[Any]]) -> list[An
     items = convert(array.values.slice(first, max(ends) - first))
     spans = zip(starts, ends, array.is_null().to_pylist(), strict=True)
     return [None if is_null else items[start - first : end - first] for start, end, is_null in spans]
+
+
+def _shaped(flat: list[Any], kind: pa.FixedShapeTensorType) -> Any:
+    return np.array(flat, dtype=object).reshape(kind.shape).transpose(kind.permutation).tolist()
 
 
 def _as_map(pairs: list[tuple[Any, Any]]) -> Any:

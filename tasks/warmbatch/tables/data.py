@@ -29,6 +29,12 @@ def why_unreadable(value: Any) -> str | None:
     return value.reason if isinstance(value, Unreadable) else None
 
 
+def has_infinity(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(has_infinity, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, float) and math.isinf(value)
+
+
 def is_empty(cell: Any) -> bool:
     return isinstance(cell, str) and (not cell or cell.isspace())
 

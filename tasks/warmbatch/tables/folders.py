@@ -8,12 +8,10 @@ from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 
-from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
-
 from warmbatch.files.base import File
 from warmbatch.formats.json_text import parse_json
 from warmbatch.formats.lines import read_text
+from warmbatch.formats.yaml_file import YamlFile
 from warmbatch.notes import note
 from warmbatch.tables.cells import Kind
 from warmbatch_worker.errors import BadRequest, Refused
@@ -52,6 +50,7 @@ def files_of_table(folder: str, found: dict[str, File]) -> list[tuple[str, File]
     _check_compressions(folder, declared)
     tables = [path for path in declared if suffix_of(path) in KINDS and suffix_of(path) != ".json"]
     tables = tables or [path for path in declared if suffix_of(path) == ".json"]  # Else they describe the table.
+    tables = tables or [path for path in declared if not suffix_of(path)]  # Hive and Athena give no extension.
     if not tables:
         raise Refused(f"The folder {folder} holds no JSONL, CSV, TSV, Parquet or Arrow file; check the path.")
     if others := sorted(set(shown) - set(tables)):
@@ -123,13 +122,19 @@ def _matches(path: str, patterns: list[str]) -> bool:
 
 def _default_data_files(card: File) -> list[str]:
     """Return the patterns of the default configuration in a dataset card's header, if there is one."""
-    with suppress(Refused, YAMLError, KeyError, TypeError, AttributeError):  # Most READMEs are no dataset cards.
+    configs = {}
+    with suppress(Refused, KeyError, TypeError, AttributeError):  # Most READMEs are no dataset cards.
         if header := re.match(r"\s*---\n(.*?)\n---", read_text(card), re.DOTALL):
-            configs = YAML(typ="safe", pure=True).load(header[1])["configs"]
-            for config in configs:
-                if len(configs) == 1 or config.get("default") or config.get("config_name") == "default":
-                    return _patterns(config["data_files"])
-    return []
+            configs = {
+                "default" if config.get("default") else str(config["config_name"]): _patterns(config["data_files"])
+                for config in YamlFile(str(card), header[1]).value["configs"]
+            }
+    if len(configs) > 1 and "default" not in configs:
+        raise Refused(
+            f"{card} lists the configurations {', '.join(configs)[:200]}, and none is the default; give the folder or "
+            "the file of one of them."
+        )
+    return configs.get("default") or next(iter(configs.values()), [])
 
 
 def _patterns(data_files: Any) -> list[str]:

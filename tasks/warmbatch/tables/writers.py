@@ -15,6 +15,7 @@ from pydantic_core import from_json
 
 from warmbatch.tables.answers import AnswerColumns
 from warmbatch.tables.cells import Columns, json_values, typed
+from warmbatch.tables.data import has_infinity, json_value
 from warmbatch.tables.merging import for_parquet, in_schema
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
@@ -46,7 +47,7 @@ class Writer:
 
     def plain_rows(self, piece: Answered, keep_json: bool = False) -> Iterator[tuple[Any, ...]]:
         own = (
-            [cell and msgspec.Raw(cell) for cell in piece.cells[name].to_pylist()]
+            [cell and _as_written(cell) for cell in piece.cells[name].to_pylist()]
             if keep_json and name in self.columns.shapes
             else json_values(piece.cells, name, self.columns)
             for name in self.columns.names
@@ -86,6 +87,13 @@ class Writer:
         for column, cells in zip(self.answers.all, piece.answers, strict=True):
             table = table.append_column(column.name, self.answers.typed(column, cells))
         return table
+
+
+def _as_written(cell: bytes) -> Any:
+    """Keep a cell's JSON text, unless it has Python's `Infinity`, which is no JSON."""
+    if b"Infinity" in cell and has_infinity(value := from_json(cell)):
+        return json_value(value)
+    return msgspec.Raw(cell)
 
 
 def write_parquet(tables: Iterator[pa.Table], file: IO[bytes]) -> None:

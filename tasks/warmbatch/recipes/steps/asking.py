@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from warmbatch.formats.json_text import parse_json
 from warmbatch.formats.row import Row
+from warmbatch.formats.yaml_file import Mistake, at
 from warmbatch.jobs.options import InputOptions, check_options
 from warmbatch.jobs.outcomes import Lineage
 from warmbatch.jobs.sorter import disk_index
@@ -22,7 +23,6 @@ from warmbatch.recipes.source import seed_of
 from warmbatch.recipes.spec import Embed, Generate, Judge, Recipe
 from warmbatch.recipes.step_jobs import Model, finished_job
 from warmbatch.recipes.steps.base import Process, Step, Verdicts, Work
-from warmbatch.recipes.yaml_file import Mistake, at
 from warmbatch.tables.asker import Asker
 from warmbatch.tables.shapes import Shape, shape_of_schema
 from warmbatch.tables.templates import Template

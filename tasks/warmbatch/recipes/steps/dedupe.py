@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from warmbatch.formats.yaml_file import Mistake, at
 from warmbatch.jobs import records
 from warmbatch.recipes import items
 from warmbatch.recipes.flow import Flow
@@ -19,7 +20,6 @@ from warmbatch.recipes.steps.asking import EmbedStep
 from warmbatch.recipes.steps.base import Process, Step, Work
 from warmbatch.recipes.steps.likeness import Banded, Cosine, Prints, Search, exact_prints, minhash_prints, vector_prints
 from warmbatch.recipes.tables import read_rows, text_of
-from warmbatch.recipes.yaml_file import Mistake, at
 from warmbatch.store import keys
 from warmbatch.store.base import Store
 from warmbatch.tables.columns import find_column

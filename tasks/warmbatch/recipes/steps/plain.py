@@ -6,17 +6,17 @@ from contextlib import contextmanager
 from itertools import groupby
 from typing import Any
 
+from warmbatch.formats.yaml_file import at
 from warmbatch.recipes.flow import UNKNOWN, Flow
 from warmbatch.recipes.items import Item, Rejection
 from warmbatch.recipes.spec import Best, Explode, Messages
 from warmbatch.recipes.steps.base import Process, Step, Verdicts, Work
-from warmbatch.recipes.yaml_file import at
 from warmbatch_worker.errors import BadRequest, Refused
 
 
 class FilterStep(Step):
     def __init__(self, text: str, flow: Flow) -> None:
-        self._holds, self._reason = flow.expression(text, "filter"), f"It fails `{text}`."
+        self._holds, self._reason = flow.expression(text, "filter", is_condition=True), f"It fails `{text}`."
 
     def handle(self, item: Item) -> Verdicts:
         return [item if self._holds(item.cells) else Rejection(item, self._reason)]

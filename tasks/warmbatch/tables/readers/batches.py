@@ -19,8 +19,9 @@ def as_pieces(schema: pa.Schema, batches: Iterable[pa.RecordBatch], file: str) -
     _check_schema(schema, file)
     gathered: list[pa.RecordBatch] = []
     rows = size = 0
+    measure = RowBytes(schema)
     for batch in batches:
-        row_bytes = bytes_per_row(batch)
+        row_bytes = measure(batch)
         while len(batch):
             room = min(pieces.PIECE_ROWS - rows, -(-(pieces.PIECE_BYTES - size) // row_bytes))
             part, batch = batch.slice(0, room), batch.slice(min(room, len(batch)))
@@ -32,10 +33,22 @@ def as_pieces(schema: pa.Schema, batches: Iterable[pa.RecordBatch], file: str) -
     yield _piece(schema, gathered)
 
 
-def bytes_per_row(batch: pa.RecordBatch) -> int:
-    """Estimate what a row takes once a value that a dictionary holds is repeated for each of its cells."""
-    size = sum(map(_expanded_bytes, batch.columns))
-    return size // max(1, len(batch)) + CELL_BYTES * max(1, batch.num_columns)
+class RowBytes:
+    """Estimates what a batch's rows each take, once a value that cells share is repeated for every one of them."""
+
+    def __init__(self, schema: pa.Schema) -> None:
+        self.shared = [at for at, field in enumerate(schema) if _shares_values(field.type)]
+        self._others = sorted(set(range(len(schema))).difference(self.shared))
+
+    def __call__(self, batch: pa.RecordBatch) -> int:
+        size: int = batch.select(self._others).nbytes + sum(_expanded_bytes(batch.column(at)) for at in self.shared)
+        return size // max(1, len(batch)) + CELL_BYTES * max(1, len(batch.schema))
+
+
+def _shares_values(kind: pa.DataType) -> bool:
+    if pa.types.is_dictionary(kind) or pa.types.is_string_view(kind) or pa.types.is_binary_view(kind):
+        return True
+    return any(_shares_values(kind.field(at).type) for at in range(kind.num_fields))
 
 
 def _expanded_bytes(array: pa.Array) -> int:
@@ -47,16 +60,16 @@ def _expanded_bytes(array: pa.Array) -> int:
     if pa.types.is_dictionary(kind) and (is_text(kind.value_type) or is_bytes(kind.value_type)):
         lengths = pc.binary_length(array.dictionary.cast(pa.large_binary()))
         return pc.sum(lengths.take(array.indices)).as_py() or 0
-    if pa.types.is_string_view(kind) or pa.types.is_binary_view(kind):  # Views may share their bytes too.
+    if pa.types.is_string_view(kind) or pa.types.is_binary_view(kind):
         return int(array.cast(pa.large_binary()).nbytes)
     return int(array.nbytes)
 
 
 def _piece(schema: pa.Schema, batches: list[pa.RecordBatch]) -> Piece:
-    table = pa.Table.from_batches([pa.RecordBatch.from_arrays(each.columns, schema=schema) for each in batches], schema)
+    table = pa.Table.from_batches(batches) if batches else schema.empty_table()
     with suppress(pa.ArrowException):  # Not all dictionaries can be joined, and a piece is only smaller for it.
         table = table.combine_chunks()
-    return Piece(table, {})
+    return Piece(pa.Table.from_arrays(table.columns, schema=schema), {})
 
 
 def _check_schema(schema: pa.Schema, file: str) -> None:

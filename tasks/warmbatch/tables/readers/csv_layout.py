@@ -81,13 +81,12 @@ def _headers(delimiter: str, records: list[Record], wanted: set[str]) -> list[_H
     usual_width = Counter(map(len, rows)).most_common(1)[0][0] if rows else 0
     headers = []
     for at, row in enumerate(rows):
-        # A title has fewer cells than the header, and ends before its last column. So one column can have none.
-        if any(filled[above] >= filled[at] or widths[above] >= widths[at] for above in range(at)):
+        if at and not _is_title(records[:at], records[at].line, filled, widths):
             continue
         found = len(wanted & {plain_name(cell) for cell in set(row) if len(cell) <= _LONGEST_NAME})
         below = rows[at + 1 :]
         has_like_rows = 2 * sum(len(each) == len(row) for each in below) >= max(len(below), at > 0)
-        if at == 0 or (found and below) or filled[at] == usual_width:
+        if at == 0 or (has_like_rows and (found or filled[at] == usual_width)):
             header = _Header(
                 delimiter=delimiter,
                 title_rows=at,
@@ -98,6 +97,19 @@ def _headers(delimiter: str, records: list[Record], wanted: set[str]) -> list[_H
             )
             headers.append(header)
     return headers
+
+
+def _is_title(above: list[Record], header_line: int, filled: list[int], widths: list[int]) -> bool:
+    """Whether the first rows can be a title for the next, and not a header and rows of data themselves.
+
+    A title has fewer cells than the header and ends before its last column, so one column can have none. With several
+    cells in a row, it also needs a blank line below it.
+    """
+    header = len(above)
+    if max(filled[:header]) >= filled[header] or max(widths[:header]) >= widths[header]:
+        return False
+    next_line = above[-1].line + 1 + sum(cell.count("\n") for cell in above[-1].cells)
+    return max(filled[:header]) == 1 or header_line > next_line
 
 
 def _check_is_the_only_one(header: _Header, headers: list[_Header], file: str) -> None:

@@ -11,19 +11,23 @@ from warmbatch.notes import note
 from warmbatch.tables import pieces
 from warmbatch.tables.arrow_values import INTERVALS
 from warmbatch.tables.pieces import Piece
-from warmbatch.tables.readers.batches import as_pieces, bytes_per_row
+from warmbatch.tables.readers.batches import RowBytes, as_pieces
+from warmbatch.tables.readers.pandas_index import with_index_column
 from warmbatch_worker.errors import Refused, first_line
 
 MAGIC = b"PAR1"
 
-_BATCH_ROWS = 64
+_BATCH_ROWS = 256
 
 
 def read_parquet(file: LineFile) -> Iterator[Piece]:
     with file.raw() as stream:
         try:
             reader = _open(stream, _int96_unit(stream, file.name))
-            yield from as_pieces(_with_intervals_marked(reader), _batches(reader), file.name)
+            schema, batches = with_index_column(
+                _with_intervals_marked(reader), _batches(reader), reader.metadata.num_rows
+            )
+            yield from as_pieces(schema, batches, file.name)
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
             message = f"Cannot read {file.name} as Parquet ({first_line(error)}); write or copy it again."
             raise Refused(message) from error
@@ -44,17 +48,18 @@ def _batches(reader: pq.ParquetFile) -> Iterator[pa.RecordBatch]:
 
     A file's sizes do not tell how long its rows are, since its encodings store a repeated value once.
     """
+    measure = RowBytes(reader.schema_arrow)
     for group in range(reader.num_row_groups):
         rows = 1
         for batch in reader.iter_batches(rows, row_groups=[group], use_threads=False):
             yield batch
-            rows = max(1, min(4 * rows, _most_rows(batch), pieces.PIECE_BYTES // bytes_per_row(batch)))
+            rows = max(1, min(4 * rows, _most_rows(batch, measure.shared), pieces.PIECE_BYTES // measure(batch)))
             reader.reader.set_batch_size(rows)
 
 
-def _most_rows(batch: pa.RecordBatch) -> int:
+def _most_rows(batch: pa.RecordBatch, shared: list[int]) -> int:
     """Arrow copies a column's whole dictionary for each batch, which only a batch of its own size is worth."""
-    sizes = [len(column.dictionary) for column in batch.columns if isinstance(column, pa.DictionaryArray)]
+    sizes = [len(column.dictionary) for column in map(batch.column, shared) if isinstance(column, pa.DictionaryArray)]
     return max([_BATCH_ROWS, *sizes])
 
 

@@ -1,5 +1,6 @@
 """Jinja's filters, changed so that none makes up a value or hides one that is missing."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from decimal import Decimal
@@ -17,15 +18,30 @@ Filter = Callable[..., Any]
 
 _TAKE_MISSING = {"d", "default", "float", "int"}
 _TAKE_LISTS = {"join", "map", "max", "min", "reject", "rejectattr", "select", "selectattr", "sort", "sum", "unique"}
+_TAKE_TEXT_OR_LISTS = {"count", "first", "last", "length", "reverse"}
+_SAVED_LIST = re.compile(r"""\[(['"{].*['"}]|[-+\d.,\s]*)\]""", re.DOTALL)
 _ORDER = {"max", "min", "sort"}
 _NO_DEFAULT = object()
 
 
 def items_of(value: Any) -> Any:
-    """Return what a loop or a filter is to go through. A list that was saved as text would give its characters."""
-    if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
-        raise TemplateRuntimeError(f"{value[:40]!r} is text, not a list; save the table as JSONL or Parquet")
+    """Return what a loop or a filter is to go through. A text would give its characters."""
+    if isinstance(value, str) and value:
+        raise _text_for_list(value)
     return value
+
+
+def check_is_no_saved_list(value: Any) -> None:
+    """A text has a length and a first character too, but they are not what is meant of `['red', 'blue']`."""
+    if isinstance(value, str) and value.endswith("]") and _SAVED_LIST.fullmatch(value):
+        raise _text_for_list(value)
+
+
+def _text_for_list(text: str) -> TemplateRuntimeError:
+    return TemplateRuntimeError(
+        f"{text[:40]!r} is text, not a list; split it as in `tags.split(';')`, write `| list` for its characters, or "
+        "save the table as JSONL or Parquet"
+    )
 
 
 def _to_int(value: Any, default: Any = _NO_DEFAULT, base: int = 10, *, field: str | None = None) -> Any:
@@ -79,6 +95,10 @@ def _guarded(name: str, function: Filter) -> Filter:
             value = as_data(value)
         if name in _TAKE_LISTS:
             value = items_of(value)
+        if name in _TAKE_TEXT_OR_LISTS:
+            check_is_no_saved_list(value)
+        if name in ("abs", "round") and isinstance(value, str):
+            raise text_for_number(value)
         if name in _ORDER:
             _check_order(value)
         return as_data(function(*arguments[:place], value, *arguments[place + 1 :], **keywords))

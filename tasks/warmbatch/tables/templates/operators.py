@@ -74,6 +74,16 @@ def comparison(holds: Callable[[Any, Any], bool]) -> Callable[[Any, Any], bool]:
 _equals = comparison(operator.eq)
 
 
+def condition(value: Any) -> Any:
+    """Return the value that an `if` is to test. As text, `False` and `0` would count as true."""
+    if isinstance(value, str) and _as_number(value.strip()) == 0:
+        raise TemplateRuntimeError(
+            f"{value!r} is text, which would count as true; compare it, as in `flag == 'True'`, `count | int > 0` or "
+            "`note != ''`"
+        )
+    return value
+
+
 def is_in(value: Any, holder: Any) -> bool:
     if isinstance(holder, list | tuple | dict):
         return any(_equals(value, each) for each in holder)

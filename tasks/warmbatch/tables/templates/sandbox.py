@@ -11,7 +11,7 @@ from warmbatch.tables.templates import filters, operators
 from warmbatch.tables.templates.values import Group, Method, Missing, as_data
 
 # No template can spell these filters' names.
-_AS_DATA, _ITEMS_OF = "as data", "items of"
+_AS_DATA, _ITEMS_OF, _CONDITION = "as data", "items of", "as condition"
 _TEST_NAMES = {"lteq": "le", "gteq": "ge", "notin": "in"}
 
 
@@ -21,7 +21,11 @@ class Sandbox(ImmutableSandboxedEnvironment):
     def __init__(self) -> None:
         super().__init__(undefined=Missing, finalize=as_data, keep_trailing_newline=True, optimized=False)
         self.globals.clear()  # So `range` and `dict` can be columns.
-        self.filters = filters.FILTERS | {_AS_DATA: as_data, _ITEMS_OF: filters.items_of}
+        self.filters = filters.FILTERS | {
+            _AS_DATA: as_data,
+            _ITEMS_OF: filters.items_of,
+            _CONDITION: operators.condition,
+        }
         self.tests |= operators.TESTS
         self.tests["none"] = lambda value: value is None or isinstance(value, Undefined)
 
@@ -43,6 +47,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return found if isinstance(obj, LoopContext | Group) else Missing(name=attribute)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
+        filters.check_is_no_saved_list(obj)
         try:
             return obj[argument]
         except (TypeError, LookupError):
@@ -86,6 +91,18 @@ class _Guards(NodeTransformer):
     def visit_For(self, node: nodes.For) -> nodes.Node:
         self.generic_visit(node)
         node.iter = _filtered(node.iter, _ITEMS_OF)
+        node.test = node.test and _as_condition(node.test)
+        return node
+
+    def visit_If(self, node: nodes.If | nodes.CondExpr) -> nodes.Node:
+        self.generic_visit(node)
+        node.test = _as_condition(node.test)
+        return node
+
+    visit_CondExpr = visit_If
+
+    def visit_Not(self, node: nodes.Not) -> nodes.Node:
+        node.node = _as_condition(self.visit(node.node))
         return node
 
     def _as_data(self, node: nodes.Node) -> nodes.Node:
@@ -93,6 +110,13 @@ class _Guards(NodeTransformer):
         return node if getattr(node, "ctx", "load") != "load" else _filtered(node, _AS_DATA)
 
     visit_Dict = visit_Getitem = visit_List = visit_Tuple = _as_data
+
+
+def _as_condition(node: nodes.Node) -> nodes.Expr:
+    if isinstance(node, nodes.And | nodes.Or):
+        node.left, node.right = _as_condition(node.left), _as_condition(node.right)
+        return node
+    return _filtered(node, _CONDITION)
 
 
 def _filtered(node: nodes.Node, name: str) -> nodes.Filter:

@@ -73,7 +73,7 @@ class Template:
 
 
 class Expression(Template):
-    def __init__(self, text: str, flag: str) -> None:
+    def __init__(self, text: str, flag: str, is_condition: bool = False) -> None:
         try:
             _SANDBOX.compile_expression(text)
         except TemplateSyntaxError as error:
@@ -83,6 +83,8 @@ class Expression(Template):
             raise Refused(f"{flag} is nested too deeply; simplify it.") from None
         super().__init__("{{ " + text + " }}", flag)
         expression = Parser(_SANDBOX, text, state="variable").parse_expression()
+        if is_condition:
+            expression = nodes.CondExpr(expression, nodes.Const(True), nodes.Const(False), lineno=1)
         assignment = nodes.Assign(nodes.Name("result", "store"), expression, lineno=1)
         self._expression = TemplateExpression(_SANDBOX.program(nodes.Template([assignment], lineno=1)), False)
 

@@ -86,6 +86,9 @@ class _Decimal(Decimal):
 
     __str__ = __repr__
 
+    def __format__(self, spec: str, *_: Any) -> str:
+        return super().__format__(spec) if spec else decimal_text(self)
+
 
 _OURS = (_List, _Object, _Tuple, _Decimal, Undefined)
 
