@@ -34,8 +34,9 @@ def describe(table: Table, encoding: str | None) -> StoredTable:
 
 
 def store_table(store: Store, keys: RunKeys, table: Table, digest: str) -> None:
+    columns, wanted = table.columns, table.wanted_columns
     for number, piece in enumerate(table):
-        items.put(store, keys.table(digest, number), list(_rows_of(piece, table.columns, table.wanted_columns)))
+        items.put(store, keys.table(digest, number), list(_rows_of(piece, columns, wanted)))
 
 
 def _rows_of(piece: Piece, columns: Columns, wanted: list[str]) -> Iterator[TableRow]:

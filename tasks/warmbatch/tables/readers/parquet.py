@@ -23,7 +23,7 @@ _BATCH_ROWS = 256
 def read_parquet(file: LineFile) -> Iterator[Piece]:
     with file.raw() as stream:
         try:
-            reader = _open(stream, _int96_unit(stream, file.name))
+            reader = _open_with_exact_times(stream, file.name)
             schema, batches = with_index_column(
                 _with_intervals_marked(reader), _batches(reader), reader.metadata.num_rows
             )
@@ -58,21 +58,22 @@ def _batches(reader: pq.ParquetFile) -> Iterator[pa.RecordBatch]:
 
 
 def _most_rows(batch: pa.RecordBatch, shared: list[int]) -> int:
-    """Arrow copies a column's whole dictionary for each batch, which only a batch of its own size is worth."""
+    """Arrow copies a column's whole dictionary into every batch, so a large dictionary needs a batch as large."""
     sizes = [len(column.dictionary) for column in map(batch.column, shared) if isinstance(column, pa.DictionaryArray)]
     return max([_BATCH_ROWS, *sizes])
 
 
-def _int96_unit(stream: IO[bytes], name: str) -> str:
-    """Choose the unit for the timestamps that Spark, Hive and Impala write as INT96.
+def _open_with_exact_times(stream: IO[bytes], name: str) -> pq.ParquetFile:
+    """Open the file in the unit that suits the timestamps that Spark, Hive and Impala write as INT96.
 
     They can hold both nanoseconds and any year. Arrow's nanoseconds wrap around outside 1677 to 2262, so they are
     taken only where a value needs them and all fit.
     """
-    coarse, fine = _open(stream, "us"), _open(stream, "ns")
+    coarse = _open(stream, "us")
     paths = [column.path for column in coarse.schema if column.physical_type == "INT96"]
     if not paths:
-        return "us"
+        return coarse
+    fine = _open(stream, "ns")
     needs_nanoseconds, all_fit = False, True
     for both in zip(*(each.iter_batches(1024, columns=paths) for each in (coarse, fine)), strict=True):
         for micro, nano in zip(*(_timestamps(batch.to_struct_array()) for batch in both), strict=True):
@@ -81,7 +82,7 @@ def _int96_unit(stream: IO[bytes], name: str) -> str:
             all_fit &= bool((nanoseconds // 1000 == microseconds).all())
     if needs_nanoseconds and not all_fit:
         note(f"{name} has times outside the years 1677 to 2262, so its times are read to the microsecond.")
-    return "ns" if needs_nanoseconds and all_fit else "us"
+    return fine if needs_nanoseconds and all_fit else coarse
 
 
 def _timestamps(array: pa.Array) -> Iterator[pa.Array]:

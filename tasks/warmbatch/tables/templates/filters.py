@@ -88,11 +88,9 @@ def _guarded(name: str, function: Filter) -> Filter:
     @wraps(function)
     def guarded(*arguments: Any, **keywords: Any) -> Any:
         value = arguments[place]
-        if isinstance(value, Undefined):
-            if isinstance(value, StrictUndefined) and name not in _TAKE_MISSING:
-                value._fail_with_undefined_error()
-        else:
-            value = as_data(value)
+        if isinstance(value, StrictUndefined) and name not in _TAKE_MISSING:
+            value._fail_with_undefined_error()
+        value = as_data(value)
         if name in _TAKE_LISTS:
             value = items_of(value)
         if name in _TAKE_TEXT_OR_LISTS:
