@@ -14,12 +14,12 @@ from msgspec.structs import replace
 
 from rig import Rig, rig, until
 from warmbatch import Client
-from warmbatch.addresses import store_at
+from warmbatch.concurrency import in_parallel
 from warmbatch.jobs import records
-from warmbatch.jobs.status import final_status
-from warmbatch.local_servers import free_port
-from warmbatch.parallel import in_parallel
-from warmbatch.store import keys
+from warmbatch.jobs.progress.status import final_status
+from warmbatch.local.servers import free_port
+from warmbatch.storage import keys
+from warmbatch.storage.addresses import store_at
 
 KEY = "benchmark"
 ROW = {"custom_id": "a", "url": "/v1/completions", "body": {"model": "fake", "prompt": "a"}}

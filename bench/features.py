@@ -14,8 +14,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import workloads
 from in_process import run, start
 from speed import VLLM_BLOCK_SIZE, Vllm, spread, time_warmbatch
-from warmbatch.cli.worker_flags import WorkerFlags
-from warmbatch_worker.loading.calibration import run_to_end
+from warmbatch.cli.flags.worker_flags import WorkerFlags
+from warmbatch_worker.loading.quantization.calibration import run_to_end
 from warmbatch_worker.request import Request, Stopping
 
 

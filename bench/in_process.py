@@ -6,12 +6,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from warmbatch.cli.warm import warm_up
-from warmbatch.cli.worker_flags import WorkerFlags
-from warmbatch.formats.bodies import ChatBody
-from warmbatch.formats.checking import check_body
-from warmbatch.store.directory import DirectoryStore
-from warmbatch_worker.loading.calibration import run_to_end
+from warmbatch.cli.flags.worker_flags import WorkerFlags
+from warmbatch.formats.openai.bodies import ChatBody
+from warmbatch.formats.openai.validation import check_body
+from warmbatch.models.resolve import warm_up
+from warmbatch.storage.store.directory import DirectoryStore
+from warmbatch_worker.loading.quantization.calibration import run_to_end
 from warmbatch_worker.worker import Worker
 
 

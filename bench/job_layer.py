@@ -11,7 +11,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from warmbatch.cli import app, warm
+from warmbatch.cli import app
+from warmbatch.models import resolve
 from warmbatch_worker.engines.base import Rules, Sample
 from warmbatch_worker.loading.source import ModelSource
 from warmbatch_worker.request import Request
@@ -49,8 +50,8 @@ class InstantModel:
 
 def run_faked() -> None:
     model, profile = InstantModel(), Profile("fake", "1", "fake", "none", "none", {})
-    warm.find_model = lambda name, *_: ModelSource(name, "1")
-    warm.start_worker = lambda *_: Worker(model, model, profile, lambda: Memory(0, 0, 0, 0))
+    resolve.find_model = lambda name, *_: ModelSource(name, "1")
+    resolve.start_worker = lambda *_: Worker(model, model, profile, lambda: Memory(0, 0, 0, 0))
     app.main()
 
 

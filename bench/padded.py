@@ -7,14 +7,14 @@ from pathlib import Path
 
 import workloads
 from speed import script
-from warmbatch.cli.warm import warm_up
-from warmbatch.files.local import LocalFile
-from warmbatch.formats.batch_input import read_rows
-from warmbatch.formats.lines import open_lines
-from warmbatch.store.directory import DirectoryStore
-from warmbatch_worker.loading.calibration import run_to_end
+from warmbatch.formats.openai.reader import read_rows
+from warmbatch.formats.text_files import open_lines
+from warmbatch.models.resolve import warm_up
+from warmbatch.storage.files.local import LocalFile
+from warmbatch.storage.store.directory import DirectoryStore
+from warmbatch_worker.config.settings import WorkerSettings
+from warmbatch_worker.loading.quantization.calibration import run_to_end
 from warmbatch_worker.loading.source import Models, find_model
-from warmbatch_worker.settings import WorkerSettings
 from warmbatch_worker.worker import Worker
 
 

@@ -17,7 +17,8 @@ from pathlib import Path
 import pyarrow.parquet as pq
 
 from job_layer import InstantModel
-from warmbatch.cli import app, warm
+from warmbatch.cli import app
+from warmbatch.models import resolve
 from warmbatch_worker.loading.source import ModelSource
 from warmbatch_worker.result import Answer, Choice, Success
 from warmbatch_worker.worker import Memory, Profile, Worker
@@ -44,8 +45,8 @@ class Writer(InstantModel):
 
 def be_warmbatch() -> None:
     model, profile = Writer(), Profile("fake", "1", "fake", "none", "none", {})
-    warm.start_worker = lambda *_: Worker(model, model, profile, lambda: Memory(0, 0, 0, 0))
-    warm.find_model = lambda name, *_: ModelSource(name, "1")
+    resolve.start_worker = lambda *_: Worker(model, model, profile, lambda: Memory(0, 0, 0, 0))
+    resolve.find_model = lambda name, *_: ModelSource(name, "1")
     app.main()
 
 

@@ -16,10 +16,11 @@ import redis
 
 from job_layer import InstantModel
 from warmbatch import Client
-from warmbatch.bucket import Bucket
-from warmbatch.cli import app, warm
-from warmbatch.fleet.controller import Controller
-from warmbatch.local_servers import free_port, start_minio, start_redis
+from warmbatch.cli import app
+from warmbatch.fleet.controller.reconcile import Controller
+from warmbatch.local.servers import free_port, start_minio, start_redis
+from warmbatch.models import resolve
+from warmbatch.storage.s3_client import Bucket
 from warmbatch_worker.loading.source import ModelSource
 from warmbatch_worker.worker import Memory, Profile, Worker
 
@@ -128,8 +129,8 @@ def run_metered() -> None:
     count_s3_requests(lambda action: note("s3", action=action))
     if "FAKE_STEP_SECONDS" in os.environ:
         model, profile = PacedModel(), Profile("fake", "1", "fake", "none", "none", {})
-        warm.find_model = lambda name, *_: ModelSource(name, "1")
-        warm.start_worker = lambda *_: Worker(model, model, profile, lambda: Memory(0, 0, 0, 0))
+        resolve.find_model = lambda name, *_: ModelSource(name, "1")
+        resolve.start_worker = lambda *_: Worker(model, model, profile, lambda: Memory(0, 0, 0, 0))
     elif sys.argv[1] not in ("controller", "serve"):
         from warmbatch_worker.engines.planned.scheduler import Scheduler
 

@@ -15,11 +15,11 @@ import pyarrow.parquet as pq
 
 from job_layer import InstantModel
 from warmbatch.jobs import records
-from warmbatch.jobs.local import run_locally
-from warmbatch.jobs.progress import end_if_complete
-from warmbatch.local_servers import free_port, start_redis
-from warmbatch.store import keys
-from warmbatch.store.directory import DirectoryStore
+from warmbatch.jobs.progress.survey import end_if_complete
+from warmbatch.local.executor import run_locally
+from warmbatch.local.servers import free_port, start_redis
+from warmbatch.storage import keys
+from warmbatch.storage.store.directory import DirectoryStore
 from warmbatch_worker.worker import Memory, Profile, Worker
 
 GROUP_ROWS = 100_000

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from warmbatch.client import (
+    from warmbatch.client.client import (
         Client,
         Job,
         Refused,
@@ -35,4 +35,4 @@ def __getattr__(name: str) -> object:
     """Late, so that the program can set up Ctrl-C before any library loads."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module("warmbatch.client"), name)
+    return getattr(import_module("warmbatch.client.client"), name)

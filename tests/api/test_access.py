@@ -11,7 +11,7 @@ import pytest
 
 from support.fleet import PATIENCE, plain, rows_of
 from warmbatch import Refused
-from warmbatch.api.access import Keys
+from warmbatch.api.auth import Keys
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ import openai
 import pytest
 
 from support.fleet import PATIENCE, gated, plain, rows_of, until
-from warmbatch.jobs import team_files
+from warmbatch.teams import uploaded_files
 
 pytestmark = pytest.mark.slow
 
@@ -166,7 +166,7 @@ def test_pages_hold_every_batch_and_file_once_and_the_command_lines_jobs_too(fle
 
 
 def test_uploads_and_files_of_several_pieces(local_fleet, serve, tmp_path):
-    api, content = serve(local_fleet), random.Random(0).randbytes(2 * team_files.PIECE_BYTES + 5)
+    api, content = serve(local_fleet), random.Random(0).randbytes(2 * uploaded_files.PIECE_BYTES + 5)
     assert api.openai.files.content(api.upload(content).id).content == content
     (path := tmp_path / "big").write_bytes(content)
     uploads, fields = api.openai.uploads, {"mime_type": "text/plain", "purpose": "batch"}
@@ -197,8 +197,8 @@ def test_files_go_when_they_expire_and_unfinished_uploads_after_a_day(local_flee
     upload = api.openai.uploads.create(bytes=9, filename="a", mime_type="text/plain", purpose="batch")
     api.openai.uploads.parts.create(upload.id, data=b"begun")
     for days, left in ((1 / 23, 2), (2, 1), (31, 0)):
-        for due in list(team_files.due_expiries(store, now := brief.created_at + days * 86400)):
-            team_files.carry_out_expiry(store, *due, now)
+        for due in list(uploaded_files.due_expiries(store, now := brief.created_at + days * 86400)):
+            uploaded_files.carry_out_expiry(store, *due, now)
         assert len(list(store.folders("teams/of/default/content/"))) == left
         assert list(api.openai.files.list()) == [kept] * bool(left)
 

@@ -10,8 +10,8 @@ import pytest
 from support.batches import read_lines
 from support.fleet import PATIENCE, gated, rows_of, until, until_rows
 from warmbatch import Client, Refused, UnknownJob, WarmbatchError
-from warmbatch.backends import http
-from warmbatch.local_servers import free_port
+from warmbatch.client import http
+from warmbatch.local.servers import free_port
 
 
 @pytest.fixture

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from support import servers
-from warmbatch import checkup
-from warmbatch.local_servers import free_port
+from warmbatch import doctor as checkup
+from warmbatch.local.servers import free_port
 
 
 @pytest.fixture

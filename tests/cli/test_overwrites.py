@@ -11,13 +11,13 @@ import pytest
 
 from support.scribe import scribe
 from warmbatch import Client, Refused
-from warmbatch.addresses import folder_at
-from warmbatch.bucket import Upload
-from warmbatch.cli import warm
-from warmbatch.files import drafts
-from warmbatch.files.local import LocalFile
-from warmbatch.files.ownership import LISTING
-from warmbatch.store import keys
+from warmbatch.models import resolve
+from warmbatch.storage import keys
+from warmbatch.storage.addresses import folder_at
+from warmbatch.storage.files import drafts
+from warmbatch.storage.files.local import LocalFile
+from warmbatch.storage.files.ownership import LISTING
+from warmbatch.storage.s3_client import Upload
 from warmbatch_worker.errors import StoreError
 from warmbatch_worker.loading.source import ModelSource
 
@@ -35,8 +35,8 @@ ASK = "--model scribe --prompt {{text}}"
 def command(warmbatch, tmp_path, monkeypatch):
     """Runs a command line on the scribe, in a folder that has every kind of file that commands read."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(warm, "start_worker", lambda *_: scribe("scribe", "v1"))
-    monkeypatch.setattr(warm, "find_model", lambda name, *_: ModelSource(name, "v1"))
+    monkeypatch.setattr(resolve, "start_worker", lambda *_: scribe("scribe", "v1"))
+    monkeypatch.setattr(resolve, "find_model", lambda name, *_: ModelSource(name, "v1"))
     files = dict.fromkeys(("in.csv", "shots.csv", "data/a.csv", "set/data/train-00000.csv"), "text\nred\n")
     files |= dict.fromkeys(("text.jsonl", "schema.json", "model/config.json", "config.yaml"), "{}")
     files |= {"r.yaml": RECIPE.format(source="in.csv"), "inner.yaml": RECIPE.format(source="set/data")}
@@ -202,7 +202,7 @@ def test_a_dataset_without_a_list_is_told_by_its_mark(command):
 SWAP = """
 import os, signal, sys
 from pathlib import Path
-from warmbatch.addresses import folder_at
+from warmbatch.storage.addresses import folder_at
 from warmbatch.files import drafts
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A process in the background starts out ignoring it.

@@ -7,7 +7,7 @@ import pytest
 
 from support.batches import answers, bodies, chat, completion, read_lines
 from support.models import CONTEXT, save_model
-from warmbatch.cli import warm
+from warmbatch.models import resolve
 
 ROWS = [chat(temperature=1, ignore_eos=True), completion(ignore_eos=True)]
 ENDS_AT_ONCE = completion(logit_bias={"1": 100})
@@ -21,7 +21,7 @@ def test_a_finished_job_is_written_again_without_a_model(run, output, monkeypatc
     run(ROWS)
     first = output.read_bytes()
     output.unlink()
-    monkeypatch.setattr(warm, "start_worker", lambda *_: pytest.fail("the model was loaded"))
+    monkeypatch.setattr(resolve, "start_worker", lambda *_: pytest.fail("the model was loaded"))
     outcome = run(ROWS, "--max-num-seqs", 1)
     assert (outcome.status, outcome.stats["rows"]["reused"], output.read_bytes()) == (0, 2, first)
 

@@ -10,12 +10,12 @@ import pytest
 
 from support.batches import bodies, chat, completion, line, read_lines, write_batch
 from support.workers import worker_for
-from warmbatch.cli import warm
+from warmbatch.models import resolve
 
 
 @pytest.fixture
 def no_model_may_load(monkeypatch):
-    monkeypatch.setattr(warm, "start_worker", lambda *_: pytest.fail("the model was loaded"))
+    monkeypatch.setattr(resolve, "start_worker", lambda *_: pytest.fail("the model was loaded"))
 
 
 def assert_refused(outcome, *phrases):

@@ -10,10 +10,10 @@ from prometheus_client import generate_latest
 
 from support.chart import ROOT, call, helm, pod_of, render
 from warmbatch.cli.app import app
-from warmbatch.cli.worker_flags import WorkerFlags
-from warmbatch.fleet.broker import Broker
+from warmbatch.cli.flags.worker_flags import WorkerFlags
 from warmbatch.fleet.metrics import ControllerMetrics, WorkerMetrics
-from warmbatch.schedules.defining import read_declared
+from warmbatch.fleet.redis.broker import Broker
+from warmbatch.schedules.definitions import read_declared
 
 POOL = {"name": "a", "model": "team/model", "revision": "abc"}
 

@@ -10,7 +10,7 @@ from support import servers
 from support.chart import helm, pod_of, render
 from support.fleet import Fleet, gated, until
 from support.kubernetes import cluster_in
-from warmbatch.fleet.busy_pods import COST
+from warmbatch.fleet.controller.pod_deletion_cost import COST
 
 pytestmark = pytest.mark.slow
 

@@ -15,7 +15,7 @@ from support.batches import bodies, chat, write_batch
 from support.chart import ROOT, call
 from support.fleet import PATIENCE, until
 from warmbatch.cli.app import app
-from warmbatch.local_servers import free_port
+from warmbatch.local.servers import free_port
 
 FOR_THE_SYSTEM = ("apt-get ", "useradd ")
 

@@ -10,7 +10,7 @@ from support import servers
 from support.chart import render
 from support.fleet import PATIENCE, Fleet, gated, until
 from support.pods import Node
-from warmbatch.local_servers import free_port
+from warmbatch.local.servers import free_port
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="needs all of 127.0.0.0/8")]
 

@@ -17,8 +17,8 @@ from openai.types import CreateEmbeddingResponse
 
 from support.batches import bodies, chat, read_lines
 from support.encoders import TEXTS, save_encoder, save_plain_encoder
-from warmbatch.jobs.sharding import read_shard
-from warmbatch.store.directory import DirectoryStore
+from warmbatch.jobs.shards import read_shard
+from warmbatch.storage.store.directory import DirectoryStore
 
 
 @pytest.fixture(scope="module")

@@ -9,10 +9,10 @@ from sentence_transformers import SentenceTransformer
 
 from support.encoders import FAMILIES, LONGEST, TEXTS, save_encoder, save_plain_encoder
 from support.workers import worker_for
+from warmbatch_worker.config.settings import Decoding, Fp8
 from warmbatch_worker.errors import BadRequest, Refused
-from warmbatch_worker.loading.calibration import run_to_end
+from warmbatch_worker.loading.quantization.calibration import run_to_end
 from warmbatch_worker.request import Embedding, Encoding, Request
-from warmbatch_worker.settings import Decoding, Fp8
 
 PROMPTS = {"prompts": {"query": "a user asks: ", "passage": "the sky: "}}
 

@@ -7,7 +7,7 @@ import torch
 
 from support.engines import BACKENDS, backend_for, backend_of, generate, prompt_tree, sample
 from support.models import MIXTURES, VARIANTS, tiny_model
-from warmbatch_worker.engines.planned.stock import ARCHITECTURES
+from warmbatch_worker.engines.planned.hf_model import ARCHITECTURES
 from warmbatch_worker.errors import NotFinite, OutOfMemory, WarmbatchError
 
 NEW_TOKENS = 9

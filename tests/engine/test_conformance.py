@@ -13,7 +13,7 @@ import torch
 from support.batches import answers, chat, completion, read_lines, write_batch
 from support.models import byte_level_tokenizer, save_model, tiny_model
 from support.workers import prompt_of, stock_tokens
-from warmbatch_worker.engines.abilities import ABILITIES, DEVICES, Feature
+from warmbatch_worker.config.capabilities import ABILITIES, DEVICES, Feature
 
 VARIANT = "llama-heads"
 GREEDY = [(1, 5), (7, 12), (63, 9), (65, 14), (140, 8)]

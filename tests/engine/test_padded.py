@@ -21,9 +21,9 @@ from support.workers import (
     with_own_code,
     worker_for,
 )
+from warmbatch_worker.config.settings import Decoding
 from warmbatch_worker.engines.padded.shapes import Bounds, fixed_shapes
 from warmbatch_worker.errors import BadRequest, NotFinite, Refused
-from warmbatch_worker.settings import Decoding
 
 IS_OLD = transformers.__version__.startswith("4.")
 SHORT = ROWS[:7]

@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.batches import completion, write_batch
+from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.engines.base import Rules, Sample
 from warmbatch_worker.engines.row_checks import check_row
 from warmbatch_worker.engines.vllm.admission import Admission
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.request import Sampling
-from warmbatch_worker.settings import WorkerSettings
 
 PLAIN, SPECULATING = WorkerSettings(), WorkerSettings(speculate="ngram")
 MTP = WorkerSettings(vllm_args=("--speculative-config", "{}"))

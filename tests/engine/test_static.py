@@ -14,13 +14,13 @@ from torch.utils._pytree import tree_leaves
 from support.engines import backend_for, generate, prompt_tree, sample
 from support.models import CONTEXT, VOCABULARY, tiny_model
 from support.workers import ROWS, choices, request, tokens, worker_for
+from warmbatch_worker.config.settings import Fp8
 from warmbatch_worker.engines.planned.backend import BLOCK_SIZE
 from warmbatch_worker.engines.planned.layout import Layout
-from warmbatch_worker.engines.planned.portable.visits import Copies
 from warmbatch_worker.engines.planned.static.backend import Graphs, StaticBackend
 from warmbatch_worker.engines.planned.static.buckets import Bounds, Buckets
 from warmbatch_worker.engines.planned.step import Copy, Span, Step
-from warmbatch_worker.settings import Fp8
+from warmbatch_worker.engines.planned.torch_backend.work_items import Copies
 
 
 class Operations(TorchDispatchMode):

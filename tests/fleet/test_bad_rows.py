@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from support.fleet import PATIENCE, gated, plain, until, until_rows
 from warmbatch.formats.row import Row
-from warmbatch.jobs.attempts import CAREFUL_FROM, MOST_IN_VAIN, Attempt, careful_groups
+from warmbatch.jobs.runner.isolation import CAREFUL_FROM, MOST_IN_VAIN, Attempt, careful_groups
 from warmbatch_worker.request import Request
 
 

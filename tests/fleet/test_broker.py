@@ -10,8 +10,8 @@ import trustme
 from support import servers
 from support.fleet import PATIENCE, Fleet, gated, plain, until, until_rows
 from warmbatch import Client, Refused
-from warmbatch.fleet import queues
-from warmbatch.fleet.broker import Broker
+from warmbatch.fleet.redis import queues
+from warmbatch.fleet.redis.broker import Broker
 
 PASSWORD = "p@ss;w/rd+%41"
 LOGIN = f":{quote(PASSWORD, safe='')}@"

@@ -7,7 +7,7 @@ import pytest
 
 from support.batches import completion, line, read_lines, write_batch
 from support.fleet import PATIENCE, gated, plain, rows_of, until, until_rows
-from warmbatch.local_servers import free_port
+from warmbatch.local.servers import free_port
 
 pytestmark = pytest.mark.slow
 

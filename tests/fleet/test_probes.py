@@ -9,10 +9,10 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from support.fleet import PATIENCE, plain, until
-from warmbatch.fleet import queues
-from warmbatch.fleet.broker import Broker
 from warmbatch.fleet.events import safe_message
-from warmbatch.local_servers import free_port
+from warmbatch.fleet.redis import queues
+from warmbatch.fleet.redis.broker import Broker
+from warmbatch.local.servers import free_port
 
 pytestmark = pytest.mark.slow
 

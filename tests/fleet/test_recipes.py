@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 from support.fleet import PATIENCE, until
 from warmbatch.jobs import records
-from warmbatch.local_servers import free_port
+from warmbatch.local.servers import free_port
 from warmbatch.schedules.records import latest_definition
-from warmbatch.store import keys
+from warmbatch.storage import keys
 
 pytestmark = pytest.mark.slow
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.fleet import PATIENCE, gated, plain, until, until_rows
-from warmbatch.fleet.turns import WINDOW, Demand, Turns
+from warmbatch.fleet.controller.dispatch import WINDOW, Demand, Turns
 
 
 @given(

@@ -11,7 +11,7 @@ from support.fleet import until
 from support.models import save_model, tiny_model
 from support.workers import prompt_of, stock_tokens
 from warmbatch import Client, Refused
-from warmbatch.fleet.roster import Pool
+from warmbatch.fleet.redis.registry import Pool
 from warmbatch.jobs.records import FORMAT, Job, Limits, Pin, Terms
 
 ROWS = [(7, 12), (70, 8), (30, 3)]

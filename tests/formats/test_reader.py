@@ -10,15 +10,15 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from support.batches import chat, completion, line
-from warmbatch.files.local import LocalFile
-from warmbatch.formats import lines
-from warmbatch.formats.batch_input import read_rows
-from warmbatch.formats.batch_output import Origin, result_line
-from warmbatch.formats.bodies import ChatBody, CompletionBody
-from warmbatch.formats.fields import MAX_N
-from warmbatch.formats.lines import open_lines
+from warmbatch.formats import text_files
+from warmbatch.formats.openai.bodies import ChatBody, CompletionBody
+from warmbatch.formats.openai.fields import MAX_N
+from warmbatch.formats.openai.reader import read_rows
+from warmbatch.formats.openai.writer import Origin, result_line
 from warmbatch.formats.row import Row
+from warmbatch.formats.text_files import open_lines
 from warmbatch.jobs import records
+from warmbatch.storage.files.local import LocalFile
 from warmbatch_worker.errors import Refused
 
 GOOD = line("good", chat())
@@ -184,7 +184,7 @@ def test_a_row_without_a_seed_gets_one_from_its_id_and_the_jobs():
 
 
 def test_a_line_over_the_limit_is_skipped_whole(monkeypatch):
-    monkeypatch.setattr(lines, "MAX_LINE_CHARACTERS", len(GOOD))
+    monkeypatch.setattr(text_files, "MAX_LINE_CHARACTERS", len(GOOD))
     rows = read("\n".join([GOOD, GOOD + "x", "y" * 3_000_000, GOOD]))
     assert [row.failure and row.failure.code for row in rows] == [None, "line_too_long", "line_too_long", None]
 

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
-from warmbatch.api.access import Keys
-from warmbatch.cli.config import apply_config
+from warmbatch.api.auth import Keys
+from warmbatch.cli.flags.config_file import apply_config
 from warmbatch.formats.yaml_file import YamlFile
 from warmbatch_worker.errors import Refused
 

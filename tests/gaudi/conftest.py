@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.devices.hpu_environment import set_environment
-from warmbatch_worker.settings import WorkerSettings
 
 collect_ignore = ["standin"]
 

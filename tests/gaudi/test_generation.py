@@ -9,8 +9,8 @@ import pytest
 
 from support import adapters
 from support.workers import ROWS, SEARCH_ROWS, choices, request, tokens, with_own_code, worker_for
+from warmbatch_worker.config.settings import Decoding, Gaudi
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.settings import Decoding, Gaudi
 
 FLASH = {"use_flash_attention": True}
 CAUSAL = FLASH | {"flash_attention_causal_mask": True, "reuse_cache": True}

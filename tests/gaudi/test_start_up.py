@@ -12,10 +12,10 @@ import pytest
 from support.batches import bodies, completion, write_batch
 from support.encoders import TEXTS, save_plain_encoder
 from support.workers import ROWS, prompt_of, request, tokens, worker_for
+from warmbatch_worker.config.settings import Fp8, Gaudi, Loading
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.loading.calibration import run_to_end
+from warmbatch_worker.loading.quantization.calibration import run_to_end
 from warmbatch_worker.request import Embedding, Request
-from warmbatch_worker.settings import Fp8, Gaudi, Loading
 
 
 @pytest.fixture

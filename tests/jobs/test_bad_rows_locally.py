@@ -4,7 +4,7 @@ import pytest
 
 from support.batches import completion, read_lines
 from support.fake_worker import fake_worker
-from warmbatch.cli import warm
+from warmbatch.models import resolve
 from warmbatch_worker.errors import NotFinite, OutOfMemory
 
 BAD_SEEDS = {3, 4, 85}
@@ -17,7 +17,7 @@ def test_only_the_rows_at_fault_fail(run, output, monkeypatch, fault):
         if any(sample.seed in BAD_SEEDS for sample in engine.running):
             raise fault
 
-    monkeypatch.setattr(warm, "start_worker", lambda *_: fake_worker(before_step))
+    monkeypatch.setattr(resolve, "start_worker", lambda *_: fake_worker(before_step))
     done = run(ROWS, "--shard-rows", 40)
     codes = [line["response"]["status_code"] for line in read_lines(output)]
     assert (done.status, codes) == (3, [500 if at in BAD_SEEDS else 200 for at in range(90)]), done.err
@@ -28,7 +28,7 @@ def test_a_model_that_gives_nans_for_anything_fails_no_row(run, monkeypatch):
     def before_step(engine):
         raise NotFinite("The model computed NaN.")
 
-    monkeypatch.setattr(warm, "start_worker", lambda *_: fake_worker(before_step))
+    monkeypatch.setattr(resolve, "start_worker", lambda *_: fake_worker(before_step))
     assert run(ROWS).status == 1
-    monkeypatch.setattr(warm, "start_worker", lambda *_: fake_worker())
+    monkeypatch.setattr(resolve, "start_worker", lambda *_: fake_worker())
     assert run(ROWS).stats["rows"]["succeeded"] == 90

@@ -12,13 +12,14 @@ from support.batches import drop_last_line
 from support.fleet import PATIENCE, plain
 from support.scribe import scribe
 from warmbatch import Client, WarmbatchError
-from warmbatch.cli import warm
-from warmbatch.jobs import records, team_files
+from warmbatch.jobs import records
 from warmbatch.jobs.records import Limits
+from warmbatch.models import resolve
 from warmbatch.recipes import items
-from warmbatch.store import checksums
-from warmbatch.store.base import fetch
-from warmbatch.store.directory import DirectoryStore
+from warmbatch.storage import checksums
+from warmbatch.storage.store.base import fetch
+from warmbatch.storage.store.directory import DirectoryStore
+from warmbatch.teams import uploaded_files
 from warmbatch_worker.errors import Damaged
 from warmbatch_worker.loading.source import ModelSource
 
@@ -26,8 +27,8 @@ from warmbatch_worker.loading.source import ModelSource
 @pytest.fixture
 def answered(warmbatch, tmp_path, output, monkeypatch):
     """A finished job on a table, and the folder of its records."""
-    monkeypatch.setattr(warm, "start_worker", lambda *_: scribe("scribe", "v1"))
-    monkeypatch.setattr(warm, "find_model", lambda name, *_: ModelSource(name, "v1"))
+    monkeypatch.setattr(resolve, "start_worker", lambda *_: scribe("scribe", "v1"))
+    monkeypatch.setattr(resolve, "find_model", lambda name, *_: ModelSource(name, "v1"))
     (table := tmp_path / "in.csv").write_text("text,other\nred,1\ngreen,2\n")
     assert warmbatch("run", table, "--model", "scribe", "--prompt", "{{ text }}", "-o", output).status == 0
     (folder,) = tmp_path.glob(".warmbatch/jobs/*")
@@ -88,13 +89,13 @@ def test_a_reader_that_knows_no_checksums_reads_a_record(tmp_path, record):
 
 
 def test_a_changed_file_of_the_api_is_not_handed_out(tmp_path):
-    writer = team_files.PartWriter(store := DirectoryStore(tmp_path), "team", "id")
+    writer = uploaded_files.PartWriter(store := DirectoryStore(tmp_path), "team", "id")
     writer.add(b"an answer")
-    file = team_files.TeamFile(records.FORMAT, "team", "id", "out.jsonl", "batch_output", 0, 1, [writer.finish()])
-    assert list(team_files.read_pieces(store, file)) == [b"an answer"]
+    file = uploaded_files.TeamFile(records.FORMAT, "team", "id", "out.jsonl", "batch_output", 0, 1, [writer.finish()])
+    assert list(uploaded_files.read_pieces(store, file)) == [b"an answer"]
     next(tmp_path.rglob("00000000")).write_bytes(b"an Answer")
     with pytest.raises(Damaged, match=r"out\.jsonl"):
-        next(team_files.read_pieces(store, file))
+        next(uploaded_files.read_pieces(store, file))
 
 
 @pytest.mark.slow

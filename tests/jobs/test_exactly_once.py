@@ -11,19 +11,19 @@ from hypothesis import strategies as st
 
 from support.batches import completion, read_lines, write_batch
 from support.fake_worker import fake_worker
-from warmbatch.files.local import LocalFile
-from warmbatch.formats.batch_input import read_rows
-from warmbatch.formats.lines import open_lines
+from warmbatch.formats.openai.reader import read_rows
+from warmbatch.formats.text_files import open_lines
 from warmbatch.jobs import records
 from warmbatch.jobs.chunks import ChunkLog, read_results
-from warmbatch.jobs.export import export
-from warmbatch.jobs.history import Intent, find_or_create_job
-from warmbatch.jobs.local import run_locally
-from warmbatch.jobs.progress import end_if_complete, survey
+from warmbatch.jobs.create.resume import Intent, find_or_create_job
+from warmbatch.jobs.progress.survey import end_if_complete, survey
 from warmbatch.jobs.records import Limits
-from warmbatch.jobs.sharding import cut, read_shard
-from warmbatch.store import keys
-from warmbatch.store.directory import DirectoryStore
+from warmbatch.jobs.results.export import export
+from warmbatch.jobs.shards import cut, read_shard
+from warmbatch.local.executor import run_locally
+from warmbatch.storage import keys
+from warmbatch.storage.files.local import LocalFile
+from warmbatch.storage.store.directory import DirectoryStore
 from warmbatch_worker.errors import Refused, StoreError
 from warmbatch_worker.result import Failure
 

@@ -6,17 +6,17 @@ import pytest
 from msgspec.structs import replace as replace_record
 
 from support.workers import worker_for
-from warmbatch.fleet.roster import Pool
+from warmbatch.fleet.redis.registry import Pool
 from warmbatch.jobs import records
-from warmbatch.jobs.pinning import adopt_pin, pin_job, read_pin
+from warmbatch.jobs.create.retry import child_of
 from warmbatch.jobs.records import Job, Limits, Pin
-from warmbatch.jobs.retry import child_of
-from warmbatch.store import keys
-from warmbatch.store.directory import DirectoryStore
+from warmbatch.jobs.runner.pinning import adopt_pin, pin_job, read_pin
+from warmbatch.storage import keys
+from warmbatch.storage.store.directory import DirectoryStore
+from warmbatch_worker.config.fingerprint import HARMLESS, pinned_settings, run_digest
+from warmbatch_worker.config.settings import Decoding, Fp8, Gaudi, Loading, WorkerSettings
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.fingerprint import HARMLESS, pinned_settings, run_digest
 from warmbatch_worker.loading.source import Models, ModelSource
-from warmbatch_worker.settings import Decoding, Fp8, Gaudi, Loading, WorkerSettings
 from warmbatch_worker.worker import Profile
 
 MODELS = Models(ModelSource("m", "1"))

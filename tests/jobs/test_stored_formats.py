@@ -16,15 +16,15 @@ from support import servers
 from support.batches import drop_last_line, read_lines
 from support.fleet import Fleet, gated
 from warmbatch import Client, Refused
-from warmbatch.files.local import LocalFile
-from warmbatch.fleet.weights import published
-from warmbatch.formats.lines import open_lines
-from warmbatch.jobs.export import export
-from warmbatch.jobs.history import Intent, find_or_create_job
+from warmbatch.formats.text_files import open_lines
+from warmbatch.jobs.create.resume import Intent, find_or_create_job
 from warmbatch.jobs.records import Limits
-from warmbatch.store import keys
-from warmbatch.store.archives import restore_files
-from warmbatch.store.directory import DirectoryStore
+from warmbatch.jobs.results.export import export
+from warmbatch.models.published_weights import published
+from warmbatch.storage import keys
+from warmbatch.storage.archives import restore_files
+from warmbatch.storage.files.local import LocalFile
+from warmbatch.storage.store.directory import DirectoryStore
 
 RELEASED = [4]
 

@@ -7,15 +7,15 @@ import pytest
 from support.batches import completion, line
 from support.encoders import save_plain_encoder
 from support.workers import worker_for
-from warmbatch.files.local import LocalFile
 from warmbatch.fleet.options import SubmitOptions
-from warmbatch.fleet.submitting import new_job
+from warmbatch.fleet.submission import new_job
 from warmbatch.jobs import records
-from warmbatch.jobs.inputs import open_input
-from warmbatch.jobs.local import run_locally
+from warmbatch.jobs.create.inputs import open_input
 from warmbatch.jobs.options import check_options
-from warmbatch.jobs.progress import end_if_complete, survey
-from warmbatch.store.directory import DirectoryStore
+from warmbatch.jobs.progress.survey import end_if_complete, survey
+from warmbatch.local.executor import run_locally
+from warmbatch.storage.files.local import LocalFile
+from warmbatch.storage.store.directory import DirectoryStore
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.request import Embedding, Request
 

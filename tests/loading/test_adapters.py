@@ -11,9 +11,9 @@ from support.adapters import KINDS, ROWS, save_adapter
 from support.batches import answers, chat
 from support.models import CONTEXT, VOCABULARY, byte_level_tokenizer, save_model, tiny_model
 from support.workers import choices, prompt_of, request, stock_tokens, tokens, worker_for
+from warmbatch_worker.config.settings import Fp8
 from warmbatch_worker.errors import BadRequest, Refused
 from warmbatch_worker.request import Chat, Reporting, Request, Stopping
-from warmbatch_worker.settings import Fp8
 
 REQUESTS = [request(*row) for row in ROWS]
 ENGINES = {

@@ -11,8 +11,8 @@ from support.adapters import peft_tokens, save_loras
 from support.batches import completion, write_batch
 from support.models import byte_level_tokenizer, save_model, tiny_model
 from support.workers import request, stock_tokens, tokens, worker_for
-from warmbatch.cli import warm
-from warmbatch.cli.worker_flags import WorkerFlags
+from warmbatch.cli.flags.worker_flags import WorkerFlags
+from warmbatch.models import resolve
 from warmbatch_worker.errors import Refused
 
 ROWS = [(7, 12), (140, 8)]
@@ -95,8 +95,8 @@ def test_a_sweep_is_one_table_from_one_start(ask, table, model_folder, later, tm
     question = "--prompt", "{{ text }}", "--max-tokens", 5
     alone = [ask(table, *question, "--store", tmp_path / "alone", model=each).rows for each in (model_folder, later)]
     assert alone[0] != alone[1]
-    starts, start = [], warm.start_worker
-    monkeypatch.setattr(warm, "start_worker", lambda *given: starts.append(given) or start(*given))
+    starts, start = [], resolve.start_worker
+    monkeypatch.setattr(resolve, "start_worker", lambda *given: starts.append(given) or start(*given))
 
     swept = ask(table, *question, "--checkpoint", later)
     assert (swept.status, len(starts)) == (0, 1)

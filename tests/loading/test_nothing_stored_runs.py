@@ -11,13 +11,13 @@ import torch
 
 from support.models import save_model
 from support.workers import request, tokens, worker_for
-from warmbatch.startup_cache import StoreCache
-from warmbatch.store.directory import DirectoryStore
+from warmbatch.models.startup_cache import StoreCache
+from warmbatch.storage.store.directory import DirectoryStore
+from warmbatch_worker.config.settings import Fp8
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading import model as loading
 from warmbatch_worker.loading.published import published_source
 from warmbatch_worker.loading.source import find_model
-from warmbatch_worker.settings import Fp8
 
 
 class Touching:

@@ -12,7 +12,7 @@ from support.adapters import ROWS, save_adapter
 from support.batches import bodies, chat, completion, write_batch
 from support.models import byte_level_tokenizer, tiny_model
 from support.workers import prompt_of, request, stock_tokens, tokens, worker_for
-from warmbatch_worker.settings import Fp8, Loading
+from warmbatch_worker.config.settings import Fp8, Loading
 
 REQUESTS = [request(*row) for row in ROWS]
 LITTLE = Loading(disk_offload=True, offload_memory_bytes=170_000)  # Of 300,000.

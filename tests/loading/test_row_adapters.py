@@ -9,10 +9,10 @@ from support.adapters import ROWS, peft_tokens, save_adapter, save_loras
 from support.batches import bodies, completion
 from support.models import save_model
 from support.workers import prompt_of, request, tokens, worker_for
-from warmbatch.cli.worker_flags import WorkerFlags
-from warmbatch_worker.checks import outline
+from warmbatch.cli.flags.worker_flags import WorkerFlags
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading import row_adapters
+from warmbatch_worker.startup.resolve import outline
 
 
 @pytest.fixture(scope="module")

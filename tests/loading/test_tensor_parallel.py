@@ -14,7 +14,7 @@ from support.batches import answers, chat, completion, read_lines, write_batch
 from support.models import PADDED_VARIANTS, VARIANTS, byte_level_tokenizer, save_model, tiny_model
 from support.two_ranks import PROMPT
 from support.workers import ROWS, prompt_of
-from warmbatch_worker.loading import deepspeed_shards, native_shards
+from warmbatch_worker.loading.parallel import deepspeed_shards, native_shards
 
 pytestmark = pytest.mark.slow
 

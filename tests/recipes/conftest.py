@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from support.scribe import prompt_of, scribe
-from warmbatch.cli import warm
+from warmbatch.models import resolve
 from warmbatch_worker.loading.source import ModelSource
 
 
@@ -44,6 +44,6 @@ class Kitchen:
 @pytest.fixture
 def kitchen(warmbatch, tmp_path, monkeypatch):
     kitchen = Kitchen(warmbatch, tmp_path)
-    monkeypatch.setattr(warm, "start_worker", kitchen.start_worker)
-    monkeypatch.setattr(warm, "find_model", lambda name, revision, *_: ModelSource(name, revision or "v1"))
+    monkeypatch.setattr(resolve, "start_worker", kitchen.start_worker)
+    monkeypatch.setattr(resolve, "find_model", lambda name, revision, *_: ModelSource(name, revision or "v1"))
     return kitchen

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from warmbatch.recipes.steps.likeness import Banded, Cosine, exact_prints, minhash_prints, vector_prints
+from warmbatch.recipes.steps.similarity import Banded, Cosine, exact_prints, minhash_prints, vector_prints
 
 
 def jaccard(one, other):

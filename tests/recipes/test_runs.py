@@ -11,11 +11,11 @@ from support.scribe import TOKENS
 from warmbatch import Client, WarmbatchError
 from warmbatch.cli.recipe_workers import RecipeWorkers
 from warmbatch.recipes import source
-from warmbatch.recipes.advancing import advance
 from warmbatch.recipes.pipeline import build
-from warmbatch.recipes.quota import Quota
 from warmbatch.recipes.records import Outcome, run_meant
-from warmbatch.store.directory import DirectoryStore
+from warmbatch.recipes.runs.quota import Quota
+from warmbatch.recipes.runs.runner import advance
+from warmbatch.storage.store.directory import DirectoryStore
 
 FACTS = """
     source: docs.csv

@@ -2,13 +2,13 @@
 
 import pytest
 
-from warmbatch.addresses import file_at, store_at
 from warmbatch.fleet.connection import Connection
 from warmbatch.jobs import records
 from warmbatch.schedules.launching import launch
 from warmbatch.schedules.records import Firing, latest_definition
-from warmbatch.store import keys
-from warmbatch.store.base import fetch
+from warmbatch.storage import keys
+from warmbatch.storage.addresses import file_at, store_at
+from warmbatch.storage.store.base import fetch
 
 pytestmark = pytest.mark.slow
 

@@ -10,11 +10,11 @@ from msgspec.structs import replace
 
 from warmbatch.jobs import records
 from warmbatch.schedules.cron import local_time
-from warmbatch.schedules.deciding import decide
-from warmbatch.schedules.outlook import outlook
+from warmbatch.schedules.policy import decide
 from warmbatch.schedules.records import Launch, Schedule
-from warmbatch.store import keys
-from warmbatch.store.directory import DirectoryStore
+from warmbatch.schedules.status import outlook
+from warmbatch.storage import keys
+from warmbatch.storage.store.directory import DirectoryStore
 
 HOUR = 3600
 CHANGES = [datetime.fromisoformat(f"2026-{day}T00:00Z").timestamp() for day in ("03-28", "10-24")]  # The day before.

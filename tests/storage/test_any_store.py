@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from warmbatch.addresses import store_at
+from warmbatch.storage.addresses import store_at
 
 
 @pytest.fixture(params=["directory", "s3"])

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from warmbatch.store.directory import DirectoryStore
+from warmbatch.storage.store.directory import DirectoryStore
 from warmbatch_worker.errors import StoreError
 
 

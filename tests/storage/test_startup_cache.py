@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support.batches import answers, chat
-from warmbatch import startup_cache
-from warmbatch.addresses import store_at
-from warmbatch.startup_cache import StoreCache
-from warmbatch.store import archives
+from warmbatch.models import startup_cache
+from warmbatch.models.startup_cache import StoreCache
+from warmbatch.storage import archives
+from warmbatch.storage.addresses import store_at
 from warmbatch_worker import scratch
 from warmbatch_worker.errors import StoreError
 
@@ -48,7 +48,8 @@ def test_of_ten_that_start_together_one_makes_it(s3, tmp_path, monkeypatch):
 @pytest.mark.parametrize("death", ["os.kill(os.getpid(), 9)", "1 / 0"])
 def test_another_takes_over_from_a_maker_that_dies(tmp_path, monkeypatch, death):
     code = (
-        "import os, pathlib; from warmbatch.addresses import store_at; from warmbatch.startup_cache import StoreCache; "
+        "import os, pathlib; from warmbatch.storage.addresses import store_at; "
+        "from warmbatch.models.startup_cache import StoreCache; "
         f"StoreCache(store_at('store')).get_or_create('fp8/key', pathlib.Path(), lambda folder: {death})"
     )
     assert subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True).returncode

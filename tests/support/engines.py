@@ -10,9 +10,9 @@ from warmbatch_worker.devices.cuda import CudaGraphs
 from warmbatch_worker.engines.base import Rules, Sample
 from warmbatch_worker.engines.planned.cpu.backend import CpuBackend
 from warmbatch_worker.engines.planned.engine import PlannedEngine
-from warmbatch_worker.engines.planned.portable.backend import PortableBackend
+from warmbatch_worker.engines.planned.hf_model import why_unsupported
 from warmbatch_worker.engines.planned.static.backend import Graphs, StaticBackend
-from warmbatch_worker.engines.planned.stock import why_unsupported
+from warmbatch_worker.engines.planned.torch_backend.backend import PortableBackend
 from warmbatch_worker.request import Sampling
 
 _ON_CUDA = [pytest.mark.device, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]

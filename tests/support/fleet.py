@@ -13,10 +13,10 @@ import redis
 
 from support.batches import completion, line
 from warmbatch import Client
-from warmbatch.addresses import unchecked_store_at
-from warmbatch.fleet import redis_keys
-from warmbatch.jobs.attempts import read_attempts
-from warmbatch.local_servers import free_port
+from warmbatch.fleet.redis import redis_keys
+from warmbatch.jobs.runner.isolation import read_attempts
+from warmbatch.local.servers import free_port
+from warmbatch.storage.addresses import unchecked_store_at
 
 PATIENCE = 120  # Only a test that is failing ever waits this long.
 

@@ -24,12 +24,16 @@ if skew := float(os.environ.get("SKEW", 0)):
 
 from support.fake_worker import EchoCodec, EchoEngine
 from support.scribe import scribe
-from warmbatch.cli import app, warm
-from warmbatch.fleet import controller, submitting
-from warmbatch.jobs import records, run_shard, timeline
-from warmbatch.schedules import timekeeper
-from warmbatch.store.directory import DirectoryStore
-from warmbatch.store.s3 import S3Store
+from warmbatch.cli import app
+from warmbatch.fleet import submission
+from warmbatch.fleet.controller import reconcile
+from warmbatch.jobs import records
+from warmbatch.jobs.progress import timeline
+from warmbatch.jobs.runner import shard_runner
+from warmbatch.models import resolve
+from warmbatch.schedules import scheduler
+from warmbatch.storage.store.directory import DirectoryStore
+from warmbatch.storage.store.s3 import S3Store
 from warmbatch_worker.errors import NotFinite, OutOfMemory
 from warmbatch_worker.loading.source import ModelSource
 from warmbatch_worker.worker import Memory, Profile, Worker
@@ -99,11 +103,11 @@ def interrupted(create):
 
 
 if __name__ == "__main__":
-    warm.start_worker = start_worker
-    warm.find_model = lambda name, *_: ModelSource(name, os.environ.get("VERSION", "v1"))
+    resolve.start_worker = start_worker
+    resolve.find_model = lambda name, *_: ModelSource(name, os.environ.get("VERSION", "v1"))
     records.FORMAT = int(os.environ.get("FORMAT", records.FORMAT))
-    run_shard.CHUNK_SECONDS, submitting.LEASE_SECONDS, controller._TIDY_SECONDS = 0.1, 2.0, 0.5
-    controller._LOOK_SECONDS = timekeeper._BUSY_SECONDS = timeline.LEAST_SECONDS = 0.5
+    shard_runner.CHUNK_SECONDS, submission.LEASE_SECONDS, reconcile._TIDY_SECONDS = 0.1, 2.0, 0.5
+    reconcile._LOOK_SECONDS = scheduler._BUSY_SECONDS = timeline.LEAST_SECONDS = 0.5
     for kind in (DirectoryStore, S3Store):
         kind.create = interrupted(kind.create)
     assert "torch" not in sys.modules

@@ -12,7 +12,7 @@ import trustme
 
 from support.chart import program
 from support.fleet import until
-from warmbatch.local_servers import free_port
+from warmbatch.local.servers import free_port
 
 
 class Cluster:

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from warmbatch.local_servers import find_program, free_port, start_minio, start_redis
+from warmbatch.local.servers import find_program, free_port, start_minio, start_redis
 from warmbatch_worker.errors import Refused
 
 ACCESS_KEY, SECRET_KEY = "test-access", "test-secret"

@@ -8,7 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from warmbatch.jobs.inputs import open_input
+from warmbatch.jobs.create.inputs import open_input
 from warmbatch.jobs.options import InputOptions
 
 

@@ -7,9 +7,9 @@ import json
 import sys
 from pathlib import Path
 
+from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.devices.choose import open_device
 from warmbatch_worker.loading.source import Models, find_model
-from warmbatch_worker.settings import WorkerSettings
 
 PROMPT = [[5, 9, 200, 31, 7]]
 
@@ -18,9 +18,9 @@ def main(rank, folder, cases):
     device, found = open_device(WorkerSettings(tensor_parallel=2), rank), {}
     import torch
 
-    from warmbatch_worker.checks import make_plan
-    from warmbatch_worker.loading import deepspeed_shards
-    from warmbatch_worker.loading.routes import load_model
+    from warmbatch_worker.loading.loaders import load_model
+    from warmbatch_worker.loading.parallel import deepspeed_shards
+    from warmbatch_worker.startup.resolve import make_plan
 
     device.meet(folder / "rendezvous")
     whole_loads, load_weights = [], deepspeed_shards.load_weights

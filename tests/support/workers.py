@@ -6,12 +6,12 @@ from pathlib import Path
 
 import torch
 
-from warmbatch.cli.warm import warm_up
-from warmbatch.cli.worker_flags import WorkerFlags
-from warmbatch.store.directory import DirectoryStore
-from warmbatch_worker.loading.calibration import run_to_end
+from warmbatch.cli.flags.worker_flags import WorkerFlags
+from warmbatch.models.resolve import warm_up
+from warmbatch.storage.store.directory import DirectoryStore
+from warmbatch_worker.config.settings import WorkerSettings
+from warmbatch_worker.loading.quantization.calibration import run_to_end
 from warmbatch_worker.request import Reporting, Request, Sampling, Stopping
-from warmbatch_worker.settings import WorkerSettings
 
 # Prompts of three shapes, and limits that end them at different steps. The longest answer takes a second batch.
 ROWS = [(1, 5), (7, 12), (30, 3), (63, 9), (64, 1), (65, 14), (100, 6), (140, 8), (9, 135)]

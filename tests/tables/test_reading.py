@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.tables import as_parquet, prompts_of, rows_at, saved_as
+from warmbatch.formats.table.readers import csv_records
 from warmbatch.notes import collecting_notes
-from warmbatch.tables.readers import csv_records
 from warmbatch_worker.errors import Refused
 
 CELLS = [["id", "first_name", "note"], ["007", "Zoë", "a, b; c"], ["2", "Åke", 'says "hi"\nand “bye”'], ["3", "Li", ""]]

@@ -11,10 +11,10 @@ from jinja2.filters import FILTERS
 
 from support.tables import as_parquet, prompts_of, rows_at, saved_as
 from warmbatch.formats.row import Row
+from warmbatch.formats.table.requests import Asker
+from warmbatch.formats.table.templates import Expression, Template
 from warmbatch.jobs import records
 from warmbatch.jobs.options import InputOptions
-from warmbatch.tables.asker import Asker
-from warmbatch.tables.templates import Expression, Template
 from warmbatch_worker.errors import BadRequest, Refused
 
 

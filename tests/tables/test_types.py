@@ -21,13 +21,13 @@ from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
 from support.tables import as_parquet, prompts_at, prompts_of, saved_as
-from warmbatch.jobs.given_rows import RowsFile
-from warmbatch.jobs.inputs import table_files
-from warmbatch.tables import pieces
-from warmbatch.tables.answers import AnswerColumns
-from warmbatch.tables.question import Question
-from warmbatch.tables.reader import ReadOptions, read_table
-from warmbatch.tables.writers import Answered, Writer
+from warmbatch.formats.table import record_batches
+from warmbatch.formats.table.answers import AnswerColumns
+from warmbatch.formats.table.prompt_spec import Question
+from warmbatch.formats.table.reader import ReadOptions, read_table
+from warmbatch.formats.table.writers import Answered, Writer
+from warmbatch.jobs.create.given_rows import RowsFile
+from warmbatch.jobs.create.inputs import table_files
 from warmbatch_worker.errors import Refused
 
 
@@ -126,7 +126,7 @@ def written_back(address, suffix):
     """Return the output of a job on that table, in which no row has an answer."""
     with read_table("table", table_files(address), ReadOptions()) as table:
         answers = AnswerColumns(Question(prompt=""), table.columns.names, None, False)
-        stored = [pieces.decode(pieces.encode(piece.cells)) for piece in table]
+        stored = [record_batches.decode(record_batches.encode(piece.cells)) for piece in table]
         answered = (Answered(cells, [[None] * len(cells)] * len(answers.all), 0) for cells in stored)
         Writer(table.columns, answers).for_suffix(suffix)(answered, sink := io.BytesIO())
     return sink.getvalue()
@@ -163,7 +163,7 @@ def test_any_column_has_its_true_values_and_comes_back(data, of, use_dictionary,
     else:
         content = as_parquet({"cell": column}, use_dictionary=use_dictionary, data_page_version=version)
     with saved_as(content, "table") as address, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pieces, "PIECE_ROWS", piece_rows)
+        patch.setattr(record_batches, "PIECE_ROWS", piece_rows)
         assert [json.loads(each)[0] for each in prompts_at(address, "{{ [cell] }}")] == expected
         assert [json.loads(line)["cell"] for line in written_back(address, ".jsonl").splitlines()] == expected
         back = pq.read_table(io.BytesIO(written_back(address, ".parquet")))["cell"]
@@ -311,7 +311,7 @@ def test_infinities_and_long_numbers_are_not_lost_in_text_outputs():
 
 @pytest.mark.parametrize("encoding", ["dictionary", "categorical", "prefixes", "empty columns"])
 def test_a_small_file_of_long_rows_is_read_in_small_pieces(encoding, monkeypatch):
-    monkeypatch.setattr(pieces, "PIECE_BYTES", 100_000)
+    monkeypatch.setattr(record_batches, "PIECE_BYTES", 100_000)
     cells = pa.array(["a" * 10_000] * 200)
     content, name = {
         "dictionary": (as_parquet({"text": cells}), "t.parquet"),

@@ -12,10 +12,10 @@ from openai.types.chat import ChatCompletion
 from support.batches import bodies, chat, completion
 from support.models import TEMPLATE, byte_level_tokenizer, save_model, sentencepiece_tokenizer
 from support.workers import choices, worker_for
-from warmbatch.formats.bodies import ChatBody
-from warmbatch.formats.checking import check_body
+from warmbatch.formats.openai.bodies import ChatBody
+from warmbatch.formats.openai.validation import check_body
 from warmbatch_worker.errors import BadRequest
-from warmbatch_worker.loading.calibration import run_to_end
+from warmbatch_worker.loading.quantization.calibration import run_to_end
 from warmbatch_worker.text.constraints.matching import Grammars
 
 ENGINES = {

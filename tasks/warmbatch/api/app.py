@@ -10,14 +10,14 @@ from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from warmbatch.api import batches, jobs, overview, uploads
-from warmbatch.api import files as file_routes
-from warmbatch.api.access import Keys
-from warmbatch.api.caller import Service
+from warmbatch.api.auth import Keys
+from warmbatch.api.context import Service
 from warmbatch.api.errors import reply_to
-from warmbatch.api.gate import Gate
-from warmbatch.api.objects import ErrorReply
+from warmbatch.api.middleware import Gate
 from warmbatch.api.replies import SCHEMAS
+from warmbatch.api.routes import batches, fleet, jobs, uploads
+from warmbatch.api.routes import files as file_routes
+from warmbatch.api.schemas import ErrorReply
 
 _KINDS = {"html": "text/html", "js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
 
@@ -41,7 +41,7 @@ def make_app(service: Service, keys: Keys) -> FastAPI:
     app.add_middleware(Gate, keys=keys)
     errors: dict[int | str, dict[str, Any]] = {kind: {"model": ErrorReply} for kind in ("4XX", "5XX")}
     bearer = Depends(HTTPBearer(auto_error=False))  # For the document; the gate does the checking.
-    for routes in (file_routes, uploads, batches, jobs, overview):
+    for routes in (file_routes, uploads, batches, jobs, fleet):
         app.include_router(routes.router, prefix="/v1", dependencies=[bearer], responses=errors)
     app.include_router(_open)
     app.openapi()["components"]["schemas"].update(SCHEMAS)

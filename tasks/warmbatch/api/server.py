@@ -6,9 +6,9 @@ from contextlib import suppress
 
 import uvicorn
 
-from warmbatch.api.access import Keys
 from warmbatch.api.app import make_app
-from warmbatch.api.caller import Service
+from warmbatch.api.auth import Keys
+from warmbatch.api.context import Service
 from warmbatch.fleet.events import event
 from warmbatch_worker.errors import Refused, Unreachable, store_errors_refused
 

@@ -7,25 +7,25 @@ from typing import Annotated
 
 import typer
 
-from warmbatch.cli import (
+from warmbatch.cli.command import Command
+from warmbatch.cli.commands import (
+    control,
     doctor,
+    fleet,
     inspect,
+    models,
     plan,
-    prepare,
     recipe_run,
     recipes,
     run,
     schedules,
-    servers,
-    steer,
     submit,
     weights,
 )
-from warmbatch.cli.command import Command
+from warmbatch.cli.commands.serve import serve
 from warmbatch.cli.exits import Exit
-from warmbatch.cli.logs import log_as_notes
-from warmbatch.cli.serve import serve
-from warmbatch.cli.terminal import say
+from warmbatch.cli.output.logs import log_as_notes
+from warmbatch.cli.output.terminal import say
 from warmbatch_worker.errors import Refused, WarmbatchError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -40,8 +40,8 @@ def _group(name: str, help: str, **commands: Callable[..., None]) -> None:
 
 for command in (
     *(run.run, plan.plan, submit.submit, submit.wait, inspect.status, inspect.results, inspect.jobs, inspect.workers),
-    *(steer.pause, steer.resume, steer.cancel, submit.retry, steer.delete),
-    *(servers.worker, servers.controller, serve, servers.up, prepare.calibrate, prepare.stage, doctor.doctor),
+    *(control.pause, control.resume, control.cancel, submit.retry, control.delete),
+    *(fleet.worker, fleet.controller, serve, fleet.up, models.calibrate, models.stage, doctor.doctor),
 ):
     app.command(cls=Command, context_settings=_FROM_VARIABLES)(command)
 _group(

@@ -4,8 +4,8 @@ from typing import Any
 
 from typer.core import TyperCommand, TyperOption
 
-from warmbatch.cli.terminal import say
-from warmbatch.overwrites import Named, check_overwrites, model_files
+from warmbatch.cli.output.terminal import say
+from warmbatch.storage.overwrites import Named, check_overwrites, model_files
 from warmbatch_worker.errors import Refused
 
 _OUTPUTS = ("output", "stats")

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from enum import IntEnum
 from typing import NoReturn
 
-from warmbatch.cli.terminal import console, say
+from warmbatch.cli.output.terminal import console, say
 from warmbatch.fleet.process import STOP_SIGNALS
 from warmbatch_worker.errors import Refused, WarmbatchError
 from warmbatch_worker.scratch import remove_scratch

@@ -1,10 +1,10 @@
 """The files that a command names, checked before any work."""
 
-from warmbatch.addresses import file_at
-from warmbatch.files.base import File
-from warmbatch.jobs.export import check_output, output_at
-from warmbatch.jobs.statistics import Figures
-from warmbatch.overwrites import Named
+from warmbatch.jobs.progress.statistics import Figures
+from warmbatch.jobs.results.export import check_output, output_at
+from warmbatch.storage.addresses import file_at
+from warmbatch.storage.files.base import File
+from warmbatch.storage.overwrites import Named
 from warmbatch_worker.errors import Refused
 
 

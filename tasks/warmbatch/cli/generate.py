@@ -1,14 +1,14 @@
 """Runs a job on a local worker with the user watching: progress, Ctrl-C and `--max-failed`."""
 
 from warmbatch.cli.exits import leave, leave_at_once, on_signal
-from warmbatch.cli.progress import Progress, showing
+from warmbatch.cli.output.progress import Progress, showing
 from warmbatch.jobs import records
-from warmbatch.jobs.local import run_locally
-from warmbatch.jobs.progress import Survey, end_if_complete, first_failure, should_stop
+from warmbatch.jobs.counters import Totals
+from warmbatch.jobs.progress.survey import Survey, end_if_complete, first_failure, should_stop
 from warmbatch.jobs.records import Job, Manifest
-from warmbatch.jobs.totals import Totals
-from warmbatch.store import keys
-from warmbatch.store.base import Store
+from warmbatch.local.executor import run_locally
+from warmbatch.storage import keys
+from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import WarmbatchError
 from warmbatch_worker.worker import Worker
 

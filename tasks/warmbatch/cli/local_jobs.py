@@ -6,23 +6,23 @@ from dataclasses import dataclass, field, replace
 
 from warmbatch.cli.exits import leave_at_once, on_signal
 from warmbatch.cli.generate import generate
-from warmbatch.cli.terminal import say
-from warmbatch.cli.warm import warm_up
+from warmbatch.cli.output.terminal import say
 from warmbatch.jobs import records
-from warmbatch.jobs.history import Intent, find_or_create_job
-from warmbatch.jobs.inputs import Input
-from warmbatch.jobs.progress import Survey, end_job, survey
+from warmbatch.jobs.create.inputs import Input
+from warmbatch.jobs.create.resume import Intent, find_or_create_job
+from warmbatch.jobs.create.retry import cut_retry
+from warmbatch.jobs.create.reuse import reusable_pin
+from warmbatch.jobs.progress.statistics import Effort, Statistics, statistics
+from warmbatch.jobs.progress.summary import Summary
+from warmbatch.jobs.progress.survey import Survey, end_job, survey
 from warmbatch.jobs.records import Job, Manifest
-from warmbatch.jobs.retry import cut_retry
-from warmbatch.jobs.reuse import reusable_pin
-from warmbatch.jobs.statistics import Effort, Statistics, statistics
-from warmbatch.jobs.summary import Summary
+from warmbatch.models.resolve import warm_up
 from warmbatch.notes import note
-from warmbatch.store import keys
-from warmbatch.store.base import Store
+from warmbatch.storage import keys
+from warmbatch.storage.store.base import Store
+from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.errors import store_errors_refused
 from warmbatch_worker.loading.source import Models
-from warmbatch_worker.settings import WorkerSettings
 from warmbatch_worker.worker import Worker
 
 

@@ -4,20 +4,20 @@ import time
 from dataclasses import replace
 
 from warmbatch.cli.exits import leave_at_once, on_signal
+from warmbatch.cli.flags.worker_flags import WorkerFlags
 from warmbatch.cli.generate import generate
-from warmbatch.cli.terminal import say
-from warmbatch.cli.warm import check_worker_extra, warm_up
-from warmbatch.cli.worker_flags import WorkerFlags
+from warmbatch.cli.output.terminal import say
 from warmbatch.jobs import records
-from warmbatch.jobs.ending import finish
-from warmbatch.jobs.progress import survey
+from warmbatch.jobs.finalize import finish
+from warmbatch.jobs.progress.survey import survey
 from warmbatch.jobs.records import Job, Manifest
+from warmbatch.models.resolve import check_worker_extra, warm_up
 from warmbatch.recipes.step_jobs import Model
-from warmbatch.store import keys
-from warmbatch.store.base import Store
+from warmbatch.storage import keys
+from warmbatch.storage.store.base import Store
+from warmbatch_worker.config.fingerprint import run_digest
+from warmbatch_worker.config.settings import flag_of
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.fingerprint import run_digest
-from warmbatch_worker.settings import flag_of
 from warmbatch_worker.worker import Worker
 
 _FOR_EVERY_MODEL = ("token", "trust_remote_code", "device", "dtype", "threads", "scratch_dir")

@@ -7,10 +7,10 @@ from contextlib import contextmanager, suppress
 
 from redis import RedisError
 
-from warmbatch.addresses import unchecked_store_at
-from warmbatch.fleet.board import Board, find_fleet, found_fleet
-from warmbatch.fleet.broker import Broker
-from warmbatch.store.base import Store
+from warmbatch.fleet.redis.broker import Broker
+from warmbatch.fleet.redis.state_cache import Board, find_fleet, found_fleet
+from warmbatch.storage.addresses import unchecked_store_at
+from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused, store_errors_refused
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
 
-from warmbatch.jobs.totals import Totals
+from warmbatch.jobs.counters import Totals
 from warmbatch_worker.worker import Worker
 
 

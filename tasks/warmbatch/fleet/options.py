@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, StringConstraints
 
 from warmbatch.jobs.options import Count, InputOptions, Options, Text
-from warmbatch.jobs.sharding import SHARD_ROWS
-from warmbatch.store.keys import DEFAULT_TEAM
+from warmbatch.jobs.shards import SHARD_ROWS
+from warmbatch.storage.keys import DEFAULT_TEAM
 
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _CENTURY = 100 * 365 * 86400

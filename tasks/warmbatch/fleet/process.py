@@ -12,11 +12,11 @@ from typing import NoReturn
 
 from redis import RedisError
 
-from warmbatch.addresses import unchecked_store_at
-from warmbatch.fleet.board import Board, found_fleet
-from warmbatch.fleet.broker import Broker
 from warmbatch.fleet.events import Outage
-from warmbatch.store.base import Store
+from warmbatch.fleet.redis.broker import Broker
+from warmbatch.fleet.redis.state_cache import Board, found_fleet
+from warmbatch.storage.addresses import unchecked_store_at
+from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused, Unreachable, store_errors_refused
 from warmbatch_worker.scratch import remove_scratch
 

@@ -4,13 +4,13 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from warmbatch.fleet.board import Board
-from warmbatch.jobs import marks, records
+from warmbatch.concurrency import in_parallel
+from warmbatch.fleet.redis.state_cache import Board
+from warmbatch.jobs import flags, records
+from warmbatch.jobs.create.pending_input import Ticket
 from warmbatch.jobs.records import Manifest
-from warmbatch.jobs.tickets import Ticket
-from warmbatch.parallel import in_parallel
-from warmbatch.store import keys
-from warmbatch.store.base import Store
+from warmbatch.storage import keys
+from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Damaged, Refused
 
 
@@ -25,7 +25,7 @@ class QueuedRows:
         self._known: dict[str, _Size] = {}
 
     def of_team(self, store: Store, board: Board, team: str, but: str = "") -> int:
-        active = [job_id for job_id, wanted in marks.of_all_jobs(store).items() if marks.takes_results(wanted)]
+        active = [job_id for job_id, wanted in flags.of_all_jobs(store).items() if flags.takes_results(wanted)]
         known = self._known
         sizes = {job_id: known[job_id] for job_id in active if job_id in known}
         others = [job_id for job_id in active if job_id not in sizes]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from warmbatch.formats.checking import shown
+from warmbatch.formats.openai.validation import shown
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.request import Request
 

@@ -9,9 +9,9 @@ from collections import Counter
 from typing import Any
 
 from warmbatch.jobs import records
-from warmbatch.jobs.totals import Totals
-from warmbatch.store import checksums, keys
-from warmbatch.store.base import Store, fetch
+from warmbatch.jobs.counters import Totals
+from warmbatch.storage import checksums, keys
+from warmbatch.storage.store.base import Store, fetch
 from warmbatch_worker.record import Record
 from warmbatch_worker.result import Result
 

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import takewhile
 
-from warmbatch.jobs import marks, records, team_files
-from warmbatch.store import keys
-from warmbatch.store.base import Store
+from warmbatch.jobs import flags, records
+from warmbatch.storage import keys
+from warmbatch.storage.store.base import Store
+from warmbatch.teams import uploaded_files
 from warmbatch_worker.errors import Damaged, Refused
 
 _SWEEP_SECONDS = (60, 24 * 3600)  # The first also finishes the work of a `delete` that was killed.
@@ -23,11 +24,11 @@ def delete_job(store: Store, job_id: str, now: float) -> None:
 def sweep(store: Store, job_id: str) -> None:
     with suppress(Damaged, Refused):
         if job := records.find_job(store, job_id):
-            for kind in team_files.RESULT_KINDS:
-                team_files.remove(store, job.terms.team, f"{job_id}-{kind}")
+            for kind in uploaded_files.RESULT_KINDS:
+                uploaded_files.remove(store, job.terms.team, f"{job_id}-{kind}")
             store.delete(keys.team_jobs(job.terms.team) + job_id)
     store.delete(keys.job(job_id))  # Before the rest, so that readers find no job instead of a damaged one.
-    marks.remove(store, job_id, marks.OPEN)
+    flags.remove(store, job_id, flags.OPEN)
     store.delete_all(keys.marks(job_id))
     store.delete_all(keys.job_folder(job_id))
 

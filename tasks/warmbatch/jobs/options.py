@@ -8,11 +8,11 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstraints, ValidationError
 
-from warmbatch.formats.bodies import ChatBody
-from warmbatch.formats.checking import check_body
-from warmbatch.tables.question import MAX_TOKENS, TEMPERATURE, Question
+from warmbatch.formats.openai.bodies import ChatBody
+from warmbatch.formats.openai.validation import check_body
+from warmbatch.formats.table.prompt_spec import MAX_TOKENS, TEMPERATURE, Question
+from warmbatch_worker.config.settings import flag_of
 from warmbatch_worker.errors import BadRequest, Refused
-from warmbatch_worker.settings import flag_of
 
 Count = Annotated[int, Field(gt=0, lt=2**63)]
 Text = Annotated[str, StringConstraints(min_length=1, max_length=1024)]

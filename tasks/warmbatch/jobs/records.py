@@ -7,10 +7,10 @@ from typing import Literal, TypeVar
 import msgspec
 
 from warmbatch.errors import UnknownJob
-from warmbatch.jobs.totals import Totals
-from warmbatch.store import checksums, keys
-from warmbatch.store.base import Store, fetch
-from warmbatch.tables.question import Question
+from warmbatch.formats.table.prompt_spec import Question
+from warmbatch.jobs.counters import Totals
+from warmbatch.storage import checksums, keys
+from warmbatch.storage.store.base import Store, fetch
 from warmbatch_worker.errors import Damaged, Refused
 from warmbatch_worker.record import Record
 from warmbatch_worker.worker import Profile

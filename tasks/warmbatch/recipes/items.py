@@ -6,8 +6,8 @@ import msgspec
 import pyarrow as pa
 
 from warmbatch.jobs import records
-from warmbatch.store import checksums
-from warmbatch.store.base import Store
+from warmbatch.storage import checksums
+from warmbatch.storage.store.base import Store
 
 Cells = dict[str, Any]
 Value = TypeVar("Value")

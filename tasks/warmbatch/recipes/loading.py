@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+from warmbatch.formats.table.reader import ReadOptions, Table, read_table
 from warmbatch.formats.yaml_file import YamlFile, at
-from warmbatch.jobs.inputs import table_files
+from warmbatch.jobs.create.inputs import table_files
 from warmbatch.notes import collected_notes, collecting_notes
-from warmbatch.recipes.occasion import Occasion, is_dated
 from warmbatch.recipes.pipeline import Pipeline, build
+from warmbatch.recipes.recipe_file import Script, tables_in
 from warmbatch.recipes.records import StoredTable
-from warmbatch.recipes.script import Script, tables_in
+from warmbatch.recipes.run_context import Occasion, is_dated
 from warmbatch.recipes.tables import describe
-from warmbatch.tables.reader import ReadOptions, Table, read_table
 
 
 @dataclass(frozen=True)

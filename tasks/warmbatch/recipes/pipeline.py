@@ -4,17 +4,17 @@ from dataclasses import dataclass
 
 from warmbatch.formats.yaml_file import Mistake, at
 from warmbatch.recipes import spec
-from warmbatch.recipes.flow import Flow
-from warmbatch.recipes.occasion import Occasion
-from warmbatch.recipes.quota import Quota
+from warmbatch.recipes.column_schema import Flow
 from warmbatch.recipes.records import Shapes, StoredTable
+from warmbatch.recipes.run_context import Occasion
+from warmbatch.recipes.runs.quota import Quota
 from warmbatch.recipes.source import add_samplers
 from warmbatch.recipes.step_jobs import Model
-from warmbatch.recipes.steps.asking import EmbedStep, GenerateStep, JudgeStep
 from warmbatch.recipes.steps.base import Step
 from warmbatch.recipes.steps.custom import CustomStep
 from warmbatch.recipes.steps.dedupe import DedupeStep
-from warmbatch.recipes.steps.plain import BestStep, ExplodeStep, FilterStep, MessagesStep
+from warmbatch.recipes.steps.model_steps import EmbedStep, GenerateStep, JudgeStep
+from warmbatch.recipes.steps.row_steps import BestStep, ExplodeStep, FilterStep, MessagesStep
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,9 @@
 """The files that a run of a recipe reads."""
 
-from warmbatch.overwrites import Named, model_files
 from warmbatch.recipes.loading import check_script
-from warmbatch.recipes.occasion import Occasion
-from warmbatch.recipes.script import Script
+from warmbatch.recipes.recipe_file import Script
+from warmbatch.recipes.run_context import Occasion
+from warmbatch.storage.overwrites import Named, model_files
 
 
 def files_read(script: Script, occasion: Occasion) -> list[Named]:

@@ -9,10 +9,10 @@ from msgspec import field
 
 from warmbatch.errors import UnknownJob
 from warmbatch.jobs import records
-from warmbatch.recipes.occasion import Occasion
+from warmbatch.recipes.run_context import Occasion
 from warmbatch.recipes.spec import NAME, Recipe
-from warmbatch.store import keys
-from warmbatch.store.base import Store, fetch
+from warmbatch.storage import keys
+from warmbatch.storage.store.base import Store, fetch
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.record import Record
 

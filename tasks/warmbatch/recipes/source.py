@@ -11,16 +11,16 @@ from typing import Any
 import msgspec
 import xxhash
 
+from warmbatch.formats.table.columns import find_column
+from warmbatch.formats.table.values.json_types import Shape, join, shape_of
 from warmbatch.formats.yaml_file import at
-from warmbatch.recipes.flow import UNKNOWN, Flow
+from warmbatch.recipes.column_schema import UNKNOWN, Flow
 from warmbatch.recipes.items import Item, Rejection
-from warmbatch.recipes.quota import Quota
 from warmbatch.recipes.records import Plan, Run, StoredTable
+from warmbatch.recipes.runs.quota import Quota
 from warmbatch.recipes.spec import Recipe, Sampler
 from warmbatch.recipes.tables import TableRow, cycle_rows, read_rows
-from warmbatch.store.base import Store
-from warmbatch.tables.columns import find_column
-from warmbatch.tables.shapes import Shape, join, shape_of
+from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused
 
 _PIECE_ROWS = 5000

@@ -6,17 +6,17 @@ from typing import NamedTuple
 
 from warmbatch.formats.row import Row
 from warmbatch.jobs import records
-from warmbatch.jobs.pinning import adopt_pin, require_pin
+from warmbatch.jobs.create.retry import child_of, cut_retry
 from warmbatch.jobs.records import End, Job, Limits, Pin, Terms
-from warmbatch.jobs.retry import child_of, cut_retry
-from warmbatch.jobs.sharding import SHARD_ROWS, cut
+from warmbatch.jobs.runner.pinning import adopt_pin, require_pin
+from warmbatch.jobs.shards import SHARD_ROWS, cut
 from warmbatch.recipes.records import Run
-from warmbatch.store import keys
-from warmbatch.store.base import Store
-from warmbatch_worker.cache import digest_of
+from warmbatch.storage import keys
+from warmbatch.storage.store.base import Store
+from warmbatch_worker.config.settings import Task
 from warmbatch_worker.errors import WarmbatchError
 from warmbatch_worker.record import Record
-from warmbatch_worker.settings import Task
+from warmbatch_worker.startup_cache import digest_of
 
 
 class Model(NamedTuple):

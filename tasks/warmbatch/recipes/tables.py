@@ -5,17 +5,17 @@ from functools import reduce
 
 import msgspec
 
+from warmbatch.formats.table.reader import Table
+from warmbatch.formats.table.record_batches import Piece
+from warmbatch.formats.table.values.cells import Columns, prompt_values
+from warmbatch.formats.table.values.json_types import Shape, join, shape_of
+from warmbatch.formats.table.values.python_values import has_infinity, json_value, why_unreadable, with_empty_as_null
 from warmbatch.recipes import items
 from warmbatch.recipes.items import Cells
 from warmbatch.recipes.records import StoredTable
-from warmbatch.store.base import Store
-from warmbatch.store.keys import RunKeys
-from warmbatch.tables.cells import Columns, prompt_values
-from warmbatch.tables.data import has_infinity, json_value, why_unreadable, with_empty_as_null
-from warmbatch.tables.pieces import Piece
-from warmbatch.tables.reader import Table
-from warmbatch.tables.shapes import Shape, join, shape_of
-from warmbatch_worker.cache import digest_of
+from warmbatch.storage.keys import RunKeys
+from warmbatch.storage.store.base import Store
+from warmbatch_worker.startup_cache import digest_of
 
 TableRow = Cells | str  # Or why it could not be read.
 

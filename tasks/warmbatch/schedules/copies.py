@@ -7,14 +7,14 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from warmbatch.addresses import file_at, is_remote, names_folder
-from warmbatch.jobs.inputs import table_files
-from warmbatch.recipes.occasion import is_dated
+from warmbatch.jobs.create.inputs import table_files
+from warmbatch.recipes.run_context import is_dated
 from warmbatch.schedules.records import Schedule
-from warmbatch.store import keys
-from warmbatch.store.base import Store
-from warmbatch_worker.cache import digest_of
+from warmbatch.storage import keys
+from warmbatch.storage.addresses import file_at, is_remote, names_folder
+from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused, StoreError
+from warmbatch_worker.startup_cache import digest_of
 
 
 def local_inputs(schedule: Schedule) -> list[str]:

@@ -6,25 +6,25 @@ from typing import Any
 from msgspec.structs import replace
 
 from warmbatch.errors import NoRowsLeft
-from warmbatch.fleet.board import Board
+from warmbatch.fleet.controller.recipe_runs import order_run
 from warmbatch.fleet.events import raise_if_passing, safe_message
 from warmbatch.fleet.options import SubmitOptions
-from warmbatch.fleet.recipe_runs import order_run
-from warmbatch.fleet.submitting import submit
+from warmbatch.fleet.redis.state_cache import Board
+from warmbatch.fleet.submission import submit
+from warmbatch.formats.table.templates import Template
 from warmbatch.jobs import records
+from warmbatch.jobs.create.idempotency import job_under
 from warmbatch.jobs.options import check_options
 from warmbatch.jobs.records import Manifest
-from warmbatch.jobs.submission import job_under
-from warmbatch.overwrites import Named, check_overwrites
-from warmbatch.recipes.occasion import RUN, Occasion
+from warmbatch.recipes.recipe_file import Script
 from warmbatch.recipes.records import Terms
-from warmbatch.recipes.script import Script
+from warmbatch.recipes.run_context import RUN, Occasion
 from warmbatch.schedules.records import Firing, Launch, Schedule, read_launch, read_schedule
-from warmbatch.store import keys
-from warmbatch.store.base import Store
-from warmbatch.tables.templates import Template
-from warmbatch_worker.cache import digest_of
+from warmbatch.storage import keys
+from warmbatch.storage.overwrites import Named, check_overwrites
+from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.startup_cache import digest_of
 
 
 def launch(store: Store, board: Board, name: str, firing: Firing) -> Launch:
@@ -63,8 +63,8 @@ def job_options(schedule: Schedule, occasion: Occasion, **more: Any) -> SubmitOp
 
 def _order_run(store: Store, board: Board, schedule: Schedule, script: Script, due: int, key: str) -> str:
     from warmbatch.recipes.loading import load  # Arrow and NumPy are slow to import.
-    from warmbatch.recipes.opening import open_run, run_under
     from warmbatch.recipes.reading import files_read
+    from warmbatch.recipes.runs.create import open_run, run_under
 
     occasion = schedule.occasion(due)
     output = schedule.output and occasion.path(schedule.output)

@@ -6,14 +6,14 @@ from typing import Any, Literal
 from msgspec import field
 
 from warmbatch.jobs import records
-from warmbatch.recipes.occasion import Occasion
+from warmbatch.recipes.recipe_file import Script
 from warmbatch.recipes.records import check_format
-from warmbatch.recipes.script import Script
+from warmbatch.recipes.run_context import Occasion
 from warmbatch.schedules.cron import local_time
-from warmbatch.store import keys
-from warmbatch.store.base import Store, fetch
-from warmbatch_worker.cache import digest_of
+from warmbatch.storage import keys
+from warmbatch.storage.store.base import Store, fetch
 from warmbatch_worker.record import Record
+from warmbatch_worker.startup_cache import digest_of
 
 Overlap = Literal["skip", "wait", "allow"]
 

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import distributed
 
-from warmbatch_worker.cache import Cache
+from warmbatch_worker.config.resolved import Plan
+from warmbatch_worker.config.settings import Decoding, WorkerSettings
 from warmbatch_worker.engines.padded.generator import Generator
 from warmbatch_worker.engines.planned.backend import Backend
-from warmbatch_worker.engines.planned.portable.backend import PortableBackend
 from warmbatch_worker.engines.planned.static.backend import Graphs, StaticBackend
+from warmbatch_worker.engines.planned.torch_backend.backend import PortableBackend
 from warmbatch_worker.engines.sampler import DrawTokens
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.loading.exchange import exchange_tensors
-from warmbatch_worker.plan import Plan
-from warmbatch_worker.settings import Decoding, WorkerSettings
+from warmbatch_worker.loading.weight_swap import exchange_tensors
+from warmbatch_worker.startup_cache import Cache
 from warmbatch_worker.worker import Memory
 
 _SLOWEST_RANK = timedelta(hours=2)  # One may be loading or compiling. A dead one is noticed otherwise.

@@ -6,9 +6,9 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
+from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.devices.hpu_environment import set_environment
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.settings import WorkerSettings
 
 if TYPE_CHECKING:
     from warmbatch_worker.devices.base import Device

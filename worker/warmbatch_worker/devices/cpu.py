@@ -10,19 +10,19 @@ from typing import Any
 import psutil
 import torch
 
+from warmbatch_worker.config.resolved import Plan
+from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.devices.spinning import yield_to_other_processes
 from warmbatch_worker.engines.padded.generator import Generator, has_own_code
 from warmbatch_worker.engines.planned.backend import Backend
 from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, compile_for_any_weights
 from warmbatch_worker.engines.planned.cpu.backend import CpuBackend
+from warmbatch_worker.engines.planned.cpu.patched import exchange_packed_layers, pack_linear_layers
 from warmbatch_worker.engines.planned.cpu.simd import HAS_BFLOAT16_PRODUCTS
-from warmbatch_worker.engines.planned.cpu.swapped import exchange_packed_layers, pack_linear_layers
+from warmbatch_worker.engines.planned.hf_model import why_unsupported
 from warmbatch_worker.engines.planned.static.backend import Graphs
-from warmbatch_worker.engines.planned.stock import why_unsupported
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.plan import Plan
-from warmbatch_worker.settings import WorkerSettings
 from warmbatch_worker.worker import Memory
 
 _CGROUP = Path("/sys/fs/cgroup")

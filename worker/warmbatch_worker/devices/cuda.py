@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
+from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.devices.base import Device
-from warmbatch_worker.engines.planned.portable.drawing import draw_with_torch
 from warmbatch_worker.engines.planned.static.backend import Graphs
+from warmbatch_worker.engines.planned.torch_backend.sampling import draw_with_torch
 from warmbatch_worker.engines.sampler import DrawTokens
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.settings import WorkerSettings
 from warmbatch_worker.worker import Memory
 
 

@@ -12,7 +12,8 @@ from typing import Any
 import numpy
 import torch
 
-from warmbatch_worker.cache import Cache, cache_key
+from warmbatch_worker.config.resolved import Plan
+from warmbatch_worker.config.settings import Decoding, WorkerSettings
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.devices.hpu_environment import Environment
 from warmbatch_worker.engines.padded.gaudi import GaudiGenerator
@@ -21,9 +22,8 @@ from warmbatch_worker.engines.padded.generator import Generator
 from warmbatch_worker.engines.planned.backend import Backend
 from warmbatch_worker.engines.planned.static.backend import Graphs
 from warmbatch_worker.errors import Refused, StoreError, first_line
-from warmbatch_worker.plan import Plan
 from warmbatch_worker.scratch import fresh_folder
-from warmbatch_worker.settings import Decoding, WorkerSettings
+from warmbatch_worker.startup_cache import Cache, cache_key
 from warmbatch_worker.worker import Memory
 
 log = logging.getLogger(__name__)

@@ -5,9 +5,9 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.scratch import fresh_folder
-from warmbatch_worker.settings import WorkerSettings
 
 _RECIPE_MEGABYTES = 8192
 _NO_TENSOR_CACHE = "PT_HPUGRAPH_DISABLE_TENSOR_CACHE"

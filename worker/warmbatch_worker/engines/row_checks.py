@@ -1,10 +1,10 @@
 """The rows that a worker's settings rule out. This needs no model, so `plan` fails the same rows as `run`."""
 
-from warmbatch_worker.engines.abilities import check_sample
+from warmbatch_worker.config.capabilities import check_sample
+from warmbatch_worker.config.settings import Decoding, WorkerSettings
 from warmbatch_worker.engines.base import Sample
 from warmbatch_worker.engines.sampler import is_greedy
 from warmbatch_worker.errors import BadRequest
-from warmbatch_worker.settings import Decoding, WorkerSettings
 
 
 def check_row(engine: str, device: str, settings: WorkerSettings, sample: Sample) -> None:

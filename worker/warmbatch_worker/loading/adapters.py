@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from warmbatch_worker.conflicts import require
+from warmbatch_worker.config.resolved import Adaptation, Plan
+from warmbatch_worker.config.validation import require
 from warmbatch_worker.engines.planned.backend import CacheShape
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.model import reading
 from warmbatch_worker.loading.source import Models, ModelSource, adapter_config
-from warmbatch_worker.plan import Adaptation, Plan
 
 log = logging.getLogger(__name__)
 

@@ -3,10 +3,10 @@
 import psutil
 import torch
 
+from warmbatch_worker.config.resolved import Plan
+from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.plan import Plan
-from warmbatch_worker.settings import WorkerSettings
 from warmbatch_worker.worker import Memory
 
 _GIB = 2**30

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from warmbatch_worker.conflicts import require
-from warmbatch_worker.engines.planned.low_ranks import LowRank
-from warmbatch_worker.engines.planned.stock import decoder_of
+from warmbatch_worker.config.resolved import Plan
+from warmbatch_worker.config.validation import require
+from warmbatch_worker.engines.planned.hf_model import decoder_of
+from warmbatch_worker.engines.planned.lora import LowRank
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.adapters import wrapped
 from warmbatch_worker.loading.model import reading
 from warmbatch_worker.loading.source import ModelSource, adapter_config, optional_file
-from warmbatch_worker.plan import Plan
 
 # Each of these changes more than a linear layer's output, or the base's own weights.
 _BEYOND_LORA = (

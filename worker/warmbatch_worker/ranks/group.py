@@ -13,8 +13,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NoReturn
 
+from warmbatch_worker.config.resolved import Plan
 from warmbatch_worker.errors import NotFinite, WarmbatchError, first_line
-from warmbatch_worker.plan import Plan
 from warmbatch_worker.scratch import fresh_folder
 
 # Ends the process. It may be called on any thread, since the engine's may be waiting for the lost rank for ever.

@@ -8,6 +8,7 @@ import torch
 from greenlet import GreenletExit
 from torch import Tensor, distributed
 
+from warmbatch_worker.config.settings import Decoding
 from warmbatch_worker.engines.padded.generator import Generator, Hooks
 from warmbatch_worker.engines.padded.shapes import Shape
 from warmbatch_worker.engines.planned.backend import Backend
@@ -15,7 +16,6 @@ from warmbatch_worker.engines.planned.step import Step
 from warmbatch_worker.engines.sampler import Draw
 from warmbatch_worker.errors import NotFinite
 from warmbatch_worker.ranks.group import Ranks
-from warmbatch_worker.settings import Decoding
 
 _GIVE_UP = "give up"
 

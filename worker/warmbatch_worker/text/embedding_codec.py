@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from warmbatch_worker.config.resolved import Plan
 from warmbatch_worker.engines.base import Rules, Sample
 from warmbatch_worker.errors import BadRequest
-from warmbatch_worker.plan import Plan
 from warmbatch_worker.request import Embedding, Encoding, Prompt, Request, Sampling
 from warmbatch_worker.result import Answer, Result, Success
 from warmbatch_worker.text.control_tokens import SEPARATOR

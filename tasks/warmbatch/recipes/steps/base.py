@@ -8,7 +8,7 @@ from warmbatch.recipes import items
 from warmbatch.recipes.items import Item, Piece, Rejection
 from warmbatch.recipes.records import Basis, Run
 from warmbatch.recipes.step_jobs import Model
-from warmbatch.store.base import Store
+from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import BadRequest
 
 Verdicts = Iterable[Item | Rejection]

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from warmbatch.errors import Reject
-from warmbatch.recipes.flow import UNKNOWN, Flow
+from warmbatch.recipes.column_schema import UNKNOWN, Flow
 from warmbatch.recipes.items import Cells, Item, Rejection
 from warmbatch.recipes.spec import Custom
 from warmbatch.recipes.steps.base import Step, Verdicts

@@ -9,23 +9,31 @@ from typing import Any
 
 import numpy as np
 
+from warmbatch.formats.table.columns import find_column
 from warmbatch.formats.yaml_file import Mistake, at
 from warmbatch.jobs import records
 from warmbatch.recipes import items
-from warmbatch.recipes.flow import Flow
+from warmbatch.recipes.column_schema import Flow
 from warmbatch.recipes.items import Item, Rejection
 from warmbatch.recipes.records import StoredTable, outcomes
 from warmbatch.recipes.spec import Dedupe, TableColumn
-from warmbatch.recipes.steps.asking import EmbedStep
 from warmbatch.recipes.steps.base import Process, Step, Work
-from warmbatch.recipes.steps.likeness import Banded, Cosine, Prints, Search, exact_prints, minhash_prints, vector_prints
+from warmbatch.recipes.steps.model_steps import EmbedStep
+from warmbatch.recipes.steps.similarity import (
+    Banded,
+    Cosine,
+    Prints,
+    Search,
+    exact_prints,
+    minhash_prints,
+    vector_prints,
+)
 from warmbatch.recipes.tables import read_rows, text_of
-from warmbatch.store import keys
-from warmbatch.store.base import Store
-from warmbatch.tables.columns import find_column
-from warmbatch_worker.cache import digest_of
+from warmbatch.storage import keys
+from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.record import Record
+from warmbatch_worker.startup_cache import digest_of
 
 _THRESHOLDS = {"exact": 1.0, "minhash": 0.8, "embedding": 0.9}
 _PART_ROWS = 20_000

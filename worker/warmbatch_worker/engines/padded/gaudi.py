@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from warmbatch_worker.config.settings import Decoding, WorkerSettings, flag_of
 from warmbatch_worker.engines.padded import gaudi_repairs
 from warmbatch_worker.engines.padded.generator import Generator
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.settings import Decoding, WorkerSettings, flag_of
 
 # It ignores an option unless the model's `forward` has this argument.
 _ARGUMENTS = {

@@ -8,8 +8,8 @@ import torch
 import transformers
 from torch import Tensor
 
+from warmbatch_worker.config.settings import Decoding
 from warmbatch_worker.engines.padded.shapes import Shape
-from warmbatch_worker.settings import Decoding
 
 
 class Hooks(Protocol):

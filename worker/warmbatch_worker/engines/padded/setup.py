@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from warmbatch_worker.config.resolved import Plan
+from warmbatch_worker.config.settings import Decoding
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.engines.padded.engine import PaddedEngine
 from warmbatch_worker.engines.padded.generator import Generator
@@ -13,8 +15,6 @@ from warmbatch_worker.engines.row_checks import check_row
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.fit import cache_bytes
 from warmbatch_worker.loading.model import position_limit
-from warmbatch_worker.plan import Plan
-from warmbatch_worker.settings import Decoding
 from warmbatch_worker.text.codec import ModelFacts
 
 _UNRESUMABLE_ANSWER = 1024

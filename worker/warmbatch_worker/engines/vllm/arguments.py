@@ -3,10 +3,10 @@
 import json
 from pathlib import Path
 
-from warmbatch_worker.engines.abilities import check_features, wanted_features
+from warmbatch_worker.config.capabilities import check_features, wanted_features
+from warmbatch_worker.config.settings import SPECULATIVE_TOKENS, WorkerSettings
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.source import Models, adapter_config
-from warmbatch_worker.settings import SPECULATIVE_TOKENS, WorkerSettings
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # The only maximums that it takes.
 # With another value, our tokenizer, our pin or our log-probabilities would not be vLLM's.

@@ -8,12 +8,12 @@ from typing import Any
 from vllm import SamplingParams
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
+from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.engines.base import Sample, Score
 from warmbatch_worker.engines.row_checks import check_row
 from warmbatch_worker.engines.vllm.admission import Admission
 from warmbatch_worker.errors import BadRequest, WarmbatchError, first_line
 from warmbatch_worker.result import Failure
-from warmbatch_worker.settings import WorkerSettings
 
 
 class VllmEngine:

@@ -11,13 +11,13 @@ from typing import Any, NoReturn
 
 import psutil
 
-from warmbatch_worker.cache import digest_of
+from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.engines.base import Engine, probe
 from warmbatch_worker.engines.vllm.arguments import check_settings_for_vllm, command_line
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.source import Models, in_a_folder
 from warmbatch_worker.scratch import fresh_folder
-from warmbatch_worker.settings import WorkerSettings
+from warmbatch_worker.startup_cache import digest_of
 from warmbatch_worker.worker import Codec, Memory, Profile
 
 _VARIABLES = {  # The operator's own values stand.

@@ -12,12 +12,12 @@ from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, Buffer, 
 from warmbatch_worker.engines.planned.cpu.fused import FusedModel, can_fuse
 from warmbatch_worker.engines.planned.cpu.matmul import Array
 from warmbatch_worker.engines.planned.cpu.paged import PagedAttention
+from warmbatch_worker.engines.planned.cpu.patched import SwappedModel
 from warmbatch_worker.engines.planned.cpu.sampling import draw_tokens
 from warmbatch_worker.engines.planned.cpu.simd import LANES
-from warmbatch_worker.engines.planned.cpu.swapped import SwappedModel
+from warmbatch_worker.engines.planned.hf_model import cap_logits
 from warmbatch_worker.engines.planned.layout import Layout
 from warmbatch_worker.engines.planned.step import Step
-from warmbatch_worker.engines.planned.stock import cap_logits
 from warmbatch_worker.engines.sampler import Draw
 from warmbatch_worker.errors import Refused
 

@@ -11,14 +11,14 @@ from torch import Tensor
 from warmbatch_worker.engines.planned.backend import Scoring
 from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, Buffer, Linear, padded, whole_vectors
 from warmbatch_worker.engines.planned.cpu.elementwise import gate, rms_norm, rotate
-from warmbatch_worker.engines.planned.cpu.low_ranks import Runs, linear_with
+from warmbatch_worker.engines.planned.cpu.lora import Runs, linear_with
 from warmbatch_worker.engines.planned.cpu.matmul import Array
 from warmbatch_worker.engines.planned.cpu.paged import PagedAttention
-from warmbatch_worker.engines.planned.cpu.swapped import curve_of
+from warmbatch_worker.engines.planned.cpu.patched import curve_of
+from warmbatch_worker.engines.planned.hf_model import RotaryTable, scoring_of
 from warmbatch_worker.engines.planned.layout import Layout
-from warmbatch_worker.engines.planned.low_ranks import low_ranks_of
+from warmbatch_worker.engines.planned.lora import low_ranks_of
 from warmbatch_worker.engines.planned.step import Step
-from warmbatch_worker.engines.planned.stock import RotaryTable, scoring_of
 
 _MODULES = {f"transformers.models.{name}.modeling_{name}" for name in ("llama", "mistral", "qwen2", "qwen3")}
 

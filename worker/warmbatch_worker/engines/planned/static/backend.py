@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, LOGIT_ROWS, Backend, CacheShape, finite
+from warmbatch_worker.engines.planned.hf_model import StockModel, activations_of
 from warmbatch_worker.engines.planned.layout import Layout
-from warmbatch_worker.engines.planned.portable.attention import PagedCache, block_bytes, held_as, visit_bytes
-from warmbatch_worker.engines.planned.portable.drawing import draw_at_random, draw_with_torch, needs_sorting
-from warmbatch_worker.engines.planned.portable.visits import GROUP, Copies
 from warmbatch_worker.engines.planned.static.buckets import Bounds, Buckets, at_least, ladder
 from warmbatch_worker.engines.planned.static.passes import PassModule, pack, packed_size
 from warmbatch_worker.engines.planned.step import Step
-from warmbatch_worker.engines.planned.stock import StockModel, activations_of
+from warmbatch_worker.engines.planned.torch_backend.attention import PagedCache, block_bytes, held_as, visit_bytes
+from warmbatch_worker.engines.planned.torch_backend.sampling import draw_at_random, draw_with_torch, needs_sorting
+from warmbatch_worker.engines.planned.torch_backend.work_items import GROUP, Copies
 from warmbatch_worker.engines.sampler import GREEDY, Draw, DrawTokens
 from warmbatch_worker.errors import not_finite
 

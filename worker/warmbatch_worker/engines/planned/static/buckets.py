@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from warmbatch_worker.engines.planned.backend import BLOCK_SIZE
 from warmbatch_worker.engines.planned.layout import Layout
-from warmbatch_worker.engines.planned.portable.visits import GROUP, Sightings
+from warmbatch_worker.engines.planned.torch_backend.work_items import GROUP, Sightings
 
 _FEWEST_TOKENS = 4
 _OWN_BLOCKS = 3  # Single visits for each row, in the shapes that have groups too.

@@ -6,11 +6,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, Scoring
+from warmbatch_worker.engines.planned.hf_model import StockModel
 from warmbatch_worker.engines.planned.layout import Integers, Layout
-from warmbatch_worker.engines.planned.portable.attention import PagedCache
-from warmbatch_worker.engines.planned.portable.visits import GROUP, Copies, Visits
 from warmbatch_worker.engines.planned.static.buckets import Pass, Shape
-from warmbatch_worker.engines.planned.stock import StockModel
+from warmbatch_worker.engines.planned.torch_backend.attention import PagedCache
+from warmbatch_worker.engines.planned.torch_backend.work_items import GROUP, Copies, Visits
 
 _PER_TOKEN = 5
 

@@ -1,0 +1,113 @@
+"""Teams, their keys and their limits."""
+
+import hashlib
+import hmac
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
+
+from warmbatch.fleet.events import trouble
+from warmbatch.fleet.options import Priority, TeamName
+from warmbatch.formats.text_files import read_text
+from warmbatch.formats.yaml_file import Mistake, YamlFile
+from warmbatch.jobs.options import Count, Options
+from warmbatch.storage.files.local import LocalFile
+from warmbatch.storage.keys import DEFAULT_TEAM
+from warmbatch_worker.errors import Refused
+
+_TOP_PRIORITY = 1000
+
+
+def _check_key(key: str) -> str:
+    if not re.fullmatch(r"[!-~]{1,512}", key):
+        raise ValueError("should be up to 512 ASCII characters, without spaces")
+    return key
+
+
+class _Entry(Options):
+    keys: Annotated[list[Annotated[str, AfterValidator(_check_key)]], Field(min_length=1, max_length=2)]
+    max_priority: Priority = 0
+    max_queued_rows: Count | None = None
+
+
+@dataclass(frozen=True)
+class Team:
+    name: str
+    max_priority: int
+    max_queued_rows: int
+
+    @property
+    def is_default(self) -> bool:
+        """Schedules, recipes and the command line's jobs are its own."""
+        return self.name == DEFAULT_TEAM
+
+
+class Keys:
+    def __init__(self, key: str | None, teams_file: Path | None, max_queued_rows: int) -> None:
+        self._path, self._max_queued_rows = teams_file, max_queued_rows
+        self._default = Team(DEFAULT_TEAM, _TOP_PRIORITY, max_queued_rows)
+        try:
+            self._own = {_digest(_check_key(key.strip())): self._default} if key else {}
+        except ValueError as error:
+            raise Refused(f"WARMBATCH_API_KEY {error}.") from None
+        self._content = self._read()
+        self._known = self._parse(self._content)
+
+    def team_of(self, key: str) -> Team | None:
+        self._refresh()
+        given = _digest(key)  # Digests are of one length, and every one is compared.
+        return next(iter([team for known, team in self._known.items() if hmac.compare_digest(known, given)]), None)
+
+    def _refresh(self) -> None:
+        """A file that is missing or wrong leaves the last good keys in force."""
+        content = ""
+        try:
+            if (content := self._read()) != self._content:
+                self._known = self._parse(content)
+        except Refused as error:
+            if content != self._content:
+                trouble("teams_not_read", f"{error} The earlier keys still hold.")
+        self._content = content
+
+    def _read(self) -> str:
+        try:
+            return read_text(LocalFile(self._path)) if self._path else ""
+        except Refused as error:
+            raise Refused(f"--teams: {error}") from None
+
+    def _parse(self, content: str) -> dict[bytes, Team]:
+        known = dict(self._own)
+        for name, entry in _entries(content, self._path).items() if self._path else ():
+            team = Team(name, entry.max_priority, entry.max_queued_rows or self._max_queued_rows)
+            for digest in map(_digest, entry.keys):
+                if (other := known.get(digest)) and other.name != name:
+                    raise Refused(f"The teams {other.name} and {name} have the same key; give each its own.")
+                known[digest] = team
+        return known
+
+
+def _entries(content: str, path: Path | None) -> dict[str, _Entry]:
+    """Return the teams by name. No message quotes the file, which holds keys."""
+    file = YamlFile(str(path), content, has_secrets=True)
+    with file.with_lines():
+        try:
+            entries = TypeAdapter(dict[TeamName, _Entry]).validate_python(file.value or {})
+        except ValidationError as error:
+            problem = error.errors()[0]
+            _, setting, *_ = *problem["loc"], None, None
+            field = f"`{setting}`" if setting in _Entry.model_fields else "A name or a setting"
+            raise Mistake(
+                f"{field} is not valid ({problem['msg'].removeprefix('Value error, ').lower()}); write each team as "
+                '`name: {keys: ["KEY"], max_priority: 0, max_queued_rows: 1000000}`.',
+                *problem["loc"],
+            ) from None
+    if not entries:
+        raise Refused(f"{path} names no team; add one, as in `search: {{keys: [KEY]}}`.")
+    return entries
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode()).digest()

@@ -1,0 +1,126 @@
+"""What a route works with: the fleet as one team sees it. Only here do a request's ids become keys."""
+
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Annotated, TypeVar
+
+from fastapi import Depends, Request
+
+from warmbatch.api.auth import Team
+from warmbatch.api.errors import Problem, not_found
+from warmbatch.concurrency import in_parallel
+from warmbatch.fleet.connection import Connection
+from warmbatch.fleet.queued_rows import QueuedRows
+from warmbatch.fleet.status import read_status
+from warmbatch.jobs import records
+from warmbatch.jobs.progress.status import Status, final_status
+from warmbatch.jobs.records import Job
+from warmbatch.jobs.results.batch_files import file_results
+from warmbatch.storage import keys
+from warmbatch.storage.store.base import Store
+from warmbatch.teams.uploaded_files import TeamFile, find_file
+
+Item = TypeVar("Item")
+
+BATCH, FILE, UPLOAD, PART = "batch_", "file-", "upload_", "part_"
+_HEAVY_AT_ONCE = 4
+
+
+def own_id(prefix: str, id: str, param: str | None = None) -> str:
+    """Without its prefix, which may be missing, as it is from the command line's ids."""
+    ending = "(?:-output|-error)?" * (prefix == FILE)
+    if not (match := re.fullmatch(f"(?:{prefix})?({records.ID}{ending})", id)):
+        raise not_found(prefix[:-1], id, param)
+    return match[1]
+
+
+def page_of(ids: Iterator[str], read: Callable[[str], Item | None], limit: int) -> tuple[list[Item], bool]:
+    """And whether there are more. An id may have nothing to show."""
+    found: list[Item] = []
+    while some := list(islice(ids, limit + 1 - len(found))):
+        found += filter(None, in_parallel(read, some))
+    return found[:limit], len(found) > limit
+
+
+@dataclass(frozen=True)
+class Service:
+    connection: Connection
+    models: dict[str, str]  # What workers serve, by each name that a request may use.
+    max_file_bytes: int
+    adapters: frozenset[str] = frozenset()  # Those of the names that mean an adapter of their model.
+    queued: QueuedRows = field(default_factory=QueuedRows)
+    heavy: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(_HEAVY_AT_ONCE))
+
+
+@dataclass(frozen=True)
+class Caller:
+    service: Service
+    team: Team
+    arrived: float = field(default_factory=time.monotonic)
+
+    @property
+    def connection(self) -> Connection:
+        return self.service.connection
+
+    @property
+    def store(self) -> Store:
+        return self.connection.store
+
+    def find_job(self, job_id: str) -> Job | None:
+        job = records.find_job(self.store, job_id)
+        return job if job and job.terms.team == self.team.name else None
+
+    def job(self, id: str, param: str | None = None) -> Job:
+        if not (job := self.find_job(own_id(BATCH, id, param))):
+            raise not_found("batch", id, param)
+        return job
+
+    def status(self, job: Job) -> Status:
+        return read_status(self.store, self.connection.board, job, with_details=self.team.is_default)
+
+    def queued_rows(self) -> int:
+        with self.connection.submitting() as (store, board):
+            return self.service.queued.of_team(store, board, self.team.name)
+
+    @contextmanager
+    def heavy_work(self) -> Iterator[None]:
+        """For what reads a whole job, so that threads and disk are left for everyone's polls."""
+        if not self.service.heavy.acquire(timeout=2):
+            raise Problem(503, "The server is busy with other jobs' results; try again shortly.", code="busy")
+        try:
+            yield
+        finally:
+            self.service.heavy.release()
+
+    def file(self, id: str, param: str | None = None) -> TeamFile:
+        file_id, now = own_id(FILE, id, param), self.connection.now()
+        job_id, _, kind = file_id.partition("-")
+        # Those of a job from the command line are made when they are first wanted.
+        job = self.find_job(job_id) if kind and not records.exists(self.store, keys.filed(job_id)) else None
+        if job and (end := final_status(self.store, job)) and end.rows.total:
+            with self.heavy_work():
+                file_results(self.store, job, now)
+        if not (file := find_file(self.store, self.team.name, file_id, now)):
+            raise not_found("file", id, param)
+        return file
+
+    def model(self, name: str, status: int = 400) -> str:
+        if name not in self.service.models:
+            message = f"The model {name[:200]!r} is not served here; use one of {', '.join(self.service.models)}."
+            raise Problem(status, message, "model", "model_not_found")
+        return self.service.models[name]
+
+
+async def _caller(request: Request) -> Caller:
+    known = {each.alias for each in request.scope["route"].dependant.query_params}
+    if stray := min(request.query_params.keys() - known, default="")[:100]:
+        raise Problem(400, f"`{stray}` is not supported; this route takes {', '.join(sorted(known)) or 'none'}.", stray)
+    return Caller(request.app.state.service, request.state.team)
+
+
+Calling = Annotated[Caller, Depends(_caller)]

@@ -1,0 +1,78 @@
+"""What every request passes before any route or parser sees it: its key, and the size of its JSON."""
+
+import re
+import secrets
+
+from starlette.datastructures import MutableHeaders
+from starlette.requests import Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from warmbatch.api.auth import Keys
+from warmbatch.api.errors import Problem, reply_to
+from warmbatch.formats.json_text import parse_json
+from warmbatch_worker.errors import BadRequest
+
+MOST_JSON_BYTES = 4 * 2**20
+
+_FORMS = re.compile(r"/v1/(files|uploads/[^/]+/parts)")  # They read their own bodies, as streams.
+_HEADERS = {
+    "Cache-Control": "no-store",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'",
+}
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, keys: Keys) -> None:
+        self._app, self._keys = app, keys
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        has_begun = False
+
+        async def send_marked(message: Message) -> None:
+            nonlocal has_begun
+            if message["type"] == "http.response.start":
+                has_begun = True
+                MutableHeaders(scope=message).update(_HEADERS | {"x-request-id": f"req_{secrets.token_hex(8)}"})
+            await send(message)
+
+        try:
+            await self._app(scope, await self._admit(Request(scope, receive)), send_marked)
+        except Exception as error:
+            reply = reply_to(error)
+            if not has_begun:  # Else the connection closes short of its length, which clients notice.
+                await reply(scope, receive, send_marked)
+
+    async def _admit(self, request: Request) -> Receive:
+        scheme, _, key = request.headers.get("Authorization", "").partition(" ")
+        request.state.team = self._keys.team_of(key.strip() if scheme.lower() == "bearer" else "")
+        path = request.scope["path"]
+        if not path.startswith("/v1/"):
+            return request.receive
+        if request.state.team is None:
+            raise Problem(401, "The key is missing or wrong; send `Authorization: Bearer KEY`.", code="invalid_api_key")
+        return request.receive if _FORMS.fullmatch(path) else await _checked_json(request)
+
+
+async def _checked_json(request: Request) -> Receive:
+    """Python's own parser would let through NaN, broken text and any depth."""
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MOST_JSON_BYTES:
+            raise Problem(413, f"The body may have {MOST_JSON_BYTES:,} bytes; shorten it.", code="too_large")
+    try:
+        if body:
+            parse_json(body.decode(errors="surrogateescape"))
+    except BadRequest as error:
+        raise Problem(400, str(error).replace("The line", "The body"), code="invalid_json") from None
+    MutableHeaders(scope=request.scope)["Content-Type"] = "application/json"  # curl's -d says otherwise.
+    waiting = [{"type": "http.request", "body": bytes(body), "more_body": False}]
+
+    async def replay() -> Message:
+        return waiting.pop() if waiting else await request.receive()
+
+    return replay

@@ -1,0 +1,1 @@
+"""The HTTP routes, with one module for each resource."""

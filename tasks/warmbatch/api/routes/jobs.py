@@ -1,0 +1,141 @@
+"""The routes for jobs beyond OpenAI's, on which the command line, the Python client and the page rest."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Annotated, Literal
+
+import msgspec
+from fastapi import APIRouter, Query
+from pydantic import Field
+from starlette.responses import Response, StreamingResponse
+
+from warmbatch.api.context import BATCH, Caller, Calling
+from warmbatch.api.errors import Problem
+from warmbatch.api.job_creation import Attempting, admit, admit_retry
+from warmbatch.api.replies import reply, replying
+from warmbatch.api.routes.batches import Limit, page_of_jobs, shown
+from warmbatch.api.routes.files import BYTES
+from warmbatch.api.schemas import Batch, Deleted
+from warmbatch.concurrency import in_parallel
+from warmbatch.fleet import control
+from warmbatch.fleet.options import RetryOptions, SubmitOptions
+from warmbatch.jobs.create.idempotency import job_under
+from warmbatch.jobs.options import Options
+from warmbatch.jobs.progress.status import Status
+from warmbatch.jobs.progress.timeline import Point, read_points
+from warmbatch.jobs.records import Job
+from warmbatch.jobs.results.export import export
+from warmbatch.jobs.results.objects import read_results
+from warmbatch.jobs.results.sample_rows import Glimpse, glimpses
+from warmbatch.storage.files.local import LocalFile
+
+router = APIRouter(tags=["Beyond OpenAI"])
+
+_MOST_PARTS = 20_000
+
+Format = Literal["jsonl", "csv", "tsv", "parquet", "objects"]
+
+
+class NewJob(Options):
+    input_file_ids: Annotated[list[str], Field(min_length=1, max_length=10_000)]
+    options: SubmitOptions = Field(default_factory=lambda: SubmitOptions.model_validate({}))
+
+
+class Jobs(msgspec.Struct):
+    data: list[Status]
+    has_more: bool
+
+
+@router.post("/jobs")
+def create_job(caller: Calling, attempt: Attempting, wish: NewJob) -> Batch:
+    """A Batch file or a table, with the options of `warmbatch submit`."""
+    files, parts, size = [], 0, 0
+    for file in in_parallel(lambda id: caller.file(id, "input_file_ids"), wish.input_file_ids):
+        files.append(file)
+        parts, size = parts + len(file.parts), size + file.bytes
+        if parts > _MOST_PARTS or size > caller.service.max_file_bytes:
+            limits = f"{caller.service.max_file_bytes:,} bytes in {_MOST_PARTS:,} parts"
+            raise Problem(413, f"A job's files may have {limits} together; split it.", "input_file_ids", "too_large")
+    return shown(caller, admit(caller, attempt, files, wish.options))
+
+
+@router.get("/jobs", responses=replying(Jobs))
+def list_jobs(caller: Calling, after: str | None = None, limit: Limit = 20, key: str | None = None) -> Response:
+    """Their statistics, newest first. With `key`, only the job with that idempotency key."""
+    if key is None:
+        return reply(Jobs(*page_of_jobs(caller, after, limit, lambda _, status: status)))
+    filed = job_under(caller.store, key, caller.team.name)
+    job = filed and caller.find_job(filed.id)  # A Celery task's id is filed with the default team, whoever has the job.
+    return reply(Jobs([caller.status(job)] if job else [], has_more=False))
+
+
+@router.get("/batches/{batch_id}/statistics", responses=replying(Status))
+def retrieve_statistics(caller: Calling, batch_id: str) -> Response:
+    """What `warmbatch status --json` prints."""
+    return reply(caller.status(caller.job(batch_id)))
+
+
+@router.get("/batches/{batch_id}/timeline", responses=replying(list[Point]))
+def retrieve_timeline(caller: Calling, batch_id: str) -> Response:
+    """Each point is a time, and the rows, prompt tokens and completion tokens until then."""
+    return reply(read_points(caller.store, caller.job(batch_id).id))
+
+
+@router.get("/batches/{batch_id}/sample", responses=replying(list[Glimpse]))
+def retrieve_sample(caller: Calling, batch_id: str, limit: Annotated[int, Query(ge=1, le=200)] = 20) -> Response:
+    """Some prompts beside their answers."""
+    return reply(glimpses(caller.store, caller.job(batch_id).id, limit))
+
+
+@router.get("/batches/{batch_id}/results", response_class=StreamingResponse, responses={200: {"content": {BYTES: {}}}})
+def download_results(caller: Calling, batch_id: str, format: Format = "jsonl", formula_guard: bool = True) -> Response:
+    """In input order, failures included; while it runs, the rows that are finished. `objects` is the client's."""
+    job = caller.job(batch_id)
+    if not job.question and format not in ("jsonl", "objects"):
+        raise Problem(400, f"A Batch file's results are JSON lines, not {format}; leave `format` out.", "format")
+    # Whole first, so that a failure is not a download cut short.
+    with caller.heavy_work(), tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, f"{BATCH}{job.id}.{format}")
+        rows = _write_results(caller, job, path, formula_guard and job.terms.formula_guard)
+        headers = {"Content-Length": str(path.stat().st_size), "x-warmbatch-rows": str(rows)}
+        headers["Content-Disposition"] = f'attachment; filename="{path.name}"'
+        return StreamingResponse(_blocks(path.open("rb")), media_type=BYTES, headers=headers)
+
+
+@router.post("/batches/{batch_id}/retry")
+def retry_batch(caller: Calling, attempt: Attempting, batch_id: str, wish: RetryOptions | None = None) -> Batch:
+    """A new batch that reruns the failed rows, or those that were cut off. Its results are the whole merged set."""
+    return shown(caller, admit_retry(caller, attempt, caller.job(batch_id), wish or RetryOptions()))
+
+
+@router.post("/batches/{batch_id}/pause")
+def pause_batch(caller: Calling, batch_id: str) -> Batch:
+    control.set_paused(caller.connection, job := caller.job(batch_id), True)
+    return shown(caller, job)
+
+
+@router.post("/batches/{batch_id}/resume")
+def resume_batch(caller: Calling, batch_id: str) -> Batch:
+    control.set_paused(caller.connection, job := caller.job(batch_id), False)
+    return shown(caller, job)
+
+
+@router.delete("/batches/{batch_id}")
+def delete_batch(caller: Calling, batch_id: str, with_retries: bool = False) -> Deleted:
+    """Stops it, and removes its rows, its results and its output and error files."""
+    control.delete(caller.connection, job_id := caller.job(batch_id).id, with_retries)
+    return Deleted(id=BATCH + job_id, object="batch")
+
+
+def _write_results(caller: Caller, job: Job, path: Path, formula_guard: bool) -> int:
+    if path.suffix != ".objects":
+        return export(caller.store, job, LocalFile(path), formula_guard).totals.rows
+    with path.open("wb") as file:
+        return sum(bool(file.write(msgspec.json.encode(each) + b"\n")) for each in read_results(caller.store, job))
+
+
+def _blocks(file: IO[bytes]) -> Iterator[bytes]:
+    with file:
+        while block := file.read(2**20):
+            yield block

@@ -1,0 +1,1 @@
+"""The commands' flags, and the `--config` file that can set them."""

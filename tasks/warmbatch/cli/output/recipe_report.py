@@ -1,0 +1,91 @@
+"""A recipe's run, for people."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NoReturn
+
+import msgspec
+import typer
+
+from warmbatch.cli.exits import Exit
+from warmbatch.cli.output.report import labelled
+from warmbatch.cli.output.terminal import answer, say
+from warmbatch.recipes.runs.status import RunStatus
+from warmbatch.storage.addresses import file_at
+from warmbatch_worker.errors import WarmbatchError
+
+if TYPE_CHECKING:
+    from warmbatch.recipes.items import Cells, Piece
+
+_PREVIEW_ROWS = 3
+_PREVIEW_CHARACTERS = 300
+
+
+def rows_of(status: RunStatus) -> str:
+    return f"{status.accepted:,}" + (f"/{status.wanted:,}" if status.wanted else "")
+
+
+def run_lines(status: RunStatus) -> Iterator[str]:
+    yield labelled("Run", f"{status.run} of {status.recipe}, with the seed {status.seed}")
+    yield labelled("State", status.state + (f", at job {status.job}" if status.job and not status.is_final else ""))
+    yield labelled("Rows", f"{rows_of(status)}, from {status.attempts:,} attempts by round {status.rounds:,}")
+    yield labelled("Tokens", f"{status.tokens:,}")
+    for step in status.steps:
+        why = f", {step.rejected:,} rejected; the first: {step.reason}" if step.rejected else ""
+        yield labelled(step.name, f"{step.rows:,} rows{why}")
+    for text in status.notes:
+        yield labelled("Note", text)
+    if status.dataset:
+        yield labelled("Dataset", status.dataset)
+
+
+def end_with(status: RunStatus, stats: str | None) -> NoReturn:
+    for line in ("", *run_lines(status)):
+        say(line)
+    if stats:
+        with file_at(stats).replace_whole("--stats") as stream:
+            stream.write(msgspec.json.format(msgspec.json.encode(status)) + b"\n")
+    if status.state not in ("completed", "short"):
+        raise WarmbatchError(f"Run {status.run} has stopped. {status.error} The same command goes on from there.")
+    if status.error:
+        say(f"The dataset is short. {status.error}")
+    raise typer.Exit(Exit.ROWS_FAILED if status.error else Exit.SUCCEEDED)
+
+
+class Preview:
+    """Shows what each step adds to the first rows, and the first that it rejects."""
+
+    def __init__(self) -> None:
+        self._pieces: dict[str, list[Piece]] = defaultdict(list)
+
+    def watch(self, step: str, piece: "Piece") -> None:
+        self._pieces[step].append(piece)
+
+    def show(self, status: RunStatus) -> None:
+        from warmbatch.recipes.items import Rejected
+
+        before: Cells = {}
+        for step in status.steps:
+            answer("")
+            answer(f"{step.name}: {step.rows:,} rows, {step.rejected:,} rejected")
+            rows = [item for piece in self._pieces[step.name] for item in piece.items][:_PREVIEW_ROWS]
+            for item in rows:
+                new = {name: value for name, value in item.cells.items() if _is_new(name, value, before)}
+                self._show(f"row {'.'.join(map(str, item.path))}", new)
+            out = (msgspec.json.decode(raw, type=Rejected) for p in self._pieces[step.name] for raw in p.rejected)
+            for each in [each for each in out if each.step == step.name][: _PREVIEW_ROWS - 1]:
+                self._show(
+                    f"rejected, from row {each.attempt}", {"reason": each.reason} | dict([*each.cells.items()][-1:])
+                )
+            before = rows[0].cells if rows else before
+
+    def _show(self, title: str, cells: "Cells") -> None:
+        if cells:
+            answer(f"  {title}")
+        for name, value in cells.items():
+            text = value if isinstance(value, str) else msgspec.json.encode(value).decode()
+            answer(f"    {name}: {text[:_PREVIEW_CHARACTERS]}{'…' * (len(text) > _PREVIEW_CHARACTERS)}")
+
+
+def _is_new(name: str, value: object, before: "Cells") -> bool:
+    return name not in before or (isinstance(before[name], list) and not isinstance(value, list))

@@ -1,0 +1,99 @@
+"""Through the store and Redis, with their credentials, and to the jobs of all teams."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from warmbatch.concurrency import in_parallel
+from warmbatch.fleet import control, submission
+from warmbatch.fleet.connection import Connection
+from warmbatch.fleet.options import RetryOptions, SubmitOptions
+from warmbatch.fleet.redis.registry import WorkerInfo, read_workers
+from warmbatch.fleet.redis.state_cache import Board
+from warmbatch.fleet.status import read_status
+from warmbatch.jobs import records
+from warmbatch.jobs.create.given_rows import Rows
+from warmbatch.jobs.create.idempotency import job_under
+from warmbatch.jobs.progress.status import Status
+from warmbatch.jobs.records import Manifest
+from warmbatch.jobs.results.export import check_output, export, output_at
+from warmbatch.jobs.results.objects import Result, read_results
+from warmbatch.models.published_weights import publish
+from warmbatch.notes import note
+from warmbatch.recipes.records import latest_dataset
+from warmbatch.storage import keys
+from warmbatch.storage.overwrites import Named, check_overwrites
+from warmbatch_worker.errors import Damaged, Refused
+
+log = logging.getLogger(__name__)
+
+
+class Direct:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    @property
+    def board(self) -> Board | None:
+        return self._connection.board
+
+    def submit(self, input: str | Rows, options: SubmitOptions) -> str:
+        with self._connection.submitting() as (store, board):
+            job = submission.submit(store, board, input, options)
+        for text in records.require(store, keys.manifest(job.id), Manifest).notes:
+            note(text)
+        return job.id
+
+    def find(self, key: str) -> str | None:
+        job = job_under(self._connection.store, key)
+        return job.id if job else None
+
+    def jobs(self, labels: Mapping[str, str]) -> Iterator[Status]:
+        store, board = self._connection.store, self.board
+
+        def status(job_id: str) -> Status | None:
+            try:
+                job = records.find_job(store, job_id)
+                return read_status(store, board, job) if job and labels.items() <= job.terms.labels.items() else None
+            except (Damaged, Refused) as error:
+                log.warning(f"Skipping a job: {error}")
+                return None
+
+        return filter(None, in_parallel(status, store.folders(keys.JOBS), 8))
+
+    def latest_dataset(self, recipe: str) -> str | None:
+        return latest_dataset(self._connection.store, recipe)
+
+    def publish_weights(self, model: str, weights: str | Mapping[str, Any]) -> str:
+        return publish(self._connection.prepared_store(), model, weights)
+
+    def workers(self) -> list[WorkerInfo]:
+        with self._connection.required_board() as board:
+            return read_workers(board.redis, board.fleet if self._connection.has_store else None, board.now())
+
+    def status(self, job_id: str) -> Status:
+        return read_status(self._connection.store, self.board, self._job(job_id))
+
+    def results(self, job_id: str) -> Iterator[Result]:
+        return read_results(self._connection.store, self._job(job_id))
+
+    def save(self, job_id: str, output: str, formula_guard: bool) -> int:
+        job = self._job(job_id)
+        check_overwrites([Named("--output", output)], store=str(self._connection.store))
+        check_output(place := output_at(output, job.question is not None), job.question is not None)
+        return export(self._connection.store, job, place, formula_guard and job.terms.formula_guard).totals.rows
+
+    def set_paused(self, job_id: str, paused: bool) -> None:
+        control.set_paused(self._connection, self._job(job_id), paused)
+
+    def cancel(self, job_id: str) -> None:
+        control.cancel(self._connection, self._job(job_id))
+
+    def retry(self, job_id: str, options: RetryOptions) -> str:
+        with self._connection.submitting() as (store, board):
+            return submission.submit_retry(store, board, self._job(job_id), options).id
+
+    def delete(self, job_id: str, with_retries: bool) -> None:
+        control.delete(self._connection, job_id, with_retries)
+
+    def _job(self, job_id: str) -> records.Job:
+        return records.read_job(self._connection.store, job_id)

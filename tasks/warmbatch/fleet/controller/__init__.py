@@ -1,0 +1,1 @@
+"""The fleet's controller, which reconciles the queues with the jobs in the store."""

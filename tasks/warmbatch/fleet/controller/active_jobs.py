@@ -1,0 +1,79 @@
+"""The controller's copy of the jobs that are not over. What never changes is read once."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from warmbatch.concurrency import in_parallel
+from warmbatch.fleet.events import trouble
+from warmbatch.jobs import flags, records
+from warmbatch.jobs.create.pending_input import Ticket
+from warmbatch.jobs.progress.timeline import Point
+from warmbatch.jobs.records import Job, Manifest, Pin
+from warmbatch.jobs.runner.pinning import read_pin
+from warmbatch.storage import keys
+from warmbatch.storage.store.base import Store
+from warmbatch_worker.errors import Damaged, Refused, StoreError, Unreachable
+
+
+@dataclass
+class ActiveJob:
+    id: str
+    marks: set[str] = field(default_factory=set)
+    job: Job | None = None
+    manifest: Manifest | None = None
+    pin: Pin | None = None
+    ticket: Ticket | None = None  # Until it has a manifest.
+    points: list[Point] = field(default_factory=list)  # Of its timeline: the first that we saw, and the last.
+    was_touched: bool = True  # By a worker, since the pin was last looked for.
+    unattended_since: float | None = None  # While it has no manifest, and no submitter is seen at work.
+    is_set_aside: bool = False  # Until the next refresh, because the store would not give its records.
+    was_reported: bool = False
+
+    @property
+    def may_have_new_pin(self) -> bool:
+        """A retry has its root's pin from the start, and its context only from its own first worker."""
+        return self.was_touched and not (self.pin and self.pin.context)
+
+
+class ActiveJobs:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.all: list[ActiveJob] = []
+
+    def refresh(self) -> set[str]:
+        """Returns the ids of the jobs that have gone."""
+        known, listed = {active.id: active for active in self.all}, flags.of_all_jobs(self._store)
+        self.all = [known.get(job_id) or ActiveJob(job_id) for job_id in listed]
+        for active in self.all:
+            active.marks, active.is_set_aside = listed[active.id], False
+        incomplete = [active for active in self.all if not active.manifest or active.may_have_new_pin]
+        for _ in in_parallel(self._read, incomplete):
+            pass
+        return known.keys() - listed.keys()
+
+    @contextmanager
+    def containing_trouble(self, active: ActiveJob) -> Iterator[None]:
+        """One job's records must not hold up the others."""
+        try:
+            yield
+        except Unreachable:
+            raise
+        except (StoreError, Refused) as error:
+            if isinstance(error, Damaged) and active.job:
+                flags.pronounce(self._store, active.id, flags.Verdict("failed", str(error)))
+                active.marks.add(flags.VERDICT)
+                return
+            if not active.was_reported:
+                trouble("job_left_alone", f"Leaving a job alone: {error}", job=active.id)
+            active.is_set_aside = active.was_reported = True
+
+    def _read(self, active: ActiveJob) -> None:
+        with self.containing_trouble(active):
+            active.job = active.job or records.find_job(self._store, active.id)
+            if active.job:
+                active.manifest = active.manifest or records.read(self._store, keys.manifest(active.id), Manifest)
+                is_uncut = active.job.input_file and not active.manifest
+                active.ticket = records.read(self._store, keys.ticket(active.id), Ticket) if is_uncut else None
+                active.pin = read_pin(self._store, active.job)
+            active.was_touched = False

@@ -1,0 +1,86 @@
+"""The Celery task by which other applications submit a job. It has no reply: they find the job under the task's id."""
+
+import time
+from typing import Any
+
+from kombu.exceptions import KombuError
+from redis import RedisError
+
+from warmbatch.fleet.events import event, raise_if_passing, safe_message, trouble
+from warmbatch.fleet.options import SubmitOptions
+from warmbatch.fleet.redis import queues, redis_keys
+from warmbatch.fleet.redis.state_cache import Board
+from warmbatch.fleet.submission import submit
+from warmbatch.jobs import flags, records
+from warmbatch.jobs.create.idempotency import also_file_under, open_job
+from warmbatch.jobs.options import check_options
+from warmbatch.jobs.records import Job, Limits
+from warmbatch.storage.addresses import is_remote
+from warmbatch.storage.store.base import Store
+from warmbatch_worker.errors import Refused, StoreError
+
+REDELIVERY_SECONDS = 300  # When a controller died with a message, or has been at it so long. A second go is harmless.
+_LOOK_SECONDS = 5.0
+
+
+class Intake:
+    def __init__(self, store: Store, board: Board) -> None:
+        self._store, self._board, self._look_at = store, board, 0.0
+        # With the usual keys, we would redeliver the messages of other applications on this Redis too.
+        unacked = {f"unacked{part}_key": redis_keys.INTAKE_UNACKED + part for part in ("", "_index", "_mutex")}
+        timeouts = {"visibility_timeout": REDELIVERY_SECONDS, "unacked_mutex_expire": 30}
+        self._app = queues.celery_app(board.broker, **unacked, **timeouts)
+        self._consumer = queues.Consumer(self._app, redis_keys.INTAKE, queues.SUBMIT, self._take)
+        self._consumer.start()
+
+    @property
+    def is_deaf(self) -> bool:
+        return self._consumer.is_deaf
+
+    def look_after(self) -> None:
+        if time.monotonic() < self._look_at:
+            return
+        self._look_at = time.monotonic() + _LOOK_SECONDS
+        self._consumer.listen_in(self._board.redis)
+        if self._board.redis.exists(redis_keys.INTAKE_UNACKED):
+            try:
+                with self._app.connection_for_write() as connection:  # Celery's plain loop never gets round to this.
+                    connection.channel().qos.restore_visible(interval=1)
+            except (KombuError, OSError) as error:
+                raise RedisError(str(error)) from error
+
+    def _take(self, task_id: str, /, *arguments: Any, **keywords: Any) -> None:
+        """The message is the only copy, so it returns only once the store has the job or its refusal."""
+        while True:
+            try:
+                also_file_under(self._store, task_id, self._submit_or_refuse(task_id, arguments, keywords).id)
+                return
+            except (RedisError, StoreError) as error:
+                trouble("submission_delayed", f"A submission has to wait: {safe_message(error)}")
+                time.sleep(_LOOK_SECONDS)
+
+    def _submit_or_refuse(self, task_id: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Job:
+        try:
+            input, options = _read_call(task_id, arguments, keywords)
+            job = submit(self._store, self._board, input, options)
+            event("job_submitted", f"Job {job.id} came in through Celery.", job=job.id)
+            return job
+        except Exception as error:
+            raise_if_passing(error)
+            now = self._board.now()
+            job = Job(records.FORMAT, records.new_job_id(now), now, f"Celery task {task_id}", "", "", 0, 0, Limits())
+            flags.pronounce(self._store, job.id, flags.Verdict("failed", safe_message(error)))
+            trouble(
+                "submission_refused", f"A Celery task was refused; the status of job {job.id} says why.", job=job.id
+            )
+            return open_job(self._store, job, None)
+
+
+def _read_call(task_id: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, SubmitOptions]:
+    given = dict(keywords)
+    match [*arguments, *([given.pop("input")] if "input" in given else [])]:
+        # No path: whoever can write to Redis should not get to read the controller's files.
+        case [input] if isinstance(input, list) or (isinstance(input, str) and is_remote(input)):
+            given["idempotency_key"] = given.get("idempotency_key") or task_id
+            return input, check_options(SubmitOptions, given)
+    raise Refused(f"{queues.SUBMIT} takes one input, an s3:// address or a list of rows, and options by keyword.")

@@ -1,0 +1,109 @@
+"""Recipes on the fleet: the controller goes on with a run whenever the job that it waits for has ended."""
+
+from contextlib import suppress
+from functools import partial
+from typing import Literal
+
+from redis import RedisError
+
+from warmbatch.fleet import control
+from warmbatch.fleet.connection import Connection
+from warmbatch.fleet.controller.background_tasks import Chores
+from warmbatch.fleet.events import event, raise_if_passing, safe_message, trouble
+from warmbatch.fleet.redis.state_cache import Board
+from warmbatch.jobs import flags, records
+from warmbatch.jobs.create.idempotency import confirm_job
+from warmbatch.recipes.records import Failure, Order, Run, find_run
+from warmbatch.recipes.runs.deletion import delete_expired, delete_run
+from warmbatch.recipes.step_jobs import Waiting, jobs_of
+from warmbatch.storage import keys
+from warmbatch.storage.store.base import Store
+from warmbatch_worker.errors import Refused
+
+
+def order_run(store: Store, board: Board, run: Run, output: str | None) -> None:
+    """Again after a failure, it goes on from there."""
+    if records.exists(store, run.keys.published):
+        return
+    order = records.establish(store, keys.active_run(run.name, run.id), Order(output))
+    if output not in (None, order.output):
+        raise Refused(
+            f"Run {run.id} is under way for {order.output or 'the store'}; `recipe results` can copy it later."
+        )
+    with suppress(RedisError):
+        board.ring()
+
+
+def cancel_run(connection: Connection, run: Run) -> None:
+    store = connection.store
+    if records.exists(store, keys.active_run(run.name, run.id)):
+        _give_up(store, run, "cancelled", "It was cancelled.", connection.now())
+    for job in jobs_of(store, run):
+        if flags.OPEN in flags.of_job(store, job.id):
+            control.cancel(connection, job)
+
+
+class RecipeRuns:
+    def __init__(self, store: Store, board: Board, chores: Chores) -> None:
+        self._store, self._board, self._chores = store, board, chores
+        self._awaited: dict[str, str] = {}  # Each run's job.
+
+    def tend(self, active_jobs: set[str]) -> None:
+        """A recipe's runs go one at a time, so that each knows the rows of those before it."""
+        waiting: dict[str, list[str]] = {}
+        for key in self._store.list(keys.ACTIVE_RUNS):
+            name, _, run_id = key.removeprefix(keys.ACTIVE_RUNS).partition("/")
+            waiting.setdefault(name, []).append(run_id)
+        for name, run_ids in waiting.items():
+            begun = (each for each in run_ids if records.exists(self._store, keys.RunKeys(each).basis))
+            run_id = next(begun, run_ids[-1]) if len(run_ids) > 1 else run_ids[0]
+            if self._awaited.get(run_id) not in active_jobs:
+                self._chores.start(run_id, partial(self._go_on, name, run_id))
+
+    def _go_on(self, name: str, run_id: str) -> None:
+        store, mark = self._store, keys.active_run(name, run_id)
+        self._awaited.pop(run_id, None)
+        run, order = find_run(store, run_id), records.read(store, mark, Order)
+        if not run or not order:
+            store.delete(mark)
+            return
+        try:
+            self._advance(run, order)
+        except Exception as error:
+            raise_if_passing(error)
+            if records.exists(store, mark):
+                _give_up(store, run, "failed", safe_message(error), self._board.now())
+                trouble("run_failed", f"Run {run.id} of {name} failed; `recipe status` says why.", run=run.id)
+        if records.exists(store, keys.tombstone(run.id)):  # It was deleted meanwhile.
+            delete_run(store, run, self._board.now())
+
+    def _advance(self, run: Run, order: Order) -> None:
+        from warmbatch.recipes.pipeline import build
+        from warmbatch.recipes.runs.dataset import publish
+        from warmbatch.recipes.runs.runner import advance  # Arrow and NumPy are slow to import.
+
+        store, mark = self._store, keys.active_run(run.name, run.id)
+        try:
+            end = advance(store, run, build(run.recipe, run.occasion, run.tables))
+        except Waiting as waiting:
+            confirm_job(store, waiting.job)
+            self._awaited[run.id] = waiting.job.id
+            if not records.exists(store, mark):
+                flags.pronounce(store, waiting.job.id, flags.Verdict("cancelled"))
+            return
+        if not records.exists(store, mark):  # It was cancelled meanwhile.
+            return
+        if records.exists(store, run.keys.published):  # Whoever did that may have died before clearing up.
+            store.delete_all(run.keys.work)
+        else:
+            publish(store, run, order.output)
+        delete_expired(store, run, self._board.now())
+        store.delete(mark)
+        state = "short" if end.shortfall else "completed"
+        event("run_ended", f"Run {run.id} of {run.name} is published ({state}).", run=run.id, state=state)
+
+
+def _give_up(store: Store, run: Run, state: Literal["failed", "cancelled"], error: str, now: float) -> None:
+    number = len(list(store.list(run.keys.failures)))
+    records.write(store, keys.entry(run.keys.failures, number), Failure(state, error, now))
+    store.delete(keys.active_run(run.name, run.id))

@@ -1,0 +1,129 @@
+"""The Celery side: the tasks' names, a consumer that takes one message at a time, and the controller's queues."""
+
+import json
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from celery import Celery
+from kombu.exceptions import KombuError
+from redis import RedisError
+
+from warmbatch.fleet.controller.dispatch import Slot
+from warmbatch.fleet.events import safe_message, trouble
+from warmbatch.fleet.redis.broker import Broker
+from warmbatch.fleet.redis.state_cache import Board
+
+# A worker drops a task that it does not know, so names and arguments never change.
+RUN_SHARD = "warmbatch.run_shard"  # (job_id, shard)
+SUBMIT = "warmbatch.submit"
+
+DEAF_SECONDS = 60.0  # Twice Celery's longest wait between reconnections.
+_QUEUE_SECONDS = 60  # A queue whose workers have gone goes too.
+
+
+def celery_app(broker: Broker, **transport: Any) -> Any:
+    # These would override the settings below, and are meant for some other application.
+    for name in [name for name in os.environ if name.startswith("CELERY_")]:
+        del os.environ[name]
+    app = Celery("warmbatch", set_as_current=False, fixups=[])
+    app.conf.update(
+        broker.celery_settings(priority_steps=[0], **transport),
+        broker_connection_max_retries=None,
+        broker_connection_retry_on_startup=True,
+        broker_channel_error_retry=True,
+        accept_content=["json"],
+        task_ignore_result=True,
+        task_publish_retry=False,
+        worker_prefetch_multiplier=1,
+        worker_enable_remote_control=False,
+        worker_enable_prefetch_count_reduction=False,
+        worker_cancel_long_running_tasks_on_connection_loss=False,
+    )
+    return app
+
+
+def shard_app(broker: Broker) -> Any:
+    # Leases recover a dead worker's shards, so Celery is to keep no copy of a message and never deliver it again.
+    return celery_app(broker, ack_emulation=False)
+
+
+class Consumer:
+    """A Celery worker on a thread. It fetches no message while its task runs, so the task sets the pace."""
+
+    def __init__(self, app: Any, queue: str, name: str, task: Callable[..., None]) -> None:
+        self._app, self._queue, self._task = app, queue, task
+        self._busy = False
+        self._unheard_since: float | None = None
+
+        def run(request: Any, /, *arguments: Any, **keywords: Any) -> None:
+            self._busy, self._unheard_since = True, None
+            try:
+                task(request.request.id, *arguments, **keywords)
+            finally:
+                self._busy = False
+
+        app.task(name=name, bind=True, acks_late=True, shared=False)(run)
+
+    def start(self) -> None:
+        threading.Thread(target=self._consume, name="consumer", daemon=True).start()
+
+    def listen_in(self, client: Any) -> None:
+        """Call it regularly. Redis hands a message to a waiting consumer at once, so one that stays put is a sign."""
+        since, self._unheard_since = self._unheard_since, None
+        if client.llen(self._queue) and not self._busy:
+            self._unheard_since = since or time.monotonic()
+
+    @property
+    def is_deaf(self) -> bool:
+        since = self._unheard_since
+        return since is not None and time.monotonic() - since > DEAF_SECONDS
+
+    def _consume(self) -> None:
+        self._app.set_current()  # For this thread, where Celery looks tasks up.
+        quiet = {"without_mingle": True, "without_gossip": True, "without_heartbeat": True}
+        while True:
+            try:
+                # The plain loop, because the event loop can stop polling for good after a reconnection.
+                settings = {"pool": "solo", "concurrency": 1, "use_eventloop": False, **quiet}
+                self._app.WorkController(queues=[self._queue], **settings).start()
+            except Exception as error:
+                trouble("consumer_failed", f"Celery's consumer stopped: {safe_message(error)} Starting it again.")
+            time.sleep(1)
+
+
+class ShardQueues:
+    """Its methods raise `RedisError`."""
+
+    def __init__(self, board: Board) -> None:
+        self._redis = board.redis
+        self._app = shard_app(board.broker)
+        self._made: dict[str, list[Slot]] = {}
+
+    def waiting(self, queue: str) -> list[Slot]:
+        """Next to be taken first."""
+        pipeline = self._redis.pipeline().llen(queue).lindex(queue, -1).lindex(queue, 0)
+        length, first, last, _ = pipeline.expire(queue, _QUEUE_SECONDS).execute()
+        rest = self._made.get(queue, [])[-length:] if length else []
+        # Normally it is what is left of what we made, and need not be read.
+        if len(rest) == length and (not rest or (rest[0], rest[-1]) == (_slot(first), _slot(last))):
+            return rest
+        return [_slot(message) for message in reversed(self._redis.lrange(queue, 0, -1))]
+
+    def make(self, queue: str, waiting: list[Slot], wanted: list[Slot]) -> None:
+        self._made[queue] = wanted
+        if wanted[: len(waiting)] != waiting:
+            self._redis.delete(queue)
+            waiting = []
+        try:
+            for job_id, shard in wanted[len(waiting) :]:
+                self._app.send_task(RUN_SHARD, (job_id, shard), queue=queue, task_id=f"{job_id}/{shard}", declare=[])
+        except (KombuError, OSError) as error:
+            raise RedisError(str(error)) from error
+
+
+def _slot(message: bytes) -> Slot:
+    job_id, _, shard = json.loads(message)["headers"]["id"].partition("/")
+    return job_id, int(shard)

@@ -1,0 +1,139 @@
+"""Which workers there are, and which jobs each can take."""
+
+from dataclasses import astuple, dataclass, fields
+from typing import Any
+
+import msgspec
+import xxhash
+from msgspec import Struct
+from msgspec.structs import replace
+
+from warmbatch.fleet.redis import redis_keys
+from warmbatch.jobs.records import Job, Pin
+from warmbatch.models.published_weights import is_version
+
+_KEPT_SECONDS = 24 * 3600  # A worker that failed or was lost stays listed so long,
+_KEPT_WORKERS = 100  # unless more than these have gone since.
+
+
+class WorkerFailure(Struct, frozen=True):
+    at: float
+    message: str
+
+
+class WorkerInfo(Struct, frozen=True):
+    """Its state is starting, ready, stopped, failed or lost. Times are Redis's."""
+
+    name: str
+    fleet: str
+    format: int
+    model: str
+    revision: str
+    lease_seconds: float
+    state: str = "starting"
+    model_version: str = ""
+    dtype: str = ""
+    engine: str = ""
+    variant: str = ""
+    agreement: float | None = None
+    device: str = ""
+    started_at: float = 0.0
+    seen_at: float = 0.0
+    shards: int = 0
+    rows: int = 0
+    last_failure: WorkerFailure | None = None
+    phase: str = ""  # Of its start-up, while it is starting or if it failed there.
+    adapters: tuple[tuple[str, str], ...] = ()  # The name and the version of each that rows may choose.
+    follows_weights: bool = False
+    weights: str = ""  # Those that it has now, if it follows them; `model_version` is what it started with.
+    settings: str = ""  # The flags that change its answers.
+    context: int | None = None  # Workers of format 4 and older say neither.
+
+    @property
+    def is_alive(self) -> bool:
+        return self.state in ("starting", "ready")
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The workers that serve one model alike. They share a queue, so none is offered a job that it cannot match."""
+
+    model: str
+    revision: str
+    model_version: str
+    dtype: str
+    engine: str
+    variant: str
+    format: int
+    adapters: tuple[tuple[str, str], ...] = ()
+    follows_weights: bool = False
+    settings: str = ""
+    context: int | None = None
+
+    @classmethod
+    def of(cls, worker: WorkerInfo) -> "Pool":
+        return cls(*(getattr(worker, each.name) for each in fields(cls)))
+
+    def queue(self, fleet: str) -> str:
+        facts = astuple(self)
+        if self.context is None and not self.settings:  # Older workers know fewer facts, and must find their queue.
+            facts = facts[:-2]
+        return redis_keys.queue(fleet, self.model, xxhash.xxh32_hexdigest(msgspec.json.encode(facts)))
+
+    def mismatch(self, job: Job, pin: Pin | None) -> str | None:
+        """Why these workers must leave the job alone."""
+        if job.format > self.format:
+            return f"it has format {job.format} and the workers read up to {self.format}"
+        needs: dict[str, str | None] = {"model": job.model, "dtype": job.terms.dtype}
+        if pin:
+            needs |= {name: getattr(pin, name) for name in ("model_version", "dtype", "engine", "variant", "settings")}
+            if pin.base_version and self.follows_weights:
+                needs["model_version"] = pin.base_version
+        elif job.terms.revision != self.model_version and not (self.follows_weights and is_version(job.terms.revision)):
+            needs["revision"] = job.terms.revision
+        for name, value in needs.items():
+            if value not in (None, getattr(self, name)):
+                own = getattr(self, name) or "none"
+                return f"it needs the {name.replace('_', ' ')} {value or 'none'} and the workers have {own}"
+        if pin and pin.context and self.context and pin.context != self.context:
+            return f"it needs --max-model-len {pin.context} and the workers have {self.context}"
+        adapters = dict(self.adapters)
+        for name in job.terms.adapters:
+            if name not in adapters or (pin and pin.adapters.get(name) != adapters[name]):
+                own = "another" if name in adapters else "none"
+                return f"it needs the adapter {name} and the workers have {own} of that name"
+        return None
+
+
+def ready_pools(workers: list[WorkerInfo]) -> set[Pool]:
+    return {Pool.of(worker) for worker in workers if worker.state == "ready"}
+
+
+def why_unmatched(job: Job, pin: Pin | None, pools: set[Pool]) -> str | None:
+    """None if a worker can take the job, or if its model has no worker at all."""
+    reasons = {pool.mismatch(job, pin) for pool in pools if pool.model == job.model}
+    return None if None in reasons else min(filter(None, reasons), default=None)
+
+
+def post_worker(client: Any, worker: WorkerInfo) -> None:
+    if worker.state == "stopped" and not worker.last_failure:
+        client.hdel(redis_keys.WORKERS, worker.name)
+    else:
+        client.hset(redis_keys.WORKERS, worker.name, msgspec.json.encode(worker))
+
+
+def read_workers(client: Any, fleet: str | None, now: float) -> list[WorkerInfo]:
+    """Those of one store, or of all. The living come first, then the last to have gone."""
+    posted = (msgspec.json.decode(value, type=WorkerInfo) for value in client.hvals(redis_keys.WORKERS))
+    workers = [
+        replace(worker, state="lost") if worker.is_alive and worker.seen_at + worker.lease_seconds < now else worker
+        for worker in posted
+        if fleet in (None, worker.fleet)
+    ]
+    return sorted(workers, key=lambda w: (not w.is_alive, 0 if w.is_alive else -w.seen_at, w.model, w.name))
+
+
+def prune_workers(client: Any, workers: list[WorkerInfo], now: float) -> None:
+    gone = [worker for worker in workers if not worker.is_alive]
+    if old := [w.name for at, w in enumerate(gone) if at >= _KEPT_WORKERS or w.seen_at + _KEPT_SECONDS < now]:
+        client.hdel(redis_keys.WORKERS, *old)

@@ -1,0 +1,167 @@
+"""What the processes of one fleet tell each other through Redis. Its methods raise `redis.RedisError`."""
+
+import secrets
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from warmbatch.fleet.redis import leases, redis_keys
+from warmbatch.fleet.redis.broker import Broker
+from warmbatch.fleet.redis.leases import Holder
+from warmbatch.jobs import records
+from warmbatch.jobs.progress.reports import ShardReport
+from warmbatch.jobs.progress.summary import Summary
+from warmbatch.jobs.progress.tally import Tally
+from warmbatch.storage import keys
+from warmbatch.storage.store.base import Store
+from warmbatch_worker.record import Record
+
+# Leases that are not on a shard.
+CUTTING = "cutting"
+CHORE = "chore"
+LEAD = "lead"
+
+_TALLY, _NEWS, _GIVE_UP_AT, _SETBACK, _BELL = "tally", "news:", "give-up-at", "setback", "bell"
+_SETBACK_SECONDS = 30.0
+
+
+class _Fleet(Record, frozen=True):
+    format: int
+    id: str
+
+
+def find_fleet(store: Store) -> str | None:
+    fleet = records.read(store, keys.FLEET, _Fleet)
+    return fleet.id if fleet else None
+
+
+def found_fleet(store: Store) -> str:
+    """The id by which all who use this store know each other."""
+    return find_fleet(store) or records.establish(store, keys.FLEET, _Fleet(records.FORMAT, secrets.token_hex(4))).id
+
+
+@dataclass
+class JobHints:
+    tally: Tally | None = None
+    holders: dict[str, Holder] = field(default_factory=dict)  # Of its leases, expired ones too.
+    give_up_at: float | None = None  # Set while no worker matches.
+    last_setback: tuple[float, str] = (0.0, "")
+
+    def setback(self, now: float) -> str | None:
+        """What the store has just said to a worker about this job."""
+        at, message = self.last_setback
+        return message if now < at + _SETBACK_SECONDS else None
+
+    def is_held(self, name: str, now: float) -> bool:
+        return name in self.holders and self.holders[name].until > now
+
+    def running_shards(self, now: float) -> set[int]:
+        return {int(name) for name in self.holders if name.isdecimal() and self.is_held(name, now)}
+
+    def free_shards(self, now: float) -> Iterator[int]:
+        unfinished = self.tally.unfinished_shards() if self.tally else ()
+        return (shard for shard in unfinished if not self.is_held(str(shard), now))
+
+
+class Board:
+    def __init__(self, broker: Broker, fleet: str) -> None:
+        self.broker, self.fleet = broker, fleet
+        self.redis: Any = broker.client()
+        self.controller_key = redis_keys.controller(fleet)
+
+    def job_key(self, job_id: str) -> str:
+        return redis_keys.job(self.fleet, job_id)
+
+    def now(self) -> float:
+        """The fleet's one clock."""
+        seconds, microseconds = self.redis.time()
+        return float(seconds + microseconds / 1e6)
+
+    def ring(self) -> None:
+        """Have the controller look at the store and the workers now, instead of within seconds."""
+        self.redis.pipeline().hincrby(self.controller_key, _BELL).expire(self.controller_key, 60).execute()
+        self.nudge()
+
+    def nudge(self) -> None:
+        """Have the controller make a pass now, instead of within a second."""
+        key = redis_keys.nudge(self.fleet)
+        self.redis.pipeline().lpush(key, 0).ltrim(key, 0, 0).expire(key, 60).execute()
+
+    def wait_for_nudge(self, seconds: float) -> None:
+        self.redis.blpop([redis_keys.nudge(self.fleet)], seconds)
+
+    def rings(self) -> int:
+        return int(self.redis.hget(self.controller_key, _BELL) or 0)
+
+    def has_controller(self, now: float) -> bool:
+        lead = self.redis.hget(self.controller_key, leases.PREFIX + LEAD)
+        return lead is not None and Holder.parse(lead).until > now
+
+    def hints(self, job_ids: Iterable[str]) -> list[JobHints]:
+        pipeline = self.redis.pipeline(transaction=False)
+        for job_id in job_ids:
+            pipeline.hgetall(self.job_key(job_id))
+        return [_parse(fields) for fields in pipeline.execute()]
+
+    def has_tally(self, job_id: str) -> bool:
+        return bool(self.redis.hexists(self.job_key(job_id), _TALLY))
+
+    def post_news(self, job_id: str, shard: int, report: ShardReport) -> None:
+        self._post(job_id, f"{_NEWS}{shard}", records.encode(report))
+
+    def post_tally(self, job_id: str, tally: Tally, used_news: Iterable[int] = ()) -> None:
+        """One that overwrites a better one is still true: the shards that it lacks are queued and report again."""
+        key, pipeline = self.job_key(job_id), self.redis.pipeline()
+        pipeline.hset(key, _TALLY, msgspec.json.encode((f"{tally.unfinished:x}", tally.finished)))
+        for shard, report in tally.news.items():
+            pipeline.hsetnx(key, f"{_NEWS}{shard}", records.encode(report))
+        for shard in used_news:
+            pipeline.hdel(key, f"{_NEWS}{shard}")
+        pipeline.expire(key, leases.KEY_SECONDS).execute()
+
+    def post_give_up_at(self, job_id: str, time: float | None) -> None:
+        if time is None:
+            self.redis.hdel(self.job_key(job_id), _GIVE_UP_AT)
+        else:
+            self._post(job_id, _GIVE_UP_AT, time)
+
+    def post_setback(self, job_id: str, message: str) -> None:
+        self._post(job_id, _SETBACK, msgspec.json.encode((self.now(), message)))
+
+    def keep(self, job_ids: Iterable[str]) -> None:
+        """Put off the expiry of these jobs' hints."""
+        pipeline = self.redis.pipeline(transaction=False)
+        for job_id in job_ids:
+            pipeline.expire(self.job_key(job_id), leases.KEY_SECONDS)
+        pipeline.execute()
+
+    def revoke(self, job_id: str, shards: Iterable[int]) -> None:
+        """The holders of these leases will notice the gap, and ask the store what is wanted of them."""
+        if fields := [f"{leases.PREFIX}{shard}" for shard in shards]:
+            self.redis.hdel(self.job_key(job_id), *fields)
+
+    def forget(self, job_id: str) -> None:
+        self.redis.delete(self.job_key(job_id))
+
+    def _post(self, job_id: str, name: str, value: bytes | float) -> None:
+        key = self.job_key(job_id)
+        self.redis.pipeline().hset(key, name, value).expire(key, leases.KEY_SECONDS).execute()
+
+
+def _parse(fields: dict[bytes, bytes]) -> JobHints:
+    hints, news = JobHints(), {}
+    for name, value in ((name.decode(), value) for name, value in fields.items()):
+        if name.startswith(leases.PREFIX):
+            hints.holders[name.removeprefix(leases.PREFIX)] = Holder.parse(value)
+        elif name.startswith(_NEWS):
+            news[int(name.removeprefix(_NEWS))] = msgspec.json.decode(value, type=ShardReport)
+        elif name == _GIVE_UP_AT:
+            hints.give_up_at = float(value)
+        elif name == _SETBACK:
+            hints.last_setback = msgspec.json.decode(value, type=tuple[float, str])
+    if counted := fields.get(_TALLY.encode()):
+        unfinished, finished = msgspec.json.decode(counted, type=tuple[str, Summary])
+        hints.tally = Tally(int(unfinished, 16), finished, news)
+    return hints

@@ -1,0 +1,1 @@
+"""The fleet's worker: a Celery consumer in front of a warm model."""

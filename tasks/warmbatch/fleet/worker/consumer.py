@@ -1,0 +1,153 @@
+"""The worker's Celery task. It starts a shard on a thread, and returns once the engine has room for another."""
+
+import threading
+import time
+from functools import lru_cache, partial
+
+import msgspec
+from msgspec.structs import replace
+from redis import RedisError
+
+from warmbatch.fleet.events import event, safe_message, trouble
+from warmbatch.fleet.process import within
+from warmbatch.fleet.redis.leases import Keeper, Lease
+from warmbatch.fleet.redis.registry import Pool
+from warmbatch.fleet.worker.shard_task import ShardTask, Site, fail_job, step_back, store_failed
+from warmbatch.fleet.worker.weight_updates import Follower, Unusable
+from warmbatch.jobs import flags, records
+from warmbatch.jobs.deletion import sweep_if_deleted
+from warmbatch.jobs.records import Job, Manifest, Pin, Start
+from warmbatch.jobs.runner.isolation import CAREFUL_FROM, Attempt, read_attempts, record_attempt
+from warmbatch.jobs.runner.pinning import pin_job, read_pin
+from warmbatch.jobs.runner.shard_runner import MOST_OPEN_SHARDS
+from warmbatch.models.published_weights import is_version
+from warmbatch.storage import keys
+from warmbatch.storage.archives import has_files
+from warmbatch_worker.errors import Refused, StoreError
+from warmbatch_worker.loading.source import Models
+from warmbatch_worker.worker import Feed
+
+
+class _Stopping(Exception):
+    pass
+
+
+class Taker:
+    def __init__(self, site: Site, keeper: Keeper, pool: Pool, follower: Follower | None = None) -> None:
+        self._site, self._keeper, self._pool, self._follower = site, keeper, pool, follower
+        self._tasks: set[ShardTask] = set()
+        self._changed = threading.Condition()
+        self._join = lru_cache(64)(self._join_job)
+
+    @property
+    def open_shards(self) -> int:
+        return len(self._tasks)
+
+    def take(self, _task_id: str, job_id: str, shard: int) -> None:
+        """A message is only a hint. One that is dropped comes again for as long as its shard needs a worker."""
+        site, lease = self._site, None
+        try:
+            records.check_job_id(job_id)
+            if not site.worker.is_stopping:
+                note = msgspec.json.encode(Attempt(site.maker.worker))
+                lease = self._keeper.take(site.board.job_key(job_id), f"{shard:d}", note)
+            if lease and self._begin(job_id, shard, lease):
+                lease = None
+        except Unusable as error:  # Another worker could load them, so the fault is this one's.
+            step_back(site, job_id, str(error))
+        except _Stopping:
+            pass
+        except Refused as refusal:
+            event("job_left_alone", f"Leaving a job alone: {refusal}")
+        except StoreError as error:
+            store_failed(site, job_id, error)
+        except RedisError:
+            pass  # The heartbeat reports it.
+        except Exception as error:
+            trouble("message_dropped", f"Dropped a message: {safe_message(error)}")
+        if lease and not lease.release():
+            sweep_if_deleted(site.store, job_id)
+        self._wait_for_room()
+
+    def hand_back(self, cause: str | None, seconds: float) -> None:
+        """Call it after stopping the worker. Shards store what has finished, if they can in that time."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._tasks, seconds)
+        within(1.0, *(partial(task.close, cause) for task in self._tasks.copy()))
+        within(1.0, self._keeper.release_all)  # Such as that of a shard that had not begun.
+
+    def _begin(self, job_id: str, shard: int, lease: Lease) -> bool:
+        store = self._site.store
+        if not flags.may_run(flags.of_job(store, job_id)):
+            return False
+        job, manifest, pin = self._join(job_id)
+        self._take_weights(job, pin)
+        task = ShardTask(self._site, job, manifest, pin, shard, lease)
+        if dead := lease.predecessor:
+            record_attempt(store, job_id, shard, dead.token, msgspec.json.decode(dead.note, type=Attempt))
+        attempts = read_attempts(store, job_id, shard)
+        if len(attempts) >= CAREFUL_FROM:
+            self._wait_until_fewer_than(1)
+            self._tasks.add(task)
+            self._run(task, None, attempts)
+        elif feed := self._site.worker.open_feed():
+            self._tasks.add(task)
+            threading.Thread(target=self._run, args=(task, feed, attempts), daemon=True).start()
+        else:
+            return False
+        return True
+
+    def _join_job(self, job_id: str) -> tuple[Job, Manifest, Pin]:
+        site = self._site
+        job = records.read_job(site.store, job_id)
+        pin = read_pin(site.store, job)
+        if reason := self._pool.mismatch(job, pin):
+            raise Refused(f"Job {job_id} does not match: {reason}.")
+        manifest = records.require(site.store, keys.manifest(job_id), Manifest)
+        self._take_weights(job, pin)
+        pin = pin_job(site.store, job, site.worker.profile, self._follower.base_version if self._follower else "")
+        records.write(site.store, keys.start(job_id), Start(site.board.now(), site.worker.profile))
+        return job, manifest, pin
+
+    def _take_weights(self, job: Job, pin: Pin | None) -> None:
+        """Those that the job began with, or else asks for, or else the newest."""
+        if (follower := self._follower) is None:
+            return
+        if not pin and not job.terms.revision:
+            follower.take_newest(self._swap)
+            return
+        version = pin.model_version if pin else job.terms.revision or ""
+        try:
+            follower.take(version if is_version(version) else follower.base_version, self._swap)
+        except Unusable as error:
+            if pin and (not is_version(version) or has_files(self._site.store, keys.weights(job.model, version))):
+                raise
+            fail_job(self._site, job.id, str(error))
+            raise Refused(str(error)) from error
+
+    def _swap(self, models: Models) -> None:
+        worker = self._site.worker
+        worker.swapper.check(models)
+        self._wait_until_fewer_than(1)
+        if not worker.between_steps(partial(worker.take_weights, models)):
+            raise _Stopping
+        self._site.maker = replace(self._site.maker, model_version=models.main.version)
+
+    def _run(self, task: ShardTask, feed: Feed | None, attempts: list[Attempt]) -> None:
+        try:
+            task.run(feed, attempts)
+        finally:
+            with self._changed:
+                self._tasks.remove(task)
+                self._changed.notify_all()
+
+    def _wait_for_room(self) -> None:
+        self._site.worker.wait_for_room()
+        self._wait_until_fewer_than(MOST_OPEN_SHARDS)
+        time.sleep(max(0.0, self._site.rests_until - time.monotonic()))
+        if self._site.worker.is_stopping:
+            threading.Event().wait()  # Until the process ends, so that it takes no other message.
+
+    def _wait_until_fewer_than(self, shards: int) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: len(self._tasks) < shards)

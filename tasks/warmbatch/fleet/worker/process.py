@@ -1,0 +1,190 @@
+"""A worker's life: connect, warm up, serve job after job, and hand everything back."""
+
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from msgspec.structs import replace
+from redis import RedisError
+
+from warmbatch.fleet.events import Outage, event, safe_message, trouble
+from warmbatch.fleet.metrics import WorkerMetrics
+from warmbatch.fleet.probes import serve_probes
+from warmbatch.fleet.process import ProcessSettings, connect, exit_now, on_signal_from_a_thread, within
+from warmbatch.fleet.redis import queues
+from warmbatch.fleet.redis.leases import RENEWALS, Keeper
+from warmbatch.fleet.redis.registry import Pool, WorkerFailure, WorkerInfo, post_worker
+from warmbatch.fleet.redis.state_cache import Board
+from warmbatch.fleet.worker.consumer import Taker
+from warmbatch.fleet.worker.shard_task import Site
+from warmbatch.fleet.worker.weight_updates import Follower
+from warmbatch.jobs import records
+from warmbatch.jobs.chunks import Maker
+from warmbatch.storage.store.base import Store
+from warmbatch_worker.errors import Refused, WarmbatchError
+from warmbatch_worker.ranks.group import OnLost
+from warmbatch_worker.worker import Profile, Worker
+
+_HAND_BACK_SECONDS = 6.0  # With the last calls to Redis, a worker is gone within 10.
+
+
+class WorkerProcess:
+    def __init__(self, settings: ProcessSettings, model: str, revision: str, stall_seconds: float) -> None:
+        self._settings, self._stall_seconds = settings, stall_seconds
+        name = f"{socket.gethostname()}-{secrets.token_hex(3)}"
+        self._info = WorkerInfo(name, "", records.FORMAT, model, revision, settings.lease_seconds)
+        self._metrics = WorkerMetrics()
+        self._departure: Future[str | None] = Future()
+        self._leaving, self._posting = threading.Lock(), threading.Lock()
+        self._board: Board | None = None
+        self._follower: Follower | None = None
+        self._serving: tuple[Site, Taker, queues.Consumer] | None = None
+
+    def run(self, start: Callable[[Store, OnLost, Callable[[str], None]], tuple[Worker, Follower | None]]) -> NoReturn:
+        """Call it on the main thread, which becomes the engine's."""
+        on_signal_from_a_thread(self._leave)
+        settings = self._settings
+        try:
+            if settings.port is not None:
+                serve_probes(settings.host, settings.port, self._illness, self._unreadiness, self._metrics.registry)
+            store, board = connect(settings)
+            self._board, keeper = board, Keeper(board.redis, settings.lease_seconds)
+            self._info = replace(self._info, fleet=board.fleet)
+            threading.Thread(target=self._beat, args=(board, keeper), name="heartbeat", daemon=True).start()
+            event("worker_starting", f"Worker {self._info.name} is loading {self._info.model}.", worker=self._info.name)
+            self._enter_phase("download")
+            worker, self._follower = start(store, self._lose_rank, self._enter_phase)
+            first = worker.profile
+            if self._follower:
+                self._follower.on_failure = self._note_failure
+                self._enter_phase("waiting for weights")
+                self._follower.wait_for_weights()
+            self._take_shards(store, board, keeper, worker, first)
+        except Exception as error:
+            self._leave(safe_message(error), status=2 if isinstance(error, Refused) else 1)
+        try:
+            worker.serve()
+        except Exception as error:
+            failure = safe_message(error)
+            # If a harmless request fails too, the fault is this worker's and no row's.
+            self._leave(failure, blame_rows=worker.is_sound())
+        self._leave()
+
+    def _take_shards(self, store: Store, board: Board, keeper: Keeper, worker: Worker, profile: Profile) -> None:
+        """`profile` is the one that it started with."""
+        metrics = self._metrics
+        facts: dict[str, Any] = {"model_version": profile.version, "dtype": profile.dtype, "engine": profile.engine}
+        facts |= {"variant": profile.variant, "agreement": profile.agreement}
+        facts |= {"settings": profile.settings, "context": profile.context}
+        facts |= {"adapters": tuple(sorted(profile.adapters.items())), "follows_weights": bool(self._follower)}
+        pool = Pool.of(replace(self._info, **facts))
+        site = Site(
+            store,
+            board,
+            worker,
+            Maker(self._info.name, profile.device, worker.profile.version),
+            metrics,
+            self._departure,
+        )
+        taker = Taker(site, keeper, pool, self._follower)
+        consumer = queues.Consumer(
+            queues.shard_app(board.broker), pool.queue(board.fleet), queues.RUN_SHARD, taker.take
+        )
+        self._serving = site, taker, consumer
+        consumer.start()
+        metrics.watch(self._info.model, worker)
+        metrics.open_shards.set_function(lambda: taker.open_shards)
+        metrics.ready.set_function(lambda: self._unreadiness() is None)
+        with suppress(RedisError):
+            self._post(state="ready", phase="", device=profile.device, **facts)
+        seconds = round(sum(profile.startup.values()), 1)
+        message = f"Ready after {seconds} s: {self._info.model} on {profile.device}, {profile.dtype}."
+        event("worker_ready", message, worker=self._info.name, startup=profile.startup, **facts)
+
+    def _illness(self) -> str | None:
+        """Never an outage of Redis or the store, which a restart would not mend."""
+        if self._serving:
+            site, _, consumer = self._serving
+            if site.worker.step_seconds > self._stall_seconds:
+                return f"The engine has made no progress for {site.worker.step_seconds:.0f} s."
+            if consumer.is_deaf:
+                return "Shards are waiting, and this worker is not being given any."
+        return None
+
+    def _unreadiness(self) -> str | None:
+        return self._illness() if self._info.state == "ready" else f"The worker's state is {self._info.state}."
+
+    def _beat(self, board: Board, keeper: Keeper) -> None:
+        outage, was_stuck = Outage("Redis"), False
+        while True:
+            try:
+                if self._serving:
+                    self._serving[2].listen_in(board.redis)
+                keeper.renew_all()
+                self._post()
+                outage.end()
+            except RedisError as error:
+                outage.note(str(board.broker.explain(error)))
+            time.sleep(keeper.seconds / RENEWALS)
+            # Twice in a row, because a process that was frozen sees a long step when it wakes.
+            stuck = bool(self._serving and self._serving[0].worker.step_seconds > 2 * self._stall_seconds)
+            if stuck and was_stuck:
+                self._leave("The engine stopped making progress.", blame_rows=True)
+            was_stuck = stuck
+
+    def _post(self, failure: str | None = None, **changes: Any) -> None:
+        with self._posting:
+            self._info = replace(self._info, **changes)
+            if (board := self._board) is None:
+                return
+            now = board.now()
+            update: dict[str, Any] = {"seen_at": now, "started_at": self._info.started_at or now}
+            if self._serving:
+                site, taker, _ = self._serving
+                update |= {"shards": taker.open_shards, "rows": site.rows}
+                update |= {"weights": site.worker.profile.version} if self._follower else {}
+                failure, site.last_failure = failure or site.last_failure, None
+            if failure:
+                update["last_failure"] = WorkerFailure(now, failure)
+            self._info = replace(self._info, **update)
+            post_worker(board.redis, self._info)
+            if changes:
+                board.ring()
+
+    def _note_failure(self, message: str) -> None:
+        with suppress(RedisError):
+            self._post(message)
+
+    def _enter_phase(self, name: str) -> None:
+        """The next heartbeat tells it."""
+        with self._posting:
+            self._info = replace(self._info, phase=name)
+
+    def _lose_rank(self, error: WarmbatchError) -> NoReturn:
+        """It counts as a death, so that a row that kills ranks is found."""
+        self._leave(safe_message(error), blame_rows=True, status=2 if isinstance(error, Refused) else 1)
+
+    def _leave(self, failure: str | None = None, *, blame_rows: bool = False, status: int = 1) -> NoReturn:
+        self._leaving.acquire()  # Whoever comes second waits for the end.
+        self._departure.set_result(cause := failure if blame_rows else None)
+        if failure:
+            trouble("worker_failed", f"Error: {failure}", worker=self._info.name)
+
+        def say_so() -> None:
+            with suppress(RedisError):
+                self._post(failure, state="failed" if failure else "stopped")
+
+        if self._serving:
+            self._serving[0].worker.stop()
+        within(1.0, say_so)
+        if self._serving:
+            self._serving[1].hand_back(cause, _HAND_BACK_SECONDS)
+        if self._follower:
+            within(1.0, self._follower.close)
+        event("worker_stopped", f"Worker {self._info.name} has stopped.", worker=self._info.name)
+        exit_now(status if failure else 0)

@@ -1,0 +1,100 @@
+"""Gives a worker the published weights that each job needs, between shards."""
+
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from warmbatch.fleet.events import Outage, event, trouble
+from warmbatch.models import published_weights
+from warmbatch.storage import keys
+from warmbatch.storage.archives import restore_files
+from warmbatch.storage.store.base import Store
+from warmbatch_worker.errors import Damaged, Refused, StoreError
+from warmbatch_worker.loading.published import published_source
+from warmbatch_worker.loading.source import MODEL, SKELETON, Models, ModelSource
+from warmbatch_worker.worker import Worker
+
+_LOOK_SECONDS = 1.0
+
+Swap = Callable[[Models], None]
+
+
+class Unusable(Refused):
+    """The weights cannot be had, and the worker still has its old ones."""
+
+
+class Follower:
+    def __init__(self, store: Store, model: str, base: Models, worker: Worker, scratch_dir: str | None) -> None:
+        self._store, self._model, self._base, self._worker = store, model, base, worker
+        self._scratch = tempfile.TemporaryDirectory(prefix="warmbatch-weights-", dir=scratch_dir)
+        self._folder: Path | None = None  # Of the weights in use, which may be mapped from it.
+        self._refused: set[str] = set()
+        self._version = None if base.main.kind == SKELETON else base.main.version
+        self.on_failure: Callable[[str], None] = lambda _: None
+
+    @property
+    def base_version(self) -> str:
+        return self._base.main.version
+
+    def wait_for_weights(self) -> None:
+        """Before the worker serves, on its own thread."""
+        outage = Outage("The store")
+        while True:
+            try:
+                if self.take_newest(self._worker.take_weights):
+                    return
+                outage.end()
+            except StoreError as error:
+                outage.note(str(error))
+            time.sleep(_LOOK_SECONDS)
+
+    def take_newest(self, swap: Swap) -> bool:
+        """The newest that load. Returns whether the worker has any."""
+        for version in self._newest_first():
+            try:
+                self.take(version, swap)
+                return True
+            except Unusable:
+                self._refused.add(version)
+        return self._version is not None
+
+    def take(self, version: str, swap: Swap) -> None:
+        if version == self._version:
+            return
+        folder = Path(tempfile.mkdtemp(dir=self._scratch.name))
+        spare: Path | None = folder
+        try:
+            swap(self._base._replace(main=self._source(version, folder)))
+            self._version, self._folder, spare = version, folder, self._folder
+        except (Refused, Damaged, OSError) as error:
+            message = f"Cannot take the weights {version}: {error}"
+            trouble("weights_refused", message, version=version)
+            self.on_failure(message)
+            raise Unusable(message) from error
+        finally:
+            if spare:
+                shutil.rmtree(spare, ignore_errors=True)
+        event("weights_taken", f"Serving {self._model} with the weights {version}.", version=version)
+
+    def close(self) -> None:
+        self._scratch.cleanup()
+
+    def _newest_first(self) -> Iterator[str]:
+        yield from (
+            each.version
+            for each in published_weights.published(self._store, self._model)
+            if each.version not in self._refused
+        )
+        if self._base.main.kind != SKELETON:
+            yield self.base_version
+
+    def _source(self, version: str, folder: Path) -> ModelSource:
+        base = self._base.main
+        if version == base.version:
+            return replace(base, kind=MODEL)
+        if not restore_files(self._store, keys.weights(self._model, version), folder):
+            raise Refused(f"{self._model} has none of that version; `warmbatch weights list` shows those that it has.")
+        return published_source(base, version, folder)

@@ -1,0 +1,196 @@
+"""Reads an OpenAI Batch file into rows. A line that is wrong becomes a row that has failed."""
+
+import json
+import logging
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+import xxhash
+
+from warmbatch.errors import BadInput
+from warmbatch.formats.adapters import Adapters
+from warmbatch.formats.json_text import parse_json
+from warmbatch.formats.openai.bodies import HARMLESS, Body, ChatBody, CompletionBody, EmbeddingBody
+from warmbatch.formats.openai.responses import ResponsesBody
+from warmbatch.formats.openai.validation import check_body, field_names, missing, shown
+from warmbatch.formats.row import Row
+from warmbatch.formats.text_files import MAX_LINE_CHARACTERS, Line, LineFile
+from warmbatch.notes import note
+from warmbatch_worker.config.settings import Task
+from warmbatch_worker.errors import BadRequest, Refused
+from warmbatch_worker.result import Failure
+
+log = logging.getLogger(__name__)
+
+_LINES_TO_GLANCE_AT = 100
+_ENDPOINTS: dict[str, type[Body]] = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+    "/v1/embeddings": EmbeddingBody,
+    "/v1/responses": ResponsesBody,
+}
+# Azure writes an endpoint without `/v1`, or below `/openai` with a deployment and a version of its API.
+_ADDRESS = re.compile(r"/?(?:openai/)?(?:v1/|deployments/[^/?]+/)?(?P<endpoint>[a-z/]+?)/?(?:\?api-version=[\w.-]+)?")
+_GLANCE_CHARACTERS = 4 * 2**20
+_HINTS = (
+    "Some rows have hints. A reasoning effort and a message's `name` count only if the model's chat template takes "
+    "them, and `verbosity` and `reasoning.summary` have no effect."
+)
+
+
+class Rules(NamedTuple):
+    """What every row must name."""
+
+    model: str | None = None
+    url: str | None = None
+    aliases: tuple[str, ...] = ()  # Further names of the model.
+
+
+def endpoint_of(url: Any) -> Any:
+    """Return OpenAI's spelling of an endpoint's address. Any other value is returned as it is."""
+    address = _ADDRESS.fullmatch(url) if isinstance(url, str) else None
+    endpoint = address and f"/v1/{address['endpoint']}"
+    return endpoint if endpoint in _ENDPOINTS else url
+
+
+def choose_model(file: LineFile, chosen: str | None) -> str:
+    check_is_batch(file)
+    in_rows = named_model(file, within_lines=_LINES_TO_GLANCE_AT if chosen else None)
+    if not (name := chosen or in_rows):
+        raise Refused(f"No row of {file.name} names a model; pass --model.")
+    if in_rows not in (None, name):
+        log.info(f"Rows name the model {in_rows}; --model answers them with {name}.")
+    return name
+
+
+def check_is_batch(file: LineFile) -> None:
+    """Refuse a file that holds no request at all, sound or not."""
+    first: Row | None = None
+    for row, _ in _read(file.lines(), seed=0):
+        if row.custom_id is not None:
+            return
+        first = first or row
+    if first is None:
+        raise BadInput(f"The input {file.name} is empty; give a file with one request on each line.", "empty_file")
+    assert first.failure
+    raise BadInput(
+        f"{file.name} is not an OpenAI Batch file, where each line is a JSON object with custom_id, method, url and "
+        f"body (line {first.line}: {first.failure.message.rstrip('.')}). If it is a table, add --prompt or --embed.",
+        "invalid_json_line",
+        first.line,
+    )
+
+
+def named_model(file: LineFile, within_lines: int | None = None) -> str | None:
+    return _first_model(lambda: islice(file.lines(), within_lines))
+
+
+def _first_model(lines: Callable[[], Iterable[Line]]) -> str | None:
+    """That of the first sound row that names one, else that of a broken row, which deserves its error line."""
+    sound = (body.model for _, body in _read(lines(), seed=0) if body)
+    broken = (_salvage(line, "body", "model") for line in lines())
+    return next(filter(None, chain(sound, broken)), None)
+
+
+def glance(file: LineFile) -> Rules:
+    """The first model and url that are named, with bounded work. The file may be cut short."""
+    head = ""
+    with suppress(Refused), file.text() as text:
+        head = text.read(_GLANCE_CHARACTERS)
+    texts = filter(None, (text.strip("\ufeff \t") for text in head.split("\n")))
+    lines = [Line(0, text) for text in islice(texts, _LINES_TO_GLANCE_AT)]
+    urls = (endpoint_of(_salvage(line, "url")) for line in lines)
+    return Rules(_first_model(lambda: lines), next((url for url in urls if url in _ENDPOINTS), None))
+
+
+def task_of(file: LineFile) -> Task:
+    """What all of the first rows ask for."""
+    rows = (row for row, _ in _read(islice(file.lines(), _LINES_TO_GLANCE_AT), seed=0))
+    embeds = {bool(row.request.embedding) for row in rows if row.request}
+    return "auto" if len(embeds) != 1 else "embed" if embeds.pop() else "generate"
+
+
+def read_rows(file: LineFile, seed: int, rules: Rules | None, offset: int = 0) -> Iterator[Row]:
+    """A row that names another model refuses the file. One with another url fails."""
+    only_model, only_url, aliases = rules or Rules()
+    for row, model in _noting_hints(_read(islice(file.lines(), offset, None), seed, only_url)):
+        if only_model and model and model not in (only_model, *aliases):
+            raise BadInput(
+                f"Line {row.line} names the model {model!r} and earlier lines name {only_model!r}; split the file, or "
+                "pass --model (in the API, `model`) to answer every row with one model.",
+                "model_mismatch",
+                row.line,
+            )
+        yield row
+
+
+def read_adapted_rows(file: LineFile, seed: int, url: str | None, offset: int, adapters: Adapters) -> Iterator[Row]:
+    """A row that names neither an adapter nor their model fails."""
+    return (row for row, _ in _noting_hints(_read(islice(file.lines(), offset, None), seed, url, adapters)))
+
+
+def _noting_hints(parsed: Iterable[tuple[Row, Body | None]]) -> Iterator[tuple[Row, str | None]]:
+    """Yield each row with the model that it names."""
+    is_noted = False
+    for row, body in parsed:
+        if body and not is_noted and body.has_hints():
+            note(_HINTS)
+            is_noted = True
+        yield row, body.model if body else None
+
+
+def _read(
+    lines: Iterable[Line], seed: int, only_url: str | None = None, adapters: Adapters | None = None
+) -> Iterator[tuple[Row, Body | None]]:
+    for index, line in enumerate(lines):
+        try:
+            custom_id, body = _parse(line, only_url)
+            request = body.request(default_seed=xxhash.xxh3_64_intdigest(custom_id.encode(), seed=seed % 2**64))
+            request = adapters.chosen_by(body.model, request) if adapters else request
+        except BadRequest as error:
+            yield Row(index, line.number, _salvage(line, "custom_id"), failure=Failure.of(error)), None
+        else:
+            yield Row(index, line.number, custom_id, request, settings=body.settings()), body
+
+
+def _parse(line: Line, only_url: str | None) -> tuple[str, Body]:
+    if line.text is None:
+        raise BadRequest(
+            f"The line is longer than {MAX_LINE_CHARACTERS:,} characters; shorten it.", code="line_too_long"
+        )
+    match parse_json(line.text):
+        case dict() as fields:
+            custom_id, url, body = fields.get("custom_id"), endpoint_of(fields.get("url")), fields.get("body")
+        case _:
+            raise BadRequest("The line must be one JSON object, not a list or a value.", code="invalid_json_line")
+    if absent := next((name for name in ("custom_id", "url", "body") if fields.get(name) is None), None):
+        raise missing(absent)
+    if not isinstance(custom_id, str) or not custom_id:
+        raise BadRequest("`custom_id` must be a string that is not empty.", "custom_id")
+    if fields.get("method", "POST") != "POST":
+        raise BadRequest('`method` must be "POST".', "method")
+    if not isinstance(url, str) or url not in _ENDPOINTS:
+        raise BadRequest(f"`url` must be one of {', '.join(_ENDPOINTS)}, not {shown(url)}.", "url", "unsupported_value")
+    if only_url not in (None, url):
+        raise BadRequest(
+            f"`url` is {url}, and the batch's endpoint is {only_url}; make them agree.", "url", "url_mismatch"
+        )
+    if not isinstance(body, dict):
+        raise BadRequest("`body` must be a JSON object.", "body")
+    kind = _ENDPOINTS[url]
+    if len(fields) > 3 and (strays := fields.keys() & (field_names(kind) - HARMLESS)):
+        raise BadRequest(f"`{min(strays)}` belongs inside `body`; move it there.", min(strays))
+    return custom_id, check_body(kind, body)
+
+
+def _salvage(line: Line, *path: str) -> str | None:
+    """A string from a line that was turned down, if the more lenient parser finds it."""
+    with suppress(ValueError, KeyError, TypeError, RecursionError):
+        value = json.loads(line.text or "", strict=False)
+        for key in path:
+            value = value[key]
+        return str.encode(value).decode() or None
+    return None

@@ -1,0 +1,199 @@
+"""Reads a table's files once, into a temporary file. Only then are all its columns and their types known."""
+
+import json
+import pickle
+import re
+import sys
+import tempfile
+from collections.abc import Collection, Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import IO
+
+import pyarrow as pa
+import xxhash
+
+from warmbatch.errors import NoRowsLeft
+from warmbatch.formats.table import record_batches
+from warmbatch.formats.table.columns import plain_name
+from warmbatch.formats.table.readers import arrow, parquet
+from warmbatch.formats.table.readers.csv_file import read_delimited
+from warmbatch.formats.table.readers.folders import KINDS, partition_values, suffix_of
+from warmbatch.formats.table.readers.json_lines import read_json_lines
+from warmbatch.formats.table.record_batches import Piece, check_width
+from warmbatch.formats.table.values.cells import Columns, Kind
+from warmbatch.formats.table.values.json_types import Shape, join
+from warmbatch.formats.table.values.merging import Disagreement, in_schema, merge_schemas
+from warmbatch.formats.text_files import LineFile, open_lines
+from warmbatch.storage.files.base import File
+from warmbatch.storage.files.local import explain
+from warmbatch_worker.errors import Refused
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    wanted: Collection[str] = ()  # The columns that the user has named, by which a CSV's header is found.
+    encoding: str | None = None
+    backslash_escapes: bool = False
+    offset: int = 0
+    limit: int | None = None
+
+
+class Table:
+    def __init__(self, name: str, spool: IO[bytes], options: ReadOptions) -> None:
+        self.name = name
+        self.rows = 0
+        self.first_problem: str | None = None
+        self._spool, self._options = spool, options
+        self._to_skip = options.offset
+        self._digest = xxhash.xxh3_128(b"backslash escapes" if options.backslash_escapes else b"")
+        self._kind: Kind | None = None
+        self._schema = pa.schema([])
+        self._shapes: dict[str, Shape] = {}
+        self._piece_count = 0
+
+    @property
+    def digest(self) -> str:
+        return self._digest.hexdigest()
+
+    @property
+    def columns(self) -> Columns:
+        assert self._kind
+        return Columns(self._kind, self._schema.names, self._piece_count, self._shapes)
+
+    @property
+    def wanted_columns(self) -> list[str]:
+        wanted = set(map(plain_name, self._options.wanted))
+        return [name for name in self._schema.names if plain_name(name) in wanted]
+
+    @property
+    def room(self) -> int:
+        """How many more rows it takes."""
+        return (self._options.limit or sys.maxsize) - self.rows
+
+    def __iter__(self) -> Iterator[Piece]:
+        """Yield the pieces, each with all the columns."""
+        self._spool.seek(0)
+        for _ in range(self._piece_count):
+            data, problems = pickle.load(self._spool)
+            with self._disagreements_refused():
+                cells = in_schema(record_batches.decode(data), self._schema)
+            yield Piece(cells, problems)
+
+    def add(self, path: str, file: LineFile) -> None:
+        """Append a file's rows. `path` is the file's within its folder, where `key=value` names a column."""
+        self._take_kind(_kind_of(file), file.name)
+        partitions = dict(part.split("=", 1) for part in path.split("/")[:-1] if "=" in part)
+        constants = partition_values(path)
+        self._digest.update(f"{partitions}{self._kind}{file.digest()}".encode())
+        with closing(self._read(file)) as read:
+            for cells, problems in read:
+                skipped = min(len(cells), self._to_skip)
+                self._to_skip -= skipped
+                taken = self._with_constants(cells.slice(skipped, min(len(cells), self.room)), constants)
+                self._keep(taken, {at - skipped: why for at, why in problems.items() if at >= skipped})
+                if not self.room:
+                    return
+
+    def _take_kind(self, kind: Kind, file: str) -> None:
+        if self._kind not in (None, kind):
+            raise Refused(f"{self.name} holds both {self._kind} and {kind} files; keep one kind in it.")
+        if self._options.encoding and kind not in ("CSV", "JSONL"):
+            raise Refused(f"--encoding is for text, and {file} is {kind}; leave it out.")
+        if self._options.backslash_escapes and kind != "CSV":
+            raise Refused(f"--backslash-escapes is for CSV and TSV, and {file} is {kind}; leave it out.")
+        self._kind = kind
+
+    def _read(self, file: LineFile) -> Generator[Piece, None, None]:
+        options, limit = self._options, self._to_skip + self.room
+        if self._kind == "CSV":
+            is_tsv = suffix_of(file.name) == ".tsv"
+            yield from read_delimited(
+                file, options.wanted, limit, backslash_escapes=options.backslash_escapes, is_tsv=is_tsv
+            )
+        elif self._kind == "JSONL":
+            yield from read_json_lines(file, self._shapes, limit)
+        elif self._kind == "Parquet":
+            yield from parquet.read_parquet(file)
+        else:
+            yield from arrow.read_arrow(file)
+
+    def _with_constants(self, cells: pa.Table, constants: dict[str, str | None]) -> pa.Table:
+        for name, text in constants.items():
+            cell = pa.scalar(text, pa.string())
+            if self._kind == "JSONL":
+                cell = pa.scalar(json.dumps(text).encode())
+                if name in cells.column_names:
+                    cells = cells.set_column(cells.column_names.index(name), name, cells[name].fill_null(cell))
+                self._shapes[name] = join(self._shapes.get(name, "null"), "string")
+            if name not in cells.column_names:
+                cells = cells.append_column(name, pa.repeat(cell, len(cells)))
+        return cells
+
+    def _keep(self, cells: pa.Table, problems: dict[int, str]) -> None:
+        if self._kind != "JSONL":
+            cells = self._with_known_spellings(cells)
+        with self._disagreements_refused():
+            self._schema = merge_schemas(self._schema, cells.schema) if self._schema.names else cells.schema
+        check_width(len(self._schema), self.name)
+        if not len(cells):
+            return
+        try:
+            pickle.dump((record_batches.encode(cells), problems), self._spool)
+        except OSError as error:
+            raise Refused(f"Cannot copy {self.name} to the temporary folder: {explain(error, 'TMPDIR')}.") from None
+        self.first_problem = self.first_problem or next(iter(problems.values()), None)
+        self._piece_count += 1
+        self.rows += len(cells)
+
+    def _with_known_spellings(self, cells: pa.Table) -> pa.Table:
+        """Files may spell one column in several ways, as `First Name` and `first_name`."""
+        known, own = set(self._schema.names), cells.column_names
+        absent = {_without_spelling(name): name for name in sorted(known.difference(own))}
+        names = [name if name in known else absent.pop(_without_spelling(name), name) for name in own]
+        return cells if names == own else cells.rename_columns(names)
+
+    @contextmanager
+    def _disagreements_refused(self) -> Iterator[None]:
+        try:
+            yield
+        except Disagreement as error:
+            raise Refused(f"The files of {self.name} disagree on a column's type: {error}; make them agree.") from None
+
+
+@contextmanager
+def read_table(name: str, files: Iterable[tuple[str, File]], options: ReadOptions) -> Iterator[Table]:
+    with tempfile.TemporaryFile() as spool:
+        table = Table(name, spool, options)
+        for path, file in files:
+            if table.room:
+                with open_lines(file, options.encoding) as opened:
+                    table.add(path, opened)
+        if options.offset and not table.rows:
+            raise NoRowsLeft(name, options.offset)
+        if not table.rows:
+            lack = "has no rows" if table.columns.names else "is empty"
+            raise Refused(f"The input {name} {lack}; give a table with at least one row.")
+        if not table.columns.names:
+            cause = table.first_problem or "If it is CSV, end its name in .csv."
+            raise Refused(f"No line of {name} is a JSON object with a key. {cause}")
+        yield table
+
+
+def _kind_of(file: LineFile) -> Kind:
+    with file.raw() as stream:
+        head = stream.read(8)
+    if head.startswith(parquet.MAGIC):
+        return "Parquet"
+    if head.startswith((arrow.FILE_MAGIC, arrow.STREAM_MAGIC)):
+        return "Arrow"
+    if kind := KINDS.get(suffix_of(file.name)):
+        return kind
+    with file.text() as text:
+        start = text.read(2**16).lstrip("\ufeff \t\n")
+    return "JSONL" if start.startswith(("{", "[{")) else "CSV"
+
+
+def _without_spelling(name: str) -> str:
+    """Other signs tell columns apart, as in `price ($)` and `price (€)`."""
+    return re.sub(r"[\s_.-]+", "_", name.strip().casefold())

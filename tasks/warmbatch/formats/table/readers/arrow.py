@@ -1,0 +1,34 @@
+"""Reads Arrow's own files: the streams that `datasets` saves, and Feather."""
+
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from warmbatch.formats.table.readers.rebatching import as_pieces
+from warmbatch.formats.table.record_batches import Piece
+from warmbatch.formats.text_files import LineFile
+from warmbatch_worker.errors import Refused, first_line
+
+FILE_MAGIC = b"ARROW1"
+STREAM_MAGIC = b"\xff\xff\xff\xff"
+
+
+def read_arrow(file: LineFile) -> Iterator[Piece]:
+    with file.raw() as stream:
+        is_stream = stream.read(len(FILE_MAGIC)) != FILE_MAGIC
+        stream.seek(0)
+        try:
+            if is_stream:
+                reader = batches = pa.ipc.open_stream(stream)
+            else:
+                reader = pa.ipc.open_file(stream)
+                batches = map(reader.get_batch, range(reader.num_record_batches))
+            yield from as_pieces(reader.schema, map(_validated, batches), file.name)
+        except pa.ArrowException as error:
+            raise Refused(f"Cannot read {file.name} as Arrow ({first_line(error)}); write or copy it again.") from error
+
+
+def _validated(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Arrow trusts the offsets in such a file, and would read past its buffers if they were damaged."""
+    batch.validate(full=True)
+    return batch

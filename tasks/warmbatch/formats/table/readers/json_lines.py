@@ -1,0 +1,72 @@
+"""Reads a table of JSON objects. Each cell is kept as its JSON text, since a later row may change a column's type."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+
+from warmbatch.formats.json_text import parse_json
+from warmbatch.formats.table.record_batches import CELL_BYTES, Piece, check_width, is_full
+from warmbatch.formats.table.values.json_types import Shape, join, shape_of
+from warmbatch.formats.text_files import MAX_LINE_CHARACTERS, Line, LineFile
+from warmbatch_worker.errors import BadRequest, Refused
+
+_RAW = msgspec.json.Decoder(dict[str, msgspec.Raw])
+
+
+def read_json_lines(file: LineFile, shapes: dict[str, Shape], limit: int) -> Iterator[Piece]:
+    """Read the first `limit` rows, and widen `shapes` to hold them."""
+    rows: list[dict[str, bytes]] = []
+    problems: dict[int, str] = {}
+    characters = 0
+    for count, line in enumerate(file.lines()):
+        if count == limit:
+            break
+        if count == 0 and (line.text == "{" or (line.text or "").startswith("[")):
+            raise Refused(f"{file.name} is one JSON document; give one object on each line, as `jq -c '.[]'` writes.")
+        try:
+            fields = _fields(line)
+        except BadRequest as error:
+            problems[len(rows)], fields = f"Line {line.number} of {file.name} cannot be read. {error}", {}
+        if file.name.endswith(".json") and fields and all(isinstance(v, dict) and "0" in v for v in fields.values()):
+            raise Refused(f"{file.name} holds a table by columns; write it with to_json(orient='records', lines=True).")
+        for name, value in fields.items():
+            shapes[name] = join(shapes.get(name, "null"), shape_of(value))
+        check_width(len(shapes), file.name)
+        rows.append(_as_written(line, fields))
+        characters += len(line.text or "")
+        if is_full(len(rows), characters + CELL_BYTES * len(shapes) * len(rows)):
+            yield _piece(shapes, rows, problems)
+            rows, problems, characters = [], {}, 0
+    yield _piece(shapes, rows, problems)
+
+
+def _fields(line: Line) -> dict[str, Any]:
+    if line.text is None:
+        raise BadRequest(f"It is longer than {MAX_LINE_CHARACTERS:,} characters; shorten it.")
+    if not isinstance(fields := parse_json(line.text, allow_nan=True), dict):  # Python writes NaN for a gap.
+        raise BadRequest("It must be one JSON object, not a list or a value.")
+    return fields
+
+
+def _as_written(line: Line, fields: dict[str, Any]) -> dict[str, bytes]:
+    """Return each cell's own text, so that a number keeps all its digits."""
+    if not fields or not line.text:
+        return {}
+    try:
+        return {name: bytes(text) for name, text in _RAW.decode(line.text).items()}
+    except msgspec.DecodeError:  # It has NaN or Infinity, which Python writes although JSON lacks them.
+        cells = json.loads(line.text, parse_float=_raw_number, parse_constant=_raw_number)
+        return {name: msgspec.json.encode(value) for name, value in cells.items()}
+
+
+def _raw_number(text: str) -> msgspec.Raw | None:
+    return None if text == "NaN" else msgspec.Raw(text.encode())
+
+
+def _piece(shapes: dict[str, Shape], rows: list[dict[str, bytes]], problems: dict[int, str]) -> Piece:
+    empty = pa.table([pa.nulls(len(rows))], ["rows"]).select([])  # It keeps its length if no line had a key.
+    columns = {name: pa.array([row.get(name) for row in rows], pa.binary()) for name in shapes}
+    return Piece(pa.table(columns) if columns else empty, problems)

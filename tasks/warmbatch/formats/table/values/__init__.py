@@ -1,0 +1,1 @@
+"""The values in a table's cells, between Arrow, Python and JSON."""

@@ -1,0 +1,51 @@
+"""A table's stored columns as Python values: for templates, and for outputs that are text."""
+
+from typing import Any, Literal
+
+import msgspec
+import pyarrow as pa
+from pydantic_core import from_json
+
+from warmbatch.formats.table.values.arrow_values import python_values
+from warmbatch.formats.table.values.json_types import Shape, arrow_type, conform
+from warmbatch.formats.table.values.python_values import json_value
+from warmbatch_worker.record import Record
+
+Kind = Literal["CSV", "JSONL", "Parquet", "Arrow"]
+
+
+class Columns(Record, frozen=True):
+    """What a job's table turned out to be."""
+
+    kind: Kind
+    names: list[str]
+    pieces: int
+    shapes: dict[str, Shape] = msgspec.field(default_factory=dict)  # Of a JSONL table, whose cells are JSON text.
+
+
+def prompt_values(table: pa.Table, name: str, columns: Columns) -> list[Any]:
+    """Return a column as templates see it."""
+    values = _values(table, name, columns)
+    if columns.kind == "CSV":  # A line break in a cell is the same, whatever system saved it.
+        return [cell and cell.replace("\r\n", "\n").replace("\r", "\n") for cell in values]
+    return values
+
+
+def json_values(table: pa.Table, name: str, columns: Columns) -> list[Any]:
+    """Return a column in the types that JSON has."""
+    values = _values(table, name, columns)
+    return values if columns.kind == "CSV" else [json_value(value) for value in values]
+
+
+def typed(table: pa.Table, columns: Columns) -> pa.Table:
+    """Return the table with each column of JSON text in the Arrow type that holds all its values."""
+    for name, shape in columns.shapes.items():
+        values = [conform(value, shape) for value in _values(table, name, columns)]
+        table = table.set_column(table.schema.get_field_index(name), name, pa.array(values, arrow_type(shape)))
+    return table
+
+
+def _values(table: pa.Table, name: str, columns: Columns) -> list[Any]:
+    if name in columns.shapes:
+        return [cell and from_json(cell) for cell in table[name].to_pylist()]
+    return python_values(table[name], table.schema.field(name))

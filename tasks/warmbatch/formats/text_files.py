@@ -1,0 +1,161 @@
+"""Reads a file of lines, plain or gzipped and with any line ending.
+
+Text is UTF-8, unless a byte-order mark or the user names another encoding. Nothing is guessed.
+"""
+
+import codecs
+import gzip
+import io
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any, NamedTuple
+
+import webencodings
+import xxhash
+
+from warmbatch.storage.files.base import File
+from warmbatch_worker.errors import Refused, first_line
+
+MAX_LINE_CHARACTERS = 32 * 2**20
+
+_BLOCK = 2**20
+_HEAD_BYTES = 256
+_UTF_32_MARKS = (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)  # The web has no UTF-32, so webencodings lacks them.
+_OTHER_FORMATS = {
+    b"PAR1": "Parquet",
+    b"PK\x03\x04": "zip or Excel",
+    b"\x28\xb5\x2f\xfd": "Zstandard",
+    b"\xfd7zXZ": "xz",
+    b"BZh": "bzip2",
+    b"ARROW1": "Feather",
+    b"\x04\x22\x4d\x18": "LZ4",
+    b"\xd0\xcf\x11\xe0": "binary Excel",
+}
+_PADDING = " \t\n\ufeff\x1a"  # Joined files have a byte-order mark at each seam, and DOS ended files with Ctrl-Z.
+
+# Bytes that are not text become a lone surrogate, by which readers find their line and refuse it.
+NOT_TEXT = "\udcff"
+codecs.register_error("warmbatch-mark", lambda error: (NOT_TEXT, getattr(error, "end", 0)))
+
+
+class Line(NamedTuple):
+    number: int
+    text: str | None  # None if it is over the limit.
+
+
+class LineFile:
+    """An input that can be read more than once."""
+
+    def __init__(self, name: str, file: IO[bytes], encoding: str | None = None) -> None:
+        self.name = name
+        self.encoding = encoding
+        self._file = file
+        self._stamp = self._current_stamp()
+
+    def digest(self) -> str:
+        digest = xxhash.xxh3_128()
+        with self._from_start():
+            while block := self._file.read(_BLOCK):
+                digest.update(block)
+        return digest.hexdigest()
+
+    def lines(self) -> Iterator[Line]:
+        """The lines that are not blank."""
+        with self.text() as text:
+            yield from _split(text)
+
+    @contextmanager
+    def raw(self) -> Iterator[IO[bytes]]:
+        with self._from_start():
+            yield self._file
+
+    @contextmanager
+    def text(self, newline: str | None = None) -> Iterator[io.TextIOWrapper]:
+        with self._from_start():
+            stream: Any = self._file
+            if _peek(stream).startswith(b"\x1f\x8b"):
+                stream = gzip.GzipFile(fileobj=stream, mode="rb")
+            head = _peek(stream)
+            self._check_is_no_other_format(head)
+            text = io.TextIOWrapper(stream, self._encoding_of(head), "warmbatch-mark", newline)
+            try:
+                yield text
+            finally:
+                if not self._file.closed:
+                    text.detach()
+
+    def _check_is_no_other_format(self, head: bytes) -> None:
+        for magic, kind in _OTHER_FORMATS.items():
+            if head.startswith(magic):
+                is_table = kind in ("Parquet", "Feather")
+                remedy = "add --prompt or --embed" if is_table else "give JSONL, CSV or TSV, plain or gzipped"
+                raise Refused(f"{self.name} is a {kind} file; {remedy}.")
+
+    def _encoding_of(self, head: bytes) -> str:
+        if head.startswith(_UTF_32_MARKS):
+            return "utf-32"
+        named = codecs.lookup(self.encoding or "utf-8")
+        start, encoding = webencodings.decode(head, webencodings.Encoding(named.name, named))
+        if "\0" in start.partition("\n")[0]:  # Zero bytes are valid UTF-8, but no file of text begins with them.
+            raise Refused(
+                f"Line 1 of {self.name} has zero bytes, so it is not text in {encoding.name}; save it as UTF-8, or "
+                "name its encoding with --encoding, such as utf-16-le."
+            )
+        return str(encoding.codec_info.name)
+
+    def _current_stamp(self) -> tuple[int, int]:
+        status = os.fstat(self._file.fileno())
+        return status.st_size, status.st_mtime_ns
+
+    @contextmanager
+    def _from_start(self) -> Iterator[None]:
+        try:
+            self._file.seek(0)
+            yield
+        except UnicodeError as error:  # As UTF-16 without a byte-order mark raises.
+            raise Refused(
+                f"Line 1 of {self.name} is not text in {self.encoding} ({first_line(error)}); give another "
+                "--encoding, such as utf-16-le."
+            ) from error
+        except (OSError, EOFError, zlib.error) as error:
+            raise Refused(f"Cannot read {self.name} to its end ({first_line(error)}); copy it again.") from error
+        if self._current_stamp() != self._stamp:
+            raise Refused(f"{self.name} changed while it was being read; run again when it is complete.")
+
+
+@contextmanager
+def open_lines(file: File, encoding: str | None = None) -> Iterator[LineFile]:
+    with file.open() as stream:
+        yield LineFile(str(file), stream, encoding)
+
+
+def read_text(file: File) -> str:
+    """Return the whole of a small file, such as a template or a recipe."""
+    with open_lines(file) as opened, opened.text() as stream:
+        text = stream.read(MAX_LINE_CHARACTERS + 1)
+    if len(text) > MAX_LINE_CHARACTERS:
+        raise Refused(f"{file} has more than {MAX_LINE_CHARACTERS:,} characters; check that it is the right file.")
+    if NOT_TEXT in text:
+        line = text.count("\n", 0, text.index(NOT_TEXT)) + 1
+        raise Refused(f"Line {line} of {file} has bytes that are not valid text; save it as UTF-8.")
+    return text.removeprefix("\ufeff")
+
+
+def _peek(stream: IO[bytes]) -> bytes:
+    head = stream.read(_HEAD_BYTES)
+    stream.seek(0)
+    return head
+
+
+def _split(text: io.TextIOWrapper) -> Iterator[Line]:
+    number = 0
+    while line := text.readline(MAX_LINE_CHARACTERS + 1):
+        number += 1
+        if len(line) > MAX_LINE_CHARACTERS and not line.endswith("\n"):
+            while line and not line.endswith("\n"):
+                line = text.readline(_BLOCK)
+            yield Line(number, None)
+        elif (content := line.strip(_PADDING)) and not content.isspace():
+            yield Line(number, content)

@@ -1,0 +1,74 @@
+"""Rows that a program hands over, as a temporary file that is then read like any other input."""
+
+import json
+import tempfile
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from itertools import chain
+from typing import IO, Any, Protocol, runtime_checkable
+
+from warmbatch.storage.files.local import LocalFile
+from warmbatch_worker.errors import Refused, first_line
+
+_WHAT_IS_ROWS = "give a path, dicts by column name, or a data frame"
+
+
+@runtime_checkable
+class Frame(Protocol):
+    """A table with Arrow's stream interface, as those of pandas, Polars, DuckDB and pyarrow have."""
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
+
+
+Rows = Iterable[Mapping[str, Any]] | Frame
+
+
+class RowsFile(LocalFile):
+    """A data frame becomes Parquet, which keeps its types, and dicts become JSON lines."""
+
+    def __init__(self, rows: Rows) -> None:
+        if isinstance(rows, Mapping):
+            raise Refused("The input is one dict; give a list with a dict for each row.")
+        if not isinstance(rows, Frame | Iterable):
+            raise Refused(f"The input is of the type {type(rows).__name__}; {_WHAT_IS_ROWS}.")
+        self._rows = rows
+
+    def __str__(self) -> str:
+        return "`rows`"
+
+    def open(self) -> IO[bytes]:
+        with ExitStack() as closing:
+            file = closing.enter_context(tempfile.TemporaryFile())
+            if isinstance(self._rows, Frame):
+                _write_frame(self._rows, file)
+            else:
+                _write_dicts(self._rows, file)
+            file.flush()
+            closing.pop_all()
+        return file
+
+
+def _write_frame(frame: Frame, file: IO[bytes]) -> None:
+    import pyarrow as pa  # Arrow is slow to import.
+
+    from warmbatch.formats.table.writers import write_parquet
+
+    try:
+        batches = pa.RecordBatchReader.from_stream(frame)
+        tables = (pa.Table.from_batches([batch]) for batch in batches)
+        write_parquet(chain([batches.schema.empty_table()], tables), file)
+    except (pa.ArrowException, ValueError, OverflowError) as error:
+        raise Refused(
+            f"The {type(frame).__name__} cannot be read as a table ({first_line(error)}); give one whose columns "
+            "each have their own name and one type."
+        ) from error
+
+
+def _write_dicts(rows: Iterable[Any], file: IO[bytes]) -> None:
+    for number, row in enumerate(rows, 1):
+        if not isinstance(row, Mapping):
+            raise Refused(f"Row {number} is of the type {type(row).__name__}; {_WHAT_IS_ROWS}.")
+        try:
+            file.write(json.dumps(dict(row)).encode() + b"\n")
+        except (TypeError, ValueError, RecursionError) as error:
+            raise Refused(f"Row {number} cannot be written as JSON ({error}); give a data frame instead.") from error

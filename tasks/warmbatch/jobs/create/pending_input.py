@@ -1,0 +1,35 @@
+"""A job that came through the API has a ticket, from which a controller checks and cuts its input."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from warmbatch.errors import BadInput
+from warmbatch.formats.openai.reader import Rules
+from warmbatch.formats.row import Row
+from warmbatch.jobs.create.inputs import Files, open_input
+from warmbatch.jobs.options import InputOptions, check_options
+from warmbatch.jobs.records import Job
+from warmbatch.notes import collecting_notes
+from warmbatch.storage.store.base import Store
+from warmbatch.teams.uploaded_files import Copy, TeamFile, read_pieces
+from warmbatch_worker.record import Record
+
+
+class Ticket(Record, frozen=True):
+    """Written once the job holds its idempotency key, so that a create that was cut short runs nothing."""
+
+    files: list[TeamFile]
+    options: dict[str, Any]
+    rules: Rules
+    least_rows: int
+    most_rows: int  # That its team may have queued.
+
+
+def cut_ticket(store: Store, job: Job, ticket: Ticket, guard: Callable[[Iterator[Row]], Iterator[Row]]) -> None:
+    enough = min(ticket.options.get("limit") or ticket.most_rows + 1, ticket.most_rows + 1)
+    options = check_options(InputOptions, ticket.options | {"limit": enough})
+    files = Files((file.name, Copy(file.name, read_pieces(store, file))) for file in ticket.files)
+    with collecting_notes(quietly=True), open_input(files, options, job.model, ticket.rules) as source:
+        if not job.model:
+            raise BadInput(f"The first rows of {source.name} name no model; give them one.", "model_not_found")
+        source.cut(store, job, guard)

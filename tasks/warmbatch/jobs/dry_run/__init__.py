@@ -1,0 +1,1 @@
+"""What `plan` reports about a job without generating anything."""

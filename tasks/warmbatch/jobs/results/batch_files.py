@@ -1,0 +1,35 @@
+"""An ended job's results as the Batch API has them: a file of successes, and a file of errors."""
+
+from warmbatch.formats.openai.writer import is_success
+from warmbatch.jobs import records
+from warmbatch.jobs.deletion import sweep_if_deleted
+from warmbatch.jobs.records import Job
+from warmbatch.jobs.results.export import result_lines
+from warmbatch.storage import keys
+from warmbatch.storage.store.base import Store
+from warmbatch.teams import uploaded_files
+from warmbatch.teams.uploaded_files import KEPT_SECONDS, RESULT_KINDS, PartWriter, TeamFile
+
+
+def file_results(store: Store, job: Job, now: float) -> None:
+    """Once, so that a file that was deleted stays so. Two at once write the same pieces."""
+    if records.exists(store, keys.filed(job.id)):
+        return
+    team, expires_at = job.terms.team, now + (job.output_seconds or KEPT_SECONDS)
+    ids = [f"{job.id}-{kind}" for kind in RESULT_KINDS]
+    for file_id in ids:
+        uploaded_files.expire_at(store, expires_at, team, file_id)
+    output, errors = writers = [PartWriter(store, team, file_id) for file_id in ids]
+    for line in result_lines(store, job):
+        writer = output if is_success(line) else errors
+        if writer.add(line):
+            writer.flush()
+    for file_id, writer in zip(ids, writers, strict=True):
+        if writer.bytes:
+            name, parts = f"batch_{file_id.replace('-', '_')}.jsonl", [writer.finish()]
+            file = TeamFile(records.FORMAT, team, file_id, name, "batch_output", now, expires_at, parts)
+            uploaded_files.publish(store, file)
+    store.create(keys.filed(job.id), [])
+    if sweep_if_deleted(store, job.id):
+        for file_id in ids:
+            uploaded_files.remove(store, team, file_id)

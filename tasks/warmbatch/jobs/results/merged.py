@@ -1,0 +1,87 @@
+"""Each row of a job beside its latest result, which may be from the job or from one that it retried."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from warmbatch.concurrency import in_parallel
+from warmbatch.formats.openai.writer import NEVER_RUN
+from warmbatch.formats.row import Row
+from warmbatch.jobs import records
+from warmbatch.jobs.chunks import read_results
+from warmbatch.jobs.progress.survey import survey
+from warmbatch.jobs.records import End, FinalState, Job, Manifest, Pin
+from warmbatch.jobs.shards import read_shard
+from warmbatch.storage import keys
+from warmbatch.storage.store.base import Store
+from warmbatch_worker.errors import Refused
+from warmbatch_worker.result import Failure, Result
+
+_SHARDS_AHEAD = 4
+
+
+class Outcome(NamedTuple):
+    row: Row
+    result: Result
+    job: Job
+
+
+def _never_run(state: FinalState) -> Failure:
+    ended = "was cancelled" if state == "cancelled" else state
+    return Failure(NEVER_RUN + state, f"The job {ended} before this row had an answer; retry the job to run it.")
+
+
+class Lineage:
+    """A job and those that it retries, oldest first, each with the chunks that count: all so far, while it runs."""
+
+    def __init__(self, store: Store, job: Job, absence: Failure | None = None) -> None:
+        """`absence` is for a job that has stopped and not ended: it stands for each row without a result."""
+        self._store = store
+        self._end = records.read(store, keys.end(job.id), End)
+        self.jobs = [*(records.read_job(store, ancestor) for ancestor in job.ancestors), job]
+        ends = [records.require(store, keys.end(ancestor), End) for ancestor in job.ancestors]
+        # What stands for a row without a result, if any job was cut short.
+        states = [end.state for end in [*ends, self._end] if end and end.state != "completed"]
+        self.absence = absence or (_never_run(states[-1]) if states else None)
+        self._is_over = bool(self._end or absence)
+        self.chunk_counts = [end.chunk_counts for end in ends]
+        if self._end:
+            self.chunk_counts.append(self._end.chunk_counts)
+        elif manifest := records.read(store, keys.manifest(job.id), Manifest):
+            self.chunk_counts.append(survey(store, job, manifest).chunk_counts)
+        else:
+            raise Refused(f"Job {job.id} has no rows yet: its input is still being checked.")
+        if not self.chunk_counts[-1]:
+            raise Refused(f"Job {job.id} has no rows: it ended before its input was stored. `status` says why.")
+        self.pin = records.read(store, keys.pin(job.root_id), Pin)  # Last, since it is written before any chunk.
+
+    @property
+    def begun_shards(self) -> list[int]:
+        return [shard for shard, counts in enumerate(zip(*self.chunk_counts, strict=True)) if any(counts)]
+
+    def by_shard(self) -> Iterator[list[Outcome]]:
+        """Every row of a job that has ended; the finished ones of a job that has not."""
+        if self._is_over:
+            return in_parallel(self._all, range(len(self.chunk_counts[-1])), _SHARDS_AHEAD)
+        return in_parallel(self.finished, self.begun_shards, _SHARDS_AHEAD)
+
+    def finished(self, shard: int) -> list[Outcome]:
+        latest = self._latest(shard)
+        return [Outcome(row, *latest[row.index]) for row in self._rows(shard) if row.index in latest]
+
+    def _all(self, shard: int) -> list[Outcome]:
+        latest, rows = self._latest(shard), self._rows(shard)
+        if self.absence:
+            latest = {row.index: (self.absence, self.jobs[-1]) for row in rows} | latest
+        if len(rows) != len(latest):
+            raise records.missing(keys.shard(self.jobs[0].id, shard))
+        return [Outcome(row, *latest[row.index]) for row in rows]
+
+    def _rows(self, shard: int) -> list[Row]:
+        return read_shard(self._store, self.jobs[0].id, shard)
+
+    def _latest(self, shard: int) -> dict[int, tuple[Result, Job]]:
+        return {
+            row: (result, job)
+            for job, counts in zip(self.jobs, self.chunk_counts, strict=True)
+            for row, result in read_results(self._store, job.id, shard, counts[shard]).items()
+        }

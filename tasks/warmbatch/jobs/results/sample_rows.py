@@ -1,0 +1,64 @@
+"""A few of a job's prompts beside their answers, read from a few shards however large the job is."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+
+from warmbatch.formats.row import Row
+from warmbatch.jobs.chunks import ChunkLog, read_results
+from warmbatch.jobs.shards import read_shard
+from warmbatch.storage import keys
+from warmbatch.storage.store.base import Store
+from warmbatch_worker.request import Chat, Prompt
+from warmbatch_worker.result import Failure, Result
+
+_MOST_CHARACTERS = 4000
+_MOST_SHARDS = 5
+
+
+@dataclass(frozen=True)
+class Glimpse:
+    line: int
+    custom_id: str | None
+    prompt: str
+    answer: str | None
+    finish_reason: str | None
+    error: str | None
+
+
+def glimpses(store: Store, job_id: str, count: int) -> list[Glimpse]:
+    """Of a retry, only the rows that it ran again."""
+    shards = islice(store.folders(keys.chunks(job_id)), _MOST_SHARDS)
+    found = chain.from_iterable(_finished(store, job_id, int(shard)) for shard in shards)
+    return sorted(islice(found, count), key=lambda each: each.line)
+
+
+def _finished(store: Store, job_id: str, shard: int) -> Iterator[Glimpse]:
+    results = read_results(store, job_id, shard, ChunkLog(store, job_id, shard).length)
+    return (_glimpse(row, results[row.index]) for row in read_shard(store, job_id, shard) if row.index in results)
+
+
+def _glimpse(row: Row, result: Result) -> Glimpse:
+    asked = row.line, row.custom_id, _short(_words(row.request.prompts[0])) if row.request else ""
+    if isinstance(result, Failure):
+        return Glimpse(*asked, None, None, result.message)
+    answer = result.answers[0]
+    if not answer.choices:
+        return Glimpse(*asked, f"A vector of {len(answer.embedding or b'') // 4} numbers", "stop", None)
+    choice = answer.choices[0]
+    calls = [f"{call.name}({call.arguments})" for call in choice.tool_calls or []]
+    return Glimpse(*asked, _short("\n".join(filter(None, [choice.text, *calls]))), choice.finish_reason, None)
+
+
+def _words(prompt: Prompt) -> str:
+    if not isinstance(prompt, Chat):
+        return str(prompt)
+    if len(prompt.messages) == 1:
+        return str(prompt.messages[0]["content"])
+    return "\n".join(f"{message['role']}: {message['content']}" for message in prompt.messages)
+
+
+def _short(text: str) -> str:
+    """With both ends, since prompts often differ only in the last."""
+    half = _MOST_CHARACTERS // 2
+    return text if len(text) <= _MOST_CHARACTERS else f"{text[:half]} […] {text[-half:]}"

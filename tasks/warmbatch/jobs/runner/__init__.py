@@ -1,0 +1,1 @@
+"""The second part of a job's life: running a shard on a warm worker."""

@@ -1,0 +1,145 @@
+"""Cuts rows into shards, ordered by text so that rows with a shared prefix are neighbours across the whole job.
+
+Texts to embed are ordered by length instead, so that neighbours pad each other least.
+"""
+
+import time
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from itertools import pairwise
+
+from warmbatch.errors import BadInput
+from warmbatch.formats.row import Row
+from warmbatch.jobs import records
+from warmbatch.jobs.counters import Totals
+from warmbatch.jobs.records import Job, Manifest
+from warmbatch.notes import collected_notes
+from warmbatch.storage import checksums, keys
+from warmbatch.storage.sorter import Sorter, disk_sorter
+from warmbatch.storage.store.base import Store, fetch
+from warmbatch_worker.request import Chat, Request
+
+SHARD_ROWS = 1000
+# A shard is held in memory while it runs, so long rows make for fewer of them.
+_SHARD_TOKENS = 2_000_000
+_BYTES_PER_TOKEN = 4
+_USUAL_ANSWER_TOKENS = 512
+_TOKENS_PER_VECTOR = 1024
+_TOKENS_PER_SAMPLE = 64  # What a sample's bookkeeping weighs.
+
+
+def cut(store: Store, job: Job, rows: Iterable[Row], reuse: Callable[[int], Totals] | None = None) -> Manifest:
+    """The same rows always give the same shards, so a cut that was interrupted can simply be made again.
+
+    `reuse` stores what is already known of that many shards' results. The notes that this thread is
+    collecting go into the manifest.
+    """
+    began = time.perf_counter()
+    if job.format < records.FORMAT:
+        _discard_older_cut(store, job)
+    with disk_sorter() as by_text:
+        for row in with_distinct_ids(rows, is_table=job.question is not None):
+            line = records.encode(row)
+            tokens = len(line) // _BYTES_PER_TOKEN
+            if row.request:
+                tokens += _result_tokens(row.request, tokens, job.limits.max_tokens)
+            by_text.add(_place_of(row.request) if row.request else b"", row.index, tokens.to_bytes(8) + line)
+        sizes = write_shards(store, job, _shards(by_text, job.shard_rows))
+    reused = reuse(len(sizes)) if reuse else Totals()
+    manifest = Manifest(
+        shard_rows=sizes,
+        seconds=time.perf_counter() - began,
+        reused=reused,
+        at=max(time.time(), job.created_at),
+        notes=collected_notes(),
+    )
+    return records.establish(store, keys.manifest(job.id), manifest)
+
+
+def write_shards(store: Store, job: Job, shards: Iterable[list[bytes]]) -> list[int]:
+    sizes = []
+    for number, lines in enumerate(shards):
+        if lines:
+            key = keys.shard(job.id, number)
+            store.create(key, [checksums.with_field(key, b"".join(lines))])
+        sizes.append(len(lines))
+    return sizes
+
+
+def read_shard(store: Store, job_id: str, number: int) -> list[Row]:
+    key = keys.shard(job_id, number)
+    if (data := fetch(store, key)) is None:
+        raise records.missing(key)
+    checksums.check_field(key, data)
+    lines = data.splitlines()
+    if not checksums.has_field(data):  # Then only the manifest can show that lines are missing.
+        manifest = records.require(store, keys.manifest(job_id), Manifest)
+        if len(lines) != manifest.shard_rows[number]:
+            raise checksums.damaged(key)
+    return [records.decode(Row, line, key) for line in lines]
+
+
+def _discard_older_cut(store: Store, job: Job) -> None:
+    """Remove what format 4 left of a cut that it did not finish. Today's shards may divide the rows differently."""
+    first_keys = keys.table_columns(job.id), keys.shard(job.id, 0)
+    is_older = any((data := fetch(store, key)) and not checksums.has_field(data) for key in first_keys)
+    if is_older and not records.exists(store, keys.manifest(job.id)):
+        for folder in (keys.chunks(job.id), keys.shards(job.id), keys.table(job.id)):
+            store.delete_all(folder)
+
+
+def with_distinct_ids(rows: Iterable[Row], is_table: bool) -> Iterator[Row]:
+    """Passes them on, and refuses a repeated id at their end."""
+    name, place = ("id", "in row") if is_table else ("custom_id", "on line")
+    with disk_sorter() as by_id:
+        for row in rows:
+            if row.custom_id is not None:
+                by_id.add(row.custom_id.encode(), row.line)
+            yield row
+        for (custom_id, line, _), (other_id, other_line, _) in pairwise(by_id):
+            if custom_id == other_id:
+                raise BadInput(
+                    f"The {name} {custom_id.decode()[:200]!r} is {place} {line} and again {place} {other_line}; "
+                    "give each row its own.",
+                    "duplicate_custom_id",
+                    other_line,
+                )
+
+
+def _shards(by_text: Sorter, most_rows: int) -> Iterator[list[bytes]]:
+    lines, tokens = [], 0
+    for _, _, value in by_text:
+        lines.append(value[8:])
+        tokens += int.from_bytes(value[:8])
+        if len(lines) >= most_rows or tokens >= _SHARD_TOKENS:
+            yield lines
+            lines, tokens = [], 0
+    if lines:
+        yield lines
+
+
+def _place_of(request: Request) -> bytes:
+    """Adapters share no prefixes, and a step with fewer of them is quicker."""
+    adapter = b"\xff" + request.adapter.encode() + b"\0" if request.adapter else b""
+    return adapter + _text_of(request)
+
+
+def _text_of(request: Request) -> bytes:
+    prompt = request.prompts[0]
+    if request.embedding:  # Longest first, and equal ones together.
+        return (2**62 - len(prompt)).to_bytes(8) + str(prompt).encode()  # type: ignore[arg-type]
+    if isinstance(prompt, list):
+        return b"\0".join((request.cache_salt.encode(), b"ids", array("I", prompt).tobytes()))
+    if isinstance(prompt, str):
+        return "\0".join((request.cache_salt, "text", prompt)).encode()
+    assert isinstance(prompt, Chat)
+    turns = (part for message in prompt.messages for part in (message["role"], message["content"]))
+    return "\0".join((request.cache_salt, "chat", str(prompt.template_variables), *turns)).encode()
+
+
+def _result_tokens(request: Request, prompt_tokens: int, max_tokens: int | None) -> int:
+    if request.embedding:
+        return len(request.prompts) * _TOKENS_PER_VECTOR
+    answer, prompts = max_tokens or request.stopping.max_tokens or _USUAL_ANSWER_TOKENS, len(request.prompts)
+    each = answer + request.reporting.entries(prompt_tokens // prompts, answer) + _TOKENS_PER_SAMPLE
+    return min(prompts * request.samples_per_prompt * each, _SHARD_TOKENS)

@@ -1,0 +1,38 @@
+"""Decides whether a job must end early."""
+
+from warmbatch.jobs.flags import Verdict
+from warmbatch.jobs.progress.survey import should_stop
+from warmbatch.jobs.progress.tally import Tally
+from warmbatch.jobs.records import Job, Manifest
+
+ABANDONED = Verdict("failed", "Its submitter stopped before the input was stored, so no row ran; submit it again.")
+
+
+def past_deadline(job: Job, now: float) -> Verdict | None:
+    if job.expires_at is None or now < job.expires_at:
+        return None
+    return Verdict("expired", "Its deadline passed. The finished rows are kept, and `retry` runs the rest.")
+
+
+def failing_too_much(job: Job, manifest: Manifest, tally: Tally) -> Verdict | None:
+    if job.terms.max_failed is None:
+        return None
+    totals, rows = tally.summary().totals, manifest.rows + manifest.kept.rows
+    if not should_stop(totals.failed, rows, manifest.rows - totals.rows, job.terms.max_failed):
+        return None
+    return Verdict(
+        "failed", f"Stopped early: {totals.failed:,} of {rows:,} rows failed, more than --max-failed allows."
+    )
+
+
+def over_budget(job: Job, manifest: Manifest, tally: Tally) -> Verdict | None:
+    budget = job.terms.token_budget
+    if budget is None or (tally.summary().totals - manifest.reused).tokens < budget:
+        return None
+    return Verdict(
+        "expired", f"It spent its budget of {budget:,} tokens. The finished rows are kept, and `retry` runs the rest."
+    )
+
+
+def unmatched(reason: str, seconds: float) -> Verdict:
+    return Verdict("failed", f"No worker matched it for {seconds:,.0f} s: {reason}. Start one that does, and `retry`.")

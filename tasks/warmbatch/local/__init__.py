@@ -1,0 +1,1 @@
+"""Runs jobs, recipes or a whole development fleet on this machine."""

@@ -1,0 +1,105 @@
+"""A schedule's next and last run: what `schedule list --json` prints."""
+
+from collections.abc import Iterator
+from itertools import chain, islice
+
+from msgspec import Struct
+
+from warmbatch.jobs import records
+from warmbatch.jobs.progress.status import final_status
+from warmbatch.recipes.records import find_run
+from warmbatch.recipes.runs.status import standing
+from warmbatch.schedules.policy import next_due
+from warmbatch.schedules.records import (
+    Launch,
+    Schedule,
+    definition_keys,
+    last_firing,
+    read_firing,
+    read_launch,
+    read_schedule,
+)
+from warmbatch.storage.store.base import Store
+
+_LOOKED_BACK = 20
+_WRONG = ("failed", "short", "expired")
+
+
+class LastRun(Struct, frozen=True):
+    due: int
+    began_at: float
+    outcome: str
+    id: str | None = None  # Of a recipe's run or of a job.
+    error: str | None = None
+
+    @property
+    def is_going(self) -> bool:
+        return self.outcome in ("starting", "in_progress")
+
+    @property
+    def went_wrong(self) -> bool:
+        return self.outcome in _WRONG
+
+
+class Outlook(Struct, frozen=True):
+    name: str
+    cron: str
+    timezone: str
+    recipe: str | None
+    input: str | None
+    declared: bool
+    next: int | None  # In the past, it is waiting for a controller or for the last run.
+    last: LastRun | None
+    missed_at: float | None
+    last_ended: LastRun | None
+
+
+def outlook(store: Store, schedule: Schedule) -> Outlook:
+    firing = last_firing(store, schedule.name)
+    runs = islice(_runs(store, schedule.name, firing.latest_run if firing else None), _LOOKED_BACK)
+    last = next(runs, None)
+    return Outlook(
+        name=schedule.name,
+        cron=schedule.cron,
+        timezone=schedule.timezone,
+        recipe=schedule.script.given["name"] if schedule.script else None,
+        input=schedule.input,
+        declared=schedule.is_declared,
+        next=next_due(schedule, firing),
+        last=last,
+        missed_at=(firing.missed_at or None) if firing else None,
+        last_ended=next((run for run in chain([last], runs) if run and not run.is_going), None),
+    )
+
+
+def outlooks(store: Store) -> list[Outlook]:
+    schedules = (read_schedule(store, key) for key in definition_keys(store).values())
+    return [outlook(store, schedule) for schedule in schedules if not schedule.is_removed]
+
+
+def _runs(store: Store, name: str, number: int | None) -> Iterator[LastRun]:
+    """From that firing's backwards."""
+    while number is not None:
+        ran = read_firing(store, name, number)
+        yield LastRun(ran.due, ran.at, *_outcome(store, read_launch(store, name, number)))
+        number = ran.last_run
+
+
+def _outcome(store: Store, launch: Launch | None) -> tuple[str, str | None, str | None]:
+    if launch is None:
+        return "starting", None, None
+    if launch.run and (run := find_run(store, launch.run)):
+        state, error, _ = standing(store, run)
+        return state, run.id, error
+    if launch.job and (job := records.find_job(store, launch.job)):
+        if not (status := final_status(store, job)):
+            return "in_progress", job.id, None
+        rows, tolerated = status.rows, status.max_failed
+        if status.state == "completed" and (
+            not rows.succeeded or rows.failed > rows.total * (1 if tolerated is None else tolerated)
+        ):
+            return "failed", job.id, f"{rows.failed:,} of its {rows.total:,} rows failed."
+        return status.state, job.id, status.error
+    if launch.run or launch.job:
+        return "deleted", launch.run or launch.job, None
+    return "failed" if launch.error else "no_new_rows", None, launch.error

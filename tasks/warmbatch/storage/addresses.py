@@ -1,0 +1,84 @@
+"""Opens what a user names: a local path, or `s3://bucket/key`. boto3 is slow to import, so only the latter loads it."""
+
+import os
+import re
+from pathlib import Path
+
+from warmbatch.storage.files.base import File, Folder
+from warmbatch.storage.files.local import LocalFile, LocalFolder
+from warmbatch.storage.files.ownership import Marked
+from warmbatch.storage.store.base import Store
+from warmbatch.storage.store.directory import DirectoryStore
+from warmbatch_worker.errors import Refused, store_errors_refused
+
+_S3 = re.compile(r"s3://([\w.-]+)(?:/(.*))?", re.DOTALL)
+
+
+def file_at(address: str) -> File:
+    if match := _S3.fullmatch(address):
+        from warmbatch.storage.files.s3 import S3File
+        from warmbatch.storage.s3_client import Bucket
+
+        return S3File(Bucket(match[1]), match[2] or "")
+    return LocalFile(_path(address))
+
+
+def folder_at(address: str, marked: Marked | None = None) -> Folder:
+    if is_remote(address):
+        from warmbatch.storage.files.s3 import S3Folder
+        from warmbatch.storage.s3_client import Bucket
+
+        name, prefix = split_remote(address)
+        return S3Folder(Bucket(name), prefix, marked)
+    return LocalFolder(_path(address), marked)
+
+
+def names_folder(address: str) -> bool:
+    if is_remote(address):
+        return address.endswith("/") or not split_remote(address)[1]
+    return address.endswith("/") or os.path.isdir(_path(address))  # noqa: PTH112 (never raises)
+
+
+def overlap(one: str, other: str) -> bool:
+    """Whether two identities are the same, or one is inside the other."""
+    return is_within(one, other) or is_within(other, one)
+
+
+def is_within(inner: str, outer: str) -> bool:
+    return f"{inner.rstrip('/')}/".startswith(f"{outer.rstrip('/')}/")
+
+
+def is_remote(address: str) -> bool:
+    """Whether the address means the same on every machine."""
+    return bool(_S3.fullmatch(address))
+
+
+def split_remote(address: str) -> tuple[str, str]:
+    """The bucket, and the prefix with a slash at its end."""
+    if not (match := _S3.fullmatch(address)):
+        raise Refused(f"{address!r} is not an address such as s3://bucket/folder.")
+    prefix = (match[2] or "").strip("/")
+    return match[1], prefix and prefix + "/"
+
+
+def store_at(address: str) -> Store:
+    """Checked, and ready for writing."""
+    store = unchecked_store_at(address)
+    with store_errors_refused():
+        store.prepare()
+    return store
+
+
+def unchecked_store_at(address: str, hurried: bool = False) -> Store:
+    if match := _S3.fullmatch(address):
+        from warmbatch.storage.s3_client import Bucket
+        from warmbatch.storage.store.s3 import S3Store
+
+        return S3Store(Bucket(match[1], hurried), match[2] or "")
+    return DirectoryStore(_path(address))
+
+
+def _path(address: str) -> Path:
+    if not address or "://" in address:
+        raise Refused(f"{address!r} is neither a path nor an address such as s3://bucket/key.")
+    return Path(os.path.expanduser(address))  # noqa: PTH111 (never raises)

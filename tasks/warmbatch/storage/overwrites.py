@@ -1,0 +1,97 @@
+"""Refuses an output that would overwrite or delete what a command reads, another output, or a store."""
+
+import os
+from collections.abc import Iterable, Iterator
+from itertools import combinations
+from pathlib import Path
+from typing import NamedTuple
+
+from warmbatch.storage import keys
+from warmbatch.storage.addresses import is_remote, is_within, overlap
+from warmbatch.storage.store.directory import DEFAULT_STORE
+from warmbatch_worker.errors import Refused
+from warmbatch_worker.loading.source import KINDS, files_in
+
+
+class Named(NamedTuple):
+    """A file or folder, with what the user calls it, such as `--stats` or `the input`."""
+
+    role: str
+    address: str
+
+
+def check_overwrites(writes: Iterable[Named], reads: Iterable[Named] = (), store: str | None = None) -> None:
+    """Call it before any work. A folder stands for all that is or will be in it."""
+    outputs = list(writes)
+    for output, other in combinations(outputs, 2):
+        _check_apart(output, other)
+    for read in reads:
+        if store:
+            _check_store_is_not_read(store, read)
+        for output in outputs:
+            for each in (read, *_linked_files(read)):
+                _check_apart(output, each)
+    for output in outputs:
+        _check_spares_stores(output, store)
+
+
+def model_files(role: str, name: str) -> list[Named]:
+    """Return the files that are read of a model in a local folder. Results may be written beside them."""
+    if is_remote(name):
+        return [Named(role, name)]
+    if not os.path.isdir(folder := os.path.expanduser(name)):  # noqa: PTH111, PTH112 (they never raise)
+        return []
+    return [Named(role, str(path)) for kind in KINDS for path in files_in(Path(folder), kind)]
+
+
+def _check_apart(output: Named, other: Named) -> None:
+    one, two, remedy = _identity(output.address), _identity(other.address), f"choose another {output.role}"
+    if one == two or _are_one_file(one, two):
+        raise Refused(
+            f"{output.role} and {other.role} must be different files, but both are {other.address}; {remedy}."
+        )
+    inner, outer = (output, other) if is_within(one, two) else (other, output)
+    if overlap(one, two) and not os.path.isfile(_identity(outer.address)):  # noqa: PTH113 (never raises)
+        raise Refused(
+            f"Cannot write {output.address}: {outer.role} is a folder, and {inner.role} is inside the folder "
+            f"{outer.address}, so one would overwrite the other; {remedy}."
+        )
+
+
+def _check_spares_stores(output: Named, store: str | None) -> None:
+    """A store may share its folder with other files, so only the names that it uses are kept free."""
+    identity = _identity(output.address)
+    used = [f"{_identity(store)}/{name}" for name in keys.TOP_LEVEL] if store else []
+    if DEFAULT_STORE in identity.split("/") or any(overlap(identity, each) for each in used):
+        raise Refused(
+            f"{output.role} is {output.address}, which would overwrite records of the store; choose another "
+            f"{output.role} or --store."
+        )
+
+
+def _check_store_is_not_read(store: str, read: Named) -> None:
+    inner, outer = _identity(store), _identity(read.address)
+    is_skipped = any(name.startswith((".", "_")) for name in inner.removeprefix(outer).split("/"))
+    if is_within(inner, outer) and not is_skipped:
+        raise Refused(f"The store {store} would be read as a part of {read.role}; choose another --store.")
+
+
+def _linked_files(read: Named) -> Iterator[Named]:
+    """Yield what a local folder reaches through symbolic links."""
+    for folder, folders, files in os.walk(_identity(read.address)):
+        paths = (Path(folder, name) for name in (*folders, *files))
+        yield from (Named(read.role, str(path)) for path in paths if os.path.islink(path))  # noqa: PTH114
+
+
+def _identity(address: str) -> str:
+    if is_remote(address):
+        return address.rstrip("/")
+    return os.path.realpath(os.path.expanduser(address))  # noqa: PTH111
+
+
+def _are_one_file(one: str, other: str) -> bool:
+    """Two paths can name one file, as on a file system that ignores letter case."""
+    try:
+        return Path(one).samefile(other)
+    except OSError:
+        return False

@@ -1,0 +1,275 @@
+"""An S3 bucket through boto3, with the retries and checks that its defaults lack."""
+
+import base64
+import hashlib
+import io
+import logging
+import os
+import random
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+import boto3
+import botocore.session
+from botocore import exceptions
+from botocore.config import Config
+from botocore.credentials import CredentialProvider, Credentials
+
+from warmbatch.storage.secret_files import SecretFiles
+from warmbatch_worker.errors import Refused, StoreError, Unreachable, first_line
+
+log = logging.getLogger(__name__)
+
+Reply = TypeVar("Reply")
+
+OUTAGE_SECONDS = 300.0
+# A server that has never answered is more likely a wrong address than an outage.
+FIRST_CONTACT_SECONDS = 3.0
+
+_CONFIG = Config(
+    retries={"mode": "standard", "total_max_attempts": 1},  # Our loop retries, and covers reading the body too.
+    connect_timeout=10,
+    read_timeout=60,
+    max_pool_connections=64,
+    # Many compatible stores refuse boto3's own checksums. All take Content-MD5, which we send instead.
+    request_checksum_calculation="when_required",
+    response_checksum_validation="when_required",
+)
+_HURRIED = Config(connect_timeout=3, read_timeout=10)
+_BROKEN_CONNECTION = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError)
+_PASSING_STATUSES = (408, 409, 429, 500, 502, 503, 504)  # 409 is a race between two writes that has no winner yet.
+_WRITER = "warmbatch-writer"
+
+
+class _Rejected(StoreError):
+    """The server understood and said no."""
+
+    code = ""
+
+
+class Bucket:
+    def __init__(self, name: str, hurried: bool = False) -> None:
+        """A hurried one gives up within seconds, for a server whose clients try again themselves."""
+        self.name, self._is_hurried = name, hurried
+        self._patience = FIRST_CONTACT_SECONDS
+        try:
+            self._client: Any = _session().client("s3", config=_CONFIG.merge(_HURRIED) if hurried else _CONFIG)
+        except (exceptions.BotoCoreError, ValueError) as error:
+            raise Refused(f"Cannot set up S3: {first_line(error)}; check the AWS_* variables.") from error
+
+    def read(self, key: str) -> BinaryIO | None:
+        try:
+            return io.BufferedReader(_Download(self, key), 2**16)
+        except _Rejected as error:
+            if error.code != "NoSuchKey":
+                raise
+            return None
+
+    def put(self, key: str, content: bytes, *, create_only: bool) -> bool:
+        """Returns False if `create_only` and someone else's object is there."""
+        writer = uuid.uuid4().hex
+        condition = {"IfNoneMatch": "*"} if create_only else {}
+        try:
+            self._call("put_object", key, Metadata={_WRITER: writer}, **_body(content), **condition)
+        except _Rejected as error:
+            if error.code != "PreconditionFailed":
+                raise
+            return self._was_written_by(key, writer)
+        return True
+
+    def list(self, prefix: str, **arguments: str | int) -> Iterator[str]:
+        return (entry["Key"] for page in self._pages(prefix, **arguments) for entry in page.get("Contents", []))
+
+    def sizes(self, prefix: str) -> dict[str, int]:
+        """Return the size in bytes of each key below the prefix, at any depth."""
+        return {entry["Key"]: entry["Size"] for page in self._pages(prefix) for entry in page.get("Contents", [])}
+
+    def tags(self, prefix: str) -> dict[str, str]:
+        """For each key directly below the prefix, something that changes when its content does."""
+        entries = (entry for page in self._pages(prefix, Delimiter="/") for entry in page.get("Contents", []))
+        return {entry["Key"]: f"{entry['ETag']}:{entry['Size']}" for entry in entries}
+
+    def folders(self, prefix: str) -> Iterator[str]:
+        pages = self._pages(prefix, Delimiter="/")
+        return (entry["Prefix"] for page in pages for entry in page.get("CommonPrefixes", []))
+
+    def delete(self, key: str) -> None:
+        self._call("delete_object", key)
+
+    def _pages(self, prefix: str, **arguments: str | int) -> Iterator[Any]:
+        while True:
+            request = partial(self._client.list_objects_v2, Bucket=self.name, Prefix=prefix, **arguments)
+            yield (page := self._persist("list", prefix, request))
+            if not page["IsTruncated"]:
+                return
+            arguments["ContinuationToken"] = page["NextContinuationToken"]
+
+    def _was_written_by(self, key: str, writer: str) -> bool:
+        """A refusal may answer the repeat of our own write, whose first reply was lost."""
+        metadata = self._call("head_object", key)["Metadata"]
+        return any((name.lower(), value) == (_WRITER, writer) for name, value in metadata.items())
+
+    def _call(self, operation: str, key: str, **arguments: Any) -> Any:
+        action = {"get_object": "read", "head_object": "read", "delete_object": "delete"}.get(operation, "write")
+        request = partial(getattr(self._client, operation), Bucket=self.name, Key=key, **arguments)
+        return self._persist(action, key, request)
+
+    def _persist(self, action: str, key: str, request: Callable[[], Reply]) -> Reply:
+        """Repeat a request through an outage."""
+        what, began = f"Cannot {action} s3://{self.name}/{key}", time.monotonic()
+        for attempt in count():
+            try:
+                reply = request()
+                self._patience = OUTAGE_SECONDS
+                return reply
+            except exceptions.ClientError as error:
+                code, message = (error.response["Error"].get(part, "") for part in ("Code", "Message"))
+                cause = f"{message.rstrip('.')} ({code})"
+                if (
+                    error.response["ResponseMetadata"]["HTTPStatusCode"] not in _PASSING_STATUSES
+                    and code != "RequestTimeout"
+                ):
+                    self._patience = OUTAGE_SECONDS
+                    rejected = _Rejected(
+                        f"{what}: {cause}; check the address, the credentials and the bucket's policy."
+                    )
+                    rejected.code = code
+                    raise rejected from error
+            except _BROKEN_CONNECTION as error:
+                cause = first_line(error)
+            except exceptions.BotoCoreError as error:
+                raise StoreError(f"{what}: {first_line(error)}; check the address and the AWS_* variables.") from error
+            if time.monotonic() - began >= (FIRST_CONTACT_SECONDS if self._is_hurried else self._patience):
+                break
+            if attempt == 7 and not self._is_hurried:
+                log.warning(f"{what}: {cause}. Trying again for up to {self._patience:.0f} s.")
+            time.sleep(min(5.0, 0.05 * 2 ** min(attempt, 10)) * random.uniform(0.5, 1.0))
+        raise Unreachable(f"{what}: {cause}; check the server and AWS_ENDPOINT_URL, then run the same command again.")
+
+
+def _session() -> Any:
+    session = botocore.session.get_session()
+    if folder := os.environ.get("WARMBATCH_S3_CREDENTIALS"):
+        session.get_component("credential_provider").providers.insert(0, _FromFiles(Path(folder)))
+    return boto3.session.Session(botocore_session=session)
+
+
+class _FromFiles(Credentials, CredentialProvider):  # type: ignore[misc]
+    """boto3 reads its own variables and files only once. These are read for each request."""
+
+    METHOD = "warmbatch-files"
+
+    def __init__(self, folder: Path) -> None:
+        self._files = SecretFiles(folder, "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", optional=("AWS_SESSION_TOKEN",))
+        super().__init__(*self._files.current()[:2], method=self.METHOD)
+
+    def load(self) -> "_FromFiles":
+        return self
+
+    def get_frozen_credentials(self) -> Any:
+        key, secret, token = self._files.current()
+        return Credentials(key, secret, token or None).get_frozen_credentials()
+
+
+def _body(content: bytes) -> dict[str, Any]:
+    digest = hashlib.md5(content, usedforsecurity=False).digest()
+    return {"Body": content, "ContentMD5": base64.b64encode(digest).decode()}
+
+
+class _Download(io.RawIOBase):
+    """Carries on from where a connection broke, as long as the object is still the same."""
+
+    _body: Any = None
+
+    def __init__(self, bucket: Bucket, key: str) -> None:
+        self._bucket, self._key, self._position = bucket, key, 0
+        reply = bucket._call("get_object", key)
+        self._body, self._size, self._tag = reply["Body"], reply["ContentLength"], reply["ETag"]
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if self._position >= self._size:
+            return 0
+        data = self._bucket._persist("read", self._key, partial(self._read, len(buffer)))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def _read(self, size: int) -> bytes:
+        body, self._body = self._body, None
+        if body is None:
+            rest = {"Range": f"bytes={self._position}-", "IfMatch": self._tag}
+            body = self._bucket._client.get_object(Bucket=self._bucket.name, Key=self._key, **rest)["Body"]
+        data: bytes = body.read(size)
+        self._body = body
+        return data
+
+    def close(self) -> None:
+        if self._body is not None:
+            self._body.close()
+        super().close()
+
+
+class Upload(io.RawIOBase):
+    """An object of any size, which replaces what is at its key only when it is finished."""
+
+    PART_BYTES = 16 * 2**20
+
+    def __init__(self, bucket: Bucket, key: str) -> None:
+        self._bucket, self._key, self._writer = bucket, key, uuid.uuid4().hex
+        self._buffer = bytearray()
+        self._parts: list[dict[str, Any]] = []
+        self._id: str | None = None
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self._buffer += data
+        # Parts grow, because there may be only 10,000 of them.
+        if len(self._buffer) >= self.PART_BYTES * (1 + len(self._parts) // 500):
+            self._send_part()
+        return len(data)
+
+    def begin(self) -> None:
+        """It takes the right to write, and changes nothing yet."""
+        reply = self._bucket._call("create_multipart_upload", self._key, Metadata={_WRITER: self._writer})
+        self._id = reply["UploadId"]
+
+    def finish(self) -> None:
+        if self._id is None:
+            self._bucket.put(self._key, bytes(self._buffer), create_only=False)
+            return
+        if self._buffer:
+            self._send_part()
+        try:
+            parts = {"Parts": self._parts}
+            self._bucket._call("complete_multipart_upload", self._key, UploadId=self._id, MultipartUpload=parts)
+        except _Rejected as error:
+            if error.code != "NoSuchUpload" or not self._bucket._was_written_by(self._key, self._writer):
+                raise
+        self._id = None
+
+    def close(self) -> None:
+        """Drops the parts of an unfinished upload, which would be billed for ever."""
+        if self._id is not None:
+            with suppress(exceptions.BotoCoreError, exceptions.ClientError):
+                self._bucket._client.abort_multipart_upload(Bucket=self._bucket.name, Key=self._key, UploadId=self._id)
+            self._id = None
+        super().close()
+
+    def _send_part(self) -> None:
+        if self._id is None:
+            self.begin()
+        number, content = len(self._parts) + 1, _body(bytes(self._buffer))
+        reply = self._bucket._call("upload_part", self._key, UploadId=self._id, PartNumber=number, **content)
+        self._parts.append({"PartNumber": number, "ETag": reply["ETag"]})
+        self._buffer.clear()

@@ -1,0 +1,128 @@
+"""A store in a directory. A key is a file, written under another name and then linked, which fails if it exists.
+
+A directory that we make is private. One that exists decides by its own mode and group who can use what we put in it.
+"""
+
+import os
+import stat
+import time
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from warmbatch.storage.files.local import explain, sync_folder
+from warmbatch.storage.files.private import ignore_in_git, make_private_folder
+from warmbatch_worker.errors import StoreError
+
+DEFAULT_STORE = ".warmbatch"
+_DRAFTS = ".drafts"
+_ABANDONED_SECONDS = 24 * 3600
+
+
+class DirectoryStore:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def __str__(self) -> str:
+        return str(self.root)
+
+    def get(self, key: str) -> BinaryIO | None:
+        with self._explained("read", key), suppress(FileNotFoundError):
+            return (self.root / key).open("rb")
+        return None
+
+    def create(self, key: str, content: Iterable[bytes]) -> bool:
+        path, draft = self.root / key, self.root / _DRAFTS / uuid.uuid4().hex
+        with self._explained("write", key):
+            if not draft.parent.is_dir():
+                self._set_up()
+            self._make_folder(path.parent)
+            try:
+                mode = self.root.stat().st_mode & 0o666
+                with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+                    self._share(draft)
+                    file.writelines(content)
+                    file.flush()
+                    os.fsync(file.fileno())
+                self._link(draft, path)
+            except FileExistsError:
+                return False
+            finally:
+                draft.unlink(missing_ok=True)
+            sync_folder(path.parent)
+        return True
+
+    def list(self, prefix: str) -> Iterator[str]:
+        for name in self._names(prefix):
+            yield from self.list(prefix + name) if name.endswith("/") else [prefix + name]
+
+    def names(self, prefix: str, after: str = "", at_once: int = 1000) -> Iterator[str]:
+        return (name for name in self._names(prefix) if name > after)
+
+    def folders(self, prefix: str) -> Iterator[str]:
+        return (name[:-1] for name in self._names(prefix) if name.endswith("/"))
+
+    def delete(self, key: str) -> None:
+        with self._explained("delete", key):
+            (self.root / key).unlink(missing_ok=True)
+
+    def delete_all(self, prefix: str) -> None:
+        for name in self._names(prefix):
+            (self.delete_all if name.endswith("/") else self.delete)(prefix + name)
+        with suppress(OSError):
+            (self.root / prefix).rmdir()
+
+    def prepare(self) -> None:
+        """Keep the default store out of git, and remove the drafts of writers that were killed."""
+        if self.root.name == DEFAULT_STORE:
+            with suppress(OSError):  # It is not there yet, or is read-only.
+                ignore_in_git(self.root)
+        for draft in (self.root / _DRAFTS).glob("*"):
+            with suppress(OSError):
+                if draft.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
+                    draft.unlink()
+
+    def _names(self, prefix: str) -> Iterator[str]:
+        """Folders end in a slash, which makes them sort as in a bucket."""
+        with self._explained("list", prefix), suppress(FileNotFoundError), os.scandir(self.root / prefix) as entries:
+            return iter(sorted(entry.name + "/" * entry.is_dir() for entry in entries if entry.name[0] != "."))
+        return iter(())
+
+    @contextmanager
+    def _explained(self, action: str, key: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise StoreError(f"Cannot {action} {self.root / key}: {explain(error, '--store')}.") from error
+
+    def _set_up(self) -> None:
+        make_private_folder(self.root)
+        sync_folder(self.root.parent)
+        if not any(self.root.iterdir()):  # Else the folder has other uses too.
+            ignore_in_git(self.root)
+        self._make_folder(self.root / _DRAFTS)
+
+    def _make_folder(self, folder: Path) -> None:
+        if not folder.is_dir():
+            self._make_folder(folder.parent)
+            folder.mkdir(self.root.stat().st_mode & 0o777, exist_ok=True)
+            self._share(folder)
+            sync_folder(folder.parent)
+
+    def _share(self, path: Path) -> None:
+        """If the root's group may write to it, give that group the same rights here, whatever this user's umask."""
+        root = self.root.stat()
+        if root.st_mode & stat.S_IWGRP:
+            with suppress(OSError):  # This user is not in the group.
+                os.chown(path, -1, root.st_gid)
+                rights = stat.S_IRWXG | stat.S_ISGID if path.is_dir() else stat.S_IRGRP | stat.S_IWGRP
+                path.chmod(path.stat().st_mode | root.st_mode & rights)
+
+    def _link(self, draft: Path, path: Path) -> None:
+        try:
+            os.link(draft, path)
+        except FileNotFoundError:  # `delete_all` has just taken the folder.
+            self._make_folder(path.parent)
+            os.link(draft, path)

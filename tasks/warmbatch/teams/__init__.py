@@ -1,0 +1,1 @@
+"""What the store keeps for each team of the HTTP API."""

@@ -1,0 +1,109 @@
+"""Each token's LoRA adapter on the CPU. A token pays for its own adapter only, and one without pays nothing."""
+
+from itertools import groupby
+
+import numpy as np
+import torch
+from numba import prange
+from torch import Tensor
+
+from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, Buffer, Linear, padded
+from warmbatch_worker.engines.planned.cpu.jit import helper, kernel
+from warmbatch_worker.engines.planned.cpu.matmul import TILE_ROWS, Array, multiply_panel
+from warmbatch_worker.engines.planned.cpu.simd import LANES, advance, fma, load, splat, start_of, sum_of
+from warmbatch_worker.engines.planned.lora import LowRank
+
+_RUN_TOKENS = 2 * TILE_ROWS  # Their inputs stay in the first-level cache.
+
+
+class Runs:
+    """The neighbouring tokens of a step that have the same adapter."""
+
+    def __init__(self) -> None:
+        self.low = Buffer()
+        self.find(np.zeros(0, np.int64))
+
+    def find(self, adapters: Array) -> None:
+        runs, start = [], 0
+        for number, same in groupby(adapters.tolist() if adapters.any() else ()):
+            end = start + len(list(same))
+            runs += [(at, min(end, at + _RUN_TOKENS), number) for at in range(start, end, _RUN_TOKENS) if number]
+            start = end
+        self.table = np.array(runs, np.int64).reshape(-1, 3)
+
+
+# A layer's adapters, and where its outputs begin among those that it was joined with.
+Part = tuple[dict[int, LowRank], int]
+
+
+def linear_with(weight: Tensor, bias: Tensor | None, arithmetic: Arithmetic, parts: list[Part], runs: Runs) -> Linear:
+    if any(own for own, _ in parts):
+        return _AdaptedLinear(weight, bias, arithmetic, parts, runs)
+    return Linear(weight, bias, arithmetic)
+
+
+class _AdaptedLinear(Linear):
+    def __init__(self, weight: Tensor, bias: Tensor | None, arithmetic: Arithmetic, parts: list[Part], runs: Runs):
+        super().__init__(weight, bias, arithmetic)
+        count = 1 + max(number for own, _ in parts for number in own)
+        self._runs, self._ranks = runs, np.zeros((count, 2), np.int64)  # An adapter's first row of `downs`, and rank.
+        # For each panel: its row of `ups`, its first rank, and how many ranks reach it.
+        self._reaches = np.zeros((count, self.width // LANES, 3), np.int64)
+        downs: list[Tensor] = []
+        ups: list[Tensor] = []
+        for number in range(count):
+            if not (own := [(adapters[number], start) for adapters, start in parts if number in adapters]):
+                continue
+            up = torch.cat([torch.nn.functional.pad(p.up, (0, 0, at, self.width - at - len(p.up))) for p, at in own], 1)
+            self._ranks[number] = sum(map(len, downs)), up.shape[1]
+            downs += [each.down for each, _ in own]
+            filled = sum(map(len, ups))
+            for column, panel in enumerate(up.split(LANES)):  # Most panels belong to one of the joined layers.
+                if used := panel.any(0).nonzero()[:, 0].tolist():
+                    ups.append(panel[:, used[0] : used[-1] + 1].T)
+                    self._reaches[number, column] = filled, used[0], len(ups[-1])
+                    filled += len(ups[-1])
+        self._downs, self._ups = padded(torch.cat(downs)), padded(torch.cat([*ups, torch.zeros(1, LANES)]))
+        self._most_ranks = int(self._ranks[:, 1].max())
+
+    def _multiply(self, inputs: Array, out: Array, accumulate: bool) -> None:
+        super()._multiply(inputs, out, accumulate)
+        if len(runs := self._runs.table):
+            low = self._runs.low.take(len(inputs), self._most_ranks)
+            _add_low_ranks(inputs, runs, self._downs, self._ranks, self._ups, self._reaches, low, out)
+
+
+@kernel
+def _add_low_ranks(
+    inputs: Array, runs: Array, downs: Array, ranks: Array, ups: Array, reaches: Array, low: Array, out: Array
+) -> None:
+    for run in prange(len(runs)):
+        begin, end, number = runs[run, 0], runs[run, 1], runs[run, 2]
+        if number < len(ranks):
+            _go_down(inputs, begin, end, downs, ranks[number, 0], ranks[number, 1], low)
+            _go_up(low, begin, end, ups, reaches, number, out)
+
+
+@helper
+def _go_down(inputs: Array, begin: int, end: int, downs: Array, first: int, count: int, low: Array) -> None:
+    """By dot products, since a rank is much narrower than a panel."""
+    width = downs.shape[1]
+    for rank in range(count):
+        weights = advance(start_of(downs), (first + rank) * width)
+        for token in range(begin, end):
+            values, total = advance(start_of(inputs), token * inputs.shape[1]), splat(0.0)
+            for at in range(0, width, LANES):
+                total = fma(load(values, at), load(weights, at), total)
+            low[token, rank] = sum_of(total)
+
+
+@helper
+def _go_up(low: Array, begin: int, end: int, ups: Array, reaches: Array, number: int, out: Array) -> None:
+    for column in range(reaches.shape[1]):
+        depth = reaches[number, column, 2]
+        if depth:
+            source = advance(start_of(low), begin * low.shape[1] + reaches[number, column, 1])
+            panel = advance(start_of(ups), reaches[number, column, 0] * LANES)
+            target = advance(start_of(out), begin * out.shape[1] + column * LANES)
+            upcoming = advance(panel, depth * LANES)
+            multiply_panel(source, low.shape[1], end - begin, panel, depth, target, out.shape[1], True, upcoming, depth)

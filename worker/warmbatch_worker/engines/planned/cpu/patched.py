@@ -1,0 +1,119 @@
+"""A stock model on the CPU, with the layers swapped whose torch versions round differently from batch to batch."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from warmbatch_worker.engines.planned.backend import Scoring
+from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, Linear, as_array, as_tensor, padded
+from warmbatch_worker.engines.planned.cpu.elementwise import GELU_TANH, SILU, activate
+from warmbatch_worker.engines.planned.cpu.experts import Mixture, is_mixture
+from warmbatch_worker.engines.planned.cpu.lora import Runs, linear_with
+from warmbatch_worker.engines.planned.cpu.paged import PagedAttention
+from warmbatch_worker.engines.planned.hf_model import StockModel, decoder_of
+from warmbatch_worker.engines.planned.layout import Layout
+from warmbatch_worker.engines.planned.lora import low_ranks_of
+from warmbatch_worker.engines.planned.step import Step
+
+_ACTIVATIONS = {
+    "SiLU": SILU,
+    "SiLUActivation": SILU,
+    "FastGELUActivation": GELU_TANH,
+    "GELUTanh": GELU_TANH,
+    "NewGELUActivation": GELU_TANH,
+    "PytorchGELUTanh": GELU_TANH,
+}
+_ACTIVATION_NAMES = ("act", "act_fn", "activation_fn")
+
+
+def curve_of(activation: nn.Module) -> tuple[float, float] | None:
+    return _ACTIVATIONS.get(type(activation).__name__)
+
+
+class SwappedModel:
+    def __init__(self, model: Any, context: int, arithmetic: Arithmetic, attention: PagedAttention) -> None:
+        self._attention, self._runs = attention, Runs()
+        _swap_within(decoder_of(model), model.config, arithmetic, self._runs)
+        self._stock = StockModel(model, context, torch.empty(0))
+
+    def forward(self, step: Step, layout: Layout) -> Tensor:
+        self._runs.find(layout.adapters)
+        positions, adapters = torch.from_numpy(layout.positions), torch.from_numpy(layout.adapters)
+        return self._stock.forward(torch.tensor(step.tokens), positions, adapters, self._attend)[step.outputs]
+
+    def _attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        qkv = torch.cat([query, key, value], 1).flatten(1).contiguous()
+        out = as_tensor(self._attention(layer, qkv.numpy(), scoring))
+        return out[:, : query[0].numel()].float().reshape(query.shape)
+
+
+def pack_linear_layers(model: Any, dtype: torch.dtype) -> None:
+    """For a model that is otherwise left as it is. Torch lays the weights out anew for every product."""
+    arithmetic = Arithmetic.on_torchs_threads(dtype)
+    for parent in [module for module in model.modules() if next(module.children(), None) is not None]:
+        for name, child in list(parent.named_children()):
+            if isinstance(child, nn.Linear | Conv1D):
+                setattr(parent, name, _swap(name, child, arithmetic, Runs()))
+
+
+def exchange_packed_layers(one: Any, other: Any) -> None:
+    for name, ours in one.named_modules():
+        if isinstance(ours, _PackedLinear):
+            theirs = other.get_submodule(name)
+            ours._linear, theirs._linear = theirs._linear, ours._linear
+
+
+def _swap_within(parent: nn.Module, config: Any, arithmetic: Arithmetic, runs: Runs) -> None:
+    """Part by part, so that only one's weights exist twice."""
+    for name in [name for name, _ in parent.named_children()]:
+        child = getattr(parent, name)
+        setattr(parent, name, child := Mixture(child, config) if is_mixture(child) else child)
+        _swap_within(child, config, arithmetic, runs)
+        setattr(parent, name, _swap(name, child, arithmetic, runs))
+
+
+def _swap(name: str, module: Any, arithmetic: Arithmetic, runs: Runs) -> Any:
+    if isinstance(module, nn.Linear | Conv1D):
+        weight = module.weight if isinstance(module, nn.Linear) else module.weight.T
+        linear = linear_with(weight, module.bias, arithmetic, [(low_ranks_of(module), 0)], runs)
+        return _PackedLinear(linear, len(weight), arithmetic)
+    if name in _ACTIVATION_NAMES:
+        return _Activation(module)
+    if isinstance(module, nn.Embedding):
+        module.register_forward_hook(lambda _module, _inputs, embedded: embedded.float())
+    elif next(module.children(), None) is None:
+        module.float()
+    return module
+
+
+class _PackedLinear(nn.Module):
+    def __init__(self, linear: Linear, outputs: int, arithmetic: Arithmetic) -> None:
+        super().__init__()
+        self._linear, self._outputs, self._input_type = linear, outputs, arithmetic.inputs
+        self._input_dtype = torch.bfloat16 if arithmetic.inputs == np.uint16 else torch.float32
+
+    def forward(self, states: Tensor) -> Tensor:
+        rows = states.flatten(0, -2)
+        is_whole = rows.shape[1] == self._linear.input_width
+        inputs = as_array(rows.to(self._input_dtype).contiguous()) if is_whole else padded(rows, self._input_type)
+        out = torch.empty(len(inputs), self._linear.width)
+        self._linear.write(inputs, out.numpy())
+        return out[:, : self._outputs].contiguous().to(states.dtype).view(*states.shape[:-1], -1)
+
+
+class _Activation(nn.Module):
+    """Torch computes the elements left over after its last whole vector with another formula."""
+
+    def __init__(self, stock: nn.Module) -> None:
+        super().__init__()
+        self._stock, self._curve = stock, curve_of(stock)
+
+    def forward(self, states: Tensor) -> Tensor:
+        if self._curve is None:
+            return torch.stack([self._stock(row) for row in states.flatten(0, -2)]).view(states.shape)
+        values = padded(states, np.float32)
+        activate(values.reshape(-1), *self._curve)
+        return torch.from_numpy(values)[..., : states.shape[-1]]

@@ -1,0 +1,133 @@
+"""Runs a stock transformers model on a flat batch, with our attention in place of its own."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers import AttentionInterface
+
+from warmbatch_worker.engines.planned.backend import Scoring
+from warmbatch_worker.engines.planned.lora import LowRankHooks
+from warmbatch_worker.errors import Refused
+from warmbatch_worker.loading.weight_swap import check_same_tensors, exchange_tensors
+
+# Each of these is tested against transformers' own tokens.
+_DENSE = ("gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "llama", "mistral", "phi3", "qwen2", "qwen3")
+MIXTURES = ("mixtral", "qwen2_moe", "qwen3_moe")
+ARCHITECTURES = (*_DENSE, *MIXTURES)
+_ATTENTION = "warmbatch"
+
+# Takes a layer's number, its queries, keys and values as `[tokens, heads, size]`; returns the queries' shape.
+Attend = Callable[[int, Tensor, Tensor, Tensor, Scoring], Tensor]
+
+
+def why_unsupported(config: Any) -> str | None:
+    if config.model_type == "qwen2_moe" and transformers.__version__.startswith(
+        "4."
+    ):  # It has its own attention there.
+        return "it runs qwen2_moe models only with transformers 5"
+    return None if config.model_type in ARCHITECTURES else f"it does not run {config.model_type} models"
+
+
+def decoder_of(model: Any) -> Any:
+    """The model without its output head. Gemma 3's `base_model` is wrong in transformers 4.55."""
+    return model.model if hasattr(model, "model") else model.base_model
+
+
+def activations_of(model: Any) -> Tensor:
+    """An empty tensor with the device and type of the hidden states. The embedding is never quantized or offloaded."""
+    like: Tensor = model.get_input_embeddings().weight.new_empty(0)
+    return like
+
+
+def scoring_of(attention: Any) -> Scoring:
+    """Read it off one of the model's attention modules."""
+    config, layer = attention.config, attention.layer_idx
+    if config.model_type == "gpt2":
+        scale = attention.head_dim**-0.5 if config.scale_attn_weights else 1.0
+        return Scoring(scale / (layer + 1) if config.scale_attn_by_inverse_layer_idx else scale)
+    # A window in the configuration of another architecture is a leftover, which its attention ignores too.
+    owner = config if config.model_type in ("mistral", "mixtral", "phi3") else attention
+    window = getattr(owner, "sliding_window", None)
+    softcap = config.attn_logit_softcapping if config.model_type == "gemma2" else None
+    return Scoring(float(attention.scaling), window or 0, float(softcap or 0))
+
+
+class RotaryTable(torch.nn.Module):
+    """A rotary embedding computed once. Some kinds rescale by the longest row at hand, which ties rows together."""
+
+    def __init__(self, rotary: torch.nn.Module, context: int, like: Tensor) -> None:
+        super().__init__()
+        self._rotary, self._context, self._like = rotary, context, like
+        self._tables: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
+
+    def table(self, *layer_type: Any) -> tuple[Tensor, Tensor]:
+        """Cosines and sines, each `[context, size]`."""
+        if layer_type not in self._tables:
+            positions = torch.arange(self._context, device=self._like.device)[None]
+            cos, sin = self._rotary(self._like, positions, *layer_type)
+            self._tables[layer_type] = cos[0].contiguous(), sin[0].contiguous()
+        return self._tables[layer_type]
+
+    def forward(self, _: Tensor, position_ids: Tensor, *layer_type: Any) -> tuple[Tensor, Tensor]:
+        cos, sin = self.table(*layer_type)
+        return cos[position_ids], sin[position_ids]
+
+
+class StockModel:
+    def __init__(self, model: Any, context: int, activations: Tensor) -> None:
+        """`activations` is any tensor with the device and type of the hidden states."""
+        self._model, self._low_ranks = model, LowRankHooks(model)
+        AttentionInterface.register(_ATTENTION, _attention)
+        model.config._attn_implementation = _ATTENTION
+        model.config.pad_token_id = None  # Some models would look for it in the tokens, which waits for the device.
+        for name, child in list(decoder_of(model).named_children()):
+            if name.startswith("rotary_emb"):
+                setattr(decoder_of(model), name, RotaryTable(child, context, activations))
+
+    def forward(self, tokens: Tensor, positions: Tensor, adapters: Tensor, attend: Attend) -> Tensor:
+        """The last hidden states, `[tokens, width]`."""
+        self._low_ranks.adapters = adapters
+        prefix, layers = getattr(self._model, "learned_prefix", None), []
+
+        def counted(layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+            layers.append(layer)
+            if prefix is not None:
+                key, value = prefix(layer, tokens, key, value)
+            return attend(layer, query, key, value, scoring)
+
+        hidden: Tensor = decoder_of(self._model)(
+            input_ids=tokens[None], position_ids=positions[None], use_cache=False, return_dict=True, attend=counted
+        ).last_hidden_state
+        if len(layers) != self._model.config.num_hidden_layers:
+            raise Refused(
+                f"{type(self._model).__name__} brings its own attention code, which the planned engine cannot drive; "
+                "leave out --trust-remote-code to use transformers' version of the model."
+            )
+        return hidden[0]
+
+    def ready_to_exchange(self, other: Any) -> Any:
+        check_same_tensors(self._model, other)
+        return other
+
+    def exchange(self, other: Any) -> None:
+        exchange_tensors(self._model, other)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        head = self._model.get_output_embeddings()  # DeepSpeed's takes only a batch of sequences.
+        return cap_logits(head(hidden[None])[0].float(), self._model.config)
+
+
+def cap_logits(logits: Tensor, config: Any) -> Tensor:
+    """In place, for the models that bound their logits."""
+    cap = getattr(config, "final_logit_softcapping", None)
+    return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+
+
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, attend: Attend, **__: Any
+) -> tuple[Tensor, None]:
+    query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
+    return attend(module.layer_idx, query, key, value, scoring_of(module))[None], None

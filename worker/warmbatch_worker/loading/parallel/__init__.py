@@ -1,0 +1,1 @@
+"""Loads one rank's share of a model."""

@@ -1,0 +1,80 @@
+"""A worker's FP8: find the measurements or make them, convert, and check the result."""
+
+import logging
+from importlib.metadata import packages_distributions, version
+from pathlib import Path
+
+import torch
+
+from warmbatch_worker.engines.base import Engine
+from warmbatch_worker.errors import Refused, WarmbatchError, first_line
+from warmbatch_worker.loading.quantization import calibration, fp8
+from warmbatch_worker.loading.source import ModelSource
+from warmbatch_worker.model_runner import Replica
+from warmbatch_worker.scratch import fresh_folder
+from warmbatch_worker.startup_cache import Cache, cache_key
+
+log = logging.getLogger(__name__)
+
+
+class Quantizer:
+    def __init__(self, replica: Replica) -> None:
+        plan, settings = replica.plan, replica.plan.settings
+        assert settings.fp8
+        self._replica, self._least = replica, settings.fp8.min_agreement
+        self._config = fp8.full_config(settings.fp8.config, getattr(torch, plan.dtype))
+        self._requests = calibration.calibration_requests(settings.fp8.prompts, bool(replica.tokenizer.chat_template))
+        self._folder = fresh_folder(settings.scratch_dir)
+        gaudi, decoding, adapter = settings.gaudi, settings.decoding, plan.models.adapter
+        # These decide which modules run, and one that was not measured raises when it is first called.
+        paths = [decoding.use_kv_cache, gaudi.use_flash_attention, gaudi.reuse_cache, settings.static_shapes]
+        self.key = cache_key(
+            "fp8",
+            weights=plan.models.main.version,
+            adapter=adapter and adapter.version,
+            engine=["padded", *paths] if plan.engine == "padded" else [plan.engine],
+            cards=1 if plan.ranks == 1 else [plan.ranks, plan.route],
+            device=replica.device.kind,
+            config=[self._config, version(packages_distributions()["neural_compressor"][0])],
+            data=[self._requests, plan.context, decoding.max_input_tokens, decoding.max_new_tokens],
+        )
+
+    def find_or_measure(self, cache: Cache, source: ModelSource) -> None:
+        """An original that does not fit on the device is measured on the host, slowly."""
+        replica = self._replica
+
+        def measure(folder: Path) -> None:
+            place = "" if replica.plan.original_fits else ", on the host"
+            log.info(f"Calibrating FP8 on {len(self._requests)} prompts{place}.")
+            replica.load_original(source)
+            engine, codec = replica.engine()
+            measured, held_out = calibration.split_samples(self._requests, codec)
+            calibration.run_to_end(engine, held_out)
+            calibration.write_reference(folder, held_out)
+            engine.reset()  # A cached prefix would go unmeasured, and a text's first tokens have the largest values.
+            replica.start_measuring(self._config, folder)
+            calibration.run_to_end(engine, measured)
+            del engine
+            replica.finish_measuring()
+
+        cache.get_or_create(self.key, self._folder, measure)
+
+    def convert(self) -> None:
+        self._replica.convert(self._config, self._folder)
+
+    def check(self, engine: Engine) -> float:
+        """Returns the agreement."""
+        try:
+            agreement = round(calibration.agreement(engine, self._folder), 4)
+        except WarmbatchError:
+            raise
+        except Exception as error:
+            raise Refused(f"The FP8 model does not run: {first_line(error)}; check QUANT_CONFIG.") from error
+        finding = f"In FP8 the model picks {agreement:.1%} of the original's tokens"
+        if agreement < self._least:
+            raise Refused(
+                f"{finding}, and --min-agreement is {self._least:.1%}; calibrate on prompts like the job's, keep more "
+                "layers out of FP8 with QUANT_CONFIG, or accept less."
+            )
+        log.info(f"{finding}.")
+        return agreement

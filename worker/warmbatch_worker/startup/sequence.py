@@ -1,0 +1,161 @@
+"""The start-up sequence: from a model's name to a warm worker, timed phase by phase.
+
+Most imports are late, because on Gaudi the environment must be set before torch is loaded.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from warmbatch_worker.config.capabilities import wants_encoder
+from warmbatch_worker.config.fingerprint import pinned_settings
+from warmbatch_worker.config.settings import WorkerSettings
+from warmbatch_worker.config.validation import check_settings
+from warmbatch_worker.devices.choose import open_device
+from warmbatch_worker.engines.vllm.startup import host_memory, start_vllm
+from warmbatch_worker.errors import Refused, WarmbatchError, first_line
+from warmbatch_worker.loading.source import Models
+from warmbatch_worker.ranks.group import Followers, OnLost, Ranks
+from warmbatch_worker.startup_cache import Cache
+from warmbatch_worker.worker import Profile, Worker
+
+if TYPE_CHECKING:
+    from warmbatch_worker.model_runner import Replica
+
+
+class _Phases(dict[str, float]):
+    def __init__(self, announce: Callable[[str], None]) -> None:
+        self._announce = announce
+
+    @contextmanager
+    def __call__(self, name: str) -> Iterator[None]:
+        self._announce(name)
+        started = time.perf_counter()
+        yield
+        self[name] = round(self.get(name, 0.0) + time.perf_counter() - started, 3)
+
+
+def start_worker(
+    models: Models, settings: WorkerSettings, cache: Cache, on_lost: OnLost, on_phase: Callable[[str], None]
+) -> Worker:
+    """Call it on the thread that will serve. `on_lost` is for when a rank fails, then or later."""
+    phase = _Phases(on_phase)
+    check_settings(settings)
+    if settings.engine == "vllm":
+        wants_encoder(settings, is_encoder=False)  # Refuses rows that ask for embeddings.
+        with _explained(models.main.name):
+            engine, codec, profile = start_vllm(models, settings, phase)
+        profile = replace(
+            profile, startup=dict(phase), adapters=_versions(models), settings=pinned_settings(settings, models)
+        )
+        return Worker(engine, codec, profile, host_memory)
+
+    with phase("libraries"):
+        device = open_device(settings)
+        from warmbatch_worker.engines.model_runners import replica_for
+        from warmbatch_worker.startup.resolve import make_plan
+
+    with phase("checks"):
+        plan = make_plan(models, settings, device)
+
+    with phase("libraries"):
+        followers = Followers(plan, on_lost) if plan.ranks > 1 else None
+        device.prepare_libraries(plan)
+
+    with phase("tokenizer"):
+        replica = replica_for(plan, device, followers or Ranks())
+
+    if followers:
+        with phase("ranks"):
+            device.meet(followers.meeting_place)
+
+    with _explained(models.main.name):
+        return _warm(replica, cache, phase)
+
+
+def _warm(replica: "Replica", cache: Cache, phase: _Phases) -> Worker:
+    from warmbatch_worker.loading.loaders import shared_source
+    from warmbatch_worker.loading.quantization.quantizer import Quantizer
+    from warmbatch_worker.startup.weight_update import Swapper
+
+    plan, device, agreement = replica.plan, replica.device, None
+
+    with phase("weights"):
+        source = shared_source(plan)
+        quantizer = Quantizer(replica) if plan.settings.fp8 else None
+    variant = plan.variant(quantizer.key if quantizer else None)
+
+    if device.name == "hpu":
+        with phase("recipes"):
+            device.restore_recipes(cache, plan, variant)
+
+    if quantizer:
+        with phase("calibration"):
+            quantizer.find_or_measure(cache, source)
+
+    with phase("weights"):
+        replica.load(source)
+    if quantizer:
+        with phase("fp8"):
+            quantizer.convert()
+    with phase("weights"):
+        replica.place()
+
+    with phase("graphs"):
+        replica.accelerate()
+
+    with phase("constants"):
+        replica.settle_constants()
+
+    with phase("cache"):
+        engine, codec = replica.engine()
+
+    if quantizer:
+        with phase("agreement"):  # First, so that a model that is refused does not take a whole warm-up to say so.
+            agreement = quantizer.check(replica.greedy_engine(engine))
+
+    with phase("warm_up"):
+        replica.warm_up(engine)
+        graphs = replica.end_warm_up()
+        device.save_recipes()
+
+    description = device.description
+    if plan.ranks > 1:
+        description += f", {plan.ranks} ranks ({plan.route})"
+    profile = Profile(
+        model=plan.models.main.name,
+        version=plan.models.main.version,
+        engine=plan.engine,
+        dtype=plan.dtype,
+        device=description,
+        startup=dict(phase),
+        variant=variant,
+        agreement=agreement,
+        graphs=graphs,
+        dimensions=codec.dimensions,
+        has_reasoning=codec.has_reasoning,
+        adapters=_versions(plan.models),
+        settings=pinned_settings(plan.settings, plan.models),
+        context=plan.context,
+    )
+    return Worker(engine, codec, profile, device.memory, replica.padded_share, Swapper(replica, engine, codec))
+
+
+def _versions(models: Models) -> dict[str, str]:
+    return {name: source.version for name, source in models.row_adapters}
+
+
+@contextmanager
+def _explained(model: str) -> Iterator[None]:
+    """`generate()` and the models behind it can fail in more ways than can be checked for."""
+    try:
+        yield
+    except (WarmbatchError, OSError, MemoryError):
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise Refused(
+            f"{model} does not run with these settings ({cause}); try fewer options, or another model."
+        ) from error
