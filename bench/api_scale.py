@@ -15,10 +15,10 @@ from msgspec.structs import replace
 from rig import Rig, rig, until
 from warmbatch import Client
 from warmbatch.concurrency import in_parallel
-from warmbatch.jobs import records
 from warmbatch.jobs.progress.status import final_status
+from warmbatch.jobs.records import read_job, write_job
 from warmbatch.local.servers import free_port
-from warmbatch.storage import keys
+from warmbatch.storage import keys, records
 from warmbatch.storage.addresses import store_at
 
 KEY = "benchmark"
@@ -29,11 +29,11 @@ def fill(address: str, jobs: int) -> list[str]:
     """With copies of one ended job's records."""
     (first := Client(address).submit([ROW])).cancel()
     store = store_at(address)
-    job = records.read_job(store, first.id)
+    job = read_job(store, first.id)
     status = final_status(store, job)
 
     def copy(age: int) -> str:
-        records.write_job(store, other := replace(job, id=records.new_job_id(job.created_at - age)))
+        write_job(store, other := replace(job, id=records.new_id(job.created_at - age)))
         store.create(keys.statistics(other.id), [replace(status, job=other.id).to_json()])
         return f"batch_{other.id}"
 

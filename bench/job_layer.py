@@ -17,7 +17,7 @@ from warmbatch_worker.engines.base import Rules, Sample
 from warmbatch_worker.loading.source import ModelSource
 from warmbatch_worker.request import Request
 from warmbatch_worker.result import Answer, Choice, Success
-from warmbatch_worker.worker import Memory, Profile, Worker
+from warmbatch_worker.worker import Memory, Worker, WorkerProfile
 
 
 class InstantModel:
@@ -49,7 +49,7 @@ class InstantModel:
 
 
 def run_faked() -> None:
-    model, profile = InstantModel(), Profile("fake", "1", "fake", "none", "none", {})
+    model, profile = InstantModel(), WorkerProfile("fake", "1", "fake", "none", "none", {})
     resolve.find_model = lambda name, *_: ModelSource(name, "1")
     resolve.start_worker = lambda *_: Worker(model, model, profile, lambda: Memory(0, 0, 0, 0))
     app.main()

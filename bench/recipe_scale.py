@@ -21,7 +21,7 @@ from warmbatch.cli import app
 from warmbatch.models import resolve
 from warmbatch_worker.loading.source import ModelSource
 from warmbatch_worker.result import Answer, Choice, Success
-from warmbatch_worker.worker import Memory, Profile, Worker
+from warmbatch_worker.worker import Memory, Worker, WorkerProfile
 
 RECIPE = """
 name: scale
@@ -44,7 +44,7 @@ class Writer(InstantModel):
 
 
 def be_warmbatch() -> None:
-    model, profile = Writer(), Profile("fake", "1", "fake", "none", "none", {})
+    model, profile = Writer(), WorkerProfile("fake", "1", "fake", "none", "none", {})
     resolve.start_worker = lambda *_: Worker(model, model, profile, lambda: Memory(0, 0, 0, 0))
     resolve.find_model = lambda name, *_: ModelSource(name, "1")
     app.main()

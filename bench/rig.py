@@ -22,7 +22,7 @@ from warmbatch.local.servers import free_port, start_minio, start_redis
 from warmbatch.models import resolve
 from warmbatch.storage.s3_client import Bucket
 from warmbatch_worker.loading.source import ModelSource
-from warmbatch_worker.worker import Memory, Profile, Worker
+from warmbatch_worker.worker import Memory, Worker, WorkerProfile
 
 
 class Rig:
@@ -128,7 +128,7 @@ def run_metered() -> None:
     Controller.run_pass = timed_pass
     count_s3_requests(lambda action: note("s3", action=action))
     if "FAKE_STEP_SECONDS" in os.environ:
-        model, profile = PacedModel(), Profile("fake", "1", "fake", "none", "none", {})
+        model, profile = PacedModel(), WorkerProfile("fake", "1", "fake", "none", "none", {})
         resolve.find_model = lambda name, *_: ModelSource(name, "1")
         resolve.start_worker = lambda *_: Worker(model, model, profile, lambda: Memory(0, 0, 0, 0))
     elif sys.argv[1] not in ("controller", "serve"):

@@ -14,13 +14,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from job_layer import InstantModel
-from warmbatch.jobs import records
 from warmbatch.jobs.progress.survey import end_if_complete
+from warmbatch.jobs.records import Manifest, read_job
 from warmbatch.local.executor import run_locally
 from warmbatch.local.servers import free_port, start_redis
-from warmbatch.storage import keys
+from warmbatch.storage import keys, records
 from warmbatch.storage.store.directory import DirectoryStore
-from warmbatch_worker.worker import Memory, Profile, Worker
+from warmbatch_worker.worker import Memory, Worker, WorkerProfile
 
 GROUP_ROWS = 100_000
 
@@ -35,9 +35,9 @@ def write_tickets(path: Path, rows: int) -> None:
 
 def answer(folder: Path) -> None:
     store, model = DirectoryStore(folder), InstantModel()
-    job = records.read_job(store, next(store.folders(keys.JOBS)))
-    manifest = records.require(store, keys.manifest(job.id), records.Manifest)
-    worker = Worker(model, model, Profile("fake", "1", "fake", "none", "none", {}), lambda: Memory(0, 0, 0, 0))
+    job = read_job(store, next(store.folders(keys.JOBS)))
+    manifest = records.require(store, keys.manifest(job.id), Manifest)
+    worker = Worker(model, model, WorkerProfile("fake", "1", "fake", "none", "none", {}), lambda: Memory(0, 0, 0, 0))
     run_locally(store, job, list(range(len(manifest.shard_rows))), worker, lambda _: None)
     assert end_if_complete(store, job, manifest)
 

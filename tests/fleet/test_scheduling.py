@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.fleet import PATIENCE, gated, plain, until, until_rows
-from warmbatch.fleet.controller.dispatch import WINDOW, Demand, Turns
+from warmbatch.fleet.controller.dispatch import WINDOW, Demand, FairShare
 
 
 @given(
@@ -17,7 +17,7 @@ from warmbatch.fleet.controller.dispatch import WINDOW, Demand, Turns
 def test_higher_priorities_go_first_and_equals_take_turns(jobs, appetites):
     free = {str(at): list(range(shards)) for at, (_, shards) in enumerate(jobs)}
     priority = {str(at): level for at, (level, _) in enumerate(jobs)}
-    turns, waiting, served = Turns(), [], Counter()
+    turns, waiting, served = FairShare(), [], Counter()
     for appetite in appetites * 3:
         wanted = turns.plan(
             [Demand(job, priority[job], int(job), shards) for job, shards in free.items() if shards], waiting
@@ -34,7 +34,7 @@ def test_higher_priorities_go_first_and_equals_take_turns(jobs, appetites):
 
 
 def test_a_dead_workers_shard_and_a_new_job_pass_the_waiting_shards():
-    turns = Turns()
+    turns = FairShare()
     waiting = turns.plan([Demand("big", 0, 0, range(10**6))], [])[5:]
     waiting = turns.plan([Demand("big", 0, 0, range(5, 10**6))], waiting)
     wanted = turns.plan([Demand("big", 0, 0, [2, *range(5, 999)]), Demand("small", 0, 1, [0])], waiting)
@@ -42,7 +42,7 @@ def test_a_dead_workers_shard_and_a_new_job_pass_the_waiting_shards():
 
 
 def test_a_stream_of_small_jobs_does_not_starve_a_large_one():
-    turns, waiting, free, taken = Turns(), [], {"big": list(range(99))}, []
+    turns, waiting, free, taken = FairShare(), [], {"big": list(range(99))}, []
     for minute in range(1, 20):
         free[str(minute)] = [0]
         demands = [Demand(job, 0, at, shards) for at, (job, shards) in enumerate(free.items()) if shards]

@@ -12,7 +12,7 @@ from support.models import save_model, tiny_model
 from support.workers import prompt_of, stock_tokens
 from warmbatch import Client, Refused
 from warmbatch.fleet.redis.registry import Pool
-from warmbatch.jobs.records import FORMAT, Job, Limits, Pin, Terms
+from warmbatch.jobs.records import FORMAT, JobRecord, ModelPin, StoredOptions, TokenLimits
 
 ROWS = [(7, 12), (70, 8), (30, 3)]
 REAL = "--served-model-name", "policy", "--dtype", "float32", "--threads", 1
@@ -99,17 +99,21 @@ def test_weights_that_a_job_needs_stay_and_bad_ones_are_not_published(local_flee
 
 def test_a_job_stays_with_workers_that_can_have_its_weights_and_adapters():
     def takes(terms, pin=None, **own):
-        job = Job(FORMAT, "id", 0, "input", "m", "", 0, 1, Limits(), terms=terms)
+        job = JobRecord(FORMAT, "id", 0, "input", "m", "", 0, 1, TokenLimits(), terms=terms)
         return Pool("m", "main", "base", "float32", "planned", "", FORMAT, **own).mismatch(job, pin) is None
 
     version = "w-" + "1" * 16
-    pin = Pin(version, "float32", "planned", 0, base_version="base")
-    assert takes(Terms(), pin, follows_weights=True) and takes(Terms(revision=version), follows_weights=True)
-    assert not takes(Terms(), pin) and not takes(Terms(revision=version))
-    assert not takes(Terms(), Pin(version, "float32", "planned", 0, base_version="other"), follows_weights=True)
-    pin = Pin("base", "float32", "planned", 0, adapters={"a": "1"})
+    pin = ModelPin(version, "float32", "planned", 0, base_version="base")
+    assert takes(StoredOptions(), pin, follows_weights=True) and takes(
+        StoredOptions(revision=version), follows_weights=True
+    )
+    assert not takes(StoredOptions(), pin) and not takes(StoredOptions(revision=version))
+    assert not takes(
+        StoredOptions(), ModelPin(version, "float32", "planned", 0, base_version="other"), follows_weights=True
+    )
+    pin = ModelPin("base", "float32", "planned", 0, adapters={"a": "1"})
     assert [
-        takes(Terms(adapters=["a"]), pin, adapters=own) for own in ((), (("a", "2"),), (("a", "1"), ("b", "3")))
+        takes(StoredOptions(adapters=["a"]), pin, adapters=own) for own in ((), (("a", "2"),), (("a", "1"), ("b", "3")))
     ] == [
         False,
         False,

@@ -17,7 +17,7 @@ from warmbatch.formats.openai.reader import read_rows
 from warmbatch.formats.openai.writer import Origin, result_line
 from warmbatch.formats.row import Row
 from warmbatch.formats.text_files import open_lines
-from warmbatch.jobs import records
+from warmbatch.storage import records
 from warmbatch.storage.files.local import LocalFile
 from warmbatch_worker.errors import Refused
 

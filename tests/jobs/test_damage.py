@@ -12,15 +12,14 @@ from support.batches import drop_last_line
 from support.fleet import PATIENCE, plain
 from support.scribe import scribe
 from warmbatch import Client, WarmbatchError
-from warmbatch.jobs import records
-from warmbatch.jobs.records import Limits
+from warmbatch.jobs.records import FORMAT, TokenLimits
 from warmbatch.models import resolve
 from warmbatch.recipes import items
-from warmbatch.storage import checksums
+from warmbatch.storage import checksums, records
 from warmbatch.storage.store.base import fetch
 from warmbatch.storage.store.directory import DirectoryStore
 from warmbatch.teams import uploaded_files
-from warmbatch_worker.errors import Damaged
+from warmbatch_worker.errors import CorruptRecord
 from warmbatch_worker.loading.source import ModelSource
 
 
@@ -56,7 +55,7 @@ def test_a_table_piece_that_is_cut_short_is_noticed(answered):
     job, folder = answered
     piece = folder / "table/00000000.arrow"
     piece.write_bytes(pa.ipc.open_stream(piece.read_bytes()).schema.serialize().to_pybytes())
-    with pytest.raises(Damaged, match="table/"):
+    with pytest.raises(CorruptRecord, match="table/"):
         list(job.results())
 
 
@@ -64,10 +63,10 @@ def test_a_table_piece_that_is_cut_short_is_noticed(answered):
 def test_binary_content_comes_back_and_a_change_to_it_does_not(content, data):
     stored = bytearray(checksums.with_trailer("key", content + b"."))
     assert checksums.without_trailer("key", bytes(stored)) == content + b"."
-    with pytest.raises(Damaged):
+    with pytest.raises(CorruptRecord):
         checksums.without_trailer("another key", bytes(stored))
     stored[data.draw(st.integers(0, len(content)))] ^= data.draw(st.integers(1, 255))
-    with pytest.raises(Damaged):
+    with pytest.raises(CorruptRecord):
         checksums.without_trailer("key", bytes(stored))
 
 
@@ -77,24 +76,24 @@ def test_a_recipes_rows_are_checked_and_stay_zstandard(tmp_path):
     stored = fetch(store, "rows.zst")
     assert pa.CompressedInputStream(pa.BufferReader(stored), "zstd").read() == b'["Paris"]'
     (tmp_path / "rows.zst").write_bytes(stored.replace(b"Paris", b"Parma"))
-    with pytest.raises(Damaged, match=r"rows\.zst"):
+    with pytest.raises(CorruptRecord, match=r"rows\.zst"):
         items.get(store, "rows.zst", list[str])
 
 
-@pytest.mark.parametrize("record", [Limits(), Limits(max_tokens=5)])
+@pytest.mark.parametrize("record", [TokenLimits(), TokenLimits(max_tokens=5)])
 def test_a_reader_that_knows_no_checksums_reads_a_record(tmp_path, record):
     """Workers of format 4 share their jobs with today's during an upgrade."""
     records.write(store := DirectoryStore(tmp_path), "key", record)
-    assert records.decode(Limits, fetch(store, "key"), "key") == records.read(store, "key", Limits) == record
+    assert records.decode(TokenLimits, fetch(store, "key"), "key") == records.read(store, "key", TokenLimits) == record
 
 
 def test_a_changed_file_of_the_api_is_not_handed_out(tmp_path):
     writer = uploaded_files.PartWriter(store := DirectoryStore(tmp_path), "team", "id")
     writer.add(b"an answer")
-    file = uploaded_files.TeamFile(records.FORMAT, "team", "id", "out.jsonl", "batch_output", 0, 1, [writer.finish()])
+    file = uploaded_files.TeamFile(FORMAT, "team", "id", "out.jsonl", "batch_output", 0, 1, [writer.finish()])
     assert list(uploaded_files.read_pieces(store, file)) == [b"an answer"]
     next(tmp_path.rglob("00000000")).write_bytes(b"an Answer")
-    with pytest.raises(Damaged, match=r"out\.jsonl"):
+    with pytest.raises(CorruptRecord, match=r"out\.jsonl"):
         next(uploaded_files.read_pieces(store, file))
 
 

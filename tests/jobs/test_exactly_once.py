@@ -13,13 +13,12 @@ from support.batches import completion, read_lines, write_batch
 from support.fake_worker import fake_worker
 from warmbatch.formats.openai.reader import read_rows
 from warmbatch.formats.text_files import open_lines
-from warmbatch.jobs import records
 from warmbatch.jobs.chunks import ChunkLog, read_results
 from warmbatch.jobs.create.resume import Intent, find_or_create_job
 from warmbatch.jobs.progress.survey import end_if_complete, survey
-from warmbatch.jobs.records import Limits
+from warmbatch.jobs.records import FORMAT, TokenLimits, read_job
 from warmbatch.jobs.results.export import export
-from warmbatch.jobs.shards import cut, read_shard
+from warmbatch.jobs.shards import read_shard, shard_rows_by_text
 from warmbatch.local.executor import run_locally
 from warmbatch.storage import keys
 from warmbatch.storage.files.local import LocalFile
@@ -28,7 +27,7 @@ from warmbatch_worker.errors import Refused, StoreError
 from warmbatch_worker.result import Failure
 
 PROMPTS = [f"{at % 4} says {at}" if at % 4 else "one prompt for five rows" for at in range(20)]
-INTENT = Intent("batch", "digest", "out", "echo", "1", "float32", 0, 6, Limits())
+INTENT = Intent("batch", "digest", "out", "echo", "1", "float32", 0, 6, TokenLimits())
 
 
 class FailingStore(DirectoryStore):
@@ -50,7 +49,7 @@ def prepare(store, folder):
     batch = write_batch(folder / "batch", [completion(text, max_tokens=1 + at) for at, text in enumerate(PROMPTS)])
     job = find_or_create_job(store, INTENT)
     with open_lines(LocalFile(batch)) as file:
-        return job, cut(store, job, read_rows(file, 0, None))
+        return job, shard_rows_by_text(store, job, read_rows(file, 0, None))
 
 
 def work(store, job, manifest, worker=None):
@@ -148,7 +147,11 @@ def test_rows_with_one_prefix_are_neighbours_across_shards(tmp_path):
 def test_heavy_rows_make_smaller_shards(tmp_path, row):
     store = DirectoryStore(tmp_path / "store")
     with open_lines(LocalFile(write_batch(tmp_path / "batch", [row] * 5))) as file:
-        assert cut(store, find_or_create_job(store, INTENT), read_rows(file, 0, None)).shard_rows == [2, 2, 1]
+        assert shard_rows_by_text(store, find_or_create_job(store, INTENT), read_rows(file, 0, None)).shard_rows == [
+            2,
+            2,
+            1,
+        ]
 
 
 def test_a_worker_that_would_answer_differently_is_refused(tmp_path):
@@ -173,6 +176,6 @@ def test_a_damaged_chunk_is_named(tmp_path, output):
 
 def test_a_job_in_a_later_format_is_refused(tmp_path):
     store = DirectoryStore(tmp_path)
-    store.create(keys.job("new"), [json.dumps({"format": records.FORMAT + 1}).encode()])
+    store.create(keys.job("new"), [json.dumps({"format": FORMAT + 1}).encode()])
     with pytest.raises(Refused, match="upgrade"):
-        records.read_job(store, "new")
+        read_job(store, "new")

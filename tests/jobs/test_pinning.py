@@ -7,20 +7,19 @@ from msgspec.structs import replace as replace_record
 
 from support.workers import worker_for
 from warmbatch.fleet.redis.registry import Pool
-from warmbatch.jobs import records
 from warmbatch.jobs.create.retry import child_of
-from warmbatch.jobs.records import Job, Limits, Pin
+from warmbatch.jobs.records import FORMAT, JobRecord, ModelPin, TokenLimits
 from warmbatch.jobs.runner.pinning import adopt_pin, pin_job, read_pin
-from warmbatch.storage import keys
+from warmbatch.storage import keys, records
 from warmbatch.storage.store.directory import DirectoryStore
 from warmbatch_worker.config.fingerprint import HARMLESS, pinned_settings, run_digest
 from warmbatch_worker.config.settings import Decoding, Fp8, Gaudi, Loading, WorkerSettings
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.source import Models, ModelSource
-from warmbatch_worker.worker import Profile
+from warmbatch_worker.worker import WorkerProfile
 
 MODELS = Models(ModelSource("m", "1"))
-PROFILE = Profile("m", "1", "planned", "float32", "cpu", {}, context=512)
+PROFILE = WorkerProfile("m", "1", "planned", "float32", "cpu", {}, context=512)
 CHANGES_ANSWERS = {
     "kv_cache_dtype": "fp8",
     "static_shapes": True,
@@ -56,7 +55,7 @@ def settings_with(name, value):
 
 def pool_of(profile):
     facts = {name: getattr(profile, name) for name in ("dtype", "engine", "variant", "settings", "context")}
-    return Pool(model="m", revision="main", model_version=profile.version, format=records.FORMAT, **facts)
+    return Pool(model="m", revision="main", model_version=profile.version, format=FORMAT, **facts)
 
 
 @pytest.fixture
@@ -67,7 +66,7 @@ def store(tmp_path):
 @pytest.fixture
 def job():
     names = {"input_name": "in", "model": "m", "model_version": ""}
-    return Job(records.FORMAT, records.new_job_id(1), created_at=1, seed=0, shard_rows=1, limits=Limits(), **names)
+    return JobRecord(FORMAT, records.new_id(1), created_at=1, seed=0, shard_rows=1, limits=TokenLimits(), **names)
 
 
 def assert_kept_apart(store, job, first, second, named):
@@ -112,20 +111,20 @@ def test_real_workers_report_their_settings_and_context(model_folder):
 def test_a_retry_may_have_another_context_but_only_one(store, job):
     longer = replace(PROFILE, context=1024)
     assert_kept_apart(store, job, PROFILE, longer, "--max-model-len 512")
-    retry = child_of(store, job, "failed", Limits(), now=2)
+    retry = child_of(store, job, "failed", TokenLimits(), now=2)
     with pytest.raises(Refused, match="--static-shapes"):
         pin_job(store, retry, replace(PROFILE, settings="--static-shapes"))
     assert_kept_apart(store, retry, longer, PROFILE, "--max-model-len 1024")
 
 
 def test_a_job_that_adopts_a_pin_adopts_its_context(store, job):
-    later = replace_record(job, id=records.new_job_id(2))
+    later = replace_record(job, id=records.new_id(2))
     adopt_pin(store, later, pin_job(store, job, PROFILE))
     assert "--max-model-len 512" in pool_of(replace(PROFILE, context=64)).mismatch(later, read_pin(store, later))
 
 
 def test_a_pin_of_format_4_takes_any_settings(store, job):
-    records.establish(store, keys.pin(job.id), Pin("1", "float32", "planned", template_time=1))
+    records.create_if_absent(store, keys.pin(job.id), ModelPin("1", "float32", "planned", template_time=1))
     profile = replace(PROFILE, settings="--static-shapes")
     assert pool_of(profile).mismatch(job, read_pin(store, job)) is None
     assert pin_job(store, job, profile).context == 512

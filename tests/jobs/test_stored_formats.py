@@ -18,7 +18,7 @@ from support.fleet import Fleet, gated
 from warmbatch import Client, Refused
 from warmbatch.formats.text_files import open_lines
 from warmbatch.jobs.create.resume import Intent, find_or_create_job
-from warmbatch.jobs.records import Limits
+from warmbatch.jobs.records import TokenLimits
 from warmbatch.jobs.results.export import export
 from warmbatch.models.published_weights import published
 from warmbatch.storage import keys
@@ -36,7 +36,7 @@ def test_a_retried_job_is_found_again_and_exports_as_it_did(version, tmp_path, o
     pins = (read_lines(path)[0] for path in store.root.glob("jobs/*/pin.json"))
     model_version = next(pin["model_version"] for pin in pins if pin["engine"] == "planned")
     with open_lines(LocalFile(folder / "batch.jsonl")) as file:
-        intent = Intent(file.name, file.digest(), "out", "model", model_version, "float32", 0, 1000, Limits())
+        intent = Intent(file.name, file.digest(), "out", "model", model_version, "float32", 0, 1000, TokenLimits())
     job = find_or_create_job(store, intent)
     export(store, job, LocalFile(output))
     assert job.retry == "length"

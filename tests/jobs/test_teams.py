@@ -9,10 +9,10 @@ from support.encoders import save_plain_encoder
 from support.workers import worker_for
 from warmbatch.fleet.options import SubmitOptions
 from warmbatch.fleet.submission import new_job
-from warmbatch.jobs import records
 from warmbatch.jobs.create.inputs import open_input
 from warmbatch.jobs.options import check_options
 from warmbatch.jobs.progress.survey import end_if_complete, survey
+from warmbatch.jobs.records import write_job
 from warmbatch.local.executor import run_locally
 from warmbatch.storage.files.local import LocalFile
 from warmbatch.storage.store.directory import DirectoryStore
@@ -31,7 +31,7 @@ def stored_job(store, team, text, **options):
     (path := store.root.with_name("input")).write_text(text)
     options = check_options(SubmitOptions, {"team": team, **options})
     with open_input(LocalFile(path), options, "model") as source:
-        records.write_job(store, job := new_job(options, time.time(), "input", "model", question=source.question))
+        write_job(store, job := new_job(options, time.time(), "input", "model", question=source.question))
         return job, source.cut(store, job)
 
 

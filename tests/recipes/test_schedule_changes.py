@@ -3,10 +3,9 @@
 import pytest
 
 from warmbatch.fleet.connection import Connection
-from warmbatch.jobs import records
 from warmbatch.schedules.launching import launch
 from warmbatch.schedules.records import Firing, latest_definition
-from warmbatch.storage import keys
+from warmbatch.storage import keys, records
 from warmbatch.storage.addresses import file_at, store_at
 from warmbatch.storage.store.base import fetch
 

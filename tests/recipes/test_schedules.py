@@ -8,12 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from warmbatch.jobs import records
 from warmbatch.schedules.cron import local_time
 from warmbatch.schedules.policy import decide
 from warmbatch.schedules.records import Launch, Schedule
 from warmbatch.schedules.status import outlook
-from warmbatch.storage import keys
+from warmbatch.storage import keys, records
 from warmbatch.storage.store.directory import DirectoryStore
 
 HOUR = 3600
@@ -118,7 +117,7 @@ def test_a_failure_still_counts_while_the_next_run_is_going(tmp_path):
     store, log = DirectoryStore(tmp_path), []
     settle(every := schedule(catch_up=2), log, 2 * HOUR)
     for firing in log:
-        records.establish(store, keys.entry(keys.firings("s"), firing.number), firing)
-    records.establish(store, keys.entry(keys.launches("s"), 0), Launch(error="No input."))
+        records.create_if_absent(store, keys.entry(keys.firings("s"), firing.number), firing)
+    records.create_if_absent(store, keys.entry(keys.launches("s"), 0), Launch(error="No input."))
     seen = outlook(store, every)
     assert (seen.last.outcome, seen.last_ended.went_wrong) == ("starting", True)

@@ -2,7 +2,7 @@
 
 from warmbatch_worker.engines.base import Rules, Sample
 from warmbatch_worker.result import Answer, Choice, Success
-from warmbatch_worker.worker import Memory, Profile, Worker
+from warmbatch_worker.worker import Memory, Worker, WorkerProfile
 
 
 class EchoEngine:
@@ -46,5 +46,5 @@ class EchoCodec:
 
 
 def fake_worker(before_step=lambda engine: None, dtype="float32"):
-    profile = Profile("echo", "1", "echo", dtype, "none", {})
+    profile = WorkerProfile("echo", "1", "echo", dtype, "none", {})
     return Worker(EchoEngine(before_step), EchoCodec(), profile, lambda: Memory(0, 0, 0, 0))

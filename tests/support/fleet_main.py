@@ -27,8 +27,8 @@ from support.scribe import scribe
 from warmbatch.cli import app
 from warmbatch.fleet import submission
 from warmbatch.fleet.controller import reconcile
-from warmbatch.jobs import records
 from warmbatch.jobs.progress import timeline
+from warmbatch.jobs.records import FORMAT
 from warmbatch.jobs.runner import shard_runner
 from warmbatch.models import resolve
 from warmbatch.schedules import scheduler
@@ -36,7 +36,7 @@ from warmbatch.storage.store.directory import DirectoryStore
 from warmbatch.storage.store.s3 import S3Store
 from warmbatch_worker.errors import NotFinite, OutOfMemory
 from warmbatch_worker.loading.source import ModelSource
-from warmbatch_worker.worker import Memory, Profile, Worker
+from warmbatch_worker.worker import Memory, Worker, WorkerProfile
 
 
 def is_open(gate):
@@ -85,7 +85,7 @@ def start_worker(models, settings, cache, on_lost, on_phase):
         return scribe(source.name, source.version, may_step=lambda: not is_open("hold"))
     model = ObedientModel(settings.max_num_seqs)
     dtype = "float32" if settings.dtype == "auto" else settings.dtype
-    profile = Profile(source.name, source.version, "echo", dtype, "no device", {"weights": 0.5})
+    profile = WorkerProfile(source.name, source.version, "echo", dtype, "no device", {"weights": 0.5})
     return Worker(model, model, profile, lambda: Memory(1, 2, 3, 4))
 
 
@@ -105,7 +105,7 @@ def interrupted(create):
 if __name__ == "__main__":
     resolve.start_worker = start_worker
     resolve.find_model = lambda name, *_: ModelSource(name, os.environ.get("VERSION", "v1"))
-    records.FORMAT = int(os.environ.get("FORMAT", records.FORMAT))
+    FORMAT = int(os.environ.get("FORMAT", FORMAT))
     shard_runner.CHUNK_SECONDS, submission.LEASE_SECONDS, reconcile._TIDY_SECONDS = 0.1, 2.0, 0.5
     reconcile._LOOK_SECONDS = scheduler._BUSY_SECONDS = timeline.LEAST_SECONDS = 0.5
     for kind in (DirectoryStore, S3Store):

@@ -17,7 +17,7 @@ from support.fake_worker import EchoEngine
 from warmbatch_worker.engines.base import Rules, Sample
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.result import Answer, Choice, Success
-from warmbatch_worker.worker import Memory, Profile, Worker
+from warmbatch_worker.worker import Memory, Worker, WorkerProfile
 
 TOKENS = 10  # Of a prompt, and of each answer.
 
@@ -68,5 +68,5 @@ class Scribe(EchoEngine):
 
 
 def scribe(name, version, may_step=lambda: True, asked=lambda request: None):
-    model, profile = Scribe(may_step, asked), Profile(name, version, "scribe", "float32", "no device", {})
+    model, profile = Scribe(may_step, asked), WorkerProfile(name, version, "scribe", "float32", "no device", {})
     return Worker(model, model, profile, lambda: Memory(1, 2, 3, 4))

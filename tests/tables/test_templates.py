@@ -11,10 +11,10 @@ from jinja2.filters import FILTERS
 
 from support.tables import as_parquet, prompts_of, rows_at, saved_as
 from warmbatch.formats.row import Row
-from warmbatch.formats.table.requests import Asker
+from warmbatch.formats.table.requests import RequestBuilder
 from warmbatch.formats.table.templates import Expression, Template
-from warmbatch.jobs import records
 from warmbatch.jobs.options import InputOptions
+from warmbatch.storage import records
 from warmbatch_worker.errors import BadRequest, Refused
 
 
@@ -134,7 +134,7 @@ def test_a_row_that_is_shortened_later_has_the_same_values():
     with saved_as(as_parquet({"text": ["long"], "a": [Decimal("1.5")], "b": [float("inf")]}), "t.parquet") as address:
         (row,) = rows_at(address, **options)
     stored = records.decode(Row, records.encode(row), "key").shortening
-    asker = Asker(InputOptions(raw=True, **options).question())
+    asker = RequestBuilder(InputOptions(raw=True, **options).question())
     assert asker.shortened(stored.cells, stored.names, 0, lambda _: True).prompts == ["lon 3.0 inf"]
 
 

@@ -23,7 +23,7 @@ from hypothesis import strategies as st
 from support.tables import as_parquet, prompts_at, prompts_of, saved_as
 from warmbatch.formats.table import record_batches
 from warmbatch.formats.table.answers import AnswerColumns
-from warmbatch.formats.table.prompt_spec import Question
+from warmbatch.formats.table.prompt_spec import PromptSpec
 from warmbatch.formats.table.reader import ReadOptions, read_table
 from warmbatch.formats.table.writers import Answered, Writer
 from warmbatch.jobs.create.given_rows import RowsFile
@@ -125,7 +125,7 @@ kinds = st.recursive(
 def written_back(address, suffix):
     """Return the output of a job on that table, in which no row has an answer."""
     with read_table("table", table_files(address), ReadOptions()) as table:
-        answers = AnswerColumns(Question(prompt=""), table.columns.names, None, False)
+        answers = AnswerColumns(PromptSpec(prompt=""), table.columns.names, None, False)
         stored = [record_batches.decode(record_batches.encode(piece.cells)) for piece in table]
         answered = (Answered(cells, [[None] * len(cells)] * len(answers.all), 0) for cells in stored)
         Writer(table.columns, answers).for_suffix(suffix)(answered, sink := io.BytesIO())

@@ -20,7 +20,7 @@ class Unreachable(StoreError):
     """Storage did not answer, which may pass."""
 
 
-class Damaged(StoreError):
+class CorruptRecord(StoreError):
     """A record that must be there is missing or unreadable, which will not pass."""
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from warmbatch_worker.config.resolved import Plan
+from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.engines.base import Engine
 from warmbatch_worker.loading.adapters import tokenizer_source
@@ -24,17 +24,17 @@ def on_every_rank(method: Method) -> Method:
     """Its arguments must be plain data. Paths are fine, since the ranks share a machine."""
 
     @functools.wraps(method)
-    def call(replica: "Replica", *arguments: object) -> Any:
+    def call(replica: "ModelRunner", *arguments: object) -> Any:
         with replica.ranks.together(method.__name__, *arguments):
             return method(replica, *arguments)
 
     return cast(Method, call)
 
 
-class Replica:
+class ModelRunner:
     """The steps are in their order. An engine adds the parts that are its own."""
 
-    def __init__(self, plan: Plan, device: Device, ranks: Ranks) -> None:
+    def __init__(self, plan: ResolvedConfig, device: Device, ranks: Ranks) -> None:
         self.plan, self.device, self.ranks = plan, device, ranks
         self.tokenizer = load_tokenizer(tokenizer_source(plan.models))
         self.model: Any = None
@@ -93,7 +93,7 @@ class Replica:
     # New weights, once it serves.
 
     @on_every_rank
-    def stage_weights(self, plan: Plan, source: ModelSource) -> frozenset[int]:
+    def stage_weights(self, plan: ResolvedConfig, source: ModelSource) -> frozenset[int]:
         """Reads them onto the host, beside those that serve. Returns their end tokens."""
         fresh = load_model(plan, source, self.device)
         check_finite(fresh, source)

@@ -8,7 +8,7 @@ import msgspec
 import xxhash
 
 
-class Cache(Protocol):
+class StartupCache(Protocol):
     """It holds folders of plain files. The folders passed to it exist, and are empty where it fills them."""
 
     def restore(self, key: str, folder: Path) -> bool:

@@ -22,7 +22,7 @@ Fault = OutOfMemory | NotFinite  # It ends all that was running, though one row 
 
 
 @dataclass(frozen=True)
-class Profile:
+class WorkerProfile:
     """What a worker turned out to be."""
 
     model: str
@@ -90,7 +90,7 @@ class Worker:
         self,
         engine: Engine,
         codec: Codec,
-        profile: Profile,
+        profile: WorkerProfile,
         memory: Callable[[], Memory],
         padded_share: Callable[[], float | None] = lambda: None,
         swapper: Swapper | None = None,

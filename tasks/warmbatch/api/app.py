@@ -13,7 +13,7 @@ from starlette.responses import Response
 from warmbatch.api.auth import Keys
 from warmbatch.api.context import Service
 from warmbatch.api.errors import reply_to
-from warmbatch.api.middleware import Gate
+from warmbatch.api.middleware import AuthMiddleware
 from warmbatch.api.replies import SCHEMAS
 from warmbatch.api.routes import batches, fleet, jobs, uploads
 from warmbatch.api.routes import files as file_routes
@@ -38,7 +38,7 @@ def make_app(service: Service, keys: Keys) -> FastAPI:
         exception_handlers=dict.fromkeys((HTTPException, RequestValidationError), _explain),
     )
     app.state.service = service
-    app.add_middleware(Gate, keys=keys)
+    app.add_middleware(AuthMiddleware, keys=keys)
     errors: dict[int | str, dict[str, Any]] = {kind: {"model": ErrorReply} for kind in ("4XX", "5XX")}
     bearer = Depends(HTTPBearer(auto_error=False))  # For the document; the gate does the checking.
     for routes in (file_routes, uploads, batches, jobs, fleet):

@@ -12,7 +12,7 @@ from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
 from warmbatch.fleet.events import trouble
 from warmbatch.fleet.options import Priority, TeamName
 from warmbatch.formats.text_files import read_text
-from warmbatch.formats.yaml_file import Mistake, YamlFile
+from warmbatch.formats.yaml_file import ConfigError, YamlFile
 from warmbatch.jobs.options import Count, Options
 from warmbatch.storage.files.local import LocalFile
 from warmbatch.storage.keys import DEFAULT_TEAM
@@ -99,7 +99,7 @@ def _entries(content: str, path: Path | None) -> dict[str, _Entry]:
             problem = error.errors()[0]
             _, setting, *_ = *problem["loc"], None, None
             field = f"`{setting}`" if setting in _Entry.model_fields else "A name or a setting"
-            raise Mistake(
+            raise ConfigError(
                 f"{field} is not valid ({problem['msg'].removeprefix('Value error, ').lower()}); write each team as "
                 '`name: {keys: ["KEY"], max_priority: 0, max_queued_rows: 1000000}`.',
                 *problem["loc"],

@@ -12,16 +12,15 @@ from typing import Annotated, TypeVar
 from fastapi import Depends, Request
 
 from warmbatch.api.auth import Team
-from warmbatch.api.errors import Problem, not_found
+from warmbatch.api.errors import ApiError, not_found
 from warmbatch.concurrency import in_parallel
 from warmbatch.fleet.connection import Connection
 from warmbatch.fleet.queued_rows import QueuedRows
 from warmbatch.fleet.status import read_status
-from warmbatch.jobs import records
 from warmbatch.jobs.progress.status import Status, final_status
-from warmbatch.jobs.records import Job
+from warmbatch.jobs.records import JobRecord, find_job
 from warmbatch.jobs.results.batch_files import file_results
-from warmbatch.storage import keys
+from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch.teams.uploaded_files import TeamFile, find_file
 
@@ -58,7 +57,7 @@ class Service:
 
 
 @dataclass(frozen=True)
-class Caller:
+class RequestContext:
     service: Service
     team: Team
     arrived: float = field(default_factory=time.monotonic)
@@ -71,16 +70,16 @@ class Caller:
     def store(self) -> Store:
         return self.connection.store
 
-    def find_job(self, job_id: str) -> Job | None:
-        job = records.find_job(self.store, job_id)
+    def find_job(self, job_id: str) -> JobRecord | None:
+        job = find_job(self.store, job_id)
         return job if job and job.terms.team == self.team.name else None
 
-    def job(self, id: str, param: str | None = None) -> Job:
+    def job(self, id: str, param: str | None = None) -> JobRecord:
         if not (job := self.find_job(own_id(BATCH, id, param))):
             raise not_found("batch", id, param)
         return job
 
-    def status(self, job: Job) -> Status:
+    def status(self, job: JobRecord) -> Status:
         return read_status(self.store, self.connection.board, job, with_details=self.team.is_default)
 
     def queued_rows(self) -> int:
@@ -91,7 +90,7 @@ class Caller:
     def heavy_work(self) -> Iterator[None]:
         """For what reads a whole job, so that threads and disk are left for everyone's polls."""
         if not self.service.heavy.acquire(timeout=2):
-            raise Problem(503, "The server is busy with other jobs' results; try again shortly.", code="busy")
+            raise ApiError(503, "The server is busy with other jobs' results; try again shortly.", code="busy")
         try:
             yield
         finally:
@@ -112,15 +111,17 @@ class Caller:
     def model(self, name: str, status: int = 400) -> str:
         if name not in self.service.models:
             message = f"The model {name[:200]!r} is not served here; use one of {', '.join(self.service.models)}."
-            raise Problem(status, message, "model", "model_not_found")
+            raise ApiError(status, message, "model", "model_not_found")
         return self.service.models[name]
 
 
-async def _caller(request: Request) -> Caller:
+async def _caller(request: Request) -> RequestContext:
     known = {each.alias for each in request.scope["route"].dependant.query_params}
     if stray := min(request.query_params.keys() - known, default="")[:100]:
-        raise Problem(400, f"`{stray}` is not supported; this route takes {', '.join(sorted(known)) or 'none'}.", stray)
-    return Caller(request.app.state.service, request.state.team)
+        raise ApiError(
+            400, f"`{stray}` is not supported; this route takes {', '.join(sorted(known)) or 'none'}.", stray
+        )
+    return RequestContext(request.app.state.service, request.state.team)
 
 
-Calling = Annotated[Caller, Depends(_caller)]
+Calling = Annotated[RequestContext, Depends(_caller)]

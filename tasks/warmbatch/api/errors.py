@@ -8,20 +8,20 @@ from starlette.responses import JSONResponse
 
 from warmbatch.errors import UnknownJob
 from warmbatch.fleet.events import safe_message, trouble
-from warmbatch_worker.errors import Damaged, Refused, StoreError
+from warmbatch_worker.errors import CorruptRecord, Refused, StoreError
 
 _RETRY_SECONDS = 5
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
 
-class Problem(Exception):
+class ApiError(Exception):
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status, self.param, self.code = status, param, code
 
 
-def not_found(kind: str, id: str, param: str | None = None) -> Problem:
-    return Problem(404, f"Your team has no {kind} {id[:80]!r}; check the id and the key.", param, "not_found")
+def not_found(kind: str, id: str, param: str | None = None) -> ApiError:
+    return ApiError(404, f"Your team has no {kind} {id[:80]!r}; check the id and the key.", param, "not_found")
 
 
 def reply_to(error: BaseException) -> JSONResponse:
@@ -35,34 +35,34 @@ def reply_to(error: BaseException) -> JSONResponse:
     return JSONResponse(body, problem.status, headers | dict(getattr(error, "headers", None) or {}))
 
 
-def _as_problem(error: BaseException) -> Problem:
+def _as_problem(error: BaseException) -> ApiError:
     if outage := _outage_behind(error):
         what = "Redis" if isinstance(outage, RedisError) else "The store"
         trouble("request_delayed", f"{what} failed a request: {safe_message(error)}")
-        return Problem(503, f"{what} is not available; try again shortly.", code="service_unavailable")
+        return ApiError(503, f"{what} is not available; try again shortly.", code="service_unavailable")
     match error:
-        case Problem():
+        case ApiError():
             return error
         case UnknownJob():  # Its own words name the store.
-            return Problem(404, "That job does not exist, or no longer.", code="not_found")
+            return ApiError(404, "That job does not exist, or no longer.", code="not_found")
         case Refused():
-            return Problem(400, str(error), code="refused")
+            return ApiError(400, str(error), code="refused")
         case RequestValidationError():
             first = error.errors()[0]
             name = ".".join(str(step) for step in first["loc"][1:] if step != "[key]")[:100] or None
             rule = "it is not supported; remove it" if first["type"] == "extra_forbidden" else first["msg"]
             rule = rule.removeprefix("Value error, ")
             subject = f"`{name}`" if name else "The body, which must be a JSON object,"
-            return Problem(400, f"{subject} is not valid: {rule[0].lower()}{rule[1:]}.", name, "invalid_value")
+            return ApiError(400, f"{subject} is not valid: {rule[0].lower()}{rule[1:]}.", name, "invalid_value")
         case HTTPException():
-            return Problem(error.status_code, f"{error.detail}; /openapi.json lists the routes.")
+            return ApiError(error.status_code, f"{error.detail}; /openapi.json lists the routes.")
         case ClientDisconnect():
-            return Problem(400, "The request broke off.")
+            return ApiError(400, "The request broke off.")
     trouble("request_failed", f"A request failed: {safe_message(error)}")
-    return Problem(500, "The request failed; the server's log says why.", code="server_error")
+    return ApiError(500, "The request failed; the server's log says why.", code="server_error")
 
 
 def _outage_behind(error: BaseException | None) -> BaseException | None:
     while error and not isinstance(error, RedisError | StoreError):
         error = error.__cause__
-    return None if isinstance(error, Damaged) else error
+    return None if isinstance(error, CorruptRecord) else error

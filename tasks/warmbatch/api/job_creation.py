@@ -10,20 +10,19 @@ from fastapi import Depends, Header
 from msgspec.structs import replace
 from redis import RedisError
 
-from warmbatch.api.context import Caller
-from warmbatch.api.errors import Problem
+from warmbatch.api.context import RequestContext
+from warmbatch.api.errors import ApiError
 from warmbatch.fleet.options import RetryOptions, SubmitOptions
 from warmbatch.fleet.submission import new_job, submit_retry
 from warmbatch.formats.openai.reader import Rules, glance
 from warmbatch.formats.text_files import open_lines
-from warmbatch.jobs import records
-from warmbatch.jobs.create.idempotency import Claim, is_held, open_job
-from warmbatch.jobs.create.pending_input import Ticket
+from warmbatch.jobs.create.idempotency import IdempotencyKey, is_held, open_job
+from warmbatch.jobs.create.pending_input import PendingInput
 from warmbatch.jobs.create.reuse import reusable_pin
-from warmbatch.jobs.deletion import sweep_if_deleted
+from warmbatch.jobs.deletion import purge_if_deleted
 from warmbatch.jobs.options import InputOptions
-from warmbatch.jobs.records import Job
-from warmbatch.storage import keys
+from warmbatch.jobs.records import JobRecord
+from warmbatch.storage import keys, records
 from warmbatch.teams.uploaded_files import Copy, TeamFile, read_pieces
 from warmbatch_worker.startup_cache import digest_of
 
@@ -37,32 +36,32 @@ class Attempt:
     idempotency_key: Annotated[str | None, Header(min_length=1, max_length=1024)] = None
     x_stainless_retry_count: Annotated[int, Header(ge=0)] = 0
 
-    def claim(self, caller: Caller, wish: object, own_key: str | None = None) -> Claim:
+    def claim(self, caller: RequestContext, wish: object, own_key: str | None = None) -> IdempotencyKey:
         if own_key and self.idempotency_key not in (None, own_key):
-            raise Problem(400, "There are two idempotency keys; give one.", "idempotency_key")
+            raise ApiError(400, "There are two idempotency keys; give one.", "idempotency_key")
         if key := own_key or self.idempotency_key:
-            return Claim(key)
+            return IdempotencyKey(key)
         key, arrived = f"request:{digest_of(wish)}", caller.connection.now() - (time.monotonic() - caller.arrived)
         if self.x_stainless_retry_count:
-            return Claim(key, since=arrived - _REPEAT_SECONDS)
-        return Claim(key, since=arrived, is_first_try=True)  # Its own retry may overtake it.
+            return IdempotencyKey(key, since=arrived - _REPEAT_SECONDS)
+        return IdempotencyKey(key, since=arrived, is_first_try=True)  # Its own retry may overtake it.
 
 
 Attempting = Annotated[Attempt, Depends()]
 
 
 def admit(
-    caller: Caller,
+    caller: RequestContext,
     attempt: Attempt,
     files: list[TeamFile],
     options: SubmitOptions,
     endpoint: str | None = None,
     output_seconds: int = 0,
     window: str = "",
-) -> Job:
+) -> JobRecord:
     options, question = _within_rights(caller, options), options.question()
     if len(files) > 1 and not question:
-        raise Problem(400, "Only a table can be in several files; give one.", "input_file_ids")
+        raise ApiError(400, "Only a table can be in several files; give one.", "input_file_ids")
     named = Rules(url=question.endpoint) if question else _glance(caller, files[0])
     model = _choose_model(caller, options.model or named.model, must_know=bool(question))
     options = options.model_copy(update={"adapters": _adapters(caller, model, options)})
@@ -98,15 +97,15 @@ def admit(
             if served == model and name not in caller.service.adapters
         ]
         rules = Rules(None if options.model else named.model or model or None, endpoint, tuple(names))
-        ticket = Ticket(files, asked, rules, rows, caller.team.max_queued_rows)
+        ticket = PendingInput(files, asked, rules, rows, caller.team.max_queued_rows)
         records.write(store, keys.ticket(job.id), ticket)
-        sweep_if_deleted(store, job.id)
+        purge_if_deleted(store, job.id)
         with suppress(RedisError):
             board.ring()
     return job
 
 
-def admit_retry(caller: Caller, attempt: Attempt, parent: Job, options: RetryOptions) -> Job:
+def admit_retry(caller: RequestContext, attempt: Attempt, parent: JobRecord, options: RetryOptions) -> JobRecord:
     if parent.model not in caller.service.models.values():
         caller.model(parent.model)
     priority = min(parent.terms.priority, caller.team.max_priority) if options.priority is None else options.priority
@@ -121,23 +120,23 @@ def admit_retry(caller: Caller, attempt: Attempt, parent: Job, options: RetryOpt
         return submit_retry(store, board, parent, options, claim)
 
 
-def _within_rights(caller: Caller, options: SubmitOptions) -> SubmitOptions:
+def _within_rights(caller: RequestContext, options: SubmitOptions) -> SubmitOptions:
     if "team" in options.model_fields_set and options.team != caller.team.name:
-        raise Problem(403, "The key decides the team; leave `team` out.", "team")
+        raise ApiError(403, "The key decides the team; leave `team` out.", "team")
     priority = options.priority or min(0, caller.team.max_priority)
     _check_terms(caller, options.output, priority)
     return options.model_copy(update={"team": caller.team.name, "priority": priority})
 
 
-def _check_terms(caller: Caller, output: str | None, priority: int) -> None:
+def _check_terms(caller: RequestContext, output: str | None, priority: int) -> None:
     if output is not None:
-        raise Problem(400, "The API writes to no address; leave out `output`, and download the results.", "output")
+        raise ApiError(400, "The API writes to no address; leave out `output`, and download the results.", "output")
     if priority > caller.team.max_priority:
         message = f"Your team's priority may be {caller.team.max_priority} at most; lower it."
-        raise Problem(403, message, "priority", "priority_too_high")
+        raise ApiError(403, message, "priority", "priority_too_high")
 
 
-def _glance(caller: Caller, file: TeamFile) -> Rules:
+def _glance(caller: RequestContext, file: TeamFile) -> Rules:
     head, size = [], 0
     for piece in islice(read_pieces(caller.store, file), 100):
         head.append(piece)
@@ -147,24 +146,24 @@ def _glance(caller: Caller, file: TeamFile) -> Rules:
         return glance(lines)
 
 
-def _choose_model(caller: Caller, name: str | None, must_know: bool) -> str:
+def _choose_model(caller: RequestContext, name: str | None, must_know: bool) -> str:
     """Empty for a file that names none, so that it fails as a batch, for whatever is wrong with it."""
     served = set(caller.service.models.values())
     if name or len(served) == 1:
         return caller.model(name) if name else served.pop()
     if must_know:
-        raise Problem(400, f"A table names no model; give one of {', '.join(caller.service.models)}.", "model")
+        raise ApiError(400, f"A table names no model; give one of {', '.join(caller.service.models)}.", "model")
     return ""
 
 
-def _adapters(caller: Caller, model: str, options: SubmitOptions) -> list[str]:
+def _adapters(caller: RequestContext, model: str, options: SubmitOptions) -> list[str]:
     """A Batch file's rows may choose any that the model has."""
     served = sorted(name for name in caller.service.adapters if caller.service.models[name] == model)
     if options.model in served:
-        raise Problem(400, f"`model` must be the base, {model}; each row chooses its adapter by its own.", "model")
+        raise ApiError(400, f"`model` must be the base, {model}; each row chooses its adapter by its own.", "model")
     if stray := next((name for name in options.adapters if name not in served), None):
         message = f"The adapter {stray[:200]!r} is not served here; {model} has {', '.join(served) or 'none'}."
-        raise Problem(400, message, "adapters", "model_not_found")
+        raise ApiError(400, message, "adapters", "model_not_found")
     return options.adapters if options.adapters or options.is_table else served
 
 
@@ -173,9 +172,9 @@ def _least_rows(file: TeamFile, options: SubmitOptions) -> int:
     return min(rows, options.limit or rows)
 
 
-def _check_room(caller: Caller, rows: int) -> None:
+def _check_room(caller: RequestContext, rows: int) -> None:
     most, queued = caller.team.max_queued_rows, caller.queued_rows()
     if queued + max(1, rows) > most:
         remedy = "split the input" if rows > most else "wait for a batch to end, or cancel one"
         message = f"Your team may queue {most:,} rows and has {queued:,}, which leaves no room for this; {remedy}."
-        raise Problem(429, message, code="queue_limit_exceeded")
+        raise ApiError(429, message, code="queue_limit_exceeded")

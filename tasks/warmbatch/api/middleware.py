@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from warmbatch.api.auth import Keys
-from warmbatch.api.errors import Problem, reply_to
+from warmbatch.api.errors import ApiError, reply_to
 from warmbatch.formats.json_text import parse_json
 from warmbatch_worker.errors import BadRequest
 
@@ -25,7 +25,7 @@ _HEADERS = {
 }
 
 
-class Gate:
+class AuthMiddleware:
     def __init__(self, app: ASGIApp, keys: Keys) -> None:
         self._app, self._keys = app, keys
 
@@ -53,7 +53,9 @@ class Gate:
         if not path.startswith("/v1/"):
             return request.receive
         if request.state.team is None:
-            raise Problem(401, "The key is missing or wrong; send `Authorization: Bearer KEY`.", code="invalid_api_key")
+            raise ApiError(
+                401, "The key is missing or wrong; send `Authorization: Bearer KEY`.", code="invalid_api_key"
+            )
         return request.receive if _FORMS.fullmatch(path) else await _checked_json(request)
 
 
@@ -63,12 +65,12 @@ async def _checked_json(request: Request) -> Receive:
     async for chunk in request.stream():
         body += chunk
         if len(body) > MOST_JSON_BYTES:
-            raise Problem(413, f"The body may have {MOST_JSON_BYTES:,} bytes; shorten it.", code="too_large")
+            raise ApiError(413, f"The body may have {MOST_JSON_BYTES:,} bytes; shorten it.", code="too_large")
     try:
         if body:
             parse_json(body.decode(errors="surrogateescape"))
     except BadRequest as error:
-        raise Problem(400, str(error).replace("The line", "The body"), code="invalid_json") from None
+        raise ApiError(400, str(error).replace("The line", "The body"), code="invalid_json") from None
     MutableHeaders(scope=request.scope)["Content-Type"] = "application/json"  # curl's -d says otherwise.
     waiting = [{"type": "http.request", "body": bytes(body), "more_body": False}]
 

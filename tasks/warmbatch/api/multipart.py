@@ -9,7 +9,7 @@ from python_multipart.multipart import parse_options_header
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
-from warmbatch.api.errors import Problem
+from warmbatch.api.errors import ApiError
 from warmbatch.teams.uploaded_files import Part, PartWriter
 
 _MOST_OTHER_BYTES = 2**16  # Of a form, beside its file.
@@ -29,14 +29,14 @@ def describe_form(file_field: str, required: list[str], **fields: dict[str, Any]
     return {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": schema}}}}
 
 
-def too_large(most_bytes: int) -> Problem:
-    return Problem(413, f"It may have {most_bytes:,} bytes at most; split it, or gzip it.", "file", "too_large")
+def too_large(most_bytes: int) -> ApiError:
+    return ApiError(413, f"It may have {most_bytes:,} bytes at most; split it, or gzip it.", "file", "too_large")
 
 
 async def read_form(request: Request, file_field: str, writer: PartWriter, most_bytes: int) -> Form:
     kind, options = parse_options_header(request.headers.get("Content-Type"))
     if kind != b"multipart/form-data" or not options.get(b"boundary"):
-        raise Problem(400, f"Send multipart/form-data, with the content as `{file_field}`.", file_field)
+        raise ApiError(400, f"Send multipart/form-data, with the content as `{file_field}`.", file_field)
     if int(request.headers.get("Content-Length", 0)) > most_bytes + _MOST_OTHER_BYTES:
         raise too_large(most_bytes)
     reader, received = _Reader(file_field, writer), 0
@@ -47,16 +47,16 @@ async def read_form(request: Request, file_field: str, writer: PartWriter, most_
             if writer.bytes > most_bytes:
                 raise too_large(most_bytes)
             if received - writer.bytes > _MOST_OTHER_BYTES:
-                raise Problem(413, f"The form is too large beside its `{file_field}`; check that name.", file_field)
+                raise ApiError(413, f"The form is too large beside its `{file_field}`; check that name.", file_field)
             if reader.should_flush:
                 reader.should_flush = False
                 await run_in_threadpool(writer.flush)
     except FormParserError:
-        raise Problem(400, "The form is not valid multipart/form-data; send it again.") from None
+        raise ApiError(400, "The form is not valid multipart/form-data; send it again.") from None
     if not reader.is_whole:
-        raise Problem(400, "The form stops before its end; send it again.")
+        raise ApiError(400, "The form stops before its end; send it again.")
     if reader.filename is None:
-        raise Problem(400, f"`{file_field}` is missing; add it.", file_field, "missing_required_parameter")
+        raise ApiError(400, f"`{file_field}` is missing; add it.", file_field, "missing_required_parameter")
     fields = {name: value.decode(errors="replace") for name, value in reader.fields.items()}
     return Form(await run_in_threadpool(writer.finish), reader.filename, fields)
 
@@ -91,7 +91,7 @@ class _Reader:
         options = parse_options_header(disposition)[1]
         self._name = name = options.get(b"name", b"").decode(errors="replace")
         if name in self.fields or (name == self.file_field and self.filename is not None):
-            raise Problem(400, f"The form has `{name[:100]}` twice; send it once.", name[:100])
+            raise ApiError(400, f"The form has `{name[:100]}` twice; send it once.", name[:100])
         if name == self.file_field:
             self.filename = options.get(b"filename", b"").decode(errors="replace")[-1024:]
         else:

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 from warmbatch.api.context import BATCH, FILE
 from warmbatch.jobs.options import Options
 from warmbatch.jobs.progress.status import State, Status
-from warmbatch.jobs.records import Job
+from warmbatch.jobs.records import JobRecord
 from warmbatch.teams.uploaded_files import KEPT_SECONDS, TeamFile
 
 
@@ -145,7 +145,7 @@ class Batch(Named):
     notes: list[str] = Field(description="What was noted while the input was read.")
 
     @classmethod
-    def of(cls, job: Job, status: Status) -> Self:
+    def of(cls, job: JobRecord, status: Status) -> Self:
         rows, tokens = status.rows, status.tokens
         error = BatchError(code=status.error_code or "batch_failed", message=status.error or "", line=status.error_line)
         return cls(

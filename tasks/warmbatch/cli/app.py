@@ -25,7 +25,7 @@ from warmbatch.cli.commands import (
 from warmbatch.cli.commands.serve import serve
 from warmbatch.cli.exits import Exit
 from warmbatch.cli.output.logs import log_as_notes
-from warmbatch.cli.output.terminal import say
+from warmbatch.cli.output.terminal import print_message
 from warmbatch_worker.errors import Refused, WarmbatchError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -72,11 +72,13 @@ def main() -> None:
     try:
         app(prog_name="warmbatch")
     except WarmbatchError as error:
-        say(f"Error: {error}")
+        print_message(f"Error: {error}")
         sys.exit(Exit.REFUSED if isinstance(error, Refused) else Exit.UNFINISHED)
     except OSError as error:  # From a library's own files, such as a cache on a full disk.
-        say(f"Error: {error}; fix that and run the same command again, which keeps what is stored.")
+        print_message(f"Error: {error}; fix that and run the same command again, which keeps what is stored.")
         sys.exit(Exit.UNFINISHED)
     except MemoryError:
-        say("Error: The machine ran out of memory; lower --max-num-seqs or --kv-cache-memory-bytes and run again.")
+        print_message(
+            "Error: The machine ran out of memory; lower --max-num-seqs or --kv-cache-memory-bytes and run again."
+        )
         sys.exit(Exit.UNFINISHED)

@@ -4,7 +4,7 @@ from typing import Any
 
 from typer.core import TyperCommand, TyperOption
 
-from warmbatch.cli.output.terminal import say
+from warmbatch.cli.output.terminal import print_message
 from warmbatch.storage.overwrites import Named, check_overwrites, model_files
 from warmbatch_worker.errors import Refused
 
@@ -52,7 +52,7 @@ def _check_repeat(option: Any) -> None:
     if option.name in (*_MODELS, "vllm_args"):
         raise Refused(f"{name} is given more than once, and this command takes one; leave the others out.")
     if option.name != "output":  # The report of a job names its output anyway.
-        say(f"{name} is given more than once; the last one holds.")
+        print_message(f"{name} is given more than once; the last one holds.")
 
 
 def _name_of(option: Any) -> str:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from enum import IntEnum
 from typing import NoReturn
 
-from warmbatch.cli.output.terminal import console, say
+from warmbatch.cli.output.terminal import console, print_message
 from warmbatch.fleet.process import STOP_SIGNALS
 from warmbatch_worker.errors import Refused, WarmbatchError
 from warmbatch_worker.scratch import remove_scratch
@@ -37,7 +37,7 @@ def on_signal(handle: Callable[[int], None], also: Iterable[int] = ()) -> Iterat
 
 
 def leave(signal_number: int) -> NoReturn:
-    say("Interrupted. Finished rows are stored; the same command resumes.")
+    print_message("Interrupted. Finished rows are stored; the same command resumes.")
     raise SystemExit(128 + signal_number)
 
 
@@ -45,7 +45,7 @@ def fail_at_once(error: WarmbatchError) -> NoReturn:
     """From any thread, whatever the others are waiting for."""
     console.show_cursor()
     is_refusal = isinstance(error, Refused)
-    say(f"Error: {error}" + " Finished rows are stored; the same command resumes." * (not is_refusal))
+    print_message(f"Error: {error}" + " Finished rows are stored; the same command resumes." * (not is_refusal))
     remove_scratch()
     os._exit(Exit.REFUSED if is_refusal else Exit.UNFINISHED)
 

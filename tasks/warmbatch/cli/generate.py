@@ -2,20 +2,19 @@
 
 from warmbatch.cli.exits import leave, leave_at_once, on_signal
 from warmbatch.cli.output.progress import Progress, showing
-from warmbatch.jobs import records
-from warmbatch.jobs.counters import Totals
+from warmbatch.jobs.counters import Counters
 from warmbatch.jobs.progress.survey import Survey, end_if_complete, first_failure, should_stop
-from warmbatch.jobs.records import Job, Manifest
+from warmbatch.jobs.records import JobRecord, Manifest
 from warmbatch.local.executor import run_locally
-from warmbatch.storage import keys
+from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import WarmbatchError
 from warmbatch_worker.worker import Worker
 
 
 def generate(
-    store: Store, job: Job, manifest: Manifest, found: Survey, worker: Worker, max_failed: float | None
-) -> Totals:
+    store: Store, job: JobRecord, manifest: Manifest, found: Survey, worker: Worker, max_failed: float | None
+) -> Counters:
     """Run the unfinished shards and end the job, unless the worker's tokens run out. Returns what this call stored."""
     progress = Progress(manifest.rows, found.totals)
     all_rows = records.require(store, keys.manifest(job.root_id), Manifest).rows
@@ -27,7 +26,7 @@ def generate(
         signals.append(signal_number)
         worker.stop()
 
-    def on_stored(totals: Totals) -> None:
+    def on_stored(totals: Counters) -> None:
         progress.add(totals)
         if should_stop(progress.whole.failed, all_rows, manifest.rows - progress.whole.rows, max_failed):
             worker.stop()

@@ -6,19 +6,18 @@ from dataclasses import dataclass, field, replace
 
 from warmbatch.cli.exits import leave_at_once, on_signal
 from warmbatch.cli.generate import generate
-from warmbatch.cli.output.terminal import say
-from warmbatch.jobs import records
+from warmbatch.cli.output.terminal import print_message
 from warmbatch.jobs.create.inputs import Input
 from warmbatch.jobs.create.resume import Intent, find_or_create_job
-from warmbatch.jobs.create.retry import cut_retry
+from warmbatch.jobs.create.retry import shard_retry
 from warmbatch.jobs.create.reuse import reusable_pin
 from warmbatch.jobs.progress.statistics import Effort, Statistics, statistics
-from warmbatch.jobs.progress.summary import Summary
+from warmbatch.jobs.progress.summary import ResultSummary
 from warmbatch.jobs.progress.survey import Survey, end_job, survey
-from warmbatch.jobs.records import Job, Manifest
+from warmbatch.jobs.records import FORMAT, JobRecord, Manifest
 from warmbatch.models.resolve import warm_up
 from warmbatch.notes import note
-from warmbatch.storage import keys
+from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.errors import store_errors_refused
@@ -28,7 +27,7 @@ from warmbatch_worker.worker import Worker
 
 @dataclass
 class LocalJob:
-    job: Job
+    job: JobRecord
     manifest: Manifest
     models: Models
     found: Survey  # Before this command ran anything.
@@ -43,7 +42,7 @@ class LocalJob:
         rows = f"{self.manifest.rows:,} rows" + (" to retry" if job.retry else "")
         return f"Job {job.id}: {rows} on {job.model}" + (f", {done:,} of them already done." if done else ".")
 
-    def statistics(self, summary: Summary) -> Statistics:
+    def statistics(self, summary: ResultSummary) -> Statistics:
         earlier = self.manifest.kept.rows + self.found.totals.rows
         reused = summary.totals.rows - self.effort.totals.rows if self.is_whole else earlier
         effort = replace(self.effort, reused_rows=reused)
@@ -57,10 +56,10 @@ def prepare(store: Store, intent: Intent, models: Models, source: Input, reuse: 
             reusable_pin(store, reuse, keys.DEFAULT_TEAM, model=intent.model, version=intent.model_version, dtype=dtype)
         job = find_or_create_job(store, intent)
     if (manifest := records.read(store, keys.manifest(job.id), Manifest)) is None:
-        manifest = cut_retry(store, job) if job.retry else source.cut(store, job)
+        manifest = shard_retry(store, job) if job.retry else source.cut(store, job)
     elif reuse not in (None, job.id) and not manifest.reused.rows:
-        say("The job has already begun without reused rows; --reuse is for new jobs.")
-    if job.format < records.FORMAT:
+        print_message("The job has already begun without reused rows; --reuse is for new jobs.")
+    if job.format < FORMAT:
         note(
             f"An earlier release made the prompts of job {job.id}, and they stay as they were. For this release's "
             "corrections, use another --store."
@@ -76,7 +75,7 @@ def run_all(
     worker: Worker | None = None
     for at, local in enumerate(jobs):
         job, manifest, found, effort = local.job, local.manifest, local.found, local.effort
-        say(local.headline)
+        print_message(local.headline)
         tokens_left = (token_budget or math.inf) - (found.totals - manifest.reused).tokens
         if not found.unfinished_shards:
             end_job(store, job, found)
@@ -91,7 +90,7 @@ def run_all(
 
 
 def _start(store: Store, settings: WorkerSettings, first: LocalJob, *later: LocalJob) -> Worker:
-    say("Loading the model; a first start also downloads it and compiles the kernels.")
+    print_message("Loading the model; a first start also downloads it and compiles the kernels.")
     worker = warm_up(first.models, replace(settings, max_model_len=first.job.limits.max_model_len), store)
     for local in later:  # Now, and not hours later.
         worker.swapper.check(local.models)

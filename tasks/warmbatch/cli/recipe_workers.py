@@ -6,14 +6,13 @@ from dataclasses import replace
 from warmbatch.cli.exits import leave_at_once, on_signal
 from warmbatch.cli.flags.worker_flags import WorkerFlags
 from warmbatch.cli.generate import generate
-from warmbatch.cli.output.terminal import say
-from warmbatch.jobs import records
-from warmbatch.jobs.finalize import finish
+from warmbatch.cli.output.terminal import print_message
+from warmbatch.jobs.finalize import finalize
 from warmbatch.jobs.progress.survey import survey
-from warmbatch.jobs.records import Job, Manifest
+from warmbatch.jobs.records import JobRecord, Manifest
 from warmbatch.models.resolve import check_worker_extra, warm_up
 from warmbatch.recipes.step_jobs import Model
-from warmbatch.storage import keys
+from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.config.fingerprint import run_digest
 from warmbatch_worker.config.settings import flag_of
@@ -51,18 +50,18 @@ class RecipeWorkers:
             for models, each in self._found.values()
         ]
 
-    def finish(self, store: Store, job: Job, model: Model, cache: Store) -> None:
+    def finish(self, store: Store, job: JobRecord, model: Model, cache: Store) -> None:
         manifest = records.require(store, keys.manifest(job.id), Manifest)
         if (found := survey(store, job, manifest)).unfinished_shards:
             worker = self._worker(model, cache)
-            say(f"{_title(job.terms.labels['step'])}: {manifest.rows:,} rows on {model.name}.")
+            print_message(f"{_title(job.terms.labels['step'])}: {manifest.rows:,} rows on {model.name}.")
             worker.restart()
             generate(store, job, manifest, found, worker, None)
-        finish(store, job, time.time())
+        finalize(store, job, time.time())
 
     def _worker(self, model: Model, cache: Store) -> Worker:
         if model not in self._workers:
-            say(f"Loading {model.name}; a first start also downloads it and compiles the kernels.")
+            print_message(f"Loading {model.name}; a first start also downloads it and compiles the kernels.")
             with on_signal(leave_at_once):
                 self._workers[model] = warm_up(*self._found[model], cache)
         return self._workers[model]

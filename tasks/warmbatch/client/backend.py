@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from warmbatch.fleet.options import RetryOptions, SubmitOptions
 from warmbatch.fleet.redis.registry import WorkerInfo
-from warmbatch.fleet.redis.state_cache import Board
+from warmbatch.fleet.redis.state_cache import StateCache
 from warmbatch.jobs.create.given_rows import Rows
 from warmbatch.jobs.progress.status import Status
 from warmbatch.jobs.results.objects import Result
@@ -15,7 +15,7 @@ class Backend(Protocol):
     """Its calls are those of `Client` and `Job`, with jobs by their ids."""
 
     @property
-    def board(self) -> Board | None:
+    def board(self) -> StateCache | None:
         """Where there is one, waiting is quicker."""
 
     def submit(self, input: str | Rows, options: SubmitOptions) -> str: ...

@@ -12,10 +12,10 @@ from warmbatch.fleet.connection import Connection
 from warmbatch.fleet.options import RetryOptions, SubmitOptions
 from warmbatch.fleet.polling import wait_for_end
 from warmbatch.fleet.redis.registry import WorkerInfo
-from warmbatch.jobs import records
 from warmbatch.jobs.create.given_rows import Rows
 from warmbatch.jobs.options import check_options
 from warmbatch.jobs.progress.status import Status
+from warmbatch.jobs.records import check_job_id
 from warmbatch.jobs.results.objects import Result
 from warmbatch_worker.errors import Refused, WarmbatchError
 
@@ -92,7 +92,7 @@ class Client:
 
     def job(self, id: str) -> "Job":
         """If there is no such job, its methods raise `UnknownJob`."""
-        records.check_job_id(id := id.removeprefix("batch_") if isinstance(id, str) else id)
+        check_job_id(id := id.removeprefix("batch_") if isinstance(id, str) else id)
         return Job(self._backend, id)
 
     def find(self, key: str) -> "Job | None":

@@ -9,21 +9,20 @@ from warmbatch.fleet import control, submission
 from warmbatch.fleet.connection import Connection
 from warmbatch.fleet.options import RetryOptions, SubmitOptions
 from warmbatch.fleet.redis.registry import WorkerInfo, read_workers
-from warmbatch.fleet.redis.state_cache import Board
+from warmbatch.fleet.redis.state_cache import StateCache
 from warmbatch.fleet.status import read_status
-from warmbatch.jobs import records
 from warmbatch.jobs.create.given_rows import Rows
 from warmbatch.jobs.create.idempotency import job_under
 from warmbatch.jobs.progress.status import Status
-from warmbatch.jobs.records import Manifest
+from warmbatch.jobs.records import JobRecord, Manifest, find_job, read_job
 from warmbatch.jobs.results.export import check_output, export, output_at
 from warmbatch.jobs.results.objects import Result, read_results
 from warmbatch.models.published_weights import publish
 from warmbatch.notes import note
 from warmbatch.recipes.records import latest_dataset
-from warmbatch.storage import keys
+from warmbatch.storage import keys, records
 from warmbatch.storage.overwrites import Named, check_overwrites
-from warmbatch_worker.errors import Damaged, Refused
+from warmbatch_worker.errors import CorruptRecord, Refused
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +32,7 @@ class Direct:
         self._connection = connection
 
     @property
-    def board(self) -> Board | None:
+    def board(self) -> StateCache | None:
         return self._connection.board
 
     def submit(self, input: str | Rows, options: SubmitOptions) -> str:
@@ -52,9 +51,9 @@ class Direct:
 
         def status(job_id: str) -> Status | None:
             try:
-                job = records.find_job(store, job_id)
+                job = find_job(store, job_id)
                 return read_status(store, board, job) if job and labels.items() <= job.terms.labels.items() else None
-            except (Damaged, Refused) as error:
+            except (CorruptRecord, Refused) as error:
                 log.warning(f"Skipping a job: {error}")
                 return None
 
@@ -95,5 +94,5 @@ class Direct:
     def delete(self, job_id: str, with_retries: bool) -> None:
         control.delete(self._connection, job_id, with_retries)
 
-    def _job(self, job_id: str) -> records.Job:
-        return records.read_job(self._connection.store, job_id)
+    def _job(self, job_id: str) -> JobRecord:
+        return read_job(self._connection.store, job_id)

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from redis import RedisError
 
 from warmbatch.fleet.redis.broker import Broker
-from warmbatch.fleet.redis.state_cache import Board, find_fleet, found_fleet
+from warmbatch.fleet.redis.state_cache import StateCache, find_fleet, found_fleet
 from warmbatch.storage.addresses import unchecked_store_at
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused, store_errors_refused
@@ -22,7 +22,7 @@ class Connection:
     def __init__(self, store: str | None, broker: str | None, hurried: bool = False) -> None:
         self._store = unchecked_store_at(store, hurried) if store else None
         self._broker = Broker.at(broker) if broker else None
-        self._board: Board | None = None
+        self._board: StateCache | None = None
         self._is_checked = False
 
     @property
@@ -32,10 +32,10 @@ class Connection:
         return self._store
 
     @property
-    def board(self) -> Board | None:
+    def board(self) -> StateCache | None:
         """None without a broker. Its fleet is empty without a store, or while nobody has used the store."""
         if self._broker and not (self._board and self._board.fleet):
-            self._board = Board(self._broker, (self._store and find_fleet(self._store)) or "")
+            self._board = StateCache(self._broker, (self._store and find_fleet(self._store)) or "")
         return self._board
 
     @property
@@ -43,7 +43,7 @@ class Connection:
         return self._store is not None
 
     @contextmanager
-    def required_board(self) -> Iterator[Board]:
+    def required_board(self) -> Iterator[StateCache]:
         if (board := self.board) is None:
             raise _unset("No broker is set; give --broker or WARMBATCH_BROKER, such as redis://127.0.0.1:6379/0.")
         try:
@@ -57,7 +57,7 @@ class Connection:
         return self.store
 
     @contextmanager
-    def submitting(self) -> Iterator[tuple[Store, Board]]:
+    def submitting(self) -> Iterator[tuple[Store, StateCache]]:
         if self._broker and not self._is_checked:
             with store_errors_refused():
                 self.store.prepare()

@@ -7,36 +7,36 @@ from redis import RedisError
 from warmbatch.fleet.connection import Connection
 from warmbatch.fleet.status import read_status
 from warmbatch.jobs import flags
-from warmbatch.jobs.deletion import delete_job, retries_of, sweep_if_deleted
-from warmbatch.jobs.finalize import finish
+from warmbatch.jobs.deletion import delete_job, purge_if_deleted, retries_of
+from warmbatch.jobs.finalize import finalize
 from warmbatch.jobs.progress.status import final_status
-from warmbatch.jobs.records import Job, read_job
+from warmbatch.jobs.records import JobRecord, read_job
+from warmbatch.jobs.usage import note_usage
 from warmbatch.storage.store.base import Store
-from warmbatch.teams.usage import note_usage
-from warmbatch_worker.errors import Damaged, Refused
+from warmbatch_worker.errors import CorruptRecord, Refused
 
 
-def set_paused(connection: Connection, job: Job, paused: bool) -> None:
+def set_paused(connection: Connection, job: JobRecord, paused: bool) -> None:
     store = connection.store
     if not _is_active(store, job) or flags.VERDICT in flags.of_job(store, job.id):
         raise Refused(f"Job {job.id} has ended; `retry` runs the rows that it lacks.")
     (flags.put if paused else flags.remove)(store, job.id, flags.PAUSED)
     connection.announce(job.id, stop=paused)
-    sweep_if_deleted(store, job.id)
+    purge_if_deleted(store, job.id)
 
 
-def cancel(connection: Connection, job: Job) -> None:
+def cancel(connection: Connection, job: JobRecord) -> None:
     store = connection.store
     if _is_active(store, job):
-        flags.pronounce(store, job.id, flags.Verdict("cancelled", at=connection.now()))
+        flags.request_stop(store, job.id, flags.StopReason("cancelled", at=connection.now()))
         connection.announce(job.id, stop=True)
         if not job.terms.output and not job.output_seconds:  # Else the controller writes the output first.
-            finish(store, job, connection.now())
+            finalize(store, job, connection.now())
             _forget(connection, job.id)
 
 
 def delete(connection: Connection, job_id: str, with_retries: bool) -> None:
-    if sweep_if_deleted(connection.store, job_id):  # An earlier call may have been cut short.
+    if purge_if_deleted(connection.store, job_id):  # An earlier call may have been cut short.
         return
     retries = retries_of(connection.store, job_id)
     if retries and not with_retries:
@@ -46,7 +46,7 @@ def delete(connection: Connection, job_id: str, with_retries: bool) -> None:
         )
     for retry in retries:
         delete(connection, retry, with_retries)
-    with suppress(Damaged, Refused):
+    with suppress(CorruptRecord, Refused):
         if flags.OPEN in flags.of_job(connection.store, job_id):  # It will never end, which is when usage counts.
             job = read_job(connection.store, job_id)
             note_usage(connection.store, job, read_status(connection.store, connection.board, job))
@@ -54,7 +54,7 @@ def delete(connection: Connection, job_id: str, with_retries: bool) -> None:
     _forget(connection, job_id)
 
 
-def _is_active(store: Store, job: Job) -> bool:
+def _is_active(store: Store, job: JobRecord) -> bool:
     if flags.OPEN in flags.of_job(store, job.id):
         return not final_status(store, job)
     if not final_status(store, job):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
 
-from warmbatch.jobs.counters import Totals
+from warmbatch.jobs.counters import Counters
 from warmbatch_worker.worker import Worker
 
 
@@ -63,7 +63,7 @@ class WorkerMetrics(_Metrics):
         self.step.set_function(lambda: worker.step_seconds)
         self.memory.set_function(lambda: worker.memory().in_use)
 
-    def count(self, totals: Totals) -> None:
+    def count(self, totals: Counters) -> None:
         self._rows.labels("succeeded").inc(totals.succeeded)
         self._rows.labels("failed").inc(totals.failed)
         self._tokens.labels("prompt").inc(totals.prompt_tokens)

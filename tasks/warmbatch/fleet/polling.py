@@ -10,7 +10,7 @@ from contextlib import suppress
 from redis import RedisError
 
 from warmbatch.errors import WaitTimeout
-from warmbatch.fleet.redis.state_cache import Board
+from warmbatch.fleet.redis.state_cache import StateCache
 from warmbatch.jobs.progress.status import Status
 from warmbatch_worker.errors import Unreachable
 
@@ -20,7 +20,7 @@ _LAST_ASK_SECONDS = 5.0  # What the request that is under way when the time runs
 def wait_for_end(
     job_id: str,
     ask: Callable[[], Status],
-    board: Board | None,
+    board: StateCache | None,
     timeout: float | None,
     on_progress: Callable[[Status], object] | None,
 ) -> Status:
@@ -42,7 +42,7 @@ def wait_for_end(
         _nap(board, job_id, min(seconds, deadline - now), glance=min(1.0, 0.1 + (now - began) / 600))
 
 
-def _nap(board: Board | None, job_id: str, seconds: float, glance: float) -> None:
+def _nap(board: StateCache | None, job_id: str, seconds: float, glance: float) -> None:
     """Wakes early when the job's hints go, as they do at its end. A glance at Redis costs far less than a status."""
     until, was_counted = time.monotonic() + seconds, False
     with suppress(RedisError):

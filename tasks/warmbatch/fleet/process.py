@@ -14,7 +14,7 @@ from redis import RedisError
 
 from warmbatch.fleet.events import Outage
 from warmbatch.fleet.redis.broker import Broker
-from warmbatch.fleet.redis.state_cache import Board, found_fleet
+from warmbatch.fleet.redis.state_cache import StateCache, found_fleet
 from warmbatch.storage.addresses import unchecked_store_at
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused, Unreachable, store_errors_refused
@@ -32,14 +32,14 @@ class ProcessSettings:
     lease_seconds: float
 
 
-def connect(settings: ProcessSettings) -> tuple[Store, Board]:
+def connect(settings: ProcessSettings) -> tuple[Store, StateCache]:
     """Waits for the store and for Redis, either of which may start later. Refuses what waiting would not mend."""
     store, outage = unchecked_store_at(settings.store), Outage("Storage")
     with store_errors_refused():
         while True:
             try:
                 store.prepare()
-                board = Board(settings.broker, found_fleet(store))
+                board = StateCache(settings.broker, found_fleet(store))
                 break
             except Unreachable as error:
                 outage.note(str(error))

@@ -5,13 +5,13 @@ from functools import partial
 from typing import NamedTuple
 
 from warmbatch.concurrency import in_parallel
-from warmbatch.fleet.redis.state_cache import Board
-from warmbatch.jobs import flags, records
-from warmbatch.jobs.create.pending_input import Ticket
-from warmbatch.jobs.records import Manifest
-from warmbatch.storage import keys
+from warmbatch.fleet.redis.state_cache import StateCache
+from warmbatch.jobs import flags
+from warmbatch.jobs.create.pending_input import PendingInput
+from warmbatch.jobs.records import Manifest, find_job
+from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
-from warmbatch_worker.errors import Damaged, Refused
+from warmbatch_worker.errors import CorruptRecord, Refused
 
 
 class _Size(NamedTuple):
@@ -24,7 +24,7 @@ class QueuedRows:
     def __init__(self) -> None:
         self._known: dict[str, _Size] = {}
 
-    def of_team(self, store: Store, board: Board, team: str, but: str = "") -> int:
+    def of_team(self, store: Store, board: StateCache, team: str, but: str = "") -> int:
         active = [job_id for job_id, wanted in flags.of_all_jobs(store).items() if flags.takes_results(wanted)]
         known = self._known
         sizes = {job_id: known[job_id] for job_id in active if job_id in known}
@@ -40,10 +40,10 @@ class QueuedRows:
 
 
 def _read_size(store: Store, job_id: str) -> _Size:
-    with suppress(Damaged, Refused):  # One job's records must not stop every submission.
-        if job := records.find_job(store, job_id):
+    with suppress(CorruptRecord, Refused):  # One job's records must not stop every submission.
+        if job := find_job(store, job_id):
             if manifest := records.read(store, keys.manifest(job_id), Manifest):
                 return _Size(job.terms.team, manifest.rows, is_known=True)
-            if ticket := records.read(store, keys.ticket(job_id), Ticket):
+            if ticket := records.read(store, keys.ticket(job_id), PendingInput):
                 return _Size(job.terms.team, ticket.least_rows)
     return _Size()

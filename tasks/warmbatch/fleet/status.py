@@ -7,18 +7,18 @@ from collections.abc import Iterator
 from redis import RedisError
 
 from warmbatch.fleet.redis.registry import WorkerInfo, read_workers, ready_pools, why_unmatched
-from warmbatch.fleet.redis.state_cache import Board, JobHints
-from warmbatch.jobs import flags, records
+from warmbatch.fleet.redis.state_cache import JobHints, StateCache
+from warmbatch.jobs import flags
 from warmbatch.jobs.progress.status import Shards, State, Status, describe, final_status
-from warmbatch.jobs.progress.summary import Summary
+from warmbatch.jobs.progress.summary import ResultSummary
 from warmbatch.jobs.progress.tally import Tally
-from warmbatch.jobs.records import End, Job, Manifest
+from warmbatch.jobs.records import JobEnd, JobRecord, Manifest
 from warmbatch.jobs.runner.pinning import read_pin
-from warmbatch.storage import keys
+from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 
 
-def read_status(store: Store, board: Board | None, job: Job, with_details: bool = True) -> Status:
+def read_status(store: Store, board: StateCache | None, job: JobRecord, with_details: bool = True) -> Status:
     """The details of what it is waiting for name addresses, and workers that may be another team's."""
 
     def detailed(need: str, detail: str | None) -> str:
@@ -53,7 +53,7 @@ def read_status(store: Store, board: Board | None, job: Job, with_details: bool 
         needs += [detailed(*each) for each in _worker_needed(store, board, job, hints, now, is_next=not needs)]
     manifest, whole = manifest or Manifest([]), tally.summary()
     own, total = whole.totals, sum(map(bool, manifest.shard_rows))
-    whole.merge(Summary(manifest.kept))
+    whole.merge(ResultSummary(manifest.kept))
     standing = {
         "state": state,
         "closing_at": closing_at,
@@ -65,21 +65,21 @@ def read_status(store: Store, board: Board | None, job: Job, with_details: bool 
 
 
 def _state(
-    store: Store, job: Job, wanted: set[str], manifest: Manifest | None, tally: Tally, now: float
+    store: Store, job: JobRecord, wanted: set[str], manifest: Manifest | None, tally: Tally, now: float
 ) -> tuple[State, float | None]:
     """And since when it has been closing."""
     if flags.VERDICT in wanted:
-        verdict = flags.read_verdict(store, job.id)
+        verdict = flags.read_stop_reason(store, job.id)
         if verdict and verdict.state == "cancelled":
             return "cancelling", verdict.at or now
     elif manifest is None or tally.unfinished:
         return "in_progress" if manifest else "validating", None
-    end = records.read(store, keys.end(job.id), End)
+    end = records.read(store, keys.end(job.id), JobEnd)
     return "finalizing", end.ended_at if end else now
 
 
 def _worker_needed(
-    store: Store, board: Board, job: Job, hints: JobHints, now: float, is_next: bool
+    store: Store, board: StateCache, job: JobRecord, hints: JobHints, now: float, is_next: bool
 ) -> Iterator[tuple[str, str | None]]:
     try:
         everyone = read_workers(board.redis, None, now)

@@ -8,28 +8,27 @@ from msgspec.structs import replace
 from redis import RedisError
 
 from warmbatch.fleet.options import RetryOptions, SubmitOptions
-from warmbatch.fleet.redis.leases import LEASE_SECONDS, Keeper
-from warmbatch.fleet.redis.state_cache import CUTTING, Board
-from warmbatch.jobs import records
+from warmbatch.fleet.redis.leases import LEASE_SECONDS, LeaseManager
+from warmbatch.fleet.redis.state_cache import CUTTING, StateCache
 from warmbatch.jobs.create.given_rows import Rows, RowsFile
-from warmbatch.jobs.create.idempotency import Claim, confirm_job, open_job
+from warmbatch.jobs.create.idempotency import IdempotencyKey, confirm_job, open_job
 from warmbatch.jobs.create.inputs import open_input
-from warmbatch.jobs.create.retry import child_of, cut_retry
+from warmbatch.jobs.create.retry import child_of, shard_retry
 from warmbatch.jobs.create.reuse import reusable_pin
-from warmbatch.jobs.deletion import sweep
+from warmbatch.jobs.deletion import purge
 from warmbatch.jobs.progress.status import final_status
-from warmbatch.jobs.records import Job, Limits, Manifest, Terms
+from warmbatch.jobs.records import FORMAT, JobRecord, Manifest, StoredOptions, TokenLimits, read_job
 from warmbatch.jobs.results.export import check_output, output_at
-from warmbatch.jobs.results.merged import Lineage
+from warmbatch.jobs.results.merged import RetryChain
 from warmbatch.notes import collecting_notes
-from warmbatch.storage import keys
+from warmbatch.storage import keys, records
 from warmbatch.storage.addresses import is_remote
 from warmbatch.storage.overwrites import Named, check_overwrites
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused, store_errors_refused
 
 
-def submit(store: Store, board: Board, input: str | Rows, options: SubmitOptions) -> Job:
+def submit(store: Store, board: StateCache, input: str | Rows, options: SubmitOptions) -> JobRecord:
     check_fleet_output(store, options.output, input, options.is_table)
     given = input if isinstance(input, str) else RowsFile(input)
     with collecting_notes(quietly=True), open_input(given, options, options.model) as source:
@@ -38,54 +37,62 @@ def submit(store: Store, board: Board, input: str | Rows, options: SubmitOptions
             reusable_pin(store, options.reuse, options.team, **wanted)
         facts = {"input_digest": source.digest, "question": source.question, "endpoint": source.endpoint}
         job = new_job(options, board.now(), source.name, source.model, **facts)
-        claim = Claim(options.idempotency_key) if options.idempotency_key else None
+        claim = IdempotencyKey(options.idempotency_key) if options.idempotency_key else None
         return _store(store, board, job, claim, lambda job: source.cut(store, job))
 
 
-def new_job(options: SubmitOptions, now: float, input_name: str, model: str, **facts: Any) -> Job:
-    return Job(
-        format=records.FORMAT,
-        id=records.new_job_id(now),
+def new_job(options: SubmitOptions, now: float, input_name: str, model: str, **facts: Any) -> JobRecord:
+    return JobRecord(
+        format=FORMAT,
+        id=records.new_id(now),
         created_at=now,
         input_name=input_name,
         model=model,
         model_version="",
         seed=options.seed,
         shard_rows=options.shard_rows,
-        limits=Limits(options.max_tokens),
-        terms=Terms(**{name: getattr(options, name) for name in Terms.__struct_fields__}),
+        limits=TokenLimits(options.max_tokens),
+        terms=StoredOptions(**{name: getattr(options, name) for name in StoredOptions.__struct_fields__}),
         **facts,
     )
 
 
-def submit_retry(store: Store, board: Board, parent: Job, options: RetryOptions, claim: Claim | None = None) -> Job:
+def submit_retry(
+    store: Store, board: StateCache, parent: JobRecord, options: RetryOptions, claim: IdempotencyKey | None = None
+) -> JobRecord:
     if not (status := final_status(store, parent)):
         raise Refused(f"Job {parent.id} is not over; wait for it or cancel it, then retry.")
     if options.cut_off and not options.max_tokens:
         raise Refused("Rows that were cut off need a new limit; add --max-tokens.")
     if options.max_tokens and not options.cut_off and not status.rows.failed:
         raise Refused(f"No row of job {parent.id} failed; to give those that were cut off more tokens, add --cut-off.")
-    Lineage(store, parent)  # Refuses a job without rows.
+    RetryChain(store, parent)  # Refuses a job without rows.
     changes = {name: getattr(options, name) for name in ("priority", "deadline", "output")}
     terms = replace(
         parent.terms, max_failed=None, token_budget=None, **{k: v for k, v in changes.items() if v is not None}
     )
     check_fleet_output(store, terms.output, parent.input_name, parent.question is not None)
-    limits = Limits(options.max_tokens or records.read_job(store, parent.root_id).limits.max_tokens)
+    limits = TokenLimits(options.max_tokens or read_job(store, parent.root_id).limits.max_tokens)
     job = child_of(store, parent, "length" if options.cut_off else "failed", limits, board.now())
     job = replace(job, terms=terms, window="" if options.deadline else job.window)
-    return _store(store, board, job, claim, lambda job: cut_retry(store, job))
+    return _store(store, board, job, claim, lambda job: shard_retry(store, job))
 
 
-def _store(store: Store, board: Board, new: Job, claim: Claim | None, cut_rows: Callable[[Job], Manifest]) -> Job:
+def _store(
+    store: Store,
+    board: StateCache,
+    new: JobRecord,
+    claim: IdempotencyKey | None,
+    cut_rows: Callable[[JobRecord], Manifest],
+) -> JobRecord:
     with store_errors_refused():
         job = open_job(store, new, claim)
     if not records.exists(store, keys.manifest(job.id)):
-        with Keeper(board.redis, LEASE_SECONDS).claiming(board.job_key(job.id), CUTTING):
+        with LeaseManager(board.redis, LEASE_SECONDS).claiming(board.job_key(job.id), CUTTING):
             try:
                 cut_rows(job)
             except Refused:
-                sweep(store, job.id)
+                purge(store, job.id)
                 raise
             confirm_job(store, job)
     with suppress(RedisError):

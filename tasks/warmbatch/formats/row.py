@@ -7,7 +7,7 @@ from warmbatch_worker.request import Request
 from warmbatch_worker.result import Failure
 
 
-class Shortening(Record, frozen=True):
+class Truncation(Record, frozen=True):
     """What a worker needs to render a row again, with less of one cell."""
 
     cells: dict[str, Any]
@@ -20,5 +20,5 @@ class Row(Record, frozen=True):
     custom_id: str | None
     request: Request | None = None
     failure: Failure | None = None  # Why there is no request.
-    shortening: Shortening | None = None
+    shortening: Truncation | None = None
     settings: dict[str, Any] | None = None  # Then it is for /v1/responses, whose answer repeats them.

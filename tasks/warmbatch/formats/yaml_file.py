@@ -31,7 +31,7 @@ _TOO_DEEP = f"It is nested more than {_MAX_DEPTH} deep, or an alias holds itself
 _TAG = "tag:yaml.org,2002:"
 
 
-class Mistake(Refused):
+class ConfigError(Refused):
     def __init__(self, message: str, *place: str | int) -> None:
         super().__init__(message)
         self.place = place
@@ -43,7 +43,7 @@ def at(*place: str | int) -> Iterator[None]:
     try:
         yield
     except Refused as error:
-        raise Mistake(str(error), *place, *getattr(error, "place", ())) from error.__cause__
+        raise ConfigError(str(error), *place, *getattr(error, "place", ())) from error.__cause__
 
 
 class _Resolver(VersionedResolver):
@@ -77,10 +77,10 @@ class YamlFile:
 
     @contextmanager
     def with_lines(self) -> Iterator[None]:
-        """Turn a `Mistake` in the block into a refusal that names the file and the line."""
+        """Turn a `ConfigError` in the block into a refusal that names the file and the line."""
         try:
             yield
-        except Mistake as mistake:
+        except ConfigError as mistake:
             place: Place = ()
             for step in mistake.place:  # A short form lacks some of the levels.
                 place = (*place, step) if (*place, step) in self._lines else place
@@ -186,13 +186,13 @@ def checked(kind: type[Model], given: Any) -> Model:
         known = _keys_at(kind, place[:-1])
         near = difflib.get_close_matches(str(place[-1]), known, n=1)
         remedy = f"did you mean `{near[0]}`?" if near else f"the keys here are {', '.join(known)}."
-        raise Mistake(f"There is no key {name}; {remedy}", *place)
+        raise ConfigError(f"There is no key {name}; {remedy}", *place)
     if problem["type"] == "missing":
-        raise Mistake(f"{name} is missing; add it.", *place)
+        raise ConfigError(f"{name} is missing; add it.", *place)
     rule = "should have keys and values" if problem["type"] == "model_type" else problem["msg"]
     rule = re.sub("^(Value error,|Input|String|List|Dictionary) | after validation.*", "", rule)
     shown = "" if isinstance(problem["input"], dict) else f", but is {problem['input']!r:.60}"
-    raise Mistake(f"{name} {rule}{shown}.", *place)
+    raise ConfigError(f"{name} {rule}{shown}.", *place)
 
 
 def _keys_at(kind: type[BaseModel], place: list[str | int]) -> list[str]:

@@ -8,9 +8,8 @@ import sys
 from collections import Counter
 from typing import Any
 
-from warmbatch.jobs import records
-from warmbatch.jobs.counters import Totals
-from warmbatch.storage import checksums, keys
+from warmbatch.jobs.counters import Counters
+from warmbatch.storage import checksums, keys, records
 from warmbatch.storage.store.base import Store, fetch
 from warmbatch_worker.record import Record
 from warmbatch_worker.result import Result
@@ -19,7 +18,7 @@ _ALL = sys.maxsize
 _RESULT: Any = Result  # A union, which type checkers do not take for a type.
 
 
-class Maker(Record, frozen=True):
+class WorkerIdentity(Record, frozen=True):
     worker: str
     device: str
     model_version: str
@@ -32,24 +31,26 @@ class _Header(Record, frozen=True):
     """
 
     rows: list[int]
-    totals: Totals
-    maker: Maker | None = None
+    totals: Counters
+    maker: WorkerIdentity | None = None
 
 
 class ChunkLog:
-    def __init__(self, store: Store, job_id: str, shard: int, maker: Maker | None = None, most: int = _ALL) -> None:
+    def __init__(
+        self, store: Store, job_id: str, shard: int, maker: WorkerIdentity | None = None, most: int = _ALL
+    ) -> None:
         """With `most`, it is the log as it was at that length."""
         self._store, self._job_id, self._shard, self._maker = store, job_id, shard, maker
         self.length = 0
         self.rows: set[int] = set()
-        self.totals = Totals()
-        self.makers: Counter[Maker] = Counter()  # Rows by who stored them.
+        self.totals = Counters()
+        self.makers: Counter[WorkerIdentity] = Counter()  # Rows by who stored them.
         self._catch_up(most)
 
-    def append(self, results: dict[int, Result]) -> Totals:
+    def append(self, results: dict[int, Result]) -> Counters:
         """Store those results whose rows have none yet, and return their totals."""
         while results := {row: result for row, result in results.items() if row not in self.rows}:
-            header = _Header(list(results), Totals(), self._maker)
+            header = _Header(list(results), Counters(), self._maker)
             for result in results.values():
                 header.totals.count(result)
             key, parts = self._next_key(), (records.encode(header), b"".join(map(records.encode, results.values())))
@@ -57,7 +58,7 @@ class ChunkLog:
                 self._take(header)
                 return header.totals
             self._catch_up()
-        return Totals()
+        return Counters()
 
     def _next_key(self) -> str:
         return keys.chunk(self._job_id, self._shard, self.length)

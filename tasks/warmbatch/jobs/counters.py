@@ -6,7 +6,7 @@ from warmbatch_worker.result import Failure, Result
 
 
 @dataclass
-class Totals:
+class Counters:
     succeeded: int = 0
     failed: int = 0
     cut_off: int = 0
@@ -42,8 +42,8 @@ class Totals:
         self.accepted += result.accepted
         self.first_token_seconds += result.first_token_seconds
 
-    def __add__(self, other: "Totals") -> "Totals":
-        return Totals(*(getattr(self, field.name) + getattr(other, field.name) for field in fields(self)))
+    def __add__(self, other: "Counters") -> "Counters":
+        return Counters(*(getattr(self, field.name) + getattr(other, field.name) for field in fields(self)))
 
-    def __sub__(self, other: "Totals") -> "Totals":
-        return Totals(*(getattr(self, field.name) - getattr(other, field.name) for field in fields(self)))
+    def __sub__(self, other: "Counters") -> "Counters":
+        return Counters(*(getattr(self, field.name) - getattr(other, field.name) for field in fields(self)))

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import takewhile
 
-from warmbatch.jobs import flags, records
-from warmbatch.storage import keys
+from warmbatch.jobs import flags
+from warmbatch.jobs.records import find_job
+from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch.teams import uploaded_files
-from warmbatch_worker.errors import Damaged, Refused
+from warmbatch_worker.errors import CorruptRecord, Refused
 
 _SWEEP_SECONDS = (60, 24 * 3600)  # The first also finishes the work of a `delete` that was killed.
 _RECHECK_SECONDS = 3600
@@ -18,12 +19,12 @@ def delete_job(store: Store, job_id: str, now: float) -> None:
     for seconds in _SWEEP_SECONDS:
         store.create(keys.due(now + seconds, job_id), [])
     store.create(keys.tombstone(job_id), [])
-    sweep(store, job_id)
+    purge(store, job_id)
 
 
-def sweep(store: Store, job_id: str) -> None:
-    with suppress(Damaged, Refused):
-        if job := records.find_job(store, job_id):
+def purge(store: Store, job_id: str) -> None:
+    with suppress(CorruptRecord, Refused):
+        if job := find_job(store, job_id):
             for kind in uploaded_files.RESULT_KINDS:
                 uploaded_files.remove(store, job.terms.team, f"{job_id}-{kind}")
             store.delete(keys.team_jobs(job.terms.team) + job_id)
@@ -33,10 +34,10 @@ def sweep(store: Store, job_id: str) -> None:
     store.delete_all(keys.job_folder(job_id))
 
 
-def sweep_if_deleted(store: Store, job_id: str) -> bool:
+def purge_if_deleted(store: Store, job_id: str) -> bool:
     """For a writer that may have been overtaken."""
     if deleted := records.exists(store, keys.tombstone(job_id)):
-        sweep(store, job_id)
+        purge(store, job_id)
     return deleted
 
 
@@ -53,7 +54,7 @@ def due_deletions(store: Store, now: float) -> Iterator[tuple[str, str]]:
 
 
 def carry_out(store: Store, due_key: str, job_id: str, now: float) -> None:
-    if not sweep_if_deleted(store, job_id) and (job := records.find_job(store, job_id)):
+    if not purge_if_deleted(store, job_id) and (job := find_job(store, job_id)):
         if retries_of(store, job_id):
             store.create(keys.due(now + min(job.terms.retention or 0, _RECHECK_SECONDS), job_id), [])
         else:

@@ -8,31 +8,31 @@ from typing import Any
 from msgspec.structs import replace
 
 from warmbatch.concurrency import in_parallel
-from warmbatch.jobs import flags, records
-from warmbatch.jobs.chunks import Maker
-from warmbatch.jobs.counters import Totals
-from warmbatch.jobs.deletion import sweep_if_deleted
+from warmbatch.jobs import flags
+from warmbatch.jobs.chunks import WorkerIdentity
+from warmbatch.jobs.counters import Counters
+from warmbatch.jobs.deletion import purge_if_deleted
 from warmbatch.jobs.progress.reports import ShardReport, read_report, shares
 from warmbatch.jobs.progress.status import Shards, Status, describe, final_status
-from warmbatch.jobs.progress.summary import Cause, Summary
+from warmbatch.jobs.progress.summary import FailureCause, ResultSummary
 from warmbatch.jobs.progress.survey import survey
-from warmbatch.jobs.records import End, Job, Manifest
+from warmbatch.jobs.records import JobEnd, JobRecord, Manifest
 from warmbatch.jobs.results.batch_files import file_results
 from warmbatch.jobs.results.export import export, output_at
-from warmbatch.jobs.results.merged import Lineage
-from warmbatch.storage import keys
+from warmbatch.jobs.results.merged import RetryChain
+from warmbatch.jobs.usage import note_usage
+from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
-from warmbatch.teams.usage import note_usage
-from warmbatch_worker.errors import Damaged, Refused, Unreachable, WarmbatchError
+from warmbatch_worker.errors import CorruptRecord, Refused, Unreachable, WarmbatchError
 
 
-def finish(store: Store, job: Job, now: float) -> Status | None:
+def finalize(store: Store, job: JobRecord, now: float) -> Status | None:
     """None if the job has rows left and no verdict, or is deleted."""
     began, status = time.monotonic(), final_status(store, job)
     if status is None and (status := _conclude(store, job, now)):
         status = replace(status, closed_at=now + time.monotonic() - began)
         store.create(keys.statistics(job.id), [status.to_json()])
-    if sweep_if_deleted(store, job.id) or status is None:
+    if purge_if_deleted(store, job.id) or status is None:
         return None
     note_usage(store, job, status)
     if job.terms.retention:
@@ -42,15 +42,15 @@ def finish(store: Store, job: Job, now: float) -> Status | None:
     return status
 
 
-def _conclude(store: Store, job: Job, now: float) -> Status | None:
-    without_rows = partial(describe, store, job, Manifest([]), Summary(), Totals(), now, ended_at=now)
+def _conclude(store: Store, job: JobRecord, now: float) -> Status | None:
+    without_rows = partial(describe, store, job, Manifest([]), ResultSummary(), Counters(), now, ended_at=now)
     try:
-        if (end := records.read(store, keys.end(job.id), End) or _end(store, job, now)) is None:
+        if (end := records.read(store, keys.end(job.id), JobEnd) or _end(store, job, now)) is None:
             return None
         if not end.chunk_counts:
             return without_rows(**_standing(end))
         status = _sum_up(store, job, end)
-    except (Damaged, Refused) as error:
+    except (CorruptRecord, Refused) as error:
         return without_rows(state="failed", error=str(error))
     try:
         if job.terms.output:
@@ -59,7 +59,7 @@ def _conclude(store: Store, job: Job, now: float) -> Status | None:
             file_results(store, job, now)
     except Unreachable:
         raise
-    except Damaged as error:
+    except CorruptRecord as error:
         return replace(status, state="failed", error=str(error))
     except Exception as error:  # Another try would fail in the same way, for ever.
         cause = error if isinstance(error, WarmbatchError) else f"Cannot write the output ({type(error).__name__})."
@@ -67,14 +67,14 @@ def _conclude(store: Store, job: Job, now: float) -> Status | None:
     return status
 
 
-def _end(store: Store, job: Job, now: float) -> End | None:
-    verdict = flags.read_verdict(store, job.id)
+def _end(store: Store, job: JobRecord, now: float) -> JobEnd | None:
+    verdict = flags.read_stop_reason(store, job.id)
     manifest = records.read(store, keys.manifest(job.id), Manifest)
     found = manifest and survey(store, job, manifest)
     if found and not found.unfinished_shards:  # Then a verdict has come too late to matter.
-        end = End("completed", now, found.chunk_counts)
+        end = JobEnd("completed", now, found.chunk_counts)
     elif verdict:
-        end = End(
+        end = JobEnd(
             verdict.state,
             now,
             found.chunk_counts if found else [],
@@ -85,34 +85,36 @@ def _end(store: Store, job: Job, now: float) -> End | None:
         )
     else:
         return None
-    return records.establish(store, keys.end(job.id), end)
+    return records.create_if_absent(store, keys.end(job.id), end)
 
 
-def _standing(end: End) -> dict[str, Any]:
+def _standing(end: JobEnd) -> dict[str, Any]:
     why = {"error": end.error, "error_code": end.code, "error_line": end.line}
     return {"state": end.state, "closing_at": end.decided_at or end.ended_at, **why}
 
 
-def _sum_up(store: Store, job: Job, end: End) -> Status:
-    manifest, lineage = records.require(store, keys.manifest(job.id), Manifest), Lineage(store, job)
-    whole, own, finished = Summary(), Totals(), 0
-    makers: Counter[Maker] = Counter()
+def _sum_up(store: Store, job: JobRecord, end: JobEnd) -> Status:
+    manifest, lineage = records.require(store, keys.manifest(job.id), Manifest), RetryChain(store, job)
+    whole, own, finished = ResultSummary(), Counters(), 0
+    makers: Counter[WorkerIdentity] = Counter()
     for summary, report in in_parallel(partial(_shard_sums, store, lineage, manifest), lineage.begun_shards, 8):
         whole.merge(summary)
         own += report.summary.totals
         finished += report.finished and report.chunks > 0
-        makers.update({Maker(share.worker, share.device, share.model_version): share.rows for share in report.workers})
+        makers.update(
+            {WorkerIdentity(share.worker, share.device, share.model_version): share.rows for share in report.workers}
+        )
     if absent := manifest.rows + manifest.kept.rows - whole.totals.rows:
         if not lineage.absence:
             raise records.missing(keys.chunks(job.id))
-        cause = Cause(lineage.absence.code, None, absent, None, lineage.absence.message)
-        whole.merge(Summary(Totals(failed=absent), [cause]))
+        cause = FailureCause(lineage.absence.code, None, absent, None, lineage.absence.message)
+        whole.merge(ResultSummary(Counters(failed=absent), [cause]))
     shards = Shards(sum(map(bool, manifest.shard_rows)), finished)
     standing = _standing(end) | {"ended_at": end.ended_at}
     return describe(store, job, manifest, whole, own, end.ended_at, shards=shards, workers=shares(makers), **standing)
 
 
-def _shard_sums(store: Store, lineage: Lineage, manifest: Manifest, shard: int) -> tuple[Summary, ShardReport]:
+def _shard_sums(store: Store, lineage: RetryChain, manifest: Manifest, shard: int) -> tuple[ResultSummary, ShardReport]:
     """Those of the shard's merged rows, and the last job's own report. Results are read only where no report serves."""
     reports = [
         read_report(store, job.id, shard, manifest.shard_rows[shard], chunks=counts[shard])
@@ -121,7 +123,7 @@ def _shard_sums(store: Store, lineage: Lineage, manifest: Manifest, shard: int) 
     begun = [report.summary for report in reports if report.chunks]
     if len(begun) == 1 and (begun[0].causes or not begun[0].totals.failed):
         return begun[0], reports[-1]
-    summary = Summary()
+    summary = ResultSummary()
     for row, result, _ in lineage.finished(shard):
         summary.count(row, result)
     return summary, reports[-1]

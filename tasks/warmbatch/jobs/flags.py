@@ -2,9 +2,8 @@
 
 from collections import defaultdict
 
-from warmbatch.jobs import records
 from warmbatch.jobs.records import FinalState
-from warmbatch.storage import keys
+from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.record import Record
 
@@ -13,7 +12,7 @@ PAUSED = "paused"
 VERDICT = "verdict"
 
 
-class Verdict(Record, frozen=True):
+class StopReason(Record, frozen=True):
     """The decision to end a job early. The first one stands."""
 
     state: FinalState
@@ -31,12 +30,12 @@ def remove(store: Store, job_id: str, mark: str) -> None:
     store.delete(keys.marks(job_id) + mark)
 
 
-def pronounce(store: Store, job_id: str, verdict: Verdict) -> None:
+def request_stop(store: Store, job_id: str, verdict: StopReason) -> None:
     records.write(store, keys.marks(job_id) + VERDICT, verdict)
 
 
-def read_verdict(store: Store, job_id: str) -> Verdict | None:
-    return records.read(store, keys.marks(job_id) + VERDICT, Verdict)
+def read_stop_reason(store: Store, job_id: str) -> StopReason | None:
+    return records.read(store, keys.marks(job_id) + VERDICT, StopReason)
 
 
 def of_job(store: Store, job_id: str) -> set[str]:

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstra
 
 from warmbatch.formats.openai.bodies import ChatBody
 from warmbatch.formats.openai.validation import check_body
-from warmbatch.formats.table.prompt_spec import MAX_TOKENS, TEMPERATURE, Question
+from warmbatch.formats.table.prompt_spec import MAX_TOKENS, TEMPERATURE, PromptSpec
 from warmbatch_worker.config.settings import flag_of
 from warmbatch_worker.errors import BadRequest, Refused
 
@@ -89,7 +89,7 @@ class InputOptions(Options):
     def is_table(self) -> bool:
         return bool(self._given("prompt", "messages", "embed", "score"))
 
-    def question(self) -> Question | None:
+    def question(self) -> PromptSpec | None:
         """Refuses the options that do not go together."""
         if len(kinds := self._given("prompt", "messages", "embed")) > 1:
             raise Refused(f"{kinds[0]} and {kinds[1]} cannot be combined; leave one out.")
@@ -114,7 +114,7 @@ class InputOptions(Options):
             raise Refused("--no-thinking and --thinking-budget cannot be combined; leave one out.")
         body = self._values(*_FOR_EMBEDDINGS) if self.embed else self._thinking() if self.score else self._text_body()
         asked = self.prompt, self.system, self.messages, self.embed, self.id_column, self.truncate
-        return Question(*asked, self.raw or not kinds, body, self.score, tuple(sorted(set(self.adapters))))
+        return PromptSpec(*asked, self.raw or not kinds, body, self.score, tuple(sorted(set(self.adapters))))
 
     def _thinking(self) -> dict[str, Any]:
         return {} if self.thinking is None else {"chat_template_kwargs": {"enable_thinking": self.thinking}}

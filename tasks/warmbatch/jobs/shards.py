@@ -10,11 +10,10 @@ from itertools import pairwise
 
 from warmbatch.errors import BadInput
 from warmbatch.formats.row import Row
-from warmbatch.jobs import records
-from warmbatch.jobs.counters import Totals
-from warmbatch.jobs.records import Job, Manifest
+from warmbatch.jobs.counters import Counters
+from warmbatch.jobs.records import FORMAT, JobRecord, Manifest
 from warmbatch.notes import collected_notes
-from warmbatch.storage import checksums, keys
+from warmbatch.storage import checksums, keys, records
 from warmbatch.storage.sorter import Sorter, disk_sorter
 from warmbatch.storage.store.base import Store, fetch
 from warmbatch_worker.request import Chat, Request
@@ -28,14 +27,16 @@ _TOKENS_PER_VECTOR = 1024
 _TOKENS_PER_SAMPLE = 64  # What a sample's bookkeeping weighs.
 
 
-def cut(store: Store, job: Job, rows: Iterable[Row], reuse: Callable[[int], Totals] | None = None) -> Manifest:
+def shard_rows_by_text(
+    store: Store, job: JobRecord, rows: Iterable[Row], reuse: Callable[[int], Counters] | None = None
+) -> Manifest:
     """The same rows always give the same shards, so a cut that was interrupted can simply be made again.
 
     `reuse` stores what is already known of that many shards' results. The notes that this thread is
     collecting go into the manifest.
     """
     began = time.perf_counter()
-    if job.format < records.FORMAT:
+    if job.format < FORMAT:
         _discard_older_cut(store, job)
     with disk_sorter() as by_text:
         for row in with_distinct_ids(rows, is_table=job.question is not None):
@@ -45,7 +46,7 @@ def cut(store: Store, job: Job, rows: Iterable[Row], reuse: Callable[[int], Tota
                 tokens += _result_tokens(row.request, tokens, job.limits.max_tokens)
             by_text.add(_place_of(row.request) if row.request else b"", row.index, tokens.to_bytes(8) + line)
         sizes = write_shards(store, job, _shards(by_text, job.shard_rows))
-    reused = reuse(len(sizes)) if reuse else Totals()
+    reused = reuse(len(sizes)) if reuse else Counters()
     manifest = Manifest(
         shard_rows=sizes,
         seconds=time.perf_counter() - began,
@@ -53,10 +54,10 @@ def cut(store: Store, job: Job, rows: Iterable[Row], reuse: Callable[[int], Tota
         at=max(time.time(), job.created_at),
         notes=collected_notes(),
     )
-    return records.establish(store, keys.manifest(job.id), manifest)
+    return records.create_if_absent(store, keys.manifest(job.id), manifest)
 
 
-def write_shards(store: Store, job: Job, shards: Iterable[list[bytes]]) -> list[int]:
+def write_shards(store: Store, job: JobRecord, shards: Iterable[list[bytes]]) -> list[int]:
     sizes = []
     for number, lines in enumerate(shards):
         if lines:
@@ -79,7 +80,7 @@ def read_shard(store: Store, job_id: str, number: int) -> list[Row]:
     return [records.decode(Row, line, key) for line in lines]
 
 
-def _discard_older_cut(store: Store, job: Job) -> None:
+def _discard_older_cut(store: Store, job: JobRecord) -> None:
     """Remove what format 4 left of a cut that it did not finish. Today's shards may divide the rows differently."""
     first_keys = keys.table_columns(job.id), keys.shard(job.id, 0)
     is_older = any((data := fetch(store, key)) and not checksums.has_field(data) for key in first_keys)

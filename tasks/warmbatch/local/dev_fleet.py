@@ -15,7 +15,7 @@ from typing import NoReturn
 import psutil
 
 from warmbatch.cli.exits import on_signal
-from warmbatch.cli.output.terminal import say
+from warmbatch.cli.output.terminal import print_message
 from warmbatch.local.servers import Process, free_port, start_minio, start_redis
 from warmbatch.storage.files.private import ignore_in_git, make_private_folder, write_private
 from warmbatch_worker.errors import Refused, WarmbatchError
@@ -52,15 +52,17 @@ def run_trial(folder: Path, models: list[str], workers: int, s3: bool, api_port:
             keep(name, subprocess.Popen(command, env=inherited | variables, start_new_session=True))
         write_private(folder / "env", "".join(f"export {k}={shlex.quote(v)}\n" for k, v in variables.items()))
         stack.callback((folder / "env").unlink, missing_ok=True)
-        say("The fleet is starting; Ctrl-C ends it. In another terminal:")
-        say(f"    . {shlex.quote(str(folder / 'env'))}")
-        say(f"    {shlex.quote(_program())} submit batch.jsonl --model {shlex.quote(models[0])} --wait -o out.jsonl")
+        print_message("The fleet is starting; Ctrl-C ends it. In another terminal:")
+        print_message(f"    . {shlex.quote(str(folder / 'env'))}")
+        print_message(
+            f"    {shlex.quote(_program())} submit batch.jsonl --model {shlex.quote(models[0])} --wait -o out.jsonl"
+        )
         address = f"http://127.0.0.1:{api_port}"
         if given_key:
-            say(f"Watch it at {address}/, or give OpenAI's client {address}/v1, with your WARMBATCH_API_KEY.")
+            print_message(f"Watch it at {address}/, or give OpenAI's client {address}/v1, with your WARMBATCH_API_KEY.")
         else:
-            say(f"Watch it at {address}/#key={key}")
-            say(f"OpenAI's client takes {address}/v1, and the key in WARMBATCH_API_KEY={key}")
+            print_message(f"Watch it at {address}/#key={key}")
+            print_message(f"OpenAI's client takes {address}/v1, and the key in WARMBATCH_API_KEY={key}")
         while not (ended := [name for name, process in children.items() if process.poll() is not None]):
             time.sleep(0.2)
         raise WarmbatchError(f"{ended[0]} has ended, and so does the trial. The logs above and in {folder} say why.")

@@ -8,8 +8,8 @@ from contextlib import closing
 
 from warmbatch.formats.row import Row
 from warmbatch.jobs.chunks import ChunkLog
-from warmbatch.jobs.counters import Totals
-from warmbatch.jobs.records import Job
+from warmbatch.jobs.counters import Counters
+from warmbatch.jobs.records import JobRecord
 from warmbatch.jobs.runner.isolation import Attempt, careful_groups
 from warmbatch.jobs.runner.pinning import pin_job
 from warmbatch.jobs.runner.shard_runner import MOST_OPEN_SHARDS, answer, rows_left
@@ -20,7 +20,9 @@ from warmbatch_worker.worker import Feed, Worker
 _ROW_FAULTS = (OutOfMemory, NotFinite)  # One row can cause these for all that run beside it.
 
 
-def run_locally(store: Store, job: Job, shards: list[int], worker: Worker, on_stored: Callable[[Totals], None]) -> None:
+def run_locally(
+    store: Store, job: JobRecord, shards: list[int], worker: Worker, on_stored: Callable[[Counters], None]
+) -> None:
     """Return when the shards are done or the worker is stopped. `on_stored` is called from several threads."""
     dispatcher = _Dispatcher(store, job, worker, on_stored)
     thread = threading.Thread(target=dispatcher.run, args=[shards])
@@ -34,7 +36,7 @@ def run_locally(store: Store, job: Job, shards: list[int], worker: Worker, on_st
 
 
 class _Dispatcher:
-    def __init__(self, store: Store, job: Job, worker: Worker, on_stored: Callable[[Totals], None]) -> None:
+    def __init__(self, store: Store, job: JobRecord, worker: Worker, on_stored: Callable[[Counters], None]) -> None:
         self._store, self._job, self._worker, self._on_stored = store, job, worker, on_stored
         self._pin = pin_job(store, job, worker.profile)
         self._suspects: list[int] = []  # The shards that were on the engine at a fault.

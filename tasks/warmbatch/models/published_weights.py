@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from warmbatch.jobs import flags, records
-from warmbatch.jobs.records import Pin
-from warmbatch.storage import keys
+from warmbatch.jobs import flags
+from warmbatch.jobs.records import ModelPin, find_job
+from warmbatch.storage import keys, records
 from warmbatch.storage.addresses import is_remote
 from warmbatch.storage.archives import save_files
 from warmbatch.storage.store.base import Store
@@ -59,8 +59,8 @@ def published(store: Store, model: str) -> Iterator[Published]:
 def remove(store: Store, model: str, version: str) -> None:
     if not (entries := [key for key, record in _publications(store, model) if record.version == version]):
         raise Refused(f"{model} has no weights {version!r}; `warmbatch weights list` shows those that it has.")
-    for job in filter(None, (records.find_job(store, job_id) for job_id in flags.of_all_jobs(store))):
-        pin = records.read(store, keys.pin(job.root_id), Pin)
+    for job in filter(None, (find_job(store, job_id) for job_id in flags.of_all_jobs(store))):
+        pin = records.read(store, keys.pin(job.root_id), ModelPin)
         if job.model == model and version == (pin.model_version if pin else job.terms.revision):
             raise Refused(f"Job {job.id} needs the weights {version}; wait for it, or cancel it.")
     store.delete_all(keys.weights(model, version))

@@ -9,7 +9,7 @@ from warmbatch.formats.table.columns import find_column, plain_name
 from warmbatch.formats.table.templates import Expression, Template
 from warmbatch.formats.table.values.json_types import Shape
 from warmbatch.recipes.items import Cells
-from warmbatch.recipes.run_context import RUN, Occasion
+from warmbatch.recipes.run_context import RUN, RunContext
 from warmbatch_worker.errors import Refused
 
 if TYPE_CHECKING:
@@ -28,8 +28,8 @@ class Field(NamedTuple):
         return reduce(lambda value, name: value.get(name) if isinstance(value, dict) else None, self.path, cells)  # type: ignore[arg-type,return-value]
 
 
-class Flow:
-    def __init__(self, occasion: Occasion, source: dict[str, Shape] | None) -> None:
+class ColumnSchema:
+    def __init__(self, occasion: RunContext, source: dict[str, Shape] | None) -> None:
         """Until the source has been read, it is taken to have whatever is asked for, and `assumed` has that."""
         self._occasion, self._is_open = occasion, source is None
         self.assumed: set[str] = set()

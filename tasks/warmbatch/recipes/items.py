@@ -5,8 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 import pyarrow as pa
 
-from warmbatch.jobs import records
-from warmbatch.storage import checksums
+from warmbatch.storage import checksums, records
 from warmbatch.storage.store.base import Store
 
 Cells = dict[str, Any]

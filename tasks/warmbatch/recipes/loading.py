@@ -9,16 +9,16 @@ from warmbatch.formats.yaml_file import YamlFile, at
 from warmbatch.jobs.create.inputs import table_files
 from warmbatch.notes import collected_notes, collecting_notes
 from warmbatch.recipes.pipeline import Pipeline, build
-from warmbatch.recipes.recipe_file import Script, tables_in
+from warmbatch.recipes.recipe_file import RecipeFile, tables_in
 from warmbatch.recipes.records import StoredTable
-from warmbatch.recipes.run_context import Occasion, is_dated
+from warmbatch.recipes.run_context import RunContext, is_dated
 from warmbatch.recipes.tables import describe
 
 
 @dataclass(frozen=True)
-class Loaded:
-    script: Script
-    occasion: Occasion
+class CheckedRecipe:
+    script: RecipeFile
+    occasion: RunContext
     pipeline: Pipeline
     tables: dict[str, StoredTable]
     contents: dict[str, Table]
@@ -34,7 +34,7 @@ class Loaded:
         return self.pipeline.flow.is_dated or any(map(is_dated, self.script.addresses.values()))
 
 
-def check_script(script: Script, occasion: Occasion) -> Pipeline:
+def check_script(script: RecipeFile, occasion: RunContext) -> Pipeline:
     """As far as that needs no table."""
     with YamlFile(script.file, script.text).with_lines():
         for place, table in tables_in(script.recipe):
@@ -44,7 +44,7 @@ def check_script(script: Script, occasion: Occasion) -> Pipeline:
 
 
 @contextmanager
-def load(script: Script, occasion: Occasion) -> Iterator[Loaded]:
+def load(script: RecipeFile, occasion: RunContext) -> Iterator[CheckedRecipe]:
     recipe, wanted = script.recipe, check_script(script, occasion).flow.assumed
     tables: dict[str, StoredTable] = {}
     contents: dict[str, Table] = {}
@@ -60,4 +60,4 @@ def load(script: Script, occasion: Occasion) -> Iterator[Loaded]:
                         contents[table.table] = open_tables.enter_context(content)
                         tables[table.table] = describe(contents[table.table], table.encoding)
             pipeline, notes = build(recipe, occasion, tables), collected_notes()
-        yield Loaded(script, occasion, pipeline, tables, contents, notes)
+        yield CheckedRecipe(script, occasion, pipeline, tables, contents, notes)

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from warmbatch.formats.yaml_file import Mistake, at
+from warmbatch.formats.yaml_file import ConfigError, at
 from warmbatch.recipes import spec
-from warmbatch.recipes.column_schema import Flow
+from warmbatch.recipes.column_schema import ColumnSchema
 from warmbatch.recipes.records import Shapes, StoredTable
-from warmbatch.recipes.run_context import Occasion
+from warmbatch.recipes.run_context import RunContext
 from warmbatch.recipes.runs.quota import Quota
 from warmbatch.recipes.source import add_samplers
 from warmbatch.recipes.step_jobs import Model
@@ -20,7 +20,7 @@ from warmbatch.recipes.steps.row_steps import BestStep, ExplodeStep, FilterStep,
 @dataclass(frozen=True)
 class Pipeline:
     steps: dict[str, Step]  # By label.
-    flow: Flow
+    flow: ColumnSchema
     columns: Shapes  # The dataset's.
     quota: Quota
 
@@ -29,12 +29,12 @@ class Pipeline:
         return list(dict.fromkeys(step.model for step in self.steps.values() if step.model))
 
 
-def build(recipe: spec.Recipe, occasion: Occasion, tables: dict[str, StoredTable]) -> Pipeline:
+def build(recipe: spec.Recipe, occasion: RunContext, tables: dict[str, StoredTable]) -> Pipeline:
     """Without the tables, it checks all that it can."""
     if not recipe.source and not (recipe.sample and recipe.rows):
-        raise Mistake("A recipe needs a `source`, or `sample` and `rows`; add them.")
+        raise ConfigError("A recipe needs a `source`, or `sample` and `rows`; add them.")
     source = tables.get(recipe.source.table) if recipe.source else StoredTable("", {}, [])
-    flow, steps = Flow(occasion, source.shapes if source else None), {}
+    flow, steps = ColumnSchema(occasion, source.shapes if source else None), {}
     add_samplers(recipe, flow, tables)
     for number, step in enumerate(recipe.steps):
         with at("steps", number, step.kind):
@@ -47,14 +47,16 @@ def build(recipe: spec.Recipe, occasion: Occasion, tables: dict[str, StoredTable
         with at("output", "columns", number):
             names.append(flow.column(name, "`columns`"))
     if (key := recipe.output.split_by) and (key not in flow.shapes or key in flow.vectors) and source is not None:
-        raise Mistake(f"`split_by` must be one of {', '.join(flow.shapes)}, but no embedding.", "output", "split_by")
+        raise ConfigError(
+            f"`split_by` must be one of {', '.join(flow.shapes)}, but no embedding.", "output", "split_by"
+        )
     names += ["messages"] * bool(recipe.output.messages)
     limits, size = recipe.limits, source.rows if source else 0
     quota = Quota(recipe.rows, size, limits.attempts, limits.tokens, flow.most, flow.is_bounded, flow.widest)
     return Pipeline(steps, flow, {name: flow.shapes.get(name) for name in names}, quota)
 
 
-def _step(step: spec.Step, recipe: spec.Recipe, flow: Flow, tables: dict[str, StoredTable]) -> Step:
+def _step(step: spec.Step, recipe: spec.Recipe, flow: ColumnSchema, tables: dict[str, StoredTable]) -> Step:
     match getattr(step, step.kind):
         case spec.Generate() as given:
             return GenerateStep(given, recipe, flow)

@@ -1,12 +1,12 @@
 """The files that a run of a recipe reads."""
 
 from warmbatch.recipes.loading import check_script
-from warmbatch.recipes.recipe_file import Script
-from warmbatch.recipes.run_context import Occasion
+from warmbatch.recipes.recipe_file import RecipeFile
+from warmbatch.recipes.run_context import RunContext
 from warmbatch.storage.overwrites import Named, model_files
 
 
-def files_read(script: Script, occasion: Occasion) -> list[Named]:
+def files_read(script: RecipeFile, occasion: RunContext) -> list[Named]:
     files = [Named("the recipe", script.file)]
     for model in check_script(script, occasion).models:
         files += model_files("the recipe's model", model.name)

@@ -17,7 +17,7 @@ from warmbatch_worker.errors import BadRequest, Refused
 from warmbatch_worker.record import Record
 
 
-class Script(Record, frozen=True):
+class RecipeFile(Record, frozen=True):
     """A recipe as a schedule keeps it, which needs nothing else but its tables."""
 
     file: str
@@ -31,12 +31,12 @@ class Script(Record, frozen=True):
         return Recipe.model_validate(self.given)
 
 
-def read_script(address: str) -> Script:
+def read_script(address: str) -> RecipeFile:
     folder = posixpath.dirname(address) if is_remote(address) else os.path.dirname(absolute(address))  # noqa: PTH120
     return parse_script(address, read_text(file_at(address)), folder)
 
 
-def parse_script(name: str, text: str, folder: str | None) -> Script:
+def parse_script(name: str, text: str, folder: str | None) -> RecipeFile:
     """Without a folder, it may name only s3:// addresses."""
     file, schema_files = YamlFile(name, text), []
     with file.with_lines():
@@ -52,7 +52,7 @@ def parse_script(name: str, text: str, folder: str | None) -> Script:
             with at(*place):
                 is_dated(table.table)
                 addresses[table.table] = _resolved(table.table, folder)
-    return Script(name, text, file.value, addresses, schema_files)
+    return RecipeFile(name, text, file.value, addresses, schema_files)
 
 
 def tables_in(recipe: Recipe) -> Iterator[tuple[Place, TableFile]]:

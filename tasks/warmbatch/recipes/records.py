@@ -8,10 +8,9 @@ from typing import Any, Literal
 from msgspec import field
 
 from warmbatch.errors import UnknownJob
-from warmbatch.jobs import records
-from warmbatch.recipes.run_context import Occasion
+from warmbatch.recipes.run_context import RunContext
 from warmbatch.recipes.spec import NAME, Recipe
-from warmbatch.storage import keys
+from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store, fetch
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.record import Record
@@ -47,7 +46,7 @@ class Run(Record, frozen=True):
     created_at: float
     text: str  # The file as it was written.
     given: dict[str, Any]  # Its values, with the schemas that it names.
-    occasion: Occasion
+    occasion: RunContext
     source: str  # Its address, for the next run to see whether it is the same.
     tables: dict[str, StoredTable]  # By their path in the file.
     steps: list[str]  # Their labels, from the source on.

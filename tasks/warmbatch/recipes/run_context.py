@@ -10,7 +10,7 @@ from warmbatch_worker.record import Record
 RUN = "run"
 
 
-class Occasion(Record, frozen=True):
+class RunContext(Record, frozen=True):
     date: str
     yesterday: str
     stamp: str  # In UTC, so that it also differs between the two runs in an hour that the clocks repeat.

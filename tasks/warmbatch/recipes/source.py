@@ -14,7 +14,7 @@ import xxhash
 from warmbatch.formats.table.columns import find_column
 from warmbatch.formats.table.values.json_types import Shape, join, shape_of
 from warmbatch.formats.yaml_file import at
-from warmbatch.recipes.column_schema import UNKNOWN, Flow
+from warmbatch.recipes.column_schema import UNKNOWN, ColumnSchema
 from warmbatch.recipes.items import Item, Rejection
 from warmbatch.recipes.records import Plan, Run, StoredTable
 from warmbatch.recipes.runs.quota import Quota
@@ -34,7 +34,7 @@ def seed_of(*parts: object) -> int:
     return xxhash.xxh3_64_intdigest(msgspec.json.encode(parts))
 
 
-def add_samplers(recipe: Recipe, flow: Flow, tables: dict[str, StoredTable]) -> None:
+def add_samplers(recipe: Recipe, flow: ColumnSchema, tables: dict[str, StoredTable]) -> None:
     for name, sampler in recipe.sample.items():
         with at("sample", name):
             flow.add(name, _shape(sampler, tables))

@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from warmbatch.formats.row import Row
-from warmbatch.jobs import records
-from warmbatch.jobs.create.retry import child_of, cut_retry
-from warmbatch.jobs.records import End, Job, Limits, Pin, Terms
+from warmbatch.jobs.create.retry import child_of, shard_retry
+from warmbatch.jobs.records import FORMAT, JobEnd, JobRecord, ModelPin, StoredOptions, TokenLimits, write_job
 from warmbatch.jobs.runner.pinning import adopt_pin, require_pin
-from warmbatch.jobs.shards import SHARD_ROWS, cut
+from warmbatch.jobs.shards import SHARD_ROWS, shard_rows_by_text
 from warmbatch.recipes.records import Run
-from warmbatch.storage import keys
+from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.config.settings import Task
 from warmbatch_worker.errors import WarmbatchError
@@ -28,35 +27,35 @@ class Model(NamedTuple):
 class Waiting(Exception):
     """The run cannot go on until this job has ended."""
 
-    def __init__(self, job: Job, model: Model) -> None:
+    def __init__(self, job: JobRecord, model: Model) -> None:
         self.job, self.model = job, model
 
 
 class UsedModel(Record, frozen=True):
     name: str
-    pin: Pin
+    pin: ModelPin
 
 
 class _Entry(Record, frozen=True):
-    job: Job
+    job: JobRecord
     failures: int  # The run's, until then. With more, the run has been submitted again.
 
 
-def finished_job(store: Store, run: Run, name: str, model: Model, rows: Callable[[], Iterable[Row]]) -> Job:
+def finished_job(store: Store, run: Run, name: str, model: Model, rows: Callable[[], Iterable[Row]]) -> JobRecord:
     """Raises `Waiting` until it has completed."""
     job, pin_key = _current_job(store, run, name, model), f"{run.keys.pins}{digest_of(model)}.json"
     if records.exists(store, keys.end(job.id)):
-        records.establish(store, pin_key, UsedModel(model.name, require_pin(store, job)))
+        records.create_if_absent(store, pin_key, UsedModel(model.name, require_pin(store, job)))
         return job
     if not records.exists(store, keys.manifest(job.id)):
-        records.write_job(store, job)
+        write_job(store, job)
         if used := records.read(store, pin_key, UsedModel):  # No run mixes two versions of a model.
             adopt_pin(store, job, used.pin)
-        cut_retry(store, job) if job.retry else cut(store, job, rows())
+        shard_retry(store, job) if job.retry else shard_rows_by_text(store, job, rows())
     raise Waiting(job, model)
 
 
-def jobs_of(store: Store, run: Run) -> Iterator[Job]:
+def jobs_of(store: Store, run: Run) -> Iterator[JobRecord]:
     return (records.require(store, key, _Entry).job for key in store.list(run.keys.jobs))
 
 
@@ -65,12 +64,12 @@ def models_of(store: Store, run: Run) -> list[UsedModel]:
     return sorted(used, key=lambda each: each.name)
 
 
-def _current_job(store: Store, run: Run, name: str, model: Model) -> Job:
+def _current_job(store: Store, run: Run, name: str, model: Model) -> JobRecord:
     history, failures = f"{run.keys.jobs}{name}/", len(list(store.list(run.keys.failures)))
     entries, job = list(store.list(history)), _new_job(run, name, model)
     if entries:
         last = records.require(store, entries[-1], _Entry)
-        end, is_deleted = records.read(store, keys.end(last.job.id), End), _is_deleted(store, last.job)
+        end, is_deleted = records.read(store, keys.end(last.job.id), JobEnd), _is_deleted(store, last.job)
         if not is_deleted and (end is None or end.state == "completed"):
             return last.job
         # Without the fleet, whoever is here has run the command again.
@@ -79,25 +78,25 @@ def _current_job(store: Store, run: Run, name: str, model: Model) -> Job:
             why = f" {end.error}" if end and end.error else ""
             raise WarmbatchError(f"Its job {last.job.id} {'was ' * (fate in ('cancelled', 'deleted'))}{fate}.{why}")
         if not is_deleted:
-            job = child_of(store, last.job, "failed", Limits(), time.time())
-    return records.establish(store, keys.entry(history, len(entries)), _Entry(job, failures)).job
+            job = child_of(store, last.job, "failed", TokenLimits(), time.time())
+    return records.create_if_absent(store, keys.entry(history, len(entries)), _Entry(job, failures)).job
 
 
-def _is_deleted(store: Store, job: Job) -> bool:
+def _is_deleted(store: Store, job: JobRecord) -> bool:
     return records.exists(store, keys.tombstone(job.id))
 
 
-def _new_job(run: Run, name: str, model: Model) -> Job:
+def _new_job(run: Run, name: str, model: Model) -> JobRecord:
     now, labels = time.time(), run.terms.labels | {"recipe": run.name, "run": run.id, "step": name}
-    return Job(
-        format=records.FORMAT,
-        id=records.new_job_id(now),
+    return JobRecord(
+        format=FORMAT,
+        id=records.new_id(now),
         created_at=now,
         input_name=f"recipe {run.name}",
         model=model.name,
         model_version="",
         seed=run.occasion.seed,
         shard_rows=SHARD_ROWS,
-        limits=Limits(),
-        terms=Terms(priority=run.terms.priority, labels=labels, revision=model.revision),
+        limits=TokenLimits(),
+        terms=StoredOptions(priority=run.terms.priority, labels=labels, revision=model.revision),
     )

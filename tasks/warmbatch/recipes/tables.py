@@ -6,7 +6,7 @@ from functools import reduce
 import msgspec
 
 from warmbatch.formats.table.reader import Table
-from warmbatch.formats.table.record_batches import Piece
+from warmbatch.formats.table.record_batches import RecordBatch
 from warmbatch.formats.table.values.cells import Columns, prompt_values
 from warmbatch.formats.table.values.json_types import Shape, join, shape_of
 from warmbatch.formats.table.values.python_values import has_infinity, json_value, why_unreadable, with_empty_as_null
@@ -39,7 +39,7 @@ def store_table(store: Store, keys: RunKeys, table: Table, digest: str) -> None:
         items.put(store, keys.table(digest, number), list(_rows_of(piece, columns, wanted)))
 
 
-def _rows_of(piece: Piece, columns: Columns, wanted: list[str]) -> Iterator[TableRow]:
+def _rows_of(piece: RecordBatch, columns: Columns, wanted: list[str]) -> Iterator[TableRow]:
     values = (prompt_values(piece.cells, name, columns) for name in columns.names)
     for at, row in enumerate(zip(*values, strict=True)):
         cells = dict(zip(columns.names, row, strict=True))

@@ -9,22 +9,21 @@ from pydantic import AfterValidator, Field
 
 from warmbatch.fleet.options import RunOptions, SubmitOptions
 from warmbatch.fleet.submission import check_fleet_output
-from warmbatch.formats.table.requests import Asker
+from warmbatch.formats.table.requests import RequestBuilder
 from warmbatch.formats.text_files import read_text
 from warmbatch.formats.yaml_file import YamlFile, at, checked
-from warmbatch.jobs import records
 from warmbatch.jobs.create.inputs import open_input
 from warmbatch.jobs.options import Options, Text, check_options
-from warmbatch.recipes.recipe_file import Script, parse_script
+from warmbatch.recipes.recipe_file import RecipeFile, parse_script
 from warmbatch.recipes.records import FORMAT
-from warmbatch.recipes.run_context import Occasion, is_dated
+from warmbatch.recipes.run_context import RunContext, is_dated
 from warmbatch.recipes.spec import Name
 from warmbatch.schedules.copies import delete_copies, local_inputs, stored_copies, with_inputs_copied
 from warmbatch.schedules.cron import check_cron, check_timezone, due_times
 from warmbatch.schedules.launching import job_options
 from warmbatch.schedules.policy import next_due
 from warmbatch.schedules.records import Overlap, Schedule, last_firing, latest_definition, read_launch
-from warmbatch.storage import keys
+from warmbatch.storage import keys, records
 from warmbatch.storage.addresses import file_at, is_remote
 from warmbatch.storage.overwrites import Named, check_overwrites
 from warmbatch.storage.store.base import Store
@@ -51,9 +50,9 @@ class _Declarations(Options):
     schedules: list[_Declared]
 
 
-def define(timing: Timing, work: Script | str, options: dict[str, Any]) -> Schedule:
+def define(timing: Timing, work: RecipeFile | str, options: dict[str, Any]) -> Schedule:
     """`work` is a recipe, or a job's input. It checks all that needs no file."""
-    script, input = (work, None) if isinstance(work, Script) else (None, work)
+    script, input = (work, None) if isinstance(work, RecipeFile) else (None, work)
     values = {name: getattr(timing, name) for name in Timing.model_fields}
     values["seed"] = (script.recipe.seed if script else 0) if timing.seed is None else timing.seed
     schedule = Schedule(FORMAT, **values, script=script, input=input, options=options)
@@ -180,17 +179,17 @@ def _is_same(declared: Schedule, stored: Schedule | None) -> bool:
     return stored is not None and records.encode(declared) == records.encode(replace(stored, since=0.0, version=0))
 
 
-def _coming(schedule: Schedule) -> list[Occasion]:
+def _coming(schedule: Schedule) -> list[RunContext]:
     return [schedule.occasion(due) for due in islice(due_times(schedule.cron, schedule.timezone, time.time()), 100)]
 
 
-def _check_job(schedule: Schedule, occasion: Occasion) -> None:
+def _check_job(schedule: Schedule, occasion: RunContext) -> None:
     if own := next((name for name in _OWN_OPTIONS if name in schedule.options), None):
         raise Refused(f"The schedule decides a job's {own}; take it out of the options.")
     check_options(SubmitOptions, schedule.options)
     occasion.path(schedule.input or "")
     if question := job_options(schedule, occasion).question():
-        Asker(question)
+        RequestBuilder(question)
 
 
 def _with_schema(options: dict[str, Any]) -> dict[str, Any]:

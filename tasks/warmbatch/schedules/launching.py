@@ -9,25 +9,24 @@ from warmbatch.errors import NoRowsLeft
 from warmbatch.fleet.controller.recipe_runs import order_run
 from warmbatch.fleet.events import raise_if_passing, safe_message
 from warmbatch.fleet.options import SubmitOptions
-from warmbatch.fleet.redis.state_cache import Board
+from warmbatch.fleet.redis.state_cache import StateCache
 from warmbatch.fleet.submission import submit
 from warmbatch.formats.table.templates import Template
-from warmbatch.jobs import records
 from warmbatch.jobs.create.idempotency import job_under
 from warmbatch.jobs.options import check_options
 from warmbatch.jobs.records import Manifest
-from warmbatch.recipes.recipe_file import Script
+from warmbatch.recipes.recipe_file import RecipeFile
 from warmbatch.recipes.records import Terms
-from warmbatch.recipes.run_context import RUN, Occasion
+from warmbatch.recipes.run_context import RUN, RunContext
 from warmbatch.schedules.records import Firing, Launch, Schedule, read_launch, read_schedule
-from warmbatch.storage import keys
+from warmbatch.storage import keys, records
 from warmbatch.storage.overwrites import Named, check_overwrites
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.startup_cache import digest_of
 
 
-def launch(store: Store, board: Board, name: str, firing: Firing) -> Launch:
+def launch(store: Store, board: StateCache, name: str, firing: Firing) -> Launch:
     definition = keys.entry(keys.schedule(name), firing.version)
     before = read_launch(store, name, firing.last_run) or Launch()
     unchanged, key = Launch(input=before.input, offset=before.offset), f"schedule:{name}:{firing.due}"
@@ -44,10 +43,10 @@ def launch(store: Store, board: Board, name: str, firing: Firing) -> Launch:
     except Exception as error:
         raise_if_passing(error)
         made = replace(unchanged, error=safe_message(error))
-    return records.establish(store, keys.entry(keys.launches(name), firing.number), made)
+    return records.create_if_absent(store, keys.entry(keys.launches(name), firing.number), made)
 
 
-def job_options(schedule: Schedule, occasion: Occasion, **more: Any) -> SubmitOptions:
+def job_options(schedule: Schedule, occasion: RunContext, **more: Any) -> SubmitOptions:
     templates = {
         key: _dated(text, key, occasion) for key in ("prompt", "system") if (text := schedule.options.get(key))
     }
@@ -61,7 +60,7 @@ def job_options(schedule: Schedule, occasion: Occasion, **more: Any) -> SubmitOp
     return check_options(SubmitOptions, schedule.options | templates | own | more)
 
 
-def _order_run(store: Store, board: Board, schedule: Schedule, script: Script, due: int, key: str) -> str:
+def _order_run(store: Store, board: StateCache, schedule: Schedule, script: RecipeFile, due: int, key: str) -> str:
     from warmbatch.recipes.loading import load  # Arrow and NumPy are slow to import.
     from warmbatch.recipes.reading import files_read
     from warmbatch.recipes.runs.create import open_run, run_under
@@ -78,7 +77,7 @@ def _order_run(store: Store, board: Board, schedule: Schedule, script: Script, d
     return run.id
 
 
-def _submit_job(store: Store, board: Board, schedule: Schedule, due: int, key: str, before: Launch) -> Launch:
+def _submit_job(store: Store, board: StateCache, schedule: Schedule, due: int, key: str, before: Launch) -> Launch:
     occasion = schedule.occasion(due)
     input = occasion.path(schedule.input or "")
     goes_on = schedule.options.get("limit") and keys.source_identity(input) == before.input
@@ -90,7 +89,7 @@ def _submit_job(store: Store, board: Board, schedule: Schedule, due: int, key: s
     return Launch(job=job.id, input=keys.source_identity(input), offset=options.offset + rows)
 
 
-def _dated(text: str, key: str, occasion: Occasion) -> str:
+def _dated(text: str, key: str, occasion: RunContext) -> str:
     if any(name == RUN and field in occasion.cells() for name, field in Template(text, f"--{key}").fields):
         return f"{{% set {RUN} = {json.dumps(occasion.cells())} %}}{text}"
     return text

@@ -5,12 +5,11 @@ from typing import Any, Literal
 
 from msgspec import field
 
-from warmbatch.jobs import records
-from warmbatch.recipes.recipe_file import Script
+from warmbatch.recipes.recipe_file import RecipeFile
 from warmbatch.recipes.records import check_format
-from warmbatch.recipes.run_context import Occasion
+from warmbatch.recipes.run_context import RunContext
 from warmbatch.schedules.cron import local_time
-from warmbatch.storage import keys
+from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store, fetch
 from warmbatch_worker.record import Record
 from warmbatch_worker.startup_cache import digest_of
@@ -30,7 +29,7 @@ class Schedule(Record, frozen=True):
     priority: int
     labels: dict[str, str]
     retention: float | None
-    script: Script | None = None  # Or these two, for a job.
+    script: RecipeFile | None = None  # Or these two, for a job.
     input: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
     is_declared: bool = False
@@ -38,9 +37,9 @@ class Schedule(Record, frozen=True):
     since: float = 0.0  # Only later times are due.
     version: int = 0
 
-    def occasion(self, due: float) -> Occasion:
+    def occasion(self, due: float) -> RunContext:
         seed = int(digest_of([self.seed, self.name, int(due)]), 16) % 2**53  # Any JSON reader keeps it exact.
-        return Occasion.at(local_time(due, self.timezone), seed)
+        return RunContext.at(local_time(due, self.timezone), seed)
 
 
 class Firing(Record, frozen=True):

@@ -3,36 +3,35 @@
 import math
 from functools import partial
 
-from warmbatch.fleet.controller.background_tasks import Chores
+from warmbatch.fleet.controller.background_tasks import BackgroundTasks
 from warmbatch.fleet.events import event, trouble
 from warmbatch.fleet.metrics import ControllerMetrics
-from warmbatch.fleet.redis.state_cache import Board
-from warmbatch.jobs import records
+from warmbatch.fleet.redis.state_cache import StateCache
 from warmbatch.schedules.definitions import keep_declared
 from warmbatch.schedules.launching import launch
 from warmbatch.schedules.policy import decide
 from warmbatch.schedules.records import Firing, Schedule, definition_keys, last_firing, latest_definition, read_launch
-from warmbatch.schedules.status import Outlook, outlook
-from warmbatch.storage import keys
+from warmbatch.schedules.status import ScheduleStatus, outlook
+from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 
 _IDLE_SECONDS = 300.0
 _BUSY_SECONDS = 10.0  # Between looks at a run that is going.
 
 
-class Timekeeper:
+class ScheduleWatcher:
     def __init__(
         self,
         declared: dict[str, Schedule] | None,
         store: Store,
-        board: Board,
-        chores: Chores,
+        board: StateCache,
+        chores: BackgroundTasks,
         metrics: ControllerMetrics,
     ) -> None:
         """Without `declared`, it leaves the declared schedules as they are."""
         self._declared, self._store, self._board, self._chores, self._metrics = declared, store, board, chores, metrics
         self._quiet: dict[str, tuple[str | None, float]] = {}  # The definition that was seen, and when to look again.
-        self._outlooks: dict[str, Outlook] = {}
+        self._outlooks: dict[str, ScheduleStatus] = {}
 
     def __call__(self, now: float) -> None:
         defined = definition_keys(self._store)
@@ -59,7 +58,7 @@ class Timekeeper:
             self._quiet[name] = key, math.inf
 
 
-def fire(store: Store, board: Board, name: str) -> Outlook | None:
+def fire(store: Store, board: StateCache, name: str) -> ScheduleStatus | None:
     """Settles the times that are due. None if there is no such schedule."""
     while (schedule := latest_definition(store, name)) and not schedule.is_removed:
         last = last_firing(store, name)

@@ -5,8 +5,8 @@ from itertools import chain, islice
 
 from msgspec import Struct
 
-from warmbatch.jobs import records
 from warmbatch.jobs.progress.status import final_status
+from warmbatch.jobs.records import find_job
 from warmbatch.recipes.records import find_run
 from warmbatch.recipes.runs.status import standing
 from warmbatch.schedules.policy import next_due
@@ -41,7 +41,7 @@ class LastRun(Struct, frozen=True):
         return self.outcome in _WRONG
 
 
-class Outlook(Struct, frozen=True):
+class ScheduleStatus(Struct, frozen=True):
     name: str
     cron: str
     timezone: str
@@ -54,11 +54,11 @@ class Outlook(Struct, frozen=True):
     last_ended: LastRun | None
 
 
-def outlook(store: Store, schedule: Schedule) -> Outlook:
+def outlook(store: Store, schedule: Schedule) -> ScheduleStatus:
     firing = last_firing(store, schedule.name)
     runs = islice(_runs(store, schedule.name, firing.latest_run if firing else None), _LOOKED_BACK)
     last = next(runs, None)
-    return Outlook(
+    return ScheduleStatus(
         name=schedule.name,
         cron=schedule.cron,
         timezone=schedule.timezone,
@@ -72,7 +72,7 @@ def outlook(store: Store, schedule: Schedule) -> Outlook:
     )
 
 
-def outlooks(store: Store) -> list[Outlook]:
+def outlooks(store: Store) -> list[ScheduleStatus]:
     schedules = (read_schedule(store, key) for key in definition_keys(store).values())
     return [outlook(store, schedule) for schedule in schedules if not schedule.is_removed]
 
@@ -91,7 +91,7 @@ def _outcome(store: Store, launch: Launch | None) -> tuple[str, str | None, str 
     if launch.run and (run := find_run(store, launch.run)):
         state, error, _ = standing(store, run)
         return state, run.id, error
-    if launch.job and (job := records.find_job(store, launch.job)):
+    if launch.job and (job := find_job(store, launch.job)):
         if not (status := final_status(store, job)):
             return "in_progress", job.id, None
         rows, tolerated = status.rows, status.max_failed

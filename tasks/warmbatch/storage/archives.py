@@ -11,7 +11,7 @@ from typing import Any
 import xxhash
 
 from warmbatch.storage.store.base import Store, fetch
-from warmbatch_worker.errors import Damaged
+from warmbatch_worker.errors import CorruptRecord
 
 _PART_BYTES = 64 * 2**20
 _BLOCK_BYTES = 2**20
@@ -50,7 +50,7 @@ def restore_files(store: Store, place: str, folder: Path) -> bool:
 def _checked_part(store: Store, place: str, name: str) -> bytes:
     part = fetch(store, place + name)
     if part is None or not name.endswith(xxhash.xxh3_128_hexdigest(part)):
-        raise Damaged(f"{place} in {store} is damaged; delete it, so that it can be made again.")
+        raise CorruptRecord(f"{place} in {store} is damaged; delete it, so that it can be made again.")
     return part
 
 

@@ -6,7 +6,7 @@ have none, and are taken as they are. So is one whose checksum has lost its labe
 
 import xxhash
 
-from warmbatch_worker.errors import Damaged
+from warmbatch_worker.errors import CorruptRecord
 
 _LABEL = b'{"checksum"'
 _DIGEST_BYTES = 16
@@ -15,8 +15,8 @@ _FIELD_BYTES = len(_LABEL + b':""') + _DIGEST_BYTES
 _TRAILER = (0x184D2A50).to_bytes(4, "little") + _DIGEST_BYTES.to_bytes(4, "little")
 
 
-def damaged(key: str) -> Damaged:
-    return Damaged(f"The stored record {key} is damaged; restore it, or start afresh in another --store.")
+def damaged(key: str) -> CorruptRecord:
+    return CorruptRecord(f"The stored record {key} is damaged; restore it, or start afresh in another --store.")
 
 
 def with_field(key: str, lines: bytes) -> bytes:

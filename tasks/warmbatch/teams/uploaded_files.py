@@ -9,11 +9,10 @@ from typing import IO, Literal
 
 import xxhash
 
-from warmbatch.jobs import records
-from warmbatch.storage import keys
+from warmbatch.storage import keys, records
 from warmbatch.storage.files.local import LocalFile, explain
 from warmbatch.storage.store.base import Store, fetch
-from warmbatch_worker.errors import Damaged, WarmbatchError
+from warmbatch_worker.errors import CorruptRecord, WarmbatchError
 from warmbatch_worker.record import Record
 
 PIECE_BYTES = 8 * 2**20
@@ -83,7 +82,7 @@ def read_pieces(store: Store, file: TeamFile) -> Iterator[bytes]:
             piece = fetch(store, keys.piece(keys.content(file.team, file.id), part.name, number))
             digest.update(piece or b"")
             if piece is None or (number == part.pieces - 1 and digest.hexdigest() != part.digest):
-                raise Damaged(f"The file {file.name} was deleted, or is damaged; upload it again.")
+                raise CorruptRecord(f"The file {file.name} was deleted, or is damaged; upload it again.")
             yield piece
 
 
@@ -107,7 +106,7 @@ class Copy(LocalFile):
 
 def publish(store: Store, file: TeamFile) -> TeamFile:
     expire_at(store, file.expires_at, file.team, file.id)
-    return records.establish(store, keys.team_files(file.team) + file.id, file)
+    return records.create_if_absent(store, keys.team_files(file.team) + file.id, file)
 
 
 def find_file(store: Store, team: str, file_id: str, now: float) -> TeamFile | None:

@@ -19,7 +19,7 @@ class Adaptation(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class ResolvedConfig:
     models: Models
     settings: WorkerSettings
     engine: str

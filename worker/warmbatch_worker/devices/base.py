@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import distributed
 
-from warmbatch_worker.config.resolved import Plan
+from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import Decoding, WorkerSettings
 from warmbatch_worker.engines.padded.generator import Generator
 from warmbatch_worker.engines.planned.backend import Backend
@@ -16,7 +16,7 @@ from warmbatch_worker.engines.planned.torch_backend.backend import PortableBacke
 from warmbatch_worker.engines.sampler import DrawTokens
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.weight_swap import exchange_tensors
-from warmbatch_worker.startup_cache import Cache
+from warmbatch_worker.startup_cache import StartupCache
 from warmbatch_worker.worker import Memory
 
 _SLOWEST_RANK = timedelta(hours=2)  # One may be loading or compiling. A dead one is noticed otherwise.
@@ -58,10 +58,10 @@ class Device:
     def has_static_shapes(self, settings: WorkerSettings) -> bool:
         return self.compiles_shapes if settings.static_shapes is None else settings.static_shapes
 
-    def check_libraries(self, plan: Plan) -> None:
+    def check_libraries(self, plan: ResolvedConfig) -> None:
         """Without loading them."""
 
-    def prepare_libraries(self, plan: Plan) -> None:
+    def prepare_libraries(self, plan: ResolvedConfig) -> None:
         """Before any model is built."""
 
     def meet(self, place: Path) -> None:
@@ -73,7 +73,7 @@ class Device:
         if self._ranks > 1:
             distributed.barrier()
 
-    def restore_recipes(self, cache: Cache, plan: Plan, variant: str) -> None:
+    def restore_recipes(self, cache: StartupCache, plan: ResolvedConfig, variant: str) -> None:
         """On rank 0, before anything is compiled."""
 
     def generator(self, model: Any, pad: int, decoding: Decoding, assistant: Any = None) -> Generator:
@@ -83,10 +83,10 @@ class Device:
     def place(self, model: Any) -> None:
         model.to(self.name)
 
-    def accelerate(self, generator: Generator, plan: Plan) -> None:
+    def accelerate(self, generator: Generator, plan: ResolvedConfig) -> None:
         """The padded engine's graphs or kernels, once the models are placed."""
 
-    def planned_backend(self, model: Any, plan: Plan, *, with_graphs: bool) -> Backend:
+    def planned_backend(self, model: Any, plan: ResolvedConfig, *, with_graphs: bool) -> Backend:
         settings = plan.settings
         cache = plan.head_shares, settings.kv_cache_dtype == "fp8"
         if not self.has_static_shapes(settings):
@@ -94,17 +94,17 @@ class Device:
         limits = plan.context, settings.max_num_seqs, self.step_tokens(settings)
         return StaticBackend(model, *limits, self._graphs(record=with_graphs), *cache)
 
-    def pack_like_served(self, model: Any, plan: Plan) -> None:
+    def pack_like_served(self, model: Any, plan: ResolvedConfig) -> None:
         """Give the padded engine's next weights the layers that `accelerate` gave its first."""
 
     def exchange(self, served: Any, other: Any) -> None:
         exchange_tensors(served, other)
 
-    def encoder_graphs(self, stage: Any, plan: Plan) -> Graphs:
+    def encoder_graphs(self, stage: Any, plan: ResolvedConfig) -> Graphs:
         """It may give the stage this device's kernels too."""
         return Graphs()
 
-    def settle_constants(self, model: Any, plan: Plan) -> None:
+    def settle_constants(self, model: Any, plan: ResolvedConfig) -> None:
         """Last before the model runs."""
 
     def end_warm_up(self) -> int | None:

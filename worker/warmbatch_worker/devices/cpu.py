@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 import torch
 
-from warmbatch_worker.config.resolved import Plan
+from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.devices.spinning import yield_to_other_processes
@@ -63,21 +63,21 @@ class Cpu(Device):
         free = min(machine.available // self._ranks, total // self._ranks - process.rss)
         return Memory(process.rss, max(process.rss, _peak_bytes()), free, total)
 
-    def planned_backend(self, model: Any, plan: Plan, *, with_graphs: bool) -> Backend:
+    def planned_backend(self, model: Any, plan: ResolvedConfig, *, with_graphs: bool) -> Backend:
         if plan.keeps_layers or plan.settings.static_shapes:
             return super().planned_backend(model, plan, with_graphs=with_graphs)
         return CpuBackend(model, plan.context, plan.settings.kv_cache_dtype == "fp8")
 
-    def prepare_libraries(self, plan: Plan) -> None:
+    def prepare_libraries(self, plan: ResolvedConfig) -> None:
         if plan.settings.takes_new_weights:
             compile_for_any_weights(Arithmetic.on_torchs_threads(getattr(torch, plan.dtype)))
 
-    def accelerate(self, generator: Generator, plan: Plan) -> None:
+    def accelerate(self, generator: Generator, plan: ResolvedConfig) -> None:
         self.pack_like_served(generator.model, plan)
         if generator.assistant is not None:
             _pack(generator.assistant)
 
-    def pack_like_served(self, model: Any, plan: Plan) -> None:
+    def pack_like_served(self, model: Any, plan: ResolvedConfig) -> None:
         if not plan.keeps_layers:
             _pack(model)
 
@@ -85,7 +85,7 @@ class Cpu(Device):
         super().exchange(served, other)
         exchange_packed_layers(served, other)
 
-    def encoder_graphs(self, stage: Any, plan: Plan) -> Graphs:
+    def encoder_graphs(self, stage: Any, plan: ResolvedConfig) -> Graphs:
         pack_linear_layers(stage.layers, getattr(torch, plan.dtype))
         stage.float()  # As in the planned engine, the data type is only that of the products.
         return Graphs()

@@ -12,7 +12,7 @@ from typing import Any
 import numpy
 import torch
 
-from warmbatch_worker.config.resolved import Plan
+from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import Decoding, WorkerSettings
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.devices.hpu_environment import Environment
@@ -23,7 +23,7 @@ from warmbatch_worker.engines.planned.backend import Backend
 from warmbatch_worker.engines.planned.static.backend import Graphs
 from warmbatch_worker.errors import Refused, StoreError, first_line
 from warmbatch_worker.scratch import fresh_folder
-from warmbatch_worker.startup_cache import Cache, cache_key
+from warmbatch_worker.startup_cache import StartupCache, cache_key
 from warmbatch_worker.worker import Memory
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ class Hpu(Device):
 
         self._htcore, self._hthpu = htcore, hthpu
         self._settings, self._mode, self._recipes = settings, environment.mode, environment.recipes
-        self._unsaved_recipes: tuple[Cache, str] | None = None
+        self._unsaved_recipes: tuple[StartupCache, str] | None = None
         if self._ranks > 1:
             self._check_count(hthpu.device_count())
             # Importing it registers the back end and picks this rank's card, so it comes before any use of one.
@@ -78,7 +78,7 @@ class Hpu(Device):
         stats = self._hthpu.memory_stats()
         return Memory(stats["InUse"], stats["MaxInUse"], stats["Limit"] - stats["InUse"], stats["Limit"])
 
-    def check_libraries(self, plan: Plan) -> None:
+    def check_libraries(self, plan: ResolvedConfig) -> None:
         if plan.engine != "padded":
             return
         if not (importlib.util.find_spec("optimum") and importlib.util.find_spec("optimum.habana")):
@@ -88,7 +88,7 @@ class Hpu(Device):
             if not version(package).startswith(wanted):
                 raise Refused(f"Gaudi needs {package} {wanted}x, and this is {version(package)}; {_EXTRA}")
 
-    def prepare_libraries(self, plan: Plan) -> None:
+    def prepare_libraries(self, plan: ResolvedConfig) -> None:
         if plan.engine == "padded":
             patch_transformers()
             if plan.adaptation.style in ("prefix", "layers"):
@@ -101,7 +101,7 @@ class Hpu(Device):
         torch.default_generator.manual_seed(_SEED)
         self._hthpu.random.manual_seed_all(_SEED)
 
-    def restore_recipes(self, cache: Cache, plan: Plan, variant: str) -> None:
+    def restore_recipes(self, cache: StartupCache, plan: ResolvedConfig, variant: str) -> None:
         """The ranks share the folder, which the bridge locks."""
         if self._recipes is None:
             return
@@ -128,7 +128,7 @@ class Hpu(Device):
     def generator(self, model: Any, pad: int, decoding: Decoding, assistant: Any = None) -> Generator:
         return GaudiGenerator(model, pad, decoding, assistant, self._settings, self._mode)
 
-    def accelerate(self, generator: Generator, plan: Plan) -> None:
+    def accelerate(self, generator: Generator, plan: ResolvedConfig) -> None:
         assert isinstance(generator, GaudiGenerator)
         if plan.settings.fp8:
             keep_cache_type(generator.model)
@@ -144,7 +144,7 @@ class Hpu(Device):
             ]:
                 _compile(getattr(model, name), is_static=generator.is_padded)
 
-    def settle_constants(self, model: Any, plan: Plan) -> None:
+    def settle_constants(self, model: Any, plan: ResolvedConfig) -> None:
         if self._settings.gaudi.const_serialization:
             # Its files are named by number and trusted unchecked, so no other process may have had the folder.
             enable = self._hthpu.enable_const_section_serialization
@@ -168,13 +168,13 @@ class Hpu(Device):
             except StoreError as error:
                 log.warning(f"The next worker will have to compile too: {error}")
 
-    def planned_backend(self, model: Any, plan: Plan, *, with_graphs: bool) -> Backend:
+    def planned_backend(self, model: Any, plan: ResolvedConfig, *, with_graphs: bool) -> Backend:
         if self._mode in ("graphs", "lazy"):  # Else the whole model would be one graph, and slow to compile.
             for layer in next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList)):
                 layer.register_forward_hook(lambda *_: self._htcore.mark_step())
         return super().planned_backend(model, plan, with_graphs=with_graphs)
 
-    def encoder_graphs(self, stage: Any, plan: Plan) -> Graphs:
+    def encoder_graphs(self, stage: Any, plan: ResolvedConfig) -> Graphs:
         return self._graphs(record=True)
 
     def _graphs(self, *, record: bool) -> Graphs:
@@ -192,5 +192,5 @@ def _compile(module: torch.nn.Module, *, is_static: bool = True) -> torch.nn.Mod
     return module
 
 
-def _is_quantized(plan: Plan) -> bool:
+def _is_quantized(plan: ResolvedConfig) -> bool:
     return bool(plan.settings.fp8) or plan.route in ("inc", "inc-folder")

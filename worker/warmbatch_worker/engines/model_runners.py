@@ -6,7 +6,7 @@ from typing import Any, cast
 
 import torch
 
-from warmbatch_worker.config.resolved import Adaptation, Plan
+from warmbatch_worker.config.resolved import Adaptation, ResolvedConfig
 from warmbatch_worker.config.settings import SPECULATIVE_TOKENS, Decoding
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.engines.base import Engine, probe
@@ -24,7 +24,7 @@ from warmbatch_worker.engines.planned.torch_backend.backend import PortableBacke
 from warmbatch_worker.loading import model as loading
 from warmbatch_worker.loading.fit import cache_bytes
 from warmbatch_worker.loading.weight_swap import check_same_tensors
-from warmbatch_worker.model_runner import Replica
+from warmbatch_worker.model_runner import ModelRunner
 from warmbatch_worker.ranks.group import Ranks
 from warmbatch_worker.ranks.mirrors import MirroredBackend, MirroredGenerator
 from warmbatch_worker.text.codec import ModelFacts, TextCodec
@@ -33,12 +33,12 @@ from warmbatch_worker.worker import Codec
 log = logging.getLogger(__name__)
 
 
-def replica_for(plan: Plan, device: Device, ranks: Ranks) -> Replica:
+def replica_for(plan: ResolvedConfig, device: Device, ranks: Ranks) -> ModelRunner:
     kinds = {"planned": PlannedReplica, "padded": PaddedReplica, "encoder": EncoderReplica}
     return kinds[plan.engine](plan, device, ranks)
 
 
-class PlannedReplica(Replica):
+class PlannedReplica(ModelRunner):
     _draft_backend: Backend | None = None
     _is_calibrating = False
 
@@ -105,7 +105,7 @@ class PlannedReplica(Replica):
         self.backend = self.device.planned_backend(self.model, self.plan, with_graphs=True)
 
 
-class PaddedReplica(Replica):
+class PaddedReplica(ModelRunner):
     def engine(self) -> tuple[Engine, Codec]:
         return self._engine(self.generator)
 

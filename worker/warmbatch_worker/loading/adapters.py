@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from warmbatch_worker.config.resolved import Adaptation, Plan
+from warmbatch_worker.config.resolved import Adaptation, ResolvedConfig
 from warmbatch_worker.config.validation import require
 from warmbatch_worker.engines.planned.backend import CacheShape
 from warmbatch_worker.errors import Refused
@@ -61,7 +61,7 @@ def tokenizer_source(models: Models) -> ModelSource:
     return adapter if adapter and has_own else models.main
 
 
-def adapt(model: Any, plan: Plan) -> Any:
+def adapt(model: Any, plan: ResolvedConfig) -> Any:
     assert plan.models.adapter
     adapter, (style, length) = plan.models.adapter, plan.adaptation
     with reading(adapter, "adapter"), warnings.catch_warnings(action="ignore"), torch.no_grad():

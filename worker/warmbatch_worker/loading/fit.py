@@ -3,7 +3,7 @@
 import psutil
 import torch
 
-from warmbatch_worker.config.resolved import Plan
+from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.errors import Refused
@@ -14,7 +14,7 @@ _WORKING_MEMORY = 1.1  # A model needs this many times its weights.
 _FOUR_BIT_BYTES = 0.7  # For each parameter, with the scales and the embeddings.
 
 
-def check_fit(plan: Plan, parameters: int, device: Device) -> tuple[int, bool]:
+def check_fit(plan: ResolvedConfig, parameters: int, device: Device) -> tuple[int, bool]:
     """Returns the bytes that each device needs, and whether the model fits without FP8 too."""
     settings, name, free = plan.settings, plan.models.main.name, device.memory().free
     share = parameters * _WORKING_MEMORY * settings.data_parallel / plan.ranks
@@ -73,7 +73,7 @@ def cache_bytes(settings: WorkerSettings, device: Device, least: int, memory: Me
     return size
 
 
-def _too_large(plan: Plan, needed: float, place: str, free: int, remedy: str) -> Refused:
+def _too_large(plan: ResolvedConfig, needed: float, place: str, free: int, remedy: str) -> Refused:
     return Refused(
         f"{plan.models.main.name} needs about {needed / _GIB:,.1f} GiB of memory in {plan.dtype}, and the {place} has "
         f"{free / _GIB:,.1f} GiB free; use {remedy}."

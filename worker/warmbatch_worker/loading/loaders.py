@@ -8,7 +8,7 @@ import psutil
 import torch
 from transformers import modeling_utils
 
-from warmbatch_worker.config.resolved import Plan, Route
+from warmbatch_worker.config.resolved import ResolvedConfig, Route
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.config.validation import require
 from warmbatch_worker.devices.base import Device
@@ -39,7 +39,7 @@ def choose_route(models: Models, settings: WorkerSettings, device: str, config: 
     return "plain" if settings.tensor_parallel == 1 else settings.parallel_strategy or "deepspeed"
 
 
-def check_route(plan: Plan, device: str, config: Any) -> None:
+def check_route(plan: ResolvedConfig, device: str, config: Any) -> None:
     models, settings = plan.models, plan.settings
     if models.row_adapters:
         row_adapters.check(plan)
@@ -74,7 +74,7 @@ def check_route(plan: Plan, device: str, config: Any) -> None:
         _check_heads(config, plan.ranks)
 
 
-def check_takes_new_weights(plan: Plan, config: Any) -> None:
+def check_takes_new_weights(plan: ResolvedConfig, config: Any) -> None:
     obstacles = {
         "FP8, whose scales were measured on the old ones": plan.settings.fp8,
         "an embedding model": plan.embedding,
@@ -89,7 +89,7 @@ def check_takes_new_weights(plan: Plan, config: Any) -> None:
         raise Refused(f"A worker cannot take new weights with {obstacle}; start one for each set of weights.")
 
 
-def shared_source(plan: Plan) -> ModelSource:
+def shared_source(plan: ResolvedConfig) -> ModelSource:
     """The weights that all ranks read. One of them downloads those and merges an adapter, which spares the host."""
     source = plan.models.main
     if plan.ranks == 1:
@@ -101,7 +101,7 @@ def shared_source(plan: Plan) -> ModelSource:
     return ModelSource(source.name, source.version, folder)
 
 
-def load_model(plan: Plan, source: ModelSource, device: Device, *, is_original: bool = False) -> Any:
+def load_model(plan: ResolvedConfig, source: ModelSource, device: Device, *, is_original: bool = False) -> Any:
     """`source` is the shared one. An original that FP8 is measured on must have all its weights at hand."""
     dtype = getattr(torch, plan.dtype)
     if plan.route == "encoder":
@@ -124,7 +124,7 @@ def load_model(plan: Plan, source: ModelSource, device: Device, *, is_original: 
     return adapters.adapt(model, plan) if plan.models.adapter and not is_merged_already else model
 
 
-def _offloaded(plan: Plan, device: Device) -> Any:
+def _offloaded(plan: ResolvedConfig, device: Device) -> Any:
     """The first layers stay in memory. Each of the others is read for every step."""
     settings, is_on_card = plan.settings, device.name == "cuda"
     budget = fit.offload_bytes(

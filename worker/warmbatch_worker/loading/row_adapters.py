@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from warmbatch_worker.config.resolved import Plan
+from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.validation import require
 from warmbatch_worker.engines.planned.hf_model import decoder_of
 from warmbatch_worker.engines.planned.lora import LowRank
@@ -23,7 +23,7 @@ _BEYOND_LORA = (
 _HARMLESS_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 
-def check(plan: Plan) -> None:
+def check(plan: ResolvedConfig) -> None:
     require("peft", "An adapter", "peft")
     others = {
         "an adapter for all rows": plan.models.adapter,
@@ -48,7 +48,7 @@ def check(plan: Plan) -> None:
             raise _not_plain(source, extra)
 
 
-def attach(model: Any, plan: Plan) -> None:
+def attach(model: Any, plan: ResolvedConfig) -> None:
     """They are numbered from 1, in their order. PEFT reads them, so that ranks and scales are what it makes of them."""
     from peft.tuners import lora
 

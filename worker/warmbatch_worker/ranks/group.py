@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NoReturn
 
-from warmbatch_worker.config.resolved import Plan
+from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.errors import NotFinite, WarmbatchError, first_line
 from warmbatch_worker.scratch import fresh_folder
 
@@ -37,7 +37,7 @@ class Ranks:
 
 
 class Followers(Ranks):
-    def __init__(self, plan: Plan, on_lost: OnLost) -> None:
+    def __init__(self, plan: ResolvedConfig, on_lost: OnLost) -> None:
         folder = fresh_folder(plan.settings.scratch_dir)
         self.meeting_place: Path = folder / "rendezvous"
         self._on_lost, self._ending = on_lost, threading.Lock()

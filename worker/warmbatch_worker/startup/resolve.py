@@ -6,7 +6,7 @@ from typing import Any
 
 from warmbatch_worker.config.capabilities import wants_encoder
 from warmbatch_worker.config.engine_choice import check_encoder, choose_engine
-from warmbatch_worker.config.resolved import Adaptation, Plan
+from warmbatch_worker.config.resolved import Adaptation, ResolvedConfig
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.engines.planned.hf_model import why_unsupported
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 _COMPILED_CONTEXT = 4096  # Each doubling adds shapes, and time to every start.
 
 
-def make_plan(models: Models, settings: WorkerSettings, device: Device) -> Plan:
+def make_plan(models: Models, settings: WorkerSettings, device: Device) -> ResolvedConfig:
     config = loading.read_config(models.main)
     dtype = device.choose_dtype(settings.dtype, loading.checkpoint_dtype(config))
     plan = replace(outline(models, settings, device.name), dtype=str(dtype).removeprefix("torch."))
@@ -38,7 +38,7 @@ def make_plan(models: Models, settings: WorkerSettings, device: Device) -> Plan:
     return replace(plan, weight_bytes=weight_bytes, original_fits=original_fits)
 
 
-def outline(models: Models, settings: WorkerSettings, device: str) -> Plan:
+def outline(models: Models, settings: WorkerSettings, device: str) -> ResolvedConfig:
     """As much as can be said without the device itself: the engine, the context and the route."""
     if settings.engine == "vllm" and not wants_encoder(settings, is_encoder=False):
         return _for_vllm(models, settings, device)
@@ -57,13 +57,13 @@ def outline(models: Models, settings: WorkerSettings, device: str) -> Plan:
             f"The adapter takes {adaptation.length} of the context's {context} tokens; raise --max-model-len."
         )
     route = choose_route(models, settings, device, config)
-    plan = Plan(models, settings, engine, settings.dtype, context, route, adaptation)
+    plan = ResolvedConfig(models, settings, engine, settings.dtype, context, route, adaptation)
     if models.draft:
         _check_draft(plan, device, loading.load_config(models.draft))
     return plan
 
 
-def _check_draft(plan: Plan, device: str, config: Any) -> None:
+def _check_draft(plan: ResolvedConfig, device: str, config: Any) -> None:
     settings = plan.settings
     others = {
         "static shapes": device == "hpu" or settings.static_shapes,
@@ -79,19 +79,21 @@ def _check_draft(plan: Plan, device: str, config: Any) -> None:
         raise Refused(f"The draft model has {positions:,} positions; add --max-model-len {positions}.")
 
 
-def _for_vllm(models: Models, settings: WorkerSettings, device: str) -> Plan:
+def _for_vllm(models: Models, settings: WorkerSettings, device: str) -> ResolvedConfig:
     """Which models it runs is for vLLM to say."""
     check_settings_for_vllm(settings, models, device)
     command_line(settings, models, device)
     config = loading.stock_config(models.main)
     check_has_no_head(models.main.name, config)
     context = loading.context_length(config.get_text_config(), settings.max_model_len)
-    return Plan(models, settings, "vllm", settings.dtype, context, "plain", Adaptation())
+    return ResolvedConfig(models, settings, "vllm", settings.dtype, context, "plain", Adaptation())
 
 
-def _for_embeddings(models: Models, settings: WorkerSettings, device: str, config: Any) -> Plan:
+def _for_embeddings(models: Models, settings: WorkerSettings, device: str, config: Any) -> ResolvedConfig:
     embedding_layout.check_architecture(models.main.name, config)
     check_encoder(settings, device, config, models)
     layout = embedding_layout.read_layout(models.main, config)
     context = embedding_layout.context_length(layout, config, settings.max_model_len)
-    return Plan(models, settings, "encoder", settings.dtype, context, "encoder", Adaptation(), embedding=layout)
+    return ResolvedConfig(
+        models, settings, "encoder", settings.dtype, context, "encoder", Adaptation(), embedding=layout
+    )

@@ -18,11 +18,11 @@ from warmbatch_worker.engines.vllm.startup import host_memory, start_vllm
 from warmbatch_worker.errors import Refused, WarmbatchError, first_line
 from warmbatch_worker.loading.source import Models
 from warmbatch_worker.ranks.group import Followers, OnLost, Ranks
-from warmbatch_worker.startup_cache import Cache
-from warmbatch_worker.worker import Profile, Worker
+from warmbatch_worker.startup_cache import StartupCache
+from warmbatch_worker.worker import Worker, WorkerProfile
 
 if TYPE_CHECKING:
-    from warmbatch_worker.model_runner import Replica
+    from warmbatch_worker.model_runner import ModelRunner
 
 
 class _Phases(dict[str, float]):
@@ -38,7 +38,7 @@ class _Phases(dict[str, float]):
 
 
 def start_worker(
-    models: Models, settings: WorkerSettings, cache: Cache, on_lost: OnLost, on_phase: Callable[[str], None]
+    models: Models, settings: WorkerSettings, cache: StartupCache, on_lost: OnLost, on_phase: Callable[[str], None]
 ) -> Worker:
     """Call it on the thread that will serve. `on_lost` is for when a rank fails, then or later."""
     phase = _Phases(on_phase)
@@ -75,7 +75,7 @@ def start_worker(
         return _warm(replica, cache, phase)
 
 
-def _warm(replica: "Replica", cache: Cache, phase: _Phases) -> Worker:
+def _warm(replica: "ModelRunner", cache: StartupCache, phase: _Phases) -> Worker:
     from warmbatch_worker.loading.loaders import shared_source
     from warmbatch_worker.loading.quantization.quantizer import Quantizer
     from warmbatch_worker.startup.weight_update import Swapper
@@ -124,7 +124,7 @@ def _warm(replica: "Replica", cache: Cache, phase: _Phases) -> Worker:
     description = device.description
     if plan.ranks > 1:
         description += f", {plan.ranks} ranks ({plan.route})"
-    profile = Profile(
+    profile = WorkerProfile(
         model=plan.models.main.name,
         version=plan.models.main.version,
         engine=plan.engine,

@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from warmbatch_worker.config.resolved import Plan
+from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.engines.base import Engine, probe
 from warmbatch_worker.errors import NotFinite, Refused, first_line
 from warmbatch_worker.loading import model as loading
 from warmbatch_worker.loading.adapters import adaptation_of, tokenizer_source
 from warmbatch_worker.loading.loaders import check_takes_new_weights, shared_source
 from warmbatch_worker.loading.source import Models
-from warmbatch_worker.model_runner import Replica
+from warmbatch_worker.model_runner import ModelRunner
 from warmbatch_worker.text.codec import TextCodec
 from warmbatch_worker.worker import Codec
 
@@ -23,7 +23,7 @@ _NO_PART_OF_THE_SHAPE = (
 
 
 class Swapper:
-    def __init__(self, replica: Replica, engine: Engine, codec: Codec) -> None:
+    def __init__(self, replica: ModelRunner, engine: Engine, codec: Codec) -> None:
         self._replica, self._engine, self._codec = replica, engine, codec
 
     def check(self, models: Models) -> None:
@@ -52,7 +52,7 @@ class Swapper:
             self._engine.reset()
             raise Refused(f"Cannot use the weights of {models.main.name}: {first_line(error)}.") from error
 
-    def _plan_for(self, models: Models) -> Plan:
+    def _plan_for(self, models: Models) -> ResolvedConfig:
         old, name = self._replica.plan, models.main.name
         was, config = loading.read_config(old.models.main), loading.read_config(models.main)
         check_takes_new_weights(old, was)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from warmbatch_worker.config.resolved import Plan
+from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.engines.base import Rules, Sample
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.request import Embedding, Encoding, Prompt, Request, Sampling
@@ -17,7 +17,7 @@ from warmbatch_worker.text.tokenizing import TextTokenizer, cut
 class EmbeddingCodec:
     has_reasoning = False
 
-    def __init__(self, tokenizer: Any, plan: Plan, vocabulary_size: int) -> None:
+    def __init__(self, tokenizer: Any, plan: ResolvedConfig, vocabulary_size: int) -> None:
         assert plan.embedding
         self._text, self._layout, self._context = TextTokenizer(tokenizer), plan.embedding, plan.context
         self._vocabulary_size = vocabulary_size

@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query
 from pydantic import BeforeValidator, Field, StringConstraints
 
-from warmbatch.api.context import BATCH, Caller, Calling, Item, own_id, page_of
-from warmbatch.api.errors import Problem
+from warmbatch.api.context import BATCH, Calling, Item, RequestContext, own_id, page_of
+from warmbatch.api.errors import ApiError
 from warmbatch.api.job_creation import Attempting, admit
 from warmbatch.api.schemas import Batch, Expiry, Model, Page, kept_seconds
 from warmbatch.fleet import control
@@ -16,9 +16,9 @@ from warmbatch.fleet.options import Priority, SubmitOptions
 from warmbatch.formats.openai.reader import endpoint_of
 from warmbatch.jobs.options import Options, Text, check_options
 from warmbatch.jobs.progress.status import Status
-from warmbatch.jobs.records import Job
+from warmbatch.jobs.records import JobRecord
 from warmbatch.storage import keys
-from warmbatch_worker.errors import Damaged, Refused
+from warmbatch_worker.errors import CorruptRecord, Refused
 
 router = APIRouter(tags=["Batches"])
 
@@ -40,7 +40,7 @@ class NewBatch(Options):
 @router.post("/batches")
 def create_batch(caller: Calling, attempt: Attempting, wish: NewBatch) -> Batch:
     if (file := caller.file(wish.input_file_id, "input_file_id")).purpose != "batch":
-        raise Problem(400, "That file holds results; give one with the purpose `batch`.", "input_file_id")
+        raise ApiError(400, "That file holds results; give one with the purpose `batch`.", "input_file_id")
     deadline = None if wish.completion_window == "none" else wish.completion_window
     options = check_options(SubmitOptions, {"deadline": deadline, "priority": wish.priority, "model": wish.model})
     options = options.model_copy(update={"labels": wish.metadata or {}})  # Unlike a label, a name here may hold "=".
@@ -71,7 +71,7 @@ def retrieve_batch(caller: Calling, batch_id: str) -> Batch:
 @router.post("/batches/{batch_id}/cancel")
 def cancel_batch(caller: Calling, batch_id: str) -> Batch:
     if (status := caller.status(job := caller.job(batch_id))).is_final and status.state != "cancelled":
-        raise Problem(409, f"The batch has already ended as {status.state}.", code="batch_ended")
+        raise ApiError(409, f"The batch has already ended as {status.state}.", code="batch_ended")
     control.cancel(caller.connection, job)
     return shown(caller, job)
 
@@ -87,15 +87,15 @@ def retrieve_model(caller: Calling, model: str) -> Model:
     return Model(id=model)
 
 
-def shown(caller: Caller, job: Job) -> Batch:
+def shown(caller: RequestContext, job: JobRecord) -> Batch:
     return Batch.of(job, caller.status(job))
 
 
 def page_of_jobs(
-    caller: Caller, after: str | None, limit: int, show: Callable[[Job, Status], Item]
+    caller: RequestContext, after: str | None, limit: int, show: Callable[[JobRecord, Status], Item]
 ) -> tuple[list[Item], bool]:
     def read(job_id: str) -> Item | None:
-        with suppress(Damaged, Refused):
+        with suppress(CorruptRecord, Refused):
             if job := caller.find_job(job_id):
                 return show(job, caller.status(job))
         return None

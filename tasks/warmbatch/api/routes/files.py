@@ -11,13 +11,13 @@ from pydantic import ValidationError
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import StreamingResponse
 
-from warmbatch.api.context import FILE, Caller, Calling, own_id, page_of
-from warmbatch.api.errors import Problem
+from warmbatch.api.context import FILE, Calling, RequestContext, own_id, page_of
+from warmbatch.api.errors import ApiError
 from warmbatch.api.multipart import describe_form, read_form
 from warmbatch.api.schemas import Deleted, Expiry, File, Page, kept_seconds
-from warmbatch.jobs import records
 from warmbatch.jobs.options import Options
-from warmbatch.storage import keys
+from warmbatch.jobs.records import FORMAT
+from warmbatch.storage import keys, records
 from warmbatch.teams import uploaded_files
 from warmbatch.teams.uploaded_files import PartWriter, TeamFile
 from warmbatch_worker.errors import StoreError
@@ -41,10 +41,10 @@ _FORM = describe_form(
 )
 
 
-def begin_file(caller: Caller) -> tuple[str, float]:
+def begin_file(caller: RequestContext) -> tuple[str, float]:
     """Its id, and the time."""
     now = caller.connection.now()
-    uploaded_files.expire_at(caller.store, now + UPLOAD_SECONDS + 3600, caller.team.name, id := records.new_job_id(now))
+    uploaded_files.expire_at(caller.store, now + UPLOAD_SECONDS + 3600, caller.team.name, id := records.new_id(now))
     return id, now
 
 
@@ -54,15 +54,15 @@ async def create_file(caller: Calling, request: Request) -> File:
     try:
         form = await read_form(request, "file", PartWriter(caller.store, team, id), caller.service.max_file_bytes)
         if not form.filename:
-            raise Problem(400, "`file` must be a file with a name; for curl, write file=@PATH.", "file")
+            raise ApiError(400, "`file` must be a file with a name; for curl, write file=@PATH.", "file")
         expires_at = now + kept_seconds(_fields(form.fields).expires_after)
         if await run_in_threadpool(caller.connection.now) > now + UPLOAD_SECONDS:
-            raise Problem(408, "The upload took more than a day; split the file.")
-    except (Problem, RequestValidationError):
+            raise ApiError(408, "The upload took more than a day; split the file.")
+    except (ApiError, RequestValidationError):
         with suppress(StoreError):
             await run_in_threadpool(uploaded_files.remove, caller.store, team, id)
         raise
-    file = TeamFile(records.FORMAT, team, id, form.filename, "batch", now, expires_at, [form.part])
+    file = TeamFile(FORMAT, team, id, form.filename, "batch", now, expires_at, [form.part])
     return File.of(await run_in_threadpool(uploaded_files.publish, caller.store, file))
 
 

@@ -10,10 +10,10 @@ from warmbatch.api.errors import not_found
 from warmbatch.api.replies import reply, replying
 from warmbatch.fleet.redis import redis_keys
 from warmbatch.fleet.redis.registry import WorkerInfo, read_workers
+from warmbatch.jobs.usage import Usage, total_usage
 from warmbatch.recipes.records import latest_dataset, newest_runs
 from warmbatch.recipes.runs.status import RunStatus, read_status
-from warmbatch.schedules.status import Outlook, outlooks
-from warmbatch.teams.usage import Usage, total_usage
+from warmbatch.schedules.status import ScheduleStatus, outlooks
 
 router = APIRouter(tags=["Beyond OpenAI"])
 
@@ -27,7 +27,7 @@ class Fleet(Struct):
 
 
 class Datasets(Struct):
-    schedules: list[Outlook]
+    schedules: list[ScheduleStatus]
     recipes: list[RunStatus]  # The newest run of each.
 
 

@@ -10,8 +10,8 @@ from fastapi import APIRouter, Query
 from pydantic import Field
 from starlette.responses import Response, StreamingResponse
 
-from warmbatch.api.context import BATCH, Caller, Calling
-from warmbatch.api.errors import Problem
+from warmbatch.api.context import BATCH, Calling, RequestContext
+from warmbatch.api.errors import ApiError
 from warmbatch.api.job_creation import Attempting, admit, admit_retry
 from warmbatch.api.replies import reply, replying
 from warmbatch.api.routes.batches import Limit, page_of_jobs, shown
@@ -24,10 +24,10 @@ from warmbatch.jobs.create.idempotency import job_under
 from warmbatch.jobs.options import Options
 from warmbatch.jobs.progress.status import Status
 from warmbatch.jobs.progress.timeline import Point, read_points
-from warmbatch.jobs.records import Job
+from warmbatch.jobs.records import JobRecord
 from warmbatch.jobs.results.export import export
 from warmbatch.jobs.results.objects import read_results
-from warmbatch.jobs.results.sample_rows import Glimpse, glimpses
+from warmbatch.jobs.results.sample_rows import SampleRow, sample_rows
 from warmbatch.storage.files.local import LocalFile
 
 router = APIRouter(tags=["Beyond OpenAI"])
@@ -56,7 +56,7 @@ def create_job(caller: Calling, attempt: Attempting, wish: NewJob) -> Batch:
         parts, size = parts + len(file.parts), size + file.bytes
         if parts > _MOST_PARTS or size > caller.service.max_file_bytes:
             limits = f"{caller.service.max_file_bytes:,} bytes in {_MOST_PARTS:,} parts"
-            raise Problem(413, f"A job's files may have {limits} together; split it.", "input_file_ids", "too_large")
+            raise ApiError(413, f"A job's files may have {limits} together; split it.", "input_file_ids", "too_large")
     return shown(caller, admit(caller, attempt, files, wish.options))
 
 
@@ -82,10 +82,10 @@ def retrieve_timeline(caller: Calling, batch_id: str) -> Response:
     return reply(read_points(caller.store, caller.job(batch_id).id))
 
 
-@router.get("/batches/{batch_id}/sample", responses=replying(list[Glimpse]))
+@router.get("/batches/{batch_id}/sample", responses=replying(list[SampleRow]))
 def retrieve_sample(caller: Calling, batch_id: str, limit: Annotated[int, Query(ge=1, le=200)] = 20) -> Response:
     """Some prompts beside their answers."""
-    return reply(glimpses(caller.store, caller.job(batch_id).id, limit))
+    return reply(sample_rows(caller.store, caller.job(batch_id).id, limit))
 
 
 @router.get("/batches/{batch_id}/results", response_class=StreamingResponse, responses={200: {"content": {BYTES: {}}}})
@@ -93,7 +93,7 @@ def download_results(caller: Calling, batch_id: str, format: Format = "jsonl", f
     """In input order, failures included; while it runs, the rows that are finished. `objects` is the client's."""
     job = caller.job(batch_id)
     if not job.question and format not in ("jsonl", "objects"):
-        raise Problem(400, f"A Batch file's results are JSON lines, not {format}; leave `format` out.", "format")
+        raise ApiError(400, f"A Batch file's results are JSON lines, not {format}; leave `format` out.", "format")
     # Whole first, so that a failure is not a download cut short.
     with caller.heavy_work(), tempfile.TemporaryDirectory() as folder:
         path = Path(folder, f"{BATCH}{job.id}.{format}")
@@ -128,7 +128,7 @@ def delete_batch(caller: Calling, batch_id: str, with_retries: bool = False) -> 
     return Deleted(id=BATCH + job_id, object="batch")
 
 
-def _write_results(caller: Caller, job: Job, path: Path, formula_guard: bool) -> int:
+def _write_results(caller: RequestContext, job: JobRecord, path: Path, formula_guard: bool) -> int:
     if path.suffix != ".objects":
         return export(caller.store, job, LocalFile(path), formula_guard).totals.rows
     with path.open("wb") as file:

@@ -9,7 +9,7 @@ from warmbatch.cli.exits import Exit, leave_at_once, on_signal
 from warmbatch.cli.flags import fleet_options as fleet
 from warmbatch.cli.flags import options
 from warmbatch.cli.flags.worker_flags import WorkerFlags, with_worker_flags
-from warmbatch.cli.output.terminal import answer, answer_json
+from warmbatch.cli.output.terminal import print_json, print_result
 from warmbatch.doctor import check_libraries, check_redis, check_store
 from warmbatch.models.resolve import check_worker_extra
 from warmbatch_worker.errors import WarmbatchError
@@ -41,9 +41,9 @@ def doctor(
         for finding in _findings(model, flags, store, broker):
             findings.append(finding)
             if not as_json:
-                answer(f"{finding.state:<9}{finding.check:<11}{finding.message}")
+                print_result(f"{finding.state:<9}{finding.check:<11}{finding.message}")
     if as_json:
-        answer_json([finding._asdict() for finding in findings])
+        print_json([finding._asdict() for finding in findings])
     raise typer.Exit(Exit.UNFINISHED if any(finding.state == "failed" for finding in findings) else Exit.SUCCEEDED)
 
 

@@ -39,16 +39,16 @@ def worker(
 ) -> None:
     """Warm a model once, then run the shards of job after job. SIGTERM hands them back."""
     from warmbatch.fleet.worker.process import WorkerProcess
-    from warmbatch.fleet.worker.weight_updates import Follower
+    from warmbatch.fleet.worker.weight_updates import WeightUpdater
 
     check_worker_extra()
     name, settings = served_model_name or model, flags.settings(takes_new_weights=follow_weights or wait_for_weights)
     process = _process_settings(store, broker, host, port, lease_seconds, log_format)
 
-    def start(store: Store, *callbacks: Any) -> tuple[Worker, Follower | None]:
+    def start(store: Store, *callbacks: Any) -> tuple[Worker, WeightUpdater | None]:
         models = flags.find_models(model, SKELETON if wait_for_weights else MODEL)
         worker = warm_up(models, settings, store, *callbacks)
-        return worker, Follower(
+        return worker, WeightUpdater(
             store, name, models, worker, settings.scratch_dir
         ) if settings.takes_new_weights else None
 
@@ -69,14 +69,14 @@ def controller(
     config: options.Config = None,
 ) -> None:
     """Keep jobs and recipes moving, and fire schedules. It publishes the backlog, and is safe to run twice."""
-    from warmbatch.fleet.controller.pod_deletion_cost import BusyPods
+    from warmbatch.fleet.controller.pod_deletion_cost import PodDeletionCosts
     from warmbatch.fleet.controller.process import ControllerProcess
     from warmbatch.schedules.definitions import read_declared
-    from warmbatch.schedules.scheduler import Timekeeper
+    from warmbatch.schedules.scheduler import ScheduleWatcher
 
-    timekeeper = partial(Timekeeper, None if schedules is None else read_declared(schedules))
+    timekeeper = partial(ScheduleWatcher, None if schedules is None else read_declared(schedules))
     seconds = fleet.parse_duration("--match-wait", match_wait)
-    pods = BusyPods(service_account) if service_account else None
+    pods = PodDeletionCosts(service_account) if service_account else None
     process = _process_settings(store, broker, host, port, lease_seconds, log_format)
     ControllerProcess(process, seconds, timekeeper, pods).run()
 

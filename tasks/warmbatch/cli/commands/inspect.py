@@ -8,10 +8,10 @@ import msgspec
 
 from warmbatch.cli.flags import fleet_options as fleet
 from warmbatch.cli.flags import options
-from warmbatch.cli.flags.connection import Place, with_place
+from warmbatch.cli.flags.connection import ConnectionFlags, with_place
 from warmbatch.cli.output.progress import View
 from warmbatch.cli.output.report import labelled, moment, statistics_lines
-from warmbatch.cli.output.terminal import answer, answer_json, answer_table, say
+from warmbatch.cli.output.terminal import print_json, print_message, print_result, print_table
 from warmbatch.client.client import Status
 from warmbatch.storage.keys import DEFAULT_TEAM
 
@@ -23,18 +23,18 @@ def status(
     job: fleet.JobId,
     *,
     json: fleet.Json = False,
-    place: Place,
+    place: ConnectionFlags,
     config: options.Config = None,
 ) -> None:
     """Show a job's state, what it waits for, and its statistics."""
     found = place.client().job(job).status()
     if json:
-        answer_json(found)
+        print_json(found)
         return
     for label, text in (*_status_lines(found), *statistics_lines(found)):
-        answer(labelled(label, text))
+        print_result(labelled(label, text))
     for text in found.notes:
-        answer(labelled("Note", text))
+        print_result(labelled("Note", text))
 
 
 @with_place
@@ -43,7 +43,7 @@ def results(
     *,
     output: fleet.ResultsOutput = None,
     formula_guard: options.FormulaGuard = True,
-    place: Place,
+    place: ConnectionFlags,
     config: options.Config = None,
 ) -> None:
     """Write a job's results in input order. While it runs, it writes those that are finished."""
@@ -55,7 +55,9 @@ def results(
         for rows, result in enumerate(handle.results(), 1):  # noqa: B007 (the last one is the count)
             sys.stdout.buffer.write(msgspec.json.encode(result.line) + b"\n")
         sys.stdout.flush()
-    say(f"Wrote {rows:,} rows." if rows >= total else f"Wrote the {rows:,} rows that are finished, of {total:,}.")
+    print_message(
+        f"Wrote {rows:,} rows." if rows >= total else f"Wrote the {rows:,} rows that are finished, of {total:,}."
+    )
 
 
 @with_place
@@ -65,14 +67,14 @@ def jobs(
     state: fleet.StateFilter = None,
     limit: fleet.Limit = 20,
     json: fleet.Json = False,
-    place: Place,
+    place: ConnectionFlags,
     config: options.Config = None,
 ) -> None:
     """List jobs, newest first."""
     matching = (job for job in place.client().jobs(labels=fleet.parse_labels(label)) if state in (None, job.state))
     shown = list(islice(matching, limit))
     if json:
-        answer_json(shown)
+        print_json(shown)
     elif shown:
         has_teams = any(job.team != DEFAULT_TEAM for job in shown)
         rows = (
@@ -88,24 +90,26 @@ def jobs(
             ]
             for job in shown
         )
-        answer_table([["JOB", "STATE", "ROWS", "MODEL", "PRIORITY", "CREATED", *["TEAM"] * has_teams, "LABELS"], *rows])
+        print_table([["JOB", "STATE", "ROWS", "MODEL", "PRIORITY", "CREATED", *["TEAM"] * has_teams, "LABELS"], *rows])
     else:
-        say("No job matches." if label or state else "There are no jobs in this store; `warmbatch submit` makes one.")
+        print_message(
+            "No job matches." if label or state else "There are no jobs in this store; `warmbatch submit` makes one."
+        )
     if next(matching, None):
-        say(f"These are the newest {limit:,}; --limit shows more.")
+        print_message(f"These are the newest {limit:,}; --limit shows more.")
 
 
 @with_place
 def workers(
     *,
     json: fleet.Json = False,
-    place: Place,
+    place: ConnectionFlags,
     config: options.Config = None,
 ) -> None:
     """List the workers. Those that failed or were lost stay for a day."""
     found = place.client().workers()
     if json:
-        answer_json(found)
+        print_json(found)
     elif found:
         rows = (
             [
@@ -121,12 +125,12 @@ def workers(
             ]
             for w in found
         )
-        answer_table([["WORKER", "STATE", "MODEL", "VERSION", "DTYPE", "DEVICE", "SHARDS", "ROWS", "SEEN"], *rows])
+        print_table([["WORKER", "STATE", "MODEL", "VERSION", "DTYPE", "DEVICE", "SHARDS", "ROWS", "SEEN"], *rows])
         for name, failure in ((worker.name, worker.last_failure) for worker in found):
             if failure:
-                answer(f"Last failure of {name}, at {moment(failure.at)}: {failure.message}")
+                print_result(f"Last failure of {name}, at {moment(failure.at)}: {failure.message}")
     else:
-        say("There are no workers; `warmbatch worker --model NAME` starts one.")
+        print_message("There are no workers; `warmbatch worker --model NAME` starts one.")
 
 
 def _status_lines(job: Status) -> Iterator[tuple[str, str]]:

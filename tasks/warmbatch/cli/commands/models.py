@@ -10,7 +10,7 @@ from warmbatch.cli.exits import leave_at_once, on_signal
 from warmbatch.cli.flags import fleet_options as fleet
 from warmbatch.cli.flags import options
 from warmbatch.cli.flags.worker_flags import WorkerFlags, with_worker_flags
-from warmbatch.cli.output.terminal import say
+from warmbatch.cli.output.terminal import print_message
 from warmbatch.models.resolve import check_worker_extra, warm_up
 from warmbatch.storage.addresses import store_at
 from warmbatch_worker.errors import Refused
@@ -30,7 +30,7 @@ def calibrate(
     settings, storage = replace(flags, quantize="fp8").settings(), store_at(store)
     with on_signal(leave_at_once):
         profile = warm_up(flags.find_models(model), settings, storage).profile
-    say(f"{storage} has the calibration of {model} for {profile.device}, {profile.dtype}: {profile.variant}.")
+    print_message(f"{storage} has the calibration of {model} for {profile.device}, {profile.dtype}: {profile.variant}.")
 
 
 def stage(
@@ -50,8 +50,8 @@ def stage(
         wanted, left_out = files_to_stage(find_model(model, revision, token, False, KINDS))
         if left_out:
             more = f" and {len(left_out) - _NAMED} more" if len(left_out) > _NAMED else ""
-            say(f"Leaving out what loading does not read: {', '.join(left_out[:_NAMED])}{more}.")
+            print_message(f"Leaving out what loading does not read: {', '.join(left_out[:_NAMED])}{more}.")
         return wanted
 
     stage_model(files, address)
-    say(f"Staged {model}. Workers take it with: --model {address} --served-model-name {model}")
+    print_message(f"Staged {model}. Workers take it with: --model {address} --served-model-name {model}")

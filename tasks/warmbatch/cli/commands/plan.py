@@ -14,11 +14,11 @@ from warmbatch.cli.flags import options
 from warmbatch.cli.flags.input_flags import InputFlags, with_input_flags
 from warmbatch.cli.flags.worker_flags import WorkerFlags, with_worker_flags
 from warmbatch.cli.output.report import failure_lines, labelled
-from warmbatch.cli.output.terminal import answer, answer_json
+from warmbatch.cli.output.terminal import print_json, print_result
 from warmbatch.jobs.create.inputs import open_input
 from warmbatch.jobs.dry_run.time_estimate import estimate
 from warmbatch.jobs.dry_run.token_count import forecast
-from warmbatch.jobs.records import Limits
+from warmbatch.jobs.records import TokenLimits
 from warmbatch.jobs.results.export import output_at
 from warmbatch.jobs.shards import with_distinct_ids
 from warmbatch.models.resolve import check_worker_extra
@@ -58,7 +58,7 @@ def plan(
     address = one_input(input, input_file)
     with on_signal(leave_at_once), collecting_notes() as notes, open_input(address, wishes, model) as source:
         rehearsal = Rehearsal(flags.find_models(source.model), flags.settings(source.task))
-        rows, limits = with_distinct_ids(source.rows(0), wishes.is_table), Limits(wishes.max_tokens)
+        rows, limits = with_distinct_ids(source.rows(0), wishes.is_table), TokenLimits(wishes.max_tokens)
         found = forecast(rows, source.question, limits, rehearsal.codec, rehearsal.check, rehearsal.engine, time.time())
     with store_errors_refused():
         timing = estimate(storage, source.model, rehearsal.engine, flags.dtype, found)
@@ -80,10 +80,10 @@ def plan(
         "time": timing and timing._asdict(),
     }
     if json:
-        answer_json(report)
+        print_json(report)
         return
     for label, text in _lines(report, wishes.is_table, str(storage)):
-        answer(labelled(label, text))
+        print_result(labelled(label, text))
 
 
 def _lines(report: dict[str, Any], is_table: bool, store: str) -> Iterator[tuple[str, str]]:

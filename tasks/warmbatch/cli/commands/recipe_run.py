@@ -12,11 +12,11 @@ from warmbatch.cli.flags import options
 from warmbatch.cli.flags import recipe_options as recipe
 from warmbatch.cli.flags.worker_flags import WorkerFlags, with_worker_flags
 from warmbatch.cli.output.recipe_report import Preview, end_with
-from warmbatch.cli.output.terminal import say
+from warmbatch.cli.output.terminal import print_message
 from warmbatch.cli.recipe_workers import RecipeWorkers
-from warmbatch.recipes.recipe_file import Script, read_script
+from warmbatch.recipes.recipe_file import RecipeFile, read_script
 from warmbatch.recipes.records import Run, Terms
-from warmbatch.recipes.run_context import Occasion
+from warmbatch.recipes.run_context import RunContext
 from warmbatch.recipes.runs.status import read_status
 from warmbatch.recipes.step_jobs import Waiting
 from warmbatch.storage.addresses import file_at, store_at
@@ -72,16 +72,24 @@ def run(
     end_with(replace(read_status(storage, made), dataset=address), stats)
 
 
-def _preview(script: Script, occasion: Occasion, flags: WorkerFlags, cache: Store | None, output: str | None) -> None:
+def _preview(
+    script: RecipeFile, occasion: RunContext, flags: WorkerFlags, cache: Store | None, output: str | None
+) -> None:
     shown = Preview()
     with tempfile.TemporaryDirectory() as folder, on_signal(leave):
         store, small = store_at(folder), replace(script, given=script.given | _PREVIEW)
         shown.show(read_status(store, _make(store, small, occasion, Terms(), flags, cache or store, shown.watch)))
-    say(f"This was a preview, and {output or 'the output'} is untouched.")
+    print_message(f"This was a preview, and {output or 'the output'} is untouched.")
 
 
 def _make(
-    store: Store, script: Script, occasion: Occasion, terms: Terms, flags: WorkerFlags, cache: Store, watch: "Watcher"
+    store: Store,
+    script: RecipeFile,
+    occasion: RunContext,
+    terms: Terms,
+    flags: WorkerFlags,
+    cache: Store,
+    watch: "Watcher",
 ) -> Run:
     from warmbatch.recipes.loading import load
     from warmbatch.recipes.runs.create import fingerprint, open_run
@@ -91,13 +99,13 @@ def _make(
         workers = RecipeWorkers(loaded.pipeline.models, flags)
         made = open_run(store, fingerprint(loaded, terms.continues, workers.versions), loaded, terms, time.time())
     for text in made.notes:
-        say(text)
+        print_message(text)
     if (status := read_status(store, made)).is_final:
-        say(f"Run {made.id} has been made already; another --seed makes a new one.")
+        print_message(f"Run {made.id} has been made already; another --seed makes a new one.")
     else:
         dated = f" and the date {occasion.date}" * loaded.is_dated
         begun = f", {status.accepted:,} rows accepted so far" * bool(status.attempts)
-        say(f"Run {made.id} of {made.name}, with the seed {occasion.seed}{dated}{begun}.")
+        print_message(f"Run {made.id} of {made.name}, with the seed {occasion.seed}{dated}{begun}.")
     while True:
         try:
             advance(store, made, loaded.pipeline, watch)

@@ -14,19 +14,20 @@ from warmbatch.cli.flags import options
 from warmbatch.cli.flags import recipe_options as recipe
 from warmbatch.cli.output.recipe_report import end_with, rows_of, run_lines
 from warmbatch.cli.output.report import moment
-from warmbatch.cli.output.terminal import answer, answer_json, answer_table, say
+from warmbatch.cli.output.terminal import print_json, print_message, print_result, print_table
 from warmbatch.client.client import Client
 from warmbatch.errors import UnknownJob, WaitTimeout
 from warmbatch.fleet.connection import Connection
 from warmbatch.fleet.controller.recipe_runs import cancel_run, order_run
 from warmbatch.fleet.options import RunOptions
 from warmbatch.fleet.status import read_status as read_job_status
-from warmbatch.jobs import records
 from warmbatch.jobs.options import check_options
+from warmbatch.jobs.records import find_job
 from warmbatch.recipes.recipe_file import read_script
 from warmbatch.recipes.records import Run, Terms, find_run, latest_complete, newest_runs, run_meant, submitted_ids
 from warmbatch.recipes.runs.deletion import delete_run
 from warmbatch.recipes.runs.status import RunStatus, read_status
+from warmbatch.storage import records
 from warmbatch.storage.addresses import file_at, is_remote
 from warmbatch.storage.overwrites import check_overwrites
 from warmbatch_worker.errors import Refused, Unreachable, WarmbatchError
@@ -71,15 +72,15 @@ def submit(
         if terms not in (run.terms, Terms(continues)):
             raise Refused(f"Run {run.id} has another --priority, --label or --retention; leave them out to find it.")
         order_run(storage, board, run, output if output and is_remote(output) else None)
-    answer(run.id)
+    print_result(run.id)
     for text in run.notes:
-        say(text)
+        print_message(text)
     if (found := read_status(storage, run)).is_final:
-        say(f"Run {run.id} has been made already; another --seed makes a new one.")
+        print_message(f"Run {run.id} has been made already; another --seed makes a new one.")
     elif wait:
         found = _wait(connection, run, timeout)
     else:
-        say(f"Run {run.id} of {run.name} is with the fleet; `warmbatch recipe status {run.id}` shows it.")
+        print_message(f"Run {run.id} of {run.name} is with the fleet; `warmbatch recipe status {run.id}` shows it.")
         return
     if folder and found.dataset not in (None, folder.identity):
         write_dataset(storage, run, folder)
@@ -98,22 +99,22 @@ def status(
     storage = Connection(store, None).store
     shown = [read_status(storage, each) for each in ([run_meant(storage, run)] if run else newest_runs(storage))]
     if json:
-        answer_json(shown[0] if run else shown)
+        print_json(shown[0] if run else shown)
     elif run:
         for line in (*run_lines(shown[0]), *filter(None, [shown[0].error])):
-            answer(line)
+            print_result(line)
     elif shown:
         rows = ([each.recipe, each.run, each.state, rows_of(each), moment(each.created_at)] for each in shown)
-        answer_table([["RECIPE", "RUN", "STATE", "ROWS", "CREATED"], *rows])
+        print_table([["RECIPE", "RUN", "STATE", "ROWS", "CREATED"], *rows])
     else:
-        say("There are no recipes in this store; `warmbatch recipe submit` makes one.")
+        print_message("There are no recipes in this store; `warmbatch recipe submit` makes one.")
 
 
 def latest(name: recipe.RecipeName, store: fleet.Store = None, config: options.Config = None) -> None:
     """Print the address of the recipe's newest complete dataset."""
     if (address := Client(store or "").latest_dataset(name)) is None:
         raise WarmbatchError(f"{name!r} has no complete run in this store; `warmbatch recipe status` lists them.")
-    answer(address)
+    print_result(address)
 
 
 def results(
@@ -128,7 +129,7 @@ def results(
         raise Refused(f"Run {found.id} has not ended, and a dataset appears only whole; `recipe status` shows it.")
     (folder := dataset_folder(output)).check_writable("--output")
     write_dataset(storage, found, folder)
-    say(f"Wrote run {found.id}, with {rows_of(read_status(storage, found))} rows, to {folder}.")
+    print_message(f"Wrote run {found.id}, with {rows_of(read_status(storage, found))} rows, to {folder}.")
 
 
 def cancel(
@@ -139,7 +140,7 @@ def cancel(
     cancel_run(connection, found := run_meant(connection.store, run))
     if (state := read_status(connection.store, found).state) == "in_progress":
         raise Refused(f"Run {found.id} belongs to a `warmbatch recipe run` command; stop that.")
-    say(f"Run {found.id} is {state}.")
+    print_message(f"Run {found.id} is {state}.")
 
 
 def delete(
@@ -151,12 +152,12 @@ def delete(
         raise Refused(f"Name the run by its id; the newest of {run} is {found.id}.")
     cancel_run(connection, found)
     delete_run(connection.store, found, connection.now())
-    say(f"Run {run} is deleted.")
+    print_message(f"Run {run} is deleted.")
 
 
 def _wait(connection: Connection, run: Run, timeout: float | None) -> RunStatus:
     def leave(signal_number: int) -> NoReturn:
-        say("Interrupted. The run goes on, and the same command comes back to it.")
+        print_message("Interrupted. The run goes on, and the same command comes back to it.")
         raise SystemExit(128 + signal_number)
 
     began, told = time.monotonic(), ""
@@ -168,7 +169,7 @@ def _wait(connection: Connection, run: Run, timeout: float | None) -> RunStatus:
                 if (found := read_status(connection.store, run)).is_final:
                     return found
                 if (news := _news(connection, found)) != told:
-                    say(told := news)
+                    print_message(told := news)
             waited = time.monotonic() - began
             if (left := (math.inf if timeout is None else timeout) - waited) <= 0:
                 raise WaitTimeout(f"After {timeout:g} s, run {run.id} is still going; the same command waits again.")
@@ -177,7 +178,7 @@ def _wait(connection: Connection, run: Run, timeout: float | None) -> RunStatus:
 
 def _news(connection: Connection, found: RunStatus) -> str:
     news = f"{rows_of(found)} rows accepted"
-    if not (job := found.job and records.find_job(connection.store, found.job)):
+    if not (job := found.job and find_job(connection.store, found.job)):
         first = submitted_ids(connection.store, found.recipe)[-1:]
         if first in ([], [found.run]):
             return f"{news}; waiting for the controller."

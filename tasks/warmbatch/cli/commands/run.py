@@ -14,13 +14,13 @@ from warmbatch.cli.flags.input_flags import InputFlags, with_input_flags
 from warmbatch.cli.flags.worker_flags import WorkerFlags, with_worker_flags
 from warmbatch.cli.local_jobs import LocalJob, prepare, run_all
 from warmbatch.cli.output.report import labelled, show_statistics
-from warmbatch.cli.output.terminal import say
+from warmbatch.cli.output.terminal import print_message
 from warmbatch.formats.openai.writer import NEVER_RUN
 from warmbatch.jobs.create.inputs import open_input
 from warmbatch.jobs.create.resume import Intent
 from warmbatch.jobs.options import InputOptions
 from warmbatch.jobs.progress.statistics import Statistics, Sweep
-from warmbatch.jobs.records import Limits
+from warmbatch.jobs.records import TokenLimits
 from warmbatch.jobs.results.export import export, export_sweep, output_at
 from warmbatch.jobs.shards import SHARD_ROWS
 from warmbatch.models.resolve import check_worker_extra
@@ -91,7 +91,7 @@ def run(
                     dtype=settings.dtype,
                     seed=seed,
                     shard_rows=shard_rows or SHARD_ROWS,
-                    limits=Limits(wishes.max_tokens, settings.max_model_len),
+                    limits=TokenLimits(wishes.max_tokens, settings.max_model_len),
                     retry=retry,
                     trust_remote_code=flags.trust_remote_code,
                     variant=run_digest(settings, models),
@@ -100,13 +100,13 @@ def run(
                 )
                 jobs.append(prepare(storage, intent, models, source, wishes.reuse))
         if shard_rows not in (None, cut := jobs[0].job.shard_rows):
-            say(f"The job is already cut into shards of {cut} rows; --shard-rows is for new jobs.")
+            print_message(f"The job is already cut into shards of {cut} rows; --shard-rows is for new jobs.")
         jobs[0].effort.prepare_seconds = time.perf_counter() - began
         run_all(storage, jobs, settings, wishes.token_budget, max_failed)
         figures = _export(storage, jobs, results, wishes.formula_guard, is_sweep=bool(swept))
         if stats:
             write_statistics(file_at(stats), Sweep(figures) if swept else figures[0])
-        say(labelled("Output", output))
+        print_message(labelled("Output", output))
     if not jobs[0].is_whole:
         raise WarmbatchError(
             "The token budget is spent. The output has the finished rows; a larger one resumes the job."

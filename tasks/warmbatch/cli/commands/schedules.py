@@ -9,7 +9,7 @@ from warmbatch.cli.flags import fleet_options as fleet
 from warmbatch.cli.flags import options
 from warmbatch.cli.flags import recipe_options as recipe
 from warmbatch.cli.flags.input_flags import InputFlags, with_input_flags
-from warmbatch.cli.output.terminal import answer, answer_json, answer_table, say
+from warmbatch.cli.output.terminal import print_json, print_message, print_result, print_table
 from warmbatch.fleet.connection import Connection
 from warmbatch.fleet.options import SubmitOptions
 from warmbatch.jobs.options import check_options
@@ -19,7 +19,7 @@ from warmbatch.schedules import definitions
 from warmbatch.schedules.copies import local_inputs
 from warmbatch.schedules.cron import local_time
 from warmbatch.schedules.records import latest_definition
-from warmbatch.schedules.status import Outlook, outlook, outlooks
+from warmbatch.schedules.status import ScheduleStatus, outlook, outlooks
 from warmbatch.storage.addresses import is_remote
 from warmbatch_worker.errors import Refused, store_errors_refused
 
@@ -73,28 +73,30 @@ def add(
     definitions.check_with_files(storage, schedule)
     seen = outlook(storage, definitions.put(storage, schedule, old, connection.now()))
     if is_remote(str(storage)) and (local := local_inputs(schedule)):
-        say(f"The store now has a copy of {', '.join(local)}. For data that changes, give an s3:// address.")
-    say(f"The schedule {name} is next due at {_time(seen.next, seen)}.")
+        print_message(f"The store now has a copy of {', '.join(local)}. For data that changes, give an s3:// address.")
+    print_message(f"The schedule {name} is next due at {_time(seen.next, seen)}.")
     with suppress(RedisError):
         if (board := connection.board) and not board.has_controller(board.now()):
-            say("No controller is running, and only a controller fires schedules; start `warmbatch controller`.")
+            print_message(
+                "No controller is running, and only a controller fires schedules; start `warmbatch controller`."
+            )
 
 
 def show(*, json: fleet.Json = False, store: fleet.Store = None, config: options.Config = None) -> None:
     """List the schedules. Each shows its next run, and its last with the outcome."""
     found = outlooks(Connection(store, None).store)
     if json:
-        answer_json(found)
+        print_json(found)
         return
     if not found:
-        say("There are no schedules in this store; `warmbatch schedule add` makes one.")
+        print_message("There are no schedules in this store; `warmbatch schedule add` makes one.")
         return
-    answer_table([["NAME", "CRON", "TIME ZONE", "NEXT", "LAST", "OUTCOME", "RUN OR JOB"], *map(_row, found)])
+    print_table([["NAME", "CRON", "TIME ZONE", "NEXT", "LAST", "OUTCOME", "RUN OR JOB"], *map(_row, found)])
     for each in found:
         if each.last and each.last.error:
-            answer(f"Last run of {each.name}: {each.last.error}")
+            print_result(f"Last run of {each.name}: {each.last.error}")
         if each.missed_at:
-            answer(f"{each.name} last missed or skipped a run at {_time(each.missed_at, each)}.")
+            print_result(f"{each.name} last missed or skipped a run at {_time(each.missed_at, each)}.")
 
 
 def remove(name: recipe.ScheduleName, store: fleet.Store = None, config: options.Config = None) -> None:
@@ -106,13 +108,13 @@ def remove(name: recipe.ScheduleName, store: fleet.Store = None, config: options
         definitions.remove(connection.store, old)
     if not old or old.is_removed:
         raise Refused(f"There is no schedule {name!r}; `warmbatch schedule list` shows them.")
-    say(f"The schedule {name} is removed.")
+    print_message(f"The schedule {name} is removed.")
 
 
-def _row(each: Outlook) -> list[str]:
+def _row(each: ScheduleStatus) -> list[str]:
     last = [_time(each.last.due, each), each.last.outcome, each.last.id or ""] if each.last else ["never", "", ""]
     return [each.name, each.cron, each.timezone, _time(each.next, each), *last]
 
 
-def _time(moment: float | None, schedule: Outlook) -> str:
+def _time(moment: float | None, schedule: ScheduleStatus) -> str:
     return "no time" if moment is None else f"{local_time(moment, schedule.timezone):%Y-%m-%d %H:%M %Z}"

@@ -11,11 +11,11 @@ from warmbatch.cli.exits import on_signal, rows_exit
 from warmbatch.cli.files import check_writable, one_input, write_statistics
 from warmbatch.cli.flags import fleet_options as fleet
 from warmbatch.cli.flags import options
-from warmbatch.cli.flags.connection import Place, with_place
+from warmbatch.cli.flags.connection import ConnectionFlags, with_place
 from warmbatch.cli.flags.input_flags import InputFlags, with_input_flags
 from warmbatch.cli.output.progress import View, showing
 from warmbatch.cli.output.report import labelled, show_statistics
-from warmbatch.cli.output.terminal import answer, say
+from warmbatch.cli.output.terminal import print_message, print_result
 from warmbatch.client.client import Job, Refused, Status, WarmbatchError
 from warmbatch.jobs.options import InputOptions, check_options
 from warmbatch.notes import collecting_notes, note
@@ -47,7 +47,7 @@ def submit(
     team: fleet.Team = None,
     timeout: fleet.Timeout = None,
     stats: options.Stats = None,
-    place: Place,
+    place: ConnectionFlags,
     config: options.Config = None,
 ) -> None:
     """Hand a Batch file or a table to the fleet. It prints the job's id."""
@@ -89,7 +89,7 @@ def retry(
     deadline: fleet.Deadline = None,
     timeout: fleet.Timeout = None,
     stats: options.Stats = None,
-    place: Place,
+    place: ConnectionFlags,
     config: options.Config = None,
 ) -> None:
     """Rerun a job's failed rows as a new job. It prints that job's id, whose results are the whole merged set."""
@@ -110,7 +110,7 @@ def wait(
     *,
     timeout: fleet.Timeout = None,
     stats: options.Stats = None,
-    place: Place,
+    place: ConnectionFlags,
     config: options.Config = None,
 ) -> None:
     """Wait for a job to end. Exits with 0 if every row succeeded, 3 if some failed, and 1 if it did not complete."""
@@ -127,7 +127,7 @@ class _Ending:
     timeout: float | None
     output: str | None
     stats: str | None
-    place: Place
+    place: ConnectionFlags
 
     @property
     def fleet_output(self) -> str | None:
@@ -151,22 +151,26 @@ class _Ending:
             raise Refused("--timeout and --stats are for waiting; add --wait.")
 
     def follow(self, job: Job) -> None:
-        answer(job.id)
+        print_result(job.id)
         status = job.status()
         rows = f"{status.rows.total - status.rows.reused:,} rows" + (" to retry" if status.retry_of else "")
         rows += f" ({status.rows.reused:,} more are reused)" * bool(status.rows.reused and not status.retry_of)
         rows = "its rows, once they are checked," if status.state == "validating" else rows
-        say(f"Job {job.id}: {rows} on {status.model.name}" + (f", for {status.output}." if status.output else "."))
+        print_message(
+            f"Job {job.id}: {rows} on {status.model.name}" + (f", for {status.output}." if status.output else ".")
+        )
         if self.wait:
             self.wait_for(job)
         elif status.waiting_for and not status.waiting_for.startswith("its turn"):
-            say(f"It is waiting for {status.waiting_for}.")
+            print_message(f"It is waiting for {status.waiting_for}.")
 
     def wait_for(self, job: Job) -> NoReturn:
         def leave(signal_number: int) -> NoReturn:
-            say(f"Interrupted. The job goes on: `warmbatch wait {job.id}` comes back to it.")
+            print_message(f"Interrupted. The job goes on: `warmbatch wait {job.id}` comes back to it.")
             if self._own_output:
-                say(f"Then `warmbatch results {job.id} -o {shlex.quote(self._own_output)}` writes the output.")
+                print_message(
+                    f"Then `warmbatch results {job.id} -o {shlex.quote(self._own_output)}` writes the output."
+                )
             raise SystemExit(128 + signal_number)
 
         with on_signal(leave):
@@ -177,7 +181,7 @@ class _Ending:
             if self._own_output and status.rows.total:
                 job.save(self._own_output)
         if status.rows.total and (output := self._own_output or (status.state != "failed" and status.output)):
-            say(labelled("Output", os.fspath(output)))
+            print_message(labelled("Output", os.fspath(output)))
         if status.state != "completed":
             raise WarmbatchError(
                 f"Job {job.id} {'was ' * (status.state == 'cancelled')}{status.state}. {status.error or ''}".strip()
@@ -195,7 +199,7 @@ def _watch(job: Job, timeout: float | None) -> Status:
             note(text)
         need = (status.waiting_for or "its turn").partition("; without one")[0]
         if need != told and not need.startswith("its turn"):
-            say(f"Waiting for {status.waiting_for}.")
+            print_message(f"Waiting for {status.waiting_for}.")
         told = need
 
     with showing(lambda: view):
@@ -203,5 +207,7 @@ def _watch(job: Job, timeout: float | None) -> Status:
 
 
 def _leave_unsubmitted(signal_number: int) -> NoReturn:
-    say("Interrupted. A job whose input was not stored whole never runs; `warmbatch jobs` shows whether it was.")
+    print_message(
+        "Interrupted. A job whose input was not stored whole never runs; `warmbatch jobs` shows whether it was."
+    )
     raise SystemExit(128 + signal_number)

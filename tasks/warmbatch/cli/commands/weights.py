@@ -7,7 +7,7 @@ from typer import Argument, Option
 from warmbatch.cli.flags import fleet_options as fleet
 from warmbatch.cli.flags import options
 from warmbatch.cli.output.report import moment
-from warmbatch.cli.output.terminal import answer, answer_json, answer_table, say
+from warmbatch.cli.output.terminal import print_json, print_message, print_result, print_table
 from warmbatch.fleet.connection import Connection
 from warmbatch.models import published_weights
 
@@ -22,19 +22,19 @@ def publish(
     config: options.Config = None,
 ) -> None:
     """Copy a checkpoint into the store, and print its version. Jobs that start from now on get it."""
-    answer(published_weights.publish(Connection(store, None).prepared_store(), model, folder))
+    print_result(published_weights.publish(Connection(store, None).prepared_store(), model, folder))
 
 
 def show(*, model: _Model, json: fleet.Json = False, store: fleet.Store = None, config: options.Config = None) -> None:
     """List a model's published weights, newest first."""
     found = list(published_weights.published(Connection(store, None).store, model))
     if json:
-        answer_json(found)
+        print_json(found)
     elif found:
         rows = ([each.version, moment(each.at), f"{each.size / 2**20:,.1f}", each.source] for each in found)
-        answer_table([["VERSION", "PUBLISHED", "MiB", "FROM"], *rows])
+        print_table([["VERSION", "PUBLISHED", "MiB", "FROM"], *rows])
     else:
-        say(f"{model} has no published weights; `warmbatch weights publish` adds some.")
+        print_message(f"{model} has no published weights; `warmbatch weights publish` adds some.")
 
 
 def remove(

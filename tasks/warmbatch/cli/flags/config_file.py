@@ -14,7 +14,7 @@ from typing import Any
 import typer
 
 from warmbatch.formats.text_files import read_text
-from warmbatch.formats.yaml_file import Mistake, YamlFile, at
+from warmbatch.formats.yaml_file import ConfigError, YamlFile, at
 from warmbatch.storage.files.local import LocalFile
 from warmbatch_worker.errors import Refused
 
@@ -33,7 +33,7 @@ def apply_config(context: typer.Context, path: Path | None) -> None:
         return
     try:
         context.default_map = _defaults(context, _parse_toml(text))
-    except Mistake as mistake:
+    except ConfigError as mistake:
         raise Refused(f"{path}: {mistake}") from None
 
 
@@ -42,14 +42,14 @@ def _parse_toml(text: str) -> dict[str, Any]:
         return tomllib.loads(text, parse_float=str)
     except (ValueError, RecursionError) as error:
         position = re.search(r" \(at line \d+, column \d+\)$", str(error))
-        raise Mistake(f"This is not valid TOML{position[0] if position else ''}; put text in quotes.") from None
+        raise ConfigError(f"This is not valid TOML{position[0] if position else ''}; put text in quotes.") from None
 
 
 def _defaults(context: typer.Context, settings: Any) -> dict[str, Any]:
     if settings is None:
         return {}
     if not isinstance(settings, dict):
-        raise Mistake("The file must hold settings by flag name, such as `max-tokens: 64`.")
+        raise ConfigError("The file must hold settings by flag name, such as `max-tokens: 64`.")
     # One file can serve all commands: what is below a command's name is for that command alone.
     commands = _command_names(context.find_root().command)
     sections = {key: value for key, value in settings.items() if key in commands and isinstance(value, dict)}

@@ -12,7 +12,7 @@ from warmbatch.client.client import Client
 
 
 @dataclass
-class Place:
+class ConnectionFlags:
     store: fleet.Store = None
     broker: fleet.Broker = None
     url: Annotated[
@@ -33,4 +33,4 @@ class Place:
         return Client(self.store, self.broker, url=self.url)
 
 
-with_place = spreading("place", Place)
+with_place = spreading("place", ConnectionFlags)

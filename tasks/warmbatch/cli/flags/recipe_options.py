@@ -7,17 +7,17 @@ from typer import Argument, Option
 
 from warmbatch.fleet.options import RunOptions
 from warmbatch.jobs.options import check_options
-from warmbatch.recipes.recipe_file import Script
-from warmbatch.recipes.run_context import Occasion
+from warmbatch.recipes.recipe_file import RecipeFile
+from warmbatch.recipes.run_context import RunContext
 from warmbatch.schedules.records import Overlap
 from warmbatch_worker.errors import Refused
 
 
-def occasion_of(script: Script, seed: int | None, day: str | None) -> Occasion:
+def occasion_of(script: RecipeFile, seed: int | None, day: str | None) -> RunContext:
     check_options(RunOptions, {"seed": seed})
     try:
         moment = datetime.combine(datetime.now(UTC).date() if day is None else date.fromisoformat(day), time(), UTC)
-        return Occasion.at(moment, script.recipe.seed if seed is None else seed)
+        return RunContext.at(moment, script.recipe.seed if seed is None else seed)
     except (ValueError, OverflowError):
         raise Refused(f"--date should be such as 2026-01-31, not {day!r}.") from None
 

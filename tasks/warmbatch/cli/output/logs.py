@@ -7,7 +7,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Literal
 
-from warmbatch.cli.output.terminal import say
+from warmbatch.cli.output.terminal import print_message
 from warmbatch.fleet.events import safe_message, trouble
 
 LogFormat = Literal["text", "json"]
@@ -22,7 +22,7 @@ class _Handler(logging.Handler):
         message = record.getMessage()
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
         if self._style != "json":
-            say(f"{time} {message}" if self._style else message)
+            print_message(f"{time} {message}" if self._style else message)
             return
         entry = {"time": time, "level": record.levelname.lower(), "event": getattr(record, "event", "note")}
         with suppress(OSError):

@@ -11,8 +11,8 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
-from warmbatch.cli.output.terminal import console, printable, say
-from warmbatch.jobs.counters import Totals
+from warmbatch.cli.output.terminal import console, print_message, printable
+from warmbatch.jobs.counters import Counters
 from warmbatch.jobs.progress.status import Status
 
 _LINE_SECONDS = 10.0
@@ -46,18 +46,18 @@ class View(NamedTuple):
 class Progress:
     """Of a job that runs in this process."""
 
-    def __init__(self, rows: int, earlier: Totals) -> None:
+    def __init__(self, rows: int, earlier: Counters) -> None:
         self.rows = rows
-        self.own = Totals()
+        self.own = Counters()
         self._earlier = earlier
         self._started = time.monotonic()
         self._lock = threading.Lock()
 
     @property
-    def whole(self) -> Totals:
+    def whole(self) -> Counters:
         return self._earlier + self.own
 
-    def add(self, totals: Totals) -> None:
+    def add(self, totals: Counters) -> None:
         with self._lock:
             self.own += totals
 
@@ -88,7 +88,7 @@ def _as_lines(view: Callable[[], View]) -> Iterator[None]:
 
     def report() -> None:
         while not over.wait(_LINE_SECONDS):
-            say(str(view()))
+            print_message(str(view()))
 
     threading.Thread(target=report, daemon=True).start()
     try:
@@ -96,4 +96,4 @@ def _as_lines(view: Callable[[], View]) -> Iterator[None]:
     finally:
         over.set()
         if view().rows:
-            say(str(view()))
+            print_message(str(view()))

@@ -9,7 +9,7 @@ import typer
 
 from warmbatch.cli.exits import Exit
 from warmbatch.cli.output.report import labelled
-from warmbatch.cli.output.terminal import answer, say
+from warmbatch.cli.output.terminal import print_message, print_result
 from warmbatch.recipes.runs.status import RunStatus
 from warmbatch.storage.addresses import file_at
 from warmbatch_worker.errors import WarmbatchError
@@ -41,14 +41,14 @@ def run_lines(status: RunStatus) -> Iterator[str]:
 
 def end_with(status: RunStatus, stats: str | None) -> NoReturn:
     for line in ("", *run_lines(status)):
-        say(line)
+        print_message(line)
     if stats:
         with file_at(stats).replace_whole("--stats") as stream:
             stream.write(msgspec.json.format(msgspec.json.encode(status)) + b"\n")
     if status.state not in ("completed", "short"):
         raise WarmbatchError(f"Run {status.run} has stopped. {status.error} The same command goes on from there.")
     if status.error:
-        say(f"The dataset is short. {status.error}")
+        print_message(f"The dataset is short. {status.error}")
     raise typer.Exit(Exit.ROWS_FAILED if status.error else Exit.SUCCEEDED)
 
 
@@ -66,8 +66,8 @@ class Preview:
 
         before: Cells = {}
         for step in status.steps:
-            answer("")
-            answer(f"{step.name}: {step.rows:,} rows, {step.rejected:,} rejected")
+            print_result("")
+            print_result(f"{step.name}: {step.rows:,} rows, {step.rejected:,} rejected")
             rows = [item for piece in self._pieces[step.name] for item in piece.items][:_PREVIEW_ROWS]
             for item in rows:
                 new = {name: value for name, value in item.cells.items() if _is_new(name, value, before)}
@@ -81,10 +81,10 @@ class Preview:
 
     def _show(self, title: str, cells: "Cells") -> None:
         if cells:
-            answer(f"  {title}")
+            print_result(f"  {title}")
         for name, value in cells.items():
             text = value if isinstance(value, str) else msgspec.json.encode(value).decode()
-            answer(f"    {name}: {text[:_PREVIEW_CHARACTERS]}{'…' * (len(text) > _PREVIEW_CHARACTERS)}")
+            print_result(f"    {name}: {text[:_PREVIEW_CHARACTERS]}{'…' * (len(text) > _PREVIEW_CHARACTERS)}")
 
 
 def _is_new(name: str, value: object, before: "Cells") -> bool:

@@ -3,19 +3,19 @@
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
-from warmbatch.cli.output.terminal import say
+from warmbatch.cli.output.terminal import print_message
 from warmbatch.jobs.progress.statistics import Statistics
-from warmbatch.jobs.progress.summary import Cause
+from warmbatch.jobs.progress.summary import FailureCause
 
 _CAUSES_SHOWN = 5
 
 
 def show_statistics(figures: Statistics, with_model: bool = False) -> None:
-    say("")
+    print_message("")
     if with_model:
-        say(labelled("Model", figures.model.name))
+        print_message(labelled("Model", figures.model.name))
     for label, text in statistics_lines(figures):
-        say(labelled(label, text))
+        print_message(labelled(label, text))
 
 
 def labelled(label: str, text: str) -> str:
@@ -64,7 +64,7 @@ def statistics_lines(figures: Statistics) -> Iterator[tuple[str, str]]:
     yield from failure_lines("Failed", figures.failures, rows.failed, figures.table is not None)
 
 
-def failure_lines(label: str, causes: list[Cause], failed: int, is_table: bool) -> Iterator[tuple[str, str]]:
+def failure_lines(label: str, causes: list[FailureCause], failed: int, is_table: bool) -> Iterator[tuple[str, str]]:
     for cause in causes[:_CAUSES_SHOWN]:
         first = f", first {'in row' if is_table else 'on line'} {cause.line}" if cause.line else ""
         yield label, f"{cause.rows:,} with {cause.code}{first}: {cause.message}"

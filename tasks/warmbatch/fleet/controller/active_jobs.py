@@ -6,24 +6,24 @@ from dataclasses import dataclass, field
 
 from warmbatch.concurrency import in_parallel
 from warmbatch.fleet.events import trouble
-from warmbatch.jobs import flags, records
-from warmbatch.jobs.create.pending_input import Ticket
+from warmbatch.jobs import flags
+from warmbatch.jobs.create.pending_input import PendingInput
 from warmbatch.jobs.progress.timeline import Point
-from warmbatch.jobs.records import Job, Manifest, Pin
+from warmbatch.jobs.records import JobRecord, Manifest, ModelPin, find_job
 from warmbatch.jobs.runner.pinning import read_pin
-from warmbatch.storage import keys
+from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
-from warmbatch_worker.errors import Damaged, Refused, StoreError, Unreachable
+from warmbatch_worker.errors import CorruptRecord, Refused, StoreError, Unreachable
 
 
 @dataclass
 class ActiveJob:
     id: str
     marks: set[str] = field(default_factory=set)
-    job: Job | None = None
+    job: JobRecord | None = None
     manifest: Manifest | None = None
-    pin: Pin | None = None
-    ticket: Ticket | None = None  # Until it has a manifest.
+    pin: ModelPin | None = None
+    ticket: PendingInput | None = None  # Until it has a manifest.
     points: list[Point] = field(default_factory=list)  # Of its timeline: the first that we saw, and the last.
     was_touched: bool = True  # By a worker, since the pin was last looked for.
     unattended_since: float | None = None  # While it has no manifest, and no submitter is seen at work.
@@ -60,8 +60,8 @@ class ActiveJobs:
         except Unreachable:
             raise
         except (StoreError, Refused) as error:
-            if isinstance(error, Damaged) and active.job:
-                flags.pronounce(self._store, active.id, flags.Verdict("failed", str(error)))
+            if isinstance(error, CorruptRecord) and active.job:
+                flags.request_stop(self._store, active.id, flags.StopReason("failed", str(error)))
                 active.marks.add(flags.VERDICT)
                 return
             if not active.was_reported:
@@ -70,10 +70,10 @@ class ActiveJobs:
 
     def _read(self, active: ActiveJob) -> None:
         with self.containing_trouble(active):
-            active.job = active.job or records.find_job(self._store, active.id)
+            active.job = active.job or find_job(self._store, active.id)
             if active.job:
                 active.manifest = active.manifest or records.read(self._store, keys.manifest(active.id), Manifest)
                 is_uncut = active.job.input_file and not active.manifest
-                active.ticket = records.read(self._store, keys.ticket(active.id), Ticket) if is_uncut else None
+                active.ticket = records.read(self._store, keys.ticket(active.id), PendingInput) if is_uncut else None
                 active.pin = read_pin(self._store, active.job)
             active.was_touched = False

@@ -8,14 +8,14 @@ from contextlib import suppress
 from redis import RedisError
 
 from warmbatch.fleet.events import safe_message, trouble
-from warmbatch.fleet.redis.leases import Keeper, Lease
-from warmbatch.fleet.redis.state_cache import CHORE, Board
+from warmbatch.fleet.redis.leases import Lease, LeaseManager
+from warmbatch.fleet.redis.state_cache import CHORE, StateCache
 
 _AT_ONCE = 16
 
 
-class Chores:
-    def __init__(self, board: Board, keeper: Keeper) -> None:
+class BackgroundTasks:
+    def __init__(self, board: StateCache, keeper: LeaseManager) -> None:
         self._board, self._keeper = board, keeper
         self._pool = ThreadPoolExecutor(_AT_ONCE, thread_name_prefix="chore")
         self._leases: dict[str, Lease] = {}

@@ -9,12 +9,13 @@ from redis import RedisError
 from warmbatch.fleet.events import event, raise_if_passing, safe_message, trouble
 from warmbatch.fleet.options import SubmitOptions
 from warmbatch.fleet.redis import queues, redis_keys
-from warmbatch.fleet.redis.state_cache import Board
+from warmbatch.fleet.redis.state_cache import StateCache
 from warmbatch.fleet.submission import submit
-from warmbatch.jobs import flags, records
+from warmbatch.jobs import flags
 from warmbatch.jobs.create.idempotency import also_file_under, open_job
 from warmbatch.jobs.options import check_options
-from warmbatch.jobs.records import Job, Limits
+from warmbatch.jobs.records import FORMAT, JobRecord, TokenLimits
+from warmbatch.storage import records
 from warmbatch.storage.addresses import is_remote
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused, StoreError
@@ -23,8 +24,8 @@ REDELIVERY_SECONDS = 300  # When a controller died with a message, or has been a
 _LOOK_SECONDS = 5.0
 
 
-class Intake:
-    def __init__(self, store: Store, board: Board) -> None:
+class CelerySubmissions:
+    def __init__(self, store: Store, board: StateCache) -> None:
         self._store, self._board, self._look_at = store, board, 0.0
         # With the usual keys, we would redeliver the messages of other applications on this Redis too.
         unacked = {f"unacked{part}_key": redis_keys.INTAKE_UNACKED + part for part in ("", "_index", "_mutex")}
@@ -59,7 +60,7 @@ class Intake:
                 trouble("submission_delayed", f"A submission has to wait: {safe_message(error)}")
                 time.sleep(_LOOK_SECONDS)
 
-    def _submit_or_refuse(self, task_id: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Job:
+    def _submit_or_refuse(self, task_id: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> JobRecord:
         try:
             input, options = _read_call(task_id, arguments, keywords)
             job = submit(self._store, self._board, input, options)
@@ -68,8 +69,8 @@ class Intake:
         except Exception as error:
             raise_if_passing(error)
             now = self._board.now()
-            job = Job(records.FORMAT, records.new_job_id(now), now, f"Celery task {task_id}", "", "", 0, 0, Limits())
-            flags.pronounce(self._store, job.id, flags.Verdict("failed", safe_message(error)))
+            job = JobRecord(FORMAT, records.new_id(now), now, f"Celery task {task_id}", "", "", 0, 0, TokenLimits())
+            flags.request_stop(self._store, job.id, flags.StopReason("failed", safe_message(error)))
             trouble(
                 "submission_refused", f"A Celery task was refused; the status of job {job.id} says why.", job=job.id
             )

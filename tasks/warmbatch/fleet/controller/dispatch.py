@@ -17,7 +17,7 @@ class Demand(NamedTuple):
     free_shards: Iterable[int]  # Unfinished and without a lease, in order.
 
 
-class Turns:
+class FairShare:
     """For one queue."""
 
     def __init__(self) -> None:

@@ -15,14 +15,14 @@ from redis import RedisError
 
 from warmbatch.fleet.events import Outage
 from warmbatch.fleet.redis.registry import read_workers
-from warmbatch.fleet.redis.state_cache import Board
+from warmbatch.fleet.redis.state_cache import StateCache
 from warmbatch.storage.secret_files import SecretFiles
 from warmbatch_worker.errors import Refused, first_line
 
 COST = "controller.kubernetes.io/pod-deletion-cost"  # Among ready pods, the lowest goes first.
 
 
-class BusyPods:
+class PodDeletionCosts:
     def __init__(self, account: Path) -> None:
         """`account` is the folder of a pod's service account."""
         host, port = (os.environ.get(f"KUBERNETES_SERVICE_{part}") for part in ("HOST", "PORT"))
@@ -34,7 +34,7 @@ class BusyPods:
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), trust)
         self._marked: dict[str, bool] = {}
 
-    def keep_marking(self, board: Board, is_leading: Callable[[], bool], seconds: float) -> None:
+    def keep_marking(self, board: StateCache, is_leading: Callable[[], bool], seconds: float) -> None:
         """On a thread of its own, so that a slow API server holds up no job."""
         outage = Outage("Kubernetes")
         while True:
@@ -50,7 +50,7 @@ class BusyPods:
                 outage.note(f"Cannot mark the busy pods: {first_line(error)}; check the service account's role.")
             time.sleep(seconds)
 
-    def _mark_all(self, board: Board) -> None:
+    def _mark_all(self, board: StateCache) -> None:
         # A worker's name is its host's, which is its pod's, and a suffix.
         workers = read_workers(board.redis, board.fleet, board.now())
         pods = {worker.name.rpartition("-")[0]: worker.shards > 0 for worker in workers if worker.state == "ready"}

@@ -8,30 +8,32 @@ from typing import NoReturn
 
 from redis import RedisError
 
-from warmbatch.fleet.controller.background_tasks import Chores
-from warmbatch.fleet.controller.celery_submit import Intake
-from warmbatch.fleet.controller.pod_deletion_cost import BusyPods
+from warmbatch.fleet.controller.background_tasks import BackgroundTasks
+from warmbatch.fleet.controller.celery_submit import CelerySubmissions
+from warmbatch.fleet.controller.pod_deletion_cost import PodDeletionCosts
 from warmbatch.fleet.controller.reconcile import Controller
 from warmbatch.fleet.events import Outage, event, safe_message, trouble
 from warmbatch.fleet.metrics import ControllerMetrics
 from warmbatch.fleet.probes import serve_probes
 from warmbatch.fleet.process import ProcessSettings, connect, exit_now, on_signal_from_a_thread, within
-from warmbatch.fleet.redis.leases import Keeper, Lease
-from warmbatch.fleet.redis.state_cache import LEAD, Board
+from warmbatch.fleet.redis.leases import Lease, LeaseManager
+from warmbatch.fleet.redis.state_cache import LEAD, StateCache
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused, StoreError
 
 PASS_SECONDS = 0.2  # The least from one pass to the next.
 
-MakeDuty = Callable[[Store, Board, Chores, ControllerMetrics], Callable[[float], None]]
+MakeDuty = Callable[[Store, StateCache, BackgroundTasks, ControllerMetrics], Callable[[float], None]]
 
 
 class ControllerProcess:
-    def __init__(self, settings: ProcessSettings, match_wait: float, duty: MakeDuty, pods: BusyPods | None) -> None:
+    def __init__(
+        self, settings: ProcessSettings, match_wait: float, duty: MakeDuty, pods: PodDeletionCosts | None
+    ) -> None:
         self._settings, self._match_wait, self._make_duty, self._pods = settings, match_wait, duty, pods
         self._metrics = ControllerMetrics()
-        self._intake: Intake | None = None
-        self._chores: Chores | None = None
+        self._intake: CelerySubmissions | None = None
+        self._chores: BackgroundTasks | None = None
         self._lead: Lease | None = None
 
     def run(self) -> NoReturn:
@@ -41,9 +43,9 @@ class ControllerProcess:
             if settings.port is not None:
                 serve_probes(settings.host, settings.port, self._illness, self._unreadiness, self._metrics.registry)
             store, board = connect(settings)
-            keeper = Keeper(board.redis, settings.lease_seconds)
+            keeper = LeaseManager(board.redis, settings.lease_seconds)
             threading.Thread(target=keeper.renew_for_ever, name="leases", daemon=True).start()
-            self._chores, self._intake = Chores(board, keeper), Intake(store, board)
+            self._chores, self._intake = BackgroundTasks(board, keeper), CelerySubmissions(store, board)
             if self._pods:
                 arguments = board, lambda: bool(self._lead and self._lead.is_ours), settings.lease_seconds / 4
                 threading.Thread(target=self._pods.keep_marking, args=arguments, name="pods", daemon=True).start()
@@ -56,9 +58,11 @@ class ControllerProcess:
             trouble("controller_failed", f"Error: {safe_message(error)}")
             self._leave(2 if isinstance(error, Refused) else 1)
 
-    def _loop(self, board: Board, controller: Controller, intake: Intake) -> NoReturn:
+    def _loop(self, board: StateCache, controller: Controller, intake: CelerySubmissions) -> NoReturn:
         # Renewed by the passes themselves, so a controller that is stuck loses it.
-        self._lead = lead = Lease(Keeper(board.redis, self._settings.lease_seconds / 2), board.controller_key, LEAD)
+        self._lead = lead = Lease(
+            LeaseManager(board.redis, self._settings.lease_seconds / 2), board.controller_key, LEAD
+        )
         redis_outage, store_outage, dispatch_at = Outage("Redis"), Outage("Storage"), 0.0
         while True:
             began, is_idle = time.monotonic(), False

@@ -8,24 +8,24 @@ from redis import RedisError
 
 from warmbatch.fleet import control
 from warmbatch.fleet.connection import Connection
-from warmbatch.fleet.controller.background_tasks import Chores
+from warmbatch.fleet.controller.background_tasks import BackgroundTasks
 from warmbatch.fleet.events import event, raise_if_passing, safe_message, trouble
-from warmbatch.fleet.redis.state_cache import Board
-from warmbatch.jobs import flags, records
+from warmbatch.fleet.redis.state_cache import StateCache
+from warmbatch.jobs import flags
 from warmbatch.jobs.create.idempotency import confirm_job
 from warmbatch.recipes.records import Failure, Order, Run, find_run
 from warmbatch.recipes.runs.deletion import delete_expired, delete_run
 from warmbatch.recipes.step_jobs import Waiting, jobs_of
-from warmbatch.storage import keys
+from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused
 
 
-def order_run(store: Store, board: Board, run: Run, output: str | None) -> None:
+def order_run(store: Store, board: StateCache, run: Run, output: str | None) -> None:
     """Again after a failure, it goes on from there."""
     if records.exists(store, run.keys.published):
         return
-    order = records.establish(store, keys.active_run(run.name, run.id), Order(output))
+    order = records.create_if_absent(store, keys.active_run(run.name, run.id), Order(output))
     if output not in (None, order.output):
         raise Refused(
             f"Run {run.id} is under way for {order.output or 'the store'}; `recipe results` can copy it later."
@@ -44,7 +44,7 @@ def cancel_run(connection: Connection, run: Run) -> None:
 
 
 class RecipeRuns:
-    def __init__(self, store: Store, board: Board, chores: Chores) -> None:
+    def __init__(self, store: Store, board: StateCache, chores: BackgroundTasks) -> None:
         self._store, self._board, self._chores = store, board, chores
         self._awaited: dict[str, str] = {}  # Each run's job.
 
@@ -89,7 +89,7 @@ class RecipeRuns:
             confirm_job(store, waiting.job)
             self._awaited[run.id] = waiting.job.id
             if not records.exists(store, mark):
-                flags.pronounce(store, waiting.job.id, flags.Verdict("cancelled"))
+                flags.request_stop(store, waiting.job.id, flags.StopReason("cancelled"))
             return
         if not records.exists(store, mark):  # It was cancelled meanwhile.
             return

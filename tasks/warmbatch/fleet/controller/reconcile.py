@@ -10,8 +10,8 @@ from collections.abc import Callable
 from functools import partial
 
 from warmbatch.fleet.controller.active_jobs import ActiveJob, ActiveJobs
-from warmbatch.fleet.controller.background_tasks import Chores
-from warmbatch.fleet.controller.dispatch import WINDOW, Demand, Turns
+from warmbatch.fleet.controller.background_tasks import BackgroundTasks
+from warmbatch.fleet.controller.dispatch import WINDOW, Demand, FairShare
 from warmbatch.fleet.controller.recipe_runs import RecipeRuns
 from warmbatch.fleet.controller.validation import Validations
 from warmbatch.fleet.events import event
@@ -19,13 +19,13 @@ from warmbatch.fleet.metrics import ControllerMetrics
 from warmbatch.fleet.redis.backlog import publish_backlog
 from warmbatch.fleet.redis.queues import ShardQueues
 from warmbatch.fleet.redis.registry import Pool, prune_workers, read_workers, ready_pools, why_unmatched
-from warmbatch.fleet.redis.state_cache import CUTTING, Board, JobHints
+from warmbatch.fleet.redis.state_cache import CUTTING, JobHints, StateCache
 from warmbatch.jobs import deletion, flags, stop_conditions
-from warmbatch.jobs.finalize import finish
-from warmbatch.jobs.flags import Verdict
+from warmbatch.jobs.finalize import finalize
+from warmbatch.jobs.flags import StopReason
 from warmbatch.jobs.progress import timeline
 from warmbatch.jobs.progress.tally import Tally
-from warmbatch.jobs.records import Job, Manifest
+from warmbatch.jobs.records import JobRecord, Manifest
 from warmbatch.storage import keys
 from warmbatch.storage.store.base import Store
 from warmbatch.teams import uploaded_files
@@ -40,8 +40,8 @@ class Controller:
     def __init__(
         self,
         store: Store,
-        board: Board,
-        chores: Chores,
+        board: StateCache,
+        chores: BackgroundTasks,
         metrics: ControllerMetrics,
         *,
         patience: float,
@@ -56,7 +56,7 @@ class Controller:
         self._patience, self._match_wait = patience, match_wait
         self._jobs, self._runs, self._duty = ActiveJobs(store), RecipeRuns(store, board, chores), duty
         self._queues, self._validations = ShardQueues(board), Validations(store, board, chores)
-        self._turns: dict[Pool, Turns] = {}
+        self._turns: dict[Pool, FairShare] = {}
         self._rings, self._look_at, self._tidy_at = -1, 0.0, 0.0
 
     def run_pass(self, dispatch: bool) -> bool:
@@ -81,7 +81,7 @@ class Controller:
 
     def _look(self, now: float) -> None:
         workers = read_workers(self._board.redis, self._board.fleet, now)
-        self._turns = {pool: self._turns.get(pool) or Turns() for pool in ready_pools(workers)}
+        self._turns = {pool: self._turns.get(pool) or FairShare() for pool in ready_pools(workers)}
         for job_id in self._jobs.refresh():
             self._board.forget(job_id)  # Which breaks its leases, if whoever ended it could not.
         self._runs.tend({active.id for active in self._jobs.all})
@@ -109,7 +109,7 @@ class Controller:
                 self._chores.start(active.id, partial(self._store.delete_all, keys.marks(active.id)))
             return False
         if flags.VERDICT not in active.marks and (verdict := self._judge(active, job, hints, now)):
-            flags.pronounce(self._store, job.id, verdict)
+            flags.request_stop(self._store, job.id, verdict)
             active.marks.add(flags.VERDICT)
         if not flags.may_run(active.marks):
             self._board.revoke(job.id, hints.running_shards(now))
@@ -126,7 +126,7 @@ class Controller:
             active.points = [first, point]
             timeline.note_point(self._store, active.id, point)
 
-    def _judge(self, active: ActiveJob, job: Job, hints: JobHints, now: float) -> Verdict | None:
+    def _judge(self, active: ActiveJob, job: JobRecord, hints: JobHints, now: float) -> StopReason | None:
         if not active.manifest:
             is_abandoned = not active.ticket and self._is_abandoned(active, hints, now)
             return stop_conditions.ABANDONED if is_abandoned else stop_conditions.past_deadline(job, now)
@@ -141,7 +141,7 @@ class Controller:
         found = (judge(job, active.manifest, tally) for judge in judges)
         return stop_conditions.past_deadline(job, now) or next(filter(None, found), None)
 
-    def _count(self, job: Job, manifest: Manifest, hints: JobHints) -> Tally:
+    def _count(self, job: JobRecord, manifest: Manifest, hints: JobHints) -> Tally:
         tally = hints.tally or Tally.from_store(self._store, job.id, manifest)
         if (used_news := tally.fold()) or not hints.tally:
             self._board.post_tally(job.id, tally, used_news)
@@ -151,8 +151,8 @@ class Controller:
         active.unattended_since = None if hints.is_held(CUTTING, now) else active.unattended_since or now
         return now - (active.unattended_since or now) > self._patience
 
-    def _finish(self, job: Job, now: float) -> None:
-        status = finish(self._store, job, now)
+    def _finish(self, job: JobRecord, now: float) -> None:
+        status = finalize(self._store, job, now)
         self._board.forget(job.id)  # If the tally was wrong, it is now counted afresh.
         if status:
             self._metrics.ended.labels(status.state).inc()
@@ -167,7 +167,7 @@ class Controller:
         publish_backlog(self._board.redis, self._board.fleet, backlog)
         self._metrics.backlog.show({(model,): shards for model, shards in backlog.items()})
 
-    def _fill_queue(self, pool: Pool, turns: Turns, runnable: list[_Runnable], now: float) -> int:
+    def _fill_queue(self, pool: Pool, turns: FairShare, runnable: list[_Runnable], now: float) -> int:
         """Returns its length."""
         demands = [
             # A job that the store keeps refusing must not hold up the others.

@@ -8,18 +8,18 @@ from functools import partial
 
 from warmbatch.errors import BadInput
 from warmbatch.fleet.controller.active_jobs import ActiveJob
-from warmbatch.fleet.controller.background_tasks import Chores
+from warmbatch.fleet.controller.background_tasks import BackgroundTasks
 from warmbatch.fleet.events import raise_if_passing, safe_message
 from warmbatch.fleet.queued_rows import QueuedRows
-from warmbatch.fleet.redis.state_cache import Board
+from warmbatch.fleet.redis.state_cache import StateCache
 from warmbatch.formats.row import Row
-from warmbatch.jobs import flags, records, stop_conditions
+from warmbatch.jobs import flags, stop_conditions
 from warmbatch.jobs.create.idempotency import confirm_job
-from warmbatch.jobs.create.pending_input import Ticket, cut_ticket
-from warmbatch.jobs.records import Job
-from warmbatch.storage import keys
+from warmbatch.jobs.create.pending_input import PendingInput, shard_pending_input
+from warmbatch.jobs.records import JobRecord
+from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
-from warmbatch_worker.errors import Damaged, Refused, StoreError, WarmbatchError
+from warmbatch_worker.errors import CorruptRecord, Refused, StoreError, WarmbatchError
 
 _AT_ONCE, _FOR_ONE_TEAM = 4, 2  # So that chores, memory and disk are left for the others.
 _MOST_CONTROLLERS = 5
@@ -31,7 +31,7 @@ class _Stopped(Exception):
 
 
 class Validations:
-    def __init__(self, store: Store, board: Board, chores: Chores) -> None:
+    def __init__(self, store: Store, board: StateCache, chores: BackgroundTasks) -> None:
         self._store, self._board, self._chores = store, board, chores
         self._queued, self._token = QueuedRows(), secrets.token_hex(4)
 
@@ -45,7 +45,7 @@ class Validations:
                 teams.append(job.terms.team)
                 self._chores.start(job.id, partial(self._validate, job, ticket))
 
-    def _validate(self, job: Job, ticket: Ticket) -> None:
+    def _validate(self, job: JobRecord, ticket: PendingInput) -> None:
         store = self._store
         if records.exists(store, keys.manifest(job.id)) or not self._goes_on(job):
             return
@@ -54,19 +54,19 @@ class Validations:
             store.create(keys.cuts(job.id) + self._token, [])
             if len(list(store.list(keys.cuts(job.id)))) > _MOST_CONTROLLERS:
                 raise Refused(f"{_MOST_CONTROLLERS} controllers ended while reading the input; check their memory.")
-            cut_ticket(store, job, ticket, partial(self._guarded, job, ticket))
+            shard_pending_input(store, job, ticket, partial(self._guarded, job, ticket))
         except _Stopped:
             pass
         except Exception as error:
             raise_if_passing(error)
-            if isinstance(error, StoreError) and not isinstance(error, Damaged):
+            if isinstance(error, StoreError) and not isinstance(error, CorruptRecord):
                 raise
             code, line = (error.code, error.line) if isinstance(error, BadInput) else ("invalid_input", None)
-            flags.pronounce(store, job.id, flags.Verdict("failed", safe_message(error), code, line))
+            flags.request_stop(store, job.id, flags.StopReason("failed", safe_message(error), code, line))
         with suppress(WarmbatchError):  # It has ended, or was deleted meanwhile and is now swept.
             confirm_job(store, job)
 
-    def _guarded(self, job: Job, ticket: Ticket, rows: Iterator[Row]) -> Iterator[Row]:
+    def _guarded(self, job: JobRecord, ticket: PendingInput, rows: Iterator[Row]) -> Iterator[Row]:
         count, look_at = 0, time.monotonic() + _LOOK_SECONDS
         for row in rows:
             count += 1
@@ -80,6 +80,6 @@ class Validations:
             message = f"The team's queue has room for {max(0, room):,} rows, and the input has more; split it, or wait."
             raise BadInput(message, "too_many_tasks")
 
-    def _goes_on(self, job: Job) -> bool:
+    def _goes_on(self, job: JobRecord) -> bool:
         is_wanted = flags.takes_results(flags.of_job(self._store, job.id))
         return is_wanted and not stop_conditions.past_deadline(job, self._board.now())

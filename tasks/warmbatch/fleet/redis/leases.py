@@ -45,7 +45,7 @@ class Holder(NamedTuple):
 
 
 class Lease:
-    def __init__(self, keeper: "Keeper", key: str, name: str, note: bytes = b"") -> None:
+    def __init__(self, keeper: "LeaseManager", key: str, name: str, note: bytes = b"") -> None:
         self._keeper, self._key, self._field, self.note = keeper, key, PREFIX + name, note
         self._lock = threading.Lock()
         self._released = False
@@ -84,7 +84,7 @@ class Lease:
                 return False
 
 
-class Keeper:
+class LeaseManager:
     """Hands out leases and renews them."""
 
     def __init__(self, client: redis.Redis, seconds: float) -> None:

@@ -14,7 +14,7 @@ from redis import RedisError
 from warmbatch.fleet.controller.dispatch import Slot
 from warmbatch.fleet.events import safe_message, trouble
 from warmbatch.fleet.redis.broker import Broker
-from warmbatch.fleet.redis.state_cache import Board
+from warmbatch.fleet.redis.state_cache import StateCache
 
 # A worker drops a task that it does not know, so names and arguments never change.
 RUN_SHARD = "warmbatch.run_shard"  # (job_id, shard)
@@ -97,7 +97,7 @@ class Consumer:
 class ShardQueues:
     """Its methods raise `RedisError`."""
 
-    def __init__(self, board: Board) -> None:
+    def __init__(self, board: StateCache) -> None:
         self._redis = board.redis
         self._app = shard_app(board.broker)
         self._made: dict[str, list[Slot]] = {}

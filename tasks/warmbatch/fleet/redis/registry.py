@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from warmbatch.fleet.redis import redis_keys
-from warmbatch.jobs.records import Job, Pin
+from warmbatch.jobs.records import JobRecord, ModelPin
 from warmbatch.models.published_weights import is_version
 
 _KEPT_SECONDS = 24 * 3600  # A worker that failed or was lost stays listed so long,
@@ -80,7 +80,7 @@ class Pool:
             facts = facts[:-2]
         return redis_keys.queue(fleet, self.model, xxhash.xxh32_hexdigest(msgspec.json.encode(facts)))
 
-    def mismatch(self, job: Job, pin: Pin | None) -> str | None:
+    def mismatch(self, job: JobRecord, pin: ModelPin | None) -> str | None:
         """Why these workers must leave the job alone."""
         if job.format > self.format:
             return f"it has format {job.format} and the workers read up to {self.format}"
@@ -109,7 +109,7 @@ def ready_pools(workers: list[WorkerInfo]) -> set[Pool]:
     return {Pool.of(worker) for worker in workers if worker.state == "ready"}
 
 
-def why_unmatched(job: Job, pin: Pin | None, pools: set[Pool]) -> str | None:
+def why_unmatched(job: JobRecord, pin: ModelPin | None, pools: set[Pool]) -> str | None:
     """None if a worker can take the job, or if its model has no worker at all."""
     reasons = {pool.mismatch(job, pin) for pool in pools if pool.model == job.model}
     return None if None in reasons else min(filter(None, reasons), default=None)

@@ -10,11 +10,11 @@ import msgspec
 from warmbatch.fleet.redis import leases, redis_keys
 from warmbatch.fleet.redis.broker import Broker
 from warmbatch.fleet.redis.leases import Holder
-from warmbatch.jobs import records
 from warmbatch.jobs.progress.reports import ShardReport
-from warmbatch.jobs.progress.summary import Summary
+from warmbatch.jobs.progress.summary import ResultSummary
 from warmbatch.jobs.progress.tally import Tally
-from warmbatch.storage import keys
+from warmbatch.jobs.records import FORMAT
+from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.record import Record
 
@@ -39,7 +39,7 @@ def find_fleet(store: Store) -> str | None:
 
 def found_fleet(store: Store) -> str:
     """The id by which all who use this store know each other."""
-    return find_fleet(store) or records.establish(store, keys.FLEET, _Fleet(records.FORMAT, secrets.token_hex(4))).id
+    return find_fleet(store) or records.create_if_absent(store, keys.FLEET, _Fleet(FORMAT, secrets.token_hex(4))).id
 
 
 @dataclass
@@ -65,7 +65,7 @@ class JobHints:
         return (shard for shard in unfinished if not self.is_held(str(shard), now))
 
 
-class Board:
+class StateCache:
     def __init__(self, broker: Broker, fleet: str) -> None:
         self.broker, self.fleet = broker, fleet
         self.redis: Any = broker.client()
@@ -162,6 +162,6 @@ def _parse(fields: dict[bytes, bytes]) -> JobHints:
         elif name == _SETBACK:
             hints.last_setback = msgspec.json.decode(value, type=tuple[float, str])
     if counted := fields.get(_TALLY.encode()):
-        unfinished, finished = msgspec.json.decode(counted, type=tuple[str, Summary])
+        unfinished, finished = msgspec.json.decode(counted, type=tuple[str, ResultSummary])
         hints.tally = Tally(int(unfinished, 16), finished, news)
     return hints

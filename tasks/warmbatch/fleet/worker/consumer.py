@@ -10,18 +10,18 @@ from redis import RedisError
 
 from warmbatch.fleet.events import event, safe_message, trouble
 from warmbatch.fleet.process import within
-from warmbatch.fleet.redis.leases import Keeper, Lease
+from warmbatch.fleet.redis.leases import Lease, LeaseManager
 from warmbatch.fleet.redis.registry import Pool
-from warmbatch.fleet.worker.shard_task import ShardTask, Site, fail_job, step_back, store_failed
-from warmbatch.fleet.worker.weight_updates import Follower, Unusable
-from warmbatch.jobs import flags, records
-from warmbatch.jobs.deletion import sweep_if_deleted
-from warmbatch.jobs.records import Job, Manifest, Pin, Start
+from warmbatch.fleet.worker.shard_task import ShardTask, WorkerContext, fail_job, step_back, store_failed
+from warmbatch.fleet.worker.weight_updates import Unusable, WeightUpdater
+from warmbatch.jobs import flags
+from warmbatch.jobs.deletion import purge_if_deleted
+from warmbatch.jobs.records import JobRecord, JobStart, Manifest, ModelPin, check_job_id, read_job
 from warmbatch.jobs.runner.isolation import CAREFUL_FROM, Attempt, read_attempts, record_attempt
 from warmbatch.jobs.runner.pinning import pin_job, read_pin
 from warmbatch.jobs.runner.shard_runner import MOST_OPEN_SHARDS
 from warmbatch.models.published_weights import is_version
-from warmbatch.storage import keys
+from warmbatch.storage import keys, records
 from warmbatch.storage.archives import has_files
 from warmbatch_worker.errors import Refused, StoreError
 from warmbatch_worker.loading.source import Models
@@ -32,8 +32,10 @@ class _Stopping(Exception):
     pass
 
 
-class Taker:
-    def __init__(self, site: Site, keeper: Keeper, pool: Pool, follower: Follower | None = None) -> None:
+class ShardConsumer:
+    def __init__(
+        self, site: WorkerContext, keeper: LeaseManager, pool: Pool, follower: WeightUpdater | None = None
+    ) -> None:
         self._site, self._keeper, self._pool, self._follower = site, keeper, pool, follower
         self._tasks: set[ShardTask] = set()
         self._changed = threading.Condition()
@@ -47,7 +49,7 @@ class Taker:
         """A message is only a hint. One that is dropped comes again for as long as its shard needs a worker."""
         site, lease = self._site, None
         try:
-            records.check_job_id(job_id)
+            check_job_id(job_id)
             if not site.worker.is_stopping:
                 note = msgspec.json.encode(Attempt(site.maker.worker))
                 lease = self._keeper.take(site.board.job_key(job_id), f"{shard:d}", note)
@@ -66,7 +68,7 @@ class Taker:
         except Exception as error:
             trouble("message_dropped", f"Dropped a message: {safe_message(error)}")
         if lease and not lease.release():
-            sweep_if_deleted(site.store, job_id)
+            purge_if_deleted(site.store, job_id)
         self._wait_for_room()
 
     def hand_back(self, cause: str | None, seconds: float) -> None:
@@ -97,19 +99,19 @@ class Taker:
             return False
         return True
 
-    def _join_job(self, job_id: str) -> tuple[Job, Manifest, Pin]:
+    def _join_job(self, job_id: str) -> tuple[JobRecord, Manifest, ModelPin]:
         site = self._site
-        job = records.read_job(site.store, job_id)
+        job = read_job(site.store, job_id)
         pin = read_pin(site.store, job)
         if reason := self._pool.mismatch(job, pin):
             raise Refused(f"Job {job_id} does not match: {reason}.")
         manifest = records.require(site.store, keys.manifest(job_id), Manifest)
         self._take_weights(job, pin)
         pin = pin_job(site.store, job, site.worker.profile, self._follower.base_version if self._follower else "")
-        records.write(site.store, keys.start(job_id), Start(site.board.now(), site.worker.profile))
+        records.write(site.store, keys.start(job_id), JobStart(site.board.now(), site.worker.profile))
         return job, manifest, pin
 
-    def _take_weights(self, job: Job, pin: Pin | None) -> None:
+    def _take_weights(self, job: JobRecord, pin: ModelPin | None) -> None:
         """Those that the job began with, or else asks for, or else the newest."""
         if (follower := self._follower) is None:
             return

@@ -17,18 +17,18 @@ from warmbatch.fleet.metrics import WorkerMetrics
 from warmbatch.fleet.probes import serve_probes
 from warmbatch.fleet.process import ProcessSettings, connect, exit_now, on_signal_from_a_thread, within
 from warmbatch.fleet.redis import queues
-from warmbatch.fleet.redis.leases import RENEWALS, Keeper
+from warmbatch.fleet.redis.leases import RENEWALS, LeaseManager
 from warmbatch.fleet.redis.registry import Pool, WorkerFailure, WorkerInfo, post_worker
-from warmbatch.fleet.redis.state_cache import Board
-from warmbatch.fleet.worker.consumer import Taker
-from warmbatch.fleet.worker.shard_task import Site
-from warmbatch.fleet.worker.weight_updates import Follower
-from warmbatch.jobs import records
-from warmbatch.jobs.chunks import Maker
+from warmbatch.fleet.redis.state_cache import StateCache
+from warmbatch.fleet.worker.consumer import ShardConsumer
+from warmbatch.fleet.worker.shard_task import WorkerContext
+from warmbatch.fleet.worker.weight_updates import WeightUpdater
+from warmbatch.jobs.chunks import WorkerIdentity
+from warmbatch.jobs.records import FORMAT
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused, WarmbatchError
 from warmbatch_worker.ranks.group import OnLost
-from warmbatch_worker.worker import Profile, Worker
+from warmbatch_worker.worker import Worker, WorkerProfile
 
 _HAND_BACK_SECONDS = 6.0  # With the last calls to Redis, a worker is gone within 10.
 
@@ -37,15 +37,17 @@ class WorkerProcess:
     def __init__(self, settings: ProcessSettings, model: str, revision: str, stall_seconds: float) -> None:
         self._settings, self._stall_seconds = settings, stall_seconds
         name = f"{socket.gethostname()}-{secrets.token_hex(3)}"
-        self._info = WorkerInfo(name, "", records.FORMAT, model, revision, settings.lease_seconds)
+        self._info = WorkerInfo(name, "", FORMAT, model, revision, settings.lease_seconds)
         self._metrics = WorkerMetrics()
         self._departure: Future[str | None] = Future()
         self._leaving, self._posting = threading.Lock(), threading.Lock()
-        self._board: Board | None = None
-        self._follower: Follower | None = None
-        self._serving: tuple[Site, Taker, queues.Consumer] | None = None
+        self._board: StateCache | None = None
+        self._follower: WeightUpdater | None = None
+        self._serving: tuple[WorkerContext, ShardConsumer, queues.Consumer] | None = None
 
-    def run(self, start: Callable[[Store, OnLost, Callable[[str], None]], tuple[Worker, Follower | None]]) -> NoReturn:
+    def run(
+        self, start: Callable[[Store, OnLost, Callable[[str], None]], tuple[Worker, WeightUpdater | None]]
+    ) -> NoReturn:
         """Call it on the main thread, which becomes the engine's."""
         on_signal_from_a_thread(self._leave)
         settings = self._settings
@@ -53,7 +55,7 @@ class WorkerProcess:
             if settings.port is not None:
                 serve_probes(settings.host, settings.port, self._illness, self._unreadiness, self._metrics.registry)
             store, board = connect(settings)
-            self._board, keeper = board, Keeper(board.redis, settings.lease_seconds)
+            self._board, keeper = board, LeaseManager(board.redis, settings.lease_seconds)
             self._info = replace(self._info, fleet=board.fleet)
             threading.Thread(target=self._beat, args=(board, keeper), name="heartbeat", daemon=True).start()
             event("worker_starting", f"Worker {self._info.name} is loading {self._info.model}.", worker=self._info.name)
@@ -75,7 +77,9 @@ class WorkerProcess:
             self._leave(failure, blame_rows=worker.is_sound())
         self._leave()
 
-    def _take_shards(self, store: Store, board: Board, keeper: Keeper, worker: Worker, profile: Profile) -> None:
+    def _take_shards(
+        self, store: Store, board: StateCache, keeper: LeaseManager, worker: Worker, profile: WorkerProfile
+    ) -> None:
         """`profile` is the one that it started with."""
         metrics = self._metrics
         facts: dict[str, Any] = {"model_version": profile.version, "dtype": profile.dtype, "engine": profile.engine}
@@ -83,15 +87,15 @@ class WorkerProcess:
         facts |= {"settings": profile.settings, "context": profile.context}
         facts |= {"adapters": tuple(sorted(profile.adapters.items())), "follows_weights": bool(self._follower)}
         pool = Pool.of(replace(self._info, **facts))
-        site = Site(
+        site = WorkerContext(
             store,
             board,
             worker,
-            Maker(self._info.name, profile.device, worker.profile.version),
+            WorkerIdentity(self._info.name, profile.device, worker.profile.version),
             metrics,
             self._departure,
         )
-        taker = Taker(site, keeper, pool, self._follower)
+        taker = ShardConsumer(site, keeper, pool, self._follower)
         consumer = queues.Consumer(
             queues.shard_app(board.broker), pool.queue(board.fleet), queues.RUN_SHARD, taker.take
         )
@@ -119,7 +123,7 @@ class WorkerProcess:
     def _unreadiness(self) -> str | None:
         return self._illness() if self._info.state == "ready" else f"The worker's state is {self._info.state}."
 
-    def _beat(self, board: Board, keeper: Keeper) -> None:
+    def _beat(self, board: StateCache, keeper: LeaseManager) -> None:
         outage, was_stuck = Outage("Redis"), False
         while True:
             try:

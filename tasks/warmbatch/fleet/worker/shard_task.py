@@ -13,17 +13,17 @@ from redis import RedisError
 from warmbatch.fleet.events import event, safe_message, trouble
 from warmbatch.fleet.metrics import WorkerMetrics
 from warmbatch.fleet.redis.leases import Lease
-from warmbatch.fleet.redis.state_cache import Board
+from warmbatch.fleet.redis.state_cache import StateCache
 from warmbatch.formats.row import Row
 from warmbatch.jobs import flags
-from warmbatch.jobs.chunks import ChunkLog, Maker
-from warmbatch.jobs.deletion import sweep_if_deleted
+from warmbatch.jobs.chunks import ChunkLog, WorkerIdentity
+from warmbatch.jobs.deletion import purge_if_deleted
 from warmbatch.jobs.progress.reports import ShardReport, file_report, report_so_far
-from warmbatch.jobs.records import Job, Manifest, Pin
+from warmbatch.jobs.records import JobRecord, Manifest, ModelPin
 from warmbatch.jobs.runner.isolation import Attempt, careful_groups, record_attempt
 from warmbatch.jobs.runner.shard_runner import answer, rows_left
 from warmbatch.storage.store.base import Store
-from warmbatch_worker.errors import Damaged, StoreError
+from warmbatch_worker.errors import CorruptRecord, StoreError
 from warmbatch_worker.result import Result
 from warmbatch_worker.worker import Feed, Worker
 
@@ -32,13 +32,13 @@ _REST_SECONDS = 5.0
 
 
 @dataclass
-class Site:
+class WorkerContext:
     """What a worker's tasks share."""
 
     store: Store
-    board: Board
+    board: StateCache
     worker: Worker
-    maker: Maker
+    maker: WorkerIdentity
     metrics: WorkerMetrics
     # Set when the worker is leaving: to the cause, if the rows that were running may be to blame.
     departure: Future[str | None]
@@ -48,7 +48,9 @@ class Site:
 
 
 class ShardTask:
-    def __init__(self, site: Site, job: Job, manifest: Manifest, pin: Pin, shard: int, lease: Lease) -> None:
+    def __init__(
+        self, site: WorkerContext, job: JobRecord, manifest: Manifest, pin: ModelPin, shard: int, lease: Lease
+    ) -> None:
         self._site, self._store, self._lease = site, site.store, lease
         self._job, self._pin, self._shard, self._size = job, pin, shard, manifest.shard_rows[shard]
         self._where = {"job": job.id, "shard": shard}
@@ -96,7 +98,7 @@ class ShardTask:
         (trouble if cause else event)(f"shard_{outcome}", message, **self._where)
         with suppress(StoreError):
             self._excuse_if_cut_off()
-            sweep_if_deleted(self._store, self._job.id)
+            purge_if_deleted(self._store, self._job.id)
 
     def _generate(self, log: ChunkLog, feed: Feed, rows: list[Row] | None = None) -> bool:
         """Returns whether to go on."""
@@ -162,24 +164,24 @@ class _WorkerStopped(Exception):
     pass
 
 
-def store_failed(site: Site, job_id: str, error: StoreError) -> None:
+def store_failed(site: WorkerContext, job_id: str, error: StoreError) -> None:
     """A damaged record fails its job. Anything else may be the job's trouble or this worker's, so both step back."""
     with suppress(StoreError):
-        if isinstance(error, Damaged):
+        if isinstance(error, CorruptRecord):
             fail_job(site, job_id, str(error))
             return
     trouble("store_failed", str(error), job=job_id)
     step_back(site, job_id, str(error))
 
 
-def fail_job(site: Site, job_id: str, cause: str) -> None:
+def fail_job(site: WorkerContext, job_id: str, cause: str) -> None:
     if flags.takes_results(flags.of_job(site.store, job_id)):  # Else the job is just being deleted.
-        flags.pronounce(site.store, job_id, flags.Verdict("failed", cause))
+        flags.request_stop(site.store, job_id, flags.StopReason("failed", cause))
         with suppress(RedisError):
             site.board.ring()
 
 
-def step_back(site: Site, job_id: str, cause: str) -> None:
+def step_back(site: WorkerContext, job_id: str, cause: str) -> None:
     site.last_failure = cause
     with suppress(RedisError):
         site.board.post_setback(job_id, cause)

@@ -12,7 +12,7 @@ from warmbatch.models import published_weights
 from warmbatch.storage import keys
 from warmbatch.storage.archives import restore_files
 from warmbatch.storage.store.base import Store
-from warmbatch_worker.errors import Damaged, Refused, StoreError
+from warmbatch_worker.errors import CorruptRecord, Refused, StoreError
 from warmbatch_worker.loading.published import published_source
 from warmbatch_worker.loading.source import MODEL, SKELETON, Models, ModelSource
 from warmbatch_worker.worker import Worker
@@ -26,7 +26,7 @@ class Unusable(Refused):
     """The weights cannot be had, and the worker still has its old ones."""
 
 
-class Follower:
+class WeightUpdater:
     def __init__(self, store: Store, model: str, base: Models, worker: Worker, scratch_dir: str | None) -> None:
         self._store, self._model, self._base, self._worker = store, model, base, worker
         self._scratch = tempfile.TemporaryDirectory(prefix="warmbatch-weights-", dir=scratch_dir)
@@ -69,7 +69,7 @@ class Follower:
         try:
             swap(self._base._replace(main=self._source(version, folder)))
             self._version, self._folder, spare = version, folder, self._folder
-        except (Refused, Damaged, OSError) as error:
+        except (Refused, CorruptRecord, OSError) as error:
             message = f"Cannot take the weights {version}: {error}"
             trouble("weights_refused", message, version=version)
             self.on_failure(message)

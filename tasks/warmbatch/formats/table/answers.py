@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from warmbatch.formats.json_text import parse_json
 from warmbatch.formats.table.columns import free_name
-from warmbatch.formats.table.prompt_spec import Question
+from warmbatch.formats.table.prompt_spec import PromptSpec
 from warmbatch.formats.table.values.json_types import Shape, arrow_type, conform, shape_of_schema
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.result import Failure, Result, Success
@@ -29,7 +29,7 @@ class AnswerColumn(NamedTuple):
 class AnswerColumns:
     def __init__(
         self,
-        question: Question,
+        question: PromptSpec,
         taken: Sequence[str],
         dimensions: int | None,
         has_reasoning: bool,

@@ -11,7 +11,7 @@ TEMPERATURE = 0.0
 MODEL_COLUMN = "model"
 
 
-class Question(Record, frozen=True):
+class PromptSpec(Record, frozen=True):
     prompt: str | None = None
     system: str | None = None
     messages: str | None = None  # This and the next three name columns.

@@ -20,7 +20,7 @@ from warmbatch.formats.table.readers import arrow, parquet
 from warmbatch.formats.table.readers.csv_file import read_delimited
 from warmbatch.formats.table.readers.folders import KINDS, partition_values, suffix_of
 from warmbatch.formats.table.readers.json_lines import read_json_lines
-from warmbatch.formats.table.record_batches import Piece, check_width
+from warmbatch.formats.table.record_batches import RecordBatch, check_width
 from warmbatch.formats.table.values.cells import Columns, Kind
 from warmbatch.formats.table.values.json_types import Shape, join
 from warmbatch.formats.table.values.merging import Disagreement, in_schema, merge_schemas
@@ -71,14 +71,14 @@ class Table:
         """How many more rows it takes."""
         return (self._options.limit or sys.maxsize) - self.rows
 
-    def __iter__(self) -> Iterator[Piece]:
+    def __iter__(self) -> Iterator[RecordBatch]:
         """Yield the pieces, each with all the columns."""
         self._spool.seek(0)
         for _ in range(self._piece_count):
             data, problems = pickle.load(self._spool)
             with self._disagreements_refused():
                 cells = in_schema(record_batches.decode(data), self._schema)
-            yield Piece(cells, problems)
+            yield RecordBatch(cells, problems)
 
     def add(self, path: str, file: LineFile) -> None:
         """Append a file's rows. `path` is the file's within its folder, where `key=value` names a column."""
@@ -104,7 +104,7 @@ class Table:
             raise Refused(f"--backslash-escapes is for CSV and TSV, and {file} is {kind}; leave it out.")
         self._kind = kind
 
-    def _read(self, file: LineFile) -> Generator[Piece, None, None]:
+    def _read(self, file: LineFile) -> Generator[RecordBatch, None, None]:
         options, limit = self._options, self._to_skip + self.room
         if self._kind == "CSV":
             is_tsv = suffix_of(file.name) == ".tsv"

@@ -12,7 +12,7 @@ CELL_BYTES = 16  # What a cell takes in memory beside its content, even if it is
 MAX_COLUMNS = 10_000
 
 
-class Piece(NamedTuple):
+class RecordBatch(NamedTuple):
     cells: pa.Table
     problems: dict[int, str]  # By row: why it could not be read. Such a row fails.
 

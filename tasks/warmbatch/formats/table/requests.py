@@ -12,7 +12,7 @@ from warmbatch.formats.json_text import parse_json
 from warmbatch.formats.openai.bodies import ChatBody, EmbeddingBody
 from warmbatch.formats.openai.validation import check_body
 from warmbatch.formats.table.columns import find_column
-from warmbatch.formats.table.prompt_spec import MODEL_COLUMN, Question
+from warmbatch.formats.table.prompt_spec import MODEL_COLUMN, PromptSpec
 from warmbatch.formats.table.templates import Template
 from warmbatch.formats.table.values.python_values import from_stored, json_value
 from warmbatch.notes import note
@@ -22,8 +22,8 @@ from warmbatch_worker.request import Chat, Prompt, Request, Stopping
 Cells = Mapping[str, Any]  # By the names that the question uses.
 
 
-class Asker:
-    def __init__(self, question: Question) -> None:
+class RequestBuilder:
+    def __init__(self, question: PromptSpec) -> None:
         self._question = question
         self._prompt, self._system = (
             None if text is None else Template(text, flag)

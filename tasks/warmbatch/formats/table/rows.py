@@ -6,10 +6,10 @@ from typing import Any
 import xxhash
 
 from warmbatch.formats.adapters import Adapters
-from warmbatch.formats.row import Row, Shortening
-from warmbatch.formats.table.prompt_spec import MODEL_COLUMN, Question
-from warmbatch.formats.table.record_batches import Piece
-from warmbatch.formats.table.requests import Asker
+from warmbatch.formats.row import Row, Truncation
+from warmbatch.formats.table.prompt_spec import MODEL_COLUMN, PromptSpec
+from warmbatch.formats.table.record_batches import RecordBatch
+from warmbatch.formats.table.requests import RequestBuilder
 from warmbatch.formats.table.values.arrow_values import is_bytes
 from warmbatch.formats.table.values.cells import Columns, prompt_values
 from warmbatch.formats.table.values.python_values import (
@@ -27,17 +27,17 @@ from warmbatch_worker.result import Failure
 class RowMaker:
     """Asks a question of each row of a table."""
 
-    def __init__(self, question: Question, columns: Columns, model: str, offset: int) -> None:
+    def __init__(self, question: PromptSpec, columns: Columns, model: str, offset: int) -> None:
         """`model` is the name by which a row chooses no adapter. `offset` rows of the table come before its first."""
         self._question, self._columns, self._offset = question, columns, offset
-        self._asker, self._adapters = Asker(question), Adapters(question.adapters, [model])
+        self._asker, self._adapters = RequestBuilder(question), Adapters(question.adapters, [model])
         self._matched = self._asker.match(columns.names)
         self._cut_names: list[str] = []
         if question.truncate is not None and question.embed is None:  # An embedding is cut by tokens.
             cut_column = self._matched[question.truncate]
             self._cut_names = [name for name, column in self._matched.items() if column == cut_column]
 
-    def rows(self, pieces: Iterable[Piece], seed: int) -> Iterator[Row]:
+    def rows(self, pieces: Iterable[RecordBatch], seed: int) -> Iterator[Row]:
         """A row's `line` is its number in the whole table, whatever the offset."""
         index = with_empty_cell = 0
         for piece in pieces:
@@ -52,7 +52,7 @@ class RowMaker:
         if with_empty_cell:
             note(f"In {with_empty_cell:,} of {index:,} rows, a cell that the prompt reads is empty.")
 
-    def _values(self, piece: Piece, column: str) -> list[Any]:
+    def _values(self, piece: RecordBatch, column: str) -> list[Any]:
         field = piece.cells.schema.field(column)
         if self._columns.kind != "JSONL" and is_bytes(field.type) and not field.metadata:
             note(f"The column {column!r} holds bytes, which a prompt shows as base64; if it is text, cast it.")
@@ -73,7 +73,7 @@ class RowMaker:
                 request = self._adapters.chosen_by(cells[MODEL_COLUMN], request)
         except BadRequest as error:
             return Row(index, place + 1, custom_id, failure=Failure.of(error))
-        shortening = Shortening(to_stored(cells), self._cut_names) if self._cut_names else None
+        shortening = Truncation(to_stored(cells), self._cut_names) if self._cut_names else None
         return Row(index, place + 1, custom_id, request, shortening=shortening)
 
 

@@ -19,15 +19,15 @@ from warmbatch.formats.openai.reader import (
     task_of,
 )
 from warmbatch.formats.row import Row
-from warmbatch.formats.table.prompt_spec import Question
-from warmbatch.formats.table.requests import Asker
+from warmbatch.formats.table.prompt_spec import PromptSpec
+from warmbatch.formats.table.requests import RequestBuilder
 from warmbatch.formats.text_files import LineFile, open_lines
-from warmbatch.jobs import records
 from warmbatch.jobs.create.reuse import reuse_results
 from warmbatch.jobs.options import InputOptions
-from warmbatch.jobs.records import Job, Manifest
-from warmbatch.jobs.shards import cut
+from warmbatch.jobs.records import JobRecord, Manifest
+from warmbatch.jobs.shards import shard_rows_by_text
 from warmbatch.notes import note
+from warmbatch.storage import records
 from warmbatch.storage.addresses import file_at, folder_at, is_remote, names_folder
 from warmbatch.storage.files.base import File
 from warmbatch.storage.store.base import Store
@@ -54,7 +54,7 @@ class Input:
     task: Task
     endpoint: str
     digest: str  # Of all that decides its rows.
-    question: Question | None = None
+    question: PromptSpec | None = None
 
     def __init__(self, options: InputOptions) -> None:
         self._options = options
@@ -62,11 +62,11 @@ class Input:
     def rows(self, seed: int) -> Iterator[Row]:
         raise NotImplementedError
 
-    def cut(self, store: Store, job: Job, guard: Callable[[Iterator[Row]], Iterator[Row]] = iter) -> Manifest:
+    def cut(self, store: Store, job: JobRecord, guard: Callable[[Iterator[Row]], Iterator[Row]] = iter) -> Manifest:
         earlier, rows = self._options.reuse, guard(self._stored_rows(store, job))
-        return cut(store, job, rows, partial(reuse_results, store, job, earlier) if earlier else None)
+        return shard_rows_by_text(store, job, rows, partial(reuse_results, store, job, earlier) if earlier else None)
 
-    def _stored_rows(self, store: Store, job: Job) -> Iterator[Row]:
+    def _stored_rows(self, store: Store, job: JobRecord) -> Iterator[Row]:
         return self.rows(job.seed)
 
 
@@ -96,9 +96,9 @@ class _Batch(Input):
 
 
 class _Table(Input):
-    question: Question
+    question: PromptSpec
 
-    def __init__(self, table: "Table", question: Question, options: InputOptions, model: str) -> None:
+    def __init__(self, table: "Table", question: PromptSpec, options: InputOptions, model: str) -> None:
         from warmbatch.formats.table.answers import AnswerColumns
         from warmbatch.formats.table.rows import RowMaker
 
@@ -121,7 +121,7 @@ class _Table(Input):
     def rows(self, seed: int) -> Iterator[Row]:
         return self._row_maker.rows(self._table, seed)
 
-    def _stored_rows(self, store: Store, job: Job) -> Iterator[Row]:
+    def _stored_rows(self, store: Store, job: JobRecord) -> Iterator[Row]:
         from warmbatch.jobs.results.stored_table import storing
 
         return self._row_maker.rows(storing(store, job.id, self._table), job.seed)
@@ -143,7 +143,7 @@ def open_input(
     if not model:
         raise Refused("A table names no model; pass --model.")
     reading = ReadOptions(
-        wanted=Asker(question).wanted,
+        wanted=RequestBuilder(question).wanted,
         encoding=options.encoding,
         backslash_escapes=options.backslash_escapes,
         offset=options.offset,

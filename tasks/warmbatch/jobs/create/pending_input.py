@@ -8,14 +8,14 @@ from warmbatch.formats.openai.reader import Rules
 from warmbatch.formats.row import Row
 from warmbatch.jobs.create.inputs import Files, open_input
 from warmbatch.jobs.options import InputOptions, check_options
-from warmbatch.jobs.records import Job
+from warmbatch.jobs.records import JobRecord
 from warmbatch.notes import collecting_notes
 from warmbatch.storage.store.base import Store
 from warmbatch.teams.uploaded_files import Copy, TeamFile, read_pieces
 from warmbatch_worker.record import Record
 
 
-class Ticket(Record, frozen=True):
+class PendingInput(Record, frozen=True):
     """Written once the job holds its idempotency key, so that a create that was cut short runs nothing."""
 
     files: list[TeamFile]
@@ -25,7 +25,9 @@ class Ticket(Record, frozen=True):
     most_rows: int  # That its team may have queued.
 
 
-def cut_ticket(store: Store, job: Job, ticket: Ticket, guard: Callable[[Iterator[Row]], Iterator[Row]]) -> None:
+def shard_pending_input(
+    store: Store, job: JobRecord, ticket: PendingInput, guard: Callable[[Iterator[Row]], Iterator[Row]]
+) -> None:
     enough = min(ticket.options.get("limit") or ticket.most_rows + 1, ticket.most_rows + 1)
     options = check_options(InputOptions, ticket.options | {"limit": enough})
     files = Files((file.name, Copy(file.name, read_pieces(store, file))) for file in ticket.files)

@@ -10,11 +10,21 @@ from dataclasses import dataclass
 import msgspec
 import xxhash
 
-from warmbatch.formats.table.prompt_spec import Question
-from warmbatch.jobs import records
+from warmbatch.formats.table.prompt_spec import PromptSpec
 from warmbatch.jobs.create.retry import child_of
-from warmbatch.jobs.records import End, Job, Limits, Pin, RetryKind, Terms
-from warmbatch.storage import keys
+from warmbatch.jobs.records import (
+    FORMAT,
+    JobEnd,
+    JobRecord,
+    ModelPin,
+    RetryKind,
+    StoredOptions,
+    TokenLimits,
+    find_job,
+    read_job,
+    write_job,
+)
+from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.record import Record
@@ -32,11 +42,11 @@ class Intent:
     dtype: str
     seed: int
     shard_rows: int
-    limits: Limits
+    limits: TokenLimits
     retry: RetryKind | None = None
     trust_remote_code: bool = False
     variant: str = ""  # A digest of any other settings that change answers.
-    question: Question | None = None
+    question: PromptSpec | None = None
     adapters: tuple[str, ...] = ()
 
     @property
@@ -50,11 +60,11 @@ class _Entry(Record, frozen=True):
     output: str
 
 
-def find_or_create_job(store: Store, intent: Intent) -> Job:
+def find_or_create_job(store: Store, intent: Intent) -> JobRecord:
     history = keys.run_history(intent.fingerprint)
     while True:
         entries = [records.require(store, key, _Entry) for key in store.list(history)]
-        found = [(job, entry) for entry in entries if (job := records.find_job(store, entry.job_id))]
+        found = [(job, entry) for entry in entries if (job := find_job(store, entry.job_id))]
         jobs = [job for job, _ in found]
         # One input may have been run with several limits; a retry means the run that wrote its own output.
         same_output = [job for job, entry in found if entry.output == intent.output]
@@ -62,21 +72,21 @@ def find_or_create_job(store: Store, intent: Intent) -> Job:
         entry = _Entry(job.id, intent.output)
         if entries[-1:] == [entry]:
             return job
-        records.write_job(store, job)
+        write_job(store, job)
         if records.write(store, keys.entry(history, len(entries)), entry):
             return job
         # The same command, started twice at once: look again and join the other.
 
 
-def _first_run(store: Store, intent: Intent, jobs: list[Job]) -> Job:
+def _first_run(store: Store, intent: Intent, jobs: list[JobRecord]) -> JobRecord:
     for job in reversed(jobs):
         # An unfinished retry is left to its own command, which may be one that can never start.
-        if records.read_job(store, job.root_id).limits == intent.limits and (not job.retry or _ended(store, job)):
+        if read_job(store, job.root_id).limits == intent.limits and (not job.retry or _ended(store, job)):
             return job
     now = time.time()
-    return Job(
-        format=records.FORMAT,
-        id=records.new_job_id(now),
+    return JobRecord(
+        format=FORMAT,
+        id=records.new_id(now),
         created_at=now,
         input_name=intent.input_name,
         model=intent.model,
@@ -84,12 +94,12 @@ def _first_run(store: Store, intent: Intent, jobs: list[Job]) -> Job:
         seed=intent.seed,
         shard_rows=intent.shard_rows,
         limits=intent.limits,
-        terms=Terms(adapters=list(intent.adapters)),
+        terms=StoredOptions(adapters=list(intent.adapters)),
         question=intent.question,
     )
 
 
-def _retry(store: Store, intent: Intent, jobs: list[Job]) -> Job:
+def _retry(store: Store, intent: Intent, jobs: list[JobRecord]) -> JobRecord:
     assert intent.retry
     parent = next((job for job in reversed(jobs) if _ended(store, job) or _is_begun_root(store, job)), None)
     if parent is None:
@@ -99,8 +109,8 @@ def _retry(store: Store, intent: Intent, jobs: list[Job]) -> Job:
         )
     if not _ended(store, parent):
         raise Refused(f"Job {parent.id} is unfinished; run the command that began it again, then retry.")
-    max_tokens = intent.limits.max_tokens or records.read_job(store, parent.root_id).limits.max_tokens
-    limits = Limits(max_tokens, intent.limits.max_model_len or parent.limits.max_model_len)
+    max_tokens = intent.limits.max_tokens or read_job(store, parent.root_id).limits.max_tokens
+    limits = TokenLimits(max_tokens, intent.limits.max_model_len or parent.limits.max_model_len)
     # Failures may pass on another try, but the same limit would cut the same rows off again.
     if intent.retry == parent.retry == "length" and limits == parent.limits:
         return parent
@@ -109,9 +119,9 @@ def _retry(store: Store, intent: Intent, jobs: list[Job]) -> Job:
     return next(begun, None) or child_of(store, parent, intent.retry, limits, time.time())
 
 
-def _ended(store: Store, job: Job) -> bool:
-    return records.read(store, keys.end(job.id), End) is not None
+def _ended(store: Store, job: JobRecord) -> bool:
+    return records.read(store, keys.end(job.id), JobEnd) is not None
 
 
-def _is_begun_root(store: Store, job: Job) -> bool:
-    return not job.retry and records.read(store, keys.pin(job.id), Pin) is not None
+def _is_begun_root(store: Store, job: JobRecord) -> bool:
+    return not job.retry and records.read(store, keys.pin(job.id), ModelPin) is not None

@@ -5,24 +5,23 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from warmbatch.jobs import records
-from warmbatch.jobs.counters import Totals
-from warmbatch.jobs.records import Job, Limits, Manifest, RetryKind
-from warmbatch.jobs.results.merged import Lineage, Outcome
+from warmbatch.jobs.counters import Counters
+from warmbatch.jobs.records import FORMAT, JobRecord, Manifest, RetryKind, TokenLimits, read_job
+from warmbatch.jobs.results.merged import MergedRow, RetryChain
 from warmbatch.jobs.shards import write_shards
-from warmbatch.storage import keys
+from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.result import Failure, Result, Success
 
 
-def child_of(store: Store, parent: Job, kind: RetryKind, limits: Limits, now: float) -> Job:
+def child_of(store: Store, parent: JobRecord, kind: RetryKind, limits: TokenLimits, now: float) -> JobRecord:
     if kind == "length":
         _check_larger(store, parent, limits.max_tokens or 0)
     return replace(
         parent,
-        format=records.FORMAT,
-        id=records.new_job_id(now),
+        format=FORMAT,
+        id=records.new_id(now),
         created_at=now,
         limits=limits,
         retry=kind,
@@ -30,17 +29,17 @@ def child_of(store: Store, parent: Job, kind: RetryKind, limits: Limits, now: fl
     )
 
 
-def cut_retry(store: Store, job: Job) -> Manifest:
-    began, kept = time.perf_counter(), Totals()
+def shard_retry(store: Store, job: JobRecord) -> Manifest:
+    began, kept = time.perf_counter(), Counters()
 
-    def redone(shard: list[Outcome]) -> Iterator[bytes]:
+    def redone(shard: list[MergedRow]) -> Iterator[bytes]:
         for row, result, _ in shard:
             if _is_redone(job, result):
                 yield records.encode(row)
             else:
                 kept.count(result)
 
-    shards = Lineage(store, records.read_job(store, job.ancestors[-1])).by_shard()
+    shards = RetryChain(store, read_job(store, job.ancestors[-1])).by_shard()
     sizes = write_shards(store, job, (list(redone(shard)) for shard in shards))
     manifest = Manifest(
         shard_rows=sizes,
@@ -49,17 +48,17 @@ def cut_retry(store: Store, job: Job) -> Manifest:
         at=max(time.time(), job.created_at),
         notes=records.require(store, keys.manifest(job.root_id), Manifest).notes,
     )
-    return records.establish(store, keys.manifest(job.id), manifest)
+    return records.create_if_absent(store, keys.manifest(job.id), manifest)
 
 
-def _is_redone(job: Job, result: Result) -> bool:
+def _is_redone(job: JobRecord, result: Result) -> bool:
     if isinstance(result, Failure):
         return job.retry == "failed"
     return job.retry == "length" and result.cut_off_at is not None and result.cut_off_at < (job.limits.max_tokens or 0)
 
 
-def _check_larger(store: Store, parent: Job, max_tokens: int) -> None:
-    results = (outcome.result for shard in Lineage(store, parent).by_shard() for outcome in shard)
+def _check_larger(store: Store, parent: JobRecord, max_tokens: int) -> None:
+    results = (outcome.result for shard in RetryChain(store, parent).by_shard() for outcome in shard)
     shortest = min((r.cut_off_at for r in results if isinstance(r, Success) and r.cut_off_at), default=0)
     if shortest >= max_tokens:
         raise Refused(f"Rows were cut off at {shortest} tokens or more; retrying them needs a larger --max-tokens.")

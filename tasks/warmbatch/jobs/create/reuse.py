@@ -6,15 +6,14 @@ from itertools import chain
 import xxhash
 from msgspec.structs import replace
 
-from warmbatch.jobs import records
 from warmbatch.jobs.chunks import ChunkLog
-from warmbatch.jobs.counters import Totals
-from warmbatch.jobs.records import Job, Pin
-from warmbatch.jobs.results.merged import Lineage
+from warmbatch.jobs.counters import Counters
+from warmbatch.jobs.records import JobRecord, ModelPin, check_job_id, read_job
+from warmbatch.jobs.results.merged import RetryChain
 from warmbatch.jobs.runner.pinning import pin_context, read_context
 from warmbatch.jobs.shards import read_shard
 from warmbatch.notes import note
-from warmbatch.storage import keys
+from warmbatch.storage import keys, records
 from warmbatch.storage.sorter import disk_index
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused
@@ -22,13 +21,13 @@ from warmbatch_worker.request import Request
 from warmbatch_worker.result import Result, Success
 
 
-def reusable_pin(store: Store, earlier_id: str, team: str, **wanted: str | None) -> Pin:
+def reusable_pin(store: Store, earlier_id: str, team: str, **wanted: str | None) -> ModelPin:
     """`wanted` has the new job's model, and its version, revision and dtype if they are known."""
-    records.check_job_id(earlier_id)
-    earlier = records.read_job(store, earlier_id)
+    check_job_id(earlier_id)
+    earlier = read_job(store, earlier_id)
     if earlier.terms.team != team:
         raise Refused(f"Job {earlier_id} belongs to another team than {team}; give --reuse one of its own jobs.")
-    pin = records.read(store, keys.pin(earlier.root_id), Pin)
+    pin = records.read(store, keys.pin(earlier.root_id), ModelPin)
     if not pin or pin.engine != "encoder":
         raise Refused(f"Job {earlier_id} has made no embeddings; give --reuse a job that has.")
     had = {"model": earlier.model, "version": pin.model_version, "dtype": pin.dtype}
@@ -44,14 +43,14 @@ def reusable_pin(store: Store, earlier_id: str, team: str, **wanted: str | None)
     return pin
 
 
-def reuse_results(store: Store, job: Job, earlier_id: str, shards: int) -> Totals:
+def reuse_results(store: Store, job: JobRecord, earlier_id: str, shards: int) -> Counters:
     """The job takes over the pin too, so that only workers of the same model add to them."""
-    records.establish(store, keys.pin(job.id), reusable_pin(store, earlier_id, job.terms.team))
-    totals = Totals()
-    earlier = records.read_job(store, earlier_id)
+    records.create_if_absent(store, keys.pin(job.id), reusable_pin(store, earlier_id, job.terms.team))
+    totals = Counters()
+    earlier = read_job(store, earlier_id)
     context_of = cache(lambda job_id: read_context(store, job_id))
     with disk_index() as known:
-        for row, result, maker in chain.from_iterable(Lineage(store, earlier).by_shard()):
+        for row, result, maker in chain.from_iterable(RetryChain(store, earlier).by_shard()):
             is_cut_alike = maker.limits.max_model_len == job.limits.max_model_len
             is_cut_alike &= context_of(maker.id) == context_of(earlier_id)
             if row.request and isinstance(result, Success) and (is_cut_alike or not result.truncated):

@@ -5,12 +5,11 @@ from itertools import islice
 from typing import NamedTuple
 
 from warmbatch.concurrency import in_parallel
-from warmbatch.jobs import records
 from warmbatch.jobs.dry_run.token_count import Forecast
 from warmbatch.jobs.progress.status import Status
-from warmbatch.storage import keys
+from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
-from warmbatch_worker.errors import Damaged
+from warmbatch_worker.errors import CorruptRecord
 
 _JOBS_READ = 200
 _JOBS_USED = 10
@@ -41,7 +40,7 @@ def _history(store: Store, model: str, engine: str, dtype: str) -> list[Status]:
     """Newest first: the jobs whose figures cover all their rows, on the same kind of worker as the newest."""
 
     def read(job_id: str) -> Status | None:
-        with suppress(Damaged):
+        with suppress(CorruptRecord):
             return records.read(store, keys.statistics(job_id), Status)
         return None
 

@@ -8,9 +8,9 @@ from functools import partial
 import xxhash
 
 from warmbatch.formats.row import Row
-from warmbatch.formats.table.prompt_spec import Question
-from warmbatch.jobs.progress.summary import Summary
-from warmbatch.jobs.records import Limits
+from warmbatch.formats.table.prompt_spec import PromptSpec
+from warmbatch.jobs.progress.summary import ResultSummary
+from warmbatch.jobs.records import TokenLimits
 from warmbatch.jobs.runner.shard_runner import request_of
 from warmbatch.storage.sorter import disk_sorter
 from warmbatch_worker.engines.base import Sample
@@ -26,7 +26,7 @@ _SALT_BYTES, _TOKEN_BYTES = 8, 4
 class Forecast:
     rows: int = 0
     truncated: int = 0
-    failures: Summary = field(default_factory=Summary)
+    failures: ResultSummary = field(default_factory=ResultSummary)
     prompt_tokens: int = 0  # As `usage` counts them: once, however many samples a prompt has.
     unshared_tokens: int = 0  # Once for each sample.
     computed_tokens: int = 0
@@ -38,8 +38,8 @@ class Forecast:
 
 def forecast(
     rows: Iterable[Row],
-    question: Question | None,
-    limits: Limits,
+    question: PromptSpec | None,
+    limits: TokenLimits,
     codec: Codec,
     check: Callable[[Sample], None],
     engine: str,
@@ -69,8 +69,8 @@ def forecast(
 
 def _samples(
     row: Row,
-    question: Question | None,
-    limits: Limits,
+    question: PromptSpec | None,
+    limits: TokenLimits,
     codec: Codec,
     check: Callable[[Sample], None],
     today: float,

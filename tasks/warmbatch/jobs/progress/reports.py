@@ -6,18 +6,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from warmbatch.concurrency import in_parallel
-from warmbatch.jobs import records
-from warmbatch.jobs.chunks import ChunkLog, Maker, read_results
-from warmbatch.jobs.progress.summary import Summary
+from warmbatch.jobs.chunks import ChunkLog, WorkerIdentity, read_results
+from warmbatch.jobs.progress.summary import ResultSummary
 from warmbatch.jobs.records import Manifest
 from warmbatch.jobs.shards import read_shard
-from warmbatch.storage import keys
+from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.record import Record
 
 
 @dataclass(frozen=True)
-class Share:
+class WorkerRows:
     """The rows that one worker stored."""
 
     worker: str
@@ -31,28 +30,28 @@ class ShardReport(Record, frozen=True):
 
     finished: bool
     chunks: int
-    summary: Summary  # Has its causes only when stored.
-    workers: list[Share]
+    summary: ResultSummary  # Has its causes only when stored.
+    workers: list[WorkerRows]
     seconds: float = 0.0  # That the last worker spent on it.
 
 
-def shares(rows_by_maker: Counter[Maker]) -> list[Share]:
+def shares(rows_by_maker: Counter[WorkerIdentity]) -> list[WorkerRows]:
     """Largest first."""
-    return [Share(by.worker, by.device, by.model_version, rows) for by, rows in rows_by_maker.most_common()]
+    return [WorkerRows(by.worker, by.device, by.model_version, rows) for by, rows in rows_by_maker.most_common()]
 
 
 def report_so_far(log: ChunkLog, finished: bool = False) -> ShardReport:
-    return ShardReport(finished, log.length, Summary(log.totals), shares(log.makers))
+    return ShardReport(finished, log.length, ResultSummary(log.totals), shares(log.makers))
 
 
 def file_report(store: Store, job_id: str, shard: int, log: ChunkLog, seconds: float) -> ShardReport:
-    summary = Summary(log.totals)
+    summary = ResultSummary(log.totals)
     if log.totals.failed:
-        summary, results = Summary(), read_results(store, job_id, shard, log.length)
+        summary, results = ResultSummary(), read_results(store, job_id, shard, log.length)
         for row in read_shard(store, job_id, shard):
             summary.count(row, results[row.index])
     report = ShardReport(True, log.length, summary, shares(log.makers), round(seconds, 3))
-    return records.establish(store, keys.report(job_id, shard), report)
+    return records.create_if_absent(store, keys.report(job_id, shard), report)
 
 
 def read_report(store: Store, job_id: str, shard: int, rows: int, chunks: int = sys.maxsize) -> ShardReport:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 import msgspec
 from msgspec import Struct
 
-from warmbatch.jobs.counters import Totals
-from warmbatch.jobs.progress.summary import Cause, Summary
-from warmbatch.jobs.records import Job
-from warmbatch_worker.worker import Memory, Profile
+from warmbatch.jobs.counters import Counters
+from warmbatch.jobs.progress.summary import FailureCause, ResultSummary
+from warmbatch.jobs.records import JobRecord
+from warmbatch_worker.worker import Memory, WorkerProfile
 
 
 class Model(Struct, frozen=True):
@@ -27,7 +27,7 @@ class Generator(Struct, frozen=True, omit_defaults=True):
     padded_share: float | None = None
 
     @classmethod
-    def of(cls, profile: Profile, padded_share: float | None) -> "Generator":
+    def of(cls, profile: WorkerProfile, padded_share: float | None) -> "Generator":
         compiling = None if profile.graphs is None else profile.startup["warm_up"]
         return cls(
             profile.device,
@@ -82,7 +82,7 @@ class Speculation(Struct, frozen=True):
     acceptance_rate: float
 
     @classmethod
-    def of(cls, totals: Totals) -> "Speculation | None":
+    def of(cls, totals: Counters) -> "Speculation | None":
         drafted, accepted = totals.drafted, totals.accepted
         return cls(drafted, accepted, round(accepted / drafted, 4)) if drafted else None
 
@@ -94,7 +94,7 @@ class TableSettings(Struct, frozen=True):
     temperature: float | None
 
     @classmethod
-    def of(cls, job: Job) -> "TableSettings | None":
+    def of(cls, job: JobRecord) -> "TableSettings | None":
         if job.question is None:
             return None
         return cls(job.limits.max_tokens or job.question.body.get("max_tokens"), job.question.body.get("temperature"))
@@ -115,7 +115,7 @@ class Statistics(Figures, frozen=True):
     startup: dict[str, float]
     per_second: Rates
     memory: MemoryUse | None
-    failures: list[Cause]
+    failures: list[FailureCause]
     table: TableSettings | None = None
     speculation: Speculation | None = None
     notes: list[str] = msgspec.field(default_factory=list)
@@ -129,16 +129,16 @@ class Sweep(Figures, frozen=True):
 class Effort:
     """What one command, or the fleet, did for a job. Without rows left to run, there is no worker."""
 
-    totals: Totals = field(default_factory=Totals)
+    totals: Counters = field(default_factory=Counters)
     reused_rows: int = 0
     prepare_seconds: float = 0.0
     run_seconds: float = 0.0
-    profile: Profile | None = None
+    profile: WorkerProfile | None = None
     memory: Memory | None = None
     padded_share: float | None = None
 
 
-def statistics(job: Job, rows: int, summary: Summary, effort: Effort, notes: list[str]) -> Statistics:
+def statistics(job: JobRecord, rows: int, summary: ResultSummary, effort: Effort, notes: list[str]) -> Statistics:
     whole, own, profile, memory = summary.totals, effort.totals, effort.profile, effort.memory
     phases = profile.startup if profile else {}
     amounts = own.rows, own.tokens, own.completion_tokens

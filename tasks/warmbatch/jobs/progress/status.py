@@ -5,13 +5,12 @@ from typing import Any, Literal
 from msgspec import Struct, field
 from msgspec.structs import asdict, replace
 
-from warmbatch.jobs import records
-from warmbatch.jobs.counters import Totals
-from warmbatch.jobs.progress.reports import Share
+from warmbatch.jobs.counters import Counters
+from warmbatch.jobs.progress.reports import WorkerRows
 from warmbatch.jobs.progress.statistics import Effort, Statistics, statistics
-from warmbatch.jobs.progress.summary import Summary
-from warmbatch.jobs.records import Job, Manifest, Start
-from warmbatch.storage import keys
+from warmbatch.jobs.progress.summary import ResultSummary
+from warmbatch.jobs.records import JobRecord, JobStart, Manifest
+from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 
 State = Literal["validating", "in_progress", "finalizing", "completed", "failed", "expired", "cancelling", "cancelled"]
@@ -31,7 +30,7 @@ class Status(Statistics, frozen=True):
     paused: bool = False
     waiting_for: str | None = None
     shards: Shards = Shards()
-    workers: list[Share] = field(default_factory=list)
+    workers: list[WorkerRows] = field(default_factory=list)
     created_at: float = 0.0
     ended_at: float | None = None
     expires_at: float | None = None
@@ -53,22 +52,22 @@ class Status(Statistics, frozen=True):
 
 
 def describe(
-    store: Store, job: Job, manifest: Manifest, whole: Summary, own: Totals, now: float, **standing: Any
+    store: Store, job: JobRecord, manifest: Manifest, whole: ResultSummary, own: Counters, now: float, **standing: Any
 ) -> Status:
     """`own` leaves out what a retry kept. `standing` has the fields of `Status` that change."""
     effort = Effort(own - manifest.reused, manifest.kept.rows + manifest.reused.rows, manifest.seconds)
-    if start := records.read(store, keys.start(job.id), Start):
+    if start := records.read(store, keys.start(job.id), JobStart):
         effort.profile, effort.run_seconds = start.profile, max(0.0, now - start.at)
     figures = statistics(job, manifest.rows + manifest.kept.rows, whole, effort, manifest.notes)
     return _with_terms(Status(**asdict(figures), validated_at=manifest.at, **standing), job)
 
 
-def final_status(store: Store, job: Job) -> Status | None:
+def final_status(store: Store, job: JobRecord) -> Status | None:
     status = records.read(store, keys.statistics(job.id), Status)
     return status and _with_terms(status, job)
 
 
-def _with_terms(status: Status, job: Job) -> Status:
+def _with_terms(status: Status, job: JobRecord) -> Status:
     return replace(
         status,
         created_at=job.created_at,

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from warmbatch.jobs.progress.reports import ShardReport, begun_shards
-from warmbatch.jobs.progress.summary import Summary
+from warmbatch.jobs.progress.summary import ResultSummary
 from warmbatch.jobs.records import Manifest
 from warmbatch.storage.store.base import Store
 
@@ -12,7 +12,7 @@ from warmbatch.storage.store.base import Store
 @dataclass
 class Tally:
     unfinished: int  # A bit for each shard.
-    finished: Summary = field(default_factory=Summary)
+    finished: ResultSummary = field(default_factory=ResultSummary)
     news: dict[int, ShardReport] = field(default_factory=dict)  # From shards that are not counted in yet.
 
     @classmethod
@@ -32,9 +32,9 @@ class Tally:
             self._count(shard, self.news.pop(shard))
         return used
 
-    def summary(self) -> Summary:
+    def summary(self) -> ResultSummary:
         """Of every stored row. Fold first."""
-        whole = Summary()
+        whole = ResultSummary()
         for part in (self.finished, *(report.summary for report in self.news.values())):
             whole.merge(part)
         return whole

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from warmbatch.jobs.counters import Totals
-from warmbatch.jobs.deletion import sweep_if_deleted
+from warmbatch.jobs.counters import Counters
+from warmbatch.jobs.deletion import purge_if_deleted
 from warmbatch.storage import keys
 from warmbatch.storage.store.base import Store
 
@@ -18,7 +18,7 @@ class Point(NamedTuple):
     completion_tokens: int
 
 
-def next_point(last: Point, began: float, totals: Totals, now: float) -> Point | None:
+def next_point(last: Point, began: float, totals: Counters, now: float) -> Point | None:
     if totals.rows <= last.rows or now - last.at < max(LEAST_SECONDS, (now - began) * _SHARE_OF_AGE):
         return None
     return Point(now, totals.rows, totals.prompt_tokens, totals.completion_tokens)
@@ -26,7 +26,7 @@ def next_point(last: Point, began: float, totals: Totals, now: float) -> Point |
 
 def note_point(store: Store, job_id: str, point: Point) -> None:
     store.create(keys.timeline(job_id) + "{:016.3f}-{}-{}-{}".format(*point), [])
-    sweep_if_deleted(store, job_id)
+    purge_if_deleted(store, job_id)
 
 
 def read_points(store: Store, job_id: str) -> list[Point]:

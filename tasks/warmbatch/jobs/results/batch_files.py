@@ -1,17 +1,16 @@
 """An ended job's results as the Batch API has them: a file of successes, and a file of errors."""
 
 from warmbatch.formats.openai.writer import is_success
-from warmbatch.jobs import records
-from warmbatch.jobs.deletion import sweep_if_deleted
-from warmbatch.jobs.records import Job
+from warmbatch.jobs.deletion import purge_if_deleted
+from warmbatch.jobs.records import FORMAT, JobRecord
 from warmbatch.jobs.results.export import result_lines
-from warmbatch.storage import keys
+from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch.teams import uploaded_files
 from warmbatch.teams.uploaded_files import KEPT_SECONDS, RESULT_KINDS, PartWriter, TeamFile
 
 
-def file_results(store: Store, job: Job, now: float) -> None:
+def file_results(store: Store, job: JobRecord, now: float) -> None:
     """Once, so that a file that was deleted stays so. Two at once write the same pieces."""
     if records.exists(store, keys.filed(job.id)):
         return
@@ -27,9 +26,9 @@ def file_results(store: Store, job: Job, now: float) -> None:
     for file_id, writer in zip(ids, writers, strict=True):
         if writer.bytes:
             name, parts = f"batch_{file_id.replace('-', '_')}.jsonl", [writer.finish()]
-            file = TeamFile(records.FORMAT, team, file_id, name, "batch_output", now, expires_at, parts)
+            file = TeamFile(FORMAT, team, file_id, name, "batch_output", now, expires_at, parts)
             uploaded_files.publish(store, file)
     store.create(keys.filed(job.id), [])
-    if sweep_if_deleted(store, job.id):
+    if purge_if_deleted(store, job.id):
         for file_id in ids:
             uploaded_files.remove(store, team, file_id)

@@ -8,9 +8,9 @@ from pathlib import PurePath
 from typing import IO, cast
 
 from warmbatch.formats.openai.writer import Origin, result_line
-from warmbatch.jobs.progress.summary import Summary
-from warmbatch.jobs.records import Job
-from warmbatch.jobs.results.merged import Lineage
+from warmbatch.jobs.progress.summary import ResultSummary
+from warmbatch.jobs.records import JobRecord
+from warmbatch.jobs.results.merged import RetryChain
 from warmbatch.storage.addresses import file_at, folder_at, names_folder
 from warmbatch.storage.files.base import File, Folder, part_name
 from warmbatch.storage.sorter import Sorter, disk_sorter
@@ -37,9 +37,9 @@ def check_output(output: File | Folder, is_table: bool) -> None:
 
 
 def export(
-    store: Store, job: Job, output: File | Folder, formula_guard: bool = True, absence: Failure | None = None
-) -> Summary:
-    lineage = Lineage(store, job, absence)
+    store: Store, job: JobRecord, output: File | Folder, formula_guard: bool = True, absence: Failure | None = None
+) -> ResultSummary:
+    lineage = RetryChain(store, job, absence)
     if job.question:
         return _export_table(store, [lineage], output, formula_guard, names_models=False)[0]
     with disk_sorter() as by_index:
@@ -49,19 +49,21 @@ def export(
     return summary
 
 
-def export_sweep(store: Store, jobs: list[Job], output: File | Folder, formula_guard: bool) -> list[Summary]:
+def export_sweep(
+    store: Store, jobs: list[JobRecord], output: File | Folder, formula_guard: bool
+) -> list[ResultSummary]:
     """Jobs on one table, one below the other, with columns that name each one's model."""
-    return _export_table(store, [Lineage(store, job) for job in jobs], output, formula_guard, names_models=True)
+    return _export_table(store, [RetryChain(store, job) for job in jobs], output, formula_guard, names_models=True)
 
 
-def result_lines(store: Store, job: Job) -> Iterator[bytes]:
+def result_lines(store: Store, job: JobRecord) -> Iterator[bytes]:
     with disk_sorter() as by_index:
-        _gather(Lineage(store, job), by_index)
+        _gather(RetryChain(store, job), by_index)
         yield from (line for _, _, line in by_index)
 
 
-def _gather(lineage: Lineage, by_index: Sorter) -> Summary:
-    summary, pin = Summary(), lineage.pin
+def _gather(lineage: RetryChain, by_index: Sorter) -> ResultSummary:
+    summary, pin = ResultSummary(), lineage.pin
     for row, result, maker in chain.from_iterable(lineage.by_shard()):
         adapter = row.request.adapter if row.request else ""
         origin = Origin(maker.id, adapter or maker.model, int(maker.created_at), pin.weights(adapter) if pin else "")
@@ -71,8 +73,8 @@ def _gather(lineage: Lineage, by_index: Sorter) -> Summary:
 
 
 def _export_table(
-    store: Store, lineages: list[Lineage], output: File | Folder, formula_guard: bool, names_models: bool
-) -> list[Summary]:
+    store: Store, lineages: list[RetryChain], output: File | Folder, formula_guard: bool, names_models: bool
+) -> list[ResultSummary]:
     from warmbatch.jobs.results.stored_table import answered_table  # Arrow is slow to import.
 
     suffix = _table_format(output)

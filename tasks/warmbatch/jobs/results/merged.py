@@ -6,12 +6,11 @@ from typing import NamedTuple
 from warmbatch.concurrency import in_parallel
 from warmbatch.formats.openai.writer import NEVER_RUN
 from warmbatch.formats.row import Row
-from warmbatch.jobs import records
 from warmbatch.jobs.chunks import read_results
 from warmbatch.jobs.progress.survey import survey
-from warmbatch.jobs.records import End, FinalState, Job, Manifest, Pin
+from warmbatch.jobs.records import FinalState, JobEnd, JobRecord, Manifest, ModelPin, read_job
 from warmbatch.jobs.shards import read_shard
-from warmbatch.storage import keys
+from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.result import Failure, Result
@@ -19,10 +18,10 @@ from warmbatch_worker.result import Failure, Result
 _SHARDS_AHEAD = 4
 
 
-class Outcome(NamedTuple):
+class MergedRow(NamedTuple):
     row: Row
     result: Result
-    job: Job
+    job: JobRecord
 
 
 def _never_run(state: FinalState) -> Failure:
@@ -30,15 +29,15 @@ def _never_run(state: FinalState) -> Failure:
     return Failure(NEVER_RUN + state, f"The job {ended} before this row had an answer; retry the job to run it.")
 
 
-class Lineage:
+class RetryChain:
     """A job and those that it retries, oldest first, each with the chunks that count: all so far, while it runs."""
 
-    def __init__(self, store: Store, job: Job, absence: Failure | None = None) -> None:
+    def __init__(self, store: Store, job: JobRecord, absence: Failure | None = None) -> None:
         """`absence` is for a job that has stopped and not ended: it stands for each row without a result."""
         self._store = store
-        self._end = records.read(store, keys.end(job.id), End)
-        self.jobs = [*(records.read_job(store, ancestor) for ancestor in job.ancestors), job]
-        ends = [records.require(store, keys.end(ancestor), End) for ancestor in job.ancestors]
+        self._end = records.read(store, keys.end(job.id), JobEnd)
+        self.jobs = [*(read_job(store, ancestor) for ancestor in job.ancestors), job]
+        ends = [records.require(store, keys.end(ancestor), JobEnd) for ancestor in job.ancestors]
         # What stands for a row without a result, if any job was cut short.
         states = [end.state for end in [*ends, self._end] if end and end.state != "completed"]
         self.absence = absence or (_never_run(states[-1]) if states else None)
@@ -52,34 +51,34 @@ class Lineage:
             raise Refused(f"Job {job.id} has no rows yet: its input is still being checked.")
         if not self.chunk_counts[-1]:
             raise Refused(f"Job {job.id} has no rows: it ended before its input was stored. `status` says why.")
-        self.pin = records.read(store, keys.pin(job.root_id), Pin)  # Last, since it is written before any chunk.
+        self.pin = records.read(store, keys.pin(job.root_id), ModelPin)  # Last, since it is written before any chunk.
 
     @property
     def begun_shards(self) -> list[int]:
         return [shard for shard, counts in enumerate(zip(*self.chunk_counts, strict=True)) if any(counts)]
 
-    def by_shard(self) -> Iterator[list[Outcome]]:
+    def by_shard(self) -> Iterator[list[MergedRow]]:
         """Every row of a job that has ended; the finished ones of a job that has not."""
         if self._is_over:
             return in_parallel(self._all, range(len(self.chunk_counts[-1])), _SHARDS_AHEAD)
         return in_parallel(self.finished, self.begun_shards, _SHARDS_AHEAD)
 
-    def finished(self, shard: int) -> list[Outcome]:
+    def finished(self, shard: int) -> list[MergedRow]:
         latest = self._latest(shard)
-        return [Outcome(row, *latest[row.index]) for row in self._rows(shard) if row.index in latest]
+        return [MergedRow(row, *latest[row.index]) for row in self._rows(shard) if row.index in latest]
 
-    def _all(self, shard: int) -> list[Outcome]:
+    def _all(self, shard: int) -> list[MergedRow]:
         latest, rows = self._latest(shard), self._rows(shard)
         if self.absence:
             latest = {row.index: (self.absence, self.jobs[-1]) for row in rows} | latest
         if len(rows) != len(latest):
             raise records.missing(keys.shard(self.jobs[0].id, shard))
-        return [Outcome(row, *latest[row.index]) for row in rows]
+        return [MergedRow(row, *latest[row.index]) for row in rows]
 
     def _rows(self, shard: int) -> list[Row]:
         return read_shard(self._store, self.jobs[0].id, shard)
 
-    def _latest(self, shard: int) -> dict[int, tuple[Result, Job]]:
+    def _latest(self, shard: int) -> dict[int, tuple[Result, JobRecord]]:
         return {
             row: (result, job)
             for job, counts in zip(self.jobs, self.chunk_counts, strict=True)

@@ -11,9 +11,9 @@ import msgspec
 
 from warmbatch.formats.table.columns import find_column
 from warmbatch.formats.table.prompt_spec import MODEL_COLUMN
-from warmbatch.jobs.records import Job
+from warmbatch.jobs.records import JobRecord
 from warmbatch.jobs.results.export import result_lines
-from warmbatch.jobs.results.merged import Lineage
+from warmbatch.jobs.results.merged import RetryChain
 from warmbatch.storage.store.base import Store
 
 
@@ -31,7 +31,7 @@ class Result:
     weights: str | None = field(default=None, repr=False)  # The version of those that answered, and any variant.
 
 
-def read_results(store: Store, job: Job) -> Iterator[Result]:
+def read_results(store: Store, job: JobRecord) -> Iterator[Result]:
     return _of_table(store, job) if job.question else map(_of_line, result_lines(store, job))
 
 
@@ -55,12 +55,12 @@ def _of_line(text: bytes) -> Result:
     return answered(answer, choice["finish_reason"])
 
 
-def _of_table(store: Store, job: Job) -> Iterator[Result]:
+def _of_table(store: Store, job: JobRecord) -> Iterator[Result]:
     from warmbatch.jobs.results.stored_table import answered_table
 
     question = job.question
     assert question
-    with answered_table(store, [lineage := Lineage(store, job)]) as (writer, pieces, _):
+    with answered_table(store, [lineage := RetryChain(store, job)]) as (writer, pieces, _):
         names, own = writer.names, writer.columns.names
         id_column = question.id_column and find_column(question.id_column, own, "--id-column")
         model_column = find_column(MODEL_COLUMN, own, "--adapter") if question.adapters else None

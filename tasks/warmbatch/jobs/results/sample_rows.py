@@ -17,7 +17,7 @@ _MOST_SHARDS = 5
 
 
 @dataclass(frozen=True)
-class Glimpse:
+class SampleRow:
     line: int
     custom_id: str | None
     prompt: str
@@ -26,28 +26,28 @@ class Glimpse:
     error: str | None
 
 
-def glimpses(store: Store, job_id: str, count: int) -> list[Glimpse]:
+def sample_rows(store: Store, job_id: str, count: int) -> list[SampleRow]:
     """Of a retry, only the rows that it ran again."""
     shards = islice(store.folders(keys.chunks(job_id)), _MOST_SHARDS)
     found = chain.from_iterable(_finished(store, job_id, int(shard)) for shard in shards)
     return sorted(islice(found, count), key=lambda each: each.line)
 
 
-def _finished(store: Store, job_id: str, shard: int) -> Iterator[Glimpse]:
+def _finished(store: Store, job_id: str, shard: int) -> Iterator[SampleRow]:
     results = read_results(store, job_id, shard, ChunkLog(store, job_id, shard).length)
     return (_glimpse(row, results[row.index]) for row in read_shard(store, job_id, shard) if row.index in results)
 
 
-def _glimpse(row: Row, result: Result) -> Glimpse:
+def _glimpse(row: Row, result: Result) -> SampleRow:
     asked = row.line, row.custom_id, _short(_words(row.request.prompts[0])) if row.request else ""
     if isinstance(result, Failure):
-        return Glimpse(*asked, None, None, result.message)
+        return SampleRow(*asked, None, None, result.message)
     answer = result.answers[0]
     if not answer.choices:
-        return Glimpse(*asked, f"A vector of {len(answer.embedding or b'') // 4} numbers", "stop", None)
+        return SampleRow(*asked, f"A vector of {len(answer.embedding or b'') // 4} numbers", "stop", None)
     choice = answer.choices[0]
     calls = [f"{call.name}({call.arguments})" for call in choice.tool_calls or []]
-    return Glimpse(*asked, _short("\n".join(filter(None, [choice.text, *calls]))), choice.finish_reason, None)
+    return SampleRow(*asked, _short("\n".join(filter(None, [choice.text, *calls]))), choice.finish_reason, None)
 
 
 def _words(prompt: Prompt) -> str:

@@ -11,14 +11,13 @@ import pyarrow as pa
 from warmbatch.formats.table import record_batches
 from warmbatch.formats.table.answers import AnswerColumns
 from warmbatch.formats.table.reader import Table
-from warmbatch.formats.table.record_batches import Piece, is_full
+from warmbatch.formats.table.record_batches import RecordBatch, is_full
 from warmbatch.formats.table.values.cells import Columns
 from warmbatch.formats.table.writers import Answered, Writer
-from warmbatch.jobs import records
-from warmbatch.jobs.progress.summary import Summary
+from warmbatch.jobs.progress.summary import ResultSummary
 from warmbatch.jobs.records import Manifest
-from warmbatch.jobs.results.merged import Lineage
-from warmbatch.storage import checksums, keys
+from warmbatch.jobs.results.merged import RetryChain
+from warmbatch.storage import checksums, keys, records
 from warmbatch.storage.sorter import Sorter, disk_sorter
 from warmbatch.storage.store.base import Store
 
@@ -26,10 +25,10 @@ from warmbatch.storage.store.base import Store
 class AnsweredTable(NamedTuple):
     writer: Writer
     pieces: Iterator[Answered]  # At least one, which may have no rows.
-    summaries: list[Summary]  # By job.
+    summaries: list[ResultSummary]  # By job.
 
 
-def storing(store: Store, job_id: str, table: Table) -> Iterator[Piece]:
+def storing(store: Store, job_id: str, table: Table) -> Iterator[RecordBatch]:
     """Passes the pieces on."""
     records.write(store, keys.table_columns(job_id), table.columns)
     for number, piece in enumerate(table):
@@ -39,10 +38,10 @@ def storing(store: Store, job_id: str, table: Table) -> Iterator[Piece]:
 
 @contextmanager
 def answered_table(
-    store: Store, lineages: list[Lineage], formula_guard: bool = True, names_models: bool = False
+    store: Store, lineages: list[RetryChain], formula_guard: bool = True, names_models: bool = False
 ) -> Iterator[AnsweredTable]:
     """Several jobs must have asked the same of the same table. Their rows follow each other."""
-    root, summaries = lineages[0].jobs[0], [Summary() for _ in lineages]
+    root, summaries = lineages[0].jobs[0], [ResultSummary() for _ in lineages]
     assert root.question
     columns = records.require(store, keys.table_columns(root.id), Columns)
     rows = records.require(store, keys.manifest(root.id), Manifest).rows

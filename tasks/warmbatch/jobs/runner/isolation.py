@@ -12,8 +12,7 @@ import msgspec
 
 from warmbatch.formats.openai.writer import WORKER_FAILED
 from warmbatch.formats.row import Row
-from warmbatch.jobs import records
-from warmbatch.storage import keys
+from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.record import Record
 from warmbatch_worker.result import Failure

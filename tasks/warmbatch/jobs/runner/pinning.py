@@ -5,27 +5,26 @@ A retry shares its root's pin, but may have another context. So each job's conte
 
 from msgspec.structs import replace
 
-from warmbatch.jobs import records
-from warmbatch.jobs.records import Job, Pin
-from warmbatch.storage import keys
+from warmbatch.jobs.records import JobRecord, ModelPin
+from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.record import Record
-from warmbatch_worker.worker import Profile
+from warmbatch_worker.worker import WorkerProfile
 
 
 class _Context(Record, frozen=True):
     tokens: int
 
 
-def read_pin(store: Store, job: Job) -> Pin | None:
+def read_pin(store: Store, job: JobRecord) -> ModelPin | None:
     """Return the job's pin with its context, which is None until a worker has begun this very job."""
-    pin = records.read(store, keys.pin(job.root_id), Pin)
+    pin = records.read(store, keys.pin(job.root_id), ModelPin)
     return pin and replace(pin, context=read_context(store, job.id))
 
 
-def require_pin(store: Store, job: Job) -> Pin:
-    return replace(records.require(store, keys.pin(job.root_id), Pin), context=read_context(store, job.id))
+def require_pin(store: Store, job: JobRecord) -> ModelPin:
+    return replace(records.require(store, keys.pin(job.root_id), ModelPin), context=read_context(store, job.id))
 
 
 def read_context(store: Store, job_id: str) -> int | None:
@@ -33,20 +32,20 @@ def read_context(store: Store, job_id: str) -> int | None:
     return context.tokens if context else None
 
 
-def pin_context(store: Store, job: Job, tokens: int | None) -> int | None:
+def pin_context(store: Store, job: JobRecord, tokens: int | None) -> int | None:
     """Store the job's context unless it has one, and return the one that stands."""
-    return None if tokens is None else records.establish(store, keys.context(job.id), _Context(tokens)).tokens
+    return None if tokens is None else records.create_if_absent(store, keys.context(job.id), _Context(tokens)).tokens
 
 
-def adopt_pin(store: Store, job: Job, pin: Pin) -> None:
+def adopt_pin(store: Store, job: JobRecord, pin: ModelPin) -> None:
     """Give a job that has not begun the pin of another."""
-    records.establish(store, keys.pin(job.root_id), replace(pin, context=None))
+    records.create_if_absent(store, keys.pin(job.root_id), replace(pin, context=None))
     pin_context(store, job, pin.context)
 
 
-def pin_job(store: Store, job: Job, profile: Profile, base_version: str = "") -> Pin:
+def pin_job(store: Store, job: JobRecord, profile: WorkerProfile, base_version: str = "") -> ModelPin:
     """Tie the job to the first worker, and refuse a worker that would answer differently."""
-    own = Pin(
+    own = ModelPin(
         model_version=profile.version,
         dtype=profile.dtype,
         engine=profile.engine,
@@ -58,7 +57,7 @@ def pin_job(store: Store, job: Job, profile: Profile, base_version: str = "") ->
         base_version=base_version,
         settings=profile.settings,
     )
-    pin = records.establish(store, keys.pin(job.root_id), own)
+    pin = records.create_if_absent(store, keys.pin(job.root_id), own)
     for name in ("model_version", "dtype", "engine", "variant", "adapters", "settings"):
         _check_same(job, name, getattr(pin, name), getattr(own, name))
     # Last, so that a worker which is refused has not decided it.
@@ -67,7 +66,7 @@ def pin_job(store: Store, job: Job, profile: Profile, base_version: str = "") ->
     return replace(pin, context=context)
 
 
-def _check_same(job: Job, name: str, pinned: object, own: object) -> None:
+def _check_same(job: JobRecord, name: str, pinned: object, own: object) -> None:
     if pinned not in (None, own):
         raise Refused(
             f"Job {job.id} began with the {name} {pinned or 'none'} and this machine chose {own or 'none'}; "

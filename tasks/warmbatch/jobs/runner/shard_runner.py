@@ -6,12 +6,12 @@ from functools import lru_cache, partial
 from msgspec.structs import replace
 
 from warmbatch.formats.row import Row
-from warmbatch.formats.table.prompt_spec import Question
-from warmbatch.formats.table.requests import Asker
-from warmbatch.jobs import records
+from warmbatch.formats.table.prompt_spec import PromptSpec
+from warmbatch.formats.table.requests import RequestBuilder
 from warmbatch.jobs.chunks import ChunkLog
-from warmbatch.jobs.records import Job, Limits, Pin
+from warmbatch.jobs.records import JobRecord, ModelPin, TokenLimits
 from warmbatch.jobs.shards import read_shard
+from warmbatch.storage import records
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.request import Request
 from warmbatch_worker.result import Result, Success
@@ -21,11 +21,11 @@ CHUNK_SECONDS = 2.0  # The most finished work that a crash can cost.
 MOST_OPEN_SHARDS = 256  # Reached only by tiny shards, or when each shard has one very long answer left.
 
 
-def rows_left(store: Store, job: Job, shard: int, log: ChunkLog) -> list[Row]:
+def rows_left(store: Store, job: JobRecord, shard: int, log: ChunkLog) -> list[Row]:
     return [row for row in read_shard(store, job.id, shard) if row.index not in log.rows]
 
 
-def answer(rows: list[Row], job: Job, pin: Pin, feed: Feed) -> Iterator[dict[int, Result]]:
+def answer(rows: list[Row], job: JobRecord, pin: ModelPin, feed: Feed) -> Iterator[dict[int, Result]]:
     """A chunk's worth of results at a time, which may be none, until all have come or the worker stops."""
     yield {row.index: row.failure for row in rows if row.failure}
     shortened: set[int] = set()
@@ -44,7 +44,7 @@ def answer(rows: list[Row], job: Job, pin: Pin, feed: Feed) -> Iterator[dict[int
 
 
 def _requests(
-    rows: list[Row], job: Job, fits: Callable[[Request], bool], shortened: set[int]
+    rows: list[Row], job: JobRecord, fits: Callable[[Request], bool], shortened: set[int]
 ) -> Iterator[tuple[int, Request]]:
     for row in rows:
         if row.request:
@@ -56,7 +56,7 @@ def _requests(
 
 
 def request_of(
-    row: Row, question: Question | None, limits: Limits, fits: Callable[[Request], bool]
+    row: Row, question: PromptSpec | None, limits: TokenLimits, fits: Callable[[Request], bool]
 ) -> tuple[Request, bool]:
     """As it goes to the model, and whether a cell was cut for that."""
     assert row.request
@@ -70,11 +70,11 @@ def request_of(
 
 
 @lru_cache(16)
-def _asker(question: bytes) -> Asker:
-    return Asker(records.decode(Question, question, "question"))
+def _asker(question: bytes) -> RequestBuilder:
+    return RequestBuilder(records.decode(PromptSpec, question, "question"))
 
 
-def _limited(request: Request, limits: Limits) -> Request:
+def _limited(request: Request, limits: TokenLimits) -> Request:
     if limits.max_tokens is None or request.continuation is not None:
         return request
     least = min(request.stopping.min_tokens, limits.max_tokens)

@@ -1,11 +1,10 @@
 """Finds the run that a command or a due time means, or stores a new one."""
 
-from warmbatch.jobs import records
 from warmbatch.notes import collecting_notes
-from warmbatch.recipes.loading import Loaded
+from warmbatch.recipes.loading import CheckedRecipe
 from warmbatch.recipes.records import FORMAT, Basis, End, Run, Terms, find_run, published_ids
 from warmbatch.recipes.tables import store_table
-from warmbatch.storage import checksums, keys
+from warmbatch.storage import checksums, keys, records
 from warmbatch.storage.store.base import Store, fetch
 from warmbatch_worker.errors import WarmbatchError
 from warmbatch_worker.record import Record
@@ -16,14 +15,14 @@ class _Entry(Record, frozen=True):
     run_id: str
 
 
-def fingerprint(loaded: Loaded, *more: object) -> str:
+def fingerprint(loaded: CheckedRecipe, *more: object) -> str:
     """Of all that decides a dataset, but the earlier runs. The date counts only if the recipe uses it."""
     occasion = loaded.occasion if loaded.is_dated else loaded.occasion.seed
     given = records.encode(loaded.script.given)  # type: ignore[arg-type]
     return digest_of([given, loaded.tables, occasion, more])
 
 
-def open_run(store: Store, key: str, loaded: Loaded, terms: Terms, now: float) -> Run:
+def open_run(store: Store, key: str, loaded: CheckedRecipe, terms: Terms, now: float) -> Run:
     history = keys.recipe_history(key)
     entries = list(store.list(history))
     last = records.require(store, entries[-1], _Entry).run_id if entries else None
@@ -33,7 +32,7 @@ def open_run(store: Store, key: str, loaded: Loaded, terms: Terms, now: float) -
         return _listed(store, found)
     # An entry that has no run yet was cut short, or is being filled by another at this moment.
     is_pending = bool(last) and not found and not is_deleted
-    entry = records.establish(store, keys.entry(history, len(entries) - is_pending), _Entry(records.new_job_id(now)))
+    entry = records.create_if_absent(store, keys.entry(history, len(entries) - is_pending), _Entry(records.new_id(now)))
     script, place = loaded.script, keys.RunKeys(entry.run_id)
     _discard_older_copies(store, place, loaded)
     with collecting_notes(quietly=True):  # The tables have been read once, which made their notes.
@@ -53,10 +52,10 @@ def open_run(store: Store, key: str, loaded: Loaded, terms: Terms, now: float) -
         terms=terms,
         notes=loaded.notes,
     )
-    return _listed(store, records.establish(store, place.run, run))
+    return _listed(store, records.create_if_absent(store, place.run, run))
 
 
-def _discard_older_copies(store: Store, place: keys.RunKeys, loaded: Loaded) -> None:
+def _discard_older_copies(store: Store, place: keys.RunKeys, loaded: CheckedRecipe) -> None:
     """Remove what a release without checksums had begun to copy. Today's pieces may divide the rows differently."""
     for table in loaded.tables.values():
         first = fetch(store, place.table(table.digest, 0))

@@ -13,7 +13,6 @@ from warmbatch.formats.table.answers import vector_array
 from warmbatch.formats.table.columns import free_name
 from warmbatch.formats.table.values.json_types import Shape, arrow_type, conform, join
 from warmbatch.formats.table.writers import write_parquet
-from warmbatch.jobs import records
 from warmbatch.jobs.results.export import PART_ROWS
 from warmbatch.recipes import items
 from warmbatch.recipes.items import Item, Rejected
@@ -21,7 +20,7 @@ from warmbatch.recipes.records import End, Outcome, Published, Run, outcomes
 from warmbatch.recipes.runs.card import card
 from warmbatch.recipes.runs.status import read_status
 from warmbatch.recipes.source import seed_of
-from warmbatch.storage import keys
+from warmbatch.storage import keys, records
 from warmbatch.storage.addresses import folder_at
 from warmbatch.storage.files.base import File, Folder
 from warmbatch.storage.files.ownership import Marked
@@ -42,7 +41,7 @@ def publish(store: Store, run: Run, address: str | None) -> str:
     """The first time makes it count as an earlier run. Without an address, it goes into the store."""
     folder = dataset_folder(address or f"{str(store).rstrip('/')}/{keys.dataset(run.name, run.id)}")
     write_dataset(store, run, folder)
-    records.establish(store, run.keys.published, Published(folder.identity))
+    records.create_if_absent(store, run.keys.published, Published(folder.identity))
     store.delete_all(run.keys.work)
     return folder.identity
 

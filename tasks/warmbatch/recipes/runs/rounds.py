@@ -8,13 +8,13 @@ from itertools import accumulate
 import msgspec
 
 from warmbatch.formats.table.values.json_types import join, shape_of
-from warmbatch.jobs import records
 from warmbatch.recipes import items
 from warmbatch.recipes.items import Cells, Item, Piece, Rejected, Rejection
 from warmbatch.recipes.pipeline import Pipeline
 from warmbatch.recipes.records import Basis, Outcome, Plan, Run, Shapes, Stage
 from warmbatch.recipes.source import draw_pieces
 from warmbatch.recipes.steps.base import Process, Step, Verdicts, Work
+from warmbatch.storage import records
 from warmbatch.storage.keys import RoundKeys
 from warmbatch.storage.store.base import Store
 
@@ -82,7 +82,7 @@ class Round:
             self.watch(self.run.steps[step], piece)
             sizes.append(len(piece.items))
             faults, reason = faults + piece.faults, reason or piece.reason
-        return records.establish(self.store, self._keys.stage(step), Stage(sizes, faults, reason, tokens))
+        return records.create_if_absent(self.store, self._keys.stage(step), Stage(sizes, faults, reason, tokens))
 
     def _accept(self, plan: Plan, stages: list[Stage], missing: int | None) -> Outcome:
         passed, pieces = sum(stages[-1].sizes), len(stages[-1].sizes)
@@ -107,7 +107,7 @@ class Round:
         outcome = Outcome(
             plan.attempts, tokens, passed, fruitful, accepted, used, pieces, shapes, rejected_shapes, dimensions
         )
-        return records.establish(self.store, self._keys.outcome, outcome)
+        return records.create_if_absent(self.store, self._keys.outcome, outcome)
 
 
 def _encoded(item: Item, step: str, reason: str) -> msgspec.Raw:

@@ -4,14 +4,14 @@ import time
 from functools import reduce
 
 from warmbatch.formats.table.values.json_types import join
-from warmbatch.jobs import records
 from warmbatch.recipes.pipeline import Pipeline
 from warmbatch.recipes.records import Basis, End, Outcome, Plan, Run, outcomes
 from warmbatch.recipes.runs.create import basis_now, check_not_overtaken
 from warmbatch.recipes.runs.rounds import Round, Watcher
 from warmbatch.recipes.runs.status import count_steps
+from warmbatch.storage import records
 from warmbatch.storage.store.base import Store
-from warmbatch_worker.errors import Damaged
+from warmbatch_worker.errors import CorruptRecord
 
 
 def advance(store: Store, run: Run, pipeline: Pipeline, watch: Watcher = lambda *_: None) -> End:
@@ -19,22 +19,24 @@ def advance(store: Store, run: Run, pipeline: Pipeline, watch: Watcher = lambda 
     check_not_overtaken(store, run)
     if end := records.read(store, run.keys.end, End):
         return end
-    basis = records.read(store, run.keys.basis, Basis) or records.establish(
+    basis = records.read(store, run.keys.basis, Basis) or records.create_if_absent(
         store, run.keys.basis, basis_now(store, run)
     )
     past, quota = list(outcomes(store, run.id)), pipeline.quota
     while not quota.is_met(past) and not quota.limit_reached(past):
         keys = run.keys.round(len(past))
-        plan = records.establish(store, keys.plan, Plan(sum(each.attempts for each in past), quota.next_size(past)))
+        plan = records.create_if_absent(
+            store, keys.plan, Plan(sum(each.attempts for each in past), quota.next_size(past))
+        )
         missing = quota.rows and quota.rows - sum(each.accepted for each in past)
         try:
             past.append(Round(store, run, pipeline, basis, len(past), watch).go(plan, missing))
-        except Damaged:  # Unless another has finished the round, and cleared its work away.
+        except CorruptRecord:  # Unless another has finished the round, and cleared its work away.
             if (outcome := records.read(store, keys.outcome, Outcome)) is None:
                 raise
             past.append(outcome)
         store.delete_all(keys.work)
-    return records.establish(store, run.keys.end, _end(store, run, pipeline, basis, past))
+    return records.create_if_absent(store, run.keys.end, _end(store, run, pipeline, basis, past))
 
 
 def _end(store: Store, run: Run, pipeline: Pipeline, basis: Basis, past: list[Outcome]) -> End:

@@ -5,10 +5,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from warmbatch.jobs import records
 from warmbatch.recipes.records import End, Failure, Published, Run, Stage, outcomes
 from warmbatch.recipes.step_jobs import jobs_of, models_of
-from warmbatch.storage import keys
+from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 
 RunState = Literal["in_progress", "completed", "short", "failed", "cancelled"]

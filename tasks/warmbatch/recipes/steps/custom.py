@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from warmbatch.errors import Reject
-from warmbatch.recipes.column_schema import UNKNOWN, Flow
+from warmbatch.recipes.column_schema import UNKNOWN, ColumnSchema
 from warmbatch.recipes.items import Cells, Item, Rejection
 from warmbatch.recipes.spec import Custom
 from warmbatch.recipes.steps.base import Step, Verdicts
@@ -18,7 +18,7 @@ GROUP = "warmbatch.steps"
 
 
 class CustomStep(Step):
-    def __init__(self, spec: Custom, flow: Flow) -> None:
+    def __init__(self, spec: Custom, flow: ColumnSchema) -> None:
         installed = entry_points(group=GROUP)
         if spec.name not in installed.names:
             others = f", which has {', '.join(sorted(installed.names))}" * bool(installed)

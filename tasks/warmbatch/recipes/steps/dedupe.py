@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 
 from warmbatch.formats.table.columns import find_column
-from warmbatch.formats.yaml_file import Mistake, at
-from warmbatch.jobs import records
+from warmbatch.formats.yaml_file import ConfigError, at
 from warmbatch.recipes import items
-from warmbatch.recipes.column_schema import Flow
+from warmbatch.recipes.column_schema import ColumnSchema
 from warmbatch.recipes.items import Item, Rejection
 from warmbatch.recipes.records import StoredTable, outcomes
 from warmbatch.recipes.spec import Dedupe, TableColumn
@@ -29,7 +28,7 @@ from warmbatch.recipes.steps.similarity import (
     vector_prints,
 )
 from warmbatch.recipes.tables import read_rows, text_of
-from warmbatch.storage import keys
+from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.record import Record
@@ -44,9 +43,9 @@ class _Parts(Record, frozen=True):
 
 
 class DedupeStep(Step):
-    def __init__(self, spec: Dedupe, flow: Flow, tables: dict[str, StoredTable]) -> None:
+    def __init__(self, spec: Dedupe, flow: ColumnSchema, tables: dict[str, StoredTable]) -> None:
         if spec.method == "exact" and spec.threshold is not None:
-            raise Mistake("`threshold` is for the methods minhash and embedding; add `method`.", "threshold")
+            raise ConfigError("`threshold` is for the methods minhash and embedding; add `method`.", "threshold")
         self._spec, self._threshold = spec, spec.threshold or _THRESHOLDS[spec.method]
         with at("column"):
             self._embed = _embed_step(spec.column, flow) if spec.method == "embedding" else None
@@ -123,7 +122,7 @@ class DedupeStep(Step):
         return find_column(against.column or self._field.path[-1], list(table.shapes), "`against`")
 
 
-def _embed_step(name: str, flow: Flow) -> EmbedStep:
+def _embed_step(name: str, flow: ColumnSchema) -> EmbedStep:
     if (column := flow.column(name.split(".")[0] if name not in flow.shapes else name, "`dedupe`")) in flow.vectors:
         return flow.vectors[column]
     path = flow.field(name, "`dedupe`").path
@@ -139,7 +138,7 @@ def _stored(store: Store, folder: str, make: Callable[[], Iterable[Prints]]) -> 
         for count, prints in enumerate(make(), 1):
             np.save(buffer := io.BytesIO(), prints)
             records.write_bytes(store, f"{folder}{count - 1:08}.npy", buffer.getvalue())
-        parts = records.establish(store, f"{folder}parts.json", _Parts(count))
+        parts = records.create_if_absent(store, f"{folder}parts.json", _Parts(count))
     return (_read(store, f"{folder}{number:08}.npy") for number in range(parts.count))
 
 

@@ -12,13 +12,13 @@ from msgspec.structs import replace
 
 from warmbatch.formats.json_text import parse_json
 from warmbatch.formats.row import Row
-from warmbatch.formats.table.requests import Asker
+from warmbatch.formats.table.requests import RequestBuilder
 from warmbatch.formats.table.templates import Template
 from warmbatch.formats.table.values.json_types import Shape, shape_of_schema
-from warmbatch.formats.yaml_file import Mistake, at
+from warmbatch.formats.yaml_file import ConfigError, at
 from warmbatch.jobs.options import InputOptions, check_options
-from warmbatch.jobs.results.merged import Lineage
-from warmbatch.recipes.column_schema import Flow
+from warmbatch.jobs.results.merged import RetryChain
+from warmbatch.recipes.column_schema import ColumnSchema
 from warmbatch.recipes.items import Cells, Item, Rejection
 from warmbatch.recipes.records import Shapes
 from warmbatch.recipes.source import seed_of
@@ -65,19 +65,19 @@ class _AskingStep(Step):
     def _answers(self, work: Work, name: str, rows: Callable[[], Iterable[Row]]) -> Iterator[Answers]:
         job = finished_job(work.store, work.run, name, self.model, rows)
         with disk_index() as by_index:
-            for row, result, _ in chain.from_iterable(Lineage(work.store, job).by_shard()):
+            for row, result, _ in chain.from_iterable(RetryChain(work.store, job).by_shard()):
                 work.tokens += _tokens(result)
                 by_index.add(row.index.to_bytes(8), pickle.dumps(getattr(result, "answers", [result])[0]))
             yield lambda index: pickle.loads(by_index.get(index.to_bytes(8)) or b"")
 
 
 class GenerateStep(_AskingStep):
-    def __init__(self, spec: Generate, recipe: Recipe, flow: Flow) -> None:
+    def __init__(self, spec: Generate, recipe: Recipe, flow: ColumnSchema) -> None:
         self.model, self._spec = _model_of(spec, recipe), spec
         self._scope = _scope(flow, prompt=spec.prompt, system=spec.system)
         self._asker = _asker(**{name: value for name, value in spec if name in InputOptions.model_fields})
         if spec.samples > 1 and not spec.temperature:
-            raise Mistake("At temperature 0 all samples would be the same; raise `temperature`.", "samples")
+            raise ConfigError("At temperature 0 all samples would be the same; raise `temperature`.", "samples")
         shape: Shape = "string" if spec.json_schema is None else shape_of_schema(spec.json_schema)
         if not spec.column and not isinstance(shape, dict):
             raise Refused("`column` is missing; add it. Only a `json_schema` with properties names its own columns.")
@@ -112,10 +112,10 @@ class GenerateStep(_AskingStep):
 
 
 class JudgeStep(_AskingStep):
-    def __init__(self, spec: Judge, recipe: Recipe, flow: Flow) -> None:
+    def __init__(self, spec: Judge, recipe: Recipe, flow: ColumnSchema) -> None:
         self.model, self._column, (low, high) = _model_of(spec, recipe), spec.column, spec.scale
         if not 0 < high - low <= 100:
-            raise Mistake("`scale` should be the lowest and the highest score, at most 100 apart.", "scale")
+            raise ConfigError("`scale` should be the lowest and the highest score, at most 100 apart.", "scale")
         self._scope = _scope(flow, rubric=spec.rubric, prompt=spec.prompt)
         if not any(Template(text, "").names for text in (spec.rubric, spec.prompt or "")):
             raise Refused('The judge sees nothing of the row; add a `prompt` such as "{{ answer }}".')
@@ -144,7 +144,7 @@ class JudgeStep(_AskingStep):
 
 
 class EmbedStep(_AskingStep):
-    def __init__(self, spec: Embed, flow: Flow) -> None:
+    def __init__(self, spec: Embed, flow: ColumnSchema) -> None:
         self.model = Model(spec.model, spec.revision, "embed")
         with at("column"):
             self.field = flow.field(spec.column, "`embed`")
@@ -202,7 +202,7 @@ def _model_of(spec: Generate | Judge, recipe: Recipe) -> Model:
     return Model(name, spec.revision or (recipe.revision if name == recipe.model else None), "generate")
 
 
-def _scope(flow: Flow, **templates: str | None) -> Callable[[Cells], Cells]:
+def _scope(flow: ColumnSchema, **templates: str | None) -> Callable[[Cells], Cells]:
     given = {key: text for key, text in templates.items() if text is not None}
     for key, text in given.items():
         with at(key):
@@ -210,15 +210,17 @@ def _scope(flow: Flow, **templates: str | None) -> Callable[[Cells], Cells]:
     return flow.scope((Template(text, key) for key, text in given.items()), "")
 
 
-def _asker(max_tokens: int | None = None, **options: Any) -> Asker:
+def _asker(max_tokens: int | None = None, **options: Any) -> RequestBuilder:
     """A step takes a table's options, by a table's rules."""
     try:
         question = check_options(InputOptions, options).question()
         assert question
-        return Asker(replace(question, body=question.body | ({"max_tokens": max_tokens} if max_tokens else {})))
+        return RequestBuilder(
+            replace(question, body=question.body | ({"max_tokens": max_tokens} if max_tokens else {}))
+        )
     except Refused as error:
         message = _in_keys(str(error))
-        raise Mistake(message, *re.findall(r"`(\w+)`", message)[:1]) from None
+        raise ConfigError(message, *re.findall(r"`(\w+)`", message)[:1]) from None
 
 
 def _in_keys(message: str) -> str:

@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Any
 
 from warmbatch.formats.yaml_file import at
-from warmbatch.recipes.column_schema import UNKNOWN, Flow
+from warmbatch.recipes.column_schema import UNKNOWN, ColumnSchema
 from warmbatch.recipes.items import Item, Rejection
 from warmbatch.recipes.spec import Best, Explode, Messages
 from warmbatch.recipes.steps.base import Process, Step, Verdicts, Work
@@ -15,7 +15,7 @@ from warmbatch_worker.errors import BadRequest, Refused
 
 
 class FilterStep(Step):
-    def __init__(self, text: str, flow: Flow) -> None:
+    def __init__(self, text: str, flow: ColumnSchema) -> None:
         self._holds, self._reason = flow.expression(text, "filter", is_condition=True), f"It fails `{text}`."
 
     def handle(self, item: Item) -> Verdicts:
@@ -23,7 +23,7 @@ class FilterStep(Step):
 
 
 class ExplodeStep(Step):
-    def __init__(self, spec: Explode, flow: Flow) -> None:
+    def __init__(self, spec: Explode, flow: ColumnSchema) -> None:
         self._name, self._field = spec.column, flow.field(spec.column, "`explode`")
         path, shape = self._field
         if not isinstance(shape, list) and shape not in (UNKNOWN, "json"):
@@ -45,7 +45,7 @@ class ExplodeStep(Step):
 
 
 class BestStep(Step):
-    def __init__(self, spec: Best, flow: Flow) -> None:
+    def __init__(self, spec: Best, flow: ColumnSchema) -> None:
         if not flow.groups:
             raise Refused("`best` chooses among samples; give an earlier `generate` several, as in `samples: 4`.")
         self._depth, flow.most = flow.groups.pop()
@@ -88,7 +88,7 @@ class BestStep(Step):
 
 
 class MessagesStep(Step):
-    def __init__(self, spec: Messages, flow: Flow) -> None:
+    def __init__(self, spec: Messages, flow: ColumnSchema) -> None:
         self._turns = {}
         for role, text in spec:
             with at(role):

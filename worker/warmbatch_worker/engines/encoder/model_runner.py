@@ -11,14 +11,14 @@ from warmbatch_worker.engines.encoder.engine import EncoderEngine
 from warmbatch_worker.engines.encoder.packs import Pack, Packer, Text
 from warmbatch_worker.engines.encoder.stage import Stage
 from warmbatch_worker.loading.model import read_config
-from warmbatch_worker.model_runner import Replica, on_every_rank
+from warmbatch_worker.model_runner import ModelRunner, on_every_rank
 from warmbatch_worker.text.embedding_codec import EmbeddingCodec
 from warmbatch_worker.worker import Codec
 
 _PACKS_PER_STAGE = 4  # In a step. With more, stages wait less for each other.
 
 
-class EncoderReplica(Replica):
+class EncoderReplica(ModelRunner):
     def engine(self) -> tuple[Engine, Codec]:
         settings, plan = self.plan.settings, self.plan
         packer = Packer(plan.context, settings.max_num_seqs, self.device.step_tokens(settings), self._is_static)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from warmbatch_worker.config.resolved import Plan
+from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import Decoding
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.engines.padded.engine import PaddedEngine
@@ -22,7 +22,7 @@ _BYTES_PER_SCORE = 10  # In bfloat16, and twice in float32 around the softmax.
 
 
 def padded_engine(
-    generator: Generator, tokenizer: Any, end_tokens: frozenset[int], device: Device, plan: Plan
+    generator: Generator, tokenizer: Any, end_tokens: frozenset[int], device: Device, plan: ResolvedConfig
 ) -> tuple[PaddedEngine, ModelFacts]:
     settings, context = plan.settings, plan.context - generator.prefix_length
     decoding, config, is_seq2seq = generator.decoding, generator.model.config, generator.is_encoder_decoder

@@ -18,7 +18,7 @@ from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.source import Models, in_a_folder
 from warmbatch_worker.scratch import fresh_folder
 from warmbatch_worker.startup_cache import digest_of
-from warmbatch_worker.worker import Codec, Memory, Profile
+from warmbatch_worker.worker import Codec, Memory, WorkerProfile
 
 _VARIABLES = {  # The operator's own values stand.
     "VLLM_NO_USAGE_STATS": "1",
@@ -37,7 +37,7 @@ def check_installed() -> None:
 
 def start_vllm(
     models: Models, settings: WorkerSettings, phase: Callable[[str], AbstractContextManager[None]]
-) -> tuple[Engine, Codec, Profile]:
+) -> tuple[Engine, Codec, WorkerProfile]:
     """The profile has no times yet."""
     check_installed()
     _set_environment(settings)
@@ -80,7 +80,7 @@ def start_vllm(
     changes = [settings.vllm_args, settings.kv_cache_dtype == "fp8", settings.fp8 and settings.fp8.config]
     variant = f"vLLM {release}" + f", options {digest_of(changes)[:8]}" * any(changes)
     dtype = str(model.dtype).removeprefix("torch.")
-    profile = Profile(models.main.name, models.main.version, "vllm", dtype, device, {}, variant, context=context)
+    profile = WorkerProfile(models.main.name, models.main.version, "vllm", dtype, device, {}, variant, context=context)
     return engine, TextCodec(tokenizer, facts), profile
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import safetensors
 import torch
 
-from warmbatch_worker.config.resolved import Plan
+from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.validation import require
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.model import empty_model, load_weights
@@ -32,7 +32,7 @@ _FILLED_FROM_FILES = ("bloom", "falcon", "llama", "mistral", "qwen2", "qwen3")  
 _SCOPED = ("falcon", "gemma", "llama", "qwen2")  # optimum-habana's versions of these ask for each sum themselves.
 
 
-def check(plan: Plan, device: str, config: Any) -> None:
+def check(plan: ResolvedConfig, device: str, config: Any) -> None:
     require("deepspeed", "--tensor-parallel without --parallel-strategy native", "deepspeed")
     if config.model_type not in SUMMED:
         raise Refused(
@@ -44,7 +44,7 @@ def check(plan: Plan, device: str, config: Any) -> None:
         raise Refused("Neural Compressor converts DeepSpeed's layers only on Gaudi; use --parallel-strategy native.")
 
 
-def load(plan: Plan, source: ModelSource, device: str) -> Any:
+def load(plan: ResolvedConfig, source: ModelSource, device: str) -> Any:
     deepspeed, dtype = _started(), getattr(torch, plan.dtype)
     with deepspeed.OnDevice(dtype=dtype, device="meta"):
         model = empty_model(source, dtype)

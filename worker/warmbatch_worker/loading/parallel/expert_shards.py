@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from warmbatch_worker.config.resolved import Plan
+from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.engines.planned.hf_model import MIXTURES
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.model import load_weights
 from warmbatch_worker.loading.source import ModelSource
 
 
-def check(plan: Plan, config: Any) -> None:
+def check(plan: ResolvedConfig, config: Any) -> None:
     from transformers.distributed import DistributedConfig
 
     if config.model_type not in MIXTURES:
@@ -28,7 +28,7 @@ def check(plan: Plan, config: Any) -> None:
         raise Refused(f"{plan.ranks} ranks cannot share out the model's {experts} experts; use a divisor of that.")
 
 
-def load(plan: Plan, source: ModelSource) -> Any:
+def load(plan: ResolvedConfig, source: ModelSource) -> Any:
     from transformers.distributed import DistributedConfig
 
     spread = DistributedConfig(tp_size=plan.ranks, ep_size=plan.ranks, tp_plan={})

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 
-from warmbatch_worker.config.resolved import Plan
+from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.model import empty_model, load_weights
 from warmbatch_worker.loading.source import ModelSource
@@ -19,7 +19,7 @@ _BY_OUTPUT = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
 _BY_INPUT = ("o_proj", "down_proj")
 
 
-def check(plan: Plan, device: str, config: Any) -> None:
+def check(plan: ResolvedConfig, device: str, config: Any) -> None:
     is_habanas = (device, plan.engine) == ("hpu", "padded")
     types = ("llama",) if is_habanas else TYPES
     obstacles = {
@@ -38,7 +38,7 @@ def check(plan: Plan, device: str, config: Any) -> None:
         raise Refused(f"--parallel-strategy native {obstacle}; use deepspeed.")
 
 
-def load(plan: Plan, source: ModelSource, device: str) -> Any:
+def load(plan: ResolvedConfig, source: ModelSource, device: str) -> Any:
     dtype, rank = getattr(torch, plan.dtype), distributed.get_rank()
     whole = load_weights(source, dtype)  # Mapped from the files, so the ranks share its memory.
     if (device, plan.engine) == ("hpu", "padded"):

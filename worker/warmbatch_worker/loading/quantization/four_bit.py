@@ -15,7 +15,7 @@ import torch
 import transformers
 from torch import nn
 
-from warmbatch_worker.config.resolved import Plan
+from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.validation import require
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.model import empty_model, generation_config, load_weights, reading
@@ -24,7 +24,7 @@ from warmbatch_worker.loading.unused_weights import check_unused
 from warmbatch_worker.scratch import fresh_folder
 
 
-def check(plan: Plan, device: str, config: Any) -> None:
+def check(plan: ResolvedConfig, device: str, config: Any) -> None:
     if config.is_encoder_decoder:
         raise Refused("4-bit weights are for decoder-only models; use the unquantized model.")
     if device == "hpu" and plan.dtype != "bfloat16":
@@ -46,19 +46,19 @@ def check(plan: Plan, device: str, config: Any) -> None:
         raise Refused(f"Neural Compressor cannot read the checkpoint's format, {layout}; use --load-format gptq.")
 
 
-def load(plan: Plan, device: str) -> Any:
+def load(plan: ResolvedConfig, device: str) -> Any:
     with redirect_stdout(io.StringIO()):  # These libraries print as they go.
         return _through_transformers(plan, device) if plan.route == "gptq" else _through_neural_compressor(plan)
 
 
-def _through_transformers(plan: Plan, device: str) -> Any:
+def _through_transformers(plan: ResolvedConfig, device: str) -> Any:
     options: dict[str, Any] = {} if device == "hpu" else {"device_map": device}
     if device != "cuda" and transformers.__version__.startswith("4."):
         options["quantization_config"] = transformers.GPTQConfig(bits=4, use_exllama=False)
     return load_weights(plan.models.main, getattr(torch, plan.dtype), **options)
 
 
-def _through_neural_compressor(plan: Plan) -> Any:
+def _through_neural_compressor(plan: ResolvedConfig) -> Any:
     os.environ.setdefault("LOGLEVEL", "ERROR")
     from neural_compressor.torch import quantization
     from neural_compressor.torch.utils.auto_accelerator import auto_detect_accelerator

@@ -10,15 +10,15 @@ from warmbatch_worker.engines.base import Engine
 from warmbatch_worker.errors import Refused, WarmbatchError, first_line
 from warmbatch_worker.loading.quantization import calibration, fp8
 from warmbatch_worker.loading.source import ModelSource
-from warmbatch_worker.model_runner import Replica
+from warmbatch_worker.model_runner import ModelRunner
 from warmbatch_worker.scratch import fresh_folder
-from warmbatch_worker.startup_cache import Cache, cache_key
+from warmbatch_worker.startup_cache import StartupCache, cache_key
 
 log = logging.getLogger(__name__)
 
 
 class Quantizer:
-    def __init__(self, replica: Replica) -> None:
+    def __init__(self, replica: ModelRunner) -> None:
         plan, settings = replica.plan, replica.plan.settings
         assert settings.fp8
         self._replica, self._least = replica, settings.fp8.min_agreement
@@ -39,7 +39,7 @@ class Quantizer:
             data=[self._requests, plan.context, decoding.max_input_tokens, decoding.max_new_tokens],
         )
 
-    def find_or_measure(self, cache: Cache, source: ModelSource) -> None:
+    def find_or_measure(self, cache: StartupCache, source: ModelSource) -> None:
         """An original that does not fit on the device is measured on the host, slowly."""
         replica = self._replica
 

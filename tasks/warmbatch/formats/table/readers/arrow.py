@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pyarrow as pa
 
 from warmbatch.formats.table.readers.rebatching import as_pieces
-from warmbatch.formats.table.record_batches import Piece
+from warmbatch.formats.table.record_batches import RecordBatch
 from warmbatch.formats.text_files import LineFile
 from warmbatch_worker.errors import Refused, first_line
 
@@ -13,7 +13,7 @@ FILE_MAGIC = b"ARROW1"
 STREAM_MAGIC = b"\xff\xff\xff\xff"
 
 
-def read_arrow(file: LineFile) -> Iterator[Piece]:
+def read_arrow(file: LineFile) -> Iterator[RecordBatch]:
     with file.raw() as stream:
         is_stream = stream.read(len(FILE_MAGIC)) != FILE_MAGIC
         stream.seek(0)

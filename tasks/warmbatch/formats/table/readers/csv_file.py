@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from warmbatch.formats.table.readers.csv_layout import find_layout
 from warmbatch.formats.table.readers.csv_records import BACKSLASH_REMEDY, Record, read_records
-from warmbatch.formats.table.record_batches import CELL_BYTES, Piece, check_width, is_full
+from warmbatch.formats.table.record_batches import CELL_BYTES, RecordBatch, check_width, is_full
 from warmbatch.formats.text_files import LineFile
 from warmbatch.notes import note
 from warmbatch_worker.errors import Refused
@@ -17,7 +17,7 @@ from warmbatch_worker.errors import Refused
 
 def read_delimited(
     file: LineFile, wanted: Collection[str], limit: int, *, backslash_escapes: bool, is_tsv: bool
-) -> Iterator[Piece]:
+) -> Iterator[RecordBatch]:
     """Read the first `limit` rows. The header is the row that has the `wanted` columns."""
     if not (layout := find_layout(file, wanted, backslash_escapes, is_tsv)):
         return
@@ -70,7 +70,7 @@ def _count(rows: int) -> str:
     return "1 row" if rows == 1 else f"{rows:,} rows"
 
 
-def _pieces(names: list[str], records: Iterator[Record], file: str) -> Iterator[Piece]:
+def _pieces(names: list[str], records: Iterator[Record], file: str) -> Iterator[RecordBatch]:
     rows: list[list[Any]] = []
     problems: dict[int, str] = {}
     size, width = 0, len(names)
@@ -94,6 +94,6 @@ def _too_many_cells(record: Record, width: int, file: str) -> str:
     )
 
 
-def _piece(names: list[str], rows: list[list[Any]], problems: dict[int, str]) -> Piece:
+def _piece(names: list[str], rows: list[list[Any]], problems: dict[int, str]) -> RecordBatch:
     columns = zip(*rows, strict=True) if rows else [()] * len(names)
-    return Piece(pa.table([pa.array(column, pa.string()) for column in columns], names), problems)
+    return RecordBatch(pa.table([pa.array(column, pa.string()) for column in columns], names), problems)

@@ -8,7 +8,7 @@ import msgspec
 import pyarrow as pa
 
 from warmbatch.formats.json_text import parse_json
-from warmbatch.formats.table.record_batches import CELL_BYTES, Piece, check_width, is_full
+from warmbatch.formats.table.record_batches import CELL_BYTES, RecordBatch, check_width, is_full
 from warmbatch.formats.table.values.json_types import Shape, join, shape_of
 from warmbatch.formats.text_files import MAX_LINE_CHARACTERS, Line, LineFile
 from warmbatch_worker.errors import BadRequest, Refused
@@ -16,7 +16,7 @@ from warmbatch_worker.errors import BadRequest, Refused
 _RAW = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
-def read_json_lines(file: LineFile, shapes: dict[str, Shape], limit: int) -> Iterator[Piece]:
+def read_json_lines(file: LineFile, shapes: dict[str, Shape], limit: int) -> Iterator[RecordBatch]:
     """Read the first `limit` rows, and widen `shapes` to hold them."""
     rows: list[dict[str, bytes]] = []
     problems: dict[int, str] = {}
@@ -66,7 +66,7 @@ def _raw_number(text: str) -> msgspec.Raw | None:
     return None if text == "NaN" else msgspec.Raw(text.encode())
 
 
-def _piece(shapes: dict[str, Shape], rows: list[dict[str, bytes]], problems: dict[int, str]) -> Piece:
+def _piece(shapes: dict[str, Shape], rows: list[dict[str, bytes]], problems: dict[int, str]) -> RecordBatch:
     empty = pa.table([pa.nulls(len(rows))], ["rows"]).select([])  # It keeps its length if no line had a key.
     columns = {name: pa.array([row.get(name) for row in rows], pa.binary()) for name in shapes}
-    return Piece(pa.table(columns) if columns else empty, problems)
+    return RecordBatch(pa.table(columns) if columns else empty, problems)

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 from warmbatch.formats.table import record_batches
 from warmbatch.formats.table.readers.pandas_index import with_index_column
 from warmbatch.formats.table.readers.rebatching import RowBytes, as_pieces
-from warmbatch.formats.table.record_batches import Piece
+from warmbatch.formats.table.record_batches import RecordBatch
 from warmbatch.formats.table.values.arrow_values import INTERVALS
 from warmbatch.formats.text_files import LineFile
 from warmbatch.notes import note
@@ -20,7 +20,7 @@ MAGIC = b"PAR1"
 _BATCH_ROWS = 256
 
 
-def read_parquet(file: LineFile) -> Iterator[Piece]:
+def read_parquet(file: LineFile) -> Iterator[RecordBatch]:
     with file.raw() as stream:
         try:
             reader = _open_with_exact_times(stream, file.name)

@@ -9,12 +9,12 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from warmbatch.formats.table import record_batches
-from warmbatch.formats.table.record_batches import CELL_BYTES, Piece, check_width, is_full
+from warmbatch.formats.table.record_batches import CELL_BYTES, RecordBatch, check_width, is_full
 from warmbatch.formats.table.values.arrow_values import is_bytes, is_list, is_text
 from warmbatch_worker.errors import Refused, first_line
 
 
-def as_pieces(schema: pa.Schema, batches: Iterable[pa.RecordBatch], file: str) -> Iterator[Piece]:
+def as_pieces(schema: pa.Schema, batches: Iterable[pa.RecordBatch], file: str) -> Iterator[RecordBatch]:
     """The last piece may have no rows, so that even an empty file shows its columns."""
     _check_schema(schema, file)
     gathered: list[pa.RecordBatch] = []
@@ -65,11 +65,11 @@ def _expanded_bytes(array: pa.Array) -> int:
     return int(array.nbytes)
 
 
-def _piece(schema: pa.Schema, batches: list[pa.RecordBatch]) -> Piece:
+def _piece(schema: pa.Schema, batches: list[pa.RecordBatch]) -> RecordBatch:
     table = pa.Table.from_batches(batches) if batches else schema.empty_table()
     with suppress(pa.ArrowException):  # Not all dictionaries can be joined, and a piece is only smaller for it.
         table = table.combine_chunks()
-    return Piece(pa.Table.from_arrays(table.columns, schema=schema), {})
+    return RecordBatch(pa.Table.from_arrays(table.columns, schema=schema), {})
 
 
 def _check_schema(schema: pa.Schema, file: str) -> None:

@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
 
-from warmbatch.jobs import records
 from warmbatch.jobs.progress.status import Status
-from warmbatch.jobs.records import Job, Manifest
-from warmbatch.storage import keys
+from warmbatch.jobs.records import JobRecord, Manifest
+from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 
 
@@ -19,7 +18,7 @@ class Usage:
     output_tokens: int = 0
 
 
-def note_usage(store: Store, job: Job, status: Status) -> None:
+def note_usage(store: Store, job: JobRecord, status: Status) -> None:
     """In the key's name, so that a listing is enough for the sum. It outlives the job."""
     manifest = records.read(store, keys.manifest(job.id), Manifest) or Manifest([])
     earlier = manifest.kept + manifest.reused

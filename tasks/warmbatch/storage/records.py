@@ -1,0 +1,80 @@
+"""Reads and writes the records in a store, each with a checksum."""
+
+import secrets
+from typing import TypeVar
+
+import msgspec
+
+from warmbatch.storage import checksums
+from warmbatch.storage.store.base import Store, fetch
+from warmbatch_worker.errors import CorruptRecord
+
+ID = "[0-9a-f]{19}"  # What `new_id` makes.
+
+Stored = TypeVar("Stored", bound=msgspec.Struct)
+
+
+def new_id(now: float) -> str:
+    """Return an id for a job, a file or a run. Ids sort newest first."""
+    return f"{2**44 - int(now * 1000):011x}{secrets.token_hex(4)}"
+
+
+def encode(record: msgspec.Struct) -> bytes:
+    """As one line."""
+    return msgspec.json.encode(record) + b"\n"
+
+
+def decode(kind: type[Stored], data: bytes, key: str) -> Stored:
+    try:
+        return msgspec.json.decode(data, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise checksums.damaged(key) from error
+
+
+def decode_checked(kind: type[Stored], data: bytes, key: str) -> Stored:
+    """Decode what `write` stored under this key."""
+    checksums.check_field(key, data)
+    return decode(kind, data, key)
+
+
+def write(store: Store, key: str, record: msgspec.Struct) -> bool:
+    """Store the record with a checksum, unless the key exists. Return whether this call stored it."""
+    return store.create(key, [checksums.with_field(key, encode(record))])
+
+
+def write_bytes(store: Store, key: str, content: bytes) -> bool:
+    """Store binary content with a checksum, unless the key exists. Return whether this call stored it."""
+    return store.create(key, [checksums.with_trailer(key, content)])
+
+
+def read_bytes(store: Store, key: str) -> bytes | None:
+    return None if (data := fetch(store, key)) is None else checksums.without_trailer(key, data)
+
+
+def require_bytes(store: Store, key: str) -> bytes:
+    if (content := read_bytes(store, key)) is None:
+        raise missing(key)
+    return content
+
+
+def exists(store: Store, key: str) -> bool:
+    return fetch(store, key) is not None
+
+
+def read(store: Store, key: str, kind: type[Stored]) -> Stored | None:
+    return None if (data := fetch(store, key)) is None else decode_checked(kind, data, key)
+
+
+def require(store: Store, key: str, kind: type[Stored]) -> Stored:
+    if (record := read(store, key, kind)) is None:
+        raise missing(key)
+    return record
+
+
+def missing(key: str) -> CorruptRecord:
+    return CorruptRecord(f"The stored record {key} is missing; restore it, or start afresh in another --store.")
+
+
+def create_if_absent(store: Store, key: str, record: Stored) -> Stored:
+    """Store the record unless another got there first, and return the one that stands."""
+    return record if write(store, key, record) else require(store, key, type(record))
