@@ -203,7 +203,7 @@ SWAP = """
 import os, signal, sys
 from pathlib import Path
 from warmbatch.storage.addresses import folder_at
-from warmbatch.files import drafts
+from warmbatch.storage.files import drafts
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A process in the background starts out ignoring it.
 if sys.argv[3] == "renames":
