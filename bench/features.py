@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import workloads
 from in_process import run, start
 from speed import VLLM_BLOCK_SIZE, Vllm, spread, time_warmbatch
-from warmbatch.cli.flags.worker_flags import WorkerFlags
+from warmbatch.models.worker_options import WorkerOptions
 from warmbatch_worker.loading.quantization.calibration import run_to_end
 from warmbatch_worker.request import Request, Stopping
 
@@ -74,7 +74,7 @@ def cache(options: argparse.Namespace, _: Path) -> None:
 
 def weights(options: argparse.Namespace, _: Path) -> None:
     """Against a start in a process that has its libraries and kernels already."""
-    models, starts, swaps = WorkerFlags().find_models(workloads.MODEL), [], []
+    models, starts, swaps = WorkerOptions().find_models(workloads.MODEL), [], []
     for _ in range(options.rounds + 1):
         began = time.perf_counter()
         worker = start(workloads.MODEL, dtype=options.dtype)

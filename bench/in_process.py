@@ -6,17 +6,17 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from warmbatch.cli.flags.worker_flags import WorkerFlags
 from warmbatch.formats.openai.bodies import ChatBody
 from warmbatch.formats.openai.validation import check_body
 from warmbatch.models.resolve import warm_up
+from warmbatch.models.worker_options import WorkerOptions
 from warmbatch.storage.store.directory import DirectoryStore
 from warmbatch_worker.loading.quantization.calibration import run_to_end
 from warmbatch_worker.worker import Worker
 
 
 def start(model: str | Path, **flags: object) -> Worker:
-    chosen = WorkerFlags(**flags)
+    chosen = WorkerOptions(**flags)
     with tempfile.TemporaryDirectory() as folder:
         return warm_up(chosen.find_models(str(model)), chosen.settings(), DirectoryStore(Path(folder)))
 

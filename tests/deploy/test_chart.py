@@ -10,9 +10,9 @@ from prometheus_client import generate_latest
 
 from support.chart import ROOT, call, helm, pod_of, render
 from warmbatch.cli.app import app
-from warmbatch.cli.flags.worker_flags import WorkerFlags
 from warmbatch.fleet.metrics import ControllerMetrics, WorkerMetrics
 from warmbatch.fleet.redis.broker import Broker
+from warmbatch.models.worker_options import WorkerOptions
 from warmbatch.schedules.definitions import read_declared
 
 POOL = {"name": "a", "model": "team/model", "revision": "abc"}
@@ -62,7 +62,7 @@ def test_a_vllm_pool_has_its_image_and_its_arguments_word_for_word():
     worker = container(render(values={"pools": [POOL | {"engine": "vllm", "vllmArgs": words}]}), "pool-a")
     given = typer.main.get_command(app).commands["worker"].make_context("worker", worker["args"][1:]).params
     assert "/warmbatch-gaudi-vllm:" in worker["image"]
-    assert WorkerFlags(engine=given["engine"], vllm_args=given["vllm_args"]).settings().vllm_args == tuple(words)
+    assert WorkerOptions(engine=given["engine"], vllm_args=given["vllm_args"]).settings().vllm_args == tuple(words)
 
 
 def test_a_users_text_stays_text():

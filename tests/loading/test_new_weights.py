@@ -11,8 +11,8 @@ from support.adapters import peft_tokens, save_loras
 from support.batches import completion, write_batch
 from support.models import byte_level_tokenizer, save_model, tiny_model
 from support.workers import request, stock_tokens, tokens, worker_for
-from warmbatch.cli.flags.worker_flags import WorkerFlags
 from warmbatch.models import resolve
+from warmbatch.models.worker_options import WorkerOptions
 from warmbatch_worker.errors import Refused
 
 ROWS = [(7, 12), (140, 8)]
@@ -20,7 +20,7 @@ ASKED = [request(*row) for row in ROWS]
 
 
 def take(worker, folder, *adapters):
-    worker.take_weights(WorkerFlags(adapter=list(adapters)).find_models(str(folder)))
+    worker.take_weights(WorkerOptions(adapter=list(adapters)).find_models(str(folder)))
 
 
 def spoilt(source, folder, change):

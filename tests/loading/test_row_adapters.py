@@ -9,7 +9,7 @@ from support.adapters import ROWS, peft_tokens, save_adapter, save_loras
 from support.batches import bodies, completion
 from support.models import save_model
 from support.workers import prompt_of, request, tokens, worker_for
-from warmbatch.cli.flags.worker_flags import WorkerFlags
+from warmbatch.models.worker_options import WorkerOptions
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading import row_adapters
 from warmbatch_worker.startup.resolve import outline
@@ -109,7 +109,7 @@ def test_what_rows_cannot_choose_is_refused_at_the_start(run, output, tmp_path, 
 def test_an_adapter_that_was_trained_on_another_chat_template_is_refused(loras, model_folder, tmp_path):
     adapter = shutil.copytree(loras["tall"], tmp_path / "adapter")
     shutil.copy(model_folder / "chat_template.jinja", adapter)
-    flags = WorkerFlags(adapter=[f"a={adapter}"])
+    flags = WorkerOptions(adapter=[f"a={adapter}"])
     plan = outline(flags.find_models(str(model_folder)), flags.settings(), "cpu")
     row_adapters.check(plan)
     (adapter / "chat_template.jinja").write_text("{{ messages[0].content }}")

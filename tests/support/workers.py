@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
-from warmbatch.cli.flags.worker_flags import WorkerFlags
 from warmbatch.models.resolve import warm_up
+from warmbatch.models.worker_options import WorkerOptions
 from warmbatch.storage.store.directory import DirectoryStore
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.loading.quantization.calibration import run_to_end
@@ -29,7 +29,7 @@ def worker_for(folder, assistant=None, adapter=None, trust_remote_code=False, st
         named = {"assistant_model": assistant, "inc_weights": settings.pop("inc_weights", None)}
         named |= {"speculate": settings.get("speculate")}
         paths = {name: path and str(path) for name, path in named.items()}
-        flags = WorkerFlags(trust_remote_code=trust_remote_code, adapter=adapters, **paths)
+        flags = WorkerOptions(trust_remote_code=trust_remote_code, adapter=adapters, **paths)
         chosen = WorkerSettings(**{"dtype": "float32", "max_num_seqs": 4} | settings)
         return warm_up(flags.find_models(str(folder)), chosen, DirectoryStore(Path(store or unused)))
 

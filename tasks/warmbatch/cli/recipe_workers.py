@@ -4,13 +4,13 @@ import time
 from dataclasses import replace
 
 from warmbatch.cli.exits import leave_at_once, on_signal
-from warmbatch.cli.flags.worker_flags import WorkerFlags
 from warmbatch.cli.generate import generate
 from warmbatch.cli.output.terminal import print_message
 from warmbatch.jobs.finalize import finalize
 from warmbatch.jobs.progress.survey import survey
 from warmbatch.jobs.records import JobRecord, Manifest
 from warmbatch.models.resolve import check_worker_extra, warm_up
+from warmbatch.models.worker_options import WorkerOptions
 from warmbatch.recipes.step_jobs import Model
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
@@ -25,7 +25,7 @@ _FOR_A_LONE_MODEL = ("tensor_parallel", "data_parallel", "pipeline_parallel")  #
 
 
 class RecipeWorkers:
-    def __init__(self, models: list[Model], flags: WorkerFlags) -> None:
+    def __init__(self, models: list[Model], flags: WorkerOptions) -> None:
         """It finds every model, so that a misspelt one is refused before another loads."""
         generators = sum(model.task == "generate" for model in models)
         if flags.revision:
@@ -33,11 +33,11 @@ class RecipeWorkers:
         if flags.adapter_names:
             raise Refused("A recipe's rows choose no adapter; give one --adapter PATH, without a name.")
         for name in (*_FOR_ONE_MODEL * (generators > 1), *_FOR_A_LONE_MODEL * (len(models) > 1)):
-            if getattr(flags, name) not in ([], getattr(WorkerFlags, name)):
+            if getattr(flags, name) not in ([], getattr(WorkerOptions, name)):
                 raise Refused(f"{flag_of(name)} is for one model, and this recipe has several; use `recipe submit`.")
         if models:
             check_worker_extra()
-        common = WorkerFlags(**{name: getattr(flags, name) for name in _FOR_EVERY_MODEL})
+        common = WorkerOptions(**{name: getattr(flags, name) for name in _FOR_EVERY_MODEL})
         own = {m: replace(common if generators and m.task == "embed" else flags, revision=m.revision) for m in models}
         self._found = {model: (own[model].find_models(model.name), own[model].settings(model.task)) for model in models}
         self._workers: dict[Model, Worker] = {}

@@ -8,10 +8,11 @@ import typer
 from warmbatch.cli.exits import Exit, leave_at_once, on_signal
 from warmbatch.cli.flags import fleet_options as fleet
 from warmbatch.cli.flags import options
-from warmbatch.cli.flags.worker_flags import WorkerFlags, with_worker_flags
+from warmbatch.cli.flags.worker_flags import with_worker_flags
 from warmbatch.cli.output.terminal import print_json, print_result
 from warmbatch.doctor import check_libraries, check_redis, check_store
 from warmbatch.models.resolve import check_worker_extra
+from warmbatch.models.worker_options import WorkerOptions
 from warmbatch_worker.errors import WarmbatchError
 from warmbatch_worker.startup.doctor import Examination
 
@@ -26,7 +27,7 @@ class Finding(NamedTuple):
 def doctor(
     *,
     model: Annotated[str | None, typer.Option(metavar="NAME", help="Check that this model can run, and fits.")] = None,
-    flags: WorkerFlags,
+    flags: WorkerOptions,
     store: fleet.Store = None,
     broker: fleet.Broker = None,
     as_json: fleet.Json = False,
@@ -47,7 +48,7 @@ def doctor(
     raise typer.Exit(Exit.UNFINISHED if any(finding.state == "failed" for finding in findings) else Exit.SUCCEEDED)
 
 
-def _findings(model: str | None, flags: WorkerFlags, store: str | None, broker: str | None) -> Iterator[Finding]:
+def _findings(model: str | None, flags: WorkerOptions, store: str | None, broker: str | None) -> Iterator[Finding]:
     settings, opened = flags.settings(), []
 
     def open_device() -> str:

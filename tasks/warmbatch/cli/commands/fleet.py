@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 from warmbatch.cli.flags import fleet_options as fleet
 from warmbatch.cli.flags import options
-from warmbatch.cli.flags.worker_flags import WorkerFlags, with_worker_flags
+from warmbatch.cli.flags.worker_flags import with_worker_flags
 from warmbatch.cli.output.logs import LogFormat, log_as_server
 from warmbatch.fleet.redis.broker import Broker
 from warmbatch.fleet.redis.leases import LEASE_SECONDS
 from warmbatch.models.resolve import check_worker_extra, warm_up
+from warmbatch.models.worker_options import WorkerOptions
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.source import MODEL, SKELETON
@@ -27,7 +28,7 @@ def worker(
     served_model_name: fleet.ServedModelName = None,
     follow_weights: fleet.FollowWeights = False,
     wait_for_weights: fleet.WaitForWeights = False,
-    flags: WorkerFlags,
+    flags: WorkerOptions,
     stall_seconds: fleet.StallSeconds = 300,
     lease_seconds: fleet.LeaseSeconds = LEASE_SECONDS,
     port: fleet.Port = None,

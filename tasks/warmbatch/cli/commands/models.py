@@ -9,9 +9,10 @@ import typer
 from warmbatch.cli.exits import leave_at_once, on_signal
 from warmbatch.cli.flags import fleet_options as fleet
 from warmbatch.cli.flags import options
-from warmbatch.cli.flags.worker_flags import WorkerFlags, with_worker_flags
+from warmbatch.cli.flags.worker_flags import with_worker_flags
 from warmbatch.cli.output.terminal import print_message
 from warmbatch.models.resolve import check_worker_extra, warm_up
+from warmbatch.models.worker_options import WorkerOptions
 from warmbatch.storage.addresses import store_at
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.source import KINDS, files_to_stage, find_model
@@ -21,7 +22,7 @@ _NAMED = 20  # Files, in a message.
 
 @with_worker_flags
 def calibrate(
-    *, model: fleet.WorkerModel, flags: WorkerFlags, store: fleet.Store = None, config: options.Config = None
+    *, model: fleet.WorkerModel, flags: WorkerOptions, store: fleet.Store = None, config: options.Config = None
 ) -> None:
     """Leave FP8 measurements and recipes in the store. It starts up once, as a worker with these flags would."""
     if not store:

@@ -12,7 +12,7 @@ from warmbatch.cli.files import one_input
 from warmbatch.cli.flags import fleet_options as fleet
 from warmbatch.cli.flags import options
 from warmbatch.cli.flags.input_flags import InputFlags, with_input_flags
-from warmbatch.cli.flags.worker_flags import WorkerFlags, with_worker_flags
+from warmbatch.cli.flags.worker_flags import with_worker_flags
 from warmbatch.cli.output.report import failure_lines, labelled
 from warmbatch.cli.output.terminal import print_json, print_result
 from warmbatch.jobs.create.inputs import open_input
@@ -22,6 +22,7 @@ from warmbatch.jobs.records import TokenLimits
 from warmbatch.jobs.results.export import output_at
 from warmbatch.jobs.shards import with_distinct_ids
 from warmbatch.models.resolve import check_worker_extra
+from warmbatch.models.worker_options import WorkerOptions
 from warmbatch.notes import collecting_notes
 from warmbatch.storage.addresses import unchecked_store_at
 from warmbatch_worker.errors import Refused, store_errors_refused
@@ -45,7 +46,7 @@ def plan(
     store: Annotated[
         str | None, typer.Option(metavar="PLACE", help="With earlier jobs; .warmbatch/ by default.")
     ] = None,
-    flags: WorkerFlags,
+    flags: WorkerOptions,
     config: options.Config = None,
 ) -> None:
     """Check an input, count its tokens and estimate its time. It loads no weights and writes nothing."""

@@ -10,10 +10,11 @@ from warmbatch.cli.exits import leave, on_signal
 from warmbatch.cli.files import outputs
 from warmbatch.cli.flags import options
 from warmbatch.cli.flags import recipe_options as recipe
-from warmbatch.cli.flags.worker_flags import WorkerFlags, with_worker_flags
+from warmbatch.cli.flags.worker_flags import with_worker_flags
 from warmbatch.cli.output.recipe_report import Preview, end_with
 from warmbatch.cli.output.terminal import print_message
 from warmbatch.cli.recipe_workers import RecipeWorkers
+from warmbatch.models.worker_options import WorkerOptions
 from warmbatch.recipes.recipe_file import RecipeFile, read_script
 from warmbatch.recipes.records import Run, Terms
 from warmbatch.recipes.run_context import RunContext
@@ -42,7 +43,7 @@ def run(
     continues: recipe.Continue = False,
     stats: options.Stats = None,
     store: options.StoreLocation = None,
-    flags: WorkerFlags,
+    flags: WorkerOptions,
     config: options.Config = None,
 ) -> None:
     """Make a recipe's dataset on this machine. The same command again resumes it.
@@ -73,7 +74,7 @@ def run(
 
 
 def _preview(
-    script: RecipeFile, occasion: RunContext, flags: WorkerFlags, cache: Store | None, output: str | None
+    script: RecipeFile, occasion: RunContext, flags: WorkerOptions, cache: Store | None, output: str | None
 ) -> None:
     shown = Preview()
     with tempfile.TemporaryDirectory() as folder, on_signal(leave):
@@ -87,7 +88,7 @@ def _make(
     script: RecipeFile,
     occasion: RunContext,
     terms: Terms,
-    flags: WorkerFlags,
+    flags: WorkerOptions,
     cache: Store,
     watch: "Watcher",
 ) -> Run:

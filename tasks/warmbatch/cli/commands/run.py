@@ -11,7 +11,7 @@ from warmbatch.cli.exits import leave, on_signal, rows_exit
 from warmbatch.cli.files import check_writable, one_input, outputs, write_statistics
 from warmbatch.cli.flags import options
 from warmbatch.cli.flags.input_flags import InputFlags, with_input_flags
-from warmbatch.cli.flags.worker_flags import WorkerFlags, with_worker_flags
+from warmbatch.cli.flags.worker_flags import with_worker_flags
 from warmbatch.cli.local_jobs import LocalJob, prepare, run_all
 from warmbatch.cli.output.report import labelled, show_statistics
 from warmbatch.cli.output.terminal import print_message
@@ -24,6 +24,7 @@ from warmbatch.jobs.records import TokenLimits
 from warmbatch.jobs.results.export import export, export_sweep, output_at
 from warmbatch.jobs.shards import SHARD_ROWS
 from warmbatch.models.resolve import check_worker_extra
+from warmbatch.models.worker_options import WorkerOptions
 from warmbatch.notes import collecting_notes
 from warmbatch.storage import keys
 from warmbatch.storage.addresses import file_at, store_at
@@ -54,7 +55,7 @@ def run(
     stats: options.Stats = None,
     store: options.StoreLocation = None,
     shard_rows: options.ShardRows = None,
-    flags: WorkerFlags,
+    flags: WorkerOptions,
     config: options.Config = None,
 ) -> None:
     """Run a Batch file or a table on this machine. The same command again resumes it.
@@ -115,7 +116,7 @@ def run(
     raise typer.Exit(rows_exit(failed, rows, max_failed))
 
 
-def _checkpoints(model: str | None, others: list[str], wishes: InputOptions, flags: WorkerFlags) -> list[str]:
+def _checkpoints(model: str | None, others: list[str], wishes: InputOptions, flags: WorkerOptions) -> list[str]:
     names = [model, *others] if model else others
     if not wishes.is_table or wishes.embed:
         raise Refused("--checkpoint compares answers in one table; add --prompt, --messages or --score.")

@@ -1,11 +1,8 @@
 """The flags for the model and the engine, which `run`, `worker` and `calibrate` share."""
 
 import math
-import re
-import shlex
-from dataclasses import dataclass, fields
-from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Option
@@ -13,29 +10,19 @@ from typer import Option
 from warmbatch.cli.flags import options
 from warmbatch.cli.flags.groups import spreading
 from warmbatch.cli.flags.options import count, fraction
-from warmbatch.models.fp8_files import read_calibration_data, read_quant_config
-from warmbatch.models.resolve import base_of, locate
+from warmbatch.models.worker_options import WorkerOptions
 from warmbatch_worker.config.settings import (
     SPECULATIVE_TOKENS,
     CacheDtype,
-    Decoding,
     DeviceName,
     DtypeName,
     EngineName,
     Fp8,
-    Gaudi,
     HpuMode,
     LoadFormat,
-    Loading,
     Strategy,
-    Task,
     WorkerSettings,
 )
-from warmbatch_worker.config.validation import check_settings
-from warmbatch_worker.errors import Refused
-from warmbatch_worker.loading.source import ADAPTER, INC_WEIGHTS, MODEL, Kind, Models, in_a_folder
-
-Group = TypeVar("Group")
 
 
 def _finite(value: float) -> float:
@@ -58,7 +45,7 @@ def _switch(flag: str, help: str) -> Any:
 
 
 @dataclass(frozen=True)
-class WorkerFlags:
+class _Flags(WorkerOptions):
     revision: options.Revision = None
     token: options.Token = None
     trust_remote_code: options.TrustRemoteCode = False
@@ -178,74 +165,5 @@ class WorkerFlags:
     const_serialization: Annotated[bool, Option(help="Gaudi: keep graph constants on disk, not in memory.")] = True
     verbose_workers: Annotated[bool, _switch("--verbose-workers", "let every rank log.")] = False
 
-    def settings(self, task: Task = "auto", takes_new_weights: bool = False) -> WorkerSettings:
-        decoding = self._group(
-            Decoding, bad_words=tuple(self.bad_words or ()), force_words=tuple(self.force_words or ())
-        )
-        settings = self._group(
-            WorkerSettings,
-            loading=self._group(Loading),
-            decoding=decoding,
-            gaudi=self._group(Gaudi),
-            fp8=self._fp8(),
-            task=task,
-            takes_new_weights=takes_new_weights,
-            vllm_args=self._vllm_words(),
-        )
-        check_settings(settings)
-        return settings
 
-    @property
-    def adapter_names(self) -> list[str]:
-        return [name for name in self._adapter_paths() if name]
-
-    def find_models(self, name: str, kind_of_model: Kind = MODEL) -> Models:
-        trust, paths = (self.token, self.trust_remote_code), self._adapter_paths()
-        if name in self.adapter_names:
-            raise Refused(f"{name} names both the model and an adapter; give the adapter another name.")
-        named = (self.assistant_model, MODEL), (paths.pop("", None), ADAPTER), (self.inc_weights, INC_WEIGHTS)
-        guesser = None if self.speculate == "ngram" else self.speculate, MODEL
-        assistant, adapter, inc_weights, draft = (
-            None if other is None else locate(other, None, *trust, (kind,)) for other, kind in (*named, guesser)
-        )
-        main = locate(name, self.revision, *trust, (kind_of_model,) if adapter else (kind_of_model, ADAPTER))
-        if main.kind == ADAPTER:
-            adapter = in_a_folder(main)
-            main = base_of(adapter, self.token)
-        for_rows = tuple((key, in_a_folder(locate(paths[key], None, *trust, (ADAPTER,)))) for key in sorted(paths))
-        return Models(main, assistant, adapter and in_a_folder(adapter), inc_weights, draft, for_rows)
-
-    def _adapter_paths(self) -> dict[str, str]:
-        """By name. The one for all rows has an empty name."""
-        paths: dict[str, str] = {}
-        for given in self.adapter or []:
-            named = None if Path(given).is_dir() else re.fullmatch(r"([\w.-]{1,200})=(.*)", given, re.DOTALL)
-            name, path = named.groups() if named else ("", given)
-            if name in paths:
-                raise Refused(f"Two adapters are for {name or 'all rows'}; give each its own name, as NAME=PATH.")
-            paths[name] = path
-        return paths
-
-    def _vllm_words(self) -> tuple[str, ...]:
-        try:
-            return tuple(shlex.split(self.vllm_args or ""))
-        except ValueError as error:
-            raise Refused(f"Cannot read --vllm-args: {str(error).lower()}; quote it as a shell would.") from None
-
-    def _fp8(self) -> Fp8 | None:
-        if not self.quantize and not self.quant_config:
-            if self.calibration_data is not None or self.min_agreement is not None:
-                raise Refused("--calibration-data and --min-agreement are for FP8; add --quantize fp8.")
-            return None
-        return Fp8(
-            read_quant_config(self.quant_config) if self.quant_config else {},
-            () if self.calibration_data is None else read_calibration_data(self.calibration_data),
-            Fp8.min_agreement if self.min_agreement is None else self.min_agreement,
-        )
-
-    def _group(self, kind: type[Group], **given: Any) -> Group:
-        names = (each.name for each in fields(kind) if each.name not in given)  # type: ignore[arg-type]
-        return kind(**{name: getattr(self, name) for name in names}, **given)
-
-
-with_worker_flags = spreading("flags", WorkerFlags)
+with_worker_flags = spreading("flags", _Flags)
