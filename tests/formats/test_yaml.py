@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from warmbatch.api.auth import Keys
 from warmbatch.cli.flags.config_file import apply_config
-from warmbatch.formats.yaml_file import YamlFile
+from warmbatch.validation.yaml_file import YamlFile
 from warmbatch_worker.errors import Refused
 
 

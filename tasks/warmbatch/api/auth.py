@@ -12,10 +12,10 @@ from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
 from warmbatch.fleet.events import trouble
 from warmbatch.fleet.options import Priority, TeamName
 from warmbatch.formats.text_files import read_text
-from warmbatch.formats.yaml_file import ConfigError, YamlFile
 from warmbatch.jobs.options import Count, Options
 from warmbatch.storage.files.local import LocalFile
 from warmbatch.storage.keys import DEFAULT_TEAM
+from warmbatch.validation.yaml_file import ConfigError, YamlFile
 from warmbatch_worker.errors import Refused
 
 _TOP_PRIORITY = 1000

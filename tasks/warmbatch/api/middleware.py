@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from warmbatch.api.auth import Keys
 from warmbatch.api.errors import ApiError, reply_to
-from warmbatch.formats.json_text import parse_json
+from warmbatch.validation.json_text import parse_json
 from warmbatch_worker.errors import BadRequest
 
 MOST_JSON_BYTES = 4 * 2**20

@@ -5,7 +5,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from warmbatch.formats.table.reader import ReadOptions, Table, read_table
-from warmbatch.formats.yaml_file import YamlFile, at
 from warmbatch.jobs.create.inputs import table_files
 from warmbatch.notes import collected_notes, collecting_notes
 from warmbatch.recipes.pipeline import Pipeline, build
@@ -13,6 +12,7 @@ from warmbatch.recipes.recipe_file import RecipeFile, tables_in
 from warmbatch.recipes.records import StoredTable
 from warmbatch.recipes.run_context import RunContext, is_dated
 from warmbatch.recipes.tables import describe
+from warmbatch.validation.yaml_file import YamlFile, at
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from warmbatch.formats.yaml_file import ConfigError, at
 from warmbatch.recipes import spec
 from warmbatch.recipes.column_schema import ColumnSchema
 from warmbatch.recipes.records import Shapes, StoredTable
@@ -15,6 +14,7 @@ from warmbatch.recipes.steps.custom import CustomStep
 from warmbatch.recipes.steps.dedupe import DedupeStep
 from warmbatch.recipes.steps.model_steps import EmbedStep, GenerateStep, JudgeStep
 from warmbatch.recipes.steps.row_steps import BestStep, ExplodeStep, FilterStep, MessagesStep
+from warmbatch.validation.yaml_file import ConfigError, at
 
 
 @dataclass(frozen=True)

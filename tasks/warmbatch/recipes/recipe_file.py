@@ -7,12 +7,12 @@ from typing import Any
 
 from msgspec import field
 
-from warmbatch.formats.json_text import parse_json
 from warmbatch.formats.text_files import read_text
-from warmbatch.formats.yaml_file import Place, YamlFile, at, checked
 from warmbatch.recipes.run_context import is_dated
 from warmbatch.recipes.spec import Recipe, TableFile
 from warmbatch.storage.addresses import file_at, is_remote
+from warmbatch.validation.json_text import parse_json
+from warmbatch.validation.yaml_file import Place, YamlFile, at, checked
 from warmbatch_worker.errors import BadRequest, Refused
 from warmbatch_worker.record import Record
 

@@ -13,7 +13,6 @@ import xxhash
 
 from warmbatch.formats.table.columns import find_column
 from warmbatch.formats.table.values.json_types import Shape, join, shape_of
-from warmbatch.formats.yaml_file import at
 from warmbatch.recipes.column_schema import UNKNOWN, ColumnSchema
 from warmbatch.recipes.items import Item, Rejection
 from warmbatch.recipes.records import Plan, Run, StoredTable
@@ -21,6 +20,7 @@ from warmbatch.recipes.runs.quota import Quota
 from warmbatch.recipes.spec import Recipe, Sampler
 from warmbatch.recipes.tables import TableRow, cycle_rows, read_rows
 from warmbatch.storage.store.base import Store
+from warmbatch.validation.yaml_file import at
 from warmbatch_worker.errors import Refused
 
 _PIECE_ROWS = 5000

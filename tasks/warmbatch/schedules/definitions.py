@@ -11,7 +11,6 @@ from warmbatch.fleet.options import RunOptions, SubmitOptions
 from warmbatch.fleet.submission import check_fleet_output
 from warmbatch.formats.table.requests import RequestBuilder
 from warmbatch.formats.text_files import read_text
-from warmbatch.formats.yaml_file import YamlFile, at, checked
 from warmbatch.jobs.create.inputs import open_input
 from warmbatch.jobs.options import Options, Text, check_options
 from warmbatch.recipes.recipe_file import RecipeFile, parse_script
@@ -27,6 +26,7 @@ from warmbatch.storage import keys, records
 from warmbatch.storage.addresses import file_at, is_remote
 from warmbatch.storage.overwrites import Named, check_overwrites
 from warmbatch.storage.store.base import Store
+from warmbatch.validation.yaml_file import YamlFile, at, checked
 from warmbatch_worker.errors import Refused
 
 _OWN_OPTIONS = ("seed", "output", "priority", "labels", "retention", "idempotency_key")

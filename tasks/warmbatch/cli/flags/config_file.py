@@ -14,8 +14,8 @@ from typing import Any
 import typer
 
 from warmbatch.formats.text_files import read_text
-from warmbatch.formats.yaml_file import ConfigError, YamlFile, at
 from warmbatch.storage.files.local import LocalFile
+from warmbatch.validation.yaml_file import ConfigError, YamlFile, at
 from warmbatch_worker.errors import Refused
 
 

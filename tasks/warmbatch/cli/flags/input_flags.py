@@ -10,11 +10,11 @@ from typer import Option
 from warmbatch.cli.flags import options
 from warmbatch.cli.flags.groups import spreading
 from warmbatch.cli.flags.options import count
-from warmbatch.formats.json_text import parse_json
 from warmbatch.formats.table.prompt_spec import MAX_TOKENS, TEMPERATURE
 from warmbatch.formats.text_files import read_text
 from warmbatch.jobs.options import InputOptions, check_options
 from warmbatch.storage.addresses import file_at
+from warmbatch.validation.json_text import parse_json
 from warmbatch_worker.errors import BadRequest, Refused
 
 

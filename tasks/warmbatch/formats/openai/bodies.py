@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal, TypeVar
 from msgspec.structs import replace
 from pydantic import BeforeValidator, ConfigDict, Field
 
-from warmbatch.formats.json_text import parse_json
 from warmbatch.formats.openai.constraints import ConstraintFields, ToolFields
 from warmbatch.formats.openai.fields import (
     Alternatives,
@@ -22,6 +21,7 @@ from warmbatch.formats.openai.fields import (
     integer_key,
     whole,
 )
+from warmbatch.validation.json_text import parse_json
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.request import Chat, Embedding, Encoding, Prompt, Reporting, Request, Sampling, Stopping
 

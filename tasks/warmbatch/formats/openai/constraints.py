@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from warmbatch.formats.json_text import parse_json
 from warmbatch.formats.openai.fields import Nested, Strict
+from warmbatch.validation.json_text import parse_json
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.request import Constraint, Tools
 from warmbatch_worker.text.constraints.limits import MAX_CHARACTERS

@@ -12,13 +12,13 @@ import xxhash
 
 from warmbatch.errors import BadInput
 from warmbatch.formats.adapters import Adapters
-from warmbatch.formats.json_text import parse_json
 from warmbatch.formats.openai.bodies import HARMLESS, Body, ChatBody, CompletionBody, EmbeddingBody
 from warmbatch.formats.openai.responses import ResponsesBody
 from warmbatch.formats.openai.validation import check_body, field_names, missing, shown
 from warmbatch.formats.row import Row
 from warmbatch.formats.text_files import MAX_LINE_CHARACTERS, Line, LineFile
 from warmbatch.notes import note
+from warmbatch.validation.json_text import parse_json
 from warmbatch_worker.config.settings import Task
 from warmbatch_worker.errors import BadRequest, Refused
 from warmbatch_worker.result import Failure

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from warmbatch.formats.json_text import parse_json
 from warmbatch.formats.table.columns import free_name
 from warmbatch.formats.table.prompt_spec import PromptSpec
 from warmbatch.formats.table.values.json_types import Shape, arrow_type, conform, shape_of_schema
+from warmbatch.validation.json_text import parse_json
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.result import Failure, Result, Success
 

@@ -8,7 +8,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from warmbatch.formats.json_text import parse_json
 from warmbatch.formats.openai.bodies import ChatBody, EmbeddingBody
 from warmbatch.formats.openai.validation import check_body
 from warmbatch.formats.table.columns import find_column
@@ -16,6 +15,7 @@ from warmbatch.formats.table.prompt_spec import MODEL_COLUMN, PromptSpec
 from warmbatch.formats.table.templates import Template
 from warmbatch.formats.table.values.python_values import from_stored, json_value
 from warmbatch.notes import note
+from warmbatch.validation.json_text import parse_json
 from warmbatch_worker.errors import BadRequest, Refused
 from warmbatch_worker.request import Chat, Prompt, Request, Stopping
 

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from warmbatch.formats.table.columns import find_column
-from warmbatch.formats.yaml_file import ConfigError, at
 from warmbatch.recipes import items
 from warmbatch.recipes.column_schema import ColumnSchema
 from warmbatch.recipes.items import Item, Rejection
@@ -30,6 +29,7 @@ from warmbatch.recipes.steps.similarity import (
 from warmbatch.recipes.tables import read_rows, text_of
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
+from warmbatch.validation.yaml_file import ConfigError, at
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.record import Record
 from warmbatch_worker.startup_cache import digest_of

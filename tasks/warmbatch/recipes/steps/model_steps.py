@@ -10,12 +10,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from warmbatch.formats.json_text import parse_json
 from warmbatch.formats.row import Row
 from warmbatch.formats.table.requests import RequestBuilder
 from warmbatch.formats.table.templates import Template
 from warmbatch.formats.table.values.json_types import Shape, shape_of_schema
-from warmbatch.formats.yaml_file import ConfigError, at
 from warmbatch.jobs.options import InputOptions, check_options
 from warmbatch.jobs.results.merged import RetryChain
 from warmbatch.recipes.column_schema import ColumnSchema
@@ -26,6 +24,8 @@ from warmbatch.recipes.spec import Embed, Generate, Judge, Recipe
 from warmbatch.recipes.step_jobs import Model, finished_job
 from warmbatch.recipes.steps.base import Process, Step, Verdicts, Work
 from warmbatch.storage.sorter import disk_index
+from warmbatch.validation.json_text import parse_json
+from warmbatch.validation.yaml_file import ConfigError, at
 from warmbatch_worker.errors import BadRequest, Refused
 from warmbatch_worker.request import Request
 from warmbatch_worker.result import Answer, Choice, Failure, Result

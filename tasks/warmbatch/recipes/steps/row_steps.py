@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from itertools import groupby
 from typing import Any
 
-from warmbatch.formats.yaml_file import at
 from warmbatch.recipes.column_schema import UNKNOWN, ColumnSchema
 from warmbatch.recipes.items import Item, Rejection
 from warmbatch.recipes.spec import Best, Explode, Messages
 from warmbatch.recipes.steps.base import Process, Step, Verdicts, Work
+from warmbatch.validation.yaml_file import at
 from warmbatch_worker.errors import BadRequest, Refused
 
 

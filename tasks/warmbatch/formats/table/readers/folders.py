@@ -8,12 +8,12 @@ from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 
-from warmbatch.formats.json_text import parse_json
 from warmbatch.formats.table.values.cells import Kind
 from warmbatch.formats.text_files import read_text
-from warmbatch.formats.yaml_file import YamlFile
 from warmbatch.notes import note
 from warmbatch.storage.files.base import File
+from warmbatch.validation.json_text import parse_json
+from warmbatch.validation.yaml_file import YamlFile
 from warmbatch_worker.errors import BadRequest, Refused
 
 KINDS: dict[str, Kind] = {

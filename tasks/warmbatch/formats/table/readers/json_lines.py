@@ -7,10 +7,10 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from warmbatch.formats.json_text import parse_json
 from warmbatch.formats.table.record_batches import CELL_BYTES, RecordBatch, check_width, is_full
 from warmbatch.formats.table.values.json_types import Shape, join, shape_of
 from warmbatch.formats.text_files import MAX_LINE_CHARACTERS, Line, LineFile
+from warmbatch.validation.json_text import parse_json
 from warmbatch_worker.errors import BadRequest, Refused
 
 _RAW = msgspec.json.Decoder(dict[str, msgspec.Raw])
