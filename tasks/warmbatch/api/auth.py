@@ -15,6 +15,7 @@ from warmbatch.formats.text_files import read_text
 from warmbatch.jobs.options import Count, Options
 from warmbatch.storage.files.local import LocalFile
 from warmbatch.storage.keys import DEFAULT_TEAM
+from warmbatch.validation.problems import first_problem
 from warmbatch.validation.yaml_file import ConfigError, YamlFile
 from warmbatch_worker.errors import Refused
 
@@ -96,13 +97,14 @@ def _entries(content: str, path: Path | None) -> dict[str, _Entry]:
         try:
             entries = TypeAdapter(dict[TeamName, _Entry]).validate_python(file.value or {})
         except ValidationError as error:
-            problem = error.errors()[0]
-            _, setting, *_ = *problem["loc"], None, None
-            field = f"`{setting}`" if setting in _Entry.model_fields else "A name or a setting"
+            problem = first_problem(error.errors(), mapping="a mapping of keys to values")
+            setting = problem.location[1] if len(problem.location) > 1 else None
+            subject = f"`{setting}`" if setting in _Entry.model_fields else "A name or a setting"
+            reason = f"is not valid: it {problem.rule}" if problem.kind == "invalid" else f"is {problem.kind}"
             raise ConfigError(
-                f"{field} is not valid ({problem['msg'].removeprefix('Value error, ').lower()}); write each team as "
+                f"{subject} {reason}; write each team as "
                 '`name: {keys: ["KEY"], max_priority: 0, max_queued_rows: 1000000}`.',
-                *problem["loc"],
+                *problem.location,
             ) from None
     if not entries:
         raise Refused(f"{path} names no team; add one, as in `search: {{keys: [KEY]}}`.")

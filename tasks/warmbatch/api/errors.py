@@ -8,6 +8,7 @@ from starlette.responses import JSONResponse
 
 from warmbatch.errors import UnknownJob
 from warmbatch.fleet.events import safe_message, trouble
+from warmbatch.validation.problems import first_problem
 from warmbatch_worker.errors import CorruptRecord, Refused, StoreError
 
 _RETRY_SECONDS = 5
@@ -48,18 +49,20 @@ def _as_problem(error: BaseException) -> ApiError:
         case Refused():
             return ApiError(400, str(error), code="refused")
         case RequestValidationError():
-            first = error.errors()[0]
-            name = ".".join(str(step) for step in first["loc"][1:] if step != "[key]")[:100] or None
-            rule = "it is not supported; remove it" if first["type"] == "extra_forbidden" else first["msg"]
-            rule = rule.removeprefix("Value error, ")
-            subject = f"`{name}`" if name else "The body, which must be a JSON object,"
-            return ApiError(400, f"{subject} is not valid: {rule[0].lower()}{rule[1:]}.", name, "invalid_value")
+            return _invalid_request(error)
         case HTTPException():
             return ApiError(error.status_code, f"{error.detail}; /openapi.json lists the routes.")
         case ClientDisconnect():
             return ApiError(400, "The request broke off.")
     trouble("request_failed", f"A request failed: {safe_message(error)}")
     return ApiError(500, "The request failed; the server's log says why.", code="server_error")
+
+
+def _invalid_request(error: RequestValidationError) -> ApiError:
+    # FastAPI begins each location with the part of the request, such as the body or the query.
+    problem = first_problem([each | {"loc": each["loc"][1:]} for each in error.errors()])
+    subject = f"`{problem.path}`" if problem.path else "The body"
+    return ApiError(400, problem.message(subject, show_value=False), problem.path or None, "invalid_value")
 
 
 def _outage_behind(error: BaseException | None) -> BaseException | None:

@@ -68,9 +68,9 @@ async def _checked_json(request: Request) -> Receive:
             raise ApiError(413, f"The body may have {MOST_JSON_BYTES:,} bytes; shorten it.", code="too_large")
     try:
         if body:
-            parse_json(body.decode(errors="surrogateescape"))
+            parse_json(body.decode(errors="surrogateescape"), subject="The body")
     except BadRequest as error:
-        raise ApiError(400, str(error).replace("The line", "The body"), code="invalid_json") from None
+        raise ApiError(400, str(error), code="invalid_json") from None
     MutableHeaders(scope=request.scope)["Content-Type"] = "application/json"  # curl's -d says otherwise.
     waiting = [{"type": "http.request", "body": bytes(body), "more_body": False}]
 

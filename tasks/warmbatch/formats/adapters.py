@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from warmbatch.formats.openai.validation import shown
+from warmbatch.validation.problems import show
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.request import Request
 
@@ -21,6 +21,6 @@ class Adapters(NamedTuple):
         if (name := str(model)) not in self.names:
             known = ", ".join([*self.names, *self.base[:1]])
             raise BadRequest(
-                f"There is no model or adapter {shown(name)}; use one of {known}.", "model", "model_not_found"
+                f"There is no model or adapter {show(name)}; use one of {known}.", "model", "model_not_found"
             )
         return replace(request, adapter=name)

@@ -75,9 +75,9 @@ def _generate_steps(given: Any) -> Iterator[tuple[Place, dict[str, Any]]]:
 
 def _schema(text: str) -> Any:
     try:
-        return parse_json(text)
+        return parse_json(text, subject="It")
     except BadRequest as error:
-        raise Refused(f"Cannot read `json_schema`. {str(error).replace('The line', 'It')}") from None
+        raise Refused(f"Cannot read `json_schema`. {error}") from None
 
 
 def _resolved(path: str, folder: str | None) -> str:

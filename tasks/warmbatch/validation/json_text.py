@@ -9,18 +9,20 @@ from warmbatch_worker.errors import BadRequest
 MAX_DEPTH = 64
 
 
-def parse_json(text: str, allow_nan: bool = False) -> Any:
+def parse_json(text: str, *, subject: str = "The line", allow_nan: bool = False) -> Any:
+    """Return the value, or raise a `BadRequest` whose sentence begins with `subject`."""
     too_deep = f"The JSON is nested more than {MAX_DEPTH} levels deep; flatten it."
     try:
         value = from_json(str.encode(text), allow_inf_nan=allow_nan)
     except UnicodeEncodeError:
         raise BadRequest(
-            "The line has bytes that are not valid text; save the file as UTF-8, or name its encoding with --encoding.",
+            f"{subject} has bytes that are not valid text; save the file as UTF-8, or name its encoding with "
+            "--encoding.",
             code="invalid_json_line",
         ) from None
     except ValueError as error:
         cause = str(error).replace("line 1 column", "column")
-        message = too_deep if "recursion limit" in cause else f"The line is not valid JSON: {cause}."
+        message = too_deep if "recursion limit" in cause else f"{subject} is not valid JSON: {cause}."
         raise BadRequest(message, code="invalid_json_line") from None
     if text.count("[") + text.count("{") > MAX_DEPTH and _is_too_deep(value):
         raise BadRequest(too_deep, code="invalid_json_line")

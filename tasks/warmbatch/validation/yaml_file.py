@@ -3,12 +3,10 @@
 It gives JSON's values, and remembers the line of each, so that a mistake can be reported with it.
 """
 
-import difflib
 import math
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML
@@ -18,6 +16,7 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
 from ruamel.yaml.resolver import VersionedResolver
 
+from warmbatch.validation.problems import first_problem
 from warmbatch_worker.errors import Refused
 
 Place = tuple[str | int, ...]
@@ -173,37 +172,16 @@ class YamlFile:
             raise self._refusal(line, "It escapes half a character; write the whole.") from None
 
 
-def checked(kind: type[Model], given: Any) -> Model:
+def checked(model: type[Model], given: Any) -> Model:
+    """Return a file's value as the model, or raise a `ConfigError` at the place of its first problem."""
     try:
-        return kind.model_validate(given)
+        return model.model_validate(given)
     except ValidationError as error:
-        problems = error.errors(include_url=False)
-    # An unknown key is often the misspelling of one that is then reported missing.
-    problem = next((each for each in problems if each["type"] == "extra_forbidden"), problems[0])
-    place = [step for step in problem["loc"] if step != "[key]"]
-    name = next((f"`{step}`" for step in reversed(place) if isinstance(step, str)), "The file")
-    if problem["type"] == "extra_forbidden":
-        known = _keys_at(kind, place[:-1])
-        near = difflib.get_close_matches(str(place[-1]), known, n=1)
-        remedy = f"did you mean `{near[0]}`?" if near else f"the keys here are {', '.join(known)}."
-        raise ConfigError(f"There is no key {name}; {remedy}", *place)
-    if problem["type"] == "missing":
-        raise ConfigError(f"{name} is missing; add it.", *place)
-    rule = "should have keys and values" if problem["type"] == "model_type" else problem["msg"]
-    rule = re.sub("^(Value error,|Input|String|List|Dictionary) | after validation.*", "", rule)
-    shown = "" if isinstance(problem["input"], dict) else f", but is {problem['input']!r:.60}"
-    raise ConfigError(f"{name} {rule}{shown}.", *place)
-
-
-def _keys_at(kind: type[BaseModel], place: list[str | int]) -> list[str]:
-    for step in place:
-        if field := kind.model_fields.get(str(step)):
-            kind = next(_models_in(field.annotation), kind)
-    return list(kind.model_fields)
-
-
-def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        yield annotation
-    for argument in get_args(annotation):
-        yield from _models_in(argument)
+        problem = first_problem(error.errors(), model, mapping="a mapping of keys to values")
+    message = problem.message(
+        f"`{problem.key}`" if problem.key else "The file",
+        noun="key",
+        otherwise=f"the keys here are {', '.join(problem.known_names)}.",
+        show_value=not isinstance(problem.value, dict),
+    )
+    raise ConfigError(message, *problem.location)

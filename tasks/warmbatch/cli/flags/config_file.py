@@ -4,7 +4,6 @@ The file may hold passwords, so no message quotes a value from it.
 """
 
 import datetime
-import difflib
 import re
 import tomllib
 from collections.abc import Collection
@@ -15,6 +14,7 @@ import typer
 
 from warmbatch.formats.text_files import read_text
 from warmbatch.storage.files.local import LocalFile
+from warmbatch.validation.suggestions import did_you_mean
 from warmbatch.validation.yaml_file import ConfigError, YamlFile, at
 from warmbatch_worker.errors import Refused
 
@@ -92,8 +92,8 @@ def _as_text(flag: str, value: Any) -> str:
 
 
 def _unknown(key: str, flags: Collection[str], command: str) -> Refused:
-    near = difflib.get_close_matches(key.replace("_", "-"), flags, n=1, cutoff=0.75)
-    remedy = f"did you mean {near[0]!r}?" if near else "remove it, or put it below its own command's name."
+    suggestion = did_you_mean(key.replace("_", "-"), flags, spell=repr, cutoff=0.75)
+    remedy = suggestion or "remove it, or put it below its own command's name."
     # A missing space or colon makes a key of a value, so only plain words are quoted.
     named = f"the unknown setting {key!r}" if re.fullmatch(r"[a-z_ -]{1,40}", key) else "an unknown setting"
     return Refused(f"It has {named} for `{command}`; {remedy}")

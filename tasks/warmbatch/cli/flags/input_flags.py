@@ -86,9 +86,11 @@ class InputFlags:
         if self.json_schema is not None:
             try:
                 is_inline = self.json_schema.lstrip().startswith("{")
-                given["json_schema"] = parse_json(self.json_schema if is_inline else _read(self.json_schema))
+                given["json_schema"] = parse_json(
+                    self.json_schema if is_inline else _read(self.json_schema), subject="It"
+                )
             except BadRequest as error:
-                raise Refused(f"Cannot read --json-schema. {str(error).replace('The line', 'It')}") from None
+                raise Refused(f"Cannot read --json-schema. {error}") from None
         return given
 
     def options(self, adapters: list[str] | None = None) -> InputOptions:

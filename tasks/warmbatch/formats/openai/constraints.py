@@ -1,6 +1,5 @@
 """The fields that constrain an answer, in OpenAI's and vLLM's spellings, and those for tools."""
 
-import difflib
 import json
 import re
 from typing import Annotated, Any, Literal
@@ -9,6 +8,7 @@ from pydantic import Field
 
 from warmbatch.formats.openai.fields import Nested, Strict
 from warmbatch.validation.json_text import parse_json
+from warmbatch.validation.suggestions import NEARLY_EQUAL, did_you_mean
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.request import Constraint, Tools
 from warmbatch_worker.text.constraints.limits import MAX_CHARACTERS
@@ -110,8 +110,8 @@ def _schema_of(form: ResponseFormat) -> dict[str, Any] | None:
 def _check_is_schema(schema: dict[str, Any], field: str) -> None:
     """A schema's unknown keys mean nothing, so a mistaken one would allow any answer."""
     for key in schema.keys() - _KEYWORDS - _LIKE_KEYWORDS:
-        if near := difflib.get_close_matches(key, _KEYWORDS, n=1, cutoff=0.85):
-            raise BadRequest(f"The schema has the unknown key `{key}`; did you mean `{near[0]}`?", field)
+        if suggestion := did_you_mean(key, _KEYWORDS, cutoff=NEARLY_EQUAL):
+            raise BadRequest(f"The schema has the unknown key `{key}`; {suggestion}", field)
     if schema.keys() - _NOTES and not schema.keys() & _KEYWORDS:
         example = '{"type": "object", "properties": {…}}'
         remedy = "give only what is under its `schema`" if "schema" in schema else f"write it as {example}"

@@ -14,11 +14,12 @@ from warmbatch.errors import BadInput
 from warmbatch.formats.adapters import Adapters
 from warmbatch.formats.openai.bodies import HARMLESS, Body, ChatBody, CompletionBody, EmbeddingBody
 from warmbatch.formats.openai.responses import ResponsesBody
-from warmbatch.formats.openai.validation import check_body, field_names, missing, shown
+from warmbatch.formats.openai.validation import check_body, field_names, missing
 from warmbatch.formats.row import Row
 from warmbatch.formats.text_files import MAX_LINE_CHARACTERS, Line, LineFile
 from warmbatch.notes import note
 from warmbatch.validation.json_text import parse_json
+from warmbatch.validation.problems import show
 from warmbatch_worker.config.settings import Task
 from warmbatch_worker.errors import BadRequest, Refused
 from warmbatch_worker.result import Failure
@@ -173,7 +174,7 @@ def _parse(line: Line, only_url: str | None) -> tuple[str, Body]:
     if fields.get("method", "POST") != "POST":
         raise BadRequest('`method` must be "POST".', "method")
     if not isinstance(url, str) or url not in _ENDPOINTS:
-        raise BadRequest(f"`url` must be one of {', '.join(_ENDPOINTS)}, not {shown(url)}.", "url", "unsupported_value")
+        raise BadRequest(f"`url` must be one of {', '.join(_ENDPOINTS)}, not {show(url)}.", "url", "unsupported_value")
     if only_url not in (None, url):
         raise BadRequest(
             f"`url` is {url}, and the batch's endpoint is {only_url}; make them agree.", "url", "url_mismatch"

@@ -1,10 +1,10 @@
 """Finds the column that a user means, whatever spaces or letter case its header has."""
 
-import difflib
 import re
 import unicodedata
 from collections.abc import Sequence
 
+from warmbatch.validation.suggestions import close_names
 from warmbatch_worker.errors import Refused
 
 _SHOWN = 12
@@ -26,7 +26,7 @@ def find_column(wanted: str, columns: Sequence[str], user: str, lack: str = "the
     if alike:
         raise Refused(f"{user} names {wanted!r}, which could be {_listed(alike, ' or ')}; rename one of them.")
     by_plain = {plain_name(column): column for column in columns}
-    near = [by_plain[name] for name in difflib.get_close_matches(plain_name(wanted), by_plain, n=3, cutoff=0.6)]
+    near = [by_plain[name] for name in close_names(plain_name(wanted), by_plain, limit=3)]
     remedy = f"did you mean {_listed(near, ' or ')}?" if near else f"it has {_listed(columns, ', ') or 'none'}."
     if spelt := next((column for column in near if not column.isidentifier() and user in _TEMPLATES), None):
         remedy += f" A template calls {spelt[:60]!r} {plain_name(spelt)[:60]}."
