@@ -7,7 +7,7 @@ import torch
 
 from support.engines import BACKENDS, backend_for, backend_of, generate, prompt_tree, sample
 from support.models import MIXTURES, VARIANTS, tiny_model
-from warmbatch_worker.engines.planned.hf_model import ARCHITECTURES
+from warmbatch_worker.architectures import model_types
 from warmbatch_worker.errors import NotFinite, OutOfMemory, WarmbatchError
 
 NEW_TOKENS = 9
@@ -27,7 +27,7 @@ def reference(variant):
 
 
 def test_every_supported_architecture_is_tested():
-    assert {kind for kind, _ in (VARIANTS | MIXTURES).values()} == set(ARCHITECTURES)
+    assert {kind for kind, _ in (VARIANTS | MIXTURES).values()} == set(model_types(lambda each: each.planned))
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

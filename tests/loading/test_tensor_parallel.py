@@ -14,7 +14,7 @@ from support.batches import answers, chat, completion, read_lines, write_batch
 from support.models import PADDED_VARIANTS, VARIANTS, byte_level_tokenizer, save_model, tiny_model
 from support.two_ranks import PROMPT
 from support.workers import ROWS, prompt_of
-from warmbatch_worker.loading.parallel import deepspeed_shards, native_shards
+from warmbatch_worker.architectures import model_types
 
 pytestmark = pytest.mark.slow
 
@@ -54,7 +54,10 @@ def split(tmp_path, model_folder):
 
 def test_every_listed_type_gives_its_logits_from_about_half_its_weights(tmp_path):
     kinds = {name: kind for name, (kind, _) in (VARIANTS | PADDED_VARIANTS).items()}
-    routes = {"deepspeed": deepspeed_shards.SUMMED, "native": native_shards.TYPES}
+    routes = {
+        "deepspeed": model_types(lambda each: each.deepspeed),
+        "native": model_types(lambda each: each.native_tensor_parallel),
+    }
     cases = [(route, name) for route, types in routes.items() for name in kinds if kinds[name] in types]
     assert {(route, kinds[name]) for route, name in cases} == {
         (r, kind) for r, types in routes.items() for kind in types

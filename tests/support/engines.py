@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from support.models import CONTEXT, VOCABULARY, tiny_model
+from warmbatch_worker.architectures import why_not_planned
 from warmbatch_worker.devices.cuda import CudaGraphs
 from warmbatch_worker.engines.base import Rules, Sample
 from warmbatch_worker.engines.planned.cpu.backend import CpuBackend
 from warmbatch_worker.engines.planned.engine import PlannedEngine
-from warmbatch_worker.engines.planned.hf_model import why_unsupported
 from warmbatch_worker.engines.planned.static.backend import Graphs, StaticBackend
 from warmbatch_worker.engines.planned.torch_backend.backend import PortableBackend
 from warmbatch_worker.request import Sampling
@@ -21,7 +21,7 @@ BACKENDS = ["cpu", "portable", "static", *(pytest.param(kind, marks=_ON_CUDA) fo
 
 
 def backend_for(kind, variant="llama", dtype=torch.float32):
-    if reason := why_unsupported((model := tiny_model(variant, dtype)).config):
+    if reason := why_not_planned((model := tiny_model(variant, dtype)).config):
         pytest.skip(reason)
     return backend_of(kind, model)
 

@@ -3,9 +3,9 @@
 import logging
 from typing import Any
 
+from warmbatch_worker.architectures import architecture_of, why_not_planned
 from warmbatch_worker.config.capabilities import check_features, wanted_features
 from warmbatch_worker.config.settings import WorkerSettings, flag_of
-from warmbatch_worker.engines.planned.hf_model import MIXTURES, why_unsupported
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.source import Models
 
@@ -47,7 +47,7 @@ def choose_engine(settings: WorkerSettings, models: Models, device: str, config:
     obstacles = [
         *(f"it has no {flag}" for flag in (*settings.decoding.given(), *gaudi) if flag not in _FOR_BOTH_ENGINES),
         *["on Gaudi it has no --no-static-shapes"] * (device == "hpu" and settings.static_shapes is False),
-        *filter(None, [why_unsupported(config), _why_no_mixture(settings, device, config)]),
+        *filter(None, [why_not_planned(config), _why_no_mixture(settings, device, config)]),
     ]
     if settings.engine == "planned" and obstacles:
         raise Refused(f"The planned engine cannot be used: {obstacles[0]}; use --engine padded.")
@@ -76,7 +76,7 @@ def _why_no_mixture(settings: WorkerSettings, device: str, config: Any) -> str |
         "from disk": settings.loading.disk_offload,
     }
     other = next((name for name, is_given in others.items() if is_given), None)
-    return f"it does not run a mixture of experts {other}" if other and config.model_type in MIXTURES else None
+    return f"it does not run a mixture of experts {other}" if other and architecture_of(config).is_mixture else None
 
 
 def _check_gaudi_flags(settings: WorkerSettings, device: str) -> None:

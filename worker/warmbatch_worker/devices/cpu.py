@@ -10,6 +10,7 @@ from typing import Any
 import psutil
 import torch
 
+from warmbatch_worker.architectures import why_not_planned
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.devices.base import Device
@@ -20,7 +21,6 @@ from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, compile_
 from warmbatch_worker.engines.planned.cpu.backend import CpuBackend
 from warmbatch_worker.engines.planned.cpu.patched import exchange_packed_layers, pack_linear_layers
 from warmbatch_worker.engines.planned.cpu.simd import HAS_BFLOAT16_PRODUCTS
-from warmbatch_worker.engines.planned.hf_model import why_unsupported
 from warmbatch_worker.engines.planned.static.backend import Graphs
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.worker import Memory
@@ -92,7 +92,7 @@ class Cpu(Device):
 
 
 def _pack(model: Any) -> None:
-    if not why_unsupported(model.config) and not has_own_code(model):  # Others may read a layer's weights.
+    if not why_not_planned(model.config) and not has_own_code(model):  # Others may read a layer's weights.
         pack_linear_layers(model, model.dtype)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy
 import torch
 
+from warmbatch_worker.architectures import architecture_of
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import Decoding, WorkerSettings
 from warmbatch_worker.devices.base import Device
@@ -30,7 +31,6 @@ log = logging.getLogger(__name__)
 
 _SEED = 27  # Rows have streams of their own; this one is for whatever else draws.
 _EXTRA = 'install warmbatch with its extra: pip install ".[gaudi]"'
-_COMPILED_PARTS = {"gpt_neox": "gpt_neox", **dict.fromkeys(("bloom", "gpt2", "gpt_bigcode", "mpt"), "transformer")}
 _MOST_GRAPHS = 4096  # Past its limit, which is 8 by default, dynamo silently stops compiling.
 
 
@@ -137,7 +137,7 @@ class Hpu(Device):
             generator.has_graphs = True
         elif self._mode == "compile":
             model = generator.model
-            named = _COMPILED_PARTS.get(model.config.model_type, "model")
+            named = architecture_of(model.config).gaudi.compiled_module
             parts = ["encoder", "decoder"] if model.config.is_encoder_decoder else [named, model.base_model_prefix]
             for name in [
                 name for name in dict.fromkeys(parts) if isinstance(model._modules.get(name), torch.nn.Module)

@@ -6,11 +6,10 @@ from itertools import chain, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from warmbatch_worker.architectures import architecture_of, encoder_support, model_types
 from warmbatch_worker.errors import Refused, first_line
 from warmbatch_worker.loading.source import ModelSource, optional_file
 
-# Each of these is tested against sentence-transformers. E5 is a BERT or an XLM-RoBERTa.
-ARCHITECTURES = ("bert", "distilbert", "mpnet", "roberta", "t5", "xlm-roberta")
 POOLINGS = {
     "pooling_mode_cls_token": "cls",
     "pooling_mode_max_tokens": "max",
@@ -51,23 +50,18 @@ def check_architecture(name: str, config: Any) -> None:
         "relative_key",
         "relative_key_query",
     )
-    if config.model_type not in ARCHITECTURES or is_other:
+    if architecture_of(config).encoder is None or is_other:
+        encoders = model_types(lambda each: each.encoder)
         raise Refused(
             f"{name} is a {config.model_type} model{' of another kind' * is_other}, and embeddings need one of these "
-            f"encoders: {', '.join(ARCHITECTURES)}."
+            f"encoders: {', '.join(encoders)}."
         )
 
 
 def longest_text(config: Any) -> int | None:
     """In tokens. RoBERTa and MPNet count positions from after their pad token's id."""
     positions = getattr(config, "max_position_embeddings", None)
-    return positions and positions - first_position(config)
-
-
-def first_position(config: Any) -> int:
-    if config.model_type in ("roberta", "xlm-roberta"):
-        return int(config.pad_token_id) + 1
-    return 2 if config.model_type == "mpnet" else 0
+    return positions and positions - encoder_support(config).first_position(config)
 
 
 def context_length(layout: EmbeddingLayout, config: Any, asked: int | None) -> int:

@@ -22,6 +22,7 @@ from transformers import (
 )
 from transformers.models.auto import modeling_auto
 
+from warmbatch_worker.architectures import architecture_named, architecture_of, encoder_support
 from warmbatch_worker.errors import Refused, first_line
 from warmbatch_worker.loading.source import SKELETON, ModelSource, folder_with, optional_file
 from warmbatch_worker.loading.unused_weights import check_has_no_head, check_unused
@@ -77,12 +78,14 @@ def load_config(source: ModelSource) -> Any:
 
 def is_encoder(config: Any) -> bool:
     is_masked = config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not _generates_text(config)
-    return is_masked or "T5EncoderModel" in (config.architectures or [])
+    support = architecture_of(config).encoder
+    return is_masked or (support is not None and support.encoder_class in (config.architectures or []))
 
 
 def runs_own_code(source: ModelSource, config: Any) -> bool:
     classes = getattr(config, "auto_map", None) or {}
-    return source.trust_remote_code and config.model_type != "mpt" and _loader(config).__name__ in classes
+    is_allowed = source.trust_remote_code and not architecture_of(config).ignores_remote_code
+    return is_allowed and _loader(config).__name__ in classes
 
 
 def load_tokenizer(source: ModelSource) -> Any:
@@ -148,7 +151,10 @@ def load_encoder(source: ModelSource, dtype: torch.dtype) -> Any:
     with reading(source, "weights"):
         options = {_DTYPE: dtype, "config": config, "output_loading_info": True}
         model, report = _pretrained(
-            AutoModelForTextEncoding if config.model_type == "t5" else AutoModel, source, weights=True, **options
+            AutoModelForTextEncoding if encoder_support(config).encoder_class else AutoModel,
+            source,
+            weights=True,
+            **options,
         )
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
         raise Refused(f"{source.name} has no weights for {missing[0]}; use a whole checkpoint.")
@@ -256,11 +262,12 @@ def _loader(config: Any) -> Any:
 
 
 def _without_needless_code(source: ModelSource) -> ModelSource:
-    """MPT's repositories have code from before transformers knew it, which refuses padding."""
+    """Return the source without trust in its code, if its architecture's row says that the code is outdated."""
     if not source.trust_remote_code:
         return source
     settings, _ = transformers.PretrainedConfig.get_config_dict(str(folder_with(source, weights=False)))
-    return replace(source, trust_remote_code=settings.get("model_type") != "mpt")
+    architecture = architecture_named(str(settings.get("model_type")))
+    return replace(source, trust_remote_code=not architecture.ignores_remote_code)
 
 
 def _pretrained(loader: Any, source: ModelSource, *, weights: bool = False, **options: Any) -> Any:

@@ -4,12 +4,12 @@ import logging
 from dataclasses import replace
 from typing import Any
 
+from warmbatch_worker.architectures import why_not_planned
 from warmbatch_worker.config.capabilities import wants_encoder
 from warmbatch_worker.config.engine_choice import check_encoder, choose_engine
 from warmbatch_worker.config.resolved import Adaptation, ResolvedConfig
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.devices.base import Device
-from warmbatch_worker.engines.planned.hf_model import why_unsupported
 from warmbatch_worker.engines.vllm.arguments import check_settings_for_vllm, command_line
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading import embedding_layout, fit
@@ -73,7 +73,7 @@ def _check_draft(plan: ResolvedConfig, device: str, config: Any) -> None:
     }
     if other := next((name for name, is_given in others.items() if is_given), None):
         raise Refused(f"A draft model cannot be combined with {other}; use --speculate ngram.")
-    if why_unsupported(config) or getattr(config, "quantization_config", None):
+    if why_not_planned(config) or getattr(config, "quantization_config", None):
         raise Refused(f"--speculate needs an unquantized model that the planned engine runs, not {settings.speculate}.")
     if (positions := loading.context_length(config, None)) < plan.context:
         raise Refused(f"The draft model has {positions:,} positions; add --max-model-len {positions}.")

@@ -6,26 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from warmbatch_worker.loading.embedding_layout import first_position
+from warmbatch_worker.architectures import PostNormLayer, encoder_support
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
-
-# For each family: its list of layers; and in a layer q, k, v, the output, a norm, up, the activation, down and a norm.
-_BERT = (
-    "encoder.layer",
-    *(f"attention.self.{name}" for name in ("query", "key", "value")),
-    *("attention.output.dense", "attention.output.LayerNorm"),
-    *("intermediate.dense", "intermediate.intermediate_act_fn", "output.dense", "output.LayerNorm"),
-)
-_PATHS = {
-    **dict.fromkeys(("bert", "roberta", "xlm-roberta"), _BERT),
-    "mpnet": ("encoder.layer", *(f"attention.attn.{name}" for name in "qkvo"), "attention.LayerNorm", *_BERT[6:]),
-    "distilbert": (
-        "transformer.layer",
-        *(f"attention.{name}_lin" for name in ("q", "k", "v", "out")),
-        *("sa_layer_norm", "ffn.lin1", "ffn.activation", "ffn.lin2", "output_layer_norm"),
-    ),
-}
 
 
 class Embeddings(nn.Module):
@@ -34,7 +17,8 @@ class Embeddings(nn.Module):
         self.words = model.get_input_embeddings()
         stock = getattr(model, "embeddings", None)  # T5 has only the words'.
         self.norm = stock.LayerNorm if stock else nn.Identity()
-        places = stock.position_embeddings.weight[first_position(model.config) :] if stock else None
+        first_position = encoder_support(model.config).first_position(model.config)
+        places = stock.position_embeddings.weight[first_position:] if stock else None
         if types := getattr(stock, "token_type_embeddings", None):
             places = places + types.weight[0]
         self.places: Tensor | None
@@ -49,10 +33,16 @@ class Embeddings(nn.Module):
 class NormAfter(nn.Module):
     """BERT's kind of layer."""
 
-    def __init__(self, parts: list[Any]) -> None:
+    def __init__(self, layer: nn.Module, paths: PostNormLayer) -> None:
         super().__init__()
-        self.qkv = _joined(parts[:3])
-        self.output, self.first_norm, self.up, self.activation, self.down, self.second_norm = parts[3:]
+        part = layer.get_submodule
+        self.qkv = _joined([part(paths.query), part(paths.key), part(paths.value)])
+        self.output = part(paths.output)
+        self.first_norm = part(paths.attention_norm)
+        self.up = part(paths.up)
+        self.activation = part(paths.activation)
+        self.down = part(paths.down)
+        self.second_norm = part(paths.mlp_norm)
 
     def forward(self, states: Tensor, attend: Attend) -> Tensor:
         states = self.first_norm(self.output(attend(*self.qkv(states).chunk(3, -1))).add_(states))
@@ -81,25 +71,26 @@ class NormBefore(nn.Module):
 
 
 def layers_of(model: Any) -> list[nn.Module]:
-    if model.config.model_type == "t5":
-        return [NormBefore(block) for block in model.encoder.block]
-    listed, *paths = _PATHS[model.config.model_type]
-    return [NormAfter([layer.get_submodule(path) for path in paths]) for layer in model.get_submodule(listed)]
+    support = encoder_support(model.config)
+    layers = model.get_submodule(support.layers)
+    if support.layer is None:
+        return [NormBefore(block) for block in layers]
+    return [NormAfter(layer, support.layer) for layer in layers]
 
 
 def last_norm(model: Any) -> nn.Module:
-    norm: nn.Module = model.encoder.final_layer_norm if model.config.model_type == "t5" else nn.Identity()
+    path = encoder_support(model.config).final_norm
+    norm: nn.Module = model.get_submodule(path) if path else nn.Identity()
     return norm
 
 
 def position_bias(model: Any, context: int) -> Tensor | None:
     """`[1, heads, context, context]`, for the models that score by distance. A shorter text takes its corner."""
-    bias: Tensor | None = None
-    if model.config.model_type == "t5":
-        bias = model.encoder.block[0].layer[0].SelfAttention.compute_bias(context, context)
-    elif model.config.model_type == "mpnet":
-        bias = model.encoder.compute_position_bias(torch.empty(1, context))
-    return None if bias is None else bias.contiguous()
+    compute_bias = encoder_support(model.config).position_bias
+    if compute_bias is None:
+        return None
+    bias: Tensor = compute_bias(model, context)
+    return bias.contiguous()
 
 
 def _joined(linears: list[Any]) -> nn.Linear:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from warmbatch_worker.architectures import encoder_support
 from warmbatch_worker.engines.encoder.layers import Embeddings, last_norm, layers_of, position_bias
 from warmbatch_worker.engines.encoder.packs import Block
 from warmbatch_worker.engines.encoder.pooling import later_layers, pool
@@ -26,7 +27,7 @@ class Stage(nn.Module):
         self.register_buffer("bias", position_bias(model, context))
         self.width: int = config.hidden_size
         self._heads, self._poolings = config.num_attention_heads, layout.poolings
-        self._scale = 1.0 if config.model_type == "t5" else None
+        self._scale = None if encoder_support(config).scales_attention else 1.0
 
     def forward(self, inputs: Tensor, spans: Tensor, blocks: tuple[Block, ...], is_padded: bool) -> Tensor:
         """`inputs` is tokens over their positions, or states. Each text has a row of `spans`: length and unpooled."""

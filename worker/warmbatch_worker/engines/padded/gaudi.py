@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from warmbatch_worker.architectures import architecture_of, model_types
 from warmbatch_worker.config.settings import Decoding, WorkerSettings, flag_of
 from warmbatch_worker.engines.padded import gaudi_repairs
 from warmbatch_worker.engines.padded.generator import Generator
@@ -22,11 +23,6 @@ _ARGUMENTS = {
     "flash_attention_fast_softmax": "flash_attention_fast_softmax",
     "flash_attention_causal_mask": "valid_sequence_lengths",
 }
-# It asserts these, whatever `forward` takes.
-_REUSE_CACHE = (
-    *("baichuan", "chatglm", "deepseek_v2", "deepseek_v3", "falcon", "gemma", "gemma2", "gemma3", "gpt_oss", "gptj"),
-    *("llama", "mistral", "mixtral", "phi", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "starcoder2"),
-)
 _FINE_WITH_A_PREFIX = {
     *("--hpu-mode", "--max-input-tokens", "--max-new-tokens", "--bad-words", "--static-shapes"),
     *("--no-const-serialization", "--verbose-workers"),
@@ -114,18 +110,24 @@ class GaudiGenerator(Generator):
 
     def _check(self, given: dict[str, Any]) -> None:
         kind = self.model.config.model_type
+        support = architecture_of(self.model.config).gaudi
         lacking = [name for name, argument in _ARGUMENTS.items() if argument not in self._takes]
         if not self.is_padded:
             lacking += ["static_shapes", "bucket_size", "reuse_cache", "trim_logits", "limit_hpu_graphs"]
         if self.is_encoder_decoder:
             lacking.append("bucket_size")
-        if kind not in _REUSE_CACHE:
+        if not support.reuse_cache:  # It asserts the model type, whatever `forward` takes.
             lacking.append("reuse_cache")
         if getattr(self.model.config, "use_sliding_window", False):
             raise Refused(f"optimum-habana ignores the sliding window of {kind} models; use a model without one.")
-        if self.prefix_length and (kind != "llama" or not self.is_padded or given.keys() - _FINE_WITH_A_PREFIX):
-            raise Refused("optimum-habana has prefix tuning only for Llama without options; use --engine planned.")
-        if self.assistant is not None and {kind, self.assistant.config.model_type} != {"llama"}:
-            raise Refused("In optimum-habana only Llama models can have or be an --assistant-model; leave it out.")
+        has_options = given.keys() - _FINE_WITH_A_PREFIX
+        if self.prefix_length and (not support.prefix_tuning or not self.is_padded or has_options):
+            able = ", ".join(model_types(lambda each: each.gaudi.prefix_tuning)).title()
+            raise Refused(f"optimum-habana has prefix tuning only for {able} without options; use --engine planned.")
+        if self.assistant is not None and not (
+            support.assisted_decoding and architecture_of(self.assistant.config).gaudi.assisted_decoding
+        ):
+            able = ", ".join(model_types(lambda each: each.gaudi.assisted_decoding)).title()
+            raise Refused(f"In optimum-habana only {able} models can have or be an --assistant-model; leave it out.")
         if name := next((name for name in lacking if flag_of(name) in given), None):
             raise Refused(f"optimum-habana has no {flag_of(name)} for {type(self.model).__name__}; leave it out.")

@@ -4,31 +4,19 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 from transformers import AttentionInterface
 
+from warmbatch_worker.architectures import planned_support
 from warmbatch_worker.engines.planned.backend import Scoring
 from warmbatch_worker.engines.planned.lora import LowRankHooks
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.weight_swap import check_same_tensors, exchange_tensors
 
-# Each of these is tested against transformers' own tokens.
-_DENSE = ("gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "llama", "mistral", "phi3", "qwen2", "qwen3")
-MIXTURES = ("mixtral", "qwen2_moe", "qwen3_moe")
-ARCHITECTURES = (*_DENSE, *MIXTURES)
 _ATTENTION = "warmbatch"
 
 # Takes a layer's number, its queries, keys and values as `[tokens, heads, size]`; returns the queries' shape.
 Attend = Callable[[int, Tensor, Tensor, Tensor, Scoring], Tensor]
-
-
-def why_unsupported(config: Any) -> str | None:
-    if config.model_type == "qwen2_moe" and transformers.__version__.startswith(
-        "4."
-    ):  # It has its own attention there.
-        return "it runs qwen2_moe models only with transformers 5"
-    return None if config.model_type in ARCHITECTURES else f"it does not run {config.model_type} models"
 
 
 def decoder_of(model: Any) -> Any:
@@ -45,13 +33,13 @@ def activations_of(model: Any) -> Tensor:
 def scoring_of(attention: Any) -> Scoring:
     """Read it off one of the model's attention modules."""
     config, layer = attention.config, attention.layer_idx
-    if config.model_type == "gpt2":
+    support = planned_support(config)
+    if support.scale_in_config:
         scale = attention.head_dim**-0.5 if config.scale_attn_weights else 1.0
         return Scoring(scale / (layer + 1) if config.scale_attn_by_inverse_layer_idx else scale)
-    # A window in the configuration of another architecture is a leftover, which its attention ignores too.
-    owner = config if config.model_type in ("mistral", "mixtral", "phi3") else attention
+    owner = config if support.window_in_config else attention
     window = getattr(owner, "sliding_window", None)
-    softcap = config.attn_logit_softcapping if config.model_type == "gemma2" else None
+    softcap = config.attn_logit_softcapping if support.caps_attention_scores else None
     return Scoring(float(attention.scaling), window or 0, float(softcap or 0))
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import safetensors
 import torch
 
+from warmbatch_worker.architectures import DeepSpeedSupport, architecture_of, model_types
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.validation import require
 from warmbatch_worker.errors import Refused
@@ -19,27 +20,15 @@ from warmbatch_worker.loading.source import ModelSource
 from warmbatch_worker.loading.unused_weights import check_unused
 from warmbatch_worker.scratch import fresh_folder
 
-_LLAMA = "self_attn.o_proj", "mlp.down_proj"
-_BLOOM = "self_attention.dense", "mlp.dense_4h_to_h"
-# The injection policy: a layer's parts whose results are summed over the ranks. Each type is tested.
-SUMMED = {
-    **dict.fromkeys(("gemma", "gemma2", "gemma3_text", "llama", "mistral", "qwen2", "qwen3"), _LLAMA),
-    **dict.fromkeys(("bloom", "falcon"), _BLOOM),
-    "gpt_neox": ("attention.dense", "mlp.dense_4h_to_h"),
-    "mpt": ("attn.out_proj", "ffn.down_proj"),
-}
-_FILLED_FROM_FILES = ("bloom", "falcon", "llama", "mistral", "qwen2", "qwen3")  # It knows all their modules.
-_SCOPED = ("falcon", "gemma", "llama", "qwen2")  # optimum-habana's versions of these ask for each sum themselves.
-
 
 def check(plan: ResolvedConfig, device: str, config: Any) -> None:
     require("deepspeed", "--tensor-parallel without --parallel-strategy native", "deepspeed")
-    if config.model_type not in SUMMED:
-        raise Refused(
-            f"--tensor-parallel splits only {', '.join(sorted(SUMMED))}, not {config.model_type}; leave it out."
-        )
-    if config.model_type == "falcon" and (config.alibi or (config.multi_query and not config.new_decoder_architecture)):
-        raise Refused("--tensor-parallel cannot split a Falcon with ALiBi or a single KV head; leave it out.")
+    support = architecture_of(config).deepspeed
+    if support is None:
+        able = ", ".join(model_types(lambda each: each.deepspeed))
+        raise Refused(f"--tensor-parallel splits only {able}, not {config.model_type}; leave it out.")
+    if unsplittable := support.unsplittable(config):
+        raise Refused(f"--tensor-parallel cannot split {unsplittable}; leave it out.")
     if plan.settings.fp8 and device == "cpu":
         raise Refused("Neural Compressor converts DeepSpeed's layers only on Gaudi; use --parallel-strategy native.")
 
@@ -48,8 +37,11 @@ def load(plan: ResolvedConfig, source: ModelSource, device: str) -> Any:
     deepspeed, dtype = _started(), getattr(torch, plan.dtype)
     with deepspeed.OnDevice(dtype=dtype, device="meta"):
         model = empty_model(source, dtype)
-    kind, options = model.config.model_type, {}
-    if kind in _FILLED_FROM_FILES and (files := _files_with_all_of(model, source)):
+    architecture = architecture_of(model.config)
+    support = architecture.deepspeed
+    assert support is not None
+    options = {}
+    if support.reads_checkpoint and (files := _files_with_all_of(model, source, support)):
         listing = fresh_folder(plan.settings.scratch_dir) / "checkpoints.json"
         listing.write_text(json.dumps({"type": "ds_model", "checkpoints": files, "version": 1.0}))
         options["checkpoint"] = str(listing)
@@ -62,12 +54,12 @@ def load(plan: ResolvedConfig, source: ModelSource, device: str) -> Any:
         model,
         dtype=dtype,
         tensor_parallel={"tp_size": plan.ranks},
-        injection_policy={type(layers[0]): SUMMED[kind]},
+        injection_policy={type(layers[0]): support.summed},
         **options,
     ).module
     for name, buffer in exact.items():  # It rounds the rotary frequencies too.
         model.get_buffer(name).data = buffer.to(model.get_buffer(name).device)
-    if device == "hpu" and plan.engine == "padded" and kind in _SCOPED:
+    if device == "hpu" and plan.engine == "padded" and architecture.gaudi.scoped_all_reduce:
         _scope_sums(model, deepspeed.module_inject.layers.LinearAllreduce)
     return model.eval().requires_grad_(False)
 
@@ -86,10 +78,10 @@ def _started() -> Any:
     return deepspeed
 
 
-def _files_with_all_of(model: Any, source: ModelSource) -> list[str]:
+def _files_with_all_of(model: Any, source: ModelSource, support: DeepSpeedSupport) -> list[str]:
     """Empty unless they have every weight by its name: DeepSpeed would leave a missing one uninitialised."""
     assert source.folder
-    named = model.base_model if model.config.model_type == "bloom" else model  # As in BLOOM's own checkpoints.
+    named = model.base_model if support.checkpoint_of_base_model else model
     index, missing = source.folder / "model.safetensors.index.json", dict(named.named_parameters())
     names = set(json.loads(index.read_text())["weight_map"].values()) if index.is_file() else {"model.safetensors"}
     paths = sorted(str(path.absolute()) for name in names if (path := source.folder / name).is_file())

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from warmbatch_worker.architectures import architecture_of, model_types
 from warmbatch_worker.config.resolved import ResolvedConfig
-from warmbatch_worker.engines.planned.hf_model import MIXTURES
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.model import load_weights
 from warmbatch_worker.loading.source import ModelSource
@@ -16,8 +16,9 @@ from warmbatch_worker.loading.source import ModelSource
 def check(plan: ResolvedConfig, config: Any) -> None:
     from transformers.distributed import DistributedConfig
 
-    if config.model_type not in MIXTURES:
-        raise Refused(f"--enable-expert-parallel is for {', '.join(MIXTURES)}, not {config.model_type}; leave it out.")
+    if not architecture_of(config).is_mixture:
+        mixtures = model_types(lambda each: each.is_mixture)
+        raise Refused(f"--enable-expert-parallel is for {', '.join(mixtures)}, not {config.model_type}; leave it out.")
     if "ep_size" not in {each.name for each in fields(DistributedConfig)} or not config.base_model_ep_plan:
         raise Refused(
             f"--enable-expert-parallel needs a later transformers than {version('transformers')}; upgrade it."

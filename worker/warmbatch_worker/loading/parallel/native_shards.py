@@ -8,26 +8,25 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 
+from warmbatch_worker.architectures import model_types
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.model import empty_model, load_weights
 from warmbatch_worker.loading.source import ModelSource
 
-# They count their heads from the size of a projection. Each is tested.
-TYPES = ("gemma", "gemma2", "gemma3_text", "llama", "mistral", "qwen2", "qwen3")
 _BY_OUTPUT = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
 _BY_INPUT = ("o_proj", "down_proj")
 
 
 def check(plan: ResolvedConfig, device: str, config: Any) -> None:
     is_habanas = (device, plan.engine) == ("hpu", "padded")
-    types = ("llama",) if is_habanas else TYPES
+    types = model_types(lambda each: each.gaudi.native_tensor_parallel if is_habanas else each.native_tensor_parallel)
     obstacles = {
         f"splits only {', '.join(types)}, not {config.model_type}": config.model_type not in types,
         "has no FP8 in optimum-habana": is_habanas and plan.settings.fp8,
         "has no --assistant-model in optimum-habana": is_habanas and plan.models.assistant,
     }
-    if is_habanas and config.model_type == "llama":
+    if is_habanas and config.model_type in types:
         is_even = config.intermediate_size == plan.ranks * int(
             config.intermediate_size / config.hidden_size / plan.ranks * config.hidden_size
         )
@@ -61,7 +60,9 @@ def _by_optimum_habana(whole: Any, source: ModelSource, rank: int, ranks: int) -
     torch._C._distributed_c10d._register_process_group("default", distributed.group.WORLD)  # type: ignore[arg-type]
     model = empty_model(source, whole.dtype, parallel_strategy=TensorParallelStrategy())
     # Not its own reader, which takes every .bin file for weights and does not notice a missing one.
-    load_state_dict_into_model(model, whole.state_dict(), "llama", "hf", "tp", None, torch.device("cpu"), rank, ranks)
+    load_state_dict_into_model(
+        model, whole.state_dict(), whole.config.model_type, "hf", "tp", None, torch.device("cpu"), rank, ranks
+    )
     return model.eval().requires_grad_(False)
 
 

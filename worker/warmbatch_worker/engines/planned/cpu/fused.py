@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from warmbatch_worker.architectures import planned_support
 from warmbatch_worker.engines.planned.backend import Scoring
 from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, Buffer, Linear, padded, whole_vectors
 from warmbatch_worker.engines.planned.cpu.elementwise import gate, rms_norm, rotate
@@ -20,11 +21,14 @@ from warmbatch_worker.engines.planned.layout import Layout
 from warmbatch_worker.engines.planned.lora import low_ranks_of
 from warmbatch_worker.engines.planned.step import Step
 
-_MODULES = {f"transformers.models.{name}.modeling_{name}" for name in ("llama", "mistral", "qwen2", "qwen3")}
-
 
 def can_fuse(model: Any) -> bool:
-    return type(model).__module__ in _MODULES and curve_of(model.base_model.layers[0].mlp.act_fn) is not None
+    """Return whether the model is transformers' own class, with Llama's layout and a known activation."""
+    model_type = model.config.model_type
+    is_stock = type(model).__module__ == f"transformers.models.{model_type}.modeling_{model_type}"
+    if not is_stock or not planned_support(model.config).fused:
+        return False
+    return curve_of(model.base_model.layers[0].mlp.act_fn) is not None
 
 
 @dataclass(frozen=True)

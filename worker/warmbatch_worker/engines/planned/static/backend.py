@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from warmbatch_worker.architectures import planned_support
 from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, LOGIT_ROWS, Backend, CacheShape, finite
 from warmbatch_worker.engines.planned.hf_model import StockModel, activations_of
 from warmbatch_worker.engines.planned.layout import Layout
@@ -158,6 +159,6 @@ def _relative_work(config: Any) -> tuple[float, float]:
     """The products for a query and a key, and for a row of logits, against those of a token's linear layers."""
     shape, width = CacheShape.of(config), config.hidden_size
     inner = getattr(config, "intermediate_size", None) or 4 * width
-    matrices = 2 if config.model_type in ("gpt2", "gpt_neox") else 3
+    matrices = 3 if planned_support(config).gated_mlp else 2
     token = shape.layers * width * (2 * (shape.heads + shape.kv_heads) * shape.head_size + matrices * inner)
     return 2 * shape.layers * shape.heads * shape.head_size / token, width * config.vocab_size / token
