@@ -13,6 +13,7 @@ from warmbatch.jobs.records import ModelPin, find_job
 from warmbatch.storage import keys, records
 from warmbatch.storage.addresses import is_remote
 from warmbatch.storage.archives import save_files
+from warmbatch.storage.numbered_log import NumberedLog
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.config.validation import require
 from warmbatch_worker.errors import Refused
@@ -44,36 +45,36 @@ def publish(store: Store, model: str, weights: str | Mapping[str, Any]) -> str:
         version, size = f"w-{digest_of_files(paths)[:16]}", sum(path.stat().st_size for path in paths)
         save_files(store, keys.weights(model, version), paths)
     source = weights if isinstance(weights, str) else f"{len(weights):,} tensors"
-    record, place = Published(FORMAT, version, time.time(), source, size), keys.publications(model)
-    while True:
-        last = max(store.names(place), default="-1.json")
-        if records.write(store, keys.entry(place, int(last.removesuffix(".json")) + 1), record):
-            return version
+    _publications(store, model).append(
+        Published(format=FORMAT, version=version, at=time.time(), source=source, size=size)
+    )
+    return version
 
 
 def published(store: Store, model: str) -> Iterator[Published]:
     """Newest first, read as they are needed."""
-    return (record for _, record in _publications(store, model))
+    return (record for _, record in _publications(store, model).newest_first())
 
 
 def remove(store: Store, model: str, version: str) -> None:
-    if not (entries := [key for key, record in _publications(store, model) if record.version == version]):
+    log = _publications(store, model)
+    numbers = [number for number, record in log.newest_first() if record.version == version]
+    if not numbers:
         raise Refused(f"{model} has no weights {version!r}; `warmbatch weights list` shows those that it has.")
     for job in filter(None, (find_job(store, job_id) for job_id in flags.of_all_jobs(store))):
         pin = records.read(store, keys.pin(job.root_id), ModelPin)
         if job.model == model and version == (pin.model_version if pin else job.terms.revision):
             raise Refused(f"Job {job.id} needs the weights {version}; wait for it, or cancel it.")
     store.delete_all(keys.weights(model, version))
-    for key in entries:
-        store.delete(key)
+    for number in numbers:
+        log.delete(number)
 
 
-def _publications(store: Store, model: str) -> Iterator[tuple[str, Published]]:
-    for key in sorted(store.list(keys.publications(model)), reverse=True):
-        if record := records.read(store, key, Published):
-            if record.format > FORMAT:
-                raise Refused(f"{key} has format {record.format} and this warmbatch reads up to {FORMAT}; upgrade it.")
-            yield key, record
+def _publications(store: Store, model: str) -> NumberedLog[Published]:
+    def check(data: bytes, key: str) -> None:
+        records.check_format(data, key, name=key, newest=FORMAT)
+
+    return NumberedLog(store, keys.publications(model), Published, check=check)
 
 
 @contextmanager

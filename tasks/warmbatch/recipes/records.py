@@ -11,8 +11,8 @@ from warmbatch.errors import UnknownJob
 from warmbatch.recipes.run_context import RunContext
 from warmbatch.recipes.spec import NAME, Recipe
 from warmbatch.storage import keys, records
+from warmbatch.storage.numbered_log import NumberedLog
 from warmbatch.storage.store.base import Store, fetch
-from warmbatch_worker.errors import Refused
 from warmbatch_worker.record import Record
 
 FORMAT = 1  # Of everything stored for recipes and schedules.
@@ -125,20 +125,15 @@ class Failure(Record, frozen=True):
     at: float
 
 
-class _Versioned(Record, frozen=True):
-    format: int
-
-
-def check_format(data: bytes, key: str, what: str) -> None:
-    if (version := records.decode(_Versioned, data, key).format) > FORMAT:
-        raise Refused(f"{what} has format {version} and this warmbatch reads up to {FORMAT}; upgrade it.")
+def failure_log(store: Store, run: Run) -> NumberedLog[Failure]:
+    return NumberedLog(store, run.keys.failures, Failure)
 
 
 def find_run(store: Store, run_id: str) -> Run | None:
     key = keys.RunKeys(run_id).run
     if (data := fetch(store, key)) is None:
         return None
-    check_format(data, key, f"Run {run_id}")
+    records.check_format(data, key, name=f"Run {run_id}", newest=FORMAT)
     return records.decode_checked(Run, data, key)
 
 

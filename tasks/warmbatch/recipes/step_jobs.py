@@ -9,8 +9,9 @@ from warmbatch.jobs.create.retry import child_of, shard_retry
 from warmbatch.jobs.records import FORMAT, JobEnd, JobRecord, ModelPin, StoredOptions, TokenLimits, write_job
 from warmbatch.jobs.runner.pinning import adopt_pin, require_pin
 from warmbatch.jobs.shards import SHARD_ROWS, shard_rows_by_text
-from warmbatch.recipes.records import Run
+from warmbatch.recipes.records import Run, failure_log
 from warmbatch.storage import keys, records
+from warmbatch.storage.numbered_log import NumberedLog
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.config.settings import Task
 from warmbatch_worker.errors import WarmbatchError
@@ -65,10 +66,11 @@ def models_of(store: Store, run: Run) -> list[UsedModel]:
 
 
 def _current_job(store: Store, run: Run, name: str, model: Model) -> JobRecord:
-    history, failures = f"{run.keys.jobs}{name}/", len(list(store.list(run.keys.failures)))
-    entries, job = list(store.list(history)), _new_job(run, name, model)
-    if entries:
-        last = records.require(store, entries[-1], _Entry)
+    failures = failure_log(store, run).next_number()
+    log = NumberedLog(store, f"{run.keys.jobs}{name}/", _Entry)
+    tail = log.tail()
+    job = _new_job(run, name, model)
+    if last := tail.last:
         end, is_deleted = records.read(store, keys.end(last.job.id), JobEnd), _is_deleted(store, last.job)
         if not is_deleted and (end is None or end.state == "completed"):
             return last.job
@@ -79,7 +81,7 @@ def _current_job(store: Store, run: Run, name: str, model: Model) -> JobRecord:
             raise WarmbatchError(f"Its job {last.job.id} {'was ' * (fate in ('cancelled', 'deleted'))}{fate}.{why}")
         if not is_deleted:
             job = child_of(store, last.job, "failed", TokenLimits(), time.time())
-    return records.create_if_absent(store, keys.entry(history, len(entries)), _Entry(job, failures)).job
+    return log.create_if_absent(tail.next_number, _Entry(job, failures)).job
 
 
 def _is_deleted(store: Store, job: JobRecord) -> bool:

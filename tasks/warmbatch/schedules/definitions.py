@@ -21,8 +21,8 @@ from warmbatch.schedules.copies import delete_copies, local_inputs, stored_copie
 from warmbatch.schedules.cron import check_cron, check_timezone, due_times
 from warmbatch.schedules.launching import job_options
 from warmbatch.schedules.policy import next_due
-from warmbatch.schedules.records import Overlap, Schedule, last_firing, latest_definition, read_launch
-from warmbatch.storage import keys, records
+from warmbatch.schedules.records import Overlap, Schedule, definition_log, last_firing, latest_definition, read_launch
+from warmbatch.storage import records
 from warmbatch.storage.addresses import file_at, is_remote
 from warmbatch.storage.overwrites import Named, check_overwrites
 from warmbatch.storage.store.base import Store
@@ -129,18 +129,19 @@ def remove(store: Store, old: Schedule) -> None:
     mark = replace(
         old, is_removed=True, script=None, input=None, options={}, output=None, labels={}, version=old.version + 1
     )
-    earlier, earlier_copies = list(store.list(keys.schedule(old.name))), stored_copies(store, old.name)
+    log = definition_log(store, old.name)
+    earlier_versions = log.numbers()
+    earlier_copies = stored_copies(store, old.name)
     _append(store, mark)
-    for key in earlier:
-        store.delete(key)
+    for version in earlier_versions:
+        log.delete(version)
     delete_copies(store, earlier_copies, unless_read_by=[])
 
 
 def _append(store: Store, schedule: Schedule) -> None:
-    place = keys.schedule(schedule.name)
-    key = keys.entry(place, schedule.version)
+    log = definition_log(store, schedule.name)
     # The list is read too, since a removal frees the numbers before its own.
-    if max(store.list(place), default="") >= key or not records.write(store, key, schedule):
+    if log.next_number() > schedule.version or not log.try_append(schedule.version, schedule):
         raise Refused(f"The schedule {schedule.name} has just been changed by another; look at it, and try again.")
 
 

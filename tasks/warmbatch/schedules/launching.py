@@ -18,7 +18,7 @@ from warmbatch.jobs.records import Manifest
 from warmbatch.recipes.recipe_file import RecipeFile
 from warmbatch.recipes.records import Terms
 from warmbatch.recipes.run_context import RUN, RunContext
-from warmbatch.schedules.records import Firing, Launch, Schedule, read_launch, read_schedule
+from warmbatch.schedules.records import Firing, Launch, Schedule, definition_log, launch_log, read_launch
 from warmbatch.storage import keys, records
 from warmbatch.storage.overwrites import Named, check_overwrites
 from warmbatch.storage.store.base import Store
@@ -27,13 +27,12 @@ from warmbatch_worker.startup_cache import digest_of
 
 
 def launch(store: Store, board: StateCache, name: str, firing: Firing) -> Launch:
-    definition = keys.entry(keys.schedule(name), firing.version)
     before = read_launch(store, name, firing.last_run) or Launch()
     unchanged, key = Launch(input=before.input, offset=before.offset), f"schedule:{name}:{firing.due}"
     try:
-        if not records.exists(store, definition):
+        schedule = definition_log(store, name).get(firing.version)
+        if schedule is None:
             raise Refused("The schedule was removed before this run had started.")
-        schedule = read_schedule(store, definition)
         if schedule.script:
             made = Launch(run=_order_run(store, board, schedule, schedule.script, firing.due, digest_of(key)))
         else:
@@ -43,7 +42,7 @@ def launch(store: Store, board: StateCache, name: str, firing: Firing) -> Launch
     except Exception as error:
         raise_if_passing(error)
         made = replace(unchanged, error=safe_message(error))
-    return records.create_if_absent(store, keys.entry(keys.launches(name), firing.number), made)
+    return launch_log(store, name).create_if_absent(firing.number, made)
 
 
 def job_options(schedule: Schedule, occasion: RunContext, **more: Any) -> SubmitOptions:

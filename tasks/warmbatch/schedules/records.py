@@ -1,16 +1,16 @@
 """A schedule's records: its definitions, and a log of what became of its due times."""
 
-from bisect import bisect_left
 from typing import Any, Literal
 
 from msgspec import field
 
 from warmbatch.recipes.recipe_file import RecipeFile
-from warmbatch.recipes.records import check_format
+from warmbatch.recipes.records import FORMAT
 from warmbatch.recipes.run_context import RunContext
 from warmbatch.schedules.cron import local_time
 from warmbatch.storage import keys, records
-from warmbatch.storage.store.base import Store, fetch
+from warmbatch.storage.numbered_log import NumberedLog, entry_number
+from warmbatch.storage.store.base import Store
 from warmbatch_worker.record import Record
 from warmbatch_worker.startup_cache import digest_of
 
@@ -67,39 +67,37 @@ class Launch(Record, frozen=True):
     offset: int = 0
 
 
-def definition_keys(store: Store) -> dict[str, str]:
-    """Of each schedule's latest definition."""
-    return {key.split("/")[-2]: key for key in store.list(keys.SCHEDULES)}
+def definition_log(store: Store, name: str) -> NumberedLog[Schedule]:
+    """Return the log of a schedule's definitions, numbered by their versions. The last one is in force."""
+
+    def check(data: bytes, key: str) -> None:
+        records.check_format(data, key, name=f"The schedule {name}", newest=FORMAT)
+
+    return NumberedLog(store, keys.schedule(name), Schedule, check=check)
 
 
-def read_schedule(store: Store, key: str) -> Schedule:
-    if (data := fetch(store, key)) is None:
-        raise records.missing(key)
-    check_format(data, key, f"The schedule {key.split('/')[-2]}")
-    return records.decode_checked(Schedule, data, key)
+def firing_log(store: Store, name: str) -> NumberedLog[Firing]:
+    return NumberedLog(store, keys.firings(name), Firing)
+
+
+def launch_log(store: Store, name: str) -> NumberedLog[Launch]:
+    return NumberedLog(store, keys.launches(name), Launch)
+
+
+def latest_versions(store: Store) -> dict[str, int]:
+    """Return the version of each schedule's latest definition, by the schedule's name. It takes one listing."""
+    return {
+        key.split("/")[-2]: number for key in store.list(keys.SCHEDULES) if (number := entry_number(key)) is not None
+    }
 
 
 def latest_definition(store: Store, name: str) -> Schedule | None:
-    versions = list(store.list(keys.schedule(name)))
-    return read_schedule(store, versions[-1]) if versions else None
-
-
-def read_firing(store: Store, name: str, number: int) -> Firing:
-    return records.require(store, keys.entry(keys.firings(name), number), Firing)
+    return definition_log(store, name).tail().last
 
 
 def last_firing(store: Store, name: str) -> Firing | None:
-    """By bisection, since years of them make a long listing."""
-
-    def is_free(number: int) -> bool:
-        return not records.exists(store, keys.entry(keys.firings(name), number))
-
-    beyond = 1
-    while not is_free(beyond - 1):
-        beyond *= 4
-    count = bisect_left(range(beyond), True, key=is_free)
-    return read_firing(store, name, count - 1) if count else None
+    return firing_log(store, name).tail_by_bisection().last  # Years of them would make a long listing.
 
 
 def read_launch(store: Store, name: str, number: int | None) -> Launch | None:
-    return None if number is None else records.read(store, keys.entry(keys.launches(name), number), Launch)
+    return None if number is None else launch_log(store, name).get(number)

@@ -10,9 +10,16 @@ from warmbatch.fleet.redis.state_cache import StateCache
 from warmbatch.schedules.definitions import keep_declared
 from warmbatch.schedules.launching import launch
 from warmbatch.schedules.policy import decide
-from warmbatch.schedules.records import Firing, Schedule, definition_keys, last_firing, latest_definition, read_launch
+from warmbatch.schedules.records import (
+    Firing,
+    Schedule,
+    firing_log,
+    last_firing,
+    latest_definition,
+    latest_versions,
+    read_launch,
+)
 from warmbatch.schedules.status import ScheduleStatus, outlook
-from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 
 _IDLE_SECONDS = 300.0
@@ -30,11 +37,11 @@ class ScheduleWatcher:
     ) -> None:
         """Without `declared`, it leaves the declared schedules as they are."""
         self._declared, self._store, self._board, self._chores, self._metrics = declared, store, board, chores, metrics
-        self._quiet: dict[str, tuple[str | None, float]] = {}  # The definition that was seen, and when to look again.
+        self._quiet: dict[str, tuple[int | None, float]] = {}  # The definition that was seen, and when to look again.
         self._outlooks: dict[str, ScheduleStatus] = {}
 
     def __call__(self, now: float) -> None:
-        defined = definition_keys(self._store)
+        defined = latest_versions(self._store)
         for name in {*defined, *(self._declared or ())}:
             seen, until = self._quiet.get(name, (None, 0.0))
             if seen != defined.get(name) or now >= until:
@@ -45,17 +52,17 @@ class ScheduleWatcher:
         )
         self._metrics.schedule_missed.show({(name,): int(each.missed_at or 0) for name, each in known})
 
-    def _tend(self, name: str, key: str | None) -> None:
+    def _tend(self, name: str, version: int | None) -> None:
         if self._declared is not None:
             keep_declared(self._store, name, self._declared.get(name), self._board.now())
         if seen := fire(self._store, self._board, name):
             self._outlooks[name] = seen
             pause = _BUSY_SECONDS if seen.last and seen.last.is_going else _IDLE_SECONDS
             now, due = self._board.now(), seen.next or math.inf
-            self._quiet[name] = key, min(now + pause, due if due > now else now + _BUSY_SECONDS)
+            self._quiet[name] = version, min(now + pause, due if due > now else now + _BUSY_SECONDS)
         else:
             self._outlooks.pop(name, None)
-            self._quiet[name] = key, math.inf
+            self._quiet[name] = version, math.inf
 
 
 def fire(store: Store, board: StateCache, name: str) -> ScheduleStatus | None:
@@ -69,7 +76,7 @@ def fire(store: Store, board: StateCache, name: str) -> ScheduleStatus | None:
         busy_since = seen.last.began_at if seen.last and seen.last.is_going else None
         if (firing := decide(schedule, last, busy_since, board.now())) is None:
             return seen
-        if records.write(store, keys.entry(keys.firings(name), firing.number), firing):
+        if firing_log(store, name).try_append(firing.number, firing):
             _report(name, firing)
     return None
 

@@ -13,11 +13,11 @@ from warmbatch.schedules.policy import next_due
 from warmbatch.schedules.records import (
     Launch,
     Schedule,
-    definition_keys,
+    definition_log,
+    firing_log,
     last_firing,
-    read_firing,
+    latest_versions,
     read_launch,
-    read_schedule,
 )
 from warmbatch.storage.store.base import Store
 
@@ -73,14 +73,14 @@ def outlook(store: Store, schedule: Schedule) -> ScheduleStatus:
 
 
 def outlooks(store: Store) -> list[ScheduleStatus]:
-    schedules = (read_schedule(store, key) for key in definition_keys(store).values())
+    schedules = (definition_log(store, name).require(version) for name, version in latest_versions(store).items())
     return [outlook(store, schedule) for schedule in schedules if not schedule.is_removed]
 
 
 def _runs(store: Store, name: str, number: int | None) -> Iterator[LastRun]:
     """From that firing's backwards."""
     while number is not None:
-        ran = read_firing(store, name, number)
+        ran = firing_log(store, name).require(number)
         yield LastRun(ran.due, ran.at, *_outcome(store, read_launch(store, name, number)))
         number = ran.last_run
 

@@ -7,11 +7,15 @@ import msgspec
 
 from warmbatch.storage import checksums
 from warmbatch.storage.store.base import Store, fetch
-from warmbatch_worker.errors import CorruptRecord
+from warmbatch_worker.errors import CorruptRecord, Refused
 
 ID = "[0-9a-f]{19}"  # What `new_id` makes.
 
 Stored = TypeVar("Stored", bound=msgspec.Struct)
+
+
+class _Versioned(msgspec.Struct):
+    format: int
 
 
 def new_id(now: float) -> str:
@@ -35,6 +39,13 @@ def decode_checked(kind: type[Stored], data: bytes, key: str) -> Stored:
     """Decode what `write` stored under this key."""
     checksums.check_field(key, data)
     return decode(kind, data, key)
+
+
+def check_format(data: bytes, key: str, *, name: str, newest: int) -> None:
+    """Refuse a record that a later release wrote. Call it first, since such a record may not decode."""
+    version = decode(_Versioned, data, key).format
+    if version > newest:
+        raise Refused(f"{name} has format {version} and this warmbatch reads up to {newest}; upgrade it.")
 
 
 def write(store: Store, key: str, record: msgspec.Struct) -> bool:

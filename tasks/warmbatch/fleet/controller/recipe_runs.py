@@ -13,7 +13,7 @@ from warmbatch.fleet.events import event, raise_if_passing, safe_message, troubl
 from warmbatch.fleet.redis.state_cache import StateCache
 from warmbatch.jobs import flags
 from warmbatch.jobs.create.idempotency import confirm_job
-from warmbatch.recipes.records import Failure, Order, Run, find_run
+from warmbatch.recipes.records import Failure, Order, Run, failure_log, find_run
 from warmbatch.recipes.runs.deletion import delete_expired, delete_run
 from warmbatch.recipes.step_jobs import Waiting, jobs_of
 from warmbatch.storage import keys, records
@@ -104,6 +104,6 @@ class RecipeRuns:
 
 
 def _give_up(store: Store, run: Run, state: Literal["failed", "cancelled"], error: str, now: float) -> None:
-    number = len(list(store.list(run.keys.failures)))
-    records.write(store, keys.entry(run.keys.failures, number), Failure(state, error, now))
+    log = failure_log(store, run)
+    log.try_append(log.next_number(), Failure(state, error, now))  # If two give it up at once, one reason is enough.
     store.delete(keys.active_run(run.name, run.id))

@@ -5,6 +5,7 @@ from warmbatch.recipes.loading import CheckedRecipe
 from warmbatch.recipes.records import FORMAT, Basis, End, Run, Terms, find_run, published_ids
 from warmbatch.recipes.tables import store_table
 from warmbatch.storage import checksums, keys, records
+from warmbatch.storage.numbered_log import NumberedLog
 from warmbatch.storage.store.base import Store, fetch
 from warmbatch_worker.errors import WarmbatchError
 from warmbatch_worker.record import Record
@@ -23,16 +24,18 @@ def fingerprint(loaded: CheckedRecipe, *more: object) -> str:
 
 
 def open_run(store: Store, key: str, loaded: CheckedRecipe, terms: Terms, now: float) -> Run:
-    history = keys.recipe_history(key)
-    entries = list(store.list(history))
-    last = records.require(store, entries[-1], _Entry).run_id if entries else None
+    log = NumberedLog(store, keys.recipe_history(key), _Entry)
+    tail = log.tail()
+    last = tail.last.run_id if tail.last else None
     is_deleted = bool(last and records.exists(store, keys.tombstone(last)))
     found = find_run(store, last) if last and not is_deleted else None
     if found and not _is_overtaken(store, found):
         return _listed(store, found)
-    # An entry that has no run yet was cut short, or is being filled by another at this moment.
-    is_pending = bool(last) and not found and not is_deleted
-    entry = records.create_if_absent(store, keys.entry(history, len(entries) - is_pending), _Entry(records.new_id(now)))
+    if tail.last and not found and not is_deleted:
+        # The entry has no run yet: its writer was cut short, or is storing the run at this moment.
+        entry = tail.last
+    else:
+        entry = log.create_if_absent(tail.next_number, _Entry(records.new_id(now)))
     script, place = loaded.script, keys.RunKeys(entry.run_id)
     _discard_older_copies(store, place, loaded)
     with collecting_notes(quietly=True):  # The tables have been read once, which made their notes.
@@ -64,8 +67,8 @@ def _discard_older_copies(store: Store, place: keys.RunKeys, loaded: CheckedReci
 
 
 def run_under(store: Store, key: str) -> Run | None:
-    entries = list(store.list(keys.recipe_history(key)))
-    run = find_run(store, records.require(store, entries[-1], _Entry).run_id) if entries else None
+    last = NumberedLog(store, keys.recipe_history(key), _Entry).tail().last
+    run = find_run(store, last.run_id) if last else None
     return run and _listed(store, run)
 
 

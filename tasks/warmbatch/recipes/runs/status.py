@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from warmbatch.recipes.records import End, Failure, Published, Run, Stage, outcomes
+from warmbatch.recipes.records import End, Published, Run, Stage, failure_log, outcomes
 from warmbatch.recipes.step_jobs import jobs_of, models_of
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
@@ -70,8 +70,7 @@ def standing(store: Store, run: Run) -> tuple[RunState, str | None, float | None
     if records.exists(store, run.keys.published):
         end = records.require(store, run.keys.end, End)
         return "short" if end.shortfall else "completed", end.shortfall, end.ended_at
-    if not is_active and (failures := list(store.list(run.keys.failures))):
-        failure = records.require(store, failures[-1], Failure)
+    if not is_active and (failure := failure_log(store, run).tail().last):
         return failure.state, failure.error, failure.at
     return "in_progress", None, None
 
