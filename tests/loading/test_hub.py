@@ -13,9 +13,9 @@ import transformers
 
 from support.hub import serve_hub
 from support.models import save_model
+from warmbatch_worker.checkpoints import model as loading
+from warmbatch_worker.checkpoints.file_names import OTHER_FILES, matches
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.loading import model as loading
-from warmbatch_worker.loading.file_names import OTHER_FILES, matches
 from warmbatch_worker.loading.source import (
     ADAPTER,
     KINDS,

@@ -13,10 +13,10 @@ from support.models import save_model
 from support.workers import request, tokens, worker_for
 from warmbatch.models.startup_cache import StoreCache
 from warmbatch.storage.store.directory import DirectoryStore
+from warmbatch_worker.checkpoints import model as loading
+from warmbatch_worker.checkpoints.published import published_source
 from warmbatch_worker.config.settings import Fp8
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.loading import model as loading
-from warmbatch_worker.loading.published import published_source
 from warmbatch_worker.loading.source import find_model
 
 

@@ -15,9 +15,9 @@ from warmbatch.storage.addresses import is_remote
 from warmbatch.storage.archives import save_files
 from warmbatch.storage.numbered_log import NumberedLog
 from warmbatch.storage.store.base import Store
+from warmbatch_worker.checkpoints.file_names import TEMPLATE_FOLDER
 from warmbatch_worker.config.validation import require
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.loading.file_names import TEMPLATE_FOLDER
 from warmbatch_worker.loading.source import ADAPTER, MODEL, digest_of_files, files_in
 from warmbatch_worker.record import Record
 

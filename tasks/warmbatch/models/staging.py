@@ -12,8 +12,8 @@ from warmbatch.concurrency import in_parallel
 from warmbatch.storage.addresses import split_remote
 from warmbatch.storage.files.local import explain
 from warmbatch.storage.s3_client import Bucket, Upload
+from warmbatch_worker.checkpoints.file_names import INNER_FOLDERS, matches
 from warmbatch_worker.errors import Refused, store_errors_refused
-from warmbatch_worker.loading.file_names import INNER_FOLDERS, matches
 from warmbatch_worker.loading.source import KINDS
 from warmbatch_worker.startup_cache import digest_of
 

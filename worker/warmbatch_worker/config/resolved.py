@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from warmbatch_worker.checkpoints.embedding_layout import EmbeddingLayout
 from warmbatch_worker.config.settings import WorkerSettings
-from warmbatch_worker.loading.embedding_layout import EmbeddingLayout
 from warmbatch_worker.loading.source import Models
 from warmbatch_worker.startup_cache import digest_of
 

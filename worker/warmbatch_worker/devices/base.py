@@ -14,8 +14,8 @@ from warmbatch_worker.engines.planned.backend import Backend
 from warmbatch_worker.engines.planned.static.backend import Graphs, StaticBackend
 from warmbatch_worker.engines.planned.torch_backend.backend import PortableBackend
 from warmbatch_worker.engines.sampler import DrawTokens
+from warmbatch_worker.engines.weight_swap import exchange_tensors
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.loading.weight_swap import exchange_tensors
 from warmbatch_worker.startup_cache import StartupCache
 from warmbatch_worker.worker import Memory
 

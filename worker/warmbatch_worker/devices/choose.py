@@ -23,7 +23,7 @@ def open_device(settings: WorkerSettings, rank: int = 0) -> "Device":
         for library in ("GLOO", "NCCL", "HCCL"):  # The ranks share a machine, and nobody else should reach them.
             os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     device = _find(settings, rank)
-    from warmbatch_worker.loading.model import quieten
+    from warmbatch_worker.checkpoints.model import quieten
 
     quieten()
     return device

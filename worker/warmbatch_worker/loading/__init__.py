@@ -1,1 +1,1 @@
-"""Finding a model and reading its files."""
+"""Builds the model that a worker serves from its checkpoint: with adapters, quantized, or split over ranks."""

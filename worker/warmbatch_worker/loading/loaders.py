@@ -8,13 +8,13 @@ import psutil
 import torch
 from transformers import modeling_utils
 
+from warmbatch_worker.checkpoints.model import load_encoder, load_weights, runs_own_code
 from warmbatch_worker.config.resolved import ResolvedConfig, Route
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.config.validation import require
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading import adapters, fit, row_adapters
-from warmbatch_worker.loading.model import load_encoder, load_weights, runs_own_code
 from warmbatch_worker.loading.parallel import deepspeed_shards, expert_shards, native_shards
 from warmbatch_worker.loading.quantization import four_bit
 from warmbatch_worker.loading.source import SKELETON, Models, ModelSource, in_a_folder

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
+from warmbatch_worker.checkpoints.model import reading
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.validation import require
 from warmbatch_worker.engines.planned.hf_model import decoder_of
 from warmbatch_worker.engines.planned.lora import LowRank
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.adapters import wrapped
-from warmbatch_worker.loading.model import reading
 from warmbatch_worker.loading.source import ModelSource, adapter_config, optional_file
 
 # Each of these changes more than a linear layer's output, or the base's own weights.

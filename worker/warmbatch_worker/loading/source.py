@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from warmbatch_worker.checkpoints.file_names import INNER_FOLDERS, OTHER_FILES, matches
+from warmbatch_worker.checkpoints.hub import Snapshot, find_snapshot
 from warmbatch_worker.errors import Refused, first_line
-from warmbatch_worker.loading.file_names import INNER_FOLDERS, OTHER_FILES, matches
-from warmbatch_worker.loading.hub import Snapshot, find_snapshot
 
 
 class Kind(NamedTuple):

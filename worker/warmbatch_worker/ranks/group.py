@@ -68,7 +68,7 @@ class Followers(Ranks):
     def _start(self, rank: int) -> Connection:
         ours, theirs = Pipe()
         variables = {name: value for name, value in os.environ.items() if name not in _OWN_VARIABLES}
-        command = [sys.executable, "-P", "-m", "warmbatch_worker.ranks.follower", str(theirs.fileno())]
+        command = [sys.executable, "-P", "-m", "warmbatch_worker.startup.follower", str(theirs.fileno())]
         # In a session of its own, so that a Ctrl-C reaches rank 0 alone. It ends when its standard input does.
         process = subprocess.Popen(
             command,

@@ -2,9 +2,9 @@
 
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.devices.choose import open_device
-from warmbatch_worker.engines.vllm.startup import check_installed
 from warmbatch_worker.loading.source import Models
 from warmbatch_worker.scratch import fresh_folder
+from warmbatch_worker.startup.vllm import check_installed
 
 _GIB = 2**30
 
@@ -22,8 +22,8 @@ class Examination:
         return f"{self._device.description}; {memory.free / _GIB:,.1f} of {memory.total / _GIB:,.1f} GiB free."
 
     def model(self, models: Models) -> str:
+        from warmbatch_worker.checkpoints.model import load_tokenizer
         from warmbatch_worker.loading.adapters import tokenizer_source
-        from warmbatch_worker.loading.model import load_tokenizer
         from warmbatch_worker.startup.resolve import make_plan, outline
 
         if self._settings.engine == "vllm":

@@ -12,10 +12,10 @@ class Rehearsal:
     def __init__(self, models: Models, settings: WorkerSettings) -> None:
         """A device that is named need not be here."""
         device = open_device(settings).name if settings.device == "auto" else settings.device
-        from warmbatch_worker.engines.padded.setup import padded_facts
+        from warmbatch_worker.checkpoints import model as loading
         from warmbatch_worker.engines.row_checks import check_row
-        from warmbatch_worker.loading import model as loading
         from warmbatch_worker.loading.adapters import tokenizer_source
+        from warmbatch_worker.runners.padded import padded_facts
         from warmbatch_worker.startup.resolve import outline
         from warmbatch_worker.text.codec import ModelFacts, TextCodec
         from warmbatch_worker.text.embedding_codec import EmbeddingCodec

@@ -5,6 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from warmbatch_worker.architectures import why_not_planned
+from warmbatch_worker.checkpoints import embedding_layout
+from warmbatch_worker.checkpoints import model as loading
+from warmbatch_worker.checkpoints.unused_weights import check_has_no_head
 from warmbatch_worker.config.capabilities import wants_encoder
 from warmbatch_worker.config.engine_choice import check_encoder, choose_engine
 from warmbatch_worker.config.resolved import Adaptation, ResolvedConfig
@@ -12,12 +15,10 @@ from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.engines.vllm.arguments import check_settings_for_vllm, command_line
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.loading import embedding_layout, fit
-from warmbatch_worker.loading import model as loading
+from warmbatch_worker.loading import fit
 from warmbatch_worker.loading.adapters import adaptation_of
 from warmbatch_worker.loading.loaders import check_route, choose_route
 from warmbatch_worker.loading.source import Models
-from warmbatch_worker.loading.unused_weights import check_has_no_head
 
 log = logging.getLogger(__name__)
 

@@ -14,15 +14,15 @@ from warmbatch_worker.config.fingerprint import pinned_settings
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.config.validation import check_settings
 from warmbatch_worker.devices.choose import open_device
-from warmbatch_worker.engines.vllm.startup import host_memory, start_vllm
 from warmbatch_worker.errors import Refused, WarmbatchError, first_line
 from warmbatch_worker.loading.source import Models
 from warmbatch_worker.ranks.group import Followers, OnLost, Ranks
+from warmbatch_worker.startup.vllm import host_memory, start_vllm
 from warmbatch_worker.startup_cache import StartupCache
 from warmbatch_worker.worker import Worker, WorkerProfile
 
 if TYPE_CHECKING:
-    from warmbatch_worker.model_runner import ModelRunner
+    from warmbatch_worker.runners.base import ModelRunner
 
 
 class _Phases(dict[str, float]):
@@ -54,7 +54,7 @@ def start_worker(
 
     with phase("libraries"):
         device = open_device(settings)
-        from warmbatch_worker.engines.model_runners import replica_for
+        from warmbatch_worker.runners.choose import replica_for
         from warmbatch_worker.startup.resolve import make_plan
 
     with phase("checks"):
@@ -77,7 +77,7 @@ def start_worker(
 
 def _warm(replica: "ModelRunner", cache: StartupCache, phase: _Phases) -> Worker:
     from warmbatch_worker.loading.loaders import shared_source
-    from warmbatch_worker.loading.quantization.quantizer import Quantizer
+    from warmbatch_worker.startup.quantizer import Quantizer
     from warmbatch_worker.startup.weight_update import Swapper
 
     plan, device, agreement = replica.plan, replica.device, None

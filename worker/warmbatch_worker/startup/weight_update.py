@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
+from warmbatch_worker.checkpoints import model as loading
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.engines.base import Engine, probe
 from warmbatch_worker.errors import NotFinite, Refused, first_line
-from warmbatch_worker.loading import model as loading
 from warmbatch_worker.loading.adapters import adaptation_of, tokenizer_source
 from warmbatch_worker.loading.loaders import check_takes_new_weights, shared_source
 from warmbatch_worker.loading.source import Models
-from warmbatch_worker.model_runner import ModelRunner
+from warmbatch_worker.runners.base import ModelRunner
 from warmbatch_worker.text.codec import TextCodec
 from warmbatch_worker.worker import Codec
 

@@ -12,8 +12,8 @@ from warmbatch.models import published_weights
 from warmbatch.storage import keys
 from warmbatch.storage.archives import restore_files
 from warmbatch.storage.store.base import Store
+from warmbatch_worker.checkpoints.published import published_source
 from warmbatch_worker.errors import CorruptRecord, Refused, StoreError
-from warmbatch_worker.loading.published import published_source
 from warmbatch_worker.loading.source import MODEL, SKELETON, Models, ModelSource
 from warmbatch_worker.worker import Worker
 

@@ -4,8 +4,8 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from warmbatch_worker.checkpoints.embedding_layout import EmbeddingLayout, LaterLayer
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.loading.embedding_layout import EmbeddingLayout, LaterLayer
 
 
 def pool(mode: str, states: Tensor, lengths: Tensor, unpooled: Tensor) -> Tensor:

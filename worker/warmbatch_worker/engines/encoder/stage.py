@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from warmbatch_worker.architectures import encoder_support
+from warmbatch_worker.checkpoints.embedding_layout import EmbeddingLayout
 from warmbatch_worker.engines.encoder.layers import Embeddings, last_norm, layers_of, position_bias
 from warmbatch_worker.engines.encoder.packs import Block
 from warmbatch_worker.engines.encoder.pooling import later_layers, pool
-from warmbatch_worker.loading.embedding_layout import EmbeddingLayout
 
 _MASKED = -1e30
 

@@ -10,8 +10,8 @@ from transformers import AttentionInterface
 from warmbatch_worker.architectures import planned_support
 from warmbatch_worker.engines.planned.backend import Scoring
 from warmbatch_worker.engines.planned.lora import LowRankHooks
+from warmbatch_worker.engines.weight_swap import check_same_tensors, exchange_tensors
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.loading.weight_swap import check_same_tensors, exchange_tensors
 
 _ATTENTION = "warmbatch"
 

@@ -46,8 +46,8 @@ def start_vllm(
         from vllm.lora.request import LoRARequest
         from vllm.platforms import current_platform
 
+        from warmbatch_worker.checkpoints import model as loading
         from warmbatch_worker.engines.vllm.engine import VllmEngine
-        from warmbatch_worker.loading import model as loading
         from warmbatch_worker.text.codec import ModelFacts, TextCodec
 
     with phase("checks"):

@@ -4,7 +4,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from warmbatch_worker.loading.file_names import TEMPLATE_FOLDER, matches
+from warmbatch_worker.checkpoints.file_names import TEMPLATE_FOLDER, matches
 from warmbatch_worker.loading.source import ADAPTER, MODEL, SKELETON, ModelSource, model_files
 
 

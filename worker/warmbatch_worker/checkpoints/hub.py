@@ -14,8 +14,8 @@ from pathlib import Path
 
 import msgspec
 
+from warmbatch_worker.checkpoints.file_names import OTHER_FILES, matches
 from warmbatch_worker.errors import Refused, first_line
-from warmbatch_worker.loading.file_names import OTHER_FILES, matches
 
 _SMALL_BYTES = 16 * 2**20
 _AT_ONCE = 8

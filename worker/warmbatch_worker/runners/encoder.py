@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor, distributed
 
+from warmbatch_worker.checkpoints.model import read_config
 from warmbatch_worker.engines.base import Engine, probe
 from warmbatch_worker.engines.encoder.engine import EncoderEngine
 from warmbatch_worker.engines.encoder.packs import Pack, Packer, Text
 from warmbatch_worker.engines.encoder.stage import Stage
-from warmbatch_worker.loading.model import read_config
-from warmbatch_worker.model_runner import ModelRunner, on_every_rank
+from warmbatch_worker.runners.base import ModelRunner, on_every_rank
 from warmbatch_worker.text.embedding_codec import EmbeddingCodec
 from warmbatch_worker.worker import Codec
 

@@ -1,24 +1,86 @@
-"""Sizes a padded engine from the model, the device and the settings."""
+"""The padded engine's part in the start-up. It sizes that engine from the model, the device and the settings."""
 
 import sys
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
+import torch
+
+from warmbatch_worker.checkpoints import model as loading
+from warmbatch_worker.checkpoints.model import position_limit
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import Decoding
 from warmbatch_worker.devices.base import Device
+from warmbatch_worker.engines.base import Engine, probe
 from warmbatch_worker.engines.padded.engine import PaddedEngine
 from warmbatch_worker.engines.padded.generator import Generator
 from warmbatch_worker.engines.padded.shapes import Bounds
 from warmbatch_worker.engines.row_checks import check_row
+from warmbatch_worker.engines.weight_swap import check_same_tensors
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.fit import cache_bytes
-from warmbatch_worker.loading.model import position_limit
-from warmbatch_worker.text.codec import ModelFacts
+from warmbatch_worker.ranks.mirrors import MirroredGenerator
+from warmbatch_worker.runners.base import ModelRunner
+from warmbatch_worker.text.codec import ModelFacts, TextCodec
+from warmbatch_worker.worker import Codec
 
 _UNRESUMABLE_ANSWER = 1024
 _BYTES_PER_SCORE = 10  # In bfloat16, and twice in float32 around the softmax.
+
+
+class PaddedReplica(ModelRunner):
+    def engine(self) -> tuple[Engine, Codec]:
+        return self._engine(self.generator)
+
+    def greedy_engine(self, engine: Engine) -> Engine:
+        return self._engine(self.generator.decoding_by(self._greedy))[0]
+
+    def warm_up(self, engine: Engine) -> None:
+        assert isinstance(engine, PaddedEngine)
+        if self.device.compiles_shapes:
+            engine.warm_up(whole_answers=bool(self.plan.settings.gaudi.bucket_size))
+        probe(engine, tokens=1)
+
+    @property
+    def _greedy(self) -> Decoding:
+        decoding = self.plan.settings.decoding
+        return Decoding(decoding.max_input_tokens, decoding.max_new_tokens, decoding.use_kv_cache)
+
+    def _engine(self, generator: Generator) -> tuple[Engine, Codec]:
+        end_tokens = loading.end_tokens(generator.model.config, self.tokenizer, generator.own_config)
+        if self.plan.ranks > 1:
+            generator = cast(Generator, MirroredGenerator(generator, self.ranks))
+        engine, facts = padded_engine(generator, self.tokenizer, end_tokens, self.device, self.plan)
+        return engine, TextCodec(self.tokenizer, facts)
+
+    def _adopt_original(self) -> None:
+        generator = self.device.generator(self.model, loading.pad_token(self.model, self.tokenizer), self._greedy)
+        self.generator = generator if self.plan.original_fits else generator.on_host()
+
+    def _let_go(self) -> None:
+        del self.generator
+
+    def _ready_to_exchange(self, fresh: Any) -> Any:
+        self.device.pack_like_served(fresh, self.plan)
+        check_same_tensors(self.generator.model, fresh)
+        return fresh
+
+    def _exchange(self, staged: Any) -> None:
+        self.device.exchange(self.generator.model, staged)
+
+    def _adopt(self) -> None:
+        model, source = self.model, self.plan.models.assistant
+        helper = source and loading.load_helper(
+            source, "--assistant-model", getattr(torch, self.plan.dtype), model, self.tokenizer
+        )
+        pad, decoding = loading.pad_token(model, self.tokenizer), self.plan.settings.decoding
+        self.generator = self.device.generator(model, pad, decoding, helper)
+
+    def _accelerate(self) -> None:
+        if self.generator.assistant is not None:
+            self.device.place(self.generator.assistant)
+        self.device.accelerate(self.generator, self.plan)
 
 
 def padded_engine(

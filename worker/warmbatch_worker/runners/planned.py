@@ -1,41 +1,29 @@
-"""Each engine's part in the start-up."""
+"""The planned engine's part in the start-up."""
 
 import logging
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import torch
 
-from warmbatch_worker.config.resolved import Adaptation, ResolvedConfig
-from warmbatch_worker.config.settings import SPECULATIVE_TOKENS, Decoding
-from warmbatch_worker.devices.base import Device
+from warmbatch_worker.checkpoints import model as loading
+from warmbatch_worker.config.resolved import Adaptation
+from warmbatch_worker.config.settings import SPECULATIVE_TOKENS
 from warmbatch_worker.engines.base import Engine, probe
-from warmbatch_worker.engines.encoder.model_runner import EncoderReplica
-from warmbatch_worker.engines.padded.engine import PaddedEngine
-from warmbatch_worker.engines.padded.generator import Generator
-from warmbatch_worker.engines.padded.setup import padded_engine
 from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, Backend
 from warmbatch_worker.engines.planned.engine import PlannedEngine
-from warmbatch_worker.engines.planned.sizing import working_bytes
 from warmbatch_worker.engines.planned.speculation.draft_model import DraftModel
 from warmbatch_worker.engines.planned.speculation.lookup import Lookup
 from warmbatch_worker.engines.planned.speculation.speculator import Speculator
 from warmbatch_worker.engines.planned.torch_backend.backend import PortableBackend
-from warmbatch_worker.loading import model as loading
 from warmbatch_worker.loading.fit import cache_bytes
-from warmbatch_worker.loading.weight_swap import check_same_tensors
-from warmbatch_worker.model_runner import ModelRunner
-from warmbatch_worker.ranks.group import Ranks
-from warmbatch_worker.ranks.mirrors import MirroredBackend, MirroredGenerator
+from warmbatch_worker.ranks.mirrors import MirroredBackend
+from warmbatch_worker.runners.base import ModelRunner
+from warmbatch_worker.runners.step_memory import working_bytes
 from warmbatch_worker.text.codec import ModelFacts, TextCodec
 from warmbatch_worker.worker import Codec
 
 log = logging.getLogger(__name__)
-
-
-def replica_for(plan: ResolvedConfig, device: Device, ranks: Ranks) -> ModelRunner:
-    kinds = {"planned": PlannedReplica, "padded": PaddedReplica, "encoder": EncoderReplica}
-    return kinds[plan.engine](plan, device, ranks)
 
 
 class PlannedReplica(ModelRunner):
@@ -103,57 +91,3 @@ class PlannedReplica(ModelRunner):
             plain = replace(self.plan, route="plain", adaptation=Adaptation())
             self._draft_backend = self.device.planned_backend(draft, plain, with_graphs=True)
         self.backend = self.device.planned_backend(self.model, self.plan, with_graphs=True)
-
-
-class PaddedReplica(ModelRunner):
-    def engine(self) -> tuple[Engine, Codec]:
-        return self._engine(self.generator)
-
-    def greedy_engine(self, engine: Engine) -> Engine:
-        return self._engine(self.generator.decoding_by(self._greedy))[0]
-
-    def warm_up(self, engine: Engine) -> None:
-        assert isinstance(engine, PaddedEngine)
-        if self.device.compiles_shapes:
-            engine.warm_up(whole_answers=bool(self.plan.settings.gaudi.bucket_size))
-        probe(engine, tokens=1)
-
-    @property
-    def _greedy(self) -> Decoding:
-        decoding = self.plan.settings.decoding
-        return Decoding(decoding.max_input_tokens, decoding.max_new_tokens, decoding.use_kv_cache)
-
-    def _engine(self, generator: Generator) -> tuple[Engine, Codec]:
-        end_tokens = loading.end_tokens(generator.model.config, self.tokenizer, generator.own_config)
-        if self.plan.ranks > 1:
-            generator = cast(Generator, MirroredGenerator(generator, self.ranks))
-        engine, facts = padded_engine(generator, self.tokenizer, end_tokens, self.device, self.plan)
-        return engine, TextCodec(self.tokenizer, facts)
-
-    def _adopt_original(self) -> None:
-        generator = self.device.generator(self.model, loading.pad_token(self.model, self.tokenizer), self._greedy)
-        self.generator = generator if self.plan.original_fits else generator.on_host()
-
-    def _let_go(self) -> None:
-        del self.generator
-
-    def _ready_to_exchange(self, fresh: Any) -> Any:
-        self.device.pack_like_served(fresh, self.plan)
-        check_same_tensors(self.generator.model, fresh)
-        return fresh
-
-    def _exchange(self, staged: Any) -> None:
-        self.device.exchange(self.generator.model, staged)
-
-    def _adopt(self) -> None:
-        model, source = self.model, self.plan.models.assistant
-        helper = source and loading.load_helper(
-            source, "--assistant-model", getattr(torch, self.plan.dtype), model, self.tokenizer
-        )
-        pad, decoding = loading.pad_token(model, self.tokenizer), self.plan.settings.decoding
-        self.generator = self.device.generator(model, pad, decoding, helper)
-
-    def _accelerate(self) -> None:
-        if self.generator.assistant is not None:
-            self.device.place(self.generator.assistant)
-        self.device.accelerate(self.generator, self.plan)

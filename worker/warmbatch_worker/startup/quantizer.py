@@ -10,7 +10,7 @@ from warmbatch_worker.engines.base import Engine
 from warmbatch_worker.errors import Refused, WarmbatchError, first_line
 from warmbatch_worker.loading.quantization import calibration, fp8
 from warmbatch_worker.loading.source import ModelSource
-from warmbatch_worker.model_runner import ModelRunner
+from warmbatch_worker.runners.base import ModelRunner
 from warmbatch_worker.scratch import fresh_folder
 from warmbatch_worker.startup_cache import StartupCache, cache_key
 

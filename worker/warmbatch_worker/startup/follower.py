@@ -22,8 +22,8 @@ def follow(connection: Connection) -> None:
             logging.disable(logging.WARNING)  # Rank 0 says the same.
             logging.captureWarnings(True)
         device = open_device(plan.settings, rank)
-        from warmbatch_worker.engines.model_runners import replica_for
         from warmbatch_worker.ranks.mirrors import generate_along
+        from warmbatch_worker.runners.choose import replica_for
 
         device.prepare_libraries(plan)
         replica = replica_for(plan, device, Ranks())
