@@ -6,8 +6,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from warmbatch.formats.openai.bodies import ChatBody
-from warmbatch.formats.openai.validation import check_body
+from warmbatch.formats.bodies.chat import ChatBody
+from warmbatch.formats.bodies.validation import check_body
 from warmbatch.models.resolve import warm_up
 from warmbatch.models.worker_options import WorkerOptions
 from warmbatch.storage.store.directory import DirectoryStore

@@ -9,8 +9,8 @@ from openai.types.responses import Response
 from support.batches import bodies, chat, write_batch
 from support.models import byte_level_tokenizer, save_model
 from support.vocabularies import unigram_tokenizer
-from warmbatch.formats.openai.bodies import ChatBody
-from warmbatch.formats.openai.validation import check_body
+from warmbatch.formats.bodies.chat import ChatBody
+from warmbatch.formats.bodies.validation import check_body
 
 FLAG = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
 

@@ -7,8 +7,8 @@ from openai.types.responses import Response
 
 from support.batches import bodies, chat, read_lines
 from warmbatch import Client
-from warmbatch.formats.openai.responses import ResponsesBody
-from warmbatch.formats.openai.validation import check_body
+from warmbatch.formats.bodies.responses import ResponsesBody
+from warmbatch.formats.bodies.validation import check_body
 
 SCHEMA = {
     "type": "object",

@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 
 from support.batches import chat, completion, line
 from warmbatch.formats import text_files
-from warmbatch.formats.openai.bodies import ChatBody, CompletionBody
-from warmbatch.formats.openai.fields import MAX_N
+from warmbatch.formats.bodies.chat import ChatBody
+from warmbatch.formats.bodies.completions import CompletionBody
+from warmbatch.formats.bodies.fields import MAX_N
 from warmbatch.formats.openai.reader import read_rows
 from warmbatch.formats.openai.writer import Origin, result_line
 from warmbatch.formats.row import Row

@@ -12,8 +12,8 @@ from openai.types.chat import ChatCompletion
 from support.batches import bodies, chat, completion
 from support.models import TEMPLATE, byte_level_tokenizer, save_model, sentencepiece_tokenizer
 from support.workers import choices, worker_for
-from warmbatch.formats.openai.bodies import ChatBody
-from warmbatch.formats.openai.validation import check_body
+from warmbatch.formats.bodies.chat import ChatBody
+from warmbatch.formats.bodies.validation import check_body
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.loading.quantization.calibration import run_to_end
 from warmbatch_worker.text.constraints.matching import Grammars

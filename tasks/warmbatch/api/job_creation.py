@@ -14,7 +14,7 @@ from warmbatch.api.context import RequestContext
 from warmbatch.api.errors import ApiError
 from warmbatch.fleet.options import RetryOptions, SubmitOptions
 from warmbatch.fleet.submission import new_job, submit_retry
-from warmbatch.formats.openai.reader import Rules, glance
+from warmbatch.formats.openai.reader import Expectations, sniff
 from warmbatch.formats.text_files import open_lines
 from warmbatch.jobs.create.idempotency import IdempotencyKey, is_held, open_job
 from warmbatch.jobs.create.pending_input import PendingInput
@@ -62,7 +62,7 @@ def admit(
     options, question = _within_rights(caller, options), options.question()
     if len(files) > 1 and not question:
         raise ApiError(400, "Only a table can be in several files; give one.", "input_file_ids")
-    named = Rules(url=question.endpoint) if question else _glance(caller, files[0])
+    named = Expectations(url=question.endpoint) if question else _glance(caller, files[0])
     model = _choose_model(caller, options.model or named.model, must_know=bool(question))
     options = options.model_copy(update={"adapters": _adapters(caller, model, options)})
     asked = options.model_dump(include=set(InputOptions.model_fields), exclude_defaults=True)
@@ -96,7 +96,7 @@ def admit(
             for name, served in caller.service.models.items()
             if served == model and name not in caller.service.adapters
         ]
-        rules = Rules(None if options.model else named.model or model or None, endpoint, tuple(names))
+        rules = Expectations(None if options.model else named.model or model or None, endpoint, tuple(names))
         ticket = PendingInput(files, asked, rules, rows, caller.team.max_queued_rows)
         records.write(store, keys.ticket(job.id), ticket)
         purge_if_deleted(store, job.id)
@@ -136,14 +136,14 @@ def _check_terms(caller: RequestContext, output: str | None, priority: int) -> N
         raise ApiError(403, message, "priority", "priority_too_high")
 
 
-def _glance(caller: RequestContext, file: TeamFile) -> Rules:
+def _glance(caller: RequestContext, file: TeamFile) -> Expectations:
     head, size = [], 0
     for piece in islice(read_pieces(caller.store, file), 100):
         head.append(piece)
         if (size := size + len(piece)) >= 2**22:
             break
     with open_lines(Copy(file.name, head)) as lines:
-        return glance(lines)
+        return sniff(lines)
 
 
 def _choose_model(caller: RequestContext, name: str | None, must_know: bool) -> str:

@@ -8,8 +8,8 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstraints, ValidationError
 
-from warmbatch.formats.openai.bodies import ChatBody
-from warmbatch.formats.openai.validation import check_body
+from warmbatch.formats.bodies.chat import ChatBody
+from warmbatch.formats.bodies.validation import check_body
 from warmbatch.formats.table.prompt_spec import MAX_TOKENS, TEMPERATURE, PromptSpec
 from warmbatch_worker.config.settings import flag_of
 from warmbatch_worker.errors import BadRequest, Refused

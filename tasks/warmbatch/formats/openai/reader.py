@@ -12,9 +12,12 @@ import xxhash
 
 from warmbatch.errors import BadInput
 from warmbatch.formats.adapters import Adapters
-from warmbatch.formats.openai.bodies import HARMLESS, Body, ChatBody, CompletionBody, EmbeddingBody
-from warmbatch.formats.openai.responses import ResponsesBody
-from warmbatch.formats.openai.validation import check_body, field_names, missing
+from warmbatch.formats.bodies.base import HARMLESS, Body
+from warmbatch.formats.bodies.chat import ChatBody
+from warmbatch.formats.bodies.completions import CompletionBody
+from warmbatch.formats.bodies.embeddings import EmbeddingBody
+from warmbatch.formats.bodies.responses import ResponsesBody
+from warmbatch.formats.bodies.validation import check_body, field_names, missing
 from warmbatch.formats.row import Row
 from warmbatch.formats.text_files import MAX_LINE_CHARACTERS, Line, LineFile
 from warmbatch.notes import note
@@ -42,7 +45,7 @@ _HINTS = (
 )
 
 
-class Rules(NamedTuple):
+class Expectations(NamedTuple):
     """What every row must name."""
 
     model: str | None = None
@@ -96,7 +99,7 @@ def _first_model(lines: Callable[[], Iterable[Line]]) -> str | None:
     return next(filter(None, chain(sound, broken)), None)
 
 
-def glance(file: LineFile) -> Rules:
+def sniff(file: LineFile) -> Expectations:
     """The first model and url that are named, with bounded work. The file may be cut short."""
     head = ""
     with suppress(Refused), file.text() as text:
@@ -104,7 +107,7 @@ def glance(file: LineFile) -> Rules:
     texts = filter(None, (text.strip("\ufeff \t") for text in head.split("\n")))
     lines = [Line(0, text) for text in islice(texts, _LINES_TO_GLANCE_AT)]
     urls = (endpoint_of(_salvage(line, "url")) for line in lines)
-    return Rules(_first_model(lambda: lines), next((url for url in urls if url in _ENDPOINTS), None))
+    return Expectations(_first_model(lambda: lines), next((url for url in urls if url in _ENDPOINTS), None))
 
 
 def task_of(file: LineFile) -> Task:
@@ -114,9 +117,9 @@ def task_of(file: LineFile) -> Task:
     return "auto" if len(embeds) != 1 else "embed" if embeds.pop() else "generate"
 
 
-def read_rows(file: LineFile, seed: int, rules: Rules | None, offset: int = 0) -> Iterator[Row]:
+def read_rows(file: LineFile, seed: int, rules: Expectations | None, offset: int = 0) -> Iterator[Row]:
     """A row that names another model refuses the file. One with another url fails."""
-    only_model, only_url, aliases = rules or Rules()
+    only_model, only_url, aliases = rules or Expectations()
     for row, model in _noting_hints(_read(islice(file.lines(), offset, None), seed, only_url)):
         if only_model and model and model not in (only_model, *aliases):
             raise BadInput(

@@ -8,8 +8,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from warmbatch.formats.openai.bodies import ChatBody, EmbeddingBody
-from warmbatch.formats.openai.validation import check_body
+from warmbatch.formats.bodies.chat import ChatBody
+from warmbatch.formats.bodies.embeddings import EmbeddingBody
+from warmbatch.formats.bodies.validation import check_body
 from warmbatch.formats.table.columns import find_column
 from warmbatch.formats.table.prompt_spec import MODEL_COLUMN, PromptSpec
 from warmbatch.formats.table.templates import Template

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 from warmbatch.errors import NoRowsLeft
 from warmbatch.formats.adapters import Adapters
 from warmbatch.formats.openai.reader import (
-    Rules,
+    Expectations,
     check_is_batch,
     choose_model,
-    glance,
     read_adapted_rows,
     read_rows,
+    sniff,
     task_of,
 )
 from warmbatch.formats.row import Row
@@ -71,19 +71,19 @@ class Input:
 
 
 class _Batch(Input):
-    def __init__(self, file: LineFile, options: InputOptions, model: str | None, rules: Rules | None) -> None:
+    def __init__(self, file: LineFile, options: InputOptions, model: str | None, rules: Expectations | None) -> None:
         super().__init__(options)
         if rules is None and not options.adapters:
             self.model = choose_model(file, model)
         else:
             check_is_batch(file)
             self.model = model or ""
-        self.name, self.task, self.endpoint = file.name, task_of(file), glance(file).url or ""
+        self.name, self.task, self.endpoint = file.name, task_of(file), sniff(file).url or ""
         window = [options.limit, *filter(None, [options.offset, options.encoding]), *sorted(options.adapters)]
         self.digest = digest_of([file.digest(), *window]) if any(window) else file.digest()
         if options.offset and next(islice(file.lines(), options.offset, None), None) is None:
             raise NoRowsLeft(file.name, options.offset)
-        self._file, self._rules = file, rules or Rules(None if model else self.model)
+        self._file, self._rules = file, rules or Expectations(None if model else self.model)
         if options.reuse and self.task == "generate":
             raise Refused("--reuse is for embeddings, and these rows ask for text; leave it out.")
 
@@ -129,7 +129,7 @@ class _Table(Input):
 
 @contextmanager
 def open_input(
-    source: str | File | Files, options: InputOptions, model: str | None, rules: Rules | None = None
+    source: str | File | Files, options: InputOptions, model: str | None, rules: Expectations | None = None
 ) -> Iterator[Input]:
     """With `rules`, the model has been chosen already."""
     if options.adapters and (not model or model in options.adapters):

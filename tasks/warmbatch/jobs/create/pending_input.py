@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from warmbatch.errors import BadInput
-from warmbatch.formats.openai.reader import Rules
+from warmbatch.formats.openai.reader import Expectations
 from warmbatch.formats.row import Row
 from warmbatch.jobs.create.inputs import Files, open_input
 from warmbatch.jobs.options import InputOptions, check_options
@@ -20,7 +20,7 @@ class PendingInput(Record, frozen=True):
 
     files: list[TeamFile]
     options: dict[str, Any]
-    rules: Rules
+    rules: Expectations
     least_rows: int
     most_rows: int  # That its team may have queued.
 

@@ -5,10 +5,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from warmbatch.formats.openai.bodies import Body, ChatBody
-from warmbatch.formats.openai.constraints import Function, NamedSchema
-from warmbatch.formats.openai.fields import Nested, Verbosity
-from warmbatch.formats.openai.validation import check_body
+from warmbatch.formats.bodies.base import Body
+from warmbatch.formats.bodies.chat import ChatBody
+from warmbatch.formats.bodies.constraints import Function, NamedSchema
+from warmbatch.formats.bodies.fields import Nested, Verbosity
+from warmbatch.formats.bodies.validation import check_body
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.request import Request
 

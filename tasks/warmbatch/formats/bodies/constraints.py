@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from warmbatch.formats.openai.fields import Nested, Strict
+from warmbatch.formats.bodies.fields import Nested, Strict
 from warmbatch.validation.json_text import parse_json
 from warmbatch.validation.suggestions import NEARLY_EQUAL, did_you_mean
 from warmbatch_worker.errors import BadRequest

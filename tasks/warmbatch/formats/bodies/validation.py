@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from warmbatch.formats.openai.bodies import HARMLESS, NEUTRAL, Body
+from warmbatch.formats.bodies.base import HARMLESS, NEUTRAL, Body
 from warmbatch.validation.problems import first_problem
 from warmbatch.validation.suggestions import NEARLY_EQUAL, did_you_mean
 from warmbatch_worker.errors import BadRequest

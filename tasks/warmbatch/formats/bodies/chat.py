@@ -1,0 +1,112 @@
+"""The body of a request to `/v1/chat/completions`."""
+
+from contextlib import suppress
+from typing import Annotated, Any, Literal
+
+from msgspec.structs import replace
+from pydantic import ConfigDict, Field
+
+from warmbatch.formats.bodies.base import TextBody
+from warmbatch.formats.bodies.constraints import ToolFields
+from warmbatch.formats.bodies.fields import (
+    Alternatives,
+    Count,
+    Strict,
+    Verbosity,
+)
+from warmbatch.validation.json_text import parse_json
+from warmbatch_worker.errors import BadRequest
+from warmbatch_worker.request import Chat, Reporting, Request, Stopping
+
+
+class Message(Strict):
+    # Templates read further keys, such as `name` and `tool_call_id`.
+    model_config = ConfigDict(extra="allow")
+
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Any = None
+    tool_calls: list[dict[str, Any]] | None = None
+
+    def for_template(self, place: str) -> dict[str, Any]:
+        extra = {key: value for key, value in (self.model_extra or {}).items() if value is not None}
+        if "audio" in extra:
+            raise BadRequest(f"`{place}.audio` is not supported; only text is.", f"{place}.audio", "unsupported_value")
+        if self.tool_calls:
+            extra["tool_calls"] = [_with_parsed_arguments(call) for call in self.tool_calls]
+        may_be_silent = self.role == "assistant" and extra.keys() & {"tool_calls", "function_call", "refusal"}
+        content = extra.get("refusal", "") if not self.content and may_be_silent else self.content
+        role = "system" if self.role == "developer" else self.role
+        return {"role": role, "content": _text_of(content, f"{place}.content"), **extra}
+
+
+def _text_of(content: Any, place: str) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        raise BadRequest(f"`{place}` must be a string or a list of text parts.", place)
+    for part in content:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if isinstance(kind, str) and kind not in ("text", "refusal"):
+            raise BadRequest(
+                f"`{place}` has a part of type `{kind[:40]}`; only text is supported.", place, "unsupported_value"
+            )
+        if not isinstance(kind, str) or not isinstance(part.get(kind), str):
+            raise BadRequest(f'Each part of `{place}` must look like {{"type": "text", "text": "..."}}.', place)
+    return "\n".join(part[part["type"]] for part in content)
+
+
+def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI has a call's arguments as a JSON string, and chat templates expect the object."""
+    with suppress(KeyError, TypeError, BadRequest):
+        return call | {"function": call["function"] | {"arguments": parse_json(call["function"]["arguments"])}}
+    return call
+
+
+class ChatBody(TextBody, ToolFields):
+    messages: Annotated[list[Message], Field(min_length=1)]
+    max_completion_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] | None = None
+    documents: list[dict[str, str]] | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    verbosity: Verbosity | None = None
+    thinking_token_budget: Count | None = None
+
+    def has_hints(self) -> bool:
+        has_names = any(
+            (message.model_extra or {}).get("name")
+            for message in self.messages
+            if message.role not in ("tool", "function")
+        )
+        return has_names or self.verbosity is not None or self.reasoning_effort not in (None, "none")
+
+    def request(self, default_seed: int) -> Request:
+        limit = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+        if getattr(self, limit) == 0:
+            raise BadRequest(f"`{limit}` must be at least 1.", limit)
+        if self.top_logprobs and not self.logprobs:
+            raise BadRequest("`top_logprobs` needs `logprobs: true`.", "top_logprobs")
+        if self.continue_final_message and self.add_generation_prompt:
+            message = "`continue_final_message` and `add_generation_prompt` cannot both be true."
+            raise BadRequest(message, "continue_final_message")
+        variables = (self.chat_template_kwargs or {}) | ({"documents": self.documents} if self.documents else {})
+        if self.reasoning_effort == "none":
+            variables["enable_thinking"] = False
+        chat = Chat(
+            messages=[message.for_template(f"messages[{at}]") for at, message in enumerate(self.messages)],
+            add_generation_prompt=self.add_generation_prompt is not False and not self.continue_final_message,
+            continue_final_message=self.continue_final_message,
+            template_variables=variables,
+            reasoning_effort=None if self.reasoning_effort == "none" else self.reasoning_effort,
+        )
+        stopping = self._part(Stopping, max_tokens=getattr(self, limit))
+        reporting = self._part(Reporting, logprobs=self.top_logprobs if self.logprobs else None)
+        request = self._request([chat], default_seed, stopping, reporting)
+        if tools := self.callable_tools(request.constraint):
+            self._check_ends_by_grammar()
+        # Not every template heeds the switch, so the thinking is also closed as soon as it opens.
+        budget = 0 if variables.get("enable_thinking") is False else self.thinking_token_budget
+        return replace(request, tools=tools, thinking_budget=budget)
