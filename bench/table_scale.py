@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from job_layer import InstantModel
 from warmbatch.jobs.progress.survey import end_if_complete
 from warmbatch.jobs.records import Manifest, read_job
-from warmbatch.local.executor import run_locally
+from warmbatch.local.executor import run_shards
 from warmbatch.local.servers import free_port, start_redis
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.directory import DirectoryStore
@@ -38,7 +38,7 @@ def answer(folder: Path) -> None:
     job = read_job(store, next(store.folders(keys.JOBS)))
     manifest = records.require(store, keys.manifest(job.id), Manifest)
     worker = Worker(model, model, WorkerProfile("fake", "1", "fake", "none", "none", {}), lambda: Memory(0, 0, 0, 0))
-    run_locally(store, job, list(range(len(manifest.shard_rows))), worker, lambda _: None)
+    run_shards(store, job, manifest, list(range(len(manifest.shard_rows))), worker, lambda _: None)
     assert end_if_complete(store, job, manifest)
 
 

@@ -1,5 +1,8 @@
 """The errors of jobs and the fleet, beside those in `warmbatch_worker.errors`."""
 
+import traceback
+from pathlib import PurePath
+
 from warmbatch_worker.errors import Refused, WarmbatchError
 
 
@@ -32,3 +35,12 @@ class Reject(Exception):
 
 class BrokerError(WarmbatchError):
     """Redis did not answer, or said no. It holds nothing that cannot be rebuilt."""
+
+
+def safe_message(error: BaseException) -> str:
+    """Describe an error for a log or a record. A library's message may quote a prompt, so give its kind and place."""
+    if isinstance(error, WarmbatchError):
+        return str(error)
+    frames = traceback.extract_tb(error.__traceback__)[-4:]
+    places = ", from ".join(f"{PurePath(frame.filename).name}:{frame.lineno}" for frame in reversed(frames))
+    return f"{type(error).__name__} at {places}."

@@ -6,16 +6,21 @@ from hypothesis import strategies as st
 
 from support.fleet import PATIENCE, gated, plain, until, until_rows
 from warmbatch.formats.row import Row
-from warmbatch.jobs.runner.isolation import CAREFUL_FROM, MOST_IN_VAIN, Attempt, careful_groups
+from warmbatch.jobs.runner.isolation import (
+    ISOLATE_AFTER_ATTEMPTS,
+    MOST_ATTEMPTS_WITHOUT_SUCCESS,
+    Attempt,
+    isolation_groups,
+)
 from warmbatch_worker.request import Request
 
 
 def play(size, deadly, evictions=0, most_at_once=99):
     """Run a shard as workers would. Returns the rows that failed, and the attempts."""
     left = {at: Row(at, at + 1, str(at), Request(["text"], 0)) for at in range(size)}
-    attempts, failed = [Attempt("worker")] * CAREFUL_FROM, set()
+    attempts, failed = [Attempt("worker")] * ISOLATE_AFTER_ATTEMPTS, set()
     while left:
-        for group in careful_groups(list(left.values()), attempts, size - len(left) - len(failed)):
+        for group in isolation_groups(list(left.values()), attempts, size - len(left) - len(failed)):
             running = [row.index for row in group if row.request]
             if deadly & set(running) or (running and evictions) or len(running) > most_at_once:
                 died = Attempt("worker", rows=running, succeeded=size - len(left) - len(failed))
@@ -33,12 +38,12 @@ def test_exactly_the_deadly_rows_are_blamed_after_dying_twice_alone(size, deadly
     assert failed == deadly & set(range(size))
     deaths_alone = {[attempt.rows for attempt in attempts].count([row]) for row in failed}
     assert deaths_alone <= {2} or len(failed) > 5  # When only many deadly rows are left, they fail together.
-    assert len(attempts) <= CAREFUL_FROM + evictions + 3 * len(failed)
+    assert len(attempts) <= ISOLATE_AFTER_ATTEMPTS + evictions + 3 * len(failed)
 
 
 def test_a_shard_on_which_everything_dies_is_given_up():
     failed, attempts = play(1000, set(range(1000)))
-    assert (len(failed), len(attempts)) == (1000, MOST_IN_VAIN)
+    assert (len(failed), len(attempts)) == (1000, MOST_ATTEMPTS_WITHOUT_SUCCESS)
 
 
 def test_neither_a_run_of_deadly_rows_nor_groups_that_are_too_large_cost_a_sound_row():

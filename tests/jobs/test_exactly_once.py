@@ -19,7 +19,7 @@ from warmbatch.jobs.progress.survey import end_if_complete, survey
 from warmbatch.jobs.records import FORMAT, TokenLimits, read_job
 from warmbatch.jobs.results.export import export
 from warmbatch.jobs.shards import read_shard, shard_rows_by_text
-from warmbatch.local.executor import run_locally
+from warmbatch.local.executor import run_shards
 from warmbatch.storage import keys
 from warmbatch.storage.files.local import LocalFile
 from warmbatch.storage.store.directory import DirectoryStore
@@ -54,7 +54,9 @@ def prepare(store, folder):
 
 def work(store, job, manifest, worker=None):
     stored = []
-    run_locally(store, job, survey(store, job, manifest).unfinished_shards, worker or fake_worker(), stored.append)
+    run_shards(
+        store, job, manifest, survey(store, job, manifest).unfinished_shards, worker or fake_worker(), stored.append
+    )
     return sum(totals.rows for totals in stored)
 
 
@@ -157,7 +159,7 @@ def test_heavy_rows_make_smaller_shards(tmp_path, row):
 def test_a_worker_that_would_answer_differently_is_refused(tmp_path):
     store = DirectoryStore(tmp_path / "store")
     job, manifest = prepare(store, tmp_path)
-    run_locally(store, job, [0], fake_worker(), print)
+    run_shards(store, job, manifest, [0], fake_worker(), print)
     with pytest.raises(Refused, match="dtype float32 and this machine chose bfloat16"):
         work(store, job, manifest, fake_worker(dtype="bfloat16"))
 

@@ -13,7 +13,7 @@ from warmbatch.jobs.create.inputs import open_input
 from warmbatch.jobs.options import check_options
 from warmbatch.jobs.progress.survey import end_if_complete, survey
 from warmbatch.jobs.records import write_job
-from warmbatch.local.executor import run_locally
+from warmbatch.local.executor import run_shards
 from warmbatch.storage.files.local import LocalFile
 from warmbatch.storage.store.directory import DirectoryStore
 from warmbatch_worker.errors import Refused
@@ -37,7 +37,7 @@ def stored_job(store, team, text, **options):
 
 def computed_tokens(store, worker, job, manifest):
     worker.restart()
-    run_locally(store, job, [0], worker, lambda _: None)
+    run_shards(store, job, manifest, [0], worker, lambda _: None)
     assert end_if_complete(store, job, manifest)
     return survey(store, job, manifest).totals.prompt_computed
 

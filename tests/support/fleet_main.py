@@ -27,9 +27,8 @@ from support.scribe import scribe
 from warmbatch.cli import app
 from warmbatch.fleet import submission
 from warmbatch.fleet.controller import reconcile
+from warmbatch.fleet.worker import process
 from warmbatch.jobs.progress import timeline
-from warmbatch.jobs.records import FORMAT
-from warmbatch.jobs.runner import shard_runner
 from warmbatch.models import resolve
 from warmbatch.schedules import scheduler
 from warmbatch.storage.store.directory import DirectoryStore
@@ -105,8 +104,8 @@ def interrupted(create):
 if __name__ == "__main__":
     resolve.start_worker = start_worker
     resolve.find_model = lambda name, *_: ModelSource(name, os.environ.get("VERSION", "v1"))
-    FORMAT = int(os.environ.get("FORMAT", FORMAT))
-    shard_runner.CHUNK_SECONDS, submission.LEASE_SECONDS, reconcile._TIDY_SECONDS = 0.1, 2.0, 0.5
+    process.FORMAT = int(os.environ.get("FORMAT", process.FORMAT))
+    process.CHUNK_SECONDS, submission.LEASE_SECONDS, reconcile._TIDY_SECONDS = 0.1, 2.0, 0.5
     reconcile._LOOK_SECONDS = scheduler._BUSY_SECONDS = timeline.LEAST_SECONDS = 0.5
     for kind in (DirectoryStore, S3Store):
         kind.create = interrupted(kind.create)

@@ -133,10 +133,10 @@ class Worker:
         """After `serve` has returned and every feed is closed: let it be called again."""
         self._stopping = self._stopped = False
 
-    def serve(self, survives_nan: bool = False) -> None:
+    def serve(self) -> None:
         """Drive the engine until stopped. Call it on the thread that warmed the model, which owns the thread pool.
 
-        A lack of memory ends only the open feeds. With `survives_nan` so do NaNs, if the model is still sound.
+        A lack of memory ends only the open feeds. So do NaNs, if the model is still sound.
         """
         try:
             while not self._stopping:
@@ -145,7 +145,7 @@ class Worker:
                     self._turn_is_spent = False
                     self._turn.release()
                 if self._owners:
-                    self._step(survives_nan)
+                    self._step()
         finally:
             self._stopping = self._stopped = True
 
@@ -212,7 +212,7 @@ class Worker:
                 return True
         return False
 
-    def _step(self, survives_nan: bool) -> None:
+    def _step(self) -> None:
         fault: Fault
         try:
             self._deliver(self.engine.step())
@@ -220,7 +220,7 @@ class Worker:
         except OutOfMemory as error:
             fault = OutOfMemory(*error.args)
         except NotFinite as error:
-            if not (survives_nan and self.is_sound()):
+            if not self.is_sound():
                 raise
             fault = NotFinite(*error.args)
         # Only here has the traceback let go of the step's tensors.

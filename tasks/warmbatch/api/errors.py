@@ -6,8 +6,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 
-from warmbatch.errors import UnknownJob
-from warmbatch.fleet.events import safe_message, trouble
+from warmbatch.errors import UnknownJob, safe_message
+from warmbatch.fleet.events import trouble
 from warmbatch.validation.problems import first_problem
 from warmbatch_worker.errors import CorruptRecord, Refused, StoreError
 

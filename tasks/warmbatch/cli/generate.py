@@ -5,7 +5,7 @@ from warmbatch.cli.output.progress import Progress, showing
 from warmbatch.jobs.counters import Counters
 from warmbatch.jobs.progress.survey import Survey, end_if_complete, first_failure, should_stop
 from warmbatch.jobs.records import JobRecord, Manifest
-from warmbatch.local.executor import run_locally
+from warmbatch.local.executor import run_shards
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import WarmbatchError
@@ -32,7 +32,7 @@ def generate(
             worker.stop()
 
     with on_signal(interrupt), showing(progress.view):
-        run_locally(store, job, found.unfinished_shards, worker, on_stored)
+        run_shards(store, job, manifest, found.unfinished_shards, worker, on_stored)
     if end_if_complete(store, job, manifest):
         return progress.own
     if signals:

@@ -1,12 +1,10 @@
 """What the fleet's processes log. No event holds a prompt, an answer or a credential that the user gave."""
 
 import logging
-import traceback
-from pathlib import PurePath
 
 from redis import RedisError
 
-from warmbatch_worker.errors import Unreachable, WarmbatchError
+from warmbatch_worker.errors import Unreachable
 
 log = logging.getLogger(__name__)
 
@@ -17,15 +15,6 @@ def event(name: str, message: str, **fields: object) -> None:
 
 def trouble(name: str, message: str, **fields: object) -> None:
     log.warning(message, extra={"event": name, "fields": fields})
-
-
-def safe_message(error: BaseException) -> str:
-    """Another library's message may quote a prompt, so we give only its kind and its place."""
-    if isinstance(error, WarmbatchError):
-        return str(error)
-    frames = traceback.extract_tb(error.__traceback__)[-4:]
-    places = ", from ".join(f"{PurePath(frame.filename).name}:{frame.lineno}" for frame in reversed(frames))
-    return f"{type(error).__name__} at {places}."
 
 
 def raise_if_passing(error: Exception) -> None:

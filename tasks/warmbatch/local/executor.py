@@ -1,100 +1,135 @@
-"""Dispatch on one machine: this thread drives the engine, and others feed it shards in order."""
+"""Dispatches a job's shards on one machine: the calling thread drives the engine, and others feed it in order."""
 
+import secrets
 import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
-from warmbatch.formats.row import Row
-from warmbatch.jobs.chunks import ChunkLog
+from msgspec.structs import replace
+
+from warmbatch.errors import safe_message
+from warmbatch.jobs.chunks import ChunkLog, WorkerIdentity
 from warmbatch.jobs.counters import Counters
-from warmbatch.jobs.records import JobRecord
-from warmbatch.jobs.runner.isolation import Attempt, careful_groups
+from warmbatch.jobs.records import JobRecord, Manifest
+from warmbatch.jobs.runner.isolation import Attempt, read_attempts, record_attempt, withdraw_attempt
+from warmbatch.jobs.runner.open_shards import OpenShards
 from warmbatch.jobs.runner.pinning import pin_job
-from warmbatch.jobs.runner.shard_runner import MOST_OPEN_SHARDS, answer, rows_left
+from warmbatch.jobs.runner.shard_runner import PinnedJob, RowFault, RunnerContext, ShardRunner
 from warmbatch.storage.store.base import Store
-from warmbatch_worker.errors import NotFinite, OutOfMemory, WarmbatchError
+from warmbatch_worker.errors import WarmbatchError
 from warmbatch_worker.worker import Feed, Worker
 
-_ROW_FAULTS = (OutOfMemory, NotFinite)  # One row can cause these for all that run beside it.
+OnStored = Callable[[Counters], None]
+
+_WORKER_NAME = "local"
 
 
-def run_locally(
-    store: Store, job: JobRecord, shards: list[int], worker: Worker, on_stored: Callable[[Counters], None]
+def run_shards(
+    store: Store, job: JobRecord, manifest: Manifest, shards: list[int], worker: Worker, on_stored: OnStored
 ) -> None:
     """Return when the shards are done or the worker is stopped. `on_stored` is called from several threads."""
-    dispatcher = _Dispatcher(store, job, worker, on_stored)
-    thread = threading.Thread(target=dispatcher.run, args=[shards])
+    profile = worker.profile
+    context = RunnerContext(store, worker, WorkerIdentity(_WORKER_NAME, profile.device, profile.version))
+    dispatcher = _Dispatcher(context, PinnedJob(job, manifest, pin_job(store, job, profile)), shards, on_stored)
+    thread = threading.Thread(target=dispatcher.run)
     thread.start()
+    cause = None
     try:
-        worker.serve(survives_nan=True)
+        worker.serve()
+    except Exception as error:
+        if worker.is_sound():  # If a harmless request fails too, the fault is the worker's and no row's.
+            cause = safe_message(error)
+        raise
     finally:
+        context.shutdown_cause.set_result(cause)
         thread.join()
     if dispatcher.errors:
         raise dispatcher.errors[0]
 
 
 class _Dispatcher:
-    def __init__(self, store: Store, job: JobRecord, worker: Worker, on_stored: Callable[[Counters], None]) -> None:
-        self._store, self._job, self._worker, self._on_stored = store, job, worker, on_stored
-        self._pin = pin_job(store, job, worker.profile)
-        self._suspects: list[int] = []  # The shards that were on the engine at a fault.
+    """Starts each shard when the engine has room for it, and again if it ended in a fault."""
+
+    def __init__(self, context: RunnerContext, job: PinnedJob, shards: list[int], on_stored: OnStored) -> None:
+        self.context = context
+        self.job = job
+        self.on_stored = on_stored
+        self.waiting = deque(shards)
         self.errors: list[BaseException] = []
+        self._open_shards = OpenShards[_LocalShardTask](context.worker)
 
-    def run(self, shards: list[int]) -> None:
-        waiting = deque(shards)
+    def run(self) -> None:
         try:
-            while waiting and not self._worker.is_stopping:
-                self._run_together(waiting)
-                while self._suspects:
-                    self._run_with_care(self._suspects.pop())
+            while self.waiting and not self.context.worker.is_stopping:
+                self._start_next()
+                if not self.waiting:
+                    self._open_shards.wait_until_idle()  # One of them may have to run again.
         except BaseException as error:
-            self.errors.append(error)
-        finally:
-            self._worker.stop()
+            self.fail(error)
+        self.context.worker.stop()
+        self._open_shards.wait_until_idle()
 
-    def _run_together(self, waiting: deque[int]) -> None:
-        """Open shards as the engine has room, until there is a fault. Return when those have ended."""
+    def fail(self, error: BaseException) -> None:
+        self.errors.append(error)
+        self.context.worker.stop()
+
+    def _start_next(self) -> None:
+        self._open_shards.wait_for_room()
+        shard = self.waiting.popleft()
+        attempts = read_attempts(self.context.store, self.job.record.id, shard)
         try:
-            with ThreadPoolExecutor(MOST_OPEN_SHARDS) as pool:
-                while waiting and not self._suspects and (feed := self._worker.open_feed()):
-                    pool.submit(self._run_shard, waiting.popleft(), feed)
+            self._open_shards.start(_LocalShardTask(self, shard), attempts)
         except RuntimeError as error:
             raise WarmbatchError(f"Cannot open another shard ({error}); allow more threads and run again.") from error
 
-    def _run_shard(self, shard: int, feed: Feed) -> None:
-        try:
-            with closing(feed):
-                log = ChunkLog(self._store, self._job.id, shard)
-                for results in answer(rows_left(self._store, self._job, shard, log), self._job, self._pin, feed):
-                    self._on_stored(log.append(results))
-        except _ROW_FAULTS:
-            self._suspects.append(shard)
-        except BaseException as error:  # A panic in the tokenizer's Rust code is no `Exception`.
-            self.errors.append(error)
-            self._worker.stop()
 
-    def _run_with_care(self, shard: int) -> None:
-        """Run the shard's rows in small groups on an empty engine, as the fleet does, to find those at fault."""
-        log = ChunkLog(self._store, self._job.id, shard)
-        attempts: list[Attempt] = []
-        while not self._worker.is_stopping and (rows := rows_left(self._store, self._job, shard, log)):
-            for group in careful_groups(rows, attempts, log.totals.succeeded):
-                if attempt := self._run_group(group, log):
-                    attempts.append(attempt)
-                    break
+class _LocalShardTask:
+    """One run of a shard.
 
-    def _run_group(self, rows: list[Row], log: ChunkLog) -> Attempt | None:
-        """Return the attempt if it ended in a fault."""
-        if (feed := self._worker.open_feed()) is None:
-            return None
-        succeeded = log.totals.succeeded
+    On the fleet, another worker records a dead one's attempt when it finds the lease expired. Here nobody else is
+    watching, so each attempt is stored before its rows run, and withdrawn once they have run without a fault.
+    """
+
+    def __init__(self, dispatcher: _Dispatcher, shard: int) -> None:
+        self._dispatcher = dispatcher
+        self._store = dispatcher.context.store
+        self._job_id = dispatcher.job.record.id
+        self._shard = shard
+        self._token: str | None = None  # Of the attempt that is stored in advance.
+
+    def run(self, feed: Feed | None, attempts: list[Attempt]) -> None:
         try:
-            with closing(feed):
-                for results in answer(rows, self._job, self._pin, feed):
-                    self._on_stored(log.append(results))
-        except _ROW_FAULTS as fault:
-            running = [row.index for row in rows if row.request]
-            return Attempt(worker="local", cause=str(fault), rows=running, succeeded=succeeded)
-        return None
+            if not self._run_once(feed, attempts):
+                self._dispatcher.waiting.appendleft(self._shard)
+        except BaseException as error:
+            self._dispatcher.fail(error)
+
+    def before_rows(self, attempt: Attempt) -> None:
+        self._withdraw()
+        self._token = secrets.token_hex(8)
+        record_attempt(self._store, self._job_id, self._shard, self._token, attempt)
+
+    def accepts_results(self) -> bool:
+        return True
+
+    def after_results(self, stored: Counters, log: ChunkLog) -> bool:
+        self._dispatcher.on_stored(stored)
+        return True
+
+    def _run_once(self, feed: Feed | None, attempts: list[Attempt]) -> bool:
+        """Return whether it ended without a fault."""
+        runner = ShardRunner(self._dispatcher.context, self._dispatcher.job, self._shard, self)
+        try:
+            runner.run(feed, attempts)
+        except RowFault as fault:
+            attempt = replace(runner.attempt, cause=str(fault))
+            record_attempt(self._store, self._job_id, self._shard, secrets.token_hex(8), attempt)
+            return False
+        finally:
+            self._withdraw()
+        return True
+
+    def _withdraw(self) -> None:
+        if self._token:
+            withdraw_attempt(self._store, self._job_id, self._shard, self._token)
+        self._token = None

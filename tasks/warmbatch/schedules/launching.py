@@ -5,9 +5,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from warmbatch.errors import NoRowsLeft
+from warmbatch.errors import NoRowsLeft, safe_message
 from warmbatch.fleet.controller.recipe_runs import order_run
-from warmbatch.fleet.events import raise_if_passing, safe_message
+from warmbatch.fleet.events import raise_if_passing
 from warmbatch.fleet.options import SubmitOptions
 from warmbatch.fleet.redis.state_cache import StateCache
 from warmbatch.fleet.submission import submit

@@ -88,8 +88,12 @@ def chunk(job_id: str, shard_number: int, number: int) -> str:
     return f"{chunks(job_id)}{shard_number:08}/{number:08}.jsonl"
 
 
+def job_attempts(job_id: str) -> str:
+    return f"{JOBS}{job_id}/attempts/"
+
+
 def attempts(job_id: str, shard_number: int) -> str:
-    return f"{JOBS}{job_id}/attempts/{shard_number:08}/"
+    return f"{job_attempts(job_id)}{shard_number:08}/"
 
 
 def attempt(job_id: str, shard_number: int, lease_token: str) -> str:

@@ -8,7 +8,8 @@ from datetime import UTC, datetime
 from typing import Literal
 
 from warmbatch.cli.output.terminal import print_message
-from warmbatch.fleet.events import safe_message, trouble
+from warmbatch.errors import safe_message
+from warmbatch.fleet.events import trouble
 
 LogFormat = Literal["text", "json"]
 

@@ -7,7 +7,8 @@ from contextlib import suppress
 
 from redis import RedisError
 
-from warmbatch.fleet.events import safe_message, trouble
+from warmbatch.errors import safe_message
+from warmbatch.fleet.events import trouble
 from warmbatch.fleet.redis.leases import Lease, LeaseManager
 from warmbatch.fleet.redis.state_cache import CHORE, StateCache
 

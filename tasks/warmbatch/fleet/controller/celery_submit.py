@@ -6,7 +6,8 @@ from typing import Any
 from kombu.exceptions import KombuError
 from redis import RedisError
 
-from warmbatch.fleet.events import event, raise_if_passing, safe_message, trouble
+from warmbatch.errors import safe_message
+from warmbatch.fleet.events import event, raise_if_passing, trouble
 from warmbatch.fleet.options import SubmitOptions
 from warmbatch.fleet.redis import queues, redis_keys
 from warmbatch.fleet.redis.state_cache import StateCache

@@ -8,11 +8,12 @@ from typing import NoReturn
 
 from redis import RedisError
 
+from warmbatch.errors import safe_message
 from warmbatch.fleet.controller.background_tasks import BackgroundTasks
 from warmbatch.fleet.controller.celery_submit import CelerySubmissions
 from warmbatch.fleet.controller.pod_deletion_cost import PodDeletionCosts
 from warmbatch.fleet.controller.reconcile import Controller
-from warmbatch.fleet.events import Outage, event, safe_message, trouble
+from warmbatch.fleet.events import Outage, event, trouble
 from warmbatch.fleet.metrics import ControllerMetrics
 from warmbatch.fleet.probes import serve_probes
 from warmbatch.fleet.process import ProcessSettings, connect, exit_now, on_signal_from_a_thread, within

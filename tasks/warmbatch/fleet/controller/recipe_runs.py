@@ -6,10 +6,11 @@ from typing import Literal
 
 from redis import RedisError
 
+from warmbatch.errors import safe_message
 from warmbatch.fleet import control
 from warmbatch.fleet.connection import Connection
 from warmbatch.fleet.controller.background_tasks import BackgroundTasks
-from warmbatch.fleet.events import event, raise_if_passing, safe_message, trouble
+from warmbatch.fleet.events import event, raise_if_passing, trouble
 from warmbatch.fleet.redis.state_cache import StateCache
 from warmbatch.jobs import flags
 from warmbatch.jobs.create.idempotency import confirm_job

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 
-from warmbatch.errors import BadInput
+from warmbatch.errors import BadInput, safe_message
 from warmbatch.fleet.controller.active_jobs import ActiveJob
 from warmbatch.fleet.controller.background_tasks import BackgroundTasks
-from warmbatch.fleet.events import raise_if_passing, safe_message
+from warmbatch.fleet.events import raise_if_passing
 from warmbatch.fleet.queued_rows import QueuedRows
 from warmbatch.fleet.redis.state_cache import StateCache
 from warmbatch.formats.row import Row

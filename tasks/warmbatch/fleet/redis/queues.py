@@ -11,8 +11,9 @@ from celery import Celery
 from kombu.exceptions import KombuError
 from redis import RedisError
 
+from warmbatch.errors import safe_message
 from warmbatch.fleet.controller.dispatch import Slot
-from warmbatch.fleet.events import safe_message, trouble
+from warmbatch.fleet.events import trouble
 from warmbatch.fleet.redis.broker import Broker
 from warmbatch.fleet.redis.state_cache import StateCache
 

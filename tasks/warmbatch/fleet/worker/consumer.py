@@ -8,7 +8,8 @@ import msgspec
 from msgspec.structs import replace
 from redis import RedisError
 
-from warmbatch.fleet.events import event, safe_message, trouble
+from warmbatch.errors import safe_message
+from warmbatch.fleet.events import event, trouble
 from warmbatch.fleet.process import within
 from warmbatch.fleet.redis.leases import Lease, LeaseManager
 from warmbatch.fleet.redis.registry import Pool
@@ -17,15 +18,15 @@ from warmbatch.fleet.worker.weight_updates import Unusable, WeightUpdater
 from warmbatch.jobs import flags
 from warmbatch.jobs.deletion import purge_if_deleted
 from warmbatch.jobs.records import JobRecord, JobStart, Manifest, ModelPin, check_job_id, read_job
-from warmbatch.jobs.runner.isolation import CAREFUL_FROM, Attempt, read_attempts, record_attempt
+from warmbatch.jobs.runner.isolation import Attempt, read_attempts, record_attempt
+from warmbatch.jobs.runner.open_shards import OpenShards
 from warmbatch.jobs.runner.pinning import pin_job, read_pin
-from warmbatch.jobs.runner.shard_runner import MOST_OPEN_SHARDS
+from warmbatch.jobs.runner.shard_runner import PinnedJob
 from warmbatch.models.published_weights import is_version
 from warmbatch.storage import keys, records
 from warmbatch.storage.archives import has_files
 from warmbatch_worker.errors import Refused, StoreError
 from warmbatch_worker.loading.source import Models
-from warmbatch_worker.worker import Feed
 
 
 class _Stopping(Exception):
@@ -37,13 +38,12 @@ class ShardConsumer:
         self, site: WorkerContext, keeper: LeaseManager, pool: Pool, follower: WeightUpdater | None = None
     ) -> None:
         self._site, self._keeper, self._pool, self._follower = site, keeper, pool, follower
-        self._tasks: set[ShardTask] = set()
-        self._changed = threading.Condition()
+        self._open_shards = OpenShards[ShardTask](site.worker)
         self._join = lru_cache(64)(self._join_job)
 
     @property
     def open_shards(self) -> int:
-        return len(self._tasks)
+        return len(self._open_shards.tasks)
 
     def take(self, _task_id: str, job_id: str, shard: int) -> None:
         """A message is only a hint. One that is dropped comes again for as long as its shard needs a worker."""
@@ -51,7 +51,7 @@ class ShardConsumer:
         try:
             check_job_id(job_id)
             if not site.worker.is_stopping:
-                note = msgspec.json.encode(Attempt(site.maker.worker))
+                note = msgspec.json.encode(Attempt(site.identity.worker))
                 lease = self._keeper.take(site.board.job_key(job_id), f"{shard:d}", note)
             if lease and self._begin(job_id, shard, lease):
                 lease = None
@@ -73,33 +73,22 @@ class ShardConsumer:
 
     def hand_back(self, cause: str | None, seconds: float) -> None:
         """Call it after stopping the worker. Shards store what has finished, if they can in that time."""
-        with self._changed:
-            self._changed.wait_for(lambda: not self._tasks, seconds)
-        within(1.0, *(partial(task.close, cause) for task in self._tasks.copy()))
+        self._open_shards.wait_until_idle(seconds)
+        within(1.0, *(partial(task.close, cause) for task in self._open_shards.tasks))
         within(1.0, self._keeper.release_all)  # Such as that of a shard that had not begun.
 
     def _begin(self, job_id: str, shard: int, lease: Lease) -> bool:
         store = self._site.store
         if not flags.may_run(flags.of_job(store, job_id)):
             return False
-        job, manifest, pin = self._join(job_id)
-        self._take_weights(job, pin)
-        task = ShardTask(self._site, job, manifest, pin, shard, lease)
+        job = self._join(job_id)
+        self._take_weights(job.record, job.pin)
         if dead := lease.predecessor:
             record_attempt(store, job_id, shard, dead.token, msgspec.json.decode(dead.note, type=Attempt))
-        attempts = read_attempts(store, job_id, shard)
-        if len(attempts) >= CAREFUL_FROM:
-            self._wait_until_fewer_than(1)
-            self._tasks.add(task)
-            self._run(task, None, attempts)
-        elif feed := self._site.worker.open_feed():
-            self._tasks.add(task)
-            threading.Thread(target=self._run, args=(task, feed, attempts), daemon=True).start()
-        else:
-            return False
-        return True
+        task = ShardTask(self._site, job, shard, lease)
+        return self._open_shards.start(task, read_attempts(store, job_id, shard))
 
-    def _join_job(self, job_id: str) -> tuple[JobRecord, Manifest, ModelPin]:
+    def _join_job(self, job_id: str) -> PinnedJob:
         site = self._site
         job = read_job(site.store, job_id)
         pin = read_pin(site.store, job)
@@ -109,7 +98,7 @@ class ShardConsumer:
         self._take_weights(job, pin)
         pin = pin_job(site.store, job, site.worker.profile, self._follower.base_version if self._follower else "")
         records.write(site.store, keys.start(job_id), JobStart(site.board.now(), site.worker.profile))
-        return job, manifest, pin
+        return PinnedJob(job, manifest, pin)
 
     def _take_weights(self, job: JobRecord, pin: ModelPin | None) -> None:
         """Those that the job began with, or else asks for, or else the newest."""
@@ -130,26 +119,13 @@ class ShardConsumer:
     def _swap(self, models: Models) -> None:
         worker = self._site.worker
         worker.swapper.check(models)
-        self._wait_until_fewer_than(1)
+        self._open_shards.wait_until_idle()
         if not worker.between_steps(partial(worker.take_weights, models)):
             raise _Stopping
-        self._site.maker = replace(self._site.maker, model_version=models.main.version)
-
-    def _run(self, task: ShardTask, feed: Feed | None, attempts: list[Attempt]) -> None:
-        try:
-            task.run(feed, attempts)
-        finally:
-            with self._changed:
-                self._tasks.remove(task)
-                self._changed.notify_all()
+        self._site.identity = replace(self._site.identity, model_version=models.main.version)
 
     def _wait_for_room(self) -> None:
-        self._site.worker.wait_for_room()
-        self._wait_until_fewer_than(MOST_OPEN_SHARDS)
+        self._open_shards.wait_for_room()
         time.sleep(max(0.0, self._site.rests_until - time.monotonic()))
         if self._site.worker.is_stopping:
             threading.Event().wait()  # Until the process ends, so that it takes no other message.
-
-    def _wait_until_fewer_than(self, shards: int) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: len(self._tasks) < shards)

@@ -12,7 +12,8 @@ from typing import Any, NoReturn
 from msgspec.structs import replace
 from redis import RedisError
 
-from warmbatch.fleet.events import Outage, event, safe_message, trouble
+from warmbatch.errors import safe_message
+from warmbatch.fleet.events import Outage, event, trouble
 from warmbatch.fleet.metrics import WorkerMetrics
 from warmbatch.fleet.probes import serve_probes
 from warmbatch.fleet.process import ProcessSettings, connect, exit_now, on_signal_from_a_thread, within
@@ -25,6 +26,7 @@ from warmbatch.fleet.worker.shard_task import WorkerContext
 from warmbatch.fleet.worker.weight_updates import WeightUpdater
 from warmbatch.jobs.chunks import WorkerIdentity
 from warmbatch.jobs.records import FORMAT
+from warmbatch.jobs.runner.shard_runner import CHUNK_SECONDS
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused, WarmbatchError
 from warmbatch_worker.ranks.group import OnLost
@@ -88,12 +90,13 @@ class WorkerProcess:
         facts |= {"adapters": tuple(sorted(profile.adapters.items())), "follows_weights": bool(self._follower)}
         pool = Pool.of(replace(self._info, **facts))
         site = WorkerContext(
-            store,
-            board,
-            worker,
-            WorkerIdentity(self._info.name, profile.device, worker.profile.version),
-            metrics,
-            self._departure,
+            store=store,
+            worker=worker,
+            identity=WorkerIdentity(self._info.name, profile.device, worker.profile.version),
+            chunk_seconds=CHUNK_SECONDS,
+            shutdown_cause=self._departure,
+            board=board,
+            metrics=metrics,
         )
         taker = ShardConsumer(site, keeper, pool, self._follower)
         consumer = queues.Consumer(

@@ -11,7 +11,7 @@ from warmbatch.formats.row import Row
 from warmbatch.formats.table.prompt_spec import PromptSpec
 from warmbatch.jobs.progress.summary import ResultSummary
 from warmbatch.jobs.records import TokenLimits
-from warmbatch.jobs.runner.shard_runner import request_of
+from warmbatch.jobs.runner.requests import request_of
 from warmbatch.storage.sorter import disk_sorter
 from warmbatch_worker.engines.base import Sample
 from warmbatch_worker.errors import BadRequest

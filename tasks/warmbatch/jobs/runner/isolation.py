@@ -1,7 +1,7 @@
-"""Finds the row that kills its workers, so that it fails alone.
+"""Finds a poison row, one that kills its worker or fails all that run beside it, so that it fails alone.
 
-Workers die of many things, so a shard simply runs again after the first death. After the second it runs on an
-otherwise empty engine, in small groups. The rows of a group that died run one by one, and a row that has died twice
+Workers die of many things, so a shard simply runs again after its first failed attempt. After the second it runs on an
+otherwise empty engine, in small groups. The rows of a group that failed run one by one, and a row that has failed twice
 that way is to blame.
 """
 
@@ -17,54 +17,75 @@ from warmbatch.storage.store.base import Store
 from warmbatch_worker.record import Record
 from warmbatch_worker.result import Failure
 
-CAREFUL_FROM = 2
-MOST_IN_VAIN = 20  # Attempts since a row of the shard last succeeded. Then all that is left is deadly.
+ISOLATE_AFTER_ATTEMPTS = 2
+MOST_ATTEMPTS_WITHOUT_SUCCESS = 20  # After so many since a row of the shard last succeeded, the rest are given up.
 GROUP_ROWS = 32
+_ATTEMPTS_TO_BLAME = 2
 
 
 class Attempt(Record, frozen=True):
-    """How the holder of one lease came to leave a shard unfinished."""
+    """A run of a shard that ended in a fault, or in the death of its worker."""
 
     worker: str
     cause: str = "The worker died or stopped answering"
     rows: list[int] = msgspec.field(default_factory=list)  # Set if nothing else was on the engine.
-    succeeded: int = 0  # The shard's successes before those rows ran.
-    excused: bool = False  # The worker was alive and could not reach Redis, so the lease's lapse means nothing.
+    succeeded: int = 0  # How many rows of the shard had succeeded before those ran.
+    excused: bool = False  # The worker was alive and could not reach Redis, so the lease's expiry means nothing.
 
 
-def record_attempt(store: Store, job_id: str, shard: int, lease_token: str, attempt: Attempt) -> None:
-    records.write(store, keys.attempt(job_id, shard, lease_token), attempt)
+def record_attempt(store: Store, job_id: str, shard: int, token: str, attempt: Attempt) -> None:
+    """Store the attempt under a token that only this run of the shard has."""
+    records.write(store, keys.attempt(job_id, shard, token), attempt)
+
+
+def withdraw_attempt(store: Store, job_id: str, shard: int, token: str) -> None:
+    """Remove an attempt that was stored in advance, now that it has not failed."""
+    store.delete(keys.attempt(job_id, shard, token))
 
 
 def read_attempts(store: Store, job_id: str, shard: int) -> list[Attempt]:
-    found = (records.require(store, key, Attempt) for key in store.list(keys.attempts(job_id, shard)))
-    return [attempt for attempt in found if not attempt.excused]
+    """Return the attempts that count against the shard."""
+    found = (records.read(store, key, Attempt) for key in store.list(keys.attempts(job_id, shard)))
+    return [attempt for attempt in found if attempt and not attempt.excused]
 
 
-def careful_groups(rows: list[Row], attempts: list[Attempt], succeeded: int) -> list[list[Row]]:
-    """In the order to run them, after that many successes. A row to give up comes with its failure."""
-    alone = Counter(attempt.rows[0] for attempt in attempts if len(attempt.rows) == 1)
+def count_attempts(store: Store, job_id: str) -> Counter[int]:
+    """Return the number of stored attempts for each shard that has any."""
+    prefix = keys.job_attempts(job_id)
+    return Counter(int(key.removeprefix(prefix).partition("/")[0]) for key in store.list(prefix))
+
+
+def isolation_groups(rows: list[Row], attempts: list[Attempt], succeeded: int) -> list[list[Row]]:
+    """Split a shard's remaining rows into groups, in the order to run them. A row to give up comes with its failure.
+
+    `succeeded` is the number of the shard's rows that have succeeded so far.
+    """
+    failed_alone = Counter(attempt.rows[0] for attempt in attempts if len(attempt.rows) == 1)
     causes = {row: attempt.cause.rstrip(".") for attempt in attempts for row in attempt.rows}
-    in_vain = Counter(attempt.cause.rstrip(".") for attempt in attempts if attempt.succeeded == succeeded)
-    given_up, suspects, untried = [], [], []
+    since_success = Counter(attempt.cause.rstrip(".") for attempt in attempts if attempt.succeeded == succeeded)
+    given_up: list[Row] = []
+    suspects: list[Row] = []
+    untried: list[Row] = []
     for row in rows:
         if row.failure:
             given_up.append(row)
-        elif alone[row.index] >= 2:
+        elif failed_alone[row.index] >= _ATTEMPTS_TO_BLAME:
             given_up.append(_failed(row, f"{causes[row.index]}. That happened twice while this row ran alone."))
-        elif in_vain.total() >= MOST_IN_VAIN:
-            cause = in_vain.most_common(1)[0][0]
-            given_up.append(_failed(row, f"{cause}. The row's shard was given up after {MOST_IN_VAIN} tries in a row."))
+        elif since_success.total() >= MOST_ATTEMPTS_WITHOUT_SUCCESS:
+            cause = since_success.most_common(1)[0][0]
+            message = f"{cause}. The row's shard was given up after {MOST_ATTEMPTS_WITHOUT_SUCCESS} tries in a row."
+            given_up.append(_failed(row, message))
         elif row.index in causes:
-            suspects.append([row])
+            suspects.append(row)
         else:
             untried.append(row)
-    groups = suspects + [untried[at : at + GROUP_ROWS] for at in range(0, len(untried), GROUP_ROWS)]
-    # Deadly rows are often alike, and so neighbours. In order, they could use up the tries of all the others.
+    groups = [[row] for row in suspects]
+    groups += [untried[start : start + GROUP_ROWS] for start in range(0, len(untried), GROUP_ROWS)]
+    # Poison rows are often alike, and so neighbours. In order, they could use up the attempts of all the others.
     Random(len(attempts)).shuffle(groups)
-    groups.sort(key=lambda group: alone[group[0].index])
+    groups.sort(key=lambda group: failed_alone[group[0].index])
     return [given_up, *groups] if given_up else groups
 
 
 def _failed(row: Row, message: str) -> Row:
-    return Row(row.index, row.line, row.custom_id, failure=Failure(WORKER_FAILED, message))
+    return Row(index=row.index, line=row.line, custom_id=row.custom_id, failure=Failure(WORKER_FAILED, message))

@@ -1,82 +1,145 @@
-"""Runs one shard on a warm worker. It is safe to run a shard again, or twice at once."""
+"""Runs one shard on a warm worker, in the same way on the fleet and on one machine.
 
-from collections.abc import Callable, Iterator
-from functools import lru_cache, partial
+It is safe to run a shard again, or twice at once, because its chunk log stores each row only once.
+"""
+
+import time
+from concurrent.futures import Future
+from contextlib import closing, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Protocol
 
 from msgspec.structs import replace
 
+from warmbatch.errors import safe_message
 from warmbatch.formats.row import Row
-from warmbatch.formats.table.prompt_spec import PromptSpec
-from warmbatch.formats.table.requests import RequestBuilder
-from warmbatch.jobs.chunks import ChunkLog
-from warmbatch.jobs.records import JobRecord, ModelPin, TokenLimits
+from warmbatch.jobs.chunks import ChunkLog, WorkerIdentity
+from warmbatch.jobs.counters import Counters
+from warmbatch.jobs.progress.reports import ShardReport, file_report
+from warmbatch.jobs.records import JobRecord, Manifest, ModelPin
+from warmbatch.jobs.runner.isolation import Attempt, isolation_groups
+from warmbatch.jobs.runner.requests import ShardRequests
 from warmbatch.jobs.shards import read_shard
-from warmbatch.storage import records
 from warmbatch.storage.store.base import Store
-from warmbatch_worker.request import Request
-from warmbatch_worker.result import Result, Success
-from warmbatch_worker.worker import Feed
+from warmbatch_worker.errors import StoreError, WarmbatchError
+from warmbatch_worker.result import Result
+from warmbatch_worker.worker import Feed, Worker
 
 CHUNK_SECONDS = 2.0  # The most finished work that a crash can cost.
-MOST_OPEN_SHARDS = 256  # Reached only by tiny shards, or when each shard has one very long answer left.
 
 
-def rows_left(store: Store, job: JobRecord, shard: int, log: ChunkLog) -> list[Row]:
-    return [row for row in read_shard(store, job.id, shard) if row.index not in log.rows]
+class RowFault(WarmbatchError):
+    """Something went wrong while rows were on the engine, and one of them may be to blame."""
 
 
-def answer(rows: list[Row], job: JobRecord, pin: ModelPin, feed: Feed) -> Iterator[dict[int, Result]]:
-    """A chunk's worth of results at a time, which may be none, until all have come or the worker stops."""
-    yield {row.index: row.failure for row in rows if row.failure}
-    shortened: set[int] = set()
-    feed.submit(_requests(rows, job, partial(feed.fits, today=pin.template_time), shortened), pin.template_time)
-    del rows  # One long answer should not keep a whole shard in memory.
-    while not feed.done:
-        last_round = feed.stopped
-        yield {
-            index: replace(result, truncated=True) if index in shortened and isinstance(result, Success) else result
-            for index, result in feed.collect(CHUNK_SECONDS).items()
-        }
-        if feed.error:
-            raise feed.error
-        if last_round:
-            return
+@dataclass
+class RunnerContext:
+    """What all the shard runners of one worker share."""
+
+    store: Store
+    worker: Worker
+    identity: WorkerIdentity
+    chunk_seconds: float = CHUNK_SECONDS
+    # The dispatcher sets this once the worker stops: to the cause if the running rows may be to blame, or else to None.
+    shutdown_cause: Future[str | None] = field(default_factory=Future)
 
 
-def _requests(
-    rows: list[Row], job: JobRecord, fits: Callable[[Request], bool], shortened: set[int]
-) -> Iterator[tuple[int, Request]]:
-    for row in rows:
-        if row.request:
-            request, is_shortened = request_of(row, job.question, job.limits, fits)
-            if is_shortened:
-                shortened.add(row.index)
-            # What is shared shows in `cached_tokens`, so teams share nothing. No team's name holds a colon.
-            yield row.index, replace(request, cache_salt=f"{job.terms.team}:{request.cache_salt}")
+@dataclass(frozen=True)
+class PinnedJob:
+    """A job whose shards this worker may run."""
+
+    record: JobRecord
+    manifest: Manifest
+    pin: ModelPin
 
 
-def request_of(
-    row: Row, question: PromptSpec | None, limits: TokenLimits, fits: Callable[[Request], bool]
-) -> tuple[Request, bool]:
-    """As it goes to the model, and whether a cell was cut for that."""
-    assert row.request
-    request = _limited(row.request, limits)
-    if not (question and row.shortening) or fits(request):
-        return request, False
-    shorter = _asker(records.encode(question)).shortened(
-        row.shortening.cells, row.shortening.names, request.seed, lambda trial: fits(_limited(trial, limits))
-    )
-    return (replace(_limited(shorter, limits), adapter=request.adapter), True) if shorter else (request, False)
+class ShardHooks(Protocol):
+    """The part of running a shard that differs between the fleet and one machine."""
+
+    def before_rows(self, attempt: Attempt) -> None:
+        """Make sure that this attempt will be on record if the process dies before the next call."""
+
+    def accepts_results(self) -> bool:
+        """Return whether the job still wants results from this runner."""
+
+    def after_results(self, stored: Counters, log: ChunkLog) -> bool:
+        """Report what was just stored, which may be nothing, and return whether to go on."""
 
 
-@lru_cache(16)
-def _asker(question: bytes) -> RequestBuilder:
-    return RequestBuilder(records.decode(PromptSpec, question, "question"))
+class ShardRunner:
+    def __init__(self, context: RunnerContext, job: PinnedJob, shard: int, hooks: ShardHooks) -> None:
+        self._context = context
+        self._job = job
+        self._shard = shard
+        self._hooks = hooks
+        self._row_count = job.manifest.shard_rows[shard]
+        self.attempt = Attempt(context.identity.worker)  # What the dispatcher records if this run ends in a fault.
 
+    def run(self, feed: Feed | None, attempts: list[Attempt]) -> ShardReport | None:
+        """Run the rows that have no result yet. Return the shard's report, or None if rows are left.
 
-def _limited(request: Request, limits: TokenLimits) -> Request:
-    if limits.max_tokens is None or request.continuation is not None:
-        return request
-    least = min(request.stopping.min_tokens, limits.max_tokens)
-    stopping = replace(request.stopping, max_tokens=limits.max_tokens, min_tokens=least, shrink_to_fit=True)
-    return replace(request, stopping=stopping)
+        With a feed, which it closes, the rows run beside those of other shards. Without one, the engine must have
+        nothing else, and they run in the small groups that the earlier attempts call for. It raises `RowFault` if a
+        row may be at fault.
+        """
+        began = time.monotonic()
+        store, job_id = self._context.store, self._job.record.id
+        with closing(feed) if feed else nullcontext():
+            log = ChunkLog(store, job_id, self._shard, self._context.identity)
+            if feed:
+                self._hooks.before_rows(self.attempt)
+                self._run_rows(self._rows_left(log), feed, log)
+            else:
+                self._run_in_isolation(attempts, log)
+        if len(log.rows) >= self._row_count:
+            return file_report(store, job_id, self._shard, log, time.monotonic() - began)
+        if self._context.worker.is_stopping and (cause := self._context.shutdown_cause.result()):
+            raise RowFault(cause)
+        return None
+
+    def _rows_left(self, log: ChunkLog) -> list[Row]:
+        rows = read_shard(self._context.store, self._job.record.id, self._shard)
+        return [row for row in rows if row.index not in log.rows]
+
+    def _run_in_isolation(self, attempts: list[Attempt], log: ChunkLog) -> None:
+        for group in isolation_groups(self._rows_left(log), attempts, log.totals.succeeded):
+            if (feed := self._context.worker.open_feed()) is None:
+                return
+            with closing(feed):
+                running = [row.index for row in group if row.request]
+                self.attempt = replace(self.attempt, rows=running, succeeded=log.totals.succeeded)
+                self._hooks.before_rows(self.attempt)
+                if not self._run_rows(group, feed, log):
+                    return
+
+    def _run_rows(self, rows: list[Row], feed: Feed, log: ChunkLog) -> bool:
+        """Store the rows' results as they come, and return whether to go on with other rows. It empties the list."""
+        if not self._store({row.index: row.failure for row in rows if row.failure}, log):
+            return False
+        today = self._job.pin.template_time
+        requests = ShardRequests(self._job.record, partial(feed.fits, today=today))
+        try:
+            feed.submit(requests.of(rows), today)
+            rows.clear()  # One long answer should not keep a whole shard in memory.
+            while not feed.done:
+                is_last_round = feed.stopped
+                results = requests.with_truncation(feed.collect(self._context.chunk_seconds))
+                if not self._store(results, log):
+                    return False
+                if feed.error:
+                    raise feed.error
+                if is_last_round:
+                    break
+        except StoreError:
+            raise
+        except BaseException as error:  # A panic in the tokenizer's Rust code is no `Exception`.
+            raise RowFault(safe_message(error)) from error
+        return not self._context.worker.is_stopping
+
+    def _store(self, results: dict[int, Result], log: ChunkLog) -> bool:
+        """Store the results if they are still wanted, and return whether more are."""
+        if not self._hooks.accepts_results():
+            return False
+        wants_more = self._hooks.after_results(log.append(results), log)
+        return wants_more and len(log.rows) < self._row_count
