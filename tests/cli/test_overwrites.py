@@ -17,7 +17,7 @@ from warmbatch.storage.addresses import folder_at
 from warmbatch.storage.files import drafts
 from warmbatch.storage.files.local import LocalFile
 from warmbatch.storage.files.ownership import LISTING
-from warmbatch.storage.s3_client import Upload
+from warmbatch.storage.s3.client import ObjectWriter
 from warmbatch_worker.errors import StoreError
 from warmbatch_worker.loading.source import ModelSource
 
@@ -174,7 +174,7 @@ def test_the_old_parts_stay_unless_all_new_ones_are_made(place):
 
 @pytest.mark.slow
 def test_an_upload_that_stopped_half_way_is_still_ours(s3, monkeypatch):
-    place, finish = Place(f"{s3.url}/out/"), Upload.finish
+    place, finish = Place(f"{s3.url}/out/"), ObjectWriter.finish
     place.write(a=b"old", b=b"old")
 
     def failing(upload):
@@ -183,7 +183,7 @@ def test_an_upload_that_stopped_half_way_is_still_ours(s3, monkeypatch):
         finish(upload)
 
     with monkeypatch.context() as patch, pytest.raises(StoreError):
-        patch.setattr(Upload, "finish", failing)
+        patch.setattr(ObjectWriter, "finish", failing)
         place.write(a=b"newer", b=b"newer")
     assert "_SUCCESS" not in place.folder.files()
     place.write(c=b"newest")

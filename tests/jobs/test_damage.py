@@ -14,7 +14,7 @@ from support.scribe import scribe
 from warmbatch import Client, WarmbatchError
 from warmbatch.jobs.records import FORMAT, TokenLimits
 from warmbatch.models import resolve
-from warmbatch.recipes import items
+from warmbatch.recipes.state import batches
 from warmbatch.storage import checksums, records
 from warmbatch.storage.store.base import fetch
 from warmbatch.storage.store.directory import DirectoryStore
@@ -72,12 +72,12 @@ def test_binary_content_comes_back_and_a_change_to_it_does_not(content, data):
 
 def test_a_recipes_rows_are_checked_and_stay_zstandard(tmp_path):
     store = DirectoryStore(tmp_path)
-    items.put(store, "rows.zst", ["Paris"])
+    batches.put(store, "rows.zst", ["Paris"])
     stored = fetch(store, "rows.zst")
     assert pa.CompressedInputStream(pa.BufferReader(stored), "zstd").read() == b'["Paris"]'
     (tmp_path / "rows.zst").write_bytes(stored.replace(b"Paris", b"Parma"))
     with pytest.raises(CorruptRecord, match=r"rows\.zst"):
-        items.get(store, "rows.zst", list[str])
+        batches.get(store, "rows.zst", list[str])
 
 
 @pytest.mark.parametrize("record", [TokenLimits(), TokenLimits(max_tokens=5)])

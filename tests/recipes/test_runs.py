@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from support.scribe import TOKENS
 from warmbatch import Client, WarmbatchError
 from warmbatch.cli.recipe_workers import RecipeWorkers
-from warmbatch.recipes import source
-from warmbatch.recipes.pipeline import build
-from warmbatch.recipes.records import Outcome, run_meant
-from warmbatch.recipes.runs.quota import Quota
+from warmbatch.recipes.definition.pipeline import build_pipeline
+from warmbatch.recipes.definition.quota import Quota
+from warmbatch.recipes.runs import source
 from warmbatch.recipes.runs.runner import advance
+from warmbatch.recipes.state.records import RoundResult, resolve_run
 from warmbatch.storage.store.directory import DirectoryStore
 
 FACTS = """
@@ -54,7 +54,7 @@ def test_at_a_steady_rate_little_is_generated_beyond_need(rows, rate, fan, seed)
         accepted = min(sum(yields), rows - total)
         for each in yields:
             needed, total = needed + (total < rows), total + each
-        past.append(Outcome(len(yields), 0, sum(yields), sum(map(bool, yields)), accepted, 0, 0, {}, {}, {}))
+        past.append(RoundResult(len(yields), 0, sum(yields), sum(map(bool, yields)), accepted, 0, 0, {}, {}, {}))
     assert (sum(each.attempts for each in past) <= 1.15 * needed, len(past) <= 12) == (True, True)
 
 
@@ -252,7 +252,7 @@ def test_a_stopped_run_outlives_its_deleted_job_but_not_another_run(kitchen, mon
     for status in list(client.jobs()):
         client.job(status.job).delete()
     assert [row["a"] for row in kitchen.rows(recipe, "--seed", 1)] == ["doc 0", "doc 1"]
-    other = run_meant(store, "test")
+    other = resolve_run(store, "test")
     with pytest.raises(WarmbatchError, match="could repeat rows"):
-        advance(store, other, build(other.recipe, other.occasion, other.tables))
+        advance(store, other, build_pipeline(other.recipe, other.occasion, other.tables))
     assert [row["a"] for row in kitchen.rows(recipe, "--seed", 2)] == ["doc 2", "doc 3"]

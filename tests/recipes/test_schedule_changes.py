@@ -4,7 +4,7 @@ import pytest
 
 from warmbatch.fleet.connection import Connection
 from warmbatch.schedules.launching import launch
-from warmbatch.schedules.records import Firing, latest_definition
+from warmbatch.schedules.records import Trigger, latest_definition
 from warmbatch.storage import keys, records
 from warmbatch.storage.addresses import file_at, store_at
 from warmbatch.storage.store.base import fetch
@@ -55,13 +55,13 @@ def test_removal_leaves_no_prompt_and_no_copy(add, store, warmbatch):
     assert b"first prompt" in everything(store)
     assert warmbatch("schedule", "remove", "s").status == 0
     assert [word for word in (b"prompt", b"cell", b"in.csv") if word in everything(store)] == []
-    assert "removed" in launch(store, None, "s", Firing(0, 0, "run", 0.0, version=1)).error
+    assert "removed" in launch(store, None, "s", Trigger(0, 0, "run", 0.0, version=1)).error
     assert add("third").status == 0
 
 
 def test_a_run_that_is_starting_keeps_its_copy(add, store):
     add("old")
-    records.write(store, keys.entry(keys.firings("s"), 0), Firing(0, 0, "run", 0.0, version=0))
+    records.write(store, keys.entry(keys.triggers("s"), 0), Trigger(0, 0, "run", 0.0, version=0))
     add("new", "--replace")
     assert b"old cell" in everything(store)
 
@@ -73,7 +73,7 @@ def test_after_a_replacement_the_next_run_takes_the_next_rows(fleet, warmbatch, 
     for number in range(2):
         assert warmbatch("schedule", "add", "s", table, *asked).status == 0
         with Connection(*fleet.variables.values()).submitting() as (store, board):
-            firing = Firing(number, number, "run", 0.0, version=number, last_run=number - 1 if number else None)
+            firing = Trigger(number, number, "run", 0.0, version=number, last_run=number - 1 if number else None)
             offsets.append(launch(store, board, "s", firing).offset)
     assert offsets == [2, 3]
 

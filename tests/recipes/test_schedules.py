@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from warmbatch.schedules.cron import local_time
 from warmbatch.schedules.policy import decide
 from warmbatch.schedules.records import Launch, Schedule
-from warmbatch.schedules.status import outlook
+from warmbatch.schedules.status import schedule_status
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.directory import DirectoryStore
 
@@ -117,7 +117,7 @@ def test_a_failure_still_counts_while_the_next_run_is_going(tmp_path):
     store, log = DirectoryStore(tmp_path), []
     settle(every := schedule(catch_up=2), log, 2 * HOUR)
     for firing in log:
-        records.create_if_absent(store, keys.entry(keys.firings("s"), firing.number), firing)
+        records.create_if_absent(store, keys.entry(keys.triggers("s"), firing.number), firing)
     records.create_if_absent(store, keys.entry(keys.launches("s"), 0), Launch(error="No input."))
-    seen = outlook(store, every)
+    seen = schedule_status(store, every)
     assert (seen.last.outcome, seen.last_ended.went_wrong) == ("starting", True)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from warmbatch.recipes.records import FORMAT
+from warmbatch.recipes.state.records import FORMAT
 
 pytestmark = pytest.mark.parametrize("version", range(1, FORMAT + 1))
 

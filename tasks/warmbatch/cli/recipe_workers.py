@@ -11,7 +11,7 @@ from warmbatch.jobs.progress.survey import survey
 from warmbatch.jobs.records import JobRecord, Manifest
 from warmbatch.models.resolve import check_worker_extra, warm_up
 from warmbatch.models.worker_options import WorkerOptions
-from warmbatch.recipes.step_jobs import Model
+from warmbatch.recipes.state.step_jobs import StepModel
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.config.fingerprint import run_digest
@@ -25,7 +25,7 @@ _FOR_A_LONE_MODEL = ("tensor_parallel", "data_parallel", "pipeline_parallel")  #
 
 
 class RecipeWorkers:
-    def __init__(self, models: list[Model], flags: WorkerOptions) -> None:
+    def __init__(self, models: list[StepModel], flags: WorkerOptions) -> None:
         """It finds every model, so that a misspelt one is refused before another loads."""
         generators = sum(model.task == "generate" for model in models)
         if flags.revision:
@@ -40,7 +40,7 @@ class RecipeWorkers:
         common = WorkerOptions(**{name: getattr(flags, name) for name in _FOR_EVERY_MODEL})
         own = {m: replace(common if generators and m.task == "embed" else flags, revision=m.revision) for m in models}
         self._found = {model: (own[model].find_models(model.name), own[model].settings(model.task)) for model in models}
-        self._workers: dict[Model, Worker] = {}
+        self._workers: dict[StepModel, Worker] = {}
 
     @property
     def versions(self) -> list[tuple[str, ...]]:
@@ -50,7 +50,7 @@ class RecipeWorkers:
             for models, each in self._found.values()
         ]
 
-    def finish(self, store: Store, job: JobRecord, model: Model, cache: Store) -> None:
+    def finish(self, store: Store, job: JobRecord, model: StepModel, cache: Store) -> None:
         manifest = records.require(store, keys.manifest(job.id), Manifest)
         if (found := survey(store, job, manifest)).unfinished_shards:
             worker = self._worker(model, cache)
@@ -59,7 +59,7 @@ class RecipeWorkers:
             generate(store, job, manifest, found, worker, None)
         finalize(store, job, time.time())
 
-    def _worker(self, model: Model, cache: Store) -> Worker:
+    def _worker(self, model: StepModel, cache: Store) -> Worker:
         if model not in self._workers:
             print_message(f"Loading {model.name}; a first start also downloads it and compiles the kernels.")
             with on_signal(leave_at_once):

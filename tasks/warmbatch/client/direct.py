@@ -19,7 +19,7 @@ from warmbatch.jobs.results.export import check_output, export, output_at
 from warmbatch.jobs.results.objects import Result, read_results
 from warmbatch.models.published_weights import publish
 from warmbatch.notes import note
-from warmbatch.recipes.records import latest_dataset
+from warmbatch.recipes.state.records import latest_dataset
 from warmbatch.storage import keys, records
 from warmbatch.storage.overwrites import Named, check_overwrites
 from warmbatch_worker.errors import CorruptRecord, Refused

@@ -11,7 +11,7 @@ from pathlib import Path
 from warmbatch.concurrency import in_parallel
 from warmbatch.storage.addresses import split_remote
 from warmbatch.storage.files.local import explain
-from warmbatch.storage.s3_client import Bucket, Upload
+from warmbatch.storage.s3.client import Bucket, ObjectWriter
 from warmbatch_worker.checkpoints.file_names import INNER_FOLDERS, matches
 from warmbatch_worker.errors import Refused, store_errors_refused
 from warmbatch_worker.loading.source import KINDS
@@ -65,7 +65,7 @@ def _tags(bucket: Bucket, prefix: str) -> dict[str, str]:
 
 
 def _upload(bucket: Bucket, key: str, path: Path) -> None:
-    with path.open("rb") as file, Upload(bucket, key) as upload:
+    with path.open("rb") as file, ObjectWriter(bucket, key) as upload:
         shutil.copyfileobj(file, upload, 2**20)
         upload.finish()
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from warmbatch.jobs.create.inputs import table_files
-from warmbatch.recipes.run_context import is_dated
+from warmbatch.recipes.state.run_context import is_dated
 from warmbatch.schedules.records import Schedule
 from warmbatch.storage import keys
 from warmbatch.storage.addresses import file_at, is_remote, names_folder

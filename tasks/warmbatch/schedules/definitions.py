@@ -13,15 +13,15 @@ from warmbatch.formats.table.requests import RequestBuilder
 from warmbatch.formats.text_files import read_text
 from warmbatch.jobs.create.inputs import open_input
 from warmbatch.jobs.options import Options, Text, check_options
-from warmbatch.recipes.recipe_file import RecipeFile, parse_script
-from warmbatch.recipes.records import FORMAT
-from warmbatch.recipes.run_context import RunContext, is_dated
-from warmbatch.recipes.spec import Name
+from warmbatch.recipes.definition.recipe_file import RecipeFile, parse_recipe_file
+from warmbatch.recipes.definition.spec import Name
+from warmbatch.recipes.state.records import FORMAT
+from warmbatch.recipes.state.run_context import RunContext, is_dated
 from warmbatch.schedules.copies import delete_copies, local_inputs, stored_copies, with_inputs_copied
 from warmbatch.schedules.cron import check_cron, check_timezone, due_times
 from warmbatch.schedules.launching import job_options
 from warmbatch.schedules.policy import next_due
-from warmbatch.schedules.records import Overlap, Schedule, definition_log, last_firing, latest_definition, read_launch
+from warmbatch.schedules.records import Overlap, Schedule, definition_log, last_trigger, latest_definition, read_launch
 from warmbatch.storage import records
 from warmbatch.storage.addresses import file_at, is_remote
 from warmbatch.storage.overwrites import Named, check_overwrites
@@ -74,15 +74,15 @@ def define(timing: Timing, work: RecipeFile | str, options: dict[str, Any]) -> S
         raise Refused("A recipe's runs go one at a time, so that each knows the last; let overlap be skip or wait.")
     if len(set(outputs)) < len(outputs):
         raise Refused("Each run needs a folder of its own; put {{ run.date }} or {{ run.stamp }} in the output.")
-    from warmbatch.recipes.loading import check_script
+    from warmbatch.recipes.definition.loading import check_without_tables
 
-    check_script(script, occasions[0])
+    check_without_tables(script, occasions[0])
     return schedule
 
 
 def check_with_files(store: Store, schedule: Schedule) -> None:
     """As the next run would. An input whose path has a date may not be there yet."""
-    from warmbatch.recipes.loading import load
+    from warmbatch.recipes.definition.loading import load
     from warmbatch.recipes.reading import files_read
     from warmbatch.recipes.runs.dataset import dataset_folder
 
@@ -147,7 +147,7 @@ def _append(store: Store, schedule: Schedule) -> None:
 
 def _may_be_starting(store: Store, schedule: Schedule, now: float) -> bool:
     """Return whether a controller may be reading this definition's inputs, or about to."""
-    last = last_firing(store, schedule.name)
+    last = last_trigger(store, schedule.name)
     if last and last.verdict == "run" and not read_launch(store, schedule.name, last.number):
         return True
     due = next_due(schedule, last)
@@ -161,7 +161,7 @@ def read_declared(address: str) -> dict[str, Schedule]:
             with at("schedules", number):
                 if each.name in schedules or (each.recipe is None) == (each.input is None):
                     raise Refused("A schedule needs a name of its own, and either `recipe` or `input`.")
-                work = each.input or parse_script(f"The recipe of {each.name}", each.recipe or "", None)
+                work = each.input or parse_recipe_file(f"The recipe of {each.name}", each.recipe or "", None)
                 schedules[each.name] = replace(define(each, work, _with_schema(each.options)), is_declared=True)
                 if local := local_inputs(schedules[each.name]):
                     raise Refused(f"A declared schedule reads only s3:// addresses, and {local[0]} is none.")

@@ -15,10 +15,10 @@ from warmbatch.formats.table.templates import Template
 from warmbatch.jobs.create.idempotency import job_under
 from warmbatch.jobs.options import check_options
 from warmbatch.jobs.records import Manifest
-from warmbatch.recipes.recipe_file import RecipeFile
-from warmbatch.recipes.records import Terms
-from warmbatch.recipes.run_context import RUN, RunContext
-from warmbatch.schedules.records import Firing, Launch, Schedule, definition_log, launch_log, read_launch
+from warmbatch.recipes.definition.recipe_file import RecipeFile
+from warmbatch.recipes.state.records import StoredRunOptions
+from warmbatch.recipes.state.run_context import RUN, RunContext
+from warmbatch.schedules.records import Launch, Schedule, Trigger, definition_log, launch_log, read_launch
 from warmbatch.storage import keys, records
 from warmbatch.storage.overwrites import Named, check_overwrites
 from warmbatch.storage.store.base import Store
@@ -26,7 +26,7 @@ from warmbatch_worker.errors import Refused
 from warmbatch_worker.startup_cache import digest_of
 
 
-def launch(store: Store, board: StateCache, name: str, firing: Firing) -> Launch:
+def launch(store: Store, board: StateCache, name: str, firing: Trigger) -> Launch:
     before = read_launch(store, name, firing.last_run) or Launch()
     unchanged, key = Launch(input=before.input, offset=before.offset), f"schedule:{name}:{firing.due}"
     try:
@@ -60,18 +60,20 @@ def job_options(schedule: Schedule, occasion: RunContext, **more: Any) -> Submit
 
 
 def _order_run(store: Store, board: StateCache, schedule: Schedule, script: RecipeFile, due: int, key: str) -> str:
-    from warmbatch.recipes.loading import load  # Arrow and NumPy are slow to import.
+    from warmbatch.recipes.definition.loading import load  # Arrow and NumPy are slow to import.
     from warmbatch.recipes.reading import files_read
-    from warmbatch.recipes.runs.create import open_run, run_under
+    from warmbatch.recipes.runs.create import find_or_create_run, run_under
 
     occasion = schedule.occasion(due)
     output = schedule.output and occasion.path(schedule.output)
     if (run := run_under(store, key)) is None:
         if output:  # Paths that have a date may meet only on some days.
             check_overwrites([Named("--output", output)], files_read(script, occasion), str(store))
-        terms = Terms(True, schedule.priority, schedule.labels | {"schedule": schedule.name}, schedule.retention)
+        terms = StoredRunOptions(
+            True, schedule.priority, schedule.labels | {"schedule": schedule.name}, schedule.retention
+        )
         with load(script, occasion) as loaded:
-            run = open_run(store, key, loaded, terms, board.now())
+            run = find_or_create_run(store, key, loaded, terms, board.now())
     order_run(store, board, run, output)
     return run.id
 

@@ -4,9 +4,9 @@ from typing import Any, Literal
 
 from msgspec import field
 
-from warmbatch.recipes.recipe_file import RecipeFile
-from warmbatch.recipes.records import FORMAT
-from warmbatch.recipes.run_context import RunContext
+from warmbatch.recipes.definition.recipe_file import RecipeFile
+from warmbatch.recipes.state.records import FORMAT
+from warmbatch.recipes.state.run_context import RunContext
 from warmbatch.schedules.cron import local_time
 from warmbatch.storage import keys, records
 from warmbatch.storage.numbered_log import NumberedLog, entry_number
@@ -42,7 +42,7 @@ class Schedule(Record, frozen=True):
         return RunContext.at(local_time(due, self.timezone), seed)
 
 
-class Firing(Record, frozen=True):
+class Trigger(Record, frozen=True):
     """Entry N is written only by someone who has read entry N-1, so no due time is in two."""
 
     number: int
@@ -76,8 +76,8 @@ def definition_log(store: Store, name: str) -> NumberedLog[Schedule]:
     return NumberedLog(store, keys.schedule(name), Schedule, check=check)
 
 
-def firing_log(store: Store, name: str) -> NumberedLog[Firing]:
-    return NumberedLog(store, keys.firings(name), Firing)
+def trigger_log(store: Store, name: str) -> NumberedLog[Trigger]:
+    return NumberedLog(store, keys.triggers(name), Trigger)
 
 
 def launch_log(store: Store, name: str) -> NumberedLog[Launch]:
@@ -95,8 +95,8 @@ def latest_definition(store: Store, name: str) -> Schedule | None:
     return definition_log(store, name).tail().last
 
 
-def last_firing(store: Store, name: str) -> Firing | None:
-    return firing_log(store, name).tail_by_bisection().last  # Years of them would make a long listing.
+def last_trigger(store: Store, name: str) -> Trigger | None:
+    return trigger_log(store, name).tail_by_bisection().last  # Years of them would make a long listing.
 
 
 def read_launch(store: Store, name: str, number: int | None) -> Launch | None:

@@ -11,15 +11,15 @@ from warmbatch.schedules.definitions import keep_declared
 from warmbatch.schedules.launching import launch
 from warmbatch.schedules.policy import decide
 from warmbatch.schedules.records import (
-    Firing,
     Schedule,
-    firing_log,
-    last_firing,
+    Trigger,
+    last_trigger,
     latest_definition,
     latest_versions,
     read_launch,
+    trigger_log,
 )
-from warmbatch.schedules.status import ScheduleStatus, outlook
+from warmbatch.schedules.status import ScheduleStatus, schedule_status
 from warmbatch.storage.store.base import Store
 
 _IDLE_SECONDS = 300.0
@@ -68,20 +68,20 @@ class ScheduleWatcher:
 def fire(store: Store, board: StateCache, name: str) -> ScheduleStatus | None:
     """Settles the times that are due. None if there is no such schedule."""
     while (schedule := latest_definition(store, name)) and not schedule.is_removed:
-        last = last_firing(store, name)
+        last = last_trigger(store, name)
         is_pending = last and last.verdict == "run" and not read_launch(store, name, last.number)
         if last and is_pending and launch(store, board, name, last).error:
             trouble("schedule_failed", f"{name} could not start; `schedule list` says why.", schedule=name)
-        seen = outlook(store, schedule)
+        seen = schedule_status(store, schedule)
         busy_since = seen.last.began_at if seen.last and seen.last.is_going else None
         if (firing := decide(schedule, last, busy_since, board.now())) is None:
             return seen
-        if firing_log(store, name).try_append(firing.number, firing):
+        if trigger_log(store, name).try_append(firing.number, firing):
             _report(name, firing)
     return None
 
 
-def _report(name: str, firing: Firing) -> None:
+def _report(name: str, firing: Trigger) -> None:
     if firing.verdict == "run":
         event("schedule_fired", f"The schedule {name} is due.", schedule=name, due=firing.due)
     else:

@@ -7,17 +7,17 @@ from msgspec import Struct
 
 from warmbatch.jobs.progress.status import final_status
 from warmbatch.jobs.records import find_job
-from warmbatch.recipes.records import find_run
-from warmbatch.recipes.runs.status import standing
+from warmbatch.recipes.state.records import find_run
+from warmbatch.recipes.state.status import standing
 from warmbatch.schedules.policy import next_due
 from warmbatch.schedules.records import (
     Launch,
     Schedule,
     definition_log,
-    firing_log,
-    last_firing,
+    last_trigger,
     latest_versions,
     read_launch,
+    trigger_log,
 )
 from warmbatch.storage.store.base import Store
 
@@ -54,8 +54,8 @@ class ScheduleStatus(Struct, frozen=True):
     last_ended: LastRun | None
 
 
-def outlook(store: Store, schedule: Schedule) -> ScheduleStatus:
-    firing = last_firing(store, schedule.name)
+def schedule_status(store: Store, schedule: Schedule) -> ScheduleStatus:
+    firing = last_trigger(store, schedule.name)
     runs = islice(_runs(store, schedule.name, firing.latest_run if firing else None), _LOOKED_BACK)
     last = next(runs, None)
     return ScheduleStatus(
@@ -72,15 +72,15 @@ def outlook(store: Store, schedule: Schedule) -> ScheduleStatus:
     )
 
 
-def outlooks(store: Store) -> list[ScheduleStatus]:
+def schedule_statuses(store: Store) -> list[ScheduleStatus]:
     schedules = (definition_log(store, name).require(version) for name, version in latest_versions(store).items())
-    return [outlook(store, schedule) for schedule in schedules if not schedule.is_removed]
+    return [schedule_status(store, schedule) for schedule in schedules if not schedule.is_removed]
 
 
 def _runs(store: Store, name: str, number: int | None) -> Iterator[LastRun]:
     """From that firing's backwards."""
     while number is not None:
-        ran = firing_log(store, name).require(number)
+        ran = trigger_log(store, name).require(number)
         yield LastRun(ran.due, ran.at, *_outcome(store, read_launch(store, name, number)))
         number = ran.last_run
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from warmbatch.storage.files.base import File, Folder
 from warmbatch.storage.files.local import LocalFile, LocalFolder
-from warmbatch.storage.files.ownership import Marked
+from warmbatch.storage.files.ownership import LegacyLayout
 from warmbatch.storage.store.base import Store
 from warmbatch.storage.store.directory import DirectoryStore
 from warmbatch_worker.errors import Refused, store_errors_refused
@@ -17,16 +17,16 @@ _S3 = re.compile(r"s3://([\w.-]+)(?:/(.*))?", re.DOTALL)
 def file_at(address: str) -> File:
     if match := _S3.fullmatch(address):
         from warmbatch.storage.files.s3 import S3File
-        from warmbatch.storage.s3_client import Bucket
+        from warmbatch.storage.s3.client import Bucket
 
         return S3File(Bucket(match[1]), match[2] or "")
     return LocalFile(_path(address))
 
 
-def folder_at(address: str, marked: Marked | None = None) -> Folder:
+def folder_at(address: str, marked: LegacyLayout | None = None) -> Folder:
     if is_remote(address):
         from warmbatch.storage.files.s3 import S3Folder
-        from warmbatch.storage.s3_client import Bucket
+        from warmbatch.storage.s3.client import Bucket
 
         name, prefix = split_remote(address)
         return S3Folder(Bucket(name), prefix, marked)
@@ -71,7 +71,7 @@ def store_at(address: str) -> Store:
 
 def unchecked_store_at(address: str, hurried: bool = False) -> Store:
     if match := _S3.fullmatch(address):
-        from warmbatch.storage.s3_client import Bucket
+        from warmbatch.storage.s3.client import Bucket
         from warmbatch.storage.store.s3 import S3Store
 
         return S3Store(Bucket(match[1], hurried), match[2] or "")

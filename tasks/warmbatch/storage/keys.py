@@ -282,7 +282,7 @@ def schedule(name: str) -> str:
     return f"{SCHEDULES}{name}/"
 
 
-def firings(name: str) -> str:
+def triggers(name: str) -> str:
     """Numbered from 0 without gaps, and their due times rise."""
     return f"schedules/fired/{name}/"
 

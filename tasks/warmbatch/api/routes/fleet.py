@@ -11,9 +11,9 @@ from warmbatch.api.replies import reply, replying
 from warmbatch.fleet.redis import redis_keys
 from warmbatch.fleet.redis.registry import WorkerInfo, read_workers
 from warmbatch.jobs.usage import Usage, total_usage
-from warmbatch.recipes.records import latest_dataset, newest_runs
-from warmbatch.recipes.runs.status import RunStatus, read_status
-from warmbatch.schedules.status import ScheduleStatus, outlooks
+from warmbatch.recipes.state.records import latest_dataset, newest_runs
+from warmbatch.recipes.state.status import RunStatus, read_status
+from warmbatch.schedules.status import ScheduleStatus, schedule_statuses
 
 router = APIRouter(tags=["Beyond OpenAI"])
 
@@ -60,7 +60,7 @@ def list_datasets(caller: Calling) -> Response:
     if not caller.team.is_default:
         return reply(Datasets([], []))
     store = caller.store
-    return reply(Datasets(outlooks(store), [read_status(store, run) for run in newest_runs(store)]))
+    return reply(Datasets(schedule_statuses(store), [read_status(store, run) for run in newest_runs(store)]))
 
 
 @router.get("/datasets/{recipe}", responses=replying(str))

@@ -15,11 +15,11 @@ from warmbatch.cli.output.recipe_report import Preview, end_with
 from warmbatch.cli.output.terminal import print_message
 from warmbatch.cli.recipe_workers import RecipeWorkers
 from warmbatch.models.worker_options import WorkerOptions
-from warmbatch.recipes.recipe_file import RecipeFile, read_script
-from warmbatch.recipes.records import Run, Terms
-from warmbatch.recipes.run_context import RunContext
-from warmbatch.recipes.runs.status import read_status
-from warmbatch.recipes.step_jobs import Waiting
+from warmbatch.recipes.definition.recipe_file import RecipeFile, read_recipe_file
+from warmbatch.recipes.state.records import Run, StoredRunOptions
+from warmbatch.recipes.state.run_context import RunContext
+from warmbatch.recipes.state.status import read_status
+from warmbatch.recipes.state.step_jobs import WaitingForJob
 from warmbatch.storage.addresses import file_at, store_at
 from warmbatch.storage.overwrites import check_overwrites
 from warmbatch.storage.store.base import Store
@@ -53,7 +53,7 @@ def run(
     from warmbatch.recipes.reading import files_read
     from warmbatch.recipes.runs.dataset import dataset_folder, publish
 
-    script = read_script(file)
+    script = read_recipe_file(file)
     occasion = recipe.occasion_of(script, seed, date)
     if preview:
         if stats or continues:
@@ -68,7 +68,7 @@ def run(
         file_at(stats).check_writable("--stats")
     storage = store_at(folder.beside(DEFAULT_STORE) if store is None else store)
     with on_signal(leave):
-        made = _make(storage, script, occasion, Terms(continues), flags, storage, lambda *_: None)
+        made = _make(storage, script, occasion, StoredRunOptions(continues), flags, storage, lambda *_: None)
         address = publish(storage, made, output)
     end_with(replace(read_status(storage, made), dataset=address), stats)
 
@@ -79,7 +79,9 @@ def _preview(
     shown = Preview()
     with tempfile.TemporaryDirectory() as folder, on_signal(leave):
         store, small = store_at(folder), replace(script, given=script.given | _PREVIEW)
-        shown.show(read_status(store, _make(store, small, occasion, Terms(), flags, cache or store, shown.watch)))
+        shown.show(
+            read_status(store, _make(store, small, occasion, StoredRunOptions(), flags, cache or store, shown.watch))
+        )
     print_message(f"This was a preview, and {output or 'the output'} is untouched.")
 
 
@@ -87,18 +89,20 @@ def _make(
     store: Store,
     script: RecipeFile,
     occasion: RunContext,
-    terms: Terms,
+    terms: StoredRunOptions,
     flags: WorkerOptions,
     cache: Store,
     watch: "Watcher",
 ) -> Run:
-    from warmbatch.recipes.loading import load
-    from warmbatch.recipes.runs.create import fingerprint, open_run
+    from warmbatch.recipes.definition.loading import load
+    from warmbatch.recipes.runs.create import find_or_create_run, fingerprint
     from warmbatch.recipes.runs.runner import advance
 
     with load(script, occasion) as loaded, store_errors_refused():
         workers = RecipeWorkers(loaded.pipeline.models, flags)
-        made = open_run(store, fingerprint(loaded, terms.continues, workers.versions), loaded, terms, time.time())
+        made = find_or_create_run(
+            store, fingerprint(loaded, terms.continues, workers.versions), loaded, terms, time.time()
+        )
     for text in made.notes:
         print_message(text)
     if (status := read_status(store, made)).is_final:
@@ -111,6 +115,6 @@ def _make(
         try:
             advance(store, made, loaded.pipeline, watch)
             return made
-        except Waiting as waiting:
+        except WaitingForJob as waiting:
             job, model = waiting.job, waiting.model
         workers.finish(store, job, model, cache)

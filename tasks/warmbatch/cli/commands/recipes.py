@@ -23,10 +23,18 @@ from warmbatch.fleet.options import RunOptions
 from warmbatch.fleet.status import read_status as read_job_status
 from warmbatch.jobs.options import check_options
 from warmbatch.jobs.records import find_job
-from warmbatch.recipes.recipe_file import read_script
-from warmbatch.recipes.records import Run, Terms, find_run, latest_complete, newest_runs, run_meant, submitted_ids
+from warmbatch.recipes.definition.recipe_file import read_recipe_file
 from warmbatch.recipes.runs.deletion import delete_run
-from warmbatch.recipes.runs.status import RunStatus, read_status
+from warmbatch.recipes.state.records import (
+    Run,
+    StoredRunOptions,
+    find_run,
+    latest_complete,
+    newest_runs,
+    queued_run_ids,
+    resolve_run,
+)
+from warmbatch.recipes.state.status import RunStatus, read_status
 from warmbatch.storage import records
 from warmbatch.storage.addresses import file_at, is_remote
 from warmbatch.storage.overwrites import check_overwrites
@@ -51,13 +59,13 @@ def submit(
     config: options.Config = None,
 ) -> None:
     """Hand a recipe to the fleet, and print the run's id. The same command again finds that run, or resumes it."""
-    from warmbatch.recipes.loading import load
+    from warmbatch.recipes.definition.loading import load
     from warmbatch.recipes.reading import files_read
-    from warmbatch.recipes.runs.create import fingerprint, open_run
+    from warmbatch.recipes.runs.create import find_or_create_run, fingerprint
     from warmbatch.recipes.runs.dataset import dataset_folder, write_dataset
 
     wishes = {"output": output, "priority": priority, "labels": fleet.parse_labels(label), "retention": retention}
-    asked, script = check_options(RunOptions, wishes), read_script(file)
+    asked, script = check_options(RunOptions, wishes), read_recipe_file(file)
     if not wait and ((output and not is_remote(output)) or stats or timeout is not None):
         raise Refused("--timeout, --stats and an output on this machine need this command to stay; add --wait.")
     occasion = recipe.occasion_of(script, seed, date)
@@ -66,10 +74,13 @@ def submit(
     for place, flag in ((folder, "--output"), (stats and file_at(stats), "--stats")):
         if place:
             place.check_writable(flag)
-    connection, terms = Connection(store, broker), Terms(continues, asked.priority, asked.labels, asked.retention)
+    connection, terms = (
+        Connection(store, broker),
+        StoredRunOptions(continues, asked.priority, asked.labels, asked.retention),
+    )
     with load(script, occasion) as loaded, connection.submitting() as (storage, board):
-        run = open_run(storage, fingerprint(loaded, continues), loaded, terms, board.now())
-        if terms not in (run.terms, Terms(continues)):
+        run = find_or_create_run(storage, fingerprint(loaded, continues), loaded, terms, board.now())
+        if terms not in (run.terms, StoredRunOptions(continues)):
             raise Refused(f"Run {run.id} has another --priority, --label or --retention; leave them out to find it.")
         order_run(storage, board, run, output if output and is_remote(output) else None)
     print_result(run.id)
@@ -97,7 +108,7 @@ def status(
 ) -> None:
     """Show a run's count after each step. Without a run, it lists each recipe's newest and unfinished ones."""
     storage = Connection(store, None).store
-    shown = [read_status(storage, each) for each in ([run_meant(storage, run)] if run else newest_runs(storage))]
+    shown = [read_status(storage, each) for each in ([resolve_run(storage, run)] if run else newest_runs(storage))]
     if json:
         print_json(shown[0] if run else shown)
     elif run:
@@ -124,7 +135,7 @@ def results(
     from warmbatch.recipes.runs.dataset import dataset_folder, write_dataset
 
     storage = Connection(store, None).store
-    found = latest_complete(storage, run) or run_meant(storage, run)
+    found = latest_complete(storage, run) or resolve_run(storage, run)
     if not records.exists(storage, found.keys.end):
         raise Refused(f"Run {found.id} has not ended, and a dataset appears only whole; `recipe status` shows it.")
     (folder := dataset_folder(output)).check_writable("--output")
@@ -137,7 +148,7 @@ def cancel(
 ) -> None:
     """Stop a submitted run. Submitting it again goes on from there."""
     connection = Connection(store, broker)
-    cancel_run(connection, found := run_meant(connection.store, run))
+    cancel_run(connection, found := resolve_run(connection.store, run))
     if (state := read_status(connection.store, found).state) == "in_progress":
         raise Refused(f"Run {found.id} belongs to a `warmbatch recipe run` command; stop that.")
     print_message(f"Run {found.id} is {state}.")
@@ -148,7 +159,7 @@ def delete(
 ) -> None:
     """Remove a run with its jobs and rows from the store. An output that was written elsewhere stays."""
     connection = Connection(store, broker)
-    if (found := run_meant(connection.store, run)).id != run:
+    if (found := resolve_run(connection.store, run)).id != run:
         raise Refused(f"Name the run by its id; the newest of {run} is {found.id}.")
     cancel_run(connection, found)
     delete_run(connection.store, found, connection.now())
@@ -179,7 +190,7 @@ def _wait(connection: Connection, run: Run, timeout: float | None) -> RunStatus:
 def _news(connection: Connection, found: RunStatus) -> str:
     news = f"{rows_of(found)} rows accepted"
     if not (job := found.job and find_job(connection.store, found.job)):
-        first = submitted_ids(connection.store, found.recipe)[-1:]
+        first = queued_run_ids(connection.store, found.recipe)[-1:]
         if first in ([], [found.run]):
             return f"{news}; waiting for the controller."
         return f"{news}; waiting for the earlier run {first[0]}, which `recipe status` shows and `recipe cancel` stops."

@@ -13,13 +13,13 @@ from warmbatch.cli.output.terminal import print_json, print_message, print_resul
 from warmbatch.fleet.connection import Connection
 from warmbatch.fleet.options import SubmitOptions
 from warmbatch.jobs.options import check_options
-from warmbatch.recipes.recipe_file import absolute, read_script
-from warmbatch.recipes.spec import NAME
+from warmbatch.recipes.definition.recipe_file import absolute, read_recipe_file
+from warmbatch.recipes.definition.spec import NAME
 from warmbatch.schedules import definitions
 from warmbatch.schedules.copies import local_inputs
 from warmbatch.schedules.cron import local_time
 from warmbatch.schedules.records import latest_definition
-from warmbatch.schedules.status import ScheduleStatus, outlook, outlooks
+from warmbatch.schedules.status import ScheduleStatus, schedule_status, schedule_statuses
 from warmbatch.storage.addresses import is_remote
 from warmbatch_worker.errors import Refused, store_errors_refused
 
@@ -62,7 +62,7 @@ def add(
     }
     is_recipe = file.lower().endswith((".yaml", ".yml"))
     schedule = definitions.define(
-        timing, read_script(file) if is_recipe else file if "://" in file else absolute(file), for_job
+        timing, read_recipe_file(file) if is_recipe else file if "://" in file else absolute(file), for_job
     )
     connection = Connection(store, broker)
     with store_errors_refused():
@@ -71,7 +71,7 @@ def add(
     if old and not old.is_removed and not replace:
         raise Refused(f"There is already a schedule {name}; add --replace, or choose another name.")
     definitions.check_with_files(storage, schedule)
-    seen = outlook(storage, definitions.put(storage, schedule, old, connection.now()))
+    seen = schedule_status(storage, definitions.put(storage, schedule, old, connection.now()))
     if is_remote(str(storage)) and (local := local_inputs(schedule)):
         print_message(f"The store now has a copy of {', '.join(local)}. For data that changes, give an s3:// address.")
     print_message(f"The schedule {name} is next due at {_time(seen.next, seen)}.")
@@ -84,7 +84,7 @@ def add(
 
 def show(*, json: fleet.Json = False, store: fleet.Store = None, config: options.Config = None) -> None:
     """List the schedules. Each shows its next run, and its last with the outcome."""
-    found = outlooks(Connection(store, None).store)
+    found = schedule_statuses(Connection(store, None).store)
     if json:
         print_json(found)
         return

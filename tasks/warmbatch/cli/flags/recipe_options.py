@@ -7,8 +7,8 @@ from typer import Argument, Option
 
 from warmbatch.fleet.options import RunOptions
 from warmbatch.jobs.options import check_options
-from warmbatch.recipes.recipe_file import RecipeFile
-from warmbatch.recipes.run_context import RunContext
+from warmbatch.recipes.definition.recipe_file import RecipeFile
+from warmbatch.recipes.state.run_context import RunContext
 from warmbatch.schedules.records import Overlap
 from warmbatch_worker.errors import Refused
 

@@ -10,12 +10,12 @@ import typer
 from warmbatch.cli.exits import Exit
 from warmbatch.cli.output.report import labelled
 from warmbatch.cli.output.terminal import print_message, print_result
-from warmbatch.recipes.runs.status import RunStatus
+from warmbatch.recipes.state.status import RunStatus
 from warmbatch.storage.addresses import file_at
 from warmbatch_worker.errors import WarmbatchError
 
 if TYPE_CHECKING:
-    from warmbatch.recipes.items import Cells, Piece
+    from warmbatch.recipes.state.batches import Cells, RowBatch
 
 _PREVIEW_ROWS = 3
 _PREVIEW_CHARACTERS = 300
@@ -56,13 +56,13 @@ class Preview:
     """Shows what each step adds to the first rows, and the first that it rejects."""
 
     def __init__(self) -> None:
-        self._pieces: dict[str, list[Piece]] = defaultdict(list)
+        self._pieces: dict[str, list[RowBatch]] = defaultdict(list)
 
-    def watch(self, step: str, piece: "Piece") -> None:
+    def watch(self, step: str, piece: "RowBatch") -> None:
         self._pieces[step].append(piece)
 
     def show(self, status: RunStatus) -> None:
-        from warmbatch.recipes.items import Rejected
+        from warmbatch.recipes.state.batches import RejectedRow
 
         before: Cells = {}
         for step in status.steps:
@@ -72,7 +72,7 @@ class Preview:
             for item in rows:
                 new = {name: value for name, value in item.cells.items() if _is_new(name, value, before)}
                 self._show(f"row {'.'.join(map(str, item.path))}", new)
-            out = (msgspec.json.decode(raw, type=Rejected) for p in self._pieces[step.name] for raw in p.rejected)
+            out = (msgspec.json.decode(raw, type=RejectedRow) for p in self._pieces[step.name] for raw in p.rejected)
             for each in [each for each in out if each.step == step.name][: _PREVIEW_ROWS - 1]:
                 self._show(
                     f"rejected, from row {each.attempt}", {"reason": each.reason} | dict([*each.cells.items()][-1:])

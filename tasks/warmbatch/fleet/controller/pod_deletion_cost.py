@@ -16,7 +16,7 @@ from redis import RedisError
 from warmbatch.fleet.events import Outage
 from warmbatch.fleet.redis.registry import read_workers
 from warmbatch.fleet.redis.state_cache import StateCache
-from warmbatch.storage.secret_files import SecretFiles
+from warmbatch.secret_files import SecretFiles
 from warmbatch_worker.errors import Refused, first_line
 
 COST = "controller.kubernetes.io/pod-deletion-cost"  # Among ready pods, the lowest goes first.

@@ -14,9 +14,9 @@ from warmbatch.fleet.events import event, raise_if_passing, trouble
 from warmbatch.fleet.redis.state_cache import StateCache
 from warmbatch.jobs import flags
 from warmbatch.jobs.create.idempotency import confirm_job
-from warmbatch.recipes.records import Failure, Order, Run, failure_log, find_run
 from warmbatch.recipes.runs.deletion import delete_expired, delete_run
-from warmbatch.recipes.step_jobs import Waiting, jobs_of
+from warmbatch.recipes.state.records import QueuedRun, Run, RunFailure, failure_log, find_run
+from warmbatch.recipes.state.step_jobs import WaitingForJob, jobs_of
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused
@@ -26,7 +26,7 @@ def order_run(store: Store, board: StateCache, run: Run, output: str | None) -> 
     """Again after a failure, it goes on from there."""
     if records.exists(store, run.keys.published):
         return
-    order = records.create_if_absent(store, keys.active_run(run.name, run.id), Order(output))
+    order = records.create_if_absent(store, keys.active_run(run.name, run.id), QueuedRun(output))
     if output not in (None, order.output):
         raise Refused(
             f"Run {run.id} is under way for {order.output or 'the store'}; `recipe results` can copy it later."
@@ -64,7 +64,7 @@ class RecipeRuns:
     def _go_on(self, name: str, run_id: str) -> None:
         store, mark = self._store, keys.active_run(name, run_id)
         self._awaited.pop(run_id, None)
-        run, order = find_run(store, run_id), records.read(store, mark, Order)
+        run, order = find_run(store, run_id), records.read(store, mark, QueuedRun)
         if not run or not order:
             store.delete(mark)
             return
@@ -78,15 +78,15 @@ class RecipeRuns:
         if records.exists(store, keys.tombstone(run.id)):  # It was deleted meanwhile.
             delete_run(store, run, self._board.now())
 
-    def _advance(self, run: Run, order: Order) -> None:
-        from warmbatch.recipes.pipeline import build
+    def _advance(self, run: Run, order: QueuedRun) -> None:
+        from warmbatch.recipes.definition.pipeline import build_pipeline
         from warmbatch.recipes.runs.dataset import publish
         from warmbatch.recipes.runs.runner import advance  # Arrow and NumPy are slow to import.
 
         store, mark = self._store, keys.active_run(run.name, run.id)
         try:
-            end = advance(store, run, build(run.recipe, run.occasion, run.tables))
-        except Waiting as waiting:
+            end = advance(store, run, build_pipeline(run.recipe, run.occasion, run.tables))
+        except WaitingForJob as waiting:
             confirm_job(store, waiting.job)
             self._awaited[run.id] = waiting.job.id
             if not records.exists(store, mark):
@@ -106,5 +106,5 @@ class RecipeRuns:
 
 def _give_up(store: Store, run: Run, state: Literal["failed", "cancelled"], error: str, now: float) -> None:
     log = failure_log(store, run)
-    log.try_append(log.next_number(), Failure(state, error, now))  # If two give it up at once, one reason is enough.
+    log.try_append(log.next_number(), RunFailure(state, error, now))  # If two give it up at once, one reason is enough.
     store.delete(keys.active_run(run.name, run.id))

@@ -13,7 +13,7 @@ from redis.retry import Retry
 from redis.sentinel import Sentinel
 
 from warmbatch.errors import BrokerError
-from warmbatch.storage.secret_files import SecretFiles
+from warmbatch.secret_files import SecretFiles
 from warmbatch_worker.errors import Refused, WarmbatchError, first_line
 
 _PORTS = {"redis": 6379, "rediss": 6379, "sentinel": 26379, "sentinels": 26379}

@@ -6,9 +6,9 @@ from typing import Any
 
 import yaml
 
-from warmbatch.recipes.items import Cells
-from warmbatch.recipes.records import Run
-from warmbatch.recipes.runs.status import RunStatus
+from warmbatch.recipes.state.batches import Cells
+from warmbatch.recipes.state.records import Run
+from warmbatch.recipes.state.status import RunStatus
 
 _SAMPLE_CHARACTERS = 600
 

@@ -1,9 +1,9 @@
 """Finds the run that a command or a due time means, or stores a new one."""
 
 from warmbatch.notes import collecting_notes
-from warmbatch.recipes.loading import CheckedRecipe
-from warmbatch.recipes.records import FORMAT, Basis, End, Run, Terms, find_run, published_ids
-from warmbatch.recipes.tables import store_table
+from warmbatch.recipes.definition.loading import CheckedRecipe
+from warmbatch.recipes.state.records import FORMAT, Baseline, Run, RunEnd, StoredRunOptions, find_run, published_ids
+from warmbatch.recipes.state.tables import store_table
 from warmbatch.storage import checksums, keys, records
 from warmbatch.storage.numbered_log import NumberedLog
 from warmbatch.storage.store.base import Store, fetch
@@ -23,7 +23,7 @@ def fingerprint(loaded: CheckedRecipe, *more: object) -> str:
     return digest_of([given, loaded.tables, occasion, more])
 
 
-def open_run(store: Store, key: str, loaded: CheckedRecipe, terms: Terms, now: float) -> Run:
+def find_or_create_run(store: Store, key: str, loaded: CheckedRecipe, terms: StoredRunOptions, now: float) -> Run:
     log = NumberedLog(store, keys.recipe_history(key), _Entry)
     tail = log.tail()
     last = tail.last.run_id if tail.last else None
@@ -72,12 +72,12 @@ def run_under(store: Store, key: str) -> Run | None:
     return run and _listed(store, run)
 
 
-def basis_now(store: Store, run: Run) -> Basis:
+def current_baseline(store: Store, run: Run) -> Baseline:
     earlier = [each for each in published_ids(store, run.name) if each != run.id] if _has_history(run) else []
     before = (find_run(store, each) for each in earlier if run.terms.continues)
     last = next((each for each in before if each and each.terms.continues and each.source == run.source), None)
-    end = last and records.read(store, last.keys.end, End)
-    return Basis(earlier if run.recipe.looks_back else [], end.next_row if end and run.recipe.rows else 0)
+    end = last and records.read(store, last.keys.end, RunEnd)
+    return Baseline(earlier if run.recipe.looks_back else [], end.next_row if end and run.recipe.rows else 0)
 
 
 def check_not_overtaken(store: Store, run: Run) -> None:
@@ -94,10 +94,10 @@ def _has_history(run: Run) -> bool:
 
 def _is_overtaken(store: Store, run: Run) -> bool:
     """Whether it is unfinished and later runs have been published, whose rows it could repeat."""
-    basis = records.read(store, run.keys.basis, Basis)
+    basis = records.read(store, run.keys.basis, Baseline)
     if basis is None or records.exists(store, run.keys.published):
         return False
-    now = basis_now(store, run)
+    now = current_baseline(store, run)
     return now.first_row != basis.first_row or not set(now.earlier) <= set(basis.earlier)
 
 

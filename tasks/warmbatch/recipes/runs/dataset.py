@@ -14,22 +14,22 @@ from warmbatch.formats.table.columns import free_name
 from warmbatch.formats.table.values.json_types import Shape, arrow_type, conform, join
 from warmbatch.formats.table.writers import write_parquet
 from warmbatch.jobs.results.export import PART_ROWS
-from warmbatch.recipes import items
-from warmbatch.recipes.items import Item, Rejected
-from warmbatch.recipes.records import End, Outcome, Published, Run, outcomes
 from warmbatch.recipes.runs.card import card
-from warmbatch.recipes.runs.status import read_status
-from warmbatch.recipes.source import seed_of
+from warmbatch.recipes.runs.source import seed_of
+from warmbatch.recipes.state import batches
+from warmbatch.recipes.state.batches import RecipeRow, RejectedRow
+from warmbatch.recipes.state.records import PublishedDataset, RoundResult, Run, RunEnd, round_results
+from warmbatch.recipes.state.status import read_status
 from warmbatch.storage import keys, records
 from warmbatch.storage.addresses import folder_at
 from warmbatch.storage.files.base import File, Folder
-from warmbatch.storage.files.ownership import Marked
+from warmbatch.storage.files.ownership import LegacyLayout
 from warmbatch.storage.store.base import Store
 
 log = logging.getLogger(__name__)
 
 _FIGURES = "_run.json"
-_DATASET = Marked(_FIGURES, rf"(data|rejected)/\w+-\d{{5,}}\.parquet|README\.md|{_FIGURES}")
+_DATASET = LegacyLayout(_FIGURES, rf"(data|rejected)/\w+-\d{{5,}}\.parquet|README\.md|{_FIGURES}")
 _SAMPLE_ROWS = 3
 
 
@@ -41,13 +41,13 @@ def publish(store: Store, run: Run, address: str | None) -> str:
     """The first time makes it count as an earlier run. Without an address, it goes into the store."""
     folder = dataset_folder(address or f"{str(store).rstrip('/')}/{keys.dataset(run.name, run.id)}")
     write_dataset(store, run, folder)
-    records.create_if_absent(store, run.keys.published, Published(folder.identity))
+    records.create_if_absent(store, run.keys.published, PublishedDataset(folder.identity))
     store.delete_all(run.keys.work)
     return folder.identity
 
 
 def write_dataset(store: Store, run: Run, folder: Folder) -> None:
-    end, past = records.require(store, run.keys.end, End), list(outcomes(store, run.id))
+    end, past = records.require(store, run.keys.end, RunEnd), list(round_results(store, run.id))
     output, rounds = run.recipe.output, [(run.keys.round(at), each.pieces) for at, each in enumerate(past)]
     dimensions = {name: size for each in past for name, size in each.dimensions.items()}
     state = "short" if end.shortfall else "completed"
@@ -55,10 +55,12 @@ def write_dataset(store: Store, run: Run, folder: Folder) -> None:
         read_status(store, run), state=state, error=end.shortfall, job=None, dataset=None, ended_at=end.ended_at
     )
 
-    def accepted() -> Iterator[list[Item]]:
-        return (items.get(store, keys.accepted(at), list[Item]) for keys, pieces in rounds for at in range(pieces))
+    def accepted() -> Iterator[list[RecipeRow]]:
+        return (
+            batches.get(store, keys.accepted(at), list[RecipeRow]) for keys, pieces in rounds for at in range(pieces)
+        )
 
-    def table(rows: list[Item]) -> pa.Table:
+    def table(rows: list[RecipeRow]) -> pa.Table:
         def column(name: str, shape: Shape) -> pa.Array:
             if shape is not None:
                 return _typed([item.cells.get(name) for item in rows], shape)
@@ -67,7 +69,7 @@ def write_dataset(store: Store, run: Run, folder: Folder) -> None:
 
         return pa.table({name: column(name, shape) for name, shape in end.shapes.items()})
 
-    def split_of(item: Item) -> str:
+    def split_of(item: RecipeRow) -> str:
         return output.split_at((seed_of(item.cells.get(output.split_by)) if output.split_by else item.origin) / 2**64)
 
     source = run.recipe.source
@@ -84,7 +86,7 @@ def write_dataset(store: Store, run: Run, folder: Folder) -> None:
             with part(f"data/{next(iter(splits))}-00000.parquet").replace_whole("--output") as file:
                 write_parquet(iter([table([])]), file)
         stored = (
-            items.get(store, keys.rejected(at), list[Rejected]) for keys, pieces in rounds for at in range(pieces)
+            batches.get(store, keys.rejected(at), list[RejectedRow]) for keys, pieces in rounds for at in range(pieces)
         )
         rejected = _write_parts(part, "rejected/part", _rejected_tables(stored, past, withheld))
         first = islice((item for rows in accepted() for item in rows), _SAMPLE_ROWS)
@@ -92,7 +94,9 @@ def write_dataset(store: Store, run: Run, folder: Folder) -> None:
         _write(part("README.md"), card(run, status, splits, rejected, samples).encode())
 
 
-def _rejected_tables(pieces: Iterable[list[Rejected]], past: list[Outcome], withheld: set[str]) -> Iterator[pa.Table]:
+def _rejected_tables(
+    pieces: Iterable[list[RejectedRow]], past: list[RoundResult], withheld: set[str]
+) -> Iterator[pa.Table]:
     names = list(dict.fromkeys(name for each in past for name in each.rejected_shapes if name not in withheld))
     shapes = {name: reduce(join, (each.rejected_shapes.get(name, "null") for each in past)) for name in names}
     for rows in pieces:

@@ -1,9 +1,9 @@
 """Removes runs: on request, and when their retention is over."""
 
 from warmbatch.jobs.deletion import delete_job
-from warmbatch.recipes.records import Run, find_run, latest_complete, run_ids
-from warmbatch.recipes.runs.status import standing
-from warmbatch.recipes.step_jobs import jobs_of
+from warmbatch.recipes.state.records import Run, find_run, latest_complete, run_ids
+from warmbatch.recipes.state.status import standing
+from warmbatch.recipes.state.step_jobs import jobs_of
 from warmbatch.storage import keys
 from warmbatch.storage.store.base import Store
 

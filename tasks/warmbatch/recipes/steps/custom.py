@@ -8,16 +8,16 @@ from typing import Any
 import msgspec
 
 from warmbatch.errors import Reject
-from warmbatch.recipes.column_schema import UNKNOWN, ColumnSchema
-from warmbatch.recipes.items import Cells, Item, Rejection
-from warmbatch.recipes.spec import Custom
-from warmbatch.recipes.steps.base import Step, Verdicts
+from warmbatch.recipes.definition.spec import Custom
+from warmbatch.recipes.state.batches import Cells, RecipeRow, Rejection
+from warmbatch.recipes.steps.base import RecipeStep, StepOutput
+from warmbatch.recipes.steps.column_schema import UNKNOWN, ColumnSchema
 from warmbatch_worker.errors import Refused, first_line
 
 GROUP = "warmbatch.steps"
 
 
-class CustomStep(Step):
+class CustomStep(RecipeStep):
     def __init__(self, spec: Custom, flow: ColumnSchema) -> None:
         installed = entry_points(group=GROUP)
         if spec.name not in installed.names:
@@ -34,7 +34,7 @@ class CustomStep(Step):
             flow.add(name, UNKNOWN)
         flow.fan_out(None)
 
-    def handle(self, item: Item) -> Verdicts:
+    def handle(self, item: RecipeRow) -> StepOutput:
         row = _copied(item.cells) | {name: array("f", item.vectors[at]).tolist() for name, at in self._vectors.items()}
         try:
             made = self._step(row | {name: row.get(column) for name, column in self._aliases.items()})

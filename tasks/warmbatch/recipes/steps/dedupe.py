@@ -10,23 +10,23 @@ from typing import Any
 import numpy as np
 
 from warmbatch.formats.table.columns import find_column
-from warmbatch.recipes import items
-from warmbatch.recipes.column_schema import ColumnSchema
-from warmbatch.recipes.items import Item, Rejection
-from warmbatch.recipes.records import StoredTable, outcomes
-from warmbatch.recipes.spec import Dedupe, TableColumn
-from warmbatch.recipes.steps.base import Process, Step, Work
+from warmbatch.recipes.definition.spec import Dedupe, TableColumn
+from warmbatch.recipes.state import batches
+from warmbatch.recipes.state.batches import RecipeRow, Rejection
+from warmbatch.recipes.state.records import StoredTable, round_results
+from warmbatch.recipes.state.tables import read_rows, text_of
+from warmbatch.recipes.steps.base import Process, RecipeStep, StepRun
+from warmbatch.recipes.steps.column_schema import ColumnSchema
 from warmbatch.recipes.steps.model_steps import EmbedStep
 from warmbatch.recipes.steps.similarity import (
-    Banded,
-    Cosine,
-    Prints,
-    Search,
-    exact_prints,
-    minhash_prints,
-    vector_prints,
+    CosineIndex,
+    LshIndex,
+    Signatures,
+    SimilarityIndex,
+    exact_signatures,
+    minhash_signatures,
+    vector_signatures,
 )
-from warmbatch.recipes.tables import read_rows, text_of
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch.validation.yaml_file import ConfigError, at
@@ -42,7 +42,7 @@ class _Parts(Record, frozen=True):
     count: int
 
 
-class DedupeStep(Step):
+class DedupeStep(RecipeStep):
     def __init__(self, spec: Dedupe, flow: ColumnSchema, tables: dict[str, StoredTable]) -> None:
         if spec.method == "exact" and spec.threshold is not None:
             raise ConfigError("`threshold` is for the methods minhash and embedding; add `method`.", "threshold")
@@ -58,11 +58,11 @@ class DedupeStep(Step):
                     self._column_in(tables[against.table], against)
 
     @contextmanager
-    def prepared(self, work: Work) -> Iterator[Process]:
+    def prepared(self, work: StepRun) -> Iterator[Process]:
         # First, since these may have to wait for a job.
         stored = [(reason, _stored(work.store, folder, make)) for reason, folder, make in self._references(work)]
         prints = np.concatenate(list(self._prints(self._subjects(work.items()))))
-        search: Search = (Cosine if self._embed else Banded)(prints, self._threshold)
+        search: SimilarityIndex = (CosineIndex if self._embed else LshIndex)(prints, self._threshold)
         reasons = np.full(len(prints), "", object)
         reasons[search.repeats()] = "It is like an earlier row of this run."
         for reason, parts in stored:
@@ -72,11 +72,11 @@ class DedupeStep(Step):
             Rejection(item, reason) if reason else item for item, reason in zip(rows, reasons[before:], strict=False)
         )
 
-    def _references(self, work: Work) -> Iterator[tuple[str, str, Callable[[], Iterable[Prints]]]]:
+    def _references(self, work: StepRun) -> Iterator[tuple[str, str, Callable[[], Iterable[Signatures]]]]:
         """Each with the reason that it gives, the place of its fingerprints, and what makes them."""
         for run_id in [work.run.id, *(work.basis.earlier if self._spec.earlier_runs else ())]:
             reason = "an earlier row of this run" if run_id == work.run.id else "a row of an earlier run"
-            rounds = islice(outcomes(work.store, run_id), work.round if run_id == work.run.id else None)
+            rounds = islice(round_results(work.store, run_id), work.round if run_id == work.run.id else None)
             for number, outcome in enumerate(rounds):
                 make = partial(self._of_round, work, run_id, number, outcome.pieces)
                 yield f"It is like {reason}.", keys.RunKeys(run_id).round(number).prints(self._digest), make
@@ -86,35 +86,35 @@ class DedupeStep(Step):
             make = partial(self._of_table, work, digest, table, self._column_in(table, against))
             yield f"It is like a row of {against.table}.", work.run.keys.table_prints(digest), make
 
-    def _of_round(self, work: Work, run_id: str, number: int, pieces: int) -> Iterator[Prints]:
-        def accepted() -> Iterator[Item]:
+    def _of_round(self, work: StepRun, run_id: str, number: int, pieces: int) -> Iterator[Signatures]:
+        def accepted() -> Iterator[RecipeRow]:
             for piece in range(pieces):
-                yield from items.get(work.store, keys.RunKeys(run_id).round(number).accepted(piece), list[Item])
+                yield from batches.get(work.store, keys.RunKeys(run_id).round(number).accepted(piece), list[RecipeRow])
 
         if not self._embed or all(self._digest in item.vectors for item in islice(accepted(), 1)):
             return self._prints(self._subjects(item for item in accepted() if self._field.path[0] in item.cells))
         # That run's recipe did not embed them yet.
         return self._of_values(work, f"{run_id}-{number}", lambda: (self._field.of(each.cells) for each in accepted()))
 
-    def _of_table(self, work: Work, digest: str, table: StoredTable, column: str) -> Iterator[Prints]:
+    def _of_table(self, work: StepRun, digest: str, table: StoredTable, column: str) -> Iterator[Signatures]:
         def values() -> Iterator[Any]:
             return (row[column] for row in read_rows(work.store, work.run.keys, table) if not isinstance(row, str))
 
         return self._of_values(work, digest[:12], values)
 
-    def _of_values(self, work: Work, name: str, values: Callable[[], Iterable[Any]]) -> Iterator[Prints]:
+    def _of_values(self, work: StepRun, name: str, values: Callable[[], Iterable[Any]]) -> Iterator[Signatures]:
         def texts() -> Iterator[str]:
             return filter(str.strip, (text_of(value) for value in values() if value is not None))
 
         name = f"{work.step}-against-{name}"
         return self._prints(self._embed.vectors(work, name, texts) if self._embed else texts())
 
-    def _subjects(self, rows: Iterable[Item]) -> Iterator[Any]:
+    def _subjects(self, rows: Iterable[RecipeRow]) -> Iterator[Any]:
         return (item.vectors[self._digest] if self._embed else text_of(self._field.of(item.cells)) for item in rows)
 
-    def _prints(self, subjects: Iterator[Any]) -> Iterator[Prints]:
-        makers: dict[str, Callable[[Iterable[Any]], Prints]]
-        makers = {"exact": exact_prints, "minhash": minhash_prints, "embedding": vector_prints}
+    def _prints(self, subjects: Iterator[Any]) -> Iterator[Signatures]:
+        makers: dict[str, Callable[[Iterable[Any]], Signatures]]
+        makers = {"exact": exact_signatures, "minhash": minhash_signatures, "embedding": vector_signatures}
         for first in subjects:
             yield makers[self._spec.method](chain([first], islice(subjects, _PART_ROWS - 1)))
 
@@ -131,7 +131,7 @@ def _embed_step(name: str, flow: ColumnSchema) -> EmbedStep:
     raise Refused(f"No earlier step embeds {name!r}; add `- embed: {{column: {name}, model: …}}` before this one.")
 
 
-def _stored(store: Store, folder: str, make: Callable[[], Iterable[Prints]]) -> Iterator[Prints]:
+def _stored(store: Store, folder: str, make: Callable[[], Iterable[Signatures]]) -> Iterator[Signatures]:
     """Makes them now unless they are stored, and reads them as they are asked for."""
     if (parts := records.read(store, f"{folder}parts.json", _Parts)) is None:
         count = 0
@@ -142,7 +142,7 @@ def _stored(store: Store, folder: str, make: Callable[[], Iterable[Prints]]) -> 
     return (_read(store, f"{folder}{number:08}.npy") for number in range(parts.count))
 
 
-def _read(store: Store, key: str) -> Prints:
+def _read(store: Store, key: str) -> Signatures:
     try:
         return np.asarray(np.load(io.BytesIO(records.require_bytes(store, key))))
     except (EOFError, ValueError):

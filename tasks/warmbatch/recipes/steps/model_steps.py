@@ -16,13 +16,13 @@ from warmbatch.formats.table.templates import Template
 from warmbatch.formats.table.values.json_types import Shape, shape_of_schema
 from warmbatch.jobs.options import InputOptions, check_options
 from warmbatch.jobs.results.merged import RetryChain
-from warmbatch.recipes.column_schema import ColumnSchema
-from warmbatch.recipes.items import Cells, Item, Rejection
-from warmbatch.recipes.records import Shapes
-from warmbatch.recipes.source import seed_of
-from warmbatch.recipes.spec import Embed, Generate, Judge, Recipe
-from warmbatch.recipes.step_jobs import Model, finished_job
-from warmbatch.recipes.steps.base import Process, Step, Verdicts, Work
+from warmbatch.recipes.definition.spec import Embed, Generate, Judge, Recipe
+from warmbatch.recipes.runs.source import seed_of
+from warmbatch.recipes.state.batches import Cells, RecipeRow, Rejection
+from warmbatch.recipes.state.records import Shapes
+from warmbatch.recipes.state.step_jobs import StepModel, finished_job
+from warmbatch.recipes.steps.base import Process, RecipeStep, StepOutput, StepRun
+from warmbatch.recipes.steps.column_schema import ColumnSchema
 from warmbatch.storage.sorter import disk_index
 from warmbatch.validation.json_text import parse_json
 from warmbatch.validation.yaml_file import ConfigError, at
@@ -37,23 +37,23 @@ _THOUGHT_TOKENS = 2048
 Answers = Callable[[int], Answer | Failure]  # By a row's index.
 
 
-class _AskingStep(Step):
-    model: Model
+class _AskingStep(RecipeStep):
+    model: StepModel
 
-    def request(self, item: Item, seed: int) -> Request:
+    def request(self, item: RecipeRow, seed: int) -> Request:
         raise NotImplementedError
 
-    def take(self, item: Item, answer: Answer) -> Verdicts:
+    def take(self, item: RecipeRow, answer: Answer) -> StepOutput:
         raise NotImplementedError
 
     @contextmanager
-    def prepared(self, work: Work) -> Iterator[Process]:
+    def prepared(self, work: StepRun) -> Iterator[Process]:
         def rows() -> Iterator[Row]:
             for index, item in enumerate(work.items()):
                 seed = seed_of(work.run.occasion.seed, work.step, item.path)
                 yield _row(index, ".".join(map(str, item.path)), self.request, item, seed)
 
-        def process(before: int, items: list[Item]) -> Verdicts:
+        def process(before: int, items: list[RecipeRow]) -> StepOutput:
             for index, item in enumerate(items, before):
                 answer = answers(index)
                 yield from [Rejection(item, answer.message)] if isinstance(answer, Failure) else self.take(item, answer)
@@ -62,7 +62,7 @@ class _AskingStep(Step):
             yield process
 
     @contextmanager
-    def _answers(self, work: Work, name: str, rows: Callable[[], Iterable[Row]]) -> Iterator[Answers]:
+    def _answers(self, work: StepRun, name: str, rows: Callable[[], Iterable[Row]]) -> Iterator[Answers]:
         job = finished_job(work.store, work.run, name, self.model, rows)
         with disk_index() as by_index:
             for row, result, _ in chain.from_iterable(RetryChain(work.store, job).by_shard()):
@@ -90,10 +90,10 @@ class GenerateStep(_AskingStep):
                 flow.add(spec.reasoning_column, "string")
         flow.fan_out(spec.samples)
 
-    def request(self, item: Item, seed: int) -> Request:
+    def request(self, item: RecipeRow, seed: int) -> Request:
         return replace(self._asker.request(self._scope(item.cells), seed), n=self._spec.samples)
 
-    def take(self, item: Item, answer: Answer) -> Verdicts:
+    def take(self, item: RecipeRow, answer: Answer) -> StepOutput:
         spec = self._spec
         for place, choice in enumerate(answer.choices):
             text = {spec.column: choice.text.strip()} if spec.column and spec.json_schema is None else {}
@@ -132,10 +132,10 @@ class JudgeStep(_AskingStep):
         with at("column"):
             flow.add(spec.column, "integer")
 
-    def request(self, item: Item, seed: int) -> Request:
+    def request(self, item: RecipeRow, seed: int) -> Request:
         return self._asker.request(self._scope(item.cells), seed)
 
-    def take(self, item: Item, answer: Answer) -> Verdicts:
+    def take(self, item: RecipeRow, answer: Answer) -> StepOutput:
         try:
             _check_whole(answer.choices[0])
             return [item.with_cells({self._column: int(answer.choices[0].text)})]
@@ -145,7 +145,7 @@ class JudgeStep(_AskingStep):
 
 class EmbedStep(_AskingStep):
     def __init__(self, spec: Embed, flow: ColumnSchema) -> None:
-        self.model = Model(spec.model, spec.revision, "embed")
+        self.model = StepModel(spec.model, spec.revision, "embed")
         with at("column"):
             self.field = flow.field(spec.column, "`embed`")
         wishes = spec.model_dump(include={"dimensions", "prompt_name", "prompt_prefix"})
@@ -157,13 +157,13 @@ class EmbedStep(_AskingStep):
             flow.add(spec.into, None)
         flow.vectors[spec.into] = self
 
-    def request(self, item: Item, seed: int) -> Request:
+    def request(self, item: RecipeRow, seed: int) -> Request:
         return self._asker.request({self._name: self.field.of(item.cells)}, 0)
 
-    def take(self, item: Item, answer: Answer) -> Verdicts:
-        return [Item(item.path, item.origin, item.cells, item.vectors | {self.digest: answer.embedding or b""})]
+    def take(self, item: RecipeRow, answer: Answer) -> StepOutput:
+        return [RecipeRow(item.path, item.origin, item.cells, item.vectors | {self.digest: answer.embedding or b""})]
 
-    def vectors(self, work: Work, name: str, texts: Callable[[], Iterable[str]]) -> Iterator[bytes]:
+    def vectors(self, work: StepRun, name: str, texts: Callable[[], Iterable[str]]) -> Iterator[bytes]:
         """Of texts from elsewhere, to compare with. Their tokens are no attempt's, and are not counted."""
 
         def rows() -> Iterator[Row]:
@@ -196,10 +196,10 @@ def _check_whole(choice: Choice) -> None:
         raise BadRequest("The answer is empty.")
 
 
-def _model_of(spec: Generate | Judge, recipe: Recipe) -> Model:
+def _model_of(spec: Generate | Judge, recipe: Recipe) -> StepModel:
     if not (name := spec.model or recipe.model):
         raise Refused("This step has no model; add `model` to it, or at the top of the recipe.")
-    return Model(name, spec.revision or (recipe.revision if name == recipe.model else None), "generate")
+    return StepModel(name, spec.revision or (recipe.revision if name == recipe.model else None), "generate")
 
 
 def _scope(flow: ColumnSchema, **templates: str | None) -> Callable[[Cells], Cells]:

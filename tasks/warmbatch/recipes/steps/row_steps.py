@@ -6,23 +6,23 @@ from contextlib import contextmanager
 from itertools import groupby
 from typing import Any
 
-from warmbatch.recipes.column_schema import UNKNOWN, ColumnSchema
-from warmbatch.recipes.items import Item, Rejection
-from warmbatch.recipes.spec import Best, Explode, Messages
-from warmbatch.recipes.steps.base import Process, Step, Verdicts, Work
+from warmbatch.recipes.definition.spec import Best, Explode, Messages
+from warmbatch.recipes.state.batches import RecipeRow, Rejection
+from warmbatch.recipes.steps.base import Process, RecipeStep, StepOutput, StepRun
+from warmbatch.recipes.steps.column_schema import UNKNOWN, ColumnSchema
 from warmbatch.validation.yaml_file import at
 from warmbatch_worker.errors import BadRequest, Refused
 
 
-class FilterStep(Step):
+class FilterStep(RecipeStep):
     def __init__(self, text: str, flow: ColumnSchema) -> None:
         self._holds, self._reason = flow.expression(text, "filter", is_condition=True), f"It fails `{text}`."
 
-    def handle(self, item: Item) -> Verdicts:
+    def handle(self, item: RecipeRow) -> StepOutput:
         return [item if self._holds(item.cells) else Rejection(item, self._reason)]
 
 
-class ExplodeStep(Step):
+class ExplodeStep(RecipeStep):
     def __init__(self, spec: Explode, flow: ColumnSchema) -> None:
         self._name, self._field = spec.column, flow.field(spec.column, "`explode`")
         path, shape = self._field
@@ -37,14 +37,14 @@ class ExplodeStep(Step):
             flow.add(self._into, shape[0] if isinstance(shape, list) else UNKNOWN)
         flow.fan_out(None)
 
-    def handle(self, item: Item) -> Verdicts:
+    def handle(self, item: RecipeRow) -> StepOutput:
         if not isinstance(values := self._field.of(item.cells), list) or not values:
             raise BadRequest(f"`{self._name}` is {'empty' if isinstance(values, list) else 'not a list'}.")
-        rest = Item(item.path, item.origin, {k: v for k, v in item.cells.items() if k != self._gone}, item.vectors)
+        rest = RecipeRow(item.path, item.origin, {k: v for k, v in item.cells.items() if k != self._gone}, item.vectors)
         return (rest.with_cells({self._into: value}, place) for place, value in enumerate(values))
 
 
-class BestStep(Step):
+class BestStep(RecipeStep):
     def __init__(self, spec: Best, flow: ColumnSchema) -> None:
         if not flow.groups:
             raise Refused("`best` chooses among samples; give an earlier `generate` several, as in `samples: 4`.")
@@ -57,8 +57,8 @@ class BestStep(Step):
                 flow.add(name, self._pairs and self._pairs.shape)
 
     @contextmanager
-    def prepared(self, work: Work) -> Iterator[Process]:
-        def process(_: int, rows: list[Item]) -> Verdicts:
+    def prepared(self, work: StepRun) -> Iterator[Process]:
+        def process(_: int, rows: list[RecipeRow]) -> StepOutput:
             for _path, group in groupby(rows, lambda item: item.path[: self._depth]):
                 scored = []
                 for item in group:
@@ -71,7 +71,7 @@ class BestStep(Step):
 
         yield process
 
-    def _choose(self, ranked: list[tuple[float, Item]]) -> Verdicts:
+    def _choose(self, ranked: list[tuple[float, RecipeRow]]) -> StepOutput:
         (top, best), *rest = ranked
         losers = [item for _, item in rest]
         if not self._pairs:
@@ -87,7 +87,7 @@ class BestStep(Step):
         yield from (Rejection(item, "Another sample was chosen.", is_fault=False) for item in losers)
 
 
-class MessagesStep(Step):
+class MessagesStep(RecipeStep):
     def __init__(self, spec: Messages, flow: ColumnSchema) -> None:
         self._turns = {}
         for role, text in spec:
@@ -96,7 +96,7 @@ class MessagesStep(Step):
                     self._turns[role] = flow.template(text, role)
         flow.add("messages", [{"role": "string", "content": "string"}])
 
-    def handle(self, item: Item) -> Verdicts:
+    def handle(self, item: RecipeRow) -> StepOutput:
         turns = [{"role": role, "content": render(item.cells)} for role, render in self._turns.items()]
         return [item.with_cells({"messages": turns})]
 

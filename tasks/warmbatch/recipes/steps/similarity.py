@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-Prints = NDArray[Any]  # A row for each text.
+Signatures = NDArray[Any]  # A row for each text.
 Mask = NDArray[np.bool_]
 
 _HASHES = 128  # Of each, one byte is kept.
@@ -24,11 +24,11 @@ _ODD = np.uint64(0x9E3779B97F4A7C15)
 _FACTORS = np.array([xxhash.xxh32_intdigest(bytes([number])) | 1 for number in range(_HASHES)], np.uint32)
 
 
-class Search(Protocol):
+class SimilarityIndex(Protocol):
     def repeats(self) -> Mask:
         """Its rows that are like an earlier one of them."""
 
-    def like(self, others: Prints) -> NDArray[np.intp]:
+    def like(self, others: Signatures) -> NDArray[np.intp]:
         """The places of its rows that are like one of these, or at least of those that are no repeats."""
 
 
@@ -36,16 +36,16 @@ def _plain(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).casefold().split())
 
 
-def exact_prints(texts: Iterable[str]) -> Prints:
+def exact_signatures(texts: Iterable[str]) -> Signatures:
     digests = b"".join(xxhash.xxh3_128_digest(_plain(text).encode()) for text in texts)
     return np.frombuffer(digests, np.uint8).reshape(-1, 16)
 
 
-def minhash_prints(texts: Iterable[str]) -> Prints:
+def minhash_signatures(texts: Iterable[str]) -> Signatures:
     return np.concatenate([np.empty((0, _HASHES), np.uint8), *map(_minhash, _batches(texts))])
 
 
-def vector_prints(vectors: Iterable[bytes]) -> Prints:
+def vector_signatures(vectors: Iterable[bytes]) -> Signatures:
     matrix = np.stack([np.frombuffer(vector, "<f4") for vector in vectors])
     return np.asarray(matrix / np.maximum(np.linalg.norm(matrix, axis=1, keepdims=True), 1e-20))
 
@@ -61,7 +61,7 @@ def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
         yield batch
 
 
-def _minhash(texts: list[str]) -> Prints:
+def _minhash(texts: list[str]) -> Signatures:
     characters = np.frombuffer("".join(texts).encode("utf-32-le"), "<u4").astype(np.uint64)
     counts = np.array([len(text) - _SHINGLE + 1 for text in texts])
     places = np.arange(counts.sum()) + np.repeat(np.arange(len(texts)) * (_SHINGLE - 1), counts)
@@ -73,10 +73,10 @@ def _minhash(texts: list[str]) -> Prints:
     return np.asarray((least * np.uint32(0x9E3779B1)) >> np.uint32(24), np.uint8)
 
 
-class Banded:
+class LshIndex:
     """Compares only the rows that agree on a whole band of their bytes."""
 
-    def __init__(self, prints: Prints, threshold: float) -> None:
+    def __init__(self, prints: Signatures, threshold: float) -> None:
         self._prints, self._band = prints, "<u8" if threshold >= 0.8 else "<u4"
         self._needed = math.ceil(prints.shape[1] * (threshold + (1 - threshold) / 256))  # Bytes also agree by chance.
         self._bands = []
@@ -91,17 +91,17 @@ class Banded:
                 found[start + other] = True
         return found
 
-    def like(self, others: Prints) -> NDArray[np.intp]:
+    def like(self, others: Signatures) -> NDArray[np.intp]:
         return np.concatenate([np.empty(0, np.intp), *(own for own, _ in self._pairs(others, len(self._prints)))])
 
-    def _band_values(self, prints: Prints) -> Iterator[NDArray[Any]]:
+    def _band_values(self, prints: Signatures) -> Iterator[NDArray[Any]]:
         # First all bytes as one band, so that equal texts meet however crowded the others are.
         words = prints.view("<u8")
         yield (words * _FACTORS[: words.shape[1]]).sum(axis=1, dtype=np.uint64)
         if self._needed < prints.shape[1]:
             yield from prints.view(self._band).T
 
-    def _pairs(self, others: Prints, start: int) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
+    def _pairs(self, others: Signatures, start: int) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
         """Places here and in `others`, whose rows count as coming from `start` on. Only earlier rows are paired."""
         for (values, order), wanted in zip(self._bands, self._band_values(others), strict=True):
             other, place = np.arange(len(others)), np.searchsorted(values, wanted)
@@ -116,10 +116,10 @@ class Banded:
                 place = place + 1
 
 
-class Cosine:
+class CosineIndex:
     """Compares every pair."""
 
-    def __init__(self, prints: Prints, threshold: float) -> None:
+    def __init__(self, prints: Signatures, threshold: float) -> None:
         self._prints, self._least = prints, threshold - 1e-5  # Equal vectors reach 1 only up to rounding.
 
     def repeats(self) -> Mask:
@@ -130,11 +130,11 @@ class Cosine:
             found[start : start + _BLOCK] = within | self._any_like(block, self._prints[:start])
         return found
 
-    def like(self, others: Prints) -> NDArray[np.intp]:
+    def like(self, others: Signatures) -> NDArray[np.intp]:
         blocks = (self._prints[start : start + _BLOCK] for start in range(0, len(self._prints), _BLOCK))
         return np.flatnonzero(np.concatenate([self._any_like(block, others) for block in blocks]))
 
-    def _any_like(self, block: Prints, others: Prints) -> Mask:
+    def _any_like(self, block: Signatures, others: Signatures) -> Mask:
         found = np.zeros(len(block), bool)
         for start in range(0, len(others), _BLOCK):
             found |= (block @ others[start : start + _BLOCK].T >= self._least).any(axis=1)

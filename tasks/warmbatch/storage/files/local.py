@@ -12,7 +12,7 @@ from typing import IO
 
 from warmbatch.storage.files import drafts
 from warmbatch.storage.files.base import File
-from warmbatch.storage.files.ownership import LISTING, Marked, check_is_ours, listing
+from warmbatch.storage.files.ownership import LISTING, LegacyLayout, check_is_ours, listing
 from warmbatch_worker.errors import Refused, WarmbatchError
 
 
@@ -106,7 +106,7 @@ class LocalFile:
 
 
 class LocalFolder:
-    def __init__(self, path: Path, marked: Marked | None = None) -> None:
+    def __init__(self, path: Path, marked: LegacyLayout | None = None) -> None:
         self._path, self._marked, self.identity = path, marked, os.path.realpath(path)
 
     def __str__(self) -> str:

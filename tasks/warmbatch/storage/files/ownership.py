@@ -13,7 +13,7 @@ LISTING = ".warmbatch-output"  # Readers of tables skip a hidden file.
 _HARMLESS = re.compile(rf"{re.escape(LISTING)}|{FINISHED}|(.*/)?\.DS_Store")
 
 
-class Marked(NamedTuple):
+class LegacyLayout(NamedTuple):
     """How to recognize a folder of ours that has no list, since an earlier release wrote it."""
 
     mark: str  # A file that only we write.
@@ -25,7 +25,7 @@ def listing(sizes: Iterable[tuple[str, int]]) -> bytes:
     return msgspec.json.encode(sorted({entry for entry in sizes if not _HARMLESS.fullmatch(entry[0])})) + b"\n"
 
 
-def check_is_ours(folder: Folder, marked: Marked | None, flag: str) -> None:
+def check_is_ours(folder: Folder, marked: LegacyLayout | None, flag: str) -> None:
     """Refuse a folder that holds any file which is not as we wrote it."""
     sizes = folder.sizes()
     if LISTING in sizes:

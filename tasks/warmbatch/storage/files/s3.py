@@ -10,8 +10,8 @@ from typing import IO, cast
 
 from warmbatch.storage.files.base import FINISHED, File
 from warmbatch.storage.files.local import LocalFile, LocalFolder, local_copy
-from warmbatch.storage.files.ownership import LISTING, Marked, check_is_ours, listing
-from warmbatch.storage.s3_client import Bucket, Upload
+from warmbatch.storage.files.ownership import LISTING, LegacyLayout, check_is_ours, listing
+from warmbatch.storage.s3.client import Bucket, ObjectWriter
 from warmbatch_worker.errors import Refused, store_errors_refused
 
 
@@ -36,12 +36,12 @@ class S3File:
             yield copy
 
     def check_writable(self, flag: str) -> None:
-        with store_errors_refused(), Upload(self._bucket, self._key) as upload:
+        with store_errors_refused(), ObjectWriter(self._bucket, self._key) as upload:
             upload.begin()
 
     @contextmanager
     def replace_whole(self, flag: str) -> Iterator[IO[bytes]]:
-        with Upload(self._bucket, self._key) as upload:
+        with ObjectWriter(self._bucket, self._key) as upload:
             yield cast(IO[bytes], upload)
             upload.finish()
 
@@ -50,7 +50,7 @@ class S3File:
 
 
 class S3Folder:
-    def __init__(self, bucket: Bucket, prefix: str, marked: Marked | None = None) -> None:
+    def __init__(self, bucket: Bucket, prefix: str, marked: LegacyLayout | None = None) -> None:
         self._bucket, self._prefix, self._marked = bucket, prefix, marked
         self.identity = f"s3://{bucket.name}/{prefix}".rstrip("/")
 

@@ -5,7 +5,7 @@ from typing import BinaryIO
 
 from warmbatch.concurrency import in_parallel
 from warmbatch.storage import keys
-from warmbatch.storage.s3_client import Bucket
+from warmbatch.storage.s3.client import Bucket
 from warmbatch_worker.errors import Refused
 
 

@@ -13,12 +13,12 @@ import xxhash
 
 from warmbatch.formats.table.columns import find_column
 from warmbatch.formats.table.values.json_types import Shape, join, shape_of
-from warmbatch.recipes.column_schema import UNKNOWN, ColumnSchema
-from warmbatch.recipes.items import Item, Rejection
-from warmbatch.recipes.records import Plan, Run, StoredTable
-from warmbatch.recipes.runs.quota import Quota
-from warmbatch.recipes.spec import Recipe, Sampler
-from warmbatch.recipes.tables import TableRow, cycle_rows, read_rows
+from warmbatch.recipes.definition.quota import Quota
+from warmbatch.recipes.definition.spec import Recipe, Sampler
+from warmbatch.recipes.state.batches import RecipeRow, Rejection
+from warmbatch.recipes.state.records import RoundPlan, Run, StoredTable
+from warmbatch.recipes.state.tables import TableRow, cycle_rows, read_rows
+from warmbatch.recipes.steps.column_schema import UNKNOWN, ColumnSchema
 from warmbatch.storage.store.base import Store
 from warmbatch.validation.yaml_file import at
 from warmbatch_worker.errors import Refused
@@ -40,24 +40,26 @@ def add_samplers(recipe: Recipe, flow: ColumnSchema, tables: dict[str, StoredTab
             flow.add(name, _shape(sampler, tables))
 
 
-def draw_pieces(store: Store, run: Run, first_row: int, plan: Plan, quota: Quota) -> Iterator[list[Item | Rejection]]:
+def draw_pieces(
+    store: Store, run: Run, first_row: int, plan: RoundPlan, quota: Quota
+) -> Iterator[list[RecipeRow | Rejection]]:
     recipe, width = run.recipe, quota.width
     most_bytes = _PIECE_BYTES if quota.is_bounded else _PIECE_BYTES // 32  # A list's rows each repeat their parent.
     draws = {name: _draw(store, run, name, sampler) for name, sampler in recipe.sample.items()}
     rows: Iterator[TableRow] = repeat({})
     if recipe.source:
         rows = cycle_rows(store, run.keys, run.tables[recipe.source.table], first_row + plan.first)
-    piece: list[Item | Rejection] = []
+    piece: list[RecipeRow | Rejection] = []
     size = 0
     for attempt, row in zip(range(plan.first, plan.first + plan.attempts), rows, strict=False):
         if isinstance(row, str):
-            piece.append(Rejection(Item([attempt], 0, {}), row))
+            piece.append(Rejection(RecipeRow([attempt], 0, {}), row))
         else:
             # By its content, so that a source row is in the same split in every run.
             filled = sorted((name, cell) for name, cell in row.items() if cell is not None)
             content = msgspec.json.encode(filled if recipe.source else (run.occasion.seed, attempt))
             drawn = {name: draw(attempt) for name, draw in draws.items()}
-            piece.append(Item([attempt], xxhash.xxh3_64_intdigest(content), row | drawn))
+            piece.append(RecipeRow([attempt], xxhash.xxh3_64_intdigest(content), row | drawn))
             size += len(content) + len(msgspec.json.encode(drawn))
         if len(piece) * width >= _PIECE_ROWS or size * width >= most_bytes:
             yield piece

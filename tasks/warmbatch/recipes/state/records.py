@@ -8,8 +8,8 @@ from typing import Any, Literal
 from msgspec import field
 
 from warmbatch.errors import UnknownJob
-from warmbatch.recipes.run_context import RunContext
-from warmbatch.recipes.spec import NAME, Recipe
+from warmbatch.recipes.definition.spec import NAME, Recipe
+from warmbatch.recipes.state.run_context import RunContext
 from warmbatch.storage import keys, records
 from warmbatch.storage.numbered_log import NumberedLog
 from warmbatch.storage.store.base import Store, fetch
@@ -30,7 +30,7 @@ class StoredTable(Record, frozen=True):
         return sum(self.sizes)
 
 
-class Terms(Record, frozen=True):
+class StoredRunOptions(Record, frozen=True):
     """What the command or the schedule adds to the recipe."""
 
     continues: bool = False
@@ -50,7 +50,7 @@ class Run(Record, frozen=True):
     source: str  # Its address, for the next run to see whether it is the same.
     tables: dict[str, StoredTable]  # By their path in the file.
     steps: list[str]  # Their labels, from the source on.
-    terms: Terms
+    terms: StoredRunOptions
     notes: list[str] = field(default_factory=list)  # What was noted while its tables were read.
 
     @property
@@ -62,25 +62,25 @@ class Run(Record, frozen=True):
         return keys.RunKeys(self.id)
 
 
-class Order(Record, frozen=True):
+class QueuedRun(Record, frozen=True):
     """The mark of a run that the fleet is to go on with."""
 
     output: str | None = None
 
 
-class Basis(Record, frozen=True):
+class Baseline(Record, frozen=True):
     """What the earlier runs had left when this one began."""
 
     earlier: list[str] = field(default_factory=list)
     first_row: int = 0
 
 
-class Plan(Record, frozen=True):
+class RoundPlan(Record, frozen=True):
     first: int
     attempts: int
 
 
-class Stage(Record, frozen=True):
+class StepResult(Record, frozen=True):
     """A step that has been through a round."""
 
     sizes: list[int]  # The rows that it left in each piece.
@@ -89,7 +89,7 @@ class Stage(Record, frozen=True):
     tokens: int
 
 
-class Outcome(Record, frozen=True):
+class RoundResult(Record, frozen=True):
     """Of a round."""
 
     attempts: int
@@ -104,7 +104,7 @@ class Outcome(Record, frozen=True):
     dimensions: dict[str, int]
 
 
-class End(Record, frozen=True):
+class RunEnd(Record, frozen=True):
     ended_at: float
     rounds: int
     next_row: int  # Of the source.
@@ -113,11 +113,11 @@ class End(Record, frozen=True):
     shortfall: str | None = None
 
 
-class Published(Record, frozen=True):
+class PublishedDataset(Record, frozen=True):
     address: str
 
 
-class Failure(Record, frozen=True):
+class RunFailure(Record, frozen=True):
     """Why the fleet gave a run up. Submitting it again goes on from there."""
 
     state: Literal["failed", "cancelled"]
@@ -125,8 +125,8 @@ class Failure(Record, frozen=True):
     at: float
 
 
-def failure_log(store: Store, run: Run) -> NumberedLog[Failure]:
-    return NumberedLog(store, run.keys.failures, Failure)
+def failure_log(store: Store, run: Run) -> NumberedLog[RunFailure]:
+    return NumberedLog(store, run.keys.failures, RunFailure)
 
 
 def find_run(store: Store, run_id: str) -> Run | None:
@@ -147,14 +147,14 @@ def published_ids(store: Store, name: str) -> Iterator[str]:
 
 
 def latest_complete(store: Store, name: str) -> Run | None:
-    ends = ((each, records.read(store, keys.RunKeys(each).end, End)) for each in published_ids(store, name))
+    ends = ((each, records.read(store, keys.RunKeys(each).end, RunEnd)) for each in published_ids(store, name))
     return next(filter(None, (find_run(store, each) for each, end in ends if end and not end.shortfall)), None)
 
 
 def latest_dataset(store: Store, name: str) -> str | None:
     replaced = set()  # By later runs that fell short.
     for place in map(keys.RunKeys, published_ids(store, name)):
-        end, published = records.read(store, place.end, End), records.read(store, place.published, Published)
+        end, published = records.read(store, place.end, RunEnd), records.read(store, place.published, PublishedDataset)
         if end and published and published.address not in replaced:
             if not end.shortfall:
                 return published.address
@@ -162,7 +162,7 @@ def latest_dataset(store: Store, name: str) -> str | None:
     return None
 
 
-def run_meant(store: Store, reference: str) -> Run:
+def resolve_run(store: Store, reference: str) -> Run:
     """By its id, or the newest of a recipe by that name."""
     ids = [reference] * bool(re.fullmatch(records.ID, reference))
     if run := next(filter(None, (find_run(store, each) for each in (*ids, *run_ids(store, reference)))), None):
@@ -170,14 +170,14 @@ def run_meant(store: Store, reference: str) -> Run:
     raise UnknownJob(f"There is no run or recipe {reference!r} in {store}; `warmbatch recipe status` lists them.")
 
 
-def outcomes(store: Store, run_id: str) -> Iterator[Outcome]:
+def round_results(store: Store, run_id: str) -> Iterator[RoundResult]:
     for number in count():
-        if (outcome := records.read(store, keys.RunKeys(run_id).round(number).outcome, Outcome)) is None:
+        if (outcome := records.read(store, keys.RunKeys(run_id).round(number).outcome, RoundResult)) is None:
             return
         yield outcome
 
 
-def submitted_ids(store: Store, name: str) -> list[str]:
+def queued_run_ids(store: Store, name: str) -> list[str]:
     """Those that the fleet has yet to finish, newest first."""
     return list(store.names(keys.active_run(name, "")))
 
@@ -187,4 +187,6 @@ def newest_runs(store: Store) -> Iterator[Run]:
     for name in store.folders(keys.RECIPES):
         for newest in islice(filter(None, (find_run(store, each) for each in run_ids(store, name))), 1):
             yield newest
-            yield from filter(None, (find_run(store, each) for each in submitted_ids(store, name) if each != newest.id))
+            yield from filter(
+                None, (find_run(store, each) for each in queued_run_ids(store, name) if each != newest.id)
+            )

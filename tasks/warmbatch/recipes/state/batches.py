@@ -12,33 +12,33 @@ Cells = dict[str, Any]
 Value = TypeVar("Value")
 
 
-class Item(msgspec.Struct, array_like=True):
+class RecipeRow(msgspec.Struct, array_like=True):
     path: list[int]  # Its attempt, then its place at each step that can make several rows of one.
     origin: int  # A 64-bit digest of its source row.
     cells: Cells
     vectors: dict[str, bytes] = msgspec.field(default_factory=dict)  # Packed float32, by a digest of how it was made.
 
-    def with_cells(self, cells: Cells, *place: int) -> "Item":
-        return Item([*self.path, *place], self.origin, self.cells | cells, self.vectors)
+    def with_cells(self, cells: Cells, *place: int) -> "RecipeRow":
+        return RecipeRow([*self.path, *place], self.origin, self.cells | cells, self.vectors)
 
 
 class Rejection(NamedTuple):
-    item: Item
+    item: RecipeRow
     reason: str
     is_fault: bool = True  # Else the row only lost to a better one.
 
 
-class Rejected(msgspec.Struct, array_like=True):
+class RejectedRow(msgspec.Struct, array_like=True):
     attempt: int
     step: str
     reason: str
     cells: Cells
 
 
-class Piece(msgspec.Struct):
+class RowBatch(msgspec.Struct):
     """After a step."""
 
-    items: list[Item]
+    items: list[RecipeRow]
     rejected: list[msgspec.Raw]  # By this step and those before it.
     faults: int
     reason: str  # Of its first fault.

@@ -5,8 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from warmbatch.recipes.records import End, Published, Run, Stage, failure_log, outcomes
-from warmbatch.recipes.step_jobs import jobs_of, models_of
+from warmbatch.recipes.state.records import PublishedDataset, Run, RunEnd, StepResult, failure_log, round_results
+from warmbatch.recipes.state.step_jobs import jobs_of, models_of
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 
@@ -56,7 +56,7 @@ def count_steps(store: Store, run: Run) -> list[StepCount]:
     steps = [StepCount(name) for name in run.steps]
     for number in count():
         for at, step in enumerate(steps):
-            if (stage := records.read(store, run.keys.round(number).stage(at), Stage)) is None:
+            if (stage := records.read(store, run.keys.round(number).stage(at), StepResult)) is None:
                 return steps
             step.rows += sum(stage.sizes)
             step.rejected += stage.faults
@@ -68,7 +68,7 @@ def standing(store: Store, run: Run) -> tuple[RunState, str | None, float | None
     """Its state, what went wrong, and when it ended. The mark is read first, since it is removed last."""
     is_active = records.exists(store, keys.active_run(run.name, run.id))
     if records.exists(store, run.keys.published):
-        end = records.require(store, run.keys.end, End)
+        end = records.require(store, run.keys.end, RunEnd)
         return "short" if end.shortfall else "completed", end.shortfall, end.ended_at
     if not is_active and (failure := failure_log(store, run).tail().last):
         return failure.state, failure.error, failure.at
@@ -76,8 +76,8 @@ def standing(store: Store, run: Run) -> tuple[RunState, str | None, float | None
 
 
 def read_status(store: Store, run: Run) -> RunStatus:
-    (state, error, ended_at), past = standing(store, run), list(outcomes(store, run.id))
-    published = records.read(store, run.keys.published, Published)
+    (state, error, ended_at), past = standing(store, run), list(round_results(store, run.id))
+    published = records.read(store, run.keys.published, PublishedDataset)
     return RunStatus(
         run=run.id,
         recipe=run.name,

@@ -9,7 +9,7 @@ from warmbatch.jobs.create.retry import child_of, shard_retry
 from warmbatch.jobs.records import FORMAT, JobEnd, JobRecord, ModelPin, StoredOptions, TokenLimits, write_job
 from warmbatch.jobs.runner.pinning import adopt_pin, require_pin
 from warmbatch.jobs.shards import SHARD_ROWS, shard_rows_by_text
-from warmbatch.recipes.records import Run, failure_log
+from warmbatch.recipes.state.records import Run, failure_log
 from warmbatch.storage import keys, records
 from warmbatch.storage.numbered_log import NumberedLog
 from warmbatch.storage.store.base import Store
@@ -19,16 +19,16 @@ from warmbatch_worker.record import Record
 from warmbatch_worker.startup_cache import digest_of
 
 
-class Model(NamedTuple):
+class StepModel(NamedTuple):
     name: str
     revision: str | None
     task: Task
 
 
-class Waiting(Exception):
+class WaitingForJob(Exception):
     """The run cannot go on until this job has ended."""
 
-    def __init__(self, job: JobRecord, model: Model) -> None:
+    def __init__(self, job: JobRecord, model: StepModel) -> None:
         self.job, self.model = job, model
 
 
@@ -42,8 +42,8 @@ class _Entry(Record, frozen=True):
     failures: int  # The run's, until then. With more, the run has been submitted again.
 
 
-def finished_job(store: Store, run: Run, name: str, model: Model, rows: Callable[[], Iterable[Row]]) -> JobRecord:
-    """Raises `Waiting` until it has completed."""
+def finished_job(store: Store, run: Run, name: str, model: StepModel, rows: Callable[[], Iterable[Row]]) -> JobRecord:
+    """Raises `WaitingForJob` until it has completed."""
     job, pin_key = _current_job(store, run, name, model), f"{run.keys.pins}{digest_of(model)}.json"
     if records.exists(store, keys.end(job.id)):
         records.create_if_absent(store, pin_key, UsedModel(model.name, require_pin(store, job)))
@@ -53,7 +53,7 @@ def finished_job(store: Store, run: Run, name: str, model: Model, rows: Callable
         if used := records.read(store, pin_key, UsedModel):  # No run mixes two versions of a model.
             adopt_pin(store, job, used.pin)
         shard_retry(store, job) if job.retry else shard_rows_by_text(store, job, rows())
-    raise Waiting(job, model)
+    raise WaitingForJob(job, model)
 
 
 def jobs_of(store: Store, run: Run) -> Iterator[JobRecord]:
@@ -65,7 +65,7 @@ def models_of(store: Store, run: Run) -> list[UsedModel]:
     return sorted(used, key=lambda each: each.name)
 
 
-def _current_job(store: Store, run: Run, name: str, model: Model) -> JobRecord:
+def _current_job(store: Store, run: Run, name: str, model: StepModel) -> JobRecord:
     failures = failure_log(store, run).next_number()
     log = NumberedLog(store, f"{run.keys.jobs}{name}/", _Entry)
     tail = log.tail()
@@ -88,7 +88,7 @@ def _is_deleted(store: Store, job: JobRecord) -> bool:
     return records.exists(store, keys.tombstone(job.id))
 
 
-def _new_job(run: Run, name: str, model: Model) -> JobRecord:
+def _new_job(run: Run, name: str, model: StepModel) -> JobRecord:
     now, labels = time.time(), run.terms.labels | {"recipe": run.name, "run": run.id, "step": name}
     return JobRecord(
         format=FORMAT,

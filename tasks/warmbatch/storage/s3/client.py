@@ -21,7 +21,7 @@ from botocore import exceptions
 from botocore.config import Config
 from botocore.credentials import CredentialProvider, Credentials
 
-from warmbatch.storage.secret_files import SecretFiles
+from warmbatch.secret_files import SecretFiles
 from warmbatch_worker.errors import Refused, StoreError, Unreachable, first_line
 
 log = logging.getLogger(__name__)
@@ -218,7 +218,7 @@ class _Download(io.RawIOBase):
         super().close()
 
 
-class Upload(io.RawIOBase):
+class ObjectWriter(io.RawIOBase):
     """An object of any size, which replaces what is at its key only when it is finished."""
 
     PART_BYTES = 16 * 2**20

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from warmbatch.formats.table.reader import ReadOptions, Table, read_table
 from warmbatch.jobs.create.inputs import table_files
 from warmbatch.notes import collected_notes, collecting_notes
-from warmbatch.recipes.pipeline import Pipeline, build
-from warmbatch.recipes.recipe_file import RecipeFile, tables_in
-from warmbatch.recipes.records import StoredTable
-from warmbatch.recipes.run_context import RunContext, is_dated
-from warmbatch.recipes.tables import describe
+from warmbatch.recipes.definition.pipeline import Pipeline, build_pipeline
+from warmbatch.recipes.definition.recipe_file import RecipeFile, tables_in
+from warmbatch.recipes.state.records import StoredTable
+from warmbatch.recipes.state.run_context import RunContext, is_dated
+from warmbatch.recipes.state.tables import describe
 from warmbatch.validation.yaml_file import YamlFile, at
 
 
@@ -34,18 +34,18 @@ class CheckedRecipe:
         return self.pipeline.flow.is_dated or any(map(is_dated, self.script.addresses.values()))
 
 
-def check_script(script: RecipeFile, occasion: RunContext) -> Pipeline:
+def check_without_tables(script: RecipeFile, occasion: RunContext) -> Pipeline:
     """As far as that needs no table."""
     with YamlFile(script.file, script.text).with_lines():
         for place, table in tables_in(script.recipe):
             with at(*place):
                 occasion.path(table.table)
-        return build(script.recipe, occasion, {})
+        return build_pipeline(script.recipe, occasion, {})
 
 
 @contextmanager
 def load(script: RecipeFile, occasion: RunContext) -> Iterator[CheckedRecipe]:
-    recipe, wanted = script.recipe, check_script(script, occasion).flow.assumed
+    recipe, wanted = script.recipe, check_without_tables(script, occasion).flow.assumed
     tables: dict[str, StoredTable] = {}
     contents: dict[str, Table] = {}
     with ExitStack() as open_tables:
@@ -59,5 +59,5 @@ def load(script: RecipeFile, occasion: RunContext) -> Iterator[CheckedRecipe]:
                         content = read_table(address, table_files(address), options)
                         contents[table.table] = open_tables.enter_context(content)
                         tables[table.table] = describe(contents[table.table], table.encoding)
-            pipeline, notes = build(recipe, occasion, tables), collected_notes()
+            pipeline, notes = build_pipeline(recipe, occasion, tables), collected_notes()
         yield CheckedRecipe(script, occasion, pipeline, tables, contents, notes)

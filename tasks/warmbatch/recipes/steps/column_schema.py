@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from warmbatch.formats.table.columns import find_column, plain_name
 from warmbatch.formats.table.templates import Expression, Template
 from warmbatch.formats.table.values.json_types import Shape
-from warmbatch.recipes.items import Cells
-from warmbatch.recipes.run_context import RUN, RunContext
+from warmbatch.recipes.state.batches import Cells
+from warmbatch.recipes.state.run_context import RUN, RunContext
 from warmbatch_worker.errors import Refused
 
 if TYPE_CHECKING:

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from warmbatch.recipes import spec
-from warmbatch.recipes.column_schema import ColumnSchema
-from warmbatch.recipes.records import Shapes, StoredTable
-from warmbatch.recipes.run_context import RunContext
-from warmbatch.recipes.runs.quota import Quota
-from warmbatch.recipes.source import add_samplers
-from warmbatch.recipes.step_jobs import Model
-from warmbatch.recipes.steps.base import Step
+from warmbatch.recipes.definition import spec
+from warmbatch.recipes.definition.quota import Quota
+from warmbatch.recipes.runs.source import add_samplers
+from warmbatch.recipes.state.records import Shapes, StoredTable
+from warmbatch.recipes.state.run_context import RunContext
+from warmbatch.recipes.state.step_jobs import StepModel
+from warmbatch.recipes.steps.base import RecipeStep
+from warmbatch.recipes.steps.column_schema import ColumnSchema
 from warmbatch.recipes.steps.custom import CustomStep
 from warmbatch.recipes.steps.dedupe import DedupeStep
 from warmbatch.recipes.steps.model_steps import EmbedStep, GenerateStep, JudgeStep
@@ -19,17 +19,17 @@ from warmbatch.validation.yaml_file import ConfigError, at
 
 @dataclass(frozen=True)
 class Pipeline:
-    steps: dict[str, Step]  # By label.
+    steps: dict[str, RecipeStep]  # By label.
     flow: ColumnSchema
     columns: Shapes  # The dataset's.
     quota: Quota
 
     @property
-    def models(self) -> list[Model]:
+    def models(self) -> list[StepModel]:
         return list(dict.fromkeys(step.model for step in self.steps.values() if step.model))
 
 
-def build(recipe: spec.Recipe, occasion: RunContext, tables: dict[str, StoredTable]) -> Pipeline:
+def build_pipeline(recipe: spec.Recipe, occasion: RunContext, tables: dict[str, StoredTable]) -> Pipeline:
     """Without the tables, it checks all that it can."""
     if not recipe.source and not (recipe.sample and recipe.rows):
         raise ConfigError("A recipe needs a `source`, or `sample` and `rows`; add them.")
@@ -56,7 +56,7 @@ def build(recipe: spec.Recipe, occasion: RunContext, tables: dict[str, StoredTab
     return Pipeline(steps, flow, {name: flow.shapes.get(name) for name in names}, quota)
 
 
-def _step(step: spec.Step, recipe: spec.Recipe, flow: ColumnSchema, tables: dict[str, StoredTable]) -> Step:
+def _step(step: spec.StepSpec, recipe: spec.Recipe, flow: ColumnSchema, tables: dict[str, StoredTable]) -> RecipeStep:
     match getattr(step, step.kind):
         case spec.Generate() as given:
             return GenerateStep(given, recipe, flow)

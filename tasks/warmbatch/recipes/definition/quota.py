@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from warmbatch.recipes.records import Outcome
+from warmbatch.recipes.state.records import RoundResult
 
 ATTEMPTS_PER_ROW = 20  # The limit, unless the recipe has its own.
 _FEWEST_ATTEMPTS = 200
@@ -25,12 +25,12 @@ class Quota:
     is_bounded: bool  # if that is known.
     width: int  # The most that it is on the way.
 
-    def is_met(self, past: Sequence[Outcome]) -> bool:
+    def is_met(self, past: Sequence[RoundResult]) -> bool:
         if self.rows is None:
             return _attempts(past) >= self.source_rows
         return sum(each.accepted for each in past) >= self.rows
 
-    def limit_reached(self, past: Sequence[Outcome]) -> str | None:
+    def limit_reached(self, past: Sequence[RoundResult]) -> str | None:
         if _attempts(past) >= self._most_attempts:
             return f"It reached its limit of {self._most_attempts:,} attempts (`limits.attempts`)"
         if self._affordable(past) < 1:
@@ -40,7 +40,7 @@ class Quota:
             return f"Its last {barren:,} attempts gave no row (`limits.attempts` would let it go on)"
         return None
 
-    def next_size(self, past: Sequence[Outcome]) -> int:
+    def next_size(self, past: Sequence[RoundResult]) -> int:
         done = _attempts(past)
         size = min(self._wanted(past), self._most_attempts - done, _LARGEST_ROUND / self._width(past))
         if self.tokens:  # The cost of an attempt is an estimate too, so the limit is neared in steps.
@@ -51,14 +51,14 @@ class Quota:
     def _most_attempts(self) -> int:
         return self.attempts or (max(_FEWEST_ATTEMPTS, ATTEMPTS_PER_ROW * self.rows) if self.rows else self.source_rows)
 
-    def _width(self, past: Sequence[Outcome]) -> float:
+    def _width(self, past: Sequence[RoundResult]) -> float:
         return max(self.width, sum(each.passed for each in past) / max(1, _attempts(past)))
 
-    def _affordable(self, past: Sequence[Outcome]) -> float:
+    def _affordable(self, past: Sequence[RoundResult]) -> float:
         spent = sum(each.tokens for each in past)
         return (self.tokens - spent) * _attempts(past) / spent if self.tokens and spent else math.inf
 
-    def _wanted(self, past: Sequence[Outcome]) -> float:
+    def _wanted(self, past: Sequence[RoundResult]) -> float:
         if self.rows is None:
             return min(self.source_rows - _attempts(past), math.inf if past or self.is_bounded else _TRIAL)
         missing = self.rows - sum(each.accepted for each in past)
@@ -80,5 +80,5 @@ class Quota:
         return min(growth, max(surely, aim * attempts / passed, 2 * past[-1].attempts * (not past[-1].passed)))
 
 
-def _attempts(past: Sequence[Outcome]) -> int:
+def _attempts(past: Sequence[RoundResult]) -> int:
     return sum(each.attempts for each in past)

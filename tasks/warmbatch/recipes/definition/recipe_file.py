@@ -8,8 +8,8 @@ from typing import Any
 from msgspec import field
 
 from warmbatch.formats.text_files import read_text
-from warmbatch.recipes.run_context import is_dated
-from warmbatch.recipes.spec import Recipe, TableFile
+from warmbatch.recipes.definition.spec import Recipe, TableFile
+from warmbatch.recipes.state.run_context import is_dated
 from warmbatch.storage.addresses import file_at, is_remote
 from warmbatch.validation.json_text import parse_json
 from warmbatch.validation.yaml_file import Place, YamlFile, at, checked
@@ -31,12 +31,12 @@ class RecipeFile(Record, frozen=True):
         return Recipe.model_validate(self.given)
 
 
-def read_script(address: str) -> RecipeFile:
+def read_recipe_file(address: str) -> RecipeFile:
     folder = posixpath.dirname(address) if is_remote(address) else os.path.dirname(absolute(address))  # noqa: PTH120
-    return parse_script(address, read_text(file_at(address)), folder)
+    return parse_recipe_file(address, read_text(file_at(address)), folder)
 
 
-def parse_script(name: str, text: str, folder: str | None) -> RecipeFile:
+def parse_recipe_file(name: str, text: str, folder: str | None) -> RecipeFile:
     """Without a folder, it may name only s3:// addresses."""
     file, schema_files = YamlFile(name, text), []
     with file.with_lines():

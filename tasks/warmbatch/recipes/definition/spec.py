@@ -150,7 +150,7 @@ class Custom(Options):
     settings: dict[str, Any] = Field(default_factory=dict)
 
 
-class Step(Options):
+class StepSpec(Options):
     generate: Generate | None = None
     judge: Judge | None = None
     filter: _Source | None = None
@@ -170,7 +170,7 @@ class Step(Options):
         return next(name for name, value in self if value is not None)
 
 
-class Limits(Options):
+class RunLimits(Options):
     attempts: Count | None = None
     tokens: Count | None = None
 
@@ -207,8 +207,8 @@ class Recipe(Options):
     revision: Text | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] = 0
     rows: Count | None = None
-    limits: Limits = Limits()
-    steps: Annotated[list[Step], Field(min_length=1, max_length=200)]
+    limits: RunLimits = RunLimits()
+    steps: Annotated[list[StepSpec], Field(min_length=1, max_length=200)]
     output: Output = Output()
 
     @property

@@ -10,9 +10,9 @@ from warmbatch.formats.table.record_batches import RecordBatch
 from warmbatch.formats.table.values.cells import Columns, prompt_values
 from warmbatch.formats.table.values.json_types import Shape, join, shape_of
 from warmbatch.formats.table.values.python_values import has_infinity, json_value, why_unreadable, with_empty_as_null
-from warmbatch.recipes import items
-from warmbatch.recipes.items import Cells
-from warmbatch.recipes.records import StoredTable
+from warmbatch.recipes.state import batches
+from warmbatch.recipes.state.batches import Cells
+from warmbatch.recipes.state.records import StoredTable
 from warmbatch.storage.keys import RunKeys
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.startup_cache import digest_of
@@ -36,7 +36,7 @@ def describe(table: Table, encoding: str | None) -> StoredTable:
 def store_table(store: Store, keys: RunKeys, table: Table, digest: str) -> None:
     columns, wanted = table.columns, table.wanted_columns
     for number, piece in enumerate(table):
-        items.put(store, keys.table(digest, number), list(_rows_of(piece, columns, wanted)))
+        batches.put(store, keys.table(digest, number), list(_rows_of(piece, columns, wanted)))
 
 
 def _rows_of(piece: RecordBatch, columns: Columns, wanted: list[str]) -> Iterator[TableRow]:
@@ -60,7 +60,7 @@ def _why_unusable(cells: Cells, wanted: list[str]) -> str | None:
 def read_rows(store: Store, keys: RunKeys, table: StoredTable, start: int = 0) -> Iterator[TableRow]:
     for number, size in enumerate(table.sizes):
         if start < size:
-            yield from items.get(store, keys.table(table.digest, number), list[TableRow])[start:]
+            yield from batches.get(store, keys.table(table.digest, number), list[TableRow])[start:]
         start = max(0, start - size)
 
 

@@ -1,0 +1,1 @@
+"""What the store holds of a run, and what can be read from it without building the recipe."""
