@@ -24,6 +24,7 @@ from warmbatch.cli.commands import (
 )
 from warmbatch.cli.commands.serve import serve
 from warmbatch.cli.exits import Exit
+from warmbatch.cli.flags.generator import with_flags
 from warmbatch.cli.output.logs import log_as_notes
 from warmbatch.cli.output.terminal import print_message
 from warmbatch_worker.errors import Refused, WarmbatchError
@@ -35,7 +36,7 @@ _FROM_VARIABLES = {"auto_envvar_prefix": "WARMBATCH"}
 def _group(name: str, help: str, **commands: Callable[..., None]) -> None:
     app.add_typer(group := typer.Typer(no_args_is_help=True, rich_markup_mode=None), name=name, help=help)
     for word, command in commands.items():
-        group.command(word, cls=Command, context_settings=_FROM_VARIABLES)(command)
+        group.command(word, cls=Command, context_settings=_FROM_VARIABLES)(with_flags(command))
 
 
 for command in (
@@ -43,7 +44,7 @@ for command in (
     *(control.pause, control.resume, control.cancel, submit.retry, control.delete),
     *(fleet.worker, fleet.controller, serve, fleet.up, models.calibrate, models.stage, doctor.doctor),
 ):
-    app.command(cls=Command, context_settings=_FROM_VARIABLES)(command)
+    app.command(cls=Command, context_settings=_FROM_VARIABLES)(with_flags(command))
 _group(
     "recipe",
     "Make a dataset of exactly N accepted rows.",

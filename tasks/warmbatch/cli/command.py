@@ -30,6 +30,19 @@ class Command(TyperCommand):
         values, _, _ = parser.parse_args(list(args))
         return {option: values[option.name] for option in options if isinstance(values.get(option.name or ""), list)}
 
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        """List the options under the headings of their panels, which Typer does only when it draws boxes."""
+        panels: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                is_option = isinstance(parameter, TyperOption)
+                heading = getattr(parameter, "rich_help_panel", None) or ("Options" if is_option else "Arguments")
+                panels.setdefault(heading, []).append(record)
+        for heading, records in panels.items():
+            if records:
+                with formatter.section(heading):
+                    formatter.write_dl(records)
+
     def invoke(self, ctx: Any) -> Any:
         writes, reads = [], []
         for option in self.params:

@@ -37,6 +37,12 @@ def apply_config(context: typer.Context, path: Path | None) -> None:
         raise Refused(f"{path}: {mistake}") from None
 
 
+def config_keys(context: typer.Context) -> dict[str, str]:
+    """Return the keys that the file has set as it spells them, by the names of their parameters."""
+    keys: dict[str, str] = context.meta.setdefault(__name__, {})
+    return keys
+
+
 def _parse_toml(text: str) -> dict[str, Any]:
     try:
         return tomllib.loads(text, parse_float=str)
@@ -76,6 +82,7 @@ def _flag_values(context: typer.Context, settings: dict[str, Any]) -> dict[str, 
                 continue
             if (name := option.name or flag) in values:
                 raise Refused(f"--{flag} is set twice, in two spellings; keep one.")
+            config_keys(context)[name] = key
             if option.multiple:
                 values[name] = [_as_text(flag, each) for each in (value if isinstance(value, list) else [value])]
             else:
