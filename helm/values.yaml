@@ -1,4 +1,4 @@
-# docs/kubernetes.md explains these. `store`, `image.registry` and one pool are required.
+# docs/reference/fleet/kubernetes.md explains these. `store`, `image.registry` and one pool are required.
 
 # Where jobs are kept: s3://bucket/prefix.
 store: ""
@@ -13,7 +13,7 @@ image:
 # Each needs `name`, `model` and, for a hub model, `revision`. It may also have any key of `poolDefaults`.
 pools: []
 
-# Each has `name`, `cron`, and either `recipe`, as text, or `input` and `options`; see docs/schedules.md.
+# Each has `name`, `cron`, and either `recipe`, as text, or `input` and `options`; see docs/reference/jobs/schedules.md.
 schedules: []
 
 poolDefaults:
@@ -89,7 +89,7 @@ controller:
   podAnnotations: {}
 
 api:
-  existingSecret: "" # With the key teams.yaml; see docs/api.md. It turns the API and the status page on.
+  existingSecret: "" # With the key teams.yaml; see docs/reference/fleet/api.md. It turns the API and the status page on.
   replicas: 2
   host: 0.0.0.0 # Not the pod's own address, which `kubectl port-forward` does not use. "::" for IPv6.
   port: 8000

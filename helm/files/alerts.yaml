@@ -1,4 +1,4 @@
-# docs/kubernetes.md says what to do about each. A standby controller's figures are stale, so only the leader's count.
+# docs/reference/fleet/kubernetes.md says what to do about each. A standby controller's figures are stale, so only the leader's count.
 groups:
   - name: warmbatch
     rules:

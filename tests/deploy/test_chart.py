@@ -37,7 +37,7 @@ def test_it_lints_and_every_flag_is_one_of_the_commands(base):
 
 
 def test_the_values_in_the_manual_are_ten_lines_that_give_gaudi_workers():
-    text = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/kubernetes.md").read_text(), re.DOTALL)[1]
+    text = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/reference/fleet/kubernetes.md").read_text(), re.DOTALL)[1]
     assert (text, len(text.splitlines())) == ((ROOT / "helm/ci/gaudi.yaml").read_text(), 10)
     worker = container(render("gaudi", {"poolDefaults": {"tensorParallel": 2}}), "pool-llama")
     assert worker["resources"]["limits"] == {"habana.ai/gaudi": 2, "hugepages-2Mi": "23748Mi"}
@@ -166,7 +166,7 @@ def test_every_metric_that_is_named_is_exported_and_every_alert_is_explained(mon
     known = {*re.findall(r"# TYPE (\w+)", text), *(rule["record"] for rule in rules if "record" in rule)}
     named = set(re.findall(r"[\w:]*warmbatch_[\w:]+", " ".join([*queries, *(rule["expr"] for rule in rules)])))
     assert (named - known, len(named) > 10) == (set(), True)
-    explained = re.findall(r"\| `(Warmbatch\w+)`", (ROOT / "docs/kubernetes.md").read_text())
+    explained = re.findall(r"\| `(Warmbatch\w+)`", (ROOT / "docs/reference/fleet/kubernetes.md").read_text())
     assert explained == [rule["alert"] for rule in rules if "alert" in rule]
 
 

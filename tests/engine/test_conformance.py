@@ -52,7 +52,9 @@ ENGINES = {
     "padded": ["--engine", "padded"],
     "vllm": ["--engine", "vllm", "--kv-cache-memory-bytes", 2**26, "--vllm-args", "--enforce-eager --block-size 32"],
 }
-needs_vllm = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="vLLM is not installed; see docs/vllm.md")
+needs_vllm = pytest.mark.skipif(
+    not importlib.util.find_spec("vllm"), reason="vLLM is not installed; see docs/reference/models/vllm.md"
+)
 
 
 @pytest.fixture(scope="module")
@@ -148,7 +150,7 @@ def test_vllm_takes_its_own_arguments_and_refuses_wrong_ones(model, tmp_path):
 
 
 def test_the_manuals_table_is_what_the_engines_declare(request):
-    manual = (request.config.rootpath / "docs/engine.md").read_text()
+    manual = (request.config.rootpath / "docs/reference/models/engines.md").read_text()
     table = re.search(r"\| Feature \|.*?\n\n", manual, re.DOTALL)[0]
     heading, _, *rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.strip().splitlines()]
     words = {"all": DEVICES, "-": ()}

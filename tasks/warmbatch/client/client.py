@@ -1,4 +1,4 @@
-"""The Python client; docs/client.md is its manual. It needs neither torch nor Celery's worker."""
+"""The Python client; docs/reference/fleet/client.md is its manual. It needs neither torch nor Celery's worker."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping

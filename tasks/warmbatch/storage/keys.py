@@ -1,4 +1,4 @@
-"""Every key in a store. Each is written once; docs/store.md describes the records."""
+"""Every key in a store. Each is written once; docs/internals/store.md describes the records."""
 
 import hashlib
 import re

@@ -1,4 +1,4 @@
-"""Every key in Redis. Losing any of them costs time and nothing else; docs/fleet-design.md describes them."""
+"""Every key in Redis. Losing any of them costs time and nothing else; docs/internals/fleet.md describes them."""
 
 WORKERS = "warmbatch:workers"  # A hash of each worker's last word, by name.
 INTAKE = "warmbatch"  # The Celery queue on which other applications submit jobs.

@@ -1,4 +1,4 @@
-"""A job's statistics, with the keys that docs/output.md describes."""
+"""A job's statistics, with the keys that docs/reference/jobs/output.md describes."""
 
 from dataclasses import dataclass, field
 

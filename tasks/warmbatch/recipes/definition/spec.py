@@ -1,4 +1,4 @@
-"""The keys of a recipe's file; docs/recipes.md describes them."""
+"""The keys of a recipe's file; docs/reference/jobs/recipes.md describes them."""
 
 import math
 import re
