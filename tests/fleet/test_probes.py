@@ -53,7 +53,7 @@ def test_a_worker_is_healthy_while_it_loads_and_takes_work_only_when_ready(local
     until(lambda: metrics(controller_port)["warmbatch_unfinished_shards", "echo"] == 0)
     text = get(port, "/metrics")[1] + get(controller_port, "/metrics")[1]
     exported = set(re.findall(r"# TYPE (warmbatch_(?!.*_created)\w+)", text))
-    manual = (Path(__file__).parents[2] / "docs/reference/fleet/operations.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/fleet/metrics.md").read_text()
     assert exported == set(re.findall(r"`(warmbatch_\w+)", manual))
 
     fleet.server.kill()

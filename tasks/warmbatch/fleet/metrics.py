@@ -1,4 +1,4 @@
-"""Every Prometheus metric; docs/reference/fleet/operations.md lists them."""
+"""Every Prometheus metric; docs/reference/fleet/metrics.md lists them."""
 
 from collections.abc import Mapping
 
