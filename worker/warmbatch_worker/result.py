@@ -82,4 +82,4 @@ class Failure(Record, frozen=True, tag="failure"):
         return cls(error.code, str(error), error.param)
 
 
-Result = Success | Failure
+RequestResult = Success | Failure

@@ -14,7 +14,7 @@ from warmbatch_worker.engines.base import Engine, Sample, probe
 from warmbatch_worker.errors import BadRequest, NotFinite, OutOfMemory, Refused
 from warmbatch_worker.loading.source import Models
 from warmbatch_worker.request import Request
-from warmbatch_worker.result import Failure, Result
+from warmbatch_worker.result import Failure, RequestResult
 
 _POLL_SECONDS = 0.05  # How soon a waiting thread notices a stop.
 
@@ -63,7 +63,7 @@ class Codec(Protocol):
 
     def fits(self, request: Request, today: float) -> bool: ...
 
-    def result(self, request: Request, samples: list[Sample]) -> Result: ...
+    def result(self, request: Request, samples: list[Sample]) -> RequestResult: ...
 
 
 class Swapper(Protocol):
@@ -107,7 +107,7 @@ class Worker:
         self._last_round = time.monotonic()
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._owners: dict[Sample, _Pending] = {}
-        # One feed at a time holds the turn, from opening until the engine has room for the next one.
+        # One stream at a time holds the turn, from opening until the engine has room for the next one.
         self._turn = threading.Semaphore()
         self._turn_is_spent = False
 
@@ -130,13 +130,13 @@ class Worker:
         self._stopping = True
 
     def restart(self) -> None:
-        """After `serve` has returned and every feed is closed: let it be called again."""
+        """After `serve` has returned and every stream is closed: let it be called again."""
         self._stopping = self._stopped = False
 
     def serve(self) -> None:
         """Drive the engine until stopped. Call it on the thread that warmed the model, which owns the thread pool.
 
-        A lack of memory ends only the open feeds. So do NaNs, if the model is still sound.
+        A lack of memory ends only the open streams. So do NaNs, if the model is still sound.
         """
         try:
             while not self._stopping:
@@ -156,7 +156,7 @@ class Worker:
         return self._swapper
 
     def take_weights(self, models: Models) -> None:
-        """On the engine's thread, while no feed is open."""
+        """On the engine's thread, while no stream is open."""
         assert not self._owners
         began, main = time.perf_counter(), models.main
         self.codec, variant = self.swapper.swap(models)
@@ -197,12 +197,12 @@ class Worker:
             return False
         return True
 
-    def open_feed(self) -> "Feed | None":
+    def open_stream(self) -> "RequestStream | None":
         """Wait until the engine has room for more requests. None if it stops first."""
-        return Feed(self) if self._take_turn() else None
+        return RequestStream(self) if self._take_turn() else None
 
     def wait_for_room(self) -> None:
-        """Returns when `open_feed` would."""
+        """Returns when `open_stream` would."""
         if self._take_turn():
             self._turn.release()
 
@@ -258,13 +258,13 @@ class Worker:
             self.stop()
 
 
-class Feed:
+class RequestStream:
     """One batch of requests on its way through a worker. Text is handled on the caller's thread, not the engine's."""
 
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._submitted = False
-        self._refused: dict[int, Result] = {}
+        self._refused: dict[int, RequestResult] = {}
         self._pending: dict[int, _Pending] = {}
         self._finished: SimpleQueue[_Pending | Fault] = SimpleQueue()
         self.error: Fault | None = None  # Why no more results will come.
@@ -275,7 +275,7 @@ class Feed:
 
     @property
     def stopped(self) -> bool:
-        """Whether the worker has delivered the last result that this feed will get."""
+        """Whether the worker has delivered the last result that this stream will get."""
         return self._worker._stopped
 
     def fits(self, request: Request, today: float) -> bool:
@@ -298,7 +298,7 @@ class Feed:
         self._worker._commands.put(partial(self._worker._add, list(self._pending.values())))
         self._submitted = True
 
-    def collect(self, seconds: float) -> dict[int, Result]:
+    def collect(self, seconds: float) -> dict[int, RequestResult]:
         """The results that arrive in the next `seconds`; sooner when the batch is done or the worker stops."""
         results, self._refused = self._refused, {}
         deadline = time.monotonic() + seconds

@@ -12,10 +12,10 @@ from warmbatch.jobs.counters import Counters
 from warmbatch.storage import checksums, keys, records
 from warmbatch.storage.store.base import Store, fetch
 from warmbatch_worker.record import Record
-from warmbatch_worker.result import Result
+from warmbatch_worker.result import RequestResult
 
 _ALL = sys.maxsize
-_RESULT: Any = Result  # A union, which type checkers do not take for a type.
+_RESULT: Any = RequestResult  # A union, which type checkers do not take for a type.
 
 
 class WorkerIdentity(Record, frozen=True):
@@ -47,7 +47,7 @@ class ChunkLog:
         self.makers: Counter[WorkerIdentity] = Counter()  # Rows by who stored them.
         self._catch_up(most)
 
-    def append(self, results: dict[int, Result]) -> Counters:
+    def append(self, results: dict[int, RequestResult]) -> Counters:
         """Store those results whose rows have none yet, and return their totals."""
         while results := {row: result for row, result in results.items() if row not in self.rows}:
             header = _Header(list(results), Counters(), self._maker)
@@ -76,8 +76,8 @@ class ChunkLog:
             self.makers[header.maker] += len(header.rows)
 
 
-def read_results(store: Store, job_id: str, shard: int, chunk_count: int) -> dict[int, Result]:
-    results: dict[int, Result] = {}
+def read_results(store: Store, job_id: str, shard: int, chunk_count: int) -> dict[int, RequestResult]:
+    results: dict[int, RequestResult] = {}
     for number in range(chunk_count):
         key = keys.chunk(job_id, shard, number)
         if (data := fetch(store, key)) is None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, fields
 
-from warmbatch_worker.result import Failure, Result
+from warmbatch_worker.result import Failure, RequestResult
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Counters:
     def tokens(self) -> int:
         return self.prompt_tokens + self.completion_tokens
 
-    def count(self, result: Result) -> None:
+    def count(self, result: RequestResult) -> None:
         if isinstance(result, Failure):
             self.failed += 1
             return

@@ -17,7 +17,7 @@ from warmbatch.jobs.runner.pinning import pin_job
 from warmbatch.jobs.runner.shard_runner import PinnedJob, RowFault, RunnerContext, ShardRunner
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import WarmbatchError
-from warmbatch_worker.worker import Feed, Worker
+from warmbatch_worker.worker import RequestStream, Worker
 
 OnStored = Callable[[Counters], None]
 
@@ -97,9 +97,9 @@ class _LocalShardTask:
         self._shard = shard
         self._token: str | None = None  # Of the attempt that is stored in advance.
 
-    def run(self, feed: Feed | None, attempts: list[Attempt]) -> None:
+    def run(self, stream: RequestStream | None, attempts: list[Attempt]) -> None:
         try:
-            if not self._run_once(feed, attempts):
+            if not self._run_once(stream, attempts):
                 self._dispatcher.waiting.appendleft(self._shard)
         except BaseException as error:
             self._dispatcher.fail(error)
@@ -116,11 +116,11 @@ class _LocalShardTask:
         self._dispatcher.on_stored(stored)
         return True
 
-    def _run_once(self, feed: Feed | None, attempts: list[Attempt]) -> bool:
+    def _run_once(self, stream: RequestStream | None, attempts: list[Attempt]) -> bool:
         """Return whether it ended without a fault."""
         runner = ShardRunner(self._dispatcher.context, self._dispatcher.job, self._shard, self)
         try:
-            runner.run(feed, attempts)
+            runner.run(stream, attempts)
         except RowFault as fault:
             attempt = replace(runner.attempt, cause=str(fault))
             record_attempt(self._store, self._job_id, self._shard, secrets.token_hex(8), attempt)

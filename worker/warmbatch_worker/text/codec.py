@@ -11,7 +11,7 @@ import xxhash
 from warmbatch_worker.engines.base import Rules, Sample, Score
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.request import Chat, Prompt, Request
-from warmbatch_worker.result import Answer, Choice, Failure, Position, Result, Success, Token
+from warmbatch_worker.result import Answer, Choice, Failure, Position, RequestResult, Success, Token
 from warmbatch_worker.text.decoding import StopFinder, Transcript, Vocabulary
 from warmbatch_worker.text.prompts import PromptEncoder, field_of
 from warmbatch_worker.text.structure import Structure
@@ -104,7 +104,7 @@ class TextCodec:
         except BadRequest as error:
             return error.code != "context_length_exceeded"
 
-    def result(self, request: Request, samples: list[Sample]) -> Result:
+    def result(self, request: Request, samples: list[Sample]) -> RequestResult:
         if failure := next((sample.failure for sample in samples if sample.failure), None):
             return failure
         if request.continuation is not None:

@@ -9,7 +9,7 @@ from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.engines.base import Rules, Sample
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.request import Embedding, Encoding, Prompt, Request, Sampling
-from warmbatch_worker.result import Answer, Result, Success
+from warmbatch_worker.result import Answer, RequestResult, Success
 from warmbatch_worker.text.control_tokens import SEPARATOR
 from warmbatch_worker.text.tokenizing import TextTokenizer, cut
 
@@ -37,7 +37,7 @@ class EmbeddingCodec:
     def fits(self, request: Request, today: float) -> bool:
         return True  # It cuts by tokens, which needs no trials.
 
-    def result(self, request: Request, samples: list[Sample]) -> Result:
+    def result(self, request: Request, samples: list[Sample]) -> RequestResult:
         assert request.embedding
         dimensions = request.embedding.dimensions or self.dimensions
         return Success(

@@ -22,7 +22,7 @@ from warmbatch.jobs.progress.reports import ShardReport, report_so_far
 from warmbatch.jobs.runner.isolation import Attempt, record_attempt
 from warmbatch.jobs.runner.shard_runner import PinnedJob, RunnerContext, ShardRunner
 from warmbatch_worker.errors import CorruptRecord, StoreError
-from warmbatch_worker.worker import Feed
+from warmbatch_worker.worker import RequestStream
 
 _READ_FLAGS_SECONDS = 30.0  # Pausing or stopping a job normally revokes its leases, but that takes Redis.
 _REST_SECONDS = 5.0
@@ -56,13 +56,13 @@ class ShardTask:
         self._is_excused = False
         self._closing = threading.Lock()
 
-    def run(self, feed: Feed | None, attempts: list[Attempt]) -> None:
+    def run(self, stream: RequestStream | None, attempts: list[Attempt]) -> None:
         message = f"Job {self._job_id}, shard {self._shard}: started."
-        event("shard_started", message, careful=not feed, **self._log_fields)
+        event("shard_started", message, careful=not stream, **self._log_fields)
         outcome = "handed_back"
         cause = None
         try:
-            if report := self._runner.run(feed, attempts):
+            if report := self._runner.run(stream, attempts):
                 self._post(report)
                 outcome = "finished"
         except StoreError as error:

@@ -8,7 +8,7 @@ from msgspec import json
 
 from warmbatch.formats.row import Row
 from warmbatch_worker.request import Chat, Embedding, Request
-from warmbatch_worker.result import Answer, Choice, Position, Result, Success, Token
+from warmbatch_worker.result import Answer, Choice, Position, RequestResult, Success, Token
 
 Json = dict[str, Any]
 
@@ -26,7 +26,7 @@ class Origin:
     weights: str = ""
 
 
-def result_line(row: Row, result: Result, origin: Origin) -> bytes:
+def result_line(row: Row, result: RequestResult, origin: Origin) -> bytes:
     name = f"{origin.job_id}-{row.index}"
     line: Json = {"id": f"batch_req_{name}", "custom_id": row.custom_id, "response": None, "error": None}
     if isinstance(result, Success):

@@ -12,7 +12,7 @@ from warmbatch.formats.table.prompt_spec import PromptSpec
 from warmbatch.formats.table.values.json_types import Shape, arrow_type, conform, shape_of_schema
 from warmbatch.validation.json_text import parse_json
 from warmbatch_worker.errors import BadRequest
-from warmbatch_worker.result import Failure, Result, Success
+from warmbatch_worker.result import Failure, RequestResult, Success
 
 _VECTOR = "vector"
 _TEXT = ("output", "string"), ("finish_reason", "string")
@@ -62,7 +62,7 @@ class AnswerColumns:
     def _has_fields(self) -> bool:
         return isinstance(self._shape, dict) and bool(self._shape)
 
-    def cells(self, number: int, result: Result) -> list[Any]:
+    def cells(self, number: int, result: RequestResult) -> list[Any]:
         """A vector is packed float32 here. The columns that name a model are left empty."""
         cells = [None, None, f"Row {number}: {result.message}"] if isinstance(result, Failure) else self._of(result)
         return cells + [None] * (len(self.all) - len(cells))

@@ -12,7 +12,7 @@ from warmbatch.jobs.shards import write_shards
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.result import Failure, Result, Success
+from warmbatch_worker.result import Failure, RequestResult, Success
 
 
 def child_of(store: Store, parent: JobRecord, kind: RetryKind, limits: TokenLimits, now: float) -> JobRecord:
@@ -51,7 +51,7 @@ def shard_retry(store: Store, job: JobRecord) -> Manifest:
     return records.create_if_absent(store, keys.manifest(job.id), manifest)
 
 
-def _is_redone(job: JobRecord, result: Result) -> bool:
+def _is_redone(job: JobRecord, result: RequestResult) -> bool:
     if isinstance(result, Failure):
         return job.retry == "failed"
     return job.retry == "length" and result.cut_off_at is not None and result.cut_off_at < (job.limits.max_tokens or 0)

@@ -18,7 +18,7 @@ from warmbatch.storage.sorter import disk_index
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.request import Request
-from warmbatch_worker.result import Result, Success
+from warmbatch_worker.result import RequestResult, Success
 
 
 def reusable_pin(store: Store, earlier_id: str, team: str, **wanted: str | None) -> ModelPin:
@@ -58,7 +58,9 @@ def reuse_results(store: Store, job: JobRecord, earlier_id: str, shards: int) ->
         for shard in range(shards):
             asked = ((row.index, row.request) for row in read_shard(store, job.id, shard) if row.request)
             found = {at: known.get(_key(request, False)) or known.get(_key(request, True)) for at, request in asked}
-            results: dict[int, Result] = {at: records.decode(Success, data, "") for at, data in found.items() if data}
+            results: dict[int, RequestResult] = {
+                at: records.decode(Success, data, "") for at, data in found.items() if data
+            }
             if any(isinstance(result, Success) and result.truncated for result in results.values()):
                 pin_context(store, job, context_of(earlier_id))  # Its other long texts must be cut at the same length.
             (chunks := ChunkLog(store, job.id, shard)).append(results)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from warmbatch.formats.row import Row
 from warmbatch.jobs.counters import Counters
-from warmbatch_worker.result import Failure, Result
+from warmbatch_worker.result import Failure, RequestResult
 
 _MOST_CAUSES = 100  # Rows choose their field names, so the kinds of failure have no natural bound.
 
@@ -25,7 +25,7 @@ class ResultSummary:
     totals: Counters = field(default_factory=Counters)
     causes: list[FailureCause] = field(default_factory=list)
 
-    def count(self, row: Row, result: Result) -> None:
+    def count(self, row: Row, result: RequestResult) -> None:
         self.totals.count(result)
         if isinstance(result, Failure):
             self._note(FailureCause(result.code, result.param, 1, row.line, result.message))

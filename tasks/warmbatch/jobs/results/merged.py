@@ -13,14 +13,14 @@ from warmbatch.jobs.shards import read_shard
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.result import Failure, Result
+from warmbatch_worker.result import Failure, RequestResult
 
 _SHARDS_AHEAD = 4
 
 
 class MergedRow(NamedTuple):
     row: Row
-    result: Result
+    result: RequestResult
     job: JobRecord
 
 
@@ -78,7 +78,7 @@ class RetryChain:
     def _rows(self, shard: int) -> list[Row]:
         return read_shard(self._store, self.jobs[0].id, shard)
 
-    def _latest(self, shard: int) -> dict[int, tuple[Result, JobRecord]]:
+    def _latest(self, shard: int) -> dict[int, tuple[RequestResult, JobRecord]]:
         return {
             row: (result, job)
             for job, counts in zip(self.jobs, self.chunk_counts, strict=True)

@@ -10,7 +10,7 @@ from warmbatch.jobs.shards import read_shard
 from warmbatch.storage import keys
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.request import Chat, Prompt
-from warmbatch_worker.result import Failure, Result
+from warmbatch_worker.result import Failure, RequestResult
 
 _MOST_CHARACTERS = 4000
 _MOST_SHARDS = 5
@@ -38,7 +38,7 @@ def _finished(store: Store, job_id: str, shard: int) -> Iterator[SampleRow]:
     return (_glimpse(row, results[row.index]) for row in read_shard(store, job_id, shard) if row.index in results)
 
 
-def _glimpse(row: Row, result: Result) -> SampleRow:
+def _glimpse(row: Row, result: RequestResult) -> SampleRow:
     asked = row.line, row.custom_id, _short(_words(row.request.prompts[0])) if row.request else ""
     if isinstance(result, Failure):
         return SampleRow(*asked, None, None, result.message)

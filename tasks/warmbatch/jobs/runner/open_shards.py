@@ -4,13 +4,13 @@ import threading
 from typing import Generic, Protocol, TypeVar
 
 from warmbatch.jobs.runner.isolation import ISOLATE_AFTER_ATTEMPTS, Attempt
-from warmbatch_worker.worker import Feed, Worker
+from warmbatch_worker.worker import RequestStream, Worker
 
 MOST_OPEN_SHARDS = 256  # Reached only by tiny shards, or when each shard has one very long answer left.
 
 
 class RunnableShard(Protocol):
-    def run(self, feed: Feed | None, attempts: list[Attempt]) -> None:
+    def run(self, stream: RequestStream | None, attempts: list[Attempt]) -> None:
         """Call `ShardRunner.run` with these arguments, and deal with whatever comes of it."""
 
 
@@ -39,13 +39,13 @@ class OpenShards(Generic[Task]):
             self._tasks.add(task)
             self._run(task, None, attempts)
             return True
-        if (feed := self._worker.open_feed()) is None:
+        if (stream := self._worker.open_stream()) is None:
             return False
         self._tasks.add(task)
         try:
-            threading.Thread(target=self._run, args=(task, feed, attempts), daemon=True).start()
+            threading.Thread(target=self._run, args=(task, stream, attempts), daemon=True).start()
         except RuntimeError:  # The process may have no more threads.
-            feed.close()
+            stream.close()
             self._remove(task)
             raise
         return True
@@ -60,9 +60,9 @@ class OpenShards(Generic[Task]):
         with self._changed:
             self._changed.wait_for(lambda: not self._tasks, seconds)
 
-    def _run(self, task: Task, feed: Feed | None, attempts: list[Attempt]) -> None:
+    def _run(self, task: Task, stream: RequestStream | None, attempts: list[Attempt]) -> None:
         try:
-            task.run(feed, attempts)
+            task.run(stream, attempts)
         finally:
             self._remove(task)
 

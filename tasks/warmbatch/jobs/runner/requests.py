@@ -11,7 +11,7 @@ from warmbatch.formats.table.requests import RequestBuilder
 from warmbatch.jobs.records import JobRecord, TokenLimits
 from warmbatch.storage import records
 from warmbatch_worker.request import Request
-from warmbatch_worker.result import Result, Success
+from warmbatch_worker.result import RequestResult, Success
 
 Fits = Callable[[Request], bool]  # Whether a request's prompt leaves room for its answer.
 
@@ -35,7 +35,7 @@ class ShardRequests:
                 # What is shared shows in `cached_tokens`, so teams share nothing. No team's name holds a colon.
                 yield row.index, replace(request, cache_salt=f"{job.terms.team}:{request.cache_salt}")
 
-    def with_truncation(self, results: dict[int, Result]) -> dict[int, Result]:
+    def with_truncation(self, results: dict[int, RequestResult]) -> dict[int, RequestResult]:
         """Return the results, with those of truncated rows marked as such."""
         marked = dict(results)
         for index in self._truncated.intersection(results):

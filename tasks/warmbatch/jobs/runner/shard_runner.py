@@ -23,8 +23,8 @@ from warmbatch.jobs.runner.requests import ShardRequests
 from warmbatch.jobs.shards import read_shard
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import StoreError, WarmbatchError
-from warmbatch_worker.result import Result
-from warmbatch_worker.worker import Feed, Worker
+from warmbatch_worker.result import RequestResult
+from warmbatch_worker.worker import RequestStream, Worker
 
 CHUNK_SECONDS = 2.0  # The most finished work that a crash can cost.
 
@@ -76,20 +76,20 @@ class ShardRunner:
         self._row_count = job.manifest.shard_rows[shard]
         self.attempt = Attempt(context.identity.worker)  # What the dispatcher records if this run ends in a fault.
 
-    def run(self, feed: Feed | None, attempts: list[Attempt]) -> ShardReport | None:
+    def run(self, stream: RequestStream | None, attempts: list[Attempt]) -> ShardReport | None:
         """Run the rows that have no result yet. Return the shard's report, or None if rows are left.
 
-        With a feed, which it closes, the rows run beside those of other shards. Without one, the engine must have
+        With a stream, which it closes, the rows run beside those of other shards. Without one, the engine must have
         nothing else, and they run in the small groups that the earlier attempts call for. It raises `RowFault` if a
         row may be at fault.
         """
         began = time.monotonic()
         store, job_id = self._context.store, self._job.record.id
-        with closing(feed) if feed else nullcontext():
+        with closing(stream) if stream else nullcontext():
             log = ChunkLog(store, job_id, self._shard, self._context.identity)
-            if feed:
+            if stream:
                 self._hooks.before_rows(self.attempt)
-                self._run_rows(self._rows_left(log), feed, log)
+                self._run_rows(self._rows_left(log), stream, log)
             else:
                 self._run_in_isolation(attempts, log)
         if len(log.rows) >= self._row_count:
@@ -104,31 +104,31 @@ class ShardRunner:
 
     def _run_in_isolation(self, attempts: list[Attempt], log: ChunkLog) -> None:
         for group in isolation_groups(self._rows_left(log), attempts, log.totals.succeeded):
-            if (feed := self._context.worker.open_feed()) is None:
+            if (stream := self._context.worker.open_stream()) is None:
                 return
-            with closing(feed):
+            with closing(stream):
                 running = [row.index for row in group if row.request]
                 self.attempt = replace(self.attempt, rows=running, succeeded=log.totals.succeeded)
                 self._hooks.before_rows(self.attempt)
-                if not self._run_rows(group, feed, log):
+                if not self._run_rows(group, stream, log):
                     return
 
-    def _run_rows(self, rows: list[Row], feed: Feed, log: ChunkLog) -> bool:
+    def _run_rows(self, rows: list[Row], stream: RequestStream, log: ChunkLog) -> bool:
         """Store the rows' results as they come, and return whether to go on with other rows. It empties the list."""
         if not self._store({row.index: row.failure for row in rows if row.failure}, log):
             return False
         today = self._job.pin.template_time
-        requests = ShardRequests(self._job.record, partial(feed.fits, today=today))
+        requests = ShardRequests(self._job.record, partial(stream.fits, today=today))
         try:
-            feed.submit(requests.of(rows), today)
+            stream.submit(requests.of(rows), today)
             rows.clear()  # One long answer should not keep a whole shard in memory.
-            while not feed.done:
-                is_last_round = feed.stopped
-                results = requests.with_truncation(feed.collect(self._context.chunk_seconds))
+            while not stream.done:
+                is_last_round = stream.stopped
+                results = requests.with_truncation(stream.collect(self._context.chunk_seconds))
                 if not self._store(results, log):
                     return False
-                if feed.error:
-                    raise feed.error
+                if stream.error:
+                    raise stream.error
                 if is_last_round:
                     break
         except StoreError:
@@ -137,7 +137,7 @@ class ShardRunner:
             raise RowFault(safe_message(error)) from error
         return not self._context.worker.is_stopping
 
-    def _store(self, results: dict[int, Result], log: ChunkLog) -> bool:
+    def _store(self, results: dict[int, RequestResult], log: ChunkLog) -> bool:
         """Store the results if they are still wanted, and return whether more are."""
         if not self._hooks.accepts_results():
             return False

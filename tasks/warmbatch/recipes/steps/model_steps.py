@@ -28,7 +28,7 @@ from warmbatch.validation.json_text import parse_json
 from warmbatch.validation.yaml_file import ConfigError, at
 from warmbatch_worker.errors import BadRequest, Refused
 from warmbatch_worker.request import Request
-from warmbatch_worker.result import Answer, Choice, Failure, Result
+from warmbatch_worker.result import Answer, Choice, Failure, RequestResult
 from warmbatch_worker.startup_cache import digest_of
 
 _SCORE_TOKENS = 16
@@ -185,7 +185,7 @@ def _row(index: int, custom_id: str, request: Callable[[Any, int], Request], sub
         return Row(index, index + 1, custom_id, failure=Failure(error.code, _in_keys(str(error)), error.param))
 
 
-def _tokens(result: Result) -> int:
+def _tokens(result: RequestResult) -> int:
     return 0 if isinstance(result, Failure) else result.prompt_tokens + result.completion_tokens
 
 
