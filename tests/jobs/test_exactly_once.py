@@ -15,7 +15,8 @@ from warmbatch.formats.openai.reader import read_rows
 from warmbatch.formats.text_files import open_lines
 from warmbatch.jobs.chunks import ChunkLog, read_results
 from warmbatch.jobs.create.resume import Intent, find_or_create_job
-from warmbatch.jobs.progress.survey import end_if_complete, survey
+from warmbatch.jobs.progress.job_progress import JobProgress
+from warmbatch.jobs.progress.survey import end_if_complete
 from warmbatch.jobs.records import FORMAT, TokenLimits, read_job
 from warmbatch.jobs.results.export import export
 from warmbatch.jobs.shards import read_shard, shard_rows_by_text
@@ -55,7 +56,12 @@ def prepare(store, folder):
 def work(store, job, manifest, worker=None):
     stored = []
     run_shards(
-        store, job, manifest, survey(store, job, manifest).unfinished_shards, worker or fake_worker(), stored.append
+        store,
+        job,
+        manifest,
+        list(JobProgress.from_store(store, job.id, manifest).unfinished_shards()),
+        worker or fake_worker(),
+        stored.append,
     )
     return sum(totals.rows for totals in stored)
 
@@ -65,7 +71,7 @@ def assert_each_row_once(store, job, manifest, path):
     totals = export(store, job, LocalFile(path)).totals
     rows = [(row["custom_id"], row["response"]["body"]["choices"][0]["text"]) for row in read_lines(path)]
     assert rows == [(f"row-{at}", prompt) for at, prompt in enumerate(PROMPTS)]
-    assert totals == survey(store, job, manifest).totals
+    assert totals == JobProgress.from_store(store, job.id, manifest).totals
     assert totals.completion_tokens == sum(range(1, 21))
 
 
@@ -78,7 +84,7 @@ def test_a_job_resumes_after_any_write_fails(tmp_path, output, writes, goes_thro
 
     store = DirectoryStore(failing.root)
     job, manifest = prepare(store, tmp_path)
-    kept = survey(store, job, manifest).totals.rows
+    kept = JobProgress.from_store(store, job.id, manifest).totals.rows
     assert work(store, job, manifest) == len(PROMPTS) - kept
     assert_each_row_once(store, job, manifest, output)
 

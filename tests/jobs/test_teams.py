@@ -11,7 +11,8 @@ from warmbatch.fleet.options import SubmitOptions
 from warmbatch.fleet.submission import new_job
 from warmbatch.jobs.create.inputs import open_input
 from warmbatch.jobs.options import check_options
-from warmbatch.jobs.progress.survey import end_if_complete, survey
+from warmbatch.jobs.progress.job_progress import JobProgress
+from warmbatch.jobs.progress.survey import end_if_complete
 from warmbatch.jobs.records import write_job
 from warmbatch.local.executor import run_shards
 from warmbatch.storage.files.local import LocalFile
@@ -39,7 +40,7 @@ def computed_tokens(store, worker, job, manifest):
     worker.restart()
     run_shards(store, job, manifest, [0], worker, lambda _: None)
     assert end_if_complete(store, job, manifest)
-    return survey(store, job, manifest).totals.prompt_computed
+    return JobProgress.from_store(store, job.id, manifest).totals.prompt_computed
 
 
 def test_a_prefix_is_shared_within_a_team_and_no_salt_reaches_another(store, model_folder):

@@ -1,6 +1,6 @@
 """The files that a command names, checked before any work."""
 
-from warmbatch.jobs.progress.statistics import Figures
+from warmbatch.jobs.progress.statistics import CheckpointStatistics, Statistics
 from warmbatch.jobs.results.export import check_output, output_at
 from warmbatch.storage.addresses import file_at
 from warmbatch.storage.files.base import File
@@ -26,6 +26,6 @@ def outputs(output: str | None, stats: str | None) -> list[Named]:
     return [Named(flag, address) for flag, address in (("--output", output), ("--stats", stats)) if address]
 
 
-def write_statistics(file: File, figures: Figures) -> None:
+def write_statistics(file: File, figures: Statistics | CheckpointStatistics) -> None:
     with file.replace_whole("--stats") as stream:
         stream.write(figures.to_json())

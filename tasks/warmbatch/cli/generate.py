@@ -3,7 +3,8 @@
 from warmbatch.cli.exits import leave, leave_at_once, on_signal
 from warmbatch.cli.output.progress import Progress, showing
 from warmbatch.jobs.counters import Counters
-from warmbatch.jobs.progress.survey import Survey, end_if_complete, first_failure, should_stop
+from warmbatch.jobs.progress.job_progress import JobProgress
+from warmbatch.jobs.progress.survey import end_if_complete, first_failure, should_stop
 from warmbatch.jobs.records import JobRecord, Manifest
 from warmbatch.local.executor import run_shards
 from warmbatch.storage import keys, records
@@ -13,7 +14,7 @@ from warmbatch_worker.worker import Worker
 
 
 def generate(
-    store: Store, job: JobRecord, manifest: Manifest, found: Survey, worker: Worker, max_failed: float | None
+    store: Store, job: JobRecord, manifest: Manifest, found: JobProgress, worker: Worker, max_failed: float | None
 ) -> Counters:
     """Run the unfinished shards and end the job, unless the worker's tokens run out. Returns what this call stored."""
     progress = Progress(manifest.rows, found.totals)
@@ -32,7 +33,7 @@ def generate(
             worker.stop()
 
     with on_signal(interrupt), showing(progress.view):
-        run_shards(store, job, manifest, found.unfinished_shards, worker, on_stored)
+        run_shards(store, job, manifest, list(found.unfinished_shards()), worker, on_stored)
     if end_if_complete(store, job, manifest):
         return progress.own
     if signals:

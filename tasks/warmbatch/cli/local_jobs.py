@@ -11,9 +11,10 @@ from warmbatch.jobs.create.inputs import Input
 from warmbatch.jobs.create.resume import Intent, find_or_create_job
 from warmbatch.jobs.create.retry import shard_retry
 from warmbatch.jobs.create.reuse import reusable_pin
-from warmbatch.jobs.progress.statistics import Effort, Statistics, statistics
+from warmbatch.jobs.progress.job_progress import JobProgress
+from warmbatch.jobs.progress.statistics import RunMeasurements, Statistics, build_statistics
 from warmbatch.jobs.progress.summary import ResultSummary
-from warmbatch.jobs.progress.survey import Survey, end_job, survey
+from warmbatch.jobs.progress.survey import end_job
 from warmbatch.jobs.records import FORMAT, JobRecord, Manifest
 from warmbatch.models.resolve import warm_up
 from warmbatch.notes import note
@@ -30,14 +31,14 @@ class LocalJob:
     job: JobRecord
     manifest: Manifest
     models: Models
-    found: Survey  # Before this command ran anything.
-    effort: Effort = field(default_factory=Effort)
+    found: JobProgress  # Before this command ran anything.
+    effort: RunMeasurements = field(default_factory=RunMeasurements)
     is_whole: bool = False
 
     @property
     def headline(self) -> str:
         job, done = self.job, self.found.totals.rows
-        if not self.found.unfinished_shards:
+        if self.found.is_complete:
             return f"Job {job.id} has no rows left to run."
         rows = f"{self.manifest.rows:,} rows" + (" to retry" if job.retry else "")
         return f"Job {job.id}: {rows} on {job.model}" + (f", {done:,} of them already done." if done else ".")
@@ -46,7 +47,7 @@ class LocalJob:
         earlier = self.manifest.kept.rows + self.found.totals.rows
         reused = summary.totals.rows - self.effort.totals.rows if self.is_whole else earlier
         effort = replace(self.effort, reused_rows=reused)
-        return statistics(self.job, summary.totals.rows, summary, effort, self.manifest.notes)
+        return build_statistics(self.job, summary.totals.rows, summary, effort, self.manifest.notes)
 
 
 def prepare(store: Store, intent: Intent, models: Models, source: Input, reuse: str | None) -> LocalJob:
@@ -66,7 +67,7 @@ def prepare(store: Store, intent: Intent, models: Models, source: Input, reuse: 
         )
     for text in manifest.notes:  # A command that resumes the job does not read its rows again.
         note(text)
-    return LocalJob(job, manifest, models, survey(store, job, manifest))
+    return LocalJob(job, manifest, models, JobProgress.from_store(store, job.id, manifest))
 
 
 def run_all(
@@ -77,7 +78,7 @@ def run_all(
         job, manifest, found, effort = local.job, local.manifest, local.found, local.effort
         print_message(local.headline)
         tokens_left = (token_budget or math.inf) - (found.totals - manifest.reused).tokens
-        if not found.unfinished_shards:
+        if found.is_complete:
             end_job(store, job, found)
         elif tokens_left > 0:
             with on_signal(leave_at_once):

@@ -7,7 +7,7 @@ from warmbatch.cli.exits import leave_at_once, on_signal
 from warmbatch.cli.generate import generate
 from warmbatch.cli.output.terminal import print_message
 from warmbatch.jobs.finalize import finalize
-from warmbatch.jobs.progress.survey import survey
+from warmbatch.jobs.progress.job_progress import JobProgress
 from warmbatch.jobs.records import JobRecord, Manifest
 from warmbatch.models.resolve import check_worker_extra, warm_up
 from warmbatch.models.worker_options import WorkerOptions
@@ -52,7 +52,7 @@ class RecipeWorkers:
 
     def finish(self, store: Store, job: JobRecord, model: StepModel, cache: Store) -> None:
         manifest = records.require(store, keys.manifest(job.id), Manifest)
-        if (found := survey(store, job, manifest)).unfinished_shards:
+        if not (found := JobProgress.from_store(store, job.id, manifest)).is_complete:
             worker = self._worker(model, cache)
             print_message(f"{_title(job.terms.labels['step'])}: {manifest.rows:,} rows on {model.name}.")
             worker.restart()

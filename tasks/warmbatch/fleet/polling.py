@@ -47,7 +47,7 @@ def _nap(board: StateCache | None, job_id: str, seconds: float, glance: float) -
     until, was_counted = time.monotonic() + seconds, False
     with suppress(RedisError):
         while board and time.monotonic() + glance < until:
-            if not (is_counted := board.has_tally(job_id)) and was_counted:
+            if not (is_counted := board.has_progress(job_id)) and was_counted:
                 return
             was_counted = is_counted
             time.sleep(glance)

@@ -9,9 +9,10 @@ from redis import RedisError
 from warmbatch.fleet.redis.registry import WorkerInfo, read_workers, ready_pools, why_unmatched
 from warmbatch.fleet.redis.state_cache import JobHints, StateCache
 from warmbatch.jobs import flags
-from warmbatch.jobs.progress.status import Shards, State, Status, describe, final_status
+from warmbatch.jobs.progress.job_progress import JobProgress
+from warmbatch.jobs.progress.statistics import fleet_statistics
+from warmbatch.jobs.progress.status import Shards, State, Status, final_status, unfinished_status
 from warmbatch.jobs.progress.summary import ResultSummary
-from warmbatch.jobs.progress.tally import Tally
 from warmbatch.jobs.records import JobEnd, JobRecord, Manifest
 from warmbatch.jobs.runner.pinning import read_pin
 from warmbatch.storage import keys, records
@@ -44,35 +45,38 @@ def read_status(store: Store, board: StateCache | None, job: JobRecord, with_det
         assert board
         needs.append(detailed("Redis", str(board.broker.explain(error))))
         board = None
-    tally = hints.tally or (Tally.from_store(store, job.id, manifest) if manifest else Tally(0))
-    tally.fold()
-    (state, closing_at), running = _state(store, job, wanted, manifest, tally, now), len(hints.running_shards(now))
+    manifest_or_empty = manifest or Manifest([])
+    progress = hints.progress or (JobProgress.from_store(store, job.id, manifest) if manifest else JobProgress())
+    state, closing_at = _state(store, job, wanted, manifest, progress, now)
+    running = len(hints.running_shards(now))
     if not running and (setback := hints.setback(now)):
         needs.append(detailed("the store", setback))
     if board and state == "in_progress" and flags.may_run(wanted) and not running:
         needs += [detailed(*each) for each in _worker_needed(store, board, job, hints, now, is_next=not needs)]
-    manifest, whole = manifest or Manifest([]), tally.summary()
-    own, total = whole.totals, sum(map(bool, manifest.shard_rows))
-    whole.merge(ResultSummary(manifest.kept))
-    standing = {
-        "state": state,
-        "closing_at": closing_at,
-        "paused": flags.PAUSED in wanted,
-        "waiting_for": "; and ".join(needs) or None,
-        "shards": Shards(total, total - tally.unfinished.bit_count(), running),
-    }
-    return describe(store, job, manifest, whole, own, now, **standing)
+    summary = progress.summary()
+    summary.merge(ResultSummary(manifest_or_empty.kept))
+    total = sum(map(bool, manifest_or_empty.shard_rows))
+    return unfinished_status(
+        job,
+        manifest_or_empty,
+        fleet_statistics(store, job, manifest_or_empty, summary, progress.totals, now),
+        state=state,
+        closing_at=closing_at,
+        paused=flags.PAUSED in wanted,
+        waiting_for="; and ".join(needs) or None,
+        shards=Shards(total=total, finished=total - progress.unfinished_count, running=running),
+    )
 
 
 def _state(
-    store: Store, job: JobRecord, wanted: set[str], manifest: Manifest | None, tally: Tally, now: float
+    store: Store, job: JobRecord, wanted: set[str], manifest: Manifest | None, progress: JobProgress, now: float
 ) -> tuple[State, float | None]:
     """And since when it has been closing."""
     if flags.VERDICT in wanted:
         verdict = flags.read_stop_reason(store, job.id)
         if verdict and verdict.state == "cancelled":
             return "cancelling", verdict.at or now
-    elif manifest is None or tally.unfinished:
+    elif manifest is None or not progress.is_complete:
         return "in_progress" if manifest else "validating", None
     end = records.read(store, keys.end(job.id), JobEnd)
     return "finalizing", end.ended_at if end else now

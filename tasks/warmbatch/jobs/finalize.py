@@ -3,7 +3,6 @@
 import time
 from collections import Counter
 from functools import partial
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -12,10 +11,11 @@ from warmbatch.jobs import flags
 from warmbatch.jobs.chunks import WorkerIdentity
 from warmbatch.jobs.counters import Counters
 from warmbatch.jobs.deletion import purge_if_deleted
-from warmbatch.jobs.progress.reports import ShardReport, read_report, shares
-from warmbatch.jobs.progress.status import Shards, Status, describe, final_status
+from warmbatch.jobs.progress.job_progress import JobProgress
+from warmbatch.jobs.progress.reports import ShardReport, read_report, rows_by_worker
+from warmbatch.jobs.progress.statistics import fleet_statistics
+from warmbatch.jobs.progress.status import Shards, Status, ended_status, final_status
 from warmbatch.jobs.progress.summary import FailureCause, ResultSummary
-from warmbatch.jobs.progress.survey import survey
 from warmbatch.jobs.records import JobEnd, JobRecord, Manifest
 from warmbatch.jobs.results.batch_files import file_results
 from warmbatch.jobs.results.export import export, output_at
@@ -43,15 +43,14 @@ def finalize(store: Store, job: JobRecord, now: float) -> Status | None:
 
 
 def _conclude(store: Store, job: JobRecord, now: float) -> Status | None:
-    without_rows = partial(describe, store, job, Manifest([]), ResultSummary(), Counters(), now, ended_at=now)
     try:
         if (end := records.read(store, keys.end(job.id), JobEnd) or _end(store, job, now)) is None:
             return None
         if not end.chunk_counts:
-            return without_rows(**_standing(end))
+            return _without_rows(store, job, end)
         status = _sum_up(store, job, end)
     except (CorruptRecord, Refused) as error:
-        return without_rows(state="failed", error=str(error))
+        return _without_rows(store, job, JobEnd("failed", now, [], str(error)))
     try:
         if job.terms.output:
             export(store, job, output_at(job.terms.output, job.question is not None), job.terms.formula_guard)
@@ -70,8 +69,8 @@ def _conclude(store: Store, job: JobRecord, now: float) -> Status | None:
 def _end(store: Store, job: JobRecord, now: float) -> JobEnd | None:
     verdict = flags.read_stop_reason(store, job.id)
     manifest = records.read(store, keys.manifest(job.id), Manifest)
-    found = manifest and survey(store, job, manifest)
-    if found and not found.unfinished_shards:  # Then a verdict has come too late to matter.
+    found = manifest and JobProgress.from_store(store, job.id, manifest)
+    if found and found.is_complete:  # Then a verdict has come too late to matter.
         end = JobEnd("completed", now, found.chunk_counts)
     elif verdict:
         end = JobEnd(
@@ -88,9 +87,10 @@ def _end(store: Store, job: JobRecord, now: float) -> JobEnd | None:
     return records.create_if_absent(store, keys.end(job.id), end)
 
 
-def _standing(end: JobEnd) -> dict[str, Any]:
-    why = {"error": end.error, "error_code": end.code, "error_line": end.line}
-    return {"state": end.state, "closing_at": end.decided_at or end.ended_at, **why}
+def _without_rows(store: Store, job: JobRecord, end: JobEnd) -> Status:
+    manifest = Manifest([])
+    statistics = fleet_statistics(store, job, manifest, ResultSummary(), Counters(), end.ended_at)
+    return ended_status(job, manifest, statistics, end, shards=Shards(), workers=[])
 
 
 def _sum_up(store: Store, job: JobRecord, end: JobEnd) -> Status:
@@ -110,8 +110,8 @@ def _sum_up(store: Store, job: JobRecord, end: JobEnd) -> Status:
         cause = FailureCause(lineage.absence.code, None, absent, None, lineage.absence.message)
         whole.merge(ResultSummary(Counters(failed=absent), [cause]))
     shards = Shards(sum(map(bool, manifest.shard_rows)), finished)
-    standing = _standing(end) | {"ended_at": end.ended_at}
-    return describe(store, job, manifest, whole, own, end.ended_at, shards=shards, workers=shares(makers), **standing)
+    statistics = fleet_statistics(store, job, manifest, whole, own, end.ended_at)
+    return ended_status(job, manifest, statistics, end, shards=shards, workers=rows_by_worker(makers))
 
 
 def _shard_sums(store: Store, lineage: RetryChain, manifest: Manifest, shard: int) -> tuple[ResultSummary, ShardReport]:

@@ -19,7 +19,7 @@ from warmbatch.formats.openai.writer import NEVER_RUN
 from warmbatch.jobs.create.inputs import open_input
 from warmbatch.jobs.create.resume import Intent
 from warmbatch.jobs.options import InputOptions
-from warmbatch.jobs.progress.statistics import Statistics, Sweep
+from warmbatch.jobs.progress.statistics import CheckpointStatistics, Statistics
 from warmbatch.jobs.records import TokenLimits
 from warmbatch.jobs.results.export import export, export_sweep, output_at
 from warmbatch.jobs.shards import SHARD_ROWS
@@ -106,7 +106,7 @@ def run(
         run_all(storage, jobs, settings, wishes.token_budget, max_failed)
         figures = _export(storage, jobs, results, wishes.formula_guard, is_sweep=bool(swept))
         if stats:
-            write_statistics(file_at(stats), Sweep(figures) if swept else figures[0])
+            write_statistics(file_at(stats), CheckpointStatistics(figures) if swept else figures[0])
         print_message(labelled("Output", output))
     if not jobs[0].is_whole:
         raise WarmbatchError(

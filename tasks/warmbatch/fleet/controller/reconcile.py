@@ -24,7 +24,7 @@ from warmbatch.jobs import deletion, flags, stop_conditions
 from warmbatch.jobs.finalize import finalize
 from warmbatch.jobs.flags import StopReason
 from warmbatch.jobs.progress import timeline
-from warmbatch.jobs.progress.tally import Tally
+from warmbatch.jobs.progress.job_progress import JobProgress
 from warmbatch.jobs.records import JobRecord, Manifest
 from warmbatch.storage import keys
 from warmbatch.storage.store.base import Store
@@ -103,7 +103,7 @@ class Controller:
     def _tend(self, active: ActiveJob, hints: JobHints, now: float) -> bool:
         """Returns whether the job's shards may run."""
         job = active.job
-        active.was_touched |= bool(hints.holders or not hints.tally or hints.tally.news)
+        active.was_touched |= bool(hints.holders or not hints.progress or hints.progress.partial or hints.spent_reports)
         if not job or flags.OPEN not in active.marks:
             if self._is_abandoned(active, hints, now):
                 self._chores.start(active.id, partial(self._store.delete_all, keys.marks(active.id)))
@@ -113,16 +113,16 @@ class Controller:
             active.marks.add(flags.VERDICT)
         if not flags.may_run(active.marks):
             self._board.revoke(job.id, hints.running_shards(now))
-        if flags.VERDICT in active.marks or (hints.tally and not hints.tally.unfinished):
+        if flags.VERDICT in active.marks or (hints.progress and hints.progress.is_complete):
             self._chores.start(job.id, partial(self._finish, job, now))
             return False
-        if hints.tally and hints.holders:
-            self._note_progress(active, hints.tally, now)
+        if hints.progress and hints.holders:
+            self._note_progress(active, hints.progress, now)
         return bool(active.manifest) and flags.may_run(active.marks)
 
-    def _note_progress(self, active: ActiveJob, tally: Tally, now: float) -> None:
+    def _note_progress(self, active: ActiveJob, progress: JobProgress, now: float) -> None:
         first, last = active.points = active.points or [timeline.Point(now, 0, 0, 0)] * 2
-        if point := timeline.next_point(last, first.at, tally.summary().totals, now):
+        if point := timeline.next_point(last, first.at, progress.totals, now):
             active.points = [first, point]
             timeline.note_point(self._store, active.id, point)
 
@@ -130,7 +130,7 @@ class Controller:
         if not active.manifest:
             is_abandoned = not active.ticket and self._is_abandoned(active, hints, now)
             return stop_conditions.ABANDONED if is_abandoned else stop_conditions.past_deadline(job, now)
-        hints.tally = tally = self._count(job, active.manifest, hints)
+        hints.progress = progress = self._count(job, active.manifest, hints)
         reason = why_unmatched(job, active.pin, set(self._turns)) if flags.may_run(active.marks) else None
         give_up_at = (hints.give_up_at or now + self._match_wait) if reason else None
         if give_up_at != hints.give_up_at:
@@ -138,14 +138,14 @@ class Controller:
         if reason and give_up_at and now >= give_up_at:
             return stop_conditions.unmatched(reason, self._match_wait)
         judges = stop_conditions.failing_too_much, stop_conditions.over_budget
-        found = (judge(job, active.manifest, tally) for judge in judges)
+        found = (judge(job, active.manifest, progress) for judge in judges)
         return stop_conditions.past_deadline(job, now) or next(filter(None, found), None)
 
-    def _count(self, job: JobRecord, manifest: Manifest, hints: JobHints) -> Tally:
-        tally = hints.tally or Tally.from_store(self._store, job.id, manifest)
-        if (used_news := tally.fold()) or not hints.tally:
-            self._board.post_tally(job.id, tally, used_news)
-        return tally
+    def _count(self, job: JobRecord, manifest: Manifest, hints: JobHints) -> JobProgress:
+        progress = hints.progress or JobProgress.from_store(self._store, job.id, manifest)
+        if hints.spent_reports or not hints.progress:
+            self._board.post_progress(job.id, progress, hints.spent_reports)
+        return progress
 
     def _is_abandoned(self, active: ActiveJob, hints: JobHints, now: float) -> bool:
         active.unattended_since = None if hints.is_held(CUTTING, now) else active.unattended_since or now
@@ -153,7 +153,7 @@ class Controller:
 
     def _finish(self, job: JobRecord, now: float) -> None:
         status = finalize(self._store, job, now)
-        self._board.forget(job.id)  # If the tally was wrong, it is now counted afresh.
+        self._board.forget(job.id)  # If the progress was wrong, it is now counted afresh.
         if status:
             self._metrics.ended.labels(status.state).inc()
             message = f"Job {job.id} {status.state}: {status.rows.succeeded:,} of {status.rows.total:,} rows succeeded."
@@ -162,8 +162,8 @@ class Controller:
     def _publish(self, runnable: list[_Runnable]) -> None:
         backlog: dict[str, int] = defaultdict(int)
         for active, hints in runnable:
-            assert active.job and hints.tally
-            backlog[active.job.model] += hints.tally.unfinished.bit_count()
+            assert active.job and hints.progress
+            backlog[active.job.model] += hints.progress.unfinished_count
         publish_backlog(self._board.redis, self._board.fleet, backlog)
         self._metrics.backlog.show({(model,): shards for model, shards in backlog.items()})
 

@@ -10,9 +10,9 @@ import msgspec
 from warmbatch.fleet.redis import leases, redis_keys
 from warmbatch.fleet.redis.broker import Broker
 from warmbatch.fleet.redis.leases import Holder
+from warmbatch.jobs.progress.job_progress import JobProgress
 from warmbatch.jobs.progress.reports import ShardReport
 from warmbatch.jobs.progress.summary import ResultSummary
-from warmbatch.jobs.progress.tally import Tally
 from warmbatch.jobs.records import FORMAT
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
@@ -44,7 +44,8 @@ def found_fleet(store: Store) -> str:
 
 @dataclass
 class JobHints:
-    tally: Tally | None = None
+    progress: JobProgress | None = None
+    spent_reports: list[int] = field(default_factory=list)  # Finished shards whose own report is still in Redis.
     holders: dict[str, Holder] = field(default_factory=dict)  # Of its leases, expired ones too.
     give_up_at: float | None = None  # Set while no worker matches.
     last_setback: tuple[float, str] = (0.0, "")
@@ -61,7 +62,7 @@ class JobHints:
         return {int(name) for name in self.holders if name.isdecimal() and self.is_held(name, now)}
 
     def free_shards(self, now: float) -> Iterator[int]:
-        unfinished = self.tally.unfinished_shards() if self.tally else ()
+        unfinished = self.progress.unfinished_shards() if self.progress else ()
         return (shard for shard in unfinished if not self.is_held(str(shard), now))
 
 
@@ -105,19 +106,19 @@ class StateCache:
             pipeline.hgetall(self.job_key(job_id))
         return [_parse(fields) for fields in pipeline.execute()]
 
-    def has_tally(self, job_id: str) -> bool:
+    def has_progress(self, job_id: str) -> bool:
         return bool(self.redis.hexists(self.job_key(job_id), _TALLY))
 
     def post_news(self, job_id: str, shard: int, report: ShardReport) -> None:
         self._post(job_id, f"{_NEWS}{shard}", records.encode(report))
 
-    def post_tally(self, job_id: str, tally: Tally, used_news: Iterable[int] = ()) -> None:
+    def post_progress(self, job_id: str, progress: JobProgress, spent_reports: Iterable[int] = ()) -> None:
         """One that overwrites a better one is still true: the shards that it lacks are queued and report again."""
         key, pipeline = self.job_key(job_id), self.redis.pipeline()
-        pipeline.hset(key, _TALLY, msgspec.json.encode((f"{tally.unfinished:x}", tally.finished)))
-        for shard, report in tally.news.items():
+        pipeline.hset(key, _TALLY, msgspec.json.encode((f"{progress.unfinished_mask:x}", progress.finished)))
+        for shard, report in progress.partial.items():
             pipeline.hsetnx(key, f"{_NEWS}{shard}", records.encode(report))
-        for shard in used_news:
+        for shard in spent_reports:
             pipeline.hdel(key, f"{_NEWS}{shard}")
         pipeline.expire(key, leases.KEY_SECONDS).execute()
 
@@ -163,5 +164,8 @@ def _parse(fields: dict[bytes, bytes]) -> JobHints:
             hints.last_setback = msgspec.json.decode(value, type=tuple[float, str])
     if counted := fields.get(_TALLY.encode()):
         unfinished, finished = msgspec.json.decode(counted, type=tuple[str, ResultSummary])
-        hints.tally = Tally(int(unfinished, 16), finished, news)
+        hints.progress = JobProgress(unfinished_mask=int(unfinished, 16), finished=finished)
+        for shard, report in news.items():
+            hints.progress.add(shard, report)
+        hints.spent_reports = [shard for shard in news if shard not in hints.progress.partial]
     return hints

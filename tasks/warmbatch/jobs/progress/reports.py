@@ -1,4 +1,4 @@
-"""What each shard has come to, and who did the work."""
+"""How far one shard has got: the counters of its stored rows, and the workers that stored them."""
 
 import sys
 from collections import Counter
@@ -26,36 +26,45 @@ class WorkerRows:
 
 
 class ShardReport(Record, frozen=True):
-    """Stored once the shard is finished, so that nobody has to read its chunks for their sums."""
+    """A shard's counters. A finished shard's report is stored, so that nobody has to read its chunks for them."""
 
     finished: bool
     chunks: int
-    summary: ResultSummary  # Has its causes only when stored.
+    summary: ResultSummary  # Only a stored report has the causes of the failures.
     workers: list[WorkerRows]
-    seconds: float = 0.0  # That the last worker spent on it.
+    seconds: float = 0.0  # The time that the last worker spent on the shard.
 
 
-def shares(rows_by_maker: Counter[WorkerIdentity]) -> list[WorkerRows]:
-    """Largest first."""
-    return [WorkerRows(by.worker, by.device, by.model_version, rows) for by, rows in rows_by_maker.most_common()]
+def rows_by_worker(counts: Counter[WorkerIdentity]) -> list[WorkerRows]:
+    """List how many rows each worker stored, the largest number first."""
+    return [
+        WorkerRows(worker=identity.worker, device=identity.device, model_version=identity.model_version, rows=rows)
+        for identity, rows in counts.most_common()
+    ]
 
 
 def report_so_far(log: ChunkLog, finished: bool = False) -> ShardReport:
-    return ShardReport(finished, log.length, ResultSummary(log.totals), shares(log.makers))
+    return ShardReport(
+        finished=finished, chunks=log.length, summary=ResultSummary(log.totals), workers=rows_by_worker(log.makers)
+    )
 
 
 def file_report(store: Store, job_id: str, shard: int, log: ChunkLog, seconds: float) -> ShardReport:
+    """Store the report of a finished shard. If another worker stored one first, return that one."""
     summary = ResultSummary(log.totals)
     if log.totals.failed:
-        summary, results = ResultSummary(), read_results(store, job_id, shard, log.length)
+        summary = ResultSummary()
+        results = read_results(store, job_id, shard, log.length)
         for row in read_shard(store, job_id, shard):
             summary.count(row, results[row.index])
-    report = ShardReport(True, log.length, summary, shares(log.makers), round(seconds, 3))
+    report = ShardReport(
+        finished=True, chunks=log.length, summary=summary, workers=rows_by_worker(log.makers), seconds=round(seconds, 3)
+    )
     return records.create_if_absent(store, keys.report(job_id, shard), report)
 
 
 def read_report(store: Store, job_id: str, shard: int, rows: int, chunks: int = sys.maxsize) -> ShardReport:
-    """Of a shard with that many rows, counting at most that many chunks."""
+    """Return the report of a shard that has `rows` rows in all, counting at most its first `chunks` chunks."""
     report = records.read(store, keys.report(job_id, shard), ShardReport) if chunks else None
     if report and report.chunks <= chunks:
         return report
@@ -64,5 +73,6 @@ def read_report(store: Store, job_id: str, shard: int, rows: int, chunks: int = 
 
 
 def begun_shards(store: Store, job_id: str, manifest: Manifest) -> Iterator[tuple[int, ShardReport]]:
+    """Yield the number and the report of each shard that has a chunk."""
     shards = map(int, store.folders(keys.chunks(job_id)))
     return in_parallel(lambda shard: (shard, read_report(store, job_id, shard, manifest.shard_rows[shard])), shards)

@@ -7,16 +7,18 @@ from msgspec import Struct
 
 from warmbatch.jobs.counters import Counters
 from warmbatch.jobs.progress.summary import FailureCause, ResultSummary
-from warmbatch.jobs.records import JobRecord
+from warmbatch.jobs.records import JobRecord, JobStart, Manifest
+from warmbatch.storage import keys, records
+from warmbatch.storage.store.base import Store
 from warmbatch_worker.worker import Memory, WorkerProfile
 
 
-class Model(Struct, frozen=True):
+class ModelStatistics(Struct, frozen=True):
     name: str
     version: str | None
 
 
-class Generator(Struct, frozen=True, omit_defaults=True):
+class WorkerStatistics(Struct, frozen=True, omit_defaults=True):
     device: str
     dtype: str
     engine: str
@@ -27,17 +29,16 @@ class Generator(Struct, frozen=True, omit_defaults=True):
     padded_share: float | None = None
 
     @classmethod
-    def of(cls, profile: WorkerProfile, padded_share: float | None) -> "Generator":
-        compiling = None if profile.graphs is None else profile.startup["warm_up"]
+    def of(cls, profile: WorkerProfile, padded_share: float | None) -> "WorkerStatistics":
         return cls(
-            profile.device,
-            profile.dtype,
-            profile.engine,
-            profile.variant,
-            profile.agreement,
-            profile.graphs,
-            compiling,
-            padded_share and round(padded_share, 4),
+            device=profile.device,
+            dtype=profile.dtype,
+            engine=profile.engine,
+            variant=profile.variant,
+            agreement=profile.agreement,
+            graphs=profile.graphs,
+            compile_seconds=None if profile.graphs is None else profile.startup["warm_up"],
+            padded_share=None if padded_share is None else round(padded_share, 4),
         )
 
 
@@ -83,12 +84,13 @@ class Speculation(Struct, frozen=True):
 
     @classmethod
     def of(cls, totals: Counters) -> "Speculation | None":
-        drafted, accepted = totals.drafted, totals.accepted
-        return cls(drafted, accepted, round(accepted / drafted, 4)) if drafted else None
+        if not totals.drafted:
+            return None
+        return cls(totals.drafted, totals.accepted, acceptance_rate=round(totals.accepted / totals.drafted, 4))
 
 
 class TableSettings(Struct, frozen=True):
-    """As the rows had them, given or by default. Embeddings and scores have neither."""
+    """The settings that a table's rows ran with, given or by default. Embeddings and scores have neither."""
 
     max_tokens: int | None
     temperature: float | None
@@ -97,18 +99,14 @@ class TableSettings(Struct, frozen=True):
     def of(cls, job: JobRecord) -> "TableSettings | None":
         if job.question is None:
             return None
-        return cls(job.limits.max_tokens or job.question.body.get("max_tokens"), job.question.body.get("temperature"))
+        body = job.question.body
+        return cls(max_tokens=job.limits.max_tokens or body.get("max_tokens"), temperature=body.get("temperature"))
 
 
-class Figures(Struct, frozen=True):
-    def to_json(self) -> bytes:
-        return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
-
-
-class Statistics(Figures, frozen=True):
+class Statistics(Struct, frozen=True):
     job: str
-    model: Model
-    worker: Generator | None
+    model: ModelStatistics
+    worker: WorkerStatistics | None
     rows: Rows
     tokens: Tokens
     seconds: Seconds
@@ -120,16 +118,24 @@ class Statistics(Figures, frozen=True):
     speculation: Speculation | None = None
     notes: list[str] = msgspec.field(default_factory=list)
 
+    def to_json(self) -> bytes:
+        return _indented_json(self)
 
-class Sweep(Figures, frozen=True):
+
+class CheckpointStatistics(Struct, frozen=True):
+    """The statistics of a `run` that compares several checkpoints, each of which is a job."""
+
     checkpoints: list[Statistics]
+
+    def to_json(self) -> bytes:
+        return _indented_json(self)
 
 
 @dataclass
-class Effort:
-    """What one command, or the fleet, did for a job. Without rows left to run, there is no worker."""
+class RunMeasurements:
+    """What one command, or the fleet, measured while it ran a job. If no row was left to run, there is no profile."""
 
-    totals: Counters = field(default_factory=Counters)
+    totals: Counters = field(default_factory=Counters)  # The rows that were computed in `run_seconds`.
     reused_rows: int = 0
     prepare_seconds: float = 0.0
     run_seconds: float = 0.0
@@ -137,28 +143,73 @@ class Effort:
     memory: Memory | None = None
     padded_share: float | None = None
 
+    def per_second(self, amount: int) -> float:
+        return round(amount / self.run_seconds, 2) if self.run_seconds else 0.0
 
-def statistics(job: JobRecord, rows: int, summary: ResultSummary, effort: Effort, notes: list[str]) -> Statistics:
-    whole, own, profile, memory = summary.totals, effort.totals, effort.profile, effort.memory
+
+def build_statistics(
+    job: JobRecord, total_rows: int, summary: ResultSummary, measured: RunMeasurements, notes: list[str]
+) -> Statistics:
+    """Combine the summary of all of a job's results with what was measured while some of them were computed."""
+    totals = summary.totals
+    profile = measured.profile
+    memory = measured.memory
     phases = profile.startup if profile else {}
-    amounts = own.rows, own.tokens, own.completion_tokens
     return Statistics(
         job=job.id,
-        model=Model(job.model, profile.version if profile else job.model_version or None),
-        worker=Generator.of(profile, effort.padded_share) if profile else None,
-        rows=Rows(rows, whole.succeeded, whole.failed, whole.cut_off, effort.reused_rows, whole.truncated),
-        tokens=Tokens(whole.prompt_tokens, whole.prompt_computed, whole.completion_tokens, whole.reasoning_tokens),
+        model=ModelStatistics(name=job.model, version=profile.version if profile else job.model_version or None),
+        worker=WorkerStatistics.of(profile, measured.padded_share) if profile else None,
+        rows=Rows(
+            total=total_rows,
+            succeeded=totals.succeeded,
+            failed=totals.failed,
+            cut_off=totals.cut_off,
+            reused=measured.reused_rows,
+            truncated=totals.truncated,
+        ),
+        tokens=Tokens(
+            prompt=totals.prompt_tokens,
+            prompt_computed=totals.prompt_computed,
+            completion=totals.completion_tokens,
+            reasoning=totals.reasoning_tokens,
+        ),
         seconds=Seconds(
-            prepare=round(effort.prepare_seconds, 3),
+            prepare=round(measured.prepare_seconds, 3),
             startup=round(sum(phases.values()), 3),
-            run=round(effort.run_seconds, 3),
-            first_token=round(whole.first_token_seconds / whole.succeeded, 4) if whole.succeeded else None,
+            run=round(measured.run_seconds, 3),
+            first_token=round(totals.first_token_seconds / totals.succeeded, 4) if totals.succeeded else None,
         ),
         startup=phases,
-        per_second=Rates(*(round(amount / effort.run_seconds, 2) if effort.run_seconds else 0.0 for amount in amounts)),
-        memory=MemoryUse(memory.in_use, memory.peak, memory.total) if memory else None,
+        per_second=Rates(
+            rows=measured.per_second(measured.totals.rows),
+            tokens=measured.per_second(measured.totals.tokens),
+            completion_tokens=measured.per_second(measured.totals.completion_tokens),
+        ),
+        memory=MemoryUse(in_use=memory.in_use, peak=memory.peak, total=memory.total) if memory else None,
         failures=sorted(summary.causes, key=lambda cause: (-cause.rows, cause.line or 0)),
         table=TableSettings.of(job),
-        speculation=Speculation.of(whole),
+        speculation=Speculation.of(totals),
         notes=notes,
     )
+
+
+def fleet_statistics(
+    store: Store, job: JobRecord, manifest: Manifest, summary: ResultSummary, own: Counters, now: float
+) -> Statistics:
+    """Return the statistics of a job that no single process measured, timed from when its first worker began.
+
+    `summary` includes the rows that a retry kept from earlier jobs, and `own` leaves them out.
+    """
+    measured = RunMeasurements(
+        totals=own - manifest.reused,
+        reused_rows=manifest.kept.rows + manifest.reused.rows,
+        prepare_seconds=manifest.seconds,
+    )
+    if start := records.read(store, keys.start(job.id), JobStart):
+        measured.profile = start.profile
+        measured.run_seconds = max(0.0, now - start.at)
+    return build_statistics(job, manifest.rows + manifest.kept.rows, summary, measured, manifest.notes)
+
+
+def _indented_json(document: Struct) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(document)) + b"\n"

@@ -1,15 +1,13 @@
 """A job's state beside its statistics: what `status --json` prints."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec import Struct, field
 from msgspec.structs import asdict, replace
 
-from warmbatch.jobs.counters import Counters
 from warmbatch.jobs.progress.reports import WorkerRows
-from warmbatch.jobs.progress.statistics import Effort, Statistics, statistics
-from warmbatch.jobs.progress.summary import ResultSummary
-from warmbatch.jobs.records import JobRecord, JobStart, Manifest
+from warmbatch.jobs.progress.statistics import Statistics
+from warmbatch.jobs.records import JobEnd, JobRecord, Manifest
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 
@@ -23,7 +21,7 @@ class Shards(Struct, frozen=True):
 
 
 class Status(Statistics, frozen=True):
-    """The defaults describe a job whose statistics `run` stored."""
+    """A job's state and statistics. The defaults complete a stored record that has only the statistics."""
 
     state: State = "completed"
     error: str | None = None
@@ -51,23 +49,62 @@ class Status(Statistics, frozen=True):
         return self.state in ("completed", "failed", "expired", "cancelled")
 
 
-def describe(
-    store: Store, job: JobRecord, manifest: Manifest, whole: ResultSummary, own: Counters, now: float, **standing: Any
+def unfinished_status(
+    job: JobRecord,
+    manifest: Manifest,
+    statistics: Statistics,
+    *,
+    state: State,
+    closing_at: float | None,
+    paused: bool,
+    waiting_for: str | None,
+    shards: Shards,
 ) -> Status:
-    """`own` leaves out what a retry kept. `standing` has the fields of `Status` that change."""
-    effort = Effort(own - manifest.reused, manifest.kept.rows + manifest.reused.rows, manifest.seconds)
-    if start := records.read(store, keys.start(job.id), JobStart):
-        effort.profile, effort.run_seconds = start.profile, max(0.0, now - start.at)
-    figures = statistics(job, manifest.rows + manifest.kept.rows, whole, effort, manifest.notes)
-    return _with_terms(Status(**asdict(figures), validated_at=manifest.at, **standing), job)
+    """Return the status of a job that has no final status yet."""
+    status = Status(
+        **asdict(statistics),
+        state=state,
+        paused=paused,
+        waiting_for=waiting_for,
+        shards=shards,
+        validated_at=manifest.at,
+        closing_at=closing_at,
+    )
+    return _with_job_options(status, job)
+
+
+def ended_status(
+    job: JobRecord,
+    manifest: Manifest,
+    statistics: Statistics,
+    end: JobEnd,
+    *,
+    shards: Shards,
+    workers: list[WorkerRows],
+) -> Status:
+    """Return the status of a job that has ended, to be stored as its final status."""
+    status = Status(
+        **asdict(statistics),
+        state=end.state,
+        error=end.error,
+        error_code=end.code,
+        error_line=end.line,
+        shards=shards,
+        workers=workers,
+        validated_at=manifest.at,
+        closing_at=end.decided_at or end.ended_at,
+        ended_at=end.ended_at,
+    )
+    return _with_job_options(status, job)
 
 
 def final_status(store: Store, job: JobRecord) -> Status | None:
+    """Read the job's stored final status, or return None if it has not been finalized."""
     status = records.read(store, keys.statistics(job.id), Status)
-    return status and _with_terms(status, job)
+    return _with_job_options(status, job) if status else None
 
 
-def _with_terms(status: Status, job: JobRecord) -> Status:
+def _with_job_options(status: Status, job: JobRecord) -> Status:
     return replace(
         status,
         created_at=job.created_at,

@@ -1,12 +1,10 @@
-"""How far a job has got, read from the store alone."""
+"""Ends a job that runs locally, or stops it early."""
 
 import time
-from dataclasses import dataclass
 
 from warmbatch.formats.row import Row
 from warmbatch.jobs.chunks import ChunkLog, read_results
-from warmbatch.jobs.counters import Counters
-from warmbatch.jobs.progress.reports import begun_shards
+from warmbatch.jobs.progress.job_progress import JobProgress
 from warmbatch.jobs.records import JobEnd, JobRecord, Manifest
 from warmbatch.jobs.shards import read_shard
 from warmbatch.storage import keys, records
@@ -16,31 +14,13 @@ from warmbatch_worker.result import Failure
 _WORTH_STOPPING_ROWS = 100  # With fewer rows left, a whole output is worth more than the time saved.
 
 
-@dataclass(frozen=True)
-class Survey:
-    totals: Counters
-    unfinished_shards: list[int]
-    chunk_counts: list[int]
-
-
-def survey(store: Store, job: JobRecord, manifest: Manifest) -> Survey:
-    totals, chunk_counts = Counters(), [0] * len(manifest.shard_rows)
-    unfinished = {shard for shard, rows in enumerate(manifest.shard_rows) if rows}
-    for shard, report in begun_shards(store, job.id, manifest):
-        totals += report.summary.totals
-        chunk_counts[shard] = report.chunks
-        if report.finished:
-            unfinished.remove(shard)
-    return Survey(totals, sorted(unfinished), chunk_counts)
-
-
 def end_if_complete(store: Store, job: JobRecord, manifest: Manifest) -> JobEnd | None:
-    found = survey(store, job, manifest)
-    return None if found.unfinished_shards else end_job(store, job, found)
+    found = JobProgress.from_store(store, job.id, manifest)
+    return end_job(store, job, found) if found.is_complete else None
 
 
-def end_job(store: Store, job: JobRecord, found: Survey) -> JobEnd:
-    assert not found.unfinished_shards
+def end_job(store: Store, job: JobRecord, found: JobProgress) -> JobEnd:
+    assert found.is_complete
     return records.create_if_absent(store, keys.end(job.id), JobEnd("completed", time.time(), found.chunk_counts))
 
 

@@ -7,7 +7,7 @@ from warmbatch.concurrency import in_parallel
 from warmbatch.formats.openai.writer import NEVER_RUN
 from warmbatch.formats.row import Row
 from warmbatch.jobs.chunks import read_results
-from warmbatch.jobs.progress.survey import survey
+from warmbatch.jobs.progress.job_progress import JobProgress
 from warmbatch.jobs.records import FinalState, JobEnd, JobRecord, Manifest, ModelPin, read_job
 from warmbatch.jobs.shards import read_shard
 from warmbatch.storage import keys, records
@@ -46,7 +46,7 @@ class RetryChain:
         if self._end:
             self.chunk_counts.append(self._end.chunk_counts)
         elif manifest := records.read(store, keys.manifest(job.id), Manifest):
-            self.chunk_counts.append(survey(store, job, manifest).chunk_counts)
+            self.chunk_counts.append(JobProgress.from_store(store, job.id, manifest).chunk_counts)
         else:
             raise Refused(f"Job {job.id} has no rows yet: its input is still being checked.")
         if not self.chunk_counts[-1]:
