@@ -1,5 +1,7 @@
 """The `warmbatch` program."""
 
+import atexit
+import gc
 import os
 import signal
 
@@ -10,6 +12,8 @@ def main() -> None:
     if os.getpid() == 1:  # A container's first process gets no signal that it has no handler for.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda received, _: os._exit(128 + received))
+    # At exit, Python would search the model libraries' millions of objects for garbage, which takes seconds.
+    atexit.register(gc.freeze)
     from warmbatch.cli import app
 
     app.main()
