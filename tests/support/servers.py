@@ -2,6 +2,8 @@
 
 import http.client
 import os
+import socket
+import sys
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -39,7 +41,9 @@ class Redis:
     def __init__(self, folder, *settings):
         require("valkey-server", "redis-server")
         folder.mkdir()
-        self.folder, self.port = folder, free_port()
+        self.folder = folder
+        self.port = free_port()
+        self._reservation = _reserve(self.port)
         self.url = f"redis://127.0.0.1:{self.port}/0"
         self._settings = [setting.format(port=self.port) for setting in settings]
         self.start()
@@ -56,6 +60,16 @@ class Redis:
 
     def __exit__(self, *_):
         self.kill()
+        self._reservation.close()
+
+
+def _reserve(port):
+    """Keep other programs from being given the port while its server is down. Connections are still refused."""
+    reservation = socket.socket()
+    if sys.platform == "linux":  # Elsewhere it would keep the server out too.
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind(("127.0.0.1", port))
+    return reservation
 
 
 class Exchange(BaseHTTPRequestHandler):

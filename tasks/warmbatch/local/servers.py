@@ -29,8 +29,14 @@ def find_program(*names: str) -> str:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
+    """Return a loopback port for a server that is about to start.
+
+    Closing a connection from the server's side leaves the port in TIME_WAIT. For that minute the kernel hands it to
+    nobody else, while a server that asks for it by number, with SO_REUSEADDR as they all do, still gets it.
+    """
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()):
+        listener.accept()[0].close()
+        return int(listener.getsockname()[1])
 
 
 def start_redis(folder: Path, port: int, *settings: str) -> Process:
