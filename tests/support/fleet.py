@@ -3,15 +3,13 @@
 import json
 import os
 import signal
-import subprocess
-import sys
 import time
-from pathlib import Path
 
 import psutil
 import redis
 
 from support.batches import completion, line
+from support.fork_server import COMMAND, FLEET_LIBRARIES, MODEL_LIBRARIES, ForkedProcess
 from warmbatch import Client
 from warmbatch.fleet.redis import redis_keys
 from warmbatch.jobs.runner.isolation import read_attempts
@@ -44,9 +42,11 @@ def gated(count, gate="go"):
     return [f"{at:04} gate {gate}" if at % 2 else f"{at:04}" for at in range(count)]
 
 
-class Process(subprocess.Popen):
+class LoggedProcess:
+    """Adds what the tests do with a fleet's process to a class like `Popen`. Its output is in the file `log`."""
+
     def events(self, name=None):
-        """Every line must be JSON."""
+        """Return the log's entries, or those of one event. Every line must be JSON."""
         entries = [json.loads(text) for text in self.log.read_text().split("\n")[:-1]]
         return [entry for entry in entries if name in (None, entry["event"])]
 
@@ -59,6 +59,10 @@ class Process(subprocess.Popen):
 
     def thaw(self):
         self.send_signal(signal.SIGCONT)
+
+
+class FleetProcess(LoggedProcess, ForkedProcess):
+    pass
 
 
 class Fleet:
@@ -77,16 +81,15 @@ class Fleet:
         for process in self.processes:
             process.kill()
             process.wait()
-            print(f"--- {process.args[3:]}\n{process.log.read_text()[-3000:]}")
+            print(f"--- {process.args[1:]}\n{process.log.read_text()[-3000:]}")
 
     def start(self, *arguments, main="support.fleet_main", **variables):
+        """Start a command. With `main="warmbatch"` its model is real."""
         variables = {name: str(value) for name, value in variables.items()}
-        paths = filter(None, [str(Path(__file__).parent.parent), os.environ.get("PYTHONPATH")])
-        variables |= {"GATES": str(self.folder / "gates"), "PYTHONPATH": os.pathsep.join(paths)}
+        environment = os.environ | self.variables | variables | {"GATES": str(self.folder / "gates")}
+        module, libraries = (COMMAND, MODEL_LIBRARIES) if main == "warmbatch" else (main, FLEET_LIBRARIES)
         log = self.folder / f"{arguments[0]}-{len(self.processes)}.log"
-        with log.open("wb") as output:
-            command = [sys.executable, "-m", main, *map(str, arguments)]
-            process = Process(command, env=os.environ | self.variables | variables, stdout=output, stderr=output)
+        process = FleetProcess(module, arguments, stdout=log, stderr=log, env=environment, libraries=libraries)
         process.log = log
         self.processes.append(process)
         return process

@@ -101,7 +101,7 @@ def interrupted(create):
     return call
 
 
-if __name__ == "__main__":
+def main():
     resolve.start_worker = start_worker
     resolve.find_model = lambda name, *_: ModelSource(name, os.environ.get("VERSION", "v1"))
     process.FORMAT = int(os.environ.get("FORMAT", process.FORMAT))
@@ -111,3 +111,7 @@ if __name__ == "__main__":
         kind.create = interrupted(kind.create)
     assert "torch" not in sys.modules
     app.main()
+
+
+if __name__ == "__main__":
+    main()

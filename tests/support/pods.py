@@ -10,7 +10,7 @@ from itertools import count
 from pathlib import Path
 
 from support.chart import pod_of, program
-from support.fleet import Process
+from support.fleet import LoggedProcess
 
 
 class Node:
@@ -83,7 +83,7 @@ class Node:
         return str(path)
 
 
-class Pod(Process):
+class Pod(LoggedProcess, subprocess.Popen):
     def passes(self, probe):
         asked = self.container[f"{probe}Probe"]
         return self.get(asked["httpGet"]["port"], asked["httpGet"]["path"]) is not None
