@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import sys
@@ -18,6 +19,25 @@ for variable in [name for name in os.environ if name.startswith("WARMBATCH_")]:
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Hide the libraries that the test modules import from the garbage collector.
+
+    Their millions of objects live as long as the process, and each full collection would spend a second on them.
+    """
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_sessionfinish():
+    gc.collect()  # This reports what the tests left open, and lets the exit skip libraries that were imported late.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
@@ -94,23 +114,35 @@ def minio_port(tmp_path_factory):
         yield port
 
 
-@pytest.fixture
-def s3(minio_port, monkeypatch):
-    """A proxy before a fresh bucket. Set its `fault`; its `client` goes around it."""
+@pytest.fixture(scope="session")
+def minio_client(minio_port):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        use_only_s3_at(minio_port, monkeypatch)
+        return boto3.session.Session().client("s3")
+
+
+def use_only_s3_at(port, monkeypatch):
+    """Replace the developer's own AWS settings with those of a server on loopback."""
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         monkeypatch.delenv(name)
+    variables = {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_ACCESS_KEY_ID": servers.ACCESS_KEY,
+        "AWS_SECRET_ACCESS_KEY": servers.SECRET_KEY,
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "no_proxy": "127.0.0.1",
+    }
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+
+
+@pytest.fixture
+def s3(minio_port, minio_client, monkeypatch):
+    """Yield a proxy in front of a fresh bucket. Set its `fault` to make S3 misbehave; its `client` goes around it."""
     with servers.proxy(minio_port) as proxy:
-        variables = {
-            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{proxy.server_port}",
-            "AWS_ACCESS_KEY_ID": servers.ACCESS_KEY,
-            "AWS_SECRET_ACCESS_KEY": servers.SECRET_KEY,
-            "AWS_CONFIG_FILE": os.devnull,
-            "AWS_EC2_METADATA_DISABLED": "true",
-            "no_proxy": "127.0.0.1",
-        }
-        for name, value in variables.items():
-            monkeypatch.setenv(name, value)
-        proxy.client = boto3.session.Session().client("s3", endpoint_url=f"http://127.0.0.1:{minio_port}")
+        use_only_s3_at(proxy.server_port, monkeypatch)
+        proxy.client = minio_client
         proxy.bucket = uuid.uuid4().hex
         proxy.url = f"s3://{proxy.bucket}"
         proxy.client.create_bucket(Bucket=proxy.bucket)

@@ -20,10 +20,13 @@ PATIENCE = 120  # Only a test that is failing ever waits this long.
 
 
 def until(condition):
+    """Return the condition's first true value. It is asked ever more rarely, since asking may cost S3 requests."""
     deadline = time.monotonic() + PATIENCE
+    pause = 0.02
     while not (value := condition()):
-        assert time.monotonic() < deadline, "it never came to pass"
-        time.sleep(0.03)
+        assert time.monotonic() < deadline, f"The condition was still false after {PATIENCE} seconds."
+        time.sleep(pause)
+        pause = min(1.25 * pause, 0.25)
     return value
 
 
