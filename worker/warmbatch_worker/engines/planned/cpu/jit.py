@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 
 import numba
 import xxhash
+from numba.core.caching import UserProvidedCacheLocator
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -22,6 +23,15 @@ def _cache_folder() -> str:
 
 _CACHE_FOLDER = _cache_folder()
 
+
+class KernelCacheLocator(UserProvidedCacheLocator):  # type: ignore[misc]
+    """Lets all installed copies of the same kernels share a cache, where Numba would keep one for each path."""
+
+    @classmethod
+    def get_suitable_cache_subpath(cls, py_file: str) -> str:
+        return f"numba-{numba.__version__}"
+
+
 # With OpenMP, kernels share torch's threads. On macOS a second copy of that library aborts the process instead.
 if numba.config.THREADING_LAYER == "default":
     first = ["workqueue", "omp"] if sys.platform == "darwin" else ["omp", "workqueue"]
@@ -32,9 +42,12 @@ def kernel(function: Function) -> Function:
     """A function that Python calls, whose `prange` loop runs on all cores."""
     compiled = numba.njit(parallel=True, nogil=True, error_model="numpy")(function)
     users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _CACHE_FOLDER
+    users_locators = numba.config.CACHE_LOCATOR_CLASSES
+    numba.config.CACHE_LOCATOR_CLASSES = f"{__name__}.KernelCacheLocator,InTreeCacheLocator,UserWideCacheLocator"
     with suppress(RuntimeError):  # No folder is writable: compile at every start.
         compiled.enable_caching()
     numba.config.CACHE_DIR = users_folder
+    numba.config.CACHE_LOCATOR_CLASSES = users_locators
     return cast(Function, compiled)
 
 
