@@ -41,6 +41,8 @@ class Option:
     variable: str | bool = True
     # In a variable, the values of a list are on a line each, because they may hold spaces.
     one_per_line: bool = False
+    # The command line passes its text on, for the field's own validator: 15m becomes 900.0 there.
+    as_text: bool = False
     # With "always", the flag names a file that holds the value. With "also", `--name-file` does.
     from_file: Literal["always", "also"] | None = None
 
@@ -72,6 +74,11 @@ def fraction(value: float) -> None:
 def finite(value: float) -> None:
     if not math.isfinite(value):
         raise ValueError("give a finite number")
+
+
+def port_number(value: int) -> None:
+    if not 1 <= value <= 65535:
+        raise ValueError("give a port from 1 to 65535")
 
 
 class BadOption(Refused):

@@ -27,7 +27,7 @@ from warmbatch_worker.errors import CorruptRecord, Refused
 log = logging.getLogger(__name__)
 
 
-class Direct:
+class DirectBackend:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 

@@ -27,7 +27,7 @@ from warmbatch_worker.errors import Refused, WarmbatchError
 _PART_BYTES = 16 * 2**20
 
 
-class Remote:
+class RemoteBackend:
     board = None
 
     def __init__(self, url: str, key: str | None) -> None:

@@ -1,175 +1,292 @@
-"""The options that say how an input is read, checked once for the command line, the client and the Celery task."""
+"""The options of a job, each declared once. See `warmbatch_worker.options` for what a declaration holds.
+
+The flags of `run`, `plan`, `submit` and `schedule add`, the client's keywords, the API's body, the Celery task and a
+recipe's steps all come from these classes. `fleet.options` adds those that only a fleet has.
+"""
 
 import codecs
-import difflib
 import io
-from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstraints, ValidationError
 
 from warmbatch.formats.bodies.chat import ChatBody
 from warmbatch.formats.bodies.validation import check_body
 from warmbatch.formats.table.prompt_spec import MAX_TOKENS, TEMPERATURE, PromptSpec
-from warmbatch_worker.config.settings import flag_of
-from warmbatch_worker.errors import BadRequest, Refused
+from warmbatch.jobs.shards import SHARD_ROWS
+from warmbatch.validation.problems import first_problem
+from warmbatch_worker.errors import BadRequest
+from warmbatch_worker.options import BadOption, Option, option_name
 
-Count = Annotated[int, Field(gt=0, lt=2**63)]
-Text = Annotated[str, StringConstraints(min_length=1, max_length=1024)]
-_Template = Annotated[str, StringConstraints(min_length=1, max_length=2**24)]
-
-_SAMPLING = (
-    *("temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty"),
-    *("stop", "min_tokens", "ignore_eos"),
-)
-_CONSTRAINTS = {"json_schema": "json", "regex": "regex", "choice": "choice", "grammar": "grammar"}
-_FOR_ANSWERS = (*_SAMPLING, *_CONSTRAINTS, "thinking_budget")
-_FOR_PROMPTS = ("system", "raw", "thinking")
-_FOR_TEXT = (*_FOR_ANSWERS, *_FOR_PROMPTS)
-_FOR_EMBEDDINGS = ("dimensions", "prompt_name", "prompt_prefix")
-_FOR_TABLES = (*_FOR_TEXT, *_FOR_EMBEDDINGS, "id_column", "truncate", "backslash_escapes", "formula_guard")
+_UNLIMITED_THINKING = 2**31 - 1
 
 
-def _codec(name: str) -> str:
+def _codec_name(name: str) -> str:
     try:
         return codecs.lookup(io.TextIOWrapper(io.BytesIO(), name).encoding).name
     except LookupError:
         raise ValueError("should name a text encoding, such as cp1251 or shift_jis") from None
 
 
-Encoding = Annotated[Text, AfterValidator(_codec)]
+Count = Annotated[int, Field(gt=0, lt=2**63)]
+Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
+Text = Annotated[str, StringConstraints(min_length=1, max_length=1024)]
+Encoding = Annotated[Text, AfterValidator(_codec_name)]
+FormulaGuard = Annotated[bool, Option("In CSV output, put ' before a cell that a spreadsheet would run.")]
+_LongText = Annotated[str, StringConstraints(min_length=1, max_length=2**24)]
+
+
+def _for_answers(help: str, metavar: str | None = None, **more: Any) -> Option:
+    """Declare an option that changes answers."""
+    return Option(help, metavar=metavar, changes_answers=True, **more)
 
 
 class Options(BaseModel):
+    """The base of all that users write: no value is converted, and no unknown name passes."""
+
     model_config = ConfigDict(strict=True, frozen=True, extra="forbid", allow_inf_nan=False)
 
+    def given(self, names: Collection[str]) -> dict[str, Any]:
+        """Return the values of those of the named options that are not at their default."""
+        fields = type(self).model_fields
+        return {name: value for name, value in self if name in names and value != fields[name].default}
 
-class InputOptions(Options):
-    prompt: _Template | None = None
-    messages: Text | None = None
-    embed: Text | None = None
-    score: Text | None = None
-    system: _Template | None = None
-    raw: bool = False
-    id_column: Text | None = None
-    truncate: Text | None = None
-    encoding: Encoding | None = None
-    backslash_escapes: bool = False
-    formula_guard: bool = True
 
-    # A request's own rules check these.
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    frequency_penalty: float | None = None
-    presence_penalty: float | None = None
-    repetition_penalty: float | None = None
-    stop: list[Text] | Text | None = None
-    min_tokens: int | None = None
-    ignore_eos: bool = False
-    json_schema: dict[str, Any] | None = None
-    regex: _Template | None = None
-    choice: list[Text] | None = None
-    grammar: _Template | None = None
-    thinking: bool | None = None
-    thinking_budget: int | None = None
-    dimensions: int | None = None
-    prompt_name: Text | None = None
-    prompt_prefix: Annotated[str, StringConstraints(max_length=2**16)] | None = None
+class TableOptions(Options):
+    """How a table's rows are read and become prompts."""
 
-    max_tokens: Count | None = None
-    limit: Count | None = None
-    offset: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    token_budget: Count | None = None
-    reuse: Text | None = None
-    adapters: list[Text] = Field(default_factory=list)  # The names by which rows may choose one.
+    help_panel: ClassVar[str] = "Tables"
+
+    prompt: Annotated[
+        _LongText | None, _for_answers("Each row's prompt, such as 'Translate: {{ text }}'.", "JINJA", from_file="also")
+    ] = None
+    messages: Annotated[Text | None, _for_answers("A column of chat messages, instead of a prompt.", "COLUMN")] = None
+    embed: Annotated[Text | None, _for_answers("Embed this column's text.", "COLUMN")] = None
+    score: Annotated[
+        Text | None, _for_answers("Give the log-likelihood of this column's text, after any prompt.", "COLUMN")
+    ] = None
+    system: Annotated[_LongText | None, _for_answers("The system message.", "JINJA", from_file="also")] = None
+    raw: Annotated[bool, _for_answers("Continue the prompt, without the chat template.")] = False
+    id_column: Annotated[
+        Text | None, _for_answers("Each row's own id, which seeds it instead of its position.", "COLUMN")
+    ] = None
+    truncate: Annotated[Text | None, _for_answers("Shorten this cell where a row is too long.", "COLUMN")] = None
+    backslash_escapes: Annotated[bool, _for_answers('Read \\" as a quote in a CSV cell, as Spark writes it.')] = False
+    formula_guard: FormulaGuard = True
+
+
+class SamplingOptions(Options):
+    """How tokens are drawn. Each goes into the requests under its own name, and a request's rules check its range."""
+
+    help_panel: ClassVar[str] = "Sampling, for tables"
+
+    temperature: Annotated[
+        float | None, _for_answers(f"From 0 to 2. The default is {TEMPERATURE:g}, which is greedy.", "X")
+    ] = None
+    top_p: Annotated[float | None, _for_answers("Sample among the likeliest tokens that add up to this.", "X")] = None
+    top_k: Annotated[int | None, _for_answers("Sample among the likeliest N tokens.", "N")] = None
+    min_p: Annotated[float | None, _for_answers("Drop tokens below this share of the likeliest.", "X")] = None
+    frequency_penalty: Annotated[
+        float | None, _for_answers("From -2 to 2. It lowers a token each time that the answer has it.", "X")
+    ] = None
+    presence_penalty: Annotated[
+        float | None, _for_answers("From -2 to 2. It lowers the tokens that the answer already has.", "X")
+    ] = None
+    repetition_penalty: Annotated[float | None, _for_answers("Above 1, it discourages repeats.", "X")] = None
+    stop: Annotated[list[Text] | Text | None, _for_answers("End an answer at this text.", "TEXT")] = None
+    min_tokens: Annotated[int | None, _for_answers("No answer ends before this many tokens.", "N")] = None
+    ignore_eos: Annotated[bool, _for_answers("Go on past the end token.")] = False
+
+
+class ConstraintOptions(Options):
+    """What answers must look like. At most one may be given."""
+
+    help_panel: ClassVar[str] = "Structured answers, for tables"
+
+    json_schema: Annotated[
+        dict[str, Any] | None,
+        _for_answers("Answers follow this schema, and its properties become columns.", "FILE", from_file="always"),
+    ] = None
+    regex: Annotated[_LongText | None, _for_answers("Answers match this regular expression.", "PATTERN")] = None
+    choice: Annotated[list[Text] | None, _for_answers("The allowed answers.", "TEXT")] = None
+    grammar: Annotated[
+        _LongText | None, _for_answers("Answers follow this GBNF or Lark grammar.", "FILE", from_file="always")
+    ] = None
+
+
+class ThinkingOptions(Options):
+    help_panel: ClassVar[str] = "Reasoning, for tables"
+
+    thinking: Annotated[bool | None, _for_answers("Whether a reasoning model thinks before it answers.")] = None
+    thinking_budget: Annotated[int | None, _for_answers("End the thinking after this many tokens.", "N")] = None
+
+
+class EmbeddingOptions(Options):
+    help_panel: ClassVar[str] = "Embeddings, for tables"
+
+    dimensions: Annotated[int | None, _for_answers("Keep the first N numbers of each vector.", "N")] = None
+    prompt_name: Annotated[Text | None, _for_answers("Use this one of the model's own prompts.", "NAME")] = None
+    prompt_prefix: Annotated[
+        Annotated[str, StringConstraints(max_length=2**16)] | None, _for_answers("Put this before each text.", "TEXT")
+    ] = None
+
+
+_FOR_ANSWERS = (*SamplingOptions.model_fields, *ConstraintOptions.model_fields, "thinking_budget")
+_FOR_PROMPTS = ("system", "raw", "thinking")
+_FOR_EMBEDDINGS = tuple(EmbeddingOptions.model_fields)
+_FOR_TABLES = (*TableOptions.model_fields, *_FOR_ANSWERS, *_FOR_PROMPTS, *_FOR_EMBEDDINGS)
+
+
+class InputOptions(EmbeddingOptions, ThinkingOptions, ConstraintOptions, SamplingOptions, TableOptions):
+    """All that turns an input into requests."""
+
+    help_panel: ClassVar[str] = "Job"
+
+    encoding: Annotated[
+        Encoding | None, _for_answers("The encoding of an input that is not UTF-8, such as cp1252.", "NAME")
+    ] = None
+    max_tokens: Annotated[
+        Count | None, _for_answers(f"Replaces every row's token limit. For tables the default is {MAX_TOKENS}.", "N")
+    ] = None
+    # WARMBATCH_LIMIT belongs to `jobs`, and must not cut a job short.
+    limit: Annotated[Count | None, Option("Take only the first N rows.", metavar="N", variable=False)] = None
+    offset: Annotated[int, Field(ge=0, lt=2**63), Option("Leave out the first N rows.", metavar="N")] = 0
+    token_budget: Annotated[
+        Count | None, Option("Stop once the finished rows have used this many tokens.", metavar="N")
+    ] = None
+    reuse: Annotated[Text | None, Option("Take this job's embeddings for unchanged texts.", metavar="JOB")] = None
+    # WARMBATCH_ADAPTER belongs to workers.
+    adapters: Annotated[
+        list[Text], _for_answers("The workers' adapters that rows choose.", "NAME", cli_name="adapter", variable=False)
+    ] = Field(default_factory=list)
 
     @property
     def is_table(self) -> bool:
-        return bool(self._given("prompt", "messages", "embed", "score"))
+        return bool(self.prompt or self.messages or self.embed or self.score)
 
     def question(self) -> PromptSpec | None:
-        """Refuses the options that do not go together."""
-        if len(kinds := self._given("prompt", "messages", "embed")) > 1:
-            raise Refused(f"{kinds[0]} and {kinds[1]} cannot be combined; leave one out.")
+        """Return what is asked of each row of a table, or None for a Batch file. Refuse options that conflict."""
+        self._refuse_together("prompt", "messages", "embed")
         if not self.is_table:
-            if stray := self._given(*_FOR_TABLES):
-                raise Refused(f"{stray[0]} is for tables; add --prompt or --embed, or put it in a Batch file's rows.")
+            fix = f"add {option_name('prompt')} or {option_name('embed')}, or put it in a Batch file's rows"
+            self._refuse(_FOR_TABLES, f"is for tables; {fix}")
             return None
-        if self.embed and self.adapters:
-            raise Refused("Rows to embed choose no adapter; give one --adapter PATH, without a name.")
-        foreign = {
-            "embed": (*_FOR_TEXT, "max_tokens", "score"),
-            "score": (*_FOR_ANSWERS, "max_tokens", *_FOR_EMBEDDINGS, "reuse", *_FOR_PROMPTS * (not kinds)),
-            "prompt": (*_FOR_EMBEDDINGS, "reuse"),
-            "messages": (*_FOR_EMBEDDINGS, "reuse", "raw"),
-        }
-        for kind, names in foreign.items():
-            if getattr(self, kind) and (stray := self._given(*names)):
-                raise Refused(f"{stray[0]} does not apply to --{kind}; leave it out.")
-        if self.raw and (stray := self._given("system", "thinking", "thinking_budget")):
-            raise Refused(f"{stray[0]} needs the chat template, which --raw skips; leave one out.")
-        if self.thinking is False and self.thinking_budget:
-            raise Refused("--no-thinking and --thinking-budget cannot be combined; leave one out.")
-        body = self._values(*_FOR_EMBEDDINGS) if self.embed else self._thinking() if self.score else self._text_body()
-        asked = self.prompt, self.system, self.messages, self.embed, self.id_column, self.truncate
-        return PromptSpec(*asked, self.raw or not kinds, body, self.score, tuple(sorted(set(self.adapters))))
+        self._refuse_idle_options()
+        if self.embed:
+            body = self.given(_FOR_EMBEDDINGS)
+        elif self.score:
+            body = self._thinking_switch()
+        else:
+            body = self._text_body()
+        return PromptSpec(
+            prompt=self.prompt,
+            system=self.system,
+            messages=self.messages,
+            embed=self.embed,
+            id_column=self.id_column,
+            truncate=self.truncate,
+            raw=self.raw or not (self.prompt or self.messages or self.embed),
+            body=body,
+            score=self.score,
+            adapters=tuple(sorted(set(self.adapters))),
+        )
 
-    def _thinking(self) -> dict[str, Any]:
+    def _refuse_idle_options(self) -> None:
+        """Refuse the options that would have no effect on this kind of table job."""
+        if self.embed and self.adapters:
+            message = (
+                f"Rows to embed choose no adapter; leave out the names in {option_name('adapters')}, and give the "
+                "worker one --adapter PATH."
+            )
+            raise BadOption(message, "adapters")
+        if self.embed:
+            self._refuse_with("embed", *_FOR_ANSWERS, *_FOR_PROMPTS, "max_tokens", "score")
+        if self.score:
+            self._refuse_with("score", *_FOR_ANSWERS, "max_tokens", *_FOR_EMBEDDINGS, "reuse")
+            if not self.prompt and not self.messages:
+                self._refuse_with("score", *_FOR_PROMPTS)
+        if self.prompt:
+            self._refuse_with("prompt", *_FOR_EMBEDDINGS, "reuse")
+        if self.messages:
+            self._refuse_with("messages", *_FOR_EMBEDDINGS, "reuse", "raw")
+        if self.raw:
+            reason = f"needs the chat template, which {option_name('raw')} skips; leave one out"
+            self._refuse(("system", "thinking", "thinking_budget"), reason)
+        if self.thinking is False and self.thinking_budget:
+            self._refuse_together("thinking", "thinking_budget")
+
+    def _thinking_switch(self) -> dict[str, Any]:
         return {} if self.thinking is None else {"chat_template_kwargs": {"enable_thinking": self.thinking}}
 
     def _text_body(self) -> dict[str, Any]:
-        body: dict[str, Any] = {
-            "max_tokens": max(MAX_TOKENS, self.min_tokens or 0),
-            "temperature": TEMPERATURE,
-        } | self._values(*_SAMPLING)
-        if body["temperature"] == 0 and (idle := self._given("top_p", "top_k", "min_p")):
-            raise Refused(f"{idle[0]} has no effect at temperature 0, which is the default; add --temperature.")
-        body |= self._thinking()
-        if self.thinking or self.thinking_budget is not None:  # With a budget, a model that cannot think says so.
-            body["thinking_token_budget"] = 2**31 - 1 if self.thinking_budget is None else self.thinking_budget
-        if len(flags := self._given(*_CONSTRAINTS)) > 1:
-            raise Refused(f"{flags[0]} and {flags[1]} cannot be combined; leave one out.")
-        if flags:
-            body["structured_outputs"] = {
-                _CONSTRAINTS[name]: value for name, value in self._values(*_CONSTRAINTS).items()
-            }
-            _check_enforceable(flags[0], body["structured_outputs"])
+        body: dict[str, Any] = {"max_tokens": max(MAX_TOKENS, self.min_tokens or 0), "temperature": TEMPERATURE}
+        body |= self.given(SamplingOptions.model_fields)
+        if body["temperature"] == 0:
+            reason = f"has no effect at temperature 0, which is the default; add {option_name('temperature')}"
+            self._refuse(("top_p", "top_k", "min_p"), reason)
+        body |= self._thinking_switch()
+        if self.thinking_budget is not None:
+            body["thinking_token_budget"] = self.thinking_budget
+        elif self.thinking:  # With a budget, a model that cannot think says so.
+            body["thinking_token_budget"] = _UNLIMITED_THINKING
+        self._refuse_together(*ConstraintOptions.model_fields)
+        for name, value in self.given(ConstraintOptions.model_fields).items():
+            body["structured_outputs"] = {"json" if name == "json_schema" else name: value}
+            _check_enforceable(name, body["structured_outputs"])
         return body
 
-    def _values(self, *names: str) -> dict[str, Any]:
-        """Those that are not the default."""
-        defaults = type(self).model_fields
-        return {name: getattr(self, name) for name in names if getattr(self, name) is not defaults[name].default}
+    def _refuse(self, names: Collection[str], reason: str) -> None:
+        """Refuse the first of these options that was given."""
+        for name, value in self.given(names).items():
+            raise BadOption(f"{option_name(name, value)} {reason}.", name)
 
-    def _given(self, *names: str) -> list[str]:
-        return [flag_of(name, value) for name, value in self._values(*names).items()]
+    def _refuse_with(self, kind: str, *names: str) -> None:
+        self._refuse(names, f"does not apply to {option_name(kind)}; leave it out")
+
+    def _refuse_together(self, *names: str) -> None:
+        given = self.given(names)
+        if len(given) > 1:
+            first, second, *_ = (option_name(name, value) for name, value in given.items())
+            raise BadOption(f"{first} and {second} cannot be combined; leave one out.", next(iter(given)))
 
 
-def _check_enforceable(flag: str, wishes: dict[str, Any]) -> None:
+class JobOptions(InputOptions):
+    """The options of a job wherever it runs."""
+
+    help_panel: ClassVar[str] = "Job"
+
+    model: Annotated[
+        Text | None,
+        _for_answers("Replaces the rows' model: a hub id, folder or s3://…, or the name that workers serve.", "NAME"),
+    ] = None
+    seed: Annotated[Seed, _for_answers("Seeds the rows that have no seed.", "N")] = 0
+    max_failed: Annotated[
+        Annotated[float, Field(ge=0, le=1)] | None,
+        Option("Accept up to this share of failed rows, and stop past it.", metavar="FRACTION"),
+    ] = None
+    shard_rows: Annotated[Count, Option("The most rows in a shard.", metavar="N")] = SHARD_ROWS
+
+
+def _check_enforceable(name: str, structured_outputs: dict[str, Any]) -> None:
     from warmbatch_worker.text.constraints.grammars import check_constraint
 
+    request = {"messages": [{"role": "user", "content": ""}], "structured_outputs": structured_outputs}
     try:
-        body = check_body(ChatBody, {"messages": [{"role": "user", "content": ""}], "structured_outputs": wishes})
-        if constraint := body.constraint():
+        if constraint := check_body(ChatBody, request).constraint():
             check_constraint(constraint)
     except (BadRequest, TypeError) as error:
-        raise Refused(f"{flag} is not valid: {error}") from None
+        raise BadOption(f"{option_name(name)} is not valid: {error}", name) from None
 
 
 Kind = TypeVar("Kind", bound=Options)
 
 
 def check_options(kind: type[Kind], given: Mapping[str, Any]) -> Kind:
-    """None stands for the default."""
+    """Return the options, or refuse the first that is wrong. A value of None stands for the default."""
     try:
         return kind.model_validate({name: value for name, value in given.items() if value is not None})
     except ValidationError as error:
-        problem = error.errors(include_url=False)[0]
-    name = str(problem["loc"][0])
-    if problem["type"] == "extra_forbidden":
-        near = difflib.get_close_matches(name, kind.model_fields, n=1)
-        raise Refused(f"There is no option {name!r}; " + (f"did you mean {near[0]!r}?" if near else "remove it."))
-    rule = problem["msg"].removeprefix("Value error, ").partition(" after validation")[0]
-    raise Refused(f"The option {name} is not valid: {rule[0].lower()}{rule[1:]}; it is {problem['input']!r:.80}.")
+        problem = first_problem(error.errors(), kind)
+    name = str(problem.location[0])
+    raise BadOption(problem.message(option_name(name), noun="option", spell=option_name), name)

@@ -2,26 +2,26 @@
 
 import time
 from itertools import islice
-from typing import Annotated, Any
+from typing import Any
 
 from msgspec.structs import replace
-from pydantic import AfterValidator, Field
+from pydantic import Field
 
-from warmbatch.fleet.options import RunOptions, SubmitOptions
+from warmbatch.fleet.options import SubmitOptions
 from warmbatch.fleet.submission import check_fleet_output
 from warmbatch.formats.table.requests import RequestBuilder
 from warmbatch.formats.text_files import read_text
 from warmbatch.jobs.create.inputs import open_input
 from warmbatch.jobs.options import Options, Text, check_options
 from warmbatch.recipes.definition.recipe_file import RecipeFile, parse_recipe_file
-from warmbatch.recipes.definition.spec import Name
 from warmbatch.recipes.state.records import FORMAT
 from warmbatch.recipes.state.run_context import RunContext, is_dated
 from warmbatch.schedules.copies import delete_copies, local_inputs, stored_copies, with_inputs_copied
-from warmbatch.schedules.cron import check_cron, check_timezone, due_times
+from warmbatch.schedules.cron import due_times
 from warmbatch.schedules.launching import job_options
+from warmbatch.schedules.options import DECIDED_BY_SCHEDULE, ScheduleOptions
 from warmbatch.schedules.policy import next_due
-from warmbatch.schedules.records import Overlap, Schedule, definition_log, last_trigger, latest_definition, read_launch
+from warmbatch.schedules.records import Schedule, definition_log, last_trigger, latest_definition, read_launch
 from warmbatch.storage import records
 from warmbatch.storage.addresses import file_at, is_remote
 from warmbatch.storage.overwrites import Named, check_overwrites
@@ -29,18 +29,8 @@ from warmbatch.storage.store.base import Store
 from warmbatch.validation.yaml_file import YamlFile, at, checked
 from warmbatch_worker.errors import Refused
 
-_OWN_OPTIONS = ("seed", "output", "priority", "labels", "retention", "idempotency_key")
 
-
-class Timing(RunOptions):
-    name: Name
-    cron: Annotated[str, AfterValidator(check_cron)]
-    timezone: Annotated[str, AfterValidator(check_timezone)] = "UTC"
-    overlap: Overlap = "skip"
-    catch_up: Annotated[int, Field(ge=0, le=100)] = 1
-
-
-class _Declared(Timing):
+class _Declared(ScheduleOptions):
     recipe: str | None = None  # As text, since Helm would sort a schema's properties.
     input: Text | None = None
     options: dict[str, Any] = Field(default_factory=dict)
@@ -50,10 +40,10 @@ class _Declarations(Options):
     schedules: list[_Declared]
 
 
-def define(timing: Timing, work: RecipeFile | str, options: dict[str, Any]) -> Schedule:
+def define(timing: ScheduleOptions, work: RecipeFile | str, options: dict[str, Any]) -> Schedule:
     """`work` is a recipe, or a job's input. It checks all that needs no file."""
     script, input = (work, None) if isinstance(work, RecipeFile) else (None, work)
-    values = {name: getattr(timing, name) for name in Timing.model_fields}
+    values = timing.model_dump(include=set(ScheduleOptions.model_fields))
     values["seed"] = (script.recipe.seed if script else 0) if timing.seed is None else timing.seed
     schedule = Schedule(FORMAT, **values, script=script, input=input, options=options)
     occasions = _coming(schedule)
@@ -185,7 +175,7 @@ def _coming(schedule: Schedule) -> list[RunContext]:
 
 
 def _check_job(schedule: Schedule, occasion: RunContext) -> None:
-    if own := next((name for name in _OWN_OPTIONS if name in schedule.options), None):
+    if own := next((name for name in DECIDED_BY_SCHEDULE if name in schedule.options), None):
         raise Refused(f"The schedule decides a job's {own}; take it out of the options.")
     check_options(SubmitOptions, schedule.options)
     occasion.path(schedule.input or "")

@@ -83,7 +83,7 @@ def _submit_job(store: Store, board: StateCache, schedule: Schedule, due: int, k
     input = occasion.path(schedule.input or "")
     goes_on = schedule.options.get("limit") and keys.source_identity(input) == before.input
     options = job_options(schedule, occasion, idempotency_key=key, **({"offset": before.offset} if goes_on else {}))
-    job = job_under(store, key)  # First, since the input may have changed since an earlier try.
+    job = job_under(store, key, options.team)  # First, since the input may have changed since an earlier try.
     if not job or not records.exists(store, keys.manifest(job.id)):
         job = submit(store, board, input, options)
     rows = records.require(store, keys.manifest(job.id), Manifest).rows

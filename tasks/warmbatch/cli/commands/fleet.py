@@ -1,13 +1,15 @@
 """The commands that keep running: `worker`, `controller` and `up`. Only they load Celery."""
 
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Annotated, Any
 
-from warmbatch.cli.flags import fleet_options as fleet
-from warmbatch.cli.flags import options
+from warmbatch.cli.flags.common import FleetFlags, Logs, seconds_from
 from warmbatch.cli.flags.worker_flags import with_worker_flags
-from warmbatch.cli.output.logs import LogFormat, log_as_server
+from warmbatch.cli.output.logs import log_as_server
+from warmbatch.fleet.options import seconds
+from warmbatch.fleet.process import ProcessSettings
 from warmbatch.fleet.redis.broker import Broker
 from warmbatch.fleet.redis.leases import LEASE_SECONDS
 from warmbatch.models.resolve import check_worker_extra, warm_up
@@ -15,28 +17,52 @@ from warmbatch.models.worker_options import WorkerOptions
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.source import MODEL, SKELETON
+from warmbatch_worker.options import Option, port_number, positive
 from warmbatch_worker.worker import Worker
 
-if TYPE_CHECKING:
-    from warmbatch.fleet.process import ProcessSettings
+TRIAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass
+class ProcessFlags(FleetFlags):
+    """The flags that the worker and the controller share."""
+
+    lease_seconds: Annotated[
+        float, seconds_from(1, "How long a silent process keeps its work. Give all processes the same.")
+    ] = LEASE_SECONDS
+    port: Annotated[
+        int | None, Option("Serve /healthz, /readyz and /metrics on this port.", metavar="P", check=port_number)
+    ] = None
+    host: Annotated[str | None, Option("Where --port listens. The default is 127.0.0.1.", metavar="ADDRESS")] = None
+    log_format: Logs = "text"
+
+    def settings(self) -> ProcessSettings:
+        store, broker = self.require_both()
+        if self.host and self.port is None:
+            raise Refused("--host is where the probes listen; add --port.")
+        return ProcessSettings(
+            store=store,
+            broker=Broker.at(broker),
+            host=self.host or "127.0.0.1",
+            port=self.port,
+            lease_seconds=self.lease_seconds,
+        )
 
 
 @with_worker_flags
 def worker(
     *,
-    model: fleet.WorkerModel,
-    served_model_name: fleet.ServedModelName = None,
-    follow_weights: fleet.FollowWeights = False,
-    wait_for_weights: fleet.WaitForWeights = False,
+    model: Annotated[str, Option("A hub id, a folder, or an s3:// address that `stage` filled.", metavar="NAME")],
+    served_model_name: Annotated[
+        str | None, Option("The name that jobs ask for. The default is --model.", metavar="NAME")
+    ] = None,
+    follow_weights: Annotated[bool, Option("Take the weights that `warmbatch weights publish` stores.")] = False,
+    wait_for_weights: Annotated[bool, Option("Follow weights, and load none of --model's own.")] = False,
+    stall_seconds: Annotated[
+        float, seconds_from(1, "A step this long fails /healthz, and one twice as long ends the worker.")
+    ] = 300,
+    process: ProcessFlags,
     flags: WorkerOptions,
-    stall_seconds: fleet.StallSeconds = 300,
-    lease_seconds: fleet.LeaseSeconds = LEASE_SECONDS,
-    port: fleet.Port = None,
-    host: fleet.Host = None,
-    log_format: fleet.Logs = "text",
-    store: fleet.Store = None,
-    broker: fleet.Broker = None,
-    config: options.Config = None,
 ) -> None:
     """Warm a model once, then run the shards of job after job. SIGTERM hands them back."""
     from warmbatch.fleet.worker.process import WorkerProcess
@@ -44,7 +70,8 @@ def worker(
 
     check_worker_extra()
     name, settings = served_model_name or model, flags.settings(takes_new_weights=follow_weights or wait_for_weights)
-    process = _process_settings(store, broker, host, port, lease_seconds, log_format)
+    process_settings = process.settings()
+    log_as_server(process.log_format)
 
     def start(store: Store, *callbacks: Any) -> tuple[Worker, WeightUpdater | None]:
         models = flags.find_models(model, SKELETON if wait_for_weights else MODEL)
@@ -53,21 +80,22 @@ def worker(
             store, name, models, worker, settings.scratch_dir
         ) if settings.takes_new_weights else None
 
-    WorkerProcess(process, name, flags.revision or "main", stall_seconds).run(start)
+    WorkerProcess(process_settings, name, flags.revision or "main", stall_seconds).run(start)
 
 
 def controller(
     *,
-    match_wait: fleet.MatchWait = "30m",
-    schedules: fleet.Schedules = None,
-    service_account: fleet.ServiceAccount = None,
-    lease_seconds: fleet.LeaseSeconds = LEASE_SECONDS,
-    port: fleet.Port = None,
-    host: fleet.Host = None,
-    log_format: fleet.Logs = "text",
-    store: fleet.Store = None,
-    broker: fleet.Broker = None,
-    config: options.Config = None,
+    match_wait: Annotated[
+        str,
+        Option("Fail a job after this long if its model has workers but none matches.", metavar="TIME", check=seconds),
+    ] = "30m",
+    schedules: Annotated[
+        str | None, Option("Keep the declared schedules as this YAML file has them.", metavar="FILE")
+    ] = None,
+    service_account: Annotated[
+        Path | None, Option("A pod's service account. With it, Kubernetes removes idle workers first.", metavar="DIR")
+    ] = None,
+    process: ProcessFlags,
 ) -> None:
     """Keep jobs and recipes moving, and fire schedules. It publishes the backlog, and is safe to run twice."""
     from warmbatch.fleet.controller.pod_deletion_cost import PodDeletionCosts
@@ -75,38 +103,32 @@ def controller(
     from warmbatch.schedules.definitions import read_declared
     from warmbatch.schedules.scheduler import ScheduleWatcher
 
-    timekeeper = partial(ScheduleWatcher, None if schedules is None else read_declared(schedules))
-    seconds = fleet.parse_duration("--match-wait", match_wait)
+    make_scheduler = partial(ScheduleWatcher, None if schedules is None else read_declared(schedules))
     pods = PodDeletionCosts(service_account) if service_account else None
-    process = _process_settings(store, broker, host, port, lease_seconds, log_format)
-    ControllerProcess(process, seconds, timekeeper, pods).run()
+    settings = process.settings()
+    log_as_server(process.log_format)
+    ControllerProcess(settings, seconds(match_wait), make_scheduler, pods).run()
 
 
 def up(
     *,
-    model: fleet.TrialModels = None,
-    folder: fleet.TrialFolder = Path(".warmbatch/trial"),
-    s3: fleet.TrialS3 = False,
-    workers: fleet.TrialWorkers = 1,
-    port: fleet.TrialPort = None,
-    config: options.Config = None,
+    model: Annotated[
+        list[str] | None, Option(f"A model to serve. The default is {TRIAL_MODEL}.", metavar="NAME", one_per_line=True)
+    ] = None,
+    folder: Annotated[Path, Option("Keeps the trial's jobs, and its settings in DIR/env.", metavar="DIR")] = Path(
+        ".warmbatch/trial"
+    ),
+    s3: Annotated[bool, Option("Keep jobs in a MinIO server instead of a directory.")] = False,
+    workers: Annotated[
+        int, Option("The number of workers for each model. They share the cores.", metavar="N", check=positive)
+    ] = 1,
+    port: Annotated[
+        int | None, Option("The API's port. The default is a free one.", metavar="P", check=port_number)
+    ] = None,
 ) -> None:
     """Start a whole fleet on loopback for a trial. It has Redis, a store, a controller, workers and the API."""
     from warmbatch.local.dev_fleet import run_trial
 
     check_worker_extra()
-    models = list(dict.fromkeys(model or [fleet.TRIAL_MODEL]))
+    models = list(dict.fromkeys(model or [TRIAL_MODEL]))
     run_trial(folder.expanduser().absolute(), models, workers, s3, port)
-
-
-def _process_settings(
-    store: str | None, broker: str | None, host: str | None, port: int | None, lease_seconds: float, logs: LogFormat
-) -> "ProcessSettings":
-    from warmbatch.fleet.process import ProcessSettings
-
-    store, broker = fleet.both_required(store, broker)
-    if host and port is None:
-        raise Refused("--host is where the probes listen; add --port.")
-    settings = ProcessSettings(store, Broker.at(broker), host or "127.0.0.1", port, lease_seconds)
-    log_as_server(logs)
-    return settings

@@ -3,31 +3,26 @@
 import sys
 from collections.abc import Iterator
 from itertools import islice
+from typing import Annotated
 
 import msgspec
 
-from warmbatch.cli.flags import fleet_options as fleet
-from warmbatch.cli.flags import options
-from warmbatch.cli.flags.connection import ConnectionFlags, with_place
+from warmbatch.cli.flags.common import ClientFlags, JobId, Json
 from warmbatch.cli.output.progress import View
 from warmbatch.cli.output.report import labelled, moment, statistics_lines
 from warmbatch.cli.output.terminal import print_json, print_message, print_result, print_table
-from warmbatch.client.client import Status
+from warmbatch.client.client import Status, WorkerInfo
+from warmbatch.jobs.options import FormulaGuard
+from warmbatch.jobs.progress.status import State
 from warmbatch.storage.keys import DEFAULT_TEAM
+from warmbatch_worker.options import Option, positive
 
 _WORKERS_SHOWN = 5
 
 
-@with_place
-def status(
-    job: fleet.JobId,
-    *,
-    json: fleet.Json = False,
-    place: ConnectionFlags,
-    config: options.Config = None,
-) -> None:
+def status(job: JobId, *, json: Json = False, fleet: ClientFlags) -> None:
     """Show a job's state, what it waits for, and its statistics."""
-    found = place.client().job(job).status()
+    found = fleet.client().job(job).status()
     if json:
         print_json(found)
         return
@@ -37,106 +32,109 @@ def status(
         print_result(labelled("Note", text))
 
 
-@with_place
 def results(
-    job: fleet.JobId,
+    job: JobId,
     *,
-    output: fleet.ResultsOutput = None,
-    formula_guard: options.FormulaGuard = True,
-    place: ConnectionFlags,
-    config: options.Config = None,
+    output: Annotated[
+        str | None,
+        Option("A path or s3://…. The default is standard output.", metavar="FILE", flags=("-o", "--output")),
+    ] = None,
+    formula_guard: FormulaGuard = True,
+    fleet: ClientFlags,
 ) -> None:
     """Write a job's results in input order. While it runs, it writes those that are finished."""
-    handle, rows = place.client().job(job), 0
+    handle = fleet.client().job(job)
     total = handle.status().rows.total
     if output is not None:
         rows = handle.save(output, formula_guard=formula_guard)
     else:
-        for rows, result in enumerate(handle.results(), 1):  # noqa: B007 (the last one is the count)
+        rows = 0
+        for result in handle.results():
             sys.stdout.buffer.write(msgspec.json.encode(result.line) + b"\n")
+            rows += 1
         sys.stdout.flush()
-    print_message(
-        f"Wrote {rows:,} rows." if rows >= total else f"Wrote the {rows:,} rows that are finished, of {total:,}."
-    )
+    if rows >= total:
+        print_message(f"Wrote {rows:,} rows.")
+    else:
+        print_message(f"Wrote the {rows:,} rows that are finished, of {total:,}.")
 
 
-@with_place
 def jobs(
     *,
-    label: fleet.LabelFilter = None,
-    state: fleet.StateFilter = None,
-    limit: fleet.Limit = 20,
-    json: fleet.Json = False,
-    place: ConnectionFlags,
-    config: options.Config = None,
+    label: Annotated[dict[str, str] | None, Option("List only jobs with this label.", metavar="NAME=VALUE")] = None,
+    state: Annotated[State | None, Option("List only jobs in this state.")] = None,
+    limit: Annotated[int, Option("The most jobs to list.", metavar="N", check=positive)] = 20,
+    json: Json = False,
+    fleet: ClientFlags,
 ) -> None:
     """List jobs, newest first."""
-    matching = (job for job in place.client().jobs(labels=fleet.parse_labels(label)) if state in (None, job.state))
+    matching = (job for job in fleet.client().jobs(labels=label) if state in (None, job.state))
     shown = list(islice(matching, limit))
     if json:
         print_json(shown)
     elif shown:
         has_teams = any(job.team != DEFAULT_TEAM for job in shown)
-        rows = (
-            [
-                job.job,
-                _state(job),
-                _counts(job),
-                job.model.name,
-                str(job.priority),
-                moment(job.created_at),
-                *[job.team] * has_teams,
-                _labels(job),
-            ]
-            for job in shown
-        )
-        print_table([["JOB", "STATE", "ROWS", "MODEL", "PRIORITY", "CREATED", *["TEAM"] * has_teams, "LABELS"], *rows])
+        _print_rows([_job_row(job, has_teams) for job in shown])
+    elif label or state:
+        print_message("No job matches.")
     else:
-        print_message(
-            "No job matches." if label or state else "There are no jobs in this store; `warmbatch submit` makes one."
-        )
+        print_message("There are no jobs in this store; `warmbatch submit` makes one.")
     if next(matching, None):
         print_message(f"These are the newest {limit:,}; --limit shows more.")
 
 
-@with_place
-def workers(
-    *,
-    json: fleet.Json = False,
-    place: ConnectionFlags,
-    config: options.Config = None,
-) -> None:
+def workers(*, json: Json = False, fleet: ClientFlags) -> None:
     """List the workers. Those that failed or were lost stay for a day."""
-    found = place.client().workers()
+    found = fleet.client().workers()
     if json:
         print_json(found)
     elif found:
-        rows = (
-            [
-                w.name,
-                f"{w.state} ({w.phase})" if w.phase else w.state,
-                w.model,
-                (w.weights or w.model_version)[:10],
-                w.dtype,
-                w.device,
-                str(w.shards),
-                f"{w.rows:,}",
-                moment(w.seen_at),
-            ]
-            for w in found
-        )
-        print_table([["WORKER", "STATE", "MODEL", "VERSION", "DTYPE", "DEVICE", "SHARDS", "ROWS", "SEEN"], *rows])
-        for name, failure in ((worker.name, worker.last_failure) for worker in found):
-            if failure:
-                print_result(f"Last failure of {name}, at {moment(failure.at)}: {failure.message}")
+        _print_rows([_worker_row(worker) for worker in found])
+        for worker in found:
+            if failure := worker.last_failure:
+                print_result(f"Last failure of {worker.name}, at {moment(failure.at)}: {failure.message}")
     else:
         print_message("There are no workers; `warmbatch worker --model NAME` starts one.")
 
 
+def _print_rows(rows: list[dict[str, str]]) -> None:
+    print_table([list(rows[0]), *(list(row.values()) for row in rows)])
+
+
+def _job_row(job: Status, with_team: bool) -> dict[str, str]:
+    row = {
+        "JOB": job.job,
+        "STATE": _state(job),
+        "ROWS": _counts(job),
+        "MODEL": job.model.name,
+        "PRIORITY": str(job.priority),
+        "CREATED": moment(job.created_at),
+    }
+    if with_team:
+        row["TEAM"] = job.team
+    row["LABELS"] = _labels(job)
+    return row
+
+
+def _worker_row(worker: WorkerInfo) -> dict[str, str]:
+    return {
+        "WORKER": worker.name,
+        "STATE": f"{worker.state} ({worker.phase})" if worker.phase else worker.state,
+        "MODEL": worker.model,
+        "VERSION": (worker.weights or worker.model_version)[:10],
+        "DTYPE": worker.dtype,
+        "DEVICE": worker.device,
+        "SHARDS": str(worker.shards),
+        "ROWS": f"{worker.rows:,}",
+        "SEEN": moment(worker.seen_at),
+    }
+
+
 def _status_lines(job: Status) -> Iterator[tuple[str, str]]:
     shards = job.shards
-    makers = [f"{share.worker} ({share.rows:,} rows)" for share in job.workers]
-    others = [f"{len(makers) - _WORKERS_SHOWN:,} more"] * (len(makers) > _WORKERS_SHOWN)
+    workers = [f"{each.worker} ({each.rows:,} rows)" for each in job.workers[:_WORKERS_SHOWN]]
+    if len(job.workers) > _WORKERS_SHOWN:
+        workers.append(f"{len(job.workers) - _WORKERS_SHOWN:,} more")
     lines = {
         "Job": job.job + (f", a retry of {job.retry_of}" if job.retry_of else ""),
         "State": _state(job),
@@ -152,7 +150,7 @@ def _status_lines(job: Status) -> Iterator[tuple[str, str]]:
         "Output": job.output,
         "Progress": not job.is_final and View.of(job),
         "Shards": shards.total and f"{shards.total:,}: {shards.finished:,} finished, {shards.running:,} running",
-        "Workers": ", ".join(makers[:_WORKERS_SHOWN] + others),
+        "Workers": ", ".join(workers),
     }
     return ((label, str(text)) for label, text in lines.items() if text)
 

@@ -1,201 +1,158 @@
 """The commands for recipes on the fleet, and for the runs in a store."""
 
-import math
-import time
-from contextlib import suppress
-from typing import NoReturn
-
-from msgspec.structs import replace
+from typing import Annotated, NoReturn
 
 from warmbatch.cli.exits import on_signal
-from warmbatch.cli.files import outputs
-from warmbatch.cli.flags import fleet_options as fleet
-from warmbatch.cli.flags import options
-from warmbatch.cli.flags import recipe_options as recipe
+from warmbatch.cli.flags.common import FleetFlags, Json, RecipePath, Stats, StoreFlags, Timeout, Wait
 from warmbatch.cli.output.recipe_report import end_with, rows_of, run_lines
 from warmbatch.cli.output.report import moment
 from warmbatch.cli.output.terminal import print_json, print_message, print_result, print_table
-from warmbatch.client.client import Client
-from warmbatch.errors import UnknownJob, WaitTimeout
+from warmbatch.client import recipes
 from warmbatch.fleet.connection import Connection
-from warmbatch.fleet.controller.recipe_runs import cancel_run, order_run
-from warmbatch.fleet.options import RunOptions
-from warmbatch.fleet.status import read_status as read_job_status
-from warmbatch.jobs.options import check_options
-from warmbatch.jobs.records import find_job
+from warmbatch.fleet.options import RecipeSubmitOptions
 from warmbatch.recipes.definition.recipe_file import read_recipe_file
-from warmbatch.recipes.runs.deletion import delete_run
-from warmbatch.recipes.state.records import (
-    Run,
-    StoredRunOptions,
-    find_run,
-    latest_complete,
-    newest_runs,
-    queued_run_ids,
-    resolve_run,
-)
+from warmbatch.recipes.state.records import Run, latest_dataset, newest_runs, resolve_run
 from warmbatch.recipes.state.status import RunStatus, read_status
-from warmbatch.storage import records
 from warmbatch.storage.addresses import file_at, is_remote
-from warmbatch.storage.overwrites import check_overwrites
-from warmbatch_worker.errors import Refused, Unreachable, WarmbatchError
+from warmbatch.storage.overwrites import Named
+from warmbatch_worker.errors import Refused, WarmbatchError
+from warmbatch_worker.options import Option
+
+_RunOrRecipe = Annotated[
+    str, Option("A run's id, or a recipe's name for its newest run.", metavar="RUN", is_argument=True)
+]
 
 
 def submit(
-    file: recipe.File,
+    file: RecipePath,
     *,
-    output: recipe.FleetFolder = None,
-    wait: fleet.Wait = False,
-    seed: recipe.Seed = None,
-    date: recipe.Date = None,
-    continues: recipe.Continue = False,
-    priority: fleet.Priority = None,
-    label: fleet.Labels = None,
-    retention: recipe.Retention = None,
-    timeout: fleet.Timeout = None,
-    stats: options.Stats = None,
-    store: fleet.Store = None,
-    broker: fleet.Broker = None,
-    config: options.Config = None,
+    options: RecipeSubmitOptions,
+    wait: Wait = False,
+    timeout: Timeout = None,
+    stats: Stats = None,
+    fleet: FleetFlags,
 ) -> None:
     """Hand a recipe to the fleet, and print the run's id. The same command again finds that run, or resumes it."""
-    from warmbatch.recipes.definition.loading import load
-    from warmbatch.recipes.reading import files_read
-    from warmbatch.recipes.runs.create import find_or_create_run, fingerprint
-    from warmbatch.recipes.runs.dataset import dataset_folder, write_dataset
-
-    wishes = {"output": output, "priority": priority, "labels": fleet.parse_labels(label), "retention": retention}
-    asked, script = check_options(RunOptions, wishes), read_recipe_file(file)
-    if not wait and ((output and not is_remote(output)) or stats or timeout is not None):
+    recipe_file = read_recipe_file(file)
+    has_local_output = options.output and not is_remote(options.output)
+    if not wait and (has_local_output or stats or timeout is not None):
         raise Refused("--timeout, --stats and an output on this machine need this command to stay; add --wait.")
-    occasion = recipe.occasion_of(script, seed, date)
-    check_overwrites(outputs(output, stats), files_read(script, occasion), store)
-    folder = dataset_folder(output) if output else None
-    for place, flag in ((folder, "--output"), (stats and file_at(stats), "--stats")):
-        if place:
-            place.check_writable(flag)
-    connection, terms = (
-        Connection(store, broker),
-        StoredRunOptions(continues, asked.priority, asked.labels, asked.retention),
-    )
-    with load(script, occasion) as loaded, connection.submitting() as (storage, board):
-        run = find_or_create_run(storage, fingerprint(loaded, continues), loaded, terms, board.now())
-        if terms not in (run.terms, StoredRunOptions(continues)):
-            raise Refused(f"Run {run.id} has another --priority, --label or --retention; leave them out to find it.")
-        order_run(storage, board, run, output if output and is_remote(output) else None)
+    if stats:
+        file_at(stats).check_writable("--stats")
+    connection = fleet.connection()
+    run = recipes.submit_recipe(connection, recipe_file, options, [Named("--stats", stats)] if stats else [])
     print_result(run.id)
     for text in run.notes:
         print_message(text)
-    if (found := read_status(storage, run)).is_final:
+    found = read_status(connection.store, run)
+    if found.is_final:
         print_message(f"Run {run.id} has been made already; another --seed makes a new one.")
     elif wait:
         found = _wait(connection, run, timeout)
     else:
         print_message(f"Run {run.id} of {run.name} is with the fleet; `warmbatch recipe status {run.id}` shows it.")
         return
-    if folder and found.dataset not in (None, folder.identity):
-        write_dataset(storage, run, folder)
-        found = replace(found, dataset=folder.identity)
+    if options.output:
+        found = recipes.copy_dataset(connection.store, run, found, options.output)
     end_with(found, stats)
 
 
 def status(
-    run: recipe.AnyReference = None,
+    run: Annotated[
+        str | None, Option("A run's id, or a recipe's name for its newest run.", metavar="[RUN]", is_argument=True)
+    ] = None,
     *,
-    json: fleet.Json = False,
-    store: fleet.Store = None,
-    config: options.Config = None,
+    json: Json = False,
+    fleet: StoreFlags,
 ) -> None:
     """Show a run's count after each step. Without a run, it lists each recipe's newest and unfinished ones."""
-    storage = Connection(store, None).store
-    shown = [read_status(storage, each) for each in ([resolve_run(storage, run)] if run else newest_runs(storage))]
-    if json:
-        print_json(shown[0] if run else shown)
-    elif run:
-        for line in (*run_lines(shown[0]), *filter(None, [shown[0].error])):
-            print_result(line)
-    elif shown:
-        rows = ([each.recipe, each.run, each.state, rows_of(each), moment(each.created_at)] for each in shown)
-        print_table([["RECIPE", "RUN", "STATE", "ROWS", "CREATED"], *rows])
+    store = fleet.connection().store
+    if run:
+        _show_run(read_status(store, resolve_run(store, run)), json)
     else:
-        print_message("There are no recipes in this store; `warmbatch recipe submit` makes one.")
+        _show_runs([read_status(store, each) for each in newest_runs(store)], json)
 
 
-def latest(name: recipe.RecipeName, store: fleet.Store = None, config: options.Config = None) -> None:
+def latest(
+    name: Annotated[str, Option("The recipe's name.", metavar="NAME", is_argument=True)], *, fleet: StoreFlags
+) -> None:
     """Print the address of the recipe's newest complete dataset."""
-    if (address := Client(store or "").latest_dataset(name)) is None:
+    address = latest_dataset(fleet.connection().store, name)
+    if address is None:
         raise WarmbatchError(f"{name!r} has no complete run in this store; `warmbatch recipe status` lists them.")
     print_result(address)
 
 
 def results(
-    run: recipe.Reference, *, output: recipe.Folder, store: fleet.Store = None, config: options.Config = None
+    run: _RunOrRecipe,
+    *,
+    output: Annotated[str, Option("The dataset's folder.", metavar="DIR", flags=("-o", "--output"))],
+    fleet: StoreFlags,
 ) -> None:
     """Write a run's dataset to a folder. A recipe's name means its newest complete run."""
-    from warmbatch.recipes.runs.dataset import dataset_folder, write_dataset
-
-    storage = Connection(store, None).store
-    found = latest_complete(storage, run) or resolve_run(storage, run)
-    if not records.exists(storage, found.keys.end):
-        raise Refused(f"Run {found.id} has not ended, and a dataset appears only whole; `recipe status` shows it.")
-    (folder := dataset_folder(output)).check_writable("--output")
-    write_dataset(storage, found, folder)
-    print_message(f"Wrote run {found.id}, with {rows_of(read_status(storage, found))} rows, to {folder}.")
+    saved = recipes.save_dataset(fleet.connection().store, run, output)
+    print_message(f"Wrote run {saved.run}, with {rows_of(saved)} rows, to {saved.dataset}.")
 
 
-def cancel(
-    run: recipe.Reference, store: fleet.Store = None, broker: fleet.Broker = None, config: options.Config = None
-) -> None:
+def cancel(run: _RunOrRecipe, *, fleet: FleetFlags) -> None:
     """Stop a submitted run. Submitting it again goes on from there."""
-    connection = Connection(store, broker)
-    cancel_run(connection, found := resolve_run(connection.store, run))
-    if (state := read_status(connection.store, found).state) == "in_progress":
-        raise Refused(f"Run {found.id} belongs to a `warmbatch recipe run` command; stop that.")
-    print_message(f"Run {found.id} is {state}.")
+    cancelled = recipes.cancel_submitted_run(fleet.connection(), run)
+    print_message(f"Run {cancelled.run} is {cancelled.state}.")
 
 
-def delete(
-    run: recipe.RunId, store: fleet.Store = None, broker: fleet.Broker = None, config: options.Config = None
-) -> None:
+def delete(run: Annotated[str, Option("The run's id.", metavar="RUN", is_argument=True)], *, fleet: FleetFlags) -> None:
     """Remove a run with its jobs and rows from the store. An output that was written elsewhere stays."""
-    connection = Connection(store, broker)
-    if (found := resolve_run(connection.store, run)).id != run:
-        raise Refused(f"Name the run by its id; the newest of {run} is {found.id}.")
-    cancel_run(connection, found)
-    delete_run(connection.store, found, connection.now())
+    recipes.cancel_and_delete_run(fleet.connection(), run)
     print_message(f"Run {run} is deleted.")
 
 
+def _show_run(run: RunStatus, json: bool) -> None:
+    if json:
+        print_json(run)
+        return
+    for line in run_lines(run):
+        print_result(line)
+    if run.error:
+        print_result(run.error)
+
+
+def _show_runs(runs: list[RunStatus], json: bool) -> None:
+    if json:
+        print_json(runs)
+    elif runs:
+        rows = ([run.recipe, run.run, run.state, rows_of(run), moment(run.created_at)] for run in runs)
+        print_table([["RECIPE", "RUN", "STATE", "ROWS", "CREATED"], *rows])
+    else:
+        print_message("There are no recipes in this store; `warmbatch recipe submit` makes one.")
+
+
 def _wait(connection: Connection, run: Run, timeout: float | None) -> RunStatus:
+    last_line = ""
+
+    def show(progress: recipes.RunProgress) -> None:
+        nonlocal last_line
+        line = f"{rows_of(progress.run)} rows accepted; {_activity(progress)}."
+        if line != last_line:
+            print_message(line)
+        last_line = line
+
     def leave(signal_number: int) -> NoReturn:
         print_message("Interrupted. The run goes on, and the same command comes back to it.")
         raise SystemExit(128 + signal_number)
 
-    began, told = time.monotonic(), ""
     with on_signal(leave):
-        while True:
-            with suppress(Unreachable):
-                if not find_run(connection.store, run.id):
-                    raise UnknownJob(f"Run {run.id} has been deleted.")
-                if (found := read_status(connection.store, run)).is_final:
-                    return found
-                if (news := _news(connection, found)) != told:
-                    print_message(told := news)
-            waited = time.monotonic() - began
-            if (left := (math.inf if timeout is None else timeout) - waited) <= 0:
-                raise WaitTimeout(f"After {timeout:g} s, run {run.id} is still going; the same command waits again.")
-            time.sleep(min(left, 10.0, 0.25 + waited / 10))
+        return recipes.wait_for_run(connection, run, timeout, show)
 
 
-def _news(connection: Connection, found: RunStatus) -> str:
-    news = f"{rows_of(found)} rows accepted"
-    if not (job := found.job and find_job(connection.store, found.job)):
-        first = queued_run_ids(connection.store, found.recipe)[-1:]
-        if first in ([], [found.run]):
-            return f"{news}; waiting for the controller."
-        return f"{news}; waiting for the earlier run {first[0]}, which `recipe status` shows and `recipe cancel` stops."
-    doing = read_job_status(connection.store, connection.board, job)
-    need = (
-        f", waiting for {doing.waiting_for}" if doing.waiting_for and "warmbatch run" not in doing.waiting_for else ""
-    )
-    return f"{news}; job {job.id} has {doing.rows.succeeded + doing.rows.failed:,}/{doing.rows.total:,}{need}."
+def _activity(progress: recipes.RunProgress) -> str:
+    if progress.earlier_run:
+        return (
+            f"waiting for the earlier run {progress.earlier_run}, which `recipe status` shows and `recipe cancel` stops"
+        )
+    job = progress.job
+    if job is None:
+        return "waiting for the controller"
+    activity = f"job {job.job} has {job.rows.succeeded + job.rows.failed:,}/{job.rows.total:,}"
+    if job.waiting_for and "warmbatch run" not in job.waiting_for:
+        activity += f", waiting for {job.waiting_for}"
+    return activity

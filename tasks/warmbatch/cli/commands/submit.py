@@ -1,6 +1,5 @@
 """The commands that start a job on the fleet, or wait for one: `submit`, `retry` and `wait`."""
 
-import os
 import shlex
 from dataclasses import dataclass
 from typing import NoReturn
@@ -8,140 +7,90 @@ from typing import NoReturn
 import typer
 
 from warmbatch.cli.exits import on_signal, rows_exit
-from warmbatch.cli.files import check_writable, one_input, write_statistics
-from warmbatch.cli.flags import fleet_options as fleet
-from warmbatch.cli.flags import options
-from warmbatch.cli.flags.connection import ConnectionFlags, with_place
-from warmbatch.cli.flags.input_flags import InputFlags, with_input_flags
+from warmbatch.cli.files import check_writable, write_statistics
+from warmbatch.cli.flags.common import ClientFlags, InputFlags, JobId, Stats, Timeout, Wait
 from warmbatch.cli.output.progress import View, showing
 from warmbatch.cli.output.report import labelled, show_statistics
 from warmbatch.cli.output.terminal import print_message, print_result
 from warmbatch.client.client import Job, Refused, Status, WarmbatchError
-from warmbatch.jobs.options import InputOptions, check_options
+from warmbatch.fleet.options import RetryOptions, SubmitOptions
 from warmbatch.notes import collecting_notes, note
 from warmbatch.storage.addresses import file_at, is_remote
 
 
-@with_input_flags
-@with_place
 @collecting_notes()
 def submit(
-    input: options.Input = None,
+    input: InputFlags,
     *,
-    input_file: options.InputFile = None,
-    output: fleet.FleetOutput = None,
-    wait: fleet.Wait = False,
-    model: fleet.JobModel = None,
-    revision: fleet.JobRevision = None,
-    dtype: fleet.JobDtype = "auto",
-    adapter: fleet.JobAdapters = None,
-    seed: options.Seed = 0,
-    asked: InputFlags,
-    max_failed: options.MaxFailed = None,
-    shard_rows: options.ShardRows = None,
-    priority: fleet.Priority = None,
-    label: fleet.Labels = None,
-    deadline: fleet.Deadline = None,
-    retention: fleet.Retention = None,
-    idempotency_key: fleet.IdempotencyKey = None,
-    team: fleet.Team = None,
-    timeout: fleet.Timeout = None,
-    stats: options.Stats = None,
-    place: ConnectionFlags,
-    config: options.Config = None,
+    wait: Wait = False,
+    timeout: Timeout = None,
+    stats: Stats = None,
+    fleet: ClientFlags,
+    options: SubmitOptions,
 ) -> None:
     """Hand a Batch file or a table to the fleet. It prints the job's id."""
-    batch, ending = one_input(input, input_file), _Ending(wait, timeout, output, stats, place)
-    values = asked.values()
-    ending.check(check_options(InputOptions, values).is_table)
+    address = input.address()
+    follow_up = _FollowUp(wait=wait, timeout=timeout, output=options.output, stats=stats, is_by_api=bool(fleet.url))
+    follow_up.check(options.is_table)
     with on_signal(_leave_unsubmitted):
-        job = place.client().submit(
-            batch,
-            model=model,
-            revision=revision,
-            dtype=None if dtype == "auto" else dtype,
-            adapters=adapter,
-            output=ending.fleet_output,
-            seed=seed,
-            max_failed=max_failed,
-            shard_rows=shard_rows,
-            priority=priority or 0,
-            labels=fleet.parse_labels(label),
-            deadline=deadline,
-            retention=retention,
-            idempotency_key=idempotency_key,
-            team=team,
-            **values,
-        )
-    ending.follow(job)
+        backend = fleet.backend()
+        job_id = backend.submit(address, options.model_copy(update={"output": follow_up.fleet_output}))
+    follow_up.follow(Job(backend, job_id))
 
 
-@with_place
 @collecting_notes()
 def retry(
-    job: fleet.JobId,
+    job: JobId,
     *,
-    cut_off: fleet.CutOff = False,
-    max_tokens: options.MaxTokens = None,
-    output: fleet.FleetOutput = None,
-    wait: fleet.Wait = False,
-    priority: fleet.Priority = None,
-    deadline: fleet.Deadline = None,
-    timeout: fleet.Timeout = None,
-    stats: options.Stats = None,
-    place: ConnectionFlags,
-    config: options.Config = None,
+    options: RetryOptions,
+    wait: Wait = False,
+    timeout: Timeout = None,
+    stats: Stats = None,
+    fleet: ClientFlags,
 ) -> None:
     """Rerun a job's failed rows as a new job. It prints that job's id, whose results are the whole merged set."""
-    ending = _Ending(wait, timeout, output, stats, place)
-    parent = place.client().job(job)
-    ending.check(parent.status().table is not None)
+    follow_up = _FollowUp(wait=wait, timeout=timeout, output=options.output, stats=stats, is_by_api=bool(fleet.url))
+    backend = fleet.backend()
+    parent = Job(backend, job)
+    follow_up.check(is_table=parent.status().table is not None)
     with on_signal(_leave_unsubmitted):
-        child = parent.retry(
-            cut_off=cut_off, max_tokens=max_tokens, output=ending.fleet_output, priority=priority, deadline=deadline
-        )
-    ending.follow(child)
+        job_id = backend.retry(parent.id, options.model_copy(update={"output": follow_up.fleet_output}))
+    follow_up.follow(Job(backend, job_id))
 
 
-@with_place
 @collecting_notes()
-def wait(
-    job: fleet.JobId,
-    *,
-    timeout: fleet.Timeout = None,
-    stats: options.Stats = None,
-    place: ConnectionFlags,
-    config: options.Config = None,
-) -> None:
+def wait(job: JobId, *, timeout: Timeout = None, stats: Stats = None, fleet: ClientFlags) -> None:
     """Wait for a job to end. Exits with 0 if every row succeeded, 3 if some failed, and 1 if it did not complete."""
-    ending = _Ending(True, timeout, None, stats, place)
-    ending.check(is_table=False)
-    ending.wait_for(place.client().job(job))
+    follow_up = _FollowUp(wait=True, timeout=timeout, output=None, stats=stats, is_by_api=bool(fleet.url))
+    follow_up.check(is_table=False)
+    follow_up.wait_for(fleet.client().job(job))
 
 
 @dataclass(frozen=True)
-class _Ending:
+class _FollowUp:
     """What the command does once there is a job."""
 
     wait: bool
     timeout: float | None
     output: str | None
     stats: str | None
-    place: ConnectionFlags
+    is_by_api: bool
 
     @property
     def fleet_output(self) -> str | None:
-        return self.output if self.output and is_remote(self.output) and not self.place.url else None
+        """Return the output if the fleet writes it."""
+        return self.output if self.output and is_remote(self.output) and not self.is_by_api else None
 
     @property
     def _own_output(self) -> str | None:
+        """Return the output if this command writes it."""
         return None if self.fleet_output else self.output
 
     def check(self, is_table: bool) -> None:
         check_writable(self.output, self.stats, is_table)
         if self.wait:
             return
-        if self._own_output is not None and self.place.url:
+        if self._own_output is not None and self.is_by_api:
             raise Refused(f"Through the API, this command has to write {self.output} itself; add --wait.")
         if self._own_output is not None:
             raise Refused(
@@ -153,12 +102,8 @@ class _Ending:
     def follow(self, job: Job) -> None:
         print_result(job.id)
         status = job.status()
-        rows = f"{status.rows.total - status.rows.reused:,} rows" + (" to retry" if status.retry_of else "")
-        rows += f" ({status.rows.reused:,} more are reused)" * bool(status.rows.reused and not status.retry_of)
-        rows = "its rows, once they are checked," if status.state == "validating" else rows
-        print_message(
-            f"Job {job.id}: {rows} on {status.model.name}" + (f", for {status.output}." if status.output else ".")
-        )
+        destination = f", for {status.output}" if status.output else ""
+        print_message(f"Job {job.id}: {_rows_to_run(status)} on {status.model.name}{destination}.")
         if self.wait:
             self.wait_for(job)
         elif status.waiting_for and not status.waiting_for.startswith("its turn"):
@@ -180,13 +125,24 @@ class _Ending:
                 write_statistics(file_at(self.stats), status)
             if self._own_output and status.rows.total:
                 job.save(self._own_output)
-        if status.rows.total and (output := self._own_output or (status.state != "failed" and status.output)):
-            print_message(labelled("Output", os.fspath(output)))
+        output = self._own_output or (None if status.state == "failed" else status.output)
+        if output and status.rows.total:
+            print_message(labelled("Output", output))
         if status.state != "completed":
-            raise WarmbatchError(
-                f"Job {job.id} {'was ' * (status.state == 'cancelled')}{status.state}. {status.error or ''}".strip()
-            )
+            ending = "was cancelled" if status.state == "cancelled" else status.state
+            raise WarmbatchError(f"Job {job.id} {ending}. {status.error or ''}".strip())
         raise typer.Exit(rows_exit(status.rows.failed, status.rows.total, status.max_failed))
+
+
+def _rows_to_run(status: Status) -> str:
+    if status.state == "validating":
+        return "its rows, once they are checked,"
+    rows = f"{status.rows.total - status.rows.reused:,} rows"
+    if status.retry_of:
+        return f"{rows} to retry"
+    if status.rows.reused:
+        return f"{rows} ({status.rows.reused:,} more are reused)"
+    return rows
 
 
 def _watch(job: Job, timeout: float | None) -> Status:

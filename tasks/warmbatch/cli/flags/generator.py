@@ -71,7 +71,7 @@ class Flag:
         else:
             info = typer.Option(
                 *self._flags(),
-                help=option.help,
+                help=f"{option.help} Repeat it for more." if self._text_type() == list[str] else option.help,
                 metavar=option.metavar,
                 callback=self._checked if option.check or option.one_per_line else None,
                 envvar=option.variable if isinstance(option.variable, str) else None,
@@ -88,7 +88,7 @@ class Flag:
         return self.option.flags
 
     def _text_type(self) -> Any:
-        if self.option.from_file or self.option.metavar == "TIME":
+        if self.option.from_file or self.option.as_text:
             return str
         return list[str] if get_origin(self.type) in (list, tuple, dict) else self.type
 

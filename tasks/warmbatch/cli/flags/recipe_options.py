@@ -1,25 +1,18 @@
 """The flags for recipes and schedules, each defined once."""
 
-from datetime import UTC, date, datetime, time
 from typing import Annotated
 
 from typer import Argument, Option
 
-from warmbatch.fleet.options import RunOptions
 from warmbatch.jobs.options import check_options
 from warmbatch.recipes.definition.recipe_file import RecipeFile
+from warmbatch.recipes.options import RecipeOptions
 from warmbatch.recipes.state.run_context import RunContext
 from warmbatch.schedules.records import Overlap
-from warmbatch_worker.errors import Refused
 
 
 def occasion_of(script: RecipeFile, seed: int | None, day: str | None) -> RunContext:
-    check_options(RunOptions, {"seed": seed})
-    try:
-        moment = datetime.combine(datetime.now(UTC).date() if day is None else date.fromisoformat(day), time(), UTC)
-        return RunContext.at(moment, script.recipe.seed if seed is None else seed)
-    except (ValueError, OverflowError):
-        raise Refused(f"--date should be such as 2026-01-31, not {day!r}.") from None
+    return check_options(RecipeOptions, {"seed": seed, "date": day}).run_context(script)
 
 
 File = Annotated[str, Argument(metavar="FILE", help="The recipe, in YAML.")]

@@ -30,9 +30,9 @@ def text_or_file(name: str, text: str | None, address: str | None) -> str | None
 def json_or_file(name: str, text: str) -> Any:
     """Return a JSON object that is given as it is, or in the file at an address."""
     try:
-        return parse_json(text if text.lstrip().startswith("{") else read_file(text))
+        return parse_json(text if text.lstrip().startswith("{") else read_file(text), subject="It")
     except BadRequest as error:
-        raise Refused(f"Cannot read {option_name(name)}. {str(error).replace('The line', 'It')}") from None
+        raise Refused(f"Cannot read {option_name(name)}. {error}") from None
 
 
 def name_value_pairs(option: str, pairs: list[str]) -> dict[str, str]:

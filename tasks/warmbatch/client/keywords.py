@@ -1,0 +1,44 @@
+"""Gives a method the keywords of an options model, so that editors, mypy and `inspect.signature` see them."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast
+
+from pydantic import BaseModel
+
+Keywords = ParamSpec("Keywords")
+Owner = TypeVar("Owner")
+Input = TypeVar("Input", contravariant=True)
+Returned = TypeVar("Returned", covariant=True)
+
+
+class MethodWithInput(Protocol[Input, Keywords, Returned]):
+    """A bound method. Unlike `Concatenate`, it lets a caller pass the input by name."""
+
+    def __call__(self, input: Input, *args: Keywords.args, **kwargs: Keywords.kwargs) -> Returned: ...
+
+
+def keywords_of(
+    model: Callable[Keywords, BaseModel],
+) -> Callable[[Callable[[Owner], Returned]], Callable[Concatenate[Owner, Keywords], Returned]]:
+    """Decorate a method whose `**keywords` are the fields of the model."""
+    return lambda method: _with_signature(method, model)
+
+
+def input_and_keywords_of(
+    model: Callable[Keywords, BaseModel],
+) -> Callable[[Callable[[Any, Input], Returned]], MethodWithInput[Input, Keywords, Returned]]:
+    """Decorate a method that takes `input` before such keywords."""
+    return lambda method: _with_signature(method, model)
+
+
+def _with_signature(method: Any, model: object) -> Any:
+    signature = inspect.signature(method)
+    parameters = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
+    for name, field in cast(type[BaseModel], model).model_fields.items():
+        default = field.get_default(call_default_factory=True)
+        parameters.append(
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=field.annotation)
+        )
+    method.__signature__ = signature.replace(parameters=parameters)
+    return method
