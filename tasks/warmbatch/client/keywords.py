@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, get_type_hints
 
 from pydantic import BaseModel
 
@@ -33,12 +33,13 @@ def input_and_keywords_of(
 
 
 def _with_signature(method: Any, model: object) -> Any:
+    types = get_type_hints(model)  # Without the constraints, which would bury the types.
     signature = inspect.signature(method)
     parameters = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
     for name, field in cast(type[BaseModel], model).model_fields.items():
         default = field.get_default(call_default_factory=True)
         parameters.append(
-            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=field.annotation)
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=types[name])
         )
     method.__signature__ = signature.replace(parameters=parameters)
     return method
