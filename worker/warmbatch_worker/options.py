@@ -9,7 +9,7 @@ The flags, the client's keywords, the keys of files and the reference in the doc
 
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import KW_ONLY, dataclass
@@ -117,9 +117,17 @@ _spelling: ContextVar[Spelling | None] = ContextVar("spelling", default=None)
 
 
 @contextmanager
-def spelling(spell: Spelling) -> Iterator[None]:
-    """Have the messages that are made in the block spell options in this way."""
-    token = _spelling.set(spell)
+def spelling(spell: Spelling, *, only: Collection[str] | None = None) -> Iterator[None]:
+    """Have the messages that are made in the block spell options in this way.
+
+    With `only`, other options keep their spelling: a recipe has the key `max_tokens`, but `--store` stays a flag.
+    """
+    outer = _spelling.get() or as_flag
+
+    def spell_some(name: str, value: object) -> str:
+        return spell(name, value) if only is None or name in only else outer(name, value)
+
+    token = _spelling.set(spell if only is None else spell_some)
     try:
         yield
     finally:
@@ -131,6 +139,27 @@ def default_spelling(spell: Spelling) -> Iterator[None]:
     """Like `spelling`, unless a caller has chosen one. A command that calls the client still speaks of flags."""
     with spelling(_spelling.get() or spell):
         yield
+
+
+# The name of a spelling, by which one process tells another how its user writes options.
+Style = Literal["flag", "keyword", "key"]
+
+
+def current_style() -> Style:
+    if _spelling.get() is as_key:
+        return "key"
+    return "keyword" if _spelling.get() is as_keyword else "flag"
+
+
+def spelling_of(style: Style, declaring: type) -> Spelling:
+    """Return the spelling of that style for the options of a class."""
+
+    def as_declared_flag(name: str, value: object) -> str:
+        option = declared_options(declaring).get(name)
+        return as_flag((option and option.cli_name) or name, value)
+
+    spellings: dict[Style, Spelling] = {"flag": as_declared_flag, "keyword": as_keyword, "key": as_key}
+    return spellings[style]
 
 
 def option_name(name: str, value: object = None) -> str:

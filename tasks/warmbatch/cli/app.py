@@ -29,34 +29,68 @@ from warmbatch.cli.output.logs import log_as_notes
 from warmbatch.cli.output.terminal import print_message
 from warmbatch_worker.errors import Refused, WarmbatchError
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-_FROM_VARIABLES = {"auto_envvar_prefix": "WARMBATCH"}
+COMMANDS: dict[str, Callable[..., None]] = {
+    "run": run.run,
+    "plan": plan.plan,
+    "submit": submit.submit,
+    "wait": submit.wait,
+    "status": inspect.status,
+    "results": inspect.results,
+    "jobs": inspect.jobs,
+    "workers": inspect.workers,
+    "pause": control.pause,
+    "resume": control.resume,
+    "cancel": control.cancel,
+    "retry": submit.retry,
+    "delete": control.delete,
+    "worker": fleet.worker,
+    "controller": fleet.controller,
+    "serve": serve,
+    "up": fleet.up,
+    "calibrate": models.calibrate,
+    "stage": models.stage,
+    "doctor": doctor.doctor,
+    "recipe run": recipe_run.run,
+    "recipe submit": recipes.submit,
+    "recipe status": recipes.status,
+    "recipe latest": recipes.latest,
+    "recipe results": recipes.results,
+    "recipe cancel": recipes.cancel,
+    "recipe delete": recipes.delete,
+    "schedule add": schedules.add,
+    "schedule list": schedules.show,
+    "schedule remove": schedules.remove,
+    "weights publish": weights.publish,
+    "weights list": weights.show,
+    "weights remove": weights.remove,
+}
+_GROUP_HELP = {
+    "recipe": "Make a dataset of exactly N accepted rows.",
+    "schedule": "Run a recipe or a job by cron.",
+    "weights": "Give warm workers new weights.",
+}
 
 
-def _group(name: str, help: str, **commands: Callable[..., None]) -> None:
-    app.add_typer(group := typer.Typer(no_args_is_help=True, rich_markup_mode=None), name=name, help=help)
-    for word, command in commands.items():
-        group.command(word, cls=Command, context_settings=_FROM_VARIABLES)(with_flags(command))
+def _build_app() -> typer.Typer:
+    root = typer.Typer(
+        no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+    )
+    groups = {"": root}
+    for name, help in _GROUP_HELP.items():
+        groups[name] = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
+        root.add_typer(groups[name], name=name, help=help)
+    for words, command in COMMANDS.items():
+        group, _, name = words.rpartition(" ")
+        register = groups[group].command(name, cls=Command, context_settings={"auto_envvar_prefix": "WARMBATCH"})
+        register(with_flags(command))
+    return root
 
 
-for command in (
-    *(run.run, plan.plan, submit.submit, submit.wait, inspect.status, inspect.results, inspect.jobs, inspect.workers),
-    *(control.pause, control.resume, control.cancel, submit.retry, control.delete),
-    *(fleet.worker, fleet.controller, serve, fleet.up, models.calibrate, models.stage, doctor.doctor),
-):
-    app.command(cls=Command, context_settings=_FROM_VARIABLES)(with_flags(command))
-_group(
-    "recipe",
-    "Make a dataset of exactly N accepted rows.",
-    run=recipe_run.run,
-    **{name: getattr(recipes, name) for name in ("submit", "status", "latest", "results", "cancel", "delete")},
-)
-_group("schedule", "Run a recipe or a job by cron.", add=schedules.add, list=schedules.show, remove=schedules.remove)
-_group("weights", "Give warm workers new weights.", publish=weights.publish, list=weights.show, remove=weights.remove)
+app = _build_app()
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
+def _show_version(is_given: bool) -> None:
+    if is_given:
         print(version("warmbatch"))
         raise typer.Exit
 

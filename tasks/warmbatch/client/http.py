@@ -1,4 +1,4 @@
-"""Requests to `warmbatch serve`, repeated through an outage, with its errors as our own."""
+"""Makes requests to `warmbatch serve`, repeats them through an outage, and raises its errors as our own."""
 
 import re
 import time
@@ -11,41 +11,50 @@ import httpx
 
 from warmbatch.errors import UnknownJob
 from warmbatch_worker.errors import Refused, Unreachable, WarmbatchError, first_line
+from warmbatch_worker.options import current_style, option_name
 
 OUTAGE_SECONDS = 300.0
 FIRST_CONTACT_SECONDS = 3.0  # A server that has never answered is more likely a wrong address than an outage.
 
 _TIMEOUT = httpx.Timeout(120, connect=10)
-_SORTING = httpx.Timeout(120, connect=10, read=None)  # A large job's results are sorted before their first byte.
+# A large job's results are sorted before their first byte is sent.
+_DOWNLOAD_TIMEOUT = httpx.Timeout(120, connect=10, read=None)
 
 
 class Conflict(Refused):
     """The job is in another state than the call needs."""
 
 
-class Server:
+class ApiConnection:
+    """A connection to one server, with a team's key."""
+
     def __init__(self, url: str, key: str | None) -> None:
         try:
             address = httpx.URL(url.strip())
         except httpx.InvalidURL:
             address = httpx.URL()
         if address.scheme not in ("http", "https") or not address.host or address.userinfo or address.query:
-            raise Refused("--url must be an address such as https://batches.example.com, without a login.")
+            raise Refused(
+                f"{option_name('url')} must be an address such as https://batches.example.com, without a login."
+            )
         if key and not re.fullmatch(r"[!-~]+", key.strip()):
             raise Refused("The API key has spaces or other characters that no key has; copy it again.")
         self._url = str(address).rstrip("/").removesuffix("/v1")
         headers = {"Authorization": f"Bearer {key.strip()}"} if key else {}
         self._client = httpx.Client(base_url=f"{self._url}/v1", headers=headers, timeout=_TIMEOUT)
-        self._patience = FIRST_CONTACT_SECONDS
+        self._retry_seconds = FIRST_CONTACT_SECONDS
 
     def call(self, method: str, path: str, **request: Any) -> Any:
+        """Return the JSON that the server answers with."""
         try:
-            return self._send(method, path, False, **request).json()
+            return self._send(method, path, stream=False, **request).json()
         except ValueError:
-            raise Refused(f"{self._url} does not answer as `warmbatch serve` does; check --url.") from None
+            raise Refused(
+                f"{self._url} does not answer as `warmbatch serve` does; check {option_name('url')}."
+            ) from None
 
     def download(self, path: str, **query: Any) -> tuple[httpx.Headers, Iterator[bytes]]:
-        response = self._send("GET", path, True, params=query, timeout=_SORTING)
+        response = self._send("GET", path, stream=True, params=query, timeout=_DOWNLOAD_TIMEOUT)
 
         def blocks() -> Iterator[bytes]:
             try:
@@ -56,17 +65,16 @@ class Server:
 
         return response.headers, blocks()
 
-    def _send(self, method: str, path: str, stream: bool, **request: Any) -> httpx.Response:
+    def _send(self, method: str, path: str, *, stream: bool, **request: Any) -> httpx.Response:
         began = time.monotonic()
         for attempt in count():
             pause = min(5.0, 0.25 * 2 ** min(attempt, 5))
             try:
-                # The server takes this mark of OpenAI's client to mean that the first try may have got through.
-                marked = self._client.build_request(
-                    method, path, headers={"x-stainless-retry-count": str(attempt)}, **request
-                )
-                response = self._client.send(marked, stream=stream)
-                self._patience = OUTAGE_SECONDS
+                # The server takes OpenAI's retry count to mean that the first try may have got through.
+                headers = {"x-stainless-retry-count": str(attempt), "x-warmbatch-option-style": current_style()}
+                built = self._client.build_request(method, path, headers=headers, **request)
+                response = self._client.send(built, stream=stream)
+                self._retry_seconds = OUTAGE_SECONDS
                 if response.is_success:
                     return response
                 response.read()
@@ -76,10 +84,11 @@ class Server:
                 cause = str(error).partition(";")[0]
             except httpx.TransportError as broken:
                 cause = first_line(broken)
-            if time.monotonic() - began >= self._patience:
+            if time.monotonic() - began >= self._retry_seconds:
                 break
             time.sleep(pause)
-        raise Unreachable(f"Cannot use {self._url}: {cause}; check the server and --url, then try again.")
+        fix = f"check the server and {option_name('url')}, then try again"
+        raise Unreachable(f"Cannot use {self._url}: {cause}; {fix}.")
 
     def _error_of(self, response: httpx.Response) -> WarmbatchError:
         status = response.status_code
@@ -87,6 +96,10 @@ class Server:
             return Refused(f"{self._url} needs a key that it knows; check WARMBATCH_API_KEY.")
         with suppress(ValueError, KeyError, TypeError):
             error = response.json()["error"]
-            kind = UnknownJob if error["code"] == "not_found" else Conflict if status == 409 else Refused
-            return kind(error["message"]) if status < 500 else WarmbatchError(error["message"])
-        return Refused(f"{self._url} answered {status} {response.reason_phrase}; check --url, and any proxy before it.")
+            if status >= 500:
+                return WarmbatchError(error["message"])
+            if error["code"] == "not_found":
+                return UnknownJob(error["message"])
+            return Conflict(error["message"]) if status == 409 else Refused(error["message"])
+        fix = f"check {option_name('url')}, and any proxy before it"
+        return Refused(f"{self._url} answered {status} {response.reason_phrase}; {fix}.")

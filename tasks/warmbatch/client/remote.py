@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 import msgspec
 
-from warmbatch.client.http import Conflict, Server
+from warmbatch.client.http import ApiConnection, Conflict
 from warmbatch.errors import UnknownJob
 from warmbatch.fleet.options import RetryOptions, SubmitOptions
 from warmbatch.fleet.redis.registry import WorkerInfo
@@ -31,7 +31,7 @@ class RemoteBackend:
     board = None
 
     def __init__(self, url: str, key: str | None) -> None:
-        self._server = Server(url, key)
+        self._server = ApiConnection(url, key)
         self._call = self._server.call
 
     def submit(self, input: str | Rows, options: SubmitOptions) -> str:

@@ -45,11 +45,30 @@ class Flag:
         """Return Typer's name for it, from which its variable's name comes too."""
         return self.option.cli_name or self.field
 
-    def parameters(self) -> Iterator[inspect.Parameter]:
-        yield self._parameter()
-        if self.option.from_file == "also":
-            option = Option(f"{as_flag(self.name)}, from a file.", metavar="FILE")
-            yield Flag(f"{self.name}_file", option, str, None, self.panel)._parameter()
+    @property
+    def spellings(self) -> tuple[str, ...]:
+        """Return all of its flags. A switch that can be turned off is given as "--name/--no-name"."""
+        if self.option.flags:
+            return self.option.flags
+        if self.type is bool and self.default is not False:
+            return (f"{as_flag(self.name)}/{as_flag(self.name, False)}",)
+        return (as_flag(self.name),)
+
+    @property
+    def is_required(self) -> bool:
+        return self.default is _REQUIRED
+
+    @property
+    def help(self) -> str:
+        if self._text_type() == list[str] and not self.option.is_argument:
+            return f"{self.option.help} Repeat it for more."
+        return self.option.help
+
+    def file_flag(self) -> "Flag":
+        """Return the `--name-file` of an option that has one."""
+        help = f"Read {as_flag(self.name)} from this file."
+        option = Option(help, metavar="FILE", changes_answers=self.option.changes_answers)
+        return Flag(f"{self.name}_file", option, type=str, default=None, panel=self.panel)
 
     def read(self, given: Mapping[str, Any]) -> Any:
         """Return the option's value, or None if it was not given."""
@@ -64,14 +83,15 @@ class Flag:
             return values.name_value_pairs(self.field, value)
         return value
 
-    def _parameter(self) -> inspect.Parameter:
+    def parameter(self) -> inspect.Parameter:
+        """Return it as Typer reads it."""
         option = self.option
         if option.is_argument:
             info = typer.Argument(metavar=option.metavar, help=option.help)
         else:
             info = typer.Option(
-                *self._flags(),
-                help=f"{option.help} Repeat it for more." if self._text_type() == list[str] else option.help,
+                *self.spellings,
+                help=self.help,
                 metavar=option.metavar,
                 callback=self._checked if option.check or option.one_per_line else None,
                 envvar=option.variable if isinstance(option.variable, str) else None,
@@ -81,11 +101,6 @@ class Flag:
         text_type = self._text_type()
         annotation = Annotated[text_type | None if self.default is None else text_type, info]  # type: ignore[valid-type]
         return inspect.Parameter(self.name, inspect.Parameter.KEYWORD_ONLY, default=self.default, annotation=annotation)
-
-    def _flags(self) -> tuple[str, ...]:
-        if not self.option.flags and self.default is False:
-            return (as_flag(self.name),)  # Typer would add a --no-name, which could only repeat the default.
-        return self.option.flags
 
     def _text_type(self) -> Any:
         if self.option.from_file or self.option.as_text:
@@ -142,7 +157,7 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
                 arguments["config"] = config
             command(**arguments)
 
-    parameters = [_CONTEXT, *plain, *(parameter for flag in flags for parameter in flag.parameters()), _CONFIG]
+    parameters = [_CONTEXT, *plain, *(flag.parameter() for flag in flags), _CONFIG]
     call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     call.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return call
@@ -168,7 +183,7 @@ def _member(
     bare = _bare(annotation)
     if option := option_in(annotation):
         is_empty = isinstance(default, list | tuple | dict) and not default
-        return Flag(name, option, bare, None if is_empty else default, option.panel or panel)
+        return Flag(name, option, type=bare, default=None if is_empty else default, panel=option.panel or panel)
     if not isinstance(bare, type) or not (dataclasses.is_dataclass(bare) or issubclass(bare, BaseModel)):
         return None
     for marker in getattr(annotation, "__metadata__", ()):
@@ -187,6 +202,8 @@ def _flags_in(members: Mapping[str, Flag | _Group]) -> Iterator[Flag]:
     for member in members.values():
         if isinstance(member, Flag):
             yield member
+            if member.option.from_file == "also":
+                yield member.file_flag()
         else:
             yield from _flags_in(member.members)
 
