@@ -15,10 +15,10 @@ from warmbatch.formats.openai.reader import read_rows
 from warmbatch.formats.text_files import open_lines
 from warmbatch.jobs.chunks import ChunkLog, read_results
 from warmbatch.jobs.create.resume import Intent, find_or_create_job
+from warmbatch.jobs.formats.registry import format_of_job
 from warmbatch.jobs.progress.job_progress import JobProgress
 from warmbatch.jobs.progress.survey import end_if_complete
 from warmbatch.jobs.records import FORMAT, TokenLimits, read_job
-from warmbatch.jobs.results.export import export
 from warmbatch.jobs.shards import read_shard, shard_rows_by_text
 from warmbatch.local.executor import run_shards
 from warmbatch.storage import keys
@@ -68,7 +68,7 @@ def work(store, job, manifest, worker=None):
 
 def assert_each_row_once(store, job, manifest, path):
     assert end_if_complete(store, job, manifest)
-    totals = export(store, job, LocalFile(path)).totals
+    totals = format_of_job(job).export(store, job, str(path)).totals
     rows = [(row["custom_id"], row["response"]["body"]["choices"][0]["text"]) for row in read_lines(path)]
     assert rows == [(f"row-{at}", prompt) for at, prompt in enumerate(PROMPTS)]
     assert totals == JobProgress.from_store(store, job.id, manifest).totals
@@ -178,7 +178,7 @@ def test_a_damaged_chunk_is_named(tmp_path, output):
     chunk = store.root / keys.chunk(job.id, 1, 0)
     chunk.write_bytes(chunk.read_bytes()[:-9])
     with pytest.raises(StoreError, match=keys.chunk(job.id, 1, 0)):
-        export(store, job, LocalFile(output))
+        format_of_job(job).export(store, job, str(output))
     assert not output.exists()
 
 

@@ -18,8 +18,8 @@ from support.fleet import Fleet, gated
 from warmbatch import Client, Refused
 from warmbatch.formats.text_files import open_lines
 from warmbatch.jobs.create.resume import Intent, find_or_create_job
+from warmbatch.jobs.formats.registry import format_of_job
 from warmbatch.jobs.records import TokenLimits
-from warmbatch.jobs.results.export import export
 from warmbatch.models.published_weights import published
 from warmbatch.storage import keys
 from warmbatch.storage.archives import restore_files
@@ -38,7 +38,7 @@ def test_a_retried_job_is_found_again_and_exports_as_it_did(version, tmp_path, o
     with open_lines(LocalFile(folder / "batch.jsonl")) as file:
         intent = Intent(file.name, file.digest(), "out", "model", model_version, "float32", 0, 1000, TokenLimits())
     job = find_or_create_job(store, intent)
-    export(store, job, LocalFile(output))
+    format_of_job(job).export(store, job, str(output))
     assert job.retry == "length"
     assert read_lines(output) == read_lines(folder / "out.jsonl")
 

@@ -9,7 +9,7 @@ from support.encoders import save_plain_encoder
 from support.workers import worker_for
 from warmbatch.fleet.options import SubmitOptions
 from warmbatch.fleet.submission import new_job
-from warmbatch.jobs.create.inputs import open_input
+from warmbatch.jobs.create.inputs import open_input, shard_input
 from warmbatch.jobs.options import check_options
 from warmbatch.jobs.progress.job_progress import JobProgress
 from warmbatch.jobs.progress.survey import end_if_complete
@@ -33,7 +33,7 @@ def stored_job(store, team, text, **options):
     options = check_options(SubmitOptions, {"team": team, **options})
     with open_input(LocalFile(path), options, "model") as source:
         write_job(store, job := new_job(options, time.time(), "input", "model", question=source.question))
-        return job, source.cut(store, job)
+        return job, shard_input(store, job, source)
 
 
 def computed_tokens(store, worker, job, manifest):

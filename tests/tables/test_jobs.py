@@ -18,7 +18,7 @@ from support.batches import bodies, chat, completion, read_lines, write_batch
 from support.models import CONTEXT, TEMPLATE, byte_level_tokenizer, save_model
 from warmbatch.formats.table import record_batches
 from warmbatch.formats.table.values.json_types import arrow_type, conform, join, shape_of, shape_of_schema
-from warmbatch.jobs.results import export
+from warmbatch.jobs.results import outputs
 
 ASKING = "--prompt", "Say {{ text }}", "--max-tokens", 4
 ADDED = ["output", "finish_reason", "error", "prompt_tokens", "completion_tokens"]
@@ -96,7 +96,7 @@ def test_parquet_columns_come_back_untouched_in_every_format(ask, tmp_path):
 
 @pytest.mark.parametrize("name", ["out.parquet", "out.csv", "out.tsv", "o.jsonl", "o.jsonl.gz", "parts/", "parts.csv/"])
 def test_one_schema_whatever_failed_and_it_opens_everywhere(ask, jsonl, tmp_path, monkeypatch, name):
-    monkeypatch.setattr(export, "PART_ROWS", 2)
+    monkeypatch.setattr(outputs, "PART_ROWS", 2)
     monkeypatch.setattr(record_batches, "PIECE_ROWS", 2)
     rows = [{"n": 1}, {"n": 2}, {"text": "a", "n": 2.5}, {"text": "b\nc", "n": 3}, {"text": "d", "n": 4, "late": "x"}]
     assert ask(jsonl(rows), *ASKING, "--shard-rows", 2, "--regex", "[ab]{4}", to=name).status == 3
@@ -261,7 +261,7 @@ def test_a_rerun_resumes_only_the_same_question_and_ids_seed_rows(ask, jsonl):
 
 
 def test_a_folder_of_parts_replaces_only_parts(ask, jsonl, tmp_path, monkeypatch, s3):
-    monkeypatch.setattr(export, "PART_ROWS", 2)
+    monkeypatch.setattr(outputs, "PART_ROWS", 2)
     monkeypatch.setattr(record_batches, "PIECE_ROWS", 2)
     for place in (f"{s3.url}/parts/", "parts/"):
         assert [ask(jsonl(texts(count)), *ASKING, to=place).status for count in (5, 3)] == [0, 0]

@@ -25,9 +25,9 @@ from warmbatch.formats.table import record_batches
 from warmbatch.formats.table.answers import AnswerColumns
 from warmbatch.formats.table.prompt_spec import PromptSpec
 from warmbatch.formats.table.reader import ReadOptions, read_table
-from warmbatch.formats.table.writers import Answered, Writer
+from warmbatch.formats.table.writers import OutputBatch, TableWriter
 from warmbatch.jobs.create.given_rows import RowsFile
-from warmbatch.jobs.create.inputs import table_files
+from warmbatch.jobs.formats.table import TABLE
 from warmbatch_worker.errors import Refused
 
 
@@ -124,11 +124,11 @@ kinds = st.recursive(
 
 def written_back(address, suffix):
     """Return the output of a job on that table, in which no row has an answer."""
-    with read_table("table", table_files(address), ReadOptions()) as table:
-        answers = AnswerColumns(PromptSpec(prompt=""), table.columns.names, None, False)
-        stored = [record_batches.decode(record_batches.encode(piece.cells)) for piece in table]
-        answered = (Answered(cells, [[None] * len(cells)] * len(answers.all), 0) for cells in stored)
-        Writer(table.columns, answers).for_suffix(suffix)(answered, sink := io.BytesIO())
+    with read_table("table", TABLE.input_files(address), ReadOptions()) as table:
+        answers = AnswerColumns(PromptSpec(prompt=""), table.columns.names)
+        stored = [record_batches.decode(record_batches.encode(batch.cells)) for batch in table]
+        batches = (OutputBatch(cells, [[None] * len(cells)] * len(answers.all), 0) for cells in stored)
+        TableWriter(table.columns, answers).write(batches, sink := io.BytesIO(), suffix.removeprefix("."))
     return sink.getvalue()
 
 
@@ -322,5 +322,5 @@ def test_a_small_file_of_long_rows_is_read_in_small_pieces(encoding, monkeypatch
         ),
         "empty columns": (",".join(map(str, range(625))) + "\n" + ("a" + "," * 624 + "\n") * 200, "t.csv"),
     }[encoding]
-    with saved_as(content, name) as address, read_table(name, table_files(address), ReadOptions()) as table:
+    with saved_as(content, name) as address, read_table(name, TABLE.input_files(address), ReadOptions()) as table:
         assert (table.rows, max(len(piece.cells) for piece in table)) == (200, 10)

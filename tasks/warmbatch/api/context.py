@@ -17,9 +17,9 @@ from warmbatch.concurrency import in_parallel
 from warmbatch.fleet.connection import Connection
 from warmbatch.fleet.queued_rows import QueuedRows
 from warmbatch.fleet.status import read_status
+from warmbatch.jobs.formats.batch_files import file_results
 from warmbatch.jobs.progress.status import Status, final_status
 from warmbatch.jobs.records import JobRecord, find_job
-from warmbatch.jobs.results.batch_files import file_results
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch.teams.uploaded_files import TeamFile, find_file

@@ -20,6 +20,7 @@ from warmbatch.jobs.create.idempotency import IdempotencyKey, is_held, open_job
 from warmbatch.jobs.create.pending_input import PendingInput
 from warmbatch.jobs.create.reuse import reusable_pin
 from warmbatch.jobs.deletion import purge_if_deleted
+from warmbatch.jobs.formats.registry import format_for_options
 from warmbatch.jobs.options import InputOptions
 from warmbatch.jobs.records import JobRecord
 from warmbatch.storage import keys, records
@@ -60,10 +61,11 @@ def admit(
     window: str = "",
 ) -> JobRecord:
     options, question = _within_rights(caller, options), options.question()
-    if len(files) > 1 and not question:
+    job_format = format_for_options(options)
+    if len(files) > 1 and not job_format.takes_several_files:
         raise ApiError(400, "Only a table can be in several files; give one.", "input_file_ids")
-    named = Expectations(url=question.endpoint) if question else _glance(caller, files[0])
-    model = _choose_model(caller, options.model or named.model, must_know=bool(question))
+    named = _glance(caller, files[0]) if job_format.lines_are_requests else Expectations()
+    model = _choose_model(caller, options.model or named.model, must_know=not job_format.lines_are_requests)
     options = options.model_copy(update={"adapters": _adapters(caller, model, options)})
     asked = options.model_dump(include=set(InputOptions.model_fields), exclude_defaults=True)
     if options.reuse:
@@ -73,7 +75,7 @@ def admit(
         )
     wish = [[file.id for file in files], options.model_dump(), endpoint, output_seconds]
     claim = attempt.claim(caller, wish, options.idempotency_key)
-    rows = 0 if question else _least_rows(files[0], options)
+    rows = _least_rows(files[0], options) if job_format.lines_are_requests else 0
     with caller.connection.submitting() as (store, board):
         content = [[file.name.rpartition("/")[0], *(part.digest for part in file.parts)] for file in files]
         new = new_job(
@@ -83,7 +85,7 @@ def admit(
             model,
             input_digest=digest_of([content, asked, endpoint]),
             question=question,
-            endpoint=endpoint or named.url or "",
+            endpoint=endpoint or named.url or job_format.endpoint_for(options),
             input_file=files[0].id,
             output_seconds=output_seconds,
             window=window,
@@ -164,7 +166,7 @@ def _adapters(caller: RequestContext, model: str, options: SubmitOptions) -> lis
     if stray := next((name for name in options.adapters if name not in served), None):
         message = f"The adapter {stray[:200]!r} is not served here; {model} has {', '.join(served) or 'none'}."
         raise ApiError(400, message, "adapters", "model_not_found")
-    return options.adapters if options.adapters or options.is_table else served
+    return options.adapters if options.adapters or not format_for_options(options).lines_are_requests else served
 
 
 def _least_rows(file: TeamFile, options: SubmitOptions) -> int:

@@ -1,7 +1,7 @@
 """The files that a command names, checked before any work."""
 
+from warmbatch.jobs.formats.base import JobFormat
 from warmbatch.jobs.progress.statistics import CheckpointStatistics, Statistics
-from warmbatch.jobs.results.export import check_output, output_at
 from warmbatch.storage.addresses import file_at
 from warmbatch.storage.files.base import File
 from warmbatch.storage.overwrites import Named
@@ -15,9 +15,9 @@ def one_input(argument: str | None, flag: str | None) -> str:
     return input
 
 
-def check_writable(output: str | None, stats: str | None, is_table: bool) -> None:
+def check_writable(output: str | None, stats: str | None, job_format: JobFormat) -> None:
     if output is not None:
-        check_output(output_at(output, is_table), is_table)
+        job_format.check_output(output)
     if stats is not None:
         file_at(stats).check_writable("--stats")
 

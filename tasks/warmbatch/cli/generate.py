@@ -3,6 +3,7 @@
 from warmbatch.cli.exits import leave, leave_at_once, on_signal
 from warmbatch.cli.output.progress import Progress, showing
 from warmbatch.jobs.counters import Counters
+from warmbatch.jobs.formats.registry import format_of_job
 from warmbatch.jobs.progress.job_progress import JobProgress
 from warmbatch.jobs.progress.survey import end_if_complete, first_failure, should_stop
 from warmbatch.jobs.records import JobRecord, Manifest
@@ -47,6 +48,6 @@ def generate(
     row, failure = first_failure(store, job, manifest)
     raise WarmbatchError(
         f"Stopped early: {progress.whole.failed:,} of {all_rows:,} rows failed, more than --max-failed allows ("
-        f"{'row' if job.question else 'line'} {row.line}: {failure.message.rstrip('.')}); fix the input, or "
+        f"{format_of_job(job).row_terms.unit} {row.line}: {failure.message.rstrip('.')}); fix the input, or "
         "run again without the flag to finish the rest."
     )

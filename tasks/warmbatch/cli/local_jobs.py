@@ -7,10 +7,11 @@ from dataclasses import dataclass, field, replace
 from warmbatch.cli.exits import leave_at_once, on_signal
 from warmbatch.cli.generate import generate
 from warmbatch.cli.output.terminal import print_message
-from warmbatch.jobs.create.inputs import Input
+from warmbatch.jobs.create.inputs import shard_input
 from warmbatch.jobs.create.resume import Intent, find_or_create_job
 from warmbatch.jobs.create.retry import shard_retry
 from warmbatch.jobs.create.reuse import reusable_pin
+from warmbatch.jobs.formats.base import Input
 from warmbatch.jobs.progress.job_progress import JobProgress
 from warmbatch.jobs.progress.statistics import RunMeasurements, Statistics, build_statistics
 from warmbatch.jobs.progress.summary import ResultSummary
@@ -57,7 +58,7 @@ def prepare(store: Store, intent: Intent, models: Models, source: Input, reuse: 
             reusable_pin(store, reuse, keys.DEFAULT_TEAM, model=intent.model, version=intent.model_version, dtype=dtype)
         job = find_or_create_job(store, intent)
     if (manifest := records.read(store, keys.manifest(job.id), Manifest)) is None:
-        manifest = shard_retry(store, job) if job.retry else source.cut(store, job)
+        manifest = shard_retry(store, job) if job.retry else shard_input(store, job, source)
     elif reuse not in (None, job.id) and not manifest.reused.rows:
         print_message("The job has already begun without reused rows; --reuse is for new jobs.")
     if job.format < FORMAT:

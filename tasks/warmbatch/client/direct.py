@@ -13,10 +13,10 @@ from warmbatch.fleet.redis.state_cache import StateCache
 from warmbatch.fleet.status import read_status
 from warmbatch.jobs.create.given_rows import Rows
 from warmbatch.jobs.create.idempotency import job_under
+from warmbatch.jobs.formats.registry import format_of_job
 from warmbatch.jobs.progress.status import Status
 from warmbatch.jobs.records import JobRecord, Manifest, find_job, read_job
-from warmbatch.jobs.results.export import check_output, export, output_at
-from warmbatch.jobs.results.objects import Result, read_results
+from warmbatch.jobs.results.objects import Result
 from warmbatch.models.published_weights import publish
 from warmbatch.notes import note
 from warmbatch.recipes.state.records import latest_dataset
@@ -73,13 +73,16 @@ class DirectBackend:
         return read_status(self._connection.store, self.board, self._job(job_id))
 
     def results(self, job_id: str) -> Iterator[Result]:
-        return read_results(self._connection.store, self._job(job_id))
+        job = self._job(job_id)
+        return format_of_job(job).results(self._connection.store, job)
 
     def save(self, job_id: str, output: str, formula_guard: bool) -> int:
         job = self._job(job_id)
         check_overwrites([Named("--output", output)], store=str(self._connection.store))
-        check_output(place := output_at(output, job.question is not None), job.question is not None)
-        return export(self._connection.store, job, place, formula_guard and job.terms.formula_guard).totals.rows
+        job_format = format_of_job(job)
+        job_format.check_output(output)
+        formula_guard = formula_guard and job.terms.formula_guard
+        return job_format.export(self._connection.store, job, output, formula_guard=formula_guard).totals.rows
 
     def set_paused(self, job_id: str, paused: bool) -> None:
         control.set_paused(self._connection, self._job(job_id), paused)

@@ -15,10 +15,9 @@ from warmbatch.errors import UnknownJob
 from warmbatch.fleet.options import RetryOptions, SubmitOptions
 from warmbatch.fleet.redis.registry import WorkerInfo
 from warmbatch.jobs.create.given_rows import Rows, RowsFile
-from warmbatch.jobs.create.inputs import batch_file, table_files
+from warmbatch.jobs.formats.registry import format_for_options, format_in_statistics
 from warmbatch.jobs.options import Options
 from warmbatch.jobs.progress.status import Status
-from warmbatch.jobs.results.export import check_output, format_of, output_at, write_exported
 from warmbatch.jobs.results.objects import Result
 from warmbatch.notes import note
 from warmbatch.storage.files.base import File
@@ -36,7 +35,9 @@ class RemoteBackend:
 
     def submit(self, input: str | Rows, options: SubmitOptions) -> str:
         wishes, source = _wishes(options), input if isinstance(input, str) else RowsFile(input)
-        files = table_files(source) if options.question() else [("", batch_file(source))]
+        job_format = format_for_options(options)
+        job_format.check_options(options)
+        files = job_format.input_files(source)
         with ExitStack() as cleaning:
             ids = [self._upload(path or PurePath(str(file)).name, file, cleaning) for path, file in files]
             job_id = _job_id(self._call("POST", "/jobs", json={"input_file_ids": ids, "options": wishes}))
@@ -75,11 +76,11 @@ class RemoteBackend:
         return (msgspec.json.decode(line, type=Result) for line in _lines(blocks))
 
     def save(self, job_id: str, output: str, formula_guard: bool) -> int:
-        is_table = self.status(job_id).table is not None
-        check_output(place := output_at(output, is_table), is_table)
-        kind = format_of(place).replace("ndjson", "jsonl") if is_table else "jsonl"
+        job_format = format_in_statistics(self.status(job_id))
+        place = job_format.check_output(output)
+        kind = job_format.file_type_of(place)
         headers, blocks = self._server.download(f"/batches/{job_id}/results", format=kind, formula_guard=formula_guard)
-        write_exported(place, blocks)
+        place.write(blocks)
         return int(headers["x-warmbatch-rows"])
 
     def set_paused(self, job_id: str, paused: bool) -> None:

@@ -12,13 +12,14 @@ from warmbatch.fleet.redis.leases import LEASE_SECONDS, LeaseManager
 from warmbatch.fleet.redis.state_cache import CUTTING, StateCache
 from warmbatch.jobs.create.given_rows import Rows, RowsFile
 from warmbatch.jobs.create.idempotency import IdempotencyKey, confirm_job, open_job
-from warmbatch.jobs.create.inputs import open_input
+from warmbatch.jobs.create.inputs import open_input, shard_input
 from warmbatch.jobs.create.retry import child_of, shard_retry
 from warmbatch.jobs.create.reuse import reusable_pin
 from warmbatch.jobs.deletion import purge
+from warmbatch.jobs.formats.base import JobFormat
+from warmbatch.jobs.formats.registry import format_for_options, format_of_job
 from warmbatch.jobs.progress.status import final_status
 from warmbatch.jobs.records import FORMAT, JobRecord, Manifest, StoredOptions, TokenLimits, read_job
-from warmbatch.jobs.results.export import check_output, output_at
 from warmbatch.jobs.results.merged import RetryChain
 from warmbatch.notes import collecting_notes
 from warmbatch.storage import keys, records
@@ -29,16 +30,16 @@ from warmbatch_worker.errors import Refused, store_errors_refused
 
 
 def submit(store: Store, board: StateCache, input: str | Rows, options: SubmitOptions) -> JobRecord:
-    check_fleet_output(store, options.output, input, options.is_table)
+    check_fleet_output(store, options.output, input, format_for_options(options))
     given = input if isinstance(input, str) else RowsFile(input)
     with collecting_notes(quietly=True), open_input(given, options, options.model) as source:
         if options.reuse:
             wanted = {"model": source.model, "dtype": options.dtype, "revision": options.revision}
             reusable_pin(store, options.reuse, options.team, **wanted)
-        facts = {"input_digest": source.digest, "question": source.question, "endpoint": source.endpoint}
+        facts = {"input_digest": source.digest, "question": source.prompt_spec, "endpoint": source.endpoint}
         job = new_job(options, board.now(), source.name, source.model, **facts)
         claim = IdempotencyKey(options.idempotency_key) if options.idempotency_key else None
-        return _store(store, board, job, claim, lambda job: source.cut(store, job))
+        return _store(store, board, job, claim, lambda job: shard_input(store, job, source))
 
 
 def new_job(options: SubmitOptions, now: float, input_name: str, model: str, **facts: Any) -> JobRecord:
@@ -71,7 +72,7 @@ def submit_retry(
     terms = replace(
         parent.terms, max_failed=None, token_budget=None, **{k: v for k, v in changes.items() if v is not None}
     )
-    check_fleet_output(store, terms.output, parent.input_name, parent.question is not None)
+    check_fleet_output(store, terms.output, parent.input_name, format_of_job(parent))
     limits = TokenLimits(options.max_tokens or read_job(store, parent.root_id).limits.max_tokens)
     job = child_of(store, parent, "length" if options.cut_off else "failed", limits, board.now())
     job = replace(job, terms=terms, window="" if options.deadline else job.window)
@@ -100,11 +101,11 @@ def _store(
     return job
 
 
-def check_fleet_output(store: Store, output: str | None, input: str | Rows, is_table: bool) -> None:
+def check_fleet_output(store: Store, output: str | None, input: str | Rows, job_format: JobFormat) -> None:
     if output is None:
         return
     if not is_remote(output):
         raise Refused(f"The fleet cannot write {output} on this machine; give an s3:// address, or fetch the results.")
     reads = [Named("the input", input)] if isinstance(input, str) and is_remote(input) else []
     check_overwrites([Named("--output", output)], reads, str(store))
-    check_output(output_at(output, is_table), is_table)
+    job_format.check_output(output)

@@ -1,10 +1,22 @@
 """A checked row of the input, as jobs store it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from warmbatch_worker.record import Record
 from warmbatch_worker.request import Request
 from warmbatch_worker.result import Failure
+
+
+class RowTerms(NamedTuple):
+    """The words with which messages point at a row of one format."""
+
+    unit: str  # What `Row.line` counts: "line" or "row".
+    preposition: str
+    id_name: str
+
+    def at(self, number: int) -> str:
+        """Return a row's place as in "on line 7"."""
+        return f"{self.preposition} {self.unit} {number}"
 
 
 class Truncation(Record, frozen=True):
@@ -22,3 +34,8 @@ class Row(Record, frozen=True):
     failure: Failure | None = None  # Why there is no request.
     shortening: Truncation | None = None
     settings: dict[str, Any] | None = None  # Then it is for /v1/responses, whose answer repeats them.
+
+    @property
+    def adapter(self) -> str:
+        """Return the name of the adapter that the row chooses, or "" for none."""
+        return self.request.adapter if self.request else ""

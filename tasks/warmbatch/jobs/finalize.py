@@ -11,14 +11,14 @@ from warmbatch.jobs import flags
 from warmbatch.jobs.chunks import WorkerIdentity
 from warmbatch.jobs.counters import Counters
 from warmbatch.jobs.deletion import purge_if_deleted
+from warmbatch.jobs.formats.batch_files import file_results
+from warmbatch.jobs.formats.registry import format_of_job
 from warmbatch.jobs.progress.job_progress import JobProgress
 from warmbatch.jobs.progress.reports import ShardReport, read_report, rows_by_worker
 from warmbatch.jobs.progress.statistics import fleet_statistics
 from warmbatch.jobs.progress.status import Shards, Status, ended_status, final_status
 from warmbatch.jobs.progress.summary import FailureCause, ResultSummary
 from warmbatch.jobs.records import JobEnd, JobRecord, Manifest
-from warmbatch.jobs.results.batch_files import file_results
-from warmbatch.jobs.results.export import export, output_at
 from warmbatch.jobs.results.merged import RetryChain
 from warmbatch.jobs.usage import note_usage
 from warmbatch.storage import keys, records
@@ -53,7 +53,7 @@ def _conclude(store: Store, job: JobRecord, now: float) -> Status | None:
         return _without_rows(store, job, JobEnd("failed", now, [], str(error)))
     try:
         if job.terms.output:
-            export(store, job, output_at(job.terms.output, job.question is not None), job.terms.formula_guard)
+            format_of_job(job).export(store, job, job.terms.output, formula_guard=job.terms.formula_guard)
         if job.output_seconds:
             file_results(store, job, now)
     except Unreachable:

@@ -6,9 +6,7 @@ Texts to embed are ordered by length instead, so that neighbours pad each other 
 import time
 from array import array
 from collections.abc import Callable, Iterable, Iterator
-from itertools import pairwise
 
-from warmbatch.errors import BadInput
 from warmbatch.formats.row import Row
 from warmbatch.jobs.counters import Counters
 from warmbatch.jobs.records import FORMAT, JobRecord, Manifest
@@ -39,7 +37,7 @@ def shard_rows_by_text(
     if job.format < FORMAT:
         _discard_older_cut(store, job)
     with disk_sorter() as by_text:
-        for row in with_distinct_ids(rows, is_table=job.question is not None):
+        for row in rows:
             line = records.encode(row)
             tokens = len(line) // _BYTES_PER_TOKEN
             if row.request:
@@ -87,24 +85,6 @@ def _discard_older_cut(store: Store, job: JobRecord) -> None:
     if is_older and not records.exists(store, keys.manifest(job.id)):
         for folder in (keys.chunks(job.id), keys.shards(job.id), keys.table(job.id)):
             store.delete_all(folder)
-
-
-def with_distinct_ids(rows: Iterable[Row], is_table: bool) -> Iterator[Row]:
-    """Passes them on, and refuses a repeated id at their end."""
-    name, place = ("id", "in row") if is_table else ("custom_id", "on line")
-    with disk_sorter() as by_id:
-        for row in rows:
-            if row.custom_id is not None:
-                by_id.add(row.custom_id.encode(), row.line)
-            yield row
-        for (custom_id, line, _), (other_id, other_line, _) in pairwise(by_id):
-            if custom_id == other_id:
-                raise BadInput(
-                    f"The {name} {custom_id.decode()[:200]!r} is {place} {line} and again {place} {other_line}; "
-                    "give each row its own.",
-                    "duplicate_custom_id",
-                    other_line,
-                )
 
 
 def _shards(by_text: Sorter, most_rows: int) -> Iterator[list[bytes]]:

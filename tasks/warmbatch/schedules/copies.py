@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from warmbatch.jobs.create.inputs import table_files
+from warmbatch.jobs.formats.table import TABLE
 from warmbatch.recipes.state.run_context import is_dated
 from warmbatch.schedules.records import Schedule
 from warmbatch.storage import keys
@@ -58,7 +58,7 @@ def _copy(store: Store, address: str, folder: str) -> str:
     if is_dated(address):
         raise Refused(f"The controller cannot see {address} on this machine; give an s3:// address.")
     copy = f"{store}{folder}" + ("" if names_folder(address) else posixpath.basename(address))
-    for path, file in table_files(address):
+    for path, file in TABLE.input_files(address):
         with file.open() as source, file_at(copy + path).replace_whole("--store") as target:
             shutil.copyfileobj(source, target)
     return copy

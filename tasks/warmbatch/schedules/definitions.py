@@ -9,9 +9,9 @@ from pydantic import Field
 
 from warmbatch.fleet.options import SubmitOptions
 from warmbatch.fleet.submission import check_fleet_output
-from warmbatch.formats.table.requests import RequestBuilder
 from warmbatch.formats.text_files import read_text
 from warmbatch.jobs.create.inputs import open_input
+from warmbatch.jobs.formats.registry import format_for_options
 from warmbatch.jobs.options import Options, Text, check_options
 from warmbatch.recipes.definition.recipe_file import RecipeFile, parse_recipe_file
 from warmbatch.recipes.state.records import FORMAT
@@ -87,7 +87,7 @@ def check_with_files(store: Store, schedule: Schedule) -> None:
                 return
     elif schedule.input:
         options = job_options(schedule, occasion)
-        check_fleet_output(store, output, occasion.path(schedule.input), options.is_table)
+        check_fleet_output(store, output, occasion.path(schedule.input), format_for_options(options))
         if not is_dated(schedule.input):
             with open_input(schedule.input, options, options.model):
                 return
@@ -179,8 +179,8 @@ def _check_job(schedule: Schedule, occasion: RunContext) -> None:
         raise Refused(f"The schedule decides a job's {own}; take it out of the options.")
     check_options(SubmitOptions, schedule.options)
     occasion.path(schedule.input or "")
-    if question := job_options(schedule, occasion).question():
-        RequestBuilder(question)
+    options = job_options(schedule, occasion)
+    format_for_options(options).check_options(options)
 
 
 def _with_schema(options: dict[str, Any]) -> dict[str, Any]:

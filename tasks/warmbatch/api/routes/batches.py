@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Annotated, Literal
+from typing import Annotated
 
 from fastapi import APIRouter, Query
-from pydantic import BeforeValidator, Field, StringConstraints
+from pydantic import Field, StringConstraints
 
 from warmbatch.api.context import BATCH, Calling, Item, RequestContext, own_id, page_of
 from warmbatch.api.errors import ApiError
@@ -13,7 +13,7 @@ from warmbatch.api.job_creation import Attempting, admit
 from warmbatch.api.schemas import Batch, Expiry, Model, Page, kept_seconds
 from warmbatch.fleet import control
 from warmbatch.fleet.options import Priority, SubmitOptions
-from warmbatch.formats.openai.reader import endpoint_of
+from warmbatch.formats.openai.endpoints.registry import EndpointUrl
 from warmbatch.jobs.options import Options, Text, check_options
 from warmbatch.jobs.progress.status import Status
 from warmbatch.jobs.records import JobRecord
@@ -23,13 +23,12 @@ from warmbatch_worker.errors import CorruptRecord, Refused
 router = APIRouter(tags=["Batches"])
 
 Limit = Annotated[int, Query(ge=1, le=100)]
-_Endpoint = Literal["/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses"]
 _Metadata = dict[Annotated[str, StringConstraints(max_length=64)], Annotated[str, StringConstraints(max_length=512)]]
 
 
 class NewBatch(Options):
     input_file_id: str
-    endpoint: Annotated[_Endpoint, BeforeValidator(endpoint_of)]  # Azure's clients leave out /v1.
+    endpoint: EndpointUrl
     completion_window: str = Field(pattern="^([1-9][0-9]{0,3}[smhd]|none)$", examples=["24h"])
     metadata: Annotated[_Metadata, Field(max_length=16)] | None = None
     output_expires_after: Expiry | None = None

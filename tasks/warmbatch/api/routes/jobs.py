@@ -21,14 +21,12 @@ from warmbatch.concurrency import in_parallel
 from warmbatch.fleet import control
 from warmbatch.fleet.options import RetryOptions, SubmitOptions
 from warmbatch.jobs.create.idempotency import job_under
+from warmbatch.jobs.formats.registry import format_of_job
 from warmbatch.jobs.options import Options
 from warmbatch.jobs.progress.status import Status
 from warmbatch.jobs.progress.timeline import Point, read_points
 from warmbatch.jobs.records import JobRecord
-from warmbatch.jobs.results.export import export
-from warmbatch.jobs.results.objects import read_results
 from warmbatch.jobs.results.sample_rows import SampleRow, sample_rows
-from warmbatch.storage.files.local import LocalFile
 
 router = APIRouter(tags=["Beyond OpenAI"])
 
@@ -92,8 +90,10 @@ def retrieve_sample(caller: Calling, batch_id: str, limit: Annotated[int, Query(
 def download_results(caller: Calling, batch_id: str, format: Format = "jsonl", formula_guard: bool = True) -> Response:
     """In input order, failures included; while it runs, the rows that are finished. `objects` is the client's."""
     job = caller.job(batch_id)
-    if not job.question and format not in ("jsonl", "objects"):
-        raise ApiError(400, f"A Batch file's results are JSON lines, not {format}; leave `format` out.", "format")
+    job_format = format_of_job(job)
+    if format not in (*job_format.file_types, "objects"):
+        types = " or ".join(job_format.file_types)
+        raise ApiError(400, f"{job_format.name}'s results are {types}, not {format}; leave `format` out.", "format")
     # Whole first, so that a failure is not a download cut short.
     with caller.heavy_work(), tempfile.TemporaryDirectory() as folder:
         path = Path(folder, f"{BATCH}{job.id}.{format}")
@@ -130,9 +130,13 @@ def delete_batch(caller: Calling, batch_id: str, with_retries: bool = False) -> 
 
 def _write_results(caller: RequestContext, job: JobRecord, path: Path, formula_guard: bool) -> int:
     if path.suffix != ".objects":
-        return export(caller.store, job, LocalFile(path), formula_guard).totals.rows
+        return format_of_job(job).export(caller.store, job, str(path), formula_guard=formula_guard).totals.rows
+    rows = 0
     with path.open("wb") as file:
-        return sum(bool(file.write(msgspec.json.encode(each) + b"\n")) for each in read_results(caller.store, job))
+        for result in format_of_job(job).results(caller.store, job):
+            file.write(msgspec.json.encode(result) + b"\n")
+            rows += 1
+    return rows
 
 
 def _blocks(file: IO[bytes]) -> Iterator[bytes]:

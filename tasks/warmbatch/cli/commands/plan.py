@@ -15,12 +15,12 @@ from warmbatch.cli.flags.input_flags import InputFlags, with_input_flags
 from warmbatch.cli.flags.worker_flags import with_worker_flags
 from warmbatch.cli.output.report import failure_lines, labelled
 from warmbatch.cli.output.terminal import print_json, print_result
+from warmbatch.formats.row import RowTerms
 from warmbatch.jobs.create.inputs import open_input
 from warmbatch.jobs.dry_run.time_estimate import estimate
 from warmbatch.jobs.dry_run.token_count import forecast
+from warmbatch.jobs.formats.registry import format_for_options
 from warmbatch.jobs.records import TokenLimits
-from warmbatch.jobs.results.export import output_at
-from warmbatch.jobs.shards import with_distinct_ids
 from warmbatch.models.resolve import check_worker_extra
 from warmbatch.models.worker_options import WorkerOptions
 from warmbatch.notes import collecting_notes
@@ -54,13 +54,15 @@ def plan(
     wishes = asked.options(flags.adapter_names)
     if wishes.reuse:
         raise Refused("`plan` counts every row; leave out --reuse.")
-    beside = output_at(output, wishes.is_table).beside(".warmbatch") if output else ".warmbatch"
+    beside = format_for_options(wishes).output_at(output).place.beside(".warmbatch") if output else ".warmbatch"
     storage = unchecked_store_at(store or beside)
     address = one_input(input, input_file)
     with on_signal(leave_at_once), collecting_notes() as notes, open_input(address, wishes, model) as source:
         rehearsal = Rehearsal(flags.find_models(source.model), flags.settings(source.task))
-        rows, limits = with_distinct_ids(source.rows(0), wishes.is_table), TokenLimits(wishes.max_tokens)
-        found = forecast(rows, source.question, limits, rehearsal.codec, rehearsal.check, rehearsal.engine, time.time())
+        rows, limits = source.rows(0), TokenLimits(wishes.max_tokens)
+        found = forecast(
+            rows, source.prompt_spec, limits, rehearsal.codec, rehearsal.check, rehearsal.engine, time.time()
+        )
     with store_errors_refused():
         timing = estimate(storage, source.model, rehearsal.engine, flags.dtype, found)
     report = {
@@ -83,16 +85,16 @@ def plan(
     if json:
         print_json(report)
         return
-    for label, text in _lines(report, wishes.is_table, str(storage)):
+    for label, text in _lines(report, source.format.row_terms, str(storage)):
         print_result(labelled(label, text))
 
 
-def _lines(report: dict[str, Any], is_table: bool, store: str) -> Iterator[tuple[str, str]]:
+def _lines(report: dict[str, Any], terms: RowTerms, store: str) -> Iterator[tuple[str, str]]:
     rows, tokens = report["rows"], report["tokens"]
     yield "Model", f"{report['model']}, {report['engine']} engine, a context of {report['context']:,} tokens"
     shortened = f", and {rows['truncated']:,} will be shortened to fit" if rows["truncated"] else ""
     yield "Rows", f"{rows['total']:,}, of which {rows['failed']:,} will fail{shortened}"
-    yield from failure_lines("Will fail", report["failures"], rows["failed"], is_table)
+    yield from failure_lines("Will fail", report["failures"], rows["failed"], terms)
     sharing = f"sharing saves {report['prefix_saving']:.1%}, so {tokens['prompt_computed']:,} are computed"
     yield "Prompts", f"{tokens['prompt']:,} tokens; {sharing}"
     yield "Answers", f"at most {tokens['completion_at_most']:,} tokens"
@@ -108,7 +110,7 @@ def _lines(report: dict[str, Any], is_table: bool, store: str) -> Iterator[tuple
     for example in report["prompts"]:
         text, half = example["text"], _SHOWN_CHARACTERS // 2
         shown = text if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]} […] {text[-half:]}"
-        yield f"{'Row' if is_table else 'Line'} {example['line']}", shown
+        yield f"{terms.unit.capitalize()} {example['line']}", shown
 
 
 def _clock(seconds: float) -> str:

@@ -18,17 +18,17 @@ from warmbatch.cli.output.terminal import print_message
 from warmbatch.formats.openai.writer import NEVER_RUN
 from warmbatch.jobs.create.inputs import open_input
 from warmbatch.jobs.create.resume import Intent
+from warmbatch.jobs.formats.registry import format_for_options, format_of_job
+from warmbatch.jobs.formats.table import TABLE
 from warmbatch.jobs.options import InputOptions
 from warmbatch.jobs.progress.statistics import CheckpointStatistics, Statistics
 from warmbatch.jobs.records import TokenLimits
-from warmbatch.jobs.results.export import export, export_sweep, output_at
 from warmbatch.jobs.shards import SHARD_ROWS
 from warmbatch.models.resolve import check_worker_extra
 from warmbatch.models.worker_options import WorkerOptions
 from warmbatch.notes import collecting_notes
 from warmbatch.storage import keys
 from warmbatch.storage.addresses import file_at, store_at
-from warmbatch.storage.files.base import File, Folder
 from warmbatch.storage.overwrites import check_overwrites, model_files
 from warmbatch.storage.store.base import Store
 from warmbatch.storage.store.directory import DEFAULT_STORE
@@ -69,9 +69,10 @@ def run(
         raise Refused("--retry length needs a new limit; add --max-tokens.")
     swept = _checkpoints(model, checkpoint, wishes, flags) if checkpoint else []
     address = one_input(input, input_file)
-    check_writable(output, stats, wishes.is_table)
+    job_format = format_for_options(wishes)
+    check_writable(output, stats, job_format)
     check_worker_extra()
-    results, settings = output_at(output, wishes.is_table), flags.settings(takes_new_weights=len(swept) > 1)
+    results, settings = job_format.output_at(output).place, flags.settings(takes_new_weights=len(swept) > 1)
     storage = store_at(results.beside(DEFAULT_STORE) if store is None else store)
     with on_signal(leave):
         with collecting_notes(), open_input(address, wishes, swept[0] if swept else model) as source:
@@ -96,7 +97,7 @@ def run(
                     retry=retry,
                     trust_remote_code=flags.trust_remote_code,
                     variant=run_digest(settings, models),
-                    question=source.question,
+                    question=source.prompt_spec,
                     adapters=models.adapter_names,
                 )
                 jobs.append(prepare(storage, intent, models, source, wishes.reuse))
@@ -104,7 +105,7 @@ def run(
             print_message(f"The job is already cut into shards of {cut} rows; --shard-rows is for new jobs.")
         jobs[0].effort.prepare_seconds = time.perf_counter() - began
         run_all(storage, jobs, settings, wishes.token_budget, max_failed)
-        figures = _export(storage, jobs, results, wishes.formula_guard, is_sweep=bool(swept))
+        figures = _export(storage, jobs, output, wishes.formula_guard, is_sweep=bool(swept))
         if stats:
             write_statistics(file_at(stats), CheckpointStatistics(figures) if swept else figures[0])
         print_message(labelled("Output", output))
@@ -129,14 +130,14 @@ def _checkpoints(model: str | None, others: list[str], wishes: InputOptions, fla
     return names
 
 
-def _export(
-    store: Store, jobs: list[LocalJob], output: File | Folder, formula_guard: bool, is_sweep: bool
-) -> list[Statistics]:
+def _export(store: Store, jobs: list[LocalJob], output: str, formula_guard: bool, is_sweep: bool) -> list[Statistics]:
     began, last = time.perf_counter(), jobs[-1]
     if is_sweep:
-        summaries = export_sweep(store, [local.job for local in jobs], output, formula_guard)
+        summaries = TABLE.export_sweep(store, [local.job for local in jobs], output, formula_guard=formula_guard)
     else:
-        summaries = [export(store, last.job, output, formula_guard, None if last.is_whole else _OVER_BUDGET)]
+        placeholder = None if last.is_whole else _OVER_BUDGET
+        job_format = format_of_job(last.job)
+        summaries = [job_format.export(store, last.job, output, formula_guard=formula_guard, placeholder=placeholder)]
     last.effort.run_seconds += time.perf_counter() - began
     figures = [local.statistics(summary) for local, summary in zip(jobs, summaries, strict=True)]
     for local, own in zip(jobs, figures, strict=True):

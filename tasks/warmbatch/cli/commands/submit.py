@@ -14,6 +14,9 @@ from warmbatch.cli.output.report import labelled, show_statistics
 from warmbatch.cli.output.terminal import print_message, print_result
 from warmbatch.client.client import Job, Refused, Status, WarmbatchError
 from warmbatch.fleet.options import RetryOptions, SubmitOptions
+from warmbatch.jobs.formats.base import JobFormat
+from warmbatch.jobs.formats.batch import BATCH
+from warmbatch.jobs.formats.registry import format_for_options, format_in_statistics
 from warmbatch.notes import collecting_notes, note
 from warmbatch.storage.addresses import file_at, is_remote
 
@@ -31,7 +34,7 @@ def submit(
     """Hand a Batch file or a table to the fleet. It prints the job's id."""
     address = input.address()
     follow_up = _FollowUp(wait=wait, timeout=timeout, output=options.output, stats=stats, is_by_api=bool(fleet.url))
-    follow_up.check(options.is_table)
+    follow_up.check(format_for_options(options))
     with on_signal(_leave_unsubmitted):
         backend = fleet.backend()
         job_id = backend.submit(address, options.model_copy(update={"output": follow_up.fleet_output}))
@@ -52,7 +55,7 @@ def retry(
     follow_up = _FollowUp(wait=wait, timeout=timeout, output=options.output, stats=stats, is_by_api=bool(fleet.url))
     backend = fleet.backend()
     parent = Job(backend, job)
-    follow_up.check(is_table=parent.status().table is not None)
+    follow_up.check(format_in_statistics(parent.status()))
     with on_signal(_leave_unsubmitted):
         job_id = backend.retry(parent.id, options.model_copy(update={"output": follow_up.fleet_output}))
     follow_up.follow(Job(backend, job_id))
@@ -62,7 +65,7 @@ def retry(
 def wait(job: JobId, *, timeout: Timeout = None, stats: Stats = None, fleet: ClientFlags) -> None:
     """Wait for a job to end. Exits with 0 if every row succeeded, 3 if some failed, and 1 if it did not complete."""
     follow_up = _FollowUp(wait=True, timeout=timeout, output=None, stats=stats, is_by_api=bool(fleet.url))
-    follow_up.check(is_table=False)
+    follow_up.check(BATCH)  # It writes no output, so any format will do.
     follow_up.wait_for(fleet.client().job(job))
 
 
@@ -86,8 +89,8 @@ class _FollowUp:
         """Return the output if this command writes it."""
         return None if self.fleet_output else self.output
 
-    def check(self, is_table: bool) -> None:
-        check_writable(self.output, self.stats, is_table)
+    def check(self, job_format: JobFormat) -> None:
+        check_writable(self.output, self.stats, job_format)
         if self.wait:
             return
         if self._own_output is not None and self.is_by_api:

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from warmbatch.cli.output.terminal import print_message
+from warmbatch.formats.row import RowTerms
+from warmbatch.jobs.formats.registry import format_in_statistics
 from warmbatch.jobs.progress.statistics import Statistics
 from warmbatch.jobs.progress.summary import FailureCause
 
@@ -61,12 +63,12 @@ def statistics_lines(figures: Statistics) -> Iterator[tuple[str, str]]:
             yield "Graphs", f"{worker.graphs:,}, compiled in {worker.compile_seconds:,.1f} s"
         if worker.padded_share is not None:
             yield "Padding", f"{worker.padded_share:.1%} of the arithmetic"
-    yield from failure_lines("Failed", figures.failures, rows.failed, figures.table is not None)
+    yield from failure_lines("Failed", figures.failures, rows.failed, format_in_statistics(figures).row_terms)
 
 
-def failure_lines(label: str, causes: list[FailureCause], failed: int, is_table: bool) -> Iterator[tuple[str, str]]:
+def failure_lines(label: str, causes: list[FailureCause], failed: int, terms: RowTerms) -> Iterator[tuple[str, str]]:
     for cause in causes[:_CAUSES_SHOWN]:
-        first = f", first {'in row' if is_table else 'on line'} {cause.line}" if cause.line else ""
+        first = f", first {terms.at(cause.line)}" if cause.line else ""
         yield label, f"{cause.rows:,} with {cause.code}{first}: {cause.message}"
     if others := failed - sum(cause.rows for cause in causes[:_CAUSES_SHOWN]):
         yield label, f"{others:,} in other ways; the output gives each row's cause."

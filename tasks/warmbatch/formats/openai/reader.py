@@ -2,22 +2,18 @@
 
 import json
 import logging
-import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import xxhash
 
 from warmbatch.errors import BadInput
 from warmbatch.formats.adapters import Adapters
 from warmbatch.formats.bodies.base import HARMLESS, Body
-from warmbatch.formats.bodies.chat import ChatBody
-from warmbatch.formats.bodies.completions import CompletionBody
-from warmbatch.formats.bodies.embeddings import EmbeddingBody
-from warmbatch.formats.bodies.responses import ResponsesBody
 from warmbatch.formats.bodies.validation import check_body, field_names, missing
+from warmbatch.formats.openai.endpoints.registry import ENDPOINTS, canonical_url
 from warmbatch.formats.row import Row
 from warmbatch.formats.text_files import MAX_LINE_CHARACTERS, Line, LineFile
 from warmbatch.notes import note
@@ -30,14 +26,6 @@ from warmbatch_worker.result import Failure
 log = logging.getLogger(__name__)
 
 _LINES_TO_GLANCE_AT = 100
-_ENDPOINTS: dict[str, type[Body]] = {
-    "/v1/chat/completions": ChatBody,
-    "/v1/completions": CompletionBody,
-    "/v1/embeddings": EmbeddingBody,
-    "/v1/responses": ResponsesBody,
-}
-# Azure writes an endpoint without `/v1`, or below `/openai` with a deployment and a version of its API.
-_ADDRESS = re.compile(r"/?(?:openai/)?(?:v1/|deployments/[^/?]+/)?(?P<endpoint>[a-z/]+?)/?(?:\?api-version=[\w.-]+)?")
 _GLANCE_CHARACTERS = 4 * 2**20
 _HINTS = (
     "Some rows have hints. A reasoning effort and a message's `name` count only if the model's chat template takes "
@@ -51,13 +39,6 @@ class Expectations(NamedTuple):
     model: str | None = None
     url: str | None = None
     aliases: tuple[str, ...] = ()  # Further names of the model.
-
-
-def endpoint_of(url: Any) -> Any:
-    """Return OpenAI's spelling of an endpoint's address. Any other value is returned as it is."""
-    address = _ADDRESS.fullmatch(url) if isinstance(url, str) else None
-    endpoint = address and f"/v1/{address['endpoint']}"
-    return endpoint if endpoint in _ENDPOINTS else url
 
 
 def choose_model(file: LineFile, chosen: str | None) -> str:
@@ -106,8 +87,8 @@ def sniff(file: LineFile) -> Expectations:
         head = text.read(_GLANCE_CHARACTERS)
     texts = filter(None, (text.strip("\ufeff \t") for text in head.split("\n")))
     lines = [Line(0, text) for text in islice(texts, _LINES_TO_GLANCE_AT)]
-    urls = (endpoint_of(_salvage(line, "url")) for line in lines)
-    return Expectations(_first_model(lambda: lines), next((url for url in urls if url in _ENDPOINTS), None))
+    urls = (canonical_url(_salvage(line, "url")) for line in lines)
+    return Expectations(_first_model(lambda: lines), next((url for url in urls if url in ENDPOINTS), None))
 
 
 def task_of(file: LineFile) -> Task:
@@ -167,7 +148,7 @@ def _parse(line: Line, only_url: str | None) -> tuple[str, Body]:
         )
     match parse_json(line.text):
         case dict() as fields:
-            custom_id, url, body = fields.get("custom_id"), endpoint_of(fields.get("url")), fields.get("body")
+            custom_id, url, body = fields.get("custom_id"), canonical_url(fields.get("url")), fields.get("body")
         case _:
             raise BadRequest("The line must be one JSON object, not a list or a value.", code="invalid_json_line")
     if absent := next((name for name in ("custom_id", "url", "body") if fields.get(name) is None), None):
@@ -176,15 +157,15 @@ def _parse(line: Line, only_url: str | None) -> tuple[str, Body]:
         raise BadRequest("`custom_id` must be a string that is not empty.", "custom_id")
     if fields.get("method", "POST") != "POST":
         raise BadRequest('`method` must be "POST".', "method")
-    if not isinstance(url, str) or url not in _ENDPOINTS:
-        raise BadRequest(f"`url` must be one of {', '.join(_ENDPOINTS)}, not {show(url)}.", "url", "unsupported_value")
+    if not isinstance(url, str) or url not in ENDPOINTS:
+        raise BadRequest(f"`url` must be one of {', '.join(ENDPOINTS)}, not {show(url)}.", "url", "unsupported_value")
     if only_url not in (None, url):
         raise BadRequest(
             f"`url` is {url}, and the batch's endpoint is {only_url}; make them agree.", "url", "url_mismatch"
         )
     if not isinstance(body, dict):
         raise BadRequest("`body` must be a JSON object.", "body")
-    kind = _ENDPOINTS[url]
+    kind = ENDPOINTS[url].body
     if len(fields) > 3 and (strays := fields.keys() & (field_names(kind) - HARMLESS)):
         raise BadRequest(f"`{min(strays)}` belongs inside `body`; move it there.", min(strays))
     return custom_id, check_body(kind, body)

@@ -1,4 +1,4 @@
-"""The columns that a job adds to its table. They follow from the question and the model, never from the results."""
+"""The columns that a job adds to its table. They follow from the prompt spec and the model, never from the results."""
 
 from array import array
 from collections.abc import Sequence
@@ -12,89 +12,116 @@ from warmbatch.formats.table.prompt_spec import PromptSpec
 from warmbatch.formats.table.values.json_types import Shape, arrow_type, conform, shape_of_schema
 from warmbatch.validation.json_text import parse_json
 from warmbatch_worker.errors import BadRequest
-from warmbatch_worker.result import Failure, RequestResult, Success
+from warmbatch_worker.result import Choice, Failure, RequestResult, Success
 
 _VECTOR = "vector"
-_TEXT = ("output", "string"), ("finish_reason", "string")
-_EMBEDDING = ("embedding", _VECTOR), ("finish_reason", "string")
-_SCORE = ("log_likelihood", "number"), ("is_greedy", "boolean")
+_FIRST_COLUMNS = {
+    "generate": [("output", "string"), ("finish_reason", "string")],
+    "embed": [("embedding", _VECTOR), ("finish_reason", "string")],
+    "score": [("log_likelihood", "number"), ("is_greedy", "boolean")],
+}
 
 
 class AnswerColumn(NamedTuple):
-    role: str  # Its usual name.
-    name: str
-    shape: Shape
+    usual_name: str
+    name: str  # It differs from the usual name if the table already has a column of that name.
+    type: Shape
 
 
 class AnswerColumns:
+    """The added columns in their order, and how a result fills them."""
+
     def __init__(
         self,
-        question: PromptSpec,
-        taken: Sequence[str],
-        dimensions: int | None,
-        has_reasoning: bool,
+        spec: PromptSpec,
+        taken_names: Sequence[str],
+        *,
+        dimensions: int | None = None,
+        has_reasoning: bool = False,
         names_models: bool = False,
     ) -> None:
-        self._scores = question.score is not None
-        self._embeds, self._dimensions = question.embed is not None, question.body.get("dimensions", dimensions)
-        self._has_reasoning, self._truncates = (
-            has_reasoning and not self._embeds and not self._scores,
-            question.truncate is not None,
-        )
-        schema = question.json_schema
-        self._shape = None if schema is None else shape_of_schema(schema)
-        shapes: list[tuple[str, Shape]] = [
-            *(_SCORE if self._scores else _EMBEDDING if self._embeds else _TEXT),
-            ("error", "string"),
-            *[("prompt_tokens", "integer"), ("completion_tokens", "integer")],
-            *[("reasoning", "string")] * self._has_reasoning,
-            *[("truncated", "boolean")] * self._truncates,
-        ]
-        if self._shape is not None:
-            shapes += self._shape.items() if self._has_fields else [("value", self._shape)]
-        shapes += [("model", "string"), ("weights", "string")] * names_models
+        self._task = spec.task
+        self._dimensions = spec.body.get("dimensions", dimensions)
+        self._has_reasoning = has_reasoning and spec.task == "generate"
+        self._truncates = spec.truncate is not None
+        self._names_models = names_models
+        self._schema_type = None if spec.json_schema is None else shape_of_schema(spec.json_schema)
         self.all: list[AnswerColumn] = []
-        for role, shape in shapes:
-            name = free_name(role or "field", [*taken, *(column.name for column in self.all)])
-            self.all.append(AnswerColumn(role, name, shape))
+        for usual_name, cell_type in self._columns():
+            name = free_name(usual_name or "field", [*taken_names, *(column.name for column in self.all)])
+            self.all.append(AnswerColumn(usual_name, name, cell_type))
+
+    def _columns(self) -> list[tuple[str, Shape]]:
+        """Return each column's usual name and type. `cells` gives their values in the same order."""
+        columns: list[tuple[str, Shape]] = [*_FIRST_COLUMNS[self._task], ("error", "string")]
+        columns += [("prompt_tokens", "integer"), ("completion_tokens", "integer")]
+        if self._has_reasoning:
+            columns.append(("reasoning", "string"))
+        if self._truncates:
+            columns.append(("truncated", "boolean"))
+        if self._schema_fields:
+            columns += self._schema_fields.items()
+        elif self._schema_type is not None:
+            columns.append(("value", self._schema_type))
+        if self._names_models:
+            columns += [("model", "string"), ("weights", "string")]
+        return columns
 
     @property
-    def _has_fields(self) -> bool:
-        return isinstance(self._shape, dict) and bool(self._shape)
+    def _schema_fields(self) -> dict[str, Shape]:
+        return self._schema_type if isinstance(self._schema_type, dict) else {}
 
-    def cells(self, number: int, result: RequestResult) -> list[Any]:
-        """A vector is packed float32 here. The columns that name a model are left empty."""
-        cells = [None, None, f"Row {number}: {result.message}"] if isinstance(result, Failure) else self._of(result)
-        return cells + [None] * (len(self.all) - len(cells))
+    def cells(self, row_number: int, result: RequestResult, model: str, weights: str | None) -> list[Any]:
+        """Return one row's cells. A vector is still packed as float32."""
+        if isinstance(result, Failure):
+            cells: list[Any] = [None, None, f"Row {row_number}: {result.message}"]
+        else:
+            cells = self._success_cells(result)
+        model_cells = [model, weights] if self._names_models else []
+        empty_cells = [None] * (len(self.all) - len(cells) - len(model_cells))
+        return cells + empty_cells + model_cells
 
-    def _of(self, result: Success) -> list[Any]:
+    def _success_cells(self, result: Success) -> list[Any]:
         (answer,) = result.answers
         choice = answer.choices[0] if answer.choices else None
-        cells: list[Any] = [choice.text, choice.finish_reason] if choice else [answer.embedding, "stop"]
-        cells = [answer.log_likelihood, answer.is_greedy] if self._scores else cells
+        if self._task == "score":
+            cells: list[Any] = [answer.log_likelihood, answer.is_greedy]
+        elif choice:
+            cells = [choice.text, choice.finish_reason]
+        else:
+            cells = [answer.embedding, "stop"]
         cells += [None, result.prompt_tokens, result.completion_tokens]
-        cells += [choice and choice.reasoning] * self._has_reasoning + [result.truncated] * self._truncates
-        if self._shape is None or choice is None:
-            return cells
+        if self._has_reasoning:
+            cells.append(choice.reasoning if choice else None)
+        if self._truncates:
+            cells.append(result.truncated)
+        if choice and self._schema_type is not None:
+            cells += self._schema_cells(choice)
+        return cells
+
+    def _schema_cells(self, choice: Choice) -> list[Any]:
         value = None
         if choice.finish_reason == "stop":
-            with suppress(BadRequest):  # Nested more deeply than we read. The text has it.
+            with suppress(BadRequest):  # It is nested more deeply than we read. The output column still has it.
                 value = parse_json(choice.text)
+        if not self._schema_fields:
+            return [value]
         fields = value if isinstance(value, dict) else {}
-        return cells + ([fields.get(name) for name in self._shape] if self._has_fields else [value])
+        return [fields.get(name) for name in self._schema_fields]
 
-    def typed(self, column: AnswerColumn, cells: Sequence[Any]) -> pa.Array:
-        if column.shape != _VECTOR:
-            return pa.array([conform(cell, column.shape) for cell in cells], arrow_type(column.shape))
-        if not self._dimensions:  # No worker has seen the job, so nothing knows their size.
+    def as_arrow(self, column: AnswerColumn, cells: Sequence[Any]) -> pa.Array:
+        if column.type != _VECTOR:
+            return pa.array([conform(cell, column.type) for cell in cells], arrow_type(column.type))
+        if not self._dimensions:  # No worker has seen the job, so nothing knows the size of its vectors.
             return pa.nulls(len(cells), pa.list_(pa.float32()))
         return vector_array(cells, self._dimensions)
 
-    def plain(self, column: AnswerColumn, cells: Sequence[Any]) -> Sequence[Any]:
-        return [cell and array("f", cell).tolist() for cell in cells] if column.shape == _VECTOR else cells
+    def as_python(self, column: AnswerColumn, cells: Sequence[Any]) -> Sequence[Any]:
+        return [cell and array("f", cell).tolist() for cell in cells] if column.type == _VECTOR else cells
 
 
 def vector_array(packed: Sequence[bytes | None], dimensions: int) -> pa.Array:
+    """Return packed float32 vectors as an Arrow array of fixed-size lists. A missing vector is null."""
     gap = bytes(4 * dimensions)
     values = pa.py_buffer(b"".join(cell or gap for cell in packed))
     flat = pa.Array.from_buffers(pa.float32(), len(packed) * dimensions, [None, values])

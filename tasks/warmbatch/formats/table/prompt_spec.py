@@ -1,6 +1,6 @@
 """What a job asks about each row of its table."""
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import field
 
@@ -22,6 +22,12 @@ class PromptSpec(Record, frozen=True):
     body: dict[str, Any] = field(default_factory=dict)  # A Batch row's other fields, with our defaults written out.
     score: str | None = None  # The column whose likelihood is asked for, instead of an answer.
     adapters: tuple[str, ...] = ()  # With any, each row chooses one in its column `model`.
+
+    @property
+    def task(self) -> Literal["generate", "embed", "score"]:
+        if self.embed:
+            return "embed"
+        return "score" if self.score else "generate"
 
     @property
     def endpoint(self) -> str:

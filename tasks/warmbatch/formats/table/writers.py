@@ -1,9 +1,9 @@
-"""Writes a table's pieces, each with its answers beside it, as Parquet, JSONL, CSV or TSV."""
+"""Writes a table's record batches, each with its answers beside it, as Parquet, JSONL, CSV or TSV."""
 
 import csv
 import io
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import IO, Any, NamedTuple
@@ -18,18 +18,21 @@ from warmbatch.formats.table.values.cells import Columns, json_values, typed
 from warmbatch.formats.table.values.merging import for_parquet, in_schema
 from warmbatch.formats.table.values.python_values import has_infinity, json_value
 
+_DELIMITERS = {"csv": ",", "tsv": "\t"}
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NUMBER = re.compile(r"[+-]?[0-9.,]*[0-9]([eE][+-]?[0-9]+)?%?")
 
 
-class Answered(NamedTuple):
+class OutputBatch(NamedTuple):
+    """Some rows of the output: the table's own cells, and the answers beside them."""
+
     cells: pa.Table
-    answers: list[Sequence[Any]]  # By column.
-    before: int  # The rows in earlier pieces.
+    answers: list[Sequence[Any]]  # There is one sequence for each answer column.
+    first_row: int  # The number of rows in earlier batches.
 
 
 @dataclass(frozen=True)
-class Writer:
+class TableWriter:
     columns: Columns
     answers: AnswerColumns
     formula_guard: bool = True
@@ -38,39 +41,44 @@ class Writer:
     def names(self) -> list[str]:
         return [*self.columns.names, *(column.name for column in self.answers.all)]
 
-    def for_suffix(self, suffix: str) -> Callable[[Iterable[Answered], IO[bytes]], None]:
-        delimited = {
-            ".csv": lambda pieces, file: self._delimited(pieces, file, ","),
-            ".tsv": lambda pieces, file: self._delimited(pieces, file, "\t"),
-        }
-        return self._parquet if suffix == ".parquet" else delimited.get(suffix, self._json_lines)
+    def write(self, batches: Iterable[OutputBatch], file: IO[bytes], file_type: str) -> None:
+        """Write the batches as one file of the type "parquet", "jsonl", "csv" or "tsv"."""
+        if file_type == "parquet":
+            write_parquet(map(self._as_arrow, batches), file)
+        elif file_type == "jsonl":
+            self._write_json_lines(batches, file)
+        else:
+            self._write_delimited(batches, file, _DELIMITERS[file_type])
 
-    def plain_rows(self, piece: Answered, keep_json: bool = False) -> Iterator[tuple[Any, ...]]:
+    def plain_rows(self, batch: OutputBatch, keep_json: bool = False) -> Iterator[tuple[Any, ...]]:
+        """Yield each row as JSON's values. With `keep_json`, a cell that was read as JSON keeps its exact text."""
         own = (
-            [cell and _as_written(cell) for cell in piece.cells[name].to_pylist()]
+            [cell and _as_written(cell) for cell in batch.cells[name].to_pylist()]
             if keep_json and name in self.columns.shapes
-            else json_values(piece.cells, name, self.columns)
+            else json_values(batch.cells, name, self.columns)
             for name in self.columns.names
         )
-        added = (self.answers.plain(*pair) for pair in zip(self.answers.all, piece.answers, strict=True))
+        added = (self.answers.as_python(*pair) for pair in zip(self.answers.all, batch.answers, strict=True))
         return zip(*own, *added, strict=True)
 
-    def _json_lines(self, pieces: Iterable[Answered], file: IO[bytes]) -> None:
+    def _write_json_lines(self, batches: Iterable[OutputBatch], file: IO[bytes]) -> None:
         names = self.names
-        for piece in pieces:
-            rows = [dict(zip(names, row, strict=True)) for row in self.plain_rows(piece, keep_json=True)]
+        for batch in batches:
+            rows = [dict(zip(names, row, strict=True)) for row in self.plain_rows(batch, keep_json=True)]
             file.write(msgspec.json.Encoder().encode_lines(rows))
 
-    def _delimited(self, pieces: Iterable[Answered], file: IO[bytes], delimiter: str) -> None:
+    def _write_delimited(self, batches: Iterable[OutputBatch], file: IO[bytes], delimiter: str) -> None:
         def write(rows: Iterable[Sequence[Any]]) -> None:
-            csv.writer(text := io.StringIO(), delimiter=delimiter).writerows(map(self._text, row) for row in rows)
+            text = io.StringIO()
+            csv.writer(text, delimiter=delimiter).writerows(map(self._as_text, row) for row in rows)
             file.write(text.getvalue().encode())
 
         write([self.names])
-        for piece in pieces:
-            write(self.plain_rows(piece, keep_json=True))
+        for batch in batches:
+            write(self.plain_rows(batch, keep_json=True))
 
-    def _text(self, cell: Any) -> Any:
+    def _as_text(self, cell: Any) -> Any:
+        """Return a cell for CSV. The formula guard puts a quote before text that a spreadsheet would run."""
         if isinstance(cell, msgspec.Raw):  # Only a string needs decoding, and a number so keeps all its digits.
             text = bytes(cell).decode()
             cell = from_json(text) if text.startswith('"') or text == "null" else text
@@ -79,13 +87,10 @@ class Writer:
         is_formula = self.formula_guard and isinstance(cell, str) and _FORMULA.match(cell)
         return f"'{cell}" if is_formula and not _NUMBER.fullmatch(cell) else cell
 
-    def _parquet(self, pieces: Iterable[Answered], file: IO[bytes]) -> None:
-        write_parquet(map(self._typed, pieces), file)
-
-    def _typed(self, piece: Answered) -> pa.Table:
-        table = typed(piece.cells, self.columns)
-        for column, cells in zip(self.answers.all, piece.answers, strict=True):
-            table = table.append_column(column.name, self.answers.typed(column, cells))
+    def _as_arrow(self, batch: OutputBatch) -> pa.Table:
+        table = typed(batch.cells, self.columns)
+        for column, cells in zip(self.answers.all, batch.answers, strict=True):
+            table = table.append_column(column.name, self.answers.as_arrow(column, cells))
         return table
 
 
@@ -99,13 +104,13 @@ def _as_written(cell: bytes) -> Any:
 def write_parquet(tables: Iterator[pa.Table], file: IO[bytes]) -> None:
     first = next(tables)
     schema = for_parquet(first.schema)
-    with pq.ParquetWriter(_Counted(file), schema, compression="zstd") as writer:
+    with pq.ParquetWriter(_CountingStream(file), schema, compression="zstd") as writer:
         for table in chain([first], tables):
             writer.write_table(in_schema(table, schema))
 
 
-class _Counted(io.RawIOBase):
-    """Parquet asks where it is, which an upload does not know."""
+class _CountingStream(io.RawIOBase):
+    """Counts the bytes written, since Parquet asks for the position and an upload does not know it."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self._position = file, 0

@@ -6,7 +6,8 @@ from typing import Any
 from warmbatch.errors import BadInput
 from warmbatch.formats.openai.reader import Expectations
 from warmbatch.formats.row import Row
-from warmbatch.jobs.create.inputs import Files, open_input
+from warmbatch.jobs.create.inputs import open_input, shard_input
+from warmbatch.jobs.formats.base import InputFiles
 from warmbatch.jobs.options import InputOptions, check_options
 from warmbatch.jobs.records import JobRecord
 from warmbatch.notes import collecting_notes
@@ -30,8 +31,8 @@ def shard_pending_input(
 ) -> None:
     enough = min(ticket.options.get("limit") or ticket.most_rows + 1, ticket.most_rows + 1)
     options = check_options(InputOptions, ticket.options | {"limit": enough})
-    files = Files((file.name, Copy(file.name, read_pieces(store, file))) for file in ticket.files)
+    files = InputFiles((file.name, Copy(file.name, read_pieces(store, file))) for file in ticket.files)
     with collecting_notes(quietly=True), open_input(files, options, job.model, ticket.rules) as source:
         if not job.model:
             raise BadInput(f"The first rows of {source.name} name no model; give them one.", "model_not_found")
-        source.cut(store, job, guard)
+        shard_input(store, job, source, guard)

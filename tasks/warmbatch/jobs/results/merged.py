@@ -57,6 +57,11 @@ class RetryChain:
     def begun_shards(self) -> list[int]:
         return [shard for shard, counts in enumerate(zip(*self.chunk_counts, strict=True)) if any(counts)]
 
+    def rows(self) -> Iterator[MergedRow]:
+        """Yield the same rows as `by_shard`, one at a time."""
+        for rows in self.by_shard():
+            yield from rows
+
     def by_shard(self) -> Iterator[list[MergedRow]]:
         """Every row of a job that has ended; the finished ones of a job that has not."""
         if self._is_over:

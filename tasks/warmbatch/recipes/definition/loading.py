@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from warmbatch.formats.table.reader import ReadOptions, Table, read_table
-from warmbatch.jobs.create.inputs import table_files
+from warmbatch.jobs.formats.table import TABLE
 from warmbatch.notes import collected_notes, collecting_notes
 from warmbatch.recipes.definition.pipeline import Pipeline, build_pipeline
 from warmbatch.recipes.definition.recipe_file import RecipeFile, tables_in
@@ -56,7 +56,7 @@ def load(script: RecipeFile, occasion: RunContext) -> Iterator[CheckedRecipe]:
                         address = occasion.path(script.addresses[table.table])
                         names = [*wanted, *filter(None, [getattr(table, "column", None)])]
                         options = ReadOptions(names, table.encoding, table.backslash_escapes)
-                        content = read_table(address, table_files(address), options)
+                        content = read_table(address, TABLE.input_files(address), options)
                         contents[table.table] = open_tables.enter_context(content)
                         tables[table.table] = describe(contents[table.table], table.encoding)
             pipeline, notes = build_pipeline(recipe, occasion, tables), collected_notes()

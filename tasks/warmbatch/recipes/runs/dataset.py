@@ -13,7 +13,7 @@ from warmbatch.formats.table.answers import vector_array
 from warmbatch.formats.table.columns import free_name
 from warmbatch.formats.table.values.json_types import Shape, arrow_type, conform, join
 from warmbatch.formats.table.writers import write_parquet
-from warmbatch.jobs.results.export import PART_ROWS
+from warmbatch.jobs.results.outputs import PART_ROWS
 from warmbatch.recipes.runs.card import card
 from warmbatch.recipes.runs.source import seed_of
 from warmbatch.recipes.state import batches

@@ -1,9 +1,9 @@
-"""An ended job's results as the Batch API has them: a file of successes, and a file of errors."""
+"""Gives an ended job's results to its team as the Batch API does: as a file of successes and a file of errors."""
 
 from warmbatch.formats.openai.writer import is_success
 from warmbatch.jobs.deletion import purge_if_deleted
+from warmbatch.jobs.formats.batch import BATCH
 from warmbatch.jobs.records import FORMAT, JobRecord
-from warmbatch.jobs.results.export import result_lines
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch.teams import uploaded_files
@@ -11,24 +11,26 @@ from warmbatch.teams.uploaded_files import KEPT_SECONDS, RESULT_KINDS, PartWrite
 
 
 def file_results(store: Store, job: JobRecord, now: float) -> None:
-    """Once, so that a file that was deleted stays so. Two at once write the same pieces."""
+    """Write the two files once, so that a file that was deleted stays deleted. Two at once write the same bytes."""
     if records.exists(store, keys.filed(job.id)):
         return
-    team, expires_at = job.terms.team, now + (job.output_seconds or KEPT_SECONDS)
-    ids = [f"{job.id}-{kind}" for kind in RESULT_KINDS]
-    for file_id in ids:
+    team = job.terms.team
+    expires_at = now + (job.output_seconds or KEPT_SECONDS)
+    file_ids = [f"{job.id}-{kind}" for kind in RESULT_KINDS]
+    for file_id in file_ids:
         uploaded_files.expire_at(store, expires_at, team, file_id)
-    output, errors = writers = [PartWriter(store, team, file_id) for file_id in ids]
-    for line in result_lines(store, job):
-        writer = output if is_success(line) else errors
+    writers = [PartWriter(store, team, file_id) for file_id in file_ids]
+    successes, errors = writers
+    for line in BATCH.result_lines(store, job):
+        writer = successes if is_success(line) else errors
         if writer.add(line):
             writer.flush()
-    for file_id, writer in zip(ids, writers, strict=True):
+    for file_id, writer in zip(file_ids, writers, strict=True):
         if writer.bytes:
             name, parts = f"batch_{file_id.replace('-', '_')}.jsonl", [writer.finish()]
             file = TeamFile(FORMAT, team, file_id, name, "batch_output", now, expires_at, parts)
             uploaded_files.publish(store, file)
     store.create(keys.filed(job.id), [])
     if purge_if_deleted(store, job.id):
-        for file_id in ids:
+        for file_id in file_ids:
             uploaded_files.remove(store, team, file_id)
