@@ -1,4 +1,4 @@
-"""Notes: what a user should know about how an input was read, such as rows that were skipped."""
+"""A note is what a user should know about how an input was read, such as rows that were skipped."""
 
 import logging
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 log = logging.getLogger(__name__)
 
-_MOST_NOTES = 100  # They are stored in one record, and an input decides how many there are.
+_MAX_NOTES = 100  # They are stored in one record, and an input decides how many there are.
 
 
 @dataclass
@@ -48,6 +48,6 @@ def collecting_notes(quietly: bool = False) -> Iterator[list[str]]:
 def collected_notes() -> list[str]:
     """Return the notes that this thread has collected so far, as they are to be stored."""
     notes = collector.notes if (collector := _collector.get()) else []
-    if len(notes) <= _MOST_NOTES:
+    if len(notes) <= _MAX_NOTES:
         return list(notes)
-    return [*notes[:_MOST_NOTES], f"{len(notes) - _MOST_NOTES:,} more notes are left out."]
+    return [*notes[:_MAX_NOTES], f"{len(notes) - _MAX_NOTES:,} more notes are left out."]

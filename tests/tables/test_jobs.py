@@ -97,7 +97,7 @@ def test_parquet_columns_come_back_untouched_in_every_format(ask, tmp_path):
 @pytest.mark.parametrize("name", ["out.parquet", "out.csv", "out.tsv", "o.jsonl", "o.jsonl.gz", "parts/", "parts.csv/"])
 def test_one_schema_whatever_failed_and_it_opens_everywhere(ask, jsonl, tmp_path, monkeypatch, name):
     monkeypatch.setattr(outputs, "PART_ROWS", 2)
-    monkeypatch.setattr(record_batches, "PIECE_ROWS", 2)
+    monkeypatch.setattr(record_batches, "BATCH_ROWS", 2)
     rows = [{"n": 1}, {"n": 2}, {"text": "a", "n": 2.5}, {"text": "b\nc", "n": 3}, {"text": "d", "n": 4, "late": "x"}]
     assert ask(jsonl(rows), *ASKING, "--shard-rows", 2, "--regex", "[ab]{4}", to=name).status == 3
     kind = next((kind for kind in ("csv", "tsv", "json") if kind in name), "parquet")
@@ -262,7 +262,7 @@ def test_a_rerun_resumes_only_the_same_question_and_ids_seed_rows(ask, jsonl):
 
 def test_a_folder_of_parts_replaces_only_parts(ask, jsonl, tmp_path, monkeypatch, s3):
     monkeypatch.setattr(outputs, "PART_ROWS", 2)
-    monkeypatch.setattr(record_batches, "PIECE_ROWS", 2)
+    monkeypatch.setattr(record_batches, "BATCH_ROWS", 2)
     for place in (f"{s3.url}/parts/", "parts/"):
         assert [ask(jsonl(texts(count)), *ASKING, to=place).status for count in (5, 3)] == [0, 0]
         again = ask(

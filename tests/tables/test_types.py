@@ -163,7 +163,7 @@ def test_any_column_has_its_true_values_and_comes_back(data, of, use_dictionary,
     else:
         content = as_parquet({"cell": column}, use_dictionary=use_dictionary, data_page_version=version)
     with saved_as(content, "table") as address, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(record_batches, "PIECE_ROWS", piece_rows)
+        patch.setattr(record_batches, "BATCH_ROWS", piece_rows)
         assert [json.loads(each)[0] for each in prompts_at(address, "{{ [cell] }}")] == expected
         assert [json.loads(line)["cell"] for line in written_back(address, ".jsonl").splitlines()] == expected
         back = pq.read_table(io.BytesIO(written_back(address, ".parquet")))["cell"]
@@ -311,7 +311,7 @@ def test_infinities_and_long_numbers_are_not_lost_in_text_outputs():
 
 @pytest.mark.parametrize("encoding", ["dictionary", "categorical", "prefixes", "empty columns"])
 def test_a_small_file_of_long_rows_is_read_in_small_pieces(encoding, monkeypatch):
-    monkeypatch.setattr(record_batches, "PIECE_BYTES", 100_000)
+    monkeypatch.setattr(record_batches, "BATCH_BYTES", 100_000)
     cells = pa.array(["a" * 10_000] * 200)
     content, name = {
         "dictionary": (as_parquet({"text": cells}), "t.parquet"),

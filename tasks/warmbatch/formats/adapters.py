@@ -1,4 +1,4 @@
-"""Which adapter the `model` of a row means."""
+"""Finds the adapter that a row's `model` names."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,10 +12,10 @@ from warmbatch_worker.request import Request
 
 class Adapters(NamedTuple):
     names: Sequence[str]
-    base: Sequence[str]  # The names of the model without one.
+    base: Sequence[str]  # These name the model without any adapter.
 
     def chosen_by(self, model: Any, request: Request) -> Request:
-        """A misspelt name must not get the base's answer."""
+        """Return the request with its adapter. An unknown name fails, so that it never gets the base model's answer."""
         if model in (None, "", *self.base):
             return request
         if (name := str(model)) not in self.names:

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from msgspec import field
+
 from warmbatch_worker.record import Record
 from warmbatch_worker.request import Request
 from warmbatch_worker.result import Failure
@@ -23,17 +25,18 @@ class Truncation(Record, frozen=True):
     """What a worker needs to render a row again, with less of one cell."""
 
     cells: dict[str, Any]
-    names: list[str]  # That the templates have for that cell.
+    names: list[str]  # The templates use these names for that cell.
 
 
 class Row(Record, frozen=True):
-    index: int  # Its place among the rows, from 0.
-    line: int  # Its place in the file, from 1.
+    index: int  # Its position among the job's rows, from 0.
+    line: int  # Its line in a Batch file or its row in a table, from 1.
     custom_id: str | None
     request: Request | None = None
-    failure: Failure | None = None  # Why there is no request.
+    failure: Failure | None = None  # It says why there is no request.
     shortening: Truncation | None = None
-    settings: dict[str, Any] | None = None  # Then it is for /v1/responses, whose answer repeats them.
+    # The fields of the request that its response repeats. Only /v1/responses has them.
+    echoed_fields: dict[str, Any] | None = field(default=None, name="settings")
 
     @property
     def adapter(self) -> str:

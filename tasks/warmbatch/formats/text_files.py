@@ -17,6 +17,7 @@ import xxhash
 
 from warmbatch.storage.files.base import File
 from warmbatch_worker.errors import Refused, first_line
+from warmbatch_worker.options import option_name
 
 MAX_LINE_CHARACTERS = 32 * 2**20
 
@@ -62,7 +63,7 @@ class LineFile:
         return digest.hexdigest()
 
     def lines(self) -> Iterator[Line]:
-        """The lines that are not blank."""
+        """Yield the lines that are not blank."""
         with self.text() as text:
             yield from _split(text)
 
@@ -89,8 +90,9 @@ class LineFile:
     def _check_is_no_other_format(self, head: bytes) -> None:
         for magic, kind in _OTHER_FORMATS.items():
             if head.startswith(magic):
-                is_table = kind in ("Parquet", "Feather")
-                remedy = "add --prompt or --embed" if is_table else "give JSONL, CSV or TSV, plain or gzipped"
+                remedy = "give JSONL, CSV or TSV, plain or gzipped"
+                if kind in ("Parquet", "Feather"):
+                    remedy = f"add {option_name('prompt')} or {option_name('embed')}"
                 raise Refused(f"{self.name} is a {kind} file; {remedy}.")
 
     def _encoding_of(self, head: bytes) -> str:
@@ -101,7 +103,7 @@ class LineFile:
         if "\0" in start.partition("\n")[0]:  # Zero bytes are valid UTF-8, but no file of text begins with them.
             raise Refused(
                 f"Line 1 of {self.name} has zero bytes, so it is not text in {encoding.name}; save it as UTF-8, or "
-                "name its encoding with --encoding, such as utf-16-le."
+                f"name its encoding with {option_name('encoding')}, such as utf-16-le."
             )
         return str(encoding.codec_info.name)
 
@@ -111,13 +113,14 @@ class LineFile:
 
     @contextmanager
     def _from_start(self) -> Iterator[None]:
+        """Rewind the file, explain any error in reading it, and refuse it if it has changed."""
         try:
             self._file.seek(0)
             yield
-        except UnicodeError as error:  # As UTF-16 without a byte-order mark raises.
+        except UnicodeError as error:  # UTF-16 without a byte-order mark raises it.
             raise Refused(
                 f"Line 1 of {self.name} is not text in {self.encoding} ({first_line(error)}); give another "
-                "--encoding, such as utf-16-le."
+                f"{option_name('encoding')}, such as utf-16-le."
             ) from error
         except (OSError, EOFError, zlib.error) as error:
             raise Refused(f"Cannot read {self.name} to its end ({first_line(error)}); copy it again.") from error

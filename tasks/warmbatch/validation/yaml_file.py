@@ -31,6 +31,8 @@ _TAG = "tag:yaml.org,2002:"
 
 
 class ConfigError(Refused):
+    """A value in a file is wrong. `place` is the keys and list indexes that lead to it."""
+
     def __init__(self, message: str, *place: str | int) -> None:
         super().__init__(message)
         self.place = place
@@ -38,7 +40,7 @@ class ConfigError(Refused):
 
 @contextmanager
 def at(*place: str | int) -> Iterator[None]:
-    """A refusal in the block is about what is at this place."""
+    """Turn a refusal in the block into a `ConfigError` about the value at this place."""
     try:
         yield
     except Refused as error:
@@ -79,11 +81,11 @@ class YamlFile:
         """Turn a `ConfigError` in the block into a refusal that names the file and the line."""
         try:
             yield
-        except ConfigError as mistake:
+        except ConfigError as error:
             place: Place = ()
-            for step in mistake.place:  # A short form lacks some of the levels.
+            for step in error.place:  # A short form lacks some of the levels.
                 place = (*place, step) if (*place, step) in self._lines else place
-            raise self._refusal(self._lines[place], str(mistake)) from mistake.__cause__
+            raise self._refusal(self._lines[place], str(error)) from error.__cause__
 
     def _refusal(self, line: int, message: str) -> Refused:
         return Refused(f"{self._name}, line {line}: {message}")
@@ -107,7 +109,8 @@ class YamlFile:
         return root
 
     def _build(self, node: Node, place: Place) -> Any:
-        line, kind = node.start_mark.line + 1, str(node.tag).removeprefix(_TAG)
+        line = node.start_mark.line + 1
+        kind = str(node.tag).removeprefix(_TAG)
         self._lines.setdefault(place, line)
         self._values += 1
         if self._values > _MAX_VALUES:
@@ -146,7 +149,7 @@ class YamlFile:
             line = key.start_mark.line + 1
             if not isinstance(key, ScalarNode):
                 raise self._refusal(line, 'A template that starts with {{ must be in quotes, as in "{{ text }}".')
-            self._build(key, place)  # Checks its tag.
+            self._build(key, place)  # This checks its tag.
             if (name := self._text(key)) in own:
                 raise self._refusal(line, f"A key{self._quoted(name)} is there twice; keep one.")
             self._lines[*place, name] = line
@@ -166,7 +169,7 @@ class YamlFile:
         self._characters += len(node.value)
         if self._characters > _MAX_CHARACTERS:
             raise self._refusal(line, f"It has more than {_MAX_CHARACTERS:,} characters; put long texts in a table.")
-        try:  # Joins the pairs of escapes that JSON writes for one character.
+        try:  # This joins the pairs of escapes that JSON writes for one character.
             return str(node.value.encode("utf-16", "surrogatepass").decode("utf-16"))
         except UnicodeDecodeError:
             raise self._refusal(line, "It escapes half a character; write the whole.") from None

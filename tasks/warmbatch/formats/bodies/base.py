@@ -1,6 +1,6 @@
 """What the bodies of all endpoints share: OpenAI's fields, vLLM's additions, and the `Request` that they mean."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BeforeValidator, Field
 
@@ -11,8 +11,8 @@ from warmbatch.formats.bodies.fields import (
     Integer,
     Penalty,
     Phrases,
+    Probability,
     Samples,
-    Share,
     Strict,
     TokenIds,
     integer_key,
@@ -82,7 +82,10 @@ Part = TypeVar("Part", Sampling, Stopping, Encoding, Reporting)
 
 
 class Body(Strict):
-    """Fields named as in a part of `Request` go there as they are."""
+    """A request's body. A field that is named as one in a part of `Request` goes there as it is."""
+
+    # Other endpoints' names for its fields, by which an error can say what the field is called here.
+    own_names: ClassVar[dict[str, str]] = {}
 
     model: str | None = None
     add_special_tokens: bool = False
@@ -90,14 +93,15 @@ class Body(Strict):
     truncation_side: Literal["left", "right"] = "left"
 
     def request(self, default_seed: int) -> Request:
+        """Return what the body asks of the model, or raise `BadRequest`. Its own seed comes before the default."""
         raise NotImplementedError
 
     def has_hints(self) -> bool:
-        """Whether it has fields that a model is free to pay no heed to."""
+        """Return whether it has fields that a model is free to ignore."""
         return False
 
-    def settings(self) -> dict[str, Any] | None:
-        """Those that its answer repeats."""
+    def echoed_fields(self) -> dict[str, Any] | None:
+        """Return the fields that its response repeats, if its endpoint does so."""
         return None
 
     def _encoding(self) -> Encoding:
@@ -108,22 +112,23 @@ class Body(Strict):
         return self._part(Encoding)
 
     def _part(self, kind: type[Part], **overrides: Any) -> Part:
+        """Return a part of `Request`, filled from the fields that have the same names."""
         fields = vars(self)
         given = {name: fields[name] for name in kind.__struct_fields__ if fields.get(name) is not None}
         return kind(**given | overrides)
 
 
 class TextBody(Body, ConstraintFields):
-    """What chat and completions both take."""
+    """The fields that chat and completions both have."""
 
     n: Samples = 1
     seed: Integer = -1
     cache_salt: str = ""
 
     temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
-    top_p: Share = 1.0
+    top_p: Probability = 1.0
     top_k: Annotated[int, Field(ge=-1, lt=2**31), BeforeValidator(whole)] = 0
-    min_p: Share = 0.0
+    min_p: Probability = 0.0
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0
     repetition_penalty: Annotated[float, Field(gt=0)] = 1.0
@@ -179,9 +184,11 @@ class TextBody(Body, ConstraintFields):
 
 
 def as_prompts(value: Any, field: str = "prompt") -> list[Prompt]:
+    """Return one prompt or several as a list. Each is a text or a list of token ids."""
+
     def is_prompt(item: Any) -> bool:
-        ids = isinstance(item, list) and all(type(token) is int and 0 <= token < 2**31 for token in item)
-        return isinstance(item, str) or (ids and bool(item))
+        is_token_ids = isinstance(item, list) and all(type(token) is int and 0 <= token < 2**31 for token in item)
+        return isinstance(item, str) or (is_token_ids and bool(item))
 
     if is_prompt(value):
         return [value]

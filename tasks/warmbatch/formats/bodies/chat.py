@@ -27,36 +27,36 @@ class Message(Strict):
     content: Any = None
     tool_calls: list[dict[str, Any]] | None = None
 
-    def for_template(self, place: str) -> dict[str, Any]:
+    def for_template(self, path: str) -> dict[str, Any]:
         extra = {key: value for key, value in (self.model_extra or {}).items() if value is not None}
         if "audio" in extra:
-            raise BadRequest(f"`{place}.audio` is not supported; only text is.", f"{place}.audio", "unsupported_value")
+            raise BadRequest(f"`{path}.audio` is not supported; only text is.", f"{path}.audio", "unsupported_value")
         if self.tool_calls:
             extra["tool_calls"] = [_with_parsed_arguments(call) for call in self.tool_calls]
-        may_be_silent = self.role == "assistant" and extra.keys() & {"tool_calls", "function_call", "refusal"}
-        content = extra.get("refusal", "") if not self.content and may_be_silent else self.content
+        may_lack_content = self.role == "assistant" and extra.keys() & {"tool_calls", "function_call", "refusal"}
+        content = extra.get("refusal", "") if not self.content and may_lack_content else self.content
         role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": _text_of(content, f"{place}.content"), **extra}
+        return {"role": role, "content": _text_of(content, f"{path}.content"), **extra}
 
 
-def _text_of(content: Any, place: str) -> str:
+def _text_of(content: Any, path: str) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
-        raise BadRequest(f"`{place}` must be a string or a list of text parts.", place)
+        raise BadRequest(f"`{path}` must be a string or a list of text parts.", path)
     for part in content:
         kind = part.get("type") if isinstance(part, dict) else None
         if isinstance(kind, str) and kind not in ("text", "refusal"):
             raise BadRequest(
-                f"`{place}` has a part of type `{kind[:40]}`; only text is supported.", place, "unsupported_value"
+                f"`{path}` has a part of type `{kind[:40]}`; only text is supported.", path, "unsupported_value"
             )
         if not isinstance(kind, str) or not isinstance(part.get(kind), str):
-            raise BadRequest(f'Each part of `{place}` must look like {{"type": "text", "text": "..."}}.', place)
+            raise BadRequest(f'Each part of `{path}` must look like {{"type": "text", "text": "..."}}.', path)
     return "\n".join(part[part["type"]] for part in content)
 
 
 def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
-    """OpenAI has a call's arguments as a JSON string, and chat templates expect the object."""
+    """Parse a call's arguments. OpenAI has them as a JSON string, and chat templates expect the object."""
     with suppress(KeyError, TypeError, BadRequest):
         return call | {"function": call["function"] | {"arguments": parse_json(call["function"]["arguments"])}}
     return call
@@ -84,9 +84,9 @@ class ChatBody(TextBody, ToolFields):
         return has_names or self.verbosity is not None or self.reasoning_effort not in (None, "none")
 
     def request(self, default_seed: int) -> Request:
-        limit = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
-        if getattr(self, limit) == 0:
-            raise BadRequest(f"`{limit}` must be at least 1.", limit)
+        limit_field = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+        if getattr(self, limit_field) == 0:
+            raise BadRequest(f"`{limit_field}` must be at least 1.", limit_field)
         if self.top_logprobs and not self.logprobs:
             raise BadRequest("`top_logprobs` needs `logprobs: true`.", "top_logprobs")
         if self.continue_final_message and self.add_generation_prompt:
@@ -96,13 +96,13 @@ class ChatBody(TextBody, ToolFields):
         if self.reasoning_effort == "none":
             variables["enable_thinking"] = False
         chat = Chat(
-            messages=[message.for_template(f"messages[{at}]") for at, message in enumerate(self.messages)],
+            messages=[message.for_template(f"messages[{index}]") for index, message in enumerate(self.messages)],
             add_generation_prompt=self.add_generation_prompt is not False and not self.continue_final_message,
             continue_final_message=self.continue_final_message,
             template_variables=variables,
             reasoning_effort=None if self.reasoning_effort == "none" else self.reasoning_effort,
         )
-        stopping = self._part(Stopping, max_tokens=getattr(self, limit))
+        stopping = self._part(Stopping, max_tokens=getattr(self, limit_field))
         reporting = self._part(Reporting, logprobs=self.top_logprobs if self.logprobs else None)
         request = self._request([chat], default_seed, stopping, reporting)
         if tools := self.callable_tools(request.constraint):

@@ -2,7 +2,7 @@
 
 import json
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
 
@@ -14,13 +14,13 @@ from warmbatch_worker.request import Constraint, Tools
 from warmbatch_worker.text.constraints.limits import MAX_CHARACTERS
 
 _Choices = Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1)]
-_KINDS: tuple[Literal["json", "regex", "choice", "grammar"], ...] = ("json", "regex", "choice", "grammar")
+_Kind = Literal["json", "regex", "choice", "grammar"]
 _ANY_OBJECT = {"type": "object"}
-_MOST_TOOLS = 512
+_MAX_TOOLS = 512
 _KEYWORDS = {"type", "properties", "required", "items", "enum", "const", "anyOf", "oneOf", "allOf", "not", "$ref"}
 _KEYWORDS |= {"additionalProperties", "patternProperties", "prefixItems", "pattern", "format"}
 _LIKE_KEYWORDS = {"minProperties", "maxProperties"}  # They are no misspellings, though close to `properties`.
-_NOTES = {"$schema", "$id", "$comment", "$defs", "definitions", "title", "description"}
+_ANNOTATIONS = {"$schema", "$id", "$comment", "$defs", "definitions", "title", "description"}
 _SPACE = r"(?:[ \t\r\n]|\\[nrts ]|\\x(?:20|09|0[aAdD]))"
 _ONLY_WHITESPACE = re.compile(rf"(?:{_SPACE}|\[{_SPACE}+\]|[()|?*+]|\{{\d+(?:,\d*)?\}})*")
 
@@ -50,6 +50,12 @@ class StructuredOutputs(Nested):
     disable_additional_properties: Literal[False] = False
 
 
+class _GivenConstraint(NamedTuple):
+    field: str
+    kind: _Kind
+    value: Any
+
+
 class ConstraintFields(Strict):
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
@@ -60,32 +66,46 @@ class ConstraintFields(Strict):
     guided_whitespace_pattern: str | None = None
 
     def constraint(self) -> Constraint | None:
-        new, form = self.structured_outputs or _NONE, self.response_format
-        asked: list[tuple[str, Any, Any]] = [
-            *((f"guided_{kind}", kind, getattr(self, f"guided_{kind}")) for kind in _KINDS),
-            *((f"structured_outputs.{kind}", kind, getattr(new, kind.replace("json", "json_"))) for kind in _KINDS),
-            ("structured_outputs.json_object", "json", _ANY_OBJECT if new.json_object else None),
-            ("response_format", "json", form and _schema_of(form)),
-        ]
-        given = [each for each in asked if each[2] is not None]
-        whitespace = self.guided_whitespace_pattern if new.whitespace_pattern is None else new.whitespace_pattern
+        """Return the one constraint that the fields ask for, if any."""
+        outputs = self.structured_outputs or _NO_OUTPUTS
+        given = self._given_constraints(outputs)
+        whitespace = outputs.whitespace_pattern
+        if whitespace is None:
+            whitespace = self.guided_whitespace_pattern
         if len(given) > 1:
-            raise BadRequest(f"`{given[0][0]}` and `{given[1][0]}` cannot be combined; leave one out.", given[1][0])
-        if whitespace is not None and [kind for _, kind, _ in given] != ["json"]:
+            first, second = given[0].field, given[1].field
+            raise BadRequest(f"`{first}` and `{second}` cannot be combined; leave one out.", second)
+        if whitespace is not None and [each.kind for each in given] != ["json"]:
             raise BadRequest("A whitespace pattern is for JSON; add a schema, or remove it.", "structured_outputs")
         if whitespace and not _ONLY_WHITESPACE.fullmatch(whitespace):
             raise BadRequest("A whitespace pattern may match only spaces, tabs and line breaks.", "structured_outputs")
         if not given:
             return None
         field, kind, value = given[0]
-        if kind == "json" and not isinstance(value := _parsed(value, field), dict):
-            raise BadRequest(f"`{field}` must be a JSON schema, as an object or as its text.", field)
         if kind == "json":
+            value = _parsed(value, field)
+            if not isinstance(value, dict):
+                raise BadRequest(f"`{field}` must be a JSON schema, as an object or as its text.", field)
             _check_is_schema(value, field)
         return Constraint(kind, _text_of(value, field), whitespace)
 
+    def _given_constraints(self, outputs: StructuredOutputs) -> list[_GivenConstraint]:
+        spellings: list[tuple[str, _Kind, Any]] = [
+            ("guided_json", "json", self.guided_json),
+            ("guided_regex", "regex", self.guided_regex),
+            ("guided_choice", "choice", self.guided_choice),
+            ("guided_grammar", "grammar", self.guided_grammar),
+            ("structured_outputs.json", "json", outputs.json_),
+            ("structured_outputs.regex", "regex", outputs.regex),
+            ("structured_outputs.choice", "choice", outputs.choice),
+            ("structured_outputs.grammar", "grammar", outputs.grammar),
+            ("structured_outputs.json_object", "json", _ANY_OBJECT if outputs.json_object else None),
+            ("response_format", "json", self.response_format and _schema_of(self.response_format)),
+        ]
+        return [_GivenConstraint(field, kind, value) for field, kind, value in spellings if value is not None]
 
-_NONE = StructuredOutputs.model_validate({})
+
+_NO_OUTPUTS = StructuredOutputs.model_validate({})
 
 
 def _text_of(value: Any, field: str) -> str:
@@ -108,11 +128,11 @@ def _schema_of(form: ResponseFormat) -> dict[str, Any] | None:
 
 
 def _check_is_schema(schema: dict[str, Any], field: str) -> None:
-    """A schema's unknown keys mean nothing, so a mistaken one would allow any answer."""
+    """Refuse a schema with mistaken keys. Unknown keys mean nothing, so it would allow any answer."""
     for key in schema.keys() - _KEYWORDS - _LIKE_KEYWORDS:
         if suggestion := did_you_mean(key, _KEYWORDS, cutoff=NEARLY_EQUAL):
             raise BadRequest(f"The schema has the unknown key `{key}`; {suggestion}", field)
-    if schema.keys() - _NOTES and not schema.keys() & _KEYWORDS:
+    if schema.keys() - _ANNOTATIONS and not schema.keys() & _KEYWORDS:
         example = '{"type": "object", "properties": {…}}'
         remedy = "give only what is under its `schema`" if "schema" in schema else f"write it as {example}"
         raise BadRequest(f"The schema would allow any answer; {remedy}.", field)
@@ -138,7 +158,7 @@ class Tool(Nested):
 
 
 class ToolFields(Strict):
-    tools: Annotated[list[Tool], Field(max_length=_MOST_TOOLS)] | None = None
+    tools: Annotated[list[Tool], Field(max_length=_MAX_TOOLS)] | None = None
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
 
@@ -155,7 +175,7 @@ class ToolFields(Strict):
             case "auto" if not functions:
                 return None
             case "auto" | "required" as choice if functions:
-                tools = Tools(functions, choice, None, self.parallel_tool_calls)
+                tools = Tools(functions, choice, parallel=self.parallel_tool_calls)
             case {"type": "function", "function": {"name": str(name)}} if name in names:
                 tools = Tools(functions, "required", name)
             case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*listed]}}:

@@ -27,5 +27,10 @@ class EmbeddingBody(Body):
             raise BadRequest(f"`input` may hold up to {MAX_SAMPLES:,} texts, and no empty one.", "input")
         if None not in (self.prompt_name, self.prompt_prefix):
             raise BadRequest("`prompt_name` and `prompt_prefix` cannot be combined; leave one out.", "prompt_name")
-        wishes = Embedding(self.dimensions, self.encoding_format == "base64", self.prompt_name, self.prompt_prefix)
-        return Request(prompts, seed=0, encoding=self._encoding(), embedding=wishes)
+        embedding = Embedding(
+            dimensions=self.dimensions,
+            as_base64=self.encoding_format == "base64",
+            prompt_name=self.prompt_name,
+            prompt_prefix=self.prompt_prefix,
+        )
+        return Request(prompts, seed=0, encoding=self._encoding(), embedding=embedding)

@@ -9,7 +9,7 @@ MAX_PHRASES = 4096  # Stop strings, and bad words.
 
 
 def whole(value: Any) -> Any:
-    """Data frames write the integers of a column with gaps as 16.0."""
+    """Return a whole float as an integer. Data frames write the integers of a column with gaps as 16.0."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
@@ -18,6 +18,7 @@ def _listed(value: Any) -> Any:
 
 
 def integer_key(value: Any) -> Any:
+    """Return a key of digits as an integer, since the keys of a JSON object are always text."""
     return int(value) if isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 12 else value
 
 
@@ -28,7 +29,7 @@ Phrases = Annotated[list[Annotated[str, Field(min_length=1)]], Field(max_length=
 Alternatives = Annotated[int, Field(ge=0, le=20), BeforeValidator(whole)]
 Samples = Annotated[int, Field(ge=1, le=MAX_N), BeforeValidator(whole)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-Share = Annotated[float, Field(ge=0, le=1)]
+Probability = Annotated[float, Field(ge=0, le=1)]
 Verbosity = Literal["low", "medium", "high"]
 
 

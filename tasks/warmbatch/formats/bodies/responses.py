@@ -1,7 +1,7 @@
 """The body of OpenAI's Responses, without stored state. It is a chat under other names."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, model_validator
 
@@ -13,7 +13,7 @@ from warmbatch.formats.bodies.validation import check_body
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.request import Request
 
-_OUR_NAMES = {
+_NAMES_OF_CHAT_FIELDS = {
     "messages": "input",
     "max_tokens": "max_output_tokens",
     "response_format": "text.format",
@@ -24,7 +24,7 @@ _ECHOED |= {"tools", "tool_choice", "parallel_tool_calls", "text", "reasoning", 
 _LOGPROBS = "message.output_text.logprobs"
 
 _Summary = Literal["auto", "concise", "detailed"]
-# All but the first add to kinds of output that are never made here.
+# All but the first add to kinds of output that are never tool_call here.
 _Included = Literal[
     "message.output_text.logprobs",
     "code_interpreter_call.outputs",
@@ -75,7 +75,13 @@ class _Tool(Function):
 
 
 class ResponsesBody(Body):
-    """A chat's own rules check the values that it shares with one."""
+    """It is turned into a chat's body, whose rules check the values that the two share."""
+
+    own_names: ClassVar[dict[str, str]] = {
+        "messages": "input",
+        "max_tokens": "max_output_tokens",
+        "max_completion_tokens": "max_output_tokens",
+    }
 
     input: Any
     instructions: str | None = None
@@ -98,21 +104,22 @@ class ResponsesBody(Body):
         try:
             return check_body(ChatBody, chat).request(default_seed)
         except BadRequest as error:
-            message = re.sub(r"(?<=`)\w+", lambda name: _OUR_NAMES.get(name[0], name[0]), str(error))
-            param = error.param and _OUR_NAMES.get(re.split(r"\W", error.param)[0], error.param)
+            message = re.sub(r"(?<=`)\w+", lambda name: _NAMES_OF_CHAT_FIELDS.get(name[0], name[0]), str(error))
+            param = error.param and _NAMES_OF_CHAT_FIELDS.get(re.split(r"\W", error.param)[0], error.param)
             raise BadRequest(message, param, error.code) from None
 
     def has_hints(self) -> bool:
         if self.text and self.text.verbosity:
             return True
-        asked = self.reasoning
-        return bool(asked and (asked.summary or asked.generate_summary or asked.effort not in (None, "none")))
+        if not (reasoning := self.reasoning):
+            return False
+        return bool(reasoning.summary or reasoning.generate_summary or reasoning.effort not in (None, "none"))
 
-    def settings(self) -> dict[str, Any]:
-        settings = self.model_dump(include=_ECHOED, by_alias=True, exclude_none=True)
-        if "schema" in (form := settings.get("text", {}).get("format", {})):
+    def echoed_fields(self) -> dict[str, Any]:
+        fields = self.model_dump(include=_ECHOED, by_alias=True, exclude_none=True)
+        if "schema" in (form := fields.get("text", {}).get("format", {})):
             form.setdefault("name", "answer")  # OpenAI's types require one.
-        return settings
+        return fields
 
     def _as_chat(self) -> dict[str, Any]:
         choice = self.tool_choice
@@ -133,9 +140,9 @@ class ResponsesBody(Body):
             "tool_choice": choice,
             "reasoning_effort": self.reasoning and self.reasoning.effort,
         }
-        return (
-            chat | {"truncate_prompt_tokens": self.truncate_prompt_tokens or -1} if self.truncation == "auto" else chat
-        )
+        if self.truncation == "auto":
+            chat["truncate_prompt_tokens"] = self.truncate_prompt_tokens or -1
+        return chat
 
     def _messages(self) -> list[dict[str, Any]]:
         if isinstance(self.input, str):
@@ -143,25 +150,25 @@ class ResponsesBody(Body):
         if not isinstance(self.input, list) or not self.input:
             raise BadRequest("`input` must be a string, or a list of items that is not empty.", "input")
         messages: list[dict[str, Any]] = []
-        thinking: list[str] = []  # For the assistant's next message.
-        for at, item in enumerate(self.input):
-            place = f"input[{at}]"
+        thinking: list[str] = []  # It goes into the assistant's next message.
+        for index, item in enumerate(self.input):
+            path = f"input[{index}]"
             match item:
                 case {"type": "function_call", "call_id": str(call), "name": str(name), "arguments": str(arguments)}:
                     if not messages or messages[-1]["role"] != "assistant":
                         messages.append({"role": "assistant"})
-                    made = {"id": call, "type": "function", "function": {"name": name, "arguments": arguments}}
-                    messages[-1].setdefault("tool_calls", []).append(made)
+                    tool_call = {"id": call, "type": "function", "function": {"name": name, "arguments": arguments}}
+                    messages[-1].setdefault("tool_calls", []).append(tool_call)
                 case {"type": "function_call_output", "call_id": str(call), "output": output}:
-                    messages.append({"role": "tool", "tool_call_id": call, "content": _text_of(output, place)})
+                    messages.append({"role": "tool", "tool_call_id": call, "content": _text_of(output, path)})
                 case {"type": "reasoning"}:
                     thinking += _thinking_of(item)
                     continue
                 case {"role": "system" | "developer" | "user" | "assistant" as role, "content": content}:
-                    messages.append({"role": role, "content": _text_of(content, place)})
+                    messages.append({"role": role, "content": _text_of(content, path)})
                 case _:
-                    message = f"`{place}` must be a message with a role and content, a function call or its output."
-                    raise BadRequest(message, place, "unsupported_value")
+                    message = f"`{path}` must be a message with a role and content, a function call or its output."
+                    raise BadRequest(message, path, "unsupported_value")
             if thinking and messages[-1]["role"] == "assistant":
                 messages[-1]["reasoning_content"] = "\n".join(thinking)
             thinking = []
@@ -174,13 +181,13 @@ def _thinking_of(item: dict[str, Any]) -> list[str]:
     return [part["text"] for part in parts if isinstance(part, dict) and isinstance(part.get("text"), str)]
 
 
-def _text_of(content: Any, place: str) -> str:
+def _text_of(content: Any, path: str) -> str:
     texts = []
     for part in content if isinstance(content, list) else [{"type": "input_text", "text": content}]:
         match part:
             case {"type": "input_text" | "output_text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
                 texts.append(text)
             case _:
-                message = f'`{place}` takes only text: a string, or parts like {{"type": "input_text", "text": "..."}}.'
-                raise BadRequest(message, place, "unsupported_value")
+                message = f'`{path}` takes only text: a string, or parts like {{"type": "input_text", "text": "..."}}.'
+                raise BadRequest(message, path, "unsupported_value")
     return "\n".join(texts)

@@ -17,40 +17,40 @@ _REMEDIES = {
     "functions|function_call": "use `tools` and `tool_choice`.",
     "previous_response_id|conversation": "no state is kept, so put the earlier turns in `input`.",
 }
-_IN_RESPONSES = {"messages": "input", "max_tokens": "max_output_tokens", "max_completion_tokens": "max_output_tokens"}
 
-Kind = TypeVar("Kind", bound=Body)
+AnyBody = TypeVar("AnyBody", bound=Body)
 
 
 @cache
-def field_names(kind: type[Body]) -> frozenset[str]:
-    return frozenset(kind.model_fields)
+def field_names(body_class: type[Body]) -> frozenset[str]:
+    return frozenset(body_class.model_fields)
 
 
-def check_body(kind: type[Kind], body: dict[str, Any]) -> Kind:
-    known = field_names(kind)
-    asked = {
+def check_body(body_class: type[AnyBody], body: dict[str, Any]) -> AnyBody:
+    """Return the checked body. Nulls are dropped, and so are unknown fields that cannot change the answer."""
+    known = field_names(body_class)
+    given = {
         name: value
         for name, value in body.items()
         if value is not None and (name in known or not (name in HARMLESS or value in NEUTRAL.get(name, ())))
     }
     try:
-        return kind.model_validate(asked)
+        return body_class.model_validate(given)
     except ValidationError as error:
-        raise _explain(error, kind) from None
+        raise _explain(error, body_class) from None
 
 
-def _explain(error: ValidationError, kind: type[Body]) -> BadRequest:
-    problem = first_problem(error.errors(), kind)
+def _explain(error: ValidationError, body_class: type[Body]) -> BadRequest:
+    problem = first_problem(error.errors(), body_class)
     field = problem.path
     if problem.kind == "missing":
         return missing(field)
     if problem.kind == "invalid":
         return BadRequest(problem.message(f"`{field}`"), field)
-    remedy = did_you_mean(field, kind.model_fields, cutoff=NEARLY_EQUAL) or "remove it."
+    remedy = did_you_mean(field, body_class.model_fields, cutoff=NEARLY_EQUAL) or "remove it."
     remedy = next((text for pattern, text in _REMEDIES.items() if re.fullmatch(pattern, field)), remedy)
-    if _IN_RESPONSES.get(field) in kind.model_fields and "instructions" in kind.model_fields:
-        remedy = f"here it is `{_IN_RESPONSES[field]}`."
+    if field in body_class.own_names:
+        remedy = f"here it is `{body_class.own_names[field]}`."
     return BadRequest(f"`{field}` is not supported; {remedy}", field, "unsupported_parameter")
 
 

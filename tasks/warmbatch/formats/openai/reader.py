@@ -21,12 +21,13 @@ from warmbatch.validation.json_text import parse_json
 from warmbatch.validation.problems import show
 from warmbatch_worker.config.settings import Task
 from warmbatch_worker.errors import BadRequest, Refused
+from warmbatch_worker.options import option_name
 from warmbatch_worker.result import Failure
 
 log = logging.getLogger(__name__)
 
-_LINES_TO_GLANCE_AT = 100
-_GLANCE_CHARACTERS = 4 * 2**20
+_SNIFF_LINES = 100
+_SNIFF_CHARACTERS = 4 * 2**20
 _HINTS = (
     "Some rows have hints. A reasoning effort and a message's `name` count only if the model's chat template takes "
     "them, and `verbosity` and `reasoning.summary` have no effect."
@@ -34,25 +35,26 @@ _HINTS = (
 
 
 class Expectations(NamedTuple):
-    """What every row must name."""
+    """The model and the url that every row must name, where they are not None. It is stored as a list."""
 
     model: str | None = None
     url: str | None = None
-    aliases: tuple[str, ...] = ()  # Further names of the model.
+    aliases: tuple[str, ...] = ()  # The model has these names too.
 
 
 def choose_model(file: LineFile, chosen: str | None) -> str:
+    """Return the model that the user chose, or else the first one that a row names."""
     check_is_batch(file)
-    in_rows = named_model(file, within_lines=_LINES_TO_GLANCE_AT if chosen else None)
+    in_rows = named_model(file, within_lines=_SNIFF_LINES if chosen else None)
     if not (name := chosen or in_rows):
-        raise Refused(f"No row of {file.name} names a model; pass --model.")
+        raise Refused(f"No row of {file.name} names a model; pass {option_name('model')}.")
     if in_rows not in (None, name):
-        log.info(f"Rows name the model {in_rows}; --model answers them with {name}.")
+        log.info(f"Rows name the model {in_rows}; {option_name('model')} answers them with {name}.")
     return name
 
 
 def check_is_batch(file: LineFile) -> None:
-    """Refuse a file that holds no request at all, sound or not."""
+    """Refuse a file that holds no request at all, valid or not."""
     first: Row | None = None
     for row, _ in _read(file.lines(), seed=0):
         if row.custom_id is not None:
@@ -63,7 +65,8 @@ def check_is_batch(file: LineFile) -> None:
     assert first.failure
     raise BadInput(
         f"{file.name} is not an OpenAI Batch file, where each line is a JSON object with custom_id, method, url and "
-        f"body (line {first.line}: {first.failure.message.rstrip('.')}). If it is a table, add --prompt or --embed.",
+        f"body (line {first.line}: {first.failure.message.rstrip('.')}). If it is a table, add "
+        f"{option_name('prompt')} or {option_name('embed')}.",
         "invalid_json_line",
         first.line,
     )
@@ -74,38 +77,40 @@ def named_model(file: LineFile, within_lines: int | None = None) -> str | None:
 
 
 def _first_model(lines: Callable[[], Iterable[Line]]) -> str | None:
-    """That of the first sound row that names one, else that of a broken row, which deserves its error line."""
-    sound = (body.model for _, body in _read(lines(), seed=0) if body)
+    """Return the model of the first valid row that names one, or else of a broken row, which gets its error line."""
+    valid = (body.model for _, body in _read(lines(), seed=0) if body)
     broken = (_salvage(line, "body", "model") for line in lines())
-    return next(filter(None, chain(sound, broken)), None)
+    return next(filter(None, chain(valid, broken)), None)
 
 
 def sniff(file: LineFile) -> Expectations:
-    """The first model and url that are named, with bounded work. The file may be cut short."""
+    """Return the first model and url that the start of the file names. The rest of the file may be missing."""
     head = ""
     with suppress(Refused), file.text() as text:
-        head = text.read(_GLANCE_CHARACTERS)
+        head = text.read(_SNIFF_CHARACTERS)
     texts = filter(None, (text.strip("\ufeff \t") for text in head.split("\n")))
-    lines = [Line(0, text) for text in islice(texts, _LINES_TO_GLANCE_AT)]
+    lines = [Line(0, text) for text in islice(texts, _SNIFF_LINES)]
     urls = (canonical_url(_salvage(line, "url")) for line in lines)
-    return Expectations(_first_model(lambda: lines), next((url for url in urls if url in ENDPOINTS), None))
+    return Expectations(model=_first_model(lambda: lines), url=next((url for url in urls if url in ENDPOINTS), None))
 
 
 def task_of(file: LineFile) -> Task:
-    """What all of the first rows ask for."""
-    rows = (row for row, _ in _read(islice(file.lines(), _LINES_TO_GLANCE_AT), seed=0))
+    """Return the task that all of the first rows ask for, or "auto" if they differ."""
+    rows = (row for row, _ in _read(islice(file.lines(), _SNIFF_LINES), seed=0))
     embeds = {bool(row.request.embedding) for row in rows if row.request}
-    return "auto" if len(embeds) != 1 else "embed" if embeds.pop() else "generate"
+    if len(embeds) != 1:
+        return "auto"
+    return "embed" if embeds.pop() else "generate"
 
 
-def read_rows(file: LineFile, seed: int, rules: Expectations | None, offset: int = 0) -> Iterator[Row]:
-    """A row that names another model refuses the file. One with another url fails."""
-    only_model, only_url, aliases = rules or Expectations()
+def read_rows(file: LineFile, seed: int, expected: Expectations | None, offset: int = 0) -> Iterator[Row]:
+    """Yield the rows. One that names another model refuses the whole file, and one with another url fails."""
+    only_model, only_url, aliases = expected or Expectations()
     for row, model in _noting_hints(_read(islice(file.lines(), offset, None), seed, only_url)):
         if only_model and model and model not in (only_model, *aliases):
             raise BadInput(
                 f"Line {row.line} names the model {model!r} and earlier lines name {only_model!r}; split the file, or "
-                "pass --model (in the API, `model`) to answer every row with one model.",
+                f"pass {option_name('model')} (in the API, `model`) to answer every row with one model.",
                 "model_mismatch",
                 row.line,
             )
@@ -113,7 +118,7 @@ def read_rows(file: LineFile, seed: int, rules: Expectations | None, offset: int
 
 
 def read_adapted_rows(file: LineFile, seed: int, url: str | None, offset: int, adapters: Adapters) -> Iterator[Row]:
-    """A row that names neither an adapter nor their model fails."""
+    """Yield the rows, each with the adapter that it names. One that names no adapter and not the base model fails."""
     return (row for row, _ in _noting_hints(_read(islice(file.lines(), offset, None), seed, url, adapters)))
 
 
@@ -130,6 +135,7 @@ def _noting_hints(parsed: Iterable[tuple[Row, Body | None]]) -> Iterator[tuple[R
 def _read(
     lines: Iterable[Line], seed: int, only_url: str | None = None, adapters: Adapters | None = None
 ) -> Iterator[tuple[Row, Body | None]]:
+    """Yield each line's row, with its body if that is valid."""
     for index, line in enumerate(lines):
         try:
             custom_id, body = _parse(line, only_url)
@@ -138,7 +144,7 @@ def _read(
         except BadRequest as error:
             yield Row(index, line.number, _salvage(line, "custom_id"), failure=Failure.of(error)), None
         else:
-            yield Row(index, line.number, custom_id, request, settings=body.settings()), body
+            yield Row(index, line.number, custom_id, request=request, echoed_fields=body.echoed_fields()), body
 
 
 def _parse(line: Line, only_url: str | None) -> tuple[str, Body]:
@@ -148,7 +154,9 @@ def _parse(line: Line, only_url: str | None) -> tuple[str, Body]:
         )
     match parse_json(line.text):
         case dict() as fields:
-            custom_id, url, body = fields.get("custom_id"), canonical_url(fields.get("url")), fields.get("body")
+            custom_id = fields.get("custom_id")
+            url = canonical_url(fields.get("url"))
+            body = fields.get("body")
         case _:
             raise BadRequest("The line must be one JSON object, not a list or a value.", code="invalid_json_line")
     if absent := next((name for name in ("custom_id", "url", "body") if fields.get(name) is None), None):
@@ -165,14 +173,14 @@ def _parse(line: Line, only_url: str | None) -> tuple[str, Body]:
         )
     if not isinstance(body, dict):
         raise BadRequest("`body` must be a JSON object.", "body")
-    kind = ENDPOINTS[url].body
-    if len(fields) > 3 and (strays := fields.keys() & (field_names(kind) - HARMLESS)):
-        raise BadRequest(f"`{min(strays)}` belongs inside `body`; move it there.", min(strays))
-    return custom_id, check_body(kind, body)
+    body_class = ENDPOINTS[url].body
+    if len(fields) > 3 and (misplaced := fields.keys() & (field_names(body_class) - HARMLESS)):
+        raise BadRequest(f"`{min(misplaced)}` belongs inside `body`; move it there.", min(misplaced))
+    return custom_id, check_body(body_class, body)
 
 
 def _salvage(line: Line, *path: str) -> str | None:
-    """A string from a line that was turned down, if the more lenient parser finds it."""
+    """Return the string at this path in a broken line, if the more lenient parser finds one."""
     with suppress(ValueError, KeyError, TypeError, RecursionError):
         value = json.loads(line.text or "", strict=False)
         for key in path:

@@ -1,4 +1,4 @@
-"""What a job asks about each row of its table."""
+"""The prompt spec, which says how a job makes a request of each row of its table."""
 
 from typing import Any, Literal
 
@@ -12,6 +12,8 @@ MODEL_COLUMN = "model"
 
 
 class PromptSpec(Record, frozen=True):
+    """The encoded spec is part of the input's digest, so the order of its fields must not change."""
+
     prompt: str | None = None
     system: str | None = None
     messages: str | None = None  # This and the next three name columns.
@@ -31,7 +33,10 @@ class PromptSpec(Record, frozen=True):
 
     @property
     def endpoint(self) -> str:
-        return "/v1/embeddings" if self.embed else "/v1/completions" if self.raw else "/v1/chat/completions"
+        """Return the endpoint that the Batch API reports for the job."""
+        if self.embed:
+            return "/v1/embeddings"
+        return "/v1/completions" if self.raw else "/v1/chat/completions"
 
     @property
     def json_schema(self) -> Any:

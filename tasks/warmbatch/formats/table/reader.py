@@ -23,11 +23,12 @@ from warmbatch.formats.table.readers.json_lines import read_json_lines
 from warmbatch.formats.table.record_batches import RecordBatch, check_width
 from warmbatch.formats.table.values.cells import Columns, Kind
 from warmbatch.formats.table.values.json_types import Shape, join
-from warmbatch.formats.table.values.merging import Disagreement, in_schema, merge_schemas
+from warmbatch.formats.table.values.merging import TypeConflict, in_schema, merge_schemas
 from warmbatch.formats.text_files import LineFile, open_lines
 from warmbatch.storage.files.base import File
 from warmbatch.storage.files.local import explain
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.options import option_name
 
 
 @dataclass(frozen=True)
@@ -40,17 +41,20 @@ class ReadOptions:
 
 
 class Table:
+    """The rows of one or more files, kept in `spool`. It can be iterated more than once."""
+
     def __init__(self, name: str, spool: IO[bytes], options: ReadOptions) -> None:
         self.name = name
         self.rows = 0
         self.first_problem: str | None = None
-        self._spool, self._options = spool, options
+        self._spool = spool
+        self._options = options
         self._to_skip = options.offset
         self._digest = xxhash.xxh3_128(b"backslash escapes" if options.backslash_escapes else b"")
         self._kind: Kind | None = None
         self._schema = pa.schema([])
-        self._shapes: dict[str, Shape] = {}
-        self._piece_count = 0
+        self._json_types: dict[str, Shape] = {}
+        self._batch_count = 0
 
     @property
     def digest(self) -> str:
@@ -59,7 +63,7 @@ class Table:
     @property
     def columns(self) -> Columns:
         assert self._kind
-        return Columns(self._kind, self._schema.names, self._piece_count, self._shapes)
+        return Columns(kind=self._kind, names=self._schema.names, pieces=self._batch_count, shapes=self._json_types)
 
     @property
     def wanted_columns(self) -> list[str]:
@@ -67,22 +71,22 @@ class Table:
         return [name for name in self._schema.names if plain_name(name) in wanted]
 
     @property
-    def room(self) -> int:
-        """How many more rows it takes."""
+    def rows_left(self) -> int:
+        """Return how many more rows the limit allows."""
         return (self._options.limit or sys.maxsize) - self.rows
 
     def __iter__(self) -> Iterator[RecordBatch]:
-        """Yield the pieces, each with all the columns."""
+        """Yield the record batches, each with all the columns."""
         self._spool.seek(0)
-        for _ in range(self._piece_count):
+        for _ in range(self._batch_count):
             data, problems = pickle.load(self._spool)
-            with self._disagreements_refused():
+            with self._type_conflicts_refused():
                 cells = in_schema(record_batches.decode(data), self._schema)
             yield RecordBatch(cells, problems)
 
     def add(self, path: str, file: LineFile) -> None:
-        """Append a file's rows. `path` is the file's within its folder, where `key=value` names a column."""
-        self._take_kind(_kind_of(file), file.name)
+        """Append a file's rows. `path` is its path within the folder, where `key=value` names a column."""
+        self._set_kind(_kind_of(file), file.name)
         partitions = dict(part.split("=", 1) for part in path.split("/")[:-1] if "=" in part)
         constants = partition_values(path)
         self._digest.update(f"{partitions}{self._kind}{file.digest()}".encode())
@@ -90,50 +94,52 @@ class Table:
             for cells, problems in read:
                 skipped = min(len(cells), self._to_skip)
                 self._to_skip -= skipped
-                taken = self._with_constants(cells.slice(skipped, min(len(cells), self.room)), constants)
-                self._keep(taken, {at - skipped: why for at, why in problems.items() if at >= skipped})
-                if not self.room:
+                taken = self._with_constants(cells.slice(skipped, min(len(cells), self.rows_left)), constants)
+                self._append(taken, {row - skipped: why for row, why in problems.items() if row >= skipped})
+                if not self.rows_left:
                     return
 
-    def _take_kind(self, kind: Kind, file: str) -> None:
+    def _set_kind(self, kind: Kind, file: str) -> None:
         if self._kind not in (None, kind):
             raise Refused(f"{self.name} holds both {self._kind} and {kind} files; keep one kind in it.")
         if self._options.encoding and kind not in ("CSV", "JSONL"):
-            raise Refused(f"--encoding is for text, and {file} is {kind}; leave it out.")
+            raise Refused(f"{option_name('encoding')} is for text, and {file} is {kind}; leave it out.")
         if self._options.backslash_escapes and kind != "CSV":
-            raise Refused(f"--backslash-escapes is for CSV and TSV, and {file} is {kind}; leave it out.")
+            raise Refused(f"{option_name('backslash_escapes')} is for CSV and TSV, and {file} is {kind}; leave it out.")
         self._kind = kind
 
     def _read(self, file: LineFile) -> Generator[RecordBatch, None, None]:
-        options, limit = self._options, self._to_skip + self.room
+        options = self._options
+        limit = self._to_skip + self.rows_left
         if self._kind == "CSV":
             is_tsv = suffix_of(file.name) == ".tsv"
             yield from read_delimited(
                 file, options.wanted, limit, backslash_escapes=options.backslash_escapes, is_tsv=is_tsv
             )
         elif self._kind == "JSONL":
-            yield from read_json_lines(file, self._shapes, limit)
+            yield from read_json_lines(file, self._json_types, limit)
         elif self._kind == "Parquet":
             yield from parquet.read_parquet(file)
         else:
             yield from arrow.read_arrow(file)
 
     def _with_constants(self, cells: pa.Table, constants: dict[str, str | None]) -> pa.Table:
+        """Add the columns that a partitioned file's path stands for."""
         for name, text in constants.items():
             cell = pa.scalar(text, pa.string())
             if self._kind == "JSONL":
                 cell = pa.scalar(json.dumps(text).encode())
                 if name in cells.column_names:
                     cells = cells.set_column(cells.column_names.index(name), name, cells[name].fill_null(cell))
-                self._shapes[name] = join(self._shapes.get(name, "null"), "string")
+                self._json_types[name] = join(self._json_types.get(name, "null"), "string")
             if name not in cells.column_names:
                 cells = cells.append_column(name, pa.repeat(cell, len(cells)))
         return cells
 
-    def _keep(self, cells: pa.Table, problems: dict[int, str]) -> None:
+    def _append(self, cells: pa.Table, problems: dict[int, str]) -> None:
         if self._kind != "JSONL":
             cells = self._with_known_spellings(cells)
-        with self._disagreements_refused():
+        with self._type_conflicts_refused():
             self._schema = merge_schemas(self._schema, cells.schema) if self._schema.names else cells.schema
         check_width(len(self._schema), self.name)
         if not len(cells):
@@ -143,21 +149,22 @@ class Table:
         except OSError as error:
             raise Refused(f"Cannot copy {self.name} to the temporary folder: {explain(error, 'TMPDIR')}.") from None
         self.first_problem = self.first_problem or next(iter(problems.values()), None)
-        self._piece_count += 1
+        self._batch_count += 1
         self.rows += len(cells)
 
     def _with_known_spellings(self, cells: pa.Table) -> pa.Table:
-        """Files may spell one column in several ways, as `First Name` and `first_name`."""
-        known, own = set(self._schema.names), cells.column_names
+        """Rename the columns that an earlier file spelt in another way, as `First Name` for `first_name`."""
+        known = set(self._schema.names)
+        own = cells.column_names
         absent = {_without_spelling(name): name for name in sorted(known.difference(own))}
         names = [name if name in known else absent.pop(_without_spelling(name), name) for name in own]
         return cells if names == own else cells.rename_columns(names)
 
     @contextmanager
-    def _disagreements_refused(self) -> Iterator[None]:
+    def _type_conflicts_refused(self) -> Iterator[None]:
         try:
             yield
-        except Disagreement as error:
+        except TypeConflict as error:
             raise Refused(f"The files of {self.name} disagree on a column's type: {error}; make them agree.") from None
 
 
@@ -166,7 +173,7 @@ def read_table(name: str, files: Iterable[tuple[str, File]], options: ReadOption
     with tempfile.TemporaryFile() as spool:
         table = Table(name, spool, options)
         for path, file in files:
-            if table.room:
+            if table.rows_left:
                 with open_lines(file, options.encoding) as opened:
                     table.add(path, opened)
         if options.offset and not table.rows:
@@ -195,5 +202,5 @@ def _kind_of(file: LineFile) -> Kind:
 
 
 def _without_spelling(name: str) -> str:
-    """Other signs tell columns apart, as in `price ($)` and `price (€)`."""
+    """Return the name without case or separators. Other signs tell columns apart, as `price ($)` from `price (€)`."""
     return re.sub(r"[\s_.-]+", "_", name.strip().casefold())

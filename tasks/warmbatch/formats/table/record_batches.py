@@ -1,4 +1,4 @@
-"""A stretch of a table, as every reader delivers it and as it is stored."""
+"""A record batch is some consecutive rows of a table. Every reader yields these, and a job stores them."""
 
 from typing import NamedTuple
 
@@ -6,15 +6,15 @@ import pyarrow as pa
 
 from warmbatch_worker.errors import Refused
 
-PIECE_ROWS = 20_000
-PIECE_BYTES = 16 * 2**20
+BATCH_ROWS = 20_000
+BATCH_BYTES = 16 * 2**20
 CELL_BYTES = 16  # What a cell takes in memory beside its content, even if it is empty.
 MAX_COLUMNS = 10_000
 
 
 class RecordBatch(NamedTuple):
     cells: pa.Table
-    problems: dict[int, str]  # By row: why it could not be read. Such a row fails.
+    problems: dict[int, str]  # It says why a row could not be read, by the row's position. Such a row fails.
 
 
 def encode(table: pa.Table) -> bytes:
@@ -30,7 +30,8 @@ def decode(data: bytes) -> pa.Table:
 
 
 def is_full(rows: int, size: int) -> bool:
-    return rows >= PIECE_ROWS or size >= PIECE_BYTES
+    """Return whether a record batch of this many rows and bytes can take no more."""
+    return rows >= BATCH_ROWS or size >= BATCH_BYTES
 
 
 def check_width(columns: int, file: str) -> None:

@@ -1,4 +1,4 @@
-"""Makes a request of a question and a row's cells."""
+"""Builds a row's request from the job's prompt spec and the row's cells."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -18,50 +18,64 @@ from warmbatch.formats.table.values.python_values import from_stored, json_value
 from warmbatch.notes import note
 from warmbatch.validation.json_text import parse_json
 from warmbatch_worker.errors import BadRequest, Refused
+from warmbatch_worker.options import option_name
 from warmbatch_worker.request import Chat, Prompt, Request, Stopping
 
-Cells = Mapping[str, Any]  # By the names that the question uses.
+Cells = Mapping[str, Any]  # The keys are the names that the prompt spec uses, which may differ from the header's.
+
+_TEMPLATE_OPTIONS = ("prompt", "system")
 
 
 class RequestBuilder:
-    def __init__(self, question: PromptSpec) -> None:
-        self._question = question
-        self._prompt, self._system = (
-            None if text is None else Template(text, flag)
-            for text, flag in ((question.prompt, "--prompt"), (question.system, "--system"))
-        )
-        whole = {"--messages": question.messages, "--embed": question.embed, "--score": question.score}
-        self._read = {  # Each name whose cell goes into a prompt, and who uses it.
-            **dict.fromkeys(self._system.names if self._system else (), "--system"),
-            **dict.fromkeys(self._prompt.names if self._prompt else (), "--prompt"),
-            **{name: flag for flag, name in whole.items() if name},
-        }
-        self.names_in_prompt = list(self._read)
-        self.wanted = self._read | ({question.id_column: "--id-column"} if question.id_column else {})
-        self.wanted |= {MODEL_COLUMN: "--adapter"} if question.adapters else {}
+    def __init__(self, spec: PromptSpec) -> None:
+        self._spec = spec
+        self._system_option = option_name("system")
+        self._prompt = None if spec.prompt is None else Template(spec.prompt, option_name("prompt"))
+        self._system = None if spec.system is None else Template(spec.system, self._system_option)
+        # These map each name to the option that uses it.
+        self._in_prompt = self._names_in_prompt()
+        self.wanted = dict(self._in_prompt)
+        if spec.id_column:
+            self.wanted[spec.id_column] = "id_column"
+        if spec.adapters:
+            self.wanted[MODEL_COLUMN] = "adapter"
+        self.names_in_prompt = list(self._in_prompt)
         try:
-            self._model_request = self._request_without_prompt()
+            self._base_request = self._request_without_prompt()
         except BadRequest as error:
             raise Refused(f"An option is not valid: {error}") from None
 
     def match(self, columns: Sequence[str]) -> dict[str, str]:
-        """The column for each name. `--truncate` may spell its column in another way than the templates do."""
-        found = {name: find_column(name, columns, flag) for name, flag in self.wanted.items()}
-        self._check_is_used(columns)
-        if (name := self._question.truncate) is not None:
-            found[name] = find_column(name, columns, "--truncate")
-            if found[name] not in [found[each] for each in self._read if each != self._question.messages]:
-                raise Refused(f"--truncate names {name!r}, which no template reads; name the column that is long.")
+        """Return the table's column for each name, or refuse a name that has none."""
+        found = {
+            name: find_column(name, columns, option_name(option), in_template=option in _TEMPLATE_OPTIONS)
+            for name, option in self.wanted.items()
+        }
+        self._check_prompt_reads_a_column(columns)
+        # The column to truncate may be spelt in another way than in the templates.
+        if (name := self._spec.truncate) is not None:
+            option = option_name("truncate")
+            found[name] = find_column(name, columns, option)
+            if found[name] not in [found[each] for each in self._in_prompt if each != self._spec.messages]:
+                raise Refused(f"{option} names {name!r}, which no template reads; name the column that is long.")
         return found
 
     def request(self, cells: Cells, seed: int) -> Request:
-        continuation = self._question.score and _text_in(self._question.score, cells, "score")
-        prompt = self._prompt_of(cells)
-        request = replace(self._model_request, prompts=[prompt], seed=seed, continuation=continuation)
-        if self._question.raw and self._prompt and isinstance(prompt, str):  # No cell may make a control token.
-            encoding = replace(request.encoding, control_spans=self._prompt.own_spans(cells, prompt))
-            return replace(request, encoding=encoding)
-        return request
+        spec = self._spec
+        continuation = spec.score and _text_in(spec.score, cells, "score")
+        request = self._base_request
+        prompt: Prompt
+        if spec.embed is not None:
+            prompt = _text_in(spec.embed, cells, "embed")
+        elif spec.raw and self._prompt:
+            # Only the template's own text may make control tokens, and no cell may.
+            prompt, own_spans = self._prompt.render_with_own_spans(cells)
+            request = replace(request, encoding=replace(request.encoding, control_spans=own_spans))
+        elif self._prompt or spec.messages:
+            prompt = self._chat(cells)
+        else:
+            prompt = ""  # A text is scored from its start.
+        return replace(request, prompts=[prompt], seed=seed, continuation=continuation)
 
     def shortened(self, cells: Cells, names: list[str], seed: int, fits: Callable[[Request], bool]) -> Request | None:
         """Return the request with as much of that cell's start as fits, or None if even an empty cell does not."""
@@ -69,61 +83,73 @@ class RequestBuilder:
         text = cells[names[0]]
         if not isinstance(text, str):
             return None
-        best, low, high = None, 0, len(text) - 1
+        best: Request | None = None
+        low, high = 0, len(text) - 1
         while low <= high:
-            length = min((low + high) // 2, 2 * low + 4096)  # From below, since tokenizing a huge cell is slow.
+            length = min((low + high) // 2, 2 * low + 4096)  # It grows from below, since a huge cell tokenizes slowly.
             trial = None
             with suppress(BadRequest):  # The template may need more of the cell.
                 trial = self.request({**cells, **dict.fromkeys(names, text[:length])}, seed)
             if trial is None or fits(trial):
-                best, low = trial or best, length + 1
+                best = trial or best
+                low = length + 1
             else:
                 high = length - 1
         return best
 
+    def _names_in_prompt(self) -> dict[str, str]:
+        """Return each name whose cell goes into a prompt, with the option that uses it."""
+        spec = self._spec
+        names: dict[str, str] = {}
+        for option, template in (("system", self._system), ("prompt", self._prompt)):
+            if template:
+                names |= dict.fromkeys(template.names, option)
+        for option, column in (("messages", spec.messages), ("embed", spec.embed), ("score", spec.score)):
+            if column:
+                names[column] = option
+        return names
+
     def _request_without_prompt(self) -> Request:
-        question = self._question
-        if question.embed is not None:
-            cut = {"truncate_prompt_tokens": -1} if question.truncate else {}
-            return check_body(EmbeddingBody, question.body | cut | {"input": "-"}).request(0)
-        request = check_body(ChatBody, question.body | {"messages": [{"role": "user", "content": ""}]}).request(0)
+        """Check the spec's body as a Batch row's would be checked, and return what all rows' requests share."""
+        spec = self._spec
+        if spec.embed is not None:
+            truncation = {"truncate_prompt_tokens": -1} if spec.truncate else {}
+            return check_body(EmbeddingBody, spec.body | truncation | {"input": "-"}).request(0)
+        request = check_body(ChatBody, spec.body | {"messages": [{"role": "user", "content": ""}]}).request(0)
         return replace(
             request,
-            stopping=Stopping(max_tokens=0) if question.score else replace(request.stopping, shrink_to_fit=True),
-            encoding=replace(request.encoding, add_special_tokens=question.raw),
+            stopping=Stopping(max_tokens=0) if spec.score else replace(request.stopping, shrink_to_fit=True),
+            encoding=replace(request.encoding, add_special_tokens=spec.raw),
         )
 
-    def _prompt_of(self, cells: Cells) -> Prompt:
-        question = self._question
-        if question.embed is not None:
-            return _text_in(question.embed, cells, "embed")
-        if not self._prompt and not question.messages:  # A text is scored from its start.
-            return ""
+    def _chat(self, cells: Cells) -> Chat:
         if self._prompt:
             messages = [{"role": "user", "content": self._prompt.render(cells)}]
         else:
-            messages = _conversation(question.messages or "", cells[question.messages or ""])
-        if question.raw:
-            return messages[0]["content"]
+            assert self._spec.messages
+            messages = _conversation(self._spec.messages, cells[self._spec.messages])
         if self._system:
             if messages[0]["role"] == "system":
-                raise BadRequest("It has a system message already; remove that, or leave out --system.", "messages")
+                message = f"It has a system message already; remove that, or leave out {self._system_option}."
+                raise BadRequest(message, "messages")
             messages.insert(0, {"role": "system", "content": self._system.render(cells)})
-        chat = self._model_request.prompts[0]
+        chat = self._base_request.prompts[0]
         assert isinstance(chat, Chat)
         return replace(chat, messages=messages, may_be_plain=self._prompt is not None)
 
-    def _check_is_used(self, columns: Sequence[str]) -> None:
-        text = self._question.prompt
+    def _check_prompt_reads_a_column(self, columns: Sequence[str]) -> None:
+        """Warn of a prompt that reads no column, or that writes one in single braces as Python's `format` does."""
+        text = self._spec.prompt
         if text is None:
             return
+        option = option_name("prompt")
         if single := next((name for name in re.findall(r"(?<!\{)\{(\w+)\}(?!\})", text) if name in columns), None):
-            hint = f"--prompt is Jinja, where {{{single}}} is plain text; for the column, write {{{{ {single} }}}}."
-            if not self._read:
+            hint = f"{option} is Jinja, where {{{single}}} is plain text; for the column, write {{{{ {single} }}}}."
+            if not self._in_prompt:
                 raise Refused(hint)
             note(hint)
-        if not self._read:
-            note("--prompt names no column, so every row gets the same prompt.")
+        if not self._in_prompt:
+            note(f"{option} names no column, so every row gets the same prompt.")
 
 
 def _text_in(column: str, cells: Cells, purpose: str) -> str:
@@ -138,7 +164,8 @@ def _text_in(column: str, cells: Cells, purpose: str) -> str:
 
 def _conversation(column: str, cell: Any) -> list[dict[str, Any]]:
     try:
-        body = check_body(ChatBody, {"messages": parse_json(cell) if isinstance(cell, str) else json_value(cell)})
-        return [message.for_template(f"messages[{at}]") for at, message in enumerate(body.messages)]
+        messages = parse_json(cell, subject="It") if isinstance(cell, str) else json_value(cell)
+        body = check_body(ChatBody, {"messages": messages})
+        return [message.for_template(f"messages[{index}]") for index, message in enumerate(body.messages)]
     except BadRequest as error:
         raise BadRequest(f"`{column}` must be a list of chat messages: {error}", column) from None

@@ -1,4 +1,4 @@
-"""A table's pieces as a job's rows."""
+"""Turns a table's record batches into a job's rows."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -21,60 +21,68 @@ from warmbatch.formats.table.values.python_values import (
 )
 from warmbatch.notes import note
 from warmbatch_worker.errors import BadRequest
+from warmbatch_worker.options import as_flag, spelling
 from warmbatch_worker.result import Failure
 
 
 class RowMaker:
-    """Asks a question of each row of a table."""
+    """Makes each row's request. A row that cannot have one becomes a row that has failed."""
 
-    def __init__(self, question: PromptSpec, columns: Columns, model: str, offset: int) -> None:
+    def __init__(self, spec: PromptSpec, columns: Columns, model: str, offset: int) -> None:
         """`model` is the name by which a row chooses no adapter. `offset` rows of the table come before its first."""
-        self._question, self._columns, self._offset = question, columns, offset
-        self._asker, self._adapters = RequestBuilder(question), Adapters(question.adapters, [model])
-        self._matched = self._asker.match(columns.names)
-        self._cut_names: list[str] = []
-        if question.truncate is not None and question.embed is None:  # An embedding is cut by tokens.
-            cut_column = self._matched[question.truncate]
-            self._cut_names = [name for name, column in self._matched.items() if column == cut_column]
+        self._spec = spec
+        self._columns = columns
+        self._offset = offset
+        self._adapters = Adapters(names=spec.adapters, base=[model])
+        # A failed row is stored in its shard, and a shard must be the same whoever writes it.
+        with spelling(as_flag):
+            self._builder = RequestBuilder(spec)
+        self._column_by_name = self._builder.match(columns.names)
+        self._truncated_names: list[str] = []
+        if spec.truncate is not None and spec.embed is None:  # A text to embed is truncated by tokens instead.
+            truncated = self._column_by_name[spec.truncate]
+            self._truncated_names = [name for name, column in self._column_by_name.items() if column == truncated]
 
-    def rows(self, pieces: Iterable[RecordBatch], seed: int) -> Iterator[Row]:
-        """A row's `line` is its number in the whole table, whatever the offset."""
-        index = with_empty_cell = 0
-        for piece in pieces:
-            values = {column: self._values(piece, column) for column in set(self._matched.values())}
-            for at in range(len(piece.cells)):
-                cells = {name: values[column][at] for name, column in self._matched.items()}
-                row = self._row(index, cells, piece.problems.get(at), seed)
-                if row.request and any(is_empty(cells[name]) for name in self._asker.names_in_prompt):
-                    with_empty_cell += 1
+    def rows(self, batches: Iterable[RecordBatch], seed: int) -> Iterator[Row]:
+        """Yield the rows. A row's `line` is its number in the whole table, whatever the offset."""
+        index = 0
+        rows_with_empty_cell = 0
+        for batch in batches:
+            values = {column: self._values(batch, column) for column in set(self._column_by_name.values())}
+            for position in range(len(batch.cells)):
+                cells = {name: values[column][position] for name, column in self._column_by_name.items()}
+                row = self._row(index, cells, batch.problems.get(position), seed)
+                if row.request and any(is_empty(cells[name]) for name in self._builder.names_in_prompt):
+                    rows_with_empty_cell += 1
                 yield row
                 index += 1
-        if with_empty_cell:
-            note(f"In {with_empty_cell:,} of {index:,} rows, a cell that the prompt reads is empty.")
+        if rows_with_empty_cell:
+            note(f"In {rows_with_empty_cell:,} of {index:,} rows, a cell that the prompt reads is empty.")
 
-    def _values(self, piece: RecordBatch, column: str) -> list[Any]:
-        field = piece.cells.schema.field(column)
+    def _values(self, batch: RecordBatch, column: str) -> list[Any]:
+        field = batch.cells.schema.field(column)
         if self._columns.kind != "JSONL" and is_bytes(field.type) and not field.metadata:
             note(f"The column {column!r} holds bytes, which a prompt shows as base64; if it is text, cast it.")
-        return prompt_values(piece.cells, column, self._columns)
+        return prompt_values(batch.cells, column, self._columns)
 
     def _row(self, index: int, cells: dict[str, Any], problem: str | None, seed: int) -> Row:
-        place, custom_id = self._offset + index, None
+        index_in_table = self._offset + index
+        custom_id = None
         try:
             if problem:
                 raise BadRequest(problem, code="invalid_row")
             _check_readable(cells)
-            custom_id = _id_of(self._question.id_column, cells)
+            custom_id = _id_of(self._spec.id_column, cells)
             if self._columns.kind == "CSV":
-                cells = with_empty_as_null(cells, self._asker.names_in_prompt)
-            own_seed = xxhash.xxh3_64_intdigest((custom_id or str(place)).encode(), seed=seed % 2**64)
-            request = self._asker.request(cells, own_seed)
-            if self._question.adapters:
+                cells = with_empty_as_null(cells, self._builder.names_in_prompt)
+            row_seed = xxhash.xxh3_64_intdigest((custom_id or str(index_in_table)).encode(), seed=seed % 2**64)
+            request = self._builder.request(cells, row_seed)
+            if self._spec.adapters:
                 request = self._adapters.chosen_by(cells[MODEL_COLUMN], request)
         except BadRequest as error:
-            return Row(index, place + 1, custom_id, failure=Failure.of(error))
-        shortening = Truncation(to_stored(cells), self._cut_names) if self._cut_names else None
-        return Row(index, place + 1, custom_id, request, shortening=shortening)
+            return Row(index=index, line=index_in_table + 1, custom_id=custom_id, failure=Failure.of(error))
+        truncation = Truncation(to_stored(cells), self._truncated_names) if self._truncated_names else None
+        return Row(index=index, line=index_in_table + 1, custom_id=custom_id, request=request, shortening=truncation)
 
 
 def _check_readable(cells: dict[str, Any]) -> None:

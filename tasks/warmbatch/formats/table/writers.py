@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from pydantic_core import from_json
 
 from warmbatch.formats.table.answers import AnswerColumns
-from warmbatch.formats.table.values.cells import Columns, json_values, typed
+from warmbatch.formats.table.values.cells import Columns, json_values, with_arrow_types
 from warmbatch.formats.table.values.merging import for_parquet, in_schema
 from warmbatch.formats.table.values.python_values import has_infinity, json_value
 
@@ -88,7 +88,7 @@ class TableWriter:
         return f"'{cell}" if is_formula and not _NUMBER.fullmatch(cell) else cell
 
     def _as_arrow(self, batch: OutputBatch) -> pa.Table:
-        table = typed(batch.cells, self.columns)
+        table = with_arrow_types(batch.cells, self.columns)
         for column, cells in zip(self.answers.all, batch.answers, strict=True):
             table = table.append_column(column.name, self.answers.as_arrow(column, cells))
         return table

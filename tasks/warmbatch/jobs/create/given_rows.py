@@ -1,4 +1,4 @@
-"""Rows that a program hands over, as a temporary file that is then read like any other input."""
+"""Writes the rows that a program hands over to a temporary file, which is then read like any other input."""
 
 import json
 import tempfile
@@ -10,7 +10,7 @@ from typing import IO, Any, Protocol, runtime_checkable
 from warmbatch.storage.files.local import LocalFile
 from warmbatch_worker.errors import Refused, first_line
 
-_WHAT_IS_ROWS = "give a path, dicts by column name, or a data frame"
+_REMEDY = "give a path, dicts by column name, or a data frame"
 
 
 @runtime_checkable
@@ -24,13 +24,13 @@ Rows = Iterable[Mapping[str, Any]] | Frame
 
 
 class RowsFile(LocalFile):
-    """A data frame becomes Parquet, which keeps its types, and dicts become JSON lines."""
+    """The rows as a file. A data frame becomes Parquet, which keeps its types, and dicts become JSON lines."""
 
     def __init__(self, rows: Rows) -> None:
         if isinstance(rows, Mapping):
             raise Refused("The input is one dict; give a list with a dict for each row.")
         if not isinstance(rows, Frame | Iterable):
-            raise Refused(f"The input is of the type {type(rows).__name__}; {_WHAT_IS_ROWS}.")
+            raise Refused(f"The input is of the type {type(rows).__name__}; {_REMEDY}.")
         self._rows = rows
 
     def __str__(self) -> str:
@@ -67,7 +67,7 @@ def _write_frame(frame: Frame, file: IO[bytes]) -> None:
 def _write_dicts(rows: Iterable[Any], file: IO[bytes]) -> None:
     for number, row in enumerate(rows, 1):
         if not isinstance(row, Mapping):
-            raise Refused(f"Row {number} is of the type {type(row).__name__}; {_WHAT_IS_ROWS}.")
+            raise Refused(f"Row {number} is of the type {type(row).__name__}; {_REMEDY}.")
         try:
             file.write(json.dumps(dict(row)).encode() + b"\n")
         except (TypeError, ValueError, RecursionError) as error:

@@ -14,6 +14,7 @@ from warmbatch.jobs.records import JobRecord, Manifest
 from warmbatch.jobs.shards import shard_rows_by_text
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.options import option_name
 
 
 def open_input(
@@ -21,7 +22,7 @@ def open_input(
 ) -> AbstractContextManager[Input]:
     """Open and check the input in the format that the options ask for. With `expected`, the model is chosen already."""
     if options.adapters and (not model or model in options.adapters):
-        raise Refused("Rows choose among the adapters of one model; name that base with --model.")
+        raise Refused(f"Rows choose among the adapters of one model; name that base with {option_name('model')}.")
     return format_for_options(options).open_input(source, options, model, expected)
 
 

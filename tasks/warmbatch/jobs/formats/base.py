@@ -21,6 +21,7 @@ from warmbatch.storage.sorter import disk_sorter
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.config.settings import Task
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.options import option_name
 from warmbatch_worker.result import Failure
 
 
@@ -108,7 +109,7 @@ class JobFormat(ABC):
         """Return the output, or refuse one that `export` would fail on, before any work is spent on it."""
         output = self.output_at(address)
         self._check_output_name(output)
-        output.place.check_writable("--output")
+        output.place.check_writable(option_name("output"))
         return output
 
     def file_type_of(self, output: JobOutput) -> str:

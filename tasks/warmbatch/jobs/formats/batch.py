@@ -26,6 +26,7 @@ from warmbatch.storage.addresses import is_remote, names_folder
 from warmbatch.storage.sorter import disk_sorter
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.options import option_name
 from warmbatch_worker.result import Failure, RequestResult
 from warmbatch_worker.startup_cache import digest_of
 
@@ -64,7 +65,8 @@ class BatchFormat(JobFormat):
 
     def input_files(self, source: InputSource) -> InputFiles:
         if isinstance(source, str) and not is_remote(source) and names_folder(source):
-            raise Refused(f"The input {source} is a folder, which only a table can be; add --prompt or --embed.")
+            remedy = f"{option_name('prompt')} or {option_name('embed')}"
+            raise Refused(f"The input {source} is a folder, which only a table can be; add {remedy}.")
         return super().input_files(source)
 
     def check_options(self, options: InputOptions) -> None:
@@ -86,7 +88,7 @@ class BatchFormat(JobFormat):
                 raise NoRowsLeft(file.name, options.offset)
             task = reader.task_of(file)
             if options.reuse and task == "generate":
-                raise Refused("--reuse is for embeddings, and these rows ask for text; leave it out.")
+                raise Refused(f"{option_name('reuse')} is for embeddings, and these rows ask for text; leave it out.")
             yield _BatchInput(
                 format=self,
                 options=options,

@@ -28,6 +28,7 @@ from warmbatch.storage.addresses import folder_at, is_remote, names_folder
 from warmbatch.storage.files.base import File
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.options import option_name
 from warmbatch_worker.result import Failure
 from warmbatch_worker.startup_cache import digest_of
 
@@ -92,7 +93,7 @@ class TableFormat(JobFormat):
 
         spec = _prompt_spec(options)
         if not model:
-            raise Refused("A table names no model; pass --model.")
+            raise Refused(f"A table names no model; pass {option_name('model')}.")
         read_options = ReadOptions(
             wanted=RequestBuilder(spec).wanted,
             encoding=options.encoding,
@@ -166,8 +167,8 @@ class TableFormat(JobFormat):
         chain = RetryChain(store, job)
         with output_table(store, [chain]) as table:
             names, own_names = table.writer.names, table.writer.columns.names
-            id_column = find_column(spec.id_column, own_names, "--id-column") if spec.id_column else None
-            model_column = find_column(MODEL_COLUMN, own_names, "--adapter") if spec.adapters else None
+            id_column = find_column(spec.id_column, own_names, option_name("id_column")) if spec.id_column else None
+            model_column = find_column(MODEL_COLUMN, own_names, option_name("adapter")) if spec.adapters else None
             for cells in (cells for batch in table.batches for cells in table.writer.plain_rows(batch)):
                 row = dict(zip(names, cells, strict=True))
                 adapter = str(row[model_column]) if model_column else ""
@@ -204,7 +205,10 @@ def _describe_answers(spec: PromptSpec, options: InputOptions, column_names: lis
     if spec.task == "generate":
         limit = options.max_tokens or spec.body["max_tokens"]
         temperature = spec.body["temperature"]
-        log.info(f"Answers have up to {limit:,} tokens (--max-tokens), at temperature {temperature:g} (--temperature).")
+        log.info(
+            f"Answers have up to {limit:,} tokens ({option_name('max_tokens')}), "
+            f"at temperature {temperature:g} ({option_name('temperature')})."
+        )
     for column in AnswerColumns(spec, column_names).all:
         if column.name != column.usual_name:
             note(f"There is already a column {column.usual_name!r}, so the answer's is {column.name!r}.")

@@ -1,4 +1,4 @@
-"""Each row of a job beside its latest result, which may be from the job or from one that it retried."""
+"""Pairs each row of a job with its latest result, which may be from the job or from one that it retried."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -21,7 +21,7 @@ _SHARDS_AHEAD = 4
 class MergedRow(NamedTuple):
     row: Row
     result: RequestResult
-    job: JobRecord
+    job: JobRecord  # The job that made the result.
 
 
 def _never_run(state: FinalState) -> Failure:
@@ -30,18 +30,21 @@ def _never_run(state: FinalState) -> Failure:
 
 
 class RetryChain:
-    """A job and those that it retries, oldest first, each with the chunks that count: all so far, while it runs."""
+    """A job and those that it retries, oldest first.
 
-    def __init__(self, store: Store, job: JobRecord, absence: Failure | None = None) -> None:
-        """`absence` is for a job that has stopped and not ended: it stands for each row without a result."""
+    The chunks that count are those that each job had when it ended, or all so far if it is still running.
+    """
+
+    def __init__(self, store: Store, job: JobRecord, placeholder: Failure | None = None) -> None:
+        """`placeholder` is for a job that has stopped without ending. It stands for each row without a result."""
         self._store = store
         self._end = records.read(store, keys.end(job.id), JobEnd)
         self.jobs = [*(read_job(store, ancestor) for ancestor in job.ancestors), job]
         ends = [records.require(store, keys.end(ancestor), JobEnd) for ancestor in job.ancestors]
-        # What stands for a row without a result, if any job was cut short.
+        # If any job ended early, the last such end explains the rows that have no result.
         states = [end.state for end in [*ends, self._end] if end and end.state != "completed"]
-        self.absence = absence or (_never_run(states[-1]) if states else None)
-        self._is_over = bool(self._end or absence)
+        self.absence = placeholder or (_never_run(states[-1]) if states else None)
+        self._is_over = bool(self._end or placeholder)
         self.chunk_counts = [end.chunk_counts for end in ends]
         if self._end:
             self.chunk_counts.append(self._end.chunk_counts)
@@ -63,27 +66,29 @@ class RetryChain:
             yield from rows
 
     def by_shard(self) -> Iterator[list[MergedRow]]:
-        """Every row of a job that has ended; the finished ones of a job that has not."""
+        """Yield each shard's rows: all of them if the job is over, and else the finished ones."""
         if self._is_over:
-            return in_parallel(self._all, range(len(self.chunk_counts[-1])), _SHARDS_AHEAD)
+            return in_parallel(self._all_rows, range(len(self.chunk_counts[-1])), _SHARDS_AHEAD)
         return in_parallel(self.finished, self.begun_shards, _SHARDS_AHEAD)
 
     def finished(self, shard: int) -> list[MergedRow]:
-        latest = self._latest(shard)
-        return [MergedRow(row, *latest[row.index]) for row in self._rows(shard) if row.index in latest]
+        """Return the shard's rows that have a result."""
+        latest = self._latest_results(shard)
+        return [MergedRow(row, *latest[row.index]) for row in self._stored_rows(shard) if row.index in latest]
 
-    def _all(self, shard: int) -> list[MergedRow]:
-        latest, rows = self._latest(shard), self._rows(shard)
+    def _all_rows(self, shard: int) -> list[MergedRow]:
+        latest = self._latest_results(shard)
+        rows = self._stored_rows(shard)
         if self.absence:
             latest = {row.index: (self.absence, self.jobs[-1]) for row in rows} | latest
         if len(rows) != len(latest):
             raise records.missing(keys.shard(self.jobs[0].id, shard))
         return [MergedRow(row, *latest[row.index]) for row in rows]
 
-    def _rows(self, shard: int) -> list[Row]:
+    def _stored_rows(self, shard: int) -> list[Row]:
         return read_shard(self._store, self.jobs[0].id, shard)
 
-    def _latest(self, shard: int) -> dict[int, tuple[RequestResult, JobRecord]]:
+    def _latest_results(self, shard: int) -> dict[int, tuple[RequestResult, JobRecord]]:
         return {
             row: (result, job)
             for job, counts in zip(self.jobs, self.chunk_counts, strict=True)

@@ -8,6 +8,7 @@ from pathlib import PurePath
 from typing import IO, cast
 
 from warmbatch.storage.files.base import File, Folder, part_name
+from warmbatch_worker.options import option_name
 
 PART_ROWS = 250_000
 
@@ -47,7 +48,7 @@ class JobOutput(ABC):
 
     @contextmanager
     def _open(self, file: File) -> Iterator[IO[bytes]]:
-        with file.replace_whole("--output") as stream:
+        with file.replace_whole(option_name("output")) as stream:
             if not self.is_gzipped:
                 yield stream
                 return
@@ -83,5 +84,5 @@ class OutputFolder(JobOutput):
     @contextmanager
     def writing(self) -> Iterator[OpenPart]:
         ending = f"{self.suffix}.gz" if self.is_gzipped else self.suffix
-        with self.place.replace_whole("--output") as make_part:
+        with self.place.replace_whole(option_name("output")) as make_part:
             yield lambda number: self._open(make_part(part_name(number, ending)))

@@ -1,4 +1,4 @@
-"""A few of a job's prompts beside their answers, read from a few shards however large the job is."""
+"""Returns a few of a job's prompts beside their answers, read from a few shards however large the job is."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,8 +12,8 @@ from warmbatch.storage.store.base import Store
 from warmbatch_worker.request import Chat, Prompt
 from warmbatch_worker.result import Failure, RequestResult
 
-_MOST_CHARACTERS = 4000
-_MOST_SHARDS = 5
+_MAX_CHARACTERS = 4000
+_MAX_SHARDS = 5
 
 
 @dataclass(frozen=True)
@@ -27,30 +27,38 @@ class SampleRow:
 
 
 def sample_rows(store: Store, job_id: str, count: int) -> list[SampleRow]:
-    """Of a retry, only the rows that it ran again."""
-    shards = islice(store.folders(keys.chunks(job_id)), _MOST_SHARDS)
+    """Return up to `count` finished rows in input order. A retry gives only the rows that it ran again."""
+    shards = islice(store.folders(keys.chunks(job_id)), _MAX_SHARDS)
     found = chain.from_iterable(_finished(store, job_id, int(shard)) for shard in shards)
     return sorted(islice(found, count), key=lambda each: each.line)
 
 
 def _finished(store: Store, job_id: str, shard: int) -> Iterator[SampleRow]:
     results = read_results(store, job_id, shard, ChunkLog(store, job_id, shard).length)
-    return (_glimpse(row, results[row.index]) for row in read_shard(store, job_id, shard) if row.index in results)
+    return (_sample_row(row, results[row.index]) for row in read_shard(store, job_id, shard) if row.index in results)
 
 
-def _glimpse(row: Row, result: RequestResult) -> SampleRow:
-    asked = row.line, row.custom_id, _short(_words(row.request.prompts[0])) if row.request else ""
+def _sample_row(row: Row, result: RequestResult) -> SampleRow:
+    prompt = _shorten(_prompt_text(row.request.prompts[0])) if row.request else ""
     if isinstance(result, Failure):
-        return SampleRow(*asked, None, None, result.message)
+        return SampleRow(
+            line=row.line, custom_id=row.custom_id, prompt=prompt, answer=None, finish_reason=None, error=result.message
+        )
     answer = result.answers[0]
-    if not answer.choices:
-        return SampleRow(*asked, f"A vector of {len(answer.embedding or b'') // 4} numbers", "stop", None)
-    choice = answer.choices[0]
-    calls = [f"{call.name}({call.arguments})" for call in choice.tool_calls or []]
-    return SampleRow(*asked, _short("\n".join(filter(None, [choice.text, *calls]))), choice.finish_reason, None)
+    if answer.choices:
+        choice = answer.choices[0]
+        calls = [f"{call.name}({call.arguments})" for call in choice.tool_calls or []]
+        text = _shorten("\n".join(filter(None, [choice.text, *calls])))
+        finish_reason = choice.finish_reason
+    else:
+        text = f"A vector of {len(answer.embedding or b'') // 4} numbers"
+        finish_reason = "stop"
+    return SampleRow(
+        line=row.line, custom_id=row.custom_id, prompt=prompt, answer=text, finish_reason=finish_reason, error=None
+    )
 
 
-def _words(prompt: Prompt) -> str:
+def _prompt_text(prompt: Prompt) -> str:
     if not isinstance(prompt, Chat):
         return str(prompt)
     if len(prompt.messages) == 1:
@@ -58,7 +66,7 @@ def _words(prompt: Prompt) -> str:
     return "\n".join(f"{message['role']}: {message['content']}" for message in prompt.messages)
 
 
-def _short(text: str) -> str:
-    """With both ends, since prompts often differ only in the last."""
-    half = _MOST_CHARACTERS // 2
-    return text if len(text) <= _MOST_CHARACTERS else f"{text[:half]} […] {text[-half:]}"
+def _shorten(text: str) -> str:
+    """Return a long text without its middle. Both ends stay, since prompts often differ only at the end."""
+    half = _MAX_CHARACTERS // 2
+    return text if len(text) <= _MAX_CHARACTERS else f"{text[:half]} […] {text[-half:]}"

@@ -21,7 +21,7 @@ class ChatEndpoint(Endpoint):
     body = ChatBody
 
     def is_endpoint_of(self, row: Row, request: Request) -> bool:
-        return isinstance(request.prompts[0], Chat) and row.settings is None
+        return isinstance(request.prompts[0], Chat) and row.echoed_fields is None
 
     def response(self, row: Row, request: Request, result: Success, origin: Origin) -> Json:
         (answer,) = result.answers

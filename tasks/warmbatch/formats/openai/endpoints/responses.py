@@ -12,7 +12,7 @@ class ResponsesEndpoint(Endpoint):
     body = ResponsesBody
 
     def is_endpoint_of(self, row: Row, request: Request) -> bool:
-        return row.settings is not None
+        return row.echoed_fields is not None
 
     def response(self, row: Row, request: Request, result: Success, origin: Origin) -> Json:
         (choice,) = result.answers[0].choices
@@ -37,7 +37,7 @@ class ResponsesEndpoint(Endpoint):
                 "output_tokens_details": {"reasoning_tokens": result.reasoning_tokens},
                 "total_tokens": result.prompt_tokens + result.completion_tokens,
             },
-        } | (row.settings or {})
+        } | (row.echoed_fields or {})
 
     def first_answer(self, result: Success) -> FirstAnswer:
         """Derive the finish reason as a reader of the response would, since the response has none."""

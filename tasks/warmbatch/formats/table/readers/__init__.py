@@ -1,1 +1,1 @@
-"""One reader for each kind of file. Each yields the file's rows as pieces of a bounded size."""
+"""One reader for each kind of file. Each yields the file's rows as record batches of a bounded size."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
-from warmbatch.formats.table.readers.rebatching import as_pieces
+from warmbatch.formats.table.readers.rebatching import RowBytes, rebatch
 from warmbatch.formats.table.record_batches import RecordBatch
 from warmbatch.formats.text_files import LineFile
 from warmbatch_worker.errors import Refused, first_line
@@ -23,12 +23,13 @@ def read_arrow(file: LineFile) -> Iterator[RecordBatch]:
             else:
                 reader = pa.ipc.open_file(stream)
                 batches = map(reader.get_batch, range(reader.num_record_batches))
-            yield from as_pieces(reader.schema, map(_validated, batches), file.name)
+            measured = map(RowBytes(reader.schema).measure, map(_validated, batches))
+            yield from rebatch(reader.schema, measured, file.name)
         except pa.ArrowException as error:
             raise Refused(f"Cannot read {file.name} as Arrow ({first_line(error)}); write or copy it again.") from error
 
 
 def _validated(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """Arrow trusts the offsets in such a file, and would read past its buffers if they were damaged."""
+    """Check the batch. Arrow trusts a file's offsets, and would read past its buffers if they were damaged."""
     batch.validate(full=True)
     return batch

@@ -7,39 +7,40 @@ from itertools import islice
 from typing import NamedTuple
 
 from warmbatch.formats.table.columns import plain_name
-from warmbatch.formats.table.readers.csv_records import BACKSLASH_REMEDY, Dialect, InvalidCsv, Record, filled_records
+from warmbatch.formats.table.readers.csv_records import CsvRecord, Dialect, InvalidCsv, backslash_remedy, filled_records
 from warmbatch.formats.text_files import LineFile
 from warmbatch_worker.errors import Refused
 
 _DELIMITERS = ",;\t|"
-_NO_DELIMITER = "\x1f"  # For one column, in whose cells a spreadsheet does not quote every comma.
+_NO_DELIMITER = "\x1f"  # A spreadsheet does not quote every comma in a file of one column.
 _SAMPLE_ROWS = 100
-_SAMPLE_SIZE = 4 * 2**20  # In characters and cells.
-_LONGEST_NAME = 1024
+_SAMPLE_SIZE = 4 * 2**20  # It counts characters and cells.
+_MAX_NAME_CHARACTERS = 1024
 
 
-class Layout(NamedTuple):
+class CsvLayout(NamedTuple):
     dialect: Dialect
     title_rows: int  # The records above the header that are not blank.
 
 
-class _Header(NamedTuple):
+class _HeaderCandidate(NamedTuple):
     """A row that could be the header."""
 
     delimiter: str
     title_rows: int
     line: int
-    width: int  # Without empty last cells.
+    width: int  # Empty last cells do not count.
     found: int  # How many of the wanted columns it has.
     is_regular: bool  # Whether it has several cells, and most rows below have as many.
 
     @property
-    def fit(self) -> tuple[int, ...]:
+    def rank(self) -> tuple[int, ...]:
+        """Return a key that is largest for the likeliest header."""
         return self.found, self.is_regular, -self.title_rows, self.width
 
 
-def find_layout(file: LineFile, wanted: Collection[str], backslash_escapes: bool, is_tsv: bool) -> Layout | None:
-    """Return None for a file that has nothing in it."""
+def find_layout(file: LineFile, wanted: Collection[str], backslash_escapes: bool, is_tsv: bool) -> CsvLayout | None:
+    """Return the file's dialect and the place of its header, or None if the file has nothing in it."""
     names = {plain_name(name) for name in wanted}
     samples = {
         delimiter: _sample(file, Dialect(delimiter, backslash_escapes, is_strict=False))
@@ -48,7 +49,7 @@ def find_layout(file: LineFile, wanted: Collection[str], backslash_escapes: bool
     headers = [header for delimiter, rows in samples.items() for header in _headers(delimiter, rows, names)]
     if not headers:
         return None
-    header = max(headers, key=lambda each: each.fit)
+    header = max(headers, key=lambda each: each.rank)
     _check_is_the_only_one(header, headers, file.name)
     rows = [record.cells for record in samples[header.delimiter][header.title_rows :]]
     dialect = Dialect(
@@ -56,14 +57,14 @@ def find_layout(file: LineFile, wanted: Collection[str], backslash_escapes: bool
         backslash_escapes=backslash_escapes,
         has_space_after_delimiter=header.width > 1 and _has_spaced_separators(rows),
     )
-    layout = Layout(dialect, header.title_rows)
+    layout = CsvLayout(dialect, header.title_rows)
     if (is_tsv or header.delimiter == "\t") and not backslash_escapes and _is_unquoted(file, layout, header.width):
-        return Layout(dialect._replace(has_quoting=False), header.title_rows)
+        return CsvLayout(dialect._replace(has_quoting=False), header.title_rows)
     return layout
 
 
-def _sample(file: LineFile, dialect: Dialect) -> list[Record]:
-    sample: list[Record] = []
+def _sample(file: LineFile, dialect: Dialect) -> list[CsvRecord]:
+    sample: list[CsvRecord] = []
     size = 0
     with closing(filled_records(file, dialect)) as records, suppress(InvalidCsv):  # type: ignore[type-var]
         for record in islice(records, _SAMPLE_ROWS):
@@ -74,33 +75,33 @@ def _sample(file: LineFile, dialect: Dialect) -> list[Record]:
     return sample
 
 
-def _headers(delimiter: str, records: list[Record], wanted: set[str]) -> list[_Header]:
+def _headers(delimiter: str, records: list[CsvRecord], wanted: set[str]) -> list[_HeaderCandidate]:
     rows = [record.cells for record in records]
     filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
-    widths = [max(place for place, cell in enumerate(row, 1) if cell.strip()) for row in rows]
+    widths = [max(number for number, cell in enumerate(row, 1) if cell.strip()) for row in rows]
     usual_width = Counter(map(len, rows)).most_common(1)[0][0] if rows else 0
     headers = []
-    for at, row in enumerate(rows):
-        if at and not _is_title(records[:at], records[at].line, filled, widths):
+    for index, row in enumerate(rows):
+        if index and not _is_title(records[:index], records[index].line, filled, widths):
             continue
-        found = len(wanted & {plain_name(cell) for cell in set(row) if len(cell) <= _LONGEST_NAME})
-        below = rows[at + 1 :]
-        has_like_rows = 2 * sum(len(each) == len(row) for each in below) >= max(len(below), at > 0)
-        if at == 0 or (has_like_rows and (found or filled[at] == usual_width)):
-            header = _Header(
+        found = len(wanted & {plain_name(cell) for cell in set(row) if len(cell) <= _MAX_NAME_CHARACTERS})
+        below = rows[index + 1 :]
+        has_like_rows = 2 * sum(len(each) == len(row) for each in below) >= max(len(below), 1 if index else 0)
+        if index == 0 or (has_like_rows and (found or filled[index] == usual_width)):
+            header = _HeaderCandidate(
                 delimiter=delimiter,
-                title_rows=at,
-                line=records[at].line,
-                width=widths[at],
+                title_rows=index,
+                line=records[index].line,
+                width=widths[index],
                 found=found,
-                is_regular=has_like_rows and widths[at] > 1,
+                is_regular=has_like_rows and widths[index] > 1,
             )
             headers.append(header)
     return headers
 
 
-def _is_title(above: list[Record], header_line: int, filled: list[int], widths: list[int]) -> bool:
-    """Whether the first rows can be a title for the next, and not a header and rows of data themselves.
+def _is_title(above: list[CsvRecord], header_line: int, filled: list[int], widths: list[int]) -> bool:
+    """Return whether the first rows can be a title for the next, and not a header and rows of data themselves.
 
     A title has fewer cells than the header and ends before its last column, so one column can have none. With several
     cells in a row, it also needs a blank line below it.
@@ -112,7 +113,7 @@ def _is_title(above: list[Record], header_line: int, filled: list[int], widths: 
     return max(filled[:header]) == 1 or header_line > next_line
 
 
-def _check_is_the_only_one(header: _Header, headers: list[_Header], file: str) -> None:
+def _check_is_the_only_one(header: _HeaderCandidate, headers: list[_HeaderCandidate], file: str) -> None:
     for other in headers:
         if other.line < header.line and other.found == header.found > 0:
             raise Refused(
@@ -122,14 +123,14 @@ def _check_is_the_only_one(header: _Header, headers: list[_Header], file: str) -
 
 
 def _has_spaced_separators(rows: list[list[str]]) -> bool:
-    """Whether a space follows every separator of the header, and most of those below it."""
+    """Return whether a space follows every separator of the header, and most of those below it."""
     header, *body = ([cell[0] == " " for cell in row[1:] if cell] for row in rows)
     below = [is_spaced for row in body for is_spaced in row]
     return all(header) and 2 * sum(below) > len(below)
 
 
-def _is_unquoted(file: LineFile, layout: Layout, width: int) -> bool:
-    """Many programs write TSV without any quoting, so a " may be just text."""
+def _is_unquoted(file: LineFile, layout: CsvLayout, width: int) -> bool:
+    """Return whether quotes are plain text in this file. Many programs write TSV without any quoting."""
 
     def row_widths(dialect: Dialect) -> Counter[int]:
         """Count the rows of each width. There are none if the file cannot be read that way."""
@@ -137,12 +138,13 @@ def _is_unquoted(file: LineFile, layout: Layout, width: int) -> bool:
             return Counter(len(each.cells) for each in islice(filled_records(file, dialect), layout.title_rows, None))
         return Counter()
 
-    quoted, plain = row_widths(layout.dialect), row_widths(layout.dialect._replace(has_quoting=False))
+    quoted = row_widths(layout.dialect)
+    plain = row_widths(layout.dialect._replace(has_quoting=False))
     if quoted and len(plain) == 1 and width > 1 and quoted.total() != plain.total():
         raise Refused(
             f'{file.name} has {quoted.total() - 1:,} rows if " quotes a cell, and {plain.total() - 1:,} if it is text; '
             "save it as CSV, JSONL or Parquet."
         )
     if not quoted and row_widths(layout.dialect._replace(backslash_escapes=True)):
-        raise Refused(f'{file.name} has \\" within quotes; {BACKSLASH_REMEDY}, or save it as JSONL or Parquet.')
+        raise Refused(f'{file.name} has \\" within quotes; {backslash_remedy()}, or save it as JSONL or Parquet.')
     return not quoted and len(plain) == 1

@@ -7,8 +7,7 @@ from typing import IO, NamedTuple
 
 from warmbatch.formats.text_files import MAX_LINE_CHARACTERS, NOT_TEXT, LineFile
 from warmbatch_worker.errors import Refused
-
-BACKSLASH_REMEDY = 'if \\" stands for a quote within a cell, as Spark writes it, add --backslash-escapes'
+from warmbatch_worker.options import option_name
 
 _ESCAPE_OR_QUOTE = re.compile(r'\\[\\"]|"')
 
@@ -21,8 +20,8 @@ class Dialect(NamedTuple):
     is_strict: bool = True
 
 
-class Record(NamedTuple):
-    line: int  # Its first.
+class CsvRecord(NamedTuple):
+    line: int  # The line on which it begins.
     cells: list[str]
     has_escaped_quote: bool  # Its text has \", which may explain what is wrong with it.
 
@@ -35,7 +34,11 @@ class InvalidCsv(Refused):
     """The text cannot be read in this dialect, though it may be in another."""
 
 
-def read_records(file: LineFile, dialect: Dialect) -> Iterator[Record]:
+def backslash_remedy() -> str:
+    return f'if \\" stands for a quote within a cell, as Spark writes it, add {option_name("backslash_escapes")}'
+
+
+def read_records(file: LineFile, dialect: Dialect) -> Iterator[CsvRecord]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
     with file.text(newline="") as text:
         lines = _Lines(text, file, dialect.backslash_escapes)
@@ -48,17 +51,17 @@ def read_records(file: LineFile, dialect: Dialect) -> Iterator[Record]:
         )
         try:
             for cells in reader:
-                yield Record(lines.record_line, cells, lines.has_escaped_quote)
+                yield CsvRecord(lines.record_line, cells, lines.has_escaped_quote)
                 lines.begin_record()
         except csv.Error as error:
             remedy = 'close each " that opens a cell, and double each one inside it'
             raise InvalidCsv(
                 f"The row on line {lines.record_line} of {file.name} is not valid CSV ({error}); "
-                f"{BACKSLASH_REMEDY if lines.has_escaped_quote else remedy}."
+                f"{backslash_remedy() if lines.has_escaped_quote else remedy}."
             ) from None
 
 
-def filled_records(file: LineFile, dialect: Dialect) -> Iterator[Record]:
+def filled_records(file: LineFile, dialect: Dialect) -> Iterator[CsvRecord]:
     return (record for record in read_records(file, dialect) if not record.is_blank)
 
 
@@ -66,23 +69,26 @@ class _Lines:
     """The lines that `csv.reader` takes. It refuses bytes that are not text, and a record that is too long."""
 
     def __init__(self, text: IO[str], file: LineFile, backslash_escapes: bool) -> None:
-        self._text, self._file, self._backslash_escapes = text, file, backslash_escapes
+        self._text = text
+        self._file = file
+        self._backslash_escapes = backslash_escapes
         self._number = 0
         self.begin_record()
 
     def begin_record(self) -> None:
         self.record_line = self._number + 1
-        self.has_escaped_quote = self._is_quoted = False
-        self._room = MAX_LINE_CHARACTERS
+        self.has_escaped_quote = False
+        self._is_quoted = False
+        self._characters_left = MAX_LINE_CHARACTERS
 
     def __iter__(self) -> "_Lines":
         return self
 
     def __next__(self) -> str:
-        if not (line := self._text.readline(self._room + 1)):
+        if not (line := self._text.readline(self._characters_left + 1)):
             raise StopIteration
         self._number += 1
-        self._room -= len(line)
+        self._characters_left -= len(line)
         self._check(line)
         if self._number == 1:
             line = line.lstrip("\ufeff")
@@ -97,9 +103,9 @@ class _Lines:
         if NOT_TEXT in line:
             raise Refused(
                 f"Line {self._number} of {self._file.name} is not {self._file.encoding or 'UTF-8'} text; save the file "
-                "as UTF-8, or name its encoding with --encoding, such as cp1252, cp1251 or shift_jis."
+                f"as UTF-8, or name its encoding with {option_name('encoding')}, such as cp1252, cp1251 or shift_jis."
             )
-        if self._room < 0:
+        if self._characters_left < 0:
             # Within one line the dialect makes no difference.
             error = Refused if self._number == self.record_line else InvalidCsv
             raise error(
@@ -108,7 +114,7 @@ class _Lines:
             )
 
     def _unescaped(self, match: re.Match[str]) -> str:
-        """A backslash escapes only within quotes. Python's own `escapechar` would also drop that of C:\\data."""
+        """Undo an escape, but only within quotes. Python's own `escapechar` would drop the backslash of C:\\data."""
         if match[0] == '"':
             self._is_quoted = not self._is_quoted
         elif self._is_quoted:

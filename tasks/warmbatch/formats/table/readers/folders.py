@@ -1,4 +1,4 @@
-"""Which files of a folder hold its table, in the layouts of Spark, DuckDB, pandas, `datasets` and our recipes."""
+"""Finds the files that hold a folder's table, in the layouts of Spark, DuckDB, pandas, `datasets` and our recipes."""
 
 import posixpath
 import re
@@ -45,15 +45,15 @@ def suffix_of(name: str) -> str:
 def files_of_table(folder: str, found: dict[str, File]) -> list[tuple[str, File]]:
     """Return the files with their paths in the folder, in the order of their names, with numbers by value."""
     _check_has_no_log(folder, found)
-    shown = [path for path in found if not any(map(_is_hidden, path.split("/")))]
-    declared = _as_datasets_declare(shown, found)
+    visible = [path for path in found if not any(map(_is_hidden, path.split("/")))]
+    declared = _declared_data_files(visible, found)
     _check_compressions(folder, declared)
     tables = [path for path in declared if suffix_of(path) in KINDS and suffix_of(path) != ".json"]
     tables = tables or [path for path in declared if suffix_of(path) == ".json"]  # Else they describe the table.
     tables = tables or [path for path in declared if not suffix_of(path)]  # Hive and Athena give no extension.
     if not tables:
         raise Refused(f"The folder {folder} holds no JSONL, CSV, TSV, Parquet or Arrow file; check the path.")
-    if others := sorted(set(shown) - set(tables)):
+    if others := sorted(set(visible) - set(tables)):
         more = f" and {len(others) - 1:,} more" if len(others) > 1 else ""
         note(f"Skipping {others[0]}{more} in {folder}.")
     tables.sort(key=lambda path: re.sub(r"\d+", lambda number: number[0].zfill(20), path))
@@ -93,11 +93,11 @@ def _check_compressions(folder: str, paths: list[str]) -> None:
             raise Refused(f"{folder} holds {path}, and only gzip is read; decompress it, or move it away.")
 
 
-def _as_datasets_declare(paths: list[str], found: dict[str, File]) -> list[str]:
+def _declared_data_files(paths: list[str], found: dict[str, File]) -> list[str]:
     """Where a folder or one below it says which files are its data, leave out its other files."""
     for path in list(paths):
-        place, name = posixpath.split(path)
-        prefix = f"{place}/" if place else ""
+        directory, name = posixpath.split(path)
+        prefix = f"{directory}/" if directory else ""
         if name == "README.md":
             patterns = _default_data_files(found[path])
         elif name == "state.json" and f"{prefix}dataset_info.json" in found:
@@ -110,7 +110,7 @@ def _as_datasets_declare(paths: list[str], found: dict[str, File]) -> list[str]:
 
 
 def _matches(path: str, patterns: list[str]) -> bool:
-    """As in a shell, `*` stays within one folder, and `**` does not."""
+    """Return whether any pattern matches. As in a shell, `*` stays within one folder, and `**` does not."""
     for pattern in map(posixpath.normpath, patterns):
         if "**" in pattern:
             if fnmatchcase(path, pattern.replace("**/", "*")):
@@ -138,7 +138,7 @@ def _default_data_files(card: File) -> list[str]:
 
 
 def _patterns(data_files: Any) -> list[str]:
-    """A card gives one pattern, a list of them, or a list of splits that each have either."""
+    """Return the patterns. A card gives one, a list of them, or a list of splits that each have either."""
     if isinstance(data_files, str):
         return [data_files]
     if isinstance(data_files, dict):

@@ -16,8 +16,8 @@ from warmbatch_worker.errors import BadRequest, Refused
 _RAW = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
-def read_json_lines(file: LineFile, shapes: dict[str, Shape], limit: int) -> Iterator[RecordBatch]:
-    """Read the first `limit` rows, and widen `shapes` to hold them."""
+def read_json_lines(file: LineFile, json_types: dict[str, Shape], limit: int) -> Iterator[RecordBatch]:
+    """Read the first `limit` rows, and widen `json_types` to hold them."""
     rows: list[dict[str, bytes]] = []
     problems: dict[int, str] = {}
     characters = 0
@@ -29,18 +29,21 @@ def read_json_lines(file: LineFile, shapes: dict[str, Shape], limit: int) -> Ite
         try:
             fields = _fields(line)
         except BadRequest as error:
-            problems[len(rows)], fields = f"Line {line.number} of {file.name} cannot be read. {error}", {}
-        if file.name.endswith(".json") and fields and all(isinstance(v, dict) and "0" in v for v in fields.values()):
+            problems[len(rows)] = f"Line {line.number} of {file.name} cannot be read. {error}"
+            fields = {}
+        if file.name.endswith(".json") and _is_table_by_columns(fields):
             raise Refused(f"{file.name} holds a table by columns; write it with to_json(orient='records', lines=True).")
         for name, value in fields.items():
-            shapes[name] = join(shapes.get(name, "null"), shape_of(value))
-        check_width(len(shapes), file.name)
+            json_types[name] = join(json_types.get(name, "null"), shape_of(value))
+        check_width(len(json_types), file.name)
         rows.append(_as_written(line, fields))
         characters += len(line.text or "")
-        if is_full(len(rows), characters + CELL_BYTES * len(shapes) * len(rows)):
-            yield _piece(shapes, rows, problems)
-            rows, problems, characters = [], {}, 0
-    yield _piece(shapes, rows, problems)
+        if is_full(len(rows), characters + CELL_BYTES * len(json_types) * len(rows)):
+            yield _record_batch(json_types, rows, problems)
+            rows = []
+            problems = {}
+            characters = 0
+    yield _record_batch(json_types, rows, problems)
 
 
 def _fields(line: Line) -> dict[str, Any]:
@@ -49,6 +52,11 @@ def _fields(line: Line) -> dict[str, Any]:
     if not isinstance(fields := parse_json(line.text, allow_nan=True), dict):  # Python writes NaN for a gap.
         raise BadRequest("It must be one JSON object, not a list or a value.")
     return fields
+
+
+def _is_table_by_columns(fields: dict[str, Any]) -> bool:
+    """Return whether the object is what pandas' `to_json` writes by default: each column as an object by row."""
+    return bool(fields) and all(isinstance(cell, dict) and "0" in cell for cell in fields.values())
 
 
 def _as_written(line: Line, fields: dict[str, Any]) -> dict[str, bytes]:
@@ -66,7 +74,7 @@ def _raw_number(text: str) -> msgspec.Raw | None:
     return None if text == "NaN" else msgspec.Raw(text.encode())
 
 
-def _piece(shapes: dict[str, Shape], rows: list[dict[str, bytes]], problems: dict[int, str]) -> RecordBatch:
+def _record_batch(json_types: dict[str, Shape], rows: list[dict[str, bytes]], problems: dict[int, str]) -> RecordBatch:
     empty = pa.table([pa.nulls(len(rows))], ["rows"]).select([])  # It keeps its length if no line had a key.
-    columns = {name: pa.array([row.get(name) for row in rows], pa.binary()) for name in shapes}
+    columns = {name: pa.array([row.get(name) for row in rows], pa.binary()) for name in json_types}
     return RecordBatch(pa.table(columns) if columns else empty, problems)

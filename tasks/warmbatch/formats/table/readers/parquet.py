@@ -1,4 +1,4 @@
-"""Reads Parquet a piece at a time."""
+"""Reads Parquet a few rows at a time."""
 
 from collections.abc import Iterator
 from typing import IO
@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 
 from warmbatch.formats.table import record_batches
 from warmbatch.formats.table.readers.pandas_index import with_index_column
-from warmbatch.formats.table.readers.rebatching import RowBytes, as_pieces
+from warmbatch.formats.table.readers.rebatching import MeasuredBatch, RowBytes, rebatch
 from warmbatch.formats.table.record_batches import RecordBatch
 from warmbatch.formats.table.values.arrow_values import INTERVALS
 from warmbatch.formats.text_files import LineFile
@@ -17,7 +17,7 @@ from warmbatch_worker.errors import Refused, first_line
 
 MAGIC = b"PAR1"
 
-_BATCH_ROWS = 256
+_ROWS_PER_READ = 256
 
 
 def read_parquet(file: LineFile) -> Iterator[RecordBatch]:
@@ -27,7 +27,7 @@ def read_parquet(file: LineFile) -> Iterator[RecordBatch]:
             schema, batches = with_index_column(
                 _with_intervals_marked(reader), _batches(reader), reader.metadata.num_rows
             )
-            yield from as_pieces(schema, batches, file.name)
+            yield from rebatch(schema, batches, file.name)
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
             message = f"Cannot read {file.name} as Parquet ({first_line(error)}); write or copy it again."
             raise Refused(message) from error
@@ -36,33 +36,36 @@ def read_parquet(file: LineFile) -> Iterator[RecordBatch]:
 def _open(stream: IO[bytes], int96_unit: str) -> pq.ParquetFile:
     return pq.ParquetFile(
         stream,
-        buffer_size=2**16,  # For each column.
+        buffer_size=2**16,  # Each column has such a buffer.
         pre_buffer=False,
         coerce_int96_timestamp_unit=int96_unit,
         page_checksum_verification=True,
     )
 
 
-def _batches(reader: pq.ParquetFile) -> Iterator[pa.RecordBatch]:
+def _batches(reader: pq.ParquetFile) -> Iterator[MeasuredBatch]:
     """Read few rows at a time, and fewer if they are long.
 
     A file's sizes do not tell how long its rows are, since its encodings store a repeated value once.
     """
-    measure = RowBytes(reader.schema_arrow)
+    row_bytes = RowBytes(reader.schema_arrow)
     for group in range(reader.num_row_groups):
         rows = 1
         for batch in reader.iter_batches(rows, row_groups=[group], use_threads=False):
-            yield batch
-            rows = max(
-                1, min(4 * rows, _most_rows(batch, measure.shared), record_batches.PIECE_BYTES // measure(batch))
-            )
+            measured = row_bytes.measure(batch)
+            yield measured
+            rows_that_fit = record_batches.BATCH_BYTES // measured.row_bytes
+            rows = max(1, min(4 * rows, _max_rows(batch, row_bytes.shared_columns), rows_that_fit))
             reader.reader.set_batch_size(rows)
 
 
-def _most_rows(batch: pa.RecordBatch, shared: list[int]) -> int:
-    """Arrow copies a column's whole dictionary into every batch, so a large dictionary needs a batch as large."""
-    sizes = [len(column.dictionary) for column in map(batch.column, shared) if isinstance(column, pa.DictionaryArray)]
-    return max([_BATCH_ROWS, *sizes])
+def _max_rows(batch: pa.RecordBatch, shared_columns: list[int]) -> int:
+    """Return the most rows to read at once.
+
+    Arrow copies a column's whole dictionary into every batch, so a large dictionary needs a batch as large.
+    """
+    columns = map(batch.column, shared_columns)
+    return max([_ROWS_PER_READ, *(len(each.dictionary) for each in columns if isinstance(each, pa.DictionaryArray))])
 
 
 def _open_with_exact_times(stream: IO[bytes], name: str) -> pq.ParquetFile:
@@ -76,7 +79,8 @@ def _open_with_exact_times(stream: IO[bytes], name: str) -> pq.ParquetFile:
     if not paths:
         return coarse
     fine = _open(stream, "ns")
-    needs_nanoseconds, all_fit = False, True
+    needs_nanoseconds = False
+    all_fit = True
     for both in zip(*(each.iter_batches(1024, columns=paths) for each in (coarse, fine)), strict=True):
         for micro, nano in zip(*(_timestamps(batch.to_struct_array()) for batch in both), strict=True):
             microseconds, nanoseconds = micro.to_numpy().view("int64"), nano.to_numpy().view("int64")
@@ -100,7 +104,7 @@ def _timestamps(array: pa.Array) -> Iterator[pa.Array]:
 def _with_intervals_marked(reader: pq.ParquetFile) -> pa.Schema:
     schema = reader.schema_arrow
     paths = [f"{column.path}." for column in reader.schema if column.converted_type == "INTERVAL"]
-    for at, field in enumerate(schema):
+    for index, field in enumerate(schema):
         if any(path.startswith(f"{field.name}.") for path in paths):
-            schema = schema.set(at, field.with_metadata({**(field.metadata or {}), INTERVALS: b""}))
+            schema = schema.set(index, field.with_metadata({**(field.metadata or {}), INTERVALS: b""}))
     return schema

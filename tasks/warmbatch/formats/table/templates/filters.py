@@ -20,7 +20,7 @@ _TAKE_MISSING = {"d", "default", "float", "int"}
 _TAKE_LISTS = {"join", "map", "max", "min", "reject", "rejectattr", "select", "selectattr", "sort", "sum", "unique"}
 _TAKE_TEXT_OR_LISTS = {"count", "first", "last", "length", "reverse"}
 _SAVED_LIST = re.compile(r"""\[(['"{].*['"}]|[-+\d.,\s]*)\]""", re.DOTALL)
-_ORDER = {"max", "min", "sort"}
+_ORDER_ITEMS = {"max", "min", "sort"}
 _NO_DEFAULT = object()
 
 
@@ -32,7 +32,7 @@ def items_of(value: Any) -> Any:
 
 
 def check_is_no_saved_list(value: Any) -> None:
-    """A text has a length and a first character too, but they are not what is meant of `['red', 'blue']`."""
+    """Refuse a list that was saved as text. The length of the text `['red', 'blue']` is not what a user means."""
     if isinstance(value, str) and value.endswith("]") and _SAVED_LIST.fullmatch(value):
         raise _text_for_list(value)
 
@@ -47,24 +47,24 @@ def _text_for_list(text: str) -> TemplateRuntimeError:
 def _to_int(value: Any, default: Any = _NO_DEFAULT, base: int = 10, *, field: str | None = None) -> Any:
     with suppress(TypeError, ValueError, OverflowError):
         return int(value, base) if isinstance(value, str) and base != 10 else int(_number_of(value))
-    return _instead_of(value, default, field)
+    return _default_for(value, default, field)
 
 
 def _to_float(value: Any, default: Any = _NO_DEFAULT, *, field: str | None = None) -> Any:
     with suppress(TypeError, OverflowError):
         return float(_number_of(value))
-    return _instead_of(value, default, field)
+    return _default_for(value, default, field)
 
 
 def _number_of(value: Any) -> Any:
-    """Return None for what is no number."""
+    """Return the number that the value is or spells, or else None."""
     if isinstance(value, str):
         return number_in(value)
     return value if isinstance(value, int | float | Decimal) else None
 
 
-def _instead_of(value: Any, default: Any, field: str | None) -> Any:
-    """Jinja's own `int` and `float` give 0."""
+def _default_for(value: Any, default: Any, field: str | None) -> Any:
+    """Return the result for a value that is no number. Jinja's own `int` and `float` would give 0."""
     if default is not _NO_DEFAULT:
         return default
     return value if isinstance(value, Undefined) else NotANumber(value, field)
@@ -76,18 +76,21 @@ def _attribute(environment: Environment, value: Any, name: str) -> Any:
 
 
 def _check_order(items: Any) -> None:
-    """As text, 10 comes before 9."""
-    are_numbers = isinstance(items, list) and all(isinstance(x, str) and number_in(x) is not None for x in items)
+    """Refuse to order numbers that are text if that changes their order, as when 10 comes before 9."""
+    are_numbers = isinstance(items, list) and all(
+        isinstance(item, str) and number_in(item) is not None for item in items
+    )
     if are_numbers and sorted(items) != sorted(items, key=Decimal):
         raise text_for_number(items[0])
 
 
 def _guarded(name: str, function: Filter) -> Filter:
-    place = 1 if hasattr(function, "jinja_pass_arg") else 0  # Jinja passes some filters its own state first.
+    """Return the filter with the checks that its name calls for."""
+    position = 1 if hasattr(function, "jinja_pass_arg") else 0  # Jinja passes some filters its own state first.
 
     @wraps(function)
     def guarded(*arguments: Any, **keywords: Any) -> Any:
-        value = arguments[place]
+        value = arguments[position]
         if isinstance(value, StrictUndefined) and name not in _TAKE_MISSING:
             value._fail_with_undefined_error()
         value = as_data(value)
@@ -97,14 +100,14 @@ def _guarded(name: str, function: Filter) -> Filter:
             check_is_no_saved_list(value)
         if name in ("abs", "round") and isinstance(value, str):
             raise text_for_number(value)
-        if name in _ORDER:
+        if name in _ORDER_ITEMS:
             _check_order(value)
-        return as_data(function(*arguments[:place], value, *arguments[place + 1 :], **keywords))
+        return as_data(function(*arguments[:position], value, *arguments[position + 1 :], **keywords))
 
     return guarded
 
 
-_OWN: dict[str, Filter] = {
+_REPLACEMENTS: dict[str, Filter] = {
     "attr": _attribute,
     "float": _to_float,
     "int": _to_int,
@@ -112,4 +115,6 @@ _OWN: dict[str, Filter] = {
     "tojson": as_json,  # Jinja's own is for HTML, and sorts keys.
 }
 # Without `random`, the same row always gives the same prompt.
-FILTERS = {name: _guarded(name, function) for name, function in (JINJA_FILTERS | _OWN).items() if name != "random"}
+FILTERS = {
+    name: _guarded(name, function) for name, function in (JINJA_FILTERS | _REPLACEMENTS).items() if name != "random"
+}

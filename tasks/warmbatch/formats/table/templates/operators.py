@@ -26,8 +26,8 @@ ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
 
 _NUMBER = re.compile(r"\s*[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?\s*")
 _TRUTHS = {"true": 1, "false": 0}
-_LARGEST_PRODUCT = 1_000_000
-_LARGEST_EXPONENT = 100
+_MAX_PRODUCT = 1_000_000
+_MAX_EXPONENT = 100
 
 
 def number_in(text: str) -> Decimal | None:
@@ -36,6 +36,7 @@ def number_in(text: str) -> Decimal | None:
 
 
 def text_for_number(text: str) -> TemplateRuntimeError:
+    """Return the error for a text that was used where a number belongs."""
     return TemplateRuntimeError(f"{text[:40]!r} is text; add `| int` or `| float` to use it as a number")
 
 
@@ -46,11 +47,11 @@ def calculate(sign: str, left: Any, right: Any) -> Any:
     if sign in ("*", "-", "/", "//", "**") and (digits := [text for text in texts if re.search(r"\d", text)]):
         raise text_for_number(digits[0])
     if sign == "*" and any(isinstance(each, str | list | tuple) for each in (left, right)):
-        if _size(left) * _size(right) > _LARGEST_PRODUCT:
+        if _size(left) * _size(right) > _MAX_PRODUCT:
             raise SecurityError("the result of * would be too large")
-    elif sign == "**" and _size(right) > _LARGEST_EXPONENT:
+    elif sign == "**" and _size(right) > _MAX_EXPONENT:
         raise SecurityError("the result of ** would be too large")
-    return as_data(ARITHMETIC[sign](*_alike(left, right)))
+    return as_data(ARITHMETIC[sign](*_in_one_type(left, right)))
 
 
 def comparison(holds: Callable[[Any, Any], bool]) -> Callable[[Any, Any], bool]:
@@ -60,10 +61,12 @@ def comparison(holds: Callable[[Any, Any], bool]) -> Callable[[Any, Any], bool]:
         texts = [each for each in (left, right) if isinstance(each, str)]
         numbers = _as_number(left), _as_number(right)
         if not texts or None in numbers:
-            return holds(*_alike(left, right))
+            return holds(*_in_one_type(left, right))
         if holds in (operator.eq, operator.ne):
             if len(texts) == 1 and numbers[0] == numbers[1]:
-                raise text_for_number(texts[0]) if number_in(texts[0]) is not None else _text_for_truth(texts[0])
+                if number_in(texts[0]) is None:
+                    raise _text_for_truth(texts[0])
+                raise text_for_number(texts[0])
         elif len(texts) == 1 or holds(left, right) != holds(*numbers):
             raise text_for_number(texts[0])
         return holds(left, right)
@@ -84,10 +87,10 @@ def condition(value: Any) -> Any:
     return value
 
 
-def is_in(value: Any, holder: Any) -> bool:
-    if isinstance(holder, list | tuple | dict):
-        return any(_equals(value, each) for each in holder)
-    return value in holder
+def is_in(value: Any, container: Any) -> bool:
+    if isinstance(container, list | tuple | dict):
+        return any(_equals(value, each) for each in container)
+    return value in container
 
 
 TESTS: dict[str, Callable[..., bool]] = {
@@ -117,8 +120,8 @@ def _as_number(value: Any) -> Decimal | int | None:
     return value if isinstance(value, int | Decimal) else None
 
 
-def _alike(left: Any, right: Any) -> tuple[Any, Any]:
-    """Beside a decimal, 9.99 means those digits, and not the nearest float."""
+def _in_one_type(left: Any, right: Any) -> tuple[Any, Any]:
+    """Return both in one type. Beside a decimal, the float 9.99 means exactly those digits."""
     if isinstance(left, Decimal) and isinstance(right, float):
         return left, Decimal(repr(right))
     if isinstance(left, float) and isinstance(right, Decimal):

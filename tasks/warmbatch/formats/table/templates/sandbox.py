@@ -20,7 +20,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def __init__(self) -> None:
         super().__init__(undefined=Missing, finalize=as_data, keep_trailing_newline=True, optimized=False)
-        self.globals.clear()  # So `range` and `dict` can be columns.
+        self.globals.clear()  # Then `range` and `dict` can be columns.
         self.filters = filters.FILTERS | {
             _AS_DATA: as_data,
             _ITEMS_OF: filters.items_of,
@@ -34,7 +34,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return self.from_string(_Guards().visit(tree).set_environment(self))
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """A field comes before a method, so `order.items` is the order's."""
+        """Return a field or a method. A field comes first, so `order.items` is the order's."""
         if isinstance(obj, Undefined):
             obj._fail_with_undefined_error()
         if isinstance(obj, dict) and attribute in obj:

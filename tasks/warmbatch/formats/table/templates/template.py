@@ -1,4 +1,4 @@
-"""A user's template or expression: checked once, and then run on each row's cells."""
+"""A user's template or expression, which is checked once and then run on each row's cells."""
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -8,25 +8,27 @@ from jinja2 import TemplateSyntaxError, Undefined, UndefinedError, meta, nodes
 from jinja2.environment import TemplateExpression
 from jinja2.parser import Parser
 
-from warmbatch.formats.table.templates.own_text import Masking, masked_spans
+from warmbatch.formats.table.templates.own_text import Masking, Placeholders, can_edit_own_text, masked_spans
 from warmbatch.formats.table.templates.sandbox import Sandbox
-from warmbatch.formats.table.templates.values import Missing, NotANumberError, as_data
+from warmbatch.formats.table.templates.values import FieldError, Missing, NotANumberError, as_data
 from warmbatch_worker.errors import BadRequest, Refused, first_line
 
 _SANDBOX = Sandbox()
 
 
 class Template:
-    def __init__(self, text: str, flag: str) -> None:
-        self._text, self._flag = text, flag
+    def __init__(self, text: str, label: str) -> None:
+        """`label` is how messages name the template, such as `--prompt`."""
+        self._text = text
+        self._label = label
         try:
             tree = _SANDBOX.parse(text)
             if tree.find((nodes.Include, nodes.Import, nodes.FromImport, nodes.Extends)):  # type: ignore[arg-type]
-                raise Refused(f"{flag} cannot read other templates; put their text in it.")
+                raise Refused(f"{label} cannot read other templates; put their text in it.")
             if any(name.name == "self" for name in tree.find_all(nodes.Name)):
-                raise Refused(f"In {flag}, `self` is Jinja's own word; for a column of that name write `self_`.")
+                raise Refused(f"In {label}, `self` is Jinja's own word; for a column of that name write `self_`.")
             self.names = sorted(meta.find_undeclared_variables(tree))
-            self.fields = [  # Such as ("order", "id") for `order.id`.
+            self.fields = [  # An example is ("order", "id") for `order.id`.
                 (node.node.name, node.attr)
                 for node in tree.find_all(nodes.Getattr)
                 if isinstance(node.node, nodes.Name) and node.node.name in self.names
@@ -34,23 +36,36 @@ class Template:
             self._program = _SANDBOX.program(_SANDBOX.parse(text))
         except TemplateSyntaxError as error:
             raise Refused(
-                f"{flag} is not a valid Jinja template, on its line {error.lineno}: {first_line(error)}. Write a "
+                f"{label} is not a valid Jinja template, on its line {error.lineno}: {first_line(error)}. Write a "
                 "column as {{ name }}, with _ for a space, and literal braces inside {% raw %}…{% endraw %}."
             ) from None
         except (RecursionError, SyntaxError):
-            raise Refused(f"{flag} is nested too deeply; simplify it.") from None
+            raise Refused(f"{label} is nested too deeply; simplify it.") from None
 
     def render(self, cells: Mapping[str, Any]) -> str:
         rendered: str = self._run(self._program.render, cells)
         return rendered
 
-    def own_spans(self, cells: Mapping[str, Any], rendered: str) -> list[tuple[int, int]]:
-        """Return the ranges of `rendered` that are the template's own text, and no cell's."""
+    def render_with_own_spans(self, cells: Mapping[str, Any]) -> tuple[str, list[tuple[int, int]]]:
+        """Return the rendered text, and the ranges of it that are the template's own text and no cell's."""
+        if self._with_placeholders:
+            program, placeholders = self._with_placeholders
+            rendered, masked = placeholders.fill_in(self._run(program.render, cells))
+            return rendered, masked_spans(masked)
+        rendered = self.render(cells)
         masked = self._run(self._masked_program.render, cells)
         if len(masked) != len(rendered):
-            message = f"{self._flag} edits its own text, which then cannot be told from a cell's; write it as it is."
+            message = f"{self._label} edits its own text, which then cannot be told from a cell's; write it as it is."
             raise BadRequest(message, "prompt")
-        return masked_spans(masked)
+        return rendered, masked_spans(masked)
+
+    @cached_property
+    def _with_placeholders(self) -> tuple[Any, Placeholders] | None:
+        tree = _SANDBOX.parse(self._text)
+        if can_edit_own_text(tree):
+            return None
+        placeholders = Placeholders()
+        return _SANDBOX.program(placeholders.visit(tree)), placeholders
 
     @cached_property
     def _masked_program(self) -> Any:
@@ -62,26 +77,26 @@ class Template:
         except UndefinedError as error:
             raise self._without_value(error) from None
         except Exception as error:  # A template is a program, and can fail in any way on a row's data.
-            raise BadRequest(f"{self._flag} failed on it: {first_line(error)}.", "prompt") from None
+            raise BadRequest(f"{self._label} failed on it: {first_line(error)}.", "prompt") from None
 
     def _without_value(self, error: UndefinedError) -> BadRequest:
-        field = str(error).split("`")[1] if str(error).startswith("`") else None
+        field = error.field if isinstance(error, FieldError) else None
         if isinstance(error, NotANumberError):
-            return BadRequest(f"{error}; correct it, or give a default as in `| int(0)` in {self._flag}.", field)
-        message = f"{error}; fill it in, or give it a `| default('')` in {self._flag}."
+            return BadRequest(f"{error}; correct it, or give a default as in `| int(0)` in {self._label}.", field)
+        message = f"{error}; fill it in, or give it a `| default('')` in {self._label}."
         return BadRequest(message, field, "missing_required_parameter")
 
 
 class Expression(Template):
-    def __init__(self, text: str, flag: str, is_condition: bool = False) -> None:
+    def __init__(self, text: str, label: str, is_condition: bool = False) -> None:
         try:
             _SANDBOX.compile_expression(text)
         except TemplateSyntaxError as error:
             remedy = "leave out the braces" if "{{" in text else "write it as in `answer | length > 20 and score >= 4`"
-            raise Refused(f"{flag} is not a valid Jinja expression: {first_line(error)}; {remedy}.") from None
+            raise Refused(f"{label} is not a valid Jinja expression: {first_line(error)}; {remedy}.") from None
         except (RecursionError, SyntaxError):
-            raise Refused(f"{flag} is nested too deeply; simplify it.") from None
-        super().__init__("{{ " + text + " }}", flag)
+            raise Refused(f"{label} is nested too deeply; simplify it.") from None
+        super().__init__("{{ " + text + " }}", label)
         expression = Parser(_SANDBOX, text, state="variable").parse_expression()
         if is_condition:
             expression = nodes.CondExpr(expression, nodes.Const(True), nodes.Const(False), lineno=1)
@@ -89,7 +104,7 @@ class Expression(Template):
         self._expression = TemplateExpression(_SANDBOX.program(nodes.Template([assignment], lineno=1)), False)
 
     def value(self, cells: Mapping[str, Any]) -> Any:
-        """Return None for what is missing."""
+        """Return the expression's value for these cells, or None if it is missing."""
         return self._run(self._evaluate, cells)
 
     def _evaluate(self, cells: dict[str, Any]) -> Any:

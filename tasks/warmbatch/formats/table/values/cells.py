@@ -1,4 +1,4 @@
-"""A table's stored columns as Python values: for templates, and for outputs that are text."""
+"""Converts a table's stored columns to Python values, for templates and for outputs that are text."""
 
 from typing import Any, Literal
 
@@ -15,12 +15,12 @@ Kind = Literal["CSV", "JSONL", "Parquet", "Arrow"]
 
 
 class Columns(Record, frozen=True):
-    """What a job's table turned out to be."""
+    """What reading a job's whole table showed about it. It is stored with the job."""
 
     kind: Kind
     names: list[str]
-    pieces: int
-    shapes: dict[str, Shape] = msgspec.field(default_factory=dict)  # Of a JSONL table, whose cells are JSON text.
+    pieces: int  # The number of stored record batches.
+    shapes: dict[str, Shape] = msgspec.field(default_factory=dict)  # Only JSONL has them; its cells are JSON text.
 
 
 def prompt_values(table: pa.Table, name: str, columns: Columns) -> list[Any]:
@@ -37,11 +37,11 @@ def json_values(table: pa.Table, name: str, columns: Columns) -> list[Any]:
     return values if columns.kind == "CSV" else [json_value(value) for value in values]
 
 
-def typed(table: pa.Table, columns: Columns) -> pa.Table:
+def with_arrow_types(table: pa.Table, columns: Columns) -> pa.Table:
     """Return the table with each column of JSON text in the Arrow type that holds all its values."""
-    for name, shape in columns.shapes.items():
-        values = [conform(value, shape) for value in _values(table, name, columns)]
-        table = table.set_column(table.schema.get_field_index(name), name, pa.array(values, arrow_type(shape)))
+    for name, json_type in columns.shapes.items():
+        values = [conform(value, json_type) for value in _values(table, name, columns)]
+        table = table.set_column(table.schema.get_field_index(name), name, pa.array(values, arrow_type(json_type)))
     return table
 
 

@@ -1,6 +1,7 @@
 """The one type that holds a set of JSON values: those of a JSONL column, or all that a JSON schema allows.
 
-A shape is the name of a plain type, a list of one shape, or a dict of shapes. What no type holds is kept as JSON text.
+A JSON type is the name of a plain type, a list of one JSON type, or a dict of them. Values that no type can hold
+together have the type "json", and are kept as JSON text.
 """
 
 import math
@@ -27,19 +28,21 @@ _PLAIN = {
 }
 _BY_TYPE = {type(None): "null", str: "string", bool: "boolean", float: "number"}
 _MIXES = {frozenset(("integer", "number")): "number", frozenset(("integer", "long")): "long"}
-_MOST_FIELDS = 256  # With more, the keys are data.
-_DEEPEST = 16
-_MOST_VISITS = 2000  # Definitions that name each other unfold beyond any use.
+_MAX_FIELDS = 256  # With more, the keys are data.
+_MAX_DEPTH = 16
+_MAX_VISITS = 2000  # Definitions that name each other unfold beyond any use.
 
 
 def shape_of(value: Any, depth: int = 0) -> Shape:
-    if isinstance(value, float) and math.isnan(value):  # A data frame's gap.
+    if isinstance(value, float) and math.isnan(value):  # Data frames write NaN for a gap.
         return "null"
     if plain := _BY_TYPE.get(type(value)):
         return plain
     if isinstance(value, int):
-        return "integer" if abs(value) <= 2**53 else "long" if -(2**63) <= value < 2**63 else "json"
-    if depth >= _DEEPEST:
+        if abs(value) <= 2**53:
+            return "integer"
+        return "long" if -(2**63) <= value < 2**63 else "json"
+    if depth >= _MAX_DEPTH:
         return "json"
     if isinstance(value, list):
         return [reduce(join, (shape_of(item, depth + 1) for item in value), "null")]
@@ -47,6 +50,7 @@ def shape_of(value: Any, depth: int = 0) -> Shape:
 
 
 def join(one: Shape, other: Shape) -> Shape:
+    """Return the narrowest type that holds the values of both."""
     if one == other or other == "null":
         return one
     if one == "null":
@@ -59,14 +63,15 @@ def join(one: Shape, other: Shape) -> Shape:
 
 
 def shape_of_schema(root: Any) -> Shape:
+    """Return the type that holds every value which the JSON schema allows."""
     visits = count()
 
     def walk(schema: Any, followed: tuple[str, ...]) -> Shape:
-        if not isinstance(schema, dict) or next(visits) > _MOST_VISITS:
+        if not isinstance(schema, dict) or next(visits) > _MAX_VISITS:
             return "json"
         if isinstance(reference := schema.get("$ref"), str):
-            is_endless = reference in followed or len(followed) >= _DEEPEST or not reference.startswith("#/")
-            return "json" if is_endless else walk(_pointed(root, reference), (*followed, reference))
+            is_endless = reference in followed or len(followed) >= _MAX_DEPTH or not reference.startswith("#/")
+            return "json" if is_endless else walk(_resolve_reference(root, reference), (*followed, reference))
         if "const" in schema or "enum" in schema:
             return reduce(join, map(shape_of, schema.get("enum") or [schema.get("const")]))
         kind = schema.get("type") or ("object" if "properties" in schema else None)
@@ -78,7 +83,7 @@ def shape_of_schema(root: Any) -> Shape:
         if kind == "array":
             first = schema.get("prefixItems", [])
             has_more = schema.get("items") is not False and schema.get("maxItems", math.inf) > len(first)
-            items = [*first, *[schema.get("items")] * has_more]
+            items = [*first, schema.get("items")] if has_more else first
             return [reduce(join, (walk(item, followed) for item in items), "null")]
         if kind == "object":
             fields = schema.get("properties", {})
@@ -88,37 +93,40 @@ def shape_of_schema(root: Any) -> Shape:
     return walk(root, ())
 
 
-def arrow_type(shape: Shape) -> pa.DataType:
-    if isinstance(shape, list):
-        return pa.list_(arrow_type(shape[0]))
-    if isinstance(shape, dict):  # Parquet has no empty struct.
-        return pa.struct({name: arrow_type(field) for name, field in shape.items()}) if shape else pa.string()
-    return _PLAIN[shape]
+def arrow_type(json_type: Shape) -> pa.DataType:
+    if isinstance(json_type, list):
+        return pa.list_(arrow_type(json_type[0]))
+    if isinstance(json_type, dict):  # Parquet has no empty struct.
+        return pa.struct({name: arrow_type(field) for name, field in json_type.items()}) if json_type else pa.string()
+    return _PLAIN[json_type]
 
 
-def conform(value: Any, shape: Shape) -> Any:
-    """As its Arrow type takes it. A model's value that the type cannot hold becomes null; its text has it."""
+def conform(value: Any, json_type: Shape) -> Any:
+    """Return the value as its Arrow type takes it. One that does not fit becomes null; the answer's text has it."""
     if value is None:
         return None
-    if shape in ("json", {}):
+    if json_type in ("json", {}):
         return msgspec.json.encode(json_value(value)).decode()
-    if isinstance(shape, list):
-        return [conform(item, shape[0]) for item in value] if isinstance(value, list) else None
-    if isinstance(shape, dict):
-        return {name: conform(value.get(name), shape[name]) for name in shape} if isinstance(value, dict) else None
+    if isinstance(json_type, list):
+        return [conform(item, json_type[0]) for item in value] if isinstance(value, list) else None
+    if isinstance(json_type, dict):
+        return (
+            {name: conform(value.get(name), json_type[name]) for name in json_type} if isinstance(value, dict) else None
+        )
     if type(value) not in (int, float):
-        return value if _BY_TYPE.get(type(value)) == shape else None
-    if shape in ("integer", "long"):
+        return value if _BY_TYPE.get(type(value)) == json_type else None
+    if json_type in ("integer", "long"):
         return int(value) if -(2**63) <= value < 2**63 and value == int(value) else None
     fits = not math.isnan(value) if isinstance(value, float) else abs(value) <= sys.float_info.max
-    return float(value) if shape == "number" and fits else None
+    return float(value) if json_type == "number" and fits else None
 
 
 def _struct(fields: dict[str, Shape]) -> Shape:
-    return fields if len(fields) <= _MOST_FIELDS else "json"
+    return fields if len(fields) <= _MAX_FIELDS else "json"
 
 
-def _pointed(root: Any, reference: str) -> Any:
+def _resolve_reference(root: Any, reference: str) -> Any:
+    """Return the part of the schema that a `$ref` points to, or None."""
     for step in reference.split("/")[1:]:
         root = root.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(root, dict) else None
     return root

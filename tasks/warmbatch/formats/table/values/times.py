@@ -1,4 +1,4 @@
-"""Arrow's times, which are whole numbers of a unit, as ISO 8601 text.
+"""Writes Arrow's times, which are whole numbers of a unit, as ISO 8601 text.
 
 Python's own times end at microseconds and at the year 9999, and Arrow's do not.
 """
@@ -29,7 +29,7 @@ def time_text(count: int, unit: str) -> str:
 
 
 def timestamp_text(count: int, unit: str, zone_name: str | None) -> str:
-    """A timestamp with a zone is given in that zone's time, with its offset."""
+    """Return the timestamp. One with a zone is given in that zone's time, with its offset."""
     if count in _INFINITE_TIMESTAMPS:
         return _INFINITE_TIMESTAMPS[count]
     seconds, fraction = _split(count, unit)
@@ -41,7 +41,7 @@ def timestamp_text(count: int, unit: str, zone_name: str | None) -> str:
 
 
 def duration_text(count: int, unit: str) -> str:
-    """Such as `P1DT2H3.5S`."""
+    """Return the duration as in `P1DT2H3.5S`."""
     day = 86_400 * 10 ** _DIGITS[unit]
     days, rest = divmod(abs(count), day)
     return ("-" if count < 0 else "") + interval_text(0, days, rest, unit)
@@ -57,7 +57,7 @@ def interval_text(months: int, days: int, count: int, unit: str) -> str:
 
 
 def period_text(ordinal: int, frequency: str) -> str:
-    """pandas stores a period as the number of such periods since 1970."""
+    """Return a period, which pandas stores as the number of such periods since 1970."""
     if frequency == "Q-DEC":
         return f"{1970 + ordinal // 4}Q{ordinal % 4 + 1}"
     if unit := _PERIOD_UNITS.get(frequency):
@@ -77,5 +77,5 @@ def _parts(**counts: int) -> str:
 
 @lru_cache
 def _zone(name: str) -> tzinfo | None:
-    """Arrow names a zone as `Europe/Oslo` or as `+01:00`."""
+    """Return the zone, which Arrow names as `Europe/Oslo` or as `+01:00`."""
     return datetime.strptime(name, "%z").tzinfo if name.startswith(("+", "-")) else ZoneInfo(name)
