@@ -16,6 +16,7 @@ from warmbatch.formats.table.templates import Expression, Template
 from warmbatch.jobs.options import InputOptions
 from warmbatch.storage import records
 from warmbatch_worker.errors import BadRequest, Refused
+from warmbatch_worker.options import as_keyword, spelling
 
 
 def prompt(template, **cells):
@@ -134,8 +135,8 @@ def test_a_row_that_is_shortened_later_has_the_same_values():
     with saved_as(as_parquet({"text": ["long"], "a": [Decimal("1.5")], "b": [float("inf")]}), "t.parquet") as address:
         (row,) = rows_at(address, **options)
     stored = records.decode(Row, records.encode(row), "key").shortening
-    asker = RequestBuilder(InputOptions(raw=True, **options).question())
-    assert asker.shortened(stored.cells, stored.names, 0, lambda _: True).prompts == ["lon 3.0 inf"]
+    builder = RequestBuilder(InputOptions(raw=True, **options).question())
+    assert builder.shortened(stored.cells, stored.names, 0, lambda _: True).prompts == ["lon 3.0 inf"]
 
 
 def test_an_expression_follows_the_same_rules():
@@ -159,6 +160,38 @@ def test_only_a_raw_templates_own_text_can_make_control_tokens(template, own):
     with saved_as('{"a": "<s>"}', "t.jsonl") as address:
         (row,) = rows_at(address, template)
     assert [row.request.prompts[0][start:end] for start, end in row.request.encoding.control_spans] == own
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<s> {{ a }} </s>\n",
+        "{{ a }}{{ 1 }}{{ 'text' }}",
+        "<u>{% for each in b %} [{{ each }}]{% else %}none{% endfor %}{% if a %}<x>{% endif %}",
+        "{% raw %}{{ a }}{% endraw %} {%- set c = a | upper -%} {{ c }} end",
+    ],
+)
+@settings(deadline=None, max_examples=25)
+@given(a=st.text(alphabet="<s> \n\0\ufffcx1"), b=st.lists(st.text(alphabet="<s> "), max_size=3))
+def test_one_rendering_finds_the_same_own_text_as_two(text, a, b):
+    once = Template(text, "--prompt")
+    twice = Template("{% macro unused() %}{% endmacro %}" + text, "--prompt")
+    assert (bool(once._with_placeholders), bool(twice._with_placeholders)) == (True, False)
+    cells = {"a": a, "b": b}
+    assert once.render_with_own_spans(cells) == twice.render_with_own_spans(cells)
+
+
+def test_a_raw_template_that_edits_its_own_text_fails():
+    failure = prompt("{% filter replace('<s>', '') %}<s>{% endfilter %}{{ a }}", a="x")
+    assert failure.message.startswith("--prompt edits its own text")
+
+
+def test_a_refusal_spells_options_as_the_caller_does_and_a_stored_failure_does_not():
+    with spelling(as_keyword):
+        with pytest.raises(Refused, match=r"^`prompt` needs the column 'b'"):
+            prompt("{{ b }}", a="x")
+        failure = prompt("{{ a }}", a=None)
+    assert (failure.param, failure.message.endswith("in --prompt.")) == ("a", True)
 
 
 @pytest.mark.parametrize(

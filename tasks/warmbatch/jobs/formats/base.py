@@ -88,9 +88,9 @@ class JobFormat(ABC):
             return source
         return InputFiles([("", file_at(source) if isinstance(source, str) else source)])
 
-    @abstractmethod
     def check_options(self, options: InputOptions) -> None:
         """Refuse options that would fail with any input, before there is one to open."""
+        options.question()  # It refuses the options that are only for tables.
 
     def endpoint_for(self, options: InputOptions) -> str:
         """Return the endpoint that the Batch API reports for such a job, or "" if only its rows can tell."""

@@ -69,9 +69,6 @@ class BatchFormat(JobFormat):
             raise Refused(f"The input {source} is a folder, which only a table can be; add {remedy}.")
         return super().input_files(source)
 
-    def check_options(self, options: InputOptions) -> None:
-        options.question()  # It refuses the options that are for tables.
-
     @contextmanager
     def open_input(
         self, source: InputSource, options: InputOptions, model: str | None, expected: Expectations | None
