@@ -75,12 +75,12 @@ def test_a_consumer_that_takes_nothing_while_messages_wait_is_deaf(redis_server,
     broker = Broker.at(redis_server.url)
     consumer, client = queues.Consumer(queues.shard_app(broker), "queue", "task", print), broker.client()
     monkeypatch.setattr(queues, "DEAF_SECONDS", 0.0)
-    consumer.listen_in(client)
-    assert not consumer.is_deaf
+    consumer.check_queue(client)
+    assert not consumer.is_stalled
     client.lpush("queue", "message")
-    consumer.listen_in(client)
+    consumer.check_queue(client)
     time.sleep(0.01)
-    assert consumer.is_deaf
+    assert consumer.is_stalled
 
 
 def test_a_port_in_use_is_refused(local_fleet):

@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.fleet import PATIENCE, gated, plain, until, until_rows
-from warmbatch.fleet.controller.dispatch import WINDOW, Demand, FairShare
+from warmbatch.fleet.controller.dispatch import QUEUE_LENGTH, FairShare, RunnableJob
 
 
 @given(
     jobs=st.lists(st.tuples(st.integers(0, 2), st.integers(1, 150)), min_size=1, max_size=90),
-    appetites=st.lists(st.integers(1, WINDOW), min_size=1, max_size=5),
+    appetites=st.lists(st.integers(1, QUEUE_LENGTH), min_size=1, max_size=5),
 )
 def test_higher_priorities_go_first_and_equals_take_turns(jobs, appetites):
     free = {str(at): list(range(shards)) for at, (_, shards) in enumerate(jobs)}
@@ -20,10 +20,10 @@ def test_higher_priorities_go_first_and_equals_take_turns(jobs, appetites):
     turns, waiting, served = FairShare(), [], Counter()
     for appetite in appetites * 3:
         wanted = turns.plan(
-            [Demand(job, priority[job], int(job), shards) for job, shards in free.items() if shards], waiting
+            [RunnableJob(job, priority[job], int(job), shards) for job, shards in free.items() if shards], waiting
         )
         assert wanted[: len(waiting)] == waiting
-        assert len(wanted) == min(WINDOW, sum(map(len, free.values())))
+        assert len(wanted) == min(QUEUE_LENGTH, sum(map(len, free.values())))
         for job, shard in wanted[:appetite]:
             rivals = [other for other, shards in free.items() if shards]
             assert priority[job] == max(priority[other] for other in rivals)
@@ -35,9 +35,9 @@ def test_higher_priorities_go_first_and_equals_take_turns(jobs, appetites):
 
 def test_a_dead_workers_shard_and_a_new_job_pass_the_waiting_shards():
     turns = FairShare()
-    waiting = turns.plan([Demand("big", 0, 0, range(10**6))], [])[5:]
-    waiting = turns.plan([Demand("big", 0, 0, range(5, 10**6))], waiting)
-    wanted = turns.plan([Demand("big", 0, 0, [2, *range(5, 999)]), Demand("small", 0, 1, [0])], waiting)
+    waiting = turns.plan([RunnableJob("big", 0, 0, range(10**6))], [])[5:]
+    waiting = turns.plan([RunnableJob("big", 0, 0, range(5, 10**6))], waiting)
+    wanted = turns.plan([RunnableJob("big", 0, 0, [2, *range(5, 999)]), RunnableJob("small", 0, 1, [0])], waiting)
     assert wanted[:3] == [("big", 2), ("small", 0), ("big", 5)]
 
 
@@ -45,7 +45,7 @@ def test_a_stream_of_small_jobs_does_not_starve_a_large_one():
     turns, waiting, free, taken = FairShare(), [], {"big": list(range(99))}, []
     for minute in range(1, 20):
         free[str(minute)] = [0]
-        demands = [Demand(job, 0, at, shards) for at, (job, shards) in enumerate(free.items()) if shards]
+        demands = [RunnableJob(job, 0, at, shards) for at, (job, shards) in enumerate(free.items()) if shards]
         (job, shard), *waiting = turns.plan(demands, waiting)
         free[job].remove(shard)
         taken.append(job)
@@ -68,7 +68,9 @@ def test_a_small_job_passes_a_large_one_and_a_worker_holds_only_what_it_can_star
         fleet.submit(plain(30), priority=5),
     )
     (queue,) = until(lambda: fleet.redis.keys("warmbatch:*:queue:*"))
-    until(lambda: urgent.id.encode() in (fleet.redis.lindex(queue, -1) or b"") and fleet.redis.llen(queue) == WINDOW)
+    until(
+        lambda: urgent.id.encode() in (fleet.redis.lindex(queue, -1) or b"") and fleet.redis.llen(queue) == QUEUE_LENGTH
+    )
     assert (large.status().shards.running, fleet.backlog()) == (1, 105)
     fleet.open_gate()
     for job in (urgent, small, large, low):

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from redis import RedisError
 
 from warmbatch.fleet.redis.broker import Broker
-from warmbatch.fleet.redis.state_cache import StateCache, find_fleet, found_fleet
+from warmbatch.fleet.redis.state_cache import StateCache, find_fleet, find_or_create_fleet_id
 from warmbatch.storage.addresses import unchecked_store_at
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused, store_errors_refused
@@ -61,7 +61,7 @@ class Connection:
         if self._broker and not self._is_checked:
             with store_errors_refused():
                 self.store.prepare()
-                found_fleet(self.store)
+                find_or_create_fleet_id(self.store)
             self._is_checked = True
         with self.required_board() as board:
             yield self.store, board
@@ -79,4 +79,4 @@ class Connection:
             if board := self.board:
                 board.ring()
                 if stop:
-                    board.revoke(job_id, board.hints([job_id])[0].running_shards(board.now()))
+                    board.revoke(job_id, board.read_jobs([job_id])[0].running_shards(board.now()))

@@ -14,7 +14,7 @@ from redis import RedisError
 
 from warmbatch.fleet.events import Outage
 from warmbatch.fleet.redis.broker import Broker
-from warmbatch.fleet.redis.state_cache import StateCache, found_fleet
+from warmbatch.fleet.redis.state_cache import StateCache, find_or_create_fleet_id
 from warmbatch.storage.addresses import unchecked_store_at
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused, Unreachable, store_errors_refused
@@ -39,7 +39,7 @@ def connect(settings: ProcessSettings) -> tuple[Store, StateCache]:
         while True:
             try:
                 store.prepare()
-                board = StateCache(settings.broker, found_fleet(store))
+                board = StateCache(settings.broker, find_or_create_fleet_id(store))
                 break
             except Unreachable as error:
                 outage.note(str(error))

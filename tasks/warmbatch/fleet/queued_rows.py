@@ -33,9 +33,9 @@ class QueuedRows:
         self._known = {job_id: size for job_id, size in sizes.items() if size.is_known}
         own = {job_id: size.rows for job_id, size in sizes.items() if size.team == team and job_id != but}
         rows = sum(own.values())
-        for hints in board.hints(own):
-            if hints.progress:
-                rows -= hints.progress.totals.rows
+        for cached in board.read_jobs(own):
+            if cached.progress:
+                rows -= cached.progress.totals.rows
         return max(0, rows)
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from redis import RedisError
 
-from warmbatch.fleet.redis.registry import WorkerInfo, read_workers, ready_pools, why_unmatched
-from warmbatch.fleet.redis.state_cache import JobHints, StateCache
+from warmbatch.fleet.redis.registry import WorkerInfo, read_workers, ready_groups, why_unmatched
+from warmbatch.fleet.redis.state_cache import CachedJob, StateCache
 from warmbatch.jobs import flags
 from warmbatch.jobs.progress.job_progress import JobProgress
 from warmbatch.jobs.progress.statistics import fleet_statistics
@@ -31,14 +31,14 @@ def read_status(store: Store, board: StateCache | None, job: JobRecord, with_det
     if not wanted and (status := final_status(store, job)):
         return status  # It has only just ended.
     manifest = records.read(store, keys.manifest(job.id), Manifest)
-    now, hints, needs = time.time(), JobHints(), []
+    now, cached, needs = time.time(), CachedJob(), []
     if not wanted:
         needs.append("the `warmbatch run` command that began it")
     elif flags.PAUSED in wanted and flags.VERDICT not in wanted:
         needs.append(f"`warmbatch resume {job.id}`")
     try:
         if board and wanted:
-            now, (hints,) = board.now(), board.hints([job.id])
+            now, (cached,) = board.now(), board.read_jobs([job.id])
             if not board.has_controller(now):
                 needs.append("a controller: start `warmbatch controller` with the same --store and --broker")
     except RedisError as error:
@@ -46,13 +46,13 @@ def read_status(store: Store, board: StateCache | None, job: JobRecord, with_det
         needs.append(detailed("Redis", str(board.broker.explain(error))))
         board = None
     manifest_or_empty = manifest or Manifest([])
-    progress = hints.progress or (JobProgress.from_store(store, job.id, manifest) if manifest else JobProgress())
+    progress = cached.progress or (JobProgress.from_store(store, job.id, manifest) if manifest else JobProgress())
     state, closing_at = _state(store, job, wanted, manifest, progress, now)
-    running = len(hints.running_shards(now))
-    if not running and (setback := hints.setback(now)):
-        needs.append(detailed("the store", setback))
+    running = len(cached.running_shards(now))
+    if not running and (recent_error := cached.recent_error(now)):
+        needs.append(detailed("the store", recent_error))
     if board and state == "in_progress" and flags.may_run(wanted) and not running:
-        needs += [detailed(*each) for each in _worker_needed(store, board, job, hints, now, is_next=not needs)]
+        needs += [detailed(*each) for each in _worker_needed(store, board, job, cached, now, is_next=not needs)]
     summary = progress.summary()
     summary.merge(ResultSummary(manifest_or_empty.kept))
     total = sum(map(bool, manifest_or_empty.shard_rows))
@@ -83,18 +83,18 @@ def _state(
 
 
 def _worker_needed(
-    store: Store, board: StateCache, job: JobRecord, hints: JobHints, now: float, is_next: bool
+    store: Store, board: StateCache, job: JobRecord, cached: CachedJob, now: float, is_next: bool
 ) -> Iterator[tuple[str, str | None]]:
     try:
         everyone = read_workers(board.redis, None, now)
     except RedisError:
         return
     workers = [worker for worker in everyone if worker.fleet == board.fleet and worker.model == job.model]
-    pools = ready_pools(workers)
-    if reason := why_unmatched(job, read_pin(store, job), pools):
-        fate = f"; without one it fails in {max(0.0, hints.give_up_at - now):,.0f} s" if hints.give_up_at else ""
+    groups = ready_groups(workers)
+    if reason := why_unmatched(job, read_pin(store, job), groups):
+        fate = f"; without one it fails in {max(0.0, cached.give_up_at - now):,.0f} s" if cached.give_up_at else ""
         yield f"a worker that matches: {reason}{fate}", None
-    elif pools:
+    elif groups:
         yield from [("its turn on a worker", None)] * is_next
     elif any(worker.is_alive for worker in workers):
         yield f"a worker for {job.model} to warm up", None

@@ -53,7 +53,7 @@ class ActiveJobs:
         return known.keys() - listed.keys()
 
     @contextmanager
-    def containing_trouble(self, active: ActiveJob) -> Iterator[None]:
+    def containing_errors(self, active: ActiveJob) -> Iterator[None]:
         """One job's records must not hold up the others."""
         try:
             yield
@@ -69,7 +69,7 @@ class ActiveJobs:
             active.is_set_aside = active.was_reported = True
 
     def _read(self, active: ActiveJob) -> None:
-        with self.containing_trouble(active):
+        with self.containing_errors(active):
             active.job = active.job or find_job(self._store, active.id)
             if active.job:
                 active.manifest = active.manifest or records.read(self._store, keys.manifest(active.id), Manifest)

@@ -10,14 +10,14 @@ from redis import RedisError
 from warmbatch.errors import safe_message
 from warmbatch.fleet.events import trouble
 from warmbatch.fleet.redis.leases import Lease, LeaseManager
-from warmbatch.fleet.redis.state_cache import CHORE, StateCache
+from warmbatch.fleet.redis.state_cache import BACKGROUND_LEASE, StateCache
 
 _AT_ONCE = 16
 
 
 class BackgroundTasks:
-    def __init__(self, board: StateCache, keeper: LeaseManager) -> None:
-        self._board, self._keeper = board, keeper
+    def __init__(self, board: StateCache, lease_manager: LeaseManager) -> None:
+        self._board, self._lease_manager = board, lease_manager
         self._pool = ThreadPoolExecutor(_AT_ONCE, thread_name_prefix="chore")
         self._leases: dict[str, Lease] = {}
 
@@ -27,19 +27,21 @@ class BackgroundTasks:
 
     def start(self, job_id: str, work: Callable[[], None]) -> None:
         """Unless one is under way for this job, run or schedule on any controller. Ask again until it is done."""
-        if job_id not in self._leases and (lease := self._keeper.take(self._board.job_key(job_id), CHORE)):
+        if job_id not in self._leases and (
+            lease := self._lease_manager.take(self._board.job_key(job_id), BACKGROUND_LEASE)
+        ):
             self._leases[job_id] = lease
             self._pool.submit(self._run, job_id, work)
 
     def give_up(self) -> None:
-        self._keeper.release_all()
+        self._lease_manager.release_all()
 
     def _run(self, job_id: str, work: Callable[[], None]) -> None:
         try:
             work()
         except Exception as error:
             trouble("chore_failed", f"Work on {job_id}: {safe_message(error)} Trying again.", job=job_id)
-            time.sleep(self._keeper.seconds / 4)
+            time.sleep(self._lease_manager.seconds / 4)
         finally:
             self._leases[job_id].release()
             with suppress(RedisError):

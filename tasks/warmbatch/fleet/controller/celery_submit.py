@@ -29,22 +29,22 @@ class CelerySubmissions:
     def __init__(self, store: Store, board: StateCache) -> None:
         self._store, self._board, self._look_at = store, board, 0.0
         # With the usual keys, we would redeliver the messages of other applications on this Redis too.
-        unacked = {f"unacked{part}_key": redis_keys.INTAKE_UNACKED + part for part in ("", "_index", "_mutex")}
+        unacked = {f"unacked{part}_key": redis_keys.SUBMISSIONS_UNACKED + part for part in ("", "_index", "_mutex")}
         timeouts = {"visibility_timeout": REDELIVERY_SECONDS, "unacked_mutex_expire": 30}
         self._app = queues.celery_app(board.broker, **unacked, **timeouts)
-        self._consumer = queues.Consumer(self._app, redis_keys.INTAKE, queues.SUBMIT, self._take)
+        self._consumer = queues.Consumer(self._app, redis_keys.SUBMISSIONS, queues.SUBMIT, self._take)
         self._consumer.start()
 
     @property
-    def is_deaf(self) -> bool:
-        return self._consumer.is_deaf
+    def is_stalled(self) -> bool:
+        return self._consumer.is_stalled
 
-    def look_after(self) -> None:
+    def maintain(self) -> None:
         if time.monotonic() < self._look_at:
             return
         self._look_at = time.monotonic() + _LOOK_SECONDS
-        self._consumer.listen_in(self._board.redis)
-        if self._board.redis.exists(redis_keys.INTAKE_UNACKED):
+        self._consumer.check_queue(self._board.redis)
+        if self._board.redis.exists(redis_keys.SUBMISSIONS_UNACKED):
             try:
                 with self._app.connection_for_write() as connection:  # Celery's plain loop never gets round to this.
                     connection.channel().qos.restore_visible(interval=1)

@@ -45,8 +45,8 @@ def cancel_run(connection: Connection, run: Run) -> None:
 
 
 class RecipeRuns:
-    def __init__(self, store: Store, board: StateCache, chores: BackgroundTasks) -> None:
-        self._store, self._board, self._chores = store, board, chores
+    def __init__(self, store: Store, board: StateCache, background: BackgroundTasks) -> None:
+        self._store, self._board, self._background = store, board, background
         self._awaited: dict[str, str] = {}  # Each run's job.
 
     def tend(self, active_jobs: set[str]) -> None:
@@ -59,7 +59,7 @@ class RecipeRuns:
             begun = (each for each in run_ids if records.exists(self._store, keys.RunKeys(each).basis))
             run_id = next(begun, run_ids[-1]) if len(run_ids) > 1 else run_ids[0]
             if self._awaited.get(run_id) not in active_jobs:
-                self._chores.start(run_id, partial(self._go_on, name, run_id))
+                self._background.start(run_id, partial(self._go_on, name, run_id))
 
     def _go_on(self, name: str, run_id: str) -> None:
         store, mark = self._store, keys.active_run(name, run_id)

@@ -31,8 +31,8 @@ class _Stopped(Exception):
 
 
 class Validations:
-    def __init__(self, store: Store, board: StateCache, chores: BackgroundTasks) -> None:
-        self._store, self._board, self._chores = store, board, chores
+    def __init__(self, store: Store, board: StateCache, background: BackgroundTasks) -> None:
+        self._store, self._board, self._background = store, board, background
         self._queued, self._token = QueuedRows(), secrets.token_hex(4)
 
     def start(self, jobs: list[ActiveJob], busy: set[str]) -> None:
@@ -43,7 +43,7 @@ class Validations:
             has_room = len(teams) < _AT_ONCE and teams.count(job.terms.team) < _FOR_ONE_TEAM
             if has_room and job.id not in busy and flags.takes_results(active.marks) and not active.is_set_aside:
                 teams.append(job.terms.team)
-                self._chores.start(job.id, partial(self._validate, job, ticket))
+                self._background.start(job.id, partial(self._validate, job, ticket))
 
     def _validate(self, job: JobRecord, ticket: PendingInput) -> None:
         store = self._store

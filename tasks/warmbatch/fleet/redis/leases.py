@@ -45,8 +45,8 @@ class Holder(NamedTuple):
 
 
 class Lease:
-    def __init__(self, keeper: "LeaseManager", key: str, name: str, note: bytes = b"") -> None:
-        self._keeper, self._key, self._field, self.note = keeper, key, PREFIX + name, note
+    def __init__(self, lease_manager: "LeaseManager", key: str, name: str, note: bytes = b"") -> None:
+        self._lease_manager, self._key, self._field, self.note = lease_manager, key, PREFIX + name, note
         self._lock = threading.Lock()
         self._released = False
         self.token = secrets.token_hex(8)
@@ -60,9 +60,9 @@ class Lease:
         with self._lock:
             if self._released:
                 return False
-            arguments = self._field, self.token, int(self._keeper.seconds * 1000), self.note, KEY_SECONDS
+            arguments = self._field, self.token, int(self._lease_manager.seconds * 1000), self.note, KEY_SECONDS
             try:
-                granted, expired, old = self._keeper.hold_script([self._key], arguments)
+                granted, expired, old = self._lease_manager.hold_script([self._key], arguments)
             except redis.RedisError:
                 self.had_gap = self.was_cut_off = True
                 raise
@@ -74,11 +74,11 @@ class Lease:
 
     def release(self) -> bool:
         """Returns whether it was still ours."""
-        self._keeper.forget(self)
+        self._lease_manager.forget(self)
         with self._lock:
             self._released = True
             try:
-                return bool(self._keeper.release_script([self._key], [self._field, self.token]))
+                return bool(self._lease_manager.release_script([self._key], [self._field, self.token]))
             except redis.RedisError:
                 self.was_cut_off = True
                 return False
@@ -112,7 +112,7 @@ class LeaseManager:
         for lease in self._leases.copy():
             lease.hold()
 
-    def renew_for_ever(self) -> None:
+    def renew_forever(self) -> None:
         while True:
             time.sleep(self.seconds / RENEWALS)
             with suppress(redis.RedisError):

@@ -12,7 +12,7 @@ from kombu.exceptions import KombuError
 from redis import RedisError
 
 from warmbatch.errors import safe_message
-from warmbatch.fleet.controller.dispatch import Slot
+from warmbatch.fleet.controller.dispatch import QueuedShard
 from warmbatch.fleet.events import trouble
 from warmbatch.fleet.redis.broker import Broker
 from warmbatch.fleet.redis.state_cache import StateCache
@@ -71,14 +71,14 @@ class Consumer:
     def start(self) -> None:
         threading.Thread(target=self._consume, name="consumer", daemon=True).start()
 
-    def listen_in(self, client: Any) -> None:
+    def check_queue(self, client: Any) -> None:
         """Call it regularly. Redis hands a message to a waiting consumer at once, so one that stays put is a sign."""
         since, self._unheard_since = self._unheard_since, None
         if client.llen(self._queue) and not self._busy:
             self._unheard_since = since or time.monotonic()
 
     @property
-    def is_deaf(self) -> bool:
+    def is_stalled(self) -> bool:
         since = self._unheard_since
         return since is not None and time.monotonic() - since > DEAF_SECONDS
 
@@ -101,9 +101,9 @@ class ShardQueues:
     def __init__(self, board: StateCache) -> None:
         self._redis = board.redis
         self._app = shard_app(board.broker)
-        self._made: dict[str, list[Slot]] = {}
+        self._made: dict[str, list[QueuedShard]] = {}
 
-    def waiting(self, queue: str) -> list[Slot]:
+    def waiting(self, queue: str) -> list[QueuedShard]:
         """Next to be taken first."""
         pipeline = self._redis.pipeline().llen(queue).lindex(queue, -1).lindex(queue, 0)
         length, first, last, _ = pipeline.expire(queue, _QUEUE_SECONDS).execute()
@@ -113,7 +113,7 @@ class ShardQueues:
             return rest
         return [_slot(message) for message in reversed(self._redis.lrange(queue, 0, -1))]
 
-    def make(self, queue: str, waiting: list[Slot], wanted: list[Slot]) -> None:
+    def make(self, queue: str, waiting: list[QueuedShard], wanted: list[QueuedShard]) -> None:
         self._made[queue] = wanted
         if wanted[: len(waiting)] != waiting:
             self._redis.delete(queue)
@@ -125,6 +125,6 @@ class ShardQueues:
             raise RedisError(str(error)) from error
 
 
-def _slot(message: bytes) -> Slot:
+def _slot(message: bytes) -> QueuedShard:
     job_id, _, shard = json.loads(message)["headers"]["id"].partition("/")
     return job_id, int(shard)

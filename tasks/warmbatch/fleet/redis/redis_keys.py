@@ -1,8 +1,8 @@
 """Every key in Redis. Losing any of them costs time and nothing else; docs/internals/fleet.md describes them."""
 
 WORKERS = "warmbatch:workers"  # A hash of each worker's last word, by name.
-INTAKE = "warmbatch"  # The Celery queue on which other applications submit jobs.
-INTAKE_UNACKED = "warmbatch:unacked"  # Where Celery keeps those messages until they are stored.
+SUBMISSIONS = "warmbatch"  # The Celery queue on which other applications submit jobs.
+SUBMISSIONS_UNACKED = "warmbatch:unacked"  # Where Celery keeps those messages until they are stored.
 
 
 def backlog(model: str) -> str:
@@ -23,7 +23,7 @@ def controller(fleet: str) -> str:
     return f"warmbatch:{fleet}:controller"
 
 
-def nudge(fleet: str) -> str:
+def wakeup(fleet: str) -> str:
     """A list of at most one element, which an idle leader waits for."""
     return f"warmbatch:{fleet}:nudge"
 

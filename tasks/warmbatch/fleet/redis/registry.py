@@ -105,13 +105,13 @@ class Pool:
         return None
 
 
-def ready_pools(workers: list[WorkerInfo]) -> set[Pool]:
+def ready_groups(workers: list[WorkerInfo]) -> set[Pool]:
     return {Pool.of(worker) for worker in workers if worker.state == "ready"}
 
 
-def why_unmatched(job: JobRecord, pin: ModelPin | None, pools: set[Pool]) -> str | None:
+def why_unmatched(job: JobRecord, pin: ModelPin | None, groups: set[Pool]) -> str | None:
     """None if a worker can take the job, or if its model has no worker at all."""
-    reasons = {pool.mismatch(job, pin) for pool in pools if pool.model == job.model}
+    reasons = {group.mismatch(job, pin) for group in groups if group.model == job.model}
     return None if None in reasons else min(filter(None, reasons), default=None)
 
 

@@ -20,11 +20,11 @@ from warmbatch_worker.record import Record
 
 # Leases that are not on a shard.
 CUTTING = "cutting"
-CHORE = "chore"
-LEAD = "lead"
+BACKGROUND_LEASE = "chore"
+LEADER_LEASE = "lead"
 
-_TALLY, _NEWS, _GIVE_UP_AT, _SETBACK, _BELL = "tally", "news:", "give-up-at", "setback", "bell"
-_SETBACK_SECONDS = 30.0
+_PROGRESS, _REPORT, _GIVE_UP_AT, _ERROR, _REFRESH = "tally", "news:", "give-up-at", "setback", "bell"
+_ERROR_SECONDS = 30.0
 
 
 class _Fleet(Record, frozen=True):
@@ -37,23 +37,23 @@ def find_fleet(store: Store) -> str | None:
     return fleet.id if fleet else None
 
 
-def found_fleet(store: Store) -> str:
+def find_or_create_fleet_id(store: Store) -> str:
     """The id by which all who use this store know each other."""
     return find_fleet(store) or records.create_if_absent(store, keys.FLEET, _Fleet(FORMAT, secrets.token_hex(4))).id
 
 
 @dataclass
-class JobHints:
+class CachedJob:
     progress: JobProgress | None = None
     spent_reports: list[int] = field(default_factory=list)  # Finished shards whose own report is still in Redis.
     holders: dict[str, Holder] = field(default_factory=dict)  # Of its leases, expired ones too.
     give_up_at: float | None = None  # Set while no worker matches.
-    last_setback: tuple[float, str] = (0.0, "")
+    last_error: tuple[float, str] = (0.0, "")
 
-    def setback(self, now: float) -> str | None:
+    def recent_error(self, now: float) -> str | None:
         """What the store has just said to a worker about this job."""
-        at, message = self.last_setback
-        return message if now < at + _SETBACK_SECONDS else None
+        at, message = self.last_error
+        return message if now < at + _ERROR_SECONDS else None
 
     def is_held(self, name: str, now: float) -> bool:
         return name in self.holders and self.holders[name].until > now
@@ -82,44 +82,44 @@ class StateCache:
 
     def ring(self) -> None:
         """Have the controller look at the store and the workers now, instead of within seconds."""
-        self.redis.pipeline().hincrby(self.controller_key, _BELL).expire(self.controller_key, 60).execute()
-        self.nudge()
+        self.redis.pipeline().hincrby(self.controller_key, _REFRESH).expire(self.controller_key, 60).execute()
+        self.wake_controller()
 
-    def nudge(self) -> None:
+    def wake_controller(self) -> None:
         """Have the controller make a pass now, instead of within a second."""
-        key = redis_keys.nudge(self.fleet)
+        key = redis_keys.wakeup(self.fleet)
         self.redis.pipeline().lpush(key, 0).ltrim(key, 0, 0).expire(key, 60).execute()
 
-    def wait_for_nudge(self, seconds: float) -> None:
-        self.redis.blpop([redis_keys.nudge(self.fleet)], seconds)
+    def wait_for_wakeup(self, seconds: float) -> None:
+        self.redis.blpop([redis_keys.wakeup(self.fleet)], seconds)
 
-    def rings(self) -> int:
-        return int(self.redis.hget(self.controller_key, _BELL) or 0)
+    def refresh_requests(self) -> int:
+        return int(self.redis.hget(self.controller_key, _REFRESH) or 0)
 
     def has_controller(self, now: float) -> bool:
-        lead = self.redis.hget(self.controller_key, leases.PREFIX + LEAD)
-        return lead is not None and Holder.parse(lead).until > now
+        leader_lease = self.redis.hget(self.controller_key, leases.PREFIX + LEADER_LEASE)
+        return leader_lease is not None and Holder.parse(leader_lease).until > now
 
-    def hints(self, job_ids: Iterable[str]) -> list[JobHints]:
+    def read_jobs(self, job_ids: Iterable[str]) -> list[CachedJob]:
         pipeline = self.redis.pipeline(transaction=False)
         for job_id in job_ids:
             pipeline.hgetall(self.job_key(job_id))
         return [_parse(fields) for fields in pipeline.execute()]
 
     def has_progress(self, job_id: str) -> bool:
-        return bool(self.redis.hexists(self.job_key(job_id), _TALLY))
+        return bool(self.redis.hexists(self.job_key(job_id), _PROGRESS))
 
-    def post_news(self, job_id: str, shard: int, report: ShardReport) -> None:
-        self._post(job_id, f"{_NEWS}{shard}", records.encode(report))
+    def post_report(self, job_id: str, shard: int, report: ShardReport) -> None:
+        self._post(job_id, f"{_REPORT}{shard}", records.encode(report))
 
     def post_progress(self, job_id: str, progress: JobProgress, spent_reports: Iterable[int] = ()) -> None:
         """One that overwrites a better one is still true: the shards that it lacks are queued and report again."""
         key, pipeline = self.job_key(job_id), self.redis.pipeline()
-        pipeline.hset(key, _TALLY, msgspec.json.encode((f"{progress.unfinished_mask:x}", progress.finished)))
+        pipeline.hset(key, _PROGRESS, msgspec.json.encode((f"{progress.unfinished_mask:x}", progress.finished)))
         for shard, report in progress.partial.items():
-            pipeline.hsetnx(key, f"{_NEWS}{shard}", records.encode(report))
+            pipeline.hsetnx(key, f"{_REPORT}{shard}", records.encode(report))
         for shard in spent_reports:
-            pipeline.hdel(key, f"{_NEWS}{shard}")
+            pipeline.hdel(key, f"{_REPORT}{shard}")
         pipeline.expire(key, leases.KEY_SECONDS).execute()
 
     def post_give_up_at(self, job_id: str, time: float | None) -> None:
@@ -128,8 +128,8 @@ class StateCache:
         else:
             self._post(job_id, _GIVE_UP_AT, time)
 
-    def post_setback(self, job_id: str, message: str) -> None:
-        self._post(job_id, _SETBACK, msgspec.json.encode((self.now(), message)))
+    def post_error(self, job_id: str, message: str) -> None:
+        self._post(job_id, _ERROR, msgspec.json.encode((self.now(), message)))
 
     def keep(self, job_ids: Iterable[str]) -> None:
         """Put off the expiry of these jobs' hints."""
@@ -151,21 +151,21 @@ class StateCache:
         self.redis.pipeline().hset(key, name, value).expire(key, leases.KEY_SECONDS).execute()
 
 
-def _parse(fields: dict[bytes, bytes]) -> JobHints:
-    hints, news = JobHints(), {}
+def _parse(fields: dict[bytes, bytes]) -> CachedJob:
+    cached, reports = CachedJob(), {}
     for name, value in ((name.decode(), value) for name, value in fields.items()):
         if name.startswith(leases.PREFIX):
-            hints.holders[name.removeprefix(leases.PREFIX)] = Holder.parse(value)
-        elif name.startswith(_NEWS):
-            news[int(name.removeprefix(_NEWS))] = msgspec.json.decode(value, type=ShardReport)
+            cached.holders[name.removeprefix(leases.PREFIX)] = Holder.parse(value)
+        elif name.startswith(_REPORT):
+            reports[int(name.removeprefix(_REPORT))] = msgspec.json.decode(value, type=ShardReport)
         elif name == _GIVE_UP_AT:
-            hints.give_up_at = float(value)
-        elif name == _SETBACK:
-            hints.last_setback = msgspec.json.decode(value, type=tuple[float, str])
-    if counted := fields.get(_TALLY.encode()):
+            cached.give_up_at = float(value)
+        elif name == _ERROR:
+            cached.last_error = msgspec.json.decode(value, type=tuple[float, str])
+    if counted := fields.get(_PROGRESS.encode()):
         unfinished, finished = msgspec.json.decode(counted, type=tuple[str, ResultSummary])
-        hints.progress = JobProgress(unfinished_mask=int(unfinished, 16), finished=finished)
-        for shard, report in news.items():
-            hints.progress.add(shard, report)
-        hints.spent_reports = [shard for shard in news if shard not in hints.progress.partial]
-    return hints
+        cached.progress = JobProgress(unfinished_mask=int(unfinished, 16), finished=finished)
+        for shard, report in reports.items():
+            cached.progress.add(shard, report)
+        cached.spent_reports = [shard for shard in reports if shard not in cached.progress.partial]
+    return cached

@@ -13,8 +13,8 @@ from warmbatch.fleet.events import event, trouble
 from warmbatch.fleet.process import within
 from warmbatch.fleet.redis.leases import Lease, LeaseManager
 from warmbatch.fleet.redis.registry import Pool
-from warmbatch.fleet.worker.shard_task import ShardTask, WorkerContext, fail_job, step_back, store_failed
-from warmbatch.fleet.worker.weight_updates import Unusable, WeightUpdater
+from warmbatch.fleet.worker.shard_task import ShardTask, WorkerContext, back_off, fail_job, store_failed
+from warmbatch.fleet.worker.weight_updates import UnusableWeights, WeightUpdater
 from warmbatch.jobs import flags
 from warmbatch.jobs.deletion import purge_if_deleted
 from warmbatch.jobs.records import JobRecord, JobStart, Manifest, ModelPin, check_job_id, read_job
@@ -35,10 +35,10 @@ class _Stopping(Exception):
 
 class ShardConsumer:
     def __init__(
-        self, site: WorkerContext, keeper: LeaseManager, pool: Pool, follower: WeightUpdater | None = None
+        self, context: WorkerContext, lease_manager: LeaseManager, group: Pool, updater: WeightUpdater | None = None
     ) -> None:
-        self._site, self._keeper, self._pool, self._follower = site, keeper, pool, follower
-        self._open_shards = OpenShards[ShardTask](site.worker)
+        self._context, self._lease_manager, self._group, self._updater = context, lease_manager, group, updater
+        self._open_shards = OpenShards[ShardTask](context.worker)
         self._join = lru_cache(64)(self._join_job)
 
     @property
@@ -47,85 +47,85 @@ class ShardConsumer:
 
     def take(self, _task_id: str, job_id: str, shard: int) -> None:
         """A message is only a hint. One that is dropped comes again for as long as its shard needs a worker."""
-        site, lease = self._site, None
+        context, lease = self._context, None
         try:
             check_job_id(job_id)
-            if not site.worker.is_stopping:
-                note = msgspec.json.encode(Attempt(site.identity.worker))
-                lease = self._keeper.take(site.board.job_key(job_id), f"{shard:d}", note)
+            if not context.worker.is_stopping:
+                note = msgspec.json.encode(Attempt(context.identity.worker))
+                lease = self._lease_manager.take(context.board.job_key(job_id), f"{shard:d}", note)
             if lease and self._begin(job_id, shard, lease):
                 lease = None
-        except Unusable as error:  # Another worker could load them, so the fault is this one's.
-            step_back(site, job_id, str(error))
+        except UnusableWeights as error:  # Another worker could load them, so the fault is this one's.
+            back_off(context, job_id, str(error))
         except _Stopping:
             pass
         except Refused as refusal:
             event("job_left_alone", f"Leaving a job alone: {refusal}")
         except StoreError as error:
-            store_failed(site, job_id, error)
+            store_failed(context, job_id, error)
         except RedisError:
             pass  # The heartbeat reports it.
         except Exception as error:
             trouble("message_dropped", f"Dropped a message: {safe_message(error)}")
         if lease and not lease.release():
-            purge_if_deleted(site.store, job_id)
+            purge_if_deleted(context.store, job_id)
         self._wait_for_room()
 
     def hand_back(self, cause: str | None, seconds: float) -> None:
         """Call it after stopping the worker. Shards store what has finished, if they can in that time."""
         self._open_shards.wait_until_idle(seconds)
         within(1.0, *(partial(task.close, cause) for task in self._open_shards.tasks))
-        within(1.0, self._keeper.release_all)  # Such as that of a shard that had not begun.
+        within(1.0, self._lease_manager.release_all)  # Such as that of a shard that had not begun.
 
     def _begin(self, job_id: str, shard: int, lease: Lease) -> bool:
-        store = self._site.store
+        store = self._context.store
         if not flags.may_run(flags.of_job(store, job_id)):
             return False
         job = self._join(job_id)
         self._take_weights(job.record, job.pin)
         if dead := lease.predecessor:
             record_attempt(store, job_id, shard, dead.token, msgspec.json.decode(dead.note, type=Attempt))
-        task = ShardTask(self._site, job, shard, lease)
+        task = ShardTask(self._context, job, shard, lease)
         return self._open_shards.start(task, read_attempts(store, job_id, shard))
 
     def _join_job(self, job_id: str) -> PinnedJob:
-        site = self._site
-        job = read_job(site.store, job_id)
-        pin = read_pin(site.store, job)
-        if reason := self._pool.mismatch(job, pin):
+        context = self._context
+        job = read_job(context.store, job_id)
+        pin = read_pin(context.store, job)
+        if reason := self._group.mismatch(job, pin):
             raise Refused(f"Job {job_id} does not match: {reason}.")
-        manifest = records.require(site.store, keys.manifest(job_id), Manifest)
+        manifest = records.require(context.store, keys.manifest(job_id), Manifest)
         self._take_weights(job, pin)
-        pin = pin_job(site.store, job, site.worker.profile, self._follower.base_version if self._follower else "")
-        records.write(site.store, keys.start(job_id), JobStart(site.board.now(), site.worker.profile))
+        pin = pin_job(context.store, job, context.worker.profile, self._updater.base_version if self._updater else "")
+        records.write(context.store, keys.start(job_id), JobStart(context.board.now(), context.worker.profile))
         return PinnedJob(job, manifest, pin)
 
     def _take_weights(self, job: JobRecord, pin: ModelPin | None) -> None:
         """Those that the job began with, or else asks for, or else the newest."""
-        if (follower := self._follower) is None:
+        if (updater := self._updater) is None:
             return
         if not pin and not job.terms.revision:
-            follower.take_newest(self._swap)
+            updater.take_newest(self._swap)
             return
         version = pin.model_version if pin else job.terms.revision or ""
         try:
-            follower.take(version if is_version(version) else follower.base_version, self._swap)
-        except Unusable as error:
-            if pin and (not is_version(version) or has_files(self._site.store, keys.weights(job.model, version))):
+            updater.take(version if is_version(version) else updater.base_version, self._swap)
+        except UnusableWeights as error:
+            if pin and (not is_version(version) or has_files(self._context.store, keys.weights(job.model, version))):
                 raise
-            fail_job(self._site, job.id, str(error))
+            fail_job(self._context, job.id, str(error))
             raise Refused(str(error)) from error
 
     def _swap(self, models: Models) -> None:
-        worker = self._site.worker
+        worker = self._context.worker
         worker.swapper.check(models)
         self._open_shards.wait_until_idle()
         if not worker.between_steps(partial(worker.take_weights, models)):
             raise _Stopping
-        self._site.identity = replace(self._site.identity, model_version=models.main.version)
+        self._context.identity = replace(self._context.identity, model_version=models.main.version)
 
     def _wait_for_room(self) -> None:
         self._open_shards.wait_for_room()
-        time.sleep(max(0.0, self._site.rests_until - time.monotonic()))
-        if self._site.worker.is_stopping:
+        time.sleep(max(0.0, self._context.back_off_until - time.monotonic()))
+        if self._context.worker.is_stopping:
             threading.Event().wait()  # Until the process ends, so that it takes no other message.

@@ -41,107 +41,109 @@ class WorkerProcess:
         name = f"{socket.gethostname()}-{secrets.token_hex(3)}"
         self._info = WorkerInfo(name, "", FORMAT, model, revision, settings.lease_seconds)
         self._metrics = WorkerMetrics()
-        self._departure: Future[str | None] = Future()
-        self._leaving, self._posting = threading.Lock(), threading.Lock()
+        self._shutdown_cause: Future[str | None] = Future()
+        self._shutting_down, self._posting = threading.Lock(), threading.Lock()
         self._board: StateCache | None = None
-        self._follower: WeightUpdater | None = None
+        self._updater: WeightUpdater | None = None
         self._serving: tuple[WorkerContext, ShardConsumer, queues.Consumer] | None = None
 
     def run(
         self, start: Callable[[Store, OnLost, Callable[[str], None]], tuple[Worker, WeightUpdater | None]]
     ) -> NoReturn:
         """Call it on the main thread, which becomes the engine's."""
-        on_signal_from_a_thread(self._leave)
+        on_signal_from_a_thread(self._shut_down)
         settings = self._settings
         try:
             if settings.port is not None:
-                serve_probes(settings.host, settings.port, self._illness, self._unreadiness, self._metrics.registry)
+                serve_probes(
+                    settings.host, settings.port, self._check_liveness, self._check_readiness, self._metrics.registry
+                )
             store, board = connect(settings)
-            self._board, keeper = board, LeaseManager(board.redis, settings.lease_seconds)
+            self._board, lease_manager = board, LeaseManager(board.redis, settings.lease_seconds)
             self._info = replace(self._info, fleet=board.fleet)
-            threading.Thread(target=self._beat, args=(board, keeper), name="heartbeat", daemon=True).start()
+            threading.Thread(target=self._heartbeat, args=(board, lease_manager), name="heartbeat", daemon=True).start()
             event("worker_starting", f"Worker {self._info.name} is loading {self._info.model}.", worker=self._info.name)
             self._enter_phase("download")
-            worker, self._follower = start(store, self._lose_rank, self._enter_phase)
+            worker, self._updater = start(store, self._lose_rank, self._enter_phase)
             first = worker.profile
-            if self._follower:
-                self._follower.on_failure = self._note_failure
+            if self._updater:
+                self._updater.on_failure = self._note_failure
                 self._enter_phase("waiting for weights")
-                self._follower.wait_for_weights()
-            self._take_shards(store, board, keeper, worker, first)
+                self._updater.wait_for_weights()
+            self._take_shards(store, board, lease_manager, worker, first)
         except Exception as error:
-            self._leave(safe_message(error), status=2 if isinstance(error, Refused) else 1)
+            self._shut_down(safe_message(error), status=2 if isinstance(error, Refused) else 1)
         try:
             worker.serve()
         except Exception as error:
             failure = safe_message(error)
             # If a harmless request fails too, the fault is this worker's and no row's.
-            self._leave(failure, blame_rows=worker.is_sound())
-        self._leave()
+            self._shut_down(failure, blame_rows=worker.is_sound())
+        self._shut_down()
 
     def _take_shards(
-        self, store: Store, board: StateCache, keeper: LeaseManager, worker: Worker, profile: WorkerProfile
+        self, store: Store, board: StateCache, lease_manager: LeaseManager, worker: Worker, profile: WorkerProfile
     ) -> None:
         """`profile` is the one that it started with."""
         metrics = self._metrics
         facts: dict[str, Any] = {"model_version": profile.version, "dtype": profile.dtype, "engine": profile.engine}
         facts |= {"variant": profile.variant, "agreement": profile.agreement}
         facts |= {"settings": profile.settings, "context": profile.context}
-        facts |= {"adapters": tuple(sorted(profile.adapters.items())), "follows_weights": bool(self._follower)}
-        pool = Pool.of(replace(self._info, **facts))
-        site = WorkerContext(
+        facts |= {"adapters": tuple(sorted(profile.adapters.items())), "follows_weights": bool(self._updater)}
+        group = Pool.of(replace(self._info, **facts))
+        context = WorkerContext(
             store=store,
             worker=worker,
             identity=WorkerIdentity(self._info.name, profile.device, worker.profile.version),
             chunk_seconds=CHUNK_SECONDS,
-            shutdown_cause=self._departure,
+            shutdown_cause=self._shutdown_cause,
             board=board,
             metrics=metrics,
         )
-        taker = ShardConsumer(site, keeper, pool, self._follower)
+        shard_consumer = ShardConsumer(context, lease_manager, group, self._updater)
         consumer = queues.Consumer(
-            queues.shard_app(board.broker), pool.queue(board.fleet), queues.RUN_SHARD, taker.take
+            queues.shard_app(board.broker), group.queue(board.fleet), queues.RUN_SHARD, shard_consumer.take
         )
-        self._serving = site, taker, consumer
+        self._serving = context, shard_consumer, consumer
         consumer.start()
         metrics.watch(self._info.model, worker)
-        metrics.open_shards.set_function(lambda: taker.open_shards)
-        metrics.ready.set_function(lambda: self._unreadiness() is None)
+        metrics.open_shards.set_function(lambda: shard_consumer.open_shards)
+        metrics.ready.set_function(lambda: self._check_readiness() is None)
         with suppress(RedisError):
             self._post(state="ready", phase="", device=profile.device, **facts)
         seconds = round(sum(profile.startup.values()), 1)
         message = f"Ready after {seconds} s: {self._info.model} on {profile.device}, {profile.dtype}."
         event("worker_ready", message, worker=self._info.name, startup=profile.startup, **facts)
 
-    def _illness(self) -> str | None:
+    def _check_liveness(self) -> str | None:
         """Never an outage of Redis or the store, which a restart would not mend."""
         if self._serving:
-            site, _, consumer = self._serving
-            if site.worker.step_seconds > self._stall_seconds:
-                return f"The engine has made no progress for {site.worker.step_seconds:.0f} s."
-            if consumer.is_deaf:
+            context, _, consumer = self._serving
+            if context.worker.step_seconds > self._stall_seconds:
+                return f"The engine has made no progress for {context.worker.step_seconds:.0f} s."
+            if consumer.is_stalled:
                 return "Shards are waiting, and this worker is not being given any."
         return None
 
-    def _unreadiness(self) -> str | None:
-        return self._illness() if self._info.state == "ready" else f"The worker's state is {self._info.state}."
+    def _check_readiness(self) -> str | None:
+        return self._check_liveness() if self._info.state == "ready" else f"The worker's state is {self._info.state}."
 
-    def _beat(self, board: StateCache, keeper: LeaseManager) -> None:
+    def _heartbeat(self, board: StateCache, lease_manager: LeaseManager) -> None:
         outage, was_stuck = Outage("Redis"), False
         while True:
             try:
                 if self._serving:
-                    self._serving[2].listen_in(board.redis)
-                keeper.renew_all()
+                    self._serving[2].check_queue(board.redis)
+                lease_manager.renew_all()
                 self._post()
                 outage.end()
             except RedisError as error:
                 outage.note(str(board.broker.explain(error)))
-            time.sleep(keeper.seconds / RENEWALS)
+            time.sleep(lease_manager.seconds / RENEWALS)
             # Twice in a row, because a process that was frozen sees a long step when it wakes.
             stuck = bool(self._serving and self._serving[0].worker.step_seconds > 2 * self._stall_seconds)
             if stuck and was_stuck:
-                self._leave("The engine stopped making progress.", blame_rows=True)
+                self._shut_down("The engine stopped making progress.", blame_rows=True)
             was_stuck = stuck
 
     def _post(self, failure: str | None = None, **changes: Any) -> None:
@@ -152,10 +154,10 @@ class WorkerProcess:
             now = board.now()
             update: dict[str, Any] = {"seen_at": now, "started_at": self._info.started_at or now}
             if self._serving:
-                site, taker, _ = self._serving
-                update |= {"shards": taker.open_shards, "rows": site.rows}
-                update |= {"weights": site.worker.profile.version} if self._follower else {}
-                failure, site.last_failure = failure or site.last_failure, None
+                context, shard_consumer, _ = self._serving
+                update |= {"shards": shard_consumer.open_shards, "rows": context.rows}
+                update |= {"weights": context.worker.profile.version} if self._updater else {}
+                failure, context.last_failure = failure or context.last_failure, None
             if failure:
                 update["last_failure"] = WorkerFailure(now, failure)
             self._info = replace(self._info, **update)
@@ -174,11 +176,11 @@ class WorkerProcess:
 
     def _lose_rank(self, error: WarmbatchError) -> NoReturn:
         """It counts as a death, so that a row that kills ranks is found."""
-        self._leave(safe_message(error), blame_rows=True, status=2 if isinstance(error, Refused) else 1)
+        self._shut_down(safe_message(error), blame_rows=True, status=2 if isinstance(error, Refused) else 1)
 
-    def _leave(self, failure: str | None = None, *, blame_rows: bool = False, status: int = 1) -> NoReturn:
-        self._leaving.acquire()  # Whoever comes second waits for the end.
-        self._departure.set_result(cause := failure if blame_rows else None)
+    def _shut_down(self, failure: str | None = None, *, blame_rows: bool = False, status: int = 1) -> NoReturn:
+        self._shutting_down.acquire()  # Whoever comes second waits for the end.
+        self._shutdown_cause.set_result(cause := failure if blame_rows else None)
         if failure:
             trouble("worker_failed", f"Error: {failure}", worker=self._info.name)
 
@@ -191,7 +193,7 @@ class WorkerProcess:
         within(1.0, say_so)
         if self._serving:
             self._serving[1].hand_back(cause, _HAND_BACK_SECONDS)
-        if self._follower:
-            within(1.0, self._follower.close)
+        if self._updater:
+            within(1.0, self._updater.close)
         event("worker_stopped", f"Worker {self._info.name} has stopped.", worker=self._info.name)
         exit_now(status if failure else 0)

@@ -25,7 +25,7 @@ from warmbatch_worker.errors import CorruptRecord, StoreError
 from warmbatch_worker.worker import RequestStream
 
 _READ_FLAGS_SECONDS = 30.0  # Pausing or stopping a job normally revokes its leases, but that takes Redis.
-_REST_SECONDS = 5.0
+_BACK_OFF_SECONDS = 5.0
 
 
 @dataclass(kw_only=True)
@@ -36,7 +36,7 @@ class WorkerContext(RunnerContext):
     metrics: WorkerMetrics
     rows: int = 0
     last_failure: str | None = None  # Until the next heartbeat passes it on.
-    rests_until: float = 0.0
+    back_off_until: float = 0.0
 
 
 class ShardTask:
@@ -81,7 +81,7 @@ class ShardTask:
                 self._record(replace(self._runner.attempt, cause=cause))
         self._lease.release()
         with suppress(RedisError):
-            self._context.board.nudge()
+            self._context.board.wake_controller()
         self._context.metrics.shards.labels(outcome).inc()
         message = f"Job {self._job_id}, shard {self._shard}: {outcome.replace('_', ' ')}. {cause or ''}".rstrip()
         (trouble if cause else event)(f"shard_{outcome}", message, **self._log_fields)
@@ -118,7 +118,7 @@ class ShardTask:
 
     def _post(self, report: ShardReport) -> None:
         with suppress(RedisError):
-            self._context.board.post_news(self._job_id, self._shard, report)
+            self._context.board.post_report(self._job_id, self._shard, report)
 
     def _excuse_if_cut_off(self) -> None:
         if self._lease.was_cut_off and not self._is_excused:
@@ -136,7 +136,7 @@ def store_failed(context: WorkerContext, job_id: str, error: StoreError) -> None
             fail_job(context, job_id, str(error))
             return
     trouble("store_failed", str(error), job=job_id)
-    step_back(context, job_id, str(error))
+    back_off(context, job_id, str(error))
 
 
 def fail_job(context: WorkerContext, job_id: str, cause: str) -> None:
@@ -146,8 +146,8 @@ def fail_job(context: WorkerContext, job_id: str, cause: str) -> None:
             context.board.ring()
 
 
-def step_back(context: WorkerContext, job_id: str, cause: str) -> None:
+def back_off(context: WorkerContext, job_id: str, cause: str) -> None:
     context.last_failure = cause
     with suppress(RedisError):
-        context.board.post_setback(job_id, cause)
-    context.rests_until = time.monotonic() + _REST_SECONDS
+        context.board.post_error(job_id, cause)
+    context.back_off_until = time.monotonic() + _BACK_OFF_SECONDS

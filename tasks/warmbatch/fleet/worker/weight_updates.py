@@ -22,7 +22,7 @@ _LOOK_SECONDS = 1.0
 Swap = Callable[[Models], None]
 
 
-class Unusable(Refused):
+class UnusableWeights(Refused):
     """The weights cannot be had, and the worker still has its old ones."""
 
 
@@ -57,7 +57,7 @@ class WeightUpdater:
             try:
                 self.take(version, swap)
                 return True
-            except Unusable:
+            except UnusableWeights:
                 self._refused.add(version)
         return self._version is not None
 
@@ -73,7 +73,7 @@ class WeightUpdater:
             message = f"Cannot take the weights {version}: {error}"
             trouble("weights_refused", message, version=version)
             self.on_failure(message)
-            raise Unusable(message) from error
+            raise UnusableWeights(message) from error
         finally:
             if spare:
                 shutil.rmtree(spare, ignore_errors=True)
