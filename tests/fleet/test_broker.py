@@ -10,7 +10,7 @@ import trustme
 from support import servers
 from support.fleet import PATIENCE, Fleet, gated, plain, until, until_rows
 from warmbatch import Client, Refused
-from warmbatch.fleet.redis import queues
+from warmbatch.fleet import queues
 from warmbatch.fleet.redis.broker import Broker
 
 PASSWORD = "p@ss;w/rd+%41"

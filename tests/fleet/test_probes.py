@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from support.fleet import PATIENCE, plain, until
 from warmbatch.errors import safe_message
-from warmbatch.fleet.redis import queues
+from warmbatch.fleet import queues
 from warmbatch.fleet.redis.broker import Broker
 from warmbatch.local.servers import free_port
 

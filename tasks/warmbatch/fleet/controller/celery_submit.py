@@ -7,9 +7,10 @@ from kombu.exceptions import KombuError
 from redis import RedisError
 
 from warmbatch.errors import safe_message
+from warmbatch.fleet import queues
 from warmbatch.fleet.events import event, raise_if_passing, trouble
 from warmbatch.fleet.options import SubmitOptions
-from warmbatch.fleet.redis import queues, redis_keys
+from warmbatch.fleet.redis import redis_keys
 from warmbatch.fleet.redis.state_cache import StateCache
 from warmbatch.fleet.submission import submit
 from warmbatch.jobs import flags

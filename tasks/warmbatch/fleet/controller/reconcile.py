@@ -13,11 +13,11 @@ from warmbatch.fleet.controller.active_jobs import ActiveJob, ActiveJobs
 from warmbatch.fleet.controller.background_tasks import BackgroundTasks
 from warmbatch.fleet.controller.dispatch import QUEUE_LENGTH, FairShare, RunnableJob
 from warmbatch.fleet.controller.recipe_runs import RecipeRuns
+from warmbatch.fleet.controller.shard_queues import ShardQueues
 from warmbatch.fleet.controller.validation import Validations
 from warmbatch.fleet.events import event
 from warmbatch.fleet.metrics import ControllerMetrics
 from warmbatch.fleet.redis.backlog import publish_backlog
-from warmbatch.fleet.redis.queues import ShardQueues
 from warmbatch.fleet.redis.registry import Pool, prune_workers, read_workers, ready_groups, why_unmatched
 from warmbatch.fleet.redis.state_cache import CUTTING, CachedJob, StateCache
 from warmbatch.jobs import deletion, flags, stop_conditions
@@ -183,6 +183,6 @@ class Controller:
             if (job := active.job) and not group.mismatch(job, active.pin)
         ]
         queue = group.queue(self._board.fleet)
-        waiting = self._queues.waiting(queue)
-        self._queues.make(queue, waiting, wanted := turns.plan(jobs, waiting))
+        waiting = self._queues.read(queue)
+        self._queues.write(queue, waiting, wanted := turns.plan(jobs, waiting))
         return len(wanted)

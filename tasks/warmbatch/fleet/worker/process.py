@@ -13,11 +13,11 @@ from msgspec.structs import replace
 from redis import RedisError
 
 from warmbatch.errors import safe_message
+from warmbatch.fleet import queues
 from warmbatch.fleet.events import Outage, event, trouble
 from warmbatch.fleet.metrics import WorkerMetrics
 from warmbatch.fleet.probes import serve_probes
 from warmbatch.fleet.process import ProcessSettings, connect, exit_now, on_signal_from_a_thread, within
-from warmbatch.fleet.redis import queues
 from warmbatch.fleet.redis.leases import RENEWALS, LeaseManager
 from warmbatch.fleet.redis.registry import Pool, WorkerFailure, WorkerInfo, post_worker
 from warmbatch.fleet.redis.state_cache import StateCache

@@ -1,6 +1,5 @@
-"""The Celery side: the tasks' names, a consumer that takes one message at a time, and the controller's queues."""
+"""The Celery side: the tasks' names, the application's settings, and a consumer that takes one message at a time."""
 
-import json
 import os
 import threading
 import time
@@ -8,21 +7,16 @@ from collections.abc import Callable
 from typing import Any
 
 from celery import Celery
-from kombu.exceptions import KombuError
-from redis import RedisError
 
 from warmbatch.errors import safe_message
-from warmbatch.fleet.controller.dispatch import QueuedShard
 from warmbatch.fleet.events import trouble
 from warmbatch.fleet.redis.broker import Broker
-from warmbatch.fleet.redis.state_cache import StateCache
 
 # A worker drops a task that it does not know, so names and arguments never change.
 RUN_SHARD = "warmbatch.run_shard"  # (job_id, shard)
 SUBMIT = "warmbatch.submit"
 
 DEAF_SECONDS = 60.0  # Twice Celery's longest wait between reconnections.
-_QUEUE_SECONDS = 60  # A queue whose workers have gone goes too.
 
 
 def celery_app(broker: Broker, **transport: Any) -> Any:
@@ -93,38 +87,3 @@ class Consumer:
             except Exception as error:
                 trouble("consumer_failed", f"Celery's consumer stopped: {safe_message(error)} Starting it again.")
             time.sleep(1)
-
-
-class ShardQueues:
-    """Its methods raise `RedisError`."""
-
-    def __init__(self, board: StateCache) -> None:
-        self._redis = board.redis
-        self._app = shard_app(board.broker)
-        self._made: dict[str, list[QueuedShard]] = {}
-
-    def waiting(self, queue: str) -> list[QueuedShard]:
-        """Next to be taken first."""
-        pipeline = self._redis.pipeline().llen(queue).lindex(queue, -1).lindex(queue, 0)
-        length, first, last, _ = pipeline.expire(queue, _QUEUE_SECONDS).execute()
-        rest = self._made.get(queue, [])[-length:] if length else []
-        # Normally it is what is left of what we made, and need not be read.
-        if len(rest) == length and (not rest or (rest[0], rest[-1]) == (_slot(first), _slot(last))):
-            return rest
-        return [_slot(message) for message in reversed(self._redis.lrange(queue, 0, -1))]
-
-    def make(self, queue: str, waiting: list[QueuedShard], wanted: list[QueuedShard]) -> None:
-        self._made[queue] = wanted
-        if wanted[: len(waiting)] != waiting:
-            self._redis.delete(queue)
-            waiting = []
-        try:
-            for job_id, shard in wanted[len(waiting) :]:
-                self._app.send_task(RUN_SHARD, (job_id, shard), queue=queue, task_id=f"{job_id}/{shard}", declare=[])
-        except (KombuError, OSError) as error:
-            raise RedisError(str(error)) from error
-
-
-def _slot(message: bytes) -> QueuedShard:
-    job_id, _, shard = json.loads(message)["headers"]["id"].partition("/")
-    return job_id, int(shard)
