@@ -71,10 +71,10 @@ def test_a_stuck_engine_fails_the_health_check_and_then_gives_its_shards_up(loca
     assert [attempt.cause for attempt in fleet.attempts(job)] == ["The engine stopped making progress."]
 
 
-def test_a_consumer_that_takes_nothing_while_messages_wait_is_deaf(redis_server, monkeypatch):
+def test_a_consumer_that_takes_nothing_while_messages_wait_is_stalled(redis_server):
     broker = Broker.at(redis_server.url)
-    consumer, client = queues.Consumer(queues.shard_app(broker), "queue", "task", print), broker.client()
-    monkeypatch.setattr(queues, "DEAF_SECONDS", 0.0)
+    consumer = queues.CeleryConsumer(queues.shard_app(broker), "queue", "task", print, stalled_seconds=0.0)
+    client = broker.client()
     consumer.check_queue(client)
     assert not consumer.is_stalled
     client.lpush("queue", "message")

@@ -26,9 +26,7 @@ from support.fake_worker import EchoCodec, EchoEngine
 from support.scribe import scribe
 from warmbatch.cli import app
 from warmbatch.fleet import submission
-from warmbatch.fleet.controller import reconcile
 from warmbatch.fleet.worker import process
-from warmbatch.jobs.progress import timeline
 from warmbatch.models import resolve
 from warmbatch.schedules import scheduler
 from warmbatch.storage.store.directory import DirectoryStore
@@ -36,6 +34,11 @@ from warmbatch.storage.store.s3 import S3Store
 from warmbatch_worker.errors import NotFinite, OutOfMemory
 from warmbatch_worker.loading.source import ModelSource
 from warmbatch_worker.worker import Memory, Worker, WorkerProfile
+
+SHORT_TIMINGS = (
+    "chunk_seconds=0.1, submit_lease_seconds=2, refresh_seconds=0.5, cleanup_seconds=0.5, timeline_seconds=0.5, "
+    "schedule_poll_seconds=0.5"
+)
 
 
 def is_open(gate):
@@ -105,8 +108,8 @@ def main():
     resolve.start_worker = start_worker
     resolve.find_model = lambda name, *_: ModelSource(name, os.environ.get("VERSION", "v1"))
     process.FORMAT = int(os.environ.get("FORMAT", process.FORMAT))
-    process.CHUNK_SECONDS, submission.LEASE_SECONDS, reconcile._TIDY_SECONDS = 0.1, 2.0, 0.5
-    reconcile._LOOK_SECONDS = scheduler._BUSY_SECONDS = timeline.LEAST_SECONDS = 0.5
+    os.environ.setdefault("WARMBATCH_TIMINGS", SHORT_TIMINGS)
+    submission.LEASE_SECONDS, scheduler._BUSY_SECONDS = 2.0, 0.5
     for kind in (DirectoryStore, S3Store):
         kind.create = interrupted(kind.create)
     assert "torch" not in sys.modules

@@ -9,13 +9,16 @@ from redis import RedisError
 
 from warmbatch.fleet.redis.broker import Broker
 from warmbatch.fleet.redis.state_cache import StateCache, find_fleet, find_or_create_fleet_id
+from warmbatch.fleet.timings import Timings
 from warmbatch.storage.addresses import unchecked_store_at
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused, store_errors_refused
 
 
 def _unset(message: str) -> Refused:
-    return Refused(message + " This command does not work through WARMBATCH_URL." * ("WARMBATCH_URL" in os.environ))
+    if "WARMBATCH_URL" in os.environ:
+        message += " This command does not work through WARMBATCH_URL."
+    return Refused(message)
 
 
 class Connection:
@@ -23,7 +26,8 @@ class Connection:
         self._store = unchecked_store_at(store, hurried) if store else None
         self._broker = Broker.at(broker) if broker else None
         self._board: StateCache | None = None
-        self._is_checked = False
+        self._timings = Timings.from_environment()
+        self._is_prepared = False
 
     @property
     def store(self) -> Store:
@@ -33,9 +37,10 @@ class Connection:
 
     @property
     def board(self) -> StateCache | None:
-        """None without a broker. Its fleet is empty without a store, or while nobody has used the store."""
+        """The state in Redis, or None without a broker. Its fleet id is empty until there is a store that has one."""
         if self._broker and not (self._board and self._board.fleet):
-            self._board = StateCache(self._broker, (self._store and find_fleet(self._store)) or "")
+            fleet = find_fleet(self._store) if self._store else None
+            self._board = StateCache(self._broker, fleet or "", self._timings.submit_lease_seconds)
         return self._board
 
     @property
@@ -58,25 +63,27 @@ class Connection:
 
     @contextmanager
     def submitting(self) -> Iterator[tuple[Store, StateCache]]:
-        if self._broker and not self._is_checked:
+        """Give the store and the cache, both of which a submission needs. The first call prepares the store."""
+        if self._broker and not self._is_prepared:
             with store_errors_refused():
                 self.store.prepare()
                 find_or_create_fleet_id(self.store)
-            self._is_checked = True
+            self._is_prepared = True
         with self.required_board() as board:
             yield self.store, board
 
     def now(self) -> float:
-        """For records in which a few minutes do not matter: Redis's time if it can be had, else this machine's."""
+        """Return Redis's time if it can be had, else this machine's. Use it where a few minutes do not matter."""
         with suppress(RedisError):
             if board := self.board:
                 return board.now()
         return time.time()
 
     def announce(self, job_id: str, *, stop: bool) -> None:
-        """Hurry along a change that is in the store, where the controller would find it anyway."""
+        """Tell the fleet at once of a change that is in the store. With `stop`, also revoke the job's leases."""
         with suppress(RedisError):
             if board := self.board:
                 board.ring()
                 if stop:
-                    board.revoke(job_id, board.read_jobs([job_id])[0].running_shards(board.now()))
+                    (cached,) = board.read_jobs([job_id])
+                    board.revoke(job_id, cached.running_shards(board.now()))

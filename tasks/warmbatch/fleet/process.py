@@ -1,4 +1,4 @@
-"""What the worker and the controller have in common as programs: patience at the start, and a prompt end."""
+"""What the worker and the controller have in common as programs: they wait at the start, and end promptly."""
 
 import logging
 import os
@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NoReturn
 
 from redis import RedisError
@@ -15,6 +15,7 @@ from redis import RedisError
 from warmbatch.fleet.events import Outage
 from warmbatch.fleet.redis.broker import Broker
 from warmbatch.fleet.redis.state_cache import StateCache, find_or_create_fleet_id
+from warmbatch.fleet.timings import Timings
 from warmbatch.storage.addresses import unchecked_store_at
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused, Unreachable, store_errors_refused
@@ -30,20 +31,23 @@ class ProcessSettings:
     host: str
     port: int | None
     lease_seconds: float
+    timings: Timings = field(default_factory=Timings.from_environment)
 
 
 def connect(settings: ProcessSettings) -> tuple[Store, StateCache]:
-    """Waits for the store and for Redis, either of which may start later. Refuses what waiting would not mend."""
-    store, outage = unchecked_store_at(settings.store), Outage("Storage")
+    """Wait for the store and for Redis, either of which may start later. Refuse what waiting would not mend."""
+    store = unchecked_store_at(settings.store)
+    outage = Outage("Storage")
     with store_errors_refused():
         while True:
             try:
                 store.prepare()
-                board = StateCache(settings.broker, find_or_create_fleet_id(store))
+                fleet = find_or_create_fleet_id(store)
                 break
             except Unreachable as error:
                 outage.note(str(error))
     outage.end()
+    board = StateCache(settings.broker, fleet, settings.timings.submit_lease_seconds)
     outage = Outage("Redis")
     while True:
         try:
@@ -58,7 +62,10 @@ def connect(settings: ProcessSettings) -> tuple[Store, StateCache]:
 
 
 def on_signal_from_a_thread(handle: Callable[[], object]) -> None:
-    """Python's own handlers wait for the main thread, which may be in the middle of a long step."""
+    """Call `handle` on another thread when a stop signal comes.
+
+    Python's own handlers wait for the main thread, which may be in the middle of a long step.
+    """
     reader, writer = socket.socketpair()
     writer.setblocking(False)
     signal.set_wakeup_fd(writer.detach())
@@ -84,7 +91,7 @@ def within(seconds: float, *actions: Callable[[], object]) -> None:
 
 
 def exit_now(status: int) -> NoReturn:
-    """Without waiting for threads, which may be riding out an outage."""
+    """End the process without waiting for its threads, which may be retrying through an outage."""
     remove_scratch()
     logging.shutdown()
     os._exit(status)

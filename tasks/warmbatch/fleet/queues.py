@@ -16,8 +16,6 @@ from warmbatch.fleet.redis.broker import Broker
 RUN_SHARD = "warmbatch.run_shard"  # (job_id, shard)
 SUBMIT = "warmbatch.submit"
 
-DEAF_SECONDS = 60.0  # Twice Celery's longest wait between reconnections.
-
 
 def celery_app(broker: Broker, **transport: Any) -> Any:
     # These would override the settings below, and are meant for some other application.
@@ -45,16 +43,19 @@ def shard_app(broker: Broker) -> Any:
     return celery_app(broker, ack_emulation=False)
 
 
-class Consumer:
+class CeleryConsumer:
     """A Celery worker on a thread. It fetches no message while its task runs, so the task sets the pace."""
 
-    def __init__(self, app: Any, queue: str, name: str, task: Callable[..., None]) -> None:
-        self._app, self._queue, self._task = app, queue, task
+    def __init__(self, app: Any, queue: str, name: str, task: Callable[..., None], stalled_seconds: float) -> None:
+        self._app = app
+        self._queue = queue
+        self._stalled_seconds = stalled_seconds
         self._busy = False
-        self._unheard_since: float | None = None
+        self._ignoring_since: float | None = None
 
         def run(request: Any, /, *arguments: Any, **keywords: Any) -> None:
-            self._busy, self._unheard_since = True, None
+            self._busy = True
+            self._ignoring_since = None
             try:
                 task(request.request.id, *arguments, **keywords)
             finally:
@@ -66,22 +67,26 @@ class Consumer:
         threading.Thread(target=self._consume, name="consumer", daemon=True).start()
 
     def check_queue(self, client: Any) -> None:
-        """Call it regularly. Redis hands a message to a waiting consumer at once, so one that stays put is a sign."""
-        since, self._unheard_since = self._unheard_since, None
+        """Note whether messages wait while this consumer is idle. Call it regularly.
+
+        Redis hands a message to an idle consumer at once, so one that stays in the queue means a lost connection.
+        """
+        since = self._ignoring_since
+        self._ignoring_since = None  # It stays so if Redis fails, because an outage is not this consumer's fault.
         if client.llen(self._queue) and not self._busy:
-            self._unheard_since = since or time.monotonic()
+            self._ignoring_since = since or time.monotonic()
 
     @property
     def is_stalled(self) -> bool:
-        since = self._unheard_since
-        return since is not None and time.monotonic() - since > DEAF_SECONDS
+        since = self._ignoring_since
+        return since is not None and time.monotonic() - since > self._stalled_seconds
 
     def _consume(self) -> None:
-        self._app.set_current()  # For this thread, where Celery looks tasks up.
+        self._app.set_current()  # Celery looks tasks up in the thread's current application.
         quiet = {"without_mingle": True, "without_gossip": True, "without_heartbeat": True}
         while True:
             try:
-                # The plain loop, because the event loop can stop polling for good after a reconnection.
+                # This is Celery's plain loop, because its event loop can stop polling for good after a reconnection.
                 settings = {"pool": "solo", "concurrency": 1, "use_eventloop": False, **quiet}
                 self._app.WorkController(queues=[self._queue], **settings).start()
             except Exception as error:

@@ -19,20 +19,21 @@ from warmbatch_worker.errors import CorruptRecord, Refused, StoreError, Unreacha
 @dataclass
 class ActiveJob:
     id: str
-    marks: set[str] = field(default_factory=set)
+    flags: set[str] = field(default_factory=set)
     job: JobRecord | None = None
     manifest: Manifest | None = None
     pin: ModelPin | None = None
-    ticket: PendingInput | None = None  # Until it has a manifest.
-    points: list[Point] = field(default_factory=list)  # Of its timeline: the first that we saw, and the last.
-    was_touched: bool = True  # By a worker, since the pin was last looked for.
-    unattended_since: float | None = None  # While it has no manifest, and no submitter is seen at work.
-    is_set_aside: bool = False  # Until the next refresh, because the store would not give its records.
-    was_reported: bool = False
+    pending_input: PendingInput | None = None  # A job from the API has this until it has a manifest.
+    timeline_began: float = 0.0  # This is when this controller first saw the job running.
+    last_point: Point | None = None
+    was_touched: bool = True  # A worker may have begun the job since its pin was last read.
+    unattended_since: float | None = None  # Since then it has had no manifest, and no submitter at work.
+    is_set_aside: bool = False  # The store would not give its records, so it is skipped until the next refresh.
+    was_reported: bool = False  # That has been logged.
 
     @property
     def may_have_new_pin(self) -> bool:
-        """A retry has its root's pin from the start, and its context only from its own first worker."""
+        """A retry has its root's pin from the start, but learns its context length only from its own first worker."""
         return self.was_touched and not (self.pin and self.pin.context)
 
 
@@ -42,11 +43,13 @@ class ActiveJobs:
         self.all: list[ActiveJob] = []
 
     def refresh(self) -> set[str]:
-        """Returns the ids of the jobs that have gone."""
-        known, listed = {active.id: active for active in self.all}, flags.of_all_jobs(self._store)
+        """List the jobs again, and return the ids of those that have gone."""
+        known = {active.id: active for active in self.all}
+        listed = flags.of_all_jobs(self._store)
         self.all = [known.get(job_id) or ActiveJob(job_id) for job_id in listed]
         for active in self.all:
-            active.marks, active.is_set_aside = listed[active.id], False
+            active.flags = listed[active.id]
+            active.is_set_aside = False
         incomplete = [active for active in self.all if not active.manifest or active.may_have_new_pin]
         for _ in in_parallel(self._read, incomplete):
             pass
@@ -54,7 +57,7 @@ class ActiveJobs:
 
     @contextmanager
     def containing_errors(self, active: ActiveJob) -> Iterator[None]:
-        """One job's records must not hold up the others."""
+        """Fail or skip a job whose records cannot be read, so that it does not hold up the others."""
         try:
             yield
         except Unreachable:
@@ -62,18 +65,21 @@ class ActiveJobs:
         except (StoreError, Refused) as error:
             if isinstance(error, CorruptRecord) and active.job:
                 flags.request_stop(self._store, active.id, flags.StopReason("failed", str(error)))
-                active.marks.add(flags.VERDICT)
+                active.flags.add(flags.VERDICT)
                 return
             if not active.was_reported:
                 trouble("job_left_alone", f"Leaving a job alone: {error}", job=active.id)
-            active.is_set_aside = active.was_reported = True
+            active.is_set_aside = True
+            active.was_reported = True
 
     def _read(self, active: ActiveJob) -> None:
         with self.containing_errors(active):
             active.job = active.job or find_job(self._store, active.id)
             if active.job:
                 active.manifest = active.manifest or records.read(self._store, keys.manifest(active.id), Manifest)
-                is_uncut = active.job.input_file and not active.manifest
-                active.ticket = records.read(self._store, keys.ticket(active.id), PendingInput) if is_uncut else None
+                if active.job.input_file and not active.manifest:
+                    active.pending_input = records.read(self._store, keys.ticket(active.id), PendingInput)
+                else:
+                    active.pending_input = None
                 active.pin = read_pin(self._store, active.job)
             active.was_touched = False

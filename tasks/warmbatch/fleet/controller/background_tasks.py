@@ -17,33 +17,36 @@ _AT_ONCE = 16
 
 class BackgroundTasks:
     def __init__(self, board: StateCache, lease_manager: LeaseManager) -> None:
-        self._board, self._lease_manager = board, lease_manager
-        self._pool = ThreadPoolExecutor(_AT_ONCE, thread_name_prefix="chore")
+        self._board = board
+        self._lease_manager = lease_manager
+        self._threads = ThreadPoolExecutor(_AT_ONCE, thread_name_prefix="background")
         self._leases: dict[str, Lease] = {}
 
     @property
-    def busy_jobs(self) -> set[str]:
+    def busy_ids(self) -> set[str]:
+        """The ids of the jobs, runs, schedules and files for which this controller runs a task."""
         return set(self._leases.copy())
 
-    def start(self, job_id: str, work: Callable[[], None]) -> None:
-        """Unless one is under way for this job, run or schedule on any controller. Ask again until it is done."""
-        if job_id not in self._leases and (
-            lease := self._lease_manager.take(self._board.job_key(job_id), BACKGROUND_LEASE)
-        ):
-            self._leases[job_id] = lease
-            self._pool.submit(self._run, job_id, work)
+    def start(self, id: str, work: Callable[[], None]) -> None:
+        """Start the work, unless a controller already runs a task for this id.
 
-    def give_up(self) -> None:
+        Nothing is queued or retried, so call it in every pass until the work is no longer needed.
+        """
+        if id not in self._leases and (lease := self._lease_manager.take(self._board.job_key(id), BACKGROUND_LEASE)):
+            self._leases[id] = lease
+            self._threads.submit(self._run, id, work)
+
+    def release_leases(self) -> None:
         self._lease_manager.release_all()
 
-    def _run(self, job_id: str, work: Callable[[], None]) -> None:
+    def _run(self, id: str, work: Callable[[], None]) -> None:
         try:
             work()
         except Exception as error:
-            trouble("chore_failed", f"Work on {job_id}: {safe_message(error)} Trying again.", job=job_id)
+            trouble("chore_failed", f"Work on {id}: {safe_message(error)} Trying again.", job=id)
             time.sleep(self._lease_manager.seconds / 4)
         finally:
-            self._leases[job_id].release()
+            self._leases[id].release()
             with suppress(RedisError):
                 self._board.ring()
-            del self._leases[job_id]
+            del self._leases[id]

@@ -13,6 +13,7 @@ from warmbatch.fleet.options import SubmitOptions
 from warmbatch.fleet.redis import redis_keys
 from warmbatch.fleet.redis.state_cache import StateCache
 from warmbatch.fleet.submission import submit
+from warmbatch.fleet.timings import Timings
 from warmbatch.jobs import flags
 from warmbatch.jobs.create.idempotency import also_file_under, open_job
 from warmbatch.jobs.options import check_options
@@ -22,18 +23,23 @@ from warmbatch.storage.addresses import is_remote
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused, StoreError
 
-REDELIVERY_SECONDS = 300  # When a controller died with a message, or has been at it so long. A second go is harmless.
-_LOOK_SECONDS = 5.0
+# A message comes again after this long if its controller has died or is still busy with it. Twice does no harm.
+_REDELIVERY_SECONDS = 300
+_POLL_SECONDS = 5.0
 
 
 class CelerySubmissions:
-    def __init__(self, store: Store, board: StateCache) -> None:
-        self._store, self._board, self._look_at = store, board, 0.0
+    def __init__(self, store: Store, board: StateCache, timings: Timings) -> None:
+        self._store = store
+        self._board = board
+        self._maintain_at = 0.0
         # With the usual keys, we would redeliver the messages of other applications on this Redis too.
         unacked = {f"unacked{part}_key": redis_keys.SUBMISSIONS_UNACKED + part for part in ("", "_index", "_mutex")}
-        timeouts = {"visibility_timeout": REDELIVERY_SECONDS, "unacked_mutex_expire": 30}
+        timeouts = {"visibility_timeout": _REDELIVERY_SECONDS, "unacked_mutex_expire": 30}
         self._app = queues.celery_app(board.broker, **unacked, **timeouts)
-        self._consumer = queues.Consumer(self._app, redis_keys.SUBMISSIONS, queues.SUBMIT, self._take)
+        self._consumer = queues.CeleryConsumer(
+            self._app, redis_keys.SUBMISSIONS, queues.SUBMIT, self._take, timings.stalled_consumer_seconds
+        )
         self._consumer.start()
 
     @property
@@ -41,9 +47,10 @@ class CelerySubmissions:
         return self._consumer.is_stalled
 
     def maintain(self) -> None:
-        if time.monotonic() < self._look_at:
+        """Check that the consumer takes messages, and redeliver those that a dead controller had taken."""
+        if time.monotonic() < self._maintain_at:
             return
-        self._look_at = time.monotonic() + _LOOK_SECONDS
+        self._maintain_at = time.monotonic() + _POLL_SECONDS
         self._consumer.check_queue(self._board.redis)
         if self._board.redis.exists(redis_keys.SUBMISSIONS_UNACKED):
             try:
@@ -53,14 +60,14 @@ class CelerySubmissions:
                 raise RedisError(str(error)) from error
 
     def _take(self, task_id: str, /, *arguments: Any, **keywords: Any) -> None:
-        """The message is the only copy, so it returns only once the store has the job or its refusal."""
+        """Return only once the store has the job or its refusal, because the message is the only copy."""
         while True:
             try:
                 also_file_under(self._store, task_id, self._submit_or_refuse(task_id, arguments, keywords).id)
                 return
             except (RedisError, StoreError) as error:
                 trouble("submission_delayed", f"A submission has to wait: {safe_message(error)}")
-                time.sleep(_LOOK_SECONDS)
+                time.sleep(_POLL_SECONDS)
 
     def _submit_or_refuse(self, task_id: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> JobRecord:
         try:
@@ -81,8 +88,11 @@ class CelerySubmissions:
 
 def _read_call(task_id: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, SubmitOptions]:
     given = dict(keywords)
-    match [*arguments, *([given.pop("input")] if "input" in given else [])]:
-        # No path: whoever can write to Redis should not get to read the controller's files.
+    inputs = list(arguments)
+    if "input" in given:
+        inputs.append(given.pop("input"))
+    match inputs:
+        # A local path is refused, because whoever can write to Redis must not get to read the controller's files.
         case [input] if isinstance(input, list) or (isinstance(input, str) and is_remote(input)):
             given["idempotency_key"] = given.get("idempotency_key") or task_id
             return input, check_options(SubmitOptions, given)

@@ -1,4 +1,4 @@
-"""A controller's life: passes while it has the lead, and submissions from other Celery applications all the while."""
+"""The controller's process. It reconciles while it is the leader, and takes Celery submissions at all times."""
 
 import threading
 import time
@@ -22,7 +22,7 @@ from warmbatch.fleet.redis.state_cache import LEADER_LEASE, StateCache
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused, StoreError
 
-PASS_SECONDS = 0.2  # The least from one pass to the next.
+_PASS_SECONDS = 0.2  # Passes begin at least this far apart.
 
 MakeDuty = Callable[[Store, StateCache, BackgroundTasks, ControllerMetrics], Callable[[float], None]]
 
@@ -31,7 +31,10 @@ class ControllerProcess:
     def __init__(
         self, settings: ProcessSettings, match_wait: float, duty: MakeDuty, pods: PodDeletionCosts | None
     ) -> None:
-        self._settings, self._match_wait, self._make_duty, self._pods = settings, match_wait, duty, pods
+        self._settings = settings
+        self._match_wait = match_wait
+        self._make_duty = duty
+        self._pods = pods
         self._metrics = ControllerMetrics()
         self._submissions: CelerySubmissions | None = None
         self._background: BackgroundTasks | None = None
@@ -42,70 +45,78 @@ class ControllerProcess:
         settings = self._settings
         try:
             if settings.port is not None:
-                serve_probes(
-                    settings.host, settings.port, self._check_liveness, self._check_readiness, self._metrics.registry
-                )
-            store, board = connect(settings)
-            lease_manager = LeaseManager(board.redis, settings.lease_seconds)
+                registry = self._metrics.registry
+                serve_probes(settings.host, settings.port, self._check_liveness, self._check_readiness, registry)
+            store, cache = connect(settings)
+            lease_manager = LeaseManager(cache.redis, settings.lease_seconds)
             threading.Thread(target=lease_manager.renew_forever, name="leases", daemon=True).start()
-            self._background, self._submissions = BackgroundTasks(board, lease_manager), CelerySubmissions(store, board)
+            self._background = BackgroundTasks(cache, lease_manager)
+            self._submissions = CelerySubmissions(store, cache, settings.timings)
             if self._pods:
-                arguments = (
-                    board,
-                    lambda: bool(self._leader_lease and self._leader_lease.is_ours),
-                    settings.lease_seconds / 4,
-                )
-                threading.Thread(target=self._pods.keep_marking, args=arguments, name="pods", daemon=True).start()
-            event("controller_ready", f"The controller is watching {store} and {board.broker}.")
-            parts = store, board, self._background, self._metrics
-            duty, patience = self._make_duty(*parts), settings.lease_seconds
-            controller = Controller(*parts, duty=duty, patience=patience, match_wait=self._match_wait)
-            self._loop(board, controller, self._submissions)
+                mark_pods = partial(self._pods.keep_marking, cache, self._is_leader, settings.lease_seconds / 4)
+                threading.Thread(target=mark_pods, name="pods", daemon=True).start()
+            event("controller_ready", f"The controller is watching {store} and {cache.broker}.")
+            controller = Controller(
+                store,
+                cache,
+                self._background,
+                self._metrics,
+                timings=settings.timings,
+                submitter_wait=settings.lease_seconds,
+                match_wait=self._match_wait,
+                duty=self._make_duty(store, cache, self._background, self._metrics),
+            )
+            self._loop(cache, controller, self._submissions)
         except Exception as error:
             trouble("controller_failed", f"Error: {safe_message(error)}")
             self._shut_down(2 if isinstance(error, Refused) else 1)
 
-    def _loop(self, board: StateCache, controller: Controller, submissions: CelerySubmissions) -> NoReturn:
-        # Renewed by the passes themselves, so a controller that is stuck loses it.
-        self._leader_lease = leader_lease = Lease(
-            LeaseManager(board.redis, self._settings.lease_seconds / 2), board.controller_key, LEADER_LEASE
-        )
-        redis_outage, store_outage, dispatch_at = Outage("Redis"), Outage("Storage"), 0.0
+    def _loop(self, cache: StateCache, controller: Controller, submissions: CelerySubmissions) -> NoReturn:
+        lease_seconds = self._settings.lease_seconds
+        # Only this loop renews the leader's lease, so a controller that is stuck loses it.
+        lease = Lease(LeaseManager(cache.redis, lease_seconds / 2), cache.controller_key, LEADER_LEASE)
+        self._leader_lease = lease
+        redis_outage = Outage("Redis")
+        store_outage = Outage("Storage")
+        dispatch_at = 0.0
         while True:
-            began, is_idle = time.monotonic(), False
+            began = time.monotonic()
+            is_idle = False
             try:
-                was_leading, leader_lease.had_gap = leader_lease.is_ours, False
-                if leader_lease.hold():
-                    if not was_leading:
+                was_leader = lease.is_ours
+                lease.had_gap = False
+                if lease.hold():
+                    if not was_leader:
                         event("controller_leading", "This controller has the lead.")
-                    if redis_outage.is_on or (was_leading and leader_lease.had_gap):
-                        # Leases have lapsed or vanished under living workers, who need a moment to take them again.
-                        dispatch_at = time.monotonic() + self._settings.lease_seconds / 4
+                    if redis_outage.is_on or (was_leader and lease.had_gap):
+                        # Leases have lapsed or vanished under live workers, which need a moment to take them again.
+                        dispatch_at = time.monotonic() + lease_seconds / 4
                     is_idle = not controller.run_pass(dispatch=time.monotonic() >= dispatch_at)
                     self._metrics.last_pass.set_to_current_time()
                     store_outage.end()
-                self._metrics.leading.set(leader_lease.is_ours)
+                self._metrics.leading.set(lease.is_ours)
                 submissions.maintain()
                 redis_outage.end()
                 if is_idle:
-                    board.wait_for_wakeup(min(1.0, self._settings.lease_seconds / 10))
+                    cache.wait_for_wakeup(min(1.0, lease_seconds / 10))
             except RedisError as error:
-                redis_outage.note(str(board.broker.explain(error)))
+                redis_outage.note(str(cache.broker.explain(error)))
             except StoreError as error:
                 store_outage.note(str(error))
-            time.sleep(max(PASS_SECONDS / 10, began + PASS_SECONDS - time.monotonic()))
+            time.sleep(max(_PASS_SECONDS / 10, began + _PASS_SECONDS - time.monotonic()))
+
+    def _is_leader(self) -> bool:
+        return self._leader_lease is not None and self._leader_lease.is_ours
 
     def _check_liveness(self) -> str | None:
-        return (
-            "Submissions are waiting, and none is being taken."
-            if self._submissions and self._submissions.is_stalled
-            else None
-        )
+        if self._submissions and self._submissions.is_stalled:
+            return "Submissions are waiting, and none is being taken."
+        return None
 
     def _check_readiness(self) -> str | None:
         return self._check_liveness() if self._submissions else "The controller is connecting."
 
     def _shut_down(self, status: int) -> NoReturn:
         if self._leader_lease and self._background:
-            within(2.0, self._leader_lease.release, self._background.give_up)
+            within(2.0, self._leader_lease.release, self._background.release_leases)
         exit_now(status)

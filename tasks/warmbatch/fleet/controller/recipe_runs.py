@@ -49,7 +49,7 @@ class RecipeRuns:
         self._store, self._board, self._background = store, board, background
         self._awaited: dict[str, str] = {}  # Each run's job.
 
-    def tend(self, active_jobs: set[str]) -> None:
+    def reconcile(self, active_jobs: set[str]) -> None:
         """A recipe's runs go one at a time, so that each knows the rows of those before it."""
         waiting: dict[str, list[str]] = {}
         for key in self._store.list(keys.ACTIVE_RUNS):

@@ -1,4 +1,4 @@
-"""The controller's chore for a job that came through the API: its input becomes shards, or a verdict."""
+"""Reads the input of a job that came through the API. It either becomes shards, or fails the job."""
 
 import secrets
 import time
@@ -21,9 +21,11 @@ from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import CorruptRecord, Refused, StoreError, WarmbatchError
 
-_AT_ONCE, _FOR_ONE_TEAM = 4, 2  # So that chores, memory and disk are left for the others.
-_MOST_CONTROLLERS = 5
-_LOOK_SECONDS = 2.0
+# These limits leave threads, memory and disk for other jobs and other teams.
+_AT_ONCE = 4
+_AT_ONCE_FOR_A_TEAM = 2
+_MOST_CONTROLLERS = 5  # An input fails once this many controllers have died while reading it.
+_READ_FLAGS_SECONDS = 2.0
 
 
 class _Stopped(Exception):
@@ -32,54 +34,68 @@ class _Stopped(Exception):
 
 class Validations:
     def __init__(self, store: Store, board: StateCache, background: BackgroundTasks) -> None:
-        self._store, self._board, self._background = store, board, background
-        self._queued, self._token = QueuedRows(), secrets.token_hex(4)
+        self._store = store
+        self._board = board
+        self._background = background
+        self._queued_rows = QueuedRows()
+        self._controller_token = secrets.token_hex(4)
 
     def start(self, jobs: list[ActiveJob], busy: set[str]) -> None:
-        """The oldest first."""
-        uncut = [(active, active.job, active.ticket) for active in reversed(jobs) if active.job and active.ticket]
-        teams = [job.terms.team for _, job, _ in uncut if job.id in busy]
-        for active, job, ticket in uncut:
-            has_room = len(teams) < _AT_ONCE and teams.count(job.terms.team) < _FOR_ONE_TEAM
-            if has_room and job.id not in busy and flags.takes_results(active.marks) and not active.is_set_aside:
-                teams.append(job.terms.team)
-                self._background.start(job.id, partial(self._validate, job, ticket))
+        """Start on as many pending inputs as the limits allow, the oldest first."""
+        pending = [
+            (active, active.job, active.pending_input)
+            for active in reversed(jobs)
+            if active.job and active.pending_input
+        ]
+        busy_teams = [job.terms.team for _, job, _ in pending if job.id in busy]
+        for active, job, pending_input in pending:
+            has_room = len(busy_teams) < _AT_ONCE and busy_teams.count(job.terms.team) < _AT_ONCE_FOR_A_TEAM
+            if has_room and job.id not in busy and flags.takes_results(active.flags) and not active.is_set_aside:
+                busy_teams.append(job.terms.team)
+                self._background.start(job.id, partial(self._validate, job, pending_input))
 
-    def _validate(self, job: JobRecord, ticket: PendingInput) -> None:
+    def _validate(self, job: JobRecord, pending: PendingInput) -> None:
         store = self._store
-        if records.exists(store, keys.manifest(job.id)) or not self._goes_on(job):
+        if records.exists(store, keys.manifest(job.id)) or not self._is_wanted(job):
             return
         try:
             # An input that kills its reader must not kill controllers for ever.
-            store.create(keys.cuts(job.id) + self._token, [])
+            store.create(keys.cuts(job.id) + self._controller_token, [])
             if len(list(store.list(keys.cuts(job.id)))) > _MOST_CONTROLLERS:
                 raise Refused(f"{_MOST_CONTROLLERS} controllers ended while reading the input; check their memory.")
-            shard_pending_input(store, job, ticket, partial(self._guarded, job, ticket))
+            shard_pending_input(store, job, pending, partial(self._checked_rows, job, pending))
         except _Stopped:
             pass
         except Exception as error:
             raise_if_passing(error)
             if isinstance(error, StoreError) and not isinstance(error, CorruptRecord):
                 raise
-            code, line = (error.code, error.line) if isinstance(error, BadInput) else ("invalid_input", None)
-            flags.request_stop(store, job.id, flags.StopReason("failed", safe_message(error), code, line))
-        with suppress(WarmbatchError):  # It has ended, or was deleted meanwhile and is now swept.
+            if isinstance(error, BadInput):
+                stop_reason = flags.StopReason("failed", safe_message(error), code=error.code, line=error.line)
+            else:
+                stop_reason = flags.StopReason("failed", safe_message(error), code="invalid_input")
+            flags.request_stop(store, job.id, stop_reason)
+        with suppress(WarmbatchError):  # It has ended, or was deleted meanwhile and is now purged.
             confirm_job(store, job)
 
-    def _guarded(self, job: JobRecord, ticket: PendingInput, rows: Iterator[Row]) -> Iterator[Row]:
-        count, look_at = 0, time.monotonic() + _LOOK_SECONDS
+    def _checked_rows(self, job: JobRecord, pending: PendingInput, rows: Iterator[Row]) -> Iterator[Row]:
+        """Pass the rows on while the job is wanted, and check at their end that the team has room for them."""
+        count = 0
+        read_flags_at = time.monotonic() + _READ_FLAGS_SECONDS
         for row in rows:
             count += 1
-            if time.monotonic() > look_at:
-                look_at = time.monotonic() + _LOOK_SECONDS
-                if not self._goes_on(job):
+            if time.monotonic() > read_flags_at:
+                read_flags_at = time.monotonic() + _READ_FLAGS_SECONDS
+                if not self._is_wanted(job):
                     raise _Stopped
             yield row
-        room = ticket.most_rows - self._queued.of_team(self._store, self._board, job.terms.team, but=job.id)
+        room = pending.most_rows - self._queued_rows.of_team(
+            self._store, self._board, job.terms.team, except_job=job.id
+        )
         if count > room:
             message = f"The team's queue has room for {max(0, room):,} rows, and the input has more; split it, or wait."
             raise BadInput(message, "too_many_tasks")
 
-    def _goes_on(self, job: JobRecord) -> bool:
-        is_wanted = flags.takes_results(flags.of_job(self._store, job.id))
-        return is_wanted and not stop_conditions.past_deadline(job, self._board.now())
+    def _is_wanted(self, job: JobRecord) -> bool:
+        takes_results = flags.takes_results(flags.of_job(self._store, job.id))
+        return takes_results and not stop_conditions.past_deadline(job, self._board.now())

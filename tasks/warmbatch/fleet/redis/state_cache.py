@@ -1,7 +1,8 @@
-"""What the processes of one fleet tell each other through Redis. Its methods raise `redis.RedisError`."""
+"""What the processes of one fleet tell each other through Redis. All of it can be rebuilt from the store."""
 
 import secrets
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +10,7 @@ import msgspec
 
 from warmbatch.fleet.redis import leases, redis_keys
 from warmbatch.fleet.redis.broker import Broker
-from warmbatch.fleet.redis.leases import Holder
+from warmbatch.fleet.redis.leases import Holder, LeaseManager
 from warmbatch.jobs.progress.job_progress import JobProgress
 from warmbatch.jobs.progress.reports import ShardReport
 from warmbatch.jobs.progress.summary import ResultSummary
@@ -18,40 +19,51 @@ from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.record import Record
 
-# Leases that are not on a shard.
-CUTTING = "cutting"
-BACKGROUND_LEASE = "chore"
+# These name the leases that are not on a shard.
+CUTTING = "cutting"  # A submitter is storing the job's input.
+BACKGROUND_LEASE = "chore"  # A controller runs a background task for the job.
 LEADER_LEASE = "lead"
 
-_PROGRESS, _REPORT, _GIVE_UP_AT, _ERROR, _REFRESH = "tally", "news:", "give-up-at", "setback", "bell"
-_ERROR_SECONDS = 30.0
+# These name the other fields of the hashes. Processes of other releases read them, so they never change.
+_PROGRESS = "tally"
+_REPORT = "news:"  # A shard's number follows.
+_GIVE_UP_AT = "give-up-at"
+_ERROR = "setback"
+_REFRESH = "bell"
+
+_ERROR_SECONDS = 30.0  # A worker's error is reported for this long.
+_SIGNAL_SECONDS = 60  # A request to the controller is kept for this long.
 
 
-class _Fleet(Record, frozen=True):
+class _FleetRecord(Record, frozen=True):
     format: int
     id: str
 
 
 def find_fleet(store: Store) -> str | None:
-    fleet = records.read(store, keys.FLEET, _Fleet)
+    fleet = records.read(store, keys.FLEET, _FleetRecord)
     return fleet.id if fleet else None
 
 
 def find_or_create_fleet_id(store: Store) -> str:
-    """The id by which all who use this store know each other."""
-    return find_fleet(store) or records.create_if_absent(store, keys.FLEET, _Fleet(FORMAT, secrets.token_hex(4))).id
+    """Return the id that all processes with this store put into their Redis keys."""
+    if fleet_id := find_fleet(store):
+        return fleet_id
+    return records.create_if_absent(store, keys.FLEET, _FleetRecord(FORMAT, secrets.token_hex(4))).id
 
 
 @dataclass
 class CachedJob:
-    progress: JobProgress | None = None
-    spent_reports: list[int] = field(default_factory=list)  # Finished shards whose own report is still in Redis.
-    holders: dict[str, Holder] = field(default_factory=dict)  # Of its leases, expired ones too.
-    give_up_at: float | None = None  # Set while no worker matches.
-    last_error: tuple[float, str] = (0.0, "")
+    """What Redis holds about one job."""
+
+    progress: JobProgress | None = None  # It includes the reports that workers have posted since it was written.
+    spent_reports: list[int] = field(default_factory=list)  # These shards are finished, so their reports can go.
+    holders: dict[str, Holder] = field(default_factory=dict)  # It has every lease by name, expired ones too.
+    give_up_at: float | None = None  # It is set while no worker matches the job.
+    last_error: tuple[float, str] = (0.0, "")  # These are the time and the message.
 
     def recent_error(self, now: float) -> str | None:
-        """What the store has just said to a worker about this job."""
+        """Return the error that a worker has just had with this job, if there is one."""
         at, message = self.last_error
         return message if now < at + _ERROR_SECONDS else None
 
@@ -62,49 +74,60 @@ class CachedJob:
         return {int(name) for name in self.holders if name.isdecimal() and self.is_held(name, now)}
 
     def free_shards(self, now: float) -> Iterator[int]:
+        """Yield the unfinished shards that no worker holds."""
         unfinished = self.progress.unfinished_shards() if self.progress else ()
         return (shard for shard in unfinished if not self.is_held(str(shard), now))
 
 
 class StateCache:
-    def __init__(self, broker: Broker, fleet: str) -> None:
-        self.broker, self.fleet = broker, fleet
+    """The state that one fleet keeps in Redis. The methods raise `RedisError` when Redis fails."""
+
+    def __init__(self, broker: Broker, fleet: str, submit_lease_seconds: float) -> None:
+        self.broker = broker
+        self.fleet = fleet
         self.redis: Any = broker.client()
         self.controller_key = redis_keys.controller(fleet)
+        self._submit_lease_seconds = submit_lease_seconds
 
     def job_key(self, job_id: str) -> str:
         return redis_keys.job(self.fleet, job_id)
 
     def now(self) -> float:
-        """The fleet's one clock."""
+        """Return Redis's time, which is the fleet's one clock."""
         seconds, microseconds = self.redis.time()
         return float(seconds + microseconds / 1e6)
 
     def ring(self) -> None:
-        """Have the controller look at the store and the workers now, instead of within seconds."""
-        self.redis.pipeline().hincrby(self.controller_key, _REFRESH).expire(self.controller_key, 60).execute()
+        """Have the controller list the jobs and the workers now, instead of within seconds."""
+        key = self.controller_key
+        self.redis.pipeline().hincrby(key, _REFRESH).expire(key, _SIGNAL_SECONDS).execute()
         self.wake_controller()
 
+    def refresh_requests(self) -> int:
+        """Return a number that changes whenever a refresh is requested."""
+        return int(self.redis.hget(self.controller_key, _REFRESH) or 0)
+
     def wake_controller(self) -> None:
-        """Have the controller make a pass now, instead of within a second."""
+        """Have the controller reconcile now, instead of within a second."""
         key = redis_keys.wakeup(self.fleet)
-        self.redis.pipeline().lpush(key, 0).ltrim(key, 0, 0).expire(key, 60).execute()
+        self.redis.pipeline().lpush(key, 0).ltrim(key, 0, 0).expire(key, _SIGNAL_SECONDS).execute()
 
     def wait_for_wakeup(self, seconds: float) -> None:
         self.redis.blpop([redis_keys.wakeup(self.fleet)], seconds)
 
-    def refresh_requests(self) -> int:
-        return int(self.redis.hget(self.controller_key, _REFRESH) or 0)
-
     def has_controller(self, now: float) -> bool:
-        leader_lease = self.redis.hget(self.controller_key, leases.PREFIX + LEADER_LEASE)
-        return leader_lease is not None and Holder.parse(leader_lease).until > now
+        leader = self.redis.hget(self.controller_key, leases.PREFIX + LEADER_LEASE)
+        return leader is not None and Holder.parse(leader).until > now
+
+    def sharding_lease(self, job_id: str) -> AbstractContextManager[None]:
+        """Show the controller that the job's input is being stored, so that it does not take the job for abandoned."""
+        return LeaseManager(self.redis, self._submit_lease_seconds).claiming(self.job_key(job_id), CUTTING)
 
     def read_jobs(self, job_ids: Iterable[str]) -> list[CachedJob]:
         pipeline = self.redis.pipeline(transaction=False)
         for job_id in job_ids:
             pipeline.hgetall(self.job_key(job_id))
-        return [_parse(fields) for fields in pipeline.execute()]
+        return [_parse_job(fields) for fields in pipeline.execute()]
 
     def has_progress(self, job_id: str) -> bool:
         return bool(self.redis.hexists(self.job_key(job_id), _PROGRESS))
@@ -113,8 +136,12 @@ class StateCache:
         self._post(job_id, f"{_REPORT}{shard}", records.encode(report))
 
     def post_progress(self, job_id: str, progress: JobProgress, spent_reports: Iterable[int] = ()) -> None:
-        """One that overwrites a better one is still true: the shards that it lacks are queued and report again."""
-        key, pipeline = self.job_key(job_id), self.redis.pipeline()
+        """Write the job's progress, and delete the shard reports that it has absorbed.
+
+        Overwriting newer progress does no harm: the shards that this one lacks are queued again, and report again.
+        """
+        key = self.job_key(job_id)
+        pipeline = self.redis.pipeline()
         pipeline.hset(key, _PROGRESS, msgspec.json.encode((f"{progress.unfinished_mask:x}", progress.finished)))
         for shard, report in progress.partial.items():
             pipeline.hsetnx(key, f"{_REPORT}{shard}", records.encode(report))
@@ -132,14 +159,14 @@ class StateCache:
         self._post(job_id, _ERROR, msgspec.json.encode((self.now(), message)))
 
     def keep(self, job_ids: Iterable[str]) -> None:
-        """Put off the expiry of these jobs' hints."""
+        """Put off the expiry of what Redis holds about these jobs."""
         pipeline = self.redis.pipeline(transaction=False)
         for job_id in job_ids:
             pipeline.expire(self.job_key(job_id), leases.KEY_SECONDS)
         pipeline.execute()
 
     def revoke(self, job_id: str, shards: Iterable[int]) -> None:
-        """The holders of these leases will notice the gap, and ask the store what is wanted of them."""
+        """Delete these shards' leases. Their holders notice the gap, and read the job's flags from the store."""
         if fields := [f"{leases.PREFIX}{shard}" for shard in shards]:
             self.redis.hdel(self.job_key(job_id), *fields)
 
@@ -151,9 +178,11 @@ class StateCache:
         self.redis.pipeline().hset(key, name, value).expire(key, leases.KEY_SECONDS).execute()
 
 
-def _parse(fields: dict[bytes, bytes]) -> CachedJob:
-    cached, reports = CachedJob(), {}
-    for name, value in ((name.decode(), value) for name, value in fields.items()):
+def _parse_job(raw_fields: dict[bytes, bytes]) -> CachedJob:
+    fields = {name.decode(): value for name, value in raw_fields.items()}
+    cached = CachedJob()
+    reports = {}
+    for name, value in fields.items():
         if name.startswith(leases.PREFIX):
             cached.holders[name.removeprefix(leases.PREFIX)] = Holder.parse(value)
         elif name.startswith(_REPORT):
@@ -162,9 +191,9 @@ def _parse(fields: dict[bytes, bytes]) -> CachedJob:
             cached.give_up_at = float(value)
         elif name == _ERROR:
             cached.last_error = msgspec.json.decode(value, type=tuple[float, str])
-    if counted := fields.get(_PROGRESS.encode()):
-        unfinished, finished = msgspec.json.decode(counted, type=tuple[str, ResultSummary])
-        cached.progress = JobProgress(unfinished_mask=int(unfinished, 16), finished=finished)
+    if _PROGRESS in fields:
+        mask, finished = msgspec.json.decode(fields[_PROGRESS], type=tuple[str, ResultSummary])
+        cached.progress = JobProgress(unfinished_mask=int(mask, 16), finished=finished)
         for shard, report in reports.items():
             cached.progress.add(shard, report)
         cached.spent_reports = [shard for shard in reports if shard not in cached.progress.partial]

@@ -1,4 +1,4 @@
-"""A worker's life: connect, warm up, serve job after job, and hand everything back."""
+"""The worker's process. It connects, warms up, serves job after job, and hands its shards back when it stops."""
 
 import secrets
 import socket
@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from msgspec.structs import replace
@@ -26,51 +27,51 @@ from warmbatch.fleet.worker.shard_task import WorkerContext
 from warmbatch.fleet.worker.weight_updates import WeightUpdater
 from warmbatch.jobs.chunks import WorkerIdentity
 from warmbatch.jobs.records import FORMAT
-from warmbatch.jobs.runner.shard_runner import CHUNK_SECONDS
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused, WarmbatchError
 from warmbatch_worker.ranks.group import OnLost
 from warmbatch_worker.worker import Worker, WorkerProfile
 
-_HAND_BACK_SECONDS = 6.0  # With the last calls to Redis, a worker is gone within 10.
+_HAND_BACK_SECONDS = 6.0  # With the last calls to Redis, a worker is gone within 10 seconds.
+
+# It loads the model, given the store, what to call if a rank dies, and what to call as each phase begins.
+StartWorker = Callable[[Store, OnLost, Callable[[str], None]], tuple[Worker, WeightUpdater | None]]
+
+
+@dataclass(frozen=True)
+class _Serving:
+    """The parts that exist once the model is warm."""
+
+    context: WorkerContext
+    shard_consumer: ShardConsumer
+    celery_consumer: queues.CeleryConsumer
 
 
 class WorkerProcess:
     def __init__(self, settings: ProcessSettings, model: str, revision: str, stall_seconds: float) -> None:
-        self._settings, self._stall_seconds = settings, stall_seconds
-        name = f"{socket.gethostname()}-{secrets.token_hex(3)}"
-        self._info = WorkerInfo(name, "", FORMAT, model, revision, settings.lease_seconds)
+        self._settings = settings
+        self._stall_seconds = stall_seconds
+        self._info = WorkerInfo(
+            name=f"{socket.gethostname()}-{secrets.token_hex(3)}",
+            fleet="",
+            format=FORMAT,
+            model=model,
+            revision=revision,
+            lease_seconds=settings.lease_seconds,
+        )
+        self._info_lock = threading.Lock()
         self._metrics = WorkerMetrics()
         self._shutdown_cause: Future[str | None] = Future()
-        self._shutting_down, self._posting = threading.Lock(), threading.Lock()
-        self._board: StateCache | None = None
+        self._shutdown_lock = threading.Lock()
+        self._cache: StateCache | None = None
         self._updater: WeightUpdater | None = None
-        self._serving: tuple[WorkerContext, ShardConsumer, queues.Consumer] | None = None
+        self._serving: _Serving | None = None
 
-    def run(
-        self, start: Callable[[Store, OnLost, Callable[[str], None]], tuple[Worker, WeightUpdater | None]]
-    ) -> NoReturn:
-        """Call it on the main thread, which becomes the engine's."""
+    def run(self, start: StartWorker) -> NoReturn:
+        """Warm up and serve until the process ends. Call it on the main thread, which becomes the engine's."""
         on_signal_from_a_thread(self._shut_down)
-        settings = self._settings
         try:
-            if settings.port is not None:
-                serve_probes(
-                    settings.host, settings.port, self._check_liveness, self._check_readiness, self._metrics.registry
-                )
-            store, board = connect(settings)
-            self._board, lease_manager = board, LeaseManager(board.redis, settings.lease_seconds)
-            self._info = replace(self._info, fleet=board.fleet)
-            threading.Thread(target=self._heartbeat, args=(board, lease_manager), name="heartbeat", daemon=True).start()
-            event("worker_starting", f"Worker {self._info.name} is loading {self._info.model}.", worker=self._info.name)
-            self._enter_phase("download")
-            worker, self._updater = start(store, self._lose_rank, self._enter_phase)
-            first = worker.profile
-            if self._updater:
-                self._updater.on_failure = self._note_failure
-                self._enter_phase("waiting for weights")
-                self._updater.wait_for_weights()
-            self._take_shards(store, board, lease_manager, worker, first)
+            worker = self._start_up(start)
         except Exception as error:
             self._shut_down(safe_message(error), status=2 if isinstance(error, Refused) else 1)
         try:
@@ -81,118 +82,157 @@ class WorkerProcess:
             self._shut_down(failure, blame_rows=worker.is_sound())
         self._shut_down()
 
-    def _take_shards(
-        self, store: Store, board: StateCache, lease_manager: LeaseManager, worker: Worker, profile: WorkerProfile
+    def _start_up(self, start: StartWorker) -> Worker:
+        settings = self._settings
+        if settings.port is not None:
+            registry = self._metrics.registry
+            serve_probes(settings.host, settings.port, self._check_liveness, self._check_readiness, registry)
+        store, cache = connect(settings)
+        self._cache = cache
+        self._info = replace(self._info, fleet=cache.fleet)
+        lease_manager = LeaseManager(cache.redis, settings.lease_seconds)
+        threading.Thread(target=self._heartbeat, args=(cache, lease_manager), name="heartbeat", daemon=True).start()
+        event("worker_starting", f"Worker {self._info.name} is loading {self._info.model}.", worker=self._info.name)
+        self._enter_phase("download")
+        worker, self._updater = start(store, self._on_rank_lost, self._enter_phase)
+        base_profile = worker.profile
+        if self._updater:
+            self._updater.on_failure = self._post_failure
+            self._enter_phase("waiting for weights")
+            self._updater.wait_for_weights()
+        self._start_consuming(store, cache, lease_manager, worker, base_profile)
+        return worker
+
+    def _start_consuming(
+        self, store: Store, cache: StateCache, lease_manager: LeaseManager, worker: Worker, profile: WorkerProfile
     ) -> None:
-        """`profile` is the one that it started with."""
-        metrics = self._metrics
-        facts: dict[str, Any] = {"model_version": profile.version, "dtype": profile.dtype, "engine": profile.engine}
-        facts |= {"variant": profile.variant, "agreement": profile.agreement}
-        facts |= {"settings": profile.settings, "context": profile.context}
-        facts |= {"adapters": tuple(sorted(profile.adapters.items())), "follows_weights": bool(self._updater)}
-        group = Pool.of(replace(self._info, **facts))
+        """Join the queue of the workers that answer alike. `profile` is from before any published weights came."""
+        timings = self._settings.timings
+        served: dict[str, Any] = {
+            "model_version": profile.version,
+            "dtype": profile.dtype,
+            "engine": profile.engine,
+            "variant": profile.variant,
+            "agreement": profile.agreement,
+            "settings": profile.settings,
+            "context": profile.context,
+            "adapters": tuple(sorted(profile.adapters.items())),
+            "follows_weights": bool(self._updater),
+        }
+        group = Pool.of(replace(self._info, **served))
         context = WorkerContext(
             store=store,
             worker=worker,
             identity=WorkerIdentity(self._info.name, profile.device, worker.profile.version),
-            chunk_seconds=CHUNK_SECONDS,
+            chunk_seconds=timings.chunk_seconds,
             shutdown_cause=self._shutdown_cause,
-            board=board,
-            metrics=metrics,
+            board=cache,
+            metrics=self._metrics,
         )
         shard_consumer = ShardConsumer(context, lease_manager, group, self._updater)
-        consumer = queues.Consumer(
-            queues.shard_app(board.broker), group.queue(board.fleet), queues.RUN_SHARD, shard_consumer.take
+        celery_consumer = queues.CeleryConsumer(
+            queues.shard_app(cache.broker),
+            queue=group.queue(cache.fleet),
+            name=queues.RUN_SHARD,
+            task=shard_consumer.take,
+            stalled_seconds=timings.stalled_consumer_seconds,
         )
-        self._serving = context, shard_consumer, consumer
-        consumer.start()
-        metrics.watch(self._info.model, worker)
-        metrics.open_shards.set_function(lambda: shard_consumer.open_shards)
-        metrics.ready.set_function(lambda: self._check_readiness() is None)
+        self._serving = _Serving(context, shard_consumer, celery_consumer)
+        celery_consumer.start()
+        self._metrics.watch(self._info.model, worker)
+        self._metrics.open_shards.set_function(lambda: shard_consumer.open_shards)
+        self._metrics.ready.set_function(lambda: self._check_readiness() is None)
         with suppress(RedisError):
-            self._post(state="ready", phase="", device=profile.device, **facts)
+            self._post_info(state="ready", phase="", device=profile.device, **served)
         seconds = round(sum(profile.startup.values()), 1)
         message = f"Ready after {seconds} s: {self._info.model} on {profile.device}, {profile.dtype}."
-        event("worker_ready", message, worker=self._info.name, startup=profile.startup, **facts)
+        event("worker_ready", message, worker=self._info.name, startup=profile.startup, **served)
+
+    @property
+    def _step_seconds(self) -> float:
+        return self._serving.context.worker.step_seconds if self._serving else 0.0
 
     def _check_liveness(self) -> str | None:
-        """Never an outage of Redis or the store, which a restart would not mend."""
-        if self._serving:
-            context, _, consumer = self._serving
-            if context.worker.step_seconds > self._stall_seconds:
-                return f"The engine has made no progress for {context.worker.step_seconds:.0f} s."
-            if consumer.is_stalled:
-                return "Shards are waiting, and this worker is not being given any."
+        """Say what a restart would mend. An outage of Redis or of the store is not such a thing."""
+        if self._step_seconds > self._stall_seconds:
+            return f"The engine has made no progress for {self._step_seconds:.0f} s."
+        if self._serving and self._serving.celery_consumer.is_stalled:
+            return "Shards are waiting, and this worker is not being given any."
         return None
 
     def _check_readiness(self) -> str | None:
         return self._check_liveness() if self._info.state == "ready" else f"The worker's state is {self._info.state}."
 
-    def _heartbeat(self, board: StateCache, lease_manager: LeaseManager) -> None:
-        outage, was_stuck = Outage("Redis"), False
+    def _heartbeat(self, cache: StateCache, lease_manager: LeaseManager) -> None:
+        outage = Outage("Redis")
+        was_stuck = False
         while True:
             try:
                 if self._serving:
-                    self._serving[2].check_queue(board.redis)
+                    self._serving.celery_consumer.check_queue(cache.redis)
                 lease_manager.renew_all()
-                self._post()
+                self._post_info()
                 outage.end()
             except RedisError as error:
-                outage.note(str(board.broker.explain(error)))
+                outage.note(str(cache.broker.explain(error)))
             time.sleep(lease_manager.seconds / RENEWALS)
-            # Twice in a row, because a process that was frozen sees a long step when it wakes.
-            stuck = bool(self._serving and self._serving[0].worker.step_seconds > 2 * self._stall_seconds)
-            if stuck and was_stuck:
+            # It must be stuck twice in a row, because a process that was frozen sees a long step when it wakes.
+            is_stuck = self._step_seconds > 2 * self._stall_seconds
+            if is_stuck and was_stuck:
                 self._shut_down("The engine stopped making progress.", blame_rows=True)
-            was_stuck = stuck
+            was_stuck = is_stuck
 
-    def _post(self, failure: str | None = None, **changes: Any) -> None:
-        with self._posting:
+    def _post_info(self, failure: str | None = None, **changes: Any) -> None:
+        """Update this worker's entry in the registry. The controller hears of any `changes` at once."""
+        with self._info_lock:
             self._info = replace(self._info, **changes)
-            if (board := self._board) is None:
+            if (cache := self._cache) is None:
                 return
-            now = board.now()
-            update: dict[str, Any] = {"seen_at": now, "started_at": self._info.started_at or now}
+            now = cache.now()
+            self._info = replace(self._info, seen_at=now, started_at=self._info.started_at or now)
             if self._serving:
-                context, shard_consumer, _ = self._serving
-                update |= {"shards": shard_consumer.open_shards, "rows": context.rows}
-                update |= {"weights": context.worker.profile.version} if self._updater else {}
-                failure, context.last_failure = failure or context.last_failure, None
+                context = self._serving.context
+                self._info = replace(self._info, shards=self._serving.shard_consumer.open_shards, rows=context.rows)
+                if self._updater:
+                    self._info = replace(self._info, weights=context.worker.profile.version)
+                failure = failure or context.last_failure
+                context.last_failure = None
             if failure:
-                update["last_failure"] = WorkerFailure(now, failure)
-            self._info = replace(self._info, **update)
-            post_worker(board.redis, self._info)
+                self._info = replace(self._info, last_failure=WorkerFailure(now, failure))
+            post_worker(cache.redis, self._info)
             if changes:
-                board.ring()
+                cache.ring()
 
-    def _note_failure(self, message: str) -> None:
+    def _post_failure(self, message: str) -> None:
         with suppress(RedisError):
-            self._post(message)
+            self._post_info(message)
 
     def _enter_phase(self, name: str) -> None:
-        """The next heartbeat tells it."""
-        with self._posting:
+        """Record the phase of the start-up, for the next heartbeat to post."""
+        with self._info_lock:
             self._info = replace(self._info, phase=name)
 
-    def _lose_rank(self, error: WarmbatchError) -> NoReturn:
-        """It counts as a death, so that a row that kills ranks is found."""
+    def _on_rank_lost(self, error: WarmbatchError) -> NoReturn:
+        """Treat a rank's death as the worker's own, so that a row that kills ranks is found."""
         self._shut_down(safe_message(error), blame_rows=True, status=2 if isinstance(error, Refused) else 1)
 
     def _shut_down(self, failure: str | None = None, *, blame_rows: bool = False, status: int = 1) -> NoReturn:
-        self._shutting_down.acquire()  # Whoever comes second waits for the end.
-        self._shutdown_cause.set_result(cause := failure if blame_rows else None)
+        """Hand back the shards and exit. With `blame_rows`, the failure counts against the rows that were running."""
+        self._shutdown_lock.acquire()  # A second caller waits here until the process ends.
+        cause = failure if blame_rows else None
+        self._shutdown_cause.set_result(cause)
         if failure:
             trouble("worker_failed", f"Error: {failure}", worker=self._info.name)
 
-        def say_so() -> None:
+        def post_final_state() -> None:
             with suppress(RedisError):
-                self._post(failure, state="failed" if failure else "stopped")
+                self._post_info(failure, state="failed" if failure else "stopped")
 
         if self._serving:
-            self._serving[0].worker.stop()
-        within(1.0, say_so)
+            self._serving.context.worker.stop()
+        within(1.0, post_final_state)
         if self._serving:
-            self._serving[1].hand_back(cause, _HAND_BACK_SECONDS)
+            self._serving.shard_consumer.hand_back(cause, _HAND_BACK_SECONDS)
         if self._updater:
             within(1.0, self._updater.close)
         event("worker_stopped", f"Worker {self._info.name} has stopped.", worker=self._info.name)

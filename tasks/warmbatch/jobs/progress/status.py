@@ -7,6 +7,7 @@ from msgspec.structs import asdict, replace
 
 from warmbatch.jobs.progress.reports import WorkerRows
 from warmbatch.jobs.progress.statistics import Statistics
+from warmbatch.jobs.progress.wait_reasons import WaitReason, describe_wait
 from warmbatch.jobs.records import JobEnd, JobRecord, Manifest
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
@@ -26,7 +27,8 @@ class Status(Statistics, frozen=True):
     state: State = "completed"
     error: str | None = None
     paused: bool = False
-    waiting_for: str | None = None
+    waiting_for: str | None = None  # These are the `wait_reasons` in words.
+    wait_reasons: list[WaitReason] = field(default_factory=list)
     shards: Shards = Shards()
     workers: list[WorkerRows] = field(default_factory=list)
     created_at: float = 0.0
@@ -48,6 +50,11 @@ class Status(Statistics, frozen=True):
     def is_final(self) -> bool:
         return self.state in ("completed", "failed", "expired", "cancelled")
 
+    @property
+    def is_blocked(self) -> bool:
+        """Whether the job waits for anything other than its turn on a worker."""
+        return any(reason.kind != "turn" for reason in self.wait_reasons)
+
 
 def unfinished_status(
     job: JobRecord,
@@ -57,7 +64,7 @@ def unfinished_status(
     state: State,
     closing_at: float | None,
     paused: bool,
-    waiting_for: str | None,
+    wait_reasons: list[WaitReason],
     shards: Shards,
 ) -> Status:
     """Return the status of a job that has no final status yet."""
@@ -65,7 +72,8 @@ def unfinished_status(
         **asdict(statistics),
         state=state,
         paused=paused,
-        waiting_for=waiting_for,
+        waiting_for=describe_wait(job, wait_reasons),
+        wait_reasons=wait_reasons,
         shards=shards,
         validated_at=manifest.at,
         closing_at=closing_at,
