@@ -85,6 +85,7 @@ def test_limits_and_what_a_request_may_name(local_fleet, serve, tmp_path):
     local_fleet.ready_worker(model="private")
     assert ads.ended(hidden).errors.data[0].code == "too_many_tasks"
     assert ads.once(first, lambda now: "a worker" in (now.waiting_for or "")).waiting_for.endswith("echo`")
+    assert [reason.detail for reason in ads.client.job(first.id).status().wait_reasons] == [None]
     assert "serve private" in local_fleet.client.job(first.id).status().waiting_for
     ads.openai.batches.cancel(first.id)
     assert ads.once(ads.create(rows_of(plain(10))), lambda now: now.status != "validating").request_counts.total == 10

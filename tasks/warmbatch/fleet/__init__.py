@@ -1,1 +1,1 @@
-"""Spreads jobs over machines. Redis carries hints that can be rebuilt; the store has the truth."""
+"""Spreads jobs over machines. The store has the truth, and Redis only a cache and queues that can be rebuilt."""

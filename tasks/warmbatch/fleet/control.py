@@ -20,7 +20,10 @@ def set_paused(connection: Connection, job: JobRecord, paused: bool) -> None:
     store = connection.store
     if not _is_active(store, job) or flags.VERDICT in flags.of_job(store, job.id):
         raise Refused(f"Job {job.id} has ended; `retry` runs the rows that it lacks.")
-    (flags.put if paused else flags.remove)(store, job.id, flags.PAUSED)
+    if paused:
+        flags.put(store, job.id, flags.PAUSED)
+    else:
+        flags.remove(store, job.id, flags.PAUSED)
     connection.announce(job.id, stop=paused)
     purge_if_deleted(store, job.id)
 
@@ -47,7 +50,7 @@ def delete(connection: Connection, job_id: str, with_retries: bool) -> None:
     for retry in retries:
         delete(connection, retry, with_retries)
     with suppress(CorruptRecord, Refused):
-        if flags.OPEN in flags.of_job(connection.store, job_id):  # It will never end, which is when usage counts.
+        if flags.OPEN in flags.of_job(connection.store, job_id):  # Usage is recorded at the end, which never comes.
             job = read_job(connection.store, job_id)
             note_usage(connection.store, job, read_status(connection.store, connection.board, job))
     delete_job(connection.store, job_id, connection.now())

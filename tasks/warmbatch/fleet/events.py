@@ -18,7 +18,7 @@ def trouble(name: str, message: str, **fields: object) -> None:
 
 
 def raise_if_passing(error: Exception) -> None:
-    """Lets an outage through, also one that was turned into a refusal, for the caller to try again."""
+    """Raise the outage behind an error, even behind a refusal, so that the caller tries again later."""
     cause: BaseException | None = error
     while cause:
         if isinstance(cause, RedisError | Unreachable):
@@ -27,7 +27,7 @@ def raise_if_passing(error: Exception) -> None:
 
 
 class Outage:
-    """Logs a trouble when it begins and when it ends, instead of at every try."""
+    """Logs an outage when it begins and when it ends, instead of at every try."""
 
     def __init__(self, name: str) -> None:
         self._name = name

@@ -8,8 +8,8 @@ from warmbatch.jobs.counters import Counters
 from warmbatch_worker.worker import Worker
 
 
-class Series:
-    """A gauge whose labels come and go. One that goes reads 0."""
+class LabelledGauge:
+    """A gauge whose labels come and go. A label that has gone reads 0."""
 
     def __init__(self, gauge: Gauge) -> None:
         self._gauge = gauge
@@ -29,9 +29,9 @@ class _Metrics:
     def _gauge(self, name: str, meaning: str, *labels: str) -> Gauge:
         return Gauge(f"warmbatch_{name}", meaning, labels, registry=self.registry)
 
-    def _counter(self, name: str, meaning: str, label: str, values: str) -> Counter:
+    def _counter(self, name: str, meaning: str, label: str, values: list[str]) -> Counter:
         counter = Counter(f"warmbatch_{name}", meaning, [label], registry=self.registry)
-        for value in values.split():  # A rate needs the zero before the first event.
+        for value in values:  # A rate needs the zero before the first event.
             counter.labels(value)
         return counter
 
@@ -48,9 +48,13 @@ class WorkerMetrics(_Metrics):
         self.open_samples = self._gauge("open_samples", "Answers that are running or waiting in the engine.")
         self.step = self._gauge("engine_step_seconds", "How long the current step has taken so far.")
         self.memory = self._gauge("device_memory_bytes", "The device's memory in use.")
-        self.shards = self._counter("shards", "Shards, by how they left.", "outcome", "finished handed_back failed")
-        self._rows = self._counter("rows", "Rows stored.", "outcome", "succeeded failed")
-        self._tokens = self._counter("tokens", "Tokens of stored rows.", "kind", "prompt prompt_computed completion")
+        self.shards = self._counter(
+            "shards", "Shards, by how they left.", "outcome", ["finished", "handed_back", "failed"]
+        )
+        self._rows = self._counter("rows", "Rows stored.", "outcome", ["succeeded", "failed"])
+        self._tokens = self._counter(
+            "tokens", "Tokens of stored rows.", "kind", ["prompt", "prompt_computed", "completion"]
+        )
 
     def watch(self, model: str, worker: Worker) -> None:
         profile = worker.profile
@@ -76,15 +80,19 @@ class ControllerMetrics(_Metrics):
         super().__init__()
         self.leading = self._gauge("controller_leading", "1 on the controller that is at work.")
         self.last_pass = self._gauge("controller_last_pass_timestamp_seconds", "When it last went through the jobs.")
-        self.backlog = Series(
+        self.backlog = LabelledGauge(
             self._gauge("unfinished_shards", "Waiting and running shards of jobs that may run.", "model")
         )
-        self.jobs = Series(self._gauge("active_jobs", "Jobs that are not over.", "model"))
-        self.workers = Series(
+        self.jobs = LabelledGauge(self._gauge("active_jobs", "Jobs that are not over.", "model"))
+        self.workers = LabelledGauge(
             self._gauge("workers", "Workers, and those that lately failed or were lost.", "model", "state")
         )
-        self.schedule_failed = Series(self._gauge("schedule_failed", "1 if its last run went wrong.", "schedule"))
-        self.schedule_missed = Series(
+        self.schedule_failed = LabelledGauge(
+            self._gauge("schedule_failed", "1 if its last run went wrong.", "schedule")
+        )
+        self.schedule_missed = LabelledGauge(
             self._gauge("schedule_missed_timestamp_seconds", "When it last missed or skipped a run.", "schedule")
         )
-        self.ended = self._counter("jobs_ended", "Jobs that it ended.", "state", "completed failed expired cancelled")
+        self.ended = self._counter(
+            "jobs_ended", "Jobs that it ended.", "state", ["completed", "failed", "expired", "cancelled"]
+        )

@@ -14,12 +14,12 @@ from warmbatch.fleet.redis.state_cache import StateCache
 from warmbatch.jobs.progress.status import Status
 from warmbatch_worker.errors import Unreachable
 
-_LAST_ASK_SECONDS = 5.0  # What the request that is under way when the time runs out may still take.
+_GRACE_SECONDS = 5.0  # A request that is under way when the time runs out may take this much longer.
 
 
 def wait_for_end(
     job_id: str,
-    ask: Callable[[], Status],
+    read_status: Callable[[], Status],
     board: StateCache | None,
     timeout: float | None,
     on_progress: Callable[[Status], object] | None,
@@ -28,7 +28,7 @@ def wait_for_end(
     deadline = math.inf if timeout is None else began + timeout
     while True:
         asked = time.monotonic()
-        if status := _ask_until(ask, deadline + _LAST_ASK_SECONDS):
+        if status := _read_until(read_status, deadline + _GRACE_SECONDS):
             if on_progress:
                 on_progress(status)
             if status.is_final:
@@ -37,30 +37,32 @@ def wait_for_end(
             state = f"is still {status.state}" if status else "cannot be reached in the store"
             why = f", waiting for {status.waiting_for}" if status and status.waiting_for else ""
             raise WaitTimeout(f"After {timeout:g} s, job {job_id} {state}{why}. It goes on; wait again or cancel it.")
-        # Less often as the job gets older, and as asking gets dearer.
+        # Polls get rarer as the wait goes on, and as reading a status takes longer.
         seconds = max(min(5.0, 0.5 + (now - began) / 5), min(30.0, 2 * (now - asked)))
-        _nap(board, job_id, min(seconds, deadline - now), glance=min(1.0, 0.1 + (now - began) / 600))
+        _sleep(board, job_id, min(seconds, deadline - now), check_seconds=min(1.0, 0.1 + (now - began) / 600))
 
 
-def _nap(board: StateCache | None, job_id: str, seconds: float, glance: float) -> None:
-    """Wakes early when the job's hints go, as they do at its end. A glance at Redis costs far less than a status."""
-    until, was_counted = time.monotonic() + seconds, False
+def _sleep(board: StateCache | None, job_id: str, seconds: float, check_seconds: float) -> None:
+    """Sleep, but wake early if the job's progress leaves Redis, as it does at the end. That check costs little."""
+    until = time.monotonic() + seconds
+    was_cached = False
     with suppress(RedisError):
-        while board and time.monotonic() + glance < until:
-            if not (is_counted := board.has_progress(job_id)) and was_counted:
+        while board and time.monotonic() + check_seconds < until:
+            is_cached = board.has_progress(job_id)
+            if was_cached and not is_cached:
                 return
-            was_counted = is_counted
-            time.sleep(glance)
+            was_cached = is_cached
+            time.sleep(check_seconds)
     time.sleep(max(0.0, until - time.monotonic()))
 
 
-def _ask_until(ask: Callable[[], Status], deadline: float) -> Status | None:
-    """On a thread, because a request rides out an outage for minutes."""
+def _read_until(read_status: Callable[[], Status], deadline: float) -> Status | None:
+    """Return the status, or None if it cannot be had in time. It uses a thread, since retries may take minutes."""
     answer: Future[Status] = Future()
 
     def run() -> None:
         try:
-            answer.set_result(ask())
+            answer.set_result(read_status())
         except BaseException as error:
             answer.set_exception(error)
 

@@ -1,4 +1,4 @@
-"""/healthz, /readyz and /metrics."""
+"""Serves /healthz, /readyz and /metrics for a worker or a controller."""
 
 import socket
 import threading
@@ -10,11 +10,11 @@ from prometheus_client.exposition import choose_encoder
 
 from warmbatch_worker.errors import Refused
 
-Check = Callable[[], str | None]  # Returns what is wrong.
+Check = Callable[[], str | None]  # A check returns what is wrong, or None.
 
 
-def serve_probes(host: str, port: int, health: Check, readiness: Check, metrics: CollectorRegistry) -> None:
-    checks = {"/healthz": health, "/readyz": readiness}
+def serve_probes(host: str, port: int, liveness: Check, readiness: Check, metrics: CollectorRegistry) -> None:
+    checks = {"/healthz": liveness, "/readyz": readiness}
 
     class Handler(BaseHTTPRequestHandler):
         timeout = 10
@@ -38,13 +38,13 @@ def serve_probes(host: str, port: int, health: Check, readiness: Check, metrics:
             self.wfile.write(body)
 
         def log_message(self, *_: object) -> None:
-            """Probes come every few seconds."""
+            """Log nothing, because probes come every few seconds."""
 
     class Server(ThreadingHTTPServer):
         address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
 
         def handle_error(self, *_: object) -> None:
-            """A client has hung up."""
+            """Ignore a client that has hung up."""
 
     try:
         server = Server((host, port), Handler)

@@ -1,4 +1,4 @@
-"""Sums over results."""
+"""The counts of rows and tokens that are kept for a chunk, a shard and a job."""
 
 from dataclasses import dataclass, fields
 
@@ -32,7 +32,8 @@ class Counters:
             self.failed += 1
             return
         self.succeeded += 1
-        self.cut_off += result.cut_off_at is not None
+        if result.cut_off_at is not None:
+            self.cut_off += 1
         self.truncated += result.truncated
         self.prompt_tokens += result.prompt_tokens
         self.prompt_computed += result.prompt_computed

@@ -32,7 +32,7 @@ class _Handler(logging.Handler):
 
 
 class _CeleryHandler(logging.Handler):
-    """Celery quotes whole messages, which may hold prompts. Lost connections are reported by our own events."""
+    """Passes on Celery's exceptions but not its words, which quote whole messages and so may hold prompts."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.exc_info and (error := record.exc_info[1]):
@@ -53,5 +53,6 @@ def log_as_server(style: LogFormat) -> None:
 
 def _route(names: list[str], handler: logging.Handler, level: int = logging.INFO) -> None:
     for logger in map(logging.getLogger, names):
-        logger.handlers, logger.propagate = [handler], False
+        logger.handlers = [handler]
+        logger.propagate = False
         logger.setLevel(level)

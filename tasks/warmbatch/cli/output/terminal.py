@@ -1,4 +1,4 @@
-"""Messages on standard error, and answers on standard output."""
+"""Messages on standard error, and results on standard output."""
 
 import re
 import sys
@@ -14,7 +14,7 @@ _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """Messages quote users' text, which must not be able to steer the terminal."""
+    """Escape control characters. Messages quote users' text, which must not be able to control the terminal."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 

@@ -19,7 +19,7 @@ from warmbatch.fleet.redis.state_cache import StateCache
 from warmbatch.secret_files import SecretFiles
 from warmbatch_worker.errors import Refused, first_line
 
-COST = "controller.kubernetes.io/pod-deletion-cost"  # Among ready pods, the lowest goes first.
+COST = "controller.kubernetes.io/pod-deletion-cost"  # Among ready pods, the one with the lowest cost goes first.
 
 
 class PodDeletionCosts:
@@ -29,35 +29,36 @@ class PodDeletionCosts:
         if not (host and port):
             raise Refused("--service-account is for a pod, and KUBERNETES_SERVICE_HOST is not set; leave it out.")
         self._login = SecretFiles(account, "token", "namespace", "ca.crt")
-        self._server = f"https://{f'[{host}]' if ':' in host else host}:{port}"
-        trust = urllib.request.HTTPSHandler(context=ssl.create_default_context(cadata=self._login.current()[2]))
+        self._server = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
+        _, _, certificate = self._login.current()
+        trust = urllib.request.HTTPSHandler(context=ssl.create_default_context(cadata=certificate))
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), trust)
         self._marked: dict[str, bool] = {}
 
-    def keep_marking(self, board: StateCache, is_leading: Callable[[], bool], seconds: float) -> None:
-        """On a thread of its own, so that a slow API server holds up no job."""
+    def keep_marking(self, board: StateCache, is_leader: Callable[[], bool], seconds: float) -> None:
+        """Annotate the pods every `seconds`. Give it its own thread, so that a slow API server holds up no job."""
         outage = Outage("Kubernetes")
         while True:
             try:
-                if is_leading():
+                if is_leader():
                     self._mark_all(board)
                 else:
                     self._marked.clear()  # The leader changes them meanwhile.
                 outage.end()
             except RedisError:
-                pass  # The passes report it.
+                pass  # The controller's loop reports it.
             except (OSError, HTTPException) as error:
                 outage.note(f"Cannot mark the busy pods: {first_line(error)}; check the service account's role.")
             time.sleep(seconds)
 
     def _mark_all(self, board: StateCache) -> None:
-        # A worker's name is its host's, which is its pod's, and a suffix.
+        # A worker's name is its host name and a suffix, and a pod's host name is the pod's name.
         workers = read_workers(board.redis, board.fleet, board.now())
         pods = {worker.name.rpartition("-")[0]: worker.shards > 0 for worker in workers if worker.state == "ready"}
         self._marked = {pod: is_busy for pod, is_busy in self._marked.items() if pod in pods}
         for pod, is_busy in pods.items():
             if self._marked.get(pod) != is_busy:
-                self._annotate(pod, str(int(is_busy)))
+                self._annotate(pod, "1" if is_busy else "0")
                 self._marked[pod] = is_busy
 
     def _annotate(self, pod: str, cost: str) -> None:

@@ -6,13 +6,19 @@ from warmbatch.fleet.redis import redis_keys
 
 
 def publish_backlog(client: Any, fleet: str, shards_by_model: dict[str, int]) -> None:
-    """A list only grows or shrinks by the difference, so a reader never sees it empty in between."""
-    models = list({*shards_by_model, *(model.decode() for model in client.smembers(redis_keys.backlogs(fleet)))})
-    reading, writing = client.pipeline(), client.pipeline()
+    """Make each model's list as long as its number of shards.
+
+    A list only grows or shrinks by the difference, so a reader never sees it empty in between.
+    """
+    published = {model.decode() for model in client.smembers(redis_keys.backlogs(fleet))}
+    models = list(published | shards_by_model.keys())
+    reading = client.pipeline()
     for model in models:
         reading.llen(redis_keys.backlog(model))
+    writing = client.pipeline()
     for model, length in zip(models, reading.execute(), strict=True):
-        key, wanted = redis_keys.backlog(model), shards_by_model.get(model, 0)
+        key = redis_keys.backlog(model)
+        wanted = shards_by_model.get(model, 0)
         if not wanted:
             writing.delete(key).srem(redis_keys.backlogs(fleet), model)
         elif wanted < length:

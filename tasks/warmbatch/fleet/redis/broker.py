@@ -19,7 +19,7 @@ from warmbatch_worker.errors import Refused, WarmbatchError, first_line
 _PORTS = {"redis": 6379, "rediss": 6379, "sentinel": 26379, "sentinels": 26379}
 _TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 _SENTINEL_OPTIONS = ("master_name", "sentinel_username", "sentinel_password")
-# Without these, a server that vanishes hangs a call, or leaves a waiting worker deaf for hours.
+# Without these, a server that vanishes hangs a call, or leaves an idle worker on a dead connection for hours.
 _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
 _SOCKET = {
     "socket_timeout": 5,
@@ -30,10 +30,11 @@ _SOCKET = {
 
 
 class FileLogin(redis.CredentialProvider):
-    """Asked at each new connection. One that is open stays logged in."""
+    """Reads the password from its file for each new connection. A connection that is open stays logged in."""
 
     def __init__(self, username: str | None, path: Path) -> None:
-        self._username, self._file = username, SecretFiles(path.parent, path.name)
+        self._username = username
+        self._file = SecretFiles(path.parent, path.name)
 
     def get_credentials(self) -> tuple[str] | tuple[str, str]:
         (password,) = self._file.current()
@@ -60,7 +61,7 @@ class Broker:
 
     @classmethod
     def at(cls, url: str) -> "Broker":
-        """No message quotes the address, which may hold a password."""
+        """Parse and check an address. No message quotes it, because it may hold a password."""
         try:
             parts = [urlsplit(part) for part in url.strip().split(";")]
             scheme = parts[0].scheme
@@ -74,7 +75,9 @@ class Broker:
         username = next((unquote(part.username) for part in parts if part.username), None)
         password = next((unquote(part.password) for part in parts if part.password), None)
         options = {name: value for part in parts for name, value in parse_qsl(part.query.replace("+", "%2B"), True)}
-        broker = cls(scheme, servers, database, username, password, options)
+        broker = cls(
+            scheme=scheme, servers=servers, database=database, username=username, password=password, options=options
+        )
         broker._check()
         return broker
 
@@ -82,14 +85,14 @@ class Broker:
         return ";".join(f"{self.scheme}://{_address(*server)}/{self.database}" for server in self.servers)
 
     def client(self) -> redis.Redis:
-        tls = self._tls and self._tls | {"ssl": True}
-        # One more try covers a pooled connection that a restart has closed.
-        settings = {"db": self.database, **_SOCKET, **tls}
+        settings: dict[str, Any] = {"db": self.database, **_SOCKET, **self._tls}
+        if self._tls:
+            settings["ssl"] = True
         if "password_file" in self.options:
             settings["credential_provider"] = self._file_login()
         else:
             settings |= {"username": self.username, "password": self.password}
-        settings["retry"] = Retry(NoBackoff(), 1)
+        settings["retry"] = Retry(NoBackoff(), 1)  # This covers a pooled connection that a restart has closed.
         if not self._has_sentinels:
             return redis.Redis(*self.servers[0], **settings)
         sentinels = Sentinel(self.servers, sentinel_kwargs=self._sentinel_settings, **settings)
@@ -103,7 +106,8 @@ class Broker:
             transport |= {"master_name": self.options["master_name"], "sentinel_kwargs": self._sentinel_settings}
         query = ""
         if "password_file" in self.options:
-            CeleryLogin.source, query = self._file_login(), f"?credential_provider={__name__}.{CeleryLogin.__name__}"
+            CeleryLogin.source = self._file_login()
+            query = f"?credential_provider={__name__}.{CeleryLogin.__name__}"
         return {
             "broker_url": ";".join(f"{scheme}://{login}{_address(*at)}/{self.database}{query}" for at in self.servers),
             "broker_use_ssl": self._tls,
@@ -111,7 +115,7 @@ class Broker:
         }
 
     def explain(self, error: Exception) -> WarmbatchError:
-        """A refusal if waiting would not help."""
+        """Return the error to show for one of Redis's. It is a refusal if waiting would not help."""
         what = f"Cannot use Redis at {self}"
         if isinstance(error, redis.AuthenticationError) or "AuthenticationError" in str(error):
             return Refused(f"{what}: it refused the login; check the user and password in --broker.")
@@ -140,9 +144,16 @@ class Broker:
         return FileLogin(self.username, Path(self.options["password_file"]))
 
     def _check(self) -> None:
-        known = [*(("ssl_cert_reqs", *_TLS_FILES) if self._tls else ()), *(_SENTINEL_OPTIONS * self._has_sentinels)]
-        if self.options.keys() - {"password_file", *known}:
-            allowed = f"only {', '.join([*known, 'password_file'])}" + "; rediss:// is for TLS" * (not self._tls)
+        known: list[str] = []
+        if self._tls:
+            known += ["ssl_cert_reqs", *_TLS_FILES]
+        if self._has_sentinels:
+            known += _SENTINEL_OPTIONS
+        known.append("password_file")
+        if self.options.keys() - known:
+            allowed = f"only {', '.join(known)}"
+            if not self._tls:
+                allowed += "; rediss:// is for TLS"
             raise Refused(f"--broker has an unknown option: {self.scheme}:// takes {allowed}.")
         if self.options.get("ssl_cert_reqs", "required") not in ("required", "CERT_REQUIRED"):
             raise Refused("Certificates are always checked; in --broker, replace ssl_cert_reqs with ssl_ca_certs=FILE.")

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import redis
 
 LEASE_SECONDS = 20.0
-RENEWALS = 5  # In the time that a lease lasts.
+RENEWALS = 5  # A lease is renewed this many times in the time that it lasts.
 PREFIX = "lease:"  # A lease is a field of a hash: "MILLISECOND_OF_EXPIRY TOKEN NOTE".
-KEY_SECONDS = 3600  # A hash that nobody touches goes away.
+KEY_SECONDS = 3600  # A hash that nobody touches for this long expires.
 
-# Returns whether the lease is now ours, whether what was there had expired, and what was there.
+# The script returns whether the lease is now ours, whether the earlier value had expired, and that value.
 _HOLD = """
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
@@ -34,6 +34,8 @@ return redis.call('HDEL', KEYS[1], ARGV[1])
 
 
 class Holder(NamedTuple):
+    """Who holds a lease, or last held it. The note is the holder's message to whoever finds the lease expired."""
+
     until: float
     token: str
     note: bytes
@@ -45,40 +47,49 @@ class Holder(NamedTuple):
 
 
 class Lease:
-    def __init__(self, lease_manager: "LeaseManager", key: str, name: str, note: bytes = b"") -> None:
-        self._lease_manager, self._key, self._field, self.note = lease_manager, key, PREFIX + name, note
+    def __init__(self, manager: "LeaseManager", key: str, name: str, note: bytes = b"") -> None:
+        self._manager = manager
+        self._key = key
+        self._field = PREFIX + name
+        self.note = note
         self._lock = threading.Lock()
         self._released = False
         self.token = secrets.token_hex(8)
         self.is_ours = False
-        self.predecessor: Holder | None = None  # One that let the lease expire.
+        self.predecessor: Holder | None = None  # This earlier holder let the lease expire.
         self.had_gap = False  # It expired, vanished or could not be renewed, so anything may have happened.
         self.was_cut_off = False  # Redis could not be reached.
 
     def hold(self) -> bool:
-        """Take or renew it. A lease that has vanished is taken again, so that a flushed Redis costs no work."""
+        """Take or renew the lease, and return whether it is ours.
+
+        A lease that has vanished is taken again, so that flushing Redis costs no work.
+        """
         with self._lock:
             if self._released:
                 return False
-            arguments = self._field, self.token, int(self._lease_manager.seconds * 1000), self.note, KEY_SECONDS
+            arguments = self._field, self.token, int(self._manager.seconds * 1000), self.note, KEY_SECONDS
             try:
-                granted, expired, old = self._lease_manager.hold_script([self._key], arguments)
+                granted, expired, old = self._manager.hold_script([self._key], arguments)
             except redis.RedisError:
-                self.had_gap = self.was_cut_off = True
+                self.had_gap = True
+                self.was_cut_off = True
                 raise
-            before, self.is_ours = Holder.parse(old), bool(granted)
-            self.had_gap |= bool(expired) or not granted
+            self.is_ours = bool(granted)
+            if expired or not granted:
+                self.had_gap = True
+            before = Holder.parse(old)
             if granted and before.token not in (self.token, "-"):
                 self.predecessor = before
             return self.is_ours
 
     def release(self) -> bool:
-        """Returns whether it was still ours."""
-        self._lease_manager.forget(self)
+        """Give up the lease, and return whether it was still ours."""
+        self._manager.forget(self)
         with self._lock:
             self._released = True
             try:
-                return bool(self._lease_manager.release_script([self._key], [self._field, self.token]))
+                return bool(self._manager.release_script([self._key], [self._field, self.token]))
             except redis.RedisError:
                 self.was_cut_off = True
                 return False
@@ -94,6 +105,7 @@ class LeaseManager:
         self._leases: set[Lease] = set()
 
     def take(self, key: str, name: str, note: bytes = b"") -> Lease | None:
+        """Take a lease and keep it renewed. Return None if someone else holds it."""
         lease = Lease(self, key, name, note)
         if not lease.hold():
             return None
@@ -120,8 +132,9 @@ class LeaseManager:
 
     @contextmanager
     def claiming(self, key: str, name: str) -> Iterator[None]:
-        """Show for a while that someone is at work, whoever else is and whatever becomes of Redis."""
-        lease, over = Lease(self, key, name), threading.Event()
+        """Hold a lease if possible, to show that someone is at work. The work goes on without it, and without Redis."""
+        lease = Lease(self, key, name)
+        over = threading.Event()
 
         def renew() -> None:
             while not over.is_set():

@@ -1,38 +1,38 @@
 """Every key in Redis. Losing any of them costs time and nothing else; docs/internals/fleet.md describes them."""
 
-WORKERS = "warmbatch:workers"  # A hash of each worker's last word, by name.
-SUBMISSIONS = "warmbatch"  # The Celery queue on which other applications submit jobs.
-SUBMISSIONS_UNACKED = "warmbatch:unacked"  # Where Celery keeps those messages until they are stored.
+WORKERS = "warmbatch:workers"  # This hash has each worker's latest heartbeat, by name.
+SUBMISSIONS = "warmbatch"  # Other applications submit jobs on this Celery queue.
+SUBMISSIONS_UNACKED = "warmbatch:unacked"  # Celery keeps those messages here until they are stored.
 
 
 def backlog(model: str) -> str:
-    """A list as long as the model has unfinished shards, for the autoscaler."""
+    """Name the list that has an element for each unfinished shard of the model. The autoscaler counts them."""
     return f"warmbatch:backlog:{model}"
 
 
-# The rest carry their store's id, so that a process with the wrong --store gets no shard and no lead.
+# The other keys carry their store's id, so that a process with the wrong --store gets no shard and never leads.
 
 
 def backlogs(fleet: str) -> str:
-    """The set of models that have a backlog."""
+    """Name the set of models that have a backlog."""
     return f"warmbatch:{fleet}:backlogs"
 
 
 def controller(fleet: str) -> str:
-    """A hash with the leader's lease, and a counter that tells it to look at the store at once."""
+    """Name the hash that has the leader's lease and the count of refresh requests."""
     return f"warmbatch:{fleet}:controller"
 
 
 def wakeup(fleet: str) -> str:
-    """A list of at most one element, which an idle leader waits for."""
+    """Name the list, of at most one element, on which an idle leader waits."""
     return f"warmbatch:{fleet}:nudge"
 
 
 def job(fleet: str, job_id: str) -> str:
-    """A hash with the job's tally, its leases, and the news from shards that are not in the tally yet."""
+    """Name the hash that has the job's progress, its leases, and the shard reports that are not in the progress yet."""
     return f"warmbatch:{fleet}:job:{job_id}"
 
 
 def queue(fleet: str, model: str, variant: str) -> str:
-    """The Celery queue of the workers that serve one model alike."""
+    """Name the Celery queue of one worker group."""
     return f"warmbatch:{fleet}:queue:{model}:{variant}"

@@ -1,4 +1,4 @@
-"""Which workers there are, and which jobs each can take."""
+"""The worker registry: which workers there are, and which jobs each can take."""
 
 from dataclasses import astuple, dataclass, fields
 from typing import Any
@@ -12,8 +12,9 @@ from warmbatch.fleet.redis import redis_keys
 from warmbatch.jobs.records import JobRecord, ModelPin
 from warmbatch.models.published_weights import is_version
 
-_KEPT_SECONDS = 24 * 3600  # A worker that failed or was lost stays listed so long,
-_KEPT_WORKERS = 100  # unless more than these have gone since.
+# A worker that failed or was lost stays listed for a day, unless 100 others have gone since.
+_KEPT_SECONDS = 24 * 3600
+_KEPT_WORKERS = 100
 
 
 class WorkerFailure(Struct, frozen=True):
@@ -22,7 +23,7 @@ class WorkerFailure(Struct, frozen=True):
 
 
 class WorkerInfo(Struct, frozen=True):
-    """Its state is starting, ready, stopped, failed or lost. Times are Redis's."""
+    """What a worker last said of itself. The state is starting, ready, stopped, failed or lost. Times are Redis's."""
 
     name: str
     fleet: str
@@ -42,12 +43,12 @@ class WorkerInfo(Struct, frozen=True):
     shards: int = 0
     rows: int = 0
     last_failure: WorkerFailure | None = None
-    phase: str = ""  # Of its start-up, while it is starting or if it failed there.
-    adapters: tuple[tuple[str, str], ...] = ()  # The name and the version of each that rows may choose.
+    phase: str = ""  # The phase of its start-up, while it is starting or if it failed there.
+    adapters: tuple[tuple[str, str], ...] = ()  # The name and the version of each adapter that rows may choose.
     follows_weights: bool = False
-    weights: str = ""  # Those that it has now, if it follows them; `model_version` is what it started with.
+    weights: str = ""  # The published weights that it has now. `model_version` is what it started with.
     settings: str = ""  # The flags that change its answers.
-    context: int | None = None  # Workers of format 4 and older say neither.
+    context: int | None = None  # Workers of format 4 and older give neither this nor `settings`.
 
     @property
     def is_alive(self) -> bool:
@@ -75,13 +76,13 @@ class Pool:
         return cls(*(getattr(worker, each.name) for each in fields(cls)))
 
     def queue(self, fleet: str) -> str:
-        facts = astuple(self)
-        if self.context is None and not self.settings:  # Older workers know fewer facts, and must find their queue.
-            facts = facts[:-2]
-        return redis_keys.queue(fleet, self.model, xxhash.xxh32_hexdigest(msgspec.json.encode(facts)))
+        identity = astuple(self)
+        if self.context is None and not self.settings:  # Older workers know fewer fields, and must find their queue.
+            identity = identity[:-2]
+        return redis_keys.queue(fleet, self.model, xxhash.xxh32_hexdigest(msgspec.json.encode(identity)))
 
     def mismatch(self, job: JobRecord, pin: ModelPin | None) -> str | None:
-        """Why these workers must leave the job alone."""
+        """Say why these workers cannot run the job, or return None if they can."""
         if job.format > self.format:
             return f"it has format {job.format} and the workers read up to {self.format}"
         needs: dict[str, str | None] = {"model": job.model, "dtype": job.terms.dtype}
@@ -110,7 +111,7 @@ def ready_groups(workers: list[WorkerInfo]) -> set[Pool]:
 
 
 def why_unmatched(job: JobRecord, pin: ModelPin | None, groups: set[Pool]) -> str | None:
-    """None if a worker can take the job, or if its model has no worker at all."""
+    """Say why no worker can run the job. Return None if one can, or if the job's model has no worker at all."""
     reasons = {group.mismatch(job, pin) for group in groups if group.model == job.model}
     return None if None in reasons else min(filter(None, reasons), default=None)
 
@@ -123,7 +124,7 @@ def post_worker(client: Any, worker: WorkerInfo) -> None:
 
 
 def read_workers(client: Any, fleet: str | None, now: float) -> list[WorkerInfo]:
-    """Those of one store, or of all. The living come first, then the last to have gone."""
+    """Return the workers of one fleet, or of all. Live ones come first, and then those that have gone most recently."""
     posted = (msgspec.json.decode(value, type=WorkerInfo) for value in client.hvals(redis_keys.WORKERS))
     workers = [
         replace(worker, state="lost") if worker.is_alive and worker.seen_at + worker.lease_seconds < now else worker
@@ -134,6 +135,12 @@ def read_workers(client: Any, fleet: str | None, now: float) -> list[WorkerInfo]
 
 
 def prune_workers(client: Any, workers: list[WorkerInfo], now: float) -> None:
+    """Remove the workers that have been gone for long. `workers` is in the order that `read_workers` gives."""
     gone = [worker for worker in workers if not worker.is_alive]
-    if old := [w.name for at, w in enumerate(gone) if at >= _KEPT_WORKERS or w.seen_at + _KEPT_SECONDS < now]:
+    old = [
+        worker.name
+        for position, worker in enumerate(gone)
+        if position >= _KEPT_WORKERS or worker.seen_at + _KEPT_SECONDS < now
+    ]
+    if old:
         client.hdel(redis_keys.WORKERS, *old)

@@ -30,14 +30,17 @@ from warmbatch_worker.loading.source import Models
 
 
 class _Stopping(Exception):
-    pass
+    """The worker began to stop while it waited to take new weights."""
 
 
 class ShardConsumer:
     def __init__(
         self, context: WorkerContext, lease_manager: LeaseManager, group: Pool, updater: WeightUpdater | None = None
     ) -> None:
-        self._context, self._lease_manager, self._group, self._updater = context, lease_manager, group, updater
+        self._context = context
+        self._lease_manager = lease_manager
+        self._group = group
+        self._updater = updater
         self._open_shards = OpenShards[ShardTask](context.worker)
         self._join = lru_cache(64)(self._join_job)
 
@@ -46,15 +49,16 @@ class ShardConsumer:
         return len(self._open_shards.tasks)
 
     def take(self, _task_id: str, job_id: str, shard: int) -> None:
-        """A message is only a hint. One that is dropped comes again for as long as its shard needs a worker."""
-        context, lease = self._context, None
+        """Handle one message. Dropping it is safe, because it comes again for as long as its shard needs a worker."""
+        context = self._context
+        lease = None
         try:
             check_job_id(job_id)
             if not context.worker.is_stopping:
                 note = msgspec.json.encode(Attempt(context.identity.worker))
                 lease = self._lease_manager.take(context.board.job_key(job_id), f"{shard:d}", note)
             if lease and self._begin(job_id, shard, lease):
-                lease = None
+                lease = None  # The shard's task releases it.
         except UnusableWeights as error:  # Another worker could load them, so the fault is this one's.
             back_off(context, job_id, str(error))
         except _Stopping:
@@ -72,23 +76,25 @@ class ShardConsumer:
         self._wait_for_room()
 
     def hand_back(self, cause: str | None, seconds: float) -> None:
-        """Call it after stopping the worker. Shards store what has finished, if they can in that time."""
+        """Give the shards `seconds` to store their finished rows, and release them. Stop the worker first."""
         self._open_shards.wait_until_idle(seconds)
         within(1.0, *(partial(task.close, cause) for task in self._open_shards.tasks))
-        within(1.0, self._lease_manager.release_all)  # Such as that of a shard that had not begun.
+        within(1.0, self._lease_manager.release_all)  # A shard that had not begun may have a lease too.
 
     def _begin(self, job_id: str, shard: int, lease: Lease) -> bool:
+        """Start the shard on a thread, and return whether it has started."""
         store = self._context.store
         if not flags.may_run(flags.of_job(store, job_id)):
             return False
         job = self._join(job_id)
         self._take_weights(job.record, job.pin)
-        if dead := lease.predecessor:
-            record_attempt(store, job_id, shard, dead.token, msgspec.json.decode(dead.note, type=Attempt))
+        if previous := lease.predecessor:
+            record_attempt(store, job_id, shard, previous.token, msgspec.json.decode(previous.note, type=Attempt))
         task = ShardTask(self._context, job, shard, lease)
         return self._open_shards.start(task, read_attempts(store, job_id, shard))
 
     def _join_job(self, job_id: str) -> PinnedJob:
+        """Read the job, check that this worker matches it, and pin it to this worker's model if it has no pin."""
         context = self._context
         job = read_job(context.store, job_id)
         pin = read_pin(context.store, job)
@@ -101,7 +107,7 @@ class ShardConsumer:
         return PinnedJob(job, manifest, pin)
 
     def _take_weights(self, job: JobRecord, pin: ModelPin | None) -> None:
-        """Those that the job began with, or else asks for, or else the newest."""
+        """Load the weights that the job began with, or else those that it asks for, or else the newest."""
         if (updater := self._updater) is None:
             return
         if not pin and not job.terms.revision:
@@ -128,4 +134,4 @@ class ShardConsumer:
         self._open_shards.wait_for_room()
         time.sleep(max(0.0, self._context.back_off_until - time.monotonic()))
         if self._context.worker.is_stopping:
-            threading.Event().wait()  # Until the process ends, so that it takes no other message.
+            threading.Event().wait()  # This blocks until the process ends, so that it takes no other message.

@@ -35,7 +35,7 @@ class WorkerContext(RunnerContext):
     board: StateCache
     metrics: WorkerMetrics
     rows: int = 0
-    last_failure: str | None = None  # Until the next heartbeat passes it on.
+    last_failure: str | None = None  # It stays here until the next heartbeat posts it.
     back_off_until: float = 0.0
 
 
@@ -84,7 +84,8 @@ class ShardTask:
             self._context.board.wake_controller()
         self._context.metrics.shards.labels(outcome).inc()
         message = f"Job {self._job_id}, shard {self._shard}: {outcome.replace('_', ' ')}. {cause or ''}".rstrip()
-        (trouble if cause else event)(f"shard_{outcome}", message, **self._log_fields)
+        log = trouble if cause else event
+        log(f"shard_{outcome}", message, **self._log_fields)
         with suppress(StoreError):
             self._excuse_if_cut_off()
             purge_if_deleted(self._store, self._job_id)
@@ -121,6 +122,7 @@ class ShardTask:
             self._context.board.post_report(self._job_id, self._shard, report)
 
     def _excuse_if_cut_off(self) -> None:
+        """Record that the lease may expire for lack of Redis, so that nobody takes that for a crash."""
         if self._lease.was_cut_off and not self._is_excused:
             self._is_excused = True
             self._record(Attempt(self._context.identity.worker, "Redis could not be reached", excused=True))
@@ -147,6 +149,7 @@ def fail_job(context: WorkerContext, job_id: str, cause: str) -> None:
 
 
 def back_off(context: WorkerContext, job_id: str, cause: str) -> None:
+    """Report the error, and take no shard for a few seconds, so that another worker may try."""
     context.last_failure = cause
     with suppress(RedisError):
         context.board.post_error(job_id, cause)

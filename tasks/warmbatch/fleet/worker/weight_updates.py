@@ -17,7 +17,7 @@ from warmbatch_worker.errors import CorruptRecord, Refused, StoreError
 from warmbatch_worker.loading.source import MODEL, SKELETON, Models, ModelSource
 from warmbatch_worker.worker import Worker
 
-_LOOK_SECONDS = 1.0
+_POLL_SECONDS = 1.0
 
 Swap = Callable[[Models], None]
 
@@ -28,9 +28,12 @@ class UnusableWeights(Refused):
 
 class WeightUpdater:
     def __init__(self, store: Store, model: str, base: Models, worker: Worker, scratch_dir: str | None) -> None:
-        self._store, self._model, self._base, self._worker = store, model, base, worker
+        self._store = store
+        self._model = model
+        self._base = base
+        self._worker = worker
         self._scratch = tempfile.TemporaryDirectory(prefix="warmbatch-weights-", dir=scratch_dir)
-        self._folder: Path | None = None  # Of the weights in use, which may be mapped from it.
+        self._folder: Path | None = None  # It holds the weights in use, which may be mapped from it.
         self._refused: set[str] = set()
         self._version = None if base.main.kind == SKELETON else base.main.version
         self.on_failure: Callable[[str], None] = lambda _: None
@@ -40,7 +43,7 @@ class WeightUpdater:
         return self._base.main.version
 
     def wait_for_weights(self) -> None:
-        """Before the worker serves, on its own thread."""
+        """Block until the worker has weights. Call it on the engine's thread, before the worker serves."""
         outage = Outage("The store")
         while True:
             try:
@@ -49,10 +52,10 @@ class WeightUpdater:
                 outage.end()
             except StoreError as error:
                 outage.note(str(error))
-            time.sleep(_LOOK_SECONDS)
+            time.sleep(_POLL_SECONDS)
 
     def take_newest(self, swap: Swap) -> bool:
-        """The newest that load. Returns whether the worker has any."""
+        """Take the newest weights that load, and return whether the worker now has any."""
         for version in self._newest_first():
             try:
                 self.take(version, swap)
@@ -65,18 +68,20 @@ class WeightUpdater:
         if version == self._version:
             return
         folder = Path(tempfile.mkdtemp(dir=self._scratch.name))
-        spare: Path | None = folder
+        unused: Path | None = folder
         try:
             swap(self._base._replace(main=self._source(version, folder)))
-            self._version, self._folder, spare = version, folder, self._folder
+            unused = self._folder
+            self._folder = folder
+            self._version = version
         except (Refused, CorruptRecord, OSError) as error:
             message = f"Cannot take the weights {version}: {error}"
             trouble("weights_refused", message, version=version)
             self.on_failure(message)
             raise UnusableWeights(message) from error
         finally:
-            if spare:
-                shutil.rmtree(spare, ignore_errors=True)
+            if unused:
+                shutil.rmtree(unused, ignore_errors=True)
         event("weights_taken", f"Serving {self._model} with the weights {version}.", version=version)
 
     def close(self) -> None:

@@ -1,6 +1,6 @@
 """Sums over results, with the failures grouped by cause."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from warmbatch.formats.row import Row
 from warmbatch.jobs.counters import Counters
@@ -16,30 +16,34 @@ class FailureCause:
     code: str
     param: str | None
     rows: int
-    line: int | None  # None for the rows that never ran.
+    line: int | None  # It is None for rows that never ran.
     message: str
 
 
 @dataclass
 class ResultSummary:
+    """The counters of some results, and the causes of the failures among them."""
+
     totals: Counters = field(default_factory=Counters)
     causes: list[FailureCause] = field(default_factory=list)
 
     def count(self, row: Row, result: RequestResult) -> None:
         self.totals.count(result)
         if isinstance(result, Failure):
-            self._note(FailureCause(result.code, result.param, 1, row.line, result.message))
+            self._add_cause(
+                FailureCause(code=result.code, param=result.param, rows=1, line=row.line, message=result.message)
+            )
 
     def merge(self, other: "ResultSummary") -> None:
         self.totals += other.totals
         for cause in other.causes:
-            self._note(cause)
+            self._add_cause(cause)
 
-    def _note(self, new: FailureCause) -> None:
-        for at, old in enumerate(self.causes):
+    def _add_cause(self, new: FailureCause) -> None:
+        for index, old in enumerate(self.causes):
             if (old.code, old.param) == (new.code, new.param):
                 first = min(old, new, key=lambda cause: cause.line or 0)
-                self.causes[at] = FailureCause(old.code, old.param, old.rows + new.rows, first.line, first.message)
+                self.causes[index] = replace(first, rows=old.rows + new.rows)
                 return
         if len(self.causes) < _MOST_CAUSES or new.line is None:
             self.causes.append(new)
