@@ -8,13 +8,14 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from job_layer import InstantModel
-from warmbatch.jobs.progress.survey import end_if_complete
+from warmbatch.jobs.finalize import finalize
 from warmbatch.jobs.records import Manifest, read_job
 from warmbatch.local.executor import run_shards
 from warmbatch.local.servers import free_port, start_redis
@@ -39,7 +40,7 @@ def answer(folder: Path) -> None:
     manifest = records.require(store, keys.manifest(job.id), Manifest)
     worker = Worker(model, model, WorkerProfile("fake", "1", "fake", "none", "none", {}), lambda: Memory(0, 0, 0, 0))
     run_shards(store, job, manifest, list(range(len(manifest.shard_rows))), worker, lambda _: None)
-    assert end_if_complete(store, job, manifest)
+    assert finalize(store, job, time.time())
 
 
 def cost(*arguments: object) -> tuple[float, float]:

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,11 +15,12 @@ from support.fake_worker import fake_worker
 from warmbatch.formats.openai.reader import read_rows
 from warmbatch.formats.text_files import open_lines
 from warmbatch.jobs.chunks import ChunkLog, read_results
-from warmbatch.jobs.create.resume import Intent, find_or_create_job
+from warmbatch.jobs.create.new_job import new_job
+from warmbatch.jobs.create.resume import find_or_create_job
+from warmbatch.jobs.finalize import finalize
 from warmbatch.jobs.formats.registry import format_of_job
 from warmbatch.jobs.progress.job_progress import JobProgress
-from warmbatch.jobs.progress.survey import end_if_complete
-from warmbatch.jobs.records import FORMAT, TokenLimits, read_job
+from warmbatch.jobs.records import FORMAT, read_job
 from warmbatch.jobs.shards import read_shard, shard_rows_by_text
 from warmbatch.local.executor import run_shards
 from warmbatch.storage import keys
@@ -28,7 +30,6 @@ from warmbatch_worker.errors import Refused, StoreError
 from warmbatch_worker.result import Failure
 
 PROMPTS = [f"{at % 4} says {at}" if at % 4 else "one prompt for five rows" for at in range(20)]
-INTENT = Intent("batch", "digest", "out", "echo", "1", "float32", 0, 6, TokenLimits())
 
 
 class FailingStore(DirectoryStore):
@@ -46,9 +47,14 @@ class FailingStore(DirectoryStore):
         return created
 
 
+def the_job(store):
+    job = new_job(now=time.time(), input_name="batch", model="echo", model_version="1", shard_rows=6)
+    return find_or_create_job(store, job, "fingerprint", "out")
+
+
 def prepare(store, folder):
     batch = write_batch(folder / "batch", [completion(text, max_tokens=1 + at) for at, text in enumerate(PROMPTS)])
-    job = find_or_create_job(store, INTENT)
+    job = the_job(store)
     with open_lines(LocalFile(batch)) as file:
         return job, shard_rows_by_text(store, job, read_rows(file, 0, None))
 
@@ -67,7 +73,7 @@ def work(store, job, manifest, worker=None):
 
 
 def assert_each_row_once(store, job, manifest, path):
-    assert end_if_complete(store, job, manifest)
+    assert finalize(store, job, time.time())
     totals = format_of_job(job).export(store, job, str(path)).totals
     rows = [(row["custom_id"], row["response"]["body"]["choices"][0]["text"]) for row in read_lines(path)]
     assert rows == [(f"row-{at}", prompt) for at, prompt in enumerate(PROMPTS)]
@@ -102,7 +108,7 @@ def test_stopping_stores_all_that_finished_and_only_the_rest_runs_again(tmp_path
     worker = fake_worker(stop_once_a_row_finishes)
     stored = work(store, job, manifest, worker)
     assert 0 < stored == sum(sample.finished for sample in started) < len(PROMPTS)
-    assert end_if_complete(store, job, manifest) is None
+    assert finalize(store, job, time.time()) is None
 
     started.clear()
     work(store, job, manifest, fake_worker(lambda engine: started.update(engine.running)))
@@ -127,7 +133,7 @@ def test_workers_on_the_same_shards_store_each_row_once(tmp_path, output):
 def test_commands_that_start_together_join_one_job(tmp_path):
     store = DirectoryStore(tmp_path)
     with ThreadPoolExecutor(6) as pool:
-        assert len({job.id for job in pool.map(lambda _: find_or_create_job(store, INTENT), range(6))}) == 1
+        assert len({job.id for job in pool.map(lambda _: the_job(store), range(6))}) == 1
 
 
 @given(writes=st.lists(st.tuples(st.integers(0, 2), st.sets(st.integers(0, 9))), max_size=8))
@@ -155,7 +161,7 @@ def test_rows_with_one_prefix_are_neighbours_across_shards(tmp_path):
 def test_heavy_rows_make_smaller_shards(tmp_path, row):
     store = DirectoryStore(tmp_path / "store")
     with open_lines(LocalFile(write_batch(tmp_path / "batch", [row] * 5))) as file:
-        assert shard_rows_by_text(store, find_or_create_job(store, INTENT), read_rows(file, 0, None)).shard_rows == [
+        assert shard_rows_by_text(store, the_job(store), read_rows(file, 0, None)).shard_rows == [
             2,
             2,
             1,
@@ -174,7 +180,7 @@ def test_a_damaged_chunk_is_named(tmp_path, output):
     store = DirectoryStore(tmp_path / "store")
     job, manifest = prepare(store, tmp_path)
     work(store, job, manifest)
-    end_if_complete(store, job, manifest)
+    finalize(store, job, time.time())
     chunk = store.root / keys.chunk(job.id, 1, 0)
     chunk.write_bytes(chunk.read_bytes()[:-9])
     with pytest.raises(StoreError, match=keys.chunk(job.id, 1, 0)):

@@ -7,7 +7,7 @@ from msgspec.structs import replace as replace_record
 
 from support.workers import worker_for
 from warmbatch.fleet.redis.registry import Pool
-from warmbatch.jobs.create.retry import child_of
+from warmbatch.jobs.create.retry import new_retry
 from warmbatch.jobs.records import FORMAT, JobRecord, ModelPin, TokenLimits
 from warmbatch.jobs.runner.pinning import adopt_pin, pin_job, read_pin
 from warmbatch.storage import keys, records
@@ -111,7 +111,7 @@ def test_real_workers_report_their_settings_and_context(model_folder):
 def test_a_retry_may_have_another_context_but_only_one(store, job):
     longer = replace(PROFILE, context=1024)
     assert_kept_apart(store, job, PROFILE, longer, "--max-model-len 512")
-    retry = child_of(store, job, "failed", TokenLimits(), now=2)
+    retry = new_retry(store, job, "failed", TokenLimits(), now=2)
     with pytest.raises(Refused, match="--static-shapes"):
         pin_job(store, retry, replace(PROFILE, settings="--static-shapes"))
     assert_kept_apart(store, retry, longer, PROFILE, "--max-model-len 1024")

@@ -17,9 +17,9 @@ from support.batches import drop_last_line, read_lines
 from support.fleet import Fleet, gated
 from warmbatch import Client, Refused
 from warmbatch.formats.text_files import open_lines
-from warmbatch.jobs.create.resume import Intent, find_or_create_job
+from warmbatch.jobs.create.new_job import new_job
+from warmbatch.jobs.create.resume import find_or_create_job, job_fingerprint
 from warmbatch.jobs.formats.registry import format_of_job
-from warmbatch.jobs.records import TokenLimits
 from warmbatch.models.published_weights import published
 from warmbatch.storage import keys
 from warmbatch.storage.archives import restore_files
@@ -36,8 +36,10 @@ def test_a_retried_job_is_found_again_and_exports_as_it_did(version, tmp_path, o
     pins = (read_lines(path)[0] for path in store.root.glob("jobs/*/pin.json"))
     model_version = next(pin["model_version"] for pin in pins if pin["engine"] == "planned")
     with open_lines(LocalFile(folder / "batch.jsonl")) as file:
-        intent = Intent(file.name, file.digest(), "out", "model", model_version, "float32", 0, 1000, TokenLimits())
-    job = find_or_create_job(store, intent)
+        new = new_job(
+            now=0, input_name=file.name, model="model", model_version=model_version, input_digest=file.digest()
+        )
+    job = find_or_create_job(store, new, job_fingerprint(new, dtype="float32"), "out")
     format_of_job(job).export(store, job, str(output))
     assert job.retry == "length"
     assert read_lines(output) == read_lines(folder / "out.jsonl")

@@ -8,11 +8,11 @@ from support.batches import completion, line
 from support.encoders import save_plain_encoder
 from support.workers import worker_for
 from warmbatch.fleet.options import SubmitOptions
-from warmbatch.fleet.submission import new_job
+from warmbatch.fleet.submission import submitted_job
 from warmbatch.jobs.create.inputs import open_input, shard_input
+from warmbatch.jobs.finalize import finalize
 from warmbatch.jobs.options import check_options
 from warmbatch.jobs.progress.job_progress import JobProgress
-from warmbatch.jobs.progress.survey import end_if_complete
 from warmbatch.jobs.records import write_job
 from warmbatch.local.executor import run_shards
 from warmbatch.storage.files.local import LocalFile
@@ -32,14 +32,23 @@ def stored_job(store, team, text, **options):
     (path := store.root.with_name("input")).write_text(text)
     options = check_options(SubmitOptions, {"team": team, **options})
     with open_input(LocalFile(path), options, "model") as source:
-        write_job(store, job := new_job(options, time.time(), "input", "model", question=source.question))
+        job = submitted_job(
+            options,
+            now=time.time(),
+            input_name="input",
+            model="model",
+            input_digest=source.digest,
+            prompt_spec=source.prompt_spec,
+            endpoint=source.endpoint,
+        )
+        write_job(store, job)
         return job, shard_input(store, job, source)
 
 
 def computed_tokens(store, worker, job, manifest):
     worker.restart()
     run_shards(store, job, manifest, [0], worker, lambda _: None)
-    assert end_if_complete(store, job, manifest)
+    assert finalize(store, job, time.time())
     return JobProgress.from_store(store, job.id, manifest).totals.prompt_computed
 
 

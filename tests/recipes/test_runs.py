@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from support.scribe import TOKENS
 from warmbatch import Client, WarmbatchError
-from warmbatch.cli.recipe_workers import RecipeWorkers
+from warmbatch.local.recipe_workers import RecipeWorkers
 from warmbatch.recipes.definition.pipeline import build_pipeline
 from warmbatch.recipes.definition.quota import Quota
 from warmbatch.recipes.runs import source
@@ -246,7 +246,7 @@ def test_a_stopped_run_outlives_its_deleted_job_but_not_another_run(kitchen, mon
         raise WarmbatchError("The power failed.")
 
     with monkeypatch.context() as patch:
-        patch.setattr(RecipeWorkers, "finish", stop)
+        patch.setattr(RecipeWorkers, "run", stop)
         assert [kitchen.run(recipe, "--seed", seed).status for seed in (1, 2)] == [1, 1]
     client, store = Client(kitchen.store), DirectoryStore(kitchen.store)
     for status in list(client.jobs()):

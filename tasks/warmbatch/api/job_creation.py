@@ -13,7 +13,7 @@ from redis import RedisError
 from warmbatch.api.context import RequestContext
 from warmbatch.api.errors import ApiError
 from warmbatch.fleet.options import RetryOptions, SubmitOptions
-from warmbatch.fleet.submission import new_job, submit_retry
+from warmbatch.fleet.submission import submit_retry, submitted_job
 from warmbatch.formats.openai.reader import Expectations, sniff
 from warmbatch.formats.text_files import open_lines
 from warmbatch.jobs.create.idempotency import IdempotencyKey, is_held, open_job
@@ -78,18 +78,16 @@ def admit(
     rows = _least_rows(files[0], options) if job_format.lines_are_requests else 0
     with caller.connection.submitting() as (store, board):
         content = [[file.name.rpartition("/")[0], *(part.digest for part in file.parts)] for file in files]
-        new = new_job(
+        new = submitted_job(
             options,
-            board.now(),
-            files[0].name,
-            model,
+            now=board.now(),
+            input_name=files[0].name,
+            model=model,
             input_digest=digest_of([content, asked, endpoint]),
-            question=question,
+            prompt_spec=question,
             endpoint=endpoint or named.url or job_format.endpoint_for(options),
-            input_file=files[0].id,
-            output_seconds=output_seconds,
-            window=window,
         )
+        new = replace(new, input_file=files[0].id, output_seconds=output_seconds, window=window)
         if not is_held(store, claim, caller.team.name):
             _check_room(caller, rows)
         job = open_job(store, new, claim)

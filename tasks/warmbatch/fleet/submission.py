@@ -2,24 +2,26 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 from redis import RedisError
 
 from warmbatch.fleet.options import RetryOptions, SubmitOptions
 from warmbatch.fleet.redis.leases import LEASE_SECONDS, LeaseManager
 from warmbatch.fleet.redis.state_cache import CUTTING, StateCache
+from warmbatch.formats.table.prompt_spec import PromptSpec
 from warmbatch.jobs.create.given_rows import Rows, RowsFile
 from warmbatch.jobs.create.idempotency import IdempotencyKey, confirm_job, open_job
 from warmbatch.jobs.create.inputs import open_input, shard_input
-from warmbatch.jobs.create.retry import child_of, shard_retry
+from warmbatch.jobs.create.new_job import new_job
+from warmbatch.jobs.create.retry import new_retry, retry_limits, shard_retry
 from warmbatch.jobs.create.reuse import reusable_pin
 from warmbatch.jobs.deletion import purge
 from warmbatch.jobs.formats.base import JobFormat
 from warmbatch.jobs.formats.registry import format_for_options, format_of_job
 from warmbatch.jobs.progress.status import final_status
-from warmbatch.jobs.records import FORMAT, JobRecord, Manifest, StoredOptions, TokenLimits, read_job
+from warmbatch.jobs.records import JobRecord, Manifest, StoredOptions, TokenLimits
 from warmbatch.jobs.results.merged import RetryChain
 from warmbatch.notes import collecting_notes
 from warmbatch.storage import keys, records
@@ -27,6 +29,7 @@ from warmbatch.storage.addresses import is_remote
 from warmbatch.storage.overwrites import Named, check_overwrites
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused, store_errors_refused
+from warmbatch_worker.options import option_name
 
 
 def submit(store: Store, board: StateCache, input: str | Rows, options: SubmitOptions) -> JobRecord:
@@ -36,62 +39,85 @@ def submit(store: Store, board: StateCache, input: str | Rows, options: SubmitOp
         if options.reuse:
             wanted = {"model": source.model, "dtype": options.dtype, "revision": options.revision}
             reusable_pin(store, options.reuse, options.team, **wanted)
-        facts = {"input_digest": source.digest, "question": source.prompt_spec, "endpoint": source.endpoint}
-        job = new_job(options, board.now(), source.name, source.model, **facts)
-        claim = IdempotencyKey(options.idempotency_key) if options.idempotency_key else None
-        return _store(store, board, job, claim, lambda job: shard_input(store, job, source))
+        job = submitted_job(
+            options,
+            now=board.now(),
+            input_name=source.name,
+            model=source.model,
+            input_digest=source.digest,
+            prompt_spec=source.prompt_spec,
+            endpoint=source.endpoint,
+        )
+        key = IdempotencyKey(options.idempotency_key) if options.idempotency_key else None
+        return _store(store, board, job, key, lambda job: shard_input(store, job, source))
 
 
-def new_job(options: SubmitOptions, now: float, input_name: str, model: str, **facts: Any) -> JobRecord:
-    return JobRecord(
-        format=FORMAT,
-        id=records.new_id(now),
-        created_at=now,
+def submitted_job(
+    options: SubmitOptions,
+    *,
+    now: float,
+    input_name: str,
+    model: str,
+    input_digest: str,
+    prompt_spec: PromptSpec | None,
+    endpoint: str,
+) -> JobRecord:
+    """Return the record of a new job that keeps those of the options which the fleet needs later."""
+    return new_job(
+        now=now,
         input_name=input_name,
         model=model,
-        model_version="",
         seed=options.seed,
         shard_rows=options.shard_rows,
         limits=TokenLimits(options.max_tokens),
-        terms=StoredOptions(**{name: getattr(options, name) for name in StoredOptions.__struct_fields__}),
-        **facts,
+        options=msgspec.convert(options, StoredOptions, from_attributes=True),
+        input_digest=input_digest,
+        prompt_spec=prompt_spec,
+        endpoint=endpoint,
     )
 
 
 def submit_retry(
-    store: Store, board: StateCache, parent: JobRecord, options: RetryOptions, claim: IdempotencyKey | None = None
+    store: Store, board: StateCache, parent: JobRecord, options: RetryOptions, key: IdempotencyKey | None = None
 ) -> JobRecord:
     if not (status := final_status(store, parent)):
         raise Refused(f"Job {parent.id} is not over; wait for it or cancel it, then retry.")
     if options.cut_off and not options.max_tokens:
-        raise Refused("Rows that were cut off need a new limit; add --max-tokens.")
+        raise Refused(f"Rows that were cut off need a new limit; add {option_name('max_tokens')}.")
     if options.max_tokens and not options.cut_off and not status.rows.failed:
-        raise Refused(f"No row of job {parent.id} failed; to give those that were cut off more tokens, add --cut-off.")
+        raise Refused(
+            f"No row of job {parent.id} failed; to give those that were cut off more tokens, "
+            f"add {option_name('cut_off')}."
+        )
     RetryChain(store, parent)  # Refuses a job without rows.
-    changes = {name: getattr(options, name) for name in ("priority", "deadline", "output")}
     terms = replace(
-        parent.terms, max_failed=None, token_budget=None, **{k: v for k, v in changes.items() if v is not None}
+        parent.terms,
+        max_failed=None,
+        token_budget=None,
+        priority=parent.terms.priority if options.priority is None else options.priority,
+        deadline=options.deadline or parent.terms.deadline,
+        output=options.output or parent.terms.output,
     )
     check_fleet_output(store, terms.output, parent.input_name, format_of_job(parent))
-    limits = TokenLimits(options.max_tokens or read_job(store, parent.root_id).limits.max_tokens)
-    job = child_of(store, parent, "length" if options.cut_off else "failed", limits, board.now())
+    limits = retry_limits(store, parent, TokenLimits(options.max_tokens))
+    job = new_retry(store, parent, "length" if options.cut_off else "failed", limits, board.now())
     job = replace(job, terms=terms, window="" if options.deadline else job.window)
-    return _store(store, board, job, claim, lambda job: shard_retry(store, job))
+    return _store(store, board, job, key, lambda job: shard_retry(store, job))
 
 
 def _store(
     store: Store,
     board: StateCache,
     new: JobRecord,
-    claim: IdempotencyKey | None,
-    cut_rows: Callable[[JobRecord], Manifest],
+    key: IdempotencyKey | None,
+    write_shards: Callable[[JobRecord], Manifest],
 ) -> JobRecord:
     with store_errors_refused():
-        job = open_job(store, new, claim)
+        job = open_job(store, new, key)
     if not records.exists(store, keys.manifest(job.id)):
         with LeaseManager(board.redis, LEASE_SECONDS).claiming(board.job_key(job.id), CUTTING):
             try:
-                cut_rows(job)
+                write_shards(job)
             except Refused:
                 purge(store, job.id)
                 raise
@@ -107,5 +133,5 @@ def check_fleet_output(store: Store, output: str | None, input: str | Rows, job_
     if not is_remote(output):
         raise Refused(f"The fleet cannot write {output} on this machine; give an s3:// address, or fetch the results.")
     reads = [Named("the input", input)] if isinstance(input, str) and is_remote(input) else []
-    check_overwrites([Named("--output", output)], reads, str(store))
+    check_overwrites([Named(option_name("output"), output)], reads, str(store))
     job_format.check_output(output)

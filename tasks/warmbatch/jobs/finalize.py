@@ -1,4 +1,4 @@
-"""Takes a submitted job from its last chunk, or a verdict, to its final status. Each step may be repeated."""
+"""The last part of a job's life: its end, its outputs and its final status. Each step may be repeated."""
 
 import time
 from collections import Counter
@@ -15,7 +15,7 @@ from warmbatch.jobs.formats.batch_files import file_results
 from warmbatch.jobs.formats.registry import format_of_job
 from warmbatch.jobs.progress.job_progress import JobProgress
 from warmbatch.jobs.progress.reports import ShardReport, read_report, rows_by_worker
-from warmbatch.jobs.progress.statistics import fleet_statistics
+from warmbatch.jobs.progress.statistics import RunMeasurements, build_statistics, fleet_statistics
 from warmbatch.jobs.progress.status import Shards, Status, ended_status, final_status
 from warmbatch.jobs.progress.summary import FailureCause, ResultSummary
 from warmbatch.jobs.records import JobEnd, JobRecord, Manifest
@@ -25,11 +25,18 @@ from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import CorruptRecord, Refused, Unreachable, WarmbatchError
 
+_SHARDS_AT_ONCE = 8
 
-def finalize(store: Store, job: JobRecord, now: float) -> Status | None:
-    """None if the job has rows left and no verdict, or is deleted."""
-    began, status = time.monotonic(), final_status(store, job)
-    if status is None and (status := _conclude(store, job, now)):
+
+def finalize(store: Store, job: JobRecord, now: float, local_run: RunMeasurements | None = None) -> Status | None:
+    """End a job that has all its rows or a stop reason, and return its final status.
+
+    Return None if the job has to go on, or is deleted. A local run passes what it measured. It gets any error raised,
+    because its user can mend the cause and run it again. On the fleet, an error that will not pass fails the job.
+    """
+    began = time.monotonic()
+    status = final_status(store, job)
+    if status is None and (status := _conclude(store, job, now, local_run)):
         status = replace(status, closed_at=now + time.monotonic() - began)
         store.create(keys.statistics(job.id), [status.to_json()])
     if purge_if_deleted(store, job.id) or status is None:
@@ -37,20 +44,52 @@ def finalize(store: Store, job: JobRecord, now: float) -> Status | None:
     note_usage(store, job, status)
     if job.terms.retention:
         store.create(keys.due((status.ended_at or now) + job.terms.retention, job.id), [])
-    flags.remove(store, job.id, flags.OPEN)  # First: open and without its verdict, it would run again.
+    flags.remove(store, job.id, flags.OPEN)  # First: open and without its stop reason, it would run again.
     store.delete_all(keys.marks(job.id))
     return status
 
 
-def _conclude(store: Store, job: JobRecord, now: float) -> Status | None:
+def _conclude(store: Store, job: JobRecord, now: float, local_run: RunMeasurements | None) -> Status | None:
     try:
-        if (end := records.read(store, keys.end(job.id), JobEnd) or _end(store, job, now)) is None:
+        end = records.read(store, keys.end(job.id), JobEnd) or _write_end(store, job, now)
+        if end is None:
             return None
         if not end.chunk_counts:
-            return _without_rows(store, job, end)
-        status = _sum_up(store, job, end)
+            return _status_without_rows(store, job, end)
+        status = _status_from_shards(store, job, end, local_run)
     except (CorruptRecord, Refused) as error:
-        return _without_rows(store, job, JobEnd("failed", now, [], str(error)))
+        if local_run:
+            raise
+        return _status_without_rows(store, job, JobEnd(state="failed", ended_at=now, chunk_counts=[], error=str(error)))
+    if failure := _write_outputs(store, job, now):
+        return replace(status, state="failed", error=failure)
+    return status
+
+
+def _write_end(store: Store, job: JobRecord, now: float) -> JobEnd | None:
+    """Fix which chunks count as the job's results. Return None if it has rows left and no stop reason."""
+    reason = flags.read_stop_reason(store, job.id)
+    manifest = records.read(store, keys.manifest(job.id), Manifest)
+    progress = JobProgress.from_store(store, job.id, manifest) if manifest else None
+    if progress and progress.is_complete:  # Then a stop reason has come too late to matter.
+        end = JobEnd(state="completed", ended_at=now, chunk_counts=progress.chunk_counts)
+    elif reason:
+        end = JobEnd(
+            state=reason.state,
+            ended_at=now,
+            chunk_counts=progress.chunk_counts if progress else [],
+            error=reason.error,
+            code=reason.code,
+            line=reason.line,
+            decided_at=reason.at,
+        )
+    else:
+        return None
+    return records.create_if_absent(store, keys.end(job.id), end)
+
+
+def _write_outputs(store: Store, job: JobRecord, now: float) -> str | None:
+    """Write the outputs that were ordered with the job. Return why that failed, if another try would fail too."""
     try:
         if job.terms.output:
             format_of_job(job).export(store, job, job.terms.output, formula_guard=job.terms.formula_guard)
@@ -59,71 +98,62 @@ def _conclude(store: Store, job: JobRecord, now: float) -> Status | None:
     except Unreachable:
         raise
     except CorruptRecord as error:
-        return replace(status, state="failed", error=str(error))
-    except Exception as error:  # Another try would fail in the same way, for ever.
+        return str(error)
+    except Exception as error:
         cause = error if isinstance(error, WarmbatchError) else f"Cannot write the output ({type(error).__name__})."
-        return replace(status, state="failed", error=f"{cause} The rows are safe: `warmbatch results` writes them.")
-    return status
+        return f"{cause} The rows are safe: `warmbatch results` writes them."
+    return None
 
 
-def _end(store: Store, job: JobRecord, now: float) -> JobEnd | None:
-    verdict = flags.read_stop_reason(store, job.id)
-    manifest = records.read(store, keys.manifest(job.id), Manifest)
-    found = manifest and JobProgress.from_store(store, job.id, manifest)
-    if found and found.is_complete:  # Then a verdict has come too late to matter.
-        end = JobEnd("completed", now, found.chunk_counts)
-    elif verdict:
-        end = JobEnd(
-            verdict.state,
-            now,
-            found.chunk_counts if found else [],
-            verdict.error,
-            verdict.code,
-            verdict.line,
-            verdict.at,
-        )
-    else:
-        return None
-    return records.create_if_absent(store, keys.end(job.id), end)
-
-
-def _without_rows(store: Store, job: JobRecord, end: JobEnd) -> Status:
+def _status_without_rows(store: Store, job: JobRecord, end: JobEnd) -> Status:
     manifest = Manifest([])
     statistics = fleet_statistics(store, job, manifest, ResultSummary(), Counters(), end.ended_at)
     return ended_status(job, manifest, statistics, end, shards=Shards(), workers=[])
 
 
-def _sum_up(store: Store, job: JobRecord, end: JobEnd) -> Status:
-    manifest, lineage = records.require(store, keys.manifest(job.id), Manifest), RetryChain(store, job)
-    whole, own, finished = ResultSummary(), Counters(), 0
-    makers: Counter[WorkerIdentity] = Counter()
-    for summary, report in in_parallel(partial(_shard_sums, store, lineage, manifest), lineage.begun_shards, 8):
+def _status_from_shards(store: Store, job: JobRecord, end: JobEnd, local_run: RunMeasurements | None) -> Status:
+    manifest = records.require(store, keys.manifest(job.id), Manifest)
+    chain = RetryChain(store, job)
+    whole = ResultSummary()
+    own = Counters()
+    finished_shards = 0
+    rows_of_workers: Counter[WorkerIdentity] = Counter()
+    summarize = partial(_summarize_shard, store, chain, manifest)
+    for summary, report in in_parallel(summarize, chain.begun_shards, _SHARDS_AT_ONCE):
         whole.merge(summary)
         own += report.summary.totals
-        finished += report.finished and report.chunks > 0
-        makers.update(
-            {WorkerIdentity(share.worker, share.device, share.model_version): share.rows for share in report.workers}
-        )
-    if absent := manifest.rows + manifest.kept.rows - whole.totals.rows:
-        if not lineage.absence:
+        if report.finished and report.chunks:
+            finished_shards += 1
+        for each in report.workers:
+            rows_of_workers[WorkerIdentity(each.worker, each.device, each.model_version)] += each.rows
+    if never_run := manifest.total_rows - whole.totals.rows:
+        if not (placeholder := chain.absence):
             raise records.missing(keys.chunks(job.id))
-        cause = FailureCause(lineage.absence.code, None, absent, None, lineage.absence.message)
-        whole.merge(ResultSummary(Counters(failed=absent), [cause]))
-    shards = Shards(sum(map(bool, manifest.shard_rows)), finished)
-    statistics = fleet_statistics(store, job, manifest, whole, own, end.ended_at)
-    return ended_status(job, manifest, statistics, end, shards=shards, workers=rows_by_worker(makers))
+        cause = FailureCause(code=placeholder.code, param=None, rows=never_run, line=None, message=placeholder.message)
+        whole.merge(ResultSummary(Counters(failed=never_run), [cause]))
+    if local_run:
+        statistics = build_statistics(job, manifest.total_rows, whole, local_run, manifest.notes)
+    else:
+        statistics = fleet_statistics(store, job, manifest, whole, own, end.ended_at)
+    shards = Shards(total=sum(1 for rows in manifest.shard_rows if rows), finished=finished_shards)
+    return ended_status(job, manifest, statistics, end, shards=shards, workers=rows_by_worker(rows_of_workers))
 
 
-def _shard_sums(store: Store, lineage: RetryChain, manifest: Manifest, shard: int) -> tuple[ResultSummary, ShardReport]:
-    """Those of the shard's merged rows, and the last job's own report. Results are read only where no report serves."""
+def _summarize_shard(
+    store: Store, chain: RetryChain, manifest: Manifest, shard: int
+) -> tuple[ResultSummary, ShardReport]:
+    """Return the summary of the shard's merged rows, and the last job's own report.
+
+    The results themselves are read only where no report has the whole summary.
+    """
     reports = [
         read_report(store, job.id, shard, manifest.shard_rows[shard], chunks=counts[shard])
-        for job, counts in zip(lineage.jobs, lineage.chunk_counts, strict=True)
+        for job, counts in zip(chain.jobs, chain.chunk_counts, strict=True)
     ]
     begun = [report.summary for report in reports if report.chunks]
     if len(begun) == 1 and (begun[0].causes or not begun[0].totals.failed):
         return begun[0], reports[-1]
     summary = ResultSummary()
-    for row, result, _ in lineage.finished(shard):
+    for row, result, _ in chain.finished(shard):
         summary.count(row, result)
     return summary, reports[-1]

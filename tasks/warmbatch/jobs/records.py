@@ -71,6 +71,11 @@ class JobRecord(Record, frozen=True):
         return self.ancestors[0] if self.ancestors else self.id
 
     @property
+    def parent_id(self) -> str | None:
+        """The id of the job that this one retries."""
+        return self.ancestors[-1] if self.ancestors else None
+
+    @property
     def expires_at(self) -> float | None:
         return self.terms.deadline and self.created_at + self.terms.deadline
 
@@ -85,7 +90,13 @@ class Manifest(Record, frozen=True):
 
     @property
     def rows(self) -> int:
+        """The number of rows that this job runs."""
         return sum(self.shard_rows)
+
+    @property
+    def total_rows(self) -> int:
+        """The number of rows in its output, which for a retry includes those that it keeps."""
+        return self.rows + self.kept.rows
 
 
 class ModelPin(Record, frozen=True):
@@ -137,8 +148,8 @@ def check_job_id(job_id: str) -> None:
 
 
 def write_job(store: Store, job: JobRecord) -> None:
-    if job.ancestors:
-        store.create(keys.retries(job.ancestors[-1]) + job.id, [])
+    if job.parent_id:
+        store.create(keys.retries(job.parent_id) + job.id, [])
     store.create(keys.team_jobs(job.terms.team) + job.id, [])
     records.write(store, keys.job(job.id), job)
 

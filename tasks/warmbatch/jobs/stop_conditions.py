@@ -1,40 +1,53 @@
-"""Decides whether a job must end early."""
+"""The conditions under which a job stops before its last row.
 
+They are the same wherever a job runs, but what follows differs. The fleet stores a `StopReason` and finalizes the job,
+and a retry runs the rest. A local run just returns, and the same command resumes the job.
+"""
+
+import math
+
+from warmbatch.jobs.counters import Counters
 from warmbatch.jobs.flags import StopReason
 from warmbatch.jobs.progress.job_progress import JobProgress
-from warmbatch.jobs.progress.survey import should_stop
 from warmbatch.jobs.records import JobRecord, Manifest
 
+_WORTH_STOPPING_ROWS = 100  # With fewer rows left, a whole output is worth more than the time saved.
+_RETRY_HINT = "The finished rows are kept, and `retry` runs the rest."
+
 ABANDONED = StopReason("failed", "Its submitter stopped before the input was stored, so no row ran; submit it again.")
+
+
+def has_too_many_failures(max_failed: float | None, manifest: Manifest, counters: Counters) -> bool:
+    if max_failed is None or manifest.rows - counters.rows <= _WORTH_STOPPING_ROWS:
+        return False
+    return counters.failed / manifest.total_rows > max_failed
+
+
+def tokens_left(token_budget: int | None, manifest: Manifest, counters: Counters) -> float:
+    """Return what is left of the budget. Results that came from another job cost nothing."""
+    return math.inf if token_budget is None else token_budget - (counters - manifest.reused).tokens
+
+
+def failing_too_much(job: JobRecord, manifest: Manifest, progress: JobProgress) -> StopReason | None:
+    counters = progress.totals
+    if not has_too_many_failures(job.terms.max_failed, manifest, counters):
+        return None
+    failed = f"{counters.failed:,} of {manifest.total_rows:,} rows failed"
+    return StopReason("failed", f"Stopped early: {failed}, more than --max-failed allows.")
+
+
+def over_budget(job: JobRecord, manifest: Manifest, progress: JobProgress) -> StopReason | None:
+    if tokens_left(job.terms.token_budget, manifest, progress.totals) > 0:
+        return None
+    return StopReason("expired", f"It spent its budget of {job.terms.token_budget:,} tokens. {_RETRY_HINT}")
 
 
 def past_deadline(job: JobRecord, now: float) -> StopReason | None:
     if job.expires_at is None or now < job.expires_at:
         return None
-    return StopReason("expired", "Its deadline passed. The finished rows are kept, and `retry` runs the rest.")
+    return StopReason("expired", f"Its deadline passed. {_RETRY_HINT}")
 
 
-def failing_too_much(job: JobRecord, manifest: Manifest, progress: JobProgress) -> StopReason | None:
-    if job.terms.max_failed is None:
-        return None
-    totals, rows = progress.totals, manifest.rows + manifest.kept.rows
-    if not should_stop(totals.failed, rows, manifest.rows - totals.rows, job.terms.max_failed):
-        return None
-    return StopReason(
-        "failed", f"Stopped early: {totals.failed:,} of {rows:,} rows failed, more than --max-failed allows."
-    )
-
-
-def over_budget(job: JobRecord, manifest: Manifest, progress: JobProgress) -> StopReason | None:
-    budget = job.terms.token_budget
-    if budget is None or (progress.totals - manifest.reused).tokens < budget:
-        return None
-    return StopReason(
-        "expired", f"It spent its budget of {budget:,} tokens. The finished rows are kept, and `retry` runs the rest."
-    )
-
-
-def unmatched(reason: str, seconds: float) -> StopReason:
-    return StopReason(
-        "failed", f"No worker matched it for {seconds:,.0f} s: {reason}. Start one that does, and `retry`."
-    )
+def unmatched(mismatch: str, seconds: float) -> StopReason:
+    message = f"No worker matched it for {seconds:,.0f} s: {mismatch}. Start one that does, and `retry`."
+    return StopReason("failed", message)

@@ -1,23 +1,28 @@
-"""From a command's flags to a warm worker, for `run`, `worker` and `calibrate`."""
+"""Finds a model by its name, and starts a warm worker for it."""
 
+import logging
+import os
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NoReturn
 
-from warmbatch.cli.exits import fail_at_once
 from warmbatch.models.startup_cache import StoreCache
 from warmbatch.storage.addresses import is_remote
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.config.validation import require
-from warmbatch_worker.errors import Refused
+from warmbatch_worker.errors import Refused, WarmbatchError
 from warmbatch_worker.loading.source import MODEL, Kind, Models, ModelSource, adapter_config, find_model
 from warmbatch_worker.ranks.group import OnLost
+from warmbatch_worker.scratch import remove_scratch
 from warmbatch_worker.startup.sequence import start_worker
 from warmbatch_worker.worker import Worker
 
+log = logging.getLogger(__name__)
+
 
 def check_worker_extra() -> None:
-    """A machine that only submits jobs has no model libraries."""
+    """Refuse to go on without the model libraries, which a machine that only submits jobs does not have."""
     for package in ("torch", "transformers", "numba", "greenlet"):
         require(package, "Running a model", "worker")
 
@@ -35,7 +40,7 @@ def locate(
 
 
 def base_of(adapter: ModelSource, token: str | None) -> ModelSource:
-    """No other model is taken in its place, since a hub that is down would then change the answers."""
+    """Find the base model that an adapter names. There is no fallback, or an outage could change the answers."""
     described, remedy = adapter_config(adapter), f"give it with --model BASE --adapter {adapter.name}"
     name, revision = described.get("base_model_name_or_path"), described.get("revision")
     if not name or not isinstance(name, str):
@@ -46,11 +51,18 @@ def base_of(adapter: ModelSource, token: str | None) -> ModelSource:
         raise Refused(f"{error} It is the base that the adapter names; if it is elsewhere, {remedy}.") from error
 
 
+def exit_on_lost_rank(error: WarmbatchError) -> NoReturn:
+    """End the process, from any thread. The engine's thread may be waiting for the lost rank for ever."""
+    log.error(f"Error: {error}")
+    remove_scratch()
+    os._exit(2 if isinstance(error, Refused) else 1)
+
+
 def warm_up(
     models: Models,
     settings: WorkerSettings,
     store: Store,
-    on_lost: OnLost = fail_at_once,
+    on_lost: OnLost = exit_on_lost_rank,
     on_phase: Callable[[str], None] = lambda _: None,
 ) -> Worker:
     return start_worker(models, settings, StoreCache(store), on_lost, on_phase)

@@ -7,7 +7,6 @@ from typing import NoReturn
 import typer
 
 from warmbatch.cli.exits import on_signal, rows_exit
-from warmbatch.cli.files import check_writable, write_statistics
 from warmbatch.cli.flags.common import ClientFlags, InputFlags, JobId, Stats, Timeout, Wait
 from warmbatch.cli.output.progress import View, showing
 from warmbatch.cli.output.report import labelled, show_statistics
@@ -17,8 +16,9 @@ from warmbatch.fleet.options import RetryOptions, SubmitOptions
 from warmbatch.jobs.formats.base import JobFormat
 from warmbatch.jobs.formats.batch import BATCH
 from warmbatch.jobs.formats.registry import format_for_options, format_in_statistics
+from warmbatch.jobs.results.statistics_file import check_statistics_file, write_statistics
 from warmbatch.notes import collecting_notes, note
-from warmbatch.storage.addresses import file_at, is_remote
+from warmbatch.storage.addresses import is_remote
 
 
 @collecting_notes()
@@ -90,7 +90,9 @@ class _FollowUp:
         return None if self.fleet_output else self.output
 
     def check(self, job_format: JobFormat) -> None:
-        check_writable(self.output, self.stats, job_format)
+        if self.output is not None:
+            job_format.check_output(self.output)
+        check_statistics_file(self.stats)
         if self.wait:
             return
         if self._own_output is not None and self.is_by_api:
@@ -125,7 +127,7 @@ class _FollowUp:
             status = _watch(job, self.timeout)
             show_statistics(status)
             if self.stats:
-                write_statistics(file_at(self.stats), status)
+                write_statistics(self.stats, status)
             if self._own_output and status.rows.total:
                 job.save(self._own_output)
         output = self._own_output or (None if status.state == "failed" else status.output)

@@ -1,7 +1,6 @@
 """Shows how a job is doing: a bar on a terminal, and plain lines anywhere else."""
 
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -12,7 +11,6 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 
 from warmbatch.cli.output.terminal import console, print_message, printable
-from warmbatch.jobs.counters import Counters
 from warmbatch.jobs.progress.status import Status
 
 _LINE_SECONDS = 10.0
@@ -41,30 +39,6 @@ class View(NamedTuple):
             left = timedelta(seconds=round((self.rows - self.done) / speed))
             parts += [f"{speed:,.1f} rows/s", f"{self.tokens_per_second:,.0f} tokens/s", f"{left} left"]
         return ", ".join(filter(None, [*parts, self.note]))
-
-
-class Progress:
-    """Of a job that runs in this process."""
-
-    def __init__(self, rows: int, earlier: Counters) -> None:
-        self.rows = rows
-        self.own = Counters()
-        self._earlier = earlier
-        self._started = time.monotonic()
-        self._lock = threading.Lock()
-
-    @property
-    def whole(self) -> Counters:
-        return self._earlier + self.own
-
-    def add(self, totals: Counters) -> None:
-        with self._lock:
-            self.own += totals
-
-    def view(self) -> View:
-        whole, own, seconds = self.whole, self.own, time.monotonic() - self._started
-        # Rows that fail take no time, and say nothing about the rest.
-        return View(self.rows, whole.rows, whole.failed, own.succeeded / seconds, own.completion_tokens / seconds)
 
 
 @contextmanager

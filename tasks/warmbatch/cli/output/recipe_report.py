@@ -10,8 +10,8 @@ import typer
 from warmbatch.cli.exits import Exit
 from warmbatch.cli.output.report import labelled
 from warmbatch.cli.output.terminal import print_message, print_result
+from warmbatch.jobs.results.statistics_file import write_statistics
 from warmbatch.recipes.state.status import RunStatus
-from warmbatch.storage.addresses import file_at
 from warmbatch_worker.errors import WarmbatchError
 
 if TYPE_CHECKING:
@@ -43,8 +43,7 @@ def end_with(status: RunStatus, stats: str | None) -> NoReturn:
     for line in ("", *run_lines(status)):
         print_message(line)
     if stats:
-        with file_at(stats).replace_whole("--stats") as stream:
-            stream.write(msgspec.json.format(msgspec.json.encode(status)) + b"\n")
+        write_statistics(stats, status)
     if status.state not in ("completed", "short"):
         raise WarmbatchError(f"Run {status.run} has stopped. {status.error} The same command goes on from there.")
     if status.error:

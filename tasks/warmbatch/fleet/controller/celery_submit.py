@@ -16,9 +16,9 @@ from warmbatch.fleet.submission import submit
 from warmbatch.fleet.timings import Timings
 from warmbatch.jobs import flags
 from warmbatch.jobs.create.idempotency import also_file_under, open_job
+from warmbatch.jobs.create.new_job import new_job
 from warmbatch.jobs.options import check_options
-from warmbatch.jobs.records import FORMAT, JobRecord, TokenLimits
-from warmbatch.storage import records
+from warmbatch.jobs.records import JobRecord
 from warmbatch.storage.addresses import is_remote
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused, StoreError
@@ -77,8 +77,7 @@ class CelerySubmissions:
             return job
         except Exception as error:
             raise_if_passing(error)
-            now = self._board.now()
-            job = JobRecord(FORMAT, records.new_id(now), now, f"Celery task {task_id}", "", "", 0, 0, TokenLimits())
+            job = new_job(now=self._board.now(), input_name=f"Celery task {task_id}", model="")
             flags.request_stop(self._store, job.id, flags.StopReason("failed", safe_message(error)))
             trouble(
                 "submission_refused", f"A Celery task was refused; the status of job {job.id} says why.", job=job.id

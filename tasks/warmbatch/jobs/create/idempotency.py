@@ -1,4 +1,7 @@
-"""Puts a job before the fleet, once for each idempotency key."""
+"""Hands a job to the fleet, once for each idempotency key.
+
+Each key has a numbered log of the jobs that were submitted under it. The last of them holds the key.
+"""
 
 from dataclasses import dataclass
 
@@ -8,6 +11,7 @@ from warmbatch.jobs import flags
 from warmbatch.jobs.deletion import purge
 from warmbatch.jobs.records import JobEnd, JobRecord, find_job, write_job
 from warmbatch.storage import keys, records
+from warmbatch.storage.numbered_log import NumberedLog
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused, WarmbatchError
 from warmbatch_worker.record import Record
@@ -23,27 +27,30 @@ class IdempotencyKey:
     is_first_try: bool = False
 
 
-class _Entry(Record, frozen=True):
+class _KeyEntry(Record, frozen=True):
     job_id: str
     is_first_try: bool = False
 
 
-def open_job(store: Store, job: JobRecord, claim: IdempotencyKey | None) -> JobRecord:
-    """Returns the job, or the earlier one that holds the key. Nothing runs until it has a manifest."""
+def open_job(store: Store, job: JobRecord, key: IdempotencyKey | None) -> JobRecord:
+    """Store the job and return it, or return the earlier one that holds the key. None runs before it has a manifest."""
+    if key is None:
+        _store_as_open(store, job)
+        return job
+    log = _log(store, key.key, job.terms.team)
     while True:
-        entries = _entries(store, claim.key, job.terms.team) if claim else []
-        if claim and (earlier := _holder(store, entries, claim)):
+        tail = log.tail()
+        if earlier := _holder(store, tail.last, key):
             _check_same(earlier, job)
             return earlier
-        flags.put(store, job.id, flags.OPEN)
-        write_job(store, job)
-        if not claim or _append(store, claim, job.terms.team, len(entries), job.id):
+        _store_as_open(store, job)
+        if log.try_append(tail.next_number, _KeyEntry(job.id, key.is_first_try)):
             return job
         purge(store, job.id)  # Another submitter took the key first.
 
 
 def confirm_job(store: Store, job: JobRecord) -> None:
-    """Call it once the manifest is stored, which may have taken long enough for the job to be given up."""
+    """Check that the job is still wanted once its manifest is stored, which may have taken a long time."""
     if not records.exists(store, keys.job(job.id)):
         purge(store, job.id)
         raise WarmbatchError(f"Job {job.id} was deleted while its input was being stored.")
@@ -54,44 +61,52 @@ def confirm_job(store: Store, job: JobRecord) -> None:
 
 
 def job_under(store: Store, key: str, team: str = keys.DEFAULT_TEAM) -> JobRecord | None:
-    entries = _entries(store, key, team)
-    return find_job(store, records.require(store, entries[-1], _Entry).job_id) if entries else None
+    """Return the job that was last submitted under the key, whatever became of it."""
+    last = _log(store, key, team).tail().last
+    return find_job(store, last.job_id) if last else None
 
 
-def is_held(store: Store, claim: IdempotencyKey, team: str) -> bool:
-    return _holder(store, _entries(store, claim.key, team), claim) is not None
+def is_held(store: Store, key: IdempotencyKey, team: str) -> bool:
+    """Return whether a submission with this key would get an earlier job."""
+    return _holder(store, _log(store, key.key, team).tail().last, key) is not None
 
 
 def also_file_under(store: Store, key: str, job_id: str) -> None:
-    if not _holder(store, entries := _entries(store, key, keys.DEFAULT_TEAM), IdempotencyKey(key)):
-        _append(store, IdempotencyKey(key), keys.DEFAULT_TEAM, len(entries), job_id)
+    """Let a job of the default team be found under a further key, unless another job holds that."""
+    log = _log(store, key, keys.DEFAULT_TEAM)
+    tail = log.tail()
+    if not _holder(store, tail.last, IdempotencyKey(key)):
+        log.try_append(tail.next_number, _KeyEntry(job_id))
 
 
-def _entries(store: Store, key: str, team: str) -> list[str]:
-    return list(store.list(keys.key_history(key, team)))
+def _log(store: Store, key: str, team: str) -> NumberedLog[_KeyEntry]:
+    return NumberedLog(store, keys.key_history(key, team), _KeyEntry)
 
 
-def _holder(store: Store, entries: list[str], claim: IdempotencyKey) -> JobRecord | None:
-    if not entries or ((last := records.require(store, entries[-1], _Entry)).is_first_try and claim.is_first_try):
+def _store_as_open(store: Store, job: JobRecord) -> None:
+    flags.put(store, job.id, flags.OPEN)
+    write_job(store, job)
+
+
+def _holder(store: Store, last: _KeyEntry | None, key: IdempotencyKey) -> JobRecord | None:
+    if last is None or (last.is_first_try and key.is_first_try):
         return None
     job = find_job(store, last.job_id)
-    return job if job and job.created_at >= claim.since and not _ended_without_rows(store, job) else None
-
-
-def _append(store: Store, claim: IdempotencyKey, team: str, number: int, job_id: str) -> bool:
-    place = keys.entry(keys.key_history(claim.key, team), number)
-    return records.write(store, place, _Entry(job_id, claim.is_first_try))
+    if job is None or job.created_at < key.since or _ended_without_rows(store, job):
+        return None
+    return job
 
 
 def _ended_without_rows(store: Store, job: JobRecord) -> bool:
-    # In this order, because the verdict is removed only after the end is written.
-    doomed = flags.read_stop_reason(store, job.id) and not records.exists(store, keys.manifest(job.id))
+    # In this order, because the stop reason is removed only after the end is written.
+    is_stopping = flags.read_stop_reason(store, job.id) and not records.exists(store, keys.manifest(job.id))
     end = records.read(store, keys.end(job.id), JobEnd)
-    return not end.chunk_counts if end else bool(doomed)
+    return not end.chunk_counts if end else bool(is_stopping)
 
 
 def _check_same(earlier: JobRecord, job: JobRecord) -> None:
-    old, new = _wishes(earlier), _wishes(job)
+    old = _submitted_with(earlier)
+    new = _submitted_with(job)
     if changed := [name for name in old if old[name] != new[name]]:
         raise Refused(
             f"This idempotency key belongs to job {earlier.id}, which was submitted with other "
@@ -99,8 +114,15 @@ def _check_same(earlier: JobRecord, job: JobRecord) -> None:
         )
 
 
-def _wishes(job: JobRecord) -> dict[str, object]:
-    core = {"input": job.input_digest, "model": job.model, "seed": job.seed, "shard_rows": job.shard_rows}
-    return (
-        core | {"parent": job.ancestors, "output expiry": job.output_seconds} | asdict(job.limits) | asdict(job.terms)
-    )
+def _submitted_with(job: JobRecord) -> dict[str, object]:
+    """Return all that a repeated submission must agree on, by the name that a message gives it."""
+    return {
+        "input": job.input_digest,
+        "model": job.model,
+        "seed": job.seed,
+        "shard_rows": job.shard_rows,
+        "parent": job.ancestors,
+        "output expiry": job.output_seconds,
+        **asdict(job.limits),
+        **asdict(job.terms),
+    }

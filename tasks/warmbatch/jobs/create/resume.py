@@ -1,127 +1,95 @@
-"""Finds the job that a `run` command means: the one it began earlier, a retry of that, or a new one.
+"""Finds the job that a local run means: the one that it began earlier, a retry of that, or a new one.
 
-All that decides the answers goes into a fingerprint, except the limits that a retry may change. Under it, a numbered
-list names each job as it became the current one.
+All that decides the answers goes into a fingerprint, except the limits that a retry may change. Under the fingerprint,
+a numbered log names each job as it became the current one.
 """
 
-import time
-from dataclasses import dataclass
+import os
 
 import msgspec
 import xxhash
 
-from warmbatch.formats.table.prompt_spec import PromptSpec
-from warmbatch.jobs.create.retry import child_of
-from warmbatch.jobs.records import (
-    FORMAT,
-    JobEnd,
-    JobRecord,
-    ModelPin,
-    RetryKind,
-    StoredOptions,
-    TokenLimits,
-    find_job,
-    read_job,
-    write_job,
-)
+from warmbatch.jobs.create.retry import new_retry, retry_limits
+from warmbatch.jobs.records import JobRecord, RetryKind, find_job, read_job, write_job
 from warmbatch.storage import keys, records
+from warmbatch.storage.numbered_log import NumberedLog
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.options import option_name
 from warmbatch_worker.record import Record
 
 
-@dataclass(frozen=True)
-class Intent:
-    """What a command asks for."""
-
-    input_name: str
-    input_digest: str
-    output: str  # A digest of its address.
-    model: str
-    model_version: str
-    dtype: str
-    seed: int
-    shard_rows: int
-    limits: TokenLimits
-    retry: RetryKind | None = None
-    trust_remote_code: bool = False
-    variant: str = ""  # A digest of any other settings that change answers.
-    question: PromptSpec | None = None
-    adapters: tuple[str, ...] = ()
-
-    @property
-    def fingerprint(self) -> str:
-        parts = [self.input_digest, self.model, self.model_version, self.dtype, self.seed, self.trust_remote_code]
-        return xxhash.xxh3_128_hexdigest(msgspec.json.encode(parts + [self.variant] * bool(self.variant)))
-
-
-class _Entry(Record, frozen=True):
+class _RunEntry(Record, frozen=True):
     job_id: str
-    output: str
+    output: str  # A digest of the output's address.
 
 
-def find_or_create_job(store: Store, intent: Intent) -> JobRecord:
-    history = keys.run_history(intent.fingerprint)
+def job_fingerprint(job: JobRecord, *, dtype: str, trust_remote_code: bool = False, settings_digest: str = "") -> str:
+    """Return a digest of all that decides a job's answers. Stores are indexed by it, so its value must not change."""
+    parts = [job.input_digest, job.model, job.model_version, dtype, job.seed, trust_remote_code]
+    if settings_digest:
+        parts.append(settings_digest)
+    return xxhash.xxh3_128_hexdigest(msgspec.json.encode(parts))
+
+
+def find_or_create_job(
+    store: Store, new: JobRecord, fingerprint: str, output: str, retry: RetryKind | None = None
+) -> JobRecord:
+    """Return the earlier job that has this fingerprint and the new one's limits, or else store the new one.
+
+    With `retry`, return a retry of the job that last wrote this output, with the new job's limits.
+    """
+    log = NumberedLog(store, keys.run_history(fingerprint), _RunEntry)
+    output_digest = xxhash.xxh3_64_hexdigest(os.fsencode(output))
     while True:
-        entries = [records.require(store, key, _Entry) for key in store.list(history)]
+        entries, next_number = log.read_all()
         found = [(job, entry) for entry in entries if (job := find_job(store, entry.job_id))]
         jobs = [job for job, _ in found]
-        # One input may have been run with several limits; a retry means the run that wrote its own output.
-        same_output = [job for job, entry in found if entry.output == intent.output]
-        job = _retry(store, intent, same_output or jobs) if intent.retry else _first_run(store, intent, jobs)
-        entry = _Entry(job.id, intent.output)
+        if retry:
+            # One input may have been run with several limits; a retry means the run that wrote its own output.
+            same_output = [job for job, entry in found if entry.output == output_digest]
+            job = _find_or_make_retry(store, new, retry, same_output or jobs)
+        else:
+            job = _find_earlier(store, new, jobs) or new
+        entry = _RunEntry(job.id, output_digest)
         if entries[-1:] == [entry]:
             return job
         write_job(store, job)
-        if records.write(store, keys.entry(history, len(entries)), entry):
+        if log.try_append(next_number, entry):
             return job
-        # The same command, started twice at once: look again and join the other.
+        # The same command was started twice at once, so look again and join the other.
 
 
-def _first_run(store: Store, intent: Intent, jobs: list[JobRecord]) -> JobRecord:
+def _find_earlier(store: Store, new: JobRecord, jobs: list[JobRecord]) -> JobRecord | None:
     for job in reversed(jobs):
         # An unfinished retry is left to its own command, which may be one that can never start.
-        if read_job(store, job.root_id).limits == intent.limits and (not job.retry or _ended(store, job)):
+        if read_job(store, job.root_id).limits == new.limits and (not job.retry or _has_ended(store, job)):
             return job
-    now = time.time()
-    return JobRecord(
-        format=FORMAT,
-        id=records.new_id(now),
-        created_at=now,
-        input_name=intent.input_name,
-        model=intent.model,
-        model_version=intent.model_version,
-        seed=intent.seed,
-        shard_rows=intent.shard_rows,
-        limits=intent.limits,
-        terms=StoredOptions(adapters=list(intent.adapters)),
-        question=intent.question,
-    )
+    return None
 
 
-def _retry(store: Store, intent: Intent, jobs: list[JobRecord]) -> JobRecord:
-    assert intent.retry
-    parent = next((job for job in reversed(jobs) if _ended(store, job) or _is_begun_root(store, job)), None)
+def _find_or_make_retry(store: Store, new: JobRecord, kind: RetryKind, jobs: list[JobRecord]) -> JobRecord:
+    parent = next((job for job in reversed(jobs) if _has_ended(store, job) or _is_begun_root(store, job)), None)
     if parent is None:
         raise Refused(
-            f"There is nothing to retry: {store} has no run of this input with this model, --dtype and --seed; "
-            "run without --retry first."
+            f"There is nothing to retry: {store} has no run of this input with this model, {option_name('dtype')} and "
+            f"{option_name('seed')}; run without {option_name('retry')} first."
         )
-    if not _ended(store, parent):
+    if not _has_ended(store, parent):
         raise Refused(f"Job {parent.id} is unfinished; run the command that began it again, then retry.")
-    max_tokens = intent.limits.max_tokens or read_job(store, parent.root_id).limits.max_tokens
-    limits = TokenLimits(max_tokens, intent.limits.max_model_len or parent.limits.max_model_len)
+    limits = retry_limits(store, parent, new.limits)
     # Failures may pass on another try, but the same limit would cut the same rows off again.
-    if intent.retry == parent.retry == "length" and limits == parent.limits:
+    if kind == parent.retry == "length" and limits == parent.limits:
         return parent
-    children = (job for job in jobs if job.ancestors[-1:] == [parent.id])
-    begun = (job for job in children if (job.retry, job.limits) == (intent.retry, limits))
-    return next(begun, None) or child_of(store, parent, intent.retry, limits, time.time())
+    for job in jobs:
+        if job.parent_id == parent.id and job.retry == kind and job.limits == limits:
+            return job
+    return new_retry(store, parent, kind, limits, new.created_at)
 
 
-def _ended(store: Store, job: JobRecord) -> bool:
-    return records.read(store, keys.end(job.id), JobEnd) is not None
+def _has_ended(store: Store, job: JobRecord) -> bool:
+    return records.exists(store, keys.end(job.id))
 
 
 def _is_begun_root(store: Store, job: JobRecord) -> bool:
-    return not job.retry and records.read(store, keys.pin(job.id), ModelPin) is not None
+    return not job.retry and records.exists(store, keys.pin(job.root_id))

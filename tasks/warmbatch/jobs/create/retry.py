@@ -12,10 +12,20 @@ from warmbatch.jobs.shards import write_shards
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.options import option_name
 from warmbatch_worker.result import Failure, RequestResult, Success
 
 
-def child_of(store: Store, parent: JobRecord, kind: RetryKind, limits: TokenLimits, now: float) -> JobRecord:
+def retry_limits(store: Store, parent: JobRecord, changed: TokenLimits) -> TokenLimits:
+    """Return a retry's limits. Unless they are changed, it has the first job's token limit and its parent's context."""
+    return TokenLimits(
+        max_tokens=changed.max_tokens or read_job(store, parent.root_id).limits.max_tokens,
+        max_model_len=changed.max_model_len or parent.limits.max_model_len,
+    )
+
+
+def new_retry(store: Store, parent: JobRecord, kind: RetryKind, limits: TokenLimits, now: float) -> JobRecord:
+    """Return the record of a retry of a job that has ended. It is not stored yet."""
     if kind == "length":
         _check_larger(store, parent, limits.max_tokens or 0)
     return replace(
@@ -30,7 +40,9 @@ def child_of(store: Store, parent: JobRecord, kind: RetryKind, limits: TokenLimi
 
 
 def shard_retry(store: Store, job: JobRecord) -> Manifest:
-    began, kept = time.perf_counter(), Counters()
+    """Store the rows that the retry runs again, each in the shard that it had before."""
+    began = time.perf_counter()
+    kept = Counters()
 
     def redone(shard: list[MergedRow]) -> Iterator[bytes]:
         for row, result, _ in shard:
@@ -58,7 +70,9 @@ def _is_redone(job: JobRecord, result: RequestResult) -> bool:
 
 
 def _check_larger(store: Store, parent: JobRecord, max_tokens: int) -> None:
-    results = (outcome.result for shard in RetryChain(store, parent).by_shard() for outcome in shard)
+    results = (row.result for shard in RetryChain(store, parent).by_shard() for row in shard)
     shortest = min((r.cut_off_at for r in results if isinstance(r, Success) and r.cut_off_at), default=0)
     if shortest >= max_tokens:
-        raise Refused(f"Rows were cut off at {shortest} tokens or more; retrying them needs a larger --max-tokens.")
+        raise Refused(
+            f"Rows were cut off at {shortest} tokens or more; retrying them needs a larger {option_name('max_tokens')}."
+        )

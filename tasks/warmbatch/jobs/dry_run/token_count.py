@@ -1,4 +1,4 @@
-"""What a job would come to, counted with the model's tokenizer alone."""
+"""Counts a job's tokens and finds the rows that would fail, with the model's tokenizer alone."""
 
 import struct
 from collections.abc import Callable, Iterable, Iterator
@@ -19,11 +19,12 @@ from warmbatch_worker.result import Failure
 from warmbatch_worker.worker import Codec
 
 _EXAMPLES = 3
-_SALT_BYTES, _TOKEN_BYTES = 8, 4
+_SALT_BYTES = 8
+_TOKEN_BYTES = 4
 
 
 @dataclass
-class Forecast:
+class TokenCount:
     rows: int = 0
     truncated: int = 0
     failures: ResultSummary = field(default_factory=ResultSummary)
@@ -36,67 +37,74 @@ class Forecast:
     examples: list[tuple[int, list[int]]] = field(default_factory=list)  # A row's line, and its prompt.
 
 
-def forecast(
-    rows: Iterable[Row],
-    question: PromptSpec | None,
-    limits: TokenLimits,
-    codec: Codec,
-    check: Callable[[Sample], None],
-    engine: str,
-    today: float,
-) -> Forecast:
-    found = Forecast()
-    with disk_sorter() as prompts:
-        for row in rows:
-            found.rows += 1
-            if isinstance(samples := _samples(row, question, limits, codec, check, today, found), Failure):
-                found.failures.count(row, samples)
-                continue
-            if len(found.examples) < _EXAMPLES:
-                found.examples.append((row.line, samples[0].own_prompt))
-            most = sum(sample.rules.max_tokens for sample in samples)
-            found.most_output_tokens += most
-            found.certain_output_tokens += 0 if samples[0].rules.end_tokens else most
-            found.open_rows += bool(samples[0].rules.end_tokens)
-            found.unshared_tokens += sum(len(sample.prompt) for sample in samples)
-            for sample in (sample for sample in samples if sample.turn == 0):
-                found.prompt_tokens += len(sample.own_prompt)
-                prompts.add(_key(sample, row.index), 0)
-        shared = _shared((key for key, _, _ in prompts), only_whole=engine == "encoder")
-        found.computed_tokens = found.unshared_tokens if engine == "padded" else sum(shared)
-    return found
+@dataclass(frozen=True, kw_only=True)
+class TokenCounter:
+    """Takes rows through the same steps as a worker does, up to the engine."""
 
+    prompt_spec: PromptSpec | None
+    limits: TokenLimits
+    codec: Codec
+    check: Callable[[Sample], None]  # It raises `BadRequest` for what the engine would refuse.
+    engine: str
+    today: float
 
-def _samples(
-    row: Row,
-    question: PromptSpec | None,
-    limits: TokenLimits,
-    codec: Codec,
-    check: Callable[[Sample], None],
-    today: float,
-    found: Forecast,
-) -> list[Sample] | Failure:
-    if row.failure:
-        return row.failure
-    request, is_shortened = request_of(row, question, limits, partial(codec.fits, today=today))
-    try:
-        samples = codec.samples(request, today)
+    def count(self, rows: Iterable[Row]) -> TokenCount:
+        count = TokenCount()
+        with disk_sorter() as prompts:
+            for row in rows:
+                count.rows += 1
+                if row.failure:
+                    count.failures.count(row, row.failure)
+                    continue
+                try:
+                    samples, is_truncated = self._samples(row)
+                except BadRequest as error:
+                    count.failures.count(row, Failure.of(error))
+                    continue
+                _add_row(count, row, samples, is_truncated)
+                for sample in samples:
+                    if sample.turn == 0:
+                        count.prompt_tokens += len(sample.own_prompt)
+                        prompts.add(_key(sample, row.index), 0)
+            if self.engine == "padded":
+                count.computed_tokens = count.unshared_tokens
+            else:
+                keys = (key for key, _, _ in prompts)
+                count.computed_tokens = sum(_new_tokens(keys, only_whole=self.engine == "encoder"))
+        return count
+
+    def _samples(self, row: Row) -> tuple[list[Sample], bool]:
+        """Return the row's samples, and whether its text is truncated."""
+        fits = partial(self.codec.fits, today=self.today)
+        request, has_truncated_cell = request_of(row, self.prompt_spec, self.limits, fits)
+        samples = self.codec.samples(request, self.today)
         for sample in samples:
-            check(sample)
-    except BadRequest as error:
-        return Failure.of(error)
-    found.truncated += is_shortened or any(sample.is_truncated for sample in samples)
-    return samples
+            self.check(sample)
+        return samples, has_truncated_cell or any(sample.is_truncated for sample in samples)
+
+
+def _add_row(count: TokenCount, row: Row, samples: list[Sample], is_truncated: bool) -> None:
+    if is_truncated:
+        count.truncated += 1
+    if len(count.examples) < _EXAMPLES:
+        count.examples.append((row.line, samples[0].own_prompt))
+    most_tokens = sum(sample.rules.max_tokens for sample in samples)
+    count.most_output_tokens += most_tokens
+    if samples[0].rules.end_tokens:
+        count.open_rows += 1
+    else:
+        count.certain_output_tokens += most_tokens
+    count.unshared_tokens += sum(len(sample.prompt) for sample in samples)
 
 
 def _key(sample: Sample, row: int) -> bytes:
-    """It sorts as the tokens do. A prompt that is scored shares nothing."""
+    """Return a key that sorts as the prompt's tokens do. A prompt that is scored shares nothing."""
     salt = sample.rules.cache_salt if sample.prompt_logprobs is None else f"\0{row}"
     return xxhash.xxh3_64_digest(salt.encode()) + struct.pack(f">{len(sample.prompt)}I", *sample.prompt)
 
 
-def _shared(keys: Iterable[bytes], only_whole: bool) -> Iterator[int]:
-    """For each prompt, the tokens that the one before it does not begin with."""
+def _new_tokens(keys: Iterable[bytes], only_whole: bool) -> Iterator[int]:
+    """Yield for each prompt, in sorted order, how many tokens it does not share with the one before."""
     last = b""
     for key in keys:
         size = min(len(key), len(last))

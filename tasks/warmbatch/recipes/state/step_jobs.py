@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from warmbatch.formats.row import Row
-from warmbatch.jobs.create.retry import child_of, shard_retry
-from warmbatch.jobs.records import FORMAT, JobEnd, JobRecord, ModelPin, StoredOptions, TokenLimits, write_job
+from warmbatch.jobs.create.new_job import new_job
+from warmbatch.jobs.create.retry import new_retry, shard_retry
+from warmbatch.jobs.records import JobEnd, JobRecord, ModelPin, StoredOptions, TokenLimits, write_job
 from warmbatch.jobs.runner.pinning import adopt_pin, require_pin
-from warmbatch.jobs.shards import SHARD_ROWS, shard_rows_by_text
+from warmbatch.jobs.shards import shard_rows_by_text
 from warmbatch.recipes.state.records import Run, failure_log
 from warmbatch.storage import keys, records
 from warmbatch.storage.numbered_log import NumberedLog
@@ -69,7 +70,7 @@ def _current_job(store: Store, run: Run, name: str, model: StepModel) -> JobReco
     failures = failure_log(store, run).next_number()
     log = NumberedLog(store, f"{run.keys.jobs}{name}/", _Entry)
     tail = log.tail()
-    job = _new_job(run, name, model)
+    job = _new_step_job(run, name, model)
     if last := tail.last:
         end, is_deleted = records.read(store, keys.end(last.job.id), JobEnd), _is_deleted(store, last.job)
         if not is_deleted and (end is None or end.state == "completed"):
@@ -80,7 +81,7 @@ def _current_job(store: Store, run: Run, name: str, model: StepModel) -> JobReco
             why = f" {end.error}" if end and end.error else ""
             raise WarmbatchError(f"Its job {last.job.id} {'was ' * (fate in ('cancelled', 'deleted'))}{fate}.{why}")
         if not is_deleted:
-            job = child_of(store, last.job, "failed", TokenLimits(), time.time())
+            job = new_retry(store, last.job, "failed", TokenLimits(), time.time())
     return log.create_if_absent(tail.next_number, _Entry(job, failures)).job
 
 
@@ -88,17 +89,12 @@ def _is_deleted(store: Store, job: JobRecord) -> bool:
     return records.exists(store, keys.tombstone(job.id))
 
 
-def _new_job(run: Run, name: str, model: StepModel) -> JobRecord:
+def _new_step_job(run: Run, name: str, model: StepModel) -> JobRecord:
     now, labels = time.time(), run.terms.labels | {"recipe": run.name, "run": run.id, "step": name}
-    return JobRecord(
-        format=FORMAT,
-        id=records.new_id(now),
-        created_at=now,
+    return new_job(
+        now=now,
         input_name=f"recipe {run.name}",
         model=model.name,
-        model_version="",
         seed=run.occasion.seed,
-        shard_rows=SHARD_ROWS,
-        limits=TokenLimits(),
-        terms=StoredOptions(priority=run.terms.priority, labels=labels, revision=model.revision),
+        options=StoredOptions(priority=run.terms.priority, labels=labels, revision=model.revision),
     )

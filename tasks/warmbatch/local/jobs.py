@@ -1,0 +1,241 @@
+"""Runs a whole job on this machine, from its input to its output. `warmbatch run` is a call of `run_job`."""
+
+import logging
+import time
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Annotated
+
+from warmbatch.formats.openai.writer import NEVER_RUN
+from warmbatch.jobs.create.inputs import open_input, shard_input
+from warmbatch.jobs.create.new_job import new_job
+from warmbatch.jobs.create.resume import find_or_create_job, job_fingerprint
+from warmbatch.jobs.create.retry import shard_retry
+from warmbatch.jobs.create.reuse import reusable_pin
+from warmbatch.jobs.formats.base import Input
+from warmbatch.jobs.formats.registry import format_for_options, format_of_job
+from warmbatch.jobs.formats.table import TABLE
+from warmbatch.jobs.options import JobOptions, Text
+from warmbatch.jobs.progress.job_progress import JobProgress
+from warmbatch.jobs.progress.statistics import CheckpointStatistics, Statistics, build_statistics
+from warmbatch.jobs.records import FORMAT, JobRecord, Manifest, RetryKind, StoredOptions, TokenLimits
+from warmbatch.jobs.results.statistics_file import check_statistics_file, named_outputs, write_statistics
+from warmbatch.local.job_runner import LocalJob, LocalJobRunner
+from warmbatch.local.observer import SILENT, Observer
+from warmbatch.models.resolve import check_worker_extra
+from warmbatch.models.worker_options import WorkerOptions
+from warmbatch.notes import collecting_notes, note
+from warmbatch.storage import keys, records
+from warmbatch.storage.addresses import store_at
+from warmbatch.storage.overwrites import Named, check_overwrites, model_files
+from warmbatch.storage.store.base import Store
+from warmbatch.storage.store.directory import DEFAULT_STORE
+from warmbatch_worker.config.fingerprint import run_digest
+from warmbatch_worker.config.settings import WorkerSettings
+from warmbatch_worker.errors import Refused, store_errors_refused
+from warmbatch_worker.loading.source import Models
+from warmbatch_worker.options import Option, option_name, option_set_to
+from warmbatch_worker.result import Failure
+
+log = logging.getLogger(__name__)
+
+_OVER_BUDGET = Failure(f"{NEVER_RUN}expired", "The token budget was spent before this row had an answer.")
+
+
+class LocalJobOptions(JobOptions):
+    """The options of a job on this machine."""
+
+    retry: Annotated[RetryKind | None, Option("Redo only the rows that failed, or those cut off at their limit.")] = (
+        None
+    )
+    checkpoints: Annotated[
+        list[Text] | None,
+        Option(
+            "For a table: answer with these weights too, in the same worker.",
+            metavar="NAME",
+            cli_name="checkpoint",
+            one_per_line=True,
+            changes_answers=True,
+        ),
+    ] = None
+
+
+@dataclass(frozen=True)
+class LocalResult:
+    statistics: list[Statistics]  # Of the job, or of each checkpoint's job.
+    is_complete: bool  # False if the token budget ran out. The output then has an error for each row that is left.
+
+
+def run_job(
+    input: str,
+    output: str,
+    options: LocalJobOptions,
+    worker_options: WorkerOptions,
+    *,
+    store: str | None = None,
+    stats: str | None = None,
+    observer: Observer = SILENT,
+) -> LocalResult:
+    """Answer every row of the input and write the output. Calling it again with the same arguments resumes the job.
+
+    `store` keeps the job, and is beside the output by default. `stats` names a file for the statistics.
+    """
+    began = time.perf_counter()
+    options = options.model_copy(update={"adapters": worker_options.adapter_names})
+    if options.retry == "length" and not options.max_tokens:
+        raise Refused(f"{option_set_to('retry', 'length')} needs a new limit; add {option_name('max_tokens')}.")
+    job_format = format_for_options(options)
+    job_format.check_options(options)
+    checkpoints = _checkpoints(options, worker_options)
+    place = job_format.check_output(output).place
+    check_statistics_file(stats)
+    outputs = named_outputs(output, stats)
+    check_overwrites(outputs, [Named("the input", input)], store)
+    check_worker_extra()
+    settings = worker_options.settings(takes_new_weights=len(checkpoints) > 1)
+    job_store = store_at(place.beside(DEFAULT_STORE) if store is None else store)
+
+    with collecting_notes(), open_input(input, options, checkpoints[0] if checkpoints else options.model) as source:
+        check_overwrites(outputs, model_files("the model", source.model))  # The rows may name it.
+        settings = replace(settings, task=source.task)
+        found = {source.model: worker_options.find_models(source.model)}
+        for name in checkpoints[1:]:
+            found[name] = replace(worker_options, revision=None).find_models(name)
+        creator = _JobCreator(job_store, source, place.identity, options, settings)
+        jobs = [creator.find_or_create(name, models) for name, models in found.items()]
+    jobs[0].measured.prepare_seconds = time.perf_counter() - began
+
+    settings = replace(settings, max_model_len=jobs[0].record.limits.max_model_len)  # A retry has its parent's.
+    is_complete = _run_all(jobs, settings, options, observer)
+    statistics = _export(jobs, output, options, is_complete)
+    if stats:
+        write_statistics(stats, CheckpointStatistics(statistics) if checkpoints else statistics[0])
+    return LocalResult(statistics, is_complete)
+
+
+def _checkpoints(options: LocalJobOptions, worker_options: WorkerOptions) -> list[str]:
+    """Return the names of all the weights to compare, or none if the job has one model."""
+    if not options.checkpoints:
+        return []
+    names = [options.model, *options.checkpoints] if options.model else options.checkpoints
+    if format_for_options(options) is not TABLE or options.embed:
+        kinds = f"{option_name('prompt')}, {option_name('messages')} or {option_name('score')}"
+        raise Refused(f"{option_name('checkpoints')} compares answers in one table; add {kinds}.")
+    if options.token_budget:
+        raise Refused(
+            f"{option_name('token_budget')} would leave some checkpoints without answers; "
+            f"use {option_name('limit')} instead."
+        )
+    if worker_options.revision and not options.model:
+        raise Refused(
+            f"{option_name('revision')} is for {option_name('model')}, and not for checkpoints; leave it out."
+        )
+    for name in names:
+        if names.count(name) > 1:
+            raise Refused(f"The checkpoint {name} is named twice; leave one out.")
+    return names
+
+
+@dataclass(frozen=True)
+class _JobCreator:
+    """Finds or stores the job that answers one input with a given model."""
+
+    store: Store
+    source: Input
+    output: str
+    options: LocalJobOptions
+    settings: WorkerSettings
+
+    def find_or_create(self, name: str, models: Models) -> LocalJob:
+        with store_errors_refused():
+            job = self._find_or_create_record(name, models)
+        manifest = records.read(self.store, keys.manifest(job.id), Manifest)
+        if manifest is None:
+            manifest = shard_retry(self.store, job) if job.retry else shard_input(self.store, job, self.source)
+        elif self.options.reuse not in (None, job.id) and not manifest.reused.rows:
+            log.info(f"The job has already begun without reused rows; {option_name('reuse')} is for new jobs.")
+        if "shard_rows" in self.options.model_fields_set and self.options.shard_rows != job.shard_rows:
+            log.info(
+                f"The job is already cut into shards of {job.shard_rows} rows; "
+                f"{option_name('shard_rows')} is for new jobs."
+            )
+        if job.format < FORMAT:
+            note(
+                f"An earlier release made the prompts of job {job.id}, and they stay as they were. For this release's "
+                f"corrections, use another {option_name('store')}."
+            )
+        for text in manifest.notes:  # A run that resumes the job does not read its rows again.
+            note(text)
+        return LocalJob(store=self.store, record=job, manifest=manifest, models=models)
+
+    def _find_or_create_record(self, name: str, models: Models) -> JobRecord:
+        options = self.options
+        settings = self.settings
+        if options.reuse:
+            dtype = None if settings.dtype == "auto" else settings.dtype
+            reusable_pin(
+                self.store, options.reuse, keys.DEFAULT_TEAM, model=name, version=models.main.version, dtype=dtype
+            )
+        job = new_job(
+            now=time.time(),
+            input_name=self.source.name,
+            model=name,
+            model_version=models.main.version,
+            seed=options.seed,
+            shard_rows=options.shard_rows,
+            limits=TokenLimits(max_tokens=options.max_tokens, max_model_len=settings.max_model_len),
+            options=StoredOptions(adapters=list(models.adapter_names)),
+            input_digest=self.source.digest,
+            prompt_spec=self.source.prompt_spec,
+            endpoint=self.source.endpoint,
+        )
+        fingerprint = job_fingerprint(
+            job,
+            dtype=settings.dtype,
+            trust_remote_code=models.main.trust_remote_code,
+            settings_digest=run_digest(settings, models),
+        )
+        return find_or_create_job(self.store, job, fingerprint, self.output, options.retry)
+
+
+def _run_all(jobs: list[LocalJob], settings: WorkerSettings, options: LocalJobOptions, observer: Observer) -> bool:
+    """Run the jobs in turn on one worker. Return False if the token budget ran out."""
+    runner = LocalJobRunner(
+        settings, jobs[0].store, observer, token_budget=options.token_budget, max_failed=options.max_failed
+    )
+    with closing(runner):
+        for position, job in enumerate(jobs):
+            progress = job.read_progress()
+            log.info(_headline(job, progress))
+            if not runner.run(job, progress, later=[each.models for each in jobs[position + 1 :]]):
+                return False
+    return True
+
+
+def _headline(job: LocalJob, progress: JobProgress) -> str:
+    record = job.record
+    if progress.is_complete:
+        return f"Job {record.id} has no rows left to run."
+    rows = f"{job.manifest.rows:,} rows to retry" if record.retry else f"{job.manifest.rows:,} rows"
+    done = f", {progress.totals.rows:,} of them already done" if progress.totals.rows else ""
+    return f"Job {record.id}: {rows} on {record.model}{done}."
+
+
+def _export(jobs: list[LocalJob], output: str, options: LocalJobOptions, is_complete: bool) -> list[Statistics]:
+    """Write the output, and return each job's statistics with the times of this run."""
+    began = time.perf_counter()
+    last = jobs[-1]
+    if options.checkpoints:
+        swept = [job.record for job in jobs]
+        summaries = TABLE.export_sweep(last.store, swept, output, formula_guard=options.formula_guard)
+    else:
+        placeholder = None if is_complete else _OVER_BUDGET
+        summary = format_of_job(last.record).export(
+            last.store, last.record, output, formula_guard=options.formula_guard, placeholder=placeholder
+        )
+        summaries = [summary]
+    last.measured.run_seconds += time.perf_counter() - began
+    return [
+        build_statistics(job.record, summary.totals.rows, summary, job.measured, job.manifest.notes)
+        for job, summary in zip(jobs, summaries, strict=True)
+    ]

@@ -1,0 +1,105 @@
+"""Checks and estimates a job without generating anything. `warmbatch plan` is a call of `plan_job`."""
+
+import time
+from dataclasses import dataclass
+
+from warmbatch.jobs.create.inputs import open_input
+from warmbatch.jobs.dry_run.time_estimate import TimeEstimate, estimate_time
+from warmbatch.jobs.dry_run.token_count import TokenCounter
+from warmbatch.jobs.formats.registry import format_for_options
+from warmbatch.jobs.options import JobOptions
+from warmbatch.jobs.progress.summary import FailureCause
+from warmbatch.jobs.records import TokenLimits
+from warmbatch.models.resolve import check_worker_extra
+from warmbatch.models.worker_options import WorkerOptions
+from warmbatch.notes import collecting_notes
+from warmbatch.storage.addresses import unchecked_store_at
+from warmbatch.storage.store.base import Store
+from warmbatch.storage.store.directory import DEFAULT_STORE
+from warmbatch_worker.errors import Refused, store_errors_refused
+from warmbatch_worker.options import option_name
+from warmbatch_worker.startup.dry_run import Rehearsal
+
+
+@dataclass(frozen=True)
+class PlannedRows:
+    total: int
+    failed: int
+    truncated: int
+
+
+@dataclass(frozen=True)
+class PlannedTokens:
+    prompt: int
+    prompt_computed: int
+    completion_at_most: int
+    budget: int | None
+
+
+@dataclass(frozen=True)
+class ExamplePrompt:
+    line: int
+    text: str
+
+
+@dataclass(frozen=True)
+class JobPlan:
+    """What `plan --json` prints."""
+
+    model: str
+    engine: str
+    context: int
+    rows: PlannedRows
+    failures: list[FailureCause]
+    tokens: PlannedTokens
+    prefix_saving: float
+    prompts: list[ExamplePrompt]
+    notes: list[str]
+    time: TimeEstimate | None
+
+
+def history_store(store: str | None, output: str | None, options: JobOptions) -> Store:
+    """Return the store that `run_job` would use, without creating it."""
+    if store:
+        return unchecked_store_at(store)
+    if output:
+        return unchecked_store_at(format_for_options(options).output_at(output).place.beside(DEFAULT_STORE))
+    return unchecked_store_at(DEFAULT_STORE)
+
+
+def plan_job(input: str, options: JobOptions, worker_options: WorkerOptions, history: Store) -> JobPlan:
+    """Check every row and count its tokens. The time is estimated from the earlier jobs in `history`."""
+    check_worker_extra()
+    options = options.model_copy(update={"adapters": worker_options.adapter_names})
+    if options.reuse:
+        raise Refused(f"`plan` counts every row; leave out {option_name('reuse')}.")
+    with collecting_notes() as notes, open_input(input, options, options.model) as source:
+        dry_run = Rehearsal(worker_options.find_models(source.model), worker_options.settings(source.task))
+        counter = TokenCounter(
+            prompt_spec=source.prompt_spec,
+            limits=TokenLimits(options.max_tokens),
+            codec=dry_run.codec,
+            check=dry_run.check,
+            engine=dry_run.engine,
+            today=time.time(),
+        )
+        count = counter.count(source.rows(seed=0))
+    with store_errors_refused():
+        estimate = estimate_time(history, source.model, dry_run.engine, worker_options.dtype, count)
+    return JobPlan(
+        model=source.model,
+        engine=dry_run.engine,
+        context=dry_run.context,
+        rows=PlannedRows(total=count.rows, failed=count.failures.totals.failed, truncated=count.truncated),
+        failures=sorted(count.failures.causes, key=lambda cause: -cause.rows),
+        tokens=PlannedTokens(
+            prompt=count.prompt_tokens,
+            prompt_computed=count.computed_tokens,
+            completion_at_most=count.most_output_tokens,
+            budget=options.token_budget,
+        ),
+        prefix_saving=round(1 - count.computed_tokens / count.unshared_tokens, 4) if count.unshared_tokens else 0.0,
+        prompts=[ExamplePrompt(line, dry_run.text_of(tokens)) for line, tokens in count.examples],
+        notes=notes,
+        time=estimate,
+    )

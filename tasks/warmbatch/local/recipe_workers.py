@@ -1,0 +1,95 @@
+"""The models of a recipe on this machine, each loaded when it is first needed and then kept."""
+
+import logging
+from dataclasses import replace
+
+from warmbatch.jobs.records import JobRecord, Manifest
+from warmbatch.local.job_runner import LocalJob, LocalJobRunner
+from warmbatch.local.observer import Observer
+from warmbatch.models.resolve import check_worker_extra
+from warmbatch.models.worker_options import WorkerOptions
+from warmbatch.recipes.state.step_jobs import StepModel
+from warmbatch.storage import keys, records
+from warmbatch.storage.store.base import Store
+from warmbatch_worker.config.fingerprint import run_digest
+from warmbatch_worker.errors import Refused
+from warmbatch_worker.loading.source import Models
+from warmbatch_worker.options import option_name
+
+log = logging.getLogger(__name__)
+
+_FOR_EVERY_MODEL = ("token", "trust_remote_code", "device", "dtype", "threads", "scratch_dir")
+_FOR_ONE_GENERATOR = ("adapter", "inc_weights", "assistant_model")
+_FOR_A_LONE_MODEL = ("tensor_parallel", "data_parallel", "pipeline_parallel")  # A process has one group of ranks.
+
+
+class RecipeWorkers:
+    def __init__(self, options: WorkerOptions, cache: Store, observer: Observer) -> None:
+        self._options = options
+        self._cache = cache
+        self._observer = observer
+        self._models: dict[StepModel, Models] = {}
+        self._runners: dict[StepModel, LocalJobRunner] = {}
+
+    def find_models(self, wanted: list[StepModel]) -> list[tuple[str, ...]]:
+        """Find them all, so that a misspelt one is refused before another loads.
+
+        Return all that changes each one's answers. It is part of the run's fingerprint, so its value must not change.
+        """
+        generators = sum(model.task == "generate" for model in wanted)
+        self._check_options(len(wanted), generators)
+        if wanted:
+            check_worker_extra()
+        common = WorkerOptions(**{name: getattr(self._options, name) for name in _FOR_EVERY_MODEL})
+        versions: dict[StepModel, tuple[str, ...]] = {}
+        for model in wanted:
+            options = replace(
+                common if generators and model.task == "embed" else self._options, revision=model.revision
+            )
+            models = self._models[model] = options.find_models(model.name)
+            settings = options.settings(model.task)
+            self._runners[model] = LocalJobRunner(settings, self._cache, self._observer)
+            versions[model] = (
+                models.main.version,
+                settings.dtype,
+                run_digest(settings, models),
+                str(settings.max_model_len),
+            )
+        return list(versions.values())
+
+    def run(self, store: Store, record: JobRecord, model: StepModel) -> None:
+        """Run and finalize a job that the recipe is waiting for."""
+        manifest = records.require(store, keys.manifest(record.id), Manifest)
+        job = LocalJob(store=store, record=record, manifest=manifest, models=self._models[model])
+        progress = job.read_progress()
+        if not progress.is_complete:
+            log.info(f"{_title(record.terms.labels['step'])}: {manifest.rows:,} rows on {model.name}.")
+        self._runners[model].run(job, progress)
+
+    def close(self) -> None:
+        for runner in self._runners.values():
+            runner.close()
+
+    def _check_options(self, models: int, generators: int) -> None:
+        options = self._options
+        if options.revision:
+            raise Refused(
+                f"A recipe names its own revisions; write `revision` in it instead of {option_name('revision')}."
+            )
+        if options.adapter_names:
+            raise Refused(f"A recipe's rows choose no adapter; give {option_name('adapter')} one path, without a name.")
+        ambiguous: list[str] = []
+        if generators > 1:
+            ambiguous += _FOR_ONE_GENERATOR
+        if models > 1:
+            ambiguous += _FOR_A_LONE_MODEL
+        for name in ambiguous:
+            if getattr(options, name) not in ([], getattr(WorkerOptions, name)):
+                raise Refused(
+                    f"{option_name(name)} is for one model, and this recipe has several; use `recipe submit`."
+                )
+
+
+def _title(step: str) -> str:
+    round, _, number = step.partition(".")
+    return f"Round {round}, step {number}" if number else "Texts to compare with"

@@ -1,0 +1,76 @@
+"""The program of a `SubprocessWorker`. It holds an `InProcessWorker`, and makes the calls that its parent sends."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+from warmbatch.local.subprocess_worker import WorkerDied
+from warmbatch.local.worker import InProcessWorker
+from warmbatch.storage.addresses import store_at
+from warmbatch_worker.errors import Refused, WarmbatchError, first_line
+from warmbatch_worker.scratch import remove_scratch
+
+
+class _LogForwarder(logging.Handler):
+    def __init__(self, send: Callable[..., None]) -> None:
+        super().__init__()
+        self._send = send
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._send("log", record.levelno, record.getMessage())
+
+
+def _serve_parent(connection: Connection) -> None:
+    sending = threading.Lock()
+
+    def send(*message: object) -> None:
+        with sending, suppress(ConnectionError):  # Without a parent, this process is about to end.
+            connection.send(message)
+
+    def fail(error: WarmbatchError) -> NoReturn:
+        send("raised", error)
+        _exit(1)
+
+    def on_rank_lost(error: WarmbatchError) -> NoReturn:
+        fail(error if isinstance(error, Refused) else WorkerDied(str(error)))
+
+    for logger in map(logging.getLogger, ("warmbatch", "warmbatch_worker")):
+        logger.handlers = [_LogForwarder(send)]
+        logger.propagate = False
+        logger.setLevel(logging.INFO)
+    try:
+        settings, cache = connection.recv()
+        worker = InProcessWorker(settings, store_at(cache), on_rank_lost)
+        signal.signal(signal.SIGTERM, lambda *_: worker.stop())
+        while True:
+            match connection.recv():
+                case "load", models, later:
+                    worker.load(models, later)
+                    send("returned", None)
+                case "run", store, assignment:
+                    send("returned", worker.run(store_at(store), assignment, lambda stored: send("stored", stored)))
+    except WarmbatchError as error:
+        fail(error)
+    except Exception as error:
+        fail(WorkerDied(f"The worker failed ({type(error).__name__}: {first_line(error)})."))
+
+
+def _exit_with_parent() -> None:
+    sys.stdin.buffer.read()
+    _exit(0)
+
+
+def _exit(status: int) -> NoReturn:
+    remove_scratch()
+    os._exit(status)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    _serve_parent(Connection(int(sys.argv[1])))
