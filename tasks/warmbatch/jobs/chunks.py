@@ -8,6 +8,8 @@ import sys
 from collections import Counter
 from typing import Any
 
+import msgspec
+
 from warmbatch.jobs.counters import Counters
 from warmbatch.storage import checksums, keys, records
 from warmbatch.storage.store.base import Store, fetch
@@ -32,28 +34,32 @@ class _Header(Record, frozen=True):
 
     rows: list[int]
     totals: Counters
-    maker: WorkerIdentity | None = None
+    writer: WorkerIdentity | None = msgspec.field(default=None, name="maker")
 
 
 class ChunkLog:
     def __init__(
-        self, store: Store, job_id: str, shard: int, maker: WorkerIdentity | None = None, most: int = _ALL
+        self, store: Store, job_id: str, shard: int, writer: WorkerIdentity | None = None, most: int = _ALL
     ) -> None:
-        """With `most`, it is the log as it was at that length."""
-        self._store, self._job_id, self._shard, self._maker = store, job_id, shard, maker
+        """Read the chunks' headers. With `most`, read the log as it was at that length."""
+        self._store = store
+        self._job_id = job_id
+        self._shard = shard
+        self._writer = writer
         self.length = 0
         self.rows: set[int] = set()
         self.totals = Counters()
-        self.makers: Counter[WorkerIdentity] = Counter()  # Rows by who stored them.
+        self.rows_by_writer: Counter[WorkerIdentity] = Counter()
         self._catch_up(most)
 
     def append(self, results: dict[int, RequestResult]) -> Counters:
         """Store those results whose rows have none yet, and return their totals."""
         while results := {row: result for row, result in results.items() if row not in self.rows}:
-            header = _Header(list(results), Counters(), self._maker)
+            header = _Header(list(results), Counters(), self._writer)
             for result in results.values():
                 header.totals.count(result)
-            key, parts = self._next_key(), (records.encode(header), b"".join(map(records.encode, results.values())))
+            key = self._next_key()
+            parts = (records.encode(header), b"".join(map(records.encode, results.values())))
             if self._store.create(key, [checksums.with_field(key, part) for part in parts]):
                 self._take(header)
                 return header.totals
@@ -72,18 +78,20 @@ class ChunkLog:
         self.length += 1
         self.rows.update(header.rows)
         self.totals += header.totals
-        if header.maker:
-            self.makers[header.maker] += len(header.rows)
+        if header.writer:
+            self.rows_by_writer[header.writer] += len(header.rows)
 
 
 def read_results(store: Store, job_id: str, shard: int, chunk_count: int) -> dict[int, RequestResult]:
+    """Return the results in the shard's first chunks, by the index of their row."""
     results: dict[int, RequestResult] = {}
     for number in range(chunk_count):
         key = keys.chunk(job_id, shard, number)
         if (data := fetch(store, key)) is None:
             raise records.missing(key)
         first_line, newline, body = data.partition(b"\n")
-        header, lines = records.decode_checked(_Header, first_line + newline, key), body.splitlines()
+        header = records.decode_checked(_Header, first_line + newline, key)
+        lines = body.splitlines()
         checksums.check_field(key, body)
         if len(lines) != len(header.rows):
             raise checksums.damaged(key)

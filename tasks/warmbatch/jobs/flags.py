@@ -1,4 +1,7 @@
-"""Small keys that say what is wanted of a submitted job. One listing shows those of all jobs that are not over."""
+"""Flags are small keys that say whether a submitted job is open, paused or to be stopped.
+
+One listing shows the flags of all jobs that are not over.
+"""
 
 from collections import defaultdict
 
@@ -7,7 +10,7 @@ from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.record import Record
 
-OPEN = "open"  # From before the job's first record until after its last.
+OPEN = "open"  # It is set before the job's first record, and removed after its last.
 PAUSED = "paused"
 VERDICT = "verdict"
 
@@ -17,21 +20,21 @@ class StopReason(Record, frozen=True):
 
     state: FinalState
     error: str | None = None
-    code: str | None = None  # These two are for an input that was refused.
+    code: str | None = None  # The code and the line are for an input that was refused.
     line: int | None = None
     at: float | None = None
 
 
-def put(store: Store, job_id: str, mark: str) -> None:
-    store.create(keys.marks(job_id) + mark, [])
+def put(store: Store, job_id: str, flag: str) -> None:
+    store.create(keys.marks(job_id) + flag, [])
 
 
-def remove(store: Store, job_id: str, mark: str) -> None:
-    store.delete(keys.marks(job_id) + mark)
+def remove(store: Store, job_id: str, flag: str) -> None:
+    store.delete(keys.marks(job_id) + flag)
 
 
-def request_stop(store: Store, job_id: str, verdict: StopReason) -> None:
-    records.write(store, keys.marks(job_id) + VERDICT, verdict)
+def request_stop(store: Store, job_id: str, reason: StopReason) -> None:
+    records.write(store, keys.marks(job_id) + VERDICT, reason)
 
 
 def read_stop_reason(store: Store, job_id: str) -> StopReason | None:
@@ -43,16 +46,18 @@ def of_job(store: Store, job_id: str) -> set[str]:
 
 
 def of_all_jobs(store: Store) -> dict[str, set[str]]:
-    marks = defaultdict(set)
+    """Return the flags by job id."""
+    flags = defaultdict(set)
     for key in store.list(keys.ACTIVE):
-        job_id, _, mark = key.removeprefix(keys.ACTIVE).partition("/")
-        marks[job_id].add(mark)
-    return marks
+        job_id, _, flag = key.removeprefix(keys.ACTIVE).partition("/")
+        flags[job_id].add(flag)
+    return flags
 
 
-def takes_results(marks: set[str]) -> bool:
-    return OPEN in marks and VERDICT not in marks
+def takes_results(flags: set[str]) -> bool:
+    """Return whether results may still be stored. A paused job takes those that had finished."""
+    return OPEN in flags and VERDICT not in flags
 
 
-def may_run(marks: set[str]) -> bool:
-    return takes_results(marks) and PAUSED not in marks
+def may_run(flags: set[str]) -> bool:
+    return takes_results(flags) and PAUSED not in flags

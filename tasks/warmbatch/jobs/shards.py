@@ -1,4 +1,4 @@
-"""Cuts rows into shards, ordered by text so that rows with a shared prefix are neighbours across the whole job.
+"""Splits rows into shards, ordered by text so that rows with a shared prefix are neighbours across the whole job.
 
 Texts to embed are ordered by length instead, so that neighbours pad each other least.
 """
@@ -28,21 +28,21 @@ _TOKENS_PER_SAMPLE = 64  # What a sample's bookkeeping weighs.
 def shard_rows_by_text(
     store: Store, job: JobRecord, rows: Iterable[Row], reuse: Callable[[int], Counters] | None = None
 ) -> Manifest:
-    """The same rows always give the same shards, so a cut that was interrupted can simply be made again.
+    """Store the shards and then the manifest. The same rows give the same shards, so it can simply be repeated.
 
-    `reuse` stores what is already known of that many shards' results. The notes that this thread is
+    `reuse` gets the number of shards, and stores the results that are already known. The notes that this thread is
     collecting go into the manifest.
     """
     began = time.perf_counter()
     if job.format < FORMAT:
-        _discard_older_cut(store, job)
+        _discard_older_shards(store, job)
     with disk_sorter() as by_text:
         for row in rows:
             line = records.encode(row)
             tokens = len(line) // _BYTES_PER_TOKEN
             if row.request:
                 tokens += _result_tokens(row.request, tokens, job.limits.max_tokens)
-            by_text.add(_place_of(row.request) if row.request else b"", row.index, tokens.to_bytes(8) + line)
+            by_text.add(_sort_key(row.request) if row.request else b"", row.index, tokens.to_bytes(8) + line)
         sizes = write_shards(store, job, _shards(by_text, job.shard_rows))
     reused = reuse(len(sizes)) if reuse else Counters()
     manifest = Manifest(
@@ -56,6 +56,7 @@ def shard_rows_by_text(
 
 
 def write_shards(store: Store, job: JobRecord, shards: Iterable[list[bytes]]) -> list[int]:
+    """Store each list of encoded rows as a shard, and return the shards' sizes."""
     sizes = []
     for number, lines in enumerate(shards):
         if lines:
@@ -78,8 +79,8 @@ def read_shard(store: Store, job_id: str, number: int) -> list[Row]:
     return [records.decode(Row, line, key) for line in lines]
 
 
-def _discard_older_cut(store: Store, job: JobRecord) -> None:
-    """Remove what format 4 left of a cut that it did not finish. Today's shards may divide the rows differently."""
+def _discard_older_shards(store: Store, job: JobRecord) -> None:
+    """Remove the shards that format 4 left without a manifest. Today's shards may divide the rows differently."""
     first_keys = keys.table_columns(job.id), keys.shard(job.id, 0)
     is_older = any((data := fetch(store, key)) and not checksums.has_field(data) for key in first_keys)
     if is_older and not records.exists(store, keys.manifest(job.id)):
@@ -88,19 +89,21 @@ def _discard_older_cut(store: Store, job: JobRecord) -> None:
 
 
 def _shards(by_text: Sorter, most_rows: int) -> Iterator[list[bytes]]:
-    lines, tokens = [], 0
+    lines: list[bytes] = []
+    tokens = 0
     for _, _, value in by_text:
         lines.append(value[8:])
         tokens += int.from_bytes(value[:8])
         if len(lines) >= most_rows or tokens >= _SHARD_TOKENS:
             yield lines
-            lines, tokens = [], 0
+            lines = []
+            tokens = 0
     if lines:
         yield lines
 
 
-def _place_of(request: Request) -> bytes:
-    """Adapters share no prefixes, and a step with fewer of them is quicker."""
+def _sort_key(request: Request) -> bytes:
+    """Sort by adapter first, since adapters share no prefixes and a step with fewer of them is quicker."""
     adapter = b"\xff" + request.adapter.encode() + b"\0" if request.adapter else b""
     return adapter + _text_of(request)
 
@@ -119,8 +122,10 @@ def _text_of(request: Request) -> bytes:
 
 
 def _result_tokens(request: Request, prompt_tokens: int, max_tokens: int | None) -> int:
+    """Estimate the memory that the request's result will take, in tokens."""
     if request.embedding:
         return len(request.prompts) * _TOKENS_PER_VECTOR
-    answer, prompts = max_tokens or request.stopping.max_tokens or _USUAL_ANSWER_TOKENS, len(request.prompts)
+    answer = max_tokens or request.stopping.max_tokens or _USUAL_ANSWER_TOKENS
+    prompts = len(request.prompts)
     each = answer + request.reporting.entries(prompt_tokens // prompts, answer) + _TOKENS_PER_SAMPLE
     return min(prompts * request.samples_per_prompt * each, _SHARD_TOKENS)

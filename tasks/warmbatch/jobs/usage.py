@@ -1,4 +1,4 @@
-"""The total of what each team's jobs used."""
+"""Keeps the total of what each team's jobs have used."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class Usage:
 
 
 def note_usage(store: Store, job: JobRecord, status: Status) -> None:
-    """In the key's name, so that a listing is enough for the sum. It outlives the job."""
+    """Store what the job used. The numbers are in a key's name, so a listing gives the sum. They outlive the job."""
     manifest = records.read(store, keys.manifest(job.id), Manifest) or Manifest([])
     earlier = manifest.kept + manifest.reused
     used = (
@@ -32,7 +32,7 @@ def note_usage(store: Store, job: JobRecord, status: Status) -> None:
 
 def total_usage(store: Store, team: str) -> Usage:
     total = Usage()
-    for rows, input_tokens, output_tokens in _last_notes(store, team):
+    for rows, input_tokens, output_tokens in _usage_of_jobs(store, team):
         total.jobs += 1
         total.rows += rows
         total.input_tokens += input_tokens
@@ -40,7 +40,7 @@ def total_usage(store: Store, team: str) -> Usage:
     return total
 
 
-def _last_notes(store: Store, team: str) -> Iterator[Iterator[int]]:
-    """A job that is deleted as it ends may have two, of which the larger is the later."""
+def _usage_of_jobs(store: Store, team: str) -> Iterator[Iterator[int]]:
+    """Yield each job's numbers. A job that is deleted as it ends may have two keys, and the larger is the later."""
     notes = (name.split("-") for name in store.names(keys.usage(team)))
     return (map(int, list(own)[-1][1:]) for _, own in groupby(notes, lambda note: note[0]))

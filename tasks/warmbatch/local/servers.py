@@ -1,4 +1,4 @@
-"""Redis and MinIO on loopback, for a trial."""
+"""Starts Redis and MinIO on loopback, for a development fleet."""
 
 import os
 import shutil
@@ -21,7 +21,7 @@ _PACKAGES = {"valkey-server": "valkey-server", "minio": "minio-server"}
 
 
 def find_program(*names: str) -> str:
-    """`setup.sh` installs them into the virtual environment."""
+    """Return the path of the first that is installed. `setup.sh` puts them into the virtual environment."""
     path = os.pathsep.join([str(Path(sys.prefix, "servers/bin")), os.environ.get("PATH", "")])
     if found := next(filter(None, (shutil.which(name, path=path) for name in names)), None):
         return found
@@ -40,11 +40,12 @@ def free_port() -> int:
 
 
 def start_redis(folder: Path, port: int, *settings: str) -> Process:
-    """Settings are lines of its configuration, which go through a file to keep a password out of `ps`."""
+    """Start Redis with these lines of configuration. They go through a file, to keep a password out of `ps`."""
     lines = ["bind 127.0.0.1", f"port {port}", 'save ""', *settings]
     write_private(folder / "redis.conf", "".join(f"{line}\n" for line in lines))
-    sentinel = ["--sentinel"] * any(line.startswith("sentinel ") for line in settings)
-    command = [find_program("valkey-server", "redis-server"), "redis.conf", *sentinel]
+    command = [find_program("valkey-server", "redis-server"), "redis.conf"]
+    if any(line.startswith("sentinel ") for line in settings):
+        command.append("--sentinel")
     return _start(command, {}, folder / "redis.log", lambda: socket.create_connection(("127.0.0.1", port)).close())
 
 

@@ -45,7 +45,10 @@ def rows_by_worker(counts: Counter[WorkerIdentity]) -> list[WorkerRows]:
 
 def report_so_far(log: ChunkLog, finished: bool = False) -> ShardReport:
     return ShardReport(
-        finished=finished, chunks=log.length, summary=ResultSummary(log.totals), workers=rows_by_worker(log.makers)
+        finished=finished,
+        chunks=log.length,
+        summary=ResultSummary(log.totals),
+        workers=rows_by_worker(log.rows_by_writer),
     )
 
 
@@ -58,7 +61,11 @@ def file_report(store: Store, job_id: str, shard: int, log: ChunkLog, seconds: f
         for row in read_shard(store, job_id, shard):
             summary.count(row, results[row.index])
     report = ShardReport(
-        finished=True, chunks=log.length, summary=summary, workers=rows_by_worker(log.makers), seconds=round(seconds, 3)
+        finished=True,
+        chunks=log.length,
+        summary=summary,
+        workers=rows_by_worker(log.rows_by_writer),
+        seconds=round(seconds, 3),
     )
     return records.create_if_absent(store, keys.report(job_id, shard), report)
 
