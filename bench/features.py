@@ -62,7 +62,8 @@ def cache(options: argparse.Namespace, _: Path) -> None:
         worker = start(workloads.MODEL, dtype="bfloat16", kv_cache_dtype=kind, kv_cache_memory_bytes=2**31)
         requests = (Request([""], 0, stopping=Stopping(0), continuation=text) for text in texts)
         run_to_end(
-            worker.engine, samples := [each for request in requests for each in worker.codec.samples(request, 0)]
+            worker.engine,
+            samples := [each for request in requests for each in worker.processor.to_sequences(request, 0)],
         )
         scores = [score.logprob for sample in samples for score in sample.prompt_scores]
         perplexity, seconds = math.exp(-sum(scores) / len(scores)), run(worker, bodies)[0]

@@ -28,7 +28,7 @@ def run(worker: Worker, bodies: list[dict], adapters: tuple[str, ...] = ("",)) -
         replace(check_body(ChatBody, body).request(at), adapter=adapters[at % len(adapters)])
         for at, body in enumerate(bodies)
     ]
-    samples = [sample for request in requests for sample in worker.codec.samples(request, 0.0)]
+    samples = [sample for request in requests for sample in worker.processor.to_sequences(request, 0.0)]
     began = time.perf_counter()
     run_to_end(worker.engine, samples)
     return time.perf_counter() - began, samples

@@ -13,45 +13,46 @@ from pathlib import Path
 
 from warmbatch.cli import app
 from warmbatch.models import resolve
-from warmbatch_worker.engines.base import Rules, Sample
+from warmbatch_worker.engines.base import SamplingParams, Sequence
 from warmbatch_worker.loading.source import ModelSource
+from warmbatch_worker.profile import DeviceMemory, WorkerProfile
 from warmbatch_worker.request import Request
 from warmbatch_worker.result import Answer, Choice, Success
-from warmbatch_worker.worker import Memory, Worker, WorkerProfile
+from warmbatch_worker.worker import Worker
 
 
 class InstantModel:
-    """An engine and a codec in one."""
+    """An engine and a processor in one."""
 
     has_room = True
 
     def __init__(self) -> None:
-        self.waiting: list[Sample] = []
+        self.waiting: list[Sequence] = []
 
-    def samples(self, request: Request, today: float) -> list[Sample]:
-        return [Sample([0], Rules(request.sampling, 1), request.seed)]
+    def to_sequences(self, request: Request, today: float) -> list[Sequence]:
+        return [Sequence([0], SamplingParams(request.sampling, 1), request.seed)]
 
-    def result(self, request: Request, samples: list[Sample]) -> Success:
+    def to_result(self, request: Request, samples: list[Sequence]) -> Success:
         return Success([Answer([Choice("This ticket is about billing.", "stop", 7)])], 40, 7, 12, 0.0)
 
-    def check(self, sample: Sample) -> None:
+    def check(self, sample: Sequence) -> None:
         pass
 
-    def add(self, samples: list[Sample]) -> None:
+    def add(self, samples: list[Sequence]) -> None:
         self.waiting += samples
 
-    def step(self) -> list[Sample]:
+    def step(self) -> list[Sequence]:
         finished, self.waiting = self.waiting[:256], self.waiting[256:]
         return finished
 
-    def abort(self, samples: list[Sample]) -> None:
+    def abort(self, samples: list[Sequence]) -> None:
         pass
 
 
 def run_faked() -> None:
     model, profile = InstantModel(), WorkerProfile("fake", "1", "fake", "none", "none", {})
     resolve.find_model = lambda name, *_: ModelSource(name, "1")
-    resolve.start_worker = lambda *_: Worker(model, model, profile, lambda: Memory(0, 0, 0, 0))
+    resolve.start_worker = lambda *_: Worker(model, model, profile, lambda: DeviceMemory(0, 0, 0, 0))
     app.main()
 
 

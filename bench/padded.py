@@ -27,9 +27,9 @@ def time_job(worker: Worker, workload: Path, backwards: bool) -> tuple[float, se
     with open_lines(LocalFile(workload)) as file:
         requests = [row.request for row in read_rows(file, 0, None)][:: -1 if backwards else 1]
     began = time.perf_counter()
-    groups = [worker.codec.samples(request, 0.0) for request in requests]
+    groups = [worker.processor.to_sequences(request, 0.0) for request in requests]
     run_to_end(worker.engine, [sample for group in groups for sample in group])
-    tokens = sum(worker.codec.result(*pair).completion_tokens for pair in zip(requests, groups, strict=True))
+    tokens = sum(worker.processor.to_result(*pair).completion_tokens for pair in zip(requests, groups, strict=True))
     assert tokens == sum(request.stopping.max_tokens for request in requests)
     return time.perf_counter() - began, shapes
 

@@ -20,8 +20,9 @@ from job_layer import InstantModel
 from warmbatch.cli import app
 from warmbatch.models import resolve
 from warmbatch_worker.loading.source import ModelSource
+from warmbatch_worker.profile import DeviceMemory, WorkerProfile
 from warmbatch_worker.result import Answer, Choice, Success
-from warmbatch_worker.worker import Memory, Worker, WorkerProfile
+from warmbatch_worker.worker import Worker
 
 RECIPE = """
 name: scale
@@ -37,7 +38,7 @@ WORDS = ["".join(random.Random(number).choices(string.ascii_lowercase, k=6)) for
 
 
 class Writer(InstantModel):
-    def result(self, request, samples):
+    def to_result(self, request, samples):
         kind, rest = request.seed % 10, request.seed // 10
         words = random.Random(rest % 1000 if kind == 1 else rest).choices(WORDS, k=2 if kind == 0 else 30)
         return Success([Answer([Choice(f"{' '.join(words)} {rest % 97}", "stop", 30)])], 8, 30, 8, 0.0)
@@ -45,7 +46,7 @@ class Writer(InstantModel):
 
 def be_warmbatch() -> None:
     model, profile = Writer(), WorkerProfile("fake", "1", "fake", "none", "none", {})
-    resolve.start_worker = lambda *_: Worker(model, model, profile, lambda: Memory(0, 0, 0, 0))
+    resolve.start_worker = lambda *_: Worker(model, model, profile, lambda: DeviceMemory(0, 0, 0, 0))
     resolve.find_model = lambda name, *_: ModelSource(name, "1")
     app.main()
 

@@ -22,7 +22,8 @@ from warmbatch.local.servers import free_port, start_minio, start_redis
 from warmbatch.models import resolve
 from warmbatch.storage.s3.client import Bucket
 from warmbatch_worker.loading.source import ModelSource
-from warmbatch_worker.worker import Memory, Worker, WorkerProfile
+from warmbatch_worker.profile import DeviceMemory, WorkerProfile
+from warmbatch_worker.worker import Worker
 
 
 class Rig:
@@ -130,7 +131,7 @@ def run_metered() -> None:
     if "FAKE_STEP_SECONDS" in os.environ:
         model, profile = PacedModel(), WorkerProfile("fake", "1", "fake", "none", "none", {})
         resolve.find_model = lambda name, *_: ModelSource(name, "1")
-        resolve.start_worker = lambda *_: Worker(model, model, profile, lambda: Memory(0, 0, 0, 0))
+        resolve.start_worker = lambda *_: Worker(model, model, profile, lambda: DeviceMemory(0, 0, 0, 0))
     elif sys.argv[1] not in ("controller", "serve"):
         from warmbatch_worker.engines.planned.scheduler import Scheduler
 

@@ -37,7 +37,11 @@ def timed(owner: object, name: str, seconds: list[float]) -> None:
 
 def compare(worker: Worker, name: str, bodies: list[dict], rounds: int) -> None:
     speculator, pairs, deciding = worker.engine.speculator, [], []
-    for owner, method in ((speculator, "_rooms"), (speculator, "_choose"), (speculator.drafter, "learn")):
+    for owner, method in (
+        (speculator, "_max_lengths"),
+        (speculator, "_choose"),
+        (speculator.drafter, "record_accepted"),
+    ):
         timed(owner, method, deciding)
     for turn in range(rounds):
         runs = {}

@@ -21,7 +21,8 @@ from warmbatch.local.executor import run_shards
 from warmbatch.local.servers import free_port, start_redis
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.directory import DirectoryStore
-from warmbatch_worker.worker import Memory, Worker, WorkerProfile
+from warmbatch_worker.profile import DeviceMemory, WorkerProfile
+from warmbatch_worker.worker import Worker
 
 GROUP_ROWS = 100_000
 
@@ -38,7 +39,9 @@ def answer(folder: Path) -> None:
     store, model = DirectoryStore(folder), InstantModel()
     job = read_job(store, next(store.folders(keys.JOBS)))
     manifest = records.require(store, keys.manifest(job.id), Manifest)
-    worker = Worker(model, model, WorkerProfile("fake", "1", "fake", "none", "none", {}), lambda: Memory(0, 0, 0, 0))
+    worker = Worker(
+        model, model, WorkerProfile("fake", "1", "fake", "none", "none", {}), lambda: DeviceMemory(0, 0, 0, 0)
+    )
     run_shards(store, job, manifest, list(range(len(manifest.shard_rows))), worker, lambda _: None)
     assert finalize(store, job, time.time())
 

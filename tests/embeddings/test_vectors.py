@@ -19,9 +19,9 @@ PROMPTS = {"prompts": {"query": "a user asks: ", "passage": "the sky: "}}
 
 def embed(worker, texts, cut=None, **wishes):
     request = Request(texts, 0, encoding=Encoding(True, cut, "right"), embedding=Embedding(**wishes))
-    run_to_end(worker.engine, samples := worker.codec.samples(request, 0.0))
+    run_to_end(worker.engine, samples := worker.processor.to_sequences(request, 0.0))
     return np.array(
-        [np.frombuffer(each.embedding, np.float32) for each in worker.codec.result(request, samples).answers]
+        [np.frombuffer(each.embedding, np.float32) for each in worker.processor.to_result(request, samples).answers]
     )
 
 
@@ -95,10 +95,10 @@ def test_a_long_text_fails_unless_it_may_be_cut(tmp_path):
 
 
 def test_packs_have_no_padding_or_a_few_shapes_that_the_warm_up_has_met(tmp_path, monkeypatch):
-    from warmbatch_worker.engines.encoder.stage import Stage
+    from warmbatch_worker.engines.encoder.stage import PipelineStage
 
-    folder, seen, forward = save_plain_encoder(tmp_path / "m"), [], Stage.forward
-    monkeypatch.setattr(Stage, "forward", lambda stage, *given: seen.append(given) or forward(stage, *given))
+    folder, seen, forward = save_plain_encoder(tmp_path / "m"), [], PipelineStage.forward
+    monkeypatch.setattr(PipelineStage, "forward", lambda stage, *given: seen.append(given) or forward(stage, *given))
     texts = ["".join(random.Random(at).choices("xyz", k=1 + at % 60)) for at in range(200)]
     for static_shapes in (None, True):
         worker = worker_for(folder, static_shapes=static_shapes, max_num_seqs=32, max_num_batched_tokens=256)

@@ -7,7 +7,7 @@ from transformers import DynamicCache
 from support.models import save_model, tiny_model
 from support.workers import choices, prompt_of, request, worker_for
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.worker import Memory
+from warmbatch_worker.profile import DeviceMemory
 
 
 class RoundingCache(DynamicCache):
@@ -47,11 +47,11 @@ def test_the_cache_gets_the_share_of_memory_that_the_model_and_a_step_leave(mode
     from warmbatch_worker.engines.planned.cpu.backend import CpuBackend
 
     state = {"peak": 2**20}
-    monkeypatch.setattr(Cpu, "memory", lambda _: Memory(2**20, state["peak"], 7 * 2**20, 8 * 2**20))
+    monkeypatch.setattr(Cpu, "memory", lambda _: DeviceMemory(2**20, state["peak"], 7 * 2**20, 8 * 2**20))
 
     def sized(share, step_bytes):
         state["peak"] = 2**20
-        monkeypatch.setattr(CpuBackend, "try_out", lambda *_: state.update(peak=2**20 + step_bytes))
+        monkeypatch.setattr(CpuBackend, "profile_run", lambda *_: state.update(peak=2**20 + step_bytes))
         return blocks_of(worker_for(model_folder, max_num_seqs=256, gpu_memory_utilization=share))
 
     one_mebibyte = blocks_of(worker_for(model_folder, max_num_seqs=256, kv_cache_memory_bytes=2**20))

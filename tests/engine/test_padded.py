@@ -22,7 +22,7 @@ from support.workers import (
     worker_for,
 )
 from warmbatch_worker.config.settings import Decoding
-from warmbatch_worker.engines.padded.shapes import Bounds, fixed_shapes
+from warmbatch_worker.engines.padded.shapes import ShapeLimits, fixed_shapes
 from warmbatch_worker.errors import BadRequest, NotFinite, Refused
 
 IS_OLD = transformers.__version__.startswith("4.")
@@ -93,7 +93,7 @@ def test_any_end_token_ends_a_row_whatever_the_pad_token_and_the_models_defaults
 def test_a_few_shapes_hold_every_prompt_within_the_models_positions(context, spare, is_resumable, budget):
     positions = None if spare is None else context + spare
     shapes = fixed_shapes(
-        Bounds(context - 1, min(context - 1, 1024), positions, is_resumable, 256, budget, 10**6, (1, 4, 16))
+        ShapeLimits(context - 1, min(context - 1, 1024), positions, is_resumable, 256, budget, 10**6, (1, 4, 16))
     )
     assert max(shape.prompt for shape in shapes) == context - 1
     assert all(shape.answer >= 1 and shape.prompt + shape.answer <= (positions or 10**9) for shape in shapes)
@@ -103,7 +103,7 @@ def test_a_few_shapes_hold_every_prompt_within_the_models_positions(context, spa
 
 def test_the_shapes_of_an_8b_model_fit_a_cards_memory_together():
     tokens, scores = 39 * 2**30 // 2**17, 39 * 2**30 // 320
-    shapes = fixed_shapes(Bounds(4095, 4095, 131072, True, 256, 32768, tokens, (1, 4, 16), True, scores))
+    shapes = fixed_shapes(ShapeLimits(4095, 4095, 131072, True, 256, 32768, tokens, (1, 4, 16), True, scores))
     assert tokens / 2 < sum(rows * (prompt + answer) for rows, prompt, answer in shapes) <= tokens
     assert max(rows * (prompt + answer) ** 2 for rows, prompt, answer in shapes) <= scores
     assert max(prompt + answer for _, prompt, answer in shapes) == 4095 + 128
@@ -128,7 +128,7 @@ def test_two_hundred_different_rows_meet_only_the_fixed_shapes(model_folder, mon
 
 def test_a_step_is_one_token_so_rows_leave_and_are_aborted_in_mid_batch(padded):
     short, long, dropped = (
-        padded.codec.samples(request(5, n, stopping={"ignore_eos": True}), 0)[0] for n in (2, 9, 99)
+        padded.processor.to_sequences(request(5, n, stopping={"ignore_eos": True}), 0)[0] for n in (2, 9, 99)
     )
     padded.engine.add([short, long, dropped])
     assert [padded.engine.step(), padded.engine.step()] == [[], [short]]
@@ -194,7 +194,10 @@ def test_no_cache_and_the_operators_bad_words(padded, model_folder):
         padded, VARIED[2:]
     )
     only = request(
-        5, 6, allowed_token_ids=[*padded.codec.samples(request("a", 1), 0)[0].prompt, 200], logit_bias={200: -100}
+        5,
+        6,
+        allowed_token_ids=[*padded.processor.to_sequences(request("a", 1), 0)[0].prompt, 200],
+        logit_bias={200: -100},
     )
     assert choices(padded, [only])[0][0].text == "aaaaaa"
     assert tokens(worker_for(model_folder, decoding=Decoding(bad_words=("a",))), [only]) == [[200] * 6]

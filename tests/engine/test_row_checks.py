@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from support.batches import completion, write_batch
 from warmbatch_worker.config.settings import WorkerSettings
-from warmbatch_worker.engines.base import Rules, Sample
+from warmbatch_worker.engines.base import SamplingParams, Sequence
 from warmbatch_worker.engines.row_checks import check_row
 from warmbatch_worker.engines.vllm.admission import Admission
 from warmbatch_worker.errors import BadRequest
@@ -23,8 +23,8 @@ class Grammar:
 
 
 def sample(is_constrained=False, min_tokens=0, logprobs=None, **sampling):
-    rules = Rules(Sampling(**sampling), max_tokens=5, min_tokens=min_tokens, logprobs=logprobs)
-    return Sample([1], rules, seed=0, guide=Grammar() if is_constrained else None)
+    rules = SamplingParams(Sampling(**sampling), max_tokens=5, min_tokens=min_tokens, logprobs=logprobs)
+    return Sequence([1], rules, seed=0, grammar_state=Grammar() if is_constrained else None)
 
 
 @pytest.mark.parametrize(
@@ -67,8 +67,8 @@ def test_constrained_rows_run_only_beside_rows_that_sample_alike_and_all_rows_ru
         admitted = admission.admit()
         running += admitted
         started += admitted
-        if any(each.guide for each in running):
-            assert len({each.rules.sampling.temperature for each in running}) == 1
+        if any(each.grammar_state for each in running):
+            assert len({each.params.sampling.temperature for each in running}) == 1
         admission.remove({running.pop(random.randrange(len(running)))})
     assert sorted(map(id, started)) == sorted(map(id, samples))
 

@@ -9,7 +9,7 @@ from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWa
 
 from support.engines import BACKENDS, backend_for, generate, sample
 from support.models import VOCABULARY, tiny_model
-from warmbatch_worker.engines.sampler import Draw
+from warmbatch_worker.engines.sampler import SamplingArgs
 
 PROMPT = [5, 6, 7]
 
@@ -61,12 +61,12 @@ def test_the_edges_of_a_draw(kind):
     logits = torch.full((7, VOCABULARY), -torch.inf, device="cuda" if kind == "cuda" else "cpu")
     logits[:5, [3, 200, 300]] = logits.new_tensor([1.0, 2.0, 1.5])
     cases = [
-        (Draw(1.0, 0, 1.0, 0.0, 0.0), 3),
-        (Draw(1.0, 0, 1.0, 0.0, almost_one), 300),
-        (Draw(1.0, 0, 0.0, 0.0, almost_one), 200),
-        (Draw(1.0, 0, 1.0, 1.0, 0.0), 200),
-        (Draw(1.0, 10**9, 1.0, 0.0, 0.0), 3),
-        (Draw(1.0, 5, 0.5, 0.0, 0.5), -1),
-        (Draw(0.0, 0, 1.0, 0.0, 0.0), -1),
+        (SamplingArgs(1.0, 0, 1.0, 0.0, 0.0), 3),
+        (SamplingArgs(1.0, 0, 1.0, 0.0, almost_one), 300),
+        (SamplingArgs(1.0, 0, 0.0, 0.0, almost_one), 200),
+        (SamplingArgs(1.0, 0, 1.0, 1.0, 0.0), 200),
+        (SamplingArgs(1.0, 10**9, 1.0, 0.0, 0.0), 3),
+        (SamplingArgs(1.0, 5, 0.5, 0.0, 0.5), -1),
+        (SamplingArgs(0.0, 0, 1.0, 0.0, 0.0), -1),
     ]
-    assert backend_for(kind).draw(logits, [draw for draw, _ in cases]) == [token for _, token in cases]
+    assert backend_for(kind).sample_tokens(logits, [draw for draw, _ in cases]) == [token for _, token in cases]

@@ -5,7 +5,7 @@ import random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from warmbatch_worker.engines.base import Rules, Sample, Score
+from warmbatch_worker.engines.base import SamplingParams, Score, Sequence
 from warmbatch_worker.engines.planned.cache import BlockCache
 from warmbatch_worker.engines.planned.scheduler import Scheduler
 from warmbatch_worker.request import Sampling
@@ -16,7 +16,7 @@ rows = st.tuples(prompts, st.integers(0, 9), st.booleans(), st.sampled_from(["",
 
 
 def make(prompt, max_tokens, scored=False, salt=""):
-    return Sample(prompt, Rules(Sampling(), max_tokens, cache_salt=salt), 0, 0 if scored else None)
+    return Sequence(prompt, SamplingParams(Sampling(), max_tokens, cache_salt=salt), 0, 0 if scored else None)
 
 
 class Simulation:
@@ -84,7 +84,7 @@ def test_every_sample_sees_its_own_tokens_finishes_once_and_returns_its_blocks(
 
     assert sorted(map(id, finished + aborted)) == sorted(map(id, added))
     for sample in finished:
-        assert len(sample.tokens) == sample.rules.max_tokens
+        assert len(sample.tokens) == sample.params.max_tokens
         assert len(sample.prompt_scores) == (0 if sample.prompt_logprobs is None else len(sample.prompt) - 1)
     assert simulation.scheduler.cache.make_room(blocks)
 

@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 from support.batches import answers, chat, completion
 from support.engines import BACKENDS, backend_for, backend_of, generate, prompt_tree, sample
 from support.models import save_model, tiny_model
-from warmbatch_worker.engines.planned.speculation.costs import Costs
+from warmbatch_worker.engines.planned.speculation.costs import StepCosts
 from warmbatch_worker.engines.planned.speculation.draft_model import DraftModel
-from warmbatch_worker.engines.planned.speculation.lookup import Lookup
+from warmbatch_worker.engines.planned.speculation.ngram import NgramDrafter
 from warmbatch_worker.engines.planned.speculation.speculator import Speculator
 
-FLAT = Costs([1, 256], [1.0, 1.0])
-FREE = Costs([1, 256], [0.0, 0.0])
-FULL_AT_8 = Costs([1, 8], [1.0, 1.0])
+FLAT = StepCosts([1, 256], [1.0, 1.0])
+FREE = StepCosts([1, 256], [0.0, 0.0])
+FULL_AT_8 = StepCosts([1, 8], [1.0, 1.0])
 FEW = {"allowed_token_ids": [5, 6, 7]}  # So that an answer repeats itself.
 SAMPLINGS = [{}, {"temperature": 0.7}, FEW, FEW | {"temperature": 1.0}, {"repetition_penalty": 1.3}]
 
@@ -28,7 +28,7 @@ def speculator(drafter=None, blocks=64, budget=512, tokens=4, costs=FLAT, drafti
     if drafter:
         drafter.allocate(blocks)
         (drafter := DraftModel(drafter, budget)).costs = drafting
-    made = Speculator(drafter or Lookup(), tokens)
+    made = Speculator(drafter or NgramDrafter(), tokens)
     made.costs = costs
     return made
 
@@ -36,7 +36,7 @@ def speculator(drafter=None, blocks=64, budget=512, tokens=4, costs=FLAT, drafti
 def rows(sampling, scored=True, length=30):
     made = [sample(prompt, length, seed=at, **sampling) for at, prompt in enumerate(prompt_tree())]
     for one in made:
-        one.rules = one.rules if scored else replace(one.rules, logprobs=None)
+        one.params = one.params if scored else replace(one.params, logprobs=None)
     return made
 
 
@@ -75,7 +75,7 @@ def test_it_backs_off_in_a_full_batch_and_from_a_drafter_that_is_wrong():
         generate(backend("main"), samples, sequences=sequences, speculator=speculator(backend(name), **costs))
         return total(samples, "drafted")
 
-    cheap = Costs([1, 256], [0.1, 0.1])
+    cheap = StepCosts([1, 256], [0.1, 0.1])
     assert drafted("twin", 8, costs=FULL_AT_8) == 0
     assert drafted("twin", 1, costs=FULL_AT_8, drafting=cheap) > 280
     assert 0 < drafted("stranger", 1, costs=FULL_AT_8, drafting=cheap) < 80
@@ -83,8 +83,8 @@ def test_it_backs_off_in_a_full_batch_and_from_a_drafter_that_is_wrong():
 
 @pytest.mark.parametrize("drafter", ["ngram", "model"])
 def test_a_job_has_the_same_answers_and_reports_the_rate(run, output, model_folder, tmp_path, monkeypatch, drafter):
-    measure = Costs.measure
-    monkeypatch.setattr(Costs, "measure", lambda *given: measure(*given) and costs.pop())
+    measure = StepCosts.measure
+    monkeypatch.setattr(StepCosts, "measure", lambda *given: measure(*given) and costs.pop())
     costs, schema = [FREE, FLAT], {"type": "array", "items": {"enum": ["sky", "sea"]}, "minItems": 9}
     job = [
         completion(max_tokens=40, **FEW, n=2, temperature=0.5),

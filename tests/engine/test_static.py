@@ -16,11 +16,11 @@ from support.models import CONTEXT, VOCABULARY, tiny_model
 from support.workers import ROWS, choices, request, tokens, worker_for
 from warmbatch_worker.config.settings import Fp8
 from warmbatch_worker.engines.planned.backend import BLOCK_SIZE
-from warmbatch_worker.engines.planned.layout import Layout
-from warmbatch_worker.engines.planned.static.backend import Graphs, StaticBackend
-from warmbatch_worker.engines.planned.static.buckets import Bounds, Buckets
-from warmbatch_worker.engines.planned.step import Copy, Span, Step
-from warmbatch_worker.engines.planned.torch_backend.work_items import Copies
+from warmbatch_worker.engines.planned.layout import StepLayout
+from warmbatch_worker.engines.planned.static.backend import GraphSupport, StaticBackend
+from warmbatch_worker.engines.planned.static.buckets import BucketLimits, Buckets
+from warmbatch_worker.engines.planned.step import BlockCopy, Span, Step
+from warmbatch_worker.engines.planned.torch_backend.work_items import PendingCopies
 
 
 class Operations(TorchDispatchMode):
@@ -70,9 +70,9 @@ def test_a_prefix_is_computed_once():
 def test_a_step_never_reads_a_value_back(variant, monkeypatch):
     """A tensor on the meta device has none, so any such read raises."""
     monkeypatch.setattr(torch, "autocast", lambda **_: nullcontext())  # transformers 4 asks for it even there.
-    backend = StaticBackend(tiny_model(variant).to("meta"), CONTEXT, 8, 128, Graphs())
+    backend = StaticBackend(tiny_model(variant).to("meta"), CONTEXT, 8, 128, GraphSupport())
     backend.allocate(8)
-    backend.forward(Step([5] * 71, [Span(9, 1, [0]), Span(3, 70, [1, 2])], [Copy(0, 1, 3)], [0, 70]))
+    backend.forward(Step([5] * 71, [Span(9, 1, [0]), Span(3, 70, [1, 2])], [BlockCopy(0, 1, 3)], [0, 70]))
     assert backend._padded_logits([0, 1]).shape == (4, VOCABULARY)
 
 
@@ -88,7 +88,7 @@ def compiled_whole(graphs):
 @pytest.mark.slow
 @pytest.mark.parametrize("variant", ["llama", "qwen3", "gemma2", "gpt2"])
 def test_each_shape_compiles_as_one_graph_in_the_warm_up(variant):
-    backend = StaticBackend(tiny_model(variant), 128, 4, 8, Graphs(compiled_whole(graphs := [])))
+    backend = StaticBackend(tiny_model(variant), 128, 4, 8, GraphSupport(compiled_whole(graphs := [])))
     backend.allocate(16)
     backend.warm_up()
     assert len(graphs) == len(backend.buckets.shapes)
@@ -125,16 +125,18 @@ def test_in_fp8_it_answers_as_the_dynamic_mode_and_is_one_graph(model_folder, tm
     st.integers(1, 40),
     st.integers(1, 3000),
 )
-def test_any_step_is_cut_into_passes_in_which_each_token_visits_each_of_its_blocks_once(spans, rows, most_visits):
+def test_any_step_is_cut_into_passes_in_which_each_token_visits_each_of_its_blocks_once(spans, rows, max_work_items):
     own = iter(range(100, 10_000))
     tables = [[at if at < shared else next(own) for at in range(10)] for *_, shared in spans]
     step = Step(spans=[Span(start, length, table) for (start, length, _), table in zip(spans, tables, strict=True)])
-    layout = Layout.of(step)
-    buckets = Buckets(Bounds(max(rows, len(layout.spans)), rows, 10, 200, most_visits, 5.0, 1e-3))
+    layout = StepLayout.of(step)
+    buckets = Buckets(BucketLimits(max(rows, len(layout.spans)), rows, 10, 200, max_work_items, 5.0, 1e-3))
     made = []
     for one in buckets.passes(layout):
         assert one.shape in buckets.shapes and one.tokens.stop - one.tokens.start <= one.shape.tokens
-        for visits, room in zip(one.sightings.visits(one.shape.groups, Copies(layout)), one.shape[1:], strict=True):
+        for visits, room in zip(
+            one.block_map.work_items(one.shape.groups, PendingCopies(layout)), one.shape[1:], strict=True
+        ):
             assert len(visits.slots) <= room
             at, seat = np.nonzero(visits.newest >= 0)
             made += zip(one.tokens.start + visits.queries[at, seat], visits.slots[at, 0] // BLOCK_SIZE, strict=True)

@@ -146,7 +146,7 @@ def test_two_ranks_through_optimum_habana(run, stock, strategy):
 def test_embeddings_in_buckets_that_the_warm_up_has_met(tmp_path, calls):
     def vectors(worker):
         requests = [Request([text], 0, embedding=Embedding()) for text in TEXTS]
-        run_to_end(worker.engine, samples := [worker.codec.samples(each, 0.0)[0] for each in requests])
+        run_to_end(worker.engine, samples := [worker.processor.to_sequences(each, 0.0)[0] for each in requests])
         return np.frombuffer(b"".join(sample.embedding for sample in samples), np.float32)
 
     for family in ("bert", "mpnet", "t5"):

@@ -102,7 +102,7 @@ def test_stopping_stores_all_that_finished_and_only_the_rest_runs_again(tmp_path
 
     def stop_once_a_row_finishes(engine):
         started.update(engine.running)
-        if any(len(sample.tokens) + 1 == sample.rules.max_tokens for sample in engine.running):
+        if any(len(sample.tokens) + 1 == sample.params.max_tokens for sample in engine.running):
             worker.stop()
 
     worker = fake_worker(stop_once_a_row_finishes)

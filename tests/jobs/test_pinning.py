@@ -16,7 +16,7 @@ from warmbatch_worker.config.fingerprint import HARMLESS, pinned_settings, run_d
 from warmbatch_worker.config.settings import Decoding, Fp8, Gaudi, Loading, WorkerSettings
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.source import Models, ModelSource
-from warmbatch_worker.worker import WorkerProfile
+from warmbatch_worker.profile import WorkerProfile
 
 MODELS = Models(ModelSource("m", "1"))
 PROFILE = WorkerProfile("m", "1", "planned", "float32", "cpu", {}, context=512)

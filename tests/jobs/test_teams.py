@@ -72,7 +72,7 @@ def encoder(tmp_path):
 
 def test_equal_texts_to_embed_are_computed_once_only_within_a_salt(encoder):
     requests = [Request([SECRET], 0, embedding=Embedding(), cache_salt=salt) for salt in ("a:", "a:", "b:")]
-    samples = [sample for request in requests for sample in encoder.codec.samples(request, 0.0)]
+    samples = [sample for request in requests for sample in encoder.processor.to_sequences(request, 0.0)]
     encoder.engine.add(samples)
     assert len(encoder.engine.step()) == 3
     assert [bool(sample.prompt_computed) for sample in samples] == [True, False, True]

@@ -8,11 +8,11 @@ import torch
 from support.models import CONTEXT, VOCABULARY, tiny_model
 from warmbatch_worker.architectures import why_not_planned
 from warmbatch_worker.devices.cuda import CudaGraphs
-from warmbatch_worker.engines.base import Rules, Sample
+from warmbatch_worker.engines.base import SamplingParams, Sequence
 from warmbatch_worker.engines.planned.cpu.backend import CpuBackend
 from warmbatch_worker.engines.planned.engine import PlannedEngine
-from warmbatch_worker.engines.planned.static.backend import Graphs, StaticBackend
-from warmbatch_worker.engines.planned.torch_backend.backend import PortableBackend
+from warmbatch_worker.engines.planned.static.backend import GraphSupport, StaticBackend
+from warmbatch_worker.engines.planned.torch_backend.backend import TorchBackend
 from warmbatch_worker.request import Sampling
 
 _ON_CUDA = [pytest.mark.device, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
@@ -31,13 +31,13 @@ def backend_of(kind, model):
         return CpuBackend(model, CONTEXT)
     model.to("cuda" if kind.startswith("cuda") else "cpu")
     if kind in ("portable", "cuda"):
-        return PortableBackend(model, CONTEXT)
-    return StaticBackend(model, CONTEXT, 32, 512, Graphs(CudaGraphs) if kind == "cuda-graphs" else Graphs())
+        return TorchBackend(model, CONTEXT)
+    return StaticBackend(model, CONTEXT, 32, 512, GraphSupport(CudaGraphs) if kind == "cuda-graphs" else GraphSupport())
 
 
 def sample(prompt, max_tokens, seed=0, prompt_logprobs=None, temperature=0.0, **sampling):
-    rules = Rules(Sampling(temperature=temperature, **sampling), max_tokens, logprobs=3)
-    return Sample(list(prompt), rules, seed, prompt_logprobs)
+    rules = SamplingParams(Sampling(temperature=temperature, **sampling), max_tokens, logprobs=3)
+    return Sequence(list(prompt), rules, seed, prompt_logprobs)
 
 
 def generate(backend, samples, blocks=64, sequences=32, budget=512, speculator=None):

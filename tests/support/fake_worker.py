@@ -1,8 +1,9 @@
 """A worker without a model: it answers each prompt with itself, a token a step."""
 
-from warmbatch_worker.engines.base import Rules, Sample
+from warmbatch_worker.engines.base import SamplingParams, Sequence
+from warmbatch_worker.profile import DeviceMemory, WorkerProfile
 from warmbatch_worker.result import Answer, Choice, Success
-from warmbatch_worker.worker import Memory, Worker, WorkerProfile
+from warmbatch_worker.worker import Worker
 
 
 class EchoEngine:
@@ -33,18 +34,18 @@ class EchoEngine:
         return finished
 
 
-class EchoCodec:
-    def samples(self, request, today):
-        return [Sample([0], Rules(request.sampling, request.stopping.max_tokens), request.seed)]
+class EchoProcessor:
+    def to_sequences(self, request, today):
+        return [Sequence([0], SamplingParams(request.sampling, request.stopping.max_tokens), request.seed)]
 
     def fits(self, request, today):
         return True
 
-    def result(self, request, samples):
+    def to_result(self, request, samples):
         count = len(samples[0].tokens)
         return Success([Answer([Choice(request.prompts[0], "length", count)])], 1, count, 1, 0.0)
 
 
 def fake_worker(before_step=lambda engine: None, dtype="float32"):
     profile = WorkerProfile("echo", "1", "echo", dtype, "none", {})
-    return Worker(EchoEngine(before_step), EchoCodec(), profile, lambda: Memory(0, 0, 0, 0))
+    return Worker(EchoEngine(before_step), EchoProcessor(), profile, lambda: DeviceMemory(0, 0, 0, 0))

@@ -22,7 +22,7 @@ if skew := float(os.environ.get("SKEW", 0)):
     true_time = time.time
     time.time = lambda: true_time() + skew
 
-from support.fake_worker import EchoCodec, EchoEngine
+from support.fake_worker import EchoEngine, EchoProcessor
 from support.scribe import scribe
 from warmbatch.cli import app
 from warmbatch.fleet import submission
@@ -33,7 +33,8 @@ from warmbatch.storage.store.directory import DirectoryStore
 from warmbatch.storage.store.s3 import S3Store
 from warmbatch_worker.errors import NotFinite, OutOfMemory
 from warmbatch_worker.loading.source import ModelSource
-from warmbatch_worker.worker import Memory, Worker, WorkerProfile
+from warmbatch_worker.profile import DeviceMemory, WorkerProfile
+from warmbatch_worker.worker import Worker
 
 SHORT_TIMINGS = (
     "chunk_seconds=0.1, submit_lease_seconds=2, refresh_seconds=0.5, cleanup_seconds=0.5, timeline_seconds=0.5, "
@@ -45,7 +46,7 @@ def is_open(gate):
     return Path(os.environ["GATES"], gate).exists()
 
 
-class ObedientModel(EchoEngine, EchoCodec):
+class ObedientModel(EchoEngine, EchoProcessor):
     def __init__(self, seats):
         super().__init__(before_step=lambda _: None)
         self.seats = seats
@@ -54,8 +55,8 @@ class ObedientModel(EchoEngine, EchoCodec):
     def has_room(self):
         return len(self.running) < self.seats
 
-    def samples(self, request, today):
-        (sample,) = super().samples(request, today)
+    def to_sequences(self, request, today):
+        (sample,) = super().to_sequences(request, today)
         sample.prompt = request.prompts[0].split()
         return [sample]
 
@@ -88,7 +89,7 @@ def start_worker(models, settings, cache, on_lost, on_phase):
     model = ObedientModel(settings.max_num_seqs)
     dtype = "float32" if settings.dtype == "auto" else settings.dtype
     profile = WorkerProfile(source.name, source.version, "echo", dtype, "no device", {"weights": 0.5})
-    return Worker(model, model, profile, lambda: Memory(1, 2, 3, 4))
+    return Worker(model, model, profile, lambda: DeviceMemory(1, 2, 3, 4))
 
 
 def interrupted(create):

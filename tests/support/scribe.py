@@ -14,10 +14,11 @@ import time
 from array import array
 
 from support.fake_worker import EchoEngine
-from warmbatch_worker.engines.base import Rules, Sample
+from warmbatch_worker.engines.base import SamplingParams, Sequence
 from warmbatch_worker.errors import BadRequest
+from warmbatch_worker.profile import DeviceMemory, WorkerProfile
 from warmbatch_worker.result import Answer, Choice, Success
-from warmbatch_worker.worker import Memory, Worker, WorkerProfile
+from warmbatch_worker.worker import Worker
 
 TOKENS = 10  # Of a prompt, and of each answer.
 
@@ -53,13 +54,13 @@ class Scribe(EchoEngine):
         finished, self.running = self.running, []
         return finished
 
-    def samples(self, request, today):
+    def to_sequences(self, request, today):
         self.asked(request)
         if "refuse" in prompt_of(request):
             raise BadRequest("The model refuses it.")
-        return [Sample([0], Rules(request.sampling, 1), request.seed)]
+        return [Sequence([0], SamplingParams(request.sampling, 1), request.seed)]
 
-    def result(self, request, samples):
+    def to_result(self, request, samples):
         if request.embedding:
             vector = array("f", map(prompt_of(request).lower().count, string.ascii_lowercase))
             return Success([Answer([], embedding=vector.tobytes())], TOKENS, 0, TOKENS, 0.0)
@@ -69,4 +70,4 @@ class Scribe(EchoEngine):
 
 def scribe(name, version, may_step=lambda: True, asked=lambda request: None):
     model, profile = Scribe(may_step, asked), WorkerProfile(name, version, "scribe", "float32", "no device", {})
-    return Worker(model, model, profile, lambda: Memory(1, 2, 3, 4))
+    return Worker(model, model, profile, lambda: DeviceMemory(1, 2, 3, 4))

@@ -48,12 +48,14 @@ def request(prompt, max_tokens, n=1, seed=0, logprobs=None, stopping=None, adapt
 
 def choices(worker, requests):
     """For each request, its choices."""
-    groups = [worker.codec.samples(each, 0.0) for each in requests]
+    groups = [worker.processor.to_sequences(each, 0.0) for each in requests]
     samples = [sample for group in groups for sample in group]
     for sample in samples:
         worker.engine.check(sample)
     run_to_end(worker.engine, samples)
-    return [worker.codec.result(each, group).answers[0].choices for each, group in zip(requests, groups, strict=True)]
+    return [
+        worker.processor.to_result(each, group).answers[0].choices for each, group in zip(requests, groups, strict=True)
+    ]
 
 
 def tokens(worker, requests):

@@ -16,7 +16,7 @@ from warmbatch.formats.bodies.chat import ChatBody
 from warmbatch.formats.bodies.validation import check_body
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.loading.quantization.calibration import run_to_end
-from warmbatch_worker.text.constraints.matching import Grammars
+from warmbatch_worker.text.constraints.matching import GrammarCompiler
 
 ENGINES = {
     "planned": {},
@@ -120,17 +120,17 @@ def test_cut_off_json_is_left_as_it_is(workers, engine):
 
 @pytest.mark.parametrize("text", ["a</s>b", "x<s>y"])
 def test_a_choice_that_spells_a_special_token_is_written_as_text(workers, text):
-    samples = (worker := workers["planned"]).codec.samples(
+    samples = (worker := workers["planned"]).processor.to_sequences(
         asked := requests(chat(guided_choice=[text], max_tokens=20))[0], 0.0
     )
     run_to_end(worker.engine, samples)
-    result = worker.codec.result(asked, samples)
+    result = worker.processor.to_result(asked, samples)
     assert result.answers[0].choices[0].text == text
 
 
 def test_forced_tokens_cost_no_step_and_a_grammar_is_compiled_once(model_folder, monkeypatch):
-    compiled, compile_anew = [], Grammars._compile_anew
-    monkeypatch.setattr(Grammars, "_compile_anew", lambda *given: compiled.append(given) or compile_anew(*given))
+    compiled, compile_anew = [], GrammarCompiler._compile_anew
+    monkeypatch.setattr(GrammarCompiler, "_compile_anew", lambda *given: compiled.append(given) or compile_anew(*given))
     worker, steps = worker_for(model_folder), []
     forward = worker.engine.backend.forward
     worker.engine.backend.forward = lambda step: steps.append(step) or forward(step)
@@ -220,20 +220,20 @@ def test_tool_calls_in_each_style(run, output, tmp_path, tokens, call, opening):
 def test_a_call_that_opens_in_plain_text_is_held_to_its_tool(tmp_path):
     folder, tokenizer = saved_with(tmp_path, [], TEMPLATE)
     worker, (request,) = worker_for(folder), requests(chat(tools=TOOLS, max_tokens=200))
-    (sample,) = worker.codec.samples(request, 0.0)
+    (sample,) = worker.processor.to_sequences(request, 0.0)
     for token in tokenizer.encode('Let me. <tool_call>\n{"name": "w', add_special_tokens=False):
-        assert sample.guide.allowed()[token]
+        assert sample.grammar_state.token_mask()[token]
         sample.append(token)
-    assert not sample.guide.allowed()[1]
+    assert not sample.grammar_state.token_mask()[1]
     sample.append_forced()
     for token in tokenizer.encode(
         '\n<tool_call>\n{"name": "flag", "arguments": {"is_urgent": t', add_special_tokens=False
     ):
         sample.append(token)
     sample.append_forced()
-    assert sample.guide.allowed()[1]
+    assert sample.grammar_state.token_mask()[1]
     sample.append(1)
-    (choice,) = worker.codec.result(request, [sample]).answers[0].choices
+    (choice,) = worker.processor.to_result(request, [sample]).answers[0].choices
     calls = [(call.name, call.arguments) for call in choice.tool_calls]
     assert (choice.text, calls) == ("Let me.", [("wait", "{}"), ("flag", '{"is_urgent": true}')])
 

@@ -5,82 +5,39 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
-from warmbatch_worker.engines.base import Engine, Sample, probe
+from warmbatch_worker.engines.base import Engine, Sequence, dummy_run
 from warmbatch_worker.errors import BadRequest, NotFinite, OutOfMemory, Refused
 from warmbatch_worker.loading.source import Models
+from warmbatch_worker.profile import DeviceMemory, WorkerProfile
 from warmbatch_worker.request import Request
 from warmbatch_worker.result import Failure, RequestResult
+from warmbatch_worker.text.base import Processor
 
 _POLL_SECONDS = 0.05  # How soon a waiting thread notices a stop.
 
 Fault = OutOfMemory | NotFinite  # It ends all that was running, though one row may have caused it.
 
 
-@dataclass(frozen=True)
-class WorkerProfile:
-    """What a worker turned out to be."""
-
-    model: str
-    version: str
-    engine: str
-    dtype: str
-    device: str
-    startup: dict[str, float]  # Seconds by phase.
-    variant: str = ""  # Names the FP8 calibration, an adapter and other options that change answers too.
-    agreement: float | None = None  # Of an FP8 model with its original.
-    graphs: int | None = None  # Compiled on Gaudi, or recorded on CUDA.
-    dimensions: int | None = None  # Of an embedding model's vectors.
-    has_reasoning: bool = False
-    adapters: dict[str, str] = field(default_factory=dict)  # The version of each that rows may choose.
-    settings: str = ""  # The flags that change its answers.
-    context: int | None = None  # In tokens.
-
-
-class Memory(NamedTuple):
-    """The device's, in bytes."""
-
-    in_use: int
-    peak: int
-    free: int
-    total: int
-
-
-class Codec(Protocol):
-    """Turns requests into an engine's samples, and those back into results."""
-
-    @property
-    def dimensions(self) -> int | None: ...
-
-    @property
-    def has_reasoning(self) -> bool: ...
-
-    def samples(self, request: Request, today: float) -> list[Sample]: ...
-
-    def fits(self, request: Request, today: float) -> bool: ...
-
-    def result(self, request: Request, samples: list[Sample]) -> RequestResult: ...
-
-
-class Swapper(Protocol):
+class WeightSwapper(Protocol):
     """Both methods raise `Refused`, and then nothing has changed."""
 
     def check(self, models: Models) -> None:
         """As far as that can be done without reading the weights."""
 
-    def swap(self, models: Models) -> tuple[Codec, str]:
-        """Returns the codec and the variant that go with them."""
+    def swap(self, models: Models) -> tuple[Processor, str]:
+        """Returns the processor and the variant that go with them."""
 
 
 @dataclass(eq=False)
 class _Pending:
     key: int
     request: Request
-    samples: list[Sample]
+    sequences: list[Sequence]
     unfinished: int
     finished: "SimpleQueue[_Pending | Fault]"
 
@@ -89,15 +46,15 @@ class Worker:
     def __init__(
         self,
         engine: Engine,
-        codec: Codec,
+        processor: Processor,
         profile: WorkerProfile,
-        memory: Callable[[], Memory],
+        memory: Callable[[], DeviceMemory],
         padded_share: Callable[[], float | None] = lambda: None,
-        swapper: Swapper | None = None,
+        swapper: WeightSwapper | None = None,
     ) -> None:
         self._swapper = swapper
         self.engine = engine
-        self.codec = codec
+        self.processor = processor
         self.profile = profile
         self.memory = memory
         self.padded_share = padded_share
@@ -106,7 +63,7 @@ class Worker:
         self._stopped = False
         self._last_round = time.monotonic()
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._owners: dict[Sample, _Pending] = {}
+        self._owners: dict[Sequence, _Pending] = {}
         # One stream at a time holds the turn, from opening until the engine has room for the next one.
         self._turn = threading.Semaphore()
         self._turn_is_spent = False
@@ -150,7 +107,7 @@ class Worker:
             self._stopping = self._stopped = True
 
     @property
-    def swapper(self) -> Swapper:
+    def swapper(self) -> WeightSwapper:
         if self._swapper is None:
             raise Refused(f"The {self.profile.engine} engine cannot take new weights; start a worker for them.")
         return self._swapper
@@ -159,13 +116,13 @@ class Worker:
         """On the engine's thread, while no stream is open."""
         assert not self._owners
         began, main = time.perf_counter(), models.main
-        self.codec, variant = self.swapper.swap(models)
+        self.processor, variant = self.swapper.swap(models)
         self.profile = replace(
             self.profile,
             model=main.name,
             version=main.version,
             variant=variant,
-            has_reasoning=self.codec.has_reasoning,
+            has_reasoning=self.processor.has_reasoning,
             startup={"weights": round(time.perf_counter() - began, 3)},
         )
 
@@ -192,7 +149,7 @@ class Worker:
         """After a step has failed: whether the model still answers a request that is known to be harmless."""
         try:
             self.engine.reset()
-            probe(self.engine, tokens=1)
+            dummy_run(self.engine, tokens=1)
         except Exception:
             return False
         return True
@@ -239,21 +196,25 @@ class Worker:
             return
 
     def _add(self, batch: list[_Pending]) -> None:
-        owners = {sample: pending for pending in batch for sample in pending.samples}
+        owners = {sequence: pending for pending in batch for sequence in pending.sequences}
         self._owners.update(owners)
         self.engine.add(list(owners))
         self._turn_is_spent = True
 
     def _abort(self, batch: list[_Pending]) -> None:
-        self.engine.abort([sample for pending in batch for sample in pending.samples if self._owners.pop(sample, None)])
+        self.engine.abort(
+            [sequence for pending in batch for sequence in pending.sequences if self._owners.pop(sequence, None)]
+        )
 
-    def _deliver(self, samples: list[Sample]) -> None:
-        for sample in samples:
-            pending = self._owners.pop(sample)
+    def _deliver(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            pending = self._owners.pop(sequence)
             pending.unfinished -= 1
             if not pending.unfinished:
                 pending.finished.put(pending)
-                self.tokens_left -= sum(len(s.tokens) + len(s.prompt) * (s.turn == 0) for s in pending.samples)
+                self.tokens_left -= sum(
+                    len(s.tokens) + len(s.prompt) * (s.sample_index == 0) for s in pending.sequences
+                )
         if self.tokens_left <= 0:
             self.stop()
 
@@ -280,7 +241,7 @@ class RequestStream:
 
     def fits(self, request: Request, today: float) -> bool:
         """Whether its prompt leaves room for its answer."""
-        return self._worker.codec.fits(request, today)
+        return self._worker.processor.fits(request, today)
 
     def submit(self, requests: Iterable[tuple[int, Request]], today: float) -> None:
         """Hand over the batch, once, each request under a key. `today` is the time that chat templates see."""
@@ -289,10 +250,10 @@ class RequestStream:
             if self._worker._stopping:
                 break
             try:
-                samples = self._worker.codec.samples(request, today)
-                for sample in samples:
-                    self._worker.engine.check(sample)
-                self._pending[key] = _Pending(key, request, samples, len(samples), self._finished)
+                sequences = self._worker.processor.to_sequences(request, today)
+                for sequence in sequences:
+                    self._worker.engine.check(sequence)
+                self._pending[key] = _Pending(key, request, sequences, len(sequences), self._finished)
             except BadRequest as error:
                 self._refused[key] = Failure.of(error)
         self._worker._commands.put(partial(self._worker._add, list(self._pending.values())))
@@ -313,7 +274,7 @@ class RequestStream:
                 self.error = pending
                 break
             del self._pending[pending.key]
-            results[pending.key] = self._worker.codec.result(pending.request, pending.samples)
+            results[pending.key] = self._worker.processor.to_result(pending.request, pending.sequences)
         return results
 
     def close(self) -> None:

@@ -11,8 +11,8 @@ from warmbatch.jobs.counters import Counters
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store, fetch
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.profile import WorkerProfile
 from warmbatch_worker.record import Record
-from warmbatch_worker.worker import WorkerProfile
 
 FORMAT = 5  # Of everything stored for a job.
 

@@ -78,7 +78,7 @@ def plan_job(input: str, options: JobOptions, worker_options: WorkerOptions, his
         counter = TokenCounter(
             prompt_spec=source.prompt_spec,
             limits=TokenLimits(options.max_tokens),
-            codec=dry_run.codec,
+            processor=dry_run.processor,
             check=dry_run.check,
             engine=dry_run.engine,
             today=time.time(),

@@ -9,8 +9,9 @@ from warmbatch.models.resolve import warm_up
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.loading.source import Models
+from warmbatch_worker.profile import DeviceMemory, WorkerProfile
 from warmbatch_worker.ranks.group import OnLost
-from warmbatch_worker.worker import Memory, Worker, WorkerProfile
+from warmbatch_worker.worker import Worker
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class WorkerReport:
     """The state of a worker after an assignment."""
 
     profile: WorkerProfile
-    memory: Memory
+    memory: DeviceMemory
     padded_share: float | None
     is_out_of_tokens: bool
 

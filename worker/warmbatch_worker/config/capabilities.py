@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from enum import StrEnum
 
 from warmbatch_worker.config.settings import WorkerSettings
-from warmbatch_worker.engines.base import Sample
+from warmbatch_worker.engines.base import Sequence
 from warmbatch_worker.errors import BadRequest, Refused
 from warmbatch_worker.loading.source import Models
 from warmbatch_worker.request import Sampling
@@ -95,12 +95,12 @@ def check_features(engine: str, device: str, features: Iterable[Feature], ruled_
             raise Refused(f"On {device}, the {engine} engine does not support {feature}{aside}; {remedy}.")
 
 
-def check_sample(engine: str, device: str, sample: Sample) -> None:
+def check_sequence(engine: str, device: str, sequence: Sequence) -> None:
     """Raise `BadRequest` for a field that the engine would not honour on the device."""
-    wanted = [(Feature.LOGIT_RULES, field) for field in _logit_rules(sample)]
-    if sample.prompt_logprobs is not None:
+    wanted = [(Feature.LOGIT_RULES, field) for field in _logit_rules(sequence)]
+    if sequence.prompt_logprobs is not None:
         wanted.append((Feature.PROMPT_SCORES, "prompt_logprobs"))
-    if sample.guide and sample.guide.plain_grammar is None:
+    if sequence.grammar_state and sequence.grammar_state.plain_grammar is None:
         wanted.append((Feature.GUIDED_THINKING, "thinking_token_budget"))
     for feature, field in wanted:
         if device not in ABILITIES[engine].get(feature, ()):
@@ -109,13 +109,13 @@ def check_sample(engine: str, device: str, sample: Sample) -> None:
             raise BadRequest(message, field, "unsupported_value")
 
 
-def _logit_rules(sample: Sample) -> list[str]:
+def _logit_rules(sequence: Sequence) -> list[str]:
     """Return the row's fields of that feature. One that is added to `Sampling` counts until it is named as plain."""
-    sampling, default = sample.rules.sampling, Sampling()
+    sampling, default = sequence.params.sampling, Sampling()
     others = (name for name in Sampling.__struct_fields__ if name not in _PLAIN_SAMPLING)
     names = [name for name in others if getattr(sampling, name) != getattr(default, name)]
     if sampling.temperature == 0 and "min_p" in names:  # It never rules out the likeliest token.
         names.remove("min_p")
-    if sample.rules.min_tokens:
+    if sequence.params.min_tokens:
         names.append("min_tokens")
     return names

@@ -9,15 +9,15 @@ from torch import distributed
 
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import Decoding, WorkerSettings
-from warmbatch_worker.engines.padded.generator import Generator
-from warmbatch_worker.engines.planned.backend import Backend
-from warmbatch_worker.engines.planned.static.backend import Graphs, StaticBackend
-from warmbatch_worker.engines.planned.torch_backend.backend import PortableBackend
-from warmbatch_worker.engines.sampler import DrawTokens
-from warmbatch_worker.engines.weight_swap import exchange_tensors
+from warmbatch_worker.engines.padded.generator import HfGenerator
+from warmbatch_worker.engines.planned.backend import ModelBackend
+from warmbatch_worker.engines.planned.static.backend import GraphSupport, StaticBackend
+from warmbatch_worker.engines.planned.torch_backend.backend import TorchBackend
+from warmbatch_worker.engines.sampler import SampleTokens
+from warmbatch_worker.engines.weight_swap import swap_tensors
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.profile import DeviceMemory
 from warmbatch_worker.startup_cache import StartupCache
-from warmbatch_worker.worker import Memory
 
 _SLOWEST_RANK = timedelta(hours=2)  # One may be loading or compiling. A dead one is noticed otherwise.
 
@@ -43,14 +43,14 @@ class Device:
     def choose_dtype(self, asked: str, checkpoint: torch.dtype | None) -> torch.dtype:
         raise NotImplementedError
 
-    def memory(self) -> Memory:
+    def memory(self) -> DeviceMemory:
         raise NotImplementedError
 
-    def draw(self) -> DrawTokens:
+    def token_sampler(self) -> SampleTokens:
         """For logits that are wherever this device lets rows adjust them."""
-        from warmbatch_worker.engines.planned.cpu.backend import draw_with_kernel
+        from warmbatch_worker.engines.planned.cpu.backend import sample_with_kernel
 
-        return draw_with_kernel
+        return sample_with_kernel
 
     def step_tokens(self, settings: WorkerSettings) -> int:
         return settings.max_num_batched_tokens or self.token_budget
@@ -76,33 +76,33 @@ class Device:
     def restore_recipes(self, cache: StartupCache, plan: ResolvedConfig, variant: str) -> None:
         """On rank 0, before anything is compiled."""
 
-    def generator(self, model: Any, pad: int, decoding: Decoding, assistant: Any = None) -> Generator:
+    def generator(self, model: Any, pad: int, decoding: Decoding, assistant: Any = None) -> HfGenerator:
         """For a model that may still be on the host. Refuses the settings that the model cannot honour."""
-        return Generator(model, pad, decoding, assistant)
+        return HfGenerator(model, pad, decoding, assistant)
 
     def place(self, model: Any) -> None:
         model.to(self.name)
 
-    def accelerate(self, generator: Generator, plan: ResolvedConfig) -> None:
+    def accelerate(self, generator: HfGenerator, plan: ResolvedConfig) -> None:
         """The padded engine's graphs or kernels, once the models are placed."""
 
-    def planned_backend(self, model: Any, plan: ResolvedConfig, *, with_graphs: bool) -> Backend:
+    def planned_backend(self, model: Any, plan: ResolvedConfig, *, with_graphs: bool) -> ModelBackend:
         settings = plan.settings
         cache = plan.head_shares, settings.kv_cache_dtype == "fp8"
         if not self.has_static_shapes(settings):
-            return PortableBackend(model, plan.context, *cache)
+            return TorchBackend(model, plan.context, *cache)
         limits = plan.context, settings.max_num_seqs, self.step_tokens(settings)
         return StaticBackend(model, *limits, self._graphs(record=with_graphs), *cache)
 
     def pack_like_served(self, model: Any, plan: ResolvedConfig) -> None:
         """Give the padded engine's next weights the layers that `accelerate` gave its first."""
 
-    def exchange(self, served: Any, other: Any) -> None:
-        exchange_tensors(served, other)
+    def swap_weights(self, served: Any, other: Any) -> None:
+        swap_tensors(served, other)
 
-    def encoder_graphs(self, stage: Any, plan: ResolvedConfig) -> Graphs:
+    def encoder_graphs(self, stage: Any, plan: ResolvedConfig) -> GraphSupport:
         """It may give the stage this device's kernels too."""
-        return Graphs()
+        return GraphSupport()
 
     def settle_constants(self, model: Any, plan: ResolvedConfig) -> None:
         """Last before the model runs."""
@@ -114,8 +114,8 @@ class Device:
     def save_recipes(self) -> None:
         """On rank 0."""
 
-    def _graphs(self, *, record: bool) -> Graphs:
-        return Graphs()
+    def _graphs(self, *, record: bool) -> GraphSupport:
+        return GraphSupport()
 
     def _check_count(self, count: int, kind: str = "card") -> None:
         if self._ranks > count:

@@ -15,15 +15,15 @@ from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.devices.spinning import yield_to_other_processes
-from warmbatch_worker.engines.padded.generator import Generator, has_own_code
-from warmbatch_worker.engines.planned.backend import Backend
+from warmbatch_worker.engines.padded.generator import HfGenerator, has_own_code
+from warmbatch_worker.engines.planned.backend import ModelBackend
 from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, compile_for_any_weights
 from warmbatch_worker.engines.planned.cpu.backend import CpuBackend
-from warmbatch_worker.engines.planned.cpu.patched import exchange_packed_layers, pack_linear_layers
+from warmbatch_worker.engines.planned.cpu.patched import pack_linear_layers, swap_packed_layers
 from warmbatch_worker.engines.planned.cpu.simd import HAS_BFLOAT16_PRODUCTS
-from warmbatch_worker.engines.planned.static.backend import Graphs
+from warmbatch_worker.engines.planned.static.backend import GraphSupport
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.worker import Memory
+from warmbatch_worker.profile import DeviceMemory
 
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -57,13 +57,13 @@ class Cpu(Device):
         narrow = HAS_BFLOAT16_PRODUCTS if asked == "auto" else asked == "bfloat16"
         return torch.bfloat16 if narrow else torch.float32
 
-    def memory(self) -> Memory:
+    def memory(self) -> DeviceMemory:
         machine, process = psutil.virtual_memory(), psutil.Process().memory_info()
         total = min([machine.total, *_cgroup_numbers("memory.max"), *_cgroup_numbers("memory/memory.limit_in_bytes")])
         free = min(machine.available // self._ranks, total // self._ranks - process.rss)
-        return Memory(process.rss, max(process.rss, _peak_bytes()), free, total)
+        return DeviceMemory(process.rss, max(process.rss, _peak_bytes()), free, total)
 
-    def planned_backend(self, model: Any, plan: ResolvedConfig, *, with_graphs: bool) -> Backend:
+    def planned_backend(self, model: Any, plan: ResolvedConfig, *, with_graphs: bool) -> ModelBackend:
         if plan.keeps_layers or plan.settings.static_shapes:
             return super().planned_backend(model, plan, with_graphs=with_graphs)
         return CpuBackend(model, plan.context, plan.settings.kv_cache_dtype == "fp8")
@@ -72,7 +72,7 @@ class Cpu(Device):
         if plan.settings.takes_new_weights:
             compile_for_any_weights(Arithmetic.on_torchs_threads(getattr(torch, plan.dtype)))
 
-    def accelerate(self, generator: Generator, plan: ResolvedConfig) -> None:
+    def accelerate(self, generator: HfGenerator, plan: ResolvedConfig) -> None:
         self.pack_like_served(generator.model, plan)
         if generator.assistant is not None:
             _pack(generator.assistant)
@@ -81,14 +81,14 @@ class Cpu(Device):
         if not plan.keeps_layers:
             _pack(model)
 
-    def exchange(self, served: Any, other: Any) -> None:
-        super().exchange(served, other)
-        exchange_packed_layers(served, other)
+    def swap_weights(self, served: Any, other: Any) -> None:
+        super().swap_weights(served, other)
+        swap_packed_layers(served, other)
 
-    def encoder_graphs(self, stage: Any, plan: ResolvedConfig) -> Graphs:
+    def encoder_graphs(self, stage: Any, plan: ResolvedConfig) -> GraphSupport:
         pack_linear_layers(stage.layers, getattr(torch, plan.dtype))
         stage.float()  # As in the planned engine, the data type is only that of the products.
-        return Graphs()
+        return GraphSupport()
 
 
 def _pack(model: Any) -> None:

@@ -5,11 +5,11 @@ from torch import Tensor
 
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.devices.base import Device
-from warmbatch_worker.engines.planned.static.backend import Graphs
-from warmbatch_worker.engines.planned.torch_backend.sampling import draw_with_torch
-from warmbatch_worker.engines.sampler import DrawTokens
+from warmbatch_worker.engines.planned.static.backend import GraphSupport
+from warmbatch_worker.engines.planned.torch_backend.sampling import sample_with_torch
+from warmbatch_worker.engines.sampler import SampleTokens
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.worker import Memory
+from warmbatch_worker.profile import DeviceMemory
 
 
 class Cuda(Device):
@@ -36,23 +36,23 @@ class Cuda(Device):
         native = torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if native and checkpoint != torch.float16 else torch.float16
 
-    def memory(self) -> Memory:
+    def memory(self) -> DeviceMemory:
         card = self.rank  # Only the engine's thread has it as its default.
         free, total = torch.cuda.mem_get_info(card)
-        return Memory(torch.cuda.memory_allocated(card), torch.cuda.max_memory_allocated(card), free, total)
+        return DeviceMemory(torch.cuda.memory_allocated(card), torch.cuda.max_memory_allocated(card), free, total)
 
-    def draw(self) -> DrawTokens:
-        return draw_with_torch
+    def token_sampler(self) -> SampleTokens:
+        return sample_with_torch
 
     def end_warm_up(self) -> int | None:
         return len(self._recorded.graphs) if self._recorded else None
 
-    def _graphs(self, *, record: bool) -> Graphs:
+    def _graphs(self, *, record: bool) -> GraphSupport:
         def keep(module: torch.nn.Module) -> CudaGraphs:
             self._recorded = CudaGraphs(module)
             return self._recorded
 
-        return Graphs(keep) if record else Graphs()
+        return GraphSupport(keep) if record else GraphSupport()
 
 
 class CudaGraphs:

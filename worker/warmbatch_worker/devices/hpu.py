@@ -19,13 +19,13 @@ from warmbatch_worker.devices.base import Device
 from warmbatch_worker.devices.hpu_environment import Environment
 from warmbatch_worker.engines.padded.gaudi import GaudiGenerator
 from warmbatch_worker.engines.padded.gaudi_repairs import keep_cache_type, patch_peft, patch_transformers
-from warmbatch_worker.engines.padded.generator import Generator
-from warmbatch_worker.engines.planned.backend import Backend
-from warmbatch_worker.engines.planned.static.backend import Graphs
+from warmbatch_worker.engines.padded.generator import HfGenerator
+from warmbatch_worker.engines.planned.backend import ModelBackend
+from warmbatch_worker.engines.planned.static.backend import GraphSupport
 from warmbatch_worker.errors import Refused, StoreError, first_line
+from warmbatch_worker.profile import DeviceMemory
 from warmbatch_worker.scratch import fresh_folder
 from warmbatch_worker.startup_cache import StartupCache, cache_key
-from warmbatch_worker.worker import Memory
 
 log = logging.getLogger(__name__)
 
@@ -74,9 +74,9 @@ class Hpu(Device):
             raise Refused("--attn-softmax-bf16 needs --dtype bfloat16; leave one out.")
         return torch.float32 if asked == "float32" else torch.bfloat16
 
-    def memory(self) -> Memory:
+    def memory(self) -> DeviceMemory:
         stats = self._hthpu.memory_stats()
-        return Memory(stats["InUse"], stats["MaxInUse"], stats["Limit"] - stats["InUse"], stats["Limit"])
+        return DeviceMemory(stats["InUse"], stats["MaxInUse"], stats["Limit"] - stats["InUse"], stats["Limit"])
 
     def check_libraries(self, plan: ResolvedConfig) -> None:
         if plan.engine != "padded":
@@ -125,10 +125,10 @@ class Hpu(Device):
         except StoreError as error:
             log.warning(f"Compiling everything afresh: {error}")
 
-    def generator(self, model: Any, pad: int, decoding: Decoding, assistant: Any = None) -> Generator:
+    def generator(self, model: Any, pad: int, decoding: Decoding, assistant: Any = None) -> HfGenerator:
         return GaudiGenerator(model, pad, decoding, assistant, self._settings, self._mode)
 
-    def accelerate(self, generator: Generator, plan: ResolvedConfig) -> None:
+    def accelerate(self, generator: HfGenerator, plan: ResolvedConfig) -> None:
         assert isinstance(generator, GaudiGenerator)
         if plan.settings.fp8:
             keep_cache_type(generator.model)
@@ -168,17 +168,17 @@ class Hpu(Device):
             except StoreError as error:
                 log.warning(f"The next worker will have to compile too: {error}")
 
-    def planned_backend(self, model: Any, plan: ResolvedConfig, *, with_graphs: bool) -> Backend:
+    def planned_backend(self, model: Any, plan: ResolvedConfig, *, with_graphs: bool) -> ModelBackend:
         if self._mode in ("graphs", "lazy"):  # Else the whole model would be one graph, and slow to compile.
             for layer in next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList)):
                 layer.register_forward_hook(lambda *_: self._htcore.mark_step())
         return super().planned_backend(model, plan, with_graphs=with_graphs)
 
-    def encoder_graphs(self, stage: Any, plan: ResolvedConfig) -> Graphs:
+    def encoder_graphs(self, stage: Any, plan: ResolvedConfig) -> GraphSupport:
         return self._graphs(record=True)
 
-    def _graphs(self, *, record: bool) -> Graphs:
-        graphs = Graphs(draw=self.draw(), draws_on_host=True, boundary=self._htcore.mark_step)
+    def _graphs(self, *, record: bool) -> GraphSupport:
+        graphs = GraphSupport(sample_tokens=self.token_sampler(), samples_on_host=True, boundary=self._htcore.mark_step)
         if record and self._mode == "graphs":  # A graph is recorded on one run, and replayed from the next.
             return replace(
                 graphs, record=partial(self._hthpu.wrap_in_hpu_graph, disable_tensor_cache=True), warm_up_runs=3

@@ -17,8 +17,8 @@ class Score(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Rules:
-    """A request's wishes in token ids, shared by the samples of one prompt."""
+class SamplingParams:
+    """A request's wishes in token ids, shared by the sequences of one prompt."""
 
     sampling: Sampling
     max_tokens: int
@@ -33,15 +33,15 @@ class Rules:
     adapter: int = 0  # Among those that rows choose, from 1. It is part of `cache_salt`.
 
 
-class Guide(Protocol):
-    """Holds one sample to its grammar and its thinking budget."""
+class GrammarState(Protocol):
+    """Holds one sequence to its grammar and its thinking budget."""
 
     @property
-    def is_steering(self) -> bool:
+    def is_masking(self) -> bool:
         """Whether it rules out any next token."""
 
     @property
-    def forced(self) -> int | None: ...
+    def forced_token(self) -> int | None: ...
 
     @property
     def is_complete(self) -> bool: ...
@@ -51,24 +51,24 @@ class Guide(Protocol):
 
     @property
     def plain_grammar(self) -> str | None:
-        """In llguidance's JSON, if the grammar is all that it holds the sample to."""
+        """In llguidance's JSON, if the grammar is all that it holds the sequence to."""
 
-    def allowed(self) -> Any:
+    def token_mask(self) -> Any:
         """A NumPy array with a boolean for each token."""
 
-    def take(self, token: int) -> None: ...
+    def accept_token(self, token: int) -> None: ...
 
 
 @dataclass(eq=False, slots=True)
-class Sample:
+class Sequence:
     prompt: list[int]
-    rules: Rules
+    params: SamplingParams
     seed: int
     prompt_logprobs: int | None = None
-    turn: int = 0  # Among the samples of its prompt, which follow each other.
+    sample_index: int = 0  # Among the sequences of its prompt, which follow each other.
     # Called with each new token and whether the answer may end there; returns the stop string that it completes.
     find_stop: Callable[[int, bool], str | None] | None = None
-    guide: Guide | None = None
+    grammar_state: GrammarState | None = None
     is_truncated: bool = False
     given_tokens: int = 1  # The first ones of its own prompt, which get no score.
 
@@ -86,12 +86,12 @@ class Sample:
 
     @property
     def own_prompt(self) -> list[int]:
-        return self.prompt[self.rules.virtual_tokens :]
+        return self.prompt[self.params.virtual_tokens :]
 
     @property
     def next_to_score(self) -> int:
         """A position in the prompt."""
-        return self.rules.virtual_tokens + self.given_tokens + len(self.prompt_scores)
+        return self.params.virtual_tokens + self.given_tokens + len(self.prompt_scores)
 
     @property
     def finished(self) -> bool:
@@ -99,35 +99,37 @@ class Sample:
 
     def append(self, token: int, score: Score | None = None) -> None:
         """Take the next token, and decide whether the answer ends with it."""
-        if self.rules.max_tokens > 0:
+        if self.params.max_tokens > 0:
             self.tokens.append(token)
             if score is not None:
                 self.scores.append(score)
-            if token in self.rules.end_tokens:
+            if token in self.params.end_tokens:
                 self.stopped_by = token
             else:
                 self._follow(token)
-        is_complete = self.guide and self.guide.is_complete and len(self.tokens) >= self.rules.min_tokens
+        is_complete = (
+            self.grammar_state and self.grammar_state.is_complete and len(self.tokens) >= self.params.min_tokens
+        )
         if self.stopped_by is not None or is_complete:
             self.finish_reason = "stop"
-        elif len(self.tokens) >= self.rules.max_tokens:
+        elif len(self.tokens) >= self.params.max_tokens:
             self.finish_reason = "length"
 
     def append_forced(self) -> None:
         """Take the tokens that leave the model no choice, unless they need its scores or might be ruled out."""
-        rules = self.rules
-        if not self.guide or rules.logprobs is not None or self.prompt_logprobs is not None:
+        params = self.params
+        if not self.grammar_state or params.logprobs is not None or self.prompt_logprobs is not None:
             return
-        if rules.sampling.allowed_token_ids is None and not rules.banned_sequences:
-            while not self.finished and (token := self.guide.forced) is not None:
+        if params.sampling.allowed_token_ids is None and not params.banned_sequences:
+            while not self.finished and (token := self.grammar_state.forced_token) is not None:
                 self.append(token)
 
     def _follow(self, token: int) -> None:
-        if self.guide:
-            self.guide.take(token)
-            self.failure = self.guide.failure
+        if self.grammar_state:
+            self.grammar_state.accept_token(token)
+            self.failure = self.grammar_state.failure
         if self.find_stop:
-            self.stopped_by = self.find_stop(token, len(self.tokens) > self.rules.min_tokens)
+            self.stopped_by = self.find_stop(token, len(self.tokens) > self.params.min_tokens)
 
 
 class Engine(Protocol):
@@ -135,26 +137,28 @@ class Engine(Protocol):
 
     @property
     def has_room(self) -> bool:
-        """Whether it will soon run short of samples to start."""
+        """Whether it will soon run short of sequences to start."""
 
-    def check(self, sample: Sample) -> None:
-        """Raise `BadRequest` if this engine could never finish the sample."""
+    def check(self, sequence: Sequence) -> None:
+        """Raise `BadRequest` if this engine could never finish the sequence."""
 
-    def add(self, samples: list[Sample]) -> None: ...
+    def add(self, sequences: list[Sequence]) -> None: ...
 
-    def step(self) -> list[Sample]:
-        """Do a bounded amount of work, and return the samples that it finished."""
+    def step(self) -> list[Sequence]:
+        """Do a bounded amount of work, and return the sequences that it finished."""
 
-    def abort(self, samples: list[Sample]) -> None: ...
+    def abort(self, sequences: list[Sequence]) -> None: ...
 
     def reset(self) -> None:
-        """Drop every sample and all that is cached, after a step that raised."""
+        """Drop every sequence and all that is cached, after a step that raised."""
 
 
-def probe(engine: Engine, tokens: int, adapter: int = 0) -> None:
+def dummy_run(engine: Engine, tokens: int, adapter: int = 0) -> None:
     """Generate a few tokens on an idle engine."""
     # The salt keeps rows from sharing these tokens, which would hide them from the statistics.
-    sample = Sample([0], Rules(Sampling(top_p=0.9), tokens, cache_salt=f"\0warm-up {adapter}", adapter=adapter), seed=0)
-    engine.add([sample])
-    while not sample.finished:
+    sequence = Sequence(
+        [0], SamplingParams(Sampling(top_p=0.9), tokens, cache_salt=f"\0warm-up {adapter}", adapter=adapter), seed=0
+    )
+    engine.add([sequence])
+    while not sequence.finished:
         engine.step()

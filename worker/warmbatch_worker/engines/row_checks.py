@@ -1,33 +1,33 @@
-"""The rows that a worker's settings rule out. This needs no model, so `plan` fails the same rows as `run`."""
+"""The rows that a worker's settings rule out. This needs no model, so `resolved` fails the same rows as `run`."""
 
-from warmbatch_worker.config.capabilities import check_sample
+from warmbatch_worker.config.capabilities import check_sequence
 from warmbatch_worker.config.settings import Decoding, WorkerSettings
-from warmbatch_worker.engines.base import Sample
+from warmbatch_worker.engines.base import Sequence
 from warmbatch_worker.engines.sampler import is_greedy
 from warmbatch_worker.errors import BadRequest
 
 
-def check_row(engine: str, device: str, settings: WorkerSettings, sample: Sample) -> None:
+def check_row(engine: str, device: str, settings: WorkerSettings, sequence: Sequence) -> None:
     """Raise `BadRequest` for a field that such a worker would not honour."""
     if engine == "encoder":
         return
-    check_sample(engine, device, sample)
+    check_sequence(engine, device, sequence)
     if engine == "padded":
-        _check_for_search(settings.decoding, sample)
+        _check_for_search(settings.decoding, sequence)
     if (engine, device) == ("vllm", "hpu"):
-        _check_for_vllm_gaudi(settings, sample)
+        _check_for_vllm_gaudi(settings, sequence)
 
 
-def _check_for_vllm_gaudi(settings: WorkerSettings, sample: Sample) -> None:
-    sampling = sample.rules.sampling
+def _check_for_vllm_gaudi(settings: WorkerSettings, sequence: Sequence) -> None:
+    sampling = sequence.params.sampling
     # Beside a constraint it would count another row's tokens, as `vllm/admission.py` explains.
     for name, neutral in (("frequency_penalty", 0), ("presence_penalty", 0), ("repetition_penalty", 1)):
-        if sample.guide and getattr(sampling, name) != neutral:
+        if sequence.grammar_state and getattr(sampling, name) != neutral:
             raise _unsupported(name, f"vllm-gaudi cannot combine `{name}` with a constraint or tools; remove it")
     # It returns no scores for a step with drafts, and does not check drafts while any row is constrained.
-    if _speculates(settings) and sample.rules.logprobs is not None:
+    if _speculates(settings) and sequence.params.logprobs is not None:
         raise _unsupported("logprobs", "With speculation, vllm-gaudi gives no scores; remove `logprobs`")
-    if _speculates(settings) and sample.guide:
+    if _speculates(settings) and sequence.grammar_state:
         raise _unsupported("structured_outputs", "With speculation, vllm-gaudi takes no constraint or tools")
 
 
@@ -35,18 +35,18 @@ def _speculates(settings: WorkerSettings) -> bool:
     return bool(settings.speculate) or any(word.startswith(("--spec", "-sc")) for word in settings.vllm_args)
 
 
-def _check_for_search(decoding: Decoding, sample: Sample) -> None:
-    rules, search = sample.rules, "--num-beams" if decoding.num_beams > 1 else "--penalty-alpha"
-    if sample.guide and (decoding.is_search or decoding.assistant_model):
+def _check_for_search(decoding: Decoding, sequence: Sequence) -> None:
+    params, search = sequence.params, "--num-beams" if decoding.num_beams > 1 else "--penalty-alpha"
+    if sequence.grammar_state and (decoding.is_search or decoding.assistant_model):
         user = search if decoding.is_search else "--assistant-model"
         raise _unsupported("structured_outputs", f"The worker's {user} takes no constraint, tools or thinking budget")
-    if decoding.is_search and not is_greedy(rules.sampling):
+    if decoding.is_search and not is_greedy(params.sampling):
         raise _unsupported("temperature", f"The worker's {search} draws nothing at random; set `temperature` to 0")
-    if decoding.is_search and rules.logprobs is not None:
+    if decoding.is_search and params.logprobs is not None:
         raise _unsupported("logprobs", f"The worker's {search} gives no scores; remove `logprobs` and `best_of`")
-    if sample.turn >= decoding.num_beams > 1:
+    if sequence.sample_index >= decoding.num_beams > 1:
         raise _unsupported("n", f"`n` is above the worker's --num-beams, {decoding.num_beams}; lower it")
-    if decoding.num_beams > 1 and rules.has_own_end_tokens:
+    if decoding.num_beams > 1 and params.has_own_end_tokens:
         raise _unsupported("stop_token_ids", "The worker's --num-beams takes no `stop_token_ids`; use `stop`")
 
 

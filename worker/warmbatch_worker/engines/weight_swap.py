@@ -14,7 +14,7 @@ def check_same_tensors(served: Any, fresh: Any) -> None:
 
 
 @torch.no_grad()
-def exchange_tensors(served: Any, other: Any) -> None:
+def swap_tensors(served: Any, other: Any) -> None:
     """`other` is left with what was served, so a second call undoes the first."""
     theirs = dict(other.named_parameters())
     for name, parameter in served.named_parameters():

@@ -7,7 +7,7 @@ from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.worker import Memory
+from warmbatch_worker.profile import DeviceMemory
 
 _GIB = 2**30
 _WORKING_MEMORY = 1.1  # A model needs this many times its weights.
@@ -55,7 +55,7 @@ def offload_bytes(settings: WorkerSettings, free: int) -> int:
     return settings.loading.offload_memory_bytes or free // 3
 
 
-def cache_bytes(settings: WorkerSettings, device: Device, least: int, memory: Memory, working: int | None) -> int:
+def cache_bytes(settings: WorkerSettings, device: Device, least: int, memory: DeviceMemory, working: int | None) -> int:
     """`memory` is from when the device held only the model. `working` is what a step takes, if that was measured."""
     free, share = memory.free, settings.gpu_memory_utilization
     if working is not None:

@@ -1,4 +1,4 @@
-"""LoRA adapters that rows choose between. The model stays stock: each adapted linear layer just holds `low_ranks`."""
+"""LoRA adapters that rows choose between. The model is unchanged: each adapted linear layer holds `lora_weights`."""
 
 import json
 import warnings
@@ -10,7 +10,7 @@ from warmbatch_worker.checkpoints.model import reading
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.validation import require
 from warmbatch_worker.engines.planned.hf_model import decoder_of
-from warmbatch_worker.engines.planned.lora import LowRank
+from warmbatch_worker.engines.planned.lora import LoraWeights
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.adapters import wrapped
 from warmbatch_worker.loading.source import ModelSource, adapter_config, optional_file
@@ -65,7 +65,9 @@ def attach(model: Any, plan: ResolvedConfig) -> None:
                 raise _not_plain(source, f"adapts {name}")
             down, up = (each["default"].weight.detach().float() for each in (layer.lora_A, layer.lora_B))
             base = layer.get_base_layer()
-            base.low_ranks = getattr(base, "low_ranks", {}) | {number: LowRank(down, up * layer.scaling["default"])}
+            base.lora_weights = getattr(base, "lora_weights", {}) | {
+                number: LoraWeights(down, up * layer.scaling["default"])
+            }
         wrapper.unload()
         vars(model).pop("peft_config", None)
 

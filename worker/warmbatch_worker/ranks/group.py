@@ -37,16 +37,16 @@ class Ranks:
 
 
 class Followers(Ranks):
-    def __init__(self, plan: ResolvedConfig, on_lost: OnLost) -> None:
-        folder = fresh_folder(plan.settings.scratch_dir)
+    def __init__(self, resolved: ResolvedConfig, on_lost: OnLost) -> None:
+        folder = fresh_folder(resolved.settings.scratch_dir)
         self.meeting_place: Path = folder / "rendezvous"
         self._on_lost, self._ending = on_lost, threading.Lock()
         self._connections: list[Connection] = []
         self._processes: list[subprocess.Popen[bytes]] = []
         atexit.register(self._end)
         # Their scratch folders go with ours, however they end.
-        theirs = replace(plan, settings=replace(plan.settings, scratch_dir=str(folder)))
-        for rank in range(1, plan.ranks):
+        theirs = replace(resolved, settings=replace(resolved.settings, scratch_dir=str(folder)))
+        for rank in range(1, resolved.ranks):
             self._start(rank).send((theirs, rank, self.meeting_place))
 
     def tell(self, *message: object) -> None:

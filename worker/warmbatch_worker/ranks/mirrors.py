@@ -9,21 +9,21 @@ from greenlet import GreenletExit
 from torch import Tensor, distributed
 
 from warmbatch_worker.config.settings import Decoding
-from warmbatch_worker.engines.padded.generator import Generator, Hooks
-from warmbatch_worker.engines.padded.shapes import Shape
-from warmbatch_worker.engines.planned.backend import Backend
+from warmbatch_worker.engines.padded.generator import HfGenerator, Hooks
+from warmbatch_worker.engines.padded.shapes import BatchShape
+from warmbatch_worker.engines.planned.backend import ModelBackend
 from warmbatch_worker.engines.planned.step import Step
-from warmbatch_worker.engines.sampler import Draw
+from warmbatch_worker.engines.sampler import SamplingArgs
 from warmbatch_worker.errors import NotFinite
 from warmbatch_worker.ranks.group import Ranks
 
 _GIVE_UP = "give up"
 
 
-class MirroredBackend(Backend):
+class MirroredBackend(ModelBackend):
     """The output head may be split too, so all ranks compute logits. Only rank 0's draws count."""
 
-    def __init__(self, own: Backend, ranks: Ranks) -> None:
+    def __init__(self, own: ModelBackend, ranks: Ranks) -> None:
         self._own, self._ranks = own, ranks
         self.block_bytes, self.block_count = own.block_bytes, own.block_count
 
@@ -44,18 +44,18 @@ class MirroredBackend(Backend):
     def forward(self, step: Step) -> None:
         self._everywhere("forward", step)
 
-    def try_out(self, step: Step) -> None:
-        self._everywhere("try_out", step)
+    def profile_run(self, step: Step) -> None:
+        self._everywhere("profile_run", step)
 
     def logits(self, outputs: list[int]) -> Tensor:
         logits: Tensor = self._everywhere("logits", outputs)
         return logits
 
-    def draw(self, logits: Tensor, draws: list[Draw]) -> list[int]:
-        return self._own.draw(logits, draws)
+    def sample_tokens(self, logits: Tensor, row_args: list[SamplingArgs]) -> list[int]:
+        return self._own.sample_tokens(logits, row_args)
 
-    def pick(self, outputs: list[int], draws: list[Draw]) -> list[int]:
-        return list(self._everywhere("pick", outputs, draws))
+    def sample_outputs(self, outputs: list[int], row_args: list[SamplingArgs]) -> list[int]:
+        return list(self._everywhere("sample_outputs", outputs, row_args))
 
     def _everywhere(self, method: str, *arguments: object) -> Any:
         with self._ranks.together(f"backend.{method}", *arguments):
@@ -65,13 +65,13 @@ class MirroredBackend(Backend):
 class MirroredGenerator:
     """Every rank calls `generate()`, and goes on from each token with rank 0's scores."""
 
-    def __init__(self, own: Generator, ranks: Ranks) -> None:
+    def __init__(self, own: HfGenerator, ranks: Ranks) -> None:
         self._own, self._ranks = own, ranks
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._own, name)
 
-    def generate(self, prompts: list[list[int]], shape: Shape, hooks: Hooks) -> Tensor:
+    def generate(self, prompts: list[list[int]], shape: BatchShape, hooks: Hooks) -> Tensor:
         options = {
             name: value for name, value in hooks.options().items() if name not in ("streamer", "assistant_model")
         }
@@ -84,11 +84,11 @@ class MirroredGenerator:
 
 
 def generate_along(
-    generator: Generator,
+    generator: HfGenerator,
     receive: Callable[[], tuple[object]],
     decoding: Decoding,
     prompts: list[list[int]],
-    shape: Shape,
+    shape: BatchShape,
     options: dict[str, Any],
 ) -> None:
     if decoding != generator.decoding:

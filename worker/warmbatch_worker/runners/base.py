@@ -15,7 +15,7 @@ from warmbatch_worker.loading.loaders import load_model
 from warmbatch_worker.loading.quantization import fp8
 from warmbatch_worker.loading.source import ModelSource
 from warmbatch_worker.ranks.group import Ranks
-from warmbatch_worker.worker import Codec
+from warmbatch_worker.text.base import Processor
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -24,9 +24,9 @@ def on_every_rank(method: Method) -> Method:
     """Its arguments must be plain data. Paths are fine, since the ranks share a machine."""
 
     @functools.wraps(method)
-    def call(replica: "ModelRunner", *arguments: object) -> Any:
-        with replica.ranks.together(method.__name__, *arguments):
-            return method(replica, *arguments)
+    def call(runner: "ModelRunner", *arguments: object) -> Any:
+        with runner.ranks.together(method.__name__, *arguments):
+            return method(runner, *arguments)
 
     return cast(Method, call)
 
@@ -34,9 +34,9 @@ def on_every_rank(method: Method) -> Method:
 class ModelRunner:
     """The steps are in their order. An engine adds the parts that are its own."""
 
-    def __init__(self, plan: ResolvedConfig, device: Device, ranks: Ranks) -> None:
-        self.plan, self.device, self.ranks = plan, device, ranks
-        self.tokenizer = load_tokenizer(tokenizer_source(plan.models))
+    def __init__(self, resolved: ResolvedConfig, device: Device, ranks: Ranks) -> None:
+        self.resolved, self.device, self.ranks = resolved, device, ranks
+        self.tokenizer = load_tokenizer(tokenizer_source(resolved.models))
         self.model: Any = None
         self._staged: Any = None
 
@@ -44,14 +44,14 @@ class ModelRunner:
 
     @on_every_rank
     def load_original(self, source: ModelSource) -> None:
-        self.model = load_model(self.plan, source, self.device, is_original=True)
-        if self.plan.original_fits:
+        self.model = load_model(self.resolved, source, self.device, is_original=True)
+        if self.resolved.original_fits:
             self.device.place(self.model)
         self._adopt_original()
 
     @on_every_rank
     def start_measuring(self, config: dict[str, Any], folder: Path) -> None:
-        fp8.start_measuring(self.model, config, fp8.files_of(folder, self.device.rank), self.plan.original_fits)
+        fp8.start_measuring(self.model, config, fp8.files_of(folder, self.device.rank), self.resolved.original_fits)
 
     @on_every_rank
     def finish_measuring(self) -> None:
@@ -65,7 +65,7 @@ class ModelRunner:
 
     @on_every_rank
     def load(self, source: ModelSource) -> None:
-        self.model = load_model(self.plan, source, self.device)
+        self.model = load_model(self.resolved, source, self.device)
         self._adopt()
 
     @on_every_rank
@@ -74,12 +74,12 @@ class ModelRunner:
 
     @on_every_rank
     def place(self) -> None:
-        if self.plan.route != "offload":  # That one is where it belongs, or FP8 has moved it.
+        if self.resolved.route != "offload":  # That one is where it belongs, or FP8 has moved it.
             self.device.place(self.model)
 
     @on_every_rank
     def settle_constants(self) -> None:
-        self.device.settle_constants(self.model, self.plan)
+        self.device.settle_constants(self.model, self.resolved)
 
     @on_every_rank
     def accelerate(self) -> None:
@@ -93,18 +93,18 @@ class ModelRunner:
     # New weights, once it serves.
 
     @on_every_rank
-    def stage_weights(self, plan: ResolvedConfig, source: ModelSource) -> frozenset[int]:
+    def stage_weights(self, resolved: ResolvedConfig, source: ModelSource) -> frozenset[int]:
         """Reads them onto the host, beside those that serve. Returns their end tokens."""
-        fresh = load_model(plan, source, self.device)
+        fresh = load_model(resolved, source, self.device)
         check_finite(fresh, source)
-        ends = end_tokens(fresh.config, load_tokenizer(tokenizer_source(plan.models)), fresh.generation_config)
-        self._staged = self._ready_to_exchange(fresh)
+        ends = end_tokens(fresh.config, load_tokenizer(tokenizer_source(resolved.models)), fresh.generation_config)
+        self._staged = self._prepare_swap(fresh)
         return ends
 
     @on_every_rank
-    def exchange_weights(self) -> None:
+    def swap_weights(self) -> None:
         """The old ones are then staged, so a second call undoes the first."""
-        self._exchange(self._staged)
+        self._swap_weights(self._staged)
 
     @on_every_rank
     def drop_staged_weights(self) -> None:
@@ -113,7 +113,7 @@ class ModelRunner:
 
     # For rank 0 alone.
 
-    def engine(self) -> tuple[Engine, Codec]:
+    def engine(self) -> tuple[Engine, Processor]:
         """Call it while the device holds nothing but the model, since it sizes the cache."""
         raise NotImplementedError
 
@@ -139,8 +139,8 @@ class ModelRunner:
     def _accelerate(self) -> None:
         raise NotImplementedError
 
-    def _ready_to_exchange(self, fresh: Any) -> Any:
+    def _prepare_swap(self, fresh: Any) -> Any:
         raise NotImplementedError
 
-    def _exchange(self, staged: Any) -> None:
+    def _swap_weights(self, staged: Any) -> None:
         raise NotImplementedError

@@ -4,11 +4,11 @@ from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.ranks.group import Ranks
 from warmbatch_worker.runners.base import ModelRunner
-from warmbatch_worker.runners.encoder import EncoderReplica
-from warmbatch_worker.runners.padded import PaddedReplica
-from warmbatch_worker.runners.planned import PlannedReplica
+from warmbatch_worker.runners.encoder import EncoderModelRunner
+from warmbatch_worker.runners.padded import PaddedModelRunner
+from warmbatch_worker.runners.planned import PlannedModelRunner
 
 
-def replica_for(plan: ResolvedConfig, device: Device, ranks: Ranks) -> ModelRunner:
-    kinds = {"planned": PlannedReplica, "padded": PaddedReplica, "encoder": EncoderReplica}
-    return kinds[plan.engine](plan, device, ranks)
+def model_runner_for(resolved: ResolvedConfig, device: Device, ranks: Ranks) -> ModelRunner:
+    kinds = {"planned": PlannedModelRunner, "padded": PaddedModelRunner, "encoder": EncoderModelRunner}
+    return kinds[resolved.engine](resolved, device, ranks)

@@ -7,30 +7,30 @@ import torch
 from torch import Tensor, distributed
 
 from warmbatch_worker.checkpoints.model import read_config
-from warmbatch_worker.engines.base import Engine, probe
+from warmbatch_worker.engines.base import Engine, dummy_run
 from warmbatch_worker.engines.encoder.engine import EncoderEngine
-from warmbatch_worker.engines.encoder.packs import Pack, Packer, Text
-from warmbatch_worker.engines.encoder.stage import Stage
+from warmbatch_worker.engines.encoder.packs import Pack, Packer, TokenizedText
+from warmbatch_worker.engines.encoder.stage import PipelineStage
 from warmbatch_worker.runners.base import ModelRunner, on_every_rank
-from warmbatch_worker.text.embedding_codec import EmbeddingCodec
-from warmbatch_worker.worker import Codec
+from warmbatch_worker.text.base import Processor
+from warmbatch_worker.text.embedding_processor import EmbeddingProcessor
 
 _PACKS_PER_STAGE = 4  # In a step. With more, stages wait less for each other.
 
 
-class EncoderReplica(ModelRunner):
-    def engine(self) -> tuple[Engine, Codec]:
-        settings, plan = self.plan.settings, self.plan
-        packer = Packer(plan.context, settings.max_num_seqs, self.device.step_tokens(settings), self._is_static)
+class EncoderModelRunner(ModelRunner):
+    def engine(self) -> tuple[Engine, Processor]:
+        settings, resolved = self.resolved.settings, self.resolved
+        packer = Packer(resolved.context, settings.max_num_seqs, self.device.step_tokens(settings), self._is_static)
         packs = self._copies * (1 if self._stages == 1 else _PACKS_PER_STAGE * self._stages)
-        codec = EmbeddingCodec(self.tokenizer, plan, read_config(plan.models.main).vocab_size)
-        return EncoderEngine(self.encode, packer, packs), codec
+        processor = EmbeddingProcessor(self.tokenizer, resolved, read_config(resolved.models.main).vocab_size)
+        return EncoderEngine(self.encode, packer, packs), processor
 
     def warm_up(self, engine: Engine) -> None:
         assert isinstance(engine, EncoderEngine)
         for shape in list(reversed(engine.packer.shapes)) * self._graphs.warm_up_runs:
-            self.encode([Pack([Text((0,))], shape)] * self._copies)
-        probe(engine, tokens=0)
+            self.encode([Pack([TokenizedText((0,))], shape)] * self._copies)
+        dummy_run(engine, tokens=0)
 
     @on_every_rank
     @torch.inference_mode()
@@ -51,23 +51,25 @@ class EncoderReplica(ModelRunner):
 
     @property
     def _copies(self) -> int:
-        return self.plan.settings.data_parallel
+        return self.resolved.settings.data_parallel
 
     @property
     def _stages(self) -> int:
-        return self.plan.settings.pipeline_parallel
+        return self.resolved.settings.pipeline_parallel
 
     @property
     def _is_static(self) -> bool:
-        return self.device.has_static_shapes(self.plan.settings)
+        return self.device.has_static_shapes(self.resolved.settings)
 
     def _adopt(self) -> None:
-        assert self.plan.embedding
+        assert self.resolved.embedding
         number = self.device.rank % self._stages
-        self.model = Stage(self.model, self.plan.embedding, self.plan.context, number, self._stages).eval()
+        self.model = PipelineStage(
+            self.model, self.resolved.embedding, self.resolved.context, number, self._stages
+        ).eval()
 
     def _accelerate(self) -> None:
-        self._graphs = self.device.encoder_graphs(self.model, self.plan)
+        self._graphs = self.device.encoder_graphs(self.model, self.resolved)
         self._like = next(self.model.layers.parameters()).new_empty(0)
         self._width = self.model.width
         self._run: Callable[..., object] = self._graphs.record(self.model)
@@ -86,9 +88,9 @@ class EncoderReplica(ModelRunner):
         return out.clone()  # A graph writes its next result in the same place.
 
     def _received_vectors(self, pack: Pack, rank: int) -> Tensor:
-        assert self.plan.embedding
+        assert self.resolved.embedding
         rows = sum(block.rows for block in pack.blocks)
-        vectors = torch.empty(rows, self.plan.embedding.dimensions, device=self._like.device)
+        vectors = torch.empty(rows, self.resolved.embedding.dimensions, device=self._like.device)
         distributed.recv(vectors, rank)
         return vectors
 

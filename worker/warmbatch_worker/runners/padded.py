@@ -12,25 +12,25 @@ from warmbatch_worker.checkpoints.model import position_limit
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import Decoding
 from warmbatch_worker.devices.base import Device
-from warmbatch_worker.engines.base import Engine, probe
+from warmbatch_worker.engines.base import Engine, dummy_run
 from warmbatch_worker.engines.padded.engine import PaddedEngine
-from warmbatch_worker.engines.padded.generator import Generator
-from warmbatch_worker.engines.padded.shapes import Bounds
+from warmbatch_worker.engines.padded.generator import HfGenerator
+from warmbatch_worker.engines.padded.shapes import ShapeLimits
 from warmbatch_worker.engines.row_checks import check_row
 from warmbatch_worker.engines.weight_swap import check_same_tensors
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.fit import cache_bytes
 from warmbatch_worker.ranks.mirrors import MirroredGenerator
 from warmbatch_worker.runners.base import ModelRunner
-from warmbatch_worker.text.codec import ModelFacts, TextCodec
-from warmbatch_worker.worker import Codec
+from warmbatch_worker.text.base import Processor
+from warmbatch_worker.text.processor import ModelFacts, TextProcessor
 
 _UNRESUMABLE_ANSWER = 1024
 _BYTES_PER_SCORE = 10  # In bfloat16, and twice in float32 around the softmax.
 
 
-class PaddedReplica(ModelRunner):
-    def engine(self) -> tuple[Engine, Codec]:
+class PaddedModelRunner(ModelRunner):
+    def engine(self) -> tuple[Engine, Processor]:
         return self._engine(self.generator)
 
     def greedy_engine(self, engine: Engine) -> Engine:
@@ -39,68 +39,68 @@ class PaddedReplica(ModelRunner):
     def warm_up(self, engine: Engine) -> None:
         assert isinstance(engine, PaddedEngine)
         if self.device.compiles_shapes:
-            engine.warm_up(whole_answers=bool(self.plan.settings.gaudi.bucket_size))
-        probe(engine, tokens=1)
+            engine.warm_up(whole_answers=bool(self.resolved.settings.gaudi.bucket_size))
+        dummy_run(engine, tokens=1)
 
     @property
     def _greedy(self) -> Decoding:
-        decoding = self.plan.settings.decoding
+        decoding = self.resolved.settings.decoding
         return Decoding(decoding.max_input_tokens, decoding.max_new_tokens, decoding.use_kv_cache)
 
-    def _engine(self, generator: Generator) -> tuple[Engine, Codec]:
+    def _engine(self, generator: HfGenerator) -> tuple[Engine, Processor]:
         end_tokens = loading.end_tokens(generator.model.config, self.tokenizer, generator.own_config)
-        if self.plan.ranks > 1:
-            generator = cast(Generator, MirroredGenerator(generator, self.ranks))
-        engine, facts = padded_engine(generator, self.tokenizer, end_tokens, self.device, self.plan)
-        return engine, TextCodec(self.tokenizer, facts)
+        if self.resolved.ranks > 1:
+            generator = cast(HfGenerator, MirroredGenerator(generator, self.ranks))
+        engine, facts = padded_engine(generator, self.tokenizer, end_tokens, self.device, self.resolved)
+        return engine, TextProcessor(self.tokenizer, facts)
 
     def _adopt_original(self) -> None:
         generator = self.device.generator(self.model, loading.pad_token(self.model, self.tokenizer), self._greedy)
-        self.generator = generator if self.plan.original_fits else generator.on_host()
+        self.generator = generator if self.resolved.original_fits else generator.on_host()
 
     def _let_go(self) -> None:
         del self.generator
 
-    def _ready_to_exchange(self, fresh: Any) -> Any:
-        self.device.pack_like_served(fresh, self.plan)
+    def _prepare_swap(self, fresh: Any) -> Any:
+        self.device.pack_like_served(fresh, self.resolved)
         check_same_tensors(self.generator.model, fresh)
         return fresh
 
-    def _exchange(self, staged: Any) -> None:
-        self.device.exchange(self.generator.model, staged)
+    def _swap_weights(self, staged: Any) -> None:
+        self.device.swap_weights(self.generator.model, staged)
 
     def _adopt(self) -> None:
-        model, source = self.model, self.plan.models.assistant
+        model, source = self.model, self.resolved.models.assistant
         helper = source and loading.load_helper(
-            source, "--assistant-model", getattr(torch, self.plan.dtype), model, self.tokenizer
+            source, "--assistant-model", getattr(torch, self.resolved.dtype), model, self.tokenizer
         )
-        pad, decoding = loading.pad_token(model, self.tokenizer), self.plan.settings.decoding
+        pad, decoding = loading.pad_token(model, self.tokenizer), self.resolved.settings.decoding
         self.generator = self.device.generator(model, pad, decoding, helper)
 
     def _accelerate(self) -> None:
         if self.generator.assistant is not None:
             self.device.place(self.generator.assistant)
-        self.device.accelerate(self.generator, self.plan)
+        self.device.accelerate(self.generator, self.resolved)
 
 
 def padded_engine(
-    generator: Generator, tokenizer: Any, end_tokens: frozenset[int], device: Device, plan: ResolvedConfig
+    generator: HfGenerator, tokenizer: Any, end_tokens: frozenset[int], device: Device, resolved: ResolvedConfig
 ) -> tuple[PaddedEngine, ModelFacts]:
-    settings, context = plan.settings, plan.context - generator.prefix_length
+    settings, context = resolved.settings, resolved.context - generator.prefix_length
     decoding, config, is_seq2seq = generator.decoding, generator.model.config, generator.is_encoder_decoder
     is_resumable = not (decoding.is_search or is_seq2seq)
-    facts = padded_facts(config, decoding, context, end_tokens, plan.virtual_tokens)
+    facts = padded_facts(config, decoding, context, end_tokens, resolved.virtual_tokens)
     prompt, answer = facts.longest_prompt, facts.longest_answer
     lanes = max(decoding.num_beams, decoding.contrastive_top_k or 1)
     limit = None if is_seq2seq else position_limit(config)
     is_static = device.compiles_shapes and generator.is_padded
     # A cache that grows is held twice while it does.
-    token_bytes = _bytes_per_token(generator.model) * lanes * (1 if is_static else 2) // plan.ranks
+    token_bytes = _bytes_per_token(generator.model) * lanes * (1 if is_static else 2) // resolved.ranks
     # Where every shape is compiled at the start, even the longest must fit.
     memory = cache_bytes(settings, device, token_bytes * (context if is_static else 1), device.memory(), None)
-    score_bytes = _BYTES_PER_SCORE * getattr(config, "num_attention_heads", 1) * lanes // plan.ranks
+    score_bytes = _BYTES_PER_SCORE * getattr(config, "num_attention_heads", 1) * lanes // resolved.ranks
     holds_scores = is_static and not settings.gaudi.use_flash_attention
-    bounds = Bounds(
+    limits = ShapeLimits(
         longest_prompt=min(context - 1, prompt + answer - 1) if is_resumable else prompt,
         longest_answer=answer,
         # A growing bucket may overshoot its answer.
@@ -115,7 +115,7 @@ def padded_engine(
     )
     forced = [tokenizer.encode(" " + word.strip(), add_special_tokens=False) for word in decoding.force_words]
     check = partial(check_row, "padded", device.name, replace(settings, decoding=decoding))
-    return PaddedEngine(generator, bounds, device.draw(), forced, check), facts
+    return PaddedEngine(generator, limits, device.token_sampler(), forced, check), facts
 
 
 def padded_facts(

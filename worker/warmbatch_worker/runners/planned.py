@@ -9,30 +9,30 @@ import torch
 from warmbatch_worker.checkpoints import model as loading
 from warmbatch_worker.config.resolved import Adaptation
 from warmbatch_worker.config.settings import SPECULATIVE_TOKENS
-from warmbatch_worker.engines.base import Engine, probe
-from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, Backend
+from warmbatch_worker.engines.base import Engine, dummy_run
+from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, ModelBackend
 from warmbatch_worker.engines.planned.engine import PlannedEngine
 from warmbatch_worker.engines.planned.speculation.draft_model import DraftModel
-from warmbatch_worker.engines.planned.speculation.lookup import Lookup
+from warmbatch_worker.engines.planned.speculation.ngram import NgramDrafter
 from warmbatch_worker.engines.planned.speculation.speculator import Speculator
-from warmbatch_worker.engines.planned.torch_backend.backend import PortableBackend
+from warmbatch_worker.engines.planned.torch_backend.backend import TorchBackend
 from warmbatch_worker.loading.fit import cache_bytes
 from warmbatch_worker.ranks.mirrors import MirroredBackend
 from warmbatch_worker.runners.base import ModelRunner
 from warmbatch_worker.runners.step_memory import working_bytes
-from warmbatch_worker.text.codec import ModelFacts, TextCodec
-from warmbatch_worker.worker import Codec
+from warmbatch_worker.text.base import Processor
+from warmbatch_worker.text.processor import ModelFacts, TextProcessor
 
 log = logging.getLogger(__name__)
 
 
-class PlannedReplica(ModelRunner):
-    _draft_backend: Backend | None = None
+class PlannedModelRunner(ModelRunner):
+    _draft_backend: ModelBackend | None = None
     _is_calibrating = False
 
-    def engine(self) -> tuple[Engine, Codec]:
-        settings, context = self.plan.settings, self.plan.context
-        backend = self.backend if self.plan.ranks == 1 else MirroredBackend(self.backend, self.ranks)
+    def engine(self) -> tuple[Engine, Processor]:
+        settings, context = self.resolved.settings, self.resolved.context
+        backend = self.backend if self.resolved.ranks == 1 else MirroredBackend(self.backend, self.ranks)
         useful = (settings.max_num_seqs + 1) * (context // BLOCK_SIZE + 2)
         backends, budget = [backend, *filter(None, [self._draft_backend])], self.device.step_tokens(settings)
         block_bytes = sum(each.block_bytes for each in backends)
@@ -43,7 +43,7 @@ class PlannedReplica(ModelRunner):
         blocks = min(useful, cache_bytes(settings, self.device, 2 * block_bytes, memory, working) // block_bytes)
         for each in backends:
             each.allocate(blocks)
-        drafter = DraftModel(self._draft_backend, min(budget, context)) if self._draft_backend else Lookup()
+        drafter = DraftModel(self._draft_backend, min(budget, context)) if self._draft_backend else NgramDrafter()
         speculator = Speculator(drafter, settings.num_speculative_tokens or SPECULATIVE_TOKENS)
         engine = PlannedEngine(backend, settings.max_num_seqs, budget, speculator if settings.speculate else None)
         capacity = engine.scheduler.longest_sequence
@@ -51,43 +51,45 @@ class PlannedReplica(ModelRunner):
             log.warning(f"The KV cache holds {capacity:,} tokens, so no row can fill the context of {context:,}.")
         end_tokens = loading.end_tokens(self.model.config, self.tokenizer, self.model.generation_config)
         facts = ModelFacts(context, min(context, capacity), self.model.config.vocab_size, end_tokens)
-        facts = replace(facts, virtual_tokens=self.plan.virtual_tokens, adapters=self.plan.models.adapter_names)
-        return engine, TextCodec(self.tokenizer, facts)
+        facts = replace(facts, virtual_tokens=self.resolved.virtual_tokens, adapters=self.resolved.models.adapter_names)
+        return engine, TextProcessor(self.tokenizer, facts)
 
     def warm_up(self, engine: Engine) -> None:
         assert isinstance(engine, PlannedEngine)
         engine.backend.warm_up()
-        if self.plan.settings.fp8:
+        if self.resolved.settings.fp8:
             engine.reset()  # Rows would share the agreement's prompts, which would hide tokens from the statistics.
         if engine.speculator:
-            engine.speculator.warm_up(engine.backend, min(engine.scheduler.token_budget, self.plan.context))
-        for adapter in range(1 + bool(self.plan.models.row_adapters)):  # Runs every kernel, so that all are compiled.
-            probe(engine, tokens=min(2, self.plan.context - 1), adapter=adapter)
+            engine.speculator.warm_up(engine.backend, min(engine.scheduler.token_budget, self.resolved.context))
+        for adapter in range(
+            1 + bool(self.resolved.models.row_adapters)
+        ):  # Runs every kernel, so that all are compiled.
+            dummy_run(engine, tokens=min(2, self.resolved.context - 1), adapter=adapter)
 
     def padded_share(self) -> float | None:
         return self.backend.padded_share
 
     def _adopt_original(self) -> None:
         self._is_calibrating = True
-        if self.plan.original_fits:
-            self.backend = self.device.planned_backend(self.model, self.plan, with_graphs=False)
+        if self.resolved.original_fits:
+            self.backend = self.device.planned_backend(self.model, self.resolved, with_graphs=False)
         else:
-            self.backend = PortableBackend(self.model, self.plan.context)
+            self.backend = TorchBackend(self.model, self.resolved.context)
 
     def _let_go(self) -> None:
         self._is_calibrating = False
         self.backend.allocate(0)
 
-    def _ready_to_exchange(self, fresh: Any) -> Any:
-        return self.backend.ready_to_exchange(fresh)
+    def _prepare_swap(self, fresh: Any) -> Any:
+        return self.backend.prepare_swap(fresh)
 
-    def _exchange(self, staged: Any) -> None:
-        self.backend.exchange(staged)
+    def _swap_weights(self, staged: Any) -> None:
+        self.backend.swap_weights(staged)
 
     def _accelerate(self) -> None:
-        if source := self.plan.models.draft:
-            dtype = getattr(torch, self.plan.dtype)
+        if source := self.resolved.models.draft:
+            dtype = getattr(torch, self.resolved.dtype)
             self.device.place(draft := loading.load_helper(source, "--speculate", dtype, self.model, self.tokenizer))
-            plain = replace(self.plan, route="plain", adaptation=Adaptation())
+            plain = replace(self.resolved, route="plain", adaptation=Adaptation())
             self._draft_backend = self.device.planned_backend(draft, plain, with_graphs=True)
-        self.backend = self.device.planned_backend(self.model, self.plan, with_graphs=True)
+        self.backend = self.device.planned_backend(self.model, self.resolved, with_graphs=True)

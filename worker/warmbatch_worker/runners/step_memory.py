@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, LOGIT_ROWS, Backend
+from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, LOGIT_ROWS, ModelBackend
 from warmbatch_worker.engines.planned.step import Span, Step
-from warmbatch_worker.worker import Memory
+from warmbatch_worker.profile import DeviceMemory
 
 
-def working_bytes(backend: Backend, memory: Callable[[], Memory], tokens: int, context: int) -> int:
+def working_bytes(backend: ModelBackend, memory: Callable[[], DeviceMemory], tokens: int, context: int) -> int:
     """Runs the largest step. The cache that it leaves is of no use."""
     step, blocks = Step(), 0
     for start in range(0, tokens, context):
@@ -17,7 +17,7 @@ def working_bytes(backend: Backend, memory: Callable[[], Memory], tokens: int, c
     step.outputs.extend(range(min(tokens, LOGIT_ROWS)))
     backend.allocate(blocks)
     before = memory()
-    backend.try_out(step)
+    backend.profile_run(step)
     after = memory()
     # An earlier peak, from loading, hides the step's. Then what it has kept is all that can be seen.
     return max(0, (after.peak if after.peak > before.peak else after.in_use) - before.in_use)

@@ -5,7 +5,7 @@ from functools import partial
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.devices.choose import open_device
 from warmbatch_worker.loading.source import Models
-from warmbatch_worker.worker import Codec
+from warmbatch_worker.text.base import Processor
 
 
 class Rehearsal:
@@ -17,8 +17,8 @@ class Rehearsal:
         from warmbatch_worker.loading.adapters import tokenizer_source
         from warmbatch_worker.runners.padded import padded_facts
         from warmbatch_worker.startup.resolve import outline
-        from warmbatch_worker.text.codec import ModelFacts, TextCodec
-        from warmbatch_worker.text.embedding_codec import EmbeddingCodec
+        from warmbatch_worker.text.embedding_processor import EmbeddingProcessor
+        from warmbatch_worker.text.processor import ModelFacts, TextProcessor
 
         loading.quieten()
         plan, config = outline(models, settings, device), loading.stock_config(models.main)
@@ -26,9 +26,9 @@ class Rehearsal:
         self.engine, self.context = plan.engine, plan.context
         self.check = partial(check_row, plan.engine, device, settings)  # As the engine checks each sample.
         self._tokenizer = tokenizer = loading.load_tokenizer(tokenizer_source(models))
-        self.codec: Codec
+        self.processor: Processor
         if plan.embedding:
-            self.codec = EmbeddingCodec(tokenizer, plan, config.vocab_size)
+            self.processor = EmbeddingProcessor(tokenizer, plan, config.vocab_size)
             return
         ends, virtual = (
             loading.end_tokens(config, tokenizer, loading.generation_config(models.main)),
@@ -39,7 +39,7 @@ class Rehearsal:
         )
         if plan.engine == "padded":
             facts = padded_facts(config, settings.decoding, plan.context, ends, virtual)
-        self.codec = TextCodec(tokenizer, facts)
+        self.processor = TextProcessor(tokenizer, facts)
 
     def text_of(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens))

@@ -23,18 +23,18 @@ def follow(connection: Connection) -> None:
             logging.captureWarnings(True)
         device = open_device(plan.settings, rank)
         from warmbatch_worker.ranks.mirrors import generate_along
-        from warmbatch_worker.runners.choose import replica_for
+        from warmbatch_worker.runners.choose import model_runner_for
 
         device.prepare_libraries(plan)
-        replica = replica_for(plan, device, Ranks())
+        runner = model_runner_for(plan, device, Ranks())
         device.meet(meeting_place)
         while True:
             name, *arguments = connection.recv()
             with suppress(NotFinite):  # Rank 0 finds it too.
                 if name == "generate":
-                    generate_along(attrgetter("generator")(replica), connection.recv, *arguments)
+                    generate_along(attrgetter("generator")(runner), connection.recv, *arguments)
                 else:
-                    attrgetter(name)(replica)(*arguments)
+                    attrgetter(name)(runner)(*arguments)
     except Exception as error:
         with suppress(OSError):
             connection.send(failure_of(rank, error))

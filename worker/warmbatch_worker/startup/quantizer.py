@@ -18,12 +18,12 @@ log = logging.getLogger(__name__)
 
 
 class Quantizer:
-    def __init__(self, replica: ModelRunner) -> None:
-        plan, settings = replica.plan, replica.plan.settings
+    def __init__(self, runner: ModelRunner) -> None:
+        plan, settings = runner.resolved, runner.resolved.settings
         assert settings.fp8
-        self._replica, self._least = replica, settings.fp8.min_agreement
+        self._runner, self._least = runner, settings.fp8.min_agreement
         self._config = fp8.full_config(settings.fp8.config, getattr(torch, plan.dtype))
-        self._requests = calibration.calibration_requests(settings.fp8.prompts, bool(replica.tokenizer.chat_template))
+        self._requests = calibration.calibration_requests(settings.fp8.prompts, bool(runner.tokenizer.chat_template))
         self._folder = fresh_folder(settings.scratch_dir)
         gaudi, decoding, adapter = settings.gaudi, settings.decoding, plan.models.adapter
         # These decide which modules run, and one that was not measured raises when it is first called.
@@ -34,33 +34,33 @@ class Quantizer:
             adapter=adapter and adapter.version,
             engine=["padded", *paths] if plan.engine == "padded" else [plan.engine],
             cards=1 if plan.ranks == 1 else [plan.ranks, plan.route],
-            device=replica.device.kind,
+            device=runner.device.kind,
             config=[self._config, version(packages_distributions()["neural_compressor"][0])],
             data=[self._requests, plan.context, decoding.max_input_tokens, decoding.max_new_tokens],
         )
 
     def find_or_measure(self, cache: StartupCache, source: ModelSource) -> None:
         """An original that does not fit on the device is measured on the host, slowly."""
-        replica = self._replica
+        runner = self._runner
 
         def measure(folder: Path) -> None:
-            place = "" if replica.plan.original_fits else ", on the host"
+            place = "" if runner.resolved.original_fits else ", on the host"
             log.info(f"Calibrating FP8 on {len(self._requests)} prompts{place}.")
-            replica.load_original(source)
-            engine, codec = replica.engine()
-            measured, held_out = calibration.split_samples(self._requests, codec)
+            runner.load_original(source)
+            engine, processor = runner.engine()
+            measured, held_out = calibration.split_sequences(self._requests, processor)
             calibration.run_to_end(engine, held_out)
             calibration.write_reference(folder, held_out)
             engine.reset()  # A cached prefix would go unmeasured, and a text's first tokens have the largest values.
-            replica.start_measuring(self._config, folder)
+            runner.start_measuring(self._config, folder)
             calibration.run_to_end(engine, measured)
             del engine
-            replica.finish_measuring()
+            runner.finish_measuring()
 
         cache.get_or_create(self.key, self._folder, measure)
 
     def convert(self) -> None:
-        self._replica.convert(self._config, self._folder)
+        self._runner.convert(self._config, self._folder)
 
     def check(self, engine: Engine) -> float:
         """Returns the agreement."""

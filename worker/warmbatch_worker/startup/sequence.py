@@ -16,10 +16,11 @@ from warmbatch_worker.config.validation import check_settings
 from warmbatch_worker.devices.choose import open_device
 from warmbatch_worker.errors import Refused, WarmbatchError, first_line
 from warmbatch_worker.loading.source import Models
+from warmbatch_worker.profile import WorkerProfile
 from warmbatch_worker.ranks.group import Followers, OnLost, Ranks
 from warmbatch_worker.startup.vllm import host_memory, start_vllm
 from warmbatch_worker.startup_cache import StartupCache
-from warmbatch_worker.worker import Worker, WorkerProfile
+from warmbatch_worker.worker import Worker
 
 if TYPE_CHECKING:
     from warmbatch_worker.runners.base import ModelRunner
@@ -46,15 +47,15 @@ def start_worker(
     if settings.engine == "vllm":
         wants_encoder(settings, is_encoder=False)  # Refuses rows that ask for embeddings.
         with _explained(models.main.name):
-            engine, codec, profile = start_vllm(models, settings, phase)
+            engine, processor, profile = start_vllm(models, settings, phase)
         profile = replace(
             profile, startup=dict(phase), adapters=_versions(models), settings=pinned_settings(settings, models)
         )
-        return Worker(engine, codec, profile, host_memory)
+        return Worker(engine, processor, profile, host_memory)
 
     with phase("libraries"):
         device = open_device(settings)
-        from warmbatch_worker.runners.choose import replica_for
+        from warmbatch_worker.runners.choose import model_runner_for
         from warmbatch_worker.startup.resolve import make_plan
 
     with phase("checks"):
@@ -65,26 +66,26 @@ def start_worker(
         device.prepare_libraries(plan)
 
     with phase("tokenizer"):
-        replica = replica_for(plan, device, followers or Ranks())
+        runner = model_runner_for(plan, device, followers or Ranks())
 
     if followers:
         with phase("ranks"):
             device.meet(followers.meeting_place)
 
     with _explained(models.main.name):
-        return _warm(replica, cache, phase)
+        return _warm(runner, cache, phase)
 
 
-def _warm(replica: "ModelRunner", cache: StartupCache, phase: _Phases) -> Worker:
+def _warm(runner: "ModelRunner", cache: StartupCache, phase: _Phases) -> Worker:
     from warmbatch_worker.loading.loaders import shared_source
     from warmbatch_worker.startup.quantizer import Quantizer
-    from warmbatch_worker.startup.weight_update import Swapper
+    from warmbatch_worker.startup.weight_update import RunnerWeightSwapper
 
-    plan, device, agreement = replica.plan, replica.device, None
+    plan, device, agreement = runner.resolved, runner.device, None
 
     with phase("weights"):
         source = shared_source(plan)
-        quantizer = Quantizer(replica) if plan.settings.fp8 else None
+        quantizer = Quantizer(runner) if plan.settings.fp8 else None
     variant = plan.variant(quantizer.key if quantizer else None)
 
     if device.name == "hpu":
@@ -96,29 +97,29 @@ def _warm(replica: "ModelRunner", cache: StartupCache, phase: _Phases) -> Worker
             quantizer.find_or_measure(cache, source)
 
     with phase("weights"):
-        replica.load(source)
+        runner.load(source)
     if quantizer:
         with phase("fp8"):
             quantizer.convert()
     with phase("weights"):
-        replica.place()
+        runner.place()
 
     with phase("graphs"):
-        replica.accelerate()
+        runner.accelerate()
 
     with phase("constants"):
-        replica.settle_constants()
+        runner.settle_constants()
 
     with phase("cache"):
-        engine, codec = replica.engine()
+        engine, processor = runner.engine()
 
     if quantizer:
         with phase("agreement"):  # First, so that a model that is refused does not take a whole warm-up to say so.
-            agreement = quantizer.check(replica.greedy_engine(engine))
+            agreement = quantizer.check(runner.greedy_engine(engine))
 
     with phase("warm_up"):
-        replica.warm_up(engine)
-        graphs = replica.end_warm_up()
+        runner.warm_up(engine)
+        graphs = runner.end_warm_up()
         device.save_recipes()
 
     description = device.description
@@ -134,13 +135,15 @@ def _warm(replica: "ModelRunner", cache: StartupCache, phase: _Phases) -> Worker
         variant=variant,
         agreement=agreement,
         graphs=graphs,
-        dimensions=codec.dimensions,
-        has_reasoning=codec.has_reasoning,
+        dimensions=processor.dimensions,
+        has_reasoning=processor.has_reasoning,
         adapters=_versions(plan.models),
         settings=pinned_settings(plan.settings, plan.models),
         context=plan.context,
     )
-    return Worker(engine, codec, profile, device.memory, replica.padded_share, Swapper(replica, engine, codec))
+    return Worker(
+        engine, processor, profile, device.memory, runner.padded_share, RunnerWeightSwapper(runner, engine, processor)
+    )
 
 
 def _versions(models: Models) -> dict[str, str]:

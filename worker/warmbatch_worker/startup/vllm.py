@@ -12,13 +12,14 @@ from typing import Any, NoReturn
 import psutil
 
 from warmbatch_worker.config.settings import WorkerSettings
-from warmbatch_worker.engines.base import Engine, probe
+from warmbatch_worker.engines.base import Engine, dummy_run
 from warmbatch_worker.engines.vllm.arguments import check_settings_for_vllm, command_line
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.source import Models, in_a_folder
+from warmbatch_worker.profile import DeviceMemory, WorkerProfile
 from warmbatch_worker.scratch import fresh_folder
 from warmbatch_worker.startup_cache import digest_of
-from warmbatch_worker.worker import Codec, Memory, WorkerProfile
+from warmbatch_worker.text.base import Processor
 
 _VARIABLES = {  # The operator's own values stand.
     "VLLM_NO_USAGE_STATS": "1",
@@ -37,7 +38,7 @@ def check_installed() -> None:
 
 def start_vllm(
     models: Models, settings: WorkerSettings, phase: Callable[[str], AbstractContextManager[None]]
-) -> tuple[Engine, Codec, WorkerProfile]:
+) -> tuple[Engine, Processor, WorkerProfile]:
     """The profile has no times yet."""
     check_installed()
     _set_environment(settings)
@@ -48,7 +49,7 @@ def start_vllm(
 
         from warmbatch_worker.checkpoints import model as loading
         from warmbatch_worker.engines.vllm.engine import VllmEngine
-        from warmbatch_worker.text.codec import ModelFacts, TextCodec
+        from warmbatch_worker.text.processor import ModelFacts, TextProcessor
 
     with phase("checks"):
         if (device := current_platform.device_type) != settings.device != "auto":
@@ -71,7 +72,7 @@ def start_vllm(
         theirs = LLMEngine.from_engine_args(arguments)
         for adapter in adapters:  # Else one that does not fit would be found by a row, and end the engine.
             theirs.add_lora(adapter)
-        probe(engine := VllmEngine(theirs, device, settings, adapters), tokens=1)
+        dummy_run(engine := VllmEngine(theirs, device, settings, adapters), tokens=1)
 
     model, context = theirs.model_config, theirs.model_config.max_model_len
     ends = loading.end_tokens(model.hf_text_config, tokenizer, generation_config)
@@ -81,16 +82,16 @@ def start_vllm(
     variant = f"vLLM {release}" + f", options {digest_of(changes)[:8]}" * any(changes)
     dtype = str(model.dtype).removeprefix("torch.")
     profile = WorkerProfile(models.main.name, models.main.version, "vllm", dtype, device, {}, variant, context=context)
-    return engine, TextCodec(tokenizer, facts), profile
+    return engine, TextProcessor(tokenizer, facts), profile
 
 
-def host_memory() -> Memory:
+def host_memory() -> DeviceMemory:
     """vLLM tells nothing of a card's, and may hold the model in other processes."""
     own, machine, in_use = psutil.Process(), psutil.virtual_memory(), 0
     for process in (own, *own.children(recursive=True)):
         with suppress(psutil.Error):
             in_use += process.memory_info().rss
-    return Memory(in_use, in_use, machine.available, machine.total)
+    return DeviceMemory(in_use, in_use, machine.available, machine.total)
 
 
 def _set_environment(settings: WorkerSettings) -> None:

@@ -7,14 +7,14 @@ import torch
 
 from warmbatch_worker.checkpoints import model as loading
 from warmbatch_worker.config.resolved import ResolvedConfig
-from warmbatch_worker.engines.base import Engine, probe
+from warmbatch_worker.engines.base import Engine, dummy_run
 from warmbatch_worker.errors import NotFinite, Refused, first_line
 from warmbatch_worker.loading.adapters import adaptation_of, tokenizer_source
 from warmbatch_worker.loading.loaders import check_takes_new_weights, shared_source
 from warmbatch_worker.loading.source import Models
 from warmbatch_worker.runners.base import ModelRunner
-from warmbatch_worker.text.codec import TextCodec
-from warmbatch_worker.worker import Codec
+from warmbatch_worker.text.base import Processor
+from warmbatch_worker.text.processor import TextProcessor
 
 _NO_PART_OF_THE_SHAPE = (
     *("_name_or_path", "architectures", "transformers_version", "dtype", "torch_dtype", "use_cache"),
@@ -22,43 +22,43 @@ _NO_PART_OF_THE_SHAPE = (
 )
 
 
-class Swapper:
-    def __init__(self, replica: ModelRunner, engine: Engine, codec: Codec) -> None:
-        self._replica, self._engine, self._codec = replica, engine, codec
+class RunnerWeightSwapper:
+    def __init__(self, runner: ModelRunner, engine: Engine, processor: Processor) -> None:
+        self._runner, self._engine, self._processor = runner, engine, processor
 
     def check(self, models: Models) -> None:
         self._plan_for(models)
 
-    def swap(self, models: Models) -> tuple[Codec, str]:
-        replica, plan = self._replica, self._plan_for(models)
+    def swap(self, models: Models) -> tuple[Processor, str]:
+        runner, plan = self._runner, self._plan_for(models)
         tokenizer, source = loading.load_tokenizer(tokenizer_source(models)), shared_source(plan)
         if plan.ranks > 1:  # A rank that fails ends the worker, so whatever can be wrong must be found before.
             loading.check_finite(loading.load_weights(source, getattr(torch, plan.dtype)), source)
         try:
-            end_tokens = replica.stage_weights(plan, source)
-            replica.exchange_weights()
+            end_tokens = runner.stage_weights(plan, source)
+            runner.swap_weights()
             self._try_or_undo(models)
         finally:
-            replica.drop_staged_weights()
-        assert isinstance(self._codec, TextCodec)
-        return self._codec.for_tokenizer(tokenizer, end_tokens), plan.variant()
+            runner.drop_staged_weights()
+        assert isinstance(self._processor, TextProcessor)
+        return self._processor.for_tokenizer(tokenizer, end_tokens), plan.variant()
 
     def _try_or_undo(self, models: Models) -> None:
         self._engine.reset()  # Cached prefixes are the old weights'.
         try:
-            probe(self._engine, tokens=1)
+            dummy_run(self._engine, tokens=1)
         except NotFinite as error:
-            self._replica.exchange_weights()
+            self._runner.swap_weights()
             self._engine.reset()
             raise Refused(f"Cannot use the weights of {models.main.name}: {first_line(error)}.") from error
 
     def _plan_for(self, models: Models) -> ResolvedConfig:
-        old, name = self._replica.plan, models.main.name
+        old, name = self._runner.resolved, models.main.name
         was, config = loading.read_config(old.models.main), loading.read_config(models.main)
         check_takes_new_weights(old, was)
         if key := _first_difference(was, config):
             raise Refused(f"{name} differs from {old.models.main.name} in its {key}; run it on a worker of its own.")
-        if loading.load_tokenizer(tokenizer_source(models)).get_vocab() != self._replica.tokenizer.get_vocab():
+        if loading.load_tokenizer(tokenizer_source(models)).get_vocab() != self._runner.tokenizer.get_vocab():
             raise Refused(f"{name} has another vocabulary than {old.models.main.name}; run it on a worker of its own.")
         plan = replace(old, models=models, adaptation=adaptation_of(models, config))
         check_takes_new_weights(plan, config)

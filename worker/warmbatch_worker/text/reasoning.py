@@ -35,15 +35,15 @@ def phase_after(prompt: list[int], markers: Markers, piece: Callable[[int], str]
     return "thinking" if last == markers.opener else "answering" if last == markers.closer else "undecided"
 
 
-class Thought:
-    """Follows one sample's tokens."""
+class ReasoningState:
+    """Follows one sequence's tokens."""
 
     def __init__(self, markers: Markers, phase: Phase) -> None:
         self.markers, self.phase = markers, phase
         self.tokens: list[int] = []  # Between the markers.
         self.length = 0  # With the markers.
 
-    def take(self, token: int) -> bool:
+    def accept_token(self, token: int) -> bool:
         """Returns whether the token is part of the thinking."""
         if self.phase == "answering" or (self.phase == "undecided" and token != self.markers.opener):
             self.phase = "answering"

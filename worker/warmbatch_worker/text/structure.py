@@ -12,7 +12,7 @@ from warmbatch_worker.request import Chat, Constraint, Prompt, Request, Tools
 from warmbatch_worker.result import Failure, ToolCall
 from warmbatch_worker.text.chat.template import ChatTemplate
 from warmbatch_worker.text.constraints.answers import checked_answer
-from warmbatch_worker.text.constraints.complaints import unusable
+from warmbatch_worker.text.constraints.error_messages import unusable
 from warmbatch_worker.text.constraints.grammars import (
     after_a_space,
     grammar_of,
@@ -20,10 +20,10 @@ from warmbatch_worker.text.constraints.grammars import (
     parameters_of,
     without_forcing,
 )
-from warmbatch_worker.text.constraints.matching import Cursor, Grammar, Grammars
-from warmbatch_worker.text.decoding import Transcript, Vocabulary
-from warmbatch_worker.text.guide import AnswerGuide
-from warmbatch_worker.text.reasoning import Thought, find_markers, phase_after
+from warmbatch_worker.text.constraints.matching import CompiledGrammar, GrammarCompiler, GrammarMatcher
+from warmbatch_worker.text.detokenizer import IncrementalDetokenizer, Vocabulary
+from warmbatch_worker.text.grammar_state import AnswerGrammarState
+from warmbatch_worker.text.reasoning import ReasoningState, find_markers, phase_after
 from warmbatch_worker.text.tools import CallStyle, read_calls
 
 
@@ -32,7 +32,7 @@ class Parts(NamedTuple):
     answer_start: int  # The number of tokens before the answer.
 
 
-class Structure:
+class OutputStructure:
     def __init__(
         self,
         tokenizer: Any,
@@ -44,19 +44,21 @@ class Structure:
     ) -> None:
         self._tokenizer, self._template, self._vocabulary, self._size = tokenizer, template, vocabulary, size
         self._continues_prompt = continues_prompt
-        self._grammars, self.markers = Grammars(tokenizer, size, end_tokens), find_markers(tokenizer)
+        self._grammars, self.markers = GrammarCompiler(tokenizer, size, end_tokens), find_markers(tokenizer)
         self._added: dict[str, int] = tokenizer.get_added_vocab()
         self._grammar = lru_cache(128)(self._grammar_of)
 
-    def thought(self, prompt: Prompt, tokens: list[int]) -> Thought | None:
+    def reasoning_state(self, prompt: Prompt, tokens: list[int]) -> ReasoningState | None:
         """A completion is plain text, and a message that is continued has begun its answer."""
         if not (self.markers and isinstance(prompt, Chat)):
             return None
         phase = phase_after(tokens, self.markers, self._vocabulary.piece)
-        return None if phase == "undecided" and prompt.continue_final_message else Thought(self.markers, phase)
+        return None if phase == "undecided" and prompt.continue_final_message else ReasoningState(self.markers, phase)
 
-    def guides(self, request: Request, prompt: Prompt, tokens: list[int]) -> Callable[..., AnswerGuide | None]:
-        """A maker of a guide for each sample, from its end tokens."""
+    def grammar_states(
+        self, request: Request, prompt: Prompt, tokens: list[int]
+    ) -> Callable[..., AnswerGrammarState | None]:
+        """A maker of a grammar state for each sequence, from its end tokens."""
         if request.thinking_budget and not self.markers:
             message = "The model has no tokens that mark its thinking; ask for no thinking, and no budget."
             raise BadRequest(message, "thinking_token_budget", "unsupported_value")
@@ -67,32 +69,37 @@ class Structure:
                 raise BadRequest(compiled.message, compiled.param, compiled.code)
             grammar = compiled
 
-        def guide(ends: frozenset[int]) -> AnswerGuide | None:
-            thought = self.thought(prompt, tokens)
-            if not grammar and (not thought or request.thinking_budget is None):
+        def grammar_state(ends: frozenset[int]) -> AnswerGrammarState | None:
+            reasoning_state = self.reasoning_state(prompt, tokens)
+            if not grammar and (not reasoning_state or request.thinking_budget is None):
                 return None
-            return AnswerGuide(Cursor(grammar) if grammar else None, thought, request.thinking_budget, ends, self._size)
+            return AnswerGrammarState(
+                GrammarMatcher(grammar) if grammar else None, reasoning_state, request.thinking_budget, ends, self._size
+            )
 
-        return guide
+        return grammar_state
 
     def parts(self, request: Request, prompt: Prompt, tokens: list[int], answer: list[int]) -> Parts:
-        thought = self.thought(prompt, tokens)
+        reasoning_state = self.reasoning_state(prompt, tokens)
         for token in answer:
-            if not (thought and thought.take(token)):
+            if not (reasoning_state and reasoning_state.accept_token(token)):
                 break
-        if not (thought and thought.length):
+        if not (reasoning_state and reasoning_state.length):
             return Parts(None, 0)
-        has_gap = request.is_constrained and thought.phase == "answering"
-        return Parts(thought.tokens, min(len(answer), thought.length + len(thought.markers.gap) * has_gap))
+        has_gap = request.is_constrained and reasoning_state.phase == "answering"
+        return Parts(
+            reasoning_state.tokens,
+            min(len(answer), reasoning_state.length + len(reasoning_state.markers.gap) * has_gap),
+        )
 
     def style(self, tools: Tools) -> CallStyle:
         style, added = self._template.call_style(tools), self._added
         marks = [(text, added[text]) for text in (style.opener, style.closer) if text in added]
         return style._replace(token_ids=tuple(mark for mark in marks if self._grammars.is_special(mark[1])))
 
-    def transcript(self) -> Transcript:
+    def detokenizer(self) -> IncrementalDetokenizer:
         """Return a transcript for a constrained answer. It gives exactly the text that the grammar saw."""
-        return Transcript(self._grammar_vocabulary, skip_special=False, mid_text=True, lead=self._lead)
+        return IncrementalDetokenizer(self._grammar_vocabulary, skip_special=False, mid_text=True, lead=self._lead)
 
     def finished(self, request: Request, text: str) -> tuple[str, list[ToolCall]]:
         """Split a complete answer into its text and its calls. Raises `BadRequest` if one breaks its schema."""
@@ -119,7 +126,7 @@ class Structure:
         pieces = self._grammars.pieces
         return " " if pieces and pieces.starts_with_space and not self._continues_prompt else ""
 
-    def _grammar_of(self, constraint: Constraint | None, encoded: bytes | None) -> Grammar | Failure:
+    def _grammar_of(self, constraint: Constraint | None, encoded: bytes | None) -> CompiledGrammar | Failure:
         """A failure is returned, so that it is cached too: a job's rows often share a constraint."""
         tools = msgspec.json.decode(encoded, type=Tools) if encoded else None
         try:

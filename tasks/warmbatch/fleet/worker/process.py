@@ -29,8 +29,9 @@ from warmbatch.jobs.chunks import WorkerIdentity
 from warmbatch.jobs.records import FORMAT
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused, WarmbatchError
+from warmbatch_worker.profile import WorkerProfile
 from warmbatch_worker.ranks.group import OnLost
-from warmbatch_worker.worker import Worker, WorkerProfile
+from warmbatch_worker.worker import Worker
 
 _HAND_BACK_SECONDS = 6.0  # With the last calls to Redis, a worker is gone within 10 seconds.
 

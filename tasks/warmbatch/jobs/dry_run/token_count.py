@@ -13,10 +13,10 @@ from warmbatch.jobs.progress.summary import ResultSummary
 from warmbatch.jobs.records import TokenLimits
 from warmbatch.jobs.runner.requests import request_of
 from warmbatch.storage.sorter import disk_sorter
-from warmbatch_worker.engines.base import Sample
+from warmbatch_worker.engines.base import Sequence
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.result import Failure
-from warmbatch_worker.worker import Codec
+from warmbatch_worker.text.base import Processor
 
 _EXAMPLES = 3
 _SALT_BYTES = 8
@@ -43,8 +43,8 @@ class TokenCounter:
 
     prompt_spec: PromptSpec | None
     limits: TokenLimits
-    codec: Codec
-    check: Callable[[Sample], None]  # It raises `BadRequest` for what the engine would refuse.
+    processor: Processor
+    check: Callable[[Sequence], None]  # It raises `BadRequest` for what the engine would refuse.
     engine: str
     today: float
 
@@ -57,15 +57,15 @@ class TokenCounter:
                     count.failures.count(row, row.failure)
                     continue
                 try:
-                    samples, is_truncated = self._samples(row)
+                    sequences, is_truncated = self._sequences(row)
                 except BadRequest as error:
                     count.failures.count(row, Failure.of(error))
                     continue
-                _add_row(count, row, samples, is_truncated)
-                for sample in samples:
-                    if sample.turn == 0:
-                        count.prompt_tokens += len(sample.own_prompt)
-                        prompts.add(_key(sample, row.index), 0)
+                _add_row(count, row, sequences, is_truncated)
+                for sequence in sequences:
+                    if sequence.sample_index == 0:
+                        count.prompt_tokens += len(sequence.own_prompt)
+                        prompts.add(_key(sequence, row.index), 0)
             if self.engine == "padded":
                 count.computed_tokens = count.unshared_tokens
             else:
@@ -73,34 +73,34 @@ class TokenCounter:
                 count.computed_tokens = sum(_new_tokens(keys, only_whole=self.engine == "encoder"))
         return count
 
-    def _samples(self, row: Row) -> tuple[list[Sample], bool]:
+    def _sequences(self, row: Row) -> tuple[list[Sequence], bool]:
         """Return the row's samples, and whether its text is truncated."""
-        fits = partial(self.codec.fits, today=self.today)
+        fits = partial(self.processor.fits, today=self.today)
         request, has_truncated_cell = request_of(row, self.prompt_spec, self.limits, fits)
-        samples = self.codec.samples(request, self.today)
-        for sample in samples:
-            self.check(sample)
-        return samples, has_truncated_cell or any(sample.is_truncated for sample in samples)
+        sequences = self.processor.to_sequences(request, self.today)
+        for sequence in sequences:
+            self.check(sequence)
+        return sequences, has_truncated_cell or any(sequence.is_truncated for sequence in sequences)
 
 
-def _add_row(count: TokenCount, row: Row, samples: list[Sample], is_truncated: bool) -> None:
+def _add_row(count: TokenCount, row: Row, sequences: list[Sequence], is_truncated: bool) -> None:
     if is_truncated:
         count.truncated += 1
     if len(count.examples) < _EXAMPLES:
-        count.examples.append((row.line, samples[0].own_prompt))
-    most_tokens = sum(sample.rules.max_tokens for sample in samples)
+        count.examples.append((row.line, sequences[0].own_prompt))
+    most_tokens = sum(sequence.params.max_tokens for sequence in sequences)
     count.most_output_tokens += most_tokens
-    if samples[0].rules.end_tokens:
+    if sequences[0].params.end_tokens:
         count.open_rows += 1
     else:
         count.certain_output_tokens += most_tokens
-    count.unshared_tokens += sum(len(sample.prompt) for sample in samples)
+    count.unshared_tokens += sum(len(sequence.prompt) for sequence in sequences)
 
 
-def _key(sample: Sample, row: int) -> bytes:
+def _key(sequence: Sequence, row: int) -> bytes:
     """Return a key that sorts as the prompt's tokens do. A prompt that is scored shares nothing."""
-    salt = sample.rules.cache_salt if sample.prompt_logprobs is None else f"\0{row}"
-    return xxhash.xxh3_64_digest(salt.encode()) + struct.pack(f">{len(sample.prompt)}I", *sample.prompt)
+    salt = sequence.params.cache_salt if sequence.prompt_logprobs is None else f"\0{row}"
+    return xxhash.xxh3_64_digest(salt.encode()) + struct.pack(f">{len(sequence.prompt)}I", *sequence.prompt)
 
 
 def _new_tokens(keys: Iterable[bytes], only_whole: bool) -> Iterator[int]:

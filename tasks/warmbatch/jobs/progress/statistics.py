@@ -10,7 +10,7 @@ from warmbatch.jobs.progress.summary import FailureCause, ResultSummary
 from warmbatch.jobs.records import JobRecord, JobStart, Manifest
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
-from warmbatch_worker.worker import Memory, WorkerProfile
+from warmbatch_worker.profile import DeviceMemory, WorkerProfile
 
 
 class ModelStatistics(Struct, frozen=True):
@@ -140,7 +140,7 @@ class RunMeasurements:
     prepare_seconds: float = 0.0
     run_seconds: float = 0.0
     profile: WorkerProfile | None = None
-    memory: Memory | None = None
+    memory: DeviceMemory | None = None
     padded_share: float | None = None
 
     def per_second(self, amount: int) -> float:

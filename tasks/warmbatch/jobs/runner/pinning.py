@@ -9,8 +9,8 @@ from warmbatch.jobs.records import JobRecord, ModelPin
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.profile import WorkerProfile
 from warmbatch_worker.record import Record
-from warmbatch_worker.worker import WorkerProfile
 
 
 class _Context(Record, frozen=True):

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from warmbatch_worker.engines.base import Sample
-from warmbatch_worker.engines.encoder.packs import Pack, Packer, Text
+from warmbatch_worker.engines.base import Sequence
+from warmbatch_worker.engines.encoder.packs import Pack, Packer, TokenizedText
 from warmbatch_worker.engines.memory import out_of_memory_explained
 from warmbatch_worker.engines.planned.backend import finite
 
@@ -17,35 +17,35 @@ class EncoderEngine:
     def __init__(self, encode: Callable[[list[Pack]], Tensor], packer: Packer, packs_at_once: int) -> None:
         """`encode` gives a vector for each text of the packs."""
         self._encode, self.packer, self._packs_at_once = encode, packer, packs_at_once
-        self._waiting: deque[Text] = deque()
-        self._askers: dict[Text, list[Sample]] = {}  # Equal texts wait as one.
+        self._waiting: deque[TokenizedText] = deque()
+        self._sequences: dict[TokenizedText, list[Sequence]] = {}  # Equal texts wait as one.
 
     @property
     def has_room(self) -> bool:
         return len(self._waiting) < _ROOM * self._packs_at_once
 
-    def check(self, sample: Sample) -> None:
+    def check(self, sequence: Sequence) -> None:
         pass
 
-    def add(self, samples: list[Sample]) -> None:
-        for sample in sorted(samples, key=lambda sample: -len(sample.prompt)):
-            if (text := _text_of(sample)) not in self._askers:
+    def add(self, sequences: list[Sequence]) -> None:
+        for sequence in sorted(sequences, key=lambda sequence: -len(sequence.prompt)):
+            if (text := _text_of(sequence)) not in self._sequences:
                 self._waiting.append(text)
-            self._askers.setdefault(text, []).append(sample)
+            self._sequences.setdefault(text, []).append(sequence)
 
-    def abort(self, samples: list[Sample]) -> None:
-        for sample in samples:
-            self._askers[text := _text_of(sample)].remove(sample)
-            if not self._askers[text]:
-                del self._askers[text]
-        if samples:
-            self._waiting = deque(text for text in self._waiting if text in self._askers)
+    def abort(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            self._sequences[text := _text_of(sequence)].remove(sequence)
+            if not self._sequences[text]:
+                del self._sequences[text]
+        if sequences:
+            self._waiting = deque(text for text in self._waiting if text in self._sequences)
 
     def reset(self) -> None:
         self._waiting.clear()
-        self._askers.clear()
+        self._sequences.clear()
 
-    def step(self) -> list[Sample]:
+    def step(self) -> list[Sequence]:
         packs: list[Pack] = []
         while self._waiting and len(packs) < self._packs_at_once:
             packs.append(self.packer.pack(iter(self._waiting)))
@@ -57,13 +57,13 @@ class EncoderEngine:
             vectors = finite(self._encode(packs)).numpy()
         finished = []
         for text, vector in zip((text for pack in packs for text in pack.texts), vectors, strict=True):
-            askers, packed = self._askers.pop(text), vector.tobytes()
-            askers[0].prompt_computed = len(text.tokens)
-            for sample in askers:
-                sample.embedding, sample.finish_reason = packed, "stop"
-            finished += askers
+            sequences, packed = self._sequences.pop(text), vector.tobytes()
+            sequences[0].prompt_computed = len(text.tokens)
+            for sequence in sequences:
+                sequence.embedding, sequence.finish_reason = packed, "stop"
+            finished += sequences
         return finished
 
 
-def _text_of(sample: Sample) -> Text:
-    return Text(tuple(sample.prompt), sample.rules.unpooled, sample.rules.cache_salt)
+def _text_of(sequence: Sequence) -> TokenizedText:
+    return TokenizedText(tuple(sequence.prompt), sequence.params.unpooled, sequence.params.cache_salt)

@@ -15,11 +15,11 @@ class Embeddings(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.words = model.get_input_embeddings()
-        stock = getattr(model, "embeddings", None)  # T5 has only the words'.
-        self.norm = stock.LayerNorm if stock else nn.Identity()
+        original = getattr(model, "embeddings", None)  # T5 has only the words'.
+        self.norm = original.LayerNorm if original else nn.Identity()
         first_position = encoder_support(model.config).first_position(model.config)
-        places = stock.position_embeddings.weight[first_position:] if stock else None
-        if types := getattr(stock, "token_type_embeddings", None):
+        places = original.position_embeddings.weight[first_position:] if original else None
+        if types := getattr(original, "token_type_embeddings", None):
             places = places + types.weight[0]
         self.places: Tensor | None
         self.register_buffer("places", places)
@@ -30,7 +30,7 @@ class Embeddings(nn.Module):
         return out
 
 
-class NormAfter(nn.Module):
+class PostNormBlock(nn.Module):
     """BERT's kind of layer."""
 
     def __init__(self, layer: nn.Module, paths: PostNormLayer) -> None:
@@ -50,7 +50,7 @@ class NormAfter(nn.Module):
         return out
 
 
-class NormBefore(nn.Module):
+class PreNormBlock(nn.Module):
     """T5's kind of layer."""
 
     def __init__(self, block: Any) -> None:
@@ -74,8 +74,8 @@ def layers_of(model: Any) -> list[nn.Module]:
     support = encoder_support(model.config)
     layers = model.get_submodule(support.layers)
     if support.layer is None:
-        return [NormBefore(block) for block in layers]
-    return [NormAfter(layer, support.layer) for layer in layers]
+        return [PreNormBlock(block) for block in layers]
+    return [PostNormBlock(layer, support.layer) for layer in layers]
 
 
 def last_norm(model: Any) -> nn.Module:

@@ -8,13 +8,13 @@ _SHORTEST = 16
 _ROW_DIVISORS = (8, 1)
 
 
-class Text(NamedTuple):
+class TokenizedText(NamedTuple):
     tokens: tuple[int, ...]
     unpooled: int = 0  # The first tokens, of a prompt that the pooling leaves out.
     cache_salt: str = ""  # Equal texts are computed once only if this is equal too.
 
 
-class Block(NamedTuple):
+class TextGroup(NamedTuple):
     """Texts that attend in one call."""
 
     rows: int
@@ -22,14 +22,14 @@ class Block(NamedTuple):
 
 
 class Pack(NamedTuple):
-    texts: list[Text]  # Longest first.
-    shape: Block | None = None  # What it is padded to.
+    texts: list[TokenizedText]  # Longest first.
+    shape: TextGroup | None = None  # What it is padded to.
 
     @property
-    def blocks(self) -> list[Block]:
+    def blocks(self) -> list[TextGroup]:
         if self.shape:
             return [self.shape]
-        return [Block(len(list(run)), length) for length, run in groupby(len(text.tokens) for text in self.texts)]
+        return [TextGroup(len(list(run)), length) for length, run in groupby(len(text.tokens) for text in self.texts)]
 
     @property
     def size(self) -> int:
@@ -41,7 +41,7 @@ class Packer:
         self._most_rows, self._most_tokens = most_rows, most_tokens
         self.shapes = sorted(set(self._shapes(context)), key=lambda shape: shape[::-1]) if is_static else []
 
-    def pack(self, waiting: Iterator[Text]) -> Pack:
+    def pack(self, waiting: Iterator[TokenizedText]) -> Pack:
         """The first texts of those that wait. Within a shard the longest come first."""
         texts = [next(waiting)]
         tokens = len(texts[0].tokens)
@@ -58,11 +58,11 @@ class Packer:
             texts.append(text)
         return Pack(texts, next((shape for shape in shapes if shape.rows >= len(texts)), None))
 
-    def _shapes(self, context: int) -> Iterator[Block]:
+    def _shapes(self, context: int) -> Iterator[TextGroup]:
         length = _SHORTEST
         while True:
             rows = min(self._most_rows, self._most_tokens // min(length, context))
-            yield from (Block(max(1, rows // divisor), min(length, context)) for divisor in _ROW_DIVISORS)
+            yield from (TextGroup(max(1, rows // divisor), min(length, context)) for divisor in _ROW_DIVISORS)
             if length >= context:
                 return
             length = length * 4 // 3 if length % 3 == 0 else length * 3 // 2

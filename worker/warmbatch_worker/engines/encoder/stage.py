@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from warmbatch_worker.architectures import encoder_support
 from warmbatch_worker.checkpoints.embedding_layout import EmbeddingLayout
 from warmbatch_worker.engines.encoder.layers import Embeddings, last_norm, layers_of, position_bias
-from warmbatch_worker.engines.encoder.packs import Block
+from warmbatch_worker.engines.encoder.packs import TextGroup
 from warmbatch_worker.engines.encoder.pooling import later_layers, pool
 
 _MASKED = -1e30
 
 
-class Stage(nn.Module):
+class PipelineStage(nn.Module):
     def __init__(self, model: Any, layout: EmbeddingLayout, context: int, number: int, stages: int) -> None:
         super().__init__()
         layers, config = layers_of(model), model.config
@@ -29,7 +29,7 @@ class Stage(nn.Module):
         self._heads, self._poolings = config.num_attention_heads, layout.poolings
         self._scale = None if encoder_support(config).scales_attention else 1.0
 
-    def forward(self, inputs: Tensor, spans: Tensor, blocks: tuple[Block, ...], is_padded: bool) -> Tensor:
+    def forward(self, inputs: Tensor, spans: Tensor, blocks: tuple[TextGroup, ...], is_padded: bool) -> Tensor:
         """`inputs` is tokens over their positions, or states. Each text has a row of `spans`: length and unpooled."""
         states = self.embeddings(*inputs.unbind()) if self.embeddings else inputs
         masks = [self._mask(block, spans[:, :1] if is_padded else None, states) for block in blocks]
@@ -46,7 +46,7 @@ class Stage(nn.Module):
             states = layer(states, attend)
         return states if self.norm is None else self._vectors(self.norm(states).float(), spans, blocks)
 
-    def _mask(self, block: Block, lengths: Tensor | None, like: Tensor) -> Tensor | None:
+    def _mask(self, block: TextGroup, lengths: Tensor | None, like: Tensor) -> Tensor | None:
         bias = None if self.bias is None else self.bias[..., : block.length, : block.length].to(like.dtype)
         if lengths is None:
             return bias
@@ -54,7 +54,7 @@ class Stage(nn.Module):
         hidden = like.new_zeros(is_padding.shape).masked_fill(is_padding, max(_MASKED, torch.finfo(like.dtype).min))
         return hidden if bias is None else hidden + bias
 
-    def _vectors(self, states: Tensor, spans: Tensor, blocks: tuple[Block, ...]) -> Tensor:
+    def _vectors(self, states: Tensor, spans: Tensor, blocks: tuple[TextGroup, ...]) -> Tensor:
         pooled = [
             torch.cat(
                 [pool(mode, states[tokens].view(*block, -1), *spans[rows].split(1, 1)) for mode in self._poolings], 1
@@ -65,7 +65,7 @@ class Stage(nn.Module):
         return vectors
 
 
-def _places(blocks: tuple[Block, ...]) -> Iterator[tuple[slice, slice]]:
+def _places(blocks: tuple[TextGroup, ...]) -> Iterator[tuple[slice, slice]]:
     """Each block's tokens, and its rows."""
     token = row = 0
     for rows, length in blocks:

@@ -10,13 +10,13 @@ from collections.abc import Callable
 import torch
 from greenlet import getcurrent, greenlet
 
-from warmbatch_worker.engines.base import Rules, Sample
+from warmbatch_worker.engines.base import SamplingParams, Sequence
 from warmbatch_worker.engines.memory import out_of_memory_explained
-from warmbatch_worker.engines.padded import rounds
-from warmbatch_worker.engines.padded.batching import Batch, Batcher
-from warmbatch_worker.engines.padded.generator import Generator
-from warmbatch_worker.engines.padded.shapes import Bounds, fixed_shapes
-from warmbatch_worker.engines.sampler import DrawTokens
+from warmbatch_worker.engines.padded import decode_loops
+from warmbatch_worker.engines.padded.batching import Batcher, PaddedBatch
+from warmbatch_worker.engines.padded.generator import HfGenerator
+from warmbatch_worker.engines.padded.shapes import ShapeLimits, fixed_shapes
+from warmbatch_worker.engines.sampler import SampleTokens
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.request import Sampling
 
@@ -27,109 +27,116 @@ _WARM_UP_TOKENS = 3
 class PaddedEngine:
     def __init__(
         self,
-        generator: Generator,
-        bounds: Bounds,
-        draw: DrawTokens,
+        generator: HfGenerator,
+        limits: ShapeLimits,
+        sample_tokens: SampleTokens,
         forced_words: list[list[int]],
-        check_row: Callable[[Sample], None],
+        check_row: Callable[[Sequence], None],
     ) -> None:
         self._check_row = check_row
-        self.generator, self.draw, self.forced_words, self._bounds = generator, draw, forced_words, bounds
+        self.generator, self.sample_tokens, self.forced_words, self._limits = (
+            generator,
+            sample_tokens,
+            forced_words,
+            limits,
+        )
         self._decoding = decoding = generator.decoding
-        self.shapes = fixed_shapes(bounds) if generator.is_padded else []
-        self._batcher = Batcher(self.shapes, bounds.is_resumable, same_ending=decoding.num_beams > 1)
-        self._kind: rounds.RoundKind = rounds.Assisted if generator.assistant is not None else rounds.Sampling
+        self.shapes = fixed_shapes(limits) if generator.is_padded else []
+        self._batcher = Batcher(self.shapes, limits.is_resumable, same_ending=decoding.num_beams > 1)
+        self._loop_kind: decode_loops.LoopKind = (
+            decode_loops.AssistedLoop if generator.assistant is not None else decode_loops.SamplingLoop
+        )
         if decoding.is_search:
-            self._kind = rounds.Beams if decoding.num_beams > 1 else rounds.Contrastive
-        self._followers: dict[Sample, list[Sample]] = {}
-        self._running: dict[Sample, float] = {}  # With when each entered the batch.
-        self._round: greenlet | None = None
+            self._loop_kind = decode_loops.BeamSearchLoop if decoding.num_beams > 1 else decode_loops.ContrastiveLoop
+        self._siblings: dict[Sequence, list[Sequence]] = {}
+        self._running: dict[Sequence, float] = {}  # With when each entered the batch.
+        self._loop: greenlet | None = None
         self._may_regroup = True
 
     @property
     def has_room(self) -> bool:
-        return len(self._batcher.waiting) < 2 * self._bounds.most_rows  # The more to choose from, the less padding.
+        return len(self._batcher.waiting) < 2 * self._limits.most_rows  # The more to choose from, the less padding.
 
-    def check(self, sample: Sample) -> None:
-        self._check_row(sample)
-        rules = sample.rules
-        if len(self.forced_words) and rules.max_tokens < sum(map(len, self.forced_words)):
+    def check(self, sequence: Sequence) -> None:
+        self._check_row(sequence)
+        params = sequence.params
+        if len(self.forced_words) and params.max_tokens < sum(map(len, self.forced_words)):
             message = "`max_tokens` leaves no room for the worker's --force-words; raise it."
             raise BadRequest(message, "max_tokens", "unsupported_value")
-        if not self._batcher.shapes_for(sample):
+        if not self._batcher.shapes_for(sequence):
             message = (
-                f"No batch shape holds a prompt of {len(sample.prompt):,} tokens with an answer of "
-                f"{rules.max_tokens:,}; lower `max_tokens`, or shorten the prompt."
+                f"No batch shape holds a prompt of {len(sequence.prompt):,} tokens with an answer of "
+                f"{params.max_tokens:,}; lower `max_tokens`, or shorten the prompt."
             )
             raise BadRequest(message, "max_tokens", "context_length_exceeded")
 
-    def add(self, samples: list[Sample]) -> None:
-        leaders: list[Sample] = []
-        for sample in samples:
-            if sample.turn and self._decoding.is_search:
-                self._followers.setdefault(leaders[-1], []).append(sample)
+    def add(self, sequences: list[Sequence]) -> None:
+        leaders: list[Sequence] = []
+        for sequence in sequences:
+            if sequence.sample_index and self._decoding.is_search:
+                self._siblings.setdefault(leaders[-1], []).append(sequence)
             else:
-                leaders.append(sample)
+                leaders.append(sequence)
         self._batcher.add(leaders)
 
-    def abort(self, samples: list[Sample]) -> None:
-        aborted = set(samples)
-        self._batcher.waiting = [sample for sample in self._batcher.waiting if sample not in aborted]
-        for sample in samples:
-            self._running.pop(sample, None)
-            self._followers.pop(sample, None)
+    def abort(self, sequences: list[Sequence]) -> None:
+        aborted = set(sequences)
+        self._batcher.waiting = [sequence for sequence in self._batcher.waiting if sequence not in aborted]
+        for sequence in sequences:
+            self._running.pop(sequence, None)
+            self._siblings.pop(sequence, None)
 
     def reset(self) -> None:
-        if self._round:
-            self._round.throw()
+        if self._loop:
+            self._loop.throw()
         self.abort([*self._batcher.waiting, *self._running])
 
-    def step(self) -> list[Sample]:
-        if not self._round and self._batcher.waiting:
+    def step(self) -> list[Sequence]:
+        if not self._loop and self._batcher.waiting:
             self._begin(self._batcher.next_batch())
-        if self._round is not None and not self._round.dead:
+        if self._loop is not None and not self._loop.dead:
             with out_of_memory_explained():
-                self._round.switch()
-        for sample, entered in self._running.items():
-            if sample.tokens and not sample.first_token_seconds:
-                sample.first_token_seconds = time.perf_counter() - entered
-        finished = [sample for sample in self._running if sample.finished]
-        for sample in finished:
-            del self._running[sample]
-        if not self._round:
+                self._loop.switch()
+        for sequence, entered in self._running.items():
+            if sequence.tokens and not sequence.first_token_seconds:
+                sequence.first_token_seconds = time.perf_counter() - entered
+        finished = [sequence for sequence in self._running if sequence.finished]
+        for sequence in finished:
+            del self._running[sequence]
+        if not self._loop:
             self._batcher.add(list(self._running))
             self._running.clear()
-        return [each for sample in finished for each in (sample, *self._followers.pop(sample, []))]
+        return [each for sequence in finished for each in (sequence, *self._siblings.pop(sequence, []))]
 
     def warm_up(self, whole_answers: bool) -> None:
         """Meet every shape, largest first. `whole_answers` is for where shapes change as an answer grows."""
         for shape in reversed(self.shapes):
             for run in range(_WARM_UP_RUNS):
                 tokens = shape.answer if whole_answers and not run else min(shape.answer, _WARM_UP_TOKENS)
-                sample = Sample([0], Rules(Sampling(temperature=0.0), tokens), seed=0)
-                self._begin(Batch(shape, [sample]), may_regroup=False)
+                sequence = Sequence([0], SamplingParams(Sampling(temperature=0.0), tokens), seed=0)
+                self._begin(PaddedBatch(shape, [sequence]), may_regroup=False)
                 while self._running:
                     self.step()
 
     # What a round asks of its engine.
 
-    def is_live(self, sample: Sample) -> bool:
-        return sample in self._running and not sample.finished
+    def is_active(self, sequence: Sequence) -> bool:
+        return sequence in self._running and not sequence.finished
 
     def pause(self) -> None:
         parent = getcurrent().parent
         assert parent is not None
         parent.switch()
 
-    def should_regroup(self, batch: Batch, live: list[Sample], empty_steps: int) -> bool:
-        return self._may_regroup and self._batcher.should_regroup(batch.shape, live, empty_steps)
+    def should_regroup(self, batch: PaddedBatch, active: list[Sequence], empty_steps: int) -> bool:
+        return self._may_regroup and self._batcher.should_regroup(batch.shape, active, empty_steps)
 
-    def followers(self, sample: Sample) -> list[Sample]:
-        return self._followers.get(sample, [])
+    def siblings(self, sequence: Sequence) -> list[Sequence]:
+        return self._siblings.get(sequence, [])
 
-    def _begin(self, batch: Batch, may_regroup: bool = True) -> None:
+    def _begin(self, batch: PaddedBatch, may_regroup: bool = True) -> None:
         self._may_regroup = may_regroup
-        self._running = dict.fromkeys(batch.samples, time.perf_counter())
-        for sample in batch.samples:
-            sample.prompt_computed += len(sample.prompt)
-        self._round = greenlet(torch.no_grad()(self._kind(self, batch).run))
+        self._running = dict.fromkeys(batch.sequences, time.perf_counter())
+        for sequence in batch.sequences:
+            sequence.prompt_computed += len(sequence.prompt)
+        self._loop = greenlet(torch.no_grad()(self._loop_kind(self, batch).run))

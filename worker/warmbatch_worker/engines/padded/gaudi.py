@@ -9,7 +9,7 @@ from torch import Tensor
 from warmbatch_worker.architectures import architecture_of, model_types
 from warmbatch_worker.config.settings import Decoding, WorkerSettings, flag_of
 from warmbatch_worker.engines.padded import gaudi_repairs
-from warmbatch_worker.engines.padded.generator import Generator
+from warmbatch_worker.engines.padded.generator import HfGenerator
 from warmbatch_worker.errors import Refused
 
 # It ignores an option unless the model's `forward` has this argument.
@@ -29,7 +29,7 @@ _FINE_WITH_A_PREFIX = {
 }
 
 
-class GaudiGenerator(Generator):
+class GaudiGenerator(HfGenerator):
     def __init__(
         self, model: Any, pad: int, decoding: Decoding, assistant: Any, settings: WorkerSettings, mode: str
     ) -> None:
@@ -53,7 +53,7 @@ class GaudiGenerator(Generator):
         for each in () if assistant is None else (model, assistant):
             gaudi_repairs.allow_drafts(each)
 
-    def on_host(self) -> Generator:
+    def on_host(self) -> HfGenerator:
         self._device = "cpu"
         return self
 

@@ -9,7 +9,7 @@ import transformers
 from torch import Tensor
 
 from warmbatch_worker.config.settings import Decoding
-from warmbatch_worker.engines.padded.shapes import Shape
+from warmbatch_worker.engines.padded.shapes import BatchShape
 
 
 class Hooks(Protocol):
@@ -23,7 +23,7 @@ class Hooks(Protocol):
         """Further arguments for `generate()`."""
 
 
-class Generator:
+class HfGenerator:
     def __init__(self, model: Any, pad: int, decoding: Decoding, assistant: Any) -> None:
         self.model, self.assistant, self.pad, self.decoding = model, assistant, pad, decoding
         self.is_encoder_decoder: bool = model.config.is_encoder_decoder
@@ -34,21 +34,21 @@ class Generator:
         for each in filter(None, (model, assistant)):
             each.generation_config = self._plain_config(each)
 
-    def decoding_by(self, decoding: Decoding) -> "Generator":
+    def decoding_by(self, decoding: Decoding) -> "HfGenerator":
         """The same model, without its assistant."""
         other = copy.copy(self)
         other.decoding, other.assistant = decoding, None
         return other
 
-    def on_host(self) -> "Generator":
+    def on_host(self) -> "HfGenerator":
         """For a model that was not placed on the device."""
         return self
 
-    def answer_start(self, shape: Shape) -> int:
+    def answer_start(self, shape: BatchShape) -> int:
         return 1 if self.is_encoder_decoder else shape.prompt
 
-    def generate(self, prompts: list[list[int]], shape: Shape, hooks: Hooks) -> Tensor:
-        """Empty seats repeat the first prompt: a row that is all padding would have nothing to attend to."""
+    def generate(self, prompts: list[list[int]], shape: BatchShape, hooks: Hooks) -> Tensor:
+        """Empty slots repeat the first prompt: a row that is all padding would have nothing to attend to."""
         tokens, mask = torch.full(shape[:2], self.pad), torch.zeros(shape[:2], dtype=torch.long)
         for row, prompt in enumerate(prompts + prompts[:1] * (shape.rows - len(prompts))):
             place = slice(len(prompt)) if self.is_encoder_decoder else slice(shape.prompt - len(prompt), None)

@@ -10,7 +10,7 @@ _SHORTEST_ROUND = 128
 _SHORTEST_ANSWER = 64
 
 
-class Shape(NamedTuple):
+class BatchShape(NamedTuple):
     rows: int
     prompt: int
     answer: int
@@ -20,7 +20,7 @@ class Shape(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Bounds:
+class ShapeLimits:
     longest_prompt: int
     longest_answer: int
     positions: int | None  # What a prompt and its answer must fit in together, padding included.
@@ -33,31 +33,31 @@ class Bounds:
     scores: int = sys.maxsize  # The most rows times squared length, where attention computes all its scores at once.
 
 
-def fixed_shapes(bounds: Bounds) -> list[Shape]:
+def fixed_shapes(limits: ShapeLimits) -> list[BatchShape]:
     """Smallest first."""
-    tokens_each = bounds.cache_tokens
+    tokens_each = limits.cache_tokens
     while True:
-        shapes = set(_shapes(bounds, tokens_each))
-        kept = sum(shape.rows * (shape.prompt + shape.answer) for shape in shapes) if bounds.keeps_caches else 0
-        if kept <= bounds.cache_tokens or not tokens_each:
+        shapes = set(_shapes(limits, tokens_each))
+        kept = sum(shape.rows * (shape.prompt + shape.answer) for shape in shapes) if limits.keeps_caches else 0
+        if kept <= limits.cache_tokens or not tokens_each:
             return sorted(shapes, key=lambda shape: (shape.prompt, shape.answer, shape.rows))
         tokens_each = tokens_each * 7 // 8
 
 
-def _shapes(bounds: Bounds, cache_tokens: int) -> Iterator[Shape]:
-    for prompt, is_rare in _prompt_lengths(bounds):
-        for answer in _answer_lengths(prompt, bounds):
+def _shapes(limits: ShapeLimits, cache_tokens: int) -> Iterator[BatchShape]:
+    for prompt, is_rare in _prompt_lengths(limits):
+        for answer in _answer_lengths(prompt, limits):
             length = prompt + answer
             most = min(
-                bounds.most_rows, bounds.prompt_budget // prompt, cache_tokens // length, bounds.scores // length**2
+                limits.most_rows, limits.prompt_budget // prompt, cache_tokens // length, limits.scores // length**2
             )
-            divisors = bounds.row_divisors[-1:] if is_rare else bounds.row_divisors
-            yield from (Shape(max(1, most // divisor), prompt, answer) for divisor in divisors)
+            divisors = limits.row_divisors[-1:] if is_rare else limits.row_divisors
+            yield from (BatchShape(max(1, most // divisor), prompt, answer) for divisor in divisors)
 
 
-def _prompt_lengths(bounds: Bounds) -> Iterator[tuple[int, bool]]:
+def _prompt_lengths(limits: ShapeLimits) -> Iterator[tuple[int, bool]]:
     """They double, and then close in on the last position."""
-    longest, positions = bounds.longest_prompt, bounds.positions
+    longest, positions = limits.longest_prompt, limits.positions
     length = min(_SHORTEST_PROMPT, longest, max(1, (positions or 2 * longest) // 2))
     yield length, False
     while length < longest:
@@ -66,11 +66,11 @@ def _prompt_lengths(bounds: Bounds) -> Iterator[tuple[int, bool]]:
         yield length, is_rare
 
 
-def _answer_lengths(prompt: int, bounds: Bounds) -> Iterator[int]:
-    room = min(bounds.longest_answer, bounds.positions - prompt if bounds.positions else bounds.longest_answer)
-    if bounds.is_resumable:
+def _answer_lengths(prompt: int, limits: ShapeLimits) -> Iterator[int]:
+    room = min(limits.longest_answer, limits.positions - prompt if limits.positions else limits.longest_answer)
+    if limits.is_resumable:
         # As long as the prompt, so that an answer's tokens are read again only about twice.
-        yield min(room, max(_SHORTEST_ROUND, min(prompt, bounds.longest_prompt + 1 - prompt)))
+        yield min(room, max(_SHORTEST_ROUND, min(prompt, limits.longest_prompt + 1 - prompt)))
         return
     length = _SHORTEST_ANSWER
     while length < room:

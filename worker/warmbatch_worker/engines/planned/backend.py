@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import torch
 
 from warmbatch_worker.engines.planned.step import Step
-from warmbatch_worker.engines.sampler import Draw
+from warmbatch_worker.engines.sampler import SamplingArgs
 from warmbatch_worker.errors import not_finite
 
 BLOCK_SIZE = 64  # Tokens. Sharing is exact whatever the size; this one is a whole number of vectors on every CPU.
 LOGIT_ROWS = 256  # A row of logits is as wide as the vocabulary, so only so many exist at once.
-_COSTLIEST_DRAW = Draw(1.0, 0, 0.5, 0.0, 0.0)
+_COSTLIEST_SAMPLING = SamplingArgs(1.0, 0, 0.5, 0.0, 0.0)
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class CacheShape:
         return cls(config.num_hidden_layers, heads // ranks, kv_heads // ranks, head_size)
 
 
-class Scoring(NamedTuple):
+class AttentionParams(NamedTuple):
     """How one layer's attention scores a key."""
 
     scale: float
@@ -38,7 +38,7 @@ class Scoring(NamedTuple):
     softcap: float = 0.0
 
 
-class Backend:
+class ModelBackend:
     """An output is named by its place in the last step's `outputs`. A NaN in one raises `NotFinite`."""
 
     block_bytes: int
@@ -64,16 +64,16 @@ class Backend:
         """Run a step and update the cache."""
         raise NotImplementedError
 
-    def try_out(self, step: Step) -> None:
+    def profile_run(self, step: Step) -> None:
         """Take as much memory as the step can need, and record no graph."""
         self.forward(step)
-        self.pick(list(range(len(step.outputs))), [_COSTLIEST_DRAW] * len(step.outputs))
+        self.sample_outputs(list(range(len(step.outputs))), [_COSTLIEST_SAMPLING] * len(step.outputs))
 
-    def ready_to_exchange(self, model: Any) -> Any:
-        """A model's weights as `exchange` takes them. It may take the model apart."""
+    def prepare_swap(self, model: Any) -> Any:
+        """A model's weights as `swap_weights` takes them. It may take the model apart."""
         raise NotImplementedError
 
-    def exchange(self, weights: Any) -> None:
+    def swap_weights(self, weights: Any) -> None:
         """Serve those weights, and leave the old ones in their place."""
         raise NotImplementedError
 
@@ -81,16 +81,16 @@ class Backend:
         """`[outputs, vocabulary]` in float32, the caller's to change until the next call."""
         raise NotImplementedError
 
-    def draw(self, logits: torch.Tensor, draws: list[Draw]) -> list[int]:
+    def sample_tokens(self, logits: torch.Tensor, row_args: list[SamplingArgs]) -> list[int]:
         """A token for each row, or -1 where all are ruled out. It may overwrite `logits`.
 
         `top_k`, `top_p` and `min_p` apply in that order, after the temperature, and keep tokens that tie at the edge.
         """
         raise NotImplementedError
 
-    def pick(self, outputs: list[int], draws: list[Draw]) -> list[int]:
+    def sample_outputs(self, outputs: list[int], row_args: list[SamplingArgs]) -> list[int]:
         """For rows that need nothing of their logits but a token."""
-        return self.draw(self.logits(outputs), draws)
+        return self.sample_tokens(self.logits(outputs), row_args)
 
 
 def finite(values: torch.Tensor) -> torch.Tensor:

@@ -1,35 +1,35 @@
-"""The planned engine's step: schedule, run, sample."""
+"""The planned engine's step: schedule, run, sequence."""
 
 import time
 from collections.abc import Iterator
 
 import torch
 
-from warmbatch_worker.engines.base import Sample
+from warmbatch_worker.engines.base import Sequence
 from warmbatch_worker.engines.memory import out_of_memory_explained
-from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, LOGIT_ROWS, Backend
+from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, LOGIT_ROWS, ModelBackend
 from warmbatch_worker.engines.planned.cache import BlockCache
-from warmbatch_worker.engines.planned.scheduler import Schedule, Scheduler
+from warmbatch_worker.engines.planned.scheduler import Scheduler, SchedulerOutput
 from warmbatch_worker.engines.planned.speculation.speculator import Speculator
-from warmbatch_worker.engines.sampler import append_tokens, draw_of, needs_logits, sample_next, score_prompts
+from warmbatch_worker.engines.sampler import append_tokens, needs_logits, sample_next, sampling_args, score_prompts
 from warmbatch_worker.errors import BadRequest
 
 
 class PlannedEngine:
     def __init__(
-        self, backend: Backend, max_sequences: int, token_budget: int, speculator: Speculator | None = None
+        self, backend: ModelBackend, max_sequences: int, token_budget: int, speculator: Speculator | None = None
     ) -> None:
         self.backend, self.speculator = backend, speculator
         self.scheduler = Scheduler(BlockCache(backend.block_count, BLOCK_SIZE), max_sequences, token_budget)
-        self._entered: dict[Sample, float] = {}  # When each sample that has no token yet entered the batch.
-        self._foregone: list[Sample] = []  # Finished without the model, since their grammar left it no choice.
+        self._entered: dict[Sequence, float] = {}  # When each sequence that has no token yet entered the batch.
+        self._finished_early: list[Sequence] = []  # Finished without the model, since their grammar left it no choice.
 
     @property
     def has_room(self) -> bool:
         return len(self.scheduler.waiting) < self.scheduler.max_sequences
 
-    def check(self, sample: Sample) -> None:
-        needed, limit = len(sample.prompt) + sample.rules.max_tokens, self.scheduler.longest_sequence
+    def check(self, sequence: Sequence) -> None:
+        needed, limit = len(sequence.prompt) + sequence.params.max_tokens, self.scheduler.longest_sequence
         if needed > limit:
             message = (
                 f"The row may need {needed:,} tokens and the KV cache holds {limit:,}; lower `max_tokens`, or raise "
@@ -37,17 +37,17 @@ class PlannedEngine:
             )
             raise BadRequest(message, "max_tokens", "context_length_exceeded")
 
-    def add(self, samples: list[Sample]) -> None:
-        for sample in samples:
-            sample.append_forced()
-        self._foregone += [sample for sample in samples if sample.finished]
-        self.scheduler.add([sample for sample in samples if not sample.finished])
+    def add(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            sequence.append_forced()
+        self._finished_early += [sequence for sequence in sequences if sequence.finished]
+        self.scheduler.add([sequence for sequence in sequences if not sequence.finished])
 
-    def abort(self, samples: list[Sample]) -> None:
-        self.scheduler.abort(samples)
-        self._foregone = list(set(self._foregone).difference(samples))
-        for sample in samples:
-            self._entered.pop(sample, None)
+    def abort(self, sequences: list[Sequence]) -> None:
+        self.scheduler.abort(sequences)
+        self._finished_early = list(set(self._finished_early).difference(sequences))
+        for sequence in sequences:
+            self._entered.pop(sequence, None)
 
     def reset(self) -> None:
         old, blocks = self.scheduler, self.backend.block_count
@@ -56,42 +56,42 @@ class PlannedEngine:
             self.speculator.drafter.clear()
         self.scheduler = Scheduler(BlockCache(blocks, BLOCK_SIZE), old.max_sequences, old.token_budget)
         self._entered.clear()
-        self._foregone.clear()
+        self._finished_early.clear()
 
-    def step(self) -> list[Sample]:
-        if self._foregone:
-            finished, self._foregone = self._foregone, []
+    def step(self) -> list[Sequence]:
+        if self._finished_early:
+            finished, self._finished_early = self._finished_early, []
             return finished
-        schedule = self.scheduler.schedule()
-        for sample in schedule.admitted:
-            if not sample.first_token_seconds:
-                self._entered.setdefault(sample, time.perf_counter())
+        scheduled = self.scheduler.schedule()
+        for sequence in scheduled.admitted:
+            if not sequence.first_token_seconds:
+                self._entered.setdefault(sequence, time.perf_counter())
         with out_of_memory_explained():
             if self.speculator:
-                self.speculator.run(self.backend, self.scheduler, schedule, plainly=lambda: self._run(schedule))
+                self.speculator.run(self.backend, self.scheduler, scheduled, run_plainly=lambda: self._run(scheduled))
             else:
-                self._run(schedule)
-        for sample, _ in schedule.to_sample:
-            sample.append_forced()  # The next step catches up with them, as with a prompt.
-            if sample in self._entered:
-                sample.first_token_seconds = time.perf_counter() - self._entered.pop(sample)
-        return self.scheduler.complete(schedule)
+                self._run(scheduled)
+        for sequence, _ in scheduled.to_sample:
+            sequence.append_forced()  # The next step catches up with them, as with a prompt.
+            if sequence in self._entered:
+                sequence.first_token_seconds = time.perf_counter() - self._entered.pop(sequence)
+        return self.scheduler.complete(scheduled)
 
     @torch.inference_mode()
-    def _run(self, schedule: Schedule) -> None:
-        if not schedule.step.tokens:
+    def _run(self, scheduled: SchedulerOutput) -> None:
+        if not scheduled.step.tokens:
             return
-        self.backend.forward(schedule.step)
-        for samples, outputs in _in_parts(schedule.to_score):
-            score_prompts(self.backend.logits(outputs), samples)
-        for samples, outputs in _in_parts(schedule.to_sample):
-            if any(map(needs_logits, samples)):
-                sample_next(self.backend.draw, self.backend.logits(outputs), samples)
+        self.backend.forward(scheduled.step)
+        for sequences, outputs in _in_parts(scheduled.to_score):
+            score_prompts(self.backend.logits(outputs), sequences)
+        for sequences, outputs in _in_parts(scheduled.to_sample):
+            if any(map(needs_logits, sequences)):
+                sample_next(self.backend.sample_tokens, self.backend.logits(outputs), sequences)
             else:
-                append_tokens(samples, self.backend.pick(outputs, list(map(draw_of, samples))))
+                append_tokens(sequences, self.backend.sample_outputs(outputs, list(map(sampling_args, sequences))))
 
 
-def _in_parts(wanted: list[tuple[Sample, int]]) -> Iterator[tuple[list[Sample], list[int]]]:
+def _in_parts(wanted: list[tuple[Sequence, int]]) -> Iterator[tuple[list[Sequence], list[int]]]:
     for start in range(0, len(wanted), LOGIT_ROWS):
         part = wanted[start : start + LOGIT_ROWS]
-        yield [sample for sample, _ in part], [output for _, output in part]
+        yield [sequence for sequence, _ in part], [output for _, output in part]

@@ -8,15 +8,15 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from warmbatch_worker.architectures import planned_support
-from warmbatch_worker.engines.planned.backend import Scoring
-from warmbatch_worker.engines.planned.lora import LowRankHooks
-from warmbatch_worker.engines.weight_swap import check_same_tensors, exchange_tensors
+from warmbatch_worker.engines.planned.backend import AttentionParams
+from warmbatch_worker.engines.planned.lora import LoraHooks
+from warmbatch_worker.engines.weight_swap import check_same_tensors, swap_tensors
 from warmbatch_worker.errors import Refused
 
 _ATTENTION = "warmbatch"
 
 # Takes a layer's number, its queries, keys and values as `[tokens, heads, size]`; returns the queries' shape.
-Attend = Callable[[int, Tensor, Tensor, Tensor, Scoring], Tensor]
+Attend = Callable[[int, Tensor, Tensor, Tensor, AttentionParams], Tensor]
 
 
 def decoder_of(model: Any) -> Any:
@@ -30,17 +30,17 @@ def activations_of(model: Any) -> Tensor:
     return like
 
 
-def scoring_of(attention: Any) -> Scoring:
+def attention_params_of(attention: Any) -> AttentionParams:
     """Read it off one of the model's attention modules."""
     config, layer = attention.config, attention.layer_idx
     support = planned_support(config)
     if support.scale_in_config:
         scale = attention.head_dim**-0.5 if config.scale_attn_weights else 1.0
-        return Scoring(scale / (layer + 1) if config.scale_attn_by_inverse_layer_idx else scale)
+        return AttentionParams(scale / (layer + 1) if config.scale_attn_by_inverse_layer_idx else scale)
     owner = config if support.window_in_config else attention
     window = getattr(owner, "sliding_window", None)
     softcap = config.attn_logit_softcapping if support.caps_attention_scores else None
-    return Scoring(float(attention.scaling), window or 0, float(softcap or 0))
+    return AttentionParams(float(attention.scaling), window or 0, float(softcap or 0))
 
 
 class RotaryTable(torch.nn.Module):
@@ -64,10 +64,10 @@ class RotaryTable(torch.nn.Module):
         return cos[position_ids], sin[position_ids]
 
 
-class StockModel:
+class HfModel:
     def __init__(self, model: Any, context: int, activations: Tensor) -> None:
         """`activations` is any tensor with the device and type of the hidden states."""
-        self._model, self._low_ranks = model, LowRankHooks(model)
+        self._model, self._lora = model, LoraHooks(model)
         AttentionInterface.register(_ATTENTION, _attention)
         model.config._attn_implementation = _ATTENTION
         model.config.pad_token_id = None  # Some models would look for it in the tokens, which waits for the device.
@@ -77,14 +77,14 @@ class StockModel:
 
     def forward(self, tokens: Tensor, positions: Tensor, adapters: Tensor, attend: Attend) -> Tensor:
         """The last hidden states, `[tokens, width]`."""
-        self._low_ranks.adapters = adapters
+        self._lora.adapters = adapters
         prefix, layers = getattr(self._model, "learned_prefix", None), []
 
-        def counted(layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        def counted(layer: int, query: Tensor, key: Tensor, value: Tensor, attention_params: AttentionParams) -> Tensor:
             layers.append(layer)
             if prefix is not None:
                 key, value = prefix(layer, tokens, key, value)
-            return attend(layer, query, key, value, scoring)
+            return attend(layer, query, key, value, attention_params)
 
         hidden: Tensor = decoder_of(self._model)(
             input_ids=tokens[None], position_ids=positions[None], use_cache=False, return_dict=True, attend=counted
@@ -96,12 +96,12 @@ class StockModel:
             )
         return hidden[0]
 
-    def ready_to_exchange(self, other: Any) -> Any:
+    def prepare_swap(self, other: Any) -> Any:
         check_same_tensors(self._model, other)
         return other
 
-    def exchange(self, other: Any) -> None:
-        exchange_tensors(self._model, other)
+    def swap_weights(self, other: Any) -> None:
+        swap_tensors(self._model, other)
 
     def logits(self, hidden: Tensor) -> Tensor:
         head = self._model.get_output_embeddings()  # DeepSpeed's takes only a batch of sequences.
@@ -118,4 +118,4 @@ def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, attend: Attend, **__: Any
 ) -> tuple[Tensor, None]:
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-    return attend(module.layer_idx, query, key, value, scoring_of(module))[None], None
+    return attend(module.layer_idx, query, key, value, attention_params_of(module))[None], None

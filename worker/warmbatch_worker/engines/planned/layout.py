@@ -12,7 +12,7 @@ Integers = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
-class Layout:
+class StepLayout:
     positions: Integers  # Per token.
     spans: Integers  # Per token: its row of `tables`.
     slots: Integers  # Per token: block * BLOCK_SIZE + offset.
@@ -21,7 +21,7 @@ class Layout:
     copies: Integers  # [copies, 3]: source, target, length.
 
     @classmethod
-    def of(cls, step: Step) -> "Layout":
+    def of(cls, step: Step) -> "StepLayout":
         tables = np.full((len(step.spans), max(len(span.blocks) for span in step.spans)), -1, np.int64)
         for row, span in enumerate(step.spans):
             tables[row, : len(span.blocks)] = span.blocks

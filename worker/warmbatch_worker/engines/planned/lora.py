@@ -7,26 +7,26 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 
-class LowRank(NamedTuple):
+class LoraWeights(NamedTuple):
     """What an adapter adds to a linear layer's output: `inputs @ down.T @ up.T`."""
 
     down: Tensor  # [rank, inputs]
     up: Tensor  # [outputs, rank], with the adapter's scale.
 
 
-def low_ranks_of(layer: Any) -> dict[int, LowRank]:
+def lora_weights_of(layer: Any) -> dict[int, LoraWeights]:
     """By the adapter's number."""
-    return getattr(layer, "low_ranks", {})
+    return getattr(layer, "lora_weights", {})
 
 
-class LowRankHooks:
+class LoraHooks:
     """A token goes through all adapters' ranks side by side, and those that are not its own are zeroed."""
 
     adapters: Tensor  # Each token's, set before a pass.
 
     def __init__(self, model: Any) -> None:
-        for layer in filter(low_ranks_of, model.modules()):
-            own, like = low_ranks_of(layer), layer.weight
+        for layer in filter(lora_weights_of, model.modules()):
+            own, like = lora_weights_of(layer), layer.weight
             owners = [number for number, each in own.items() for _ in range(len(each.down))]
             layer.register_buffer("downs", torch.cat([each.down for each in own.values()]).to(like), persistent=False)
             layer.register_buffer("ups", torch.cat([each.up for each in own.values()], 1).to(like), persistent=False)

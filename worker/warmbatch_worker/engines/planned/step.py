@@ -13,7 +13,7 @@ class Span(NamedTuple):
     adapter: int = 0
 
 
-class Copy(NamedTuple):
+class BlockCopy(NamedTuple):
     """The first `length` slots of a block that is only partly shared."""
 
     source: int
@@ -30,5 +30,5 @@ class Step:
 
     tokens: list[int] = field(default_factory=list)  # The spans' tokens, end to end.
     spans: list[Span] = field(default_factory=list)  # Spans that share a prefix are neighbours.
-    copies: list[Copy] = field(default_factory=list)
+    copies: list[BlockCopy] = field(default_factory=list)
     outputs: list[int] = field(default_factory=list)  # Indices into `tokens` whose next-token scores are wanted.

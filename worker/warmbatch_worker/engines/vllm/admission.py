@@ -1,43 +1,44 @@
-"""Decides which samples vLLM may run together.
+"""Decides which sequences vLLM may run together.
 
 While any row is constrained, vllm-gaudi puts a step's logits in one order and the rows' sampling settings in another,
-so a row may be drawn with its neighbour's temperature. There, constrained rows run only beside rows that sample alike.
+so a row may be sampled with its neighbour's temperature. There, constrained rows run only beside rows that sample
+alike.
 """
 
 from collections.abc import Iterable
 
-from warmbatch_worker.engines.base import Sample
+from warmbatch_worker.engines.base import Sequence
 from warmbatch_worker.request import Sampling
 
 
 class Admission:
     def __init__(self, *, mixes_up_rows: bool) -> None:
         self._mixes_up_rows = mixes_up_rows
-        self.waiting: list[Sample] = []
-        self._running: dict[Sample, bool] = {}  # With whether each is constrained.
+        self.waiting: list[Sequence] = []
+        self._running: dict[Sequence, bool] = {}  # With whether each is constrained.
 
-    def admit(self) -> list[Sample]:
-        """Return the waiting samples that may start now, in their order."""
+    def admit(self) -> list[Sequence]:
+        """Return the waiting sequences that may start now, in their order."""
         if not self.waiting:
             return []
         is_constrained = any(self._running.values())
-        kinds = _first_two_kinds(sample.rules.sampling for sample in self._running)
+        kinds = _first_two_kinds(sequence.params.sampling for sequence in self._running)
         admitted, held = [], []
-        for sample in self.waiting:
-            with_it = _first_two_kinds([*kinds, sample.rules.sampling])
-            if self._mixes_up_rows and (is_constrained or sample.guide) and len(with_it) > 1:
-                held.append(sample)
+        for sequence in self.waiting:
+            with_it = _first_two_kinds([*kinds, sequence.params.sampling])
+            if self._mixes_up_rows and (is_constrained or sequence.grammar_state) and len(with_it) > 1:
+                held.append(sequence)
                 continue
-            admitted.append(sample)
-            self._running[sample] = bool(sample.guide)
-            kinds, is_constrained = with_it, is_constrained or bool(sample.guide)
+            admitted.append(sequence)
+            self._running[sequence] = bool(sequence.grammar_state)
+            kinds, is_constrained = with_it, is_constrained or bool(sequence.grammar_state)
         self.waiting = held
         return admitted
 
-    def remove(self, samples: set[Sample]) -> None:
-        self.waiting = [sample for sample in self.waiting if sample not in samples]
-        for sample in samples:
-            self._running.pop(sample, None)
+    def remove(self, sequences: set[Sequence]) -> None:
+        self.waiting = [sequence for sequence in self.waiting if sequence not in sequences]
+        for sequence in sequences:
+            self._running.pop(sequence, None)
 
 
 def _first_two_kinds(samplings: Iterable[Sampling]) -> list[Sampling]:

@@ -1,15 +1,15 @@
-"""Each sample is one request to vLLM's engine. Its tokens pass through our rules, which may end it sooner."""
+"""Each sequence is one request to vLLM's engine. Its tokens pass through our rules, which may end it sooner."""
 
 import json
 import time
 from itertools import count
 from typing import Any
 
-from vllm import SamplingParams
+import vllm
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
 from warmbatch_worker.config.settings import WorkerSettings
-from warmbatch_worker.engines.base import Sample, Score
+from warmbatch_worker.engines.base import Score, Sequence
 from warmbatch_worker.engines.row_checks import check_row
 from warmbatch_worker.engines.vllm.admission import Admission
 from warmbatch_worker.errors import BadRequest, WarmbatchError, first_line
@@ -21,54 +21,56 @@ class VllmEngine:
         self._engine, self._device, self._settings, self._adapters = engine, device, settings, [None, *adapters]
         self._admission = Admission(mixes_up_rows=device == "hpu")
         self._numbers = count()
-        self._open: dict[str, Sample] = {}
+        self._open: dict[str, Sequence] = {}
         self._added_at: dict[str, float] = {}  # Of those that have no token yet.
-        self._refused: list[Sample] = []
+        self._refused: list[Sequence] = []
 
     @property
     def has_room(self) -> bool:
         return len(self._open) + len(self._admission.waiting) < 2 * self._settings.max_num_seqs
 
-    def check(self, sample: Sample) -> None:
-        check_row("vllm", self._device, self._settings, sample)
-        if len(sample.prompt) >= self._engine.model_config.max_model_len:  # Even to score a prompt, it adds a token.
+    def check(self, sequence: Sequence) -> None:
+        check_row("vllm", self._device, self._settings, sequence)
+        if len(sequence.prompt) >= self._engine.model_config.max_model_len:  # Even to score a prompt, it adds a token.
             raise BadRequest("The prompt fills vLLM's whole context; shorten it.", "prompt", "context_length_exceeded")
 
-    def add(self, samples: list[Sample]) -> None:
+    def add(self, sequences: list[Sequence]) -> None:
         """vLLM takes them in turn, so in this order its prefix cache holds what the next one needs."""
-        self._admission.waiting += sorted(samples, key=lambda sample: (sample.rules.cache_salt, sample.prompt))
+        self._admission.waiting += sorted(sequences, key=lambda sequence: (sequence.params.cache_salt, sequence.prompt))
 
     def _start_waiting(self) -> None:
-        for sample in self._admission.admit():
-            name, rules = str(next(self._numbers)), sample.rules
-            prompt = {"prompt_token_ids": sample.prompt, "cache_salt": rules.cache_salt.encode().hex() or None}
+        for sequence in self._admission.admit():
+            name, params = str(next(self._numbers)), sequence.params
+            prompt = {"prompt_token_ids": sequence.prompt, "cache_salt": params.cache_salt.encode().hex() or None}
             try:
-                self._engine.add_request(name, prompt, _parameters(sample), lora_request=self._adapters[rules.adapter])
+                self._engine.add_request(
+                    name, prompt, _parameters(sequence), lora_request=self._adapters[params.adapter]
+                )
             except Exception as error:
                 if not isinstance(error, ValueError) and "Validation" not in type(error).__name__:
                     raise
-                sample.failure = Failure("unsupported_value", f"vLLM refused the row: {first_line(error)}.")
-                self._refused.append(sample)
+                sequence.failure = Failure("unsupported_value", f"vLLM refused the row: {first_line(error)}.")
+                self._refused.append(sequence)
             else:
-                sample.guide = None  # vLLM follows the grammar, and may spell forced text in other tokens.
-                self._open[name], self._added_at[name] = sample, time.perf_counter()
+                sequence.grammar_state = None  # vLLM follows the grammar, and may spell forced text in other tokens.
+                self._open[name], self._added_at[name] = sequence, time.perf_counter()
 
-    def step(self) -> list[Sample]:
+    def step(self) -> list[Sequence]:
         self._start_waiting()
         finished, self._refused = self._refused, []
         for output in self._engine.step() if self._open else ():
-            if sample := self._open.get(output.request_id):
-                self._take(sample, output)
-                finished += [sample] * sample.finished
+            if sequence := self._open.get(output.request_id):
+                self._take(sequence, output)
+                finished += [sequence] * sequence.finished
         self.abort(finished)
         return finished
 
-    def abort(self, samples: list[Sample]) -> None:
-        if not (aborted := set(samples)):
+    def abort(self, sequences: list[Sequence]) -> None:
+        if not (aborted := set(sequences)):
             return
         self._admission.remove(aborted)
-        self._refused = [sample for sample in self._refused if sample not in aborted]
-        self._engine.abort_request(names := [name for name, sample in self._open.items() if sample in aborted])
+        self._refused = [sequence for sequence in self._refused if sequence not in aborted]
+        self._engine.abort_request(names := [name for name, sequence in self._open.items() if sequence in aborted])
         for name in names:
             del self._open[name]
             self._added_at.pop(name, None)
@@ -77,40 +79,41 @@ class VllmEngine:
         self.abort([*self._open.values(), *self._refused, *self._admission.waiting])
         self._engine.reset_prefix_cache()
 
-    def _take(self, sample: Sample, output: Any) -> None:
+    def _take(self, sequence: Sequence, output: Any) -> None:
         (answer,) = output.outputs
         if added_at := self._added_at.pop(output.request_id, None):
-            sample.first_token_seconds = time.perf_counter() - added_at
-            sample.prompt_computed = len(sample.prompt) - (output.num_cached_tokens or 0)
-        if sample.prompt_logprobs is not None and output.prompt_logprobs:
-            scored = list(zip(sample.prompt, output.prompt_logprobs, strict=True))[sample.given_tokens :]
-            sample.prompt_scores = [_score(*pair, sample.prompt_logprobs) for pair in scored]
+            sequence.first_token_seconds = time.perf_counter() - added_at
+            sequence.prompt_computed = len(sequence.prompt) - (output.num_cached_tokens or 0)
+        if sequence.prompt_logprobs is not None and output.prompt_logprobs:
+            scored = list(zip(sequence.prompt, output.prompt_logprobs, strict=True))[sequence.given_tokens :]
+            sequence.prompt_scores = [_score(*pair, sequence.prompt_logprobs) for pair in scored]
         for at, token in enumerate(answer.token_ids):
-            if not sample.finished:
-                wanted = sample.rules.logprobs
-                sample.append(token, None if wanted is None else _score(token, answer.logprobs[at], wanted))
-        if output.finished and not sample.finished:
+            if not sequence.finished:
+                wanted = sequence.params.logprobs
+                sequence.append(token, None if wanted is None else _score(token, answer.logprobs[at], wanted))
+        if output.finished and not sequence.finished:
             if answer.finish_reason not in ("stop", "length"):
                 raise WarmbatchError(f"vLLM ended a row with {answer.finish_reason!r}; see its log.")
-            sample.finish_reason = answer.finish_reason
+            sequence.finish_reason = answer.finish_reason
 
 
-def _parameters(sample: Sample) -> Any:
-    rules, sampling = sample.rules, sample.rules.sampling
+def _parameters(sequence: Sequence) -> Any:
+    params, sampling = sequence.params, sequence.params.sampling
     alike = ("temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty")
-    return SamplingParams(
+    return vllm.SamplingParams(
         **{name: getattr(sampling, name) for name in alike},
         logit_bias=dict(sampling.logit_bias) or None,
         allowed_token_ids=sampling.allowed_token_ids,
         bad_words=list(sampling.bad_words),
-        seed=sample.seed % 2**63,
-        max_tokens=max(1, rules.max_tokens),
-        min_tokens=rules.min_tokens,
+        seed=sequence.seed % 2**63,
+        max_tokens=max(1, params.max_tokens),
+        min_tokens=params.min_tokens,
         ignore_eos=True,
-        stop_token_ids=sorted(rules.end_tokens),
-        logprobs=rules.logprobs,
-        prompt_logprobs=sample.prompt_logprobs,
-        structured_outputs=sample.guide and StructuredOutputsParams(grammar=_as_lark(sample.guide.plain_grammar or "")),
+        stop_token_ids=sorted(params.end_tokens),
+        logprobs=params.logprobs,
+        prompt_logprobs=sequence.prompt_logprobs,
+        structured_outputs=sequence.grammar_state
+        and StructuredOutputsParams(grammar=_as_lark(sequence.grammar_state.plain_grammar or "")),
         detokenize=False,
         output_kind=RequestOutputKind.DELTA,
     )

@@ -1,18 +1,18 @@
 """Runs the prompts that FP8 is measured on, and checks a converted model against the original's answers."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
-from warmbatch_worker.engines.base import Engine, Rules, Sample, Score
+from warmbatch_worker.engines.base import Engine, SamplingParams, Score, Sequence
 from warmbatch_worker.errors import BadRequest, Refused
 from warmbatch_worker.loading.quantization.calibration_prompts import PROMPTS
 from warmbatch_worker.record import Record
 from warmbatch_worker.request import Chat, Encoding, Request, Sampling, Stopping
-from warmbatch_worker.worker import Codec
+from warmbatch_worker.text.base import Processor
 
 ANSWER_TOKENS = 32
 _HELD_OUT_EVERY = 4
@@ -28,7 +28,7 @@ class _Reference(Record, frozen=True):
     answer: list[int]
 
 
-def calibration_requests(own: Sequence[Request], has_chat_template: bool) -> list[Request]:
+def calibration_requests(own: Collection[Request], has_chat_template: bool) -> list[Request]:
     """Each is one prompt, cut to fit, with a short greedy answer."""
     if not own:
         chats = (Chat([{"role": "user", "content": text}]) if has_chat_template else text for text in PROMPTS)
@@ -47,40 +47,42 @@ def calibration_requests(own: Sequence[Request], has_chat_template: bool) -> lis
     ]
 
 
-def split_samples(requests: list[Request], codec: Codec) -> tuple[list[Sample], list[Sample]]:
+def split_sequences(requests: list[Request], processor: Processor) -> tuple[list[Sequence], list[Sequence]]:
     """Those to measure, and those held out."""
     try:
-        samples = [sample for request in requests for sample in codec.samples(request, today=0.0)]
+        sequences = [sequence for request in requests for sequence in processor.to_sequences(request, today=0.0)]
     except BadRequest as error:
         raise Refused(f"A row of --calibration-data does not suit the model: {error}") from error
-    distinct = list({tuple(sample.prompt): sample for sample in samples}.values())
+    distinct = list({tuple(sequence.prompt): sequence for sequence in sequences}.values())
     held_out = distinct[1::_HELD_OUT_EVERY][:_MOST_HELD_OUT]
     if not held_out:
         raise Refused("--calibration-data needs two different prompts or more, since some are held out; add some.")
-    return [sample for sample in distinct if sample not in held_out], held_out
+    return [sequence for sequence in distinct if sequence not in held_out], held_out
 
 
-def run_to_end(engine: Engine, samples: list[Sample]) -> None:
-    engine.add(samples)
-    left = len(samples)
+def run_to_end(engine: Engine, sequences: list[Sequence]) -> None:
+    engine.add(sequences)
+    left = len(sequences)
     while left:
         left -= len(engine.step())
 
 
-def write_reference(folder: Path, samples: list[Sample]) -> None:
-    (folder / _REFERENCE).write_bytes(msgspec.json.encode([_Reference(s.prompt, s.tokens) for s in samples]))
+def write_reference(folder: Path, sequences: list[Sequence]) -> None:
+    (folder / _REFERENCE).write_bytes(msgspec.json.encode([_Reference(s.prompt, s.tokens) for s in sequences]))
 
 
 def agreement(engine: Engine, folder: Path) -> float:
     """The share of the original's tokens that this model picks too, when it is given those before them."""
     references = msgspec.json.decode((folder / _REFERENCE).read_bytes(), type=list[_Reference])
-    samples = [_Guided(each.prompt, Rules(_GREEDY, len(each.answer)), 0, original=each.answer) for each in references]
-    run_to_end(engine, list(samples))
-    return sum(sample.agreed for sample in samples) / sum(len(sample.original) for sample in samples)
+    sequences = [
+        _Guided(each.prompt, SamplingParams(_GREEDY, len(each.answer)), 0, original=each.answer) for each in references
+    ]
+    run_to_end(engine, list(sequences))
+    return sum(sequence.agreed for sequence in sequences) / sum(len(sequence.original) for sequence in sequences)
 
 
 @dataclass(eq=False, kw_only=True)
-class _Guided(Sample):
+class _Guided(Sequence):
     original: list[int]
     agreed: int = 0
 

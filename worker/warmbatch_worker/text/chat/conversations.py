@@ -24,8 +24,8 @@ class Conversation(NamedTuple):
     continue_final_message: bool = False
 
 
-Step = Callable[[list[Message]], list[Message]]
-Form = tuple[Step, ...]
+Rewrite = Callable[[list[Message]], list[Message]]
+Form = tuple[Rewrite, ...]
 
 
 def in_form(conversation: Conversation, form: Form) -> Conversation:

@@ -10,7 +10,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 from warmbatch_worker.errors import first_line
 from warmbatch_worker.request import Constraint, Tools
 from warmbatch_worker.text.constraints import limits
-from warmbatch_worker.text.constraints.complaints import plain_cause, unusable
+from warmbatch_worker.text.constraints.error_messages import plain_cause, unusable
 from warmbatch_worker.text.constraints.narrowing import narrowed
 from warmbatch_worker.text.constraints.schemas import Schema, subschemas
 from warmbatch_worker.text.tools import CallStyle

@@ -9,9 +9,9 @@ import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
-from warmbatch_worker.text.constraints.complaints import plain_cause
+from warmbatch_worker.text.constraints.error_messages import plain_cause
 from warmbatch_worker.text.constraints.grammars import PARSER_LIMITS
-from warmbatch_worker.text.constraints.pieces import Pieces
+from warmbatch_worker.text.constraints.pieces import PieceVocabulary
 
 _GRAMMARS_KEPT = 128
 _SHARED_DEPTH = 48  # In tokens.
@@ -20,7 +20,7 @@ _SHARED_STATES = 256  # For each grammar. Each holds a bit for every token.
 Mask = NDArray[np.bool_]
 
 
-class State(NamedTuple):
+class MatcherState(NamedTuple):
     forced: list[int]  # The tokens that must come next. Without any, `allowed` has a bit for each that may.
     allowed: bytes = b""
     may_end: bool = False
@@ -28,21 +28,21 @@ class State(NamedTuple):
     error: str = ""
 
 
-class Grammars:
+class GrammarCompiler:
     def __init__(self, tokenizer: Any, vocabulary_size: int, end_tokens: frozenset[int]) -> None:
         self._tokenizer, self._size, self._ends = tokenizer, vocabulary_size, end_tokens
         self._prepared: llguidance.LLTokenizer | None = None
-        self._pieces: Pieces | None = None
+        self._pieces: PieceVocabulary | None = None
         self._compile, self._compiling = lru_cache(_GRAMMARS_KEPT)(self._compile_anew), threading.Lock()
 
     @property
-    def pieces(self) -> Pieces | None:
+    def pieces(self) -> PieceVocabulary | None:
         """The vocabulary as the grammars see it, if it is one that llguidance cannot read by itself."""
         with self._compiling:
             self._prepare()
             return self._pieces
 
-    def compiled(self, grammar: str) -> "Grammar":
+    def compiled(self, grammar: str) -> "CompiledGrammar":
         with self._compiling:  # Shards that open together would each compile it.
             return self._compile(grammar)
 
@@ -50,9 +50,9 @@ class Grammars:
         with self._compiling:
             return self._prepare().is_special_token(token)
 
-    def _compile_anew(self, grammar: str) -> "Grammar":
+    def _compile_anew(self, grammar: str) -> "CompiledGrammar":
         matcher = llguidance.LLMatcher(self._prepare(), grammar, log_level=0, limits=PARSER_LIMITS)
-        return Grammar(grammar, matcher, self._size)
+        return CompiledGrammar(grammar, matcher, self._size)
 
     def _prepare(self) -> llguidance.LLTokenizer:
         """It takes a moment, which a job without constraints is spared."""
@@ -63,22 +63,22 @@ class Grammars:
             try:
                 self._prepared = from_tokenizer(self._tokenizer, max(self._size, len(self._tokenizer)), ends)
             except ValueError:  # It reads only fast tokenizers whose tokens are bytes, or fall back on bytes.
-                self._pieces = Pieces(self._tokenizer, self._size, self._ends)
+                self._pieces = PieceVocabulary(self._tokenizer, self._size, self._ends)
                 self._prepared = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self._pieces), eos_token=ends)
         return self._prepared
 
 
-class Grammar:
+class CompiledGrammar:
     def __init__(self, text: str, start: llguidance.LLMatcher, vocabulary_size: int) -> None:
         self.text, self.start, self.vocabulary_size = text, start, vocabulary_size
-        self.states: dict[tuple[int, ...], State] = {(): _state_of(start.deep_copy())}
+        self.states: dict[tuple[int, ...], MatcherState] = {(): _state_of(start.deep_copy())}
         self.error = self.states[()].error
 
 
-class Cursor:
+class GrammarMatcher:
     """One answer's place. It takes a matcher of its own only where no other answer has been."""
 
-    def __init__(self, grammar: Grammar) -> None:
+    def __init__(self, grammar: CompiledGrammar) -> None:
         self._grammar, self._tokens, self._fed = grammar, list[int](), 0
         self._matcher: llguidance.LLMatcher | None = None
         self.state = grammar.states[()]
@@ -89,17 +89,17 @@ class Cursor:
         return self._grammar.text
 
     @property
-    def forced(self) -> int | None:
+    def forced_token(self) -> int | None:
         return self._ahead[0] if self._ahead else None
 
-    def allowed(self) -> Mask:
+    def token_mask(self) -> Mask:
         size = self._grammar.vocabulary_size
         if self._ahead:
             only: Mask = np.arange(size) == self._ahead[0]
             return only
         return np.unpackbits(np.frombuffer(self.state.allowed, np.uint8), count=size, bitorder="little").view(np.bool_)
 
-    def take(self, token: int) -> None:
+    def accept_token(self, token: int) -> None:
         self._tokens.append(token)
         if self._ahead:
             self._ahead.popleft()
@@ -107,7 +107,7 @@ class Cursor:
             self.state = self._look_up()
             self._ahead.extend(self.state.forced)
 
-    def _look_up(self) -> State:
+    def _look_up(self) -> MatcherState:
         states, key = self._grammar.states, tuple(self._tokens) if len(self._tokens) <= _SHARED_DEPTH else None
         if key is not None and (known := states.get(key)):
             return known
@@ -119,12 +119,12 @@ class Cursor:
         return state
 
 
-def _state_of(matcher: llguidance.LLMatcher) -> State:
+def _state_of(matcher: llguidance.LLMatcher) -> MatcherState:
     # Forced text that spells a special token would be tokenized as that token.
     if (forced := matcher.compute_ff_tokens()) and matcher.validate_tokens(forced) == len(forced):
-        return State(forced)
+        return MatcherState(forced)
     allowed = matcher.compute_bitmask()
     if matcher.is_error():
-        return State([], b"\0", error=plain_cause(matcher.get_error()))
+        return MatcherState([], b"\0", error=plain_cause(matcher.get_error()))
     may_end = matcher.is_accepting()
-    return State([], allowed, may_end, may_end and matcher.is_stopped())
+    return MatcherState([], allowed, may_end, may_end and matcher.is_stopped())

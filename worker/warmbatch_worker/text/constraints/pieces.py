@@ -3,14 +3,14 @@
 import string
 from typing import Any
 
-from warmbatch_worker.text.decoding import Vocabulary
+from warmbatch_worker.text.detokenizer import Vocabulary
 
 _SPECIAL = b"\xff"  # llguidance's mark before a token that is no text.
 # JSON's own come first, in case there are too few spare tokens for all.
 _NEEDED = "}{" + string.punctuation + string.digits + string.ascii_letters + "\n\t"
 
 
-class Pieces:
+class PieceVocabulary:
     """T5 has no token for `{` or `}`. Under a constraint, its spare special tokens stand in for such characters."""
 
     bos_token_id = None

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import int64, prange
 
-from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, Scoring
+from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, AttentionParams
 from warmbatch_worker.engines.planned.cpu.elementwise import exp, rough_exp, sigmoid
 from warmbatch_worker.engines.planned.cpu.jit import helper, inline, kernel
 from warmbatch_worker.engines.planned.cpu.matmul import Array, multiply_panel
@@ -34,7 +34,7 @@ from warmbatch_worker.engines.planned.cpu.simd import (
 )
 
 
-class Tokens(NamedTuple):
+class TokenArrays(NamedTuple):
     """The arrays of a `Layout` that attention reads."""
 
     positions: Array
@@ -50,7 +50,7 @@ class Scratch(NamedTuple):
     weights: Array  # [..., positions]
     totals: Array
     mixed: Array  # [..., width]
-    visits: Array  # [threads, visits, 5]
+    work_items: Array  # [threads, work items, 5]
 
 
 @inline
@@ -120,22 +120,27 @@ def attend(
     positions: Array,
     spans: Array,
     tables: Array,
-    scoring: Scoring,
+    attention_params: AttentionParams,
     group: int,
     queries: Array,
     scores: Array,
     weights: Array,
     totals: Array,
     mixed: Array,
-    visits: Array,
+    work_items: Array,
     out: Array,
 ) -> None:
     """`group` query heads share a KV head. Threads take the next few tokens of one KV head until none are left."""
     tickets = np.zeros(1, np.int64)
-    scale, window, softcap = scoring
+    scale, window, softcap = attention_params
     for thread in prange(len(queries)):
-        tokens, scratch = Tokens(positions, spans, tables), Scratch(queries, scores, weights, totals, mixed, visits)
-        _attend_share(thread, tickets, qkv, keys, values, tokens, Scoring(scale, window, softcap), group, scratch, out)
+        tokens, scratch = (
+            TokenArrays(positions, spans, tables),
+            Scratch(queries, scores, weights, totals, mixed, work_items),
+        )
+        _attend_share(
+            thread, tickets, qkv, keys, values, tokens, AttentionParams(scale, window, softcap), group, scratch, out
+        )
 
 
 @helper
@@ -145,8 +150,8 @@ def _attend_share(
     qkv: Array,
     keys: Array,
     values: Array,
-    tokens: Tokens,
-    scoring: Scoring,
+    tokens: TokenArrays,
+    attention_params: AttentionParams,
     group: int,
     scratch: Scratch,
     out: Array,
@@ -158,12 +163,12 @@ def _attend_share(
         if head >= keys.shape[1]:
             return
         end = min(len(qkv), (part + 1) * stride)
-        work = _Work(int64(thread), head, group, part * stride, end, scoring.window)
+        work = _Work(int64(thread), head, group, part * stride, end, attention_params.window)
         _gather_queries(work, qkv, scratch)
-        visits = _list_visits(work, tokens, scratch.visits)
-        _score(work, visits, keys, scratch)
-        _softmax(work, tokens, scoring.scale, scoring.softcap, scratch)
-        _mix(work, visits, values, scratch)
+        work_items = _list_work_items(work, tokens, scratch.work_items)
+        _score(work, work_items, keys, scratch)
+        _softmax(work, tokens, attention_params.scale, attention_params.softcap, scratch)
+        _mix(work, work_items, values, scratch)
         _scatter_results(work, scratch, out)
 
 
@@ -182,7 +187,7 @@ def _oldest_seen(position: int, window: int) -> int:
 
 
 @inline
-def _block_seen(work: _Work, tokens: Tokens, token: int, column: int) -> int:
+def _block_seen(work: _Work, tokens: TokenArrays, token: int, column: int) -> int:
     """The block that a token sees at that place in its table, or -1."""
     position = tokens.positions[token]
     seen = _oldest_seen(position, work.window) // BLOCK_SIZE <= column <= position // BLOCK_SIZE
@@ -190,7 +195,7 @@ def _block_seen(work: _Work, tokens: Tokens, token: int, column: int) -> int:
 
 
 @helper
-def _list_visits(work: _Work, tokens: Tokens, visits: Array) -> int:
+def _list_work_items(work: _Work, tokens: TokenArrays, work_items: Array) -> int:
     """Each block with the neighbouring queries that see it, in order of position. Returns their number."""
     count = 0
     for column in range(tokens.tables.shape[1]):
@@ -201,18 +206,22 @@ def _list_visits(work: _Work, tokens: Tokens, visits: Array) -> int:
                 newest = max(newest, tokens.positions[end])
                 end += 1
             if block >= 0:
-                visit = _cell(visits, work.thread, count)
-                visit[0], visit[1], visit[2] = block, (first - work.begin) * work.group, (end - first) * work.group
-                visit[3], visit[4] = column * BLOCK_SIZE, min(BLOCK_SIZE, newest + 1 - column * BLOCK_SIZE)
+                work_item = _cell(work_items, work.thread, count)
+                work_item[0], work_item[1], work_item[2] = (
+                    block,
+                    (first - work.begin) * work.group,
+                    (end - first) * work.group,
+                )
+                work_item[3], work_item[4] = column * BLOCK_SIZE, min(BLOCK_SIZE, newest + 1 - column * BLOCK_SIZE)
                 count += 1
     return count
 
 
 @inline
-def _visit(work: _Work, scratch: Scratch, number: int) -> tuple[int, int, int, int, int]:
+def _work_item(work: _Work, scratch: Scratch, number: int) -> tuple[int, int, int, int, int]:
     """Its block, first row, rows, first position, and slots."""
-    visit = _cell(scratch.visits, work.thread, number)
-    return visit[0], visit[1], visit[2], visit[3], visit[4]
+    work_item = _cell(scratch.work_items, work.thread, number)
+    return work_item[0], work_item[1], work_item[2], work_item[3], work_item[4]
 
 
 @helper
@@ -226,11 +235,11 @@ def _gather_queries(work: _Work, qkv: Array, scratch: Scratch) -> None:
 
 
 @helper
-def _score(work: _Work, visits: int, keys: Array, scratch: Scratch) -> None:
+def _score(work: _Work, work_items: int, keys: Array, scratch: Scratch) -> None:
     size, stride = scratch.queries.shape[2], scratch.scores.shape[2]
-    for number in range(visits):
-        block, row, rows, start, slots = _visit(work, scratch, number)
-        following, _, _, _, following_slots = _visit(work, scratch, min(number + 1, visits - 1))
+    for number in range(work_items):
+        block, row, rows, start, slots = _work_item(work, scratch, number)
+        following, _, _, _, following_slots = _work_item(work, scratch, min(number + 1, work_items - 1))
         queries = _cell(scratch.queries, work.thread, row)
         for slot in range(0, slots, LANES):
             panel = advance(_cell(keys, block, work.kv_head), slot * size)
@@ -241,8 +250,8 @@ def _score(work: _Work, visits: int, keys: Array, scratch: Scratch) -> None:
 
 
 @helper
-def _softmax(work: _Work, tokens: Tokens, scale: float, softcap: float, scratch: Scratch) -> None:
-    """Leaves the weights unnormalized, and zero for what a query does not see in the blocks that it visits."""
+def _softmax(work: _Work, tokens: TokenArrays, scale: float, softcap: float, scratch: Scratch) -> None:
+    """Leaves the weights unnormalized, and zero for what a query does not see in the blocks that it work items."""
     for row in range((work.end - work.begin) * work.group):
         newest = tokens.positions[work.begin + row // work.group]
         oldest = _oldest_seen(newest, work.window)
@@ -269,13 +278,13 @@ def _softmax(work: _Work, tokens: Tokens, scale: float, softcap: float, scratch:
 
 
 @helper
-def _mix(work: _Work, visits: int, values: Array, scratch: Scratch) -> None:
+def _mix(work: _Work, work_items: int, values: Array, scratch: Scratch) -> None:
     width, stride = scratch.mixed.shape[2], scratch.weights.shape[2]
     for at in range(0, (work.end - work.begin) * work.group * width, LANES):
         store(_cell(scratch.mixed, work.thread, 0), at, splat(0.0))
-    for number in range(visits):
-        block, row, rows, start, slots = _visit(work, scratch, number)
-        following, _, _, _, following_slots = _visit(work, scratch, min(number + 1, visits - 1))
+    for number in range(work_items):
+        block, row, rows, start, slots = _work_item(work, scratch, number)
+        following, _, _, _, following_slots = _work_item(work, scratch, min(number + 1, work_items - 1))
         weights = advance(_cell(scratch.weights, work.thread, row), start)
         for lane in range(0, width, LANES):
             panel = advance(_cell(values, block, work.kv_head), lane * BLOCK_SIZE)

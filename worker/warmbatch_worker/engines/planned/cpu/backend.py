@@ -7,28 +7,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warmbatch_worker.engines.planned.backend import Backend, CacheShape, finite
+from warmbatch_worker.engines.planned.backend import CacheShape, ModelBackend, finite
 from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, Buffer, Linear, padded, whole_vectors
 from warmbatch_worker.engines.planned.cpu.fused import FusedModel, can_fuse
 from warmbatch_worker.engines.planned.cpu.matmul import Array
 from warmbatch_worker.engines.planned.cpu.paged import PagedAttention
-from warmbatch_worker.engines.planned.cpu.patched import SwappedModel
-from warmbatch_worker.engines.planned.cpu.sampling import draw_tokens
+from warmbatch_worker.engines.planned.cpu.patched import PatchedModel
+from warmbatch_worker.engines.planned.cpu.sampling import sample_tokens
 from warmbatch_worker.engines.planned.cpu.simd import LANES
 from warmbatch_worker.engines.planned.hf_model import cap_logits
-from warmbatch_worker.engines.planned.layout import Layout
+from warmbatch_worker.engines.planned.layout import StepLayout
 from warmbatch_worker.engines.planned.step import Step
-from warmbatch_worker.engines.sampler import Draw
+from warmbatch_worker.engines.sampler import SamplingArgs
 from warmbatch_worker.errors import Refused
 
 
 @dataclass
 class _Weights:
     head: Linear
-    body: FusedModel | SwappedModel
+    body: FusedModel | PatchedModel
 
 
-class CpuBackend(Backend):
+class CpuBackend(ModelBackend):
     def __init__(self, model: Any, context: int, fp8_cache: bool = False) -> None:
         """Takes `model` apart. It runs on as many threads as torch does."""
         self._arithmetic = Arithmetic.on_torchs_threads(model.dtype)
@@ -54,7 +54,7 @@ class CpuBackend(Backend):
                     buffer.drop()
 
     def forward(self, step: Step) -> None:
-        layout = Layout.of(step)
+        layout = StepLayout.of(step)
         self._attention.begin(layout)
         self._hidden = finite(self._model.forward(step, layout))
 
@@ -63,32 +63,32 @@ class CpuBackend(Backend):
         self._head.write(padded(self._hidden[outputs], self._arithmetic.inputs), out)
         return cap_logits(torch.from_numpy(out)[:, : self._vocabulary], self._config)
 
-    def draw(self, logits: Tensor, draws: list[Draw]) -> list[int]:
-        return draw_with_kernel(logits, draws, self._logits.take(len(logits), self._head.width))
+    def sample_tokens(self, logits: Tensor, row_args: list[SamplingArgs]) -> list[int]:
+        return sample_with_kernel(logits, row_args, self._logits.take(len(logits), self._head.width))
 
-    def ready_to_exchange(self, model: Any) -> _Weights:
+    def prepare_swap(self, model: Any) -> _Weights:
         if (size := len(model.get_output_embeddings().weight)) != self._vocabulary:
             raise Refused(f"The new weights have {size:,} tokens, not {self._vocabulary:,}; start a worker for them.")
         return self._packed(model)
 
-    def exchange(self, weights: _Weights) -> None:
+    def swap_weights(self, weights: _Weights) -> None:
         self._head, self._model, weights.head, weights.body = weights.head, weights.body, self._head, self._model
 
     def _packed(self, model: Any) -> _Weights:
         head = model.get_output_embeddings()
         head = Linear(head.weight, head.bias, self._arithmetic)
         model.set_output_embeddings(None)
-        kind = FusedModel if can_fuse(model) else SwappedModel
+        kind = FusedModel if can_fuse(model) else PatchedModel
         return _Weights(head, kind(model, self._context, self._arithmetic, self._attention))
 
 
-def draw_with_kernel(logits: Tensor, draws: list[Draw], rows: Array | None = None) -> list[int]:
+def sample_with_kernel(logits: Tensor, row_args: list[SamplingArgs], rows: Array | None = None) -> list[int]:
     """`rows` is room to work in. If the logits are there already, nothing is copied."""
     vocabulary = logits.shape[1]
     if rows is None:
         rows = Buffer().take(len(logits), whole_vectors(vocabulary))
     torch.from_numpy(rows)[:, :vocabulary].copy_(logits)
     rows[:, vocabulary:] = -np.inf
-    tokens, places = np.empty(len(draws), np.int64), np.empty((len(draws), rows.shape[1] // LANES), np.int64)
-    draw_tokens(rows, np.array(draws, np.float64), places, tokens)
+    tokens, places = np.empty(len(row_args), np.int64), np.empty((len(row_args), rows.shape[1] // LANES), np.int64)
+    sample_tokens(rows, np.array(row_args, np.float64), places, tokens)
     return [int(token) for token in tokens]

@@ -14,17 +14,17 @@ def is_mixture(module: nn.Module) -> bool:
     return type(module).__name__.endswith("SparseMoeBlock")
 
 
-class Mixture(nn.Module):
+class MixtureOfExperts(nn.Module):
     """Each expert gets its tokens in one product. A token's experts are added in their order, whatever the batch."""
 
-    def __init__(self, stock: Any, config: Any) -> None:
+    def __init__(self, original: Any, config: Any) -> None:
         super().__init__()
-        self.router = _linear(stock.gate.weight)
-        self.experts = nn.ModuleList(_experts_of(stock.experts))
-        self.shared = getattr(stock, "shared_expert", None)
-        self.shared_gate = getattr(stock, "shared_expert_gate", None)
+        self.router = _linear(original.gate.weight)
+        self.experts = nn.ModuleList(_experts_of(original.experts))
+        self.shared = getattr(original, "shared_expert", None)
+        self.shared_gate = getattr(original, "shared_expert_gate", None)
         self._chosen, self._is_normalized = config.num_experts_per_tok, getattr(config, "norm_topk_prob", True)
-        self._returns_scores = isinstance(stock.experts, nn.ModuleList)
+        self._returns_scores = isinstance(original.experts, nn.ModuleList)
 
     def forward(self, states: Tensor) -> Any:
         tokens = states.flatten(0, -2)
@@ -54,11 +54,13 @@ class _Expert(nn.Module):
         return self.down(self.act_fn(gate) * up)
 
 
-def _experts_of(stock: Any) -> Iterator[_Expert]:
-    if not isinstance(stock, nn.ModuleList):
-        yield from (_Expert(*pair, stock.act_fn) for pair in zip(stock.gate_up_proj, stock.down_proj, strict=True))
+def _experts_of(original: Any) -> Iterator[_Expert]:
+    if not isinstance(original, nn.ModuleList):
+        yield from (
+            _Expert(*pair, original.act_fn) for pair in zip(original.gate_up_proj, original.down_proj, strict=True)
+        )
         return
-    for each in stock:
+    for each in original:
         names = ("w1", "w3", "w2") if hasattr(each, "w1") else ("gate_proj", "up_proj", "down_proj")
         gate, up, down = (getattr(each, name).weight for name in names)
         yield _Expert(torch.cat([gate, up]), down, each.act_fn)

@@ -9,24 +9,24 @@ import torch
 from torch import Tensor
 
 from warmbatch_worker.architectures import planned_support
-from warmbatch_worker.engines.planned.backend import Scoring
+from warmbatch_worker.engines.planned.backend import AttentionParams
 from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, Buffer, Linear, padded, whole_vectors
 from warmbatch_worker.engines.planned.cpu.elementwise import gate, rms_norm, rotate
-from warmbatch_worker.engines.planned.cpu.lora import Runs, linear_with
+from warmbatch_worker.engines.planned.cpu.lora import AdapterRuns, linear_with
 from warmbatch_worker.engines.planned.cpu.matmul import Array
 from warmbatch_worker.engines.planned.cpu.paged import PagedAttention
 from warmbatch_worker.engines.planned.cpu.patched import curve_of
-from warmbatch_worker.engines.planned.hf_model import RotaryTable, scoring_of
-from warmbatch_worker.engines.planned.layout import Layout
-from warmbatch_worker.engines.planned.lora import low_ranks_of
+from warmbatch_worker.engines.planned.hf_model import RotaryTable, attention_params_of
+from warmbatch_worker.engines.planned.layout import StepLayout
+from warmbatch_worker.engines.planned.lora import lora_weights_of
 from warmbatch_worker.engines.planned.step import Step
 
 
 def can_fuse(model: Any) -> bool:
     """Return whether the model is transformers' own class, with Llama's layout and a known activation."""
     model_type = model.config.model_type
-    is_stock = type(model).__module__ == f"transformers.models.{model_type}.modeling_{model_type}"
-    if not is_stock or not planned_support(model.config).fused:
+    is_transformers_class = type(model).__module__ == f"transformers.models.{model_type}.modeling_{model_type}"
+    if not is_transformers_class or not planned_support(model.config).fused:
         return False
     return curve_of(model.base_model.layers[0].mlp.act_fn) is not None
 
@@ -36,7 +36,7 @@ class _Layer:
     attention_norm: Array
     qkv: Linear
     head_norms: Array  # Qwen3 normalizes each head of the queries and keys; empty for the others.
-    scoring: Scoring
+    attention_params: AttentionParams
     output: Linear
     mlp_norm: Array
     gate_and_up: Linear
@@ -47,7 +47,7 @@ class FusedModel:
     def __init__(self, model: Any, context: int, arithmetic: Arithmetic, attention: PagedAttention) -> None:
         """Takes the layers out of `model`, one by one, so that their weights never exist twice."""
         base = model.base_model
-        self._arithmetic, self._attention, self._runs = arithmetic, attention, Runs()
+        self._arithmetic, self._attention, self._runs = arithmetic, attention, AdapterRuns()
         self._width, self._epsilon = model.config.hidden_size, float(model.config.rms_norm_eps)
         self._embedding = base.embed_tokens
         self._cos, self._sin = (part.numpy() for part in RotaryTable(base.rotary_emb, context, torch.empty(0)).table())
@@ -59,7 +59,7 @@ class FusedModel:
         self._states, self._products = Buffer(), Buffer()
         self._normed, self._gated = Buffer(arithmetic.inputs), Buffer(arithmetic.inputs)
 
-    def forward(self, step: Step, layout: Layout) -> Tensor:
+    def forward(self, step: Step, layout: StepLayout) -> Tensor:
         shape = self._attention.shape
         states = self._states.take(len(step.tokens), whole_vectors(self._width))
         torch.from_numpy(states)[:, : self._width] = self._embedding(torch.tensor(step.tokens))
@@ -68,7 +68,7 @@ class FusedModel:
             qkv = self._project(states, layer.attention_norm, layer.qkv)
             rotated = shape.heads + shape.kv_heads
             rotate(qkv, rotated, layer.head_norms, self._epsilon, layout.positions, self._cos, self._sin)
-            attended = self._attention(number, qkv, layer.scoring)
+            attended = self._attention(number, qkv, layer.attention_params)
             if layer is self._layers[-1]:  # The cache has all it needs, so only the outputs go on.
                 states, attended = states[step.outputs], attended[step.outputs]
                 self._runs.find(layout.adapters[step.outputs])
@@ -96,7 +96,7 @@ class FusedModel:
             attention_norm=padded(layer.input_layernorm.weight),
             qkv=self._join(attention.q_proj, attention.k_proj, attention.v_proj),
             head_norms=head_norms.detach().float().numpy(),
-            scoring=scoring_of(attention),
+            attention_params=attention_params_of(attention),
             output=self._join(attention.o_proj),
             mlp_norm=padded(layer.post_attention_layernorm.weight),
             gate_and_up=self._join(mlp.gate_proj, mlp.up_proj, gap=-mlp.up_proj.out_features % whole_vectors(1)),
@@ -111,5 +111,5 @@ class FusedModel:
 
         bias = None if linears[0].bias is None else stacked([linear.bias for linear in linears])
         starts = accumulate((linear.out_features + gap for linear in linears), initial=0)
-        parts = list(zip(map(low_ranks_of, linears), starts, strict=False))
+        parts = list(zip(map(lora_weights_of, linears), starts, strict=False))
         return linear_with(stacked([linear.weight for linear in linears]), bias, self._arithmetic, parts, self._runs)

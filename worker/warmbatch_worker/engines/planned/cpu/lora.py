@@ -11,12 +11,12 @@ from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, Buffer, 
 from warmbatch_worker.engines.planned.cpu.jit import helper, kernel
 from warmbatch_worker.engines.planned.cpu.matmul import TILE_ROWS, Array, multiply_panel
 from warmbatch_worker.engines.planned.cpu.simd import LANES, advance, fma, load, splat, start_of, sum_of
-from warmbatch_worker.engines.planned.lora import LowRank
+from warmbatch_worker.engines.planned.lora import LoraWeights
 
 _RUN_TOKENS = 2 * TILE_ROWS  # Their inputs stay in the first-level cache.
 
 
-class Runs:
+class AdapterRuns:
     """The neighbouring tokens of a step that have the same adapter."""
 
     def __init__(self) -> None:
@@ -33,17 +33,21 @@ class Runs:
 
 
 # A layer's adapters, and where its outputs begin among those that it was joined with.
-Part = tuple[dict[int, LowRank], int]
+Part = tuple[dict[int, LoraWeights], int]
 
 
-def linear_with(weight: Tensor, bias: Tensor | None, arithmetic: Arithmetic, parts: list[Part], runs: Runs) -> Linear:
+def linear_with(
+    weight: Tensor, bias: Tensor | None, arithmetic: Arithmetic, parts: list[Part], runs: AdapterRuns
+) -> Linear:
     if any(own for own, _ in parts):
         return _AdaptedLinear(weight, bias, arithmetic, parts, runs)
     return Linear(weight, bias, arithmetic)
 
 
 class _AdaptedLinear(Linear):
-    def __init__(self, weight: Tensor, bias: Tensor | None, arithmetic: Arithmetic, parts: list[Part], runs: Runs):
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, arithmetic: Arithmetic, parts: list[Part], runs: AdapterRuns
+    ):
         super().__init__(weight, bias, arithmetic)
         count = 1 + max(number for own, _ in parts for number in own)
         self._runs, self._ranks = runs, np.zeros((count, 2), np.int64)  # An adapter's first row of `downs`, and rank.
@@ -70,11 +74,11 @@ class _AdaptedLinear(Linear):
         super()._multiply(inputs, out, accumulate)
         if len(runs := self._runs.table):
             low = self._runs.low.take(len(inputs), self._most_ranks)
-            _add_low_ranks(inputs, runs, self._downs, self._ranks, self._ups, self._reaches, low, out)
+            _add_lora(inputs, runs, self._downs, self._ranks, self._ups, self._reaches, low, out)
 
 
 @kernel
-def _add_low_ranks(
+def _add_lora(
     inputs: Array, runs: Array, downs: Array, ranks: Array, ups: Array, reaches: Array, low: Array, out: Array
 ) -> None:
     for run in prange(len(runs)):

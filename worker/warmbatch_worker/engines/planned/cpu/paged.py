@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, CacheShape, Scoring
+from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, AttentionParams, CacheShape
 from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, Buffer, lazy_zeros, whole_vectors
 from warmbatch_worker.engines.planned.cpu.attention import Scratch, attend, write_cache
 from warmbatch_worker.engines.planned.cpu.matmul import TILE_ROWS, Array
 from warmbatch_worker.engines.planned.cpu.simd import LANES
-from warmbatch_worker.engines.planned.layout import Layout
+from warmbatch_worker.engines.planned.layout import StepLayout
 
 _QUERIES_AT_ONCE = 96  # Enough to repay reading a block, few enough that their scores stay in the cache.
 
@@ -22,7 +22,7 @@ class PagedAttention:
         self._widths = shape.head_size, whole_vectors(shape.head_size)  # Of a key, and of a value.
         slot_bytes = sum(self._widths) * np.dtype(arithmetic.storage).itemsize
         self.block_bytes: int = shape.layers * shape.kv_heads * BLOCK_SIZE * slot_bytes
-        self._queries, self._visits = Buffer(arithmetic.inputs), Buffer(np.int64)
+        self._queries, self._work_items = Buffer(arithmetic.inputs), Buffer(np.int64)
         self._scores, self._totals, self._mixed = Buffer(), Buffer(), Buffer()
         self._weights = self._scores if arithmetic.inputs == np.float32 else Buffer(arithmetic.inputs)
         self.allocate(0)
@@ -37,7 +37,7 @@ class PagedAttention:
             for _ in range(self.shape.layers)
         ]
 
-    def begin(self, layout: Layout) -> None:
+    def begin(self, layout: StepLayout) -> None:
         """Get ready for a step."""
         shape, threads, tokens = self.shape, self._arithmetic.threads, len(layout.positions)
         fair_share = tokens * shape.kv_heads // (2 * threads)
@@ -52,13 +52,13 @@ class PagedAttention:
             self._weights.take(*queries, positions),
             self._totals.take(*queries),
             self._mixed.take(*queries, self._widths[1]),
-            self._visits.take(threads, stride * layout.tables.shape[1], 5),
+            self._work_items.take(threads, stride * layout.tables.shape[1], 5),
         )
 
-    def __call__(self, layer: int, qkv: Array, scoring: Scoring) -> Array:
+    def __call__(self, layer: int, qkv: Array, attention_params: AttentionParams) -> Array:
         """Each row of `qkv` is a token's queries, keys and values. The result is valid until the next call."""
         layout, (keys, values) = self._layout, self._layers[layer]
         write_cache(qkv, self.shape.heads, layout.slots, layout.copies, keys, values, self._arithmetic.depths_per_step)
         tokens = layout.positions, layout.spans, layout.tables
-        attend(qkv, keys, values, *tokens, scoring, self._group, *self._scratch, self._result)
+        attend(qkv, keys, values, *tokens, attention_params, self._group, *self._scratch, self._result)
         return self._result

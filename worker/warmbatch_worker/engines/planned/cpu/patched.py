@@ -7,15 +7,15 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from warmbatch_worker.engines.planned.backend import Scoring
+from warmbatch_worker.engines.planned.backend import AttentionParams
 from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, Linear, as_array, as_tensor, padded
 from warmbatch_worker.engines.planned.cpu.elementwise import GELU_TANH, SILU, activate
-from warmbatch_worker.engines.planned.cpu.experts import Mixture, is_mixture
-from warmbatch_worker.engines.planned.cpu.lora import Runs, linear_with
+from warmbatch_worker.engines.planned.cpu.experts import MixtureOfExperts, is_mixture
+from warmbatch_worker.engines.planned.cpu.lora import AdapterRuns, linear_with
 from warmbatch_worker.engines.planned.cpu.paged import PagedAttention
-from warmbatch_worker.engines.planned.hf_model import StockModel, decoder_of
-from warmbatch_worker.engines.planned.layout import Layout
-from warmbatch_worker.engines.planned.lora import low_ranks_of
+from warmbatch_worker.engines.planned.hf_model import HfModel, decoder_of
+from warmbatch_worker.engines.planned.layout import StepLayout
+from warmbatch_worker.engines.planned.lora import lora_weights_of
 from warmbatch_worker.engines.planned.step import Step
 
 _ACTIVATIONS = {
@@ -33,20 +33,22 @@ def curve_of(activation: nn.Module) -> tuple[float, float] | None:
     return _ACTIVATIONS.get(type(activation).__name__)
 
 
-class SwappedModel:
+class PatchedModel:
     def __init__(self, model: Any, context: int, arithmetic: Arithmetic, attention: PagedAttention) -> None:
-        self._attention, self._runs = attention, Runs()
+        self._attention, self._runs = attention, AdapterRuns()
         _swap_within(decoder_of(model), model.config, arithmetic, self._runs)
-        self._stock = StockModel(model, context, torch.empty(0))
+        self._original = HfModel(model, context, torch.empty(0))
 
-    def forward(self, step: Step, layout: Layout) -> Tensor:
+    def forward(self, step: Step, layout: StepLayout) -> Tensor:
         self._runs.find(layout.adapters)
         positions, adapters = torch.from_numpy(layout.positions), torch.from_numpy(layout.adapters)
-        return self._stock.forward(torch.tensor(step.tokens), positions, adapters, self._attend)[step.outputs]
+        return self._original.forward(torch.tensor(step.tokens), positions, adapters, self._attend)[step.outputs]
 
-    def _attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+    def _attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, attention_params: AttentionParams
+    ) -> Tensor:
         qkv = torch.cat([query, key, value], 1).flatten(1).contiguous()
-        out = as_tensor(self._attention(layer, qkv.numpy(), scoring))
+        out = as_tensor(self._attention(layer, qkv.numpy(), attention_params))
         return out[:, : query[0].numel()].float().reshape(query.shape)
 
 
@@ -56,29 +58,29 @@ def pack_linear_layers(model: Any, dtype: torch.dtype) -> None:
     for parent in [module for module in model.modules() if next(module.children(), None) is not None]:
         for name, child in list(parent.named_children()):
             if isinstance(child, nn.Linear | Conv1D):
-                setattr(parent, name, _swap(name, child, arithmetic, Runs()))
+                setattr(parent, name, _swap(name, child, arithmetic, AdapterRuns()))
 
 
-def exchange_packed_layers(one: Any, other: Any) -> None:
+def swap_packed_layers(one: Any, other: Any) -> None:
     for name, ours in one.named_modules():
         if isinstance(ours, _PackedLinear):
             theirs = other.get_submodule(name)
             ours._linear, theirs._linear = theirs._linear, ours._linear
 
 
-def _swap_within(parent: nn.Module, config: Any, arithmetic: Arithmetic, runs: Runs) -> None:
+def _swap_within(parent: nn.Module, config: Any, arithmetic: Arithmetic, runs: AdapterRuns) -> None:
     """Part by part, so that only one's weights exist twice."""
     for name in [name for name, _ in parent.named_children()]:
         child = getattr(parent, name)
-        setattr(parent, name, child := Mixture(child, config) if is_mixture(child) else child)
+        setattr(parent, name, child := MixtureOfExperts(child, config) if is_mixture(child) else child)
         _swap_within(child, config, arithmetic, runs)
         setattr(parent, name, _swap(name, child, arithmetic, runs))
 
 
-def _swap(name: str, module: Any, arithmetic: Arithmetic, runs: Runs) -> Any:
+def _swap(name: str, module: Any, arithmetic: Arithmetic, runs: AdapterRuns) -> Any:
     if isinstance(module, nn.Linear | Conv1D):
         weight = module.weight if isinstance(module, nn.Linear) else module.weight.T
-        linear = linear_with(weight, module.bias, arithmetic, [(low_ranks_of(module), 0)], runs)
+        linear = linear_with(weight, module.bias, arithmetic, [(lora_weights_of(module), 0)], runs)
         return _PackedLinear(linear, len(weight), arithmetic)
     if name in _ACTIVATION_NAMES:
         return _Activation(module)
@@ -107,13 +109,13 @@ class _PackedLinear(nn.Module):
 class _Activation(nn.Module):
     """Torch computes the elements left over after its last whole vector with another formula."""
 
-    def __init__(self, stock: nn.Module) -> None:
+    def __init__(self, original: nn.Module) -> None:
         super().__init__()
-        self._stock, self._curve = stock, curve_of(stock)
+        self._original, self._curve = original, curve_of(original)
 
     def forward(self, states: Tensor) -> Tensor:
         if self._curve is None:
-            return torch.stack([self._stock(row) for row in states.flatten(0, -2)]).view(states.shape)
+            return torch.stack([self._original(row) for row in states.flatten(0, -2)]).view(states.shape)
         values = padded(states, np.float32)
         activate(values.reshape(-1), *self._curve)
         return torch.from_numpy(values)[..., : states.shape[-1]]

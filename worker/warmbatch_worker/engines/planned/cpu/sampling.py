@@ -27,18 +27,18 @@ _USUAL_WEIGHT = 1e-6  # Nearly every vector holds one so large.
 
 
 @kernel
-def draw_tokens(logits: Array, draws: Array, places: Array, tokens: Array) -> None:
-    """Rows of `logits` are padded with minus infinity, and get overwritten. Rows of `draws` are `Draw`s."""
+def sample_tokens(logits: Array, row_args: Array, places: Array, tokens: Array) -> None:
+    """Rows of `logits` are padded with minus infinity, and get overwritten. Rows of `row_args` are `Draw`s."""
     width = logits.shape[1]
     for row in prange(len(logits)):
         values, own = advance(start_of(logits), row * width), advance(start_of(places), row * places.shape[1])
-        tokens[row] = _draw(values, width, own, advance(start_of(draws), row * draws.shape[1]))
+        tokens[row] = _sample_row(values, width, own, advance(start_of(row_args), row * row_args.shape[1]))
 
 
 @helper
-def _draw(values: Pointer, width: int, places: Pointer, draw: Pointer) -> int:
+def _sample_row(values: Pointer, width: int, places: Pointer, args: Pointer) -> int:
     """`places` is room for a number for each vector."""
-    temperature, top_k, top_p, min_p, uniform = draw[0], draw[1], draw[2], draw[3], draw[4]
+    temperature, top_k, top_p, min_p, uniform = args[0], args[1], args[2], args[3], args[4]
     largest = splat(-np.inf)
     for at in range(0, width, LANES):
         largest = maximum(largest, load(values, at))

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, Backend
+from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, ModelBackend
 from warmbatch_worker.engines.planned.step import Span, Step
 from warmbatch_worker.engines.sampler import GREEDY
 
@@ -15,12 +15,12 @@ _ROUNDS = 3
 
 
 @dataclass(frozen=True)
-class Costs:
+class StepCosts:
     sizes: list[int]
     seconds: list[float]
 
     @classmethod
-    def measure(cls, backend: Backend, most_tokens: int) -> Self:
+    def measure(cls, backend: ModelBackend, most_tokens: int) -> Self:
         """While nothing is cached, since it writes to the first two blocks."""
         sizes = [size for size in _SIZES if size <= min(most_tokens, backend.block_count * BLOCK_SIZE)]
         rounds = [[_time_step(backend, size) for size in sizes] for _ in range(_ROUNDS)]
@@ -33,8 +33,8 @@ class Costs:
         return float(np.interp(tokens, self.sizes, self.seconds))
 
 
-def _time_step(backend: Backend, size: int) -> float:
+def _time_step(backend: ModelBackend, size: int) -> float:
     began, outputs = time.perf_counter(), list(range(size))
     backend.forward(Step([0] * size, [Span(0, size, [0, 1][: -(-size // BLOCK_SIZE)])], [], outputs))
-    backend.pick(outputs, [GREEDY] * size)
+    backend.sample_outputs(outputs, [GREEDY] * size)
     return time.perf_counter() - began

@@ -2,16 +2,16 @@
 
 from typing import Protocol
 
-from warmbatch_worker.engines.planned.scheduler import Sequence
+from warmbatch_worker.engines.planned.scheduler import SequenceState
 
-Lengths = dict[Sequence, int]
-Drafts = dict[Sequence, list[int]]
+Lengths = dict[SequenceState, int]
+Drafts = dict[SequenceState, list[int]]
 
 
 class Drafter(Protocol):
-    """In a step, `chances` comes first and `learn` last; `draft` may be left out."""
+    """In a step, `acceptance_rates` comes first and `record_accepted` last; `draft` may be left out."""
 
-    def chances(self, rooms: Lengths) -> dict[Sequence, list[float]]:
+    def acceptance_rates(self, max_lengths: Lengths) -> dict[SequenceState, list[float]]:
         """For up to so many tokens of each: how likely it is to be right, and all those before it too."""
 
     def seconds(self, lengths: Lengths) -> float:
@@ -19,7 +19,7 @@ class Drafter(Protocol):
 
     def draft(self, lengths: Lengths) -> Drafts: ...
 
-    def learn(self, taken: Drafts) -> None:
+    def record_accepted(self, taken: Drafts) -> None:
         """Given the tokens that each sequence took in the step."""
 
     def warm_up(self) -> None: ...
@@ -28,7 +28,7 @@ class Drafter(Protocol):
         """After a step that raised."""
 
 
-class Chance:
+class AcceptanceRate:
     """How often a kind of guess has lately been right."""
 
     _MEMORY = 100
@@ -36,6 +36,6 @@ class Chance:
     def __init__(self, at_first: float) -> None:
         self.value, self._weight = at_first, 4
 
-    def note(self, was_right: bool) -> None:
+    def record(self, was_right: bool) -> None:
         self._weight = min(self._weight + 1, self._MEMORY)
         self.value += (was_right - self.value) / self._weight

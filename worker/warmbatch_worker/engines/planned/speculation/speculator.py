@@ -5,64 +5,70 @@ from itertools import count
 
 import torch
 
-from warmbatch_worker.engines.base import Sample
-from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, LOGIT_ROWS, Backend
-from warmbatch_worker.engines.planned.scheduler import Schedule, Scheduler, Sequence
-from warmbatch_worker.engines.planned.speculation.costs import Costs
+from warmbatch_worker.engines.base import Sequence
+from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, LOGIT_ROWS, ModelBackend
+from warmbatch_worker.engines.planned.scheduler import Scheduler, SchedulerOutput, SequenceState
+from warmbatch_worker.engines.planned.speculation.costs import StepCosts
 from warmbatch_worker.engines.planned.speculation.drafter import Drafter, Drafts, Lengths
 from warmbatch_worker.engines.planned.step import Step
-from warmbatch_worker.engines.sampler import append_tokens, draw_of, needs_logits, sample_next
+from warmbatch_worker.engines.sampler import append_tokens, needs_logits, sample_next, sampling_args
 
 _LEAST_GAIN = 1.08  # Both the costs and the chances are estimates.
 
 
 class Speculator:
-    costs: Costs | None = None  # Until they are measured, it does not guess.
+    costs: StepCosts | None = None  # Until they are measured, it does not guess.
 
     def __init__(self, drafter: Drafter, most_tokens: int) -> None:
         self.drafter, self._most_tokens = drafter, most_tokens
 
-    def warm_up(self, backend: Backend, most_tokens: int) -> None:
-        self.costs = Costs.measure(backend, most_tokens)
+    def warm_up(self, backend: ModelBackend, most_tokens: int) -> None:
+        self.costs = StepCosts.measure(backend, most_tokens)
         self.drafter.warm_up()
 
     @torch.inference_mode()
-    def run(self, backend: Backend, scheduler: Scheduler, schedule: Schedule, plainly: Callable[[], None]) -> None:
-        spare = min(scheduler.token_budget, LOGIT_ROWS) - len(schedule.step.tokens) - len(schedule.to_sample)
-        if not (rooms := self._rooms(scheduler, schedule, spare)):
-            plainly()
+    def run(
+        self, backend: ModelBackend, scheduler: Scheduler, scheduled: SchedulerOutput, run_plainly: Callable[[], None]
+    ) -> None:
+        spare = min(scheduler.token_budget, LOGIT_ROWS) - len(scheduled.step.tokens) - len(scheduled.to_sample)
+        if not (max_lengths := self._max_lengths(scheduler, scheduled, spare)):
+            run_plainly()
             return
-        before = {sequence: len(sequence.sample.tokens) for sequence in rooms}
-        if lengths := self._choose(rooms, len(schedule.step.tokens), spare):
-            _verify(backend, schedule, self.drafter.draft(lengths))
+        before = {state: len(state.sequence.tokens) for state in max_lengths}
+        if lengths := self._choose(max_lengths, len(scheduled.step.tokens), spare):
+            _verify(backend, scheduled, self.drafter.draft(lengths))
         else:
-            plainly()
-        self.drafter.learn({sequence: sequence.sample.tokens[known:] for sequence, known in before.items()})
+            run_plainly()
+        self.drafter.record_accepted(
+            {state: state.sequence.tokens[num_tokens:] for state, num_tokens in before.items()}
+        )
 
-    def _rooms(self, scheduler: Scheduler, schedule: Schedule, spare: int) -> Lengths:
+    def _max_lengths(self, scheduler: Scheduler, scheduled: SchedulerOutput, spare: int) -> Lengths:
         """Guesses stay within the blocks that a sequence has, so they never cost another its place in the cache."""
-        tokens = len(schedule.step.tokens)
-        if not tokens or spare <= 0 or schedule.to_score or not self.costs:
+        tokens = len(scheduled.step.tokens)
+        if not tokens or spare <= 0 or scheduled.to_score or not self.costs:
             return {}
-        most = min(spare, self._most_tokens * len(schedule.to_sample))
+        most = min(spare, self._most_tokens * len(scheduled.to_sample))
         if (tokens + most) / self.costs.of(tokens + most) < _LEAST_GAIN * tokens / self.costs.of(tokens):
             return {}  # The batch is full: it would not pay if every guess were right.
-        with_span = {id(span.blocks) for span in schedule.step.spans}
+        with_span = {id(span.blocks) for span in scheduled.step.spans}
         return {
-            each: max(0, min(self._most_tokens, len(each.blocks) * BLOCK_SIZE - each.known, _tokens_left(each) - 1))
+            each: max(
+                0, min(self._most_tokens, len(each.blocks) * BLOCK_SIZE - each.num_tokens, _tokens_left(each) - 1)
+            )
             for each in scheduler.running
-            if each.computed == each.known and id(each.blocks) in with_span
+            if each.num_computed_tokens == each.num_tokens and id(each.blocks) in with_span
         }
 
-    def _choose(self, rooms: Lengths, tokens: int, spare: int) -> Lengths:
+    def _choose(self, max_lengths: Lengths, tokens: int, spare: int) -> Lengths:
         """The guesses above some chance, for the chance that gives the most tokens a second."""
         assert self.costs
-        chances = self.drafter.chances(rooms)
+        acceptance_rates = self.drafter.acceptance_rates(max_lengths)
         best: Lengths = {}
         best_rate = _LEAST_GAIN * tokens / self.costs.of(tokens)
-        for least in sorted({int(20 * chance) / 20 for own in chances.values() for chance in own}, reverse=True):
-            likely = {sequence: [chance for chance in own if chance >= least] for sequence, own in chances.items()}
-            lengths = {sequence: len(own) for sequence, own in likely.items() if own}
+        for least in sorted({int(20 * rate) / 20 for own in acceptance_rates.values() for rate in own}, reverse=True):
+            likely = {state: [rate for rate in own if rate >= least] for state, own in acceptance_rates.items()}
+            lengths = {state: len(own) for state, own in likely.items() if own}
             if (added := sum(lengths.values())) > spare:
                 break
             if lengths:
@@ -72,55 +78,62 @@ class Speculator:
         return best
 
 
-def _tokens_left(sequence: Sequence) -> int:
-    return sequence.sample.rules.max_tokens - len(sequence.sample.tokens)
+def _tokens_left(state: SequenceState) -> int:
+    return state.sequence.params.max_tokens - len(state.sequence.tokens)
 
 
-def _widened(step: Step, drafts: Drafts) -> tuple[Step, dict[Sample, list[int]]]:
-    """The old outputs keep their numbers. Also returns the outputs that follow each sample's guesses."""
-    owners, wide = {id(sequence.blocks): sequence for sequence in drafts}, Step(copies=step.copies)
+def _widened(step: Step, drafts: Drafts) -> tuple[Step, dict[Sequence, list[int]]]:
+    """The old outputs keep their numbers. Also returns the outputs that follow each sequence's guesses."""
+    owners, wide = {id(state.blocks): state for state in drafts}, Step(copies=step.copies)
     moved: list[int] = []
-    guessed: dict[Sample, range] = {}
+    drafted_token: dict[Sequence, range] = {}
     for span in step.spans:
         own = step.tokens[len(moved) : len(moved) + span.length]
         moved += range(len(wide.tokens), len(wide.tokens) + span.length)
         wide.tokens.extend(own)
-        if sequence := owners.get(id(span.blocks)):
-            guessed[sequence.sample] = range(len(wide.tokens), len(wide.tokens) + len(drafts[sequence]))
-            wide.tokens.extend(drafts[sequence])
-        wide.spans.append(span._replace(length=span.length + len(drafts[sequence] if sequence else ())))
-    wide.outputs.extend([*(moved[place] for place in step.outputs), *(at for own in guessed.values() for at in own)])
+        if state := owners.get(id(span.blocks)):
+            drafted_token[state.sequence] = range(len(wide.tokens), len(wide.tokens) + len(drafts[state]))
+            wide.tokens.extend(drafts[state])
+        wide.spans.append(span._replace(length=span.length + len(drafts[state] if state else ())))
+    wide.outputs.extend(
+        [*(moved[place] for place in step.outputs), *(at for own in drafted_token.values() for at in own)]
+    )
     numbers = count(len(step.outputs))
-    return wide, {sample: [next(numbers) for _ in places] for sample, places in guessed.items()}
+    return wide, {sequence: [next(numbers) for _ in places] for sequence, places in drafted_token.items()}
 
 
-def _verify(backend: Backend, schedule: Schedule, drafts: Drafts) -> None:
-    step, further = _widened(schedule.step, drafts)
+def _verify(backend: ModelBackend, scheduled: SchedulerOutput, drafts: Drafts) -> None:
+    step, further = _widened(scheduled.step, drafts)
     backend.forward(step)
-    outputs = {sample: [output, *further.get(sample, [])] for sample, output in schedule.to_sample}
-    take = _taker(backend, outputs)
-    take(list(outputs), 0)
-    for sequence, tokens in drafts.items():
-        sequence.sample.drafted += len(tokens)
-    going = list(drafts)
+    outputs = {sequence: [output, *further.get(sequence, [])] for sequence, output in scheduled.to_sample}
+    append_next = _token_appender(backend, outputs)
+    append_next(list(outputs), 0)
+    for state, tokens in drafts.items():
+        state.sequence.drafted += len(tokens)
+    active = list(drafts)
     for at in count():
-        going = [
-            each for each in going if not each.sample.finished and drafts[each][at:][:1] == each.sample.tokens[-1:]
+        active = [
+            each for each in active if not each.sequence.finished and drafts[each][at:][:1] == each.sequence.tokens[-1:]
         ]
-        if not going:
+        if not active:
             return
-        for sequence in going:
-            sequence.computed += 1
-            sequence.sample.accepted += 1
-        take([sequence.sample for sequence in going], at + 1)
+        for state in active:
+            state.num_computed_tokens += 1
+            state.sequence.accepted += 1
+        append_next([state.sequence for state in active], at + 1)
 
 
-def _taker(backend: Backend, outputs: dict[Sample, list[int]]) -> Callable[[list[Sample], int], None]:
-    """Gives samples their token from so many places ahead. The output head is large, so it runs once for all places."""
-    places = [(sample, ahead) for sample, own in outputs.items() for ahead in range(len(own))]
+def _token_appender(backend: ModelBackend, outputs: dict[Sequence, list[int]]) -> Callable[[list[Sequence], int], None]:
+    """Return a function that appends to each sequence its token from that many positions ahead.
+
+    The output head is large, so it runs once for all positions.
+    """
+    places = [(sequence, ahead) for sequence, own in outputs.items() for ahead in range(len(own))]
     rows, wanted = {place: row for row, place in enumerate(places)}, [outputs[s][ahead] for s, ahead in places]
-    if any(needs_logits(sample) or sample.guide for sample in outputs):
+    if any(needs_logits(sequence) or sequence.grammar_state for sequence in outputs):
         logits = backend.logits(wanted).clone()
-        return lambda samples, ahead: sample_next(backend.draw, logits[[rows[s, ahead] for s in samples]], samples)
-    picked = backend.pick(wanted, [draw_of(sample, ahead) for sample, ahead in places])
-    return lambda samples, ahead: append_tokens(samples, [picked[rows[sample, ahead]] for sample in samples])
+        return lambda sequences, ahead: sample_next(
+            backend.sample_tokens, logits[[rows[s, ahead] for s in sequences]], sequences
+        )
+    picked = backend.sample_outputs(wanted, [sampling_args(sequence, ahead) for sequence, ahead in places])
+    return lambda sequences, ahead: append_tokens(sequences, [picked[rows[sequence, ahead]] for sequence in sequences])

@@ -10,49 +10,61 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from warmbatch_worker.architectures import planned_support
-from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, LOGIT_ROWS, Backend, CacheShape, finite
-from warmbatch_worker.engines.planned.hf_model import StockModel, activations_of
-from warmbatch_worker.engines.planned.layout import Layout
-from warmbatch_worker.engines.planned.static.buckets import Bounds, Buckets, at_least, ladder
+from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, LOGIT_ROWS, CacheShape, ModelBackend, finite
+from warmbatch_worker.engines.planned.hf_model import HfModel, activations_of
+from warmbatch_worker.engines.planned.layout import StepLayout
+from warmbatch_worker.engines.planned.static.buckets import BucketLimits, Buckets, at_least, ladder
 from warmbatch_worker.engines.planned.static.passes import PassModule, pack, packed_size
 from warmbatch_worker.engines.planned.step import Step
-from warmbatch_worker.engines.planned.torch_backend.attention import PagedCache, block_bytes, held_as, visit_bytes
-from warmbatch_worker.engines.planned.torch_backend.sampling import draw_at_random, draw_with_torch, needs_sorting
-from warmbatch_worker.engines.planned.torch_backend.work_items import GROUP, Copies
-from warmbatch_worker.engines.sampler import GREEDY, Draw, DrawTokens
+from warmbatch_worker.engines.planned.torch_backend.attention import (
+    PagedCache,
+    block_bytes,
+    storage_dtype,
+    work_item_bytes,
+)
+from warmbatch_worker.engines.planned.torch_backend.sampling import needs_sorting, sample_at_random, sample_with_torch
+from warmbatch_worker.engines.planned.torch_backend.work_items import GROUP, PendingCopies
+from warmbatch_worker.engines.sampler import GREEDY, SampleTokens, SamplingArgs
 from warmbatch_worker.errors import not_finite
 
-_WORKSPACE = 2**31  # Bytes, for one pass's visits.
+_WORKSPACE = 2**31  # Bytes, for one pass's work items.
 _COPIED_SLOTS = 512  # At once.
-_KINDS_OF_DRAW = (GREEDY, GREEDY._replace(temperature=1.0), GREEDY._replace(temperature=1.0, top_p=0.5))
+_KINDS_OF_SAMPLING = (GREEDY, GREEDY._replace(temperature=1.0), GREEDY._replace(temperature=1.0, top_p=0.5))
 
 
 @dataclass(frozen=True)
-class Graphs:
+class GraphSupport:
     """What a device does with fixed shapes."""
 
     record: Callable[[torch.nn.Module], Callable[..., object]] = lambda module: module
     warm_up_runs: int = 1
-    draw: DrawTokens = draw_with_torch  # For the rows that need their logits.
-    draws_on_host: bool = False
+    sample_tokens: SampleTokens = sample_with_torch  # For the rows that need their logits.
+    samples_on_host: bool = False
     boundary: Callable[[], object] = lambda: None  # Ends a lazy graph, which would else join what varies.
 
 
-class StaticBackend(Backend):
+class StaticBackend(ModelBackend):
     def __init__(
-        self, model: Any, context: int, rows: int, tokens: int, graphs: Graphs, ranks: int = 1, fp8_cache: bool = False
+        self,
+        model: Any,
+        context: int,
+        rows: int,
+        tokens: int,
+        graphs: GraphSupport,
+        ranks: int = 1,
+        fp8_cache: bool = False,
     ) -> None:
         """`rows` and `tokens` are the most in a step."""
         self._like, self._graphs = activations_of(model), graphs
         self._shape, self._fp8_cache = CacheShape.of(model.config, ranks), fp8_cache
-        self._model = StockModel(model, context, self._like)
-        self._limits = tokens, rows, -(-context // BLOCK_SIZE)
+        self._model = HfModel(model, context, self._like)
+        self._step_limits = tokens, rows, -(-context // BLOCK_SIZE)
         self._hidden = self._like.new_zeros(tokens, model.config.hidden_size)
         self._row_counts = ladder(min(LOGIT_ROWS, max(rows, tokens)))
         self._pair_work, self._head_work = _relative_work(model.config)
         self._outputs: list[int] = []
         self._needed = self._done = 0.0
-        self.block_bytes = block_bytes(self._shape, held_as(self._like.dtype, fp8_cache))
+        self.block_bytes = block_bytes(self._shape, storage_dtype(self._like.dtype, fp8_cache))
         self.block_count = 0
 
     @property
@@ -61,9 +73,9 @@ class StaticBackend(Backend):
 
     def allocate(self, block_count: int) -> None:
         self.block_count = block_count
-        single, group = (visit_bytes(self._shape, self._like.dtype, queries) for queries in (1, GROUP))
+        single, group = (work_item_bytes(self._shape, self._like.dtype, queries) for queries in (1, GROUP))
         self.buckets = Buckets(
-            Bounds(*self._limits, block_count, _WORKSPACE // single, group / single, self._pair_work)
+            BucketLimits(*self._step_limits, block_count, _WORKSPACE // single, group / single, self._pair_work)
         )
         self._cache = PagedCache(self._shape, block_count, self._like, self._fp8_cache)
         self._module = PassModule(self._model, self._cache, self._hidden)
@@ -83,46 +95,46 @@ class StaticBackend(Backend):
             self._copy(np.zeros((2, 1), np.int64))
             for rows in reversed(self._row_counts):
                 self.logits([0] * rows)
-                for draw in _KINDS_OF_DRAW:
-                    self.pick([0] * rows, [draw] * rows)
+                for args in _KINDS_OF_SAMPLING:
+                    self.sample_outputs([0] * rows, [args] * rows)
         self._needed = self._done = 0.0
 
     @torch.inference_mode()
     def forward(self, step: Step) -> None:
-        layout, tokens = Layout.of(step), np.array(step.tokens)
-        copies, self._outputs = Copies(layout), step.outputs
+        layout, tokens = StepLayout.of(step), np.array(step.tokens)
+        copies, self._outputs = PendingCopies(layout), step.outputs
         for one in self.buckets.passes(layout):
             self._pass(pack(one, tokens, layout, copies), one.shape)
             self._done += self.buckets.work_of(one.shape)
         self._needed += self.buckets.work(len(tokens), int(layout.positions.sum()) + len(tokens))
         self._copy(copies.pairs())
 
-    def try_out(self, step: Step) -> None:
+    def profile_run(self, step: Step) -> None:
         self._run = self._module
-        super().try_out(step)
+        super().profile_run(step)
         self._run = None
 
     @torch.inference_mode()
     def logits(self, outputs: list[int]) -> Tensor:
         logits = self._padded_logits(outputs)
-        return finite((logits.cpu() if self._graphs.draws_on_host else logits)[: len(outputs)])
+        return finite((logits.cpu() if self._graphs.samples_on_host else logits)[: len(outputs)])
 
-    def ready_to_exchange(self, model: Any) -> Any:
-        return self._model.ready_to_exchange(model)
+    def prepare_swap(self, model: Any) -> Any:
+        return self._model.prepare_swap(model)
 
-    def exchange(self, weights: Any) -> None:
-        self._model.exchange(weights)
+    def swap_weights(self, weights: Any) -> None:
+        self._model.swap_weights(weights)
 
-    def draw(self, logits: Tensor, draws: list[Draw]) -> list[int]:
-        return self._graphs.draw(logits, draws)
+    def sample_tokens(self, logits: Tensor, row_args: list[SamplingArgs]) -> list[int]:
+        return self._graphs.sample_tokens(logits, row_args)
 
     @torch.inference_mode()
-    def pick(self, outputs: list[int], draws: list[Draw]) -> list[int]:
+    def sample_outputs(self, outputs: list[int], row_args: list[SamplingArgs]) -> list[int]:
         logits = self._padded_logits(outputs)
         largest, tokens = logits.max(-1)
-        if any(draw.temperature for draw in draws):
-            table = self._upload(np.array(draws + [GREEDY] * (len(logits) - len(draws)), np.float32))
-            drawn = draw_at_random(logits - largest[:, None], table, needs_sorting(draws))
+        if any(args.temperature for args in row_args):
+            table = self._upload(np.array(row_args + [GREEDY] * (len(logits) - len(row_args)), np.float32))
+            drawn = sample_at_random(logits - largest[:, None], table, needs_sorting(row_args))
             tokens = torch.where(table[:, 0] > 0, drawn, tokens)
         picked: list[int] = tokens.masked_fill(~largest.isfinite(), -1).tolist()[: len(outputs)]
         if -1 in picked:

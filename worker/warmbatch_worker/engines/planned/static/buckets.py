@@ -6,36 +6,36 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from warmbatch_worker.engines.planned.backend import BLOCK_SIZE
-from warmbatch_worker.engines.planned.layout import Layout
-from warmbatch_worker.engines.planned.torch_backend.work_items import GROUP, Sightings
+from warmbatch_worker.engines.planned.layout import StepLayout
+from warmbatch_worker.engines.planned.torch_backend.work_items import GROUP, BlockMap
 
 _FEWEST_TOKENS = 4
-_OWN_BLOCKS = 3  # Single visits for each row, in the shapes that have groups too.
+_OWN_BLOCKS = 3  # Single work items for each row, in the shapes that have groups too.
 # Estimates for choosing between shapes.
 _PASS_COST = 32  # In tokens: reading the weights.
 _READING_COST = 4  # In queries: reading a block.
 
 
-class Shape(NamedTuple):
+class PassShape(NamedTuple):
     tokens: int
-    singles: int  # Visits by one query.
-    groups: int  # Visits by a group of them.
+    singles: int  # Work items by one query.
+    groups: int  # Work items by a group of them.
 
 
 class Pass(NamedTuple):
     tokens: slice  # Of the step's.
-    sightings: Sightings
-    shape: Shape
+    block_map: BlockMap
+    shape: PassShape
 
 
 @dataclass(frozen=True)
-class Bounds:
+class BucketLimits:
     tokens: int  # In a step.
     rows: int
     row_blocks: int  # That one row can fill.
     cache_blocks: int
-    most_visits: int  # Single ones that the working memory holds.
-    group_size: float  # The memory of a group's visit, in single ones.
+    max_work_items: int  # Single ones that the working memory holds.
+    group_size: float  # The memory of a group's work item, in single ones.
     pair_work: float  # The arithmetic of one query and one key, against that of a token's linear layers.
 
 
@@ -52,53 +52,53 @@ def at_least(sizes: list[int], size: int) -> int:
 
 
 class Buckets:
-    def __init__(self, bounds: Bounds) -> None:
-        self._bounds = bounds
-        self.shapes = sorted(set(_shapes(bounds)), key=lambda shape: (self._cost(shape), shape))
+    def __init__(self, limits: BucketLimits) -> None:
+        self._limits = limits
+        self.shapes = sorted(set(_shapes(limits)), key=lambda shape: (self._cost(shape), shape))
         self._lengths = sorted({shape.tokens for shape in self.shapes})
 
-    def passes(self, layout: Layout) -> list[Pass]:
+    def passes(self, layout: StepLayout) -> list[Pass]:
         """A token sees only what tokens before it write, so a step can be cut anywhere."""
         length = len(layout.spans)
         choices = [self._cut(layout, 0, length)]
-        # Rows that decode come first. Their visits are mostly single, and those of prompts are not.
+        # Rows that decode come first. Their work items are mostly single, and those of prompts are not.
         decoding = int((layout.spans == range(length)).sum())
         if 1 < decoding < length:
             choices.append(self._cut(layout, 0, decoding - 1) + self._cut(layout, decoding - 1, length))
         return min(choices, key=lambda passes: sum(self._cost(each.shape) for each in passes))
 
     def work(self, tokens: int, pairs: int) -> float:
-        return tokens + pairs * self._bounds.pair_work
+        return tokens + pairs * self._limits.pair_work
 
-    def work_of(self, shape: Shape) -> float:
+    def work_of(self, shape: PassShape) -> float:
         return self.work(shape.tokens, (shape.singles + GROUP * shape.groups) * BLOCK_SIZE)
 
-    def _cost(self, shape: Shape) -> float:
+    def _cost(self, shape: PassShape) -> float:
         return self.work_of(shape) + self.work(_PASS_COST, (shape.singles + shape.groups) * BLOCK_SIZE * _READING_COST)
 
-    def _cut(self, layout: Layout, start: int, end: int) -> list[Pass]:
-        sightings, length = Sightings(layout, slice(start, end)), end - start
+    def _cut(self, layout: StepLayout, start: int, end: int) -> list[Pass]:
+        block_map, length = BlockMap(layout, slice(start, end)), end - start
         for shape in self.shapes:
-            if length <= shape.tokens and sightings.singles_left(shape.groups) <= shape.singles:
-                return [Pass(slice(start, end), sightings, shape)]
+            if length <= shape.tokens and block_map.singles_left(shape.groups) <= shape.singles:
+                return [Pass(slice(start, end), block_map, shape)]
         assert length > 1
         cut = start + max((each for each in self._lengths if each <= length // 2), default=1)
         return self._cut(layout, start, cut) + self._cut(layout, cut, end)
 
 
-def _shapes(bounds: Bounds) -> Iterator[Shape]:
-    lengths = ladder(bounds.tokens)
-    yield Shape(lengths[0], lengths[0] * bounds.row_blocks, 0)  # It holds any token, whatever the memory.
+def _shapes(limits: BucketLimits) -> Iterator[PassShape]:
+    lengths = ladder(limits.tokens)
+    yield PassShape(lengths[0], lengths[0] * limits.row_blocks, 0)  # It holds any token, whatever the memory.
     for tokens in lengths:
-        rows = min(tokens, bounds.rows)
-        if tokens <= at_least(lengths, min(bounds.rows, bounds.tokens)):
-            for depth in _depths(2, bounds.row_blocks):
-                yield Shape(tokens, min(rows * depth, bounds.cache_blocks, bounds.most_visits), 0)
+        rows = min(tokens, limits.rows)
+        if tokens <= at_least(lengths, min(limits.rows, limits.tokens)):
+            for depth in _depths(2, limits.row_blocks):
+                yield PassShape(tokens, min(rows * depth, limits.cache_blocks, limits.max_work_items), 0)
         if tokens >= GROUP:
-            singles = min(rows * _OWN_BLOCKS, bounds.most_visits // 2)
-            room = int((bounds.most_visits - singles) / bounds.group_size)
-            for depth in _depths(4, bounds.row_blocks + 2):  # Runs are not all full.
-                yield Shape(tokens, singles, min(tokens * depth // GROUP, room))
+            singles = min(rows * _OWN_BLOCKS, limits.max_work_items // 2)
+            room = int((limits.max_work_items - singles) / limits.group_size)
+            for depth in _depths(4, limits.row_blocks + 2):  # Runs are not all full.
+                yield PassShape(tokens, singles, min(tokens * depth // GROUP, room))
 
 
 def _depths(first: int, last: int) -> Iterator[int]:

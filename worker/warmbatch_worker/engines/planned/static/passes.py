@@ -5,27 +5,27 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, Scoring
-from warmbatch_worker.engines.planned.hf_model import StockModel
-from warmbatch_worker.engines.planned.layout import Integers, Layout
-from warmbatch_worker.engines.planned.static.buckets import Pass, Shape
+from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, AttentionParams
+from warmbatch_worker.engines.planned.hf_model import HfModel
+from warmbatch_worker.engines.planned.layout import Integers, StepLayout
+from warmbatch_worker.engines.planned.static.buckets import Pass, PassShape
 from warmbatch_worker.engines.planned.torch_backend.attention import PagedCache
-from warmbatch_worker.engines.planned.torch_backend.work_items import GROUP, Copies, Visits
+from warmbatch_worker.engines.planned.torch_backend.work_items import GROUP, PendingCopies, WorkItems
 
 _PER_TOKEN = 5
 
 
-def packed_size(shape: Shape) -> int:
+def packed_size(shape: PassShape) -> int:
     return sum(_sizes(*shape))
 
 
-def pack(one: Pass, tokens: Integers, layout: Layout, copies: Copies) -> NDArray[np.int32]:
+def pack(one: Pass, tokens: Integers, layout: StepLayout, copies: PendingCopies) -> NDArray[np.int32]:
     """Padding repeats the first token. So it is finite, writes what that token writes, and misleads no calibration."""
     places = np.full(one.shape.tokens, one.tokens.start)
     places[: one.tokens.stop - one.tokens.start] = np.arange(one.tokens.start, one.tokens.stop)
     parts = [places, tokens[places], layout.positions[places], layout.slots[places], layout.adapters[places]]
-    for visits, count in zip(one.sightings.visits(one.shape.groups, copies), one.shape[1:], strict=True):
-        for array, filler in zip(visits, (0, 0, -1), strict=True):
+    for work_items, count in zip(one.block_map.work_items(one.shape.groups, copies), one.shape[1:], strict=True):
+        for array, filler in zip(work_items, (0, 0, -1), strict=True):
             parts += [array.ravel(), np.full((count - len(array)) * array.shape[1], filler)]
     return np.concatenate(parts, dtype=np.int32)
 
@@ -33,7 +33,7 @@ def pack(one: Pass, tokens: Integers, layout: Layout, copies: Copies) -> NDArray
 class PassModule(torch.nn.Module):
     """Each token's hidden state goes to its row of `hidden`."""
 
-    def __init__(self, model: StockModel, cache: PagedCache, hidden: Tensor) -> None:
+    def __init__(self, model: HfModel, cache: PagedCache, hidden: Tensor) -> None:
         super().__init__()
         self._model, self._cache, self._hidden = model, cache, hidden
 
@@ -41,15 +41,15 @@ class PassModule(torch.nn.Module):
         per_token, *arrays = packed.long().split(_sizes(length, singles, groups))
         places, tokens, positions, slots, adapters = per_token.view(_PER_TOKEN, length).unbind()
         parts = [
-            Visits(*[array.view(count, -1) for array in own])
+            WorkItems(*[array.view(count, -1) for array in own])
             for own, count in ((arrays[:3], singles), (arrays[3:], groups))
             if count
         ]
         originals = places - places[:1]
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, attention_params: AttentionParams) -> Tensor:
             self._cache.write(layer, slots, key, value)
-            return self._cache.attend(layer, query, parts, scoring).index_select(0, originals)
+            return self._cache.attend(layer, query, parts, attention_params).index_select(0, originals)
 
         hidden = self._model.forward(tokens, positions, adapters, attend)
         self._hidden.index_copy_(0, places, hidden.to(self._hidden.dtype))

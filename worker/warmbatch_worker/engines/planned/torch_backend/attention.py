@@ -5,14 +5,14 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, CacheShape, Scoring
-from warmbatch_worker.engines.planned.torch_backend.work_items import Visits
+from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, AttentionParams, CacheShape
+from warmbatch_worker.engines.planned.torch_backend.work_items import WorkItems
 
 _MASKED = -1e30  # Finite, so that a query with nothing to see in a block gives no NaN.
 _LARGEST_FP8 = torch.finfo(torch.float8_e4m3fn).max
 
 
-def held_as(dtype: torch.dtype, is_fp8: bool) -> torch.dtype:
+def storage_dtype(dtype: torch.dtype, is_fp8: bool) -> torch.dtype:
     """Torch cannot index FP8 everywhere, so that is held as bytes."""
     return torch.uint8 if is_fp8 else dtype
 
@@ -21,8 +21,8 @@ def block_bytes(shape: CacheShape, dtype: torch.dtype) -> int:
     return shape.layers * BLOCK_SIZE * 2 * shape.kv_heads * shape.head_size * dtype.itemsize
 
 
-def visit_bytes(shape: CacheShape, dtype: torch.dtype, queries: int) -> int:
-    """About the working memory of one visit: its keys and values twice over, its scores, and its results."""
+def work_item_bytes(shape: CacheShape, dtype: torch.dtype, queries: int) -> int:
+    """About the working memory of one work item: its keys and values twice over, its scores, and its results."""
     return (
         2 * block_bytes(shape, dtype) // shape.layers
         + queries * shape.heads * (3 * BLOCK_SIZE + 2 * shape.head_size) * 4
@@ -34,7 +34,7 @@ class PagedCache:
         self._kv_heads, self._dtype, self._is_fp8 = shape.kv_heads, like.dtype, is_fp8
         # Zeros, because masked slots are cancelled by multiplying with zero.
         size = block_count * BLOCK_SIZE, 2, shape.kv_heads, shape.head_size
-        self._layers = [like.new_zeros(size, dtype=held_as(like.dtype, is_fp8)) for _ in range(shape.layers)]
+        self._layers = [like.new_zeros(size, dtype=storage_dtype(like.dtype, is_fp8)) for _ in range(shape.layers)]
 
     def clear(self) -> None:
         for layer in self._layers:
@@ -50,25 +50,30 @@ class PagedCache:
         for layer in self._layers:
             layer.index_copy_(0, targets, layer.index_select(0, sources))
 
-    def attend(self, layer: int, query: Tensor, parts: Iterable[Visits[Tensor]], scoring: Scoring) -> Tensor:
-        """A query that makes no visit gets NaN."""
+    def attend(
+        self, layer: int, query: Tensor, parts: Iterable[WorkItems[Tensor]], attention_params: AttentionParams
+    ) -> Tensor:
+        """A query that makes no work item gets NaN."""
         cached = self._layers[layer]
         grouped = query.unflatten(1, (self._kv_heads, -1)).to(self._dtype)
         # A running softmax per query and head: the largest score, the sum of weights, and the weighted values.
         largest = torch.full(grouped.shape[:-1], _MASKED, device=query.device)
         total, out = torch.zeros_like(largest), torch.zeros(grouped.shape, device=query.device)
-        for visits in parts:
-            seen = _rows(cached, visits.slots)
+        for work_items in parts:
+            seen = _rows(cached, work_items.slots)
             keys, values = (seen.view(torch.float8_e4m3fn).to(self._dtype) if self._is_fp8 else seen).unbind(2)
-            scores = torch.einsum("vqkgd,vskd->vqkgs", _rows(grouped, visits.queries), keys).float() * scoring.scale
-            if scoring.softcap:
-                scores = (scores / scoring.softcap).tanh() * scoring.softcap
-            age = visits.newest[:, :, None, None, None] - torch.arange(BLOCK_SIZE, device=query.device)
-            hidden = (age < 0) | (age >= scoring.window) if scoring.window else age < 0
+            scores = (
+                torch.einsum("vqkgd,vskd->vqkgs", _rows(grouped, work_items.queries), keys).float()
+                * attention_params.scale
+            )
+            if attention_params.softcap:
+                scores = (scores / attention_params.softcap).tanh() * attention_params.softcap
+            age = work_items.newest[:, :, None, None, None] - torch.arange(BLOCK_SIZE, device=query.device)
+            hidden = (age < 0) | (age >= attention_params.window) if attention_params.window else age < 0
             scores = scores.masked_fill(hidden, _MASKED)
-            owners, peaks = visits.queries.flatten(), scores.amax(-1).flatten(0, 1)
+            owners, peaks = work_items.queries.flatten(), scores.amax(-1).flatten(0, 1)
             raised = largest.scatter_reduce(0, owners[:, None, None].expand_as(peaks), peaks, "amax")
-            weights = (scores - _rows(raised, visits.queries)[..., None]).exp().masked_fill(hidden, 0.0)
+            weights = (scores - _rows(raised, work_items.queries)[..., None]).exp().masked_fill(hidden, 0.0)
             mixed = torch.einsum("vqkgs,vskd->vqkgd", weights.to(values.dtype), values).float()
             shrink, largest = (largest - raised).exp(), raised
             total = (total * shrink).index_add(0, owners, weights.sum(-1).flatten(0, 1))

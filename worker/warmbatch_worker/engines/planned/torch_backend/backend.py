@@ -7,24 +7,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warmbatch_worker.engines.planned.backend import Backend, CacheShape, Scoring, finite
-from warmbatch_worker.engines.planned.hf_model import StockModel, activations_of
-from warmbatch_worker.engines.planned.layout import Integers, Layout
+from warmbatch_worker.engines.planned.backend import AttentionParams, CacheShape, ModelBackend, finite
+from warmbatch_worker.engines.planned.hf_model import HfModel, activations_of
+from warmbatch_worker.engines.planned.layout import Integers, StepLayout
 from warmbatch_worker.engines.planned.step import Step
-from warmbatch_worker.engines.planned.torch_backend.attention import PagedCache, block_bytes, held_as, visit_bytes
-from warmbatch_worker.engines.planned.torch_backend.sampling import draw_with_torch
-from warmbatch_worker.engines.planned.torch_backend.work_items import Copies, Sightings, Visits
-from warmbatch_worker.engines.sampler import Draw
+from warmbatch_worker.engines.planned.torch_backend.attention import (
+    PagedCache,
+    block_bytes,
+    storage_dtype,
+    work_item_bytes,
+)
+from warmbatch_worker.engines.planned.torch_backend.sampling import sample_with_torch
+from warmbatch_worker.engines.planned.torch_backend.work_items import BlockMap, PendingCopies, WorkItems
+from warmbatch_worker.engines.sampler import SamplingArgs
 
-_WORKSPACE = 2**28  # Bytes, for the visits that are made at once.
+_WORKSPACE = 2**28  # Bytes, for the work items that are made at once.
 
 
-class PortableBackend(Backend):
+class TorchBackend(ModelBackend):
     def __init__(self, model: Any, context: int, ranks: int = 1, fp8_cache: bool = False) -> None:
         self._like = self._hidden = activations_of(model)
         self._shape, self._fp8_cache = CacheShape.of(model.config, ranks), fp8_cache
-        self._model = StockModel(model, context, self._like)
-        self.block_bytes = block_bytes(self._shape, held_as(self._like.dtype, fp8_cache))
+        self._model = HfModel(model, context, self._like)
+        self.block_bytes = block_bytes(self._shape, storage_dtype(self._like.dtype, fp8_cache))
         self.allocate(0)
 
     def allocate(self, block_count: int) -> None:
@@ -36,13 +41,13 @@ class PortableBackend(Backend):
 
     @torch.inference_mode()
     def forward(self, step: Step) -> None:
-        layout = Layout.of(step)
-        copies, slots = Copies(layout), self._tensor(layout.slots)
-        visits_for = cache(lambda window: list(self._visits(Sightings(layout, slice(None), window), copies)))
+        layout = StepLayout.of(step)
+        copies, slots = PendingCopies(layout), self._tensor(layout.slots)
+        work_items_for = cache(lambda window: list(self._work_items(BlockMap(layout, slice(None), window), copies)))
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, attention_params: AttentionParams) -> Tensor:
             self._cache.write(layer, slots, key, value)
-            return self._cache.attend(layer, query, visits_for(scoring.window), scoring)
+            return self._cache.attend(layer, query, work_items_for(attention_params.window), attention_params)
 
         tokens = torch.tensor(step.tokens, device=self._like.device)
         hidden = self._model.forward(tokens, self._tensor(layout.positions), self._tensor(layout.adapters), attend)
@@ -54,20 +59,20 @@ class PortableBackend(Backend):
     def logits(self, outputs: list[int]) -> Tensor:
         return self._model.logits(self._hidden[outputs])
 
-    def ready_to_exchange(self, model: Any) -> Any:
-        return self._model.ready_to_exchange(model)
+    def prepare_swap(self, model: Any) -> Any:
+        return self._model.prepare_swap(model)
 
-    def exchange(self, weights: Any) -> None:
-        self._model.exchange(weights)
+    def swap_weights(self, weights: Any) -> None:
+        self._model.swap_weights(weights)
 
-    def draw(self, logits: Tensor, draws: list[Draw]) -> list[int]:
-        return draw_with_torch(logits, draws)
+    def sample_tokens(self, logits: Tensor, row_args: list[SamplingArgs]) -> list[int]:
+        return sample_with_torch(logits, row_args)
 
-    def _visits(self, sightings: Sightings, copies: Copies) -> Iterator[Visits[Tensor]]:
-        for visits in sightings.visits(sightings.shared_runs, copies):
-            stride = max(1, _WORKSPACE // visit_bytes(self._shape, self._like.dtype, visits.queries.shape[1]))
-            for start in range(0, len(visits.slots), stride):
-                yield Visits(*(self._tensor(array[start : start + stride]) for array in visits))
+    def _work_items(self, block_map: BlockMap, copies: PendingCopies) -> Iterator[WorkItems[Tensor]]:
+        for work_items in block_map.work_items(block_map.shared_runs, copies):
+            stride = max(1, _WORKSPACE // work_item_bytes(self._shape, self._like.dtype, work_items.queries.shape[1]))
+            for start in range(0, len(work_items.slots), stride):
+                yield WorkItems(*(self._tensor(array[start : start + stride]) for array in work_items))
 
     def _tensor(self, array: Integers) -> Tensor:
         return torch.from_numpy(array).to(self._like.device)

@@ -3,24 +3,26 @@
 import torch
 from torch import Tensor
 
-from warmbatch_worker.engines.sampler import Draw
+from warmbatch_worker.engines.sampler import SamplingArgs
 
 
-def draw_with_torch(logits: Tensor, draws: list[Draw]) -> list[int]:
+def sample_with_torch(logits: Tensor, row_args: list[SamplingArgs]) -> list[int]:
     largest, tokens = logits.max(-1)
-    if rows := [row for row, draw in enumerate(draws) if draw.temperature]:
+    if rows := [row for row, args in enumerate(row_args) if args.temperature]:
         shifted = (logits[rows] - largest[rows, None]).nan_to_num(nan=0.0, neginf=-torch.inf)
-        tokens[rows] = draw_at_random(shifted, logits.new_tensor([draws[row] for row in rows]), needs_sorting(draws))
+        tokens[rows] = sample_at_random(
+            shifted, logits.new_tensor([row_args[row] for row in rows]), needs_sorting(row_args)
+        )
     return tokens.masked_fill(largest == -torch.inf, -1).tolist()
 
 
-def needs_sorting(draws: list[Draw]) -> bool:
-    return any(draw.top_k or draw.top_p < 1 for draw in draws)
+def needs_sorting(row_args: list[SamplingArgs]) -> bool:
+    return any(args.top_k or args.top_p < 1 for args in row_args)
 
 
-def draw_at_random(logits: Tensor, draws: Tensor, sort: bool) -> Tensor:
-    """Each row's largest logit is 0, and each row of `draws` is a `Draw`."""
-    temperature, top_k, top_p, floor, uniform = draws.T[..., None]
+def sample_at_random(logits: Tensor, row_args: Tensor, sort: bool) -> Tensor:
+    """Each row's largest logit is 0, and each row of `row_args` is a `SamplingArgs`."""
+    temperature, top_k, top_p, floor, uniform = row_args.T[..., None]
     weights, last = (logits / temperature).exp(), logits.shape[1] - 1
     if sort:
         ordered = weights.sort(descending=True).values

@@ -1,27 +1,27 @@
-"""Attention's unit of work is a visit: one block, with the queries that see it. So a shared block is read once."""
+"""Attention's unit of work is a work item: one block, with the queries that see it. So a shared block is read once."""
 
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from warmbatch_worker.engines.planned.backend import BLOCK_SIZE
-from warmbatch_worker.engines.planned.layout import Integers, Layout
+from warmbatch_worker.engines.planned.layout import Integers, StepLayout
 
-GROUP = 32  # Queries in a visit to a block that several of them see.
+GROUP = 32  # Queries in a work item to a block that several of them see.
 
 Array = TypeVar("Array")
 
 
-class Visits(NamedTuple, Generic[Array]):
-    slots: Array  # [visits, BLOCK_SIZE]
-    queries: Array  # [visits, 1 or GROUP]: indices among the tokens.
+class WorkItems(NamedTuple, Generic[Array]):
+    slots: Array  # [work items, BLOCK_SIZE]
+    queries: Array  # [work items, 1 or GROUP]: indices among the tokens.
     newest: Array  # Likewise: the query's position, counted from the block's first; -1 for padding.
 
 
-class Copies:
-    """A step's copies are made after it. Until then, a visit to a copy reads the slots of the original."""
+class PendingCopies:
+    """A step's copies are made after it. Until then, a work item to a copy reads the slots of the original."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: StepLayout) -> None:
         origins: dict[int, Integers] = {}
         for source, target, length in layout.copies.tolist():
             origins[target] = _own_slots(np.array(target))
@@ -41,10 +41,10 @@ class Copies:
         return pairs
 
 
-class Sightings:
+class BlockMap:
     """Which of some tokens see which block, in runs of up to a group, the fullest first."""
 
-    def __init__(self, layout: Layout, tokens: slice, window: int = 0) -> None:
+    def __init__(self, layout: StepLayout, tokens: slice, window: int = 0) -> None:
         ages = layout.positions[tokens, None] - np.arange(layout.tables.shape[1]) * BLOCK_SIZE
         queries, columns = np.nonzero((ages >= 0) & (ages < window + BLOCK_SIZE - 1) if window else ages >= 0)
         blocks = layout.tables[layout.spans[tokens][queries], columns]
@@ -62,19 +62,19 @@ class Sightings:
         return int((self._sizes > 1).sum())
 
     def singles_left(self, groups: int) -> int:
-        """The visits by one query each that remain, when the fullest runs get a visit each."""
+        """The work items by one query each that remain, when the fullest runs get a work item each."""
         return self._left[min(groups, len(self._sizes))]
 
-    def visits(self, groups: int, copies: Copies) -> tuple[Visits[Integers], Visits[Integers]]:
-        """Those single visits, and the runs'."""
+    def work_items(self, groups: int, copies: PendingCopies) -> tuple[WorkItems[Integers], WorkItems[Integers]]:
+        """Those single work items, and the runs'."""
         is_real = np.arange(GROUP) < self._sizes[:groups, None]
         members = self._starts[:groups, None] + np.arange(GROUP) * is_real
         is_single = np.ones(len(self._blocks), bool)
         is_single[members] = False
         singles = np.flatnonzero(is_single)[:, None]
         return (
-            Visits(copies.slots_of(self._blocks[singles[:, 0]]), self._queries[singles], self._newest[singles]),
-            Visits(
+            WorkItems(copies.slots_of(self._blocks[singles[:, 0]]), self._queries[singles], self._newest[singles]),
+            WorkItems(
                 copies.slots_of(self._blocks[members[:, 0]]),
                 self._queries[members],
                 np.where(is_real, self._newest[members], -1),

@@ -1,4 +1,4 @@
-"""Between requests for embeddings and the encoder's samples."""
+"""Between requests for embeddings and the encoder's sequences."""
 
 from functools import lru_cache
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from warmbatch_worker.config.resolved import ResolvedConfig
-from warmbatch_worker.engines.base import Rules, Sample
+from warmbatch_worker.engines.base import SamplingParams, Sequence
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.request import Embedding, Encoding, Prompt, Request, Sampling
 from warmbatch_worker.result import Answer, RequestResult, Success
@@ -14,52 +14,52 @@ from warmbatch_worker.text.control_tokens import SEPARATOR
 from warmbatch_worker.text.tokenizing import TextTokenizer, cut
 
 
-class EmbeddingCodec:
+class EmbeddingProcessor:
     has_reasoning = False
 
-    def __init__(self, tokenizer: Any, plan: ResolvedConfig, vocabulary_size: int) -> None:
-        assert plan.embedding
-        self._text, self._layout, self._context = TextTokenizer(tokenizer), plan.embedding, plan.context
+    def __init__(self, tokenizer: Any, resolved: ResolvedConfig, vocabulary_size: int) -> None:
+        assert resolved.embedding
+        self._text, self._layout, self._context = TextTokenizer(tokenizer), resolved.embedding, resolved.context
         self._vocabulary_size = vocabulary_size
         self.dimensions = min(self._layout.dimensions, self._layout.default_dimensions or self._layout.dimensions)
-        self._rules = lru_cache(256)(self._rules_after)
+        self._params = lru_cache(256)(self._params_after)
 
-    def samples(self, request: Request, today: float) -> list[Sample]:
-        if (wishes := request.embedding) is None:
+    def to_sequences(self, request: Request, today: float) -> list[Sequence]:
+        if (options := request.embedding) is None:
             message = "This model makes embeddings and generates no text; use /v1/embeddings or --embed."
             raise BadRequest(message, "url", "unsupported_value")
-        if (wishes.dimensions or 0) > self._layout.dimensions:
-            message = f"`dimensions` is {wishes.dimensions}, and the model's vectors have {self._layout.dimensions}."
+        if (options.dimensions or 0) > self._layout.dimensions:
+            message = f"`dimensions` is {options.dimensions}, and the model's vectors have {self._layout.dimensions}."
             raise BadRequest(message, "dimensions")
-        lead = self._lead(wishes)
-        return [self._sample(prompt, lead, wishes, request.encoding, request.cache_salt) for prompt in request.prompts]
+        lead = self._lead(options)
+        return [self._sample(prompt, lead, options, request.encoding, request.cache_salt) for prompt in request.prompts]
 
     def fits(self, request: Request, today: float) -> bool:
         return True  # It cuts by tokens, which needs no trials.
 
-    def result(self, request: Request, samples: list[Sample]) -> RequestResult:
+    def to_result(self, request: Request, sequences: list[Sequence]) -> RequestResult:
         assert request.embedding
         dimensions = request.embedding.dimensions or self.dimensions
         return Success(
-            answers=[Answer([], embedding=self._shortened(sample.embedding, dimensions)) for sample in samples],
-            prompt_tokens=sum(len(sample.prompt) for sample in samples),
+            answers=[Answer([], embedding=self._shortened(sequence.embedding, dimensions)) for sequence in sequences],
+            prompt_tokens=sum(len(sequence.prompt) for sequence in sequences),
             completion_tokens=0,
-            prompt_computed=sum(sample.prompt_computed for sample in samples),
+            prompt_computed=sum(sequence.prompt_computed for sequence in sequences),
             first_token_seconds=0.0,
-            truncated=any(sample.is_truncated for sample in samples),
+            truncated=any(sequence.is_truncated for sequence in sequences),
         )
 
-    def _lead(self, wishes: Embedding) -> str:
+    def _lead(self, options: Embedding) -> str:
         """Return the text that goes before each input. Only the model's own prompts may hold control tokens."""
-        prompts, name = self._layout.prompts, wishes.prompt_name
+        prompts, name = self._layout.prompts, options.prompt_name
         if name is not None and name not in prompts:
             known = f"it has {', '.join(prompts)}" if prompts else "it has none, so give the text as `prompt_prefix`"
             raise BadRequest(f"The model has no prompt named {name!r}; {known}.", "prompt_name")
-        if wishes.prompt_prefix is not None:
-            return self._escaped(wishes.prompt_prefix)
+        if options.prompt_prefix is not None:
+            return self._escaped(options.prompt_prefix)
         return self._cased(prompts.get(name or self._layout.default_prompt or "", ""))
 
-    def _sample(self, prompt: Prompt, lead: str, wishes: Embedding, encoding: Encoding, cache_salt: str) -> Sample:
+    def _sample(self, prompt: Prompt, lead: str, options: Embedding, encoding: Encoding, cache_salt: str) -> Sequence:
         before, after = list[int](), list[int]()
         if isinstance(prompt, str) and encoding.add_special_tokens:
             before, after = self._text.before, self._text.after
@@ -73,7 +73,7 @@ class EmbeddingCodec:
             own = self._text.encode_end(lead + SEPARATOR + self._escaped(prompt), room + 1, side, "input")
         else:  # Token ids are taken as they are.
             assert isinstance(prompt, list)
-            if wishes.prompt_name or wishes.prompt_prefix or max(prompt) >= self._vocabulary_size:
+            if options.prompt_name or options.prompt_prefix or max(prompt) >= self._vocabulary_size:
                 raise BadRequest(f"Token ids take no prompt, and end at {self._vocabulary_size - 1}.", "input")
             own, lead = prompt, ""
         if asked is None and len(own) > room:
@@ -83,16 +83,16 @@ class EmbeddingCodec:
             )
             raise BadRequest(message, "input", "context_length_exceeded")
         tokens = [*before, *cut(own, room, side), *after]
-        rules = self._rules(lead, len(before), cache_salt)
-        if len(tokens) <= rules.unpooled:
+        params = self._params(lead, len(before), cache_salt)
+        if len(tokens) <= params.unpooled:
             raise BadRequest("The text has no tokens; give it some words.", "input")
-        return Sample(tokens, rules, seed=0, is_truncated=len(own) > room)
+        return Sequence(tokens, params, seed=0, is_truncated=len(own) > room)
 
-    def _rules_after(self, lead: str, marks: int, cache_salt: str) -> Rules:
+    def _params_after(self, lead: str, marks: int, cache_salt: str) -> SamplingParams:
         unpooled = 0
         if lead and not self._layout.pools_prompt:
             unpooled = marks + len(self._text.encode_end(lead, self._context, "right", "prompt_prefix"))
-        return Rules(Sampling(), max_tokens=0, unpooled=unpooled, cache_salt=cache_salt)
+        return SamplingParams(Sampling(), max_tokens=0, unpooled=unpooled, cache_salt=cache_salt)
 
     def _escaped(self, text: str) -> str:
         return self._text.controls.escape(self._cased(text))

@@ -1,4 +1,4 @@
-"""Between requests and results on one side, and an engine's samples on the other."""
+"""Between requests and results on one side, and an engine's sequences on the other."""
 
 import sys
 from array import array
@@ -8,13 +8,13 @@ from typing import Any
 
 import xxhash
 
-from warmbatch_worker.engines.base import Rules, Sample, Score
+from warmbatch_worker.engines.base import SamplingParams, Score, Sequence
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.request import Chat, Prompt, Request
 from warmbatch_worker.result import Answer, Choice, Failure, Position, RequestResult, Success, Token
-from warmbatch_worker.text.decoding import StopFinder, Transcript, Vocabulary
+from warmbatch_worker.text.detokenizer import IncrementalDetokenizer, StopChecker, Vocabulary
 from warmbatch_worker.text.prompts import PromptEncoder, field_of
-from warmbatch_worker.text.structure import Structure
+from warmbatch_worker.text.structure import OutputStructure
 
 _MOST_REPORTED = 5_000_000  # Keeps a result line well under the gigabyte that can be sorted.
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold.
@@ -34,7 +34,7 @@ class ModelFacts:
     adapters: tuple[str, ...] = ()  # That rows may choose.
 
 
-class TextCodec:
+class TextProcessor:
     dimensions = None
 
     def __init__(self, tokenizer: Any, facts: ModelFacts) -> None:
@@ -45,7 +45,7 @@ class TextCodec:
         self._tokenizer, self._facts = tokenizer, facts
         self._encoder = PromptEncoder(tokenizer, facts.context)
         self._vocabulary = Vocabulary(tokenizer)
-        self._structure = Structure(
+        self._structure = OutputStructure(
             tokenizer=tokenizer,
             template=self._encoder.template,
             vocabulary=self._vocabulary,
@@ -55,10 +55,10 @@ class TextCodec:
         )
         self.has_reasoning = self._structure.markers is not None
 
-    def for_tokenizer(self, tokenizer: Any, end_tokens: frozenset[int]) -> "TextCodec":
-        return TextCodec(tokenizer, replace(self._given_facts, end_tokens=end_tokens))
+    def for_tokenizer(self, tokenizer: Any, end_tokens: frozenset[int]) -> "TextProcessor":
+        return TextProcessor(tokenizer, replace(self._given_facts, end_tokens=end_tokens))
 
-    def samples(self, request: Request, today: float) -> list[Sample]:
+    def to_sequences(self, request: Request, today: float) -> list[Sequence]:
         if request.embedding:
             message = "This model generates text and makes no embeddings; use an embedding model for this row."
             raise BadRequest(message, "url", "unsupported_value")
@@ -66,15 +66,15 @@ class TextCodec:
         self._check_tokens(request.sampling.allowed_token_ids or [], "allowed_token_ids")
         self._check_tokens(request.stopping.stop_token_ids, "stop_token_ids")
         banned = self._banned_sequences([*request.sampling.bad_words, *self._facts.bad_words])
-        samples: list[Sample] = []
+        sequences: list[Sequence] = []
         reported = 0
         for prompt in request.prompts:
             tokens, given = self._encode(request, prompt, today)
             if not tokens:
                 raise BadRequest("The prompt has no tokens; give it some text.", field_of(prompt))
             self._check_tokens(tokens, field_of(prompt))
-            rules = self._rules(request, self._max_tokens(request, prompt, len(tokens)), banned)
-            reported += request.samples_per_prompt * request.reporting.entries(len(tokens), rules.max_tokens)
+            params = self._params(request, self._max_tokens(request, prompt, len(tokens)), banned)
+            reported += request.samples_per_prompt * request.reporting.entries(len(tokens), params.max_tokens)
             if reported > _MOST_REPORTED:
                 message = (
                     f"The result could hold more than {_MOST_REPORTED:,} scores and echoed tokens; ask for fewer "
@@ -83,34 +83,36 @@ class TextCodec:
                 raise BadRequest(message, "logprobs")
             # With the prompt mixed in, rows that all say `seed: 0` still draw independently.
             stream = xxhash.xxh3_64_intdigest(array("q", tokens).tobytes(), seed=request.seed % 2**64)
-            whole, guide = self._lead + tokens, self._structure.guides(request, prompt, tokens)
-            for turn in range(request.samples_per_prompt):
-                sample = Sample(whole, rules, xxhash.xxh3_64_intdigest(b"%d" % len(samples), seed=stream))
-                sample.turn, sample.guide = turn, guide(rules.end_tokens)
+            whole, grammar_state = self._lead + tokens, self._structure.grammar_states(request, prompt, tokens)
+            for sample_index in range(request.samples_per_prompt):
+                sequence = Sequence(whole, params, xxhash.xxh3_64_intdigest(b"%d" % len(sequences), seed=stream))
+                sequence.sample_index, sequence.grammar_state = sample_index, grammar_state(params.end_tokens)
                 if request.continuation is not None:
-                    sample.prompt_logprobs, sample.given_tokens = 0, given
-                elif turn == 0:
-                    sample.prompt_logprobs = request.reporting.prompt_alternatives
+                    sequence.prompt_logprobs, sequence.given_tokens = 0, given
+                elif sample_index == 0:
+                    sequence.prompt_logprobs = request.reporting.prompt_alternatives
                 if request.stopping.stop:
-                    thought = self._structure.thought(prompt, tokens)
-                    sample.find_stop = StopFinder(self._transcript(request, prompt), request.stopping.stop, thought)
-                samples.append(sample)
-        return samples
+                    reasoning_state = self._structure.reasoning_state(prompt, tokens)
+                    sequence.find_stop = StopChecker(
+                        self._detokenizer(request, prompt), request.stopping.stop, reasoning_state
+                    )
+                sequences.append(sequence)
+        return sequences
 
     def fits(self, request: Request, today: float) -> bool:
-        """Whether its prompt leaves room for its answer. Other faults are left for `samples` to find."""
+        """Whether its prompt leaves room for its answer. Other faults are left for `sequences` to find."""
         try:
             return len(self._encode(request, request.prompts[0], today)[0]) <= self._room(request)
         except BadRequest as error:
             return error.code != "context_length_exceeded"
 
-    def result(self, request: Request, samples: list[Sample]) -> RequestResult:
-        if failure := next((sample.failure for sample in samples if sample.failure), None):
+    def to_result(self, request: Request, sequences: list[Sequence]) -> RequestResult:
+        if failure := next((sequence.failure for sequence in sequences if sequence.failure), None):
             return failure
         if request.continuation is not None:
-            return _scored(*samples)
+            return _scored(*sequences)
         each = request.samples_per_prompt
-        groups = [samples[start : start + each] for start in range(0, len(samples), each)]
+        groups = [sequences[start : start + each] for start in range(0, len(sequences), each)]
         try:
             answers = [self._answer(request, *pair) for pair in zip(request.prompts, groups, strict=True)]
         except BadRequest as error:
@@ -118,11 +120,11 @@ class TextCodec:
         return Success(
             answers=answers,
             prompt_tokens=sum(len(group[0].prompt) - len(self._lead) for group in groups),
-            completion_tokens=sum(len(sample.tokens) for sample in samples),
-            prompt_computed=sum(sample.prompt_computed for sample in samples),
-            first_token_seconds=round(min(sample.first_token_seconds for sample in samples), 4),
-            drafted=sum(sample.drafted for sample in samples),
-            accepted=sum(sample.accepted for sample in samples),
+            completion_tokens=sum(len(sequence.tokens) for sequence in sequences),
+            prompt_computed=sum(sequence.prompt_computed for sequence in sequences),
+            first_token_seconds=round(min(sequence.first_token_seconds for sequence in sequences), 4),
+            drafted=sum(sequence.drafted for sequence in sequences),
+            accepted=sum(sequence.accepted for sequence in sequences),
         )
 
     def _encode(self, request: Request, prompt: Prompt, today: float) -> tuple[list[int], int]:
@@ -177,10 +179,10 @@ class TextCodec:
         banned = (self._tokenizer.encode(spelling, add_special_tokens=False) for spelling in sorted(spellings))
         return tuple(ids for ids in banned if ids and max(ids) < self._facts.vocabulary_size)
 
-    def _rules(self, request: Request, max_tokens: int, banned: tuple[list[int], ...]) -> Rules:
+    def _params(self, request: Request, max_tokens: int, banned: tuple[list[int], ...]) -> SamplingParams:
         stopping, logprobs, adapter = request.stopping, request.reporting.logprobs, self._adapter(request.adapter)
         own_ends = frozenset() if stopping.ignore_eos else self._facts.end_tokens
-        return Rules(
+        return SamplingParams(
             sampling=request.sampling,
             max_tokens=max_tokens,
             min_tokens=stopping.min_tokens,
@@ -193,25 +195,25 @@ class TextCodec:
             virtual_tokens=len(self._lead),
         )
 
-    def _transcript(self, request: Request, prompt: Prompt) -> Transcript:
+    def _detokenizer(self, request: Request, prompt: Prompt) -> IncrementalDetokenizer:
         if request.is_constrained:
-            return self._structure.transcript()
+            return self._structure.detokenizer()
         continues = prompt.continue_final_message if isinstance(prompt, Chat) else bool(prompt)
-        return Transcript(
+        return IncrementalDetokenizer(
             self._vocabulary, request.reporting.skip_special_tokens, continues and self._facts.continues_prompt
         )
 
-    def _answer(self, request: Request, prompt: Prompt, samples: list[Sample]) -> Answer:
-        reporting, first = request.reporting, samples[0]
-        if len(samples) > request.n:
-            samples = sorted(samples, key=_mean_logprob, reverse=True)[: request.n]
+    def _answer(self, request: Request, prompt: Prompt, sequences: list[Sequence]) -> Answer:
+        reporting, first = request.reporting, sequences[0]
+        if len(sequences) > request.n:
+            sequences = sorted(sequences, key=_mean_logprob, reverse=True)[: request.n]
         text, positions = None, None
         if reporting.echo or reporting.prompt_alternatives is not None:
             text, offsets = self._echo(request, prompt, first.own_prompt)
             if reporting.prompt_alternatives is not None:
                 positions = self._positions(first.own_prompt, [None, *first.prompt_scores], offsets)
         return Answer(
-            choices=[self._choice(request, prompt, sample) for sample in samples],
+            choices=[self._choice(request, prompt, sequence) for sequence in sequences],
             prompt_text=text if reporting.echo else None,
             prompt_token_ids=first.own_prompt if reporting.return_token_ids else None,
             prompt_logprobs=positions,
@@ -221,37 +223,40 @@ class TextCodec:
         """The prompt's text, and where each of its tokens starts."""
         verbatim = isinstance(prompt, str) and not request.encoding.truncate_prompt_tokens
         skip_special = request.reporting.skip_special_tokens and not verbatim
-        transcript = Transcript(self._vocabulary, skip_special, mid_text=False)
-        offsets = _transcribe(transcript, tokens)
-        text = str(prompt) if verbatim else transcript.text
-        added = max(0, transcript.text.rfind(text))  # The tokenizer may have put a beginning token before it.
+        detokenizer = IncrementalDetokenizer(self._vocabulary, skip_special, mid_text=False)
+        offsets = _detokenize(detokenizer, tokens)
+        text = str(prompt) if verbatim else detokenizer.text
+        added = max(0, detokenizer.text.rfind(text))  # The tokenizer may have put a beginning token before it.
         return text, [min(max(0, offset - added), len(text)) for offset in offsets]
 
-    def _choice(self, request: Request, prompt: Prompt, sample: Sample) -> Choice:
-        assert sample.finish_reason
-        stopping, ending = request.stopping, sample.stopped_by
+    def _choice(self, request: Request, prompt: Prompt, sequence: Sequence) -> Choice:
+        assert sequence.finish_reason
+        stopping, ending = request.stopping, sequence.stopped_by
         drops_last = isinstance(ending, int) and not stopping.include_stop_str_in_output
-        tokens, transcript = sample.tokens[:-1] if drops_last else sample.tokens, self._transcript(request, prompt)
-        thinking, start = self._structure.parts(request, prompt, sample.own_prompt, tokens)
-        offsets = [0] * start + _transcribe(transcript, tokens[start:])
-        text = transcript.text
-        if isinstance(ending, str) and isinstance(sample.find_stop, StopFinder):
-            text = sample.find_stop.text_before + (ending if stopping.include_stop_str_in_output else "")
+        tokens, detokenizer = (
+            sequence.tokens[:-1] if drops_last else sequence.tokens,
+            self._detokenizer(request, prompt),
+        )
+        thinking, start = self._structure.parts(request, prompt, sequence.own_prompt, tokens)
+        offsets = [0] * start + _detokenize(detokenizer, tokens[start:])
+        text = detokenizer.text
+        if isinstance(ending, str) and isinstance(sequence.find_stop, StopChecker):
+            text = sequence.find_stop.text_before + (ending if stopping.include_stop_str_in_output else "")
         reasoning, calls = None, None
         if thinking is not None:
             reasoning = self._vocabulary.text(thinking, request.reporting.skip_special_tokens, True).strip() or None
             text = text if request.is_constrained else text.lstrip()
-        if request.is_constrained and sample.finish_reason == "stop":
+        if request.is_constrained and sequence.finish_reason == "stop":
             text, calls = self._structure.finished(request, text)
         offsets = [min(offset, len(text)) for offset in offsets] + [len(text)] * drops_last
         scored = request.reporting.logprobs is not None
         return Choice(
             text=text,
-            finish_reason="tool_calls" if calls else sample.finish_reason,
-            token_count=len(sample.tokens),
+            finish_reason="tool_calls" if calls else sequence.finish_reason,
+            token_count=len(sequence.tokens),
             stop_reason=ending if isinstance(ending, str) or ending in stopping.stop_token_ids else None,
-            token_ids=sample.tokens if request.reporting.return_token_ids else None,
-            logprobs=self._positions(sample.tokens, [*sample.scores], offsets) if scored else None,
+            token_ids=sequence.tokens if request.reporting.return_token_ids else None,
+            logprobs=self._positions(sequence.tokens, [*sequence.scores], offsets) if scored else None,
             reasoning=reasoning,
             reasoning_tokens=start,
             tool_calls=calls or None,
@@ -270,22 +275,22 @@ class TextCodec:
         return Token(token, self._vocabulary.piece(token), logprob, rank, self._vocabulary.partial_bytes(token))
 
 
-def _transcribe(transcript: Transcript, tokens: list[int]) -> list[int]:
+def _detokenize(detokenizer: IncrementalDetokenizer, tokens: list[int]) -> list[int]:
     """Append the tokens, and return where each starts in the text."""
     offsets = []
     for token in tokens:
-        offsets.append(len(transcript.whole_characters))
-        transcript.append(token)
+        offsets.append(len(detokenizer.whole_characters))
+        detokenizer.append(token)
     return offsets
 
 
-def _scored(sample: Sample) -> Success:
-    scores = sample.prompt_scores
+def _scored(sequence: Sequence) -> Success:
+    scores = sequence.prompt_scores
     total = sum((max(score.logprob, _LOWEST_LOGPROB) for score in scores), 0.0)
     answer = Answer([], log_likelihood=total, is_greedy=all(score.rank == 1 for score in scores))
-    computed = max(0, sample.prompt_computed - len(scores))
-    return Success([answer], sample.given_tokens, len(scores), computed, round(sample.first_token_seconds, 4))
+    computed = max(0, sequence.prompt_computed - len(scores))
+    return Success([answer], sequence.given_tokens, len(scores), computed, round(sequence.first_token_seconds, 4))
 
 
-def _mean_logprob(sample: Sample) -> float:
-    return sum(score.logprob for score in sample.scores) / max(1, len(sample.scores))
+def _mean_logprob(sequence: Sequence) -> float:
+    return sum(score.logprob for score in sequence.scores) / max(1, len(sequence.scores))

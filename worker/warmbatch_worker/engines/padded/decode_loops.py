@@ -6,37 +6,43 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from warmbatch_worker.engines.base import Sample, Score
-from warmbatch_worker.engines.padded.batching import Batch
-from warmbatch_worker.engines.padded.generator import Generator
-from warmbatch_worker.engines.sampler import DrawTokens, adjust, is_adjusted, is_plain_greedy, sample_next
+from warmbatch_worker.engines.base import Score, Sequence
+from warmbatch_worker.engines.padded.batching import PaddedBatch
+from warmbatch_worker.engines.padded.generator import HfGenerator
+from warmbatch_worker.engines.sampler import (
+    SampleTokens,
+    has_logit_processing,
+    is_plain_greedy,
+    process_logits,
+    sample_next,
+)
 from warmbatch_worker.errors import not_finite
 
 
-class Host(Protocol):
-    generator: Generator
-    draw: DrawTokens
+class LoopHost(Protocol):
+    generator: HfGenerator
+    sample_tokens: SampleTokens
     forced_words: list[list[int]]
 
-    def is_live(self, sample: Sample) -> bool: ...
+    def is_active(self, sequence: Sequence) -> bool: ...
 
     def pause(self) -> None: ...
 
-    def should_regroup(self, batch: Batch, live: list[Sample], empty_steps: int) -> bool: ...
+    def should_regroup(self, batch: PaddedBatch, active: list[Sequence], empty_steps: int) -> bool: ...
 
-    def followers(self, sample: Sample) -> list[Sample]:
+    def siblings(self, sequence: Sequence) -> list[Sequence]:
         """The further choices of its prompt, which one search answers together."""
 
 
-class Round:
-    def __init__(self, host: Host, batch: Batch) -> None:
+class DecodeLoop:
+    def __init__(self, host: LoopHost, batch: PaddedBatch) -> None:
         self._host, self._batch, self._generator = host, batch, host.generator
-        self._samples, self._start = batch.samples, host.generator.answer_start(batch.shape)
+        self._samples, self._start = batch.sequences, host.generator.answer_start(batch.shape)
         self._steps = 0
 
     @property
     def is_done(self) -> bool:
-        return not self._live_rows()
+        return not self._active_rows()
 
     def run(self) -> None:
         self._generate()
@@ -50,8 +56,8 @@ class Round:
     def _generate(self) -> Tensor:
         return self._generator.generate([[*s.prompt, *s.tokens] for s in self._samples], self._batch.shape, self)
 
-    def _live_rows(self) -> list[int]:
-        return [row for row, sample in enumerate(self._samples) if self._host.is_live(sample)]
+    def _active_rows(self) -> list[int]:
+        return [row for row, sequence in enumerate(self._samples) if self._host.is_active(sequence)]
 
     def _end_step(self) -> None:
         self._steps += 1
@@ -59,7 +65,7 @@ class Round:
             self._host.pause()
 
 
-class Sampling(Round):
+class SamplingLoop(DecodeLoop):
     """Each row by its own settings and random stream. `generate()` is left to pick the one token that we leave it."""
 
     _empty_steps = 0
@@ -67,64 +73,64 @@ class Sampling(Round):
 
     @property
     def is_done(self) -> bool:
-        return self._is_cut or not self._live_rows()
+        return self._is_cut or not self._active_rows()
 
     def choose(self, tokens: Tensor, logits: Tensor) -> Tensor:
-        rows = self._live_rows()
-        samples, likeliest = [self._samples[row] for row in rows], _likeliest(logits, rows)
-        if all(map(is_plain_greedy, samples)):  # Then the logits need not leave the device.
-            for row, sample in zip(rows, samples, strict=True):
-                sample.append(likeliest[row])
+        rows = self._active_rows()
+        sequences, likeliest = [self._samples[row] for row in rows], _likeliest(logits, rows)
+        if all(map(is_plain_greedy, sequences)):  # Then the logits need not leave the device.
+            for row, sequence in zip(rows, sequences, strict=True):
+                sequence.append(likeliest[row])
         else:
-            sample_next(self._host.draw, _workable(logits)[rows], samples)
-        for row, sample in zip(rows, samples, strict=True):
-            likeliest[row] = sample.tokens[-1] if sample.tokens else 0
+            sample_next(self._host.sample_tokens, _workable(logits)[rows], sequences)
+        for row, sequence in zip(rows, sequences, strict=True):
+            likeliest[row] = sequence.tokens[-1] if sequence.tokens else 0
         self._empty_steps += len(logits) - len(rows)
-        live = [sample for sample in samples if not sample.finished]
-        self._is_cut = bool(live) and self._host.should_regroup(self._batch, live, self._empty_steps)
+        active = [sequence for sequence in sequences if not sequence.finished]
+        self._is_cut = bool(active) and self._host.should_regroup(self._batch, active, self._empty_steps)
         self._end_step()
         return _only(logits, likeliest)
 
 
-class Streamed(Round):
+class StreamedLoop(DecodeLoop):
     """For where `generate()` has the last word. This is its streamer, whose first call brings the prompt."""
 
     _has_prompt = False
 
     def put(self, tokens: Tensor) -> None:
         if self._has_prompt:
-            for sample, own in zip(self._samples, tokens.reshape(self._batch.shape.rows, -1).tolist(), strict=False):
+            for sequence, own in zip(self._samples, tokens.reshape(self._batch.shape.rows, -1).tolist(), strict=False):
                 for token in own:
-                    if self._host.is_live(sample):
-                        self._accept(sample, token)
+                    if self._host.is_active(sequence):
+                        self._accept(sequence, token)
             self._end_step()
         self._has_prompt = True
 
     def end(self) -> None:
         pass
 
-    def _accept(self, sample: Sample, token: int) -> None:
-        for each in (sample, *self._host.followers(sample)):
+    def _accept(self, sequence: Sequence, token: int) -> None:
+        for each in (sequence, *self._host.siblings(sequence)):
             each.append(token)
 
 
-class Contrastive(Streamed):
+class ContrastiveLoop(StreamedLoop):
     def options(self) -> dict[str, Any]:
         decoding = self._generator.decoding
         return {"streamer": self, "penalty_alpha": decoding.penalty_alpha, "top_k": decoding.contrastive_top_k}
 
     def choose(self, tokens: Tensor, logits: Tensor) -> Tensor:
-        _likeliest(logits, rows := self._live_rows())
+        _likeliest(logits, rows := self._active_rows())
         return _adjusted(logits, {row: self._samples[row] for row in rows})
 
 
-class Assisted(Streamed):
+class AssistedLoop(StreamedLoop):
     """A draw depends only on the seed, the position and the logits. So the assistant changes no token."""
 
-    def __init__(self, host: Host, batch: Batch) -> None:
+    def __init__(self, host: LoopHost, batch: PaddedBatch) -> None:
         super().__init__(host, batch)
-        self._earlier = list(batch.samples[0].tokens)
-        self._drawn: dict[int, Sample] = {}  # By position. The model's draw comes after the assistant's.
+        self._earlier = list(batch.sequences[0].tokens)
+        self._drawn: dict[int, Sequence] = {}  # By position. The model's draw comes after the assistant's.
 
     def options(self) -> dict[str, Any]:
         return {"streamer": self, "assistant_model": self._generator.assistant}
@@ -133,27 +139,27 @@ class Assisted(Streamed):
         _likeliest(logits, [0])
         trial = _with_answer(self._samples[0], self._earlier + tokens[0, self._start :].tolist())
         self._drawn[len(trial.tokens)] = trial
-        sample_next(self._host.draw, _workable(logits), [trial])
+        sample_next(self._host.sample_tokens, _workable(logits), [trial])
         return _only(logits, trial.tokens[-1:] or [0])
 
-    def _accept(self, sample: Sample, token: int) -> None:
-        trial = self._drawn[len(sample.tokens)]
+    def _accept(self, sequence: Sequence, token: int) -> None:
+        trial = self._drawn[len(sequence.tokens)]
         score: Score | None = trial.scores[-1] if trial.scores else None
-        sample.failure = trial.failure
-        if not sample.failure:
-            sample.append(token, score)
+        sequence.failure = trial.failure
+        if not sequence.failure:
+            sequence.append(token, score)
 
 
-class Beams(Round):
+class BeamSearchLoop(DecodeLoop):
     """The rows of a batch share their limit and their end tokens. Stop strings are applied to the finished beams."""
 
-    def __init__(self, host: Host, batch: Batch) -> None:
+    def __init__(self, host: LoopHost, batch: PaddedBatch) -> None:
         super().__init__(host, batch)
-        self._choices = 1 + max(len(host.followers(sample)) for sample in batch.samples)
+        self._choices = 1 + max(len(host.siblings(sequence)) for sequence in batch.sequences)
 
     @property
     def is_done(self) -> bool:
-        return self._steps >= self._samples[0].rules.max_tokens or not self._live_rows()
+        return self._steps >= self._samples[0].params.max_tokens or not self._active_rows()
 
     def options(self) -> dict[str, Any]:
         decoding, forced = self._generator.decoding, self._host.forced_words
@@ -163,28 +169,30 @@ class Beams(Round):
             "num_beams": decoding.num_beams,
             "num_return_sequences": self._choices,
             "length_penalty": decoding.length_penalty,
-            "eos_token_id": sorted(self._samples[0].rules.end_tokens) or no_end,
+            "eos_token_id": sorted(self._samples[0].params.end_tokens) or no_end,
             **({"force_words_ids": forced} if forced else {}),
         }
 
     def choose(self, tokens: Tensor, logits: Tensor) -> Tensor:
         beams = self._generator.decoding.num_beams
-        lanes = {row * beams + beam: self._samples[row] for row in self._live_rows() for beam in range(beams)}
+        lanes = {row * beams + beam: self._samples[row] for row in self._active_rows() for beam in range(beams)}
         _likeliest(logits, list(lanes))
-        if any(map(is_adjusted, lanes.values())):
+        if any(map(has_logit_processing, lanes.values())):
             answers = tokens.cpu()[:, self._start : self._start + self._steps].tolist()
-            logits = _adjusted(logits, {lane: _with_answer(sample, answers[lane]) for lane, sample in lanes.items()})
+            logits = _adjusted(
+                logits, {lane: _with_answer(sequence, answers[lane]) for lane, sequence in lanes.items()}
+            )
         self._end_step()
-        return self._generator.merge_end_tokens(logits, self._samples[0].rules.end_tokens)
+        return self._generator.merge_end_tokens(logits, self._samples[0].params.end_tokens)
 
     def run(self) -> None:
         answers = self._generate().cpu()[:, self._start :].tolist()
-        for row in self._live_rows():
-            for rank, sample in enumerate([self._samples[row], *self._host.followers(self._samples[row])]):
+        for row in self._active_rows():
+            for rank, sequence in enumerate([self._samples[row], *self._host.siblings(self._samples[row])]):
                 tokens = iter(answers[row * self._choices + rank])
-                while not sample.finished:
+                while not sequence.finished:
                     # Some searches drop the end token of the longest answer.
-                    sample.append(next(tokens, min(sample.rules.end_tokens, default=0)))
+                    sequence.append(next(tokens, min(sequence.params.end_tokens, default=0)))
 
 
 def _likeliest(logits: Tensor, rows: list[int]) -> list[int]:
@@ -200,12 +208,12 @@ def _workable(logits: Tensor) -> Tensor:
     return logits.to("cpu" if logits.device.type == "hpu" else logits.device, torch.float32, copy=True)
 
 
-def _adjusted(logits: Tensor, samples: dict[int, Sample]) -> Tensor:
-    if not any(map(is_adjusted, samples.values())):
+def _adjusted(logits: Tensor, sequences: dict[int, Sequence]) -> Tensor:
+    if not any(map(has_logit_processing, sequences.values())):
         return logits
     copy = _workable(logits)
-    for row, sample in samples.items():
-        adjust(copy, row, sample)
+    for row, sequence in sequences.items():
+        process_logits(copy, row, sequence)
     return copy.to(logits.device, logits.dtype)
 
 
@@ -213,8 +221,8 @@ def _only(logits: Tensor, tokens: list[int]) -> Tensor:
     return torch.full_like(logits, -torch.inf).scatter(1, torch.tensor(tokens)[:, None].to(logits.device), 0.0)
 
 
-def _with_answer(sample: Sample, tokens: list[int]) -> Sample:
-    return Sample(sample.prompt, sample.rules, sample.seed, tokens=tokens)
+def _with_answer(sequence: Sequence, tokens: list[int]) -> Sequence:
+    return Sequence(sequence.prompt, sequence.params, sequence.seed, tokens=tokens)
 
 
-RoundKind = Callable[[Host, Batch], Round]
+LoopKind = Callable[[LoopHost, PaddedBatch], DecodeLoop]

@@ -4,7 +4,7 @@ import re
 from functools import cache
 from typing import Any
 
-from warmbatch_worker.text.reasoning import Thought
+from warmbatch_worker.text.reasoning import ReasoningState
 
 _INCOMPLETE = "\ufffd"  # What tokenizers give for part of a character.
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -45,7 +45,7 @@ class Vocabulary:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False))
 
 
-class Transcript:
+class IncrementalDetokenizer:
     """Text that grows by tokens, of which several may make up one character."""
 
     def __init__(self, vocabulary: Vocabulary, skip_special: bool, mid_text: bool, lead: str = "") -> None:
@@ -77,20 +77,22 @@ class Transcript:
             self._mid_text = self._mid_text or bool(self._vocabulary.piece(token, self._skip_special))
 
 
-class StopFinder:
+class StopChecker:
     """Watches an answer for stop strings, which may start and end anywhere within tokens. Thinking does not count."""
 
-    def __init__(self, transcript: Transcript, stops: list[str], thought: Thought | None = None) -> None:
-        self._transcript, self._stops, self._thought = transcript, stops, thought
+    def __init__(
+        self, detokenizer: IncrementalDetokenizer, stops: list[str], reasoning_state: ReasoningState | None = None
+    ) -> None:
+        self._detokenizer, self._stops, self._reasoning_state = detokenizer, stops, reasoning_state
         self.text_before = ""
 
     def __call__(self, token: int, may_stop: bool) -> str | None:
-        if self._thought and self._thought.take(token):
+        if self._reasoning_state and self._reasoning_state.accept_token(token):
             return None
-        searched = len(self._transcript.whole_characters)
-        self._transcript.append(token)
-        text = self._transcript.whole_characters
-        first = len(text) - len(text.lstrip()) if self._thought and self._thought.length else 0
+        searched = len(self._detokenizer.whole_characters)
+        self._detokenizer.append(token)
+        text = self._detokenizer.whole_characters
+        first = len(text) - len(text.lstrip()) if self._reasoning_state and self._reasoning_state.length else 0
         starts = [(text.find(stop, max(first, searched - len(stop) + 1)), stop) for stop in self._stops]
         found = [(start, stop) for start, stop in starts if start >= 0]
         if not (found and may_stop):

@@ -8,30 +8,30 @@ from support.models import VOCABULARY, byte_level_tokenizer, sentencepiece_token
 from warmbatch_worker.engines.base import Score
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.request import Chat, Encoding, Reporting, Request, Stopping
-from warmbatch_worker.text.codec import ModelFacts, TextCodec
+from warmbatch_worker.text.processor import ModelFacts, TextProcessor
 
 BYTE_LEVEL, SENTENCEPIECE = byte_level_tokenizer(), sentencepiece_tokenizer()
 HELLO = [{"role": "user", "content": "Hi"}]
 both = pytest.mark.parametrize("tokenizer", [BYTE_LEVEL, SENTENCEPIECE], ids=["byte-level", "sentencepiece"])
 
 
-def codec_for(tokenizer):
-    return TextCodec(tokenizer, ModelFacts(200, 200, VOCABULARY, frozenset({1})))
+def processor_for(tokenizer):
+    return TextProcessor(tokenizer, ModelFacts(200, 200, VOCABULARY, frozenset({1})))
 
 
 def prompt_ids(prompt, today=0.0, max_tokens=5, **encoding):
     request = Request([prompt], 0, encoding=Encoding(**encoding), stopping=Stopping(max_tokens))
-    return codec_for(BYTE_LEVEL).samples(request, today)[0].prompt
+    return processor_for(BYTE_LEVEL).to_sequences(request, today)[0].prompt
 
 
 def answer(tokenizer, tokens, prompt="The sky is", **stopping):
-    codec = codec_for(tokenizer)
+    processor = processor_for(tokenizer)
     request = Request([prompt], 0, stopping=Stopping(len(tokens), **stopping), reporting=Reporting(logprobs=0))
-    (sample,) = codec.samples(request, 0.0)
+    (sample,) = processor.to_sequences(request, 0.0)
     for token in tokens:
         if not sample.finished:
             sample.append(token, Score(-1.0, 1, []))
-    return codec.result(request, [sample]).answers[0].choices[0]
+    return processor.to_result(request, [sample]).answers[0].choices[0]
 
 
 def tokens_after_a_word(tokenizer, text):
@@ -91,13 +91,13 @@ def test_stop_strings_wait_for_min_tokens():
 
 @both
 def test_an_echo_is_the_prompt_itself_with_offsets_into_it(tokenizer):
-    codec, prompt = codec_for(tokenizer), "The sky<end>a"
+    processor, prompt = processor_for(tokenizer), "The sky<end>a"
     reporting, encoding = Reporting(prompt_logprobs=0, echo=True), Encoding(add_special_tokens=True)
     request = Request([prompt], 0, stopping=Stopping(0), encoding=encoding, reporting=reporting)
-    (sample,) = codec.samples(request, 0.0)
+    (sample,) = processor.to_sequences(request, 0.0)
     sample.prompt_scores = [Score(-1.0, 1, [])] * 4
     sample.append(0)
-    (answer,) = codec.result(request, [sample]).answers
+    (answer,) = processor.to_result(request, [sample]).answers
     assert (answer.prompt_text, [at.offset for at in answer.prompt_logprobs]) == (prompt, [0, 0, 3, 7, 12])
 
 

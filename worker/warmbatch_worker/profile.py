@@ -1,0 +1,33 @@
+"""What a worker reports about itself."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+@dataclass(frozen=True)
+class WorkerProfile:
+    """What a worker turned out to be."""
+
+    model: str
+    version: str
+    engine: str
+    dtype: str
+    device: str
+    startup: dict[str, float]  # Seconds by phase.
+    variant: str = ""  # Names the FP8 calibration, an adapter and other options that change answers too.
+    agreement: float | None = None  # Of an FP8 model with its original.
+    graphs: int | None = None  # Compiled on Gaudi, or recorded on CUDA.
+    dimensions: int | None = None  # Of an embedding model's vectors.
+    has_reasoning: bool = False
+    adapters: dict[str, str] = field(default_factory=dict)  # The version of each that rows may choose.
+    settings: str = ""  # The flags that change its answers.
+    context: int | None = None  # In tokens.
+
+
+class DeviceMemory(NamedTuple):
+    """The device's, in bytes."""
+
+    in_use: int
+    peak: int
+    free: int
+    total: int
