@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 @dataclass(frozen=True)
 class WorkerProfile:
-    """What a worker turned out to be."""
+    """Describes a worker once it has started. It is stored with a job, so its field names are fixed."""
 
     model: str
     version: str
@@ -15,9 +15,9 @@ class WorkerProfile:
     device: str
     startup: dict[str, float]  # Seconds by phase.
     variant: str = ""  # Names the FP8 calibration, an adapter and other options that change answers too.
-    agreement: float | None = None  # Of an FP8 model with its original.
-    graphs: int | None = None  # Compiled on Gaudi, or recorded on CUDA.
-    dimensions: int | None = None  # Of an embedding model's vectors.
+    agreement: float | None = None  # How often an FP8 model chooses the same token as its original.
+    graphs: int | None = None  # How many were compiled on Gaudi, or recorded on CUDA.
+    dimensions: int | None = None  # The length of an embedding model's vectors.
     has_reasoning: bool = False
     adapters: dict[str, str] = field(default_factory=dict)  # The version of each that rows may choose.
     settings: str = ""  # The flags that change its answers.
@@ -25,7 +25,7 @@ class WorkerProfile:
 
 
 class DeviceMemory(NamedTuple):
-    """The device's, in bytes."""
+    """The memory of a device, in bytes."""
 
     in_use: int
     peak: int

@@ -20,7 +20,7 @@ Prompt = Chat | str | list[int]
 
 
 class Sampling(Record, frozen=True):
-    """How the next token is chosen."""
+    """How the next token is chosen. A new field also needs its effect in `engines/sampler.py`."""
 
     temperature: float = 1.0
     top_p: float = 1.0
@@ -68,14 +68,19 @@ class Reporting(Record, frozen=True):
 
     @property
     def prompt_alternatives(self) -> int | None:
-        """As `logprobs`, for the prompt: an echo is scored like the answer."""
+        """The prompt's counterpart of `logprobs`. An echoed prompt is scored like the answer."""
         return self.logprobs if self.echo and self.prompt_logprobs is None else self.prompt_logprobs
 
     def entries(self, prompt_tokens: int, answer_tokens: int) -> int:
-        """How many scores and repeated prompt tokens come with one answer."""
-        scored = self.prompt_alternatives
-        repeated = int(self.echo or self.return_token_ids) if scored is None else 1 + scored
-        return prompt_tokens * repeated + answer_tokens * (0 if self.logprobs is None else 1 + self.logprobs)
+        """Return how many scores and repeated prompt tokens come with one answer."""
+        count = 0
+        if self.prompt_alternatives is not None:
+            count += prompt_tokens * (1 + self.prompt_alternatives)
+        elif self.echo or self.return_token_ids:
+            count += prompt_tokens
+        if self.logprobs is not None:
+            count += answer_tokens * (1 + self.logprobs)
+        return count
 
 
 class Constraint(Record, frozen=True):
@@ -87,9 +92,9 @@ class Constraint(Record, frozen=True):
 class Tools(Record, frozen=True):
     functions: list[dict[str, Any]]
     choice: Literal["auto", "required"] = "auto"
-    name: str | None = None  # The one that must be called.
+    name: str | None = None  # The function that must be called.
     parallel: bool = True
-    allowed: list[str] | None = None  # The names of those that may be called. The model is shown all.
+    allowed: list[str] | None = None  # The functions that may be called. The model is shown all of them.
 
 
 class Embedding(Record, frozen=True):
@@ -112,9 +117,9 @@ class Request(Record, frozen=True):
     constraint: Constraint | None = None
     tools: Tools | None = None
     thinking_budget: int | None = None
-    embedding: Embedding | None = None  # Then it asks for a vector of each prompt, and for no text.
-    adapter: str = ""  # The name of one of the worker's.
-    continuation: str | None = None  # Then it asks how likely that text is after the prompt.
+    embedding: Embedding | None = None  # If set, the row asks for a vector of each prompt, and for no text.
+    adapter: str = ""  # The name of one of the worker's LoRA adapters.
+    continuation: str | None = None  # If set, the row asks how likely this text is after the prompt.
 
     @property
     def is_constrained(self) -> bool:

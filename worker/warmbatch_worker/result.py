@@ -47,8 +47,8 @@ class Answer(Record, frozen=True):
     prompt_token_ids: list[int] | None = None
     prompt_logprobs: list[Position] | None = None
     embedding: bytes | None = None  # Little-endian float32.
-    log_likelihood: float | None = None  # Of a continuation,
-    is_greedy: bool = False  # and whether each of its tokens was the likeliest.
+    log_likelihood: float | None = None  # The continuation's, if the row gave one.
+    is_greedy: bool = False  # Whether each token of the continuation was the likeliest.
 
 
 class Success(Record, frozen=True, tag="success"):
@@ -56,10 +56,10 @@ class Success(Record, frozen=True, tag="success"):
     prompt_tokens: int
     completion_tokens: int
     prompt_computed: int  # Prompt tokens that went through the model for this request.
-    first_token_seconds: float  # From entering the batch.
+    first_token_seconds: float  # Counted from when the request entered the batch.
     truncated: bool = False  # A cell or a text to embed was cut to fit.
-    drafted: int = 0  # Tokens that speculation guessed,
-    accepted: int = 0  # and rightly.
+    drafted: int = 0  # Tokens that speculative decoding drafted.
+    accepted: int = 0  # Drafted tokens that were accepted.
 
     @property
     def reasoning_tokens(self) -> int:

@@ -20,29 +20,37 @@ from warmbatch_worker.text.base import Processor
 
 _POLL_SECONDS = 0.05  # How soon a waiting thread notices a stop.
 
-Fault = OutOfMemory | NotFinite  # It ends all that was running, though one row may have caused it.
+Fault = OutOfMemory | NotFinite  # A fault ends all that was running, though one row may have caused it.
 
 
 class WeightSwapper(Protocol):
-    """Both methods raise `Refused`, and then nothing has changed."""
+    """Puts new weights into a warm model. Both methods may raise `Refused`, and then nothing has changed."""
 
     def check(self, models: Models) -> None:
-        """As far as that can be done without reading the weights."""
+        """Check that the models could be swapped in, as far as is possible without reading the weights."""
 
     def swap(self, models: Models) -> tuple[Processor, str]:
-        """Returns the processor and the variant that go with them."""
+        """Serve the models, and return the processor and the variant that go with them."""
 
 
 @dataclass(eq=False)
-class _Pending:
+class _PendingRequest:
     key: int
     request: Request
     sequences: list[Sequence]
     unfinished: int
-    finished: "SimpleQueue[_Pending | Fault]"
+    finished: "SimpleQueue[_PendingRequest | Fault]"
+
+    @property
+    def used_tokens(self) -> int:
+        """The tokens of all answers, and of each prompt once."""
+        prompts = sum(len(sequence.prompt) for sequence in self.sequences if sequence.sample_index == 0)
+        return prompts + sum(len(sequence.tokens) for sequence in self.sequences)
 
 
 class Worker:
+    """One thread calls `serve`. The others open a `RequestStream` each, which reaches it through a queue."""
+
     def __init__(
         self,
         engine: Engine,
@@ -61,12 +69,12 @@ class Worker:
         self.tokens_left = math.inf  # It stops once the requests that it has finished have used that many.
         self._stopping = False
         self._stopped = False
-        self._last_round = time.monotonic()
+        self._step_began = time.monotonic()
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._owners: dict[Sequence, _Pending] = {}
-        # One stream at a time holds the turn, from opening until the engine has room for the next one.
-        self._turn = threading.Semaphore()
-        self._turn_is_spent = False
+        self._owners: dict[Sequence, _PendingRequest] = {}
+        # One stream at a time holds this, from opening until the engine has room for the next one.
+        self._admission = threading.Semaphore()
+        self._has_submitted = False
 
     @property
     def is_stopping(self) -> bool:
@@ -74,33 +82,33 @@ class Worker:
 
     @property
     def open_samples(self) -> int:
-        """Those running and those waiting."""
+        """The number of sequences that are running or waiting."""
         return len(self._owners)
 
     @property
     def step_seconds(self) -> float:
-        """How long the current step has taken so far; next to nothing while `serve` is idle."""
-        return max(0.0, time.monotonic() - self._last_round)
+        """The time that the current step has taken so far. It is next to nothing while `serve` is idle."""
+        return max(0.0, time.monotonic() - self._step_began)
 
     def stop(self) -> None:
-        """End `serve` after the current step. Safe in a signal handler."""
+        """End `serve` after the current step. This is safe in a signal handler."""
         self._stopping = True
 
     def restart(self) -> None:
-        """After `serve` has returned and every stream is closed: let it be called again."""
+        """Allow `serve` to be called again, after it has returned and every stream is closed."""
         self._stopping = self._stopped = False
 
     def serve(self) -> None:
         """Drive the engine until stopped. Call it on the thread that warmed the model, which owns the thread pool.
 
-        A lack of memory ends only the open streams. So do NaNs, if the model is still sound.
+        A lack of memory ends only the open streams. So do NaNs, if the model still answers.
         """
         try:
             while not self._stopping:
-                self._take_commands()
-                if self._turn_is_spent and self.engine.has_room:
-                    self._turn_is_spent = False
-                    self._turn.release()
+                self._run_commands()
+                if self._has_submitted and self.engine.has_room:
+                    self._has_submitted = False
+                    self._admission.release()
                 if self._owners:
                     self._step()
         finally:
@@ -113,7 +121,7 @@ class Worker:
         return self._swapper
 
     def take_weights(self, models: Models) -> None:
-        """On the engine's thread, while no stream is open."""
+        """Swap in new weights. Call it on the engine's thread, while no stream is open."""
         assert not self._owners
         began, main = time.perf_counter(), models.main
         self.processor, variant = self.swapper.swap(models)
@@ -127,11 +135,14 @@ class Worker:
         )
 
     def between_steps(self, action: Callable[[], None]) -> bool:
-        """Has `serve` call it, however long it takes, and raises what it does. False if the worker stops first."""
+        """Run the action on the engine's thread and wait for it, however long it takes.
+
+        Return False if the worker stops first. If the action raises `Refused`, so does this call.
+        """
         outcome: Future[None] = Future()
 
         def command() -> None:
-            self._last_round = math.inf
+            self._step_began = math.inf
             try:
                 action()
                 outcome.set_result(None)
@@ -146,7 +157,7 @@ class Worker:
         return True
 
     def is_sound(self) -> bool:
-        """After a step has failed: whether the model still answers a request that is known to be harmless."""
+        """Return whether, after a step has failed, the model still answers a request that is known to be harmless."""
         try:
             self.engine.reset()
             dummy_run(self.engine, tokens=1)
@@ -155,17 +166,17 @@ class Worker:
         return True
 
     def open_stream(self) -> "RequestStream | None":
-        """Wait until the engine has room for more requests. None if it stops first."""
-        return RequestStream(self) if self._take_turn() else None
+        """Wait until the engine has room for more requests. Return None if the worker stops first."""
+        return RequestStream(self) if self._wait_for_admission() else None
 
     def wait_for_room(self) -> None:
-        """Returns when `open_stream` would."""
-        if self._take_turn():
-            self._turn.release()
+        """Wait as `open_stream` does, without opening a stream."""
+        if self._wait_for_admission():
+            self._admission.release()
 
-    def _take_turn(self) -> bool:
+    def _wait_for_admission(self) -> bool:
         while not self._stopping:
-            if self._turn.acquire(timeout=_POLL_SECONDS):
+            if self._admission.acquire(timeout=_POLL_SECONDS):
                 return True
         return False
 
@@ -186,25 +197,26 @@ class Worker:
         self._owners.clear()
         self.engine.reset()
 
-    def _take_commands(self) -> None:
+    def _run_commands(self) -> None:
         try:
             while True:
-                self._last_round = time.monotonic()
-                idle = not self._owners and not self._turn_is_spent
+                self._step_began = time.monotonic()
+                idle = not self._owners and not self._has_submitted
                 self._commands.get(block=idle, timeout=_POLL_SECONDS)()
         except Empty:
             return
 
-    def _add(self, batch: list[_Pending]) -> None:
+    def _add(self, batch: list[_PendingRequest]) -> None:
         owners = {sequence: pending for pending in batch for sequence in pending.sequences}
         self._owners.update(owners)
         self.engine.add(list(owners))
-        self._turn_is_spent = True
+        self._has_submitted = True
 
-    def _abort(self, batch: list[_Pending]) -> None:
-        self.engine.abort(
-            [sequence for pending in batch for sequence in pending.sequences if self._owners.pop(sequence, None)]
-        )
+    def _abort(self, batch: list[_PendingRequest]) -> None:
+        unfinished = [sequence for pending in batch for sequence in pending.sequences if sequence in self._owners]
+        for sequence in unfinished:
+            del self._owners[sequence]
+        self.engine.abort(unfinished)
 
     def _deliver(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
@@ -212,9 +224,7 @@ class Worker:
             pending.unfinished -= 1
             if not pending.unfinished:
                 pending.finished.put(pending)
-                self.tokens_left -= sum(
-                    len(s.tokens) + len(s.prompt) * (s.sample_index == 0) for s in pending.sequences
-                )
+                self.tokens_left -= pending.used_tokens
         if self.tokens_left <= 0:
             self.stop()
 
@@ -226,8 +236,8 @@ class RequestStream:
         self._worker = worker
         self._submitted = False
         self._refused: dict[int, RequestResult] = {}
-        self._pending: dict[int, _Pending] = {}
-        self._finished: SimpleQueue[_Pending | Fault] = SimpleQueue()
+        self._pending: dict[int, _PendingRequest] = {}
+        self._finished: SimpleQueue[_PendingRequest | Fault] = SimpleQueue()
         self.error: Fault | None = None  # Why no more results will come.
 
     @property
@@ -240,7 +250,7 @@ class RequestStream:
         return self._worker._stopped
 
     def fits(self, request: Request, today: float) -> bool:
-        """Whether its prompt leaves room for its answer."""
+        """Return whether the request's prompt leaves room for its answer."""
         return self._worker.processor.fits(request, today)
 
     def submit(self, requests: Iterable[tuple[int, Request]], today: float) -> None:
@@ -253,14 +263,16 @@ class RequestStream:
                 sequences = self._worker.processor.to_sequences(request, today)
                 for sequence in sequences:
                     self._worker.engine.check(sequence)
-                self._pending[key] = _Pending(key, request, sequences, len(sequences), self._finished)
+                self._pending[key] = _PendingRequest(
+                    key=key, request=request, sequences=sequences, unfinished=len(sequences), finished=self._finished
+                )
             except BadRequest as error:
                 self._refused[key] = Failure.of(error)
         self._worker._commands.put(partial(self._worker._add, list(self._pending.values())))
         self._submitted = True
 
     def collect(self, seconds: float) -> dict[int, RequestResult]:
-        """The results that arrive in the next `seconds`; sooner when the batch is done or the worker stops."""
+        """Return the results that arrive in the next `seconds`, or sooner if all are in or the worker stops."""
         results, self._refused = self._refused, {}
         deadline = time.monotonic() + seconds
         while self._pending and (time.monotonic() < deadline or self.stopped):
@@ -281,6 +293,6 @@ class RequestStream:
         """Give up whatever is unfinished."""
         if not self._submitted:
             self._pending.clear()
-            self.submit([], today=0.0)  # Passes the turn on.
+            self.submit([], today=0.0)  # This lets the next stream in.
         self._worker._commands.put(partial(self._worker._abort, list(self._pending.values())))
         self._pending.clear()

@@ -10,7 +10,7 @@ from torch import distributed
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import Decoding, WorkerSettings
 from warmbatch_worker.engines.padded.generator import HfGenerator
-from warmbatch_worker.engines.planned.backend import ModelBackend
+from warmbatch_worker.engines.planned.backend import DeviceBackend
 from warmbatch_worker.engines.planned.static.backend import GraphSupport, StaticBackend
 from warmbatch_worker.engines.planned.torch_backend.backend import TorchBackend
 from warmbatch_worker.engines.sampler import SampleTokens
@@ -86,7 +86,7 @@ class Device:
     def accelerate(self, generator: HfGenerator, plan: ResolvedConfig) -> None:
         """The padded engine's graphs or kernels, once the models are placed."""
 
-    def planned_backend(self, model: Any, plan: ResolvedConfig, *, with_graphs: bool) -> ModelBackend:
+    def planned_backend(self, model: Any, plan: ResolvedConfig, *, with_graphs: bool) -> DeviceBackend:
         settings = plan.settings
         cache = plan.head_shares, settings.kv_cache_dtype == "fp8"
         if not self.has_static_shapes(settings):

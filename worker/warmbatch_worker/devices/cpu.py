@@ -16,7 +16,7 @@ from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.devices.spinning import yield_to_other_processes
 from warmbatch_worker.engines.padded.generator import HfGenerator, has_own_code
-from warmbatch_worker.engines.planned.backend import ModelBackend
+from warmbatch_worker.engines.planned.backend import DeviceBackend
 from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, compile_for_any_weights
 from warmbatch_worker.engines.planned.cpu.backend import CpuBackend
 from warmbatch_worker.engines.planned.cpu.patched import pack_linear_layers, swap_packed_layers
@@ -63,7 +63,7 @@ class Cpu(Device):
         free = min(machine.available // self._ranks, total // self._ranks - process.rss)
         return DeviceMemory(process.rss, max(process.rss, _peak_bytes()), free, total)
 
-    def planned_backend(self, model: Any, plan: ResolvedConfig, *, with_graphs: bool) -> ModelBackend:
+    def planned_backend(self, model: Any, plan: ResolvedConfig, *, with_graphs: bool) -> DeviceBackend:
         if plan.keeps_layers or plan.settings.static_shapes:
             return super().planned_backend(model, plan, with_graphs=with_graphs)
         return CpuBackend(model, plan.context, plan.settings.kv_cache_dtype == "fp8")

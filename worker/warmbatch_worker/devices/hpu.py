@@ -20,7 +20,7 @@ from warmbatch_worker.devices.hpu_environment import Environment
 from warmbatch_worker.engines.padded.gaudi import GaudiGenerator
 from warmbatch_worker.engines.padded.gaudi_repairs import keep_cache_type, patch_peft, patch_transformers
 from warmbatch_worker.engines.padded.generator import HfGenerator
-from warmbatch_worker.engines.planned.backend import ModelBackend
+from warmbatch_worker.engines.planned.backend import DeviceBackend
 from warmbatch_worker.engines.planned.static.backend import GraphSupport
 from warmbatch_worker.errors import Refused, StoreError, first_line
 from warmbatch_worker.profile import DeviceMemory
@@ -168,7 +168,7 @@ class Hpu(Device):
             except StoreError as error:
                 log.warning(f"The next worker will have to compile too: {error}")
 
-    def planned_backend(self, model: Any, plan: ResolvedConfig, *, with_graphs: bool) -> ModelBackend:
+    def planned_backend(self, model: Any, plan: ResolvedConfig, *, with_graphs: bool) -> DeviceBackend:
         if self._mode in ("graphs", "lazy"):  # Else the whole model would be one graph, and slow to compile.
             for layer in next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList)):
                 layer.register_forward_hook(lambda *_: self._htcore.mark_step())

@@ -1,4 +1,4 @@
-"""The interface of an engine, and the record of one answer in the making."""
+"""The interface of an engine, and the sequences that it works on."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from warmbatch_worker.result import Failure, FinishReason
 
 
 class Score(NamedTuple):
-    """What the model thought of a token, before any penalty or temperature."""
+    """The log-probability and rank of a token, before any penalty or temperature."""
 
     logprob: float
     rank: int
@@ -18,7 +18,7 @@ class Score(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class SamplingParams:
-    """A request's wishes in token ids, shared by the sequences of one prompt."""
+    """A request's sampling and stopping parameters in token ids. The sequences of one prompt share them."""
 
     sampling: Sampling
     max_tokens: int
@@ -28,9 +28,9 @@ class SamplingParams:
     logprobs: int | None = None
     cache_salt: str = ""
     has_own_end_tokens: bool = False
-    virtual_tokens: int = 0  # An adapter's, which the prompt begins with. Their ids follow the vocabulary's.
+    virtual_tokens: int = 0  # A prompt-tuning adapter's tokens, which begin the prompt, with ids past the vocabulary.
     unpooled: int = 0  # For an embedding: the first tokens, which its pooling leaves out.
-    adapter: int = 0  # Among those that rows choose, from 1. It is part of `cache_salt`.
+    adapter: int = 0  # The LoRA adapter's number, from 1, or 0 for none. It is part of `cache_salt`.
 
 
 class GrammarState(Protocol):
@@ -41,56 +41,63 @@ class GrammarState(Protocol):
         """Whether it rules out any next token."""
 
     @property
-    def forced_token(self) -> int | None: ...
+    def forced_token(self) -> int | None:
+        """The only token that may come next, if there is just one."""
 
     @property
-    def is_complete(self) -> bool: ...
+    def is_complete(self) -> bool:
+        """Whether the grammar allows nothing more."""
 
     @property
-    def failure(self) -> Failure | None: ...
+    def failure(self) -> Failure | None:
+        """Why the grammar cannot be followed any further, if it cannot."""
 
     @property
     def plain_grammar(self) -> str | None:
-        """In llguidance's JSON, if the grammar is all that it holds the sequence to."""
+        """The grammar in llguidance's JSON, or None if the sequence is also held to something else."""
 
     def token_mask(self) -> Any:
-        """A NumPy array with a boolean for each token."""
+        """Return a NumPy array that is true for each token that may come next."""
 
-    def accept_token(self, token: int) -> None: ...
+    def accept_token(self, token: int) -> None:
+        """Advance by the token that was sampled."""
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
+    """One prompt, and one answer to it that the engine fills in."""
+
     prompt: list[int]
     params: SamplingParams
     seed: int
     prompt_logprobs: int | None = None
-    sample_index: int = 0  # Among the sequences of its prompt, which follow each other.
+    sample_index: int = 0  # Which of its prompt's `n` samples it is. They are added one after the other.
     # Called with each new token and whether the answer may end there; returns the stop string that it completes.
     find_stop: Callable[[int, bool], str | None] | None = None
     grammar_state: GrammarState | None = None
     is_truncated: bool = False
-    given_tokens: int = 1  # The first ones of its own prompt, which get no score.
+    given_tokens: int = 1  # How many tokens at the start of its own prompt get no score.
 
     tokens: list[int] = field(default_factory=list)
     scores: list[Score] = field(default_factory=list)
-    prompt_scores: list[Score] = field(default_factory=list)  # Of the tokens after those.
+    prompt_scores: list[Score] = field(default_factory=list)  # For the prompt's tokens after `given_tokens`.
     finish_reason: FinishReason | None = None
     stopped_by: str | int | None = None
     failure: Failure | None = None
     prompt_computed: int = 0
-    drafted: int = 0  # Tokens that were guessed,
-    accepted: int = 0  # and rightly.
+    drafted: int = 0  # Tokens that speculative decoding drafted.
+    accepted: int = 0  # Drafted tokens that were accepted.
     first_token_seconds: float = 0.0
     embedding: bytes = b""
 
     @property
     def own_prompt(self) -> list[int]:
+        """The prompt without an adapter's virtual tokens."""
         return self.prompt[self.params.virtual_tokens :]
 
     @property
     def next_to_score(self) -> int:
-        """A position in the prompt."""
+        """The position of the first prompt token that still needs a score."""
         return self.params.virtual_tokens + self.given_tokens + len(self.prompt_scores)
 
     @property
@@ -107,9 +114,8 @@ class Sequence:
                 self.stopped_by = token
             else:
                 self._follow(token)
-        is_complete = (
-            self.grammar_state and self.grammar_state.is_complete and len(self.tokens) >= self.params.min_tokens
-        )
+        state = self.grammar_state
+        is_complete = state and state.is_complete and len(self.tokens) >= self.params.min_tokens
         if self.stopped_by is not None or is_complete:
             self.finish_reason = "stop"
         elif len(self.tokens) >= self.params.max_tokens:
@@ -133,7 +139,7 @@ class Sequence:
 
 
 class Engine(Protocol):
-    """Only `check` may be called from another thread than the one that steps."""
+    """Computes sequences, a step at a time. Only `check` may be called from another thread than the one that steps."""
 
     @property
     def has_room(self) -> bool:
@@ -142,12 +148,14 @@ class Engine(Protocol):
     def check(self, sequence: Sequence) -> None:
         """Raise `BadRequest` if this engine could never finish the sequence."""
 
-    def add(self, sequences: list[Sequence]) -> None: ...
+    def add(self, sequences: list[Sequence]) -> None:
+        """Queue sequences that have passed `check`."""
 
     def step(self) -> list[Sequence]:
         """Do a bounded amount of work, and return the sequences that it finished."""
 
-    def abort(self, sequences: list[Sequence]) -> None: ...
+    def abort(self, sequences: list[Sequence]) -> None:
+        """Drop unfinished sequences. No later step returns them."""
 
     def reset(self) -> None:
         """Drop every sequence and all that is cached, after a step that raised."""
@@ -156,9 +164,8 @@ class Engine(Protocol):
 def dummy_run(engine: Engine, tokens: int, adapter: int = 0) -> None:
     """Generate a few tokens on an idle engine."""
     # The salt keeps rows from sharing these tokens, which would hide them from the statistics.
-    sequence = Sequence(
-        [0], SamplingParams(Sampling(top_p=0.9), tokens, cache_salt=f"\0warm-up {adapter}", adapter=adapter), seed=0
-    )
+    params = SamplingParams(Sampling(top_p=0.9), max_tokens=tokens, cache_salt=f"\0warm-up {adapter}", adapter=adapter)
+    sequence = Sequence(prompt=[0], params=params, seed=0)
     engine.add([sequence])
     while not sequence.finished:
         engine.step()

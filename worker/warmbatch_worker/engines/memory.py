@@ -7,7 +7,7 @@ import torch
 
 from warmbatch_worker.errors import OutOfMemory
 
-_WORDS = ("can't allocate", "Allocation failed")  # On a CPU and on Gaudi, torch has no class for it.
+_MESSAGES = ("can't allocate", "Allocation failed")  # On a CPU and on Gaudi, torch has no class for it.
 
 
 @contextmanager
@@ -15,7 +15,8 @@ def out_of_memory_explained() -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and not any(w in str(error) for w in _WORDS):
+        has_class = isinstance(error, MemoryError | torch.OutOfMemoryError)
+        if not has_class and not any(message in str(error) for message in _MESSAGES):
             raise
         message = "The device ran out of memory; lower --max-num-batched-tokens or --kv-cache-memory-bytes."
         raise OutOfMemory(message) from None

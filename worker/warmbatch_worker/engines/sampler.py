@@ -1,7 +1,12 @@
-"""From logits to the next token: scores first, then a row's own adjustments, then the draw."""
+"""Samples the next token from the logits, for every engine but vLLM.
+
+Scores are taken first, then the row's logits are processed, and then a device's kernel samples from them. A field of
+`Sampling` takes effect in `process_logits`, unless it is also a field of `SamplingArgs`, which the kernels read.
+"""
 
 from collections import Counter
 from collections.abc import Callable
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -21,19 +26,25 @@ _NO_TOKEN_LEFT = Failure(
 
 
 class SamplingArgs(NamedTuple):
-    """One token to pick. A temperature of 0 takes the likeliest."""
+    """What a kernel needs to sample one token. A temperature of 0 takes the likeliest token."""
 
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    uniform: float  # The random number, in [0, 1).
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    uniform: float = 0.0  # The random number, in [0, 1).
 
 
-GREEDY = SamplingArgs(0.0, 0, 1.0, 0.0, 0.0)
+GREEDY = SamplingArgs()
+RANDOM = SamplingArgs(temperature=1.0)
+RANDOM_SORTED = SamplingArgs(temperature=1.0, top_p=0.5)  # The kind that takes the most time and memory.
 
-# A token for each row of logits, which it may overwrite; -1 where all are ruled out.
+# Returns a token for each row of logits, or -1 where all are ruled out. It may overwrite the logits.
 SampleTokens = Callable[[torch.Tensor, list[SamplingArgs]], list[int]]
+
+# The fields of `Sampling` that `process_logits` applies, and the values at which they do nothing.
+_logit_fields = attrgetter(*(name for name in Sampling.__struct_fields__ if name not in SamplingArgs._fields))
+_NEUTRAL_LOGIT_FIELDS = _logit_fields(Sampling())
 
 
 def is_greedy(sampling: Sampling) -> bool:
@@ -41,24 +52,22 @@ def is_greedy(sampling: Sampling) -> bool:
 
 
 def has_logit_processing(sequence: Sequence) -> bool:
-    """Whether `process_logits` may change its logits."""
-    params, sampling = sequence.params, sequence.params.sampling
-    penalised = sampling.repetition_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty
-    limited = (
-        sampling.allowed_token_ids is not None or params.banned_sequences or len(sequence.tokens) < params.min_tokens
-    )
-    return bool(
-        sampling.logit_bias or penalised or limited or (sequence.grammar_state and sequence.grammar_state.is_masking)
-    )
+    """Return whether `process_logits` may change the sequence's logits."""
+    params = sequence.params
+    if _logit_fields(params.sampling) != _NEUTRAL_LOGIT_FIELDS:
+        return True
+    if params.banned_sequences or len(sequence.tokens) < params.min_tokens:
+        return True
+    return sequence.grammar_state is not None and sequence.grammar_state.is_masking
 
 
 def needs_logits(sequence: Sequence) -> bool:
-    """For more than to draw from them as they are."""
+    """Return whether the sequence's logits are needed for more than to sample from them as they are."""
     return sequence.params.logprobs is not None or has_logit_processing(sequence)
 
 
 def is_plain_greedy(sequence: Sequence) -> bool:
-    """Whether its next token is simply the likeliest."""
+    """Return whether the sequence's next token is simply the likeliest."""
     return is_greedy(sequence.params.sampling) and not needs_logits(sequence)
 
 
@@ -75,6 +84,7 @@ def sample_next(sample_tokens: SampleTokens, logits: torch.Tensor, sequences: li
 
 
 def append_tokens(sequences: list[Sequence], tokens: list[int], scores: dict[int, Score] | None = None) -> None:
+    """Append a token to each sequence. A sequence whose token is -1 fails, since all were ruled out."""
     for row, (sequence, token) in enumerate(zip(sequences, tokens, strict=True)):
         if token < 0 and sequence.params.max_tokens:
             sequence.failure = _NO_TOKEN_LEFT
@@ -111,16 +121,23 @@ def _scores(logprobs: torch.Tensor, tokens: list[int], counts: list[int]) -> lis
 
 
 def sampling_args(sequence: Sequence, ahead: int = 0) -> SamplingArgs:
-    """For its next token, or one that many later."""
+    """Return the arguments for the sequence's next token, or for the one that many positions later."""
     sampling = sequence.params.sampling
     if is_greedy(sampling):
         return GREEDY
     # A hash of seed and position has no state to lose in a preemption or a resume.
     bits = xxhash.xxh3_64_intdigest((len(sequence.tokens) + ahead).to_bytes(8, "little"), seed=sequence.seed)
-    return SamplingArgs(sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, (bits >> 11) / 2**53)
+    return SamplingArgs(
+        temperature=sampling.temperature,
+        top_k=sampling.top_k,
+        top_p=sampling.top_p,
+        min_p=sampling.min_p,
+        uniform=(bits >> 11) / 2**53,
+    )
 
 
 def process_logits(logits: torch.Tensor, row: int, sequence: Sequence) -> None:
+    """Apply the sequence's bias, penalties, banned tokens and grammar to its row of `logits`, in place."""
     sampling = sequence.params.sampling
     if sampling.logit_bias:
         logits[row, list(sampling.logit_bias)] += logits.new_tensor(list(sampling.logit_bias.values()))

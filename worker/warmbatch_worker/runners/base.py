@@ -1,7 +1,8 @@
-"""The model as one process holds it, and what the start-up does to it. Under tensor parallel each rank has one."""
+"""The interface of a model runner. Under tensor parallel each rank has one runner."""
 
 import functools
 import gc
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -21,7 +22,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def on_every_rank(method: Method) -> Method:
-    """Its arguments must be plain data. Paths are fine, since the ranks share a machine."""
+    """Make a call on rank 0 run on all ranks. Its arguments must be plain data, or paths on this machine."""
 
     @functools.wraps(method)
     def call(runner: "ModelRunner", *arguments: object) -> Any:
@@ -31,23 +32,77 @@ def on_every_rank(method: Method) -> Method:
     return cast(Method, call)
 
 
-class ModelRunner:
-    """The steps are in their order. An engine adds the parts that are its own."""
+class ModelRunner(ABC):
+    """Holds the model in one process, and builds an engine around it.
+
+    The public methods are listed in the order in which the start-up calls them. Those without `on_every_rank` are
+    called on rank 0 alone.
+    """
 
     def __init__(self, resolved: ResolvedConfig, device: Device, ranks: Ranks) -> None:
-        self.resolved, self.device, self.ranks = resolved, device, ranks
+        self.resolved = resolved
+        self.device = device
+        self.ranks = ranks
         self.tokenizer = load_tokenizer(tokenizer_source(resolved.models))
         self.model: Any = None
-        self._staged: Any = None
 
-    # FP8's calibration.
+    @on_every_rank
+    def load(self, source: ModelSource) -> None:
+        self.model = self._prepare_model(load_model(self.resolved, source, self.device))
+
+    @on_every_rank
+    def place(self) -> None:
+        if self.resolved.route != "offload":  # An offloaded model is where it belongs, or FP8 has moved it.
+            self.device.place(self.model)
+
+    @on_every_rank
+    def accelerate(self) -> None:
+        self._accelerate()
+
+    @on_every_rank
+    def settle_constants(self) -> None:
+        self.device.settle_constants(self.model, self.resolved)
+
+    @abstractmethod
+    def create_engine(self) -> tuple[Engine, Processor]:
+        """Build the engine and its processor. The device must hold nothing but the model, as this sizes the cache."""
+
+    @abstractmethod
+    def warm_up(self, engine: Engine) -> None:
+        """Run every kernel and shape that rows will need, so that none is compiled during a job."""
+
+    @on_every_rank
+    def end_warm_up(self) -> int | None:
+        """Return how many graphs the device has compiled, if it compiles any."""
+        self.model = None  # The engine holds what it needs of it.
+        return self.device.end_warm_up()
+
+    def padded_share(self) -> float | None:
+        """Return the share of the arithmetic that went into padding, if the engine measures it."""
+        return None
+
+    def _prepare_model(self, model: Any) -> Any:
+        """Return the module to serve, given the model as it was loaded. FP8 has not yet replaced any layer."""
+        return model
+
+    @abstractmethod
+    def _accelerate(self) -> None:
+        """Put the model, which is on its device, onto the device's kernels or graphs."""
+
+
+class GenerativeModelRunner(ModelRunner):
+    """The runner of a model that writes text. It can also calibrate for FP8, and swap weights while it serves."""
+
+    _staged_weights: Any = None
+
+    # FP8. The first three methods measure the unquantized model, before `load`; `convert` comes after it.
 
     @on_every_rank
     def load_original(self, source: ModelSource) -> None:
         self.model = load_model(self.resolved, source, self.device, is_original=True)
         if self.resolved.original_fits:
             self.device.place(self.model)
-        self._adopt_original()
+        self._prepare_calibration()
 
     @on_every_rank
     def start_measuring(self, config: dict[str, Any], folder: Path) -> None:
@@ -57,90 +112,52 @@ class ModelRunner:
     def finish_measuring(self) -> None:
         fp8.finish_measuring(self.model)
         self.model.to("meta")  # Neural Compressor keeps its modules in globals.
-        self._let_go()
+        self._release_calibration()
         gc.collect()
         self.device.wait_for_ranks()
-
-    # The model that serves.
-
-    @on_every_rank
-    def load(self, source: ModelSource) -> None:
-        self.model = load_model(self.resolved, source, self.device)
-        self._adopt()
 
     @on_every_rank
     def convert(self, config: dict[str, Any], folder: Path) -> None:
         fp8.convert(self.model, config, fp8.files_of(folder, self.device.rank))
 
-    @on_every_rank
-    def place(self) -> None:
-        if self.resolved.route != "offload":  # That one is where it belongs, or FP8 has moved it.
-            self.device.place(self.model)
+    def greedy_engine(self, engine: Engine) -> Engine:
+        """Return an engine like the given one, but without the operator's beam or contrastive search."""
+        return engine
 
-    @on_every_rank
-    def settle_constants(self) -> None:
-        self.device.settle_constants(self.model, self.resolved)
+    @abstractmethod
+    def _prepare_calibration(self) -> None:
+        """Make `create_engine` work on the unquantized model, without graphs."""
 
-    @on_every_rank
-    def accelerate(self) -> None:
-        self._accelerate()
+    @abstractmethod
+    def _release_calibration(self) -> None:
+        """Free what `_prepare_calibration` and its engine allocated."""
 
-    @on_every_rank
-    def end_warm_up(self) -> int | None:
-        self.model = None  # The engine holds what it needs of it.
-        return self.device.end_warm_up()
-
-    # New weights, once it serves.
+    # New weights, once the model serves.
 
     @on_every_rank
     def stage_weights(self, resolved: ResolvedConfig, source: ModelSource) -> frozenset[int]:
-        """Reads them onto the host, beside those that serve. Returns their end tokens."""
-        fresh = load_model(resolved, source, self.device)
-        check_finite(fresh, source)
-        ends = end_tokens(fresh.config, load_tokenizer(tokenizer_source(resolved.models)), fresh.generation_config)
-        self._staged = self._prepare_swap(fresh)
+        """Read new weights onto the host, beside those that serve, and return the new model's end tokens."""
+        model = load_model(resolved, source, self.device)
+        check_finite(model, source)
+        tokenizer = load_tokenizer(tokenizer_source(resolved.models))
+        ends = end_tokens(model.config, tokenizer, model.generation_config)
+        self._staged_weights = self._prepare_swap(model)
         return ends
 
     @on_every_rank
     def swap_weights(self) -> None:
-        """The old ones are then staged, so a second call undoes the first."""
-        self._swap_weights(self._staged)
+        """Serve the staged weights and stage the old ones, so that a second call undoes the first."""
+        self._swap_weights(self._staged_weights)
 
     @on_every_rank
     def drop_staged_weights(self) -> None:
-        self._staged = None
+        self._staged_weights = None
         gc.collect()
 
-    # For rank 0 alone.
+    @abstractmethod
+    def _prepare_swap(self, model: Any) -> Any:
+        """Return a model's weights in the form that `_swap_weights` takes. Raise `Refused` if they do not fit."""
 
-    def engine(self) -> tuple[Engine, Processor]:
-        """Call it while the device holds nothing but the model, since it sizes the cache."""
-        raise NotImplementedError
-
-    def greedy_engine(self, engine: Engine) -> Engine:
-        """Like that one, but without the operator's searches."""
-        return engine
-
-    def warm_up(self, engine: Engine) -> None:
-        raise NotImplementedError
-
-    def padded_share(self) -> float | None:
-        return None
-
-    def _adopt_original(self) -> None:
-        raise NotImplementedError
-
-    def _let_go(self) -> None:
-        raise NotImplementedError
-
-    def _adopt(self) -> None:
-        """Before FP8 replaces any layer."""
-
-    def _accelerate(self) -> None:
-        raise NotImplementedError
-
-    def _prepare_swap(self, fresh: Any) -> Any:
-        raise NotImplementedError
-
+    @abstractmethod
     def _swap_weights(self, staged: Any) -> None:
-        raise NotImplementedError
+        """Serve the staged weights, and leave the old ones in their place."""

@@ -10,5 +10,9 @@ from warmbatch_worker.runners.planned import PlannedModelRunner
 
 
 def model_runner_for(resolved: ResolvedConfig, device: Device, ranks: Ranks) -> ModelRunner:
-    kinds = {"planned": PlannedModelRunner, "padded": PaddedModelRunner, "encoder": EncoderModelRunner}
+    kinds: dict[str, type[ModelRunner]] = {
+        "planned": PlannedModelRunner,
+        "padded": PaddedModelRunner,
+        "encoder": EncoderModelRunner,
+    }
     return kinds[resolved.engine](resolved, device, ranks)

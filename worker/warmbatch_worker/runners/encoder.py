@@ -1,6 +1,7 @@
-"""The encoder's part in the start-up, and how its devices work together. Each is a rank: a stage of one copy."""
+"""The model runner of the encoder engine. Each rank is one pipeline stage of one data-parallel copy of the model."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ _PACKS_PER_STAGE = 4  # In a step. With more, stages wait less for each other.
 
 
 class EncoderModelRunner(ModelRunner):
-    def engine(self) -> tuple[Engine, Processor]:
+    def create_engine(self) -> tuple[Engine, Processor]:
         settings, resolved = self.resolved.settings, self.resolved
         packer = Packer(resolved.context, settings.max_num_seqs, self.device.step_tokens(settings), self._is_static)
         packs = self._copies * (1 if self._stages == 1 else _PACKS_PER_STAGE * self._stages)
@@ -35,12 +36,13 @@ class EncoderModelRunner(ModelRunner):
     @on_every_rank
     @torch.inference_mode()
     def encode(self, packs: list[Pack]) -> Tensor:
-        """Copies take the packs in turn. Only rank 0 returns the vectors."""
+        """Encode the packs, which the copies take in turn. Only rank 0 returns the vectors."""
         copy, stage = divmod(self.device.rank, self._stages)
-        done = [self._pass_on(pack, stage) for pack in packs[copy :: self._copies]]
+        done = [self._run_stage(pack, stage) for pack in packs[copy :: self._copies]]
         if self.device.rank:
-            for vectors in done if stage == self._stages - 1 else ():
-                distributed.send(vectors.contiguous(), 0)
+            if stage == self._stages - 1:
+                for vectors in done:
+                    distributed.send(vectors.contiguous(), 0)
             return torch.empty(0)
         parts = []
         for at, pack in enumerate(packs):
@@ -61,12 +63,10 @@ class EncoderModelRunner(ModelRunner):
     def _is_static(self) -> bool:
         return self.device.has_static_shapes(self.resolved.settings)
 
-    def _adopt(self) -> None:
+    def _prepare_model(self, model: Any) -> Any:
         assert self.resolved.embedding
         number = self.device.rank % self._stages
-        self.model = PipelineStage(
-            self.model, self.resolved.embedding, self.resolved.context, number, self._stages
-        ).eval()
+        return PipelineStage(model, self.resolved.embedding, self.resolved.context, number, self._stages).eval()
 
     def _accelerate(self) -> None:
         self._graphs = self.device.encoder_graphs(self.model, self.resolved)
@@ -74,12 +74,12 @@ class EncoderModelRunner(ModelRunner):
         self._width = self.model.width
         self._run: Callable[..., object] = self._graphs.record(self.model)
 
-    def _pass_on(self, pack: Pack, stage: int) -> Tensor:
+    def _run_stage(self, pack: Pack, stage: int) -> Tensor:
         tokens, spans = (torch.from_numpy(array).to(self._like.device) for array in _arrays(pack))
         inputs = self._like.new_empty(pack.size, self._width) if stage else tokens
         if stage:
             distributed.recv(inputs, self.device.rank - 1)
-        out = self._run(inputs, spans, tuple(pack.blocks), pack.shape is not None)
+        out = self._run(inputs, spans, tuple(pack.groups), pack.shape is not None)
         assert isinstance(out, Tensor)
         self._graphs.boundary()
         if stage < self._stages - 1:
@@ -89,15 +89,18 @@ class EncoderModelRunner(ModelRunner):
 
     def _received_vectors(self, pack: Pack, rank: int) -> Tensor:
         assert self.resolved.embedding
-        rows = sum(block.rows for block in pack.blocks)
+        rows = sum(group.rows for group in pack.groups)
         vectors = torch.empty(rows, self.resolved.embedding.dimensions, device=self._like.device)
         distributed.recv(vectors, rank)
         return vectors
 
 
 def _arrays(pack: Pack) -> tuple[np.ndarray, np.ndarray]:
-    """Tokens over their positions, and each text's span. Empty seats repeat the first text."""
-    texts = pack.texts + pack.texts[:1] * (pack.shape.rows - len(pack.texts) if pack.shape else 0)
-    rows = [text.tokens + (0,) * (pack.shape.length - len(text.tokens) if pack.shape else 0) for text in texts]
+    """Return the tokens stacked over their positions, and each text's span. Empty rows repeat the first text."""
+    texts = pack.texts
+    rows = [text.tokens for text in texts]
+    if pack.shape:
+        texts = texts + texts[:1] * (pack.shape.rows - len(texts))
+        rows = [text.tokens + (0,) * (pack.shape.length - len(text.tokens)) for text in texts]
     tokens = np.stack([np.concatenate(rows), np.concatenate([np.arange(len(row)) for row in rows])])
     return tokens, np.array([(len(text.tokens), text.unpooled) for text in texts])

@@ -1,4 +1,4 @@
-"""The padded engine's part in the start-up. It sizes that engine from the model, the device and the settings."""
+"""The model runner of the padded engine. It sizes that engine from the model, the device and the settings."""
 
 import sys
 from dataclasses import replace
@@ -21,7 +21,7 @@ from warmbatch_worker.engines.weight_swap import check_same_tensors
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.fit import cache_bytes
 from warmbatch_worker.ranks.mirrors import MirroredGenerator
-from warmbatch_worker.runners.base import ModelRunner
+from warmbatch_worker.runners.base import GenerativeModelRunner
 from warmbatch_worker.text.base import Processor
 from warmbatch_worker.text.processor import ModelFacts, TextProcessor
 
@@ -29,8 +29,10 @@ _UNRESUMABLE_ANSWER = 1024
 _BYTES_PER_SCORE = 10  # In bfloat16, and twice in float32 around the softmax.
 
 
-class PaddedModelRunner(ModelRunner):
-    def engine(self) -> tuple[Engine, Processor]:
+class PaddedModelRunner(GenerativeModelRunner):
+    generator: HfGenerator  # The other ranks find it by this name.
+
+    def create_engine(self) -> tuple[Engine, Processor]:
         return self._engine(self.generator)
 
     def greedy_engine(self, engine: Engine) -> Engine:
@@ -45,7 +47,11 @@ class PaddedModelRunner(ModelRunner):
     @property
     def _greedy(self) -> Decoding:
         decoding = self.resolved.settings.decoding
-        return Decoding(decoding.max_input_tokens, decoding.max_new_tokens, decoding.use_kv_cache)
+        return Decoding(
+            max_input_tokens=decoding.max_input_tokens,
+            max_new_tokens=decoding.max_new_tokens,
+            use_kv_cache=decoding.use_kv_cache,
+        )
 
     def _engine(self, generator: HfGenerator) -> tuple[Engine, Processor]:
         end_tokens = loading.end_tokens(generator.model.config, self.tokenizer, generator.own_config)
@@ -54,28 +60,29 @@ class PaddedModelRunner(ModelRunner):
         engine, facts = padded_engine(generator, self.tokenizer, end_tokens, self.device, self.resolved)
         return engine, TextProcessor(self.tokenizer, facts)
 
-    def _adopt_original(self) -> None:
+    def _prepare_calibration(self) -> None:
         generator = self.device.generator(self.model, loading.pad_token(self.model, self.tokenizer), self._greedy)
         self.generator = generator if self.resolved.original_fits else generator.on_host()
 
-    def _let_go(self) -> None:
+    def _release_calibration(self) -> None:
         del self.generator
 
-    def _prepare_swap(self, fresh: Any) -> Any:
-        self.device.pack_like_served(fresh, self.resolved)
-        check_same_tensors(self.generator.model, fresh)
-        return fresh
+    def _prepare_swap(self, model: Any) -> Any:
+        self.device.pack_like_served(model, self.resolved)
+        check_same_tensors(self.generator.model, model)
+        return model
 
     def _swap_weights(self, staged: Any) -> None:
         self.device.swap_weights(self.generator.model, staged)
 
-    def _adopt(self) -> None:
-        model, source = self.model, self.resolved.models.assistant
-        helper = source and loading.load_helper(
-            source, "--assistant-model", getattr(torch, self.resolved.dtype), model, self.tokenizer
-        )
-        pad, decoding = loading.pad_token(model, self.tokenizer), self.resolved.settings.decoding
-        self.generator = self.device.generator(model, pad, decoding, helper)
+    def _prepare_model(self, model: Any) -> Any:
+        assistant = None
+        if source := self.resolved.models.assistant:
+            dtype = getattr(torch, self.resolved.dtype)
+            assistant = loading.load_helper(source, "--assistant-model", dtype, model, self.tokenizer)
+        pad = loading.pad_token(model, self.tokenizer)
+        self.generator = self.device.generator(model, pad, self.resolved.settings.decoding, assistant)
+        return model
 
     def _accelerate(self) -> None:
         if self.generator.assistant is not None:
@@ -91,14 +98,14 @@ def padded_engine(
     is_resumable = not (decoding.is_search or is_seq2seq)
     facts = padded_facts(config, decoding, context, end_tokens, resolved.virtual_tokens)
     prompt, answer = facts.longest_prompt, facts.longest_answer
-    lanes = max(decoding.num_beams, decoding.contrastive_top_k or 1)
+    beams = max(decoding.num_beams, decoding.contrastive_top_k or 1)
     limit = None if is_seq2seq else position_limit(config)
     is_static = device.compiles_shapes and generator.is_padded
     # A cache that grows is held twice while it does.
-    token_bytes = _bytes_per_token(generator.model) * lanes * (1 if is_static else 2) // resolved.ranks
+    token_bytes = _bytes_per_token(generator.model) * beams * (1 if is_static else 2) // resolved.ranks
     # Where every shape is compiled at the start, even the longest must fit.
     memory = cache_bytes(settings, device, token_bytes * (context if is_static else 1), device.memory(), None)
-    score_bytes = _BYTES_PER_SCORE * getattr(config, "num_attention_heads", 1) * lanes // resolved.ranks
+    score_bytes = _BYTES_PER_SCORE * getattr(config, "num_attention_heads", 1) * beams // resolved.ranks
     holds_scores = is_static and not settings.gaudi.use_flash_attention
     limits = ShapeLimits(
         longest_prompt=min(context - 1, prompt + answer - 1) if is_resumable else prompt,
@@ -106,8 +113,8 @@ def padded_engine(
         # A growing bucket may overshoot its answer.
         positions=limit and max(limit - generator.prefix_length - (settings.gaudi.bucket_size or 0), context),
         is_resumable=is_resumable,
-        most_rows=max(1, settings.max_num_seqs // lanes),
-        prompt_budget=(settings.max_num_batched_tokens or device.prompt_budget) // lanes,
+        most_rows=max(1, settings.max_num_seqs // beams),
+        prompt_budget=(settings.max_num_batched_tokens or device.prompt_budget) // beams,
         cache_tokens=memory // token_bytes,
         row_divisors=(1, 4, 16) if device.compiles_shapes else tuple(2**power for power in range(16)),
         keeps_caches=is_static,
@@ -121,25 +128,37 @@ def padded_engine(
 def padded_facts(
     config: Any, decoding: Decoding, context: int, ends: frozenset[int], virtual_tokens: int
 ) -> ModelFacts:
+    """Return the padded engine's limits on a row. This needs no weights, so `plan` can use it too."""
     is_seq2seq = config.is_encoder_decoder
     is_resumable = not (decoding.is_search or is_seq2seq)
+    # A decoder-only model needs one position of the context for its answer.
+    max_length = context if is_seq2seq else context - 1
     for flag, asked in (
         ("--max-input-tokens", decoding.max_input_tokens),
         ("--max-new-tokens", decoding.max_new_tokens),
     ):
-        if asked and asked > context - (not is_seq2seq):
+        if asked and asked > max_length:
             raise Refused(f"{flag} is {asked:,}, but the context holds {context:,} tokens; lower it.")
-    prompt = decoding.max_input_tokens or context - (not is_seq2seq)
+    prompt = decoding.max_input_tokens or max_length
     answer = decoding.max_new_tokens or (
         context - 1 if is_resumable else max(1, min(_UNRESUMABLE_ANSWER, context // 2))
     )
     whole = prompt + answer if is_seq2seq else context
-    own_limits = prompt, answer, not is_seq2seq, decoding.bad_words
-    return ModelFacts(whole, whole, config.vocab_size, ends, *own_limits, virtual_tokens)
+    return ModelFacts(
+        context=whole,
+        open_ended_context=whole,
+        vocabulary_size=config.vocab_size,
+        end_tokens=ends,
+        longest_prompt=prompt,
+        longest_answer=answer,
+        continues_prompt=not is_seq2seq,
+        bad_words=decoding.bad_words,
+        virtual_tokens=virtual_tokens,
+    )
 
 
 def _bytes_per_token(model: Any) -> int:
-    """An upper estimate, since each family has its own names."""
+    """Return an upper estimate of the KV cache's bytes for a token, since each family has its own names."""
     config = model.config.get_text_config()
     heads = getattr(config, "num_attention_heads", 1)
     head_size = getattr(config, "head_dim", None) or config.hidden_size // heads

@@ -1,4 +1,4 @@
-"""The planned engine's part in the start-up."""
+"""The model runner of the planned engine."""
 
 import logging
 from dataclasses import replace
@@ -10,7 +10,7 @@ from warmbatch_worker.checkpoints import model as loading
 from warmbatch_worker.config.resolved import Adaptation
 from warmbatch_worker.config.settings import SPECULATIVE_TOKENS
 from warmbatch_worker.engines.base import Engine, dummy_run
-from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, ModelBackend
+from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, DeviceBackend, ModelBackend
 from warmbatch_worker.engines.planned.engine import PlannedEngine
 from warmbatch_worker.engines.planned.speculation.draft_model import DraftModel
 from warmbatch_worker.engines.planned.speculation.ngram import NgramDrafter
@@ -18,7 +18,7 @@ from warmbatch_worker.engines.planned.speculation.speculator import Speculator
 from warmbatch_worker.engines.planned.torch_backend.backend import TorchBackend
 from warmbatch_worker.loading.fit import cache_bytes
 from warmbatch_worker.ranks.mirrors import MirroredBackend
-from warmbatch_worker.runners.base import ModelRunner
+from warmbatch_worker.runners.base import GenerativeModelRunner
 from warmbatch_worker.runners.step_memory import working_bytes
 from warmbatch_worker.text.base import Processor
 from warmbatch_worker.text.processor import ModelFacts, TextProcessor
@@ -26,32 +26,29 @@ from warmbatch_worker.text.processor import ModelFacts, TextProcessor
 log = logging.getLogger(__name__)
 
 
-class PlannedModelRunner(ModelRunner):
+class PlannedModelRunner(GenerativeModelRunner):
+    backend: DeviceBackend  # The other ranks find it by this name.
     _draft_backend: ModelBackend | None = None
     _is_calibrating = False
 
-    def engine(self) -> tuple[Engine, Processor]:
-        settings, context = self.resolved.settings, self.resolved.context
+    def create_engine(self) -> tuple[Engine, Processor]:
+        settings = self.resolved.settings
+        context = self.resolved.context
+        token_budget = self.device.step_tokens(settings)
         backend = self.backend if self.resolved.ranks == 1 else MirroredBackend(self.backend, self.ranks)
-        useful = (settings.max_num_seqs + 1) * (context // BLOCK_SIZE + 2)
-        backends, budget = [backend, *filter(None, [self._draft_backend])], self.device.step_tokens(settings)
-        block_bytes = sum(each.block_bytes for each in backends)
-        memory, working = self.device.memory(), None
-        has_share = settings.gpu_memory_utilization or self.device.memory_share
-        if has_share and not (settings.kv_cache_memory_bytes or self._is_calibrating):  # FP8 would measure its tokens.
-            working = working_bytes(backend, self.device.memory, budget, context)
-        blocks = min(useful, cache_bytes(settings, self.device, 2 * block_bytes, memory, working) // block_bytes)
-        for each in backends:
-            each.allocate(blocks)
-        drafter = DraftModel(self._draft_backend, min(budget, context)) if self._draft_backend else NgramDrafter()
-        speculator = Speculator(drafter, settings.num_speculative_tokens or SPECULATIVE_TOKENS)
-        engine = PlannedEngine(backend, settings.max_num_seqs, budget, speculator if settings.speculate else None)
+        self._allocate_cache(backend, token_budget)
+        engine = PlannedEngine(backend, settings.max_num_seqs, token_budget, self._speculator(token_budget))
         capacity = engine.scheduler.longest_sequence
         if capacity < context:
             log.warning(f"The KV cache holds {capacity:,} tokens, so no row can fill the context of {context:,}.")
-        end_tokens = loading.end_tokens(self.model.config, self.tokenizer, self.model.generation_config)
-        facts = ModelFacts(context, min(context, capacity), self.model.config.vocab_size, end_tokens)
-        facts = replace(facts, virtual_tokens=self.resolved.virtual_tokens, adapters=self.resolved.models.adapter_names)
+        facts = ModelFacts(
+            context=context,
+            open_ended_context=min(context, capacity),
+            vocabulary_size=self.model.config.vocab_size,
+            end_tokens=loading.end_tokens(self.model.config, self.tokenizer, self.model.generation_config),
+            virtual_tokens=self.resolved.virtual_tokens,
+            adapters=self.resolved.models.adapter_names,
+        )
         return engine, TextProcessor(self.tokenizer, facts)
 
     def warm_up(self, engine: Engine) -> None:
@@ -61,27 +58,54 @@ class PlannedModelRunner(ModelRunner):
             engine.reset()  # Rows would share the agreement's prompts, which would hide tokens from the statistics.
         if engine.speculator:
             engine.speculator.warm_up(engine.backend, min(engine.scheduler.token_budget, self.resolved.context))
-        for adapter in range(
-            1 + bool(self.resolved.models.row_adapters)
-        ):  # Runs every kernel, so that all are compiled.
-            dummy_run(engine, tokens=min(2, self.resolved.context - 1), adapter=adapter)
+        # These runs reach every kernel, so that all are compiled.
+        tokens = min(2, self.resolved.context - 1)
+        dummy_run(engine, tokens)
+        if self.resolved.models.row_adapters:
+            dummy_run(engine, tokens, adapter=1)
 
     def padded_share(self) -> float | None:
         return self.backend.padded_share
 
-    def _adopt_original(self) -> None:
+    def _allocate_cache(self, backend: ModelBackend, token_budget: int) -> None:
+        """Give the model and any draft model as many blocks as fit, up to what a full batch can use."""
+        settings = self.resolved.settings
+        context = self.resolved.context
+        backends = [backend, self._draft_backend] if self._draft_backend else [backend]
+        block_bytes = sum(each.block_bytes for each in backends)
+        memory = self.device.memory()
+        step_bytes = None
+        has_share = settings.gpu_memory_utilization or self.device.memory_share
+        # During a calibration, FP8 would measure the tokens of the profiling step.
+        if has_share and not settings.kv_cache_memory_bytes and not self._is_calibrating:
+            step_bytes = working_bytes(backend, self.device.memory, token_budget, context)
+        fitting_blocks = cache_bytes(settings, self.device, 2 * block_bytes, memory, step_bytes) // block_bytes
+        useful_blocks = (settings.max_num_seqs + 1) * (context // BLOCK_SIZE + 2)
+        for each in backends:
+            each.allocate(min(useful_blocks, fitting_blocks))
+
+    def _speculator(self, token_budget: int) -> Speculator | None:
+        settings = self.resolved.settings
+        if not settings.speculate:
+            return None
+        tokens = settings.num_speculative_tokens or SPECULATIVE_TOKENS
+        if self._draft_backend:
+            return Speculator(DraftModel(self._draft_backend, min(token_budget, self.resolved.context)), tokens)
+        return Speculator(NgramDrafter(), tokens)
+
+    def _prepare_calibration(self) -> None:
         self._is_calibrating = True
         if self.resolved.original_fits:
             self.backend = self.device.planned_backend(self.model, self.resolved, with_graphs=False)
         else:
             self.backend = TorchBackend(self.model, self.resolved.context)
 
-    def _let_go(self) -> None:
+    def _release_calibration(self) -> None:
         self._is_calibrating = False
         self.backend.allocate(0)
 
-    def _prepare_swap(self, fresh: Any) -> Any:
-        return self.backend.prepare_swap(fresh)
+    def _prepare_swap(self, model: Any) -> Any:
+        return self.backend.prepare_swap(model)
 
     def _swap_weights(self, staged: Any) -> None:
         self.backend.swap_weights(staged)
@@ -89,7 +113,8 @@ class PlannedModelRunner(ModelRunner):
     def _accelerate(self) -> None:
         if source := self.resolved.models.draft:
             dtype = getattr(torch, self.resolved.dtype)
-            self.device.place(draft := loading.load_helper(source, "--speculate", dtype, self.model, self.tokenizer))
+            draft = loading.load_helper(source, "--speculate", dtype, self.model, self.tokenizer)
+            self.device.place(draft)
             plain = replace(self.resolved, route="plain", adaptation=Adaptation())
             self._draft_backend = self.device.planned_backend(draft, plain, with_graphs=True)
         self.backend = self.device.planned_backend(self.model, self.resolved, with_graphs=True)

@@ -1,5 +1,6 @@
 """Measures the memory that a step works in, so that the KV cache can have the rest."""
 
+import math
 from collections.abc import Callable
 
 from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, LOGIT_ROWS, ModelBackend
@@ -8,11 +9,13 @@ from warmbatch_worker.profile import DeviceMemory
 
 
 def working_bytes(backend: ModelBackend, memory: Callable[[], DeviceMemory], tokens: int, context: int) -> int:
-    """Runs the largest step. The cache that it leaves is of no use."""
+    """Run the largest step, and return the memory that it took. The cache must be allocated again afterwards."""
     step, blocks = Step(), 0
     for start in range(0, tokens, context):
         length = min(context, tokens - start)
-        step.spans.append(Span(0, length, list(range(blocks, blocks := blocks - (-length // BLOCK_SIZE)))))
+        needed = math.ceil(length / BLOCK_SIZE)
+        step.spans.append(Span(0, length, list(range(blocks, blocks + needed))))
+        blocks += needed
     step.tokens.extend([0] * tokens)
     step.outputs.extend(range(min(tokens, LOGIT_ROWS)))
     backend.allocate(blocks)

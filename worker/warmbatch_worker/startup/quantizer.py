@@ -10,7 +10,7 @@ from warmbatch_worker.engines.base import Engine
 from warmbatch_worker.errors import Refused, WarmbatchError, first_line
 from warmbatch_worker.loading.quantization import calibration, fp8
 from warmbatch_worker.loading.source import ModelSource
-from warmbatch_worker.runners.base import ModelRunner
+from warmbatch_worker.runners.base import GenerativeModelRunner
 from warmbatch_worker.scratch import fresh_folder
 from warmbatch_worker.startup_cache import StartupCache, cache_key
 
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 class Quantizer:
-    def __init__(self, runner: ModelRunner) -> None:
+    def __init__(self, runner: GenerativeModelRunner) -> None:
         plan, settings = runner.resolved, runner.resolved.settings
         assert settings.fp8
         self._runner, self._least = runner, settings.fp8.min_agreement
@@ -47,7 +47,7 @@ class Quantizer:
             place = "" if runner.resolved.original_fits else ", on the host"
             log.info(f"Calibrating FP8 on {len(self._requests)} prompts{place}.")
             runner.load_original(source)
-            engine, processor = runner.engine()
+            engine, processor = runner.create_engine()
             measured, held_out = calibration.split_sequences(self._requests, processor)
             calibration.run_to_end(engine, held_out)
             calibration.write_reference(folder, held_out)
@@ -64,6 +64,7 @@ class Quantizer:
 
     def check(self, engine: Engine) -> float:
         """Returns the agreement."""
+        engine = self._runner.greedy_engine(engine)
         try:
             agreement = round(calibration.agreement(engine, self._folder), 4)
         except WarmbatchError:

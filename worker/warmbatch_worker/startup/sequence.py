@@ -78,6 +78,7 @@ def start_worker(
 
 def _warm(runner: "ModelRunner", cache: StartupCache, phase: _Phases) -> Worker:
     from warmbatch_worker.loading.loaders import shared_source
+    from warmbatch_worker.runners.base import GenerativeModelRunner
     from warmbatch_worker.startup.quantizer import Quantizer
     from warmbatch_worker.startup.weight_update import RunnerWeightSwapper
 
@@ -85,7 +86,10 @@ def _warm(runner: "ModelRunner", cache: StartupCache, phase: _Phases) -> Worker:
 
     with phase("weights"):
         source = shared_source(plan)
-        quantizer = Quantizer(runner) if plan.settings.fp8 else None
+        quantizer = None
+        if plan.settings.fp8:
+            assert isinstance(runner, GenerativeModelRunner)  # The encoder has refused FP8.
+            quantizer = Quantizer(runner)
     variant = plan.variant(quantizer.key if quantizer else None)
 
     if device.name == "hpu":
@@ -111,11 +115,11 @@ def _warm(runner: "ModelRunner", cache: StartupCache, phase: _Phases) -> Worker:
         runner.settle_constants()
 
     with phase("cache"):
-        engine, processor = runner.engine()
+        engine, processor = runner.create_engine()
 
     if quantizer:
         with phase("agreement"):  # First, so that a model that is refused does not take a whole warm-up to say so.
-            agreement = quantizer.check(runner.greedy_engine(engine))
+            agreement = quantizer.check(engine)
 
     with phase("warm_up"):
         runner.warm_up(engine)

@@ -12,7 +12,7 @@ from warmbatch_worker.errors import NotFinite, Refused, first_line
 from warmbatch_worker.loading.adapters import adaptation_of, tokenizer_source
 from warmbatch_worker.loading.loaders import check_takes_new_weights, shared_source
 from warmbatch_worker.loading.source import Models
-from warmbatch_worker.runners.base import ModelRunner
+from warmbatch_worker.runners.base import GenerativeModelRunner, ModelRunner
 from warmbatch_worker.text.base import Processor
 from warmbatch_worker.text.processor import TextProcessor
 
@@ -31,24 +31,25 @@ class RunnerWeightSwapper:
 
     def swap(self, models: Models) -> tuple[Processor, str]:
         runner, plan = self._runner, self._plan_for(models)
+        assert isinstance(runner, GenerativeModelRunner)  # An embedding model has been refused.
         tokenizer, source = loading.load_tokenizer(tokenizer_source(models)), shared_source(plan)
         if plan.ranks > 1:  # A rank that fails ends the worker, so whatever can be wrong must be found before.
             loading.check_finite(loading.load_weights(source, getattr(torch, plan.dtype)), source)
         try:
             end_tokens = runner.stage_weights(plan, source)
             runner.swap_weights()
-            self._try_or_undo(models)
+            self._try_or_undo(runner, models)
         finally:
             runner.drop_staged_weights()
         assert isinstance(self._processor, TextProcessor)
         return self._processor.for_tokenizer(tokenizer, end_tokens), plan.variant()
 
-    def _try_or_undo(self, models: Models) -> None:
+    def _try_or_undo(self, runner: GenerativeModelRunner, models: Models) -> None:
         self._engine.reset()  # Cached prefixes are the old weights'.
         try:
             dummy_run(self._engine, tokens=1)
         except NotFinite as error:
-            self._runner.swap_weights()
+            runner.swap_weights()
             self._engine.reset()
             raise Refused(f"Cannot use the weights of {models.main.name}: {first_line(error)}.") from error
 

@@ -26,14 +26,14 @@ class Pack(NamedTuple):
     shape: TextGroup | None = None  # What it is padded to.
 
     @property
-    def blocks(self) -> list[TextGroup]:
+    def groups(self) -> list[TextGroup]:
         if self.shape:
             return [self.shape]
         return [TextGroup(len(list(run)), length) for length, run in groupby(len(text.tokens) for text in self.texts)]
 
     @property
     def size(self) -> int:
-        return sum(rows * length for rows, length in self.blocks)
+        return sum(rows * length for rows, length in self.groups)
 
 
 class Packer:

@@ -29,45 +29,45 @@ class PipelineStage(nn.Module):
         self._heads, self._poolings = config.num_attention_heads, layout.poolings
         self._scale = None if encoder_support(config).scales_attention else 1.0
 
-    def forward(self, inputs: Tensor, spans: Tensor, blocks: tuple[TextGroup, ...], is_padded: bool) -> Tensor:
+    def forward(self, inputs: Tensor, spans: Tensor, groups: tuple[TextGroup, ...], is_padded: bool) -> Tensor:
         """`inputs` is tokens over their positions, or states. Each text has a row of `spans`: length and unpooled."""
         states = self.embeddings(*inputs.unbind()) if self.embeddings else inputs
-        masks = [self._mask(block, spans[:, :1] if is_padded else None, states) for block in blocks]
+        masks = [self._mask(group, spans[:, :1] if is_padded else None, states) for group in groups]
 
         def attend(*projected: Tensor) -> Tensor:
             outs = []
-            for (tokens, _), block, mask in zip(_places(blocks), blocks, masks, strict=True):
-                query, key, value = (each[tokens].view(*block, self._heads, -1).transpose(1, 2) for each in projected)
+            for (tokens, _), group, mask in zip(_places(groups), groups, masks, strict=True):
+                query, key, value = (each[tokens].view(*group, self._heads, -1).transpose(1, 2) for each in projected)
                 out = nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=self._scale)
-                outs.append(out.transpose(1, 2).reshape(block.rows * block.length, -1))
+                outs.append(out.transpose(1, 2).reshape(group.rows * group.length, -1))
             return torch.cat(outs) if len(outs) > 1 else outs[0]
 
         for layer in self.layers:
             states = layer(states, attend)
-        return states if self.norm is None else self._vectors(self.norm(states).float(), spans, blocks)
+        return states if self.norm is None else self._vectors(self.norm(states).float(), spans, groups)
 
-    def _mask(self, block: TextGroup, lengths: Tensor | None, like: Tensor) -> Tensor | None:
-        bias = None if self.bias is None else self.bias[..., : block.length, : block.length].to(like.dtype)
+    def _mask(self, group: TextGroup, lengths: Tensor | None, like: Tensor) -> Tensor | None:
+        bias = None if self.bias is None else self.bias[..., : group.length, : group.length].to(like.dtype)
         if lengths is None:
             return bias
-        is_padding = (torch.arange(block.length, device=like.device) >= lengths)[:, None, None]
+        is_padding = (torch.arange(group.length, device=like.device) >= lengths)[:, None, None]
         hidden = like.new_zeros(is_padding.shape).masked_fill(is_padding, max(_MASKED, torch.finfo(like.dtype).min))
         return hidden if bias is None else hidden + bias
 
-    def _vectors(self, states: Tensor, spans: Tensor, blocks: tuple[TextGroup, ...]) -> Tensor:
+    def _vectors(self, states: Tensor, spans: Tensor, groups: tuple[TextGroup, ...]) -> Tensor:
         pooled = [
             torch.cat(
-                [pool(mode, states[tokens].view(*block, -1), *spans[rows].split(1, 1)) for mode in self._poolings], 1
+                [pool(mode, states[tokens].view(*group, -1), *spans[rows].split(1, 1)) for mode in self._poolings], 1
             )
-            for (tokens, rows), block in zip(_places(blocks), blocks, strict=True)
+            for (tokens, rows), group in zip(_places(groups), groups, strict=True)
         ]
         vectors: Tensor = self.later(torch.cat(pooled))
         return vectors
 
 
-def _places(blocks: tuple[TextGroup, ...]) -> Iterator[tuple[slice, slice]]:
+def _places(groups: tuple[TextGroup, ...]) -> Iterator[tuple[slice, slice]]:
     """Each block's tokens, and its rows."""
     token = row = 0
-    for rows, length in blocks:
+    for rows, length in groups:
         yield slice(token, token + rows * length), slice(row, row + rows)
         token, row = token + rows * length, row + rows

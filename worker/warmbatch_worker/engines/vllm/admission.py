@@ -15,7 +15,7 @@ class Admission:
     def __init__(self, *, mixes_up_rows: bool) -> None:
         self._mixes_up_rows = mixes_up_rows
         self.waiting: list[Sequence] = []
-        self._running: dict[Sequence, bool] = {}  # With whether each is constrained.
+        self._running: dict[Sequence, bool] = {}  # The value says whether the sequence is constrained.
 
     def admit(self) -> list[Sequence]:
         """Return the waiting sequences that may start now, in their order."""

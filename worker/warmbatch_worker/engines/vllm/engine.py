@@ -1,10 +1,12 @@
-"""Each sequence is one request to vLLM's engine. Its tokens pass through our rules, which may end it sooner."""
+"""Runs each sequence as one request to vLLM's engine. Our own stop conditions apply too, and may end it sooner."""
 
+import copy
 import json
 import time
 from itertools import count
 from typing import Any
 
+import msgspec
 import vllm
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
@@ -22,7 +24,7 @@ class VllmEngine:
         self._admission = Admission(mixes_up_rows=device == "hpu")
         self._numbers = count()
         self._open: dict[str, Sequence] = {}
-        self._added_at: dict[str, float] = {}  # Of those that have no token yet.
+        self._added_at: dict[str, float] = {}  # For the requests that have no token yet.
         self._refused: list[Sequence] = []
 
     @property
@@ -35,7 +37,7 @@ class VllmEngine:
             raise BadRequest("The prompt fills vLLM's whole context; shorten it.", "prompt", "context_length_exceeded")
 
     def add(self, sequences: list[Sequence]) -> None:
-        """vLLM takes them in turn, so in this order its prefix cache holds what the next one needs."""
+        """Queue the sequences by prompt. vLLM takes them in turn, so its prefix cache holds what the next one needs."""
         self._admission.waiting += sorted(sequences, key=lambda sequence: (sequence.params.cache_salt, sequence.prompt))
 
     def _start_waiting(self) -> None:
@@ -44,7 +46,7 @@ class VllmEngine:
             prompt = {"prompt_token_ids": sequence.prompt, "cache_salt": params.cache_salt.encode().hex() or None}
             try:
                 self._engine.add_request(
-                    name, prompt, _parameters(sequence), lora_request=self._adapters[params.adapter]
+                    name, prompt, _vllm_params(sequence), lora_request=self._adapters[params.adapter]
                 )
             except Exception as error:
                 if not isinstance(error, ValueError) and "Validation" not in type(error).__name__:
@@ -60,8 +62,9 @@ class VllmEngine:
         finished, self._refused = self._refused, []
         for output in self._engine.step() if self._open else ():
             if sequence := self._open.get(output.request_id):
-                self._take(sequence, output)
-                finished += [sequence] * sequence.finished
+                self._record_output(sequence, output)
+                if sequence.finished:
+                    finished.append(sequence)
         self.abort(finished)
         return finished
 
@@ -79,7 +82,7 @@ class VllmEngine:
         self.abort([*self._open.values(), *self._refused, *self._admission.waiting])
         self._engine.reset_prefix_cache()
 
-    def _take(self, sequence: Sequence, output: Any) -> None:
+    def _record_output(self, sequence: Sequence, output: Any) -> None:
         (answer,) = output.outputs
         if added_at := self._added_at.pop(output.request_id, None):
             sequence.first_token_seconds = time.perf_counter() - added_at
@@ -97,14 +100,16 @@ class VllmEngine:
             sequence.finish_reason = answer.finish_reason
 
 
-def _parameters(sequence: Sequence) -> Any:
-    params, sampling = sequence.params, sequence.params.sampling
-    alike = ("temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty")
+def _vllm_params(sequence: Sequence) -> Any:
+    params = sequence.params
+    # Every field of `Sampling` has vLLM's name. vLLM may change a list or a map, so it gets copies.
+    sampling = {name: copy.copy(value) for name, value in msgspec.structs.asdict(params.sampling).items()}
+    sampling["logit_bias"] = sampling["logit_bias"] or None
+    structured_outputs = None
+    if sequence.grammar_state:
+        structured_outputs = StructuredOutputsParams(grammar=_as_lark(sequence.grammar_state.plain_grammar or ""))
     return vllm.SamplingParams(
-        **{name: getattr(sampling, name) for name in alike},
-        logit_bias=dict(sampling.logit_bias) or None,
-        allowed_token_ids=sampling.allowed_token_ids,
-        bad_words=list(sampling.bad_words),
+        **sampling,
         seed=sequence.seed % 2**63,
         max_tokens=max(1, params.max_tokens),
         min_tokens=params.min_tokens,
@@ -112,15 +117,14 @@ def _parameters(sequence: Sequence) -> Any:
         stop_token_ids=sorted(params.end_tokens),
         logprobs=params.logprobs,
         prompt_logprobs=sequence.prompt_logprobs,
-        structured_outputs=sequence.grammar_state
-        and StructuredOutputsParams(grammar=_as_lark(sequence.grammar_state.plain_grammar or "")),
+        structured_outputs=structured_outputs,
         detokenize=False,
         output_kind=RequestOutputKind.DELTA,
     )
 
 
 def _as_lark(grammar: str) -> str:
-    """vLLM takes llguidance's grammars only in this one of their notations."""
+    """Return the grammar in Lark, the only one of llguidance's notations that vLLM takes."""
     if not grammar.startswith("{"):
         return grammar
     (only,) = json.loads(grammar)["grammars"]

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warmbatch_worker.engines.planned.backend import CacheShape, ModelBackend, finite
+from warmbatch_worker.engines.planned.backend import CacheShape, DeviceBackend, finite
 from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, Buffer, Linear, padded, whole_vectors
 from warmbatch_worker.engines.planned.cpu.fused import FusedModel, can_fuse
 from warmbatch_worker.engines.planned.cpu.matmul import Array
@@ -28,7 +28,7 @@ class _Weights:
     body: FusedModel | PatchedModel
 
 
-class CpuBackend(ModelBackend):
+class CpuBackend(DeviceBackend):
     def __init__(self, model: Any, context: int, fp8_cache: bool = False) -> None:
         """Takes `model` apart. It runs on as many threads as torch does."""
         self._arithmetic = Arithmetic.on_torchs_threads(model.dtype)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from warmbatch_worker.architectures import planned_support
-from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, LOGIT_ROWS, CacheShape, ModelBackend, finite
+from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, LOGIT_ROWS, CacheShape, DeviceBackend, finite
 from warmbatch_worker.engines.planned.hf_model import HfModel, activations_of
 from warmbatch_worker.engines.planned.layout import StepLayout
 from warmbatch_worker.engines.planned.static.buckets import BucketLimits, Buckets, at_least, ladder
@@ -24,12 +24,11 @@ from warmbatch_worker.engines.planned.torch_backend.attention import (
 )
 from warmbatch_worker.engines.planned.torch_backend.sampling import needs_sorting, sample_at_random, sample_with_torch
 from warmbatch_worker.engines.planned.torch_backend.work_items import GROUP, PendingCopies
-from warmbatch_worker.engines.sampler import GREEDY, SampleTokens, SamplingArgs
+from warmbatch_worker.engines.sampler import GREEDY, RANDOM, RANDOM_SORTED, SampleTokens, SamplingArgs
 from warmbatch_worker.errors import not_finite
 
 _WORKSPACE = 2**31  # Bytes, for one pass's work items.
 _COPIED_SLOTS = 512  # At once.
-_KINDS_OF_SAMPLING = (GREEDY, GREEDY._replace(temperature=1.0), GREEDY._replace(temperature=1.0, top_p=0.5))
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ class GraphSupport:
     boundary: Callable[[], object] = lambda: None  # Ends a lazy graph, which would else join what varies.
 
 
-class StaticBackend(ModelBackend):
+class StaticBackend(DeviceBackend):
     def __init__(
         self,
         model: Any,
@@ -95,7 +94,7 @@ class StaticBackend(ModelBackend):
             self._copy(np.zeros((2, 1), np.int64))
             for rows in reversed(self._row_counts):
                 self.logits([0] * rows)
-                for args in _KINDS_OF_SAMPLING:
+                for args in (GREEDY, RANDOM, RANDOM_SORTED):
                     self.sample_outputs([0] * rows, [args] * rows)
         self._needed = self._done = 0.0
 

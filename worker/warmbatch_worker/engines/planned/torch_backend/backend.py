@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warmbatch_worker.engines.planned.backend import AttentionParams, CacheShape, ModelBackend, finite
+from warmbatch_worker.engines.planned.backend import AttentionParams, CacheShape, DeviceBackend, finite
 from warmbatch_worker.engines.planned.hf_model import HfModel, activations_of
 from warmbatch_worker.engines.planned.layout import Integers, StepLayout
 from warmbatch_worker.engines.planned.step import Step
@@ -24,7 +24,7 @@ from warmbatch_worker.engines.sampler import SamplingArgs
 _WORKSPACE = 2**28  # Bytes, for the work items that are made at once.
 
 
-class TorchBackend(ModelBackend):
+class TorchBackend(DeviceBackend):
     def __init__(self, model: Any, context: int, ranks: int = 1, fp8_cache: bool = False) -> None:
         self._like = self._hidden = activations_of(model)
         self._shape, self._fp8_cache = CacheShape.of(model.config, ranks), fp8_cache
