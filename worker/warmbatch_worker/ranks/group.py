@@ -1,4 +1,4 @@
-"""Rank 0's hold on the other ranks. They are its child processes, and it tells them what to do through sockets."""
+"""Starts and controls the ranks above 0. They are rank 0's child processes, and take its orders through sockets."""
 
 import atexit
 import os
@@ -25,18 +25,19 @@ _EXPLANATION_SECONDS = 1.0
 
 
 class Ranks:
-    """A process that has no other rank to tell."""
+    """The other ranks, as seen by a process that has none to tell."""
 
     def tell(self, *message: object) -> None:
         pass
 
     @contextmanager
     def together(self, *message: object) -> Iterator[None]:
-        """The others carry out the message while this rank does the same."""
+        """Have the other ranks carry out the message while this rank does the same."""
         yield
 
 
 class Followers(Ranks):
+    """The ranks above 0, as rank 0 sees them. If one of them is lost, the whole worker ends."""
     def __init__(self, resolved: ResolvedConfig, on_lost: OnLost) -> None:
         folder = fresh_folder(resolved.settings.scratch_dir)
         self.meeting_place: Path = folder / "rendezvous"
@@ -85,7 +86,7 @@ class Followers(Ranks):
         return ours
 
     def _watch(self, rank: int, connection: Connection, process: "subprocess.Popen[bytes]") -> None:
-        """All that a rank ever sends is why it is ending."""
+        """Wait for a rank to end. All that it ever sends is the reason."""
         try:
             error = connection.recv()
         except (EOFError, OSError):
@@ -101,11 +102,13 @@ class Followers(Ranks):
             threading.Event().wait()
 
     def _end(self) -> bool:
-        is_first = self._ending.acquire(blocking=False)
-        for process in self._processes if is_first else ():
+        """Kill the ranks, and return whether this call was the first to do so."""
+        if not self._ending.acquire(blocking=False):
+            return False
+        for process in self._processes:
             with suppress(OSError):
                 process.kill()
-        return is_first
+        return True
 
 
 def failure_of(rank: int, error: Exception) -> WarmbatchError:

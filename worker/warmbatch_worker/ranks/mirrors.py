@@ -21,7 +21,10 @@ _GIVE_UP = "give up"
 
 
 class MirroredBackend(ModelBackend):
-    """The output head may be split too, so all ranks compute logits. Only rank 0's draws count."""
+    """Repeats each call on every rank.
+
+    The output head may be split too, so all ranks compute logits. Only the tokens that rank 0 samples count.
+    """
 
     def __init__(self, own: ModelBackend, ranks: Ranks) -> None:
         self._own, self._ranks = own, ranks
@@ -91,6 +94,7 @@ def generate_along(
     shape: BatchShape,
     options: dict[str, Any],
 ) -> None:
+    """Repeat rank 0's call of `generate()` on another rank."""
     if decoding != generator.decoding:
         generator = generator.decoding_by(decoding)
     if generator.assistant is not None:
@@ -100,12 +104,14 @@ def generate_along(
 
 
 class _Leading:
+    """The hooks on rank 0. They pass each decision on to the other ranks."""
     def __init__(self, hooks: Hooks, ranks: Ranks) -> None:
         self._hooks, self._ranks, self.options = hooks, ranks, hooks.options
 
     @property
     def is_done(self) -> bool:
-        self._ranks.tell(is_done := self._hooks.is_done)
+        is_done = self._hooks.is_done
+        self._ranks.tell(is_done)
         return is_done
 
     def choose(self, tokens: Tensor, logits: Tensor) -> Tensor:
@@ -120,6 +126,7 @@ class _GivenUp(Exception):
 
 
 class _Following:
+    """The hooks on the other ranks. They wait for rank 0's decisions."""
     def __init__(self, receive: Callable[[], tuple[object]], options: dict[str, Any]) -> None:
         self._receive, self.options = receive, lambda: options
 

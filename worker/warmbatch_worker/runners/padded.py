@@ -113,7 +113,7 @@ def padded_engine(
         # A growing bucket may overshoot its answer.
         positions=limit and max(limit - generator.prefix_length - (settings.gaudi.bucket_size or 0), context),
         is_resumable=is_resumable,
-        most_rows=max(1, settings.max_num_seqs // beams),
+        max_rows=max(1, settings.max_num_seqs // beams),
         prompt_budget=(settings.max_num_batched_tokens or device.prompt_budget) // beams,
         cache_tokens=memory // token_bytes,
         row_divisors=(1, 4, 16) if device.compiles_shapes else tuple(2**power for power in range(16)),

@@ -15,7 +15,7 @@ _ROOM = 512  # Texts. With fewer waiting, the next shard is opened.
 
 class EncoderEngine:
     def __init__(self, encode: Callable[[list[Pack]], Tensor], packer: Packer, packs_at_once: int) -> None:
-        """`encode` gives a vector for each text of the packs."""
+        """`encode` returns a vector for each text of the packs."""
         self._encode, self.packer, self._packs_at_once = encode, packer, packs_at_once
         self._waiting: deque[TokenizedText] = deque()
         self._sequences: dict[TokenizedText, list[Sequence]] = {}  # Equal texts wait as one.
@@ -35,7 +35,8 @@ class EncoderEngine:
 
     def abort(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
-            self._sequences[text := _text_of(sequence)].remove(sequence)
+            text = _text_of(sequence)
+            self._sequences[text].remove(sequence)
             if not self._sequences[text]:
                 del self._sequences[text]
         if sequences:

@@ -15,7 +15,7 @@ class Embeddings(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.words = model.get_input_embeddings()
-        original = getattr(model, "embeddings", None)  # T5 has only the words'.
+        original = getattr(model, "embeddings", None)  # T5 has only word embeddings.
         self.norm = original.LayerNorm if original else nn.Identity()
         first_position = encoder_support(model.config).first_position(model.config)
         places = original.position_embeddings.weight[first_position:] if original else None
@@ -31,7 +31,7 @@ class Embeddings(nn.Module):
 
 
 class PostNormBlock(nn.Module):
-    """BERT's kind of layer."""
+    """A layer that normalizes after each residual connection, as BERT does."""
 
     def __init__(self, layer: nn.Module, paths: PostNormLayer) -> None:
         super().__init__()
@@ -51,7 +51,7 @@ class PostNormBlock(nn.Module):
 
 
 class PreNormBlock(nn.Module):
-    """T5's kind of layer."""
+    """A layer that normalizes before its attention and its MLP, as T5 does."""
 
     def __init__(self, block: Any) -> None:
         super().__init__()
@@ -85,7 +85,7 @@ def last_norm(model: Any) -> nn.Module:
 
 
 def position_bias(model: Any, context: int) -> Tensor | None:
-    """`[1, heads, context, context]`, for the models that score by distance. A shorter text takes its corner."""
+    """Return `[1, heads, context, context]` for a model that scores by distance. A shorter text takes its corner."""
     compute_bias = encoder_support(model.config).position_bias
     if compute_bias is None:
         return None
@@ -96,6 +96,6 @@ def position_bias(model: Any, context: int) -> Tensor | None:
 def _joined(linears: list[Any]) -> nn.Linear:
     has_bias = linears[0].bias is not None
     joined = nn.Linear(linears[0].in_features, sum(each.out_features for each in linears), has_bias, device="meta")
-    names = ["weight", *["bias"] * has_bias]
+    names = ["weight", "bias"] if has_bias else ["weight"]
     joined.load_state_dict({name: torch.cat([getattr(each, name) for each in linears]) for name in names}, assign=True)
     return joined.requires_grad_(False)

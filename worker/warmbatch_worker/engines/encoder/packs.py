@@ -10,18 +10,19 @@ _ROW_DIVISORS = (8, 1)
 
 class TokenizedText(NamedTuple):
     tokens: tuple[int, ...]
-    unpooled: int = 0  # The first tokens, of a prompt that the pooling leaves out.
+    unpooled: int = 0  # How many of the first tokens are a prompt that the pooling leaves out.
     cache_salt: str = ""  # Equal texts are computed once only if this is equal too.
 
 
 class TextGroup(NamedTuple):
-    """Texts that attend in one call."""
+    """Texts of one length, which go through attention in one call."""
 
     rows: int
     length: int
 
 
 class Pack(NamedTuple):
+    """The texts that one device encodes at once."""
     texts: list[TokenizedText]  # Longest first.
     shape: TextGroup | None = None  # What it is padded to.
 
@@ -37,12 +38,12 @@ class Pack(NamedTuple):
 
 
 class Packer:
-    def __init__(self, context: int, most_rows: int, most_tokens: int, is_static: bool) -> None:
-        self._most_rows, self._most_tokens = most_rows, most_tokens
+    def __init__(self, context: int, max_rows: int, max_tokens: int, is_static: bool) -> None:
+        self._max_rows, self._max_tokens = max_rows, max_tokens
         self.shapes = sorted(set(self._shapes(context)), key=lambda shape: shape[::-1]) if is_static else []
 
     def pack(self, waiting: Iterator[TokenizedText]) -> Pack:
-        """The first texts of those that wait. Within a shard the longest come first."""
+        """Return a pack of the first texts that wait. Within a shard the longest come first."""
         texts = [next(waiting)]
         tokens = len(texts[0].tokens)
         shapes = [shape for shape in self.shapes if shape.length >= tokens]
@@ -52,7 +53,7 @@ class Packer:
             if shapes:
                 is_full = len(texts) == shapes[-1].rows or len(text.tokens) > shapes[0].length
             else:
-                is_full = len(texts) == self._most_rows or tokens > self._most_tokens
+                is_full = len(texts) == self._max_rows or tokens > self._max_tokens
             if is_full:
                 break
             texts.append(text)
@@ -61,7 +62,7 @@ class Packer:
     def _shapes(self, context: int) -> Iterator[TextGroup]:
         length = _SHORTEST
         while True:
-            rows = min(self._most_rows, self._most_tokens // min(length, context))
+            rows = min(self._max_rows, self._max_tokens // min(length, context))
             yield from (TextGroup(max(1, rows // divisor), min(length, context)) for divisor in _ROW_DIVISORS)
             if length >= context:
                 return

@@ -9,7 +9,7 @@ from warmbatch_worker.errors import Refused
 
 
 def pool(mode: str, states: Tensor, lengths: Tensor, unpooled: Tensor) -> Tensor:
-    """`states` is `[texts, tokens, width]`, and the others are `[texts, 1]`."""
+    """Return a vector for each text. `states` is `[texts, tokens, width]`, and the others are `[texts, 1]`."""
     places = torch.arange(states.shape[1], device=states.device)
     counted = (places >= unpooled) & (places < lengths)
     if mode == "max":

@@ -30,7 +30,11 @@ class PipelineStage(nn.Module):
         self._scale = None if encoder_support(config).scales_attention else 1.0
 
     def forward(self, inputs: Tensor, spans: Tensor, groups: tuple[TextGroup, ...], is_padded: bool) -> Tensor:
-        """`inputs` is tokens over their positions, or states. Each text has a row of `spans`: length and unpooled."""
+        """Return the hidden states, or on the last stage the vectors.
+
+        `inputs` is the tokens stacked over their positions, or the previous stage's states. Each text has a row of
+        `spans`: its length, and how many of its first tokens the pooling leaves out.
+        """
         states = self.embeddings(*inputs.unbind()) if self.embeddings else inputs
         masks = [self._mask(group, spans[:, :1] if is_padded else None, states) for group in groups]
 
@@ -66,7 +70,7 @@ class PipelineStage(nn.Module):
 
 
 def _places(groups: tuple[TextGroup, ...]) -> Iterator[tuple[slice, slice]]:
-    """Each block's tokens, and its rows."""
+    """Yield the slice of each group's tokens, and that of its rows."""
     token = row = 0
     for rows, length in groups:
         yield slice(token, token + rows * length), slice(row, row + rows)

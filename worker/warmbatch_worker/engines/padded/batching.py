@@ -5,7 +5,7 @@ from typing import NamedTuple
 from warmbatch_worker.engines.base import Sequence
 from warmbatch_worker.engines.padded.shapes import BatchShape
 
-_PROMPT_TOKEN_COST = 0.5  # Against a generated one, which also reads the weights and the cache.
+_PROMPT_TOKEN_COST = 0.5  # Relative to a generated token, which also reads the weights and the cache.
 
 
 class PaddedBatch(NamedTuple):
@@ -23,12 +23,15 @@ def remaining(sequence: Sequence) -> int:
 
 class Batcher:
     def __init__(self, shapes: list[BatchShape], is_resumable: bool, same_ending: bool) -> None:
-        """Without shapes, each sequence is a batch of exactly its size. Beams need rows with the `same_ending`."""
+        """Without shapes, each sequence is a batch of exactly its size.
+
+        With `same_ending`, which beam search needs, the rows of a batch share their token limit and end tokens.
+        """
         self.shapes, self.waiting = shapes, list[Sequence]()
         self._is_resumable, self._same_ending = is_resumable, same_ending
 
     def shapes_for(self, sequence: Sequence) -> list[BatchShape]:
-        """Those of the smallest size that holds it, fewest rows first."""
+        """Return the shapes of the smallest size that holds the sequence, fewest rows first."""
         if not self.shapes:
             return [BatchShape(1, num_tokens(sequence), remaining(sequence))]
         first = next((shape for shape in self.shapes if self._holds(shape, sequence)), None)
@@ -41,7 +44,7 @@ class Batcher:
         )
 
     def next_batch(self) -> PaddedBatch:
-        """The oldest sequence, and those most like it."""
+        """Take the oldest waiting sequence, and those most like it."""
         first = self.waiting[0]
         shapes = self.shapes_for(first)
         size = shapes[0]
@@ -55,7 +58,7 @@ class Batcher:
         return PaddedBatch(shape, sequences)
 
     def should_regroup(self, shape: BatchShape, active: list[Sequence], empty_steps: int) -> bool:
-        """Once the empty slots have cost as much as reading the active rows again would, in a batch that suits them."""
+        """Return whether the empty slots have cost as much as a new prefill of the active rows would."""
         if not self._is_resumable or 2 * len(active) > shape.rows:
             return False
         shapes = self.shapes_for(max(active, key=num_tokens))
@@ -71,7 +74,12 @@ class Batcher:
 
 
 def _fitting(shapes: list[BatchShape], rows: int, fillers: int) -> BatchShape:
-    """The smallest that holds the rows; or one of half its size, if it would stay more than a quarter empty."""
+    """Return the smallest shape that holds the rows, or one of half its size if it would be over a quarter empty.
+
+    `fillers` is the number of sequences that would fit a smaller shape, but may take this one's empty slots.
+    """
     at = next((at for at, shape in enumerate(shapes) if shape.rows >= rows), len(shapes) - 1)
-    is_halved = at > 0 and 4 * (rows + fillers) < 3 * shapes[at].rows and shapes[at - 1].rows >= shapes[at].rows // 2
-    return shapes[at - is_halved]
+    is_sparse = 4 * (rows + fillers) < 3 * shapes[at].rows
+    if at > 0 and is_sparse and shapes[at - 1].rows >= shapes[at].rows // 2:
+        return shapes[at - 1]
+    return shapes[at]

@@ -1,5 +1,6 @@
-"""What happens inside one call of `generate()`, for each way of decoding. A round pauses after every token."""
+"""What happens inside one call of `generate()`, for each way of decoding. A loop pauses after every token."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -20,6 +21,7 @@ from warmbatch_worker.errors import not_finite
 
 
 class LoopHost(Protocol):
+    """What a decode loop asks of its engine."""
     generator: HfGenerator
     sample_tokens: SampleTokens
     forced_words: list[list[int]]
@@ -31,10 +33,11 @@ class LoopHost(Protocol):
     def should_regroup(self, batch: PaddedBatch, active: list[Sequence], empty_steps: int) -> bool: ...
 
     def siblings(self, sequence: Sequence) -> list[Sequence]:
-        """The further choices of its prompt, which one search answers together."""
+        """Return the further samples of the sequence's prompt, which one search answers together."""
 
 
-class DecodeLoop:
+class DecodeLoop(ABC):
+    """Runs one batch through `generate()`, as its hooks."""
     def __init__(self, host: LoopHost, batch: PaddedBatch) -> None:
         self._host, self._batch, self._generator = host, batch, host.generator
         self._samples, self._start = batch.sequences, host.generator.answer_start(batch.shape)
@@ -47,8 +50,9 @@ class DecodeLoop:
     def run(self) -> None:
         self._generate()
 
+    @abstractmethod
     def choose(self, tokens: Tensor, logits: Tensor) -> Tensor:
-        raise NotImplementedError
+        """Act as the logits processor: return the scores from which `generate()` takes the next tokens."""
 
     def options(self) -> dict[str, Any]:
         return {}
@@ -66,7 +70,7 @@ class DecodeLoop:
 
 
 class SamplingLoop(DecodeLoop):
-    """Each row by its own settings and random stream. `generate()` is left to pick the one token that we leave it."""
+    """Samples each row by its own parameters and random stream, and leaves `generate()` only that token to pick."""
 
     _empty_steps = 0
     _is_cut = False
@@ -93,7 +97,7 @@ class SamplingLoop(DecodeLoop):
 
 
 class StreamedLoop(DecodeLoop):
-    """For where `generate()` has the last word. This is its streamer, whose first call brings the prompt."""
+    """Reads the tokens that `generate()` chose. It acts as the streamer, whose first call brings the prompt."""
 
     _has_prompt = False
 
@@ -121,16 +125,16 @@ class ContrastiveLoop(StreamedLoop):
 
     def choose(self, tokens: Tensor, logits: Tensor) -> Tensor:
         _likeliest(logits, rows := self._active_rows())
-        return _adjusted(logits, {row: self._samples[row] for row in rows})
+        return _processed(logits, {row: self._samples[row] for row in rows})
 
 
 class AssistedLoop(StreamedLoop):
-    """A draw depends only on the seed, the position and the logits. So the assistant changes no token."""
+    """A sampled token depends only on the seed, the position and the logits, so the assistant changes none."""
 
     def __init__(self, host: LoopHost, batch: PaddedBatch) -> None:
         super().__init__(host, batch)
         self._earlier = list(batch.sequences[0].tokens)
-        self._drawn: dict[int, Sequence] = {}  # By position. The model's draw comes after the assistant's.
+        self._trials: dict[int, Sequence] = {}  # By position. The model samples after the assistant.
 
     def options(self) -> dict[str, Any]:
         return {"streamer": self, "assistant_model": self._generator.assistant}
@@ -138,12 +142,12 @@ class AssistedLoop(StreamedLoop):
     def choose(self, tokens: Tensor, logits: Tensor) -> Tensor:
         _likeliest(logits, [0])
         trial = _with_answer(self._samples[0], self._earlier + tokens[0, self._start :].tolist())
-        self._drawn[len(trial.tokens)] = trial
+        self._trials[len(trial.tokens)] = trial
         sample_next(self._host.sample_tokens, _workable(logits), [trial])
         return _only(logits, trial.tokens[-1:] or [0])
 
     def _accept(self, sequence: Sequence, token: int) -> None:
-        trial = self._drawn[len(sequence.tokens)]
+        trial = self._trials[len(sequence.tokens)]
         score: Score | None = trial.scores[-1] if trial.scores else None
         sequence.failure = trial.failure
         if not sequence.failure:
@@ -165,22 +169,24 @@ class BeamSearchLoop(DecodeLoop):
         decoding, forced = self._generator.decoding, self._host.forced_words
         # A search for forced words needs some end token, so a row without any gets one that cannot come.
         no_end = [self._generator.model.config.vocab_size] if forced else None
-        return {
+        options: dict[str, Any] = {
             "num_beams": decoding.num_beams,
             "num_return_sequences": self._choices,
             "length_penalty": decoding.length_penalty,
             "eos_token_id": sorted(self._samples[0].params.end_tokens) or no_end,
-            **({"force_words_ids": forced} if forced else {}),
         }
+        if forced:
+            options["force_words_ids"] = forced
+        return options
 
     def choose(self, tokens: Tensor, logits: Tensor) -> Tensor:
         beams = self._generator.decoding.num_beams
-        lanes = {row * beams + beam: self._samples[row] for row in self._active_rows() for beam in range(beams)}
-        _likeliest(logits, list(lanes))
-        if any(map(has_logit_processing, lanes.values())):
+        beam_rows = {row * beams + beam: self._samples[row] for row in self._active_rows() for beam in range(beams)}
+        _likeliest(logits, list(beam_rows))
+        if any(map(has_logit_processing, beam_rows.values())):
             answers = tokens.cpu()[:, self._start : self._start + self._steps].tolist()
-            logits = _adjusted(
-                logits, {lane: _with_answer(sequence, answers[lane]) for lane, sequence in lanes.items()}
+            logits = _processed(
+                logits, {row: _with_answer(sequence, answers[row]) for row, sequence in beam_rows.items()}
             )
         self._end_step()
         return self._generator.merge_end_tokens(logits, self._samples[0].params.end_tokens)
@@ -196,7 +202,7 @@ class BeamSearchLoop(DecodeLoop):
 
 
 def _likeliest(logits: Tensor, rows: list[int]) -> list[int]:
-    """Of every row, having checked those that matter."""
+    """Return every row's likeliest token. Raise `NotFinite` if one of the given rows has no finite maximum."""
     largest, tokens = logits.max(-1)
     if not largest.cpu()[rows].isfinite().all():
         raise not_finite()
@@ -204,11 +210,11 @@ def _likeliest(logits: Tensor, rows: list[int]) -> list[int]:
 
 
 def _workable(logits: Tensor) -> Tensor:
-    """A copy to pick rows from. On Gaudi each new selection would be a new graph, so there it goes to the host."""
+    """Return a copy to pick rows from. On Gaudi it is on the host, as each new selection would be a new graph."""
     return logits.to("cpu" if logits.device.type == "hpu" else logits.device, torch.float32, copy=True)
 
 
-def _adjusted(logits: Tensor, sequences: dict[int, Sequence]) -> Tensor:
+def _processed(logits: Tensor, sequences: dict[int, Sequence]) -> Tensor:
     if not any(map(has_logit_processing, sequences.values())):
         return logits
     copy = _workable(logits)
@@ -218,6 +224,7 @@ def _adjusted(logits: Tensor, sequences: dict[int, Sequence]) -> Tensor:
 
 
 def _only(logits: Tensor, tokens: list[int]) -> Tensor:
+    """Return scores that leave each row no token but the given one."""
     return torch.full_like(logits, -torch.inf).scatter(1, torch.tensor(tokens)[:, None].to(logits.device), 0.0)
 
 

@@ -49,18 +49,18 @@ class PaddedEngine:
         if decoding.is_search:
             self._loop_kind = decode_loops.BeamSearchLoop if decoding.num_beams > 1 else decode_loops.ContrastiveLoop
         self._siblings: dict[Sequence, list[Sequence]] = {}
-        self._running: dict[Sequence, float] = {}  # With when each entered the batch.
+        self._running: dict[Sequence, float] = {}  # The value is when the sequence entered the batch.
         self._loop: greenlet | None = None
         self._may_regroup = True
 
     @property
     def has_room(self) -> bool:
-        return len(self._batcher.waiting) < 2 * self._limits.most_rows  # The more to choose from, the less padding.
+        return len(self._batcher.waiting) < 2 * self._limits.max_rows  # The more to choose from, the less padding.
 
     def check(self, sequence: Sequence) -> None:
         self._check_row(sequence)
         params = sequence.params
-        if len(self.forced_words) and params.max_tokens < sum(map(len, self.forced_words)):
+        if self.forced_words and params.max_tokens < sum(map(len, self.forced_words)):
             message = "`max_tokens` leaves no room for the worker's --force-words; raise it."
             raise BadRequest(message, "max_tokens", "unsupported_value")
         if not self._batcher.shapes_for(sequence):
@@ -109,7 +109,7 @@ class PaddedEngine:
         return [each for sequence in finished for each in (sequence, *self._siblings.pop(sequence, []))]
 
     def warm_up(self, whole_answers: bool) -> None:
-        """Meet every shape, largest first. `whole_answers` is for where shapes change as an answer grows."""
+        """Run every shape, largest first. Set `whole_answers` if shapes change as an answer grows."""
         for shape in reversed(self.shapes):
             for run in range(_WARM_UP_RUNS):
                 tokens = shape.answer if whole_answers and not run else min(shape.answer, _WARM_UP_TOKENS)
@@ -118,7 +118,7 @@ class PaddedEngine:
                 while self._running:
                     self.step()
 
-    # What a round asks of its engine.
+    # What a decode loop asks of its engine.
 
     def is_active(self, sequence: Sequence) -> bool:
         return sequence in self._running and not sequence.finished

@@ -12,7 +12,7 @@ from warmbatch_worker.engines.padded import gaudi_repairs
 from warmbatch_worker.engines.padded.generator import HfGenerator
 from warmbatch_worker.errors import Refused
 
-# It ignores an option unless the model's `forward` has this argument.
+# optimum-habana ignores an option unless the model's `forward` has this argument.
 _ARGUMENTS = {
     "trim_logits": "trim_logits",
     "attn_softmax_bf16": "attn_softmax_bf16",
@@ -50,8 +50,9 @@ class GaudiGenerator(HfGenerator):
             gaudi_repairs.mask_behind_prefix(model, self.prefix_length)
         if decoding.penalty_alpha:
             gaudi_repairs.report_hidden_states(model)
-        for each in () if assistant is None else (model, assistant):
-            gaudi_repairs.allow_drafts(each)
+        if assistant is not None:
+            gaudi_repairs.allow_drafts(model)
+            gaudi_repairs.allow_drafts(assistant)
 
     def on_host(self) -> HfGenerator:
         self._device = "cpu"
@@ -109,6 +110,7 @@ class GaudiGenerator(HfGenerator):
         return super()._plain_config(model, GaudiGenerationConfig)
 
     def _check(self, given: dict[str, Any]) -> None:
+        """Refuse the given flags that optimum-habana would ignore or fail on with this model."""
         kind = self.model.config.model_type
         support = architecture_of(self.model.config).gaudi
         lacking = [name for name, argument in _ARGUMENTS.items() if argument not in self._takes]

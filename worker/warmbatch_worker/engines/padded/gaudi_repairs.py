@@ -11,7 +11,7 @@ from torch import Tensor
 
 @cache
 def patch_transformers() -> None:
-    """For the whole process, and for good."""
+    """Apply optimum-habana's patches. They hold for the whole process, and cannot be undone."""
     from optimum.habana.transformers.modeling_utils import adapt_transformers_to_gaudi
 
     # A model's package remembers each class that it was asked for, as our checks have done. It would go on handing
@@ -25,7 +25,7 @@ def patch_transformers() -> None:
 
 
 def patch_peft() -> None:
-    """For the adapters that are not merged. Learned embeddings need nothing, being token ids here."""
+    """Patch PEFT for the adapters that are not merged. Learned embeddings need nothing, being token ids here."""
     import peft
     from optimum.habana.peft.layer import GaudiAdaptedAttention_getattr, GaudiAdaptedAttentionPreAttnForward
     from optimum.habana.peft.peft_model import gaudi_prepare_inputs_for_generation
@@ -37,16 +37,19 @@ def patch_peft() -> None:
 
 
 def keep_one_logit(model: Any) -> None:
-    """It passes `logits_to_keep=None`, which a class that it has not adapted takes for an index."""
+    """Replace optimum-habana's `logits_to_keep=None`, which a class that it has not adapted takes for an index."""
 
-    def mend(_: Any, positional: Any, arguments: dict[str, Any]) -> Any:
+    def repair(_: Any, positional: Any, arguments: dict[str, Any]) -> Any:
         return (positional, arguments | {"logits_to_keep": 1}) if arguments.get("logits_to_keep", 0) is None else None
 
-    model.register_forward_pre_hook(mend, with_kwargs=True)
+    model.register_forward_pre_hook(repair, with_kwargs=True)
 
 
 def keep_cache_type(model: Any) -> None:
-    """With simulated FP8 it makes the cache in the weights' type, though nothing converts what goes into it."""
+    """Keep the KV cache in the activations' type.
+
+    With simulated FP8, optimum-habana makes it in the weights' type, though nothing converts what goes into it.
+    """
     for module in model.modules():
         dtype = getattr(getattr(module, "k_proj", None), "hp_dtype", None)
         if dtype and _is_plain_cache(getattr(module, "k_cache", None)):
@@ -58,7 +61,7 @@ def _is_plain_cache(module: Any) -> bool:
 
 
 def report_hidden_states(model: Any) -> None:
-    """Contrastive search needs the last ones."""
+    """Make the model return its last hidden states, which contrastive search needs."""
 
     def add(_: Any, __: Any, output: Any) -> Any:
         output["hidden_states"] = output.get("hidden_states") or (output.last_hidden_state,)
@@ -68,7 +71,10 @@ def report_hidden_states(model: Any) -> None:
 
 
 def mask_behind_prefix(model: Any, length: int) -> None:
-    """Its mask takes any cache for one that already has room for the prompt, and an adapter's prefix has none."""
+    """Build the prompt's attention mask for a model with an adapter's prefix.
+
+    optimum-habana's mask takes any cache for one that already has room for the prompt, and a prefix has none.
+    """
 
     def mask(_: Any, positional: Any, arguments: dict[str, Any]) -> Any:
         seen, count = arguments["attention_mask"], arguments["input_ids"].shape[1]
@@ -81,7 +87,7 @@ def mask_behind_prefix(model: Any, length: int) -> None:
 
 
 def allow_drafts(model: Any) -> None:
-    """Assisted decoding crops a cache and adds several tokens to it, neither of which its models can do."""
+    """Let assisted decoding crop the cache and add several tokens to it, which optimum-habana's models cannot do."""
 
     def mask(_: Any, positional: Any, arguments: dict[str, Any]) -> Any:
         layers, whole = arguments.get("past_key_values"), arguments["attention_mask"].shape[1]
@@ -105,9 +111,9 @@ class _Layers(list[Any]):
 
 
 class ReusedCaches:
-    """It keeps one cache, replaces it when the shape changes, and expects one prompt length for each.
+    """Keeps a KV cache for each shape, since a recorded graph goes on using the tensors that it was recorded with.
 
-    A recorded graph goes on using the tensors that it was recorded with. So each shape gets its own back.
+    optimum-habana keeps only one cache, replaces it when the shape changes, and expects one prompt length for each.
     """
 
     def __init__(self, model: Any) -> None:

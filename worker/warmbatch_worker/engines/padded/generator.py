@@ -13,42 +13,48 @@ from warmbatch_worker.engines.padded.shapes import BatchShape
 
 
 class Hooks(Protocol):
+    """Our part in a call of `generate()`."""
     @property
     def is_done(self) -> bool: ...
 
     def choose(self, tokens: Tensor, logits: Tensor) -> Tensor:
-        """A logits processor."""
+        """Act as the logits processor."""
 
     def options(self) -> dict[str, Any]:
-        """Further arguments for `generate()`."""
+        """Return further arguments for `generate()`."""
 
 
 class HfGenerator:
+    """Calls a Hugging Face model's `generate()` on a padded batch."""
     def __init__(self, model: Any, pad: int, decoding: Decoding, assistant: Any) -> None:
         self.model, self.assistant, self.pad, self.decoding = model, assistant, pad, decoding
         self.is_encoder_decoder: bool = model.config.is_encoder_decoder
         # An assistant takes one row only, padding changes a contrastive search, and a model's own code may refuse it.
         self.is_padded = assistant is None and not decoding.penalty_alpha and not has_own_code(model)
-        self.prefix_length: int = getattr(model, "prefix_length", 0)  # An adapter's, in the cache from the start.
+        self.prefix_length: int = getattr(model, "prefix_length", 0)  # An adapter's prefix, which is always cached.
         self.own_config = model.generation_config
         for each in filter(None, (model, assistant)):
             each.generation_config = self._plain_config(each)
 
     def decoding_by(self, decoding: Decoding) -> "HfGenerator":
-        """The same model, without its assistant."""
+        """Return a generator for the same model with other decoding settings, and without an assistant."""
         other = copy.copy(self)
         other.decoding, other.assistant = decoding, None
         return other
 
     def on_host(self) -> "HfGenerator":
-        """For a model that was not placed on the device."""
+        """Return a generator that runs on the host, for a model that was not placed on the device."""
         return self
 
     def answer_start(self, shape: BatchShape) -> int:
+        """Return the column of `generate()`'s output at which the answers begin."""
         return 1 if self.is_encoder_decoder else shape.prompt
 
     def generate(self, prompts: list[list[int]], shape: BatchShape, hooks: Hooks) -> Tensor:
-        """Empty slots repeat the first prompt: a row that is all padding would have nothing to attend to."""
+        """Pad the prompts to the shape, and return `generate()`'s output.
+
+        Empty slots repeat the first prompt, since a row that is all padding would have nothing to attend to.
+        """
         tokens, mask = torch.full(shape[:2], self.pad), torch.zeros(shape[:2], dtype=torch.long)
         for row, prompt in enumerate(prompts + prompts[:1] * (shape.rows - len(prompts))):
             place = slice(len(prompt)) if self.is_encoder_decoder else slice(shape.prompt - len(prompt), None)
@@ -63,7 +69,7 @@ class HfGenerator:
         return self._generate(tokens, mask, arguments | hooks.options())
 
     def merge_end_tokens(self, scores: Tensor, end_tokens: frozenset[int]) -> Tensor:
-        """For a beam search that knows only one."""
+        """Return the scores with all end tokens merged into one, if the beam search knows only one."""
         return scores
 
     def _generate(self, tokens: Tensor, mask: Tensor, arguments: dict[str, Any]) -> Tensor:
@@ -74,7 +80,7 @@ class HfGenerator:
         return sequences
 
     def _plain_config(self, model: Any, kind: Any = transformers.GenerationConfig) -> Any:
-        """A model's own defaults would override ours."""
+        """Return a generation config without the model's own defaults, which would override ours."""
         names = ("bos_token_id", "decoder_start_token_id", "forced_bos_token_id")
         kept = {name: getattr(model.generation_config, name, None) for name in names}
         if self.is_encoder_decoder and kept["decoder_start_token_id"] is None:
@@ -91,7 +97,7 @@ class _Until(transformers.StoppingCriteria):  # type: ignore[misc]
         self._condition = condition
 
     def __call__(self, tokens: Tensor, _scores: Any, needs_tensor_output: bool = True, **_: Any) -> Tensor | bool:
-        """optimum-habana says which kind of answer it wants."""
+        """Return whether to stop, as a tensor or a boolean: optimum-habana says which it wants."""
         if not needs_tensor_output:
             return self._condition()
         return torch.full((len(tokens),), self._condition(), device=tokens.device)

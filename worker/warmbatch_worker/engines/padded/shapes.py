@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 _SHORTEST_PROMPT = 64
-_SHORTEST_ROUND = 128
+_SHORTEST_RESUMABLE_ANSWER = 128
 _SHORTEST_ANSWER = 64
 
 
@@ -25,16 +25,16 @@ class ShapeLimits:
     longest_answer: int
     positions: int | None  # What a prompt and its answer must fit in together, padding included.
     is_resumable: bool  # Whether an answer can go on in a later batch, as part of its prompt.
-    most_rows: int
-    prompt_budget: int  # For a whole batch, like the next.
-    cache_tokens: int
-    row_divisors: tuple[int, ...]  # Of the largest batch; they give the smaller ones.
+    max_rows: int
+    prompt_budget: int  # The most prompt tokens in a batch.
+    cache_tokens: int  # The most tokens in a batch's KV cache.
+    row_divisors: tuple[int, ...]  # The largest batch is divided by each to give the smaller ones.
     keeps_caches: bool = False  # Whether each shape holds on to its cache, so that they must fit together.
     scores: int = sys.maxsize  # The most rows times squared length, where attention computes all its scores at once.
 
 
 def fixed_shapes(limits: ShapeLimits) -> list[BatchShape]:
-    """Smallest first."""
+    """Return the shapes that fit within the limits, smallest first."""
     tokens_each = limits.cache_tokens
     while True:
         shapes = set(_shapes(limits, tokens_each))
@@ -49,20 +49,23 @@ def _shapes(limits: ShapeLimits, cache_tokens: int) -> Iterator[BatchShape]:
         for answer in _answer_lengths(prompt, limits):
             length = prompt + answer
             most = min(
-                limits.most_rows, limits.prompt_budget // prompt, cache_tokens // length, limits.scores // length**2
+                limits.max_rows, limits.prompt_budget // prompt, cache_tokens // length, limits.scores // length**2
             )
             divisors = limits.row_divisors[-1:] if is_rare else limits.row_divisors
             yield from (BatchShape(max(1, most // divisor), prompt, answer) for divisor in divisors)
 
 
 def _prompt_lengths(limits: ShapeLimits) -> Iterator[tuple[int, bool]]:
-    """They double, and then close in on the last position."""
+    """Yield each padded prompt length, and whether it is rare. They double, and then close in on the last position."""
     longest, positions = limits.longest_prompt, limits.positions
     length = min(_SHORTEST_PROMPT, longest, max(1, (positions or 2 * longest) // 2))
     yield length, False
     while length < longest:
         is_rare = positions is not None and 2 * length >= positions
-        length = min(longest, positions - max(1, (positions - length) // 8) if positions and is_rare else 2 * length)
+        if positions and is_rare:
+            length = min(longest, positions - max(1, (positions - length) // 8))
+        else:
+            length = min(longest, 2 * length)
         yield length, is_rare
 
 
@@ -70,7 +73,7 @@ def _answer_lengths(prompt: int, limits: ShapeLimits) -> Iterator[int]:
     room = min(limits.longest_answer, limits.positions - prompt if limits.positions else limits.longest_answer)
     if limits.is_resumable:
         # As long as the prompt, so that an answer's tokens are read again only about twice.
-        yield min(room, max(_SHORTEST_ROUND, min(prompt, limits.longest_prompt + 1 - prompt)))
+        yield min(room, max(_SHORTEST_RESUMABLE_ANSWER, min(prompt, limits.longest_prompt + 1 - prompt)))
         return
     length = _SHORTEST_ANSWER
     while length < room:

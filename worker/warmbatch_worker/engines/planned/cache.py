@@ -1,11 +1,11 @@
-"""Which blocks of the KV cache hold what. Blocks are integers here; the tensors live in the back end."""
+"""Tracks which blocks of the KV cache hold what. Blocks are integers here; the tensors live in the back end."""
 
 from bisect import bisect_left, insort
 from dataclasses import dataclass
 from typing import NamedTuple
 
 # Rows arrive in prefix order, so only recent prompts are worth keeping; more would just touch more memory.
-_IDLE_PROMPTS = 256
+_MAX_EVICTABLE_PROMPTS = 256
 
 
 @dataclass(eq=False, slots=True)
@@ -32,7 +32,7 @@ class BlockCache:
         self._references = [0] * block_count
         self._free = list(reversed(range(block_count)))  # A stack, so memory that was never needed is never touched.
         self._prompts: list[CachedPrompt] = []  # Sorted, so the longest match is always a neighbour.
-        self._idle: dict[CachedPrompt, None] = {}  # Prompts whose sequence has left, oldest first.
+        self._evictable: dict[CachedPrompt, None] = {}  # Prompts whose sequence has left, oldest first.
 
     @property
     def free_blocks(self) -> int:
@@ -42,9 +42,9 @@ class BlockCache:
         return -(-tokens // self.block_size)
 
     def make_room(self, count: int) -> bool:
-        """Forget idle prompts until `count` blocks are free, and say whether they are."""
-        while len(self._free) < count and self._idle:
-            self._forget_oldest()
+        """Evict cached prompts until `count` blocks are free, and return whether they are."""
+        while len(self._free) < count and self._evictable:
+            self._evict_oldest()
         return len(self._free) >= count
 
     def allocate(self, count: int) -> list[int]:
@@ -64,7 +64,7 @@ class BlockCache:
                 self._free.append(block)
 
     def longest_match(self, salt: str, tokens: list[int]) -> Match:
-        """The longest cached prefix of `tokens`. Retain its blocks before making room."""
+        """Return the longest cached prefix of `tokens`. Retain its blocks before making room."""
         at = bisect_left(self._prompts, (salt, tokens), key=CachedPrompt.sort_key)
         best = Match(0, [])
         for prompt in self._prompts[max(0, at - 1) : at + 1]:
@@ -81,13 +81,14 @@ class BlockCache:
         return prompt
 
     def retire(self, prompt: CachedPrompt) -> None:
-        self._idle[prompt] = None
-        if len(self._idle) > _IDLE_PROMPTS:
-            self._forget_oldest()
+        """Allow a prompt to be evicted, now that its sequence has left the batch."""
+        self._evictable[prompt] = None
+        if len(self._evictable) > _MAX_EVICTABLE_PROMPTS:
+            self._evict_oldest()
 
-    def _forget_oldest(self) -> None:
-        prompt = next(iter(self._idle))
-        del self._idle[prompt]
+    def _evict_oldest(self) -> None:
+        prompt = next(iter(self._evictable))
+        del self._evictable[prompt]
         self._prompts.remove(prompt)
         self.release(prompt.blocks)
 

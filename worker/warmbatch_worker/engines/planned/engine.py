@@ -22,7 +22,7 @@ class PlannedEngine:
         self.backend, self.speculator = backend, speculator
         self.scheduler = Scheduler(BlockCache(backend.block_count, BLOCK_SIZE), max_sequences, token_budget)
         self._entered: dict[Sequence, float] = {}  # When each sequence that has no token yet entered the batch.
-        self._finished_early: list[Sequence] = []  # Finished without the model, since their grammar left it no choice.
+        self._finished_early: list[Sequence] = []  # Their grammar forced every token, so they need no step.
 
     @property
     def has_room(self) -> bool:
@@ -82,16 +82,16 @@ class PlannedEngine:
         if not scheduled.step.tokens:
             return
         self.backend.forward(scheduled.step)
-        for sequences, outputs in _in_parts(scheduled.to_score):
+        for sequences, outputs in _in_chunks(scheduled.to_score):
             score_prompts(self.backend.logits(outputs), sequences)
-        for sequences, outputs in _in_parts(scheduled.to_sample):
+        for sequences, outputs in _in_chunks(scheduled.to_sample):
             if any(map(needs_logits, sequences)):
                 sample_next(self.backend.sample_tokens, self.backend.logits(outputs), sequences)
             else:
                 append_tokens(sequences, self.backend.sample_outputs(outputs, list(map(sampling_args, sequences))))
 
 
-def _in_parts(wanted: list[tuple[Sequence, int]]) -> Iterator[tuple[list[Sequence], list[int]]]:
+def _in_chunks(wanted: list[tuple[Sequence, int]]) -> Iterator[tuple[list[Sequence], list[int]]]:
     for start in range(0, len(wanted), LOGIT_ROWS):
         part = wanted[start : start + LOGIT_ROWS]
         yield [sequence for sequence, _ in part], [output for _, output in part]

@@ -1,4 +1,4 @@
-"""Runs a stock transformers model on a flat batch, with our attention in place of its own."""
+"""Runs a Hugging Face model on a flat batch, with our attention in place of its own."""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,18 +20,21 @@ Attend = Callable[[int, Tensor, Tensor, Tensor, AttentionParams], Tensor]
 
 
 def decoder_of(model: Any) -> Any:
-    """The model without its output head. Gemma 3's `base_model` is wrong in transformers 4.55."""
+    """Return the model without its output head. Gemma 3's `base_model` is wrong in transformers 4.55."""
     return model.model if hasattr(model, "model") else model.base_model
 
 
 def activations_of(model: Any) -> Tensor:
-    """An empty tensor with the device and type of the hidden states. The embedding is never quantized or offloaded."""
+    """Return an empty tensor with the device and type of the hidden states.
+
+    It is made from the embedding, which is never quantized or offloaded.
+    """
     like: Tensor = model.get_input_embeddings().weight.new_empty(0)
     return like
 
 
 def attention_params_of(attention: Any) -> AttentionParams:
-    """Read it off one of the model's attention modules."""
+    """Read the parameters off one of the model's attention modules."""
     config, layer = attention.config, attention.layer_idx
     support = planned_support(config)
     if support.scale_in_config:
@@ -52,7 +55,7 @@ class RotaryTable(torch.nn.Module):
         self._tables: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
 
     def table(self, *layer_type: Any) -> tuple[Tensor, Tensor]:
-        """Cosines and sines, each `[context, size]`."""
+        """Return the cosines and the sines, each `[context, size]`."""
         if layer_type not in self._tables:
             positions = torch.arange(self._context, device=self._like.device)[None]
             cos, sin = self._rotary(self._like, positions, *layer_type)
@@ -76,7 +79,7 @@ class HfModel:
                 setattr(decoder_of(model), name, RotaryTable(child, context, activations))
 
     def forward(self, tokens: Tensor, positions: Tensor, adapters: Tensor, attend: Attend) -> Tensor:
-        """The last hidden states, `[tokens, width]`."""
+        """Return the last hidden states, `[tokens, width]`."""
         self._lora.adapters = adapters
         prefix, layers = getattr(self._model, "learned_prefix", None), []
 
@@ -109,7 +112,7 @@ class HfModel:
 
 
 def cap_logits(logits: Tensor, config: Any) -> Tensor:
-    """In place, for the models that bound their logits."""
+    """Soft-cap the logits in place, if the model bounds them."""
     cap = getattr(config, "final_logit_softcapping", None)
     return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 

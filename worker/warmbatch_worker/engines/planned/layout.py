@@ -30,4 +30,5 @@ class StepLayout:
         positions = np.arange(len(spans)) + (starts + lengths - lengths.cumsum())[spans]
         slots = tables[spans, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
         adapters = np.array([span.adapter for span in step.spans], np.int64)[spans]
-        return cls(positions, spans, slots, adapters, tables, np.array(step.copies, np.int64).reshape(-1, 3))
+        copies = np.array(step.copies, np.int64).reshape(-1, 3)
+        return cls(positions=positions, spans=spans, slots=slots, adapters=adapters, tables=tables, copies=copies)

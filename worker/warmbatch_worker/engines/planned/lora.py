@@ -1,4 +1,4 @@
-"""Each token's LoRA adapter in torch operations, whose shapes do not depend on which it has."""
+"""Applies each token's LoRA adapter in torch operations, whose shapes do not depend on which adapter that is."""
 
 from typing import Any, NamedTuple
 
@@ -15,14 +15,14 @@ class LoraWeights(NamedTuple):
 
 
 def lora_weights_of(layer: Any) -> dict[int, LoraWeights]:
-    """By the adapter's number."""
+    """Return a linear layer's LoRA weights, by the adapter's number."""
     return getattr(layer, "lora_weights", {})
 
 
 class LoraHooks:
     """A token goes through all adapters' ranks side by side, and those that are not its own are zeroed."""
 
-    adapters: Tensor  # Each token's, set before a pass.
+    adapters: Tensor  # The number of each token's adapter. It is set before a pass.
 
     def __init__(self, model: Any) -> None:
         for layer in filter(lora_weights_of, model.modules()):

@@ -14,7 +14,7 @@ from warmbatch_worker.engines.planned.step import BlockCopy, Span, Step
 
 @dataclass(eq=False, slots=True)
 class SequenceState:
-    """A sequence's place in the cache."""
+    """The scheduler's record of a sequence: how much of it is computed, and in which blocks."""
 
     sequence: Sequence
     num_computed_tokens: int = 0
@@ -40,7 +40,7 @@ class SequenceState:
 
 @dataclass
 class SchedulerOutput:
-    """A step, and who its outputs are for. Each number is an index into `step.outputs`."""
+    """A step, and the sequences that its outputs are for. Each number is an index into `step.outputs`."""
 
     step: Step = field(default_factory=Step)
     admitted: list[Sequence] = field(default_factory=list)
@@ -90,7 +90,7 @@ class Scheduler:
         return scheduled
 
     def complete(self, scheduled: SchedulerOutput) -> list[Sequence]:
-        """Call once the step has run and its tokens are appended. Returns the finished sequences."""
+        """Return the finished sequences. Call it once the step has run and its tokens are appended."""
         self.cache.release(scheduled.borrowed)
         finished = [sequence for sequence, _ in scheduled.to_sample if sequence.finished]
         if finished:
@@ -101,6 +101,7 @@ class Scheduler:
         return self.token_budget - len(scheduled.step.tokens)
 
     def _grow(self, state: SequenceState) -> bool:
+        """Give a running sequence blocks for all its tokens, and return whether there were enough."""
         missing = self.cache.blocks_for(state.num_tokens) - len(state.blocks)
         if missing:
             if not self.cache.make_room(missing):
@@ -109,26 +110,27 @@ class Scheduler:
         return True
 
     def _admit(self, state: SequenceState, scheduled: SchedulerOutput) -> bool:
+        """Add a waiting sequence to the step, and return whether it fits."""
         sequence = state.sequence
-        twin_output = self._output_of_twin(state, scheduled)
-        if twin_output is None and not self._budget_left(scheduled):
+        shared_output = self._output_of_duplicate(state, scheduled)
+        if shared_output is None and not self._budget_left(scheduled):
             return False
-        # Without a twin, the last token has to go through the model to score the next one.
-        reusable = state.num_tokens - (twin_output is None)
+        # Without a duplicate, the last token has to go through the model to score the next one.
+        reusable = state.num_tokens - 1 if shared_output is None else state.num_tokens
         if state.unscored:
             reusable = state.unscored.start
         match = self.cache.longest_match(sequence.params.cache_salt, sequence.prompt)
-        if not self._place(state, min(match.length, reusable), match.blocks, scheduled):
+        if not self._allocate_blocks(state, min(match.length, reusable), match.blocks, scheduled):
             return False
-        if twin_output is None:
+        if shared_output is None:
             self._advance(state, scheduled)
         else:
             assert state.num_computed_tokens == state.num_tokens
-            scheduled.to_sample.append((sequence, twin_output))
+            scheduled.to_sample.append((sequence, shared_output))
         return True
 
-    def _output_of_twin(self, state: SequenceState, scheduled: SchedulerOutput) -> int | None:
-        """The output that this step already computes for the very same tokens, as it does for `n` sequences."""
+    def _output_of_duplicate(self, state: SequenceState, scheduled: SchedulerOutput) -> int | None:
+        """Return the output that this step already computes for the very same tokens, as it does for `n` samples."""
         if not scheduled.to_sample or state.unscored or state.sequence.tokens:
             return None
         sequence, (other, output) = state.sequence, scheduled.to_sample[-1]
@@ -138,7 +140,7 @@ class Scheduler:
         )
         return output if same else None
 
-    def _place(self, state: SequenceState, shared: int, cached_blocks: list[int], scheduled: SchedulerOutput) -> bool:
+    def _allocate_blocks(self, state: SequenceState, shared: int, cached_blocks: list[int], scheduled: SchedulerOutput) -> bool:
         """Find blocks for all known tokens, the first `shared` of which are in `cached_blocks`."""
         whole, rest = divmod(shared, self.cache.block_size)
         held = cached_blocks[: self.cache.blocks_for(shared)]
@@ -156,6 +158,7 @@ class Scheduler:
         return True
 
     def _advance(self, state: SequenceState, scheduled: SchedulerOutput) -> None:
+        """Add as many of the sequence's uncomputed tokens to the step as the budget allows."""
         sequence, step = state.sequence, scheduled.step
         start, end = (
             state.num_computed_tokens,
@@ -178,17 +181,17 @@ class Scheduler:
 
     def _preempt_youngest(self) -> None:
         state = self.running.pop()
-        self._vacate(state)
+        self._free_blocks(state)
         self.waiting.appendleft(SequenceState(state.sequence))
         self.preemptions += 1
 
     def _remove(self, sequences: set[Sequence]) -> None:
         for state in self.running:
             if state.sequence in sequences:
-                self._vacate(state)
+                self._free_blocks(state)
         self.running = [state for state in self.running if state.sequence not in sequences]
 
-    def _vacate(self, state: SequenceState) -> None:
+    def _free_blocks(self, state: SequenceState) -> None:
         self.cache.release(state.blocks)
         if state.cached_prompt:
             self.cache.retire(state.cached_prompt)

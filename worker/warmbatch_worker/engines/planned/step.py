@@ -14,7 +14,7 @@ class Span(NamedTuple):
 
 
 class BlockCopy(NamedTuple):
-    """The first `length` slots of a block that is only partly shared."""
+    """A copy of the first `length` slots of a block that is only partly shared."""
 
     source: int
     target: int
@@ -23,9 +23,10 @@ class BlockCopy(NamedTuple):
 
 @dataclass(frozen=True)
 class Step:
-    """As if each layer wrote the spans' keys and values, then made the copies in order, and then attended.
+    """The work of one step.
 
-    That order lets a sequence share a prefix that another one computes in the very same step.
+    A back end behaves as if each layer wrote the spans' keys and values, then made the copies in order, and then
+    attended. That order lets a sequence share a prefix that another one computes in the very same step.
     """
 
     tokens: list[int] = field(default_factory=list)  # The spans' tokens, end to end.

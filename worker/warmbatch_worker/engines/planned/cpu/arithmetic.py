@@ -21,11 +21,12 @@ _ALIGNMENT = 64
 
 
 def whole_vectors(count: int) -> int:
+    """Round the count up to a multiple of `LANES`."""
     return -(-count // LANES) * LANES
 
 
 def zeros(shape: tuple[int, ...], dtype: Any) -> Array:
-    """Aligned to cache lines. From NumPy, which commits memory only when it is touched and asks for huge pages."""
+    """Return zeros aligned to cache lines. NumPy commits memory only when it is touched, and asks for huge pages."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.zeros(size + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
@@ -33,7 +34,10 @@ def zeros(shape: tuple[int, ...], dtype: Any) -> Array:
 
 
 def lazy_zeros(shape: tuple[int, ...], dtype: Any) -> Array:
-    """In small pages, for memory that is first touched in mid-job: a virtual machine is slow to back a huge one."""
+    """Return zeros in small pages, for memory that is first touched during a job.
+
+    A virtual machine is slow to back a huge page.
+    """
     count = math.prod(shape)
     memory = mmap.mmap(-1, max(1, count * np.dtype(dtype).itemsize), access=mmap.ACCESS_COPY)
     return np.frombuffer(memory, dtype, count).reshape(shape)
@@ -49,7 +53,7 @@ def as_array(tensor: Tensor) -> Array:
 
 
 def padded(tensor: Tensor, dtype: Any = np.float32) -> Array:
-    """A copy whose rows are whole vectors."""
+    """Return a copy whose rows are padded to whole vectors."""
     array = zeros((*tensor.shape[:-1], whole_vectors(tensor.shape[-1])), dtype)
     as_tensor(array)[..., : tensor.shape[-1]] = tensor.detach()
     return array
@@ -62,7 +66,7 @@ class Buffer:
         self._memory = zeros((0,), dtype)
 
     def take(self, *shape: int) -> Array:
-        """It starts as zeros, and later holds what its last user left."""
+        """Return an array of that shape. It starts as zeros, and later holds what its last user left."""
         size = math.prod(shape)
         if size > len(self._memory):
             self._memory = zeros((2 * size,), self._memory.dtype)
@@ -74,6 +78,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Arithmetic:
+    """The NumPy types of the stored weights and cache and of a product's inputs, and the number of threads."""
     storage: Any
     inputs: Any
     threads: int
@@ -134,7 +139,7 @@ class Linear:
 
 
 def compile_for_any_weights(arithmetic: Arithmetic) -> None:
-    """Weights that bfloat16 holds exactly have a kernel of their own."""
+    """Compile both matrix kernels. Weights that bfloat16 holds exactly have one of their own."""
     for value in (1.0, 1 / 3):
         weight = torch.full((LANES, LANES), value, dtype=as_tensor(zeros((0,), arithmetic.storage)).dtype)
         Linear(weight, None, arithmetic).write(zeros((1, LANES), arithmetic.inputs), zeros((1, LANES), np.float32))

@@ -50,7 +50,7 @@ class Scratch(NamedTuple):
     weights: Array  # [..., positions]
     totals: Array
     mixed: Array  # [..., width]
-    work_items: Array  # [threads, work items, 5]
+    work_items: Array  # [threads, items, 5]
 
 
 @inline
@@ -60,14 +60,17 @@ def _cell(array: Array, first: int, second: int) -> Pointer:
 
 @inline
 def _place(column: int, depth: int, depths: int, step: int) -> int:
-    """The index of an element in a matrix of panels."""
+    """Return the index of an element in a matrix of panels."""
     within = depth & (step - 1)
     return (column // LANES * depths + depth - within) * LANES + column % LANES * step + within
 
 
 @kernel
 def write_cache(qkv: Array, heads: int, slots: Array, copies: Array, keys: Array, values: Array, step: int) -> None:
-    """`keys` and `values` are `[blocks, kv_heads, elements]`, with `step` depths side by side."""
+    """Write each token's key and value to its slot, and then make the block copies.
+
+    `keys` and `values` are `[blocks, kv_heads, elements]`, with `step` depths side by side.
+    """
     kv_heads, size = keys.shape[1], keys.shape[2] // BLOCK_SIZE
     for unit in prange(kv_heads * len(slots)):
         head, token = divmod(int64(unit), len(slots))  # Numba's loop index is unsigned.
@@ -130,7 +133,10 @@ def attend(
     work_items: Array,
     out: Array,
 ) -> None:
-    """`group` query heads share a KV head. Threads take the next few tokens of one KV head until none are left."""
+    """Write each token's attention output to `out`.
+
+    `group` query heads share a KV head. Threads take the next few tokens of one KV head until none are left.
+    """
     tickets = np.zeros(1, np.int64)
     scale, window, softcap = attention_params
     for thread in prange(len(queries)):
@@ -173,6 +179,7 @@ def _attend_share(
 
 
 class _Work(NamedTuple):
+    """What a thread takes at once: some neighbouring tokens of one KV head."""
     thread: int
     kv_head: int
     group: int
@@ -188,7 +195,7 @@ def _oldest_seen(position: int, window: int) -> int:
 
 @inline
 def _block_seen(work: _Work, tokens: TokenArrays, token: int, column: int) -> int:
-    """The block that a token sees at that place in its table, or -1."""
+    """Return the block that a token sees at that place in its table, or -1."""
     position = tokens.positions[token]
     seen = _oldest_seen(position, work.window) // BLOCK_SIZE <= column <= position // BLOCK_SIZE
     return int(tokens.tables[tokens.spans[token], column]) if seen else -1
@@ -196,7 +203,7 @@ def _block_seen(work: _Work, tokens: TokenArrays, token: int, column: int) -> in
 
 @helper
 def _list_work_items(work: _Work, tokens: TokenArrays, work_items: Array) -> int:
-    """Each block with the neighbouring queries that see it, in order of position. Returns their number."""
+    """List each block with the neighbouring queries that see it, in order of position. Return how many there are."""
     count = 0
     for column in range(tokens.tables.shape[1]):
         end = work.begin
@@ -219,7 +226,7 @@ def _list_work_items(work: _Work, tokens: TokenArrays, work_items: Array) -> int
 
 @inline
 def _work_item(work: _Work, scratch: Scratch, number: int) -> tuple[int, int, int, int, int]:
-    """Its block, first row, rows, first position, and slots."""
+    """Return a work item's block, first row, number of rows, first position, and number of slots."""
     work_item = _cell(scratch.work_items, work.thread, number)
     return work_item[0], work_item[1], work_item[2], work_item[3], work_item[4]
 
@@ -251,7 +258,7 @@ def _score(work: _Work, work_items: int, keys: Array, scratch: Scratch) -> None:
 
 @helper
 def _softmax(work: _Work, tokens: TokenArrays, scale: float, softcap: float, scratch: Scratch) -> None:
-    """Leaves the weights unnormalized, and zero for what a query does not see in the blocks that it work items."""
+    """Turn scores into unnormalized weights, which are zero for what a query does not see in its blocks."""
     for row in range((work.end - work.begin) * work.group):
         newest = tokens.positions[work.begin + row // work.group]
         oldest = _oldest_seen(newest, work.window)

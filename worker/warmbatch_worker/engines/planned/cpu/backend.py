@@ -1,4 +1,4 @@
-"""The CPU back end: a model on our kernels, its output head, and the draw."""
+"""The CPU back end: a model on our kernels, its output head, and sampling."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -30,7 +30,7 @@ class _Weights:
 
 class CpuBackend(DeviceBackend):
     def __init__(self, model: Any, context: int, fp8_cache: bool = False) -> None:
-        """Takes `model` apart. It runs on as many threads as torch does."""
+        """This takes `model` apart. The kernels run on as many threads as torch does."""
         self._arithmetic = Arithmetic.on_torchs_threads(model.dtype)
         self._config, self._context = model.config, context
         self._vocabulary = len(model.get_output_embeddings().weight)
@@ -72,7 +72,8 @@ class CpuBackend(DeviceBackend):
         return self._packed(model)
 
     def swap_weights(self, weights: _Weights) -> None:
-        self._head, self._model, weights.head, weights.body = weights.head, weights.body, self._head, self._model
+        self._head, weights.head = weights.head, self._head
+        self._model, weights.body = weights.body, self._model
 
     def _packed(self, model: Any) -> _Weights:
         head = model.get_output_embeddings()
@@ -83,7 +84,7 @@ class CpuBackend(DeviceBackend):
 
 
 def sample_with_kernel(logits: Tensor, row_args: list[SamplingArgs], rows: Array | None = None) -> list[int]:
-    """`rows` is room to work in. If the logits are there already, nothing is copied."""
+    """Return a token for each row. `rows` is room to work in; if the logits are there already, nothing is copied."""
     vocabulary = logits.shape[1]
     if rows is None:
         rows = Buffer().take(len(logits), whole_vectors(vocabulary))

@@ -31,7 +31,10 @@ _ROUNDER = 1.5 * 2**23 + 127  # Adding it leaves the nearest integer, with float
 
 @inline
 def exp(x: Vector) -> Vector:
-    """Within about one unit in the last place, up to 80. Below -60 it is exactly 0, which keeps denormals away."""
+    """Return e^x within about one unit in the last place, for x up to 80.
+
+    Below -60 it is exactly 0, which keeps denormals away.
+    """
     shifted = fma(x, 1 / math.log(2), _ROUNDER)
     twos = shifted - _ROUNDER
     rest = fma(twos, 0.693359375 - math.log(2), fma(twos, -0.693359375, x))  # ln 2 in two parts, the first exact.
@@ -42,7 +45,7 @@ def exp(x: Vector) -> Vector:
 
 @inline
 def rough_exp(x: Vector) -> Vector:
-    """Good to 0.01%, for results that are rounded to bfloat16 anyway."""
+    """Return e^x within 0.01%, for results that are rounded to bfloat16 anyway."""
     shifted = fma(x, 1 / math.log(2), _ROUNDER)
     rest = fma(shifted - _ROUNDER, -math.log(2), x)
     series = fma(fma(fma(fma(rest, 1 / 24, 1 / 6), rest, 0.5), rest, 1.0), rest, 1.0)
@@ -61,14 +64,14 @@ def _activation(x: Vector, linear: float, cubic: float) -> Vector:
 
 @kernel
 def activate(values: Array, linear: float, cubic: float) -> None:
-    """In place, on a flat array."""
+    """Apply the activation in place to a flat array."""
     for vector in prange(len(values) // LANES):
         store(start_of(values), vector * LANES, _activation(load(start_of(values), vector * LANES), linear, cubic))
 
 
 @kernel
 def gate(gates_and_ups: Array, linear: float, cubic: float, out: Array) -> None:
-    """The activation of each row's first half, times its second half."""
+    """Write the activation of each row's first half, times its second half."""
     width = out.shape[1]
     for row in prange(len(out)):
         source, target = advance(start_of(gates_and_ups), 2 * row * width), advance(start_of(out), row * width)
@@ -96,7 +99,7 @@ def _sum_of_squares(values: Pointer, count: int) -> float:
 
 @kernel
 def rotate(qkv: Array, heads: int, norms: Array, epsilon: float, positions: Array, cos: Array, sin: Array) -> None:
-    """The rotary embedding, in place, of each row's first `heads` heads. If given, `norms[head]` is applied first."""
+    """Apply the rotary embedding in place to each row's first `heads` heads, after `norms[head]` if given."""
     size = cos.shape[1]
     for row in prange(len(qkv)):
         angles = positions[row] * size

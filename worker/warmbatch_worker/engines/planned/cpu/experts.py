@@ -1,6 +1,6 @@
 """A mixture of experts as plain linear layers, which the CPU's kernels can then take over.
 
-Transformers 4.55 keeps a module for each expert, and 5 stacks their weights. Both become this.
+Transformers 4.55 keeps a module for each expert, and version 5 stacks their weights. Both are converted.
 """
 
 from collections.abc import Iterator

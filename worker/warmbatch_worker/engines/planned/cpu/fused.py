@@ -45,7 +45,7 @@ class _Layer:
 
 class FusedModel:
     def __init__(self, model: Any, context: int, arithmetic: Arithmetic, attention: PagedAttention) -> None:
-        """Takes the layers out of `model`, one by one, so that their weights never exist twice."""
+        """This takes the layers out of `model`, one by one, so that their weights never exist twice."""
         base = model.base_model
         self._arithmetic, self._attention, self._runs = arithmetic, attention, AdapterRuns()
         self._width, self._epsilon = model.config.hidden_size, float(model.config.rms_norm_eps)
@@ -104,7 +104,7 @@ class FusedModel:
         )
 
     def _join(self, *linears: Any, gap: int = 0) -> Linear:
-        """One layer whose outputs are those of all, each followed by `gap` zeros."""
+        """Return one layer whose outputs are those of all the given ones, each followed by `gap` zeros."""
 
         def stacked(parts: list[Tensor]) -> Tensor:
             return torch.cat([piece for part in parts for piece in (part, part.new_zeros(gap, *part.shape[1:]))])

@@ -39,7 +39,7 @@ if numba.config.THREADING_LAYER == "default":
 
 
 def kernel(function: Function) -> Function:
-    """A function that Python calls, whose `prange` loop runs on all cores."""
+    """Compile a function that Python calls, whose `prange` loop runs on all cores."""
     compiled = numba.njit(parallel=True, nogil=True, error_model="numpy")(function)
     users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _CACHE_FOLDER
     users_locators = numba.config.CACHE_LOCATOR_CLASSES
@@ -52,13 +52,16 @@ def kernel(function: Function) -> Function:
 
 
 def helper(function: Function) -> Function:
-    """A function that only kernels call. It allocates nothing, so it skips the reference counts that threads share."""
+    """Compile a function that only kernels call.
+
+    It allocates nothing, so it skips the reference counts that threads share.
+    """
     options = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return cast(Function, numba.njit(error_model="numpy", **options)(function))
 
 
 def inline(function: Function) -> Function:
-    """A helper that is always inlined, so that its vectors stay in registers."""
+    """Compile a helper that is always inlined, so that its vectors stay in registers."""
     compiled: Any = helper(function)
     compiled.targetoptions["forceinline"] = True
     return cast(Function, compiled)

@@ -17,7 +17,7 @@ _RUN_TOKENS = 2 * TILE_ROWS  # Their inputs stay in the first-level cache.
 
 
 class AdapterRuns:
-    """The neighbouring tokens of a step that have the same adapter."""
+    """The runs of neighbouring tokens in a step that have the same adapter."""
 
     def __init__(self) -> None:
         self.low = Buffer()
@@ -84,13 +84,13 @@ def _add_lora(
     for run in prange(len(runs)):
         begin, end, number = runs[run, 0], runs[run, 1], runs[run, 2]
         if number < len(ranks):
-            _go_down(inputs, begin, end, downs, ranks[number, 0], ranks[number, 1], low)
-            _go_up(low, begin, end, ups, reaches, number, out)
+            _shrink(inputs, begin, end, downs, ranks[number, 0], ranks[number, 1], low)
+            _expand(low, begin, end, ups, reaches, number, out)
 
 
 @helper
-def _go_down(inputs: Array, begin: int, end: int, downs: Array, first: int, count: int, low: Array) -> None:
-    """By dot products, since a rank is much narrower than a panel."""
+def _shrink(inputs: Array, begin: int, end: int, downs: Array, first: int, count: int, low: Array) -> None:
+    """Project tokens down to the adapter's rank. It uses dot products, as a rank is much narrower than a panel."""
     width = downs.shape[1]
     for rank in range(count):
         weights = advance(start_of(downs), (first + rank) * width)
@@ -102,7 +102,8 @@ def _go_down(inputs: Array, begin: int, end: int, downs: Array, first: int, coun
 
 
 @helper
-def _go_up(low: Array, begin: int, end: int, ups: Array, reaches: Array, number: int, out: Array) -> None:
+def _expand(low: Array, begin: int, end: int, ups: Array, reaches: Array, number: int, out: Array) -> None:
+    """Project tokens up from the adapter's rank, and add the result to `out`."""
     for column in range(reaches.shape[1]):
         depth = reaches[number, column, 2]
         if depth:

@@ -110,10 +110,10 @@ def multiply_panel(
     pace = min(_LINE_BYTES, (wanted + tiles * lines - 1) // (tiles * lines))
     for at in range(tiles * lines * pace, wanted, _LINE_BYTES):  # After a short panel, the rest of a long one.
         prefetch(upcoming, at)
-    for turn in range(tiles):
-        row = turn * TILE_ROWS
+    for tile in range(tiles):
+        row = tile * TILE_ROWS
         source, target = advance(inputs, row * input_stride), advance(out, row * out_stride)
-        fetch = advance(upcoming, turn * lines * pace // element_bytes(panel))
+        fetch = advance(upcoming, tile * lines * pace // element_bytes(panel))
         if rows - row > 5:
             _tile(int64(6), source, input_stride, panel, depth, target, out_stride, accumulate, fetch, pace)
         elif rows - row == 5:
@@ -132,7 +132,7 @@ def multiply_panel(
 def _multiply_share(
     inputs: Array, first: int, last: int, panels: Array, out: Array, accumulate: bool, share: int, shares: int
 ) -> None:
-    """One share of the columns, for the rows from `first` up to `last`."""
+    """Compute one share of the columns, for the rows from `first` up to `last`."""
     input_stride, out_stride, depth, lanes = inputs.shape[1], out.shape[1], panels.shape[1], panels.shape[2]
     for top in range(first, last, _SLAB_ROWS):
         height = min(_SLAB_ROWS, last - top)
@@ -143,10 +143,8 @@ def _multiply_share(
             for column in range(begin // tiles, (end + tiles - 1) // tiles):
                 row = top + max(0, begin - column * tiles) * TILE_ROWS
                 bottom = top + min(height, (end - column * tiles) * TILE_ROWS)
-                panel, deep = (
-                    advance(start_of(panels), (column * depth + front) * lanes),
-                    min(_SLAB_DEPTH, depth - front),
-                )
+                panel = advance(start_of(panels), (column * depth + front) * lanes)
+                deep = min(_SLAB_DEPTH, depth - front)
                 multiply_panel(
                     advance(start_of(inputs), row * input_stride + front),
                     input_stride,
@@ -163,7 +161,7 @@ def _multiply_share(
 
 @kernel
 def multiply(inputs: Array, panels: Array, out: Array, accumulate: bool, threads: int) -> None:
-    """`out = inputs @ panels`, or `out +=`."""
+    """Compute `out = inputs @ panels`, or with `accumulate` add the product to `out`."""
     rows = len(inputs)
     for unsigned in prange(threads):
         thread = int64(unsigned)

@@ -15,9 +15,9 @@ _QUERIES_AT_ONCE = 96  # Enough to repay reading a block, few enough that their 
 class PagedAttention:
     def __init__(self, shape: CacheShape, arithmetic: Arithmetic, fp8_cache: bool = False) -> None:
         self.shape, self._out = shape, Buffer(arithmetic.inputs)
-        self._arithmetic = arithmetic = (
-            Arithmetic(np.uint8, np.float32, arithmetic.threads) if fp8_cache else arithmetic
-        )
+        if fp8_cache:
+            arithmetic = Arithmetic(storage=np.uint8, inputs=np.float32, threads=arithmetic.threads)
+        self._arithmetic = arithmetic
         self._group = shape.heads // shape.kv_heads
         self._widths = shape.head_size, whole_vectors(shape.head_size)  # Of a key, and of a value.
         slot_bytes = sum(self._widths) * np.dtype(arithmetic.storage).itemsize
@@ -47,16 +47,19 @@ class PagedAttention:
         self._layout = layout
         self._result = self._out.take(tokens, whole_vectors(shape.heads * shape.head_size))
         self._scratch = Scratch(
-            self._queries.take(*queries, shape.head_size),
-            self._scores.take(*queries, positions),
-            self._weights.take(*queries, positions),
-            self._totals.take(*queries),
-            self._mixed.take(*queries, self._widths[1]),
-            self._work_items.take(threads, stride * layout.tables.shape[1], 5),
+            queries=self._queries.take(*queries, shape.head_size),
+            scores=self._scores.take(*queries, positions),
+            weights=self._weights.take(*queries, positions),
+            totals=self._totals.take(*queries),
+            mixed=self._mixed.take(*queries, self._widths[1]),
+            work_items=self._work_items.take(threads, stride * layout.tables.shape[1], 5),
         )
 
     def __call__(self, layer: int, qkv: Array, attention_params: AttentionParams) -> Array:
-        """Each row of `qkv` is a token's queries, keys and values. The result is valid until the next call."""
+        """Write the layer's cache and attend. The result is valid until the next call.
+
+        Each row of `qkv` is a token's queries, keys and values.
+        """
         layout, (keys, values) = self._layout, self._layers[layer]
         write_cache(qkv, self.shape.heads, layout.slots, layout.copies, keys, values, self._arithmetic.depths_per_step)
         tokens = layout.positions, layout.spans, layout.tables

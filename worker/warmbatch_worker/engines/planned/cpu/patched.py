@@ -1,4 +1,4 @@
-"""A stock model on the CPU, with the layers swapped whose torch versions round differently from batch to batch."""
+"""A Hugging Face model on the CPU, with our kernels for the layers that torch rounds differently in each batch."""
 
 from typing import Any
 
@@ -30,13 +30,14 @@ _ACTIVATION_NAMES = ("act", "act_fn", "activation_fn")
 
 
 def curve_of(activation: nn.Module) -> tuple[float, float] | None:
+    """Return the coefficients with which our kernel computes the activation, or None if it cannot."""
     return _ACTIVATIONS.get(type(activation).__name__)
 
 
 class PatchedModel:
     def __init__(self, model: Any, context: int, arithmetic: Arithmetic, attention: PagedAttention) -> None:
         self._attention, self._runs = attention, AdapterRuns()
-        _swap_within(decoder_of(model), model.config, arithmetic, self._runs)
+        _patch_within(decoder_of(model), model.config, arithmetic, self._runs)
         self._original = HfModel(model, context, torch.empty(0))
 
     def forward(self, step: Step, layout: StepLayout) -> Tensor:
@@ -53,12 +54,15 @@ class PatchedModel:
 
 
 def pack_linear_layers(model: Any, dtype: torch.dtype) -> None:
-    """For a model that is otherwise left as it is. Torch lays the weights out anew for every product."""
+    """Patch the linear layers of a model that is otherwise left as it is.
+
+    Torch's own lay the weights out anew for every product.
+    """
     arithmetic = Arithmetic.on_torchs_threads(dtype)
     for parent in [module for module in model.modules() if next(module.children(), None) is not None]:
         for name, child in list(parent.named_children()):
             if isinstance(child, nn.Linear | Conv1D):
-                setattr(parent, name, _swap(name, child, arithmetic, AdapterRuns()))
+                setattr(parent, name, _patched(name, child, arithmetic, AdapterRuns()))
 
 
 def swap_packed_layers(one: Any, other: Any) -> None:
@@ -68,16 +72,18 @@ def swap_packed_layers(one: Any, other: Any) -> None:
             ours._linear, theirs._linear = theirs._linear, ours._linear
 
 
-def _swap_within(parent: nn.Module, config: Any, arithmetic: Arithmetic, runs: AdapterRuns) -> None:
-    """Part by part, so that only one's weights exist twice."""
+def _patch_within(parent: nn.Module, config: Any, arithmetic: Arithmetic, runs: AdapterRuns) -> None:
+    """Patch the module's children one by one, so that only one child's weights exist twice."""
     for name in [name for name, _ in parent.named_children()]:
         child = getattr(parent, name)
-        setattr(parent, name, child := MixtureOfExperts(child, config) if is_mixture(child) else child)
-        _swap_within(child, config, arithmetic, runs)
-        setattr(parent, name, _swap(name, child, arithmetic, runs))
+        if is_mixture(child):
+            child = MixtureOfExperts(child, config)
+            setattr(parent, name, child)
+        _patch_within(child, config, arithmetic, runs)
+        setattr(parent, name, _patched(name, child, arithmetic, runs))
 
 
-def _swap(name: str, module: Any, arithmetic: Arithmetic, runs: AdapterRuns) -> Any:
+def _patched(name: str, module: Any, arithmetic: Arithmetic, runs: AdapterRuns) -> Any:
     if isinstance(module, nn.Linear | Conv1D):
         weight = module.weight if isinstance(module, nn.Linear) else module.weight.T
         linear = linear_with(weight, module.bias, arithmetic, [(lora_weights_of(module), 0)], runs)
@@ -107,7 +113,7 @@ class _PackedLinear(nn.Module):
 
 
 class _Activation(nn.Module):
-    """Torch computes the elements left over after its last whole vector with another formula."""
+    """Replaces torch's activation, which uses another formula for the elements after its last whole vector."""
 
     def __init__(self, original: nn.Module) -> None:
         super().__init__()

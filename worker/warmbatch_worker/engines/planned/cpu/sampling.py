@@ -1,4 +1,4 @@
-"""Picks tokens without sorting the vocabulary: `top_k` and `top_p` each come down to a floor on a token's weight."""
+"""Samples tokens without sorting the vocabulary: `top_k` and `top_p` each come down to a floor on a token's weight."""
 
 import math
 
@@ -28,7 +28,10 @@ _USUAL_WEIGHT = 1e-6  # Nearly every vector holds one so large.
 
 @kernel
 def sample_tokens(logits: Array, row_args: Array, places: Array, tokens: Array) -> None:
-    """Rows of `logits` are padded with minus infinity, and get overwritten. Rows of `row_args` are `Draw`s."""
+    """Write a token for each row to `tokens`. Each row of `row_args` is a `SamplingArgs`.
+
+    The rows of `logits` must be padded with minus infinity, and are overwritten.
+    """
     width = logits.shape[1]
     for row in prange(len(logits)):
         values, own = advance(start_of(logits), row * width), advance(start_of(places), row * places.shape[1])
@@ -37,7 +40,7 @@ def sample_tokens(logits: Array, row_args: Array, places: Array, tokens: Array) 
 
 @helper
 def _sample_row(values: Pointer, width: int, places: Pointer, args: Pointer) -> int:
-    """`places` is room for a number for each vector."""
+    """Return one row's token, or -1 if all are ruled out. `places` is room for a number for each vector."""
     temperature, top_k, top_p, min_p, uniform = args[0], args[1], args[2], args[3], args[4]
     largest = splat(-np.inf)
     for at in range(0, width, LANES):
@@ -72,7 +75,7 @@ def _first_index(values: Pointer, width: int, value: float) -> int:
 
 @helper
 def _narrow(weights: Pointer, places: Pointer, vectors: int, floor: float) -> int:
-    """Keeps the places of the vectors that reach `floor`, and returns their number. The others add nothing to a sum."""
+    """Keep the places of the vectors that reach `floor`, and return their number. The others add nothing to a sum."""
     kept = 0
     for number in range(vectors):
         places[kept] = places[number]
@@ -82,7 +85,7 @@ def _narrow(weights: Pointer, places: Pointer, vectors: int, floor: float) -> in
 
 @helper
 def _above(weights: Pointer, places: Pointer, vectors: int, floor: float, count: bool) -> float:
-    """The sum, or the number, of the weights from `floor` up."""
+    """Return the sum of the weights from `floor` up, or with `count` their number."""
     total = splat(0.0)
     for number in range(vectors):
         weight = load(weights, places[number])
@@ -110,7 +113,10 @@ def _highest_floor(
 
 @helper
 def _walk(weights: Pointer, places: Pointer, vectors: int, floor: float, target: float) -> int:
-    """The token at which the running sum of kept weights passes `target`, or the last one if rounding falls short."""
+    """Return the token at which the running sum of kept weights passes `target`.
+
+    If rounding makes the sum fall short, return the last token that is kept.
+    """
     start, before, passed = 0, 0.0, 0.0
     for number in range(vectors):
         weight = load(weights, places[number])

@@ -93,7 +93,7 @@ def _load(builder: Any, pointer: Any, offset: Any) -> Any:
 
 
 def _from_fp8(builder: Any, codes: Any) -> Any:
-    """Without float32's subnormal numbers, which are very slow."""
+    """Widen FP8 codes without float32's subnormal numbers, which are very slow."""
     bits = builder.shl(builder.sext(codes, _INTS), _INTS(20))
     normal = builder.bitcast(builder.add(builder.and_(bits, _INTS(0x7F << 20)), _INTS(120 << 23)), _FLOATS)
     subnormal = _fma(builder, normal, _F32(2.0), _F32(-(2.0**-6)))
@@ -112,7 +112,7 @@ def _to_fp8(builder: Any, number: Any) -> Any:
 
 
 def _rounded_off(builder: Any, bits: Any, count: int) -> Any:
-    """Without their last `count`, to the nearest, and a tie to the even one."""
+    """Drop the last `count` bits, rounding to the nearest and a tie to the even one."""
     words = bits.type
     tie_to_even = builder.and_(builder.lshr(bits, words(count)), words(1))
     return builder.lshr(builder.add(builder.add(bits, words(2 ** (count - 1) - 1)), tie_to_even), words(count))
@@ -156,7 +156,7 @@ _define_operator(operator.truediv, "fdiv")
 
 @intrinsic
 def start_of(context: Any, array: Any) -> Any:
-    """A pointer to an array's first element."""
+    """Return a pointer to an array's first element."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return context.make_array(array)(context, builder, values[0]).data
@@ -171,7 +171,7 @@ def advance(builder: Any, pointer: Any, elements: Any) -> Any:
 
 @_operation(types.int64)
 def element_bytes(builder: Any, pointer: Any) -> Any:
-    """A constant to the compiler, unlike an array's `itemsize`."""
+    """Return the size of an element. It is a constant to the compiler, unlike an array's `itemsize`."""
     return ir.IntType(64)(4 if pointer.type.pointee == _F32 else pointer.type.pointee.width // 8)
 
 
@@ -197,7 +197,7 @@ def prefetch(builder: Any, pointer: Any, byte_offset: Any) -> None:
 
 @_operation(types.void)
 def keep_rolled(builder: Any, _counter: Any) -> None:
-    """Stops LLVM from unrolling a loop of unknown length and from mixing steps, which overflows the registers."""
+    """Stop LLVM from unrolling a loop of unknown length and from mixing steps, which overflows the registers."""
     nothing = ir.InlineAsm(ir.FunctionType(ir.VoidType(), []), "", "", side_effect=True)
     builder.call(nothing, [], attrs=("convergent", "nounwind"))
 
@@ -209,7 +209,7 @@ fma = _operation(_VECTOR)(_fma)
 
 @_operation(types.void)
 def store(builder: Any, pointer: Any, offset: Any, value: Any) -> None:
-    """Write a vector, or one number; FP8 only as a number."""
+    """Write a vector, or one number. FP8 can be written only as a number."""
     if pointer.type.pointee == _I8:
         value = _to_fp8(builder, value)
     if pointer.type.pointee == _I16:
@@ -220,7 +220,7 @@ def store(builder: Any, pointer: Any, offset: Any, value: Any) -> None:
 
 @_operation(_VECTOR)
 def multiply_add(builder: Any, total: Any, inputs: Any, panel: Any, depth: Any) -> Any:
-    """`total + inputs[depth] * panel[depth]`. With bfloat16 inputs one instruction does `depth + 1` as well."""
+    """Return `total + inputs[depth] * panel[depth]`. With bfloat16 inputs one instruction adds `depth + 1` too."""
     row = builder.mul(depth, _vector_elements(builder, panel))
     if inputs.type.pointee == _F32:
         return _fma(builder, _read(builder, inputs, depth, _F32), _load(builder, panel, row), total)
@@ -251,7 +251,7 @@ def where_less(builder: Any, left: Any, right: Any, then: Any, otherwise: Any) -
 
 @_operation(_VECTOR)
 def lane_numbers(builder: Any, first: Any) -> Any:
-    """`first`, `first + 1` and so on."""
+    """Return a vector of `first`, `first + 1` and so on."""
     return builder.fadd(_FLOATS(list(map(float, range(LANES)))), _spread(builder, builder.sitofp(first, _F32)))
 
 

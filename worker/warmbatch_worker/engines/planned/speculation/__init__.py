@@ -1,1 +1,1 @@
-"""Guesses a few tokens ahead and checks them in one step. A row draws as it would have, so no answer changes."""
+"""Speculative decoding: draft a few tokens, and verify them in one step. No answer changes."""

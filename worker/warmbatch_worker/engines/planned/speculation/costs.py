@@ -1,5 +1,6 @@
-"""What a step of so many tokens takes on this machine."""
+"""Measures how long a step of a given size takes on this machine."""
 
+import math
 import time
 from dataclasses import dataclass
 from typing import Self
@@ -20,14 +21,14 @@ class StepCosts:
     seconds: list[float]
 
     @classmethod
-    def measure(cls, backend: ModelBackend, most_tokens: int) -> Self:
-        """While nothing is cached, since it writes to the first two blocks."""
-        sizes = [size for size in _SIZES if size <= min(most_tokens, backend.block_count * BLOCK_SIZE)]
+    def measure(cls, backend: ModelBackend, max_tokens: int) -> Self:
+        """Time a step of each size. Call it while nothing is cached, since it writes to the first two blocks."""
+        sizes = [size for size in _SIZES if size <= min(max_tokens, backend.block_count * BLOCK_SIZE)]
         rounds = [[_time_step(backend, size) for size in sizes] for _ in range(_ROUNDS)]
         return cls(sizes, np.maximum.accumulate(np.min(rounds, axis=0)).tolist())
 
     def of(self, tokens: int) -> float:
-        """Beyond the largest that was measured, no token is taken to come cheaper."""
+        """Return the seconds that a step takes. Beyond the largest that was measured, tokens get no cheaper."""
         if tokens > self.sizes[-1]:
             return self.seconds[-1] * tokens / self.sizes[-1]
         return float(np.interp(tokens, self.sizes, self.seconds))
@@ -35,6 +36,7 @@ class StepCosts:
 
 def _time_step(backend: ModelBackend, size: int) -> float:
     began, outputs = time.perf_counter(), list(range(size))
-    backend.forward(Step([0] * size, [Span(0, size, [0, 1][: -(-size // BLOCK_SIZE)])], [], outputs))
+    blocks = list(range(math.ceil(size / BLOCK_SIZE)))
+    backend.forward(Step(tokens=[0] * size, spans=[Span(0, size, blocks)], outputs=outputs))
     backend.sample_outputs(outputs, [GREEDY] * size)
     return time.perf_counter() - began

@@ -1,4 +1,4 @@
-"""A small model guesses. Its cache has the same blocks as the large one's, and is filled only when it is needed."""
+"""Drafts with a small model. Its cache has the same blocks as the large one's, and is filled only when needed."""
 
 from warmbatch_worker.engines.planned.backend import ModelBackend
 from warmbatch_worker.engines.planned.scheduler import SequenceState
@@ -8,7 +8,7 @@ from warmbatch_worker.engines.planned.step import Span, Step
 from warmbatch_worker.engines.sampler import sampling_args
 
 _INITIAL_RATE = 0.7
-_IDLE_STEPS = 100  # So many without a draft count as one right guess, so that it tries again.
+_IDLE_STEPS = 100  # So many steps without a draft count as one accepted token, so that it tries again.
 
 
 class DraftModel:
@@ -43,7 +43,7 @@ class DraftModel:
                 self._add(step, state, drafts[state][-1:] or self._unseen(state))
                 step.outputs.append(len(step.tokens) - 1)
             self._backend.forward(step)
-            # With the row's own random number, two models that think alike draw alike.
+            # With the row's own random number, two models with like logits sample the same token.
             row_args = [sampling_args(state.sequence, ahead=at) for state in active]
             for state, token in zip(
                 active, self._backend.sample_outputs(list(range(len(active))), row_args), strict=True
@@ -52,13 +52,14 @@ class DraftModel:
         self._drafts = drafts
         return drafts
 
-    def record_accepted(self, taken: Drafts) -> None:
-        self._idle_steps += not self._drafts
+    def record_accepted(self, accepted: Drafts) -> None:
+        if not self._drafts:
+            self._idle_steps += 1
         if self._idle_steps >= _IDLE_STEPS and self._rate.value < _INITIAL_RATE:
             self._idle_steps = 0
             self._rate.record(True)
         for state, drafted in self._drafts.items():
-            for drafted_token, token in zip(drafted, taken[state], strict=False):
+            for drafted_token, token in zip(drafted, accepted[state], strict=False):
                 self._rate.record(drafted_token == token)
             self._num_computed[state] = min(self._num_computed[state], state.num_tokens - 1)
         self._drafts = {}
@@ -71,10 +72,11 @@ class DraftModel:
         self._num_computed, self._drafts = {}, {}
 
     def _catch_up(self, states: list[SequenceState]) -> None:
-        """Until the rest of all of them fits into one step."""
+        """Compute the sequences' earlier tokens, until what is left of all of them fits into one step."""
         for state in states:
             while len(unseen := self._unseen(state)) > max(1, self._token_budget // len(states)):
-                self._add(step := Step(outputs=[0]), state, unseen[:-1][: self._token_budget])
+                step = Step(outputs=[0])
+                self._add(step, state, unseen[:-1][: self._token_budget])
                 self._backend.forward(step)
 
     def _unseen(self, state: SequenceState) -> list[int]:
@@ -87,5 +89,6 @@ class DraftModel:
 
 
 def _steps_left(state: SequenceState) -> float:
+    """Estimate how many more steps the sequence will run."""
     so_far = len(state.sequence.tokens)
     return max(1, min(state.sequence.params.max_tokens - so_far, max(so_far, 64)) / 2)

@@ -1,4 +1,4 @@
-"""The interface of what guesses."""
+"""The interface of a drafter, which proposes the tokens that speculative decoding verifies."""
 
 from typing import Protocol
 
@@ -9,33 +9,34 @@ Drafts = dict[SequenceState, list[int]]
 
 
 class Drafter(Protocol):
-    """In a step, `acceptance_rates` comes first and `record_accepted` last; `draft` may be left out."""
+    """In each step, `acceptance_rates` is called first and `record_accepted` last. `draft` may be left out."""
 
     def acceptance_rates(self, max_lengths: Lengths) -> dict[SequenceState, list[float]]:
-        """For up to so many tokens of each: how likely it is to be right, and all those before it too."""
+        """Return, for each token that a sequence may draft, the chance that it and all before it are accepted."""
 
     def seconds(self, lengths: Lengths) -> float:
-        """That `draft` would take."""
+        """Estimate how long `draft` would take for these lengths."""
 
-    def draft(self, lengths: Lengths) -> Drafts: ...
+    def draft(self, lengths: Lengths) -> Drafts:
+        """Return that many draft tokens for each sequence."""
 
-    def record_accepted(self, taken: Drafts) -> None:
-        """Given the tokens that each sequence took in the step."""
+    def record_accepted(self, accepted: Drafts) -> None:
+        """Update the acceptance rates, given the tokens that each sequence gained in the step."""
 
     def warm_up(self) -> None: ...
 
     def clear(self) -> None:
-        """After a step that raised."""
+        """Forget every sequence, after a step that raised."""
 
 
 class AcceptanceRate:
-    """How often a kind of guess has lately been right."""
+    """A moving average of how often a kind of draft token has been accepted."""
 
     _MEMORY = 100
 
-    def __init__(self, at_first: float) -> None:
-        self.value, self._weight = at_first, 4
+    def __init__(self, initial: float) -> None:
+        self.value, self._weight = initial, 4
 
-    def record(self, was_right: bool) -> None:
+    def record(self, was_accepted: bool) -> None:
         self._weight = min(self._weight + 1, self._MEMORY)
-        self.value += (was_right - self.value) / self._weight
+        self.value += (was_accepted - self.value) / self._weight

@@ -1,4 +1,4 @@
-"""Guesses that an answer goes on as its last few tokens did earlier, in the prompt or in the answer itself."""
+"""Drafts by n-gram lookup: an answer goes on as its last few tokens did earlier, in the prompt or the answer."""
 
 from itertools import accumulate
 from operator import mul
@@ -12,7 +12,7 @@ _LONGEST_MATCH = 8
 
 class _Match(NamedTuple):
     text: str  # A character for each known token, so that `rfind` does the search.
-    match: int = 0
+    length: int = 0  # How many of the last tokens were found earlier.
     tokens: tuple[int, ...] = ()
 
 
@@ -34,9 +34,9 @@ class NgramDrafter:
     def draft(self, lengths: Lengths) -> Drafts:
         return {state: list(self._matches[state].tokens[:length]) for state, length in lengths.items()}
 
-    def record_accepted(self, taken: Drafts) -> None:
-        """Also from the guesses that were not worth checking, so it sees when they become so."""
-        for state, tokens in taken.items():
+    def record_accepted(self, accepted: Drafts) -> None:
+        """Learn from the drafts that were not worth verifying too, so as to notice when they become so."""
+        for state, tokens in accepted.items():
             match = self._matches[state]
             for at, (drafted_token, token) in enumerate(zip(match.tokens, tokens, strict=False)):
                 self._rate(match, at).record(drafted_token == token)
@@ -50,7 +50,7 @@ class NgramDrafter:
         self._matches = {}
 
     def _rate(self, match: _Match, at: int) -> AcceptanceRate:
-        return self._by_match[min(match.match + at, _LONGEST_MATCH)]
+        return self._by_match[min(match.length + at, _LONGEST_MATCH)]
 
     def _find_match(self, state: SequenceState, max_length: int) -> _Match:
         text = self._matches[state].text if state in self._matches else ""
@@ -62,5 +62,5 @@ class NgramDrafter:
             after = text[start + length : start + length + max_length]
             best = _Match(
                 text, length, tuple(map(ord, (after * max_length)[:max_length]))
-            )  # One that reaches the end repeats.
+            )  # A draft that reaches the end repeats.
         return best

@@ -1,4 +1,4 @@
-"""Decides whether guessing pays in this step, widens the step by the guesses, and keeps those that were right."""
+"""Decides whether drafting pays in this step, widens the step by the drafts, and keeps the accepted tokens."""
 
 from collections.abc import Callable
 from itertools import count
@@ -13,23 +13,24 @@ from warmbatch_worker.engines.planned.speculation.drafter import Drafter, Drafts
 from warmbatch_worker.engines.planned.step import Step
 from warmbatch_worker.engines.sampler import append_tokens, needs_logits, sample_next, sampling_args
 
-_LEAST_GAIN = 1.08  # Both the costs and the chances are estimates.
+_MIN_SPEEDUP = 1.08  # Both the costs and the acceptance rates are estimates.
 
 
 class Speculator:
-    costs: StepCosts | None = None  # Until they are measured, it does not guess.
+    costs: StepCosts | None = None  # Until they are measured, nothing is drafted.
 
-    def __init__(self, drafter: Drafter, most_tokens: int) -> None:
-        self.drafter, self._most_tokens = drafter, most_tokens
+    def __init__(self, drafter: Drafter, max_tokens: int) -> None:
+        self.drafter, self._max_draft_tokens = drafter, max_tokens
 
-    def warm_up(self, backend: ModelBackend, most_tokens: int) -> None:
-        self.costs = StepCosts.measure(backend, most_tokens)
+    def warm_up(self, backend: ModelBackend, max_tokens: int) -> None:
+        self.costs = StepCosts.measure(backend, max_tokens)
         self.drafter.warm_up()
 
     @torch.inference_mode()
     def run(
         self, backend: ModelBackend, scheduler: Scheduler, scheduled: SchedulerOutput, run_plainly: Callable[[], None]
     ) -> None:
+        """Run the scheduled step with drafts, or call `run_plainly` if none would pay."""
         spare = min(scheduler.token_budget, LOGIT_ROWS) - len(scheduled.step.tokens) - len(scheduled.to_sample)
         if not (max_lengths := self._max_lengths(scheduler, scheduled, spare)):
             run_plainly()
@@ -44,28 +45,31 @@ class Speculator:
         )
 
     def _max_lengths(self, scheduler: Scheduler, scheduled: SchedulerOutput, spare: int) -> Lengths:
-        """Guesses stay within the blocks that a sequence has, so they never cost another its place in the cache."""
+        """Return how many tokens each sequence may draft.
+
+        Drafts stay within the blocks that a sequence has, so they never cost another its place in the cache.
+        """
         tokens = len(scheduled.step.tokens)
         if not tokens or spare <= 0 or scheduled.to_score or not self.costs:
             return {}
-        most = min(spare, self._most_tokens * len(scheduled.to_sample))
-        if (tokens + most) / self.costs.of(tokens + most) < _LEAST_GAIN * tokens / self.costs.of(tokens):
-            return {}  # The batch is full: it would not pay if every guess were right.
+        most = min(spare, self._max_draft_tokens * len(scheduled.to_sample))
+        if (tokens + most) / self.costs.of(tokens + most) < _MIN_SPEEDUP * tokens / self.costs.of(tokens):
+            return {}  # The batch is full: it would not pay if every draft were accepted.
         with_span = {id(span.blocks) for span in scheduled.step.spans}
         return {
             each: max(
-                0, min(self._most_tokens, len(each.blocks) * BLOCK_SIZE - each.num_tokens, _tokens_left(each) - 1)
+                0, min(self._max_draft_tokens, len(each.blocks) * BLOCK_SIZE - each.num_tokens, _tokens_left(each) - 1)
             )
             for each in scheduler.running
             if each.num_computed_tokens == each.num_tokens and id(each.blocks) in with_span
         }
 
     def _choose(self, max_lengths: Lengths, tokens: int, spare: int) -> Lengths:
-        """The guesses above some chance, for the chance that gives the most tokens a second."""
+        """Return the drafts above a threshold of acceptance, at the threshold that gives the most tokens a second."""
         assert self.costs
         acceptance_rates = self.drafter.acceptance_rates(max_lengths)
         best: Lengths = {}
-        best_rate = _LEAST_GAIN * tokens / self.costs.of(tokens)
+        best_throughput = _MIN_SPEEDUP * tokens / self.costs.of(tokens)
         for least in sorted({int(20 * rate) / 20 for own in acceptance_rates.values() for rate in own}, reverse=True):
             likely = {state: [rate for rate in own if rate >= least] for state, own in acceptance_rates.items()}
             lengths = {state: len(own) for state, own in likely.items() if own}
@@ -73,8 +77,8 @@ class Speculator:
                 break
             if lengths:
                 seconds = self.costs.of(tokens + added) + self.drafter.seconds(lengths)
-                if (rate := (tokens + sum(map(sum, likely.values()))) / seconds) > best_rate:
-                    best, best_rate = lengths, rate
+                if (throughput := (tokens + sum(map(sum, likely.values()))) / seconds) > best_throughput:
+                    best, best_throughput = lengths, throughput
         return best
 
 
@@ -83,26 +87,30 @@ def _tokens_left(state: SequenceState) -> int:
 
 
 def _widened(step: Step, drafts: Drafts) -> tuple[Step, dict[Sequence, list[int]]]:
-    """The old outputs keep their numbers. Also returns the outputs that follow each sequence's guesses."""
+    """Return the step with the drafts added, and the outputs that follow each sequence's draft tokens.
+
+    The step's old outputs keep their numbers.
+    """
     owners, wide = {id(state.blocks): state for state in drafts}, Step(copies=step.copies)
     moved: list[int] = []
-    drafted_token: dict[Sequence, range] = {}
+    draft_places: dict[Sequence, range] = {}
     for span in step.spans:
         own = step.tokens[len(moved) : len(moved) + span.length]
         moved += range(len(wide.tokens), len(wide.tokens) + span.length)
         wide.tokens.extend(own)
         if state := owners.get(id(span.blocks)):
-            drafted_token[state.sequence] = range(len(wide.tokens), len(wide.tokens) + len(drafts[state]))
+            draft_places[state.sequence] = range(len(wide.tokens), len(wide.tokens) + len(drafts[state]))
             wide.tokens.extend(drafts[state])
         wide.spans.append(span._replace(length=span.length + len(drafts[state] if state else ())))
     wide.outputs.extend(
-        [*(moved[place] for place in step.outputs), *(at for own in drafted_token.values() for at in own)]
+        [*(moved[place] for place in step.outputs), *(at for own in draft_places.values() for at in own)]
     )
     numbers = count(len(step.outputs))
-    return wide, {sequence: [next(numbers) for _ in places] for sequence, places in drafted_token.items()}
+    return wide, {sequence: [next(numbers) for _ in places] for sequence, places in draft_places.items()}
 
 
 def _verify(backend: ModelBackend, scheduled: SchedulerOutput, drafts: Drafts) -> None:
+    """Run the widened step, and append each sequence's tokens up to its first draft token that is rejected."""
     step, further = _widened(scheduled.step, drafts)
     backend.forward(step)
     outputs = {sequence: [output, *further.get(sequence, [])] for sequence, output in scheduled.to_sample}

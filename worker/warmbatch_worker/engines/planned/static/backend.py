@@ -1,5 +1,6 @@
 """A back end that pads everything to a bucket. The host waits for the device only to get a step's tokens."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -33,7 +34,7 @@ _COPIED_SLOTS = 512  # At once.
 
 @dataclass(frozen=True)
 class GraphSupport:
-    """What a device does with fixed shapes."""
+    """How a device records and replays graphs. The defaults run every pass eagerly."""
 
     record: Callable[[torch.nn.Module], Callable[..., object]] = lambda module: module
     warm_up_runs: int = 1
@@ -53,40 +54,49 @@ class StaticBackend(DeviceBackend):
         ranks: int = 1,
         fp8_cache: bool = False,
     ) -> None:
-        """`rows` and `tokens` are the most in a step."""
-        self._like, self._graphs = activations_of(model), graphs
+        """`rows` and `tokens` are the most that a step may have."""
+        self._activations, self._graphs = activations_of(model), graphs
         self._shape, self._fp8_cache = CacheShape.of(model.config, ranks), fp8_cache
-        self._model = HfModel(model, context, self._like)
-        self._step_limits = tokens, rows, -(-context // BLOCK_SIZE)
-        self._hidden = self._like.new_zeros(tokens, model.config.hidden_size)
+        self._model = HfModel(model, context, self._activations)
+        self._max_tokens = tokens
+        self._max_rows = rows
+        self._row_blocks = math.ceil(context / BLOCK_SIZE)
+        self._hidden = self._activations.new_zeros(tokens, model.config.hidden_size)
         self._row_counts = ladder(min(LOGIT_ROWS, max(rows, tokens)))
         self._pair_work, self._head_work = _relative_work(model.config)
         self._outputs: list[int] = []
-        self._needed = self._done = 0.0
-        self.block_bytes = block_bytes(self._shape, storage_dtype(self._like.dtype, fp8_cache))
+        self._useful_work = self._total_work = 0.0
+        self.block_bytes = block_bytes(self._shape, storage_dtype(self._activations.dtype, fp8_cache))
         self.block_count = 0
 
     @property
     def padded_share(self) -> float | None:
-        return 1 - self._needed / self._done if self._done else None
+        return 1 - self._useful_work / self._total_work if self._total_work else None
 
     def allocate(self, block_count: int) -> None:
         self.block_count = block_count
-        single, group = (work_item_bytes(self._shape, self._like.dtype, queries) for queries in (1, GROUP))
-        self.buckets = Buckets(
-            BucketLimits(*self._step_limits, block_count, _WORKSPACE // single, group / single, self._pair_work)
+        single, group = (work_item_bytes(self._shape, self._activations.dtype, queries) for queries in (1, GROUP))
+        limits = BucketLimits(
+            tokens=self._max_tokens,
+            rows=self._max_rows,
+            row_blocks=self._row_blocks,
+            cache_blocks=block_count,
+            max_work_items=_WORKSPACE // single,
+            group_size=group / single,
+            pair_work=self._pair_work,
         )
-        self._cache = PagedCache(self._shape, block_count, self._like, self._fp8_cache)
+        self.buckets = Buckets(limits)
+        self._cache = PagedCache(self._shape, block_count, self._activations, self._fp8_cache)
         self._module = PassModule(self._model, self._cache, self._hidden)
         self._run: Callable[..., object] | None = None
 
     def clear(self) -> None:
-        """In place, since graphs go on using the tensors that they were recorded with."""
+        """Zero the cache in place, since graphs go on using the tensors that they were recorded with."""
         self._cache.clear()
 
     @torch.inference_mode()
     def warm_up(self) -> None:
-        """Largest first, so that the others fit into its memory."""
+        """Run every shape, largest first, so that the others fit into its memory."""
         self._outputs = [0]
         for _ in range(self._graphs.warm_up_runs):
             for shape in reversed(self.buckets.shapes):
@@ -96,16 +106,16 @@ class StaticBackend(DeviceBackend):
                 self.logits([0] * rows)
                 for args in (GREEDY, RANDOM, RANDOM_SORTED):
                     self.sample_outputs([0] * rows, [args] * rows)
-        self._needed = self._done = 0.0
+        self._useful_work = self._total_work = 0.0
 
     @torch.inference_mode()
     def forward(self, step: Step) -> None:
         layout, tokens = StepLayout.of(step), np.array(step.tokens)
         copies, self._outputs = PendingCopies(layout), step.outputs
-        for one in self.buckets.passes(layout):
-            self._pass(pack(one, tokens, layout, copies), one.shape)
-            self._done += self.buckets.work_of(one.shape)
-        self._needed += self.buckets.work(len(tokens), int(layout.positions.sum()) + len(tokens))
+        for model_pass in self.buckets.passes(layout):
+            self._pass(pack(model_pass, tokens, layout, copies), model_pass.shape)
+            self._total_work += self.buckets.work_of(model_pass.shape)
+        self._useful_work += self.buckets.work(len(tokens), int(layout.positions.sum()) + len(tokens))
         self._copy(copies.pairs())
 
     def profile_run(self, step: Step) -> None:
@@ -133,12 +143,12 @@ class StaticBackend(DeviceBackend):
         largest, tokens = logits.max(-1)
         if any(args.temperature for args in row_args):
             table = self._upload(np.array(row_args + [GREEDY] * (len(logits) - len(row_args)), np.float32))
-            drawn = sample_at_random(logits - largest[:, None], table, needs_sorting(row_args))
-            tokens = torch.where(table[:, 0] > 0, drawn, tokens)
-        picked: list[int] = tokens.masked_fill(~largest.isfinite(), -1).tolist()[: len(outputs)]
-        if -1 in picked:
+            sampled = sample_at_random(logits - largest[:, None], table, needs_sorting(row_args))
+            tokens = torch.where(table[:, 0] > 0, sampled, tokens)
+        chosen: list[int] = tokens.masked_fill(~largest.isfinite(), -1).tolist()[: len(outputs)]
+        if -1 in chosen:
             raise not_finite()
-        return picked
+        return chosen
 
     def _pass(self, packed: NDArray[np.int32], shape: tuple[int, int, int]) -> None:
         inputs = self._upload(packed)
@@ -158,16 +168,16 @@ class StaticBackend(DeviceBackend):
     def _padded_logits(self, outputs: list[int]) -> Tensor:
         places = [self._outputs[output] for output in outputs]
         places += places[:1] * (at_least(self._row_counts, len(places)) - len(places))
-        self._needed += len(outputs) * self._head_work
-        self._done += len(places) * self._head_work
+        self._useful_work += len(outputs) * self._head_work
+        self._total_work += len(places) * self._head_work
         return self._model.logits(self._hidden.index_select(0, self._upload(np.array(places))))
 
     def _upload(self, array: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(array).to(self._like.device, non_blocking=True)
+        return torch.from_numpy(array).to(self._activations.device, non_blocking=True)
 
 
 def _relative_work(config: Any) -> tuple[float, float]:
-    """The products for a query and a key, and for a row of logits, against those of a token's linear layers."""
+    """Return the cost of a query against a key, and of a row of logits, in units of a token's linear layers."""
     shape, width = CacheShape.of(config), config.hidden_size
     inner = getattr(config, "intermediate_size", None) or 4 * width
     matrices = 3 if planned_support(config).gated_mlp else 2

@@ -18,36 +18,42 @@ _READING_COST = 4  # In queries: reading a block.
 
 class PassShape(NamedTuple):
     tokens: int
-    singles: int  # Work items by one query.
-    groups: int  # Work items by a group of them.
+    singles: int  # Work items of one query.
+    groups: int  # Work items of a group of queries.
 
 
 class Pass(NamedTuple):
-    tokens: slice  # Of the step's.
+    tokens: slice  # Which of the step's tokens the pass takes.
     block_map: BlockMap
     shape: PassShape
 
 
 @dataclass(frozen=True)
 class BucketLimits:
-    tokens: int  # In a step.
+    tokens: int  # The most that a step has.
     rows: int
-    row_blocks: int  # That one row can fill.
+    row_blocks: int  # The most blocks that one row can fill.
     cache_blocks: int
-    max_work_items: int  # Single ones that the working memory holds.
+    max_work_items: int  # How many single work items the working memory holds.
     group_size: float  # The memory of a group's work item, in single ones.
     pair_work: float  # The arithmetic of one query and one key, against that of a token's linear layers.
 
 
 def ladder(most: int) -> list[int]:
-    """Sizes that double up to 16, and then grow by a half and a third in turn."""
+    """Return bucket sizes up to `most`. They double up to 16, and then grow by a half and a third in turn."""
     sizes = [_FEWEST_TOKENS]
     while (last := sizes[-1]) < most:
-        sizes.append(2 * last if last < 16 else last * 4 // 3 if last % 3 == 0 else last * 3 // 2)
+        if last < 16:
+            sizes.append(2 * last)
+        elif last % 3 == 0:
+            sizes.append(last * 4 // 3)
+        else:
+            sizes.append(last * 3 // 2)
     return [*sizes[:-1], most]
 
 
 def at_least(sizes: list[int], size: int) -> int:
+    """Return the smallest of the sorted sizes that holds `size`."""
     return sizes[bisect_left(sizes, size)]
 
 
@@ -58,7 +64,7 @@ class Buckets:
         self._lengths = sorted({shape.tokens for shape in self.shapes})
 
     def passes(self, layout: StepLayout) -> list[Pass]:
-        """A token sees only what tokens before it write, so a step can be cut anywhere."""
+        """Cut a step into passes. A token sees only what earlier tokens write, so it can be cut anywhere."""
         length = len(layout.spans)
         choices = [self._cut(layout, 0, length)]
         # Rows that decode come first. Their work items are mostly single, and those of prompts are not.
@@ -68,6 +74,7 @@ class Buckets:
         return min(choices, key=lambda passes: sum(self._cost(each.shape) for each in passes))
 
     def work(self, tokens: int, pairs: int) -> float:
+        """Return the arithmetic of that many tokens and query-key pairs, in units of a token's linear layers."""
         return tokens + pairs * self._limits.pair_work
 
     def work_of(self, shape: PassShape) -> float:
@@ -102,7 +109,7 @@ def _shapes(limits: BucketLimits) -> Iterator[PassShape]:
 
 
 def _depths(first: int, last: int) -> Iterator[int]:
-    """Blocks for each token. They triple: each costs a graph, and attention is the smaller part of the work."""
+    """Yield numbers of blocks for a token. They triple, since each costs a graph and attention is the smaller cost."""
     while 3 * first <= 2 * last:
         yield first
         first *= 3

@@ -19,19 +19,22 @@ def packed_size(shape: PassShape) -> int:
     return sum(_sizes(*shape))
 
 
-def pack(one: Pass, tokens: Integers, layout: StepLayout, copies: PendingCopies) -> NDArray[np.int32]:
-    """Padding repeats the first token. So it is finite, writes what that token writes, and misleads no calibration."""
-    places = np.full(one.shape.tokens, one.tokens.start)
-    places[: one.tokens.stop - one.tokens.start] = np.arange(one.tokens.start, one.tokens.stop)
+def pack(model_pass: Pass, tokens: Integers, layout: StepLayout, copies: PendingCopies) -> NDArray[np.int32]:
+    """Return all the integers of a pass in one array.
+
+    Padding repeats the first token. So it is finite, writes what that token writes, and misleads no calibration.
+    """
+    places = np.full(model_pass.shape.tokens, model_pass.tokens.start)
+    places[: model_pass.tokens.stop - model_pass.tokens.start] = np.arange(model_pass.tokens.start, model_pass.tokens.stop)
     parts = [places, tokens[places], layout.positions[places], layout.slots[places], layout.adapters[places]]
-    for work_items, count in zip(one.block_map.work_items(one.shape.groups, copies), one.shape[1:], strict=True):
+    for work_items, count in zip(model_pass.block_map.work_items(model_pass.shape.groups, copies), model_pass.shape[1:], strict=True):
         for array, filler in zip(work_items, (0, 0, -1), strict=True):
             parts += [array.ravel(), np.full((count - len(array)) * array.shape[1], filler)]
     return np.concatenate(parts, dtype=np.int32)
 
 
 class PassModule(torch.nn.Module):
-    """Each token's hidden state goes to its row of `hidden`."""
+    """Runs one pass, and writes each token's hidden state to its row of `hidden`."""
 
     def __init__(self, model: HfModel, cache: PagedCache, hidden: Tensor) -> None:
         super().__init__()
@@ -57,4 +60,7 @@ class PassModule(torch.nn.Module):
 
 
 def _sizes(tokens: int, singles: int, groups: int) -> list[int]:
-    return [_PER_TOKEN * tokens, singles * BLOCK_SIZE, singles, singles, groups * BLOCK_SIZE, *[groups * GROUP] * 2]
+    """Return the length of each packed array: the tokens' own, and the three of each kind of work item."""
+    of_singles = [singles * BLOCK_SIZE, singles, singles]
+    of_groups = [groups * BLOCK_SIZE, groups * GROUP, groups * GROUP]
+    return [_PER_TOKEN * tokens, *of_singles, *of_groups]

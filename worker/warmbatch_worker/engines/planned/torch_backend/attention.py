@@ -13,7 +13,7 @@ _LARGEST_FP8 = torch.finfo(torch.float8_e4m3fn).max
 
 
 def storage_dtype(dtype: torch.dtype, is_fp8: bool) -> torch.dtype:
-    """Torch cannot index FP8 everywhere, so that is held as bytes."""
+    """Return the type of the cache's tensors. Torch cannot index FP8 everywhere, so that is held as bytes."""
     return torch.uint8 if is_fp8 else dtype
 
 
@@ -22,7 +22,7 @@ def block_bytes(shape: CacheShape, dtype: torch.dtype) -> int:
 
 
 def work_item_bytes(shape: CacheShape, dtype: torch.dtype, queries: int) -> int:
-    """About the working memory of one work item: its keys and values twice over, its scores, and its results."""
+    """Estimate the working memory of a work item: its keys and values twice over, its scores, and its results."""
     return (
         2 * block_bytes(shape, dtype) // shape.layers
         + queries * shape.heads * (3 * BLOCK_SIZE + 2 * shape.head_size) * 4
@@ -53,7 +53,7 @@ class PagedCache:
     def attend(
         self, layer: int, query: Tensor, parts: Iterable[WorkItems[Tensor]], attention_params: AttentionParams
     ) -> Tensor:
-        """A query that makes no work item gets NaN."""
+        """Return the attention's output for each query. A query that is in no work item gets NaN."""
         cached = self._layers[layer]
         grouped = query.unflatten(1, (self._kv_heads, -1)).to(self._dtype)
         # A running softmax per query and head: the largest score, the sum of weights, and the weighted values.

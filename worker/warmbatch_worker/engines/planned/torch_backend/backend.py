@@ -21,20 +21,20 @@ from warmbatch_worker.engines.planned.torch_backend.sampling import sample_with_
 from warmbatch_worker.engines.planned.torch_backend.work_items import BlockMap, PendingCopies, WorkItems
 from warmbatch_worker.engines.sampler import SamplingArgs
 
-_WORKSPACE = 2**28  # Bytes, for the work items that are made at once.
+_WORKSPACE = 2**28  # Bytes, for the work items that run at once.
 
 
 class TorchBackend(DeviceBackend):
     def __init__(self, model: Any, context: int, ranks: int = 1, fp8_cache: bool = False) -> None:
-        self._like = self._hidden = activations_of(model)
+        self._activations = self._hidden = activations_of(model)
         self._shape, self._fp8_cache = CacheShape.of(model.config, ranks), fp8_cache
-        self._model = HfModel(model, context, self._like)
-        self.block_bytes = block_bytes(self._shape, storage_dtype(self._like.dtype, fp8_cache))
+        self._model = HfModel(model, context, self._activations)
+        self.block_bytes = block_bytes(self._shape, storage_dtype(self._activations.dtype, fp8_cache))
         self.allocate(0)
 
     def allocate(self, block_count: int) -> None:
         self.block_count = block_count
-        self._cache = PagedCache(self._shape, block_count, self._like, self._fp8_cache)
+        self._cache = PagedCache(self._shape, block_count, self._activations, self._fp8_cache)
 
     def clear(self) -> None:
         self._cache.clear()
@@ -49,7 +49,7 @@ class TorchBackend(DeviceBackend):
             self._cache.write(layer, slots, key, value)
             return self._cache.attend(layer, query, work_items_for(attention_params.window), attention_params)
 
-        tokens = torch.tensor(step.tokens, device=self._like.device)
+        tokens = torch.tensor(step.tokens, device=self._activations.device)
         hidden = self._model.forward(tokens, self._tensor(layout.positions), self._tensor(layout.adapters), attend)
         if step.copies:
             self._cache.copy(*self._tensor(copies.pairs()))
@@ -70,9 +70,9 @@ class TorchBackend(DeviceBackend):
 
     def _work_items(self, block_map: BlockMap, copies: PendingCopies) -> Iterator[WorkItems[Tensor]]:
         for work_items in block_map.work_items(block_map.shared_runs, copies):
-            stride = max(1, _WORKSPACE // work_item_bytes(self._shape, self._like.dtype, work_items.queries.shape[1]))
+            stride = max(1, _WORKSPACE // work_item_bytes(self._shape, self._activations.dtype, work_items.queries.shape[1]))
             for start in range(0, len(work_items.slots), stride):
                 yield WorkItems(*(self._tensor(array[start : start + stride]) for array in work_items))
 
     def _tensor(self, array: Integers) -> Tensor:
-        return torch.from_numpy(array).to(self._like.device)
+        return torch.from_numpy(array).to(self._activations.device)

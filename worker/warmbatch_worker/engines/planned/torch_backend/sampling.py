@@ -1,4 +1,4 @@
-"""Draws tokens with torch, on any device."""
+"""Samples tokens with torch, on any device."""
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ def needs_sorting(row_args: list[SamplingArgs]) -> bool:
 
 
 def sample_at_random(logits: Tensor, row_args: Tensor, sort: bool) -> Tensor:
-    """Each row's largest logit is 0, and each row of `row_args` is a `SamplingArgs`."""
+    """Return a token for each row. A row's largest logit must be 0, and `row_args` has its `SamplingArgs`."""
     temperature, top_k, top_p, floor, uniform = row_args.T[..., None]
     weights, last = (logits / temperature).exp(), logits.shape[1] - 1
     if sort:
@@ -33,7 +33,10 @@ def sample_at_random(logits: Tensor, row_args: Tensor, sort: bool) -> Tensor:
 
 
 def _first_to_reach(weights: Tensor, share: Tensor) -> Tensor:
-    """A sum computed in parallel can dip, or rise at a weight of zero, so it cannot simply be searched."""
+    """Return the first index at which the running sum of each row's weights reaches that share of their total.
+
+    A sum computed in parallel can dip, or rise at a weight of zero, so it cannot simply be searched.
+    """
     mass = weights.cumsum(-1).masked_fill(weights == 0, -1.0)
     places = torch.arange(weights.shape[1], device=weights.device)
     has_reached = mass >= share * mass.amax(-1, keepdim=True)

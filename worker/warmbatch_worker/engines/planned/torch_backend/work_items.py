@@ -1,4 +1,4 @@
-"""Attention's unit of work is a work item: one block, with the queries that see it. So a shared block is read once."""
+"""Divides attention into work items: one block, with the queries that see it. So a shared block is read once."""
 
 from typing import Generic, NamedTuple, TypeVar
 
@@ -7,7 +7,7 @@ import numpy as np
 from warmbatch_worker.engines.planned.backend import BLOCK_SIZE
 from warmbatch_worker.engines.planned.layout import Integers, StepLayout
 
-GROUP = 32  # Queries in a work item to a block that several of them see.
+GROUP = 32  # The queries in a work item whose block several of them see.
 
 Array = TypeVar("Array")
 
@@ -19,7 +19,7 @@ class WorkItems(NamedTuple, Generic[Array]):
 
 
 class PendingCopies:
-    """A step's copies are made after it. Until then, a work item to a copy reads the slots of the original."""
+    """A step's block copies, which are made after it. Until then, attention reads the slots of the original."""
 
     def __init__(self, layout: StepLayout) -> None:
         origins: dict[int, Integers] = {}
@@ -35,14 +35,14 @@ class PendingCopies:
         return slots
 
     def pairs(self) -> Integers:
-        """`[2, slots]`: targets, and their sources."""
+        """Return `[2, slots]`: the target slots, and their sources."""
         both = np.stack([_own_slots(self._blocks), self._origins])
         pairs: Integers = both[:, both[0] != both[1]]
         return pairs
 
 
 class BlockMap:
-    """Which of some tokens see which block, in runs of up to a group, the fullest first."""
+    """Lists which tokens attend to which block, in runs of up to `GROUP` tokens, the fullest run first."""
 
     def __init__(self, layout: StepLayout, tokens: slice, window: int = 0) -> None:
         ages = layout.positions[tokens, None] - np.arange(layout.tables.shape[1]) * BLOCK_SIZE
@@ -50,8 +50,8 @@ class BlockMap:
         blocks = layout.tables[layout.spans[tokens][queries], columns]
         order = np.argsort(blocks, kind="stable")
         self._queries, self._blocks, self._newest = queries[order], blocks[order], ages[queries, columns][order]
-        turns = np.arange(len(order)) - np.searchsorted(self._blocks, self._blocks)
-        starts = np.flatnonzero(turns % GROUP == 0)
+        index_in_block = np.arange(len(order)) - np.searchsorted(self._blocks, self._blocks)
+        starts = np.flatnonzero(index_in_block % GROUP == 0)
         sizes = np.diff(starts, append=len(order))
         fullest = np.argsort(-sizes, kind="stable")
         self._starts, self._sizes = starts[fullest], sizes[fullest]
@@ -62,11 +62,11 @@ class BlockMap:
         return int((self._sizes > 1).sum())
 
     def singles_left(self, groups: int) -> int:
-        """The work items by one query each that remain, when the fullest runs get a work item each."""
+        """Return how many single work items remain when that many of the fullest runs are a work item each."""
         return self._left[min(groups, len(self._sizes))]
 
     def work_items(self, groups: int, copies: PendingCopies) -> tuple[WorkItems[Integers], WorkItems[Integers]]:
-        """Those single work items, and the runs'."""
+        """Return those single work items, and the work items of the runs."""
         is_real = np.arange(GROUP) < self._sizes[:groups, None]
         members = self._starts[:groups, None] + np.arange(GROUP) * is_real
         is_single = np.ones(len(self._blocks), bool)
