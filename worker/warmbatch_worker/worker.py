@@ -123,7 +123,8 @@ class Worker:
     def take_weights(self, models: Models) -> None:
         """Swap in new weights. Call it on the engine's thread, while no stream is open."""
         assert not self._owners
-        began, main = time.perf_counter(), models.main
+        began = time.perf_counter()
+        main = models.main
         self.processor, variant = self.swapper.swap(models)
         self.profile = replace(
             self.profile,
@@ -273,7 +274,8 @@ class RequestStream:
 
     def collect(self, seconds: float) -> dict[int, RequestResult]:
         """Return the results that arrive in the next `seconds`, or sooner if all are in or the worker stops."""
-        results, self._refused = self._refused, {}
+        results = self._refused
+        self._refused = {}
         deadline = time.monotonic() + seconds
         while self._pending and (time.monotonic() < deadline or self.stopped):
             try:

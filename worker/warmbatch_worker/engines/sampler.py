@@ -143,7 +143,8 @@ def process_logits(logits: torch.Tensor, row: int, sequence: Sequence) -> None:
         logits[row, list(sampling.logit_bias)] += logits.new_tensor(list(sampling.logit_bias.values()))
     if sampling.repetition_penalty != 1:
         seen = torch.tensor(list({*sequence.own_prompt, *sequence.tokens}), device=logits.device)
-        values, penalty = logits[row, seen], min(max(sampling.repetition_penalty, 1 / _LARGEST_LOGIT), _LARGEST_LOGIT)
+        values = logits[row, seen]
+        penalty = min(max(sampling.repetition_penalty, 1 / _LARGEST_LOGIT), _LARGEST_LOGIT)
         logits[row, seen] = torch.where(values > 0, values / penalty, values * penalty)
     if (sampling.frequency_penalty or sampling.presence_penalty) and sequence.tokens:
         counts = Counter(sequence.tokens)
@@ -160,7 +161,8 @@ def process_logits(logits: torch.Tensor, row: int, sequence: Sequence) -> None:
 
 
 def _banned_tokens(sequence: Sequence) -> list[int]:
-    params, tokens = sequence.params, sequence.tokens
+    params = sequence.params
+    tokens = sequence.tokens
     banned = list(params.end_tokens) if len(tokens) < params.min_tokens else []
     for *lead, last in params.banned_sequences:
         if not lead or tokens[-len(lead) :] == lead:

@@ -38,10 +38,12 @@ class Ranks:
 
 class Followers(Ranks):
     """The ranks above 0, as rank 0 sees them. If one of them is lost, the whole worker ends."""
+
     def __init__(self, resolved: ResolvedConfig, on_lost: OnLost) -> None:
         folder = fresh_folder(resolved.settings.scratch_dir)
         self.meeting_place: Path = folder / "rendezvous"
-        self._on_lost, self._ending = on_lost, threading.Lock()
+        self._on_lost = on_lost
+        self._ending = threading.Lock()
         self._connections: list[Connection] = []
         self._processes: list[subprocess.Popen[bytes]] = []
         atexit.register(self._end)

@@ -27,8 +27,10 @@ class MirroredBackend(ModelBackend):
     """
 
     def __init__(self, own: ModelBackend, ranks: Ranks) -> None:
-        self._own, self._ranks = own, ranks
-        self.block_bytes, self.block_count = own.block_bytes, own.block_count
+        self._own = own
+        self._ranks = ranks
+        self.block_bytes = own.block_bytes
+        self.block_count = own.block_count
 
     @property
     def padded_share(self) -> float | None:
@@ -69,7 +71,8 @@ class MirroredGenerator:
     """Every rank calls `generate()`, and goes on from each token with rank 0's scores."""
 
     def __init__(self, own: HfGenerator, ranks: Ranks) -> None:
-        self._own, self._ranks = own, ranks
+        self._own = own
+        self._ranks = ranks
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._own, name)
@@ -105,8 +108,11 @@ def generate_along(
 
 class _Leading:
     """The hooks on rank 0. They pass each decision on to the other ranks."""
+
     def __init__(self, hooks: Hooks, ranks: Ranks) -> None:
-        self._hooks, self._ranks, self.options = hooks, ranks, hooks.options
+        self._hooks = hooks
+        self._ranks = ranks
+        self.options = hooks.options
 
     @property
     def is_done(self) -> bool:
@@ -127,8 +133,10 @@ class _GivenUp(Exception):
 
 class _Following:
     """The hooks on the other ranks. They wait for rank 0's decisions."""
+
     def __init__(self, receive: Callable[[], tuple[object]], options: dict[str, Any]) -> None:
-        self._receive, self.options = receive, lambda: options
+        self._receive = receive
+        self.options = lambda: options
 
     @property
     def is_done(self) -> bool:

@@ -21,7 +21,8 @@ _PACKS_PER_STAGE = 4  # In a step. With more, stages wait less for each other.
 
 class EncoderModelRunner(ModelRunner):
     def create_engine(self) -> tuple[Engine, Processor]:
-        settings, resolved = self.resolved.settings, self.resolved
+        settings = self.resolved.settings
+        resolved = self.resolved
         packer = Packer(resolved.context, settings.max_num_seqs, self.device.step_tokens(settings), self._is_static)
         packs = self._copies * (1 if self._stages == 1 else _PACKS_PER_STAGE * self._stages)
         processor = EmbeddingProcessor(self.tokenizer, resolved, read_config(resolved.models.main).vocab_size)

@@ -93,11 +93,15 @@ class PaddedModelRunner(GenerativeModelRunner):
 def padded_engine(
     generator: HfGenerator, tokenizer: Any, end_tokens: frozenset[int], device: Device, resolved: ResolvedConfig
 ) -> tuple[PaddedEngine, ModelFacts]:
-    settings, context = resolved.settings, resolved.context - generator.prefix_length
-    decoding, config, is_seq2seq = generator.decoding, generator.model.config, generator.is_encoder_decoder
+    settings = resolved.settings
+    context = resolved.context - generator.prefix_length
+    decoding = generator.decoding
+    config = generator.model.config
+    is_seq2seq = generator.is_encoder_decoder
     is_resumable = not (decoding.is_search or is_seq2seq)
     facts = padded_facts(config, decoding, context, end_tokens, resolved.virtual_tokens)
-    prompt, answer = facts.longest_prompt, facts.longest_answer
+    prompt = facts.longest_prompt
+    answer = facts.longest_answer
     beams = max(decoding.num_beams, decoding.contrastive_top_k or 1)
     limit = None if is_seq2seq else position_limit(config)
     is_static = device.compiles_shapes and generator.is_padded

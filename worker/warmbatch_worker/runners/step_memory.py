@@ -10,7 +10,8 @@ from warmbatch_worker.profile import DeviceMemory
 
 def working_bytes(backend: ModelBackend, memory: Callable[[], DeviceMemory], tokens: int, context: int) -> int:
     """Run the largest step, and return the memory that it took. The cache must be allocated again afterwards."""
-    step, blocks = Step(), 0
+    step = Step()
+    blocks = 0
     for start in range(0, tokens, context):
         length = min(context, tokens - start)
         needed = math.ceil(length / BLOCK_SIZE)

@@ -61,7 +61,8 @@ class ControlTokens:
 
     def escape_outside(self, text: str, spans: Iterable[tuple[int, int]]) -> str:
         """Escape every control token that does not lie wholly within one of the spans."""
-        parts, position = [], 0
+        parts = []
+        position = 0
         for start, end in sorted(spans):
             start = max(start, position)
             if start > position:

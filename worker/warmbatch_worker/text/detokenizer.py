@@ -19,7 +19,8 @@ _BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
 class Vocabulary:
     def __init__(self, tokenizer: Any, stand_ins: dict[int, str] | None = None) -> None:
         """`stand_ins` gives some tokens another text than their own, in running text."""
-        self._tokenizer, self._stand_ins = tokenizer, stand_ins or {}
+        self._tokenizer = tokenizer
+        self._stand_ins = stand_ins or {}
         # SentencePiece drops the space of a text's first word, so running text is decoded behind another word.
         self._lead: list[int] = tokenizer.encode("a", add_special_tokens=False)
         self._lead_length = len(self._decode(self._lead, False))
@@ -33,7 +34,7 @@ class Vocabulary:
         return self._decode(tokens, skip_special)
 
     def partial_bytes(self, token: int) -> list[int] | None:
-        """A token's bytes, if they are not whole characters."""
+        """Return a token's bytes if they are not whole characters, and otherwise None."""
         if _INCOMPLETE not in self.piece(token):
             return None
         spelling = self._tokenizer.convert_ids_to_tokens(token)
@@ -46,11 +47,14 @@ class Vocabulary:
 
 
 class IncrementalDetokenizer:
-    """Text that grows by tokens, of which several may make up one character."""
+    """Decodes a text token by token. Several tokens may make up one character."""
 
     def __init__(self, vocabulary: Vocabulary, skip_special: bool, mid_text: bool, lead: str = "") -> None:
         """`lead` is what the first token begins with that is no part of the text."""
-        self._vocabulary, self._skip_special, self._mid_text, self._lead = vocabulary, skip_special, mid_text, lead
+        self._vocabulary = vocabulary
+        self._skip_special = skip_special
+        self._mid_text = mid_text
+        self._lead = lead
         self._settled = ""
         self._open_tokens: list[int] = []
         self._open_text = ""
@@ -73,7 +77,8 @@ class IncrementalDetokenizer:
         if not self._open_text.endswith(_INCOMPLETE):
             self._lead = ""
             self._settled += self._open_text
-            self._open_tokens, self._open_text = [], ""
+            self._open_tokens = []
+            self._open_text = ""
             self._mid_text = self._mid_text or bool(self._vocabulary.piece(token, self._skip_special))
 
 
@@ -81,18 +86,20 @@ class StopChecker:
     """Watches an answer for stop strings, which may start and end anywhere within tokens. Thinking does not count."""
 
     def __init__(
-        self, detokenizer: IncrementalDetokenizer, stops: list[str], reasoning_state: ReasoningState | None = None
+        self, detokenizer: IncrementalDetokenizer, stops: list[str], reasoning: ReasoningState | None = None
     ) -> None:
-        self._detokenizer, self._stops, self._reasoning_state = detokenizer, stops, reasoning_state
+        self._detokenizer = detokenizer
+        self._stops = stops
+        self._reasoning = reasoning
         self.text_before = ""
 
     def __call__(self, token: int, may_stop: bool) -> str | None:
-        if self._reasoning_state and self._reasoning_state.accept_token(token):
+        if self._reasoning and self._reasoning.accept_token(token):
             return None
         searched = len(self._detokenizer.whole_characters)
         self._detokenizer.append(token)
         text = self._detokenizer.whole_characters
-        first = len(text) - len(text.lstrip()) if self._reasoning_state and self._reasoning_state.length else 0
+        first = len(text) - len(text.lstrip()) if self._reasoning and self._reasoning.length else 0
         starts = [(text.find(stop, max(first, searched - len(stop) + 1)), stop) for stop in self._stops]
         found = [(start, stop) for start, stop in starts if start >= 0]
         if not (found and may_stop):

@@ -1,4 +1,4 @@
-"""Between requests for embeddings and the encoder's sequences."""
+"""The processor of an embedding model."""
 
 from functools import lru_cache
 from typing import Any
@@ -19,7 +19,9 @@ class EmbeddingProcessor:
 
     def __init__(self, tokenizer: Any, resolved: ResolvedConfig, vocabulary_size: int) -> None:
         assert resolved.embedding
-        self._text, self._layout, self._context = TextTokenizer(tokenizer), resolved.embedding, resolved.context
+        self._text = TextTokenizer(tokenizer)
+        self._layout = resolved.embedding
+        self._context = resolved.context
         self._vocabulary_size = vocabulary_size
         self.dimensions = min(self._layout.dimensions, self._layout.default_dimensions or self._layout.dimensions)
         self._params = lru_cache(256)(self._params_after)
@@ -31,8 +33,10 @@ class EmbeddingProcessor:
         if (options.dimensions or 0) > self._layout.dimensions:
             message = f"`dimensions` is {options.dimensions}, and the model's vectors have {self._layout.dimensions}."
             raise BadRequest(message, "dimensions")
-        lead = self._lead(options)
-        return [self._sample(prompt, lead, options, request.encoding, request.cache_salt) for prompt in request.prompts]
+        prefix = self._prefix(options)
+        return [
+            self._sequence(prompt, prefix, options, request.encoding, request.cache_salt) for prompt in request.prompts
+        ]
 
     def fits(self, request: Request, today: float) -> bool:
         return True  # It cuts by tokens, which needs no trials.
@@ -49,9 +53,10 @@ class EmbeddingProcessor:
             truncated=any(sequence.is_truncated for sequence in sequences),
         )
 
-    def _lead(self, options: Embedding) -> str:
+    def _prefix(self, options: Embedding) -> str:
         """Return the text that goes before each input. Only the model's own prompts may hold control tokens."""
-        prompts, name = self._layout.prompts, options.prompt_name
+        prompts = self._layout.prompts
+        name = options.prompt_name
         if name is not None and name not in prompts:
             known = f"it has {', '.join(prompts)}" if prompts else "it has none, so give the text as `prompt_prefix`"
             raise BadRequest(f"The model has no prompt named {name!r}; {known}.", "prompt_name")
@@ -59,23 +64,29 @@ class EmbeddingProcessor:
             return self._escaped(options.prompt_prefix)
         return self._cased(prompts.get(name or self._layout.default_prompt or "", ""))
 
-    def _sample(self, prompt: Prompt, lead: str, options: Embedding, encoding: Encoding, cache_salt: str) -> Sequence:
-        before, after = list[int](), list[int]()
+    def _sequence(
+        self, prompt: Prompt, prefix: str, options: Embedding, encoding: Encoding, cache_salt: str
+    ) -> Sequence:
+        before: list[int] = []
+        after: list[int] = []
         if isinstance(prompt, str) and encoding.add_special_tokens:
-            before, after = self._text.before, self._text.after
-        asked, side = encoding.truncate_prompt_tokens, encoding.truncation_side
+            before = self._text.before
+            after = self._text.after
+        asked = encoding.truncate_prompt_tokens
+        side = encoding.truncation_side
         limit = self._context if asked is None or asked == -1 else min(asked, self._context)
         room = limit - len(before) - len(after)
         if room < 1:
             raise BadRequest(f"{limit} tokens leave no room for text; allow more.", "truncate_prompt_tokens")
         if isinstance(prompt, str):
             # One token more than fits tells whether the text is cut.
-            own = self._text.encode_end(lead + SEPARATOR + self._escaped(prompt), room + 1, side, "input")
+            own = self._text.encode_end(prefix + SEPARATOR + self._escaped(prompt), room + 1, side, "input")
         else:  # Token ids are taken as they are.
             assert isinstance(prompt, list)
             if options.prompt_name or options.prompt_prefix or max(prompt) >= self._vocabulary_size:
                 raise BadRequest(f"Token ids take no prompt, and end at {self._vocabulary_size - 1}.", "input")
-            own, lead = prompt, ""
+            own = prompt
+            prefix = ""
         if asked is None and len(own) > room:
             message = (
                 f"The text has more than {limit:,} tokens, which is all that fit; shorten it, or cut it "
@@ -83,15 +94,15 @@ class EmbeddingProcessor:
             )
             raise BadRequest(message, "input", "context_length_exceeded")
         tokens = [*before, *cut(own, room, side), *after]
-        params = self._params(lead, len(before), cache_salt)
+        params = self._params(prefix, len(before), cache_salt)
         if len(tokens) <= params.unpooled:
             raise BadRequest("The text has no tokens; give it some words.", "input")
-        return Sequence(tokens, params, seed=0, is_truncated=len(own) > room)
+        return Sequence(prompt=tokens, params=params, seed=0, is_truncated=len(own) > room)
 
-    def _params_after(self, lead: str, marks: int, cache_salt: str) -> SamplingParams:
+    def _params_after(self, prefix: str, marks: int, cache_salt: str) -> SamplingParams:
         unpooled = 0
-        if lead and not self._layout.pools_prompt:
-            unpooled = marks + len(self._text.encode_end(lead, self._context, "right", "prompt_prefix"))
+        if prefix and not self._layout.pools_prompt:
+            unpooled = marks + len(self._text.encode_end(prefix, self._context, "right", "prompt_prefix"))
         return SamplingParams(Sampling(), max_tokens=0, unpooled=unpooled, cache_salt=cache_salt)
 
     def _escaped(self, text: str) -> str:
@@ -104,6 +115,6 @@ class EmbeddingProcessor:
         if dimensions == self._layout.dimensions:
             return packed
         vector = np.frombuffer(packed, np.float32)[:dimensions]
-        return (
-            vector / max(np.linalg.norm(vector), np.float32(1e-12)) if self._layout.is_normalized else vector
-        ).tobytes()
+        if self._layout.is_normalized:
+            vector = vector / max(np.linalg.norm(vector), np.float32(1e-12))
+        return vector.tobytes()

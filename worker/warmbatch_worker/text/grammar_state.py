@@ -1,4 +1,4 @@
-"""Steers one sequence: through its thinking, within a budget, and then through its grammar."""
+"""Holds one sequence to its thinking budget while it reasons, and then to its grammar."""
 
 from collections import deque
 
@@ -13,27 +13,23 @@ class AnswerGrammarState:
     def __init__(
         self,
         matcher: GrammarMatcher | None,
-        reasoning_state: ReasoningState | None,
+        reasoning: ReasoningState | None,
         budget: int | None,
         ends: frozenset[int],
         size: int,
     ) -> None:
-        self._matcher, self._reasoning_state, self._budget, self._ends, self._size = (
-            matcher,
-            reasoning_state,
-            budget,
-            ends,
-            size,
-        )
+        self._matcher = matcher
+        self._reasoning = reasoning
+        self._budget = budget
+        self._ends = ends
+        self._size = size
         self._gap: deque[int] = deque()
 
     @property
     def forced_token(self) -> int | None:
-        if self._reasoning_state and self._reasoning_state.phase != "answering":
-            is_spent = self._budget is not None and len(self._reasoning_state.tokens) >= self._budget
-            return (
-                self._reasoning_state.markers.closer if is_spent and self._reasoning_state.phase == "thinking" else None
-            )
+        if self._reasoning and self._reasoning.phase != "answering":
+            is_spent = self._budget is not None and len(self._reasoning.tokens) >= self._budget
+            return self._reasoning.markers.closer if is_spent and self._reasoning.phase == "thinking" else None
         if self._gap:
             return self._gap[0]
         return self._matcher.forced_token if self._matcher else None
@@ -58,23 +54,23 @@ class AnswerGrammarState:
         return self._matcher.grammar_text if self._matcher and self._is_answering else None
 
     def token_mask(self) -> Mask:
-        """An answer with a grammar can end only where that is satisfied, so not while it thinks."""
+        """Return which tokens may come next. An answer can end only where its grammar is satisfied."""
         if (forced := self.forced_token) is not None:
             mask = np.zeros(self._size, np.bool_)
             mask[forced] = True
             return mask
         assert self._matcher
-        is_thinking = self._reasoning_state is not None and self._reasoning_state.phase == "thinking"
+        is_thinking = self._reasoning is not None and self._reasoning.phase == "thinking"
         mask = np.ones(self._size, np.bool_) if is_thinking else self._matcher.token_mask()
         mask[list(self._ends)] = self._matcher.state.may_end and not is_thinking
-        if self._reasoning_state and self._reasoning_state.phase == "undecided":
-            mask[self._reasoning_state.markers.opener] = self._budget != 0
+        if self._reasoning and self._reasoning.phase == "undecided":
+            mask[self._reasoning.markers.opener] = self._budget != 0
         return mask
 
     def accept_token(self, token: int) -> None:
-        if self._reasoning_state and self._reasoning_state.accept_token(token):
-            if self._reasoning_state.phase == "answering" and self._matcher:
-                self._gap.extend(self._reasoning_state.markers.gap)
+        if self._reasoning and self._reasoning.accept_token(token):
+            if self._reasoning.phase == "answering" and self._matcher:
+                self._gap.extend(self._reasoning.markers.gap)
         elif self._gap:
             self._gap.popleft()
         elif self._matcher:
@@ -82,4 +78,4 @@ class AnswerGrammarState:
 
     @property
     def _is_answering(self) -> bool:
-        return not self._gap and (self._reasoning_state is None or self._reasoning_state.phase == "answering")
+        return not self._gap and (self._reasoning is None or self._reasoning.phase == "answering")

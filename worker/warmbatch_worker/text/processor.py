@@ -1,4 +1,4 @@
-"""Between requests and results on one side, and an engine's sequences on the other."""
+"""The processor of a model that generates text."""
 
 import sys
 from array import array
@@ -22,16 +22,18 @@ _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON ca
 
 @dataclass(frozen=True)
 class ModelFacts:
+    """What the processor must know of the model and of its engine's limits."""
+
     context: int
     open_ended_context: int  # Where a row without `max_tokens` ends: less than the context if the cache is small.
     vocabulary_size: int
     end_tokens: frozenset[int]
-    longest_prompt: int = sys.maxsize  # Where the engine has limits of its own.
+    longest_prompt: int = sys.maxsize  # This and the next are set if the engine has limits of its own.
     longest_answer: int = sys.maxsize
     continues_prompt: bool = True  # An encoder-decoder's answer is a text of its own.
-    bad_words: tuple[str, ...] = ()  # For every row.
+    bad_words: tuple[str, ...] = ()  # They are banned in every row.
     virtual_tokens: int = 0  # They count against every limit, but not as a row's own tokens.
-    adapters: tuple[str, ...] = ()  # That rows may choose.
+    adapters: tuple[str, ...] = ()  # The names of the LoRA adapters that rows may choose.
 
 
 class TextProcessor:
@@ -39,10 +41,15 @@ class TextProcessor:
 
     def __init__(self, tokenizer: Any, facts: ModelFacts) -> None:
         self._given_facts = facts
-        self._lead = list(range(facts.vocabulary_size, facts.vocabulary_size + facts.virtual_tokens))
-        limits = ("context", "open_ended_context", "longest_prompt")
-        facts = replace(facts, **{name: getattr(facts, name) - len(self._lead) for name in limits})
-        self._tokenizer, self._facts = tokenizer, facts
+        self._virtual_tokens = list(range(facts.vocabulary_size, facts.vocabulary_size + facts.virtual_tokens))
+        facts = replace(
+            facts,
+            context=facts.context - facts.virtual_tokens,
+            open_ended_context=facts.open_ended_context - facts.virtual_tokens,
+            longest_prompt=facts.longest_prompt - facts.virtual_tokens,
+        )
+        self._tokenizer = tokenizer
+        self._facts = facts
         self._encoder = PromptEncoder(tokenizer, facts.context)
         self._vocabulary = Vocabulary(tokenizer)
         self._structure = OutputStructure(
@@ -56,6 +63,7 @@ class TextProcessor:
         self.has_reasoning = self._structure.markers is not None
 
     def for_tokenizer(self, tokenizer: Any, end_tokens: frozenset[int]) -> "TextProcessor":
+        """Return a processor with the same limits for the tokenizer that came with new weights."""
         return TextProcessor(tokenizer, replace(self._given_facts, end_tokens=end_tokens))
 
     def to_sequences(self, request: Request, today: float) -> list[Sequence]:
@@ -81,26 +89,32 @@ class TextProcessor:
                     "log-probabilities, or lower `n` or `max_tokens`."
                 )
                 raise BadRequest(message, "logprobs")
-            # With the prompt mixed in, rows that all say `seed: 0` still draw independently.
+            # With the prompt mixed in, rows that all say `seed: 0` still sample independently.
             stream = xxhash.xxh3_64_intdigest(array("q", tokens).tobytes(), seed=request.seed % 2**64)
-            whole, grammar_state = self._lead + tokens, self._structure.grammar_states(request, prompt, tokens)
+            whole_prompt = self._virtual_tokens + tokens
+            grammar = self._structure.grammar_for(request)
             for sample_index in range(request.samples_per_prompt):
-                sequence = Sequence(whole, params, xxhash.xxh3_64_intdigest(b"%d" % len(sequences), seed=stream))
-                sequence.sample_index, sequence.grammar_state = sample_index, grammar_state(params.end_tokens)
+                sequence = Sequence(
+                    prompt=whole_prompt,
+                    params=params,
+                    seed=xxhash.xxh3_64_intdigest(b"%d" % len(sequences), seed=stream),
+                    sample_index=sample_index,
+                    grammar_state=self._structure.grammar_state(request, grammar, prompt, tokens, params.end_tokens),
+                )
                 if request.continuation is not None:
-                    sequence.prompt_logprobs, sequence.given_tokens = 0, given
+                    sequence.prompt_logprobs = 0
+                    sequence.given_tokens = given
                 elif sample_index == 0:
                     sequence.prompt_logprobs = request.reporting.prompt_alternatives
                 if request.stopping.stop:
                     reasoning_state = self._structure.reasoning_state(prompt, tokens)
-                    sequence.find_stop = StopChecker(
-                        self._detokenizer(request, prompt), request.stopping.stop, reasoning_state
-                    )
+                    detokenizer = self._detokenizer(request, prompt)
+                    sequence.find_stop = StopChecker(detokenizer, request.stopping.stop, reasoning_state)
                 sequences.append(sequence)
         return sequences
 
     def fits(self, request: Request, today: float) -> bool:
-        """Whether its prompt leaves room for its answer. Other faults are left for `sequences` to find."""
+        """Return whether the prompt leaves room for its answer. Other faults are left for `to_sequences` to find."""
         try:
             return len(self._encode(request, request.prompts[0], today)[0]) <= self._room(request)
         except BadRequest as error:
@@ -119,7 +133,7 @@ class TextProcessor:
             return Failure.of(error)
         return Success(
             answers=answers,
-            prompt_tokens=sum(len(group[0].prompt) - len(self._lead) for group in groups),
+            prompt_tokens=sum(len(group[0].prompt) - len(self._virtual_tokens) for group in groups),
             completion_tokens=sum(len(sequence.tokens) for sequence in sequences),
             prompt_computed=sum(sequence.prompt_computed for sequence in sequences),
             first_token_seconds=round(min(sequence.first_token_seconds for sequence in sequences), 4),
@@ -128,18 +142,20 @@ class TextProcessor:
         )
 
     def _encode(self, request: Request, prompt: Prompt, today: float) -> tuple[list[int], int]:
-        """With any continuation, and the number of tokens before that."""
+        """Return the tokens of the prompt and any continuation, and how many of them are the prompt's."""
         if request.continuation is not None:
             return self._encoder.with_continuation(prompt, request.encoding, today, request.continuation)
         tokens = self._encoder.encode(prompt, request.encoding, self._room(request), today, request.tools)
         return tokens, len(tokens)
 
     def _adapter(self, name: str) -> int:
+        """Return the adapter's number, from 1, or 0 if the row names none."""
         if name and name not in self._facts.adapters:
             raise BadRequest(f"The worker has no adapter {name!r}; give it with --adapter.", "model", "model_not_found")
         return self._facts.adapters.index(name) + 1 if name else 0
 
     def _room(self, request: Request) -> int:
+        """Return how many tokens the prompt may have."""
         room = self._facts.context - (1 if request.stopping.max_tokens is None else request.stopping.max_tokens)
         if request.stopping.shrink_to_fit:  # A generous limit should not truncate the prompt away.
             room = max(room, self._facts.context // 2)
@@ -151,21 +167,27 @@ class TextProcessor:
             raise BadRequest(f"`{field}` has the token id {highest}, and the model's ids end at {last}.", field)
 
     def _max_tokens(self, request: Request, prompt: Prompt, length: int) -> int:
-        stopping, context = request.stopping, self._facts.context
+        """Return the answer's token limit. Raise `BadRequest` if it does not fit beside a prompt of that length."""
+        stopping = request.stopping
+        context = self._facts.context
         wanted = stopping.max_tokens
         if wanted is None or stopping.shrink_to_fit:
             room = min(self._facts.open_ended_context - length, self._facts.longest_answer)
             wanted = max(1, stopping.min_tokens, room if wanted is None else min(room, wanted))
         if length + wanted > context:
-            answer = "" if length >= context else f" and the answer may take {wanted} more"
-            remedy = "shorten the prompt" if length >= context else "lower `max_tokens`"
+            if length >= context:
+                answer = ""
+                remedy = "shorten the prompt"
+                field = field_of(prompt)
+            else:
+                answer = f" and the answer may take {wanted} more"
+                remedy = "lower `max_tokens`"
+                field = "max_tokens"
             message = (
                 f"The prompt has {length} tokens{answer}, but the context holds {context}; {remedy}, set "
                 "`truncate_prompt_tokens` (for a table, --truncate), or raise --max-model-len if the model allows."
             )
-            raise BadRequest(
-                message, field_of(prompt) if length >= context else "max_tokens", "context_length_exceeded"
-            )
+            raise BadRequest(message, field, "context_length_exceeded")
         if length > (most := self._facts.longest_prompt):
             message = f"The prompt has {length} tokens, and --max-input-tokens is {most}; shorten it, or raise that."
             raise BadRequest(message, field_of(prompt), "context_length_exceeded")
@@ -180,7 +202,9 @@ class TextProcessor:
         return tuple(ids for ids in banned if ids and max(ids) < self._facts.vocabulary_size)
 
     def _params(self, request: Request, max_tokens: int, banned: tuple[list[int], ...]) -> SamplingParams:
-        stopping, logprobs, adapter = request.stopping, request.reporting.logprobs, self._adapter(request.adapter)
+        stopping = request.stopping
+        logprobs = request.reporting.logprobs
+        adapter = self._adapter(request.adapter)
         own_ends = frozenset() if stopping.ignore_eos else self._facts.end_tokens
         return SamplingParams(
             sampling=request.sampling,
@@ -192,7 +216,7 @@ class TextProcessor:
             cache_salt=f"{adapter}:{request.cache_salt}",
             adapter=adapter,
             has_own_end_tokens=bool(stopping.stop_token_ids),
-            virtual_tokens=len(self._lead),
+            virtual_tokens=len(self._virtual_tokens),
         )
 
     def _detokenizer(self, request: Request, prompt: Prompt) -> IncrementalDetokenizer:
@@ -204,10 +228,12 @@ class TextProcessor:
         )
 
     def _answer(self, request: Request, prompt: Prompt, sequences: list[Sequence]) -> Answer:
-        reporting, first = request.reporting, sequences[0]
+        reporting = request.reporting
+        first = sequences[0]
         if len(sequences) > request.n:
             sequences = sorted(sequences, key=_mean_logprob, reverse=True)[: request.n]
-        text, positions = None, None
+        text = None
+        positions = None
         if reporting.echo or reporting.prompt_alternatives is not None:
             text, offsets = self._echo(request, prompt, first.own_prompt)
             if reporting.prompt_alternatives is not None:
@@ -220,7 +246,7 @@ class TextProcessor:
         )
 
     def _echo(self, request: Request, prompt: Prompt, tokens: list[int]) -> tuple[str, list[int]]:
-        """The prompt's text, and where each of its tokens starts."""
+        """Return the prompt's text, and where each of its tokens starts."""
         verbatim = isinstance(prompt, str) and not request.encoding.truncate_prompt_tokens
         skip_special = request.reporting.skip_special_tokens and not verbatim
         detokenizer = IncrementalDetokenizer(self._vocabulary, skip_special, mid_text=False)
@@ -231,24 +257,26 @@ class TextProcessor:
 
     def _choice(self, request: Request, prompt: Prompt, sequence: Sequence) -> Choice:
         assert sequence.finish_reason
-        stopping, ending = request.stopping, sequence.stopped_by
+        stopping = request.stopping
+        ending = sequence.stopped_by
         drops_last = isinstance(ending, int) and not stopping.include_stop_str_in_output
-        tokens, detokenizer = (
-            sequence.tokens[:-1] if drops_last else sequence.tokens,
-            self._detokenizer(request, prompt),
-        )
+        tokens = sequence.tokens[:-1] if drops_last else sequence.tokens
+        detokenizer = self._detokenizer(request, prompt)
         thinking, start = self._structure.parts(request, prompt, sequence.own_prompt, tokens)
         offsets = [0] * start + _detokenize(detokenizer, tokens[start:])
         text = detokenizer.text
         if isinstance(ending, str) and isinstance(sequence.find_stop, StopChecker):
             text = sequence.find_stop.text_before + (ending if stopping.include_stop_str_in_output else "")
-        reasoning, calls = None, None
+        reasoning = None
+        calls = None
         if thinking is not None:
             reasoning = self._vocabulary.text(thinking, request.reporting.skip_special_tokens, True).strip() or None
             text = text if request.is_constrained else text.lstrip()
         if request.is_constrained and sequence.finish_reason == "stop":
             text, calls = self._structure.finished(request, text)
-        offsets = [min(offset, len(text)) for offset in offsets] + [len(text)] * drops_last
+        offsets = [min(offset, len(text)) for offset in offsets]
+        if drops_last:
+            offsets.append(len(text))
         scored = request.reporting.logprobs is not None
         return Choice(
             text=text,
@@ -272,7 +300,13 @@ class TextProcessor:
 
     def _token(self, token: int, logprob: float | None, rank: int) -> Token:
         logprob = None if logprob is None else max(logprob, _LOWEST_LOGPROB)
-        return Token(token, self._vocabulary.piece(token), logprob, rank, self._vocabulary.partial_bytes(token))
+        return Token(
+            id=token,
+            text=self._vocabulary.piece(token),
+            logprob=logprob,
+            rank=rank,
+            partial_bytes=self._vocabulary.partial_bytes(token),
+        )
 
 
 def _detokenize(detokenizer: IncrementalDetokenizer, tokens: list[int]) -> list[int]:
@@ -285,11 +319,18 @@ def _detokenize(detokenizer: IncrementalDetokenizer, tokens: list[int]) -> list[
 
 
 def _scored(sequence: Sequence) -> Success:
+    """Return the result of a row that asks how likely a continuation is."""
     scores = sequence.prompt_scores
     total = sum((max(score.logprob, _LOWEST_LOGPROB) for score in scores), 0.0)
     answer = Answer([], log_likelihood=total, is_greedy=all(score.rank == 1 for score in scores))
     computed = max(0, sequence.prompt_computed - len(scores))
-    return Success([answer], sequence.given_tokens, len(scores), computed, round(sequence.first_token_seconds, 4))
+    return Success(
+        answers=[answer],
+        prompt_tokens=sequence.given_tokens,
+        completion_tokens=len(scores),
+        prompt_computed=computed,
+        first_token_seconds=round(sequence.first_token_seconds, 4),
+    )
 
 
 def _mean_logprob(sequence: Sequence) -> float:

@@ -12,23 +12,29 @@ from warmbatch_worker.text.tokenizing import TextTokenizer, cut, most_characters
 
 
 def field_of(prompt: Prompt) -> str:
+    """Return the name of the request's field that holds such a prompt, for error messages."""
     return "messages" if isinstance(prompt, Chat) else "prompt"
 
 
 class PromptEncoder:
     def __init__(self, tokenizer: Any, context: int) -> None:
-        self._tokenizer, self._context = tokenizer, context
+        self._tokenizer = tokenizer
+        self._context = context
         self._text = TextTokenizer(tokenizer)
         self.template = ChatTemplate(tokenizer, self._text.controls)
 
     def encode(
         self, prompt: Prompt, encoding: Encoding, room: int, today: float, tools: Tools | None = None, tail: str = ""
     ) -> list[int]:
-        """`room` is how many tokens fit beside the answer. `tail` is a user's text that follows the prompt."""
+        """Return the prompt's tokens.
+
+        `room` is how many tokens fit beside the answer. `tail` is a user's text that follows the prompt.
+        """
         limit = max(1, room) if encoding.truncate_prompt_tokens == -1 else encoding.truncate_prompt_tokens
         if isinstance(prompt, list):
             return prompt if limit is None else cut(prompt, limit, encoding.truncation_side)
-        controls, adds_special_tokens = self._text.controls, encoding.add_special_tokens
+        controls = self._text.controls
+        adds_special_tokens = encoding.add_special_tokens
         if isinstance(prompt, str):
             spans = encoding.control_spans
             escaped = prompt if spans is None else controls.escape_outside(prompt, spans)
@@ -52,7 +58,10 @@ class PromptEncoder:
         return cut(tokens, limit, encoding.truncation_side)
 
     def with_continuation(self, prompt: Prompt, encoding: Encoding, today: float, text: str) -> tuple[list[int], int]:
-        """The tokens of both, and how many are the prompt's. One that spans the seam is the continuation's."""
+        """Return the tokens of the prompt and the text together, and how many are the prompt's.
+
+        A token that spans the seam counts as the continuation's.
+        """
         own, both = (self.encode(prompt, encoding, self._context, today, tail=tail) for tail in ("", text))
         if given := sum(1 for _ in takewhile(bool, map(eq, own, both))):
             return both, given

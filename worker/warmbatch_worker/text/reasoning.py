@@ -30,21 +30,31 @@ def find_markers(tokenizer: Any) -> Markers | None:
 
 
 def phase_after(prompt: list[int], markers: Markers, piece: Callable[[int], str]) -> Phase:
-    """Some templates open the thinking themselves, and close it at once if it is switched off."""
-    last = next((token for token in reversed(prompt[-_TAIL:]) if token in markers[:2] or piece(token).strip()), None)
-    return "thinking" if last == markers.opener else "answering" if last == markers.closer else "undecided"
+    """Return the phase in which the answer to a prompt begins.
+
+    Some templates open the thinking themselves, and close it at once if it is switched off.
+    """
+    for token in reversed(prompt[-_TAIL:]):
+        if token == markers.opener:
+            return "thinking"
+        if token == markers.closer:
+            return "answering"
+        if piece(token).strip():
+            break
+    return "undecided"
 
 
 class ReasoningState:
-    """Follows one sequence's tokens."""
+    """Tracks which of a sequence's tokens are reasoning."""
 
     def __init__(self, markers: Markers, phase: Phase) -> None:
-        self.markers, self.phase = markers, phase
-        self.tokens: list[int] = []  # Between the markers.
-        self.length = 0  # With the markers.
+        self.markers = markers
+        self.phase = phase
+        self.tokens: list[int] = []  # The tokens between the markers.
+        self.length = 0  # The number of tokens, the markers included.
 
     def accept_token(self, token: int) -> bool:
-        """Returns whether the token is part of the thinking."""
+        """Advance by a token, and return whether it is part of the reasoning."""
         if self.phase == "answering" or (self.phase == "undecided" and token != self.markers.opener):
             self.phase = "answering"
             return False

@@ -1,7 +1,6 @@
-"""What gives an answer a structure: thinking before it, a constraint on it, calls in it."""
+"""Structured output: the reasoning before an answer, the grammar that it follows, and the tool calls in it."""
 
 import json
-from collections.abc import Callable
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -42,63 +41,82 @@ class OutputStructure:
         end_tokens: frozenset[int],
         continues_prompt: bool,
     ) -> None:
-        self._tokenizer, self._template, self._vocabulary, self._size = tokenizer, template, vocabulary, size
+        self._tokenizer = tokenizer
+        self._template = template
+        self._vocabulary = vocabulary
+        self._size = size
         self._continues_prompt = continues_prompt
-        self._grammars, self.markers = GrammarCompiler(tokenizer, size, end_tokens), find_markers(tokenizer)
+        self._compiler = GrammarCompiler(tokenizer, size, end_tokens)
+        self.markers = find_markers(tokenizer)
         self._added: dict[str, int] = tokenizer.get_added_vocab()
         self._grammar = lru_cache(128)(self._grammar_of)
 
     def reasoning_state(self, prompt: Prompt, tokens: list[int]) -> ReasoningState | None:
-        """A completion is plain text, and a message that is continued has begun its answer."""
+        """Return a tracker of the answer's reasoning, or None if it can have none.
+
+        A completion is plain text, and a message that is continued has begun its answer.
+        """
         if not (self.markers and isinstance(prompt, Chat)):
             return None
         phase = phase_after(tokens, self.markers, self._vocabulary.piece)
         return None if phase == "undecided" and prompt.continue_final_message else ReasoningState(self.markers, phase)
 
-    def grammar_states(
-        self, request: Request, prompt: Prompt, tokens: list[int]
-    ) -> Callable[..., AnswerGrammarState | None]:
-        """A maker of a grammar state for each sequence, from its end tokens."""
+    def grammar_for(self, request: Request) -> CompiledGrammar | None:
+        """Return the grammar of the request's constraint and tools, if it has any.
+
+        Raise `BadRequest` if the model cannot be held to them, or to the request's thinking budget.
+        """
         if request.thinking_budget and not self.markers:
             message = "The model has no tokens that mark its thinking; ask for no thinking, and no budget."
             raise BadRequest(message, "thinking_token_budget", "unsupported_value")
-        grammar = None
-        if request.is_constrained:
-            compiled = self._grammar(request.constraint, request.tools and msgspec.json.encode(request.tools))
-            if isinstance(compiled, Failure):
-                raise BadRequest(compiled.message, compiled.param, compiled.code)
-            grammar = compiled
+        if not request.is_constrained:
+            return None
+        compiled = self._grammar(request.constraint, request.tools and msgspec.json.encode(request.tools))
+        if isinstance(compiled, Failure):
+            raise BadRequest(compiled.message, compiled.param, compiled.code)
+        return compiled
 
-        def grammar_state(ends: frozenset[int]) -> AnswerGrammarState | None:
-            reasoning_state = self.reasoning_state(prompt, tokens)
-            if not grammar and (not reasoning_state or request.thinking_budget is None):
-                return None
-            return AnswerGrammarState(
-                GrammarMatcher(grammar) if grammar else None, reasoning_state, request.thinking_budget, ends, self._size
-            )
-
-        return grammar_state
-
-    def parts(self, request: Request, prompt: Prompt, tokens: list[int], answer: list[int]) -> Parts:
-        reasoning_state = self.reasoning_state(prompt, tokens)
-        for token in answer:
-            if not (reasoning_state and reasoning_state.accept_token(token)):
-                break
-        if not (reasoning_state and reasoning_state.length):
-            return Parts(None, 0)
-        has_gap = request.is_constrained and reasoning_state.phase == "answering"
-        return Parts(
-            reasoning_state.tokens,
-            min(len(answer), reasoning_state.length + len(reasoning_state.markers.gap) * has_gap),
+    def grammar_state(
+        self,
+        request: Request,
+        grammar: CompiledGrammar | None,
+        prompt: Prompt,
+        tokens: list[int],
+        end_tokens: frozenset[int],
+    ) -> AnswerGrammarState | None:
+        """Return a new state for one sequence, or None if neither a grammar nor a thinking budget holds it."""
+        reasoning = self.reasoning_state(prompt, tokens)
+        if not grammar and (not reasoning or request.thinking_budget is None):
+            return None
+        return AnswerGrammarState(
+            matcher=GrammarMatcher(grammar) if grammar else None,
+            reasoning=reasoning,
+            budget=request.thinking_budget,
+            ends=end_tokens,
+            size=self._size,
         )
 
+    def parts(self, request: Request, prompt: Prompt, tokens: list[int], answer: list[int]) -> Parts:
+        """Split the generated tokens into the reasoning and the answer that follows it."""
+        reasoning = self.reasoning_state(prompt, tokens)
+        for token in answer:
+            if not (reasoning and reasoning.accept_token(token)):
+                break
+        if not (reasoning and reasoning.length):
+            return Parts(None, 0)
+        answer_start = reasoning.length
+        if request.is_constrained and reasoning.phase == "answering":
+            answer_start += len(reasoning.markers.gap)
+        return Parts(reasoning.tokens, min(len(answer), answer_start))
+
     def style(self, tools: Tools) -> CallStyle:
-        style, added = self._template.call_style(tools), self._added
+        style = self._template.call_style(tools)
+        added = self._added
         marks = [(text, added[text]) for text in (style.opener, style.closer) if text in added]
-        return style._replace(token_ids=tuple(mark for mark in marks if self._grammars.is_special(mark[1])))
+        return style._replace(token_ids=tuple(mark for mark in marks if self._compiler.is_special(mark[1])))
 
     def detokenizer(self) -> IncrementalDetokenizer:
-        """Return a transcript for a constrained answer. It gives exactly the text that the grammar saw."""
+        """Return a detokenizer for a constrained answer. It gives exactly the text that the grammar saw."""
         return IncrementalDetokenizer(self._grammar_vocabulary, skip_special=False, mid_text=True, lead=self._lead)
 
     def finished(self, request: Request, text: str) -> tuple[str, list[ToolCall]]:
@@ -117,17 +135,20 @@ class OutputStructure:
 
     @cached_property
     def _grammar_vocabulary(self) -> Vocabulary:
-        pieces = self._grammars.pieces
+        pieces = self._compiler.pieces
         return Vocabulary(self._tokenizer, pieces.stand_ins) if pieces else self._vocabulary
 
     @cached_property
     def _lead(self) -> str:
-        """An encoder-decoder begins a text of its own, whose first word has a space in SentencePiece, as others do."""
-        pieces = self._grammars.pieces
+        """The text that an answer's first token begins with, and that is no part of the answer.
+
+        An encoder-decoder begins a text of its own, and in SentencePiece even the first word has a space.
+        """
+        pieces = self._compiler.pieces
         return " " if pieces and pieces.starts_with_space and not self._continues_prompt else ""
 
     def _grammar_of(self, constraint: Constraint | None, encoded: bytes | None) -> CompiledGrammar | Failure:
-        """A failure is returned, so that it is cached too: a job's rows often share a constraint."""
+        """Compile a grammar. A failure is returned, not raised, so that it is cached: rows often share a constraint."""
         tools = msgspec.json.decode(encoded, type=Tools) if encoded else None
         try:
             text = grammar_of(constraint, tools, self.style(tools) if tools else None)
@@ -137,9 +158,9 @@ class OutputStructure:
             text = after_a_space(text)
         if constraint and self._spells_a_special_token(constraint):
             text = without_forcing(text)
-        grammar = self._grammars.compiled(text)
+        grammar = self._compiler.compiled(text)
         cause = grammar.error
-        if constraint and not cause and (pieces := self._grammars.pieces):
+        if constraint and not cause and (pieces := self._compiler.pieces):
             for literal in literals_of(constraint):
                 if not pieces.can_spell(literal):
                     cause = f"the model has no tokens for {literal[:80]!r}"
@@ -148,4 +169,4 @@ class OutputStructure:
 
     def _spells_a_special_token(self, constraint: Constraint) -> bool:
         texts = "\n".join([constraint.text, *literals_of(constraint)])
-        return any(spelling in texts and self._grammars.is_special(token) for spelling, token in self._added.items())
+        return any(spelling in texts and self._compiler.is_special(token) for spelling, token in self._added.items())

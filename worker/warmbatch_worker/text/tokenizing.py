@@ -44,7 +44,8 @@ class TextTokenizer:
 
     def encode(self, escaped: str) -> list[int]:
         """Return the text's tokens, with no special tokens around them."""
-        text, wanted = unescape(escaped), self.controls.count(escaped)
+        text = unescape(escaped)
+        wanted = self.controls.count(escaped)
         if len(text) == len(escaped) or self.controls.count(text) == wanted:
             tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
             # A normalizer can make a control token of other characters, such as full-width brackets.
@@ -69,7 +70,8 @@ class TextTokenizer:
             # Tokens near the window's edge may differ from the whole text's, and then change as the window grows.
             if len(tokens) == count and tokens == previous:
                 return tokens
-            previous, size = tokens, 2 * size
+            previous = tokens
+            size = 2 * size
         message = f"{most_characters(count):,} characters of the text make fewer than {count:,} tokens; shorten it."
         raise BadRequest(message, field, "context_length_exceeded")
 
@@ -130,7 +132,8 @@ def cut(tokens: list[int], count: int, side: Side) -> list[int]:
 def _without_long_runs(text: str, margin: int) -> str:
     """Shorten each huge run of whitespace, or of other characters, and keep `margin` characters at both its ends."""
     least = 2 * margin + _PERIOD
-    parts, position = [], 0
+    parts = []
+    position = 0
     for run in re.finditer(rf"(?<!\S)\S{{{least},}}|(?<!\s)\s{{{least},}}", text):
         parts.append(text[position : run.start() + margin])
         position = run.start() + margin + (run.end() - run.start() - 2 * margin) // _PERIOD * _PERIOD

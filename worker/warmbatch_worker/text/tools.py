@@ -13,7 +13,7 @@ class CallStyle(NamedTuple):
 
     opener: str
     closer: str
-    arguments: str = "arguments"  # The key.
+    arguments: str = "arguments"  # The key under which the arguments stand.
     is_listed: bool = False  # One opener and a JSON list, and not one for each call.
     is_single: bool = False
     token_ids: tuple[tuple[str, int], ...] = ()  # For the opener and the closer, where they are special tokens.
@@ -45,7 +45,7 @@ def style_in_instruction(printed: str) -> CallStyle | None:
 
 
 def read_calls(text: str, style: CallStyle, tools: Tools) -> tuple[str, list[ToolCall]]:
-    """The words before the calls, and those. Their arguments stay exactly as the model wrote them."""
+    """Return the words before the calls, and the calls. Their arguments stay exactly as the model wrote them."""
     words, opener, rest = text.partition(style.opener) if style.opener else ("", "", text)
     calls: list[ToolCall] = []
     heads = {f'{{"name": {json.dumps(each["name"])}, "{style.arguments}": ': each["name"] for each in tools.functions}

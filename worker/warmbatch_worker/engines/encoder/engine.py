@@ -16,7 +16,9 @@ _ROOM = 512  # Texts. With fewer waiting, the next shard is opened.
 class EncoderEngine:
     def __init__(self, encode: Callable[[list[Pack]], Tensor], packer: Packer, packs_at_once: int) -> None:
         """`encode` returns a vector for each text of the packs."""
-        self._encode, self.packer, self._packs_at_once = encode, packer, packs_at_once
+        self._encode = encode
+        self.packer = packer
+        self._packs_at_once = packs_at_once
         self._waiting: deque[TokenizedText] = deque()
         self._sequences: dict[TokenizedText, list[Sequence]] = {}  # Equal texts wait as one.
 
@@ -58,10 +60,12 @@ class EncoderEngine:
             vectors = finite(self._encode(packs)).numpy()
         finished = []
         for text, vector in zip((text for pack in packs for text in pack.texts), vectors, strict=True):
-            sequences, packed = self._sequences.pop(text), vector.tobytes()
+            sequences = self._sequences.pop(text)
+            packed = vector.tobytes()
             sequences[0].prompt_computed = len(text.tokens)
             for sequence in sequences:
-                sequence.embedding, sequence.finish_reason = packed, "stop"
+                sequence.embedding = packed
+                sequence.finish_reason = "stop"
             finished += sequences
         return finished
 

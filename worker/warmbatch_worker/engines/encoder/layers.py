@@ -55,12 +55,16 @@ class PreNormBlock(nn.Module):
 
     def __init__(self, block: Any) -> None:
         super().__init__()
-        attention, dense = block.layer[0].SelfAttention, block.layer[-1].DenseReluDense
-        self.qkv, self.output = _joined([attention.q, attention.k, attention.v]), attention.o
-        self.first_norm, self.second_norm = block.layer[0].layer_norm, block.layer[-1].layer_norm
+        attention = block.layer[0].SelfAttention
+        dense = block.layer[-1].DenseReluDense
+        self.qkv = _joined([attention.q, attention.k, attention.v])
+        self.output = attention.o
+        self.first_norm = block.layer[0].layer_norm
+        self.second_norm = block.layer[-1].layer_norm
         self.gated = getattr(dense, "wi_1", None)
         self.up = dense.wi if self.gated is None else dense.wi_0
-        self.activation, self.down = dense.act, dense.wo
+        self.activation = dense.act
+        self.down = dense.wo
 
     def forward(self, states: Tensor, attend: Attend) -> Tensor:
         states = self.output(attend(*self.qkv(self.first_norm(states)).chunk(3, -1))).add_(states)

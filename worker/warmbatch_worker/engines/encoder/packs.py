@@ -23,6 +23,7 @@ class TextGroup(NamedTuple):
 
 class Pack(NamedTuple):
     """The texts that one device encodes at once."""
+
     texts: list[TokenizedText]  # Longest first.
     shape: TextGroup | None = None  # What it is padded to.
 
@@ -39,7 +40,8 @@ class Pack(NamedTuple):
 
 class Packer:
     def __init__(self, context: int, max_rows: int, max_tokens: int, is_static: bool) -> None:
-        self._max_rows, self._max_tokens = max_rows, max_tokens
+        self._max_rows = max_rows
+        self._max_tokens = max_tokens
         self.shapes = sorted(set(self._shapes(context)), key=lambda shape: shape[::-1]) if is_static else []
 
     def pack(self, waiting: Iterator[TokenizedText]) -> Pack:

@@ -55,13 +55,15 @@ class _Dense(nn.Module):
     def __init__(self, layer: LaterLayer) -> None:
         super().__init__()
         config = layer.config
-        sizes, named = (config["in_features"], config["out_features"]), config.get("activation_function", "torch.Tanh")
+        sizes = (config["in_features"], config["out_features"])
+        named = config.get("activation_function", "torch.Tanh")
         name = named.rpartition(".")[2]
         if not named.startswith("torch.") or name not in ("Identity", *nn.modules.activation.__all__):
             raise Refused(
                 f"The model's Dense module has the activation {named}, which is not torch's; use another model."
             )
-        self.linear, self.activation = nn.Linear(*sizes, config.get("bias", True)), getattr(nn, name)()
+        self.linear = nn.Linear(*sizes, config.get("bias", True))
+        self.activation = getattr(nn, name)()
         self.residual: nn.Module | None = None
         if config.get("use_residual"):
             self.residual = nn.Identity() if sizes[0] == sizes[1] else nn.Linear(*sizes, bias=False)

@@ -18,7 +18,8 @@ _MASKED = -1e30
 class PipelineStage(nn.Module):
     def __init__(self, model: Any, layout: EmbeddingLayout, context: int, number: int, stages: int) -> None:
         super().__init__()
-        layers, config = layers_of(model), model.config
+        layers = layers_of(model)
+        config = model.config
         self.embeddings = Embeddings(model) if number == 0 else None
         self.layers = nn.ModuleList(layers[len(layers) * number // stages : len(layers) * (number + 1) // stages])
         self.norm = last_norm(model) if number == stages - 1 else None
@@ -26,7 +27,8 @@ class PipelineStage(nn.Module):
         self.bias: Tensor | None
         self.register_buffer("bias", position_bias(model, context))
         self.width: int = config.hidden_size
-        self._heads, self._poolings = config.num_attention_heads, layout.poolings
+        self._heads = config.num_attention_heads
+        self._poolings = layout.poolings
         self._scale = None if encoder_support(config).scales_attention else 1.0
 
     def forward(self, inputs: Tensor, spans: Tensor, groups: tuple[TextGroup, ...], is_padded: bool) -> Tensor:
@@ -74,4 +76,5 @@ def _places(groups: tuple[TextGroup, ...]) -> Iterator[tuple[slice, slice]]:
     token = row = 0
     for rows, length in groups:
         yield slice(token, token + rows * length), slice(row, row + rows)
-        token, row = token + rows * length, row + rows
+        token = token + rows * length
+        row = row + rows

@@ -27,8 +27,10 @@ class Batcher:
 
         With `same_ending`, which beam search needs, the rows of a batch share their token limit and end tokens.
         """
-        self.shapes, self.waiting = shapes, list[Sequence]()
-        self._is_resumable, self._same_ending = is_resumable, same_ending
+        self.shapes = shapes
+        self.waiting: list[Sequence] = []
+        self._is_resumable = is_resumable
+        self._same_ending = same_ending
 
     def shapes_for(self, sequence: Sequence) -> list[BatchShape]:
         """Return the shapes of the smallest size that holds the sequence, fewest rows first."""
@@ -63,7 +65,8 @@ class Batcher:
             return False
         shapes = self.shapes_for(max(active, key=num_tokens))
         slots = len(active) if len(self.waiting) >= shape.rows else _fitting(shapes, len(active), 0).rows
-        cost, saved = slots * shapes[0].prompt * _PROMPT_TOKEN_COST, (shape.rows - slots) * max(map(remaining, active))
+        cost = slots * shapes[0].prompt * _PROMPT_TOKEN_COST
+        saved = (shape.rows - slots) * max(map(remaining, active))
         return min(empty_steps, saved) > cost
 
     def _holds(self, shape: BatchShape, sequence: Sequence) -> bool:

@@ -22,6 +22,7 @@ from warmbatch_worker.errors import not_finite
 
 class LoopHost(Protocol):
     """What a decode loop asks of its engine."""
+
     generator: HfGenerator
     sample_tokens: SampleTokens
     forced_words: list[list[int]]
@@ -38,9 +39,13 @@ class LoopHost(Protocol):
 
 class DecodeLoop(ABC):
     """Runs one batch through `generate()`, as its hooks."""
+
     def __init__(self, host: LoopHost, batch: PaddedBatch) -> None:
-        self._host, self._batch, self._generator = host, batch, host.generator
-        self._samples, self._start = batch.sequences, host.generator.answer_start(batch.shape)
+        self._host = host
+        self._batch = batch
+        self._generator = host.generator
+        self._samples = batch.sequences
+        self._start = host.generator.answer_start(batch.shape)
         self._steps = 0
 
     @property
@@ -81,7 +86,8 @@ class SamplingLoop(DecodeLoop):
 
     def choose(self, tokens: Tensor, logits: Tensor) -> Tensor:
         rows = self._active_rows()
-        sequences, likeliest = [self._samples[row] for row in rows], _likeliest(logits, rows)
+        sequences = [self._samples[row] for row in rows]
+        likeliest = _likeliest(logits, rows)
         if all(map(is_plain_greedy, sequences)):  # Then the logits need not leave the device.
             for row, sequence in zip(rows, sequences, strict=True):
                 sequence.append(likeliest[row])
@@ -166,7 +172,8 @@ class BeamSearchLoop(DecodeLoop):
         return self._steps >= self._samples[0].params.max_tokens or not self._active_rows()
 
     def options(self) -> dict[str, Any]:
-        decoding, forced = self._generator.decoding, self._host.forced_words
+        decoding = self._generator.decoding
+        forced = self._host.forced_words
         # A search for forced words needs some end token, so a row without any gets one that cannot come.
         no_end = [self._generator.model.config.vocab_size] if forced else None
         options: dict[str, Any] = {

@@ -34,12 +34,10 @@ class PaddedEngine:
         check_row: Callable[[Sequence], None],
     ) -> None:
         self._check_row = check_row
-        self.generator, self.sample_tokens, self.forced_words, self._limits = (
-            generator,
-            sample_tokens,
-            forced_words,
-            limits,
-        )
+        self.generator = generator
+        self.sample_tokens = sample_tokens
+        self.forced_words = forced_words
+        self._limits = limits
         self._decoding = decoding = generator.decoding
         self.shapes = fixed_shapes(limits) if generator.is_padded else []
         self._batcher = Batcher(self.shapes, limits.is_resumable, same_ending=decoding.num_beams > 1)

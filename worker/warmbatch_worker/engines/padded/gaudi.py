@@ -37,7 +37,8 @@ class GaudiGenerator(HfGenerator):
 
         super().__init__(model, pad, decoding, assistant)
         gaudi = settings.gaudi
-        self._gaudi, self._is_lazy = gaudi, mode in ("graphs", "lazy")
+        self._gaudi = gaudi
+        self._is_lazy = mode in ("graphs", "lazy")
         self.has_graphs = False
         self._device = "hpu"
         self.is_padded &= model_is_optimized(model.config) and settings.static_shapes is not False
@@ -66,10 +67,12 @@ class GaudiGenerator(HfGenerator):
         return scores.index_fill(1, ends, -torch.inf).index_copy(1, ends[:1], best)
 
     def _generate(self, tokens: Tensor, mask: Tensor, arguments: dict[str, Any]) -> Tensor:
-        gaudi, device = self._gaudi, self._device
+        gaudi = self._gaudi
+        device = self._device
         self.model.config.eos_token_id = min(arguments.get("eos_token_id") or [-1])  # Its beams read this, as one id.
         for each in filter(None, (self.model, self.assistant)):  # Parts of it read these there, whatever a call says.
-            each.generation_config.static_shapes, each.generation_config.ignore_eos = self.is_padded, False
+            each.generation_config.static_shapes = self.is_padded
+            each.generation_config.ignore_eos = False
         if self._caches:
             self._caches.switch_to(len(tokens), tokens.shape[1], arguments["max_new_tokens"])
         fast_softmax = gaudi.use_flash_attention and gaudi.flash_attention_fast_softmax is not False
@@ -91,7 +94,8 @@ class GaudiGenerator(HfGenerator):
         if gaudi.flash_attention_causal_mask:
             options["valid_sequence_lengths"] = mask.sum(1).to(device, torch.int32)
         if not gaudi.reduce_recompile:  # Else it pads them on the host first.
-            tokens, mask = tokens.to(device), mask.to(device)
+            tokens = tokens.to(device)
+            mask = mask.to(device)
         sequences: Tensor = self.model.generate(input_ids=tokens, attention_mask=mask, **arguments, **options)
         return sequences
 

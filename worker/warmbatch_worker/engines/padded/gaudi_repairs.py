@@ -77,7 +77,8 @@ def mask_behind_prefix(model: Any, length: int) -> None:
     """
 
     def mask(_: Any, positional: Any, arguments: dict[str, Any]) -> Any:
-        seen, count = arguments["attention_mask"], arguments["input_ids"].shape[1]
+        seen = arguments["attention_mask"]
+        count = arguments["input_ids"].shape[1]
         if count == 1:
             return None
         causal = torch.ones(count, length + count, dtype=model.dtype, device=seen.device).tril(length)
@@ -90,7 +91,8 @@ def allow_drafts(model: Any) -> None:
     """Let assisted decoding crop the cache and add several tokens to it, which optimum-habana's models cannot do."""
 
     def mask(_: Any, positional: Any, arguments: dict[str, Any]) -> Any:
-        layers, whole = arguments.get("past_key_values"), arguments["attention_mask"].shape[1]
+        layers = arguments.get("past_key_values")
+        whole = arguments["attention_mask"].shape[1]
         if not layers or not (cached := layers[0][0].shape[-2]):
             return positional, arguments | {"past_key_values": None}
         new = {name: arguments[name][:, cached - whole :] for name in ("input_ids", "position_ids")}
@@ -125,4 +127,5 @@ class ReusedCaches:
         self._kept[self._current] = [module.cache for module in self._modules]
         self._current = rows, prompt + answer
         for module, kept in zip(self._modules, self._kept.get(self._current, [None] * len(self._modules)), strict=True):
-            module.cache, module.inp_seq_len = kept, prompt
+            module.cache = kept
+            module.inp_seq_len = prompt

@@ -14,6 +14,7 @@ from warmbatch_worker.engines.padded.shapes import BatchShape
 
 class Hooks(Protocol):
     """Our part in a call of `generate()`."""
+
     @property
     def is_done(self) -> bool: ...
 
@@ -26,8 +27,12 @@ class Hooks(Protocol):
 
 class HfGenerator:
     """Calls a Hugging Face model's `generate()` on a padded batch."""
+
     def __init__(self, model: Any, pad: int, decoding: Decoding, assistant: Any) -> None:
-        self.model, self.assistant, self.pad, self.decoding = model, assistant, pad, decoding
+        self.model = model
+        self.assistant = assistant
+        self.pad = pad
+        self.decoding = decoding
         self.is_encoder_decoder: bool = model.config.is_encoder_decoder
         # An assistant takes one row only, padding changes a contrastive search, and a model's own code may refuse it.
         self.is_padded = assistant is None and not decoding.penalty_alpha and not has_own_code(model)
@@ -39,7 +44,8 @@ class HfGenerator:
     def decoding_by(self, decoding: Decoding) -> "HfGenerator":
         """Return a generator for the same model with other decoding settings, and without an assistant."""
         other = copy.copy(self)
-        other.decoding, other.assistant = decoding, None
+        other.decoding = decoding
+        other.assistant = None
         return other
 
     def on_host(self) -> "HfGenerator":
@@ -55,10 +61,12 @@ class HfGenerator:
 
         Empty slots repeat the first prompt, since a row that is all padding would have nothing to attend to.
         """
-        tokens, mask = torch.full(shape[:2], self.pad), torch.zeros(shape[:2], dtype=torch.long)
+        tokens = torch.full(shape[:2], self.pad)
+        mask = torch.zeros(shape[:2], dtype=torch.long)
         for row, prompt in enumerate(prompts + prompts[:1] * (shape.rows - len(prompts))):
             place = slice(len(prompt)) if self.is_encoder_decoder else slice(shape.prompt - len(prompt), None)
-            tokens[row, place], mask[row, place] = torch.tensor(prompt), 1
+            tokens[row, place] = torch.tensor(prompt)
+            mask[row, place] = 1
         arguments = {
             "max_new_tokens": shape.answer,
             "do_sample": False,

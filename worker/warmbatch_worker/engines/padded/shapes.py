@@ -57,7 +57,8 @@ def _shapes(limits: ShapeLimits, cache_tokens: int) -> Iterator[BatchShape]:
 
 def _prompt_lengths(limits: ShapeLimits) -> Iterator[tuple[int, bool]]:
     """Yield each padded prompt length, and whether it is rare. They double, and then close in on the last position."""
-    longest, positions = limits.longest_prompt, limits.positions
+    longest = limits.longest_prompt
+    positions = limits.positions
     length = min(_SHORTEST_PROMPT, longest, max(1, (positions or 2 * longest) // 2))
     yield length, False
     while length < longest:

@@ -27,7 +27,9 @@ class CacheShape:
         heads = config.num_attention_heads
         kv_heads = getattr(config, "num_key_value_heads", None) or heads
         head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-        return cls(layers=config.num_hidden_layers, heads=heads // ranks, kv_heads=kv_heads // ranks, head_size=head_size)
+        return cls(
+            layers=config.num_hidden_layers, heads=heads // ranks, kv_heads=kv_heads // ranks, head_size=head_size
+        )
 
 
 class AttentionParams(NamedTuple):

@@ -19,7 +19,8 @@ class PlannedEngine:
     def __init__(
         self, backend: ModelBackend, max_sequences: int, token_budget: int, speculator: Speculator | None = None
     ) -> None:
-        self.backend, self.speculator = backend, speculator
+        self.backend = backend
+        self.speculator = speculator
         self.scheduler = Scheduler(BlockCache(backend.block_count, BLOCK_SIZE), max_sequences, token_budget)
         self._entered: dict[Sequence, float] = {}  # When each sequence that has no token yet entered the batch.
         self._finished_early: list[Sequence] = []  # Their grammar forced every token, so they need no step.
@@ -29,7 +30,8 @@ class PlannedEngine:
         return len(self.scheduler.waiting) < self.scheduler.max_sequences
 
     def check(self, sequence: Sequence) -> None:
-        needed, limit = len(sequence.prompt) + sequence.params.max_tokens, self.scheduler.longest_sequence
+        needed = len(sequence.prompt) + sequence.params.max_tokens
+        limit = self.scheduler.longest_sequence
         if needed > limit:
             message = (
                 f"The row may need {needed:,} tokens and the KV cache holds {limit:,}; lower `max_tokens`, or raise "
@@ -50,7 +52,8 @@ class PlannedEngine:
             self._entered.pop(sequence, None)
 
     def reset(self) -> None:
-        old, blocks = self.scheduler, self.backend.block_count
+        old = self.scheduler
+        blocks = self.backend.block_count
         self.backend.clear()
         if self.speculator:
             self.speculator.drafter.clear()
@@ -60,7 +63,8 @@ class PlannedEngine:
 
     def step(self) -> list[Sequence]:
         if self._finished_early:
-            finished, self._finished_early = self._finished_early, []
+            finished = self._finished_early
+            self._finished_early = []
             return finished
         scheduled = self.scheduler.schedule()
         for sequence in scheduled.admitted:

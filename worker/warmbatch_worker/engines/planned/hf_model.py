@@ -35,7 +35,8 @@ def activations_of(model: Any) -> Tensor:
 
 def attention_params_of(attention: Any) -> AttentionParams:
     """Read the parameters off one of the model's attention modules."""
-    config, layer = attention.config, attention.layer_idx
+    config = attention.config
+    layer = attention.layer_idx
     support = planned_support(config)
     if support.scale_in_config:
         scale = attention.head_dim**-0.5 if config.scale_attn_weights else 1.0
@@ -51,7 +52,9 @@ class RotaryTable(torch.nn.Module):
 
     def __init__(self, rotary: torch.nn.Module, context: int, like: Tensor) -> None:
         super().__init__()
-        self._rotary, self._context, self._like = rotary, context, like
+        self._rotary = rotary
+        self._context = context
+        self._like = like
         self._tables: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
 
     def table(self, *layer_type: Any) -> tuple[Tensor, Tensor]:
@@ -70,7 +73,8 @@ class RotaryTable(torch.nn.Module):
 class HfModel:
     def __init__(self, model: Any, context: int, activations: Tensor) -> None:
         """`activations` is any tensor with the device and type of the hidden states."""
-        self._model, self._lora = model, LoraHooks(model)
+        self._model = model
+        self._lora = LoraHooks(model)
         AttentionInterface.register(_ATTENTION, _attention)
         model.config._attn_implementation = _ATTENTION
         model.config.pad_token_id = None  # Some models would look for it in the tokens, which waits for the device.
@@ -81,7 +85,8 @@ class HfModel:
     def forward(self, tokens: Tensor, positions: Tensor, adapters: Tensor, attend: Attend) -> Tensor:
         """Return the last hidden states, `[tokens, width]`."""
         self._lora.adapters = adapters
-        prefix, layers = getattr(self._model, "learned_prefix", None), []
+        prefix = getattr(self._model, "learned_prefix", None)
+        layers = []
 
         def counted(layer: int, query: Tensor, key: Tensor, value: Tensor, attention_params: AttentionParams) -> Tensor:
             layers.append(layer)

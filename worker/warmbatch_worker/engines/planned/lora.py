@@ -26,7 +26,8 @@ class LoraHooks:
 
     def __init__(self, model: Any) -> None:
         for layer in filter(lora_weights_of, model.modules()):
-            own, like = lora_weights_of(layer), layer.weight
+            own = lora_weights_of(layer)
+            like = layer.weight
             owners = [number for number, each in own.items() for _ in range(len(each.down))]
             layer.register_buffer("downs", torch.cat([each.down for each in own.values()]).to(like), persistent=False)
             layer.register_buffer("ups", torch.cat([each.up for each in own.values()], 1).to(like), persistent=False)

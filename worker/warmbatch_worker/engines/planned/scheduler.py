@@ -133,14 +133,17 @@ class Scheduler:
         """Return the output that this step already computes for the very same tokens, as it does for `n` samples."""
         if not scheduled.to_sample or state.unscored or state.sequence.tokens:
             return None
-        sequence, (other, output) = state.sequence, scheduled.to_sample[-1]
+        sequence = state.sequence
+        (other, output) = scheduled.to_sample[-1]
         same = not other.tokens and (other.params.cache_salt, other.prompt) == (
             sequence.params.cache_salt,
             sequence.prompt,
         )
         return output if same else None
 
-    def _allocate_blocks(self, state: SequenceState, shared: int, cached_blocks: list[int], scheduled: SchedulerOutput) -> bool:
+    def _allocate_blocks(
+        self, state: SequenceState, shared: int, cached_blocks: list[int], scheduled: SchedulerOutput
+    ) -> bool:
         """Find blocks for all known tokens, the first `shared` of which are in `cached_blocks`."""
         whole, rest = divmod(shared, self.cache.block_size)
         held = cached_blocks[: self.cache.blocks_for(shared)]
@@ -159,11 +162,10 @@ class Scheduler:
 
     def _advance(self, state: SequenceState, scheduled: SchedulerOutput) -> None:
         """Add as many of the sequence's uncomputed tokens to the step as the budget allows."""
-        sequence, step = state.sequence, scheduled.step
-        start, end = (
-            state.num_computed_tokens,
-            min(state.num_tokens, state.num_computed_tokens + self._budget_left(scheduled)),
-        )
+        sequence = state.sequence
+        step = scheduled.step
+        start = state.num_computed_tokens
+        end = min(state.num_tokens, state.num_computed_tokens + self._budget_left(scheduled))
         offset = len(step.tokens) - start
         step.tokens.extend(state.tokens(start, end))
         step.spans.append(Span(start, end - start, state.blocks, sequence.params.adapter))

@@ -23,7 +23,8 @@ class Admission:
             return []
         is_constrained = any(self._running.values())
         kinds = _first_two_kinds(sequence.params.sampling for sequence in self._running)
-        admitted, held = [], []
+        admitted = []
+        held = []
         for sequence in self.waiting:
             with_it = _first_two_kinds([*kinds, sequence.params.sampling])
             if self._mixes_up_rows and (is_constrained or sequence.grammar_state) and len(with_it) > 1:
@@ -31,7 +32,8 @@ class Admission:
                 continue
             admitted.append(sequence)
             self._running[sequence] = bool(sequence.grammar_state)
-            kinds, is_constrained = with_it, is_constrained or bool(sequence.grammar_state)
+            kinds = with_it
+            is_constrained = is_constrained or bool(sequence.grammar_state)
         self.waiting = held
         return admitted
 

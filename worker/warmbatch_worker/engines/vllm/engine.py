@@ -20,7 +20,10 @@ from warmbatch_worker.result import Failure
 
 class VllmEngine:
     def __init__(self, engine: Any, device: str, settings: WorkerSettings, adapters: list[Any]) -> None:
-        self._engine, self._device, self._settings, self._adapters = engine, device, settings, [None, *adapters]
+        self._engine = engine
+        self._device = device
+        self._settings = settings
+        self._adapters = [None, *adapters]
         self._admission = Admission(mixes_up_rows=device == "hpu")
         self._numbers = count()
         self._open: dict[str, Sequence] = {}
@@ -42,7 +45,8 @@ class VllmEngine:
 
     def _start_waiting(self) -> None:
         for sequence in self._admission.admit():
-            name, params = str(next(self._numbers)), sequence.params
+            name = str(next(self._numbers))
+            params = sequence.params
             prompt = {"prompt_token_ids": sequence.prompt, "cache_salt": params.cache_salt.encode().hex() or None}
             try:
                 self._engine.add_request(
@@ -55,11 +59,13 @@ class VllmEngine:
                 self._refused.append(sequence)
             else:
                 sequence.grammar_state = None  # vLLM follows the grammar, and may spell forced text in other tokens.
-                self._open[name], self._added_at[name] = sequence, time.perf_counter()
+                self._open[name] = sequence
+                self._added_at[name] = time.perf_counter()
 
     def step(self) -> list[Sequence]:
         self._start_waiting()
-        finished, self._refused = self._refused, []
+        finished = self._refused
+        self._refused = []
         for output in self._engine.step() if self._open else ():
             if sequence := self._open.get(output.request_id):
                 self._record_output(sequence, output)

@@ -30,8 +30,8 @@ Form = tuple[Rewrite, ...]
 
 def in_form(conversation: Conversation, form: Form) -> Conversation:
     messages = conversation.messages
-    for step in form:
-        messages = step(messages)
+    for rewrite in form:
+        messages = rewrite(messages)
     return conversation._replace(messages=messages)
 
 

@@ -29,10 +29,10 @@ from warmbatch_worker.text.reasoning import marker_spellings
 from warmbatch_worker.text.tools import PLAIN_JSON, TAGGED, CallStyle, style_in_call, style_in_instruction
 
 _CLOCK_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_SHAPES_KEPT = 4096
+_FORMS_KEPT = 4096
 _QUESTION = {"role": "user", "content": "Hello"}
 _CALL = {"id": "call00000", "type": "function", "function": {"name": "name", "arguments": {"value": "text"}}}
-_ROUND_OF_CALLS: list[Message] = [
+_CALL_AND_RESULT: list[Message] = [
     _QUESTION,
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
     {"role": "tool", "content": "", "tool_call_id": "call00000"},
@@ -48,7 +48,8 @@ class _ToolUse(NamedTuple):
 
 class ChatTemplate:
     def __init__(self, tokenizer: Any, controls: ControlTokens) -> None:
-        self._tokenizer, self._controls = tokenizer, controls
+        self._tokenizer = tokenizer
+        self._controls = controls
         self._markers = marker_spellings(tokenizer)
         # A row's template variables share a call with these arguments, and must not be able to set them.
         arguments = inspect.signature(tokenizer.apply_chat_template).parameters
@@ -89,8 +90,8 @@ class ChatTemplate:
             raise BadRequest(message, "chat_template_kwargs")
         if chat.reasoning_effort:  # A hint, which most templates have no use for.
             variables = variables | {"reasoning_effort": chat.reasoning_effort}
-        for at, turn in enumerate(chat.messages):
-            _check_calls(turn, f"messages[{at}]")
+        for at, chat_message in enumerate(chat.messages):
+            _check_calls(chat_message, f"messages[{at}]")
         return Conversation(
             messages=chat.messages,
             functions=tools.functions if tools else [],
@@ -108,7 +109,7 @@ class ChatTemplate:
         faults = []
         for form, outcome in self._trials(probe, FORMS):
             if isinstance(outcome, str):
-                if len(self._forms) >= _SHAPES_KEPT:
+                if len(self._forms) >= _FORMS_KEPT:
                     self._forms.clear()
                 self._forms[key] = form
                 return form
@@ -137,11 +138,14 @@ class ChatTemplate:
         return next((outcome for outcome in outcomes if isinstance(outcome, str)), None)
 
     def _find_tool_use(self, functions: str, choice: str) -> _ToolUse:
-        """A template's own way is used if it prints the tools, and calls in a style that a grammar can hold."""
+        """Choose how to describe the tools, and in which style the model is to call them.
+
+        A template's own way is used if it prints the tools, and calls in a style that a grammar can hold.
+        """
         question = Conversation([_QUESTION], json.loads(functions), {})
         for describe in (_unchanged, with_complete_tools):
             if instruction := self._first_printed(describe(question), [()]):
-                call = self._first_printed(describe(question._replace(messages=_ROUND_OF_CALLS)), NATIVE_CALL_FORMS)
+                call = self._first_printed(describe(question._replace(messages=_CALL_AND_RESULT)), NATIVE_CALL_FORMS)
                 if style := style_in_call(call) if call else style_in_instruction(instruction):
                     return _ToolUse(describe, style)
                 if choice == "required":  # Any model can be held to plain JSON.
@@ -167,7 +171,7 @@ class ChatTemplate:
         return escaped
 
     def _escaped_answer(self, text: str, escape: Escape) -> str:
-        """The markers around the thinking that an answer begins with are the model's own, so they stay whole."""
+        """Escape an assistant's message. The markers around its thinking are the model's own, so they stay whole."""
         if not self._markers:
             return escape(text)
         opener, closer = self._markers
@@ -242,6 +246,9 @@ def _escaped_data(value: Any, escape: Escape) -> Any:
 
 @lru_cache(maxsize=64)
 def _with_fixed_clock(template: str, today: float) -> str:
-    """Some templates write the date, which must not change in the middle of a job. Transformers has no hook for it."""
+    """Return the template with its date filled in, so that the date cannot change in the middle of a job.
+
+    Transformers has no hook for it.
+    """
     moment = datetime.fromtimestamp(today, UTC)
     return _CLOCK_CALL.sub(lambda call: json.dumps(moment.strftime(call[2])), template)

@@ -92,7 +92,7 @@ def _removed_repeats(errors: list[ValidationError]) -> bool:
 
 
 def _number(text: str) -> int | float:
-    """JSON Schema takes 1.0 and 1 for the same item."""
+    """Parse a float so that 1.0 and 1 are the same item, as JSON Schema has it."""
     return int(value) if (value := float(text)).is_integer() else value
 
 

@@ -6,11 +6,12 @@ Ranges = tuple[tuple[int, int], ...]  # Of code points, with both ends.
 
 _MOST_STATES = 1000
 _MOST_CHARACTERS = 100_000
-_START, _END = -1, -2
+_START = -1
+_END = -2
 
 
 class Automaton(NamedTuple):
-    """It starts in the state 0."""
+    """A deterministic automaton that starts in the state 0."""
 
     classes: list[Ranges]
     moves: list[list[int]]  # For each state, the state that each class of characters leads to.
@@ -28,7 +29,8 @@ def as_pattern(automaton: Automaton) -> str:
             sources[target].add(state)
 
     def growth(state: int) -> int:
-        into, out = [edges[source][state] for source in sources[state]], edges[state].values()
+        into = [edges[source][state] for source in sources[state]]
+        out = edges[state].values()
         return len(out) * sum(map(len, into)) + len(into) * sum(map(len, out))
 
     while len(edges) > 1:
@@ -40,7 +42,8 @@ def as_pattern(automaton: Automaton) -> str:
         for source in sorted(sources[state] - {state}):
             into = edges[source].pop(state)
             for target, out in onward.items():
-                path, known = into + loop + out, edges[source].get(target)
+                path = into + loop + out
+                known = edges[source].get(target)
                 edges[source][target] = path if known is None else f"(?:{known}|{path})"
                 sources[target].add(source)
         for target in onward:
@@ -53,7 +56,8 @@ def as_pattern(automaton: Automaton) -> str:
 def _minimized(automaton: Automaton) -> Automaton:
     """Merge the states that no string tells apart (Moore's algorithm)."""
     classes, moves, accepts = automaton
-    groups, count = [int(accepting) for accepting in accepts], 0
+    groups = [int(accepting) for accepting in accepts]
+    count = 0
     while True:
         numbers: dict[tuple[int, ...], int] = {}
         keys = [(groups[state], *(groups[target] for target in targets)) for state, targets in enumerate(moves)]

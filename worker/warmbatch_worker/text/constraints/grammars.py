@@ -26,6 +26,7 @@ PARSER_LIMITS = llguidance.LLParserLimits(
 
 
 def grammar_of(constraint: Constraint | None, tools: Tools | None, style: CallStyle | None) -> str:
+    """Return the llguidance grammar of a constraint and tools. Raise `BadRequest` if they cannot be enforced."""
     try:
         _check_limits(constraint, tools)
         if tools:
@@ -129,12 +130,15 @@ def _as_lark(grammar: str) -> str:
 
 
 def _with_ascii_digits(pattern: str) -> str:
-    """In Rust, `\\d` is a digit of any script. Its classes may be nested, so this holds within one too."""
+    """Make `\\d` an ASCII digit; in Rust it is one of any script. Rust's classes nest, so this works within one."""
     return re.sub(r"\\.", lambda escape: "[0-9]" if escape[0] == r"\d" else escape[0], pattern)
 
 
 def _schema(schema: Schema, whitespace: str | None = None) -> str:
-    """One space follows each comma and colon, as models write it, and there is no other. So none can run on."""
+    """Return the narrowed schema with our rule for whitespace.
+
+    By default one space follows each comma and colon, as models write it, and there is no other. So none can run on.
+    """
     if whitespace:
         limits.check_pattern(whitespace)
         whitespace = whitespace.replace(r"\s", r"[ \t\r\n]")  # JSON has no others.
@@ -144,7 +148,7 @@ def _schema(schema: Schema, whitespace: str | None = None) -> str:
 
 
 def _with_calls(constraint: Constraint | None, tools: Tools, style: CallStyle) -> str:
-    """In Lark. Each tool's schema stands alone, so that its own references hold."""
+    """Return a Lark grammar for an answer with tool calls. Each schema stands alone, so its references hold."""
     special = dict(style.token_ids)
     opener, closer = (f"<[{special[text]}]>" if text in special else json.dumps(text) for text in style[:2])
     allowed = [tools.name] if tools.name else tools.allowed

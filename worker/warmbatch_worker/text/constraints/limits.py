@@ -25,7 +25,7 @@ def check_at_most(count: int, limit: int, what: str) -> None:
 
 
 def check_pattern(pattern: str) -> int:
-    """Return the length of text that it can require."""
+    """Raise `ValueError` if the pattern is past a limit. Return the length of the text that it can require."""
     check_at_most(len(pattern), MAX_PATTERN_CHARACTERS, "characters in a pattern")
     size = size_of(pattern_tokens(pattern), {})
     check_at_most(size.repeats, MAX_REPEATS, "repetitions in a pattern")
@@ -34,11 +34,14 @@ def check_pattern(pattern: str) -> int:
 
 
 def check_schemas(schemas: list[Any]) -> None:
-    """The limits on size hold for all of a row's schemas together."""
-    parts, properties, patterns = 0, 0, set[str]()
+    """Raise `ValueError` if the schemas are past a limit. The limits on size hold for all of them together."""
+    parts = 0
+    properties = 0
+    patterns: set[str] = set()
     for schema in schemas:
         for part in subschemas(schema):
-            listed, required = part.get("properties"), part.get("required")
+            listed = part.get("properties")
+            required = part.get("required")
             if isinstance(listed, dict):
                 properties += len(listed)
                 optional = listed.keys() - map(str, required if isinstance(required, list) else [])
@@ -64,7 +67,8 @@ def check_lark(text: str) -> None:
     check_at_most(len(rules), MAX_GRAMMAR_RULES, "rules")
     check_schemas(schemas)
     references = {name: rules.keys() & body for name, body in rules.items()}
-    lengths, weights = {}, {}
+    lengths = {}
+    weights = {}
     for token in {token for body in rules.values() for token in body if token[0] in '"/'}:
         lengths[token] = check_pattern(token[1:-1]) if token[0] == "/" else len(token) - 2
     for group in groups_from_last(references):
@@ -88,7 +92,8 @@ def _depth(root: Any) -> int:
         name, target = waiting.pop()
         if name in references:
             continue
-        references[name], weights[name] = set(), 0
+        references[name] = set()
+        weights[name] = 0
         level: list[Schema] = [target] if isinstance(target, dict) else []
         while level:
             weights[name] += 1

@@ -72,9 +72,13 @@ def _looks_around(tokens: list[str]) -> bool:
 
 def _group_end(tokens: list[str]) -> int | None:
     """Return where the first group closes, if all of the pattern depends on it."""
-    depth, end = 0, None
+    depth = 0
+    end = None
     for at, token in enumerate(tokens):
-        depth += (token in ("(", "(?:")) - (token == ")")
+        if token in ("(", "(?:"):
+            depth += 1
+        elif token == ")":
+            depth -= 1
         if depth == 0 and token == "|":
             return None
         if depth == 0 and token == ")" and end is None:
@@ -96,7 +100,8 @@ class _Threads:
     def automaton(self) -> Automaton:
         classes = _partition({node[1] for node in self._nodes if node[0] in ("character", "behind")})
         states = [self._expand(self._start, None)]
-        numbers, moves = {states[0]: 0}, []
+        numbers = {states[0]: 0}
+        moves = []
         for state in states:
             targets = [self._step(state, ranges[0][0]) for ranges in classes]
             for target in targets:
@@ -159,7 +164,8 @@ class _Threads:
             return self._add("not", self._add("behind", _ANY))
         if name.startswith("AT_END"):
             return self._add("end")
-        before, after = self._add("behind", _WORD), self._add("character", _WORD, self._success)
+        before = self._add("behind", _WORD)
+        after = self._add("character", _WORD, self._success)
         leaving = self._add("all", before, self._add("not", after))
         boundary = self._add("any", leaving, self._add("all", self._add("not", before), after))
         return boundary if name == "AT_BOUNDARY" else self._add("not", boundary)
@@ -175,7 +181,9 @@ class _Threads:
         if kind == "behind":
             return _TRUE if previous is not None and _holds(operands[0], previous) else _FALSE
         states = [self._expand(operand, previous, path | {number}) for operand in operands]
-        return _negated(states[0]) if kind == "not" else _any(states) if kind == "any" else self._all(states)
+        if kind == "not":
+            return _negated(states[0])
+        return _any(states) if kind == "any" else self._all(states)
 
     def _step(self, state: State, character: int) -> State:
         return _any([self._all([self._step_thread(thread, character) for thread in threads]) for threads in state])
@@ -201,7 +209,11 @@ def _any(states: list[State]) -> State:
 
 
 def _negated(state: State) -> State:
-    return _FALSE if state == _TRUE else _TRUE if state == _FALSE else frozenset([frozenset([state])])
+    if state == _TRUE:
+        return _FALSE
+    if state == _FALSE:
+        return _TRUE
+    return frozenset([frozenset([state])])
 
 
 def _accepts(state: State) -> bool:

@@ -21,7 +21,7 @@ Mask = NDArray[np.bool_]
 
 
 class MatcherState(NamedTuple):
-    forced: list[int]  # The tokens that must come next. Without any, `allowed` has a bit for each that may.
+    forced_tokens: list[int]  # The tokens that must come next. Without any, `allowed` has a bit for each that may.
     allowed: bytes = b""
     may_end: bool = False
     must_end: bool = False
@@ -29,11 +29,16 @@ class MatcherState(NamedTuple):
 
 
 class GrammarCompiler:
+    """Compiles grammars for one tokenizer, and keeps the recent ones."""
+
     def __init__(self, tokenizer: Any, vocabulary_size: int, end_tokens: frozenset[int]) -> None:
-        self._tokenizer, self._size, self._ends = tokenizer, vocabulary_size, end_tokens
+        self._tokenizer = tokenizer
+        self._size = vocabulary_size
+        self._ends = end_tokens
         self._prepared: llguidance.LLTokenizer | None = None
         self._pieces: PieceVocabulary | None = None
-        self._compile, self._compiling = lru_cache(_GRAMMARS_KEPT)(self._compile_anew), threading.Lock()
+        self._compile = lru_cache(_GRAMMARS_KEPT)(self._compile_anew)
+        self._compiling = threading.Lock()
 
     @property
     def pieces(self) -> PieceVocabulary | None:
@@ -55,7 +60,7 @@ class GrammarCompiler:
         return CompiledGrammar(grammar, matcher, self._size)
 
     def _prepare(self) -> llguidance.LLTokenizer:
-        """It takes a moment, which a job without constraints is spared."""
+        """Return llguidance's tokenizer. It is made on first use, which a job without constraints is spared."""
         from llguidance.hf import from_tokenizer
 
         if self._prepared is None:
@@ -70,19 +75,23 @@ class GrammarCompiler:
 
 class CompiledGrammar:
     def __init__(self, text: str, start: llguidance.LLMatcher, vocabulary_size: int) -> None:
-        self.text, self.start, self.vocabulary_size = text, start, vocabulary_size
+        self.text = text
+        self.start = start
+        self.vocabulary_size = vocabulary_size
         self.states: dict[tuple[int, ...], MatcherState] = {(): _state_of(start.deep_copy())}
         self.error = self.states[()].error
 
 
 class GrammarMatcher:
-    """One answer's place. It takes a matcher of its own only where no other answer has been."""
+    """One answer's place in a grammar. It takes a matcher of its own only where no other answer has been."""
 
     def __init__(self, grammar: CompiledGrammar) -> None:
-        self._grammar, self._tokens, self._fed = grammar, list[int](), 0
+        self._grammar = grammar
+        self._tokens: list[int] = []
+        self._consumed = 0  # How many of the tokens `_matcher` has been given.
         self._matcher: llguidance.LLMatcher | None = None
         self.state = grammar.states[()]
-        self._ahead = deque(self.state.forced)
+        self._forced_ahead = deque(self.state.forced_tokens)
 
     @property
     def grammar_text(self) -> str:
@@ -90,30 +99,32 @@ class GrammarMatcher:
 
     @property
     def forced_token(self) -> int | None:
-        return self._ahead[0] if self._ahead else None
+        return self._forced_ahead[0] if self._forced_ahead else None
 
     def token_mask(self) -> Mask:
         size = self._grammar.vocabulary_size
-        if self._ahead:
-            only: Mask = np.arange(size) == self._ahead[0]
+        if self._forced_ahead:
+            only: Mask = np.arange(size) == self._forced_ahead[0]
             return only
         return np.unpackbits(np.frombuffer(self.state.allowed, np.uint8), count=size, bitorder="little").view(np.bool_)
 
     def accept_token(self, token: int) -> None:
         self._tokens.append(token)
-        if self._ahead:
-            self._ahead.popleft()
-        if not self._ahead:
+        if self._forced_ahead:
+            self._forced_ahead.popleft()
+        if not self._forced_ahead:
             self.state = self._look_up()
-            self._ahead.extend(self.state.forced)
+            self._forced_ahead.extend(self.state.forced_tokens)
 
     def _look_up(self) -> MatcherState:
-        states, key = self._grammar.states, tuple(self._tokens) if len(self._tokens) <= _SHARED_DEPTH else None
+        states = self._grammar.states
+        key = tuple(self._tokens) if len(self._tokens) <= _SHARED_DEPTH else None
         if key is not None and (known := states.get(key)):
             return known
         self._matcher = self._matcher or self._grammar.start.deep_copy()
-        self._matcher.consume_tokens(self._tokens[self._fed :])
-        self._fed, state = len(self._tokens), _state_of(self._matcher)
+        self._matcher.consume_tokens(self._tokens[self._consumed :])
+        self._consumed = len(self._tokens)
+        state = _state_of(self._matcher)
         if key is not None and len(states) < _SHARED_STATES:
             states[key] = state
         return state
@@ -121,10 +132,10 @@ class GrammarMatcher:
 
 def _state_of(matcher: llguidance.LLMatcher) -> MatcherState:
     # Forced text that spells a special token would be tokenized as that token.
-    if (forced := matcher.compute_ff_tokens()) and matcher.validate_tokens(forced) == len(forced):
-        return MatcherState(forced)
+    if (forced_tokens := matcher.compute_ff_tokens()) and matcher.validate_tokens(forced_tokens) == len(forced_tokens):
+        return MatcherState(forced_tokens)
     allowed = matcher.compute_bitmask()
     if matcher.is_error():
         return MatcherState([], b"\0", error=plain_cause(matcher.get_error()))
     may_end = matcher.is_accepting()
-    return MatcherState([], allowed, may_end, may_end and matcher.is_stopped())
+    return MatcherState(forced_tokens=[], allowed=allowed, may_end=may_end, must_end=may_end and matcher.is_stopped())

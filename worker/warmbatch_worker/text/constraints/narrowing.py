@@ -17,19 +17,15 @@ from warmbatch_worker.text.constraints.sizes import pattern_tokens
 _OPEN_TO_MORE = {"additionalProperties", "minProperties", "unevaluatedProperties"}
 _OF_NAMES = {"type", "pattern", "format", "minLength", "maxLength", "title", "description", "default", "examples"}
 _ANNOTATIONS = {"deprecated", "discriminator", "example", "externalDocs", "markdownDescription", "nullable"}
-_BOUNDS = {
-    "minimum": -1,
-    "exclusiveMinimum": -1,
-    "maximum": 1,
-    "exclusiveMaximum": 1,
-}  # With the side that each closes.
+# The keywords of bounds, with the side that each closes.
+_BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
 _LARGEST_BOUND = 2**53  # llguidance holds bounds as floats, and then as 64-bit integers.
 _MOST_ARRANGEMENTS = 400
 _ANY_CHARACTER = r"[\s\S]"
 
 
 def narrowed(schema: Schema) -> Schema:
-    """Raises `ValueError` for a part that cannot be rewritten."""
+    """Return the schema as llguidance can enforce it. Raise `ValueError` for a part that cannot be rewritten."""
     result = _Narrower(schema).narrowed(schema)
     return result if isinstance(result, dict) else {"allOf": [result]}
 
@@ -56,7 +52,8 @@ class _Narrower:
                 schema[keyword] = {name: self.narrowed(each) for name, each in value.items()}
             elif keyword in SCHEMA_KEYWORDS:
                 schema[keyword] = self.narrowed(value)
-        schema = _with_plain_patterns(_without_one_of(_without_huge_bounds(_without_annotations(schema))))
+        for rewrite in (_without_annotations, _without_huge_bounds, _without_one_of, _with_plain_patterns):
+            schema = rewrite(schema)
         return _closed(schema) if self._closes_objects else schema
 
     def _target(self, schema: Any) -> Any:
@@ -66,7 +63,8 @@ class _Narrower:
         return schema
 
     def _without_property_names(self, schema: Schema) -> Schema:
-        names, values = self._target(schema.get("propertyNames")), schema.get("additionalProperties", True)
+        names = self._target(schema.get("propertyNames"))
+        values = schema.get("additionalProperties", True)
         rest = _without(schema, "propertyNames")
         if names is True or (isinstance(names, dict) and names.keys() <= {"type", "title", "description"}):
             return rest
@@ -117,7 +115,7 @@ def _values_of(schema: Any) -> list[Any] | None:
 
 
 def _without_annotations(schema: Schema) -> Schema:
-    """llguidance refuses a recursive reference beside any key that it does not know."""
+    """Drop the annotations, since llguidance refuses a recursive reference beside any key that it does not know."""
     return {key: value for key, value in schema.items() if key not in _ANNOTATIONS and not key.startswith("x-")}
 
 
@@ -127,7 +125,7 @@ def huge_bounds(schema: Schema) -> list[str]:
 
 
 def _without_huge_bounds(schema: Schema) -> Schema:
-    """They are checked afterwards, which suits only a bound that an ordinary number keeps."""
+    """Drop the huge bounds. They are checked afterwards, which suits only a bound that an ordinary number keeps."""
     for keyword in huge_bounds(schema):
         if schema[keyword] * _BOUNDS[keyword] < 0:
             raise ValueError(f"`{keyword}` is {schema[keyword]}, which allows only numbers beyond {_LARGEST_BOUND:,}")
@@ -136,7 +134,7 @@ def _without_huge_bounds(schema: Schema) -> Schema:
 
 
 def _without_one_of(schema: Schema) -> Schema:
-    """llguidance takes `oneOf` only where it can prove that the branches exclude each other."""
+    """Turn `oneOf` into `anyOf`. llguidance takes it only if it can prove that the branches exclude each other."""
     if isinstance(schema.get("$ref"), str):
         schema = schema | {"$ref": re.sub(r"/oneOf(?=/\d)", "/anyOf", schema["$ref"])}
     if "oneOf" not in schema or "anyOf" in schema:
@@ -172,8 +170,12 @@ def _patterns_of(schema: Schema) -> list[str]:
 
 
 def _with_plain_patterns(schema: Schema) -> Schema:
-    """A format that is not known describes the value and does not constrain it, as JSON Schema has it."""
-    patterns, name = _patterns_of(schema), str(schema.get("format"))
+    """Turn a string's format and patterns into patterns that llguidance can follow.
+
+    A format that is not known describes the value and does not constrain it, as JSON Schema has it.
+    """
+    patterns = _patterns_of(schema)
+    name = str(schema.get("format"))
     plain = [each for pattern in patterns for each in plain_patterns(_in_rusts_syntax(pattern))]
     result = _without(schema, "format")
     if (name := string_formats.NARROWER.get(name, name)) in string_formats.BUILT_IN:
@@ -199,8 +201,9 @@ def _in_rusts_syntax(pattern: str) -> str:
 
 
 def _closed(schema: Schema) -> Schema:
-    """An object has only the properties that it names, unless it says otherwise."""
-    listed, required = schema.get("properties", {}), schema.get("required", [])
+    """Allow an object only the properties that it names, unless it says otherwise."""
+    listed = schema.get("properties", {})
+    required = schema.get("required", [])
     if not {"properties", "patternProperties"} & schema.keys() or _OPEN_TO_MORE & schema.keys():
         return schema
     if isinstance(listed, dict) and isinstance(required, list) and all(str(name) in listed for name in required):
@@ -209,7 +212,7 @@ def _closed(schema: Schema) -> Schema:
 
 
 def _combines_objects(schema: Schema) -> bool:
-    """Whether closing one object could contradict another."""
+    """Return whether closing one object could contradict another."""
     if {"anyOf", "oneOf", "allOf", "$ref"} & schema.keys() and {"properties", "required"} & schema.keys():
         return True
     parts = schema.get("allOf")

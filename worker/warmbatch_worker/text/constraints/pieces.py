@@ -16,8 +16,10 @@ class PieceVocabulary:
     bos_token_id = None
 
     def __init__(self, tokenizer: Any, size: int, end_tokens: frozenset[int]) -> None:
-        self._tokenizer, self.eos_token_id = tokenizer, min(end_tokens, default=tokenizer.eos_token_id)
-        vocabulary, special = Vocabulary(tokenizer), set(tokenizer.all_special_ids) | end_tokens
+        self._tokenizer = tokenizer
+        self.eos_token_id = min(end_tokens, default=tokenizer.eos_token_id)
+        vocabulary = Vocabulary(tokenizer)
+        special = set(tokenizer.all_special_ids) | end_tokens
         self.tokens = [_SPECIAL + b"<[%d]>" % token for token in range(max(size, len(tokenizer)))]
         for token in set(range(min(size, len(tokenizer)))) - special:
             if spelled := bytes(vocabulary.partial_bytes(token) or vocabulary.piece(token).encode()):
@@ -44,8 +46,9 @@ class PieceVocabulary:
         return self._spelled(self._longest_first(text.encode())) == text.encode()
 
     def _longest_first(self, text: bytes) -> list[int]:
-        """Stop at the first character that has no token."""
-        tokens, start = [], 0
+        """Tokenize by taking the longest token each time. Stop at the first character that has no token."""
+        tokens = []
+        start = 0
         while start < len(text):
             ends = range(min(len(text), start + self._longest), start, -1)
             if (end := next((end for end in ends if text[start:end] in self._ids), None)) is None:

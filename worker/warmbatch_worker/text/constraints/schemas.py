@@ -28,7 +28,8 @@ def children(schema: Schema, with_definitions: bool = True) -> Iterator[Schema]:
 
 def subschemas(root: Any) -> Iterator[Schema]:
     """Yield the schema, each schema within it, and each that a `$ref` names in some other place."""
-    waiting, seen = [root], set()
+    waiting = [root]
+    seen = set()
     while waiting:
         if isinstance(schema := waiting.pop(), dict) and id(schema) not in seen:
             seen.add(id(schema))

@@ -22,7 +22,7 @@ class Size(NamedTuple):
 
 
 @dataclass
-class _Group:
+class _Parentheses:
     longest: int = 0  # Of its alternatives before the current one.
     current: int = 0
     last: int = 0  # The length of the part that a repeat would apply to.
@@ -38,25 +38,28 @@ def pattern_tokens(pattern: str) -> list[str]:
 
 
 def size_of(tokens: Iterable[str], lengths: Mapping[str, int]) -> Size:
-    """`lengths` has the length of each token that stands for more than one character."""
-    groups, repeats, nesting = [_Group()], 0, 0
+    """Measure a pattern or a rule. `lengths` has the length of each token that stands for more than one character."""
+    groups = [_Parentheses()]
+    repeats = 0
+    nesting = 0
     for token in tokens:
         group = groups[-1]
         if token in ("(", "(?:", "["):
-            groups.append(_Group())
+            groups.append(_Parentheses())
             nesting = max(nesting, len(groups) - 1)
         elif token in (")", "]") and len(groups) > 1:
             groups.pop()
             groups[-1].last = max(group.longest, group.current)
             groups[-1].current += groups[-1].last
         elif token == "|":
-            groups[-1] = _Group(longest=max(group.longest, group.current))
+            groups[-1] = _Parentheses(longest=max(group.longest, group.current))
         elif token in ("*", "+", "?"):
             repeats += 1
         elif least := re.match(r"[{~]\s*(\d{1,12})", token):
             repeats += 1
             repeated = min(group.last * max(1, int(least[1])), 10**15)
-            group.current, group.last = group.current - group.last + repeated, repeated
+            group.current = group.current - group.last + repeated
+            group.last = repeated
         else:
             group.last = lengths.get(token, 1)
             group.current += group.last
@@ -64,8 +67,13 @@ def size_of(tokens: Iterable[str], lengths: Mapping[str, int]) -> Size:
 
 
 def read_lark(text: str) -> Lark:
-    """Raises `ValueError` for inline JSON that is not valid. Other mistakes are left for llguidance to find."""
-    lark, body, position = Lark({}, []), list[str](), 0
+    """Split a Lark grammar into its rules and its inline JSON.
+
+    Raise `ValueError` for JSON that is not valid. Other mistakes are left for llguidance to find.
+    """
+    lark = Lark({}, [])
+    body: list[str] = []
+    position = 0
     while token := _LARK_TOKEN.search(text, position):
         position = token.end()
         if token["json"]:

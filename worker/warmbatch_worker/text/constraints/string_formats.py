@@ -34,7 +34,7 @@ def _between(low: int, high: int) -> str:
 
 
 def _ipv4_networks() -> str:
-    """A network's address has no bit set beyond its prefix."""
+    """Return a pattern for IPv4 networks, whose addresses have no bit set beyond their prefix."""
     networks = [r"0\.0\.0\.0/0"]
     for prefix in range(1, 33):
         whole, bits = divmod(prefix - 1, 8)

@@ -79,6 +79,7 @@ class Buffer:
 @dataclass(frozen=True)
 class Arithmetic:
     """The NumPy types of the stored weights and cache and of a product's inputs, and the number of threads."""
+
     storage: Any
     inputs: Any
     threads: int
@@ -103,7 +104,8 @@ class Linear:
     """A weight matrix, `[outputs, inputs]`, packed into panels."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, arithmetic: Arithmetic) -> None:
-        self.width, self.input_width = whole_vectors(weight.shape[0]), whole_vectors(weight.shape[1])
+        self.width = whole_vectors(weight.shape[0])
+        self.input_width = whole_vectors(weight.shape[1])
         self._bias = None if bias is None else padded(bias)
         self._threads = arithmetic.threads
         # Most checkpoints are bfloat16. Held as such they give the same float32 results from half the memory traffic.

@@ -180,6 +180,7 @@ def _attend_share(
 
 class _Work(NamedTuple):
     """What a thread takes at once: some neighbouring tokens of one KV head."""
+
     thread: int
     kv_head: int
     group: int

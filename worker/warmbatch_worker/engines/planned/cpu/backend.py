@@ -32,12 +32,14 @@ class CpuBackend(DeviceBackend):
     def __init__(self, model: Any, context: int, fp8_cache: bool = False) -> None:
         """This takes `model` apart. The kernels run on as many threads as torch does."""
         self._arithmetic = Arithmetic.on_torchs_threads(model.dtype)
-        self._config, self._context = model.config, context
+        self._config = model.config
+        self._context = context
         self._vocabulary = len(model.get_output_embeddings().weight)
         self._logits = Buffer()
         self._attention = PagedAttention(CacheShape.of(model.config), self._arithmetic, fp8_cache)
         weights = self._packed(model)
-        self._head, self._model = weights.head, weights.body
+        self._head = weights.head
+        self._model = weights.body
         self.block_bytes = self._attention.block_bytes
         self.block_count = 0
 
@@ -90,6 +92,7 @@ def sample_with_kernel(logits: Tensor, row_args: list[SamplingArgs], rows: Array
         rows = Buffer().take(len(logits), whole_vectors(vocabulary))
     torch.from_numpy(rows)[:, :vocabulary].copy_(logits)
     rows[:, vocabulary:] = -np.inf
-    tokens, places = np.empty(len(row_args), np.int64), np.empty((len(row_args), rows.shape[1] // LANES), np.int64)
+    tokens = np.empty(len(row_args), np.int64)
+    places = np.empty((len(row_args), rows.shape[1] // LANES), np.int64)
     sample_tokens(rows, np.array(row_args, np.float64), places, tokens)
     return [int(token) for token in tokens]

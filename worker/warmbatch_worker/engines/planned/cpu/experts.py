@@ -23,7 +23,8 @@ class MixtureOfExperts(nn.Module):
         self.experts = nn.ModuleList(_experts_of(original.experts))
         self.shared = getattr(original, "shared_expert", None)
         self.shared_gate = getattr(original, "shared_expert_gate", None)
-        self._chosen, self._is_normalized = config.num_experts_per_tok, getattr(config, "norm_topk_prob", True)
+        self._chosen = config.num_experts_per_tok
+        self._is_normalized = getattr(config, "norm_topk_prob", True)
         self._returns_scores = isinstance(original.experts, nn.ModuleList)
 
     def forward(self, states: Tensor) -> Any:
@@ -31,7 +32,8 @@ class MixtureOfExperts(nn.Module):
         weights, chosen = (scores := self.router(tokens)).softmax(-1).topk(self._chosen)
         if self._is_normalized:
             weights = weights / sum(weights.unbind(-1), torch.tensor(0.0))[:, None]
-        order, out = chosen.flatten().argsort(stable=True), torch.zeros_like(tokens)
+        order = chosen.flatten().argsort(stable=True)
+        out = torch.zeros_like(tokens)
         counts = chosen.flatten().bincount(minlength=len(self.experts)).tolist()
         for expert, places in zip(self.experts, order.split(counts), strict=True):
             if len(places):
@@ -47,7 +49,9 @@ class MixtureOfExperts(nn.Module):
 class _Expert(nn.Module):
     def __init__(self, gate_and_up: Tensor, down: Tensor, activation: Any) -> None:
         super().__init__()
-        self.gate_and_up, self.down, self.act_fn = _linear(gate_and_up), _linear(down), activation
+        self.gate_and_up = _linear(gate_and_up)
+        self.down = _linear(down)
+        self.act_fn = activation
 
     def forward(self, tokens: Tensor) -> Any:
         gate, up = self.gate_and_up(tokens).chunk(2, -1)

@@ -47,8 +47,11 @@ class FusedModel:
     def __init__(self, model: Any, context: int, arithmetic: Arithmetic, attention: PagedAttention) -> None:
         """This takes the layers out of `model`, one by one, so that their weights never exist twice."""
         base = model.base_model
-        self._arithmetic, self._attention, self._runs = arithmetic, attention, AdapterRuns()
-        self._width, self._epsilon = model.config.hidden_size, float(model.config.rms_norm_eps)
+        self._arithmetic = arithmetic
+        self._attention = attention
+        self._runs = AdapterRuns()
+        self._width = model.config.hidden_size
+        self._epsilon = float(model.config.rms_norm_eps)
         self._embedding = base.embed_tokens
         self._cos, self._sin = (part.numpy() for part in RotaryTable(base.rotary_emb, context, torch.empty(0)).table())
         curve = curve_of(base.layers[0].mlp.act_fn)
@@ -56,8 +59,10 @@ class FusedModel:
         self._curve = curve
         self._layers = [self._fuse(base.layers.pop(0)) for _ in range(len(base.layers))]
         self._final_norm = padded(base.norm.weight)
-        self._states, self._products = Buffer(), Buffer()
-        self._normed, self._gated = Buffer(arithmetic.inputs), Buffer(arithmetic.inputs)
+        self._states = Buffer()
+        self._products = Buffer()
+        self._normed = Buffer(arithmetic.inputs)
+        self._gated = Buffer(arithmetic.inputs)
 
     def forward(self, step: Step, layout: StepLayout) -> Tensor:
         shape = self._attention.shape
@@ -70,7 +75,8 @@ class FusedModel:
             rotate(qkv, rotated, layer.head_norms, self._epsilon, layout.positions, self._cos, self._sin)
             attended = self._attention(number, qkv, layer.attention_params)
             if layer is self._layers[-1]:  # The cache has all it needs, so only the outputs go on.
-                states, attended = states[step.outputs], attended[step.outputs]
+                states = states[step.outputs]
+                attended = attended[step.outputs]
                 self._runs.find(layout.adapters[step.outputs])
             layer.output.add(attended, states)
             gated = self._gated.take(len(states), layer.down.input_width)
@@ -86,7 +92,9 @@ class FusedModel:
         return linear.write(normed, self._products.take(len(states), linear.width))
 
     def _fuse(self, layer: Any) -> _Layer:
-        attention, mlp, shape = layer.self_attn, layer.mlp, self._attention.shape
+        attention = layer.self_attn
+        mlp = layer.mlp
+        shape = self._attention.shape
         head_norms = torch.empty(0, shape.head_size)
         if hasattr(attention, "q_norm"):
             head_norms = torch.stack(

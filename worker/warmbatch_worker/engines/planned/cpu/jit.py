@@ -41,7 +41,8 @@ if numba.config.THREADING_LAYER == "default":
 def kernel(function: Function) -> Function:
     """Compile a function that Python calls, whose `prange` loop runs on all cores."""
     compiled = numba.njit(parallel=True, nogil=True, error_model="numpy")(function)
-    users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _CACHE_FOLDER
+    users_folder = numba.config.CACHE_DIR
+    numba.config.CACHE_DIR = _CACHE_FOLDER
     users_locators = numba.config.CACHE_LOCATOR_CLASSES
     numba.config.CACHE_LOCATOR_CLASSES = f"{__name__}.KernelCacheLocator,InTreeCacheLocator,UserWideCacheLocator"
     with suppress(RuntimeError):  # No folder is writable: compile at every start.

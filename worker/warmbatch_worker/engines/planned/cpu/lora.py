@@ -24,7 +24,8 @@ class AdapterRuns:
         self.find(np.zeros(0, np.int64))
 
     def find(self, adapters: Array) -> None:
-        runs, start = [], 0
+        runs = []
+        start = 0
         for number, same in groupby(adapters.tolist() if adapters.any() else ()):
             end = start + len(list(same))
             runs += [(at, min(end, at + _RUN_TOKENS), number) for at in range(start, end, _RUN_TOKENS) if number]
@@ -50,7 +51,8 @@ class _AdaptedLinear(Linear):
     ):
         super().__init__(weight, bias, arithmetic)
         count = 1 + max(number for own, _ in parts for number in own)
-        self._runs, self._ranks = runs, np.zeros((count, 2), np.int64)  # An adapter's first row of `downs`, and rank.
+        self._runs = runs
+        self._ranks = np.zeros((count, 2), np.int64)  # An adapter's first row of `downs`, and rank.
         # For each panel: its row of `ups`, its first rank, and how many ranks reach it.
         self._reaches = np.zeros((count, self.width // LANES, 3), np.int64)
         downs: list[Tensor] = []
@@ -67,7 +69,8 @@ class _AdaptedLinear(Linear):
                     ups.append(panel[:, used[0] : used[-1] + 1].T)
                     self._reaches[number, column] = filled, used[0], len(ups[-1])
                     filled += len(ups[-1])
-        self._downs, self._ups = padded(torch.cat(downs)), padded(torch.cat([*ups, torch.zeros(1, LANES)]))
+        self._downs = padded(torch.cat(downs))
+        self._ups = padded(torch.cat([*ups, torch.zeros(1, LANES)]))
         self._most_ranks = int(self._ranks[:, 1].max())
 
     def _multiply(self, inputs: Array, out: Array, accumulate: bool) -> None:

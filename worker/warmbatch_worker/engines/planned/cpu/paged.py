@@ -14,7 +14,8 @@ _QUERIES_AT_ONCE = 96  # Enough to repay reading a block, few enough that their 
 
 class PagedAttention:
     def __init__(self, shape: CacheShape, arithmetic: Arithmetic, fp8_cache: bool = False) -> None:
-        self.shape, self._out = shape, Buffer(arithmetic.inputs)
+        self.shape = shape
+        self._out = Buffer(arithmetic.inputs)
         if fp8_cache:
             arithmetic = Arithmetic(storage=np.uint8, inputs=np.float32, threads=arithmetic.threads)
         self._arithmetic = arithmetic
@@ -22,8 +23,11 @@ class PagedAttention:
         self._widths = shape.head_size, whole_vectors(shape.head_size)  # Of a key, and of a value.
         slot_bytes = sum(self._widths) * np.dtype(arithmetic.storage).itemsize
         self.block_bytes: int = shape.layers * shape.kv_heads * BLOCK_SIZE * slot_bytes
-        self._queries, self._work_items = Buffer(arithmetic.inputs), Buffer(np.int64)
-        self._scores, self._totals, self._mixed = Buffer(), Buffer(), Buffer()
+        self._queries = Buffer(arithmetic.inputs)
+        self._work_items = Buffer(np.int64)
+        self._scores = Buffer()
+        self._totals = Buffer()
+        self._mixed = Buffer()
         self._weights = self._scores if arithmetic.inputs == np.float32 else Buffer(arithmetic.inputs)
         self.allocate(0)
 
@@ -39,7 +43,9 @@ class PagedAttention:
 
     def begin(self, layout: StepLayout) -> None:
         """Get ready for a step."""
-        shape, threads, tokens = self.shape, self._arithmetic.threads, len(layout.positions)
+        shape = self.shape
+        threads = self._arithmetic.threads
+        tokens = len(layout.positions)
         fair_share = tokens * shape.kv_heads // (2 * threads)
         stride = max(1, min(_QUERIES_AT_ONCE // self._group, max(fair_share, TILE_ROWS // self._group)))
         queries = threads, stride * self._group
@@ -60,7 +66,8 @@ class PagedAttention:
 
         Each row of `qkv` is a token's queries, keys and values.
         """
-        layout, (keys, values) = self._layout, self._layers[layer]
+        layout = self._layout
+        (keys, values) = self._layers[layer]
         write_cache(qkv, self.shape.heads, layout.slots, layout.copies, keys, values, self._arithmetic.depths_per_step)
         tokens = layout.positions, layout.spans, layout.tables
         attend(qkv, keys, values, *tokens, attention_params, self._group, *self._scratch, self._result)

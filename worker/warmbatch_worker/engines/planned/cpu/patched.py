@@ -36,13 +36,15 @@ def curve_of(activation: nn.Module) -> tuple[float, float] | None:
 
 class PatchedModel:
     def __init__(self, model: Any, context: int, arithmetic: Arithmetic, attention: PagedAttention) -> None:
-        self._attention, self._runs = attention, AdapterRuns()
+        self._attention = attention
+        self._runs = AdapterRuns()
         _patch_within(decoder_of(model), model.config, arithmetic, self._runs)
         self._original = HfModel(model, context, torch.empty(0))
 
     def forward(self, step: Step, layout: StepLayout) -> Tensor:
         self._runs.find(layout.adapters)
-        positions, adapters = torch.from_numpy(layout.positions), torch.from_numpy(layout.adapters)
+        positions = torch.from_numpy(layout.positions)
+        adapters = torch.from_numpy(layout.adapters)
         return self._original.forward(torch.tensor(step.tokens), positions, adapters, self._attend)[step.outputs]
 
     def _attend(
@@ -100,7 +102,9 @@ def _patched(name: str, module: Any, arithmetic: Arithmetic, runs: AdapterRuns) 
 class _PackedLinear(nn.Module):
     def __init__(self, linear: Linear, outputs: int, arithmetic: Arithmetic) -> None:
         super().__init__()
-        self._linear, self._outputs, self._input_type = linear, outputs, arithmetic.inputs
+        self._linear = linear
+        self._outputs = outputs
+        self._input_type = arithmetic.inputs
         self._input_dtype = torch.bfloat16 if arithmetic.inputs == np.uint16 else torch.float32
 
     def forward(self, states: Tensor) -> Tensor:
@@ -117,7 +121,8 @@ class _Activation(nn.Module):
 
     def __init__(self, original: nn.Module) -> None:
         super().__init__()
-        self._original, self._curve = original, curve_of(original)
+        self._original = original
+        self._curve = curve_of(original)
 
     def forward(self, states: Tensor) -> Tensor:
         if self._curve is None:

@@ -20,8 +20,12 @@ HAS_BFLOAT16_PRODUCTS = "+avx512bf16" in _FEATURES
 # Six accumulators of this width fill three quarters of the registers on AVX-512, AVX2 and NEON alike.
 LANES = 64 if "+avx512f" in _FEATURES else 16
 
-_I8, _I16, _I32, _F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.FloatType()
-_FLOATS, _INTS = ir.VectorType(_F32, LANES), ir.VectorType(_I32, LANES)
+_I8 = ir.IntType(8)
+_I16 = ir.IntType(16)
+_I32 = ir.IntType(32)
+_F32 = ir.FloatType()
+_FLOATS = ir.VectorType(_F32, LANES)
+_INTS = ir.VectorType(_I32, LANES)
 
 # What annotations call the values that exist only in compiled code.
 Vector = Any
@@ -86,7 +90,8 @@ def _load(builder: Any, pointer: Any, offset: Any) -> Any:
         return _from_fp8(builder, _read(builder, pointer, offset, ir.VectorType(_I8, LANES)))
     if pointer.type.pointee == _I32:
         words = _read(builder, pointer, offset, half := ir.VectorType(_I32, LANES // 2))
-        low, high = builder.shl(words, half(16)), builder.and_(words, half(-(2**16)))
+        low = builder.shl(words, half(16))
+        high = builder.and_(words, half(-(2**16)))
         return builder.bitcast(_shuffle(builder, low, high, range(LANES)), _FLOATS)
     halves = _read(builder, pointer, offset, ir.VectorType(_I16, LANES))
     return builder.bitcast(builder.shl(builder.zext(halves, _INTS), _INTS(16)), _FLOATS)

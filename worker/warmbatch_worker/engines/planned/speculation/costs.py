@@ -35,7 +35,8 @@ class StepCosts:
 
 
 def _time_step(backend: ModelBackend, size: int) -> float:
-    began, outputs = time.perf_counter(), list(range(size))
+    began = time.perf_counter()
+    outputs = list(range(size))
     blocks = list(range(math.ceil(size / BLOCK_SIZE)))
     backend.forward(Step(tokens=[0] * size, spans=[Span(0, size, blocks)], outputs=outputs))
     backend.sample_outputs(outputs, [GREEDY] * size)

@@ -15,8 +15,10 @@ class DraftModel:
     costs: StepCosts
 
     def __init__(self, backend: ModelBackend, token_budget: int) -> None:
-        self._backend, self._token_budget = backend, token_budget
-        self._rate, self._idle_steps = AcceptanceRate(_INITIAL_RATE), 0
+        self._backend = backend
+        self._token_budget = token_budget
+        self._rate = AcceptanceRate(_INITIAL_RATE)
+        self._idle_steps = 0
         self._num_computed: Lengths = {}
         self._drafts: Drafts = {}
 
@@ -38,7 +40,8 @@ class DraftModel:
         self._catch_up(list(lengths))
         drafts: Drafts = {state: [] for state in lengths}
         for at in range(max(lengths.values())):
-            active, step = [state for state, length in lengths.items() if length > at], Step()
+            active = [state for state, length in lengths.items() if length > at]
+            step = Step()
             for state in active:
                 self._add(step, state, drafts[state][-1:] or self._unseen(state))
                 step.outputs.append(len(step.tokens) - 1)
@@ -69,7 +72,8 @@ class DraftModel:
 
     def clear(self) -> None:
         self._backend.clear()
-        self._num_computed, self._drafts = {}, {}
+        self._num_computed = {}
+        self._drafts = {}
 
     def _catch_up(self, states: list[SequenceState]) -> None:
         """Compute the sequences' earlier tokens, until what is left of all of them fits into one step."""

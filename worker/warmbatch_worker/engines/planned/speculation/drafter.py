@@ -35,7 +35,8 @@ class AcceptanceRate:
     _MEMORY = 100
 
     def __init__(self, initial: float) -> None:
-        self.value, self._weight = initial, 4
+        self.value = initial
+        self._weight = 4
 
     def record(self, was_accepted: bool) -> None:
         self._weight = min(self._weight + 1, self._MEMORY)

@@ -20,7 +20,8 @@ class Speculator:
     costs: StepCosts | None = None  # Until they are measured, nothing is drafted.
 
     def __init__(self, drafter: Drafter, max_tokens: int) -> None:
-        self.drafter, self._max_draft_tokens = drafter, max_tokens
+        self.drafter = drafter
+        self._max_draft_tokens = max_tokens
 
     def warm_up(self, backend: ModelBackend, max_tokens: int) -> None:
         self.costs = StepCosts.measure(backend, max_tokens)
@@ -78,7 +79,8 @@ class Speculator:
             if lengths:
                 seconds = self.costs.of(tokens + added) + self.drafter.seconds(lengths)
                 if (throughput := (tokens + sum(map(sum, likely.values()))) / seconds) > best_throughput:
-                    best, best_throughput = lengths, throughput
+                    best = lengths
+                    best_throughput = throughput
         return best
 
 
@@ -91,7 +93,8 @@ def _widened(step: Step, drafts: Drafts) -> tuple[Step, dict[Sequence, list[int]
 
     The step's old outputs keep their numbers.
     """
-    owners, wide = {id(state.blocks): state for state in drafts}, Step(copies=step.copies)
+    owners = {id(state.blocks): state for state in drafts}
+    wide = Step(copies=step.copies)
     moved: list[int] = []
     draft_places: dict[Sequence, range] = {}
     for span in step.spans:
@@ -137,7 +140,8 @@ def _token_appender(backend: ModelBackend, outputs: dict[Sequence, list[int]]) -
     The output head is large, so it runs once for all positions.
     """
     places = [(sequence, ahead) for sequence, own in outputs.items() for ahead in range(len(own))]
-    rows, wanted = {place: row for row, place in enumerate(places)}, [outputs[s][ahead] for s, ahead in places]
+    rows = {place: row for row, place in enumerate(places)}
+    wanted = [outputs[s][ahead] for s, ahead in places]
     if any(needs_logits(sequence) or sequence.grammar_state for sequence in outputs):
         logits = backend.logits(wanted).clone()
         return lambda sequences, ahead: sample_next(

@@ -55,8 +55,10 @@ class StaticBackend(DeviceBackend):
         fp8_cache: bool = False,
     ) -> None:
         """`rows` and `tokens` are the most that a step may have."""
-        self._activations, self._graphs = activations_of(model), graphs
-        self._shape, self._fp8_cache = CacheShape.of(model.config, ranks), fp8_cache
+        self._activations = activations_of(model)
+        self._graphs = graphs
+        self._shape = CacheShape.of(model.config, ranks)
+        self._fp8_cache = fp8_cache
         self._model = HfModel(model, context, self._activations)
         self._max_tokens = tokens
         self._max_rows = rows
@@ -110,8 +112,10 @@ class StaticBackend(DeviceBackend):
 
     @torch.inference_mode()
     def forward(self, step: Step) -> None:
-        layout, tokens = StepLayout.of(step), np.array(step.tokens)
-        copies, self._outputs = PendingCopies(layout), step.outputs
+        layout = StepLayout.of(step)
+        tokens = np.array(step.tokens)
+        copies = PendingCopies(layout)
+        self._outputs = step.outputs
         for model_pass in self.buckets.passes(layout):
             self._pass(pack(model_pass, tokens, layout, copies), model_pass.shape)
             self._total_work += self.buckets.work_of(model_pass.shape)
@@ -178,7 +182,8 @@ class StaticBackend(DeviceBackend):
 
 def _relative_work(config: Any) -> tuple[float, float]:
     """Return the cost of a query against a key, and of a row of logits, in units of a token's linear layers."""
-    shape, width = CacheShape.of(config), config.hidden_size
+    shape = CacheShape.of(config)
+    width = config.hidden_size
     inner = getattr(config, "intermediate_size", None) or 4 * width
     matrices = 3 if planned_support(config).gated_mlp else 2
     token = shape.layers * width * (2 * (shape.heads + shape.kv_heads) * shape.head_size + matrices * inner)

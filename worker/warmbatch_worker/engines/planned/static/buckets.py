@@ -84,7 +84,8 @@ class Buckets:
         return self.work_of(shape) + self.work(_PASS_COST, (shape.singles + shape.groups) * BLOCK_SIZE * _READING_COST)
 
     def _cut(self, layout: StepLayout, start: int, end: int) -> list[Pass]:
-        block_map, length = BlockMap(layout, slice(start, end)), end - start
+        block_map = BlockMap(layout, slice(start, end))
+        length = end - start
         for shape in self.shapes:
             if length <= shape.tokens and block_map.singles_left(shape.groups) <= shape.singles:
                 return [Pass(slice(start, end), block_map, shape)]

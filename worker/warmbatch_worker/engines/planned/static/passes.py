@@ -25,9 +25,13 @@ def pack(model_pass: Pass, tokens: Integers, layout: StepLayout, copies: Pending
     Padding repeats the first token. So it is finite, writes what that token writes, and misleads no calibration.
     """
     places = np.full(model_pass.shape.tokens, model_pass.tokens.start)
-    places[: model_pass.tokens.stop - model_pass.tokens.start] = np.arange(model_pass.tokens.start, model_pass.tokens.stop)
+    places[: model_pass.tokens.stop - model_pass.tokens.start] = np.arange(
+        model_pass.tokens.start, model_pass.tokens.stop
+    )
     parts = [places, tokens[places], layout.positions[places], layout.slots[places], layout.adapters[places]]
-    for work_items, count in zip(model_pass.block_map.work_items(model_pass.shape.groups, copies), model_pass.shape[1:], strict=True):
+    for work_items, count in zip(
+        model_pass.block_map.work_items(model_pass.shape.groups, copies), model_pass.shape[1:], strict=True
+    ):
         for array, filler in zip(work_items, (0, 0, -1), strict=True):
             parts += [array.ravel(), np.full((count - len(array)) * array.shape[1], filler)]
     return np.concatenate(parts, dtype=np.int32)
@@ -38,7 +42,9 @@ class PassModule(torch.nn.Module):
 
     def __init__(self, model: HfModel, cache: PagedCache, hidden: Tensor) -> None:
         super().__init__()
-        self._model, self._cache, self._hidden = model, cache, hidden
+        self._model = model
+        self._cache = cache
+        self._hidden = hidden
 
     def forward(self, packed: Tensor, length: int, singles: int, groups: int) -> Tensor:
         per_token, *arrays = packed.long().split(_sizes(length, singles, groups))

@@ -31,7 +31,9 @@ def work_item_bytes(shape: CacheShape, dtype: torch.dtype, queries: int) -> int:
 
 class PagedCache:
     def __init__(self, shape: CacheShape, block_count: int, like: Tensor, is_fp8: bool = False) -> None:
-        self._kv_heads, self._dtype, self._is_fp8 = shape.kv_heads, like.dtype, is_fp8
+        self._kv_heads = shape.kv_heads
+        self._dtype = like.dtype
+        self._is_fp8 = is_fp8
         # Zeros, because masked slots are cancelled by multiplying with zero.
         size = block_count * BLOCK_SIZE, 2, shape.kv_heads, shape.head_size
         self._layers = [like.new_zeros(size, dtype=storage_dtype(like.dtype, is_fp8)) for _ in range(shape.layers)]
@@ -58,7 +60,8 @@ class PagedCache:
         grouped = query.unflatten(1, (self._kv_heads, -1)).to(self._dtype)
         # A running softmax per query and head: the largest score, the sum of weights, and the weighted values.
         largest = torch.full(grouped.shape[:-1], _MASKED, device=query.device)
-        total, out = torch.zeros_like(largest), torch.zeros(grouped.shape, device=query.device)
+        total = torch.zeros_like(largest)
+        out = torch.zeros(grouped.shape, device=query.device)
         for work_items in parts:
             seen = _rows(cached, work_items.slots)
             keys, values = (seen.view(torch.float8_e4m3fn).to(self._dtype) if self._is_fp8 else seen).unbind(2)
@@ -71,11 +74,13 @@ class PagedCache:
             age = work_items.newest[:, :, None, None, None] - torch.arange(BLOCK_SIZE, device=query.device)
             hidden = (age < 0) | (age >= attention_params.window) if attention_params.window else age < 0
             scores = scores.masked_fill(hidden, _MASKED)
-            owners, peaks = work_items.queries.flatten(), scores.amax(-1).flatten(0, 1)
+            owners = work_items.queries.flatten()
+            peaks = scores.amax(-1).flatten(0, 1)
             raised = largest.scatter_reduce(0, owners[:, None, None].expand_as(peaks), peaks, "amax")
             weights = (scores - _rows(raised, work_items.queries)[..., None]).exp().masked_fill(hidden, 0.0)
             mixed = torch.einsum("vqkgs,vskd->vqkgd", weights.to(values.dtype), values).float()
-            shrink, largest = (largest - raised).exp(), raised
+            shrink = (largest - raised).exp()
+            largest = raised
             total = (total * shrink).index_add(0, owners, weights.sum(-1).flatten(0, 1))
             out = (out * shrink[..., None]).index_add(0, owners, mixed.flatten(0, 1))
         return (out / total[..., None]).flatten(1, 2).to(query.dtype)

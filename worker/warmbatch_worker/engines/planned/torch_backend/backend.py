@@ -27,7 +27,8 @@ _WORKSPACE = 2**28  # Bytes, for the work items that run at once.
 class TorchBackend(DeviceBackend):
     def __init__(self, model: Any, context: int, ranks: int = 1, fp8_cache: bool = False) -> None:
         self._activations = self._hidden = activations_of(model)
-        self._shape, self._fp8_cache = CacheShape.of(model.config, ranks), fp8_cache
+        self._shape = CacheShape.of(model.config, ranks)
+        self._fp8_cache = fp8_cache
         self._model = HfModel(model, context, self._activations)
         self.block_bytes = block_bytes(self._shape, storage_dtype(self._activations.dtype, fp8_cache))
         self.allocate(0)
@@ -42,7 +43,8 @@ class TorchBackend(DeviceBackend):
     @torch.inference_mode()
     def forward(self, step: Step) -> None:
         layout = StepLayout.of(step)
-        copies, slots = PendingCopies(layout), self._tensor(layout.slots)
+        copies = PendingCopies(layout)
+        slots = self._tensor(layout.slots)
         work_items_for = cache(lambda window: list(self._work_items(BlockMap(layout, slice(None), window), copies)))
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, attention_params: AttentionParams) -> Tensor:
@@ -70,7 +72,9 @@ class TorchBackend(DeviceBackend):
 
     def _work_items(self, block_map: BlockMap, copies: PendingCopies) -> Iterator[WorkItems[Tensor]]:
         for work_items in block_map.work_items(block_map.shared_runs, copies):
-            stride = max(1, _WORKSPACE // work_item_bytes(self._shape, self._activations.dtype, work_items.queries.shape[1]))
+            stride = max(
+                1, _WORKSPACE // work_item_bytes(self._shape, self._activations.dtype, work_items.queries.shape[1])
+            )
             for start in range(0, len(work_items.slots), stride):
                 yield WorkItems(*(self._tensor(array[start : start + stride]) for array in work_items))
 

@@ -23,7 +23,8 @@ def needs_sorting(row_args: list[SamplingArgs]) -> bool:
 def sample_at_random(logits: Tensor, row_args: Tensor, sort: bool) -> Tensor:
     """Return a token for each row. A row's largest logit must be 0, and `row_args` has its `SamplingArgs`."""
     temperature, top_k, top_p, floor, uniform = row_args.T[..., None]
-    weights, last = (logits / temperature).exp(), logits.shape[1] - 1
+    weights = (logits / temperature).exp()
+    last = logits.shape[1] - 1
     if sort:
         ordered = weights.sort(descending=True).values
         kth = ordered.gather(1, torch.where(top_k > 0, top_k - 1, last).clamp(max=last).long())

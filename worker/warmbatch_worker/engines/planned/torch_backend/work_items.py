@@ -30,7 +30,8 @@ class PendingCopies:
         self._origins = np.array([origins[block] for block in sorted(origins)], np.int64).reshape(-1, BLOCK_SIZE)
 
     def slots_of(self, blocks: Integers) -> Integers:
-        slots, is_copy = _own_slots(blocks), np.isin(blocks, self._blocks)
+        slots = _own_slots(blocks)
+        is_copy = np.isin(blocks, self._blocks)
         slots[is_copy] = self._origins[np.searchsorted(self._blocks, blocks[is_copy])]
         return slots
 
@@ -49,12 +50,15 @@ class BlockMap:
         queries, columns = np.nonzero((ages >= 0) & (ages < window + BLOCK_SIZE - 1) if window else ages >= 0)
         blocks = layout.tables[layout.spans[tokens][queries], columns]
         order = np.argsort(blocks, kind="stable")
-        self._queries, self._blocks, self._newest = queries[order], blocks[order], ages[queries, columns][order]
+        self._queries = queries[order]
+        self._blocks = blocks[order]
+        self._newest = ages[queries, columns][order]
         index_in_block = np.arange(len(order)) - np.searchsorted(self._blocks, self._blocks)
         starts = np.flatnonzero(index_in_block % GROUP == 0)
         sizes = np.diff(starts, append=len(order))
         fullest = np.argsort(-sizes, kind="stable")
-        self._starts, self._sizes = starts[fullest], sizes[fullest]
+        self._starts = starts[fullest]
+        self._sizes = sizes[fullest]
         self._left: list[int] = [len(order), *(len(order) - self._sizes.cumsum()).tolist()]
 
     @property
