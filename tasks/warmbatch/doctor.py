@@ -1,26 +1,73 @@
-"""The checks of `doctor` that need no model library. Each returns what it found, or raises what to fix."""
+"""The checks that `doctor` makes. Each returns what it found, or raises an error that says what to fix."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from importlib.metadata import PackageNotFoundError, requires, version
+from typing import Any, Literal, NamedTuple
 
 from packaging.requirements import Requirement
 from redis import RedisError, ResponseError
 
 from warmbatch.fleet.redis.broker import Broker
 from warmbatch.fleet.redis.state_cache import find_fleet
+from warmbatch.models.resolve import check_worker_extra
+from warmbatch.models.worker_options import WorkerOptions
 from warmbatch.storage import keys
 from warmbatch.storage.addresses import store_at
 from warmbatch.storage.store.base import fetch
-from warmbatch_worker.errors import Refused
+from warmbatch_worker.errors import Refused, WarmbatchError
+from warmbatch_worker.startup.doctor import WorkerChecks
 
 _SHOWN = ("warmbatch", "torch", "transformers", "habana-torch-plugin", "optimum-habana", "neural-compressor-pt")
 _OLDEST_REDIS = 6
 
 
+class Finding(NamedTuple):
+    check: str
+    state: Literal["ok", "failed", "skipped"]
+    message: str
+
+
+def run_checks(model: str | None, options: WorkerOptions, store: str | None, broker: str | None) -> Iterator[Finding]:
+    """Yield each check's finding as soon as it is made."""
+    worker = WorkerChecks(options.settings())
+
+    def check_device() -> str:
+        check_worker_extra()
+        return worker.check_device()
+
+    yield _finding("libraries", check_libraries)
+    device = _finding("device", check_device)
+    yield device
+    if model is None:
+        yield Finding("model", "skipped", "Give --model to check one.")
+    elif device.state != "ok":
+        yield Finding("model", "skipped", "It needs the device.")
+    else:
+        yield _finding("model", lambda: worker.check_model(options.find_models(model)))
+    if store is None:
+        yield Finding("store", "skipped", "Give --store to check it.")
+    else:
+        yield _finding("store", partial(check_store, store))
+    if broker is None:
+        yield Finding("redis", "skipped", "Give --broker to check it.")
+    else:
+        yield _finding("redis", partial(check_redis, broker))
+
+
+def _finding(name: str, check: Callable[[], str]) -> Finding:
+    try:
+        return Finding(name, "ok", check())
+    except WarmbatchError as error:
+        return Finding(name, "failed", str(error))
+    except (ImportError, OSError) as error:
+        return Finding(name, "failed", f"{error}; install that library again, or mend the file that it names.")
+
+
 def check_libraries() -> str:
-    """Every installed library that warmbatch or one of its extras names must be in the range that it names."""
+    """Check that each installed library that warmbatch or one of its extras names is in the range that it names."""
     for wanted in _requirements():
         found = _version(wanted.name)
         is_missing = found is None and wanted.marker is None
@@ -31,7 +78,8 @@ def check_libraries() -> str:
 
 
 def check_store(address: str) -> str:
-    store, key = store_at(address), keys.checkup(secrets.token_hex(8))
+    store = store_at(address)
+    key = keys.checkup(secrets.token_hex(8))
     store.create(key, [b"first"])
     try:
         is_overwritten = store.create(key, [b"second"]) or fetch(store, key) != b"first"
@@ -54,17 +102,25 @@ def check_redis(url: str) -> str:
         raise Refused(f"Redis at {broker} refused a command ({error}); let its user run INFO and scripts.") from None
     except RedisError as error:
         raise broker.explain(error) from None
-    release, policy = str(facts["redis_version"]), facts.get("maxmemory_policy", "noeviction")
-    faults = {
-        f"is version {release}; use {_OLDEST_REDIS} or newer": int(release.partition(".")[0]) < _OLDEST_REDIS,
-        "is a Redis Cluster; use a single server, or Sentinel": facts.get("cluster_enabled"),
-        "is a replica; give the master's address": facts.get("role") != "master",
-        f"may evict leases ({policy}); set maxmemory-policy to noeviction": policy != "noeviction",
-    }
-    if fault := next((text for text, applies in faults.items() if applies), None):
+    if fault := _fault_of_redis(facts):
         raise Refused(f"Redis at {broker} {fault}.")
-    name = f"Valkey {facts['valkey_version']}" if "valkey_version" in facts else f"Redis {release}"
+    name = f"Valkey {facts['valkey_version']}" if "valkey_version" in facts else f"Redis {facts['redis_version']}"
     return f"{name} at {broker} runs scripts, and evicts nothing."
+
+
+def _fault_of_redis(facts: dict[str, Any]) -> str | None:
+    """Return what is wrong with a server and how to fix it, given its answer to INFO."""
+    release = str(facts["redis_version"])
+    if int(release.partition(".")[0]) < _OLDEST_REDIS:
+        return f"is version {release}; use {_OLDEST_REDIS} or newer"
+    if facts.get("cluster_enabled"):
+        return "is a Redis Cluster; use a single server, or Sentinel"
+    if facts.get("role") != "master":
+        return "is a replica; give the master's address"
+    policy = facts.get("maxmemory_policy", "noeviction")
+    if policy != "noeviction":
+        return f"may evict leases ({policy}); set maxmemory-policy to noeviction"
+    return None
 
 
 def _requirements() -> Iterator[Requirement]:

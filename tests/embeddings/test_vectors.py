@@ -120,7 +120,7 @@ def test_bfloat16_is_close(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "said"),
     [
-        ({"fp8": Fp8()}, "has no FP8"),
+        ({"fp8": Fp8()}, "does not support FP8"),
         ({"decoding": Decoding(num_beams=2)}, "has no --num-beams"),
         ({"kv_cache_memory_bytes": 10**6}, "has no --kv-cache-memory-bytes"),
         ({"max_model_len": 999}, "has 66 positions"),

@@ -13,7 +13,7 @@ import torch
 from support.batches import answers, chat, completion, read_lines, write_batch
 from support.models import byte_level_tokenizer, save_model, tiny_model
 from support.workers import prompt_of, stock_tokens
-from warmbatch_worker.config.capabilities import ABILITIES, DEVICES, Feature
+from warmbatch_worker.config.capabilities import DEVICES, FEATURES, GENERATING_ENGINES, Feature
 
 VARIANT = "llama-heads"
 GREEDY = [(1, 5), (7, 12), (63, 9), (65, 14), (140, 8)]
@@ -110,7 +110,7 @@ def test_log_probabilities_are_the_models(answered):
     text = prompt_of(9) + ids(answered["logprobs"])[0]
     expected = tiny_model(VARIANT)(torch.tensor([text])).logits[0, :-1].log_softmax(-1)[range(20), text[1:]].tolist()
     assert answered["logprobs"]["choices"][0]["logprobs"]["token_logprobs"] == pytest.approx(expected[8:], abs=2e-3)
-    if Feature.PROMPT_SCORES not in ABILITIES[answered["stats"]["worker"]["engine"]]:
+    if not FEATURES[Feature.PROMPT_SCORES].devices(answered["stats"]["worker"]["engine"]):
         assert answered["prompt scores"]["error"]["code"] == "unsupported_value"
         return
     scores = answered["prompt scores"]["choices"][0]["prompt_logprobs"][1:]
@@ -160,7 +160,7 @@ def test_the_manuals_table_is_what_the_engines_declare(request):
         for engine, cell in zip(heading[1:], cells, strict=True)
     }
     assert shown == {
-        (engine, feature.replace("`", "")): own.get(feature, ())
-        for engine, own in ABILITIES.items()
+        (engine, feature.replace("`", "")): FEATURES[feature].devices(engine)
+        for engine in GENERATING_ENGINES
         for feature in Feature
     }

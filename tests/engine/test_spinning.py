@@ -25,8 +25,8 @@ def test_another_process_makes_the_machine_busy_only_if_no_core_is_spare():
     load = spinning.Load(threads=len(psutil.Process().cpu_affinity()))
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
         try:
-            assert any(load.is_busy_after_a_look() for _ in range(300))
+            assert any(load.wait_and_check_busy() for _ in range(300))
             load.threads = 0
-            assert not all(load.is_busy_after_a_look() for _ in range(300))
+            assert not all(load.wait_and_check_busy() for _ in range(300))
         finally:
             busy.kill()

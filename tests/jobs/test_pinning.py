@@ -12,7 +12,7 @@ from warmbatch.jobs.records import FORMAT, JobRecord, ModelPin, TokenLimits
 from warmbatch.jobs.runner.pinning import adopt_pin, pin_job, read_pin
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.directory import DirectoryStore
-from warmbatch_worker.config.fingerprint import HARMLESS, pinned_settings, run_digest
+from warmbatch_worker.config.fingerprint import pinned_settings, run_digest
 from warmbatch_worker.config.settings import Decoding, Fp8, Gaudi, Loading, WorkerSettings
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.source import Models, ModelSource
@@ -41,6 +41,13 @@ CHANGES_ANSWERS = {
     **dict.fromkeys(("bucket_internal", "reuse_cache", "reduce_recompile", "limit_hpu_graphs"), True),
     **dict.fromkeys(("attn_softmax_bf16", "use_flash_attention"), True),
     **dict.fromkeys(("flash_attention_recompute", "flash_attention_causal_mask"), True),
+}
+HARMLESS = {
+    *("device", "threads", "scratch_dir", "task", "takes_new_weights"),
+    *("max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes", "gpu_memory_utilization"),
+    *("speculate", "num_speculative_tokens"),
+    *("tensor_parallel", "parallel_strategy", "enable_expert_parallel", "data_parallel", "pipeline_parallel"),
+    *("disk_offload", "offload_memory_bytes", "const_serialization", "verbose_workers"),
 }
 IN_OTHER_PARTS_OF_THE_PIN = {"dtype", "engine", "max_model_len", "fp8", "assistant_model"}
 GROUPS = {"decoding": Decoding, "gaudi": Gaudi, "loading": Loading}

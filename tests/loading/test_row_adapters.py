@@ -12,7 +12,7 @@ from support.workers import prompt_of, request, tokens, worker_for
 from warmbatch.models.worker_options import WorkerOptions
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading import row_adapters
-from warmbatch_worker.startup.resolve import outline
+from warmbatch_worker.startup.resolve import resolve_without_device
 
 
 @pytest.fixture(scope="module")
@@ -110,7 +110,7 @@ def test_an_adapter_that_was_trained_on_another_chat_template_is_refused(loras, 
     adapter = shutil.copytree(loras["tall"], tmp_path / "adapter")
     shutil.copy(model_folder / "chat_template.jinja", adapter)
     flags = WorkerOptions(adapter=[f"a={adapter}"])
-    plan = outline(flags.find_models(str(model_folder)), flags.settings(), "cpu")
+    plan = resolve_without_device(flags.find_models(str(model_folder)), flags.settings(), "cpu")
     row_adapters.check(plan)
     (adapter / "chat_template.jinja").write_text("{{ messages[0].content }}")
     with pytest.raises(Refused, match="a chat template of its own"):

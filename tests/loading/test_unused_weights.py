@@ -13,7 +13,7 @@ from warmbatch_worker.checkpoints.model import load_encoder, load_weights
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.source import Models, find_model
-from warmbatch_worker.startup.resolve import outline
+from warmbatch_worker.startup.resolve import resolve_without_device
 
 
 def with_head(folder, head):
@@ -38,7 +38,7 @@ def add_tensor(folder, name):
 def test_a_classifier_makes_no_embeddings_whatever_its_configuration_says(tmp_path, family, head):
     folder = with_head(save_plain_encoder(tmp_path, family), head)
     with pytest.raises(Refused, match=f"classifier or cross-encoder .*{head}"):
-        outline(Models(find_model(str(folder))), WorkerSettings(task="embed"), "cpu")
+        resolve_without_device(Models(find_model(str(folder))), WorkerSettings(task="embed"), "cpu")
     edit_config(folder, architectures=None)
     with pytest.raises(Refused, match=r"has the weights (classifier|qa_outputs)\."):
         load_encoder(find_model(str(folder)), torch.float32)
@@ -56,7 +56,7 @@ def test_a_pretraining_head_is_left_out_without_a_word(tmp_path, caplog, family,
 def test_a_reward_model_with_tied_embeddings_generates_nothing(tmp_path, engine):
     folder = with_head(save_model(tmp_path, tie_word_embeddings=True), "SequenceClassification")
     with pytest.raises(Refused, match="LlamaForSequenceClassification"):
-        outline(Models(find_model(str(folder))), WorkerSettings(engine=engine), "cpu")
+        resolve_without_device(Models(find_model(str(folder))), WorkerSettings(engine=engine), "cpu")
 
 
 @pytest.mark.parametrize("name", ["score.weight", "model.layers.0.self_attn.q_proj.bias", "model.layers.9.mlp.weight"])

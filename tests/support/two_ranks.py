@@ -20,7 +20,7 @@ def main(rank, folder, cases):
 
     from warmbatch_worker.loading.loaders import load_model
     from warmbatch_worker.loading.parallel import deepspeed_shards
-    from warmbatch_worker.startup.resolve import make_plan
+    from warmbatch_worker.startup.resolve import resolve_config
 
     device.meet(folder / "rendezvous")
     whole_loads, load_weights = [], deepspeed_shards.load_weights
@@ -28,7 +28,7 @@ def main(rank, folder, cases):
     for case in cases:
         route, name = case.split(":")
         settings = WorkerSettings(dtype="float32", tensor_parallel=2, parallel_strategy=route)
-        plan = make_plan(Models(find_model(str(folder / name))), settings, device)
+        plan = resolve_config(Models(find_model(str(folder / name))), settings, device)
         model = load_model(plan, plan.models.main, device)
         logits = model(torch.tensor(PROMPT), attention_mask=torch.ones(1, 5, dtype=torch.long)).logits[0, -1].tolist()
         found[case] = logits, sum(weight.numel() for weight in model.parameters()), case in whole_loads

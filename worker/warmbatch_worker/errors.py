@@ -47,7 +47,7 @@ def not_finite() -> NotFinite:
 
 @contextmanager
 def store_errors_refused() -> Iterator[None]:
-    """For before any work is done, when storage that fails is a refusal and not a job left unfinished."""
+    """Turn a storage error into a refusal. This is for before any work is done, when no job is left unfinished."""
     try:
         yield
     except StoreError as error:
@@ -55,5 +55,5 @@ def store_errors_refused() -> Iterator[None]:
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, short enough to quote in one of ours."""
+    """Return the start of a library's error, short enough to quote in one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300].rstrip(".")

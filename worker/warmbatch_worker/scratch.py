@@ -1,4 +1,4 @@
-"""Fresh folders that go with their process: at its end, or at the next start if it was killed."""
+"""Makes folders that are removed with their process: at its end, or at the next start if it was killed."""
 
 import atexit
 import fcntl
@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.options import option_name
 
 _PREFIX = "warmbatch-scratch-"
 _folders: list[Path] = []
@@ -17,14 +18,14 @@ _folders: list[Path] = []
 def fresh_folder(parent: str | None) -> Path:
     root = Path(parent or tempfile.gettempdir()).expanduser()
     try:
-        _sweep(root)
-        # It gets the name that is swept only once it is locked. The lock lasts as long as the process.
-        draft = Path(tempfile.mkdtemp(dir=root))
-        fcntl.flock(os.open(draft, os.O_RDONLY), fcntl.LOCK_EX)
-        _folders.append(draft.rename(root / f"{_PREFIX}{draft.name}").absolute())
+        _remove_abandoned(root)
+        # It gets the prefix only once it is locked, or it would look abandoned. The lock lasts as long as the process.
+        unnamed = Path(tempfile.mkdtemp(dir=root))
+        fcntl.flock(os.open(unnamed, os.O_RDONLY), fcntl.LOCK_EX)
+        _folders.append(unnamed.rename(root / f"{_PREFIX}{unnamed.name}").absolute())
     except OSError as error:
         raise Refused(
-            f"Cannot make a folder in {root}: {(error.strerror or '').lower()}; check --scratch-dir."
+            f"Cannot make a folder in {root}: {(error.strerror or '').lower()}; check {option_name('scratch_dir')}."
         ) from error
     return _folders[-1]
 
@@ -35,7 +36,7 @@ def remove_scratch() -> None:
         shutil.rmtree(_folders.pop(), ignore_errors=True)
 
 
-def _sweep(root: Path) -> None:
+def _remove_abandoned(root: Path) -> None:
     for folder in root.glob(f"{_PREFIX}*"):
         with suppress(OSError):
             descriptor = os.open(folder, os.O_RDONLY)

@@ -9,16 +9,22 @@ import xxhash
 
 
 class StartupCache(Protocol):
-    """It holds folders of plain files. The folders passed to it exist, and are empty where it fills them."""
+    """Holds folders of plain files. Its methods raise a `WarmbatchError` if it cannot be read or written.
+
+    The folders that are passed to it exist, and those that it is to fill are empty.
+    """
 
     def restore(self, key: str, folder: Path) -> bool:
-        """Returns whether it had one."""
+        """Fill the folder with the files under a key, and return whether there were any."""
 
     def save(self, key: str, folder: Path) -> None:
-        """The first to be saved under a key stands."""
+        """Save a folder's files, unless the key already has some."""
 
     def get_or_create(self, key: str, folder: Path, make: Callable[[Path], None]) -> None:
-        """Of all who ask at once, one calls `make` and the others wait. Another takes over if that one dies."""
+        """Fill the folder with the files under a key, which are made if there are none.
+
+        Of all who ask at once, one calls `make` and the others wait. Another takes over if that one dies.
+        """
 
 
 def cache_key(kind: str, **facts: object) -> str:

@@ -1,4 +1,4 @@
-"""New weights for a model, published in the store for the workers that follow them."""
+"""Publishes new weights for a model in the store, for the workers that follow them."""
 
 import re
 import tempfile
@@ -25,6 +25,8 @@ FORMAT = 1
 
 
 class Published(Record, frozen=True):
+    """The record of one publication."""
+
     format: int
     version: str
     at: float
@@ -33,16 +35,17 @@ class Published(Record, frozen=True):
 
 
 def is_version(revision: str | None) -> bool:
-    """No commit on the hub or digest of a folder looks like one."""
+    """Return whether a revision names published weights. No commit on the hub or digest of a folder looks alike."""
     return bool(re.fullmatch("w-[0-9a-f]{16}", revision or ""))
 
 
 def publish(store: Store, model: str, weights: str | Mapping[str, Any]) -> str:
-    """The same files are the same version, which then becomes the newest again."""
+    """Store the weights and return their version. The same files are the same version, which is then the newest."""
     if not isinstance(model, str) or not model.strip():
         raise Refused("The model's name is empty; give the name that its workers serve.")
     with _files_of(weights) as paths:
-        version, size = f"w-{digest_of_files(paths)[:16]}", sum(path.stat().st_size for path in paths)
+        version = f"w-{digest_of_files(paths)[:16]}"
+        size = sum(path.stat().st_size for path in paths)
         save_files(store, keys.weights(model, version), paths)
     source = weights if isinstance(weights, str) else f"{len(weights):,} tensors"
     _publications(store, model).append(
@@ -52,7 +55,7 @@ def publish(store: Store, model: str, weights: str | Mapping[str, Any]) -> str:
 
 
 def published(store: Store, model: str) -> Iterator[Published]:
-    """Newest first, read as they are needed."""
+    """Return a model's publications, newest first. Each is read when it is needed."""
     return (record for _, record in _publications(store, model).newest_first())
 
 
@@ -99,9 +102,9 @@ def _save_tensors(tensors: Mapping[str, Any], path: Path) -> None:
     import torch
     from safetensors.torch import save_file
 
-    is_sound = isinstance(tensors, Mapping) and tensors
-    if not is_sound or not all(isinstance(name, str) and torch.is_tensor(each) for name, each in tensors.items()):
+    is_mapping = isinstance(tensors, Mapping) and tensors
+    if not is_mapping or not all(isinstance(name, str) and torch.is_tensor(each) for name, each in tensors.items()):
         raise Refused("The weights must be a folder, or tensors by name, as a model's state_dict() gives them.")
-    # Copies, since tied weights share their memory, which the format does not allow.
+    # They are copied, since tied weights share their memory, which the format does not allow.
     copies = {name: each.detach().to("cpu", copy=True).contiguous() for name, each in tensors.items()}
     save_file(copies, path, {"format": "pt"})

@@ -1,4 +1,4 @@
-"""A model's files, plainly below a prefix in a bucket. Its configuration goes last, so half a model is no model."""
+"""Copies a model's files to a prefix in a bucket, and back. Its configuration goes last, so half a model is none."""
 
 import fcntl
 import logging
@@ -20,31 +20,34 @@ from warmbatch_worker.startup_cache import digest_of
 log = logging.getLogger(__name__)
 
 _MARKERS = [kind.marker for kind in KINDS]
-_AT_ONCE = 4
+_PARALLEL_TRANSFERS = 4
 
 
 def stage_model(files: Callable[[], dict[str, Path]], address: str) -> None:
+    """Upload a model. `files` may download it, so it is called only once the address is known to be free."""
     name, prefix = split_remote(address)
     bucket = Bucket(name)
     with store_errors_refused():
-        there = {key.removeprefix(prefix) for key in _tags(bucket, prefix)}
-    if there.intersection(_MARKERS):
+        present = {key.removeprefix(prefix) for key in _etags(bucket, prefix)}
+    if present.intersection(_MARKERS):
         raise Refused(f"{address} already holds a model, which workers may be reading; choose another address.")
     paths = files()
-    if strays := sorted(there - paths.keys() - {""}):
+    if strays := sorted(present - paths.keys() - {""}):
         raise Refused(f"{address} holds {strays[0]}, which is not this model's; choose an empty address.")
     last = next(marker for marker in _MARKERS if marker in paths)
-    for _ in in_parallel(lambda each: _upload(bucket, prefix + each, paths[each]), paths.keys() - {last}, _AT_ONCE):
+    for _ in in_parallel(
+        lambda each: _upload(bucket, prefix + each, paths[each]), paths.keys() - {last}, _PARALLEL_TRANSFERS
+    ):
         pass
     _upload(bucket, prefix + last, paths[last])
 
 
 def fetch_model(address: str) -> Path:
-    """A local copy, which is kept for as long as the bucket's files are the same."""
+    """Return a local copy of a staged model, which is kept for as long as the bucket's files are the same."""
     name, prefix = split_remote(address)
     bucket = Bucket(name)
     with store_errors_refused():
-        tags = {key: tag for key, tag in _tags(bucket, prefix).items() if key.rpartition("/")[2].strip(".")}
+        tags = {key: tag for key, tag in _etags(bucket, prefix).items() if key.rpartition("/")[2].strip(".")}
         if not any(prefix + marker in tags for marker in _MARKERS):
             raise Refused(f"{address} has no {_MARKERS[0]}; check the address, or fill it with `warmbatch stage`.")
         models = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "warmbatch/models"
@@ -59,7 +62,8 @@ def fetch_model(address: str) -> Path:
     return folder
 
 
-def _tags(bucket: Bucket, prefix: str) -> dict[str, str]:
+def _etags(bucket: Bucket, prefix: str) -> dict[str, str]:
+    """Return the ETags of a model's files, by key."""
     inner = (each for each in bucket.folders(prefix) if matches(each[len(prefix) : -1], *INNER_FOLDERS))
     return {key: tag for folder in (prefix, *inner) for key, tag in bucket.tags(folder).items()}
 
@@ -71,7 +75,7 @@ def _upload(bucket: Bucket, key: str, path: Path) -> None:
 
 
 def _download_all(bucket: Bucket, prefix: str, keys: list[str], folder: Path) -> None:
-    """The workers of one machine share a copy, and one of them makes it."""
+    """Make the copy that the workers of one machine share, unless another of them has made it meanwhile."""
     draft = folder.with_suffix(".draft")
     folder.parent.mkdir(parents=True, exist_ok=True)
     with folder.with_suffix(".lock").open("w") as lock:
@@ -79,7 +83,7 @@ def _download_all(bucket: Bucket, prefix: str, keys: list[str], folder: Path) ->
         if not folder.is_dir():
             log.info(f"Downloading {len(keys)} files from s3://{bucket.name}.")
             draft.mkdir(exist_ok=True)
-            for _ in in_parallel(partial(_download, bucket, prefix, draft), keys, _AT_ONCE):
+            for _ in in_parallel(partial(_download, bucket, prefix, draft), keys, _PARALLEL_TRANSFERS):
                 pass
             draft.rename(folder)
 

@@ -16,12 +16,14 @@ from warmbatch_worker.errors import StoreError
 
 log = logging.getLogger(__name__)
 
-SILENCE_SECONDS = 30.0  # A maker that has not beaten for so long is taken for dead.
-_BEATS = 10  # In that time.
+SILENCE_SECONDS = 30.0  # A process that has sent no heartbeat for so long is taken for dead.
+_HEARTBEATS = 10  # The number of heartbeats in that time.
 _RELEASED = "released"
 
 
 class StoreCache:
+    """The worker's `StartupCache`, in the store."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
 
@@ -32,37 +34,45 @@ class StoreCache:
         save_files(self._store, keys.cache(key), sorted(filter(Path.is_file, folder.iterdir())))
 
     def get_or_create(self, key: str, folder: Path, make: Callable[[Path], None]) -> None:
-        """Claims are numbered. Their holder adds a key at every beat, and the others watch the last key."""
+        """Restore the files, or claim the right to make them.
+
+        Claims are numbered. Their holder adds a key at every heartbeat, and the others watch the last key.
+        """
         claims = keys.cache(key) + "claims/"
-        seen, seen_at = None, 0.0
+        seen = None
+        seen_at = 0.0
         while not self.restore(key, folder):
             last = max(self._store.list(claims), default=None)
             if last != seen:
                 if seen is None:
                     log.info("Another process is calibrating; waiting for it.")
-                seen, seen_at = last, time.monotonic()
+                seen = last
+                seen_at = time.monotonic()
             if last is None or last.endswith(_RELEASED) or time.monotonic() - seen_at > SILENCE_SECONDS:
                 number = int(last.removeprefix(claims)[:6]) + 1 if last else 0
                 if self._store.create(f"{claims}{number:06}-{0:09}", []):
                     self._make(key, folder, f"{claims}{number:06}", make)
                     self._store.delete_all(claims)
                     continue
-            time.sleep(SILENCE_SECONDS / _BEATS / 2)
+            time.sleep(SILENCE_SECONDS / _HEARTBEATS / 2)
 
     def _make(self, key: str, folder: Path, claim: str, make: Callable[[Path], None]) -> None:
-        """Into another folder, since only what stands in the store may be used: a maker taken for dead may lose."""
+        """Make the files in another folder, and save them.
+
+        Only what is in the store may be used, since a process that was taken for dead may lose to the next one.
+        """
         if not has_files(self._store, keys.cache(key)):  # The claims are cleared once it is there.
-            with self._beating(claim), tempfile.TemporaryDirectory(dir=folder) as draft:
+            with self._heartbeat(claim), tempfile.TemporaryDirectory(dir=folder) as draft:
                 make(Path(draft))
                 self.save(key, Path(draft))
 
     @contextmanager
-    def _beating(self, claim: str) -> Iterator[None]:
-        over = threading.Event()
+    def _heartbeat(self, claim: str) -> Iterator[None]:
+        finished = threading.Event()
 
         def beat() -> None:
             for number in count(1):
-                if over.wait(SILENCE_SECONDS / _BEATS):
+                if finished.wait(SILENCE_SECONDS / _HEARTBEATS):
                     return
                 with suppress(StoreError):
                     self._store.create(f"{claim}-{number:09}", [])
@@ -71,6 +81,6 @@ class StoreCache:
         try:
             yield
         finally:
-            over.set()
+            finished.set()
             with suppress(StoreError):
                 self._store.create(f"{claim}-{_RELEASED}", [])

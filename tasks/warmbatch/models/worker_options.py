@@ -1,159 +1,210 @@
-"""The options of a worker as its user writes them, and the settings and models that they stand for."""
+"""A worker's options as its user writes them, and the settings and models that they stand for.
+
+The options that name models and files are declared here, and the others in `warmbatch_worker.config.settings`.
+"""
 
 import re
 import shlex
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
 from warmbatch.models.fp8_files import read_calibration_data, read_quant_config
 from warmbatch.models.resolve import base_of, locate
 from warmbatch_worker.config.settings import (
-    CacheDtype,
+    VLLM_ARGS,
     Decoding,
-    DeviceName,
-    DtypeName,
-    EngineName,
+    EngineOptions,
     Fp8,
     Gaudi,
-    HpuMode,
-    LoadFormat,
     Loading,
-    Strategy,
+    ParallelOptions,
     Task,
     WorkerSettings,
 )
 from warmbatch_worker.config.validation import check_settings
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.loading.source import ADAPTER, INC_WEIGHTS, MODEL, Kind, Models, in_a_folder
+from warmbatch_worker.loading.source import ADAPTER, INC_WEIGHTS, MODEL, Kind, Models, ModelSource, in_a_folder
+from warmbatch_worker.options import BadOption, Option, declared_options, fraction, option_name, option_set_to
 
-Group = TypeVar("Group")
+_FOR_ALL_ROWS = ""  # The name of the adapter that was given without one.
 
 
 @dataclass(frozen=True)
-class WorkerOptions:
-    revision: str | None = None
-    token: str | None = None
-    trust_remote_code: bool = False
-    device: DeviceName = "auto"
-    dtype: DtypeName = "auto"
-    engine: EngineName = "auto"
-    max_model_len: int | None = None
-    max_num_seqs: int = WorkerSettings.max_num_seqs
-    max_num_batched_tokens: int | None = None
-    kv_cache_memory_bytes: int | None = None
-    gpu_memory_utilization: float | None = None
-    kv_cache_dtype: CacheDtype = "auto"
-    vllm_args: str | None = None
-    threads: int | None = None
-    scratch_dir: str | None = None
-    speculate: str | None = None
-    num_speculative_tokens: int | None = None
-    static_shapes: bool | None = None
-    tensor_parallel: int = 1
-    parallel_strategy: Strategy | None = None
-    enable_expert_parallel: bool = False
-    data_parallel: int = 1
-    pipeline_parallel: int = 1
-    adapter: list[str] | None = None
-    load_format: LoadFormat = "auto"
-    inc_weights: str | None = None
-    disk_offload: bool = False
-    offload_memory_bytes: int | None = None
-    quantize: Literal["fp8"] | None = None
-    quant_config: str | None = None
-    calibration_data: str | None = None
-    min_agreement: float | None = None
-    max_input_tokens: int | None = None
-    max_new_tokens: int | None = None
-    use_kv_cache: bool = True
-    num_beams: int = 1
-    length_penalty: float = 1.0
-    penalty_alpha: float = 0.0
-    contrastive_top_k: int | None = None
-    bad_words: list[str] | None = None
-    force_words: list[str] | None = None
-    assistant_model: str | None = None
-    hpu_mode: HpuMode = "auto"
-    bucket_size: int | None = None
-    bucket_internal: bool = False
-    reuse_cache: bool = False
-    reduce_recompile: bool = False
-    limit_hpu_graphs: bool = False
-    trim_logits: bool | None = None
-    attn_softmax_bf16: bool = False
-    use_flash_attention: bool = False
-    flash_attention_recompute: bool = False
-    flash_attention_fast_softmax: bool | None = None
-    flash_attention_causal_mask: bool = False
-    const_serialization: bool = True
-    verbose_workers: bool = False
+class HubOptions:
+    help_panel = "Model"
+
+    revision: Annotated[
+        str | None, Option("The model's branch, tag or commit on the hub.", changes_answers=True, metavar="REF")
+    ] = None
+    token: Annotated[
+        str | None, Option("For gated and private models; HF_TOKEN works too.", flags=("--token", "--hf-token"))
+    ] = None
+
+
+@dataclass(frozen=True)
+class ModelOptions(HubOptions):
+    help_panel = "Model"
+
+    trust_remote_code: Annotated[
+        bool,
+        Option(
+            "Let the model's repository run its own Python code.",
+            changes_answers=True,
+            flags=("--trust-remote-code/--no-trust-remote-code",),
+        ),
+    ] = False
+    adapter: Annotated[
+        list[str] | None,
+        Option(
+            "A PEFT adapter of --model: for all rows, or for those whose `model` is NAME.",
+            changes_answers=True,
+            metavar="[NAME=]PATH",
+            one_per_line=True,
+        ),
+    ] = None
+    inc_weights: Annotated[
+        str | None,
+        Option("4-bit weights that Neural Compressor saved for --model.", changes_answers=True, metavar="DIR"),
+    ] = None
+
+
+@dataclass(frozen=True)
+class Fp8Options:
+    help_panel = "FP8"
+
+    quantize: Annotated[Literal["fp8"] | None, Option("Calibrate once, and serve in FP8.", changes_answers=True)] = None
+    quant_config: Annotated[
+        str | None,
+        Option(
+            "Neural Compressor's JSON; it turns FP8 on.", changes_answers=True, metavar="FILE", variable="QUANT_CONFIG"
+        ),
+    ] = None
+    calibration_data: Annotated[
+        str | None, Option("A Batch file to calibrate FP8 on.", changes_answers=True, metavar="FILE")
+    ] = None
+    min_agreement: Annotated[
+        float | None,
+        Option(
+            f"Refuse FP8 if it picks less than this share of the original's tokens; {Fp8.min_agreement} by default.",
+            check=fraction,
+            metavar="FRACTION",
+        ),
+    ] = None
+
+
+@dataclass(frozen=True)
+class WorkerOptions(Gaudi, Decoding, Fp8Options, ParallelOptions, EngineOptions, Loading, ModelOptions):
+    """All of a worker's options side by side, each under the name of its flag."""
+
+    vllm_args: Annotated[str | None, VLLM_ARGS] = None
 
     def settings(self, task: Task = "auto", takes_new_weights: bool = False) -> WorkerSettings:
-        decoding = self._group(
-            Decoding, bad_words=tuple(self.bad_words or ()), force_words=tuple(self.force_words or ())
-        )
-        settings = self._group(
-            WorkerSettings,
-            loading=self._group(Loading),
-            decoding=decoding,
-            gaudi=self._group(Gaudi),
-            fp8=self._fp8(),
+        """Return the checked settings. This reads the FP8 files, but looks for no model."""
+        self._check_values()
+        settings = WorkerSettings(
+            **self._values_of(EngineOptions),
+            **self._values_of(ParallelOptions),
             task=task,
             takes_new_weights=takes_new_weights,
             vllm_args=self._vllm_words(),
+            loading=Loading(**self._values_of(Loading)),
+            decoding=Decoding(**self._values_of(Decoding)),
+            gaudi=Gaudi(**self._values_of(Gaudi)),
+            fp8=self._fp8(),
         )
         check_settings(settings)
         return settings
 
     @property
     def adapter_names(self) -> list[str]:
-        return [name for name in self._adapter_paths() if name]
+        """The names by which rows may choose an adapter."""
+        return [name for name in self._adapter_paths() if name != _FOR_ALL_ROWS]
 
     def find_models(self, name: str, kind_of_model: Kind = MODEL) -> Models:
-        trust, paths = (self.token, self.trust_remote_code), self._adapter_paths()
+        """Find the model of that name and those that the options name. The name may also be that of an adapter."""
         if name in self.adapter_names:
             raise Refused(f"{name} names both the model and an adapter; give the adapter another name.")
-        named = (self.assistant_model, MODEL), (paths.pop("", None), ADAPTER), (self.inc_weights, INC_WEIGHTS)
-        guesser = None if self.speculate == "ngram" else self.speculate, MODEL
-        assistant, adapter, inc_weights, draft = (
-            None if other is None else locate(other, None, *trust, (kind,)) for other, kind in (*named, guesser)
-        )
-        main = locate(name, self.revision, *trust, (kind_of_model,) if adapter else (kind_of_model, ADAPTER))
+        adapter_paths = self._adapter_paths()
+        assistant = self._find_if_named(self.assistant_model, MODEL)
+        adapter = self._find_if_named(adapter_paths.pop(_FOR_ALL_ROWS, None), ADAPTER)
+        inc_weights = self._find_if_named(self.inc_weights, INC_WEIGHTS)
+        draft = None if self.speculate == "ngram" else self._find_if_named(self.speculate, MODEL)
+
+        kinds = (kind_of_model,) if adapter else (kind_of_model, ADAPTER)
+        main = locate(name, self.revision, self.token, self.trust_remote_code, kinds)
         if main.kind == ADAPTER:
             adapter = in_a_folder(main)
             main = base_of(adapter, self.token)
-        for_rows = tuple((key, in_a_folder(locate(paths[key], None, *trust, (ADAPTER,)))) for key in sorted(paths))
-        return Models(main, assistant, adapter and in_a_folder(adapter), inc_weights, draft, for_rows)
+        row_adapters = [(key, in_a_folder(self._find(path, ADAPTER))) for key, path in sorted(adapter_paths.items())]
+        return Models(
+            main=main,
+            assistant=assistant,
+            adapter=adapter and in_a_folder(adapter),
+            inc_weights=inc_weights,
+            draft=draft,
+            row_adapters=tuple(row_adapters),
+        )
+
+    def _find(self, name: str, kind: Kind) -> ModelSource:
+        return locate(name, None, self.token, self.trust_remote_code, (kind,))
+
+    def _find_if_named(self, name: str | None, kind: Kind) -> ModelSource | None:
+        return None if name is None else self._find(name, kind)
 
     def _adapter_paths(self) -> dict[str, str]:
-        """By name. The one for all rows has an empty name."""
+        """Return the adapters' paths by their names."""
         paths: dict[str, str] = {}
         for given in self.adapter or []:
             named = None if Path(given).is_dir() else re.fullmatch(r"([\w.-]{1,200})=(.*)", given, re.DOTALL)
-            name, path = named.groups() if named else ("", given)
+            name, path = named.groups() if named else (_FOR_ALL_ROWS, given)
             if name in paths:
                 raise Refused(f"Two adapters are for {name or 'all rows'}; give each its own name, as NAME=PATH.")
             paths[name] = path
         return paths
 
+    def _check_values(self) -> None:
+        """Make the checks that the command line makes while it parses, since a Python caller has not been there."""
+        types = get_type_hints(WorkerOptions)
+        for name, option in declared_options(WorkerOptions).items():
+            if (value := getattr(self, name)) is None:
+                continue
+            try:
+                _check_type(value, types[name])
+                if option.check:
+                    option.check(value)
+            except ValueError as error:
+                raise BadOption(f"{option_set_to(name, value)} is not valid; {error}.", name) from None
+
+    def _values_of(self, group: Any) -> dict[str, Any]:
+        values = {each.name: getattr(self, each.name) for each in fields(group)}
+        return {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
+
     def _vllm_words(self) -> tuple[str, ...]:
         try:
             return tuple(shlex.split(self.vllm_args or ""))
         except ValueError as error:
-            raise Refused(f"Cannot read --vllm-args: {str(error).lower()}; quote it as a shell would.") from None
+            raise Refused(
+                f"Cannot read {option_name('vllm_args')}: {str(error).lower()}; quote it as a shell would."
+            ) from None
 
     def _fp8(self) -> Fp8 | None:
         if not self.quantize and not self.quant_config:
             if self.calibration_data is not None or self.min_agreement is not None:
-                raise Refused("--calibration-data and --min-agreement are for FP8; add --quantize fp8.")
+                both = f"{option_name('calibration_data')} and {option_name('min_agreement')}"
+                raise Refused(f"{both} are for FP8; add {option_set_to('quantize', 'fp8')}.")
             return None
         return Fp8(
-            read_quant_config(self.quant_config) if self.quant_config else {},
-            () if self.calibration_data is None else read_calibration_data(self.calibration_data),
-            Fp8.min_agreement if self.min_agreement is None else self.min_agreement,
+            config=read_quant_config(self.quant_config) if self.quant_config else {},
+            prompts=() if self.calibration_data is None else read_calibration_data(self.calibration_data),
+            min_agreement=Fp8.min_agreement if self.min_agreement is None else self.min_agreement,
         )
 
-    def _group(self, kind: type[Group], **given: Any) -> Group:
-        names = (each.name for each in fields(kind) if each.name not in given)  # type: ignore[arg-type]
-        return kind(**{name: getattr(self, name) for name in names}, **given)
+
+def _check_type(value: object, annotation: Any) -> None:
+    """Refuse a word that is not among an option's choices, and one string where a list of them belongs."""
+    for member in (annotation, *get_args(annotation)):
+        if get_origin(member) is Literal and value not in get_args(member):
+            raise ValueError(f"give one of {', '.join(get_args(member))}")
+        if get_origin(member) in (list, tuple) and isinstance(value, str):
+            raise ValueError("give a list")

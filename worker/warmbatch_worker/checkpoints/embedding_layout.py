@@ -1,4 +1,4 @@
-"""Which models are for embeddings, and what sentence-transformers' files say comes before and after them."""
+"""Reads what sentence-transformers' files say comes before and after an embedding model."""
 
 import json
 from dataclasses import dataclass, field
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from warmbatch_worker.architectures import architecture_of, encoder_support, model_types
 from warmbatch_worker.errors import Refused, first_line
 from warmbatch_worker.loading.source import ModelSource, optional_file
+from warmbatch_worker.options import option_name
 
 POOLINGS = {
     "pooling_mode_cls_token": "cls",
@@ -23,6 +24,8 @@ _USUAL_CONTEXT = 512
 
 
 class LaterLayer(NamedTuple):
+    """A module that works on the pooled vector."""
+
     kind: str
     config: dict[str, Any]
     weights: Path | None
@@ -35,7 +38,7 @@ class EmbeddingLayout:
     pools_prompt: bool = True
     later: tuple[LaterLayer, ...] = ()
     prompts: dict[str, str] = field(default_factory=dict)
-    default_prompt: str | None = None  # Its name.
+    default_prompt: str | None = None  # The name of one of the prompts.
     default_dimensions: int | None = None
     lower_case: bool = False
     trained_length: int | None = None
@@ -46,20 +49,18 @@ class EmbeddingLayout:
 
 
 def check_architecture(name: str, config: Any) -> None:
-    is_other = getattr(config, "is_decoder", False) or getattr(config, "position_embedding_type", None) in (
-        "relative_key",
-        "relative_key_query",
-    )
-    if architecture_of(config).encoder is None or is_other:
-        encoders = model_types(lambda each: each.encoder)
-        raise Refused(
-            f"{name} is a {config.model_type} model{' of another kind' * is_other}, and embeddings need one of these "
-            f"encoders: {', '.join(encoders)}."
-        )
+    is_supported_type = architecture_of(config).encoder is not None
+    has_relative_keys = getattr(config, "position_embedding_type", None) in ("relative_key", "relative_key_query")
+    is_other_kind = getattr(config, "is_decoder", False) or has_relative_keys
+    if is_supported_type and not is_other_kind:
+        return
+    kind = f"{config.model_type} model of another kind" if is_other_kind else f"{config.model_type} model"
+    encoders = ", ".join(model_types(lambda each: each.encoder))
+    raise Refused(f"{name} is a {kind}, and embeddings need one of these encoders: {encoders}.")
 
 
 def longest_text(config: Any) -> int | None:
-    """In tokens. RoBERTa and MPNet count positions from after their pad token's id."""
+    """Return the most tokens in a text. Some architectures do not count their positions from 0."""
     positions = getattr(config, "max_position_embeddings", None)
     return positions and positions - encoder_support(config).first_position(config)
 
@@ -67,12 +68,14 @@ def longest_text(config: Any) -> int | None:
 def context_length(layout: EmbeddingLayout, config: Any, asked: int | None) -> int:
     longest = longest_text(config)
     if asked and longest and asked > longest:
-        raise Refused(f"--max-model-len is {asked:,}, but the model has {longest:,} positions; lower it.")
+        raise Refused(
+            f"{option_name('max_model_len')} is {asked:,}, but the model has {longest:,} positions; lower it."
+        )
     return asked or min(filter(None, (layout.trained_length, longest)), default=_USUAL_CONTEXT)
 
 
 def read_layout(source: ModelSource, config: Any) -> EmbeddingLayout:
-    """Without such files, a text's vector is the mean of its tokens', as in sentence-transformers."""
+    """Read the layout. Without its files, a text's vector is the mean of its tokens' vectors."""
     try:
         return _read(source, config.hidden_size)
     except (AttributeError, LookupError, OSError, TypeError, ValueError) as error:
@@ -87,31 +90,32 @@ def _read(source: ModelSource, width: int) -> EmbeddingLayout:
         return EmbeddingLayout(width, trained_length=length)
     kinds = [each["type"].rpartition(".")[2] if _is_stock(each["type"]) else each["type"] for each in modules]
     known = chain([("Transformer",), ("Pooling",)], repeat(_LATER_LAYERS))
-    odd = next((kind for kind, allowed in zip(kinds, known, strict=False) if kind not in allowed), None)
-    if odd or modules[0]["path"] not in ("", "."):
+    unknown = next((kind for kind, allowed in zip(kinds, known, strict=False) if kind not in allowed), None)
+    if unknown or modules[0]["path"] not in ("", "."):
         raise Refused(
-            f"{source.name} has the module {odd or 'Transformer in a folder of its own'}, which is not supported; use "
-            f"a model of a Transformer, a Pooling and any of {', '.join(_LATER_LAYERS)}."
+            f"{source.name} has the module {unknown or 'Transformer in a folder of its own'}, which is not "
+            f"supported; use a model of a Transformer, a Pooling and any of {', '.join(_LATER_LAYERS)}."
         )
     pooling = _json(source, f"{modules[1]['path']}/config.json")
     poolings = _poolings(pooling, source.name)
     later = tuple(_later_layer(source, kind, each["path"]) for kind, each in zip(kinds[2:], modules[2:], strict=True))
     sizes = [width * len(poolings), *(each.config["out_features"] for each in later if each.kind == "Dense")]
-    own, whole = (
-        _json(source, f"{name}.json") or {} for name in ("sentence_bert_config", "config_sentence_transformers")
-    )
-    if own.get("transformer_task", "feature-extraction") != "feature-extraction":
-        raise Refused(f"{source.name} is for {own['transformer_task']}, and not for embeddings; use another model.")
+    transformer_config = _json(source, "sentence_bert_config.json") or {}
+    model_config = _json(source, "config_sentence_transformers.json") or {}
+    if transformer_config.get("transformer_task", "feature-extraction") != "feature-extraction":
+        raise Refused(
+            f"{source.name} is for {transformer_config['transformer_task']}, and not for embeddings; use another model."
+        )
     return EmbeddingLayout(
         dimensions=sizes[-1],
         poolings=poolings,
         pools_prompt=pooling.get("include_prompt", True),
         later=later,
-        prompts={name: text or "" for name, text in (whole.get("prompts") or {}).items()},
-        default_prompt=whole.get("default_prompt_name"),
-        default_dimensions=whole.get("truncate_dim"),
-        lower_case=bool(own.get("do_lower_case")),
-        trained_length=own.get("max_seq_length") or length,
+        prompts={name: text or "" for name, text in (model_config.get("prompts") or {}).items()},
+        default_prompt=model_config.get("default_prompt_name"),
+        default_dimensions=model_config.get("truncate_dim"),
+        lower_case=bool(transformer_config.get("do_lower_case")),
+        trained_length=transformer_config.get("max_seq_length") or length,
     )
 
 

@@ -3,7 +3,7 @@
 from fnmatch import fnmatchcase
 
 TEMPLATE_FOLDER = "additional_chat_templates"
-_MODULE_FOLDER = "[0-9]_*"  # Of sentence-transformers, such as 1_Pooling.
+_MODULE_FOLDER = "[0-9]_*"  # Sentence-transformers has these, such as 1_Pooling.
 INNER_FOLDERS = _MODULE_FOLDER, TEMPLATE_FOLDER
 
 # A test holds these to every name that the tokenizers of the installed transformers read.
@@ -14,7 +14,7 @@ _TOKENIZER_FILES = (
     *("artists.json", "genres.json", "lyrics.json"),
     *("chat_template.*", f"{TEMPLATE_FOLDER}/*.jinja"),
 )
-# Not every JSON or text file: a folder may also hold a job's input or its statistics.
+# This is not every JSON or text file, because a folder may also hold a job's input or its statistics.
 OTHER_FILES = (
     *("*config.json", "*.index.json", "*.py", "modules.json", "config_sentence_transformers.json"),
     *(f"{_MODULE_FOLDER}/{name}" for name in ("config.json", "model.safetensors", "pytorch_model.bin")),
@@ -23,5 +23,5 @@ OTHER_FILES = (
 
 
 def matches(name: str, *patterns: str) -> bool:
-    """`name` is a path within the model. A pattern's `*` does not reach into a folder."""
+    """Return whether a path within the model matches any pattern. A pattern's `*` does not reach into a folder."""
     return any(name.count("/") == pattern.count("/") and fnmatchcase(name, pattern) for pattern in patterns)

@@ -1,4 +1,4 @@
-"""One commit of a model on the hub, as a folder in the hub's cache.
+"""Fetches one commit of a model on the hub into a folder in the hub's cache.
 
 Transformers takes an optional file that it could not fetch for one that does not exist. So it is never given a hub
 id: the commit's list of files says what exists, all of that is fetched here, and anything but a 404 is an error.
@@ -18,7 +18,7 @@ from warmbatch_worker.checkpoints.file_names import OTHER_FILES, matches
 from warmbatch_worker.errors import Refused, first_line
 
 _SMALL_BYTES = 16 * 2**20
-_AT_ONCE = 8
+_PARALLEL_DOWNLOADS = 8
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt")
 _USUAL_WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # In the order in which transformers looks for them.
 
@@ -52,23 +52,27 @@ def find_snapshot(name: str, revision: str | None, token: str | None, markers: l
 
 
 class Snapshot:
+    """One commit's folder in the hub's cache, which is filled as its files are needed."""
+
     def __init__(self, name: str, folder: Path, token: str | None) -> None:
-        self._name, self._token, self.folder = name, token, folder
+        self._name = name
+        self._token = token
+        self.folder = folder
         self._commit = folder.name
         self._list_path = folder.parents[1] / "warmbatch" / f"{self._commit}.json"
-        self.sizes = self._read_list() or self._fetch_list()  # Of all its files, by name.
+        self.sizes = self._read_list() or self._fetch_list()  # It has all the files, by name.
 
     def fetch(self, names: Iterable[str]) -> list[str]:
         """Download those of the files that the commit has and the cache lacks. Return those that it has."""
         listed = sorted(self.sizes.keys() & set(names))
         lacking = [name for name in listed if not (self.folder / name).is_file()]
-        with ThreadPoolExecutor(_AT_ONCE) as pool:
+        with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
             absent = [
                 name for name, exists in zip(lacking, pool.map(self._download, lacking), strict=True) if not exists
             ]
         if lost := next((name for name in absent if "/" not in name and name.endswith(_WEIGHT_SUFFIXES)), None):
             raise Refused(f"The hub lists {lost} of {self._name} and does not have it; try again later.")
-        # Only for this start: a 404 that passes must not cost every later one its file.
+        # They are dropped only for this start: a 404 that passes must not cost every later one its file.
         self.sizes = {name: size for name, size in self.sizes.items() if name not in absent}
         return [name for name in listed if name not in absent]
 
@@ -92,7 +96,7 @@ class Snapshot:
         return next(filter(None, formats), [])
 
     def _download(self, name: str) -> bool:
-        """Return whether the file exists."""
+        """Download a file, and return whether it exists."""
         from huggingface_hub import errors, hf_hub_download
 
         with self._explained(f"get {name}", "check the network and the token, and start again"):
@@ -128,9 +132,9 @@ class Snapshot:
     def _keep_list(self, sizes: dict[str, int]) -> None:
         with suppress(OSError):  # The cache may be read-only.
             self._list_path.parent.mkdir(exist_ok=True)
-            draft = self._list_path.with_suffix(f".{secrets.token_hex(8)}")
-            draft.write_bytes(msgspec.json.encode(sizes))
-            draft.replace(self._list_path)
+            temporary = self._list_path.with_suffix(f".{secrets.token_hex(8)}")
+            temporary.write_bytes(msgspec.json.encode(sizes))
+            temporary.replace(self._list_path)
 
     @contextmanager
     def _explained(self, action: str, remedy: str) -> Iterator[None]:

@@ -26,6 +26,7 @@ from warmbatch_worker.architectures import architecture_named, architecture_of, 
 from warmbatch_worker.checkpoints.unused_weights import check_has_no_head, check_unused
 from warmbatch_worker.errors import Refused, first_line
 from warmbatch_worker.loading.source import SKELETON, ModelSource, folder_with, optional_file
+from warmbatch_worker.options import option_name
 
 _DTYPE = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
 _USUAL_CONTEXT = 2048  # For a model whose positions have no end.
@@ -41,6 +42,7 @@ def quieten() -> None:
 
 
 def stock_config(source: ModelSource) -> Any:
+    """Return a model's configuration as transformers reads it, without judging whether we can run the model."""
     with reading(source, "configuration"):
         config = _pretrained(AutoConfig, _without_needless_code(source))
     if not source.folder:  # Transformers corrects the tokenizers of some models, which it knows by their hub id.
@@ -52,12 +54,13 @@ def stock_config(source: ModelSource) -> Any:
 
 
 def read_config(source: ModelSource) -> Any:
-    """Of any kind of model that we can load."""
+    """Return the configuration of any kind of model that we can load."""
     config = stock_config(source)
     check_has_no_head(source.name, config)
     if quantization := getattr(config, "quantization_config", None):
         described = quantization if isinstance(quantization, dict) else {}
-        method, bits = described.get("quant_method", "unnamed"), described.get("bits")
+        method = described.get("quant_method", "unnamed")
+        bits = described.get("bits")
         if (method, bits) != ("gptq", 4):
             raise Refused(
                 f"{source.name} is a quantized checkpoint ({method}{f', {bits} bits' if bits else ''}), and only 4-bit "
@@ -67,11 +70,13 @@ def read_config(source: ModelSource) -> Any:
 
 
 def load_config(source: ModelSource) -> Any:
-    """Of a model that generates text."""
+    """Return the configuration of a model that generates text."""
     config = read_config(source)
     if not _generates_text(config) and not runs_own_code(source, config):
         name = next(iter(config.architectures or []), config.model_type)
-        remedy = "use a text-generation model" + ", or ask for embeddings" * is_encoder(config)
+        remedy = "use a text-generation model"
+        if is_encoder(config):
+            remedy += ", or ask for embeddings"
         raise Refused(f"The architecture {name} ({config.model_type}) is not supported; {remedy}.")
     return config
 
@@ -109,11 +114,14 @@ def _default_template(tokenizer: Any) -> str:
 
 
 def load_weights(source: ModelSource, dtype: torch.dtype, **options: Any) -> Any:
-    """Onto the host. The configuration is read again, because on Gaudi its class has been replaced since the checks."""
+    """Load a model onto the host.
+
+    The configuration is read again, because on Gaudi its class has been replaced since the checks.
+    """
     if source.kind == SKELETON:
         return _zeroed(source, dtype)
     config = load_config(source)
-    options |= _building(config, dtype)
+    options |= _build_options(config, dtype)
     generation_config(source)  # Transformers would take a damaged one for an absent one.
     with reading(source, "weights"):
         model, report = _pretrained(
@@ -137,8 +145,8 @@ def check_finite(model: Any, source: ModelSource) -> None:
 
 
 def _zeroed(source: ModelSource, dtype: torch.dtype) -> Any:
-    place = "modeling_utils" if transformers.__version__.startswith("4.") else "initialization"
-    with import_module(f"transformers.{place}").no_init_weights():  # Random numbers would take minutes.
+    module = "modeling_utils" if transformers.__version__.startswith("4.") else "initialization"
+    with import_module(f"transformers.{module}").no_init_weights():  # Random numbers would take minutes.
         model = empty_model(source, dtype).eval().requires_grad_(False)
     model.tie_weights()
     for parameter in model.parameters():
@@ -163,15 +171,15 @@ def load_encoder(source: ModelSource, dtype: torch.dtype) -> Any:
 
 
 def empty_model(source: ModelSource, dtype: torch.dtype, **options: Any) -> Any:
-    """For a library that fills in the weights itself."""
+    """Build a model without reading its weights, for a library that fills them in itself."""
     config = load_config(source)
-    model = _loader(config).from_config(config, **_building(config, dtype), **options)
+    model = _loader(config).from_config(config, **_build_options(config, dtype), **options)
     model.generation_config = generation_config(source) or model.generation_config
     return model
 
 
 def generation_config(source: ModelSource) -> Any:
-    """Return the model's own, which names end tokens, or None if it has none."""
+    """Return the model's generation config, which names end tokens, or None if it has none."""
     if (path := optional_file(source, "generation_config.json")) is None:
         return None
     with reading(source, "generation_config.json"):
@@ -179,12 +187,10 @@ def generation_config(source: ModelSource) -> Any:
 
 
 def load_helper(source: ModelSource, flag: str, dtype: torch.dtype, model: Any, tokenizer: Any) -> Any:
-    """A model that drafts for another."""
+    """Load a model that drafts tokens for another. `flag` is the option that named it."""
     assistant = load_weights(source, dtype)
-    if (assistant.config.vocab_size, load_tokenizer(source).get_vocab()) != (
-        model.config.vocab_size,
-        tokenizer.get_vocab(),
-    ):
+    has_same_size = assistant.config.vocab_size == model.config.vocab_size
+    if not has_same_size or load_tokenizer(source).get_vocab() != tokenizer.get_vocab():
         raise Refused(f"{flag} {source.name} has another vocabulary; use one of the model's family.")
     if assistant.config.is_encoder_decoder != model.config.is_encoder_decoder:
         raise Refused(f"{flag} {source.name} is another kind of model; use one of the model's family.")
@@ -196,8 +202,9 @@ def checkpoint_dtype(config: Any) -> torch.dtype | None:
 
 
 def count_parameters(source: ModelSource, config: Any, as_encoder: bool = False) -> int:
-    """From the configuration alone, so before any download."""
-    loader, is_own = AutoModel if as_encoder else _loader(config), not as_encoder and runs_own_code(source, config)
+    """Count from the configuration alone, so that nothing has to be downloaded first."""
+    loader = AutoModel if as_encoder else _loader(config)
+    is_own = not as_encoder and runs_own_code(source, config)
     with reading(source, "configuration"), torch.device("meta"):
         skeleton = loader.from_config(copy.deepcopy(config), trust_remote_code=is_own)
     return sum(parameter.numel() for parameter in skeleton.parameters())
@@ -212,7 +219,9 @@ def context_length(config: Any, asked: int | None) -> int:
     if (longest := position_limit(config)) is None:
         return asked or getattr(config, "n_positions", _USUAL_CONTEXT)
     if asked and asked > longest:
-        raise Refused(f"--max-model-len is {asked:,}, but the model has {longest:,} positions; lower it.")
+        raise Refused(
+            f"{option_name('max_model_len')} is {asked:,}, but the model has {longest:,} positions; lower it."
+        )
     rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
     # LongRoPE has other frequencies for long texts. One set serves all rows, so the long ones are the operator's call.
     if not asked and rope.get("rope_type", rope.get("type")) == "longrope":
@@ -223,14 +232,14 @@ def context_length(config: Any, asked: int | None) -> int:
 
 
 def end_tokens(config: Any, tokenizer: Any, generation_config: Any) -> frozenset[int]:
-    """A model's files often disagree, and any of them ends an answer."""
+    """Return every end token that any of the model's files names, since they often disagree."""
     named = [getattr(owner, "eos_token_id", None) for owner in (config, generation_config, tokenizer)]
     tokens = (token for ids in named for token in (ids if isinstance(ids, list) else [ids]))
     return frozenset(token for token in tokens if token is not None and 0 <= token < config.vocab_size)
 
 
 def pad_token(model: Any, tokenizer: Any) -> int:
-    """One id that the model has. Which one does not matter: the mask hides it, and no row is read for its end."""
+    """Return any id that the model has. The mask hides it, and no row's end is found by it."""
     named = (getattr(owner, "pad_token_id", None) for owner in (model.generation_config, tokenizer))
     ends = sorted(end_tokens(model.config, tokenizer, model.generation_config))
     return next(id for id in (*named, *ends, 0) if isinstance(id, int) and 0 <= id < model.config.vocab_size)
@@ -249,12 +258,14 @@ def _generates_text(config: Any) -> bool:
     return config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not looks_ahead
 
 
-def _building(config: Any, dtype: torch.dtype) -> dict[str, Any]:
+def _build_options(config: Any, dtype: torch.dtype) -> dict[str, Any]:
     # The fused attention that transformers would choose ignores these.
     is_unusual = any(
         getattr(config, name, None) for name in ("scale_attn_by_inverse_layer_idx", "attn_logit_softcapping")
     )
-    return {_DTYPE: dtype, **({"attn_implementation": "eager"} if is_unusual else {})}
+    if is_unusual:
+        return {_DTYPE: dtype, "attn_implementation": "eager"}
+    return {_DTYPE: dtype}
 
 
 def _loader(config: Any) -> Any:
@@ -271,17 +282,20 @@ def _without_needless_code(source: ModelSource) -> ModelSource:
 
 
 def _pretrained(loader: Any, source: ModelSource, *, weights: bool = False, **options: Any) -> Any:
-    """Always from a folder: `hub.py` says why."""
+    """Call `from_pretrained` on a folder, and never on a hub id: `hub.py` says why."""
     folder = folder_with(source, weights=weights)
     return loader.from_pretrained(str(folder), trust_remote_code=source.trust_remote_code, **options)
 
 
 def _needs_own_code(source: ModelSource) -> Refused:
-    return Refused(f"{source.name} needs to run its own code; read that code, then pass --trust-remote-code.")
+    return Refused(
+        f"{source.name} needs to run its own code; read that code, then pass {option_name('trust_remote_code')}."
+    )
 
 
 @contextmanager
 def reading(source: ModelSource, part: str) -> Iterator[None]:
+    """Turn whatever a library raises while it reads that part of a model into a refusal."""
     try:
         yield
     except Refused:

@@ -9,7 +9,7 @@ from warmbatch_worker.loading.source import ADAPTER, MODEL, SKELETON, ModelSourc
 
 
 def published_source(base: ModelSource, version: str, folder: Path) -> ModelSource:
-    """`folder` has the published files, without their inner folders.
+    """Complete `folder`, which has the published files without their inner folders, and return it as a model.
 
     The result is never trusted to run code, whatever `base` is: anyone who can write to the store can publish.
     """

@@ -33,7 +33,7 @@ def check_unused(name: str, config: Any, unused: Iterable[str], *, is_encoder: b
     learned = sorted(key for key in unused if not _BUFFER.search(key))
     if is_encoder:
         learned = [key for key in learned if not _PRETRAINING_HEAD.match(key)]
-    if needed := next((key for key in learned if not _is_beside(key, config, is_encoder)), None):
+    if needed := next((key for key in learned if not _serves_another_purpose(key, config, is_encoder)), None):
         raise Refused(
             f"{name} has the weights {needed}, which its {config.model_type} model has no place for and would drop; "
             "check that its config.json belongs to them, and that it is no classifier or cross-encoder."
@@ -42,9 +42,9 @@ def check_unused(name: str, config: Any, unused: Iterable[str], *, is_encoder: b
         log.warning(f"{name} has weights that play no part in its answers, such as {learned[0]}.")
 
 
-def _is_beside(key: str, config: Any, is_encoder: bool) -> bool:
+def _serves_another_purpose(key: str, config: Any, is_encoder: bool) -> bool:
     if is_encoder:
-        return key.startswith("decoder.")  # Of a whole T5.
+        return key.startswith("decoder.")  # The checkpoint is a whole T5.
     if getattr(config, "quantization_config", None) and key.endswith(".bias"):  # AutoGPTQ saved zeros for every layer.
         return True
     # DeepSeek and GLM keep the layers that predict further tokens after the others.

@@ -1,24 +1,44 @@
-"""What each generating engine can do on each device. Refusals come from here, and a test holds the docs to it."""
+"""What each engine can do on each device. The refusals come from these tables, and a test holds the docs to them."""
 
-from collections.abc import Iterable
+from dataclasses import dataclass
 from enum import StrEnum
 
-from warmbatch_worker.config.settings import WorkerSettings
-from warmbatch_worker.engines.base import Sequence
-from warmbatch_worker.errors import BadRequest, Refused
+from warmbatch_worker.config.settings import Decoding, Gaudi, Loading, WorkerSettings, given_options
 from warmbatch_worker.loading.source import Models
-from warmbatch_worker.request import Sampling
+from warmbatch_worker.options import declared_options
+
+DEVICES = ("cpu", "cuda", "hpu")
+GENERATING_ENGINES = ("planned", "padded", "vllm")
+_GAUDI = ("hpu",)
+_NOT_GAUDI = ("cpu", "cuda")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Support:
+    """The devices on which each engine has something."""
+
+    planned: tuple[str, ...] = ()
+    padded: tuple[str, ...] = ()
+    vllm: tuple[str, ...] = ()
+    encoder: tuple[str, ...] = ()
+
+    def devices(self, engine: str) -> tuple[str, ...]:
+        devices: tuple[str, ...] = getattr(self, engine)
+        return devices
+
+    def engines(self, device: str) -> list[str]:
+        return [engine for engine in (*GENERATING_ENGINES, "encoder") if device in self.devices(engine)]
 
 
 class Feature(StrEnum):
-    # Of a row.
+    # A row asks for these.
     SAMPLING = "sampling, penalties and stop strings"
     LOGIT_RULES = "`logit_bias`, `min_p`, `min_tokens` and `bad_words`"
     LOGPROBS = "`logprobs`"
     PROMPT_SCORES = "`prompt_logprobs` and --score"
     CONSTRAINTS = "constraints and tools"
     GUIDED_THINKING = "thinking under a budget or before a constraint"
-    # Of a worker.
+    # A worker's options ask for these.
     SEARCHES = "beams and other searches"
     SPECULATION = "--speculate"
     ONE_ADAPTER = "an adapter for all rows"
@@ -30,46 +50,51 @@ class Feature(StrEnum):
     NEW_WEIGHTS = "new weights without a restart"
 
 
-_PLAIN_SAMPLING = (
-    *("temperature", "top_p", "top_k", "allowed_token_ids"),
-    *("frequency_penalty", "presence_penalty", "repetition_penalty"),
-)
-DEVICES = ("cpu", "cuda", "hpu")
-_COMMON = dict.fromkeys((Feature.SAMPLING, Feature.LOGPROBS, Feature.CONSTRAINTS, Feature.TENSOR_PARALLEL), DEVICES)
-_OF_OURS = {
-    **dict.fromkeys((Feature.LOGIT_RULES, Feature.GUIDED_THINKING, Feature.ONE_ADAPTER, Feature.NEW_WEIGHTS), DEVICES),
-    Feature.FP8: ("cpu", "hpu"),
-}
-_OF_PAGED = dict.fromkeys((Feature.PROMPT_SCORES, Feature.SPECULATION, Feature.ROW_ADAPTERS), DEVICES)
-
-ABILITIES: dict[str, dict[Feature, tuple[str, ...]]] = {
-    "planned": {
-        **_COMMON | _OF_OURS | _OF_PAGED,
-        Feature.FP8_CACHE: ("cpu", "cuda"),  # Gaudi 2's FP8 is another format.
-        Feature.EXPERT_PARALLEL: ("cpu", "cuda"),  # An expert's tokens have no static shape.
-    },
-    "padded": {**_COMMON | _OF_OURS, Feature.SEARCHES: DEVICES},
-    "vllm": {
-        **_COMMON | _OF_PAGED,
-        **dict.fromkeys((Feature.FP8_CACHE, Feature.EXPERT_PARALLEL), ("cuda", "hpu")),
-        Feature.FP8: ("hpu",),
-        # vllm-gaudi never updates vLLM's logits processors, and looks up bad words by another row's place in a batch.
-        Feature.LOGIT_RULES: ("cpu", "cuda"),
-    },
+FEATURES: dict[Feature, Support] = {
+    Feature.SAMPLING: Support(planned=DEVICES, padded=DEVICES, vllm=DEVICES),
+    # vllm-gaudi never updates vLLM's logits processors, and looks up bad words by another row's place in a batch.
+    Feature.LOGIT_RULES: Support(planned=DEVICES, padded=DEVICES, vllm=_NOT_GAUDI),
+    Feature.LOGPROBS: Support(planned=DEVICES, padded=DEVICES, vllm=DEVICES),
+    Feature.PROMPT_SCORES: Support(planned=DEVICES, vllm=DEVICES),
+    Feature.CONSTRAINTS: Support(planned=DEVICES, padded=DEVICES, vllm=DEVICES),
+    Feature.GUIDED_THINKING: Support(planned=DEVICES, padded=DEVICES),
+    Feature.SEARCHES: Support(padded=DEVICES),
+    Feature.SPECULATION: Support(planned=DEVICES, vllm=DEVICES),
+    Feature.ONE_ADAPTER: Support(planned=DEVICES, padded=DEVICES),
+    Feature.ROW_ADAPTERS: Support(planned=DEVICES, vllm=DEVICES),
+    Feature.FP8: Support(planned=("cpu", "hpu"), padded=("cpu", "hpu"), vllm=_GAUDI),
+    # Gaudi 2's FP8 is another format than the planned engine's.
+    Feature.FP8_CACHE: Support(planned=_NOT_GAUDI, vllm=("cuda", "hpu")),
+    Feature.TENSOR_PARALLEL: Support(planned=DEVICES, padded=DEVICES, vllm=DEVICES),
+    # An expert's tokens have no static shape, which the planned engine needs on Gaudi.
+    Feature.EXPERT_PARALLEL: Support(planned=_NOT_GAUDI, vllm=("cuda", "hpu")),
+    Feature.NEW_WEIGHTS: Support(planned=DEVICES, padded=DEVICES),
 }
 
-
-def wants_encoder(settings: WorkerSettings, is_encoder: bool) -> bool:
-    wishes = {settings.task == "embed"} if settings.task != "auto" else set()
-    wishes |= {settings.engine == "encoder"} if settings.engine != "auto" else set()
-    if len(wishes) > 1:
-        asked = "embeddings" if settings.task == "embed" else "text"
-        raise Refused(f"The rows ask for {asked}, which --engine {settings.engine} does not make; leave it out.")
-    return wishes.pop() if wishes else is_encoder
+# The keys are the names that `given_options` returns. A switch that is off has its own row only where it differs.
+# An option without a row is honoured everywhere, or asks for one of the features above.
+OPTIONS: dict[str, Support] = {
+    **dict.fromkeys(declared_options(Loading), Support(planned=DEVICES, padded=DEVICES)),
+    **dict.fromkeys(declared_options(Decoding), Support(padded=DEVICES)),
+    **dict.fromkeys(declared_options(Gaudi), Support(padded=_GAUDI)),
+    "hpu_mode": Support(planned=_GAUDI, padded=_GAUDI, encoder=_GAUDI),
+    "const_serialization": Support(planned=_GAUDI, padded=_GAUDI, encoder=_GAUDI),
+    "verbose_workers": Support(planned=DEVICES, padded=DEVICES, encoder=DEVICES),
+    "static_shapes": Support(planned=DEVICES, padded=_GAUDI, encoder=DEVICES),
+    "no_static_shapes": Support(planned=_NOT_GAUDI, padded=_GAUDI, encoder=_NOT_GAUDI),
+    "kv_cache_memory_bytes": Support(planned=DEVICES, padded=DEVICES, vllm=DEVICES),
+    "gpu_memory_utilization": Support(planned=DEVICES, padded=DEVICES, vllm=DEVICES),
+    "threads": Support(planned=DEVICES, padded=DEVICES, encoder=DEVICES),
+    "parallel_strategy": Support(planned=DEVICES, padded=DEVICES),
+    "data_parallel": Support(encoder=DEVICES),
+    "pipeline_parallel": Support(encoder=DEVICES),
+    "inc_weights": Support(planned=DEVICES, padded=DEVICES),
+}
 
 
 def wanted_features(settings: WorkerSettings, models: Models) -> list[Feature]:
-    wishes = {
+    """Return the features that a worker's options ask for."""
+    is_wanted = {
         Feature.PROMPT_SCORES: settings.task == "score",
         Feature.SEARCHES: settings.decoding.is_search,
         Feature.SPECULATION: settings.speculate,
@@ -81,41 +106,13 @@ def wanted_features(settings: WorkerSettings, models: Models) -> list[Feature]:
         Feature.EXPERT_PARALLEL: settings.enable_expert_parallel,
         Feature.NEW_WEIGHTS: settings.takes_new_weights,
     }
-    return [feature for feature, is_wanted in wishes.items() if is_wanted]
+    return [feature for feature in is_wanted if is_wanted[feature]]
 
 
-def check_features(engine: str, device: str, features: Iterable[Feature], ruled_out: str | None = None) -> None:
-    """`ruled_out` is why the planned engine is no remedy."""
-    for feature in features:
-        able = [name for name, own in ABILITIES.items() if device in own.get(feature, ())]
-        if engine not in able:
-            others = [name for name in able if not (ruled_out and name == "planned")]
-            remedy = f"use --engine {' or '.join(others)}" if others else "leave it out"
-            aside = f" (the planned engine cannot be used: {ruled_out})" if ruled_out and "planned" in able else ""
-            raise Refused(f"On {device}, the {engine} engine does not support {feature}{aside}; {remedy}.")
-
-
-def check_sequence(engine: str, device: str, sequence: Sequence) -> None:
-    """Raise `BadRequest` for a field that the engine would not honour on the device."""
-    wanted = [(Feature.LOGIT_RULES, field) for field in _logit_rules(sequence)]
-    if sequence.prompt_logprobs is not None:
-        wanted.append((Feature.PROMPT_SCORES, "prompt_logprobs"))
-    if sequence.grammar_state and sequence.grammar_state.plain_grammar is None:
-        wanted.append((Feature.GUIDED_THINKING, "thinking_token_budget"))
-    for feature, field in wanted:
-        if device not in ABILITIES[engine].get(feature, ()):
-            lacking = f"`{field}`" if feature == Feature.LOGIT_RULES else feature
-            message = f"On {device}, the {engine} engine does not support {lacking}; use the planned one."
-            raise BadRequest(message, field, "unsupported_value")
-
-
-def _logit_rules(sequence: Sequence) -> list[str]:
-    """Return the row's fields of that feature. One that is added to `Sampling` counts until it is named as plain."""
-    sampling, default = sequence.params.sampling, Sampling()
-    others = (name for name in Sampling.__struct_fields__ if name not in _PLAIN_SAMPLING)
-    names = [name for name in others if getattr(sampling, name) != getattr(default, name)]
-    if sampling.temperature == 0 and "min_p" in names:  # It never rules out the likeliest token.
-        names.remove("min_p")
-    if sequence.params.min_tokens:
-        names.append("min_tokens")
-    return names
+def wanted_options(settings: WorkerSettings, models: Models) -> dict[str, Support]:
+    """Return the rows of the options that are given."""
+    names = given_options(*settings.groups)
+    if models.inc_weights:
+        names.append("inc_weights")
+    rows = {name: OPTIONS.get(name) or OPTIONS.get(name.removeprefix("no_")) for name in names}
+    return {name: support for name, support in rows.items() if support}

@@ -1,69 +1,91 @@
-"""Which settings change a worker's answers. `run` finds its job by them, and a job's pin holds workers to them.
+"""Which workers answer alike. Everything here starts from the options that are declared with `changes_answers`.
 
-A setting counts unless it is named here, so one that is added later is safe by default.
+The same facts are stored in three forms, none of which may change, because stored jobs are found by them:
+`run_digest` finds a local job again, and `pinned_settings` and the variant hold a job's workers to its pin.
+A new option gets into the first two by its declaration alone.
 """
 
-from dataclasses import fields
 from typing import Any
 
-from warmbatch_worker.config.settings import WorkerSettings, flag_of
+from warmbatch_worker.config.resolved import ResolvedConfig
+from warmbatch_worker.config.settings import WorkerSettings, changed_options
 from warmbatch_worker.loading.source import Models
+from warmbatch_worker.options import declared_options, flag_name
 from warmbatch_worker.startup_cache import digest_of
 
-# These decide where and how fast the work is done. A job may begin with one value and end with another.
-HARMLESS = frozenset(
-    {
-        *("device", "threads", "scratch_dir", "task", "takes_new_weights"),
-        *("max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes", "gpu_memory_utilization"),
-        *("speculate", "num_speculative_tokens"),
-        *("tensor_parallel", "parallel_strategy", "enable_expert_parallel", "data_parallel", "pipeline_parallel"),
-        *("disk_offload", "offload_memory_bytes", "const_serialization", "verbose_workers"),
-    }
-)
 # The model and the device may decide these, so a pin holds what they came to, and not what was asked for.
-_RESOLVED = frozenset({"dtype", "engine", "max_model_len"})
-_GROUPS = ("decoding", "gaudi", "loading")
-# Stored jobs are found by a digest that has these names, so they cannot change.
-_STORED_NAMES = {"--kv-cache-dtype": "cache", "--vllm-args": "vllm", "--load-format": "format", "--fp8": "fp8"}
-
-
-def answer_settings(settings: WorkerSettings) -> dict[str, Any]:
-    """Return, by flag, the settings that change answers and differ from their defaults."""
-    chosen: dict[str, Any] = {}
-    for group in (settings, *(getattr(settings, name) for name in _GROUPS)):
-        for each in fields(group):
-            value = getattr(group, each.name)
-            if value != each.default and each.name not in {*HARMLESS, *_RESOLVED, *_GROUPS}:
-                chosen[flag_of(each.name, value)] = value
-    if settings.fp8:
-        chosen["--fp8"] = settings.fp8.config, settings.fp8.prompts
-        if settings.tensor_parallel > 1:  # Each rank measures its own part of the model.
-            chosen["ranks"] = settings.tensor_parallel, settings.parallel_strategy or "deepspeed"
-    return chosen
-
-
-def pinned_settings(settings: WorkerSettings, models: Models) -> str:
-    """Return those settings as text, for a pin and for messages. Words and prompts appear only as digests."""
-    chosen = answer_settings(settings)
-    for flag in ("--fp8", "ranks", "--assistant-model"):  # The pin's variant names the calibration and the weights.
-        chosen.pop(flag, None)
-    if models.main.trust_remote_code:
-        chosen["--trust-remote-code"] = True
-    return " ".join(_as_flag(flag, chosen[flag]) for flag in sorted(chosen))
+_PINNED_AS_RESOLVED = frozenset({"dtype", "engine", "max_model_len"})
+_NAMES_IN_RUN_DIGEST = {"--kv-cache-dtype": "cache", "--vllm-args": "vllm", "--load-format": "format"}
 
 
 def run_digest(settings: WorkerSettings, models: Models) -> str:
-    """Return a digest of those settings and the models beside the main one, or "" if there are none."""
-    chosen = {_STORED_NAMES.get(flag, flag): value for flag, value in answer_settings(settings).items()}
+    """Return a digest of the options that change answers and of the models beside the main one, or "" for none."""
+    facts = {_NAMES_IN_RUN_DIGEST.get(flag, flag): value for flag, value in _answer_options(*settings.groups).items()}
+    if settings.fp8:
+        facts["fp8"] = settings.fp8.config, settings.fp8.prompts
+        if settings.tensor_parallel > 1:  # Each rank measures its own part of the model.
+            facts["ranks"] = settings.tensor_parallel, settings.parallel_strategy or "deepspeed"
     if settings.engine in ("padded", "vllm") or (settings.engine == "planned" and settings.fp8):
-        chosen["engine"] = settings.engine
-    parts = {"assistant": models.assistant, "adapter": models.adapter, "inc_weights": models.inc_weights}
-    parts |= {f"adapter {name}": source for name, source in models.row_adapters}
-    chosen |= {part: source.version for part, source in parts.items() if source}
-    return digest_of(chosen) if chosen else ""
+        facts["engine"] = settings.engine
+    sources = {"assistant": models.assistant, "adapter": models.adapter, "inc_weights": models.inc_weights}
+    sources |= {f"adapter {name}": source for name, source in models.row_adapters}
+    facts |= {role: source.version for role, source in sources.items() if source}
+    return digest_of(facts) if facts else ""
 
 
-def _as_flag(flag: str, value: Any) -> str:
+def pinned_settings(settings: WorkerSettings, models: Models) -> str:
+    """Return the options that change answers as flags, for a pin and for messages. Words appear only as digests."""
+    options = _answer_options(*settings.groups)
+    options.pop("--assistant-model", None)  # The variant names its weights, whatever they are called.
+    if models.main.trust_remote_code:
+        options["--trust-remote-code"] = True
+    return " ".join(_with_value(flag, options[flag]) for flag in sorted(options))
+
+
+def variant_of(resolved: ResolvedConfig, fp8_key: str | None = None) -> str:
+    """Return a short name for a worker's form of its model: the FP8 calibration, the adapter and the like."""
+    models = resolved.models
+    decoding = _answer_options(resolved.settings.decoding)
+    if models.assistant:
+        decoding["--assistant-model"] = models.assistant.version
+    parts = []
+    if fp8_key:
+        parts.append(f"fp8 {fp8_key[-8:]}")
+    if decoding:
+        parts.append(f"decoding {digest_of(decoding)[:8]}")
+    if models.adapter:
+        parts.append(f"adapter {models.adapter.version[:8]}")
+    if models.inc_weights:
+        parts.append(f"4-bit {models.inc_weights.version[:8]}")
+    elif resolved.is_four_bit:
+        parts.append(f"4-bit {resolved.loader}")
+    if resolved.settings.kv_cache_dtype == "fp8":
+        parts.append("cache fp8")
+    return ", ".join(parts)
+
+
+def vllm_variant_of(settings: WorkerSettings, release: str) -> str:
+    """Return the variant of a worker that runs that release of vLLM."""
+    options = [settings.vllm_args, settings.kv_cache_dtype == "fp8", settings.fp8 and settings.fp8.config]
+    if any(options):
+        return f"vLLM {release}, options {digest_of(options)[:8]}"
+    return f"vLLM {release}"
+
+
+def _answer_options(*groups: Any) -> dict[str, Any]:
+    """Return, by flag, the groups' options that change answers and differ from their defaults."""
+    options = {}
+    for group in groups:
+        declared = declared_options(group.__class__)
+        for name, value in changed_options(group).items():
+            if declared[name].changes_answers and name not in _PINNED_AS_RESOLVED:
+                options[flag_name(name, value)] = value
+    return options
+
+
+def _with_value(flag: str, value: Any) -> str:
     if isinstance(value, bool):
         return flag
-    return f"{flag}={digest_of(value)[:8] if isinstance(value, tuple) else value}"
+    if isinstance(value, tuple):
+        return f"{flag}={digest_of(value)[:8]}"
+    return f"{flag}={value}"

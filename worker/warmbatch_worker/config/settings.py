@@ -1,11 +1,12 @@
-"""What the operator chooses about a worker.
+"""What the operator chooses about a worker. Each option is declared here, and the flags are made from these fields.
 
-Each is named as its flag. None means that the model or the device decides.
+None means that the model or the device decides.
 """
 
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
+from warmbatch_worker.options import Option, declared_options, finite, fraction, option_name, positive
 from warmbatch_worker.request import Request
 
 DeviceName = Literal["auto", "cpu", "cuda", "hpu"]
@@ -18,33 +19,134 @@ CacheDtype = Literal["auto", "fp8"]
 Strategy = Literal["deepspeed", "native"]
 
 SPECULATIVE_TOKENS = 5
+# A user writes it as one string, and the settings hold its words.
+VLLM_ARGS = Option(
+    "With --engine vllm: its own flags, in one quoted string.", metavar="'FLAGS'", changes_answers=True, panel="Engine"
+)
 
 
-class _Group:
-    def given(self) -> dict[str, Any]:
-        """The settings that differ from their default, by flag."""
-        changed = (each for each in fields(self) if getattr(self, each.name) != each.default)  # type: ignore[arg-type]
-        return {flag_of(each.name, getattr(self, each.name)): getattr(self, each.name) for each in changed}
+def _count(help: str, *, changes_answers: bool = False, flags: tuple[str, ...] = ()) -> Option:
+    return Option(help, changes_answers=changes_answers, check=positive, metavar="N", flags=flags)
 
 
-def flag_of(name: str, value: object = True) -> str:
-    return f"--{'no-' * (value is False)}{name.replace('_', '-')}"
+def _words(help: str) -> Option:
+    return Option(help, changes_answers=True, check=_check_words, metavar="WORD")
+
+
+def _check_words(words: tuple[str, ...]) -> None:
+    if not all(word.strip() and word.isprintable() for word in words):
+        raise ValueError("give a word or a phrase")
 
 
 @dataclass(frozen=True)
-class Decoding(_Group):
-    """The padded engine's. All of them can change an answer."""
+class EngineOptions:
+    """The options that are for no engine or device in particular."""
 
-    max_input_tokens: int | None = None
-    max_new_tokens: int | None = None
-    use_kv_cache: bool = True
-    num_beams: int = 1
-    length_penalty: float = 1.0
-    penalty_alpha: float = 0.0
-    contrastive_top_k: int | None = None
-    bad_words: tuple[str, ...] = ()
-    force_words: tuple[str, ...] = ()
-    assistant_model: str | None = None
+    help_panel = "Engine"
+
+    device: Annotated[DeviceName, Option("auto takes Gaudi or CUDA if there is a card.")] = "auto"
+    dtype: Annotated[
+        DtypeName, Option("auto takes bfloat16 where the processor multiplies it natively.", changes_answers=True)
+    ] = "auto"
+    engine: Annotated[
+        EngineName, Option("auto takes planned where it can, and says why not.", changes_answers=True)
+    ] = "auto"
+    max_model_len: Annotated[
+        int | None, _count("The context in tokens; the model's own by default.", changes_answers=True)
+    ] = None
+    max_num_seqs: Annotated[int, _count("The most answers generated at once.")] = 256
+    max_num_batched_tokens: Annotated[int | None, _count("The most tokens in a step; by device by default.")] = None
+    kv_cache_memory_bytes: Annotated[
+        int | None, _count("The KV cache's size in bytes; a share of the free memory by default.")
+    ] = None
+    gpu_memory_utilization: Annotated[
+        float | None,
+        Option("The share of memory for the model, a step and the cache.", check=fraction, metavar="FRACTION"),
+    ] = None
+    kv_cache_dtype: Annotated[
+        CacheDtype, Option("fp8 holds twice the tokens of bfloat16, less exactly.", changes_answers=True)
+    ] = "auto"
+    threads: Annotated[int | None, _count("CPU threads; one per core by default.")] = None
+    scratch_dir: Annotated[
+        str | None, Option("For Gaudi's constants and recipes, and for FP8; TMPDIR by default.", metavar="DIR")
+    ] = None
+    static_shapes: Annotated[
+        bool | None, Option("Pad to fixed shapes, for graphs; on by default on Gaudi.", changes_answers=True)
+    ] = None
+    speculate: Annotated[
+        str | None, Option("Draft tokens ahead, from the row's text or by a small model.", metavar="ngram|MODEL")
+    ] = None
+    num_speculative_tokens: Annotated[
+        int | None, _count(f"The most tokens drafted in a step; {SPECULATIVE_TOKENS} by default.")
+    ] = None
+
+
+@dataclass(frozen=True)
+class ParallelOptions:
+    help_panel = "Several devices"
+
+    tensor_parallel: Annotated[
+        int,
+        _count(
+            "Split the model over this many cards, a process each.",
+            flags=("--tensor-parallel", "--tensor-parallel-size"),
+        ),
+    ] = 1
+    parallel_strategy: Annotated[Strategy | None, Option("What splits the model; deepspeed by default.")] = None
+    enable_expert_parallel: Annotated[bool, Option("Give each of those cards whole experts.")] = False
+    data_parallel: Annotated[
+        int,
+        _count(
+            "Embeddings: copies of the model, each on its own devices.",
+            flags=("--data-parallel", "--data-parallel-size"),
+        ),
+    ] = 1
+    pipeline_parallel: Annotated[
+        int,
+        _count(
+            "Embeddings: split each copy's layers over this many devices.",
+            flags=("--pipeline-parallel", "--pipeline-parallel-size"),
+        ),
+    ] = 1
+
+
+@dataclass(frozen=True)
+class Loading:
+    help_panel = "Model"
+
+    load_format: Annotated[
+        LoadFormat, Option("What reads a GPTQ model; auto takes inc, or gptq on CUDA.", changes_answers=True)
+    ] = "auto"
+    disk_offload: Annotated[bool, Option("Read the layers that do not fit from disk, slowly.")] = False
+    offload_memory_bytes: Annotated[
+        int | None, _count("The bytes of weights that stay in memory; a third of what is free by default.")
+    ] = None
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """The padded engine's options."""
+
+    help_panel = "Padded engine"
+
+    max_input_tokens: Annotated[int | None, _count("The longest prompt.", changes_answers=True)] = None
+    max_new_tokens: Annotated[int | None, _count("The longest answer.", changes_answers=True)] = None
+    use_kv_cache: Annotated[bool, Option("Without it, every step reads the whole text.", changes_answers=True)] = True
+    num_beams: Annotated[int, _count("Beam search. A row's n takes its best beams.", changes_answers=True)] = 1
+    length_penalty: Annotated[
+        float, Option("Above 0, beams prefer long answers.", changes_answers=True, check=finite)
+    ] = 1.0
+    penalty_alpha: Annotated[
+        float, Option("Above 0, it turns contrastive search on.", changes_answers=True, check=fraction)
+    ] = 0.0
+    contrastive_top_k: Annotated[
+        int | None, _count("How many candidates contrastive search weighs.", changes_answers=True)
+    ] = None
+    bad_words: Annotated[tuple[str, ...], _words("No answer may hold it.")] = ()
+    force_words: Annotated[tuple[str, ...], _words("Beams search for an answer that holds it.")] = ()
+    assistant_model: Annotated[
+        str | None, Option("A small model that drafts tokens.", changes_answers=True, metavar="NAME")
+    ] = None
 
     @property
     def is_search(self) -> bool:
@@ -52,21 +154,37 @@ class Decoding(_Group):
 
 
 @dataclass(frozen=True)
-class Gaudi(_Group):
-    hpu_mode: HpuMode = "auto"
-    bucket_size: int | None = None
-    bucket_internal: bool = False
-    reuse_cache: bool = False
-    reduce_recompile: bool = False
-    limit_hpu_graphs: bool = False
-    trim_logits: bool | None = None
-    attn_softmax_bf16: bool = False
-    use_flash_attention: bool = False
-    flash_attention_recompute: bool = False
-    flash_attention_fast_softmax: bool | None = None
-    flash_attention_causal_mask: bool = False
-    const_serialization: bool = True
-    verbose_workers: bool = False
+class Gaudi:
+    help_panel = "Gaudi"
+
+    hpu_mode: Annotated[
+        HpuMode, Option("auto is graphs for the padded engine, and compile for planned.", changes_answers=True)
+    ] = "auto"
+    bucket_size: Annotated[
+        int | None, _count("Grow the KV cache in steps of this many tokens.", changes_answers=True)
+    ] = None
+    bucket_internal: Annotated[
+        bool, Option("Allocate the KV cache whole, and read it in buckets.", changes_answers=True)
+    ] = False
+    reuse_cache: Annotated[bool, Option("Keep one KV cache from batch to batch.", changes_answers=True)] = False
+    reduce_recompile: Annotated[bool, Option("Pad to the bucket on the host.", changes_answers=True)] = False
+    limit_hpu_graphs: Annotated[bool, Option("Use no graph for a batch's first token.", changes_answers=True)] = False
+    trim_logits: Annotated[
+        bool | None, Option("Score only a prompt's last token; on where the model can.", changes_answers=True)
+    ] = None
+    attn_softmax_bf16: Annotated[bool, Option("Compute attention's softmax in bfloat16.", changes_answers=True)] = False
+    use_flash_attention: Annotated[bool, Option("Use the fused attention kernel.", changes_answers=True)] = False
+    flash_attention_recompute: Annotated[
+        bool, Option("Have that kernel use less memory for prompts.", changes_answers=True)
+    ] = False
+    flash_attention_fast_softmax: Annotated[
+        bool | None, Option("Use a less exact softmax; on with flash attention.", changes_answers=True)
+    ] = None
+    flash_attention_causal_mask: Annotated[
+        bool, Option("Use the causal form of that kernel.", changes_answers=True)
+    ] = False
+    const_serialization: Annotated[bool, Option("Keep graph constants on disk, not in memory.")] = True
+    verbose_workers: Annotated[bool, Option("Let every rank log.")] = False
 
     @property
     def pads_cache_after_prompt(self) -> bool:
@@ -75,43 +193,19 @@ class Gaudi(_Group):
 
 
 @dataclass(frozen=True)
-class Loading(_Group):
-    load_format: LoadFormat = "auto"
-    disk_offload: bool = False
-    offload_memory_bytes: int | None = None
-
-
-@dataclass(frozen=True)
 class Fp8:
-    config: dict[str, Any] = field(default_factory=dict)  # The operator's own, for Neural Compressor.
-    prompts: tuple[Request, ...] = ()  # Without any, ours are used.
+    """The FP8 options, with their files read."""
+
+    config: dict[str, Any] = field(default_factory=dict)  # The operator's own settings for Neural Compressor.
+    prompts: tuple[Request, ...] = ()  # Without any, the built-in prompts are used.
     min_agreement: float = 0.8
 
 
 @dataclass(frozen=True)
-class WorkerSettings:
-    device: DeviceName = "auto"
-    dtype: DtypeName = "auto"
-    engine: EngineName = "auto"
-    max_model_len: int | None = None
-    max_num_seqs: int = 256
-    max_num_batched_tokens: int | None = None
-    kv_cache_memory_bytes: int | None = None
-    gpu_memory_utilization: float | None = None
-    kv_cache_dtype: CacheDtype = "auto"
-    threads: int | None = None
-    scratch_dir: str | None = None
-    static_shapes: bool | None = None
-    speculate: str | None = None  # "ngram", or a model.
-    num_speculative_tokens: int | None = None
-    tensor_parallel: int = 1
-    parallel_strategy: Strategy | None = None
-    enable_expert_parallel: bool = False
-    data_parallel: int = 1
-    pipeline_parallel: int = 1
-    task: Task = "auto"  # No flag: what the rows ask for, where they are known.
-    takes_new_weights: bool = False  # No flag: what would refuse them is then refused at the start.
-    vllm_args: tuple[str, ...] = ()
+class WorkerSettings(ParallelOptions, EngineOptions):
+    task: Task = "auto"  # It has no flag: it is what the rows ask for, where they are known.
+    takes_new_weights: bool = False  # It has no flag. With it, whatever would refuse them is refused at the start.
+    vllm_args: Annotated[tuple[str, ...], VLLM_ARGS] = ()
     loading: Loading = Loading()
     decoding: Decoding = Decoding()
     gaudi: Gaudi = Gaudi()
@@ -119,18 +213,34 @@ class WorkerSettings:
 
     @property
     def ranks(self) -> int:
-        """Processes, each with a device."""
+        """The number of processes, each of which has a device."""
         return self.tensor_parallel * self.data_parallel * self.pipeline_parallel
 
     @property
-    def layout(self) -> str:
-        """The flags that ask for them."""
-        sizes = {name: getattr(self, f"{name}_parallel") for name in ("tensor", "data", "pipeline")}
-        return " with ".join(f"--{name}-parallel {size}" for name, size in sizes.items() if size > 1)
+    def groups(self) -> tuple[Any, ...]:
+        """The objects that hold the options: this one, and those inside it."""
+        return self, self.loading, self.decoding, self.gaudi
 
-    def given_shaping(self) -> dict[str, Any]:
-        """By flag: the options that decide how a batch is generated, where they differ from their default."""
-        shapes = (
-            {} if self.static_shapes is None else {flag_of("static_shapes", self.static_shapes): self.static_shapes}
-        )
-        return self.decoding.given() | self.gaudi.given() | shapes
+
+def changed_options(*groups: Any) -> dict[str, Any]:
+    """Return the values of the groups' options that differ from their defaults, by name."""
+    changed = {}
+    for group in groups:
+        options = declared_options(group.__class__)
+        for each in fields(group):
+            value = getattr(group, each.name)
+            if each.name in options and value != each.default:
+                changed[each.name] = value
+    return changed
+
+
+def given_options(*groups: Any) -> list[str]:
+    """Return the names of those options. As in a flag, a switch that is turned off has `no_` before its name."""
+    return [f"no_{name}" if value is False else name for name, value in changed_options(*groups).items()]
+
+
+def spelled(given: str) -> str:
+    """Return one of the names from `given_options` as the caller writes it."""
+    if given.startswith("no_"):
+        return option_name(given.removeprefix("no_"), False)
+    return option_name(given)

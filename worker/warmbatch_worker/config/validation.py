@@ -1,78 +1,67 @@
-"""Refuses settings that contradict each other, or the installed libraries, before anything is loaded."""
+"""Refuses options that contradict each other, or the installed libraries, before anything is loaded."""
 
 import importlib.util
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from importlib.metadata import version
 
-from warmbatch_worker.config.settings import WorkerSettings, flag_of
+from warmbatch_worker.config import rules
+from warmbatch_worker.config.resolved import ResolvedConfig
+from warmbatch_worker.config.settings import WorkerSettings, given_options, spelled
 from warmbatch_worker.errors import Refused
-
-_STATIC_ONLY = ("--static-shapes", "--bucket-size", "--reuse-cache")
-_UNGROUPED = (
-    *("parallel_strategy", "enable_expert_parallel", "num_speculative_tokens", "vllm_args"),
-    *("gpu_memory_utilization", "kv_cache_memory_bytes"),
-)
-_EXCLUDES = {
-    "--num-beams": ("--penalty-alpha", "--assistant-model", "--bucket-size"),
-    "--penalty-alpha": ("--assistant-model", "--no-use-kv-cache", "--trim-logits", *_STATIC_ONLY),
-    "--force-words": ("--reuse-cache",),
-    "--assistant-model": ("--no-use-kv-cache", "--trim-logits", *_STATIC_ONLY),
-    "--no-static-shapes": ("--trim-logits", *_STATIC_ONLY),
-    "--no-use-kv-cache": ("--bucket-internal", "--reuse-cache"),
-    "--reduce-recompile": ("--bucket-internal",),
-    "--gpu-memory-utilization": ("--kv-cache-memory-bytes",),
-    "--enable-expert-parallel": ("--parallel-strategy",),
-}
 
 
 def check_settings(settings: WorkerSettings) -> None:
-    decoding, gaudi = settings.decoding, settings.gaudi
-    given = settings.given_shaping() | settings.loading.given()
-    for name in _UNGROUPED:
-        if value := getattr(settings, name):
-            given[flag_of(name)] = value
-    contrastive, beams = decoding.penalty_alpha > 0, decoding.num_beams > 1
-    needs = {
-        "--num-speculative-tokens": (settings.speculate, "--speculate"),
-        "--parallel-strategy": (settings.tensor_parallel > 1, "--tensor-parallel of 2 or more"),
-        "--enable-expert-parallel": (settings.tensor_parallel > 1, "--tensor-parallel of 2 or more"),
-        "--vllm-args": (settings.engine == "vllm", "--engine vllm"),
-        "--offload-memory-bytes": (settings.loading.disk_offload, "--disk-offload"),
-        "--length-penalty": (beams, "--num-beams"),
-        "--force-words": (beams, "--num-beams"),
-        "--penalty-alpha": ((decoding.contrastive_top_k or 0) > 1, "--contrastive-top-k of 2 or more"),
-        "--contrastive-top-k": (contrastive, "--penalty-alpha"),
-        "--bucket-internal": (gaudi.bucket_size, "--bucket-size"),
-        "--reduce-recompile": (gaudi.bucket_size, "--bucket-size"),
-        "--reuse-cache": (
-            gaudi.bucket_internal or not gaudi.bucket_size,
-            "--bucket-internal when it has --bucket-size",
-        ),
-        "--flash-attention-recompute": (gaudi.use_flash_attention, "--use-flash-attention"),
-        "--flash-attention-fast-softmax": (gaudi.use_flash_attention, "--use-flash-attention"),
-        "--no-flash-attention-fast-softmax": (gaudi.use_flash_attention, "--use-flash-attention"),
-        # The kernel drops the mask and knows only of padding on the left, so there must be none on the right.
-        "--flash-attention-causal-mask": (
-            gaudi.use_flash_attention and (gaudi.reuse_cache or gaudi.bucket_internal),
-            "--use-flash-attention, and --reuse-cache or --bucket-internal",
-        ),
-    }
-    for flag, (is_met, needed) in needs.items():
-        if flag in given and not is_met:
-            raise Refused(f"{flag} needs {needed}; add that, or leave it out.")
-    for flag, others in _EXCLUDES.items():
-        if flag in given and (other := next((other for other in others if other in given), None)):
-            raise Refused(f"{flag} and {other} cannot be combined; leave one out.")
-    if settings.fp8 and gaudi.reuse_cache and beams:  # The beams would be reordered in a cache that FP8 has replaced.
-        raise Refused("In FP8, --num-beams and --reuse-cache cannot be combined; leave one out.")
-    old_only = next((flag for flag in ("--penalty-alpha", "--force-words") if flag in given), None)
-    if old_only and not version("transformers").startswith("4.55."):
-        raise Refused(
-            f"{old_only} needs transformers 4.55, and this is {version('transformers')}; install that version."
-        )
+    """Apply the rules that need no model and no device."""
+    given = given_options(*settings.groups)
+    for rule in rules.NEEDS:
+        if rule.option in given and not rule.is_met(settings):
+            raise Refused(f"{spelled(rule.option)} needs {_filled(rule.needed)}; add that, or leave it out.")
+    if pair := _excluded_pair(rules.EXCLUDES, given):
+        raise Refused(f"{pair} cannot be combined; leave one out.")
+    if settings.fp8 and (pair := _excluded_pair(rules.EXCLUDES_IN_FP8, given)):
+        raise Refused(f"In FP8, {pair} cannot be combined; leave one out.")
+    for name in rules.NEEDS_TRANSFORMERS_4:
+        if name in given and not (installed := version("transformers")).startswith("4.55."):
+            raise Refused(f"{spelled(name)} needs transformers 4.55, and this is {installed}; install that version.")
     if settings.fp8:
         require("neural_compressor", "--quantize fp8", "fp8")
 
 
+def check_conflicts(resolved: ResolvedConfig, conflicts: Iterable[rules.Conflict]) -> None:
+    for conflict in conflicts:
+        if not conflict.when.holds(resolved):
+            continue
+        for other in conflict.others:
+            if other.holds(resolved):
+                raise Refused(_filled(conflict.message, when=_filled(conflict.when.name), other=_filled(other.name)))
+
+
+def check_takes_new_weights(resolved: ResolvedConfig) -> None:
+    """Refuse a worker that cannot take new weights, whether or not it was started in order to."""
+    settings = replace(resolved.settings, takes_new_weights=True)
+    check_conflicts(replace(resolved, settings=settings), [rules.NEW_WEIGHTS_CONFLICT])
+
+
 def require(package: str, user: str, extra: str) -> None:
+    """Refuse to go on without a package. `user` is what needs it, and `extra` is warmbatch's extra that has it."""
     if not importlib.util.find_spec(package):
         raise Refused(f'{user} needs {package}; install warmbatch with its extra: pip install ".[{extra}]"')
+
+
+def _excluded_pair(excludes: Mapping[str, Iterable[str]], given: Collection[str]) -> str | None:
+    for name, others in excludes.items():
+        for other in others:
+            if name in given and other in given:
+                return f"{spelled(name)} and {spelled(other)}"
+    return None
+
+
+class _OptionNames(dict[str, str]):
+    def __missing__(self, name: str) -> str:
+        return spelled(name)
+
+
+def _filled(text: str, **values: str) -> str:
+    """Fill in a rule's text. A name in braces that is not among the values is an option's."""
+    return text.format_map(_OptionNames(values))

@@ -1,4 +1,4 @@
-"""What start-up asks of a device."""
+"""What the start-up asks of a device."""
 
 from datetime import timedelta
 from pathlib import Path
@@ -16,6 +16,7 @@ from warmbatch_worker.engines.planned.torch_backend.backend import TorchBackend
 from warmbatch_worker.engines.sampler import SampleTokens
 from warmbatch_worker.engines.weight_swap import swap_tensors
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.options import option_set_to
 from warmbatch_worker.profile import DeviceMemory
 from warmbatch_worker.startup_cache import StartupCache
 
@@ -23,31 +24,35 @@ _SLOWEST_RANK = timedelta(hours=2)  # One may be loading or compiling. A dead on
 
 
 class Device:
-    """The steps of the start-up are in their order. Only Gaudi has much to do in them."""
+    """The methods are in the order of the start-up's steps. Only Gaudi has much to do in them."""
 
     name: str
     kind: str  # Devices of one kind can share FP8 measurements.
     description: str
-    collectives: str
-    token_budget: int  # Tokens in a step of the planned engine, unless the operator says otherwise.
-    prompt_budget: int  # Likewise, the prompt tokens of a padded batch.
-    cache_share: float  # Of the memory that is free once the model is loaded,
-    memory_share: float | None = None  # or, where a step's memory is measured, of all: for the model and that too.
+    collectives: str  # The name of torch.distributed's back end.
+    token_budget: int  # The tokens in a step of the planned engine, unless the operator says otherwise.
+    prompt_budget: int  # The prompt tokens in a batch of the padded engine, likewise.
+    cache_share: float  # The KV cache's share of the memory that is free once the model is loaded.
+    # Where this is set, a step's memory is measured. The model, a step and the cache get this share of all memory.
+    memory_share: float | None = None
     compiles_shapes = False
 
     def __init__(self, settings: WorkerSettings, rank: int) -> None:
-        self.rank, self._ranks, self._layout = rank, settings.ranks, settings.layout
+        self.rank = rank
+        self._ranks = settings.ranks
+        self._settings = settings
         if settings.threads:
             torch.set_num_threads(settings.threads)
 
     def choose_dtype(self, asked: str, checkpoint: torch.dtype | None) -> torch.dtype:
+        """Return the data type to compute in. One that the device lacks has been refused by `config.rules`."""
         raise NotImplementedError
 
     def memory(self) -> DeviceMemory:
         raise NotImplementedError
 
     def token_sampler(self) -> SampleTokens:
-        """For logits that are wherever this device lets rows adjust them."""
+        """Return the function that samples from logits, in the place where this device lets rows adjust them."""
         from warmbatch_worker.engines.planned.cpu.backend import sample_with_kernel
 
         return sample_with_kernel
@@ -58,66 +63,80 @@ class Device:
     def has_static_shapes(self, settings: WorkerSettings) -> bool:
         return self.compiles_shapes if settings.static_shapes is None else settings.static_shapes
 
-    def check_libraries(self, plan: ResolvedConfig) -> None:
-        """Without loading them."""
+    def check_libraries(self, resolved: ResolvedConfig) -> None:
+        """Refuse missing or unsuitable libraries, without loading them."""
 
-    def prepare_libraries(self, plan: ResolvedConfig) -> None:
-        """Before any model is built."""
+    def prepare_libraries(self, resolved: ResolvedConfig) -> None:
+        """Set up the libraries, before any model is built."""
 
     def meet(self, place: Path) -> None:
-        """Returns when all ranks have. A file needs no port."""
+        """Join the other ranks, and return once all have joined. They meet in a file, which needs no port."""
         store = distributed.FileStore(str(place), self._ranks)  # type: ignore[attr-defined]
-        distributed.init_process_group(self.collectives, None, _SLOWEST_RANK, self._ranks, self.rank, store)
+        distributed.init_process_group(
+            self.collectives, timeout=_SLOWEST_RANK, world_size=self._ranks, rank=self.rank, store=store
+        )
 
     def wait_for_ranks(self) -> None:
         if self._ranks > 1:
             distributed.barrier()
 
-    def restore_recipes(self, cache: StartupCache, plan: ResolvedConfig, variant: str) -> None:
-        """On rank 0, before anything is compiled."""
+    def restore_recipes(self, cache: StartupCache, resolved: ResolvedConfig, variant: str) -> None:
+        """Fetch the graphs that an earlier start compiled. Rank 0 calls it before anything is compiled."""
 
     def generator(self, model: Any, pad: int, decoding: Decoding, assistant: Any = None) -> HfGenerator:
-        """For a model that may still be on the host. Refuses the settings that the model cannot honour."""
+        """Wrap a model, which may still be on the host, or refuse the settings that it cannot honour."""
         return HfGenerator(model, pad, decoding, assistant)
 
     def place(self, model: Any) -> None:
         model.to(self.name)
 
-    def accelerate(self, generator: HfGenerator, plan: ResolvedConfig) -> None:
-        """The padded engine's graphs or kernels, once the models are placed."""
+    def accelerate(self, generator: HfGenerator, resolved: ResolvedConfig) -> None:
+        """Give the padded engine's models this device's graphs or kernels, once they are placed."""
 
-    def planned_backend(self, model: Any, plan: ResolvedConfig, *, with_graphs: bool) -> DeviceBackend:
-        settings = plan.settings
-        cache = plan.head_shares, settings.kv_cache_dtype == "fp8"
+    def planned_backend(self, model: Any, resolved: ResolvedConfig, *, with_graphs: bool) -> DeviceBackend:
+        settings = resolved.settings
+        fp8_cache = settings.kv_cache_dtype == "fp8"
         if not self.has_static_shapes(settings):
-            return TorchBackend(model, plan.context, *cache)
-        limits = plan.context, settings.max_num_seqs, self.step_tokens(settings)
-        return StaticBackend(model, *limits, self._graphs(record=with_graphs), *cache)
+            return TorchBackend(model, resolved.context, ranks=resolved.head_shares, fp8_cache=fp8_cache)
+        return StaticBackend(
+            model,
+            context=resolved.context,
+            rows=settings.max_num_seqs,
+            tokens=self.step_tokens(settings),
+            graphs=self._graphs(record=with_graphs),
+            ranks=resolved.head_shares,
+            fp8_cache=fp8_cache,
+        )
 
-    def pack_like_served(self, model: Any, plan: ResolvedConfig) -> None:
+    def pack_like_served(self, model: Any, resolved: ResolvedConfig) -> None:
         """Give the padded engine's next weights the layers that `accelerate` gave its first."""
 
     def swap_weights(self, served: Any, other: Any) -> None:
         swap_tensors(served, other)
 
-    def encoder_graphs(self, stage: Any, plan: ResolvedConfig) -> GraphSupport:
-        """It may give the stage this device's kernels too."""
+    def encoder_graphs(self, stage: Any, resolved: ResolvedConfig) -> GraphSupport:
+        """Return how an encoder's stage is recorded. This may also give the stage the device's kernels."""
         return GraphSupport()
 
-    def settle_constants(self, model: Any, plan: ResolvedConfig) -> None:
-        """Last before the model runs."""
+    def settle_constants(self, model: Any, resolved: ResolvedConfig) -> None:
+        """Tell the device which tensors never change. It is the last step before the model runs."""
 
     def end_warm_up(self) -> int | None:
-        """Returns the number of graphs that were compiled, where there are any."""
+        """Return the number of graphs that were compiled, where there are any."""
         return None
 
     def save_recipes(self) -> None:
-        """On rank 0."""
+        """Keep the compiled graphs for the next start. Rank 0 calls it."""
 
     def _graphs(self, *, record: bool) -> GraphSupport:
         return GraphSupport()
 
     def _check_count(self, count: int, kind: str = "card") -> None:
-        if self._ranks > count:
-            sees = f"{count} {kind}{'s' * (count != 1)}"
-            raise Refused(f"{self._layout} needs {self._ranks} devices, but this process sees {sees}; ask for fewer.")
+        """Refuse more ranks than there are devices."""
+        if self._ranks <= count:
+            return
+        names = ("tensor_parallel", "data_parallel", "pipeline_parallel")
+        sizes = {name: getattr(self._settings, name) for name in names}
+        asked = " with ".join(option_set_to(name, size) for name, size in sizes.items() if size > 1)
+        found = f"1 {kind}" if count == 1 else f"{count} {kind}s"
+        raise Refused(f"{asked} needs {self._ranks} devices, but this process sees {found}; ask for fewer.")

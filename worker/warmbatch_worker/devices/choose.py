@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.devices.hpu_environment import set_environment
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.options import option_set_to
 
 if TYPE_CHECKING:
     from warmbatch_worker.devices.base import Device
@@ -22,14 +23,14 @@ def open_device(settings: WorkerSettings, rank: int = 0) -> "Device":
         os.environ |= {"WORLD_SIZE": str(settings.ranks), "RANK": str(rank), "LOCAL_RANK": str(rank)}
         for library in ("GLOO", "NCCL", "HCCL"):  # The ranks share a machine, and nobody else should reach them.
             os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    device = _find(settings, rank)
+    device = _detect(settings, rank)
     from warmbatch_worker.checkpoints.model import quieten
 
     quieten()
     return device
 
 
-def _find(settings: WorkerSettings, rank: int) -> "Device":
+def _detect(settings: WorkerSettings, rank: int) -> "Device":
     if settings.device in ("auto", "hpu") and importlib.util.find_spec("habana_frameworks"):
         environment = set_environment(settings)
         from warmbatch_worker.devices.hpu import Hpu, has_card
@@ -39,7 +40,10 @@ def _find(settings: WorkerSettings, rank: int) -> "Device":
         if settings.device == "hpu":
             raise Refused("There is no Gaudi card; install its driver and container runtime, and check `hl-smi -L`.")
     if settings.device == "hpu":
-        raise Refused("--device hpu needs habana_frameworks; install Intel's Gaudi software, or use its PyTorch image.")
+        raise Refused(
+            f"{option_set_to('device', 'hpu')} needs habana_frameworks; install Intel's Gaudi software, or use its "
+            "PyTorch image."
+        )
 
     import torch
 
@@ -47,10 +51,8 @@ def _find(settings: WorkerSettings, rank: int) -> "Device":
         from warmbatch_worker.devices.cuda import Cuda
 
         return Cuda(settings, rank)
-    os.environ |= {
-        "INC_TARGET_DEVICE": "cpu",
-        "DS_ACCELERATOR": "cpu",
-    }  # Else they move the model to any card they find.
+    # Otherwise Neural Compressor and DeepSpeed move the model to any card that they find.
+    os.environ |= {"INC_TARGET_DEVICE": "cpu", "DS_ACCELERATOR": "cpu"}
     from warmbatch_worker.devices.cpu import Cpu
 
     return Cpu(settings, rank)

@@ -23,6 +23,7 @@ from warmbatch_worker.engines.planned.cpu.patched import pack_linear_layers, swa
 from warmbatch_worker.engines.planned.cpu.simd import HAS_BFLOAT16_PRODUCTS
 from warmbatch_worker.engines.planned.static.backend import GraphSupport
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.options import option_name
 from warmbatch_worker.profile import DeviceMemory
 
 _CGROUP = Path("/sys/fs/cgroup")
@@ -39,7 +40,7 @@ class Cpu(Device):
         threads = settings.threads
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         if threads and threads > cores:
-            raise Refused(f"--threads is {threads}, but this process may use {cores} cores; lower it.")
+            raise Refused(f"{option_name('threads')} is {threads}, but this process may use {cores} cores; lower it.")
         super().__init__(settings, rank)
         quota = _cgroup_numbers("cpu.max")
         allowed = math.ceil(quota[0] / quota[1]) if len(quota) == 2 else cores
@@ -52,41 +53,40 @@ class Cpu(Device):
         self.description = f"{platform.machine()} CPU ({features}), threads: {torch.get_num_threads()}"
 
     def choose_dtype(self, asked: str, checkpoint: torch.dtype | None) -> torch.dtype:
-        if asked == "float16":
-            raise Refused("The CPU kernels have no float16; use --dtype bfloat16 or float32.")
-        narrow = HAS_BFLOAT16_PRODUCTS if asked == "auto" else asked == "bfloat16"
-        return torch.bfloat16 if narrow else torch.float32
+        is_bfloat16 = HAS_BFLOAT16_PRODUCTS if asked == "auto" else asked == "bfloat16"
+        return torch.bfloat16 if is_bfloat16 else torch.float32
 
     def memory(self) -> DeviceMemory:
-        machine, process = psutil.virtual_memory(), psutil.Process().memory_info()
+        machine = psutil.virtual_memory()
+        process = psutil.Process().memory_info()
         total = min([machine.total, *_cgroup_numbers("memory.max"), *_cgroup_numbers("memory/memory.limit_in_bytes")])
         free = min(machine.available // self._ranks, total // self._ranks - process.rss)
-        return DeviceMemory(process.rss, max(process.rss, _peak_bytes()), free, total)
+        return DeviceMemory(in_use=process.rss, peak=max(process.rss, _peak_bytes()), free=free, total=total)
 
-    def planned_backend(self, model: Any, plan: ResolvedConfig, *, with_graphs: bool) -> DeviceBackend:
-        if plan.keeps_layers or plan.settings.static_shapes:
-            return super().planned_backend(model, plan, with_graphs=with_graphs)
-        return CpuBackend(model, plan.context, plan.settings.kv_cache_dtype == "fp8")
+    def planned_backend(self, model: Any, resolved: ResolvedConfig, *, with_graphs: bool) -> DeviceBackend:
+        if resolved.keeps_layers or resolved.settings.static_shapes:
+            return super().planned_backend(model, resolved, with_graphs=with_graphs)
+        return CpuBackend(model, resolved.context, fp8_cache=resolved.settings.kv_cache_dtype == "fp8")
 
-    def prepare_libraries(self, plan: ResolvedConfig) -> None:
-        if plan.settings.takes_new_weights:
-            compile_for_any_weights(Arithmetic.on_torchs_threads(getattr(torch, plan.dtype)))
+    def prepare_libraries(self, resolved: ResolvedConfig) -> None:
+        if resolved.settings.takes_new_weights:
+            compile_for_any_weights(Arithmetic.on_torchs_threads(getattr(torch, resolved.dtype)))
 
-    def accelerate(self, generator: HfGenerator, plan: ResolvedConfig) -> None:
-        self.pack_like_served(generator.model, plan)
+    def accelerate(self, generator: HfGenerator, resolved: ResolvedConfig) -> None:
+        self.pack_like_served(generator.model, resolved)
         if generator.assistant is not None:
             _pack(generator.assistant)
 
-    def pack_like_served(self, model: Any, plan: ResolvedConfig) -> None:
-        if not plan.keeps_layers:
+    def pack_like_served(self, model: Any, resolved: ResolvedConfig) -> None:
+        if not resolved.keeps_layers:
             _pack(model)
 
     def swap_weights(self, served: Any, other: Any) -> None:
         super().swap_weights(served, other)
         swap_packed_layers(served, other)
 
-    def encoder_graphs(self, stage: Any, plan: ResolvedConfig) -> GraphSupport:
-        pack_linear_layers(stage.layers, getattr(torch, plan.dtype))
+    def encoder_graphs(self, stage: Any, resolved: ResolvedConfig) -> GraphSupport:
+        pack_linear_layers(stage.layers, getattr(torch, resolved.dtype))
         stage.float()  # As in the planned engine, the data type is only that of the products.
         return GraphSupport()
 
@@ -97,7 +97,7 @@ def _pack(model: Any) -> None:
 
 
 def _cgroup_numbers(name: str) -> list[int]:
-    """Empty where there is no such limit, or no Linux."""
+    """Return the numbers in a cgroup's file, or none where there is no such limit or no Linux."""
     try:
         return [int(word) for word in (_CGROUP / name).read_text().split()]
     except (OSError, ValueError):

@@ -39,7 +39,9 @@ class Cuda(Device):
     def memory(self) -> DeviceMemory:
         card = self.rank  # Only the engine's thread has it as its default.
         free, total = torch.cuda.mem_get_info(card)
-        return DeviceMemory(torch.cuda.memory_allocated(card), torch.cuda.max_memory_allocated(card), free, total)
+        return DeviceMemory(
+            in_use=torch.cuda.memory_allocated(card), peak=torch.cuda.max_memory_allocated(card), free=free, total=total
+        )
 
     def token_sampler(self) -> SampleTokens:
         return sample_with_torch
@@ -56,10 +58,11 @@ class Cuda(Device):
 
 
 class CudaGraphs:
-    """A graph for each shape of a pass. They share their memory, since none leaves a result in it."""
+    """Records and replays a graph for each shape of a pass. They share memory, as none leaves a result in it."""
 
     def __init__(self, module: torch.nn.Module) -> None:
-        self._module, self._pool = module, torch.cuda.graph_pool_handle()
+        self._module = module
+        self._pool = torch.cuda.graph_pool_handle()
         self.graphs: dict[tuple[int, ...], tuple[torch.cuda.CUDAGraph, Tensor]] = {}
 
     def __call__(self, packed: Tensor, *shape: int) -> None:

@@ -22,7 +22,7 @@ from warmbatch_worker.engines.padded.gaudi_repairs import keep_cache_type, patch
 from warmbatch_worker.engines.padded.generator import HfGenerator
 from warmbatch_worker.engines.planned.backend import DeviceBackend
 from warmbatch_worker.engines.planned.static.backend import GraphSupport
-from warmbatch_worker.errors import Refused, StoreError, first_line
+from warmbatch_worker.errors import Refused, WarmbatchError, first_line
 from warmbatch_worker.profile import DeviceMemory
 from warmbatch_worker.scratch import fresh_folder
 from warmbatch_worker.startup_cache import StartupCache, cache_key
@@ -57,8 +57,10 @@ class Hpu(Device):
         import habana_frameworks.torch.core as htcore
         import habana_frameworks.torch.hpu as hthpu
 
-        self._htcore, self._hthpu = htcore, hthpu
-        self._settings, self._mode, self._recipes = settings, environment.mode, environment.recipes
+        self._htcore = htcore
+        self._hthpu = hthpu
+        self._mode = environment.mode
+        self._recipes = environment.recipes
         self._unsaved_recipes: tuple[StartupCache, str] | None = None
         if self._ranks > 1:
             self._check_count(hthpu.device_count())
@@ -68,18 +70,16 @@ class Hpu(Device):
         self.description = f"{self.kind}, {self._mode} mode"
 
     def choose_dtype(self, asked: str, checkpoint: torch.dtype | None) -> torch.dtype:
-        if asked == "float16":
-            raise Refused("On Gaudi there is no generating in float16; use --dtype bfloat16.")
-        if asked == "float32" and self._settings.gaudi.attn_softmax_bf16:
-            raise Refused("--attn-softmax-bf16 needs --dtype bfloat16; leave one out.")
         return torch.float32 if asked == "float32" else torch.bfloat16
 
     def memory(self) -> DeviceMemory:
         stats = self._hthpu.memory_stats()
-        return DeviceMemory(stats["InUse"], stats["MaxInUse"], stats["Limit"] - stats["InUse"], stats["Limit"])
+        return DeviceMemory(
+            in_use=stats["InUse"], peak=stats["MaxInUse"], free=stats["Limit"] - stats["InUse"], total=stats["Limit"]
+        )
 
-    def check_libraries(self, plan: ResolvedConfig) -> None:
-        if plan.engine != "padded":
+    def check_libraries(self, resolved: ResolvedConfig) -> None:
+        if resolved.engine != "padded":
             return
         if not (importlib.util.find_spec("optimum") and importlib.util.find_spec("optimum.habana")):
             raise Refused(f"On Gaudi the padded engine needs optimum-habana; use --engine planned, or {_EXTRA}")
@@ -88,12 +88,12 @@ class Hpu(Device):
             if not version(package).startswith(wanted):
                 raise Refused(f"Gaudi needs {package} {wanted}x, and this is {version(package)}; {_EXTRA}")
 
-    def prepare_libraries(self, plan: ResolvedConfig) -> None:
-        if plan.engine == "padded":
+    def prepare_libraries(self, resolved: ResolvedConfig) -> None:
+        if resolved.engine == "padded":
             patch_transformers()
-            if plan.adaptation.style in ("prefix", "layers"):
+            if resolved.adaptation.style in ("prefix", "layers"):
                 patch_peft()
-        if _is_quantized(plan):  # Before any tensor is on the card. Releases differ in its name.
+        if _is_quantized(resolved):  # This comes before any tensor is on the card. Releases differ in its name.
             names = ("hpu_inference_set_env", "hpu_set_inference_env", "hpu_set_env")
             next(getattr(self._htcore, name) for name in names if hasattr(self._htcore, name))()
         random.seed(_SEED)
@@ -101,19 +101,21 @@ class Hpu(Device):
         torch.default_generator.manual_seed(_SEED)
         self._hthpu.random.manual_seed_all(_SEED)
 
-    def restore_recipes(self, cache: StartupCache, plan: ResolvedConfig, variant: str) -> None:
-        """The ranks share the folder, which the bridge locks."""
+    def restore_recipes(self, cache: StartupCache, resolved: ResolvedConfig, variant: str) -> None:
+        """Fill the recipes' folder from the store. The ranks share that folder, which the bridge locks."""
         if self._recipes is None:
             return
         self._recipes.mkdir(parents=True, exist_ok=True)
         packages = ["habana-torch-plugin", "torch", "transformers", "warmbatch"]
+        if resolved.engine == "padded":
+            packages.append("optimum-habana")
         key = cache_key(
             "recipes",
-            model=[plan.models.main.version, plan.engine, plan.dtype, plan.route, variant],
+            model=[resolved.models.main.version, resolved.engine, resolved.dtype, resolved.loader, variant],
             shaping=replace(
                 self._settings, fp8=None, scratch_dir=None, threads=None, device="hpu", engine="auto", task="auto"
             ),
-            versions=[version(name) for name in packages + ["optimum-habana"] * (plan.engine == "padded")],
+            versions=[version(name) for name in packages],
             card=self.kind,
             mode=self._mode,
         )
@@ -122,35 +124,30 @@ class Hpu(Device):
                 log.info("Restored the compiled recipes from the store.")
             else:
                 self._unsaved_recipes = cache, key
-        except StoreError as error:
+        except WarmbatchError as error:
             log.warning(f"Compiling everything afresh: {error}")
 
     def generator(self, model: Any, pad: int, decoding: Decoding, assistant: Any = None) -> HfGenerator:
         return GaudiGenerator(model, pad, decoding, assistant, self._settings, self._mode)
 
-    def accelerate(self, generator: HfGenerator, plan: ResolvedConfig) -> None:
+    def accelerate(self, generator: HfGenerator, resolved: ResolvedConfig) -> None:
         assert isinstance(generator, GaudiGenerator)
-        if plan.settings.fp8:
+        if resolved.settings.fp8:
             keep_cache_type(generator.model)
         if self._mode == "graphs" and generator.is_padded:  # Else every length would keep a graph of its own.
             self._hthpu.wrap_in_hpu_graph(generator.model)
             generator.has_graphs = True
         elif self._mode == "compile":
-            model = generator.model
-            named = architecture_of(model.config).gaudi.compiled_module
-            parts = ["encoder", "decoder"] if model.config.is_encoder_decoder else [named, model.base_model_prefix]
-            for name in [
-                name for name in dict.fromkeys(parts) if isinstance(model._modules.get(name), torch.nn.Module)
-            ]:
-                _compile(getattr(model, name), is_static=generator.is_padded)
+            for module in _modules_to_compile(generator.model):
+                _compile(module, is_static=generator.is_padded)
 
-    def settle_constants(self, model: Any, plan: ResolvedConfig) -> None:
+    def settle_constants(self, model: Any, resolved: ResolvedConfig) -> None:
         if self._settings.gaudi.const_serialization:
             # Its files are named by number and trusted unchecked, so no other process may have had the folder.
             enable = self._hthpu.enable_const_section_serialization
-            arguments = str(fresh_folder(self._settings.scratch_dir)), True, False  # Cleared, and not compressed.
+            arguments = str(fresh_folder(self._settings.scratch_dir)), True, False  # It is cleared, and not compressed.
             enable(*arguments[: len(inspect.signature(enable).parameters)])
-        if _is_quantized(plan):
+        if _is_quantized(resolved):
             self._htcore.hpu_initialize(model, mark_only_scales_as_const=True)
 
     def end_warm_up(self) -> int | None:
@@ -165,16 +162,16 @@ class Hpu(Device):
             cache, key = self._unsaved_recipes
             try:
                 cache.save(key, self._recipes)
-            except StoreError as error:
+            except WarmbatchError as error:
                 log.warning(f"The next worker will have to compile too: {error}")
 
-    def planned_backend(self, model: Any, plan: ResolvedConfig, *, with_graphs: bool) -> DeviceBackend:
+    def planned_backend(self, model: Any, resolved: ResolvedConfig, *, with_graphs: bool) -> DeviceBackend:
         if self._mode in ("graphs", "lazy"):  # Else the whole model would be one graph, and slow to compile.
             for layer in next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList)):
                 layer.register_forward_hook(lambda *_: self._htcore.mark_step())
-        return super().planned_backend(model, plan, with_graphs=with_graphs)
+        return super().planned_backend(model, resolved, with_graphs=with_graphs)
 
-    def encoder_graphs(self, stage: Any, plan: ResolvedConfig) -> GraphSupport:
+    def encoder_graphs(self, stage: Any, resolved: ResolvedConfig) -> GraphSupport:
         return self._graphs(record=True)
 
     def _graphs(self, *, record: bool) -> GraphSupport:
@@ -186,11 +183,20 @@ class Hpu(Device):
         return replace(graphs, record=_compile) if record and self._mode == "compile" else graphs
 
 
+def _modules_to_compile(model: Any) -> list[torch.nn.Module]:
+    if model.config.is_encoder_decoder:
+        names = ["encoder", "decoder"]
+    else:
+        names = [architecture_of(model.config).gaudi.compiled_module, model.base_model_prefix]
+    modules = (model._modules.get(name) for name in dict.fromkeys(names))
+    return [module for module in modules if isinstance(module, torch.nn.Module)]
+
+
 def _compile(module: torch.nn.Module, *, is_static: bool = True) -> torch.nn.Module:
     torch._dynamo.config.cache_size_limit = torch._dynamo.config.accumulated_cache_size_limit = _MOST_GRAPHS
     module.compile(backend="hpu_backend", dynamic=False if is_static else None, options={"keep_input_mutations": True})
     return module
 
 
-def _is_quantized(plan: ResolvedConfig) -> bool:
-    return bool(plan.settings.fp8) or plan.route in ("inc", "inc-folder")
+def _is_quantized(resolved: ResolvedConfig) -> bool:
+    return bool(resolved.settings.fp8) or resolved.loader in ("inc", "inc-folder")

@@ -1,4 +1,4 @@
-"""The variables that Gaudi's bridge reads when torch is imported. The operator's own values stand."""
+"""Sets the variables that Gaudi's bridge reads when torch is imported. The operator's own values stand."""
 
 import logging
 import os
@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.options import option_name, option_set_to
 from warmbatch_worker.scratch import fresh_folder
 
 _RECIPE_MEGABYTES = 8192
@@ -15,13 +16,16 @@ _NO_TENSOR_CACHE = "PT_HPUGRAPH_DISABLE_TENSOR_CACHE"
 
 class Environment(NamedTuple):
     mode: str  # An `HpuMode` other than auto.
-    recipes: Path | None
+    recipes: Path | None  # The folder of the graph compiler's cache, whose entries Intel calls recipes.
 
 
 def set_environment(settings: WorkerSettings) -> Environment:
-    gaudi, mode = settings.gaudi, _mode(settings)
+    gaudi = settings.gaudi
+    mode = _mode(settings)
     if gaudi.limit_hpu_graphs and mode != "graphs":
-        raise Refused(f"--limit-hpu-graphs is for --hpu-mode graphs, and the mode is {mode}; leave it out.")
+        raise Refused(
+            f"{option_name('limit_hpu_graphs')} is for --hpu-mode graphs, and the mode is {mode}; leave it out."
+        )
     variables = {
         "PT_HPU_LAZY_MODE": "1" if mode in ("graphs", "lazy") else "0",
         # Weight sharing inflates a quantized model. Releases differ in the variable that turns it off.
@@ -48,12 +52,13 @@ def set_environment(settings: WorkerSettings) -> Environment:
 
 
 def _mode(settings: WorkerSettings) -> str:
-    asked, lazy = settings.gaudi.hpu_mode, os.environ.get("PT_HPU_LAZY_MODE")
+    asked = settings.gaudi.hpu_mode
+    lazy = os.environ.get("PT_HPU_LAZY_MODE")
     if asked == "auto":
         # Compiling is what Intel still develops; optimum-habana was tuned for graphs.
         return "compile" if lazy == "0" or (lazy is None and settings.engine == "planned") else "graphs"
     if lazy is not None and (lazy != "0") != (asked in ("graphs", "lazy")):
-        raise Refused(f"--hpu-mode {asked} contradicts PT_HPU_LAZY_MODE={lazy}; unset that variable.")
+        raise Refused(f"{option_set_to('hpu_mode', asked)} contradicts PT_HPU_LAZY_MODE={lazy}; unset that variable.")
     return asked
 
 

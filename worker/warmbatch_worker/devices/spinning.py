@@ -20,9 +20,9 @@ from functools import cache
 import psutil
 import torch
 
-_LOOK_SECONDS = 0.2
+_SAMPLE_SECONDS = 0.2
 _SPARE_CORES = 0.25  # Others may use this much of the cores that our threads need.
-_QUIET_LOOKS = 5  # Spinning again too early costs far more than sleeping for too long.
+_QUIET_SAMPLES = 5  # Spinning again too early costs far more than sleeping for too long.
 
 
 @cache
@@ -34,17 +34,19 @@ def yield_to_other_processes() -> None:
 
 
 class Load:
-    """What other processes use of the cores that this one may run on."""
+    """Measures what other processes use of the cores that this one may run on."""
 
     def __init__(self, threads: int) -> None:
         self.cores = os.sched_getaffinity(0)
         self.threads = threads
         self._last = time.monotonic(), self._others_seconds()
 
-    def is_busy_after_a_look(self) -> bool:
-        time.sleep(_LOOK_SECONDS)
-        (began, before), self._last = self._last, (time.monotonic(), self._others_seconds())
-        others = (self._last[1] - before) / (self._last[0] - began)
+    def wait_and_check_busy(self) -> bool:
+        """Measure for a moment, and return whether other processes took cores that our threads need."""
+        time.sleep(_SAMPLE_SECONDS)
+        began, seconds_before = self._last
+        self._last = now, seconds_now = time.monotonic(), self._others_seconds()
+        others = (seconds_now - seconds_before) / (now - began)
         return others > len(self.cores) - self.threads + _SPARE_CORES
 
     def _others_seconds(self) -> float:
@@ -55,16 +57,18 @@ class Load:
 
 def _watch(load: Load) -> None:
     while True:
-        if load.is_busy_after_a_look():
+        if load.wait_and_check_busy():
             with sleeping_team(len(load.cores) - load.threads + 2):
-                while any(load.is_busy_after_a_look() for _ in range(_QUIET_LOOKS)):
+                while any(load.wait_and_check_busy() for _ in range(_QUIET_SAMPLES)):
                     pass
 
 
 @contextmanager
 def sleeping_team(size: int) -> Iterator[None]:
     """Hold that many OpenMP threads for the block. The library keeps a team until the thread that began it ends."""
-    process, has_begun, may_end = ctypes.CDLL(None), threading.Event(), threading.Event()
+    process = ctypes.CDLL(None)
+    has_begun = threading.Event()
+    may_end = threading.Event()
 
     def lead() -> None:
         process.GOMP_parallel(process.getpid, None, size, 0)  # Each thread calls a function that does nothing.

@@ -1,21 +1,60 @@
-"""The rows that a worker's settings rule out. This needs no model, so `resolved` fails the same rows as `run`."""
+"""The rows that a worker's settings rule out. This needs no model, so `plan` fails the same rows as `run`."""
 
-from warmbatch_worker.config.capabilities import check_sequence
+from warmbatch_worker.config.capabilities import FEATURES, Feature
 from warmbatch_worker.config.settings import Decoding, WorkerSettings
 from warmbatch_worker.engines.base import Sequence
 from warmbatch_worker.engines.sampler import is_greedy
 from warmbatch_worker.errors import BadRequest
+from warmbatch_worker.request import Sampling
+
+# Every engine honours these. A field that is added to `Sampling` counts as a logit rule until it is named here.
+_PLAIN_SAMPLING = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "allowed_token_ids",
+    "frequency_penalty",
+    "presence_penalty",
+    "repetition_penalty",
+)
 
 
 def check_row(engine: str, device: str, settings: WorkerSettings, sequence: Sequence) -> None:
     """Raise `BadRequest` for a field that such a worker would not honour."""
     if engine == "encoder":
         return
-    check_sequence(engine, device, sequence)
+    _check_features(engine, device, sequence)
     if engine == "padded":
         _check_for_search(settings.decoding, sequence)
     if (engine, device) == ("vllm", "hpu"):
         _check_for_vllm_gaudi(settings, sequence)
+
+
+def _check_features(engine: str, device: str, sequence: Sequence) -> None:
+    wanted = [(Feature.LOGIT_RULES, field) for field in _logit_rules(sequence)]
+    if sequence.prompt_logprobs is not None:
+        wanted.append((Feature.PROMPT_SCORES, "prompt_logprobs"))
+    if sequence.grammar_state and sequence.grammar_state.plain_grammar is None:
+        wanted.append((Feature.GUIDED_THINKING, "thinking_token_budget"))
+    for feature, field in wanted:
+        if device not in FEATURES[feature].devices(engine):
+            lacking = f"`{field}`" if feature == Feature.LOGIT_RULES else feature
+            raise _unsupported(
+                field, f"On {device}, the {engine} engine does not support {lacking}; use the planned one"
+            )
+
+
+def _logit_rules(sequence: Sequence) -> list[str]:
+    """Return the names of the row's fields that ask for `Feature.LOGIT_RULES`."""
+    sampling = sequence.params.sampling
+    default = Sampling()
+    others = (name for name in Sampling.__struct_fields__ if name not in _PLAIN_SAMPLING)
+    names = [name for name in others if getattr(sampling, name) != getattr(default, name)]
+    if sampling.temperature == 0 and "min_p" in names:  # It never rules out the likeliest token.
+        names.remove("min_p")
+    if sequence.params.min_tokens:
+        names.append("min_tokens")
+    return names
 
 
 def _check_for_vllm_gaudi(settings: WorkerSettings, sequence: Sequence) -> None:

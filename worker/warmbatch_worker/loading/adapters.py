@@ -1,4 +1,4 @@
-"""One PEFT adapter for every row. What comes back is the stock model, changed in place, and not PEFT's wrapper."""
+"""Applies one PEFT adapter for all rows. The result is transformers' model, changed in place, not PEFT's wrapper."""
 
 import logging
 import warnings
@@ -13,16 +13,20 @@ from warmbatch_worker.config.validation import require
 from warmbatch_worker.engines.planned.backend import CacheShape
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.source import Models, ModelSource, adapter_config
+from warmbatch_worker.options import option_name
 
 log = logging.getLogger(__name__)
 
 
 def adaptation_of(models: Models, config: Any) -> Adaptation:
+    """Return how the adapter for all rows acts, or refuse one that does not suit the model."""
     if not (adapter := models.adapter):
         return Adaptation()
     require("peft", "An adapter", "peft")
     described = adapter_config(adapter)
-    kind, length, task = described.get("peft_type"), described.get("num_virtual_tokens"), described.get("task_type")
+    kind = described.get("peft_type")
+    length = described.get("num_virtual_tokens")
+    task = described.get("task_type")
     if task not in (None, "SEQ_2_SEQ_LM" if config.is_encoder_decoder else "CAUSAL_LM"):
         raise Refused(
             f"The adapter {adapter.name} was trained for {task}; use one that generates text with this model."
@@ -31,17 +35,19 @@ def adaptation_of(models: Models, config: Any) -> Adaptation:
         log.info(f"The adapter names {base} as its base; it is applied to {models.main.name}.")
     if length is None:
         return Adaptation("layers" if kind == "ADAPTION_PROMPT" else "merged")
-    kinds = ["PROMPT_TUNING", "P_TUNING", *["PREFIX_TUNING"] * (not config.is_encoder_decoder)]
+    kinds = ["PROMPT_TUNING", "P_TUNING"]
+    if not config.is_encoder_decoder:
+        kinds.append("PREFIX_TUNING")
     if kind not in kinds or not isinstance(length, int) or length < 1:
         raise Refused(f"The adapter {adapter.name} is a {kind} of {length} tokens; use one of {', '.join(kinds)}.")
     _check_sizes(adapter.name, described, config)
     if models.assistant:
-        raise Refused(f"--assistant-model cannot follow a {kind} adapter; leave one out.")
+        raise Refused(f"{option_name('assistant_model')} cannot follow a {kind} adapter; leave one out.")
     return Adaptation("prefix" if kind == "PREFIX_TUNING" else "embeddings", length)
 
 
 def _check_sizes(name: str, described: dict[str, Any], config: Any) -> None:
-    """PEFT builds virtual tokens in the sizes that the adapter names, whatever the model's are."""
+    """Refuse an adapter of other sizes. PEFT builds virtual tokens in the adapter's, whatever the model's are."""
     sizes = {"token_dim": config.hidden_size}
     if described["peft_type"] == "PREFIX_TUNING":
         shape = CacheShape.of(config)
@@ -55,33 +61,38 @@ def _check_sizes(name: str, described: dict[str, Any], config: Any) -> None:
 
 
 def tokenizer_source(models: Models) -> ModelSource:
-    """An adapter that has a tokenizer was trained with it, and with its chat template."""
+    """Return the adapter if it has a tokenizer, since it was trained with that one, and otherwise the model."""
     adapter = models.adapter
-    has_own = adapter and adapter.folder and (adapter.folder / "tokenizer_config.json").is_file()
-    return adapter if adapter and has_own else models.main
+    if adapter and adapter.folder and (adapter.folder / "tokenizer_config.json").is_file():
+        return adapter
+    return models.main
 
 
-def adapt(model: Any, plan: ResolvedConfig) -> Any:
-    assert plan.models.adapter
-    adapter, (style, length) = plan.models.adapter, plan.adaptation
+def adapt(model: Any, resolved: ResolvedConfig) -> Any:
+    assert resolved.models.adapter
+    adapter = resolved.models.adapter
+    style = resolved.adaptation.style
+    length = resolved.adaptation.length
     with reading(adapter, "adapter"), warnings.catch_warnings(action="ignore"), torch.no_grad():
-        wrapper = wrapped(model, adapter)
+        wrapper = wrap_with_peft(model, adapter)
         if style == "merged":
             model = wrapper.merge_and_unload(safe_merge=True)
         elif style == "embeddings":
             model.set_input_embeddings(
                 _VirtualEmbedding(model.get_input_embeddings(), wrapper.get_prompt(1)[0, :length])
             )
-        elif style == "prefix" and plan.engine == "planned":
+        elif style == "prefix" and resolved.engine == "planned":
             model.learned_prefix = _LearnedPrefix(wrapper, model.config.vocab_size)
             model.set_input_embeddings(_VirtualEmbedding(model.get_input_embeddings(), None))
-        elif style == "prefix":  # All that PEFT's own `generate()` does.
+        elif style == "prefix":  # This is all that PEFT's own `generate()` does.
             model.prepare_inputs_for_generation = wrapper.prepare_inputs_for_generation
-            model.prompt_encoder, model.prefix_length = wrapper.prompt_encoder, length
+            model.prompt_encoder = wrapper.prompt_encoder
+            model.prefix_length = length
     return model.eval().requires_grad_(False)
 
 
-def wrapped(model: Any, adapter: ModelSource, may_change_embeddings: bool = True) -> Any:
+def wrap_with_peft(model: Any, adapter: ModelSource, may_change_embeddings: bool = True) -> Any:
+    """Return PEFT's wrapper around the model. Call it inside `reading`, which explains its ValueErrors."""
     import peft
 
     folder = str(adapter.folder)
@@ -96,8 +107,8 @@ def wrapped(model: Any, adapter: ModelSource, may_change_embeddings: bool = True
     # PEFT leaves a layer as it is if its weights are missing, and drops those that it has no layer for.
     wanted = peft.get_peft_model_state_dict(wrapper, save_embedding_layers=False).keys()
     extra = {key for key in saved.keys() - wanted if not _is_embedding(key)}
-    if odd := sorted(wanted - saved.keys() | extra):
-        raise ValueError(f"it and the model do not both have {odd[0]}; use the base that it was trained on")
+    if unmatched := sorted(wanted - saved.keys() | extra):
+        raise ValueError(f"it and the model do not both have {unmatched[0]}; use the base that it was trained on")
     return wrapper
 
 
@@ -110,7 +121,7 @@ def _embedding_rows(saved: dict[str, Tensor]) -> int:
 
 
 class _VirtualEmbedding(nn.Module):
-    """Learned embeddings as further token ids. So they are batched, padded and shared like any prefix."""
+    """Gives learned embeddings token ids past the vocabulary, so that they are batched and shared like any prefix."""
 
     def __init__(self, words: Any, learned: Tensor | None) -> None:
         super().__init__()
@@ -133,13 +144,14 @@ class _VirtualEmbedding(nn.Module):
 class _LearnedPrefix(nn.Module):
     """Gives the virtual tokens their keys and values."""
 
-    def __init__(self, wrapper: Any, vocabulary: int) -> None:
+    def __init__(self, wrapper: Any, vocabulary_size: int) -> None:
         super().__init__()
-        config, table = wrapper.active_peft_config, wrapper.prompt_encoder[wrapper.active_adapter].embedding.weight
-        self._first = vocabulary
+        config = wrapper.active_peft_config
+        table = wrapper.prompt_encoder[wrapper.active_adapter].embedding.weight
+        self._first_virtual_token = vocabulary_size
         self.states = nn.Buffer(table.detach().view(len(table), config.num_layers, 2, config.num_attention_heads, -1))
 
     def forward(self, layer: int, tokens: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        is_virtual = (tokens >= self._first)[:, None, None]
-        keys, values = self.states[:, layer][(tokens - self._first).clamp(min=0)].to(key.dtype).unbind(1)
+        is_virtual = (tokens >= self._first_virtual_token)[:, None, None]
+        keys, values = self.states[:, layer][(tokens - self._first_virtual_token).clamp(min=0)].to(key.dtype).unbind(1)
         return torch.where(is_virtual, keys, key), torch.where(is_virtual, values, value)

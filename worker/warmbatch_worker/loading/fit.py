@@ -1,4 +1,4 @@
-"""Whether a model and its cache fit in memory, known before any weight is downloaded."""
+"""Works out whether a model and its KV cache fit in memory, before any weight is downloaded."""
 
 import psutil
 import torch
@@ -7,6 +7,7 @@ from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.options import option_name
 from warmbatch_worker.profile import DeviceMemory
 
 _GIB = 2**30
@@ -14,41 +15,63 @@ _WORKING_MEMORY = 1.1  # A model needs this many times its weights.
 _FOUR_BIT_BYTES = 0.7  # For each parameter, with the scales and the embeddings.
 
 
-def check_fit(plan: ResolvedConfig, parameters: int, device: Device) -> tuple[int, bool]:
-    """Returns the bytes that each device needs, and whether the model fits without FP8 too."""
-    settings, name, free = plan.settings, plan.models.main.name, device.memory().free
-    share = parameters * _WORKING_MEMORY * settings.data_parallel / plan.ranks
-    needed = original = share * getattr(torch, plan.dtype).itemsize
-    has_fp8 = device.name == "hpu"  # A CPU only simulates it.
-    if plan.route == "gptq" or (plan.is_four_bit and device.name == "hpu"):
-        needed = share * _FOUR_BIT_BYTES
-    elif settings.fp8:
-        needed = share if has_fp8 else original
-    elif plan.route == "offload":
-        needed = min(original, offload_bytes(settings, free))
+def check_fit(resolved: ResolvedConfig, parameters: int, device: Device) -> tuple[int, bool]:
+    """Return the bytes that each device needs, and whether the model fits without FP8 too."""
+    free = device.memory().free
+    # This device's parameters, counted with their working memory.
+    share = parameters * _WORKING_MEMORY * resolved.settings.data_parallel / resolved.ranks
+    original = share * getattr(torch, resolved.dtype).itemsize
+    needed = _needed_bytes(resolved, share, original, free)
     if needed > free:
-        is_plain = plan.route == "plain" and not settings.fp8
-        remedies = {
-            "--dtype bfloat16": plan.dtype == "float32" and needed == original and original / 2 <= free,
-            "--quantize fp8": is_plain and has_fp8 and share <= free,
-            "a lower --offload-memory-bytes": plan.route == "offload" and not settings.fp8,
-            "more cards with --tensor-parallel": device.name != "cpu" and not (plan.is_four_bit or plan.embedding),
-            "--disk-offload, a smaller model or a larger machine": is_plain,
-        }
-        remedy = next((remedy for remedy, helps in remedies.items() if helps), "a smaller model or a larger machine")
-        raise _too_large(plan, needed, device.name + " of each rank" * (plan.ranks > 1), free, remedy)
-    if original <= free or not settings.fp8:
+        place = f"{device.name} of each rank" if resolved.ranks > 1 else device.name
+        raise _too_large(resolved, needed, place, free, _remedy(resolved, share, original, free))
+    if original <= free or not resolved.settings.fp8:
         return int(needed), True
-    if plan.ranks > 1:
-        raise _too_large(plan, original, "hpu of each rank", free, "more cards, since FP8 is calibrated on them")
-    if settings.gaudi.use_flash_attention:
-        raise Refused(
-            f"{name} fits only in FP8, so it is calibrated on the host, which has no flash attention; leave out "
-            "--use-flash-attention."
-        )
-    if original > (host := psutil.virtual_memory().available) and plan.route != "offload":
-        raise _too_large(plan, original, "host", host, "--disk-offload, after `calibrate` on a larger machine")
+    _check_calibration_on_host(resolved, original, free)
     return int(needed), False
+
+
+def _needed_bytes(resolved: ResolvedConfig, share: float, original: float, free: int) -> float:
+    """Return what the weights take in the form that is served. A CPU only simulates FP8, and expands 4-bit weights."""
+    is_gaudi = resolved.device == "hpu"
+    if resolved.loader == "gptq" or (resolved.is_four_bit and is_gaudi):
+        return share * _FOUR_BIT_BYTES
+    if resolved.settings.fp8:
+        return share if is_gaudi else original
+    if resolved.loader == "offload":
+        return min(original, offload_bytes(resolved.settings, free))
+    return original
+
+
+def _remedy(resolved: ResolvedConfig, share: float, original: float, free: int) -> str:
+    """Return what to use for a model that does not fit."""
+    is_plain = resolved.loader == "plain" and not resolved.settings.fp8
+    is_held_whole = _needed_bytes(resolved, share, original, free) == original
+    if resolved.dtype == "float32" and is_held_whole and original / 2 <= free:
+        return "--dtype bfloat16"
+    if is_plain and resolved.device == "hpu" and share <= free:
+        return "--quantize fp8"
+    if resolved.loader == "offload" and not resolved.settings.fp8:
+        return "a lower --offload-memory-bytes"
+    if resolved.device != "cpu" and not (resolved.is_four_bit or resolved.embedding):
+        return "more cards with --tensor-parallel"
+    if is_plain:
+        return "--disk-offload, a smaller model or a larger machine"
+    return "a smaller model or a larger machine"
+
+
+def _check_calibration_on_host(resolved: ResolvedConfig, original: float, free: int) -> None:
+    """Refuse a model that fits on its card only in FP8, unless the host can measure the original."""
+    if resolved.ranks > 1:
+        raise _too_large(resolved, original, "hpu of each rank", free, "more cards, since FP8 is calibrated on them")
+    if resolved.settings.gaudi.use_flash_attention:
+        raise Refused(
+            f"{resolved.models.main.name} fits only in FP8, so it is calibrated on the host, which has no flash "
+            f"attention; leave out {option_name('use_flash_attention')}."
+        )
+    host_free = psutil.virtual_memory().available
+    if original > host_free and resolved.loader != "offload":
+        raise _too_large(resolved, original, "host", host_free, "--disk-offload, after `calibrate` on a larger machine")
 
 
 def offload_bytes(settings: WorkerSettings, free: int) -> int:
@@ -56,15 +79,25 @@ def offload_bytes(settings: WorkerSettings, free: int) -> int:
 
 
 def cache_bytes(settings: WorkerSettings, device: Device, least: int, memory: DeviceMemory, working: int | None) -> int:
-    """`memory` is from when the device held only the model. `working` is what a step takes, if that was measured."""
-    free, share = memory.free, settings.gpu_memory_utilization
+    """Return the size of the KV cache, which must be at least `least`.
+
+    `memory` is from when the device held only the model. `working` is what a step takes, if that was measured.
+    """
+    free = memory.free
+    share = settings.gpu_memory_utilization
     if working is not None:
         share = share or device.memory_share
     left = free - (working or 0)
-    size = min(left, int(share * memory.total) - memory.in_use - (working or 0)) if share else left * device.cache_share
-    size = settings.kv_cache_memory_bytes or max(0, int(size))
+    if settings.kv_cache_memory_bytes:
+        size = settings.kv_cache_memory_bytes
+    elif share:
+        size = max(0, min(left, int(share * memory.total) - memory.in_use - (working or 0)))
+    else:
+        size = max(0, int(left * device.cache_share))
     if size > free:
-        raise Refused(f"--kv-cache-memory-bytes is {size:,}, but only {free:,} bytes are free; lower it.")
+        raise Refused(
+            f"{option_name('kv_cache_memory_bytes')} is {size:,}, but only {free:,} bytes are free; lower it."
+        )
     if size < least:
         raise Refused(
             f"The KV cache would have {size:,} bytes and needs at least {least:,}; free some memory, raise "
@@ -73,8 +106,8 @@ def cache_bytes(settings: WorkerSettings, device: Device, least: int, memory: De
     return size
 
 
-def _too_large(plan: ResolvedConfig, needed: float, place: str, free: int, remedy: str) -> Refused:
+def _too_large(resolved: ResolvedConfig, needed: float, place: str, free: int, remedy: str) -> Refused:
     return Refused(
-        f"{plan.models.main.name} needs about {needed / _GIB:,.1f} GiB of memory in {plan.dtype}, and the {place} has "
-        f"{free / _GIB:,.1f} GiB free; use {remedy}."
+        f"{resolved.models.main.name} needs about {needed / _GIB:,.1f} GiB of memory in {resolved.dtype}, and the "
+        f"{place} has {free / _GIB:,.1f} GiB free; use {remedy}."
     )

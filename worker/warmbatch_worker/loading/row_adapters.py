@@ -12,50 +12,57 @@ from warmbatch_worker.config.validation import require
 from warmbatch_worker.engines.planned.hf_model import decoder_of
 from warmbatch_worker.engines.planned.lora import LoraWeights
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.loading.adapters import wrapped
+from warmbatch_worker.loading.adapters import wrap_with_peft
 from warmbatch_worker.loading.source import ModelSource, adapter_config, optional_file
 
 # Each of these changes more than a linear layer's output, or the base's own weights.
 _BEYOND_LORA = (
-    *("use_dora", "lora_bias", "modules_to_save", "layer_replication", "trainable_token_indices"),
-    *("target_parameters", "alora_invocation_tokens", "use_qalora", "arrow_config"),
+    "use_dora",
+    "lora_bias",
+    "modules_to_save",
+    "layer_replication",
+    "trainable_token_indices",
+    "target_parameters",
+    "alora_invocation_tokens",
+    "use_qalora",
+    "arrow_config",
 )
-_HARMLESS_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_HARMLESS_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal")
 
 
-def check(plan: ResolvedConfig) -> None:
+def check(resolved: ResolvedConfig) -> None:
     require("peft", "An adapter", "peft")
-    others = {
-        "an adapter for all rows": plan.models.adapter,
-        "FP8": plan.settings.fp8,
-        "4-bit weights": plan.is_four_bit,
-        "--disk-offload": plan.route == "offload",
-        "--tensor-parallel": plan.ranks > 1,
-    }
-    if other := next((name for name, is_given in others.items() if is_given), None):
-        raise Refused(f"--adapter NAME=PATH and {other} cannot be combined; leave one out.")
-    for _, source in plan.models.row_adapters:
-        described = adapter_config(source)
-        extras = {
-            "has a chat template of its own": _has_own_template(source, plan.models.main),
-            f"is a {described.get('peft_type')}": described.get("peft_type") != "LORA",
-            f"was trained for {described.get('task_type')}": described.get("task_type") not in (None, "CAUSAL_LM"),
-            "has biases": described.get("bias", "none") != "none",
-            "changes the base's weights": described.get("init_lora_weights", True) not in _HARMLESS_STARTS,
-            **{f"has {key}": described.get(key) for key in _BEYOND_LORA},
-        }
-        if extra := next((text for text, applies in extras.items() if applies), None):
-            raise _not_plain(source, extra)
+    for _, source in resolved.models.row_adapters:
+        if cause := _why_not_plain_lora(source, resolved.models.main):
+            raise _not_plain(source, cause)
 
 
-def attach(model: Any, plan: ResolvedConfig) -> None:
-    """They are numbered from 1, in their order. PEFT reads them, so that ranks and scales are what it makes of them."""
+def _why_not_plain_lora(adapter: ModelSource, base: ModelSource) -> str | None:
+    described = adapter_config(adapter)
+    if _has_own_template(adapter, base):
+        return "has a chat template of its own"
+    if described.get("peft_type") != "LORA":
+        return f"is a {described.get('peft_type')}"
+    if described.get("task_type") not in (None, "CAUSAL_LM"):
+        return f"was trained for {described['task_type']}"
+    if described.get("bias", "none") != "none":
+        return "has biases"
+    if described.get("init_lora_weights", True) not in _HARMLESS_INITIALIZATIONS:
+        return "changes the base's weights"
+    return next((f"has {key}" for key in _BEYOND_LORA if described.get(key)), None)
+
+
+def attach(model: Any, resolved: ResolvedConfig) -> None:
+    """Give the model's layers the adapters' weights, numbered from 1.
+
+    PEFT reads them, so that their ranks and scales are what it makes of them.
+    """
     from peft.tuners import lora
 
     decoder = decoder_of(model)
-    for number, (_, source) in enumerate(plan.models.row_adapters, 1):
+    for number, (_, source) in enumerate(resolved.models.row_adapters, 1):
         with reading(source, "adapter"), warnings.catch_warnings(action="ignore"), torch.no_grad():
-            wrapper = wrapped(model, source, may_change_embeddings=False)
+            wrapper = wrap_with_peft(model, source, may_change_embeddings=False)
         mixtures = (each for each in decoder.modules() if type(each).__name__.endswith("SparseMoeBlock"))
         allowed = set(decoder.modules()).difference(*(each.modules() for each in mixtures))
         for name, layer in model.named_modules():
@@ -80,7 +87,7 @@ def _not_plain(source: ModelSource, cause: str) -> Refused:
 
 
 def _has_own_template(adapter: ModelSource, base: ModelSource) -> bool:
-    """Rows are rendered with the base's template, so an adapter that was trained on another would get wrong prompts."""
+    """Return whether the adapter was trained on another template than the base's, with which rows are rendered."""
     own = _template_of(adapter)
     return own is not None and own != _template_of(base)
 

@@ -11,12 +11,15 @@ import xxhash
 from warmbatch_worker.checkpoints.file_names import INNER_FOLDERS, OTHER_FILES, matches
 from warmbatch_worker.checkpoints.hub import Snapshot, find_snapshot
 from warmbatch_worker.errors import Refused, first_line
+from warmbatch_worker.options import option_name
 
 
 class Kind(NamedTuple):
+    """A kind of checkpoint: a model, an adapter or 4-bit weights."""
+
     marker: str  # The file that makes a folder one of this kind.
-    weights: tuple[str, ...]  # The safest first.
-    saved_by: str
+    weights: tuple[str, ...]  # The patterns of its weights' files, the safest first.
+    saved_by: str  # It completes a message that tells the user what folder to give.
 
 
 MODEL = Kind("config.json", ("*.safetensors", "pytorch_model*.bin"), "transformers saved a model")
@@ -38,12 +41,14 @@ class ModelSource:
 
 
 class Models(NamedTuple):
+    """All the checkpoints that one worker loads."""
+
     main: ModelSource
     assistant: ModelSource | None = None
-    adapter: ModelSource | None = None  # Always in a folder.
+    adapter: ModelSource | None = None  # It is always in a folder.
     inc_weights: ModelSource | None = None
     draft: ModelSource | None = None
-    row_adapters: tuple[tuple[str, ModelSource], ...] = ()  # By the name that rows give; always in folders.
+    row_adapters: tuple[tuple[str, ModelSource], ...] = ()  # They are in folders, under the names that rows give.
 
     @property
     def adapter_names(self) -> tuple[str, ...]:
@@ -57,7 +62,7 @@ def find_model(
     trust_remote_code: bool = False,
     kinds: tuple[Kind, ...] = (MODEL,),
 ) -> ModelSource:
-    """It is taken for the first of the kinds that it can be."""
+    """Find a folder or a model on the hub. It is taken for the first of the kinds that it can be."""
     try:
         folder = Path(name).expanduser()
         is_folder = bool(name.encode()) and folder.is_dir()
@@ -65,15 +70,26 @@ def find_model(
         is_folder = False
     if not is_folder:
         if token and not (token.isascii() and token.isprintable()):  # The HTTP library would quote it in its error.
-            raise Refused("--token has a line break or another character that no token has; copy it again.")
+            raise Refused(
+                f"{option_name('token')} has a line break or another character that no token has; copy it again."
+            )
         snapshot = Snapshot(name, find_snapshot(name, revision, token, [kind.marker for kind in kinds]), token)
         kind = next((kind for kind in kinds if snapshot.fetch([kind.marker])), kinds[0])
-        return ModelSource(name, snapshot.folder.name, None, token, trust_remote_code, kind, snapshot.folder)
+        return ModelSource(
+            name=name,
+            version=snapshot.folder.name,
+            token=token,
+            trust_remote_code=trust_remote_code,
+            kind=kind,
+            snapshot=snapshot.folder,
+        )
     if revision:
-        raise Refused(f"--revision is for models on the hub, and {name!r} is a folder; leave it out.")
+        raise Refused(f"{option_name('revision')} is for models on the hub, and {name!r} is a folder; leave it out.")
     if not (found := next((kind for kind in kinds if (folder / kind.marker).is_file()), None)):
         raise Refused(f"The folder {folder} has no {kinds[0].marker}; give a folder that {kinds[0].saved_by} in.")
-    return ModelSource(name, _digest(folder, found), folder, None, trust_remote_code, found)
+    return ModelSource(
+        name=name, version=_digest(folder, found), folder=folder, trust_remote_code=trust_remote_code, kind=found
+    )
 
 
 def in_a_folder(source: ModelSource) -> ModelSource:
@@ -100,7 +116,8 @@ def model_files(source: ModelSource) -> dict[str, Path]:
 def files_to_stage(source: ModelSource) -> tuple[dict[str, Path], list[str]]:
     """Return the files that a copy of the model needs, by name, and the names of those that it leaves out."""
     if folder := source.folder:
-        files, names = model_files(source), _names_in(folder)
+        files = model_files(source)
+        names = _names_in(folder)
     else:
         snapshot = _snapshot(source)
         files = {
@@ -112,7 +129,7 @@ def files_to_stage(source: ModelSource) -> tuple[dict[str, Path], list[str]]:
 
 
 def optional_file(source: ModelSource, name: str) -> Path | None:
-    """Return None only if the model has no such file. A hub that cannot say is an error."""
+    """Return the path of one of a model's files, or None if it has no such file. A hub that cannot say is an error."""
     if ".." in Path(name).parts or Path(name).is_absolute():
         raise Refused(f"{source.name} names {name}, which is outside it; use another model.")
     if source.folder:
@@ -122,7 +139,7 @@ def optional_file(source: ModelSource, name: str) -> Path | None:
 
 
 def adapter_config(source: ModelSource) -> dict[str, Any]:
-    """The source must be in a folder."""
+    """Return the configuration of an adapter, which must be in a folder."""
     assert source.folder
     try:
         return dict(json.loads((source.folder / ADAPTER.marker).read_bytes()))
@@ -140,7 +157,7 @@ def files_in(folder: Path, kind: Kind) -> list[Path]:
 
 
 def _names_in(folder: Path) -> list[str]:
-    """A link that leads nowhere is among them: that is a damaged file, and not an absent one."""
+    """Return the names of a model's files. A broken link counts, as a damaged file and not an absent one."""
     try:
         inner = [path for path in folder.iterdir() if path.is_dir() and matches(path.name, *INNER_FOLDERS)]
         paths = [path for each in (folder, *inner) for path in each.iterdir() if not path.is_dir()]

@@ -52,7 +52,7 @@ class ModelRunner(ABC):
 
     @on_every_rank
     def place(self) -> None:
-        if self.resolved.route != "offload":  # An offloaded model is where it belongs, or FP8 has moved it.
+        if self.resolved.loader != "offload":  # An offloaded model is where it belongs, or FP8 has moved it.
             self.device.place(self.model)
 
     @on_every_rank

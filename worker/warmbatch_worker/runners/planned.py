@@ -115,6 +115,6 @@ class PlannedModelRunner(GenerativeModelRunner):
             dtype = getattr(torch, self.resolved.dtype)
             draft = loading.load_helper(source, "--speculate", dtype, self.model, self.tokenizer)
             self.device.place(draft)
-            plain = replace(self.resolved, route="plain", adaptation=Adaptation())
+            plain = replace(self.resolved, loader="plain", adaptation=Adaptation())
             self._draft_backend = self.device.planned_backend(draft, plain, with_graphs=True)
         self.backend = self.device.planned_backend(self.model, self.resolved, with_graphs=True)

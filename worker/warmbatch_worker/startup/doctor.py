@@ -1,4 +1,6 @@
-"""What `doctor` can learn of a would-be worker without reading a weight."""
+"""What `doctor` can learn about a worker without reading a weight."""
+
+from typing import TYPE_CHECKING
 
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.devices.choose import open_device
@@ -6,35 +8,49 @@ from warmbatch_worker.loading.source import Models
 from warmbatch_worker.scratch import fresh_folder
 from warmbatch_worker.startup.vllm import check_installed
 
+if TYPE_CHECKING:
+    from warmbatch_worker.devices.base import Device
+
 _GIB = 2**30
 
 
-class Examination:
-    """It goes the start-up's own way, and so raises what that would."""
+class WorkerChecks:
+    """Takes the start-up's own first steps, and so raises what it would. Each check returns what it found."""
 
     def __init__(self, settings: WorkerSettings) -> None:
-        self._settings, self._device = settings, open_device(settings)
-        fresh_folder(settings.scratch_dir)
-        self.device_name = self._device.name
+        self._settings = settings
+        self._device: Device | None = None
 
-    def device(self) -> str:
-        memory = self._device.memory()
-        return f"{self._device.description}; {memory.free / _GIB:,.1f} of {memory.total / _GIB:,.1f} GiB free."
+    def check_device(self) -> str:
+        device = self._device = open_device(self._settings)
+        fresh_folder(self._settings.scratch_dir)
+        memory = device.memory()
+        return f"{device.name}: {device.description}; {memory.free / _GIB:,.1f} of {memory.total / _GIB:,.1f} GiB free."
 
-    def model(self, models: Models) -> str:
+    def check_model(self, models: Models) -> str:
+        """Check that a model can run on the device that `check_device` has opened, and that it fits."""
         from warmbatch_worker.checkpoints.model import load_tokenizer
         from warmbatch_worker.loading.adapters import tokenizer_source
-        from warmbatch_worker.startup.resolve import make_plan, outline
+        from warmbatch_worker.startup.resolve import resolve_config, resolve_without_device
 
+        assert self._device is not None
         if self._settings.engine == "vllm":
             check_installed()
-            outline(models, self._settings, self._device.name)
+            resolve_without_device(models, self._settings, self._device.name)
             return f"vLLM is installed; only starting it shows whether it runs {models.main.name}."
-        plan = make_plan(models, self._settings, self._device)
+        resolved = resolve_config(models, self._settings, self._device)
         load_tokenizer(tokenizer_source(models))
-        left = self._device.memory().free - plan.weight_bytes
-        form = f"{plan.dtype}{' and FP8' * bool(plan.settings.fp8)}{', 4-bit' * plan.is_four_bit}"
+
+        size = f"{resolved.weight_bytes / _GIB:,.1f} GiB"
+        if resolved.ranks > 1:
+            size += " on each rank"
+        form = resolved.dtype
+        if resolved.settings.fp8:
+            form += " and FP8"
+        if resolved.is_four_bit:
+            form += ", 4-bit"
+        left = self._device.memory().free - resolved.weight_bytes
         return (
-            f"{models.main.name} needs about {plan.weight_bytes / _GIB:,.1f} GiB{' on each rank' * (plan.ranks > 1)} "
-            f"({form}, {plan.engine} engine), which leaves {left / _GIB:,.1f} GiB for the KV cache and the batches."
+            f"{models.main.name} needs about {size} ({form}, {resolved.engine} engine), which leaves "
+            f"{left / _GIB:,.1f} GiB for the KV cache and the batches."
         )

@@ -14,19 +14,20 @@ from warmbatch_worker.ranks.group import Ranks, failure_of
 
 
 def follow(connection: Connection) -> None:
-    plan, rank, meeting_place = connection.recv()
+    """Repeat each call that rank 0 sends, until one fails."""
+    resolved, rank, meeting_place = connection.recv()
     try:
         logging.basicConfig(format=f"Rank {rank}: %(message)s")
         logging.getLogger("warmbatch_worker").setLevel(logging.INFO)
-        if not plan.settings.gaudi.verbose_workers:
+        if not resolved.settings.gaudi.verbose_workers:
             logging.disable(logging.WARNING)  # Rank 0 says the same.
             logging.captureWarnings(True)
-        device = open_device(plan.settings, rank)
+        device = open_device(resolved.settings, rank)
         from warmbatch_worker.ranks.mirrors import generate_along
         from warmbatch_worker.runners.choose import model_runner_for
 
-        device.prepare_libraries(plan)
-        runner = model_runner_for(plan, device, Ranks())
+        device.prepare_libraries(resolved)
+        runner = model_runner_for(resolved, device, Ranks())
         device.meet(meeting_place)
         while True:
             name, *arguments = connection.recv()
@@ -46,6 +47,7 @@ def _end_with_rank_0() -> None:
 
 
 if __name__ == "__main__":
-    (lifeline := threading.Thread(target=_end_with_rank_0)).start()
+    lifeline = threading.Thread(target=_end_with_rank_0)
+    lifeline.start()
     follow(Connection(int(sys.argv[1])))
-    lifeline.join()  # Were it to end first, the other ranks would fail too, and hide the cause.
+    lifeline.join()  # If this process ended first, the other ranks would fail too, and hide the cause.

@@ -1,4 +1,4 @@
-"""A worker's FP8: find the measurements or make them, convert, and check the result."""
+"""Puts a worker's model into FP8: it finds or makes the measurements, converts, and checks the result."""
 
 import logging
 from importlib.metadata import packages_distributions, version
@@ -10,6 +10,7 @@ from warmbatch_worker.engines.base import Engine
 from warmbatch_worker.errors import Refused, WarmbatchError, first_line
 from warmbatch_worker.loading.quantization import calibration, fp8
 from warmbatch_worker.loading.source import ModelSource
+from warmbatch_worker.options import option_name
 from warmbatch_worker.runners.base import GenerativeModelRunner
 from warmbatch_worker.scratch import fresh_folder
 from warmbatch_worker.startup_cache import StartupCache, cache_key
@@ -19,28 +20,32 @@ log = logging.getLogger(__name__)
 
 class Quantizer:
     def __init__(self, runner: GenerativeModelRunner) -> None:
-        plan, settings = runner.resolved, runner.resolved.settings
+        resolved = runner.resolved
+        settings = resolved.settings
         assert settings.fp8
-        self._runner, self._least = runner, settings.fp8.min_agreement
-        self._config = fp8.full_config(settings.fp8.config, getattr(torch, plan.dtype))
+        self._runner = runner
+        self._min_agreement = settings.fp8.min_agreement
+        self._config = fp8.full_config(settings.fp8.config, getattr(torch, resolved.dtype))
         self._requests = calibration.calibration_requests(settings.fp8.prompts, bool(runner.tokenizer.chat_template))
         self._folder = fresh_folder(settings.scratch_dir)
-        gaudi, decoding, adapter = settings.gaudi, settings.decoding, plan.models.adapter
+        gaudi = settings.gaudi
+        decoding = settings.decoding
+        adapter = resolved.models.adapter
         # These decide which modules run, and one that was not measured raises when it is first called.
         paths = [decoding.use_kv_cache, gaudi.use_flash_attention, gaudi.reuse_cache, settings.static_shapes]
         self.key = cache_key(
             "fp8",
-            weights=plan.models.main.version,
+            weights=resolved.models.main.version,
             adapter=adapter and adapter.version,
-            engine=["padded", *paths] if plan.engine == "padded" else [plan.engine],
-            cards=1 if plan.ranks == 1 else [plan.ranks, plan.route],
+            engine=["padded", *paths] if resolved.engine == "padded" else [resolved.engine],
+            cards=1 if resolved.ranks == 1 else [resolved.ranks, resolved.loader],
             device=runner.device.kind,
             config=[self._config, version(packages_distributions()["neural_compressor"][0])],
-            data=[self._requests, plan.context, decoding.max_input_tokens, decoding.max_new_tokens],
+            data=[self._requests, resolved.context, decoding.max_input_tokens, decoding.max_new_tokens],
         )
 
     def find_or_measure(self, cache: StartupCache, source: ModelSource) -> None:
-        """An original that does not fit on the device is measured on the host, slowly."""
+        """Get the measurements. An original that does not fit on the device is measured on the host, slowly."""
         runner = self._runner
 
         def measure(folder: Path) -> None:
@@ -63,7 +68,7 @@ class Quantizer:
         self._runner.convert(self._config, self._folder)
 
     def check(self, engine: Engine) -> float:
-        """Returns the agreement."""
+        """Return the converted model's agreement with the original, or refuse it if that is too low."""
         engine = self._runner.greedy_engine(engine)
         try:
             agreement = round(calibration.agreement(engine, self._folder), 4)
@@ -72,10 +77,10 @@ class Quantizer:
         except Exception as error:
             raise Refused(f"The FP8 model does not run: {first_line(error)}; check QUANT_CONFIG.") from error
         finding = f"In FP8 the model picks {agreement:.1%} of the original's tokens"
-        if agreement < self._least:
+        if agreement < self._min_agreement:
             raise Refused(
-                f"{finding}, and --min-agreement is {self._least:.1%}; calibrate on prompts like the job's, keep more "
-                "layers out of FP8 with QUANT_CONFIG, or accept less."
+                f"{finding}, and {option_name('min_agreement')} is {self._min_agreement:.1%}; calibrate on "
+                "prompts like the job's, keep more layers out of FP8 with QUANT_CONFIG, or accept less."
             )
         log.info(f"{finding}.")
         return agreement

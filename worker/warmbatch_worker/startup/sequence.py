@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from warmbatch_worker.config.capabilities import wants_encoder
-from warmbatch_worker.config.fingerprint import pinned_settings
+from warmbatch_worker.config.engine_choice import wants_encoder
+from warmbatch_worker.config.fingerprint import pinned_settings, variant_of
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.config.validation import check_settings
 from warmbatch_worker.devices.choose import open_device
@@ -26,75 +26,82 @@ if TYPE_CHECKING:
     from warmbatch_worker.runners.base import ModelRunner
 
 
-class _Phases(dict[str, float]):
+class _PhaseTimer:
+    """Announces each phase, and adds up the seconds that are spent in it."""
+
     def __init__(self, announce: Callable[[str], None]) -> None:
         self._announce = announce
+        self.seconds: dict[str, float] = {}
 
     @contextmanager
     def __call__(self, name: str) -> Iterator[None]:
         self._announce(name)
         started = time.perf_counter()
         yield
-        self[name] = round(self.get(name, 0.0) + time.perf_counter() - started, 3)
+        self.seconds[name] = round(self.seconds.get(name, 0.0) + time.perf_counter() - started, 3)
 
 
 def start_worker(
     models: Models, settings: WorkerSettings, cache: StartupCache, on_lost: OnLost, on_phase: Callable[[str], None]
 ) -> Worker:
-    """Call it on the thread that will serve. `on_lost` is for when a rank fails, then or later."""
-    phase = _Phases(on_phase)
+    """Return a warm worker. Call it on the thread that will serve. `on_lost` is called whenever a rank fails."""
+    phase = _PhaseTimer(on_phase)
     check_settings(settings)
     if settings.engine == "vllm":
-        wants_encoder(settings, is_encoder=False)  # Refuses rows that ask for embeddings.
+        wants_encoder(settings, is_encoder=False)  # It refuses rows that ask for embeddings.
         with _explained(models.main.name):
             engine, processor, profile = start_vllm(models, settings, phase)
         profile = replace(
-            profile, startup=dict(phase), adapters=_versions(models), settings=pinned_settings(settings, models)
+            profile,
+            startup=dict(phase.seconds),
+            adapters=_adapter_versions(models),
+            settings=pinned_settings(settings, models),
         )
         return Worker(engine, processor, profile, host_memory)
 
     with phase("libraries"):
         device = open_device(settings)
         from warmbatch_worker.runners.choose import model_runner_for
-        from warmbatch_worker.startup.resolve import make_plan
+        from warmbatch_worker.startup.resolve import resolve_config
 
     with phase("checks"):
-        plan = make_plan(models, settings, device)
+        resolved = resolve_config(models, settings, device)
 
     with phase("libraries"):
-        followers = Followers(plan, on_lost) if plan.ranks > 1 else None
-        device.prepare_libraries(plan)
+        followers = Followers(resolved, on_lost) if resolved.ranks > 1 else None
+        device.prepare_libraries(resolved)
 
     with phase("tokenizer"):
-        runner = model_runner_for(plan, device, followers or Ranks())
+        runner = model_runner_for(resolved, device, followers or Ranks())
 
     if followers:
         with phase("ranks"):
             device.meet(followers.meeting_place)
 
     with _explained(models.main.name):
-        return _warm(runner, cache, phase)
+        return _load_and_warm_up(runner, cache, phase)
 
 
-def _warm(runner: "ModelRunner", cache: StartupCache, phase: _Phases) -> Worker:
+def _load_and_warm_up(runner: "ModelRunner", cache: StartupCache, phase: _PhaseTimer) -> Worker:
     from warmbatch_worker.loading.loaders import shared_source
     from warmbatch_worker.runners.base import GenerativeModelRunner
     from warmbatch_worker.startup.quantizer import Quantizer
     from warmbatch_worker.startup.weight_update import RunnerWeightSwapper
 
-    plan, device, agreement = runner.resolved, runner.device, None
+    resolved = runner.resolved
+    device = runner.device
 
     with phase("weights"):
-        source = shared_source(plan)
+        source = shared_source(resolved)
         quantizer = None
-        if plan.settings.fp8:
+        if resolved.settings.fp8:
             assert isinstance(runner, GenerativeModelRunner)  # The encoder has refused FP8.
             quantizer = Quantizer(runner)
-    variant = plan.variant(quantizer.key if quantizer else None)
+    variant = variant_of(resolved, quantizer.key if quantizer else None)
 
     if device.name == "hpu":
         with phase("recipes"):
-            device.restore_recipes(cache, plan, variant)
+            device.restore_recipes(cache, resolved, variant)
 
     if quantizer:
         with phase("calibration"):
@@ -117,8 +124,9 @@ def _warm(runner: "ModelRunner", cache: StartupCache, phase: _Phases) -> Worker:
     with phase("cache"):
         engine, processor = runner.create_engine()
 
+    agreement = None
     if quantizer:
-        with phase("agreement"):  # First, so that a model that is refused does not take a whole warm-up to say so.
+        with phase("agreement"):  # It comes first, so that a refusal does not wait for a whole warm-up.
             agreement = quantizer.check(engine)
 
     with phase("warm_up"):
@@ -127,36 +135,36 @@ def _warm(runner: "ModelRunner", cache: StartupCache, phase: _Phases) -> Worker:
         device.save_recipes()
 
     description = device.description
-    if plan.ranks > 1:
-        description += f", {plan.ranks} ranks ({plan.route})"
+    if resolved.ranks > 1:
+        description += f", {resolved.ranks} ranks ({resolved.loader})"
     profile = WorkerProfile(
-        model=plan.models.main.name,
-        version=plan.models.main.version,
-        engine=plan.engine,
-        dtype=plan.dtype,
+        model=resolved.models.main.name,
+        version=resolved.models.main.version,
+        engine=resolved.engine,
+        dtype=resolved.dtype,
         device=description,
-        startup=dict(phase),
+        startup=dict(phase.seconds),
         variant=variant,
         agreement=agreement,
         graphs=graphs,
         dimensions=processor.dimensions,
         has_reasoning=processor.has_reasoning,
-        adapters=_versions(plan.models),
-        settings=pinned_settings(plan.settings, plan.models),
-        context=plan.context,
+        adapters=_adapter_versions(resolved.models),
+        settings=pinned_settings(resolved.settings, resolved.models),
+        context=resolved.context,
     )
     return Worker(
         engine, processor, profile, device.memory, runner.padded_share, RunnerWeightSwapper(runner, engine, processor)
     )
 
 
-def _versions(models: Models) -> dict[str, str]:
+def _adapter_versions(models: Models) -> dict[str, str]:
     return {name: source.version for name, source in models.row_adapters}
 
 
 @contextmanager
 def _explained(model: str) -> Iterator[None]:
-    """`generate()` and the models behind it can fail in more ways than can be checked for."""
+    """Turn a library's error into a refusal, since a model can fail in more ways than can be checked for."""
     try:
         yield
     except (WarmbatchError, OSError, MemoryError):

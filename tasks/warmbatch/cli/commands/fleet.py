@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from warmbatch.cli.flags.common import FleetFlags, Logs, seconds_from
-from warmbatch.cli.flags.worker_flags import with_worker_flags
 from warmbatch.cli.output.logs import log_as_server
 from warmbatch.fleet.options import seconds
 from warmbatch.fleet.process import ProcessSettings
@@ -49,7 +48,6 @@ class ProcessFlags(FleetFlags):
         )
 
 
-@with_worker_flags
 def worker(
     *,
     model: Annotated[str, Option("A hub id, a folder, or an s3:// address that `stage` filled.", metavar="NAME")],

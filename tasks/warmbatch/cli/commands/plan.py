@@ -5,7 +5,6 @@ from typing import Annotated
 from warmbatch.cli.exits import leave_at_once, on_signal
 from warmbatch.cli.flags.common import InputFlags, Json
 from warmbatch.cli.flags.generator import Without
-from warmbatch.cli.flags.worker_flags import with_worker_flags
 from warmbatch.cli.output.plan_report import show_plan
 from warmbatch.cli.output.terminal import print_json
 from warmbatch.jobs.formats.registry import format_for_options
@@ -15,7 +14,6 @@ from warmbatch.models.worker_options import WorkerOptions
 from warmbatch_worker.options import Option
 
 
-@with_worker_flags
 def plan(
     *,
     input: InputFlags,

@@ -4,7 +4,6 @@ from typing import Annotated
 
 from warmbatch.cli.exits import leave, on_signal
 from warmbatch.cli.flags.common import LocalStore, RecipePath, Stats
-from warmbatch.cli.flags.worker_flags import with_worker_flags
 from warmbatch.cli.observer import TerminalObserver
 from warmbatch.cli.output.recipe_report import Preview, end_with
 from warmbatch.cli.output.terminal import print_message
@@ -14,7 +13,6 @@ from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import Option
 
 
-@with_worker_flags
 def run(
     file: RecipePath,
     *,

@@ -7,7 +7,6 @@ import typer
 from warmbatch.cli.exits import leave, on_signal, rows_exit
 from warmbatch.cli.flags.common import InputFlags, LocalStore, Stats
 from warmbatch.cli.flags.generator import Without
-from warmbatch.cli.flags.worker_flags import with_worker_flags
 from warmbatch.cli.observer import TerminalObserver
 from warmbatch.cli.output.report import labelled, show_statistics
 from warmbatch.cli.output.terminal import print_message
@@ -17,7 +16,6 @@ from warmbatch_worker.errors import WarmbatchError
 from warmbatch_worker.options import Option
 
 
-@with_worker_flags
 def run(
     *,
     input: InputFlags,

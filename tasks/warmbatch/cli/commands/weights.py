@@ -2,32 +2,28 @@
 
 from typing import Annotated
 
-from typer import Argument, Option
-
-from warmbatch.cli.flags import fleet_options as fleet
-from warmbatch.cli.flags import options
+from warmbatch.cli.flags.common import Json, StoreFlags
 from warmbatch.cli.output.report import moment
 from warmbatch.cli.output.terminal import print_json, print_message, print_result, print_table
-from warmbatch.fleet.connection import Connection
 from warmbatch.models import published_weights
+from warmbatch_worker.options import Option
 
-_Model = Annotated[str, Option(metavar="NAME", help="The name that the workers serve.")]
+_Model = Annotated[str, Option("The name that the workers serve.", metavar="NAME")]
 
 
 def publish(
-    folder: Annotated[str, Argument(metavar="FOLDER", help="A checkpoint: a path or an s3:// address.")],
+    folder: Annotated[str, Option("A checkpoint: a path or an s3:// address.", metavar="FOLDER", is_argument=True)],
     *,
     model: _Model,
-    store: fleet.Store = None,
-    config: options.Config = None,
+    fleet: StoreFlags,
 ) -> None:
     """Copy a checkpoint into the store, and print its version. Jobs that start from now on get it."""
-    print_result(published_weights.publish(Connection(store, None).prepared_store(), model, folder))
+    print_result(published_weights.publish(fleet.connection().prepared_store(), model, folder))
 
 
-def show(*, model: _Model, json: fleet.Json = False, store: fleet.Store = None, config: options.Config = None) -> None:
+def show(*, model: _Model, json: Json = False, fleet: StoreFlags) -> None:
     """List a model's published weights, newest first."""
-    found = list(published_weights.published(Connection(store, None).store, model))
+    found = list(published_weights.published(fleet.connection().store, model))
     if json:
         print_json(found)
     elif found:
@@ -38,11 +34,10 @@ def show(*, model: _Model, json: fleet.Json = False, store: fleet.Store = None, 
 
 
 def remove(
-    version: Annotated[str, Argument(metavar="VERSION", help="As `weights list` shows it.")],
+    version: Annotated[str, Option("As `weights list` shows it.", metavar="VERSION", is_argument=True)],
     *,
     model: _Model,
-    store: fleet.Store = None,
-    config: options.Config = None,
+    fleet: StoreFlags,
 ) -> None:
     """Delete published weights that no unfinished job needs."""
-    published_weights.remove(Connection(store, None).store, model, version)
+    published_weights.remove(fleet.connection().store, model, version)

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from warmbatch_worker.architectures import architecture_of, model_types
-from warmbatch_worker.config.settings import Decoding, WorkerSettings, flag_of
+from warmbatch_worker.config.settings import Decoding, WorkerSettings, given_options
 from warmbatch_worker.engines.padded import gaudi_repairs
 from warmbatch_worker.engines.padded.generator import HfGenerator
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.options import option_name
 
 # optimum-habana ignores an option unless the model's `forward` has this argument.
 _ARGUMENTS = {
@@ -22,10 +23,6 @@ _ARGUMENTS = {
     "flash_attention_recompute": "flash_attention_recompute",
     "flash_attention_fast_softmax": "flash_attention_fast_softmax",
     "flash_attention_causal_mask": "valid_sequence_lengths",
-}
-_FINE_WITH_A_PREFIX = {
-    *("--hpu-mode", "--max-input-tokens", "--max-new-tokens", "--bad-words", "--static-shapes"),
-    *("--no-const-serialization", "--verbose-workers"),
 }
 
 
@@ -43,7 +40,7 @@ class GaudiGenerator(HfGenerator):
         self._device = "hpu"
         self.is_padded &= model_is_optimized(model.config) and settings.static_shapes is not False
         self._takes = inspect.signature(model.forward).parameters.keys()
-        self._check(settings.given_shaping())
+        self._check(given_options(*settings.groups))
         model.config.pad_token_id = pad  # Its beam search pads with this one.
         self._caches = gaudi_repairs.ReusedCaches(model) if gaudi.reuse_cache else None
         gaudi_repairs.keep_one_logit(model)
@@ -113,8 +110,8 @@ class GaudiGenerator(HfGenerator):
 
         return super()._plain_config(model, GaudiGenerationConfig)
 
-    def _check(self, given: dict[str, Any]) -> None:
-        """Refuse the given flags that optimum-habana would ignore or fail on with this model."""
+    def _check(self, given: list[str]) -> None:
+        """Refuse the given options that optimum-habana would ignore or fail on with this model."""
         kind = self.model.config.model_type
         support = architecture_of(self.model.config).gaudi
         lacking = [name for name, argument in _ARGUMENTS.items() if argument not in self._takes]
@@ -126,14 +123,13 @@ class GaudiGenerator(HfGenerator):
             lacking.append("reuse_cache")
         if getattr(self.model.config, "use_sliding_window", False):
             raise Refused(f"optimum-habana ignores the sliding window of {kind} models; use a model without one.")
-        has_options = given.keys() - _FINE_WITH_A_PREFIX
-        if self.prefix_length and (not support.prefix_tuning or not self.is_padded or has_options):
+        if self.prefix_length and (not support.prefix_tuning or not self.is_padded):
             able = ", ".join(model_types(lambda each: each.gaudi.prefix_tuning)).title()
-            raise Refused(f"optimum-habana has prefix tuning only for {able} without options; use --engine planned.")
+            raise Refused(f"optimum-habana has prefix tuning only for {able}, in static shapes; use --engine planned.")
         if self.assistant is not None and not (
             support.assisted_decoding and architecture_of(self.assistant.config).gaudi.assisted_decoding
         ):
             able = ", ".join(model_types(lambda each: each.gaudi.assisted_decoding)).title()
             raise Refused(f"In optimum-habana only {able} models can have or be an --assistant-model; leave it out.")
-        if name := next((name for name in lacking if flag_of(name) in given), None):
-            raise Refused(f"optimum-habana has no {flag_of(name)} for {type(self.model).__name__}; leave it out.")
+        if name := next((name for name in lacking if name in given), None):
+            raise Refused(f"optimum-habana has no {option_name(name)} for {type(self.model).__name__}; leave it out.")

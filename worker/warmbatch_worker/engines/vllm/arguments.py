@@ -3,7 +3,6 @@
 import json
 from pathlib import Path
 
-from warmbatch_worker.config.capabilities import check_features, wanted_features
 from warmbatch_worker.config.settings import SPECULATIVE_TOKENS, WorkerSettings
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.source import Models, adapter_config
@@ -14,21 +13,6 @@ _ALWAYS_OURS = {
     *("--model", "--revision", "--tokenizer", "--tokenizer-revision", "--skip-tokenizer-init", "--trust-remote-code"),
     *("--dtype", "--max-model-len", "--max-num-seqs", "--logprobs-mode", "--runner", "--config"),
 }
-
-
-def check_settings_for_vllm(settings: WorkerSettings, models: Models, device: str) -> None:
-    check_features("vllm", device, wanted_features(settings, models))
-    fp8 = settings.fp8
-    foreign = {
-        **dict.fromkeys(settings.given_shaping() | settings.loading.given(), True),
-        "--inc-weights": models.inc_weights,
-        "--parallel-strategy": settings.parallel_strategy,
-        "--data-parallel or --pipeline-parallel": settings.ranks > settings.tensor_parallel,
-        "--threads": settings.threads,
-        "calibration": fp8 and (not fp8.config or fp8.prompts or fp8.min_agreement != type(fp8).min_agreement),
-    }
-    if flag := next((name for name, is_given in foreign.items() if is_given), None):
-        raise Refused(f"The vllm engine has no {flag}; leave it out, and give vLLM's own options with --vllm-args.")
 
 
 def command_line(settings: WorkerSettings, models: Models, device: str) -> list[str]:

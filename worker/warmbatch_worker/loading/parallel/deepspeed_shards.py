@@ -1,4 +1,4 @@
-"""One rank's share of a model, cut by DeepSpeed."""
+"""Loads one rank's share of a model through DeepSpeed."""
 
 import io
 import json
@@ -18,23 +18,23 @@ from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.validation import require
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.source import ModelSource
+from warmbatch_worker.options import option_name
 from warmbatch_worker.scratch import fresh_folder
 
 
-def check(plan: ResolvedConfig, device: str, config: Any) -> None:
+def check(config: Any) -> None:
     require("deepspeed", "--tensor-parallel without --parallel-strategy native", "deepspeed")
     support = architecture_of(config).deepspeed
     if support is None:
         able = ", ".join(model_types(lambda each: each.deepspeed))
-        raise Refused(f"--tensor-parallel splits only {able}, not {config.model_type}; leave it out.")
+        raise Refused(f"{option_name('tensor_parallel')} splits only {able}, not {config.model_type}; leave it out.")
     if unsplittable := support.unsplittable(config):
-        raise Refused(f"--tensor-parallel cannot split {unsplittable}; leave it out.")
-    if plan.settings.fp8 and device == "cpu":
-        raise Refused("Neural Compressor converts DeepSpeed's layers only on Gaudi; use --parallel-strategy native.")
+        raise Refused(f"{option_name('tensor_parallel')} cannot split {unsplittable}; leave it out.")
 
 
-def load(plan: ResolvedConfig, source: ModelSource, device: str) -> Any:
-    deepspeed, dtype = _started(), getattr(torch, plan.dtype)
+def load(resolved: ResolvedConfig, source: ModelSource) -> Any:
+    deepspeed = _start_deepspeed()
+    dtype = getattr(torch, resolved.dtype)
     with deepspeed.OnDevice(dtype=dtype, device="meta"):
         model = empty_model(source, dtype)
     architecture = architecture_of(model.config)
@@ -42,30 +42,30 @@ def load(plan: ResolvedConfig, source: ModelSource, device: str) -> Any:
     assert support is not None
     options = {}
     if support.reads_checkpoint and (files := _files_with_all_of(model, source, support)):
-        listing = fresh_folder(plan.settings.scratch_dir) / "checkpoints.json"
+        listing = fresh_folder(resolved.settings.scratch_dir) / "checkpoints.json"
         listing.write_text(json.dumps({"type": "ds_model", "checkpoints": files, "version": 1.0}))
         options["checkpoint"] = str(listing)
     else:
         model = load_weights(source, dtype)
     layers = next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
-    exact = {name: buffer for name, buffer in model.named_buffers() if buffer.dtype == torch.float32}
+    float32_buffers = {name: buffer for name, buffer in model.named_buffers() if buffer.dtype == torch.float32}
     # Graphs are left off: all that Intel's fork does for them is what our own start-up does next, after FP8.
     model = deepspeed.init_inference(
         model,
         dtype=dtype,
-        tensor_parallel={"tp_size": plan.ranks},
+        tensor_parallel={"tp_size": resolved.ranks},
         injection_policy={type(layers[0]): support.summed},
         **options,
     ).module
-    for name, buffer in exact.items():  # It rounds the rotary frequencies too.
+    for name, buffer in float32_buffers.items():  # It rounds the rotary frequencies too.
         model.get_buffer(name).data = buffer.to(model.get_buffer(name).device)
-    if device == "hpu" and plan.engine == "padded" and architecture.gaudi.scoped_all_reduce:
+    if resolved.uses_optimum_habana and architecture.gaudi.scoped_all_reduce:
         _scope_sums(model, deepspeed.module_inject.layers.LinearAllreduce)
     return model.eval().requires_grad_(False)
 
 
 @cache
-def _started() -> Any:
+def _start_deepspeed() -> Any:
     with redirect_stdout(io.StringIO()):
         import deepspeed
         import tqdm
@@ -79,10 +79,11 @@ def _started() -> Any:
 
 
 def _files_with_all_of(model: Any, source: ModelSource, support: DeepSpeedSupport) -> list[str]:
-    """Empty unless they have every weight by its name: DeepSpeed would leave a missing one uninitialised."""
+    """Return the checkpoint's files, or none if any weight is not in them: DeepSpeed would leave it uninitialised."""
     assert source.folder
     named = model.base_model if support.checkpoint_of_base_model else model
-    index, missing = source.folder / "model.safetensors.index.json", dict(named.named_parameters())
+    missing = dict(named.named_parameters())
+    index = source.folder / "model.safetensors.index.json"
     names = set(json.loads(index.read_text())["weight_map"].values()) if index.is_file() else {"model.safetensors"}
     paths = sorted(str(path.absolute()) for name in names if (path := source.folder / name).is_file())
     unused: set[str] = set()
@@ -100,10 +101,10 @@ def _files_with_all_of(model: Any, source: ModelSource, support: DeepSpeedSuppor
     return paths
 
 
-def _scope_sums(model: Any, summing: type) -> None:
+def _scope_sums(model: Any, all_reduce_class: type) -> None:
     from optimum.habana.transformers.models.modeling_all_models import ScopedLinearAllReduce
 
     for parent in list(model.modules()):
         for name, child in list(parent.named_children()):
-            if type(child) is summing:
+            if type(child) is all_reduce_class:
                 setattr(parent, name, ScopedLinearAllReduce(mod=child))

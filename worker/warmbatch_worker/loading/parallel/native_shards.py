@@ -1,4 +1,4 @@
-"""One rank's share of a model, without DeepSpeed.
+"""Loads one rank's share of a model, without DeepSpeed.
 
 Torch's own way makes every weight a DTensor, which Neural Compressor cannot convert. Here layers stay plain.
 """
@@ -13,44 +13,47 @@ from warmbatch_worker.checkpoints.model import empty_model, load_weights
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.source import ModelSource
+from warmbatch_worker.options import option_set_to
 
 _BY_OUTPUT = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
 _BY_INPUT = ("o_proj", "down_proj")
 
 
-def check(plan: ResolvedConfig, device: str, config: Any) -> None:
-    is_habanas = (device, plan.engine) == ("hpu", "padded")
-    types = model_types(lambda each: each.gaudi.native_tensor_parallel if is_habanas else each.native_tensor_parallel)
-    obstacles = {
-        f"splits only {', '.join(types)}, not {config.model_type}": config.model_type not in types,
-        "has no FP8 in optimum-habana": is_habanas and plan.settings.fp8,
-        "has no --assistant-model in optimum-habana": is_habanas and plan.models.assistant,
-    }
-    if is_habanas and config.model_type in types:
-        is_even = config.intermediate_size == plan.ranks * int(
-            config.intermediate_size / config.hidden_size / plan.ranks * config.hidden_size
-        )
-        obstacles["cannot share out this model's sizes"] = (
-            not is_even or config.head_dim * config.num_attention_heads != config.hidden_size
-        )
-    if obstacle := next((text for text, applies in obstacles.items() if applies), None):
-        raise Refused(f"--parallel-strategy native {obstacle}; use deepspeed.")
+def check(resolved: ResolvedConfig, config: Any) -> None:
+    option = option_set_to("parallel_strategy", "native")
+    if resolved.uses_optimum_habana:
+        able = model_types(lambda each: each.gaudi.native_tensor_parallel)
+    else:
+        able = model_types(lambda each: each.native_tensor_parallel)
+    if config.model_type not in able:
+        raise Refused(f"{option} splits only {', '.join(able)}, not {config.model_type}; use deepspeed.")
+    if resolved.uses_optimum_habana and not _optimum_habana_splits_evenly(config, resolved.ranks):
+        raise Refused(f"{option} cannot share out this model's sizes; use deepspeed.")
 
 
-def load(plan: ResolvedConfig, source: ModelSource, device: str) -> Any:
-    dtype, rank = getattr(torch, plan.dtype), distributed.get_rank()
-    whole = load_weights(source, dtype)  # Mapped from the files, so the ranks share its memory.
-    if (device, plan.engine) == ("hpu", "padded"):
-        return _by_optimum_habana(whole, source, rank, plan.ranks)
-    for parent in list(whole.modules()):
+def _optimum_habana_splits_evenly(config: Any, ranks: int) -> bool:
+    """Return whether its way to compute a rank's sizes, which goes through a ratio, gives back the whole."""
+    mlp_share = int(config.intermediate_size / config.hidden_size / ranks * config.hidden_size)
+    heads_fill_width = config.head_dim * config.num_attention_heads == config.hidden_size
+    return bool(mlp_share * ranks == config.intermediate_size and heads_fill_width)
+
+
+def load(resolved: ResolvedConfig, source: ModelSource) -> Any:
+    rank = distributed.get_rank()
+    # It is mapped from the files, so the ranks share its memory.
+    model = load_weights(source, getattr(torch, resolved.dtype))
+    if resolved.uses_optimum_habana:
+        return _by_optimum_habana(model, source, rank, resolved.ranks)
+    for parent in list(model.modules()):
         for name, child in list(parent.named_children()):
             if name in _BY_OUTPUT:
-                setattr(
-                    parent, name, _linear(*(_share(part, 0, rank, plan.ranks) for part in (child.weight, child.bias)))
-                )
+                weight = _share(child.weight, 0, rank, resolved.ranks)
+                bias = None if child.bias is None else _share(child.bias, 0, rank, resolved.ranks)
+                setattr(parent, name, _linear(weight, bias))
             elif name in _BY_INPUT:
-                setattr(parent, name, _Summed(_linear(_share(child.weight, 1, rank, plan.ranks), None), child.bias))
-    return whole
+                weight = _share(child.weight, 1, rank, resolved.ranks)
+                setattr(parent, name, _RowParallelLinear(_linear(weight, None), child.bias))
+    return model
 
 
 def _by_optimum_habana(whole: Any, source: ModelSource, rank: int, ranks: int) -> Any:
@@ -59,32 +62,30 @@ def _by_optimum_habana(whole: Any, source: ModelSource, rank: int, ranks: int) -
 
     torch._C._distributed_c10d._register_process_group("default", distributed.group.WORLD)  # type: ignore[arg-type]
     model = empty_model(source, whole.dtype, parallel_strategy=TensorParallelStrategy())
-    # Not its own reader, which takes every .bin file for weights and does not notice a missing one.
+    # Its own reader is not used, because that takes every .bin file for weights and overlooks a missing one.
     load_state_dict_into_model(
         model, whole.state_dict(), whole.config.model_type, "hf", "tp", None, torch.device("cpu"), rank, ranks
     )
     return model.eval().requires_grad_(False)
 
 
-def _share(whole: Tensor | None, dimension: int, rank: int, ranks: int) -> Tensor | None:
-    return (
-        None
-        if whole is None
-        else whole.tensor_split(ranks, dimension)[rank].clone(memory_format=torch.contiguous_format)
-    )
+def _share(whole: Tensor, dimension: int, rank: int, ranks: int) -> Tensor:
+    return whole.tensor_split(ranks, dimension)[rank].clone(memory_format=torch.contiguous_format)
 
 
-def _linear(weight: Tensor | None, bias: Tensor | None) -> nn.Linear:
-    assert weight is not None
+def _linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
     linear = nn.Linear(weight.shape[1], weight.shape[0], bias is not None, device="meta")
     linear.load_state_dict({"weight": weight} | ({} if bias is None else {"bias": bias}), assign=True)
     return linear.requires_grad_(False)
 
 
-class _Summed(nn.Module):
+class _RowParallelLinear(nn.Module):
+    """A linear layer that is split by its inputs, so that the ranks' outputs are summed."""
+
     def __init__(self, part: nn.Linear, bias: Tensor | None) -> None:
         super().__init__()
-        self.part, self.bias = part, bias
+        self.part = part
+        self.bias = bias
 
     def forward(self, states: Tensor) -> Tensor:
         out: Tensor = self.part(states)

@@ -29,15 +29,17 @@ class _Reference(Record, frozen=True):
 
 
 def calibration_requests(own: Collection[Request], has_chat_template: bool) -> list[Request]:
-    """Each is one prompt, cut to fit, with a short greedy answer."""
+    """Return a request for each prompt, cut to fit and with a short greedy answer."""
     if not own:
         chats = (Chat([{"role": "user", "content": text}]) if has_chat_template else text for text in PROMPTS)
-        own = [Request([prompt], 0, encoding=Encoding(add_special_tokens=not has_chat_template)) for prompt in chats]
+        own = [
+            Request([prompt], seed=0, encoding=Encoding(add_special_tokens=not has_chat_template)) for prompt in chats
+        ]
     stopping = Stopping(ANSWER_TOKENS, shrink_to_fit=True)
     return [
         Request(
             [prompt],
-            0,
+            seed=0,
             sampling=_GREEDY,
             stopping=stopping,
             encoding=replace(request.encoding, truncate_prompt_tokens=-1, truncation_side="left"),
@@ -48,7 +50,7 @@ def calibration_requests(own: Collection[Request], has_chat_template: bool) -> l
 
 
 def split_sequences(requests: list[Request], processor: Processor) -> tuple[list[Sequence], list[Sequence]]:
-    """Those to measure, and those held out."""
+    """Return the sequences to measure, and those that are held out for the check."""
     try:
         sequences = [sequence for request in requests for sequence in processor.to_sequences(request, today=0.0)]
     except BadRequest as error:
@@ -68,21 +70,24 @@ def run_to_end(engine: Engine, sequences: list[Sequence]) -> None:
 
 
 def write_reference(folder: Path, sequences: list[Sequence]) -> None:
-    (folder / _REFERENCE).write_bytes(msgspec.json.encode([_Reference(s.prompt, s.tokens) for s in sequences]))
+    (folder / _REFERENCE).write_bytes(msgspec.json.encode([_Reference(each.prompt, each.tokens) for each in sequences]))
 
 
 def agreement(engine: Engine, folder: Path) -> float:
-    """The share of the original's tokens that this model picks too, when it is given those before them."""
+    """Return the share of the original's tokens that this model picks too, when it is given those before them."""
     references = msgspec.json.decode((folder / _REFERENCE).read_bytes(), type=list[_Reference])
     sequences = [
-        _Guided(each.prompt, SamplingParams(_GREEDY, len(each.answer)), 0, original=each.answer) for each in references
+        _TeacherForced(each.prompt, SamplingParams(_GREEDY, len(each.answer)), 0, original=each.answer)
+        for each in references
     ]
     run_to_end(engine, list(sequences))
     return sum(sequence.agreed for sequence in sequences) / sum(len(sequence.original) for sequence in sequences)
 
 
 @dataclass(eq=False, kw_only=True)
-class _Guided(Sequence):
+class _TeacherForced(Sequence):
+    """Goes on with the original's tokens, and counts how often the model picked the same one."""
+
     original: list[int]
     agreed: int = 0
 

@@ -1,4 +1,4 @@
-"""4-bit weights: a GPTQ checkpoint through transformers or Neural Compressor, or a folder that the latter saved."""
+"""Loads 4-bit weights: GPTQ through transformers or Neural Compressor, or a folder that the latter saved."""
 
 import importlib.util
 import io
@@ -24,19 +24,14 @@ from warmbatch_worker.loading.source import ModelSource, model_files
 from warmbatch_worker.scratch import fresh_folder
 
 
-def check(plan: ResolvedConfig, device: str, config: Any) -> None:
+def check(resolved: ResolvedConfig, config: Any) -> None:
     if config.is_encoder_decoder:
         raise Refused("4-bit weights are for decoder-only models; use the unquantized model.")
-    if device == "hpu" and plan.dtype != "bfloat16":
-        raise Refused("On Gaudi, 4-bit weights need --dtype bfloat16.")
-    if plan.route == "gptq":
+    if resolved.loader == "gptq":
         is_old = transformers.__version__.startswith("4.")
         require("optimum", "--load-format gptq", "gptq")
-        require(
-            "auto_gptq" if is_old and importlib.util.find_spec("auto_gptq") else "gptqmodel",
-            "--load-format gptq",
-            "gptq",
-        )
+        kernels = "auto_gptq" if is_old and importlib.util.find_spec("auto_gptq") else "gptqmodel"
+        require(kernels, "--load-format gptq", "gptq")
         return
     for package in ("neural_compressor", "accelerate"):
         require(package, "A 4-bit model", "4bit")
@@ -46,45 +41,50 @@ def check(plan: ResolvedConfig, device: str, config: Any) -> None:
         raise Refused(f"Neural Compressor cannot read the checkpoint's format, {layout}; use --load-format gptq.")
 
 
-def load(plan: ResolvedConfig, device: str) -> Any:
+def load(resolved: ResolvedConfig) -> Any:
     with redirect_stdout(io.StringIO()):  # These libraries print as they go.
-        return _through_transformers(plan, device) if plan.route == "gptq" else _through_neural_compressor(plan)
+        if resolved.loader == "gptq":
+            return _through_transformers(resolved)
+        return _through_neural_compressor(resolved)
 
 
-def _through_transformers(plan: ResolvedConfig, device: str) -> Any:
+def _through_transformers(resolved: ResolvedConfig) -> Any:
+    device = resolved.device
     options: dict[str, Any] = {} if device == "hpu" else {"device_map": device}
     if device != "cuda" and transformers.__version__.startswith("4."):
         options["quantization_config"] = transformers.GPTQConfig(bits=4, use_exllama=False)
-    return load_weights(plan.models.main, getattr(torch, plan.dtype), **options)
+    return load_weights(resolved.models.main, getattr(torch, resolved.dtype), **options)
 
 
-def _through_neural_compressor(plan: ResolvedConfig) -> Any:
+def _through_neural_compressor(resolved: ResolvedConfig) -> Any:
     os.environ.setdefault("LOGLEVEL", "ERROR")
     from neural_compressor.torch import quantization
     from neural_compressor.torch.utils.auto_accelerator import auto_detect_accelerator
 
     logging.getLogger("neural_compressor").setLevel(logging.ERROR)
-    main, dtype = plan.models.main, getattr(torch, plan.dtype)
-    source, place = plan.models.inc_weights or main, "hpu" if auto_detect_accelerator().name() == "hpu" else "cpu"
-    if plan.models.inc_weights:
+    main = resolved.models.main
+    source = resolved.models.inc_weights or main
+    dtype = getattr(torch, resolved.dtype)
+    device = "hpu" if auto_detect_accelerator().name() == "hpu" else "cpu"
+    if resolved.models.inc_weights:
         options = {"format": "default", "original_model": load_weights(main, dtype)}
     else:
         options = {"format": "huggingface", "torch_dtype": dtype, "trust_remote_code": main.trust_remote_code}
-    links = _linked(source, plan.settings.scratch_dir)
-    if not plan.models.inc_weights:
+    links = _linked(source, resolved.settings.scratch_dir)
+    if not resolved.models.inc_weights:
         _check_whole(replace(source, folder=links), dtype)
     with reading(source, "4-bit weights"):
-        model = quantization.load(str(links), device=place, **options)
+        model = quantization.load(str(links), device=device, **options)
     if not any(hasattr(module, "qweight") for module in model.modules()):
         raise Refused(f"{source.name} holds no 4-bit layer of {main.name}; check that they belong together.")
     model.generation_config = generation_config(source) or generation_config(main) or model.generation_config
-    if place == "cpu":
+    if device == "cpu":
         _expand(model, dtype)
     return model.eval().requires_grad_(False)
 
 
 def _check_whole(source: ModelSource, dtype: torch.dtype) -> None:
-    """Neural Compressor takes missing scales and zero points for zeros."""
+    """Refuse a checkpoint that lacks any weight. Neural Compressor takes missing scales and zero points for zeros."""
     assert source.folder
     held: set[str] = set()
     with reading(source, "4-bit weights"), torch.device("meta"):
@@ -103,18 +103,23 @@ def _check_whole(source: ModelSource, dtype: torch.dtype) -> None:
 
 
 def _linked(source: ModelSource, scratch: str | None) -> Path:
-    """On Gaudi it writes repacked weights beside those it reads, which would change the folder's version."""
+    """Return a scratch folder of links to the source's files.
+
+    On Gaudi, Neural Compressor writes repacked weights beside those it reads, which would change the source's version.
+    """
     folder = fresh_folder(scratch)
-    for path in (path for name, path in model_files(source).items() if "/" not in name):
-        (folder / path.name).symlink_to(path.absolute())
+    for name, path in model_files(source).items():
+        if "/" not in name:
+            (folder / path.name).symlink_to(path.absolute())
     return folder
 
 
 def _expand(model: Any, dtype: torch.dtype) -> None:
-    """Off Gaudi its layers expand themselves on first use, into float32. As plain layers, any kernel can run them."""
+    """Turn the packed layers into plain ones, which any kernel can run. Off Gaudi they would become float32 anyway."""
     for parent in list(model.modules()):
         for name, child in list(parent.named_children()):
-            packed, scale = getattr(child, "linear", child), getattr(child, "input_scale", 1.0)  # AWQ scales inputs.
+            packed = getattr(child, "linear", child)
+            scale = getattr(child, "input_scale", 1.0)  # AWQ scales inputs.
             if hasattr(packed, "qweight"):
                 linear = nn.Linear(packed.in_features, packed.out_features, bias=False, device="meta")
                 linear.weight = nn.Parameter((packed.recover().float() * scale).to(dtype))

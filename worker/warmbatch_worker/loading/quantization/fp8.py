@@ -1,4 +1,4 @@
-"""FP8 through Intel Neural Compressor: measure a model once, and convert freshly loaded copies with the result."""
+"""Has Intel Neural Compressor measure a model once, and convert freshly loaded copies to FP8 with the result."""
 
 import json
 import logging
@@ -14,7 +14,8 @@ import torch
 
 from warmbatch_worker.errors import Refused, WarmbatchError, first_line
 
-# Ours to decide. It matches files to modules by name alone, so a shared place could lend it another model's.
+# The worker sets these itself. Neural Compressor matches files to modules by name alone, so a shared place could
+# lend it another model's measurements.
 _OWN_KEYS = ("mode", "dump_stats_path", "seperate_measure_files", "measure_on_hpu", "recalc_scales")
 _KNOWN_KEYS = (
     *("method", "fp8_config", "hp_dtype", "blocklist", "allowlist", "blacklist", "whitelist", "fake_quant", "use_qdq"),
@@ -24,7 +25,7 @@ _KNOWN_KEYS = (
 
 
 def full_config(own: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
-    """The operator's settings over ours, for the device that Neural Compressor will use."""
+    """Return the operator's settings laid over ours, for the device that Neural Compressor will use."""
     os.environ.setdefault("LOGLEVEL", "ERROR")
     from neural_compressor.torch.utils.auto_accelerator import auto_detect_accelerator
 
@@ -39,7 +40,9 @@ def full_config(own: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
         "hp_dtype": "fp32" if dtype == torch.float32 else "bf16",
         "blocklist": {"names": ["lm_head"]},  # It decides the token, and is a small part of the work.
     }
-    if auto_detect_accelerator().name() == "cpu":  # Simulated: values are rounded to FP8 and multiplied as before.
+    if (
+        auto_detect_accelerator().name() == "cpu"
+    ):  # FP8 is simulated: values are rounded to FP8 and multiplied as before.
         config |= {"use_qdq": True, "scale_method": "maxabs_pow2"}  # type: ignore[dict-item]
     if "blacklist" in own:
         del config["blocklist"]
@@ -47,7 +50,10 @@ def full_config(own: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
 
 
 def files_of(folder: Path, rank: int) -> Path:
-    """How the names of a rank's measurements begin. None begins like another, or it would be moved to a backup."""
+    """Return how the names of a rank's measurements begin.
+
+    No such prefix begins like another, because Neural Compressor would move the other's files to a backup.
+    """
     return folder / (f"rank-{rank}-fp8" if rank else "fp8")
 
 
@@ -65,7 +71,7 @@ def finish_measuring(model: Any) -> None:
 
 
 def convert(model: Any, config: dict[str, Any], files: Path) -> None:
-    """It moves the model to the device a layer at a time, so the original is never there."""
+    """Convert the model in place. It goes to the device a layer at a time, so the original is never there whole."""
     from neural_compressor.torch import quantization
 
     _rebuild_measurements(files)
