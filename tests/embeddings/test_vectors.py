@@ -9,7 +9,7 @@ from sentence_transformers import SentenceTransformer
 
 from support.encoders import FAMILIES, LONGEST, TEXTS, save_encoder, save_plain_encoder
 from support.workers import worker_for
-from warmbatch_worker.config.settings import Decoding, Fp8
+from warmbatch_worker.config.settings import DecodingOptions, Fp8Settings
 from warmbatch_worker.errors import BadRequest, Refused
 from warmbatch_worker.loading.quantization.calibration import run_to_end
 from warmbatch_worker.request import Embedding, Encoding, Request
@@ -120,8 +120,8 @@ def test_bfloat16_is_close(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "said"),
     [
-        ({"fp8": Fp8()}, "does not support FP8"),
-        ({"decoding": Decoding(num_beams=2)}, "has no --num-beams"),
+        ({"fp8": Fp8Settings()}, "does not support FP8"),
+        ({"decoding": DecodingOptions(num_beams=2)}, "has no --num-beams"),
         ({"kv_cache_memory_bytes": 10**6}, "has no --kv-cache-memory-bytes"),
         ({"max_model_len": 999}, "has 66 positions"),
     ],

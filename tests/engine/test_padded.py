@@ -21,7 +21,7 @@ from support.workers import (
     with_own_code,
     worker_for,
 )
-from warmbatch_worker.config.settings import Decoding
+from warmbatch_worker.config.settings import DecodingOptions
 from warmbatch_worker.engines.padded.shapes import ShapeLimits, fixed_shapes
 from warmbatch_worker.errors import BadRequest, NotFinite, Refused
 
@@ -48,7 +48,7 @@ def test_rows_in_a_batch_have_the_tokens_that_transformers_gives_each_alone(tmp_
     worker = worker_for(
         save_model(tmp_path, variant=variant),
         engine=engine,
-        decoding=Decoding(max_new_tokens=135 if variant == "t5" else None),
+        decoding=DecodingOptions(max_new_tokens=135 if variant == "t5" else None),
     )
     assert worker.profile.engine == "padded"
     assert tokens(worker, [request(*row) for row in ROWS]) == stock_tokens(tiny_model(variant), ROWS)
@@ -150,7 +150,9 @@ def test_a_nan_stops_the_engine_and_a_reset_mends_it(tmp_path):
 @pytest.mark.parametrize("variant", ["llama", "t5"])
 def test_beams_are_those_of_transformers_and_n_takes_the_best(tmp_path, variant):
     worker = worker_for(
-        save_model(tmp_path, variant=variant), max_num_seqs=12, decoding=Decoding(num_beams=3, length_penalty=0.5)
+        save_model(tmp_path, variant=variant),
+        max_num_seqs=12,
+        decoding=DecodingOptions(num_beams=3, length_penalty=0.5),
     )
     rows = [*SHORT, (8, 12)]
     expected = stock_tokens(tiny_model(variant), rows, num_beams=3, num_return_sequences=2, length_penalty=0.5)
@@ -171,7 +173,7 @@ def test_beams_are_those_of_transformers_and_n_takes_the_best(tmp_path, variant)
     ],
 )
 def test_a_row_that_the_options_cannot_honour_fails_by_name(model_folder, row, param):
-    worker = worker_for(model_folder, decoding=Decoding(max_input_tokens=40, max_new_tokens=20, num_beams=2))
+    worker = worker_for(model_folder, decoding=DecodingOptions(max_input_tokens=40, max_new_tokens=20, num_beams=2))
     with pytest.raises(BadRequest) as refusal:
         tokens(worker, [row])
     assert refusal.value.param == param
@@ -180,7 +182,7 @@ def test_a_row_that_the_options_cannot_honour_fails_by_name(model_folder, row, p
 @pytest.mark.slow
 def test_an_assistant_changes_no_token_even_when_sampling(padded, model_folder, tmp_path):
     for assistant in (save_model(tmp_path, seed=5), model_folder):
-        worker = worker_for(model_folder, assistant, decoding=Decoding(assistant_model="it"))
+        worker = worker_for(model_folder, assistant, decoding=DecodingOptions(assistant_model="it"))
         rows = [*VARIED[:1], *VARIED[2:], request(7, 12)]
         assert tokens(worker, rows) == tokens(padded, rows)
     calls = []
@@ -190,7 +192,7 @@ def test_an_assistant_changes_no_token_even_when_sampling(padded, model_folder, 
 
 
 def test_no_cache_and_the_operators_bad_words(padded, model_folder):
-    assert tokens(worker_for(model_folder, decoding=Decoding(use_kv_cache=False)), VARIED[2:]) == tokens(
+    assert tokens(worker_for(model_folder, decoding=DecodingOptions(use_kv_cache=False)), VARIED[2:]) == tokens(
         padded, VARIED[2:]
     )
     only = request(
@@ -200,14 +202,14 @@ def test_no_cache_and_the_operators_bad_words(padded, model_folder):
         logit_bias={200: -100},
     )
     assert choices(padded, [only])[0][0].text == "aaaaaa"
-    assert tokens(worker_for(model_folder, decoding=Decoding(bad_words=("a",))), [only]) == [[200] * 6]
+    assert tokens(worker_for(model_folder, decoding=DecodingOptions(bad_words=("a",))), [only]) == [[200] * 6]
 
 
 @pytest.mark.parametrize(
     ("decoding", "options"),
     [
-        (Decoding(penalty_alpha=0.6, contrastive_top_k=4), {"penalty_alpha": 0.6, "top_k": 4}),
-        (Decoding(num_beams=3, force_words=("sky",)), {"num_beams": 3}),
+        (DecodingOptions(penalty_alpha=0.6, contrastive_top_k=4), {"penalty_alpha": 0.6, "top_k": 4}),
+        (DecodingOptions(num_beams=3, force_words=("sky",)), {"num_beams": 3}),
     ],
     ids=["contrastive", "forced-words"],
 )

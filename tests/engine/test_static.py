@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from support.engines import backend_for, generate, prompt_tree, sample
 from support.models import CONTEXT, VOCABULARY, tiny_model
 from support.workers import ROWS, choices, request, tokens, worker_for
-from warmbatch_worker.config.settings import Fp8
+from warmbatch_worker.config.settings import Fp8Settings
 from warmbatch_worker.engines.planned.backend import BLOCK_SIZE
 from warmbatch_worker.engines.planned.layout import StepLayout
 from warmbatch_worker.engines.planned.static.backend import GraphSupport, StaticBackend
@@ -101,7 +101,12 @@ def test_each_shape_compiles_as_one_graph_in_the_warm_up(variant):
 
 @pytest.mark.slow
 def test_in_fp8_it_answers_as_the_dynamic_mode_and_is_one_graph(model_folder, tmp_path):
-    options = {"engine": "planned", "fp8": Fp8(min_agreement=0.3), "store": tmp_path, "max_num_batched_tokens": 64}
+    options = {
+        "engine": "planned",
+        "fp8": Fp8Settings(min_agreement=0.3),
+        "store": tmp_path,
+        "max_num_batched_tokens": 64,
+    }
     static, dynamic = (worker_for(model_folder, static_shapes=shapes, **options) for shapes in (True, None))
     assert (static.profile.variant, static.profile.engine) == (dynamic.profile.variant, "planned")
     assert 0.3 < static.profile.agreement < 1

@@ -11,7 +11,7 @@ from warmbatch_worker.config import rules
 from warmbatch_worker.config.capabilities import OPTIONS
 from warmbatch_worker.config.fingerprint import variant_of, vllm_variant_of
 from warmbatch_worker.config.resolved import ResolvedConfig
-from warmbatch_worker.config.settings import Decoding, Fp8, Gaudi, WorkerSettings
+from warmbatch_worker.config.settings import DecodingOptions, Fp8Settings, GaudiOptions, WorkerSettings
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.source import Models, ModelSource
 from warmbatch_worker.options import as_keyword, declared_options, spelling
@@ -53,8 +53,8 @@ def test_keywords_become_settings():
         engine="padded",
         threads=2,
         task="generate",
-        decoding=Decoding(max_new_tokens=5, bad_words=("a b",)),
-        gaudi=Gaudi(verbose_workers=True),
+        decoding=DecodingOptions(max_new_tokens=5, bad_words=("a b",)),
+        gaudi=GaudiOptions(verbose_workers=True),
     )
 
 
@@ -81,7 +81,7 @@ def test_the_options_need_no_command_line_and_no_torch():
 
 
 def test_variants_are_those_that_stored_pins_hold():
-    settings = WorkerSettings(kv_cache_dtype="fp8", decoding=Decoding(num_beams=2, assistant_model="small"))
+    settings = WorkerSettings(kv_cache_dtype="fp8", decoding=DecodingOptions(num_beams=2, assistant_model="small"))
     models = Models(ModelSource("m", "1"), assistant=ModelSource("small", "2"), adapter=ModelSource("a", "0123456789"))
     resolved = ResolvedConfig(
         models=models, settings=settings, device="cpu", engine="padded", dtype="float32", context=64, loader="inc"
@@ -91,5 +91,5 @@ def test_variants_are_those_that_stored_pins_hold():
         == "fp8 23456789, decoding bd5ccb3b, adapter 01234567, 4-bit inc, cache fp8"
     )
     assert vllm_variant_of(WorkerSettings(), "1.0") == "vLLM 1.0"
-    with_options = WorkerSettings(vllm_args=("--seed=1",), fp8=Fp8({"observer": "maxabs"}))
+    with_options = WorkerSettings(vllm_args=("--seed=1",), fp8=Fp8Settings({"observer": "maxabs"}))
     assert vllm_variant_of(with_options, "1.0") == "vLLM 1.0, options 08f74f0f"

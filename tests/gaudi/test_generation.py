@@ -9,7 +9,7 @@ import pytest
 
 from support import adapters
 from support.workers import ROWS, SEARCH_ROWS, choices, request, tokens, with_own_code, worker_for
-from warmbatch_worker.config.settings import Decoding, Gaudi
+from warmbatch_worker.config.settings import DecodingOptions, GaudiOptions
 from warmbatch_worker.errors import Refused
 
 FLASH = {"use_flash_attention": True}
@@ -24,8 +24,8 @@ def on_gaudi(folder, decoding=None, assistant=None, static_shapes=None, adapter=
         adapter,
         device="hpu",
         static_shapes=static_shapes,
-        decoding=decoding or Decoding(),
-        gaudi=Gaudi(**options),
+        decoding=decoding or DecodingOptions(),
+        gaudi=GaudiOptions(**options),
         max_num_seqs=12 if decoding else 4,
     )
 
@@ -39,7 +39,7 @@ def graphs(calls):
 )
 def test_each_family_gives_stock_tokens_and_meets_no_shape_after_the_warm_up(stock, calls, variant):
     folder, expected = stock[variant]
-    worker = on_gaudi(folder, Decoding(max_new_tokens=135) if variant == "t5" else None)
+    worker = on_gaudi(folder, DecodingOptions(max_new_tokens=135) if variant == "t5" else None)
     assert bool(graphs(calls)) == (variant != "phi3")
     calls.clear()
     assert tokens(worker, REQUESTS) == expected
@@ -89,7 +89,7 @@ def test_internal_buckets_are_refused_if_graphs_would_decode_into_a_copy_of_the_
 
 
 @pytest.mark.parametrize(
-    ("decoding", "options"), [(None, {"static_shapes": False}), (Decoding(use_kv_cache=False), {})]
+    ("decoding", "options"), [(None, {"static_shapes": False}), (DecodingOptions(use_kv_cache=False), {})]
 )
 def test_without_static_shapes_or_a_cache(stock, decoding, options):
     folder, expected = stock["llama"]
@@ -122,7 +122,7 @@ def test_a_list_of_end_tokens_and_no_pad_token_anywhere(stock, tmp_path, variant
 
 
 def test_bfloat16_with_its_softmax(stock):
-    worker = worker_for(stock["llama"][0], device="hpu", dtype="auto", gaudi=Gaudi(attn_softmax_bf16=True))
+    worker = worker_for(stock["llama"][0], device="hpu", dtype="auto", gaudi=GaudiOptions(attn_softmax_bf16=True))
     first = [answer[0] for answer in tokens(worker, REQUESTS[:-1])]
     assert worker.profile.dtype == "bfloat16"
     assert sum(token == answer[0] for token, answer in zip(first, stock["llama"][1], strict=False)) >= 6
@@ -138,7 +138,9 @@ def test_bfloat16_with_its_softmax(stock):
 )
 def test_searches(stock, calls, search, options):
     """Beams ignore end tokens here: in static shapes, optimum-habana prefers any beam that has ended."""
-    decoding = Decoding(num_beams=3) if search == "beams" else Decoding(penalty_alpha=0.6, contrastive_top_k=4)
+    decoding = (
+        DecodingOptions(num_beams=3) if search == "beams" else DecodingOptions(penalty_alpha=0.6, contrastive_top_k=4)
+    )
     worker = on_gaudi(stock["llama"][0], replace(decoding, max_input_tokens=128, max_new_tokens=40), **options)
     calls.clear()
     each = {"n": 2, "stopping": {"ignore_eos": True}} if search == "beams" else {}
@@ -159,21 +161,21 @@ def test_beams_end_at_any_end_token(stock, tmp_path):
     folder = shutil.copytree(stock["llama"][0], tmp_path / "model")
     (folder / "generation_config.json").write_text('{"eos_token_id": [1, 2]}')
     rows = [request(7, 9, logit_bias={end: 100}, stopping={"min_tokens": 2}) for end in (1, 2)]
-    answers = choices(on_gaudi(folder, Decoding(num_beams=2)), rows)
+    answers = choices(on_gaudi(folder, DecodingOptions(num_beams=2)), rows)
     assert [(choice.token_count, choice.finish_reason) for (choice,) in answers] == [(3, "stop")] * 2
 
 
 def test_forced_words(stock):
-    worker = on_gaudi(stock["llama"][0], Decoding(num_beams=3, force_words=("sky",)))
+    worker = on_gaudi(stock["llama"][0], DecodingOptions(num_beams=3, force_words=("sky",)))
     assert all(" sky" in choice.text for (choice,) in choices(worker, [request(*row) for row in SEARCH_ROWS]))
 
 
 def test_an_assistant(stock):
     folder, expected = stock["llama"]
     with pytest.raises(Refused, match="only Llama"):
-        on_gaudi(stock["qwen3"][0], Decoding(assistant_model="it"), folder)
+        on_gaudi(stock["qwen3"][0], DecodingOptions(assistant_model="it"), folder)
     for assistant in (stock["other"], folder):
-        worker = on_gaudi(folder, Decoding(assistant_model="it"), assistant)
+        worker = on_gaudi(folder, DecodingOptions(assistant_model="it"), assistant)
         worker.engine.generator.assistant.generation_config.assistant_confidence_threshold = 0.0
         assert tokens(worker, REQUESTS[:4]) == expected[:4]
 

@@ -12,7 +12,7 @@ import pytest
 from support.batches import bodies, completion, write_batch
 from support.encoders import TEXTS, save_plain_encoder
 from support.workers import ROWS, prompt_of, request, tokens, worker_for
-from warmbatch_worker.config.settings import Fp8, Gaudi, Loading
+from warmbatch_worker.config.settings import Fp8Settings, GaudiOptions, LoadingOptions
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.quantization.calibration import run_to_end
 from warmbatch_worker.request import Embedding, Request
@@ -170,8 +170,8 @@ def test_a_model_that_fits_only_in_fp8_is_calibrated_on_the_host_and_served(stoc
     with pytest.raises(Refused, match="use --quantize fp8"):
         worker_for(stock["llama"][0], device="hpu")
     with pytest.raises(Refused, match="leave out --use-flash-attention"):
-        worker_for(stock["llama"][0], device="hpu", fp8=Fp8(), gaudi=Gaudi(use_flash_attention=True))
-    worker = worker_for(stock["llama"][0], device="hpu", fp8=Fp8(min_agreement=0.3))
+        worker_for(stock["llama"][0], device="hpu", fp8=Fp8Settings(), gaudi=GaudiOptions(use_flash_attention=True))
+    worker = worker_for(stock["llama"][0], device="hpu", fp8=Fp8Settings(min_agreement=0.3))
     assert [call["dtypes"] for call in calls if call["call"] == "to"] == [["torch.float8_e4m3fn"]]
     assert len(tokens(worker, [request(7, 4, stopping={"ignore_eos": True})])[0]) == 4
 
@@ -180,11 +180,11 @@ def test_a_model_that_fits_only_in_fp8_is_calibrated_on_the_host_and_served(stoc
     ("settings", "said"),
     [
         ({"engine": "planned", "static_shapes": False}, "on Gaudi it has no --no-static-shapes"),
-        ({"loading": Loading(disk_offload=True)}, "add --quantize fp8"),
+        ({"loading": LoadingOptions(disk_offload=True)}, "add --quantize fp8"),
         ({"dtype": "float16"}, "bfloat16"),
-        ({"gaudi": Gaudi(attn_softmax_bf16=True)}, "needs --dtype bfloat16"),
-        ({"gaudi": Gaudi(hpu_mode="compile")}, "contradicts PT_HPU_LAZY_MODE=1"),
-        ({"gaudi": Gaudi(hpu_mode="lazy", limit_hpu_graphs=True)}, "is for --hpu-mode graphs"),
+        ({"gaudi": GaudiOptions(attn_softmax_bf16=True)}, "needs --dtype bfloat16"),
+        ({"gaudi": GaudiOptions(hpu_mode="compile")}, "contradicts PT_HPU_LAZY_MODE=1"),
+        ({"gaudi": GaudiOptions(hpu_mode="lazy", limit_hpu_graphs=True)}, "is for --hpu-mode graphs"),
     ],
 )
 def test_what_gaudi_cannot_honour_is_refused(stock, settings, said):

@@ -13,7 +13,7 @@ from warmbatch.jobs.runner.pinning import adopt_pin, pin_job, read_pin
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.directory import DirectoryStore
 from warmbatch_worker.config.fingerprint import pinned_settings, run_digest
-from warmbatch_worker.config.settings import Decoding, Fp8, Gaudi, Loading, WorkerSettings
+from warmbatch_worker.config.settings import DecodingOptions, Fp8Settings, GaudiOptions, LoadingOptions, WorkerSettings
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.source import Models, ModelSource
 from warmbatch_worker.profile import WorkerProfile
@@ -50,7 +50,7 @@ HARMLESS = {
     *("disk_offload", "offload_memory_bytes", "const_serialization", "verbose_workers"),
 }
 IN_OTHER_PARTS_OF_THE_PIN = {"dtype", "engine", "max_model_len", "fp8", "assistant_model"}
-GROUPS = {"decoding": Decoding, "gaudi": Gaudi, "loading": Loading}
+GROUPS = {"decoding": DecodingOptions, "gaudi": GaudiOptions, "loading": LoadingOptions}
 
 
 def settings_with(name, value):
@@ -111,7 +111,7 @@ def test_a_models_own_code_parts_workers():
 
 
 def test_real_workers_report_their_settings_and_context(model_folder):
-    profile = worker_for(model_folder, max_model_len=100, decoding=Decoding(max_new_tokens=9)).profile
+    profile = worker_for(model_folder, max_model_len=100, decoding=DecodingOptions(max_new_tokens=9)).profile
     assert (profile.settings, profile.context) == ("--max-new-tokens=9", 100)
 
 
@@ -145,10 +145,10 @@ def test_a_run_that_format_4_began_is_found_again():
         static_shapes=False,
         tensor_parallel=2,
         vllm_args=("--seed=1",),
-        loading=Loading("inc", disk_offload=True),
-        decoding=Decoding(num_beams=2, bad_words=("a",), use_kv_cache=False, assistant_model="small"),
-        gaudi=Gaudi(attn_softmax_bf16=True, verbose_workers=True, const_serialization=False),
-        fp8=Fp8({"observer": "maxabs"}),
+        loading=LoadingOptions("inc", disk_offload=True),
+        decoding=DecodingOptions(num_beams=2, bad_words=("a",), use_kv_cache=False, assistant_model="small"),
+        gaudi=GaudiOptions(attn_softmax_bf16=True, verbose_workers=True, const_serialization=False),
+        fp8=Fp8Settings({"observer": "maxabs"}),
     )
     assert (
         run_digest(settings, MODELS._replace(assistant=ModelSource("small", "2"))) == "e52da85696b46fda7e79fd83b4251263"

@@ -11,7 +11,7 @@ from support.adapters import KINDS, ROWS, save_adapter
 from support.batches import answers, chat
 from support.models import CONTEXT, VOCABULARY, byte_level_tokenizer, save_model, tiny_model
 from support.workers import choices, prompt_of, request, stock_tokens, tokens, worker_for
-from warmbatch_worker.config.settings import Fp8
+from warmbatch_worker.config.settings import Fp8Settings
 from warmbatch_worker.errors import BadRequest, Refused
 from warmbatch_worker.request import Chat, Reporting, Request, Stopping
 
@@ -131,7 +131,7 @@ def test_an_adapter_that_cannot_serve_is_refused(model_folder, tmp_path, change,
 )
 def test_fp8_is_calibrated_for_the_adapter(model_folder, tmp_path, kind, engine):
     save_adapter(tmp_path / "adapter", kind)
-    settings = {"fp8": Fp8(min_agreement=0.25), "engine": engine, "store": tmp_path / "store"}
+    settings = {"fp8": Fp8Settings(min_agreement=0.25), "engine": engine, "store": tmp_path / "store"}
     keys = [
         worker_for(model_folder, adapter=one, **settings).profile.variant[:12] for one in (None, tmp_path / "adapter")
     ]

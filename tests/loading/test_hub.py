@@ -128,7 +128,7 @@ def test_an_outage_does_not_make_an_adapter_of_a_model(hub, folder):
 
 
 def test_the_tokenizer_is_chosen_knowing_the_hub_id_and_without_the_weights(hub):
-    assert loading.stock_config(found()).name_or_path == "team/tiny"
+    assert loading.read_hf_config(found()).name_or_path == "team/tiny"
     loading.load_tokenizer(found())
     assert not [path for path in hub.requested if "safetensors" in path]
 
@@ -188,4 +188,4 @@ def test_a_configuration_cannot_have_a_kernel_downloaded_and_run(folder):
     keys = "attn_implementation", "_attn_implementation_internal"  # Versions of transformers differ in which they read.
     (folder / "config.json").write_text(json.dumps(config | dict.fromkeys(keys, "someone/kernel")))
     with pytest.raises(Refused, match="--trust-remote-code"):
-        loading.stock_config(found(folder))
+        loading.read_hf_config(found(folder))

@@ -15,7 +15,7 @@ from warmbatch.models.startup_cache import StoreCache
 from warmbatch.storage.store.directory import DirectoryStore
 from warmbatch_worker.checkpoints import model as loading
 from warmbatch_worker.checkpoints.published import published_source
-from warmbatch_worker.config.settings import Fp8
+from warmbatch_worker.config.settings import Fp8Settings
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.source import find_model
 
@@ -33,7 +33,7 @@ class Touching:
 @pytest.mark.slow
 def test_fp8_measurements_are_not_unpickled(model_folder, tmp_path):
     def answer(store):
-        worker = worker_for(model_folder, store=store, fp8=Fp8(min_agreement=0), max_model_len=256)
+        worker = worker_for(model_folder, store=store, fp8=Fp8Settings(min_agreement=0), max_model_len=256)
         return tokens(worker, [request(9, 8)]), worker.profile.agreement
 
     def stored_in(name):

@@ -12,10 +12,10 @@ from support.adapters import ROWS, save_adapter
 from support.batches import bodies, chat, completion, write_batch
 from support.models import byte_level_tokenizer, tiny_model
 from support.workers import prompt_of, request, stock_tokens, tokens, worker_for
-from warmbatch_worker.config.settings import Fp8, Loading
+from warmbatch_worker.config.settings import Fp8Settings, LoadingOptions
 
 REQUESTS = [request(*row) for row in ROWS]
-LITTLE = Loading(disk_offload=True, offload_memory_bytes=170_000)  # Of 300,000.
+LITTLE = LoadingOptions(disk_offload=True, offload_memory_bytes=170_000)  # Of 300,000.
 
 
 @pytest.mark.parametrize(
@@ -28,8 +28,8 @@ def test_tokens_are_unchanged(model_folder, settings):
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", ["planned", "padded"])
 def test_fp8_converts_an_offloaded_model_as_any_other(model_folder, tmp_path, engine):
-    settings = {"fp8": Fp8(min_agreement=0.3), "store": tmp_path, "engine": engine}
-    offloaded, whole = (worker_for(model_folder, loading=loading, **settings) for loading in (LITTLE, Loading()))
+    settings = {"fp8": Fp8Settings(min_agreement=0.3), "store": tmp_path, "engine": engine}
+    offloaded, whole = (worker_for(model_folder, loading=loading, **settings) for loading in (LITTLE, LoadingOptions()))
     assert (tokens(offloaded, REQUESTS), offloaded.profile.variant) == (tokens(whole, REQUESTS), whole.profile.variant)
 
 

@@ -18,7 +18,7 @@ from warmbatch.storage.store.base import Store
 from warmbatch.storage.store.directory import DEFAULT_STORE
 from warmbatch_worker.errors import Refused, store_errors_refused
 from warmbatch_worker.options import option_name
-from warmbatch_worker.startup.dry_run import Rehearsal
+from warmbatch_worker.startup.dry_run import DryRun
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def plan_job(input: str, options: JobOptions, worker_options: WorkerOptions, his
     if options.reuse:
         raise Refused(f"`plan` counts every row; leave out {option_name('reuse')}.")
     with collecting_notes() as notes, open_input(input, options, options.model) as source:
-        dry_run = Rehearsal(worker_options.find_models(source.model), worker_options.settings(source.task))
+        dry_run = DryRun(worker_options.find_models(source.model), worker_options.settings(source.task))
         counter = TokenCounter(
             prompt_spec=source.prompt_spec,
             limits=TokenLimits(options.max_tokens),

@@ -12,7 +12,7 @@ from warmbatch.storage.store.base import Store
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.config.validation import require
 from warmbatch_worker.errors import Refused, WarmbatchError
-from warmbatch_worker.loading.source import MODEL, Kind, Models, ModelSource, adapter_config, find_model
+from warmbatch_worker.loading.source import MODEL, CheckpointKind, Models, ModelSource, adapter_config, find_model
 from warmbatch_worker.ranks.group import OnLost
 from warmbatch_worker.scratch import remove_scratch
 from warmbatch_worker.startup.sequence import start_worker
@@ -28,7 +28,11 @@ def check_worker_extra() -> None:
 
 
 def locate(
-    name: str, revision: str | None, token: str | None, trust_remote_code: bool, kinds: tuple[Kind, ...] = (MODEL,)
+    name: str,
+    revision: str | None,
+    token: str | None,
+    trust_remote_code: bool,
+    kinds: tuple[CheckpointKind, ...] = (MODEL,),
 ) -> ModelSource:
     if not is_remote(name):
         return find_model(name, revision, token, trust_remote_code, kinds)

@@ -13,18 +13,26 @@ from warmbatch.models.fp8_files import read_calibration_data, read_quant_config
 from warmbatch.models.resolve import base_of, locate
 from warmbatch_worker.config.settings import (
     VLLM_ARGS,
-    Decoding,
+    DecodingOptions,
     EngineOptions,
-    Fp8,
-    Gaudi,
-    Loading,
+    Fp8Settings,
+    GaudiOptions,
+    LoadingOptions,
     ParallelOptions,
     Task,
     WorkerSettings,
 )
 from warmbatch_worker.config.validation import check_settings
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.loading.source import ADAPTER, INC_WEIGHTS, MODEL, Kind, Models, ModelSource, in_a_folder
+from warmbatch_worker.loading.source import (
+    ADAPTER,
+    INC_WEIGHTS,
+    MODEL,
+    CheckpointKind,
+    Models,
+    ModelSource,
+    in_a_folder,
+)
 from warmbatch_worker.options import BadOption, Option, declared_options, fraction, option_name, option_set_to
 
 _FOR_ALL_ROWS = ""  # The name of the adapter that was given without one.
@@ -86,7 +94,7 @@ class Fp8Options:
     min_agreement: Annotated[
         float | None,
         Option(
-            f"Refuse FP8 if it picks less than this share of the original's tokens; {Fp8.min_agreement} by default.",
+            f"Refuse FP8 if its agreement with the original is below this; {Fp8Settings.min_agreement} by default.",
             check=fraction,
             metavar="FRACTION",
         ),
@@ -94,7 +102,9 @@ class Fp8Options:
 
 
 @dataclass(frozen=True)
-class WorkerOptions(Gaudi, Decoding, Fp8Options, ParallelOptions, EngineOptions, Loading, ModelOptions):
+class WorkerOptions(
+    GaudiOptions, DecodingOptions, Fp8Options, ParallelOptions, EngineOptions, LoadingOptions, ModelOptions
+):
     """All of a worker's options side by side, each under the name of its flag."""
 
     vllm_args: Annotated[str | None, VLLM_ARGS] = None
@@ -108,9 +118,9 @@ class WorkerOptions(Gaudi, Decoding, Fp8Options, ParallelOptions, EngineOptions,
             task=task,
             takes_new_weights=takes_new_weights,
             vllm_args=self._vllm_words(),
-            loading=Loading(**self._values_of(Loading)),
-            decoding=Decoding(**self._values_of(Decoding)),
-            gaudi=Gaudi(**self._values_of(Gaudi)),
+            loading=LoadingOptions(**self._values_of(LoadingOptions)),
+            decoding=DecodingOptions(**self._values_of(DecodingOptions)),
+            gaudi=GaudiOptions(**self._values_of(GaudiOptions)),
             fp8=self._fp8(),
         )
         check_settings(settings)
@@ -121,7 +131,7 @@ class WorkerOptions(Gaudi, Decoding, Fp8Options, ParallelOptions, EngineOptions,
         """The names by which rows may choose an adapter."""
         return [name for name in self._adapter_paths() if name != _FOR_ALL_ROWS]
 
-    def find_models(self, name: str, kind_of_model: Kind = MODEL) -> Models:
+    def find_models(self, name: str, kind_of_model: CheckpointKind = MODEL) -> Models:
         """Find the model of that name and those that the options name. The name may also be that of an adapter."""
         if name in self.adapter_names:
             raise Refused(f"{name} names both the model and an adapter; give the adapter another name.")
@@ -146,10 +156,10 @@ class WorkerOptions(Gaudi, Decoding, Fp8Options, ParallelOptions, EngineOptions,
             row_adapters=tuple(row_adapters),
         )
 
-    def _find(self, name: str, kind: Kind) -> ModelSource:
+    def _find(self, name: str, kind: CheckpointKind) -> ModelSource:
         return locate(name, None, self.token, self.trust_remote_code, (kind,))
 
-    def _find_if_named(self, name: str | None, kind: Kind) -> ModelSource | None:
+    def _find_if_named(self, name: str | None, kind: CheckpointKind) -> ModelSource | None:
         return None if name is None else self._find(name, kind)
 
     def _adapter_paths(self) -> dict[str, str]:
@@ -188,16 +198,16 @@ class WorkerOptions(Gaudi, Decoding, Fp8Options, ParallelOptions, EngineOptions,
                 f"Cannot read {option_name('vllm_args')}: {str(error).lower()}; quote it as a shell would."
             ) from None
 
-    def _fp8(self) -> Fp8 | None:
+    def _fp8(self) -> Fp8Settings | None:
         if not self.quantize and not self.quant_config:
             if self.calibration_data is not None or self.min_agreement is not None:
                 both = f"{option_name('calibration_data')} and {option_name('min_agreement')}"
                 raise Refused(f"{both} are for FP8; add {option_set_to('quantize', 'fp8')}.")
             return None
-        return Fp8(
+        return Fp8Settings(
             config=read_quant_config(self.quant_config) if self.quant_config else {},
             prompts=() if self.calibration_data is None else read_calibration_data(self.calibration_data),
-            min_agreement=Fp8.min_agreement if self.min_agreement is None else self.min_agreement,
+            min_agreement=Fp8Settings.min_agreement if self.min_agreement is None else self.min_agreement,
         )
 
 

@@ -32,7 +32,7 @@ _DTYPE = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
 _USUAL_CONTEXT = 2048  # For a model whose positions have no end.
 
 
-def quieten() -> None:
+def silence_transformers() -> None:
     """Leave only a download's progress bar, and that only on a terminal."""
     transformers.logging.set_verbosity_error()
     with warnings.catch_warnings(action="ignore"):  # They warn if the user's variables say otherwise, which then win.
@@ -41,7 +41,7 @@ def quieten() -> None:
             enable_progress_bars()
 
 
-def stock_config(source: ModelSource) -> Any:
+def read_hf_config(source: ModelSource) -> Any:
     """Return a model's configuration as transformers reads it, without judging whether we can run the model."""
     with reading(source, "configuration"):
         config = _pretrained(AutoConfig, _without_needless_code(source))
@@ -55,7 +55,7 @@ def stock_config(source: ModelSource) -> Any:
 
 def read_config(source: ModelSource) -> Any:
     """Return the configuration of any kind of model that we can load."""
-    config = stock_config(source)
+    config = read_hf_config(source)
     check_has_no_head(source.name, config)
     if quantization := getattr(config, "quantization_config", None):
         described = quantization if isinstance(quantization, dict) else {}
@@ -97,7 +97,7 @@ def load_tokenizer(source: ModelSource) -> Any:
     options = {}
     if not source.folder:
         with suppress(Refused):  # vLLM runs some models that transformers has no configuration for.
-            options["config"] = stock_config(source)
+            options["config"] = read_hf_config(source)
     with reading(source, "tokenizer"):
         tokenizer = _pretrained(AutoTokenizer, source, **options)
     if optional_file(source, "chat_template.jinja") and not _default_template(tokenizer).strip():
@@ -186,7 +186,7 @@ def generation_config(source: ModelSource) -> Any:
         return transformers.GenerationConfig.from_pretrained(path.parent)
 
 
-def load_helper(source: ModelSource, flag: str, dtype: torch.dtype, model: Any, tokenizer: Any) -> Any:
+def load_draft_model(source: ModelSource, flag: str, dtype: torch.dtype, model: Any, tokenizer: Any) -> Any:
     """Load a model that drafts tokens for another. `flag` is the option that named it."""
     assistant = load_weights(source, dtype)
     has_same_size = assistant.config.vocab_size == model.config.vocab_size

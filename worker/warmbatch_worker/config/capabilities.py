@@ -3,7 +3,13 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from warmbatch_worker.config.settings import Decoding, Gaudi, Loading, WorkerSettings, given_options
+from warmbatch_worker.config.settings import (
+    DecodingOptions,
+    GaudiOptions,
+    LoadingOptions,
+    WorkerSettings,
+    given_options,
+)
 from warmbatch_worker.loading.source import Models
 from warmbatch_worker.options import declared_options
 
@@ -74,9 +80,9 @@ FEATURES: dict[Feature, Support] = {
 # The keys are the names that `given_options` returns. A switch that is off has its own row only where it differs.
 # An option without a row is honoured everywhere, or asks for one of the features above.
 OPTIONS: dict[str, Support] = {
-    **dict.fromkeys(declared_options(Loading), Support(planned=DEVICES, padded=DEVICES)),
-    **dict.fromkeys(declared_options(Decoding), Support(padded=DEVICES)),
-    **dict.fromkeys(declared_options(Gaudi), Support(padded=_GAUDI)),
+    **dict.fromkeys(declared_options(LoadingOptions), Support(planned=DEVICES, padded=DEVICES)),
+    **dict.fromkeys(declared_options(DecodingOptions), Support(padded=DEVICES)),
+    **dict.fromkeys(declared_options(GaudiOptions), Support(padded=_GAUDI)),
     "hpu_mode": Support(planned=_GAUDI, padded=_GAUDI, encoder=_GAUDI),
     "const_serialization": Support(planned=_GAUDI, padded=_GAUDI, encoder=_GAUDI),
     "verbose_workers": Support(planned=DEVICES, padded=DEVICES, encoder=DEVICES),

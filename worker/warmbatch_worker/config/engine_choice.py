@@ -5,7 +5,7 @@ from typing import Any
 
 from warmbatch_worker.architectures import architecture_of, why_not_planned
 from warmbatch_worker.config.capabilities import DEVICES, FEATURES, Support, wanted_features, wanted_options
-from warmbatch_worker.config.settings import Fp8, WorkerSettings, spelled
+from warmbatch_worker.config.settings import Fp8Settings, WorkerSettings, spelled
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.source import Models
 from warmbatch_worker.options import option_name, option_set_to
@@ -75,7 +75,7 @@ def check_vllm(settings: WorkerSettings, models: Models, device: str) -> None:
     if lacking := _first_lacking_option("vllm", device, settings, models):
         raise Refused(f"The vllm engine has no {spelled(lacking[0])}; {remedy}.")
     fp8 = settings.fp8
-    if fp8 and (not fp8.config or fp8.prompts or fp8.min_agreement != Fp8.min_agreement):
+    if fp8 and (not fp8.config or fp8.prompts or fp8.min_agreement != Fp8Settings.min_agreement):
         raise Refused(f"The vllm engine has no calibration; {remedy}.")
 
 

@@ -39,7 +39,7 @@ class ResolvedConfig:
         return self.settings.ranks
 
     @property
-    def head_shares(self) -> int:
+    def attention_ranks(self) -> int:
         """The number of ranks that attention, and so the KV cache, is split over."""
         return 1 if self.loader == "experts" else self.ranks
 

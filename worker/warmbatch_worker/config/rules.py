@@ -13,7 +13,7 @@ from warmbatch_worker.loading.source import SKELETON
 
 
 @dataclass(frozen=True)
-class Needs:
+class NeedsRule:
     """An option that does nothing, or the wrong thing, without something else."""
 
     option: str
@@ -30,7 +30,7 @@ class Condition:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Conflict:
+class ConflictRule:
     """Conditions that rule each other out. The message may name them as {when} and {other}."""
 
     when: Condition
@@ -41,33 +41,39 @@ class Conflict:
 # These two lists need only the options, so they are checked before a model is looked for.
 
 NEEDS = (
-    Needs("num_speculative_tokens", "{speculate}", lambda settings: settings.speculate),
-    Needs("parallel_strategy", "{tensor_parallel} of 2 or more", lambda settings: settings.tensor_parallel > 1),
-    Needs("enable_expert_parallel", "{tensor_parallel} of 2 or more", lambda settings: settings.tensor_parallel > 1),
-    Needs("vllm_args", "--engine vllm", lambda settings: settings.engine == "vllm"),
-    Needs("offload_memory_bytes", "{disk_offload}", lambda settings: settings.loading.disk_offload),
-    Needs("length_penalty", "{num_beams}", lambda settings: settings.decoding.num_beams > 1),
-    Needs("force_words", "{num_beams}", lambda settings: settings.decoding.num_beams > 1),
-    Needs(
+    NeedsRule("num_speculative_tokens", "{speculate}", lambda settings: settings.speculate),
+    NeedsRule("parallel_strategy", "{tensor_parallel} of 2 or more", lambda settings: settings.tensor_parallel > 1),
+    NeedsRule(
+        "enable_expert_parallel", "{tensor_parallel} of 2 or more", lambda settings: settings.tensor_parallel > 1
+    ),
+    NeedsRule("vllm_args", "--engine vllm", lambda settings: settings.engine == "vllm"),
+    NeedsRule("offload_memory_bytes", "{disk_offload}", lambda settings: settings.loading.disk_offload),
+    NeedsRule("length_penalty", "{num_beams}", lambda settings: settings.decoding.num_beams > 1),
+    NeedsRule("force_words", "{num_beams}", lambda settings: settings.decoding.num_beams > 1),
+    NeedsRule(
         "penalty_alpha",
         "{contrastive_top_k} of 2 or more",
         lambda settings: (settings.decoding.contrastive_top_k or 0) > 1,
     ),
-    Needs("contrastive_top_k", "{penalty_alpha}", lambda settings: settings.decoding.penalty_alpha > 0),
-    Needs("bucket_internal", "{bucket_size}", lambda settings: settings.gaudi.bucket_size),
-    Needs("reduce_recompile", "{bucket_size}", lambda settings: settings.gaudi.bucket_size),
-    Needs(
+    NeedsRule("contrastive_top_k", "{penalty_alpha}", lambda settings: settings.decoding.penalty_alpha > 0),
+    NeedsRule("bucket_internal", "{bucket_size}", lambda settings: settings.gaudi.bucket_size),
+    NeedsRule("reduce_recompile", "{bucket_size}", lambda settings: settings.gaudi.bucket_size),
+    NeedsRule(
         "reuse_cache",
         "{bucket_internal} when it has {bucket_size}",
         lambda settings: settings.gaudi.bucket_internal or not settings.gaudi.bucket_size,
     ),
-    Needs("flash_attention_recompute", "{use_flash_attention}", lambda settings: settings.gaudi.use_flash_attention),
-    Needs("flash_attention_fast_softmax", "{use_flash_attention}", lambda settings: settings.gaudi.use_flash_attention),
-    Needs(
+    NeedsRule(
+        "flash_attention_recompute", "{use_flash_attention}", lambda settings: settings.gaudi.use_flash_attention
+    ),
+    NeedsRule(
+        "flash_attention_fast_softmax", "{use_flash_attention}", lambda settings: settings.gaudi.use_flash_attention
+    ),
+    NeedsRule(
         "no_flash_attention_fast_softmax", "{use_flash_attention}", lambda settings: settings.gaudi.use_flash_attention
     ),
     # The kernel drops the mask and knows only of padding on the left, so there must be none on the right.
-    Needs(
+    NeedsRule(
         "flash_attention_causal_mask",
         "{use_flash_attention}, and {reuse_cache} or {bucket_internal}",
         lambda settings: (
@@ -129,7 +135,7 @@ _ON_GAUDI = Condition("Gaudi", lambda resolved: resolved.device == "hpu")
 _FLOAT16 = Condition("float16", lambda resolved: resolved.settings.dtype == "float16")
 _FLOAT32 = Condition("float32", lambda resolved: resolved.settings.dtype == "float32")
 
-NEW_WEIGHTS_CONFLICT = Conflict(
+NEW_WEIGHTS_CONFLICT = ConflictRule(
     when=Condition("new weights", lambda resolved: resolved.settings.takes_new_weights),
     others=(
         Condition("FP8, whose scales were measured on the old ones", _FP8.holds),
@@ -150,7 +156,7 @@ NEW_WEIGHTS_CONFLICT = Conflict(
 )
 
 CONFLICTS = (
-    Conflict(
+    ConflictRule(
         when=Condition("A draft model", lambda resolved: resolved.models.draft),
         others=(
             Condition("static shapes", lambda resolved: resolved.device == "hpu" or resolved.settings.static_shapes),
@@ -160,23 +166,23 @@ CONFLICTS = (
         ),
         message="{when} cannot be combined with {other}; use --speculate ngram.",
     ),
-    Conflict(
+    ConflictRule(
         when=Condition("--adapter NAME=PATH", lambda resolved: resolved.models.row_adapters),
         others=(Condition("an adapter for all rows", _ADAPTER.holds), _FP8, _FOUR_BIT, _DISK_OFFLOAD, _TENSOR_PARALLEL),
     ),
     NEW_WEIGHTS_CONFLICT,
-    Conflict(
+    ConflictRule(
         when=Condition("A 4-bit model", lambda resolved: resolved.loader in ("gptq", "inc")),
         others=(_ADAPTER, _ASSISTANT, _TENSOR_PARALLEL, _INC_WEIGHTS, _DISK_OFFLOAD, _FP8),
     ),
-    Conflict(when=_INC_WEIGHTS, others=(_ADAPTER, _ASSISTANT, _TENSOR_PARALLEL, _DISK_OFFLOAD, _FP8)),
-    Conflict(when=_DISK_OFFLOAD, others=(_ADAPTER, _ASSISTANT, _TENSOR_PARALLEL)),
-    Conflict(
+    ConflictRule(when=_INC_WEIGHTS, others=(_ADAPTER, _ASSISTANT, _TENSOR_PARALLEL, _DISK_OFFLOAD, _FP8)),
+    ConflictRule(when=_DISK_OFFLOAD, others=(_ADAPTER, _ASSISTANT, _TENSOR_PARALLEL)),
+    ConflictRule(
         when=_EXPERT_PARALLEL,
         others=(_ADAPTER,),
         message="{when} and {other} cannot be combined; merge the adapter first.",
     ),
-    Conflict(
+    ConflictRule(
         when=Condition("{tensor_parallel}", _is_split),
         others=(
             Condition("this kind of adapter", lambda resolved: resolved.adaptation.style in ("prefix", "layers")),
@@ -188,30 +194,30 @@ CONFLICTS = (
 
 # These depend on the device. A dry run skips them, because it may be made on another machine than the job.
 DEVICE_CONFLICTS = (
-    Conflict(
+    ConflictRule(
         when=_ON_CPU, others=(_FLOAT16,), message="The CPU kernels have no float16; use --dtype bfloat16 or float32."
     ),
-    Conflict(
+    ConflictRule(
         when=_ON_GAUDI, others=(_FLOAT16,), message="On Gaudi there is no generating in float16; use --dtype bfloat16."
     ),
-    Conflict(
+    ConflictRule(
         when=Condition("{attn_softmax_bf16}", lambda resolved: resolved.settings.gaudi.attn_softmax_bf16),
         others=(_FLOAT32,),
         message="{when} needs --dtype bfloat16; leave one out.",
     ),
-    Conflict(
+    ConflictRule(
         when=_ON_GAUDI,
         others=(Condition("4-bit weights", lambda resolved: resolved.is_four_bit and _FLOAT32.holds(resolved)),),
         message="On Gaudi, {other} need --dtype bfloat16.",
     ),
-    Conflict(
+    ConflictRule(
         when=_DISK_OFFLOAD,
         others=(
             Condition("Gaudi without FP8", lambda resolved: resolved.device == "hpu" and not resolved.settings.fp8),
         ),
         message="On Gaudi, {when} only spares the host while FP8 converts; add --quantize fp8.",
     ),
-    Conflict(
+    ConflictRule(
         when=_DISK_OFFLOAD,
         others=(
             Condition(
@@ -220,19 +226,19 @@ DEVICE_CONFLICTS = (
         ),
         message="A CUDA graph cannot read weights from disk; leave out {other} or {when}.",
     ),
-    Conflict(
+    ConflictRule(
         when=Condition("DeepSpeed's layers", lambda resolved: resolved.loader == "deepspeed" and resolved.settings.fp8),
         others=(_ON_CPU,),
         message="Neural Compressor converts {when} only on Gaudi; use --parallel-strategy native.",
     ),
-    Conflict(
+    ConflictRule(
         when=Condition(
             "--parallel-strategy native", lambda resolved: resolved.loader == "native" and resolved.uses_optimum_habana
         ),
         others=(_FP8, _ASSISTANT),
         message="{when} has no {other} in optimum-habana; use deepspeed.",
     ),
-    Conflict(
+    ConflictRule(
         when=Condition(
             "prefix tuning", lambda resolved: resolved.adaptation.style == "prefix" and resolved.uses_optimum_habana
         ),

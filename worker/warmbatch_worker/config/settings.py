@@ -111,7 +111,7 @@ class ParallelOptions:
 
 
 @dataclass(frozen=True)
-class Loading:
+class LoadingOptions:
     help_panel = "Model"
 
     load_format: Annotated[
@@ -124,7 +124,7 @@ class Loading:
 
 
 @dataclass(frozen=True)
-class Decoding:
+class DecodingOptions:
     """The padded engine's options."""
 
     help_panel = "Padded engine"
@@ -154,7 +154,7 @@ class Decoding:
 
 
 @dataclass(frozen=True)
-class Gaudi:
+class GaudiOptions:
     help_panel = "Gaudi"
 
     hpu_mode: Annotated[
@@ -193,7 +193,7 @@ class Gaudi:
 
 
 @dataclass(frozen=True)
-class Fp8:
+class Fp8Settings:
     """The FP8 options, with their files read."""
 
     config: dict[str, Any] = field(default_factory=dict)  # The operator's own settings for Neural Compressor.
@@ -206,10 +206,10 @@ class WorkerSettings(ParallelOptions, EngineOptions):
     task: Task = "auto"  # It has no flag: it is what the rows ask for, where they are known.
     takes_new_weights: bool = False  # It has no flag. With it, whatever would refuse them is refused at the start.
     vllm_args: Annotated[tuple[str, ...], VLLM_ARGS] = ()
-    loading: Loading = Loading()
-    decoding: Decoding = Decoding()
-    gaudi: Gaudi = Gaudi()
-    fp8: Fp8 | None = None
+    loading: LoadingOptions = LoadingOptions()
+    decoding: DecodingOptions = DecodingOptions()
+    gaudi: GaudiOptions = GaudiOptions()
+    fp8: Fp8Settings | None = None
 
     @property
     def ranks(self) -> int:

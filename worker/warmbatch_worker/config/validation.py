@@ -28,7 +28,7 @@ def check_settings(settings: WorkerSettings) -> None:
         require("neural_compressor", "--quantize fp8", "fp8")
 
 
-def check_conflicts(resolved: ResolvedConfig, conflicts: Iterable[rules.Conflict]) -> None:
+def check_conflicts(resolved: ResolvedConfig, conflicts: Iterable[rules.ConflictRule]) -> None:
     for conflict in conflicts:
         if not conflict.when.holds(resolved):
             continue

@@ -8,7 +8,7 @@ import torch
 from torch import distributed
 
 from warmbatch_worker.config.resolved import ResolvedConfig
-from warmbatch_worker.config.settings import Decoding, WorkerSettings
+from warmbatch_worker.config.settings import DecodingOptions, WorkerSettings
 from warmbatch_worker.engines.padded.generator import HfGenerator
 from warmbatch_worker.engines.planned.backend import DeviceBackend
 from warmbatch_worker.engines.planned.static.backend import GraphSupport, StaticBackend
@@ -83,7 +83,7 @@ class Device:
     def restore_recipes(self, cache: StartupCache, resolved: ResolvedConfig, variant: str) -> None:
         """Fetch the graphs that an earlier start compiled. Rank 0 calls it before anything is compiled."""
 
-    def generator(self, model: Any, pad: int, decoding: Decoding, assistant: Any = None) -> HfGenerator:
+    def generator(self, model: Any, pad: int, decoding: DecodingOptions, assistant: Any = None) -> HfGenerator:
         """Wrap a model, which may still be on the host, or refuse the settings that it cannot honour."""
         return HfGenerator(model, pad, decoding, assistant)
 
@@ -97,18 +97,18 @@ class Device:
         settings = resolved.settings
         fp8_cache = settings.kv_cache_dtype == "fp8"
         if not self.has_static_shapes(settings):
-            return TorchBackend(model, resolved.context, ranks=resolved.head_shares, fp8_cache=fp8_cache)
+            return TorchBackend(model, resolved.context, ranks=resolved.attention_ranks, fp8_cache=fp8_cache)
         return StaticBackend(
             model,
             context=resolved.context,
             rows=settings.max_num_seqs,
             tokens=self.step_tokens(settings),
             graphs=self._graphs(record=with_graphs),
-            ranks=resolved.head_shares,
+            ranks=resolved.attention_ranks,
             fp8_cache=fp8_cache,
         )
 
-    def pack_like_served(self, model: Any, resolved: ResolvedConfig) -> None:
+    def pack_layers(self, model: Any, resolved: ResolvedConfig) -> None:
         """Give the padded engine's next weights the layers that `accelerate` gave its first."""
 
     def swap_weights(self, served: Any, other: Any) -> None:

@@ -24,9 +24,9 @@ def open_device(settings: WorkerSettings, rank: int = 0) -> "Device":
         for library in ("GLOO", "NCCL", "HCCL"):  # The ranks share a machine, and nobody else should reach them.
             os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     device = _detect(settings, rank)
-    from warmbatch_worker.checkpoints.model import quieten
+    from warmbatch_worker.checkpoints.model import silence_transformers
 
-    quieten()
+    silence_transformers()
     return device
 
 

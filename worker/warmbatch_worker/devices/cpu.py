@@ -73,11 +73,11 @@ class Cpu(Device):
             compile_for_any_weights(Arithmetic.on_torchs_threads(getattr(torch, resolved.dtype)))
 
     def accelerate(self, generator: HfGenerator, resolved: ResolvedConfig) -> None:
-        self.pack_like_served(generator.model, resolved)
+        self.pack_layers(generator.model, resolved)
         if generator.assistant is not None:
             _pack(generator.assistant)
 
-    def pack_like_served(self, model: Any, resolved: ResolvedConfig) -> None:
+    def pack_layers(self, model: Any, resolved: ResolvedConfig) -> None:
         if not resolved.keeps_layers:
             _pack(model)
 

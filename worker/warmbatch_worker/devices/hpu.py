@@ -14,9 +14,9 @@ import torch
 
 from warmbatch_worker.architectures import architecture_of
 from warmbatch_worker.config.resolved import ResolvedConfig
-from warmbatch_worker.config.settings import Decoding, WorkerSettings
+from warmbatch_worker.config.settings import DecodingOptions, WorkerSettings
 from warmbatch_worker.devices.base import Device
-from warmbatch_worker.devices.hpu_environment import Environment
+from warmbatch_worker.devices.hpu_environment import HpuEnvironment
 from warmbatch_worker.engines.padded.gaudi import GaudiGenerator
 from warmbatch_worker.engines.padded.gaudi_repairs import keep_cache_type, patch_peft, patch_transformers
 from warmbatch_worker.engines.padded.generator import HfGenerator
@@ -52,7 +52,7 @@ class Hpu(Device):
     cache_share = 0.5  # Each graph keeps memory of its own.
     compiles_shapes = True
 
-    def __init__(self, settings: WorkerSettings, rank: int, environment: Environment) -> None:
+    def __init__(self, settings: WorkerSettings, rank: int, environment: HpuEnvironment) -> None:
         super().__init__(settings, rank)
         import habana_frameworks.torch.core as htcore
         import habana_frameworks.torch.hpu as hthpu
@@ -127,7 +127,7 @@ class Hpu(Device):
         except WarmbatchError as error:
             log.warning(f"Compiling everything afresh: {error}")
 
-    def generator(self, model: Any, pad: int, decoding: Decoding, assistant: Any = None) -> HfGenerator:
+    def generator(self, model: Any, pad: int, decoding: DecodingOptions, assistant: Any = None) -> HfGenerator:
         return GaudiGenerator(model, pad, decoding, assistant, self._settings, self._mode)
 
     def accelerate(self, generator: HfGenerator, resolved: ResolvedConfig) -> None:

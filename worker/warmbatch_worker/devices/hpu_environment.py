@@ -14,12 +14,12 @@ _RECIPE_MEGABYTES = 8192
 _NO_TENSOR_CACHE = "PT_HPUGRAPH_DISABLE_TENSOR_CACHE"
 
 
-class Environment(NamedTuple):
+class HpuEnvironment(NamedTuple):
     mode: str  # An `HpuMode` other than auto.
     recipes: Path | None  # The folder of the graph compiler's cache, whose entries Intel calls recipes.
 
 
-def set_environment(settings: WorkerSettings) -> Environment:
+def set_environment(settings: WorkerSettings) -> HpuEnvironment:
     gaudi = settings.gaudi
     mode = _mode(settings)
     if gaudi.limit_hpu_graphs and mode != "graphs":
@@ -48,7 +48,7 @@ def set_environment(settings: WorkerSettings) -> Environment:
     if _number("RANK") > 0 and not gaudi.verbose_workers:
         logging.disable(logging.INFO)
     recipes = os.environ["PT_HPU_RECIPE_CACHE_CONFIG"].partition(",")[0]
-    return Environment(mode, Path(recipes) if recipes else None)
+    return HpuEnvironment(mode, Path(recipes) if recipes else None)
 
 
 def _mode(settings: WorkerSettings) -> str:

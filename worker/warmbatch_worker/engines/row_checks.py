@@ -1,7 +1,7 @@
 """The rows that a worker's settings rule out. This needs no model, so `plan` fails the same rows as `run`."""
 
 from warmbatch_worker.config.capabilities import FEATURES, Feature
-from warmbatch_worker.config.settings import Decoding, WorkerSettings
+from warmbatch_worker.config.settings import DecodingOptions, WorkerSettings
 from warmbatch_worker.engines.base import Sequence
 from warmbatch_worker.engines.sampler import is_greedy
 from warmbatch_worker.errors import BadRequest
@@ -74,7 +74,7 @@ def _speculates(settings: WorkerSettings) -> bool:
     return bool(settings.speculate) or any(word.startswith(("--spec", "-sc")) for word in settings.vllm_args)
 
 
-def _check_for_search(decoding: Decoding, sequence: Sequence) -> None:
+def _check_for_search(decoding: DecodingOptions, sequence: Sequence) -> None:
     params, search = sequence.params, "--num-beams" if decoding.num_beams > 1 else "--penalty-alpha"
     if sequence.grammar_state and (decoding.is_search or decoding.assistant_model):
         user = search if decoding.is_search else "--assistant-model"

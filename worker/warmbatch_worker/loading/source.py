@@ -14,7 +14,7 @@ from warmbatch_worker.errors import Refused, first_line
 from warmbatch_worker.options import option_name
 
 
-class Kind(NamedTuple):
+class CheckpointKind(NamedTuple):
     """A kind of checkpoint: a model, an adapter or 4-bit weights."""
 
     marker: str  # The file that makes a folder one of this kind.
@@ -22,9 +22,11 @@ class Kind(NamedTuple):
     saved_by: str  # It completes a message that tells the user what folder to give.
 
 
-MODEL = Kind("config.json", ("*.safetensors", "pytorch_model*.bin"), "transformers saved a model")
-ADAPTER = Kind("adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin"), "PEFT saved an adapter")
-INC_WEIGHTS = Kind("qconfig.json", ("quantized_weight.pt",), "Neural Compressor saved 4-bit weights")
+MODEL = CheckpointKind("config.json", ("*.safetensors", "pytorch_model*.bin"), "transformers saved a model")
+ADAPTER = CheckpointKind(
+    "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin"), "PEFT saved an adapter"
+)
+INC_WEIGHTS = CheckpointKind("qconfig.json", ("quantized_weight.pt",), "Neural Compressor saved 4-bit weights")
 SKELETON = MODEL._replace(weights=())  # For a worker that gets its weights later.
 KINDS = MODEL, ADAPTER, INC_WEIGHTS
 
@@ -36,7 +38,7 @@ class ModelSource:
     folder: Path | None = None
     token: str | None = field(default=None, repr=False)
     trust_remote_code: bool = False
-    kind: Kind = MODEL
+    kind: CheckpointKind = MODEL
     snapshot: Path | None = None  # Where the hub's cache keeps this commit, or some of it.
 
 
@@ -60,7 +62,7 @@ def find_model(
     revision: str | None = None,
     token: str | None = None,
     trust_remote_code: bool = False,
-    kinds: tuple[Kind, ...] = (MODEL,),
+    kinds: tuple[CheckpointKind, ...] = (MODEL,),
 ) -> ModelSource:
     """Find a folder or a model on the hub. It is taken for the first of the kinds that it can be."""
     try:
@@ -152,7 +154,7 @@ def _snapshot(source: ModelSource) -> Snapshot:
     return Snapshot(source.name, source.snapshot, source.token)
 
 
-def files_in(folder: Path, kind: Kind) -> list[Path]:
+def files_in(folder: Path, kind: CheckpointKind) -> list[Path]:
     return sorted(folder / name for name in _names_in(folder) if matches(name, *kind.weights, *OTHER_FILES))
 
 
@@ -166,7 +168,7 @@ def _names_in(folder: Path) -> list[str]:
     return [path.relative_to(folder).as_posix() for path in paths]
 
 
-def _digest(folder: Path, kind: Kind) -> str:
+def _digest(folder: Path, kind: CheckpointKind) -> str:
     if kind.weights and not any(any(folder.glob(pattern)) for pattern in kind.weights):
         raise Refused(f"The folder {folder} has no weights; it needs {' or '.join(kind.weights)}.")
     return digest_of_files(files_in(folder, kind))

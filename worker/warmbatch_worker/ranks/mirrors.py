@@ -8,7 +8,7 @@ import torch
 from greenlet import GreenletExit
 from torch import Tensor, distributed
 
-from warmbatch_worker.config.settings import Decoding
+from warmbatch_worker.config.settings import DecodingOptions
 from warmbatch_worker.engines.padded.generator import HfGenerator, Hooks
 from warmbatch_worker.engines.padded.shapes import BatchShape
 from warmbatch_worker.engines.planned.backend import ModelBackend
@@ -92,7 +92,7 @@ class MirroredGenerator:
 def generate_along(
     generator: HfGenerator,
     receive: Callable[[], tuple[object]],
-    decoding: Decoding,
+    decoding: DecodingOptions,
     prompts: list[list[int]],
     shape: BatchShape,
     options: dict[str, Any],

@@ -10,7 +10,7 @@ import torch
 from warmbatch_worker.checkpoints import model as loading
 from warmbatch_worker.checkpoints.model import position_limit
 from warmbatch_worker.config.resolved import ResolvedConfig
-from warmbatch_worker.config.settings import Decoding
+from warmbatch_worker.config.settings import DecodingOptions
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.engines.base import Engine, dummy_run
 from warmbatch_worker.engines.padded.engine import PaddedEngine
@@ -45,9 +45,9 @@ class PaddedModelRunner(GenerativeModelRunner):
         dummy_run(engine, tokens=1)
 
     @property
-    def _greedy(self) -> Decoding:
+    def _greedy(self) -> DecodingOptions:
         decoding = self.resolved.settings.decoding
-        return Decoding(
+        return DecodingOptions(
             max_input_tokens=decoding.max_input_tokens,
             max_new_tokens=decoding.max_new_tokens,
             use_kv_cache=decoding.use_kv_cache,
@@ -68,7 +68,7 @@ class PaddedModelRunner(GenerativeModelRunner):
         del self.generator
 
     def _prepare_swap(self, model: Any) -> Any:
-        self.device.pack_like_served(model, self.resolved)
+        self.device.pack_layers(model, self.resolved)
         check_same_tensors(self.generator.model, model)
         return model
 
@@ -79,7 +79,7 @@ class PaddedModelRunner(GenerativeModelRunner):
         assistant = None
         if source := self.resolved.models.assistant:
             dtype = getattr(torch, self.resolved.dtype)
-            assistant = loading.load_helper(source, "--assistant-model", dtype, model, self.tokenizer)
+            assistant = loading.load_draft_model(source, "--assistant-model", dtype, model, self.tokenizer)
         pad = loading.pad_token(model, self.tokenizer)
         self.generator = self.device.generator(model, pad, self.resolved.settings.decoding, assistant)
         return model
@@ -130,7 +130,7 @@ def padded_engine(
 
 
 def padded_facts(
-    config: Any, decoding: Decoding, context: int, ends: frozenset[int], virtual_tokens: int
+    config: Any, decoding: DecodingOptions, context: int, ends: frozenset[int], virtual_tokens: int
 ) -> ModelFacts:
     """Return the padded engine's limits on a row. This needs no weights, so `plan` can use it too."""
     is_seq2seq = config.is_encoder_decoder

@@ -113,7 +113,7 @@ class PlannedModelRunner(GenerativeModelRunner):
     def _accelerate(self) -> None:
         if source := self.resolved.models.draft:
             dtype = getattr(torch, self.resolved.dtype)
-            draft = loading.load_helper(source, "--speculate", dtype, self.model, self.tokenizer)
+            draft = loading.load_draft_model(source, "--speculate", dtype, self.model, self.tokenizer)
             self.device.place(draft)
             plain = replace(self.resolved, loader="plain", adaptation=Adaptation())
             self._draft_backend = self.device.planned_backend(draft, plain, with_graphs=True)

@@ -7,7 +7,7 @@ from warmbatch_worker.loading.source import Models
 from warmbatch_worker.text.base import Processor
 
 
-class Rehearsal:
+class DryRun:
     """Tokenizes and checks rows as a worker with these settings would. A device that is named need not be here."""
 
     def __init__(self, models: Models, settings: WorkerSettings) -> None:
@@ -17,7 +17,7 @@ class Rehearsal:
         from warmbatch_worker.loading.adapters import tokenizer_source
         from warmbatch_worker.startup.resolve import resolve_without_device
 
-        checkpoint.quieten()
+        checkpoint.silence_transformers()
         self._resolved = resolve_without_device(models, settings, device)
         self._tokenizer = checkpoint.load_tokenizer(tokenizer_source(models))
         self.engine = self._resolved.engine
@@ -40,7 +40,7 @@ class Rehearsal:
         from warmbatch_worker.text.processor import ModelFacts, TextProcessor
 
         resolved = self._resolved
-        config = checkpoint.stock_config(resolved.models.main)
+        config = checkpoint.read_hf_config(resolved.models.main)
         if resolved.engine == "vllm":
             config = config.get_text_config()
         if resolved.embedding:

@@ -99,7 +99,7 @@ def _for_vllm(models: Models, settings: WorkerSettings, device: str) -> Resolved
     """Check the options, but not the architecture, since it is for vLLM to say which models it runs."""
     check_vllm(settings, models, device)
     command_line(settings, models, device)  # It refuses --vllm-args that repeat our own.
-    config = checkpoint.stock_config(models.main)
+    config = checkpoint.read_hf_config(models.main)
     check_has_no_head(models.main.name, config)
     return ResolvedConfig(
         models=models,

@@ -64,7 +64,7 @@ def start_vllm(
         _parse_arguments(command_line(settings, models, device), models.main.token)  # It refuses before the download.
 
     with phase("tokenizer"):
-        checkpoint.quieten()
+        checkpoint.silence_transformers()
         tokenizer = checkpoint.load_tokenizer(models.main)
         generation_config = checkpoint.generation_config(models.main)
 

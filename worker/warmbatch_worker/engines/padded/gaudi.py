@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from warmbatch_worker.architectures import architecture_of, model_types
-from warmbatch_worker.config.settings import Decoding, WorkerSettings, given_options
+from warmbatch_worker.config.settings import DecodingOptions, WorkerSettings, given_options
 from warmbatch_worker.engines.padded import gaudi_repairs
 from warmbatch_worker.engines.padded.generator import HfGenerator
 from warmbatch_worker.errors import Refused
@@ -28,7 +28,7 @@ _ARGUMENTS = {
 
 class GaudiGenerator(HfGenerator):
     def __init__(
-        self, model: Any, pad: int, decoding: Decoding, assistant: Any, settings: WorkerSettings, mode: str
+        self, model: Any, pad: int, decoding: DecodingOptions, assistant: Any, settings: WorkerSettings, mode: str
     ) -> None:
         from optimum.habana.checkpoint_utils import model_is_optimized
 

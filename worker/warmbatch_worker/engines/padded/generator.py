@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from warmbatch_worker.config.settings import Decoding
+from warmbatch_worker.config.settings import DecodingOptions
 from warmbatch_worker.engines.padded.shapes import BatchShape
 
 
@@ -28,7 +28,7 @@ class Hooks(Protocol):
 class HfGenerator:
     """Calls a Hugging Face model's `generate()` on a padded batch."""
 
-    def __init__(self, model: Any, pad: int, decoding: Decoding, assistant: Any) -> None:
+    def __init__(self, model: Any, pad: int, decoding: DecodingOptions, assistant: Any) -> None:
         self.model = model
         self.assistant = assistant
         self.pad = pad
@@ -41,7 +41,7 @@ class HfGenerator:
         for each in filter(None, (model, assistant)):
             each.generation_config = self._plain_config(each)
 
-    def decoding_by(self, decoding: Decoding) -> "HfGenerator":
+    def decoding_by(self, decoding: DecodingOptions) -> "HfGenerator":
         """Return a generator for the same model with other decoding settings, and without an assistant."""
         other = copy.copy(self)
         other.decoding = decoding
