@@ -21,7 +21,7 @@ from warmbatch.api.schemas import ErrorReply
 
 _KINDS = {"html": "text/html", "js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
 
-_open = APIRouter(include_in_schema=False)
+_public = APIRouter(include_in_schema=False)
 
 
 def make_app(service: Service, keys: Keys) -> FastAPI:
@@ -43,7 +43,7 @@ def make_app(service: Service, keys: Keys) -> FastAPI:
     bearer = Depends(HTTPBearer(auto_error=False))  # For the document; the gate does the checking.
     for routes in (file_routes, uploads, batches, jobs, fleet):
         app.include_router(routes.router, prefix="/v1", dependencies=[bearer], responses=errors)
-    app.include_router(_open)
+    app.include_router(_public)
     app.openapi()["components"]["schemas"].update(SCHEMAS)
     return app
 
@@ -52,20 +52,20 @@ async def _explain(_: Request, error: Exception) -> Response:
     return reply_to(error)
 
 
-@_open.get("/healthz")
-@_open.get("/readyz")
+@_public.get("/healthz")
+@_public.get("/readyz")
 async def _probe() -> Response:
     """Never for an outage, which clients should hear of as a 503 from us."""
     return Response("ok\n", media_type="text/plain")
 
 
-@_open.get("/")
+@_public.get("/")
 async def _page(request: Request) -> Response:
     """It holds no data. A browser shows it in spite of the 401, and it asks for the key."""
     return _asset("index.html", 200 if request.state.team else 401)
 
 
-@_open.get("/page/{name}")
+@_public.get("/page/{name}")
 async def _page_part(name: Literal["app.js", "views.js", "parts.js", "style.css", "icon.svg"]) -> Response:
     return _asset(name, 200)
 

@@ -28,7 +28,7 @@ def _check_key(key: str) -> str:
     return key
 
 
-class _Entry(Options):
+class _TeamEntry(Options):
     keys: Annotated[list[Annotated[str, AfterValidator(_check_key)]], Field(min_length=1, max_length=2)]
     max_priority: Priority = 0
     max_queued_rows: Count | None = None
@@ -90,16 +90,16 @@ class Keys:
         return known
 
 
-def _entries(content: str, path: Path | None) -> dict[str, _Entry]:
+def _entries(content: str, path: Path | None) -> dict[str, _TeamEntry]:
     """Return the teams by name. No message quotes the file, which holds keys."""
     file = YamlFile(str(path), content, has_secrets=True)
     with file.with_lines():
         try:
-            entries = TypeAdapter(dict[TeamName, _Entry]).validate_python(file.value or {})
+            entries = TypeAdapter(dict[TeamName, _TeamEntry]).validate_python(file.value or {})
         except ValidationError as error:
             problem = first_problem(error.errors(), mapping="a mapping of keys to values")
             setting = problem.location[1] if len(problem.location) > 1 else None
-            subject = f"`{setting}`" if setting in _Entry.model_fields else "A name or a setting"
+            subject = f"`{setting}`" if setting in _TeamEntry.model_fields else "A name or a setting"
             reason = f"is not valid: it {problem.rule}" if problem.kind == "invalid" else f"is {problem.kind}"
             raise ConfigError(
                 f"{subject} {reason}; write each team as "

@@ -26,19 +26,19 @@ from warmbatch.teams.uploaded_files import TeamFile, find_file
 
 Item = TypeVar("Item")
 
-BATCH, FILE, UPLOAD, PART = "batch_", "file-", "upload_", "part_"
+BATCH_PREFIX, FILE_PREFIX, UPLOAD_PREFIX, PART_PREFIX = "batch_", "file-", "upload_", "part_"
 _HEAVY_AT_ONCE = 4
 
 
-def own_id(prefix: str, id: str, param: str | None = None) -> str:
+def bare_id(prefix: str, id: str, param: str | None = None) -> str:
     """Without its prefix, which may be missing, as it is from the command line's ids."""
-    ending = "(?:-output|-error)?" * (prefix == FILE)
+    ending = "(?:-output|-error)?" * (prefix == FILE_PREFIX)
     if not (match := re.fullmatch(f"(?:{prefix})?({records.ID}{ending})", id)):
         raise not_found(prefix[:-1], id, param)
     return match[1]
 
 
-def page_of(ids: Iterator[str], read: Callable[[str], Item | None], limit: int) -> tuple[list[Item], bool]:
+def read_page(ids: Iterator[str], read: Callable[[str], Item | None], limit: int) -> tuple[list[Item], bool]:
     """And whether there are more. An id may have nothing to show."""
     found: list[Item] = []
     while some := list(islice(ids, limit + 1 - len(found))):
@@ -75,7 +75,7 @@ class RequestContext:
         return job if job and job.terms.team == self.team.name else None
 
     def job(self, id: str, param: str | None = None) -> JobRecord:
-        if not (job := self.find_job(own_id(BATCH, id, param))):
+        if not (job := self.find_job(bare_id(BATCH_PREFIX, id, param))):
             raise not_found("batch", id, param)
         return job
 
@@ -97,7 +97,7 @@ class RequestContext:
             self.service.heavy.release()
 
     def file(self, id: str, param: str | None = None) -> TeamFile:
-        file_id, now = own_id(FILE, id, param), self.connection.now()
+        file_id, now = bare_id(FILE_PREFIX, id, param), self.connection.now()
         job_id, _, kind = file_id.partition("-")
         # Those of a job from the command line are made when they are first wanted.
         job = self.find_job(job_id) if kind and not records.exists(self.store, keys.filed(job_id)) else None
@@ -115,13 +115,13 @@ class RequestContext:
         return self.service.models[name]
 
 
-async def _caller(request: Request) -> RequestContext:
+async def _request_context(request: Request) -> RequestContext:
     known = {each.alias for each in request.scope["route"].dependant.query_params}
-    if stray := min(request.query_params.keys() - known, default="")[:100]:
+    if unknown := min(request.query_params.keys() - known, default="")[:100]:
         raise ApiError(
-            400, f"`{stray}` is not supported; this route takes {', '.join(sorted(known)) or 'none'}.", stray
+            400, f"`{unknown}` is not supported; this route takes {', '.join(sorted(known)) or 'none'}.", unknown
         )
     return RequestContext(request.app.state.service, request.state.team)
 
 
-Calling = Annotated[RequestContext, Depends(_caller)]
+Calling = Annotated[RequestContext, Depends(_request_context)]

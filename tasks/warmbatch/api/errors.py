@@ -26,7 +26,7 @@ def not_found(kind: str, id: str, param: str | None = None) -> ApiError:
 
 
 def reply_to(error: BaseException) -> JSONResponse:
-    problem = _as_problem(error)
+    problem = _as_api_error(error)
     kind = _TYPES.get(problem.status, "invalid_request_error")
     body = {"error": {"message": str(problem), "type": kind, "param": problem.param, "code": problem.code}}
     # The official client would repeat a 409 or a 429 at once, which cannot help.
@@ -36,7 +36,7 @@ def reply_to(error: BaseException) -> JSONResponse:
     return JSONResponse(body, problem.status, headers | dict(getattr(error, "headers", None) or {}))
 
 
-def _as_problem(error: BaseException) -> ApiError:
+def _as_api_error(error: BaseException) -> ApiError:
     if outage := _outage_behind(error):
         what = "Redis" if isinstance(outage, RedisError) else "The store"
         trouble("request_delayed", f"{what} failed a request: {safe_message(error)}")

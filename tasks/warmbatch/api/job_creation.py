@@ -31,52 +31,52 @@ _REPEAT_SECONDS = 3600  # Longer than the official client's three tries of 10 mi
 
 
 @dataclass(frozen=True)
-class Attempt:
+class IdempotencyHeaders:
     """What says that a request may have been made before."""
 
     idempotency_key: Annotated[str | None, Header(min_length=1, max_length=1024)] = None
     x_stainless_retry_count: Annotated[int, Header(ge=0)] = 0
 
-    def claim(self, caller: RequestContext, wish: object, own_key: str | None = None) -> IdempotencyKey:
+    def key(self, context: RequestContext, body: object, own_key: str | None = None) -> IdempotencyKey:
         if own_key and self.idempotency_key not in (None, own_key):
             raise ApiError(400, "There are two idempotency keys; give one.", "idempotency_key")
         if key := own_key or self.idempotency_key:
             return IdempotencyKey(key)
-        key, arrived = f"request:{digest_of(wish)}", caller.connection.now() - (time.monotonic() - caller.arrived)
+        key, arrived = f"request:{digest_of(body)}", context.connection.now() - (time.monotonic() - context.arrived)
         if self.x_stainless_retry_count:
             return IdempotencyKey(key, since=arrived - _REPEAT_SECONDS)
         return IdempotencyKey(key, since=arrived, is_first_try=True)  # Its own retry may overtake it.
 
 
-Attempting = Annotated[Attempt, Depends()]
+Idempotency = Annotated[IdempotencyHeaders, Depends()]
 
 
-def admit(
-    caller: RequestContext,
-    attempt: Attempt,
+def create_pending_job(
+    context: RequestContext,
+    idempotency: IdempotencyHeaders,
     files: list[TeamFile],
     options: SubmitOptions,
     endpoint: str | None = None,
     output_seconds: int = 0,
     window: str = "",
 ) -> JobRecord:
-    options, question = _within_rights(caller, options), options.question()
+    options, question = _with_team_limits(context, options), options.question()
     job_format = format_for_options(options)
     if len(files) > 1 and not job_format.takes_several_files:
         raise ApiError(400, "Only a table can be in several files; give one.", "input_file_ids")
-    named = _glance(caller, files[0]) if job_format.lines_are_requests else Expectations()
-    model = _choose_model(caller, options.model or named.model, must_know=not job_format.lines_are_requests)
-    options = options.model_copy(update={"adapters": _adapters(caller, model, options)})
+    named = _sniff_file(context, files[0]) if job_format.lines_are_requests else Expectations()
+    model = _choose_model(context, options.model or named.model, must_know=not job_format.lines_are_requests)
+    options = options.model_copy(update={"adapters": _adapters(context, model, options)})
     asked = options.model_dump(include=set(InputOptions.model_fields), exclude_defaults=True)
     if options.reuse:
-        asked["reuse"] = caller.job(options.reuse, "reuse").id
+        asked["reuse"] = context.job(options.reuse, "reuse").id
         reusable_pin(
-            caller.store, asked["reuse"], options.team, model=model, dtype=options.dtype, revision=options.revision
+            context.store, asked["reuse"], options.team, model=model, dtype=options.dtype, revision=options.revision
         )
-    wish = [[file.id for file in files], options.model_dump(), endpoint, output_seconds]
-    claim = attempt.claim(caller, wish, options.idempotency_key)
+    body = [[file.id for file in files], options.model_dump(), endpoint, output_seconds]
+    key = idempotency.key(context, body, options.idempotency_key)
     rows = _least_rows(files[0], options) if job_format.lines_are_requests else 0
-    with caller.connection.submitting() as (store, board):
+    with context.connection.submitting() as (store, board):
         content = [[file.name.rpartition("/")[0], *(part.digest for part in file.parts)] for file in files]
         new = submitted_job(
             options,
@@ -88,57 +88,59 @@ def admit(
             endpoint=endpoint or named.url or job_format.endpoint_for(options),
         )
         new = replace(new, input_file=files[0].id, output_seconds=output_seconds, window=window)
-        if not is_held(store, claim, caller.team.name):
-            _check_room(caller, rows)
-        job = open_job(store, new, claim)
+        if not is_held(store, key, context.team.name):
+            _check_room(context, rows)
+        job = open_job(store, new, key)
         names = [
             name
-            for name, served in caller.service.models.items()
-            if served == model and name not in caller.service.adapters
+            for name, served in context.service.models.items()
+            if served == model and name not in context.service.adapters
         ]
         rules = Expectations(None if options.model else named.model or model or None, endpoint, tuple(names))
-        ticket = PendingInput(files, asked, rules, rows, caller.team.max_queued_rows)
-        records.write(store, keys.ticket(job.id), ticket)
+        pending = PendingInput(files, asked, rules, rows, context.team.max_queued_rows)
+        records.write(store, keys.ticket(job.id), pending)
         purge_if_deleted(store, job.id)
         with suppress(RedisError):
             board.ring()
     return job
 
 
-def admit_retry(caller: RequestContext, attempt: Attempt, parent: JobRecord, options: RetryOptions) -> JobRecord:
-    if parent.model not in caller.service.models.values():
-        caller.model(parent.model)
-    priority = min(parent.terms.priority, caller.team.max_priority) if options.priority is None else options.priority
-    _check_terms(caller, options.output, priority)
-    claim = attempt.claim(caller, [parent.id, options.model_dump()])
+def create_retry(
+    context: RequestContext, idempotency: IdempotencyHeaders, parent: JobRecord, options: RetryOptions
+) -> JobRecord:
+    if parent.model not in context.service.models.values():
+        context.model(parent.model)
+    priority = min(parent.terms.priority, context.team.max_priority) if options.priority is None else options.priority
+    _check_output_and_priority(context, options.output, priority)
+    key = idempotency.key(context, [parent.id, options.model_dump()])
     parent = replace(parent, terms=replace(parent.terms, output=None))
-    with caller.heavy_work(), caller.connection.submitting() as (store, board):
-        if not is_held(store, claim, caller.team.name):
-            rows = caller.status(parent).rows
-            _check_room(caller, rows.cut_off if options.cut_off else rows.failed)
+    with context.heavy_work(), context.connection.submitting() as (store, board):
+        if not is_held(store, key, context.team.name):
+            rows = context.status(parent).rows
+            _check_room(context, rows.cut_off if options.cut_off else rows.failed)
         options = options.model_copy(update={"priority": priority})
-        return submit_retry(store, board, parent, options, claim)
+        return submit_retry(store, board, parent, options, key)
 
 
-def _within_rights(caller: RequestContext, options: SubmitOptions) -> SubmitOptions:
-    if "team" in options.model_fields_set and options.team != caller.team.name:
+def _with_team_limits(context: RequestContext, options: SubmitOptions) -> SubmitOptions:
+    if "team" in options.model_fields_set and options.team != context.team.name:
         raise ApiError(403, "The key decides the team; leave `team` out.", "team")
-    priority = options.priority or min(0, caller.team.max_priority)
-    _check_terms(caller, options.output, priority)
-    return options.model_copy(update={"team": caller.team.name, "priority": priority})
+    priority = options.priority or min(0, context.team.max_priority)
+    _check_output_and_priority(context, options.output, priority)
+    return options.model_copy(update={"team": context.team.name, "priority": priority})
 
 
-def _check_terms(caller: RequestContext, output: str | None, priority: int) -> None:
+def _check_output_and_priority(context: RequestContext, output: str | None, priority: int) -> None:
     if output is not None:
         raise ApiError(400, "The API writes to no address; leave out `output`, and download the results.", "output")
-    if priority > caller.team.max_priority:
-        message = f"Your team's priority may be {caller.team.max_priority} at most; lower it."
+    if priority > context.team.max_priority:
+        message = f"Your team's priority may be {context.team.max_priority} at most; lower it."
         raise ApiError(403, message, "priority", "priority_too_high")
 
 
-def _glance(caller: RequestContext, file: TeamFile) -> Expectations:
+def _sniff_file(context: RequestContext, file: TeamFile) -> Expectations:
     head, size = [], 0
-    for piece in islice(read_pieces(caller.store, file), 100):
+    for piece in islice(read_pieces(context.store, file), 100):
         head.append(piece)
         if (size := size + len(piece)) >= 2**22:
             break
@@ -146,23 +148,23 @@ def _glance(caller: RequestContext, file: TeamFile) -> Expectations:
         return sniff(lines)
 
 
-def _choose_model(caller: RequestContext, name: str | None, must_know: bool) -> str:
+def _choose_model(context: RequestContext, name: str | None, must_know: bool) -> str:
     """Empty for a file that names none, so that it fails as a batch, for whatever is wrong with it."""
-    served = set(caller.service.models.values())
+    served = set(context.service.models.values())
     if name or len(served) == 1:
-        return caller.model(name) if name else served.pop()
+        return context.model(name) if name else served.pop()
     if must_know:
-        raise ApiError(400, f"A table names no model; give one of {', '.join(caller.service.models)}.", "model")
+        raise ApiError(400, f"A table names no model; give one of {', '.join(context.service.models)}.", "model")
     return ""
 
 
-def _adapters(caller: RequestContext, model: str, options: SubmitOptions) -> list[str]:
+def _adapters(context: RequestContext, model: str, options: SubmitOptions) -> list[str]:
     """A Batch file's rows may choose any that the model has."""
-    served = sorted(name for name in caller.service.adapters if caller.service.models[name] == model)
+    served = sorted(name for name in context.service.adapters if context.service.models[name] == model)
     if options.model in served:
         raise ApiError(400, f"`model` must be the base, {model}; each row chooses its adapter by its own.", "model")
-    if stray := next((name for name in options.adapters if name not in served), None):
-        message = f"The adapter {stray[:200]!r} is not served here; {model} has {', '.join(served) or 'none'}."
+    if unknown := next((name for name in options.adapters if name not in served), None):
+        message = f"The adapter {unknown[:200]!r} is not served here; {model} has {', '.join(served) or 'none'}."
         raise ApiError(400, message, "adapters", "model_not_found")
     return options.adapters if options.adapters or not format_for_options(options).lines_are_requests else served
 
@@ -172,8 +174,8 @@ def _least_rows(file: TeamFile, options: SubmitOptions) -> int:
     return min(rows, options.limit or rows)
 
 
-def _check_room(caller: RequestContext, rows: int) -> None:
-    most, queued = caller.team.max_queued_rows, caller.queued_rows()
+def _check_room(context: RequestContext, rows: int) -> None:
+    most, queued = context.team.max_queued_rows, context.queued_rows()
     if queued + max(1, rows) > most:
         remedy = "split the input" if rows > most else "wait for a batch to end, or cancel one"
         message = f"Your team may queue {most:,} rows and has {queued:,}, which leaves no room for this; {remedy}."

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
 from pydantic import BaseModel, Field
 
-from warmbatch.api.context import BATCH, FILE
+from warmbatch.api.context import BATCH_PREFIX, FILE_PREFIX
 from warmbatch.jobs.options import Options
 from warmbatch.jobs.progress.status import State, Status
 from warmbatch.jobs.records import JobRecord
@@ -31,11 +31,11 @@ def kept_seconds(expiry: Expiry | None) -> int:
     return expiry.seconds if expiry else KEPT_SECONDS
 
 
-class Named(BaseModel):
+class ApiObject(BaseModel):
     id: str
 
 
-Item = TypeVar("Item", bound=Named)
+Item = TypeVar("Item", bound=ApiObject)
 
 
 class Page(BaseModel, Generic[Item]):
@@ -51,18 +51,18 @@ class Page(BaseModel, Generic[Item]):
         return cls(data=items, first_id=first, last_id=last, has_more=has_more)
 
 
-class Deleted(Named):
+class Deleted(ApiObject):
     object: Literal["file", "batch"]
     deleted: bool = True
 
 
-class Model(Named):
+class ModelObject(ApiObject):
     object: Literal["model"] = "model"
     created: int = 0
     owned_by: str = "warmbatch"
 
 
-class File(Named):
+class FileObject(ApiObject):
     object: Literal["file"] = "file"
     bytes: int
     created_at: int
@@ -74,7 +74,7 @@ class File(Named):
     @classmethod
     def of(cls, file: TeamFile) -> Self:
         return cls(
-            id=FILE + file.id,
+            id=FILE_PREFIX + file.id,
             bytes=file.bytes,
             created_at=int(file.created_at),
             expires_at=int(file.expires_at),
@@ -117,7 +117,7 @@ class BatchUsage(BaseModel):
     total_tokens: int
 
 
-class Batch(Named):
+class Batch(ApiObject):
     object: Literal["batch"] = "batch"
     status: State
     endpoint: str
@@ -149,14 +149,14 @@ class Batch(Named):
         rows, tokens = status.rows, status.tokens
         error = BatchError(code=status.error_code or "batch_failed", message=status.error or "", line=status.error_line)
         return cls(
-            id=BATCH + job.id,
+            id=BATCH_PREFIX + job.id,
             status=status.state,
             endpoint=job.endpoint or (job.question.endpoint if job.question else "/v1/chat/completions"),
             model=job.model or None,
-            input_file_id=job.input_file and FILE + job.input_file,
+            input_file_id=job.input_file and FILE_PREFIX + job.input_file,
             completion_window=job.window or _window(job.terms.deadline),
-            output_file_id=f"{FILE}{job.id}-output" if status.is_final and rows.succeeded else None,
-            error_file_id=f"{FILE}{job.id}-error" if status.is_final and rows.failed else None,
+            output_file_id=f"{FILE_PREFIX}{job.id}-output" if status.is_final and rows.succeeded else None,
+            error_file_id=f"{FILE_PREFIX}{job.id}-error" if status.is_final and rows.failed else None,
             errors=BatchErrors(data=[error]) if status.state == "failed" else None,
             created_at=int(job.created_at),
             request_counts=RequestCounts(total=rows.total, completed=rows.succeeded, failed=rows.failed),
@@ -169,7 +169,7 @@ class Batch(Named):
             ),
             metadata=status.labels or None,
             priority=status.priority,
-            retry_of=status.retry_of and BATCH + status.retry_of,
+            retry_of=status.retry_of and BATCH_PREFIX + status.retry_of,
             waiting_for=status.waiting_for,
             notes=status.notes,
             **_times(status),

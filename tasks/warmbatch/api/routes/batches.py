@@ -7,10 +7,10 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 from pydantic import Field, StringConstraints
 
-from warmbatch.api.context import BATCH, Calling, Item, RequestContext, own_id, page_of
+from warmbatch.api.context import BATCH_PREFIX, Calling, Item, RequestContext, bare_id, read_page
 from warmbatch.api.errors import ApiError
-from warmbatch.api.job_creation import Attempting, admit
-from warmbatch.api.schemas import Batch, Expiry, Model, Page, kept_seconds
+from warmbatch.api.job_creation import Idempotency, create_pending_job
+from warmbatch.api.schemas import Batch, Expiry, ModelObject, Page, kept_seconds
 from warmbatch.fleet import control
 from warmbatch.fleet.options import Priority, SubmitOptions
 from warmbatch.formats.openai.endpoints.registry import EndpointUrl
@@ -37,67 +37,67 @@ class NewBatch(Options):
 
 
 @router.post("/batches")
-def create_batch(caller: Calling, attempt: Attempting, wish: NewBatch) -> Batch:
-    if (file := caller.file(wish.input_file_id, "input_file_id")).purpose != "batch":
+def create_batch(context: Calling, idempotency: Idempotency, body: NewBatch) -> Batch:
+    if (file := context.file(body.input_file_id, "input_file_id")).purpose != "batch":
         raise ApiError(400, "That file holds results; give one with the purpose `batch`.", "input_file_id")
-    deadline = None if wish.completion_window == "none" else wish.completion_window
-    options = check_options(SubmitOptions, {"deadline": deadline, "priority": wish.priority, "model": wish.model})
-    options = options.model_copy(update={"labels": wish.metadata or {}})  # Unlike a label, a name here may hold "=".
-    return shown(
-        caller,
-        admit(
-            caller,
-            attempt,
+    deadline = None if body.completion_window == "none" else body.completion_window
+    options = check_options(SubmitOptions, {"deadline": deadline, "priority": body.priority, "model": body.model})
+    options = options.model_copy(update={"labels": body.metadata or {}})  # Unlike a label, a name here may hold "=".
+    return batch_of(
+        context,
+        create_pending_job(
+            context,
+            idempotency,
             [file],
             options,
-            wish.endpoint,
-            kept_seconds(wish.output_expires_after),
-            wish.completion_window,
+            body.endpoint,
+            kept_seconds(body.output_expires_after),
+            body.completion_window,
         ),
     )
 
 
 @router.get("/batches")
-def list_batches(caller: Calling, after: str | None = None, limit: Limit = 20) -> Page[Batch]:
-    return Page[Batch].of(*page_of_jobs(caller, after, limit, Batch.of))
+def list_batches(context: Calling, after: str | None = None, limit: Limit = 20) -> Page[Batch]:
+    return Page[Batch].of(*page_of_jobs(context, after, limit, Batch.of))
 
 
 @router.get("/batches/{batch_id}")
-def retrieve_batch(caller: Calling, batch_id: str) -> Batch:
-    return shown(caller, caller.job(batch_id))
+def retrieve_batch(context: Calling, batch_id: str) -> Batch:
+    return batch_of(context, context.job(batch_id))
 
 
 @router.post("/batches/{batch_id}/cancel")
-def cancel_batch(caller: Calling, batch_id: str) -> Batch:
-    if (status := caller.status(job := caller.job(batch_id))).is_final and status.state != "cancelled":
+def cancel_batch(context: Calling, batch_id: str) -> Batch:
+    if (status := context.status(job := context.job(batch_id))).is_final and status.state != "cancelled":
         raise ApiError(409, f"The batch has already ended as {status.state}.", code="batch_ended")
-    control.cancel(caller.connection, job)
-    return shown(caller, job)
+    control.cancel(context.connection, job)
+    return batch_of(context, job)
 
 
 @router.get("/models", tags=["Models"])
-def list_models(caller: Calling) -> Page[Model]:
-    return Page[Model].of([Model(id=name) for name in caller.service.models], has_more=False)
+def list_models(context: Calling) -> Page[ModelObject]:
+    return Page[ModelObject].of([ModelObject(id=name) for name in context.service.models], has_more=False)
 
 
 @router.get("/models/{model:path}", tags=["Models"])
-def retrieve_model(caller: Calling, model: str) -> Model:
-    caller.model(model, status=404)
-    return Model(id=model)
+def retrieve_model(context: Calling, model: str) -> ModelObject:
+    context.model(model, status=404)
+    return ModelObject(id=model)
 
 
-def shown(caller: RequestContext, job: JobRecord) -> Batch:
-    return Batch.of(job, caller.status(job))
+def batch_of(context: RequestContext, job: JobRecord) -> Batch:
+    return Batch.of(job, context.status(job))
 
 
 def page_of_jobs(
-    caller: RequestContext, after: str | None, limit: int, show: Callable[[JobRecord, Status], Item]
+    context: RequestContext, after: str | None, limit: int, show: Callable[[JobRecord, Status], Item]
 ) -> tuple[list[Item], bool]:
     def read(job_id: str) -> Item | None:
         with suppress(CorruptRecord, Refused):
-            if job := caller.find_job(job_id):
-                return show(job, caller.status(job))
+            if job := context.find_job(job_id):
+                return show(job, context.status(job))
         return None
 
-    last = own_id(BATCH, after, "after") if after else ""
-    return page_of(caller.store.names(keys.team_jobs(caller.team.name), last, limit + 1), read, limit)
+    last = bare_id(BATCH_PREFIX, after, "after") if after else ""
+    return read_page(context.store.names(keys.team_jobs(context.team.name), last, limit + 1), read, limit)

@@ -11,10 +11,10 @@ from pydantic import ValidationError
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import StreamingResponse
 
-from warmbatch.api.context import FILE, Calling, RequestContext, own_id, page_of
+from warmbatch.api.context import FILE_PREFIX, Calling, RequestContext, bare_id, read_page
 from warmbatch.api.errors import ApiError
 from warmbatch.api.multipart import describe_form, read_form
-from warmbatch.api.schemas import Deleted, Expiry, File, Page, kept_seconds
+from warmbatch.api.schemas import Deleted, Expiry, FileObject, Page, kept_seconds
 from warmbatch.jobs.options import Options
 from warmbatch.jobs.records import FORMAT
 from warmbatch.storage import keys, records
@@ -41,70 +41,70 @@ _FORM = describe_form(
 )
 
 
-def begin_file(caller: RequestContext) -> tuple[str, float]:
+def begin_file(context: RequestContext) -> tuple[str, float]:
     """Its id, and the time."""
-    now = caller.connection.now()
-    uploaded_files.expire_at(caller.store, now + UPLOAD_SECONDS + 3600, caller.team.name, id := records.new_id(now))
+    now = context.connection.now()
+    uploaded_files.expire_at(context.store, now + UPLOAD_SECONDS + 3600, context.team.name, id := records.new_id(now))
     return id, now
 
 
 @router.post("/files", openapi_extra=_FORM)
-async def create_file(caller: Calling, request: Request) -> File:
-    (id, now), team = await run_in_threadpool(begin_file, caller), caller.team.name
+async def create_file(context: Calling, request: Request) -> FileObject:
+    (id, now), team = await run_in_threadpool(begin_file, context), context.team.name
     try:
-        form = await read_form(request, "file", PartWriter(caller.store, team, id), caller.service.max_file_bytes)
+        form = await read_form(request, "file", PartWriter(context.store, team, id), context.service.max_file_bytes)
         if not form.filename:
             raise ApiError(400, "`file` must be a file with a name; for curl, write file=@PATH.", "file")
         expires_at = now + kept_seconds(_fields(form.fields).expires_after)
-        if await run_in_threadpool(caller.connection.now) > now + UPLOAD_SECONDS:
+        if await run_in_threadpool(context.connection.now) > now + UPLOAD_SECONDS:
             raise ApiError(408, "The upload took more than a day; split the file.")
     except (ApiError, RequestValidationError):
         with suppress(StoreError):
-            await run_in_threadpool(uploaded_files.remove, caller.store, team, id)
+            await run_in_threadpool(uploaded_files.remove, context.store, team, id)
         raise
     file = TeamFile(FORMAT, team, id, form.filename, "batch", now, expires_at, [form.part])
-    return File.of(await run_in_threadpool(uploaded_files.publish, caller.store, file))
+    return FileObject.of(await run_in_threadpool(uploaded_files.publish, context.store, file))
 
 
 @router.get("/files")
 def list_files(
-    caller: Calling,
+    context: Calling,
     purpose: str | None = None,
     after: str | None = None,
     limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
     order: Literal["asc", "desc"] = "desc",
-) -> Page[File]:
-    last, place = own_id(FILE, after, "after") if after else "", keys.team_files(caller.team.name)
+) -> Page[FileObject]:
+    last, place = bare_id(FILE_PREFIX, after, "after") if after else "", keys.team_files(context.team.name)
     if order == "desc":
-        ids = caller.store.names(place, last, limit + 1)
+        ids = context.store.names(place, last, limit + 1)
     else:  # A store lists in one direction only.
-        ids = (id for id in reversed(list(caller.store.names(place))) if not last or id < last)
-    find = partial(uploaded_files.find_file, caller.store, caller.team.name, now=caller.connection.now())
+        ids = (id for id in reversed(list(context.store.names(place))) if not last or id < last)
+    find = partial(uploaded_files.find_file, context.store, context.team.name, now=context.connection.now())
 
-    def read(id: str) -> File | None:
-        return File.of(file) if (file := find(id)) and purpose in (None, file.purpose) else None
+    def read(id: str) -> FileObject | None:
+        return FileObject.of(file) if (file := find(id)) and purpose in (None, file.purpose) else None
 
-    return Page[File].of(*page_of(ids, read, limit))
+    return Page[FileObject].of(*read_page(ids, read, limit))
 
 
 @router.get("/files/{file_id}")
-def retrieve_file(caller: Calling, file_id: str) -> File:
-    return File.of(caller.file(file_id))
+def retrieve_file(context: Calling, file_id: str) -> FileObject:
+    return FileObject.of(context.file(file_id))
 
 
 @router.get("/files/{file_id}/content", response_class=StreamingResponse, responses={200: {"content": {BYTES: {}}}})
-def download_file(caller: Calling, file_id: str) -> StreamingResponse:
-    pieces = uploaded_files.read_pieces(caller.store, file := caller.file(file_id))
+def download_file(context: Calling, file_id: str) -> StreamingResponse:
+    pieces = uploaded_files.read_pieces(context.store, file := context.file(file_id))
     first = next(pieces, b"")  # While an outage can still be a 503.
     headers = {"Content-Length": str(file.bytes), "Content-Disposition": "attachment"}
     return StreamingResponse(chain([first], pieces), media_type=BYTES, headers=headers)
 
 
 @router.delete("/files/{file_id}")
-def delete_file(caller: Calling, file_id: str) -> Deleted:
-    file = caller.file(file_id)
-    uploaded_files.withdraw(caller.store, file.team, file.id, caller.connection.now())
-    return Deleted(id=FILE + file.id, object="file")
+def delete_file(context: Calling, file_id: str) -> Deleted:
+    file = context.file(file_id)
+    uploaded_files.withdraw(context.store, file.team, file.id, context.connection.now())
+    return Deleted(id=FILE_PREFIX + file.id, object="file")
 
 
 def _fields(given: dict[str, str]) -> FileFields:

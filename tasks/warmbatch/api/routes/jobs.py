@@ -10,11 +10,11 @@ from fastapi import APIRouter, Query
 from pydantic import Field
 from starlette.responses import Response, StreamingResponse
 
-from warmbatch.api.context import BATCH, Calling, RequestContext
+from warmbatch.api.context import BATCH_PREFIX, Calling, RequestContext
 from warmbatch.api.errors import ApiError
-from warmbatch.api.job_creation import Attempting, admit, admit_retry
+from warmbatch.api.job_creation import Idempotency, create_pending_job, create_retry
 from warmbatch.api.replies import reply, replying
-from warmbatch.api.routes.batches import Limit, page_of_jobs, shown
+from warmbatch.api.routes.batches import Limit, batch_of, page_of_jobs
 from warmbatch.api.routes.files import BYTES
 from warmbatch.api.schemas import Batch, Deleted
 from warmbatch.concurrency import in_parallel
@@ -46,94 +46,96 @@ class Jobs(msgspec.Struct):
 
 
 @router.post("/jobs")
-def create_job(caller: Calling, attempt: Attempting, wish: NewJob) -> Batch:
+def create_job(context: Calling, idempotency: Idempotency, body: NewJob) -> Batch:
     """A Batch file or a table, with the options of `warmbatch submit`."""
     files, parts, size = [], 0, 0
-    for file in in_parallel(lambda id: caller.file(id, "input_file_ids"), wish.input_file_ids):
+    for file in in_parallel(lambda id: context.file(id, "input_file_ids"), body.input_file_ids):
         files.append(file)
         parts, size = parts + len(file.parts), size + file.bytes
-        if parts > _MOST_PARTS or size > caller.service.max_file_bytes:
-            limits = f"{caller.service.max_file_bytes:,} bytes in {_MOST_PARTS:,} parts"
+        if parts > _MOST_PARTS or size > context.service.max_file_bytes:
+            limits = f"{context.service.max_file_bytes:,} bytes in {_MOST_PARTS:,} parts"
             raise ApiError(413, f"A job's files may have {limits} together; split it.", "input_file_ids", "too_large")
-    return shown(caller, admit(caller, attempt, files, wish.options))
+    return batch_of(context, create_pending_job(context, idempotency, files, body.options))
 
 
 @router.get("/jobs", responses=replying(Jobs))
-def list_jobs(caller: Calling, after: str | None = None, limit: Limit = 20, key: str | None = None) -> Response:
+def list_jobs(context: Calling, after: str | None = None, limit: Limit = 20, key: str | None = None) -> Response:
     """Their statistics, newest first. With `key`, only the job with that idempotency key."""
     if key is None:
-        return reply(Jobs(*page_of_jobs(caller, after, limit, lambda _, status: status)))
-    filed = job_under(caller.store, key, caller.team.name)
-    job = filed and caller.find_job(filed.id)  # A Celery task's id is filed with the default team, whoever has the job.
-    return reply(Jobs([caller.status(job)] if job else [], has_more=False))
+        return reply(Jobs(*page_of_jobs(context, after, limit, lambda _, status: status)))
+    filed = job_under(context.store, key, context.team.name)
+    job = filed and context.find_job(
+        filed.id
+    )  # A Celery task's id is filed with the default team, whoever has the job.
+    return reply(Jobs([context.status(job)] if job else [], has_more=False))
 
 
 @router.get("/batches/{batch_id}/statistics", responses=replying(Status))
-def retrieve_statistics(caller: Calling, batch_id: str) -> Response:
+def retrieve_statistics(context: Calling, batch_id: str) -> Response:
     """What `warmbatch status --json` prints."""
-    return reply(caller.status(caller.job(batch_id)))
+    return reply(context.status(context.job(batch_id)))
 
 
 @router.get("/batches/{batch_id}/timeline", responses=replying(list[Point]))
-def retrieve_timeline(caller: Calling, batch_id: str) -> Response:
+def retrieve_timeline(context: Calling, batch_id: str) -> Response:
     """Each point is a time, and the rows, prompt tokens and completion tokens until then."""
-    return reply(read_points(caller.store, caller.job(batch_id).id))
+    return reply(read_points(context.store, context.job(batch_id).id))
 
 
 @router.get("/batches/{batch_id}/sample", responses=replying(list[SampleRow]))
-def retrieve_sample(caller: Calling, batch_id: str, limit: Annotated[int, Query(ge=1, le=200)] = 20) -> Response:
+def retrieve_sample(context: Calling, batch_id: str, limit: Annotated[int, Query(ge=1, le=200)] = 20) -> Response:
     """Some prompts beside their answers."""
-    return reply(sample_rows(caller.store, caller.job(batch_id).id, limit))
+    return reply(sample_rows(context.store, context.job(batch_id).id, limit))
 
 
 @router.get("/batches/{batch_id}/results", response_class=StreamingResponse, responses={200: {"content": {BYTES: {}}}})
-def download_results(caller: Calling, batch_id: str, format: Format = "jsonl", formula_guard: bool = True) -> Response:
+def download_results(context: Calling, batch_id: str, format: Format = "jsonl", formula_guard: bool = True) -> Response:
     """In input order, failures included; while it runs, the rows that are finished. `objects` is the client's."""
-    job = caller.job(batch_id)
+    job = context.job(batch_id)
     job_format = format_of_job(job)
     if format not in (*job_format.file_types, "objects"):
         types = " or ".join(job_format.file_types)
         raise ApiError(400, f"{job_format.name}'s results are {types}, not {format}; leave `format` out.", "format")
     # Whole first, so that a failure is not a download cut short.
-    with caller.heavy_work(), tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, f"{BATCH}{job.id}.{format}")
-        rows = _write_results(caller, job, path, formula_guard and job.terms.formula_guard)
+    with context.heavy_work(), tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, f"{BATCH_PREFIX}{job.id}.{format}")
+        rows = _write_results(context, job, path, formula_guard and job.terms.formula_guard)
         headers = {"Content-Length": str(path.stat().st_size), "x-warmbatch-rows": str(rows)}
         headers["Content-Disposition"] = f'attachment; filename="{path.name}"'
         return StreamingResponse(_blocks(path.open("rb")), media_type=BYTES, headers=headers)
 
 
 @router.post("/batches/{batch_id}/retry")
-def retry_batch(caller: Calling, attempt: Attempting, batch_id: str, wish: RetryOptions | None = None) -> Batch:
+def retry_batch(context: Calling, idempotency: Idempotency, batch_id: str, body: RetryOptions | None = None) -> Batch:
     """A new batch that reruns the failed rows, or those that were cut off. Its results are the whole merged set."""
-    return shown(caller, admit_retry(caller, attempt, caller.job(batch_id), wish or RetryOptions()))
+    return batch_of(context, create_retry(context, idempotency, context.job(batch_id), body or RetryOptions()))
 
 
 @router.post("/batches/{batch_id}/pause")
-def pause_batch(caller: Calling, batch_id: str) -> Batch:
-    control.set_paused(caller.connection, job := caller.job(batch_id), True)
-    return shown(caller, job)
+def pause_batch(context: Calling, batch_id: str) -> Batch:
+    control.set_paused(context.connection, job := context.job(batch_id), True)
+    return batch_of(context, job)
 
 
 @router.post("/batches/{batch_id}/resume")
-def resume_batch(caller: Calling, batch_id: str) -> Batch:
-    control.set_paused(caller.connection, job := caller.job(batch_id), False)
-    return shown(caller, job)
+def resume_batch(context: Calling, batch_id: str) -> Batch:
+    control.set_paused(context.connection, job := context.job(batch_id), False)
+    return batch_of(context, job)
 
 
 @router.delete("/batches/{batch_id}")
-def delete_batch(caller: Calling, batch_id: str, with_retries: bool = False) -> Deleted:
+def delete_batch(context: Calling, batch_id: str, with_retries: bool = False) -> Deleted:
     """Stops it, and removes its rows, its results and its output and error files."""
-    control.delete(caller.connection, job_id := caller.job(batch_id).id, with_retries)
-    return Deleted(id=BATCH + job_id, object="batch")
+    control.delete(context.connection, job_id := context.job(batch_id).id, with_retries)
+    return Deleted(id=BATCH_PREFIX + job_id, object="batch")
 
 
-def _write_results(caller: RequestContext, job: JobRecord, path: Path, formula_guard: bool) -> int:
+def _write_results(context: RequestContext, job: JobRecord, path: Path, formula_guard: bool) -> int:
     if path.suffix != ".objects":
-        return format_of_job(job).export(caller.store, job, str(path), formula_guard=formula_guard).totals.rows
+        return format_of_job(job).export(context.store, job, str(path), formula_guard=formula_guard).totals.rows
     rows = 0
     with path.open("wb") as file:
-        for result in format_of_job(job).results(caller.store, job):
+        for result in format_of_job(job).results(context.store, job):
             file.write(msgspec.json.encode(result) + b"\n")
             rows += 1
     return rows

@@ -8,11 +8,11 @@ from msgspec.structs import replace
 from pydantic import Field
 from starlette.concurrency import run_in_threadpool
 
-from warmbatch.api.context import PART, UPLOAD, Calling, RequestContext, own_id
+from warmbatch.api.context import PART_PREFIX, UPLOAD_PREFIX, Calling, RequestContext, bare_id
 from warmbatch.api.errors import ApiError, not_found
 from warmbatch.api.multipart import describe_form, read_form, too_large
 from warmbatch.api.routes.files import UPLOAD_SECONDS, FileFields, begin_file
-from warmbatch.api.schemas import File, Named, kept_seconds
+from warmbatch.api.schemas import ApiObject, FileObject, kept_seconds
 from warmbatch.concurrency import in_parallel
 from warmbatch.jobs.options import Options, Text
 from warmbatch.jobs.records import FORMAT
@@ -35,7 +35,7 @@ class Completion(Options):
     md5: str | None = None
 
 
-class Upload(Named):
+class Upload(ApiObject):
     object: Literal["upload"] = "upload"
     bytes: int
     created_at: int
@@ -43,16 +43,16 @@ class Upload(Named):
     filename: str
     purpose: Literal["batch"] = "batch"
     status: Literal["pending", "completed", "cancelled", "expired"]
-    file: File | None
+    file: FileObject | None
 
 
-class UploadPart(Named):
+class UploadPart(ApiObject):
     object: Literal["upload.part"] = "upload.part"
     created_at: int
     upload_id: str
 
 
-class _Begun(Record, frozen=True):
+class _UploadStart(Record, frozen=True):
     file: TeamFile  # Without its parts.
     bytes: int
 
@@ -60,99 +60,107 @@ class _Begun(Record, frozen=True):
         return keys.upload_record(self.file.team, self.file.id, name)
 
 
-class _End(Record, frozen=True):
+class _UploadEnd(Record, frozen=True):
     file: TeamFile | None = None  # None if it was cancelled.
 
 
 @router.post("/uploads")
-def create_upload(caller: Calling, wish: NewUpload) -> Upload:
-    if wish.bytes > caller.service.max_file_bytes:
-        raise too_large(caller.service.max_file_bytes)
-    id, now = begin_file(caller)
-    expires_at = now + kept_seconds(wish.expires_after)
-    begun = _Begun(TeamFile(FORMAT, caller.team.name, id, wish.filename, "batch", now, expires_at, []), wish.bytes)
-    return _shown(records.create_if_absent(caller.store, begun.key("upload"), begun), None)
+def create_upload(context: Calling, body: NewUpload) -> Upload:
+    if body.bytes > context.service.max_file_bytes:
+        raise too_large(context.service.max_file_bytes)
+    id, now = begin_file(context)
+    expires_at = now + kept_seconds(body.expires_after)
+    start = _UploadStart(
+        TeamFile(FORMAT, context.team.name, id, body.filename, "batch", now, expires_at, []), body.bytes
+    )
+    return _upload_object(records.create_if_absent(context.store, start.key("upload"), start), None)
 
 
 @router.post("/uploads/{upload_id}/parts", openapi_extra=describe_form("data", []))
-async def add_part(caller: Calling, upload_id: str, request: Request) -> UploadPart:
-    begun, end, now = await run_in_threadpool(_find, caller, upload_id)
+async def add_part(context: Calling, upload_id: str, request: Request) -> UploadPart:
+    start, end, now = await run_in_threadpool(_find, context, upload_id)
     if end:
-        raise _over(begun, end)
-    writer = PartWriter(caller.store, begun.file.team, begun.file.id, name := records.new_id(now))
-    form = await read_form(request, "data", writer, begun.bytes)
-    if stray := next(iter(form.fields), None):
-        raise ApiError(400, f"`{stray[:100]}` is not supported; remove it.", stray[:100])
-    await run_in_threadpool(records.create_if_absent, caller.store, begun.key(name), form.part)
-    return UploadPart(id=PART + name, created_at=int(now), upload_id=UPLOAD + begun.file.id)
+        raise _already_ended(start, end)
+    writer = PartWriter(context.store, start.file.team, start.file.id, name := records.new_id(now))
+    form = await read_form(request, "data", writer, start.bytes)
+    if unknown := next(iter(form.fields), None):
+        raise ApiError(400, f"`{unknown[:100]}` is not supported; remove it.", unknown[:100])
+    await run_in_threadpool(records.create_if_absent, context.store, start.key(name), form.part)
+    return UploadPart(id=PART_PREFIX + name, created_at=int(now), upload_id=UPLOAD_PREFIX + start.file.id)
 
 
 @router.post("/uploads/{upload_id}/complete")
-def complete_upload(caller: Calling, upload_id: str, wish: Completion) -> Upload:
+def complete_upload(context: Calling, upload_id: str, body: Completion) -> Upload:
     """The same again gives the same file."""
-    begun, end, now = _find(caller, upload_id)
-    end = end or records.create_if_absent(caller.store, begun.key("end"), _End(_assemble(caller, begun, wish, now)))
-    if not end.file or [PART + part.name for part in end.file.parts] != wish.part_ids:
-        raise _over(begun, end)
-    if not records.exists(caller.store, begun.key("published")):  # Else it may have been deleted since.
-        uploaded_files.publish(caller.store, end.file)
-        caller.store.create(begun.key("published"), [])
-    return _shown(begun, end)
+    start, end, now = _find(context, upload_id)
+    end = end or records.create_if_absent(
+        context.store, start.key("end"), _UploadEnd(_assemble(context, start, body, now))
+    )
+    if not end.file or [PART_PREFIX + part.name for part in end.file.parts] != body.part_ids:
+        raise _already_ended(start, end)
+    if not records.exists(context.store, start.key("published")):  # Else it may have been deleted since.
+        uploaded_files.publish(context.store, end.file)
+        context.store.create(start.key("published"), [])
+    return _upload_object(start, end)
 
 
 @router.post("/uploads/{upload_id}/cancel")
-def cancel_upload(caller: Calling, upload_id: str) -> Upload:
-    begun, _, now = _find(caller, upload_id)
-    if (end := records.create_if_absent(caller.store, begun.key("end"), _End())).file:
-        raise _over(begun, end)
+def cancel_upload(context: Calling, upload_id: str) -> Upload:
+    start, _, now = _find(context, upload_id)
+    if (end := records.create_if_absent(context.store, start.key("end"), _UploadEnd())).file:
+        raise _already_ended(start, end)
     uploaded_files.expire_at(
-        caller.store, now + 60, begun.file.team, begun.file.id
+        context.store, now + 60, start.file.team, start.file.id
     )  # After any repeat of this request.
-    return _shown(begun, end)
+    return _upload_object(start, end)
 
 
-def _find(caller: RequestContext, id: str) -> tuple[_Begun, _End | None, float]:
-    begun = records.read(caller.store, keys.upload_record(caller.team.name, own_id(UPLOAD, id), "upload"), _Begun)
-    if not begun:
+def _find(context: RequestContext, id: str) -> tuple[_UploadStart, _UploadEnd | None, float]:
+    start = records.read(
+        context.store, keys.upload_record(context.team.name, bare_id(UPLOAD_PREFIX, id), "upload"), _UploadStart
+    )
+    if not start:
         raise not_found("upload", id)
-    if (now := caller.connection.now()) > begun.file.created_at + UPLOAD_SECONDS:
+    if (now := context.connection.now()) > start.file.created_at + UPLOAD_SECONDS:
         raise ApiError(400, "The upload has expired; begin a new one.", code="upload_expired")
-    return begun, records.read(caller.store, begun.key("end"), _End), now
+    return start, records.read(context.store, start.key("end"), _UploadEnd), now
 
 
-def _assemble(caller: RequestContext, begun: _Begun, wish: Completion, now: float) -> TeamFile:
+def _assemble(context: RequestContext, start: _UploadStart, body: Completion, now: float) -> TeamFile:
     def read(id: str) -> Part:
-        if not (part := records.read(caller.store, begun.key(own_id(PART, id, "part_ids")), Part)):
+        if not (part := records.read(context.store, start.key(bare_id(PART_PREFIX, id, "part_ids")), Part)):
             raise not_found("part", id, "part_ids")
         return part
 
-    lifetime = begun.file.expires_at - begun.file.created_at
-    file = replace(begun.file, created_at=now, expires_at=now + lifetime, parts=list(in_parallel(read, wish.part_ids)))
-    if file.bytes != begun.bytes or len(set(file.parts)) < len(file.parts):
-        message = f"The parts have {file.bytes:,} bytes and the upload {begun.bytes:,}; name each part once."
+    lifetime = start.file.expires_at - start.file.created_at
+    file = replace(start.file, created_at=now, expires_at=now + lifetime, parts=list(in_parallel(read, body.part_ids)))
+    if file.bytes != start.bytes or len(set(file.parts)) < len(file.parts):
+        message = f"The parts have {file.bytes:,} bytes and the upload {start.bytes:,}; name each part once."
         raise ApiError(400, message, "part_ids")
-    if wish.md5 is not None:
+    if body.md5 is not None:
         digest = hashlib.md5(usedforsecurity=False)
-        for piece in uploaded_files.read_pieces(caller.store, file):
+        for piece in uploaded_files.read_pieces(context.store, file):
             digest.update(piece)
-        if digest.hexdigest() != wish.md5.lower():
+        if digest.hexdigest() != body.md5.lower():
             raise ApiError(
                 400, f"The parts' MD5 is {digest.hexdigest()}; check their order, or send them again.", "md5"
             )
     return file
 
 
-def _over(begun: _Begun, end: _End) -> ApiError:
-    return ApiError(409, f"The upload is already {_shown(begun, end).status}; begin a new one.", code="upload_ended")
+def _already_ended(start: _UploadStart, end: _UploadEnd) -> ApiError:
+    return ApiError(
+        409, f"The upload is already {_upload_object(start, end).status}; begin a new one.", code="upload_ended"
+    )
 
 
-def _shown(begun: _Begun, end: _End | None) -> Upload:
+def _upload_object(start: _UploadStart, end: _UploadEnd | None) -> Upload:
     return Upload(
-        id=UPLOAD + begun.file.id,
-        bytes=begun.bytes,
-        created_at=int(begun.file.created_at),
-        expires_at=int(begun.file.created_at + UPLOAD_SECONDS),
-        filename=begun.file.name,
+        id=UPLOAD_PREFIX + start.file.id,
+        bytes=start.bytes,
+        created_at=int(start.file.created_at),
+        expires_at=int(start.file.created_at + UPLOAD_SECONDS),
+        filename=start.file.name,
         status="pending" if end is None else "completed" if end.file else "cancelled",
-        file=File.of(end.file) if end and end.file else None,
+        file=FileObject.of(end.file) if end and end.file else None,
     )
