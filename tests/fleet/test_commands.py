@@ -34,6 +34,7 @@ def test_a_job_waits_says_for_what_and_then_runs(local_fleet, warmbatch, batch, 
     local_fleet.ready_worker(model="other")
     status = json.loads(warmbatch("status", job, "--json").out)
     assert status["waiting_for"] == "a worker: start `warmbatch worker --model echo` (the live workers serve other)"
+    assert status["wait_reasons"] == [{"kind": "worker", "detail": "the live workers serve other"}]
     assert (status["state"], status["rows"]["total"], status["rows"]["succeeded"]) == ("in_progress", 25, 0)
     timed_out = warmbatch("wait", job, "--timeout", 0)
     assert (timed_out.status, "still in_progress, waiting for a worker" in timed_out.err) == (1, True)

@@ -25,7 +25,6 @@ if skew := float(os.environ.get("SKEW", 0)):
 from support.fake_worker import EchoEngine, EchoProcessor
 from support.scribe import scribe
 from warmbatch.cli import app
-from warmbatch.fleet import submission
 from warmbatch.fleet.worker import process
 from warmbatch.models import resolve
 from warmbatch.schedules import scheduler
@@ -110,7 +109,7 @@ def main():
     resolve.find_model = lambda name, *_: ModelSource(name, os.environ.get("VERSION", "v1"))
     process.FORMAT = int(os.environ.get("FORMAT", process.FORMAT))
     os.environ.setdefault("WARMBATCH_TIMINGS", SHORT_TIMINGS)
-    submission.LEASE_SECONDS, scheduler._BUSY_SECONDS = 2.0, 0.5
+    scheduler._BUSY_SECONDS = 0.5
     for kind in (DirectoryStore, S3Store):
         kind.create = interrupted(kind.create)
     assert "torch" not in sys.modules

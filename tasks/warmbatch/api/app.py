@@ -1,4 +1,4 @@
-"""The application: the routes behind the gate, the page, and the OpenAPI document."""
+"""The application: the routes behind the middleware, the page, and the OpenAPI document."""
 
 from importlib.metadata import version
 from importlib.resources import files
@@ -19,7 +19,7 @@ from warmbatch.api.routes import batches, fleet, jobs, uploads
 from warmbatch.api.routes import files as file_routes
 from warmbatch.api.schemas import ErrorReply
 
-_KINDS = {"html": "text/html", "js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
+_MEDIA_TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
 
 _public = APIRouter(include_in_schema=False)
 
@@ -40,7 +40,7 @@ def make_app(service: Service, keys: Keys) -> FastAPI:
     app.state.service = service
     app.add_middleware(AuthMiddleware, keys=keys)
     errors: dict[int | str, dict[str, Any]] = {kind: {"model": ErrorReply} for kind in ("4XX", "5XX")}
-    bearer = Depends(HTTPBearer(auto_error=False))  # For the document; the gate does the checking.
+    bearer = Depends(HTTPBearer(auto_error=False))  # This is for the document. The middleware checks the key.
     for routes in (file_routes, uploads, batches, jobs, fleet):
         app.include_router(routes.router, prefix="/v1", dependencies=[bearer], responses=errors)
     app.include_router(_public)
@@ -55,22 +55,22 @@ async def _explain(_: Request, error: Exception) -> Response:
 @_public.get("/healthz")
 @_public.get("/readyz")
 async def _probe() -> Response:
-    """Never for an outage, which clients should hear of as a 503 from us."""
+    """Stay ready during an outage, so that clients hear of it as a 503 from this server."""
     return Response("ok\n", media_type="text/plain")
 
 
 @_public.get("/")
 async def _page(request: Request) -> Response:
-    """It holds no data. A browser shows it in spite of the 401, and it asks for the key."""
+    """Serve the status page, which holds no data. A browser shows it in spite of the 401, and it asks for the key."""
     return _asset("index.html", 200 if request.state.team else 401)
 
 
 @_public.get("/page/{name}")
-async def _page_part(name: Literal["app.js", "views.js", "parts.js", "style.css", "icon.svg"]) -> Response:
+async def _page_asset(name: Literal["app.js", "views.js", "parts.js", "style.css", "icon.svg"]) -> Response:
     return _asset(name, 200)
 
 
 def _asset(name: str, status: int) -> Response:
     content = files(__package__).joinpath("page", name).read_bytes()
     headers = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
-    return Response(content, status, headers, _KINDS[name.rpartition(".")[2]])
+    return Response(content, status, headers, _MEDIA_TYPES[name.rpartition(".")[2]])

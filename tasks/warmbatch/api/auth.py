@@ -42,16 +42,17 @@ class Team:
 
     @property
     def is_default(self) -> bool:
-        """Schedules, recipes and the command line's jobs are its own."""
+        """Whether this is the team that owns schedules, recipes and the command line's jobs."""
         return self.name == DEFAULT_TEAM
 
 
 class Keys:
     def __init__(self, key: str | None, teams_file: Path | None, max_queued_rows: int) -> None:
-        self._path, self._max_queued_rows = teams_file, max_queued_rows
-        self._default = Team(DEFAULT_TEAM, _TOP_PRIORITY, max_queued_rows)
+        self._path = teams_file
+        self._max_queued_rows = max_queued_rows
+        default_team = Team(DEFAULT_TEAM, _TOP_PRIORITY, max_queued_rows)
         try:
-            self._own = {_digest(_check_key(key.strip())): self._default} if key else {}
+            self._default_keys = {_digest(_check_key(key.strip())): default_team} if key else {}
         except ValueError as error:
             raise Refused(f"WARMBATCH_API_KEY {error}.") from None
         self._content = self._read()
@@ -59,11 +60,12 @@ class Keys:
 
     def team_of(self, key: str) -> Team | None:
         self._refresh()
-        given = _digest(key)  # Digests are of one length, and every one is compared.
-        return next(iter([team for known, team in self._known.items() if hmac.compare_digest(known, given)]), None)
+        given = _digest(key)  # All digests have one length and all are compared, so the time taken reveals nothing.
+        matches = [team for known, team in self._known.items() if hmac.compare_digest(known, given)]
+        return matches[0] if matches else None
 
     def _refresh(self) -> None:
-        """A file that is missing or wrong leaves the last good keys in force."""
+        """Read the teams file again. If it is missing or wrong, the last good keys stay in force."""
         content = ""
         try:
             if (content := self._read()) != self._content:
@@ -80,8 +82,9 @@ class Keys:
             raise Refused(f"--teams: {error}") from None
 
     def _parse(self, content: str) -> dict[bytes, Team]:
-        known = dict(self._own)
-        for name, entry in _entries(content, self._path).items() if self._path else ():
+        known = dict(self._default_keys)
+        entries = _entries(content, self._path) if self._path else {}
+        for name, entry in entries.items():
             team = Team(name, entry.max_priority, entry.max_queued_rows or self._max_queued_rows)
             for digest in map(_digest, entry.keys):
                 if (other := known.get(digest)) and other.name != name:

@@ -26,20 +26,23 @@ from warmbatch.teams.uploaded_files import TeamFile, find_file
 
 Item = TypeVar("Item")
 
-BATCH_PREFIX, FILE_PREFIX, UPLOAD_PREFIX, PART_PREFIX = "batch_", "file-", "upload_", "part_"
+BATCH_PREFIX = "batch_"
+FILE_PREFIX = "file-"
+UPLOAD_PREFIX = "upload_"
+PART_PREFIX = "part_"
 _HEAVY_AT_ONCE = 4
 
 
 def bare_id(prefix: str, id: str, param: str | None = None) -> str:
-    """Without its prefix, which may be missing, as it is from the command line's ids."""
-    ending = "(?:-output|-error)?" * (prefix == FILE_PREFIX)
+    """Return the id without its prefix. The prefix may be missing already, as it is from the command line's ids."""
+    ending = "(?:-output|-error)?" if prefix == FILE_PREFIX else ""
     if not (match := re.fullmatch(f"(?:{prefix})?({records.ID}{ending})", id)):
         raise not_found(prefix[:-1], id, param)
     return match[1]
 
 
 def read_page(ids: Iterator[str], read: Callable[[str], Item | None], limit: int) -> tuple[list[Item], bool]:
-    """And whether there are more. An id may have nothing to show."""
+    """Return one page of items, and whether more follow. An id for which `read` returns None is skipped."""
     found: list[Item] = []
     while some := list(islice(ids, limit + 1 - len(found))):
         found += filter(None, in_parallel(read, some))
@@ -48,12 +51,18 @@ def read_page(ids: Iterator[str], read: Callable[[str], Item | None], limit: int
 
 @dataclass(frozen=True)
 class Service:
+    """What all requests to one server share."""
+
     connection: Connection
-    models: dict[str, str]  # What workers serve, by each name that a request may use.
+    models: dict[str, str]  # It maps each name that a request may use to the model that workers serve.
     max_file_bytes: int
-    adapters: frozenset[str] = frozenset()  # Those of the names that mean an adapter of their model.
+    adapters: frozenset[str] = frozenset()  # These are the names that mean an adapter of their model.
     queued: QueuedRows = field(default_factory=QueuedRows)
     heavy: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(_HEAVY_AT_ONCE))
+
+    def names_of(self, model: str) -> tuple[str, ...]:
+        """Return the served model's own name and its aliases."""
+        return tuple(name for name, served in self.models.items() if served == model and name not in self.adapters)
 
 
 @dataclass(frozen=True)
@@ -88,7 +97,7 @@ class RequestContext:
 
     @contextmanager
     def heavy_work(self) -> Iterator[None]:
-        """For what reads a whole job, so that threads and disk are left for everyone's polls."""
+        """Limit the requests that read a whole job at a time, so that threads and disk are left for the others."""
         if not self.service.heavy.acquire(timeout=2):
             raise ApiError(503, "The server is busy with other jobs' results; try again shortly.", code="busy")
         try:
@@ -97,9 +106,10 @@ class RequestContext:
             self.service.heavy.release()
 
     def file(self, id: str, param: str | None = None) -> TeamFile:
-        file_id, now = bare_id(FILE_PREFIX, id, param), self.connection.now()
+        file_id = bare_id(FILE_PREFIX, id, param)
+        now = self.connection.now()
         job_id, _, kind = file_id.partition("-")
-        # Those of a job from the command line are made when they are first wanted.
+        # The result files of a job from the command line are written when they are first wanted.
         job = self.find_job(job_id) if kind and not records.exists(self.store, keys.filed(job_id)) else None
         if job and (end := final_status(self.store, job)) and end.rows.total:
             with self.heavy_work():
@@ -109,6 +119,7 @@ class RequestContext:
         return file
 
     def model(self, name: str, status: int = 400) -> str:
+        """Return the served model that a request means by this name."""
         if name not in self.service.models:
             message = f"The model {name[:200]!r} is not served here; use one of {', '.join(self.service.models)}."
             raise ApiError(status, message, "model", "model_not_found")

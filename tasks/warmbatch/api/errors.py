@@ -1,4 +1,4 @@
-"""Every failure in OpenAI's shape."""
+"""Turns every failure into an error reply of OpenAI's shape."""
 
 from fastapi.exceptions import RequestValidationError
 from redis import RedisError
@@ -18,7 +18,9 @@ _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_err
 class ApiError(Exception):
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.param, self.code = status, param, code
+        self.status = status
+        self.param = param
+        self.code = code
 
 
 def not_found(kind: str, id: str, param: str | None = None) -> ApiError:
@@ -26,14 +28,14 @@ def not_found(kind: str, id: str, param: str | None = None) -> ApiError:
 
 
 def reply_to(error: BaseException) -> JSONResponse:
-    problem = _as_api_error(error)
-    kind = _TYPES.get(problem.status, "invalid_request_error")
-    body = {"error": {"message": str(problem), "type": kind, "param": problem.param, "code": problem.code}}
+    api_error = _as_api_error(error)
+    kind = _TYPES.get(api_error.status, "invalid_request_error")
+    body = {"error": {"message": str(api_error), "type": kind, "param": api_error.param, "code": api_error.code}}
     # The official client would repeat a 409 or a 429 at once, which cannot help.
-    headers = {"Retry-After": str(_RETRY_SECONDS)} if problem.status == 503 else {"x-should-retry": "false"}
-    if problem.status == 401:
+    headers = {"Retry-After": str(_RETRY_SECONDS)} if api_error.status == 503 else {"x-should-retry": "false"}
+    if api_error.status == 401:
         headers["WWW-Authenticate"] = "Bearer"
-    return JSONResponse(body, problem.status, headers | dict(getattr(error, "headers", None) or {}))
+    return JSONResponse(body, api_error.status, headers | dict(getattr(error, "headers", None) or {}))
 
 
 def _as_api_error(error: BaseException) -> ApiError:
@@ -44,7 +46,7 @@ def _as_api_error(error: BaseException) -> ApiError:
     match error:
         case ApiError():
             return error
-        case UnknownJob():  # Its own words name the store.
+        case UnknownJob():  # Its own message would reveal the store's address.
             return ApiError(404, "That job does not exist, or no longer.", code="not_found")
         case Refused():
             return ApiError(400, str(error), code="refused")

@@ -27,22 +27,27 @@ from warmbatch.storage import keys, records
 from warmbatch.teams.uploaded_files import Copy, TeamFile, read_pieces
 from warmbatch_worker.startup_cache import digest_of
 
-_REPEAT_SECONDS = 3600  # Longer than the official client's three tries of 10 minutes.
+_REPEAT_SECONDS = 3600  # This is longer than the official client's three tries of 10 minutes each.
+# The start of a file, which is read for its model and endpoint, ends at either of these limits.
+_SNIFF_BYTES = 4 * 2**20
+_SNIFF_PIECES = 100
 
 
 @dataclass(frozen=True)
 class IdempotencyHeaders:
-    """What says that a request may have been made before."""
+    """The headers that say that a request may have been made before."""
 
     idempotency_key: Annotated[str | None, Header(min_length=1, max_length=1024)] = None
     x_stainless_retry_count: Annotated[int, Header(ge=0)] = 0
 
-    def key(self, context: RequestContext, body: object, own_key: str | None = None) -> IdempotencyKey:
+    def key(self, context: RequestContext, request: object, own_key: str | None = None) -> IdempotencyKey:
+        """Return the key that was given. Without one, make one that finds the first try of a repeated request."""
         if own_key and self.idempotency_key not in (None, own_key):
             raise ApiError(400, "There are two idempotency keys; give one.", "idempotency_key")
         if key := own_key or self.idempotency_key:
             return IdempotencyKey(key)
-        key, arrived = f"request:{digest_of(body)}", context.connection.now() - (time.monotonic() - context.arrived)
+        key = f"request:{digest_of(request)}"
+        arrived = context.connection.now() - (time.monotonic() - context.arrived)
         if self.x_stainless_retry_count:
             return IdempotencyKey(key, since=arrived - _REPEAT_SECONDS)
         return IdempotencyKey(key, since=arrived, is_first_try=True)  # Its own retry may overtake it.
@@ -56,25 +61,33 @@ def create_pending_job(
     idempotency: IdempotencyHeaders,
     files: list[TeamFile],
     options: SubmitOptions,
+    *,
     endpoint: str | None = None,
     output_seconds: int = 0,
     window: str = "",
 ) -> JobRecord:
-    options, question = _with_team_limits(context, options), options.question()
+    """Store a job whose input is uploaded files. It has no shards until a controller has read them."""
+    options = _with_team_limits(context, options)
+    prompt_spec = options.question()
     job_format = format_for_options(options)
     if len(files) > 1 and not job_format.takes_several_files:
         raise ApiError(400, "Only a table can be in several files; give one.", "input_file_ids")
-    named = _sniff_file(context, files[0]) if job_format.lines_are_requests else Expectations()
-    model = _choose_model(context, options.model or named.model, must_know=not job_format.lines_are_requests)
+    sniffed = _sniff_file(context, files[0]) if job_format.lines_are_requests else Expectations()
+    model = _choose_model(context, options.model or sniffed.model, must_know=not job_format.lines_are_requests)
     options = options.model_copy(update={"adapters": _adapters(context, model, options)})
-    asked = options.model_dump(include=set(InputOptions.model_fields), exclude_defaults=True)
+    input_options = options.model_dump(include=set(InputOptions.model_fields), exclude_defaults=True)
     if options.reuse:
-        asked["reuse"] = context.job(options.reuse, "reuse").id
+        input_options["reuse"] = context.job(options.reuse, "reuse").id
         reusable_pin(
-            context.store, asked["reuse"], options.team, model=model, dtype=options.dtype, revision=options.revision
+            context.store,
+            input_options["reuse"],
+            options.team,
+            model=model,
+            dtype=options.dtype,
+            revision=options.revision,
         )
-    body = [[file.id for file in files], options.model_dump(), endpoint, output_seconds]
-    key = idempotency.key(context, body, options.idempotency_key)
+    request = [[file.id for file in files], options.model_dump(), endpoint, output_seconds]
+    key = idempotency.key(context, request, options.idempotency_key)
     rows = _least_rows(files[0], options) if job_format.lines_are_requests else 0
     with context.connection.submitting() as (store, board):
         content = [[file.name.rpartition("/")[0], *(part.digest for part in file.parts)] for file in files]
@@ -83,21 +96,19 @@ def create_pending_job(
             now=board.now(),
             input_name=files[0].name,
             model=model,
-            input_digest=digest_of([content, asked, endpoint]),
-            prompt_spec=question,
-            endpoint=endpoint or named.url or job_format.endpoint_for(options),
+            input_digest=digest_of([content, input_options, endpoint]),
+            prompt_spec=prompt_spec,
+            endpoint=endpoint or sniffed.url or job_format.endpoint_for(options),
         )
         new = replace(new, input_file=files[0].id, output_seconds=output_seconds, window=window)
         if not is_held(store, key, context.team.name):
             _check_room(context, rows)
         job = open_job(store, new, key)
-        names = [
-            name
-            for name, served in context.service.models.items()
-            if served == model and name not in context.service.adapters
-        ]
-        rules = Expectations(None if options.model else named.model or model or None, endpoint, tuple(names))
-        pending = PendingInput(files, asked, rules, rows, context.team.max_queued_rows)
+        rows_model = None if options.model else sniffed.model or model or None
+        expected = Expectations(rows_model, endpoint, context.service.names_of(model))
+        pending = PendingInput(
+            files=files, options=input_options, rules=expected, least_rows=rows, most_rows=context.team.max_queued_rows
+        )
         records.write(store, keys.ticket(job.id), pending)
         purge_if_deleted(store, job.id)
         with suppress(RedisError):
@@ -109,7 +120,7 @@ def create_retry(
     context: RequestContext, idempotency: IdempotencyHeaders, parent: JobRecord, options: RetryOptions
 ) -> JobRecord:
     if parent.model not in context.service.models.values():
-        context.model(parent.model)
+        context.model(parent.model)  # This refuses a model that is no longer served.
     priority = min(parent.terms.priority, context.team.max_priority) if options.priority is None else options.priority
     _check_output_and_priority(context, options.output, priority)
     key = idempotency.key(context, [parent.id, options.model_dump()])
@@ -139,27 +150,32 @@ def _check_output_and_priority(context: RequestContext, output: str | None, prio
 
 
 def _sniff_file(context: RequestContext, file: TeamFile) -> Expectations:
-    head, size = [], 0
-    for piece in islice(read_pieces(context.store, file), 100):
+    """Read the model and the endpoint that the first rows of a Batch file name."""
+    head = []
+    size = 0
+    for piece in islice(read_pieces(context.store, file), _SNIFF_PIECES):
         head.append(piece)
-        if (size := size + len(piece)) >= 2**22:
+        size += len(piece)
+        if size >= _SNIFF_BYTES:
             break
     with open_lines(Copy(file.name, head)) as lines:
         return sniff(lines)
 
 
 def _choose_model(context: RequestContext, name: str | None, must_know: bool) -> str:
-    """Empty for a file that names none, so that it fails as a batch, for whatever is wrong with it."""
+    """Return the served model. It is empty for a Batch file that names none, so that the batch fails and says why."""
+    if name:
+        return context.model(name)
     served = set(context.service.models.values())
-    if name or len(served) == 1:
-        return context.model(name) if name else served.pop()
+    if len(served) == 1:
+        return served.pop()
     if must_know:
         raise ApiError(400, f"A table names no model; give one of {', '.join(context.service.models)}.", "model")
     return ""
 
 
 def _adapters(context: RequestContext, model: str, options: SubmitOptions) -> list[str]:
-    """A Batch file's rows may choose any that the model has."""
+    """Return the adapters that the job's rows may choose. By default, a Batch file's may choose any of the model's."""
     served = sorted(name for name in context.service.adapters if context.service.models[name] == model)
     if options.model in served:
         raise ApiError(400, f"`model` must be the base, {model}; each row chooses its adapter by its own.", "model")
@@ -175,7 +191,8 @@ def _least_rows(file: TeamFile, options: SubmitOptions) -> int:
 
 
 def _check_room(context: RequestContext, rows: int) -> None:
-    most, queued = context.team.max_queued_rows, context.queued_rows()
+    most = context.team.max_queued_rows
+    queued = context.queued_rows()
     if queued + max(1, rows) > most:
         remedy = "split the input" if rows > most else "wait for a batch to end, or cancel one"
         message = f"Your team may queue {most:,} rows and has {queued:,}, which leaves no room for this; {remedy}."

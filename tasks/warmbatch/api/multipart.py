@@ -12,7 +12,7 @@ from starlette.requests import Request
 from warmbatch.api.errors import ApiError
 from warmbatch.teams.uploaded_files import Part, PartWriter
 
-_MOST_OTHER_BYTES = 2**16  # Of a form, beside its file.
+_MOST_OTHER_BYTES = 2**16  # A form may have this much beside its file.
 
 
 @dataclass
@@ -23,7 +23,7 @@ class Form:
 
 
 def describe_form(file_field: str, required: list[str], **fields: dict[str, Any]) -> dict[str, Any]:
-    """For the OpenAPI document."""
+    """Describe a form for the OpenAPI document."""
     properties = {file_field: {"type": "string", "format": "binary"}, **fields}
     schema = {"type": "object", "required": [file_field, *required], "properties": properties}
     return {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": schema}}}}
@@ -39,7 +39,8 @@ async def read_form(request: Request, file_field: str, writer: PartWriter, most_
         raise ApiError(400, f"Send multipart/form-data, with the content as `{file_field}`.", file_field)
     if int(request.headers.get("Content-Length", 0)) > most_bytes + _MOST_OTHER_BYTES:
         raise too_large(most_bytes)
-    reader, received = _Reader(file_field, writer), 0
+    reader = _FormReader(file_field, writer)
+    received = 0
     try:
         parser = MultipartParser(options[b"boundary"], reader.callbacks())
         async for chunk in request.stream():
@@ -62,7 +63,9 @@ async def read_form(request: Request, file_field: str, writer: PartWriter, most_
 
 
 @dataclass
-class _Reader:
+class _FormReader:
+    """Takes the parser's callbacks. It sends the file to the writer, and keeps the other fields."""
+
     file_field: str
     writer: PartWriter
     filename: str | None = None
@@ -89,7 +92,8 @@ class _Reader:
     def _begin(self) -> None:
         disposition = next((value for name, value in self._headers if name.lower() == b"content-disposition"), b"")
         options = parse_options_header(disposition)[1]
-        self._name = name = options.get(b"name", b"").decode(errors="replace")
+        name = options.get(b"name", b"").decode(errors="replace")
+        self._name = name
         if name in self.fields or (name == self.file_field and self.filename is not None):
             raise ApiError(400, f"The form has `{name[:100]}` twice; send it once.", name[:100])
         if name == self.file_field:

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 from starlette.responses import Response
 
-SCHEMAS: dict[str, Any] = {}  # For the OpenAPI document's components.
+SCHEMAS: dict[str, Any] = {}  # These are added to the OpenAPI document's components.
 
 
 def reply(record: object) -> Response:
@@ -13,7 +13,7 @@ def reply(record: object) -> Response:
 
 
 def replying(kind: Any) -> dict[int | str, dict[str, Any]]:
-    """A route's `responses`. The names get a prefix, since some are also OpenAI's."""
+    """Return the `responses` of a route that replies with this type. A prefix keeps our names from OpenAI's."""
     (schema,), components = msgspec.json.schema_components([kind], ref_template="#/components/schemas/Own{name}")
     SCHEMAS.update({f"Own{name}": each for name, each in components.items()})
     return {200: {"content": {"application/json": {"schema": schema}}}}

@@ -47,8 +47,9 @@ class Page(BaseModel, Generic[Item]):
 
     @classmethod
     def of(cls, items: list[Item], has_more: bool) -> Self:
-        first, last = (items[0].id, items[-1].id) if items else (None, None)
-        return cls(data=items, first_id=first, last_id=last, has_more=has_more)
+        first_id = items[0].id if items else None
+        last_id = items[-1].id if items else None
+        return cls(data=items, first_id=first_id, last_id=last_id, has_more=has_more)
 
 
 class Deleted(ApiObject):
@@ -146,7 +147,8 @@ class Batch(ApiObject):
 
     @classmethod
     def of(cls, job: JobRecord, status: Status) -> Self:
-        rows, tokens = status.rows, status.tokens
+        rows = status.rows
+        tokens = status.tokens
         error = BatchError(code=status.error_code or "batch_failed", message=status.error or "", line=status.error_line)
         return cls(
             id=BATCH_PREFIX + job.id,
@@ -183,12 +185,14 @@ def _window(seconds: float | None) -> str:
 
 
 def _times(status: Status) -> dict[str, Any]:
-    """A job of `run` has fewer times, and the nearest one stands in for each that it lacks."""
+    """Return the batch's times. Where an earlier release's `run` stored none, the nearest one stands in."""
     began = status.validated_at or (status.created_at if status.rows.total else None)
     times = {"expires_at": status.expires_at, "in_progress_at": began}
     ended = status.closed_at or status.ended_at or status.created_at + status.seconds.run
-    if status.state in ("cancelling", "cancelled", "finalizing", "completed"):
-        times["cancelling_at" if status.state.startswith("cancel") else "finalizing_at"] = status.closing_at or ended
+    if status.state in ("cancelling", "cancelled"):
+        times["cancelling_at"] = status.closing_at or ended
+    elif status.state in ("finalizing", "completed"):
+        times["finalizing_at"] = status.closing_at or ended
     if status.is_final:
         times[f"{status.state}_at"] = ended
     return {name: int(time) for name, time in times.items() if time}

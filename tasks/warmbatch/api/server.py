@@ -13,11 +13,12 @@ from warmbatch.fleet.events import event
 from warmbatch_worker.errors import Refused, Unreachable, store_errors_refused
 
 _GRACE_SECONDS = 20
-_IDLE_SECONDS = 75  # Longer than load balancers keep a connection, so that it is never we who close one under them.
+# This is longer than load balancers keep an idle connection, so the server never closes one that they still use.
+_IDLE_SECONDS = 75
 
 
 def run_server(service: Service, keys: Keys, host: str, port: int, made_key: str | None) -> None:
-    """`made_key` is a key that nobody knows yet, and is shown."""
+    """Serve until a signal comes. `made_key` is a key that was made for this start, and is shown in the log."""
     store = service.connection.store
     with store_errors_refused(), suppress(Unreachable):  # It may come up later, and requests get a 503 until then.
         store.prepare()
@@ -38,7 +39,7 @@ def run_server(service: Service, keys: Keys, host: str, port: int, made_key: str
         timeout_keep_alive=_IDLE_SECONDS,
         timeout_graceful_shutdown=_GRACE_SECONDS,
     )
-    address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     if made_key:
         event("api_key_made", f"No key was given, so one was made: WARMBATCH_API_KEY={made_key}", key=made_key)
         event("api_page", f"This address opens the status page with it: {address}/#key={made_key}")

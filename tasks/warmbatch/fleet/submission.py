@@ -8,8 +8,7 @@ from msgspec.structs import replace
 from redis import RedisError
 
 from warmbatch.fleet.options import RetryOptions, SubmitOptions
-from warmbatch.fleet.redis.leases import LEASE_SECONDS, LeaseManager
-from warmbatch.fleet.redis.state_cache import CUTTING, StateCache
+from warmbatch.fleet.redis.state_cache import StateCache
 from warmbatch.formats.table.prompt_spec import PromptSpec
 from warmbatch.jobs.create.given_rows import Rows, RowsFile
 from warmbatch.jobs.create.idempotency import IdempotencyKey, confirm_job, open_job
@@ -115,7 +114,7 @@ def _store(
     with store_errors_refused():
         job = open_job(store, new, key)
     if not records.exists(store, keys.manifest(job.id)):
-        with LeaseManager(board.redis, LEASE_SECONDS).claiming(board.job_key(job.id), CUTTING):
+        with board.sharding_lease(job.id):
             try:
                 write_shards(job)
             except Refused:

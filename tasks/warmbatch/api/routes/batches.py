@@ -38,23 +38,22 @@ class NewBatch(Options):
 
 @router.post("/batches")
 def create_batch(context: Calling, idempotency: Idempotency, body: NewBatch) -> Batch:
-    if (file := context.file(body.input_file_id, "input_file_id")).purpose != "batch":
+    file = context.file(body.input_file_id, "input_file_id")
+    if file.purpose != "batch":
         raise ApiError(400, "That file holds results; give one with the purpose `batch`.", "input_file_id")
     deadline = None if body.completion_window == "none" else body.completion_window
     options = check_options(SubmitOptions, {"deadline": deadline, "priority": body.priority, "model": body.model})
     options = options.model_copy(update={"labels": body.metadata or {}})  # Unlike a label, a name here may hold "=".
-    return batch_of(
+    job = create_pending_job(
         context,
-        create_pending_job(
-            context,
-            idempotency,
-            [file],
-            options,
-            body.endpoint,
-            kept_seconds(body.output_expires_after),
-            body.completion_window,
-        ),
+        idempotency,
+        [file],
+        options,
+        endpoint=body.endpoint,
+        output_seconds=kept_seconds(body.output_expires_after),
+        window=body.completion_window,
     )
+    return batch_of(context, job)
 
 
 @router.get("/batches")
@@ -69,7 +68,9 @@ def retrieve_batch(context: Calling, batch_id: str) -> Batch:
 
 @router.post("/batches/{batch_id}/cancel")
 def cancel_batch(context: Calling, batch_id: str) -> Batch:
-    if (status := context.status(job := context.job(batch_id))).is_final and status.state != "cancelled":
+    job = context.job(batch_id)
+    status = context.status(job)
+    if status.is_final and status.state != "cancelled":
         raise ApiError(409, f"The batch has already ended as {status.state}.", code="batch_ended")
     control.cancel(context.connection, job)
     return batch_of(context, job)
@@ -93,6 +94,8 @@ def batch_of(context: RequestContext, job: JobRecord) -> Batch:
 def page_of_jobs(
     context: RequestContext, after: str | None, limit: int, show: Callable[[JobRecord, Status], Item]
 ) -> tuple[list[Item], bool]:
+    """Return one page of the team's jobs, newest first, and whether more follow."""
+
     def read(job_id: str) -> Item | None:
         with suppress(CorruptRecord, Refused):
             if job := context.find_job(job_id):

@@ -1,4 +1,4 @@
-"""/v1/files."""
+"""/v1/files: uploading, listing, downloading and deleting a team's files."""
 
 from contextlib import suppress
 from functools import partial
@@ -22,7 +22,7 @@ from warmbatch.teams import uploaded_files
 from warmbatch.teams.uploaded_files import PartWriter, TeamFile
 from warmbatch_worker.errors import StoreError
 
-UPLOAD_SECONDS = 86400  # Then what an unfinished upload has left is removed.
+UPLOAD_SECONDS = 86400  # After this, what an unfinished upload has left is removed.
 BYTES = "application/octet-stream"
 
 router = APIRouter(tags=["Files"])
@@ -42,15 +42,17 @@ _FORM = describe_form(
 
 
 def begin_file(context: RequestContext) -> tuple[str, float]:
-    """Its id, and the time."""
+    """Return a new file's id and the time. Whatever a failed upload leaves under that id will be removed."""
     now = context.connection.now()
-    uploaded_files.expire_at(context.store, now + UPLOAD_SECONDS + 3600, context.team.name, id := records.new_id(now))
+    id = records.new_id(now)
+    uploaded_files.expire_at(context.store, now + UPLOAD_SECONDS + 3600, context.team.name, id)
     return id, now
 
 
 @router.post("/files", openapi_extra=_FORM)
 async def create_file(context: Calling, request: Request) -> FileObject:
-    (id, now), team = await run_in_threadpool(begin_file, context), context.team.name
+    id, now = await run_in_threadpool(begin_file, context)
+    team = context.team.name
     try:
         form = await read_form(request, "file", PartWriter(context.store, team, id), context.service.max_file_bytes)
         if not form.filename:
@@ -62,7 +64,16 @@ async def create_file(context: Calling, request: Request) -> FileObject:
         with suppress(StoreError):
             await run_in_threadpool(uploaded_files.remove, context.store, team, id)
         raise
-    file = TeamFile(FORMAT, team, id, form.filename, "batch", now, expires_at, [form.part])
+    file = TeamFile(
+        format=FORMAT,
+        team=team,
+        id=id,
+        name=form.filename,
+        purpose="batch",
+        created_at=now,
+        expires_at=expires_at,
+        parts=[form.part],
+    )
     return FileObject.of(await run_in_threadpool(uploaded_files.publish, context.store, file))
 
 
@@ -74,11 +85,12 @@ def list_files(
     limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
     order: Literal["asc", "desc"] = "desc",
 ) -> Page[FileObject]:
-    last, place = bare_id(FILE_PREFIX, after, "after") if after else "", keys.team_files(context.team.name)
+    last = bare_id(FILE_PREFIX, after, "after") if after else ""
+    folder = keys.team_files(context.team.name)
     if order == "desc":
-        ids = context.store.names(place, last, limit + 1)
+        ids = context.store.names(folder, last, limit + 1)
     else:  # A store lists in one direction only.
-        ids = (id for id in reversed(list(context.store.names(place))) if not last or id < last)
+        ids = (id for id in reversed(list(context.store.names(folder))) if not last or id < last)
     find = partial(uploaded_files.find_file, context.store, context.team.name, now=context.connection.now())
 
     def read(id: str) -> FileObject | None:
@@ -94,8 +106,9 @@ def retrieve_file(context: Calling, file_id: str) -> FileObject:
 
 @router.get("/files/{file_id}/content", response_class=StreamingResponse, responses={200: {"content": {BYTES: {}}}})
 def download_file(context: Calling, file_id: str) -> StreamingResponse:
-    pieces = uploaded_files.read_pieces(context.store, file := context.file(file_id))
-    first = next(pieces, b"")  # While an outage can still be a 503.
+    file = context.file(file_id)
+    pieces = uploaded_files.read_pieces(context.store, file)
+    first = next(pieces, b"")  # It is read now, while an outage can still be a 503.
     headers = {"Content-Length": str(file.bytes), "Content-Disposition": "attachment"}
     return StreamingResponse(chain([first], pieces), media_type=BYTES, headers=headers)
 
@@ -108,7 +121,9 @@ def delete_file(context: Calling, file_id: str) -> Deleted:
 
 
 def _fields(given: dict[str, str]) -> FileFields:
-    expiry = {name[14:-1]: given.pop(name) for name in list(given) if name.startswith("expires_after[")}
+    """Check the form's fields. The form spells a nested field as `expires_after[seconds]`."""
+    prefix = "expires_after["
+    expiry = {name[len(prefix) : -1]: given.pop(name) for name in list(given) if name.startswith(prefix)}
     try:
         return FileFields.model_validate({"expires_after": expiry or None} | given, strict=False)
     except ValidationError as error:

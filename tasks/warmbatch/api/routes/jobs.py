@@ -47,11 +47,14 @@ class Jobs(msgspec.Struct):
 
 @router.post("/jobs")
 def create_job(context: Calling, idempotency: Idempotency, body: NewJob) -> Batch:
-    """A Batch file or a table, with the options of `warmbatch submit`."""
-    files, parts, size = [], 0, 0
+    """Create a job from a Batch file or a table, with the options of `warmbatch submit`."""
+    files = []
+    parts = 0
+    size = 0
     for file in in_parallel(lambda id: context.file(id, "input_file_ids"), body.input_file_ids):
         files.append(file)
-        parts, size = parts + len(file.parts), size + file.bytes
+        parts += len(file.parts)
+        size += file.bytes
         if parts > _MOST_PARTS or size > context.service.max_file_bytes:
             limits = f"{context.service.max_file_bytes:,} bytes in {_MOST_PARTS:,} parts"
             raise ApiError(413, f"A job's files may have {limits} together; split it.", "input_file_ids", "too_large")
@@ -60,19 +63,18 @@ def create_job(context: Calling, idempotency: Idempotency, body: NewJob) -> Batc
 
 @router.get("/jobs", responses=replying(Jobs))
 def list_jobs(context: Calling, after: str | None = None, limit: Limit = 20, key: str | None = None) -> Response:
-    """Their statistics, newest first. With `key`, only the job with that idempotency key."""
+    """List the jobs' statistics, newest first. With `key`, list only the job with that idempotency key."""
     if key is None:
         return reply(Jobs(*page_of_jobs(context, after, limit, lambda _, status: status)))
-    filed = job_under(context.store, key, context.team.name)
-    job = filed and context.find_job(
-        filed.id
-    )  # A Celery task's id is filed with the default team, whoever has the job.
+    keyed = job_under(context.store, key, context.team.name)
+    # A Celery task's id is a key of the default team, whichever team has the job.
+    job = context.find_job(keyed.id) if keyed else None
     return reply(Jobs([context.status(job)] if job else [], has_more=False))
 
 
 @router.get("/batches/{batch_id}/statistics", responses=replying(Status))
 def retrieve_statistics(context: Calling, batch_id: str) -> Response:
-    """What `warmbatch status --json` prints."""
+    """Return what `warmbatch status --json` prints."""
     return reply(context.status(context.job(batch_id)))
 
 
@@ -84,19 +86,22 @@ def retrieve_timeline(context: Calling, batch_id: str) -> Response:
 
 @router.get("/batches/{batch_id}/sample", responses=replying(list[SampleRow]))
 def retrieve_sample(context: Calling, batch_id: str, limit: Annotated[int, Query(ge=1, le=200)] = 20) -> Response:
-    """Some prompts beside their answers."""
+    """Return some prompts beside their answers."""
     return reply(sample_rows(context.store, context.job(batch_id).id, limit))
 
 
 @router.get("/batches/{batch_id}/results", response_class=StreamingResponse, responses={200: {"content": {BYTES: {}}}})
 def download_results(context: Calling, batch_id: str, format: Format = "jsonl", formula_guard: bool = True) -> Response:
-    """In input order, failures included; while it runs, the rows that are finished. `objects` is the client's."""
+    """Return the results in input order, failures included. While the job runs, return the rows that are finished.
+
+    The format `objects` is the one that the Python client reads.
+    """
     job = context.job(batch_id)
     job_format = format_of_job(job)
     if format not in (*job_format.file_types, "objects"):
         types = " or ".join(job_format.file_types)
         raise ApiError(400, f"{job_format.name}'s results are {types}, not {format}; leave `format` out.", "format")
-    # Whole first, so that a failure is not a download cut short.
+    # The file is written whole first, so that a failure gives an error reply and not a download that is cut short.
     with context.heavy_work(), tempfile.TemporaryDirectory() as folder:
         path = Path(folder, f"{BATCH_PREFIX}{job.id}.{format}")
         rows = _write_results(context, job, path, formula_guard and job.terms.formula_guard)
@@ -107,26 +112,29 @@ def download_results(context: Calling, batch_id: str, format: Format = "jsonl", 
 
 @router.post("/batches/{batch_id}/retry")
 def retry_batch(context: Calling, idempotency: Idempotency, batch_id: str, body: RetryOptions | None = None) -> Batch:
-    """A new batch that reruns the failed rows, or those that were cut off. Its results are the whole merged set."""
+    """Create a batch that reruns the failed rows, or those that were cut off. Its results are the whole merged set."""
     return batch_of(context, create_retry(context, idempotency, context.job(batch_id), body or RetryOptions()))
 
 
 @router.post("/batches/{batch_id}/pause")
 def pause_batch(context: Calling, batch_id: str) -> Batch:
-    control.set_paused(context.connection, job := context.job(batch_id), True)
+    job = context.job(batch_id)
+    control.set_paused(context.connection, job, paused=True)
     return batch_of(context, job)
 
 
 @router.post("/batches/{batch_id}/resume")
 def resume_batch(context: Calling, batch_id: str) -> Batch:
-    control.set_paused(context.connection, job := context.job(batch_id), False)
+    job = context.job(batch_id)
+    control.set_paused(context.connection, job, paused=False)
     return batch_of(context, job)
 
 
 @router.delete("/batches/{batch_id}")
 def delete_batch(context: Calling, batch_id: str, with_retries: bool = False) -> Deleted:
-    """Stops it, and removes its rows, its results and its output and error files."""
-    control.delete(context.connection, job_id := context.job(batch_id).id, with_retries)
+    """Stop the batch, and remove its rows, its results and its output and error files."""
+    job_id = context.job(batch_id).id
+    control.delete(context.connection, job_id, with_retries)
     return Deleted(id=BATCH_PREFIX + job_id, object="batch")
 
 

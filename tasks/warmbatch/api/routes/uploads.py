@@ -53,7 +53,7 @@ class UploadPart(ApiObject):
 
 
 class _UploadStart(Record, frozen=True):
-    file: TeamFile  # Without its parts.
+    file: TeamFile  # It has no parts yet.
     bytes: int
 
     def key(self, name: str) -> str:
@@ -61,7 +61,11 @@ class _UploadStart(Record, frozen=True):
 
 
 class _UploadEnd(Record, frozen=True):
-    file: TeamFile | None = None  # None if it was cancelled.
+    file: TeamFile | None = None  # It is None if the upload was cancelled.
+
+    @property
+    def status(self) -> Literal["completed", "cancelled"]:
+        return "completed" if self.file else "cancelled"
 
 
 @router.post("/uploads")
@@ -69,10 +73,17 @@ def create_upload(context: Calling, body: NewUpload) -> Upload:
     if body.bytes > context.service.max_file_bytes:
         raise too_large(context.service.max_file_bytes)
     id, now = begin_file(context)
-    expires_at = now + kept_seconds(body.expires_after)
-    start = _UploadStart(
-        TeamFile(FORMAT, context.team.name, id, body.filename, "batch", now, expires_at, []), body.bytes
+    file = TeamFile(
+        format=FORMAT,
+        team=context.team.name,
+        id=id,
+        name=body.filename,
+        purpose="batch",
+        created_at=now,
+        expires_at=now + kept_seconds(body.expires_after),
+        parts=[],
     )
+    start = _UploadStart(file, body.bytes)
     return _upload_object(records.create_if_absent(context.store, start.key("upload"), start), None)
 
 
@@ -80,8 +91,9 @@ def create_upload(context: Calling, body: NewUpload) -> Upload:
 async def add_part(context: Calling, upload_id: str, request: Request) -> UploadPart:
     start, end, now = await run_in_threadpool(_find, context, upload_id)
     if end:
-        raise _already_ended(start, end)
-    writer = PartWriter(context.store, start.file.team, start.file.id, name := records.new_id(now))
+        raise _already_ended(end)
+    name = records.new_id(now)
+    writer = PartWriter(context.store, start.file.team, start.file.id, name)
     form = await read_form(request, "data", writer, start.bytes)
     if unknown := next(iter(form.fields), None):
         raise ApiError(400, f"`{unknown[:100]}` is not supported; remove it.", unknown[:100])
@@ -91,13 +103,13 @@ async def add_part(context: Calling, upload_id: str, request: Request) -> Upload
 
 @router.post("/uploads/{upload_id}/complete")
 def complete_upload(context: Calling, upload_id: str, body: Completion) -> Upload:
-    """The same again gives the same file."""
+    """Repeating the request gives the same file."""
     start, end, now = _find(context, upload_id)
-    end = end or records.create_if_absent(
-        context.store, start.key("end"), _UploadEnd(_assemble(context, start, body, now))
-    )
+    if end is None:
+        completed = _UploadEnd(_assemble(context, start, body, now))
+        end = records.create_if_absent(context.store, start.key("end"), completed)
     if not end.file or [PART_PREFIX + part.name for part in end.file.parts] != body.part_ids:
-        raise _already_ended(start, end)
+        raise _already_ended(end)
     if not records.exists(context.store, start.key("published")):  # Else it may have been deleted since.
         uploaded_files.publish(context.store, end.file)
         context.store.create(start.key("published"), [])
@@ -107,18 +119,18 @@ def complete_upload(context: Calling, upload_id: str, body: Completion) -> Uploa
 @router.post("/uploads/{upload_id}/cancel")
 def cancel_upload(context: Calling, upload_id: str) -> Upload:
     start, _, now = _find(context, upload_id)
-    if (end := records.create_if_absent(context.store, start.key("end"), _UploadEnd())).file:
-        raise _already_ended(start, end)
-    uploaded_files.expire_at(
-        context.store, now + 60, start.file.team, start.file.id
-    )  # After any repeat of this request.
+    end = records.create_if_absent(context.store, start.key("end"), _UploadEnd())
+    if end.file:
+        raise _already_ended(end)
+    # The parts go in a minute, so that a repeat of this request still finds the upload.
+    uploaded_files.expire_at(context.store, now + 60, start.file.team, start.file.id)
     return _upload_object(start, end)
 
 
 def _find(context: RequestContext, id: str) -> tuple[_UploadStart, _UploadEnd | None, float]:
-    start = records.read(
-        context.store, keys.upload_record(context.team.name, bare_id(UPLOAD_PREFIX, id), "upload"), _UploadStart
-    )
+    """Return the upload's first record, its last one if it has ended, and the time."""
+    key = keys.upload_record(context.team.name, bare_id(UPLOAD_PREFIX, id), "upload")
+    start = records.read(context.store, key, _UploadStart)
     if not start:
         raise not_found("upload", id)
     if (now := context.connection.now()) > start.file.created_at + UPLOAD_SECONDS:
@@ -127,6 +139,8 @@ def _find(context: RequestContext, id: str) -> tuple[_UploadStart, _UploadEnd | 
 
 
 def _assemble(context: RequestContext, start: _UploadStart, body: Completion, now: float) -> TeamFile:
+    """Return the file that the named parts make, after checking its size and any MD5."""
+
     def read(id: str) -> Part:
         if not (part := records.read(context.store, start.key(bare_id(PART_PREFIX, id, "part_ids")), Part)):
             raise not_found("part", id, "part_ids")
@@ -148,10 +162,8 @@ def _assemble(context: RequestContext, start: _UploadStart, body: Completion, no
     return file
 
 
-def _already_ended(start: _UploadStart, end: _UploadEnd) -> ApiError:
-    return ApiError(
-        409, f"The upload is already {_upload_object(start, end).status}; begin a new one.", code="upload_ended"
-    )
+def _already_ended(end: _UploadEnd) -> ApiError:
+    return ApiError(409, f"The upload is already {end.status}; begin a new one.", code="upload_ended")
 
 
 def _upload_object(start: _UploadStart, end: _UploadEnd | None) -> Upload:
@@ -161,6 +173,6 @@ def _upload_object(start: _UploadStart, end: _UploadEnd | None) -> Upload:
         created_at=int(start.file.created_at),
         expires_at=int(start.file.created_at + UPLOAD_SECONDS),
         filename=start.file.name,
-        status="pending" if end is None else "completed" if end.file else "cancelled",
+        status=end.status if end else "pending",
         file=FileObject.of(end.file) if end and end.file else None,
     )

@@ -10,7 +10,7 @@ from warmbatch.cli.output.logs import log_as_server
 from warmbatch.fleet.options import seconds
 from warmbatch.fleet.process import ProcessSettings
 from warmbatch.fleet.redis.broker import Broker
-from warmbatch.fleet.redis.leases import LEASE_SECONDS
+from warmbatch.fleet.timings import LEASE_SECONDS
 from warmbatch.models.resolve import check_worker_extra, warm_up
 from warmbatch.models.worker_options import WorkerOptions
 from warmbatch.storage.store.base import Store

@@ -111,7 +111,7 @@ class _FollowUp:
         print_message(f"Job {job.id}: {_rows_to_run(status)} on {status.model.name}{destination}.")
         if self.wait:
             self.wait_for(job)
-        elif status.waiting_for and not status.waiting_for.startswith("its turn"):
+        elif status.is_blocked:
             print_message(f"It is waiting for {status.waiting_for}.")
 
     def wait_for(self, job: Job) -> NoReturn:
@@ -151,17 +151,19 @@ def _rows_to_run(status: Status) -> str:
 
 
 def _watch(job: Job, timeout: float | None) -> Status:
-    view, told = View(0, 0, 0, 0.0, 0.0), ""
+    view = View(0, 0, 0, 0.0, 0.0)
+    told: object = None
 
     def show(status: Status) -> None:
         nonlocal view, told
         view = View.of(status)
         for text in status.notes:
             note(text)
-        need = (status.waiting_for or "its turn").partition("; without one")[0]
-        if need != told and not need.startswith("its turn"):
+        # The countdown is left out, so that its every tick is not a new reason.
+        reasons = [(reason.kind, reason.detail) for reason in status.wait_reasons] if status.is_blocked else None
+        if reasons is not None and reasons != told:
             print_message(f"Waiting for {status.waiting_for}.")
-        told = need
+        told = reasons
 
     with showing(lambda: view):
         return job.wait(timeout, show)

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import redis
 
-LEASE_SECONDS = 20.0
 RENEWALS = 5  # A lease is renewed this many times in the time that it lasts.
 PREFIX = "lease:"  # A lease is a field of a hash: "MILLISECOND_OF_EXPIRY TOKEN NOTE".
 KEY_SECONDS = 3600  # A hash that nobody touches for this long expires.

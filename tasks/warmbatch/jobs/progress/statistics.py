@@ -42,7 +42,7 @@ class WorkerStatistics(Struct, frozen=True, omit_defaults=True):
         )
 
 
-class Rows(Struct, frozen=True, omit_defaults=True):
+class RowCounts(Struct, frozen=True, omit_defaults=True):
     total: int
     succeeded: int
     failed: int
@@ -51,7 +51,7 @@ class Rows(Struct, frozen=True, omit_defaults=True):
     truncated: int = 0
 
 
-class Tokens(Struct, frozen=True, omit_defaults=True):
+class TokenCounts(Struct, frozen=True, omit_defaults=True):
     prompt: int
     prompt_computed: int
     completion: int
@@ -107,8 +107,8 @@ class Statistics(Struct, frozen=True):
     job: str
     model: ModelStatistics
     worker: WorkerStatistics | None
-    rows: Rows
-    tokens: Tokens
+    rows: RowCounts
+    tokens: TokenCounts
     seconds: Seconds
     startup: dict[str, float]
     per_second: Rates
@@ -159,7 +159,7 @@ def build_statistics(
         job=job.id,
         model=ModelStatistics(name=job.model, version=profile.version if profile else job.model_version or None),
         worker=WorkerStatistics.of(profile, measured.padded_share) if profile else None,
-        rows=Rows(
+        rows=RowCounts(
             total=total_rows,
             succeeded=totals.succeeded,
             failed=totals.failed,
@@ -167,7 +167,7 @@ def build_statistics(
             reused=measured.reused_rows,
             truncated=totals.truncated,
         ),
-        tokens=Tokens(
+        tokens=TokenCounts(
             prompt=totals.prompt_tokens,
             prompt_computed=totals.prompt_computed,
             completion=totals.completion_tokens,

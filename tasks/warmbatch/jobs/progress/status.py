@@ -7,7 +7,7 @@ from msgspec.structs import asdict, replace
 
 from warmbatch.jobs.progress.reports import WorkerRows
 from warmbatch.jobs.progress.statistics import Statistics
-from warmbatch.jobs.progress.wait_reasons import WaitReason, describe_wait
+from warmbatch.jobs.progress.wait_reasons import WaitKind, WaitReason, describe_wait
 from warmbatch.jobs.records import JobEnd, JobRecord, Manifest
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
@@ -50,10 +50,14 @@ class Status(Statistics, frozen=True):
     def is_final(self) -> bool:
         return self.state in ("completed", "failed", "expired", "cancelled")
 
+    def waits_for(self, kind: WaitKind) -> bool:
+        return any(reason.kind == kind for reason in self.wait_reasons)
+
     @property
     def is_blocked(self) -> bool:
         """Whether the job waits for anything other than its turn on a worker."""
-        return any(reason.kind != "turn" for reason in self.wait_reasons)
+        # A server of an earlier release sends `waiting_for` without `wait_reasons`.
+        return self.waiting_for is not None and not self.waits_for("turn")
 
 
 def unfinished_status(
