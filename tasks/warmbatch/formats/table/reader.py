@@ -63,7 +63,9 @@ class Table:
     @property
     def columns(self) -> Columns:
         assert self._kind
-        return Columns(kind=self._kind, names=self._schema.names, pieces=self._batch_count, shapes=self._json_types)
+        return Columns(
+            kind=self._kind, names=self._schema.names, batch_count=self._batch_count, json_types=self._json_types
+        )
 
     @property
     def wanted_columns(self) -> list[str]:

@@ -54,7 +54,7 @@ class TableWriter:
         """Yield each row as JSON's values. With `keep_json`, a cell that was read as JSON keeps its exact text."""
         own = (
             [cell and _as_written(cell) for cell in batch.cells[name].to_pylist()]
-            if keep_json and name in self.columns.shapes
+            if keep_json and name in self.columns.json_types
             else json_values(batch.cells, name, self.columns)
             for name in self.columns.names
         )
@@ -113,7 +113,8 @@ class _CountingStream(io.RawIOBase):
     """Counts the bytes written, since Parquet asks for the position and an upload does not know it."""
 
     def __init__(self, file: IO[bytes]) -> None:
-        self._file, self._position = file, 0
+        self._file = file
+        self._position = 0
 
     def writable(self) -> bool:
         return True

@@ -27,8 +27,18 @@ def file_results(store: Store, job: JobRecord, now: float) -> None:
             writer.flush()
     for file_id, writer in zip(file_ids, writers, strict=True):
         if writer.bytes:
-            name, parts = f"batch_{file_id.replace('-', '_')}.jsonl", [writer.finish()]
-            file = TeamFile(FORMAT, team, file_id, name, "batch_output", now, expires_at, parts)
+            name = f"batch_{file_id.replace('-', '_')}.jsonl"
+            parts = [writer.finish()]
+            file = TeamFile(
+                format=FORMAT,
+                team=team,
+                id=file_id,
+                name=name,
+                purpose="batch_output",
+                created_at=now,
+                expires_at=expires_at,
+                parts=parts,
+            )
             uploaded_files.publish(store, file)
     store.create(keys.filed(job.id), [])
     if purge_if_deleted(store, job.id):

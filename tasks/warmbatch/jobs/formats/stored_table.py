@@ -75,7 +75,7 @@ def output_table(
 def _read_table(store: Store, job_id: str, columns: Columns, row_count: int) -> Iterator[pa.Table]:
     """Yield the cells of each stored record batch, and raise at the end if rows are missing."""
     rows_read = 0
-    for number in range(columns.pieces):
+    for number in range(columns.batch_count):
         key = keys.table_piece(job_id, number)
         try:
             cells = record_batches.decode(records.require_bytes(store, key))

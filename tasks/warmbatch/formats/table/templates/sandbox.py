@@ -68,7 +68,8 @@ class _Guards(NodeTransformer):
 
     def visit_Compare(self, node: nodes.Compare) -> nodes.Node:
         self.generic_visit(node)
-        left, tests = node.expr, []
+        left = node.expr
+        tests = []
         for operand in node.ops:
             test = nodes.Test(left, _TEST_NAMES.get(operand.op, operand.op), [operand.expr], [], None, None)
             tests.append(nodes.Not(test) if operand.op == "notin" else test)

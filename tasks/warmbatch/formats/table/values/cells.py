@@ -19,8 +19,9 @@ class Columns(Record, frozen=True):
 
     kind: Kind
     names: list[str]
-    pieces: int  # The number of stored record batches.
-    shapes: dict[str, Shape] = msgspec.field(default_factory=dict)  # Only JSONL has them; its cells are JSON text.
+    batch_count: int = msgspec.field(name="pieces")
+    # Only a JSONL table has these, and its cells are stored as JSON text.
+    json_types: dict[str, Shape] = msgspec.field(default_factory=dict, name="shapes")
 
 
 def prompt_values(table: pa.Table, name: str, columns: Columns) -> list[Any]:
@@ -39,13 +40,13 @@ def json_values(table: pa.Table, name: str, columns: Columns) -> list[Any]:
 
 def with_arrow_types(table: pa.Table, columns: Columns) -> pa.Table:
     """Return the table with each column of JSON text in the Arrow type that holds all its values."""
-    for name, json_type in columns.shapes.items():
+    for name, json_type in columns.json_types.items():
         values = [conform(value, json_type) for value in _values(table, name, columns)]
         table = table.set_column(table.schema.get_field_index(name), name, pa.array(values, arrow_type(json_type)))
     return table
 
 
 def _values(table: pa.Table, name: str, columns: Columns) -> list[Any]:
-    if name in columns.shapes:
+    if name in columns.json_types:
         return [cell and from_json(cell) for cell in table[name].to_pylist()]
     return python_values(table[name], table.schema.field(name))
