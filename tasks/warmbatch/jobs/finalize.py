@@ -127,7 +127,7 @@ def _status_from_shards(store: Store, job: JobRecord, end: JobEnd, local_run: Ru
         for each in report.workers:
             rows_of_workers[WorkerIdentity(each.worker, each.device, each.model_version)] += each.rows
     if never_run := manifest.total_rows - whole.totals.rows:
-        if not (placeholder := chain.absence):
+        if not (placeholder := chain.placeholder):
             raise records.missing(keys.chunks(job.id))
         cause = FailureCause(code=placeholder.code, param=None, rows=never_run, line=None, message=placeholder.message)
         whole.merge(ResultSummary(Counters(failed=never_run), [cause]))

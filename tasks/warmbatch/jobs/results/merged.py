@@ -43,7 +43,7 @@ class RetryChain:
         ends = [records.require(store, keys.end(ancestor), JobEnd) for ancestor in job.ancestors]
         # If any job ended early, the last such end explains the rows that have no result.
         states = [end.state for end in [*ends, self._end] if end and end.state != "completed"]
-        self.absence = placeholder or (_never_run(states[-1]) if states else None)
+        self.placeholder = placeholder or (_never_run(states[-1]) if states else None)
         self._is_over = bool(self._end or placeholder)
         self.chunk_counts = [end.chunk_counts for end in ends]
         if self._end:
@@ -79,8 +79,8 @@ class RetryChain:
     def _all_rows(self, shard: int) -> list[MergedRow]:
         latest = self._latest_results(shard)
         rows = self._stored_rows(shard)
-        if self.absence:
-            latest = {row.index: (self.absence, self.jobs[-1]) for row in rows} | latest
+        if self.placeholder:
+            latest = {row.index: (self.placeholder, self.jobs[-1]) for row in rows} | latest
         if len(rows) != len(latest):
             raise records.missing(keys.shard(self.jobs[0].id, shard))
         return [MergedRow(row, *latest[row.index]) for row in rows]
