@@ -72,12 +72,12 @@ def test_binary_content_comes_back_and_a_change_to_it_does_not(content, data):
 
 def test_a_recipes_rows_are_checked_and_stay_zstandard(tmp_path):
     store = DirectoryStore(tmp_path)
-    batches.put(store, "rows.zst", ["Paris"])
+    batches.write(store, "rows.zst", ["Paris"])
     stored = fetch(store, "rows.zst")
     assert pa.CompressedInputStream(pa.BufferReader(stored), "zstd").read() == b'["Paris"]'
     (tmp_path / "rows.zst").write_bytes(stored.replace(b"Paris", b"Parma"))
     with pytest.raises(CorruptRecord, match=r"rows\.zst"):
-        batches.get(store, "rows.zst", list[str])
+        batches.require(store, "rows.zst", list[str])
 
 
 @pytest.mark.parametrize("record", [TokenLimits(), TokenLimits(max_tokens=5)])

@@ -10,11 +10,12 @@ from hypothesis import strategies as st
 from support.scribe import TOKENS
 from warmbatch import Client, WarmbatchError
 from warmbatch.local.recipe_workers import RecipeWorkers
-from warmbatch.recipes.definition.pipeline import build_pipeline
+from warmbatch.recipes.definition.pipeline import pipeline_of
 from warmbatch.recipes.definition.quota import Quota
 from warmbatch.recipes.runs import source
 from warmbatch.recipes.runs.runner import advance
-from warmbatch.recipes.state.records import RoundResult, resolve_run
+from warmbatch.recipes.state.lookup import resolve_run
+from warmbatch.recipes.state.records import RoundResult
 from warmbatch.storage.store.directory import DirectoryStore
 
 FACTS = """
@@ -46,7 +47,15 @@ HOPELESS = """
 )
 def test_at_a_steady_rate_little_is_generated_beyond_need(rows, rate, fan, seed):
     (samples, is_known), chance, past, total, needed = fan, random.Random(seed), [], 0, 0
-    quota = Quota(rows, 10, None, None, samples if is_known else 1, is_known, samples)
+    quota = Quota(
+        rows=rows,
+        source_rows=10,
+        attempt_limit=None,
+        token_limit=None,
+        rows_per_attempt=samples if is_known else 1,
+        peak_rows_per_attempt=samples,
+        is_bounded=is_known,
+    )
     while not quota.is_met(past):
         assert not quota.limit_reached(past)
         # An attempt's samples pass or fail together, which makes the rate hardest to learn.
@@ -89,7 +98,7 @@ class Death(BaseException):
 
 
 def test_a_death_at_any_write_redoes_no_finished_work(kitchen, monkeypatch):
-    monkeypatch.setattr(source, "_PIECE_ROWS", 8)
+    monkeypatch.setattr(source, "_BATCH_ROWS", 8)
     clean, asked = kitchen.rows(FACTS, "--store", kitchen.folder / "clean"), len(kitchen.prompts)
     shutil.rmtree(kitchen.output)
     create, fatal, deaths = DirectoryStore.create, set(), 0
@@ -254,5 +263,5 @@ def test_a_stopped_run_outlives_its_deleted_job_but_not_another_run(kitchen, mon
     assert [row["a"] for row in kitchen.rows(recipe, "--seed", 1)] == ["doc 0", "doc 1"]
     other = resolve_run(store, "test")
     with pytest.raises(WarmbatchError, match="could repeat rows"):
-        advance(store, other, build_pipeline(other.recipe, other.occasion, other.tables))
+        advance(store, other, pipeline_of(other))
     assert [row["a"] for row in kitchen.rows(recipe, "--seed", 2)] == ["doc 2", "doc 3"]

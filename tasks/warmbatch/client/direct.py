@@ -19,7 +19,7 @@ from warmbatch.jobs.records import JobRecord, Manifest, find_job, read_job
 from warmbatch.jobs.results.objects import Result
 from warmbatch.models.published_weights import publish
 from warmbatch.notes import note
-from warmbatch.recipes.state.records import latest_dataset
+from warmbatch.recipes.state.lookup import latest_dataset
 from warmbatch.storage import keys, records
 from warmbatch.storage.overwrites import Named, check_overwrites
 from warmbatch_worker.errors import CorruptRecord, Refused

@@ -20,14 +20,8 @@ from warmbatch.jobs.progress.status import Status
 from warmbatch.jobs.records import find_job
 from warmbatch.recipes.definition.recipe_file import RecipeFile
 from warmbatch.recipes.runs.deletion import delete_run
-from warmbatch.recipes.state.records import (
-    Run,
-    StoredRunOptions,
-    find_run,
-    latest_complete,
-    queued_run_ids,
-    resolve_run,
-)
+from warmbatch.recipes.state.lookup import find_run, latest_complete, queued_run_ids, resolve_run
+from warmbatch.recipes.state.records import Run, StoredRunOptions
 from warmbatch.recipes.state.status import RunStatus, read_status
 from warmbatch.storage import records
 from warmbatch.storage.addresses import is_remote
@@ -50,8 +44,7 @@ def submit_recipe(
     connection: Connection, file: RecipeFile, options: RecipeSubmitOptions, other_outputs: Sequence[Named] = ()
 ) -> Run:
     """Find or create the run, and queue it. The fleet writes the output only if that is in a bucket."""
-    from warmbatch.recipes.definition.loading import load
-    from warmbatch.recipes.reading import files_read
+    from warmbatch.recipes.definition.loading import files_read, load
     from warmbatch.recipes.runs.create import find_or_create_run, fingerprint
     from warmbatch.recipes.runs.dataset import dataset_folder
 
@@ -66,7 +59,7 @@ def submit_recipe(
     )
     with load(file, context) as recipe, connection.submitting() as (store, state):
         run = find_or_create_run(store, fingerprint(recipe, options.continues), recipe, stored, state.now())
-        if stored not in (run.terms, StoredRunOptions(continues=options.continues)):
+        if stored not in (run.options, StoredRunOptions(continues=options.continues)):
             names = f"{option_name('priority')}, {option_name('labels')} or {option_name('retention')}"
             raise Refused(f"Run {run.id} has another {names}; leave them out to find it.")
         order_run(store, state, run, options.output if options.output and is_remote(options.output) else None)

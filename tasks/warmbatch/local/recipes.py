@@ -11,10 +11,9 @@ from warmbatch.jobs.results.statistics_file import check_statistics_file, named_
 from warmbatch.local.observer import SILENT, Observer
 from warmbatch.local.recipe_workers import RecipeWorkers
 from warmbatch.models.worker_options import WorkerOptions
-from warmbatch.recipes.definition.loading import load
+from warmbatch.recipes.definition.loading import files_read, load
 from warmbatch.recipes.definition.recipe_file import RecipeFile, read_recipe_file
 from warmbatch.recipes.options import RecipeOptions
-from warmbatch.recipes.reading import files_read
 from warmbatch.recipes.runs.create import find_or_create_run, fingerprint
 from warmbatch.recipes.runs.dataset import dataset_folder, publish
 from warmbatch.recipes.runs.rounds import Watcher
@@ -77,7 +76,7 @@ def preview_recipe(
     with tempfile.TemporaryDirectory() as folder:
         run_store = store_at(folder)
         workers = RecipeWorkers(worker_options, store_at(store) if store else run_store, observer)
-        small = replace(file, given=file.given | _PREVIEW)
+        small = replace(file, values=file.values | _PREVIEW)
         return read_status(run_store, _make(run_store, small, context, False, workers, watch=watch))
 
 

@@ -72,8 +72,7 @@ def define(timing: ScheduleOptions, work: RecipeFile | str, options: dict[str, A
 
 def check_with_files(store: Store, schedule: Schedule) -> None:
     """As the next run would. An input whose path has a date may not be there yet."""
-    from warmbatch.recipes.definition.loading import load
-    from warmbatch.recipes.reading import files_read
+    from warmbatch.recipes.definition.loading import files_read, load
     from warmbatch.recipes.runs.dataset import dataset_folder
 
     occasion = _coming(schedule)[0]

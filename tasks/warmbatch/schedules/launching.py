@@ -60,8 +60,10 @@ def job_options(schedule: Schedule, occasion: RunContext, **more: Any) -> Submit
 
 
 def _order_run(store: Store, board: StateCache, schedule: Schedule, script: RecipeFile, due: int, key: str) -> str:
-    from warmbatch.recipes.definition.loading import load  # Arrow and NumPy are slow to import.
-    from warmbatch.recipes.reading import files_read
+    from warmbatch.recipes.definition.loading import (
+        files_read,
+        load,  # Arrow and NumPy are slow to import.
+    )
     from warmbatch.recipes.runs.create import find_or_create_run, run_under
 
     occasion = schedule.occasion(due)
@@ -91,6 +93,6 @@ def _submit_job(store: Store, board: StateCache, schedule: Schedule, due: int, k
 
 
 def _dated(text: str, key: str, occasion: RunContext) -> str:
-    if any(name == RUN and field in occasion.cells() for name, field in Template(text, f"--{key}").fields):
-        return f"{{% set {RUN} = {json.dumps(occasion.cells())} %}}{text}"
+    if any(name == RUN and field in occasion.variables() for name, field in Template(text, f"--{key}").fields):
+        return f"{{% set {RUN} = {json.dumps(occasion.variables())} %}}{text}"
     return text

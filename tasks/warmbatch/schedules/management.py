@@ -1,6 +1,5 @@
 """Adds and removes a schedule for a user."""
 
-import re
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -9,7 +8,7 @@ from redis import RedisError
 from warmbatch.fleet.connection import Connection
 from warmbatch.fleet.options import SubmitOptions
 from warmbatch.recipes.definition.recipe_file import RecipeFile, absolute, read_recipe_file
-from warmbatch.recipes.definition.spec import NAME
+from warmbatch.recipes.state.names import is_valid_name
 from warmbatch.schedules import definitions
 from warmbatch.schedules.copies import local_inputs
 from warmbatch.schedules.options import ScheduleOptions
@@ -51,7 +50,7 @@ def add_schedule(
 
 
 def remove_schedule(store: Store, name: str) -> None:
-    old = latest_definition(store, name) if re.fullmatch(NAME, name) else None
+    old = latest_definition(store, name) if is_valid_name(name) else None
     if old:  # One that is removed already may have left something, if that was cut short.
         definitions.check_may_change(old)
         definitions.remove(store, old)

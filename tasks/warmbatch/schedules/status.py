@@ -7,8 +7,8 @@ from msgspec import Struct
 
 from warmbatch.jobs.progress.status import final_status
 from warmbatch.jobs.records import find_job
-from warmbatch.recipes.state.records import find_run
-from warmbatch.recipes.state.status import standing
+from warmbatch.recipes.state.lookup import find_run
+from warmbatch.recipes.state.status import read_run_state
 from warmbatch.schedules.policy import next_due
 from warmbatch.schedules.records import (
     Launch,
@@ -62,7 +62,7 @@ def schedule_status(store: Store, schedule: Schedule) -> ScheduleStatus:
         name=schedule.name,
         cron=schedule.cron,
         timezone=schedule.timezone,
-        recipe=schedule.script.given["name"] if schedule.script else None,
+        recipe=schedule.script.values["name"] if schedule.script else None,
         input=schedule.input,
         declared=schedule.is_declared,
         next=next_due(schedule, firing),
@@ -89,7 +89,7 @@ def _outcome(store: Store, launch: Launch | None) -> tuple[str, str | None, str 
     if launch is None:
         return "starting", None, None
     if launch.run and (run := find_run(store, launch.run)):
-        state, error, _ = standing(store, run)
+        state, error, _ = read_run_state(store, run)
         return state, run.id, error
     if launch.job and (job := find_job(store, launch.job)):
         if not (status := final_status(store, job)):

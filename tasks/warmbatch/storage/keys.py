@@ -220,7 +220,7 @@ def active_run(recipe: str, run_id: str) -> str:
     return f"{ACTIVE_RUNS}{recipe}/{run_id}"
 
 
-def recipe_history(fingerprint: str) -> str:
+def recipe_run_log(fingerprint: str) -> str:
     """The runs of one recipe, source and seed, or of one due time."""
     return f"recipes/begun/{fingerprint}/"
 
@@ -231,23 +231,31 @@ def dataset(recipe: str, run_id: str) -> str:
 
 
 class RunKeys:
-    """Those of one run of a recipe."""
+    """The keys of one run of a recipe."""
 
     def __init__(self, run_id: str) -> None:
-        self.folder = folder = f"recipes/runs/{run_id}/"
-        self.run = f"{folder}run.json"  # Written after its tables.
-        self.basis = f"{folder}basis.json"
-        self.end = f"{folder}end.json"
-        self.published = f"{folder}published.json"
-        self.failures = f"{folder}failures/"
-        self.jobs = f"{folder}jobs/"
-        self.pins = f"{folder}pins/"
-        self.work = f"{folder}work/"  # Deleted when it is no longer needed.
+        self.folder = f"recipes/runs/{run_id}/"
+        self.run = f"{self.folder}run.json"  # It is written after the run's tables.
+        self.baseline = f"{self.folder}basis.json"
+        self.end = f"{self.folder}end.json"
+        self.published = f"{self.folder}published.json"
+        self.failures = f"{self.folder}failures/"  # A numbered log.
+        self.jobs = f"{self.folder}jobs/"
+        self.pins = f"{self.folder}pins/"
+        self.work = f"{self.folder}work/"  # It is deleted when the run is published.
 
-    def table(self, digest: str, piece: int) -> str:
-        return f"{self.work}tables/{digest}/{piece:08}.zst"
+    def job_log(self, name: str) -> str:
+        """Return the numbered log of a step's job and its retries."""
+        return f"{self.jobs}{name}/"
 
-    def table_prints(self, digest: str) -> str:
+    def pin(self, model_digest: str) -> str:
+        return f"{self.pins}{model_digest}.json"
+
+    def table(self, digest: str, batch: int) -> str:
+        return f"{self.work}tables/{digest}/{batch:08}.zst"
+
+    def table_signatures(self, digest: str) -> str:
+        """Return the folder of the signatures that `dedupe` has computed of a table."""
         return f"{self.work}prints/{digest}/"
 
     def round(self, number: int) -> "RoundKeys":
@@ -255,16 +263,19 @@ class RunKeys:
 
 
 class RoundKeys:
-    def __init__(self, folder: str, work: str) -> None:
-        self._folder, self.work = folder, work
-        self.plan = f"{folder}plan.json"
-        self.outcome = f"{folder}outcome.json"  # Written after its accepted and rejected rows.
+    """The keys of one round of a run."""
 
-    def piece(self, step: int, number: int) -> str:
+    def __init__(self, folder: str, work: str) -> None:
+        self._folder = folder
+        self.work = work  # It is deleted when the round has its result.
+        self.plan = f"{folder}plan.json"
+        self.result = f"{folder}outcome.json"  # It is written after the round's accepted and rejected rows.
+
+    def batch(self, step: int, number: int) -> str:
         return f"{self.work}{step:03}/{number:08}.zst"
 
-    def stage(self, step: int) -> str:
-        """Written after the step's pieces."""
+    def step_result(self, step: int) -> str:
+        """Return the key of a step's result, which is written after the step's batches."""
         return f"{self._folder}steps/{step:03}.json"
 
     def accepted(self, number: int) -> str:
@@ -273,9 +284,18 @@ class RoundKeys:
     def rejected(self, number: int) -> str:
         return f"{self._folder}rejected/{number:08}.zst"
 
-    def prints(self, digest: str) -> str:
-        """What `dedupe` compares, of the accepted rows."""
+    def signatures(self, digest: str) -> str:
+        """Return the folder of the signatures that `dedupe` has computed of the accepted rows."""
         return f"{self._folder}prints/{digest}/"
+
+
+def signature_part(folder: str, number: int) -> str:
+    return f"{folder}{number:08}.npy"
+
+
+def signature_index(folder: str) -> str:
+    """Return the key of the record that counts a folder's parts, which is written after them."""
+    return f"{folder}parts.json"
 
 
 def schedule(name: str) -> str:

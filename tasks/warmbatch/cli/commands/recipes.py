@@ -11,7 +11,8 @@ from warmbatch.client import recipes
 from warmbatch.fleet.connection import Connection
 from warmbatch.fleet.options import RecipeSubmitOptions
 from warmbatch.recipes.definition.recipe_file import read_recipe_file
-from warmbatch.recipes.state.records import Run, latest_dataset, newest_runs, resolve_run
+from warmbatch.recipes.state.lookup import latest_dataset, newest_runs, resolve_run
+from warmbatch.recipes.state.records import Run
 from warmbatch.recipes.state.status import RunStatus, read_status
 from warmbatch.storage.addresses import file_at, is_remote
 from warmbatch.storage.overwrites import Named

@@ -67,7 +67,7 @@ class Preview:
         for step in status.steps:
             print_result("")
             print_result(f"{step.name}: {step.rows:,} rows, {step.rejected:,} rejected")
-            rows = [item for piece in self._pieces[step.name] for item in piece.items][:_PREVIEW_ROWS]
+            rows = [item for piece in self._pieces[step.name] for item in piece.rows][:_PREVIEW_ROWS]
             for item in rows:
                 new = {name: value for name, value in item.cells.items() if _is_new(name, value, before)}
                 self._show(f"row {'.'.join(map(str, item.path))}", new)

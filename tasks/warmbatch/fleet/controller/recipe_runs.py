@@ -15,7 +15,8 @@ from warmbatch.fleet.redis.state_cache import StateCache
 from warmbatch.jobs import flags
 from warmbatch.jobs.create.idempotency import confirm_job
 from warmbatch.recipes.runs.deletion import delete_expired, delete_run
-from warmbatch.recipes.state.records import QueuedRun, Run, RunFailure, failure_log, find_run
+from warmbatch.recipes.state.lookup import failure_log, find_run
+from warmbatch.recipes.state.records import QueuedRun, Run, RunFailure
 from warmbatch.recipes.state.step_jobs import WaitingForJob, jobs_of
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
@@ -56,7 +57,7 @@ class RecipeRuns:
             name, _, run_id = key.removeprefix(keys.ACTIVE_RUNS).partition("/")
             waiting.setdefault(name, []).append(run_id)
         for name, run_ids in waiting.items():
-            begun = (each for each in run_ids if records.exists(self._store, keys.RunKeys(each).basis))
+            begun = (each for each in run_ids if records.exists(self._store, keys.RunKeys(each).baseline))
             run_id = next(begun, run_ids[-1]) if len(run_ids) > 1 else run_ids[0]
             if self._awaited.get(run_id) not in active_jobs:
                 self._background.start(run_id, partial(self._go_on, name, run_id))
@@ -79,13 +80,13 @@ class RecipeRuns:
             delete_run(store, run, self._board.now())
 
     def _advance(self, run: Run, order: QueuedRun) -> None:
-        from warmbatch.recipes.definition.pipeline import build_pipeline
+        from warmbatch.recipes.definition.pipeline import pipeline_of
         from warmbatch.recipes.runs.dataset import publish
         from warmbatch.recipes.runs.runner import advance  # Arrow and NumPy are slow to import.
 
         store, mark = self._store, keys.active_run(run.name, run.id)
         try:
-            end = advance(store, run, build_pipeline(run.recipe, run.occasion, run.tables))
+            end = advance(store, run, pipeline_of(run))
         except WaitingForJob as waiting:
             confirm_job(store, waiting.job)
             self._awaited[run.id] = waiting.job.id

@@ -1,4 +1,4 @@
-"""Checks a recipe against its tables."""
+"""Opens the tables that a recipe's file names, and checks the recipe against them."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,56 +8,74 @@ from warmbatch.formats.table.reader import ReadOptions, Table, read_table
 from warmbatch.jobs.formats.table import TABLE
 from warmbatch.notes import collected_notes, collecting_notes
 from warmbatch.recipes.definition.pipeline import Pipeline, build_pipeline
-from warmbatch.recipes.definition.recipe_file import RecipeFile, tables_in
+from warmbatch.recipes.definition.recipe_file import RecipeFile
 from warmbatch.recipes.state.records import StoredTable
 from warmbatch.recipes.state.run_context import RunContext, is_dated
 from warmbatch.recipes.state.tables import describe
+from warmbatch.recipes.steps.fields import TableColumn
+from warmbatch.storage.overwrites import Named, model_files
 from warmbatch.validation.yaml_file import YamlFile, at
 
 
 @dataclass(frozen=True)
 class CheckedRecipe:
-    script: RecipeFile
-    occasion: RunContext
+    """A pipeline while its file's tables are open, which is all that is needed to create a run."""
+
+    file: RecipeFile
     pipeline: Pipeline
-    tables: dict[str, StoredTable]
-    contents: dict[str, Table]
+    open_tables: dict[str, Table]
     notes: list[str]
 
     @property
-    def source(self) -> str:
-        source = self.script.recipe.source
-        return self.occasion.path(self.script.addresses[source.table]) if source else ""
+    def source_address(self) -> str:
+        source = self.pipeline.recipe.source
+        return self.pipeline.context.path(self.file.addresses[source.table]) if source else ""
 
     @property
     def is_dated(self) -> bool:
-        return self.pipeline.flow.is_dated or any(map(is_dated, self.script.addresses.values()))
+        """Return whether a template or a path uses `run`, so that another date makes another dataset."""
+        return self.pipeline.columns.is_dated or any(map(is_dated, self.file.addresses.values()))
 
 
-def check_without_tables(script: RecipeFile, occasion: RunContext) -> Pipeline:
-    """As far as that needs no table."""
-    with YamlFile(script.file, script.text).with_lines():
-        for place, table in tables_in(script.recipe):
+def check_without_tables(file: RecipeFile, context: RunContext) -> Pipeline:
+    """Check the recipe as far as that needs no table."""
+    recipe = file.recipe
+    with YamlFile(file.file, file.text).with_lines():
+        for place, table in recipe.tables():
             with at(*place):
-                occasion.path(table.table)
-        return build_pipeline(script.recipe, occasion, {})
+                context.path(table.table)
+        return build_pipeline(recipe, context, {})
+
+
+def files_read(file: RecipeFile, context: RunContext) -> list[Named]:
+    """Return the files that a run of the recipe reads, which no output may overwrite."""
+    files = [Named("the recipe", file.file)]
+    for model in check_without_tables(file, context).models:
+        files += model_files("the recipe's model", model.name)
+    files += [Named("the recipe's table", context.path(address)) for address in file.addresses.values()]
+    files += [Named("the recipe's schema", address) for address in file.schema_files]
+    return files
 
 
 @contextmanager
-def load(script: RecipeFile, occasion: RunContext) -> Iterator[CheckedRecipe]:
-    recipe, wanted = script.recipe, check_without_tables(script, occasion).flow.assumed
+def load(file: RecipeFile, context: RunContext) -> Iterator[CheckedRecipe]:
+    draft = check_without_tables(file, context)
     tables: dict[str, StoredTable] = {}
-    contents: dict[str, Table] = {}
-    with ExitStack() as open_tables:
-        with collecting_notes(quietly=True), YamlFile(script.file, script.text).with_lines():
-            for place, table in tables_in(recipe):
-                if table.table not in tables:
-                    with at(*place):
-                        address = occasion.path(script.addresses[table.table])
-                        names = [*wanted, *filter(None, [getattr(table, "column", None)])]
-                        options = ReadOptions(names, table.encoding, table.backslash_escapes)
-                        content = read_table(address, TABLE.input_files(address), options)
-                        contents[table.table] = open_tables.enter_context(content)
-                        tables[table.table] = describe(contents[table.table], table.encoding)
-            pipeline, notes = build_pipeline(recipe, occasion, tables), collected_notes()
-        yield CheckedRecipe(script, occasion, pipeline, tables, contents, notes)
+    open_tables: dict[str, Table] = {}
+    with ExitStack() as stack:
+        with collecting_notes(quietly=True), YamlFile(file.file, file.text).with_lines():
+            for place, table in draft.recipe.tables():
+                path = table.table
+                if path in tables:
+                    continue
+                wanted = list(draft.columns.assumed)
+                if isinstance(table, TableColumn) and table.column:
+                    wanted.append(table.column)
+                with at(*place):
+                    address = context.path(file.addresses[path])
+                    options = ReadOptions(wanted, table.encoding, table.backslash_escapes)
+                    open_tables[path] = stack.enter_context(read_table(address, TABLE.input_files(address), options))
+                    tables[path] = describe(open_tables[path], table.encoding)
+            pipeline = build_pipeline(draft.recipe, context, tables)
+            notes = collected_notes()
+        yield CheckedRecipe(file=file, pipeline=pipeline, open_tables=open_tables, notes=notes)

@@ -2,26 +2,29 @@
 
 from dataclasses import dataclass
 
-from warmbatch.recipes.definition import spec
 from warmbatch.recipes.definition.quota import Quota
-from warmbatch.recipes.runs.source import add_samplers
-from warmbatch.recipes.state.records import Shapes, StoredTable
+from warmbatch.recipes.definition.samplers import sampled_type
+from warmbatch.recipes.definition.spec import OutputSpec, Recipe
+from warmbatch.recipes.definition.step_types import STEP_TYPES
+from warmbatch.recipes.state.records import ColumnTypes, Run, StoredTable
 from warmbatch.recipes.state.run_context import RunContext
 from warmbatch.recipes.state.step_jobs import StepModel
-from warmbatch.recipes.steps.base import RecipeStep
+from warmbatch.recipes.steps.base import BuildContext, RecipeStep
 from warmbatch.recipes.steps.column_schema import ColumnSchema
-from warmbatch.recipes.steps.custom import CustomStep
-from warmbatch.recipes.steps.dedupe import DedupeStep
-from warmbatch.recipes.steps.model_steps import EmbedStep, GenerateStep, JudgeStep
-from warmbatch.recipes.steps.row_steps import BestStep, ExplodeStep, FilterStep, MessagesStep
+from warmbatch.recipes.steps.messages import MessagesStep
 from warmbatch.validation.yaml_file import ConfigError, at
 
 
 @dataclass(frozen=True)
 class Pipeline:
-    steps: dict[str, RecipeStep]  # By label.
-    flow: ColumnSchema
-    columns: Shapes  # The dataset's.
+    """A recipe that is ready to run, with one date and seed, on one version of its tables."""
+
+    recipe: Recipe
+    context: RunContext
+    tables: dict[str, StoredTable]
+    steps: dict[str, RecipeStep]  # The key is the step's label.
+    columns: ColumnSchema  # The columns after the last step.
+    dataset_columns: ColumnTypes
     quota: Quota
 
     @property
@@ -29,48 +32,75 @@ class Pipeline:
         return list(dict.fromkeys(step.model for step in self.steps.values() if step.model))
 
 
-def build_pipeline(recipe: spec.Recipe, occasion: RunContext, tables: dict[str, StoredTable]) -> Pipeline:
-    """Without the tables, it checks all that it can."""
+def recipe_of(run: Run) -> Recipe:
+    return Recipe.model_validate(run.values)
+
+
+def pipeline_of(run: Run) -> Pipeline:
+    return build_pipeline(recipe_of(run), run.context, run.tables)
+
+
+def build_pipeline(recipe: Recipe, context: RunContext, tables: dict[str, StoredTable]) -> Pipeline:
+    """Build the steps, or raise a `ConfigError`. If `tables` is empty, check all that can be checked without them."""
     if not recipe.source and not (recipe.sample and recipe.rows):
         raise ConfigError("A recipe needs a `source`, or `sample` and `rows`; add them.")
-    source = tables.get(recipe.source.table) if recipe.source else StoredTable("", {}, [])
-    flow, steps = ColumnSchema(occasion, source.shapes if source else None), {}
-    add_samplers(recipe, flow, tables)
-    for number, step in enumerate(recipe.steps):
-        with at("steps", number, step.kind):
-            steps[f"{number + 1}. {step.kind}"] = _step(step, recipe, flow, tables)
+    if recipe.source:
+        source = tables.get(recipe.source.table)
+    else:
+        source = StoredTable(digest="", column_types={}, batch_sizes=[])
+    columns = ColumnSchema(context, source.column_types if source else None)
+    for name, sampler in recipe.sample.items():
+        with at("sample", name):
+            columns.add(name, sampled_type(sampler, tables))
+    build = BuildContext(columns=columns, tables=tables, default_model=recipe.model, default_revision=recipe.revision)
+    steps = _build_steps(recipe, build)
+    dataset_columns = _dataset_columns(recipe.output, columns)
+    if source:
+        _check_split_by(recipe.output, columns)
+    quota = Quota(
+        rows=recipe.rows,
+        source_rows=source.rows if source else 0,
+        attempt_limit=recipe.limits.attempts,
+        token_limit=recipe.limits.tokens,
+        rows_per_attempt=build.fan_out.rows,
+        peak_rows_per_attempt=build.fan_out.peak_rows,
+        is_bounded=build.fan_out.is_bounded,
+    )
+    return Pipeline(
+        recipe=recipe,
+        context=context,
+        tables=tables,
+        steps=steps,
+        columns=columns,
+        dataset_columns=dataset_columns,
+        quota=quota,
+    )
+
+
+def _build_steps(recipe: Recipe, build: BuildContext) -> dict[str, RecipeStep]:
+    steps = {}
+    for number, spec in enumerate(recipe.steps):
+        with at("steps", number, spec.kind):
+            step = STEP_TYPES[spec.kind].build(spec.options, build)
+        build.earlier_steps.append(step)
+        steps[f"{number + 1}. {spec.kind}"] = step
     if recipe.output.messages:
         with at("output", "messages"):
-            steps["messages"] = MessagesStep(recipe.output.messages, flow)
+            steps["messages"] = MessagesStep(recipe.output.messages, build)
+    return steps
+
+
+def _dataset_columns(output: OutputSpec, columns: ColumnSchema) -> ColumnTypes:
     names = []
-    for number, name in enumerate(recipe.output.columns or flow.shapes):
+    for number, name in enumerate(output.columns or columns.types):
         with at("output", "columns", number):
-            names.append(flow.column(name, "`columns`"))
-    if (key := recipe.output.split_by) and (key not in flow.shapes or key in flow.vectors) and source is not None:
-        raise ConfigError(
-            f"`split_by` must be one of {', '.join(flow.shapes)}, but no embedding.", "output", "split_by"
-        )
-    names += ["messages"] * bool(recipe.output.messages)
-    limits, size = recipe.limits, source.rows if source else 0
-    quota = Quota(recipe.rows, size, limits.attempts, limits.tokens, flow.most, flow.is_bounded, flow.widest)
-    return Pipeline(steps, flow, {name: flow.shapes.get(name) for name in names}, quota)
+            names.append(columns.column(name, "`columns`"))
+    if output.messages:
+        names.append("messages")
+    return {name: columns.types.get(name) for name in names}
 
 
-def _step(step: spec.StepSpec, recipe: spec.Recipe, flow: ColumnSchema, tables: dict[str, StoredTable]) -> RecipeStep:
-    match getattr(step, step.kind):
-        case spec.Generate() as given:
-            return GenerateStep(given, recipe, flow)
-        case spec.Judge() as given:
-            return JudgeStep(given, recipe, flow)
-        case spec.Embed() as given:
-            return EmbedStep(given, flow)
-        case spec.Explode() as given:
-            return ExplodeStep(given, flow)
-        case spec.Best() as given:
-            return BestStep(given, flow)
-        case spec.Dedupe() as given:
-            return DedupeStep(given, flow, tables)
-        case spec.Custom() as given:
-            return CustomStep(given, flow)
-        case text:
-            return FilterStep(text, flow)
+def _check_split_by(output: OutputSpec, columns: ColumnSchema) -> None:
+    if output.split_by and (output.split_by not in columns.types or output.split_by in columns.vector_digests):
+        message = f"`split_by` must be one of {', '.join(columns.types)}, but no embedding."
+        raise ConfigError(message, "output", "split_by")

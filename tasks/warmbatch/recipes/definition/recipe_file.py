@@ -1,14 +1,17 @@
-"""Reads a recipe's file, with the schemas that it names."""
+"""Reads a recipe's file, with the JSON schemas that it names.
+
+Every command imports this module. `spec` brings the steps, and with them Arrow and NumPy, which are slow to import, so
+it is imported only when a recipe is validated.
+"""
 
 import os
 import posixpath
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import field
 
 from warmbatch.formats.text_files import read_text
-from warmbatch.recipes.definition.spec import Recipe, TableFile
 from warmbatch.recipes.state.run_context import is_dated
 from warmbatch.storage.addresses import file_at, is_remote
 from warmbatch.validation.json_text import parse_json
@@ -16,19 +19,24 @@ from warmbatch.validation.yaml_file import Place, YamlFile, at, checked
 from warmbatch_worker.errors import BadRequest, Refused
 from warmbatch_worker.record import Record
 
+if TYPE_CHECKING:
+    from warmbatch.recipes.definition.spec import Recipe
+
 
 class RecipeFile(Record, frozen=True):
-    """A recipe as a schedule keeps it, which needs nothing else but its tables."""
+    """A recipe that needs no other file but its tables. A schedule stores it in this form."""
 
     file: str
     text: str
-    given: dict[str, Any]  # Its values, with the schemas that it names.
-    addresses: dict[str, str] = field(default_factory=dict)  # Of its tables, by their path in the file.
+    values: dict[str, Any] = field(name="given")  # The parsed file, with the JSON schemas that it names filled in.
+    addresses: dict[str, str] = field(default_factory=dict)  # Each table's address, by its path in the file.
     schema_files: list[str] = field(default_factory=list)
 
     @property
-    def recipe(self) -> Recipe:
-        return Recipe.model_validate(self.given)
+    def recipe(self) -> "Recipe":
+        from warmbatch.recipes.definition.spec import Recipe
+
+        return Recipe.model_validate(self.values)
 
 
 def read_recipe_file(address: str) -> RecipeFile:
@@ -37,50 +45,50 @@ def read_recipe_file(address: str) -> RecipeFile:
 
 
 def parse_recipe_file(name: str, text: str, folder: str | None) -> RecipeFile:
-    """Without a folder, it may name only s3:// addresses."""
-    file, schema_files = YamlFile(name, text), []
-    with file.with_lines():
-        for place, step in _generate_steps(file.value):
+    """Paths in the text are relative to the folder. Without a folder, it may name only s3:// addresses."""
+    from warmbatch.recipes.definition.spec import Recipe
+
+    yaml = YamlFile(name, text)
+    schema_files = []
+    addresses = {}
+    with yaml.with_lines():
+        for place, step in _steps_with_schema_text(yaml.value):
             with at(*place):
-                if isinstance(path := step.get("json_schema"), str):
-                    is_inline = path.lstrip().startswith("{")
-                    if not is_inline:
-                        schema_files.append(_resolved(path, folder))
-                    step["json_schema"] = _schema(path if is_inline else read_text(file_at(schema_files[-1])))
-        addresses = {}
-        for place, table in tables_in(checked(Recipe, file.value)):
+                schema = step["json_schema"]
+                if not schema.lstrip().startswith("{"):
+                    schema_files.append(_resolve(schema, folder))
+                    schema = read_text(file_at(schema_files[-1]))
+                step["json_schema"] = _parse_schema(schema)
+        for place, table in checked(Recipe, yaml.value).tables():
             with at(*place):
-                is_dated(table.table)
-                addresses[table.table] = _resolved(table.table, folder)
-    return RecipeFile(name, text, file.value, addresses, schema_files)
+                is_dated(table.table)  # It refuses a path that is not a valid template.
+                addresses[table.table] = _resolve(table.table, folder)
+    return RecipeFile(file=name, text=text, values=yaml.value, addresses=addresses, schema_files=schema_files)
 
 
-def tables_in(recipe: Recipe) -> Iterator[tuple[Place, TableFile]]:
-    if recipe.source:
-        yield ("source",), recipe.source
-    for name, sampler in recipe.sample.items():
-        if sampler.examples:
-            yield ("sample", name, "examples"), sampler.examples
-    for number, step in enumerate(recipe.steps):
-        for place, against in enumerate(step.dedupe.against if step.dedupe else ()):
-            yield ("steps", number, "dedupe", "against", place), against
+def absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
 
 
-def _generate_steps(given: Any) -> Iterator[tuple[Place, dict[str, Any]]]:
-    steps = given.get("steps") if isinstance(given, dict) else None
-    for number, step in enumerate(steps if isinstance(steps, list) else ()):
-        if isinstance(step, dict) and isinstance(step.get("generate"), dict):
-            yield ("steps", number, "generate", "json_schema"), step["generate"]
+def _steps_with_schema_text(values: Any) -> Iterator[tuple[Place, dict[str, Any]]]:
+    """Yield each `generate` whose schema is a path or JSON text. The values have not been validated yet."""
+    steps = values.get("steps") if isinstance(values, dict) else None
+    if not isinstance(steps, list):
+        return
+    for number, step in enumerate(steps):
+        generate = step.get("generate") if isinstance(step, dict) else None
+        if isinstance(generate, dict) and isinstance(generate.get("json_schema"), str):
+            yield ("steps", number, "generate", "json_schema"), generate
 
 
-def _schema(text: str) -> Any:
+def _parse_schema(text: str) -> Any:
     try:
         return parse_json(text, subject="It")
     except BadRequest as error:
         raise Refused(f"Cannot read `json_schema`. {error}") from None
 
 
-def _resolved(path: str, folder: str | None) -> str:
+def _resolve(path: str, folder: str | None) -> str:
     if "://" in path:
         return path
     if folder is None:
@@ -88,8 +96,5 @@ def _resolved(path: str, folder: str | None) -> str:
     if not is_remote(folder):
         return absolute(os.path.join(folder, os.path.expanduser(path)))  # noqa: PTH111, PTH118
     bucket, _, key = f"{folder}/{path}".removeprefix("s3://").partition("/")
-    return f"s3://{bucket}/{posixpath.normpath(key)}{'/' * path.endswith('/')}"
-
-
-def absolute(path: str) -> str:
-    return os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
+    address = f"s3://{bucket}/{posixpath.normpath(key)}"
+    return f"{address}/" if path.endswith("/") else address

@@ -6,52 +6,66 @@ from typing import Any
 
 import yaml
 
+from warmbatch.recipes.definition.pipeline import recipe_of
 from warmbatch.recipes.state.batches import Cells
 from warmbatch.recipes.state.records import Run
 from warmbatch.recipes.state.status import RunStatus
+from warmbatch.recipes.steps.judge import Judge
 
 _SAMPLE_CHARACTERS = 600
+_SAMPLE_ITEMS = 8
 
 
-def card(run: Run, status: RunStatus, splits: dict[str, int], rejected: int, samples: list[Cells]) -> str:
-    sizes = ", ".join(f"{rows:,} in `{name}`" for name, rows in splits.items())
-    scores = ", ".join(_code(step.judge.column) for step in run.recipe.steps if step.judge)
-    models = [[_code(each.name), _code(each.version), f"{each.dtype} {each.variant}".strip()] for each in status.models]
+def dataset_card(
+    run: Run, status: RunStatus, *, split_rows: dict[str, int], rejected_rows: int, samples: list[Cells]
+) -> str:
+    sizes = ", ".join(f"{rows:,} in `{name}`" for name, rows in split_rows.items())
     parts = [
-        f"---\n{yaml.safe_dump(_header(run, splits, rejected), sort_keys=False)}---",
+        f"---\n{yaml.safe_dump(_header(run, split_rows, rejected_rows), sort_keys=False)}---",
         f"# {run.name}",
         f"{status.accepted:,} rows: {sizes}. Made by warmbatch on {status.date} with the seed {status.seed}, as run "
         f"`{run.id}`, from {status.attempts:,} attempts and {status.tokens:,} tokens.",
-        status.error and f"**This run is short of its rows.**\n\n{_block(status.error, 'text')}",
-        models and "The generated columns are a model's output, which no person has checked.",
-        scores and f"The scores in {scores} are model-labelled.",
-        models and f"## Models\n\n{_table(['Model', 'Revision', 'Precision'], models)}",
-        "## Steps",
-        _table(
-            ["Step", "Rows after it", "Rejected"], [[s.name, f"{s.rows:,}", f"{s.rejected:,}"] for s in status.steps]
-        ),
-        rejected and f"`rejected/` has the {rejected:,} rows that were left out, each with its step and reason.",
-        samples and "## Sample rows",
-        *(_block(json.dumps(_shortened(row), ensure_ascii=False, indent=2), "json") for row in samples),
-        "## Recipe",
-        _block(run.text.strip("\n"), "yaml"),
     ]
-    return "\n\n".join(str(part) for part in parts if part) + "\n"
+    if status.error:
+        parts += ["**This run is short of its rows.**", _block(status.error, "text")]
+    if status.models:
+        parts.append("The generated columns are a model's output, which no person has checked.")
+    if scores := [_code(step.options.column) for step in recipe_of(run).steps if isinstance(step.options, Judge)]:
+        parts.append(f"The scores in {', '.join(scores)} are model-labelled.")
+    if status.models:
+        models = [
+            [_code(model.name), _code(model.version), f"{model.dtype} {model.variant}".strip()]
+            for model in status.models
+        ]
+        parts += ["## Models", _table(["Model", "Revision", "Precision"], models)]
+    steps = [[step.name, f"{step.rows:,}", f"{step.rejected:,}"] for step in status.steps]
+    parts += ["## Steps", _table(["Step", "Rows after it", "Rejected"], steps)]
+    if rejected_rows:
+        parts.append(f"`rejected/` has the {rejected_rows:,} rows that were left out, each with its step and reason.")
+    if samples:
+        parts.append("## Sample rows")
+        parts += [_block(json.dumps(_shorten(row), ensure_ascii=False, indent=2), "json") for row in samples]
+    parts += ["## Recipe", _block(run.text.strip("\n"), "yaml")]
+    return "\n\n".join(parts) + "\n"
 
 
-def _header(run: Run, splits: dict[str, int], rejected: int) -> dict[str, Any]:
-    files = [{"split": name, "path": f"data/{name}-*.parquet"} for name, rows in splits.items() if rows]
+def _header(run: Run, split_rows: dict[str, int], rejected_rows: int) -> dict[str, Any]:
+    files = [{"split": name, "path": f"data/{name}-*.parquet"} for name, rows in split_rows.items() if rows]
     configs: list[dict[str, Any]] = [{"config_name": "default", "data_files": files or "data/*.parquet"}]
-    configs += [{"config_name": "rejected", "data_files": "rejected/*.parquet"}] * bool(rejected)
+    if rejected_rows:
+        configs.append({"config_name": "rejected", "data_files": "rejected/*.parquet"})
     return {"pretty_name": run.name, "tags": ["synthetic", "warmbatch"], "configs": configs}
 
 
-def _shortened(value: Any) -> Any:
+def _shorten(value: Any) -> Any:
     if isinstance(value, dict):
-        return {name: _shortened(each) for name, each in value.items()}
+        return {name: _shorten(each) for name, each in value.items()}
     if isinstance(value, list):
-        return [_shortened(each) for each in value[:8]] + ["…"] * (len(value) > 8)
-    return value[:_SAMPLE_CHARACTERS] + "…" if isinstance(value, str) and len(value) > _SAMPLE_CHARACTERS else value
+        shown = [_shorten(each) for each in value[:_SAMPLE_ITEMS]]
+        return [*shown, "…"] if len(value) > _SAMPLE_ITEMS else shown
+    if isinstance(value, str) and len(value) > _SAMPLE_CHARACTERS:
+        return value[:_SAMPLE_CHARACTERS] + "…"
+    return value
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:
@@ -60,7 +74,7 @@ def _table(header: list[str], rows: list[list[str]]) -> str:
 
 
 def _fence(text: str, least: int) -> str:
-    """Longer than any in the text, so that the text cannot end it and become markup."""
+    """Return more backticks than the text has in a row, so that the text cannot end it and become markup."""
     return "`" * max([least, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
 
 

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 
 import msgspec
 import pyarrow as pa
@@ -14,12 +14,15 @@ from warmbatch.formats.table.columns import free_name
 from warmbatch.formats.table.values.json_types import Shape, arrow_type, conform, join
 from warmbatch.formats.table.writers import write_parquet
 from warmbatch.jobs.results.outputs import PART_ROWS
-from warmbatch.recipes.runs.card import card
-from warmbatch.recipes.runs.source import seed_of
+from warmbatch.recipes.definition.pipeline import recipe_of
+from warmbatch.recipes.runs.card import dataset_card
 from warmbatch.recipes.state import batches
-from warmbatch.recipes.state.batches import RecipeRow, RejectedRow
-from warmbatch.recipes.state.records import PublishedDataset, RoundResult, Run, RunEnd, round_results
+from warmbatch.recipes.state.batches import Cells, RecipeRow, RejectedRow
+from warmbatch.recipes.state.lookup import round_results
+from warmbatch.recipes.state.records import ColumnTypes, PublishedDataset, Run, RunEnd
+from warmbatch.recipes.state.seeds import seed_of
 from warmbatch.recipes.state.status import read_status
+from warmbatch.recipes.steps.column_schema import UNKNOWN
 from warmbatch.storage import keys, records
 from warmbatch.storage.addresses import folder_at
 from warmbatch.storage.files.base import File, Folder
@@ -28,17 +31,18 @@ from warmbatch.storage.store.base import Store
 
 log = logging.getLogger(__name__)
 
-_FIGURES = "_run.json"
-_DATASET = LegacyLayout(_FIGURES, rf"(data|rejected)/\w+-\d{{5,}}\.parquet|README\.md|{_FIGURES}")
+_STATUS_FILE = "_run.json"
+_LAYOUT = LegacyLayout(_STATUS_FILE, rf"(data|rejected)/\w+-\d{{5,}}\.parquet|README\.md|{_STATUS_FILE}")
 _SAMPLE_ROWS = 3
+_REJECTION_COLUMNS = {"step": "string", "reason": "string", "attempt": "integer"}
 
 
 def dataset_folder(address: str) -> Folder:
-    return folder_at(address, _DATASET)
+    return folder_at(address, _LAYOUT)
 
 
 def publish(store: Store, run: Run, address: str | None) -> str:
-    """The first time makes it count as an earlier run. Without an address, it goes into the store."""
+    """Write the dataset, into the store if there is no address, and make the run count as an earlier one."""
     folder = dataset_folder(address or f"{str(store).rstrip('/')}/{keys.dataset(run.name, run.id)}")
     write_dataset(store, run, folder)
     records.create_if_absent(store, run.keys.published, PublishedDataset(folder.identity))
@@ -47,79 +51,108 @@ def publish(store: Store, run: Run, address: str | None) -> str:
 
 
 def write_dataset(store: Store, run: Run, folder: Folder) -> None:
-    end, past = records.require(store, run.keys.end, RunEnd), list(round_results(store, run.id))
-    output, rounds = run.recipe.output, [(run.keys.round(at), each.pieces) for at, each in enumerate(past)]
-    dimensions = {name: size for each in past for name, size in each.dimensions.items()}
-    state = "short" if end.shortfall else "completed"
+    rows = _DatasetRows(store, run)
+    end = rows.end
     status = replace(
-        read_status(store, run), state=state, error=end.shortfall, job=None, dataset=None, ended_at=end.ended_at
+        read_status(store, run), state=end.state, error=end.shortfall, job=None, dataset=None, ended_at=end.ended_at
     )
-
-    def accepted() -> Iterator[list[RecipeRow]]:
-        return (
-            batches.get(store, keys.accepted(at), list[RecipeRow]) for keys, pieces in rounds for at in range(pieces)
-        )
-
-    def table(rows: list[RecipeRow]) -> pa.Table:
-        def column(name: str, shape: Shape) -> pa.Array:
-            if shape is not None:
-                return _typed([item.cells.get(name) for item in rows], shape)
-            digest = end.vectors[name]
-            return vector_array([item.vectors[digest] for item in rows], dimensions.get(digest, 1))
-
-        return pa.table({name: column(name, shape) for name, shape in end.shapes.items()})
-
-    def split_of(item: RecipeRow) -> str:
-        return output.split_at((seed_of(item.cells.get(output.split_by)) if output.split_by else item.origin) / 2**64)
-
-    source = run.recipe.source
-    withheld = run.tables[source.table].shapes.keys() - end.shapes.keys() if source and output.columns else set()
     with folder.replace_whole("--output") as part:
-        _write(part(_FIGURES), msgspec.json.format(msgspec.json.encode(status)) + b"\n")
-        splits = {}
-        for split in output.splits:
-            within = ([item for item in rows if split_of(item) == split] for rows in accepted())
-            splits[split] = _write_parts(part, f"data/{split}", map(table, within))
-            if status.accepted and not splits[split]:
+        _write(part(_STATUS_FILE), msgspec.json.format(msgspec.json.encode(status)) + b"\n")
+        split_rows = {}
+        for split in rows.recipe.output.splits:
+            split_rows[split] = _write_parts(part, f"data/{split}", rows.split_tables(split))
+            if status.accepted and not split_rows[split]:
                 log.warning(f"No row fell into the split {split}, since each source row goes to one split whole.")
-        if not status.accepted:  # The columns, at least.
-            with part(f"data/{next(iter(splits))}-00000.parquet").replace_whole("--output") as file:
-                write_parquet(iter([table([])]), file)
-        stored = (
-            batches.get(store, keys.rejected(at), list[RejectedRow]) for keys, pieces in rounds for at in range(pieces)
-        )
-        rejected = _write_parts(part, "rejected/part", _rejected_tables(stored, past, withheld))
-        first = islice((item for rows in accepted() for item in rows), _SAMPLE_ROWS)
-        samples = [{name: item.cells.get(name) for name in end.shapes if name not in end.vectors} for item in first]
-        _write(part("README.md"), card(run, status, splits, rejected, samples).encode())
+        if not status.accepted:  # An empty file at least shows the columns.
+            with part(f"data/{next(iter(split_rows))}-00000.parquet").replace_whole("--output") as file:
+                write_parquet(iter([rows.table_of([])]), file)
+        rejected_rows = _write_parts(part, "rejected/part", rows.rejected_tables())
+        card = dataset_card(run, status, split_rows=split_rows, rejected_rows=rejected_rows, samples=rows.samples())
+        _write(part("README.md"), card.encode())
 
 
-def _rejected_tables(
-    pieces: Iterable[list[RejectedRow]], past: list[RoundResult], withheld: set[str]
-) -> Iterator[pa.Table]:
-    names = list(dict.fromkeys(name for each in past for name in each.rejected_shapes if name not in withheld))
-    shapes = {name: reduce(join, (each.rejected_shapes.get(name, "null") for each in past)) for name in names}
-    for rows in pieces:
-        own = {"step": "string", "reason": "string", "attempt": "integer"}
-        why = {free_name(name, names): _typed([getattr(row, name) for row in rows], own[name]) for name in own}
-        yield pa.table(why | {name: _typed([row.cells.get(name) for row in rows], shapes[name]) for name in names})
+class _DatasetRows:
+    """Reads an ended run's accepted and rejected rows as Arrow tables, one for each stored batch."""
+
+    def __init__(self, store: Store, run: Run) -> None:
+        self._store = store
+        self._run = run
+        self.end = records.require(store, run.keys.end, RunEnd)
+        self.recipe = recipe_of(run)
+        self._rounds = list(round_results(store, run.id))
+        self._dimensions = {digest: size for result in self._rounds for digest, size in result.dimensions.items()}
+
+    def table_of(self, rows: list[RecipeRow]) -> pa.Table:
+        columns = {}
+        for name, column_type in self.end.column_types.items():
+            if column_type is None:
+                digest = self.end.vector_digests[name]
+                columns[name] = vector_array([row.vectors[digest] for row in rows], self._dimensions.get(digest, 1))
+            else:
+                columns[name] = _typed_array([row.cells.get(name) for row in rows], column_type)
+        return pa.table(columns)
+
+    def split_tables(self, split: str) -> Iterator[pa.Table]:
+        for rows in self._accepted_batches():
+            yield self.table_of([row for row in rows if self._split_of(row) == split])
+
+    def rejected_tables(self) -> Iterator[pa.Table]:
+        types = self._rejected_column_types()
+        for round_keys, number in self._batch_places():
+            rows = batches.require(self._store, round_keys.rejected(number), list[RejectedRow])
+            columns = {}
+            for name, column_type in _REJECTION_COLUMNS.items():
+                columns[free_name(name, list(types))] = _typed_array([getattr(row, name) for row in rows], column_type)
+            for name, column_type in types.items():
+                columns[name] = _typed_array([row.cells.get(name) for row in rows], column_type)
+            yield pa.table(columns)
+
+    def samples(self) -> list[Cells]:
+        """Return the first rows, without their embeddings."""
+        names = [name for name in self.end.column_types if name not in self.end.vector_digests]
+        first = islice(chain.from_iterable(self._accepted_batches()), _SAMPLE_ROWS)
+        return [{name: row.cells.get(name) for name in names} for row in first]
+
+    def _batch_places(self) -> Iterator[tuple[keys.RoundKeys, int]]:
+        for round_number, result in enumerate(self._rounds):
+            for number in range(result.batches):
+                yield self._run.keys.round(round_number), number
+
+    def _accepted_batches(self) -> Iterator[list[RecipeRow]]:
+        for round_keys, number in self._batch_places():
+            yield batches.require(self._store, round_keys.accepted(number), list[RecipeRow])
+
+    def _split_of(self, row: RecipeRow) -> str:
+        output = self.recipe.output
+        digest = seed_of(row.cells.get(output.split_by)) if output.split_by else row.origin
+        return output.split_at(digest / 2**64)
+
+    def _rejected_column_types(self) -> ColumnTypes:
+        """Return the columns of the rejected rows. A source column that the dataset leaves out is left out here too."""
+        withheld = set()
+        if self.recipe.source and self.recipe.output.columns:
+            withheld = self._run.tables[self.recipe.source.table].column_types.keys() - self.end.column_types.keys()
+        by_round = [result.rejected_column_types for result in self._rounds]
+        names = dict.fromkeys(name for types in by_round for name in types if name not in withheld)
+        return {name: reduce(join, (types.get(name, UNKNOWN) for types in by_round)) for name in names}
 
 
-def _typed(values: list[object], shape: Shape) -> pa.Array:
-    return pa.array([conform(value, shape) for value in values], arrow_type(shape))
+def _typed_array(values: list[object], column_type: Shape) -> pa.Array:
+    return pa.array([conform(value, column_type) for value in values], arrow_type(column_type))
 
 
 def _write_parts(part: Callable[[str], File], stem: str, tables: Iterable[pa.Table]) -> int:
-    """Returns the number of rows. Without any there is no file, since `datasets` cannot open an empty split."""
+    """Return the number of rows. Without any there is no file, since `datasets` cannot open an empty split."""
     rows = 0
 
-    def numbered() -> Iterator[tuple[int, pa.Table]]:
+    def with_part_numbers() -> Iterator[tuple[int, pa.Table]]:
         nonlocal rows
         for table in filter(len, tables):
+            part_number = rows // PART_ROWS
             rows += len(table)
-            yield (rows - len(table)) // PART_ROWS, table
+            yield part_number, table
 
-    for number, group in groupby(numbered(), lambda pair: pair[0]):
+    for number, group in groupby(with_part_numbers(), lambda pair: pair[0]):
         with part(f"{stem}-{number:05}.parquet").replace_whole("--output") as file:
             write_parquet((table for _, table in group), file)
     return rows

@@ -1,6 +1,6 @@
 """Takes one round from the source through the steps to its accepted rows. Whatever is stored is not done again."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -9,112 +9,151 @@ import msgspec
 
 from warmbatch.formats.table.values.json_types import join, shape_of
 from warmbatch.recipes.definition.pipeline import Pipeline
-from warmbatch.recipes.runs.source import draw_pieces
+from warmbatch.recipes.runs.source import draw_batches
 from warmbatch.recipes.state import batches
 from warmbatch.recipes.state.batches import Cells, RecipeRow, RejectedRow, Rejection, RowBatch
-from warmbatch.recipes.state.records import Baseline, RoundPlan, RoundResult, Run, Shapes, StepResult
-from warmbatch.recipes.steps.base import Process, RecipeStep, StepOutput, StepRun
+from warmbatch.recipes.state.records import Baseline, ColumnTypes, RoundPlan, RoundResult, Run, StepResult
+from warmbatch.recipes.steps.base import BatchProcessor, RecipeStep, StepOutput, StepRun
+from warmbatch.recipes.steps.column_schema import UNKNOWN
 from warmbatch.storage import records
 from warmbatch.storage.keys import RoundKeys
 from warmbatch.storage.store.base import Store
 
-SURPLUS = "surplus"  # The step of a good row that came after the last one that was needed.
+SURPLUS = "surplus"  # It stands as the step that rejected a good row for which the dataset had no room.
+_SOURCE_STEP = 0
+_FLOAT_BYTES = 4
 
-Watcher = Callable[[str, RowBatch], None]  # Sees each piece as a step leaves it.
+Watcher = Callable[[str, RowBatch], None]  # It is given a step's label and each batch as that step leaves it.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RoundRunner:
     store: Store
     run: Run
     pipeline: Pipeline
-    basis: Baseline
+    baseline: Baseline
     number: int
     watch: Watcher
 
-    def go(self, plan: RoundPlan, missing: int | None) -> RoundResult:
-        """Raises `Waiting` at a step whose job has not ended."""
-        stages = [self._stage(0) or self._draw(plan)]
+    def finish(self, plan: RoundPlan, missing_rows: int | None) -> RoundResult:
+        """Do the steps that are not done yet. Raise `WaitingForJob` at one whose job has not ended."""
+        results = [self._stored_result(_SOURCE_STEP) or self._draw(plan)]
         for number, step in enumerate(self.pipeline.steps.values(), 1):
-            stages.append(self._stage(number) or self._apply(number, step, stages[-1]))
-        return self._accept(plan, stages, missing)
+            results.append(self._stored_result(number) or self._apply(number, step, results[-1]))
+        return self._accept(plan, results, missing_rows)
 
     @property
     def _keys(self) -> RoundKeys:
         return self.run.keys.round(self.number)
 
-    def _stage(self, step: int) -> StepResult | None:
-        return records.read(self.store, self._keys.stage(step), StepResult)
+    def _stored_result(self, step: int) -> StepResult | None:
+        return records.read(self.store, self._keys.step_result(step), StepResult)
 
     def _draw(self, plan: RoundPlan) -> StepResult:
-        drawn = draw_pieces(self.store, self.run, self.basis.first_row, plan, self.pipeline.quota)
-        return self._fill(0, (partial(self._piece, 0, verdicts, []) for verdicts in drawn), tokens=0)
+        drawn = draw_batches(self.store, self.run, self.pipeline, plan, self.baseline.first_row)
+        makers = (partial(self._collect, _SOURCE_STEP, output, rejected_before=[]) for output in drawn)
+        return self._store_batches(_SOURCE_STEP, makers, tokens=0)
 
     def _apply(self, number: int, step: RecipeStep, before: StepResult) -> StepResult:
-        work = StepRun(self.store, self.run, self.basis, self.number, number, len(before.sizes))
-        starts = [0, *accumulate(before.sizes)]
-
-        def make(process: Process, at: int) -> RowBatch:
-            piece = work.piece(at)
-            return self._piece(number, process(starts[at], piece.items), piece.rejected)
-
-        with (step if starts[-1] else RecipeStep()).prepared(work) as process:  # Without rows, it needs no job.
-            return self._fill(number, (partial(make, process, at) for at in range(work.pieces)), work.tokens)
-
-    def _piece(self, step: int, verdicts: StepOutput, rejected: list[msgspec.Raw]) -> RowBatch:
-        piece = RowBatch([], rejected, 0, "")
-        for verdict in verdicts:
-            if isinstance(verdict, Rejection):
-                piece.rejected.append(_encoded(verdict.item, self.run.steps[step], verdict.reason))
-                piece.faults += verdict.is_fault
-                piece.reason = piece.reason or verdict.reason * verdict.is_fault
-            else:
-                piece.items.append(verdict)
-        return piece
-
-    def _fill(self, step: int, makers: Iterable[Callable[[], RowBatch]], tokens: int) -> StepResult:
-        sizes, faults, reason = [], 0, ""
-        for at, make in enumerate(makers):
-            key = self._keys.piece(step, at)
-            if (piece := batches.find(self.store, key, RowBatch)) is None:
-                made = make()
-                piece = made if batches.put(self.store, key, made) else batches.get(self.store, key, RowBatch)
-            self.watch(self.run.steps[step], piece)
-            sizes.append(len(piece.items))
-            faults, reason = faults + piece.faults, reason or piece.reason
-        return records.create_if_absent(self.store, self._keys.stage(step), StepResult(sizes, faults, reason, tokens))
-
-    def _accept(self, plan: RoundPlan, stages: list[StepResult], missing: int | None) -> RoundResult:
-        passed, pieces = sum(stages[-1].sizes), len(stages[-1].sizes)
-        room = accepted = passed if missing is None else min(passed, missing)
-        fruitful, used = 0, 0
-        shapes: Shapes = {}
-        rejected_shapes: Shapes = {}
-        dimensions: dict[str, int] = {}
-        for at in range(pieces):
-            piece = batches.get(self.store, self._keys.piece(len(stages) - 1, at), RowBatch)
-            taken, surplus = piece.items[:room], piece.items[room:]
-            rejected = piece.rejected + [_encoded(item, SURPLUS, "The dataset was full.") for item in surplus]
-            batches.put(self.store, self._keys.accepted(at), taken)
-            batches.put(self.store, self._keys.rejected(at), rejected)
-            room -= len(taken)
-            fruitful += len({item.path[0] for item in piece.items})
-            _widen(shapes, (item.cells for item in taken))
-            _widen(rejected_shapes, (msgspec.json.decode(each, type=RejectedRow).cells for each in rejected))
-            if taken:
-                used, dimensions = taken[-1].path[0] + 1, {name: len(v) // 4 for name, v in taken[0].vectors.items()}
-        tokens = sum(stage.tokens for stage in stages)
-        outcome = RoundResult(
-            plan.attempts, tokens, passed, fruitful, accepted, used, pieces, shapes, rejected_shapes, dimensions
+        step_run = StepRun(
+            store=self.store,
+            run=self.run,
+            baseline=self.baseline,
+            round=self.number,
+            step=number,
+            batch_count=len(before.batch_sizes),
         )
-        return records.create_if_absent(self.store, self._keys.outcome, outcome)
+        first_indexes = [0, *accumulate(before.batch_sizes)]
+
+        def make(process: BatchProcessor, batch_number: int) -> RowBatch:
+            batch = step_run.input_batch(batch_number)
+            return self._collect(number, process(first_indexes[batch_number], batch.rows), batch.rejected)
+
+        if not any(before.batch_sizes):
+            step = RecipeStep()  # Without rows no job is needed, and the rejected ones are only passed on.
+        with step.processor(step_run) as process:
+            makers = (partial(make, process, batch_number) for batch_number in range(step_run.batch_count))
+            return self._store_batches(number, makers, tokens=step_run.tokens)
+
+    def _collect(self, step: int, output: StepOutput, rejected_before: list[msgspec.Raw]) -> RowBatch:
+        batch = RowBatch(rows=[], rejected=rejected_before, rejected_count=0, first_reason="")
+        for each in output:
+            if not isinstance(each, Rejection):
+                batch.rows.append(each)
+                continue
+            batch.rejected.append(_encode_rejected(each.row, self.run.steps[step], each.reason))
+            if each.is_counted:
+                batch.rejected_count += 1
+                batch.first_reason = batch.first_reason or each.reason
+        return batch
+
+    def _store_batches(self, step: int, makers: Iterable[Callable[[], RowBatch]], *, tokens: int) -> StepResult:
+        """Make and store each of a step's batches that is not stored yet, and then the step's result."""
+        sizes = []
+        rejected_count = 0
+        first_reason = ""
+        for batch_number, make in enumerate(makers):
+            key = self._keys.batch(step, batch_number)
+            batch = batches.read(self.store, key, RowBatch)
+            if batch is None:
+                batch = make()
+                if not batches.write(self.store, key, batch):
+                    batch = batches.require(self.store, key, RowBatch)
+            self.watch(self.run.steps[step], batch)
+            sizes.append(len(batch.rows))
+            rejected_count += batch.rejected_count
+            first_reason = first_reason or batch.first_reason
+        result = StepResult(batch_sizes=sizes, rejected_count=rejected_count, first_reason=first_reason, tokens=tokens)
+        return records.create_if_absent(self.store, self._keys.step_result(step), result)
+
+    def _accept(self, plan: RoundPlan, results: list[StepResult], missing_rows: int | None) -> RoundResult:
+        """Store the rows for which the dataset has room as accepted, and all others as rejected."""
+        last_step = len(results) - 1
+        sizes = results[last_step].batch_sizes
+        passed = sum(sizes)
+        accepted = passed if missing_rows is None else min(passed, missing_rows)
+        room = accepted
+        passed_attempts = 0
+        used_attempts = 0
+        column_types: ColumnTypes = {}
+        rejected_column_types: ColumnTypes = {}
+        dimensions: dict[str, int] = {}
+        for batch_number in range(len(sizes)):
+            batch = batches.require(self.store, self._keys.batch(last_step, batch_number), RowBatch)
+            taken = batch.rows[:room]
+            surplus = [_encode_rejected(row, SURPLUS, "The dataset was full.") for row in batch.rows[room:]]
+            rejected = batch.rejected + surplus
+            batches.write(self.store, self._keys.accepted(batch_number), taken)
+            batches.write(self.store, self._keys.rejected(batch_number), rejected)
+            room -= len(taken)
+            passed_attempts += len({row.attempt for row in batch.rows})
+            _widen(column_types, (row.cells for row in taken))
+            _widen(rejected_column_types, (msgspec.json.decode(raw, type=RejectedRow).cells for raw in rejected))
+            if taken:
+                used_attempts = taken[-1].attempt + 1
+                dimensions = {digest: len(vector) // _FLOAT_BYTES for digest, vector in taken[0].vectors.items()}
+        result = RoundResult(
+            attempts=plan.attempts,
+            tokens=sum(each.tokens for each in results),
+            passed=passed,
+            passed_attempts=passed_attempts,
+            accepted=accepted,
+            used_attempts=used_attempts,
+            batches=len(sizes),
+            column_types=column_types,
+            rejected_column_types=rejected_column_types,
+            dimensions=dimensions,
+        )
+        return records.create_if_absent(self.store, self._keys.result, result)
 
 
-def _encoded(item: RecipeRow, step: str, reason: str) -> msgspec.Raw:
-    return msgspec.Raw(msgspec.json.encode(RejectedRow(item.path[0], step, reason, item.cells)))
+def _encode_rejected(row: RecipeRow, step: str, reason: str) -> msgspec.Raw:
+    rejected = RejectedRow(attempt=row.attempt, step=step, reason=reason, cells=row.cells)
+    return msgspec.Raw(msgspec.json.encode(rejected))
 
 
-def _widen(shapes: Shapes, rows: Iterator[Cells]) -> None:
+def _widen(column_types: ColumnTypes, rows: Iterable[Cells]) -> None:
+    """Widen each column's type until it also fits these rows."""
     for cells in rows:
         for name, value in cells.items():
-            shapes[name] = join(shapes.get(name, "null"), shape_of(value))
+            column_types[name] = join(column_types.get(name, UNKNOWN), shape_of(value))

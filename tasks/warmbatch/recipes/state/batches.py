@@ -1,4 +1,4 @@
-"""A recipe's rows, and the pieces in which they are stored. All that comes of one attempt stays in one piece."""
+"""A recipe's rows, and the compressed batches in which they are stored. All rows of one attempt stay in one batch."""
 
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,22 +13,32 @@ Value = TypeVar("Value")
 
 
 class RecipeRow(msgspec.Struct, array_like=True):
-    path: list[int]  # Its attempt, then its place at each step that can make several rows of one.
+    path: list[int]  # The row's attempt, then its position at each step that can make several rows of one.
     origin: int  # A 64-bit digest of its source row.
     cells: Cells
     vectors: dict[str, bytes] = msgspec.field(default_factory=dict)  # Packed float32, by a digest of how it was made.
 
-    def with_cells(self, cells: Cells, *place: int) -> "RecipeRow":
-        return RecipeRow([*self.path, *place], self.origin, self.cells | cells, self.vectors)
+    @property
+    def attempt(self) -> int:
+        return self.path[0]
+
+    def with_cells(self, cells: Cells, *, position: int | None = None) -> "RecipeRow":
+        """Return the row with these cells added. A step that can make several rows of one gives each a position."""
+        path = self.path if position is None else [*self.path, position]
+        return RecipeRow(path=path, origin=self.origin, cells=self.cells | cells, vectors=self.vectors)
 
 
 class Rejection(NamedTuple):
-    item: RecipeRow
+    """What a step gives instead of a row that it keeps out of the dataset."""
+
+    row: RecipeRow
     reason: str
-    is_fault: bool = True  # Else the row only lost to a better one.
+    is_counted: bool = True  # A sample that only lost to a better one is not counted as rejected.
 
 
 class RejectedRow(msgspec.Struct, array_like=True):
+    """The stored form of a rejection."""
+
     attempt: int
     step: str
     reason: str
@@ -36,23 +46,25 @@ class RejectedRow(msgspec.Struct, array_like=True):
 
 
 class RowBatch(msgspec.Struct):
-    """After a step."""
+    """A batch of rows as a step left it."""
 
-    items: list[RecipeRow]
-    rejected: list[msgspec.Raw]  # By this step and those before it.
-    faults: int
-    reason: str  # Of its first fault.
+    rows: list[RecipeRow] = msgspec.field(name="items")
+    rejected: list[msgspec.Raw]  # An encoded `RejectedRow` for each that this step or an earlier one rejected.
+    rejected_count: int = msgspec.field(name="faults")  # Only this step's rejections count.
+    first_reason: str = msgspec.field(name="reason")
 
 
-def put(store: Store, key: str, value: object) -> bool:
+def write(store: Store, key: str, value: object) -> bool:
+    """Store the value as compressed JSON, unless the key exists. Return whether this call stored it."""
     sink = pa.BufferOutputStream()
     with pa.CompressedOutputStream(sink, "zstd") as stream:
         stream.write(msgspec.json.encode(value))
     return records.write_bytes(store, key, sink.getvalue().to_pybytes())
 
 
-def find(store: Store, key: str, kind: type[Value]) -> Value | None:
-    if (data := records.read_bytes(store, key)) is None:
+def read(store: Store, key: str, kind: type[Value]) -> Value | None:
+    data = records.read_bytes(store, key)
+    if data is None:
         return None
     try:
         return msgspec.json.decode(pa.CompressedInputStream(pa.BufferReader(data), "zstd").read(), type=kind)
@@ -60,7 +72,8 @@ def find(store: Store, key: str, kind: type[Value]) -> Value | None:
         raise checksums.damaged(key) from None
 
 
-def get(store: Store, key: str, kind: type[Value]) -> Value:
-    if (value := find(store, key, kind)) is None:
+def require(store: Store, key: str, kind: type[Value]) -> Value:
+    value = read(store, key, kind)
+    if value is None:
         raise records.missing(key)
     return value

@@ -1,13 +1,13 @@
 """How far a run has got, read from the store alone: what `recipe status --json` prints."""
 
-from itertools import count
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from warmbatch.recipes.state.records import PublishedDataset, Run, RunEnd, StepResult, failure_log, round_results
+from warmbatch.recipes.state.lookup import failure_log, is_queued, round_results
+from warmbatch.recipes.state.records import PublishedDataset, Run, RunEnd, StepResult
 from warmbatch.recipes.state.step_jobs import jobs_of, models_of
-from warmbatch.storage import keys, records
+from warmbatch.storage import records
 from warmbatch.storage.store.base import Store
 
 RunState = Literal["in_progress", "completed", "short", "failed", "cancelled"]
@@ -15,9 +15,9 @@ RunState = Literal["in_progress", "completed", "short", "failed", "cancelled"]
 
 class StepCount(Struct):
     name: str
-    rows: int = 0  # After it.
-    rejected: int = 0  # Not counting the samples that `best` passed over.
-    reason: str | None = None  # Of the first.
+    rows: int = 0  # How many rows the step left.
+    rejected: int = 0  # The samples that `best` passed over do not count.
+    reason: str | None = None  # Why the first row was rejected.
 
 
 class ModelUsed(Struct, frozen=True):
@@ -41,7 +41,7 @@ class RunStatus(Struct, frozen=True):
     tokens: int
     steps: list[StepCount]
     models: list[ModelUsed]
-    job: str | None  # The latest, while the run is not over.
+    job: str | None  # The run's latest job, until the run is published.
     dataset: str | None
     created_at: float
     ended_at: float | None
@@ -52,46 +52,60 @@ class RunStatus(Struct, frozen=True):
         return self.state != "in_progress"
 
 
+class RunStateInfo(NamedTuple):
+    state: RunState
+    error: str | None = None
+    ended_at: float | None = None
+
+
 def count_steps(store: Store, run: Run) -> list[StepCount]:
+    """Add up each step's results over all rounds, the unfinished one included."""
     steps = [StepCount(name) for name in run.steps]
-    for number in count():
-        for at, step in enumerate(steps):
-            if (stage := records.read(store, run.keys.round(number).stage(at), StepResult)) is None:
+    round_number = 0
+    while True:
+        for number, step in enumerate(steps):
+            result = records.read(store, run.keys.round(round_number).step_result(number), StepResult)
+            if result is None:
                 return steps
-            step.rows += sum(stage.sizes)
-            step.rejected += stage.faults
-            step.reason = step.reason or stage.reason or None
-    raise AssertionError
+            step.rows += sum(result.batch_sizes)
+            step.rejected += result.rejected_count
+            step.reason = step.reason or result.first_reason or None
+        round_number += 1
 
 
-def standing(store: Store, run: Run) -> tuple[RunState, str | None, float | None]:
-    """Its state, what went wrong, and when it ended. The mark is read first, since it is removed last."""
-    is_active = records.exists(store, keys.active_run(run.name, run.id))
+def read_run_state(store: Store, run: Run) -> RunStateInfo:
+    queued = is_queued(store, run)  # The marker is read first, since it is removed last.
     if records.exists(store, run.keys.published):
         end = records.require(store, run.keys.end, RunEnd)
-        return "short" if end.shortfall else "completed", end.shortfall, end.ended_at
-    if not is_active and (failure := failure_log(store, run).tail().last):
-        return failure.state, failure.error, failure.at
-    return "in_progress", None, None
+        return RunStateInfo(end.state, end.shortfall, end.ended_at)
+    if not queued and (failure := failure_log(store, run).tail().last):
+        return RunStateInfo(failure.state, failure.error, failure.at)
+    return RunStateInfo("in_progress")
 
 
 def read_status(store: Store, run: Run) -> RunStatus:
-    (state, error, ended_at), past = standing(store, run), list(round_results(store, run.id))
+    state, error, ended_at = read_run_state(store, run)
+    rounds = list(round_results(store, run.id))
     published = records.read(store, run.keys.published, PublishedDataset)
     return RunStatus(
         run=run.id,
         recipe=run.name,
         state=state,
         error=error,
-        seed=run.occasion.seed,
-        date=run.occasion.date,
-        wanted=run.recipe.rows,
-        accepted=sum(each.accepted for each in past),
-        attempts=sum(each.attempts for each in past),
-        rounds=len(past),
-        tokens=sum(each.tokens for each in past),
+        seed=run.context.seed,
+        date=run.context.date,
+        wanted=run.values.get("rows"),
+        accepted=sum(result.accepted for result in rounds),
+        attempts=sum(result.attempts for result in rounds),
+        rounds=len(rounds),
+        tokens=sum(result.tokens for result in rounds),
         steps=count_steps(store, run),
-        models=[ModelUsed(m.name, m.pin.model_version, m.pin.dtype, m.pin.variant) for m in models_of(store, run)],
+        models=[
+            ModelUsed(
+                name=model.name, version=model.pin.model_version, dtype=model.pin.dtype, variant=model.pin.variant
+            )
+            for model in models_of(store, run)
+        ],
         job=None if published else min((job.id for job in jobs_of(store, run)), default=None),
         dataset=published.address if published else None,
         created_at=run.created_at,

@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from functools import reduce
 
-import msgspec
-
 from warmbatch.formats.table.reader import Table
 from warmbatch.formats.table.record_batches import RecordBatch
 from warmbatch.formats.table.values.cells import Columns, prompt_values
@@ -17,35 +15,38 @@ from warmbatch.storage.keys import RunKeys
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.startup_cache import digest_of
 
-TableRow = Cells | str  # Or why it could not be read.
+TableRow = Cells | str  # A string says why the row could not be read.
 
 
 def describe(table: Table, encoding: str | None) -> StoredTable:
-    shapes: dict[str, Shape] = dict.fromkeys(table.columns.names, "null")
+    """Read the table once, for its digest, its column types and the sizes of its batches."""
+    types: dict[str, Shape] = dict.fromkeys(table.columns.names, "null")
     sizes = []
-    for piece in table:
-        sizes.append(len(piece.cells))
-        for name in shapes:
+    for batch in table:
+        sizes.append(len(batch.cells))
+        for name in types:
             values = (
-                json_value(cell) for cell in prompt_values(piece.cells, name, table.columns) if not has_infinity(cell)
+                json_value(cell) for cell in prompt_values(batch.cells, name, table.columns) if not has_infinity(cell)
             )
-            shapes[name] = reduce(join, map(shape_of, values), shapes[name])
-    return StoredTable(digest_of([table.digest, table.rows, table.columns.names, encoding]), shapes, sizes)
+            types[name] = reduce(join, map(shape_of, values), types[name])
+    digest = digest_of([table.digest, table.rows, table.columns.names, encoding])
+    return StoredTable(digest=digest, column_types=types, batch_sizes=sizes)
 
 
 def store_table(store: Store, keys: RunKeys, table: Table, digest: str) -> None:
-    columns, wanted = table.columns, table.wanted_columns
-    for number, piece in enumerate(table):
-        batches.put(store, keys.table(digest, number), list(_rows_of(piece, columns, wanted)))
+    columns = table.columns
+    wanted = table.wanted_columns
+    for number, batch in enumerate(table):
+        batches.write(store, keys.table(digest, number), list(_rows_of(batch, columns, wanted)))
 
 
-def _rows_of(piece: RecordBatch, columns: Columns, wanted: list[str]) -> Iterator[TableRow]:
-    values = (prompt_values(piece.cells, name, columns) for name in columns.names)
-    for at, row in enumerate(zip(*values, strict=True)):
+def _rows_of(batch: RecordBatch, columns: Columns, wanted: list[str]) -> Iterator[TableRow]:
+    values = (prompt_values(batch.cells, name, columns) for name in columns.names)
+    for index, row in enumerate(zip(*values, strict=True)):
         cells = dict(zip(columns.names, row, strict=True))
         if columns.kind == "CSV":
             cells = with_empty_as_null(cells, wanted)
-        yield piece.problems.get(at) or _why_unusable(cells, wanted) or json_value(cells)
+        yield batch.problems.get(index) or _why_unusable(cells, wanted) or json_value(cells)
 
 
 def _why_unusable(cells: Cells, wanted: list[str]) -> str | None:
@@ -58,18 +59,19 @@ def _why_unusable(cells: Cells, wanted: list[str]) -> str | None:
 
 
 def read_rows(store: Store, keys: RunKeys, table: StoredTable, start: int = 0) -> Iterator[TableRow]:
-    for number, size in enumerate(table.sizes):
+    for number, size in enumerate(table.batch_sizes):
         if start < size:
-            yield from batches.get(store, keys.table(table.digest, number), list[TableRow])[start:]
+            yield from batches.require(store, keys.table(table.digest, number), list[TableRow])[start:]
         start = max(0, start - size)
 
 
 def cycle_rows(store: Store, keys: RunKeys, table: StoredTable, start: int) -> Iterator[TableRow]:
+    """Yield the rows from `start` on, and then the whole table again and again."""
     yield from read_rows(store, keys, table, start % table.rows)
-    held = list(read_rows(store, keys, table)) if len(table.sizes) == 1 else None
+    in_memory = list(read_rows(store, keys, table)) if len(table.batch_sizes) == 1 else None
     while True:
-        yield from held or read_rows(store, keys, table)
+        yield from in_memory or read_rows(store, keys, table)
 
 
-def text_of(value: object) -> str:
-    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+def readable_rows(store: Store, keys: RunKeys, table: StoredTable) -> Iterator[Cells]:
+    return (row for row in read_rows(store, keys, table) if not isinstance(row, str))

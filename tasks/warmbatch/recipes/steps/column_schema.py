@@ -1,118 +1,125 @@
-"""The columns that rows have at one point of a recipe. Steps are checked against it, and add to it."""
+"""The columns that rows have at one point of a recipe. Steps are checked against them, and add to them."""
 
 import re
 from collections.abc import Callable, Iterable
-from functools import reduce
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from warmbatch.formats.table.columns import find_column, plain_name
 from warmbatch.formats.table.templates import Expression, Template
 from warmbatch.formats.table.values.json_types import Shape
 from warmbatch.recipes.state.batches import Cells
+from warmbatch.recipes.state.records import ColumnTypes
 from warmbatch.recipes.state.run_context import RUN, RunContext
 from warmbatch_worker.errors import Refused
 
-if TYPE_CHECKING:
-    from warmbatch.recipes.steps.model_steps import EmbedStep
+UNKNOWN = "null"  # The type that joins with any other.
 
-UNKNOWN = "null"  # The shape that joins with any other.
+_SINGLE_BRACES = re.compile(r"(?<!\{)\{(\w+)\}(?!\})")
 
 
-class Field(NamedTuple):
-    """A column, or something within one."""
+class ColumnField(NamedTuple):
+    """A column, or a field within one."""
 
     path: tuple[str, ...]
-    shape: Shape
+    type: Shape
 
-    def of(self, cells: Cells) -> Any:
-        return reduce(lambda value, name: value.get(name) if isinstance(value, dict) else None, self.path, cells)  # type: ignore[arg-type,return-value]
+    @property
+    def column(self) -> str:
+        return self.path[0]
+
+    def value_in(self, cells: Cells) -> Any:
+        value: Any = cells
+        for name in self.path:
+            value = value.get(name) if isinstance(value, dict) else None
+        return value
 
 
 class ColumnSchema:
-    def __init__(self, occasion: RunContext, source: dict[str, Shape] | None) -> None:
-        """Until the source has been read, it is taken to have whatever is asked for, and `assumed` has that."""
-        self._occasion, self._is_open = occasion, source is None
+    """In its methods, `subject` is what an error message calls the key that names a column."""
+
+    def __init__(self, context: RunContext, source: ColumnTypes | None) -> None:
+        """`source` is None until the source has been read. It is then assumed to have any column that is named."""
+        self._context = context
+        self._is_source_unread = source is None
+        self.types = dict(source or {})
         self.assumed: set[str] = set()
-        self.shapes = dict(source or {})
-        self.vectors: dict[str, EmbedStep] = {}
+        self.vector_digests: dict[str, str] = {}  # For each embedding column, a digest of how it is made.
         self.compared: set[str] = set()  # The columns that `dedupe` will look for in accepted rows.
-        self.is_dated = False
-        self.depth = 1  # The length of a row's path.
-        self.groups: list[tuple[int, int]] = []  # For each step with samples: the depth and `most` before it.
-        self.most = 1  # The rows that an attempt can have become, but for lists and users' steps,
-        self.is_bounded = True  # which end this.
-        self.widest = 1
+        self.is_dated = False  # Some template uses `run`.
 
-    def add(self, name: str, shape: Shape) -> None:
-        if taken := next((each for each in self.shapes if plain_name(each) == plain_name(name)), None):
+    def add(self, name: str, column_type: Shape) -> None:
+        if taken := next((each for each in self.types if plain_name(each) == plain_name(name)), None):
             raise Refused(f"There is already a column {taken!r}, and no step overwrites one; choose another name.")
-        self.shapes[name] = shape
+        self.types[name] = column_type
 
-    def fan_out(self, samples: int | None) -> None:
-        """A step makes so many rows of one, or None if that is not known."""
-        if samples and samples > 1:
-            self.groups.append((self.depth, self.most))
-        self.depth += 1
-        self.most *= samples or 1
-        self.widest = max(self.widest, self.most)
-        self.is_bounded &= samples is not None
+    def add_vector(self, name: str, digest: str) -> None:
+        self.add(name, None)
+        self.vector_digests[name] = digest
 
-    def column(self, name: str, user: str) -> str:
-        if self._is_open and plain_name(name) not in map(plain_name, self.shapes):
+    def column(self, name: str, subject: str) -> str:
+        """Return the exact name of the column that the user means."""
+        if self._is_source_unread and plain_name(name) not in map(plain_name, self.types):
             self.assumed.add(name)
             return name
         try:
-            return find_column(name, list(self.shapes), user, "neither the source nor an earlier step makes")
+            return find_column(name, list(self.types), subject, "neither the source nor an earlier step makes")
         except Refused:
-            if holder := next((c for c, shape in self.shapes.items() if isinstance(shape, dict) and name in shape), ""):
-                raise Refused(f"{user} names {name!r}, which is inside {holder!r}; write {holder}.{name}.") from None
+            for outer, column_type in self.types.items():
+                if outer and isinstance(column_type, dict) and name in column_type:
+                    message = f"{subject} names {name!r}, which is inside {outer!r}; write {outer}.{name}."
+                    raise Refused(message) from None
             raise
 
-    def field(self, text: str, user: str) -> Field:
-        head, *inner = [text] if text in self.shapes else text.split(".")
-        column = self._plain_column(head, user)
-        shape = self.shapes.get(column, UNKNOWN)
+    def field(self, text: str, subject: str) -> ColumnField:
+        """Return the field that `column` or `column.field` names."""
+        head, *inner = [text] if text in self.types else text.split(".")
+        column = self._readable_column(head, subject)
+        field_type = self.types.get(column, UNKNOWN)
         for name in inner:
-            shape = _within(shape, column, name, user)
-        return Field((column, *inner), shape)
+            field_type = _type_within(field_type, column, name, subject)
+        return ColumnField((column, *inner), field_type)
 
-    def scope(self, templates: Iterable[Template], user: str) -> Callable[[Cells], Cells]:
-        """Gives a row's cells by the names that these use."""
+    def variables(self, templates: Iterable[Template], subject: str) -> Callable[[Cells], Cells]:
+        """Check the names that the templates use, and return a function that gives their values for a row."""
         constants: Cells = {}
         columns: dict[str, str] = {}
         for template in templates:
             for name in template.names:
-                if name == RUN and RUN not in map(plain_name, self.shapes):
-                    constants[RUN], self.is_dated = self._occasion.cells(), True
+                if name == RUN and RUN not in map(plain_name, self.types):
+                    constants[RUN] = self._context.variables()
+                    self.is_dated = True
                 else:
-                    columns[name] = self._plain_column(name, user)
+                    columns[name] = self._readable_column(name, subject)
             for name, inner in template.fields:
-                if not hasattr(dict, inner):
-                    _within(constants.get(name) or self.shapes.get(columns[name], UNKNOWN), name, inner, user)
+                if not hasattr(dict, inner):  # A method such as `items` is no field.
+                    _type_within(constants.get(name) or self.types.get(columns[name], UNKNOWN), name, inner, subject)
         return lambda cells: {name: cells.get(column) for name, column in columns.items()} | constants
 
     def template(self, text: str, key: str) -> Callable[[Cells], str]:
+        """Check the template that a key has, and return a function that renders it for a row."""
         template = Template(text, f"`{key}`")
-        single = next((name for name in re.findall(r"(?<!\{)\{(\w+)\}(?!\})", text) if name in self.shapes), None)
+        single = next((name for name in _SINGLE_BRACES.findall(text) if name in self.types), None)
         if single and not template.names:
             raise Refused(f"`{key}` is Jinja, where {{{single}}} is plain text; write {{{{ {single} }}}}.")
-        scope = self.scope([template], f"`{key}`")
-        return lambda cells: template.render(scope(cells))
+        variables = self.variables([template], f"`{key}`")
+        return lambda cells: template.render(variables(cells))
 
-    def expression(self, text: str, key: str, is_condition: bool = False) -> Callable[[Cells], Any]:
+    def expression(self, text: str, key: str, *, is_condition: bool = False) -> Callable[[Cells], Any]:
+        """Check the expression that a key has, and return a function that evaluates it for a row."""
         expression = Expression(text, f"`{key}`", is_condition)
-        scope = self.scope([expression], f"`{key}`")
-        return lambda cells: expression.value(scope(cells))
+        variables = self.variables([expression], f"`{key}`")
+        return lambda cells: expression.value(variables(cells))
 
-    def _plain_column(self, name: str, user: str) -> str:
-        if (column := self.column(name, user)) in self.vectors:
-            raise Refused(f"{user} names {name!r}, which is an embedding; only `dedupe` can read one.")
+    def _readable_column(self, name: str, subject: str) -> str:
+        column = self.column(name, subject)
+        if column in self.vector_digests:
+            raise Refused(f"{subject} names {name!r}, which is an embedding; only `dedupe` can read one.")
         return column
 
 
-def _within(shape: Shape, holder: str, name: str, user: str) -> Shape:
-    if not isinstance(shape, dict):
+def _type_within(outer_type: Shape, outer: str, name: str, subject: str) -> Shape:
+    if not isinstance(outer_type, dict):
         return UNKNOWN
-    if name not in shape:
-        raise Refused(f"{user} names {holder}.{name}, and {holder} has only {', '.join(shape) or 'no fields'}.")
-    return shape[name]
+    if name not in outer_type:
+        raise Refused(f"{subject} names {outer}.{name}, and {outer} has only {', '.join(outer_type) or 'no fields'}.")
+    return outer_type[name]

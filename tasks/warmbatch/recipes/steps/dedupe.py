@@ -1,148 +1,210 @@
-"""`dedupe`. Only the round's own fingerprints are held in memory; those to compare with are streamed past them."""
+"""`dedupe` rejects the rows that are like others.
+
+Only the round's own signatures are held in memory. Those to compare them with are streamed past them.
+"""
 
 import io
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain, islice
-from typing import Any
+from typing import Annotated, Any, Literal, NamedTuple
 
+import msgspec
 import numpy as np
+from pydantic import Field
 
 from warmbatch.formats.table.columns import find_column
-from warmbatch.recipes.definition.spec import Dedupe, TableColumn
+from warmbatch.jobs.options import Text
 from warmbatch.recipes.state import batches
 from warmbatch.recipes.state.batches import RecipeRow, Rejection
-from warmbatch.recipes.state.records import StoredTable, round_results
-from warmbatch.recipes.state.tables import read_rows, text_of
-from warmbatch.recipes.steps.base import Process, RecipeStep, StepRun
-from warmbatch.recipes.steps.column_schema import ColumnSchema
-from warmbatch.recipes.steps.model_steps import EmbedStep
-from warmbatch.recipes.steps.similarity import (
-    CosineIndex,
-    LshIndex,
-    Signatures,
-    SimilarityIndex,
-    exact_signatures,
-    minhash_signatures,
-    vector_signatures,
-)
+from warmbatch.recipes.state.lookup import round_results
+from warmbatch.recipes.state.records import StoredTable
+from warmbatch.recipes.state.tables import readable_rows
+from warmbatch.recipes.steps import similarity
+from warmbatch.recipes.steps.base import BatchProcessor, BuildContext, RecipeStep, StepOptions, StepOutput, StepRun
+from warmbatch.recipes.steps.embed import EmbedStep
+from warmbatch.recipes.steps.fields import ONE_OR_LIST, TableColumn, TableFile, short_for
+from warmbatch.recipes.steps.similarity import Signatures, SimilarityIndex
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
-from warmbatch.validation.yaml_file import ConfigError, at
+from warmbatch.validation.yaml_file import ConfigError, Place, at
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.record import Record
 from warmbatch_worker.startup_cache import digest_of
 
-_THRESHOLDS = {"exact": 1.0, "minhash": 0.8, "embedding": 0.9}
 _PART_ROWS = 20_000
+_LIKE_OWN_ROW = "It is like an earlier row of this run."
 
 
-class _Parts(Record, frozen=True):
+class Dedupe(StepOptions):
+    column: Text
+    method: Literal["exact", "minhash", "embedding"] = "exact"
+    threshold: Annotated[float, Field(ge=0.5, le=1)] | None = None
+    earlier_runs: bool = False
+    against: Annotated[list[Annotated[TableColumn, short_for("table")]], ONE_OR_LIST] = Field([])
+
+    def tables(self) -> Iterable[tuple[Place, TableFile]]:
+        return [(("against", number), table) for number, table in enumerate(self.against)]
+
+    @property
+    def reads_earlier_runs(self) -> bool:
+        return self.earlier_runs
+
+
+class _Method(NamedTuple):
+    signatures: Callable[[Iterable[Any]], Signatures]
+    make_index: Callable[[Signatures, float], SimilarityIndex]
+    default_threshold: float
+
+
+_METHODS = {
+    "exact": _Method(similarity.exact_signatures, similarity.LshIndex, 1.0),
+    "minhash": _Method(similarity.minhash_signatures, similarity.LshIndex, 0.8),
+    "embedding": _Method(similarity.vector_signatures, similarity.CosineIndex, 0.9),
+}
+
+
+class _Reference(NamedTuple):
+    """A set of rows that the round's rows must not be like."""
+
+    reason: str
+    folder: str  # Its signatures are stored there once they have been computed.
+    compute: Callable[[], Iterable[Signatures]]
+
+
+class _SignatureParts(Record, frozen=True):
     count: int
 
 
 class DedupeStep(RecipeStep):
-    def __init__(self, spec: Dedupe, flow: ColumnSchema, tables: dict[str, StoredTable]) -> None:
-        if spec.method == "exact" and spec.threshold is not None:
+    def __init__(self, options: Dedupe, context: BuildContext) -> None:
+        if options.method == "exact" and options.threshold is not None:
             raise ConfigError("`threshold` is for the methods minhash and embedding; add `method`.", "threshold")
-        self._spec, self._threshold = spec, spec.threshold or _THRESHOLDS[spec.method]
+        self._options = options
+        self._method = _METHODS[options.method]
         with at("column"):
-            self._embed = _embed_step(spec.column, flow) if spec.method == "embedding" else None
-            self._field = self._embed.field if self._embed else flow.field(spec.column, "`dedupe`")
-        flow.compared.add(self._field.path[0])
-        self._digest = self._embed.digest if self._embed else digest_of([spec.method, self._field.path])
-        for number, against in enumerate(spec.against):
-            with at("against", number):
-                if against.table in tables:
-                    self._column_in(tables[against.table], against)
+            self._embed = _find_embed_step(options.column, context) if options.method == "embedding" else None
+            self._field = self._embed.field if self._embed else context.columns.field(options.column, "`dedupe`")
+        context.columns.compared.add(self._field.column)
+        self._digest = self._embed.digest if self._embed else digest_of([options.method, self._field.path])
+        for number, against in enumerate(options.against):
+            if against.table in context.tables:
+                with at("against", number):
+                    self._column_in(context.tables[against.table], against)
 
     @contextmanager
-    def prepared(self, work: StepRun) -> Iterator[Process]:
-        # First, since these may have to wait for a job.
-        stored = [(reason, _stored(work.store, folder, make)) for reason, folder, make in self._references(work)]
-        prints = np.concatenate(list(self._prints(self._subjects(work.items()))))
-        search: SimilarityIndex = (CosineIndex if self._embed else LshIndex)(prints, self._threshold)
-        reasons = np.full(len(prints), "", object)
-        reasons[search.repeats()] = "It is like an earlier row of this run."
-        for reason, parts in stored:
+    def processor(self, step_run: StepRun) -> Iterator[BatchProcessor]:
+        # The references come first, since they may have to wait for a job.
+        references = [(each.reason, _stored_signatures(step_run.store, each)) for each in self._references(step_run)]
+        signatures = np.concatenate(list(self._of_rows(step_run.input_rows())))
+        index = self._method.make_index(signatures, self._options.threshold or self._method.default_threshold)
+        reasons = np.full(len(signatures), "", object)
+        reasons[index.repeats()] = _LIKE_OWN_ROW
+        for reason, parts in references:
             for part in parts:
-                reasons[search.like(part)] = reason
-        yield lambda before, rows: (
-            Rejection(item, reason) if reason else item for item, reason in zip(rows, reasons[before:], strict=False)
-        )
+                reasons[index.like(part)] = reason
 
-    def _references(self, work: StepRun) -> Iterator[tuple[str, str, Callable[[], Iterable[Signatures]]]]:
-        """Each with the reason that it gives, the place of its fingerprints, and what makes them."""
-        for run_id in [work.run.id, *(work.basis.earlier if self._spec.earlier_runs else ())]:
-            reason = "an earlier row of this run" if run_id == work.run.id else "a row of an earlier run"
-            rounds = islice(round_results(work.store, run_id), work.round if run_id == work.run.id else None)
-            for number, outcome in enumerate(rounds):
-                make = partial(self._of_round, work, run_id, number, outcome.pieces)
-                yield f"It is like {reason}.", keys.RunKeys(run_id).round(number).prints(self._digest), make
-        for against in self._spec.against:
-            table = work.run.tables[against.table]
+        def process_batch(first_index: int, rows: list[RecipeRow]) -> StepOutput:
+            for row, reason in zip(rows, reasons[first_index:], strict=False):
+                yield Rejection(row, reason) if reason else row
+
+        yield process_batch
+
+    def _references(self, step_run: StepRun) -> Iterator[_Reference]:
+        run = step_run.run
+        yield from self._rounds_of(step_run, run.id, _LIKE_OWN_ROW, rounds=step_run.round)
+        if self._options.earlier_runs:
+            for run_id in step_run.baseline.earlier_runs:
+                yield from self._rounds_of(step_run, run_id, "It is like a row of an earlier run.", rounds=None)
+        for against in self._options.against:
+            table = run.tables[against.table]
             digest = digest_of([self._digest, table.digest, against.column])
-            make = partial(self._of_table, work, digest, table, self._column_in(table, against))
-            yield f"It is like a row of {against.table}.", work.run.keys.table_prints(digest), make
+            compute = partial(self._of_table, step_run, digest, table, self._column_in(table, against))
+            yield _Reference(f"It is like a row of {against.table}.", run.keys.table_signatures(digest), compute)
 
-    def _of_round(self, work: StepRun, run_id: str, number: int, pieces: int) -> Iterator[Signatures]:
+    def _rounds_of(self, step_run: StepRun, run_id: str, reason: str, *, rounds: int | None) -> Iterator[_Reference]:
+        """Yield a reference for the accepted rows of each of a run's first rounds, or of all of them."""
+        for number, result in enumerate(islice(round_results(step_run.store, run_id), rounds)):
+            folder = keys.RunKeys(run_id).round(number).signatures(self._digest)
+            yield _Reference(reason, folder, partial(self._of_round, step_run, run_id, number, result.batches))
+
+    def _of_round(self, step_run: StepRun, run_id: str, number: int, batch_count: int) -> Iterator[Signatures]:
+        round_keys = keys.RunKeys(run_id).round(number)
+
         def accepted() -> Iterator[RecipeRow]:
-            for piece in range(pieces):
-                yield from batches.get(work.store, keys.RunKeys(run_id).round(number).accepted(piece), list[RecipeRow])
+            for batch in range(batch_count):
+                yield from batches.require(step_run.store, round_keys.accepted(batch), list[RecipeRow])
 
-        if not self._embed or all(self._digest in item.vectors for item in islice(accepted(), 1)):
-            return self._prints(self._subjects(item for item in accepted() if self._field.path[0] in item.cells))
-        # That run's recipe did not embed them yet.
-        return self._of_values(work, f"{run_id}-{number}", lambda: (self._field.of(each.cells) for each in accepted()))
-
-    def _of_table(self, work: StepRun, digest: str, table: StoredTable, column: str) -> Iterator[Signatures]:
         def values() -> Iterator[Any]:
-            return (row[column] for row in read_rows(work.store, work.run.keys, table) if not isinstance(row, str))
+            return (self._field.value_in(row.cells) for row in accepted())
 
-        return self._of_values(work, digest[:12], values)
+        if self._embed and (first := next(accepted(), None)) and self._digest not in first.vectors:
+            return self._of_values(step_run, f"{run_id}-{number}", values)  # That run's recipe did not embed them.
+        return self._of_rows(row for row in accepted() if self._field.column in row.cells)
 
-    def _of_values(self, work: StepRun, name: str, values: Callable[[], Iterable[Any]]) -> Iterator[Signatures]:
+    def _of_table(self, step_run: StepRun, digest: str, table: StoredTable, column: str) -> Iterator[Signatures]:
+        def values() -> Iterator[Any]:
+            return (row[column] for row in readable_rows(step_run.store, step_run.run.keys, table))
+
+        return self._of_values(step_run, digest[:12], values)
+
+    def _of_values(self, step_run: StepRun, name: str, values: Callable[[], Iterable[Any]]) -> Iterator[Signatures]:
         def texts() -> Iterator[str]:
-            return filter(str.strip, (text_of(value) for value in values() if value is not None))
+            return filter(str.strip, (_text_of(value) for value in values() if value is not None))
 
-        name = f"{work.step}-against-{name}"
-        return self._prints(self._embed.vectors(work, name, texts) if self._embed else texts())
+        if self._embed:
+            return self._in_parts(self._embed.embed_texts(step_run, f"{step_run.step}-against-{name}", texts))
+        return self._in_parts(texts())
 
-    def _subjects(self, rows: Iterable[RecipeRow]) -> Iterator[Any]:
-        return (item.vectors[self._digest] if self._embed else text_of(self._field.of(item.cells)) for item in rows)
+    def _of_rows(self, rows: Iterable[RecipeRow]) -> Iterator[Signatures]:
+        if self._embed:
+            return self._in_parts(row.vectors[self._digest] for row in rows)
+        return self._in_parts(_text_of(self._field.value_in(row.cells)) for row in rows)
 
-    def _prints(self, subjects: Iterator[Any]) -> Iterator[Signatures]:
-        makers: dict[str, Callable[[Iterable[Any]], Signatures]]
-        makers = {"exact": exact_signatures, "minhash": minhash_signatures, "embedding": vector_signatures}
-        for first in subjects:
-            yield makers[self._spec.method](chain([first], islice(subjects, _PART_ROWS - 1)))
+    def _in_parts(self, texts_or_vectors: Iterator[Any]) -> Iterator[Signatures]:
+        for first in texts_or_vectors:
+            yield self._method.signatures(chain([first], islice(texts_or_vectors, _PART_ROWS - 1)))
 
     def _column_in(self, table: StoredTable, against: TableColumn) -> str:
-        return find_column(against.column or self._field.path[-1], list(table.shapes), "`against`")
+        return find_column(against.column or self._field.path[-1], list(table.column_types), "`against`")
 
 
-def _embed_step(name: str, flow: ColumnSchema) -> EmbedStep:
-    if (column := flow.column(name.split(".")[0] if name not in flow.shapes else name, "`dedupe`")) in flow.vectors:
-        return flow.vectors[column]
-    path = flow.field(name, "`dedupe`").path
-    if step := next((step for step in reversed(flow.vectors.values()) if step.field.path == path), None):
-        return step
+def _find_embed_step(name: str, context: BuildContext) -> EmbedStep:
+    """Return the step that makes the embedding with this name, or else the last one that embeds this column."""
+    columns = context.columns
+    steps = [step for step in context.earlier_steps if isinstance(step, EmbedStep)]
+    column = columns.column(name if name in columns.types else name.split(".")[0], "`dedupe`")
+    for step in steps:
+        if step.into == column:
+            return step
+    path = columns.field(name, "`dedupe`").path
+    for step in reversed(steps):
+        if step.field.path == path:
+            return step
     raise Refused(f"No earlier step embeds {name!r}; add `- embed: {{column: {name}, model: …}}` before this one.")
 
 
-def _stored(store: Store, folder: str, make: Callable[[], Iterable[Signatures]]) -> Iterator[Signatures]:
-    """Makes them now unless they are stored, and reads them as they are asked for."""
-    if (parts := records.read(store, f"{folder}parts.json", _Parts)) is None:
+def _text_of(value: object) -> str:
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+
+
+def _stored_signatures(store: Store, reference: _Reference) -> Iterator[Signatures]:
+    """Compute and store the signatures now, unless they are stored. Return an iterator that reads them by parts."""
+    index_key = keys.signature_index(reference.folder)
+    parts = records.read(store, index_key, _SignatureParts)
+    if parts is None:
         count = 0
-        for count, prints in enumerate(make(), 1):
-            np.save(buffer := io.BytesIO(), prints)
-            records.write_bytes(store, f"{folder}{count - 1:08}.npy", buffer.getvalue())
-        parts = records.create_if_absent(store, f"{folder}parts.json", _Parts(count))
-    return (_read(store, f"{folder}{number:08}.npy") for number in range(parts.count))
+        for signatures in reference.compute():
+            buffer = io.BytesIO()
+            np.save(buffer, signatures)
+            records.write_bytes(store, keys.signature_part(reference.folder, count), buffer.getvalue())
+            count += 1
+        parts = records.create_if_absent(store, index_key, _SignatureParts(count))
+    return (_read_part(store, keys.signature_part(reference.folder, number)) for number in range(parts.count))
 
 
-def _read(store: Store, key: str) -> Signatures:
+def _read_part(store: Store, key: str) -> Signatures:
     try:
         return np.asarray(np.load(io.BytesIO(records.require_bytes(store, key))))
     except (EOFError, ValueError):

@@ -1,0 +1,32 @@
+"""The steps that a recipe can have, by their key in its file. A new step needs one line here."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, NamedTuple
+
+from warmbatch.recipes.steps.base import BuildContext, RecipeStep
+from warmbatch.recipes.steps.best import Best, BestStep
+from warmbatch.recipes.steps.custom import Custom, CustomStep
+from warmbatch.recipes.steps.dedupe import Dedupe, DedupeStep
+from warmbatch.recipes.steps.embed import Embed, EmbedStep
+from warmbatch.recipes.steps.explode import Explode, ExplodeStep
+from warmbatch.recipes.steps.fields import Jinja, short_for
+from warmbatch.recipes.steps.filter import FilterStep
+from warmbatch.recipes.steps.generate import Generate, GenerateStep
+from warmbatch.recipes.steps.judge import Judge, JudgeStep
+
+
+class StepType(NamedTuple):
+    options: Any  # The type as which pydantic validates the key's value.
+    build: Callable[[Any, BuildContext], RecipeStep]
+
+
+STEP_TYPES = {
+    "generate": StepType(Generate, GenerateStep),
+    "judge": StepType(Judge, JudgeStep),
+    "filter": StepType(Jinja, FilterStep),
+    "explode": StepType(Annotated[Explode, short_for("column")], ExplodeStep),
+    "best": StepType(Annotated[Best, short_for("by")], BestStep),
+    "embed": StepType(Embed, EmbedStep),
+    "dedupe": StepType(Annotated[Dedupe, short_for("column")], DedupeStep),
+    "custom": StepType(Annotated[Custom, short_for("name")], CustomStep),
+}

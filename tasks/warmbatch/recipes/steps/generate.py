@@ -1,0 +1,95 @@
+"""`generate` adds a model's answer to each row, as text or as the columns of a JSON schema."""
+
+from typing import Annotated, Any
+
+from msgspec.structs import replace
+from pydantic import Field
+
+from warmbatch.formats.table.values.json_types import shape_of_schema
+from warmbatch.jobs.options import InputOptions, Text
+from warmbatch.recipes.state.batches import Cells, RecipeRow, Rejection
+from warmbatch.recipes.state.records import ColumnTypes
+from warmbatch.recipes.steps.base import BuildContext, StepOutput
+from warmbatch.recipes.steps.fields import ONE_OR_LIST, Jinja
+from warmbatch.recipes.steps.model_step import (
+    ModelStep,
+    TextModelOptions,
+    check_complete,
+    request_builder,
+    template_variables,
+)
+from warmbatch.validation.json_text import parse_json
+from warmbatch.validation.yaml_file import ConfigError, at
+from warmbatch_worker.errors import BadRequest, Refused
+from warmbatch_worker.request import Request
+from warmbatch_worker.result import Answer
+
+
+class Generate(TextModelOptions):
+    column: Text | None = None
+    prompt: Jinja
+    system: Jinja | None = None
+    raw: bool = False
+    samples: Annotated[int, Field(gt=0, le=128)] = 1
+    reasoning_column: Text | None = None
+
+    temperature: float = 1.0
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    repetition_penalty: float | None = None
+    stop: Annotated[list[Text], ONE_OR_LIST] | None = None
+    min_tokens: int | None = None
+    json_schema: dict[str, Any] | None = None
+    regex: Jinja | None = None
+    choice: list[Text] | None = None
+    grammar: Jinja | None = None
+
+
+class GenerateStep(ModelStep):
+    def __init__(self, options: Generate, context: BuildContext) -> None:
+        self.model = options.step_model(context)
+        self._options = options
+        self._variables = template_variables(context.columns, prompt=options.prompt, system=options.system)
+        self._requests = request_builder(**{key: value for key, value in options if key in InputOptions.model_fields})
+        if options.samples > 1 and not options.temperature:
+            raise ConfigError("At temperature 0 all samples would be the same; raise `temperature`.", "samples")
+        self._answer_columns = _answer_columns(options)
+        with at("column"):
+            for name, column_type in self._answer_columns.items():
+                context.columns.add(name, column_type)
+        if options.reasoning_column:
+            with at("reasoning_column"):
+                context.columns.add(options.reasoning_column, "string")
+        context.fan_out.add_samples(options.samples)
+
+    def request(self, row: RecipeRow, seed: int) -> Request:
+        return replace(self._requests.request(self._variables(row.cells), seed), n=self._options.samples)
+
+    def apply_answer(self, row: RecipeRow, answer: Answer) -> StepOutput:
+        options = self._options
+        for position, choice in enumerate(answer.choices):
+            text = {options.column: choice.text.strip()} if options.column and options.json_schema is None else {}
+            reasoning = {options.reasoning_column: choice.reasoning} if options.reasoning_column else {}
+            try:
+                check_complete(choice)
+                yield row.with_cells((text or self._parse(choice.text)) | reasoning, position=position)
+            except BadRequest as error:
+                yield Rejection(row.with_cells(text | reasoning, position=position), str(error))
+
+    def _parse(self, text: str) -> Cells:
+        value = parse_json(text)
+        if self._options.column:
+            return {self._options.column: value}
+        return {name: value.get(name) if isinstance(value, dict) else None for name in self._answer_columns}
+
+
+def _answer_columns(options: Generate) -> ColumnTypes:
+    answer_type = "string" if options.json_schema is None else shape_of_schema(options.json_schema)
+    if options.column:
+        return {options.column: answer_type}
+    if not isinstance(answer_type, dict):
+        raise Refused("`column` is missing; add it. Only a `json_schema` with properties names its own columns.")
+    return answer_type
