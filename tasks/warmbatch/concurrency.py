@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -14,7 +15,7 @@ def in_parallel(function: Callable[[Item], Value], items: Iterable[Item], thread
     with ThreadPoolExecutor(threads) as pool:
         ahead: deque[Future[Value]] = deque()
         for item in items:
-            ahead.append(pool.submit(function, item))
+            ahead.append(pool.submit(copy_context().run, function, item))  # For the spelling of options.
             if len(ahead) >= threads:
                 yield ahead.popleft().result()
         while ahead:

@@ -4,6 +4,7 @@ import traceback
 from pathlib import PurePath
 
 from warmbatch_worker.errors import Refused, WarmbatchError
+from warmbatch_worker.options import option_name
 
 
 class UnknownJob(Refused):
@@ -22,7 +23,7 @@ class NoRowsLeft(Refused):
     """The input ends before the offset."""
 
     def __init__(self, name: str, offset: int) -> None:
-        super().__init__(f"The input {name} has no rows after the first {offset:,}; lower --offset.")
+        super().__init__(f"The input {name} has no rows after the first {offset:,}; lower {option_name('offset')}.")
 
 
 class WaitTimeout(WarmbatchError):

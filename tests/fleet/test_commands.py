@@ -232,8 +232,8 @@ def test_one_config_file_serves_every_command(local_fleet, warmbatch, batch, tmp
         (["submit", "BATCH", "--retention", "0"], "greater than 0"),
         (["submit", "BATCH", "--priority", "5000"], "1000"),
         (["submit", "BATCH", "--label", "team"], "NAME=VALUE"),
-        (["submit", "BATCH", "--label", "a=\udcff"], "labels"),
-        (["submit", "BATCH", "--idempotency-key", ""], "idempotency_key"),
+        (["submit", "BATCH", "--label", "a=\udcff"], "--label should"),
+        (["submit", "BATCH", "--idempotency-key", ""], "--idempotency-key should"),
         (["submit", "BATCH", "--broker", "redis://:hunter2@127.0.0.1:CLOSED"], "Cannot use Redis"),
         (["submit", "BATCH", "--broker", "amqp://u:hunter2@127.0.0.1"], "such as redis://"),
         (["submit", "BATCH", "--broker", ""], "No broker"),
@@ -244,7 +244,7 @@ def test_one_config_file_serves_every_command(local_fleet, warmbatch, batch, tmp
         (["wait", "0123456789abcdef012"], "There is no job"),
         (["controller", "--config", "CONFIG"], "line 1: This is not valid YAML"),
         (["controller", "--host", "127.0.0.1"], "add --port"),
-        (["controller", "--match-wait", "long"], "--match-wait should be"),
+        (["controller", "--match-wait", "long"], "--match-wait: should be"),
     ],
 )
 def test_what_is_wrong_is_refused_and_leaves_no_job(

@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from typing import get_args
 
 from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
@@ -9,8 +10,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from warmbatch.api.auth import Keys
 from warmbatch.api.errors import ApiError, reply_to
+from warmbatch.fleet.options import STYLE_HEADER, SubmitOptions
 from warmbatch.validation.json_text import parse_json
 from warmbatch_worker.errors import BadRequest
+from warmbatch_worker.options import Spelling, Style, spelling, spelling_of
 
 MOST_JSON_BYTES = 4 * 2**20
 
@@ -40,7 +43,9 @@ class AuthMiddleware:
             await send(message)
 
         try:
-            await self._app(scope, await self._admit(Request(scope, receive)), send_marked)
+            request = Request(scope, receive)
+            with spelling(_spelling_for(request)):
+                await self._app(scope, await self._admit(request), send_marked)
         except Exception as error:
             reply = reply_to(error)
             if not has_begun:  # Else the connection closes short of its length, which clients notice.
@@ -57,6 +62,12 @@ class AuthMiddleware:
                 401, "The key is missing or wrong; send `Authorization: Bearer KEY`.", code="invalid_api_key"
             )
         return request.receive if _FORMS.fullmatch(path) else await _checked_json(request)
+
+
+def _spelling_for(request: Request) -> Spelling:
+    """Return how errors name options: as JSON keys, unless our client says that its user wrote flags or keywords."""
+    named = request.headers.get(STYLE_HEADER)
+    return spelling_of(next((style for style in get_args(Style) if style == named), "key"), SubmitOptions)
 
 
 async def _checked_json(request: Request) -> Receive:

@@ -10,6 +10,7 @@ from typing import Any
 import httpx
 
 from warmbatch.errors import UnknownJob
+from warmbatch.fleet.options import STYLE_HEADER
 from warmbatch_worker.errors import Refused, Unreachable, WarmbatchError, first_line
 from warmbatch_worker.options import current_style, option_name
 
@@ -71,7 +72,7 @@ class ApiConnection:
             pause = min(5.0, 0.25 * 2 ** min(attempt, 5))
             try:
                 # The server takes OpenAI's retry count to mean that the first try may have got through.
-                headers = {"x-stainless-retry-count": str(attempt), "x-warmbatch-option-style": current_style()}
+                headers = {"x-stainless-retry-count": str(attempt), STYLE_HEADER: current_style()}
                 built = self._client.build_request(method, path, headers=headers, **request)
                 response = self._client.send(built, stream=stream)
                 self._retry_seconds = OUTAGE_SECONDS

@@ -1,4 +1,4 @@
-"""Through `warmbatch serve`, with only its address and a team's key."""
+"""The backend that goes through `warmbatch serve`, with only its address and a team's key."""
 
 import os
 import time
@@ -16,14 +16,15 @@ from warmbatch.fleet.options import RetryOptions, SubmitOptions
 from warmbatch.fleet.redis.registry import WorkerInfo
 from warmbatch.jobs.create.given_rows import Rows, RowsFile
 from warmbatch.jobs.formats.registry import format_for_options, format_in_statistics
-from warmbatch.jobs.options import Options
 from warmbatch.jobs.progress.status import Status
 from warmbatch.jobs.results.objects import Result
 from warmbatch.notes import note
 from warmbatch.storage.files.base import File
 from warmbatch_worker.errors import Refused, WarmbatchError
+from warmbatch_worker.options import option_name
 
 _PART_BYTES = 16 * 2**20
+_MAX_PARTS = 9000
 
 
 class RemoteBackend:
@@ -34,14 +35,15 @@ class RemoteBackend:
         self._call = self._server.call
 
     def submit(self, input: str | Rows, options: SubmitOptions) -> str:
-        wishes, source = _wishes(options), input if isinstance(input, str) else RowsFile(input)
+        body = _request_body(options)
+        source = input if isinstance(input, str) else RowsFile(input)
         job_format = format_for_options(options)
         job_format.check_options(options)
         files = job_format.input_files(source)
-        with ExitStack() as cleaning:
-            ids = [self._upload(path or PurePath(str(file)).name, file, cleaning) for path, file in files]
-            job_id = _job_id(self._call("POST", "/jobs", json={"input_file_ids": ids, "options": wishes}))
-        self._await_check(job_id)
+        with ExitStack() as cleanup:
+            ids = [self._upload(path or PurePath(str(file)).name, file, cleanup) for path, file in files]
+            job_id = _job_id(self._call("POST", "/jobs", json={"input_file_ids": ids, "options": body}))
+        self._wait_for_validation(job_id)
         return job_id
 
     def find(self, key: str) -> str | None:
@@ -91,34 +93,41 @@ class RemoteBackend:
             self._call("POST", f"/batches/{job_id}/cancel")
 
     def retry(self, job_id: str, options: RetryOptions) -> str:
-        return _job_id(self._call("POST", f"/batches/{job_id}/retry", json=_wishes(options)))
+        return _job_id(self._call("POST", f"/batches/{job_id}/retry", json=_request_body(options)))
 
     def delete(self, job_id: str, with_retries: bool) -> None:
         self._call("DELETE", f"/batches/{job_id}", params={"with_retries": with_retries})
 
-    def _upload(self, name: str, file: File, cleaning: ExitStack) -> str:
-        """In parts, so that a broken connection costs one of them."""
+    def _upload(self, name: str, file: File, cleanup: ExitStack) -> str:
+        """Upload a file in parts, so that a broken connection costs only one of them. Return the file's id."""
         with file.open() as stream:
-            size, parts = os.fstat(stream.fileno()).st_size, []
-            wish = {"bytes": size, "filename": name, "mime_type": "application/octet-stream", "purpose": "batch"}
-            upload = f"/uploads/{self._call('POST', '/uploads', json=wish)['id']}"
+            size = os.fstat(stream.fileno()).st_size
+            body = {"bytes": size, "filename": name, "mime_type": "application/octet-stream", "purpose": "batch"}
+            upload = f"/uploads/{self._call('POST', '/uploads', json=body)['id']}"
             stream.seek(0)
-            while block := stream.read(max(_PART_BYTES, size // 9000)):
+            parts = []
+            while block := stream.read(max(_PART_BYTES, size // _MAX_PARTS)):
                 parts.append(self._call("POST", f"{upload}/parts", files={"data": block})["id"])
         file_id: str = self._call("POST", f"{upload}/complete", json={"part_ids": parts})["file"]["id"]
-        cleaning.callback(self._discard, file_id)
+        cleanup.callback(self._discard, file_id)
         return file_id
 
     def _discard(self, file_id: str) -> None:
-        """Its content stays for as long as the job needs it."""
+        """Delete an uploaded file. The server keeps its content for as long as the job needs it."""
         with suppress(WarmbatchError):
             self._call("DELETE", f"/files/{file_id}")
 
-    def _await_check(self, job_id: str) -> None:
-        """So that a wrong input is refused, as it is without the API. With no controller, nobody is checking it."""
+    def _wait_for_validation(self, job_id: str) -> None:
+        """Wait until the input has been checked, so that a wrong one is refused as it is without the API.
+
+        A job that waits for something, such as a controller, is not being checked, and is left as it is.
+        """
         pause = 0.05
-        while not (status := self.status(job_id)).is_final and not status.rows.total and not status.waiting_for:
-            time.sleep(pause := min(2.0, pause * 1.5))
+        status = self.status(job_id)
+        while not (status.is_final or status.rows.total or status.waiting_for):
+            pause = min(2.0, pause * 1.5)
+            time.sleep(pause)
+            status = self.status(job_id)
         if status.error_code:
             self.delete(job_id, with_retries=False)
             raise Refused(status.error)
@@ -126,9 +135,10 @@ class RemoteBackend:
             note(text)
 
 
-def _wishes(options: Options) -> dict[str, Any]:
-    if getattr(options, "output", None):
-        raise Refused("Through the API the fleet writes no output; leave it out, and fetch the results.")
+def _request_body(options: SubmitOptions | RetryOptions) -> dict[str, Any]:
+    if options.output:
+        fix = f"leave out {option_name('output')}, and fetch the results"
+        raise Refused(f"Through the API the fleet writes no output; {fix}.")
     return options.model_dump(exclude_unset=True)
 
 
@@ -137,7 +147,7 @@ def _job_id(batch: dict[str, Any]) -> str:
 
 
 def _lines(blocks: Iterable[bytes]) -> Iterator[bytes]:
-    """httpx's own would also break at the other line separators of Unicode, which JSON leaves as they are."""
+    """Split at line feeds alone. httpx would also split at Unicode's other separators, which JSON does not escape."""
     rest = b""
     for block in blocks:
         *lines, rest = (rest + block).split(b"\n")

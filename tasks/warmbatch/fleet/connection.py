@@ -13,6 +13,7 @@ from warmbatch.fleet.timings import Timings
 from warmbatch.storage.addresses import unchecked_store_at
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused, store_errors_refused
+from warmbatch_worker.options import option_name
 
 
 def _unset(message: str) -> Refused:
@@ -32,7 +33,9 @@ class Connection:
     @property
     def store(self) -> Store:
         if self._store is None:
-            raise _unset("No store is set; give --store or WARMBATCH_STORE, a directory or s3://bucket/prefix.")
+            raise _unset(
+                f"No store is set; give {option_name('store')} or WARMBATCH_STORE, a directory or s3://bucket/prefix."
+            )
         return self._store
 
     @property
@@ -50,7 +53,9 @@ class Connection:
     @contextmanager
     def required_board(self) -> Iterator[StateCache]:
         if (board := self.board) is None:
-            raise _unset("No broker is set; give --broker or WARMBATCH_BROKER, such as redis://127.0.0.1:6379/0.")
+            raise _unset(
+                f"No broker is set; give {option_name('broker')} or WARMBATCH_BROKER, such as redis://127.0.0.1:6379/0."
+            )
         try:
             yield board
         except RedisError as error:

@@ -12,6 +12,7 @@ from warmbatch.storage.keys import DEFAULT_TEAM
 from warmbatch_worker.config.settings import DtypeName
 from warmbatch_worker.options import Option
 
+STYLE_HEADER = "x-warmbatch-option-style"  # With it, a client tells the API how its user spells options.
 _UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _CENTURY = 100 * 365 * 86400
 

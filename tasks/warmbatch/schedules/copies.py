@@ -14,6 +14,7 @@ from warmbatch.storage import keys
 from warmbatch.storage.addresses import file_at, is_remote, names_folder
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused, StoreError
+from warmbatch_worker.options import option_name
 from warmbatch_worker.startup_cache import digest_of
 
 
@@ -59,6 +60,6 @@ def _copy(store: Store, address: str, folder: str) -> str:
         raise Refused(f"The controller cannot see {address} on this machine; give an s3:// address.")
     copy = f"{store}{folder}" + ("" if names_folder(address) else posixpath.basename(address))
     for path, file in TABLE.input_files(address):
-        with file.open() as source, file_at(copy + path).replace_whole("--store") as target:
+        with file.open() as source, file_at(copy + path).replace_whole(option_name("store")) as target:
             shutil.copyfileobj(source, target)
     return copy

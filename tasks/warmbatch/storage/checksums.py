@@ -7,6 +7,7 @@ have none, and are taken as they are. So is one whose checksum has lost its labe
 import xxhash
 
 from warmbatch_worker.errors import CorruptRecord
+from warmbatch_worker.options import option_name
 
 _LABEL = b'{"checksum"'
 _DIGEST_BYTES = 16
@@ -16,7 +17,9 @@ _TRAILER = (0x184D2A50).to_bytes(4, "little") + _DIGEST_BYTES.to_bytes(4, "littl
 
 
 def damaged(key: str) -> CorruptRecord:
-    return CorruptRecord(f"The stored record {key} is damaged; restore it, or start afresh in another --store.")
+    return CorruptRecord(
+        f"The stored record {key} is damaged; restore it, or start afresh in another {option_name('store')}."
+    )
 
 
 def with_field(key: str, lines: bytes) -> bytes:

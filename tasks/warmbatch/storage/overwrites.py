@@ -11,6 +11,7 @@ from warmbatch.storage.addresses import is_remote, is_within, overlap
 from warmbatch.storage.store.directory import DEFAULT_STORE
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.source import KINDS, files_in
+from warmbatch_worker.options import option_name
 
 
 class Named(NamedTuple):
@@ -65,7 +66,7 @@ def _check_spares_stores(output: Named, store: str | None) -> None:
     if DEFAULT_STORE in identity.split("/") or any(overlap(identity, each) for each in used):
         raise Refused(
             f"{output.role} is {output.address}, which would overwrite records of the store; choose another "
-            f"{output.role} or --store."
+            f"{output.role} or {option_name('store')}."
         )
 
 
@@ -73,7 +74,9 @@ def _check_store_is_not_read(store: str, read: Named) -> None:
     inner, outer = _identity(store), _identity(read.address)
     is_skipped = any(name.startswith((".", "_")) for name in inner.removeprefix(outer).split("/"))
     if is_within(inner, outer) and not is_skipped:
-        raise Refused(f"The store {store} would be read as a part of {read.role}; choose another --store.")
+        raise Refused(
+            f"The store {store} would be read as a part of {read.role}; choose another {option_name('store')}."
+        )
 
 
 def _linked_files(read: Named) -> Iterator[Named]:

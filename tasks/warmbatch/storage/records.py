@@ -8,6 +8,7 @@ import msgspec
 from warmbatch.storage import checksums
 from warmbatch.storage.store.base import Store, fetch
 from warmbatch_worker.errors import CorruptRecord, Refused
+from warmbatch_worker.options import option_name
 
 ID = "[0-9a-f]{19}"  # What `new_id` makes.
 
@@ -83,7 +84,9 @@ def require(store: Store, key: str, kind: type[Stored]) -> Stored:
 
 
 def missing(key: str) -> CorruptRecord:
-    return CorruptRecord(f"The stored record {key} is missing; restore it, or start afresh in another --store.")
+    return CorruptRecord(
+        f"The stored record {key} is missing; restore it, or start afresh in another {option_name('store')}."
+    )
 
 
 def create_if_absent(store: Store, key: str, record: Stored) -> Stored:

@@ -18,6 +18,7 @@ from ruamel.yaml.resolver import VersionedResolver
 
 from warmbatch.validation.problems import first_problem
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.options import BadOption
 
 Place = tuple[str | int, ...]
 Model = TypeVar("Model", bound=BaseModel)
@@ -44,7 +45,8 @@ def at(*place: str | int) -> Iterator[None]:
     try:
         yield
     except Refused as error:
-        raise ConfigError(str(error), *place, *getattr(error, "place", ())) from error.__cause__
+        inner = (error.option,) if isinstance(error, BadOption) else getattr(error, "place", ())
+        raise ConfigError(str(error), *place, *inner) from error.__cause__
 
 
 class _Resolver(VersionedResolver):

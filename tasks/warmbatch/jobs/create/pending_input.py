@@ -13,6 +13,7 @@ from warmbatch.jobs.records import JobRecord
 from warmbatch.notes import collecting_notes
 from warmbatch.storage.store.base import Store
 from warmbatch.teams.uploaded_files import Copy, TeamFile, read_pieces
+from warmbatch_worker.options import Style, spelling, spelling_of
 from warmbatch_worker.record import Record
 
 
@@ -24,6 +25,7 @@ class PendingInput(Record, frozen=True):
     rules: Expectations
     least_rows: int
     most_rows: int  # That its team may have queued.
+    option_style: Style = "key"  # How its submitter spells options, for the messages about its input.
 
 
 def shard_pending_input(
@@ -32,7 +34,11 @@ def shard_pending_input(
     enough = min(ticket.options.get("limit") or ticket.most_rows + 1, ticket.most_rows + 1)
     options = check_options(InputOptions, ticket.options | {"limit": enough})
     files = InputFiles((file.name, Copy(file.name, read_pieces(store, file))) for file in ticket.files)
-    with collecting_notes(quietly=True), open_input(files, options, job.model, ticket.rules) as source:
+    with (
+        spelling(spelling_of(ticket.option_style, InputOptions)),
+        collecting_notes(quietly=True),
+        open_input(files, options, job.model, ticket.rules) as source,
+    ):
         if not job.model:
             raise BadInput(f"The first rows of {source.name} name no model; give them one.", "model_not_found")
         shard_input(store, job, source, guard)

@@ -17,6 +17,7 @@ from warmbatch.storage import keys, records
 from warmbatch.storage.sorter import disk_index
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.options import option_name
 from warmbatch_worker.request import Request
 from warmbatch_worker.result import RequestResult, Success
 
@@ -26,10 +27,12 @@ def reusable_pin(store: Store, earlier_id: str, team: str, **wanted: str | None)
     check_job_id(earlier_id)
     earlier = read_job(store, earlier_id)
     if earlier.terms.team != team:
-        raise Refused(f"Job {earlier_id} belongs to another team than {team}; give --reuse one of its own jobs.")
+        raise Refused(
+            f"Job {earlier_id} belongs to another team than {team}; give {option_name('reuse')} one of its own jobs."
+        )
     pin = records.read(store, keys.pin(earlier.root_id), ModelPin)
     if not pin or pin.engine != "encoder":
-        raise Refused(f"Job {earlier_id} has made no embeddings; give --reuse a job that has.")
+        raise Refused(f"Job {earlier_id} has made no embeddings; give {option_name('reuse')} a job that has.")
     had = {"model": earlier.model, "version": pin.model_version, "dtype": pin.dtype}
     had["revision"] = (
         pin.model_version if wanted.get("revision") == pin.model_version else earlier.terms.revision or "main"
@@ -38,7 +41,7 @@ def reusable_pin(store: Store, earlier_id: str, team: str, **wanted: str | None)
         if value not in (None, had[name]):
             raise Refused(
                 f"Job {earlier_id} had the {name} {had[name]} and this one has {value}, so their vectors would not be "
-                "comparable; leave out --reuse."
+                f"comparable; leave out {option_name('reuse')}."
             )
     return pin
 
@@ -66,7 +69,10 @@ def reuse_results(store: Store, job: JobRecord, earlier_id: str, shards: int) ->
             (chunks := ChunkLog(store, job.id, shard)).append(results)
             totals += chunks.totals
     if not totals.rows:
-        note(f"Job {earlier_id} has none of these texts with the same --dimensions and prompt, so none is reused.")
+        note(
+            f"Job {earlier_id} has none of these texts with the same {option_name('dimensions')} and prompt, so none "
+            "is reused."
+        )
     return totals
 
 

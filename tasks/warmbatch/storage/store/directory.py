@@ -15,6 +15,7 @@ from typing import BinaryIO
 from warmbatch.storage.files.local import explain, sync_folder
 from warmbatch.storage.files.private import ignore_in_git, make_private_folder
 from warmbatch_worker.errors import StoreError
+from warmbatch_worker.options import option_name
 
 DEFAULT_STORE = ".warmbatch"
 _DRAFTS = ".drafts"
@@ -95,7 +96,7 @@ class DirectoryStore:
         try:
             yield
         except OSError as error:
-            raise StoreError(f"Cannot {action} {self.root / key}: {explain(error, '--store')}.") from error
+            raise StoreError(f"Cannot {action} {self.root / key}: {explain(error, option_name('store'))}.") from error
 
     def _set_up(self) -> None:
         make_private_folder(self.root)
