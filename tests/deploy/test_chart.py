@@ -13,7 +13,7 @@ from warmbatch.cli.app import app
 from warmbatch.fleet.metrics import ControllerMetrics, WorkerMetrics
 from warmbatch.fleet.redis.broker import Broker
 from warmbatch.models.worker_options import WorkerOptions
-from warmbatch.schedules.definitions import read_declared
+from warmbatch.schedules.declared import read_declared
 
 POOL = {"name": "a", "model": "team/model", "revision": "abc"}
 
@@ -83,7 +83,12 @@ def test_the_controller_takes_the_declared_schedules_as_they_were_written(tmp_pa
     manifests = render(values={"schedules": schedules})
     (file := tmp_path / "schedules.yaml").write_text(manifests["ConfigMap", "schedules"]["data"][file.name])
     first, second = read_declared(str(file)).values()
-    assert (first.script.text, first.catch_up, second.input, second.options["limit"]) == (recipe, 0, job["input"], 5e6)
+    assert (first.recipe_file.text, first.catch_up, second.input, second.options["limit"]) == (
+        recipe,
+        0,
+        job["input"],
+        5e6,
+    )
     assert list(second.options["json_schema"]["properties"]) == ["why", "answer"]
     pods = [each["Deployment", "controller"]["spec"]["template"] for each in (manifests, render())]
     assert pods[0] != pods[1]
@@ -215,13 +220,13 @@ def test_promtool_passes_the_queries_and_each_trouble_fires_its_alerts_alone(mon
             ],
             "promql_expr_test": [
                 {
-                    "expr": 'count by (alertname) (ALERTS{alertstate="firing"})',
+                    "expr": 'count by (alertname) (ALERTS{alertstate="trigger"})',
                     "eval_time": "80m",
-                    "exp_samples": [{"labels": f'{{alertname="Warmbatch{name}"}}', "value": 1} for name in firing],
+                    "exp_samples": [{"labels": f'{{alertname="Warmbatch{name}"}}', "value": 1} for name in trigger],
                 }
             ],
         }
-        for changes, firing in TROUBLES
+        for changes, trigger in TROUBLES
     ]
     (tmp_path / "tests.yaml").write_text(yaml.safe_dump({"rule_files": ["rules.yaml"], "tests": tests}))
     call("promtool", "test", "rules", "tests.yaml", cwd=tmp_path)

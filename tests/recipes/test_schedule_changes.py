@@ -73,8 +73,8 @@ def test_after_a_replacement_the_next_run_takes_the_next_rows(fleet, warmbatch, 
     for number in range(2):
         assert warmbatch("schedule", "add", "s", table, *asked).status == 0
         with Connection(*fleet.variables.values()).submitting() as (store, board):
-            firing = Trigger(number, number, "run", 0.0, version=number, last_run=number - 1 if number else None)
-            offsets.append(launch(store, board, "s", firing).offset)
+            trigger = Trigger(number, number, "run", 0.0, version=number, last_run=number - 1 if number else None)
+            offsets.append(launch(store, board, "s", trigger).offset)
     assert offsets == [2, 3]
 
 

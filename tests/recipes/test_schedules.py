@@ -25,10 +25,10 @@ def schedule(cron="0 * * * *", since=0, **settings):
 
 
 def settle(schedule, log, now, busy_since=None):
-    while firing := decide(schedule, log[-1] if log else None, busy_since, now):
-        log.append(firing)
-        busy_since = now if firing.verdict == "run" and busy_since is not None else busy_since
-    return [(each.verdict, each.due // HOUR, each.count) for each in log]
+    while trigger := decide(schedule, log[-1] if log else None, busy_since, now):
+        log.append(trigger)
+        busy_since = now if trigger.decision == "run" and busy_since is not None else busy_since
+    return [(each.decision, each.due // HOUR, each.count) for each in log]
 
 
 @given(st.sampled_from(CHANGES), st.lists(st.integers(0, 48 * HOUR), max_size=30), st.integers(0, 4))
@@ -39,11 +39,11 @@ def test_each_due_time_runs_once_across_a_clock_change_whenever_it_is_looked_at(
         settle(schedule(since=start, catch_up=100), hourly, now)
         settle(schedule("30 2 * * *", since=start, catch_up=100), daily, now)
     assert (len(hourly), {b.due - a.due for a, b in pairwise(hourly)}) == (60, {HOUR})
-    assert {each.verdict for each in hourly + daily} == {"run"}
+    assert {each.decision for each in hourly + daily} == {"run"}
     times = [f"{local_time(each.due, 'Europe/Berlin'):%d %H:%M}" for each in daily]
     assert times in (["28 02:30", "29 03:00", "30 02:30"], ["24 02:30", "25 02:30", "26 02:30"])
-    occasions = [schedule().occasion(each.due) for each in hourly]
-    assert len({each.stamp for each in occasions}) == len({each.seed for each in occasions}) == 60
+    contexts = [schedule().run_context(each.due) for each in hourly]
+    assert len({each.stamp for each in contexts}) == len({each.seed for each in contexts}) == 60
 
 
 @given(st.integers(0, 2 * HOUR))
@@ -74,13 +74,13 @@ def test_catching_up_is_bounded(catch_up, late, expected):
 def test_a_time_that_falls_due_while_the_last_run_is_going(overlap, while_busy, afterwards):
     hourly, log = schedule(overlap=overlap), []
     settle(hourly, log, HOUR)
-    assert [verdict for verdict, *_ in settle(hourly, log, 2 * HOUR, busy_since=HOUR)[1:]] == while_busy
-    assert [verdict for verdict, *_ in settle(hourly, log, 2.5 * HOUR)[1:]] == afterwards
+    assert [decision for decision, *_ in settle(hourly, log, 2 * HOUR, busy_since=HOUR)[1:]] == while_busy
+    assert [decision for decision, *_ in settle(hourly, log, 2.5 * HOUR)[1:]] == afterwards
 
 
 def test_runs_that_are_caught_up_wait_for_each_other():
     first = decide(hourly := schedule(catch_up=2), None, None, 2 * HOUR)
-    assert (decide(hourly, first, 2 * HOUR, 2 * HOUR + 5), decide(hourly, first, None, 2 * HOUR + 9).verdict) == (
+    assert (decide(hourly, first, 2 * HOUR, 2 * HOUR + 5), decide(hourly, first, None, 2 * HOUR + 9).decision) == (
         None,
         "run",
     )
@@ -116,8 +116,8 @@ def test_a_mistake_is_refused_when_it_is_added(kitchen, warmbatch, file, flags, 
 def test_a_failure_still_counts_while_the_next_run_is_going(tmp_path):
     store, log = DirectoryStore(tmp_path), []
     settle(every := schedule(catch_up=2), log, 2 * HOUR)
-    for firing in log:
-        records.create_if_absent(store, keys.entry(keys.triggers("s"), firing.number), firing)
+    for trigger in log:
+        records.create_if_absent(store, keys.entry(keys.triggers("s"), trigger.number), trigger)
     records.create_if_absent(store, keys.entry(keys.launches("s"), 0), Launch(error="No input."))
     seen = schedule_status(store, every)
     assert (seen.last.outcome, seen.last_ended.went_wrong) == ("starting", True)

@@ -32,9 +32,9 @@ def with_inputs_copied(store: Store, schedule: Schedule) -> Schedule:
         with suppress(StoreError):  # Then the next change of the schedule deletes them.
             delete_copies(store, list(folders.values()), unless_read_by=[])
         raise
-    if script := schedule.script:
-        addresses = {path: copies.get(address, address) for path, address in script.addresses.items()}
-        return replace(schedule, script=replace(script, addresses=addresses))
+    if recipe_file := schedule.recipe_file:
+        addresses = {path: copies.get(address, address) for path, address in recipe_file.addresses.items()}
+        return replace(schedule, recipe_file=replace(recipe_file, addresses=addresses))
     return replace(schedule, input=copies.get(schedule.input or "", schedule.input))
 
 
@@ -52,7 +52,7 @@ def delete_copies(store: Store, folders: list[str], *, unless_read_by: list[Sche
 
 
 def _inputs(schedule: Schedule) -> list[str]:
-    return list(schedule.script.addresses.values()) if schedule.script else [schedule.input or ""]
+    return list(schedule.recipe_file.addresses.values()) if schedule.recipe_file else [schedule.input or ""]
 
 
 def _copy(store: Store, address: str, folder: str) -> str:

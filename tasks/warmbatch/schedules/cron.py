@@ -1,5 +1,7 @@
-"""Due times. As in Debian's cron, a fixed time runs once on the days that the clocks change, and `*` goes by the hours
-that pass."""
+"""Computes due times from a cron expression.
+
+As in Debian's cron, a fixed time runs once on the days that the clocks change, and `*` goes by the hours that pass.
+"""
 
 from collections.abc import Iterator
 from datetime import datetime
@@ -7,7 +9,7 @@ from zoneinfo import ZoneInfo
 
 from cronsim import CronSim, CronSimError
 
-_WORDS = {
+_SHORTHANDS = {
     "@hourly": "0 * * * *",
     "@daily": "0 0 * * *",
     "@weekly": "0 0 * * 0",
@@ -19,8 +21,8 @@ _WORDS = {
 def check_cron(text: str) -> str:
     rule = "should be five fields, as in '30 2 * * *' (minute, hour, day, month, weekday), or such as @daily"
     try:
-        # With a sixth field, for seconds, the library does not mind the clock changes.
-        if len(_WORDS.get(text, text).split()) != 5 or next(due_times(text, "UTC", 0), None) is None:
+        # With a sixth field, for seconds, the library ignores the clock changes.
+        if len(_SHORTHANDS.get(text, text).split()) != 5 or next(due_times(text, "UTC", 0), None) is None:
             raise ValueError(rule)
     except CronSimError as error:
         raise ValueError(f"{rule} ({str(error).lower()})") from None
@@ -40,6 +42,8 @@ def local_time(moment: float, timezone: str) -> datetime:
 
 
 def due_times(cron: str, timezone: str, after: float) -> Iterator[int]:
-    for moment in CronSim(_WORDS.get(cron, cron), local_time(after, timezone)):
+    """Yield the due times after a moment, in seconds since the epoch. Each is later than the one before."""
+    for moment in CronSim(_SHORTHANDS.get(cron, cron), local_time(after, timezone)):
         if moment.timestamp() > after:  # From within a repeated hour, it may name that hour's first pass.
-            yield (after := int(moment.timestamp()))
+            after = int(moment.timestamp())
+            yield after

@@ -15,7 +15,6 @@ from warmbatch.formats.table.templates import Template
 from warmbatch.jobs.create.idempotency import job_under
 from warmbatch.jobs.options import check_options
 from warmbatch.jobs.records import Manifest
-from warmbatch.recipes.definition.recipe_file import RecipeFile
 from warmbatch.recipes.state.records import StoredRunOptions
 from warmbatch.recipes.state.run_context import RUN, RunContext
 from warmbatch.schedules.records import Launch, Schedule, Trigger, definition_log, launch_log, read_launch
@@ -23,76 +22,90 @@ from warmbatch.storage import keys, records
 from warmbatch.storage.overwrites import Named, check_overwrites
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.options import option_name
 from warmbatch_worker.startup_cache import digest_of
 
 
-def launch(store: Store, board: StateCache, name: str, firing: Trigger) -> Launch:
-    before = read_launch(store, name, firing.last_run) or Launch()
-    unchanged, key = Launch(input=before.input, offset=before.offset), f"schedule:{name}:{firing.due}"
+def launch(store: Store, board: StateCache, name: str, trigger: Trigger) -> Launch:
+    """Start what the trigger decided to run, and record what was started or why nothing was."""
+    previous = read_launch(store, name, trigger.last_run) or Launch()
+    nothing_started = Launch(input=previous.input, offset=previous.offset)
+    key = f"schedule:{name}:{trigger.due}"
     try:
-        schedule = definition_log(store, name).get(firing.version)
+        schedule = definition_log(store, name).get(trigger.version)
         if schedule is None:
             raise Refused("The schedule was removed before this run had started.")
-        if schedule.script:
-            made = Launch(run=_order_run(store, board, schedule, schedule.script, firing.due, digest_of(key)))
+        context = schedule.run_context(trigger.due)
+        if schedule.recipe_file:
+            launched = _start_run(store, board, schedule, context, key=digest_of(key))
         else:
-            made = _submit_job(store, board, schedule, firing.due, key, unchanged)
+            launched = _start_job(store, board, schedule, context, key=key, previous=previous)
     except NoRowsLeft:
-        made = unchanged
+        launched = nothing_started
     except Exception as error:
         raise_if_passing(error)
-        made = replace(unchanged, error=safe_message(error))
-    return launch_log(store, name).create_if_absent(firing.number, made)
+        launched = replace(nothing_started, error=safe_message(error))
+    return launch_log(store, name).create_if_absent(trigger.number, launched)
 
 
-def job_options(schedule: Schedule, occasion: RunContext, **more: Any) -> SubmitOptions:
+def job_options(schedule: Schedule, context: RunContext, **overrides: Any) -> SubmitOptions:
+    """Return the options of the schedule's job for one due time."""
     templates = {
-        key: _dated(text, key, occasion) for key in ("prompt", "system") if (text := schedule.options.get(key))
+        key: _with_run_variable(text, key, context)
+        for key in ("prompt", "system")
+        if (text := schedule.options.get(key))
     }
-    own = {
-        "seed": occasion.seed,
-        "output": schedule.output and occasion.path(schedule.output),
+    decided = {
+        "seed": context.seed,
+        "output": schedule.output_address(context),
         "priority": schedule.priority,
-        "labels": schedule.labels | {"schedule": schedule.name},
+        "labels": schedule.run_labels,
         "retention": schedule.retention,
     }
-    return check_options(SubmitOptions, schedule.options | templates | own | more)
+    return check_options(SubmitOptions, schedule.options | templates | decided | overrides)
 
 
-def _order_run(store: Store, board: StateCache, schedule: Schedule, script: RecipeFile, due: int, key: str) -> str:
-    from warmbatch.recipes.definition.loading import (
-        files_read,
-        load,  # Arrow and NumPy are slow to import.
-    )
+def _start_run(store: Store, board: StateCache, schedule: Schedule, context: RunContext, *, key: str) -> Launch:
+    # Arrow and NumPy are slow to import.
+    from warmbatch.recipes.definition.loading import files_read, load
     from warmbatch.recipes.runs.create import find_or_create_run, run_under
 
-    occasion = schedule.occasion(due)
-    output = schedule.output and occasion.path(schedule.output)
-    if (run := run_under(store, key)) is None:
+    assert schedule.recipe_file
+    output = schedule.output_address(context)
+    run = run_under(store, key)
+    if run is None:
         if output:  # Paths that have a date may meet only on some days.
-            check_overwrites([Named("--output", output)], files_read(script, occasion), str(store))
-        terms = StoredRunOptions(
-            True, schedule.priority, schedule.labels | {"schedule": schedule.name}, schedule.retention
+            reads = files_read(schedule.recipe_file, context)
+            check_overwrites([Named(option_name("output"), output)], reads, str(store))
+        options = StoredRunOptions(
+            continues=True, priority=schedule.priority, labels=schedule.run_labels, retention=schedule.retention
         )
-        with load(script, occasion) as loaded:
-            run = find_or_create_run(store, key, loaded, terms, board.now())
+        with load(schedule.recipe_file, context) as checked:
+            run = find_or_create_run(store, key, checked, options, board.now())
     order_run(store, board, run, output)
-    return run.id
+    return Launch(run=run.id)
 
 
-def _submit_job(store: Store, board: StateCache, schedule: Schedule, due: int, key: str, before: Launch) -> Launch:
-    occasion = schedule.occasion(due)
-    input = occasion.path(schedule.input or "")
-    goes_on = schedule.options.get("limit") and keys.source_identity(input) == before.input
-    options = job_options(schedule, occasion, idempotency_key=key, **({"offset": before.offset} if goes_on else {}))
-    job = job_under(store, key, options.team)  # First, since the input may have changed since an earlier try.
+def _start_job(
+    store: Store, board: StateCache, schedule: Schedule, context: RunContext, *, key: str, previous: Launch
+) -> Launch:
+    address = context.path(schedule.input or "")
+    identity = keys.source_identity(address)
+    overrides: dict[str, Any] = {"idempotency_key": key}
+    if schedule.options.get("limit") and identity == previous.input:
+        overrides["offset"] = previous.offset
+    options = job_options(schedule, context, **overrides)
+    # An earlier try's job is looked for first, since submitting again is refused if the input has changed meanwhile.
+    job = job_under(store, key, options.team)
     if not job or not records.exists(store, keys.manifest(job.id)):
-        job = submit(store, board, input, options)
+        job = submit(store, board, address, options)
     rows = records.require(store, keys.manifest(job.id), Manifest).rows
-    return Launch(job=job.id, input=keys.source_identity(input), offset=options.offset + rows)
+    return Launch(job=job.id, input=identity, offset=options.offset + rows)
 
 
-def _dated(text: str, key: str, occasion: RunContext) -> str:
-    if any(name == RUN and field in occasion.variables() for name, field in Template(text, f"--{key}").fields):
-        return f"{{% set {RUN} = {json.dumps(occasion.variables())} %}}{text}"
+def _with_run_variable(text: str, key: str, context: RunContext) -> str:
+    """Return the template with a definition of `run` before it, if it uses `run.date` or the like."""
+    variables = context.variables()
+    if any(name == RUN and field in variables for name, field in Template(text, option_name(key)).fields):
+        return f"{{% set {RUN} = {json.dumps(variables)} %}}{text}"
     return text

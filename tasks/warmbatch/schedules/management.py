@@ -9,7 +9,7 @@ from warmbatch.fleet.connection import Connection
 from warmbatch.fleet.options import SubmitOptions
 from warmbatch.recipes.definition.recipe_file import RecipeFile, absolute, read_recipe_file
 from warmbatch.recipes.state.names import is_valid_name
-from warmbatch.schedules import definitions
+from warmbatch.schedules import checks, definitions
 from warmbatch.schedules.copies import local_inputs
 from warmbatch.schedules.options import ScheduleOptions
 from warmbatch.schedules.records import latest_definition
@@ -31,7 +31,7 @@ def add_schedule(
     connection: Connection, file: str, options: ScheduleOptions, job_options: SubmitOptions, *, replace: bool
 ) -> AddedSchedule:
     """Check and store a schedule. `file` is a recipe if it is YAML, and else a job's input."""
-    schedule = definitions.define(options, _read_work(file), job_options.model_dump(exclude_defaults=True))
+    schedule = checks.new_schedule(options, _read_work(file), job_options.model_dump(exclude_defaults=True))
     store = connection.prepared_store()
     with store_errors_refused():
         old = latest_definition(store, options.name)
@@ -40,7 +40,7 @@ def add_schedule(
         raise Refused(
             f"There is already a schedule {options.name}; add {option_name('replace')}, or choose another name."
         )
-    definitions.check_with_files(store, schedule)
+    checks.check_with_files(store, schedule)
     stored = definitions.put(store, schedule, old, connection.now())
     return AddedSchedule(
         status=schedule_status(store, stored),

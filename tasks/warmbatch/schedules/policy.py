@@ -4,7 +4,7 @@ from collections import deque
 from itertools import takewhile
 
 from warmbatch.schedules.cron import due_times
-from warmbatch.schedules.records import Schedule, Trigger
+from warmbatch.schedules.records import Decision, Schedule, Trigger
 
 LATE_SECONDS = 600  # After that, a run counts as catching up.
 
@@ -14,23 +14,40 @@ def next_due(schedule: Schedule, last: Trigger | None) -> int | None:
 
 
 def decide(schedule: Schedule, last: Trigger | None, busy_since: float | None, now: float) -> Trigger | None:
-    """`busy_since` is when the latest run began, if it is still going. None means that it is not yet time."""
-    dues = takewhile(
-        lambda due: due <= now, due_times(schedule.cron, schedule.timezone, _settled_until(schedule, last))
-    )
-    latest = deque(enumerate(dues, 1), max(1, schedule.catch_up) + 1)  # With one more than may run.
+    """Return the next entry of the schedule's log, or None if nothing can be decided yet.
+
+    `busy_since` is when the latest run began, if it is still going.
+    """
+
+    def trigger(decision: Decision, due: int, count: int = 1) -> Trigger:
+        missed_before = last.missed_at if last else 0.0
+        return Trigger(
+            number=last.number + 1 if last else 0,
+            due=due,
+            decision=decision,
+            at=now,
+            version=schedule.version,
+            count=count,
+            last_run=last.latest_run if last else None,
+            missed_at=missed_before if decision == "run" else now,
+        )
+
+    coming = due_times(schedule.cron, schedule.timezone, _settled_until(schedule, last))
+    may_run = max(1, schedule.catch_up)
+    # These are the due times that may still run and the one before them, each with the count of times up to it.
+    latest = deque(enumerate(takewhile(lambda due: due <= now, coming), 1), maxlen=may_run + 1)
     if not latest:
         return None
-    number, last_run = (last.number + 1, last.latest_run) if last else (0, None)
-    if not schedule.catch_up and now - latest[-1][1] > LATE_SECONDS:
-        return Trigger(number, latest[-1][1], "missed", now, schedule.version, latest[-1][0], last_run, now)
+    count, due = latest[-1]
+    if not schedule.catch_up and now - due > LATE_SECONDS:
+        return trigger("missed", due, count)
     count, due = latest[0]
-    if len(latest) == latest.maxlen:
-        return Trigger(number, due, "missed", now, schedule.version, count, last_run, now)
+    if len(latest) > may_run:
+        return trigger("missed", due, count)
     if busy_since is None or schedule.overlap == "allow":
-        return Trigger(number, due, "run", now, schedule.version, 1, last_run, last.missed_at if last else 0.0)
+        return trigger("run", due)
     if schedule.overlap == "skip" and due > busy_since:  # One that was already due is being caught up, and waits.
-        return Trigger(number, due, "skipped", now, schedule.version, 1, last_run, now)
+        return trigger("skipped", due)
     return None
 
 

@@ -15,9 +15,12 @@ from warmbatch_worker.record import Record
 from warmbatch_worker.startup_cache import digest_of
 
 Overlap = Literal["skip", "wait", "allow"]
+Decision = Literal["run", "skipped", "missed"]
 
 
 class Schedule(Record, frozen=True):
+    """One version of a schedule's definition. It has either `recipe_file`, or a job's `input` and `options`."""
+
     format: int
     name: str
     cron: str
@@ -29,41 +32,54 @@ class Schedule(Record, frozen=True):
     priority: int
     labels: dict[str, str]
     retention: float | None
-    script: RecipeFile | None = None  # Or these two, for a job.
+    recipe_file: RecipeFile | None = field(name="script", default=None)
     input: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
-    is_declared: bool = False
+    is_declared: bool = False  # It comes from a file of schedules, and only that file may change it.
     is_removed: bool = False
     since: float = 0.0  # Only later times are due.
     version: int = 0
 
-    def occasion(self, due: float) -> RunContext:
+    @property
+    def run_labels(self) -> dict[str, str]:
+        return self.labels | {"schedule": self.name}
+
+    def output_address(self, context: RunContext) -> str | None:
+        return context.path(self.output) if self.output else None
+
+    def run_context(self, due: float) -> RunContext:
+        """Return the date and the seed of the run that is due at this time."""
         seed = int(digest_of([self.seed, self.name, int(due)]), 16) % 2**53  # Any JSON reader keeps it exact.
         return RunContext.at(local_time(due, self.timezone), seed)
 
 
 class Trigger(Record, frozen=True):
-    """Entry N is written only by someone who has read entry N-1, so no due time is in two."""
+    """What became of a due time. Entry N is written only by someone who has read entry N-1.
+
+    So no due time is in two entries.
+    """
 
     number: int
-    due: int  # The last, if it stands for several that were missed.
-    verdict: Literal["run", "skipped", "missed"]
+    due: int  # If the entry stands for several missed times, this is the last of them.
+    decision: Decision = field(name="verdict")
     at: float
-    version: int
-    count: int = 1
+    version: int  # The version of the definition that was in force.
+    count: int = 1  # How many due times the entry stands for.
     last_run: int | None = None  # The number of the latest earlier entry that ran.
-    missed_at: float = 0.0  # When an entry last did not run, this one included.
+    missed_at: float = 0.0  # When a due time was last missed or skipped, this one included.
 
     @property
     def latest_run(self) -> int | None:
-        return self.number if self.verdict == "run" else self.last_run
+        return self.number if self.decision == "run" else self.last_run
 
 
 class Launch(Record, frozen=True):
+    """What a trigger started: a job, a run, or nothing. The next job goes on at `offset` if it has the same `input`."""
+
     job: str | None = None
     run: str | None = None
     error: str | None = None
-    input: str = ""  # With the offset there, it is where the next job begins.
+    input: str = ""
     offset: int = 0
 
 
@@ -97,6 +113,11 @@ def latest_definition(store: Store, name: str) -> Schedule | None:
 
 def last_trigger(store: Store, name: str) -> Trigger | None:
     return trigger_log(store, name).tail_by_bisection().last  # Years of them would make a long listing.
+
+
+def is_unlaunched(store: Store, name: str, trigger: Trigger) -> bool:
+    """Return whether the trigger decided to run, and nothing has been started for it yet."""
+    return trigger.decision == "run" and read_launch(store, name, trigger.number) is None
 
 
 def read_launch(store: Store, name: str, number: int | None) -> Launch | None:

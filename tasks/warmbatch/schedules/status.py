@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from itertools import chain, islice
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from warmbatch.jobs.progress.status import final_status
-from warmbatch.jobs.records import find_job
+from warmbatch.jobs.records import JobRecord, find_job
 from warmbatch.recipes.state.lookup import find_run
 from warmbatch.recipes.state.status import read_run_state
 from warmbatch.schedules.policy import next_due
@@ -21,15 +22,14 @@ from warmbatch.schedules.records import (
 )
 from warmbatch.storage.store.base import Store
 
-_LOOKED_BACK = 20
-_WRONG = ("failed", "short", "expired")
+_RUNS_SEARCHED = 20  # The last run that has ended is looked for among so many.
 
 
 class LastRun(Struct, frozen=True):
     due: int
     began_at: float
     outcome: str
-    id: str | None = None  # Of a recipe's run or of a job.
+    id: str | None = None  # The id of the recipe's run or of the job.
     error: str | None = None
 
     @property
@@ -38,7 +38,7 @@ class LastRun(Struct, frozen=True):
 
     @property
     def went_wrong(self) -> bool:
-        return self.outcome in _WRONG
+        return self.outcome in ("failed", "short", "expired")
 
 
 class ScheduleStatus(Struct, frozen=True):
@@ -48,26 +48,32 @@ class ScheduleStatus(Struct, frozen=True):
     recipe: str | None
     input: str | None
     declared: bool
-    next: int | None  # In the past, it is waiting for a controller or for the last run.
+    next: int | None  # If it is in the past, the schedule is waiting for a controller or for the last run.
     last: LastRun | None
     missed_at: float | None
     last_ended: LastRun | None
 
 
+class _Outcome(NamedTuple):
+    name: str
+    id: str | None = None
+    error: str | None = None
+
+
 def schedule_status(store: Store, schedule: Schedule) -> ScheduleStatus:
-    firing = last_trigger(store, schedule.name)
-    runs = islice(_runs(store, schedule.name, firing.latest_run if firing else None), _LOOKED_BACK)
+    trigger = last_trigger(store, schedule.name)
+    runs = islice(_runs(store, schedule.name, trigger.latest_run if trigger else None), _RUNS_SEARCHED)
     last = next(runs, None)
     return ScheduleStatus(
         name=schedule.name,
         cron=schedule.cron,
         timezone=schedule.timezone,
-        recipe=schedule.script.values["name"] if schedule.script else None,
+        recipe=schedule.recipe_file.values["name"] if schedule.recipe_file else None,
         input=schedule.input,
         declared=schedule.is_declared,
-        next=next_due(schedule, firing),
+        next=next_due(schedule, trigger),
         last=last,
-        missed_at=(firing.missed_at or None) if firing else None,
+        missed_at=(trigger.missed_at or None) if trigger else None,
         last_ended=next((run for run in chain([last], runs) if run and not run.is_going), None),
     )
 
@@ -78,28 +84,36 @@ def schedule_statuses(store: Store) -> list[ScheduleStatus]:
 
 
 def _runs(store: Store, name: str, number: int | None) -> Iterator[LastRun]:
-    """From that firing's backwards."""
+    """Yield the run of the trigger with this number, and then each earlier one."""
     while number is not None:
-        ran = trigger_log(store, name).require(number)
-        yield LastRun(ran.due, ran.at, *_outcome(store, read_launch(store, name, number)))
-        number = ran.last_run
+        trigger = trigger_log(store, name).require(number)
+        outcome, launched_id, error = _outcome(store, read_launch(store, name, number))
+        yield LastRun(due=trigger.due, began_at=trigger.at, outcome=outcome, id=launched_id, error=error)
+        number = trigger.last_run
 
 
-def _outcome(store: Store, launch: Launch | None) -> tuple[str, str | None, str | None]:
+def _outcome(store: Store, launch: Launch | None) -> _Outcome:
     if launch is None:
-        return "starting", None, None
+        return _Outcome("starting")
     if launch.run and (run := find_run(store, launch.run)):
-        state, error, _ = read_run_state(store, run)
-        return state, run.id, error
+        state = read_run_state(store, run)
+        return _Outcome(state.state, run.id, state.error)
     if launch.job and (job := find_job(store, launch.job)):
-        if not (status := final_status(store, job)):
-            return "in_progress", job.id, None
-        rows, tolerated = status.rows, status.max_failed
-        if status.state == "completed" and (
-            not rows.succeeded or rows.failed > rows.total * (1 if tolerated is None else tolerated)
-        ):
-            return "failed", job.id, f"{rows.failed:,} of its {rows.total:,} rows failed."
-        return status.state, job.id, status.error
+        return _job_outcome(store, job)
     if launch.run or launch.job:
-        return "deleted", launch.run or launch.job, None
-    return "failed" if launch.error else "no_new_rows", None, launch.error
+        return _Outcome("deleted", launch.run or launch.job)
+    if launch.error:
+        return _Outcome("failed", error=launch.error)
+    return _Outcome("no_new_rows")
+
+
+def _job_outcome(store: Store, job: JobRecord) -> _Outcome:
+    """A job that completed counts as failed if no row succeeded, or more failed than it tolerates."""
+    status = final_status(store, job)
+    if not status:
+        return _Outcome("in_progress", job.id)
+    rows = status.rows
+    too_many_failed = status.max_failed is not None and rows.failed > rows.total * status.max_failed
+    if status.state == "completed" and (not rows.succeeded or too_many_failed):
+        return _Outcome("failed", job.id, f"{rows.failed:,} of its {rows.total:,} rows failed.")
+    return _Outcome(status.state, job.id, status.error)

@@ -98,7 +98,7 @@ def controller(
     """Keep jobs and recipes moving, and fire schedules. It publishes the backlog, and is safe to run twice."""
     from warmbatch.fleet.controller.pod_deletion_cost import PodDeletionCosts
     from warmbatch.fleet.controller.process import ControllerProcess
-    from warmbatch.schedules.definitions import read_declared
+    from warmbatch.schedules.declared import read_declared
     from warmbatch.schedules.scheduler import ScheduleWatcher
 
     make_scheduler = partial(ScheduleWatcher, None if schedules is None else read_declared(schedules))
