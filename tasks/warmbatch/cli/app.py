@@ -102,10 +102,14 @@ def _root(
     """Give it a file of prompts; get every row back exactly once."""
 
 
+# Calling `app` would build the parsers of all the commands anew each time.
+_parse_and_run = typer.main.get_command(app)
+
+
 def main() -> None:
     log_as_notes()
     try:
-        app(prog_name="warmbatch")
+        _parse_and_run(prog_name="warmbatch")
     except WarmbatchError as error:
         print_message(f"Error: {error}")
         sys.exit(Exit.REFUSED if isinstance(error, Refused) else Exit.UNFINISHED)
