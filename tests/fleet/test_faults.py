@@ -85,6 +85,7 @@ def test_flushall_loses_nothing_and_the_backlog_comes_back(fleet):
 
 @pytest.mark.parametrize("snapshot", [False, True])
 def test_redis_restarts_twice_and_the_same_worker_takes_another_job(fleet, snapshot):
+    fleet.lease = 10  # A busy machine must not make one lapse while Redis is up, which would count as an attempt.
     controller, worker, job = half_way(fleet)
     if snapshot:  # The restart then brings back old leases and old counts.
         fleet.redis.save()
@@ -235,7 +236,11 @@ def test_a_frozen_worker_that_wakes_changes_nothing(fleet, action, in_a_write):
     fleet.open_gate()
     worker.thaw()
     until(lambda: worker.events("shard_handed_back"))
-    until(lambda: everything() == before)
+    if action == "delete" and in_a_write:  # The write lands, and the worker then removes it.
+        until(lambda: not fleet.keys(job))
+    worker.terminate()
+    assert worker.wait(PATIENCE) == 0  # So whatever it was going to do, it has done.
+    assert everything() == before
     if action == "delete":
         assert before == []
         with pytest.raises(UnknownJob):
