@@ -24,8 +24,23 @@ jobs:
         with:
           persist-credentials: false
       - uses: actions/setup-python@v6
+        id: python
         with:
           python-version: "3.11"
+      - name: Cache the environments, and the downloads that the tests of the images repeat
+        uses: actions/cache@v4
+        with:
+          path: |
+            .venv
+            ~/.cache/pip
+          key: environments-${{ steps.python.outputs.python-version }}-${{ hashFiles('setup.sh', 'pyproject.toml', 'constraints.txt', 'docker/gaudi-constraints.txt') }}
+      - name: Cache the compiled kernels and the downloaded models
+        uses: actions/cache@v4
+        with:
+          path: |
+            ~/.cache/warmbatch/kernels
+            ~/.cache/huggingface/hub
+          key: kernels-${{ hashFiles('constraints.txt', 'worker/warmbatch_worker/engines/planned/**/*.py') }}
       - run: .ci/run
 
   images:
