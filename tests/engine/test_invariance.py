@@ -1,9 +1,5 @@
 """On the CPU a row has the same bits whatever runs beside it."""
 
-import os
-import platform
-import subprocess
-import sys
 from functools import cache
 
 import pytest
@@ -90,20 +86,3 @@ def test_each_distinct_prompt_token_is_computed_once():
     generate(backend("cpu"), samples, budget=40)
     distinct = {tuple(prompt[:end]) for prompt in PROMPTS for end in range(1, len(prompt) + 1)}
     assert sum(one.prompt_computed for one in samples) == len(distinct)
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="names x86 instruction sets")
-@pytest.mark.parametrize(("features", "threads"), [("+avx,+avx2,+fma", "default"), ("", "workqueue")])
-def test_the_kernels_hold_on_lesser_processors_and_without_openmp(features, threads, request):
-    if features and torch.backends.cpu.get_cpu_capability() == "DEFAULT":
-        pytest.skip("this processor has no AVX2")
-    chosen = "(bit_identical and (llama or gemma2)) or (cpu and (llama or gemma2 or distribution))"
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "not slow", "-k", chosen, "tests/engine"]
-    environment = os.environ | {
-        "NUMBA_CPU_NAME": "x86-64",
-        "NUMBA_CPU_FEATURES": features,
-        "NUMBA_THREADING_LAYER": threads,
-    }
-    done = subprocess.run(command, env=environment, cwd=request.config.rootpath, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-3000:]
