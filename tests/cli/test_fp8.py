@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from support.batches import answers, bodies, chat, write_batch
+from support.fork_server import run_forked
 from support.models import save_model
 
 pytestmark = pytest.mark.slow
@@ -122,9 +123,8 @@ def test_a_missing_extra_is_one_sentence_that_says_what_to_install(run, tmp_path
 
 def test_the_real_model_in_fp8(tmp_path, output):
     batch, stats = Path(__file__).parents[2] / "examples/batch.jsonl", tmp_path / "stats.json"
-    command = [sys.executable, "-m", "warmbatch", "run", batch, "-o", output, "--stats", stats, "--quantize", "fp8"]
     brief = "--dtype", "float32", "--calibration-data", batch, "--max-tokens", "10"
-    done = subprocess.run([*command, *brief], capture_output=True, text=True)
+    done = run_forked("run", batch, "-o", output, "--stats", stats, "--quantize", "fp8", *brief, timeout=600)
     assert done.returncode == 0, done.stderr
     worker = json.loads(stats.read_text())["worker"]
     assert (worker["variant"].startswith("fp8"), worker["agreement"] >= 0.8) == (True, True)

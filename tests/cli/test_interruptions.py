@@ -10,8 +10,8 @@ import time
 
 import pytest
 
-from support import stalling_main
 from support.batches import answers, completion, write_batch
+from support.fork_server import ForkedProcess
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")]
 
@@ -39,13 +39,13 @@ def clean_answers(run, tmp_path, output):
 
 @pytest.mark.parametrize(("how", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (9, -9)])
 def test_a_killed_run_resumes_to_the_same_answers(run, arguments, clean_answers, tmp_path, output, how, status):
-    with subprocess.Popen(
-        [sys.executable, stalling_main.__file__, *arguments], stderr=subprocess.PIPE, text=True
-    ) as process:
+    stdout, stderr = tmp_path / "stdout", tmp_path / "stderr"
+    with ForkedProcess("support.stalling_main", arguments, stdout=stdout, stderr=stderr) as process:
         while process.poll() is None and not list(tmp_path.glob(".warmbatch/jobs/*/chunks/*/*")):
             time.sleep(0.05)
         process.send_signal(how)
-        errors = process.communicate()[1]
+        process.wait()
+    errors = stderr.read_text()
     assert (process.returncode, output.read_text()) == (status, "an earlier output"), errors
     assert "Traceback" not in errors
     assert ("same command resumes" in errors) == (status > 0)

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from support.batches import answers, chat, completion, read_lines, write_batch
+from support.fork_server import run_forked
 from support.models import byte_level_tokenizer, save_model, tiny_model
 from support.workers import prompt_of, stock_tokens
 from warmbatch_worker.config.capabilities import DEVICES, FEATURES, GENERATING_ENGINES, Feature
@@ -65,8 +66,12 @@ def model(tmp_path_factory):
 def run_apart(folder, rows, model, *flags):
     """In a process of its own, since vLLM takes one over."""
     files = write_batch(folder / "in.jsonl", rows), "-o", folder / "out.jsonl", "--stats", folder / "stats.json"
-    command = [sys.executable, "-m", "warmbatch", "run", *files, "--model", model, "--dtype", "float32", *flags]
-    done = subprocess.run(list(map(str, [*command, "--max-num-seqs", 8])), capture_output=True, text=True, timeout=900)
+    arguments = ["run", *files, "--model", model, "--dtype", "float32", *flags, "--max-num-seqs", 8]
+    if "vllm" in flags:  # Its settings must be made before any import.
+        command = [sys.executable, "-m", "warmbatch", *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=900)
+    else:
+        done = run_forked(*arguments)
     assert (done.stdout, "Traceback" in done.stderr) == ("", False), done.stderr[-4000:]
     return done
 

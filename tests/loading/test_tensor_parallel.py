@@ -2,15 +2,13 @@
 
 import json
 import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 from support.adapters import save_adapter
 from support.batches import answers, chat, completion, read_lines, write_batch
+from support.fork_server import ForkedProcess, run_forked
 from support.models import PADDED_VARIANTS, VARIANTS, byte_level_tokenizer, save_model, tiny_model
 from support.two_ranks import PROMPT
 from support.workers import ROWS, prompt_of
@@ -42,8 +40,7 @@ def split(tmp_path, model_folder):
             tmp_path / "two.json",
         )
         settings = "--model", model, "--dtype", "float32", "--store", tmp_path / "two", "--scratch-dir", scratch
-        command = [sys.executable, "-m", "warmbatch", "run", *files, *settings, "--tensor-parallel", 2, *flags]
-        done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=300)
+        done = run_forked("run", *files, *settings, "--tensor-parallel", 2, *flags)
         assert (done.stdout, "Traceback" in done.stderr, list(scratch.iterdir())) == ("", False, []), done.stderr
         if done.returncode == 0:
             done.answers, done.stats = answers(files[2]), json.loads(files[4].read_text())
@@ -69,14 +66,13 @@ def test_every_listed_type_gives_its_logits_from_about_half_its_weights(tmp_path
     for name, model in models.items():
         saved = model.base_model if name == "bloom" else model
         saved.save_pretrained(tmp_path / name, max_shard_size="200KB" if "qwen" in name else "1GB")
-    variables = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
-    arguments = tmp_path, *map(":".join, cases)
-    ranks = [subprocess.Popen([sys.executable, "-m", "support.two_ranks", r, *arguments], env=variables) for r in "01"]
-    try:
-        assert [rank.wait(300) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    log = tmp_path / "ranks.log"
+
+    def start_rank(rank):
+        return ForkedProcess("support.two_ranks", [rank, tmp_path, *map(":".join, cases)], stdout=log, stderr=log)
+
+    with start_rank(0) as first, start_rank(1) as second:
+        assert (first.wait(300), second.wait(300)) == (0, 0), log.read_text()
     found = json.loads((tmp_path / "found.json").read_text())
     for route, name in cases:
         model, (logits, parameters, _) = models[name], found[f"{route}:{name}"]
@@ -162,7 +158,6 @@ def test_two_ranks_take_new_weights(ask, tmp_path, model_folder):
     (table := tmp_path / "table.csv").write_text("text\nThe sky is\nOne two\n")
     flags = "--prompt", "{{ text }}", "--max-tokens", 8, "--checkpoint", save_model(tmp_path / "later", seed=1)
     own = "-o", tmp_path / "two.jsonl", "--store", tmp_path / "two", "--model", model_folder, "--dtype", "float32"
-    command = [sys.executable, "-m", "warmbatch", "run", table, *flags, *own, "--tensor-parallel", 2]
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=300)
+    done = run_forked("run", table, *flags, *own, "--tensor-parallel", 2)
     assert done.returncode == 0, done.stderr
     assert read_lines(tmp_path / "two.jsonl") == ask(table, *flags).rows

@@ -9,7 +9,7 @@ import psutil
 import redis
 
 from support.batches import completion, line
-from support.fork_server import COMMAND, FLEET_LIBRARIES, MODEL_LIBRARIES, ForkedProcess
+from support.fork_server import COMMAND, FAKE_MODEL, REAL_MODEL, ForkedProcess
 from warmbatch import Client
 from warmbatch.fleet.redis import redis_keys
 from warmbatch.jobs.runner.isolation import read_attempts
@@ -90,9 +90,9 @@ class Fleet:
         """Start a command. With `main="warmbatch"` its model is real."""
         variables = {name: str(value) for name, value in variables.items()}
         environment = os.environ | self.variables | variables | {"GATES": str(self.folder / "gates")}
-        module, libraries = (COMMAND, MODEL_LIBRARIES) if main == "warmbatch" else (main, FLEET_LIBRARIES)
+        module, preload = (COMMAND, REAL_MODEL) if main == "warmbatch" else (main, FAKE_MODEL)
         log = self.folder / f"{arguments[0]}-{len(self.processes)}.log"
-        process = FleetProcess(module, arguments, stdout=log, stderr=log, env=environment, libraries=libraries)
+        process = FleetProcess(module, arguments, stdout=log, stderr=log, env=environment, preload=preload)
         process.log = log
         self.processes.append(process)
         return process

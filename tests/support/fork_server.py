@@ -26,9 +26,11 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 COMMAND = "warmbatch.__main__"
-# Fleet processes with a fake model import these late, on top of the whole `warmbatch` package.
-FLEET_LIBRARIES = ("celery.app.amqp", "celery.apps.worker", "celery.worker.consumer", "kombu.transport.redis")
-MODEL_LIBRARIES = (*FLEET_LIBRARIES, "numba", "transformers.models.llama.modeling_llama")
+
+# What a server imports, besides the whole `warmbatch` package, for programs with a fake model and with a real one.
+_CELERY = ("celery.app.amqp", "celery.apps.worker", "celery.worker.consumer", "kombu.transport.redis")
+FAKE_MODEL = ("support.fleet_main", *_CELERY)
+REAL_MODEL = ("numba", "transformers.models.llama.modeling_llama", *_CELERY)
 
 # Variables that begin so are read during the imports. Programs that differ in one of them get different servers.
 _READ_ON_IMPORT = ("HF_", "NUMBA_", "OMP_", "PYTHON", "SKEW", "XDG_")
@@ -47,14 +49,14 @@ class _Program:
 class ForkedProcess:
     """Calls a module's `main()` in a new process, and offers the part of `subprocess.Popen` that the tests use."""
 
-    def __init__(self, module, arguments, *, stdout, stderr, env=None, libraries=MODEL_LIBRARIES):
+    def __init__(self, module, arguments, *, stdout, stderr, env=None, preload=REAL_MODEL):
         environment = dict(os.environ if env is None else env)
         self.args = [module, *map(str, arguments)]
         self.returncode = None
         for path in (stdout, stderr):
             path.write_bytes(b"")
         early = frozenset(item for item in environment.items() if item[0].startswith(_READ_ON_IMPORT))
-        self._server = _server((module, *libraries), early)
+        self._server = _server(preload, early)
         program = _Program(module, self.args[1:], environment, folder=Path.cwd(), stdout=stdout, stderr=stderr)
         self.pid = self._server.ask(program)
 
@@ -143,7 +145,7 @@ def serve():
         with path.open("ab") as file:
             os.dup2(file.fileno(), stream.fileno())
     sys.argv = [program.module, *program.arguments]
-    sys.modules[program.module].main()
+    importlib.import_module(program.module).main()
 
 
 def _preload(modules):

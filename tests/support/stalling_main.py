@@ -2,7 +2,7 @@
 
 import time
 
-from warmbatch.cli.app import main
+from warmbatch.cli import app
 from warmbatch_worker.engines.planned.engine import PlannedEngine
 
 real_step = PlannedEngine.step
@@ -15,6 +15,6 @@ def step(engine):
     return finished
 
 
-if __name__ == "__main__":
+def main():
     PlannedEngine.step = step
-    main()
+    app.main()

@@ -1,4 +1,4 @@
-"""Loads saved models as one of two ranks: `two_ranks.py RANK FOLDER ROUTE:NAME...`.
+"""Loads saved models as one of two ranks. The arguments are `RANK FOLDER ROUTE:NAME...`.
 
 Rank 0 writes each one's logits for a prompt, and its share of the weights, to FOLDER/found.json.
 """
@@ -14,7 +14,8 @@ from warmbatch_worker.loading.source import Models, find_model
 PROMPT = [[5, 9, 200, 31, 7]]
 
 
-def main(rank, folder, cases):
+def main():
+    rank, folder, cases = int(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:]
     device, found = open_device(WorkerSettings(tensor_parallel=2), rank), {}
     import torch
 
@@ -35,7 +36,3 @@ def main(rank, folder, cases):
     if rank == 0:
         (folder / "found.json").write_text(json.dumps(found))
     device.wait_for_ranks()
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:])
