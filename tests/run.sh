@@ -15,27 +15,4 @@ fi
 
 ./setup.sh worker,dev servers browser cluster gaudi gptq
 unset PYTHONDONTWRITEBYTECODE # The tests start hundreds of processes.
-status=0
-.venv/bin/python -m pytest -q -m "not slow" tests/engine/test_invariance.py tests/engine/test_kernels.py || status=$?
-
-# Those ran on all cores. The rest run two suites at a time, longest first. Each gets one thread, because threads that
-# wait for each other on a shared core are many times slower.
-export OMP_NUM_THREADS=1 NUMBA_NUM_THREADS=1
-xargs -P 2 -L 1 sh -c '
-    environment=$0
-    log=$("$environment/bin/python" -m pytest -q -p no:cacheprovider "$@" 2>&1) || failed=1
-    printf "\n== %s %s\n%s\n" "$environment" "$*" "$log"
-    exit "${failed:-0}"
-' <<'SUITES' || status=$?
-.venv tests/fleet
-.venv/gaudi tests/gaudi
-.venv tests --ignore tests/api --ignore tests/cli --ignore tests/deploy --ignore tests/engine --ignore tests/fleet --ignore tests/loading
-.venv tests/loading
-.venv tests/deploy
-.venv tests/engine
-.venv tests/cli
-.venv/gaudi -m "not slow" tests/engine tests/text tests/cli/test_models.py --ignore tests/engine/test_conformance.py --ignore tests/engine/test_cache_memory.py
-.venv tests/api
-.venv/gaudi -m slow tests/engine/test_padded.py
-SUITES
-exit $status
+exec .venv/bin/python tests/run_suites.py

@@ -1,0 +1,123 @@
+"""Runs all the tests, as several pytest processes at once. `tests/run.sh` calls it after the set-up.
+
+There are two queues. The suites in one mostly wait for leases and servers, and run one at a time. The suites in the
+other compute, and run two at a time at a lower priority, so that they use the idle cores without delaying the first.
+"""
+
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+MAIN, GAUDI = ".venv", ".venv/gaudi"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Suite:
+    """Holds the tests below its paths, except those that another suite of the same environment names more exactly."""
+
+    name: str
+    paths: tuple[str, ...]
+    environment: str = MAIN
+    markers: str = ""
+    threads: int = 1  # Threads that wait for each other on a shared core are slow, so most suites get one.
+
+
+WAITING = [
+    Suite(name="api", paths=("tests/api",)),
+    Suite(name="fleet", paths=("tests/fleet",)),
+    Suite(name="cluster", paths=("tests/deploy",)),
+]
+# The first compiles the kernels for the others, while the second needs none. The rest go from long to short.
+COMPUTING = [
+    Suite(name="kernels", paths=("tests/engine/test_invariance.py", "tests/engine/test_kernels.py"), threads=2),
+    Suite(name="gaudi", paths=("tests/gaudi",), environment=GAUDI),
+    Suite(name="installation", paths=("tests/test_install.py", "tests/deploy/test_images.py")),
+    Suite(name="loading", paths=("tests/loading",)),
+    Suite(name="engines", paths=("tests/engine",)),
+    Suite(name="everything else", paths=("tests",)),
+    Suite(name="cli", paths=("tests/cli",)),
+    Suite(
+        name="engines and text on transformers 4.55",
+        paths=("tests/engine", "tests/text", "tests/cli/test_models.py"),
+        environment=GAUDI,
+        markers="not slow and not main_environment_only",
+    ),
+    Suite(
+        name="slow padded engine tests on transformers 4.55",
+        paths=("tests/engine/test_padded.py",),
+        environment=GAUDI,
+        markers="slow",
+    ),
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SuiteResult:
+    suite: Suite
+    passed: bool
+    output: str
+    seconds: float
+    cpu_seconds: float
+
+    @property
+    def summary(self) -> str:
+        verdict = "passed" if self.passed else "FAILED"
+        return f"{verdict} in {self.seconds:4.0f} s, with {self.cpu_seconds:4.0f} s of CPU: {self.suite.name}"
+
+
+def pytest_command(suite: Suite) -> list[str]:
+    command = [f"{suite.environment}/bin/python", "-m", "pytest", "-q", "-p", "no:cacheprovider", "--durations=10"]
+    for other in WAITING + COMPUTING:
+        if other is not suite and (other.environment, other.markers) == (suite.environment, suite.markers):
+            command += [f"--ignore={path}" for path in other.paths if path.startswith(_folders(suite))]
+    return [*command, "-m", suite.markers, *suite.paths]
+
+
+def _folders(suite: Suite) -> tuple[str, ...]:
+    return tuple(f"{path}/" for path in suite.paths)
+
+
+def run_suite(suite: Suite, niceness: int) -> SuiteResult:
+    variables = {"OMP_NUM_THREADS": str(suite.threads), "NUMBA_NUM_THREADS": str(suite.threads)}
+    if suite.threads > 1:
+        variables["OMP_WAIT_POLICY"] = "passive"  # Spinning would keep the awaited thread from its core.
+    command = ["nice", "-n", str(niceness), *pytest_command(suite)]
+    started = time.monotonic()
+    with subprocess.Popen(
+        command, cwd=ROOT, env=os.environ | variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    ) as process:
+        output = process.stdout.read().decode(errors="replace")
+        _, status, usage = os.wait4(process.pid, 0)
+    return SuiteResult(
+        suite=suite,
+        passed=status == 0,
+        output=output,
+        seconds=time.monotonic() - started,
+        cpu_seconds=usage.ru_utime + usage.ru_stime,
+    )
+
+
+def main() -> int:
+    started = time.monotonic()
+    waiting, computing = ThreadPoolExecutor(1), ThreadPoolExecutor(2)
+    futures = [waiting.submit(run_suite, suite, niceness=0) for suite in WAITING]
+    futures += [computing.submit(run_suite, suite, niceness=10) for suite in COMPUTING]
+    try:
+        for future in as_completed(futures):
+            result = future.result()
+            print(f"\n== {result.suite.name}\n{result.output}", flush=True)
+    finally:
+        for future in futures:  # After Ctrl-C, which has ended the running suites, start no more.
+            future.cancel()
+    results = [future.result() for future in futures]
+    print(*(result.summary for result in results), f"In all: {time.monotonic() - started:.0f} s", sep="\n")
+    return 0 if all(result.passed for result in results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
