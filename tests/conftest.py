@@ -48,7 +48,7 @@ def model_folder(tmp_path_factory):
 
 
 @dataclass
-class Outcome:
+class CommandResult:
     status: int
     out: str
     err: str
@@ -57,7 +57,7 @@ class Outcome:
 
 @pytest.fixture
 def warmbatch(monkeypatch, capsys):
-    """The command, in this process, so that torch is imported once."""
+    """Return a function that runs the command in this process, so that torch is imported only once."""
     from warmbatch.cli.app import main
 
     def call(*arguments):
@@ -65,7 +65,7 @@ def warmbatch(monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", ["warmbatch", *map(str, arguments)])
         with pytest.raises(SystemExit) as ended:
             main()
-        return Outcome(int(ended.value.code or 0), *capsys.readouterr())
+        return CommandResult(int(ended.value.code or 0), *capsys.readouterr())
 
     return call
 
@@ -77,7 +77,7 @@ def output(tmp_path):
 
 @pytest.fixture
 def run(warmbatch, tmp_path, output, model_folder):
-    """`warmbatch run` on the rows, in float32, into `output`."""
+    """Return a function that calls `warmbatch run` on Batch rows, in float32, into `output`."""
 
     def call(rows, *flags, model=model_folder):
         stats = tmp_path / "stats.json"
@@ -93,7 +93,7 @@ def run(warmbatch, tmp_path, output, model_folder):
 
 @pytest.fixture
 def ask(warmbatch, tmp_path, model_folder):
-    """`warmbatch run` on a table, in float32."""
+    """Return a function that calls `warmbatch run` on a table, in float32."""
 
     def call(table, *flags, to="out.jsonl", model=model_folder):
         (stats := tmp_path / "stats.json").unlink(missing_ok=True)
@@ -156,7 +156,7 @@ def redis_server(tmp_path):
         yield server
 
 
-def running(folder, store, server, monkeypatch):
+def open_fleet(folder, store, server, monkeypatch):
     with Fleet(folder, store, server) as fleet:
         for name, value in fleet.variables.items():
             monkeypatch.setenv(name, value)
@@ -165,11 +165,11 @@ def running(folder, store, server, monkeypatch):
 
 @pytest.fixture
 def fleet(tmp_path, redis_server, s3, monkeypatch):
-    """With no process yet, and its store in S3."""
-    yield from running(tmp_path, f"{s3.url}/store", redis_server, monkeypatch)
+    """Yield a fleet that has no process yet, with its store in S3."""
+    yield from open_fleet(tmp_path, f"{s3.url}/store", redis_server, monkeypatch)
 
 
 @pytest.fixture
 def local_fleet(tmp_path, redis_server, monkeypatch):
-    """The same on a shared directory."""
-    yield from running(tmp_path, tmp_path / "store", redis_server, monkeypatch)
+    """Yield a fleet that has no process yet, with its store in a shared directory."""
+    yield from open_fleet(tmp_path, tmp_path / "store", redis_server, monkeypatch)

@@ -46,7 +46,7 @@ class Team:
 
 @pytest.fixture
 def serve(tmp_path, monkeypatch):
-    """Starts the API for a fleet. It returns the default team, whose `other(key)` is another."""
+    """Yield a function that starts a fleet's API and returns the default team, whose `other(key)` gives another."""
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     (teams := tmp_path / "teams.yaml").write_text(TEAMS)
     opened = []
@@ -58,7 +58,9 @@ def serve(tmp_path, monkeypatch):
 
         server = fleet.serve("--model", "echo", "--teams", teams, *flags, WARMBATCH_API_KEY="own-key")
         own = team("own-key")
-        own.server, own.other, own.teams_file = server, team, teams
+        own.server = server
+        own.other = team
+        own.teams_file = teams
         return own
 
     yield start

@@ -23,7 +23,7 @@ WIDE = {"hidden_size": 64, "intermediate_size": 128}  # Whole groups of 32.
 
 
 def save_adapter(folder, kind, variant="llama", base=None, **options):
-    """Returns PEFT's own greedy tokens for `ROWS`, each alone, after it has read the adapter back."""
+    """Save an adapter, have PEFT read it back, and return PEFT's own greedy tokens for each of `ROWS` alone."""
     model = tiny_model(variant, **options)
     is_seq2seq = model.config.is_encoder_decoder
     trained = peft.get_peft_model(model, KINDS[kind]("SEQ_2_SEQ_LM" if is_seq2seq else "CAUSAL_LM"))
@@ -32,7 +32,8 @@ def save_adapter(folder, kind, variant="llama", base=None, **options):
             parameter += 0.3 * torch.randn_like(parameter)
     trained.active_peft_config.base_model_name_or_path = base and str(base)
     trained.save_pretrained(folder, save_embedding_layers=False)
-    loaded, answers = peft.PeftModel.from_pretrained(tiny_model(variant, **options), folder).eval(), []
+    loaded = peft.PeftModel.from_pretrained(tiny_model(variant, **options), folder).eval()
+    answers = []
     for length, limit in ROWS:
         prompt = torch.tensor([prompt_of(length)])
         sequence = loaded.generate(input_ids=prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=limit)
@@ -41,7 +42,7 @@ def save_adapter(folder, kind, variant="llama", base=None, **options):
 
 
 def save_four_bit(folder):
-    """The original, Neural Compressor's own folder, and a GPTQ checkpoint. Returns the quantized model."""
+    """Save the original, Neural Compressor's two layouts and a GPTQ checkpoint, and return the quantized model."""
     from neural_compressor.torch.quantization import RTNConfig, convert, prepare
 
     save_model(folder / "original", **WIDE)
@@ -64,7 +65,7 @@ def save_four_bit(folder):
 
 
 def save_loras(folder, variant="llama"):
-    """Three of different ranks, scales and layers, by name."""
+    """Save three LoRA adapters of different ranks, scales and layers, and return their folders by name."""
     shapes = {
         "all": {"r": 4, "target_modules": "all-linear"},
         "some": {"r": 19, "lora_alpha": 5, "use_rslora": True, "target_modules": r".*\.1\..*(v_proj|o_proj|c_attn)"},

@@ -17,7 +17,7 @@ def completion(prompt="The sky is", **fields):
 
 
 def write_batch(path, rows):
-    """A row is a body, which gets the id `row-N`, or a whole line."""
+    """Write a Batch file. Each row is either a body, which gets the id `row-N`, or a whole line."""
     lines = [row if isinstance(row, str) else line(f"row-{at}", row) for at, row in enumerate(rows)]
     path.write_text("".join(f"{text}\n" for text in lines), encoding="utf-8")
     return path
@@ -32,7 +32,7 @@ def bodies(path):
 
 
 def answers(path):
-    """What must be the same from run to run; ids and times are not."""
+    """Return the parts of an output file that must be the same from run to run, which ids and times are not."""
     rows = [(row["custom_id"], row["response"]["body"]) for row in read_lines(path)]
     return [(custom_id, body.get("choices"), body.get("usage"), body.get("error")) for custom_id, body in rows]
 

@@ -16,7 +16,7 @@ APIS = "--api-versions", "keda.sh/v1alpha1", "--api-versions", "monitoring.coreo
 
 
 def program(name):
-    """A missing one skips its tests on a developer's machine, and fails them in CI."""
+    """Return a program's path. A missing one skips its tests on a developer's machine, and fails them in CI."""
     folders = [f"{sys.prefix}/bin", f"{sys.prefix}/cluster/bin", f"{sys.prefix}/servers/bin", os.environ["PATH"]]
     if found := shutil.which(name, path=os.pathsep.join(folders)):
         return found
@@ -35,7 +35,7 @@ def helm(*arguments, base="cpu", values=None, **options):
 
 
 def render(base="cpu", values=None, apis=APIS):
-    """By kind and name."""
+    """Return the chart's manifests by kind and name."""
     manifests = filter(None, yaml.safe_load_all(helm("template", "wb", *apis, base=base, values=values).stdout))
     return {(each["kind"], each["metadata"]["name"].removeprefix("wb-")): each for each in manifests}
 

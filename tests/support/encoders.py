@@ -32,14 +32,15 @@ def save_plain_encoder(folder, family="bert", seed=0):
     model.save_pretrained(folder)
     tokenizer = byte_level_tokenizer()
     marks = processors.TemplateProcessing(single="<s> $A <end>", special_tokens=[("<s>", 0), ("<end>", 2)])
-    tokenizer.backend_tokenizer.post_processor, tokenizer.model_max_length = marks, LONGEST
+    tokenizer.backend_tokenizer.post_processor = marks
+    tokenizer.model_max_length = LONGEST
     tokenizer.chat_template = None
     tokenizer.save_pretrained(folder)
     return folder
 
 
 def save_encoder(folder, family="bert", pooling="mean", later=(), include_prompt=True, seed=0, **options):
-    """Returns the model as sentence-transformers reads it back."""
+    """Save an embedding model, and return it as sentence-transformers reads it back."""
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer import modules
 

@@ -31,7 +31,7 @@ def until(condition):
 
 
 def rows_of(prompts, model="echo"):
-    """Row N has the id row-N and an answer of N % 5 + 1 tokens."""
+    """Return Batch rows for the prompts. Row N has the id row-N and an answer of N % 5 + 1 tokens."""
     bodies = (completion(prompt, model=model, max_tokens=at % 5 + 1) for at, prompt in enumerate(prompts))
     return [json.loads(line(f"row-{at}", body)) for at, body in enumerate(bodies)]
 
@@ -41,7 +41,7 @@ def plain(count):
 
 
 def gated(count, gate="go"):
-    """Every other row waits for the gate, so each shard gets half-way."""
+    """Return prompts of which every other one waits for the gate, so that each shard gets half-way."""
     return [f"{at:04} gate {gate}" if at % 2 else f"{at:04}" for at in range(count)]
 
 
@@ -70,9 +70,12 @@ class FleetProcess(LoggedProcess, ForkedProcess):
 
 class Fleet:
     def __init__(self, folder, store, server, broker=None):
-        self.folder, self.server, self.processes = folder, server, []
+        self.folder = folder
+        self.server = server
+        self.processes = []
         self.variables = {"WARMBATCH_STORE": str(store), "WARMBATCH_BROKER": broker or server.url}
-        self.client, self.store = Client(*self.variables.values()), unchecked_store_at(str(store))
+        self.client = Client(*self.variables.values())
+        self.store = unchecked_store_at(str(store))
         self.redis = redis.Redis("127.0.0.1", server.port)
         self.lease = 2
         (folder / "gates").mkdir()
@@ -134,7 +137,7 @@ class Fleet:
         return [a for shard in range(job.status().shards.total) for a in read_attempts(self.store, job.id, shard)]
 
     def stored_rows(self, job):
-        """The index of every row in every chunk, read without the product's help."""
+        """Return the index of every row in every chunk, read without the product's help."""
         headers = []
         for key in self.store.list(f"jobs/{job.id}/chunks/"):
             with self.store.get(key) as stream:
@@ -142,7 +145,7 @@ class Fleet:
         return sorted(row for header in headers for row in header["rows"])
 
     def assert_whole(self, job, failed=(), meanwhile=None):
-        """It ends, with every row stored once, each answer beside its own prompt, and usage counted once."""
+        """Assert that the job ends with each row stored once and beside its prompt, and with usage counted once."""
         status = job.wait(PATIENCE, meanwhile)
         good = [at for at in range(len(job.prompts)) if at not in failed]
         assert (status.state, status.error) == ("completed", None)

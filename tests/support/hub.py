@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 @contextmanager
 def serve_hub(repository, folders, token, faults=None):
-    """One private repository with a folder for each revision. Yields the address and the paths requested.
+    """Serve one private repository with a folder for each revision. Yield the address and the paths requested.
 
     `faults` has, for a part of a path, a status to answer with, "hang up", "no repository", or "cut".
     The last sends half of the file.

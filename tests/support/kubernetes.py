@@ -17,10 +17,13 @@ from warmbatch.local.servers import free_port
 
 class Cluster:
     def __init__(self, folder):
-        self.port, self.token, self.authority = free_port(), secrets.token_hex(16), trustme.CA()
+        self.port = free_port()
+        self.token = secrets.token_hex(16)
+        self.authority = trustme.CA()
         self.authority.configure_trust(context := ssl.create_default_context())
         handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context)
-        self._opener, self.config = urllib.request.build_opener(*handlers), folder / "kubeconfig"
+        self._opener = urllib.request.build_opener(*handlers)
+        self.config = folder / "kubeconfig"
         self.authority.cert_pem.write_to_path(folder / "ca.crt")
         server = {"server": f"https://127.0.0.1:{self.port}", "certificate-authority": str(folder / "ca.crt")}
         entries = {
@@ -31,7 +34,7 @@ class Cluster:
         self.config.write_text(json.dumps({"apiVersion": "v1", "kind": "Config", "current-context": "test", **entries}))
 
     def request(self, path, body=None, method=None, token=None):
-        """The status and the reply."""
+        """Return the reply's status and body. The status is 0 if the server cannot be reached."""
         headers = {"Authorization": f"Bearer {token or self.token}", "Content-Type": "application/json"}
         address, data = f"https://127.0.0.1:{self.port}{path}", body and json.dumps(body).encode()
         try:
@@ -48,7 +51,7 @@ class Cluster:
         return json.loads(reply)
 
     def define(self, group, version, model):
-        """A CRD from the classes that cloudcoil generates from the project's own."""
+        """Create a CRD from one of cloudcoil's classes, which are generated from the operator's own CRDs."""
         schema = model.model_json_schema()
         spec = _structural(schema["properties"]["spec"], schema["$defs"])
         kind, plural = model.__name__, f"{model.__name__.lower()}s"
@@ -76,7 +79,8 @@ def _structural(schema, definitions):
 
 @contextmanager
 def cluster_in(folder):
-    cluster, clients, peers = Cluster(folder), *(f"http://127.0.0.1:{free_port()}" for _ in range(2))
+    cluster = Cluster(folder)
+    clients, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
     certificate = cluster.authority.issue_cert("127.0.0.1")
     certificate.cert_chain_pems[0].write_to_path(folder / "server.crt")
     certificate.private_key_pem.write_to_path(folder / "server.key")

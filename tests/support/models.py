@@ -91,7 +91,7 @@ def tiny_model(variant="llama", dtype=torch.float32, seed=0, **overrides):
 
 
 def byte_level_tokenizer():
-    """Like Llama 3's: it adds a beginning token, and so does its chat template."""
+    """Return one like Llama 3's: it adds a beginning token, and so does its chat template."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -102,7 +102,7 @@ def byte_level_tokenizer():
 
 
 def sentencepiece_tokenizer():
-    """Like Llama 2's: words carry their space, the first one's is dropped, and rare characters are bytes."""
+    """Return one like Llama 2's: words carry their space, the first one's is dropped, and rare characters are bytes."""
     words = ["▁The", "▁sky", "▁is", "▁blue", "bird", "▁a", "▁", *"abcdefghijklmnopqrstuvwxyz"]
     pieces = [*SPECIAL, *(f"<0x{byte:02X}>" for byte in range(256)), *words]
     tokenizer = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], unk_id=2, byte_fallback=True))

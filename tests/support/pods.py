@@ -15,8 +15,12 @@ from support.fleet import LoggedProcess
 
 class Node:
     def __init__(self, folder, manifests, secrets):
-        self.folder, self.manifests, self.pods, self._numbers = folder, manifests, [], count(2)
-        self.hosts, self.more_mounts = {}, {}
+        self.folder = folder
+        self.manifests = manifests
+        self.pods = []
+        self.hosts = {}
+        self.more_mounts = {}
+        self._numbers = count(2)
         (folder / "gates").mkdir()
         for (kind, _), manifest in manifests.items():
             if kind in ("Secret", "ConfigMap"):
@@ -35,7 +39,7 @@ class Node:
             print(f"--- {pod.args}\n{pod.log.read_text()[-3000:]}")
 
     def write(self, name, values):
-        """Into a new folder, to which a link is then swapped."""
+        """Write a Secret or a ConfigMap as a kubelet does: into a new folder, to which a link is then swapped."""
         (version := self.folder / name / f"..{next(self._numbers)}").mkdir(parents=True)
         for key, value in values.items():
             (version / key).write_text(value)
@@ -45,8 +49,10 @@ class Node:
             (version.parent / key).symlink_to(f"..data/{key}")
 
     def start(self, kind, name, address=None, **more):
-        spec, number = pod_of(self.manifests[kind, name]), next(self._numbers)
-        (container,), address = spec["containers"], address or f"127.0.0.{number}"
+        spec = pod_of(self.manifests[kind, name])
+        (container,) = spec["containers"]
+        number = next(self._numbers)
+        address = address or f"127.0.0.{number}"
         volumes = {volume["name"]: self._volume(volume, number) for volume in spec.get("volumes", [])}
         mounts = {each["mountPath"]: volumes[each["name"]] for each in container.get("volumeMounts", [])}
         places = mounts | self.more_mounts | self.hosts
@@ -72,7 +78,10 @@ class Node:
         with (log := self.folder / f"{name}-{number}.log").open("wb") as output:
             arguments = [*command, *map(here, container["args"])]
             pod = Pod(arguments, env=ours | variables | more, cwd=self.folder, stdout=output, stderr=subprocess.STDOUT)
-        pod.log, pod.spec, pod.container, pod.address = log, spec, container, address
+        pod.log = log
+        pod.spec = spec
+        pod.container = container
+        pod.address = address
         self.pods.append(pod)
         return pod
 
@@ -98,6 +107,6 @@ class Pod(LoggedProcess, subprocess.Popen):
             return None
 
     def delete(self):
-        """Its status, within the grace period."""
+        """Send SIGTERM, and return the exit status, which must come within the grace period."""
         self.terminate()
         return self.wait(self.spec["terminationGracePeriodSeconds"])

@@ -26,7 +26,7 @@ def require(*names):
 
 @contextmanager
 def minio(folder):
-    """Yields the port."""
+    """Run MinIO, and yield its port."""
     require("minio")
     with start_minio(folder, port := free_port(), ACCESS_KEY, SECRET_KEY) as process:
         try:
@@ -36,7 +36,7 @@ def minio(folder):
 
 
 class Redis:
-    """`{port}` in a setting is its port."""
+    """A Redis that a test may kill and start again. In its settings, `{port}` stands for its port."""
 
     def __init__(self, folder, *settings):
         require("valkey-server", "redis-server")
@@ -115,7 +115,8 @@ class Exchange(BaseHTTPRequestHandler):
 @contextmanager
 def proxy(upstream_port):
     with ThreadingHTTPServer(("127.0.0.1", 0), Exchange) as server:
-        server.upstream_port, server.fault = upstream_port, lambda exchange: False
+        server.upstream_port = upstream_port
+        server.fault = lambda exchange: False
         server.handle_error = lambda *_: None  # Clients may hang up half-way.
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         try:

@@ -16,7 +16,7 @@ PROMPT = [[5, 9, 200, 31, 7]]
 
 def main():
     rank, folder, cases = int(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:]
-    device, found = open_device(WorkerSettings(tensor_parallel=2), rank), {}
+    device = open_device(WorkerSettings(tensor_parallel=2), rank)
     import torch
 
     from warmbatch_worker.loading.loaders import load_model
@@ -24,7 +24,9 @@ def main():
     from warmbatch_worker.startup.resolve import resolve_config
 
     device.meet(folder / "rendezvous")
-    whole_loads, load_weights = [], deepspeed_shards.load_weights
+    found = {}
+    whole_loads = []
+    load_weights = deepspeed_shards.load_weights
     deepspeed_shards.load_weights = lambda *arguments: whole_loads.append(case) or load_weights(*arguments)
     for case in cases:
         route, name = case.split(":")

@@ -12,7 +12,7 @@ _CHARACTERS = string.ascii_letters + string.digits + string.punctuation
 
 
 def unigram_tokenizer(characters=_CHARACTERS):
-    """Like T5's: it has no bytes to fall back on, normalizes its text, and holds its special tokens as pieces."""
+    """Return one like T5's, which has no byte fallback, normalizes its text and holds special tokens as pieces."""
     words = ["▁", "▁yes", "▁no", "▁the", "▁sky", *characters]
     pieces = [*((piece, 0.0) for piece in [*SPECIAL, "<unk>"]), *((word, -1.0) for word in words)]
     tokenizer = Tokenizer(models.Unigram(pieces, unk_id=3))
@@ -24,7 +24,7 @@ def unigram_tokenizer(characters=_CHARACTERS):
 
 
 def merging_tokenizer():
-    """Like Gemma's: SentencePiece as BPE, with merges that lead to a special token."""
+    """Return one like Gemma's: SentencePiece as BPE, with merges that lead to a special token."""
     pieces = [*SPECIAL, "<unk>", "▁", "\n", *_CHARACTERS, "<s", "▁▁"]
     merges = [("<", "s"), ("<s", ">"), ("▁", "▁")]
     tokenizer = Tokenizer(models.BPE({piece: at for at, piece in enumerate(pieces)}, merges, unk_token="<unk>"))
@@ -34,7 +34,7 @@ def merging_tokenizer():
 
 
 def wordpiece_tokenizer():
-    """Like BERT's."""
+    """Return one like BERT's."""
     pieces = [*SPECIAL, "<unk>", "the", "sky", *_CHARACTERS, *(f"##{character}" for character in _CHARACTERS)]
     tokenizer = Tokenizer(models.WordPiece({piece: at for at, piece in enumerate(pieces)}, unk_token="<unk>"))
     tokenizer.normalizer = normalizers.BertNormalizer(lowercase=False)
