@@ -1,8 +1,11 @@
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from warmbatch_worker.engines.planned.cache import BlockCache
+
+pytestmark = pytest.mark.main_environment_only
 
 BLOCKS = 12
 tokens = st.lists(st.integers(0, 2), min_size=1, max_size=10)

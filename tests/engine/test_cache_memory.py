@@ -9,6 +9,8 @@ from support.workers import choices, prompt_of, request, worker_for
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.profile import DeviceMemory
 
+pytestmark = pytest.mark.main_environment_only
+
 
 class RoundingCache(DynamicCache):
     def update(self, keys, values, *others, **named):

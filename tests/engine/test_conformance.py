@@ -16,6 +16,8 @@ from support.models import byte_level_tokenizer, save_model, tiny_model
 from support.workers import prompt_of, stock_tokens
 from warmbatch_worker.config.capabilities import DEVICES, FEATURES, GENERATING_ENGINES, Feature
 
+pytestmark = pytest.mark.main_environment_only
+
 VARIANT = "llama-heads"
 GREEDY = [(1, 5), (7, 12), (63, 9), (65, 14), (140, 8)]
 SCHEMA = {

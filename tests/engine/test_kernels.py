@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, Linear, as_tensor, padded
 from warmbatch_worker.engines.planned.cpu.elementwise import GELU_TANH, SILU, activate, gate
 
+pytestmark = pytest.mark.main_environment_only
+
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @settings(max_examples=25)

@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -9,6 +10,8 @@ from warmbatch_worker.engines.base import SamplingParams, Score, Sequence
 from warmbatch_worker.engines.planned.cache import BlockCache
 from warmbatch_worker.engines.planned.scheduler import Scheduler
 from warmbatch_worker.request import Sampling
+
+pytestmark = pytest.mark.main_environment_only
 
 BLOCK = 4
 prompts = st.lists(st.integers(0, 1), min_size=1, max_size=14)

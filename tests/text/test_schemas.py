@@ -26,6 +26,8 @@ from warmbatch_worker.text.constraints.answers import checked_answer
 from warmbatch_worker.text.constraints.grammars import PARSER_LIMITS, check_constraint, grammar_of
 from warmbatch_worker.text.constraints.lookarounds import plain_patterns
 
+pytestmark = pytest.mark.main_environment_only
+
 BYTES = llguidance.LLTokenizer("byte")
 
 
