@@ -1,4 +1,4 @@
-"""What every request passes before any route or parser sees it: its key, and the size of its JSON."""
+"""Checks every request's key and the size of its JSON, before any route or parser sees it."""
 
 import re
 import secrets
@@ -17,7 +17,7 @@ from warmbatch_worker.options import Spelling, Style, spelling, spelling_of
 
 MOST_JSON_BYTES = 4 * 2**20
 
-_FORMS = re.compile(r"/v1/(files|uploads/[^/]+/parts)")  # They read their own bodies, as streams.
+_FORMS = re.compile(r"/v1/(files|uploads/[^/]+/parts)")  # These routes read their own bodies, as streams.
 _HEADERS = {
     "Cache-Control": "no-store",
     "X-Content-Type-Options": "nosniff",
@@ -30,12 +30,13 @@ _HEADERS = {
 
 class AuthMiddleware:
     def __init__(self, app: ASGIApp, keys: Keys) -> None:
-        self._app, self._keys = app, keys
+        self._app = app
+        self._keys = keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         has_begun = False
 
-        async def send_marked(message: Message) -> None:
+        async def send_with_headers(message: Message) -> None:
             nonlocal has_begun
             if message["type"] == "http.response.start":
                 has_begun = True
@@ -45,13 +46,13 @@ class AuthMiddleware:
         try:
             request = Request(scope, receive)
             with spelling(_spelling_for(request)):
-                await self._app(scope, await self._admit(request), send_marked)
+                await self._app(scope, await self._check(request), send_with_headers)
         except Exception as error:
             reply = reply_to(error)
             if not has_begun:  # Else the connection closes short of its length, which clients notice.
-                await reply(scope, receive, send_marked)
+                await reply(scope, receive, send_with_headers)
 
-    async def _admit(self, request: Request) -> Receive:
+    async def _check(self, request: Request) -> Receive:
         scheme, _, key = request.headers.get("Authorization", "").partition(" ")
         request.state.team = self._keys.team_of(key.strip() if scheme.lower() == "bearer" else "")
         path = request.scope["path"]
@@ -71,7 +72,7 @@ def _spelling_for(request: Request) -> Spelling:
 
 
 async def _checked_json(request: Request) -> Receive:
-    """Python's own parser would let through NaN, broken text and any depth."""
+    """Read and check the body, and return a way to read it again. Python's parser would accept NaN and any depth."""
     body = bytearray()
     async for chunk in request.stream():
         body += chunk

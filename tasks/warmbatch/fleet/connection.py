@@ -23,8 +23,9 @@ def _unset(message: str) -> Refused:
 
 
 class Connection:
-    def __init__(self, store: str | None, broker: str | None, hurried: bool = False) -> None:
-        self._store = unchecked_store_at(store, hurried) if store else None
+    def __init__(self, store: str | None, broker: str | None, fail_fast: bool = False) -> None:
+        """With `fail_fast`, a request to the store gives up within seconds instead of retrying through an outage."""
+        self._store = unchecked_store_at(store, fail_fast) if store else None
         self._broker = Broker.at(broker) if broker else None
         self._board: StateCache | None = None
         self._timings = Timings.from_environment()

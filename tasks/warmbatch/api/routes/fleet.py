@@ -1,4 +1,4 @@
-"""The fleet and the team at a glance."""
+"""The routes that describe the fleet, the datasets and the team."""
 
 from fastapi import APIRouter
 from msgspec import Struct
@@ -37,42 +37,58 @@ class Account(Struct):
     max_queued_rows: int
     max_file_bytes: int
     queued_rows: int
-    usage: Usage  # Of all its jobs that have ended or were deleted.
+    usage: Usage  # This is the sum over all its jobs that have ended or were deleted.
 
 
 @router.get("/fleet", responses=replying(Fleet))
-def retrieve_fleet(caller: Calling) -> Response:
+def retrieve_fleet(context: Calling) -> Response:
     """Teams other than the default one see only the served models' workers, and not why they failed."""
-    models = set(caller.service.models.values())
-    with caller.connection.submitting() as (_, board):
-        workers = read_workers(board.redis, board.fleet, now := board.now())
-        if caller.team.is_default:
+    models = set(context.service.models.values())
+    with context.connection.submitting() as (_, board):
+        now = board.now()
+        workers = read_workers(board.redis, board.fleet, now)
+        if context.team.is_default:
             models.update(model.decode() for model in board.redis.smembers(redis_keys.backlogs(board.fleet)))
         else:
             workers = [replace(worker, last_failure=None) for worker in workers if worker.model in models]
         backlog = {model: board.redis.llen(redis_keys.backlog(model)) for model in sorted(models)}
-        return reply(Fleet(now, caller.team.name, board.has_controller(now), backlog, workers))
+        return reply(
+            Fleet(
+                now=now,
+                team=context.team.name,
+                has_controller=board.has_controller(now),
+                backlog=backlog,
+                workers=workers,
+            )
+        )
 
 
 @router.get("/datasets", responses=replying(Datasets))
-def list_datasets(caller: Calling) -> Response:
-    """Schedules and recipes, which belong to the default team."""
-    if not caller.team.is_default:
+def list_datasets(context: Calling) -> Response:
+    """List the schedules and the recipes, which belong to the default team."""
+    if not context.team.is_default:
         return reply(Datasets([], []))
-    store = caller.store
+    store = context.store
     return reply(Datasets(schedule_statuses(store), [read_status(store, run) for run in newest_runs(store)]))
 
 
 @router.get("/datasets/{recipe}", responses=replying(str))
-def retrieve_dataset(caller: Calling, recipe: str) -> Response:
-    """The address of the recipe's newest complete dataset."""
-    if not (address := caller.team.is_default and latest_dataset(caller.store, recipe)):
+def retrieve_dataset(context: Calling, recipe: str) -> Response:
+    """Return the address of the recipe's newest complete dataset."""
+    if not (address := context.team.is_default and latest_dataset(context.store, recipe)):
         raise not_found("complete dataset of", recipe)
     return reply(address)
 
 
 @router.get("/team", responses=replying(Account))
-def retrieve_team(caller: Calling) -> Response:
-    team = caller.team
-    limits = team.max_priority, team.max_queued_rows, caller.service.max_file_bytes
-    return reply(Account(team.name, *limits, caller.queued_rows(), total_usage(caller.store, team.name)))
+def retrieve_team(context: Calling) -> Response:
+    team = context.team
+    account = Account(
+        name=team.name,
+        max_priority=team.max_priority,
+        max_queued_rows=team.max_queued_rows,
+        max_file_bytes=context.service.max_file_bytes,
+        queued_rows=context.queued_rows(),
+        usage=total_usage(context.store, team.name),
+    )
+    return reply(account)

@@ -154,6 +154,6 @@ def _activity(progress: recipes.RunProgress) -> str:
     if job is None:
         return "waiting for the controller"
     activity = f"job {job.job} has {job.rows.succeeded + job.rows.failed:,}/{job.rows.total:,}"
-    if job.waiting_for and "warmbatch run" not in job.waiting_for:
+    if job.waiting_for and not job.waits_for("run_command"):
         activity += f", waiting for {job.waiting_for}"
     return activity

@@ -25,7 +25,7 @@ def serve(*, options: ServerOptions, log_format: Logs = "text", fleet: FleetFlag
     made_key = None if given_key or options.teams else _make_key(options)
     keys = Keys(given_key or made_key, options.teams, options.max_queued_rows)
     models = options.models_by_name()
-    connection = Connection(*fleet.require_both(), hurried=True)
+    connection = Connection(*fleet.require_both(), fail_fast=True)
     service = Service(connection, models, options.max_file_bytes, options.adapter_names)
     log_as_server(log_format)
     with on_signal(lambda _: sys.exit(0)):  # Uvicorn passes a signal on, once it has finished its requests.

@@ -151,7 +151,7 @@ def _rows_to_run(status: Status) -> str:
 
 
 def _watch(job: Job, timeout: float | None) -> Status:
-    view = View(0, 0, 0, 0.0, 0.0)
+    view = View()
     told: object = None
 
     def show(status: Status) -> None:

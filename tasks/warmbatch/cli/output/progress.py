@@ -17,19 +17,28 @@ _LINE_SECONDS = 10.0
 
 
 class View(NamedTuple):
-    rows: int
-    done: int
-    failed: int
-    rows_per_second: float
-    tokens_per_second: float
+    """What a progress line shows at one moment."""
+
+    rows: int = 0
+    done: int = 0
+    failed: int = 0
+    rows_per_second: float = 0.0
+    tokens_per_second: float = 0.0
     note: str = ""
 
     @classmethod
     def of(cls, status: Status) -> "View":
-        rows, rates = status.rows, status.per_second
+        rows = status.rows
         note = "" if status.state in ("in_progress", "completed") else status.state
-        speed = rates.rows if rows.succeeded and not status.waiting_for and not note else 0.0
-        return cls(rows.total, rows.succeeded + rows.failed, rows.failed, speed, rates.completion_tokens, note)
+        is_running = rows.succeeded and not status.waiting_for and not note
+        return cls(
+            rows=rows.total,
+            done=rows.succeeded + rows.failed,
+            failed=rows.failed,
+            rows_per_second=status.per_second.rows if is_running else 0.0,
+            tokens_per_second=status.per_second.completion_tokens,
+            note=note,
+        )
 
     def __str__(self) -> str:
         parts = [f"{self.done:,}/{self.rows:,} rows ({self.done * 100 // max(1, self.rows)}%)"]
@@ -38,18 +47,22 @@ class View(NamedTuple):
         if speed := self.rows_per_second:
             left = timedelta(seconds=round((self.rows - self.done) / speed))
             parts += [f"{speed:,.1f} rows/s", f"{self.tokens_per_second:,.0f} tokens/s", f"{left} left"]
-        return ", ".join(filter(None, [*parts, self.note]))
+        if self.note:
+            parts.append(self.note)
+        return ", ".join(parts)
 
 
 @contextmanager
 def showing(view: Callable[[], View]) -> Iterator[None]:
+    """Show the progress while the block runs. Another thread calls `view` for it."""
     with _as_bar(view) if console.is_interactive else _as_lines(view):
         yield
 
 
 def _as_bar(view: Callable[[], View]) -> Live:
     def render() -> Table:
-        grid, now = Table.grid(padding=(0, 1)), view()
+        now = view()
+        grid = Table.grid(padding=(0, 1))
         grid.add_row(ProgressBar(max(1, now.rows), now.done, width=max(10, console.width - 80)), printable(str(now)))
         return grid
 

@@ -1,4 +1,4 @@
-"""A recipe's run, for people."""
+"""Prints a recipe's run for people."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -40,6 +40,7 @@ def run_lines(status: RunStatus) -> Iterator[str]:
 
 
 def end_with(status: RunStatus, stats: str | None) -> NoReturn:
+    """Print the run's report, write --stats, and exit with the status that the run calls for."""
     for line in ("", *run_lines(status)):
         print_message(line)
     if stats:
@@ -55,10 +56,10 @@ class Preview:
     """Shows what each step adds to the first rows, and the first that it rejects."""
 
     def __init__(self) -> None:
-        self._pieces: dict[str, list[RowBatch]] = defaultdict(list)
+        self._batches: dict[str, list[RowBatch]] = defaultdict(list)
 
-    def watch(self, step: str, piece: "RowBatch") -> None:
-        self._pieces[step].append(piece)
+    def watch(self, step: str, batch: "RowBatch") -> None:
+        self._batches[step].append(batch)
 
     def show(self, status: RunStatus) -> None:
         from warmbatch.recipes.state.batches import RejectedRow
@@ -67,15 +68,16 @@ class Preview:
         for step in status.steps:
             print_result("")
             print_result(f"{step.name}: {step.rows:,} rows, {step.rejected:,} rejected")
-            rows = [item for piece in self._pieces[step.name] for item in piece.rows][:_PREVIEW_ROWS]
-            for item in rows:
-                new = {name: value for name, value in item.cells.items() if _is_new(name, value, before)}
-                self._show(f"row {'.'.join(map(str, item.path))}", new)
-            out = (msgspec.json.decode(raw, type=RejectedRow) for p in self._pieces[step.name] for raw in p.rejected)
-            for each in [each for each in out if each.step == step.name][: _PREVIEW_ROWS - 1]:
-                self._show(
-                    f"rejected, from row {each.attempt}", {"reason": each.reason} | dict([*each.cells.items()][-1:])
-                )
+            batches = self._batches[step.name]
+            rows = [row for batch in batches for row in batch.rows][:_PREVIEW_ROWS]
+            for row in rows:
+                new = {name: value for name, value in row.cells.items() if _is_new(name, value, before)}
+                self._show(f"row {'.'.join(map(str, row.path))}", new)
+            all_rejected = (msgspec.json.decode(raw, type=RejectedRow) for batch in batches for raw in batch.rejected)
+            rejected_here = [rejected for rejected in all_rejected if rejected.step == step.name]
+            for rejected in rejected_here[: _PREVIEW_ROWS - 1]:
+                last_cell = dict(list(rejected.cells.items())[-1:])
+                self._show(f"rejected, from row {rejected.attempt}", {"reason": rejected.reason} | last_cell)
             before = rows[0].cells if rows else before
 
     def _show(self, title: str, cells: "Cells") -> None:
@@ -83,7 +85,9 @@ class Preview:
             print_result(f"  {title}")
         for name, value in cells.items():
             text = value if isinstance(value, str) else msgspec.json.encode(value).decode()
-            print_result(f"    {name}: {text[:_PREVIEW_CHARACTERS]}{'…' * (len(text) > _PREVIEW_CHARACTERS)}")
+            if len(text) > _PREVIEW_CHARACTERS:
+                text = text[:_PREVIEW_CHARACTERS] + "…"
+            print_result(f"    {name}: {text}")
 
 
 def _is_new(name: str, value: object, before: "Cells") -> bool:

@@ -1,4 +1,4 @@
-"""A job's statistics, for people."""
+"""Prints a job's statistics for people."""
 
 from collections.abc import Iterator
 from datetime import UTC, datetime

@@ -24,13 +24,13 @@ from warmbatch_worker.errors import Refused
 
 
 def order_run(store: Store, board: StateCache, run: Run, output: str | None) -> None:
-    """Again after a failure, it goes on from there."""
+    """Hand the run to the controller. A run that has failed goes on from where it stopped."""
     if records.exists(store, run.keys.published):
         return
-    order = records.create_if_absent(store, keys.active_run(run.name, run.id), QueuedRun(output))
-    if output not in (None, order.output):
+    queued = records.create_if_absent(store, keys.active_run(run.name, run.id), QueuedRun(output))
+    if output not in (None, queued.output):
         raise Refused(
-            f"Run {run.id} is under way for {order.output or 'the store'}; `recipe results` can copy it later."
+            f"Run {run.id} is under way for {queued.output or 'the store'}; `recipe results` can copy it later."
         )
     with suppress(RedisError):
         board.ring()
@@ -39,7 +39,7 @@ def order_run(store: Store, board: StateCache, run: Run, output: str | None) -> 
 def cancel_run(connection: Connection, run: Run) -> None:
     store = connection.store
     if records.exists(store, keys.active_run(run.name, run.id)):
-        _give_up(store, run, "cancelled", "It was cancelled.", connection.now())
+        end_run_early(store, run, "cancelled", "It was cancelled.", connection.now())
     for job in jobs_of(store, run):
         if flags.OPEN in flags.of_job(store, job.id):
             control.cancel(connection, job)
@@ -47,11 +47,16 @@ def cancel_run(connection: Connection, run: Run) -> None:
 
 class RecipeRuns:
     def __init__(self, store: Store, board: StateCache, background: BackgroundTasks) -> None:
-        self._store, self._board, self._background = store, board, background
-        self._awaited: dict[str, str] = {}  # Each run's job.
+        self._store = store
+        self._board = board
+        self._background = background
+        self._awaited: dict[str, str] = {}  # It maps each run to the job that it waits for.
 
     def reconcile(self, active_jobs: set[str]) -> None:
-        """A recipe's runs go one at a time, so that each knows the rows of those before it."""
+        """Advance each recipe's current run, unless it waits for a job that is still active.
+
+        A recipe's runs go one at a time, so that each knows the rows of those before it.
+        """
         waiting: dict[str, list[str]] = {}
         for key in self._store.list(keys.ACTIVE_RUNS):
             name, _, run_id = key.removeprefix(keys.ACTIVE_RUNS).partition("/")
@@ -60,52 +65,55 @@ class RecipeRuns:
             begun = (each for each in run_ids if records.exists(self._store, keys.RunKeys(each).baseline))
             run_id = next(begun, run_ids[-1]) if len(run_ids) > 1 else run_ids[0]
             if self._awaited.get(run_id) not in active_jobs:
-                self._background.start(run_id, partial(self._go_on, name, run_id))
+                self._background.start(run_id, partial(self._advance_or_fail, name, run_id))
 
-    def _go_on(self, name: str, run_id: str) -> None:
-        store, mark = self._store, keys.active_run(name, run_id)
+    def _advance_or_fail(self, name: str, run_id: str) -> None:
+        store = self._store
+        queue_key = keys.active_run(name, run_id)
         self._awaited.pop(run_id, None)
-        run, order = find_run(store, run_id), records.read(store, mark, QueuedRun)
-        if not run or not order:
-            store.delete(mark)
+        run = find_run(store, run_id)
+        queued = records.read(store, queue_key, QueuedRun)
+        if not run or not queued:
+            store.delete(queue_key)
             return
         try:
-            self._advance(run, order)
+            self._advance(run, queued)
         except Exception as error:
             raise_if_passing(error)
-            if records.exists(store, mark):
-                _give_up(store, run, "failed", safe_message(error), self._board.now())
+            if records.exists(store, queue_key):
+                end_run_early(store, run, "failed", safe_message(error), self._board.now())
                 trouble("run_failed", f"Run {run.id} of {name} failed; `recipe status` says why.", run=run.id)
         if records.exists(store, keys.tombstone(run.id)):  # It was deleted meanwhile.
             delete_run(store, run, self._board.now())
 
-    def _advance(self, run: Run, order: QueuedRun) -> None:
+    def _advance(self, run: Run, queued: QueuedRun) -> None:
         from warmbatch.recipes.definition.pipeline import pipeline_of
         from warmbatch.recipes.runs.dataset import publish
         from warmbatch.recipes.runs.runner import advance  # Arrow and NumPy are slow to import.
 
-        store, mark = self._store, keys.active_run(run.name, run.id)
+        store = self._store
+        queue_key = keys.active_run(run.name, run.id)
         try:
             end = advance(store, run, pipeline_of(run))
         except WaitingForJob as waiting:
             confirm_job(store, waiting.job)
             self._awaited[run.id] = waiting.job.id
-            if not records.exists(store, mark):
+            if not records.exists(store, queue_key):
                 flags.request_stop(store, waiting.job.id, flags.StopReason("cancelled"))
             return
-        if not records.exists(store, mark):  # It was cancelled meanwhile.
+        if not records.exists(store, queue_key):  # It was cancelled meanwhile.
             return
         if records.exists(store, run.keys.published):  # Whoever did that may have died before clearing up.
             store.delete_all(run.keys.work)
         else:
-            publish(store, run, order.output)
+            publish(store, run, queued.output)
         delete_expired(store, run, self._board.now())
-        store.delete(mark)
+        store.delete(queue_key)
         state = "short" if end.shortfall else "completed"
         event("run_ended", f"Run {run.id} of {run.name} is published ({state}).", run=run.id, state=state)
 
 
-def _give_up(store: Store, run: Run, state: Literal["failed", "cancelled"], error: str, now: float) -> None:
+def end_run_early(store: Store, run: Run, state: Literal["failed", "cancelled"], error: str, now: float) -> None:
     log = failure_log(store, run)
-    log.try_append(log.next_number(), RunFailure(state, error, now))  # If two give it up at once, one reason is enough.
+    log.try_append(log.next_number(), RunFailure(state, error, now))  # If two end it at once, one reason is enough.
     store.delete(keys.active_run(run.name, run.id))
