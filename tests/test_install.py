@@ -61,8 +61,23 @@ def test_the_examples_for_recipes(tmp_path, monkeypatch):
     assert [f"= {row['a'] + row['b']}." in row["messages"][1]["content"] for row in sums] == [True] * 2
 
 
+@pytest.fixture(scope="module")
+def shared_environment(tmp_path_factory):
+    venv.create(folder := tmp_path_factory.mktemp("environment"), with_pip=True)
+    return folder
+
+
+@pytest.fixture
+def home(shared_environment):
+    """Yield a virtual environment without warmbatch. It keeps the dependencies that an earlier test installed."""
+    yield shared_environment
+    for path in shared_environment.glob("lib/*/site-packages/borrowed.pth"):
+        path.unlink()
+    call(shared_environment / "bin/python", "-m", "pip", "uninstall", "--yes", "warmbatch")
+
+
 @pytest.mark.parametrize("route", ["wheel", "git"])
-def test_an_installed_copy_works_outside_the_checkout(tmp_path, output, model_folder, route):
+def test_an_installed_copy_works_outside_the_checkout(tmp_path, output, model_folder, home, route):
     source = tmp_path / "source"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "out", "dist"))
     if route == "wheel":
@@ -75,8 +90,6 @@ def test_an_installed_copy_works_outside_the_checkout(tmp_path, output, model_fo
             call("git", *settings, *step, cwd=source)
         address = f"git+{source.as_uri()}"
 
-    home = tmp_path / "environment"
-    venv.create(home, with_pip=True)
     call(home / "bin/python", "-m", "pip", "install", address)
     (packages,) = home.glob("lib/*/site-packages")
     assert not {"tasks", "worker", "tests"} & {path.name for path in packages.iterdir()}
