@@ -106,7 +106,7 @@ def main() -> int:
     started = time.monotonic()
     waiting, computing = ThreadPoolExecutor(1), ThreadPoolExecutor(2)
     futures = [waiting.submit(run_suite, suite, niceness=0) for suite in WAITING]
-    futures += [computing.submit(run_suite, suite, niceness=10) for suite in COMPUTING]
+    futures += [computing.submit(run_suite, suite, niceness=5) for suite in COMPUTING]
     try:
         for future in as_completed(futures):
             result = future.result()
