@@ -10,11 +10,16 @@ from warmbatch_worker.loading.source import ModelSource
 
 
 class Kitchen:
-    """Runs recipes through the command, on the scribe."""
+    """A folder in which recipes run through the command, on the fake model of support/scribe.py."""
 
     def __init__(self, warmbatch, folder):
-        self.warmbatch, self.folder, self.loaded, self.prompts = warmbatch, folder, [], []
-        self.file, self.output, self.store = folder / "recipe.yaml", folder / "out", folder / ".warmbatch"
+        self.warmbatch = warmbatch
+        self.folder = folder
+        self.file = folder / "recipe.yaml"
+        self.output = folder / "out"
+        self.store = folder / ".warmbatch"
+        self.loaded = []
+        self.prompts = []
         self.table("docs.csv", "doc", *(f"doc {number}" for number in range(10)))
 
     def table(self, name, *lines):

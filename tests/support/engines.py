@@ -54,7 +54,7 @@ def generate(backend, samples, blocks=64, sequences=32, budget=512, speculator=N
 
 
 def prompt_tree(seed=0):
-    """Prompts that part ways before, at and after the edges of blocks, at odd and even places."""
+    """Return prompts that part ways before, at and after the edges of blocks, at odd and even places."""
     choices = random.Random(seed)
 
     def tokens(count):

@@ -92,7 +92,7 @@ def start_worker(models, settings, cache, on_lost, on_phase):
 
 
 def interrupted(create):
-    """Once, just before writing a key with the given text in it."""
+    """Wrap a store's `create` so that the process freezes or dies, once, before it writes a key with a given text."""
 
     def call(store, key, content):
         for variable, number in (("FREEZE_BEFORE", signal.SIGSTOP), ("DIE_BEFORE", signal.SIGKILL)):

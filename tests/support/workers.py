@@ -23,7 +23,7 @@ def prompt_of(length):
 
 
 def worker_for(folder, assistant=None, adapter=None, trust_remote_code=False, store=None, **settings):
-    """`adapter` is a folder, or folders by name."""
+    """Start a worker in this process. `adapter` is a folder, or a dict of folders by name."""
     adapters = [f"{k}={v}" for k, v in adapter.items()] if isinstance(adapter, dict) else adapter and [str(adapter)]
     with tempfile.TemporaryDirectory() as unused:
         named = {"assistant_model": assistant, "inc_weights": settings.pop("inc_weights", None)}
@@ -47,7 +47,7 @@ def request(prompt, max_tokens, n=1, seed=0, logprobs=None, stopping=None, adapt
 
 
 def choices(worker, requests):
-    """For each request, its choices."""
+    """Run the requests to their end, and return each one's choices."""
     groups = [worker.processor.to_sequences(each, 0.0) for each in requests]
     samples = [sample for group in groups for sample in group]
     for sample in samples:
@@ -63,7 +63,7 @@ def tokens(worker, requests):
 
 
 def stock_tokens(model, rows, **options):
-    """Each row alone through transformers' own `generate()`, up to its end token."""
+    """Return the tokens that transformers' own `generate()` gives each row alone, up to its end token."""
     answers = []
     for length, limit in rows:
         prompt = torch.tensor([prompt_of(length)])
@@ -76,7 +76,7 @@ def stock_tokens(model, rows, **options):
 
 
 def with_own_code(folder):
-    """A class that cannot take a batch or padding, as some repositories' cannot."""
+    """Give a saved model a class that cannot take a batch or padding, as some repositories' cannot."""
     (folder / "own.py").write_text(
         "from transformers.models.llama.modeling_llama import LlamaForCausalLM\n"
         "class Own(LlamaForCausalLM):\n"
