@@ -12,6 +12,9 @@ from hypothesis import HealthCheck, settings
 from support import servers
 from support.batches import read_lines, write_batch
 from support.fleet import Fleet
+from support.recipes import RecipeWorkspace
+from warmbatch.models import resolve
+from warmbatch_worker.loading.source import ModelSource
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "AWS_EC2_METADATA_DISABLED": "true"}
 for variable in [name for name in os.environ if name.startswith("WARMBATCH_")]:
@@ -106,6 +109,14 @@ def ask(warmbatch, tmp_path, model_folder):
         return outcome
 
     return call
+
+
+@pytest.fixture
+def kitchen(warmbatch, tmp_path, monkeypatch):
+    kitchen = RecipeWorkspace(warmbatch, tmp_path)
+    monkeypatch.setattr(resolve, "start_worker", kitchen.start_worker)
+    monkeypatch.setattr(resolve, "find_model", lambda name, revision, *_: ModelSource(name, revision or "v1"))
+    return kitchen
 
 
 @pytest.fixture(scope="session")

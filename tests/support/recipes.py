@@ -1,15 +1,14 @@
+"""Runs recipes through the command line, without a real model."""
+
 import json
 from textwrap import dedent
 
 import pyarrow.parquet as pq
-import pytest
 
 from support.scribe import prompt_of, scribe
-from warmbatch.models import resolve
-from warmbatch_worker.loading.source import ModelSource
 
 
-class Kitchen:
+class RecipeWorkspace:
     """A folder in which recipes run through the command, on the fake model of support/scribe.py."""
 
     def __init__(self, warmbatch, folder):
@@ -44,11 +43,3 @@ class Kitchen:
 
     def read(self, pattern):
         return [row for path in sorted(self.output.glob(pattern)) for row in pq.read_table(path).to_pylist()]
-
-
-@pytest.fixture
-def kitchen(warmbatch, tmp_path, monkeypatch):
-    kitchen = Kitchen(warmbatch, tmp_path)
-    monkeypatch.setattr(resolve, "start_worker", kitchen.start_worker)
-    monkeypatch.setattr(resolve, "find_model", lambda name, revision, *_: ModelSource(name, revision or "v1"))
-    return kitchen
