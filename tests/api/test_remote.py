@@ -9,8 +9,7 @@ import pytest
 
 from support.batches import read_lines
 from support.fleet import PATIENCE, gated, rows_of, until, until_rows
-from warmbatch import Client, Refused, UnknownJob, WarmbatchError
-from warmbatch.client import http
+from warmbatch import Client, Refused, UnknownJob, WarmbatchError, backoff
 from warmbatch.local.servers import free_port
 
 
@@ -83,7 +82,7 @@ def test_a_job_is_steered(api, local_fleet, warmbatch, output):
 
 
 def test_a_wrong_address_is_named(monkeypatch):
-    monkeypatch.setattr(http, "FIRST_CONTACT_SECONDS", 0)
+    monkeypatch.setattr(backoff, "FIRST_CONTACT_SECONDS", 0)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     for given in ({"url": "localhost:8000"}, {"url": "http://127.0.0.1", "store": "s"}, {"api_key": "k"}):
         with pytest.raises(Refused, match="url"):

@@ -9,6 +9,7 @@ from contextlib import nullcontext
 import pytest
 
 from support.batches import answers, chat, completion, write_batch
+from warmbatch import backoff
 from warmbatch.storage.addresses import file_at, store_at
 from warmbatch.storage.s3 import client
 from warmbatch_worker.errors import Refused, StoreError
@@ -139,7 +140,7 @@ def test_a_job_runs_and_is_retried_wholly_in_a_bucket(s3, run, warmbatch, tmp_pa
     ids=["refusal", "long-outage"],
 )
 def test_a_job_that_cannot_store_a_chunk_is_not_complete_and_resumes(s3, run, output, monkeypatch, fault, complaint):
-    monkeypatch.setattr(client, "OUTAGE_SECONDS", 0.2)
+    monkeypatch.setattr(backoff, "OUTAGE_SECONDS", 0.2)
     s3.fault = lambda exchange: exchange.command == "PUT" and "/chunks/00000001/" in exchange.path and fault(exchange)
     outcome = run(ROWS, "--store", s3.url, "--shard-rows", 3)
     assert (outcome.status, output.exists()) == (1, False)
@@ -164,7 +165,7 @@ def test_a_job_that_cannot_store_a_chunk_is_not_complete_and_resumes(s3, run, ou
     ],
 )
 def test_a_wrong_address_or_credential_is_refused_before_any_work(s3, run, monkeypatch, flags, variables, complaint):
-    monkeypatch.setattr(client, "FIRST_CONTACT_SECONDS", 0.1)
+    monkeypatch.setattr(backoff, "FIRST_CONTACT_SECONDS", 0.1)
     with socket.socket() as deaf:  # Ours, and not listening.
         deaf.bind(("127.0.0.1", 0))
         for name, value in variables.items():

@@ -1,22 +1,19 @@
 """Makes requests to `warmbatch serve`, repeats them through an outage, and raises its errors as our own."""
 
 import re
-import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from itertools import count
 from typing import Any
 
 import httpx
 
+from warmbatch.backoff import Backoff
 from warmbatch.errors import UnknownJob
 from warmbatch.fleet.options import STYLE_HEADER
 from warmbatch_worker.errors import Refused, Unreachable, WarmbatchError, first_line
 from warmbatch_worker.options import current_style, option_name
 
-OUTAGE_SECONDS = 300.0
-FIRST_CONTACT_SECONDS = 3.0  # A server that has never answered is more likely a wrong address than an outage.
-
+_FIRST_PAUSE_SECONDS = 0.25
 _TIMEOUT = httpx.Timeout(120, connect=10)
 # A large job's results are sorted before their first byte is sent.
 _DOWNLOAD_TIMEOUT = httpx.Timeout(120, connect=10, read=None)
@@ -43,7 +40,7 @@ class ApiConnection:
         self._url = str(address).rstrip("/").removesuffix("/v1")
         headers = {"Authorization": f"Bearer {key.strip()}"} if key else {}
         self._client = httpx.Client(base_url=f"{self._url}/v1", headers=headers, timeout=_TIMEOUT)
-        self._retry_seconds = FIRST_CONTACT_SECONDS
+        self._backoff = Backoff(_FIRST_PAUSE_SECONDS)
 
     def call(self, method: str, path: str, **request: Any) -> Any:
         """Return the JSON that the server answers with."""
@@ -67,15 +64,13 @@ class ApiConnection:
         return response.headers, blocks()
 
     def _send(self, method: str, path: str, *, stream: bool, **request: Any) -> httpx.Response:
-        began = time.monotonic()
-        for attempt in count():
-            pause = min(5.0, 0.25 * 2 ** min(attempt, 5))
+        for attempt in self._backoff.attempts():
             try:
                 # The server takes OpenAI's retry count to mean that the first try may have got through.
                 headers = {"x-stainless-retry-count": str(attempt), STYLE_HEADER: current_style()}
                 built = self._client.build_request(method, path, headers=headers, **request)
                 response = self._client.send(built, stream=stream)
-                self._retry_seconds = OUTAGE_SECONDS
+                self._backoff.note_answer()
                 if response.is_success:
                     return response
                 response.read()
@@ -85,9 +80,6 @@ class ApiConnection:
                 cause = str(error).partition(";")[0]
             except httpx.TransportError as broken:
                 cause = first_line(broken)
-            if time.monotonic() - began >= self._retry_seconds:
-                break
-            time.sleep(pause)
         fix = f"check the server and {option_name('url')}, then try again"
         raise Unreachable(f"Cannot use {self._url}: {cause}; {fix}.")
 

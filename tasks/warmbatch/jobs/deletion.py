@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import takewhile
 
 from warmbatch.jobs import flags
 from warmbatch.jobs.records import find_job
 from warmbatch.storage import keys, records
+from warmbatch.storage.expiry_queue import JOB_DELETIONS
 from warmbatch.storage.store.base import Store
 from warmbatch.teams import uploaded_files
 from warmbatch_worker.errors import CorruptRecord, Refused
@@ -17,7 +17,7 @@ _RECHECK_SECONDS = 3600
 
 def delete_job(store: Store, job_id: str, now: float) -> None:
     for seconds in _SWEEP_SECONDS:
-        store.create(keys.due(now + seconds, job_id), [])
+        JOB_DELETIONS.add(store, now + seconds, job_id)
     store.create(keys.tombstone(job_id), [])
     purge(store, job_id)
 
@@ -49,14 +49,13 @@ def retries_of(store: Store, job_id: str) -> list[str]:
 
 def due_deletions(store: Store, now: float) -> Iterator[tuple[str, str]]:
     """Each key whose time has come, and its job's id."""
-    for key in takewhile(lambda key: key < keys.due(now, ""), store.list(keys.DUE)):
-        yield key, key.rpartition("-")[2]
+    return JOB_DELETIONS.due(store, now)
 
 
 def carry_out(store: Store, due_key: str, job_id: str, now: float) -> None:
     if not purge_if_deleted(store, job_id) and (job := find_job(store, job_id)):
         if retries_of(store, job_id):
-            store.create(keys.due(now + min(job.terms.retention or 0, _RECHECK_SECONDS), job_id), [])
+            JOB_DELETIONS.add(store, now + min(job.terms.retention or 0, _RECHECK_SECONDS), job_id)
         else:
             delete_job(store, job_id, now)
     store.delete(due_key)

@@ -22,6 +22,7 @@ from warmbatch.jobs.records import JobEnd, JobRecord, Manifest
 from warmbatch.jobs.results.merged import RetryChain
 from warmbatch.jobs.usage import note_usage
 from warmbatch.storage import keys, records
+from warmbatch.storage.expiry_queue import JOB_DELETIONS
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import CorruptRecord, Refused, Unreachable, WarmbatchError
 
@@ -43,7 +44,7 @@ def finalize(store: Store, job: JobRecord, now: float, local_run: RunMeasurement
         return None
     note_usage(store, job, status)
     if job.terms.retention:
-        store.create(keys.due((status.ended_at or now) + job.terms.retention, job.id), [])
+        JOB_DELETIONS.add(store, (status.ended_at or now) + job.terms.retention, job.id)
     flags.remove(store, job.id, flags.OPEN)  # First: open and without its stop reason, it would run again.
     store.delete_all(keys.marks(job.id))
     return status

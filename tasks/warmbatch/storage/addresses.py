@@ -69,12 +69,12 @@ def store_at(address: str) -> Store:
     return store
 
 
-def unchecked_store_at(address: str, hurried: bool = False) -> Store:
+def unchecked_store_at(address: str, fail_fast: bool = False) -> Store:
     if match := _S3.fullmatch(address):
         from warmbatch.storage.s3.client import Bucket
         from warmbatch.storage.store.s3 import S3Store
 
-        return S3Store(Bucket(match[1], hurried), match[2] or "")
+        return S3Store(Bucket(match[1], fail_fast), match[2] or "")
     return DirectoryStore(_path(address))
 
 

@@ -3,20 +3,21 @@
 import hashlib
 import re
 
-PROBE = "create-only-probe"  # Empty. Writing it again shows whether a bucket refuses to overwrite.
+from warmbatch.storage.store.base import PROBE_KEY
+
 FLEET = "fleet.json"
 JOBS = "jobs/"
 ACTIVE = "active/"  # The marks of submitted jobs that are not over: all that a controller lists.
-DUE = "due/"
+JOB_DELETIONS = "due/"  # The expiry queue of jobs, and of what is left of deleted ones.
 DEFAULT_TEAM = "default"
-EXPIRING = "expiring/"
+FILE_EXPIRIES = "expiring/"  # The expiry queue of teams' files. A file whose record says a later time stays.
 CHECKUPS = "checkups/"
 RECIPES = "recipes/names/"
 ACTIVE_RUNS = "recipes/active/"  # A key NAME/ID for each submitted run that is not over.
 SCHEDULES = "schedules/defined/"  # NAME/N.json, of which the last one holds.
 TOP_LEVEL = (  # What every key begins with.
     *("active", "cache", "checkups", "datasets", "deleted", "due", "expiring", "jobs", "keys", "recipes", "runs"),
-    *("schedules", "teams", "weights", FLEET, PROBE),
+    *("schedules", "teams", "weights", FLEET, PROBE_KEY),
 )
 
 
@@ -136,11 +137,6 @@ def tombstone(job_id: str) -> str:
     return f"deleted/{job_id}"
 
 
-def due(time: float, job_id: str) -> str:
-    """Empty. Delete the job, or what is left of it, at this time."""
-    return f"{DUE}{int(time) + 1:012}-{job_id}"
-
-
 def cache(key: str) -> str:
     """What one start-up left for the next: an index, written last, the parts that it names, and claims to make them."""
     return f"cache/{key}/"
@@ -195,11 +191,6 @@ def upload_record(team: str, file_id: str, name: str) -> str:
 
 def piece(folder: str, part: str, number: int) -> str:
     return f"{folder}{part}/{number:08}"
-
-
-def expiry(time: float, team: str, file_id: str) -> str:
-    """Empty. Remove the file at this time, unless its record says later."""
-    return f"{EXPIRING}{int(time) + 1:012}.{team}.{file_id}"
 
 
 def run_history(fingerprint: str) -> str:

@@ -3,13 +3,13 @@
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import takewhile
 from pathlib import Path
 from typing import IO, Literal
 
 import xxhash
 
 from warmbatch.storage import keys, records
+from warmbatch.storage.expiry_queue import FILE_EXPIRIES
 from warmbatch.storage.files.local import LocalFile, explain
 from warmbatch.storage.store.base import Store, fetch
 from warmbatch_worker.errors import CorruptRecord, WarmbatchError
@@ -127,13 +127,13 @@ def remove(store: Store, team: str, file_id: str) -> None:
 
 
 def expire_at(store: Store, time: float, team: str, file_id: str) -> None:
-    store.create(keys.expiry(time, team, file_id), [])
+    FILE_EXPIRIES.add(store, time, f"{team}.{file_id}")
 
 
 def due_expiries(store: Store, now: float) -> Iterator[tuple[str, str, str]]:
     """Each key whose time has come, its team and its file's id."""
-    for key in takewhile(lambda key: key < keys.expiry(now, "", ""), store.list(keys.EXPIRING)):
-        _, team, file_id = key.split(".")
+    for key, name in FILE_EXPIRIES.due(store, now):
+        team, file_id = name.split(".")
         yield key, team, file_id
 
 

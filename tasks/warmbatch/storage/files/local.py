@@ -13,6 +13,7 @@ from typing import IO
 from warmbatch.storage.files import drafts
 from warmbatch.storage.files.base import File
 from warmbatch.storage.files.ownership import LISTING, LegacyLayout, check_is_ours, listing
+from warmbatch.storage.files.private import create_with_mode
 from warmbatch_worker.errors import Refused, WarmbatchError
 
 
@@ -87,7 +88,7 @@ class LocalFile:
         try:
             drafts.clear_drafts(path)
             mode = 0o600 if path.exists() else 0o666  # A private file stays private, from its first moment.
-            with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            with create_with_mode(draft, mode) as file:
                 if path.exists():
                     drafts.copy_access(path, draft)
                 yield file

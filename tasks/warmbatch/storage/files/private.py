@@ -3,6 +3,7 @@
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 
 def make_private_folder(folder: Path) -> None:
@@ -18,8 +19,13 @@ def ignore_in_git(folder: Path) -> None:
         file.write("*\n")
 
 
+def create_with_mode(path: Path, mode: int) -> BinaryIO:
+    """Open a new file that has at most these permissions from its first moment. It fails if the path exists."""
+    return open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode))
+
+
 def write_private(path: Path, text: str) -> None:
     """Write a new file, since someone may be able to read an old one, or have it open."""
     path.unlink(missing_ok=True)
-    with open(path, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.write(text)
+    with create_with_mode(path, 0o600) as file:
+        file.write(text.encode())

@@ -4,33 +4,25 @@ import base64
 import hashlib
 import io
 import logging
-import os
-import random
-import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import count
-from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
-import boto3
-import botocore.session
 from botocore import exceptions
 from botocore.config import Config
-from botocore.credentials import CredentialProvider, Credentials
 
-from warmbatch.secret_files import SecretFiles
+from warmbatch.backoff import Backoff
+from warmbatch.storage.s3.credentials import new_session
 from warmbatch_worker.errors import Refused, StoreError, Unreachable, first_line
 
 log = logging.getLogger(__name__)
 
 Reply = TypeVar("Reply")
 
-OUTAGE_SECONDS = 300.0
-# A server that has never answered is more likely a wrong address than an outage.
-FIRST_CONTACT_SECONDS = 3.0
+_FIRST_PAUSE_SECONDS = 0.05
+_WARNING_ATTEMPT = 7  # By then an outage has lasted some five seconds.
 
 _CONFIG = Config(
     retries={"mode": "standard", "total_max_attempts": 1},  # Our loop retries, and covers reading the body too.
@@ -41,25 +33,29 @@ _CONFIG = Config(
     request_checksum_calculation="when_required",
     response_checksum_validation="when_required",
 )
-_HURRIED = Config(connect_timeout=3, read_timeout=10)
+_FAIL_FAST_CONFIG = Config(connect_timeout=3, read_timeout=10)
 _BROKEN_CONNECTION = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError)
-_PASSING_STATUSES = (408, 409, 429, 500, 502, 503, 504)  # 409 is a race between two writes that has no winner yet.
+_TRANSIENT_STATUSES = (408, 409, 429, 500, 502, 503, 504)  # 409 is a race between two writes that has no winner yet.
 _WRITER = "warmbatch-writer"
 
 
 class _Rejected(StoreError):
     """The server understood and said no."""
 
-    code = ""
+    def __init__(self, message: str, code: str) -> None:
+        super().__init__(message)
+        self.code = code
 
 
 class Bucket:
-    def __init__(self, name: str, hurried: bool = False) -> None:
-        """A hurried one gives up within seconds, for a server whose clients try again themselves."""
-        self.name, self._is_hurried = name, hurried
-        self._patience = FIRST_CONTACT_SECONDS
+    def __init__(self, name: str, fail_fast: bool = False) -> None:
+        """With `fail_fast` it gives up within seconds, which suits a server whose clients try again themselves."""
+        self.name = name
+        self._fail_fast = fail_fast
+        self._backoff = Backoff(_FIRST_PAUSE_SECONDS, fail_fast=fail_fast)
+        config = _CONFIG.merge(_FAIL_FAST_CONFIG) if fail_fast else _CONFIG
         try:
-            self._client: Any = _session().client("s3", config=_CONFIG.merge(_HURRIED) if hurried else _CONFIG)
+            self._client: Any = new_session().client("s3", config=config)
         except (exceptions.BotoCoreError, ValueError) as error:
             raise Refused(f"Cannot set up S3: {first_line(error)}; check the AWS_* variables.") from error
 
@@ -105,7 +101,7 @@ class Bucket:
     def _pages(self, prefix: str, **arguments: str | int) -> Iterator[Any]:
         while True:
             request = partial(self._client.list_objects_v2, Bucket=self.name, Prefix=prefix, **arguments)
-            yield (page := self._persist("list", prefix, request))
+            yield (page := self._with_retries("list", prefix, request))
             if not page["IsTruncated"]:
                 return
             arguments["ContinuationToken"] = page["NextContinuationToken"]
@@ -118,63 +114,32 @@ class Bucket:
     def _call(self, operation: str, key: str, **arguments: Any) -> Any:
         action = {"get_object": "read", "head_object": "read", "delete_object": "delete"}.get(operation, "write")
         request = partial(getattr(self._client, operation), Bucket=self.name, Key=key, **arguments)
-        return self._persist(action, key, request)
+        return self._with_retries(action, key, request)
 
-    def _persist(self, action: str, key: str, request: Callable[[], Reply]) -> Reply:
-        """Repeat a request through an outage."""
-        what, began = f"Cannot {action} s3://{self.name}/{key}", time.monotonic()
-        for attempt in count():
+    def _with_retries(self, action: str, key: str, request: Callable[[], Reply]) -> Reply:
+        """Make a request, and repeat it through an outage."""
+        what = f"Cannot {action} s3://{self.name}/{key}"
+        cause = ""
+        for attempt in self._backoff.attempts():
+            if attempt == _WARNING_ATTEMPT and not self._fail_fast:
+                log.warning(f"{what}: {cause}. Trying again for up to {self._backoff.retry_seconds:.0f} s.")
             try:
                 reply = request()
-                self._patience = OUTAGE_SECONDS
+                self._backoff.note_answer()
                 return reply
             except exceptions.ClientError as error:
-                code, message = (error.response["Error"].get(part, "") for part in ("Code", "Message"))
-                cause = f"{message.rstrip('.')} ({code})"
-                if (
-                    error.response["ResponseMetadata"]["HTTPStatusCode"] not in _PASSING_STATUSES
-                    and code != "RequestTimeout"
-                ):
-                    self._patience = OUTAGE_SECONDS
-                    rejected = _Rejected(
-                        f"{what}: {cause}; check the address, the credentials and the bucket's policy."
-                    )
-                    rejected.code = code
-                    raise rejected from error
+                code = error.response["Error"].get("Code", "")
+                cause = f"{error.response['Error'].get('Message', '').rstrip('.')} ({code})"
+                status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+                if status not in _TRANSIENT_STATUSES and code != "RequestTimeout":
+                    self._backoff.note_answer()
+                    fix = "check the address, the credentials and the bucket's policy"
+                    raise _Rejected(f"{what}: {cause}; {fix}.", code) from error
             except _BROKEN_CONNECTION as error:
                 cause = first_line(error)
             except exceptions.BotoCoreError as error:
                 raise StoreError(f"{what}: {first_line(error)}; check the address and the AWS_* variables.") from error
-            if time.monotonic() - began >= (FIRST_CONTACT_SECONDS if self._is_hurried else self._patience):
-                break
-            if attempt == 7 and not self._is_hurried:
-                log.warning(f"{what}: {cause}. Trying again for up to {self._patience:.0f} s.")
-            time.sleep(min(5.0, 0.05 * 2 ** min(attempt, 10)) * random.uniform(0.5, 1.0))
         raise Unreachable(f"{what}: {cause}; check the server and AWS_ENDPOINT_URL, then run the same command again.")
-
-
-def _session() -> Any:
-    session = botocore.session.get_session()
-    if folder := os.environ.get("WARMBATCH_S3_CREDENTIALS"):
-        session.get_component("credential_provider").providers.insert(0, _FromFiles(Path(folder)))
-    return boto3.session.Session(botocore_session=session)
-
-
-class _FromFiles(Credentials, CredentialProvider):  # type: ignore[misc]
-    """boto3 reads its own variables and files only once. These are read for each request."""
-
-    METHOD = "warmbatch-files"
-
-    def __init__(self, folder: Path) -> None:
-        self._files = SecretFiles(folder, "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", optional=("AWS_SESSION_TOKEN",))
-        super().__init__(*self._files.current()[:2], method=self.METHOD)
-
-    def load(self) -> "_FromFiles":
-        return self
-
-    def get_frozen_credentials(self) -> Any:
-        key, secret, token = self._files.current()
-        return Credentials(key, secret, token or None).get_frozen_credentials()
 
 
 def _body(content: bytes) -> dict[str, Any]:
@@ -198,7 +163,7 @@ class _Download(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         if self._position >= self._size:
             return 0
-        data = self._bucket._persist("read", self._key, partial(self._read, len(buffer)))
+        data = self._bucket._with_retries("read", self._key, partial(self._read, len(buffer)))
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)

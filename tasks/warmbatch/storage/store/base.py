@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO, Protocol
 
+PROBE_KEY = "create-only-probe"  # It is empty. Writing it twice shows whether a bucket refuses to overwrite.
+
 
 class Store(Protocol):
     def prepare(self) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from warmbatch.storage.files.local import explain, sync_folder
-from warmbatch.storage.files.private import ignore_in_git, make_private_folder
+from warmbatch.storage.files.private import create_with_mode, ignore_in_git, make_private_folder
 from warmbatch_worker.errors import StoreError
 from warmbatch_worker.options import option_name
 
@@ -42,7 +42,7 @@ class DirectoryStore:
             self._make_folder(path.parent)
             try:
                 mode = self.root.stat().st_mode & 0o666
-                with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+                with create_with_mode(draft, mode) as file:
                     self._share(draft)
                     file.writelines(content)
                     file.flush()

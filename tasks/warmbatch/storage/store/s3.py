@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
 from warmbatch.concurrency import in_parallel
-from warmbatch.storage import keys
 from warmbatch.storage.s3.client import Bucket
+from warmbatch.storage.store.base import PROBE_KEY
 from warmbatch_worker.errors import Refused
 
 
@@ -18,7 +18,7 @@ class S3Store:
         return f"s3://{self._bucket.name}/{self._prefix}"
 
     def prepare(self) -> None:
-        if self.create(keys.PROBE, []) and self.create(keys.PROBE, []):
+        if self.create(PROBE_KEY, []) and self.create(PROBE_KEY, []):
             raise Refused(
                 f"{self} ignores create-only writes (If-None-Match), so rows could be lost or doubled; use a store "
                 "that honours them, such as Amazon S3 or MinIO, or a directory."
