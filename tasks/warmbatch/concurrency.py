@@ -11,7 +11,7 @@ Value = TypeVar("Value")
 
 
 def in_parallel(function: Callable[[Item], Value], items: Iterable[Item], threads: int = 16) -> Iterator[Value]:
-    """Like `map`, and never more than `threads` items ahead of its reader."""
+    """Do what `map` does, on threads, and stay at most `threads` items ahead of the reader."""
     with ThreadPoolExecutor(threads) as pool:
         ahead: deque[Future[Value]] = deque()
         for item in items:

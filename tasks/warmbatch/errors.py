@@ -16,7 +16,8 @@ class BadInput(Refused):
 
     def __init__(self, message: str, code: str, line: int | None = None) -> None:
         super().__init__(message)
-        self.code, self.line = code, line
+        self.code = code
+        self.line = line
 
 
 class NoRowsLeft(Refused):

@@ -8,7 +8,9 @@ from warmbatch_worker.errors import Refused
 
 class SecretFiles:
     def __init__(self, folder: Path, *names: str, optional: tuple[str, ...] = ()) -> None:
-        self._folder, self._names, self._optional = folder, names, optional
+        self._folder = folder
+        self._names = names
+        self._optional = optional
         try:
             self._last = self._read()
         except (OSError, ValueError) as error:
@@ -16,7 +18,7 @@ class SecretFiles:
             raise Refused(f"Cannot read {' and '.join(names)} in {folder}: {cause}; check the Secret.") from None
 
     def current(self) -> list[str]:
-        """The last good ones, while the files are being replaced."""
+        """Return the files' values. While the files are being replaced, return the last good ones."""
         with suppress(OSError, ValueError):
             self._last = self._read()
         return self._last

@@ -23,14 +23,14 @@ def file_at(address: str) -> File:
     return LocalFile(_path(address))
 
 
-def folder_at(address: str, marked: LegacyLayout | None = None) -> Folder:
+def folder_at(address: str, legacy_layout: LegacyLayout | None = None) -> Folder:
     if is_remote(address):
         from warmbatch.storage.files.s3 import S3Folder
         from warmbatch.storage.s3.client import Bucket
 
         name, prefix = split_remote(address)
-        return S3Folder(Bucket(name), prefix, marked)
-    return LocalFolder(_path(address), marked)
+        return S3Folder(Bucket(name), prefix, legacy_layout)
+    return LocalFolder(_path(address), legacy_layout)
 
 
 def names_folder(address: str) -> bool:
@@ -40,7 +40,7 @@ def names_folder(address: str) -> bool:
 
 
 def overlap(one: str, other: str) -> bool:
-    """Whether two identities are the same, or one is inside the other."""
+    """Return whether two identities are the same, or one is inside the other."""
     return is_within(one, other) or is_within(other, one)
 
 
@@ -49,20 +49,20 @@ def is_within(inner: str, outer: str) -> bool:
 
 
 def is_remote(address: str) -> bool:
-    """Whether the address means the same on every machine."""
+    """Return whether the address means the same on every machine."""
     return bool(_S3.fullmatch(address))
 
 
 def split_remote(address: str) -> tuple[str, str]:
-    """The bucket, and the prefix with a slash at its end."""
+    """Return the bucket, and the prefix with a slash at its end."""
     if not (match := _S3.fullmatch(address)):
         raise Refused(f"{address!r} is not an address such as s3://bucket/folder.")
     prefix = (match[2] or "").strip("/")
-    return match[1], prefix and prefix + "/"
+    return match[1], f"{prefix}/" if prefix else ""
 
 
 def store_at(address: str) -> Store:
-    """Checked, and ready for writing."""
+    """Return the store at the address, checked and ready for writing."""
     store = unchecked_store_at(address)
     with store_errors_refused():
         store.prepare()

@@ -15,30 +15,31 @@ from warmbatch_worker.errors import CorruptRecord
 
 _PART_BYTES = 64 * 2**20
 _BLOCK_BYTES = 2**20
-_INDEX = "index"  # A line for each part: its name, which ends in its digest.
+_INDEX = "index"  # It has a line for each part with the part's name, which ends in its digest.
 
 
-def has_files(store: Store, place: str) -> bool:
-    return fetch(store, place + _INDEX) is not None
+def has_files(store: Store, prefix: str) -> bool:
+    return fetch(store, prefix + _INDEX) is not None
 
 
-def save_files(store: Store, place: str, paths: Iterable[Path]) -> None:
-    """The first to finish stands."""
-    if has_files(store, place):
+def save_files(store: Store, prefix: str, paths: Iterable[Path]) -> None:
+    """Store the files under the prefix, unless it has some. Of several writers, the first to finish wins."""
+    if has_files(store, prefix):
         return
-    parts = _PartWriter(store, place)
+    parts = _PartWriter(store, prefix)
     with tarfile.open(fileobj=parts, mode="w|", bufsize=_BLOCK_BYTES, dereference=True) as files:
         for path in paths:
             files.add(path, path.name)
     parts.end_part()
-    if not store.create(place + _INDEX, (f"{name}\n".encode() for name in parts.names)):
-        store.delete_all(place + parts.folder)
+    if not store.create(prefix + _INDEX, (f"{name}\n".encode() for name in parts.names)):
+        store.delete_all(prefix + parts.folder)
 
 
-def restore_files(store: Store, place: str, folder: Path) -> bool:
-    if (index := fetch(store, place + _INDEX)) is None:
+def restore_files(store: Store, prefix: str, folder: Path) -> bool:
+    """Write the files that are stored under the prefix into the folder. Return whether there were any."""
+    if (index := fetch(store, prefix + _INDEX)) is None:
         return False
-    parts = (_checked_part(store, place, name) for name in index.decode(errors="replace").split())
+    parts = (_checked_part(store, prefix, name) for name in index.decode(errors="replace").split())
     with tarfile.open(fileobj=_PartReader(parts), mode="r|", bufsize=_BLOCK_BYTES) as files:
         for member in files:
             if (content := files.extractfile(member)) and member.isfile():
@@ -47,34 +48,38 @@ def restore_files(store: Store, place: str, folder: Path) -> bool:
     return True
 
 
-def _checked_part(store: Store, place: str, name: str) -> bytes:
-    part = fetch(store, place + name)
+def _checked_part(store: Store, prefix: str, name: str) -> bytes:
+    part = fetch(store, prefix + name)
     if part is None or not name.endswith(xxhash.xxh3_128_hexdigest(part)):
-        raise CorruptRecord(f"{place} in {store} is damaged; delete it, so that it can be made again.")
+        raise CorruptRecord(f"{prefix} in {store} is damaged; delete it, so that it can be made again.")
     return part
 
 
 class _PartWriter(io.RawIOBase):
-    def __init__(self, store: Store, place: str) -> None:
-        self._store, self._place, self._waiting = store, place, bytearray()
-        self.folder, self.names = f"parts-{secrets.token_hex(8)}/", list[str]()
+    def __init__(self, store: Store, prefix: str) -> None:
+        self._store = store
+        self._prefix = prefix
+        self._buffer = bytearray()
+        self.folder = f"parts-{secrets.token_hex(8)}/"
+        self.names: list[str] = []
 
     def write(self, data: Any) -> int:
-        self._waiting += data
-        if len(self._waiting) >= _PART_BYTES:
+        self._buffer += data
+        if len(self._buffer) >= _PART_BYTES:
             self.end_part()
         return len(data)
 
     def end_part(self) -> None:
-        if part := bytes(self._waiting):
+        if part := bytes(self._buffer):
             self.names.append(f"{self.folder}{len(self.names):05}-{xxhash.xxh3_128_hexdigest(part)}")
-            self._store.create(self._place + self.names[-1], [part])
-            self._waiting.clear()
+            self._store.create(self._prefix + self.names[-1], [part])
+            self._buffer.clear()
 
 
 class _PartReader(io.RawIOBase):
     def __init__(self, parts: Iterator[bytes]) -> None:
-        self._parts, self._part = parts, io.BytesIO()
+        self._parts = parts
+        self._part = io.BytesIO()
 
     def readinto(self, buffer: Any) -> int:
         while not (size := self._part.readinto(buffer)) and (part := next(self._parts, None)) is not None:

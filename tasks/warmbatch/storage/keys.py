@@ -7,22 +7,37 @@ from warmbatch.storage.store.base import PROBE_KEY
 
 FLEET = "fleet.json"
 JOBS = "jobs/"
-ACTIVE = "active/"  # The marks of submitted jobs that are not over: all that a controller lists.
+ACTIVE = "active/"  # It has the flags of submitted jobs that are not over, and is all that a controller lists.
 JOB_DELETIONS = "due/"  # The expiry queue of jobs, and of what is left of deleted ones.
 DEFAULT_TEAM = "default"
 FILE_EXPIRIES = "expiring/"  # The expiry queue of teams' files. A file whose record says a later time stays.
 CHECKUPS = "checkups/"
 RECIPES = "recipes/names/"
-ACTIVE_RUNS = "recipes/active/"  # A key NAME/ID for each submitted run that is not over.
-SCHEDULES = "schedules/defined/"  # NAME/N.json, of which the last one holds.
-TOP_LEVEL = (  # What every key begins with.
-    *("active", "cache", "checkups", "datasets", "deleted", "due", "expiring", "jobs", "keys", "recipes", "runs"),
-    *("schedules", "teams", "weights", FLEET, PROBE_KEY),
+ACTIVE_RUNS = "recipes/active/"  # It has a key NAME/ID for each submitted run that is not over.
+SCHEDULES = "schedules/defined/"  # It has a numbered log for each schedule, whose last entry is in force.
+# Every key begins with one of these names.
+TOP_LEVEL = (
+    "active",
+    "cache",
+    "checkups",
+    "datasets",
+    "deleted",
+    "due",
+    "expiring",
+    "jobs",
+    "keys",
+    "recipes",
+    "runs",
+    "schedules",
+    "teams",
+    "weights",
+    FLEET,
+    PROBE_KEY,
 )
 
 
 def checkup(token: str) -> str:
-    """`doctor` writes it, and deletes it again."""
+    """Return a key that `doctor` writes and deletes again."""
     return f"{CHECKUPS}{token}"
 
 
@@ -39,7 +54,7 @@ def ticket(job_id: str) -> str:
 
 
 def cuts(job_id: str) -> str:
-    """An empty key for each controller that began on the ticket."""
+    """Return the folder with an empty key for each controller that began to shard the pending input."""
     return f"{JOBS}{job_id}/cuts/"
 
 
@@ -64,7 +79,7 @@ def table_columns(job_id: str) -> str:
 
 
 def manifest(job_id: str) -> str:
-    """Written after all shards."""
+    """Return the key of the manifest, which is written after all shards."""
     return f"{JOBS}{job_id}/manifest.json"
 
 
@@ -85,7 +100,7 @@ def chunks(job_id: str) -> str:
 
 
 def chunk(job_id: str, shard_number: int, number: int) -> str:
-    """Numbered from 0 without gaps."""
+    """Return the key of a chunk. A shard's chunks are numbered from 0 without gaps."""
     return f"{chunks(job_id)}{shard_number:08}/{number:08}.jsonl"
 
 
@@ -102,7 +117,7 @@ def attempt(job_id: str, shard_number: int, lease_token: str) -> str:
 
 
 def report(job_id: str, shard_number: int) -> str:
-    """Written after the shard's last chunk."""
+    """Return the key of a shard's report, which is written after its last chunk."""
     return f"{JOBS}{job_id}/reports/{shard_number:08}.json"
 
 
@@ -115,17 +130,17 @@ def timeline(job_id: str) -> str:
 
 
 def filed(job_id: str) -> str:
-    """Empty. Its output and error files have been made."""
+    """Return the empty key which says that the job's output and error files have been made."""
     return f"{JOBS}{job_id}/filed"
 
 
 def statistics(job_id: str) -> str:
-    """Written last."""
+    """Return the key of the statistics, which are the last that is written of a job."""
     return f"{JOBS}{job_id}/statistics.json"
 
 
 def retries(job_id: str) -> str:
-    """An empty key for each job that retries this one, named by its id."""
+    """Return the folder with an empty key for each job that retries this one, named by its id."""
     return f"{JOBS}{job_id}/retries/"
 
 
@@ -138,12 +153,12 @@ def tombstone(job_id: str) -> str:
 
 
 def cache(key: str) -> str:
-    """What one start-up left for the next: an index, written last, the parts that it names, and claims to make them."""
+    """Return the folder of what one start-up left for the next: an archive, and the claims to make it."""
     return f"cache/{key}/"
 
 
 def publications(model: str) -> str:
-    """A numbered record for each time that weights were published. The last is the newest."""
+    """Return the numbered log with an entry for each time that weights were published."""
     return f"weights/{_hashed(model)}/published/"
 
 
@@ -156,9 +171,9 @@ def _hashed(text: str) -> str:
 
 
 def key_history(idempotency_key: str, team: str) -> str:
-    """The jobs that were submitted under one key."""
-    place = "" if team == DEFAULT_TEAM else _team(team)
-    return f"{place}keys/{_hashed(idempotency_key)}/"
+    """Return the numbered log of the jobs that were submitted under one idempotency key."""
+    prefix = "" if team == DEFAULT_TEAM else _team(team)
+    return f"{prefix}keys/{_hashed(idempotency_key)}/"
 
 
 def _team(name: str) -> str:
@@ -166,7 +181,7 @@ def _team(name: str) -> str:
 
 
 def team_jobs(team: str) -> str:
-    """An empty key for each job, named by its id."""
+    """Return the folder with an empty key for each job, named by its id."""
     return f"{_team(team)}jobs/"
 
 
@@ -175,17 +190,17 @@ def usage(team: str) -> str:
 
 
 def team_files(team: str) -> str:
-    """A record for each file, named by its id. Written after its content."""
+    """Return the folder with a record for each file, which is named by its id and written after its content."""
     return f"{_team(team)}files/"
 
 
 def content(team: str, file_id: str) -> str:
-    """A file's parts, and the records of the Upload that brought them."""
+    """Return the folder of a file's parts, and of the records of the Upload that brought them."""
     return f"{_team(team)}content/{file_id}/"
 
 
 def upload_record(team: str, file_id: str, name: str) -> str:
-    """The name is `upload`, a part's, `end` or `published`."""
+    """Return the key of a record of an Upload. The name is `upload`, a part's name, `end` or `published`."""
     return f"{content(team, file_id)}{name}.json"
 
 
@@ -194,16 +209,16 @@ def piece(folder: str, part: str, number: int) -> str:
 
 
 def run_history(fingerprint: str) -> str:
-    """The jobs that `run` has used for one input, model and seed."""
+    """Return the numbered log of the jobs that `run` has used for one input, model and seed."""
     return f"runs/{fingerprint}/"
 
 
-def entry(history: str, number: int) -> str:
-    return f"{history}{number:08}.json"
+def entry(log: str, number: int) -> str:
+    return f"{log}{number:08}.json"
 
 
 def runs_of(recipe: str) -> str:
-    """An empty key for each run, named by its id."""
+    """Return the folder with an empty key for each run, named by its id."""
     return f"{RECIPES}{recipe}/"
 
 
@@ -212,12 +227,12 @@ def active_run(recipe: str, run_id: str) -> str:
 
 
 def recipe_run_log(fingerprint: str) -> str:
-    """The runs of one recipe, source and seed, or of one due time."""
+    """Return the numbered log of the runs of one recipe, source and seed, or of one due time."""
     return f"recipes/begun/{fingerprint}/"
 
 
 def dataset(recipe: str, run_id: str) -> str:
-    """Where a run without an output is published."""
+    """Return the folder in which a run without an output is published."""
     return f"datasets/{recipe}/{run_id}/"
 
 
@@ -294,22 +309,22 @@ def schedule(name: str) -> str:
 
 
 def triggers(name: str) -> str:
-    """Numbered from 0 without gaps, and their due times rise."""
+    """Return the numbered log of what became of a schedule's due times. It has no gaps, and the times rise."""
     return f"schedules/fired/{name}/"
 
 
 def launches(name: str) -> str:
-    """What each firing started, under the firing's number."""
+    """Return the numbered log of what each trigger started, under the trigger's number."""
     return f"schedules/launched/{name}/"
 
 
 def schedule_files(name: str) -> str:
-    """Copies of a schedule's local inputs."""
+    """Return the folder of the copies of a schedule's local inputs."""
     return f"schedules/files/{name}/"
 
 
 def schedule_copy(name: str, digest: str, token: str) -> str:
-    """One copy of one input. The digest is of its path, and the token tells its copies apart."""
+    """Return the folder of one copy of an input. The digest is of its path, and the token tells its copies apart."""
     return f"{schedule_files(name)}{digest}-{token}/"
 
 

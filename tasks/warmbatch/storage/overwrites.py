@@ -22,7 +22,7 @@ class Named(NamedTuple):
 
 
 def check_overwrites(writes: Iterable[Named], reads: Iterable[Named] = (), store: str | None = None) -> None:
-    """Call it before any work. A folder stands for all that is or will be in it."""
+    """Refuse any write that overlaps a read, another write or a store. A folder stands for all that it will hold."""
     outputs = list(writes)
     for output, other in combinations(outputs, 2):
         _check_apart(output, other)
@@ -46,7 +46,9 @@ def model_files(role: str, name: str) -> list[Named]:
 
 
 def _check_apart(output: Named, other: Named) -> None:
-    one, two, remedy = _identity(output.address), _identity(other.address), f"choose another {output.role}"
+    one = _identity(output.address)
+    two = _identity(other.address)
+    remedy = f"choose another {output.role}"
     if one == two or _are_one_file(one, two):
         raise Refused(
             f"{output.role} and {other.role} must be different files, but both are {other.address}; {remedy}."
@@ -71,7 +73,8 @@ def _check_spares_stores(output: Named, store: str | None) -> None:
 
 
 def _check_store_is_not_read(store: str, read: Named) -> None:
-    inner, outer = _identity(store), _identity(read.address)
+    inner = _identity(store)
+    outer = _identity(read.address)
     is_skipped = any(name.startswith((".", "_")) for name in inner.removeprefix(outer).split("/"))
     if is_within(inner, outer) and not is_skipped:
         raise Refused(
@@ -93,7 +96,7 @@ def _identity(address: str) -> str:
 
 
 def _are_one_file(one: str, other: str) -> bool:
-    """Two paths can name one file, as on a file system that ignores letter case."""
+    """Return whether two paths name one file, as they can on a file system that ignores letter case."""
     try:
         return Path(one).samefile(other)
     except OSError:

@@ -10,7 +10,7 @@ from warmbatch.storage.store.base import Store, fetch
 from warmbatch_worker.errors import CorruptRecord, Refused
 from warmbatch_worker.options import option_name
 
-ID = "[0-9a-f]{19}"  # What `new_id` makes.
+ID = "[0-9a-f]{19}"  # It matches what `new_id` makes.
 
 Stored = TypeVar("Stored", bound=msgspec.Struct)
 
@@ -25,7 +25,7 @@ def new_id(now: float) -> str:
 
 
 def encode(record: msgspec.Struct) -> bytes:
-    """As one line."""
+    """Return the record as one line of JSON."""
     return msgspec.json.encode(record) + b"\n"
 
 
@@ -60,7 +60,8 @@ def write_bytes(store: Store, key: str, content: bytes) -> bool:
 
 
 def read_bytes(store: Store, key: str) -> bytes | None:
-    return None if (data := fetch(store, key)) is None else checksums.without_trailer(key, data)
+    data = fetch(store, key)
+    return None if data is None else checksums.without_trailer(key, data)
 
 
 def require_bytes(store: Store, key: str) -> bytes:
@@ -74,7 +75,8 @@ def exists(store: Store, key: str) -> bool:
 
 
 def read(store: Store, key: str, kind: type[Stored]) -> Stored | None:
-    return None if (data := fetch(store, key)) is None else decode_checked(kind, data, key)
+    data = fetch(store, key)
+    return None if data is None else decode_checked(kind, data, key)
 
 
 def require(store: Store, key: str, kind: type[Stored]) -> Stored:

@@ -8,7 +8,7 @@ from warmbatch_worker.errors import WarmbatchError
 
 
 class Sorter:
-    """Orders values by key, then by number."""
+    """It gives back what was added, ordered by key and then by number."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
@@ -22,7 +22,7 @@ class Sorter:
 
 
 class Index:
-    """Keeps a key's first value."""
+    """It maps each key to the first value that was added for it."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
@@ -54,7 +54,9 @@ def _database() -> Iterator[sqlite3.Connection]:
         # A database without a name is a temporary file that vanishes with the process, even after `kill -9`.
         with closing(sqlite3.connect("")) as database:
             database.execute("PRAGMA journal_mode = OFF")
-            database.execute("PRAGMA cache_size = -16384")  # KiB, which is also what a sort holds before it spills.
+            database.execute(
+                "PRAGMA cache_size = -16384"
+            )  # The unit is KiB. It is also what a sort holds before it spills.
             yield database
     except sqlite3.OperationalError as error:
         raise WarmbatchError(

@@ -6,26 +6,26 @@ from typing import IO, Protocol
 
 
 class File(Protocol):
-    """Its `str` is its name in messages. `flag` is the option by which the user can name another."""
+    """Its `str` is its name in messages. `option` is the option by which the user can name another."""
 
     @property
     def identity(self) -> str:
-        """The same for two names of one file."""
+        """Return a string that is the same for two names of one file."""
 
     def open(self) -> AbstractContextManager[IO[bytes]]:
-        """For reading, as often as needed: the stream is a regular file."""
+        """Open it for reading. The stream is a regular file, so it can be read more than once."""
 
-    def check_writable(self, flag: str) -> None:
+    def check_writable(self, option: str) -> None:
         """Refuse a file that `replace_whole` would fail on, before any work is spent on it."""
 
-    def replace_whole(self, flag: str) -> AbstractContextManager[IO[bytes]]:
-        """What is written appears when the block ends without an error, and else not at all."""
+    def replace_whole(self, option: str) -> AbstractContextManager[IO[bytes]]:
+        """Open it for writing. What is written appears when the block ends without an error, and else not at all."""
 
     def beside(self, name: str) -> str:
-        """The address of a neighbour."""
+        """Return the address of a file with this name in the same folder."""
 
 
-FINISHED = "_SUCCESS"  # Hadoop's mark of a whole folder, which readers skip.
+FINISHED = "_SUCCESS"  # This is Hadoop's marker of a whole folder, which readers skip.
 
 
 class Folder(Protocol):
@@ -35,16 +35,16 @@ class Folder(Protocol):
     def identity(self) -> str: ...
 
     def files(self) -> dict[str, File]:
-        """At any depth, by their paths within it."""
+        """Return its files at any depth, by their paths within it."""
 
     def sizes(self) -> dict[str, int]:
-        """The same files' sizes in bytes."""
+        """Return the same files' sizes in bytes."""
 
-    def check_writable(self, flag: str) -> None:
+    def check_writable(self, option: str) -> None:
         """Refuse a folder that cannot be replaced, or that holds anything which we did not write."""
 
-    def replace_whole(self, flag: str) -> AbstractContextManager[Callable[[str], File]]:
-        """Gives a maker of parts, by name. They replace the old ones when the block ends without an error."""
+    def replace_whole(self, option: str) -> AbstractContextManager[Callable[[str], File]]:
+        """Give a function that makes a file by name. The files replace the old ones if the block ends well."""
 
     def beside(self, name: str) -> str: ...
 

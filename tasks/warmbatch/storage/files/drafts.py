@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-NEW = "new"  # Within a folder's draft: the folder that is being written.
+NEW = "new"  # Within a folder's draft, this is the folder that is being written.
 _OLD = "old"
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2

@@ -17,12 +17,12 @@ from warmbatch.storage.files.private import create_with_mode
 from warmbatch_worker.errors import Refused, WarmbatchError
 
 
-def explain(error: OSError, flag: str) -> str:
-    """The cause and the fix, where `flag` is what chooses another place."""
+def explain(error: OSError, option: str) -> str:
+    """Return the cause and the fix. `option` is what the user sets to choose another place."""
     cause = (error.strerror or str(error)).lower()
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return f"{cause}; make room and run the same command again, which keeps what is stored"
-    return f"{cause}; fix that or choose another {flag}"
+    return f"{cause}; fix that or choose another {option}"
 
 
 def sync_folder(folder: Path) -> None:
@@ -36,7 +36,7 @@ def sync_folder(folder: Path) -> None:
 
 
 def local_copy(stream: IO[bytes], name: str) -> IO[bytes]:
-    """A temporary file with the stream's content, for an input that can be read only once."""
+    """Return a temporary file with the stream's content, for an input that can be read only once."""
     try:
         copy = tempfile.TemporaryFile()  # noqa: SIM115 (the caller closes it)
         shutil.copyfileobj(stream, copy)
@@ -67,22 +67,23 @@ class LocalFile:
         with file:
             return local_copy(file, str(self))
 
-    def check_writable(self, flag: str) -> None:
+    def check_writable(self, option: str) -> None:
         path = Path(self.identity)
         try:
             if self._path.exists() and not self._path.is_file():
-                raise Refused(f"Cannot write {self}: it is not a regular file; give {flag} a file name.")
+                raise Refused(f"Cannot write {self}: it is not a regular file; give {option} a file name.")
             if path.exists() and not os.access(path, os.W_OK):
-                raise Refused(f"Cannot write {self}: it is read-only; fix that or choose another {flag}.")
+                raise Refused(f"Cannot write {self}: it is read-only; fix that or choose another {option}.")
             if not path.parent.exists():
-                raise Refused(f"Cannot write {self}: its folder does not exist; create it or choose another {flag}.")
-            (draft := drafts.new_draft(path)).touch()
+                raise Refused(f"Cannot write {self}: its folder does not exist; create it or choose another {option}.")
+            draft = drafts.new_draft(path)
+            draft.touch()
             draft.unlink()
         except OSError as error:
-            raise Refused(f"Cannot write {self}: {explain(error, flag)}.") from error
+            raise Refused(f"Cannot write {self}: {explain(error, option)}.") from error
 
     @contextmanager
-    def replace_whole(self, flag: str) -> Iterator[IO[bytes]]:
+    def replace_whole(self, option: str) -> Iterator[IO[bytes]]:
         path = Path(self.identity)
         draft = drafts.new_draft(path)
         try:
@@ -97,7 +98,7 @@ class LocalFile:
             draft.replace(path)
             sync_folder(draft.parent)
         except OSError as error:
-            raise WarmbatchError(f"Cannot write {self}: {explain(error, flag)}.") from error
+            raise WarmbatchError(f"Cannot write {self}: {explain(error, option)}.") from error
         finally:
             with suppress(OSError):
                 draft.unlink()
@@ -107,8 +108,10 @@ class LocalFile:
 
 
 class LocalFolder:
-    def __init__(self, path: Path, marked: LegacyLayout | None = None) -> None:
-        self._path, self._marked, self.identity = path, marked, os.path.realpath(path)
+    def __init__(self, path: Path, legacy_layout: LegacyLayout | None = None) -> None:
+        self._path = path
+        self._legacy_layout = legacy_layout
+        self.identity = os.path.realpath(path)
 
     def __str__(self) -> str:
         return f"{LocalFile(self._path)}/"
@@ -125,16 +128,16 @@ class LocalFolder:
     def sizes(self) -> dict[str, int]:
         return {name: (self._path / name).lstat().st_size for name in self.files()}
 
-    def check_writable(self, flag: str) -> None:
+    def check_writable(self, option: str) -> None:
         path = Path(self.identity)
         drafts.clear_drafts(path)
-        check_is_ours(self, self._marked, flag)
+        check_is_ours(self, self._legacy_layout, option)
         if os.path.ismount(path) or path == Path.cwd():
-            raise Refused(f"Cannot write {self}: it cannot be replaced whole; give {flag} a new folder inside it.")
-        LocalFile(path.with_name(f"{path.name}.probe")).check_writable(flag)
+            raise Refused(f"Cannot write {self}: it cannot be replaced whole; give {option} a new folder inside it.")
+        LocalFile(path.with_name(f"{path.name}.probe")).check_writable(option)
 
     @contextmanager
-    def replace_whole(self, flag: str) -> Iterator[Callable[[str], File]]:
+    def replace_whole(self, option: str) -> Iterator[Callable[[str], File]]:
         path = Path(self.identity)
         draft = drafts.new_draft(path)
         new = draft / drafts.NEW
@@ -151,13 +154,13 @@ class LocalFolder:
                 drafts.copy_access(path, new)
             yield part
             content = listing(LocalFolder(new).sizes().items())
-            with part(LISTING).replace_whole(flag) as file:
+            with part(LISTING).replace_whole(option) as file:
                 file.write(content)
-            check_is_ours(self, self._marked, flag)
+            check_is_ours(self, self._legacy_layout, option)
             drafts.swap_in(draft, path)
             sync_folder(path.parent)
         except OSError as error:
-            raise WarmbatchError(f"Cannot write {self}: {explain(error, flag)}.") from error
+            raise WarmbatchError(f"Cannot write {self}: {explain(error, option)}.") from error
         finally:
             with suppress(OSError):  # Then the next command that writes this folder tries again.
                 drafts.discard(draft, path)

@@ -16,8 +16,8 @@ _HARMLESS = re.compile(rf"{re.escape(LISTING)}|{FINISHED}|(.*/)?\.DS_Store")
 class LegacyLayout(NamedTuple):
     """How to recognize a folder of ours that has no list, since an earlier release wrote it."""
 
-    mark: str  # A file that only we write.
-    names: str  # A pattern for all its files.
+    marker: str  # The name of a file that only we write.
+    pattern: str  # A regular expression that matches all its files.
 
 
 def listing(sizes: Iterable[tuple[str, int]]) -> bytes:
@@ -25,20 +25,20 @@ def listing(sizes: Iterable[tuple[str, int]]) -> bytes:
     return msgspec.json.encode(sorted({entry for entry in sizes if not _HARMLESS.fullmatch(entry[0])})) + b"\n"
 
 
-def check_is_ours(folder: Folder, marked: LegacyLayout | None, flag: str) -> None:
+def check_is_ours(folder: Folder, legacy_layout: LegacyLayout | None, option: str) -> None:
     """Refuse a folder that holds any file which is not as we wrote it."""
     sizes = folder.sizes()
     if LISTING in sizes:
         ours = _listed(folder)
-    elif marked and marked.mark in sizes:
-        ours = {(path, size) for path, size in sizes.items() if re.fullmatch(marked.names, path)}
+    elif legacy_layout and legacy_layout.marker in sizes:
+        ours = {(path, size) for path, size in sizes.items() if re.fullmatch(legacy_layout.pattern, path)}
     else:
         ours = set()
     for path, size in sorted(sizes.items()):
         if (path, size) not in ours and not _HARMLESS.fullmatch(path):
             raise Refused(
                 f"Cannot write {folder}: it holds {path}, which warmbatch has no record of writing, or which has "
-                f"changed since; move that away, or choose another {flag}."
+                f"changed since; move that away, or choose another {option}."
             )
 
 

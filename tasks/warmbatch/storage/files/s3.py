@@ -17,7 +17,8 @@ from warmbatch_worker.errors import Refused, store_errors_refused
 
 class S3File:
     def __init__(self, bucket: Bucket, key: str) -> None:
-        self._bucket, self._key = bucket, key
+        self._bucket = bucket
+        self._key = key
         self.identity = f"s3://{bucket.name}/{key}"
         if not posixpath.basename(key):
             raise Refused(f"{self} names no file; add one, as in s3://{bucket.name}/folder/name.jsonl.")
@@ -35,12 +36,12 @@ class S3File:
         with copy:
             yield copy
 
-    def check_writable(self, flag: str) -> None:
+    def check_writable(self, option: str) -> None:
         with store_errors_refused(), ObjectWriter(self._bucket, self._key) as upload:
             upload.begin()
 
     @contextmanager
-    def replace_whole(self, flag: str) -> Iterator[IO[bytes]]:
+    def replace_whole(self, option: str) -> Iterator[IO[bytes]]:
         with ObjectWriter(self._bucket, self._key) as upload:
             yield cast(IO[bytes], upload)
             upload.finish()
@@ -50,8 +51,10 @@ class S3File:
 
 
 class S3Folder:
-    def __init__(self, bucket: Bucket, prefix: str, marked: LegacyLayout | None = None) -> None:
-        self._bucket, self._prefix, self._marked = bucket, prefix, marked
+    def __init__(self, bucket: Bucket, prefix: str, legacy_layout: LegacyLayout | None = None) -> None:
+        self._bucket = bucket
+        self._prefix = prefix
+        self._legacy_layout = legacy_layout
         self.identity = f"s3://{bucket.name}/{prefix}".rstrip("/")
 
     def __str__(self) -> str:
@@ -65,14 +68,14 @@ class S3Folder:
             sizes = self._bucket.sizes(self._prefix)
         return {key.removeprefix(self._prefix): size for key, size in sizes.items() if not key.endswith("/")}
 
-    def check_writable(self, flag: str) -> None:
+    def check_writable(self, option: str) -> None:
         if not self._prefix:
-            raise Refused(f"Cannot write {self}: it is a whole bucket; give {flag} a folder in it.")
-        check_is_ours(self, self._marked, flag)
-        S3File(self._bucket, self._prefix + FINISHED).check_writable(flag)
+            raise Refused(f"Cannot write {self}: it is a whole bucket; give {option} a folder in it.")
+        check_is_ours(self, self._legacy_layout, option)
+        S3File(self._bucket, self._prefix + FINISHED).check_writable(option)
 
     @contextmanager
-    def replace_whole(self, flag: str) -> Iterator[Callable[[str], File]]:
+    def replace_whole(self, option: str) -> Iterator[Callable[[str], File]]:
         """The parts are made on this machine first, so the old ones stay unless all the new ones are ready."""
         with tempfile.TemporaryDirectory(prefix="warmbatch-") as staging:
 
@@ -81,20 +84,21 @@ class S3Folder:
                 return LocalFile(Path(staging, name))
 
             yield part
-            self._upload(LocalFolder(Path(staging)), flag)
+            self._upload(LocalFolder(Path(staging)), option)
 
     def beside(self, name: str) -> str:
         return posixpath.join(posixpath.dirname(self.identity), name)
 
-    def _upload(self, staged: LocalFolder, flag: str) -> None:
-        """A bucket cannot swap several objects at once, so a mark says when they are whole."""
-        check_is_ours(self, self._marked, flag)
-        old, new = self.sizes(), staged.sizes()
+    def _upload(self, staged: LocalFolder, option: str) -> None:
+        """A bucket cannot swap several objects at once, so a marker says when they are whole."""
+        check_is_ours(self, self._legacy_layout, option)
+        old = self.sizes()
+        new = staged.sizes()
         self._put(LISTING, listing([*old.items(), *new.items()]))  # Wherever this stops, every part is listed.
         if FINISHED in old:
             self._bucket.delete(self._prefix + FINISHED)
         for name, file in sorted(staged.files().items()):
-            with file.open() as source, S3File(self._bucket, self._prefix + name).replace_whole(flag) as target:
+            with file.open() as source, S3File(self._bucket, self._prefix + name).replace_whole(option) as target:
                 shutil.copyfileobj(source, target)
         for name in old.keys() - new.keys() - {LISTING, FINISHED}:
             self._bucket.delete(self._prefix + name)

@@ -68,7 +68,7 @@ class Bucket:
             return None
 
     def put(self, key: str, content: bytes, *, create_only: bool) -> bool:
-        """Returns False if `create_only` and someone else's object is there."""
+        """Write an object. Return False if it is `create_only` and another writer's object is there."""
         writer = uuid.uuid4().hex
         condition = {"IfNoneMatch": "*"} if create_only else {}
         try:
@@ -87,7 +87,7 @@ class Bucket:
         return {entry["Key"]: entry["Size"] for page in self._pages(prefix) for entry in page.get("Contents", [])}
 
     def tags(self, prefix: str) -> dict[str, str]:
-        """For each key directly below the prefix, something that changes when its content does."""
+        """Return for each key directly below the prefix something that changes when its content does."""
         entries = (entry for page in self._pages(prefix, Delimiter="/") for entry in page.get("Contents", []))
         return {entry["Key"]: f"{entry['ETag']}:{entry['Size']}" for entry in entries}
 
@@ -101,13 +101,14 @@ class Bucket:
     def _pages(self, prefix: str, **arguments: str | int) -> Iterator[Any]:
         while True:
             request = partial(self._client.list_objects_v2, Bucket=self.name, Prefix=prefix, **arguments)
-            yield (page := self._with_retries("list", prefix, request))
+            page = self._with_retries("list", prefix, request)
+            yield page
             if not page["IsTruncated"]:
                 return
             arguments["ContinuationToken"] = page["NextContinuationToken"]
 
     def _was_written_by(self, key: str, writer: str) -> bool:
-        """A refusal may answer the repeat of our own write, whose first reply was lost."""
+        """Return whether the object is ours. A refusal may answer the repeat of a write whose reply was lost."""
         metadata = self._call("head_object", key)["Metadata"]
         return any((name.lower(), value) == (_WRITER, writer) for name, value in metadata.items())
 
@@ -148,14 +149,18 @@ def _body(content: bytes) -> dict[str, Any]:
 
 
 class _Download(io.RawIOBase):
-    """Carries on from where a connection broke, as long as the object is still the same."""
+    """A stream of an object. It carries on from where a connection broke, if the object is still the same."""
 
     _body: Any = None
 
     def __init__(self, bucket: Bucket, key: str) -> None:
-        self._bucket, self._key, self._position = bucket, key, 0
+        self._bucket = bucket
+        self._key = key
+        self._position = 0
         reply = bucket._call("get_object", key)
-        self._body, self._size, self._tag = reply["Body"], reply["ContentLength"], reply["ETag"]
+        self._body = reply["Body"]
+        self._size = reply["ContentLength"]
+        self._etag = reply["ETag"]
 
     def readable(self) -> bool:
         return True
@@ -169,9 +174,10 @@ class _Download(io.RawIOBase):
         return len(data)
 
     def _read(self, size: int) -> bytes:
-        body, self._body = self._body, None
+        body = self._body
+        self._body = None  # If the read fails, the next try opens a new connection.
         if body is None:
-            rest = {"Range": f"bytes={self._position}-", "IfMatch": self._tag}
+            rest = {"Range": f"bytes={self._position}-", "IfMatch": self._etag}
             body = self._bucket._client.get_object(Bucket=self._bucket.name, Key=self._key, **rest)["Body"]
         data: bytes = body.read(size)
         self._body = body
@@ -184,12 +190,14 @@ class _Download(io.RawIOBase):
 
 
 class ObjectWriter(io.RawIOBase):
-    """An object of any size, which replaces what is at its key only when it is finished."""
+    """A stream that writes an object of any size, which replaces what is at its key only when it is finished."""
 
     PART_BYTES = 16 * 2**20
 
     def __init__(self, bucket: Bucket, key: str) -> None:
-        self._bucket, self._key, self._writer = bucket, key, uuid.uuid4().hex
+        self._bucket = bucket
+        self._key = key
+        self._writer = uuid.uuid4().hex
         self._buffer = bytearray()
         self._parts: list[dict[str, Any]] = []
         self._id: str | None = None
@@ -205,7 +213,7 @@ class ObjectWriter(io.RawIOBase):
         return len(data)
 
     def begin(self) -> None:
-        """It takes the right to write, and changes nothing yet."""
+        """Begin a multipart upload. That needs the right to write, and changes nothing yet."""
         reply = self._bucket._call("create_multipart_upload", self._key, Metadata={_WRITER: self._writer})
         self._id = reply["UploadId"]
 
@@ -224,7 +232,7 @@ class ObjectWriter(io.RawIOBase):
         self._id = None
 
     def close(self) -> None:
-        """Drops the parts of an unfinished upload, which would be billed for ever."""
+        """Drop the parts of an unfinished upload, which would be billed for ever."""
         if self._id is not None:
             with suppress(exceptions.BotoCoreError, exceptions.ClientError):
                 self._bucket._client.abort_multipart_upload(Bucket=self._bucket.name, Key=self._key, UploadId=self._id)
@@ -234,7 +242,8 @@ class ObjectWriter(io.RawIOBase):
     def _send_part(self) -> None:
         if self._id is None:
             self.begin()
-        number, content = len(self._parts) + 1, _body(bytes(self._buffer))
+        number = len(self._parts) + 1
+        content = _body(bytes(self._buffer))
         reply = self._bucket._call("upload_part", self._key, UploadId=self._id, PartNumber=number, **content)
         self._parts.append({"PartNumber": number, "ETag": reply["ETag"]})
         self._buffer.clear()

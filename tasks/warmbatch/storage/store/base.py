@@ -8,31 +8,35 @@ PROBE_KEY = "create-only-probe"  # It is empty. Writing it twice shows whether a
 
 class Store(Protocol):
     def prepare(self) -> None:
-        """Called once by each process that writes to the store, to check it and tidy it."""
+        """Check the store and tidy it. Each process that writes to it calls this once."""
 
     def get(self, key: str) -> BinaryIO | None:
-        """A stream that the caller closes, or None if there is no such key."""
+        """Return a stream that the caller closes, or None if there is no such key."""
 
     def create(self, key: str, content: Iterable[bytes]) -> bool:
-        """Store the content whole and durably, unless the key exists. Returns whether this call made it."""
+        """Store the content whole and durably, unless the key exists. Return whether this call made it."""
 
     def list(self, prefix: str) -> Iterator[str]:
-        """The keys below a prefix that ends in a slash, in order."""
+        """Yield the keys below a prefix that ends in a slash, in order."""
 
     def names(self, prefix: str, after: str = "", at_once: int = 1000) -> Iterator[str]:
-        """What follows a prefix that has no folders, in order. `at_once` is how many the caller expects to read."""
+        """Yield in order what follows the prefix in each key. The prefix must have no folders below it.
+
+        Only names that sort after `after` are given. `at_once` is how many the caller expects to read.
+        """
 
     def folders(self, prefix: str) -> Iterator[str]:
-        """The names that come next in the longer keys below a prefix, in order. Some may have no keys left."""
+        """Yield in order the names of the folders directly below a prefix. Some may have no keys left."""
 
     def delete(self, key: str) -> None:
-        """A key that does not exist is no error."""
+        """Delete the key. It is no error if it does not exist."""
 
     def delete_all(self, prefix: str) -> None:
-        """Keys that are written meanwhile may stay."""
+        """Delete every key below the prefix. Keys that are written meanwhile may stay."""
 
 
 def fetch(store: Store, key: str) -> bytes | None:
+    """Return a key's whole content, or None if there is no such key."""
     if (stream := store.get(key)) is None:
         return None
     with stream:

@@ -30,20 +30,21 @@ class DirectoryStore:
         return str(self.root)
 
     def get(self, key: str) -> BinaryIO | None:
-        with self._explained("read", key), suppress(FileNotFoundError):
+        with self._as_store_errors("read", key), suppress(FileNotFoundError):
             return (self.root / key).open("rb")
         return None
 
     def create(self, key: str, content: Iterable[bytes]) -> bool:
-        path, draft = self.root / key, self.root / _DRAFTS / uuid.uuid4().hex
-        with self._explained("write", key):
+        path = self.root / key
+        draft = self.root / _DRAFTS / uuid.uuid4().hex
+        with self._as_store_errors("write", key):
             if not draft.parent.is_dir():
                 self._set_up()
             self._make_folder(path.parent)
             try:
                 mode = self.root.stat().st_mode & 0o666
                 with create_with_mode(draft, mode) as file:
-                    self._share(draft)
+                    self._share_with_group(draft)
                     file.writelines(content)
                     file.flush()
                     os.fsync(file.fileno())
@@ -57,7 +58,10 @@ class DirectoryStore:
 
     def list(self, prefix: str) -> Iterator[str]:
         for name in self._names(prefix):
-            yield from self.list(prefix + name) if name.endswith("/") else [prefix + name]
+            if name.endswith("/"):
+                yield from self.list(prefix + name)
+            else:
+                yield prefix + name
 
     def names(self, prefix: str, after: str = "", at_once: int = 1000) -> Iterator[str]:
         return (name for name in self._names(prefix) if name > after)
@@ -66,12 +70,15 @@ class DirectoryStore:
         return (name[:-1] for name in self._names(prefix) if name.endswith("/"))
 
     def delete(self, key: str) -> None:
-        with self._explained("delete", key):
+        with self._as_store_errors("delete", key):
             (self.root / key).unlink(missing_ok=True)
 
     def delete_all(self, prefix: str) -> None:
         for name in self._names(prefix):
-            (self.delete_all if name.endswith("/") else self.delete)(prefix + name)
+            if name.endswith("/"):
+                self.delete_all(prefix + name)
+            else:
+                self.delete(prefix + name)
         with suppress(OSError):
             (self.root / prefix).rmdir()
 
@@ -86,13 +93,18 @@ class DirectoryStore:
                     draft.unlink()
 
     def _names(self, prefix: str) -> Iterator[str]:
-        """Folders end in a slash, which makes them sort as in a bucket."""
-        with self._explained("list", prefix), suppress(FileNotFoundError), os.scandir(self.root / prefix) as entries:
-            return iter(sorted(entry.name + "/" * entry.is_dir() for entry in entries if entry.name[0] != "."))
+        """Return the sorted names in a folder. A folder's name ends in a slash, so it sorts as in a bucket."""
+        with (
+            self._as_store_errors("list", prefix),
+            suppress(FileNotFoundError),
+            os.scandir(self.root / prefix) as entries,
+        ):
+            visible = (entry for entry in entries if not entry.name.startswith("."))
+            return iter(sorted(f"{entry.name}/" if entry.is_dir() else entry.name for entry in visible))
         return iter(())
 
     @contextmanager
-    def _explained(self, action: str, key: str) -> Iterator[None]:
+    def _as_store_errors(self, action: str, key: str) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -109,10 +121,10 @@ class DirectoryStore:
         if not folder.is_dir():
             self._make_folder(folder.parent)
             folder.mkdir(self.root.stat().st_mode & 0o777, exist_ok=True)
-            self._share(folder)
+            self._share_with_group(folder)
             sync_folder(folder.parent)
 
-    def _share(self, path: Path) -> None:
+    def _share_with_group(self, path: Path) -> None:
         """If the root's group may write to it, give that group the same rights here, whatever this user's umask."""
         root = self.root.stat()
         if root.st_mode & stat.S_IWGRP:

@@ -28,7 +28,7 @@ class S3Store:
         return self._bucket.read(self._prefix + key)
 
     def create(self, key: str, content: Iterable[bytes]) -> bool:
-        # Always in one request: no record is larger than a shard, and `prepare` has not tried the multipart route.
+        # One request is enough: no record is larger than a shard, and `prepare` has not tried the multipart route.
         return self._bucket.put(self._prefix + key, b"".join(content), create_only=True)
 
     def list(self, prefix: str) -> Iterator[str]:
@@ -46,6 +46,6 @@ class S3Store:
         self._bucket.delete(self._prefix + key)
 
     def delete_all(self, prefix: str) -> None:
-        # Not DeleteObjects, whose checksum some compatible stores refuse.
+        # DeleteObjects would be faster, but some compatible stores refuse its checksum.
         for _ in in_parallel(self.delete, self.list(prefix)):
             pass
