@@ -23,7 +23,12 @@ class EncoderModelRunner(ModelRunner):
     def create_engine(self) -> tuple[Engine, Processor]:
         settings = self.resolved.settings
         resolved = self.resolved
-        packer = Packer(resolved.context, settings.max_num_seqs, self.device.step_tokens(settings), self._is_static)
+        packer = Packer(
+            context=resolved.context,
+            max_rows=settings.max_num_seqs,
+            max_tokens=self.device.step_tokens(settings),
+            is_static=self._is_static,
+        )
         packs = self._copies * (1 if self._stages == 1 else _PACKS_PER_STAGE * self._stages)
         processor = EmbeddingProcessor(self.tokenizer, resolved, read_config(resolved.models.main).vocab_size)
         return EncoderEngine(self.encode, packer, packs), processor

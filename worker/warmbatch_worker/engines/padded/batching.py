@@ -53,7 +53,8 @@ class Batcher:
         others = [s for s in self.waiting[1:] if self._holds(size, s) and self._ending(s) == self._ending(first)]
         is_smaller = {sequence: self.shapes_for(sequence)[0][1:] != size[1:] for sequence in others}
         others.sort(key=lambda sequence: (is_smaller[sequence], abs(remaining(sequence) - remaining(first))))
-        shape = _fitting(shapes, rows=1 + len(others) - sum(is_smaller.values()), fillers=sum(is_smaller.values()))
+        fillers = sum(is_smaller.values())
+        shape = _fitting(shapes, rows=1 + len(others) - fillers, fillers=fillers)
         sequences = [first, *others[: shape.rows - 1]]
         chosen = set(sequences)
         self.waiting = [sequence for sequence in self.waiting if sequence not in chosen]
@@ -72,8 +73,11 @@ class Batcher:
     def _holds(self, shape: BatchShape, sequence: Sequence) -> bool:
         return shape.holds(num_tokens(sequence), 1 if self._is_resumable else remaining(sequence))
 
-    def _ending(self, sequence: Sequence) -> object:
-        return self._same_ending and (sequence.params.max_tokens, sequence.params.end_tokens)
+    def _ending(self, sequence: Sequence) -> tuple[int, frozenset[int]] | None:
+        """Return what the sequence must have in common with the others of its batch."""
+        if not self._same_ending:
+            return None
+        return sequence.params.max_tokens, sequence.params.end_tokens
 
 
 def _fitting(shapes: list[BatchShape], rows: int, fillers: int) -> BatchShape:

@@ -44,7 +44,7 @@ class DecodeLoop(ABC):
         self._host = host
         self._batch = batch
         self._generator = host.generator
-        self._samples = batch.sequences
+        self._sequences = batch.sequences
         self._start = host.generator.answer_start(batch.shape)
         self._steps = 0
 
@@ -63,10 +63,11 @@ class DecodeLoop(ABC):
         return {}
 
     def _generate(self) -> Tensor:
-        return self._generator.generate([[*s.prompt, *s.tokens] for s in self._samples], self._batch.shape, self)
+        prompts = [sequence.prompt + sequence.tokens for sequence in self._sequences]
+        return self._generator.generate(prompts, self._batch.shape, self)
 
     def _active_rows(self) -> list[int]:
-        return [row for row, sequence in enumerate(self._samples) if self._host.is_active(sequence)]
+        return [row for row, sequence in enumerate(self._sequences) if self._host.is_active(sequence)]
 
     def _end_step(self) -> None:
         self._steps += 1
@@ -78,15 +79,15 @@ class SamplingLoop(DecodeLoop):
     """Samples each row by its own parameters and random stream, and leaves `generate()` only that token to pick."""
 
     _empty_steps = 0
-    _is_cut = False
+    _should_regroup = False
 
     @property
     def is_done(self) -> bool:
-        return self._is_cut or not self._active_rows()
+        return self._should_regroup or not self._active_rows()
 
     def choose(self, tokens: Tensor, logits: Tensor) -> Tensor:
         rows = self._active_rows()
-        sequences = [self._samples[row] for row in rows]
+        sequences = [self._sequences[row] for row in rows]
         likeliest = _likeliest(logits, rows)
         if all(map(is_plain_greedy, sequences)):  # Then the logits need not leave the device.
             for row, sequence in zip(rows, sequences, strict=True):
@@ -97,7 +98,7 @@ class SamplingLoop(DecodeLoop):
             likeliest[row] = sequence.tokens[-1] if sequence.tokens else 0
         self._empty_steps += len(logits) - len(rows)
         active = [sequence for sequence in sequences if not sequence.finished]
-        self._is_cut = bool(active) and self._host.should_regroup(self._batch, active, self._empty_steps)
+        self._should_regroup = bool(active) and self._host.should_regroup(self._batch, active, self._empty_steps)
         self._end_step()
         return _only(logits, likeliest)
 
@@ -109,7 +110,9 @@ class StreamedLoop(DecodeLoop):
 
     def put(self, tokens: Tensor) -> None:
         if self._has_prompt:
-            for sequence, own in zip(self._samples, tokens.reshape(self._batch.shape.rows, -1).tolist(), strict=False):
+            for sequence, own in zip(
+                self._sequences, tokens.reshape(self._batch.shape.rows, -1).tolist(), strict=False
+            ):
                 for token in own:
                     if self._host.is_active(sequence):
                         self._accept(sequence, token)
@@ -130,8 +133,9 @@ class ContrastiveLoop(StreamedLoop):
         return {"streamer": self, "penalty_alpha": decoding.penalty_alpha, "top_k": decoding.contrastive_top_k}
 
     def choose(self, tokens: Tensor, logits: Tensor) -> Tensor:
-        _likeliest(logits, rows := self._active_rows())
-        return _processed(logits, {row: self._samples[row] for row in rows})
+        rows = self._active_rows()
+        _likeliest(logits, rows)
+        return _processed(logits, {row: self._sequences[row] for row in rows})
 
 
 class AssistedLoop(StreamedLoop):
@@ -147,7 +151,7 @@ class AssistedLoop(StreamedLoop):
 
     def choose(self, tokens: Tensor, logits: Tensor) -> Tensor:
         _likeliest(logits, [0])
-        trial = _with_answer(self._samples[0], self._earlier + tokens[0, self._start :].tolist())
+        trial = _with_answer(self._sequences[0], self._earlier + tokens[0, self._start :].tolist())
         self._trials[len(trial.tokens)] = trial
         sample_next(self._host.sample_tokens, _workable(logits), [trial])
         return _only(logits, trial.tokens[-1:] or [0])
@@ -161,7 +165,7 @@ class AssistedLoop(StreamedLoop):
 
 
 class BeamSearchLoop(DecodeLoop):
-    """The rows of a batch share their limit and their end tokens. Stop strings are applied to the finished beams."""
+    """Runs a beam search, and applies stop strings to the finished beams. Its rows share their limit and end tokens."""
 
     def __init__(self, host: LoopHost, batch: PaddedBatch) -> None:
         super().__init__(host, batch)
@@ -169,7 +173,7 @@ class BeamSearchLoop(DecodeLoop):
 
     @property
     def is_done(self) -> bool:
-        return self._steps >= self._samples[0].params.max_tokens or not self._active_rows()
+        return self._steps >= self._sequences[0].params.max_tokens or not self._active_rows()
 
     def options(self) -> dict[str, Any]:
         decoding = self._generator.decoding
@@ -180,7 +184,7 @@ class BeamSearchLoop(DecodeLoop):
             "num_beams": decoding.num_beams,
             "num_return_sequences": self._choices,
             "length_penalty": decoding.length_penalty,
-            "eos_token_id": sorted(self._samples[0].params.end_tokens) or no_end,
+            "eos_token_id": sorted(self._sequences[0].params.end_tokens) or no_end,
         }
         if forced:
             options["force_words_ids"] = forced
@@ -188,7 +192,7 @@ class BeamSearchLoop(DecodeLoop):
 
     def choose(self, tokens: Tensor, logits: Tensor) -> Tensor:
         beams = self._generator.decoding.num_beams
-        beam_rows = {row * beams + beam: self._samples[row] for row in self._active_rows() for beam in range(beams)}
+        beam_rows = {row * beams + beam: self._sequences[row] for row in self._active_rows() for beam in range(beams)}
         _likeliest(logits, list(beam_rows))
         if any(map(has_logit_processing, beam_rows.values())):
             answers = tokens.cpu()[:, self._start : self._start + self._steps].tolist()
@@ -196,12 +200,12 @@ class BeamSearchLoop(DecodeLoop):
                 logits, {row: _with_answer(sequence, answers[row]) for row, sequence in beam_rows.items()}
             )
         self._end_step()
-        return self._generator.merge_end_tokens(logits, self._samples[0].params.end_tokens)
+        return self._generator.merge_end_tokens(logits, self._sequences[0].params.end_tokens)
 
     def run(self) -> None:
         answers = self._generate().cpu()[:, self._start :].tolist()
         for row in self._active_rows():
-            for rank, sequence in enumerate([self._samples[row], *self._host.siblings(self._samples[row])]):
+            for rank, sequence in enumerate([self._sequences[row], *self._host.siblings(self._sequences[row])]):
                 tokens = iter(answers[row * self._choices + rank])
                 while not sequence.finished:
                     # Some searches drop the end token of the longest answer.

@@ -38,14 +38,10 @@ class PaddedEngine:
         self.sample_tokens = sample_tokens
         self.forced_words = forced_words
         self._limits = limits
-        self._decoding = decoding = generator.decoding
+        self._decoding = generator.decoding
         self.shapes = fixed_shapes(limits) if generator.is_padded else []
-        self._batcher = Batcher(self.shapes, limits.is_resumable, same_ending=decoding.num_beams > 1)
-        self._loop_kind: decode_loops.LoopKind = (
-            decode_loops.AssistedLoop if generator.assistant is not None else decode_loops.SamplingLoop
-        )
-        if decoding.is_search:
-            self._loop_kind = decode_loops.BeamSearchLoop if decoding.num_beams > 1 else decode_loops.ContrastiveLoop
+        self._batcher = Batcher(self.shapes, limits.is_resumable, same_ending=self._decoding.num_beams > 1)
+        self._loop_kind = _loop_kind(generator)
         self._siblings: dict[Sequence, list[Sequence]] = {}
         self._running: dict[Sequence, float] = {}  # The value is when the sequence entered the batch.
         self._loop: greenlet | None = None
@@ -138,3 +134,13 @@ class PaddedEngine:
         for sequence in batch.sequences:
             sequence.prompt_computed += len(sequence.prompt)
         self._loop = greenlet(torch.no_grad()(self._loop_kind(self, batch).run))
+
+
+def _loop_kind(generator: HfGenerator) -> decode_loops.LoopKind:
+    if generator.decoding.num_beams > 1:
+        return decode_loops.BeamSearchLoop
+    if generator.decoding.is_search:
+        return decode_loops.ContrastiveLoop
+    if generator.assistant is not None:
+        return decode_loops.AssistedLoop
+    return decode_loops.SamplingLoop

@@ -1,4 +1,4 @@
-"""The planned engine's step: schedule, run, sequence."""
+"""The planned engine's step: schedule, run, sample."""
 
 import time
 from collections.abc import Iterator

@@ -134,12 +134,10 @@ class Scheduler:
         if not scheduled.to_sample or state.unscored or state.sequence.tokens:
             return None
         sequence = state.sequence
-        (other, output) = scheduled.to_sample[-1]
-        same = not other.tokens and (other.params.cache_salt, other.prompt) == (
-            sequence.params.cache_salt,
-            sequence.prompt,
-        )
-        return output if same else None
+        other, output = scheduled.to_sample[-1]
+        if other.tokens or other.params.cache_salt != sequence.params.cache_salt or other.prompt != sequence.prompt:
+            return None
+        return output
 
     def _allocate_blocks(
         self, state: SequenceState, shared: int, cached_blocks: list[int], scheduled: SchedulerOutput
@@ -168,7 +166,7 @@ class Scheduler:
         end = min(state.num_tokens, state.num_computed_tokens + self._budget_left(scheduled))
         offset = len(step.tokens) - start
         step.tokens.extend(state.tokens(start, end))
-        step.spans.append(Span(start, end - start, state.blocks, sequence.params.adapter))
+        step.spans.append(Span(start=start, length=end - start, blocks=state.blocks, adapter=sequence.params.adapter))
         state.num_computed_tokens = end
         if start < len(sequence.prompt):
             sequence.prompt_computed += min(end, len(sequence.prompt)) - start

@@ -66,7 +66,8 @@ class VllmEngine:
         self._start_waiting()
         finished = self._refused
         self._refused = []
-        for output in self._engine.step() if self._open else ():
+        outputs = self._engine.step() if self._open else []
+        for output in outputs:
             if sequence := self._open.get(output.request_id):
                 self._record_output(sequence, output)
                 if sequence.finished:
@@ -79,7 +80,8 @@ class VllmEngine:
             return
         self._admission.remove(aborted)
         self._refused = [sequence for sequence in self._refused if sequence not in aborted]
-        self._engine.abort_request(names := [name for name, sequence in self._open.items() if sequence in aborted])
+        names = [name for name, sequence in self._open.items() if sequence in aborted]
+        self._engine.abort_request(names)
         for name in names:
             del self._open[name]
             self._added_at.pop(name, None)

@@ -67,7 +67,7 @@ class PagedAttention:
         Each row of `qkv` is a token's queries, keys and values.
         """
         layout = self._layout
-        (keys, values) = self._layers[layer]
+        keys, values = self._layers[layer]
         write_cache(qkv, self.shape.heads, layout.slots, layout.copies, keys, values, self._arithmetic.depths_per_step)
         tokens = layout.positions, layout.spans, layout.tables
         attend(qkv, keys, values, *tokens, attention_params, self._group, *self._scratch, self._result)

@@ -30,11 +30,11 @@ class DraftModel:
         }
 
     def seconds(self, lengths: Lengths) -> float:
-        rounds = (sum(length > at for length in lengths.values()) for at in range(max(lengths.values())))
+        step_sizes = (sum(length > at for length in lengths.values()) for at in range(max(lengths.values())))
         per_token = self.costs.seconds[-1] / self.costs.sizes[-1]
         # Catching up is paid once, and serves for the steps that an answer probably has left.
         behind = sum((each.num_tokens - self._num_computed[each] - 1) / _steps_left(each) for each in lengths)
-        return sum(map(self.costs.of, rounds)) + behind * per_token
+        return sum(map(self.costs.of, step_sizes)) + behind * per_token
 
     def draft(self, lengths: Lengths) -> Drafts:
         self._catch_up(list(lengths))
@@ -48,9 +48,8 @@ class DraftModel:
             self._backend.forward(step)
             # With the row's own random number, two models with like logits sample the same token.
             row_args = [sampling_args(state.sequence, ahead=at) for state in active]
-            for state, token in zip(
-                active, self._backend.sample_outputs(list(range(len(active))), row_args), strict=True
-            ):
+            tokens = self._backend.sample_outputs(list(range(len(active))), row_args)
+            for state, token in zip(active, tokens, strict=True):
                 drafts[state].append(token)
         self._drafts = drafts
         return drafts

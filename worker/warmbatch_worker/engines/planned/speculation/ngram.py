@@ -60,7 +60,6 @@ class NgramDrafter:
             if (start := text.rfind(text[-length:], 0, -1)) < 0:
                 break
             after = text[start + length : start + length + max_length]
-            best = _Match(
-                text, length, tuple(map(ord, (after * max_length)[:max_length]))
-            )  # A draft that reaches the end repeats.
+            draft = (after * max_length)[:max_length]  # A draft that reaches the end repeats.
+            best = _Match(text, length, tuple(map(ord, draft)))
         return best

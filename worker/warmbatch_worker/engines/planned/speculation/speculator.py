@@ -19,9 +19,9 @@ _MIN_SPEEDUP = 1.08  # Both the costs and the acceptance rates are estimates.
 class Speculator:
     costs: StepCosts | None = None  # Until they are measured, nothing is drafted.
 
-    def __init__(self, drafter: Drafter, max_tokens: int) -> None:
+    def __init__(self, drafter: Drafter, max_draft_tokens: int) -> None:
         self.drafter = drafter
-        self._max_draft_tokens = max_tokens
+        self._max_draft_tokens = max_draft_tokens
 
     def warm_up(self, backend: ModelBackend, max_tokens: int) -> None:
         self.costs = StepCosts.measure(backend, max_tokens)
@@ -41,9 +41,7 @@ class Speculator:
             _verify(backend, scheduled, self.drafter.draft(lengths))
         else:
             run_plainly()
-        self.drafter.record_accepted(
-            {state: state.sequence.tokens[num_tokens:] for state, num_tokens in before.items()}
-        )
+        self.drafter.record_accepted({state: state.sequence.tokens[start:] for state, start in before.items()})
 
     def _max_lengths(self, scheduler: Scheduler, scheduled: SchedulerOutput, spare: int) -> Lengths:
         """Return how many tokens each sequence may draft.
@@ -57,13 +55,12 @@ class Speculator:
         if (tokens + most) / self.costs.of(tokens + most) < _MIN_SPEEDUP * tokens / self.costs.of(tokens):
             return {}  # The batch is full: it would not pay if every draft were accepted.
         with_span = {id(span.blocks) for span in scheduled.step.spans}
-        return {
-            each: max(
-                0, min(self._max_draft_tokens, len(each.blocks) * BLOCK_SIZE - each.num_tokens, _tokens_left(each) - 1)
-            )
-            for each in scheduler.running
-            if each.num_computed_tokens == each.num_tokens and id(each.blocks) in with_span
-        }
+        max_lengths = {}
+        for state in scheduler.running:
+            if state.num_computed_tokens == state.num_tokens and id(state.blocks) in with_span:
+                free_slots = len(state.blocks) * BLOCK_SIZE - state.num_tokens
+                max_lengths[state] = max(0, min(self._max_draft_tokens, free_slots, _tokens_left(state) - 1))
+        return max_lengths
 
     def _choose(self, max_lengths: Lengths, tokens: int, spare: int) -> Lengths:
         """Return the drafts above a threshold of acceptance, at the threshold that gives the most tokens a second."""
@@ -104,10 +101,11 @@ def _widened(step: Step, drafts: Drafts) -> tuple[Step, dict[Sequence, list[int]
         if state := owners.get(id(span.blocks)):
             draft_places[state.sequence] = range(len(wide.tokens), len(wide.tokens) + len(drafts[state]))
             wide.tokens.extend(drafts[state])
-        wide.spans.append(span._replace(length=span.length + len(drafts[state] if state else ())))
-    wide.outputs.extend(
-        [*(moved[place] for place in step.outputs), *(at for own in draft_places.values() for at in own)]
-    )
+            span = span._replace(length=span.length + len(drafts[state]))
+        wide.spans.append(span)
+    wide.outputs.extend(moved[place] for place in step.outputs)
+    for places in draft_places.values():
+        wide.outputs.extend(places)
     numbers = count(len(step.outputs))
     return wide, {sequence: [next(numbers) for _ in places] for sequence, places in draft_places.items()}
 
@@ -141,11 +139,17 @@ def _token_appender(backend: ModelBackend, outputs: dict[Sequence, list[int]]) -
     """
     places = [(sequence, ahead) for sequence, own in outputs.items() for ahead in range(len(own))]
     rows = {place: row for row, place in enumerate(places)}
-    wanted = [outputs[s][ahead] for s, ahead in places]
+    wanted = [outputs[sequence][ahead] for sequence, ahead in places]
     if any(needs_logits(sequence) or sequence.grammar_state for sequence in outputs):
         logits = backend.logits(wanted).clone()
-        return lambda sequences, ahead: sample_next(
-            backend.sample_tokens, logits[[rows[s, ahead] for s in sequences]], sequences
-        )
-    picked = backend.sample_outputs(wanted, [sampling_args(sequence, ahead) for sequence, ahead in places])
-    return lambda sequences, ahead: append_tokens(sequences, [picked[rows[sequence, ahead]] for sequence in sequences])
+
+        def sample_and_append(sequences: list[Sequence], ahead: int) -> None:
+            sample_next(backend.sample_tokens, logits[[rows[sequence, ahead] for sequence in sequences]], sequences)
+
+        return sample_and_append
+    sampled = backend.sample_outputs(wanted, [sampling_args(sequence, ahead) for sequence, ahead in places])
+
+    def append_sampled(sequences: list[Sequence], ahead: int) -> None:
+        append_tokens(sequences, [sampled[rows[sequence, ahead]] for sequence in sequences])
+
+    return append_sampled

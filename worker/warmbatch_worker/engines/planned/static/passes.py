@@ -24,14 +24,13 @@ def pack(model_pass: Pass, tokens: Integers, layout: StepLayout, copies: Pending
 
     Padding repeats the first token. So it is finite, writes what that token writes, and misleads no calibration.
     """
-    places = np.full(model_pass.shape.tokens, model_pass.tokens.start)
-    places[: model_pass.tokens.stop - model_pass.tokens.start] = np.arange(
-        model_pass.tokens.start, model_pass.tokens.stop
-    )
+    shape = model_pass.shape
+    own = np.arange(model_pass.tokens.start, model_pass.tokens.stop)
+    places = np.full(shape.tokens, model_pass.tokens.start)
+    places[: len(own)] = own
     parts = [places, tokens[places], layout.positions[places], layout.slots[places], layout.adapters[places]]
-    for work_items, count in zip(
-        model_pass.block_map.work_items(model_pass.shape.groups, copies), model_pass.shape[1:], strict=True
-    ):
+    singles, groups = model_pass.block_map.work_items(shape.groups, copies)
+    for work_items, count in ((singles, shape.singles), (groups, shape.groups)):
         for array, filler in zip(work_items, (0, 0, -1), strict=True):
             parts += [array.ravel(), np.full((count - len(array)) * array.shape[1], filler)]
     return np.concatenate(parts, dtype=np.int32)
