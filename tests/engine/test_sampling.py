@@ -1,6 +1,7 @@
 """Draws follow the distribution that transformers' own processors define."""
 
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWa
 from support.engines import BACKENDS, backend_for, generate, sample
 from support.models import VOCABULARY, tiny_model
 from warmbatch_worker.engines.sampler import SamplingArgs
+from warmbatch_worker.request import Sampling
 
 PROMPT = [5, 6, 7]
 
@@ -70,3 +72,31 @@ def test_the_edges_of_a_draw(kind):
         (SamplingArgs(0.0, 0, 1.0, 0.0, 0.0), -1),
     ]
     assert backend_for(kind).sample_tokens(logits, [draw for draw, _ in cases]) == [token for _, token in cases]
+
+
+# For each field of `Sampling`, a value that changes the answer. The processor turns `bad_words` into token ids.
+EFFECTIVE_VALUES = {
+    "temperature": 0.3,
+    "top_p": 0.3,
+    "top_k": 2,
+    "min_p": 0.7,
+    "frequency_penalty": -2.0,
+    "presence_penalty": -2.0,
+    "repetition_penalty": 0.3,
+    "logit_bias": {9: 20.0},
+    "allowed_token_ids": [9, 10],
+}
+
+
+@pytest.mark.parametrize("field", sorted(set(Sampling.__struct_fields__) - {"bad_words"}))
+def test_every_sampling_field_takes_effect_whether_or_not_scores_are_asked_for(field):
+    def answer(logprobs, **options):
+        one = sample(PROMPT, 40, **{"temperature": 1.0} | options)
+        one.params = replace(one.params, logprobs=logprobs)
+        generate(backend, [one])
+        return one.tokens
+
+    backend = backend_for("cpu")
+    options = {field: EFFECTIVE_VALUES[field]}
+    assert answer(None, **options) == answer(0, **options)
+    assert answer(None, **options) != answer(None)
