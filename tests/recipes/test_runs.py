@@ -63,7 +63,20 @@ def test_at_a_steady_rate_little_is_generated_beyond_need(rows, rate, fan, seed)
         accepted = min(sum(yields), rows - total)
         for each in yields:
             needed, total = needed + (total < rows), total + each
-        past.append(RoundResult(len(yields), 0, sum(yields), sum(map(bool, yields)), accepted, 0, 0, {}, {}, {}))
+        past.append(
+            RoundResult(
+                attempts=len(yields),
+                tokens=0,
+                passed=sum(yields),
+                passed_attempts=sum(map(bool, yields)),
+                accepted=accepted,
+                used_attempts=0,
+                batches=0,
+                column_types={},
+                rejected_column_types={},
+                dimensions={},
+            )
+        )
     assert (sum(each.attempts for each in past) <= 1.15 * needed, len(past) <= 12) == (True, True)
 
 
@@ -105,8 +118,9 @@ def test_a_death_at_any_write_redoes_no_finished_work(kitchen, monkeypatch):
 
     def dying(store, key, content):
         """After each new key, since a death before the next one is no different."""
-        if (is_new := create(store, key, content)) and key not in fatal:
-            fatal.add(key)
+        place = key.rpartition("/")[0] if "/attempts/" in key else key  # Each try of a shard has a key of its own.
+        if (is_new := create(store, key, content)) and place not in fatal:
+            fatal.add(place)
             raise Death
         return is_new
 

@@ -15,7 +15,7 @@ from warmbatch_worker.record import Record
 from warmbatch_worker.startup_cache import digest_of
 
 
-class _RunEntry(Record, frozen=True):
+class _RecipeRunEntry(Record, frozen=True):
     run_id: str
 
 
@@ -36,7 +36,7 @@ def find_or_create_run(store: Store, key: str, checked: CheckedRecipe, options: 
             return _store_run(store, tail.last.run_id, checked, options, now)
         if not is_overtaken(store, run):
             return _add_to_listing(store, run)
-    entry = log.create_if_absent(tail.next_number, _RunEntry(records.new_id(now)))
+    entry = log.create_if_absent(tail.next_number, _RecipeRunEntry(records.new_id(now)))
     return _store_run(store, entry.run_id, checked, options, now)
 
 
@@ -47,8 +47,8 @@ def run_under(store: Store, key: str) -> Run | None:
     return _add_to_listing(store, run) if run else None
 
 
-def _run_log(store: Store, key: str) -> NumberedLog[_RunEntry]:
-    return NumberedLog(store, keys.recipe_run_log(key), _RunEntry)
+def _run_log(store: Store, key: str) -> NumberedLog[_RecipeRunEntry]:
+    return NumberedLog(store, keys.recipe_run_log(key), _RecipeRunEntry)
 
 
 def _store_run(store: Store, run_id: str, checked: CheckedRecipe, options: StoredRunOptions, now: float) -> Run:

@@ -65,7 +65,7 @@ _METHODS = {
 }
 
 
-class _Reference(NamedTuple):
+class _ComparedRows(NamedTuple):
     """A set of rows that the round's rows must not be like."""
 
     reason: str
@@ -95,13 +95,13 @@ class DedupeStep(RecipeStep):
 
     @contextmanager
     def processor(self, step_run: StepRun) -> Iterator[BatchProcessor]:
-        # The references come first, since they may have to wait for a job.
-        references = [(each.reason, _stored_signatures(step_run.store, each)) for each in self._references(step_run)]
+        # The rows to compare with come first, since they may have to wait for a job.
+        comparisons = [(each.reason, _stored_signatures(step_run.store, each)) for each in self._comparisons(step_run)]
         signatures = np.concatenate(list(self._of_rows(step_run.input_rows())))
         index = self._method.make_index(signatures, self._options.threshold or self._method.default_threshold)
         reasons = np.full(len(signatures), "", object)
         reasons[index.repeats()] = _LIKE_OWN_ROW
-        for reason, parts in references:
+        for reason, parts in comparisons:
             for part in parts:
                 reasons[index.like(part)] = reason
 
@@ -111,7 +111,7 @@ class DedupeStep(RecipeStep):
 
         yield process_batch
 
-    def _references(self, step_run: StepRun) -> Iterator[_Reference]:
+    def _comparisons(self, step_run: StepRun) -> Iterator[_ComparedRows]:
         run = step_run.run
         yield from self._rounds_of(step_run, run.id, _LIKE_OWN_ROW, rounds=step_run.round)
         if self._options.earlier_runs:
@@ -121,13 +121,13 @@ class DedupeStep(RecipeStep):
             table = run.tables[against.table]
             digest = digest_of([self._digest, table.digest, against.column])
             compute = partial(self._of_table, step_run, digest, table, self._column_in(table, against))
-            yield _Reference(f"It is like a row of {against.table}.", run.keys.table_signatures(digest), compute)
+            yield _ComparedRows(f"It is like a row of {against.table}.", run.keys.table_signatures(digest), compute)
 
-    def _rounds_of(self, step_run: StepRun, run_id: str, reason: str, *, rounds: int | None) -> Iterator[_Reference]:
-        """Yield a reference for the accepted rows of each of a run's first rounds, or of all of them."""
+    def _rounds_of(self, step_run: StepRun, run_id: str, reason: str, *, rounds: int | None) -> Iterator[_ComparedRows]:
+        """Yield the accepted rows of each of a run's first rounds, or of all of them."""
         for number, result in enumerate(islice(round_results(step_run.store, run_id), rounds)):
             folder = keys.RunKeys(run_id).round(number).signatures(self._digest)
-            yield _Reference(reason, folder, partial(self._of_round, step_run, run_id, number, result.batches))
+            yield _ComparedRows(reason, folder, partial(self._of_round, step_run, run_id, number, result.batches))
 
     def _of_round(self, step_run: StepRun, run_id: str, number: int, batch_count: int) -> Iterator[Signatures]:
         round_keys = keys.RunKeys(run_id).round(number)
@@ -189,19 +189,19 @@ def _text_of(value: object) -> str:
     return value if isinstance(value, str) else msgspec.json.encode(value).decode()
 
 
-def _stored_signatures(store: Store, reference: _Reference) -> Iterator[Signatures]:
+def _stored_signatures(store: Store, compared: _ComparedRows) -> Iterator[Signatures]:
     """Compute and store the signatures now, unless they are stored. Return an iterator that reads them by parts."""
-    index_key = keys.signature_index(reference.folder)
+    index_key = keys.signature_index(compared.folder)
     parts = records.read(store, index_key, _SignatureParts)
     if parts is None:
         count = 0
-        for signatures in reference.compute():
+        for signatures in compared.compute():
             buffer = io.BytesIO()
             np.save(buffer, signatures)
-            records.write_bytes(store, keys.signature_part(reference.folder, count), buffer.getvalue())
+            records.write_bytes(store, keys.signature_part(compared.folder, count), buffer.getvalue())
             count += 1
         parts = records.create_if_absent(store, index_key, _SignatureParts(count))
-    return (_read_part(store, keys.signature_part(reference.folder, number)) for number in range(parts.count))
+    return (_read_part(store, keys.signature_part(compared.folder, number)) for number in range(parts.count))
 
 
 def _read_part(store: Store, key: str) -> Signatures:
