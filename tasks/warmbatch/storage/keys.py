@@ -70,7 +70,7 @@ def table(job_id: str) -> str:
     return f"{JOBS}{job_id}/table/"
 
 
-def table_piece(job_id: str, number: int) -> str:
+def table_batch(job_id: str, number: int) -> str:
     return f"{table(job_id)}{number:08}.arrow"
 
 
@@ -170,7 +170,7 @@ def _hashed(text: str) -> str:
     return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
 
 
-def key_history(idempotency_key: str, team: str) -> str:
+def idempotency_log(idempotency_key: str, team: str) -> str:
     """Return the numbered log of the jobs that were submitted under one idempotency key."""
     prefix = "" if team == DEFAULT_TEAM else _team(team)
     return f"{prefix}keys/{_hashed(idempotency_key)}/"
@@ -208,7 +208,7 @@ def piece(folder: str, part: str, number: int) -> str:
     return f"{folder}{part}/{number:08}"
 
 
-def run_history(fingerprint: str) -> str:
+def resume_log(fingerprint: str) -> str:
     """Return the numbered log of the jobs that `run` has used for one input, model and seed."""
     return f"runs/{fingerprint}/"
 

@@ -80,7 +80,7 @@ def also_file_under(store: Store, key: str, job_id: str) -> None:
 
 
 def _log(store: Store, key: str, team: str) -> NumberedLog[_KeyEntry]:
-    return NumberedLog(store, keys.key_history(key, team), _KeyEntry)
+    return NumberedLog(store, keys.idempotency_log(key, team), _KeyEntry)
 
 
 def _store_as_open(store: Store, job: JobRecord) -> None:

@@ -39,7 +39,7 @@ def find_or_create_job(
 
     With `retry`, return a retry of the job that last wrote this output, with the new job's limits.
     """
-    log = NumberedLog(store, keys.run_history(fingerprint), _RunEntry)
+    log = NumberedLog(store, keys.resume_log(fingerprint), _RunEntry)
     output_digest = xxhash.xxh3_64_hexdigest(os.fsencode(output))
     while True:
         entries, next_number = log.read_all()

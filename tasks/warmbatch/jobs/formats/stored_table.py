@@ -32,7 +32,7 @@ def store_table(store: Store, job_id: str, table: Table) -> Iterator[RecordBatch
     """Yield the table's record batches, each once it has been stored."""
     records.write(store, keys.table_columns(job_id), table.columns)
     for number, batch in enumerate(table):
-        records.write_bytes(store, keys.table_piece(job_id, number), record_batches.encode(batch.cells))
+        records.write_bytes(store, keys.table_batch(job_id, number), record_batches.encode(batch.cells))
         yield batch
 
 
@@ -76,7 +76,7 @@ def _read_table(store: Store, job_id: str, columns: Columns, row_count: int) -> 
     """Yield the cells of each stored record batch, and raise at the end if rows are missing."""
     rows_read = 0
     for number in range(columns.batch_count):
-        key = keys.table_piece(job_id, number)
+        key = keys.table_batch(job_id, number)
         try:
             cells = record_batches.decode(records.require_bytes(store, key))
         except (OSError, pa.ArrowException):
