@@ -88,7 +88,7 @@ def test_another_celery_application_submits_by_name(fleet, s3, send):
 def test_a_task_that_is_refused_becomes_a_failed_job_and_logs_no_prompt(fleet, send, tmp_path):
     controller = fleet.controller()
     tasks = {
-        "did you mean 'priority'": send(rows_of(["a secret"]), priorty=1),
+        "did you mean `priority`": send(rows_of(["a secret"]), priorty=1),
         "s3:// address or a list": send(str(tmp_path / "a-file-of-the-controller")),
         "again on line 2": send(rows_of(["a secret"]) * 2),
         "no such object": send(f"{fleet.variables['WARMBATCH_STORE']}/absent.jsonl"),

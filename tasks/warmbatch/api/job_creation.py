@@ -25,6 +25,7 @@ from warmbatch.jobs.options import InputOptions
 from warmbatch.jobs.records import JobRecord
 from warmbatch.storage import keys, records
 from warmbatch.teams.uploaded_files import Copy, TeamFile, read_pieces
+from warmbatch_worker.options import current_style
 from warmbatch_worker.startup_cache import digest_of
 
 _REPEAT_SECONDS = 3600  # This is longer than the official client's three tries of 10 minutes each.
@@ -107,7 +108,12 @@ def create_pending_job(
         rows_model = None if options.model else sniffed.model or model or None
         expected = Expectations(rows_model, endpoint, context.service.names_of(model))
         pending = PendingInput(
-            files=files, options=input_options, rules=expected, least_rows=rows, most_rows=context.team.max_queued_rows
+            files=files,
+            options=input_options,
+            rules=expected,
+            least_rows=rows,
+            most_rows=context.team.max_queued_rows,
+            option_style=current_style(),
         )
         records.write(store, keys.ticket(job.id), pending)
         purge_if_deleted(store, job.id)

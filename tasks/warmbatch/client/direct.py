@@ -23,6 +23,7 @@ from warmbatch.recipes.state.lookup import latest_dataset
 from warmbatch.storage import keys, records
 from warmbatch.storage.overwrites import Named, check_overwrites
 from warmbatch_worker.errors import CorruptRecord, Refused
+from warmbatch_worker.options import option_name
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +79,7 @@ class DirectBackend:
 
     def save(self, job_id: str, output: str, formula_guard: bool) -> int:
         job = self._job(job_id)
-        check_overwrites([Named("--output", output)], store=str(self._connection.store))
+        check_overwrites([Named(option_name("output"), output)], store=str(self._connection.store))
         job_format = format_of_job(job)
         job_format.check_output(output)
         formula_guard = formula_guard and job.terms.formula_guard

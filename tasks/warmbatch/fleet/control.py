@@ -14,6 +14,7 @@ from warmbatch.jobs.records import JobRecord, read_job
 from warmbatch.jobs.usage import note_usage
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import CorruptRecord, Refused
+from warmbatch_worker.options import option_name
 
 
 def set_paused(connection: Connection, job: JobRecord, paused: bool) -> None:
@@ -45,7 +46,7 @@ def delete(connection: Connection, job_id: str, with_retries: bool) -> None:
     if retries and not with_retries:
         raise Refused(
             f"The results of {', '.join(retries)} include those of job {job_id}, which it "
-            "retried; delete that first, or add --with-retries."
+            f"retried; delete that first, or add {option_name('with_retries')}."
         )
     for retry in retries:
         delete(connection, retry, with_retries)

@@ -12,6 +12,7 @@ from typing import Annotated, Any, ClassVar, TypeVar
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstraints, ValidationError
 
 from warmbatch.formats.bodies.chat import ChatBody
+from warmbatch.formats.bodies.embeddings import EmbeddingBody
 from warmbatch.formats.bodies.validation import check_body
 from warmbatch.formats.table.prompt_spec import MAX_TOKENS, TEMPERATURE, PromptSpec
 from warmbatch.jobs.shards import SHARD_ROWS
@@ -20,6 +21,7 @@ from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.options import BadOption, Option, option_name
 
 _UNLIMITED_THINKING = 2**31 - 1
+_ANY_MESSAGES = {"messages": [{"role": "user", "content": ""}]}
 
 
 def _codec_name(name: str) -> str:
@@ -175,6 +177,7 @@ class InputOptions(EmbeddingOptions, ThinkingOptions, ConstraintOptions, Samplin
         self._refuse_idle_options()
         if self.embed:
             body = self.given(_FOR_EMBEDDINGS)
+            _check_ranges(EmbeddingBody, body | {"input": "-"})
         elif self.score:
             body = self._thinking_switch()
         else:
@@ -230,8 +233,11 @@ class InputOptions(EmbeddingOptions, ThinkingOptions, ConstraintOptions, Samplin
             body["thinking_token_budget"] = self.thinking_budget
         elif self.thinking:  # With a budget, a model that cannot think says so.
             body["thinking_token_budget"] = _UNLIMITED_THINKING
+        _check_ranges(ChatBody, body | _ANY_MESSAGES)
         self._refuse_together(*ConstraintOptions.model_fields)
         for name, value in self.given(ConstraintOptions.model_fields).items():
+            reason = f"could end an answer that breaks its constraint, {option_name(name)}; leave one out"
+            self._refuse(("stop", "ignore_eos"), reason)
             body["structured_outputs"] = {"json" if name == "json_schema" else name: value}
             _check_enforceable(name, body["structured_outputs"])
         return body
@@ -268,12 +274,21 @@ class JobOptions(InputOptions):
     shard_rows: Annotated[Count, Option("The most rows in a shard.", metavar="N")] = SHARD_ROWS
 
 
+def _check_ranges(body_class: type[BaseModel], body: dict[str, Any]) -> None:
+    """Check a request that is made of options by a Batch row's rules, and name the option that breaks one."""
+    try:
+        body_class.model_validate(body)
+    except ValidationError as error:
+        problem = first_problem(error.errors())
+        name = "thinking_budget" if problem.key == "thinking_token_budget" else str(problem.location[0])
+        raise BadOption(problem.message(option_name(name)), name) from None
+
+
 def _check_enforceable(name: str, structured_outputs: dict[str, Any]) -> None:
     from warmbatch_worker.text.constraints.grammars import check_constraint
 
-    request = {"messages": [{"role": "user", "content": ""}], "structured_outputs": structured_outputs}
     try:
-        if constraint := check_body(ChatBody, request).constraint():
+        if constraint := check_body(ChatBody, _ANY_MESSAGES | {"structured_outputs": structured_outputs}).constraint():
             check_constraint(constraint)
     except (BadRequest, TypeError) as error:
         raise BadOption(f"{option_name(name)} is not valid: {error}", name) from None

@@ -11,6 +11,7 @@ from warmbatch.jobs.counters import Counters
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store, fetch
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.options import option_name
 from warmbatch_worker.profile import WorkerProfile
 from warmbatch_worker.record import Record
 
@@ -168,4 +169,4 @@ def read_job(store: Store, job_id: str) -> JobRecord:
         return job
     if records.exists(store, keys.tombstone(job_id)):
         raise UnknownJob(f"Job {job_id} has been deleted.")
-    raise UnknownJob(f"There is no job {job_id} in {store}; check the id and --store.")
+    raise UnknownJob(f"There is no job {job_id} in {store}; check the id and {option_name('store')}.")

@@ -33,7 +33,7 @@ def failing_too_much(job: JobRecord, manifest: Manifest, progress: JobProgress) 
     if not has_too_many_failures(job.terms.max_failed, manifest, counters):
         return None
     failed = f"{counters.failed:,} of {manifest.total_rows:,} rows failed"
-    return StopReason("failed", f"Stopped early: {failed}, more than --max-failed allows.")
+    return StopReason("failed", f"Stopped early: {failed}, more than the allowed share of {job.terms.max_failed:g}.")
 
 
 def over_budget(job: JobRecord, manifest: Manifest, progress: JobProgress) -> StopReason | None:

@@ -5,7 +5,6 @@ from typing import Any
 from pydantic_core import from_json
 
 from warmbatch_worker.errors import BadRequest
-from warmbatch_worker.options import option_name
 
 MAX_DEPTH = 64
 
@@ -18,7 +17,7 @@ def parse_json(text: str, *, subject: str = "The line", allow_nan: bool = False)
     except UnicodeEncodeError:
         raise BadRequest(
             f"{subject} has bytes that are not valid text; save the file as UTF-8, or name its encoding with "
-            f"{option_name('encoding')}.",
+            "--encoding.",
             code="invalid_json_line",
         ) from None
     except ValueError as error:

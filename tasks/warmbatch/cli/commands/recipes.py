@@ -10,11 +10,12 @@ from warmbatch.cli.output.terminal import print_json, print_message, print_resul
 from warmbatch.client import recipes
 from warmbatch.fleet.connection import Connection
 from warmbatch.fleet.options import RecipeSubmitOptions
+from warmbatch.jobs.results.statistics_file import check_statistics_file
 from warmbatch.recipes.definition.recipe_file import read_recipe_file
 from warmbatch.recipes.state.lookup import latest_dataset, newest_runs, resolve_run
 from warmbatch.recipes.state.records import Run
 from warmbatch.recipes.state.status import RunStatus, read_status
-from warmbatch.storage.addresses import file_at, is_remote
+from warmbatch.storage.addresses import is_remote
 from warmbatch.storage.overwrites import Named
 from warmbatch_worker.errors import Refused, WarmbatchError
 from warmbatch_worker.options import Option
@@ -38,8 +39,7 @@ def submit(
     has_local_output = options.output and not is_remote(options.output)
     if not wait and (has_local_output or stats or timeout is not None):
         raise Refused("--timeout, --stats and an output on this machine need this command to stay; add --wait.")
-    if stats:
-        file_at(stats).check_writable("--stats")
+    check_statistics_file(stats)
     connection = fleet.connection()
     run = recipes.submit_recipe(connection, recipe_file, options, [Named("--stats", stats)] if stats else [])
     print_result(run.id)

@@ -18,7 +18,7 @@ from pydantic import BaseModel
 from warmbatch.cli.flags import values
 from warmbatch.cli.flags.config_file import apply_config, config_keys
 from warmbatch.jobs.options import check_options
-from warmbatch_worker.options import Option, Spelling, as_flag, as_key, option_in, spelling
+from warmbatch_worker.options import Option, Spelling, as_flag, as_key, declared_options, option_in, spelling
 
 _REQUIRED = inspect.Parameter.empty
 
@@ -114,7 +114,7 @@ class Flag:
             try:
                 self.option.check(value)
             except ValueError as error:
-                raise typer.BadParameter(str(error), param_hint=_as_given(context)(self.name, None)) from None
+                raise typer.BadParameter(str(error), param_hint=_as_given(context, {})(self.name, None)) from None
         return value
 
 
@@ -138,26 +138,19 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Return a function that Typer can read, and that calls the command with its options checked."""
     members = _members_of_command(command)
     flags = list(_flags_in(members))
-    plain = [
-        parameter.replace(kind=parameter.KEYWORD_ONLY)
-        for parameter in inspect.signature(command).parameters.values()
-        if parameter.name not in members and parameter.name != "config"
-    ]
-    has_config = "config" in inspect.signature(command).parameters
+    cli_names = dict(_cli_names(members))
 
     @functools.wraps(command)
     def call(context: typer.Context, config: Path | None, **parsed: Any) -> None:
         given = {name: value for name, value in parsed.items() if _source(context, name) != "DEFAULT" and value != []}
-        with spelling(_as_given(context, flags)):
-            arguments = {parameter.name: parsed[parameter.name] for parameter in plain}
+        with spelling(_as_given(context, cli_names)):
+            arguments = {}
             for name, member in members.items():
                 value = member.read(given)
                 arguments[name] = member.default if value is None and isinstance(member, Flag) else value
-            if has_config:
-                arguments["config"] = config
             command(**arguments)
 
-    parameters = [_CONTEXT, *plain, *(flag.parameter() for flag in flags), _CONFIG]
+    parameters = [_CONTEXT, *(flag.parameter() for flag in flags), _CONFIG]
     call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     call.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return call
@@ -171,8 +164,10 @@ def flags_of(command: Callable[..., None]) -> list[Flag]:
 def _members_of_command(command: Callable[..., None]) -> dict[str, Flag | _Group]:
     members = {}
     for name, parameter in inspect.signature(command).parameters.items():
-        if member := _member(name, parameter.annotation, parameter.default, panel=None, left_out=()):
-            members[name] = member
+        member = _member(name, parameter.annotation, parameter.default, panel=None, left_out=())
+        if member is None:
+            raise TypeError(f"The parameter {name} of {command.__name__} declares no option.")
+        members[name] = member
     return members
 
 
@@ -206,6 +201,17 @@ def _flags_in(members: Mapping[str, Flag | _Group]) -> Iterator[Flag]:
                 yield member.file_flag()
         else:
             yield from _flags_in(member.members)
+
+
+def _cli_names(members: Mapping[str, Flag | _Group]) -> Iterator[tuple[str, str]]:
+    """Yield each field that has another name on the command line, with that name, even if its flag is left out."""
+    for member in members.values():
+        if isinstance(member, _Group):
+            options = declared_options(member.declaring)
+            yield from ((field, option.cli_name) for field, option in options.items() if option.cli_name)
+            yield from _cli_names(member.members)
+        elif member.option.cli_name:
+            yield member.field, member.option.cli_name
 
 
 def _defaults(declaring: Any) -> dict[str, Any]:
@@ -242,9 +248,8 @@ def _source(context: typer.Context, name: str) -> str:
     return source.name if source else "DEFAULT"
 
 
-def _as_given(context: typer.Context, flags: Collection[Flag] = ()) -> Spelling:
+def _as_given(context: typer.Context, cli_names: Mapping[str, str]) -> Spelling:
     """Return the spelling that names an option by the variable or the key of --config that set it, else by its flag."""
-    cli_names = {flag.field: flag.name for flag in flags}
     parameters = {parameter.name: parameter for parameter in context.command.params}
 
     def spell(field: str, value: object) -> str:

@@ -22,6 +22,7 @@ from warmbatch.jobs.records import JobRecord
 from warmbatch.storage.addresses import is_remote
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused, StoreError
+from warmbatch_worker.options import as_keyword, spelling
 
 # A message comes again after this long if its controller has died or is still busy with it. Twice does no harm.
 _REDELIVERY_SECONDS = 300
@@ -71,8 +72,9 @@ class CelerySubmissions:
 
     def _submit_or_refuse(self, task_id: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> JobRecord:
         try:
-            input, options = _read_call(task_id, arguments, keywords)
-            job = submit(self._store, self._board, input, options)
+            with spelling(as_keyword, only=SubmitOptions.model_fields):
+                input, options = _read_call(task_id, arguments, keywords)
+                job = submit(self._store, self._board, input, options)
             event("job_submitted", f"Job {job.id} came in through Celery.", job=job.id)
             return job
         except Exception as error:

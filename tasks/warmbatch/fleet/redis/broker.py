@@ -15,6 +15,7 @@ from redis.sentinel import Sentinel
 from warmbatch.errors import BrokerError
 from warmbatch.secret_files import SecretFiles
 from warmbatch_worker.errors import Refused, WarmbatchError, first_line
+from warmbatch_worker.options import option_name
 
 _PORTS = {"redis": 6379, "rediss": 6379, "sentinel": 26379, "sentinels": 26379}
 _TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
@@ -69,8 +70,9 @@ class Broker:
             database = int(next((part.path[1:] for part in parts if part.path[1:]), 0))
         except (ValueError, KeyError):
             raise Refused(
-                "--broker must be an address such as redis://:PASSWORD@host:6379/0, rediss://… for TLS, or "
-                "sentinel://a:26379;sentinel://b:26379/0?master_name=NAME, with a password's punctuation %-encoded."
+                f"{option_name('broker')} must be an address such as redis://:PASSWORD@host:6379/0, rediss://… for "
+                "TLS, or sentinel://a:26379;sentinel://b:26379/0?master_name=NAME, with a password's punctuation "
+                "%-encoded."
             ) from None
         username = next((unquote(part.username) for part in parts if part.username), None)
         password = next((unquote(part.password) for part in parts if part.password), None)
@@ -118,11 +120,11 @@ class Broker:
         """Return the error to show for one of Redis's. It is a refusal if waiting would not help."""
         what = f"Cannot use Redis at {self}"
         if isinstance(error, redis.AuthenticationError) or "AuthenticationError" in str(error):
-            return Refused(f"{what}: it refused the login; check the user and password in --broker.")
+            return Refused(f"{what}: it refused the login; check the user and password in {option_name('broker')}.")
         if "CERTIFICATE_VERIFY_FAILED" in str(error):
             reason = str(error).partition("certificate verify failed: ")[2].partition(" (")[0].rstrip(".")
             return Refused(f"{what}: its certificate is not trusted ({reason}); check the host and ?ssl_ca_certs=FILE.")
-        return BrokerError(f"{what}: {first_line(error)}; check the server and --broker.")
+        return BrokerError(f"{what}: {first_line(error)}; check the server and {option_name('broker')}.")
 
     @property
     def _has_sentinels(self) -> bool:
@@ -154,18 +156,23 @@ class Broker:
             allowed = f"only {', '.join(known)}"
             if not self._tls:
                 allowed += "; rediss:// is for TLS"
-            raise Refused(f"--broker has an unknown option: {self.scheme}:// takes {allowed}.")
+            raise Refused(f"{option_name('broker')} has an unknown option: {self.scheme}:// takes {allowed}.")
         if self.options.get("ssl_cert_reqs", "required") not in ("required", "CERT_REQUIRED"):
-            raise Refused("Certificates are always checked; in --broker, replace ssl_cert_reqs with ssl_ca_certs=FILE.")
+            raise Refused(
+                f"Certificates are always checked; in {option_name('broker')}, replace ssl_cert_reqs with "
+                "ssl_ca_certs=FILE."
+            )
         for name in _TLS_FILES:
             if name in self.options and not Path(self.options[name]).is_file():
-                raise Refused(f"The {name} file in --broker does not exist; check its path.")
+                raise Refused(f"The {name} file in {option_name('broker')} does not exist; check its path.")
         if "password_file" in self.options and self.password:
-            raise Refused("--broker has both a password and a password_file; leave one out.")
+            raise Refused(f"{option_name('broker')} has both a password and a password_file; leave one out.")
         if self._has_sentinels and "master_name" not in self.options:
-            raise Refused("A Sentinel address needs the master's name; end --broker with ?master_name=NAME.")
+            raise Refused(
+                f"A Sentinel address needs the master's name; end {option_name('broker')} with ?master_name=NAME."
+            )
         if len(self.servers) > 1 and not self._has_sentinels:
-            raise Refused("--broker names several servers, which only sentinel:// can; give one.")
+            raise Refused(f"{option_name('broker')} names several servers, which only sentinel:// can; give one.")
 
 
 def _host(part: SplitResult, scheme: str) -> str:

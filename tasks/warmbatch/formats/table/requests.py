@@ -18,7 +18,7 @@ from warmbatch.formats.table.values.python_values import from_stored, json_value
 from warmbatch.notes import note
 from warmbatch.validation.json_text import parse_json
 from warmbatch_worker.errors import BadRequest, Refused
-from warmbatch_worker.options import option_name
+from warmbatch_worker.options import BadOption, option_name
 from warmbatch_worker.request import Chat, Prompt, Request, Stopping
 
 Cells = Mapping[str, Any]  # The keys are the names that the prompt spec uses, which may differ from the header's.
@@ -38,12 +38,12 @@ class RequestBuilder:
         if spec.id_column:
             self.wanted[spec.id_column] = "id_column"
         if spec.adapters:
-            self.wanted[MODEL_COLUMN] = "adapter"
+            self.wanted[MODEL_COLUMN] = "adapters"
         self.names_in_prompt = list(self._in_prompt)
         try:
             self._base_request = self._request_without_prompt()
         except BadRequest as error:
-            raise Refused(f"An option is not valid: {error}") from None
+            raise BadOption(f"An option is not valid: {error}", error.param or "") from None
 
     def match(self, columns: Sequence[str]) -> dict[str, str]:
         """Return the table's column for each name, or refuse a name that has none."""
@@ -146,7 +146,7 @@ class RequestBuilder:
         if single := next((name for name in re.findall(r"(?<!\{)\{(\w+)\}(?!\})", text) if name in columns), None):
             hint = f"{option} is Jinja, where {{{single}}} is plain text; for the column, write {{{{ {single} }}}}."
             if not self._in_prompt:
-                raise Refused(hint)
+                raise BadOption(hint, "prompt")
             note(hint)
         if not self._in_prompt:
             note(f"{option} names no column, so every row gets the same prompt.")

@@ -21,7 +21,7 @@ from warmbatch.formats.table.values.python_values import (
 )
 from warmbatch.notes import note
 from warmbatch_worker.errors import BadRequest
-from warmbatch_worker.options import as_flag, option_name, spelling
+from warmbatch_worker.options import as_flag, spelling
 from warmbatch_worker.result import Failure
 
 
@@ -96,7 +96,5 @@ def _id_of(column: str | None, cells: dict[str, Any]) -> str | None:
         return None
     cell = cells[column]
     if cell in (None, "") or cell != cell:  # Data frames write NaN for a gap.
-        raise BadRequest(
-            f"`{column}`, the {option_name('id_column')}, is empty; fill it in.", column, "missing_required_parameter"
-        )
+        raise BadRequest(f"`{column}`, the --id-column, is empty; fill it in.", column, "missing_required_parameter")
     return str(json_value(cell))

@@ -12,9 +12,10 @@ from warmbatch.recipes.definition.recipe_file import RecipeFile
 from warmbatch.recipes.state.records import StoredTable
 from warmbatch.recipes.state.run_context import RunContext, is_dated
 from warmbatch.recipes.state.tables import describe
-from warmbatch.recipes.steps.fields import TableColumn
+from warmbatch.recipes.steps.fields import TableColumn, TableFile
 from warmbatch.storage.overwrites import Named, model_files
 from warmbatch.validation.yaml_file import YamlFile, at
+from warmbatch_worker.options import as_key, spelling
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def load(file: RecipeFile, context: RunContext) -> Iterator[CheckedRecipe]:
     draft = check_without_tables(file, context)
     tables: dict[str, StoredTable] = {}
     open_tables: dict[str, Table] = {}
-    with ExitStack() as stack:
+    with spelling(as_key, only=TableFile.model_fields), ExitStack() as stack:
         with collecting_notes(quietly=True), YamlFile(file.file, file.text).with_lines():
             for place, table in draft.recipe.tables():
                 path = table.table

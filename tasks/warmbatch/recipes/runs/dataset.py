@@ -28,6 +28,7 @@ from warmbatch.storage.addresses import folder_at
 from warmbatch.storage.files.base import File, Folder
 from warmbatch.storage.files.ownership import LegacyLayout
 from warmbatch.storage.store.base import Store
+from warmbatch_worker.options import option_name
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ def write_dataset(store: Store, run: Run, folder: Folder) -> None:
     status = replace(
         read_status(store, run), state=end.state, error=end.shortfall, job=None, dataset=None, ended_at=end.ended_at
     )
-    with folder.replace_whole("--output") as part:
+    with folder.replace_whole(option_name("output")) as part:
         _write(part(_STATUS_FILE), msgspec.json.format(msgspec.json.encode(status)) + b"\n")
         split_rows = {}
         for split in rows.recipe.output.splits:
@@ -64,7 +65,7 @@ def write_dataset(store: Store, run: Run, folder: Folder) -> None:
             if status.accepted and not split_rows[split]:
                 log.warning(f"No row fell into the split {split}, since each source row goes to one split whole.")
         if not status.accepted:  # An empty file at least shows the columns.
-            with part(f"data/{next(iter(split_rows))}-00000.parquet").replace_whole("--output") as file:
+            with part(f"data/{next(iter(split_rows))}-00000.parquet").replace_whole(option_name("output")) as file:
                 write_parquet(iter([rows.table_of([])]), file)
         rejected_rows = _write_parts(part, "rejected/part", rows.rejected_tables())
         card = dataset_card(run, status, split_rows=split_rows, rejected_rows=rejected_rows, samples=rows.samples())
@@ -153,11 +154,11 @@ def _write_parts(part: Callable[[str], File], stem: str, tables: Iterable[pa.Tab
             yield part_number, table
 
     for number, group in groupby(with_part_numbers(), lambda pair: pair[0]):
-        with part(f"{stem}-{number:05}.parquet").replace_whole("--output") as file:
+        with part(f"{stem}-{number:05}.parquet").replace_whole(option_name("output")) as file:
             write_parquet((table for _, table in group), file)
     return rows
 
 
 def _write(file: File, content: bytes) -> None:
-    with file.replace_whole("--output") as stream:
+    with file.replace_whole(option_name("output")) as stream:
         stream.write(content)

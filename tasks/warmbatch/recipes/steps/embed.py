@@ -7,7 +7,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from warmbatch.formats.row import Row
-from warmbatch.jobs.options import Text
+from warmbatch.jobs.options import EmbeddingOptions, Text
 from warmbatch.recipes.state.batches import RecipeRow
 from warmbatch.recipes.state.step_jobs import StepModel
 from warmbatch.recipes.steps.base import BuildContext, StepOptions, StepOutput, StepRun
@@ -19,14 +19,11 @@ from warmbatch_worker.result import Answer, Failure
 from warmbatch_worker.startup_cache import digest_of
 
 
-class Embed(StepOptions):
+class Embed(StepOptions, EmbeddingOptions):
     column: Text
     into: Text = "embedding"
     model: Text
     revision: Text | None = None
-    dimensions: int | None = None
-    prompt_name: Text | None = None
-    prompt_prefix: str | None = None
     truncate: bool = False
 
 
@@ -37,7 +34,7 @@ class EmbedStep(ModelStep):
         with at("column"):
             self.field = context.columns.field(options.column, "`embed`")
         self._name = options.column
-        vector_options = options.model_dump(include={"dimensions", "prompt_name", "prompt_prefix"})
+        vector_options = options.model_dump(include=set(EmbeddingOptions.model_fields))
         self._truncating_requests = request_builder(embed=options.column, truncate=options.column, **vector_options)
         if options.truncate:
             self._requests = self._truncating_requests

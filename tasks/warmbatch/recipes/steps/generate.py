@@ -1,16 +1,16 @@
 """`generate` adds a model's answer to each row, as text or as the columns of a JSON schema."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from msgspec.structs import replace
 from pydantic import Field
 
 from warmbatch.formats.table.values.json_types import shape_of_schema
-from warmbatch.jobs.options import InputOptions, Text
+from warmbatch.jobs.options import ConstraintOptions, InputOptions, SamplingOptions, Text
 from warmbatch.recipes.state.batches import Cells, RecipeRow, Rejection
 from warmbatch.recipes.state.records import ColumnTypes
 from warmbatch.recipes.steps.base import BuildContext, StepOutput
-from warmbatch.recipes.steps.fields import ONE_OR_LIST, Jinja
+from warmbatch.recipes.steps.fields import Jinja
 from warmbatch.recipes.steps.model_step import (
     ModelStep,
     TextModelOptions,
@@ -25,27 +25,14 @@ from warmbatch_worker.request import Request
 from warmbatch_worker.result import Answer
 
 
-class Generate(TextModelOptions):
+class Generate(TextModelOptions, ConstraintOptions, SamplingOptions):
     column: Text | None = None
     prompt: Jinja
     system: Jinja | None = None
     raw: bool = False
     samples: Annotated[int, Field(gt=0, le=128)] = 1
     reasoning_column: Text | None = None
-
-    temperature: float = 1.0
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    frequency_penalty: float | None = None
-    presence_penalty: float | None = None
-    repetition_penalty: float | None = None
-    stop: Annotated[list[Text], ONE_OR_LIST] | None = None
-    min_tokens: int | None = None
-    json_schema: dict[str, Any] | None = None
-    regex: Jinja | None = None
-    choice: list[Text] | None = None
-    grammar: Jinja | None = None
+    temperature: float = 1.0  # A dataset wants variety, where a table is greedy by default.
 
 
 class GenerateStep(ModelStep):
@@ -74,7 +61,7 @@ class GenerateStep(ModelStep):
             text = {options.column: choice.text.strip()} if options.column and options.json_schema is None else {}
             reasoning = {options.reasoning_column: choice.reasoning} if options.reasoning_column else {}
             try:
-                check_complete(choice)
+                check_complete(choice, may_be_cut_off=options.ignore_eos)  # Then the limit is where it should end.
                 yield row.with_cells((text or self._parse(choice.text)) | reasoning, position=position)
             except BadRequest as error:
                 yield Rejection(row.with_cells(text | reasoning, position=position), str(error))

@@ -1,7 +1,6 @@
 """What `generate`, `judge` and `embed` share: each makes one job of a round's rows, and reads its answers back."""
 
 import pickle
-import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -13,7 +12,7 @@ from msgspec.structs import replace
 from warmbatch.formats.row import Row
 from warmbatch.formats.table.requests import RequestBuilder
 from warmbatch.formats.table.templates import Template
-from warmbatch.jobs.options import Count, InputOptions, Text, check_options
+from warmbatch.jobs.options import Count, InputOptions, Text, ThinkingOptions, check_options
 from warmbatch.jobs.results.merged import RetryChain
 from warmbatch.recipes.state.batches import Cells, RecipeRow, Rejection
 from warmbatch.recipes.state.seeds import seed_of
@@ -21,22 +20,21 @@ from warmbatch.recipes.state.step_jobs import StepModel, finished_job
 from warmbatch.recipes.steps.base import BatchProcessor, BuildContext, RecipeStep, StepOptions, StepOutput, StepRun
 from warmbatch.recipes.steps.column_schema import ColumnSchema
 from warmbatch.storage.sorter import disk_index
-from warmbatch.validation.yaml_file import ConfigError, at
+from warmbatch.validation.yaml_file import at
 from warmbatch_worker.errors import BadRequest, Refused
+from warmbatch_worker.options import as_key, spelling
 from warmbatch_worker.request import Request
 from warmbatch_worker.result import Answer, Choice, Failure
 
 AnswerLookup = Callable[[int], Answer | Failure]  # It is given a row's index in the job.
 
 
-class TextModelOptions(StepOptions):
+class TextModelOptions(StepOptions, ThinkingOptions):
     """The keys that `generate` and `judge` both have."""
 
     model: Text | None = None
     revision: Text | None = None
     max_tokens: Count | None = None
-    thinking: bool | None = None
-    thinking_budget: int | None = None
 
     def step_model(self, context: BuildContext) -> StepModel:
         name = self.model or context.default_model
@@ -94,11 +92,11 @@ def job_row(index: int, custom_id: str, make_request: Callable[[], Request]) -> 
     try:
         return Row(index, index + 1, custom_id, make_request())
     except BadRequest as error:
-        return Row(index, index + 1, custom_id, failure=Failure(error.code, _in_keys(str(error)), error.param))
+        return Row(index, index + 1, custom_id, failure=Failure(error.code, str(error), error.param))
 
 
-def check_complete(choice: Choice) -> None:
-    if choice.finish_reason != "stop":
+def check_complete(choice: Choice, *, may_be_cut_off: bool = False) -> None:
+    if choice.finish_reason != "stop" and not may_be_cut_off:
         raise BadRequest("The answer was cut off; raise `max_tokens`.")
     if not choice.text.strip():
         raise BadRequest("The answer is empty.")
@@ -115,16 +113,9 @@ def template_variables(columns: ColumnSchema, **templates: str | None) -> Callab
 
 def request_builder(max_tokens: int | None = None, **options: Any) -> RequestBuilder:
     """Return the builder of a step's requests. A step takes a table's options, by a table's rules."""
-    try:
-        question = check_options(InputOptions, options).question()
-        assert question
+    with at(), spelling(as_key):
+        spec = check_options(InputOptions, options).question()
+        assert spec
         if max_tokens:
-            question = replace(question, body=question.body | {"max_tokens": max_tokens})
-        return RequestBuilder(question)
-    except Refused as error:
-        message = _in_keys(str(error))
-        raise ConfigError(message, *re.findall(r"`(\w+)`", message)[:1]) from None
-
-
-def _in_keys(message: str) -> str:
-    return re.sub(r"(?<!\S)--([a-z][a-z-]+)", lambda flag: f"`{flag[1].replace('-', '_')}`", message)
+            spec = replace(spec, body=spec.body | {"max_tokens": max_tokens})
+        return RequestBuilder(spec)
