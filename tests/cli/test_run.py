@@ -67,7 +67,8 @@ def test_statistics_add_up_and_are_stored_with_the_job(run, output, tmp_path):
     assert stats["seconds"]["startup"] == pytest.approx(sum(stats["startup"].values()), abs=0.01)
     assert 0 < stats["seconds"]["first_token"] <= stats["seconds"]["run"]
     assert 0 < stats["memory"]["in_use"] <= stats["memory"]["peak"] < stats["memory"]["total"]
-    assert json.loads((tmp_path / ".warmbatch/jobs" / stats["job"] / "statistics.json").read_text()) == stats
+    stored = json.loads((tmp_path / ".warmbatch/jobs" / stats["job"] / "statistics.json").read_text())
+    assert ({name: stored[name] for name in stats}, stored["state"]) == (stats, "completed")
     assert "12/12 rows (100%)" in outcome.err
     assert "\x1b" not in outcome.err
 

@@ -50,25 +50,10 @@ def finalize(store: Store, job: JobRecord, now: float, local_run: RunMeasurement
     return status
 
 
-def _conclude(store: Store, job: JobRecord, now: float, local_run: RunMeasurements | None) -> Status | None:
-    try:
-        end = records.read(store, keys.end(job.id), JobEnd) or _write_end(store, job, now)
-        if end is None:
-            return None
-        if not end.chunk_counts:
-            return _status_without_rows(store, job, end)
-        status = _status_from_shards(store, job, end, local_run)
-    except (CorruptRecord, Refused) as error:
-        if local_run:
-            raise
-        return _status_without_rows(store, job, JobEnd(state="failed", ended_at=now, chunk_counts=[], error=str(error)))
-    if failure := _write_outputs(store, job, now):
-        return replace(status, state="failed", error=failure)
-    return status
-
-
-def _write_end(store: Store, job: JobRecord, now: float) -> JobEnd | None:
-    """Fix which chunks count as the job's results. Return None if it has rows left and no stop reason."""
+def end_job(store: Store, job: JobRecord, now: float) -> JobEnd | None:
+    """Fix which chunks count as the job's results, as `finalize` does first. Return None if the job has to go on."""
+    if end := records.read(store, keys.end(job.id), JobEnd):
+        return end
     reason = flags.read_stop_reason(store, job.id)
     manifest = records.read(store, keys.manifest(job.id), Manifest)
     progress = JobProgress.from_store(store, job.id, manifest) if manifest else None
@@ -87,6 +72,23 @@ def _write_end(store: Store, job: JobRecord, now: float) -> JobEnd | None:
     else:
         return None
     return records.create_if_absent(store, keys.end(job.id), end)
+
+
+def _conclude(store: Store, job: JobRecord, now: float, local_run: RunMeasurements | None) -> Status | None:
+    try:
+        end = end_job(store, job, now)
+        if end is None:
+            return None
+        if not end.chunk_counts:
+            return _status_without_rows(store, job, end)
+        status = _status_from_shards(store, job, end, local_run)
+    except (CorruptRecord, Refused) as error:
+        if local_run:
+            raise
+        return _status_without_rows(store, job, JobEnd(state="failed", ended_at=now, chunk_counts=[], error=str(error)))
+    if failure := _write_outputs(store, job, now):
+        return replace(status, state="failed", error=failure)
+    return status
 
 
 def _write_outputs(store: Store, job: JobRecord, now: float) -> str | None:

@@ -1,4 +1,4 @@
-"""Takes stored jobs through their shards to their final status, on one worker of this machine."""
+"""Takes stored jobs through their shards to their end, on one worker of this machine."""
 
 import logging
 import time
@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from warmbatch.formats.row import Row
 from warmbatch.jobs.chunks import ChunkLog, read_results
 from warmbatch.jobs.counters import Counters
-from warmbatch.jobs.finalize import finalize
+from warmbatch.jobs.finalize import end_job, finalize
 from warmbatch.jobs.formats.registry import format_of_job
 from warmbatch.jobs.progress.job_progress import JobProgress
 from warmbatch.jobs.progress.statistics import RunMeasurements
@@ -42,6 +42,10 @@ class LocalJob:
     def read_progress(self) -> JobProgress:
         return JobProgress.from_store(self.store, self.record.id, self.manifest)
 
+    def finalize(self) -> None:
+        """Store the final status of a job that has ended."""
+        finalize(self.store, self.record, time.time(), self.measured)
+
 
 class LocalJobRunner:
     """Runs one job after another. Its worker starts when the first of them has rows left, and then stays warm.
@@ -69,13 +73,13 @@ class LocalJobRunner:
         self._was_stopped = False
 
     def run(self, job: LocalJob, progress: JobProgress, later: Sequence[Models] = ()) -> bool:
-        """Run the job's remaining rows and finalize it. Return False if the token budget ran out first.
+        """Run the job's remaining rows and end it. Return False if the token budget ran out first.
 
         `later` has the weights of the jobs that will follow. Whatever stops the job, running it again resumes it.
         """
         has_tokens = progress.is_complete or self._run_shards(job, progress, later)
         job.measured.reused_rows = job.manifest.total_rows - job.measured.totals.rows
-        if finalize(job.store, job.record, time.time(), job.measured):
+        if end_job(job.store, job.record, time.time()):
             return True
         if has_tokens:
             raise self._why_unfinished(job)

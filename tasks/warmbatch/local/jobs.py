@@ -108,6 +108,9 @@ def run_job(
     settings = replace(settings, max_model_len=jobs[0].record.limits.max_model_len)  # A retry has its parent's.
     is_complete = _run_all(jobs, settings, options, observer)
     statistics = _export(jobs, output, options, is_complete)
+    if is_complete:
+        for job in jobs:
+            job.finalize()
     if stats:
         write_statistics(stats, CheckpointStatistics(statistics) if checkpoints else statistics[0])
     return LocalResult(statistics, is_complete)

@@ -65,6 +65,7 @@ class RecipeWorkers:
         if not progress.is_complete:
             log.info(f"{_title(record.terms.labels['step'])}: {manifest.rows:,} rows on {model.name}.")
         self._runners[model].run(job, progress)
+        job.finalize()
 
     def close(self) -> None:
         for runner in self._runners.values():
