@@ -17,7 +17,13 @@ from hypothesis import strategies as st
 from support.batches import bodies, chat, completion, read_lines, write_batch
 from support.models import CONTEXT, TEMPLATE, byte_level_tokenizer, save_model
 from warmbatch.formats.table import record_batches
-from warmbatch.formats.table.values.json_types import arrow_type, conform, join, shape_of, shape_of_schema
+from warmbatch.formats.table.values.json_types import (
+    arrow_type,
+    common_type,
+    conform,
+    json_type_of,
+    json_type_of_schema,
+)
 from warmbatch.jobs.results import outputs
 
 ASKING = "--prompt", "Say {{ text }}", "--max-tokens", 4
@@ -163,15 +169,15 @@ values = st.recursive(
 @settings(max_examples=300)
 @given(values, values)
 def test_any_value_can_be_written_in_any_shape_and_is_whole_in_its_own(one, other):
-    for shape in (shape_of(one), join(shape_of(one), shape_of(other))):
+    for shape in (json_type_of(one), common_type(json_type_of(one), json_type_of(other))):
         pa.array([conform(other, shape)], arrow_type(shape))
-    assert conform(other, shape) is not None or shape_of(other) == "null"
+    assert conform(other, shape) is not None or json_type_of(other) == "null"
 
 
 def test_definitions_that_all_name_each_other_have_a_shape():
     fields = {str(at): {"$ref": f"#/$defs/{at}"} for at in range(30)}
     schema = {"properties": fields, "$defs": {name: {"properties": fields} for name in fields}}
-    assert list(shape_of_schema(schema)) == list(fields)
+    assert list(json_type_of_schema(schema)) == list(fields)
 
 
 def test_no_cell_becomes_a_formula_unless_the_guard_is_off(ask, jsonl, tmp_path):

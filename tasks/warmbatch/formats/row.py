@@ -34,7 +34,7 @@ class Row(Record, frozen=True):
     custom_id: str | None
     request: Request | None = None
     failure: Failure | None = None  # It says why there is no request.
-    shortening: Truncation | None = None
+    truncation: Truncation | None = field(default=None, name="shortening")
     # The fields of the request that its response repeats. Only /v1/responses has them.
     echoed_fields: dict[str, Any] | None = field(default=None, name="settings")
 

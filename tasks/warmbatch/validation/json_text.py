@@ -14,7 +14,7 @@ def parse_json(text: str, *, subject: str = "The line", allow_nan: bool = False)
     too_deep = f"The JSON is nested more than {MAX_DEPTH} levels deep; flatten it."
     try:
         value = from_json(str.encode(text), allow_inf_nan=allow_nan)
-    except UnicodeEncodeError:
+    except UnicodeEncodeError:  # The option stays a flag, since a failed row stores this message.
         raise BadRequest(
             f"{subject} has bytes that are not valid text; save the file as UTF-8, or name its encoding with "
             "--encoding.",

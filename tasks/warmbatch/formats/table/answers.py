@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from warmbatch.formats.table.columns import free_name
 from warmbatch.formats.table.prompt_spec import PromptSpec
-from warmbatch.formats.table.values.json_types import Shape, arrow_type, conform, shape_of_schema
+from warmbatch.formats.table.values.json_types import JsonType, arrow_type, conform, json_type_of_schema
 from warmbatch.validation.json_text import parse_json
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.result import Choice, Failure, RequestResult, Success
@@ -25,7 +25,7 @@ _FIRST_COLUMNS = {
 class AnswerColumn(NamedTuple):
     usual_name: str
     name: str  # It differs from the usual name if the table already has a column of that name.
-    type: Shape
+    type: JsonType
 
 
 class AnswerColumns:
@@ -45,15 +45,15 @@ class AnswerColumns:
         self._has_reasoning = has_reasoning and spec.task == "generate"
         self._truncates = spec.truncate is not None
         self._names_models = names_models
-        self._schema_type = None if spec.json_schema is None else shape_of_schema(spec.json_schema)
+        self._schema_type = None if spec.json_schema is None else json_type_of_schema(spec.json_schema)
         self.all: list[AnswerColumn] = []
         for usual_name, cell_type in self._columns():
             name = free_name(usual_name or "field", [*taken_names, *(column.name for column in self.all)])
             self.all.append(AnswerColumn(usual_name, name, cell_type))
 
-    def _columns(self) -> list[tuple[str, Shape]]:
+    def _columns(self) -> list[tuple[str, JsonType]]:
         """Return each column's usual name and type. `cells` gives their values in the same order."""
-        columns: list[tuple[str, Shape]] = [*_FIRST_COLUMNS[self._task], ("error", "string")]
+        columns: list[tuple[str, JsonType]] = [*_FIRST_COLUMNS[self._task], ("error", "string")]
         columns += [("prompt_tokens", "integer"), ("completion_tokens", "integer")]
         if self._has_reasoning:
             columns.append(("reasoning", "string"))
@@ -68,7 +68,7 @@ class AnswerColumns:
         return columns
 
     @property
-    def _schema_fields(self) -> dict[str, Shape]:
+    def _schema_fields(self) -> dict[str, JsonType]:
         return self._schema_type if isinstance(self._schema_type, dict) else {}
 
     def cells(self, row_number: int, result: RequestResult, model: str, weights: str | None) -> list[Any]:

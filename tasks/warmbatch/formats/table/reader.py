@@ -22,7 +22,7 @@ from warmbatch.formats.table.readers.folders import KINDS, partition_values, suf
 from warmbatch.formats.table.readers.json_lines import read_json_lines
 from warmbatch.formats.table.record_batches import RecordBatch, check_width
 from warmbatch.formats.table.values.cells import Columns, Kind
-from warmbatch.formats.table.values.json_types import Shape, join
+from warmbatch.formats.table.values.json_types import JsonType, common_type
 from warmbatch.formats.table.values.merging import TypeConflict, in_schema, merge_schemas
 from warmbatch.formats.text_files import LineFile, open_lines
 from warmbatch.storage.files.base import File
@@ -53,7 +53,7 @@ class Table:
         self._digest = xxhash.xxh3_128(b"backslash escapes" if options.backslash_escapes else b"")
         self._kind: Kind | None = None
         self._schema = pa.schema([])
-        self._json_types: dict[str, Shape] = {}
+        self._json_types: dict[str, JsonType] = {}
         self._batch_count = 0
 
     @property
@@ -133,7 +133,7 @@ class Table:
                 cell = pa.scalar(json.dumps(text).encode())
                 if name in cells.column_names:
                     cells = cells.set_column(cells.column_names.index(name), name, cells[name].fill_null(cell))
-                self._json_types[name] = join(self._json_types.get(name, "null"), "string")
+                self._json_types[name] = common_type(self._json_types.get(name, "null"), "string")
             if name not in cells.column_names:
                 cells = cells.append_column(name, pa.repeat(cell, len(cells)))
         return cells

@@ -77,7 +77,9 @@ class RequestBuilder:
             prompt = ""  # A text is scored from its start.
         return replace(request, prompts=[prompt], seed=seed, continuation=continuation)
 
-    def shortened(self, cells: Cells, names: list[str], seed: int, fits: Callable[[Request], bool]) -> Request | None:
+    def truncated_request(
+        self, cells: Cells, names: list[str], seed: int, fits: Callable[[Request], bool]
+    ) -> Request | None:
         """Return the request with as much of that cell's start as fits, or None if even an empty cell does not."""
         cells = from_stored(cells)
         text = cells[names[0]]

@@ -82,7 +82,7 @@ class RowMaker:
         except BadRequest as error:
             return Row(index=index, line=index_in_table + 1, custom_id=custom_id, failure=Failure.of(error))
         truncation = Truncation(to_stored(cells), self._truncated_names) if self._truncated_names else None
-        return Row(index=index, line=index_in_table + 1, custom_id=custom_id, request=request, shortening=truncation)
+        return Row(index=index, line=index_in_table + 1, custom_id=custom_id, request=request, truncation=truncation)
 
 
 def _check_readable(cells: dict[str, Any]) -> None:

@@ -48,10 +48,10 @@ def request_of(row: Row, prompt_spec: PromptSpec | None, limits: TokenLimits, fi
     """Return the row's request as it goes to the model, and whether a cell was truncated for that."""
     assert row.request
     request = _limited(row.request, limits)
-    if not (prompt_spec and row.shortening) or fits(request):
+    if not (prompt_spec and row.truncation) or fits(request):
         return request, False
-    shorter = _request_builder(records.encode(prompt_spec)).shortened(
-        row.shortening.cells, row.shortening.names, request.seed, lambda trial: fits(_limited(trial, limits))
+    shorter = _request_builder(records.encode(prompt_spec)).truncated_request(
+        row.truncation.cells, row.truncation.names, request.seed, lambda trial: fits(_limited(trial, limits))
     )
     if shorter is None:
         return request, False

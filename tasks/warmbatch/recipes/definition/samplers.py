@@ -12,7 +12,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, model_validator
 
 from warmbatch.formats.table.columns import find_column
-from warmbatch.formats.table.values.json_types import Shape, join, shape_of
+from warmbatch.formats.table.values.json_types import JsonType, common_type, json_type_of
 from warmbatch.jobs.options import Options
 from warmbatch.recipes.state.records import Run, StoredTable
 from warmbatch.recipes.state.seeds import seed_of
@@ -66,7 +66,7 @@ class SamplerSpec(Options):
         return self
 
 
-def sampled_type(sampler: SamplerSpec, tables: dict[str, StoredTable]) -> Shape:
+def sampled_type(sampler: SamplerSpec, tables: dict[str, StoredTable]) -> JsonType:
     """Check the sampler, and return the type of the column that it makes."""
     if sampler.combinations:
         return {name: _common_type(values) for name, values in sampler.combinations.items()}
@@ -110,8 +110,8 @@ def make_draw(store: Store, run: Run, name: str, sampler: SamplerSpec) -> Draw:
     return lambda attempt: values[_distinct_indexes(edges, 1, random_for(attempt))[0]]
 
 
-def _common_type(values: Iterable[Any]) -> Shape:
-    return reduce(join, map(shape_of, values))
+def _common_type(values: Iterable[Any]) -> JsonType:
+    return reduce(common_type, map(json_type_of, values))
 
 
 def _examples_column(examples: TableColumn, table: StoredTable) -> str | None:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from warmbatch.formats.table.answers import vector_array
 from warmbatch.formats.table.columns import free_name
-from warmbatch.formats.table.values.json_types import Shape, arrow_type, conform, join
+from warmbatch.formats.table.values.json_types import JsonType, arrow_type, common_type, conform
 from warmbatch.formats.table.writers import write_parquet
 from warmbatch.jobs.results.outputs import PART_ROWS
 from warmbatch.recipes.definition.pipeline import recipe_of
@@ -135,10 +135,10 @@ class _DatasetRows:
             withheld = self._run.tables[self.recipe.source.table].column_types.keys() - self.end.column_types.keys()
         by_round = [result.rejected_column_types for result in self._rounds]
         names = dict.fromkeys(name for types in by_round for name in types if name not in withheld)
-        return {name: reduce(join, (types.get(name, UNKNOWN) for types in by_round)) for name in names}
+        return {name: reduce(common_type, (types.get(name, UNKNOWN) for types in by_round)) for name in names}
 
 
-def _typed_array(values: list[object], column_type: Shape) -> pa.Array:
+def _typed_array(values: list[object], column_type: JsonType) -> pa.Array:
     return pa.array([conform(value, column_type) for value in values], arrow_type(column_type))
 
 

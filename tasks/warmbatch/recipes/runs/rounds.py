@@ -7,7 +7,7 @@ from itertools import accumulate
 
 import msgspec
 
-from warmbatch.formats.table.values.json_types import join, shape_of
+from warmbatch.formats.table.values.json_types import common_type, json_type_of
 from warmbatch.recipes.definition.pipeline import Pipeline
 from warmbatch.recipes.runs.source import draw_batches
 from warmbatch.recipes.state import batches
@@ -156,4 +156,4 @@ def _widen(column_types: ColumnTypes, rows: Iterable[Cells]) -> None:
     """Widen each column's type until it also fits these rows."""
     for cells in rows:
         for name, value in cells.items():
-            column_types[name] = join(column_types.get(name, UNKNOWN), shape_of(value))
+            column_types[name] = common_type(column_types.get(name, UNKNOWN), json_type_of(value))

@@ -3,7 +3,7 @@
 import time
 from functools import reduce
 
-from warmbatch.formats.table.values.json_types import join
+from warmbatch.formats.table.values.json_types import common_type
 from warmbatch.recipes.definition.pipeline import Pipeline
 from warmbatch.recipes.definition.quota import Quota, total_accepted, total_attempts
 from warmbatch.recipes.runs.baseline import check_not_overtaken, fix_baseline
@@ -78,5 +78,5 @@ def _final_column_types(pipeline: Pipeline, past: list[RoundResult]) -> ColumnTy
         if name in pipeline.columns.vector_digests:
             types[name] = None
         else:
-            types[name] = reduce(join, (result.column_types.get(name, UNKNOWN) for result in past), declared)
+            types[name] = reduce(common_type, (result.column_types.get(name, UNKNOWN) for result in past), declared)
     return types

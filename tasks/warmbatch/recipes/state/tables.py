@@ -6,7 +6,7 @@ from functools import reduce
 from warmbatch.formats.table.reader import Table
 from warmbatch.formats.table.record_batches import RecordBatch
 from warmbatch.formats.table.values.cells import Columns, prompt_values
-from warmbatch.formats.table.values.json_types import Shape, join, shape_of
+from warmbatch.formats.table.values.json_types import JsonType, common_type, json_type_of
 from warmbatch.formats.table.values.python_values import has_infinity, json_value, why_unreadable, with_empty_as_null
 from warmbatch.recipes.state import batches
 from warmbatch.recipes.state.batches import Cells
@@ -20,7 +20,7 @@ TableRow = Cells | str  # A string says why the row could not be read.
 
 def describe(table: Table, encoding: str | None) -> StoredTable:
     """Read the table once, for its digest, its column types and the sizes of its batches."""
-    types: dict[str, Shape] = dict.fromkeys(table.columns.names, "null")
+    types: dict[str, JsonType] = dict.fromkeys(table.columns.names, "null")
     sizes = []
     for batch in table:
         sizes.append(len(batch.cells))
@@ -28,7 +28,7 @@ def describe(table: Table, encoding: str | None) -> StoredTable:
             values = (
                 json_value(cell) for cell in prompt_values(batch.cells, name, table.columns) if not has_infinity(cell)
             )
-            types[name] = reduce(join, map(shape_of, values), types[name])
+            types[name] = reduce(common_type, map(json_type_of, values), types[name])
     digest = digest_of([table.digest, table.rows, table.columns.names, encoding])
     return StoredTable(digest=digest, column_types=types, batch_sizes=sizes)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from warmbatch.formats.table.columns import find_column, plain_name
 from warmbatch.formats.table.templates import Expression, Template
-from warmbatch.formats.table.values.json_types import Shape
+from warmbatch.formats.table.values.json_types import JsonType
 from warmbatch.recipes.state.batches import Cells
 from warmbatch.recipes.state.records import ColumnTypes
 from warmbatch.recipes.state.run_context import RUN, RunContext
@@ -21,7 +21,7 @@ class ColumnField(NamedTuple):
     """A column, or a field within one."""
 
     path: tuple[str, ...]
-    type: Shape
+    type: JsonType
 
     @property
     def column(self) -> str:
@@ -47,7 +47,7 @@ class ColumnSchema:
         self.compared: set[str] = set()  # The columns that `dedupe` will look for in accepted rows.
         self.is_dated = False  # Some template uses `run`.
 
-    def add(self, name: str, column_type: Shape) -> None:
+    def add(self, name: str, column_type: JsonType) -> None:
         if taken := next((each for each in self.types if plain_name(each) == plain_name(name)), None):
             raise Refused(f"There is already a column {taken!r}, and no step overwrites one; choose another name.")
         self.types[name] = column_type
@@ -117,7 +117,7 @@ class ColumnSchema:
         return column
 
 
-def _type_within(outer_type: Shape, outer: str, name: str, subject: str) -> Shape:
+def _type_within(outer_type: JsonType, outer: str, name: str, subject: str) -> JsonType:
     if not isinstance(outer_type, dict):
         return UNKNOWN
     if name not in outer_type:

@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec.structs import replace
 from pydantic import Field
 
-from warmbatch.formats.table.values.json_types import shape_of_schema
+from warmbatch.formats.table.values.json_types import json_type_of_schema
 from warmbatch.jobs.options import ConstraintOptions, InputOptions, SamplingOptions, Text
 from warmbatch.recipes.state.batches import Cells, RecipeRow, Rejection
 from warmbatch.recipes.state.records import ColumnTypes
@@ -74,7 +74,7 @@ class GenerateStep(ModelStep):
 
 
 def _answer_columns(options: Generate) -> ColumnTypes:
-    answer_type = "string" if options.json_schema is None else shape_of_schema(options.json_schema)
+    answer_type = "string" if options.json_schema is None else json_type_of_schema(options.json_schema)
     if options.column:
         return {options.column: answer_type}
     if not isinstance(answer_type, dict):

@@ -8,7 +8,7 @@ import msgspec
 import pyarrow as pa
 
 from warmbatch.formats.table.record_batches import CELL_BYTES, RecordBatch, check_width, is_full
-from warmbatch.formats.table.values.json_types import Shape, join, shape_of
+from warmbatch.formats.table.values.json_types import JsonType, common_type, json_type_of
 from warmbatch.formats.text_files import MAX_LINE_CHARACTERS, Line, LineFile
 from warmbatch.validation.json_text import parse_json
 from warmbatch_worker.errors import BadRequest, Refused
@@ -16,7 +16,7 @@ from warmbatch_worker.errors import BadRequest, Refused
 _RAW = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
-def read_json_lines(file: LineFile, json_types: dict[str, Shape], limit: int) -> Iterator[RecordBatch]:
+def read_json_lines(file: LineFile, json_types: dict[str, JsonType], limit: int) -> Iterator[RecordBatch]:
     """Read the first `limit` rows, and widen `json_types` to hold them."""
     rows: list[dict[str, bytes]] = []
     problems: dict[int, str] = {}
@@ -34,7 +34,7 @@ def read_json_lines(file: LineFile, json_types: dict[str, Shape], limit: int) ->
         if file.name.endswith(".json") and _is_table_by_columns(fields):
             raise Refused(f"{file.name} holds a table by columns; write it with to_json(orient='records', lines=True).")
         for name, value in fields.items():
-            json_types[name] = join(json_types.get(name, "null"), shape_of(value))
+            json_types[name] = common_type(json_types.get(name, "null"), json_type_of(value))
         check_width(len(json_types), file.name)
         rows.append(_as_written(line, fields))
         characters += len(line.text or "")
@@ -74,7 +74,9 @@ def _raw_number(text: str) -> msgspec.Raw | None:
     return None if text == "NaN" else msgspec.Raw(text.encode())
 
 
-def _record_batch(json_types: dict[str, Shape], rows: list[dict[str, bytes]], problems: dict[int, str]) -> RecordBatch:
+def _record_batch(
+    json_types: dict[str, JsonType], rows: list[dict[str, bytes]], problems: dict[int, str]
+) -> RecordBatch:
     empty = pa.table([pa.nulls(len(rows))], ["rows"]).select([])  # It keeps its length if no line had a key.
     columns = {name: pa.array([row.get(name) for row in rows], pa.binary()) for name in json_types}
     return RecordBatch(pa.table(columns) if columns else empty, problems)

@@ -7,7 +7,7 @@ import pyarrow as pa
 from pydantic_core import from_json
 
 from warmbatch.formats.table.values.arrow_values import python_values
-from warmbatch.formats.table.values.json_types import Shape, arrow_type, conform
+from warmbatch.formats.table.values.json_types import JsonType, arrow_type, conform
 from warmbatch.formats.table.values.python_values import json_value
 from warmbatch_worker.record import Record
 
@@ -21,7 +21,7 @@ class Columns(Record, frozen=True):
     names: list[str]
     batch_count: int = msgspec.field(name="pieces")
     # Only a JSONL table has these, and its cells are stored as JSON text.
-    json_types: dict[str, Shape] = msgspec.field(default_factory=dict, name="shapes")
+    json_types: dict[str, JsonType] = msgspec.field(default_factory=dict, name="shapes")
 
 
 def prompt_values(table: pa.Table, name: str, columns: Columns) -> list[Any]:

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from warmbatch.formats.table.values.python_values import json_value
 
-Shape = Any
+JsonType = Any
 
 _PLAIN = {
     "null": pa.string(),
@@ -33,7 +33,7 @@ _MAX_DEPTH = 16
 _MAX_VISITS = 2000  # Definitions that name each other unfold beyond any use.
 
 
-def shape_of(value: Any, depth: int = 0) -> Shape:
+def json_type_of(value: Any, depth: int = 0) -> JsonType:
     if isinstance(value, float) and math.isnan(value):  # Data frames write NaN for a gap.
         return "null"
     if plain := _BY_TYPE.get(type(value)):
@@ -45,46 +45,46 @@ def shape_of(value: Any, depth: int = 0) -> Shape:
     if depth >= _MAX_DEPTH:
         return "json"
     if isinstance(value, list):
-        return [reduce(join, (shape_of(item, depth + 1) for item in value), "null")]
-    return _struct({name: shape_of(item, depth + 1) for name, item in value.items()})
+        return [reduce(common_type, (json_type_of(item, depth + 1) for item in value), "null")]
+    return _struct({name: json_type_of(item, depth + 1) for name, item in value.items()})
 
 
-def join(one: Shape, other: Shape) -> Shape:
+def common_type(one: JsonType, other: JsonType) -> JsonType:
     """Return the narrowest type that holds the values of both."""
     if one == other or other == "null":
         return one
     if one == "null":
         return other
     if isinstance(one, list) and isinstance(other, list):
-        return [join(one[0], other[0])]
+        return [common_type(one[0], other[0])]
     if isinstance(one, dict) and isinstance(other, dict):
-        return _struct({name: join(one.get(name, "null"), other.get(name, "null")) for name in one | other})
+        return _struct({name: common_type(one.get(name, "null"), other.get(name, "null")) for name in one | other})
     return _MIXES.get(frozenset((one, other)), "json") if isinstance(one, str) and isinstance(other, str) else "json"
 
 
-def shape_of_schema(root: Any) -> Shape:
+def json_type_of_schema(root: Any) -> JsonType:
     """Return the type that holds every value which the JSON schema allows."""
     visits = count()
 
-    def walk(schema: Any, followed: tuple[str, ...]) -> Shape:
+    def walk(schema: Any, followed: tuple[str, ...]) -> JsonType:
         if not isinstance(schema, dict) or next(visits) > _MAX_VISITS:
             return "json"
         if isinstance(reference := schema.get("$ref"), str):
             is_endless = reference in followed or len(followed) >= _MAX_DEPTH or not reference.startswith("#/")
             return "json" if is_endless else walk(_resolve_reference(root, reference), (*followed, reference))
         if "const" in schema or "enum" in schema:
-            return reduce(join, map(shape_of, schema.get("enum") or [schema.get("const")]))
+            return reduce(common_type, map(json_type_of, schema.get("enum") or [schema.get("const")]))
         kind = schema.get("type") or ("object" if "properties" in schema else None)
         wrapped = schema["allOf"] if len(schema.get("allOf", ())) == 1 else []
         branches = schema.get("anyOf") or schema.get("oneOf") or wrapped
         if isinstance(kind, list) or (branches and not kind):
             options = [schema | {"type": each} for each in kind] if isinstance(kind, list) else branches
-            return reduce(join, (walk(option, followed) for option in options), "null")
+            return reduce(common_type, (walk(option, followed) for option in options), "null")
         if kind == "array":
             first = schema.get("prefixItems", [])
             has_more = schema.get("items") is not False and schema.get("maxItems", math.inf) > len(first)
             items = [*first, schema.get("items")] if has_more else first
-            return [reduce(join, (walk(item, followed) for item in items), "null")]
+            return [reduce(common_type, (walk(item, followed) for item in items), "null")]
         if kind == "object":
             fields = schema.get("properties", {})
             return _struct({name: walk(field, followed) for name, field in fields.items()}) or "json"
@@ -93,7 +93,7 @@ def shape_of_schema(root: Any) -> Shape:
     return walk(root, ())
 
 
-def arrow_type(json_type: Shape) -> pa.DataType:
+def arrow_type(json_type: JsonType) -> pa.DataType:
     if isinstance(json_type, list):
         return pa.list_(arrow_type(json_type[0]))
     if isinstance(json_type, dict):  # Parquet has no empty struct.
@@ -101,7 +101,7 @@ def arrow_type(json_type: Shape) -> pa.DataType:
     return _PLAIN[json_type]
 
 
-def conform(value: Any, json_type: Shape) -> Any:
+def conform(value: Any, json_type: JsonType) -> Any:
     """Return the value as its Arrow type takes it. One that does not fit becomes null; the answer's text has it."""
     if value is None:
         return None
@@ -121,7 +121,7 @@ def conform(value: Any, json_type: Shape) -> Any:
     return float(value) if json_type == "number" and fits else None
 
 
-def _struct(fields: dict[str, Shape]) -> Shape:
+def _struct(fields: dict[str, JsonType]) -> JsonType:
     return fields if len(fields) <= _MAX_FIELDS else "json"
 
 
