@@ -63,7 +63,7 @@ def _links_to_groups(flags: list[Flag], groups: dict[str, dict[str, Flag]]) -> I
     for panel in dict.fromkeys(flag.panel for flag in flags if flag.panel):
         own = {flag.name for flag in flags if flag.panel == panel}
         link = f"- [{panel}](#{panel.lower().replace(',', '').replace(' ', '-')})"
-        missing = [f"`{as_flag(name)}`" for name in groups[panel] if name not in own]
+        missing = [f"`{word}`" for name, flag in groups[panel].items() if name not in own for word in _words(flag)]
         yield f"{link}, without {', '.join(missing)}" if missing else link
 
 
@@ -72,10 +72,15 @@ def _flag_table(flags: Iterable[Flag]) -> str:
     return _table(["Flag", "Default", "Meaning", "Changes answers"], rows)
 
 
+def _words(flag: Flag) -> list[str]:
+    """Return each way to write a flag, the one that turns it off included."""
+    return [word for spelling in flag.spellings for word in spelling.split("/")]
+
+
 def _usage(flag: Flag) -> str:
     if flag.option.is_argument:
         return f"`{flag.option.metavar}`"
-    names = [name for spelling in flag.spellings for name in spelling.split("/")]
+    names = _words(flag)
     if get_origin(flag.type) is Literal:
         names[-1] += f" {'|'.join(get_args(flag.type))}"
     elif flag.type is not bool:
@@ -99,7 +104,7 @@ def _meaning(flag: Flag) -> str:
         return f"{flag.help} No variable sets it."
     if isinstance(variable, str):
         return f"{flag.help} `{variable}` sets it too."
-    if as_flag(flag.name) not in "/".join(flag.spellings).split("/"):
+    if as_flag(flag.name) not in _words(flag):
         return f"{flag.help} Its variable is `WARMBATCH_{flag.name.upper()}`."
     return flag.help
 

@@ -87,5 +87,5 @@ def test_a_wrong_address_is_named(monkeypatch):
     for given in ({"url": "localhost:8000"}, {"url": "http://127.0.0.1", "store": "s"}, {"api_key": "k"}):
         with pytest.raises(Refused, match="url"):
             Client(**given)
-    with pytest.raises(WarmbatchError, match="check the server and --url"):
+    with pytest.raises(WarmbatchError, match="check the server and `url`"):
         Client(url=f"http://127.0.0.1:{free_port()}").workers()

@@ -34,7 +34,7 @@ def test_the_reference_has_every_flag_that_a_command_parses(pages, name):
     own = sections[f"`warmbatch {name}`"]
     listed = flags_in_table(own)
     for group, left_out in re.findall(r"^- \[(.+)\]\(.+\)(.*)", own, re.MULTILINE):
-        listed |= flags_in_table(sections[group]) - set(re.findall(r"`(--[\w-]+)`", left_out))
+        listed |= flags_in_table(sections[group]) - set(re.findall(r"`(-[\w-]+)`", left_out))
     assert listed == parsed - {"--config"}
 
 

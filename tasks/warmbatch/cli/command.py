@@ -1,4 +1,4 @@
-"""What every command checks of its options before it does anything."""
+"""The class of every command. It refuses repeated flags and outputs that overwrite inputs, and lays out --help."""
 
 from typing import Any
 
@@ -44,7 +44,9 @@ class Command(TyperCommand):
                     formatter.write_dl(records)
 
     def invoke(self, ctx: Any) -> Any:
-        writes, reads = [], []
+        """Run the command, unless one of its outputs would overwrite a file that it names."""
+        writes = []
+        reads = []
         for option in self.params:
             role = _name_of(option)
             for value in _values(ctx.params.get(option.name)):
@@ -60,7 +62,7 @@ class Command(TyperCommand):
 
 
 def _check_repeat(option: Any) -> None:
-    """A wrapper may override a setting by giving it again. Two models, though, mean that both are wanted."""
+    """Note or refuse a repeated flag. A wrapper script may override a setting, but two models mean both are wanted."""
     name = _name_of(option)
     if option.name in (*_MODELS, "vllm_args"):
         raise Refused(f"{name} is given more than once, and this command takes one; leave the others out.")
