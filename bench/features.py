@@ -63,9 +63,9 @@ def cache(options: argparse.Namespace, _: Path) -> None:
         requests = (Request([""], 0, stopping=Stopping(0), continuation=text) for text in texts)
         run_to_end(
             worker.engine,
-            samples := [each for request in requests for each in worker.processor.to_sequences(request, 0)],
+            sequences := [each for request in requests for each in worker.processor.to_sequences(request, 0)],
         )
-        scores = [score.logprob for sample in samples for score in sample.prompt_scores]
+        scores = [score.logprob for sequence in sequences for score in sequence.prompt_scores]
         perplexity, seconds = math.exp(-sum(scores) / len(scores)), run(worker, bodies)[0]
         print(
             f"{kind}: {worker.engine.backend.block_count * 64:,} tokens in 2 GiB; perplexity {perplexity:.3f} over "

@@ -22,13 +22,13 @@ def start(model: str | Path, **flags: object) -> Worker:
 
 
 def run(worker: Worker, bodies: list[dict], adapters: tuple[str, ...] = ("",)) -> tuple[float, list]:
-    """The seconds and the samples, from an empty cache. Rows take the adapters in turn."""
+    """The seconds and the sequences, from an empty cache. Rows take the adapters in turn."""
     worker.engine.reset()
     requests = [
         replace(check_body(ChatBody, body).request(at), adapter=adapters[at % len(adapters)])
         for at, body in enumerate(bodies)
     ]
-    samples = [sample for request in requests for sample in worker.processor.to_sequences(request, 0.0)]
+    sequences = [sequence for request in requests for sequence in worker.processor.to_sequences(request, 0.0)]
     began = time.perf_counter()
-    run_to_end(worker.engine, samples)
-    return time.perf_counter() - began, samples
+    run_to_end(worker.engine, sequences)
+    return time.perf_counter() - began, sequences

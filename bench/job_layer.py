@@ -32,20 +32,20 @@ class InstantModel:
     def to_sequences(self, request: Request, today: float) -> list[Sequence]:
         return [Sequence([0], SamplingParams(request.sampling, 1), request.seed)]
 
-    def to_result(self, request: Request, samples: list[Sequence]) -> Success:
+    def to_result(self, request: Request, sequences: list[Sequence]) -> Success:
         return Success([Answer([Choice("This ticket is about billing.", "stop", 7)])], 40, 7, 12, 0.0)
 
-    def check(self, sample: Sequence) -> None:
+    def check(self, sequence: Sequence) -> None:
         pass
 
-    def add(self, samples: list[Sequence]) -> None:
-        self.waiting += samples
+    def add(self, sequences: list[Sequence]) -> None:
+        self.waiting += sequences
 
     def step(self) -> list[Sequence]:
         finished, self.waiting = self.waiting[:256], self.waiting[256:]
         return finished
 
-    def abort(self, samples: list[Sequence]) -> None:
+    def abort(self, sequences: list[Sequence]) -> None:
         pass
 
 

@@ -28,7 +28,7 @@ def time_job(worker: Worker, workload: Path, backwards: bool) -> tuple[float, se
         requests = [row.request for row in read_rows(file, 0, None)][:: -1 if backwards else 1]
     began = time.perf_counter()
     groups = [worker.processor.to_sequences(request, 0.0) for request in requests]
-    run_to_end(worker.engine, [sample for group in groups for sample in group])
+    run_to_end(worker.engine, [sequence for group in groups for sequence in group])
     tokens = sum(worker.processor.to_result(*pair).completion_tokens for pair in zip(requests, groups, strict=True))
     assert tokens == sum(request.stopping.max_tokens for request in requests)
     return time.perf_counter() - began, shapes

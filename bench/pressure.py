@@ -21,8 +21,8 @@ def copy_of(body: dict, number: int) -> dict:
 
 
 def rate(worker: Worker, bodies: list[dict]) -> tuple[float, list]:
-    seconds, samples = run(worker, bodies)
-    return sum(len(each.tokens) for each in samples) / seconds, [(each.tokens, each.scores) for each in samples]
+    seconds, sequences = run(worker, bodies)
+    return sum(len(each.tokens) for each in sequences) / seconds, [(each.tokens, each.scores) for each in sequences]
 
 
 def watch_blocks(most: list[int]) -> None:

@@ -38,7 +38,7 @@ WORDS = ["".join(random.Random(number).choices(string.ascii_lowercase, k=6)) for
 
 
 class Writer(InstantModel):
-    def to_result(self, request, samples):
+    def to_result(self, request, sequences):
         kind, rest = request.seed % 10, request.seed // 10
         words = random.Random(rest % 1000 if kind == 1 else rest).choices(WORDS, k=2 if kind == 0 else 30)
         return Success([Answer([Choice(f"{' '.join(words)} {rest % 97}", "stop", 30)])], 8, 30, 8, 0.0)

@@ -19,9 +19,9 @@ PROMPTS = {"prompts": {"query": "a user asks: ", "passage": "the sky: "}}
 
 def embed(worker, texts, cut=None, **wishes):
     request = Request(texts, 0, encoding=Encoding(True, cut, "right"), embedding=Embedding(**wishes))
-    run_to_end(worker.engine, samples := worker.processor.to_sequences(request, 0.0))
+    run_to_end(worker.engine, sequences := worker.processor.to_sequences(request, 0.0))
     return np.array(
-        [np.frombuffer(each.embedding, np.float32) for each in worker.processor.to_result(request, samples).answers]
+        [np.frombuffer(each.embedding, np.float32) for each in worker.processor.to_result(request, sequences).answers]
     )
 
 

@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 import torch
 
-from support.engines import BACKENDS, backend_for, backend_of, generate, prompt_tree, sample
+from support.engines import BACKENDS, backend_for, backend_of, generate, make_sequence, prompt_tree
 from support.models import MIXTURES, VARIANTS, tiny_model
 from warmbatch_worker.architectures import model_types
 from warmbatch_worker.errors import NotFinite, OutOfMemory, WarmbatchError
@@ -44,11 +44,11 @@ def test_so_do_those_of_a_mixture_of_experts(kind, variant):
 
 def assert_equals_transformers(kind, variant):
     backend = backend_for(kind, variant)
-    for shape in ({}, {"budget": 17}, {"sequences": 1}, {"blocks": 6, "budget": 100}):
-        samples = [sample(prompt, NEW_TOKENS) for prompt in prompt_tree()]
-        engine = generate(backend, samples, **shape)
+    for shape in ({}, {"budget": 17}, {"max_sequences": 1}, {"blocks": 6, "budget": 100}):
+        sequences = [make_sequence(prompt, NEW_TOKENS) for prompt in prompt_tree()]
+        engine = generate(backend, sequences, **shape)
         assert bool(engine.scheduler.preemptions) == ("blocks" in shape)
-        for one, (tokens, logprobs) in zip(samples, reference(variant), strict=True):
+        for one, (tokens, logprobs) in zip(sequences, reference(variant), strict=True):
             assert one.tokens == tokens
             assert [score.logprob for score in one.scores] == pytest.approx(logprobs[-NEW_TOKENS:], abs=3e-3)
 
@@ -56,20 +56,20 @@ def assert_equals_transformers(kind, variant):
 @pytest.mark.parametrize("variant", ["llama", "gpt2"])
 @pytest.mark.parametrize("kind", BACKENDS)
 def test_prompts_are_scored_even_where_they_are_cached(kind, variant):
-    samples = [sample(prompt, NEW_TOKENS, prompt_logprobs=1) for prompt in prompt_tree()]
-    generate(backend_for(kind, variant), samples, blocks=6, budget=50)
-    for one, (_, logprobs) in zip(samples, reference(variant), strict=True):
+    sequences = [make_sequence(prompt, NEW_TOKENS, prompt_logprobs=1) for prompt in prompt_tree()]
+    generate(backend_for(kind, variant), sequences, blocks=6, budget=50)
+    for one, (_, logprobs) in zip(sequences, reference(variant), strict=True):
         assert [score.logprob for score in one.prompt_scores + one.scores] == pytest.approx(logprobs, abs=3e-3)
 
 
 @pytest.mark.parametrize("variant", ["llama", "qwen3", "gemma2", "gpt2"])
 @pytest.mark.parametrize("kind", BACKENDS)
 def test_bfloat16_stays_close_to_float32(kind, variant):
-    samples = [sample(prompt, 1, prompt_logprobs=0) for prompt in prompt_tree()]
-    generate(backend_for(kind, variant, torch.bfloat16), samples)
+    sequences = [make_sequence(prompt, 1, prompt_logprobs=0) for prompt in prompt_tree()]
+    generate(backend_for(kind, variant, torch.bfloat16), sequences)
     errors = [
         abs(score.logprob - exact)
-        for one, (_, logprobs) in zip(samples, reference(variant), strict=True)
+        for one, (_, logprobs) in zip(sequences, reference(variant), strict=True)
         for score, exact in zip(one.prompt_scores, logprobs, strict=False)
     ]
     assert 0 < sum(errors) / len(errors) < 0.1
@@ -81,7 +81,7 @@ def test_a_model_that_computes_nan_stops_the_engine_instead_of_answering():
     model = tiny_model()
     model.model.layers[0].mlp.up_proj.weight[0, 0] = torch.nan
     with pytest.raises(WarmbatchError, match="NaN"):
-        generate(CpuBackend(model, 64), [sample([5, 6], 2)])
+        generate(CpuBackend(model, 64), [make_sequence([5, 6], 2)])
 
 
 @pytest.mark.parametrize("variant", ["llama", "gpt2"])
@@ -99,13 +99,13 @@ def test_an_engine_that_is_reset_after_a_failed_step_answers_as_before(kind, var
     model = tiny_model(variant, tie_word_embeddings=False)
     model.get_input_embeddings().weight[77] = torch.nan
     backend = backend_of(kind, model)
-    engine = generate(backend, [before := sample([5, 6, 7], 4)])
-    engine.add([sample([5, 6, 77] * 30, 4)])
+    engine = generate(backend, [before := make_sequence([5, 6, 7], 4)])
+    engine.add([make_sequence([5, 6, 77] * 30, 4)])
     with monkeypatch.context() as patch, pytest.raises(raised):
         patch.setattr(backend, "forward", lambda step, forward=backend.forward: (fault(), forward(step))[1])
         engine.step()
     engine.reset()
-    engine.add([after := sample([5, 6, 7], 4)])
+    engine.add([after := make_sequence([5, 6, 7], 4)])
     while not after.finished:
         engine.step()
     assert (after.tokens, after.scores) == (before.tokens, before.scores)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from support.adapters import save_loras
-from support.engines import backend_for, generate, prompt_tree, sample
+from support.engines import backend_for, generate, make_sequence, prompt_tree
 from support.models import save_model
 from support.workers import choices, request, worker_for
 from warmbatch_worker.request import Constraint
@@ -19,7 +19,7 @@ backend = cache(backend_for)
 
 
 def row(index):
-    return sample(PROMPTS[index], 8, seed=index, temperature=index % 2 * 0.9, top_p=0.9, repetition_penalty=1.1)
+    return make_sequence(PROMPTS[index], 8, seed=index, temperature=index % 2 * 0.9, top_p=0.9, repetition_penalty=1.1)
 
 
 @cache
@@ -36,13 +36,13 @@ def alone(variant, dtype, index):
 @given(
     indices=st.lists(st.integers(0, len(PROMPTS) - 1), min_size=3, max_size=14),
     blocks=st.sampled_from([64, 7, 5]),
-    sequences=st.sampled_from([32, 5, 2]),
+    max_sequences=st.sampled_from([32, 5, 2]),
     budget=st.sampled_from([600, 64, 37, 7]),
 )
-def test_scores_are_bit_identical_in_any_batch(variant, dtype, indices, blocks, sequences, budget):
-    samples = [row(index) for index in indices]
-    generate(backend("cpu", variant, dtype), samples, blocks, sequences, budget)
-    assert [(one.tokens, one.scores) for one in samples] == [alone(variant, dtype, index) for index in indices]
+def test_scores_are_bit_identical_in_any_batch(variant, dtype, indices, blocks, max_sequences, budget):
+    sequences = [row(index) for index in indices]
+    generate(backend("cpu", variant, dtype), sequences, blocks, max_sequences, budget)
+    assert [(one.tokens, one.scores) for one in sequences] == [alone(variant, dtype, index) for index in indices]
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +82,7 @@ def test_every_feature_keeps_a_rows_bits(featured, rows):
 
 
 def test_each_distinct_prompt_token_is_computed_once():
-    samples = [sample(prompt, 3, seed=seed) for prompt in PROMPTS for seed in range(3)]
-    generate(backend("cpu"), samples, budget=40)
+    sequences = [make_sequence(prompt, 3, seed=seed) for prompt in PROMPTS for seed in range(3)]
+    generate(backend("cpu"), sequences, budget=40)
     distinct = {tuple(prompt[:end]) for prompt in PROMPTS for end in range(1, len(prompt) + 1)}
-    assert sum(one.prompt_computed for one in samples) == len(distinct)
+    assert sum(one.prompt_computed for one in sequences) == len(distinct)

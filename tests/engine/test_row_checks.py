@@ -22,22 +22,22 @@ class Grammar:
     plain_grammar = "start: 'a'"
 
 
-def sample(is_constrained=False, min_tokens=0, logprobs=None, **sampling):
-    rules = SamplingParams(Sampling(**sampling), max_tokens=5, min_tokens=min_tokens, logprobs=logprobs)
-    return Sequence([1], rules, seed=0, grammar_state=Grammar() if is_constrained else None)
+def make_sequence(is_constrained=False, min_tokens=0, logprobs=None, **sampling):
+    params = SamplingParams(Sampling(**sampling), max_tokens=5, min_tokens=min_tokens, logprobs=logprobs)
+    return Sequence([1], params, seed=0, grammar_state=Grammar() if is_constrained else None)
 
 
 @pytest.mark.parametrize(
     ("field", "settings", "row"),
     [
-        ("logit_bias", PLAIN, sample(logit_bias={1: 5})),
-        ("min_p", PLAIN, sample(min_p=0.1)),
-        ("min_tokens", PLAIN, sample(min_tokens=2)),
-        ("bad_words", PLAIN, sample(bad_words=["a"])),
-        ("presence_penalty", PLAIN, sample(is_constrained=True, presence_penalty=1)),
-        ("repetition_penalty", PLAIN, sample(is_constrained=True, repetition_penalty=1.1)),
-        ("logprobs", SPECULATING, sample(logprobs=0)),
-        ("structured_outputs", MTP, sample(is_constrained=True)),
+        ("logit_bias", PLAIN, make_sequence(logit_bias={1: 5})),
+        ("min_p", PLAIN, make_sequence(min_p=0.1)),
+        ("min_tokens", PLAIN, make_sequence(min_tokens=2)),
+        ("bad_words", PLAIN, make_sequence(bad_words=["a"])),
+        ("presence_penalty", PLAIN, make_sequence(is_constrained=True, presence_penalty=1)),
+        ("repetition_penalty", PLAIN, make_sequence(is_constrained=True, repetition_penalty=1.1)),
+        ("logprobs", SPECULATING, make_sequence(logprobs=0)),
+        ("structured_outputs", MTP, make_sequence(is_constrained=True)),
     ],
 )
 def test_only_vllm_on_gaudi_refuses(field, settings, row):
@@ -51,9 +51,9 @@ def test_only_vllm_on_gaudi_refuses(field, settings, row):
 def test_what_it_honours_passes():
     penalties = {"frequency_penalty": 1, "presence_penalty": 1, "repetition_penalty": 2}
     rows = [
-        sample(temperature=0.5, top_p=0.9, top_k=3, allowed_token_ids=[1], logprobs=2, **penalties),
-        sample(temperature=0, min_p=0.1),
-        sample(is_constrained=True),
+        make_sequence(temperature=0.5, top_p=0.9, top_k=3, allowed_token_ids=[1], logprobs=2, **penalties),
+        make_sequence(temperature=0, min_p=0.1),
+        make_sequence(is_constrained=True),
     ]
     assert [check_row("vllm", "hpu", PLAIN, row) for row in rows] == [None] * 3
 
@@ -61,8 +61,8 @@ def test_what_it_honours_passes():
 @given(st.lists(st.tuples(st.booleans(), st.sampled_from([0, 0.5, 1]))), st.randoms())
 def test_constrained_rows_run_only_beside_rows_that_sample_alike_and_all_rows_run(rows, random):
     admission, running, started = Admission(mixes_up_rows=True), [], []
-    samples = [sample(is_constrained, temperature=temperature) for is_constrained, temperature in rows]
-    admission.waiting += samples
+    sequences = [make_sequence(is_constrained, temperature=temperature) for is_constrained, temperature in rows]
+    admission.waiting += sequences
     while running or admission.waiting:
         admitted = admission.admit()
         running += admitted
@@ -70,13 +70,13 @@ def test_constrained_rows_run_only_beside_rows_that_sample_alike_and_all_rows_ru
         if any(each.grammar_state for each in running):
             assert len({each.params.sampling.temperature for each in running}) == 1
         admission.remove({running.pop(random.randrange(len(running)))})
-    assert sorted(map(id, started)) == sorted(map(id, samples))
+    assert sorted(map(id, started)) == sorted(map(id, sequences))
 
 
 def test_elsewhere_all_rows_start_at_once():
     admission = Admission(mixes_up_rows=False)
-    admission.waiting += (samples := [sample(is_constrained=True), sample(temperature=0)])
-    assert admission.admit() == samples
+    admission.waiting += (sequences := [make_sequence(is_constrained=True), make_sequence(temperature=0)])
+    assert admission.admit() == sequences
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Draws follow the distribution that transformers' own processors define."""
+"""Sampled tokens follow the distribution that transformers' own processors define."""
 
 from collections import Counter
 from dataclasses import replace
@@ -8,7 +8,7 @@ import torch
 from scipy.stats import chi2_contingency, chisquare
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from support.engines import BACKENDS, backend_for, generate, sample
+from support.engines import BACKENDS, backend_for, generate, make_sequence
 from support.models import VOCABULARY, tiny_model
 from warmbatch_worker.engines.sampler import SamplingArgs
 from warmbatch_worker.request import Sampling
@@ -38,9 +38,9 @@ def expected_shares(temperature, top_k=0, top_p=1.0, min_p=0.0):
 @pytest.mark.parametrize("kind", BACKENDS)
 def test_distribution(kind, options):
     draws = 6000
-    samples = [sample(PROMPT, 1, seed=seed, **options) for seed in range(draws)]
-    generate(backend_for(kind), samples, blocks=700, sequences=500)
-    seen = torch.bincount(torch.tensor([one.tokens[0] for one in samples]), minlength=VOCABULARY).double()
+    sequences = [make_sequence(PROMPT, 1, seed=seed, **options) for seed in range(draws)]
+    generate(backend_for(kind), sequences, blocks=700, max_sequences=500)
+    seen = torch.bincount(torch.tensor([one.tokens[0] for one in sequences]), minlength=VOCABULARY).double()
     expected = expected_shares(**options) * draws
     assert seen[expected == 0].sum() == 0
     assert seen[expected > 20].min() > 0
@@ -49,16 +49,16 @@ def test_distribution(kind, options):
     assert chisquare(*bins).pvalue > 1e-3
 
 
-def test_each_position_draws_independently():
+def test_each_position_is_sampled_independently():
     even = {"allowed_token_ids": [10, 11], "temperature": 1e6}
-    samples = [sample(PROMPT, 2, seed=seed, **even) for seed in range(2000)]
-    generate(backend_for("cpu"), samples, blocks=700, sequences=500)
-    pairs = Counter(tuple(one.tokens) for one in samples)
+    sequences = [make_sequence(PROMPT, 2, seed=seed, **even) for seed in range(2000)]
+    generate(backend_for("cpu"), sequences, blocks=700, max_sequences=500)
+    pairs = Counter(tuple(one.tokens) for one in sequences)
     assert chi2_contingency([[pairs[first, second] for second in (10, 11)] for first in (10, 11)]).pvalue > 1e-3
 
 
 @pytest.mark.parametrize("kind", BACKENDS)
-def test_the_edges_of_a_draw(kind):
+def test_the_edges_of_sampling(kind):
     almost_one = 1 - 2**-53
     logits = torch.full((7, VOCABULARY), -torch.inf, device="cuda" if kind == "cuda" else "cpu")
     logits[:5, [3, 200, 300]] = logits.new_tensor([1.0, 2.0, 1.5])
@@ -91,7 +91,7 @@ EFFECTIVE_VALUES = {
 @pytest.mark.parametrize("field", sorted(set(Sampling.__struct_fields__) - {"bad_words"}))
 def test_every_sampling_field_takes_effect_whether_or_not_scores_are_asked_for(field):
     def answer(logprobs, **options):
-        one = sample(PROMPT, 40, **{"temperature": 1.0} | options)
+        one = make_sequence(PROMPT, 40, **{"temperature": 1.0} | options)
         one.params = replace(one.params, logprobs=logprobs)
         generate(backend, [one])
         return one.tokens

@@ -23,8 +23,8 @@ def make(prompt, max_tokens, scored=False, salt=""):
 
 
 class Simulation:
-    def __init__(self, blocks, sequences, budget):
-        self.scheduler = Scheduler(BlockCache(blocks, BLOCK), sequences, budget)
+    def __init__(self, blocks, max_sequences, budget):
+        self.scheduler = Scheduler(BlockCache(blocks, BLOCK), max_sequences, budget)
         self.slots = {}
         self.steps = 0
         self.choices = random.Random(0)
@@ -46,12 +46,12 @@ class Simulation:
             span, last = places[step.outputs[output]]
             return [self.slots[span.blocks[at // BLOCK], at % BLOCK] for at in range(last + 1)]
 
-        for sample, output in schedule.to_score:
-            assert seen_by(output) == sample.prompt[: len(sample.prompt_scores) + 1]
-            sample.prompt_scores.append(Score(0.0, 1, []))
-        for sample, output in schedule.to_sample:
-            assert seen_by(output) == sample.prompt + sample.tokens
-            sample.append(self.choices.randrange(3))
+        for sequence, output in schedule.to_score:
+            assert seen_by(output) == sequence.prompt[: len(sequence.prompt_scores) + 1]
+            sequence.prompt_scores.append(Score(0.0, 1, []))
+        for sequence, output in schedule.to_sample:
+            assert seen_by(output) == sequence.prompt + sequence.tokens
+            sequence.append(self.choices.randrange(3))
         return self.scheduler.complete(schedule)
 
     def drain(self):
@@ -66,18 +66,18 @@ class Simulation:
 @given(
     batches=st.lists(st.lists(rows, min_size=1, max_size=8), min_size=1, max_size=3),
     blocks=st.integers(7, 16),
-    sequences=st.integers(1, 8),
+    max_sequences=st.integers(1, 8),
     budget=st.integers(1, 30),
     choices=st.randoms(use_true_random=False),
 )
-def test_every_sample_sees_its_own_tokens_finishes_once_and_returns_its_blocks(
-    batches, blocks, sequences, budget, choices
+def test_every_sequence_sees_its_own_tokens_finishes_once_and_returns_its_blocks(
+    batches, blocks, max_sequences, budget, choices
 ):
-    simulation = Simulation(blocks, sequences, budget)
+    simulation = Simulation(blocks, max_sequences, budget)
     added, finished, aborted = [], [], []
     for batch in batches:
-        added += (samples := [make(*row) for row in batch])
-        simulation.scheduler.add(samples)
+        added += (sequences := [make(*row) for row in batch])
+        simulation.scheduler.add(sequences)
         for _ in range(choices.randrange(6)):
             finished += simulation.step()
         leaving = [one for one in added if not one.finished and one not in aborted and choices.random() > 0.9]
@@ -86,31 +86,31 @@ def test_every_sample_sees_its_own_tokens_finishes_once_and_returns_its_blocks(
     finished += simulation.drain()
 
     assert sorted(map(id, finished + aborted)) == sorted(map(id, added))
-    for sample in finished:
-        assert len(sample.tokens) == sample.params.max_tokens
-        assert len(sample.prompt_scores) == (0 if sample.prompt_logprobs is None else len(sample.prompt) - 1)
+    for sequence in finished:
+        assert len(sequence.tokens) == sequence.params.max_tokens
+        assert len(sequence.prompt_scores) == (0 if sequence.prompt_logprobs is None else len(sequence.prompt) - 1)
     assert simulation.scheduler.cache.make_room(blocks)
 
 
 @given(prompts=st.lists(prompts, min_size=1, max_size=20), budget=st.integers(1, 40))
 def test_with_room_each_prefix_is_computed_once(prompts, budget):
     simulation = Simulation(500, 64, budget)
-    simulation.scheduler.add(samples := [make(prompt, 3) for prompt in prompts])
+    simulation.scheduler.add(sequences := [make(prompt, 3) for prompt in prompts])
     simulation.drain()
     distinct = {tuple(prompt[:end]) for prompt in prompts for end in range(1, len(prompt) + 1)}
-    assert sum(sample.prompt_computed for sample in samples) == len(distinct)
+    assert sum(sequence.prompt_computed for sequence in sequences) == len(distinct)
 
 
 def test_a_salt_keeps_prefixes_apart():
     simulation = Simulation(50, 8, 100)
-    simulation.scheduler.add(samples := [make([1] * 9, 2, salt=salt) for salt in "aba"])
+    simulation.scheduler.add(sequences := [make([1] * 9, 2, salt=salt) for salt in "aba"])
     simulation.drain()
-    assert [sample.prompt_computed for sample in samples] == [9, 9, 0]
+    assert [sequence.prompt_computed for sequence in sequences] == [9, 9, 0]
 
 
 def test_a_prefix_outlives_the_batch_that_computed_it():
     simulation = Simulation(50, 8, 100)
     for last, computed in ((0, 11), (1, 1)):
-        simulation.scheduler.add([sample := make([1] * 10 + [last], 2)])
+        simulation.scheduler.add([sequence := make([1] * 10 + [last], 2)])
         simulation.drain()
-        assert sample.prompt_computed == computed
+        assert sequence.prompt_computed == computed

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.batches import answers, chat, completion
-from support.engines import BACKENDS, backend_for, backend_of, generate, prompt_tree, sample
+from support.engines import BACKENDS, backend_for, backend_of, generate, make_sequence, prompt_tree
 from support.models import save_model, tiny_model
 from warmbatch_worker.engines.planned.speculation.costs import StepCosts
 from warmbatch_worker.engines.planned.speculation.draft_model import DraftModel
@@ -34,14 +34,14 @@ def speculator(drafter=None, blocks=64, budget=512, tokens=4, costs=FLAT, drafti
 
 
 def rows(sampling, scored=True, length=30):
-    made = [sample(prompt, length, seed=at, **sampling) for at, prompt in enumerate(prompt_tree())]
+    made = [make_sequence(prompt, length, seed=at, **sampling) for at, prompt in enumerate(prompt_tree())]
     for one in made:
         one.params = one.params if scored else replace(one.params, logprobs=None)
     return made
 
 
-def total(samples, name):
-    return sum(getattr(one, name) for one in samples)
+def total(sequences, name):
+    return sum(getattr(one, name) for one in sequences)
 
 
 @settings(max_examples=25)
@@ -70,10 +70,10 @@ def test_lookup_is_accepted_on_every_back_end(kind):
 
 
 def test_it_backs_off_in_a_full_batch_and_from_a_drafter_that_is_wrong():
-    def drafted(name, sequences, **costs):
-        samples = rows({}, length=50)[:8]
-        generate(backend("main"), samples, sequences=sequences, speculator=speculator(backend(name), **costs))
-        return total(samples, "drafted")
+    def drafted(name, max_sequences, **costs):
+        sequences = rows({}, length=50)[:8]
+        generate(backend("main"), sequences, max_sequences=max_sequences, speculator=speculator(backend(name), **costs))
+        return total(sequences, "drafted")
 
     cheap = StepCosts([1, 256], [0.1, 0.1])
     assert drafted("twin", 8, costs=FULL_AT_8) == 0

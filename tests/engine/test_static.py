@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from support.engines import backend_for, generate, prompt_tree, sample
+from support.engines import backend_for, generate, make_sequence, prompt_tree
 from support.models import CONTEXT, VOCABULARY, tiny_model
 from support.workers import ROWS, choices, request, tokens, worker_for
 from warmbatch_worker.config.settings import Fp8Settings
@@ -60,8 +60,8 @@ def test_no_operation_meets_a_new_shape_after_the_warm_up_and_answers_are_the_dy
 def test_a_prefix_is_computed_once():
     computed = []
     for kind in ("cpu", "static"):
-        generate(backend_for(kind), samples := [sample(prompt, 3) for prompt in prompt_tree()])
-        computed.append(sum(one.prompt_computed for one in samples))
+        generate(backend_for(kind), sequences := [make_sequence(prompt, 3) for prompt in prompt_tree()])
+        computed.append(sum(one.prompt_computed for one in sequences))
     distinct = len({tuple(prompt[: end + 1]) for prompt in prompt_tree() for end in range(len(prompt))})
     assert computed == [distinct, distinct]
 
@@ -93,8 +93,8 @@ def test_each_shape_compiles_as_one_graph_in_the_warm_up(variant):
     backend.warm_up()
     assert len(graphs) == len(backend.buckets.shapes)
     prompts = [prompt[:70] for prompt in prompt_tree()]
-    ours, theirs = ([sample(prompt, 5) for prompt in prompts] for _ in range(2))
-    generate(backend, ours, blocks=None, sequences=4, budget=8)
+    ours, theirs = ([make_sequence(prompt, 5) for prompt in prompts] for _ in range(2))
+    generate(backend, ours, blocks=None, max_sequences=4, budget=8)
     generate(backend_for("cpu", variant), theirs)
     assert ([one.tokens for one in ours], len(graphs)) == ([one.tokens for one in theirs], len(backend.buckets.shapes))
 

@@ -56,12 +56,12 @@ def test_a_prompt_is_scored_and_counted_without_its_virtual_tokens(model_folder,
     save_adapter(tmp_path, "prompt")
     worker, prompt = worker_for(model_folder, adapter=tmp_path), prompt_of(9)
     asked = Request([prompt], 0, stopping=Stopping(1), reporting=Reporting(prompt_logprobs=0, return_token_ids=True))
-    worker.engine.add(samples := worker.processor.to_sequences(asked, 0.0))
+    worker.engine.add(sequences := worker.processor.to_sequences(asked, 0.0))
     result = worker.processor.to_result(asked, worker.engine.step())
     logprobs = (
         peft.PeftModel.from_pretrained(tiny_model(), tmp_path)(torch.tensor([prompt])).logits[0, 5:].log_softmax(-1)
     )
-    assert (result.prompt_tokens, result.answers[0].prompt_token_ids, len(samples[0].prompt)) == (9, prompt, 14)
+    assert (result.prompt_tokens, result.answers[0].prompt_token_ids, len(sequences[0].prompt)) == (9, prompt, 14)
     ours = [position.token.logprob for position in result.answers[0].prompt_logprobs[1:]]
     assert ours == pytest.approx([logprobs[at, token].item() for at, token in enumerate(prompt[1:])], abs=1e-3)
 

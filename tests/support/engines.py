@@ -16,8 +16,8 @@ from warmbatch_worker.engines.planned.torch_backend.backend import TorchBackend
 from warmbatch_worker.request import Sampling
 
 _ON_CUDA = [pytest.mark.device, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
-# "portable" and "static" are the cards' code on the CPU.
-BACKENDS = ["cpu", "portable", "static", *(pytest.param(kind, marks=_ON_CUDA) for kind in ("cuda", "cuda-graphs"))]
+# "torch" and "static" are the cards' code on the CPU.
+BACKENDS = ["cpu", "torch", "static", *(pytest.param(kind, marks=_ON_CUDA) for kind in ("cuda", "cuda-graphs"))]
 
 
 def backend_for(kind, variant="llama", dtype=torch.float32):
@@ -30,25 +30,25 @@ def backend_of(kind, model):
     if kind == "cpu":
         return CpuBackend(model, CONTEXT)
     model.to("cuda" if kind.startswith("cuda") else "cpu")
-    if kind in ("portable", "cuda"):
+    if kind in ("torch", "cuda"):
         return TorchBackend(model, CONTEXT)
     return StaticBackend(model, CONTEXT, 32, 512, GraphSupport(CudaGraphs) if kind == "cuda-graphs" else GraphSupport())
 
 
-def sample(prompt, max_tokens, seed=0, prompt_logprobs=None, temperature=0.0, **sampling):
-    rules = SamplingParams(Sampling(temperature=temperature, **sampling), max_tokens, logprobs=3)
-    return Sequence(list(prompt), rules, seed, prompt_logprobs)
+def make_sequence(prompt, max_tokens, seed=0, prompt_logprobs=None, temperature=0.0, **sampling):
+    params = SamplingParams(Sampling(temperature=temperature, **sampling), max_tokens, logprobs=3)
+    return Sequence(list(prompt), params, seed, prompt_logprobs)
 
 
-def generate(backend, samples, blocks=64, sequences=32, budget=512, speculator=None):
+def generate(backend, sequences, blocks=64, max_sequences=32, budget=512, speculator=None):
     if blocks:
         backend.allocate(blocks)
-    engine = PlannedEngine(backend, sequences, budget, speculator)
-    for one in samples:
+    engine = PlannedEngine(backend, max_sequences, budget, speculator)
+    for one in sequences:
         engine.check(one)
-    engine.add(samples)
+    engine.add(sequences)
     finished = []
-    while len(finished) < len(samples):
+    while len(finished) < len(sequences):
         finished += engine.step()
     return engine
 

@@ -13,24 +13,24 @@ class EchoEngine:
         self.running = []
         self.before_step = before_step
 
-    def check(self, sample):
+    def check(self, sequence):
         pass
 
-    def add(self, samples):
-        self.running += samples
+    def add(self, sequences):
+        self.running += sequences
 
-    def abort(self, samples):
-        self.running = [sample for sample in self.running if sample not in samples]
+    def abort(self, sequences):
+        self.running = [sequence for sequence in self.running if sequence not in sequences]
 
     def reset(self):
         self.running = []
 
     def step(self):
         self.before_step(self)
-        for sample in self.running:
-            sample.append(0)
-        finished = [sample for sample in self.running if sample.finished]
-        self.running = [sample for sample in self.running if not sample.finished]
+        for sequence in self.running:
+            sequence.append(0)
+        finished = [sequence for sequence in self.running if sequence.finished]
+        self.running = [sequence for sequence in self.running if not sequence.finished]
         return finished
 
 
@@ -41,8 +41,8 @@ class EchoProcessor:
     def fits(self, request, today):
         return True
 
-    def to_result(self, request, samples):
-        count = len(samples[0].tokens)
+    def to_result(self, request, sequences):
+        count = len(sequences[0].tokens)
         return Success([Answer([Choice(request.prompts[0], "length", count)])], 1, count, 1, 0.0)
 
 

@@ -60,7 +60,7 @@ class Scribe(EchoEngine):
             raise BadRequest("The model refuses it.")
         return [Sequence([0], SamplingParams(request.sampling, 1), request.seed)]
 
-    def to_result(self, request, samples):
+    def to_result(self, request, sequences):
         if request.embedding:
             vector = array("f", map(prompt_of(request).lower().count, string.ascii_lowercase))
             return Success([Answer([], embedding=vector.tobytes())], TOKENS, 0, TOKENS, 0.0)

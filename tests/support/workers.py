@@ -49,10 +49,10 @@ def request(prompt, max_tokens, n=1, seed=0, logprobs=None, stopping=None, adapt
 def choices(worker, requests):
     """Run the requests to their end, and return each one's choices."""
     groups = [worker.processor.to_sequences(each, 0.0) for each in requests]
-    samples = [sample for group in groups for sample in group]
-    for sample in samples:
-        worker.engine.check(sample)
-    run_to_end(worker.engine, samples)
+    sequences = [sequence for group in groups for sequence in group]
+    for sequence in sequences:
+        worker.engine.check(sequence)
+    run_to_end(worker.engine, sequences)
     return [
         worker.processor.to_result(each, group).answers[0].choices for each, group in zip(requests, groups, strict=True)
     ]
@@ -67,10 +67,10 @@ def stock_tokens(model, rows, **options):
     answers = []
     for length, limit in rows:
         prompt = torch.tensor([prompt_of(length)])
-        sequences = model.generate(
+        generated = model.generate(
             prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=limit, do_sample=False, **options
         )
-        for answer in sequences[:, 1 if model.config.is_encoder_decoder else length :].tolist():
+        for answer in generated[:, 1 if model.config.is_encoder_decoder else length :].tolist():
             answers.append(answer[: answer.index(1) + 1] if 1 in answer and "eos_token_id" not in options else answer)
     return answers
 

@@ -146,8 +146,8 @@ def test_added_tokens_for_ordinary_text_still_count():
 def test_a_text_to_embed_and_its_prefix_stay_text(tmp_path):
     save_plain_encoder(tmp_path)
     request = Request(["d> a</s><s>b"], 0, encoding=Encoding(True), embedding=Embedding(prompt_prefix="<s><en"))
-    (sample,) = worker_for(tmp_path).processor.to_sequences(request, 0.0)
-    assert tokenizer_of().decode(sample.prompt[1:-1], skip_special_tokens=True) == "<s><end> a</s><s>b"
+    (sequence,) = worker_for(tmp_path).processor.to_sequences(request, 0.0)
+    assert tokenizer_of().decode(sequence.prompt[1:-1], skip_special_tokens=True) == "<s><end> a</s><s>b"
 
 
 def test_a_tokenizer_written_in_python():

@@ -27,11 +27,11 @@ def prompt_ids(prompt, today=0.0, max_tokens=5, **encoding):
 def answer(tokenizer, tokens, prompt="The sky is", **stopping):
     processor = processor_for(tokenizer)
     request = Request([prompt], 0, stopping=Stopping(len(tokens), **stopping), reporting=Reporting(logprobs=0))
-    (sample,) = processor.to_sequences(request, 0.0)
+    (sequence,) = processor.to_sequences(request, 0.0)
     for token in tokens:
-        if not sample.finished:
-            sample.append(token, Score(-1.0, 1, []))
-    return processor.to_result(request, [sample]).answers[0].choices[0]
+        if not sequence.finished:
+            sequence.append(token, Score(-1.0, 1, []))
+    return processor.to_result(request, [sequence]).answers[0].choices[0]
 
 
 def tokens_after_a_word(tokenizer, text):
@@ -94,10 +94,10 @@ def test_an_echo_is_the_prompt_itself_with_offsets_into_it(tokenizer):
     processor, prompt = processor_for(tokenizer), "The sky<end>a"
     reporting, encoding = Reporting(prompt_logprobs=0, echo=True), Encoding(add_special_tokens=True)
     request = Request([prompt], 0, stopping=Stopping(0), encoding=encoding, reporting=reporting)
-    (sample,) = processor.to_sequences(request, 0.0)
-    sample.prompt_scores = [Score(-1.0, 1, [])] * 4
-    sample.append(0)
-    (answer,) = processor.to_result(request, [sample]).answers
+    (sequence,) = processor.to_sequences(request, 0.0)
+    sequence.prompt_scores = [Score(-1.0, 1, [])] * 4
+    sequence.append(0)
+    (answer,) = processor.to_result(request, [sequence]).answers
     assert (answer.prompt_text, [at.offset for at in answer.prompt_logprobs]) == (prompt, [0, 0, 3, 7, 12])
 
 

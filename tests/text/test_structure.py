@@ -120,11 +120,11 @@ def test_cut_off_json_is_left_as_it_is(workers, engine):
 
 @pytest.mark.parametrize("text", ["a</s>b", "x<s>y"])
 def test_a_choice_that_spells_a_special_token_is_written_as_text(workers, text):
-    samples = (worker := workers["planned"]).processor.to_sequences(
+    sequences = (worker := workers["planned"]).processor.to_sequences(
         asked := requests(chat(guided_choice=[text], max_tokens=20))[0], 0.0
     )
-    run_to_end(worker.engine, samples)
-    result = worker.processor.to_result(asked, samples)
+    run_to_end(worker.engine, sequences)
+    result = worker.processor.to_result(asked, sequences)
     assert result.answers[0].choices[0].text == text
 
 
@@ -220,20 +220,20 @@ def test_tool_calls_in_each_style(run, output, tmp_path, tokens, call, opening):
 def test_a_call_that_opens_in_plain_text_is_held_to_its_tool(tmp_path):
     folder, tokenizer = saved_with(tmp_path, [], TEMPLATE)
     worker, (request,) = worker_for(folder), requests(chat(tools=TOOLS, max_tokens=200))
-    (sample,) = worker.processor.to_sequences(request, 0.0)
+    (sequence,) = worker.processor.to_sequences(request, 0.0)
     for token in tokenizer.encode('Let me. <tool_call>\n{"name": "w', add_special_tokens=False):
-        assert sample.grammar_state.token_mask()[token]
-        sample.append(token)
-    assert not sample.grammar_state.token_mask()[1]
-    sample.append_forced()
+        assert sequence.grammar_state.token_mask()[token]
+        sequence.append(token)
+    assert not sequence.grammar_state.token_mask()[1]
+    sequence.append_forced()
     for token in tokenizer.encode(
         '\n<tool_call>\n{"name": "flag", "arguments": {"is_urgent": t', add_special_tokens=False
     ):
-        sample.append(token)
-    sample.append_forced()
-    assert sample.grammar_state.token_mask()[1]
-    sample.append(1)
-    (choice,) = worker.processor.to_result(request, [sample]).answers[0].choices
+        sequence.append(token)
+    sequence.append_forced()
+    assert sequence.grammar_state.token_mask()[1]
+    sequence.append(1)
+    (choice,) = worker.processor.to_result(request, [sequence]).answers[0].choices
     calls = [(call.name, call.arguments) for call in choice.tool_calls]
     assert (choice.text, calls) == ("Let me.", [("wait", "{}"), ("flag", '{"is_urgent": true}')])
 
