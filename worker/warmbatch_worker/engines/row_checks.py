@@ -75,7 +75,8 @@ def _speculates(settings: WorkerSettings) -> bool:
 
 
 def _check_for_search(decoding: DecodingOptions, sequence: Sequence) -> None:
-    params, search = sequence.params, "--num-beams" if decoding.num_beams > 1 else "--penalty-alpha"
+    params = sequence.params
+    search = "--num-beams" if decoding.num_beams > 1 else "--penalty-alpha"
     if sequence.grammar_state and (decoding.is_search or decoding.assistant_model):
         user = search if decoding.is_search else "--assistant-model"
         raise _unsupported("structured_outputs", f"The worker's {user} takes no constraint, tools or thinking budget")

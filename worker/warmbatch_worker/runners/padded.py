@@ -125,8 +125,14 @@ def padded_engine(
         scores=(device.memory().free - memory) // score_bytes if holds_scores else sys.maxsize,
     )
     forced = [tokenizer.encode(" " + word.strip(), add_special_tokens=False) for word in decoding.force_words]
-    check = partial(check_row, "padded", device.name, replace(settings, decoding=decoding))
-    return PaddedEngine(generator, limits, device.token_sampler(), forced, check), facts
+    engine = PaddedEngine(
+        generator=generator,
+        limits=limits,
+        sample_tokens=device.token_sampler(),
+        forced_words=forced,
+        check_row=partial(check_row, "padded", device.name, replace(settings, decoding=decoding)),
+    )
+    return engine, facts
 
 
 def padded_facts(

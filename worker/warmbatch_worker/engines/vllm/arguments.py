@@ -1,4 +1,4 @@
-"""Our settings as vLLM's command line, followed by the operator's own."""
+"""Turns our settings into vLLM's command line, followed by the operator's own arguments."""
 
 import json
 from pathlib import Path
@@ -7,7 +7,7 @@ from warmbatch_worker.config.settings import SPECULATIVE_TOKENS, WorkerSettings
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.source import Models, adapter_config
 
-_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # The only maximums that it takes.
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # The only values that vLLM takes for --max-lora-rank.
 # With another value, our tokenizer, our pin or our log-probabilities would not be vLLM's.
 _ALWAYS_OURS = {
     *("--model", "--revision", "--tokenizer", "--tokenizer-revision", "--skip-tokenizer-init", "--trust-remote-code"),
@@ -16,8 +16,9 @@ _ALWAYS_OURS = {
 
 
 def command_line(settings: WorkerSettings, models: Models, device: str) -> list[str]:
+    """Return vLLM's arguments. A flag whose value is None, zero or false is left out."""
     main = models.main
-    ours = {
+    ours: dict[str, object] = {
         "--model": _place(main.folder, main.name),
         "--trust-remote-code": main.trust_remote_code,
         "--dtype": settings.dtype,
@@ -26,13 +27,17 @@ def command_line(settings: WorkerSettings, models: Models, device: str) -> list[
         "--max-num-batched-tokens": settings.max_num_batched_tokens,
         "--kv-cache-memory-bytes": settings.kv_cache_memory_bytes,
         "--gpu-memory-utilization": settings.gpu_memory_utilization,
-        "--kv-cache-dtype": settings.kv_cache_dtype == "fp8" and ("fp8_inc" if device == "hpu" else "fp8"),
-        "--quantization": settings.fp8 and "inc",
-        "--tensor-parallel-size": settings.tensor_parallel > 1 and settings.tensor_parallel,
         "--enable-expert-parallel": settings.enable_expert_parallel,
-        "--speculative-config": settings.speculate and json.dumps(_speculation(settings, models)),
         "--enable-lora": bool(models.row_adapters),
     }
+    if settings.kv_cache_dtype == "fp8":
+        ours["--kv-cache-dtype"] = "fp8_inc" if device == "hpu" else "fp8"
+    if settings.fp8:
+        ours["--quantization"] = "inc"
+    if settings.tensor_parallel > 1:
+        ours["--tensor-parallel-size"] = settings.tensor_parallel
+    if settings.speculate:
+        ours["--speculative-config"] = json.dumps(_speculation(settings, models))
     given = {flag: value for flag, value in ours.items() if value}
     theirs = {word.partition("=")[0].partition(".")[0].replace("_", "-") for word in settings.vllm_args}
     if twice := min(theirs & (given.keys() | _ALWAYS_OURS), default=None):
@@ -41,8 +46,8 @@ def command_line(settings: WorkerSettings, models: Models, device: str) -> list[
         "--generation-config": "vllm",  # A row says all that it wants.
         "--disable-log-stats": True,
         "--max-loras": len(models.row_adapters),
-        "--max-lora-rank": models.row_adapters and _largest_rank(models),
-        # On a CPU, a seeded row crashes it when its prompt is cut into chunks, and all our rows have seeds.
+        "--max-lora-rank": _largest_rank(models) if models.row_adapters else None,
+        # On a CPU, a seeded row crashes vLLM when its prompt is cut into chunks, and all our rows have seeds.
         "--no-enable-chunked-prefill": device == "cpu",
     }
     words = (flag if value is True else f"{flag}={value}" for flag, value in (defaults | given).items() if value)
