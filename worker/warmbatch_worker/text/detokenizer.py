@@ -27,6 +27,7 @@ class Vocabulary:
         self.piece = cache(lambda token, skip_special=False: self.text([token], skip_special, mid_text=True))
 
     def text(self, tokens: list[int], skip_special: bool, mid_text: bool) -> str:
+        """Decode the tokens. `mid_text` says that they continue a text, and do not begin one."""
         if mid_text and len(tokens) == 1 and tokens[0] in self._stand_ins:
             return self._stand_ins[tokens[0]]
         if mid_text:
@@ -94,6 +95,7 @@ class StopChecker:
         self.text_before = ""
 
     def __call__(self, token: int, may_stop: bool) -> str | None:
+        """Take the next token, and return the stop string that it completes, if the answer may stop there."""
         if self._reasoning and self._reasoning.accept_token(token):
             return None
         searched = len(self._detokenizer.whole_characters)

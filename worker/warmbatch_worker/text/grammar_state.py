@@ -10,6 +10,8 @@ from warmbatch_worker.text.reasoning import ReasoningState
 
 
 class AnswerGrammarState:
+    """Implements the engines' `GrammarState`. `budget` is the most tokens of reasoning, and `size` the vocabulary's."""
+
     def __init__(
         self,
         matcher: GrammarMatcher | None,
@@ -23,7 +25,7 @@ class AnswerGrammarState:
         self._budget = budget
         self._ends = ends
         self._size = size
-        self._gap: deque[int] = deque()
+        self._gap: deque[int] = deque()  # The tokens that are still due between the reasoning and the answer.
 
     @property
     def forced_token(self) -> int | None:

@@ -10,7 +10,7 @@ from warmbatch_worker.engines.encoder.packs import Pack, Packer, TokenizedText
 from warmbatch_worker.engines.memory import out_of_memory_explained
 from warmbatch_worker.engines.planned.backend import finite
 
-_ROOM = 512  # Texts. With fewer waiting, the next shard is opened.
+_LOW_WATER_TEXTS = 512  # With fewer texts waiting for each pack, the next shard is opened.
 
 
 class EncoderEngine:
@@ -24,7 +24,7 @@ class EncoderEngine:
 
     @property
     def has_room(self) -> bool:
-        return len(self._waiting) < _ROOM * self._packs_at_once
+        return len(self._waiting) < _LOW_WATER_TEXTS * self._packs_at_once
 
     def check(self, sequence: Sequence) -> None:
         pass

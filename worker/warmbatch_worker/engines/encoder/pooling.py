@@ -27,10 +27,10 @@ def later_layers(layout: EmbeddingLayout) -> nn.Sequential:
 def _layer(layer: LaterLayer) -> nn.Module:
     if layer.weights is None:
         return _Normalize()
-    is_safe = layer.weights.suffix == ".safetensors"
-    weights = (
-        safetensors.torch.load_file(layer.weights) if is_safe else torch.load(layer.weights, "cpu", weights_only=True)
-    )
+    if layer.weights.suffix == ".safetensors":
+        weights = safetensors.torch.load_file(layer.weights)
+    else:
+        weights = torch.load(layer.weights, "cpu", weights_only=True)
     module = _Dense(layer) if layer.kind == "Dense" else _Norm(len(weights["norm.weight"]))
     module.load_state_dict(weights)
     return module

@@ -61,12 +61,11 @@ class PipelineStage(nn.Module):
         return hidden if bias is None else hidden + bias
 
     def _vectors(self, states: Tensor, spans: Tensor, groups: tuple[TextGroup, ...]) -> Tensor:
-        pooled = [
-            torch.cat(
-                [pool(mode, states[tokens].view(*group, -1), *spans[rows].split(1, 1)) for mode in self._poolings], 1
-            )
-            for (tokens, rows), group in zip(_places(groups), groups, strict=True)
-        ]
+        pooled = []
+        for (tokens, rows), group in zip(_places(groups), groups, strict=True):
+            own = states[tokens].view(*group, -1)
+            lengths, unpooled = spans[rows].split(1, 1)
+            pooled.append(torch.cat([pool(mode, own, lengths, unpooled) for mode in self._poolings], 1))
         vectors: Tensor = self.later(torch.cat(pooled))
         return vectors
 
@@ -76,5 +75,5 @@ def _places(groups: tuple[TextGroup, ...]) -> Iterator[tuple[slice, slice]]:
     token = row = 0
     for rows, length in groups:
         yield slice(token, token + rows * length), slice(row, row + rows)
-        token = token + rows * length
-        row = row + rows
+        token += rows * length
+        row += rows

@@ -15,7 +15,7 @@ from warmbatch_worker.errors import Refused
 
 _ATTENTION = "warmbatch"
 
-# Takes a layer's number, its queries, keys and values as `[tokens, heads, size]`; returns the queries' shape.
+# Takes a layer's number and its queries, keys and values, each `[tokens, heads, size]`. Returns the attention's output.
 Attend = Callable[[int, Tensor, Tensor, Tensor, AttentionParams], Tensor]
 
 

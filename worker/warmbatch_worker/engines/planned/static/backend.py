@@ -29,7 +29,7 @@ from warmbatch_worker.engines.sampler import GREEDY, RANDOM, RANDOM_SORTED, Samp
 from warmbatch_worker.errors import not_finite
 
 _WORKSPACE = 2**31  # Bytes, for one pass's work items.
-_COPIED_SLOTS = 512  # At once.
+_COPIED_SLOTS = 512  # How many slots one copy moves. A fixed number keeps it to one graph.
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class GraphSupport:
     warm_up_runs: int = 1
     sample_tokens: SampleTokens = sample_with_torch  # For the rows that need their logits.
     samples_on_host: bool = False
-    boundary: Callable[[], object] = lambda: None  # Ends a lazy graph, which would else join what varies.
+    boundary: Callable[[], object] = lambda: None  # Ends a lazy graph, so that it does not take in what varies.
 
 
 class StaticBackend(DeviceBackend):

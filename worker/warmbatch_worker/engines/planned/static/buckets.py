@@ -12,8 +12,8 @@ from warmbatch_worker.engines.planned.torch_backend.work_items import GROUP, Blo
 _FEWEST_TOKENS = 4
 _OWN_BLOCKS = 3  # Single work items for each row, in the shapes that have groups too.
 # Estimates for choosing between shapes.
-_PASS_COST = 32  # In tokens: reading the weights.
-_READING_COST = 4  # In queries: reading a block.
+_PASS_COST = 32  # Reading the weights costs as much as computing so many tokens.
+_READING_COST = 4  # Reading a block costs as much as so many queries of it.
 
 
 class PassShape(NamedTuple):

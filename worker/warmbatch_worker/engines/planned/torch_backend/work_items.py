@@ -15,7 +15,7 @@ Array = TypeVar("Array")
 class WorkItems(NamedTuple, Generic[Array]):
     slots: Array  # [work items, BLOCK_SIZE]
     queries: Array  # [work items, 1 or GROUP]: indices among the tokens.
-    newest: Array  # Likewise: the query's position, counted from the block's first; -1 for padding.
+    newest: Array  # Shaped like `queries`: each one's position from the block's start, or -1 for padding.
 
 
 class PendingCopies:
@@ -70,7 +70,7 @@ class BlockMap:
         return self._left[min(groups, len(self._sizes))]
 
     def work_items(self, groups: int, copies: PendingCopies) -> tuple[WorkItems[Integers], WorkItems[Integers]]:
-        """Return those single work items, and the work items of the runs."""
+        """Return the single work items, and one work item for each of the `groups` fullest runs."""
         is_real = np.arange(GROUP) < self._sizes[:groups, None]
         members = self._starts[:groups, None] + np.arange(GROUP) * is_real
         is_single = np.ones(len(self._blocks), bool)
