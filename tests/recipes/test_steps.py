@@ -39,6 +39,12 @@ def test_cut_off_failed_and_unreadable_rows_are_kept_beside_the_dataset(kitchen)
     assert [row["step"] for row in done.rejected if row["attempt"] in (1, 3)] == ["source", "1. generate"]
 
 
+def test_with_ignore_eos_an_answer_that_reaches_its_limit_is_accepted(kitchen):
+    kitchen.table("in.jsonl", '{"t": "cut"}')
+    rows = kitchen.rows("source: in.jsonl\nsteps: [generate: {column: a, prompt: '{{ t }}', ignore_eos: true}]")
+    assert rows == [{"t": "cut", "a": "cut"}]
+
+
 def test_a_csv_row_whose_only_cell_in_the_prompt_is_empty_is_rejected(kitchen):
     kitchen.table("in.csv", "id,Text", "1,fine", "2,")
     done = kitchen.run("source: in.csv\nsteps: [generate: {column: a, prompt: 'Say {{ text }}'}]")
