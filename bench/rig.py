@@ -120,13 +120,13 @@ def run_metered() -> None:
     def note(kind: str, **values: object) -> None:
         meter.write(json.dumps({"kind": kind, "at": time.time(), **values}) + "\n")
 
-    def timed_pass(controller: Controller, dispatch: bool, run_pass: Callable = Controller.run_pass) -> bool:
+    def timed_pass(controller: Controller, dispatch: bool, reconcile: Callable = Controller.reconcile) -> bool:
         began = time.thread_time()
-        is_busy = run_pass(controller, dispatch)
+        is_busy = reconcile(controller, dispatch)
         note("pass", seconds=time.thread_time() - began)
         return is_busy
 
-    Controller.run_pass = timed_pass
+    Controller.reconcile = timed_pass
     count_s3_requests(lambda action: note("s3", action=action))
     if "FAKE_STEP_SECONDS" in os.environ:
         model, profile = PacedModel(), WorkerProfile("fake", "1", "fake", "none", "none", {})

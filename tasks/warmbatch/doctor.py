@@ -11,7 +11,7 @@ from packaging.requirements import Requirement
 from redis import RedisError, ResponseError
 
 from warmbatch.fleet.redis.broker import Broker
-from warmbatch.fleet.redis.state_cache import find_fleet
+from warmbatch.fleet.redis.state_cache import find_fleet_id
 from warmbatch.models.resolve import check_worker_extra
 from warmbatch.models.worker_options import WorkerOptions
 from warmbatch.storage import keys
@@ -88,7 +88,7 @@ def check_store(address: str) -> str:
         store.delete(key)
     if is_overwritten or not is_listed:
         raise Refused(f"{store} does not show a record as it was first written; use Amazon S3, MinIO or a directory.")
-    find_fleet(store)  # Refuses a later format.
+    find_fleet_id(store)  # Refuses a later format.
     return f"{store} can be written, read, listed and deleted from, and never overwrites."
 
 

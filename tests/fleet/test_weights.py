@@ -11,7 +11,7 @@ from support.fleet import until
 from support.models import save_model, tiny_model
 from support.workers import prompt_of, stock_tokens
 from warmbatch import Client, Refused
-from warmbatch.fleet.redis.registry import Pool
+from warmbatch.fleet.redis.registry import WorkerGroup
 from warmbatch.jobs.records import FORMAT, JobRecord, ModelPin, StoredOptions, TokenLimits
 
 ROWS = [(7, 12), (70, 8), (30, 3)]
@@ -100,7 +100,7 @@ def test_weights_that_a_job_needs_stay_and_bad_ones_are_not_published(local_flee
 def test_a_job_stays_with_workers_that_can_have_its_weights_and_adapters():
     def takes(terms, pin=None, **own):
         job = JobRecord(FORMAT, "id", 0, "input", "m", "", 0, 1, TokenLimits(), terms=terms)
-        return Pool("m", "main", "base", "float32", "planned", "", FORMAT, **own).mismatch(job, pin) is None
+        return WorkerGroup("m", "main", "base", "float32", "planned", "", FORMAT, **own).mismatch(job, pin) is None
 
     version = "w-" + "1" * 16
     pin = ModelPin(version, "float32", "planned", 0, base_version="base")

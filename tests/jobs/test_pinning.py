@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace as replace_record
 
 from support.workers import worker_for
-from warmbatch.fleet.redis.registry import Pool
+from warmbatch.fleet.redis.registry import WorkerGroup
 from warmbatch.jobs.create.retry import new_retry
 from warmbatch.jobs.records import FORMAT, JobRecord, ModelPin, TokenLimits
 from warmbatch.jobs.runner.pinning import adopt_pin, pin_job, read_pin
@@ -62,7 +62,7 @@ def settings_with(name, value):
 
 def pool_of(profile):
     facts = {name: getattr(profile, name) for name in ("dtype", "engine", "variant", "settings", "context")}
-    return Pool(model="m", revision="main", model_version=profile.version, format=FORMAT, **facts)
+    return WorkerGroup(model="m", revision="main", model_version=profile.version, format=FORMAT, **facts)
 
 
 @pytest.fixture

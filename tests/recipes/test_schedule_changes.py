@@ -72,9 +72,9 @@ def test_after_a_replacement_the_next_run_takes_the_next_rows(fleet, warmbatch, 
     offsets = []
     for number in range(2):
         assert warmbatch("schedule", "add", "s", table, *asked).status == 0
-        with Connection(*fleet.variables.values()).submitting() as (store, board):
+        with Connection(*fleet.variables.values()).submitting() as (store, cache):
             trigger = Trigger(number, number, "run", 0.0, version=number, last_run=number - 1 if number else None)
-            offsets.append(launch(store, board, "s", trigger).offset)
+            offsets.append(launch(store, cache, "s", trigger).offset)
     assert offsets == [2, 3]
 
 

@@ -10,7 +10,7 @@ from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from warmbatch.api.auth import Keys
+from warmbatch.api.auth import ApiKeys
 from warmbatch.api.context import Service
 from warmbatch.api.errors import reply_to
 from warmbatch.api.middleware import AuthMiddleware
@@ -24,7 +24,7 @@ _MEDIA_TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css",
 _public = APIRouter(include_in_schema=False)
 
 
-def make_app(service: Service, keys: Keys) -> FastAPI:
+def make_app(service: Service, keys: ApiKeys) -> FastAPI:
     app = FastAPI(
         title="warmbatch",
         version=version("warmbatch"),

@@ -9,7 +9,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
 
-from warmbatch.fleet.events import trouble
+from warmbatch.fleet.events import log_warning
 from warmbatch.fleet.options import Priority, TeamName
 from warmbatch.formats.text_files import read_text
 from warmbatch.jobs.options import Count, Options
@@ -46,7 +46,7 @@ class Team:
         return self.name == DEFAULT_TEAM
 
 
-class Keys:
+class ApiKeys:
     def __init__(self, key: str | None, teams_file: Path | None, max_queued_rows: int) -> None:
         self._path = teams_file
         self._max_queued_rows = max_queued_rows
@@ -72,7 +72,7 @@ class Keys:
                 self._known = self._parse(content)
         except Refused as error:
             if content != self._content:
-                trouble("teams_not_read", f"{error} The earlier keys still hold.")
+                log_warning("teams_not_read", f"{error} The earlier keys still hold.")
         self._content = content
 
     def _read(self) -> str:

@@ -89,11 +89,11 @@ class RequestContext:
         return job
 
     def status(self, job: JobRecord) -> Status:
-        return read_status(self.store, self.connection.board, job, with_details=self.team.is_default)
+        return read_status(self.store, self.connection.cache, job, with_details=self.team.is_default)
 
     def queued_rows(self) -> int:
-        with self.connection.submitting() as (store, board):
-            return self.service.queued.of_team(store, board, self.team.name)
+        with self.connection.submitting() as (store, cache):
+            return self.service.queued.of_team(store, cache, self.team.name)
 
     @contextmanager
     def heavy_work(self) -> Iterator[None]:
@@ -135,4 +135,4 @@ async def _request_context(request: Request) -> RequestContext:
     return RequestContext(request.app.state.service, request.state.team)
 
 
-Calling = Annotated[RequestContext, Depends(_request_context)]
+Context = Annotated[RequestContext, Depends(_request_context)]

@@ -7,7 +7,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 
 from warmbatch.errors import UnknownJob, safe_message
-from warmbatch.fleet.events import trouble
+from warmbatch.fleet.events import log_warning
 from warmbatch.validation.problems import first_problem
 from warmbatch_worker.errors import CorruptRecord, Refused, StoreError
 
@@ -41,7 +41,7 @@ def reply_to(error: BaseException) -> JSONResponse:
 def _as_api_error(error: BaseException) -> ApiError:
     if outage := _outage_behind(error):
         what = "Redis" if isinstance(outage, RedisError) else "The store"
-        trouble("request_delayed", f"{what} failed a request: {safe_message(error)}")
+        log_warning("request_delayed", f"{what} failed a request: {safe_message(error)}")
         return ApiError(503, f"{what} is not available; try again shortly.", code="service_unavailable")
     match error:
         case ApiError():
@@ -56,7 +56,7 @@ def _as_api_error(error: BaseException) -> ApiError:
             return ApiError(error.status_code, f"{error.detail}; /openapi.json lists the routes.")
         case ClientDisconnect():
             return ApiError(400, "The request broke off.")
-    trouble("request_failed", f"A request failed: {safe_message(error)}")
+    log_warning("request_failed", f"A request failed: {safe_message(error)}")
     return ApiError(500, "The request failed; the server's log says why.", code="server_error")
 
 

@@ -24,7 +24,7 @@ from warmbatch.jobs.formats.registry import format_for_options
 from warmbatch.jobs.options import InputOptions
 from warmbatch.jobs.records import JobRecord
 from warmbatch.storage import keys, records
-from warmbatch.teams.uploaded_files import Copy, TeamFile, read_pieces
+from warmbatch.teams.uploaded_files import LocalCopy, TeamFile, read_pieces
 from warmbatch_worker.options import current_style
 from warmbatch_worker.startup_cache import digest_of
 
@@ -90,11 +90,11 @@ def create_pending_job(
     request = [[file.id for file in files], options.model_dump(), endpoint, output_seconds]
     key = idempotency.key(context, request, options.idempotency_key)
     rows = _least_rows(files[0], options) if job_format.lines_are_requests else 0
-    with context.connection.submitting() as (store, board):
+    with context.connection.submitting() as (store, cache):
         content = [[file.name.rpartition("/")[0], *(part.digest for part in file.parts)] for file in files]
         new = submitted_job(
             options,
-            now=board.now(),
+            now=cache.now(),
             input_name=files[0].name,
             model=model,
             input_digest=digest_of([content, input_options, endpoint]),
@@ -118,7 +118,7 @@ def create_pending_job(
         records.write(store, keys.ticket(job.id), pending)
         purge_if_deleted(store, job.id)
         with suppress(RedisError):
-            board.ring()
+            cache.request_refresh()
     return job
 
 
@@ -131,12 +131,12 @@ def create_retry(
     _check_output_and_priority(context, options.output, priority)
     key = idempotency.key(context, [parent.id, options.model_dump()])
     parent = replace(parent, terms=replace(parent.terms, output=None))
-    with context.heavy_work(), context.connection.submitting() as (store, board):
+    with context.heavy_work(), context.connection.submitting() as (store, cache):
         if not is_held(store, key, context.team.name):
             rows = context.status(parent).rows
             _check_room(context, rows.cut_off if options.cut_off else rows.failed)
         options = options.model_copy(update={"priority": priority})
-        return submit_retry(store, board, parent, options, key)
+        return submit_retry(store, cache, parent, options, key)
 
 
 def _with_team_limits(context: RequestContext, options: SubmitOptions) -> SubmitOptions:
@@ -164,7 +164,7 @@ def _sniff_file(context: RequestContext, file: TeamFile) -> Expectations:
         size += len(piece)
         if size >= _SNIFF_BYTES:
             break
-    with open_lines(Copy(file.name, head)) as lines:
+    with open_lines(LocalCopy(file.name, head)) as lines:
         return sniff(lines)
 
 

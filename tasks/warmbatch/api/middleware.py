@@ -8,7 +8,7 @@ from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from warmbatch.api.auth import Keys
+from warmbatch.api.auth import ApiKeys
 from warmbatch.api.errors import ApiError, reply_to
 from warmbatch.fleet.options import STYLE_HEADER, SubmitOptions
 from warmbatch.validation.json_text import parse_json
@@ -29,7 +29,7 @@ _HEADERS = {
 
 
 class AuthMiddleware:
-    def __init__(self, app: ASGIApp, keys: Keys) -> None:
+    def __init__(self, app: ASGIApp, keys: ApiKeys) -> None:
         self._app = app
         self._keys = keys
 

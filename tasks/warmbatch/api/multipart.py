@@ -10,14 +10,14 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
 from warmbatch.api.errors import ApiError
-from warmbatch.teams.uploaded_files import Part, PartWriter
+from warmbatch.teams.uploaded_files import FilePart, PartWriter
 
 _MOST_OTHER_BYTES = 2**16  # A form may have this much beside its file.
 
 
 @dataclass
 class Form:
-    part: Part
+    part: FilePart
     filename: str
     fields: dict[str, str]
 

@@ -7,9 +7,9 @@ from contextlib import suppress
 import uvicorn
 
 from warmbatch.api.app import make_app
-from warmbatch.api.auth import Keys
+from warmbatch.api.auth import ApiKeys
 from warmbatch.api.context import Service
-from warmbatch.fleet.events import event
+from warmbatch.fleet.events import log_event
 from warmbatch_worker.errors import Refused, Unreachable, store_errors_refused
 
 _GRACE_SECONDS = 20
@@ -17,7 +17,7 @@ _GRACE_SECONDS = 20
 _IDLE_SECONDS = 75
 
 
-def run_server(service: Service, keys: Keys, host: str, port: int, made_key: str | None) -> None:
+def run_server(service: Service, keys: ApiKeys, host: str, port: int, made_key: str | None) -> None:
     """Serve until a signal comes. `made_key` is a key that was made for this start, and is shown in the log."""
     store = service.connection.store
     with store_errors_refused(), suppress(Unreachable):  # It may come up later, and requests get a 503 until then.
@@ -41,7 +41,7 @@ def run_server(service: Service, keys: Keys, host: str, port: int, made_key: str
     )
     address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     if made_key:
-        event("api_key_made", f"No key was given, so one was made: WARMBATCH_API_KEY={made_key}", key=made_key)
-        event("api_page", f"This address opens the status page with it: {address}/#key={made_key}")
-    event("api_ready", f"The status page is at {address}/, and the API at {address}/v1.", address=address)
+        log_event("api_key_made", f"No key was given, so one was made: WARMBATCH_API_KEY={made_key}", key=made_key)
+        log_event("api_page", f"This address opens the status page with it: {address}/#key={made_key}")
+    log_event("api_ready", f"The status page is at {address}/, and the API at {address}/v1.", address=address)
     uvicorn.Server(config).run([listener])

@@ -20,7 +20,7 @@ class ClientBackend(Protocol):
     """The calls of `Client` and `Job`, with jobs named by their ids and with options that have been checked."""
 
     @property
-    def board(self) -> StateCache | None:
+    def cache(self) -> StateCache | None:
         """Return the state cache if Redis can be reached, which makes waiting quicker."""
 
     def submit(self, input: str | Rows, options: SubmitOptions) -> str: ...

@@ -111,7 +111,7 @@ class Job:
         """Return the final status, whatever its state. Raise `WaitTimeout` after that many seconds."""
         if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
             raise Refused(f"{option_name('timeout')} must be seconds from 0 up, not {timeout!r}.")
-        return wait_for_end(self.id, self.status, self._backend.board, timeout, on_progress)
+        return wait_for_end(self.id, self.status, self._backend.cache, timeout, on_progress)
 
     @_naming_keywords
     def results(self) -> Iterator[Result]:

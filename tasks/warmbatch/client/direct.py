@@ -33,12 +33,12 @@ class DirectBackend:
         self._connection = connection
 
     @property
-    def board(self) -> StateCache | None:
-        return self._connection.board
+    def cache(self) -> StateCache | None:
+        return self._connection.cache
 
     def submit(self, input: str | Rows, options: SubmitOptions) -> str:
-        with self._connection.submitting() as (store, board):
-            job = submission.submit(store, board, input, options)
+        with self._connection.submitting() as (store, cache):
+            job = submission.submit(store, cache, input, options)
         for text in records.require(store, keys.manifest(job.id), Manifest).notes:
             note(text)
         return job.id
@@ -48,12 +48,12 @@ class DirectBackend:
         return job.id if job else None
 
     def jobs(self, labels: Mapping[str, str]) -> Iterator[Status]:
-        store, board = self._connection.store, self.board
+        store, cache = self._connection.store, self.cache
 
         def status(job_id: str) -> Status | None:
             try:
                 job = find_job(store, job_id)
-                return read_status(store, board, job) if job and labels.items() <= job.terms.labels.items() else None
+                return read_status(store, cache, job) if job and labels.items() <= job.terms.labels.items() else None
             except (CorruptRecord, Refused) as error:
                 log.warning(f"Skipping a job: {error}")
                 return None
@@ -67,11 +67,11 @@ class DirectBackend:
         return publish(self._connection.prepared_store(), model, weights)
 
     def workers(self) -> list[WorkerInfo]:
-        with self._connection.required_board() as board:
-            return read_workers(board.redis, board.fleet if self._connection.has_store else None, board.now())
+        with self._connection.required_cache() as cache:
+            return read_workers(cache.redis, cache.fleet if self._connection.has_store else None, cache.now())
 
     def status(self, job_id: str) -> Status:
-        return read_status(self._connection.store, self.board, self._job(job_id))
+        return read_status(self._connection.store, self.cache, self._job(job_id))
 
     def results(self, job_id: str) -> Iterator[Result]:
         job = self._job(job_id)
@@ -92,8 +92,8 @@ class DirectBackend:
         control.cancel(self._connection, self._job(job_id))
 
     def retry(self, job_id: str, options: RetryOptions) -> str:
-        with self._connection.submitting() as (store, board):
-            return submission.submit_retry(store, board, self._job(job_id), options).id
+        with self._connection.submitting() as (store, cache):
+            return submission.submit_retry(store, cache, self._job(job_id), options).id
 
     def delete(self, job_id: str, with_retries: bool) -> None:
         control.delete(self._connection, job_id, with_retries)

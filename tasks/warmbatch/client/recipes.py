@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from warmbatch.errors import UnknownJob, WaitTimeout
 from warmbatch.fleet.connection import Connection
-from warmbatch.fleet.controller.recipe_runs import cancel_run, order_run
+from warmbatch.fleet.controller.recipe_runs import cancel_run, queue_run
 from warmbatch.fleet.options import RecipeSubmitOptions
 from warmbatch.fleet.status import read_status as read_job_status
 from warmbatch.jobs.progress.status import Status
@@ -62,7 +62,7 @@ def submit_recipe(
         if stored not in (run.options, StoredRunOptions(continues=options.continues)):
             names = f"{option_name('priority')}, {option_name('labels')} or {option_name('retention')}"
             raise Refused(f"Run {run.id} has another {names}; leave them out to find it.")
-        order_run(store, state, run, options.output if options.output and is_remote(options.output) else None)
+        queue_run(store, state, run, options.output if options.output and is_remote(options.output) else None)
     return run
 
 
@@ -129,6 +129,6 @@ def cancel_and_delete_run(connection: Connection, run_id: str) -> None:
 
 def _progress(connection: Connection, status: RunStatus) -> RunProgress:
     if job := status.job and find_job(connection.store, status.job):
-        return RunProgress(status, job=read_job_status(connection.store, connection.board, job), earlier_run=None)
+        return RunProgress(status, job=read_job_status(connection.store, connection.cache, job), earlier_run=None)
     queued = queued_run_ids(connection.store, status.recipe)
     return RunProgress(status, job=None, earlier_run=queued[-1] if queued and queued[-1] != status.run else None)

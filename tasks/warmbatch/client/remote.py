@@ -28,7 +28,7 @@ _MAX_PARTS = 9000
 
 
 class RemoteBackend:
-    board = None
+    cache = None
 
     def __init__(self, url: str, key: str | None) -> None:
         self._server = ApiConnection(url, key)

@@ -53,7 +53,7 @@ def delete(connection: Connection, job_id: str, with_retries: bool) -> None:
     with suppress(CorruptRecord, Refused):
         if flags.OPEN in flags.of_job(connection.store, job_id):  # Usage is recorded at the end, which never comes.
             job = read_job(connection.store, job_id)
-            note_usage(connection.store, job, read_status(connection.store, connection.board, job))
+            note_usage(connection.store, job, read_status(connection.store, connection.cache, job))
     delete_job(connection.store, job_id, connection.now())
     _forget(connection, job_id)
 
@@ -68,6 +68,6 @@ def _is_active(store: Store, job: JobRecord) -> bool:
 
 def _forget(connection: Connection, job_id: str) -> None:
     with suppress(RedisError):
-        if board := connection.board:
-            board.ring()
-            board.forget(job_id)
+        if cache := connection.cache:
+            cache.request_refresh()
+            cache.forget(job_id)

@@ -9,15 +9,15 @@ from warmbatch_worker.errors import Unreachable
 log = logging.getLogger(__name__)
 
 
-def event(name: str, message: str, **fields: object) -> None:
+def log_event(name: str, message: str, **fields: object) -> None:
     log.info(message, extra={"event": name, "fields": fields})
 
 
-def trouble(name: str, message: str, **fields: object) -> None:
+def log_warning(name: str, message: str, **fields: object) -> None:
     log.warning(message, extra={"event": name, "fields": fields})
 
 
-def raise_if_passing(error: Exception) -> None:
+def raise_if_outage(error: Exception) -> None:
     """Raise the outage behind an error, even behind a refusal, so that the caller tries again later."""
     cause: BaseException | None = error
     while cause:
@@ -35,10 +35,10 @@ class Outage:
 
     def note(self, message: str) -> None:
         if not self.is_on:
-            trouble(f"{self._name.lower()}_lost", f"{message} Trying again.")
+            log_warning(f"{self._name.lower()}_lost", f"{message} Trying again.")
         self.is_on = True
 
     def end(self) -> None:
         if self.is_on:
-            event(f"{self._name.lower()}_back", f"{self._name} works again.")
+            log_event(f"{self._name.lower()}_back", f"{self._name} works again.")
         self.is_on = False

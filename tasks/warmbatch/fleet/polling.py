@@ -20,7 +20,7 @@ _GRACE_SECONDS = 5.0  # A request that is under way when the time runs out may t
 def wait_for_end(
     job_id: str,
     read_status: Callable[[], Status],
-    board: StateCache | None,
+    cache: StateCache | None,
     timeout: float | None,
     on_progress: Callable[[Status], object] | None,
 ) -> Status:
@@ -39,16 +39,16 @@ def wait_for_end(
             raise WaitTimeout(f"After {timeout:g} s, job {job_id} {state}{why}. It goes on; wait again or cancel it.")
         # Polls get rarer as the wait goes on, and as reading a status takes longer.
         seconds = max(min(5.0, 0.5 + (now - began) / 5), min(30.0, 2 * (now - asked)))
-        _sleep(board, job_id, min(seconds, deadline - now), check_seconds=min(1.0, 0.1 + (now - began) / 600))
+        _sleep(cache, job_id, min(seconds, deadline - now), check_seconds=min(1.0, 0.1 + (now - began) / 600))
 
 
-def _sleep(board: StateCache | None, job_id: str, seconds: float, check_seconds: float) -> None:
+def _sleep(cache: StateCache | None, job_id: str, seconds: float, check_seconds: float) -> None:
     """Sleep, but wake early if the job's progress leaves Redis, as it does at the end. That check costs little."""
     until = time.monotonic() + seconds
     was_cached = False
     with suppress(RedisError):
-        while board and time.monotonic() + check_seconds < until:
-            is_cached = board.has_progress(job_id)
+        while cache and time.monotonic() + check_seconds < until:
+            is_cached = cache.has_progress(job_id)
             if was_cached and not is_cached:
                 return
             was_cached = is_cached

@@ -47,13 +47,13 @@ def connect(settings: ProcessSettings) -> tuple[Store, StateCache]:
             except Unreachable as error:
                 outage.note(str(error))
     outage.end()
-    board = StateCache(settings.broker, fleet, settings.timings.submit_lease_seconds)
+    cache = StateCache(settings.broker, fleet, settings.timings.submit_lease_seconds)
     outage = Outage("Redis")
     while True:
         try:
-            board.now()
+            cache.now()
             outage.end()
-            return store, board
+            return store, cache
         except RedisError as error:
             if isinstance(explained := settings.broker.explain(error), Refused):
                 raise explained from None

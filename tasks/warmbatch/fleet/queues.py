@@ -9,7 +9,7 @@ from typing import Any
 from celery import Celery
 
 from warmbatch.errors import safe_message
-from warmbatch.fleet.events import trouble
+from warmbatch.fleet.events import log_warning
 from warmbatch.fleet.redis.broker import Broker
 
 # A worker drops a task that it does not know, so names and arguments never change.
@@ -90,5 +90,5 @@ class CeleryConsumer:
                 settings = {"pool": "solo", "concurrency": 1, "use_eventloop": False, **quiet}
                 self._app.WorkController(queues=[self._queue], **settings).start()
             except Exception as error:
-                trouble("consumer_failed", f"Celery's consumer stopped: {safe_message(error)} Starting it again.")
+                log_warning("consumer_failed", f"Celery's consumer stopped: {safe_message(error)} Starting it again.")
             time.sleep(1)

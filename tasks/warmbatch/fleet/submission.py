@@ -31,7 +31,7 @@ from warmbatch_worker.errors import Refused, store_errors_refused
 from warmbatch_worker.options import option_name
 
 
-def submit(store: Store, board: StateCache, input: str | Rows, options: SubmitOptions) -> JobRecord:
+def submit(store: Store, cache: StateCache, input: str | Rows, options: SubmitOptions) -> JobRecord:
     check_fleet_output(store, options.output, input, format_for_options(options))
     given = input if isinstance(input, str) else RowsFile(input)
     with collecting_notes(quietly=True), open_input(given, options, options.model) as source:
@@ -40,7 +40,7 @@ def submit(store: Store, board: StateCache, input: str | Rows, options: SubmitOp
             reusable_pin(store, options.reuse, options.team, **wanted)
         job = submitted_job(
             options,
-            now=board.now(),
+            now=cache.now(),
             input_name=source.name,
             model=source.model,
             input_digest=source.digest,
@@ -48,7 +48,7 @@ def submit(store: Store, board: StateCache, input: str | Rows, options: SubmitOp
             endpoint=source.endpoint,
         )
         key = IdempotencyKey(options.idempotency_key) if options.idempotency_key else None
-        return _store(store, board, job, key, lambda job: shard_input(store, job, source))
+        return _store(store, cache, job, key, lambda job: shard_input(store, job, source))
 
 
 def submitted_job(
@@ -77,7 +77,7 @@ def submitted_job(
 
 
 def submit_retry(
-    store: Store, board: StateCache, parent: JobRecord, options: RetryOptions, key: IdempotencyKey | None = None
+    store: Store, cache: StateCache, parent: JobRecord, options: RetryOptions, key: IdempotencyKey | None = None
 ) -> JobRecord:
     if not (status := final_status(store, parent)):
         raise Refused(f"Job {parent.id} is not over; wait for it or cancel it, then retry.")
@@ -99,14 +99,14 @@ def submit_retry(
     )
     check_fleet_output(store, terms.output, parent.input_name, format_of_job(parent))
     limits = retry_limits(store, parent, TokenLimits(options.max_tokens))
-    job = new_retry(store, parent, "length" if options.cut_off else "failed", limits, board.now())
+    job = new_retry(store, parent, "length" if options.cut_off else "failed", limits, cache.now())
     job = replace(job, terms=terms, window="" if options.deadline else job.window)
-    return _store(store, board, job, key, lambda job: shard_retry(store, job))
+    return _store(store, cache, job, key, lambda job: shard_retry(store, job))
 
 
 def _store(
     store: Store,
-    board: StateCache,
+    cache: StateCache,
     new: JobRecord,
     key: IdempotencyKey | None,
     write_shards: Callable[[JobRecord], Manifest],
@@ -114,7 +114,7 @@ def _store(
     with store_errors_refused():
         job = open_job(store, new, key)
     if not records.exists(store, keys.manifest(job.id)):
-        with board.sharding_lease(job.id):
+        with cache.sharding_lease(job.id):
             try:
                 write_shards(job)
             except Refused:
@@ -122,7 +122,7 @@ def _store(
                 raise
             confirm_job(store, job)
     with suppress(RedisError):
-        board.ring()
+        cache.request_refresh()
     return job
 
 

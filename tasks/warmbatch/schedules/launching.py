@@ -6,8 +6,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from warmbatch.errors import NoRowsLeft, safe_message
-from warmbatch.fleet.controller.recipe_runs import order_run
-from warmbatch.fleet.events import raise_if_passing
+from warmbatch.fleet.controller.recipe_runs import queue_run
+from warmbatch.fleet.events import raise_if_outage
 from warmbatch.fleet.options import SubmitOptions
 from warmbatch.fleet.redis.state_cache import StateCache
 from warmbatch.fleet.submission import submit
@@ -26,7 +26,7 @@ from warmbatch_worker.options import option_name
 from warmbatch_worker.startup_cache import digest_of
 
 
-def launch(store: Store, board: StateCache, name: str, trigger: Trigger) -> Launch:
+def launch(store: Store, cache: StateCache, name: str, trigger: Trigger) -> Launch:
     """Start what the trigger decided to run, and record what was started or why nothing was."""
     previous = read_launch(store, name, trigger.last_run) or Launch()
     nothing_started = Launch(input=previous.input, offset=previous.offset)
@@ -37,13 +37,13 @@ def launch(store: Store, board: StateCache, name: str, trigger: Trigger) -> Laun
             raise Refused("The schedule was removed before this run had started.")
         context = schedule.run_context(trigger.due)
         if schedule.recipe_file:
-            launched = _start_run(store, board, schedule, context, key=digest_of(key))
+            launched = _start_run(store, cache, schedule, context, key=digest_of(key))
         else:
-            launched = _start_job(store, board, schedule, context, key=key, previous=previous)
+            launched = _start_job(store, cache, schedule, context, key=key, previous=previous)
     except NoRowsLeft:
         launched = nothing_started
     except Exception as error:
-        raise_if_passing(error)
+        raise_if_outage(error)
         launched = replace(nothing_started, error=safe_message(error))
     return launch_log(store, name).create_if_absent(trigger.number, launched)
 
@@ -65,7 +65,7 @@ def job_options(schedule: Schedule, context: RunContext, **overrides: Any) -> Su
     return check_options(SubmitOptions, schedule.options | templates | decided | overrides)
 
 
-def _start_run(store: Store, board: StateCache, schedule: Schedule, context: RunContext, *, key: str) -> Launch:
+def _start_run(store: Store, cache: StateCache, schedule: Schedule, context: RunContext, *, key: str) -> Launch:
     # Arrow and NumPy are slow to import.
     from warmbatch.recipes.definition.loading import files_read, load
     from warmbatch.recipes.runs.create import find_or_create_run, run_under
@@ -81,13 +81,13 @@ def _start_run(store: Store, board: StateCache, schedule: Schedule, context: Run
             continues=True, priority=schedule.priority, labels=schedule.run_labels, retention=schedule.retention
         )
         with load(schedule.recipe_file, context) as checked:
-            run = find_or_create_run(store, key, checked, options, board.now())
-    order_run(store, board, run, output)
+            run = find_or_create_run(store, key, checked, options, cache.now())
+    queue_run(store, cache, run, output)
     return Launch(run=run.id)
 
 
 def _start_job(
-    store: Store, board: StateCache, schedule: Schedule, context: RunContext, *, key: str, previous: Launch
+    store: Store, cache: StateCache, schedule: Schedule, context: RunContext, *, key: str, previous: Launch
 ) -> Launch:
     address = context.path(schedule.input or "")
     identity = keys.source_identity(address)
@@ -98,7 +98,7 @@ def _start_job(
     # An earlier try's job is looked for first, since submitting again is refused if the input has changed meanwhile.
     job = job_under(store, key, options.team)
     if not job or not records.exists(store, keys.manifest(job.id)):
-        job = submit(store, board, address, options)
+        job = submit(store, cache, address, options)
     rows = records.require(store, keys.manifest(job.id), Manifest).rows
     return Launch(job=job.id, input=identity, offset=options.offset + rows)
 

@@ -4,7 +4,7 @@ import math
 from functools import partial
 
 from warmbatch.fleet.controller.background_tasks import BackgroundTasks
-from warmbatch.fleet.events import event, trouble
+from warmbatch.fleet.events import log_event, log_warning
 from warmbatch.fleet.metrics import ControllerMetrics
 from warmbatch.fleet.redis.state_cache import StateCache
 from warmbatch.schedules.declared import keep_declared
@@ -31,15 +31,15 @@ class ScheduleWatcher:
         self,
         declared: dict[str, Schedule] | None,
         store: Store,
-        board: StateCache,
-        chores: BackgroundTasks,
+        cache: StateCache,
+        background: BackgroundTasks,
         metrics: ControllerMetrics,
     ) -> None:
         """Without `declared`, it leaves the declared schedules as they are."""
         self._declared = declared
         self._store = store
-        self._board = board
-        self._chores = chores
+        self._cache = cache
+        self._background = background
         self._metrics = metrics
         self._next_check: dict[str, tuple[int | None, float]] = {}  # The version last seen, and when to check again.
         self._statuses: dict[str, ScheduleStatus] = {}
@@ -49,7 +49,7 @@ class ScheduleWatcher:
         for name in {*defined, *(self._declared or ())}:
             seen_version, until = self._next_check.get(name, (None, 0.0))
             if seen_version != defined.get(name) or now >= until:
-                self._chores.start(f"schedule:{name}", partial(self._reconcile, name, defined.get(name)))
+                self._background.start(f"schedule:{name}", partial(self._reconcile, name, defined.get(name)))
         known = self._statuses.copy().items()
         self._metrics.schedule_failed.show(
             {(name,): int(bool(each.last_ended and each.last_ended.went_wrong)) for name, each in known}
@@ -58,11 +58,11 @@ class ScheduleWatcher:
 
     def _reconcile(self, name: str, version: int | None) -> None:
         if self._declared is not None:
-            keep_declared(self._store, name, self._declared.get(name), self._board.now())
-        if status := fire(self._store, self._board, name):
+            keep_declared(self._store, name, self._declared.get(name), self._cache.now())
+        if status := fire(self._store, self._cache, name):
             self._statuses[name] = status
             pause = _BUSY_SECONDS if status.last and status.last.is_going else _IDLE_SECONDS
-            now = self._board.now()
+            now = self._cache.now()
             due = status.next or math.inf
             self._next_check[name] = version, min(now + pause, due if due > now else now + _BUSY_SECONDS)
         else:
@@ -70,15 +70,15 @@ class ScheduleWatcher:
             self._next_check[name] = version, math.inf
 
 
-def fire(store: Store, board: StateCache, name: str) -> ScheduleStatus | None:
+def fire(store: Store, cache: StateCache, name: str) -> ScheduleStatus | None:
     """Decide and launch every time that is due. Return the status, or None if there is no such schedule."""
     while (schedule := latest_definition(store, name)) and not schedule.is_removed:
         last = last_trigger(store, name)
-        if last and is_unlaunched(store, name, last) and launch(store, board, name, last).error:
-            trouble("schedule_failed", f"{name} could not start; `schedule list` says why.", schedule=name)
+        if last and is_unlaunched(store, name, last) and launch(store, cache, name, last).error:
+            log_warning("schedule_failed", f"{name} could not start; `schedule list` says why.", schedule=name)
         status = schedule_status(store, schedule)
         busy_since = status.last.began_at if status.last and status.last.is_going else None
-        if (trigger := decide(schedule, last, busy_since, board.now())) is None:
+        if (trigger := decide(schedule, last, busy_since, cache.now())) is None:
             return status
         if trigger_log(store, name).try_append(trigger.number, trigger):
             _report(name, trigger)
@@ -87,7 +87,7 @@ def fire(store: Store, board: StateCache, name: str) -> ScheduleStatus | None:
 
 def _report(name: str, trigger: Trigger) -> None:
     if trigger.decision == "run":
-        event("schedule_fired", f"The schedule {name} is due.", schedule=name, due=trigger.due)
+        log_event("schedule_fired", f"The schedule {name} is due.", schedule=name, due=trigger.due)
     else:
         message = f"The schedule {name} {trigger.decision} {trigger.count:,} of its runs."
-        trouble("schedule_missed", message, schedule=name, due=trigger.due, runs=trigger.count)
+        log_warning("schedule_missed", message, schedule=name, due=trigger.due, runs=trigger.count)

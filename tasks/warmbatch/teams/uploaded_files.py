@@ -21,7 +21,7 @@ _WHOLE = "whole"  # The name of a file's only part.
 RESULT_KINDS = ("output", "error")  # A job's files have the ids JOB-output and JOB-error.
 
 
-class Part(Record, frozen=True):
+class FilePart(Record, frozen=True):
     """What one request brought."""
 
     name: str
@@ -39,7 +39,7 @@ class TeamFile(Record, frozen=True):
     purpose: Literal["batch", "batch_output"]
     created_at: float
     expires_at: float
-    parts: list[Part]
+    parts: list[FilePart]
 
     @property
     def bytes(self) -> int:
@@ -67,11 +67,11 @@ class PartWriter:
         self._rows += piece.count(b"}\n") + piece.count(b"}\r\n")
         self._pieces += 1
 
-    def finish(self) -> Part:
+    def finish(self) -> FilePart:
         self._rows += self._name == _WHOLE and self._buffer.endswith(b"}")
         if self._buffer:
             self.flush()
-        return Part(self._name, self._pieces, self.bytes, self._digest.hexdigest(), self._rows)
+        return FilePart(self._name, self._pieces, self.bytes, self._digest.hexdigest(), self._rows)
 
 
 def read_pieces(store: Store, file: TeamFile) -> Iterator[bytes]:
@@ -86,7 +86,7 @@ def read_pieces(store: Store, file: TeamFile) -> Iterator[bytes]:
             yield piece
 
 
-class Copy(LocalFile):
+class LocalCopy(LocalFile):
     """A team's file, or its first pieces, as an input."""
 
     def __init__(self, name: str, pieces: Iterable[bytes]) -> None:

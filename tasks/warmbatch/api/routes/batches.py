@@ -7,7 +7,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 from pydantic import Field, StringConstraints
 
-from warmbatch.api.context import BATCH_PREFIX, Calling, Item, RequestContext, bare_id, read_page
+from warmbatch.api.context import BATCH_PREFIX, Context, Item, RequestContext, bare_id, read_page
 from warmbatch.api.errors import ApiError
 from warmbatch.api.job_creation import Idempotency, create_pending_job
 from warmbatch.api.schemas import Batch, Expiry, ModelObject, Page, kept_seconds
@@ -37,7 +37,7 @@ class NewBatch(Options):
 
 
 @router.post("/batches")
-def create_batch(context: Calling, idempotency: Idempotency, body: NewBatch) -> Batch:
+def create_batch(context: Context, idempotency: Idempotency, body: NewBatch) -> Batch:
     file = context.file(body.input_file_id, "input_file_id")
     if file.purpose != "batch":
         raise ApiError(400, "That file holds results; give one with the purpose `batch`.", "input_file_id")
@@ -57,17 +57,17 @@ def create_batch(context: Calling, idempotency: Idempotency, body: NewBatch) -> 
 
 
 @router.get("/batches")
-def list_batches(context: Calling, after: str | None = None, limit: Limit = 20) -> Page[Batch]:
+def list_batches(context: Context, after: str | None = None, limit: Limit = 20) -> Page[Batch]:
     return Page[Batch].of(*page_of_jobs(context, after, limit, Batch.of))
 
 
 @router.get("/batches/{batch_id}")
-def retrieve_batch(context: Calling, batch_id: str) -> Batch:
+def retrieve_batch(context: Context, batch_id: str) -> Batch:
     return batch_of(context, context.job(batch_id))
 
 
 @router.post("/batches/{batch_id}/cancel")
-def cancel_batch(context: Calling, batch_id: str) -> Batch:
+def cancel_batch(context: Context, batch_id: str) -> Batch:
     job = context.job(batch_id)
     status = context.status(job)
     if status.is_final and status.state != "cancelled":
@@ -77,12 +77,12 @@ def cancel_batch(context: Calling, batch_id: str) -> Batch:
 
 
 @router.get("/models", tags=["Models"])
-def list_models(context: Calling) -> Page[ModelObject]:
+def list_models(context: Context) -> Page[ModelObject]:
     return Page[ModelObject].of([ModelObject(id=name) for name in context.service.models], has_more=False)
 
 
 @router.get("/models/{model:path}", tags=["Models"])
-def retrieve_model(context: Calling, model: str) -> ModelObject:
+def retrieve_model(context: Context, model: str) -> ModelObject:
     context.model(model, status=404)
     return ModelObject(id=model)
 

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import StreamingResponse
 
-from warmbatch.api.context import FILE_PREFIX, Calling, RequestContext, bare_id, read_page
+from warmbatch.api.context import FILE_PREFIX, Context, RequestContext, bare_id, read_page
 from warmbatch.api.errors import ApiError
 from warmbatch.api.multipart import describe_form, read_form
 from warmbatch.api.schemas import Deleted, Expiry, FileObject, Page, kept_seconds
@@ -50,7 +50,7 @@ def begin_file(context: RequestContext) -> tuple[str, float]:
 
 
 @router.post("/files", openapi_extra=_FORM)
-async def create_file(context: Calling, request: Request) -> FileObject:
+async def create_file(context: Context, request: Request) -> FileObject:
     id, now = await run_in_threadpool(begin_file, context)
     team = context.team.name
     try:
@@ -79,7 +79,7 @@ async def create_file(context: Calling, request: Request) -> FileObject:
 
 @router.get("/files")
 def list_files(
-    context: Calling,
+    context: Context,
     purpose: str | None = None,
     after: str | None = None,
     limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
@@ -100,12 +100,12 @@ def list_files(
 
 
 @router.get("/files/{file_id}")
-def retrieve_file(context: Calling, file_id: str) -> FileObject:
+def retrieve_file(context: Context, file_id: str) -> FileObject:
     return FileObject.of(context.file(file_id))
 
 
 @router.get("/files/{file_id}/content", response_class=StreamingResponse, responses={200: {"content": {BYTES: {}}}})
-def download_file(context: Calling, file_id: str) -> StreamingResponse:
+def download_file(context: Context, file_id: str) -> StreamingResponse:
     file = context.file(file_id)
     pieces = uploaded_files.read_pieces(context.store, file)
     first = next(pieces, b"")  # It is read now, while an outage can still be a 503.
@@ -114,7 +114,7 @@ def download_file(context: Calling, file_id: str) -> StreamingResponse:
 
 
 @router.delete("/files/{file_id}")
-def delete_file(context: Calling, file_id: str) -> Deleted:
+def delete_file(context: Context, file_id: str) -> Deleted:
     file = context.file(file_id)
     uploaded_files.withdraw(context.store, file.team, file.id, context.connection.now())
     return Deleted(id=FILE_PREFIX + file.id, object="file")

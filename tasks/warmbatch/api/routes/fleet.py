@@ -5,7 +5,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from starlette.responses import Response
 
-from warmbatch.api.context import Calling
+from warmbatch.api.context import Context
 from warmbatch.api.errors import not_found
 from warmbatch.api.replies import reply, replying
 from warmbatch.fleet.redis import redis_keys
@@ -41,22 +41,22 @@ class Account(Struct):
 
 
 @router.get("/fleet", responses=replying(Fleet))
-def retrieve_fleet(context: Calling) -> Response:
+def retrieve_fleet(context: Context) -> Response:
     """Teams other than the default one see only the served models' workers, and not why they failed."""
     models = set(context.service.models.values())
-    with context.connection.submitting() as (_, board):
-        now = board.now()
-        workers = read_workers(board.redis, board.fleet, now)
+    with context.connection.submitting() as (_, cache):
+        now = cache.now()
+        workers = read_workers(cache.redis, cache.fleet, now)
         if context.team.is_default:
-            models.update(model.decode() for model in board.redis.smembers(redis_keys.backlogs(board.fleet)))
+            models.update(model.decode() for model in cache.redis.smembers(redis_keys.backlogs(cache.fleet)))
         else:
             workers = [replace(worker, last_failure=None) for worker in workers if worker.model in models]
-        backlog = {model: board.redis.llen(redis_keys.backlog(model)) for model in sorted(models)}
+        backlog = {model: cache.redis.llen(redis_keys.backlog(model)) for model in sorted(models)}
         return reply(
             Fleet(
                 now=now,
                 team=context.team.name,
-                has_controller=board.has_controller(now),
+                has_controller=cache.has_controller(now),
                 backlog=backlog,
                 workers=workers,
             )
@@ -64,7 +64,7 @@ def retrieve_fleet(context: Calling) -> Response:
 
 
 @router.get("/datasets", responses=replying(Datasets))
-def list_datasets(context: Calling) -> Response:
+def list_datasets(context: Context) -> Response:
     """List the schedules and the recipes, which belong to the default team."""
     if not context.team.is_default:
         return reply(Datasets([], []))
@@ -73,7 +73,7 @@ def list_datasets(context: Calling) -> Response:
 
 
 @router.get("/datasets/{recipe}", responses=replying(str))
-def retrieve_dataset(context: Calling, recipe: str) -> Response:
+def retrieve_dataset(context: Context, recipe: str) -> Response:
     """Return the address of the recipe's newest complete dataset."""
     if not (address := context.team.is_default and latest_dataset(context.store, recipe)):
         raise not_found("complete dataset of", recipe)
@@ -81,7 +81,7 @@ def retrieve_dataset(context: Calling, recipe: str) -> Response:
 
 
 @router.get("/team", responses=replying(Account))
-def retrieve_team(context: Calling) -> Response:
+def retrieve_team(context: Context) -> Response:
     team = context.team
     account = Account(
         name=team.name,

@@ -10,7 +10,7 @@ from fastapi import APIRouter, Query
 from pydantic import Field
 from starlette.responses import Response, StreamingResponse
 
-from warmbatch.api.context import BATCH_PREFIX, Calling, RequestContext
+from warmbatch.api.context import BATCH_PREFIX, Context, RequestContext
 from warmbatch.api.errors import ApiError
 from warmbatch.api.job_creation import Idempotency, create_pending_job, create_retry
 from warmbatch.api.replies import reply, replying
@@ -46,7 +46,7 @@ class Jobs(msgspec.Struct):
 
 
 @router.post("/jobs")
-def create_job(context: Calling, idempotency: Idempotency, body: NewJob) -> Batch:
+def create_job(context: Context, idempotency: Idempotency, body: NewJob) -> Batch:
     """Create a job from a Batch file or a table, with the options of `warmbatch submit`."""
     files = []
     parts = 0
@@ -62,7 +62,7 @@ def create_job(context: Calling, idempotency: Idempotency, body: NewJob) -> Batc
 
 
 @router.get("/jobs", responses=replying(Jobs))
-def list_jobs(context: Calling, after: str | None = None, limit: Limit = 20, key: str | None = None) -> Response:
+def list_jobs(context: Context, after: str | None = None, limit: Limit = 20, key: str | None = None) -> Response:
     """List the jobs' statistics, newest first. With `key`, list only the job with that idempotency key."""
     if key is None:
         return reply(Jobs(*page_of_jobs(context, after, limit, lambda _, status: status)))
@@ -73,25 +73,25 @@ def list_jobs(context: Calling, after: str | None = None, limit: Limit = 20, key
 
 
 @router.get("/batches/{batch_id}/statistics", responses=replying(Status))
-def retrieve_statistics(context: Calling, batch_id: str) -> Response:
+def retrieve_statistics(context: Context, batch_id: str) -> Response:
     """Return what `warmbatch status --json` prints."""
     return reply(context.status(context.job(batch_id)))
 
 
 @router.get("/batches/{batch_id}/timeline", responses=replying(list[Point]))
-def retrieve_timeline(context: Calling, batch_id: str) -> Response:
+def retrieve_timeline(context: Context, batch_id: str) -> Response:
     """Each point is a time, and the rows, prompt tokens and completion tokens until then."""
     return reply(read_points(context.store, context.job(batch_id).id))
 
 
 @router.get("/batches/{batch_id}/sample", responses=replying(list[SampleRow]))
-def retrieve_sample(context: Calling, batch_id: str, limit: Annotated[int, Query(ge=1, le=200)] = 20) -> Response:
+def retrieve_sample(context: Context, batch_id: str, limit: Annotated[int, Query(ge=1, le=200)] = 20) -> Response:
     """Return some prompts beside their answers."""
     return reply(sample_rows(context.store, context.job(batch_id).id, limit))
 
 
 @router.get("/batches/{batch_id}/results", response_class=StreamingResponse, responses={200: {"content": {BYTES: {}}}})
-def download_results(context: Calling, batch_id: str, format: Format = "jsonl", formula_guard: bool = True) -> Response:
+def download_results(context: Context, batch_id: str, format: Format = "jsonl", formula_guard: bool = True) -> Response:
     """Return the results in input order, failures included. While the job runs, return the rows that are finished.
 
     The format `objects` is the one that the Python client reads.
@@ -111,27 +111,27 @@ def download_results(context: Calling, batch_id: str, format: Format = "jsonl", 
 
 
 @router.post("/batches/{batch_id}/retry")
-def retry_batch(context: Calling, idempotency: Idempotency, batch_id: str, body: RetryOptions | None = None) -> Batch:
+def retry_batch(context: Context, idempotency: Idempotency, batch_id: str, body: RetryOptions | None = None) -> Batch:
     """Create a batch that reruns the failed rows, or those that were cut off. Its results are the whole merged set."""
     return batch_of(context, create_retry(context, idempotency, context.job(batch_id), body or RetryOptions()))
 
 
 @router.post("/batches/{batch_id}/pause")
-def pause_batch(context: Calling, batch_id: str) -> Batch:
+def pause_batch(context: Context, batch_id: str) -> Batch:
     job = context.job(batch_id)
     control.set_paused(context.connection, job, paused=True)
     return batch_of(context, job)
 
 
 @router.post("/batches/{batch_id}/resume")
-def resume_batch(context: Calling, batch_id: str) -> Batch:
+def resume_batch(context: Context, batch_id: str) -> Batch:
     job = context.job(batch_id)
     control.set_paused(context.connection, job, paused=False)
     return batch_of(context, job)
 
 
 @router.delete("/batches/{batch_id}")
-def delete_batch(context: Calling, batch_id: str, with_retries: bool = False) -> Deleted:
+def delete_batch(context: Context, batch_id: str, with_retries: bool = False) -> Deleted:
     """Stop the batch, and remove its rows, its results and its output and error files."""
     job_id = context.job(batch_id).id
     control.delete(context.connection, job_id, with_retries)

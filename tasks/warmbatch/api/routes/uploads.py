@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from pydantic import Field
 from starlette.concurrency import run_in_threadpool
 
-from warmbatch.api.context import PART_PREFIX, UPLOAD_PREFIX, Calling, RequestContext, bare_id
+from warmbatch.api.context import PART_PREFIX, UPLOAD_PREFIX, Context, RequestContext, bare_id
 from warmbatch.api.errors import ApiError, not_found
 from warmbatch.api.multipart import describe_form, read_form, too_large
 from warmbatch.api.routes.files import UPLOAD_SECONDS, FileFields, begin_file
@@ -18,7 +18,7 @@ from warmbatch.jobs.options import Options, Text
 from warmbatch.jobs.records import FORMAT
 from warmbatch.storage import keys, records
 from warmbatch.teams import uploaded_files
-from warmbatch.teams.uploaded_files import Part, PartWriter, TeamFile
+from warmbatch.teams.uploaded_files import FilePart, PartWriter, TeamFile
 from warmbatch_worker.record import Record
 
 router = APIRouter(tags=["Uploads"])
@@ -69,7 +69,7 @@ class _UploadEnd(Record, frozen=True):
 
 
 @router.post("/uploads")
-def create_upload(context: Calling, body: NewUpload) -> Upload:
+def create_upload(context: Context, body: NewUpload) -> Upload:
     if body.bytes > context.service.max_file_bytes:
         raise too_large(context.service.max_file_bytes)
     id, now = begin_file(context)
@@ -88,7 +88,7 @@ def create_upload(context: Calling, body: NewUpload) -> Upload:
 
 
 @router.post("/uploads/{upload_id}/parts", openapi_extra=describe_form("data", []))
-async def add_part(context: Calling, upload_id: str, request: Request) -> UploadPart:
+async def add_part(context: Context, upload_id: str, request: Request) -> UploadPart:
     start, end, now = await run_in_threadpool(_find, context, upload_id)
     if end:
         raise _already_ended(end)
@@ -102,7 +102,7 @@ async def add_part(context: Calling, upload_id: str, request: Request) -> Upload
 
 
 @router.post("/uploads/{upload_id}/complete")
-def complete_upload(context: Calling, upload_id: str, body: Completion) -> Upload:
+def complete_upload(context: Context, upload_id: str, body: Completion) -> Upload:
     """Repeating the request gives the same file."""
     start, end, now = _find(context, upload_id)
     if end is None:
@@ -117,7 +117,7 @@ def complete_upload(context: Calling, upload_id: str, body: Completion) -> Uploa
 
 
 @router.post("/uploads/{upload_id}/cancel")
-def cancel_upload(context: Calling, upload_id: str) -> Upload:
+def cancel_upload(context: Context, upload_id: str) -> Upload:
     start, _, now = _find(context, upload_id)
     end = records.create_if_absent(context.store, start.key("end"), _UploadEnd())
     if end.file:
@@ -141,8 +141,8 @@ def _find(context: RequestContext, id: str) -> tuple[_UploadStart, _UploadEnd | 
 def _assemble(context: RequestContext, start: _UploadStart, body: Completion, now: float) -> TeamFile:
     """Return the file that the named parts make, after checking its size and any MD5."""
 
-    def read(id: str) -> Part:
-        if not (part := records.read(context.store, start.key(bare_id(PART_PREFIX, id, "part_ids")), Part)):
+    def read(id: str) -> FilePart:
+        if not (part := records.read(context.store, start.key(bare_id(PART_PREFIX, id, "part_ids")), FilePart)):
             raise not_found("part", id, "part_ids")
         return part
 

@@ -17,13 +17,13 @@ def serve(*, options: ServerOptions, log_format: Logs = "text", fleet: FleetFlag
 
     The key is in WARMBATCH_API_KEY. Without that or --teams, one is made and shown.
     """
-    from warmbatch.api.auth import Keys
+    from warmbatch.api.auth import ApiKeys
     from warmbatch.api.context import Service
     from warmbatch.api.server import run_server
 
     given_key = os.environ.get("WARMBATCH_API_KEY")
     made_key = None if given_key or options.teams else _make_key(options)
-    keys = Keys(given_key or made_key, options.teams, options.max_queued_rows)
+    keys = ApiKeys(given_key or made_key, options.teams, options.max_queued_rows)
     models = options.models_by_name()
     connection = Connection(*fleet.require_both(), fail_fast=True)
     service = Service(connection, models, options.max_file_bytes, options.adapter_names)

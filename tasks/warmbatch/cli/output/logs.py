@@ -9,7 +9,7 @@ from typing import Literal
 
 from warmbatch.cli.output.terminal import print_message
 from warmbatch.errors import safe_message
-from warmbatch.fleet.events import trouble
+from warmbatch.fleet.events import log_warning
 
 LogFormat = Literal["text", "json"]
 
@@ -36,7 +36,7 @@ class _CeleryHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.exc_info and (error := record.exc_info[1]):
-            trouble("celery_failed", f"Celery could not handle a message: {safe_message(error)}")
+            log_warning("celery_failed", f"Celery could not handle a message: {safe_message(error)}")
 
 
 def log_as_notes() -> None:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from warmbatch.concurrency import in_parallel
-from warmbatch.fleet.events import trouble
+from warmbatch.fleet.events import log_warning
 from warmbatch.jobs import flags
 from warmbatch.jobs.create.pending_input import PendingInput
 from warmbatch.jobs.progress.timeline import Point
@@ -68,7 +68,7 @@ class ActiveJobs:
                 active.flags.add(flags.VERDICT)
                 return
             if not active.was_reported:
-                trouble("job_left_alone", f"Leaving a job alone: {error}", job=active.id)
+                log_warning("job_left_alone", f"Leaving a job alone: {error}", job=active.id)
             active.is_set_aside = True
             active.was_reported = True
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from redis import RedisError
 
 from warmbatch.errors import safe_message
-from warmbatch.fleet.events import trouble
+from warmbatch.fleet.events import log_warning
 from warmbatch.fleet.redis.leases import Lease, LeaseManager
 from warmbatch.fleet.redis.state_cache import BACKGROUND_LEASE, StateCache
 
@@ -16,8 +16,8 @@ _AT_ONCE = 16
 
 
 class BackgroundTasks:
-    def __init__(self, board: StateCache, lease_manager: LeaseManager) -> None:
-        self._board = board
+    def __init__(self, cache: StateCache, lease_manager: LeaseManager) -> None:
+        self._cache = cache
         self._lease_manager = lease_manager
         self._threads = ThreadPoolExecutor(_AT_ONCE, thread_name_prefix="background")
         self._leases: dict[str, Lease] = {}
@@ -32,7 +32,7 @@ class BackgroundTasks:
 
         Nothing is queued or retried, so call it in every pass until the work is no longer needed.
         """
-        if id not in self._leases and (lease := self._lease_manager.take(self._board.job_key(id), BACKGROUND_LEASE)):
+        if id not in self._leases and (lease := self._lease_manager.take(self._cache.job_key(id), BACKGROUND_LEASE)):
             self._leases[id] = lease
             self._threads.submit(self._run, id, work)
 
@@ -43,10 +43,10 @@ class BackgroundTasks:
         try:
             work()
         except Exception as error:
-            trouble("chore_failed", f"Work on {id}: {safe_message(error)} Trying again.", job=id)
+            log_warning("chore_failed", f"Work on {id}: {safe_message(error)} Trying again.", job=id)
             time.sleep(self._lease_manager.seconds / 4)
         finally:
             self._leases[id].release()
             with suppress(RedisError):
-                self._board.ring()
+                self._cache.request_refresh()
             del self._leases[id]

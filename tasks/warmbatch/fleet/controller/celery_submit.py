@@ -8,7 +8,7 @@ from redis import RedisError
 
 from warmbatch.errors import safe_message
 from warmbatch.fleet import queues
-from warmbatch.fleet.events import event, raise_if_passing, trouble
+from warmbatch.fleet.events import log_event, log_warning, raise_if_outage
 from warmbatch.fleet.options import SubmitOptions
 from warmbatch.fleet.redis import redis_keys
 from warmbatch.fleet.redis.state_cache import StateCache
@@ -30,14 +30,14 @@ _POLL_SECONDS = 5.0
 
 
 class CelerySubmissions:
-    def __init__(self, store: Store, board: StateCache, timings: Timings) -> None:
+    def __init__(self, store: Store, cache: StateCache, timings: Timings) -> None:
         self._store = store
-        self._board = board
+        self._cache = cache
         self._maintain_at = 0.0
         # With the usual keys, we would redeliver the messages of other applications on this Redis too.
         unacked = {f"unacked{part}_key": redis_keys.SUBMISSIONS_UNACKED + part for part in ("", "_index", "_mutex")}
         timeouts = {"visibility_timeout": _REDELIVERY_SECONDS, "unacked_mutex_expire": 30}
-        self._app = queues.celery_app(board.broker, **unacked, **timeouts)
+        self._app = queues.celery_app(cache.broker, **unacked, **timeouts)
         self._consumer = queues.CeleryConsumer(
             self._app, redis_keys.SUBMISSIONS, queues.SUBMIT, self._take, timings.stalled_consumer_seconds
         )
@@ -52,8 +52,8 @@ class CelerySubmissions:
         if time.monotonic() < self._maintain_at:
             return
         self._maintain_at = time.monotonic() + _POLL_SECONDS
-        self._consumer.check_queue(self._board.redis)
-        if self._board.redis.exists(redis_keys.SUBMISSIONS_UNACKED):
+        self._consumer.check_queue(self._cache.redis)
+        if self._cache.redis.exists(redis_keys.SUBMISSIONS_UNACKED):
             try:
                 with self._app.connection_for_write() as connection:  # Celery's plain loop never gets round to this.
                     connection.channel().qos.restore_visible(interval=1)
@@ -67,21 +67,21 @@ class CelerySubmissions:
                 also_file_under(self._store, task_id, self._submit_or_refuse(task_id, arguments, keywords).id)
                 return
             except (RedisError, StoreError) as error:
-                trouble("submission_delayed", f"A submission has to wait: {safe_message(error)}")
+                log_warning("submission_delayed", f"A submission has to wait: {safe_message(error)}")
                 time.sleep(_POLL_SECONDS)
 
     def _submit_or_refuse(self, task_id: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> JobRecord:
         try:
             with spelling(as_keyword, only=SubmitOptions.model_fields):
                 input, options = _read_call(task_id, arguments, keywords)
-                job = submit(self._store, self._board, input, options)
-            event("job_submitted", f"Job {job.id} came in through Celery.", job=job.id)
+                job = submit(self._store, self._cache, input, options)
+            log_event("job_submitted", f"Job {job.id} came in through Celery.", job=job.id)
             return job
         except Exception as error:
-            raise_if_passing(error)
-            job = new_job(now=self._board.now(), input_name=f"Celery task {task_id}", model="")
+            raise_if_outage(error)
+            job = new_job(now=self._cache.now(), input_name=f"Celery task {task_id}", model="")
             flags.request_stop(self._store, job.id, flags.StopReason("failed", safe_message(error)))
-            trouble(
+            log_warning(
                 "submission_refused", f"A Celery task was refused; the status of job {job.id} says why.", job=job.id
             )
             return open_job(self._store, job, None)

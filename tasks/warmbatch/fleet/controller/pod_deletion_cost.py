@@ -35,13 +35,13 @@ class PodDeletionCosts:
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), trust)
         self._marked: dict[str, bool] = {}
 
-    def keep_marking(self, board: StateCache, is_leader: Callable[[], bool], seconds: float) -> None:
+    def keep_marking(self, cache: StateCache, is_leader: Callable[[], bool], seconds: float) -> None:
         """Annotate the pods every `seconds`. Give it its own thread, so that a slow API server holds up no job."""
         outage = Outage("Kubernetes")
         while True:
             try:
                 if is_leader():
-                    self._mark_all(board)
+                    self._mark_all(cache)
                 else:
                     self._marked.clear()  # The leader changes them meanwhile.
                 outage.end()
@@ -51,9 +51,9 @@ class PodDeletionCosts:
                 outage.note(f"Cannot mark the busy pods: {first_line(error)}; check the service account's role.")
             time.sleep(seconds)
 
-    def _mark_all(self, board: StateCache) -> None:
+    def _mark_all(self, cache: StateCache) -> None:
         # A worker's name is its host name and a suffix, and a pod's host name is the pod's name.
-        workers = read_workers(board.redis, board.fleet, board.now())
+        workers = read_workers(cache.redis, cache.fleet, cache.now())
         pods = {worker.name.rpartition("-")[0]: worker.shards > 0 for worker in workers if worker.state == "ready"}
         self._marked = {pod: is_busy for pod, is_busy in self._marked.items() if pod in pods}
         for pod, is_busy in pods.items():

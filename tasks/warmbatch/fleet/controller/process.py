@@ -13,7 +13,7 @@ from warmbatch.fleet.controller.background_tasks import BackgroundTasks
 from warmbatch.fleet.controller.celery_submit import CelerySubmissions
 from warmbatch.fleet.controller.pod_deletion_cost import PodDeletionCosts
 from warmbatch.fleet.controller.reconcile import Controller
-from warmbatch.fleet.events import Outage, event, trouble
+from warmbatch.fleet.events import Outage, log_event, log_warning
 from warmbatch.fleet.metrics import ControllerMetrics
 from warmbatch.fleet.probes import serve_probes
 from warmbatch.fleet.process import ProcessSettings, connect, exit_now, on_signal_from_a_thread, within
@@ -55,7 +55,7 @@ class ControllerProcess:
             if self._pods:
                 mark_pods = partial(self._pods.keep_marking, cache, self._is_leader, settings.lease_seconds / 4)
                 threading.Thread(target=mark_pods, name="pods", daemon=True).start()
-            event("controller_ready", f"The controller is watching {store} and {cache.broker}.")
+            log_event("controller_ready", f"The controller is watching {store} and {cache.broker}.")
             controller = Controller(
                 store,
                 cache,
@@ -68,7 +68,7 @@ class ControllerProcess:
             )
             self._loop(cache, controller, self._submissions)
         except Exception as error:
-            trouble("controller_failed", f"Error: {safe_message(error)}")
+            log_warning("controller_failed", f"Error: {safe_message(error)}")
             self._shut_down(2 if isinstance(error, Refused) else 1)
 
     def _loop(self, cache: StateCache, controller: Controller, submissions: CelerySubmissions) -> NoReturn:
@@ -87,11 +87,11 @@ class ControllerProcess:
                 lease.had_gap = False
                 if lease.hold():
                     if not was_leader:
-                        event("controller_leading", "This controller has the lead.")
+                        log_event("controller_leading", "This controller has the lead.")
                     if redis_outage.is_on or (was_leader and lease.had_gap):
                         # Leases have lapsed or vanished under live workers, which need a moment to take them again.
                         dispatch_at = time.monotonic() + lease_seconds / 4
-                    is_idle = not controller.run_pass(dispatch=time.monotonic() >= dispatch_at)
+                    is_idle = not controller.reconcile(dispatch=time.monotonic() >= dispatch_at)
                     self._metrics.last_pass.set_to_current_time()
                     store_outage.end()
                 self._metrics.leading.set(lease.is_ours)

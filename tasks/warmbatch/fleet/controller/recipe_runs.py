@@ -10,7 +10,7 @@ from warmbatch.errors import safe_message
 from warmbatch.fleet import control
 from warmbatch.fleet.connection import Connection
 from warmbatch.fleet.controller.background_tasks import BackgroundTasks
-from warmbatch.fleet.events import event, raise_if_passing, trouble
+from warmbatch.fleet.events import log_event, log_warning, raise_if_outage
 from warmbatch.fleet.redis.state_cache import StateCache
 from warmbatch.jobs import flags
 from warmbatch.jobs.create.idempotency import confirm_job
@@ -23,7 +23,7 @@ from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused
 
 
-def order_run(store: Store, board: StateCache, run: Run, output: str | None) -> None:
+def queue_run(store: Store, cache: StateCache, run: Run, output: str | None) -> None:
     """Hand the run to the controller. A run that has failed goes on from where it stopped."""
     if records.exists(store, run.keys.published):
         return
@@ -33,7 +33,7 @@ def order_run(store: Store, board: StateCache, run: Run, output: str | None) -> 
             f"Run {run.id} is under way for {queued.output or 'the store'}; `recipe results` can copy it later."
         )
     with suppress(RedisError):
-        board.ring()
+        cache.request_refresh()
 
 
 def cancel_run(connection: Connection, run: Run) -> None:
@@ -46,9 +46,9 @@ def cancel_run(connection: Connection, run: Run) -> None:
 
 
 class RecipeRuns:
-    def __init__(self, store: Store, board: StateCache, background: BackgroundTasks) -> None:
+    def __init__(self, store: Store, cache: StateCache, background: BackgroundTasks) -> None:
         self._store = store
-        self._board = board
+        self._cache = cache
         self._background = background
         self._awaited: dict[str, str] = {}  # It maps each run to the job that it waits for.
 
@@ -79,12 +79,12 @@ class RecipeRuns:
         try:
             self._advance(run, queued)
         except Exception as error:
-            raise_if_passing(error)
+            raise_if_outage(error)
             if records.exists(store, queue_key):
-                end_run_early(store, run, "failed", safe_message(error), self._board.now())
-                trouble("run_failed", f"Run {run.id} of {name} failed; `recipe status` says why.", run=run.id)
+                end_run_early(store, run, "failed", safe_message(error), self._cache.now())
+                log_warning("run_failed", f"Run {run.id} of {name} failed; `recipe status` says why.", run=run.id)
         if records.exists(store, keys.tombstone(run.id)):  # It was deleted meanwhile.
-            delete_run(store, run, self._board.now())
+            delete_run(store, run, self._cache.now())
 
     def _advance(self, run: Run, queued: QueuedRun) -> None:
         from warmbatch.recipes.definition.pipeline import pipeline_of
@@ -107,10 +107,10 @@ class RecipeRuns:
             store.delete_all(run.keys.work)
         else:
             publish(store, run, queued.output)
-        delete_expired(store, run, self._board.now())
+        delete_expired(store, run, self._cache.now())
         store.delete(queue_key)
         state = "short" if end.shortfall else "completed"
-        event("run_ended", f"Run {run.id} of {run.name} is published ({state}).", run=run.id, state=state)
+        log_event("run_ended", f"Run {run.id} of {run.name} is published ({state}).", run=run.id, state=state)
 
 
 def end_run_early(store: Store, run: Run, state: Literal["failed", "cancelled"], error: str, now: float) -> None:

@@ -16,11 +16,18 @@ from warmbatch.fleet.controller.dispatch import QUEUE_LENGTH, FairShare, Runnabl
 from warmbatch.fleet.controller.recipe_runs import RecipeRuns
 from warmbatch.fleet.controller.shard_queues import ShardQueues
 from warmbatch.fleet.controller.validation import Validations
-from warmbatch.fleet.events import event
+from warmbatch.fleet.events import log_event
 from warmbatch.fleet.metrics import ControllerMetrics
 from warmbatch.fleet.redis.backlog import publish_backlog
-from warmbatch.fleet.redis.registry import Pool, WorkerInfo, prune_workers, read_workers, ready_groups, why_unmatched
-from warmbatch.fleet.redis.state_cache import CUTTING, CachedJob, StateCache
+from warmbatch.fleet.redis.registry import (
+    WorkerGroup,
+    WorkerInfo,
+    prune_workers,
+    read_workers,
+    ready_groups,
+    why_unmatched,
+)
+from warmbatch.fleet.redis.state_cache import SHARDING_LEASE, CachedJob, StateCache
 from warmbatch.fleet.timings import Timings
 from warmbatch.jobs import deletion, flags, stop_conditions
 from warmbatch.jobs.finalize import finalize
@@ -67,12 +74,12 @@ class Controller:
         self._duty = duty
         self._validations = Validations(store, cache, background)
         self._queues = ShardQueues(cache)
-        self._fair_shares: dict[Pool, FairShare] = {}  # It has an entry for each group with a ready worker.
+        self._fair_shares: dict[WorkerGroup, FairShare] = {}  # It has an entry for each group with a ready worker.
         self._refresh_requests = -1
         self._refresh_at = 0.0
         self._cleanup_at = 0.0
 
-    def run_pass(self, dispatch: bool) -> bool:
+    def reconcile(self, dispatch: bool) -> bool:
         """Make one pass. Return whether a queue is full, so that it may need topping up at any moment."""
         # This is read first, because a background task requests a refresh before it stops counting as busy.
         busy = self._background.busy_ids
@@ -189,7 +196,7 @@ class Controller:
         return stop_conditions.unmatched(mismatch, self._match_wait) if now >= cached.give_up_at else None
 
     def _is_abandoned(self, active: ActiveJob, cached: CachedJob, now: float) -> bool:
-        if cached.is_held(CUTTING, now):
+        if cached.is_held(SHARDING_LEASE, now):
             active.unattended_since = None
             return False
         active.unattended_since = active.unattended_since or now
@@ -201,7 +208,7 @@ class Controller:
         if status:
             self._metrics.ended.labels(status.state).inc()
             message = f"Job {job.id} {status.state}: {status.rows.succeeded:,} of {status.rows.total:,} rows succeeded."
-            event("job_ended", message, job=job.id, state=status.state)
+            log_event("job_ended", message, job=job.id, state=status.state)
 
     def _publish_backlog(self, dispatchable: list[_Dispatchable]) -> None:
         backlog: dict[str, int] = defaultdict(int)
@@ -211,7 +218,7 @@ class Controller:
         publish_backlog(self._cache.redis, self._cache.fleet, backlog)
         self._metrics.backlog.show({(model,): shards for model, shards in backlog.items()})
 
-    def _fill_queue(self, group: Pool, dispatchable: list[_Dispatchable], now: float) -> int:
+    def _fill_queue(self, group: WorkerGroup, dispatchable: list[_Dispatchable], now: float) -> int:
         """Put the next shards into the group's queue, and return the queue's length."""
         jobs = [
             RunnableJob(

@@ -9,7 +9,7 @@ from functools import partial
 from warmbatch.errors import BadInput, safe_message
 from warmbatch.fleet.controller.active_jobs import ActiveJob
 from warmbatch.fleet.controller.background_tasks import BackgroundTasks
-from warmbatch.fleet.events import raise_if_passing
+from warmbatch.fleet.events import raise_if_outage
 from warmbatch.fleet.queued_rows import QueuedRows
 from warmbatch.fleet.redis.state_cache import StateCache
 from warmbatch.formats.row import Row
@@ -33,9 +33,9 @@ class _Stopped(Exception):
 
 
 class Validations:
-    def __init__(self, store: Store, board: StateCache, background: BackgroundTasks) -> None:
+    def __init__(self, store: Store, cache: StateCache, background: BackgroundTasks) -> None:
         self._store = store
-        self._board = board
+        self._cache = cache
         self._background = background
         self._queued_rows = QueuedRows()
         self._controller_token = secrets.token_hex(4)
@@ -67,7 +67,7 @@ class Validations:
         except _Stopped:
             pass
         except Exception as error:
-            raise_if_passing(error)
+            raise_if_outage(error)
             if isinstance(error, StoreError) and not isinstance(error, CorruptRecord):
                 raise
             if isinstance(error, BadInput):
@@ -90,7 +90,7 @@ class Validations:
                     raise _Stopped
             yield row
         room = pending.most_rows - self._queued_rows.of_team(
-            self._store, self._board, job.terms.team, except_job=job.id
+            self._store, self._cache, job.terms.team, except_job=job.id
         )
         if count > room:
             message = f"The team's queue has room for {max(0, room):,} rows, and the input has more; split it, or wait."
@@ -98,4 +98,4 @@ class Validations:
 
     def _is_wanted(self, job: JobRecord) -> bool:
         takes_results = flags.takes_results(flags.of_job(self._store, job.id))
-        return takes_results and not stop_conditions.past_deadline(job, self._board.now())
+        return takes_results and not stop_conditions.past_deadline(job, self._cache.now())

@@ -130,7 +130,7 @@ class LeaseManager:
                 self.renew_all()
 
     @contextmanager
-    def claiming(self, key: str, name: str) -> Iterator[None]:
+    def holding(self, key: str, name: str) -> Iterator[None]:
         """Hold a lease if possible, to show that someone is at work. The work goes on without it, and without Redis."""
         lease = Lease(self, key, name)
         over = threading.Event()

@@ -56,7 +56,7 @@ class WorkerInfo(Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Pool:
+class WorkerGroup:
     """The workers that serve one model alike. They share a queue, so none is offered a job that it cannot match."""
 
     model: str
@@ -72,7 +72,7 @@ class Pool:
     context: int | None = None
 
     @classmethod
-    def of(cls, worker: WorkerInfo) -> "Pool":
+    def of(cls, worker: WorkerInfo) -> "WorkerGroup":
         return cls(*(getattr(worker, each.name) for each in fields(cls)))
 
     def queue(self, fleet: str) -> str:
@@ -106,11 +106,11 @@ class Pool:
         return None
 
 
-def ready_groups(workers: list[WorkerInfo]) -> set[Pool]:
-    return {Pool.of(worker) for worker in workers if worker.state == "ready"}
+def ready_groups(workers: list[WorkerInfo]) -> set[WorkerGroup]:
+    return {WorkerGroup.of(worker) for worker in workers if worker.state == "ready"}
 
 
-def why_unmatched(job: JobRecord, pin: ModelPin | None, groups: set[Pool]) -> str | None:
+def why_unmatched(job: JobRecord, pin: ModelPin | None, groups: set[WorkerGroup]) -> str | None:
     """Say why no worker can run the job. Return None if one can, or if the job's model has no worker at all."""
     reasons = {group.mismatch(job, pin) for group in groups if group.model == job.model}
     return None if None in reasons else min(filter(None, reasons), default=None)

@@ -20,7 +20,7 @@ from warmbatch.storage.store.base import Store
 from warmbatch_worker.record import Record
 
 # These name the leases that are not on a shard.
-CUTTING = "cutting"  # A submitter is storing the job's input.
+SHARDING_LEASE = "cutting"  # A submitter is storing the job's input.
 BACKGROUND_LEASE = "chore"  # A controller runs a background task for the job.
 LEADER_LEASE = "lead"
 
@@ -40,14 +40,14 @@ class _FleetRecord(Record, frozen=True):
     id: str
 
 
-def find_fleet(store: Store) -> str | None:
+def find_fleet_id(store: Store) -> str | None:
     fleet = records.read(store, keys.FLEET, _FleetRecord)
     return fleet.id if fleet else None
 
 
 def find_or_create_fleet_id(store: Store) -> str:
     """Return the id that all processes with this store put into their Redis keys."""
-    if fleet_id := find_fleet(store):
+    if fleet_id := find_fleet_id(store):
         return fleet_id
     return records.create_if_absent(store, keys.FLEET, _FleetRecord(FORMAT, secrets.token_hex(4))).id
 
@@ -97,7 +97,7 @@ class StateCache:
         seconds, microseconds = self.redis.time()
         return float(seconds + microseconds / 1e6)
 
-    def ring(self) -> None:
+    def request_refresh(self) -> None:
         """Have the controller list the jobs and the workers now, instead of within seconds."""
         key = self.controller_key
         self.redis.pipeline().hincrby(key, _REFRESH).expire(key, _SIGNAL_SECONDS).execute()
@@ -121,7 +121,7 @@ class StateCache:
 
     def sharding_lease(self, job_id: str) -> AbstractContextManager[None]:
         """Show the controller that the job's input is being stored, so that it does not take the job for abandoned."""
-        return LeaseManager(self.redis, self._submit_lease_seconds).claiming(self.job_key(job_id), CUTTING)
+        return LeaseManager(self.redis, self._submit_lease_seconds).holding(self.job_key(job_id), SHARDING_LEASE)
 
     def read_jobs(self, job_ids: Iterable[str]) -> list[CachedJob]:
         pipeline = self.redis.pipeline(transaction=False)

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from redis import RedisError
 
 from warmbatch.errors import safe_message
-from warmbatch.fleet.events import event, trouble
+from warmbatch.fleet.events import log_event, log_warning
 from warmbatch.fleet.process import within
 from warmbatch.fleet.redis.leases import Lease, LeaseManager
-from warmbatch.fleet.redis.registry import Pool
+from warmbatch.fleet.redis.registry import WorkerGroup
 from warmbatch.fleet.worker.shard_task import ShardTask, WorkerContext, back_off, fail_job, store_failed
 from warmbatch.fleet.worker.weight_updates import UnusableWeights, WeightUpdater
 from warmbatch.jobs import flags
@@ -35,7 +35,11 @@ class _Stopping(Exception):
 
 class ShardConsumer:
     def __init__(
-        self, context: WorkerContext, lease_manager: LeaseManager, group: Pool, updater: WeightUpdater | None = None
+        self,
+        context: WorkerContext,
+        lease_manager: LeaseManager,
+        group: WorkerGroup,
+        updater: WeightUpdater | None = None,
     ) -> None:
         self._context = context
         self._lease_manager = lease_manager
@@ -56,7 +60,7 @@ class ShardConsumer:
             check_job_id(job_id)
             if not context.worker.is_stopping:
                 note = msgspec.json.encode(Attempt(context.identity.worker))
-                lease = self._lease_manager.take(context.board.job_key(job_id), f"{shard:d}", note)
+                lease = self._lease_manager.take(context.cache.job_key(job_id), f"{shard:d}", note)
             if lease and self._begin(job_id, shard, lease):
                 lease = None  # The shard's task releases it.
         except UnusableWeights as error:  # Another worker could load them, so the fault is this one's.
@@ -64,13 +68,13 @@ class ShardConsumer:
         except _Stopping:
             pass
         except Refused as refusal:
-            event("job_left_alone", f"Leaving a job alone: {refusal}")
+            log_event("job_left_alone", f"Leaving a job alone: {refusal}")
         except StoreError as error:
             store_failed(context, job_id, error)
         except RedisError:
             pass  # The heartbeat reports it.
         except Exception as error:
-            trouble("message_dropped", f"Dropped a message: {safe_message(error)}")
+            log_warning("message_dropped", f"Dropped a message: {safe_message(error)}")
         if lease and not lease.release():
             purge_if_deleted(context.store, job_id)
         self._wait_for_room()
@@ -103,7 +107,7 @@ class ShardConsumer:
         manifest = records.require(context.store, keys.manifest(job_id), Manifest)
         self._take_weights(job, pin)
         pin = pin_job(context.store, job, context.worker.profile, self._updater.base_version if self._updater else "")
-        records.write(context.store, keys.start(job_id), JobStart(context.board.now(), context.worker.profile))
+        records.write(context.store, keys.start(job_id), JobStart(context.cache.now(), context.worker.profile))
         return PinnedJob(job, manifest, pin)
 
     def _take_weights(self, job: JobRecord, pin: ModelPin | None) -> None:

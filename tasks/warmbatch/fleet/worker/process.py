@@ -15,12 +15,12 @@ from redis import RedisError
 
 from warmbatch.errors import safe_message
 from warmbatch.fleet import queues
-from warmbatch.fleet.events import Outage, event, trouble
+from warmbatch.fleet.events import Outage, log_event, log_warning
 from warmbatch.fleet.metrics import WorkerMetrics
 from warmbatch.fleet.probes import serve_probes
 from warmbatch.fleet.process import ProcessSettings, connect, exit_now, on_signal_from_a_thread, within
 from warmbatch.fleet.redis.leases import RENEWALS, LeaseManager
-from warmbatch.fleet.redis.registry import Pool, WorkerFailure, WorkerInfo, post_worker
+from warmbatch.fleet.redis.registry import WorkerFailure, WorkerGroup, WorkerInfo, post_worker
 from warmbatch.fleet.redis.state_cache import StateCache
 from warmbatch.fleet.worker.consumer import ShardConsumer
 from warmbatch.fleet.worker.shard_task import WorkerContext
@@ -93,7 +93,7 @@ class WorkerProcess:
         self._info = replace(self._info, fleet=cache.fleet)
         lease_manager = LeaseManager(cache.redis, settings.lease_seconds)
         threading.Thread(target=self._heartbeat, args=(cache, lease_manager), name="heartbeat", daemon=True).start()
-        event("worker_starting", f"Worker {self._info.name} is loading {self._info.model}.", worker=self._info.name)
+        log_event("worker_starting", f"Worker {self._info.name} is loading {self._info.model}.", worker=self._info.name)
         self._enter_phase("download")
         worker, self._updater = start(store, self._on_rank_lost, self._enter_phase)
         base_profile = worker.profile
@@ -120,14 +120,14 @@ class WorkerProcess:
             "adapters": tuple(sorted(profile.adapters.items())),
             "follows_weights": bool(self._updater),
         }
-        group = Pool.of(replace(self._info, **served))
+        group = WorkerGroup.of(replace(self._info, **served))
         context = WorkerContext(
             store=store,
             worker=worker,
             identity=WorkerIdentity(self._info.name, profile.device, worker.profile.version),
             chunk_seconds=timings.chunk_seconds,
             shutdown_cause=self._shutdown_cause,
-            board=cache,
+            cache=cache,
             metrics=self._metrics,
         )
         shard_consumer = ShardConsumer(context, lease_manager, group, self._updater)
@@ -147,7 +147,7 @@ class WorkerProcess:
             self._post_info(state="ready", phase="", device=profile.device, **served)
         seconds = round(sum(profile.startup.values()), 1)
         message = f"Ready after {seconds} s: {self._info.model} on {profile.device}, {profile.dtype}."
-        event("worker_ready", message, worker=self._info.name, startup=profile.startup, **served)
+        log_event("worker_ready", message, worker=self._info.name, startup=profile.startup, **served)
 
     @property
     def _step_seconds(self) -> float:
@@ -202,7 +202,7 @@ class WorkerProcess:
                 self._info = replace(self._info, last_failure=WorkerFailure(now, failure))
             post_worker(cache.redis, self._info)
             if changes:
-                cache.ring()
+                cache.request_refresh()
 
     def _post_failure(self, message: str) -> None:
         with suppress(RedisError):
@@ -223,7 +223,7 @@ class WorkerProcess:
         cause = failure if blame_rows else None
         self._shutdown_cause.set_result(cause)
         if failure:
-            trouble("worker_failed", f"Error: {failure}", worker=self._info.name)
+            log_warning("worker_failed", f"Error: {failure}", worker=self._info.name)
 
         def post_final_state() -> None:
             with suppress(RedisError):
@@ -236,5 +236,5 @@ class WorkerProcess:
             self._serving.shard_consumer.hand_back(cause, _HAND_BACK_SECONDS)
         if self._updater:
             within(1.0, self._updater.close)
-        event("worker_stopped", f"Worker {self._info.name} has stopped.", worker=self._info.name)
+        log_event("worker_stopped", f"Worker {self._info.name} has stopped.", worker=self._info.name)
         exit_now(status if failure else 0)

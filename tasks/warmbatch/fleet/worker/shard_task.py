@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from redis import RedisError
 
 from warmbatch.errors import safe_message
-from warmbatch.fleet.events import event, trouble
+from warmbatch.fleet.events import log_event, log_warning
 from warmbatch.fleet.metrics import WorkerMetrics
 from warmbatch.fleet.redis.leases import Lease
 from warmbatch.fleet.redis.state_cache import StateCache
@@ -32,7 +32,7 @@ _BACK_OFF_SECONDS = 5.0
 class WorkerContext(RunnerContext):
     """What the tasks of one worker on the fleet share."""
 
-    board: StateCache
+    cache: StateCache
     metrics: WorkerMetrics
     rows: int = 0
     last_failure: str | None = None  # It stays here until the next heartbeat posts it.
@@ -58,7 +58,7 @@ class ShardTask:
 
     def run(self, stream: RequestStream | None, attempts: list[Attempt]) -> None:
         message = f"Job {self._job_id}, shard {self._shard}: started."
-        event("shard_started", message, careful=not stream, **self._log_fields)
+        log_event("shard_started", message, careful=not stream, **self._log_fields)
         outcome = "handed_back"
         cause = None
         try:
@@ -81,10 +81,10 @@ class ShardTask:
                 self._record(replace(self._runner.attempt, cause=cause))
         self._lease.release()
         with suppress(RedisError):
-            self._context.board.wake_controller()
+            self._context.cache.wake_controller()
         self._context.metrics.shards.labels(outcome).inc()
         message = f"Job {self._job_id}, shard {self._shard}: {outcome.replace('_', ' ')}. {cause or ''}".rstrip()
-        log = trouble if cause else event
+        log = log_warning if cause else log_event
         log(f"shard_{outcome}", message, **self._log_fields)
         with suppress(StoreError):
             self._excuse_if_cut_off()
@@ -119,7 +119,7 @@ class ShardTask:
 
     def _post(self, report: ShardReport) -> None:
         with suppress(RedisError):
-            self._context.board.post_report(self._job_id, self._shard, report)
+            self._context.cache.post_report(self._job_id, self._shard, report)
 
     def _excuse_if_cut_off(self) -> None:
         """Record that the lease may expire for lack of Redis, so that nobody takes that for a crash."""
@@ -137,7 +137,7 @@ def store_failed(context: WorkerContext, job_id: str, error: StoreError) -> None
         if isinstance(error, CorruptRecord):
             fail_job(context, job_id, str(error))
             return
-    trouble("store_failed", str(error), job=job_id)
+    log_warning("store_failed", str(error), job=job_id)
     back_off(context, job_id, str(error))
 
 
@@ -145,12 +145,12 @@ def fail_job(context: WorkerContext, job_id: str, cause: str) -> None:
     if flags.takes_results(flags.of_job(context.store, job_id)):  # Else the job is just being deleted.
         flags.request_stop(context.store, job_id, flags.StopReason("failed", cause))
         with suppress(RedisError):
-            context.board.ring()
+            context.cache.request_refresh()
 
 
 def back_off(context: WorkerContext, job_id: str, cause: str) -> None:
     """Report the error, and take no shard for a few seconds, so that another worker may try."""
     context.last_failure = cause
     with suppress(RedisError):
-        context.board.post_error(job_id, cause)
+        context.cache.post_error(job_id, cause)
     context.back_off_until = time.monotonic() + _BACK_OFF_SECONDS

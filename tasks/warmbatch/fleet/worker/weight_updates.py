@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from warmbatch.fleet.events import Outage, event, trouble
+from warmbatch.fleet.events import Outage, log_event, log_warning
 from warmbatch.models import published_weights
 from warmbatch.storage import keys
 from warmbatch.storage.archives import restore_files
@@ -76,13 +76,13 @@ class WeightUpdater:
             self._version = version
         except (Refused, CorruptRecord, OSError) as error:
             message = f"Cannot take the weights {version}: {error}"
-            trouble("weights_refused", message, version=version)
+            log_warning("weights_refused", message, version=version)
             self.on_failure(message)
             raise UnusableWeights(message) from error
         finally:
             if unused:
                 shutil.rmtree(unused, ignore_errors=True)
-        event("weights_taken", f"Serving {self._model} with the weights {version}.", version=version)
+        log_event("weights_taken", f"Serving {self._model} with the weights {version}.", version=version)
 
     def close(self) -> None:
         self._scratch.cleanup()
