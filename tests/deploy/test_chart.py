@@ -12,8 +12,8 @@ from support.chart import ROOT, call, helm, pod_of, render
 from warmbatch.cli.app import app
 from warmbatch.fleet.metrics import ControllerMetrics, WorkerMetrics
 from warmbatch.fleet.redis.broker import Broker
+from warmbatch.fleet.schedules.declared import read_declared
 from warmbatch.models.worker_options import WorkerOptions
-from warmbatch.schedules.declared import read_declared
 
 POOL = {"name": "a", "model": "team/model", "revision": "abc"}
 

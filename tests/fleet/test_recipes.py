@@ -10,8 +10,8 @@ import pytest
 from msgspec.structs import replace
 
 from support.fleet import PATIENCE, until
+from warmbatch.fleet.schedules.records import latest_definition
 from warmbatch.local.servers import free_port
-from warmbatch.schedules.records import latest_definition
 from warmbatch.storage import keys, records
 
 pytestmark = pytest.mark.slow

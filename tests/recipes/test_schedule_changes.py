@@ -3,8 +3,8 @@
 import pytest
 
 from warmbatch.fleet.connection import Connection
-from warmbatch.schedules.launching import launch
-from warmbatch.schedules.records import Trigger, latest_definition
+from warmbatch.fleet.schedules.launching import launch
+from warmbatch.fleet.schedules.records import Trigger, latest_definition
 from warmbatch.storage import keys, records
 from warmbatch.storage.addresses import file_at, store_at
 from warmbatch.storage.store.base import fetch

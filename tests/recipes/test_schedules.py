@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from warmbatch.schedules.cron import local_time
-from warmbatch.schedules.policy import decide
-from warmbatch.schedules.records import Launch, Schedule
-from warmbatch.schedules.status import schedule_status
+from warmbatch.fleet.schedules.cron import local_time
+from warmbatch.fleet.schedules.policy import decide
+from warmbatch.fleet.schedules.records import Launch, Schedule
+from warmbatch.fleet.schedules.status import schedule_status
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.directory import DirectoryStore
 

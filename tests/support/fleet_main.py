@@ -27,7 +27,6 @@ from support.scribe import scribe
 from warmbatch.cli import app
 from warmbatch.fleet.worker import process
 from warmbatch.models import resolve
-from warmbatch.schedules import scheduler
 from warmbatch.storage.store.directory import DirectoryStore
 from warmbatch.storage.store.s3 import S3Store
 from warmbatch_worker.errors import NotFinite, OutOfMemory
@@ -109,7 +108,6 @@ def main():
     resolve.find_model = lambda name, *_: ModelSource(name, os.environ.get("VERSION", "v1"))
     process.FORMAT = int(os.environ.get("FORMAT", process.FORMAT))
     os.environ.setdefault("WARMBATCH_TIMINGS", SHORT_TIMINGS)
-    scheduler._BUSY_SECONDS = 0.5
     for kind in (DirectoryStore, S3Store):
         kind.create = interrupted(kind.create)
     assert "torch" not in sys.modules

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 from warmbatch.errors import UnknownJob, WaitTimeout
 from warmbatch.fleet.connection import Connection
-from warmbatch.fleet.controller.recipe_runs import cancel_run, queue_run
 from warmbatch.fleet.options import RecipeSubmitOptions
+from warmbatch.fleet.recipes import cancel_run, queue_run
 from warmbatch.fleet.status import read_status as read_job_status
 from warmbatch.jobs.progress.status import Status
 from warmbatch.jobs.records import find_job

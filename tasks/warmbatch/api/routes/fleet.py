@@ -10,10 +10,10 @@ from warmbatch.api.errors import not_found
 from warmbatch.api.replies import reply, replying
 from warmbatch.fleet.redis import redis_keys
 from warmbatch.fleet.redis.registry import WorkerInfo, read_workers
+from warmbatch.fleet.schedules.status import ScheduleStatus, schedule_statuses
 from warmbatch.jobs.usage import Usage, total_usage
 from warmbatch.recipes.state.lookup import latest_dataset, newest_runs
 from warmbatch.recipes.state.status import RunStatus, read_status
-from warmbatch.schedules.status import ScheduleStatus, schedule_statuses
 
 router = APIRouter(tags=["Beyond OpenAI"])
 

@@ -98,8 +98,8 @@ def controller(
     """Keep jobs and recipes moving, and fire schedules. It publishes the backlog, and is safe to run twice."""
     from warmbatch.fleet.controller.pod_deletion_cost import PodDeletionCosts
     from warmbatch.fleet.controller.process import ControllerProcess
-    from warmbatch.schedules.declared import read_declared
-    from warmbatch.schedules.scheduler import ScheduleWatcher
+    from warmbatch.fleet.controller.schedule_watcher import ScheduleWatcher
+    from warmbatch.fleet.schedules.declared import read_declared
 
     make_scheduler = partial(ScheduleWatcher, None if schedules is None else read_declared(schedules))
     pods = PodDeletionCosts(service_account) if service_account else None

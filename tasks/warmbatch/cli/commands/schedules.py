@@ -6,10 +6,10 @@ from warmbatch.cli.flags.common import FleetFlags, Json, StoreFlags
 from warmbatch.cli.flags.generator import Without
 from warmbatch.cli.output.terminal import print_json, print_message, print_result, print_table
 from warmbatch.fleet.options import SubmitOptions
-from warmbatch.schedules.cron import local_time
-from warmbatch.schedules.management import add_schedule, remove_schedule
-from warmbatch.schedules.options import DECIDED_BY_SCHEDULE, ScheduleOptions
-from warmbatch.schedules.status import ScheduleStatus, schedule_statuses
+from warmbatch.fleet.schedules.cron import local_time
+from warmbatch.fleet.schedules.management import add_schedule, remove_schedule
+from warmbatch.fleet.schedules.options import DECIDED_BY_SCHEDULE, ScheduleOptions
+from warmbatch.fleet.schedules.status import ScheduleStatus, schedule_statuses
 from warmbatch_worker.options import Option
 
 

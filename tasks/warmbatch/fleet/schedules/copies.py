@@ -7,9 +7,9 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from warmbatch.fleet.schedules.records import Schedule
 from warmbatch.jobs.formats.table import TABLE
 from warmbatch.recipes.state.run_context import is_dated
-from warmbatch.schedules.records import Schedule
 from warmbatch.storage import keys
 from warmbatch.storage.addresses import file_at, is_remote, names_folder
 from warmbatch.storage.store.base import Store

@@ -6,12 +6,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from warmbatch.jobs.progress.status import final_status
-from warmbatch.jobs.records import JobRecord, find_job
-from warmbatch.recipes.state.lookup import find_run
-from warmbatch.recipes.state.status import read_run_state
-from warmbatch.schedules.policy import next_due
-from warmbatch.schedules.records import (
+from warmbatch.fleet.schedules.policy import next_due
+from warmbatch.fleet.schedules.records import (
     Launch,
     Schedule,
     definition_log,
@@ -20,6 +16,10 @@ from warmbatch.schedules.records import (
     read_launch,
     trigger_log,
 )
+from warmbatch.jobs.progress.status import final_status
+from warmbatch.jobs.records import JobRecord, find_job
+from warmbatch.recipes.state.lookup import find_run
+from warmbatch.recipes.state.status import read_run_state
 from warmbatch.storage.store.base import Store
 
 _RUNS_SEARCHED = 20  # The last run that has ended is looked for among so many.

@@ -4,9 +4,9 @@ import time
 
 from msgspec.structs import replace
 
-from warmbatch.schedules.copies import delete_copies, stored_copies, with_inputs_copied
-from warmbatch.schedules.policy import next_due
-from warmbatch.schedules.records import (
+from warmbatch.fleet.schedules.copies import delete_copies, stored_copies, with_inputs_copied
+from warmbatch.fleet.schedules.policy import next_due
+from warmbatch.fleet.schedules.records import (
     Schedule,
     definition_log,
     is_unlaunched,

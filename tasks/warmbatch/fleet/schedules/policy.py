@@ -3,8 +3,8 @@
 from collections import deque
 from itertools import takewhile
 
-from warmbatch.schedules.cron import due_times
-from warmbatch.schedules.records import Decision, Schedule, Trigger
+from warmbatch.fleet.schedules.cron import due_times
+from warmbatch.fleet.schedules.records import Decision, Schedule, Trigger
 
 LATE_SECONDS = 600  # After that, a run counts as catching up.
 

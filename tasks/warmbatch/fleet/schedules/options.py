@@ -5,10 +5,10 @@ from typing import Annotated
 from pydantic import AfterValidator, Field
 
 from warmbatch.fleet.options import Labels, Priority, RunRetention
+from warmbatch.fleet.schedules.cron import check_cron, check_timezone
+from warmbatch.fleet.schedules.records import Overlap
 from warmbatch.jobs.options import Options, Seed, Text
 from warmbatch.recipes.state.names import Name
-from warmbatch.schedules.cron import check_cron, check_timezone
-from warmbatch.schedules.records import Overlap
 from warmbatch_worker.options import Option
 
 

@@ -7,13 +7,13 @@ from redis import RedisError
 
 from warmbatch.fleet.connection import Connection
 from warmbatch.fleet.options import SubmitOptions
+from warmbatch.fleet.schedules import checks, definitions
+from warmbatch.fleet.schedules.copies import local_inputs
+from warmbatch.fleet.schedules.options import ScheduleOptions
+from warmbatch.fleet.schedules.records import latest_definition
+from warmbatch.fleet.schedules.status import ScheduleStatus, schedule_status
 from warmbatch.recipes.definition.recipe_file import RecipeFile, absolute, read_recipe_file
 from warmbatch.recipes.state.names import is_valid_name
-from warmbatch.schedules import checks, definitions
-from warmbatch.schedules.copies import local_inputs
-from warmbatch.schedules.options import ScheduleOptions
-from warmbatch.schedules.records import latest_definition
-from warmbatch.schedules.status import ScheduleStatus, schedule_status
 from warmbatch.storage.addresses import is_remote
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused, store_errors_refused

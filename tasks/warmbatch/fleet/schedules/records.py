@@ -4,10 +4,10 @@ from typing import Any, Literal
 
 from msgspec import field
 
+from warmbatch.fleet.schedules.cron import local_time
 from warmbatch.recipes.definition.recipe_file import RecipeFile
 from warmbatch.recipes.state.records import FORMAT
 from warmbatch.recipes.state.run_context import RunContext
-from warmbatch.schedules.cron import local_time
 from warmbatch.storage import keys, records
 from warmbatch.storage.numbered_log import NumberedLog, entry_number
 from warmbatch.storage.store.base import Store

@@ -5,14 +5,14 @@ from typing import Any
 from msgspec.structs import replace
 from pydantic import Field
 
+from warmbatch.fleet.schedules import definitions
+from warmbatch.fleet.schedules.checks import new_schedule
+from warmbatch.fleet.schedules.copies import local_inputs
+from warmbatch.fleet.schedules.options import ScheduleOptions
+from warmbatch.fleet.schedules.records import Schedule, latest_definition
 from warmbatch.formats.text_files import read_text
 from warmbatch.jobs.options import Options, Text
 from warmbatch.recipes.definition.recipe_file import parse_recipe_file
-from warmbatch.schedules import definitions
-from warmbatch.schedules.checks import new_schedule
-from warmbatch.schedules.copies import local_inputs
-from warmbatch.schedules.options import ScheduleOptions
-from warmbatch.schedules.records import Schedule, latest_definition
 from warmbatch.storage import records
 from warmbatch.storage.addresses import file_at
 from warmbatch.storage.store.base import Store

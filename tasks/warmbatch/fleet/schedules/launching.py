@@ -6,10 +6,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from warmbatch.errors import NoRowsLeft, safe_message
-from warmbatch.fleet.controller.recipe_runs import queue_run
 from warmbatch.fleet.events import raise_if_outage
 from warmbatch.fleet.options import SubmitOptions
+from warmbatch.fleet.recipes import queue_run
 from warmbatch.fleet.redis.state_cache import StateCache
+from warmbatch.fleet.schedules.records import Launch, Schedule, Trigger, definition_log, launch_log, read_launch
 from warmbatch.fleet.submission import submit
 from warmbatch.formats.table.templates import Template
 from warmbatch.jobs.create.idempotency import job_under
@@ -17,7 +18,6 @@ from warmbatch.jobs.options import check_options
 from warmbatch.jobs.records import Manifest
 from warmbatch.recipes.state.records import StoredRunOptions
 from warmbatch.recipes.state.run_context import RUN, RunContext
-from warmbatch.schedules.records import Launch, Schedule, Trigger, definition_log, launch_log, read_launch
 from warmbatch.storage import keys, records
 from warmbatch.storage.overwrites import Named, check_overwrites
 from warmbatch.storage.store.base import Store

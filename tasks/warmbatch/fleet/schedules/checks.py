@@ -5,6 +5,12 @@ from itertools import islice
 from typing import Any
 
 from warmbatch.fleet.options import SubmitOptions
+from warmbatch.fleet.schedules.cron import due_times
+from warmbatch.fleet.schedules.launching import job_options
+from warmbatch.fleet.schedules.options import DECIDED_BY_SCHEDULE, ScheduleOptions
+from warmbatch.fleet.schedules.records import (
+    Schedule,
+)
 from warmbatch.fleet.submission import check_fleet_output
 from warmbatch.jobs.create.inputs import open_input
 from warmbatch.jobs.formats.registry import format_for_options
@@ -12,12 +18,6 @@ from warmbatch.jobs.options import check_options
 from warmbatch.recipes.definition.recipe_file import RecipeFile
 from warmbatch.recipes.state.records import FORMAT
 from warmbatch.recipes.state.run_context import RunContext, is_dated
-from warmbatch.schedules.cron import due_times
-from warmbatch.schedules.launching import job_options
-from warmbatch.schedules.options import DECIDED_BY_SCHEDULE, ScheduleOptions
-from warmbatch.schedules.records import (
-    Schedule,
-)
 from warmbatch.storage.addresses import is_remote
 from warmbatch.storage.overwrites import Named, check_overwrites
 from warmbatch.storage.store.base import Store

@@ -7,10 +7,10 @@ from warmbatch.fleet.controller.background_tasks import BackgroundTasks
 from warmbatch.fleet.events import log_event, log_warning
 from warmbatch.fleet.metrics import ControllerMetrics
 from warmbatch.fleet.redis.state_cache import StateCache
-from warmbatch.schedules.declared import keep_declared
-from warmbatch.schedules.launching import launch
-from warmbatch.schedules.policy import decide
-from warmbatch.schedules.records import (
+from warmbatch.fleet.schedules.declared import keep_declared
+from warmbatch.fleet.schedules.launching import launch
+from warmbatch.fleet.schedules.policy import decide
+from warmbatch.fleet.schedules.records import (
     Schedule,
     Trigger,
     is_unlaunched,
@@ -19,7 +19,7 @@ from warmbatch.schedules.records import (
     latest_versions,
     trigger_log,
 )
-from warmbatch.schedules.status import ScheduleStatus, schedule_status
+from warmbatch.fleet.schedules.status import ScheduleStatus, schedule_status
 from warmbatch.storage.store.base import Store
 
 _IDLE_SECONDS = 300.0
