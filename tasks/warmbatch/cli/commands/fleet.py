@@ -1,7 +1,6 @@
 """The commands that keep running: `worker`, `controller` and `up`. Only they load Celery."""
 
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -98,14 +97,13 @@ def controller(
     """Keep jobs and recipes moving, and fire schedules. It publishes the backlog, and is safe to run twice."""
     from warmbatch.fleet.controller.pod_deletion_cost import PodDeletionCosts
     from warmbatch.fleet.controller.process import ControllerProcess
-    from warmbatch.fleet.controller.schedule_watcher import ScheduleWatcher
     from warmbatch.fleet.schedules.declared import read_declared
 
-    make_scheduler = partial(ScheduleWatcher, None if schedules is None else read_declared(schedules))
+    declared = None if schedules is None else read_declared(schedules)
     pods = PodDeletionCosts(service_account) if service_account else None
     settings = process.settings()
     log_as_server(process.log_format)
-    ControllerProcess(settings, seconds(match_wait), make_scheduler, pods).run()
+    ControllerProcess(settings, match_wait=seconds(match_wait), declared_schedules=declared, pods=pods).run()
 
 
 def up(

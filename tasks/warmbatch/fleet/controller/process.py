@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections.abc import Callable
 from functools import partial
 from typing import NoReturn
 
@@ -19,21 +18,24 @@ from warmbatch.fleet.probes import serve_probes
 from warmbatch.fleet.process import ProcessSettings, connect, exit_now, on_signal_from_a_thread, within
 from warmbatch.fleet.redis.leases import Lease, LeaseManager
 from warmbatch.fleet.redis.state_cache import LEADER_LEASE, StateCache
-from warmbatch.storage.store.base import Store
+from warmbatch.fleet.schedules.records import Schedule
 from warmbatch_worker.errors import Refused, StoreError
 
 _PASS_SECONDS = 0.2  # Passes begin at least this far apart.
 
-MakeDuty = Callable[[Store, StateCache, BackgroundTasks, ControllerMetrics], Callable[[float], None]]
-
 
 class ControllerProcess:
     def __init__(
-        self, settings: ProcessSettings, match_wait: float, duty: MakeDuty, pods: PodDeletionCosts | None
+        self,
+        settings: ProcessSettings,
+        *,
+        match_wait: float,
+        declared_schedules: dict[str, Schedule] | None,
+        pods: PodDeletionCosts | None,
     ) -> None:
         self._settings = settings
         self._match_wait = match_wait
-        self._make_duty = duty
+        self._declared_schedules = declared_schedules
         self._pods = pods
         self._metrics = ControllerMetrics()
         self._submissions: CelerySubmissions | None = None
@@ -64,7 +66,7 @@ class ControllerProcess:
                 timings=settings.timings,
                 submitter_wait=settings.lease_seconds,
                 match_wait=self._match_wait,
-                duty=self._make_duty(store, cache, self._background, self._metrics),
+                declared_schedules=self._declared_schedules,
             )
             self._loop(cache, controller, self._submissions)
         except Exception as error:

@@ -6,7 +6,6 @@ A controller keeps nothing that it cannot read again, and two at once do no harm
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -14,6 +13,7 @@ from warmbatch.fleet.controller.active_jobs import ActiveJob, ActiveJobs
 from warmbatch.fleet.controller.background_tasks import BackgroundTasks
 from warmbatch.fleet.controller.dispatch import QUEUE_LENGTH, FairShare, RunnableJob
 from warmbatch.fleet.controller.recipe_runs import RecipeRuns
+from warmbatch.fleet.controller.schedule_watcher import ScheduleWatcher
 from warmbatch.fleet.controller.shard_queues import ShardQueues
 from warmbatch.fleet.controller.validation import Validations
 from warmbatch.fleet.events import log_event
@@ -28,6 +28,7 @@ from warmbatch.fleet.redis.registry import (
     why_unmatched,
 )
 from warmbatch.fleet.redis.state_cache import SHARDING_LEASE, CachedJob, StateCache
+from warmbatch.fleet.schedules.records import Schedule
 from warmbatch.fleet.timings import Timings
 from warmbatch.jobs import deletion, flags, stop_conditions
 from warmbatch.jobs.finalize import finalize
@@ -59,7 +60,7 @@ class Controller:
         timings: Timings,
         submitter_wait: float,
         match_wait: float,
-        duty: Callable[[float], None],
+        declared_schedules: dict[str, Schedule] | None,
     ) -> None:
         """A job fails after `submitter_wait` seconds with no submitter, or `match_wait` with no matching worker."""
         self._store = store
@@ -71,7 +72,9 @@ class Controller:
         self._match_wait = match_wait
         self._jobs = ActiveJobs(store)
         self._recipe_runs = RecipeRuns(store, cache, background)
-        self._duty = duty
+        self._schedules = ScheduleWatcher(
+            store, cache, background, metrics, declared=declared_schedules, poll_seconds=timings.schedule_poll_seconds
+        )
         self._validations = Validations(store, cache, background)
         self._queues = ShardQueues(cache)
         self._fair_shares: dict[WorkerGroup, FairShare] = {}  # It has an entry for each group with a ready worker.
@@ -110,7 +113,7 @@ class Controller:
         for job_id in self._jobs.refresh():
             self._cache.forget(job_id)  # This revokes its leases, in case whoever ended it could not.
         self._recipe_runs.reconcile({active.id for active in self._jobs.all})
-        self._duty(now)
+        self._schedules.reconcile(now)
         self._metrics.workers.show(Counter((worker.model, worker.state) for worker in workers))
         self._metrics.jobs.show(Counter((active.job.model,) for active in self._jobs.all if active.job))
         if time.monotonic() >= self._cleanup_at:

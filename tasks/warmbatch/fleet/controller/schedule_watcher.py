@@ -1,4 +1,4 @@
-"""The controller's watch over the schedules."""
+"""Fires the schedules that are due, for the controller."""
 
 import math
 from functools import partial
@@ -22,18 +22,19 @@ from warmbatch.fleet.schedules.records import (
 from warmbatch.fleet.schedules.status import ScheduleStatus, schedule_status
 from warmbatch.storage.store.base import Store
 
-_IDLE_SECONDS = 300.0
-_BUSY_SECONDS = 10.0  # A schedule whose run is going is checked this often.
+_IDLE_SECONDS = 300.0  # Any schedule is checked at least this often.
 
 
 class ScheduleWatcher:
     def __init__(
         self,
-        declared: dict[str, Schedule] | None,
         store: Store,
         cache: StateCache,
         background: BackgroundTasks,
         metrics: ControllerMetrics,
+        *,
+        declared: dict[str, Schedule] | None,
+        poll_seconds: float,
     ) -> None:
         """Without `declared`, it leaves the declared schedules as they are."""
         self._declared = declared
@@ -41,30 +42,32 @@ class ScheduleWatcher:
         self._cache = cache
         self._background = background
         self._metrics = metrics
+        self._poll_seconds = poll_seconds  # A schedule whose run is going is checked this often.
         self._next_check: dict[str, tuple[int | None, float]] = {}  # The version last seen, and when to check again.
         self._statuses: dict[str, ScheduleStatus] = {}
 
-    def __call__(self, now: float) -> None:
+    def reconcile(self, now: float) -> None:
+        """Start a background task for each schedule that has changed or is due for a check."""
         defined = latest_versions(self._store)
         for name in {*defined, *(self._declared or ())}:
             seen_version, until = self._next_check.get(name, (None, 0.0))
             if seen_version != defined.get(name) or now >= until:
-                self._background.start(f"schedule:{name}", partial(self._reconcile, name, defined.get(name)))
+                self._background.start(f"schedule:{name}", partial(self._check, name, defined.get(name)))
         known = self._statuses.copy().items()
         self._metrics.schedule_failed.show(
             {(name,): int(bool(each.last_ended and each.last_ended.went_wrong)) for name, each in known}
         )
         self._metrics.schedule_missed.show({(name,): int(each.missed_at or 0) for name, each in known})
 
-    def _reconcile(self, name: str, version: int | None) -> None:
+    def _check(self, name: str, version: int | None) -> None:
         if self._declared is not None:
             keep_declared(self._store, name, self._declared.get(name), self._cache.now())
         if status := fire(self._store, self._cache, name):
             self._statuses[name] = status
-            pause = _BUSY_SECONDS if status.last and status.last.is_going else _IDLE_SECONDS
+            pause = self._poll_seconds if status.last and status.last.is_going else _IDLE_SECONDS
             now = self._cache.now()
             due = status.next or math.inf
-            self._next_check[name] = version, min(now + pause, due if due > now else now + _BUSY_SECONDS)
+            self._next_check[name] = version, min(now + pause, due if due > now else now + self._poll_seconds)
         else:
             self._statuses.pop(name, None)
             self._next_check[name] = version, math.inf
