@@ -165,8 +165,8 @@ def test_pages_hold_every_batch_and_file_once_and_the_command_lines_jobs_too(fle
     assert [file.id for file in api.openai.files.list(purpose="batch_output")] == [listed[0].error_file_id]
 
 
-def test_uploads_and_files_of_several_pieces(local_fleet, serve, tmp_path):
-    api, content = serve(local_fleet), random.Random(0).randbytes(2 * uploaded_files.PIECE_BYTES + 5)
+def test_uploads_and_files_of_several_blobs(local_fleet, serve, tmp_path):
+    api, content = serve(local_fleet), random.Random(0).randbytes(2 * uploaded_files.BLOB_BYTES + 5)
     assert api.openai.files.content(api.upload(content).id).content == content
     (path := tmp_path / "big").write_bytes(content)
     uploads, fields = api.openai.uploads, {"mime_type": "text/plain", "purpose": "batch"}

@@ -91,10 +91,10 @@ def test_a_changed_file_of_the_api_is_not_handed_out(tmp_path):
     writer = uploaded_files.PartWriter(store := DirectoryStore(tmp_path), "team", "id")
     writer.add(b"an answer")
     file = uploaded_files.TeamFile(FORMAT, "team", "id", "out.jsonl", "batch_output", 0, 1, [writer.finish()])
-    assert list(uploaded_files.read_pieces(store, file)) == [b"an answer"]
+    assert list(uploaded_files.read_blobs(store, file)) == [b"an answer"]
     next(tmp_path.rglob("00000000")).write_bytes(b"an Answer")
     with pytest.raises(CorruptRecord, match=r"out\.jsonl"):
-        next(uploaded_files.read_pieces(store, file))
+        next(uploaded_files.read_blobs(store, file))
 
 
 @pytest.mark.slow

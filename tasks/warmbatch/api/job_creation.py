@@ -24,14 +24,14 @@ from warmbatch.jobs.formats.registry import format_for_options
 from warmbatch.jobs.options import InputOptions
 from warmbatch.jobs.records import JobRecord
 from warmbatch.storage import keys, records
-from warmbatch.teams.uploaded_files import LocalCopy, TeamFile, read_pieces
+from warmbatch.teams.uploaded_files import LocalCopy, TeamFile, read_blobs
 from warmbatch_worker.options import current_style
 from warmbatch_worker.startup_cache import digest_of
 
 _REPEAT_SECONDS = 3600  # This is longer than the official client's three tries of 10 minutes each.
 # The start of a file, which is read for its model and endpoint, ends at either of these limits.
 _SNIFF_BYTES = 4 * 2**20
-_SNIFF_PIECES = 100
+_SNIFF_BLOBS = 100
 
 
 @dataclass(frozen=True)
@@ -159,9 +159,9 @@ def _sniff_file(context: RequestContext, file: TeamFile) -> Expectations:
     """Read the model and the endpoint that the first rows of a Batch file name."""
     head = []
     size = 0
-    for piece in islice(read_pieces(context.store, file), _SNIFF_PIECES):
-        head.append(piece)
-        size += len(piece)
+    for blob in islice(read_blobs(context.store, file), _SNIFF_BLOBS):
+        head.append(blob)
+        size += len(blob)
         if size >= _SNIFF_BYTES:
             break
     with open_lines(LocalCopy(file.name, head)) as lines:

@@ -1,4 +1,4 @@
-"""A team's files: what it uploaded through the API, and its batches' results. Content is kept in small pieces."""
+"""A team's files: what it uploaded through the API, and its batches' results. Content is stored in small blobs."""
 
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Literal
 
+import msgspec
 import xxhash
 
 from warmbatch.storage import keys, records
@@ -15,20 +16,20 @@ from warmbatch.storage.store.base import Store, fetch
 from warmbatch_worker.errors import CorruptRecord, WarmbatchError
 from warmbatch_worker.record import Record
 
-PIECE_BYTES = 8 * 2**20
+BLOB_BYTES = 8 * 2**20
 KEPT_SECONDS = 30 * 86400
 _WHOLE = "whole"  # The name of a file's only part.
 RESULT_KINDS = ("output", "error")  # A job's files have the ids JOB-output and JOB-error.
 
 
 class FilePart(Record, frozen=True):
-    """What one request brought."""
+    """The content that one request brought: a whole file, or one part of an upload."""
 
     name: str
-    pieces: int
+    blob_count: int = msgspec.field(name="pieces")
     bytes: int
     digest: str
-    least_rows: int  # Its lines that end as a JSON object does.
+    least_rows: int  # This counts its lines that end as a JSON object does.
 
 
 class TeamFile(Record, frozen=True):
@@ -47,57 +48,73 @@ class TeamFile(Record, frozen=True):
 
 
 class PartWriter:
-    """Call `expire_at` first, so that a writer that dies leaves nothing for ever."""
+    """Writes one part of a file as blobs. Call `expire_at` first, so that what a dead writer leaves is removed."""
 
     def __init__(self, store: Store, team: str, file_id: str, name: str = _WHOLE) -> None:
-        self._store, self._folder, self._name = store, keys.content(team, file_id), name
-        self._buffer, self._digest = bytearray(), xxhash.xxh3_128()
-        self._pieces = self._rows = self.bytes = 0
+        self._store = store
+        self._folder = keys.content(team, file_id)
+        self._name = name
+        self._buffer = bytearray()
+        self._digest = xxhash.xxh3_128()
+        self._blob_count = 0
+        self._rows = 0
+        self.bytes = 0
 
     def add(self, data: bytes) -> bool:
-        """Returns whether it is time to `flush`."""
+        """Buffer the data, and return whether it is time to `flush`."""
         self._buffer += data
         self.bytes += len(data)
-        return len(self._buffer) >= PIECE_BYTES
+        return len(self._buffer) >= BLOB_BYTES
 
     def flush(self) -> None:
-        piece, self._buffer = bytes(self._buffer), bytearray()
-        self._store.create(keys.piece(self._folder, self._name, self._pieces), [piece])
-        self._digest.update(piece)
-        self._rows += piece.count(b"}\n") + piece.count(b"}\r\n")
-        self._pieces += 1
+        blob = bytes(self._buffer)
+        self._buffer = bytearray()
+        self._store.create(keys.piece(self._folder, self._name, self._blob_count), [blob])
+        self._digest.update(blob)
+        self._rows += blob.count(b"}\n") + blob.count(b"}\r\n")
+        self._blob_count += 1
 
     def finish(self) -> FilePart:
-        self._rows += self._name == _WHOLE and self._buffer.endswith(b"}")
+        if self._name == _WHOLE and self._buffer.endswith(b"}"):
+            self._rows += 1  # The file's last line has no line break.
         if self._buffer:
             self.flush()
-        return FilePart(self._name, self._pieces, self.bytes, self._digest.hexdigest(), self._rows)
+        return FilePart(
+            name=self._name,
+            blob_count=self._blob_count,
+            bytes=self.bytes,
+            digest=self._digest.hexdigest(),
+            least_rows=self._rows,
+        )
 
 
-def read_pieces(store: Store, file: TeamFile) -> Iterator[bytes]:
-    """Each part is checked against its digest before its last piece is given, so no reader gets all of a wrong one."""
+def read_blobs(store: Store, file: TeamFile) -> Iterator[bytes]:
+    """Yield the file's content.
+
+    Each part is checked against its digest before its last blob is yielded, so no reader gets all of a damaged part.
+    """
     for part in file.parts:
         digest = xxhash.xxh3_128()
-        for number in range(part.pieces):
-            piece = fetch(store, keys.piece(keys.content(file.team, file.id), part.name, number))
-            digest.update(piece or b"")
-            if piece is None or (number == part.pieces - 1 and digest.hexdigest() != part.digest):
+        for number in range(part.blob_count):
+            blob = fetch(store, keys.piece(keys.content(file.team, file.id), part.name, number))
+            digest.update(blob or b"")
+            if blob is None or (number == part.blob_count - 1 and digest.hexdigest() != part.digest):
                 raise CorruptRecord(f"The file {file.name} was deleted, or is damaged; upload it again.")
-            yield piece
+            yield blob
 
 
 class LocalCopy(LocalFile):
-    """A team's file, or its first pieces, as an input."""
+    """A team's file, or its first blobs, as an input. Opening it copies it to a temporary file."""
 
-    def __init__(self, name: str, pieces: Iterable[bytes]) -> None:
+    def __init__(self, name: str, blobs: Iterable[bytes]) -> None:
         super().__init__(Path(name))
-        self._pieces = pieces
+        self._blobs = blobs
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:  # type: ignore[override]
         with tempfile.TemporaryFile() as copy:
             try:
-                copy.writelines(self._pieces)
+                copy.writelines(self._blobs)
                 copy.flush()
             except OSError as error:
                 raise WarmbatchError(f"The server cannot copy {self}: {explain(error, 'TMPDIR')}.") from error
@@ -105,6 +122,7 @@ class LocalCopy(LocalFile):
 
 
 def publish(store: Store, file: TeamFile) -> TeamFile:
+    """Make a file whose content is stored visible to its team."""
     expire_at(store, file.expires_at, file.team, file.id)
     return records.create_if_absent(store, keys.team_files(file.team) + file.id, file)
 
@@ -115,8 +133,9 @@ def find_file(store: Store, team: str, file_id: str, now: float) -> TeamFile | N
 
 
 def withdraw(store: Store, team: str, file_id: str, now: float) -> None:
-    """The controller removes the content, once no job is still reading it."""
-    expire_at(store, now + 600, team, file_id)  # In case the last step fails. One that comes too soon does nothing.
+    """Hide the file from its team. The controller removes the content once no job is reading it."""
+    # This is in case the last step fails. An expiry that comes while the file is still visible does nothing.
+    expire_at(store, now + 600, team, file_id)
     store.delete(keys.team_files(team) + file_id)
     expire_at(store, now, team, file_id)
 
@@ -131,7 +150,7 @@ def expire_at(store: Store, time: float, team: str, file_id: str) -> None:
 
 
 def due_expiries(store: Store, now: float) -> Iterator[tuple[str, str, str]]:
-    """Each key whose time has come, its team and its file's id."""
+    """Yield the key, the team and the file's id of each expiry whose time has come."""
     for key, name in FILE_EXPIRIES.due(store, now):
         team, file_id = name.split(".")
         yield key, team, file_id

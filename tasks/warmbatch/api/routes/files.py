@@ -107,10 +107,10 @@ def retrieve_file(context: Context, file_id: str) -> FileObject:
 @router.get("/files/{file_id}/content", response_class=StreamingResponse, responses={200: {"content": {BYTES: {}}}})
 def download_file(context: Context, file_id: str) -> StreamingResponse:
     file = context.file(file_id)
-    pieces = uploaded_files.read_pieces(context.store, file)
-    first = next(pieces, b"")  # It is read now, while an outage can still be a 503.
+    blobs = uploaded_files.read_blobs(context.store, file)
+    first = next(blobs, b"")  # It is read now, while an outage can still be a 503.
     headers = {"Content-Length": str(file.bytes), "Content-Disposition": "attachment"}
-    return StreamingResponse(chain([first], pieces), media_type=BYTES, headers=headers)
+    return StreamingResponse(chain([first], blobs), media_type=BYTES, headers=headers)
 
 
 @router.delete("/files/{file_id}")

@@ -153,8 +153,8 @@ def _assemble(context: RequestContext, start: _UploadStart, body: Completion, no
         raise ApiError(400, message, "part_ids")
     if body.md5 is not None:
         digest = hashlib.md5(usedforsecurity=False)
-        for piece in uploaded_files.read_pieces(context.store, file):
-            digest.update(piece)
+        for blob in uploaded_files.read_blobs(context.store, file):
+            digest.update(blob)
         if digest.hexdigest() != body.md5.lower():
             raise ApiError(
                 400, f"The parts' MD5 is {digest.hexdigest()}; check their order, or send them again.", "md5"

@@ -12,7 +12,7 @@ from warmbatch.jobs.options import InputOptions, check_options
 from warmbatch.jobs.records import JobRecord
 from warmbatch.notes import collecting_notes
 from warmbatch.storage.store.base import Store
-from warmbatch.teams.uploaded_files import LocalCopy, TeamFile, read_pieces
+from warmbatch.teams.uploaded_files import LocalCopy, TeamFile, read_blobs
 from warmbatch_worker.options import Style, spelling, spelling_of
 from warmbatch_worker.record import Record
 
@@ -33,7 +33,7 @@ def shard_pending_input(
 ) -> None:
     enough = min(ticket.options.get("limit") or ticket.most_rows + 1, ticket.most_rows + 1)
     options = check_options(InputOptions, ticket.options | {"limit": enough})
-    files = InputFiles((file.name, LocalCopy(file.name, read_pieces(store, file))) for file in ticket.files)
+    files = InputFiles((file.name, LocalCopy(file.name, read_blobs(store, file))) for file in ticket.files)
     with (
         spelling(spelling_of(ticket.option_style, InputOptions)),
         collecting_notes(quietly=True),
