@@ -10,8 +10,8 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 from warmbatch.cli.app import COMMANDS
 from warmbatch.cli.flags.generator import Flag, flags_of
 from warmbatch.fleet.options import RetryOptions, SubmitOptions
+from warmbatch.fleet.schedules.options import DECIDED_BY_SCHEDULE, ScheduleOptions
 from warmbatch.jobs.options import Options
-from warmbatch.schedules.options import DECIDED_BY_SCHEDULE, ScheduleOptions
 from warmbatch_worker.options import as_flag, declared_options
 
 REFERENCE = Path(__file__).parent / "reference"

@@ -15,6 +15,7 @@ from warmbatch.cli.app import COMMANDS
 from warmbatch.cli.command import Command
 from warmbatch.cli.flags.generator import Without, flags_of, with_flags
 from warmbatch.fleet.options import RecipeSubmitOptions, RetryOptions, SubmitOptions
+from warmbatch.fleet.schedules.options import ScheduleOptions
 from warmbatch.jobs.options import (
     ConstraintOptions,
     InputOptions,
@@ -25,7 +26,6 @@ from warmbatch.jobs.options import (
 )
 from warmbatch.jobs.records import StoredOptions
 from warmbatch.recipes.steps.generate import Generate
-from warmbatch.schedules.options import ScheduleOptions
 from warmbatch_worker.options import Option, declared_options, positive
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from warmbatch.fleet.schedules.records import Launch, Schedule, Trigger
 from warmbatch.recipes.state import records
-from warmbatch.schedules.records import Launch, Schedule, Trigger
 from warmbatch.storage.records import decode, encode
 
 pytestmark = pytest.mark.parametrize("version", range(1, records.FORMAT + 1))
