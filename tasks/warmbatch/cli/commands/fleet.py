@@ -1,8 +1,9 @@
 """The commands that keep running: `worker`, `controller` and `up`. Only they load Celery."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from warmbatch.cli.flags.common import FleetFlags, Logs, seconds_from
 from warmbatch.cli.output.logs import log_as_server
@@ -10,13 +11,10 @@ from warmbatch.fleet.options import seconds
 from warmbatch.fleet.process import ProcessSettings
 from warmbatch.fleet.redis.broker import Broker
 from warmbatch.fleet.timings import LEASE_SECONDS
-from warmbatch.models.resolve import check_worker_extra, warm_up
-from warmbatch.models.worker_options import WorkerOptions
-from warmbatch.storage.store.base import Store
+from warmbatch.fleet.worker.served_model import ServedModel
+from warmbatch.models.resolve import check_worker_extra
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.loading.source import MODEL, SKELETON
 from warmbatch_worker.options import Option, port_number, positive
-from warmbatch_worker.worker import Worker
 
 TRIAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -49,35 +47,20 @@ class ProcessFlags(FleetFlags):
 
 def worker(
     *,
-    model: Annotated[str, Option("A hub id, a folder, or an s3:// address that `stage` filled.", metavar="NAME")],
-    served_model_name: Annotated[
-        str | None, Option("The name that jobs ask for. The default is --model.", metavar="NAME")
-    ] = None,
-    follow_weights: Annotated[bool, Option("Take the weights that `warmbatch weights publish` stores.")] = False,
-    wait_for_weights: Annotated[bool, Option("Follow weights, and load none of --model's own.")] = False,
+    model: ServedModel,
     stall_seconds: Annotated[
         float, seconds_from(1, "A step this long fails /healthz, and one twice as long ends the worker.")
     ] = 300,
     process: ProcessFlags,
-    flags: WorkerOptions,
 ) -> None:
     """Warm a model once, then run the shards of job after job. SIGTERM hands them back."""
     from warmbatch.fleet.worker.process import WorkerProcess
-    from warmbatch.fleet.worker.weight_updates import WeightUpdater
 
     check_worker_extra()
-    name, settings = served_model_name or model, flags.settings(takes_new_weights=follow_weights or wait_for_weights)
-    process_settings = process.settings()
+    start = partial(model.start, model.settings())
+    settings = process.settings()
     log_as_server(process.log_format)
-
-    def start(store: Store, *callbacks: Any) -> tuple[Worker, WeightUpdater | None]:
-        models = flags.find_models(model, SKELETON if wait_for_weights else MODEL)
-        worker = warm_up(models, settings, store, *callbacks)
-        return worker, WeightUpdater(
-            store, name, models, worker, settings.scratch_dir
-        ) if settings.takes_new_weights else None
-
-    WorkerProcess(process_settings, name, flags.revision or "main", stall_seconds).run(start)
+    WorkerProcess(settings, model.name, model.revision, stall_seconds).run(start)
 
 
 def controller(
