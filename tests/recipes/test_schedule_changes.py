@@ -5,6 +5,7 @@ import pytest
 from warmbatch.fleet.connection import Connection
 from warmbatch.fleet.schedules.launching import launch
 from warmbatch.fleet.schedules.records import Trigger, latest_definition
+from warmbatch.jobs.records import read_job
 from warmbatch.storage import keys, records
 from warmbatch.storage.addresses import file_at, store_at
 from warmbatch.storage.store.base import fetch
@@ -80,3 +81,17 @@ def test_after_a_replacement_the_next_run_takes_the_next_rows(fleet, warmbatch, 
 
 def test_runs_that_take_other_rows_may_not_share_an_output(add, s3):
     assert "would overwrite" in add("a", "--limit", 1, "-o", f"{s3.url}/out.csv").err
+
+
+def test_a_scheduled_job_has_its_team_and_adapters_and_is_found_again(fleet, warmbatch, tmp_path):
+    (table := tmp_path / "in.csv").write_text("text,model\na,legal\n")
+    asked = "--cron", "0 0 29 2 *", "--model", "echo", "--prompt", "{{ text }}", "--team", "ads", "--adapter", "legal"
+    assert warmbatch("schedule", "add", "s", table, *asked).status == 0
+    with Connection(*fleet.variables.values()).submitting() as (store, cache):
+        first = launch(store, cache, "s", Trigger(0, 0, "run", 0.0, version=0))
+        options = read_job(store, first.job).terms
+        assert (options.team, options.adapters) == ("ads", ["legal"])
+        # A controller that starts the same due time again must find the job, although the input has changed.
+        with file_at(latest_definition(store, "s").input).replace_whole("the copy") as stream:
+            stream.write(b"text,model\nchanged,legal\n")
+        assert launch(store, cache, "s", Trigger(1, 0, "run", 0.0, version=0)).job == first.job

@@ -1,4 +1,4 @@
-"""Through the store and Redis, with their credentials, and to the jobs of all teams."""
+"""The backend that uses the store and Redis with their credentials. It reaches the jobs of all teams."""
 
 import logging
 from collections.abc import Iterator, Mapping

@@ -57,12 +57,12 @@ def submit_recipe(
     stored = StoredRunOptions(
         continues=options.continues, priority=options.priority, labels=options.labels, retention=options.retention
     )
-    with load(file, context) as recipe, connection.submitting() as (store, state):
-        run = find_or_create_run(store, fingerprint(recipe, options.continues), recipe, stored, state.now())
+    with load(file, context) as recipe, connection.submitting() as (store, cache):
+        run = find_or_create_run(store, fingerprint(recipe, options.continues), recipe, stored, cache.now())
         if stored not in (run.options, StoredRunOptions(continues=options.continues)):
             names = f"{option_name('priority')}, {option_name('labels')} or {option_name('retention')}"
             raise Refused(f"Run {run.id} has another {names}; leave them out to find it.")
-        queue_run(store, state, run, options.output if options.output and is_remote(options.output) else None)
+        queue_run(store, cache, run, options.output if options.output and is_remote(options.output) else None)
     return run
 
 

@@ -37,7 +37,7 @@ Format = Literal["jsonl", "csv", "tsv", "parquet", "objects"]
 
 class NewJob(Options):
     input_file_ids: Annotated[list[str], Field(min_length=1, max_length=10_000)]
-    options: SubmitOptions = Field(default_factory=lambda: SubmitOptions.model_validate({}))
+    options: SubmitOptions = Field(default_factory=SubmitOptions)
 
 
 class Jobs(msgspec.Struct):

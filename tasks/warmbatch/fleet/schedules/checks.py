@@ -21,8 +21,9 @@ from warmbatch.recipes.state.run_context import RunContext, is_dated
 from warmbatch.storage.addresses import is_remote
 from warmbatch.storage.overwrites import Named, check_overwrites
 from warmbatch.storage.store.base import Store
+from warmbatch.validation.yaml_file import at
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.options import option_name
+from warmbatch_worker.options import BadOption, option_name
 
 _CHECKED_RUNS = 100  # So many coming runs must each have an output of their own.
 
@@ -43,7 +44,8 @@ def new_schedule(options: ScheduleOptions, work: RecipeFile | str, job_values: d
     contexts = _coming_runs(schedule)
     outputs = [output for context in contexts if (output := schedule.output_address(context))]
     if outputs and not is_remote(outputs[0]):
-        raise Refused(f"The fleet cannot write {options.output}; give an s3:// address, or leave the output out.")
+        fix = f"give an s3:// address, or leave out {option_name('output')}"
+        raise BadOption(f"The fleet cannot write {options.output}; {fix}.", "output")
     reuses_output = len(set(outputs)) < len(outputs)
     if recipe_file:
         _check_recipe(schedule, recipe_file, contexts[0], reuses_output=reuses_output)
@@ -84,22 +86,25 @@ def _check_recipe(schedule: Schedule, file: RecipeFile, context: RunContext, *, 
     from warmbatch.recipes.definition.loading import check_without_tables
 
     if schedule.options:
-        raise Refused(f"The option {next(iter(schedule.options))} is for a job; a recipe has its settings in its file.")
+        name = next(iter(schedule.options))
+        raise Refused(f"{option_name(name)} is for a job; a recipe has its settings in its file.")
     if schedule.overlap == "allow":
-        raise Refused("A recipe's runs go one at a time, so that each knows the last; let overlap be skip or wait.")
+        fix = f"let {option_name('overlap')} be skip or wait"
+        raise BadOption(f"A recipe's runs go one at a time, so that each knows the last; {fix}.", "overlap")
     if reuses_output:
         raise Refused("Each run needs a folder of its own; put {{ run.date }} or {{ run.stamp }} in the output.")
     check_without_tables(file, context)
 
 
 def _check_job(schedule: Schedule, context: RunContext, *, reuses_output: bool) -> None:
-    for name in DECIDED_BY_SCHEDULE:
-        if name in schedule.options:
-            raise Refused(f"The schedule decides a job's {name}; take it out of the options.")
-    check_options(SubmitOptions, schedule.options)
     context.path(schedule.input or "")  # It refuses a path that cannot be filled in.
-    options = job_options(schedule, context)
-    format_for_options(options).check_options(options)
+    with at("options"):
+        for name in DECIDED_BY_SCHEDULE:
+            if name in schedule.options:
+                raise BadOption(f"The schedule decides a job's {option_name(name)}; take it out of the options.", name)
+        check_options(SubmitOptions, schedule.options)  # First alone, since `job_options` reads its templates.
+        options = job_options(schedule, context)
+        format_for_options(options).check_options(options)
     if reuses_output and schedule.options.get("limit") and not is_dated(schedule.input or ""):
         raise Refused(
             "Each run takes other rows, and would overwrite the last one's; put {{ run.date }} or {{ run.stamp }} "

@@ -18,6 +18,7 @@ from warmbatch.storage.addresses import file_at
 from warmbatch.storage.store.base import Store
 from warmbatch.validation.yaml_file import YamlFile, at, checked
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.options import as_key, spelling
 
 
 class _DeclaredSchedule(ScheduleOptions):
@@ -33,7 +34,7 @@ class _SchedulesFile(Options):
 def read_declared(address: str) -> dict[str, Schedule]:
     file = YamlFile(address, read_text(file_at(address)))
     schedules = {}
-    with file.with_lines():
+    with spelling(as_key), file.with_lines():
         for number, declared in enumerate(checked(_SchedulesFile, file.value).schedules):
             with at("schedules", number):
                 if declared.name in schedules or (declared.recipe is None) == (declared.input is None):

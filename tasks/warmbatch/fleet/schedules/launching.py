@@ -22,7 +22,7 @@ from warmbatch.storage import keys, records
 from warmbatch.storage.overwrites import Named, check_overwrites
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.options import option_name
+from warmbatch_worker.options import option_name, spelling, spelling_of
 from warmbatch_worker.startup_cache import digest_of
 
 
@@ -36,10 +36,12 @@ def launch(store: Store, cache: StateCache, name: str, trigger: Trigger) -> Laun
         if schedule is None:
             raise Refused("The schedule was removed before this run had started.")
         context = schedule.run_context(trigger.due)
-        if schedule.recipe_file:
-            launched = _start_run(store, cache, schedule, context, key=digest_of(key))
-        else:
-            launched = _start_job(store, cache, schedule, context, key=key, previous=previous)
+        spell = spelling_of("key" if schedule.is_declared else "flag", SubmitOptions)
+        with spelling(spell, only=SubmitOptions.model_fields):
+            if schedule.recipe_file:
+                launched = _start_run(store, cache, schedule, context, key=digest_of(key))
+            else:
+                launched = _start_job(store, cache, schedule, context, key=key, previous=previous)
     except NoRowsLeft:
         launched = nothing_started
     except Exception as error:

@@ -67,6 +67,6 @@ def _read_work(file: str) -> RecipeFile | str:
 def _lacks_controller(connection: Connection) -> bool:
     """Return whether Redis says that no controller is running. Without Redis, nobody knows."""
     with suppress(RedisError):
-        if state := connection.cache:
-            return not state.has_controller(state.now())
+        if cache := connection.cache:
+            return not cache.has_controller(cache.now())
     return False
