@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, settings
 from support import servers
 from support.batches import read_lines, write_batch
 from support.fleet import Fleet
-from support.recipes import RecipeWorkspace
+from support.recipes import RecipeHarness
 from warmbatch.models import resolve
 from warmbatch_worker.loading.source import ModelSource
 
@@ -113,7 +113,7 @@ def ask(warmbatch, tmp_path, model_folder):
 
 @pytest.fixture
 def kitchen(warmbatch, tmp_path, monkeypatch):
-    kitchen = RecipeWorkspace(warmbatch, tmp_path)
+    kitchen = RecipeHarness(warmbatch, tmp_path)
     monkeypatch.setattr(resolve, "start_worker", kitchen.start_worker)
     monkeypatch.setattr(resolve, "find_model", lambda name, revision, *_: ModelSource(name, revision or "v1"))
     return kitchen

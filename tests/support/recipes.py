@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 from support.scribe import prompt_of, scribe
 
 
-class RecipeWorkspace:
+class RecipeHarness:
     """A folder in which recipes run through the command, on the fake model of support/scribe.py."""
 
     def __init__(self, warmbatch, folder):
