@@ -1,4 +1,4 @@
-"""The README's first command, and the package away from its checkout."""
+"""The example scripts, and the package away from its checkout. tests/docs runs the README's first command."""
 
 import csv
 import re
@@ -24,14 +24,6 @@ def call(*command, **options):
     done = subprocess.run(command, capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr
     return done
-
-
-def test_the_example_runs_on_the_real_model(tmp_path):
-    output = tmp_path / "results.jsonl"
-    done = call(sys.executable, "-m", "warmbatch", "run", ROOT / "examples/batch.jsonl", "-o", output)
-    assert "6 succeeded, 0 failed" in done.stderr
-    shown = call(sys.executable, ROOT / "examples/show_answers.py", output).stdout
-    assert "capital-france: 'The capital of France is Paris.'" in shown
 
 
 def test_the_examples_for_tables(tmp_path, monkeypatch):
