@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 if [ "$*" = quick ]; then
     set -- -q -m "not slow" tests/api tests/cli/test_run.py tests/engine/test_cache.py tests/engine/test_scheduler.py \
         tests/fleet tests/formats tests/jobs tests/recipes/test_schedules.py tests/recipes/test_steps.py \
-        tests/tables/test_reading.py tests/tables/test_templates.py tests/text/test_codec.py
+        tests/tables/test_reading.py tests/tables/test_templates.py tests/text/test_processor.py tests/docs/test_pages.py
 fi
 if [ $# -gt 0 ]; then
     ./setup.sh worker,dev servers

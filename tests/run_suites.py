@@ -40,6 +40,7 @@ COMPUTING = [
     Suite(name="loading", paths=("tests/loading",)),
     Suite(name="engines", paths=("tests/engine",)),
     Suite(name="everything else", paths=("tests",)),
+    Suite(name="docs", paths=("tests/docs",)),
     Suite(name="cli", paths=("tests/cli",)),
     Suite(
         name="engines and text on transformers 4.55",
