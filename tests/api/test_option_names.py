@@ -5,12 +5,12 @@ import re
 from pathlib import Path
 
 import pytest
-from warmbatch.fleet.schedules.declared import read_declared
 
 import warmbatch as package
 from support.fleet import PATIENCE, until
 from warmbatch import Client, Refused
 from warmbatch.fleet.options import RetryOptions, SubmitOptions
+from warmbatch.fleet.schedules.declared import read_declared
 from warmbatch_worker.options import as_flag, as_key, as_keyword, option_name, option_set_to, spelling
 
 ASKING = {"model": "echo", "prompt": "{{ text }}"}
