@@ -36,8 +36,9 @@ def submit(store: Store, cache: StateCache, input: str | Rows, options: SubmitOp
     given = input if isinstance(input, str) else RowsFile(input)
     with collecting_notes(quietly=True), open_input(given, options, options.model) as source:
         if options.reuse:
-            wanted = {"model": source.model, "dtype": options.dtype, "revision": options.revision}
-            reusable_pin(store, options.reuse, options.team, **wanted)
+            reusable_pin(
+                store, options.reuse, options.team, model=source.model, dtype=options.dtype, revision=options.revision
+            )
         job = submitted_job(
             options,
             now=cache.now(),

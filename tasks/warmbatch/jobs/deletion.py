@@ -11,18 +11,19 @@ from warmbatch.storage.store.base import Store
 from warmbatch.teams import uploaded_files
 from warmbatch_worker.errors import CorruptRecord, Refused
 
-_SWEEP_SECONDS = (60, 24 * 3600)  # The first also finishes the work of a `delete` that was killed.
+_PURGE_AGAIN_SECONDS = (60, 24 * 3600)  # The first also finishes the work of a `delete` that was killed.
 _RECHECK_SECONDS = 3600
 
 
 def delete_job(store: Store, job_id: str, now: float) -> None:
-    for seconds in _SWEEP_SECONDS:
+    for seconds in _PURGE_AGAIN_SECONDS:
         JOB_DELETIONS.add(store, now + seconds, job_id)
     store.create(keys.tombstone(job_id), [])
     purge(store, job_id)
 
 
 def purge(store: Store, job_id: str) -> None:
+    """Remove everything that is stored for the job, except its tombstone."""
     with suppress(CorruptRecord, Refused):
         if job := find_job(store, job_id):
             for kind in uploaded_files.RESULT_KINDS:
@@ -35,24 +36,25 @@ def purge(store: Store, job_id: str) -> None:
 
 
 def purge_if_deleted(store: Store, job_id: str) -> bool:
-    """For a writer that may have been overtaken."""
+    """Return whether the job is deleted, and if so remove what the caller may have written to it since."""
     if deleted := records.exists(store, keys.tombstone(job_id)):
         purge(store, job_id)
     return deleted
 
 
 def retries_of(store: Store, job_id: str) -> list[str]:
-    """Its own retries, which cannot be read without it. The job itself may be damaged."""
+    """Return the job's own retries, which cannot be read without it. This works for a corrupt job too."""
     listed = [key.rpartition("/")[2] for key in store.list(keys.retries(job_id))]
     return [retry for retry in listed if records.exists(store, keys.job(retry))]
 
 
 def due_deletions(store: Store, now: float) -> Iterator[tuple[str, str]]:
-    """Each key whose time has come, and its job's id."""
+    """Yield each entry of the deletion queue whose time has come, with its job's id."""
     return JOB_DELETIONS.due(store, now)
 
 
 def carry_out(store: Store, due_key: str, job_id: str, now: float) -> None:
+    """Delete a job that is due, or put it off while it has retries. Then remove its entry from the queue."""
     if not purge_if_deleted(store, job_id) and (job := find_job(store, job_id)):
         if retries_of(store, job_id):
             JOB_DELETIONS.add(store, now + min(job.terms.retention or 0, _RECHECK_SECONDS), job_id)

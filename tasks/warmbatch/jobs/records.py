@@ -10,26 +10,25 @@ from warmbatch.formats.table.prompt_spec import PromptSpec
 from warmbatch.jobs.counters import Counters
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store, fetch
-from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import option_name
 from warmbatch_worker.profile import WorkerProfile
 from warmbatch_worker.record import Record
 
-FORMAT = 5  # Of everything stored for a job.
+FORMAT = 5  # The version of everything that is stored for a job.
 
 RetryKind = Literal["failed", "length"]
 FinalState = Literal["completed", "failed", "expired", "cancelled"]
 
 
 class TokenLimits(Record, frozen=True):
-    """The settings that a retry may change."""
+    """The limits of a job, which a retry may change."""
 
     max_tokens: int | None = None
     max_model_len: int | None = None
 
 
 class StoredOptions(Record, frozen=True):
-    """What a submitter asks of the fleet."""
+    """The options that a job keeps, because they are needed after it was created. Each has the name of its option."""
 
     priority: int = 0
     labels: dict[str, str] = msgspec.field(default_factory=dict)
@@ -46,6 +45,8 @@ class StoredOptions(Record, frozen=True):
 
 
 class JobRecord(Record, frozen=True):
+    """A job as it was created. It never changes."""
+
     format: int
     id: str
     created_at: float
@@ -59,13 +60,13 @@ class JobRecord(Record, frozen=True):
     retry: RetryKind | None = None
     ancestors: list[str] = msgspec.field(default_factory=list)
     terms: StoredOptions = StoredOptions()
-    input_digest: str = ""  # It covers the question and the number of rows taken.
+    input_digest: str = ""  # It covers the prompt spec and the number of rows taken.
     question: PromptSpec | None = None  # Then the input is a table.
-    # What the Batch API says of it.
+    # The Batch API reports these.
     endpoint: str = ""
     input_file: str = ""
     window: str = ""
-    output_seconds: int = 0  # With any, its output and error files are made as it ends, and kept so long.
+    output_seconds: int = 0  # If set, its output and error files are made as it ends, and kept so long.
 
     @property
     def root_id(self) -> str:
@@ -82,8 +83,10 @@ class JobRecord(Record, frozen=True):
 
 
 class Manifest(Record, frozen=True):
+    """The sizes of a job's shards. It is written after them, and nothing runs before it exists."""
+
     shard_rows: list[int]  # A shard of no rows is not stored.
-    seconds: float = 0.0  # That cutting took.
+    seconds: float = 0.0  # How long sharding took.
     kept: Counters = msgspec.field(default_factory=Counters)  # The results that a retry leaves as they are.
     reused: Counters = msgspec.field(default_factory=Counters)  # Those that came from another job, as first chunks.
     at: float | None = None
@@ -101,7 +104,7 @@ class Manifest(Record, frozen=True):
 
 
 class ModelPin(Record, frozen=True):
-    """What a job's first worker was, and all later ones must be. Retries share their root's."""
+    """The fingerprint of a job's first worker, which all later ones must match. Retries share their root's."""
 
     model_version: str
     dtype: str
@@ -116,34 +119,32 @@ class ModelPin(Record, frozen=True):
     context: int | None = None  # Not shared with retries: `pinning.read_pin` gives the job's own.
 
     def weights(self, adapter: str = "") -> str:
-        """How a result names them."""
+        """Return the name of the weights, as a result gives it."""
         own = f"adapter {self.adapters[adapter][:8]}" if adapter in self.adapters else ""
         return ", ".join(filter(None, (self.model_version, self.variant, own)))
 
 
 class JobStart(Record, frozen=True):
-    """When the fleet took up a job, and with what."""
+    """When the fleet took up a job, and with which worker."""
 
     at: float
     profile: WorkerProfile
 
 
 class JobEnd(Record, frozen=True):
+    """How a job ended, and which chunks count as its results. A chunk that is written later is ignored."""
+
     state: FinalState
     ended_at: float
     chunk_counts: list[int]  # Empty if the job ended before it had a manifest.
     error: str | None = None
-    code: str | None = None  # These three are the verdict's.
+    code: str | None = None  # These three come from the stop reason.
     line: int | None = None
     decided_at: float | None = None
 
 
-class _Versioned(Record, frozen=True):
-    format: int
-
-
 def check_job_id(job_id: str) -> None:
-    """Ids become parts of keys."""
+    """Refuse what is not an id, because ids become parts of keys."""
     if not (isinstance(job_id, str) and re.fullmatch(records.ID, job_id)):
         raise UnknownJob(f"{job_id!r} is not a job id; `warmbatch jobs` lists them.")
 
@@ -159,8 +160,7 @@ def find_job(store: Store, job_id: str) -> JobRecord | None:
     key = keys.job(job_id)
     if (data := fetch(store, key)) is None:
         return None
-    if (version := records.decode(_Versioned, data, key).format) > FORMAT:
-        raise Refused(f"Job {job_id} has format {version} and this warmbatch reads up to {FORMAT}; upgrade it.")
+    records.check_format(data, key, name=f"Job {job_id}", newest=FORMAT)
     return records.decode_checked(JobRecord, data, key)
 
 

@@ -1,21 +1,20 @@
-"""`warmbatch up`: a fleet of child processes."""
+"""A whole fleet as child processes on loopback, to try it out. `warmbatch up` runs one."""
 
 import fcntl
 import os
 import secrets
 import shlex
-import signal
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
 import psutil
 
-from warmbatch.cli.exits import on_signal
-from warmbatch.cli.output.terminal import print_message
 from warmbatch.local.servers import Process, free_port, start_minio, start_redis
 from warmbatch.storage.files.private import ignore_in_git, make_private_folder, write_private
 from warmbatch_worker.errors import Refused, WarmbatchError
@@ -25,47 +24,65 @@ _REWRITTEN = ("env", "redis.conf")
 _LEFT_BY_A_TRIAL = ("lock", "redis.log")
 
 
-def run_trial(folder: Path, models: list[str], workers: int, s3: bool, api_port: int | None) -> NoReturn:
-    """`workers` is the number for each model."""
-    children: dict[str, Process] = {}
-    with on_signal(lambda _: sys.exit(0), also=[signal.SIGHUP]), ExitStack() as stack:
+@dataclass(frozen=True)
+class DevFleet:
+    folder: Path
+    env_file: Path  # It exports the variables that lead to the fleet.
+    api_url: str
+    generated_key: str | None  # The API's key, unless the user's own WARMBATCH_API_KEY serves.
+    processes: dict[str, Process]  # By their names in messages.
+
+    def watch(self) -> NoReturn:
+        """Wait, and raise as soon as one of the processes has ended."""
+        while True:
+            for name, process in self.processes.items():
+                if process.poll() is not None:
+                    raise WarmbatchError(
+                        f"{name} has ended, and so does the trial. The logs above and in {self.folder} say why."
+                    )
+            time.sleep(0.2)
+
+
+@contextmanager
+def dev_fleet(
+    folder: Path, models: list[str], *, workers_per_model: int, s3: bool, api_port: int | None
+) -> Iterator[DevFleet]:
+    """Start Redis, a store, a controller, the API and the workers. They are stopped when the block ends."""
+    processes: dict[str, Process] = {}
+    with ExitStack() as stack:
 
         def keep(name: str, process: Process) -> None:
-            children[name] = process
+            processes[name] = process
             stack.callback(_stop, process)
 
         _occupy(folder, stack)
-        port, password = free_port(), secrets.token_hex(16)
-        keep("Redis", start_redis(folder, port, f"requirepass {password}"))
-        variables = {"WARMBATCH_BROKER": f"redis://:{password}@127.0.0.1:{port}/0"}
+        password = secrets.token_hex(16)
+        redis_port = free_port()
+        keep("Redis", start_redis(folder, redis_port, f"requirepass {password}"))
+        variables = {"WARMBATCH_BROKER": f"redis://:{password}@127.0.0.1:{redis_port}/0"}
         given_key = os.environ.get("WARMBATCH_API_KEY")
-        variables["WARMBATCH_API_KEY"] = key = given_key or secrets.token_hex(24)
+        variables["WARMBATCH_API_KEY"] = given_key or secrets.token_hex(24)
         if s3:
-            keep("MinIO", start_minio(folder, port := free_port(), _BUCKET, password))
-            variables |= _make_bucket(port, password)
+            minio_port = free_port()
+            keep("MinIO", start_minio(folder, minio_port, _BUCKET, password))
+            variables |= _make_bucket(minio_port, password)
         else:
             variables["WARMBATCH_STORE"] = str(folder / "store")
         api_port = api_port or free_port()
         inherited = {name: value for name, value in os.environ.items() if name != "WARMBATCH_PORT"}  # It is the API's.
-        for name, arguments in _commands(models, workers, api_port).items():
+        for name, arguments in _commands(models, workers_per_model, api_port).items():
             command = [sys.executable, "-m", "warmbatch", *arguments]
             keep(name, subprocess.Popen(command, env=inherited | variables, start_new_session=True))
-        write_private(folder / "env", "".join(f"export {k}={shlex.quote(v)}\n" for k, v in variables.items()))
-        stack.callback((folder / "env").unlink, missing_ok=True)
-        print_message("The fleet is starting; Ctrl-C ends it. In another terminal:")
-        print_message(f"    . {shlex.quote(str(folder / 'env'))}")
-        print_message(
-            f"    {shlex.quote(_program())} submit batch.jsonl --model {shlex.quote(models[0])} --wait -o out.jsonl"
+        env_file = folder / "env"
+        write_private(env_file, "".join(f"export {name}={shlex.quote(value)}\n" for name, value in variables.items()))
+        stack.callback(env_file.unlink, missing_ok=True)
+        yield DevFleet(
+            folder=folder,
+            env_file=env_file,
+            api_url=f"http://127.0.0.1:{api_port}",
+            generated_key=None if given_key else variables["WARMBATCH_API_KEY"],
+            processes=processes,
         )
-        address = f"http://127.0.0.1:{api_port}"
-        if given_key:
-            print_message(f"Watch it at {address}/, or give OpenAI's client {address}/v1, with your WARMBATCH_API_KEY.")
-        else:
-            print_message(f"Watch it at {address}/#key={key}")
-            print_message(f"OpenAI's client takes {address}/v1, and the key in WARMBATCH_API_KEY={key}")
-        while not (ended := [name for name, process in children.items() if process.poll() is not None]):
-            time.sleep(0.2)
-        raise WarmbatchError(f"{ended[0]} has ended, and so does the trial. The logs above and in {folder} say why.")
 
 
 def _commands(models: list[str], workers: int, api_port: int) -> dict[str, list[str]]:
@@ -84,6 +101,7 @@ def _commands(models: list[str], workers: int, api_port: int) -> dict[str, list[
 
 
 def _occupy(folder: Path, stack: ExitStack) -> None:
+    """Lock the folder, unless another fleet runs in it or its files are someone else's."""
     try:
         make_private_folder(folder)
         names = {path.name for path in folder.iterdir()}
@@ -99,7 +117,7 @@ def _occupy(folder: Path, stack: ExitStack) -> None:
 
 
 def _make_bucket(port: int, password: str) -> dict[str, str]:
-    """Returns the variables that lead to it."""
+    """Create the store's bucket, and return the variables that lead to it."""
     import boto3
 
     endpoint = f"http://127.0.0.1:{port}"
@@ -115,11 +133,6 @@ def _make_bucket(port: int, password: str) -> dict[str, str]:
         "AWS_SESSION_TOKEN": "",
         "AWS_EC2_METADATA_DISABLED": "true",
     }
-
-
-def _program() -> str:
-    installed = Path(sys.executable).with_name("warmbatch")
-    return str(installed) if installed.exists() else "warmbatch"
 
 
 def _stop(process: Process) -> None:

@@ -1,10 +1,13 @@
 """The commands that keep running: `worker`, `controller` and `up`. Only they load Celery."""
 
+import signal
+import sys
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Annotated
 
+from warmbatch.cli.exits import on_signal
 from warmbatch.cli.flags.common import FleetFlags, Logs, seconds_from
 from warmbatch.cli.output.logs import log_as_server
 from warmbatch.fleet.options import seconds
@@ -106,8 +109,14 @@ def up(
     ] = None,
 ) -> None:
     """Start a whole fleet on loopback for a trial. It has Redis, a store, a controller, workers and the API."""
-    from warmbatch.local.dev_fleet import run_trial
+    from warmbatch.cli.output.dev_fleet_report import show_how_to_use
+    from warmbatch.local.dev_fleet import dev_fleet
 
     check_worker_extra()
     models = list(dict.fromkeys(model or [TRIAL_MODEL]))
-    run_trial(folder.expanduser().absolute(), models, workers, s3, port)
+    with (
+        on_signal(lambda _: sys.exit(0), also=[signal.SIGHUP]),
+        dev_fleet(folder.expanduser().absolute(), models, workers_per_model=workers, s3=s3, api_port=port) as fleet,
+    ):
+        show_how_to_use(fleet, models[0])
+        fleet.watch()

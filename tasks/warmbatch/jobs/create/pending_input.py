@@ -1,4 +1,4 @@
-"""A job that came through the API has a ticket, from which a controller checks and cuts its input."""
+"""The input of a job that came through the API, which a controller has yet to check and split into shards."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,26 +18,26 @@ from warmbatch_worker.record import Record
 
 
 class PendingInput(Record, frozen=True):
-    """Written once the job holds its idempotency key, so that a create that was cut short runs nothing."""
+    """It is written once the job holds its idempotency key, so that a request that was cut short runs nothing."""
 
     files: list[TeamFile]
     options: dict[str, Any]
     rules: Expectations
     least_rows: int
-    most_rows: int  # That its team may have queued.
+    most_rows: int  # The most that its team may have queued.
     option_style: Style = "key"  # How its submitter spells options, for the messages about its input.
 
 
 def shard_pending_input(
-    store: Store, job: JobRecord, ticket: PendingInput, guard: Callable[[Iterator[Row]], Iterator[Row]]
+    store: Store, job: JobRecord, pending: PendingInput, guard: Callable[[Iterator[Row]], Iterator[Row]]
 ) -> None:
-    enough = min(ticket.options.get("limit") or ticket.most_rows + 1, ticket.most_rows + 1)
-    options = check_options(InputOptions, ticket.options | {"limit": enough})
-    files = InputFiles((file.name, LocalCopy(file.name, read_blobs(store, file))) for file in ticket.files)
+    enough = min(pending.options.get("limit") or pending.most_rows + 1, pending.most_rows + 1)
+    options = check_options(InputOptions, pending.options | {"limit": enough})
+    files = InputFiles((file.name, LocalCopy(file.name, read_blobs(store, file))) for file in pending.files)
     with (
-        spelling(spelling_of(ticket.option_style, InputOptions)),
+        spelling(spelling_of(pending.option_style, InputOptions)),
         collecting_notes(quietly=True),
-        open_input(files, options, job.model, ticket.rules) as source,
+        open_input(files, options, job.model, pending.rules) as source,
     ):
         if not job.model:
             raise BadInput(f"The first rows of {source.name} name no model; give them one.", "model_not_found")

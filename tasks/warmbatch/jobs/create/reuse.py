@@ -22,8 +22,17 @@ from warmbatch_worker.request import Request
 from warmbatch_worker.result import RequestResult, Success
 
 
-def reusable_pin(store: Store, earlier_id: str, team: str, **wanted: str | None) -> ModelPin:
-    """`wanted` has the new job's model, and its version, revision and dtype if they are known."""
+def reusable_pin(
+    store: Store,
+    earlier_id: str,
+    team: str,
+    *,
+    model: str | None = None,
+    version: str | None = None,
+    revision: str | None = None,
+    dtype: str | None = None,
+) -> ModelPin:
+    """Return the earlier job's pin, or refuse a job whose vectors differ from what the new one is known to ask for."""
     check_job_id(earlier_id)
     earlier = read_job(store, earlier_id)
     if earlier.terms.team != team:
@@ -33,40 +42,43 @@ def reusable_pin(store: Store, earlier_id: str, team: str, **wanted: str | None)
     pin = records.read(store, keys.pin(earlier.root_id), ModelPin)
     if not pin or pin.engine != "encoder":
         raise Refused(f"Job {earlier_id} has made no embeddings; give {option_name('reuse')} a job that has.")
-    had = {"model": earlier.model, "version": pin.model_version, "dtype": pin.dtype}
-    had["revision"] = (
-        pin.model_version if wanted.get("revision") == pin.model_version else earlier.terms.revision or "main"
-    )
-    for name, value in wanted.items():
-        if value not in (None, had[name]):
+    earlier_revision = revision if revision == pin.model_version else earlier.terms.revision or "main"
+    comparisons = {
+        "model": (earlier.model, model),
+        "version": (pin.model_version, version),
+        "dtype": (pin.dtype, dtype),
+        "revision": (earlier_revision, revision),
+    }
+    for name, (had, wanted) in comparisons.items():
+        if wanted not in (None, had):
             raise Refused(
-                f"Job {earlier_id} had the {name} {had[name]} and this one has {value}, so their vectors would not be "
+                f"Job {earlier_id} had the {name} {had} and this one has {wanted}, so their vectors would not be "
                 f"comparable; leave out {option_name('reuse')}."
             )
     return pin
 
 
 def reuse_results(store: Store, job: JobRecord, earlier_id: str, shards: int) -> Counters:
-    """The job takes over the pin too, so that only workers of the same model add to them."""
+    """Store the known vectors as the job's first chunks. It takes the pin too, so only the same model adds more."""
     records.create_if_absent(store, keys.pin(job.id), reusable_pin(store, earlier_id, job.terms.team))
     totals = Counters()
     earlier = read_job(store, earlier_id)
     context_of = cache(lambda job_id: read_context(store, job_id))
     with disk_index() as known:
-        for row, result, maker in chain.from_iterable(RetryChain(store, earlier).by_shard()):
-            is_cut_alike = maker.limits.max_model_len == job.limits.max_model_len
-            is_cut_alike &= context_of(maker.id) == context_of(earlier_id)
-            if row.request and isinstance(result, Success) and (is_cut_alike or not result.truncated):
+        for row, result, source_job in chain.from_iterable(RetryChain(store, earlier).by_shard()):
+            has_same_limit = source_job.limits.max_model_len == job.limits.max_model_len
+            truncates_alike = has_same_limit and context_of(source_job.id) == context_of(earlier_id)
+            if row.request and isinstance(result, Success) and (truncates_alike or not result.truncated):
                 known.add(_key(row.request, result.truncated), records.encode(replace(result, prompt_computed=0)))
         for shard in range(shards):
-            asked = ((row.index, row.request) for row in read_shard(store, job.id, shard) if row.request)
-            found = {at: known.get(_key(request, False)) or known.get(_key(request, True)) for at, request in asked}
-            results: dict[int, RequestResult] = {
-                at: records.decode(Success, data, "") for at, data in found.items() if data
-            }
+            results: dict[int, RequestResult] = {}
+            for row in read_shard(store, job.id, shard):
+                if row.request and (data := known.get(_key(row.request, False)) or known.get(_key(row.request, True))):
+                    results[row.index] = records.decode(Success, data, "")
             if any(isinstance(result, Success) and result.truncated for result in results.values()):
                 pin_context(store, job, context_of(earlier_id))  # Its other long texts must be cut at the same length.
-            (chunks := ChunkLog(store, job.id, shard)).append(results)
+            chunks = ChunkLog(store, job.id, shard)
+            chunks.append(results)
             totals += chunks.totals
     if not totals.rows:
         note(
@@ -76,8 +88,8 @@ def reuse_results(store: Store, job: JobRecord, earlier_id: str, shards: int) ->
     return totals
 
 
-def _key(request: Request, was_cut: bool) -> bytes:
-    if not was_cut and request.encoding.truncate_prompt_tokens == -1:  # The leave to cut it made no difference.
+def _key(request: Request, is_truncated: bool) -> bytes:
+    if not is_truncated and request.encoding.truncate_prompt_tokens == -1:  # Allowing it made no difference.
         request = replace(request, encoding=replace(request.encoding, truncate_prompt_tokens=None))
-    wishes = request.embedding and replace(request.embedding, as_base64=False)
-    return xxhash.xxh3_128_digest(records.encode(replace(request, seed=0, embedding=wishes)))
+    embedding = request.embedding and replace(request.embedding, as_base64=False)
+    return xxhash.xxh3_128_digest(records.encode(replace(request, seed=0, embedding=embedding)))

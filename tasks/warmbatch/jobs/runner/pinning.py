@@ -9,6 +9,7 @@ from warmbatch.jobs.records import JobRecord, ModelPin
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.options import option_name
 from warmbatch_worker.profile import WorkerProfile
 from warmbatch_worker.record import Record
 
@@ -70,5 +71,5 @@ def _check_same(job: JobRecord, name: str, pinned: object, own: object) -> None:
     if pinned not in (None, own):
         raise Refused(
             f"Job {job.id} began with the {name} {pinned or 'none'} and this machine chose {own or 'none'}; "
-            "finish it on a machine like the first, or start afresh in another --store."
+            f"finish it on a machine like the first, or start afresh in another {option_name('store')}."
         )
