@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from warmbatch.fleet.redis import redis_keys
 from warmbatch.jobs.records import JobRecord, ModelPin
+from warmbatch.jobs.runner.fingerprint import Difference, ModelFingerprint
 from warmbatch.models.published_weights import is_version
 
 # A worker that failed or was lost stays listed for a day, unless 100 others have gone since.
@@ -85,25 +86,41 @@ class WorkerGroup:
         """Say why these workers cannot run the job, or return None if they can."""
         if job.format > self.format:
             return f"it has format {job.format} and the workers read up to {self.format}"
-        needs: dict[str, str | None] = {"model": job.model, "dtype": job.terms.dtype}
-        if pin:
-            needs |= {name: getattr(pin, name) for name in ("model_version", "dtype", "engine", "variant", "settings")}
-            if pin.base_version and self.follows_weights:
-                needs["model_version"] = pin.base_version
-        elif job.terms.revision != self.model_version and not (self.follows_weights and is_version(job.terms.revision)):
-            needs["revision"] = job.terms.revision
-        for name, value in needs.items():
-            if value not in (None, getattr(self, name)):
-                own = getattr(self, name) or "none"
-                return f"it needs the {name.replace('_', ' ')} {value or 'none'} and the workers have {own}"
-        if pin and pin.context and self.context and pin.context != self.context:
-            return f"it needs --max-model-len {pin.context} and the workers have {self.context}"
-        adapters = dict(self.adapters)
+        if difference := self._difference_from_request(job, is_pinned=pin is not None) or self._difference_from(pin):
+            return f"it needs {difference.subject} {difference.needed} and the workers have {difference.found}"
         for name in job.terms.adapters:
-            if name not in adapters or (pin and pin.adapters.get(name) != adapters[name]):
-                own = "another" if name in adapters else "none"
-                return f"it needs the adapter {name} and the workers have {own} of that name"
+            if name not in dict(self.adapters):
+                return f"it needs the adapter {name} and the workers have none of that name"
         return None
+
+    def _difference_from_request(self, job: JobRecord, is_pinned: bool) -> Difference | None:
+        """Compare what the submitter asked for. Once the job is pinned, its revision has become a version."""
+        if job.model != self.model:
+            return Difference("the model", job.model, self.model)
+        if job.terms.dtype and job.terms.dtype != self.dtype:
+            return Difference("the dtype", job.terms.dtype, self.dtype)
+        revision = job.terms.revision
+        if is_pinned or revision is None or revision in (self.revision, self.model_version):
+            return None
+        if self.follows_weights and is_version(revision):
+            return None
+        return Difference("the revision", revision, self.revision)
+
+    def _difference_from(self, pin: ModelPin | None) -> Difference | None:
+        if pin is None:
+            return None
+        if pin.base_version and self.follows_weights:  # Then they can fetch the weights that the job began with.
+            pin = replace(pin, model_version=pin.base_version)
+        fingerprint = ModelFingerprint(
+            model_version=self.model_version,
+            dtype=self.dtype,
+            engine=self.engine,
+            variant=self.variant,
+            settings=self.settings,
+            adapters=dict(self.adapters),
+            context=self.context,
+        )
+        return fingerprint.difference_from(pin)
 
 
 def ready_groups(workers: list[WorkerInfo]) -> set[WorkerGroup]:

@@ -6,6 +6,7 @@ A retry shares its root's pin, but may have another context. So each job's conte
 from msgspec.structs import replace
 
 from warmbatch.jobs.records import JobRecord, ModelPin
+from warmbatch.jobs.runner.fingerprint import ModelFingerprint
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused
@@ -59,17 +60,17 @@ def pin_job(store: Store, job: JobRecord, profile: WorkerProfile, base_version: 
         settings=profile.settings,
     )
     pin = records.create_if_absent(store, keys.pin(job.root_id), own)
-    for name in ("model_version", "dtype", "engine", "variant", "adapters", "settings"):
-        _check_same(job, name, getattr(pin, name), getattr(own, name))
+    _check_matches(job, pin, profile)
     # Last, so that a worker which is refused has not decided it.
-    context = pin_context(store, job, profile.context)
-    _check_same(job, "--max-model-len", context, profile.context)
-    return replace(pin, context=context)
+    pin = replace(pin, context=pin_context(store, job, profile.context))
+    _check_matches(job, pin, profile)
+    return pin
 
 
-def _check_same(job: JobRecord, name: str, pinned: object, own: object) -> None:
-    if pinned not in (None, own):
+def _check_matches(job: JobRecord, pin: ModelPin, profile: WorkerProfile) -> None:
+    if difference := ModelFingerprint.of(profile).difference_from(pin):
         raise Refused(
-            f"Job {job.id} began with the {name} {pinned or 'none'} and this machine chose {own or 'none'}; "
-            f"finish it on a machine like the first, or start afresh in another {option_name('store')}."
+            f"Job {job.id} began with {difference.subject} {difference.needed} and this machine chose "
+            f"{difference.found}; finish it on a machine like the first, or start afresh in another "
+            f"{option_name('store')}."
         )
