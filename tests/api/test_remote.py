@@ -72,7 +72,7 @@ def test_a_job_is_steered(api, local_fleet, warmbatch, output):
     retry, _ = Client().jobs(labels={"a": "b"})
     Client().job(retry.job).cancel()
     assert (list(Client().jobs(labels={"a": "c"})), Client().latest_dataset("none")) == ([], None)
-    with pytest.raises(Refused, match="with-retries"):
+    with pytest.raises(Refused, match="add `with_retries`"):
         job.delete()
     job.delete(with_retries=True)
     with pytest.raises(UnknownJob):
