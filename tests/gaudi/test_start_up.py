@@ -165,7 +165,7 @@ def test_without_a_card(run):
 def test_a_model_that_fits_only_in_fp8_is_calibrated_on_the_host_and_served(stock, calls, monkeypatch):
     from warmbatch_worker.checkpoints import model as loading
 
-    monkeypatch.setattr(loading, "count_parameters", lambda *_: 10**8)
+    monkeypatch.setattr(loading, "count_parameters", lambda *_, **__: 10**8)
     monkeypatch.setenv("STANDIN_MEMORY", str(2 * 10**8))
     with pytest.raises(Refused, match="use --quantize fp8"):
         worker_for(stock["llama"][0], device="hpu")
