@@ -80,7 +80,7 @@ def weights(options: argparse.Namespace, _: Path) -> None:
         began = time.perf_counter()
         worker = start(workloads.MODEL, dtype=options.dtype)
         starts.append((started := time.perf_counter()) - began)
-        worker.take_weights(models)
+        worker.swap_weights(models)
         swaps.append(time.perf_counter() - started)
     print(f"First start {starts[0]:.1f} s; later starts {spread(starts[1:])} s; new weights {spread(swaps[1:])} s")
 

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from warmbatch.cli import app
 from warmbatch.models import resolve
+from warmbatch_worker.checkpoints.source import ModelSource
 from warmbatch_worker.engines.base import SamplingParams, Sequence
-from warmbatch_worker.loading.source import ModelSource
 from warmbatch_worker.profile import DeviceMemory, WorkerProfile
 from warmbatch_worker.request import Request
 from warmbatch_worker.result import Answer, Choice, Success

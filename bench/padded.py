@@ -12,9 +12,9 @@ from warmbatch.formats.text_files import open_lines
 from warmbatch.models.resolve import warm_up
 from warmbatch.storage.files.local import LocalFile
 from warmbatch.storage.store.directory import DirectoryStore
+from warmbatch_worker.checkpoints.source import Models, find_model
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.loading.quantization.calibration import run_to_end
-from warmbatch_worker.loading.source import Models, find_model
 from warmbatch_worker.worker import Worker
 
 

@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 from job_layer import InstantModel
 from warmbatch.cli import app
 from warmbatch.models import resolve
-from warmbatch_worker.loading.source import ModelSource
+from warmbatch_worker.checkpoints.source import ModelSource
 from warmbatch_worker.profile import DeviceMemory, WorkerProfile
 from warmbatch_worker.result import Answer, Choice, Success
 from warmbatch_worker.worker import Worker

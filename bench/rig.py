@@ -21,7 +21,7 @@ from warmbatch.fleet.controller.reconcile import Controller
 from warmbatch.local.servers import free_port, start_minio, start_redis
 from warmbatch.models import resolve
 from warmbatch.storage.s3.client import Bucket
-from warmbatch_worker.loading.source import ModelSource
+from warmbatch_worker.checkpoints.source import ModelSource
 from warmbatch_worker.profile import DeviceMemory, WorkerProfile
 from warmbatch_worker.worker import Worker
 

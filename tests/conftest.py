@@ -14,7 +14,7 @@ from support.batches import read_lines, write_batch
 from support.fleet import Fleet
 from support.recipes import RecipeHarness
 from warmbatch.models import resolve
-from warmbatch_worker.loading.source import ModelSource
+from warmbatch_worker.checkpoints.source import ModelSource
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "AWS_EC2_METADATA_DISABLED": "true"}
 for variable in [name for name in os.environ if name.startswith("WARMBATCH_")]:

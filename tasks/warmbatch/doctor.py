@@ -79,11 +79,11 @@ def check_libraries() -> str:
 
 def check_store(address: str) -> str:
     store = store_at(address)
-    key = keys.checkup(secrets.token_hex(8))
+    key = keys.doctor_probe(secrets.token_hex(8))
     store.create(key, [b"first"])
     try:
         is_overwritten = store.create(key, [b"second"]) or fetch(store, key) != b"first"
-        is_listed = key in store.list(keys.CHECKUPS)
+        is_listed = key in store.list(keys.DOCTOR_PROBES)
     finally:
         store.delete(key)
     if is_overwritten or not is_listed:

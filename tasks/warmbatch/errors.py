@@ -1,6 +1,8 @@
 """The errors of jobs and the fleet, beside those in `warmbatch_worker.errors`."""
 
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import PurePath
 
 from warmbatch_worker.errors import Refused, WarmbatchError
@@ -46,3 +48,24 @@ def safe_message(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)[-4:]
     places = ", from ".join(f"{PurePath(frame.filename).name}:{frame.lineno}" for frame in reversed(frames))
     return f"{type(error).__name__} at {places}."
+
+
+class StoreError(WarmbatchError):
+    """Storage could not be read or written. What it already holds is safe."""
+
+
+class Unreachable(StoreError):
+    """Storage did not answer, which may pass."""
+
+
+class CorruptRecord(StoreError):
+    """A record that must be there is missing or unreadable, which will not pass."""
+
+
+@contextmanager
+def store_errors_refused() -> Iterator[None]:
+    """Turn a storage error into a refusal. This is for before any work is done, when no job is left unfinished."""
+    try:
+        yield
+    except StoreError as error:
+        raise Refused(str(error)) from error

@@ -151,7 +151,7 @@ def test_every_sampling_option_reaches_the_request(name):
     from warmbatch.formats.table.requests import RequestBuilder
 
     def request(**options):
-        spec = InputOptions(**{"prompt": "{{ text }}", "temperature": 1.0} | options).question()
+        spec = InputOptions(**{"prompt": "{{ text }}", "temperature": 1.0} | options).prompt_spec()
         return RequestBuilder(spec).request({"text": "a"}, 0)
 
     value = {"stop": ["."], "ignore_eos": True, "top_k": 2, "min_tokens": 2}.get(name, 0.5)

@@ -11,6 +11,7 @@ import pytest
 
 from support.scribe import scribe
 from warmbatch import Client, Refused
+from warmbatch.errors import StoreError
 from warmbatch.models import resolve
 from warmbatch.storage import keys
 from warmbatch.storage.addresses import folder_at
@@ -18,8 +19,7 @@ from warmbatch.storage.files import drafts
 from warmbatch.storage.files.local import LocalFile
 from warmbatch.storage.files.ownership import LISTING
 from warmbatch.storage.s3.client import ObjectWriter
-from warmbatch_worker.errors import StoreError
-from warmbatch_worker.loading.source import ModelSource
+from warmbatch_worker.checkpoints.source import ModelSource
 
 RECIPE = """
 name: r

@@ -143,7 +143,7 @@ def test_a_nan_stops_the_engine_and_a_reset_mends_it(tmp_path):
     worker.engine.generator.model.get_input_embeddings().weight[prompt_of(5)[2]] = torch.nan
     with pytest.raises(NotFinite):
         tokens(worker, [request(5, 3)])
-    assert worker.is_sound()
+    assert worker.is_healthy()
 
 
 @pytest.mark.slow

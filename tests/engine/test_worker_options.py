@@ -7,13 +7,13 @@ from string import Formatter
 import pytest
 
 from warmbatch.models.worker_options import WorkerOptions
+from warmbatch_worker.checkpoints.source import Models, ModelSource
 from warmbatch_worker.config import rules
 from warmbatch_worker.config.capabilities import OPTIONS
 from warmbatch_worker.config.fingerprint import variant_of, vllm_variant_of
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import DecodingOptions, Fp8Settings, GaudiOptions, WorkerSettings
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.loading.source import Models, ModelSource
 from warmbatch_worker.options import as_keyword, declared_options, spelling
 
 DECLARED = declared_options(WorkerOptions).keys()

@@ -50,7 +50,7 @@ def backdate(fleet, name, years):
     """As if it had been added that long ago, so that so many New Years are due."""
     old = latest_definition(fleet.store, name)
     new = replace(old, since=old.since - years * 365.25 * 86400, version=old.version + 1)
-    fleet.store.create(keys.entry(keys.schedule(name), new.version), [records.encode(new)])
+    fleet.store.create(keys.log_entry(keys.schedule(name), new.version), [records.encode(new)])
 
 
 def test_killing_everything_between_and_inside_steps_changes_no_row(fleet, s3, warmbatch, ask, recipe, tmp_path):

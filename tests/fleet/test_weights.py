@@ -98,8 +98,8 @@ def test_weights_that_a_job_needs_stay_and_bad_ones_are_not_published(local_flee
 
 
 def test_a_job_stays_with_workers_that_can_have_its_weights_and_adapters():
-    def takes(terms, pin=None, **own):
-        job = JobRecord(FORMAT, "id", 0, "input", "m", "", 0, 1, TokenLimits(), terms=terms)
+    def takes(options, pin=None, **own):
+        job = JobRecord(FORMAT, "id", 0, "input", "m", "", 0, 1, TokenLimits(), options=options)
         return WorkerGroup("m", "main", "base", "float32", "planned", "", FORMAT, **own).mismatch(job, pin) is None
 
     version = "w-" + "1" * 16

@@ -12,6 +12,7 @@ from support.batches import drop_last_line
 from support.fleet import PATIENCE, plain
 from support.scribe import scribe
 from warmbatch import Client, WarmbatchError
+from warmbatch.errors import CorruptRecord
 from warmbatch.jobs.records import FORMAT, TokenLimits
 from warmbatch.models import resolve
 from warmbatch.recipes.state import batches
@@ -19,8 +20,7 @@ from warmbatch.storage import checksums, records
 from warmbatch.storage.store.base import fetch
 from warmbatch.storage.store.directory import DirectoryStore
 from warmbatch.teams import uploaded_files
-from warmbatch_worker.errors import CorruptRecord
-from warmbatch_worker.loading.source import ModelSource
+from warmbatch_worker.checkpoints.source import ModelSource
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from support.batches import completion, read_lines, write_batch
 from support.fake_worker import fake_worker
+from warmbatch.errors import StoreError
 from warmbatch.formats.openai.reader import read_rows
 from warmbatch.formats.text_files import open_lines
 from warmbatch.jobs.chunks import ChunkLog, read_results
@@ -26,7 +27,7 @@ from warmbatch.local.executor import run_shards
 from warmbatch.storage import keys
 from warmbatch.storage.files.local import LocalFile
 from warmbatch.storage.store.directory import DirectoryStore
-from warmbatch_worker.errors import Refused, StoreError
+from warmbatch_worker.errors import Refused
 from warmbatch_worker.result import Failure
 
 PROMPTS = [f"{at % 4} says {at}" if at % 4 else "one prompt for five rows" for at in range(20)]

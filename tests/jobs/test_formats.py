@@ -58,7 +58,7 @@ def answered_job(store, path, options, results):
             seed=0,
             shard_rows=100,
             limits=TokenLimits(),
-            question=source.prompt_spec,
+            prompt_spec=source.prompt_spec,
             endpoint=source.endpoint,
         )
         write_job(store, job)

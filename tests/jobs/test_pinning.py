@@ -12,10 +12,10 @@ from warmbatch.jobs.records import FORMAT, JobRecord, ModelPin, TokenLimits
 from warmbatch.jobs.runner.pinning import adopt_pin, pin_job, read_pin
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.directory import DirectoryStore
+from warmbatch_worker.checkpoints.source import Models, ModelSource
 from warmbatch_worker.config.fingerprint import pinned_settings, run_digest
 from warmbatch_worker.config.settings import DecodingOptions, Fp8Settings, GaudiOptions, LoadingOptions, WorkerSettings
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.loading.source import Models, ModelSource
 from warmbatch_worker.profile import WorkerProfile
 
 MODELS = Models(ModelSource("m", "1"))

@@ -15,8 +15,7 @@ from support.hub import serve_hub
 from support.models import save_model
 from warmbatch_worker.checkpoints import model as loading
 from warmbatch_worker.checkpoints.file_names import OTHER_FILES, matches
-from warmbatch_worker.errors import Refused
-from warmbatch_worker.loading.source import (
+from warmbatch_worker.checkpoints.source import (
     ADAPTER,
     KINDS,
     MODEL,
@@ -25,6 +24,7 @@ from warmbatch_worker.loading.source import (
     in_a_folder,
     optional_file,
 )
+from warmbatch_worker.errors import Refused
 
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 OPTIONAL = ["chat_template.jinja", TOOL_TEMPLATE, "generation_config.json", "tokenizer_config.json", "modules.json"]

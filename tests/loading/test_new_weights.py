@@ -20,7 +20,7 @@ ASKED = [request(*row) for row in ROWS]
 
 
 def take(worker, folder, *adapters):
-    worker.take_weights(WorkerOptions(adapter=list(adapters)).find_models(str(folder)))
+    worker.swap_weights(WorkerOptions(adapter=list(adapters)).find_models(str(folder)))
 
 
 def spoilt(source, folder, change):

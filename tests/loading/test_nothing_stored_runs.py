@@ -15,9 +15,9 @@ from warmbatch.models.startup_cache import StoreCache
 from warmbatch.storage.store.directory import DirectoryStore
 from warmbatch_worker.checkpoints import model as loading
 from warmbatch_worker.checkpoints.published import published_source
+from warmbatch_worker.checkpoints.source import find_model
 from warmbatch_worker.config.settings import Fp8Settings
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.loading.source import find_model
 
 
 class Touching:

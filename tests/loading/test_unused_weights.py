@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 from support.encoders import save_plain_encoder
 from support.models import save_model
 from warmbatch_worker.checkpoints.model import load_encoder, load_weights
+from warmbatch_worker.checkpoints.source import Models, find_model
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.loading.source import Models, find_model
 from warmbatch_worker.startup.resolve import resolve_without_device
 
 

@@ -62,7 +62,7 @@ def test_removal_leaves_no_prompt_and_no_copy(add, store, warmbatch):
 
 def test_a_run_that_is_starting_keeps_its_copy(add, store):
     add("old")
-    records.write(store, keys.entry(keys.triggers("s"), 0), Trigger(0, 0, "run", 0.0, version=0))
+    records.write(store, keys.log_entry(keys.triggers("s"), 0), Trigger(0, 0, "run", 0.0, version=0))
     add("new", "--replace")
     assert b"old cell" in everything(store)
 
@@ -89,7 +89,7 @@ def test_a_scheduled_job_has_its_team_and_adapters_and_is_found_again(fleet, war
     assert warmbatch("schedule", "add", "s", table, *asked).status == 0
     with Connection(*fleet.variables.values()).submitting() as (store, cache):
         first = launch(store, cache, "s", Trigger(0, 0, "run", 0.0, version=0))
-        options = read_job(store, first.job).terms
+        options = read_job(store, first.job).options
         assert (options.team, options.adapters) == ("ads", ["legal"])
         # A controller that starts the same due time again must find the job, although the input has changed.
         with file_at(latest_definition(store, "s").input).replace_whole("the copy") as stream:

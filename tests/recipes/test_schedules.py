@@ -117,7 +117,7 @@ def test_a_failure_still_counts_while_the_next_run_is_going(tmp_path):
     store, log = DirectoryStore(tmp_path), []
     settle(every := schedule(catch_up=2), log, 2 * HOUR)
     for trigger in log:
-        records.create_if_absent(store, keys.entry(keys.triggers("s"), trigger.number), trigger)
-    records.create_if_absent(store, keys.entry(keys.launches("s"), 0), Launch(error="No input."))
+        records.create_if_absent(store, keys.log_entry(keys.triggers("s"), trigger.number), trigger)
+    records.create_if_absent(store, keys.log_entry(keys.launches("s"), 0), Launch(error="No input."))
     seen = schedule_status(store, every)
     assert (seen.last.outcome, seen.last_ended.went_wrong) == ("starting", True)

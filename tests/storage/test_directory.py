@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
+from warmbatch.errors import StoreError
 from warmbatch.storage.store.directory import DirectoryStore
-from warmbatch_worker.errors import StoreError
 
 
 @pytest.fixture

@@ -5,9 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from warmbatch.errors import CorruptRecord
 from warmbatch.storage.numbered_log import LogTail, NumberedLog
 from warmbatch.storage.store.directory import DirectoryStore
-from warmbatch_worker.errors import CorruptRecord, Refused
+from warmbatch_worker.errors import Refused
 from warmbatch_worker.record import Record
 
 

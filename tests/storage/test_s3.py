@@ -10,9 +10,10 @@ import pytest
 
 from support.batches import answers, chat, completion, write_batch
 from warmbatch import backoff
+from warmbatch.errors import StoreError
 from warmbatch.storage.addresses import file_at, store_at
 from warmbatch.storage.s3 import client
-from warmbatch_worker.errors import Refused, StoreError
+from warmbatch_worker.errors import Refused
 
 LARGE = random.Random(0).randbytes(11 * 2**20)
 ROWS = [chat(temperature=1), "{", *(completion(f"Row {at}", ignore_eos=True) for at in range(5))]

@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support.batches import answers, chat
+from warmbatch.errors import StoreError
 from warmbatch.models import startup_cache
 from warmbatch.models.startup_cache import StoreCache
 from warmbatch.storage import archives
 from warmbatch.storage.addresses import store_at
 from warmbatch_worker import scratch
-from warmbatch_worker.errors import StoreError
 
 
 def ask(store, folder, make):

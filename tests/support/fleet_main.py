@@ -29,8 +29,8 @@ from warmbatch.fleet.worker import process
 from warmbatch.models import resolve
 from warmbatch.storage.store.directory import DirectoryStore
 from warmbatch.storage.store.s3 import S3Store
+from warmbatch_worker.checkpoints.source import ModelSource
 from warmbatch_worker.errors import NotFinite, OutOfMemory
-from warmbatch_worker.loading.source import ModelSource
 from warmbatch_worker.profile import DeviceMemory, WorkerProfile
 from warmbatch_worker.worker import Worker
 

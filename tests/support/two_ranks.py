@@ -7,9 +7,9 @@ import json
 import sys
 from pathlib import Path
 
+from warmbatch_worker.checkpoints.source import Models, find_model
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.devices.choose import open_device
-from warmbatch_worker.loading.source import Models, find_model
 
 PROMPT = [[5, 9, 200, 31, 7]]
 

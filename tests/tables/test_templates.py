@@ -135,7 +135,7 @@ def test_a_row_that_is_shortened_later_has_the_same_values():
     with saved_as(as_parquet({"text": ["long"], "a": [Decimal("1.5")], "b": [float("inf")]}), "t.parquet") as address:
         (row,) = rows_at(address, **options)
     stored = records.decode(Row, records.encode(row), "key").truncation
-    builder = RequestBuilder(InputOptions(raw=True, **options).question())
+    builder = RequestBuilder(InputOptions(raw=True, **options).prompt_spec())
     assert builder.truncated_request(stored.cells, stored.names, 0, lambda _: True).prompts == ["lon 3.0 inf"]
 
 

@@ -1,8 +1,5 @@
 """Errors whose message is meant for the user: it names the cause and the fix."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 
 class WarmbatchError(Exception):
     """The job could not go on."""
@@ -10,18 +7,6 @@ class WarmbatchError(Exception):
 
 class Refused(WarmbatchError):
     """The command, its input or its model was turned down before any work."""
-
-
-class StoreError(WarmbatchError):
-    """Storage could not be read or written. What it already holds is safe."""
-
-
-class Unreachable(StoreError):
-    """Storage did not answer, which may pass."""
-
-
-class CorruptRecord(StoreError):
-    """A record that must be there is missing or unreadable, which will not pass."""
 
 
 class OutOfMemory(WarmbatchError):
@@ -43,15 +28,6 @@ class BadRequest(WarmbatchError):
 
 def not_finite() -> NotFinite:
     return NotFinite("The model computed NaN or infinity; check its weights, or try --dtype float32.")
-
-
-@contextmanager
-def store_errors_refused() -> Iterator[None]:
-    """Turn a storage error into a refusal. This is for before any work is done, when no job is left unfinished."""
-    try:
-        yield
-    except StoreError as error:
-        raise Refused(str(error)) from error
 
 
 def first_line(error: BaseException) -> str:

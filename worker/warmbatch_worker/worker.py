@@ -10,9 +10,9 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Protocol
 
+from warmbatch_worker.checkpoints.source import Models
 from warmbatch_worker.engines.base import Engine, Sequence, dummy_run
 from warmbatch_worker.errors import BadRequest, NotFinite, OutOfMemory, Refused
-from warmbatch_worker.loading.source import Models
 from warmbatch_worker.profile import DeviceMemory, WorkerProfile
 from warmbatch_worker.request import Request
 from warmbatch_worker.result import Failure, RequestResult
@@ -120,7 +120,7 @@ class Worker:
             raise Refused(f"The {self.profile.engine} engine cannot take new weights; start a worker for them.")
         return self._swapper
 
-    def take_weights(self, models: Models) -> None:
+    def swap_weights(self, models: Models) -> None:
         """Swap in new weights. Call it on the engine's thread, while no stream is open."""
         assert not self._owners
         began = time.perf_counter()
@@ -135,7 +135,7 @@ class Worker:
             startup={"weights": round(time.perf_counter() - began, 3)},
         )
 
-    def between_steps(self, action: Callable[[], None]) -> bool:
+    def run_between_steps(self, action: Callable[[], None]) -> bool:
         """Run the action on the engine's thread and wait for it, however long it takes.
 
         Return False if the worker stops first. If the action raises `Refused`, so does this call.
@@ -157,7 +157,7 @@ class Worker:
         outcome.result()
         return True
 
-    def is_sound(self) -> bool:
+    def is_healthy(self) -> bool:
         """Return whether, after a step has failed, the model still answers a request that is known to be harmless."""
         try:
             self.engine.reset()
@@ -189,7 +189,7 @@ class Worker:
         except OutOfMemory as error:
             fault = OutOfMemory(*error.args)
         except NotFinite as error:
-            if not self.is_sound():
+            if not self.is_healthy():
                 raise
             fault = NotFinite(*error.args)
         # Only here has the traceback let go of the step's tensors.

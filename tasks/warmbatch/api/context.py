@@ -81,7 +81,7 @@ class RequestContext:
 
     def find_job(self, job_id: str) -> JobRecord | None:
         job = find_job(self.store, job_id)
-        return job if job and job.terms.team == self.team.name else None
+        return job if job and job.options.team == self.team.name else None
 
     def job(self, id: str, param: str | None = None) -> JobRecord:
         if not (job := self.find_job(bare_id(BATCH_PREFIX, id, param))):
@@ -110,7 +110,11 @@ class RequestContext:
         now = self.connection.now()
         job_id, _, kind = file_id.partition("-")
         # The result files of a job from the command line are written when they are first wanted.
-        job = self.find_job(job_id) if kind and not records.exists(self.store, keys.filed(job_id)) else None
+        job = (
+            self.find_job(job_id)
+            if kind and not records.exists(self.store, keys.result_files_written(job_id))
+            else None
+        )
         if job and (end := final_status(self.store, job)) and end.rows.total:
             with self.heavy_work():
                 file_results(self.store, job, now)

@@ -6,10 +6,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 
-from warmbatch.errors import UnknownJob, safe_message
+from warmbatch.errors import CorruptRecord, StoreError, UnknownJob, safe_message
 from warmbatch.fleet.events import log_warning
 from warmbatch.validation.problems import first_problem
-from warmbatch_worker.errors import CorruptRecord, Refused, StoreError
+from warmbatch_worker.errors import Refused
 
 _RETRY_SECONDS = 5
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}

@@ -69,7 +69,7 @@ def create_pending_job(
 ) -> JobRecord:
     """Store a job whose input is uploaded files. It has no shards until a controller has read them."""
     options = _with_team_limits(context, options)
-    prompt_spec = options.question()
+    prompt_spec = options.prompt_spec()
     job_format = format_for_options(options)
     if len(files) > 1 and not job_format.takes_several_files:
         raise ApiError(400, "Only a table can be in several files; give one.", "input_file_ids")
@@ -115,7 +115,7 @@ def create_pending_job(
             most_rows=context.team.max_queued_rows,
             option_style=current_style(),
         )
-        records.write(store, keys.ticket(job.id), pending)
+        records.write(store, keys.pending_input(job.id), pending)
         purge_if_deleted(store, job.id)
         with suppress(RedisError):
             cache.request_refresh()
@@ -127,10 +127,10 @@ def create_retry(
 ) -> JobRecord:
     if parent.model not in context.service.models.values():
         context.model(parent.model)  # This refuses a model that is no longer served.
-    priority = min(parent.terms.priority, context.team.max_priority) if options.priority is None else options.priority
+    priority = min(parent.options.priority, context.team.max_priority) if options.priority is None else options.priority
     _check_output_and_priority(context, options.output, priority)
     key = idempotency.key(context, [parent.id, options.model_dump()])
-    parent = replace(parent, terms=replace(parent.terms, output=None))
+    parent = replace(parent, options=replace(parent.options, output=None))
     with context.heavy_work(), context.connection.submitting() as (store, cache):
         if not is_held(store, key, context.team.name):
             rows = context.status(parent).rows

@@ -153,10 +153,10 @@ class Batch(ApiObject):
         return cls(
             id=BATCH_PREFIX + job.id,
             status=status.state,
-            endpoint=job.endpoint or (job.question.endpoint if job.question else "/v1/chat/completions"),
+            endpoint=job.endpoint or (job.prompt_spec.endpoint if job.prompt_spec else "/v1/chat/completions"),
             model=job.model or None,
             input_file_id=job.input_file and FILE_PREFIX + job.input_file,
-            completion_window=job.window or _window(job.terms.deadline),
+            completion_window=job.window or _window(job.options.deadline),
             output_file_id=f"{FILE_PREFIX}{job.id}-output" if status.is_final and rows.succeeded else None,
             error_file_id=f"{FILE_PREFIX}{job.id}-error" if status.is_final and rows.failed else None,
             errors=BatchErrors(data=[error]) if status.state == "failed" else None,

@@ -9,8 +9,9 @@ import uvicorn
 from warmbatch.api.app import make_app
 from warmbatch.api.auth import ApiKeys
 from warmbatch.api.context import Service
+from warmbatch.errors import Unreachable, store_errors_refused
 from warmbatch.fleet.events import log_event
-from warmbatch_worker.errors import Refused, Unreachable, store_errors_refused
+from warmbatch_worker.errors import Refused
 
 _GRACE_SECONDS = 20
 # This is longer than load balancers keep an idle connection, so the server never closes one that they still use.

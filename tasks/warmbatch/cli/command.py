@@ -5,7 +5,7 @@ from typing import Any
 from typer.core import TyperCommand, TyperOption
 
 from warmbatch.cli.output.terminal import print_message
-from warmbatch.storage.overwrites import Named, check_overwrites, model_files
+from warmbatch.storage.overwrites import NamedPath, check_overwrites, model_files
 from warmbatch_worker.errors import Refused
 
 _OUTPUTS = ("output", "stats")
@@ -51,9 +51,9 @@ class Command(TyperCommand):
             role = _name_of(option)
             for value in _values(ctx.params.get(option.name)):
                 if option.name in _OUTPUTS:
-                    writes.append(Named(role, value))
+                    writes.append(NamedPath(role, value))
                 elif option.metavar in _READ:
-                    reads.append(Named(role, value))
+                    reads.append(NamedPath(role, value))
                 elif option.name in _MODELS:
                     reads += model_files(role, value) or model_files(role, value.partition("=")[2])
         if self.name != "plan":  # Its -o only leads to the store.

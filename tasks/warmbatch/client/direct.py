@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from warmbatch.concurrency import in_parallel
+from warmbatch.errors import CorruptRecord
 from warmbatch.fleet import control, submission
 from warmbatch.fleet.connection import Connection
 from warmbatch.fleet.options import RetryOptions, SubmitOptions
@@ -12,7 +13,7 @@ from warmbatch.fleet.redis.registry import WorkerInfo, read_workers
 from warmbatch.fleet.redis.state_cache import StateCache
 from warmbatch.fleet.status import read_status
 from warmbatch.jobs.create.given_rows import Rows
-from warmbatch.jobs.create.idempotency import job_under
+from warmbatch.jobs.create.idempotency import find_job_by_key
 from warmbatch.jobs.formats.registry import format_of_job
 from warmbatch.jobs.progress.status import Status
 from warmbatch.jobs.records import JobRecord, Manifest, find_job, read_job
@@ -21,8 +22,8 @@ from warmbatch.models.published_weights import publish
 from warmbatch.notes import note
 from warmbatch.recipes.state.lookup import latest_dataset
 from warmbatch.storage import keys, records
-from warmbatch.storage.overwrites import Named, check_overwrites
-from warmbatch_worker.errors import CorruptRecord, Refused
+from warmbatch.storage.overwrites import NamedPath, check_overwrites
+from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import option_name
 
 log = logging.getLogger(__name__)
@@ -44,7 +45,7 @@ class DirectBackend:
         return job.id
 
     def find(self, key: str) -> str | None:
-        job = job_under(self._connection.store, key)
+        job = find_job_by_key(self._connection.store, key)
         return job.id if job else None
 
     def jobs(self, labels: Mapping[str, str]) -> Iterator[Status]:
@@ -53,7 +54,7 @@ class DirectBackend:
         def status(job_id: str) -> Status | None:
             try:
                 job = find_job(store, job_id)
-                return read_status(store, cache, job) if job and labels.items() <= job.terms.labels.items() else None
+                return read_status(store, cache, job) if job and labels.items() <= job.options.labels.items() else None
             except (CorruptRecord, Refused) as error:
                 log.warning(f"Skipping a job: {error}")
                 return None
@@ -79,10 +80,10 @@ class DirectBackend:
 
     def save(self, job_id: str, output: str, formula_guard: bool) -> int:
         job = self._job(job_id)
-        check_overwrites([Named(option_name("output"), output)], store=str(self._connection.store))
+        check_overwrites([NamedPath(option_name("output"), output)], store=str(self._connection.store))
         job_format = format_of_job(job)
         job_format.check_output(output)
-        formula_guard = formula_guard and job.terms.formula_guard
+        formula_guard = formula_guard and job.options.formula_guard
         return job_format.export(self._connection.store, job, output, formula_guard=formula_guard).totals.rows
 
     def set_paused(self, job_id: str, paused: bool) -> None:

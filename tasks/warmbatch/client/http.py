@@ -8,9 +8,9 @@ from typing import Any
 import httpx
 
 from warmbatch.backoff import Backoff
-from warmbatch.errors import UnknownJob
+from warmbatch.errors import UnknownJob, Unreachable
 from warmbatch.fleet.options import STYLE_HEADER
-from warmbatch_worker.errors import Refused, Unreachable, WarmbatchError, first_line
+from warmbatch_worker.errors import Refused, WarmbatchError, first_line
 from warmbatch_worker.options import current_style, option_name
 
 _FIRST_PAUSE_SECONDS = 0.25

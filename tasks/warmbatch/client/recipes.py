@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from warmbatch.errors import UnknownJob, WaitTimeout
+from warmbatch.errors import UnknownJob, Unreachable, WaitTimeout
 from warmbatch.fleet.connection import Connection
 from warmbatch.fleet.options import RecipeSubmitOptions
 from warmbatch.fleet.recipes import cancel_run, queue_run
@@ -22,12 +22,12 @@ from warmbatch.recipes.definition.recipe_file import RecipeFile
 from warmbatch.recipes.runs.deletion import delete_run
 from warmbatch.recipes.state.lookup import find_run, latest_complete, queued_run_ids, resolve_run
 from warmbatch.recipes.state.records import Run, StoredRunOptions
-from warmbatch.recipes.state.status import RunStatus, read_status
+from warmbatch.recipes.state.status import RunStatus, read_run_status
 from warmbatch.storage import records
 from warmbatch.storage.addresses import is_remote
-from warmbatch.storage.overwrites import Named, check_overwrites
+from warmbatch.storage.overwrites import NamedPath, check_overwrites
 from warmbatch.storage.store.base import Store
-from warmbatch_worker.errors import Refused, Unreachable
+from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import option_name
 
 
@@ -41,7 +41,7 @@ class RunProgress:
 
 
 def submit_recipe(
-    connection: Connection, file: RecipeFile, options: RecipeSubmitOptions, other_outputs: Sequence[Named] = ()
+    connection: Connection, file: RecipeFile, options: RecipeSubmitOptions, other_outputs: Sequence[NamedPath] = ()
 ) -> Run:
     """Find or create the run, and queue it. The fleet writes the output only if that is in a bucket."""
     from warmbatch.recipes.definition.loading import files_read, load
@@ -49,7 +49,7 @@ def submit_recipe(
     from warmbatch.recipes.runs.dataset import dataset_folder
 
     context = options.run_context(file)
-    outputs = [Named(option_name("output"), options.output)] if options.output else []
+    outputs = [NamedPath(option_name("output"), options.output)] if options.output else []
     store_address = str(connection.store) if connection.has_store else None
     check_overwrites([*outputs, *other_outputs], files_read(file, context), store_address)
     if options.output:
@@ -75,7 +75,7 @@ def wait_for_run(
         with suppress(Unreachable):
             if not find_run(connection.store, run.id):
                 raise UnknownJob(f"Run {run.id} has been deleted.")
-            status = read_status(connection.store, run)
+            status = read_run_status(connection.store, run)
             if status.is_final:
                 return status
             on_progress(_progress(connection, status))
@@ -107,13 +107,13 @@ def save_dataset(store: Store, reference: str, output: str) -> RunStatus:
     folder = dataset_folder(output)
     folder.check_writable(option_name("output"))
     write_dataset(store, run, folder)
-    return replace(read_status(store, run), dataset=str(folder))
+    return replace(read_run_status(store, run), dataset=str(folder))
 
 
 def cancel_submitted_run(connection: Connection, reference: str) -> RunStatus:
     run = resolve_run(connection.store, reference)
     cancel_run(connection, run)
-    status = read_status(connection.store, run)
+    status = read_run_status(connection.store, run)
     if status.state == "in_progress":
         raise Refused(f"Run {run.id} belongs to a `warmbatch recipe run` command; stop that.")
     return status

@@ -7,12 +7,13 @@ from contextlib import contextmanager, suppress
 
 from redis import RedisError
 
+from warmbatch.errors import store_errors_refused
 from warmbatch.fleet.redis.broker import Broker
 from warmbatch.fleet.redis.state_cache import StateCache, find_fleet_id, find_or_create_fleet_id
 from warmbatch.fleet.timings import Timings
 from warmbatch.storage.addresses import unchecked_store_at
 from warmbatch.storage.store.base import Store
-from warmbatch_worker.errors import Refused, store_errors_refused
+from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import option_name
 
 

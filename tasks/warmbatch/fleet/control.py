@@ -4,6 +4,7 @@ from contextlib import suppress
 
 from redis import RedisError
 
+from warmbatch.errors import CorruptRecord
 from warmbatch.fleet.connection import Connection
 from warmbatch.fleet.status import read_status
 from warmbatch.jobs import flags
@@ -11,15 +12,15 @@ from warmbatch.jobs.deletion import delete_job, purge_if_deleted, retries_of
 from warmbatch.jobs.finalize import finalize
 from warmbatch.jobs.progress.status import final_status
 from warmbatch.jobs.records import JobRecord, read_job
-from warmbatch.jobs.usage import note_usage
+from warmbatch.jobs.usage import record_usage
 from warmbatch.storage.store.base import Store
-from warmbatch_worker.errors import CorruptRecord, Refused
+from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import option_name
 
 
 def set_paused(connection: Connection, job: JobRecord, paused: bool) -> None:
     store = connection.store
-    if not _is_active(store, job) or flags.VERDICT in flags.of_job(store, job.id):
+    if not _is_active(store, job) or flags.STOP_REASON in flags.of_job(store, job.id):
         raise Refused(f"Job {job.id} has ended; `retry` runs the rows that it lacks.")
     if paused:
         flags.put(store, job.id, flags.PAUSED)
@@ -34,7 +35,7 @@ def cancel(connection: Connection, job: JobRecord) -> None:
     if _is_active(store, job):
         flags.request_stop(store, job.id, flags.StopReason("cancelled", at=connection.now()))
         connection.announce(job.id, stop=True)
-        if not job.terms.output and not job.output_seconds:  # Else the controller writes the output first.
+        if not job.options.output and not job.output_seconds:  # Else the controller writes the output first.
             finalize(store, job, connection.now())
             _forget(connection, job.id)
 
@@ -53,7 +54,7 @@ def delete(connection: Connection, job_id: str, with_retries: bool) -> None:
     with suppress(CorruptRecord, Refused):
         if flags.OPEN in flags.of_job(connection.store, job_id):  # Usage is recorded at the end, which never comes.
             job = read_job(connection.store, job_id)
-            note_usage(connection.store, job, read_status(connection.store, connection.cache, job))
+            record_usage(connection.store, job, read_status(connection.store, connection.cache, job))
     delete_job(connection.store, job_id, connection.now())
     _forget(connection, job_id)
 

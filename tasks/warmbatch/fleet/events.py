@@ -4,7 +4,7 @@ import logging
 
 from redis import RedisError
 
-from warmbatch_worker.errors import Unreachable
+from warmbatch.errors import Unreachable
 
 log = logging.getLogger(__name__)
 

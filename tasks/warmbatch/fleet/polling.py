@@ -9,10 +9,9 @@ from contextlib import suppress
 
 from redis import RedisError
 
-from warmbatch.errors import WaitTimeout
+from warmbatch.errors import Unreachable, WaitTimeout
 from warmbatch.fleet.redis.state_cache import StateCache
 from warmbatch.jobs.progress.status import Status
-from warmbatch_worker.errors import Unreachable
 
 _GRACE_SECONDS = 5.0  # A request that is under way when the time runs out may take this much longer.
 

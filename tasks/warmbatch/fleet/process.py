@@ -12,13 +12,14 @@ from typing import NoReturn
 
 from redis import RedisError
 
+from warmbatch.errors import Unreachable, store_errors_refused
 from warmbatch.fleet.events import Outage
 from warmbatch.fleet.redis.broker import Broker
 from warmbatch.fleet.redis.state_cache import StateCache, find_or_create_fleet_id
 from warmbatch.fleet.timings import Timings
 from warmbatch.storage.addresses import unchecked_store_at
 from warmbatch.storage.store.base import Store
-from warmbatch_worker.errors import Refused, Unreachable, store_errors_refused
+from warmbatch_worker.errors import Refused
 from warmbatch_worker.scratch import remove_scratch
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)

@@ -5,13 +5,14 @@ from functools import partial
 from typing import NamedTuple
 
 from warmbatch.concurrency import in_parallel
+from warmbatch.errors import CorruptRecord
 from warmbatch.fleet.redis.state_cache import StateCache
 from warmbatch.jobs import flags
 from warmbatch.jobs.create.pending_input import PendingInput
 from warmbatch.jobs.records import Manifest, find_job
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
-from warmbatch_worker.errors import CorruptRecord, Refused
+from warmbatch_worker.errors import Refused
 
 
 class _Size(NamedTuple):
@@ -41,7 +42,7 @@ def _read_size(store: Store, job_id: str) -> _Size:
     with suppress(CorruptRecord, Refused):  # One job's records must not stop every submission.
         if job := find_job(store, job_id):
             if manifest := records.read(store, keys.manifest(job_id), Manifest):
-                return _Size(job.terms.team, manifest.rows, is_final=True)
-            if pending := records.read(store, keys.ticket(job_id), PendingInput):
-                return _Size(job.terms.team, pending.least_rows)
+                return _Size(job.options.team, manifest.rows, is_final=True)
+            if pending := records.read(store, keys.pending_input(job_id), PendingInput):
+                return _Size(job.options.team, pending.least_rows)
     return _Size()

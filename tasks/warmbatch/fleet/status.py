@@ -37,7 +37,7 @@ def read_status(store: Store, cache: StateCache | None, job: JobRecord, with_det
     reasons = []
     if not job_flags:
         reasons.append(WaitReason("run_command"))
-    elif flags.PAUSED in job_flags and flags.VERDICT not in job_flags:
+    elif flags.PAUSED in job_flags and flags.STOP_REASON not in job_flags:
         reasons.append(WaitReason("resume"))
 
     now = time.time()
@@ -84,7 +84,7 @@ def _state(
     store: Store, job: JobRecord, job_flags: set[str], manifest: Manifest | None, progress: JobProgress, now: float
 ) -> tuple[State, float | None]:
     """Return the job's state and, if it is being cancelled or finalized, the time at which that began."""
-    if flags.VERDICT in job_flags:
+    if flags.STOP_REASON in job_flags:
         stop_reason = flags.read_stop_reason(store, job.id)
         if stop_reason and stop_reason.state == "cancelled":
             return "cancelling", stop_reason.at or now

@@ -7,6 +7,7 @@ import msgspec
 from msgspec.structs import replace
 from redis import RedisError
 
+from warmbatch.errors import store_errors_refused
 from warmbatch.fleet.options import RetryOptions, SubmitOptions
 from warmbatch.fleet.redis.state_cache import StateCache
 from warmbatch.formats.table.prompt_spec import PromptSpec
@@ -25,9 +26,9 @@ from warmbatch.jobs.results.merged import RetryChain
 from warmbatch.notes import collecting_notes
 from warmbatch.storage import keys, records
 from warmbatch.storage.addresses import is_remote
-from warmbatch.storage.overwrites import Named, check_overwrites
+from warmbatch.storage.overwrites import NamedPath, check_overwrites
 from warmbatch.storage.store.base import Store
-from warmbatch_worker.errors import Refused, store_errors_refused
+from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import option_name
 
 
@@ -90,18 +91,18 @@ def submit_retry(
             f"add {option_name('cut_off')}."
         )
     RetryChain(store, parent)  # Refuses a job without rows.
-    terms = replace(
-        parent.terms,
+    stored_options = replace(
+        parent.options,
         max_failed=None,
         token_budget=None,
-        priority=parent.terms.priority if options.priority is None else options.priority,
-        deadline=options.deadline or parent.terms.deadline,
-        output=options.output or parent.terms.output,
+        priority=parent.options.priority if options.priority is None else options.priority,
+        deadline=options.deadline or parent.options.deadline,
+        output=options.output or parent.options.output,
     )
-    check_fleet_output(store, terms.output, parent.input_name, format_of_job(parent))
+    check_fleet_output(store, stored_options.output, parent.input_name, format_of_job(parent))
     limits = retry_limits(store, parent, TokenLimits(options.max_tokens))
     job = new_retry(store, parent, "length" if options.cut_off else "failed", limits, cache.now())
-    job = replace(job, terms=terms, window="" if options.deadline else job.window)
+    job = replace(job, options=stored_options, window="" if options.deadline else job.window)
     return _store(store, cache, job, key, lambda job: shard_retry(store, job))
 
 
@@ -132,6 +133,6 @@ def check_fleet_output(store: Store, output: str | None, input: str | Rows, job_
         return
     if not is_remote(output):
         raise Refused(f"The fleet cannot write {output} on this machine; give an s3:// address, or fetch the results.")
-    reads = [Named("the input", input)] if isinstance(input, str) and is_remote(input) else []
-    check_overwrites([Named(option_name("output"), output)], reads, str(store))
+    reads = [NamedPath("the input", input)] if isinstance(input, str) and is_remote(input) else []
+    check_overwrites([NamedPath(option_name("output"), output)], reads, str(store))
     job_format.check_output(output)

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
+from warmbatch.errors import CorruptRecord
 from warmbatch.jobs import flags
 from warmbatch.jobs.records import find_job
 from warmbatch.storage import keys, records
 from warmbatch.storage.expiry_queue import JOB_DELETIONS
 from warmbatch.storage.store.base import Store
 from warmbatch.teams import uploaded_files
-from warmbatch_worker.errors import CorruptRecord, Refused
+from warmbatch_worker.errors import Refused
 
 _PURGE_AGAIN_SECONDS = (60, 24 * 3600)  # The first also finishes the work of a `delete` that was killed.
 _RECHECK_SECONDS = 3600
@@ -27,11 +28,11 @@ def purge(store: Store, job_id: str) -> None:
     with suppress(CorruptRecord, Refused):
         if job := find_job(store, job_id):
             for kind in uploaded_files.RESULT_KINDS:
-                uploaded_files.remove(store, job.terms.team, f"{job_id}-{kind}")
-            store.delete(keys.team_jobs(job.terms.team) + job_id)
+                uploaded_files.remove(store, job.options.team, f"{job_id}-{kind}")
+            store.delete(keys.team_jobs(job.options.team) + job_id)
     store.delete(keys.job(job_id))  # Before the rest, so that readers find no job instead of a damaged one.
     flags.remove(store, job_id, flags.OPEN)
-    store.delete_all(keys.marks(job_id))
+    store.delete_all(keys.job_flags(job_id))
     store.delete_all(keys.job_folder(job_id))
 
 
@@ -53,11 +54,11 @@ def due_deletions(store: Store, now: float) -> Iterator[tuple[str, str]]:
     return JOB_DELETIONS.due(store, now)
 
 
-def carry_out(store: Store, due_key: str, job_id: str, now: float) -> None:
+def delete_due_job(store: Store, due_key: str, job_id: str, now: float) -> None:
     """Delete a job that is due, or put it off while it has retries. Then remove its entry from the queue."""
     if not purge_if_deleted(store, job_id) and (job := find_job(store, job_id)):
         if retries_of(store, job_id):
-            JOB_DELETIONS.add(store, now + min(job.terms.retention or 0, _RECHECK_SECONDS), job_id)
+            JOB_DELETIONS.add(store, now + min(job.options.retention or 0, _RECHECK_SECONDS), job_id)
         else:
             delete_job(store, job_id, now)
     store.delete(due_key)

@@ -7,6 +7,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from warmbatch.concurrency import in_parallel
+from warmbatch.errors import CorruptRecord, Unreachable
 from warmbatch.jobs import flags
 from warmbatch.jobs.chunks import WorkerIdentity
 from warmbatch.jobs.counters import Counters
@@ -20,11 +21,11 @@ from warmbatch.jobs.progress.status import Shards, Status, ended_status, final_s
 from warmbatch.jobs.progress.summary import FailureCause, ResultSummary
 from warmbatch.jobs.records import JobEnd, JobRecord, Manifest
 from warmbatch.jobs.results.merged import RetryChain
-from warmbatch.jobs.usage import note_usage
+from warmbatch.jobs.usage import record_usage
 from warmbatch.storage import keys, records
 from warmbatch.storage.expiry_queue import JOB_DELETIONS
 from warmbatch.storage.store.base import Store
-from warmbatch_worker.errors import CorruptRecord, Refused, Unreachable, WarmbatchError
+from warmbatch_worker.errors import Refused, WarmbatchError
 
 _SHARDS_AT_ONCE = 8
 
@@ -42,11 +43,11 @@ def finalize(store: Store, job: JobRecord, now: float, local_run: RunMeasurement
         store.create(keys.statistics(job.id), [status.to_json()])
     if purge_if_deleted(store, job.id) or status is None:
         return None
-    note_usage(store, job, status)
-    if job.terms.retention:
-        JOB_DELETIONS.add(store, (status.ended_at or now) + job.terms.retention, job.id)
+    record_usage(store, job, status)
+    if job.options.retention:
+        JOB_DELETIONS.add(store, (status.ended_at or now) + job.options.retention, job.id)
     flags.remove(store, job.id, flags.OPEN)  # First: open and without its stop reason, it would run again.
-    store.delete_all(keys.marks(job.id))
+    store.delete_all(keys.job_flags(job.id))
     return status
 
 
@@ -94,8 +95,8 @@ def _conclude(store: Store, job: JobRecord, now: float, local_run: RunMeasuremen
 def _write_outputs(store: Store, job: JobRecord, now: float) -> str | None:
     """Write the outputs that were ordered with the job. Return why that failed, if another try would fail too."""
     try:
-        if job.terms.output:
-            format_of_job(job).export(store, job, job.terms.output, formula_guard=job.terms.formula_guard)
+        if job.options.output:
+            format_of_job(job).export(store, job, job.options.output, formula_guard=job.options.formula_guard)
         if job.output_seconds:
             file_results(store, job, now)
     except Unreachable:

@@ -12,7 +12,7 @@ from warmbatch_worker.record import Record
 
 OPEN = "open"  # It is set before the job's first record, and removed after its last.
 PAUSED = "paused"
-VERDICT = "verdict"
+STOP_REASON = "verdict"
 
 
 class StopReason(Record, frozen=True):
@@ -26,23 +26,23 @@ class StopReason(Record, frozen=True):
 
 
 def put(store: Store, job_id: str, flag: str) -> None:
-    store.create(keys.marks(job_id) + flag, [])
+    store.create(keys.job_flags(job_id) + flag, [])
 
 
 def remove(store: Store, job_id: str, flag: str) -> None:
-    store.delete(keys.marks(job_id) + flag)
+    store.delete(keys.job_flags(job_id) + flag)
 
 
 def request_stop(store: Store, job_id: str, reason: StopReason) -> None:
-    records.write(store, keys.marks(job_id) + VERDICT, reason)
+    records.write(store, keys.job_flags(job_id) + STOP_REASON, reason)
 
 
 def read_stop_reason(store: Store, job_id: str) -> StopReason | None:
-    return records.read(store, keys.marks(job_id) + VERDICT, StopReason)
+    return records.read(store, keys.job_flags(job_id) + STOP_REASON, StopReason)
 
 
 def of_job(store: Store, job_id: str) -> set[str]:
-    return {key.rpartition("/")[2] for key in store.list(keys.marks(job_id))}
+    return {key.rpartition("/")[2] for key in store.list(keys.job_flags(job_id))}
 
 
 def of_all_jobs(store: Store) -> dict[str, set[str]]:
@@ -56,7 +56,7 @@ def of_all_jobs(store: Store) -> dict[str, set[str]]:
 
 def takes_results(flags: set[str]) -> bool:
     """Return whether results may still be stored. A paused job takes those that had finished."""
-    return OPEN in flags and VERDICT not in flags
+    return OPEN in flags and STOP_REASON not in flags
 
 
 def may_run(flags: set[str]) -> bool:

@@ -167,7 +167,7 @@ class InputOptions(EmbeddingOptions, ThinkingOptions, ConstraintOptions, Samplin
     def is_table(self) -> bool:
         return bool(self.prompt or self.messages or self.embed or self.score)
 
-    def question(self) -> PromptSpec | None:
+    def prompt_spec(self) -> PromptSpec | None:
         """Return what is asked of each row of a table, or None for a Batch file. Refuse options that conflict."""
         self._refuse_together("prompt", "messages", "embed")
         if not self.is_table:

@@ -59,9 +59,9 @@ class JobRecord(Record, frozen=True):
     # A retry holds some rows of its last ancestor again, under the same shard numbers.
     retry: RetryKind | None = None
     ancestors: list[str] = msgspec.field(default_factory=list)
-    terms: StoredOptions = StoredOptions()
+    options: StoredOptions = msgspec.field(default=StoredOptions(), name="terms")
     input_digest: str = ""  # It covers the prompt spec and the number of rows taken.
-    question: PromptSpec | None = None  # Then the input is a table.
+    prompt_spec: PromptSpec | None = msgspec.field(default=None, name="question")  # Set if the input is a table.
     # The Batch API reports these.
     endpoint: str = ""
     input_file: str = ""
@@ -79,7 +79,7 @@ class JobRecord(Record, frozen=True):
 
     @property
     def expires_at(self) -> float | None:
-        return self.terms.deadline and self.created_at + self.terms.deadline
+        return self.options.deadline and self.created_at + self.options.deadline
 
 
 class Manifest(Record, frozen=True):
@@ -152,7 +152,7 @@ def check_job_id(job_id: str) -> None:
 def write_job(store: Store, job: JobRecord) -> None:
     if job.parent_id:
         store.create(keys.retries(job.parent_id) + job.id, [])
-    store.create(keys.team_jobs(job.terms.team) + job.id, [])
+    store.create(keys.team_jobs(job.options.team) + job.id, [])
     records.write(store, keys.job(job.id), job)
 
 

@@ -30,16 +30,16 @@ def tokens_left(token_budget: int | None, manifest: Manifest, counters: Counters
 
 def failing_too_much(job: JobRecord, manifest: Manifest, progress: JobProgress) -> StopReason | None:
     counters = progress.totals
-    if not has_too_many_failures(job.terms.max_failed, manifest, counters):
+    if not has_too_many_failures(job.options.max_failed, manifest, counters):
         return None
     failed = f"{counters.failed:,} of {manifest.total_rows:,} rows failed"
-    return StopReason("failed", f"Stopped early: {failed}, more than the allowed share of {job.terms.max_failed:g}.")
+    return StopReason("failed", f"Stopped early: {failed}, more than the allowed share of {job.options.max_failed:g}.")
 
 
 def over_budget(job: JobRecord, manifest: Manifest, progress: JobProgress) -> StopReason | None:
-    if tokens_left(job.terms.token_budget, manifest, progress.totals) > 0:
+    if tokens_left(job.options.token_budget, manifest, progress.totals) > 0:
         return None
-    return StopReason("expired", f"It spent its budget of {job.terms.token_budget:,} tokens. {_RETRY_HINT}")
+    return StopReason("expired", f"It spent its budget of {job.options.token_budget:,} tokens. {_RETRY_HINT}")
 
 
 def past_deadline(job: JobRecord, now: float) -> StopReason | None:

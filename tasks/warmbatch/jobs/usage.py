@@ -18,7 +18,7 @@ class Usage:
     output_tokens: int = 0
 
 
-def note_usage(store: Store, job: JobRecord, status: Status) -> None:
+def record_usage(store: Store, job: JobRecord, status: Status) -> None:
     """Store what the job used. The numbers are in a key's name, so a listing gives the sum. They outlive the job."""
     manifest = records.read(store, keys.manifest(job.id), Manifest) or Manifest([])
     earlier = manifest.kept + manifest.reused
@@ -27,7 +27,7 @@ def note_usage(store: Store, job: JobRecord, status: Status) -> None:
         status.tokens.prompt - earlier.prompt_tokens,
         status.tokens.completion - earlier.completion_tokens,
     )
-    store.create(keys.usage(job.terms.team) + "-".join([job.id, *(f"{max(0, each):015}" for each in used)]), [])
+    store.create(keys.usage(job.options.team) + "-".join([job.id, *(f"{max(0, each):015}" for each in used)]), [])
 
 
 def total_usage(store: Store, team: str) -> Usage:

@@ -37,7 +37,7 @@ def run_shards(
     try:
         worker.serve()
     except Exception as error:
-        if worker.is_sound():  # If a harmless request fails too, the fault is the worker's and no row's.
+        if worker.is_healthy():  # If a harmless request fails too, the fault is the worker's and no row's.
             cause = safe_message(error)
         raise
     finally:

@@ -20,9 +20,9 @@ from warmbatch.local.observer import Observer, RunningJob
 from warmbatch.local.subprocess_worker import SubprocessWorker, WorkerDied
 from warmbatch.local.worker import Assignment, InProcessWorker, LocalWorker
 from warmbatch.storage.store.base import Store
+from warmbatch_worker.checkpoints.source import Models
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.errors import WarmbatchError
-from warmbatch_worker.loading.source import Models
 from warmbatch_worker.options import option_name
 from warmbatch_worker.result import Failure
 

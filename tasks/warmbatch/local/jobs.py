@@ -6,6 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Annotated
 
+from warmbatch.errors import store_errors_refused
 from warmbatch.formats.openai.writer import NEVER_RUN
 from warmbatch.jobs.create.inputs import open_input, shard_input
 from warmbatch.jobs.create.new_job import new_job
@@ -27,13 +28,13 @@ from warmbatch.models.worker_options import WorkerOptions
 from warmbatch.notes import collecting_notes, note
 from warmbatch.storage import keys, records
 from warmbatch.storage.addresses import store_at
-from warmbatch.storage.overwrites import Named, check_overwrites, model_files
+from warmbatch.storage.overwrites import NamedPath, check_overwrites, model_files
 from warmbatch.storage.store.base import Store
 from warmbatch.storage.store.directory import DEFAULT_STORE
+from warmbatch_worker.checkpoints.source import Models
 from warmbatch_worker.config.fingerprint import run_digest
 from warmbatch_worker.config.settings import WorkerSettings
-from warmbatch_worker.errors import Refused, store_errors_refused
-from warmbatch_worker.loading.source import Models
+from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import Option, option_name, option_set_to
 from warmbatch_worker.result import Failure
 
@@ -90,7 +91,7 @@ def run_job(
     place = job_format.check_output(output).place
     check_statistics_file(stats)
     outputs = named_outputs(output, stats)
-    check_overwrites(outputs, [Named("the input", input)], store)
+    check_overwrites(outputs, [NamedPath("the input", input)], store)
     check_worker_extra()
     settings = worker_options.settings(takes_new_weights=len(checkpoints) > 1)
     job_store = store_at(place.beside(DEFAULT_STORE) if store is None else store)

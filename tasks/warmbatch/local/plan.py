@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass
 
+from warmbatch.errors import store_errors_refused
 from warmbatch.jobs.create.inputs import open_input
 from warmbatch.jobs.dry_run.time_estimate import TimeEstimate, estimate_time
 from warmbatch.jobs.dry_run.token_count import TokenCounter
@@ -16,7 +17,7 @@ from warmbatch.notes import collecting_notes
 from warmbatch.storage.addresses import unchecked_store_at
 from warmbatch.storage.store.base import Store
 from warmbatch.storage.store.directory import DEFAULT_STORE
-from warmbatch_worker.errors import Refused, store_errors_refused
+from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import option_name
 from warmbatch_worker.startup.dry_run import DryRun
 

@@ -11,9 +11,9 @@ from warmbatch.models.worker_options import WorkerOptions
 from warmbatch.recipes.state.step_jobs import StepModel
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
+from warmbatch_worker.checkpoints.source import Models
 from warmbatch_worker.config.fingerprint import run_digest
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.loading.source import Models
 from warmbatch_worker.options import option_name
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class RecipeWorkers:
         job = LocalJob(store=store, record=record, manifest=manifest, models=self._models[model])
         progress = job.read_progress()
         if not progress.is_complete:
-            log.info(f"{_title(record.terms.labels['step'])}: {manifest.rows:,} rows on {model.name}.")
+            log.info(f"{_title(record.options.labels['step'])}: {manifest.rows:,} rows on {model.name}.")
         self._runners[model].run(job, progress)
         job.finalize()
 

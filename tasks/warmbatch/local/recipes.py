@@ -7,6 +7,7 @@ from contextlib import closing
 
 from msgspec.structs import replace
 
+from warmbatch.errors import store_errors_refused
 from warmbatch.jobs.results.statistics_file import check_statistics_file, named_outputs
 from warmbatch.local.observer import SILENT, Observer
 from warmbatch.local.recipe_workers import RecipeWorkers
@@ -20,13 +21,12 @@ from warmbatch.recipes.runs.rounds import Watcher
 from warmbatch.recipes.runs.runner import advance
 from warmbatch.recipes.state.records import Run, StoredRunOptions
 from warmbatch.recipes.state.run_context import RunContext
-from warmbatch.recipes.state.status import RunStatus, read_status
+from warmbatch.recipes.state.status import RunStatus, read_run_status
 from warmbatch.recipes.state.step_jobs import WaitingForJob
 from warmbatch.storage.addresses import store_at
 from warmbatch.storage.overwrites import check_overwrites
 from warmbatch.storage.store.base import Store
 from warmbatch.storage.store.directory import DEFAULT_STORE
-from warmbatch_worker.errors import store_errors_refused
 from warmbatch_worker.options import option_name
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ def run_recipe(
     workers = RecipeWorkers(worker_options, run_store, observer)
     run = _make(run_store, file, context, options.continues, workers, watch=lambda *_: None)
     dataset = publish(run_store, run, output)
-    return replace(read_status(run_store, run), dataset=dataset)
+    return replace(read_run_status(run_store, run), dataset=dataset)
 
 
 def preview_recipe(
@@ -77,7 +77,7 @@ def preview_recipe(
         run_store = store_at(folder)
         workers = RecipeWorkers(worker_options, store_at(store) if store else run_store, observer)
         small = replace(file, values=file.values | _PREVIEW)
-        return read_status(run_store, _make(run_store, small, context, False, workers, watch=watch))
+        return read_run_status(run_store, _make(run_store, small, context, False, workers, watch=watch))
 
 
 def _make(
@@ -90,7 +90,7 @@ def _make(
         run = find_or_create_run(store, run_fingerprint, recipe, StoredRunOptions(continues), time.time())
     for text in run.notes:
         log.info(text)
-    log.info(_headline(run, read_status(store, run), context, recipe.is_dated))
+    log.info(_headline(run, read_run_status(store, run), context, recipe.is_dated))
     with closing(workers):
         while True:
             try:

@@ -10,9 +10,9 @@ from typing import Any
 from warmbatch.local.executor import OnStored
 from warmbatch.local.worker import Assignment, WorkerReport
 from warmbatch.storage.store.base import Store
+from warmbatch_worker.checkpoints.source import Models
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.errors import WarmbatchError
-from warmbatch_worker.loading.source import Models
 
 log = logging.getLogger(__name__)
 

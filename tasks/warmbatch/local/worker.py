@@ -7,8 +7,8 @@ from warmbatch.jobs.records import JobRecord, Manifest
 from warmbatch.local.executor import OnStored, run_shards
 from warmbatch.models.resolve import warm_up
 from warmbatch.storage.store.base import Store
+from warmbatch_worker.checkpoints.source import Models
 from warmbatch_worker.config.settings import WorkerSettings
-from warmbatch_worker.loading.source import Models
 from warmbatch_worker.profile import DeviceMemory, WorkerProfile
 from warmbatch_worker.ranks.group import OnLost
 from warmbatch_worker.worker import Worker
@@ -73,7 +73,7 @@ class InProcessWorker:
         else:
             self._worker.restart()
             if models != self._models:
-                self._worker.take_weights(models)
+                self._worker.swap_weights(models)
         self._models = models
 
     def run(self, store: Store, assignment: Assignment, on_stored: OnStored) -> WorkerReport:

@@ -16,9 +16,9 @@ from warmbatch.storage.archives import save_files
 from warmbatch.storage.numbered_log import NumberedLog
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.checkpoints.file_names import TEMPLATE_FOLDER
+from warmbatch_worker.checkpoints.source import ADAPTER, MODEL, digest_of_files, files_in
 from warmbatch_worker.config.validation import require
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.loading.source import ADAPTER, MODEL, digest_of_files, files_in
 from warmbatch_worker.record import Record
 
 FORMAT = 1
@@ -66,7 +66,7 @@ def remove(store: Store, model: str, version: str) -> None:
         raise Refused(f"{model} has no weights {version!r}; `warmbatch weights list` shows those that it has.")
     for job in filter(None, (find_job(store, job_id) for job_id in flags.of_all_jobs(store))):
         pin = records.read(store, keys.pin(job.root_id), ModelPin)
-        if job.model == model and version == (pin.model_version if pin else job.terms.revision):
+        if job.model == model and version == (pin.model_version if pin else job.options.revision):
             raise Refused(f"Job {job.id} needs the weights {version}; wait for it, or cancel it.")
     store.delete_all(keys.weights(model, version))
     for number in numbers:

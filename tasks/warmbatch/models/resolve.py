@@ -9,10 +9,10 @@ from typing import NoReturn
 from warmbatch.models.startup_cache import StoreCache
 from warmbatch.storage.addresses import is_remote
 from warmbatch.storage.store.base import Store
+from warmbatch_worker.checkpoints.source import MODEL, CheckpointKind, Models, ModelSource, adapter_config, find_model
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.config.validation import require
 from warmbatch_worker.errors import Refused, WarmbatchError
-from warmbatch_worker.loading.source import MODEL, CheckpointKind, Models, ModelSource, adapter_config, find_model
 from warmbatch_worker.ranks.group import OnLost
 from warmbatch_worker.scratch import remove_scratch
 from warmbatch_worker.startup.sequence import start_worker

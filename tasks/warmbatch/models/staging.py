@@ -9,12 +9,13 @@ from functools import partial
 from pathlib import Path
 
 from warmbatch.concurrency import in_parallel
+from warmbatch.errors import store_errors_refused
 from warmbatch.storage.addresses import split_remote
 from warmbatch.storage.files.local import explain
 from warmbatch.storage.s3.client import Bucket, ObjectWriter
 from warmbatch_worker.checkpoints.file_names import INNER_FOLDERS, matches
-from warmbatch_worker.errors import Refused, store_errors_refused
-from warmbatch_worker.loading.source import KINDS
+from warmbatch_worker.checkpoints.source import KINDS
+from warmbatch_worker.errors import Refused
 from warmbatch_worker.startup_cache import digest_of
 
 log = logging.getLogger(__name__)

@@ -9,10 +9,10 @@ from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
+from warmbatch.errors import StoreError
 from warmbatch.storage import keys
 from warmbatch.storage.archives import has_files, restore_files, save_files
 from warmbatch.storage.store.base import Store
-from warmbatch_worker.errors import StoreError
 
 log = logging.getLogger(__name__)
 

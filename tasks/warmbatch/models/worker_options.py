@@ -11,6 +11,15 @@ from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
 from warmbatch.models.fp8_files import read_calibration_data, read_quant_config
 from warmbatch.models.resolve import base_of, locate
+from warmbatch_worker.checkpoints.source import (
+    ADAPTER,
+    INC_WEIGHTS,
+    MODEL,
+    CheckpointKind,
+    Models,
+    ModelSource,
+    in_a_folder,
+)
 from warmbatch_worker.config.settings import (
     VLLM_ARGS,
     DecodingOptions,
@@ -24,15 +33,6 @@ from warmbatch_worker.config.settings import (
 )
 from warmbatch_worker.config.validation import check_settings
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.loading.source import (
-    ADAPTER,
-    INC_WEIGHTS,
-    MODEL,
-    CheckpointKind,
-    Models,
-    ModelSource,
-    in_a_folder,
-)
 from warmbatch_worker.options import BadOption, Option, declared_options, fraction, option_name, option_set_to
 
 _FOR_ALL_ROWS = ""  # The name of the adapter that was given without one.

@@ -4,12 +4,13 @@ import os
 import re
 from pathlib import Path
 
+from warmbatch.errors import store_errors_refused
 from warmbatch.storage.files.base import File, Folder
 from warmbatch.storage.files.local import LocalFile, LocalFolder
 from warmbatch.storage.files.ownership import LegacyLayout
 from warmbatch.storage.store.base import Store
 from warmbatch.storage.store.directory import DirectoryStore
-from warmbatch_worker.errors import Refused, store_errors_refused
+from warmbatch_worker.errors import Refused
 
 _S3 = re.compile(r"s3://([\w.-]+)(?:/(.*))?", re.DOTALL)
 

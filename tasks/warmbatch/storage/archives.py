@@ -10,8 +10,8 @@ from typing import Any
 
 import xxhash
 
+from warmbatch.errors import CorruptRecord
 from warmbatch.storage.store.base import Store, fetch
-from warmbatch_worker.errors import CorruptRecord
 
 _PART_BYTES = 64 * 2**20
 _BLOCK_BYTES = 2**20

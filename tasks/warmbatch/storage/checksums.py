@@ -6,7 +6,7 @@ have none, and are taken as they are. So is one whose checksum has lost its labe
 
 import xxhash
 
-from warmbatch_worker.errors import CorruptRecord
+from warmbatch.errors import CorruptRecord
 from warmbatch_worker.options import option_name
 
 _LABEL = b'{"checksum"'

@@ -11,7 +11,7 @@ ACTIVE = "active/"  # It has the flags of submitted jobs that are not over, and 
 JOB_DELETIONS = "due/"  # The expiry queue of jobs, and of what is left of deleted ones.
 DEFAULT_TEAM = "default"
 FILE_EXPIRIES = "expiring/"  # The expiry queue of teams' files. A file whose record says a later time stays.
-CHECKUPS = "checkups/"
+DOCTOR_PROBES = "checkups/"
 RECIPES = "recipes/names/"
 ACTIVE_RUNS = "recipes/active/"  # It has a key NAME/ID for each submitted run that is not over.
 SCHEDULES = "schedules/defined/"  # It has a numbered log for each schedule, whose last entry is in force.
@@ -36,9 +36,9 @@ TOP_LEVEL = (
 )
 
 
-def checkup(token: str) -> str:
+def doctor_probe(token: str) -> str:
     """Return a key that `doctor` writes and deletes again."""
-    return f"{CHECKUPS}{token}"
+    return f"{DOCTOR_PROBES}{token}"
 
 
 def job_folder(job_id: str) -> str:
@@ -49,11 +49,11 @@ def job(job_id: str) -> str:
     return f"{JOBS}{job_id}/job.json"
 
 
-def ticket(job_id: str) -> str:
+def pending_input(job_id: str) -> str:
     return f"{JOBS}{job_id}/ticket.json"
 
 
-def cuts(job_id: str) -> str:
+def sharding_attempts(job_id: str) -> str:
     """Return the folder with an empty key for each controller that began to shard the pending input."""
     return f"{JOBS}{job_id}/cuts/"
 
@@ -129,7 +129,7 @@ def timeline(job_id: str) -> str:
     return f"{JOBS}{job_id}/timeline/"
 
 
-def filed(job_id: str) -> str:
+def result_files_written(job_id: str) -> str:
     """Return the empty key which says that the job's output and error files have been made."""
     return f"{JOBS}{job_id}/filed"
 
@@ -144,7 +144,7 @@ def retries(job_id: str) -> str:
     return f"{JOBS}{job_id}/retries/"
 
 
-def marks(job_id: str) -> str:
+def job_flags(job_id: str) -> str:
     return f"{ACTIVE}{job_id}/"
 
 
@@ -194,17 +194,17 @@ def team_files(team: str) -> str:
     return f"{_team(team)}files/"
 
 
-def content(team: str, file_id: str) -> str:
+def file_content(team: str, file_id: str) -> str:
     """Return the folder of a file's parts, and of the records of the Upload that brought them."""
     return f"{_team(team)}content/{file_id}/"
 
 
 def upload_record(team: str, file_id: str, name: str) -> str:
     """Return the key of a record of an Upload. The name is `upload`, a part's name, `end` or `published`."""
-    return f"{content(team, file_id)}{name}.json"
+    return f"{file_content(team, file_id)}{name}.json"
 
 
-def piece(folder: str, part: str, number: int) -> str:
+def file_chunk(folder: str, part: str, number: int) -> str:
     return f"{folder}{part}/{number:08}"
 
 
@@ -213,7 +213,7 @@ def resume_log(fingerprint: str) -> str:
     return f"runs/{fingerprint}/"
 
 
-def entry(log: str, number: int) -> str:
+def log_entry(log: str, number: int) -> str:
     return f"{log}{number:08}.json"
 
 

@@ -113,4 +113,4 @@ class NumberedLog(Generic[Stored]):
         return LogTail(last=self.require(next_number - 1) if next_number else None, next_number=next_number)
 
     def _key(self, number: int) -> str:
-        return keys.entry(self._folder, number)
+        return keys.log_entry(self._folder, number)

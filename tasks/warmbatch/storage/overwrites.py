@@ -9,19 +9,19 @@ from typing import NamedTuple
 from warmbatch.storage import keys
 from warmbatch.storage.addresses import is_remote, is_within, overlap
 from warmbatch.storage.store.directory import DEFAULT_STORE
+from warmbatch_worker.checkpoints.source import KINDS, files_in
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.loading.source import KINDS, files_in
 from warmbatch_worker.options import option_name
 
 
-class Named(NamedTuple):
+class NamedPath(NamedTuple):
     """A file or folder, with what the user calls it, such as `--stats` or `the input`."""
 
     role: str
     address: str
 
 
-def check_overwrites(writes: Iterable[Named], reads: Iterable[Named] = (), store: str | None = None) -> None:
+def check_overwrites(writes: Iterable[NamedPath], reads: Iterable[NamedPath] = (), store: str | None = None) -> None:
     """Refuse any write that overlaps a read, another write or a store. A folder stands for all that it will hold."""
     outputs = list(writes)
     for output, other in combinations(outputs, 2):
@@ -36,16 +36,16 @@ def check_overwrites(writes: Iterable[Named], reads: Iterable[Named] = (), store
         _check_spares_stores(output, store)
 
 
-def model_files(role: str, name: str) -> list[Named]:
+def model_files(role: str, name: str) -> list[NamedPath]:
     """Return the files that are read of a model in a local folder. Results may be written beside them."""
     if is_remote(name):
-        return [Named(role, name)]
+        return [NamedPath(role, name)]
     if not os.path.isdir(folder := os.path.expanduser(name)):  # noqa: PTH111, PTH112 (they never raise)
         return []
-    return [Named(role, str(path)) for kind in KINDS for path in files_in(Path(folder), kind)]
+    return [NamedPath(role, str(path)) for kind in KINDS for path in files_in(Path(folder), kind)]
 
 
-def _check_apart(output: Named, other: Named) -> None:
+def _check_apart(output: NamedPath, other: NamedPath) -> None:
     one = _identity(output.address)
     two = _identity(other.address)
     remedy = f"choose another {output.role}"
@@ -61,7 +61,7 @@ def _check_apart(output: Named, other: Named) -> None:
         )
 
 
-def _check_spares_stores(output: Named, store: str | None) -> None:
+def _check_spares_stores(output: NamedPath, store: str | None) -> None:
     """A store may share its folder with other files, so only the names that it uses are kept free."""
     identity = _identity(output.address)
     used = [f"{_identity(store)}/{name}" for name in keys.TOP_LEVEL] if store else []
@@ -72,7 +72,7 @@ def _check_spares_stores(output: Named, store: str | None) -> None:
         )
 
 
-def _check_store_is_not_read(store: str, read: Named) -> None:
+def _check_store_is_not_read(store: str, read: NamedPath) -> None:
     inner = _identity(store)
     outer = _identity(read.address)
     is_skipped = any(name.startswith((".", "_")) for name in inner.removeprefix(outer).split("/"))
@@ -82,11 +82,11 @@ def _check_store_is_not_read(store: str, read: Named) -> None:
         )
 
 
-def _linked_files(read: Named) -> Iterator[Named]:
+def _linked_files(read: NamedPath) -> Iterator[NamedPath]:
     """Yield what a local folder reaches through symbolic links."""
     for folder, folders, files in os.walk(_identity(read.address)):
         paths = (Path(folder, name) for name in (*folders, *files))
-        yield from (Named(read.role, str(path)) for path in paths if os.path.islink(path))  # noqa: PTH114
+        yield from (NamedPath(read.role, str(path)) for path in paths if os.path.islink(path))  # noqa: PTH114
 
 
 def _identity(address: str) -> str:

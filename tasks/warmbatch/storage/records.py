@@ -5,9 +5,10 @@ from typing import TypeVar
 
 import msgspec
 
+from warmbatch.errors import CorruptRecord
 from warmbatch.storage import checksums
 from warmbatch.storage.store.base import Store, fetch
-from warmbatch_worker.errors import CorruptRecord, Refused
+from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import option_name
 
 ID = "[0-9a-f]{19}"  # It matches what `new_id` makes.

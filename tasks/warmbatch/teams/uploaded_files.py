@@ -9,11 +9,12 @@ from typing import IO, Literal
 import msgspec
 import xxhash
 
+from warmbatch.errors import CorruptRecord
 from warmbatch.storage import keys, records
 from warmbatch.storage.expiry_queue import FILE_EXPIRIES
 from warmbatch.storage.files.local import LocalFile, explain
 from warmbatch.storage.store.base import Store, fetch
-from warmbatch_worker.errors import CorruptRecord, WarmbatchError
+from warmbatch_worker.errors import WarmbatchError
 from warmbatch_worker.record import Record
 
 BLOB_BYTES = 8 * 2**20
@@ -52,7 +53,7 @@ class PartWriter:
 
     def __init__(self, store: Store, team: str, file_id: str, name: str = _WHOLE) -> None:
         self._store = store
-        self._folder = keys.content(team, file_id)
+        self._folder = keys.file_content(team, file_id)
         self._name = name
         self._buffer = bytearray()
         self._digest = xxhash.xxh3_128()
@@ -69,7 +70,7 @@ class PartWriter:
     def flush(self) -> None:
         blob = bytes(self._buffer)
         self._buffer = bytearray()
-        self._store.create(keys.piece(self._folder, self._name, self._blob_count), [blob])
+        self._store.create(keys.file_chunk(self._folder, self._name, self._blob_count), [blob])
         self._digest.update(blob)
         self._rows += blob.count(b"}\n") + blob.count(b"}\r\n")
         self._blob_count += 1
@@ -96,7 +97,7 @@ def read_blobs(store: Store, file: TeamFile) -> Iterator[bytes]:
     for part in file.parts:
         digest = xxhash.xxh3_128()
         for number in range(part.blob_count):
-            blob = fetch(store, keys.piece(keys.content(file.team, file.id), part.name, number))
+            blob = fetch(store, keys.file_chunk(keys.file_content(file.team, file.id), part.name, number))
             digest.update(blob or b"")
             if blob is None or (number == part.blob_count - 1 and digest.hexdigest() != part.digest):
                 raise CorruptRecord(f"The file {file.name} was deleted, or is damaged; upload it again.")
@@ -142,7 +143,7 @@ def withdraw(store: Store, team: str, file_id: str, now: float) -> None:
 
 def remove(store: Store, team: str, file_id: str) -> None:
     store.delete(keys.team_files(team) + file_id)
-    store.delete_all(keys.content(team, file_id))
+    store.delete_all(keys.file_content(team, file_id))
 
 
 def expire_at(store: Store, time: float, team: str, file_id: str) -> None:

@@ -23,9 +23,9 @@ from transformers import (
 from transformers.models.auto import modeling_auto
 
 from warmbatch_worker.architectures import architecture_named, architecture_of, encoder_support
+from warmbatch_worker.checkpoints.source import SKELETON, ModelSource, folder_with, optional_file
 from warmbatch_worker.checkpoints.unused_weights import check_has_no_head, check_unused
 from warmbatch_worker.errors import Refused, first_line
-from warmbatch_worker.loading.source import SKELETON, ModelSource, folder_with, optional_file
 from warmbatch_worker.options import option_name
 
 _DTYPE = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"

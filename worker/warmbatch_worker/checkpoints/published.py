@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from warmbatch_worker.checkpoints.file_names import TEMPLATE_FOLDER, matches
-from warmbatch_worker.loading.source import ADAPTER, MODEL, SKELETON, ModelSource, model_files
+from warmbatch_worker.checkpoints.source import ADAPTER, MODEL, SKELETON, ModelSource, model_files
 
 
 def published_source(base: ModelSource, version: str, folder: Path) -> ModelSource:

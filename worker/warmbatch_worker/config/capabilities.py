@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from warmbatch_worker.checkpoints.source import Models
 from warmbatch_worker.config.settings import (
     DecodingOptions,
     GaudiOptions,
@@ -10,7 +11,6 @@ from warmbatch_worker.config.settings import (
     WorkerSettings,
     given_options,
 )
-from warmbatch_worker.loading.source import Models
 from warmbatch_worker.options import declared_options
 
 DEVICES = ("cpu", "cuda", "hpu")

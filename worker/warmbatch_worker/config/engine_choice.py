@@ -4,10 +4,10 @@ import logging
 from typing import Any
 
 from warmbatch_worker.architectures import architecture_of, why_not_planned
+from warmbatch_worker.checkpoints.source import Models
 from warmbatch_worker.config.capabilities import DEVICES, FEATURES, Support, wanted_features, wanted_options
 from warmbatch_worker.config.settings import Fp8Settings, WorkerSettings, spelled
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.loading.source import Models
 from warmbatch_worker.options import option_name, option_set_to
 
 log = logging.getLogger(__name__)

@@ -7,9 +7,9 @@ A new option gets into the first two by its declaration alone.
 
 from typing import Any
 
+from warmbatch_worker.checkpoints.source import Models
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import WorkerSettings, changed_options
-from warmbatch_worker.loading.source import Models
 from warmbatch_worker.options import declared_options, flag_name
 from warmbatch_worker.startup_cache import digest_of
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from warmbatch_worker.checkpoints.embedding_layout import EmbeddingLayout
+from warmbatch_worker.checkpoints.source import Models
 from warmbatch_worker.config.settings import WorkerSettings
-from warmbatch_worker.loading.source import Models
 
 # The way in which the weights get into the model.
 Loader = Literal["plain", "offload", "gptq", "inc", "inc-folder", "deepspeed", "native", "experts", "encoder"]

@@ -7,9 +7,9 @@ Options have the names that `given_options` returns. In a text, such a name in b
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from warmbatch_worker.checkpoints.source import SKELETON
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import WorkerSettings, given_options
-from warmbatch_worker.loading.source import SKELETON
 
 
 @dataclass(frozen=True)

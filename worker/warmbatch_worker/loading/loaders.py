@@ -9,6 +9,7 @@ import torch
 from transformers import modeling_utils
 
 from warmbatch_worker.checkpoints.model import load_encoder, load_weights
+from warmbatch_worker.checkpoints.source import Models, ModelSource, in_a_folder
 from warmbatch_worker.config.resolved import Loader, ResolvedConfig
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.config.validation import require
@@ -17,7 +18,6 @@ from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading import adapters, fit, row_adapters
 from warmbatch_worker.loading.parallel import deepspeed_shards, expert_shards, native_shards
 from warmbatch_worker.loading.quantization import four_bit
-from warmbatch_worker.loading.source import Models, ModelSource, in_a_folder
 from warmbatch_worker.options import option_name, option_set_to
 from warmbatch_worker.scratch import fresh_folder
 

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from warmbatch_worker.checkpoints.model import check_finite, end_tokens, load_tokenizer
+from warmbatch_worker.checkpoints.source import ModelSource
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.engines.base import Engine
 from warmbatch_worker.loading.adapters import tokenizer_source
 from warmbatch_worker.loading.loaders import load_model
 from warmbatch_worker.loading.quantization import fp8
-from warmbatch_worker.loading.source import ModelSource
 from warmbatch_worker.ranks.group import Ranks
 from warmbatch_worker.text.base import Processor
 

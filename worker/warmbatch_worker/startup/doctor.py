@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
+from warmbatch_worker.checkpoints.source import Models
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.devices.choose import open_device
-from warmbatch_worker.loading.source import Models
 from warmbatch_worker.scratch import fresh_folder
 from warmbatch_worker.startup.vllm import check_installed
 

@@ -1,9 +1,9 @@
 """A worker's handling of text without its model, with which `plan` counts tokens."""
 
+from warmbatch_worker.checkpoints.source import Models
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.devices.choose import open_device
 from warmbatch_worker.engines.base import Sequence
-from warmbatch_worker.loading.source import Models
 from warmbatch_worker.text.base import Processor
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
+from warmbatch_worker.checkpoints.source import ModelSource
 from warmbatch_worker.engines.base import Engine
 from warmbatch_worker.errors import Refused, WarmbatchError, first_line
 from warmbatch_worker.loading.quantization import calibration, fp8
-from warmbatch_worker.loading.source import ModelSource
 from warmbatch_worker.options import option_name
 from warmbatch_worker.runners.base import GenerativeModelRunner
 from warmbatch_worker.scratch import fresh_folder

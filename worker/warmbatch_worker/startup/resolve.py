@@ -7,6 +7,7 @@ from typing import Any
 from warmbatch_worker.architectures import why_not_planned
 from warmbatch_worker.checkpoints import embedding_layout
 from warmbatch_worker.checkpoints import model as checkpoint
+from warmbatch_worker.checkpoints.source import Models
 from warmbatch_worker.checkpoints.unused_weights import check_has_no_head
 from warmbatch_worker.config import rules
 from warmbatch_worker.config.engine_choice import check_encoder, check_vllm, choose_engine, wants_encoder
@@ -19,7 +20,6 @@ from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.adapters import adaptation_of
 from warmbatch_worker.loading.fit import check_fit
 from warmbatch_worker.loading.loaders import check_loader, choose_loader
-from warmbatch_worker.loading.source import Models
 from warmbatch_worker.options import option_name, option_set_to
 
 log = logging.getLogger(__name__)

@@ -9,13 +9,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from warmbatch_worker.checkpoints.source import Models
 from warmbatch_worker.config.engine_choice import wants_encoder
 from warmbatch_worker.config.fingerprint import pinned_settings, variant_of
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.config.validation import check_settings
 from warmbatch_worker.devices.choose import open_device
 from warmbatch_worker.errors import Refused, WarmbatchError, first_line
-from warmbatch_worker.loading.source import Models
 from warmbatch_worker.profile import WorkerProfile
 from warmbatch_worker.ranks.group import Followers, OnLost, Ranks
 from warmbatch_worker.startup.vllm import host_memory, start_vllm

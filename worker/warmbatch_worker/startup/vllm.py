@@ -11,13 +11,13 @@ from typing import Any, NoReturn
 
 import psutil
 
+from warmbatch_worker.checkpoints.source import Models, in_a_folder
 from warmbatch_worker.config.engine_choice import check_vllm
 from warmbatch_worker.config.fingerprint import vllm_variant_of
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.engines.base import Engine, dummy_run
 from warmbatch_worker.engines.vllm.arguments import command_line
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.loading.source import Models, in_a_folder
 from warmbatch_worker.options import option_name
 from warmbatch_worker.profile import DeviceMemory, WorkerProfile
 from warmbatch_worker.scratch import fresh_folder

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from warmbatch_worker.checkpoints import model as checkpoint
+from warmbatch_worker.checkpoints.source import Models
 from warmbatch_worker.config.fingerprint import variant_of
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.validation import check_takes_new_weights
@@ -13,7 +14,6 @@ from warmbatch_worker.engines.base import Engine, dummy_run
 from warmbatch_worker.errors import NotFinite, Refused, first_line
 from warmbatch_worker.loading.adapters import adaptation_of, tokenizer_source
 from warmbatch_worker.loading.loaders import shared_source
-from warmbatch_worker.loading.source import Models
 from warmbatch_worker.runners.base import GenerativeModelRunner, ModelRunner
 from warmbatch_worker.text.base import Processor
 from warmbatch_worker.text.processor import TextProcessor

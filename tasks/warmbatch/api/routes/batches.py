@@ -11,6 +11,7 @@ from warmbatch.api.context import BATCH_PREFIX, Context, Item, RequestContext, b
 from warmbatch.api.errors import ApiError
 from warmbatch.api.job_creation import Idempotency, create_pending_job
 from warmbatch.api.schemas import Batch, Expiry, ModelObject, Page, kept_seconds
+from warmbatch.errors import CorruptRecord
 from warmbatch.fleet import control
 from warmbatch.fleet.options import Priority, SubmitOptions
 from warmbatch.formats.openai.endpoints.registry import EndpointUrl
@@ -18,7 +19,7 @@ from warmbatch.jobs.options import Options, Text, check_options
 from warmbatch.jobs.progress.status import Status
 from warmbatch.jobs.records import JobRecord
 from warmbatch.storage import keys
-from warmbatch_worker.errors import CorruptRecord, Refused
+from warmbatch_worker.errors import Refused
 
 router = APIRouter(tags=["Batches"])
 

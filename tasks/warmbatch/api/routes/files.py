@@ -15,12 +15,12 @@ from warmbatch.api.context import FILE_PREFIX, Context, RequestContext, bare_id,
 from warmbatch.api.errors import ApiError
 from warmbatch.api.multipart import describe_form, read_form
 from warmbatch.api.schemas import Deleted, Expiry, FileObject, Page, kept_seconds
+from warmbatch.errors import StoreError
 from warmbatch.jobs.options import Options
 from warmbatch.jobs.records import FORMAT
 from warmbatch.storage import keys, records
 from warmbatch.teams import uploaded_files
 from warmbatch.teams.uploaded_files import PartWriter, TeamFile
-from warmbatch_worker.errors import StoreError
 
 UPLOAD_SECONDS = 86400  # After this, what an unfinished upload has left is removed.
 BYTES = "application/octet-stream"

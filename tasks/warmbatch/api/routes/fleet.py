@@ -13,7 +13,7 @@ from warmbatch.fleet.redis.registry import WorkerInfo, read_workers
 from warmbatch.fleet.schedules.status import ScheduleStatus, schedule_statuses
 from warmbatch.jobs.usage import Usage, total_usage
 from warmbatch.recipes.state.lookup import latest_dataset, newest_runs
-from warmbatch.recipes.state.status import RunStatus, read_status
+from warmbatch.recipes.state.status import RunStatus, read_run_status
 
 router = APIRouter(tags=["Beyond OpenAI"])
 
@@ -69,7 +69,7 @@ def list_datasets(context: Context) -> Response:
     if not context.team.is_default:
         return reply(Datasets([], []))
     store = context.store
-    return reply(Datasets(schedule_statuses(store), [read_status(store, run) for run in newest_runs(store)]))
+    return reply(Datasets(schedule_statuses(store), [read_run_status(store, run) for run in newest_runs(store)]))
 
 
 @router.get("/datasets/{recipe}", responses=replying(str))

@@ -20,7 +20,7 @@ from warmbatch.api.schemas import Batch, Deleted
 from warmbatch.concurrency import in_parallel
 from warmbatch.fleet import control
 from warmbatch.fleet.options import RetryOptions, SubmitOptions
-from warmbatch.jobs.create.idempotency import job_under
+from warmbatch.jobs.create.idempotency import find_job_by_key
 from warmbatch.jobs.formats.registry import format_of_job
 from warmbatch.jobs.options import Options
 from warmbatch.jobs.progress.status import Status
@@ -66,7 +66,7 @@ def list_jobs(context: Context, after: str | None = None, limit: Limit = 20, key
     """List the jobs' statistics, newest first. With `key`, list only the job with that idempotency key."""
     if key is None:
         return reply(Jobs(*page_of_jobs(context, after, limit, lambda _, status: status)))
-    keyed = job_under(context.store, key, context.team.name)
+    keyed = find_job_by_key(context.store, key, context.team.name)
     # A Celery task's id is a key of the default team, whichever team has the job.
     job = context.find_job(keyed.id) if keyed else None
     return reply(Jobs([context.status(job)] if job else [], has_more=False))
@@ -104,7 +104,7 @@ def download_results(context: Context, batch_id: str, format: Format = "jsonl", 
     # The file is written whole first, so that a failure gives an error reply and not a download that is cut short.
     with context.heavy_work(), tempfile.TemporaryDirectory() as folder:
         path = Path(folder, f"{BATCH_PREFIX}{job.id}.{format}")
-        rows = _write_results(context, job, path, formula_guard and job.terms.formula_guard)
+        rows = _write_results(context, job, path, formula_guard and job.options.formula_guard)
         headers = {"Content-Length": str(path.stat().st_size), "x-warmbatch-rows": str(rows)}
         headers["Content-Disposition"] = f'attachment; filename="{path.name}"'
         return StreamingResponse(_blocks(path.open("rb")), media_type=BYTES, headers=headers)

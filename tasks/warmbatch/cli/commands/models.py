@@ -10,8 +10,8 @@ from warmbatch.cli.output.terminal import print_message
 from warmbatch.models.resolve import check_worker_extra, warm_up
 from warmbatch.models.worker_options import HubOptions, WorkerOptions
 from warmbatch.storage.addresses import store_at
+from warmbatch_worker.checkpoints.source import KINDS, files_to_stage, find_model
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.loading.source import KINDS, files_to_stage, find_model
 from warmbatch_worker.options import Option
 
 _MOST_NAMED = 20  # The most files that a message names.

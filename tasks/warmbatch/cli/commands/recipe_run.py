@@ -5,8 +5,9 @@ from typing import Annotated
 from warmbatch.cli.exits import leave, on_signal
 from warmbatch.cli.flags.common import LocalStore, RecipePath, Stats
 from warmbatch.cli.observer import TerminalObserver
-from warmbatch.cli.output.recipe_report import Preview, end_with
+from warmbatch.cli.output.recipe_report import Preview
 from warmbatch.cli.output.terminal import print_message
+from warmbatch.cli.recipe_exit import end_with
 from warmbatch.models.worker_options import WorkerOptions
 from warmbatch.recipes.options import RecipeOptions
 from warmbatch_worker.errors import Refused

@@ -4,9 +4,10 @@ from typing import Annotated, NoReturn
 
 from warmbatch.cli.exits import on_signal
 from warmbatch.cli.flags.common import FleetFlags, Json, RecipePath, Stats, StoreFlags, Timeout, Wait
-from warmbatch.cli.output.recipe_report import end_with, rows_of, run_lines
+from warmbatch.cli.output.recipe_report import rows_of, run_lines
 from warmbatch.cli.output.report import moment
 from warmbatch.cli.output.terminal import print_json, print_message, print_result, print_table
+from warmbatch.cli.recipe_exit import end_with
 from warmbatch.client import recipes
 from warmbatch.fleet.connection import Connection
 from warmbatch.fleet.options import RecipeSubmitOptions
@@ -14,9 +15,9 @@ from warmbatch.jobs.results.statistics_file import check_statistics_file
 from warmbatch.recipes.definition.recipe_file import read_recipe_file
 from warmbatch.recipes.state.lookup import latest_dataset, newest_runs, resolve_run
 from warmbatch.recipes.state.records import Run
-from warmbatch.recipes.state.status import RunStatus, read_status
+from warmbatch.recipes.state.status import RunStatus, read_run_status
 from warmbatch.storage.addresses import is_remote
-from warmbatch.storage.overwrites import Named
+from warmbatch.storage.overwrites import NamedPath
 from warmbatch_worker.errors import Refused, WarmbatchError
 from warmbatch_worker.options import Option
 
@@ -41,11 +42,11 @@ def submit(
         raise Refused("--timeout, --stats and an output on this machine need this command to stay; add --wait.")
     check_statistics_file(stats)
     connection = fleet.connection()
-    run = recipes.submit_recipe(connection, recipe_file, options, [Named("--stats", stats)] if stats else [])
+    run = recipes.submit_recipe(connection, recipe_file, options, [NamedPath("--stats", stats)] if stats else [])
     print_result(run.id)
     for text in run.notes:
         print_message(text)
-    found = read_status(connection.store, run)
+    found = read_run_status(connection.store, run)
     if found.is_final:
         print_message(f"Run {run.id} has been made already; another --seed makes a new one.")
     elif wait:
@@ -69,9 +70,9 @@ def status(
     """Show a run's count after each step. Without a run, it lists each recipe's newest and unfinished ones."""
     store = fleet.connection().store
     if run:
-        _show_run(read_status(store, resolve_run(store, run)), json)
+        _show_run(read_run_status(store, resolve_run(store, run)), json)
     else:
-        _show_runs([read_status(store, each) for each in newest_runs(store)], json)
+        _show_runs([read_run_status(store, each) for each in newest_runs(store)], json)
 
 
 def latest(

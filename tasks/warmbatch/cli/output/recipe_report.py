@@ -39,17 +39,9 @@ def run_lines(status: RunStatus) -> Iterator[str]:
         yield labelled("Dataset", status.dataset)
 
 
-def end_with(status: RunStatus, stats: str | None) -> NoReturn:
-    """Print the run's report, write --stats, and exit with the status that the run calls for."""
+def show_run(status: RunStatus) -> None:
     for line in ("", *run_lines(status)):
         print_message(line)
-    if stats:
-        write_statistics(stats, status)
-    if status.state not in ("completed", "short"):
-        raise WarmbatchError(f"Run {status.run} has stopped. {status.error} The same command goes on from there.")
-    if status.error:
-        print_message(f"The dataset is short. {status.error}")
-    raise typer.Exit(Exit.ROWS_FAILED if status.error else Exit.SUCCEEDED)
 
 
 class Preview:

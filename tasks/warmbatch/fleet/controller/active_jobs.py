@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from warmbatch.concurrency import in_parallel
+from warmbatch.errors import CorruptRecord, StoreError, Unreachable
 from warmbatch.fleet.events import log_warning
 from warmbatch.jobs import flags
 from warmbatch.jobs.create.pending_input import PendingInput
@@ -13,7 +14,7 @@ from warmbatch.jobs.records import JobRecord, Manifest, ModelPin, find_job
 from warmbatch.jobs.runner.pinning import read_pin
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
-from warmbatch_worker.errors import CorruptRecord, Refused, StoreError, Unreachable
+from warmbatch_worker.errors import Refused
 
 
 @dataclass
@@ -65,7 +66,7 @@ class ActiveJobs:
         except (StoreError, Refused) as error:
             if isinstance(error, CorruptRecord) and active.job:
                 flags.request_stop(self._store, active.id, flags.StopReason("failed", str(error)))
-                active.flags.add(flags.VERDICT)
+                active.flags.add(flags.STOP_REASON)
                 return
             if not active.was_reported:
                 log_warning("job_left_alone", f"Leaving a job alone: {error}", job=active.id)
@@ -78,7 +79,7 @@ class ActiveJobs:
             if active.job:
                 active.manifest = active.manifest or records.read(self._store, keys.manifest(active.id), Manifest)
                 if active.job.input_file and not active.manifest:
-                    active.pending_input = records.read(self._store, keys.ticket(active.id), PendingInput)
+                    active.pending_input = records.read(self._store, keys.pending_input(active.id), PendingInput)
                 else:
                     active.pending_input = None
                 active.pin = read_pin(self._store, active.job)

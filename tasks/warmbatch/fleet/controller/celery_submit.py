@@ -6,7 +6,7 @@ from typing import Any
 from kombu.exceptions import KombuError
 from redis import RedisError
 
-from warmbatch.errors import safe_message
+from warmbatch.errors import StoreError, safe_message
 from warmbatch.fleet import queues
 from warmbatch.fleet.events import log_event, log_warning, raise_if_outage
 from warmbatch.fleet.options import SubmitOptions
@@ -15,13 +15,13 @@ from warmbatch.fleet.redis.state_cache import StateCache
 from warmbatch.fleet.submission import submit
 from warmbatch.fleet.timings import Timings
 from warmbatch.jobs import flags
-from warmbatch.jobs.create.idempotency import also_file_under, open_job
+from warmbatch.jobs.create.idempotency import add_key_for_job, open_job
 from warmbatch.jobs.create.new_job import new_job
 from warmbatch.jobs.options import check_options
 from warmbatch.jobs.records import JobRecord
 from warmbatch.storage.addresses import is_remote
 from warmbatch.storage.store.base import Store
-from warmbatch_worker.errors import Refused, StoreError
+from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import as_keyword, spelling
 
 # A message comes again after this long if its controller has died or is still busy with it. Twice does no harm.
@@ -64,7 +64,7 @@ class CelerySubmissions:
         """Return only once the store has the job or its refusal, because the message is the only copy."""
         while True:
             try:
-                also_file_under(self._store, task_id, self._submit_or_refuse(task_id, arguments, keywords).id)
+                add_key_for_job(self._store, task_id, self._submit_or_refuse(task_id, arguments, keywords).id)
                 return
             except (RedisError, StoreError) as error:
                 log_warning("submission_delayed", f"A submission has to wait: {safe_message(error)}")

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from redis import RedisError
 
-from warmbatch.errors import safe_message
+from warmbatch.errors import StoreError, safe_message
 from warmbatch.fleet.controller.background_tasks import BackgroundTasks
 from warmbatch.fleet.controller.celery_submit import CelerySubmissions
 from warmbatch.fleet.controller.pod_deletion_cost import PodDeletionCosts
@@ -19,7 +19,7 @@ from warmbatch.fleet.process import ProcessSettings, connect, exit_now, on_signa
 from warmbatch.fleet.redis.leases import Lease, LeaseManager
 from warmbatch.fleet.redis.state_cache import LEADER_LEASE, StateCache
 from warmbatch.fleet.schedules.records import Schedule
-from warmbatch_worker.errors import Refused, StoreError
+from warmbatch_worker.errors import Refused
 
 _PASS_SECONDS = 0.2  # Passes begin at least this far apart.
 

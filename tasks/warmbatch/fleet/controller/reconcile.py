@@ -125,7 +125,7 @@ class Controller:
         prune_workers(self._cache.redis, workers, now)
         self._cache.keep(active.id for active in self._jobs.all)
         for key, job_id in deletion.due_deletions(self._store, now):
-            self._background.start(job_id, partial(deletion.carry_out, self._store, key, job_id, now))
+            self._background.start(job_id, partial(deletion.delete_due_job, self._store, key, job_id, now))
         in_use = {file.id for active in self._jobs.all if active.pending_input for file in active.pending_input.files}
         for key, team, file_id in uploaded_files.due_expiries(self._store, now):
             if file_id not in in_use:
@@ -139,14 +139,14 @@ class Controller:
             active.was_touched = True
         if not job or flags.OPEN not in active.flags:
             if self._is_abandoned(active, cached, now):
-                self._background.start(active.id, partial(self._store.delete_all, keys.marks(active.id)))
+                self._background.start(active.id, partial(self._store.delete_all, keys.job_flags(active.id)))
             return False
-        if flags.VERDICT not in active.flags and (stop_reason := self._stop_reason(active, job, cached, now)):
+        if flags.STOP_REASON not in active.flags and (stop_reason := self._stop_reason(active, job, cached, now)):
             flags.request_stop(self._store, job.id, stop_reason)
-            active.flags.add(flags.VERDICT)
+            active.flags.add(flags.STOP_REASON)
         if not flags.may_run(active.flags):
             self._cache.revoke(job.id, cached.running_shards(now))
-        if flags.VERDICT in active.flags or (cached.progress and cached.progress.is_complete):
+        if flags.STOP_REASON in active.flags or (cached.progress and cached.progress.is_complete):
             self._background.start(job.id, partial(self._finalize, job, now))
             return False
         if cached.progress and cached.holders:
@@ -227,7 +227,7 @@ class Controller:
             RunnableJob(
                 job_id=job.id,
                 # A job that the store keeps refusing must not hold up the others.
-                priority=-math.inf if cached.recent_error(now) else job.terms.priority,
+                priority=-math.inf if cached.recent_error(now) else job.options.priority,
                 created_at=job.created_at,
                 free_shards=cached.free_shards(now),
             )

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 
-from warmbatch.errors import BadInput, safe_message
+from warmbatch.errors import BadInput, CorruptRecord, StoreError, safe_message
 from warmbatch.fleet.controller.active_jobs import ActiveJob
 from warmbatch.fleet.controller.background_tasks import BackgroundTasks
 from warmbatch.fleet.events import raise_if_outage
@@ -19,7 +19,7 @@ from warmbatch.jobs.create.pending_input import PendingInput, shard_pending_inpu
 from warmbatch.jobs.records import JobRecord
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
-from warmbatch_worker.errors import CorruptRecord, Refused, StoreError, WarmbatchError
+from warmbatch_worker.errors import Refused, WarmbatchError
 
 # These limits leave threads, memory and disk for other jobs and other teams.
 _AT_ONCE = 4
@@ -47,11 +47,11 @@ class Validations:
             for active in reversed(jobs)
             if active.job and active.pending_input
         ]
-        busy_teams = [job.terms.team for _, job, _ in pending if job.id in busy]
+        busy_teams = [job.options.team for _, job, _ in pending if job.id in busy]
         for active, job, pending_input in pending:
-            has_room = len(busy_teams) < _AT_ONCE and busy_teams.count(job.terms.team) < _AT_ONCE_FOR_A_TEAM
+            has_room = len(busy_teams) < _AT_ONCE and busy_teams.count(job.options.team) < _AT_ONCE_FOR_A_TEAM
             if has_room and job.id not in busy and flags.takes_results(active.flags) and not active.is_set_aside:
-                busy_teams.append(job.terms.team)
+                busy_teams.append(job.options.team)
                 self._background.start(job.id, partial(self._validate, job, pending_input))
 
     def _validate(self, job: JobRecord, pending: PendingInput) -> None:
@@ -60,8 +60,8 @@ class Validations:
             return
         try:
             # An input that kills its reader must not kill controllers for ever.
-            store.create(keys.cuts(job.id) + self._controller_token, [])
-            if len(list(store.list(keys.cuts(job.id)))) > _MOST_CONTROLLERS:
+            store.create(keys.sharding_attempts(job.id) + self._controller_token, [])
+            if len(list(store.list(keys.sharding_attempts(job.id)))) > _MOST_CONTROLLERS:
                 raise Refused(f"{_MOST_CONTROLLERS} controllers ended while reading the input; check their memory.")
             shard_pending_input(store, job, pending, partial(self._checked_rows, job, pending))
         except _Stopped:
@@ -90,7 +90,7 @@ class Validations:
                     raise _Stopped
             yield row
         room = pending.most_rows - self._queued_rows.of_team(
-            self._store, self._cache, job.terms.team, except_job=job.id
+            self._store, self._cache, job.options.team, except_job=job.id
         )
         if count > room:
             message = f"The team's queue has room for {max(0, room):,} rows, and the input has more; split it, or wait."

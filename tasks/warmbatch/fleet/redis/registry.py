@@ -88,7 +88,7 @@ class WorkerGroup:
             return f"it has format {job.format} and the workers read up to {self.format}"
         if difference := self._difference_from_request(job, is_pinned=pin is not None) or self._difference_from(pin):
             return f"it needs {difference.subject} {difference.needed} and the workers have {difference.found}"
-        for name in job.terms.adapters:
+        for name in job.options.adapters:
             if name not in dict(self.adapters):
                 return f"it needs the adapter {name} and the workers have none of that name"
         return None
@@ -97,9 +97,9 @@ class WorkerGroup:
         """Compare what the submitter asked for. Once the job is pinned, its revision has become a version."""
         if job.model != self.model:
             return Difference("the model", job.model, self.model)
-        if job.terms.dtype and job.terms.dtype != self.dtype:
-            return Difference("the dtype", job.terms.dtype, self.dtype)
-        revision = job.terms.revision
+        if job.options.dtype and job.options.dtype != self.dtype:
+            return Difference("the dtype", job.options.dtype, self.dtype)
+        revision = job.options.revision
         if is_pinned or revision is None or revision in (self.revision, self.model_version):
             return None
         if self.follows_weights and is_version(revision):

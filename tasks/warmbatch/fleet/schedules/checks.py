@@ -19,7 +19,7 @@ from warmbatch.recipes.definition.recipe_file import RecipeFile
 from warmbatch.recipes.state.records import FORMAT
 from warmbatch.recipes.state.run_context import RunContext, is_dated
 from warmbatch.storage.addresses import is_remote
-from warmbatch.storage.overwrites import Named, check_overwrites
+from warmbatch.storage.overwrites import NamedPath, check_overwrites
 from warmbatch.storage.store.base import Store
 from warmbatch.validation.yaml_file import at
 from warmbatch_worker.errors import Refused
@@ -64,7 +64,7 @@ def check_with_files(store: Store, schedule: Schedule) -> None:
     output = schedule.output_address(context)
     if recipe_file := schedule.recipe_file:
         if output:
-            check_overwrites([Named(option_name("output"), output)], files_read(recipe_file, context), str(store))
+            check_overwrites([NamedPath(option_name("output"), output)], files_read(recipe_file, context), str(store))
             dataset_folder(output).check_writable(option_name("output"))
         if not any(map(is_dated, recipe_file.addresses.values())):
             with load(recipe_file, context):

@@ -7,13 +7,14 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from warmbatch.errors import StoreError
 from warmbatch.fleet.schedules.records import Schedule
 from warmbatch.jobs.formats.table import TABLE
 from warmbatch.recipes.state.run_context import is_dated
 from warmbatch.storage import keys
 from warmbatch.storage.addresses import file_at, is_remote, names_folder
 from warmbatch.storage.store.base import Store
-from warmbatch_worker.errors import Refused, StoreError
+from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import option_name
 from warmbatch_worker.startup_cache import digest_of
 

@@ -13,13 +13,13 @@ from warmbatch.fleet.redis.state_cache import StateCache
 from warmbatch.fleet.schedules.records import Launch, Schedule, Trigger, definition_log, launch_log, read_launch
 from warmbatch.fleet.submission import submit
 from warmbatch.formats.table.templates import Template
-from warmbatch.jobs.create.idempotency import job_under
+from warmbatch.jobs.create.idempotency import find_job_by_key
 from warmbatch.jobs.options import check_options
 from warmbatch.jobs.records import Manifest
 from warmbatch.recipes.state.records import StoredRunOptions
 from warmbatch.recipes.state.run_context import RUN, RunContext
 from warmbatch.storage import keys, records
-from warmbatch.storage.overwrites import Named, check_overwrites
+from warmbatch.storage.overwrites import NamedPath, check_overwrites
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import option_name, spelling, spelling_of
@@ -78,7 +78,7 @@ def _start_run(store: Store, cache: StateCache, schedule: Schedule, context: Run
     if run is None:
         if output:  # Paths that have a date may meet only on some days.
             reads = files_read(schedule.recipe_file, context)
-            check_overwrites([Named(option_name("output"), output)], reads, str(store))
+            check_overwrites([NamedPath(option_name("output"), output)], reads, str(store))
         options = StoredRunOptions(
             continues=True, priority=schedule.priority, labels=schedule.run_labels, retention=schedule.retention
         )
@@ -98,7 +98,7 @@ def _start_job(
         overrides["offset"] = previous.offset
     options = job_options(schedule, context, **overrides)
     # An earlier try's job is looked for first, since submitting again is refused if the input has changed meanwhile.
-    job = job_under(store, key, options.team)
+    job = find_job_by_key(store, key, options.team)
     if not job or not records.exists(store, keys.manifest(job.id)):
         job = submit(store, cache, address, options)
     rows = records.require(store, keys.manifest(job.id), Manifest).rows

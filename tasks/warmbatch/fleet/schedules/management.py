@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from redis import RedisError
 
+from warmbatch.errors import store_errors_refused
 from warmbatch.fleet.connection import Connection
 from warmbatch.fleet.options import SubmitOptions
 from warmbatch.fleet.schedules import checks, definitions
@@ -16,7 +17,7 @@ from warmbatch.recipes.definition.recipe_file import RecipeFile, absolute, read_
 from warmbatch.recipes.state.names import is_valid_name
 from warmbatch.storage.addresses import is_remote
 from warmbatch.storage.store.base import Store
-from warmbatch_worker.errors import Refused, store_errors_refused
+from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import option_name
 
 

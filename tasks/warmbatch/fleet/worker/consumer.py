@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 from redis import RedisError
 
-from warmbatch.errors import safe_message
+from warmbatch.errors import StoreError, safe_message
 from warmbatch.fleet.events import log_event, log_warning
 from warmbatch.fleet.process import within
 from warmbatch.fleet.redis.leases import Lease, LeaseManager
@@ -25,8 +25,8 @@ from warmbatch.jobs.runner.shard_runner import PinnedJob
 from warmbatch.models.published_weights import is_version
 from warmbatch.storage import keys, records
 from warmbatch.storage.archives import has_files
-from warmbatch_worker.errors import Refused, StoreError
-from warmbatch_worker.loading.source import Models
+from warmbatch_worker.checkpoints.source import Models
+from warmbatch_worker.errors import Refused
 
 
 class _Stopping(Exception):
@@ -114,10 +114,10 @@ class ShardConsumer:
         """Load the weights that the job began with, or else those that it asks for, or else the newest."""
         if (updater := self._updater) is None:
             return
-        if not pin and not job.terms.revision:
+        if not pin and not job.options.revision:
             updater.take_newest(self._swap)
             return
-        version = pin.model_version if pin else job.terms.revision or ""
+        version = pin.model_version if pin else job.options.revision or ""
         try:
             updater.take(version if is_version(version) else updater.base_version, self._swap)
         except UnusableWeights as error:
@@ -130,7 +130,7 @@ class ShardConsumer:
         worker = self._context.worker
         worker.swapper.check(models)
         self._open_shards.wait_until_idle()
-        if not worker.between_steps(partial(worker.take_weights, models)):
+        if not worker.run_between_steps(partial(worker.swap_weights, models)):
             raise _Stopping
         self._context.identity = replace(self._context.identity, model_version=models.main.version)
 

@@ -80,7 +80,7 @@ class WorkerProcess:
         except Exception as error:
             failure = safe_message(error)
             # If a harmless request fails too, the fault is this worker's and no row's.
-            self._shut_down(failure, blame_rows=worker.is_sound())
+            self._shut_down(failure, blame_rows=worker.is_healthy())
         self._shut_down()
 
     def _start_up(self, start: StartWorker) -> Worker:

@@ -8,8 +8,8 @@ from warmbatch.fleet.worker.weight_updates import WeightUpdater
 from warmbatch.models.resolve import warm_up
 from warmbatch.models.worker_options import WorkerOptions
 from warmbatch.storage.store.base import Store
+from warmbatch_worker.checkpoints.source import MODEL, SKELETON
 from warmbatch_worker.config.settings import WorkerSettings
-from warmbatch_worker.loading.source import MODEL, SKELETON
 from warmbatch_worker.options import Option
 from warmbatch_worker.ranks.group import OnLost
 from warmbatch_worker.worker import Worker

@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 from redis import RedisError
 
-from warmbatch.errors import safe_message
+from warmbatch.errors import CorruptRecord, StoreError, safe_message
 from warmbatch.fleet.events import log_event, log_warning
 from warmbatch.fleet.metrics import WorkerMetrics
 from warmbatch.fleet.redis.leases import Lease
@@ -21,7 +21,6 @@ from warmbatch.jobs.deletion import purge_if_deleted
 from warmbatch.jobs.progress.reports import ShardReport, report_so_far
 from warmbatch.jobs.runner.isolation import Attempt, record_attempt
 from warmbatch.jobs.runner.shard_runner import PinnedJob, RunnerContext, ShardRunner
-from warmbatch_worker.errors import CorruptRecord, StoreError
 from warmbatch_worker.worker import RequestStream
 
 _READ_FLAGS_SECONDS = 30.0  # Pausing or stopping a job normally revokes its leases, but that takes Redis.

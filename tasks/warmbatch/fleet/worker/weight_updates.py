@@ -7,14 +7,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from warmbatch.errors import CorruptRecord, StoreError
 from warmbatch.fleet.events import Outage, log_event, log_warning
 from warmbatch.models import published_weights
 from warmbatch.storage import keys
 from warmbatch.storage.archives import restore_files
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.checkpoints.published import published_source
-from warmbatch_worker.errors import CorruptRecord, Refused, StoreError
-from warmbatch_worker.loading.source import MODEL, SKELETON, Models, ModelSource
+from warmbatch_worker.checkpoints.source import MODEL, SKELETON, Models, ModelSource
+from warmbatch_worker.errors import Refused
 from warmbatch_worker.worker import Worker
 
 _POLL_SECONDS = 1.0
@@ -47,7 +48,7 @@ class WeightUpdater:
         outage = Outage("The store")
         while True:
             try:
-                if self.take_newest(self._worker.take_weights):
+                if self.take_newest(self._worker.swap_weights):
                     return
                 outage.end()
             except StoreError as error:

@@ -37,7 +37,7 @@ def open_job(store: Store, job: JobRecord, key: IdempotencyKey | None) -> JobRec
     if key is None:
         _store_as_open(store, job)
         return job
-    log = _log(store, key.key, job.terms.team)
+    log = _log(store, key.key, job.options.team)
     while True:
         tail = log.tail()
         if earlier := _holder(store, tail.last, key):
@@ -60,7 +60,7 @@ def confirm_job(store: Store, job: JobRecord) -> None:
         flags.put(store, job.id, flags.OPEN)
 
 
-def job_under(store: Store, key: str, team: str = keys.DEFAULT_TEAM) -> JobRecord | None:
+def find_job_by_key(store: Store, key: str, team: str = keys.DEFAULT_TEAM) -> JobRecord | None:
     """Return the job that was last submitted under the key, whatever became of it."""
     last = _log(store, key, team).tail().last
     return find_job(store, last.job_id) if last else None
@@ -71,7 +71,7 @@ def is_held(store: Store, key: IdempotencyKey, team: str) -> bool:
     return _holder(store, _log(store, key.key, team).tail().last, key) is not None
 
 
-def also_file_under(store: Store, key: str, job_id: str) -> None:
+def add_key_for_job(store: Store, key: str, job_id: str) -> None:
     """Let a job of the default team be found under a further key, unless another job holds that."""
     log = _log(store, key, keys.DEFAULT_TEAM)
     tail = log.tail()
@@ -124,5 +124,5 @@ def _submitted_with(job: JobRecord) -> dict[str, object]:
         "parent": job.ancestors,
         "output expiry": job.output_seconds,
         **asdict(job.limits),
-        **asdict(job.terms),
+        **asdict(job.options),
     }

@@ -34,8 +34,8 @@ def new_job(
         seed=seed,
         shard_rows=shard_rows,
         limits=limits,
-        terms=options,
+        options=options,
         input_digest=input_digest,
-        question=prompt_spec,
+        prompt_spec=prompt_spec,
         endpoint=endpoint,
     )

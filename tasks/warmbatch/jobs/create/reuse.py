@@ -35,14 +35,14 @@ def reusable_pin(
     """Return the earlier job's pin, or refuse a job whose vectors differ from what the new one is known to ask for."""
     check_job_id(earlier_id)
     earlier = read_job(store, earlier_id)
-    if earlier.terms.team != team:
+    if earlier.options.team != team:
         raise Refused(
             f"Job {earlier_id} belongs to another team than {team}; give {option_name('reuse')} one of its own jobs."
         )
     pin = records.read(store, keys.pin(earlier.root_id), ModelPin)
     if not pin or pin.engine != "encoder":
         raise Refused(f"Job {earlier_id} has made no embeddings; give {option_name('reuse')} a job that has.")
-    earlier_revision = revision if revision == pin.model_version else earlier.terms.revision or "main"
+    earlier_revision = revision if revision == pin.model_version else earlier.options.revision or "main"
     comparisons = {
         "model": (earlier.model, model),
         "version": (pin.model_version, version),
@@ -60,7 +60,7 @@ def reusable_pin(
 
 def reuse_results(store: Store, job: JobRecord, earlier_id: str, shards: int) -> Counters:
     """Store the known vectors as the job's first chunks. It takes the pin too, so only the same model adds more."""
-    records.create_if_absent(store, keys.pin(job.id), reusable_pin(store, earlier_id, job.terms.team))
+    records.create_if_absent(store, keys.pin(job.id), reusable_pin(store, earlier_id, job.options.team))
     totals = Counters()
     earlier = read_job(store, earlier_id)
     context_of = cache(lambda job_id: read_context(store, job_id))

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from itertools import islice
 
 from warmbatch.concurrency import in_parallel
+from warmbatch.errors import CorruptRecord
 from warmbatch.jobs.dry_run.token_count import TokenCount
 from warmbatch.jobs.progress.status import Status
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
-from warmbatch_worker.errors import CorruptRecord
 
 _JOBS_READ = 200
 _JOBS_USED = 10

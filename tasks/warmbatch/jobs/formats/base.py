@@ -90,7 +90,7 @@ class JobFormat(ABC):
 
     def check_options(self, options: InputOptions) -> None:
         """Refuse options that would fail with any input, before there is one to open."""
-        options.question()  # It refuses the options that are only for tables.
+        options.prompt_spec()  # It refuses the options that are only for tables.
 
     def endpoint_for(self, options: InputOptions) -> str:
         """Return the endpoint that the Batch API reports for such a job, or "" if only its rows can tell."""

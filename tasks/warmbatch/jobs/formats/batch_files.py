@@ -12,9 +12,9 @@ from warmbatch.teams.uploaded_files import KEPT_SECONDS, RESULT_KINDS, PartWrite
 
 def file_results(store: Store, job: JobRecord, now: float) -> None:
     """Write the two files once, so that a file that was deleted stays deleted. Two at once write the same bytes."""
-    if records.exists(store, keys.filed(job.id)):
+    if records.exists(store, keys.result_files_written(job.id)):
         return
-    team = job.terms.team
+    team = job.options.team
     expires_at = now + (job.output_seconds or KEPT_SECONDS)
     file_ids = [f"{job.id}-{kind}" for kind in RESULT_KINDS]
     for file_id in file_ids:
@@ -40,7 +40,7 @@ def file_results(store: Store, job: JobRecord, now: float) -> None:
                 parts=parts,
             )
             uploaded_files.publish(store, file)
-    store.create(keys.filed(job.id), [])
+    store.create(keys.result_files_written(job.id), [])
     if purge_if_deleted(store, job.id):
         for file_id in file_ids:
             uploaded_files.remove(store, team, file_id)

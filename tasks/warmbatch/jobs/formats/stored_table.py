@@ -45,12 +45,12 @@ def output_table(
     Several jobs must have the same table and the same prompt spec. Their rows follow each other.
     """
     root = chains[0].jobs[0]
-    assert root.question
+    assert root.prompt_spec
     columns = records.require(store, keys.table_columns(root.id), Columns)
     row_count = records.require(store, keys.manifest(root.id), Manifest).rows
     pins = [chain.pin for chain in chains if chain.pin]
     answers = AnswerColumns(
-        root.question,
+        root.prompt_spec,
         columns.names,
         dimensions=pins[0].dimensions if pins else None,
         has_reasoning=any(pin.has_reasoning for pin in pins),

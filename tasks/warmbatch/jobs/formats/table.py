@@ -63,7 +63,7 @@ class TableFormat(JobFormat):
         return options.is_table
 
     def is_format_of(self, job: JobRecord) -> bool:
-        return job.question is not None
+        return job.prompt_spec is not None
 
     def input_files(self, source: InputSource) -> InputFiles:
         from warmbatch.formats.table.readers.folders import files_of_table
@@ -162,7 +162,7 @@ class TableFormat(JobFormat):
     def results(self, store: Store, job: JobRecord) -> Iterator[Result]:
         from warmbatch.jobs.formats.stored_table import output_table
 
-        spec = job.question
+        spec = job.prompt_spec
         assert spec
         chain = RetryChain(store, job)
         with output_table(store, [chain]) as table:
@@ -185,7 +185,7 @@ TABLE = TableFormat()
 
 
 def _prompt_spec(options: InputOptions) -> PromptSpec:
-    spec = options.question()
+    spec = options.prompt_spec()
     assert spec
     return spec
 

@@ -97,9 +97,9 @@ class TableSettings(Struct, frozen=True):
 
     @classmethod
     def of(cls, job: JobRecord) -> "TableSettings | None":
-        if job.question is None:
+        if job.prompt_spec is None:
             return None
-        body = job.question.body
+        body = job.prompt_spec.body
         return cls(max_tokens=job.limits.max_tokens or body.get("max_tokens"), temperature=body.get("temperature"))
 
 

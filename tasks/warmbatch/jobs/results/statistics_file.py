@@ -3,7 +3,7 @@
 import msgspec
 
 from warmbatch.storage.addresses import file_at
-from warmbatch.storage.overwrites import Named
+from warmbatch.storage.overwrites import NamedPath
 from warmbatch_worker.options import option_name
 
 
@@ -17,9 +17,9 @@ def write_statistics(address: str, statistics: msgspec.Struct) -> None:
         stream.write(msgspec.json.format(msgspec.json.encode(statistics)) + b"\n")
 
 
-def named_outputs(output: str, stats: str | None) -> list[Named]:
+def named_outputs(output: str, stats: str | None) -> list[NamedPath]:
     """Return the files that a run writes, for `check_overwrites`."""
-    outputs = [Named(option_name("output"), output)]
+    outputs = [NamedPath(option_name("output"), output)]
     if stats:
-        outputs.append(Named(option_name("stats"), stats))
+        outputs.append(NamedPath(option_name("stats"), stats))
     return outputs

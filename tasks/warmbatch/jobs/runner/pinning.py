@@ -55,7 +55,7 @@ def pin_job(store: Store, job: JobRecord, profile: WorkerProfile, base_version: 
         variant=profile.variant,
         dimensions=profile.dimensions,
         has_reasoning=profile.has_reasoning,
-        adapters={name: profile.adapters[name] for name in job.terms.adapters},
+        adapters={name: profile.adapters[name] for name in job.options.adapters},
         base_version=base_version,
         settings=profile.settings,
     )

@@ -29,11 +29,11 @@ class ShardRequests:
         job = self._job
         for row in rows:
             if row.request:
-                request, is_truncated = request_of(row, job.question, job.limits, self._fits)
+                request, is_truncated = request_of(row, job.prompt_spec, job.limits, self._fits)
                 if is_truncated:
                     self._truncated.add(row.index)
                 # What is shared shows in `cached_tokens`, so teams share nothing. No team's name holds a colon.
-                yield row.index, replace(request, cache_salt=f"{job.terms.team}:{request.cache_salt}")
+                yield row.index, replace(request, cache_salt=f"{job.options.team}:{request.cache_salt}")
 
     def with_truncation(self, results: dict[int, RequestResult]) -> dict[int, RequestResult]:
         """Return the results, with those of truncated rows marked as such."""

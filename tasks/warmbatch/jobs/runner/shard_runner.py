@@ -12,7 +12,7 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from warmbatch.errors import safe_message
+from warmbatch.errors import StoreError, safe_message
 from warmbatch.formats.row import Row
 from warmbatch.jobs.chunks import ChunkLog, WorkerIdentity
 from warmbatch.jobs.counters import Counters
@@ -22,7 +22,7 @@ from warmbatch.jobs.runner.isolation import Attempt, isolation_groups
 from warmbatch.jobs.runner.requests import ShardRequests
 from warmbatch.jobs.shards import read_shard
 from warmbatch.storage.store.base import Store
-from warmbatch_worker.errors import StoreError, WarmbatchError
+from warmbatch_worker.errors import WarmbatchError
 from warmbatch_worker.result import RequestResult
 from warmbatch_worker.worker import RequestStream, Worker
 

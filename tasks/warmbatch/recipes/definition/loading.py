@@ -13,7 +13,7 @@ from warmbatch.recipes.state.records import StoredTable
 from warmbatch.recipes.state.run_context import RunContext, is_dated
 from warmbatch.recipes.state.tables import describe
 from warmbatch.recipes.steps.fields import TableColumn, TableFile
-from warmbatch.storage.overwrites import Named, model_files
+from warmbatch.storage.overwrites import NamedPath, model_files
 from warmbatch.validation.yaml_file import YamlFile, at
 from warmbatch_worker.options import as_key, spelling
 
@@ -48,13 +48,13 @@ def check_without_tables(file: RecipeFile, context: RunContext) -> Pipeline:
         return build_pipeline(recipe, context, {})
 
 
-def files_read(file: RecipeFile, context: RunContext) -> list[Named]:
+def files_read(file: RecipeFile, context: RunContext) -> list[NamedPath]:
     """Return the files that a run of the recipe reads, which no output may overwrite."""
-    files = [Named("the recipe", file.file)]
+    files = [NamedPath("the recipe", file.file)]
     for model in check_without_tables(file, context).models:
         files += model_files("the recipe's model", model.name)
-    files += [Named("the recipe's table", context.path(address)) for address in file.addresses.values()]
-    files += [Named("the recipe's schema", address) for address in file.schema_files]
+    files += [NamedPath("the recipe's table", context.path(address)) for address in file.addresses.values()]
+    files += [NamedPath("the recipe's schema", address) for address in file.schema_files]
     return files
 
 

@@ -21,7 +21,7 @@ from warmbatch.recipes.state.batches import Cells, RecipeRow, RejectedRow
 from warmbatch.recipes.state.lookup import round_results
 from warmbatch.recipes.state.records import ColumnTypes, PublishedDataset, Run, RunEnd
 from warmbatch.recipes.state.seeds import seed_of
-from warmbatch.recipes.state.status import read_status
+from warmbatch.recipes.state.status import read_run_status
 from warmbatch.recipes.steps.column_schema import UNKNOWN
 from warmbatch.storage import keys, records
 from warmbatch.storage.addresses import folder_at
@@ -55,7 +55,7 @@ def write_dataset(store: Store, run: Run, folder: Folder) -> None:
     rows = _DatasetRows(store, run)
     end = rows.end
     status = replace(
-        read_status(store, run), state=end.state, error=end.shortfall, job=None, dataset=None, ended_at=end.ended_at
+        read_run_status(store, run), state=end.state, error=end.shortfall, job=None, dataset=None, ended_at=end.ended_at
     )
     with folder.replace_whole(option_name("output")) as part:
         _write(part(_STATUS_FILE), msgspec.json.format(msgspec.json.encode(status)) + b"\n")

@@ -3,6 +3,7 @@
 import time
 from functools import reduce
 
+from warmbatch.errors import CorruptRecord
 from warmbatch.formats.table.values.json_types import common_type
 from warmbatch.recipes.definition.pipeline import Pipeline
 from warmbatch.recipes.definition.quota import Quota, total_accepted, total_attempts
@@ -14,7 +15,6 @@ from warmbatch.recipes.state.status import count_steps
 from warmbatch.recipes.steps.column_schema import UNKNOWN
 from warmbatch.storage import records
 from warmbatch.storage.store.base import Store
-from warmbatch_worker.errors import CorruptRecord
 
 
 def advance(store: Store, run: Run, pipeline: Pipeline, watch: Watcher = lambda *_: None) -> RunEnd:

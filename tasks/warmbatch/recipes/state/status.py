@@ -83,7 +83,7 @@ def read_run_state(store: Store, run: Run) -> RunStateInfo:
     return RunStateInfo("in_progress")
 
 
-def read_status(store: Store, run: Run) -> RunStatus:
+def read_run_status(store: Store, run: Run) -> RunStatus:
     state, error, ended_at = read_run_state(store, run)
     rounds = list(round_results(store, run.id))
     published = records.read(store, run.keys.published, PublishedDataset)

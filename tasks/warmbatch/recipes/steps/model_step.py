@@ -114,7 +114,7 @@ def template_variables(columns: ColumnSchema, **templates: str | None) -> Callab
 def request_builder(max_tokens: int | None = None, **options: Any) -> RequestBuilder:
     """Return the builder of a step's requests. A step takes a table's options, by a table's rules."""
     with at(), spelling(as_key):
-        spec = check_options(InputOptions, options).question()
+        spec = check_options(InputOptions, options).prompt_spec()
         assert spec
         if max_tokens:
             spec = replace(spec, body=spec.body | {"max_tokens": max_tokens})

@@ -8,11 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, cast
 
+from warmbatch.errors import store_errors_refused
 from warmbatch.storage.files.base import FINISHED, File
 from warmbatch.storage.files.local import LocalFile, LocalFolder, local_copy
 from warmbatch.storage.files.ownership import LISTING, LegacyLayout, check_is_ours, listing
 from warmbatch.storage.s3.client import Bucket, ObjectWriter
-from warmbatch_worker.errors import Refused, store_errors_refused
+from warmbatch_worker.errors import Refused
 
 
 class S3File:

@@ -14,8 +14,9 @@ from botocore import exceptions
 from botocore.config import Config
 
 from warmbatch.backoff import Backoff
+from warmbatch.errors import StoreError, Unreachable
 from warmbatch.storage.s3.credentials import new_session
-from warmbatch_worker.errors import Refused, StoreError, Unreachable, first_line
+from warmbatch_worker.errors import Refused, first_line
 
 log = logging.getLogger(__name__)
 

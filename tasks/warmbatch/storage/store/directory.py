@@ -12,9 +12,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from warmbatch.errors import StoreError
 from warmbatch.storage.files.local import explain, sync_folder
 from warmbatch.storage.files.private import create_with_mode, ignore_in_git, make_private_folder
-from warmbatch_worker.errors import StoreError
 from warmbatch_worker.options import option_name
 
 DEFAULT_STORE = ".warmbatch"

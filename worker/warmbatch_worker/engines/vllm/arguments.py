@@ -3,9 +3,9 @@
 import json
 from pathlib import Path
 
+from warmbatch_worker.checkpoints.source import Models, adapter_config
 from warmbatch_worker.config.settings import SPECULATIVE_TOKENS, WorkerSettings
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.loading.source import Models, adapter_config
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # The only values that vLLM takes for --max-lora-rank.
 # With another value, our tokenizer, our pin or our log-probabilities would not be vLLM's.

@@ -13,11 +13,11 @@ import torch
 
 from warmbatch_worker.architectures import DeepSpeedSupport, architecture_of, model_types
 from warmbatch_worker.checkpoints.model import empty_model, load_weights
+from warmbatch_worker.checkpoints.source import ModelSource
 from warmbatch_worker.checkpoints.unused_weights import check_unused
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.validation import require
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.loading.source import ModelSource
 from warmbatch_worker.options import option_name
 from warmbatch_worker.scratch import fresh_folder
 

@@ -8,9 +8,9 @@ import torch
 
 from warmbatch_worker.architectures import architecture_of, model_types
 from warmbatch_worker.checkpoints.model import load_weights
+from warmbatch_worker.checkpoints.source import ModelSource
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.loading.source import ModelSource
 from warmbatch_worker.options import option_name
 
 

@@ -10,9 +10,9 @@ from torch import Tensor, distributed, nn
 
 from warmbatch_worker.architectures import model_types
 from warmbatch_worker.checkpoints.model import empty_model, load_weights
+from warmbatch_worker.checkpoints.source import ModelSource
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.loading.source import ModelSource
 from warmbatch_worker.options import option_set_to
 
 _BY_OUTPUT = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")

@@ -16,11 +16,11 @@ import transformers
 from torch import nn
 
 from warmbatch_worker.checkpoints.model import empty_model, generation_config, load_weights, reading
+from warmbatch_worker.checkpoints.source import ModelSource, model_files
 from warmbatch_worker.checkpoints.unused_weights import check_unused
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.validation import require
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.loading.source import ModelSource, model_files
 from warmbatch_worker.scratch import fresh_folder
 
 
