@@ -2,17 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
 import msgspec
-import typer
 
-from warmbatch.cli.exits import Exit
 from warmbatch.cli.output.report import labelled
 from warmbatch.cli.output.terminal import print_message, print_result
-from warmbatch.jobs.results.statistics_file import write_statistics
 from warmbatch.recipes.state.status import RunStatus
-from warmbatch_worker.errors import WarmbatchError
 
 if TYPE_CHECKING:
     from warmbatch.recipes.state.batches import Cells, RowBatch
