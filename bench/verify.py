@@ -86,7 +86,7 @@ def main() -> None:
         sys.exit(findings["device"]["message"])
     timings, has_winner = race(options.sample, ENGINES[device], flags, options.rounds)
     add("## Engines", "", f"On `{options.sample}` with `{' '.join(flags) or 'no flags'}`.", "", *timings)
-    tests = [ROOT / "tests/device", ROOT / "tests/engine"]
+    tests = [ROOT / "tests/devices", ROOT / "tests/engines"]
     tested = python("-m", "pytest", "-m", "device", "-k", options.tests, "-q", "-rA", "--tb=short", *tests)
     summary = (tested.stdout + tested.stderr).strip().splitlines()
     note = ["There is no card, so they were skipped.", ""] * (device == "cpu")

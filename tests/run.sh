@@ -4,9 +4,11 @@
 set -eu
 cd "$(dirname "$0")/.."
 if [ "$*" = quick ]; then
-    set -- -q -m "not slow" tests/api tests/cli/test_run.py tests/engine/test_cache.py tests/engine/test_scheduler.py \
-        tests/fleet tests/formats tests/jobs tests/recipes/test_schedules.py tests/recipes/test_steps.py \
-        tests/tables/test_reading.py tests/tables/test_templates.py tests/text/test_processor.py tests/docs/test_pages.py
+    set -- -q -m "not slow" tests/api tests/cli/test_run.py tests/docs/test_pages.py tests/engines/test_cache.py \
+        tests/engines/test_scheduler.py tests/fleet tests/formats tests/jobs tests/recipes/test_steps.py \
+        tests/schedules/test_schedules.py tests/teams tests/text/test_processor.py tests/validation \
+        --ignore tests/formats/table/test_folders.py --ignore tests/formats/table/test_jobs.py \
+        --ignore tests/formats/table/test_types.py
 fi
 if [ $# -gt 0 ]; then
     ./setup.sh worker,dev servers

@@ -34,23 +34,23 @@ WAITING = [
 ]
 # The first compiles the kernels for the others, while the second needs none. The rest go from long to short.
 COMPUTING = [
-    Suite(name="kernels", paths=("tests/engine/test_invariance.py", "tests/engine/test_kernels.py"), threads=2),
+    Suite(name="kernels", paths=("tests/engines/test_invariance.py", "tests/engines/test_kernels.py"), threads=2),
     Suite(name="gaudi", paths=("tests/gaudi",), environment=GAUDI),
-    Suite(name="installation", paths=("tests/test_install.py", "tests/deploy/test_images.py")),
+    Suite(name="installation", paths=("tests/deploy/test_install.py", "tests/deploy/test_images.py")),
     Suite(name="loading", paths=("tests/loading",)),
-    Suite(name="engines", paths=("tests/engine",)),
+    Suite(name="engines", paths=("tests/engines",)),
     Suite(name="everything else", paths=("tests",)),
     Suite(name="docs", paths=("tests/docs",)),
     Suite(name="cli", paths=("tests/cli",)),
     Suite(
         name="engines and text on transformers 4.55",
-        paths=("tests/engine", "tests/text", "tests/cli/test_models.py"),
+        paths=("tests/engines", "tests/text", "tests/cli/test_models.py"),
         environment=GAUDI,
         markers="not slow and not main_environment_only",
     ),
     Suite(
         name="slow padded engine tests on transformers 4.55",
-        paths=("tests/engine/test_padded.py",),
+        paths=("tests/engines/test_padded.py",),
         environment=GAUDI,
         markers="slow",
     ),

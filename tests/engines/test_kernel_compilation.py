@@ -42,7 +42,7 @@ def test_the_kernels_hold_on_lesser_processors_and_without_openmp(features, thre
     if features and torch.backends.cpu.get_cpu_capability() == "DEFAULT":
         pytest.skip("this processor has no AVX2")
     chosen = "(bit_identical and (llama or gemma2)) or (cpu and (llama or gemma2 or distribution))"
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "not slow", "-k", chosen, "tests/engine"]
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "not slow", "-k", chosen, "tests/engines"]
     environment = os.environ | {
         "NUMBA_CPU_NAME": "x86-64",
         "NUMBA_CPU_FEATURES": features,

@@ -17,7 +17,7 @@ from support.batches import chat, read_lines, write_batch
 
 pytestmark = pytest.mark.slow
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 
 def call(*command, **options):
