@@ -112,11 +112,11 @@ def ask(warmbatch, tmp_path, model_folder):
 
 
 @pytest.fixture
-def kitchen(warmbatch, tmp_path, monkeypatch):
-    kitchen = RecipeHarness(warmbatch, tmp_path)
-    monkeypatch.setattr(resolve, "start_worker", kitchen.start_worker)
+def harness(warmbatch, tmp_path, monkeypatch):
+    harness = RecipeHarness(warmbatch, tmp_path)
+    monkeypatch.setattr(resolve, "start_worker", harness.start_worker)
     monkeypatch.setattr(resolve, "find_model", lambda name, revision, *_: ModelSource(name, revision or "v1"))
-    return kitchen
+    return harness
 
 
 @pytest.fixture(scope="session")

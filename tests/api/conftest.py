@@ -5,7 +5,7 @@ import httpx
 import openai
 import pytest
 
-from support.fleet import PATIENCE, until
+from support.fleet import TIMEOUT, until
 from warmbatch import Client
 
 TEAMS = """
@@ -20,7 +20,7 @@ class Team:
     def __init__(self, url, key):
         self.url = url
         self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, _strict_response_validation=True)
-        self.http = httpx.Client(base_url=f"{url}/v1", headers={"Authorization": f"Bearer {key}"}, timeout=PATIENCE)
+        self.http = httpx.Client(base_url=f"{url}/v1", headers={"Authorization": f"Bearer {key}"}, timeout=TIMEOUT)
         self.client = Client(url=url, api_key=key)
 
     def upload(self, rows, name="batch.jsonl", **fields):

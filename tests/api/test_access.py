@@ -9,7 +9,7 @@ import httpx
 import openai
 import pytest
 
-from support.fleet import PATIENCE, plain, rows_of
+from support.fleet import TIMEOUT, plain, rows_of
 from warmbatch import Refused
 from warmbatch.api.auth import ApiKeys
 
@@ -152,4 +152,4 @@ def test_the_files_tickets_and_usage_that_a_release_stored_are_taken_up(local_fl
         assert reply == now.text if path.endswith("content") else reply.items() <= now.json().items()
     local_fleet.controller()
     local_fleet.worker()
-    assert search.client.find("uncut").wait(PATIENCE).rows.succeeded == 2
+    assert search.client.find("uncut").wait(TIMEOUT).rows.succeeded == 2

@@ -5,7 +5,7 @@ import json
 import pytest
 from celery import Celery
 
-from support.fleet import PATIENCE, until
+from support.fleet import TIMEOUT, until
 from warmbatch.notes import collected_notes, collecting_notes, note
 
 TABLE = "text,output\na,1\nb\n"
@@ -28,7 +28,7 @@ def test_every_way_to_submit_shows_and_keeps_the_notes(local_fleet, serve, warmb
     with Celery("other", broker=local_fleet.server.url, set_as_current=False) as app:
         options = {"model": "echo", "prompt": "{{ text }}", "raw": True, "max_tokens": 1, "team": "search"}
         task = app.send_task("warmbatch.submit", [[{"text": "a", "output": 1}]], options, queue="warmbatch").id
-    assert NOTES[0] in " ".join(until(lambda: local_fleet.client.find(task)).wait(PATIENCE).notes)
+    assert NOTES[0] in " ".join(until(lambda: local_fleet.client.find(task)).wait(TIMEOUT).notes)
     assert api.client.find(task) is None  # The job is another team's.
     assert [text for text in NOTES if text in controller.log.read_text()] == []
 

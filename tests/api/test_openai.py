@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from support.fleet import PATIENCE, gated, plain, rows_of, until
+from support.fleet import TIMEOUT, gated, plain, rows_of, until
 from warmbatch.teams import uploaded_files
 
 pytestmark = pytest.mark.slow
@@ -38,7 +38,7 @@ def test_a_batch_from_upload_to_download_across_a_restart(fleet, serve):
     assert [json.loads(line)["custom_id"] for line in partial] == ["bad", "row-0", "row-2", "row-4", "elsewhere"]
 
     api.server.terminate()
-    assert api.server.wait(PATIENCE) == 0
+    assert api.server.wait(TIMEOUT) == 0
     api = serve(fleet)
     fleet.open_gate()
     done = api.ended(batch)
@@ -113,7 +113,7 @@ def test_a_wrong_file_fails_its_batch_with_a_code_and_a_line(local_fleet, serve)
 def test_a_controller_that_dies_reading_the_input_is_followed_by_another(local_fleet, serve):
     api = serve(local_fleet)
     batch = api.create(rows_of(plain(3)))
-    assert local_fleet.controller(DIE_BEFORE="manifest.json").wait(PATIENCE) == -9
+    assert local_fleet.controller(DIE_BEFORE="manifest.json").wait(TIMEOUT) == -9
     local_fleet.controller()
     local_fleet.worker()
     assert texts(api.lines(api.ended(batch).output_file_id)) == plain(3)
@@ -139,13 +139,13 @@ def test_a_retry_that_overtakes_its_first_try_makes_one_batch(fleet, serve, s3):
     def hold_up_the_first_try(exchange):
         if exchange.command == "PUT" and "/keys/" in exchange.path and not is_stuck.is_set():
             is_stuck.set()
-            may_go.wait(PATIENCE)
+            may_go.wait(TIMEOUT)
         return False
 
     s3.fault = hold_up_the_first_try
     with ThreadPoolExecutor() as pool:
         first = pool.submit(api.create, file)
-        assert is_stuck.wait(PATIENCE)
+        assert is_stuck.wait(TIMEOUT)
         second = api.create(file, extra_headers={"x-stainless-retry-count": "1"})
         may_go.set()
     assert [batch.id for batch in api.openai.batches.list()] == [first.result().id] == [second.id]

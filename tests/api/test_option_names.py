@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import warmbatch as package
-from support.fleet import PATIENCE, until
+from support.fleet import TIMEOUT, until
 from warmbatch import Client, Refused
 from warmbatch.fleet.options import RetryOptions, SubmitOptions
 from warmbatch.fleet.schedules.declared import read_declared
@@ -117,7 +117,7 @@ def test_through_the_api_each_caller_gets_its_own_spelling(local_fleet, serve, w
     for mistake, name in MISTAKES + MISTAKES_IN_THE_INPUT:
         reply = api.http.post("/jobs", json={"input_file_ids": [file_id], "options": ASKING | mistake})
         if reply.is_success:
-            message = api.client.job(reply.json()["id"]).wait(PATIENCE).error
+            message = api.client.job(reply.json()["id"]).wait(TIMEOUT).error
         else:
             message = reply.json()["error"]["message"].replace("`options.", "`")
         assert_names_key(message, name)

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from support.fleet import PATIENCE, gated, rows_of, until, until_rows
+from support.fleet import TIMEOUT, gated, rows_of, until, until_rows
 
 pytestmark = pytest.mark.slow
 
@@ -26,10 +26,10 @@ def page():
     if not browser:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("This needs chromium on the PATH; see setup.sh.")
     quiet = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--no-proxy-server"]
-    expect.set_options(timeout=PATIENCE * 1000)
+    expect.set_options(timeout=TIMEOUT * 1000)
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=browser, args=quiet) as opened:
         page = opened.new_page()
-        page.set_default_timeout(PATIENCE * 1000)
+        page.set_default_timeout(TIMEOUT * 1000)
         yield page
 
 

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from support.batches import read_lines
-from support.fleet import PATIENCE, gated, rows_of, until, until_rows
+from support.fleet import TIMEOUT, gated, rows_of, until, until_rows
 from warmbatch import Client, Refused, UnknownJob, WarmbatchError, backoff
 from warmbatch.local.servers import free_port
 
@@ -67,7 +67,7 @@ def test_a_job_is_steered(api, local_fleet, warmbatch, output):
     assert [result.text for result in job.results()] == prompts[::2]
     assert warmbatch("cancel", f"batch_{job.id}").status == 0
     local_fleet.open_gate()
-    assert warmbatch("retry", job.id, "--wait", "--timeout", PATIENCE, "-o", output).status == 0
+    assert warmbatch("retry", job.id, "--wait", "--timeout", TIMEOUT, "-o", output).status == 0
     assert [line["response"]["body"]["choices"][0]["text"] for line in read_lines(output)] == prompts
     retry, _ = Client().jobs(labels={"a": "b"})
     Client().job(retry.job).cancel()

@@ -13,7 +13,7 @@ import typer.main
 
 from support.batches import bodies, chat, write_batch
 from support.chart import ROOT, call
-from support.fleet import PATIENCE, until
+from support.fleet import TIMEOUT, until
 from warmbatch.cli.app import app
 from warmbatch.local.servers import free_port
 
@@ -139,7 +139,7 @@ def test_the_worker_image_answers_a_row(build, tmp_path, output, model_folder):
     flags = write_batch(tmp_path / "batch.jsonl", [chat()]), "-o", output, "--model", model_folder
     image = build("worker", TORCH_INDEX="")
     image.variables["HOME"] = os.environ["HOME"]  # With the kernels that are compiled already.
-    assert (image.start("run", *flags).wait(5 * PATIENCE), len(bodies(output))) == (0, 1)
+    assert (image.start("run", *flags).wait(5 * TIMEOUT), len(bodies(output))) == (0, 1)
 
 
 @pytest.mark.slow
@@ -153,4 +153,4 @@ def test_the_gaudi_image_leaves_its_bases_torch_in_place(build):
     (own,) = (line for line in listed if line.startswith("torch=="))
     assert (own.startswith(torch), own in image.run("cat $PIP_CONSTRAINT").split()) == (True, True)
     assert {"optimum-habana==1.21.2", "transformers==4.55.4", "neural_compressor_pt==3.10", deepspeed} <= set(listed)
-    assert image.start("--version").wait(PATIENCE) == 0
+    assert image.start("--version").wait(TIMEOUT) == 0

@@ -8,7 +8,7 @@ import redis
 
 from support import servers
 from support.chart import render
-from support.fleet import PATIENCE, Fleet, gated, until
+from support.fleet import TIMEOUT, Fleet, gated, until
 from support.pods import Node
 from warmbatch.local.servers import free_port
 
@@ -85,7 +85,7 @@ def test_from_zero_and_back_with_a_worker_removed_mid_shard(node):
 
     test = node.start("Pod", "test")
     until(lambda: scaler.step() == 1)
-    assert (test.wait(PATIENCE), "1 succeeded" in test.log.read_text()) == (0, True)
+    assert (test.wait(TIMEOUT), "1 succeeded" in test.log.read_text()) == (0, True)
 
 
 def test_a_warm_worker_stays_live_through_outages_and_takes_up_new_credentials(node, s3):

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support.fleet import PATIENCE, gated, plain, until, until_rows
+from support.fleet import TIMEOUT, gated, plain, until, until_rows
 from warmbatch.formats.row import Row
 from warmbatch.jobs.runner.isolation import (
     ISOLATE_AFTER_ATTEMPTS,
@@ -89,12 +89,12 @@ def test_rows_that_exhaust_memory_fail_alone_and_the_worker_stays_warm(fleet):
 
 @pytest.mark.slow
 def test_a_worker_whose_device_gives_nans_withdraws(fleet):
-    fleet.lease = 10 * PATIENCE
+    fleet.lease = 10 * TIMEOUT
     fleet.controller()
     worker, job = fleet.worker(NAN_GATE="broken"), fleet.submit(gated(30))
     until_rows(job, 15)
     fleet.open_gate("broken")
-    assert worker.wait(PATIENCE) == 1
+    assert worker.wait(TIMEOUT) == 1
     (gone,) = fleet.client.workers()
     assert (gone.state, gone.last_failure.message) == ("failed", "The model computed NaN.")
     assert "the last one failed: The model computed NaN" in job.status().waiting_for

@@ -8,7 +8,7 @@ import redis
 import trustme
 
 from support import servers
-from support.fleet import PATIENCE, Fleet, gated, plain, until, until_rows
+from support.fleet import TIMEOUT, Fleet, gated, plain, until, until_rows
 from warmbatch import Client, Refused
 from warmbatch.fleet import queues
 from warmbatch.fleet.redis.broker import Broker
@@ -56,7 +56,7 @@ def test_a_job_runs_over_tls_with_a_password_that_is_never_logged(tmp_path):
             processes = fleet.controller(), fleet.worker()
             fleet.assert_whole(fleet.submit(plain(30)))
             wrong = fleet.worker("--broker", url.replace("rd", "RD"))
-            assert (wrong.wait(PATIENCE), "refused the login" in wrong.log.read_text()) == (2, True)
+            assert (wrong.wait(TIMEOUT), "refused the login" in wrong.log.read_text()) == (2, True)
             server.kill()
             until(lambda: all(process.events("redis_lost") for process in processes))
             assert not [process for process in fleet.processes if "%41" in process.log.read_text().replace("%25", "%")]

@@ -9,7 +9,7 @@ import pytest
 from redis import RedisError
 
 from support.batches import write_batch
-from support.fleet import PATIENCE, plain, rows_of
+from support.fleet import TIMEOUT, plain, rows_of
 
 pytestmark = pytest.mark.slow
 
@@ -79,7 +79,7 @@ class Chaos:
 
     def fault_kill_a_submit(self, which, seconds):
         batch = write_batch(self.fleet.folder / "batch.jsonl", [row["body"] for row in rows_of(plain(12))])
-        self.fleet.start("submit", batch, "--shard-rows", 2, DIE_BEFORE=f"shards/{which:08}").wait(PATIENCE)
+        self.fleet.start("submit", batch, "--shard-rows", 2, DIE_BEFORE=f"shards/{which:08}").wait(TIMEOUT)
 
     def freeze(self, process, seconds):
         process.freeze()
@@ -96,7 +96,7 @@ def test_every_job_comes_back_whole(fleet, s3, round):
     whole = {job.id for job in chaos.jobs}
     halves = [fleet.client.job(status.job) for status in fleet.client.jobs() if status.job not in whole]
     assert halves
-    assert all(half.wait(PATIENCE, chaos.keep_up).state == "failed" and not fleet.stored_rows(half) for half in halves)
+    assert all(half.wait(TIMEOUT, chaos.keep_up).state == "failed" and not fleet.stored_rows(half) for half in halves)
     assert not [
         event
         for process in fleet.processes

@@ -9,7 +9,7 @@ from datetime import timedelta
 import pytest
 from celery import Celery
 
-from support.fleet import PATIENCE, plain, rows_of, until
+from support.fleet import TIMEOUT, plain, rows_of, until
 from warmbatch import Client, Refused, WaitTimeout
 
 pytestmark = pytest.mark.slow
@@ -25,7 +25,7 @@ def test_rows_go_in_and_results_come_out_with_progress(local_fleet):
     local_fleet.controller()
     local_fleet.worker()
     seen = []
-    status = job.wait(PATIENCE, on_progress=seen.append)
+    status = job.wait(TIMEOUT, on_progress=seen.append)
     assert (seen[-1], status.expires_at - status.created_at) == (status, 3600)
     *good, bad = job.results()
     assert [(result.text, result.finish_reason, result.error) for result in good] == [
@@ -94,14 +94,14 @@ def test_a_task_that_is_refused_becomes_a_failed_job_and_logs_no_prompt(fleet, s
         "no such object": send(f"{fleet.variables['WARMBATCH_STORE']}/absent.jsonl"),
     }
     for said, task in tasks.items():
-        status = until(lambda task=task: fleet.client.find(task)).wait(PATIENCE)
+        status = until(lambda task=task: fleet.client.find(task)).wait(TIMEOUT)
         assert (status.state, said in status.error) == ("failed", True)
     assert "secret" not in controller.log.read_text()
 
 
 def test_a_task_survives_the_death_of_the_controller_that_took_it(fleet, send):
     task = send(rows_of(plain(12)))
-    assert fleet.controller(DIE_BEFORE="manifest.json").wait(PATIENCE) == -9
+    assert fleet.controller(DIE_BEFORE="manifest.json").wait(TIMEOUT) == -9
     (tag,) = fleet.redis.zrange("warmbatch:unacked_index", 0, -1)
     fleet.redis.zadd("warmbatch:unacked_index", {tag: 1})  # As if it had been taken long ago.
     fleet.controller()

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from support.batches import completion, line, read_lines, write_batch
-from support.fleet import PATIENCE, gated, plain, rows_of, until, until_rows
+from support.fleet import TIMEOUT, gated, plain, rows_of, until, until_rows
 from warmbatch.local.servers import free_port
 
 pytestmark = pytest.mark.slow
@@ -159,10 +159,10 @@ def test_delete_leaves_no_data_and_spares_no_retry_unasked(local_fleet, warmbatc
     local_fleet.controller()
     local_fleet.worker()
     job = local_fleet.submit(["a secret"] * 5, labels={"about": "a secret"}, idempotency_key="a secret")
-    job.wait(PATIENCE)
+    job.wait(TIMEOUT)
     assert "add --cut-off" in warmbatch("retry", job.id, "--max-tokens", 9).err
     child = job.retry(cut_off=True, max_tokens=9)
-    child.wait(PATIENCE)
+    child.wait(TIMEOUT)
     refused = warmbatch("delete", job.id)
     assert (refused.status, child.id in refused.err, len(list(child.results()))) == (2, True, 5)
     assert warmbatch("delete", job.id, "--with-retries").status == 0

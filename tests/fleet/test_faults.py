@@ -5,7 +5,7 @@ import time
 import pytest
 
 from support.batches import write_batch
-from support.fleet import PATIENCE, gated, plain, rows_of, until, until_rows
+from support.fleet import TIMEOUT, gated, plain, rows_of, until, until_rows
 from warmbatch import Client, Refused, UnknownJob
 
 pytestmark = pytest.mark.slow
@@ -47,11 +47,11 @@ def test_a_worker_frozen_in_a_write_and_resumed_after_its_lease_doubles_nothing(
 
 
 def test_sigterm_hands_shards_back_at_once_and_counts_no_attempt(fleet):
-    fleet.lease = 10 * PATIENCE  # So only a hand-back can free them.
+    fleet.lease = 10 * TIMEOUT  # So only a hand-back can free them.
     _, worker, job = half_way(fleet)
     assert (fleet.backlog(), job.status().shards.running) == (3, 3)
     worker.terminate()
-    assert worker.wait(PATIENCE) == 0
+    assert worker.wait(TIMEOUT) == 0
     assert (job.status().shards.running, fleet.backlog(), fleet.client.workers()) == (0, 3, [])
     fleet.open_gate()
     fleet.worker()
@@ -60,13 +60,13 @@ def test_sigterm_hands_shards_back_at_once_and_counts_no_attempt(fleet):
 
 
 def test_sigterm_frees_the_shards_while_the_store_is_away_and_the_engine_hangs(fleet, s3):
-    fleet.lease = 10 * PATIENCE
+    fleet.lease = 10 * TIMEOUT
     fleet.controller()
     worker, job = fleet.worker(), fleet.submit(["hang"])
     until(lambda: worker.events("shard_started"))
     s3.fault = lambda exchange: exchange.hang_up()
     worker.terminate()
-    assert worker.wait(PATIENCE) == 0
+    assert worker.wait(TIMEOUT) == 0
     s3.fault = lambda exchange: False
     assert job.status().shards.running == 0
 
@@ -137,7 +137,7 @@ def test_the_controller_is_killed_while_it_ends_a_job(fleet, s3, moment):
     first = fleet.controller(DIE_BEFORE=moment)
     fleet.worker()
     job = fleet.submit(plain(30), output=f"{s3.url}/out.jsonl")
-    first.wait(PATIENCE)
+    first.wait(TIMEOUT)
     assert job.status().state == "finalizing"
     fleet.controller()
     fleet.assert_whole(job)
@@ -161,7 +161,7 @@ def test_two_controllers_and_the_leader_is_frozen_then_killed(fleet):
 def test_a_submit_that_is_killed_never_runs(fleet, moment):
     fleet.controller()
     worker, batch = fleet.ready_worker(), write_rows(fleet, plain(30))
-    assert fleet.start("submit", batch, "--shard-rows", 10, DIE_BEFORE=moment).wait(PATIENCE) == -9
+    assert fleet.start("submit", batch, "--shard-rows", 10, DIE_BEFORE=moment).wait(TIMEOUT) == -9
     until(lambda: not list(fleet.store.list("active/")))
     assert [(job.state, "submit it again" in job.error) for job in fleet.client.jobs()] == [("failed", True)] * (
         moment != "job.json"
@@ -172,12 +172,12 @@ def test_a_submit_that_is_killed_never_runs(fleet, moment):
 @pytest.mark.parametrize("given_up", [False, True])
 def test_a_killed_submit_is_finished_by_the_same_key(fleet, warmbatch, given_up):
     command = ["submit", write_rows(fleet, plain(30)), "--shard-rows", 10, "--idempotency-key", "night-1"]
-    fleet.start(*command, DIE_BEFORE="shards/00000002").wait(PATIENCE)
+    fleet.start(*command, DIE_BEFORE="shards/00000002").wait(TIMEOUT)
     half = fleet.client.find("night-1")
     assert half.status().state == "validating"
     if given_up:
         fleet.controller()
-        assert half.wait(PATIENCE).state == "failed"
+        assert half.wait(TIMEOUT).state == "failed"
     job = fleet.client.job(warmbatch(*command).out.strip())
     assert (job.id == half.id) is not given_up
     job.prompts = plain(30)
@@ -190,7 +190,7 @@ def test_clocks_ten_minutes_apart(fleet):
     fleet.controller(SKEW=600)
     slow = fleet.worker(SKEW=-600)
     submit = fleet.start("submit", write_rows(fleet, gated(30)), "--shard-rows", 10, "--deadline", "5m", SKEW=-600)
-    assert submit.wait(PATIENCE) == 0
+    assert submit.wait(TIMEOUT) == 0
     job = fleet.client.job(submit.log.read_text().split()[0])
     job.prompts = gated(30)
     until_rows(job, 15)
@@ -239,7 +239,7 @@ def test_a_frozen_worker_that_wakes_changes_nothing(fleet, action, in_a_write):
     if action == "delete" and in_a_write:  # The write lands, and the worker then removes it.
         until(lambda: not fleet.keys(job))
     worker.terminate()
-    assert worker.wait(PATIENCE) == 0  # So whatever it was going to do, it has done.
+    assert worker.wait(TIMEOUT) == 0  # So whatever it was going to do, it has done.
     assert everything() == before
     if action == "delete":
         assert before == []
@@ -252,7 +252,7 @@ def test_a_frozen_worker_that_wakes_changes_nothing(fleet, action, in_a_write):
 def test_a_store_that_ignores_create_only_writes_is_refused_at_the_start(fleet, s3):
     s3.fault = lambda x: "If-None-Match" in x.headers and x.reply(200, {"Content-Length": 0}, b"")
     for process in (fleet.worker(), fleet.controller()):
-        assert process.wait(PATIENCE) == 2
+        assert process.wait(TIMEOUT) == 2
         assert "ignores create-only writes" in process.log.read_text()
     with pytest.raises(Refused, match="ignores create-only writes"):
         fleet.submit(plain(1))

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from support.fleet import PATIENCE, plain, until
+from support.fleet import TIMEOUT, plain, until
 from warmbatch.errors import safe_message
 from warmbatch.fleet import queues
 from warmbatch.fleet.redis.broker import Broker
@@ -67,7 +67,7 @@ def test_a_stuck_engine_fails_the_health_check_and_then_gives_its_shards_up(loca
     fleet.controller()
     worker, job = fleet.worker("--port", port, "--stall-seconds", 1), fleet.submit(["hang"])
     until(lambda: "no progress" in get(port, "/healthz")[1])
-    assert worker.wait(PATIENCE) == 1
+    assert worker.wait(TIMEOUT) == 1
     assert [attempt.cause for attempt in fleet.attempts(job)] == ["The engine stopped making progress."]
 
 
@@ -85,7 +85,7 @@ def test_a_consumer_that_takes_nothing_while_messages_wait_is_stalled(redis_serv
 
 def test_a_port_in_use_is_refused(local_fleet):
     worker = local_fleet.worker("--port", local_fleet.server.port)
-    assert worker.wait(PATIENCE) == 2
+    assert worker.wait(TIMEOUT) == 2
     assert "choose another --port" in worker.events("worker_failed")[0]["message"]
 
 

@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from support.batches import answers, completion, write_batch
-from support.fleet import PATIENCE, until
+from support.fleet import TIMEOUT, until
 from support.workers import prompt_of
 
 pytestmark = pytest.mark.slow
@@ -34,11 +34,11 @@ def test_two_ranks_answer_as_one_and_a_killed_rank_loses_no_row(fleet, s3, run, 
     job = fleet.client.submit(write_batch(tmp_path / "fleet.jsonl", rows), model=str(model_folder), shard_rows=10)
     until(lambda: first.events("shard_started"))
     rank.kill()
-    assert first.wait(PATIENCE) == 1
+    assert first.wait(TIMEOUT) == 1
     assert "Rank 1 was killed by signal 9" in first.events("worker_failed")[0]["message"]
 
     second = fleet.worker(*flags, model=model_folder, main="warmbatch")
-    assert job.wait(2 * PATIENCE).state == "completed"
+    assert job.wait(2 * TIMEOUT).state == "completed"
     job.save(tmp_path / "two.jsonl")
     assert (answers(tmp_path / "two.jsonl"), fleet.stored_rows(job)) == (answers(output), list(range(40)))
 

@@ -13,7 +13,7 @@ import torch
 
 from support import servers
 from support.batches import answers, chat, completion, write_batch
-from support.fleet import PATIENCE, rows_of, until
+from support.fleet import TIMEOUT, rows_of, until
 from support.models import save_model
 from warmbatch import Client, Refused
 
@@ -35,12 +35,12 @@ def test_one_command_starts_a_fleet_that_answers_as_run_does(run, output, model_
             children = psutil.Process(trial.pid).children()
             submit = [*program, "submit", "batch.jsonl", "--model", str(model_folder), "--shard-rows", "3", "--wait"]
             script = f". 'a trial/env' && no_proxy=127.0.0.1 {shlex.join(submit)} -o fleet.jsonl"
-            assert subprocess.run(["sh", "-c", script], cwd=tmp_path, timeout=2 * PATIENCE).returncode == 3
+            assert subprocess.run(["sh", "-c", script], cwd=tmp_path, timeout=2 * TIMEOUT).returncode == 3
             variables = dict(shlex.split(line)[1].split("=", 1) for line in (folder / "env").read_text().splitlines())
             (api,) = (child for child in children if "serve" in child.cmdline())
             url = f"http://127.0.0.1:{api.cmdline()[-1].removeprefix('--port=')}"
             job = Client(url=url, api_key=variables["WARMBATCH_API_KEY"]).submit(rows_of(["a"], model=str(other)))
-            assert job.wait(PATIENCE).rows.succeeded == 1
+            assert job.wait(TIMEOUT).rows.succeeded == 1
             with pytest.raises(Refused, match="needs a key"):
                 Client(url=url).workers()
             assert [path.stat().st_mode & 0o077 for path in (folder, folder / "env", folder / "minio")] == [0, 0, 0]
@@ -61,11 +61,11 @@ def test_nans_from_a_row_count_against_it_and_nans_from_the_weights_against_nobo
     fleet.controller()
     batch = write_batch(tmp_path / "batch.jsonl", [completion([5, 77, 6], model=str(folder))])
     job = fleet.client.submit(batch)
-    assert fleet.worker("--dtype", "float32", model=folder, main="warmbatch").wait(2 * PATIENCE) == 1
+    assert fleet.worker("--dtype", "float32", model=folder, main="warmbatch").wait(2 * TIMEOUT) == 1
     assert ["NaN" in attempt.cause for attempt in fleet.attempts(job)] == [True]
 
     weights["model.norm.weight"][0] = torch.nan
     safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    assert fleet.worker("--dtype", "float32", model=folder, main="warmbatch").wait(2 * PATIENCE) == 1
+    assert fleet.worker("--dtype", "float32", model=folder, main="warmbatch").wait(2 * TIMEOUT) == 1
     assert (len(fleet.attempts(job)), job.status().rows.failed) == (1, 0)
     assert warmbatch("workers").out.count("computed NaN") == 2

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 from msgspec.structs import replace
 
-from support.fleet import PATIENCE, until
+from support.fleet import TIMEOUT, until
 from warmbatch.fleet.schedules.records import latest_definition
 from warmbatch.local.servers import free_port
 from warmbatch.storage import keys, records
@@ -64,7 +64,7 @@ def test_killing_everything_between_and_inside_steps_changes_no_row(fleet, s3, w
         assert fleet.client.latest_dataset("facts") is None
         fleet.redis.flushall()
     fleet.controller()
-    done = warmbatch(*submit, "--wait", "--timeout", PATIENCE)
+    done = warmbatch(*submit, "--wait", "--timeout", TIMEOUT)
     assert (done.status, done.out.strip(), fleet.client.latest_dataset("facts")) == (0, run, f"{s3.url}/out")
     status, jobs = ask("recipe", "status", run), list(fleet.client.jobs())
     assert (len(jobs), sum(job.rows.total for job in jobs)) == (
@@ -75,7 +75,7 @@ def test_killing_everything_between_and_inside_steps_changes_no_row(fleet, s3, w
     alone = fleet.start(
         "recipe", "run", recipe, "--date", "2026-01-01", "-o", tmp_path / "alone", WARMBATCH_STORE=tmp_path / "own"
     )
-    assert alone.wait(PATIENCE) == 0
+    assert alone.wait(TIMEOUT) == 0
     expected = pq.read_table(tmp_path / "alone/data").to_pylist()
     assert (rows_at(s3, f"{s3.url}/out"), len(expected)) == (expected, 12)
 
@@ -95,7 +95,7 @@ def test_a_run_that_was_stopped_goes_on_when_it_is_submitted_again(local_fleet, 
     assert "is cancelled" in warmbatch("recipe", "cancel", run).err
     until(lambda: not fleet.backlog("scribe"))
     (tmp_path / "gates/hold").unlink()
-    done = warmbatch(*submit, "--wait", "-o", tmp_path / "out", "--timeout", PATIENCE)
+    done = warmbatch(*submit, "--wait", "-o", tmp_path / "out", "--timeout", TIMEOUT)
     assert (done.status, done.out.strip(), len(pq.read_table(tmp_path / "out/data"))) == (0, run, 12), done.err
 
 
@@ -106,7 +106,7 @@ def test_each_due_time_gives_one_run_with_a_death_and_two_controllers(fleet, s3,
     recipe.with_name("docs.csv").unlink()
     backdate(fleet, "yearly", years=3)
     fleet.worker(model="scribe")
-    assert fleet.controller(DIE_BEFORE="schedules/launched").wait(PATIENCE)
+    assert fleet.controller(DIE_BEFORE="schedules/launched").wait(TIMEOUT)
     ports = [free_port(), free_port()]
     for port in ports:
         fleet.controller("--port", port)
@@ -181,4 +181,4 @@ def test_declared_schedules_follow_their_file(local_fleet, warmbatch, ask, recip
     declare("b", cron="0 0 29 2 *")
     until(lambda: listed() == [("b", "0 0 29 2 *"), ("own", "@yearly")])
     refused = declare("b", cron="never")
-    assert (refused.wait(PATIENCE), "line 1: `cron` should be" in refused.log.read_text()) == (2, True)
+    assert (refused.wait(TIMEOUT), "line 1: `cron` should be" in refused.log.read_text()) == (2, True)

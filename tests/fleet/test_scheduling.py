@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support.fleet import PATIENCE, gated, plain, until, until_rows
+from support.fleet import TIMEOUT, gated, plain, until, until_rows
 from warmbatch.fleet.controller.dispatch import QUEUE_LENGTH, FairShare, RunnableJob
 
 
@@ -115,7 +115,7 @@ def test_a_job_that_no_worker_matches_fails_and_leaves_the_backlog(local_fleet):
     unserved = fleet.submit(plain(30), model="other")
     until(lambda: (fleet.backlog(), fleet.backlog("other")) == (6, 3))
     fleet.worker()
-    status = unmatched.wait(PATIENCE)
+    status = unmatched.wait(TIMEOUT)
     assert (status.state, "for 1 s: it needs the revision v0" in status.error) == ("failed", True)
     fleet.assert_whole(matched)
     until(lambda: fleet.backlog() == 0)
@@ -129,7 +129,7 @@ def test_a_deadline_expires_a_job_and_keeps_its_finished_rows(fleet, s3):
     # Whenever the deadline strikes, what was finished by then is what must be kept.
     job = fleet.submit(gated(30), deadline=4, output=f"{s3.url}/out.jsonl")
     seen = []
-    status = job.wait(PATIENCE, lambda status: seen.append(status.rows.succeeded))
+    status = job.wait(TIMEOUT, lambda status: seen.append(status.rows.succeeded))
     results = list(job.results())
     assert (status.state, status.rows.succeeded, status.ended_at >= status.expires_at) == ("expired", max(seen), True)
     assert sum(result.text == prompt for result, prompt in zip(results, job.prompts, strict=True)) == max(seen)

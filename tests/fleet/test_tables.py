@@ -9,7 +9,7 @@ import pytest
 
 from support.batches import read_lines
 from support.encoders import TEXTS, save_plain_encoder
-from support.fleet import PATIENCE, gated, plain, until_rows
+from support.fleet import TIMEOUT, gated, plain, until_rows
 from warmbatch import Refused
 
 pytestmark = pytest.mark.slow
@@ -26,7 +26,7 @@ def test_a_table_needs_its_input_no_more_and_the_controller_writes_its_parts(fle
     source.unlink()
     fleet.controller()
     fleet.worker()
-    assert job.wait(PATIENCE).table.max_tokens == 2
+    assert job.wait(TIMEOUT).table.max_tokens == 2
     rows = pq.read_table(io.BytesIO(s3.content("out/part-00000.parquet"))).to_pylist()
     assert [(row["n"], row["output"]) for row in rows] == [(str(at), f"={text}") for at, text in enumerate(plain(9))]
     assert [json.loads(line) for line in warmbatch("results", job.id).out.splitlines()] == rows
@@ -53,11 +53,11 @@ def test_rows_from_python_with_results_so_far_a_budget_and_a_retry(local_fleet, 
     ]
 
     capped = fleet.client.submit(rows, **ECHO, token_budget=12)
-    status = capped.wait(PATIENCE)
+    status = capped.wait(TIMEOUT)
     assert (status.state, status.rows.succeeded, "budget of 12 tokens" in status.error) == ("expired", 4, True)
     fleet.open_gate()
     rest = capped.retry()
-    assert rest.wait(PATIENCE).state == "completed"
+    assert rest.wait(TIMEOUT).state == "completed"
     assert [result.line["output"] for result in rest.results()] == gated(8)
 
 
@@ -67,14 +67,14 @@ def test_a_worker_finds_that_its_model_embeds_and_a_job_reuses_anothers(local_fl
     fleet.controller()
     fleet.worker("--dtype", "float32", model=folder, main="warmbatch")
     first = fleet.client.submit(rows[1:3], embed="text", model=str(folder))
-    first.wait(2 * PATIENCE)
+    first.wait(2 * TIMEOUT)
     with pytest.raises(Refused, match="had the revision main and this one has v2"):
         fleet.client.submit(rows, embed="text", model=str(folder), reuse=first.id, revision="v2")
     second = fleet.client.submit(rows, embed="text", model=str(folder), reuse=first.id, shard_rows=2)
-    assert (second.wait(PATIENCE).rows.reused, second.status().rows.succeeded) == (2, len(TEXTS))
+    assert (second.wait(TIMEOUT).rows.reused, second.status().rows.succeeded) == (2, len(TEXTS))
     (tmp_path / "in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     ask(tmp_path / "in.jsonl", "--embed", "text", "--store", tmp_path / "alone", model=folder)
     alone = [row["embedding"] for row in read_lines(tmp_path / "out.jsonl")]
     assert np.allclose([result.embedding for result in second.results()], alone, atol=1e-5)
-    known = fleet.client.submit(rows, embed="text", model=str(folder), reuse=second.id).wait(PATIENCE)
+    known = fleet.client.submit(rows, embed="text", model=str(folder), reuse=second.id).wait(TIMEOUT)
     assert (known.state, known.tokens.prompt_computed) == ("completed", 0)

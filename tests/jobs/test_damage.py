@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.batches import drop_last_line
-from support.fleet import PATIENCE, plain
+from support.fleet import TIMEOUT, plain
 from support.scribe import scribe
 from warmbatch import Client, WarmbatchError
 from warmbatch.errors import CorruptRecord
@@ -108,5 +108,5 @@ def test_a_shard_that_lacks_its_last_line_fails_its_job_on_the_fleet(local_fleet
     local_fleet.controller()
     local_fleet.worker()
     for job in jobs:
-        status = job.wait(PATIENCE)
+        status = job.wait(TIMEOUT)
         assert (status.state, f"{job.id}/shards/00000000.jsonl is damaged" in status.error) == ("failed", True)

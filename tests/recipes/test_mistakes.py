@@ -66,19 +66,19 @@ SCHEMA = "json_schema: {properties: {q: {type: string}}}"
         ("rows: 5", "output:\n  messages:\n    user: a\n    assistant: '{{ b }}'", 7, "'b'"),
     ],
 )
-def test_a_mistake(kitchen, old, new, line, said):
-    done = kitchen.run(RECIPE.replace(old, new, 1), head="")
+def test_a_mistake(harness, old, new, line, said):
+    done = harness.run(RECIPE.replace(old, new, 1), head="")
     assert (done.status, f"recipe.yaml, line {line}: " in done.err, said in done.err) == (2, True, True), done.err
-    assert (kitchen.loaded, kitchen.output.exists()) == ([], False)
+    assert (harness.loaded, harness.output.exists()) == ([], False)
 
 
 @pytest.mark.parametrize("saved", ["utf-8-sig", "utf-16"])
-def test_a_file_as_windows_saves_it(kitchen, saved):
-    kitchen.file.write_bytes(RECIPE.replace("About", "Über").replace("\n", "\r\n").encode(saved))
-    assert kitchen.warmbatch("recipe", "run", kitchen.file, "-o", kitchen.output).status == 0
-    assert kitchen.read("data/*")[0]["fact"] == "Über doc 0"
+def test_a_file_as_windows_saves_it(harness, saved):
+    harness.file.write_bytes(RECIPE.replace("About", "Über").replace("\n", "\r\n").encode(saved))
+    assert harness.warmbatch("recipe", "run", harness.file, "-o", harness.output).status == 0
+    assert harness.read("data/*")[0]["fact"] == "Über doc 0"
 
 
-def test_an_expression_cannot_leave_its_sandbox(kitchen):
-    done = kitchen.run(RECIPE.replace("fact | length > 2", "fact.__class__.__mro__"), head="")
+def test_an_expression_cannot_leave_its_sandbox(harness):
+    done = harness.run(RECIPE.replace("fact | length > 2", "fact.__class__.__mro__"), head="")
     assert (done.status, done.rows) == (3, [])

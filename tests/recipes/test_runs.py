@@ -80,40 +80,40 @@ def test_at_a_steady_rate_little_is_generated_beyond_need(rows, rate, fan, seed)
     assert (sum(each.attempts for each in past) <= 1.15 * needed, len(past) <= 12) == (True, True)
 
 
-def test_a_limit_on_attempts_keeps_what_was_accepted_and_names_the_step(kitchen):
-    done = kitchen.run(HOPELESS % ("limits: {attempts: 300}", "fact[1] == '0'"))
-    assert (done.status, len(kitchen.prompts), 10 < len(done.rows) < 60) == (3, 300, True)
+def test_a_limit_on_attempts_keeps_what_was_accepted_and_names_the_step(harness):
+    done = harness.run(HOPELESS % ("limits: {attempts: 300}", "fact[1] == '0'"))
+    assert (done.status, len(harness.prompts), 10 < len(done.rows) < 60) == (3, 300, True)
     assert f'with {len(done.rows)} of 500 rows. The step that rejected most is "3. filter"' in done.err
-    assert ("short of its rows" in (kitchen.output / "README.md").read_text(), done.stats["state"]) == (True, "short")
-    assert Client(kitchen.store).latest_dataset("test") is None
+    assert ("short of its rows" in (harness.output / "README.md").read_text(), done.stats["state"]) == (True, "short")
+    assert Client(harness.store).latest_dataset("test") is None
 
 
-def test_a_limit_on_tokens(kitchen):
-    done = kitchen.run(HOPELESS % ("limits: {tokens: 3010}", "fact[1] == '0'"))
-    assert (done.status, len(kitchen.prompts) * 2 * TOKENS, "3,010 tokens" in done.err) == (3, 3000, True)
+def test_a_limit_on_tokens(harness):
+    done = harness.run(HOPELESS % ("limits: {tokens: 3010}", "fact[1] == '0'"))
+    assert (done.status, len(harness.prompts) * 2 * TOKENS, "3,010 tokens" in done.err) == (3, 3000, True)
 
 
-def test_without_limits_a_barren_recipe_stops_early(kitchen):
-    done = kitchen.run(HOPELESS % ("", "false"))
-    assert (done.status, done.rows, len(kitchen.prompts) <= 2000, "gave no row" in done.err) == (3, [], True, True)
+def test_without_limits_a_barren_recipe_stops_early(harness):
+    done = harness.run(HOPELESS % ("", "false"))
+    assert (done.status, done.rows, len(harness.prompts) <= 2000, "gave no row" in done.err) == (3, [], True, True)
 
 
-def test_the_same_recipe_and_seed_give_the_same_dataset_and_are_not_made_twice(kitchen):
-    first, asked = kitchen.rows(FACTS), len(kitchen.prompts)
-    shutil.rmtree(kitchen.output)
-    assert (kitchen.rows(FACTS), len(kitchen.prompts)) == (first, asked)
-    assert kitchen.rows(FACTS, "--store", kitchen.folder / "other") == first
-    assert kitchen.rows(FACTS, "--store", kitchen.folder / "third", "--seed", 1) != first
+def test_the_same_recipe_and_seed_give_the_same_dataset_and_are_not_made_twice(harness):
+    first, asked = harness.rows(FACTS), len(harness.prompts)
+    shutil.rmtree(harness.output)
+    assert (harness.rows(FACTS), len(harness.prompts)) == (first, asked)
+    assert harness.rows(FACTS, "--store", harness.folder / "other") == first
+    assert harness.rows(FACTS, "--store", harness.folder / "third", "--seed", 1) != first
 
 
 class Death(BaseException):
     pass
 
 
-def test_a_death_at_any_write_redoes_no_finished_work(kitchen, monkeypatch):
+def test_a_death_at_any_write_redoes_no_finished_work(harness, monkeypatch):
     monkeypatch.setattr(source, "_BATCH_ROWS", 8)
-    clean, asked = kitchen.rows(FACTS, "--store", kitchen.folder / "clean"), len(kitchen.prompts)
-    shutil.rmtree(kitchen.output)
+    clean, asked = harness.rows(FACTS, "--store", harness.folder / "clean"), len(harness.prompts)
+    shutil.rmtree(harness.output)
     create, fatal, deaths = DirectoryStore.create, set(), 0
 
     def dying(store, key, content):
@@ -125,40 +125,40 @@ def test_a_death_at_any_write_redoes_no_finished_work(kitchen, monkeypatch):
         return is_new
 
     monkeypatch.setattr(DirectoryStore, "create", dying)
-    kitchen.prompts.clear()
+    harness.prompts.clear()
     while True:
         try:
-            assert kitchen.rows(FACTS) == clean
+            assert harness.rows(FACTS) == clean
             break
         except Death:
             deaths += 1
-            assert not kitchen.output.exists() or kitchen.read("data/*") == clean
-    assert (len(kitchen.prompts), deaths > 50) == (asked, True)
-    assert [key for key in DirectoryStore(kitchen.store).list("recipes/") if "/work/" in key] == []
+            assert not harness.output.exists() or harness.read("data/*") == clean
+    assert (len(harness.prompts), deaths > 50) == (asked, True)
+    assert [key for key in DirectoryStore(harness.store).list("recipes/") if "/work/" in key] == []
 
 
-def test_runs_continue_through_a_source_that_grows(kitchen):
+def test_runs_continue_through_a_source_that_grows(harness):
     recipe = "source: docs.csv\nrows: 4\nsteps: [filter: \"doc != 'doc 1' and doc != 'doc 2'\"]"
 
     def docs(seed):
-        return "".join(row["doc"][-1] for row in kitchen.rows(recipe, "--continue", "--seed", seed))
+        return "".join(row["doc"][-1] for row in harness.rows(recipe, "--continue", "--seed", seed))
 
     assert (docs(1), docs(2)) == ("0345", "6789")
-    kitchen.table("docs.csv", "doc", *(f"doc {name}" for name in "0123456789ab"))
+    harness.table("docs.csv", "doc", *(f"doc {name}" for name in "0123456789ab"))
     assert docs(3) == "ab03"
 
 
-def test_paths_and_templates_know_the_date(kitchen):
-    kitchen.table("2026-02-28.csv", "date", "own")
+def test_paths_and_templates_know_the_date(harness):
+    harness.table("2026-02-28.csv", "date", "own")
     recipe = "source: '{{ run.yesterday }}.csv'\nsteps: [generate: {column: a, prompt: '{{ run.date }} {{ date }}'}]"
-    assert kitchen.rows(recipe, "--date", "2026-03-01") == [{"date": "own", "a": "2026-03-01 own"}]
+    assert harness.rows(recipe, "--date", "2026-03-01") == [{"date": "own", "a": "2026-03-01 own"}]
 
 
 @pytest.mark.slow
-def test_datasets_opens_the_splits_and_no_source_row_is_in_two(kitchen, tmp_path):
+def test_datasets_opens_the_splits_and_no_source_row_is_in_two(harness, tmp_path):
     import datasets
 
-    kitchen.table("docs.csv", "doc", *(f"```doc {number} <b>" for number in range(40)))
+    harness.table("docs.csv", "doc", *(f"```doc {number} <b>" for number in range(40)))
     recipe = """
         source: docs.csv
         revision: abc123
@@ -170,8 +170,8 @@ def test_datasets_opens_the_splits_and_no_source_row_is_in_two(kitchen, tmp_path
     """
     tests = []
     for seed in (1, 2):
-        kitchen.rows(recipe, "--seed", seed)
-        loaded = datasets.load_dataset(str(kitchen.output), cache_dir=str(tmp_path / f"cache{seed}"))
+        harness.rows(recipe, "--seed", seed)
+        loaded = datasets.load_dataset(str(harness.output), cache_dir=str(tmp_path / f"cache{seed}"))
         assert (list(loaded), len(loaded["train"]) + len(loaded["test"])) == (["train", "test"], 200)
         assert not set(loaded["train"]["doc"]) & set(loaded["test"]["doc"])
         tests.append(set(loaded["test"]["doc"]))
@@ -182,29 +182,29 @@ def test_datasets_opens_the_splits_and_no_source_row_is_in_two(kitchen, tmp_path
         ("user", row["doc"]),
         ("assistant", row["a"]),
     ]
-    rejected = datasets.load_dataset(str(kitchen.output), "rejected", cache_dir=str(tmp_path / "cache"))["train"]
+    rejected = datasets.load_dataset(str(harness.output), "rejected", cache_dir=str(tmp_path / "cache"))["train"]
     assert (rejected[0]["step"], rejected[0]["a"]) == ("2. filter", "0")
-    card = (kitchen.output / "README.md").read_text()
+    card = (harness.output / "README.md").read_text()
     for part in (
         "| `scribe` | `abc123` |",
         "with the seed 2",
         "| 2. filter | ",
         "````json\n",
-        kitchen.file.read_text(),
+        harness.file.read_text(),
     ):
         assert part in card
 
 
-def test_a_folder_that_is_not_ours_is_never_replaced(kitchen):
-    kitchen.output.mkdir()
-    (kitchen.output / "README.md").write_text("mine")
-    done = kitchen.run(FACTS)
-    assert (done.status, "holds README.md" in done.err, kitchen.loaded) == (2, True, [])
+def test_a_folder_that_is_not_ours_is_never_replaced(harness):
+    harness.output.mkdir()
+    (harness.output / "README.md").write_text("mine")
+    done = harness.run(FACTS)
+    assert (done.status, "holds README.md" in done.err, harness.loaded) == (2, True, [])
 
 
-def test_a_preview_shows_every_step_and_keeps_nothing(kitchen):
-    done = kitchen.run(FACTS, "--preview")
-    assert (done.status, kitchen.output.exists(), kitchen.store.exists()) == (0, False, False)
+def test_a_preview_shows_every_step_and_keeps_nothing(harness):
+    done = harness.run(FACTS, "--preview")
+    assert (done.status, harness.output.exists(), harness.store.exists()) == (0, False, False)
     for part in (
         "source: ",
         "    doc: doc 0",
@@ -217,48 +217,48 @@ def test_a_preview_shows_every_step_and_keeps_nothing(kitchen):
         assert part in done.out
 
 
-def test_the_latest_complete_run_and_deleting_it(kitchen, warmbatch, tmp_path):
-    store = "--store", kitchen.store
-    first = kitchen.run(FACTS)
-    kitchen.output = tmp_path / "second"
-    second = kitchen.run(FACTS, "--seed", 1)
-    kitchen.output = tmp_path / "short"
-    assert kitchen.run(FACTS + "    limits: {attempts: 2}\n").status == 3
+def test_the_latest_complete_run_and_deleting_it(harness, warmbatch, tmp_path):
+    store = "--store", harness.store
+    first = harness.run(FACTS)
+    harness.output = tmp_path / "second"
+    second = harness.run(FACTS, "--seed", 1)
+    harness.output = tmp_path / "short"
+    assert harness.run(FACTS + "    limits: {attempts: 2}\n").status == 3
     assert warmbatch("recipe", "latest", "test", *store).out == f"{tmp_path}/second\n"
     assert "short" in warmbatch("recipe", "status", *store).out
     assert warmbatch("recipe", "delete", second.stats["run"], *store).status == 0
-    kitchen.output = tmp_path / "copy"
-    assert warmbatch("recipe", "results", "test", "-o", kitchen.output, *store).status == 0
-    assert kitchen.read("data/*") == first.rows
-    assert list(Client(kitchen.store).jobs(labels={"run": second.stats["run"]})) == []
-    assert {job.state for job in Client(kitchen.store).jobs(labels={"run": first.stats["run"]})} == {"completed"}
+    harness.output = tmp_path / "copy"
+    assert warmbatch("recipe", "results", "test", "-o", harness.output, *store).status == 0
+    assert harness.read("data/*") == first.rows
+    assert list(Client(harness.store).jobs(labels={"run": second.stats["run"]})) == []
+    assert {job.state for job in Client(harness.store).jobs(labels={"run": first.stats["run"]})} == {"completed"}
     assert warmbatch("recipe", "status", "../jobs", *store).status == 2
 
 
-def test_a_source_row_keeps_its_split_when_others_bring_a_column_or_split_by_decides(kitchen):
+def test_a_source_row_keeps_its_split_when_others_bring_a_column_or_split_by_decides(harness):
     recipe = "source: d.jsonl\nsteps: [filter: 'true']\noutput: {splits: {train: 1, test: 1}%s}"
     lines, tests = [f'{{"doc": "d{number}", "group": {number % 8}}}' for number in range(40)], []
     for more in ([], ['{"note": "n", "doc": "new"}']):
-        kitchen.table("d.jsonl", *more, *lines)
-        kitchen.rows(recipe % "")
-        tests.append({row["doc"] for row in kitchen.read("data/test*")} - {"new"})
+        harness.table("d.jsonl", *more, *lines)
+        harness.rows(recipe % "")
+        tests.append({row["doc"] for row in harness.read("data/test*")} - {"new"})
     assert (tests[0] == tests[1], 5 < len(tests[0]) < 35) == (True, True)
-    kitchen.rows(recipe % ", split_by: group")
-    train, test = ({row["group"] for row in kitchen.read(f"data/{split}*")} for split in ("train", "test"))
+    harness.rows(recipe % ", split_by: group")
+    train, test = ({row["group"] for row in harness.read(f"data/{split}*")} for split in ("train", "test"))
     assert (bool(train), bool(test), train & test) == (True, True, set())
-    assert "line 5: `split_by` must be one of" in kitchen.run(recipe % ", split_by: grop").err
+    assert "line 5: `split_by` must be one of" in harness.run(recipe % ", split_by: grop").err
 
 
-def test_a_column_that_is_left_out_stays_out_and_a_short_run_is_never_the_latest(kitchen):
-    kitchen.table("docs.csv", "doc,email", "a,a@example.com", "b,b@example.com")
+def test_a_column_that_is_left_out_stays_out_and_a_short_run_is_never_the_latest(harness):
+    harness.table("docs.csv", "doc,email", "a,a@example.com", "b,b@example.com")
     recipe = "source: docs.csv\nrows: 1\nsteps: [filter: doc == '%s']\noutput: {columns: [doc]}"
-    assert {name for row in kitchen.run(recipe % "b").rejected for name in row} == {"doc", "step", "reason", "attempt"}
-    latest = "recipe", "latest", "test", "--store", kitchen.store
-    assert kitchen.warmbatch(*latest).out.strip() == str(kitchen.output)
-    assert (kitchen.run(recipe % "none").status, kitchen.warmbatch(*latest).status) == (3, 1)
+    assert {name for row in harness.run(recipe % "b").rejected for name in row} == {"doc", "step", "reason", "attempt"}
+    latest = "recipe", "latest", "test", "--store", harness.store
+    assert harness.warmbatch(*latest).out.strip() == str(harness.output)
+    assert (harness.run(recipe % "none").status, harness.warmbatch(*latest).status) == (3, 1)
 
 
-def test_a_stopped_run_outlives_its_deleted_job_but_not_another_run(kitchen, monkeypatch):
+def test_a_stopped_run_outlives_its_deleted_job_but_not_another_run(harness, monkeypatch):
     recipe = """
         source: docs.csv
         rows: 2
@@ -270,12 +270,12 @@ def test_a_stopped_run_outlives_its_deleted_job_but_not_another_run(kitchen, mon
 
     with monkeypatch.context() as patch:
         patch.setattr(RecipeWorkers, "run", stop)
-        assert [kitchen.run(recipe, "--seed", seed).status for seed in (1, 2)] == [1, 1]
-    client, store = Client(kitchen.store), DirectoryStore(kitchen.store)
+        assert [harness.run(recipe, "--seed", seed).status for seed in (1, 2)] == [1, 1]
+    client, store = Client(harness.store), DirectoryStore(harness.store)
     for status in list(client.jobs()):
         client.job(status.job).delete()
-    assert [row["a"] for row in kitchen.rows(recipe, "--seed", 1)] == ["doc 0", "doc 1"]
+    assert [row["a"] for row in harness.rows(recipe, "--seed", 1)] == ["doc 0", "doc 1"]
     other = resolve_run(store, "test")
     with pytest.raises(WarmbatchError, match="could repeat rows"):
         advance(store, other, pipeline_of(other))
-    assert [row["a"] for row in kitchen.rows(recipe, "--seed", 2)] == ["doc 2", "doc 3"]
+    assert [row["a"] for row in harness.rows(recipe, "--seed", 2)] == ["doc 2", "doc 3"]

@@ -103,11 +103,11 @@ def test_runs_that_are_caught_up_wait_for_each_other():
         ("{{ run.day }}.csv", ["--prompt", "{{ doc }}", "--model", "m"], "run.date"),
     ],
 )
-def test_a_mistake_is_refused_when_it_is_added(kitchen, warmbatch, file, flags, said):
+def test_a_mistake_is_refused_when_it_is_added(harness, warmbatch, file, flags, said):
     for name, column in (("r.yaml", "doc"), ("bad.yaml", "dok")):
-        kitchen.table(name, "name: r", "source: docs.csv", f"steps: [filter: {column}]")
-    store = "--store", kitchen.store
-    done = warmbatch("schedule", "add", "s", kitchen.folder / file, "--cron", "@daily", *flags, *store)
+        harness.table(name, "name: r", "source: docs.csv", f"steps: [filter: {column}]")
+    store = "--store", harness.store
+    done = warmbatch("schedule", "add", "s", harness.folder / file, "--cron", "@daily", *flags, *store)
     assert (done.status, said in done.err, warmbatch("schedule", "list", "--json", *store).out) == (2, True, "[]\n"), (
         done.err
     )

@@ -16,15 +16,15 @@ from warmbatch.jobs.runner.isolation import read_attempts
 from warmbatch.local.servers import free_port
 from warmbatch.storage.addresses import unchecked_store_at
 
-PATIENCE = 120  # Only a test that is failing ever waits this long.
+TIMEOUT = 120  # Only a test that is failing ever waits this long.
 
 
 def until(condition):
     """Return the condition's first true value. It is asked ever more rarely, since asking may cost S3 requests."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     pause = 0.02
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"The condition was still false after {PATIENCE} seconds."
+        assert time.monotonic() < deadline, f"The condition was still false after {TIMEOUT} seconds."
         time.sleep(pause)
         pause = min(1.25 * pause, 0.25)
     return value
@@ -146,7 +146,7 @@ class Fleet:
 
     def assert_whole(self, job, failed=(), meanwhile=None):
         """Assert that the job ends with each row stored once and beside its prompt, and with usage counted once."""
-        status = job.wait(PATIENCE, meanwhile)
+        status = job.wait(TIMEOUT, meanwhile)
         good = [at for at in range(len(job.prompts)) if at not in failed]
         assert (status.state, status.error) == ("completed", None)
         assert [(result.custom_id, result.text) for result in job.results()] == [
