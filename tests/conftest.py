@@ -45,7 +45,7 @@ def pytest_sessionfinish():
 
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
-    from support.models import save_model
+    from support.models.decoders import save_model
 
     return save_model(tmp_path_factory.mktemp("model"))
 

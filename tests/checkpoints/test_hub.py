@@ -11,8 +11,8 @@ import huggingface_hub
 import pytest
 import transformers
 
-from support.hub import serve_hub
-from support.models import save_model
+from support.models.decoders import save_model
+from support.models.hub import serve_hub
 from warmbatch_worker.checkpoints import model as loading
 from warmbatch_worker.checkpoints.file_names import OTHER_FILES, matches
 from warmbatch_worker.checkpoints.source import (

@@ -7,8 +7,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from support.encoders import save_plain_encoder
-from support.models import save_model
+from support.models.decoders import save_model
+from support.models.encoders import save_plain_encoder
 from warmbatch_worker.checkpoints.model import load_encoder, load_weights
 from warmbatch_worker.checkpoints.source import Models, find_model
 from warmbatch_worker.config.settings import WorkerSettings

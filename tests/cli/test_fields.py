@@ -9,7 +9,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
 from support.batches import bodies, chat, completion, read_lines
-from support.models import CONTEXT, byte_level_tokenizer, save_model, tiny_model
+from support.models.decoders import CONTEXT, byte_level_tokenizer, save_model, tiny_model
 
 TOKENIZER, MODEL = byte_level_tokenizer(), tiny_model()
 PROMPT = TOKENIZER.encode("The sky is")

@@ -10,7 +10,7 @@ import pytest
 
 from support.batches import answers, bodies, chat, write_batch
 from support.fork_server import run_forked
-from support.models import save_model
+from support.models.decoders import save_model
 
 pytestmark = pytest.mark.slow
 

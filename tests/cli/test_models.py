@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from support.batches import answers, bodies, chat, completion, write_batch
-from support.hub import serve_hub
-from support.models import save_model, sentencepiece_tokenizer, tiny_model
+from support.models.decoders import save_model, sentencepiece_tokenizer, tiny_model
+from support.models.hub import serve_hub
 
 HUGE = {"hidden_size": 65536, "intermediate_size": 262144, "num_hidden_layers": 60}
 

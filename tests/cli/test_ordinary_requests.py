@@ -7,8 +7,8 @@ import pytest
 from openai.types.responses import Response
 
 from support.batches import bodies, chat, write_batch
-from support.models import byte_level_tokenizer, save_model
-from support.vocabularies import unigram_tokenizer
+from support.models.decoders import byte_level_tokenizer, save_model
+from support.models.vocabularies import unigram_tokenizer
 from warmbatch.formats.bodies.chat import ChatBody
 from warmbatch.formats.bodies.validation import check_body
 

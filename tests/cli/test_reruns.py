@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from support.batches import answers, bodies, chat, completion, read_lines
-from support.models import CONTEXT, save_model
+from support.models.decoders import CONTEXT, save_model
 from warmbatch.models import resolve
 
 ROWS = [chat(temperature=1, ignore_eos=True), completion(ignore_eos=True)]

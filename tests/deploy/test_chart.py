@@ -8,7 +8,7 @@ import typer.main
 import yaml
 from prometheus_client import generate_latest
 
-from support.chart import ROOT, call, helm, pod_of, render
+from support.deploy.chart import ROOT, call, helm, pod_of, render
 from warmbatch.cli.app import app
 from warmbatch.fleet.metrics import ControllerMetrics, WorkerMetrics
 from warmbatch.fleet.redis.broker import Broker

@@ -7,9 +7,9 @@ from cloudcoil.models.keda.v1alpha1 import ScaledObject, TriggerAuthentication
 from cloudcoil.models.prometheus_operator.v1 import PodMonitor, PrometheusRule
 
 from support import servers
-from support.chart import helm, pod_of, render
+from support.deploy.chart import helm, pod_of, render
+from support.deploy.kubernetes import cluster_in
 from support.fleet import Fleet, gated, until
-from support.kubernetes import cluster_in
 from warmbatch.fleet.controller.pod_deletion_cost import COST
 
 pytestmark = pytest.mark.slow

@@ -12,7 +12,7 @@ import pytest
 import typer.main
 
 from support.batches import bodies, chat, write_batch
-from support.chart import ROOT, call
+from support.deploy.chart import ROOT, call
 from support.fleet import TIMEOUT, until
 from warmbatch.cli.app import app
 from warmbatch.local.servers import free_port

@@ -7,9 +7,9 @@ import pytest
 import redis
 
 from support import servers
-from support.chart import render
+from support.deploy.chart import render
+from support.deploy.pods import Node
 from support.fleet import TIMEOUT, Fleet, gated, until
-from support.pods import Node
 from warmbatch.local.servers import free_port
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="needs all of 127.0.0.0/8")]

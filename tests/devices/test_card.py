@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from support.batches import bodies, completion, read_lines, write_batch
-from support.encoders import TEXTS, save_plain_encoder
-from support.models import save_model, tiny_model
+from support.models.decoders import save_model, tiny_model
+from support.models.encoders import TEXTS, save_plain_encoder
 from support.workers import prompt_of, stock_tokens
 
 pytestmark = [pytest.mark.device, pytest.mark.slow]
@@ -88,7 +88,7 @@ def test_fp8(card, agreeing, engine):
 @pytest.mark.parametrize("kind", ["lora", "prompt", "prefix", "adaption"])
 def test_adapters(agreeing, tmp_path, kind, engine):
     need("peft")
-    from support.adapters import save_adapter
+    from support.models.adapters import save_adapter
 
     expected = save_adapter(tmp_path / "adapter", kind)
     assert agreeing("--engine", engine, "--adapter", tmp_path / "adapter", expected=expected) >= 5
@@ -97,7 +97,7 @@ def test_adapters(agreeing, tmp_path, kind, engine):
 @pytest.mark.parametrize("route", ["inc", "folder", "gptq"])
 def test_four_bit(agreeing, tmp_path, route):
     need("peft", "neural_compressor", *["gptqmodel"] * (route == "gptq"))
-    from support.adapters import save_four_bit
+    from support.models.adapters import save_four_bit
 
     expected = stock_tokens(save_four_bit(tmp_path), ROWS)
     flags = ("--inc-weights", tmp_path / "inc") if route == "folder" else ("--load-format", route)

@@ -23,7 +23,7 @@ from pathlib import Path
 
 import pytest
 
-from support.chart import program
+from support.deploy.chart import program
 from support.manual import GUIDES, ROOT, code_blocks, page_name
 from warmbatch.local.servers import free_port
 

@@ -8,7 +8,7 @@ import pytest
 import typer
 import yaml
 
-from support.chart import APIS, call
+from support.deploy.chart import APIS, call
 from support.manual import FENCED_BLOCK, GUIDES, PAGES, ROOT, code_blocks, page_name
 from warmbatch.cli.app import app
 

@@ -16,7 +16,7 @@ import pytest
 from openai.types import CreateEmbeddingResponse
 
 from support.batches import bodies, chat, read_lines
-from support.encoders import TEXTS, save_encoder, save_plain_encoder
+from support.models.encoders import TEXTS, save_encoder, save_plain_encoder
 from warmbatch.jobs.shards import read_shard
 from warmbatch.storage.store.directory import DirectoryStore
 

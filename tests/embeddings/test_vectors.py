@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from sentence_transformers import SentenceTransformer
 
-from support.encoders import FAMILIES, LONGEST, TEXTS, save_encoder, save_plain_encoder
+from support.models.encoders import FAMILIES, LONGEST, TEXTS, save_encoder, save_plain_encoder
 from support.workers import worker_for
 from warmbatch_worker.config.settings import DecodingOptions, Fp8Settings
 from warmbatch_worker.errors import BadRequest, Refused

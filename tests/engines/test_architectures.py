@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from support.engines import BACKENDS, backend_for, backend_of, generate, make_sequence, prompt_tree
-from support.models import MIXTURES, VARIANTS, tiny_model
+from support.models.decoders import MIXTURES, VARIANTS, tiny_model
 from warmbatch_worker.architectures import model_types
 from warmbatch_worker.errors import NotFinite, OutOfMemory, WarmbatchError
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import DynamicCache
 
-from support.models import save_model, tiny_model
+from support.models.decoders import save_model, tiny_model
 from support.workers import choices, prompt_of, request, worker_for
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.profile import DeviceMemory

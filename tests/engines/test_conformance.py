@@ -12,7 +12,7 @@ import torch
 
 from support.batches import answers, chat, completion, read_lines, write_batch
 from support.fork_server import run_forked
-from support.models import byte_level_tokenizer, save_model, tiny_model
+from support.models.decoders import byte_level_tokenizer, save_model, tiny_model
 from support.workers import prompt_of, stock_tokens
 from warmbatch_worker.config.capabilities import DEVICES, FEATURES, GENERATING_ENGINES, Feature
 

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from support.adapters import save_loras
 from support.engines import backend_for, generate, make_sequence, prompt_tree
-from support.models import save_model
+from support.models.adapters import save_loras
+from support.models.decoders import save_model
 from support.workers import choices, request, worker_for
 from warmbatch_worker.request import Constraint
 

@@ -9,7 +9,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support.models import PADDED_VARIANTS, save_model, tiny_model
+from support.models.decoders import PADDED_VARIANTS, save_model, tiny_model
 from support.workers import (
     ROWS,
     SEARCH_ROWS,

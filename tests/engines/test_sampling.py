@@ -9,7 +9,7 @@ from scipy.stats import chi2_contingency, chisquare
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from support.engines import BACKENDS, backend_for, generate, make_sequence
-from support.models import VOCABULARY, tiny_model
+from support.models.decoders import VOCABULARY, tiny_model
 from warmbatch_worker.engines.sampler import SamplingArgs
 from warmbatch_worker.request import Sampling
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from support.batches import answers, chat, completion
 from support.engines import BACKENDS, backend_for, backend_of, generate, make_sequence, prompt_tree
-from support.models import save_model, tiny_model
+from support.models.decoders import save_model, tiny_model
 from warmbatch_worker.engines.planned.speculation.costs import StepCosts
 from warmbatch_worker.engines.planned.speculation.draft_model import DraftModel
 from warmbatch_worker.engines.planned.speculation.ngram import NgramDrafter

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from support.engines import backend_for, generate, make_sequence, prompt_tree
-from support.models import CONTEXT, VOCABULARY, tiny_model
+from support.models.decoders import CONTEXT, VOCABULARY, tiny_model
 from support.workers import ROWS, choices, request, tokens, worker_for
 from warmbatch_worker.config.settings import Fp8Settings
 from warmbatch_worker.engines.planned.backend import BLOCK_SIZE

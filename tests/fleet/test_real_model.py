@@ -14,7 +14,7 @@ import torch
 from support import servers
 from support.batches import answers, chat, completion, write_batch
 from support.fleet import TIMEOUT, rows_of, until
-from support.models import save_model
+from support.models.decoders import save_model
 from warmbatch import Client, Refused
 
 pytestmark = pytest.mark.slow

@@ -8,8 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from support.batches import read_lines
-from support.encoders import TEXTS, save_plain_encoder
 from support.fleet import TIMEOUT, gated, plain, until_rows
+from support.models.encoders import TEXTS, save_plain_encoder
 from warmbatch import Refused
 
 pytestmark = pytest.mark.slow

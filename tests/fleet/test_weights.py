@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 
-from support.adapters import peft_tokens, save_loras
 from support.batches import completion, line
 from support.fleet import until
-from support.models import save_model, tiny_model
+from support.models.adapters import peft_tokens, save_loras
+from support.models.decoders import save_model, tiny_model
 from support.workers import prompt_of, stock_tokens
 from warmbatch import Client, Refused
 from warmbatch.fleet.redis.registry import WorkerGroup

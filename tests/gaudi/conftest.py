@@ -25,8 +25,8 @@ EVEN = {"intermediate_size": 96}  # As optimum-habana's own tensor parallel need
 @pytest.fixture(scope="session", autouse=True)
 def stock(tmp_path_factory):
     """Return saved models by name, with their answers from before optimum-habana patches transformers."""
-    from support.adapters import save_adapter, save_four_bit
-    from support.models import save_model, tiny_model
+    from support.models.adapters import save_adapter, save_four_bit
+    from support.models.decoders import save_model, tiny_model
     from support.workers import ROWS, SEARCH_ROWS, stock_tokens
 
     assert "optimum.habana" not in sys.modules

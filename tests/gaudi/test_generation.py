@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from support import adapters
+from support.models import adapters
 from support.workers import ROWS, SEARCH_ROWS, choices, request, tokens, with_own_code, worker_for
 from warmbatch_worker.config.settings import DecodingOptions, GaudiOptions
 from warmbatch_worker.errors import Refused

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from support.batches import bodies, completion, write_batch
-from support.encoders import TEXTS, save_plain_encoder
+from support.models.encoders import TEXTS, save_plain_encoder
 from support.workers import ROWS, prompt_of, request, tokens, worker_for
 from warmbatch_worker.config.settings import Fp8Settings, GaudiOptions, LoadingOptions
 from warmbatch_worker.errors import Refused

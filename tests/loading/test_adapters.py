@@ -7,9 +7,9 @@ import peft
 import pytest
 import torch
 
-from support.adapters import KINDS, ROWS, save_adapter
 from support.batches import answers, chat
-from support.models import CONTEXT, VOCABULARY, byte_level_tokenizer, save_model, tiny_model
+from support.models.adapters import KINDS, ROWS, save_adapter
+from support.models.decoders import CONTEXT, VOCABULARY, byte_level_tokenizer, save_model, tiny_model
 from support.workers import choices, prompt_of, request, stock_tokens, tokens, worker_for
 from warmbatch_worker.config.settings import Fp8Settings
 from warmbatch_worker.errors import BadRequest, Refused

@@ -11,10 +11,10 @@ import pytest
 import safetensors.torch
 
 from support import servers
-from support.adapters import ROWS, WIDE, save_four_bit
 from support.batches import bodies, chat, completion, write_batch
-from support.hub import serve_hub
-from support.models import tiny_model
+from support.models.adapters import ROWS, WIDE, save_four_bit
+from support.models.decoders import tiny_model
+from support.models.hub import serve_hub
 from support.workers import prompt_of, request, stock_tokens, tokens, worker_for
 
 pytestmark = pytest.mark.slow

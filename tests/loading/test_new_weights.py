@@ -7,9 +7,9 @@ import pytest
 import safetensors.torch
 import torch
 
-from support.adapters import peft_tokens, save_loras
 from support.batches import completion, write_batch
-from support.models import byte_level_tokenizer, save_model, tiny_model
+from support.models.adapters import peft_tokens, save_loras
+from support.models.decoders import byte_level_tokenizer, save_model, tiny_model
 from support.workers import request, stock_tokens, tokens, worker_for
 from warmbatch.models import resolve
 from warmbatch.models.worker_options import WorkerOptions

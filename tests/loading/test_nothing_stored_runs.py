@@ -9,7 +9,7 @@ import numpy
 import pytest
 import torch
 
-from support.models import save_model
+from support.models.decoders import save_model
 from support.workers import request, tokens, worker_for
 from warmbatch.models.startup_cache import StoreCache
 from warmbatch.storage.store.directory import DirectoryStore

@@ -8,9 +8,9 @@ import sys
 import pytest
 import torch
 
-from support.adapters import ROWS, save_adapter
 from support.batches import bodies, chat, completion, write_batch
-from support.models import byte_level_tokenizer, tiny_model
+from support.models.adapters import ROWS, save_adapter
+from support.models.decoders import byte_level_tokenizer, tiny_model
 from support.workers import prompt_of, request, stock_tokens, tokens, worker_for
 from warmbatch_worker.config.settings import Fp8Settings, LoadingOptions
 

@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from support.adapters import ROWS, peft_tokens, save_adapter, save_loras
 from support.batches import bodies, completion
-from support.models import save_model
+from support.models.adapters import ROWS, peft_tokens, save_adapter, save_loras
+from support.models.decoders import save_model
 from support.workers import prompt_of, request, tokens, worker_for
 from warmbatch.models.worker_options import WorkerOptions
 from warmbatch_worker.errors import Refused

@@ -6,10 +6,10 @@ import os
 import pytest
 import torch
 
-from support.adapters import save_adapter
 from support.batches import answers, chat, completion, read_lines, write_batch
 from support.fork_server import ForkedProcess, run_forked
-from support.models import PADDED_VARIANTS, VARIANTS, byte_level_tokenizer, save_model, tiny_model
+from support.models.adapters import save_adapter
+from support.models.decoders import PADDED_VARIANTS, VARIANTS, byte_level_tokenizer, save_model, tiny_model
 from support.two_ranks import PROMPT
 from support.workers import ROWS, prompt_of
 from warmbatch_worker.architectures import model_types

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from support.models import CONTEXT, VOCABULARY, tiny_model
+from support.models.decoders import CONTEXT, VOCABULARY, tiny_model
 from warmbatch_worker.architectures import why_not_planned
 from warmbatch_worker.devices.cuda import CudaGraphs
 from warmbatch_worker.engines.base import SamplingParams, Sequence

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from support.batches import completion, line
-from support.encoders import save_plain_encoder
+from support.models.encoders import save_plain_encoder
 from support.workers import worker_for
 from warmbatch.fleet.options import SubmitOptions
 from warmbatch.fleet.submission import submitted_job

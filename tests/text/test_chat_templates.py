@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.vocabularies import tokenizer_of
+from support.models.vocabularies import tokenizer_of
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.request import Chat, Encoding, Tools
 from warmbatch_worker.text.prompts import PromptEncoder

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import ByT5Tokenizer
 
-from support.encoders import save_plain_encoder
-from support.models import SPECIAL, TEMPLATE
-from support.vocabularies import FAMILIES, UNFLAGGED, tokenizer_of
+from support.models.decoders import SPECIAL, TEMPLATE
+from support.models.encoders import save_plain_encoder
+from support.models.vocabularies import FAMILIES, UNFLAGGED, tokenizer_of
 from support.workers import worker_for
 from warmbatch_worker.request import Chat, Embedding, Encoding, Request, Tools
 from warmbatch_worker.text.prompts import PromptEncoder

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from support.vocabularies import FAMILIES, tokenizer_of
+from support.models.vocabularies import FAMILIES, tokenizer_of
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.request import Chat, Encoding
 from warmbatch_worker.text import tokenizing

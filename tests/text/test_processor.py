@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support.models import VOCABULARY, byte_level_tokenizer, sentencepiece_tokenizer
+from support.models.decoders import VOCABULARY, byte_level_tokenizer, sentencepiece_tokenizer
 from warmbatch_worker.engines.base import Score
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.request import Chat, Encoding, Reporting, Request, Stopping

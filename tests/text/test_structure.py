@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from openai.types.chat import ChatCompletion
 
 from support.batches import bodies, chat, completion
-from support.models import TEMPLATE, byte_level_tokenizer, save_model, sentencepiece_tokenizer
+from support.models.decoders import TEMPLATE, byte_level_tokenizer, save_model, sentencepiece_tokenizer
 from support.workers import choices, worker_for
 from warmbatch.formats.bodies.chat import ChatBody
 from warmbatch.formats.bodies.validation import check_body

@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.batches import bodies, chat, completion, read_lines, write_batch
-from support.models import CONTEXT, TEMPLATE, byte_level_tokenizer, save_model
+from support.models.decoders import CONTEXT, TEMPLATE, byte_level_tokenizer, save_model
 from warmbatch.formats.table import record_batches
 from warmbatch.formats.table.values.json_types import (
     arrow_type,

@@ -10,7 +10,7 @@ from urllib.error import HTTPError
 
 import trustme
 
-from support.chart import program
+from support.deploy.chart import program
 from support.fleet import until
 from warmbatch.local.servers import free_port
 

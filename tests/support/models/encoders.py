@@ -4,7 +4,7 @@ import torch
 from tokenizers import processors
 from transformers import AutoConfig, AutoModel, T5EncoderModel
 
-from support.models import VOCABULARY, byte_level_tokenizer
+from support.models.decoders import VOCABULARY, byte_level_tokenizer
 
 LONGEST = 64
 TEXTS = ["hello there", "The sky is blue.", "a", "the sea is green and " * 4, "Hello There", "hello there", "naïve 🙂"]

@@ -9,7 +9,7 @@ import urllib.request
 from itertools import count
 from pathlib import Path
 
-from support.chart import pod_of, program
+from support.deploy.chart import pod_of, program
 from support.fleet import LoggedProcess
 
 
@@ -72,7 +72,7 @@ class Node:
         command = [*map(program, container.get("command", []))] or [sys.executable, "-m", "support.fleet_main"]
         ours = {
             "PATH": os.environ["PATH"],
-            "PYTHONPATH": str(Path(__file__).parents[1]),
+            "PYTHONPATH": str(Path(__file__).parents[2]),
             "GATES": self.folder / "gates",
         }
         with (log := self.folder / f"{name}-{number}.log").open("wb") as output:

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 CHART = ROOT / "helm"
 APIS = "--api-versions", "keda.sh/v1alpha1", "--api-versions", "monitoring.coreos.com/v1"
 

@@ -7,7 +7,7 @@ import peft
 import safetensors.torch
 import torch
 
-from support.models import byte_level_tokenizer, save_model, tiny_model
+from support.models.decoders import byte_level_tokenizer, save_model, tiny_model
 from support.workers import prompt_of, stock_tokens
 
 ROWS = [(1, 5), (7, 12), (30, 3), (63, 9), (65, 14), (140, 8)]

@@ -5,7 +5,7 @@ import string
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from support.models import SPECIAL, TEMPLATE, byte_level_tokenizer, sentencepiece_tokenizer
+from support.models.decoders import SPECIAL, TEMPLATE, byte_level_tokenizer, sentencepiece_tokenizer
 
 UNFLAGGED = ["<tool_call>", "</tool_call>", "<think>", "</think>"]  # Added, and not special, as in Qwen's.
 _CHARACTERS = string.ascii_letters + string.digits + string.punctuation
