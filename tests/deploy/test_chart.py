@@ -220,7 +220,7 @@ def test_promtool_passes_the_queries_and_each_trouble_fires_its_alerts_alone(mon
             ],
             "promql_expr_test": [
                 {
-                    "expr": 'count by (alertname) (ALERTS{alertstate="trigger"})',
+                    "expr": 'count by (alertname) (ALERTS{alertstate="firing"})',
                     "eval_time": "80m",
                     "exp_samples": [{"labels": f'{{alertname="Warmbatch{name}"}}', "value": 1} for name in trigger],
                 }
