@@ -26,7 +26,7 @@ def wait_for_end(
     began = time.monotonic()
     deadline = math.inf if timeout is None else began + timeout
     while True:
-        asked = time.monotonic()
+        read_at = time.monotonic()
         if status := _read_until(read_status, deadline + _GRACE_SECONDS):
             if on_progress:
                 on_progress(status)
@@ -37,7 +37,7 @@ def wait_for_end(
             why = f", waiting for {status.waiting_for}" if status and status.waiting_for else ""
             raise WaitTimeout(f"After {timeout:g} s, job {job_id} {state}{why}. It goes on; wait again or cancel it.")
         # Polls get rarer as the wait goes on, and as reading a status takes longer.
-        seconds = max(min(5.0, 0.5 + (now - began) / 5), min(30.0, 2 * (now - asked)))
+        seconds = max(min(5.0, 0.5 + (now - began) / 5), min(30.0, 2 * (now - read_at)))
         _sleep(cache, job_id, min(seconds, deadline - now), check_seconds=min(1.0, 0.1 + (now - began) / 600))
 
 

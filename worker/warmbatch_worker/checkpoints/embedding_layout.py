@@ -88,7 +88,7 @@ def _read(source: ModelSource, width: int) -> EmbeddingLayout:
     length = int(length) if length and length < 2**31 else None
     if (modules := _json(source, "modules.json")) is None:
         return EmbeddingLayout(width, trained_length=length)
-    kinds = [each["type"].rpartition(".")[2] if _is_stock(each["type"]) else each["type"] for each in modules]
+    kinds = [each["type"].rpartition(".")[2] if _is_built_in(each["type"]) else each["type"] for each in modules]
     known = chain([("Transformer",), ("Pooling",)], repeat(_LATER_LAYERS))
     unknown = next((kind for kind, allowed in zip(kinds, known, strict=False) if kind not in allowed), None)
     if unknown or modules[0]["path"] not in ("", "."):
@@ -119,7 +119,7 @@ def _read(source: ModelSource, width: int) -> EmbeddingLayout:
     )
 
 
-def _is_stock(kind: str) -> bool:
+def _is_built_in(kind: str) -> bool:
     return kind.startswith("sentence_transformers.")
 
 

@@ -19,7 +19,7 @@ from warmbatch.models.resolve import check_worker_extra
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import Option, port_number, positive
 
-TRIAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEV_FLEET_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @dataclass
@@ -95,7 +95,8 @@ def controller(
 def up(
     *,
     model: Annotated[
-        list[str] | None, Option(f"A model to serve. The default is {TRIAL_MODEL}.", metavar="NAME", one_per_line=True)
+        list[str] | None,
+        Option(f"A model to serve. The default is {DEV_FLEET_MODEL}.", metavar="NAME", one_per_line=True),
     ] = None,
     folder: Annotated[Path, Option("Keeps the trial's jobs, and its settings in DIR/env.", metavar="DIR")] = Path(
         ".warmbatch/trial"
@@ -113,7 +114,7 @@ def up(
     from warmbatch.local.dev_fleet import dev_fleet
 
     check_worker_extra()
-    models = list(dict.fromkeys(model or [TRIAL_MODEL]))
+    models = list(dict.fromkeys(model or [DEV_FLEET_MODEL]))
     with (
         on_signal(lambda _: sys.exit(0), also=[signal.SIGHUP]),
         dev_fleet(folder.expanduser().absolute(), models, workers_per_model=workers, s3=s3, api_port=port) as fleet,

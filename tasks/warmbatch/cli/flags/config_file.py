@@ -33,8 +33,8 @@ def apply_config(context: typer.Context, path: Path | None) -> None:
         return
     try:
         context.default_map = _defaults(context, _parse_toml(text))
-    except ConfigError as mistake:
-        raise Refused(f"{path}: {mistake}") from None
+    except ConfigError as error:
+        raise Refused(f"{path}: {error}") from None
 
 
 def config_keys(context: typer.Context) -> dict[str, str]:

@@ -25,7 +25,7 @@ from warmbatch_worker.options import as_flag, spelling
 from warmbatch_worker.result import Failure
 
 
-class RowMaker:
+class RowBuilder:
     """Makes each row's request. A row that cannot have one becomes a row that has failed."""
 
     def __init__(self, spec: PromptSpec, columns: Columns, model: str, offset: int) -> None:

@@ -34,7 +34,7 @@ from warmbatch_worker.startup_cache import digest_of
 
 if TYPE_CHECKING:
     from warmbatch.formats.table.reader import Table
-    from warmbatch.formats.table.rows import RowMaker
+    from warmbatch.formats.table.rows import RowBuilder
 
 log = logging.getLogger(__name__)
 
@@ -42,15 +42,15 @@ log = logging.getLogger(__name__)
 @dataclass(kw_only=True, eq=False)
 class _TableInput(Input):
     table: "Table"
-    row_maker: "RowMaker"
+    row_builder: "RowBuilder"
 
     def _rows(self, seed: int) -> Iterator[Row]:
-        return self.row_maker.rows(self.table, seed)
+        return self.row_builder.rows(self.table, seed)
 
     def _rows_for_job(self, store: Store, job: JobRecord) -> Iterator[Row]:
         from warmbatch.jobs.formats.stored_table import store_table
 
-        return self.row_maker.rows(store_table(store, job.id, self.table), job.seed)
+        return self.row_builder.rows(store_table(store, job.id, self.table), job.seed)
 
 
 class TableFormat(JobFormat):
@@ -89,7 +89,7 @@ class TableFormat(JobFormat):
         self, source: InputSource, options: InputOptions, model: str | None, expected: Expectations | None
     ) -> Iterator[Input]:
         from warmbatch.formats.table.reader import ReadOptions, read_table
-        from warmbatch.formats.table.rows import RowMaker
+        from warmbatch.formats.table.rows import RowBuilder
 
         spec = _prompt_spec(options)
         if not model:
@@ -102,7 +102,7 @@ class TableFormat(JobFormat):
             limit=options.limit,
         )
         with read_table(str(source), self.input_files(source), read_options) as table:
-            row_maker = RowMaker(spec, table.columns, model, options.offset)
+            row_builder = RowBuilder(spec, table.columns, model, options.offset)
             _describe_answers(spec, options, table.columns.names)
             yield _TableInput(
                 format=self,
@@ -114,7 +114,7 @@ class TableFormat(JobFormat):
                 digest=_digest(table, spec, options),
                 prompt_spec=spec,
                 table=table,
-                row_maker=row_maker,
+                row_builder=row_builder,
             )
 
     def output_at(self, address: str) -> JobOutput:

@@ -14,7 +14,7 @@ _MAX_ROUND_ROWS = 500_000  # `dedupe` holds the signatures of a round's rows in 
 # The rate is taken from so many recent attempts that passed. Older ones would hide that duplicates grow commoner.
 _RATE_WINDOW = 200
 _ASSUMED_FAN_OUT = 100  # It stands in until a round has shown how many rows `explode` and `custom` make of one.
-_SURPLUS_SHARE = 0.02  # This share of the rows may be made in vain to save a round.
+_SURPLUS_SHARE = 0.02  # This share of the rows may be made and then dropped, to save a round.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,9 +38,9 @@ class Quota:
             return f"It reached its limit of {self._max_attempts:,} attempts (`limits.attempts`)"
         if self._affordable_attempts(past) < 1:
             return f"It reached its limit of {self.token_limit:,} tokens (`limits.tokens`)"
-        in_vain = _attempts_since_last_row(past)
-        if self.rows and not self.attempt_limit and in_vain >= _TRIAL_ATTEMPTS:
-            return f"Its last {in_vain:,} attempts gave no row (`limits.attempts` would let it go on)"
+        since_last_row = _attempts_since_last_row(past)
+        if self.rows and not self.attempt_limit and since_last_row >= _TRIAL_ATTEMPTS:
+            return f"Its last {since_last_row:,} attempts gave no row (`limits.attempts` would let it go on)"
         return None
 
     def next_size(self, past: Sequence[RoundResult]) -> int:

@@ -7,7 +7,7 @@ from warmbatch.recipes.definition.loading import CheckedRecipe
 from warmbatch.recipes.runs.baseline import is_overtaken
 from warmbatch.recipes.state.lookup import find_run
 from warmbatch.recipes.state.records import FORMAT, Run, StoredRunOptions
-from warmbatch.recipes.state.tables import store_table
+from warmbatch.recipes.state.tables import copy_table
 from warmbatch.storage import checksums, keys, records
 from warmbatch.storage.numbered_log import NumberedLog
 from warmbatch.storage.store.base import Store, fetch
@@ -70,7 +70,7 @@ def _store_run(store: Store, run_id: str, checked: CheckedRecipe, options: Store
     _discard_older_copies(store, run)
     with collecting_notes(quietly=True):  # The tables have been read once, which made their notes.
         for path, table in run.tables.items():
-            store_table(store, run.keys, checked.open_tables[path], table.digest)
+            copy_table(store, run.keys, checked.open_tables[path], table.digest)
     return _add_to_listing(store, records.create_if_absent(store, run.keys.run, run))
 
 

@@ -51,8 +51,8 @@ class RoundRunner:
 
     def _draw(self, plan: RoundPlan) -> StepResult:
         drawn = draw_batches(self.store, self.run, self.pipeline, plan, self.baseline.first_row)
-        makers = (partial(self._collect, _SOURCE_STEP, output, rejected_before=[]) for output in drawn)
-        return self._store_batches(_SOURCE_STEP, makers, tokens=0)
+        batch_builders = (partial(self._collect, _SOURCE_STEP, output, rejected_before=[]) for output in drawn)
+        return self._store_batches(_SOURCE_STEP, batch_builders, tokens=0)
 
     def _apply(self, number: int, step: RecipeStep, before: StepResult) -> StepResult:
         step_run = StepRun(
@@ -65,15 +65,15 @@ class RoundRunner:
         )
         first_indexes = [0, *accumulate(before.batch_sizes)]
 
-        def make(process: BatchProcessor, batch_number: int) -> RowBatch:
+        def build(process: BatchProcessor, batch_number: int) -> RowBatch:
             batch = step_run.input_batch(batch_number)
             return self._collect(number, process(first_indexes[batch_number], batch.rows), batch.rejected)
 
         if not any(before.batch_sizes):
             step = RecipeStep()  # Without rows no job is needed, and the rejected ones are only passed on.
         with step.processor(step_run) as process:
-            makers = (partial(make, process, batch_number) for batch_number in range(step_run.batch_count))
-            return self._store_batches(number, makers, tokens=step_run.tokens)
+            batch_builders = (partial(build, process, batch_number) for batch_number in range(step_run.batch_count))
+            return self._store_batches(number, batch_builders, tokens=step_run.tokens)
 
     def _collect(self, step: int, output: StepOutput, rejected_before: list[msgspec.Raw]) -> RowBatch:
         batch = RowBatch(rows=[], rejected=rejected_before, rejected_count=0, first_reason="")
@@ -87,16 +87,16 @@ class RoundRunner:
                 batch.first_reason = batch.first_reason or each.reason
         return batch
 
-    def _store_batches(self, step: int, makers: Iterable[Callable[[], RowBatch]], *, tokens: int) -> StepResult:
+    def _store_batches(self, step: int, batch_builders: Iterable[Callable[[], RowBatch]], *, tokens: int) -> StepResult:
         """Make and store each of a step's batches that is not stored yet, and then the step's result."""
         sizes = []
         rejected_count = 0
         first_reason = ""
-        for batch_number, make in enumerate(makers):
+        for batch_number, build in enumerate(batch_builders):
             key = self._keys.batch(step, batch_number)
             batch = batches.read(self.store, key, RowBatch)
             if batch is None:
-                batch = make()
+                batch = build()
                 if not batches.write(self.store, key, batch):
                     batch = batches.require(self.store, key, RowBatch)
             self.watch(self.run.steps[step], batch)

@@ -33,7 +33,7 @@ def describe(table: Table, encoding: str | None) -> StoredTable:
     return StoredTable(digest=digest, column_types=types, batch_sizes=sizes)
 
 
-def store_table(store: Store, keys: RunKeys, table: Table, digest: str) -> None:
+def copy_table(store: Store, keys: RunKeys, table: Table, digest: str) -> None:
     columns = table.columns
     wanted = table.wanted_columns
     for number, batch in enumerate(table):
@@ -58,7 +58,7 @@ def _why_unusable(cells: Cells, wanted: list[str]) -> str | None:
     return None
 
 
-def read_rows(store: Store, keys: RunKeys, table: StoredTable, start: int = 0) -> Iterator[TableRow]:
+def read_table_rows(store: Store, keys: RunKeys, table: StoredTable, start: int = 0) -> Iterator[TableRow]:
     for number, size in enumerate(table.batch_sizes):
         if start < size:
             yield from batches.require(store, keys.table(table.digest, number), list[TableRow])[start:]
@@ -67,11 +67,11 @@ def read_rows(store: Store, keys: RunKeys, table: StoredTable, start: int = 0) -
 
 def cycle_rows(store: Store, keys: RunKeys, table: StoredTable, start: int) -> Iterator[TableRow]:
     """Yield the rows from `start` on, and then the whole table again and again."""
-    yield from read_rows(store, keys, table, start % table.rows)
-    in_memory = list(read_rows(store, keys, table)) if len(table.batch_sizes) == 1 else None
+    yield from read_table_rows(store, keys, table, start % table.rows)
+    in_memory = list(read_table_rows(store, keys, table)) if len(table.batch_sizes) == 1 else None
     while True:
-        yield from in_memory or read_rows(store, keys, table)
+        yield from in_memory or read_table_rows(store, keys, table)
 
 
 def readable_rows(store: Store, keys: RunKeys, table: StoredTable) -> Iterator[Cells]:
-    return (row for row in read_rows(store, keys, table) if not isinstance(row, str))
+    return (row for row in read_table_rows(store, keys, table) if not isinstance(row, str))
