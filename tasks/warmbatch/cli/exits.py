@@ -1,4 +1,4 @@
-"""Exit statuses, and leaving on a signal."""
+"""Defines the exit statuses, and ends a command on a signal."""
 
 import os
 import signal
@@ -21,7 +21,7 @@ class Exit(IntEnum):
 
 
 def rows_exit(failed: int, rows: int, max_failed: float | None) -> Exit:
-    """For a job that completed."""
+    """Return the exit status of a job that completed."""
     return Exit.SUCCEEDED if failed / rows <= (max_failed or 0) else Exit.ROWS_FAILED
 
 
@@ -42,16 +42,20 @@ def leave(signal_number: int) -> NoReturn:
 
 
 def fail_at_once(error: WarmbatchError) -> NoReturn:
-    """From any thread, whatever the others are waiting for."""
+    """Print the error and end the process. Any thread may call it, whatever the others are waiting for."""
     console.show_cursor()
-    is_refusal = isinstance(error, Refused)
-    print_message(f"Error: {error}" + " Finished rows are stored; the same command resumes." * (not is_refusal))
+    if isinstance(error, Refused):
+        print_message(f"Error: {error}")
+        status = Exit.REFUSED
+    else:
+        print_message(f"Error: {error} Finished rows are stored; the same command resumes.")
+        status = Exit.UNFINISHED
     remove_scratch()
-    os._exit(Exit.REFUSED if is_refusal else Exit.UNFINISHED)
+    os._exit(status)
 
 
 def leave_at_once(signal_number: int) -> NoReturn:
-    """For while libraries import, download or compile: they swallow exceptions or turn them into others."""
+    """End the process without an exception, which a library that imports, downloads or compiles might swallow."""
     console.show_cursor()
     os.write(2, b"\nInterrupted. The same command resumes.\n")
     remove_scratch()

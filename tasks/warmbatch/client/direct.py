@@ -49,7 +49,8 @@ class DirectBackend:
         return job.id if job else None
 
     def jobs(self, labels: Mapping[str, str]) -> Iterator[Status]:
-        store, cache = self._connection.store, self.cache
+        store = self._connection.store
+        cache = self.cache
 
         def status(job_id: str) -> Status | None:
             try:

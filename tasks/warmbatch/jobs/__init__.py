@@ -1,1 +1,1 @@
-"""A job's life: cut into shards, run, ended, exported, retried."""
+"""A job's life: it is created as shards, each shard is run, and then the job is finalized."""

@@ -45,8 +45,10 @@ def locate(
 
 def base_of(adapter: ModelSource, token: str | None) -> ModelSource:
     """Find the base model that an adapter names. There is no fallback, or an outage could change the answers."""
-    described, remedy = adapter_config(adapter), f"give it with --model BASE --adapter {adapter.name}"
-    name, revision = described.get("base_model_name_or_path"), described.get("revision")
+    described = adapter_config(adapter)
+    remedy = f"give it with --model BASE --adapter {adapter.name}"
+    name = described.get("base_model_name_or_path")
+    revision = described.get("revision")
     if not name or not isinstance(name, str):
         raise Refused(f"The adapter {adapter.name} does not name its base model; {remedy}.")
     try:

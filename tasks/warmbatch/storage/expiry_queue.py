@@ -30,7 +30,7 @@ class ExpiryQueue:
             yield key, key[len(not_due) :]
 
     def _key_prefix(self, time: float) -> str:
-        """The time is rounded up to a whole second, so that no entry is due early."""
+        """Return how the keys for this time begin. It is rounded up to a second, so that no entry is due early."""
         return f"{self.folder}{int(time) + 1:0{_TIME_DIGITS}}{self.separator}"
 
 

@@ -62,7 +62,7 @@ def _check_apart(output: NamedPath, other: NamedPath) -> None:
 
 
 def _check_spares_stores(output: NamedPath, store: str | None) -> None:
-    """A store may share its folder with other files, so only the names that it uses are kept free."""
+    """Refuse an output under a name that a store uses. Other files may share the store's folder."""
     identity = _identity(output.address)
     used = [f"{_identity(store)}/{name}" for name in keys.TOP_LEVEL] if store else []
     if DEFAULT_STORE in identity.split("/") or any(overlap(identity, each) for each in used):

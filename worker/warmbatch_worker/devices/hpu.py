@@ -128,7 +128,9 @@ class Hpu(Device):
             log.warning(f"Compiling everything afresh: {error}")
 
     def generator(self, model: Any, pad: int, decoding: DecodingOptions, assistant: Any = None) -> HfGenerator:
-        return GaudiGenerator(model, pad, decoding, assistant, self._settings, self._mode)
+        return GaudiGenerator(
+            model, pad=pad, decoding=decoding, assistant=assistant, settings=self._settings, mode=self._mode
+        )
 
     def accelerate(self, generator: HfGenerator, resolved: ResolvedConfig) -> None:
         assert isinstance(generator, GaudiGenerator)

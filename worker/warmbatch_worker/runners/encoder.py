@@ -72,7 +72,10 @@ class EncoderModelRunner(ModelRunner):
     def _prepare_model(self, model: Any) -> Any:
         assert self.resolved.embedding
         number = self.device.rank % self._stages
-        return PipelineStage(model, self.resolved.embedding, self.resolved.context, number, self._stages).eval()
+        stage = PipelineStage(
+            model, layout=self.resolved.embedding, context=self.resolved.context, number=number, stages=self._stages
+        )
+        return stage.eval()
 
     def _accelerate(self) -> None:
         self._graphs = self.device.encoder_graphs(self.model, self.resolved)

@@ -154,7 +154,12 @@ def _load_and_warm_up(runner: "ModelRunner", cache: StartupCache, phase: _PhaseT
         context=resolved.context,
     )
     return Worker(
-        engine, processor, profile, device.memory, runner.padded_share, RunnerWeightSwapper(runner, engine, processor)
+        engine,
+        processor,
+        profile,
+        memory=device.memory,
+        padded_share=runner.padded_share,
+        swapper=RunnerWeightSwapper(runner, engine, processor),
     )
 
 

@@ -39,7 +39,11 @@ class CelerySubmissions:
         timeouts = {"visibility_timeout": _REDELIVERY_SECONDS, "unacked_mutex_expire": 30}
         self._app = queues.celery_app(cache.broker, **unacked, **timeouts)
         self._consumer = queues.CeleryConsumer(
-            self._app, redis_keys.SUBMISSIONS, queues.SUBMIT, self._take, timings.stalled_consumer_seconds
+            self._app,
+            queue=redis_keys.SUBMISSIONS,
+            name=queues.SUBMIT,
+            task=self._take,
+            stalled_seconds=timings.stalled_consumer_seconds,
         )
         self._consumer.start()
 

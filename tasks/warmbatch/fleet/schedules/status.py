@@ -108,7 +108,7 @@ def _outcome(store: Store, launch: Launch | None) -> _Outcome:
 
 
 def _job_outcome(store: Store, job: JobRecord) -> _Outcome:
-    """A job that completed counts as failed if no row succeeded, or more failed than it tolerates."""
+    """Return how the job went. A completed one has failed if no row succeeded, or more failed than it tolerates."""
     status = final_status(store, job)
     if not status:
         return _Outcome("in_progress", job.id)

@@ -45,4 +45,6 @@ class ServedModel:
         worker = warm_up(models, settings, store, on_lost, on_phase)
         if not settings.takes_new_weights:
             return worker, None
-        return worker, WeightUpdater(store, self.name, models, worker, settings.scratch_dir)
+        return worker, WeightUpdater(
+            store, model=self.name, base=models, worker=worker, scratch_dir=settings.scratch_dir
+        )

@@ -166,7 +166,8 @@ class TableFormat(JobFormat):
         assert spec
         chain = RetryChain(store, job)
         with output_table(store, [chain]) as table:
-            names, own_names = table.writer.names, table.writer.columns.names
+            names = table.writer.names
+            own_names = table.writer.columns.names
             id_column = find_column(spec.id_column, own_names, option_name("id_column")) if spec.id_column else None
             model_column = find_column(MODEL_COLUMN, own_names, option_name("adapters")) if spec.adapters else None
             for cells in (cells for batch in table.batches for cells in table.writer.plain_rows(batch)):

@@ -83,5 +83,6 @@ def _block(text: str, language: str) -> str:
 
 
 def _code(text: str) -> str:
-    fence, line = _fence(text, 1), " ".join(text.split())
+    fence = _fence(text, 1)
+    line = " ".join(text.split())
     return f"{fence} {line} {fence}" if "`" in text else f"`{line}`"

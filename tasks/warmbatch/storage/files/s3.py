@@ -77,7 +77,7 @@ class S3Folder:
 
     @contextmanager
     def replace_whole(self, option: str) -> Iterator[Callable[[str], File]]:
-        """The parts are made on this machine first, so the old ones stay unless all the new ones are ready."""
+        """Make the parts on this machine and then upload them, so the old ones stay unless all new ones are ready."""
         with tempfile.TemporaryDirectory(prefix="warmbatch-") as staging:
 
             def part(name: str) -> File:
@@ -91,7 +91,7 @@ class S3Folder:
         return posixpath.join(posixpath.dirname(self.identity), name)
 
     def _upload(self, staged: LocalFolder, option: str) -> None:
-        """A bucket cannot swap several objects at once, so a marker says when they are whole."""
+        """Upload the parts. A bucket cannot swap several objects at once, so a marker says when they are whole."""
         check_is_ours(self, self._legacy_layout, option)
         old = self.sizes()
         new = staged.sizes()
