@@ -13,6 +13,7 @@ from warmbatch_worker.checkpoints.source import MODEL, CheckpointKind, Models, M
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.config.validation import require
 from warmbatch_worker.errors import Refused, WarmbatchError
+from warmbatch_worker.options import option_name
 from warmbatch_worker.ranks.group import OnLost
 from warmbatch_worker.scratch import remove_scratch
 from warmbatch_worker.startup.sequence import start_worker
@@ -37,7 +38,7 @@ def locate(
     if not is_remote(name):
         return find_model(name, revision, token, trust_remote_code, kinds)
     if revision:
-        raise Refused(f"--revision is for models on the hub, and {name} is in a bucket; leave it out.")
+        raise Refused(f"{option_name('revision')} is for models on the hub, and {name} is in a bucket; leave it out.")
     from warmbatch.models.staging import fetch_model
 
     return replace(find_model(str(fetch_model(name)), None, None, trust_remote_code, kinds), name=name)

@@ -16,6 +16,7 @@ import msgspec
 
 from warmbatch_worker.checkpoints.file_names import OTHER_FILES, matches
 from warmbatch_worker.errors import Refused, first_line
+from warmbatch_worker.options import option_name
 
 _SMALL_BYTES = 16 * 2**20
 _PARALLEL_DOWNLOADS = 8
@@ -40,7 +41,7 @@ def find_snapshot(name: str, revision: str | None, token: str | None, markers: l
     except errors.GatedRepoError:
         reason = "it is gated; accept its terms on the hub, and set HF_TOKEN or --token"
     except errors.RevisionNotFoundError:
-        reason = f"it has no revision {revision!r}; check --revision"
+        reason = f"it has no revision {revision!r}; check {option_name('revision')}"
     except errors.RepositoryNotFoundError:
         reason = "no folder or hub model has that name; check it, or set HF_TOKEN or --token if it is private"
     except Exception as error:  # The hub's HTTP library, and so its errors, differ from version to version.
