@@ -42,7 +42,7 @@ def follow(connection: Connection) -> None:
 
 
 def _end_with_rank_0() -> None:
-    sys.stdin.buffer.read()
+    os.read(sys.stdin.fileno(), 1)  # Reading through the buffer would hold its lock, on which a forked child hangs.
     os._exit(0)
 
 
