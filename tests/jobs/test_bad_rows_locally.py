@@ -99,6 +99,19 @@ def test_a_worker_that_dies_before_any_row_is_not_started_again(run_with_death):
     assert again.stderr.splitlines()[-1] == "Error: The worker's process ended with status 7."
 
 
+@pytest.mark.slow
+def test_a_machine_on_which_every_row_dies_fails_no_row(run_with_death, output):
+    everywhere = (
+        "pass\nbefore_step = lambda _: os.kill(os.getpid(), signal.SIGTERM if os.getsid(0) == os.getpid() else 9)"
+    )
+    run_with_death(everywhere)
+    again = run_with_death(everywhere)
+    assert again.returncode == 1
+    assert "killed by signal 15. That was 15 times without an answer" in again.stderr.splitlines()[-1]
+    assert run_with_death("pass").returncode == 0
+    assert len(read_lines(output)) == 90
+
+
 def test_a_stopped_run_leaves_no_attempt_and_resumes_without_a_command_line(
     tmp_path, output, model_folder, monkeypatch
 ):
@@ -124,5 +137,5 @@ def test_a_stopped_run_leaves_no_attempt_and_resumes_without_a_command_line(
 
 def test_the_function_overwrites_no_input(tmp_path):
     batch = str(write_batch(tmp_path / "batch.jsonl", ROWS))
-    with pytest.raises(Refused, match="the input"):
+    with pytest.raises(Refused, match=r"the input.*`output`"):
         run_job(batch, batch, LocalJobOptions(), WorkerOptions())

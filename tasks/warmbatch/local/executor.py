@@ -1,5 +1,6 @@
 """Dispatches a job's shards on one machine: the calling thread drives the engine, and others feed it in order."""
 
+import logging
 import secrets
 import threading
 from collections import deque
@@ -11,13 +12,21 @@ from warmbatch.errors import safe_message
 from warmbatch.jobs.chunks import ChunkLog, WorkerIdentity
 from warmbatch.jobs.counters import Counters
 from warmbatch.jobs.records import JobRecord, Manifest
-from warmbatch.jobs.runner.isolation import Attempt, read_attempts, record_attempt, withdraw_attempt
+from warmbatch.jobs.runner.isolation import (
+    ISOLATE_AFTER_ATTEMPTS,
+    Attempt,
+    read_attempts,
+    record_attempt,
+    withdraw_attempt,
+)
 from warmbatch.jobs.runner.open_shards import OpenShards
 from warmbatch.jobs.runner.pinning import pin_job
 from warmbatch.jobs.runner.shard_runner import PinnedJob, RowFault, RunnerContext, ShardRunner
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import WarmbatchError
 from warmbatch_worker.worker import RequestStream, Worker
+
+log = logging.getLogger(__name__)
 
 OnStored = Callable[[Counters], None]
 
@@ -77,6 +86,8 @@ class _Dispatcher:
         self._open_shards.wait_for_room()
         shard = self.waiting.popleft()
         attempts = read_attempts(self.context.store, self.job.record.id, shard)
+        if len(attempts) == ISOLATE_AFTER_ATTEMPTS:
+            log.info(f"Shard {shard} has failed twice, so its rows now run in small groups, which is slower.")
         try:
             self._open_shards.start(_LocalShardTask(self, shard), attempts)
         except RuntimeError as error:

@@ -13,7 +13,7 @@ from warmbatch.jobs.formats.registry import format_of_job
 from warmbatch.jobs.progress.job_progress import JobProgress
 from warmbatch.jobs.progress.statistics import RunMeasurements
 from warmbatch.jobs.records import JobRecord, Manifest
-from warmbatch.jobs.runner.isolation import count_attempts
+from warmbatch.jobs.runner.isolation import MOST_ATTEMPTS_WITHOUT_SUCCESS, count_attempts
 from warmbatch.jobs.shards import read_shard
 from warmbatch.jobs.stop_conditions import has_too_many_failures, tokens_left
 from warmbatch.local.observer import Observer, RunningJob
@@ -27,6 +27,9 @@ from warmbatch_worker.options import option_name
 from warmbatch_worker.result import Failure
 
 log = logging.getLogger(__name__)
+
+# A machine on which every row dies should stop the run before isolation gives up a whole shard.
+_MOST_DEATHS_WITHOUT_SUCCESS = MOST_ATTEMPTS_WITHOUT_SUCCESS - 5
 
 
 @dataclass
@@ -92,6 +95,7 @@ class LocalJobRunner:
 
     def _run_shards(self, job: LocalJob, progress: JobProgress, later: Sequence[Models]) -> bool:
         """Return whether tokens are left. A worker that dies over a shard is started again."""
+        deaths = 0
         while not progress.is_complete:
             tokens = tokens_left(self._token_budget, job.manifest, progress.totals)
             if tokens <= 0:
@@ -103,9 +107,14 @@ class LocalJobRunner:
             try:
                 return self._assign(job, Assignment(job.record, job.manifest, shards, tokens), worker, running)
             except WorkerDied as death:
-                # Without a new attempt on record, no row is to blame.
-                if running.is_stopped or count_attempts(job.store, job.record.id) == attempts:
+                if count_attempts(job.store, job.record.id) == attempts:  # Then no row is to blame.
                     raise
+                deaths = 1 if running.computed.succeeded else deaths + 1
+                if deaths >= _MOST_DEATHS_WITHOUT_SUCCESS:
+                    raise WarmbatchError(
+                        f"{death} That was {deaths} times without an answer in between, so the machine may be at "
+                        f"fault. Check its memory, or lower {option_name('max_num_seqs')}; the job can be resumed."
+                    ) from death
                 log.info(f"{death} Starting it again, to find out whether a row is the cause.")
             progress = job.read_progress()
         return True
@@ -131,7 +140,12 @@ class LocalJobRunner:
         measured = job.measured
         try:
             with self._observer.running(running):
-                report = worker.run(job.store, assignment, on_stored)
+                try:
+                    report = worker.run(job.store, assignment, on_stored)
+                except WorkerDied:
+                    if running.is_stopped:  # As when a service manager signals both processes.
+                        return True
+                    raise
         finally:
             measured.totals += running.computed
             measured.run_seconds += running.seconds

@@ -35,7 +35,7 @@ from warmbatch_worker.checkpoints.source import Models
 from warmbatch_worker.config.fingerprint import run_digest
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.options import Option, option_name, option_set_to
+from warmbatch_worker.options import Option, as_keyword, default_spelling, option_name, option_set_to
 from warmbatch_worker.result import Failure
 
 log = logging.getLogger(__name__)
@@ -67,6 +67,7 @@ class LocalResult:
     is_complete: bool  # False if the token budget ran out. The output then has an error for each row that is left.
 
 
+@default_spelling(as_keyword)
 def run_job(
     input: str,
     output: str,

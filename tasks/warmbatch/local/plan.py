@@ -18,7 +18,7 @@ from warmbatch.storage.addresses import unchecked_store_at
 from warmbatch.storage.store.base import Store
 from warmbatch.storage.store.directory import DEFAULT_STORE
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.options import option_name
+from warmbatch_worker.options import as_keyword, default_spelling, option_name
 from warmbatch_worker.startup.dry_run import DryRun
 
 
@@ -68,6 +68,7 @@ def history_store(store: str | None, output: str | None, options: JobOptions) ->
     return unchecked_store_at(DEFAULT_STORE)
 
 
+@default_spelling(as_keyword)
 def plan_job(input: str, options: JobOptions, worker_options: WorkerOptions, history: Store) -> JobPlan:
     """Check every row and count its tokens. The time is estimated from the earlier jobs in `history`."""
     check_worker_extra()

@@ -27,13 +27,14 @@ from warmbatch.storage.addresses import store_at
 from warmbatch.storage.overwrites import check_overwrites
 from warmbatch.storage.store.base import Store
 from warmbatch.storage.store.directory import DEFAULT_STORE
-from warmbatch_worker.options import option_name
+from warmbatch_worker.options import as_keyword, default_spelling, option_name
 
 log = logging.getLogger(__name__)
 
 _PREVIEW = {"rows": 3, "limits": {"attempts": 24}}
 
 
+@default_spelling(as_keyword)
 def run_recipe(
     path: str,
     output: str,
@@ -61,6 +62,7 @@ def run_recipe(
     return replace(read_run_status(run_store, run), dataset=dataset)
 
 
+@default_spelling(as_keyword)
 def preview_recipe(
     path: str,
     options: RecipeOptions,

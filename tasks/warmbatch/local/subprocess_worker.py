@@ -1,6 +1,7 @@
 """The worker of a local job, in a child process that can be started again when a row kills it."""
 
 import logging
+import signal
 import subprocess
 import sys
 from multiprocessing import Pipe
@@ -16,6 +17,7 @@ from warmbatch_worker.errors import WarmbatchError
 
 log = logging.getLogger(__name__)
 
+STOP_SIGNAL = signal.SIGUSR1  # Not SIGTERM, which from anyone else, such as a memory watchdog, means a death.
 _EXIT_SECONDS = 10.0
 
 
@@ -45,7 +47,7 @@ class SubprocessWorker:
     def stop(self) -> None:
         if self._child:
             process, _ = self._child
-            process.terminate()
+            process.send_signal(STOP_SIGNAL)
 
     def close(self) -> None:
         if self._child is None:

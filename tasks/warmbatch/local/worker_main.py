@@ -10,7 +10,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
-from warmbatch.local.subprocess_worker import WorkerDied
+from warmbatch.local.subprocess_worker import STOP_SIGNAL, WorkerDied
 from warmbatch.local.worker import InProcessWorker
 from warmbatch.storage.addresses import store_at
 from warmbatch_worker.errors import Refused, WarmbatchError, first_line
@@ -33,12 +33,12 @@ def _serve_parent(connection: Connection) -> None:
         with sending, suppress(ConnectionError):  # Without a parent, this process is about to end.
             connection.send(message)
 
-    def fail(error: WarmbatchError) -> NoReturn:
-        send("raised", error)
+    def fail(kind: type[Exception], message: str) -> NoReturn:
+        send("raised", kind(message))  # Not the error itself, since some kinds cannot be unpickled.
         _exit(1)
 
     def on_rank_lost(error: WarmbatchError) -> NoReturn:
-        fail(error if isinstance(error, Refused) else WorkerDied(str(error)))
+        fail(Refused if isinstance(error, Refused) else WorkerDied, str(error))
 
     for logger in map(logging.getLogger, ("warmbatch", "warmbatch_worker")):
         logger.handlers = [_LogForwarder(send)]
@@ -47,7 +47,7 @@ def _serve_parent(connection: Connection) -> None:
     try:
         settings, cache = connection.recv()
         worker = InProcessWorker(settings, store_at(cache), on_rank_lost)
-        signal.signal(signal.SIGTERM, lambda *_: worker.stop())
+        signal.signal(STOP_SIGNAL, lambda *_: worker.stop())
         while True:
             match connection.recv():
                 case "load", models, later:
@@ -56,13 +56,17 @@ def _serve_parent(connection: Connection) -> None:
                 case "run", store, assignment:
                     send("returned", worker.run(store_at(store), assignment, lambda stored: send("stored", stored)))
     except WarmbatchError as error:
-        fail(error)
+        fail(Refused if isinstance(error, Refused) else WarmbatchError, str(error))
+    except OSError as error:
+        fail(OSError, str(error))
+    except MemoryError:
+        fail(WorkerDied, "The machine ran out of memory.")
     except Exception as error:
-        fail(WorkerDied(f"The worker failed ({type(error).__name__}: {first_line(error)})."))
+        fail(WorkerDied, f"The worker failed ({type(error).__name__}: {first_line(error)}).")
 
 
 def _exit_with_parent() -> None:
-    sys.stdin.buffer.read()
+    os.read(sys.stdin.fileno(), 1)  # A buffered read would hold a lock, on which a forked process could hang.
     _exit(0)
 
 

@@ -74,6 +74,7 @@ class ShardRunner:
         self._shard = shard
         self._hooks = hooks
         self._row_count = job.manifest.shard_rows[shard]
+        self._has_run_rows = False
         self.attempt = Attempt(context.identity.worker)  # What the dispatcher records if this run ends in a fault.
 
     def run(self, stream: RequestStream | None, attempts: list[Attempt]) -> ShardReport | None:
@@ -94,7 +95,8 @@ class ShardRunner:
                 self._run_in_isolation(attempts, log)
         if len(log.rows) >= self._row_count:
             return file_report(store, job_id, self._shard, log, time.monotonic() - began)
-        if self._context.worker.is_stopping and (cause := self._context.shutdown_cause.result()):
+        is_suspect = self._has_run_rows and self._context.worker.is_stopping
+        if is_suspect and (cause := self._context.shutdown_cause.result()):
             raise RowFault(cause)
         return None
 
@@ -117,6 +119,7 @@ class ShardRunner:
         """Store the rows' results as they come, and return whether to go on with other rows. It empties the list."""
         if not self._store({row.index: row.failure for row in rows if row.failure}, log):
             return False
+        self._has_run_rows = True
         today = self._job.pin.template_time
         requests = ShardRequests(self._job.record, partial(stream.fits, today=today))
         try:
