@@ -197,9 +197,9 @@ def _least_rows(file: TeamFile, options: SubmitOptions) -> int:
 
 
 def _check_room(context: RequestContext, rows: int) -> None:
-    most = context.team.max_queued_rows
+    limit = context.team.max_queued_rows
     queued = context.queued_rows()
-    if queued + max(1, rows) > most:
-        remedy = "split the input" if rows > most else "wait for a batch to end, or cancel one"
-        message = f"Your team may queue {most:,} rows and has {queued:,}, which leaves no room for this; {remedy}."
+    if queued + max(1, rows) > limit:
+        remedy = "split the input" if rows > limit else "wait for a batch to end, or cancel one"
+        message = f"Your team may queue {limit:,} rows and has {queued:,}, which leaves no room for this; {remedy}."
         raise ApiError(429, message, code="queue_limit_exceeded")

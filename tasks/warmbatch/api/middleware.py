@@ -15,7 +15,7 @@ from warmbatch.validation.json_text import parse_json
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.options import Spelling, Style, spelling, spelling_of
 
-MOST_JSON_BYTES = 4 * 2**20
+MAX_JSON_BYTES = 4 * 2**20
 
 _FORMS = re.compile(r"/v1/(files|uploads/[^/]+/parts)")  # These routes read their own bodies, as streams.
 _HEADERS = {
@@ -76,8 +76,8 @@ async def _checked_json(request: Request) -> Receive:
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
-        if len(body) > MOST_JSON_BYTES:
-            raise ApiError(413, f"The body may have {MOST_JSON_BYTES:,} bytes; shorten it.", code="too_large")
+        if len(body) > MAX_JSON_BYTES:
+            raise ApiError(413, f"The body may have {MAX_JSON_BYTES:,} bytes; shorten it.", code="too_large")
     try:
         if body:
             parse_json(body.decode(errors="surrogateescape"), subject="The body")

@@ -12,7 +12,7 @@ from starlette.requests import Request
 from warmbatch.api.errors import ApiError
 from warmbatch.teams.uploaded_files import FilePart, PartWriter
 
-_MOST_OTHER_BYTES = 2**16  # A form may have this much beside its file.
+_MAX_OTHER_BYTES = 2**16  # A form may have this much beside its file.
 
 
 @dataclass
@@ -29,25 +29,25 @@ def describe_form(file_field: str, required: list[str], **fields: dict[str, Any]
     return {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": schema}}}}
 
 
-def too_large(most_bytes: int) -> ApiError:
-    return ApiError(413, f"It may have {most_bytes:,} bytes at most; split it, or gzip it.", "file", "too_large")
+def too_large(max_bytes: int) -> ApiError:
+    return ApiError(413, f"It may have {max_bytes:,} bytes at most; split it, or gzip it.", "file", "too_large")
 
 
-async def read_form(request: Request, file_field: str, writer: PartWriter, most_bytes: int) -> Form:
+async def read_form(request: Request, file_field: str, writer: PartWriter, max_bytes: int) -> Form:
     kind, options = parse_options_header(request.headers.get("Content-Type"))
     if kind != b"multipart/form-data" or not options.get(b"boundary"):
         raise ApiError(400, f"Send multipart/form-data, with the content as `{file_field}`.", file_field)
-    if int(request.headers.get("Content-Length", 0)) > most_bytes + _MOST_OTHER_BYTES:
-        raise too_large(most_bytes)
+    if int(request.headers.get("Content-Length", 0)) > max_bytes + _MAX_OTHER_BYTES:
+        raise too_large(max_bytes)
     reader = _FormReader(file_field, writer)
     received = 0
     try:
         parser = MultipartParser(options[b"boundary"], reader.callbacks())
         async for chunk in request.stream():
             received += parser.write(chunk)
-            if writer.bytes > most_bytes:
-                raise too_large(most_bytes)
-            if received - writer.bytes > _MOST_OTHER_BYTES:
+            if writer.bytes > max_bytes:
+                raise too_large(max_bytes)
+            if received - writer.bytes > _MAX_OTHER_BYTES:
                 raise ApiError(413, f"The form is too large beside its `{file_field}`; check that name.", file_field)
             if reader.should_flush:
                 reader.should_flush = False

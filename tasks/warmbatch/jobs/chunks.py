@@ -39,9 +39,9 @@ class _Header(Record, frozen=True):
 
 class ChunkLog:
     def __init__(
-        self, store: Store, job_id: str, shard: int, writer: WorkerIdentity | None = None, most: int = _ALL
+        self, store: Store, job_id: str, shard: int, writer: WorkerIdentity | None = None, max_length: int = _ALL
     ) -> None:
-        """Read the chunks' headers. With `most`, read the log as it was at that length."""
+        """Read the chunks' headers. With `max_length`, read the log as it was at that length."""
         self._store = store
         self._job_id = job_id
         self._shard = shard
@@ -50,7 +50,7 @@ class ChunkLog:
         self.rows: set[int] = set()
         self.totals = Counters()
         self.rows_by_writer: Counter[WorkerIdentity] = Counter()
-        self._catch_up(most)
+        self._catch_up(max_length)
 
     def append(self, results: dict[int, RequestResult]) -> Counters:
         """Store those results whose rows have none yet, and return their totals."""
@@ -69,8 +69,8 @@ class ChunkLog:
     def _next_key(self) -> str:
         return keys.chunk(self._job_id, self._shard, self.length)
 
-    def _catch_up(self, most: int = _ALL) -> None:
-        while self.length < most and (stream := self._store.get(self._next_key())) is not None:
+    def _catch_up(self, max_length: int = _ALL) -> None:
+        while self.length < max_length and (stream := self._store.get(self._next_key())) is not None:
             with stream:
                 self._take(records.decode_checked(_Header, stream.readline(), self._next_key()))
 
@@ -94,7 +94,7 @@ def read_results(store: Store, job_id: str, shard: int, chunk_count: int) -> dic
         lines = body.splitlines()
         checksums.check_field(key, body)
         if len(lines) != len(header.rows):
-            raise checksums.damaged(key)
+            raise checksums.corrupt_record(key)
         for row, line in zip(header.rows, lines, strict=True):
             results[row] = records.decode(_RESULT, line, key)
     return results

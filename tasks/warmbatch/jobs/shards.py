@@ -75,7 +75,7 @@ def read_shard(store: Store, job_id: str, number: int) -> list[Row]:
     if not checksums.has_field(data):  # Then only the manifest can show that lines are missing.
         manifest = records.require(store, keys.manifest(job_id), Manifest)
         if len(lines) != manifest.shard_rows[number]:
-            raise checksums.damaged(key)
+            raise checksums.corrupt_record(key)
     return [records.decode(Row, line, key) for line in lines]
 
 
@@ -88,13 +88,13 @@ def _discard_older_shards(store: Store, job: JobRecord) -> None:
             store.delete_all(folder)
 
 
-def _shards(by_text: Sorter, most_rows: int) -> Iterator[list[bytes]]:
+def _shards(by_text: Sorter, max_rows: int) -> Iterator[list[bytes]]:
     lines: list[bytes] = []
     tokens = 0
     for _, _, value in by_text:
         lines.append(value[8:])
         tokens += int.from_bytes(value[:8])
-        if len(lines) >= most_rows or tokens >= _SHARD_TOKENS:
+        if len(lines) >= max_rows or tokens >= _SHARD_TOKENS:
             yield lines
             lines = []
             tokens = 0

@@ -16,7 +16,7 @@ _FIELD_BYTES = len(_LABEL + b':""') + _DIGEST_BYTES
 _TRAILER = (0x184D2A50).to_bytes(4, "little") + _DIGEST_BYTES.to_bytes(4, "little")
 
 
-def damaged(key: str) -> CorruptRecord:
+def corrupt_record(key: str) -> CorruptRecord:
     return CorruptRecord(
         f"The stored record {key} is damaged; restore it, or start afresh in another {option_name('store')}."
     )
@@ -34,7 +34,7 @@ def has_field(lines: bytes) -> bool:
 
 def check_field(key: str, lines: bytes) -> None:
     if has_field(lines) and lines[:_FIELD_BYTES] != _field(key, lines[_FIELD_BYTES:]):
-        raise damaged(key)
+        raise corrupt_record(key)
 
 
 def with_trailer(key: str, content: bytes) -> bytes:
@@ -52,7 +52,7 @@ def without_trailer(key: str, data: bytes) -> bytes:
         return data
     content = data[: -len(_TRAILER) - _DIGEST_BYTES]
     if data[-_DIGEST_BYTES:] != _digest(key, content):
-        raise damaged(key)
+        raise corrupt_record(key)
     return content
 
 

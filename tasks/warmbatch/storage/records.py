@@ -34,7 +34,7 @@ def decode(kind: type[Stored], data: bytes, key: str) -> Stored:
     try:
         return msgspec.json.decode(data, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise checksums.damaged(key) from error
+        raise checksums.corrupt_record(key) from error
 
 
 def decode_checked(kind: type[Stored], data: bytes, key: str) -> Stored:

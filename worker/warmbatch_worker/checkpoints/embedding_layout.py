@@ -65,13 +65,13 @@ def longest_text(config: Any) -> int | None:
     return positions and positions - encoder_support(config).first_position(config)
 
 
-def context_length(layout: EmbeddingLayout, config: Any, asked: int | None) -> int:
+def context_length(layout: EmbeddingLayout, config: Any, requested: int | None) -> int:
     longest = longest_text(config)
-    if asked and longest and asked > longest:
+    if requested and longest and requested > longest:
         raise Refused(
-            f"{option_name('max_model_len')} is {asked:,}, but the model has {longest:,} positions; lower it."
+            f"{option_name('max_model_len')} is {requested:,}, but the model has {longest:,} positions; lower it."
         )
-    return asked or min(filter(None, (layout.trained_length, longest)), default=_USUAL_CONTEXT)
+    return requested or min(filter(None, (layout.trained_length, longest)), default=_USUAL_CONTEXT)
 
 
 def read_layout(source: ModelSource, config: Any) -> EmbeddingLayout:

@@ -215,20 +215,20 @@ def position_limit(config: Any) -> int | None:
     return next(filter(None, (getattr(config, name, None) for name in names)), None)
 
 
-def context_length(config: Any, asked: int | None) -> int:
+def context_length(config: Any, requested: int | None) -> int:
     if (longest := position_limit(config)) is None:
-        return asked or getattr(config, "n_positions", _USUAL_CONTEXT)
-    if asked and asked > longest:
+        return requested or getattr(config, "n_positions", _USUAL_CONTEXT)
+    if requested and requested > longest:
         raise Refused(
-            f"{option_name('max_model_len')} is {asked:,}, but the model has {longest:,} positions; lower it."
+            f"{option_name('max_model_len')} is {requested:,}, but the model has {longest:,} positions; lower it."
         )
     rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
     # LongRoPE has other frequencies for long texts. One set serves all rows, so the long ones are the operator's call.
-    if not asked and rope.get("rope_type", rope.get("type")) == "longrope":
+    if not requested and rope.get("rope_type", rope.get("type")) == "longrope":
         return int(
             getattr(config, "original_max_position_embeddings", None) or rope["original_max_position_embeddings"]
         )
-    return asked or longest
+    return requested or longest
 
 
 def end_tokens(config: Any, tokenizer: Any, generation_config: Any) -> frozenset[int]:

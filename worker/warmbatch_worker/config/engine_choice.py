@@ -19,9 +19,9 @@ def wants_encoder(settings: WorkerSettings, is_encoder: bool) -> bool:
     if settings.engine == "auto":
         return is_encoder if settings.task == "auto" else rows_want_it
     if settings.task != "auto" and rows_want_it != (settings.engine == "encoder"):
-        asked = "embeddings" if rows_want_it else "text"
+        requested = "embeddings" if rows_want_it else "text"
         engine = option_set_to("engine", settings.engine)
-        raise Refused(f"The rows ask for {asked}, which {engine} does not make; leave it out.")
+        raise Refused(f"The rows ask for {requested}, which {engine} does not make; leave it out.")
     return settings.engine == "encoder"
 
 

@@ -44,7 +44,7 @@ class Device:
         if settings.threads:
             torch.set_num_threads(settings.threads)
 
-    def choose_dtype(self, asked: str, checkpoint: torch.dtype | None) -> torch.dtype:
+    def choose_dtype(self, requested: str, checkpoint: torch.dtype | None) -> torch.dtype:
         """Return the data type to compute in. One that the device lacks has been refused by `config.rules`."""
         raise NotImplementedError
 
@@ -137,6 +137,6 @@ class Device:
             return
         names = ("tensor_parallel", "data_parallel", "pipeline_parallel")
         sizes = {name: getattr(self._settings, name) for name in names}
-        asked = " with ".join(option_set_to(name, size) for name, size in sizes.items() if size > 1)
+        requested = " with ".join(option_set_to(name, size) for name, size in sizes.items() if size > 1)
         found = f"1 {kind}" if count == 1 else f"{count} {kind}s"
-        raise Refused(f"{asked} needs {self._ranks} devices, but this process sees {found}; ask for fewer.")
+        raise Refused(f"{requested} needs {self._ranks} devices, but this process sees {found}; ask for fewer.")

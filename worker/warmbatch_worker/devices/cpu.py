@@ -52,8 +52,8 @@ class Cpu(Device):
         features = torch.backends.cpu.get_cpu_capability() + (" with bfloat16" if HAS_BFLOAT16_PRODUCTS else "")
         self.description = f"{platform.machine()} CPU ({features}), threads: {torch.get_num_threads()}"
 
-    def choose_dtype(self, asked: str, checkpoint: torch.dtype | None) -> torch.dtype:
-        is_bfloat16 = HAS_BFLOAT16_PRODUCTS if asked == "auto" else asked == "bfloat16"
+    def choose_dtype(self, requested: str, checkpoint: torch.dtype | None) -> torch.dtype:
+        is_bfloat16 = HAS_BFLOAT16_PRODUCTS if requested == "auto" else requested == "bfloat16"
         return torch.bfloat16 if is_bfloat16 else torch.float32
 
     def memory(self) -> DeviceMemory:

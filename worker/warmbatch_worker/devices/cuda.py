@@ -29,9 +29,9 @@ class Cuda(Device):
         self.description = torch.cuda.get_device_name()
         self._recorded: CudaGraphs | None = None
 
-    def choose_dtype(self, asked: str, checkpoint: torch.dtype | None) -> torch.dtype:
-        if asked != "auto":
-            chosen: torch.dtype = getattr(torch, asked)
+    def choose_dtype(self, requested: str, checkpoint: torch.dtype | None) -> torch.dtype:
+        if requested != "auto":
+            chosen: torch.dtype = getattr(torch, requested)
             return chosen
         native = torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if native and checkpoint != torch.float16 else torch.float16

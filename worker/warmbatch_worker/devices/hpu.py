@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 _SEED = 27  # Rows have streams of their own; this one is for whatever else draws.
 _EXTRA = 'install warmbatch with its extra: pip install ".[gaudi]"'
-_MOST_GRAPHS = 4096  # Past its limit, which is 8 by default, dynamo silently stops compiling.
+_MAX_GRAPHS = 4096  # Past its limit, which is 8 by default, dynamo silently stops compiling.
 
 
 def has_card() -> bool:
@@ -69,8 +69,8 @@ class Hpu(Device):
         self.kind = hthpu.get_device_name()
         self.description = f"{self.kind}, {self._mode} mode"
 
-    def choose_dtype(self, asked: str, checkpoint: torch.dtype | None) -> torch.dtype:
-        return torch.float32 if asked == "float32" else torch.bfloat16
+    def choose_dtype(self, requested: str, checkpoint: torch.dtype | None) -> torch.dtype:
+        return torch.float32 if requested == "float32" else torch.bfloat16
 
     def memory(self) -> DeviceMemory:
         stats = self._hthpu.memory_stats()
@@ -195,7 +195,7 @@ def _modules_to_compile(model: Any) -> list[torch.nn.Module]:
 
 
 def _compile(module: torch.nn.Module, *, is_static: bool = True) -> torch.nn.Module:
-    torch._dynamo.config.cache_size_limit = torch._dynamo.config.accumulated_cache_size_limit = _MOST_GRAPHS
+    torch._dynamo.config.cache_size_limit = torch._dynamo.config.accumulated_cache_size_limit = _MAX_GRAPHS
     module.compile(backend="hpu_backend", dynamic=False if is_static else None, options={"keep_input_mutations": True})
     return module
 

@@ -52,14 +52,16 @@ def set_environment(settings: WorkerSettings) -> HpuEnvironment:
 
 
 def _mode(settings: WorkerSettings) -> str:
-    asked = settings.gaudi.hpu_mode
+    requested = settings.gaudi.hpu_mode
     lazy = os.environ.get("PT_HPU_LAZY_MODE")
-    if asked == "auto":
+    if requested == "auto":
         # Compiling is what Intel still develops; optimum-habana was tuned for graphs.
         return "compile" if lazy == "0" or (lazy is None and settings.engine == "planned") else "graphs"
-    if lazy is not None and (lazy != "0") != (asked in ("graphs", "lazy")):
-        raise Refused(f"{option_set_to('hpu_mode', asked)} contradicts PT_HPU_LAZY_MODE={lazy}; unset that variable.")
-    return asked
+    if lazy is not None and (lazy != "0") != (requested in ("graphs", "lazy")):
+        raise Refused(
+            f"{option_set_to('hpu_mode', requested)} contradicts PT_HPU_LAZY_MODE={lazy}; unset that variable."
+        )
+    return requested
 
 
 def _number(variable: str) -> int:

@@ -78,8 +78,10 @@ def offload_bytes(settings: WorkerSettings, free: int) -> int:
     return settings.loading.offload_memory_bytes or free // 3
 
 
-def cache_bytes(settings: WorkerSettings, device: Device, least: int, memory: DeviceMemory, working: int | None) -> int:
-    """Return the size of the KV cache, which must be at least `least`.
+def cache_bytes(
+    settings: WorkerSettings, device: Device, min_bytes: int, memory: DeviceMemory, working: int | None
+) -> int:
+    """Return the size of the KV cache, which must be at least `min_bytes`.
 
     `memory` is from when the device held only the model. `working` is what a step takes, if that was measured.
     """
@@ -98,9 +100,9 @@ def cache_bytes(settings: WorkerSettings, device: Device, least: int, memory: De
         raise Refused(
             f"{option_name('kv_cache_memory_bytes')} is {size:,}, but only {free:,} bytes are free; lower it."
         )
-    if size < least:
+    if size < min_bytes:
         raise Refused(
-            f"The KV cache would have {size:,} bytes and needs at least {least:,}; free some memory, raise "
+            f"The KV cache would have {size:,} bytes and needs at least {min_bytes:,}; free some memory, raise "
             "--gpu-memory-utilization or --kv-cache-memory-bytes, or lower --max-model-len."
         )
     return size

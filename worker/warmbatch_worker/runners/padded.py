@@ -143,12 +143,12 @@ def padded_facts(
     is_resumable = not (decoding.is_search or is_seq2seq)
     # A decoder-only model needs one position of the context for its answer.
     max_length = context if is_seq2seq else context - 1
-    for flag, asked in (
+    for flag, requested in (
         ("--max-input-tokens", decoding.max_input_tokens),
         ("--max-new-tokens", decoding.max_new_tokens),
     ):
-        if asked and asked > max_length:
-            raise Refused(f"{flag} is {asked:,}, but the context holds {context:,} tokens; lower it.")
+        if requested and requested > max_length:
+            raise Refused(f"{flag} is {requested:,}, but the context holds {context:,} tokens; lower it.")
     prompt = decoding.max_input_tokens or max_length
     answer = decoding.max_new_tokens or (
         context - 1 if is_resumable else max(1, min(_UNRESUMABLE_ANSWER, context // 2))

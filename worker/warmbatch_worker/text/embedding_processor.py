@@ -72,9 +72,9 @@ class EmbeddingProcessor:
         if isinstance(prompt, str) and encoding.add_special_tokens:
             before = self._text.before
             after = self._text.after
-        asked = encoding.truncate_prompt_tokens
+        requested = encoding.truncate_prompt_tokens
         side = encoding.truncation_side
-        limit = self._context if asked is None or asked == -1 else min(asked, self._context)
+        limit = self._context if requested is None or requested == -1 else min(requested, self._context)
         room = limit - len(before) - len(after)
         if room < 1:
             raise BadRequest(f"{limit} tokens leave no room for text; allow more.", "truncate_prompt_tokens")
@@ -87,7 +87,7 @@ class EmbeddingProcessor:
                 raise BadRequest(f"Token ids take no prompt, and end at {self._vocabulary_size - 1}.", "input")
             own = prompt
             prefix = ""
-        if asked is None and len(own) > room:
+        if requested is None and len(own) > room:
             message = (
                 f"The text has more than {limit:,} tokens, which is all that fit; shorten it, or cut it "
                 "with --truncate COLUMN or `truncate_prompt_tokens`."

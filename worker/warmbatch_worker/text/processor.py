@@ -16,7 +16,7 @@ from warmbatch_worker.text.detokenizer import IncrementalDetokenizer, StopChecke
 from warmbatch_worker.text.prompts import PromptEncoder, field_of
 from warmbatch_worker.text.structure import OutputStructure
 
-_MOST_REPORTED = 5_000_000  # Keeps a result line well under the gigabyte that can be sorted.
+_MAX_REPORTED = 5_000_000  # Keeps a result line well under the gigabyte that can be sorted.
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold.
 
 
@@ -83,9 +83,9 @@ class TextProcessor:
             self._check_tokens(tokens, field_of(prompt))
             params = self._params(request, self._max_tokens(request, prompt, len(tokens)), banned)
             reported += request.samples_per_prompt * request.reporting.entries(len(tokens), params.max_tokens)
-            if reported > _MOST_REPORTED:
+            if reported > _MAX_REPORTED:
                 message = (
-                    f"The result could hold more than {_MOST_REPORTED:,} scores and echoed tokens; ask for fewer "
+                    f"The result could hold more than {_MAX_REPORTED:,} scores and echoed tokens; ask for fewer "
                     "log-probabilities, or lower `n` or `max_tokens`."
                 )
                 raise BadRequest(message, "logprobs")

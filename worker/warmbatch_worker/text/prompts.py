@@ -8,7 +8,7 @@ from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.request import Chat, Encoding, Prompt, Tools
 from warmbatch_worker.text.chat.template import ChatTemplate
 from warmbatch_worker.text.control_tokens import SEPARATOR, unescape
-from warmbatch_worker.text.tokenizing import TextTokenizer, cut, most_characters
+from warmbatch_worker.text.tokenizing import TextTokenizer, cut, max_characters
 
 
 def field_of(prompt: Prompt) -> str:
@@ -74,7 +74,7 @@ class PromptEncoder:
         return before + own + after
 
     def _check_length(self, escaped: str, field: str) -> None:
-        if (length := len(unescape(escaped))) > most_characters(self._context):
+        if (length := len(unescape(escaped))) > max_characters(self._context):
             message = (
                 f"The prompt has {length:,} characters, far more than the context of {self._context:,} tokens "
                 "holds; shorten it or set `truncate_prompt_tokens`."

@@ -22,7 +22,7 @@ _PERIOD = 2**7 * 3**2 * 5 * 7
 _WORD_END = re.compile(r"\S\s")
 
 
-def most_characters(tokens: int) -> int:
+def max_characters(tokens: int) -> int:
     """Return the length of the longest text that is tokenized in search of that many tokens."""
     return max(_ALWAYS_COUNTED_CHARACTERS, _HOPELESS_CHARACTERS_PER_TOKEN * tokens)
 
@@ -63,7 +63,7 @@ class TextTokenizer:
         if len(escaped) > 2 * size:
             escaped = _without_long_runs(escaped, margin=_PERIOD + 16 * count)
         previous = None
-        while size <= 2 * most_characters(count):
+        while size <= 2 * max_characters(count):
             if len(escaped) <= 2 * size:
                 return cut(self.encode(escaped), count, cut_side)
             tokens = cut(self.encode(_window(escaped, size, cut_side)), count, cut_side)
@@ -72,7 +72,7 @@ class TextTokenizer:
                 return tokens
             previous = tokens
             size = 2 * size
-        message = f"{most_characters(count):,} characters of the text make fewer than {count:,} tokens; shorten it."
+        message = f"{max_characters(count):,} characters of the text make fewer than {count:,} tokens; shorten it."
         raise BadRequest(message, field, "context_length_exceeded")
 
     def _encode_in_pieces(self, escaped: str) -> list[int]:

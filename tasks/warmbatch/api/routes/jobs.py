@@ -30,7 +30,7 @@ from warmbatch.jobs.results.sample_rows import SampleRow, sample_rows
 
 router = APIRouter(tags=["Beyond OpenAI"])
 
-_MOST_PARTS = 20_000
+_MAX_PARTS = 20_000
 
 Format = Literal["jsonl", "csv", "tsv", "parquet", "objects"]
 
@@ -55,8 +55,8 @@ def create_job(context: Context, idempotency: Idempotency, body: NewJob) -> Batc
         files.append(file)
         parts += len(file.parts)
         size += file.bytes
-        if parts > _MOST_PARTS or size > context.service.max_file_bytes:
-            limits = f"{context.service.max_file_bytes:,} bytes in {_MOST_PARTS:,} parts"
+        if parts > _MAX_PARTS or size > context.service.max_file_bytes:
+            limits = f"{context.service.max_file_bytes:,} bytes in {_MAX_PARTS:,} parts"
             raise ApiError(413, f"A job's files may have {limits} together; split it.", "input_file_ids", "too_large")
     return batch_of(context, create_pending_job(context, idempotency, files, body.options))
 

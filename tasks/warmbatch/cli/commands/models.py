@@ -14,7 +14,7 @@ from warmbatch_worker.checkpoints.source import KINDS, files_to_stage, find_mode
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import Option
 
-_MOST_NAMED = 20  # The most files that a message names.
+_MAX_NAMED = 20  # The most files that a message names.
 
 
 def calibrate(
@@ -52,8 +52,8 @@ def stage(
             find_model(model, hub.revision, hub.token, trust_remote_code=False, kinds=KINDS)
         )
         if left_out:
-            more = f" and {len(left_out) - _MOST_NAMED} more" if len(left_out) > _MOST_NAMED else ""
-            print_message(f"Leaving out what loading does not read: {', '.join(left_out[:_MOST_NAMED])}{more}.")
+            more = f" and {len(left_out) - _MAX_NAMED} more" if len(left_out) > _MAX_NAMED else ""
+            print_message(f"Leaving out what loading does not read: {', '.join(left_out[:_MAX_NAMED])}{more}.")
         return wanted
 
     stage_model(files, address)

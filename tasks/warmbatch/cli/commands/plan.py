@@ -25,12 +25,12 @@ def plan(
         str | None, Option("The store whose earlier jobs give the time. The default is .warmbatch/.", metavar="PLACE")
     ] = None,
     options: Annotated[JobOptions, Without("adapters", "seed", "max_failed", "shard_rows")],
-    flags: WorkerOptions,
+    worker_options: WorkerOptions,
 ) -> None:
     """Check an input, count its tokens and estimate its time. It loads no weights and writes nothing."""
     history = history_store(store, output, options)
     with on_signal(leave_at_once):
-        job_plan = plan_job(input.address(), options, flags, history)
+        job_plan = plan_job(input.address(), options, worker_options, history)
     if json:
         print_json(job_plan)
     else:

@@ -22,7 +22,7 @@ def run(
     options: RecipeOptions,
     stats: Stats = None,
     store: LocalStore = None,
-    flags: WorkerOptions,
+    worker_options: WorkerOptions,
 ) -> None:
     """Make a recipe's dataset on this machine. The same command again resumes it.
 
@@ -36,11 +36,11 @@ def run(
             raise Refused("--preview keeps nothing and knows no earlier run; leave out --stats and --continue.")
         shown = Preview()
         with on_signal(leave):
-            shown.show(preview_recipe(file, options, flags, shown.watch, store=store, observer=observer))
+            shown.show(preview_recipe(file, options, worker_options, shown.watch, store=store, observer=observer))
         print_message(f"This was a preview, and {output or 'the output'} is untouched.")
         return
     if output is None:
         raise Refused("Name the dataset's folder with -o, or add --preview.")
     with on_signal(leave):
-        status = run_recipe(file, output, options, flags, store=store, stats=stats, observer=observer)
+        status = run_recipe(file, output, options, worker_options, store=store, stats=stats, observer=observer)
     end_with(status, stats)

@@ -25,7 +25,7 @@ def run(
     stats: Stats = None,
     store: LocalStore = None,
     options: Annotated[LocalJobOptions, Without("adapters")],
-    flags: WorkerOptions,
+    worker_options: WorkerOptions,
 ) -> None:
     """Run a Batch file or a table on this machine. The same command again resumes it.
 
@@ -34,7 +34,9 @@ def run(
     Exits with 0 if every row succeeded, 1 if the job could not finish, 2 if it was refused, 3 if some rows failed.
     """
     with on_signal(leave):
-        result = run_job(input.address(), output, options, flags, store=store, stats=stats, observer=TerminalObserver())
+        result = run_job(
+            input.address(), output, options, worker_options, store=store, stats=stats, observer=TerminalObserver()
+        )
     for statistics in result.statistics:
         show_statistics(statistics, with_model=bool(options.checkpoints))
     print_message(labelled("Output", output))

@@ -14,12 +14,12 @@ from warmbatch_worker.options import Option
 _MAX_SECONDS = 1e9
 
 
-def seconds_from(least: float, help: str) -> Option:
+def seconds_from(minimum: float, help: str) -> Option:
     """Declare a number of seconds with a lower limit."""
 
     def check(value: float) -> None:
-        if not least <= value < _MAX_SECONDS:
-            raise ValueError(f"give seconds from {least} up")
+        if not minimum <= value < _MAX_SECONDS:
+            raise ValueError(f"give seconds from {minimum} up")
 
     return Option(help, metavar="SECONDS", check=check)
 

@@ -24,7 +24,7 @@ from warmbatch_worker.errors import Refused, WarmbatchError
 # These limits leave threads, memory and disk for other jobs and other teams.
 _AT_ONCE = 4
 _AT_ONCE_FOR_A_TEAM = 2
-_MOST_CONTROLLERS = 5  # An input fails once this many controllers have died while reading it.
+_MAX_CONTROLLERS = 5  # An input fails once this many controllers have died while reading it.
 _READ_FLAGS_SECONDS = 2.0
 
 
@@ -61,8 +61,8 @@ class Validations:
         try:
             # An input that kills its reader must not kill controllers for ever.
             store.create(keys.sharding_attempts(job.id) + self._controller_token, [])
-            if len(list(store.list(keys.sharding_attempts(job.id)))) > _MOST_CONTROLLERS:
-                raise Refused(f"{_MOST_CONTROLLERS} controllers ended while reading the input; check their memory.")
+            if len(list(store.list(keys.sharding_attempts(job.id)))) > _MAX_CONTROLLERS:
+                raise Refused(f"{_MAX_CONTROLLERS} controllers ended while reading the input; check their memory.")
             shard_pending_input(store, job, pending, partial(self._checked_rows, job, pending))
         except _Stopped:
             pass

@@ -88,12 +88,12 @@ def _add_row(count: TokenCount, row: Row, sequences: list[Sequence], is_truncate
         count.truncated += 1
     if len(count.examples) < _EXAMPLES:
         count.examples.append((row.line, sequences[0].own_prompt))
-    most_tokens = sum(sequence.params.max_tokens for sequence in sequences)
-    count.most_output_tokens += most_tokens
+    token_limit = sum(sequence.params.max_tokens for sequence in sequences)
+    count.most_output_tokens += token_limit
     if sequences[0].params.end_tokens:
         count.open_rows += 1
     else:
-        count.certain_output_tokens += most_tokens
+        count.certain_output_tokens += token_limit
     count.unshared_tokens += sum(len(sequence.prompt) for sequence in sequences)
 
 

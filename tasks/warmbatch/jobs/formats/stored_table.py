@@ -80,11 +80,11 @@ def _read_table(store: Store, job_id: str, columns: Columns, row_count: int) -> 
         try:
             cells = record_batches.decode(records.require_bytes(store, key))
         except (OSError, pa.ArrowException):
-            raise checksums.damaged(key) from None
+            raise checksums.corrupt_record(key) from None
         rows_read += len(cells)
         yield cells
     if rows_read < row_count:  # A record batch that was cut short may read as empty.
-        raise checksums.damaged(keys.table(job_id))
+        raise checksums.corrupt_record(keys.table(job_id))
 
 
 def _join(stored: Iterator[pa.Table], by_index: Sorter, answer_columns: int) -> Iterator[OutputBatch]:

@@ -75,7 +75,7 @@ def read_report(store: Store, job_id: str, shard: int, rows: int, chunks: int = 
     report = records.read(store, keys.report(job_id, shard), ShardReport) if chunks else None
     if report and report.chunks <= chunks:
         return report
-    log = ChunkLog(store, job_id, shard, most=chunks)
+    log = ChunkLog(store, job_id, shard, max_length=chunks)
     return report_so_far(log, finished=len(log.rows) >= rows)
 
 

@@ -6,7 +6,7 @@ from warmbatch.formats.row import Row
 from warmbatch.jobs.counters import Counters
 from warmbatch_worker.result import Failure, RequestResult
 
-_MOST_CAUSES = 100  # Rows choose their field names, so the kinds of failure have no natural bound.
+_MAX_CAUSES = 100  # Rows choose their field names, so the kinds of failure have no natural bound.
 
 
 @dataclass(frozen=True)
@@ -45,5 +45,5 @@ class ResultSummary:
                 first = min(old, new, key=lambda cause: cause.line or 0)
                 self.causes[index] = replace(first, rows=old.rows + new.rows)
                 return
-        if len(self.causes) < _MOST_CAUSES or new.line is None:
+        if len(self.causes) < _MAX_CAUSES or new.line is None:
             self.causes.append(new)

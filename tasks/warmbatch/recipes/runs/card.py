@@ -73,9 +73,9 @@ def _table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines)
 
 
-def _fence(text: str, least: int) -> str:
+def _fence(text: str, min_length: int) -> str:
     """Return more backticks than the text has in a row, so that the text cannot end it and become markup."""
-    return "`" * max([least, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
+    return "`" * max([min_length, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
 
 
 def _block(text: str, language: str) -> str:

@@ -69,7 +69,7 @@ def read(store: Store, key: str, kind: type[Value]) -> Value | None:
     try:
         return msgspec.json.decode(pa.CompressedInputStream(pa.BufferReader(data), "zstd").read(), type=kind)
     except (OSError, msgspec.DecodeError, pa.ArrowException):
-        raise checksums.damaged(key) from None
+        raise checksums.corrupt_record(key) from None
 
 
 def require(store: Store, key: str, kind: type[Value]) -> Value:

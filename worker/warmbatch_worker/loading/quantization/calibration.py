@@ -16,7 +16,7 @@ from warmbatch_worker.text.base import Processor
 
 ANSWER_TOKENS = 32
 _HELD_OUT_EVERY = 4
-_MOST_HELD_OUT = 32
+_MAX_HELD_OUT = 32
 _REFERENCE = "reference.json"
 _GREEDY = Sampling(temperature=0.0)
 
@@ -56,7 +56,7 @@ def split_sequences(requests: list[Request], processor: Processor) -> tuple[list
     except BadRequest as error:
         raise Refused(f"A row of --calibration-data does not suit the model: {error}") from error
     distinct = list({tuple(sequence.prompt): sequence for sequence in sequences}.values())
-    held_out = distinct[1::_HELD_OUT_EVERY][:_MOST_HELD_OUT]
+    held_out = distinct[1::_HELD_OUT_EVERY][:_MAX_HELD_OUT]
     if not held_out:
         raise Refused("--calibration-data needs two different prompts or more, since some are held out; add some.")
     return [sequence for sequence in distinct if sequence not in held_out], held_out

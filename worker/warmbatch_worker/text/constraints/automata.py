@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 Ranges = tuple[tuple[int, int], ...]  # Of code points, with both ends.
 
-_MOST_STATES = 1000
-_MOST_CHARACTERS = 100_000
+_MAX_STATES = 1000
+_MAX_CHARACTERS = 100_000
 _START = -1
 _END = -2
 
@@ -20,7 +20,7 @@ class Automaton(NamedTuple):
 
 def as_pattern(automaton: Automaton) -> str:
     """Return a pattern for the whole of each string that it accepts. Raises `ValueError` if that is too long."""
-    if len(automaton.moves) > _MOST_STATES:
+    if len(automaton.moves) > _MAX_STATES:
         raise ValueError("is too complex")
     edges = _edges(_minimized(automaton))
     sources: dict[int, set[int]] = {state: set() for state in (*edges, _END)}
@@ -35,7 +35,7 @@ def as_pattern(automaton: Automaton) -> str:
 
     while len(edges) > 1:
         state = min(sorted(edges.keys() - {_START}), key=growth)
-        if growth(state) > _MOST_CHARACTERS:
+        if growth(state) > _MAX_CHARACTERS:
             raise ValueError("is too complex")
         onward = edges.pop(state)
         loop = f"(?:{onward.pop(state)})*" if state in onward else ""

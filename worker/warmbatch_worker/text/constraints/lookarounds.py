@@ -14,7 +14,7 @@ from typing import Any
 from warmbatch_worker.text.constraints.automata import Automaton, Ranges, as_pattern
 from warmbatch_worker.text.constraints.sizes import pattern_tokens
 
-_MOST_WORK = 300_000
+_MAX_WORK = 300_000
 _ANY: Ranges = ((0, 0xD7FF), (0xE000, 0x10FFFF))
 _WORD: Ranges = ((48, 57), (65, 90), (95, 95), (97, 122))
 _LINE_BREAKS: Ranges = ((10, 10), (13, 13), (0x2028, 0x2029))
@@ -117,7 +117,7 @@ class _Threads:
 
     def _spend(self, work: int) -> None:
         self._work += work
-        if self._work > _MOST_WORK:
+        if self._work > _MAX_WORK:
             raise ValueError("is too complex")
 
     def _sequence(self, items: Any, then: int) -> int:
@@ -133,8 +133,8 @@ class _Threads:
                 return self._sequence(items, then)
             case "BRANCH", (_, branches):
                 return self._add("any", *(self._sequence(branch, then) for branch in branches))
-            case (("MAX_REPEAT" | "MIN_REPEAT"), (least, most, items)):
-                return self._repeat(items, least, most, then)
+            case (("MAX_REPEAT" | "MIN_REPEAT"), (min_count, max_count, items)):
+                return self._repeat(items, min_count, max_count, then)
             case "AT", _:
                 return self._add("all", self._anchor(str(operand)), then)
             case (("ASSERT" | "ASSERT_NOT"), (direction, items)):
@@ -142,15 +142,15 @@ class _Threads:
                 return self._add("all", test if operator == "ASSERT" else self._add("not", test), then)
         raise ValueError("has syntax that is not supported")
 
-    def _repeat(self, items: Any, least: int, most: int, then: int) -> int:
+    def _repeat(self, items: Any, min_count: int, max_count: int, then: int) -> int:
         rest = then
-        if most == _parser.MAXREPEAT:
+        if max_count == _parser.MAXREPEAT:
             rest = self._add("any")
             self._nodes[rest] = ("any", self._sequence(items, rest), then)
         else:
-            for _ in range(most - least):
+            for _ in range(max_count - min_count):
                 rest = self._add("any", self._sequence(items, rest), then)
-        for _ in range(least):
+        for _ in range(min_count):
             rest = self._sequence(items, rest)
         return rest
 
@@ -255,7 +255,7 @@ def _complement(ranges: Iterable[tuple[int, int]]) -> Ranges:
 def _partition(sets: set[Ranges]) -> list[Ranges]:
     """Split all characters into classes that none of the sets tells apart."""
     edges = sorted({edge for ranges in (_ANY, *sets) for low, high in ranges for edge in (low, high + 1)})
-    if len(edges) * len(sets) > _MOST_WORK:
+    if len(edges) * len(sets) > _MAX_WORK:
         raise ValueError("is too complex")
     classes: dict[tuple[bool, ...], list[tuple[int, int]]] = {}
     for low, after in pairwise(edges):

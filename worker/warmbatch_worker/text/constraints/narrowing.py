@@ -20,7 +20,7 @@ _ANNOTATIONS = {"deprecated", "discriminator", "example", "externalDocs", "markd
 # The keywords of bounds, with the side that each closes.
 _BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
 _LARGEST_BOUND = 2**53  # llguidance holds bounds as floats, and then as 64-bit integers.
-_MOST_ARRANGEMENTS = 400
+_MAX_ARRANGEMENTS = 400
 _ANY_CHARACTER = r"[\s\S]"
 
 
@@ -90,9 +90,9 @@ class _Narrower:
             return rest
         most = min(len(values), int(schema.get("maxItems", len(values))))
         lengths = range(int(schema.get("minItems", 0)), most + 1)
-        if schema.get("type") != "array" or len(values) > _MOST_ARRANGEMENTS or most > 5:
+        if schema.get("type") != "array" or len(values) > _MAX_ARRANGEMENTS or most > 5:
             return rest | {"maxItems": most}
-        if sum(perm(len(values), length) for length in lengths) > _MOST_ARRANGEMENTS:
+        if sum(perm(len(values), length) for length in lengths) > _MAX_ARRANGEMENTS:
             return rest | {"maxItems": most}
         return rest | {
             "anyOf": [{"const": list(items)} for length in lengths for items in permutations(values, length)]

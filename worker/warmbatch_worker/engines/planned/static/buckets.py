@@ -39,17 +39,17 @@ class BucketLimits:
     pair_work: float  # The arithmetic of one query and one key, against that of a token's linear layers.
 
 
-def ladder(most: int) -> list[int]:
-    """Return bucket sizes up to `most`. They double up to 16, and then grow by a half and a third in turn."""
+def ladder(largest: int) -> list[int]:
+    """Return bucket sizes up to `largest`. They double up to 16, and then grow by a half and a third in turn."""
     sizes = [_FEWEST_TOKENS]
-    while (last := sizes[-1]) < most:
+    while (last := sizes[-1]) < largest:
         if last < 16:
             sizes.append(2 * last)
         elif last % 3 == 0:
             sizes.append(last * 4 // 3)
         else:
             sizes.append(last * 3 // 2)
-    return [*sizes[:-1], most]
+    return [*sizes[:-1], largest]
 
 
 def at_least(sizes: list[int], size: int) -> int:
