@@ -8,7 +8,7 @@ from support.fleet import TIMEOUT, gated, plain, until, until_rows
 from warmbatch.formats.row import Row
 from warmbatch.jobs.runner.isolation import (
     ISOLATE_AFTER_ATTEMPTS,
-    MOST_ATTEMPTS_WITHOUT_SUCCESS,
+    MAX_ATTEMPTS_WITHOUT_SUCCESS,
     Attempt,
     isolation_groups,
 )
@@ -43,7 +43,7 @@ def test_exactly_the_deadly_rows_are_blamed_after_dying_twice_alone(size, deadly
 
 def test_a_shard_on_which_everything_dies_is_given_up():
     failed, attempts = play(1000, set(range(1000)))
-    assert (len(failed), len(attempts)) == (1000, MOST_ATTEMPTS_WITHOUT_SUCCESS)
+    assert (len(failed), len(attempts)) == (1000, MAX_ATTEMPTS_WITHOUT_SUCCESS)
 
 
 def test_neither_a_run_of_deadly_rows_nor_groups_that_are_too_large_cost_a_sound_row():

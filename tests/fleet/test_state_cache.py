@@ -26,7 +26,7 @@ def test_progress_is_a_hexadecimal_mask_and_one_sum(cache):
     mask, finished = json.loads(cache.redis.hget("warmbatch:fleet:job:job", "tally"))
     assert (mask, finished["totals"]["succeeded"], finished["causes"]) == ("1a", 20, [])
     (cached,) = cache.read_jobs(["job"])
-    assert (list(cached.progress.unfinished_shards()), cached.progress.totals.rows) == ([1, 3, 4], 20)
+    assert (list(cached.progress.unfinished_shards()), cached.progress.counters.rows) == ([1, 3, 4], 20)
 
 
 def test_a_shard_counts_once_however_often_it_is_reported(cache):
@@ -35,10 +35,10 @@ def test_a_shard_counts_once_however_often_it_is_reported(cache):
     cache.post_report("job", 1, report(10, finished=True))
     cache.post_report("job", 2, report(3, finished=False))
     (cached,) = cache.read_jobs(["job"])
-    assert (cached.progress.totals.rows, sorted(cached.spent_reports)) == (23, [0, 1])
+    assert (cached.progress.counters.rows, sorted(cached.spent_reports)) == (23, [0, 1])
 
     cache.post_progress("job", cached.progress, cached.spent_reports)
     assert set(cache.redis.hkeys(cache.job_key("job"))) == {b"tally", b"news:2"}
     cache.post_report("job", 1, report(10, finished=True))
     (cached,) = cache.read_jobs(["job"])
-    assert (cached.progress.totals.rows, list(cached.progress.unfinished_shards())) == (23, [2])
+    assert (cached.progress.counters.rows, list(cached.progress.unfinished_shards())) == (23, [2])

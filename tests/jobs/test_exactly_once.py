@@ -70,16 +70,16 @@ def work(store, job, manifest, worker=None):
         worker or fake_worker(),
         stored.append,
     )
-    return sum(totals.rows for totals in stored)
+    return sum(counters.rows for counters in stored)
 
 
 def assert_each_row_once(store, job, manifest, path):
     assert finalize(store, job, time.time())
-    totals = format_of_job(job).export(store, job, str(path)).totals
+    counters = format_of_job(job).export(store, job, str(path)).counters
     rows = [(row["custom_id"], row["response"]["body"]["choices"][0]["text"]) for row in read_lines(path)]
     assert rows == [(f"row-{at}", prompt) for at, prompt in enumerate(PROMPTS)]
-    assert totals == JobProgress.from_store(store, job.id, manifest).totals
-    assert totals.completion_tokens == sum(range(1, 21))
+    assert counters == JobProgress.from_store(store, job.id, manifest).counters
+    assert counters.completion_tokens == sum(range(1, 21))
 
 
 @pytest.mark.parametrize("goes_through", [False, True])
@@ -91,7 +91,7 @@ def test_a_job_resumes_after_any_write_fails(tmp_path, output, writes, goes_thro
 
     store = DirectoryStore(failing.root)
     job, manifest = prepare(store, tmp_path)
-    kept = JobProgress.from_store(store, job.id, manifest).totals.rows
+    kept = JobProgress.from_store(store, job.id, manifest).counters.rows
     assert work(store, job, manifest) == len(PROMPTS) - kept
     assert_each_row_once(store, job, manifest, output)
 
@@ -148,7 +148,7 @@ def test_the_first_result_for_a_row_is_the_one_that_stays(writes):
             expected = results | expected
         log = ChunkLog(store, "job", 0)
         assert read_results(store, "job", 0, log.length) == expected
-        assert log.totals.rows == len(expected)
+        assert log.counters.rows == len(expected)
 
 
 def test_rows_with_one_prefix_are_neighbours_across_shards(tmp_path):

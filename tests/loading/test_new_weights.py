@@ -98,12 +98,12 @@ def test_a_sweep_is_one_table_from_one_start(ask, table, model_folder, later, tm
     starts, start = [], resolve.start_worker
     monkeypatch.setattr(resolve, "start_worker", lambda *given: starts.append(given) or start(*given))
 
-    swept = ask(table, *question, "--checkpoint", later)
-    assert (swept.status, len(starts)) == (0, 1)
-    assert [row.pop("model") for row in swept.rows] == [str(model_folder)] * 3 + [str(later)] * 3
-    versions = [each["model"]["version"] for each in swept.stats["checkpoints"]]
-    assert [row.pop("weights") for row in swept.rows] == [version for version in versions for _ in range(3)]
-    assert swept.rows == alone[0] + alone[1]
+    job_records = ask(table, *question, "--checkpoint", later)
+    assert (job_records.status, len(starts)) == (0, 1)
+    assert [row.pop("model") for row in job_records.rows] == [str(model_folder)] * 3 + [str(later)] * 3
+    versions = [each["model"]["version"] for each in job_records.stats["checkpoints"]]
+    assert [row.pop("weights") for row in job_records.rows] == [version for version in versions for _ in range(3)]
+    assert job_records.rows == alone[0] + alone[1]
 
     third = save_model(tmp_path / "third", seed=2)
     longer = ask(table, *question, "--checkpoint", later, "--checkpoint", third, to="out.parquet")

@@ -49,7 +49,7 @@ def computed_tokens(store, worker, job, manifest):
     worker.restart()
     run_shards(store, job, manifest, [0], worker, lambda _: None)
     assert finalize(store, job, time.time())
-    return JobProgress.from_store(store, job.id, manifest).totals.prompt_computed
+    return JobProgress.from_store(store, job.id, manifest).counters.prompt_computed
 
 
 def test_a_prefix_is_shared_within_a_team_and_no_salt_reaches_another(store, model_folder):

@@ -85,7 +85,7 @@ class DirectBackend:
         job_format = format_of_job(job)
         job_format.check_output(output)
         formula_guard = formula_guard and job.options.formula_guard
-        return job_format.export(self._connection.store, job, output, formula_guard=formula_guard).totals.rows
+        return job_format.export(self._connection.store, job, output, formula_guard=formula_guard).counters.rows
 
     def set_paused(self, job_id: str, paused: bool) -> None:
         control.set_paused(self._connection, self._job(job_id), paused)

@@ -67,12 +67,12 @@ class WorkerMetrics(_Metrics):
         self.step.set_function(lambda: worker.step_seconds)
         self.memory.set_function(lambda: worker.memory().in_use)
 
-    def count(self, totals: Counters) -> None:
-        self._rows.labels("succeeded").inc(totals.succeeded)
-        self._rows.labels("failed").inc(totals.failed)
-        self._tokens.labels("prompt").inc(totals.prompt_tokens)
-        self._tokens.labels("prompt_computed").inc(totals.prompt_computed)
-        self._tokens.labels("completion").inc(totals.completion_tokens)
+    def count(self, counters: Counters) -> None:
+        self._rows.labels("succeeded").inc(counters.succeeded)
+        self._rows.labels("failed").inc(counters.failed)
+        self._tokens.labels("prompt").inc(counters.prompt_tokens)
+        self._tokens.labels("prompt_computed").inc(counters.prompt_computed)
+        self._tokens.labels("completion").inc(counters.completion_tokens)
 
 
 class ControllerMetrics(_Metrics):

@@ -34,7 +34,7 @@ class QueuedRows:
         sizes.update(zip(unknown, in_parallel(partial(_read_size, store), unknown), strict=True))
         self._final_sizes = {job_id: size for job_id, size in sizes.items() if size.is_final}
         own = {job_id: size.rows for job_id, size in sizes.items() if size.team == team and job_id != except_job}
-        done = sum(cached.progress.totals.rows for cached in cache.read_jobs(own) if cached.progress)
+        done = sum(cached.progress.counters.rows for cached in cache.read_jobs(own) if cached.progress)
         return max(0, sum(own.values()) - done)
 
 

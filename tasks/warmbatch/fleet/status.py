@@ -71,7 +71,7 @@ def read_status(store: Store, cache: StateCache | None, job: JobRecord, with_det
     return unfinished_status(
         job,
         manifest,
-        fleet_statistics(store, job, manifest, summary, progress.totals, now),
+        fleet_statistics(store, job, manifest, summary, progress.counters, now),
         state=state,
         closing_at=closing_at,
         paused=flags.PAUSED in job_flags,

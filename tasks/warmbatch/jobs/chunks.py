@@ -33,7 +33,7 @@ class _Header(Record, frozen=True):
     """
 
     rows: list[int]
-    totals: Counters
+    counters: Counters = msgspec.field(name="totals")
     writer: WorkerIdentity | None = msgspec.field(default=None, name="maker")
 
 
@@ -48,21 +48,21 @@ class ChunkLog:
         self._writer = writer
         self.length = 0
         self.rows: set[int] = set()
-        self.totals = Counters()
+        self.counters = Counters()
         self.rows_by_writer: Counter[WorkerIdentity] = Counter()
         self._catch_up(max_length)
 
     def append(self, results: dict[int, RequestResult]) -> Counters:
-        """Store those results whose rows have none yet, and return their totals."""
+        """Store those results whose rows have none yet, and return their counters."""
         while results := {row: result for row, result in results.items() if row not in self.rows}:
             header = _Header(list(results), Counters(), self._writer)
             for result in results.values():
-                header.totals.count(result)
+                header.counters.count(result)
             key = self._next_key()
             parts = (records.encode(header), b"".join(map(records.encode, results.values())))
             if self._store.create(key, [checksums.with_field(key, part) for part in parts]):
                 self._take(header)
-                return header.totals
+                return header.counters
             self._catch_up()
         return Counters()
 
@@ -77,7 +77,7 @@ class ChunkLog:
     def _take(self, header: _Header) -> None:
         self.length += 1
         self.rows.update(header.rows)
-        self.totals += header.totals
+        self.counters += header.counters
         if header.writer:
             self.rows_by_writer[header.writer] += len(header.rows)
 

@@ -125,12 +125,12 @@ def _status_from_shards(store: Store, job: JobRecord, end: JobEnd, local_run: Ru
     summarize = partial(_summarize_shard, store, chain, manifest)
     for summary, report in in_parallel(summarize, chain.begun_shards, _SHARDS_AT_ONCE):
         whole.merge(summary)
-        own += report.summary.totals
+        own += report.summary.counters
         if report.finished and report.chunks:
             finished_shards += 1
         for each in report.workers:
             rows_of_workers[WorkerIdentity(each.worker, each.device, each.model_version)] += each.rows
-    if never_run := manifest.total_rows - whole.totals.rows:
+    if never_run := manifest.total_rows - whole.counters.rows:
         if not (placeholder := chain.placeholder):
             raise records.missing(keys.chunks(job.id))
         cause = FailureCause(code=placeholder.code, param=None, rows=never_run, line=None, message=placeholder.message)
@@ -155,7 +155,7 @@ def _summarize_shard(
         for job, counts in zip(chain.jobs, chain.chunk_counts, strict=True)
     ]
     begun = [report.summary for report in reports if report.chunks]
-    if len(begun) == 1 and (begun[0].causes or not begun[0].totals.failed):
+    if len(begun) == 1 and (begun[0].causes or not begun[0].counters.failed):
         return begun[0], reports[-1]
     summary = ResultSummary()
     for row, result, _ in chain.finished(shard):

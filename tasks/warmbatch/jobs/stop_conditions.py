@@ -29,7 +29,7 @@ def tokens_left(token_budget: int | None, manifest: Manifest, counters: Counters
 
 
 def failing_too_much(job: JobRecord, manifest: Manifest, progress: JobProgress) -> StopReason | None:
-    counters = progress.totals
+    counters = progress.counters
     if not has_too_many_failures(job.options.max_failed, manifest, counters):
         return None
     failed = f"{counters.failed:,} of {manifest.total_rows:,} rows failed"
@@ -37,7 +37,7 @@ def failing_too_much(job: JobRecord, manifest: Manifest, progress: JobProgress) 
 
 
 def over_budget(job: JobRecord, manifest: Manifest, progress: JobProgress) -> StopReason | None:
-    if tokens_left(job.options.token_budget, manifest, progress.totals) > 0:
+    if tokens_left(job.options.token_budget, manifest, progress.counters) > 0:
         return None
     return StopReason("expired", f"It spent its budget of {job.options.token_budget:,} tokens. {_RETRY_HINT}")
 

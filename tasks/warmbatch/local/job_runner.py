@@ -13,7 +13,7 @@ from warmbatch.jobs.formats.registry import format_of_job
 from warmbatch.jobs.progress.job_progress import JobProgress
 from warmbatch.jobs.progress.statistics import RunMeasurements
 from warmbatch.jobs.records import JobRecord, Manifest
-from warmbatch.jobs.runner.isolation import MOST_ATTEMPTS_WITHOUT_SUCCESS, count_attempts
+from warmbatch.jobs.runner.isolation import MAX_ATTEMPTS_WITHOUT_SUCCESS, count_attempts
 from warmbatch.jobs.shards import read_shard
 from warmbatch.jobs.stop_conditions import has_too_many_failures, tokens_left
 from warmbatch.local.observer import Observer, RunningJob
@@ -29,7 +29,7 @@ from warmbatch_worker.result import Failure
 log = logging.getLogger(__name__)
 
 # A machine on which every row dies should stop the run before isolation gives up a whole shard.
-_MOST_DEATHS_WITHOUT_SUCCESS = MOST_ATTEMPTS_WITHOUT_SUCCESS - 5
+_MAX_DEATHS_WITHOUT_SUCCESS = MAX_ATTEMPTS_WITHOUT_SUCCESS - 5
 
 
 @dataclass
@@ -81,12 +81,12 @@ class LocalJobRunner:
         `later` has the weights of the jobs that will follow. Whatever stops the job, running it again resumes it.
         """
         has_tokens = progress.is_complete or self._run_shards(job, progress, later)
-        job.measured.reused_rows = job.manifest.total_rows - job.measured.totals.rows
+        job.measured.reused_rows = job.manifest.total_rows - job.measured.counters.rows
         if end_job(job.store, job.record, time.time()):
             return True
         if has_tokens:
             raise self._why_unfinished(job)
-        job.measured.reused_rows = job.manifest.kept.rows + progress.totals.rows
+        job.measured.reused_rows = job.manifest.kept.rows + progress.counters.rows
         return False
 
     def close(self) -> None:
@@ -97,20 +97,20 @@ class LocalJobRunner:
         """Return whether tokens are left. A worker that dies over a shard is started again."""
         deaths = 0
         while not progress.is_complete:
-            tokens = tokens_left(self._token_budget, job.manifest, progress.totals)
+            tokens = tokens_left(self._token_budget, job.manifest, progress.counters)
             if tokens <= 0:
                 return False
             shards = list(progress.unfinished_shards())
             attempts = count_attempts(job.store, job.record.id)
             worker = self._ready_worker(job, later, has_failed_before=any(shard in attempts for shard in shards))
-            running = RunningJob(job.manifest.rows, progress.totals, worker.stop)
+            running = RunningJob(job.manifest.rows, progress.counters, worker.stop)
             try:
                 return self._assign(job, Assignment(job.record, job.manifest, shards, tokens), worker, running)
             except WorkerDied as death:
                 if count_attempts(job.store, job.record.id) == attempts:  # Then no row is to blame.
                     raise
                 deaths = 1 if running.computed.succeeded else deaths + 1
-                if deaths >= _MOST_DEATHS_WITHOUT_SUCCESS:
+                if deaths >= _MAX_DEATHS_WITHOUT_SUCCESS:
                     raise WarmbatchError(
                         f"{death} That was {deaths} times without an answer in between, so the machine may be at "
                         f"fault. Check its memory, or lower {option_name('max_num_seqs')}; the job can be resumed."
@@ -147,7 +147,7 @@ class LocalJobRunner:
                         return True
                     raise
         finally:
-            measured.totals += running.computed
+            measured.counters += running.computed
             measured.run_seconds += running.seconds
             self._was_stopped = running.is_stopped
         measured.profile = report.profile
@@ -156,7 +156,7 @@ class LocalJobRunner:
         return not report.is_out_of_tokens
 
     def _why_unfinished(self, job: LocalJob) -> WarmbatchError:
-        failed = job.read_progress().totals.failed
+        failed = job.read_progress().counters.failed
         rows = job.manifest.total_rows
         if self._max_failed is None or failed / rows <= self._max_failed:
             if self._was_stopped:
@@ -178,7 +178,7 @@ def _first_failure(job: LocalJob) -> tuple[Row, Failure]:
     job_id = job.record.id
     for shard in range(len(job.manifest.shard_rows)):
         chunks = ChunkLog(job.store, job_id, shard)
-        if chunks.totals.failed:
+        if chunks.counters.failed:
             results = read_results(job.store, job_id, shard, chunks.length)
             for row in read_shard(job.store, job_id, shard):
                 if isinstance(result := results.get(row.index), Failure):

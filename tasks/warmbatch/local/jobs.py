@@ -222,7 +222,7 @@ def _headline(job: LocalJob, progress: JobProgress) -> str:
     if progress.is_complete:
         return f"Job {record.id} has no rows left to run."
     rows = f"{job.manifest.rows:,} rows to retry" if record.retry else f"{job.manifest.rows:,} rows"
-    done = f", {progress.totals.rows:,} of them already done" if progress.totals.rows else ""
+    done = f", {progress.counters.rows:,} of them already done" if progress.counters.rows else ""
     return f"Job {record.id}: {rows} on {record.model}{done}."
 
 
@@ -231,8 +231,8 @@ def _export(jobs: list[LocalJob], output: str, options: LocalJobOptions, is_comp
     began = time.perf_counter()
     last = jobs[-1]
     if options.checkpoints:
-        swept = [job.record for job in jobs]
-        summaries = TABLE.export_sweep(last.store, swept, output, formula_guard=options.formula_guard)
+        job_records = [job.record for job in jobs]
+        summaries = TABLE.export_checkpoints(last.store, job_records, output, formula_guard=options.formula_guard)
     else:
         placeholder = None if is_complete else _OVER_BUDGET
         summary = format_of_job(last.record).export(
@@ -241,6 +241,6 @@ def _export(jobs: list[LocalJob], output: str, options: LocalJobOptions, is_comp
         summaries = [summary]
     last.measured.run_seconds += time.perf_counter() - began
     return [
-        build_statistics(job.record, summary.totals.rows, summary, job.measured, job.manifest.notes)
+        build_statistics(job.record, summary.counters.rows, summary, job.measured, job.manifest.notes)
         for job, summary in zip(jobs, summaries, strict=True)
     ]

@@ -140,7 +140,7 @@ def delete_batch(context: Context, batch_id: str, with_retries: bool = False) ->
 
 def _write_results(context: RequestContext, job: JobRecord, path: Path, formula_guard: bool) -> int:
     if path.suffix != ".objects":
-        return format_of_job(job).export(context.store, job, str(path), formula_guard=formula_guard).totals.rows
+        return format_of_job(job).export(context.store, job, str(path), formula_guard=formula_guard).counters.rows
     rows = 0
     with path.open("wb") as file:
         for result in format_of_job(job).results(context.store, job):

@@ -61,7 +61,7 @@ def reusable_pin(
 def reuse_results(store: Store, job: JobRecord, earlier_id: str, shards: int) -> Counters:
     """Store the known vectors as the job's first chunks. It takes the pin too, so only the same model adds more."""
     records.create_if_absent(store, keys.pin(job.id), reusable_pin(store, earlier_id, job.options.team))
-    totals = Counters()
+    counters = Counters()
     earlier = read_job(store, earlier_id)
     context_of = cache(lambda job_id: read_context(store, job_id))
     with disk_index() as known:
@@ -79,13 +79,13 @@ def reuse_results(store: Store, job: JobRecord, earlier_id: str, shards: int) ->
                 pin_context(store, job, context_of(earlier_id))  # Its other long texts must be cut at the same length.
             chunks = ChunkLog(store, job.id, shard)
             chunks.append(results)
-            totals += chunks.totals
-    if not totals.rows:
+            counters += chunks.counters
+    if not counters.rows:
         note(
             f"Job {earlier_id} has none of these texts with the same {option_name('dimensions')} and prompt, so none "
             "is reused."
         )
-    return totals
+    return counters
 
 
 def _key(request: Request, is_truncated: bool) -> bytes:

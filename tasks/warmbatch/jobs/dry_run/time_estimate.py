@@ -31,9 +31,9 @@ def estimate_time(store: Store, model: str, engine: str, dtype: str, count: Toke
     if not earlier:
         return None
     usual_answer = sum(job.tokens.completion for job in earlier) / sum(job.rows.succeeded for job in earlier)
-    likely_tokens = min(count.most_output_tokens, count.certain_output_tokens + usual_answer * count.open_rows)
+    likely_tokens = min(count.max_output_tokens, count.certain_output_tokens + usual_answer * count.open_rows)
     likely = _seconds(earlier, count.computed_tokens, likely_tokens)
-    at_limit = _seconds(earlier, count.computed_tokens, count.most_output_tokens)
+    at_limit = _seconds(earlier, count.computed_tokens, count.max_output_tokens)
     newest = earlier[0]
     assert newest.worker
     return TimeEstimate(

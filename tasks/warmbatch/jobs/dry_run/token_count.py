@@ -31,7 +31,7 @@ class TokenCount:
     prompt_tokens: int = 0  # As `usage` counts them: once, however many samples a prompt has.
     unshared_tokens: int = 0  # Once for each sample.
     computed_tokens: int = 0
-    most_output_tokens: int = 0
+    max_output_tokens: int = 0
     certain_output_tokens: int = 0  # Of rows that go on past their end token.
     open_rows: int = 0  # The others.
     examples: list[tuple[int, list[int]]] = field(default_factory=list)  # A row's line, and its prompt.
@@ -89,7 +89,7 @@ def _add_row(count: TokenCount, row: Row, sequences: list[Sequence], is_truncate
     if len(count.examples) < _EXAMPLES:
         count.examples.append((row.line, sequences[0].own_prompt))
     token_limit = sum(sequence.params.max_tokens for sequence in sequences)
-    count.most_output_tokens += token_limit
+    count.max_output_tokens += token_limit
     if sequences[0].params.end_tokens:
         count.open_rows += 1
     else:

@@ -138,7 +138,7 @@ class TableFormat(JobFormat):
         chains = [RetryChain(store, job, placeholder)]
         return self._export(store, chains, address, formula_guard=formula_guard, names_models=False)[0]
 
-    def export_sweep(
+    def export_checkpoints(
         self, store: Store, jobs: list[JobRecord], address: str, *, formula_guard: bool
     ) -> list[ResultSummary]:
         """Write the results of several jobs on one table, one below the other, with columns that name each model."""

@@ -54,8 +54,8 @@ class JobProgress:
         return self.unfinished_mask.bit_count()
 
     @property
-    def totals(self) -> Counters:
-        return self.summary().totals
+    def counters(self) -> Counters:
+        return self.summary().counters
 
     @property
     def chunk_counts(self) -> list[int]:

@@ -47,15 +47,15 @@ def report_so_far(log: ChunkLog, finished: bool = False) -> ShardReport:
     return ShardReport(
         finished=finished,
         chunks=log.length,
-        summary=ResultSummary(log.totals),
+        summary=ResultSummary(log.counters),
         workers=rows_by_worker(log.rows_by_writer),
     )
 
 
 def file_report(store: Store, job_id: str, shard: int, log: ChunkLog, seconds: float) -> ShardReport:
     """Store the report of a finished shard. If another worker stored one first, return that one."""
-    summary = ResultSummary(log.totals)
-    if log.totals.failed:
+    summary = ResultSummary(log.counters)
+    if log.counters.failed:
         summary = ResultSummary()
         results = read_results(store, job_id, shard, log.length)
         for row in read_shard(store, job_id, shard):

@@ -83,10 +83,10 @@ class Speculation(Struct, frozen=True):
     acceptance_rate: float
 
     @classmethod
-    def of(cls, totals: Counters) -> "Speculation | None":
-        if not totals.drafted:
+    def of(cls, counters: Counters) -> "Speculation | None":
+        if not counters.drafted:
             return None
-        return cls(totals.drafted, totals.accepted, acceptance_rate=round(totals.accepted / totals.drafted, 4))
+        return cls(counters.drafted, counters.accepted, acceptance_rate=round(counters.accepted / counters.drafted, 4))
 
 
 class TableSettings(Struct, frozen=True):
@@ -135,7 +135,7 @@ class CheckpointStatistics(Struct, frozen=True):
 class RunMeasurements:
     """What one command, or the fleet, measured while it ran a job. If no row was left to run, there is no profile."""
 
-    totals: Counters = field(default_factory=Counters)  # The rows that were computed in `run_seconds`.
+    counters: Counters = field(default_factory=Counters)  # The rows that were computed in `run_seconds`.
     reused_rows: int = 0
     prepare_seconds: float = 0.0
     run_seconds: float = 0.0
@@ -151,7 +151,7 @@ def build_statistics(
     job: JobRecord, total_rows: int, summary: ResultSummary, measured: RunMeasurements, notes: list[str]
 ) -> Statistics:
     """Combine the summary of all of a job's results with what was measured while some of them were computed."""
-    totals = summary.totals
+    counters = summary.counters
     profile = measured.profile
     memory = measured.memory
     phases = profile.startup if profile else {}
@@ -161,34 +161,34 @@ def build_statistics(
         worker=WorkerStatistics.of(profile, measured.padded_share) if profile else None,
         rows=RowCounts(
             total=total_rows,
-            succeeded=totals.succeeded,
-            failed=totals.failed,
-            cut_off=totals.cut_off,
+            succeeded=counters.succeeded,
+            failed=counters.failed,
+            cut_off=counters.cut_off,
             reused=measured.reused_rows,
-            truncated=totals.truncated,
+            truncated=counters.truncated,
         ),
         tokens=TokenCounts(
-            prompt=totals.prompt_tokens,
-            prompt_computed=totals.prompt_computed,
-            completion=totals.completion_tokens,
-            reasoning=totals.reasoning_tokens,
+            prompt=counters.prompt_tokens,
+            prompt_computed=counters.prompt_computed,
+            completion=counters.completion_tokens,
+            reasoning=counters.reasoning_tokens,
         ),
         seconds=Seconds(
             prepare=round(measured.prepare_seconds, 3),
             startup=round(sum(phases.values()), 3),
             run=round(measured.run_seconds, 3),
-            first_token=round(totals.first_token_seconds / totals.succeeded, 4) if totals.succeeded else None,
+            first_token=round(counters.first_token_seconds / counters.succeeded, 4) if counters.succeeded else None,
         ),
         startup=phases,
         per_second=Rates(
-            rows=measured.per_second(measured.totals.rows),
-            tokens=measured.per_second(measured.totals.tokens),
-            completion_tokens=measured.per_second(measured.totals.completion_tokens),
+            rows=measured.per_second(measured.counters.rows),
+            tokens=measured.per_second(measured.counters.tokens),
+            completion_tokens=measured.per_second(measured.counters.completion_tokens),
         ),
         memory=MemoryUse(in_use=memory.in_use, peak=memory.peak, total=memory.total) if memory else None,
         failures=sorted(summary.causes, key=lambda cause: (-cause.rows, cause.line or 0)),
         table=TableSettings.of(job),
-        speculation=Speculation.of(totals),
+        speculation=Speculation.of(counters),
         notes=notes,
     )
 
@@ -201,7 +201,7 @@ def fleet_statistics(
     `summary` includes the rows that a retry kept from earlier jobs, and `own` leaves them out.
     """
     measured = RunMeasurements(
-        totals=own - manifest.reused,
+        counters=own - manifest.reused,
         reused_rows=manifest.kept.rows + manifest.reused.rows,
         prepare_seconds=manifest.seconds,
     )

@@ -1,6 +1,8 @@
 """Sums over results, with the failures grouped by cause."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+
+from msgspec import Struct, field
 
 from warmbatch.formats.row import Row
 from warmbatch.jobs.counters import Counters
@@ -20,22 +22,21 @@ class FailureCause:
     message: str
 
 
-@dataclass
-class ResultSummary:
+class ResultSummary(Struct):
     """The counters of some results, and the causes of the failures among them."""
 
-    totals: Counters = field(default_factory=Counters)
+    counters: Counters = field(default_factory=Counters, name="totals")
     causes: list[FailureCause] = field(default_factory=list)
 
     def count(self, row: Row, result: RequestResult) -> None:
-        self.totals.count(result)
+        self.counters.count(result)
         if isinstance(result, Failure):
             self._add_cause(
                 FailureCause(code=result.code, param=result.param, rows=1, line=row.line, message=result.message)
             )
 
     def merge(self, other: "ResultSummary") -> None:
-        self.totals += other.totals
+        self.counters += other.counters
         for cause in other.causes:
             self._add_cause(cause)
 

@@ -17,11 +17,11 @@ class Point(NamedTuple):
     completion_tokens: int
 
 
-def next_point(last: Point, began: float, totals: Counters, now: float, min_seconds: float) -> Point | None:
+def next_point(last: Point, began: float, counters: Counters, now: float, min_seconds: float) -> Point | None:
     """Return a new point if one is due. Points get further apart as the job gets older."""
-    if totals.rows <= last.rows or now - last.at < max(min_seconds, (now - began) * _SHARE_OF_AGE):
+    if counters.rows <= last.rows or now - last.at < max(min_seconds, (now - began) * _SHARE_OF_AGE):
         return None
-    return Point(now, totals.rows, totals.prompt_tokens, totals.completion_tokens)
+    return Point(now, counters.rows, counters.prompt_tokens, counters.completion_tokens)
 
 
 def write_point(store: Store, job_id: str, point: Point) -> None:

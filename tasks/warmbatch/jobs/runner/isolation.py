@@ -18,7 +18,7 @@ from warmbatch_worker.record import Record
 from warmbatch_worker.result import Failure
 
 ISOLATE_AFTER_ATTEMPTS = 2
-MOST_ATTEMPTS_WITHOUT_SUCCESS = 20  # After so many since a row of the shard last succeeded, the rest are given up.
+MAX_ATTEMPTS_WITHOUT_SUCCESS = 20  # After so many since a row of the shard last succeeded, the rest are given up.
 GROUP_ROWS = 32
 _ATTEMPTS_TO_BLAME = 2
 
@@ -71,9 +71,9 @@ def isolation_groups(rows: list[Row], attempts: list[Attempt], succeeded: int) -
             given_up.append(row)
         elif failed_alone[row.index] >= _ATTEMPTS_TO_BLAME:
             given_up.append(_failed(row, f"{causes[row.index]}. That happened twice while this row ran alone."))
-        elif since_success.total() >= MOST_ATTEMPTS_WITHOUT_SUCCESS:
+        elif since_success.total() >= MAX_ATTEMPTS_WITHOUT_SUCCESS:
             cause = since_success.most_common(1)[0][0]
-            message = f"{cause}. The row's shard was given up after {MOST_ATTEMPTS_WITHOUT_SUCCESS} tries in a row."
+            message = f"{cause}. The row's shard was given up after {MAX_ATTEMPTS_WITHOUT_SUCCESS} tries in a row."
             given_up.append(_failed(row, message))
         elif row.index in causes:
             suspects.append(row)

@@ -6,7 +6,7 @@ from typing import Generic, Protocol, TypeVar
 from warmbatch.jobs.runner.isolation import ISOLATE_AFTER_ATTEMPTS, Attempt
 from warmbatch_worker.worker import RequestStream, Worker
 
-MOST_OPEN_SHARDS = 256  # Reached only by tiny shards, or when each shard has one very long answer left.
+MAX_OPEN_SHARDS = 256  # Reached only by tiny shards, or when each shard has one very long answer left.
 
 
 class RunnableShard(Protocol):
@@ -54,7 +54,7 @@ class OpenShards(Generic[Task]):
         """Wait until another shard could start at once, or the worker stops."""
         self._worker.wait_for_room()
         with self._changed:
-            self._changed.wait_for(lambda: len(self._tasks) < MOST_OPEN_SHARDS)
+            self._changed.wait_for(lambda: len(self._tasks) < MAX_OPEN_SHARDS)
 
     def wait_until_idle(self, seconds: float | None = None) -> None:
         with self._changed:

@@ -105,12 +105,12 @@ class ShardRunner:
         return [row for row in rows if row.index not in log.rows]
 
     def _run_in_isolation(self, attempts: list[Attempt], log: ChunkLog) -> None:
-        for group in isolation_groups(self._rows_left(log), attempts, log.totals.succeeded):
+        for group in isolation_groups(self._rows_left(log), attempts, log.counters.succeeded):
             if (stream := self._context.worker.open_stream()) is None:
                 return
             with closing(stream):
                 running = [row.index for row in group if row.request]
-                self.attempt = replace(self.attempt, rows=running, succeeded=log.totals.succeeded)
+                self.attempt = replace(self.attempt, rows=running, succeeded=log.counters.succeeded)
                 self._hooks.before_rows(self.attempt)
                 if not self._run_rows(group, stream, log):
                     return
