@@ -77,7 +77,7 @@ class ApiConnection:
                 error = self._error_of(response)
                 if response.status_code not in (502, 503, 504):
                     raise error
-                cause = str(error).partition(";")[0]
+                cause = f"it answers with status {response.status_code} ({str(error).rstrip('.')})"
             except httpx.TransportError as broken:
                 cause = first_line(broken)
         fix = f"check the server and {option_name('url')}, then try again"

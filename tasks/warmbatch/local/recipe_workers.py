@@ -14,7 +14,7 @@ from warmbatch.storage.store.base import Store
 from warmbatch_worker.checkpoints.source import Models
 from warmbatch_worker.config.fingerprint import run_digest
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.options import option_name
+from warmbatch_worker.options import as_key, option_name, spelling
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,8 @@ class RecipeWorkers:
             options = replace(
                 common if generators and model.task == "embed" else self._options, revision=model.revision
             )
-            models = self._models[model] = options.find_models(model.name)
+            with spelling(as_key, only={"revision"}):
+                models = self._models[model] = options.find_models(model.name)
             settings = options.settings(model.task)
             self._runners[model] = LocalJobRunner(settings, self._cache, self._observer)
             versions[model] = (

@@ -13,7 +13,7 @@ from warmbatch_worker.checkpoints.source import MODEL, CheckpointKind, Models, M
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.config.validation import require
 from warmbatch_worker.errors import Refused, WarmbatchError
-from warmbatch_worker.options import option_name
+from warmbatch_worker.options import option_name, option_set_to
 from warmbatch_worker.ranks.group import OnLost
 from warmbatch_worker.scratch import remove_scratch
 from warmbatch_worker.startup.sequence import start_worker
@@ -47,7 +47,7 @@ def locate(
 def base_of(adapter: ModelSource, token: str | None) -> ModelSource:
     """Find the base model that an adapter names. There is no fallback, or an outage could change the answers."""
     described = adapter_config(adapter)
-    remedy = f"give it with --model BASE --adapter {adapter.name}"
+    remedy = f"give it with {option_set_to('model', 'BASE')} {option_set_to('adapter', adapter.name)}"
     name = described.get("base_model_name_or_path")
     revision = described.get("revision")
     if not name or not isinstance(name, str):

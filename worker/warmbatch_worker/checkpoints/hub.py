@@ -39,11 +39,14 @@ def find_snapshot(name: str, revision: str | None, token: str | None, markers: l
     except errors.HFValidationError:
         reason = "it is neither a folder nor a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct; check the name"
     except errors.GatedRepoError:
-        reason = "it is gated; accept its terms on the hub, and set HF_TOKEN or --token"
+        reason = f"it is gated; accept its terms on the hub, and set HF_TOKEN or {option_name('token')}"
     except errors.RevisionNotFoundError:
         reason = f"it has no revision {revision!r}; check {option_name('revision')}"
     except errors.RepositoryNotFoundError:
-        reason = "no folder or hub model has that name; check it, or set HF_TOKEN or --token if it is private"
+        reason = (
+            "no folder or hub model has that name; "
+            f"check it, or set HF_TOKEN or {option_name('token')} if it is private"
+        )
     except Exception as error:  # The hub's HTTP library, and so its errors, differ from version to version.
         reason = (
             f"it is not a folder or in the cache, and the hub gave no {markers[0]} for it "

@@ -26,7 +26,7 @@ from warmbatch_worker.architectures import architecture_named, architecture_of, 
 from warmbatch_worker.checkpoints.source import SKELETON, ModelSource, folder_with, optional_file
 from warmbatch_worker.checkpoints.unused_weights import check_has_no_head, check_unused
 from warmbatch_worker.errors import Refused, first_line
-from warmbatch_worker.options import option_name
+from warmbatch_worker.options import option_name, option_set_to
 
 _DTYPE = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
 _USUAL_CONTEXT = 2048  # For a model whose positions have no end.
@@ -64,7 +64,8 @@ def read_config(source: ModelSource) -> Any:
         if (method, bits) != ("gptq", 4):
             raise Refused(
                 f"{source.name} is a quantized checkpoint ({method}{f', {bits} bits' if bits else ''}), and only 4-bit "
-                "GPTQ is supported; use the unquantized model, with --quantize fp8 if you want it in FP8."
+                "GPTQ is supported; "
+                f"use the unquantized model, with {option_set_to('quantize', 'fp8')} if you want it in FP8."
             )
     return config
 

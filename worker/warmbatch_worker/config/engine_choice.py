@@ -33,7 +33,7 @@ def choose_engine(settings: WorkerSettings, models: Models, device: str, config:
         raise Refused(f"{both} are for embedding models; start more workers instead.")
     obstacle = _obstacle_to_planned(settings, models, device, config)
     if settings.engine == "planned" and obstacle:
-        raise Refused(f"The planned engine cannot be used: {obstacle}; use --engine padded.")
+        raise Refused(f"The planned engine cannot be used: {obstacle}; use {option_set_to('engine', 'padded')}.")
     reason = obstacle or _doubt_about_planned(settings, device, has_own_code)
     engine: str = settings.engine
     if engine == "auto":
@@ -71,7 +71,7 @@ def check_encoder(settings: WorkerSettings, models: Models, device: str, config:
 def check_vllm(settings: WorkerSettings, models: Models, device: str) -> None:
     """Refuse what the vllm engine cannot do."""
     _check_features("vllm", device, settings, models, obstacle_to_planned=None)
-    remedy = "leave it out, and give vLLM's own options with --vllm-args"
+    remedy = f"leave it out, and give vLLM's own options with {option_name('vllm_args')}"
     if lacking := _first_lacking_option("vllm", device, settings, models):
         raise Refused(f"The vllm engine has no {spelled(lacking[0])}; {remedy}.")
     fp8 = settings.fp8
@@ -96,7 +96,7 @@ def _unsupported_way_to_run_experts(settings: WorkerSettings, device: str, confi
     if device == "hpu" or settings.static_shapes:
         return "in static shapes"
     if settings.ranks > 1 and not settings.enable_expert_parallel:
-        return "across ranks without --enable-expert-parallel"
+        return f"across ranks without {option_name('enable_expert_parallel')}"
     if settings.fp8 or getattr(config, "quantization_config", None):
         return "quantized"
     if settings.loading.disk_offload:
@@ -109,7 +109,7 @@ def _doubt_about_planned(settings: WorkerSettings, device: str, has_own_code: bo
     if device == "hpu":
         return "it has not run on a Gaudi card"
     if settings.fp8 and not settings.static_shapes:
-        return "FP8 takes it only with --engine planned"
+        return f"FP8 takes it only with {option_set_to('engine', 'planned')}"
     if has_own_code:
         return "the model runs its own code"
     return None
@@ -126,7 +126,7 @@ def _check_features(
         if obstacle_to_planned and "planned" in able:
             able.remove("planned")
             aside = f" (the planned engine cannot be used: {obstacle_to_planned})"
-        remedy = f"use --engine {' or '.join(able)}" if able else "leave it out"
+        remedy = "use " + " or ".join([option_set_to("engine", able[0]), *able[1:]]) if able else "leave it out"
         raise Refused(f"On {device}, the {engine} engine does not support {feature}{aside}; {remedy}.")
 
 

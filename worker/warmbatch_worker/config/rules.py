@@ -1,7 +1,8 @@
 """The rules about which options go together. `validation` applies them.
 
 What one engine or device can do is in `capabilities`, and what one model type can do is in `architectures`.
-Options have the names that `given_options` returns. In a text, such a name in braces is spelled as the caller would.
+Options have the names that `given_options` returns. In a text, such a name in braces is spelled as the caller would,
+and so is one with a value, such as {dtype=bfloat16}.
 """
 
 from collections.abc import Callable
@@ -46,7 +47,7 @@ NEEDS = (
     NeedsRule(
         "enable_expert_parallel", "{tensor_parallel} of 2 or more", lambda settings: settings.tensor_parallel > 1
     ),
-    NeedsRule("vllm_args", "--engine vllm", lambda settings: settings.engine == "vllm"),
+    NeedsRule("vllm_args", "{engine=vllm}", lambda settings: settings.engine == "vllm"),
     NeedsRule("offload_memory_bytes", "{disk_offload}", lambda settings: settings.loading.disk_offload),
     NeedsRule("length_penalty", "{num_beams}", lambda settings: settings.decoding.num_beams > 1),
     NeedsRule("force_words", "{num_beams}", lambda settings: settings.decoding.num_beams > 1),
@@ -164,10 +165,10 @@ CONFLICTS = (
             _FP8,
             Condition("an adapter with virtual tokens", lambda resolved: resolved.virtual_tokens),
         ),
-        message="{when} cannot be combined with {other}; use --speculate ngram.",
+        message="{when} cannot be combined with {other}; use {speculate=ngram}.",
     ),
     ConflictRule(
-        when=Condition("--adapter NAME=PATH", lambda resolved: resolved.models.row_adapters),
+        when=Condition("{adapter=NAME=PATH}", lambda resolved: resolved.models.row_adapters),
         others=(Condition("an adapter for all rows", _ADAPTER.holds), _FP8, _FOUR_BIT, _DISK_OFFLOAD, _TENSOR_PARALLEL),
     ),
     NEW_WEIGHTS_CONFLICT,
@@ -195,27 +196,27 @@ CONFLICTS = (
 # These depend on the device. A dry run skips them, because it may be made on another machine than the job.
 DEVICE_CONFLICTS = (
     ConflictRule(
-        when=_ON_CPU, others=(_FLOAT16,), message="The CPU kernels have no float16; use --dtype bfloat16 or float32."
+        when=_ON_CPU, others=(_FLOAT16,), message="The CPU kernels have no float16; use {dtype=bfloat16} or float32."
     ),
     ConflictRule(
-        when=_ON_GAUDI, others=(_FLOAT16,), message="On Gaudi there is no generating in float16; use --dtype bfloat16."
+        when=_ON_GAUDI, others=(_FLOAT16,), message="On Gaudi there is no generating in float16; use {dtype=bfloat16}."
     ),
     ConflictRule(
         when=Condition("{attn_softmax_bf16}", lambda resolved: resolved.settings.gaudi.attn_softmax_bf16),
         others=(_FLOAT32,),
-        message="{when} needs --dtype bfloat16; leave one out.",
+        message="{when} needs {dtype=bfloat16}; leave one out.",
     ),
     ConflictRule(
         when=_ON_GAUDI,
         others=(Condition("4-bit weights", lambda resolved: resolved.is_four_bit and _FLOAT32.holds(resolved)),),
-        message="On Gaudi, {other} need --dtype bfloat16.",
+        message="On Gaudi, {other} need {dtype=bfloat16}.",
     ),
     ConflictRule(
         when=_DISK_OFFLOAD,
         others=(
             Condition("Gaudi without FP8", lambda resolved: resolved.device == "hpu" and not resolved.settings.fp8),
         ),
-        message="On Gaudi, {when} only spares the host while FP8 converts; add --quantize fp8.",
+        message="On Gaudi, {when} only spares the host while FP8 converts; add {quantize=fp8}.",
     ),
     ConflictRule(
         when=_DISK_OFFLOAD,
@@ -229,11 +230,11 @@ DEVICE_CONFLICTS = (
     ConflictRule(
         when=Condition("DeepSpeed's layers", lambda resolved: resolved.loader == "deepspeed" and resolved.settings.fp8),
         others=(_ON_CPU,),
-        message="Neural Compressor converts {when} only on Gaudi; use --parallel-strategy native.",
+        message="Neural Compressor converts {when} only on Gaudi; use {parallel_strategy=native}.",
     ),
     ConflictRule(
         when=Condition(
-            "--parallel-strategy native", lambda resolved: resolved.loader == "native" and resolved.uses_optimum_habana
+            "{parallel_strategy=native}", lambda resolved: resolved.loader == "native" and resolved.uses_optimum_habana
         ),
         others=(_FP8, _ASSISTANT),
         message="{when} has no {other} in optimum-habana; use deepspeed.",
@@ -243,6 +244,6 @@ DEVICE_CONFLICTS = (
             "prefix tuning", lambda resolved: resolved.adaptation.style == "prefix" and resolved.uses_optimum_habana
         ),
         others=(Condition("options", _has_options_beyond_a_prefix),),
-        message="optimum-habana has {when} only without {other}; use --engine planned.",
+        message="optimum-habana has {when} only without {other}; use {engine=planned}.",
     ),
 )

@@ -9,6 +9,7 @@ from warmbatch_worker.config import rules
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import WorkerSettings, given_options, spelled
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.options import option_set_to
 
 
 def check_settings(settings: WorkerSettings) -> None:
@@ -25,7 +26,7 @@ def check_settings(settings: WorkerSettings) -> None:
         if name in given and not (installed := version("transformers")).startswith("4.55."):
             raise Refused(f"{spelled(name)} needs transformers 4.55, and this is {installed}; install that version.")
     if settings.fp8:
-        require("neural_compressor", "--quantize fp8", "fp8")
+        require("neural_compressor", option_set_to("quantize", "fp8"), "fp8")
 
 
 def check_conflicts(resolved: ResolvedConfig, conflicts: Iterable[rules.ConflictRule]) -> None:
@@ -59,7 +60,8 @@ def _excluded_pair(excludes: Mapping[str, Iterable[str]], given: Collection[str]
 
 class _OptionNames(dict[str, str]):
     def __missing__(self, name: str) -> str:
-        return spelled(name)
+        option, _, value = name.partition("=")
+        return option_set_to(option, value) if value else spelled(option)
 
 
 def _filled(text: str, **values: str) -> str:

@@ -9,6 +9,7 @@ from warmbatch_worker.engines.planned.static.backend import GraphSupport
 from warmbatch_worker.engines.planned.torch_backend.sampling import sample_with_torch
 from warmbatch_worker.engines.sampler import SampleTokens
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.options import option_set_to
 from warmbatch_worker.profile import DeviceMemory
 
 
@@ -23,7 +24,9 @@ class Cuda(Device):
     def __init__(self, settings: WorkerSettings, rank: int) -> None:
         super().__init__(settings, rank)
         if not torch.cuda.is_available():
-            raise Refused("torch finds no CUDA device; use --device cpu, or install a CUDA build of torch.")
+            raise Refused(
+                f"torch finds no CUDA device; use {option_set_to('device', 'cpu')}, or install a CUDA build of torch."
+            )
         self._check_count(torch.cuda.device_count())
         torch.cuda.set_device(rank)
         self.description = torch.cuda.get_device_name()

@@ -23,6 +23,7 @@ from warmbatch_worker.engines.padded.generator import HfGenerator
 from warmbatch_worker.engines.planned.backend import DeviceBackend
 from warmbatch_worker.engines.planned.static.backend import GraphSupport
 from warmbatch_worker.errors import Refused, WarmbatchError, first_line
+from warmbatch_worker.options import option_set_to
 from warmbatch_worker.profile import DeviceMemory
 from warmbatch_worker.scratch import fresh_folder
 from warmbatch_worker.startup_cache import StartupCache, cache_key
@@ -82,7 +83,10 @@ class Hpu(Device):
         if resolved.engine != "padded":
             return
         if not (importlib.util.find_spec("optimum") and importlib.util.find_spec("optimum.habana")):
-            raise Refused(f"On Gaudi the padded engine needs optimum-habana; use --engine planned, or {_EXTRA}")
+            raise Refused(
+                "On Gaudi the padded engine needs optimum-habana; "
+                f"use {option_set_to('engine', 'planned')}, or {_EXTRA}"
+            )
         # It replaces parts of one release of transformers with copies of its own.
         for package, wanted in (("optimum-habana", "1.21."), ("transformers", "4.55.")):
             if not version(package).startswith(wanted):

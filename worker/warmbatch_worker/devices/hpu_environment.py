@@ -24,7 +24,8 @@ def set_environment(settings: WorkerSettings) -> HpuEnvironment:
     mode = _mode(settings)
     if gaudi.limit_hpu_graphs and mode != "graphs":
         raise Refused(
-            f"{option_name('limit_hpu_graphs')} is for --hpu-mode graphs, and the mode is {mode}; leave it out."
+            f"{option_name('limit_hpu_graphs')} is for {option_set_to('hpu_mode', 'graphs')}, and the mode is "
+            f"{mode}; leave it out."
         )
     variables = {
         "PT_HPU_LAZY_MODE": "1" if mode in ("graphs", "lazy") else "0",
@@ -39,7 +40,10 @@ def set_environment(settings: WorkerSettings) -> HpuEnvironment:
     if mode == "graphs" and gaudi.pads_cache_after_prompt:
         # With its tensor cache, a graph would write each token's keys into its own copy of the KV cache, and lose them.
         if os.environ.get(_NO_TENSOR_CACHE, "1") != "1":
-            raise Refused(f"--bucket-internal needs {_NO_TENSOR_CACHE}=1; unset that variable, or add --reuse-cache.")
+            raise Refused(
+                f"{option_name('bucket_internal')} needs {_NO_TENSOR_CACHE}=1; "
+                f"unset that variable, or add {option_name('reuse_cache')}."
+            )
         variables[_NO_TENSOR_CACHE] = "1"
     if "PT_HPU_RECIPE_CACHE_CONFIG" not in os.environ:
         variables["PT_HPU_RECIPE_CACHE_CONFIG"] = f"{fresh_folder(settings.scratch_dir)},false,{_RECIPE_MEGABYTES}"

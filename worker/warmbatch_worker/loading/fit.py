@@ -7,7 +7,7 @@ from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.options import option_name
+from warmbatch_worker.options import option_name, option_set_to
 from warmbatch_worker.profile import DeviceMemory
 
 _GIB = 2**30
@@ -48,15 +48,15 @@ def _remedy(resolved: ResolvedConfig, share: float, original: float, free: int) 
     is_plain = resolved.loader == "plain" and not resolved.settings.fp8
     is_held_whole = _needed_bytes(resolved, share, original, free) == original
     if resolved.dtype == "float32" and is_held_whole and original / 2 <= free:
-        return "--dtype bfloat16"
+        return option_set_to("dtype", "bfloat16")
     if is_plain and resolved.device == "hpu" and share <= free:
-        return "--quantize fp8"
+        return option_set_to("quantize", "fp8")
     if resolved.loader == "offload" and not resolved.settings.fp8:
-        return "a lower --offload-memory-bytes"
+        return f"a lower {option_name('offload_memory_bytes')}"
     if resolved.device != "cpu" and not (resolved.is_four_bit or resolved.embedding):
-        return "more cards with --tensor-parallel"
+        return f"more cards with {option_name('tensor_parallel')}"
     if is_plain:
-        return "--disk-offload, a smaller model or a larger machine"
+        return f"{option_name('disk_offload')}, a smaller model or a larger machine"
     return "a smaller model or a larger machine"
 
 
@@ -71,7 +71,13 @@ def _check_calibration_on_host(resolved: ResolvedConfig, original: float, free: 
         )
     host_free = psutil.virtual_memory().available
     if original > host_free and resolved.loader != "offload":
-        raise _too_large(resolved, original, "host", host_free, "--disk-offload, after `calibrate` on a larger machine")
+        raise _too_large(
+            resolved,
+            original,
+            "host",
+            host_free,
+            f"{option_name('disk_offload')}, after `calibrate` on a larger machine",
+        )
 
 
 def offload_bytes(settings: WorkerSettings, free: int) -> int:
@@ -103,7 +109,8 @@ def cache_bytes(
     if size < min_bytes:
         raise Refused(
             f"The KV cache would have {size:,} bytes and needs at least {min_bytes:,}; free some memory, raise "
-            "--gpu-memory-utilization or --kv-cache-memory-bytes, or lower --max-model-len."
+            f"{option_name('gpu_memory_utilization')} or {option_name('kv_cache_memory_bytes')}, or lower "
+            f"{option_name('max_model_len')}."
         )
     return size
 

@@ -59,7 +59,9 @@ def _for_generation(models: Models, settings: WorkerSettings, device: str) -> Re
     engine = choose_engine(settings, models, device, config, runs_own_code)
     context = checkpoint.context_length(config, settings.max_model_len)
     if (device == "hpu" or settings.static_shapes) and not settings.max_model_len and context > _COMPILED_CONTEXT:
-        log.info(f"Compiling for a context of {_COMPILED_CONTEXT:,} tokens; --max-model-len allows more.")
+        log.info(
+            f"Compiling for a context of {_COMPILED_CONTEXT:,} tokens; {option_name('max_model_len')} allows more."
+        )
         context = _COMPILED_CONTEXT
     adaptation = adaptation_of(models, config)
     if adaptation.length > context // 2:

@@ -127,7 +127,7 @@ def _parse_arguments(words: list[str], token: str | None) -> Any:
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     def refuse(message: str) -> NoReturn:
-        raise Refused(f"vLLM does not take these options ({message[:300]}); check --vllm-args.")
+        raise Refused(f"vLLM does not take these options ({message[:300]}); check {option_name('vllm_args')}.")
 
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser(allow_abbrev=False, add_help=False))
     parser.error = refuse

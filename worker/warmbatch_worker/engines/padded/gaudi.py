@@ -11,7 +11,7 @@ from warmbatch_worker.config.settings import DecodingOptions, WorkerSettings, gi
 from warmbatch_worker.engines.padded import gaudi_repairs
 from warmbatch_worker.engines.padded.generator import HfGenerator
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.options import option_name
+from warmbatch_worker.options import option_name, option_set_to
 
 # optimum-habana ignores an option unless the model's `forward` has this argument.
 _ARGUMENTS = {
@@ -125,11 +125,17 @@ class GaudiGenerator(HfGenerator):
             raise Refused(f"optimum-habana ignores the sliding window of {kind} models; use a model without one.")
         if self.prefix_length and (not support.prefix_tuning or not self.is_padded):
             able = ", ".join(model_types(lambda each: each.gaudi.prefix_tuning)).title()
-            raise Refused(f"optimum-habana has prefix tuning only for {able}, in static shapes; use --engine planned.")
+            raise Refused(
+                f"optimum-habana has prefix tuning only for {able}, in static shapes; "
+                f"use {option_set_to('engine', 'planned')}."
+            )
         if self.assistant is not None and not (
             support.assisted_decoding and architecture_of(self.assistant.config).gaudi.assisted_decoding
         ):
             able = ", ".join(model_types(lambda each: each.gaudi.assisted_decoding)).title()
-            raise Refused(f"In optimum-habana only {able} models can have or be an --assistant-model; leave it out.")
+            raise Refused(
+                f"In optimum-habana only {able} models can have or be an {option_name('assistant_model')}; "
+                "leave it out."
+            )
         if name := next((name for name in lacking if name in given), None):
             raise Refused(f"optimum-habana has no {option_name(name)} for {type(self.model).__name__}; leave it out.")

@@ -12,6 +12,7 @@ from warmbatch_worker.engines.planned.backend import AttentionParams
 from warmbatch_worker.engines.planned.lora import LoraHooks
 from warmbatch_worker.engines.weight_swap import check_same_tensors, swap_tensors
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.options import option_name
 
 _ATTENTION = "warmbatch"
 
@@ -100,7 +101,7 @@ class HfModel:
         if len(layers) != self._model.config.num_hidden_layers:
             raise Refused(
                 f"{type(self._model).__name__} brings its own attention code, which the planned engine cannot drive; "
-                "leave out --trust-remote-code to use transformers' version of the model."
+                f"leave out {option_name('trust_remote_code')} to use transformers' version of the model."
             )
         return hidden[0]
 

@@ -18,12 +18,16 @@ from warmbatch_worker.checkpoints.unused_weights import check_unused
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.validation import require
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.options import option_name
+from warmbatch_worker.options import option_name, option_set_to
 from warmbatch_worker.scratch import fresh_folder
 
 
 def check(config: Any) -> None:
-    require("deepspeed", "--tensor-parallel without --parallel-strategy native", "deepspeed")
+    require(
+        "deepspeed",
+        f"{option_name('tensor_parallel')} without {option_set_to('parallel_strategy', 'native')}",
+        "deepspeed",
+    )
     support = architecture_of(config).deepspeed
     if support is None:
         able = ", ".join(model_types(lambda each: each.deepspeed))

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from warmbatch_worker.engines.base import Engine, SamplingParams, Score, Sequence
 from warmbatch_worker.errors import BadRequest, Refused
 from warmbatch_worker.loading.quantization.calibration_prompts import PROMPTS
+from warmbatch_worker.options import option_name
 from warmbatch_worker.record import Record
 from warmbatch_worker.request import Chat, Encoding, Request, Sampling, Stopping
 from warmbatch_worker.text.base import Processor
@@ -54,7 +55,7 @@ def split_sequences(requests: list[Request], processor: Processor) -> tuple[list
     try:
         sequences = [sequence for request in requests for sequence in processor.to_sequences(request, today=0.0)]
     except BadRequest as error:
-        raise Refused(f"A row of --calibration-data does not suit the model: {error}") from error
+        raise Refused(f"A row of {option_name('calibration_data')} does not suit the model: {error}") from error
     distinct = list({tuple(sequence.prompt): sequence for sequence in sequences}.values())
     held_out = distinct[1::_HELD_OUT_EVERY][:_MAX_HELD_OUT]
     if not held_out:

@@ -21,6 +21,7 @@ from warmbatch_worker.checkpoints.unused_weights import check_unused
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.validation import require
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.options import option_set_to
 from warmbatch_worker.scratch import fresh_folder
 
 
@@ -29,16 +30,19 @@ def check(resolved: ResolvedConfig, config: Any) -> None:
         raise Refused("4-bit weights are for decoder-only models; use the unquantized model.")
     if resolved.loader == "gptq":
         is_old = transformers.__version__.startswith("4.")
-        require("optimum", "--load-format gptq", "gptq")
+        require("optimum", option_set_to("load_format", "gptq"), "gptq")
         kernels = "auto_gptq" if is_old and importlib.util.find_spec("auto_gptq") else "gptqmodel"
-        require(kernels, "--load-format gptq", "gptq")
+        require(kernels, option_set_to("load_format", "gptq"), "gptq")
         return
     for package in ("neural_compressor", "accelerate"):
         require(package, "A 4-bit model", "4bit")
     described = getattr(config, "quantization_config", None) or {}
     # It would read their zero points as the first format's, which are one lower.
     if (layout := described.get("checkpoint_format") or described.get("format") or "gptq") != "gptq":
-        raise Refused(f"Neural Compressor cannot read the checkpoint's format, {layout}; use --load-format gptq.")
+        raise Refused(
+            f"Neural Compressor cannot read the checkpoint's format, {layout}; "
+            f"use {option_set_to('load_format', 'gptq')}."
+        )
 
 
 def load(resolved: ResolvedConfig) -> Any:
