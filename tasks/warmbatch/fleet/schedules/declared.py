@@ -61,7 +61,10 @@ def _schedule_of(declared: _DeclaredSchedule) -> Schedule:
 
 
 def _is_same(declared: Schedule, stored: Schedule | None) -> bool:
-    return stored is not None and records.encode(declared) == records.encode(replace(stored, since=0.0, version=0))
+    """Compare the two as they are stored, since the order of a schema's properties matters."""
+    if stored is None:
+        return False
+    return records.encode(replace(declared, since=stored.since, version=stored.version)) == records.encode(stored)
 
 
 def _with_parsed_schema(options: dict[str, Any]) -> dict[str, Any]:
