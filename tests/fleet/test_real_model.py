@@ -61,11 +61,16 @@ def test_nans_from_a_row_count_against_it_and_nans_from_the_weights_against_nobo
     fleet.controller()
     batch = write_batch(tmp_path / "batch.jsonl", [completion([5, 77, 6], model=str(folder))])
     job = fleet.client.submit(batch)
-    assert fleet.worker("--dtype", "float32", model=folder, main="warmbatch").wait(2 * TIMEOUT) == 1
-    assert ["NaN" in attempt.cause for attempt in fleet.attempts(job)] == [True]
+    worker = fleet.worker("--dtype", "float32", model=folder, main="warmbatch")
+    (cause,) = job.wait(2 * TIMEOUT).failures
+    assert (cause.code, "NaN" in cause.message, worker.poll()) == ("worker_failed", True, None)
+    assert {"NaN" in attempt.cause for attempt in fleet.attempts(job)} == {True}
+    worker.terminate()
+    worker.wait(TIMEOUT)
 
+    job = fleet.client.submit(batch)
     weights["model.norm.weight"][0] = torch.nan
     safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
     assert fleet.worker("--dtype", "float32", model=folder, main="warmbatch").wait(2 * TIMEOUT) == 1
-    assert (len(fleet.attempts(job)), job.status().rows.failed) == (1, 0)
+    assert (len(fleet.attempts(job)), job.status().rows.failed) == (0, 0)
     assert warmbatch("workers").out.count("computed NaN") == 2

@@ -36,7 +36,7 @@ def test_a_table_needs_its_input_no_more_and_the_controller_writes_its_parts(fle
 
 def test_rows_from_python_with_results_so_far_a_budget_and_a_retry(local_fleet, tmp_path):
     fleet, rows = local_fleet, [{"id": at, "text": text} for at, text in enumerate(gated(8))]
-    with pytest.raises(Refused, match="did you mean 'id_column'"):
+    with pytest.raises(Refused, match="did you mean `id_column`"):
         fleet.client.submit(rows, **ECHO, id_colum="id")
     with pytest.raises(Refused, match="would overwrite"):
         fleet.client.submit("s3://b/out/part-00003.parquet", **ECHO, output="s3://b/out/")

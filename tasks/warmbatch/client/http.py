@@ -86,7 +86,7 @@ class ApiConnection:
     def _error_of(self, response: httpx.Response) -> WarmbatchError:
         status = response.status_code
         if status == 401:
-            return Refused(f"{self._url} needs a key that it knows; check WARMBATCH_API_KEY.")
+            return Refused(f"{self._url} needs a key that it knows; check WARMBATCH_API_KEY, or `api_key` in Python.")
         with suppress(ValueError, KeyError, TypeError):
             error = response.json()["error"]
             if status >= 500:

@@ -78,7 +78,7 @@ class Flag:
         if value is None:
             return None
         if self.option.from_file == "always":
-            return values.read_file(value) if self.type is str else values.json_or_file(self.field, value)
+            return values.read_file(self.field, value) if self.type is str else values.json_or_file(self.field, value)
         if get_origin(self.type) is dict:
             return values.name_value_pairs(self.field, value)
         return value

@@ -12,8 +12,12 @@ from warmbatch_worker.errors import BadRequest, Refused
 from warmbatch_worker.options import as_flag, option_name
 
 
-def read_file(address: str) -> str:
-    return read_text(file_at(address))
+def read_file(name: str, address: str) -> str:
+    """Return the text of the file that this option names."""
+    try:
+        return read_text(file_at(address))
+    except Refused as error:
+        raise Refused(f"{option_name(name)}: {error}") from error
 
 
 def text_or_file(name: str, text: str | None, address: str | None) -> str | None:
@@ -24,13 +28,13 @@ def text_or_file(name: str, text: str | None, address: str | None) -> str | None
         return text
     if text is not None:
         raise Refused(f"{option_name(name)} and {option_name(f'{name}_file')} cannot be combined; leave one out.")
-    return read_file(address).removesuffix("\n")  # Editors end a file with one.
+    return read_file(f"{name}_file", address).removesuffix("\n")  # Editors end a file with one.
 
 
 def json_or_file(name: str, text: str) -> Any:
     """Return a JSON object that is given as it is, or in the file at an address."""
     try:
-        return parse_json(text if text.lstrip().startswith("{") else read_file(text), subject="It")
+        return parse_json(text if text.lstrip().startswith("{") else read_file(name, text), subject="It")
     except BadRequest as error:
         raise Refused(f"Cannot read {option_name(name)}. {error}") from None
 
