@@ -43,7 +43,7 @@ def test_the_rules_name_only_options_that_exist():
     texts = [rule.needed for rule in rules.NEEDS]
     for conflict in (*rules.CONFLICTS, *rules.DEVICE_CONFLICTS):
         texts += [conflict.message, conflict.when.name, *(other.name for other in conflict.others)]
-    names |= {name for text in texts for _, name, _, _ in Formatter().parse(text) if name}
+    names |= {name.partition("=")[0] for text in texts for _, name, _, _ in Formatter().parse(text) if name}
     assert without_no(names) - DECLARED == {"when", "other"}
 
 
