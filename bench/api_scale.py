@@ -34,7 +34,7 @@ def fill(address: str, jobs: int) -> list[str]:
 
     def copy(age: int) -> str:
         write_job(store, other := replace(job, id=records.new_id(job.created_at - age)))
-        store.create(keys.statistics(other.id), [replace(status, job=other.id).to_json()])
+        store.create(keys.statistics(other.id), [records.encode_indented(replace(status, job=other.id))])
         return f"batch_{other.id}"
 
     return list(in_parallel(copy, range(1, jobs)))

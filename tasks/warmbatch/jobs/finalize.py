@@ -40,7 +40,7 @@ def finalize(store: Store, job: JobRecord, now: float, local_run: RunMeasurement
     status = final_status(store, job)
     if status is None and (status := _conclude(store, job, now, local_run)):
         status = replace(status, closed_at=now + time.monotonic() - began)
-        store.create(keys.statistics(job.id), [status.to_json()])
+        store.create(keys.statistics(job.id), [records.encode_indented(status)])
     if purge_if_deleted(store, job.id) or status is None:
         return None
     record_usage(store, job, status)

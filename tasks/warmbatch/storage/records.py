@@ -30,6 +30,11 @@ def encode(record: msgspec.Struct) -> bytes:
     return msgspec.json.encode(record) + b"\n"
 
 
+def encode_indented(document: object) -> bytes:
+    """Return JSON that people will read too, such as a job's statistics."""
+    return msgspec.json.format(msgspec.json.encode(document)) + b"\n"
+
+
 def decode(kind: type[Stored], data: bytes, key: str) -> Stored:
     try:
         return msgspec.json.decode(data, type=kind)

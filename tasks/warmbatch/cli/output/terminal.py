@@ -5,8 +5,9 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
-import msgspec
 from rich.console import Console
+
+from warmbatch.storage import records
 
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
@@ -29,7 +30,7 @@ def print_result(line: str) -> None:
 
 
 def print_json(value: object) -> None:
-    sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+    sys.stdout.buffer.write(records.encode_indented(value))
     sys.stdout.flush()
 
 

@@ -118,17 +118,11 @@ class Statistics(Struct, frozen=True):
     speculation: Speculation | None = None
     notes: list[str] = msgspec.field(default_factory=list)
 
-    def to_json(self) -> bytes:
-        return _indented_json(self)
-
 
 class CheckpointStatistics(Struct, frozen=True):
     """The statistics of a `run` that compares several checkpoints, each of which is a job."""
 
     checkpoints: list[Statistics]
-
-    def to_json(self) -> bytes:
-        return _indented_json(self)
 
 
 @dataclass
@@ -208,8 +202,4 @@ def fleet_statistics(
     if start := records.read(store, keys.start(job.id), JobStart):
         measured.profile = start.profile
         measured.run_seconds = max(0.0, now - start.at)
-    return build_statistics(job, manifest.rows + manifest.kept.rows, summary, measured, manifest.notes)
-
-
-def _indented_json(document: Struct) -> bytes:
-    return msgspec.json.format(msgspec.json.encode(document)) + b"\n"
+    return build_statistics(job, manifest.total_rows, summary, measured, manifest.notes)

@@ -126,5 +126,5 @@ def _with_job_options(status: Status, job: JobRecord) -> Status:
         team=job.options.team,
         output=job.options.output,
         max_failed=job.options.max_failed,
-        retry_of=job.ancestors[-1] if job.ancestors else None,
+        retry_of=job.parent_id,
     )

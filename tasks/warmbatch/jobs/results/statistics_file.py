@@ -2,6 +2,7 @@
 
 import msgspec
 
+from warmbatch.storage import records
 from warmbatch.storage.addresses import file_at
 from warmbatch.storage.overwrites import NamedPath
 from warmbatch_worker.options import option_name
@@ -14,7 +15,7 @@ def check_statistics_file(address: str | None) -> None:
 
 def write_statistics(address: str, statistics: msgspec.Struct) -> None:
     with file_at(address).replace_whole(option_name("stats")) as stream:
-        stream.write(msgspec.json.format(msgspec.json.encode(statistics)) + b"\n")
+        stream.write(records.encode_indented(statistics))
 
 
 def named_outputs(output: str, stats: str | None) -> list[NamedPath]:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
 from itertools import chain, groupby, islice
 
-import msgspec
 import pyarrow as pa
 from msgspec.structs import replace
 
@@ -58,7 +57,7 @@ def write_dataset(store: Store, run: Run, folder: Folder) -> None:
         read_run_status(store, run), state=end.state, error=end.shortfall, job=None, dataset=None, ended_at=end.ended_at
     )
     with folder.replace_whole(option_name("output")) as part:
-        _write(part(_STATUS_FILE), msgspec.json.format(msgspec.json.encode(status)) + b"\n")
+        _write(part(_STATUS_FILE), records.encode_indented(status))
         split_rows = {}
         for split in rows.recipe.output.splits:
             split_rows[split] = _write_parts(part, f"data/{split}", rows.split_tables(split))
