@@ -20,6 +20,12 @@ class StartupCache(Protocol):
     def save(self, key: str, folder: Path) -> None:
         """Save a folder's files, unless the key already has some."""
 
+    def names(self, key: str) -> list[str]:
+        """Return each NAME for which `key/NAME` may have files."""
+
+    def delete(self, key: str) -> None:
+        """Delete the files under a key, and under the keys below it."""
+
     def get_or_create(self, key: str, folder: Path, make: Callable[[Path], None]) -> None:
         """Fill the folder with the files under a key, which are made if there are none.
 

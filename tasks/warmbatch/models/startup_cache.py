@@ -33,6 +33,12 @@ class StoreCache:
     def save(self, key: str, folder: Path) -> None:
         save_files(self._store, keys.cache(key), sorted(filter(Path.is_file, folder.iterdir())))
 
+    def names(self, key: str) -> list[str]:
+        return list(self._store.folders(keys.cache(key)))
+
+    def delete(self, key: str) -> None:
+        self._store.delete_all(keys.cache(key))
+
     def get_or_create(self, key: str, folder: Path, make: Callable[[Path], None]) -> None:
         """Restore the files, or claim the right to make them.
 

@@ -1,5 +1,6 @@
 """What the start-up asks of a device."""
 
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -80,8 +81,12 @@ class Device:
         if self._ranks > 1:
             distributed.barrier()
 
-    def restore_recipes(self, cache: StartupCache, resolved: ResolvedConfig, variant: str) -> None:
-        """Fetch the graphs that an earlier start compiled. Rank 0 calls it before anything is compiled."""
+    def keep_recipes(self, cache: StartupCache, resolved: ResolvedConfig, variant: str) -> AbstractContextManager[None]:
+        """Fetch the graphs that earlier starts compiled, and save those that are compiled within this context.
+
+        Rank 0 enters it before anything is compiled.
+        """
+        return nullcontext()
 
     def generator(self, model: Any, pad: int, decoding: DecodingOptions, assistant: Any = None) -> HfGenerator:
         """Wrap a model, which may still be on the host, or refuse the settings that it cannot honour."""
@@ -124,9 +129,6 @@ class Device:
     def end_warm_up(self) -> int | None:
         """Return the number of graphs that were compiled, where there are any."""
         return None
-
-    def save_recipes(self) -> None:
-        """Keep the compiled graphs for the next start. Rank 0 calls it."""
 
     def _graphs(self, *, record: bool) -> GraphSupport:
         return GraphSupport()

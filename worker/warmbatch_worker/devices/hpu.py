@@ -4,6 +4,7 @@ import importlib.util
 import inspect
 import logging
 import random
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
@@ -17,16 +18,17 @@ from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import DecodingOptions, WorkerSettings
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.devices.hpu_environment import HpuEnvironment
+from warmbatch_worker.devices.hpu_recipes import RecipeCache, recipes_key
 from warmbatch_worker.engines.padded.gaudi import GaudiGenerator
 from warmbatch_worker.engines.padded.gaudi_repairs import keep_cache_type, patch_peft, patch_transformers
 from warmbatch_worker.engines.padded.generator import HfGenerator
 from warmbatch_worker.engines.planned.backend import DeviceBackend
 from warmbatch_worker.engines.planned.static.backend import GraphSupport
-from warmbatch_worker.errors import Refused, WarmbatchError, first_line
+from warmbatch_worker.errors import Refused, first_line
 from warmbatch_worker.options import option_set_to
 from warmbatch_worker.profile import DeviceMemory
 from warmbatch_worker.scratch import fresh_folder
-from warmbatch_worker.startup_cache import StartupCache, cache_key
+from warmbatch_worker.startup_cache import StartupCache
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +64,6 @@ class Hpu(Device):
         self._hthpu = hthpu
         self._mode = environment.mode
         self._recipes = environment.recipes
-        self._unsaved_recipes: tuple[StartupCache, str] | None = None
         if self._ranks > 1:
             self._check_count(hthpu.device_count())
             # Importing it registers the back end and picks this rank's card, so it comes before any use of one.
@@ -105,31 +106,11 @@ class Hpu(Device):
         torch.default_generator.manual_seed(_SEED)
         self._hthpu.random.manual_seed_all(_SEED)
 
-    def restore_recipes(self, cache: StartupCache, resolved: ResolvedConfig, variant: str) -> None:
-        """Fill the recipes' folder from the store. The ranks share that folder, which the bridge locks."""
+    def keep_recipes(self, cache: StartupCache, resolved: ResolvedConfig, variant: str) -> AbstractContextManager[None]:
         if self._recipes is None:
-            return
-        self._recipes.mkdir(parents=True, exist_ok=True)
-        packages = ["habana-torch-plugin", "torch", "transformers", "warmbatch"]
-        if resolved.engine == "padded":
-            packages.append("optimum-habana")
-        key = cache_key(
-            "recipes",
-            model=[resolved.models.main.version, resolved.engine, resolved.dtype, resolved.loader, variant],
-            shaping=replace(
-                self._settings, fp8=None, scratch_dir=None, threads=None, device="hpu", engine="auto", task="auto"
-            ),
-            versions=[version(name) for name in packages],
-            card=self.kind,
-            mode=self._mode,
-        )
-        try:
-            if cache.restore(key, self._recipes):
-                log.info("Restored the compiled recipes from the store.")
-            else:
-                self._unsaved_recipes = cache, key
-        except WarmbatchError as error:
-            log.warning(f"Compiling everything afresh: {error}")
+            return nullcontext()
+        key = recipes_key(resolved, variant, card=self.kind, mode=self._mode)
+        return RecipeCache(cache, key, self._recipes, fresh_folder(self._settings.scratch_dir)).kept()
 
     def generator(self, model: Any, pad: int, decoding: DecodingOptions, assistant: Any = None) -> HfGenerator:
         return GaudiGenerator(
@@ -162,14 +143,6 @@ class Hpu(Device):
         self._hthpu.synchronize()
         self.wait_for_ranks()
         return int(dict(metric_global("graph_compilation").stats())["TotalNumber"])
-
-    def save_recipes(self) -> None:
-        if self._unsaved_recipes and self._recipes:
-            cache, key = self._unsaved_recipes
-            try:
-                cache.save(key, self._recipes)
-            except WarmbatchError as error:
-                log.warning(f"The next worker will have to compile too: {error}")
 
     def planned_backend(self, model: Any, resolved: ResolvedConfig, *, with_graphs: bool) -> DeviceBackend:
         if self._mode in ("graphs", "lazy"):  # Else the whole model would be one graph, and slow to compile.

@@ -5,7 +5,7 @@ Most imports are late, because on Gaudi the environment must be set before torch
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -78,11 +78,11 @@ def start_worker(
         with phase("ranks"):
             device.meet(followers.meeting_place)
 
-    with _explained(models.main.name):
-        return _load_and_warm_up(runner, cache, phase)
+    with _explained(models.main.name), ExitStack() as until_warm:
+        return _load_and_warm_up(runner, cache, phase, until_warm)
 
 
-def _load_and_warm_up(runner: "ModelRunner", cache: StartupCache, phase: _PhaseTimer) -> Worker:
+def _load_and_warm_up(runner: "ModelRunner", cache: StartupCache, phase: _PhaseTimer, until_warm: ExitStack) -> Worker:
     from warmbatch_worker.loading.loaders import shared_source
     from warmbatch_worker.runners.base import GenerativeModelRunner
     from warmbatch_worker.startup.quantizer import Quantizer
@@ -101,7 +101,7 @@ def _load_and_warm_up(runner: "ModelRunner", cache: StartupCache, phase: _PhaseT
 
     if device.name == "hpu":
         with phase("recipes"):
-            device.restore_recipes(cache, resolved, variant)
+            until_warm.enter_context(device.keep_recipes(cache, resolved, variant))
 
     if quantizer:
         with phase("calibration"):
@@ -132,7 +132,6 @@ def _load_and_warm_up(runner: "ModelRunner", cache: StartupCache, phase: _PhaseT
     with phase("warm_up"):
         runner.warm_up(engine)
         graphs = runner.end_warm_up()
-        device.save_recipes()
 
     description = device.description
     if resolved.ranks > 1:

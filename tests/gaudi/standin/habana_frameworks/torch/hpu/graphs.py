@@ -21,9 +21,12 @@ def compile_recipe(graph):
     recipe = Path(
         environment["PT_HPU_RECIPE_CACHE_CONFIG"].split(",")[0], hashlib.sha1(repr(graph).encode()).hexdigest()
     )
-    note("graph", compiled=not recipe.exists())
-    metrics.compilations.total += not recipe.exists()
-    recipe.write_text("A recipe.")
+    is_new = not recipe.with_suffix(".metadata").exists()
+    note("graph", compiled=is_new)
+    metrics.compilations.total += is_new
+    if is_new:
+        recipe.with_suffix(".recipe").write_text("A recipe.")
+        recipe.with_suffix(".metadata").write_text("Its metadata.")
 
 
 def _signature(value, describe_object):
