@@ -23,6 +23,7 @@ def on_gaudi(folder, decoding=None, assistant=None, static_shapes=None, adapter=
         assistant,
         adapter,
         device="hpu",
+        engine="padded",
         static_shapes=static_shapes,
         decoding=decoding or DecodingOptions(),
         gaudi=GaudiOptions(**options),
@@ -199,7 +200,7 @@ def test_a_models_own_class_runs_without_static_shapes(stock, tmp_path, monkeypa
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.setattr(sys, "path", [*sys.path])
     folder = with_own_code(shutil.copytree(stock["llama"][0], tmp_path / "model"))
-    worker = worker_for(folder, trust_remote_code=True, device="hpu")
+    worker = worker_for(folder, trust_remote_code=True, device="hpu", engine="padded")
     assert (type(worker.engine.generator.model).__name__, worker.engine.shapes) == ("Own", [])
     assert tokens(worker, REQUESTS[:4]) == stock["llama"][1][:4]
 

@@ -1,7 +1,7 @@
 """What the worker knows of each model type, as `model_type` in a `config.json` names it.
 
-A type without a row still generates text on the padded engine and on vLLM. A row adds the faster paths, and the
-tests compare each path that a row claims with transformers' own output.
+A type without a row still generates text on the padded engine and on vLLM, though on Gaudi only if that engine is
+asked for. A row adds the faster paths, and the tests compare each path that a row claims with transformers' own output.
 """
 
 from collections.abc import Callable
@@ -38,6 +38,7 @@ class DeepSpeedSupport:
 class GaudiSupport:
     """What optimum-habana can do with a model type, beyond what the signature of its `forward` shows."""
 
+    static_shapes: bool = False  # Without them, every token has a new shape, which the card must compile.
     reuse_cache: bool = False
     prefix_tuning: bool = False
     assisted_decoding: bool = False
@@ -139,6 +140,32 @@ _DISTILBERT_LAYER = PostNormLayer(
     down="ffn.lin2",
     mlp_norm="output_layer_norm",
 )
+# optimum-habana has static shapes for these types, and their rows claim nothing else.
+_ONLY_STATIC_SHAPES = (
+    "arctic",
+    "bart",
+    "blip_text_model",
+    "codegen",
+    "cohere",
+    "deci",
+    "gpt_neo",
+    "idefics2",
+    "llava",
+    "llava_next",
+    "llava_onevision",
+    "mamba",
+    "minicpm3",
+    "mllama",
+    "opt",
+    "paligemma",
+    "persimmon",
+    "qwen2_vl",
+    "seamless_m4t",
+    "stablelm",
+    "video_llava",
+    "whisper",
+    "xglm",
+)
 
 ARCHITECTURES: dict[str, Architecture] = {
     # Models that the planned engine runs.
@@ -146,33 +173,35 @@ ARCHITECTURES: dict[str, Architecture] = {
         planned=PlannedSupport(),
         deepspeed=DeepSpeedSupport(summed=_LLAMA_SUMS),
         native_tensor_parallel=True,
-        gaudi=GaudiSupport(reuse_cache=True, scoped_all_reduce=True),
+        gaudi=GaudiSupport(static_shapes=True, reuse_cache=True, scoped_all_reduce=True),
     ),
     "gemma2": Architecture(
         planned=PlannedSupport(caps_attention_scores=True),
         deepspeed=DeepSpeedSupport(summed=_LLAMA_SUMS),
         native_tensor_parallel=True,
-        gaudi=GaudiSupport(reuse_cache=True),
+        gaudi=GaudiSupport(static_shapes=True, reuse_cache=True),
     ),
     "gemma3_text": Architecture(
         planned=PlannedSupport(),
         deepspeed=DeepSpeedSupport(summed=_LLAMA_SUMS),
         native_tensor_parallel=True,
+        gaudi=GaudiSupport(static_shapes=True),
     ),
     "gpt2": Architecture(
         planned=PlannedSupport(gated_mlp=False, scale_in_config=True),
-        gaudi=GaudiSupport(compiled_module="transformer"),
+        gaudi=GaudiSupport(static_shapes=True, compiled_module="transformer"),
     ),
     "gpt_neox": Architecture(
         planned=PlannedSupport(gated_mlp=False),
         deepspeed=DeepSpeedSupport(summed=("attention.dense", "mlp.dense_4h_to_h")),
-        gaudi=GaudiSupport(compiled_module="gpt_neox"),
+        gaudi=GaudiSupport(static_shapes=True, compiled_module="gpt_neox"),
     ),
     "llama": Architecture(
         planned=PlannedSupport(fused=True),
         deepspeed=DeepSpeedSupport(summed=_LLAMA_SUMS, reads_checkpoint=True),
         native_tensor_parallel=True,
         gaudi=GaudiSupport(
+            static_shapes=True,
             reuse_cache=True,
             prefix_tuning=True,
             assisted_decoding=True,
@@ -184,57 +213,58 @@ ARCHITECTURES: dict[str, Architecture] = {
         planned=PlannedSupport(fused=True, window_in_config=True),
         deepspeed=DeepSpeedSupport(summed=_LLAMA_SUMS, reads_checkpoint=True),
         native_tensor_parallel=True,
-        gaudi=GaudiSupport(reuse_cache=True),
+        gaudi=GaudiSupport(static_shapes=True, reuse_cache=True),
     ),
     "mixtral": Architecture(
         planned=PlannedSupport(mixture_of_experts=True, window_in_config=True),
-        gaudi=GaudiSupport(reuse_cache=True),
+        gaudi=GaudiSupport(static_shapes=True, reuse_cache=True),
     ),
     "phi3": Architecture(planned=PlannedSupport(window_in_config=True)),
     "qwen2": Architecture(
         planned=PlannedSupport(fused=True),
         deepspeed=DeepSpeedSupport(summed=_LLAMA_SUMS, reads_checkpoint=True),
         native_tensor_parallel=True,
-        gaudi=GaudiSupport(reuse_cache=True, scoped_all_reduce=True),
+        gaudi=GaudiSupport(static_shapes=True, reuse_cache=True, scoped_all_reduce=True),
     ),
     "qwen2_moe": Architecture(
         planned=PlannedSupport(mixture_of_experts=True, min_transformers=5),
-        gaudi=GaudiSupport(reuse_cache=True),
+        gaudi=GaudiSupport(static_shapes=True, reuse_cache=True),
     ),
     "qwen3": Architecture(
         planned=PlannedSupport(fused=True),
         deepspeed=DeepSpeedSupport(summed=_LLAMA_SUMS, reads_checkpoint=True),
         native_tensor_parallel=True,
-        gaudi=GaudiSupport(reuse_cache=True),
+        gaudi=GaudiSupport(static_shapes=True, reuse_cache=True),
     ),
     "qwen3_moe": Architecture(
         planned=PlannedSupport(mixture_of_experts=True),
-        gaudi=GaudiSupport(reuse_cache=True),
+        gaudi=GaudiSupport(static_shapes=True, reuse_cache=True),
     ),
     # Models that only the padded engine runs.
-    "baichuan": Architecture(gaudi=GaudiSupport(reuse_cache=True)),
+    "baichuan": Architecture(gaudi=GaudiSupport(static_shapes=True, reuse_cache=True)),
     "bloom": Architecture(
         deepspeed=DeepSpeedSupport(summed=_BLOOM_SUMS, reads_checkpoint=True, checkpoint_of_base_model=True),
-        gaudi=GaudiSupport(compiled_module="transformer"),
+        gaudi=GaudiSupport(static_shapes=True, compiled_module="transformer"),
     ),
-    "chatglm": Architecture(gaudi=GaudiSupport(reuse_cache=True)),
-    "deepseek_v2": Architecture(gaudi=GaudiSupport(reuse_cache=True)),
-    "deepseek_v3": Architecture(gaudi=GaudiSupport(reuse_cache=True)),
+    "chatglm": Architecture(gaudi=GaudiSupport(static_shapes=True, reuse_cache=True)),
+    "deepseek_v2": Architecture(gaudi=GaudiSupport(static_shapes=True, reuse_cache=True)),
+    "deepseek_v3": Architecture(gaudi=GaudiSupport(static_shapes=True, reuse_cache=True)),
     "falcon": Architecture(
         deepspeed=DeepSpeedSupport(summed=_BLOOM_SUMS, reads_checkpoint=True, unsplittable=_unsplittable_falcon),
-        gaudi=GaudiSupport(reuse_cache=True, scoped_all_reduce=True),
+        gaudi=GaudiSupport(static_shapes=True, reuse_cache=True, scoped_all_reduce=True),
     ),
-    "gemma3": Architecture(gaudi=GaudiSupport(reuse_cache=True)),
-    "gpt_bigcode": Architecture(gaudi=GaudiSupport(compiled_module="transformer")),
-    "gpt_oss": Architecture(gaudi=GaudiSupport(reuse_cache=True)),
-    "gptj": Architecture(gaudi=GaudiSupport(reuse_cache=True)),
+    "gemma3": Architecture(gaudi=GaudiSupport(static_shapes=True, reuse_cache=True)),
+    "gpt_bigcode": Architecture(gaudi=GaudiSupport(static_shapes=True, compiled_module="transformer")),
+    "gpt_oss": Architecture(gaudi=GaudiSupport(static_shapes=True, reuse_cache=True)),
+    "gptj": Architecture(gaudi=GaudiSupport(static_shapes=True, reuse_cache=True)),
     "mpt": Architecture(
         deepspeed=DeepSpeedSupport(summed=("attn.out_proj", "ffn.down_proj")),
-        gaudi=GaudiSupport(compiled_module="transformer"),
+        gaudi=GaudiSupport(static_shapes=True, compiled_module="transformer"),
         ignores_remote_code=True,  # That code refuses padding.
     ),
-    "phi": Architecture(gaudi=GaudiSupport(reuse_cache=True)),
-    "starcoder2": Architecture(gaudi=GaudiSupport(reuse_cache=True)),
+    "phi": Architecture(gaudi=GaudiSupport(static_shapes=True, reuse_cache=True)),
+    "starcoder2": Architecture(gaudi=GaudiSupport(static_shapes=True, reuse_cache=True)),
+    **dict.fromkeys(_ONLY_STATIC_SHAPES, Architecture(gaudi=GaudiSupport(static_shapes=True))),
     # Models for embeddings, which are tested against sentence-transformers. E5 is a BERT or an XLM-RoBERTa.
     "bert": Architecture(encoder=EncoderSupport(layers="encoder.layer", layer=_BERT_LAYER)),
     "distilbert": Architecture(encoder=EncoderSupport(layers="transformer.layer", layer=_DISTILBERT_LAYER)),
@@ -257,7 +287,8 @@ ARCHITECTURES: dict[str, Architecture] = {
             scales_attention=False,
             position_bias=_t5_position_bias,
             encoder_class="T5EncoderModel",
-        )
+        ),
+        gaudi=GaudiSupport(static_shapes=True),
     ),
     "xlm-roberta": Architecture(
         encoder=EncoderSupport(layers="encoder.layer", layer=_BERT_LAYER, first_position=_after_pad_token)

@@ -1,16 +1,21 @@
 """Picks the engine, and refuses what it cannot do on the device. That happens before any library is patched."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 from warmbatch_worker.architectures import architecture_of, why_not_planned
+from warmbatch_worker.checkpoints.outline import read_outline
 from warmbatch_worker.checkpoints.source import Models
 from warmbatch_worker.config.capabilities import DEVICES, FEATURES, Support, wanted_features, wanted_options
-from warmbatch_worker.config.settings import Fp8Settings, WorkerSettings, spelled
+from warmbatch_worker.config.settings import EngineName, Fp8Settings, WorkerSettings, given_options, spelled
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import option_name, option_set_to
 
 log = logging.getLogger(__name__)
+
+_OWN_CODE = "the model runs its own code"
+_WITHOUT_STATIC_SHAPES = ("no_static_shapes", "penalty_alpha", "assistant_model")
 
 
 def wants_encoder(settings: WorkerSettings, is_encoder: bool) -> bool:
@@ -31,22 +36,70 @@ def choose_engine(settings: WorkerSettings, models: Models, device: str, config:
     if settings.ranks > settings.tensor_parallel:
         both = f"{option_name('data_parallel')} and {option_name('pipeline_parallel')}"
         raise Refused(f"{both} are for embedding models; start more workers instead.")
-    obstacle = _obstacle_to_planned(settings, models, device, config)
-    if settings.engine == "planned" and obstacle:
-        raise Refused(f"The planned engine cannot be used: {obstacle}; use {option_set_to('engine', 'padded')}.")
-    reason = obstacle or _doubt_about_planned(settings, device, has_own_code)
-    engine: str = settings.engine
+    engine = settings.engine
+    reason = None
     if engine == "auto":
-        engine = "padded" if reason else "planned"
+        engine, reason = default_engine(settings, models, device, config, has_own_code)
+    check_engine(engine, settings, models, device, config)
+    if reason:
+        other = "planned" if engine == "padded" else "padded"
+        log.info(f"Using the {engine} engine instead of the {other} one: {reason}.")
+    return engine
+
+
+def default_engine(
+    settings: WorkerSettings, models: Models, device: str, config: Any, has_own_code: bool
+) -> tuple[EngineName, str | None]:
+    """Return the engine that `auto` takes where nothing was measured, and the reason if it is worth telling."""
+    not_planned = _obstacle_to_planned(settings, models, device, config)
+    if device == "hpu":
+        return _default_on_gaudi(settings, models, config, has_own_code, not_planned)
+    reason = not_planned or _doubt_about_planned(settings, has_own_code)
+    return "padded" if reason else "planned", reason
+
+
+def with_gaudi_default(settings: WorkerSettings, models: Models) -> WorkerSettings:
+    """Return the settings with the engine that `auto` would take on Gaudi, which decides the card's mode.
+
+    It needs no torch. Whatever is wrong with the model or the options is left for `choose_engine` to refuse.
+    """
+    if settings.engine != "auto" or (outline := read_outline(models.main)) is None:
+        return settings
+    if wants_encoder(settings, outline.is_encoder):
+        return replace(settings, engine="encoder")
+    try:
+        engine, _ = default_engine(settings, models, "hpu", outline, outline.runs_own_code)
+    except Refused:
+        return settings
+    return replace(settings, engine=engine)
+
+
+def check_engine(engine: str, settings: WorkerSettings, models: Models, device: str, config: Any) -> None:
+    """Refuse the planned or the padded engine if it cannot run the model with these options on the device."""
+    obstacle = _obstacle_to_planned(settings, models, device, config)
+    if engine == "planned" and obstacle:
+        raise Refused(f"The planned engine cannot be used: {obstacle}; use {option_set_to('engine', 'padded')}.")
     _check_features(engine, device, settings, models, obstacle)
     if lacking := _first_lacking_option(engine, device, settings, models):
         name, support = lacking
         able = [each for each in support.engines(device) if each != "encoder"]
         owner = f"the {' or '.join(able)} engine" if able else "another device"
         raise Refused(f"On {device}, {spelled(name)} is for {owner}; leave it out.")
-    if settings.engine == "auto" and reason:
-        log.info(f"Using the padded engine instead of the planned one: {reason}.")
-    return engine
+
+
+def why_only_by_name(engine: str, device: str, config: Any, has_own_code: bool) -> str | None:
+    """Return why `auto` must not take an engine for this model, however fast it is, or None if it may."""
+    if engine == "planned":
+        return _OWN_CODE if has_own_code else None
+    if device != "hpu":
+        return None
+    if has_own_code:
+        return _OWN_CODE
+    if not architecture_of(config).gaudi.static_shapes:
+        return f"optimum-habana has no static shapes for {config.model_type} models"
+    if getattr(config, "use_sliding_window", False):
+        return "optimum-habana ignores the model's sliding window"
+    return None
 
 
 def check_encoder(settings: WorkerSettings, models: Models, device: str, config: Any) -> None:
@@ -104,15 +157,37 @@ def _unsupported_way_to_run_experts(settings: WorkerSettings, device: str, confi
     return None
 
 
-def _doubt_about_planned(settings: WorkerSettings, device: str, has_own_code: bool) -> str | None:
-    """Return why the planned engine is used here only if it is asked for, or None if it is the default."""
-    if device == "hpu":
-        return "it has not run on a Gaudi card"
+def _doubt_about_planned(settings: WorkerSettings, has_own_code: bool) -> str | None:
+    """Return why the planned engine is not the default on a CPU or CUDA, although it could run the model."""
     if settings.fp8 and not settings.static_shapes:
         return f"FP8 takes it only with {option_set_to('engine', 'planned')}"
-    if has_own_code:
-        return "the model runs its own code"
-    return None
+    return _OWN_CODE if has_own_code else None
+
+
+def _default_on_gaudi(
+    settings: WorkerSettings, models: Models, config: Any, has_own_code: bool, obstacle_to_planned: str | None
+) -> tuple[EngineName, str]:
+    """Return an engine that has static shapes, unless an option asks to go without them."""
+    given = given_options(*settings.groups)
+    if name := next((name for name in _WITHOUT_STATIC_SHAPES if name in given), None):
+        return "padded", f"only it has {spelled(name)}"
+    not_padded = why_only_by_name("padded", "hpu", config, has_own_code)
+    not_planned = obstacle_to_planned or why_only_by_name("planned", "hpu", config, has_own_code)
+    if not_padded and not_planned:
+        ways = [option_set_to("engine", "vllm"), f"{option_set_to('engine', 'padded')} to accept that"]
+        if not obstacle_to_planned:
+            ways.insert(0, f"{option_set_to('engine', 'planned')} if the model's code is like transformers' own")
+        raise Refused(
+            f"On Gaudi, no engine runs {models.main.name} in static shapes (padded: {not_padded}; planned: "
+            f"{not_planned}). Without them the card compiles for every token, which is very slow. "
+            f"Use another model, or {', or '.join(ways)}."
+        )
+    if not_padded:
+        return "planned", not_padded
+    lacking = [feature for feature in wanted_features(settings, models) if "hpu" not in FEATURES[feature].padded]
+    if lacking and not not_planned:
+        return "planned", f"only it supports {lacking[0]}"
+    return "padded", f"optimum-habana has static shapes for {config.model_type} models"
 
 
 def _check_features(

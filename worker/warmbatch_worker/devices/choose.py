@@ -30,8 +30,13 @@ def open_device(settings: WorkerSettings, rank: int = 0) -> "Device":
     return device
 
 
+def may_be_gaudi(settings: WorkerSettings) -> bool:
+    """Return whether the device will be Gaudi if there is a card. It loads no library."""
+    return settings.device in ("auto", "hpu") and importlib.util.find_spec("habana_frameworks") is not None
+
+
 def _detect(settings: WorkerSettings, rank: int) -> "Device":
-    if settings.device in ("auto", "hpu") and importlib.util.find_spec("habana_frameworks"):
+    if may_be_gaudi(settings):
         environment = set_environment(settings)
         from warmbatch_worker.devices.hpu import Hpu, has_card
 

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from warmbatch_worker.config.settings import WorkerSettings
+from warmbatch_worker.config.settings import HpuMode, WorkerSettings
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import option_name, option_set_to
 from warmbatch_worker.scratch import fresh_folder
@@ -21,7 +21,7 @@ class HpuEnvironment(NamedTuple):
 
 def set_environment(settings: WorkerSettings) -> HpuEnvironment:
     gaudi = settings.gaudi
-    mode = _mode(settings)
+    mode = hpu_mode(settings)
     if gaudi.limit_hpu_graphs and mode != "graphs":
         raise Refused(
             f"{option_name('limit_hpu_graphs')} is for {option_set_to('hpu_mode', 'graphs')}, and the mode is "
@@ -55,7 +55,8 @@ def set_environment(settings: WorkerSettings) -> HpuEnvironment:
     return HpuEnvironment(mode, Path(recipes) if recipes else None)
 
 
-def _mode(settings: WorkerSettings) -> str:
+def hpu_mode(settings: WorkerSettings) -> HpuMode:
+    """Return the mode that a worker runs in. Its engine must have been chosen, since the default depends on it."""
     requested = settings.gaudi.hpu_mode
     lazy = os.environ.get("PT_HPU_LAZY_MODE")
     if requested == "auto":

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from warmbatch_worker.checkpoints.source import Models
-from warmbatch_worker.config.engine_choice import wants_encoder
+from warmbatch_worker.config.engine_choice import wants_encoder, with_gaudi_default
 from warmbatch_worker.config.fingerprint import pinned_settings, variant_of
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.config.validation import check_settings
@@ -60,7 +60,7 @@ def start_worker(
         return Worker(engine, processor, profile, host_memory)
 
     with phase("libraries"):
-        device = open_device(settings)
+        device = open_device(with_gaudi_default(settings, models))
         from warmbatch_worker.runners.choose import model_runner_for
         from warmbatch_worker.startup.resolve import resolve_config
 

@@ -1,0 +1,43 @@
+"""Reads what decides a model's engine from its `config.json`, without transformers.
+
+Importing transformers loads torch, and on Gaudi the engine's mode must be set before that.
+"""
+
+import json
+from dataclasses import dataclass
+
+from warmbatch_worker.architectures import architecture_named
+from warmbatch_worker.checkpoints.source import MODEL, ModelSource, optional_file
+
+_GENERATING_CLASSES = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOutline:
+    """It stands in for a configuration of transformers, whose names the first three fields have."""
+
+    model_type: str
+    quantization_config: object
+    use_sliding_window: bool
+    runs_own_code: bool
+    is_encoder: bool
+
+
+def read_outline(source: ModelSource) -> ModelOutline | None:
+    """Return None if the file cannot be understood. The start-up then says what is wrong with it."""
+    try:
+        path = optional_file(source, MODEL.marker)
+        config = dict(json.loads(path.read_bytes())) if path else {}
+        architecture = architecture_named(config["model_type"])
+        has_own_class = any(name in (config.get("auto_map") or {}) for name in _GENERATING_CLASSES)
+        encoder = architecture.encoder
+        is_encoder = encoder is not None and encoder.encoder_class in (None, *(config.get("architectures") or []))
+    except (OSError, RecursionError, KeyError, TypeError, ValueError):
+        return None
+    return ModelOutline(
+        model_type=config["model_type"],
+        quantization_config=config.get("quantization_config"),
+        use_sliding_window=bool(config.get("use_sliding_window")),
+        runs_own_code=has_own_class and source.trust_remote_code and not architecture.ignores_remote_code,
+        is_encoder=is_encoder and not config.get("is_decoder"),
+    )
