@@ -71,7 +71,7 @@ def test_the_edges_of_sampling(kind):
         (SamplingArgs(1.0, 5, 0.5, 0.0, 0.5), -1),
         (SamplingArgs(0.0, 0, 1.0, 0.0, 0.0), -1),
     ]
-    assert backend_for(kind).sample_tokens(logits, [draw for draw, _ in cases]) == [token for _, token in cases]
+    assert backend_for(kind).sampler.draw(logits, [draw for draw, _ in cases]) == [token for _, token in cases]
 
 
 # For each field of `Sampling`, a value that changes the answer. The processor turns `bad_words` into token ids.

@@ -73,7 +73,7 @@ def test_a_step_never_reads_a_value_back(variant, monkeypatch):
     backend = StaticBackend(tiny_model(variant).to("meta"), CONTEXT, 8, 128, GraphSupport())
     backend.allocate(8)
     backend.forward(Step([5] * 71, [Span(9, 1, [0]), Span(3, 70, [1, 2])], [BlockCopy(0, 1, 3)], [0, 70]))
-    assert backend._padded_logits([0, 1]).shape == (4, VOCABULARY)
+    assert backend.logits([0, 1]).shape == (4, VOCABULARY)
 
 
 def compiled_whole(graphs):

@@ -14,7 +14,7 @@ from warmbatch_worker.engines.padded.generator import HfGenerator
 from warmbatch_worker.engines.planned.backend import DeviceBackend
 from warmbatch_worker.engines.planned.static.backend import GraphSupport, StaticBackend
 from warmbatch_worker.engines.planned.torch_backend.backend import TorchBackend
-from warmbatch_worker.engines.sampler import SampleTokens
+from warmbatch_worker.engines.sampler import HostSampler, Sampler, SampleTokens
 from warmbatch_worker.engines.weight_swap import swap_tensors
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import option_set_to
@@ -57,6 +57,12 @@ class Device:
         from warmbatch_worker.engines.planned.cpu.backend import sample_with_kernel
 
         return sample_with_kernel
+
+    def sampler(self) -> Sampler:
+        """Return the sampler for logits on this device."""
+        from warmbatch_worker.engines.planned.cpu.backend import sample_with_kernel
+
+        return HostSampler(sample_with_kernel)
 
     def step_tokens(self, settings: WorkerSettings) -> int:
         return settings.max_num_batched_tokens or self.token_budget

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.devices.base import Device
+from warmbatch_worker.engines.device_sampler.sampler import DeviceSampler
 from warmbatch_worker.engines.planned.static.backend import GraphSupport
-from warmbatch_worker.engines.planned.torch_backend.sampling import sample_with_torch
-from warmbatch_worker.engines.sampler import SampleTokens
+from warmbatch_worker.engines.sampler import Sampler, SampleTokens
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import option_set_to
 from warmbatch_worker.profile import DeviceMemory
@@ -47,7 +47,10 @@ class Cuda(Device):
         )
 
     def token_sampler(self) -> SampleTokens:
-        return sample_with_torch
+        return self.sampler().draw
+
+    def sampler(self) -> Sampler:
+        return DeviceSampler()
 
     def end_warm_up(self) -> int | None:
         return len(self._recorded.graphs) if self._recorded else None

@@ -19,11 +19,13 @@ from warmbatch_worker.config.settings import DecodingOptions, WorkerSettings
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.devices.hpu_environment import HpuEnvironment
 from warmbatch_worker.devices.hpu_recipes import RecipeCache, recipes_key
+from warmbatch_worker.engines.device_sampler.sampler import DeviceSampler
 from warmbatch_worker.engines.padded.gaudi import GaudiGenerator
 from warmbatch_worker.engines.padded.gaudi_repairs import keep_cache_type, patch_peft, patch_transformers
 from warmbatch_worker.engines.padded.generator import HfGenerator
 from warmbatch_worker.engines.planned.backend import DeviceBackend
 from warmbatch_worker.engines.planned.static.backend import GraphSupport
+from warmbatch_worker.engines.sampler import Sampler
 from warmbatch_worker.errors import Refused, first_line
 from warmbatch_worker.options import option_set_to
 from warmbatch_worker.profile import DeviceMemory
@@ -79,6 +81,9 @@ class Hpu(Device):
         return DeviceMemory(
             in_use=stats["InUse"], peak=stats["MaxInUse"], free=stats["Limit"] - stats["InUse"], total=stats["Limit"]
         )
+
+    def sampler(self) -> Sampler:
+        return DeviceSampler(self._htcore.mark_step)
 
     def check_libraries(self, resolved: ResolvedConfig) -> None:
         if resolved.engine != "padded":
@@ -154,7 +159,7 @@ class Hpu(Device):
         return self._graphs(record=True)
 
     def _graphs(self, *, record: bool) -> GraphSupport:
-        graphs = GraphSupport(sample_tokens=self.token_sampler(), samples_on_host=True, boundary=self._htcore.mark_step)
+        graphs = GraphSupport(boundary=self._htcore.mark_step)
         if record and self._mode == "graphs":  # A graph is recorded on one run, and replayed from the next.
             return replace(
                 graphs, record=partial(self._hthpu.wrap_in_hpu_graph, disable_tensor_cache=True), warm_up_runs=3

@@ -63,7 +63,7 @@ class GrammarState(Protocol):
         """Advance by the token that was sampled."""
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
     """One prompt, and one answer to it that the engine fills in."""
 

@@ -1,23 +1,25 @@
-"""Samples the next token from the logits, for every engine but vLLM.
+"""What sampling means, for every engine but vLLM, and the sampler that works on the host.
 
-Scores are taken first, then the row's logits are processed, and then a device's kernel samples from them. A field of
-`Sampling` takes effect in `process_logits`, unless it is also a field of `SamplingArgs`, which the kernels read.
+Scores are taken first, then the row's logits are processed, and then a token is drawn from them. A field of `Sampling`
+takes effect in `process_logits`, unless it is also a field of `SamplingArgs`, which the kernels read.
+`device_sampler` does the same on a card.
 """
 
 from collections import Counter
 from collections.abc import Callable
 from operator import attrgetter
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 import xxhash
 
 from warmbatch_worker.engines.base import Score, Sequence
+from warmbatch_worker.errors import not_finite
 from warmbatch_worker.request import Sampling
 from warmbatch_worker.result import Failure
 
 _GREEDY_BELOW = 1e-5  # A smaller temperature would overflow float32.
-_LARGEST_LOGIT = 1e30
+LARGEST_FACTOR = 1e30  # For a temperature or a penalty, which must stay finite in float32.
 _NO_TOKEN_LEFT = Failure(
     "no_token_allowed",
     "`allowed_token_ids`, `bad_words`, `min_tokens` and any constraint together rule out every token; loosen one.",
@@ -36,8 +38,6 @@ class SamplingArgs(NamedTuple):
 
 
 GREEDY = SamplingArgs()
-RANDOM = SamplingArgs(temperature=1.0)
-RANDOM_SORTED = SamplingArgs(temperature=1.0, top_p=0.5)  # The kind that takes the most time and memory.
 
 # Returns a token for each row of logits, or -1 where all are ruled out. It may overwrite the logits.
 SampleTokens = Callable[[torch.Tensor, list[SamplingArgs]], list[int]]
@@ -45,6 +45,80 @@ SampleTokens = Callable[[torch.Tensor, list[SamplingArgs]], list[int]]
 # The fields of `Sampling` that `process_logits` applies, and the values at which they do nothing.
 _logit_fields = attrgetter(*(name for name in Sampling.__struct_fields__ if name not in SamplingArgs._fields))
 _NEUTRAL_LOGIT_FIELDS = _logit_fields(Sampling())
+
+
+class Sampler(Protocol):
+    """Turns `[rows, vocabulary]` logits into tokens and scores. It may overwrite the rows that it samples from.
+
+    A row is padding if its sequence is None, or if the list ends before it. A NaN in any other row raises `NotFinite`.
+    """
+
+    def warm_up(self, logits: torch.Tensor) -> None:
+        """Run all that a later call may run on logits of this shape and type."""
+
+    def sample(self, logits: torch.Tensor, sequences: list[Sequence | None]) -> torch.Tensor:
+        """Append a token to each sequence. Return a valid token id for every row, on the logits' device."""
+
+    def draw(self, logits: torch.Tensor, row_args: list[SamplingArgs]) -> list[int]:
+        """Return a token for each row from its logits as they are, or -1 where all are ruled out.
+
+        `top_k`, `top_p` and `min_p` apply in that order, after the temperature, and keep tokens that tie at the edge.
+        """
+
+    def score_prompts(self, logits: torch.Tensor, sequences: list[Sequence]) -> None:
+        """Score one more prompt token for each row. A sequence is named once for each of its rows."""
+
+    def process(self, logits: torch.Tensor, sequences: list[Sequence | None]) -> torch.Tensor:
+        """Return the logits with each sequence's bias, penalties and constraints, for a search that picks itself."""
+
+
+class HostSampler:
+    """A `Sampler` for logits in the host's memory, where it costs nothing to treat each row by itself."""
+
+    def __init__(self, kernel: SampleTokens) -> None:
+        self._kernel = kernel
+
+    def warm_up(self, logits: torch.Tensor) -> None:
+        self._kernel(logits[:1].clone(), [GREEDY])
+
+    def sample(self, logits: torch.Tensor, sequences: list[Sequence | None]) -> torch.Tensor:
+        active = by_row(sequences)
+        ids = torch.zeros(len(logits), dtype=torch.int64)
+        if active:
+            own = _finite_rows(logits, list(active)).float()
+            ids[list(active)] = torch.tensor(sample_next(self._kernel, own, list(active.values())))
+        return ids.clamp(min=0)
+
+    def draw(self, logits: torch.Tensor, row_args: list[SamplingArgs]) -> list[int]:
+        return self._kernel(_finite_rows(logits, list(range(len(row_args)))), row_args)
+
+    def score_prompts(self, logits: torch.Tensor, sequences: list[Sequence]) -> None:
+        logprobs = _finite_rows(logits, list(range(len(sequences)))).float().log_softmax(-1)
+        counts = [sequence.prompt_logprobs or 0 for sequence in sequences]
+        for sequence, score in zip(sequences, _scores(logprobs, tokens_to_score(sequences), counts), strict=True):
+            sequence.prompt_scores.append(score)
+
+    def process(self, logits: torch.Tensor, sequences: list[Sequence | None]) -> torch.Tensor:
+        active = by_row(sequences)
+        _finite_rows(logits, list(active))
+        if not any(map(has_logit_processing, active.values())):
+            return logits
+        processed = logits.to(torch.float32, copy=True)
+        for row, sequence in active.items():
+            process_logits(processed, row, sequence)
+        return processed.to(logits.dtype)
+
+
+def by_row(sequences: list[Sequence | None]) -> dict[int, Sequence]:
+    return {row: sequence for row, sequence in enumerate(sequences) if sequence}
+
+
+def _finite_rows(logits: torch.Tensor, rows: list[int]) -> torch.Tensor:
+    """Return those rows, without a copy if they are all. Raise `NotFinite` if one has a NaN or plus infinity."""
+    own = logits if len(rows) == len(logits) else logits[rows]
+    if not (own.amax(-1) < torch.inf).all():
+        raise not_finite()
+    return own
 
 
 def is_greedy(sampling: Sampling) -> bool:
@@ -71,8 +145,8 @@ def is_plain_greedy(sequence: Sequence) -> bool:
     return is_greedy(sequence.params.sampling) and not needs_logits(sequence)
 
 
-def sample_next(sample_tokens: SampleTokens, logits: torch.Tensor, sequences: list[Sequence]) -> None:
-    """Append one token to each sequence, from its row of `logits`."""
+def sample_next(sample_tokens: SampleTokens, logits: torch.Tensor, sequences: list[Sequence]) -> list[int]:
+    """Append one token to each sequence, from its row of `logits`, and return the tokens."""
     scored = [row for row, sequence in enumerate(sequences) if sequence.params.logprobs is not None]
     logprobs = logits[scored].log_softmax(-1)
     for row, sequence in enumerate(sequences):
@@ -81,6 +155,7 @@ def sample_next(sample_tokens: SampleTokens, logits: torch.Tensor, sequences: li
     counts = [sequences[row].params.logprobs or 0 for row in scored]
     scores = dict(zip(scored, _scores(logprobs, [max(0, tokens[row]) for row in scored], counts), strict=True))
     append_tokens(sequences, tokens, scores)
+    return tokens
 
 
 def append_tokens(sequences: list[Sequence], tokens: list[int], scores: dict[int, Score] | None = None) -> None:
@@ -92,16 +167,14 @@ def append_tokens(sequences: list[Sequence], tokens: list[int], scores: dict[int
             sequence.append(token, scores.get(row) if scores else None)
 
 
-def score_prompts(logits: torch.Tensor, sequences: list[Sequence]) -> None:
-    """Score one more prompt token per row of `logits`. A sequence is named once for each of its rows."""
+def tokens_to_score(sequences: list[Sequence]) -> list[int]:
+    """Return the next prompt token that needs a score. A sequence that is named again gets the one after."""
     seen: Counter[Sequence] = Counter()
     tokens = []
     for sequence in sequences:
         tokens.append(sequence.prompt[sequence.next_to_score + seen[sequence]])
         seen[sequence] += 1
-    scores = _scores(logits.log_softmax(-1), tokens, [sequence.prompt_logprobs or 0 for sequence in sequences])
-    for sequence, score in zip(sequences, scores, strict=True):
-        sequence.prompt_scores.append(score)
+    return tokens
 
 
 def _scores(logprobs: torch.Tensor, tokens: list[int], counts: list[int]) -> list[Score]:
@@ -144,7 +217,7 @@ def process_logits(logits: torch.Tensor, row: int, sequence: Sequence) -> None:
     if sampling.repetition_penalty != 1:
         seen = torch.tensor(list({*sequence.own_prompt, *sequence.tokens}), device=logits.device)
         values = logits[row, seen]
-        penalty = min(max(sampling.repetition_penalty, 1 / _LARGEST_LOGIT), _LARGEST_LOGIT)
+        penalty = repetition_penalty(sampling)
         logits[row, seen] = torch.where(values > 0, values / penalty, values * penalty)
     if (sampling.frequency_penalty or sampling.presence_penalty) and sequence.tokens:
         counts = Counter(sequence.tokens)
@@ -154,13 +227,18 @@ def process_logits(logits: torch.Tensor, row: int, sequence: Sequence) -> None:
         allowed = logits[row, sampling.allowed_token_ids]
         logits[row] = -torch.inf
         logits[row, sampling.allowed_token_ids] = allowed
-    if banned := _banned_tokens(sequence):
+    if banned := banned_tokens(sequence):
         logits[row, banned] = -torch.inf
     if sequence.grammar_state and sequence.grammar_state.is_masking:
         logits[row].masked_fill_(torch.from_numpy(~sequence.grammar_state.token_mask()).to(logits.device), -torch.inf)
 
 
-def _banned_tokens(sequence: Sequence) -> list[int]:
+def repetition_penalty(sampling: Sampling) -> float:
+    return min(max(sampling.repetition_penalty, 1 / LARGEST_FACTOR), LARGEST_FACTOR)
+
+
+def banned_tokens(sequence: Sequence) -> list[int]:
+    """Return the tokens that `min_tokens` and `bad_words` rule out next."""
     params = sequence.params
     tokens = sequence.tokens
     banned = list(params.end_tokens) if len(tokens) < params.min_tokens else []

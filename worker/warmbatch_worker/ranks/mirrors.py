@@ -13,7 +13,6 @@ from warmbatch_worker.engines.padded.generator import HfGenerator, Hooks
 from warmbatch_worker.engines.padded.shapes import BatchShape
 from warmbatch_worker.engines.planned.backend import ModelBackend
 from warmbatch_worker.engines.planned.step import Step
-from warmbatch_worker.engines.sampler import SamplingArgs
 from warmbatch_worker.errors import NotFinite
 from warmbatch_worker.ranks.group import Ranks
 
@@ -23,7 +22,7 @@ _GIVE_UP = "give up"
 class MirroredBackend(ModelBackend):
     """Repeats each call on every rank.
 
-    The output head may be split too, so all ranks compute logits. Only the tokens that rank 0 samples count.
+    The output head may be split too, so all ranks compute logits. Only rank 0 samples from them.
     """
 
     def __init__(self, own: ModelBackend, ranks: Ranks) -> None:
@@ -31,6 +30,7 @@ class MirroredBackend(ModelBackend):
         self._ranks = ranks
         self.block_bytes = own.block_bytes
         self.block_count = own.block_count
+        self.sampler = own.sampler
 
     @property
     def padded_share(self) -> float | None:
@@ -55,12 +55,6 @@ class MirroredBackend(ModelBackend):
     def logits(self, outputs: list[int]) -> Tensor:
         logits: Tensor = self._everywhere("logits", outputs)
         return logits
-
-    def sample_tokens(self, logits: Tensor, row_args: list[SamplingArgs]) -> list[int]:
-        return self._own.sample_tokens(logits, row_args)
-
-    def sample_outputs(self, outputs: list[int], row_args: list[SamplingArgs]) -> list[int]:
-        return list(self._everywhere("sample_outputs", outputs, row_args))
 
     def _everywhere(self, method: str, *arguments: object) -> Any:
         with self._ranks.together(f"backend.{method}", *arguments):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from warmbatch_worker.engines.planned.step import Step
-from warmbatch_worker.engines.sampler import RANDOM_SORTED, SamplingArgs
+from warmbatch_worker.engines.sampler import Sampler
 from warmbatch_worker.errors import not_finite
 
 BLOCK_SIZE = 64  # Tokens. Sharing is exact whatever the size; this one is a whole number of vectors on every CPU.
@@ -43,11 +43,13 @@ class AttentionParams(NamedTuple):
 class ModelBackend(ABC):
     """Runs steps for the engine.
 
-    An output is named by its index in the last step's `outputs`. A NaN in an output raises `NotFinite`.
+    An output is named by its index in the last step's `outputs`. A NaN in an output raises `NotFinite`, at the latest
+    when it is sampled.
     """
 
     block_bytes: int
     block_count: int
+    sampler: Sampler
 
     @property
     def padded_share(self) -> float | None:
@@ -72,22 +74,14 @@ class ModelBackend(ABC):
     def profile_run(self, step: Step) -> None:
         """Take as much memory as the step can need, and record no graph."""
         self.forward(step)
-        self.sample_outputs(list(range(len(step.outputs))), [RANDOM_SORTED] * len(step.outputs))
+        self.sampler.warm_up(self.logits(list(range(len(step.outputs)))))
 
     @abstractmethod
     def logits(self, outputs: list[int]) -> torch.Tensor:
-        """Return `[outputs, vocabulary]` in float32. The caller may change it until the next call."""
+        """Return a row of float32 logits for each output, and perhaps padding rows after them.
 
-    @abstractmethod
-    def sample_tokens(self, logits: torch.Tensor, row_args: list[SamplingArgs]) -> list[int]:
-        """Return a token for each row, or -1 where all are ruled out. This may overwrite `logits`.
-
-        `top_k`, `top_p` and `min_p` apply in that order, after the temperature, and keep tokens that tie at the edge.
+        The caller may change them until the next call.
         """
-
-    def sample_outputs(self, outputs: list[int], row_args: list[SamplingArgs]) -> list[int]:
-        """Return a token for each output, for rows that need nothing else of their logits."""
-        return self.sample_tokens(self.logits(outputs), row_args)
 
 
 class DeviceBackend(ModelBackend):

@@ -11,7 +11,6 @@ from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, LOGIT_ROWS, Mod
 from warmbatch_worker.engines.planned.cache import BlockCache
 from warmbatch_worker.engines.planned.scheduler import Scheduler, SchedulerOutput
 from warmbatch_worker.engines.planned.speculation.speculator import Speculator
-from warmbatch_worker.engines.sampler import append_tokens, needs_logits, sample_next, sampling_args, score_prompts
 from warmbatch_worker.errors import BadRequest
 
 
@@ -87,12 +86,9 @@ class PlannedEngine:
             return
         self.backend.forward(scheduled.step)
         for sequences, outputs in _in_chunks(scheduled.to_score):
-            score_prompts(self.backend.logits(outputs), sequences)
+            self.backend.sampler.score_prompts(self.backend.logits(outputs), sequences)
         for sequences, outputs in _in_chunks(scheduled.to_sample):
-            if any(map(needs_logits, sequences)):
-                sample_next(self.backend.sample_tokens, self.backend.logits(outputs), sequences)
-            else:
-                append_tokens(sequences, self.backend.sample_outputs(outputs, list(map(sampling_args, sequences))))
+            self.backend.sampler.sample(self.backend.logits(outputs), list(sequences))
 
 
 def _in_chunks(wanted: list[tuple[Sequence, int]]) -> Iterator[tuple[list[Sequence], list[int]]]:

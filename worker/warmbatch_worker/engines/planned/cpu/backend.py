@@ -18,7 +18,7 @@ from warmbatch_worker.engines.planned.cpu.simd import LANES
 from warmbatch_worker.engines.planned.hf_model import cap_logits
 from warmbatch_worker.engines.planned.layout import StepLayout
 from warmbatch_worker.engines.planned.step import Step
-from warmbatch_worker.engines.sampler import SamplingArgs
+from warmbatch_worker.engines.sampler import HostSampler, SamplingArgs
 from warmbatch_worker.errors import Refused
 
 
@@ -42,6 +42,7 @@ class CpuBackend(DeviceBackend):
         self._model = weights.body
         self.block_bytes = self._attention.block_bytes
         self.block_count = 0
+        self.sampler = HostSampler(self._sample_tokens)
 
     def allocate(self, block_count: int) -> None:
         self.block_count = block_count
@@ -65,9 +66,6 @@ class CpuBackend(DeviceBackend):
         self._head.write(padded(self._hidden[outputs], self._arithmetic.inputs), out)
         return cap_logits(torch.from_numpy(out)[:, : self._vocabulary], self._config)
 
-    def sample_tokens(self, logits: Tensor, row_args: list[SamplingArgs]) -> list[int]:
-        return sample_with_kernel(logits, row_args, self._logits.take(len(logits), self._head.width))
-
     def prepare_swap(self, model: Any) -> _Weights:
         if (size := len(model.get_output_embeddings().weight)) != self._vocabulary:
             raise Refused(f"The new weights have {size:,} tokens, not {self._vocabulary:,}; start a worker for them.")
@@ -76,6 +74,11 @@ class CpuBackend(DeviceBackend):
     def swap_weights(self, weights: _Weights) -> None:
         self._head, weights.head = weights.head, self._head
         self._model, weights.body = weights.body, self._model
+
+    def _sample_tokens(self, logits: Tensor, row_args: list[SamplingArgs]) -> list[int]:
+        """Work in place if these are the logits that the head wrote. A selection of them must leave the rest intact."""
+        rows = self._logits.take(len(logits), self._head.width)
+        return sample_with_kernel(logits, row_args, rows if logits.data_ptr() == rows.ctypes.data else None)
 
     def _packed(self, model: Any) -> _Weights:
         head = model.get_output_embeddings()

@@ -39,5 +39,5 @@ def _time_step(backend: ModelBackend, size: int) -> float:
     outputs = list(range(size))
     blocks = list(range(math.ceil(size / BLOCK_SIZE)))
     backend.forward(Step(tokens=[0] * size, spans=[Span(0, size, blocks)], outputs=outputs))
-    backend.sample_outputs(outputs, [GREEDY] * size)
+    backend.sampler.draw(backend.logits(outputs), [GREEDY] * size)
     return time.perf_counter() - began

@@ -48,7 +48,7 @@ class DraftModel:
             self._backend.forward(step)
             # With the row's own random number, two models with like logits sample the same token.
             row_args = [sampling_args(state.sequence, ahead=at) for state in active]
-            tokens = self._backend.sample_outputs(list(range(len(active))), row_args)
+            tokens = self._backend.sampler.draw(self._backend.logits(list(range(len(active)))), row_args)
             for state, token in zip(active, tokens, strict=True):
                 drafts[state].append(token)
         self._drafts = drafts

@@ -11,7 +11,7 @@ from warmbatch_worker.engines.planned.scheduler import Scheduler, SchedulerOutpu
 from warmbatch_worker.engines.planned.speculation.costs import StepCosts
 from warmbatch_worker.engines.planned.speculation.drafter import Drafter, Drafts, Lengths
 from warmbatch_worker.engines.planned.step import Step
-from warmbatch_worker.engines.sampler import append_tokens, needs_logits, sample_next, sampling_args
+from warmbatch_worker.engines.sampler import append_tokens, needs_logits, sampling_args
 
 _MIN_SPEEDUP = 1.08  # Both the costs and the acceptance rates are estimates.
 
@@ -139,15 +139,15 @@ def _token_appender(backend: ModelBackend, outputs: dict[Sequence, list[int]]) -
     """
     places = [(sequence, ahead) for sequence, own in outputs.items() for ahead in range(len(own))]
     rows = {place: row for row, place in enumerate(places)}
-    wanted = [outputs[sequence][ahead] for sequence, ahead in places]
+    logits = backend.logits([outputs[sequence][ahead] for sequence, ahead in places])
     if any(needs_logits(sequence) or sequence.grammar_state for sequence in outputs):
-        logits = backend.logits(wanted).clone()
 
         def sample_and_append(sequences: list[Sequence], ahead: int) -> None:
-            sample_next(backend.sample_tokens, logits[[rows[sequence, ahead] for sequence in sequences]], sequences)
+            owners = {rows[sequence, ahead]: sequence for sequence in sequences}
+            backend.sampler.sample(logits, [owners.get(row) for row in range(len(places))])
 
         return sample_and_append
-    sampled = backend.sample_outputs(wanted, [sampling_args(sequence, ahead) for sequence, ahead in places])
+    sampled = backend.sampler.draw(logits, [sampling_args(sequence, ahead) for sequence, ahead in places])
 
     def append_sampled(sequences: list[Sequence], ahead: int) -> None:
         append_tokens(sequences, [sampled[rows[sequence, ahead]] for sequence in sequences])

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from warmbatch_worker.architectures import planned_support
-from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, LOGIT_ROWS, CacheShape, DeviceBackend, finite
+from warmbatch_worker.engines.device_sampler.sampler import DeviceSampler
+from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, LOGIT_ROWS, CacheShape, DeviceBackend
 from warmbatch_worker.engines.planned.hf_model import HfModel, activations_of
 from warmbatch_worker.engines.planned.layout import StepLayout
 from warmbatch_worker.engines.planned.static.buckets import BucketLimits, Buckets, at_least, ladder
@@ -23,10 +24,7 @@ from warmbatch_worker.engines.planned.torch_backend.attention import (
     storage_dtype,
     work_item_bytes,
 )
-from warmbatch_worker.engines.planned.torch_backend.sampling import needs_sorting, sample_at_random, sample_with_torch
 from warmbatch_worker.engines.planned.torch_backend.work_items import GROUP, PendingCopies
-from warmbatch_worker.engines.sampler import GREEDY, RANDOM, RANDOM_SORTED, SampleTokens, SamplingArgs
-from warmbatch_worker.errors import not_finite
 
 _WORKSPACE = 2**31  # Bytes, for one pass's work items.
 _COPIED_SLOTS = 512  # How many slots one copy moves. A fixed number keeps it to one graph.
@@ -38,8 +36,6 @@ class GraphSupport:
 
     record: Callable[[torch.nn.Module], Callable[..., object]] = lambda module: module
     warm_up_runs: int = 1
-    sample_tokens: SampleTokens = sample_with_torch  # For the rows that need their logits.
-    samples_on_host: bool = False
     boundary: Callable[[], object] = lambda: None  # Ends a lazy graph, so that it does not take in what varies.
 
 
@@ -70,6 +66,7 @@ class StaticBackend(DeviceBackend):
         self._useful_work = self._total_work = 0.0
         self.block_bytes = block_bytes(self._shape, storage_dtype(self._activations.dtype, fp8_cache))
         self.block_count = 0
+        self.sampler = DeviceSampler(graphs.boundary)
 
     @property
     def padded_share(self) -> float | None:
@@ -105,9 +102,7 @@ class StaticBackend(DeviceBackend):
                 self._pass(np.zeros(packed_size(shape), np.int32), shape)
             self._copy(np.zeros((2, 1), np.int64))
             for rows in reversed(self._row_counts):
-                self.logits([0] * rows)
-                for args in (GREEDY, RANDOM, RANDOM_SORTED):
-                    self.sample_outputs([0] * rows, [args] * rows)
+                self.sampler.warm_up(self.logits([0] * rows))
         self._useful_work = self._total_work = 0.0
 
     @torch.inference_mode()
@@ -129,30 +124,19 @@ class StaticBackend(DeviceBackend):
 
     @torch.inference_mode()
     def logits(self, outputs: list[int]) -> Tensor:
-        logits = self._padded_logits(outputs)
-        return finite((logits.cpu() if self._graphs.samples_on_host else logits)[: len(outputs)])
+        places = [self._outputs[output] for output in outputs]
+        places += places[:1] * (at_least(self._row_counts, len(places)) - len(places))
+        self._useful_work += len(outputs) * self._head_work
+        self._total_work += len(places) * self._head_work
+        logits = self._model.logits(self._hidden.index_select(0, self._upload(np.array(places))))
+        self._graphs.boundary()  # On a rank that does not sample, nothing else would run the head's collective.
+        return logits
 
     def prepare_swap(self, model: Any) -> Any:
         return self._model.prepare_swap(model)
 
     def swap_weights(self, weights: Any) -> None:
         self._model.swap_weights(weights)
-
-    def sample_tokens(self, logits: Tensor, row_args: list[SamplingArgs]) -> list[int]:
-        return self._graphs.sample_tokens(logits, row_args)
-
-    @torch.inference_mode()
-    def sample_outputs(self, outputs: list[int], row_args: list[SamplingArgs]) -> list[int]:
-        logits = self._padded_logits(outputs)
-        largest, tokens = logits.max(-1)
-        if any(args.temperature for args in row_args):
-            table = self._upload(np.array(row_args + [GREEDY] * (len(logits) - len(row_args)), np.float32))
-            sampled = sample_at_random(logits - largest[:, None], table, needs_sorting(row_args))
-            tokens = torch.where(table[:, 0] > 0, sampled, tokens)
-        chosen: list[int] = tokens.masked_fill(~largest.isfinite(), -1).tolist()[: len(outputs)]
-        if -1 in chosen:
-            raise not_finite()
-        return chosen
 
     def _pass(self, packed: NDArray[np.int32], shape: tuple[int, int, int]) -> None:
         inputs = self._upload(packed)
@@ -168,13 +152,6 @@ class StaticBackend(DeviceBackend):
         for start in range(0, padded.shape[1], _COPIED_SLOTS):
             self._cache.copy(*self._upload(padded[:, start : start + _COPIED_SLOTS].copy()))
             self._graphs.boundary()
-
-    def _padded_logits(self, outputs: list[int]) -> Tensor:
-        places = [self._outputs[output] for output in outputs]
-        places += places[:1] * (at_least(self._row_counts, len(places)) - len(places))
-        self._useful_work += len(outputs) * self._head_work
-        self._total_work += len(places) * self._head_work
-        return self._model.logits(self._hidden.index_select(0, self._upload(np.array(places))))
 
     def _upload(self, array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(array).to(self._activations.device, non_blocking=True)

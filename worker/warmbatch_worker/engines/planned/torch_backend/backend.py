@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warmbatch_worker.engines.planned.backend import AttentionParams, CacheShape, DeviceBackend, finite
+from warmbatch_worker.engines.device_sampler.sampler import DeviceSampler
+from warmbatch_worker.engines.planned.backend import AttentionParams, CacheShape, DeviceBackend
 from warmbatch_worker.engines.planned.hf_model import HfModel, activations_of
 from warmbatch_worker.engines.planned.layout import Integers, StepLayout
 from warmbatch_worker.engines.planned.step import Step
@@ -17,9 +18,7 @@ from warmbatch_worker.engines.planned.torch_backend.attention import (
     storage_dtype,
     work_item_bytes,
 )
-from warmbatch_worker.engines.planned.torch_backend.sampling import sample_with_torch
 from warmbatch_worker.engines.planned.torch_backend.work_items import BlockMap, PendingCopies, WorkItems
-from warmbatch_worker.engines.sampler import SamplingArgs
 
 _WORKSPACE = 2**28  # Bytes, for the work items that run at once.
 
@@ -31,6 +30,7 @@ class TorchBackend(DeviceBackend):
         self._fp8_cache = fp8_cache
         self._model = HfModel(model, context, self._activations)
         self.block_bytes = block_bytes(self._shape, storage_dtype(self._activations.dtype, fp8_cache))
+        self.sampler = DeviceSampler()
         self.allocate(0)
 
     def allocate(self, block_count: int) -> None:
@@ -55,7 +55,7 @@ class TorchBackend(DeviceBackend):
         hidden = self._model.forward(tokens, self._tensor(layout.positions), self._tensor(layout.adapters), attend)
         if step.copies:
             self._cache.copy(*self._tensor(copies.pairs()))
-        self._hidden = finite(hidden[step.outputs])
+        self._hidden = hidden[step.outputs]
 
     @torch.inference_mode()
     def logits(self, outputs: list[int]) -> Tensor:
@@ -66,9 +66,6 @@ class TorchBackend(DeviceBackend):
 
     def swap_weights(self, weights: Any) -> None:
         self._model.swap_weights(weights)
-
-    def sample_tokens(self, logits: Tensor, row_args: list[SamplingArgs]) -> list[int]:
-        return sample_with_torch(logits, row_args)
 
     def _work_items(self, block_map: BlockMap, copies: PendingCopies) -> Iterator[WorkItems[Tensor]]:
         for work_items in block_map.work_items(block_map.shared_runs, copies):
