@@ -137,7 +137,8 @@ def test_a_models_own_code_runs_only_by_the_operators_flag(run, folder, tmp_path
     edit_json(folder / "tokenizer_config.json", tokenizer_class="Own", auto_map={"AutoTokenizer": [None, "own.Own"]})
     assert run([chat(), chat(trust_remote_code=True)], model=folder).status in (2, 3)
     assert not marker.exists()
-    assert run([chat()], "--trust-remote-code", model=folder).status == 0
+    trusting = run([chat()], "--trust-remote-code", model=folder)
+    assert (trusting.status, trusting.err.count("runs with your permissions")) == (0, 1)
     assert marker.exists()
 
 

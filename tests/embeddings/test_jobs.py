@@ -122,9 +122,10 @@ def test_two_copies_each_split_over_two_devices(saved, tmp_path, output):
     (tmp_path / "sitecustomize.py").write_text("import os\nos.sched_getaffinity = lambda _: range(4)\n")
     source = table(tmp_path / "in.parquet", TEXTS)
     flags = "--embed", "text", "--dtype", "float32", "--max-num-seqs", "1", "--model", saved[0], "--threads", "1"
-    layout = "--data-parallel", "2", "--pipeline-parallel", "2"
+    layout = "--data-parallel", "2", "--pipeline-parallel", "2", "--layer-partition", "2,1"
     command = [sys.executable, "-m", "warmbatch", "run", source, "-o", output, *flags, *layout]
-    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True, text=True)
+    paths = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
+    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": paths}, capture_output=True, text=True)
     assert (done.returncode, "4 ranks" in done.stderr) == (0, True), done.stderr
     assert np.allclose([row["embedding"] for row in read_lines(output)], saved[1], atol=1e-5)
 

@@ -150,7 +150,7 @@ def test_embeddings_in_buckets_that_the_warm_up_has_met(tmp_path, calls):
         return np.frombuffer(b"".join(sample.embedding for sample in samples), np.float32)
 
     for family in ("bert", "mpnet", "t5"):
-        worker = worker_for(folder := save_plain_encoder(tmp_path / family, family), device="hpu")
+        worker = worker_for(folder := save_plain_encoder(tmp_path / family, family), device="hpu", data_parallel=1)
         assert sum(call["call"] == "graph" for call in calls) == len(worker.engine.packer.shapes)
         calls.clear()
         assert (np.allclose(vectors(worker), vectors(worker_for(folder, device="cpu")), atol=1e-4), calls) == (True, [])
@@ -180,7 +180,7 @@ def test_a_model_that_fits_only_in_fp8_is_calibrated_on_the_host_and_served(stoc
     ("settings", "said"),
     [
         ({"engine": "planned", "static_shapes": False}, "on Gaudi it has no --no-static-shapes"),
-        ({"loading": LoadingOptions(disk_offload=True)}, "add --quantize fp8"),
+        ({"engine": "padded", "loading": LoadingOptions(disk_offload=True)}, "add --quantize fp8"),
         ({"dtype": "float16"}, "bfloat16"),
         ({"gaudi": GaudiOptions(attn_softmax_bf16=True)}, "needs --dtype bfloat16"),
         ({"gaudi": GaudiOptions(hpu_mode="compile")}, "contradicts PT_HPU_LAZY_MODE=1"),

@@ -263,7 +263,10 @@ ARCHITECTURES: dict[str, Architecture] = {
         ignores_remote_code=True,  # That code refuses padding.
     ),
     "phi": Architecture(gaudi=GaudiSupport(static_shapes=True, reuse_cache=True)),
-    "starcoder2": Architecture(gaudi=GaudiSupport(static_shapes=True, reuse_cache=True)),
+    "starcoder2": Architecture(
+        deepspeed=DeepSpeedSupport(summed=("self_attn.o_proj", "mlp.c_proj")),
+        gaudi=GaudiSupport(static_shapes=True, reuse_cache=True, scoped_all_reduce=True),
+    ),
     **dict.fromkeys(_ONLY_STATIC_SHAPES, Architecture(gaudi=GaudiSupport(static_shapes=True))),
     # Models for embeddings, which are tested against sentence-transformers. E5 is a BERT or an XLM-RoBERTa.
     "bert": Architecture(encoder=EncoderSupport(layers="encoder.layer", layer=_BERT_LAYER)),

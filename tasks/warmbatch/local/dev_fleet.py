@@ -95,8 +95,8 @@ def _commands(models: list[str], workers: int, api_port: int) -> dict[str, list[
     threads = max(1, (psutil.cpu_count(logical=False) or 1) // len(served))
     for number, model in enumerate(served, 1):
         commands[f"Worker {number}, of {model},"] = arguments = ["worker", f"--model={model}"]
-        if len(served) > 1:
-            arguments.append(f"--threads={threads}")
+        if len(served) > 1:  # Each would otherwise take every core, and for embeddings every card.
+            arguments += [f"--threads={threads}", "--data-parallel=1"]
     return commands
 
 

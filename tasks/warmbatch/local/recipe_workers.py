@@ -46,6 +46,8 @@ class RecipeWorkers:
             options = replace(
                 common if generators and model.task == "embed" else self._options, revision=model.revision
             )
+            if len(wanted) > 1:  # An embedding model would otherwise start ranks on every card.
+                options = replace(options, data_parallel=1)
             with spelling(as_key, only={"revision"}):
                 models = self._models[model] = options.find_models(model.name)
             settings = options.settings(model.task)
@@ -86,7 +88,7 @@ class RecipeWorkers:
         if models > 1:
             ambiguous += _FOR_A_LONE_MODEL
         for name in ambiguous:
-            if getattr(options, name) not in ([], getattr(WorkerOptions, name)):
+            if getattr(options, name) not in ([], None, 1):
                 raise Refused(
                     f"{option_name(name)} is for one model, and this recipe has several; use `recipe submit`."
                 )

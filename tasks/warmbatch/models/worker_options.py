@@ -3,6 +3,7 @@
 The options that name models and files are declared here, and the others in `warmbatch_worker.config.settings`.
 """
 
+import logging
 import re
 import shlex
 from dataclasses import dataclass, fields
@@ -34,6 +35,8 @@ from warmbatch_worker.config.settings import (
 from warmbatch_worker.config.validation import check_settings
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import BadOption, Option, declared_options, fraction, option_name, option_set_to
+
+log = logging.getLogger(__name__)
 
 _FOR_ALL_ROWS = ""  # The name of the adapter that was given without one.
 
@@ -135,6 +138,11 @@ class WorkerOptions(
         """Find the model of that name and those that the options name. The name may also be that of an adapter."""
         if name in self.adapter_names:
             raise Refused(f"{name} names both the model and an adapter; give the adapter another name.")
+        if self.trust_remote_code:
+            log.warning(
+                f"With {option_name('trust_remote_code')}, any code in {name} runs with your permissions; read it, "
+                "and pin the revision that you read."
+            )
         adapter_paths = self._adapter_paths()
         assistant = self._find_if_named(self.assistant_model, MODEL)
         adapter = self._find_if_named(adapter_paths.pop(_FOR_ALL_ROWS, None), ADAPTER)

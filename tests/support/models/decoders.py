@@ -68,6 +68,7 @@ PADDED_VARIANTS = {
     "mpt": ("mpt", {"max_seq_len": CONTEXT}),
     "bloom": ("bloom", {}),
     "falcon": ("falcon", {}),
+    "starcoder2": ("starcoder2", {"intermediate_size": 96, "num_key_value_heads": 2}),
     "t5": ("t5", _T5),
     "persimmon": ("persimmon", {"intermediate_size": 100, "hidden_size": 64}),
 }

@@ -88,12 +88,14 @@ OPTIONS: dict[str, Support] = {
     "verbose_workers": Support(planned=DEVICES, padded=DEVICES, encoder=DEVICES),
     "static_shapes": Support(planned=DEVICES, padded=_GAUDI, encoder=DEVICES),
     "no_static_shapes": Support(planned=_NOT_GAUDI, padded=_GAUDI, encoder=_NOT_GAUDI),
-    "kv_cache_memory_bytes": Support(planned=DEVICES, padded=DEVICES, vllm=DEVICES),
+    # vllm-gaudi never reads it, and sizes the cache by the share of memory alone.
+    "kv_cache_memory_bytes": Support(planned=DEVICES, padded=DEVICES, vllm=_NOT_GAUDI),
     "gpu_memory_utilization": Support(planned=DEVICES, padded=DEVICES, vllm=DEVICES),
     "threads": Support(planned=DEVICES, padded=DEVICES, encoder=DEVICES),
     "parallel_strategy": Support(planned=DEVICES, padded=DEVICES),
     "data_parallel": Support(encoder=DEVICES),
     "pipeline_parallel": Support(encoder=DEVICES),
+    "layer_partition": Support(encoder=DEVICES),
     "inc_weights": Support(planned=DEVICES, padded=DEVICES),
 }
 
@@ -118,6 +120,8 @@ def wanted_features(settings: WorkerSettings, models: Models) -> list[Feature]:
 def wanted_options(settings: WorkerSettings, models: Models) -> dict[str, Support]:
     """Return the rows of the options that are given."""
     names = given_options(*settings.groups)
+    if settings.data_parallel == 1:  # Every engine runs one copy.
+        names.remove("data_parallel")
     if models.inc_weights:
         names.append("inc_weights")
     rows = {name: OPTIONS.get(name) or OPTIONS.get(name.removeprefix("no_")) for name in names}

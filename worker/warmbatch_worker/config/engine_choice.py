@@ -114,11 +114,6 @@ def check_encoder(settings: WorkerSettings, models: Models, device: str, config:
             raise Refused(f"The engine for embeddings does not support {feature}; leave that out.")
     if getattr(config, "quantization_config", None):
         raise Refused("The engine for embeddings has no 4-bit weights; use the unquantized model.")
-    if settings.pipeline_parallel > config.num_hidden_layers:
-        raise Refused(
-            f"{option_name('pipeline_parallel')} is {settings.pipeline_parallel}, but the model has "
-            f"{config.num_hidden_layers} layers; lower it."
-        )
 
 
 def check_vllm(settings: WorkerSettings, models: Models, device: str) -> None:
@@ -126,7 +121,11 @@ def check_vllm(settings: WorkerSettings, models: Models, device: str) -> None:
     _check_features("vllm", device, settings, models, obstacle_to_planned=None)
     remedy = f"leave it out, and give vLLM's own options with {option_name('vllm_args')}"
     if lacking := _first_lacking_option("vllm", device, settings, models):
-        raise Refused(f"The vllm engine has no {spelled(lacking[0])}; {remedy}.")
+        name, support = lacking
+        place = f" on {_device_title(device)}" if support.vllm else ""
+        raise Refused(f"The vllm engine has no {spelled(name)}{place}; {remedy}.")
+    if models.draft and device == "hpu":
+        raise Refused(f"vllm-gaudi runs no draft model; use {option_set_to('speculate', 'ngram')}.")
     fp8 = settings.fp8
     if fp8 and (not fp8.config or fp8.prompts or fp8.min_agreement != Fp8Settings.min_agreement):
         raise Refused(f"The vllm engine has no calibration; {remedy}.")
@@ -184,6 +183,8 @@ def _default_on_gaudi(
         )
     if not_padded:
         return "planned", not_padded
+    if settings.streams_weights and not not_planned:
+        return "planned", "only it reads layers from disk"
     lacking = [feature for feature in wanted_features(settings, models) if "hpu" not in FEATURES[feature].padded]
     if lacking and not not_planned:
         return "planned", f"only it supports {lacking[0]}"

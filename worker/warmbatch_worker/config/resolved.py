@@ -33,6 +33,7 @@ class ResolvedConfig:
     weight_bytes: int = 0  # What each device needs for the weights, with working memory.
     original_fits: bool = True  # Whether the model fits on the device without FP8 too.
     embedding: EmbeddingLayout | None = None
+    stage_layers: tuple[int, ...] = ()  # For an encoder: how many layers each pipeline stage has.
 
     @property
     def ranks(self) -> int:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from warmbatch_worker.checkpoints.source import SKELETON
+from warmbatch_worker.config.layer_partition import parse_partition
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import WorkerSettings, given_options
 
@@ -46,6 +47,11 @@ NEEDS = (
     NeedsRule("parallel_strategy", "{tensor_parallel} of 2 or more", lambda settings: settings.tensor_parallel > 1),
     NeedsRule(
         "enable_expert_parallel", "{tensor_parallel} of 2 or more", lambda settings: settings.tensor_parallel > 1
+    ),
+    NeedsRule(
+        "layer_partition",
+        "{pipeline_parallel} with as many stages as it has numbers",
+        lambda settings: len(parse_partition(settings.layer_partition or "")) == settings.pipeline_parallel,
     ),
     NeedsRule("vllm_args", "{engine=vllm}", lambda settings: settings.engine == "vllm"),
     NeedsRule("offload_memory_bytes", "{disk_offload}", lambda settings: settings.loading.disk_offload),
@@ -212,11 +218,10 @@ DEVICE_CONFLICTS = (
         message="On Gaudi, {other} need {dtype=bfloat16}.",
     ),
     ConflictRule(
-        when=_DISK_OFFLOAD,
-        others=(
-            Condition("Gaudi without FP8", lambda resolved: resolved.device == "hpu" and not resolved.settings.fp8),
-        ),
-        message="On Gaudi, {when} only spares the host while FP8 converts; add {quantize=fp8}.",
+        when=Condition("{disk_offload}", lambda resolved: resolved.settings.streams_weights),
+        others=(Condition("optimum-habana", lambda resolved: resolved.uses_optimum_habana),),
+        message="Through {other}, {when} only spares the host while FP8 converts; add {quantize=fp8}, or use "
+        "{engine=planned}.",
     ),
     ConflictRule(
         when=_DISK_OFFLOAD,

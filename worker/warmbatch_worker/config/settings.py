@@ -6,6 +6,7 @@ None means that the model or the device decides.
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal
 
+from warmbatch_worker.config.layer_partition import parse_partition
 from warmbatch_worker.options import Option, declared_options, finite, fraction, option_name, positive
 from warmbatch_worker.request import Request
 
@@ -95,12 +96,12 @@ class ParallelOptions:
     parallel_strategy: Annotated[Strategy | None, Option("What splits the model; deepspeed by default.")] = None
     enable_expert_parallel: Annotated[bool, Option("Give each of those cards whole experts.")] = False
     data_parallel: Annotated[
-        int,
+        int | None,
         _count(
-            "Embeddings: copies of the model, each on its own devices.",
+            "Embeddings: copies of the model; by default as many as fill the cards, or one on a CPU.",
             flags=("--data-parallel", "--data-parallel-size"),
         ),
-    ] = 1
+    ] = None
     pipeline_parallel: Annotated[
         int,
         _count(
@@ -108,6 +109,14 @@ class ParallelOptions:
             flags=("--pipeline-parallel", "--pipeline-parallel-size"),
         ),
     ] = 1
+    layer_partition: Annotated[
+        str | None,
+        Option(
+            "Embeddings: each of those devices' layers; as even as possible by default.",
+            check=parse_partition,
+            metavar="N,N",
+        ),
+    ] = None
 
 
 @dataclass(frozen=True)
@@ -212,9 +221,19 @@ class WorkerSettings(ParallelOptions, EngineOptions):
     fp8: Fp8Settings | None = None
 
     @property
+    def copies(self) -> int:
+        """The number of copies of the model. It is one until `on_every_card` has decided otherwise."""
+        return self.data_parallel or 1
+
+    @property
     def ranks(self) -> int:
         """The number of processes, each of which has a device."""
-        return self.tensor_parallel * self.data_parallel * self.pipeline_parallel
+        return self.tensor_parallel * self.copies * self.pipeline_parallel
+
+    @property
+    def streams_weights(self) -> bool:
+        """Whether some layers are read from disk in every step. FP8 reads them only once, to convert them."""
+        return self.loading.disk_offload and not self.fp8
 
     @property
     def groups(self) -> tuple[Any, ...]:

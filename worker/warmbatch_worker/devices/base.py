@@ -10,6 +10,8 @@ from torch import distributed
 
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import DecodingOptions, WorkerSettings
+from warmbatch_worker.devices.host import fit_threads
+from warmbatch_worker.devices.moving import ties_kept
 from warmbatch_worker.engines.padded.generator import HfGenerator
 from warmbatch_worker.engines.planned.backend import DeviceBackend
 from warmbatch_worker.engines.planned.static.backend import GraphSupport, StaticBackend
@@ -42,8 +44,7 @@ class Device:
         self.rank = rank
         self._ranks = settings.ranks
         self._settings = settings
-        if settings.threads:
-            torch.set_num_threads(settings.threads)
+        fit_threads(settings)
 
     def choose_dtype(self, requested: str, checkpoint: torch.dtype | None) -> torch.dtype:
         """Return the data type to compute in. One that the device lacks has been refused by `config.rules`."""
@@ -99,7 +100,11 @@ class Device:
         return HfGenerator(model, pad, decoding, assistant)
 
     def place(self, model: Any) -> None:
-        model.to(self.name)
+        with ties_kept(model):
+            model.to(self.name)
+
+    def place_offloaded(self, model: Any) -> None:
+        """Place a model that has layers on disk, on a device that its loader could not put it on."""
 
     def accelerate(self, generator: HfGenerator, resolved: ResolvedConfig) -> None:
         """Give the padded engine's models this device's graphs or kernels, once they are placed."""
@@ -144,7 +149,7 @@ class Device:
         if self._ranks <= count:
             return
         names = ("tensor_parallel", "data_parallel", "pipeline_parallel")
-        sizes = {name: getattr(self._settings, name) for name in names}
+        sizes = {name: getattr(self._settings, name) or 1 for name in names}
         requested = " with ".join(option_set_to(name, size) for name, size in sizes.items() if size > 1)
         found = f"1 {kind}" if count == 1 else f"{count} {kind}s"
         raise Refused(f"{requested} needs {self._ranks} devices, but this process sees {found}; ask for fewer.")

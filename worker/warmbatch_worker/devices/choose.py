@@ -15,10 +15,24 @@ if TYPE_CHECKING:
     from warmbatch_worker.devices.base import Device
 
 
+def count_cards(settings: WorkerSettings) -> int:
+    """Return how many cards `open_device` would find for this process's ranks. It loads torch, but takes no card."""
+    _silence_torchao()
+    if may_be_gaudi(settings):
+        set_environment(settings)
+        from warmbatch_worker.devices.hpu import has_card, usable_cards
+
+        if has_card():
+            return usable_cards()
+    if settings.device not in ("auto", "cuda"):
+        return 0
+    import torch
+
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
 def open_device(settings: WorkerSettings, rank: int = 0) -> "Device":
-    # Neural Compressor brings torchao, which transformers then imports, and which warns of kernels that we do not use.
-    for name in ("torchao", "torch.utils._pytree"):
-        logging.getLogger(name).setLevel(logging.ERROR)
+    _silence_torchao()
     if settings.ranks > 1:
         os.environ |= {"WORLD_SIZE": str(settings.ranks), "RANK": str(rank), "LOCAL_RANK": str(rank)}
         for library in ("GLOO", "NCCL", "HCCL"):  # The ranks share a machine, and nobody else should reach them.
@@ -28,6 +42,12 @@ def open_device(settings: WorkerSettings, rank: int = 0) -> "Device":
 
     silence_transformers()
     return device
+
+
+def _silence_torchao() -> None:
+    """Neural Compressor brings torchao, which transformers then imports, and which warns of kernels that we lack."""
+    for name in ("torchao", "torch.utils._pytree"):
+        logging.getLogger(name).setLevel(logging.ERROR)
 
 
 def may_be_gaudi(settings: WorkerSettings) -> bool:

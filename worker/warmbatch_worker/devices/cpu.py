@@ -1,10 +1,7 @@
 """The machine's own processor, within the limits of the container if there is one."""
 
-import math
-import os
 import platform
 import sys
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -13,6 +10,7 @@ import torch
 from warmbatch_worker.architectures import why_not_planned
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import WorkerSettings
+from warmbatch_worker.devices import host
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.devices.spinning import yield_to_other_processes
 from warmbatch_worker.engines.padded.generator import HfGenerator, has_own_code
@@ -26,8 +24,6 @@ from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import option_name
 from warmbatch_worker.profile import DeviceMemory
 
-_CGROUP = Path("/sys/fs/cgroup")
-
 
 class Cpu(Device):
     name = kind = "cpu"
@@ -38,15 +34,12 @@ class Cpu(Device):
 
     def __init__(self, settings: WorkerSettings, rank: int) -> None:
         threads = settings.threads
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        cores = host.visible_cores()
         if threads and threads > cores:
             raise Refused(f"{option_name('threads')} is {threads}, but this process may use {cores} cores; lower it.")
         super().__init__(settings, rank)
-        quota = _cgroup_numbers("cpu.max")
-        allowed = math.ceil(quota[0] / quota[1]) if len(quota) == 2 else cores
         if settings.tensor_parallel == 1:  # An encoder's devices are cores here.
-            self._check_count(min(cores, allowed), "core")
-        torch.set_num_threads(threads or max(1, min(torch.get_num_threads(), cores, allowed) // self._ranks))
+            self._check_count(host.allowed_cores(), "core")
         if torch.get_num_threads() > 1:
             yield_to_other_processes()
         features = torch.backends.cpu.get_cpu_capability() + (" with bfloat16" if HAS_BFLOAT16_PRODUCTS else "")
@@ -59,7 +52,7 @@ class Cpu(Device):
     def memory(self) -> DeviceMemory:
         machine = psutil.virtual_memory()
         process = psutil.Process().memory_info()
-        total = min([machine.total, *_cgroup_numbers("memory.max"), *_cgroup_numbers("memory/memory.limit_in_bytes")])
+        total = min([machine.total, *host.memory_limits()])
         free = min(machine.available // self._ranks, total // self._ranks - process.rss)
         return DeviceMemory(in_use=process.rss, peak=max(process.rss, _peak_bytes()), free=free, total=total)
 
@@ -94,14 +87,6 @@ class Cpu(Device):
 def _pack(model: Any) -> None:
     if not why_not_planned(model.config) and not has_own_code(model):  # Others may read a layer's weights.
         pack_linear_layers(model, model.dtype)
-
-
-def _cgroup_numbers(name: str) -> list[int]:
-    """Return the numbers in a cgroup's file, or none where there is no such limit or no Linux."""
-    try:
-        return [int(word) for word in (_CGROUP / name).read_text().split()]
-    except (OSError, ValueError):
-        return []
 
 
 def _peak_bytes() -> int:

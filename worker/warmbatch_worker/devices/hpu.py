@@ -3,6 +3,7 @@
 import importlib.util
 import inspect
 import logging
+import os
 import random
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -18,7 +19,9 @@ from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import DecodingOptions, WorkerSettings
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.devices.hpu_environment import HpuEnvironment
+from warmbatch_worker.devices.hpu_inference import enter_inference_mode, mark_scales_constant
 from warmbatch_worker.devices.hpu_recipes import RecipeCache, recipes_key
+from warmbatch_worker.devices.moving import move_offloaded
 from warmbatch_worker.engines.device_sampler.sampler import DeviceSampler
 from warmbatch_worker.engines.padded.gaudi import GaudiGenerator
 from warmbatch_worker.engines.padded.gaudi_repairs import keep_cache_type, patch_peft, patch_transformers
@@ -49,6 +52,17 @@ def has_card() -> bool:
     return bool(hthpu.is_available())
 
 
+def usable_cards() -> int:
+    """Return how many cards this process's ranks may take. The driver may count cards that were not given to it."""
+    import habana_frameworks.torch.hpu as hthpu
+
+    if os.environ.get("HLS_MODULE_ID"):  # The operator, or the bridge under a launcher, has named this process's card.
+        return 1
+    count = int(hthpu.device_count())
+    modules = os.environ.get("HABANA_VISIBLE_MODULES")
+    return min(count, len(modules.split(","))) if modules else count
+
+
 class Hpu(Device):
     name = "hpu"
     collectives = "hccl"
@@ -68,8 +82,9 @@ class Hpu(Device):
         self._recipes = environment.recipes
         if self._ranks > 1:
             self._check_count(hthpu.device_count())
-            # Importing it registers the back end and picks this rank's card, so it comes before any use of one.
-            importlib.import_module("habana_frameworks.torch.distributed.hccl")
+            # It picks this rank's card, so it comes before any use of one. The import does so too, but rank 0 may
+            # have made that import to count the cards, before it knew of other ranks.
+            importlib.import_module("habana_frameworks.torch.distributed.hccl").initialize_distributed_hpu()
         self.kind = hthpu.get_device_name()
         self.description = f"{self.kind}, {self._mode} mode"
 
@@ -103,9 +118,8 @@ class Hpu(Device):
             patch_transformers()
             if resolved.adaptation.style in ("prefix", "layers"):
                 patch_peft()
-        if _is_quantized(resolved):  # This comes before any tensor is on the card. Releases differ in its name.
-            names = ("hpu_inference_set_env", "hpu_set_inference_env", "hpu_set_env")
-            next(getattr(self._htcore, name) for name in names if hasattr(self._htcore, name))()
+        if _is_quantized(resolved):
+            enter_inference_mode(self._htcore)
         random.seed(_SEED)
         numpy.random.seed(_SEED)
         torch.default_generator.manual_seed(_SEED)
@@ -121,6 +135,9 @@ class Hpu(Device):
         return GaudiGenerator(
             model, pad=pad, decoding=decoding, assistant=assistant, settings=self._settings, mode=self._mode
         )
+
+    def place_offloaded(self, model: Any) -> None:
+        move_offloaded(model, self.name)
 
     def accelerate(self, generator: HfGenerator, resolved: ResolvedConfig) -> None:
         assert isinstance(generator, GaudiGenerator)
@@ -140,7 +157,7 @@ class Hpu(Device):
             arguments = str(fresh_folder(self._settings.scratch_dir)), True, False  # It is cleared, and not compressed.
             enable(*arguments[: len(inspect.signature(enable).parameters)])
         if _is_quantized(resolved):
-            self._htcore.hpu_initialize(model, mark_only_scales_as_const=True)
+            mark_scales_constant(self._htcore, model)
 
     def end_warm_up(self) -> int | None:
         from habana_frameworks.torch.hpu.metrics import metric_global

@@ -32,9 +32,11 @@ def set_environment(settings: WorkerSettings) -> HpuEnvironment:
         # Weight sharing inflates a quantized model. Releases differ in the variable that turns it off.
         "PT_HPU_WEIGHT_SHARING": "0",
         "EXPERIMENTAL_WEIGHT_SHARING": "FALSE",
+        # Graphs over several ranks need it, and an embedding model's ranks are counted only once the bridge is loaded.
+        "PT_HPU_ENABLE_LAZY_COLLECTIVES": "true",
     }
-    if _number("WORLD_SIZE") > 0:
-        variables["PT_HPU_ENABLE_LAZY_COLLECTIVES"] = "true"
+    if settings.tensor_parallel > 1:  # DeepSpeed sets these too, but only after the bridge has been loaded.
+        variables |= {"PT_HPU_LAZY_ACC_PAR_MODE": "0", "PT_HPU_ENABLE_REFINE_DYNAMIC_SHAPES": "0"}
     if settings.parallel_strategy == "native":
         variables["PT_ENABLE_INT64_SUPPORT"] = "1"
     if mode == "graphs" and gaudi.pads_cache_after_prompt:
@@ -59,6 +61,13 @@ def hpu_mode(settings: WorkerSettings) -> HpuMode:
     """Return the mode that a worker runs in. Its engine must have been chosen, since the default depends on it."""
     requested = settings.gaudi.hpu_mode
     lazy = os.environ.get("PT_HPU_LAZY_MODE")
+    if settings.streams_weights and requested in ("graphs", "compile"):
+        raise Refused(
+            f"A graph cannot read weights from disk; leave out {option_set_to('hpu_mode', requested)} or "
+            f"{option_name('disk_offload')}."
+        )
+    if settings.streams_weights and requested == "auto":
+        return "eager" if lazy in (None, "0") else "lazy"
     if requested == "auto":
         # Compiling is what Intel still develops; optimum-habana was tuned for graphs.
         return "compile" if lazy == "0" or (lazy is None and settings.engine == "planned") else "graphs"

@@ -19,7 +19,7 @@ def check_fit(resolved: ResolvedConfig, parameters: int, device: Device) -> tupl
     """Return the bytes that each device needs, and whether the model fits without FP8 too."""
     free = device.memory().free
     # This device's parameters, counted with their working memory.
-    share = parameters * _WORKING_MEMORY * resolved.settings.data_parallel / resolved.ranks
+    share = parameters * _WORKING_MEMORY * _largest_part(resolved)
     original = share * getattr(torch, resolved.dtype).itemsize
     needed = _needed_bytes(resolved, share, original, free)
     if needed > free:
@@ -29,6 +29,13 @@ def check_fit(resolved: ResolvedConfig, parameters: int, device: Device) -> tupl
         return int(needed), True
     _check_calibration_on_host(resolved, original, free)
     return int(needed), False
+
+
+def _largest_part(resolved: ResolvedConfig) -> float:
+    """Return the largest fraction of the model that any device holds."""
+    if resolved.embedding:
+        return max(resolved.stage_layers) / sum(resolved.stage_layers)
+    return 1 / resolved.ranks
 
 
 def _needed_bytes(resolved: ResolvedConfig, share: float, original: float, free: int) -> float:

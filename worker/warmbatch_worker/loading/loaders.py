@@ -102,7 +102,10 @@ def load_model(resolved: ResolvedConfig, source: ModelSource, device: Device, *,
 def _offloaded(resolved: ResolvedConfig, device: Device) -> Any:
     """Load the first layers into memory. Each of the others is read from disk for every step."""
     settings = resolved.settings
-    free = psutil.virtual_memory().available if device.name == "hpu" else device.memory().free
+    free = device.memory().free
+    if device.name == "hpu":  # The weights go to the host first, and FP8 shrinks them on their way to the card.
+        on_host = psutil.virtual_memory().available
+        free = on_host if settings.fp8 else min(on_host, free)
     budget = fit.offload_bytes(settings, free)
     folder = fresh_folder(settings.scratch_dir)
     limits = {torch.cuda.current_device(): budget, "cpu": 0} if device.name == "cuda" else {"cpu": budget}

@@ -52,8 +52,10 @@ class ModelRunner(ABC):
 
     @on_every_rank
     def place(self) -> None:
-        if self.resolved.loader != "offload":  # An offloaded model is where it belongs, or FP8 has moved it.
+        if self.resolved.loader != "offload":
             self.device.place(self.model)
+        elif self.resolved.settings.streams_weights:  # Otherwise FP8 has moved it.
+            self.device.place_offloaded(self.model)
 
     @on_every_rank
     def accelerate(self) -> None:

@@ -59,7 +59,7 @@ class EncoderModelRunner(ModelRunner):
 
     @property
     def _copies(self) -> int:
-        return self.resolved.settings.data_parallel
+        return self.resolved.settings.copies
 
     @property
     def _stages(self) -> int:
@@ -73,7 +73,11 @@ class EncoderModelRunner(ModelRunner):
         assert self.resolved.embedding
         number = self.device.rank % self._stages
         stage = PipelineStage(
-            model, layout=self.resolved.embedding, context=self.resolved.context, number=number, stages=self._stages
+            model,
+            layout=self.resolved.embedding,
+            context=self.resolved.context,
+            number=number,
+            stage_layers=self.resolved.stage_layers,
         )
         return stage.eval()
 

@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING
 
 from warmbatch_worker.checkpoints.source import Models
 from warmbatch_worker.config.settings import WorkerSettings
-from warmbatch_worker.devices.choose import open_device
+from warmbatch_worker.devices.choose import count_cards, open_device
 from warmbatch_worker.scratch import fresh_folder
+from warmbatch_worker.startup.copies import on_every_card
 from warmbatch_worker.startup.vllm import check_installed
 
 if TYPE_CHECKING:
@@ -20,8 +21,10 @@ class WorkerChecks:
     def __init__(self, settings: WorkerSettings) -> None:
         self._settings = settings
         self._device: Device | None = None
+        self._cards = 0
 
     def check_device(self) -> str:
+        self._cards = count_cards(self._settings)
         device = self._device = open_device(self._settings)
         fresh_folder(self._settings.scratch_dir)
         memory = device.memory()
@@ -38,12 +41,12 @@ class WorkerChecks:
             check_installed()
             resolve_without_device(models, self._settings, self._device.name)
             return f"vLLM is installed; only starting it shows whether it runs {models.main.name}."
-        resolved = resolve_config(models, self._settings, self._device)
+        resolved = resolve_config(models, on_every_card(models, self._settings, self._cards), self._device)
         load_tokenizer(tokenizer_source(models))
 
         size = f"{resolved.weight_bytes / _GIB:,.1f} GiB"
         if resolved.ranks > 1:
-            size += " on each rank"
+            size += f" on each of {resolved.ranks} ranks"
         form = resolved.dtype
         if resolved.settings.fp8:
             form += " and FP8"

@@ -1,6 +1,5 @@
 """Resolves a worker's settings against the models' configurations alone, or refuses what cannot work."""
 
-import logging
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +10,7 @@ from warmbatch_worker.checkpoints.source import Models
 from warmbatch_worker.checkpoints.unused_weights import check_has_no_head
 from warmbatch_worker.config import rules
 from warmbatch_worker.config.engine_choice import check_encoder, check_vllm, choose_engine, wants_encoder
+from warmbatch_worker.config.layer_partition import stage_layers
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.config.validation import check_conflicts
@@ -21,10 +21,7 @@ from warmbatch_worker.loading.adapters import adaptation_of
 from warmbatch_worker.loading.fit import check_fit
 from warmbatch_worker.loading.loaders import check_loader, choose_loader
 from warmbatch_worker.options import option_name, option_set_to
-
-log = logging.getLogger(__name__)
-
-_COMPILED_CONTEXT = 4096  # Each doubling adds shapes, and time to every start.
+from warmbatch_worker.startup.context import capped_context
 
 
 def resolve_config(models: Models, settings: WorkerSettings, device: Device) -> ResolvedConfig:
@@ -57,12 +54,7 @@ def _for_generation(models: Models, settings: WorkerSettings, device: str) -> Re
     config = checkpoint.load_config(models.main)
     runs_own_code = checkpoint.runs_own_code(models.main, config)
     engine = choose_engine(settings, models, device, config, runs_own_code)
-    context = checkpoint.context_length(config, settings.max_model_len)
-    if (device == "hpu" or settings.static_shapes) and not settings.max_model_len and context > _COMPILED_CONTEXT:
-        log.info(
-            f"Compiling for a context of {_COMPILED_CONTEXT:,} tokens; {option_name('max_model_len')} allows more."
-        )
-        context = _COMPILED_CONTEXT
+    context = capped_context(checkpoint.context_length(config, settings.max_model_len), settings, device)
     adaptation = adaptation_of(models, config)
     if adaptation.length > context // 2:
         raise Refused(
@@ -103,13 +95,14 @@ def _for_vllm(models: Models, settings: WorkerSettings, device: str) -> Resolved
     command_line(settings, models, device)  # It refuses --vllm-args that repeat our own.
     config = checkpoint.read_hf_config(models.main)
     check_has_no_head(models.main.name, config)
+    context = checkpoint.context_length(config.get_text_config(), settings.max_model_len)
     return ResolvedConfig(
         models=models,
         settings=settings,
         device=device,
         engine="vllm",
         dtype=settings.dtype,
-        context=checkpoint.context_length(config.get_text_config(), settings.max_model_len),
+        context=capped_context(context, settings, device),
         loader="plain",
     )
 
@@ -127,4 +120,5 @@ def _for_embeddings(models: Models, settings: WorkerSettings, device: str, confi
         context=embedding_layout.context_length(layout, config, settings.max_model_len),
         loader="encoder",
         embedding=layout,
+        stage_layers=stage_layers(config.num_hidden_layers, settings.pipeline_parallel, settings.layer_partition),
     )

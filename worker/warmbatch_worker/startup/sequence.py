@@ -18,6 +18,7 @@ from warmbatch_worker.devices.choose import open_device
 from warmbatch_worker.errors import Refused, WarmbatchError, first_line
 from warmbatch_worker.profile import WorkerProfile
 from warmbatch_worker.ranks.group import Followers, OnLost, Ranks
+from warmbatch_worker.startup.copies import on_every_card
 from warmbatch_worker.startup.vllm import host_memory, start_vllm
 from warmbatch_worker.startup_cache import StartupCache
 from warmbatch_worker.worker import Worker
@@ -60,6 +61,7 @@ def start_worker(
         return Worker(engine, processor, profile, host_memory)
 
     with phase("libraries"):
+        settings = on_every_card(models, settings)
         device = open_device(with_gaudi_default(settings, models))
         from warmbatch_worker.runners.choose import model_runner_for
         from warmbatch_worker.startup.resolve import resolve_config

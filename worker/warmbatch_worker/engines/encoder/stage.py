@@ -16,14 +16,17 @@ _MASKED = -1e30
 
 
 class PipelineStage(nn.Module):
-    def __init__(self, model: Any, layout: EmbeddingLayout, context: int, number: int, stages: int) -> None:
+    def __init__(
+        self, model: Any, layout: EmbeddingLayout, context: int, number: int, stage_layers: tuple[int, ...]
+    ) -> None:
         super().__init__()
-        layers = layers_of(model)
+        first = sum(stage_layers[:number])
+        is_last = number == len(stage_layers) - 1
         config = model.config
         self.embeddings = Embeddings(model) if number == 0 else None
-        self.layers = nn.ModuleList(layers[len(layers) * number // stages : len(layers) * (number + 1) // stages])
-        self.norm = last_norm(model) if number == stages - 1 else None
-        self.later = later_layers(layout) if number == stages - 1 else nn.Sequential()
+        self.layers = nn.ModuleList(layers_of(model)[first : first + stage_layers[number]])
+        self.norm = last_norm(model) if is_last else None
+        self.later = later_layers(layout) if is_last else nn.Sequential()
         self.bias: Tensor | None
         self.register_buffer("bias", position_bias(model, context))
         self.width: int = config.hidden_size
