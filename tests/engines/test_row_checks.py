@@ -37,7 +37,8 @@ def make_sequence(is_constrained=False, min_tokens=0, logprobs=None, **sampling)
         ("presence_penalty", PLAIN, make_sequence(is_constrained=True, presence_penalty=1)),
         ("repetition_penalty", PLAIN, make_sequence(is_constrained=True, repetition_penalty=1.1)),
         ("logprobs", SPECULATING, make_sequence(logprobs=0)),
-        ("structured_outputs", MTP, make_sequence(is_constrained=True)),
+        ("structured_outputs", MTP, make_sequence(is_constrained=True, temperature=0)),
+        ("temperature", PLAIN, make_sequence(is_constrained=True, temperature=0.7)),
     ],
 )
 def test_only_vllm_on_gaudi_refuses(field, settings, row):
@@ -53,7 +54,7 @@ def test_what_it_honours_passes():
     rows = [
         make_sequence(temperature=0.5, top_p=0.9, top_k=3, allowed_token_ids=[1], logprobs=2, **penalties),
         make_sequence(temperature=0, min_p=0.1),
-        make_sequence(is_constrained=True),
+        make_sequence(is_constrained=True, temperature=0),
     ]
     assert [check_row("vllm", "hpu", PLAIN, row) for row in rows] == [None] * 3
 

@@ -63,6 +63,12 @@ def _check_for_vllm_gaudi(settings: WorkerSettings, sequence: Sequence) -> None:
     for name, neutral in (("frequency_penalty", 0), ("presence_penalty", 0), ("repetition_penalty", 1)):
         if sequence.grammar_state and getattr(sampling, name) != neutral:
             raise _unsupported(name, f"vllm-gaudi cannot combine `{name}` with a constraint or tools; remove it")
+    if sequence.grammar_state and not is_greedy(sampling):  # It would draw from another row's random stream.
+        raise _unsupported(
+            "temperature",
+            "vllm-gaudi ignores the seed of a row with a constraint or tools; set `temperature` to 0, or use another "
+            "engine",
+        )
     # It returns no scores for a step with drafts, and does not check drafts while any row is constrained.
     if _speculates(settings) and sequence.params.logprobs is not None:
         raise _unsupported("logprobs", "With speculation, vllm-gaudi gives no scores; remove `logprobs`")

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, redirect_stdout, suppress
+from dataclasses import replace
 from importlib.metadata import packages_distributions, version
 from typing import Any, NoReturn
 
@@ -21,6 +22,7 @@ from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import option_name
 from warmbatch_worker.profile import DeviceMemory, WorkerProfile
 from warmbatch_worker.scratch import fresh_folder
+from warmbatch_worker.startup.context import capped_context
 from warmbatch_worker.text.base import Processor
 
 _VARIABLES = {  # The operator's own values stand.
@@ -61,6 +63,7 @@ def start_vllm(
                 "leave it out."
             )
         check_vllm(settings, models, device)
+        settings = _with_capped_context(settings, models, device)
         _parse_arguments(command_line(settings, models, device), models.main.token)  # It refuses before the download.
 
     with phase("tokenizer"):
@@ -111,6 +114,17 @@ def host_memory() -> DeviceMemory:
         with suppress(psutil.Error):
             in_use += process.memory_info().rss
     return DeviceMemory(in_use=in_use, peak=in_use, free=machine.available, total=machine.total)
+
+
+def _with_capped_context(settings: WorkerSettings, models: Models, device: str) -> WorkerSettings:
+    """Return the settings with a shorter context if vllm-gaudi would otherwise warm up shapes for a very long one."""
+    from warmbatch_worker.checkpoints import model as checkpoint
+
+    with suppress(Refused):  # vLLM runs some models that transformers has no configuration for.
+        context = checkpoint.context_length(checkpoint.read_hf_config(models.main).get_text_config(), None)
+        if (capped := capped_context(context, settings, device)) < context:
+            return replace(settings, max_model_len=capped)
+    return settings
 
 
 def _set_environment(settings: WorkerSettings) -> None:

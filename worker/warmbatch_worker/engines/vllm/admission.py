@@ -1,8 +1,8 @@
 """Decides which sequences vLLM may run together.
 
 While any row is constrained, vllm-gaudi puts a step's logits in one order and the rows' sampling settings in another,
-so a row may be sampled with its neighbour's temperature. There, constrained rows run only beside rows that sample
-alike.
+so a row may be sampled with its neighbour's temperature and seed. There, constrained rows must be greedy, and run only
+beside rows that sample alike.
 """
 
 from collections.abc import Iterable

@@ -1,13 +1,16 @@
 """Turns our settings into vLLM's command line, followed by the operator's own arguments."""
 
 import json
+import re
 from pathlib import Path
+from typing import Any
 
 from warmbatch_worker.checkpoints.source import Models, adapter_config
 from warmbatch_worker.config.settings import SPECULATIVE_TOKENS, WorkerSettings
 from warmbatch_worker.errors import Refused
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # The only values that vLLM takes for --max-lora-rank.
+_CACHE_MODULE = "model.layers.0.self_attn.attn.impl.k_cache"
 # With another value, our tokenizer, our pin or our log-probabilities would not be vLLM's.
 _ALWAYS_OURS = {
     *("--model", "--revision", "--tokenizer", "--tokenizer-revision", "--skip-tokenizer-init", "--trust-remote-code"),
@@ -50,8 +53,29 @@ def command_line(settings: WorkerSettings, models: Models, device: str) -> list[
         # On a CPU, a seeded row crashes vLLM when its prompt is cut into chunks, and all our rows have seeds.
         "--no-enable-chunked-prefill": device == "cpu",
     }
+    if settings.fp8 and _quantizes_cache(settings.fp8.config):  # Its layers write FP8, so the cache must hold FP8.
+        defaults["--kv-cache-dtype"] = "fp8_inc"
     words = (flag if value is True else f"{flag}={value}" for flag, value in (defaults | given).items() if value)
     return [*words, *settings.vllm_args]
+
+
+def _quantizes_cache(config: dict[str, Any]) -> bool:
+    """Return whether Neural Compressor, with this configuration, converts the modules that write the KV cache."""
+    allowed = config.get("allowlist") or {}
+    try:
+        is_allowed = not any(allowed.values()) or _lists_cache(allowed)
+        is_blocked = _lists_cache(config.get("blocklist") or {})
+    except (AttributeError, TypeError, re.error) as error:
+        raise Refused(
+            f"Cannot read the allowlist or blocklist in QUANT_CONFIG ({error}); give each a list of `types` and a "
+            "list of `names`, which are regular expressions."
+        ) from error
+    return config.get("mode", "QUANTIZE") == "QUANTIZE" and is_allowed and not is_blocked
+
+
+def _lists_cache(modules: dict[str, list[str]]) -> bool:
+    is_named = any(re.search(pattern, _CACHE_MODULE) for pattern in modules.get("names", ()))
+    return is_named or "VLLMKVCache" in modules.get("types", ())
 
 
 def _place(folder: Path | None, name: str) -> str:
