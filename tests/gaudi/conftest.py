@@ -53,6 +53,15 @@ def with_tensor_cache():
     os.environ.pop("PT_HPUGRAPH_DISABLE_TENSOR_CACHE", None)
 
 
+@pytest.fixture(autouse=True)
+def as_in_a_new_process():
+    """Forget the recipes of earlier tests, and the operations that they left without a `mark_step`."""
+    from habana_frameworks.card import recipes, stream
+
+    stream.mark_step()
+    recipes.loaded.clear()
+
+
 @pytest.fixture
 def clean_environment():
     return CLEAN_ENVIRONMENT

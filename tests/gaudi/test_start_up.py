@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from habana_frameworks import card
 
 from support.batches import bodies, completion, write_batch
 from support.models.encoders import TEXTS, save_plain_encoder
@@ -79,7 +80,8 @@ def test_a_whole_job_finds_the_card_and_gives_stock_tokens(run, stock):
     assert (worker["device"], worker["engine"]) == ("STAND-IN, graphs mode", "padded")
     assert worker["graphs"] == sum(call["call"] == "graph" for call in done.calls)
     assert worker["compile_seconds"] == done.stats["startup"]["warm_up"]
-    assert done.stats["memory"] == {"in_use": 1000, "peak": 2000, "total": 2**32}
+    memory = done.stats["memory"]
+    assert 0 < memory["in_use"] < memory["peak"] < memory["total"] == 2**32
     assert "Using the padded engine" in done.stderr
 
 
@@ -150,8 +152,9 @@ def test_embeddings_in_buckets_that_the_warm_up_has_met(tmp_path, calls):
         return np.frombuffer(b"".join(sample.embedding for sample in samples), np.float32)
 
     for family in ("bert", "mpnet", "t5"):
-        worker = worker_for(folder := save_plain_encoder(tmp_path / family, family), device="hpu", data_parallel=1)
-        assert sum(call["call"] == "graph" for call in calls) == len(worker.engine.packer.shapes)
+        with card.count() as counts:
+            worker = worker_for(folder := save_plain_encoder(tmp_path / family, family), device="hpu", data_parallel=1)
+        assert counts.captures == len(worker.engine.packer.shapes)
         calls.clear()
         assert (np.allclose(vectors(worker), vectors(worker_for(folder, device="cpu")), atol=1e-4), calls) == (True, [])
 

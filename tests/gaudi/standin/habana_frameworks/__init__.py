@@ -1,6 +1,7 @@
-"""A stand-in for Gaudi's bridge, with its signatures. The "card" is the CPU, and each call is noted in `calls`.
+"""A stand-in for Gaudi's bridge, with its signatures. `card` imitates the card, and some calls are noted in `calls`.
 
-$STANDIN_LOG names a file that gets them too, $STANDIN_MEMORY is the card's size, and $STANDIN_NO_CARD takes it away.
+$STANDIN_LOG names a file that gets them too, and $STANDIN_NO_CARD takes the card away. `card.specification` has the
+variables that choose a card.
 """
 
 import json

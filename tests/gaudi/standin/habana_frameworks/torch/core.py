@@ -1,8 +1,10 @@
 from habana_frameworks import note
+from habana_frameworks.card import spec, stream
 
 
 def mark_step(device_str="", sync=False):
-    pass
+    if spec.lazy:
+        stream.mark_step()
 
 
 def hpu_set_env(model=None):

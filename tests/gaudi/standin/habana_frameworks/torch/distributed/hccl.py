@@ -1,10 +1,12 @@
-"""Importing it registers the back end, which here is gloo."""
+"""Importing it registers the back end. Here that is gloo, or on meta backing one rank that stands for all."""
 
 import os
 
+import torch
 from torch import distributed
 
 from habana_frameworks import note
+from habana_frameworks.card import spec
 
 
 def initialize_distributed_hpu(world_size=None, rank=None, local_rank=None):
@@ -12,5 +14,11 @@ def initialize_distributed_hpu(world_size=None, rank=None, local_rank=None):
         note("hccl", module=os.environ.setdefault("HLS_MODULE_ID", os.environ["LOCAL_RANK"]))
 
 
+def _create(store, rank, size, timeout):
+    if spec.backing == "meta":
+        return torch._C._distributed_c10d.FakeProcessGroup._create_internal(rank, size)
+    return distributed.ProcessGroupGloo(store, rank, size, timeout)
+
+
 initialize_distributed_hpu()
-distributed.Backend.register_backend("hccl", distributed.ProcessGroupGloo, devices=["cpu"])
+distributed.Backend.register_backend("hccl", _create, devices=["cpu", "hpu"])

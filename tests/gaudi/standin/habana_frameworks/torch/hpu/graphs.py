@@ -1,114 +1,123 @@
-"""HPU graphs, with the bridge's aliasing.
+"""HPU graphs, with the bridge's habits.
 
-On a card, Python runs once for each signature. A later call copies its tensors into the first call's, replays the
-recorded operations into the first call's results, and returns the very object that the first call returned, with
-whatever its caller has done to it since. Here a replay runs `forward` again, but on and into those same tensors.
+Python runs once for each signature. A later call replays the recorded operations on its own values, and returns the
+very object that the first call returned, with whatever its caller has done to it since.
 """
 
 import functools
-import hashlib
 import os
-from pathlib import Path
+from collections import UserDict
 
 import torch
 
-from habana_frameworks import environment, note
-from habana_frameworks.torch.hpu import metrics
+from habana_frameworks import note
+from habana_frameworks.card import meter, spec, stream
+from habana_frameworks.card.recording import Recording
+from habana_frameworks.card.tensors import buffer_of, is_on_card, is_view, layout_of
 
 
-def compile_recipe(graph):
-    """A graph whose recipe is on disk is not compiled again."""
-    recipe = Path(
-        environment["PT_HPU_RECIPE_CACHE_CONFIG"].split(",")[0], hashlib.sha1(repr(graph).encode()).hexdigest()
-    )
-    is_new = not recipe.with_suffix(".metadata").exists()
-    note("graph", compiled=is_new)
-    metrics.compilations.total += is_new
-    if is_new:
-        recipe.with_suffix(".recipe").write_text("A recipe.")
-        recipe.with_suffix(".metadata").write_text("Its metadata.")
-
-
-def _signature(value, describe_object):
+def _signature(value):
+    """A tensor counts by its shape and by how it views its storage. Other objects count by their own hash."""
     if isinstance(value, torch.Tensor):
-        return tuple(value.shape), str(value.dtype)
+        is_plain = not is_on_card(value) or (value.is_contiguous() and not is_view(value))
+        return (value.shape,) if is_plain else (value.shape, value.stride(), value.storage_offset())
     if isinstance(value, dict):
-        return tuple((name, _signature(each, describe_object)) for name, each in value.items())
+        return _signature(tuple(value.items()))
     if isinstance(value, list | tuple):
-        return tuple(_signature(each, describe_object) for each in value)
-    return value if isinstance(value, int | float | str | None) else describe_object(value)
+        return tuple(map(_signature, value))
+    if isinstance(value, UserDict):
+        return tuple((name, tuple(each)) for name, each in value.items())
+    return hash(value)
 
 
-def _tensors(value):
-    """The bridge looks only into dicts, lists and tuples."""
+def _tensors(value, *, in_objects=False):
     if isinstance(value, torch.Tensor):
         return [value]
     if isinstance(value, dict):
-        return _tensors(list(value.values()))
-    if isinstance(value, list | tuple):
-        return [tensor for each in value for tensor in _tensors(each)]
-    return []
-
-
-def _with_tensors(value, tensors):
-    """Return new containers like those of `value`, with the next of `tensors` in place of each tensor."""
-    if isinstance(value, torch.Tensor):
-        return next(tensors)
-    if isinstance(value, dict):
-        return type(value)(**{name: _with_tensors(each, tensors) for name, each in value.items()})
-    if isinstance(value, list | tuple):
-        items = [_with_tensors(each, tensors) for each in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return value
+        value = list(value.values())
+    elif not isinstance(value, list | tuple):
+        value = list(vars(value).values()) if in_objects and hasattr(value, "__dict__") else []
+    return [tensor for each in value for tensor in _tensors(each, in_objects=in_objects)]
 
 
 def _copy(targets, sources):
-    for target, source in zip(targets, sources, strict=True):
+    for target, source in zip(targets, sources, strict=False):
         if target is not source:
-            target.data.copy_(source)
+            target.copy_(source)
 
 
-class _Graph:
-    def __init__(self, forward, inputs, keeps_inputs):
-        self._forward, self._keeps_inputs = forward, keeps_inputs
-        self._inputs = inputs  # Its containers stay the caller's, who may change them.
-        self._recorded_inputs = _tensors(inputs)
-        self.output = forward(*inputs[0], **inputs[1])
-        self._recorded_outputs = _tensors(self.output)
+class _CopyingGraph:
+    """With the tensor cache, a replay copies its inputs into those of the first call."""
+
+    def __init__(self, forward, arguments, keywords):
+        self.recording = Recording(has_tensor_cache=True)
+        self._inputs = arguments, keywords  # The containers in them stay the caller's, who may change them.
+        with self.recording.capture():
+            self.output = forward(*arguments, **keywords)
+        self.recording.finish(outputs=[], replaceable=[])
 
     def replay(self, inputs):
-        if self._keeps_inputs:
-            _copy(_tensors(self._inputs), _tensors(inputs))
-            inputs = _with_tensors(inputs, iter(self._recorded_inputs))
-        else:  # Without its tensor cache, a graph works on the caller's tensors.
-            inputs = _with_tensors(inputs, iter(_tensors(inputs)))
-        results = _tensors(self._forward(*inputs[0], **inputs[1]))
-        _copy(self._recorded_outputs, results)
-        return self.output
+        _copy(_tensors(self._inputs), _tensors(inputs))
+        self.recording.replay({})
+
+
+class _BindingGraph:
+    """Without the tensor cache, a replay works on the caller's tensors. It still copies views, and unused inputs."""
+
+    def __init__(self, forward, arguments, keywords):
+        self.recording = Recording(has_tensor_cache=False)
+        inputs = _tensors((arguments, keywords))
+        if not all(map(is_on_card, inputs)):
+            raise RuntimeError("Got a non-HPU tensor, expecting an HPU tensor")
+        with self.recording.capture():
+            self.output = forward(*arguments, **keywords)
+        self._bound = {
+            at: (buffer_of(tensor).serial, layout_of(tensor).dtype)
+            for at, tensor in enumerate(inputs)
+            if not is_view(tensor) and self.recording.uses(buffer_of(tensor))
+        }
+        self._copied = {at: tensor for at, tensor in enumerate(inputs) if at not in self._bound}
+        self.recording.finish(
+            outputs=[buffer_of(tensor) for tensor in _tensors(self.output, in_objects=True) if is_on_card(tensor)],
+            replaceable=[buffer_of(inputs[at]) for at in self._bound],
+        )
+
+    def replay(self, inputs):
+        tensors = _tensors(inputs)
+        if any(tensors[at].dtype != dtype for at, (_, dtype) in self._bound.items()):
+            raise RuntimeError("An input has another dtype than when the graph was captured.")
+        _copy(self._copied.values(), [tensors[at] for at in self._copied])
+        self.recording.replay({serial: buffer_of(tensors[at]) for at, (serial, _) in self._bound.items()})
 
 
 def wrap_in_hpu_graph(module, asynchronous=False, disable_tensor_cache=False, dry_run=False, max_graphs=None):
-    assert environment["PT_HPU_LAZY_MODE"] == "1", "The bridge has this function only in lazy mode."
+    assert spec.lazy, "The bridge has this function only in lazy mode."
     note("wrap_in_hpu_graph")
-    forward, graphs, bypassed = module.forward, {}, set()
+    forward, graphs = module.forward, {}
 
     @functools.wraps(forward)
-    def replay(*arguments, bypass_hpu_graphs=False, **keywords):
-        inputs = arguments, keywords
-        recipe = _signature(inputs, lambda value: type(value).__name__)
-        if bypass_hpu_graphs:  # Lazy mode compiles it all the same.
-            if recipe not in bypassed:
-                bypassed.add(recipe)
-                compile_recipe(recipe)
+    def run(*arguments, bypass_hpu_graphs=False, warmup_mode=False, **keywords):
+        if bypass_hpu_graphs:
             return forward(*arguments, **keywords)
-        if graph := graphs.get(key := _signature(inputs, id)):
-            return graph.replay(inputs)
-        compile_recipe(recipe)
+        key = _signature((arguments, keywords))
+        if graph := graphs.get(key):
+            if warmup_mode:
+                stream.mark_step()
+            else:
+                graph.replay((arguments, keywords))
+            return graph.output
+        if len(graphs) == max_graphs:
+            return forward(*arguments, **keywords)
         variable = os.environ.get("PT_HPUGRAPH_DISABLE_TENSOR_CACHE")
-        keeps_inputs = not disable_tensor_cache if variable is None else variable != "1"
-        graphs[key] = _Graph(forward, inputs, keeps_inputs)
+        binds = disable_tensor_cache if variable is None else variable == "1"
+        meter.add(captures=1)
+        graphs[key] = (_BindingGraph if binds else _CopyingGraph)(forward, arguments, keywords)
         return graphs[key].output
 
-    module.forward, module.clear_cache = replay, graphs.clear
-    module.clear_inputs = lambda: note("clear_inputs")
+    def clear_inputs():
+        note("clear_inputs")
+        for graph in graphs.values():
+            graph.recording.clear_inputs()
+
+    module.forward, module.clear_cache, module.clear_inputs = run, graphs.clear, clear_inputs
     return module

@@ -1,12 +1,15 @@
+from habana_frameworks.card import execution, recipes
+
+
 class _Compilations:
-    total = 0
-
     def stats(self):
-        return [("TotalNumber", self.total), ("TotalTime", 0), ("AvgTime", 0)]
+        return [("TotalNumber", recipes.compilations), ("TotalTime", 0), ("AvgTime", 0)]
 
 
-compilations = _Compilations()
+class _CpuFallbacks:
+    def stats(self):
+        return [("TotalNumber", execution.cpu_fallbacks.total()), ("FallbackOps", dict(execution.cpu_fallbacks))]
 
 
 def metric_global(name):
-    return {"graph_compilation": compilations}[name]
+    return {"graph_compilation": _Compilations(), "cpu_fallback": _CpuFallbacks()}[name]
