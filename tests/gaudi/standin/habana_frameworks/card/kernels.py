@@ -15,7 +15,8 @@ def kernel(schema, flops=None, meta=None):
     """
 
     def define(function):
-        name = _library.define(schema)
+        _library.define(schema)
+        name = schema.partition("(")[0]  # With its overload.
         _library.impl(name, function, "CPU")
         _library.impl(name, meta or function, "Meta")
         if flops:

@@ -31,9 +31,10 @@ class Counts:
     captures: int = 0  # Of HPU graphs.
     # How often a compiled graph wrote one of its inputs by copying the whole of it.
     copied_inputs: int = 0
-    # These four are by the operator's name, such as "index_copy_".
+    # These five are by the operator's name, such as "index_copy_".
     operations: Counter = field(default_factory=Counter)
     bytes_by_operation: Counter = field(default_factory=Counter)
+    flops_by_operation: Counter = field(default_factory=Counter)
     cpu_fallbacks: Counter = field(default_factory=Counter)
     eager_fallbacks: Counter = field(default_factory=Counter)
     # These two are by the buffer's serial number.
@@ -88,6 +89,7 @@ def add_operation(call, outputs, serials):
         counts.operations[call.name] += 1
         counts.bytes_by_operation[call.name] += sum(cost.read) + sum(cost.written)
         counts.matrix_flops += cost.flops
+        counts.flops_by_operation[call.name] += cost.flops
         if call.is_collective:
             counts.collective_bytes += max(cost.read, default=0)
         for serial, size in zip(serials, cost.read, strict=False):
