@@ -2,11 +2,13 @@
 
 import json
 import sys
+from collections import Counter
+from itertools import chain, islice
 
 import pytest
 import torch
 import transformers
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.models.decoders import PADDED_VARIANTS, save_model, tiny_model
@@ -22,8 +24,12 @@ from support.workers import (
     worker_for,
 )
 from warmbatch_worker.config.settings import DecodingOptions
+from warmbatch_worker.engines.base import SamplingParams, Sequence
 from warmbatch_worker.engines.padded.shapes import ShapeLimits, fixed_shapes
+from warmbatch_worker.engines.padded.slots.scheduler import SlotScheduler
+from warmbatch_worker.engines.padded.slots.shapes import SlotLimits, SlotShapes
 from warmbatch_worker.errors import BadRequest, NotFinite, Refused
+from warmbatch_worker.request import Sampling
 
 IS_OLD = transformers.__version__.startswith("4.")
 SHORT = ROWS[:7]
@@ -75,8 +81,8 @@ def test_each_row_keeps_its_own_settings_and_answers_as_on_the_planned_engine(pa
 def test_any_end_token_ends_a_row_whatever_the_pad_token_and_the_models_defaults(tmp_path, generation, tokenizer_pad):
     folder = save_model(tmp_path)
     (folder / "generation_config.json").write_text(json.dumps(generation))
-    settings = json.loads((folder / "tokenizer_config.json").read_text()) | {"pad_token": tokenizer_pad}
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    described = json.loads((folder / "tokenizer_config.json").read_text()) | {"pad_token": tokenizer_pad}
+    (folder / "tokenizer_config.json").write_text(json.dumps(described))
     (folder / "special_tokens_map.json").unlink(missing_ok=True)
     ending = [request(5, 9, logit_bias={end: 100}, stopping={"min_tokens": end}) for end in (1, 2)]
     *ended, plain = choices(worker_for(folder, engine="padded"), [*ending, request(7, 12)])
@@ -101,12 +107,79 @@ def test_a_few_shapes_hold_every_prompt_within_the_models_positions(context, spa
     assert len(shapes) <= (30 if is_resumable else 90)
 
 
-def test_the_shapes_of_an_8b_model_fit_a_cards_memory_together():
-    tokens, scores = 39 * 2**30 // 2**17, 39 * 2**30 // 320
-    shapes = fixed_shapes(ShapeLimits(4095, 4095, 131072, True, 256, 32768, tokens, (1, 4, 16), True, scores))
-    assert tokens / 2 < sum(rows * (prompt + answer) for rows, prompt, answer in shapes) <= tokens
-    assert max(rows * (prompt + answer) ** 2 for rows, prompt, answer in shapes) <= scores
-    assert max(prompt + answer for _, prompt, answer in shapes) == 4095 + 128
+@given(
+    longest=st.integers(2, 9000),
+    max_rows=st.integers(1, 600),
+    prefill_tokens=st.integers(1, 5000),
+    spare=st.integers(0, 10**6),
+    data=st.data(),
+)
+def test_every_row_has_a_slot_and_every_step_a_shape_within_one_cache(longest, max_rows, prefill_tokens, spare, data):
+    shapes = SlotShapes(
+        SlotLimits(longest_row=longest, max_rows=max_rows, prefill_tokens=prefill_tokens, cache_tokens=longest + spare)
+    )
+    length = data.draw(st.integers(1, longest - 1))
+    layout = shapes.layout_for(length, remaining=data.draw(st.integers(1, longest - length)))
+    rows = data.draw(st.integers(1, layout.slots))
+    step = shapes.decode_shape(layout, rows, length)
+    assert length <= step.bucket <= step.slot_length == layout.length
+    assert rows <= step.rows <= layout.slots <= max_rows
+    assert layout.slots * layout.length <= shapes.cache_tokens <= longest + spare
+    assert 0 <= shapes.prefill_length(length) - length < max(128, shapes.prefill_length(length) / 4)
+
+
+def simulate(scheduler, stream):
+    """Run a scheduler over a cache of plain tokens, and yield each finished sequence. `stream` feeds the queue."""
+    cache = {}
+    while True:
+        scheduler.waiting += islice(stream, max(0, 16 - len(scheduler.waiting)))
+        scheduler.admit()
+        if not scheduler.running:
+            return
+        if work := scheduler.next_prefill():
+            assert sum(map(len, work.prompts.values())) <= work.length
+            cache |= work.prompts
+            continue
+        for source, target in scheduler.compact():
+            cache[target] = cache[source]
+        step, sequences = scheduler.next_decode()
+        for slot, sequence in enumerate(sequences):
+            cache[slot] = [*cache.get(slot, [])[: step.positions[slot]], step.tokens[slot]]
+            if sequence:
+                assert cache[slot] == sequence.prompt + sequence.tokens
+                assert len(cache[slot]) <= step.shape.bucket
+                sequence.append(len(cache[slot]))
+        yield from scheduler.release()
+
+
+def sequence_of(length, limit):
+    return Sequence(prompt_of(length), SamplingParams(Sampling(), limit), seed=0)
+
+
+TWO_LAYOUTS = SlotShapes(SlotLimits(longest_row=700, max_rows=8, prefill_tokens=256, cache_tokens=4096))
+
+
+@settings(max_examples=25)
+@given(st.lists(st.tuples(st.integers(1, 350), st.integers(1, 350)), min_size=1, max_size=24), st.booleans())
+def test_each_slot_holds_its_own_rows_tokens_while_rows_join_move_and_leave(rows, packs_prompts):
+    sequences = [sequence_of(*row) for row in rows]
+    finished = list(simulate(SlotScheduler(TWO_LAYOUTS, packs_prompts), iter(sequences)))
+    assert Counter(finished) == Counter(sequences)
+    assert [len(sequence.tokens) for sequence in sequences] == [limit for _, limit in rows]
+
+
+def test_a_row_that_needs_longer_slots_is_not_overtaken_for_ever():
+    long = sequence_of(600, 2)
+    stream = chain([sequence_of(5, 9), long], (sequence_of(5, 2 + at % 7) for at in range(500)))
+    assert list(simulate(SlotScheduler(TWO_LAYOUTS, True), stream)).index(long) < 6 * 8
+
+
+def test_the_last_rows_of_a_batch_move_into_a_smaller_step():
+    scheduler = SlotScheduler(TWO_LAYOUTS, True)
+    scheduler.waiting += (sequences := [sequence_of(1, 9) for _ in range(8)])
+    scheduler.admit()
+    scheduler.abort(sequences[:6])
+    assert (scheduler.compact(), scheduler.next_decode()[0].shape.rows) == ([(6, 0), (7, 1)], 2)
 
 
 @pytest.mark.slow

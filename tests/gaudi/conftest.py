@@ -18,7 +18,21 @@ os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.envir
 CLEAN_ENVIRONMENT = dict(os.environ)
 set_environment(WorkerSettings())  # The test modules import torch.
 
-VARIANTS = ["llama", "gpt2", "qwen2", "qwen2-plain", "qwen3", "mpt", "bloom", "falcon", "t5", "persimmon", "phi3"]
+VARIANTS = [
+    "llama",
+    "mistral",
+    "qwen3-moe",
+    "gpt2",
+    "qwen2",
+    "qwen2-plain",
+    "qwen3",
+    "mpt",
+    "bloom",
+    "falcon",
+    "t5",
+    "persimmon",
+    "phi3",
+]
 EVEN = {"intermediate_size": 96}  # As optimum-habana's own tensor parallel needs it.
 
 

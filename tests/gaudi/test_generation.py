@@ -1,4 +1,4 @@
-"""optimum-habana's `generate()` gives stock transformers' tokens, with every option."""
+"""The padded engine on optimum-habana gives stock transformers' tokens, in slots and through `generate()`."""
 
 import json
 import shutil
@@ -10,10 +10,12 @@ import pytest
 from support.models import adapters
 from support.workers import ROWS, SEARCH_ROWS, choices, request, tokens, with_own_code, worker_for
 from warmbatch_worker.config.settings import DecodingOptions, GaudiOptions
+from warmbatch_worker.engines.padded.slots.engine import SlotEngine
 from warmbatch_worker.errors import Refused
 
 FLASH = {"use_flash_attention": True}
 CAUSAL = FLASH | {"flash_attention_causal_mask": True, "reuse_cache": True}
+GENERATE = {"reuse_cache": False}  # Llama then runs through `generate()`, like the models that have no slots.
 REQUESTS = [request(*row) for row in ROWS]
 
 
@@ -48,39 +50,41 @@ def test_each_family_gives_stock_tokens_and_meets_no_shape_after_the_warm_up(sto
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("in_slots", "options"),
     [
-        {"trim_logits": False},
-        {"reuse_cache": True},
-        {"bucket_size": 32},
-        {"bucket_size": 32, "reduce_recompile": True},
-        {"bucket_size": 32, "bucket_internal": True},
-        {"bucket_size": 32, "bucket_internal": True, "reuse_cache": True},
-        {"bucket_size": 32, "bucket_internal": True, "limit_hpu_graphs": True},
-        {"limit_hpu_graphs": True},
-        {"bucket_size": 48},
-        {"bucket_size": 48, "bucket_internal": True},
-        FLASH,
-        FLASH | {"flash_attention_recompute": True, "flash_attention_fast_softmax": False},
-        CAUSAL,
-        FLASH | {"flash_attention_causal_mask": True, "bucket_size": 32, "bucket_internal": True},
-        {"hpu_mode": "lazy"},
+        (True, {"bucket_size": 48, "bucket_internal": True, "reuse_cache": True}),
+        (True, {"limit_hpu_graphs": False}),
+        (True, FLASH),
+        (True, FLASH | {"flash_attention_recompute": False, "flash_attention_fast_softmax": False}),
+        (True, CAUSAL),
+        (True, {"hpu_mode": "lazy"}),
+        (False, {"trim_logits": False, "reuse_cache": True}),
+        (False, {"trim_logits": False, "reuse_cache": True, "bucket_size": 32, "bucket_internal": True}),
+        (False, GENERATE | {"limit_hpu_graphs": False}),
+        (False, {"bucket_size": 48, "bucket_internal": False}),
+        (False, {"bucket_size": 32, "reduce_recompile": True}),
+        (False, GENERATE | {"bucket_size": 48, "bucket_internal": True}),
+        (False, GENERATE | FLASH | {"flash_attention_causal_mask": True, "bucket_size": 32, "bucket_internal": True}),
+        (False, GENERATE | {"hpu_mode": "lazy"}),
     ],
     ids=str,
 )
-def test_an_option_changes_no_token_and_adds_no_shape(stock, calls, options):
+def test_an_option_changes_no_token_and_adds_no_shape(stock, calls, in_slots, options):
     folder, expected = stock["llama"]
     worker = on_gaudi(folder, **options)
+    assert isinstance(worker.engine, SlotEngine) == in_slots
     calls.clear()
     assert tokens(worker, REQUESTS) == expected
     if "bucket_size" in options and "bucket_internal" not in options:  # Padding to the next bucket is a graph too.
         calls[:] = [call for call in calls if "linear" in call.get("operators", "linear")]
     assert not graphs(calls)
-    is_padded_later = "bucket_internal" in options and "reuse_cache" not in options
+    is_padded_later = options.get("bucket_internal", False) and not options["reuse_cache"]
     assert bool([call for call in calls if call["call"] == "clear_inputs"]) == is_padded_later
-    kernels = {(c["is_causal"], c["softmax_mode"], c["recompute_mode"]) for c in calls if c["call"] == "FusedSDPA"}
-    is_recomputed = "flash_attention_recompute" in options
-    asked = "flash_attention_causal_mask" in options, "None" if is_recomputed else "fast", is_recomputed
+    kernels = {
+        (c["is_causal"], c["softmax_mode"].lower(), c["recompute_mode"]) for c in calls if c["call"] == "FusedSDPA"
+    }
+    is_plain = "flash_attention_recompute" in options
+    asked = "flash_attention_causal_mask" in options, "none" if is_plain else "fast", not is_plain
     assert kernels == ({asked} if "use_flash_attention" in options else set())
 
 
@@ -98,8 +102,9 @@ def test_without_static_shapes_or_a_cache(stock, decoding, options):
     assert tokens(on_gaudi(folder, decoding, **options), REQUESTS[:-1]) == expected[:-1]
 
 
-def test_rows_keep_their_seeds_stops_and_end_tokens_in_static_shapes(stock):
-    worker = on_gaudi(stock["llama"][0])
+@pytest.mark.parametrize("options", [{}, GENERATE], ids=["slots", "generate"])
+def test_rows_keep_their_seeds_stops_and_end_tokens_in_static_shapes(stock, options):
+    worker = on_gaudi(stock["llama"][0], **options)
     rows = [
         request(9, 20, n=2, seed=1, temperature=1.0),
         request("The sky is", 60, seed=3, temperature=1.0, stopping={"stop": ["e"]}),
@@ -151,7 +156,7 @@ def test_searches(stock, calls, search, options):
 
 
 def test_a_reused_cache_is_the_same_tensor_whenever_its_shape_comes_back(stock):
-    worker = on_gaudi(stock["llama"][0], reuse_cache=True)
+    worker = on_gaudi(stock["llama"][0], reuse_cache=True, trim_logits=False)
     caches = []
     for length in (5, 100, 5):
         tokens(worker, [request(length, 2)])

@@ -39,6 +39,9 @@ class GaudiSupport:
     """What optimum-habana can do with a model type, beyond what the signature of its `forward` shows."""
 
     static_shapes: bool = False  # Without them, every token has a new shape, which the card must compile.
+    # It runs in the padded engine's slots, with fused attention by default. It needs Llama's names and cache modules.
+    slots: bool = False
+    trim_logits: bool = False
     reuse_cache: bool = False
     prefix_tuning: bool = False
     assisted_decoding: bool = False
@@ -179,13 +182,13 @@ ARCHITECTURES: dict[str, Architecture] = {
         planned=PlannedSupport(caps_attention_scores=True),
         deepspeed=DeepSpeedSupport(summed=_LLAMA_SUMS),
         native_tensor_parallel=True,
-        gaudi=GaudiSupport(static_shapes=True, reuse_cache=True),
+        gaudi=GaudiSupport(static_shapes=True, trim_logits=True, reuse_cache=True),
     ),
     "gemma3_text": Architecture(
         planned=PlannedSupport(),
         deepspeed=DeepSpeedSupport(summed=_LLAMA_SUMS),
         native_tensor_parallel=True,
-        gaudi=GaudiSupport(static_shapes=True),
+        gaudi=GaudiSupport(static_shapes=True, trim_logits=True),
     ),
     "gpt2": Architecture(
         planned=PlannedSupport(gated_mlp=False, scale_in_config=True),
@@ -202,6 +205,8 @@ ARCHITECTURES: dict[str, Architecture] = {
         native_tensor_parallel=True,
         gaudi=GaudiSupport(
             static_shapes=True,
+            slots=True,
+            trim_logits=True,
             reuse_cache=True,
             prefix_tuning=True,
             assisted_decoding=True,
@@ -213,7 +218,7 @@ ARCHITECTURES: dict[str, Architecture] = {
         planned=PlannedSupport(fused=True, window_in_config=True),
         deepspeed=DeepSpeedSupport(summed=_LLAMA_SUMS, reads_checkpoint=True),
         native_tensor_parallel=True,
-        gaudi=GaudiSupport(static_shapes=True, reuse_cache=True),
+        gaudi=GaudiSupport(static_shapes=True, slots=True, trim_logits=True, reuse_cache=True),
     ),
     "mixtral": Architecture(
         planned=PlannedSupport(mixture_of_experts=True, window_in_config=True),
@@ -224,21 +229,21 @@ ARCHITECTURES: dict[str, Architecture] = {
         planned=PlannedSupport(fused=True),
         deepspeed=DeepSpeedSupport(summed=_LLAMA_SUMS, reads_checkpoint=True),
         native_tensor_parallel=True,
-        gaudi=GaudiSupport(static_shapes=True, reuse_cache=True, scoped_all_reduce=True),
+        gaudi=GaudiSupport(static_shapes=True, slots=True, trim_logits=True, reuse_cache=True, scoped_all_reduce=True),
     ),
     "qwen2_moe": Architecture(
         planned=PlannedSupport(mixture_of_experts=True, min_transformers=5),
-        gaudi=GaudiSupport(static_shapes=True, reuse_cache=True),
+        gaudi=GaudiSupport(static_shapes=True, trim_logits=True, reuse_cache=True),
     ),
     "qwen3": Architecture(
         planned=PlannedSupport(fused=True),
         deepspeed=DeepSpeedSupport(summed=_LLAMA_SUMS, reads_checkpoint=True),
         native_tensor_parallel=True,
-        gaudi=GaudiSupport(static_shapes=True, reuse_cache=True),
+        gaudi=GaudiSupport(static_shapes=True, slots=True, trim_logits=True, reuse_cache=True),
     ),
     "qwen3_moe": Architecture(
         planned=PlannedSupport(mixture_of_experts=True),
-        gaudi=GaudiSupport(static_shapes=True, reuse_cache=True),
+        gaudi=GaudiSupport(static_shapes=True, slots=True, trim_logits=True, reuse_cache=True),
     ),
     # Models that only the padded engine runs.
     "baichuan": Architecture(gaudi=GaudiSupport(static_shapes=True, reuse_cache=True)),
@@ -251,9 +256,9 @@ ARCHITECTURES: dict[str, Architecture] = {
     "deepseek_v3": Architecture(gaudi=GaudiSupport(static_shapes=True, reuse_cache=True)),
     "falcon": Architecture(
         deepspeed=DeepSpeedSupport(summed=_BLOOM_SUMS, reads_checkpoint=True, unsplittable=_unsplittable_falcon),
-        gaudi=GaudiSupport(static_shapes=True, reuse_cache=True, scoped_all_reduce=True),
+        gaudi=GaudiSupport(static_shapes=True, trim_logits=True, reuse_cache=True, scoped_all_reduce=True),
     ),
-    "gemma3": Architecture(gaudi=GaudiSupport(static_shapes=True, reuse_cache=True)),
+    "gemma3": Architecture(gaudi=GaudiSupport(static_shapes=True, trim_logits=True, reuse_cache=True)),
     "gpt_bigcode": Architecture(gaudi=GaudiSupport(static_shapes=True, compiled_module="transformer")),
     "gpt_oss": Architecture(gaudi=GaudiSupport(static_shapes=True, reuse_cache=True)),
     "gptj": Architecture(gaudi=GaudiSupport(static_shapes=True, reuse_cache=True)),
@@ -262,10 +267,10 @@ ARCHITECTURES: dict[str, Architecture] = {
         gaudi=GaudiSupport(static_shapes=True, compiled_module="transformer"),
         ignores_remote_code=True,  # That code refuses padding.
     ),
-    "phi": Architecture(gaudi=GaudiSupport(static_shapes=True, reuse_cache=True)),
+    "phi": Architecture(gaudi=GaudiSupport(static_shapes=True, trim_logits=True, reuse_cache=True)),
     "starcoder2": Architecture(
         deepspeed=DeepSpeedSupport(summed=("self_attn.o_proj", "mlp.c_proj")),
-        gaudi=GaudiSupport(static_shapes=True, reuse_cache=True, scoped_all_reduce=True),
+        gaudi=GaudiSupport(static_shapes=True, trim_logits=True, reuse_cache=True, scoped_all_reduce=True),
     ),
     **dict.fromkeys(_ONLY_STATIC_SHAPES, Architecture(gaudi=GaudiSupport(static_shapes=True))),
     # Models for embeddings, which are tested against sentence-transformers. E5 is a BERT or an XLM-RoBERTa.

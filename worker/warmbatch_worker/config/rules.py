@@ -70,6 +70,12 @@ NEEDS = (
         "{bucket_internal} when it has {bucket_size}",
         lambda settings: settings.gaudi.bucket_internal or not settings.gaudi.bucket_size,
     ),
+    # A graph returns the same lists on every replay, and an earlier batch's padded cache would still be in them.
+    NeedsRule(
+        "no_limit_hpu_graphs",
+        "{reuse_cache} when it has {bucket_internal}",
+        lambda settings: not settings.gaudi.pads_cache_after_prompt,
+    ),
     NeedsRule(
         "flash_attention_recompute", "{use_flash_attention}", lambda settings: settings.gaudi.use_flash_attention
     ),
@@ -113,6 +119,10 @@ _FINE_WITH_A_PREFIX = {
     "max_input_tokens",
     "max_new_tokens",
     "bad_words",
+    "limit_hpu_graphs",
+    "no_bucket_internal",
+    "no_reuse_cache",
+    "no_use_flash_attention",
     "no_const_serialization",
     "verbose_workers",
 }

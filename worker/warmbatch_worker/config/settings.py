@@ -170,24 +170,30 @@ class GaudiOptions:
         HpuMode, Option("auto is graphs for the padded engine, and compile for planned.", changes_answers=True)
     ] = "auto"
     bucket_size: Annotated[
-        int | None, _count("Grow the KV cache in steps of this many tokens.", changes_answers=True)
+        int | None, _count("Read or grow the KV cache in steps of this many tokens.", changes_answers=True)
     ] = None
     bucket_internal: Annotated[
-        bool, Option("Allocate the KV cache whole, and read it in buckets.", changes_answers=True)
-    ] = False
-    reuse_cache: Annotated[bool, Option("Keep one KV cache from batch to batch.", changes_answers=True)] = False
+        bool | None, Option("Allocate the KV cache whole, and read it in buckets; on in slots.", changes_answers=True)
+    ] = None
+    reuse_cache: Annotated[
+        bool | None, Option("Keep one KV cache from batch to batch; on in slots.", changes_answers=True)
+    ] = None
     reduce_recompile: Annotated[bool, Option("Pad to the bucket on the host.", changes_answers=True)] = False
-    limit_hpu_graphs: Annotated[bool, Option("Use no graph for a batch's first token.", changes_answers=True)] = False
+    limit_hpu_graphs: Annotated[
+        bool | None, Option("Record no graph for a prefill; on by default.", changes_answers=True)
+    ] = None
     trim_logits: Annotated[
         bool | None, Option("Score only a prompt's last token; on where the model can.", changes_answers=True)
     ] = None
     attn_softmax_bf16: Annotated[bool, Option("Compute attention's softmax in bfloat16.", changes_answers=True)] = False
-    use_flash_attention: Annotated[bool, Option("Use the fused attention kernel.", changes_answers=True)] = False
+    use_flash_attention: Annotated[
+        bool | None, Option("Use the fused attention kernel; by model by default.", changes_answers=True)
+    ] = None
     flash_attention_recompute: Annotated[
-        bool, Option("Have that kernel use less memory for prompts.", changes_answers=True)
-    ] = False
+        bool | None, Option("Have that kernel use less memory for prompts; by model by default.", changes_answers=True)
+    ] = None
     flash_attention_fast_softmax: Annotated[
-        bool | None, Option("Use a less exact softmax; on with flash attention.", changes_answers=True)
+        bool | None, Option("Use a less exact softmax; on if flash attention is asked for.", changes_answers=True)
     ] = None
     flash_attention_causal_mask: Annotated[
         bool, Option("Use the causal form of that kernel.", changes_answers=True)
@@ -198,7 +204,7 @@ class GaudiOptions:
     @property
     def pads_cache_after_prompt(self) -> bool:
         """Whether optimum-habana replaces the prompt's KV cache with a padded copy, and decodes into that."""
-        return self.bucket_internal and not self.reuse_cache
+        return bool(self.bucket_internal) and not self.reuse_cache
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,11 @@ from warmbatch_worker.config.settings import DecodingOptions, WorkerSettings
 from warmbatch_worker.devices.host import fit_threads
 from warmbatch_worker.devices.moving import ties_kept
 from warmbatch_worker.engines.padded.generator import HfGenerator
+from warmbatch_worker.engines.padded.slots.model import SlotModel
 from warmbatch_worker.engines.planned.backend import DeviceBackend
 from warmbatch_worker.engines.planned.static.backend import GraphSupport, StaticBackend
 from warmbatch_worker.engines.planned.torch_backend.backend import TorchBackend
-from warmbatch_worker.engines.sampler import HostSampler, Sampler, SampleTokens
+from warmbatch_worker.engines.sampler import HostSampler, Sampler
 from warmbatch_worker.engines.weight_swap import swap_tensors
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import option_set_to
@@ -52,12 +53,6 @@ class Device:
 
     def memory(self) -> DeviceMemory:
         raise NotImplementedError
-
-    def token_sampler(self) -> SampleTokens:
-        """Return the function that samples from logits, in the place where this device lets rows adjust them."""
-        from warmbatch_worker.engines.planned.cpu.backend import sample_with_kernel
-
-        return sample_with_kernel
 
     def sampler(self) -> Sampler:
         """Return the sampler for logits on this device."""
@@ -95,9 +90,15 @@ class Device:
         """
         return nullcontext()
 
-    def generator(self, model: Any, pad: int, decoding: DecodingOptions, assistant: Any = None) -> HfGenerator:
+    def generator(
+        self, model: Any, resolved: ResolvedConfig, pad: int, decoding: DecodingOptions, assistant: Any = None
+    ) -> HfGenerator:
         """Wrap a model, which may still be on the host, or refuse the settings that it cannot honour."""
         return HfGenerator(model, pad, decoding, assistant)
+
+    def slot_model(self, model: Any, resolved: ResolvedConfig) -> SlotModel | None:
+        """Prepare a model that FP8 has not yet converted to run in slots, if it does so here."""
+        return None
 
     def place(self, model: Any) -> None:
         with ties_kept(model):
@@ -108,6 +109,9 @@ class Device:
 
     def accelerate(self, generator: HfGenerator, resolved: ResolvedConfig) -> None:
         """Give the padded engine's models this device's graphs or kernels, once they are placed."""
+
+    def accelerate_slots(self, slots: SlotModel) -> None:
+        """Do the same for a model that runs in slots."""
 
     def planned_backend(self, model: Any, resolved: ResolvedConfig, *, with_graphs: bool) -> DeviceBackend:
         settings = resolved.settings

@@ -7,7 +7,7 @@ from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.engines.device_sampler.sampler import DeviceSampler
 from warmbatch_worker.engines.planned.static.backend import GraphSupport
-from warmbatch_worker.engines.sampler import Sampler, SampleTokens
+from warmbatch_worker.engines.sampler import Sampler
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import option_set_to
 from warmbatch_worker.profile import DeviceMemory
@@ -45,9 +45,6 @@ class Cuda(Device):
         return DeviceMemory(
             in_use=torch.cuda.memory_allocated(card), peak=torch.cuda.max_memory_allocated(card), free=free, total=total
         )
-
-    def token_sampler(self) -> SampleTokens:
-        return self.sampler().draw
 
     def sampler(self) -> Sampler:
         return DeviceSampler()

@@ -24,8 +24,10 @@ from warmbatch_worker.devices.hpu_recipes import RecipeCache, recipes_key
 from warmbatch_worker.devices.moving import move_offloaded
 from warmbatch_worker.engines.device_sampler.sampler import DeviceSampler
 from warmbatch_worker.engines.padded.gaudi import GaudiGenerator
+from warmbatch_worker.engines.padded.gaudi_options import uses_slots
 from warmbatch_worker.engines.padded.gaudi_repairs import keep_cache_type, patch_peft, patch_transformers
 from warmbatch_worker.engines.padded.generator import HfGenerator
+from warmbatch_worker.engines.padded.slots.model import SlotModel
 from warmbatch_worker.engines.planned.backend import DeviceBackend
 from warmbatch_worker.engines.planned.static.backend import GraphSupport
 from warmbatch_worker.engines.sampler import Sampler
@@ -131,13 +133,20 @@ class Hpu(Device):
         key = recipes_key(resolved, variant, card=self.kind, mode=self._mode)
         return RecipeCache(cache, key, self._recipes, fresh_folder(self._settings.scratch_dir)).kept()
 
-    def generator(self, model: Any, pad: int, decoding: DecodingOptions, assistant: Any = None) -> HfGenerator:
+    def generator(
+        self, model: Any, resolved: ResolvedConfig, pad: int, decoding: DecodingOptions, assistant: Any = None
+    ) -> HfGenerator:
         return GaudiGenerator(
-            model, pad=pad, decoding=decoding, assistant=assistant, settings=self._settings, mode=self._mode
+            model, pad=pad, decoding=decoding, assistant=assistant, resolved=resolved, mode=self._mode
         )
 
     def place_offloaded(self, model: Any) -> None:
         move_offloaded(model, self.name)
+
+    def slot_model(self, model: Any, resolved: ResolvedConfig) -> SlotModel | None:
+        if not uses_slots(model.config, resolved):
+            return None
+        return SlotModel(model, resolved, is_lazy=self._mode in ("graphs", "lazy"), boundary=self._htcore.mark_step)
 
     def accelerate(self, generator: HfGenerator, resolved: ResolvedConfig) -> None:
         assert isinstance(generator, GaudiGenerator)
@@ -149,6 +158,15 @@ class Hpu(Device):
         elif self._mode == "compile":
             for module in _modules_to_compile(generator.model):
                 _compile(module, is_static=generator.is_padded)
+
+    def accelerate_slots(self, slots: SlotModel) -> None:
+        if self._mode == "graphs":
+            self._hthpu.wrap_in_hpu_graph(slots.decode_module, disable_tensor_cache=True)
+            if self._settings.gaudi.limit_hpu_graphs is False:
+                self._hthpu.wrap_in_hpu_graph(slots.prefill_module, disable_tensor_cache=True)
+        elif self._mode == "compile":
+            for layer in slots.layers:
+                _compile(layer)
 
     def settle_constants(self, model: Any, resolved: ResolvedConfig) -> None:
         if self._settings.gaudi.const_serialization:

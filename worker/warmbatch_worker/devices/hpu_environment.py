@@ -22,11 +22,9 @@ class HpuEnvironment(NamedTuple):
 def set_environment(settings: WorkerSettings) -> HpuEnvironment:
     gaudi = settings.gaudi
     mode = hpu_mode(settings)
-    if gaudi.limit_hpu_graphs and mode != "graphs":
-        raise Refused(
-            f"{option_name('limit_hpu_graphs')} is for {option_set_to('hpu_mode', 'graphs')}, and the mode is "
-            f"{mode}; leave it out."
-        )
+    if gaudi.limit_hpu_graphs is not None and mode != "graphs":
+        given = option_name("limit_hpu_graphs", gaudi.limit_hpu_graphs)
+        raise Refused(f"{given} is for {option_set_to('hpu_mode', 'graphs')}, and the mode is {mode}; leave it out.")
     variables = {
         "PT_HPU_LAZY_MODE": "1" if mode in ("graphs", "lazy") else "0",
         # Weight sharing inflates a quantized model. Releases differ in the variable that turns it off.

@@ -9,8 +9,9 @@ from greenlet import GreenletExit
 from torch import Tensor, distributed
 
 from warmbatch_worker.config.settings import DecodingOptions
-from warmbatch_worker.engines.padded.generator import HfGenerator, Hooks
+from warmbatch_worker.engines.padded.generator import Choice, HfGenerator, Hooks
 from warmbatch_worker.engines.padded.shapes import BatchShape
+from warmbatch_worker.engines.padded.slots.model import SlotModel
 from warmbatch_worker.engines.planned.backend import ModelBackend
 from warmbatch_worker.engines.planned.step import Step
 from warmbatch_worker.errors import NotFinite
@@ -61,8 +62,23 @@ class MirroredBackend(ModelBackend):
             return getattr(self._own, method)(*arguments)
 
 
+class MirroredSlots:
+    """Repeats each call of a `SlotModel` on every rank. Rank 0 alone samples, and its next call carries the tokens."""
+
+    def __init__(self, own: SlotModel, ranks: Ranks) -> None:
+        self._own = own
+        self._ranks = ranks
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        def everywhere(*arguments: object) -> Any:
+            with self._ranks.together(f"slots.{method}", *arguments):
+                return getattr(self._own, method)(*arguments)
+
+        return everywhere
+
+
 class MirroredGenerator:
-    """Every rank calls `generate()`, and goes on from each token with rank 0's scores."""
+    """Every rank calls `generate()`, and goes on with rank 0's tokens, or in a search with its scores."""
 
     def __init__(self, own: HfGenerator, ranks: Ranks) -> None:
         self._own = own
@@ -114,8 +130,12 @@ class _Leading:
         self._ranks.tell(is_done)
         return is_done
 
-    def choose(self, tokens: Tensor, logits: Tensor) -> Tensor:
-        scores = self._hooks.choose(tokens, logits).contiguous()
+    def choose(self, tokens: Tensor, logits: Tensor) -> Choice:
+        choice = self._hooks.choose(tokens, logits)
+        if isinstance(choice, list):
+            self._ranks.tell(choice)
+            return choice
+        scores = choice.to(logits.dtype).contiguous()
         self._ranks.tell("scores")  # A hook may pause for days, and a wait in a collective has a time limit.
         distributed.broadcast(scores, 0)
         return scores
@@ -136,8 +156,9 @@ class _Following:
     def is_done(self) -> bool:
         return bool(self._next())
 
-    def choose(self, tokens: Tensor, logits: Tensor) -> Tensor:
-        self._next()
+    def choose(self, tokens: Tensor, logits: Tensor) -> Choice:
+        if isinstance(word := self._next(), list):
+            return word
         scores = torch.empty_like(logits, memory_format=torch.contiguous_format)
         distributed.broadcast(scores, 0)
         return scores

@@ -32,7 +32,12 @@ class Quantizer:
         decoding = settings.decoding
         adapter = resolved.models.adapter
         # These decide which modules run, and one that was not measured raises when it is first called.
-        paths = [decoding.use_kv_cache, gaudi.use_flash_attention, gaudi.reuse_cache, settings.static_shapes]
+        paths = [
+            decoding.use_kv_cache,
+            bool(gaudi.use_flash_attention),
+            bool(gaudi.reuse_cache),
+            settings.static_shapes,
+        ]
         self.key = cache_key(
             "fp8",
             weights=resolved.models.main.version,

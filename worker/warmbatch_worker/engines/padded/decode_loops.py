@@ -4,28 +4,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor
 
 from warmbatch_worker.engines.base import Score, Sequence
 from warmbatch_worker.engines.padded.batching import PaddedBatch
-from warmbatch_worker.engines.padded.generator import HfGenerator
-from warmbatch_worker.engines.sampler import (
-    SampleTokens,
-    has_logit_processing,
-    is_plain_greedy,
-    process_logits,
-    sample_next,
-)
-from warmbatch_worker.errors import not_finite
+from warmbatch_worker.engines.padded.generator import Choice, HfGenerator
+from warmbatch_worker.engines.sampler import Sampler, has_logit_processing
 
 
 class LoopHost(Protocol):
     """What a decode loop asks of its engine."""
 
     generator: HfGenerator
-    sample_tokens: SampleTokens
     forced_words: list[list[int]]
+
+    def sampler_for(self, logits: Tensor) -> Sampler: ...
 
     def is_active(self, sequence: Sequence) -> bool: ...
 
@@ -56,8 +49,8 @@ class DecodeLoop(ABC):
         self._generate()
 
     @abstractmethod
-    def choose(self, tokens: Tensor, logits: Tensor) -> Tensor:
-        """Act as the logits processor: return the scores from which `generate()` takes the next tokens."""
+    def choose(self, tokens: Tensor, logits: Tensor) -> Choice:
+        """Act as the logits processor."""
 
     def options(self) -> dict[str, Any]:
         return {}
@@ -68,6 +61,9 @@ class DecodeLoop(ABC):
 
     def _active_rows(self) -> list[int]:
         return [row for row, sequence in enumerate(self._sequences) if self._host.is_active(sequence)]
+
+    def _active_or_none(self) -> list[Sequence | None]:
+        return [sequence if self._host.is_active(sequence) else None for sequence in self._sequences]
 
     def _end_step(self) -> None:
         self._steps += 1
@@ -85,22 +81,14 @@ class SamplingLoop(DecodeLoop):
     def is_done(self) -> bool:
         return self._should_regroup or not self._active_rows()
 
-    def choose(self, tokens: Tensor, logits: Tensor) -> Tensor:
-        rows = self._active_rows()
-        sequences = [self._sequences[row] for row in rows]
-        likeliest = _likeliest(logits, rows)
-        if all(map(is_plain_greedy, sequences)):  # Then the logits need not leave the device.
-            for row, sequence in zip(rows, sequences, strict=True):
-                sequence.append(likeliest[row])
-        else:
-            sample_next(self._host.sample_tokens, _workable(logits)[rows], sequences)
-        for row, sequence in zip(rows, sequences, strict=True):
-            likeliest[row] = sequence.tokens[-1] if sequence.tokens else 0
-        self._empty_steps += len(logits) - len(rows)
-        active = [sequence for sequence in sequences if not sequence.finished]
+    def choose(self, tokens: Tensor, logits: Tensor) -> Choice:
+        sequences = self._active_or_none()
+        self._host.sampler_for(logits).sample(logits, sequences)
+        self._empty_steps += len(logits) - len(sequences) + sequences.count(None)
+        active = [sequence for sequence in sequences if sequence and not sequence.finished]
         self._should_regroup = bool(active) and self._host.should_regroup(self._batch, active, self._empty_steps)
         self._end_step()
-        return _only(logits, likeliest)
+        return _last_tokens(sequences, len(logits))
 
 
 class StreamedLoop(DecodeLoop):
@@ -133,9 +121,7 @@ class ContrastiveLoop(StreamedLoop):
         return {"streamer": self, "penalty_alpha": decoding.penalty_alpha, "top_k": decoding.contrastive_top_k}
 
     def choose(self, tokens: Tensor, logits: Tensor) -> Tensor:
-        rows = self._active_rows()
-        _likeliest(logits, rows)
-        return _processed(logits, {row: self._sequences[row] for row in rows})
+        return self._host.sampler_for(logits).process(logits, self._active_or_none())
 
 
 class AssistedLoop(StreamedLoop):
@@ -149,12 +135,11 @@ class AssistedLoop(StreamedLoop):
     def options(self) -> dict[str, Any]:
         return {"streamer": self, "assistant_model": self._generator.assistant}
 
-    def choose(self, tokens: Tensor, logits: Tensor) -> Tensor:
-        _likeliest(logits, [0])
+    def choose(self, tokens: Tensor, logits: Tensor) -> Choice:
         trial = _with_answer(self._sequences[0], self._earlier + tokens[0, self._start :].tolist())
         self._trials[len(trial.tokens)] = trial
-        sample_next(self._host.sample_tokens, _workable(logits), [trial])
-        return _only(logits, trial.tokens[-1:] or [0])
+        self._host.sampler_for(logits).sample(logits, [trial])
+        return _last_tokens([trial], rows=1)
 
     def _accept(self, sequence: Sequence, token: int) -> None:
         trial = self._trials[len(sequence.tokens)]
@@ -192,13 +177,11 @@ class BeamSearchLoop(DecodeLoop):
 
     def choose(self, tokens: Tensor, logits: Tensor) -> Tensor:
         beams = self._generator.decoding.num_beams
-        beam_rows = {row * beams + beam: self._sequences[row] for row in self._active_rows() for beam in range(beams)}
-        _likeliest(logits, list(beam_rows))
-        if any(map(has_logit_processing, beam_rows.values())):
+        beam_rows = [sequence for sequence in self._active_or_none() for _ in range(beams)]
+        if any(map(has_logit_processing, filter(None, beam_rows))):
             answers = tokens.cpu()[:, self._start : self._start + self._steps].tolist()
-            logits = _processed(
-                logits, {row: _with_answer(sequence, answers[row]) for row, sequence in beam_rows.items()}
-            )
+            beam_rows = [each and _with_answer(each, answer) for each, answer in zip(beam_rows, answers, strict=False)]
+        logits = self._host.sampler_for(logits).process(logits, beam_rows)
         self._end_step()
         return self._generator.merge_end_tokens(logits, self._sequences[0].params.end_tokens)
 
@@ -212,31 +195,10 @@ class BeamSearchLoop(DecodeLoop):
                     sequence.append(next(tokens, min(sequence.params.end_tokens, default=0)))
 
 
-def _likeliest(logits: Tensor, rows: list[int]) -> list[int]:
-    """Return every row's likeliest token. Raise `NotFinite` if one of the given rows has no finite maximum."""
-    largest, tokens = logits.max(-1)
-    if not largest.cpu()[rows].isfinite().all():
-        raise not_finite()
-    return list(tokens.tolist())
-
-
-def _workable(logits: Tensor) -> Tensor:
-    """Return a copy to pick rows from. On Gaudi it is on the host, as each new selection would be a new graph."""
-    return logits.to("cpu" if logits.device.type == "hpu" else logits.device, torch.float32, copy=True)
-
-
-def _processed(logits: Tensor, sequences: dict[int, Sequence]) -> Tensor:
-    if not any(map(has_logit_processing, sequences.values())):
-        return logits
-    copy = _workable(logits)
-    for row, sequence in sequences.items():
-        process_logits(copy, row, sequence)
-    return copy.to(logits.device, logits.dtype)
-
-
-def _only(logits: Tensor, tokens: list[int]) -> Tensor:
-    """Return scores that leave each row no token but the given one."""
-    return torch.full_like(logits, -torch.inf).scatter(1, torch.tensor(tokens)[:, None].to(logits.device), 0.0)
+def _last_tokens(sequences: list[Sequence | None], rows: int) -> list[int]:
+    """Return the token that each row goes on with. Any token does for a row that is empty or has failed."""
+    tokens = [sequence.tokens[-1] if sequence and sequence.tokens else 0 for sequence in sequences]
+    return tokens + [0] * (rows - len(tokens))
 
 
 def _with_answer(sequence: Sequence, tokens: list[int]) -> Sequence:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import torch
 from greenlet import getcurrent, greenlet
+from torch import Tensor
 
 from warmbatch_worker.engines.base import SamplingParams, Sequence
 from warmbatch_worker.engines.memory import out_of_memory_explained
@@ -16,7 +17,7 @@ from warmbatch_worker.engines.padded import decode_loops
 from warmbatch_worker.engines.padded.batching import Batcher, PaddedBatch
 from warmbatch_worker.engines.padded.generator import HfGenerator
 from warmbatch_worker.engines.padded.shapes import ShapeLimits, fixed_shapes
-from warmbatch_worker.engines.sampler import SampleTokens
+from warmbatch_worker.engines.sampler import Sampler
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.request import Sampling
 
@@ -29,13 +30,13 @@ class PaddedEngine:
         self,
         generator: HfGenerator,
         limits: ShapeLimits,
-        sample_tokens: SampleTokens,
+        sampler: Sampler,
         forced_words: list[list[int]],
         check_row: Callable[[Sequence], None],
     ) -> None:
         self._check_row = check_row
         self.generator = generator
-        self.sample_tokens = sample_tokens
+        self._sampler = sampler
         self.forced_words = forced_words
         self._limits = limits
         self._decoding = generator.decoding
@@ -45,7 +46,8 @@ class PaddedEngine:
         self._siblings: dict[Sequence, list[Sequence]] = {}
         self._running: dict[Sequence, float] = {}  # The value is when the sequence entered the batch.
         self._loop: greenlet | None = None
-        self._may_regroup = True
+        self._is_warming_up = False
+        self._warm_rows: set[int] = set()  # The numbers of rows for which the sampler is warm.
 
     @property
     def has_room(self) -> bool:
@@ -104,15 +106,24 @@ class PaddedEngine:
 
     def warm_up(self, whole_answers: bool) -> None:
         """Run every shape, largest first. Set `whole_answers` if shapes change as an answer grows."""
+        self._is_warming_up = True
         for shape in reversed(self.shapes):
             for run in range(_WARM_UP_RUNS):
                 tokens = shape.answer if whole_answers and not run else min(shape.answer, _WARM_UP_TOKENS)
                 sequence = Sequence([0], SamplingParams(Sampling(temperature=0.0), tokens), seed=0)
-                self._begin(PaddedBatch(shape, [sequence]), may_regroup=False)
+                self._begin(PaddedBatch(shape, [sequence]))
                 while self._running:
                     self.step()
+        self._is_warming_up = False
 
     # What a decode loop asks of its engine.
+
+    def sampler_for(self, logits: Tensor) -> Sampler:
+        """Return the sampler. The warm-up first runs all its variants, since only here are the logits real."""
+        if self._is_warming_up and len(logits) not in self._warm_rows:
+            self._warm_rows.add(len(logits))
+            self._sampler.warm_up(logits)
+        return self._sampler
 
     def is_active(self, sequence: Sequence) -> bool:
         return sequence in self._running and not sequence.finished
@@ -123,13 +134,12 @@ class PaddedEngine:
         parent.switch()
 
     def should_regroup(self, batch: PaddedBatch, active: list[Sequence], empty_steps: int) -> bool:
-        return self._may_regroup and self._batcher.should_regroup(batch.shape, active, empty_steps)
+        return not self._is_warming_up and self._batcher.should_regroup(batch.shape, active, empty_steps)
 
     def siblings(self, sequence: Sequence) -> list[Sequence]:
         return self._siblings.get(sequence, [])
 
-    def _begin(self, batch: PaddedBatch, may_regroup: bool = True) -> None:
-        self._may_regroup = may_regroup
+    def _begin(self, batch: PaddedBatch) -> None:
         self._running = dict.fromkeys(batch.sequences, time.perf_counter())
         for sequence in batch.sequences:
             sequence.prompt_computed += len(sequence.prompt)

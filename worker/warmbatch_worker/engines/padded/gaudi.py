@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from warmbatch_worker.architectures import architecture_of, model_types
-from warmbatch_worker.config.settings import DecodingOptions, WorkerSettings, given_options
+from warmbatch_worker.config.resolved import ResolvedConfig
+from warmbatch_worker.config.settings import DecodingOptions, given_options, spelled
 from warmbatch_worker.engines.padded import gaudi_repairs
+from warmbatch_worker.engines.padded.gaudi_options import fused_attention
 from warmbatch_worker.engines.padded.generator import HfGenerator
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import option_name, option_set_to
@@ -28,13 +30,15 @@ _ARGUMENTS = {
 
 class GaudiGenerator(HfGenerator):
     def __init__(
-        self, model: Any, pad: int, decoding: DecodingOptions, assistant: Any, settings: WorkerSettings, mode: str
+        self, model: Any, pad: int, decoding: DecodingOptions, assistant: Any, resolved: ResolvedConfig, mode: str
     ) -> None:
         from optimum.habana.checkpoint_utils import model_is_optimized
 
         super().__init__(model, pad, decoding, assistant)
+        settings = resolved.settings
         gaudi = settings.gaudi
         self._gaudi = gaudi
+        self._fused = fused_attention(model.config, resolved)
         self._is_lazy = mode in ("graphs", "lazy")
         self.has_graphs = False
         self._device = "hpu"
@@ -72,20 +76,19 @@ class GaudiGenerator(HfGenerator):
             each.generation_config.ignore_eos = False
         if self._caches:
             self._caches.switch_to(len(tokens), tokens.shape[1], arguments["max_new_tokens"])
-        fast_softmax = gaudi.use_flash_attention and gaudi.flash_attention_fast_softmax is not False
         options: dict[str, Any] = {
             "static_shapes": self.is_padded,
             "ignore_eos": False,
             "lazy_mode": self._is_lazy,
             "hpu_graphs": self.has_graphs,
-            "limit_hpu_graphs": self._bypasses_first_graph(len(tokens)),
+            "limit_hpu_graphs": self.has_graphs and gaudi.limit_hpu_graphs is not False,
             "bucket_size": gaudi.bucket_size or -1,
             "trim_logits": self.is_padded and "trim_logits" in self._takes and gaudi.trim_logits is not False,
-            "flash_attention_fast_softmax": fast_softmax,
+            **self._fused.arguments(self._fused.in_decode),
             "use_model_defaults": False,
         }
         as_given = _ARGUMENTS.keys() - options.keys() | {"reduce_recompile"}
-        options |= {name: getattr(gaudi, name) for name in as_given}
+        options |= {name: bool(getattr(gaudi, name)) for name in as_given}
         if self.prefix_length:  # Trimming would look for the last token as if the prefix were among the inputs.
             options |= {"num_virtual_tokens": self.prefix_length, "trim_logits": False}
         if gaudi.flash_attention_causal_mask:
@@ -95,15 +98,6 @@ class GaudiGenerator(HfGenerator):
             mask = mask.to(device)
         sequences: Tensor = self.model.generate(input_ids=tokens, attention_mask=mask, **arguments, **options)
         return sequences
-
-    def _bypasses_first_graph(self, rows: int) -> bool:
-        if not self.has_graphs:
-            return False
-        # A graph returns the same lists on every replay. The padded copies that were put into them for an earlier
-        # batch would still be there, and this batch would decode over that one's cache.
-        if self._gaudi.pads_cache_after_prompt:
-            return True
-        return self._gaudi.limit_hpu_graphs and rows > 1  # With one row, that graph takes little memory.
 
     def _plain_config(self, model: Any, kind: Any = None) -> Any:
         from optimum.habana.transformers.generation import GaudiGenerationConfig
@@ -116,7 +110,8 @@ class GaudiGenerator(HfGenerator):
         support = architecture_of(self.model.config).gaudi
         lacking = [name for name, argument in _ARGUMENTS.items() if argument not in self._takes]
         if not self.is_padded:
-            lacking += ["static_shapes", "bucket_size", "reuse_cache", "trim_logits", "limit_hpu_graphs"]
+            lacking += ["static_shapes", "bucket_size", "reuse_cache", "trim_logits"]
+            lacking += ["limit_hpu_graphs", "no_limit_hpu_graphs"]
         if self.is_encoder_decoder:
             lacking.append("bucket_size")
         if not support.reuse_cache:  # It asserts the model type, whatever `forward` takes.
@@ -138,4 +133,4 @@ class GaudiGenerator(HfGenerator):
                 "leave it out."
             )
         if name := next((name for name in lacking if name in given), None):
-            raise Refused(f"optimum-habana has no {option_name(name)} for {type(self.model).__name__}; leave it out.")
+            raise Refused(f"optimum-habana has no {spelled(name)} for {type(self.model).__name__}; leave it out.")

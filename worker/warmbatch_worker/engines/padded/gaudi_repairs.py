@@ -56,6 +56,20 @@ def keep_cache_type(model: Any) -> None:
             module.get_k_proj_weight_dtype = lambda dtype=dtype: dtype
 
 
+def has_fp8_cache(model: Any) -> bool:
+    """Return whether Neural Compressor has turned all of the model's KV cache into FP8."""
+    caches = [getattr(module, name, None) for module in model.modules() for name in ("k_cache", "v_cache")]
+    return {type(cache).__name__ for cache in caches if cache is not None} == {"PatchedKVCache"}
+
+
+def keep_fused_attention_unquantized(model: Any) -> None:
+    """Hide the fused kernel from Neural Compressor, which makes a module that it has not measured raise an error."""
+    name = "fused_scaled_dot_product_attention"
+    for module in list(model.modules()):
+        if name in module._modules:
+            vars(module)[name] = module._modules.pop(name)
+
+
 def _is_plain_cache(module: Any) -> bool:
     return type(module).__name__ == "KVCache"
 

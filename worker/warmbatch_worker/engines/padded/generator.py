@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -11,6 +12,8 @@ from torch import Tensor
 from warmbatch_worker.config.settings import DecodingOptions
 from warmbatch_worker.engines.padded.shapes import BatchShape
 
+Choice = Tensor | list[int]  # The scores from which `generate()` takes the next tokens, or those tokens themselves.
+
 
 class Hooks(Protocol):
     """Our part in a call of `generate()`."""
@@ -18,7 +21,7 @@ class Hooks(Protocol):
     @property
     def is_done(self) -> bool: ...
 
-    def choose(self, tokens: Tensor, logits: Tensor) -> Tensor:
+    def choose(self, tokens: Tensor, logits: Tensor) -> Choice:
         """Act as the logits processor."""
 
     def options(self) -> dict[str, Any]:
@@ -34,8 +37,7 @@ class HfGenerator:
         self.pad = pad
         self.decoding = decoding
         self.is_encoder_decoder: bool = model.config.is_encoder_decoder
-        # An assistant takes one row only, padding changes a contrastive search, and a model's own code may refuse it.
-        self.is_padded = assistant is None and not decoding.penalty_alpha and not has_own_code(model)
+        self.is_padded = allows_padding(decoding) and not has_own_code(model)  # Its own code may refuse padding.
         self.prefix_length: int = getattr(model, "prefix_length", 0)  # An adapter's prefix, which is always cached.
         self.own_config = model.generation_config
         for each in filter(None, (model, assistant)):
@@ -71,7 +73,7 @@ class HfGenerator:
             "max_new_tokens": shape.answer,
             "do_sample": False,
             "use_cache": self.decoding.use_kv_cache,
-            "logits_processor": transformers.LogitsProcessorList([hooks.choose]),
+            "logits_processor": transformers.LogitsProcessorList([partial(_next_scores, hooks)]),
             "stopping_criteria": transformers.StoppingCriteriaList([_Until(lambda: hooks.is_done)]),
         }
         return self._generate(tokens, mask, arguments | hooks.options())
@@ -94,6 +96,19 @@ class HfGenerator:
         if self.is_encoder_decoder and kept["decoder_start_token_id"] is None:
             kept["decoder_start_token_id"] = getattr(model.config, "decoder_start_token_id", None)
         return kind(pad_token_id=self.pad, **kept)
+
+
+def allows_padding(decoding: DecodingOptions) -> bool:
+    """An assistant takes one row only, and padding changes a contrastive search."""
+    return not decoding.assistant_model and not decoding.penalty_alpha
+
+
+def _next_scores(hooks: Hooks, tokens: Tensor, logits: Tensor) -> Tensor:
+    """Return the hooks' scores, or scores that leave each row no token but the one that they chose."""
+    choice = hooks.choose(tokens, logits)
+    if isinstance(choice, Tensor):
+        return choice
+    return torch.full_like(logits, -torch.inf).scatter(1, torch.tensor(choice)[:, None].to(logits.device), 0.0)
 
 
 def has_own_code(model: Any) -> bool:

@@ -1,9 +1,8 @@
 """The small, fixed set of shapes that every batch is padded to. On Gaudi each one costs a compilation."""
 
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 _SHORTEST_PROMPT = 64
 _SHORTEST_RESUMABLE_ANSWER = 128
@@ -19,6 +18,16 @@ class BatchShape(NamedTuple):
         return prompt <= self.prompt and answer <= self.answer
 
 
+class ShapeMemory(Protocol):
+    """The memory of a device on which every shape's graphs keep their tensors."""
+
+    def most_rows(self, prompt: int, answer: int) -> int:
+        """Return how many rows of these lengths can run at once."""
+
+    def holds(self, shapes: set[BatchShape]) -> bool:
+        """Return whether what these shapes keep fits together."""
+
+
 @dataclass(frozen=True)
 class ShapeLimits:
     longest_prompt: int
@@ -29,8 +38,7 @@ class ShapeLimits:
     prompt_budget: int  # The most prompt tokens in a batch.
     cache_tokens: int  # The most tokens in a batch's KV cache.
     row_divisors: tuple[int, ...]  # The largest batch is divided by each to give the smaller ones.
-    keeps_caches: bool = False  # Whether each shape holds on to its cache, so that they must fit together.
-    scores: int = sys.maxsize  # The most rows times squared length, where attention computes all its scores at once.
+    memory: ShapeMemory | None = None
 
 
 def fixed_shapes(limits: ShapeLimits) -> list[BatchShape]:
@@ -38,8 +46,7 @@ def fixed_shapes(limits: ShapeLimits) -> list[BatchShape]:
     tokens_each = limits.cache_tokens
     while True:
         shapes = set(_shapes(limits, tokens_each))
-        kept = sum(shape.rows * (shape.prompt + shape.answer) for shape in shapes) if limits.keeps_caches else 0
-        if kept <= limits.cache_tokens or not tokens_each:
+        if not limits.memory or limits.memory.holds(shapes) or not tokens_each:
             return sorted(shapes, key=lambda shape: (shape.prompt, shape.answer, shape.rows))
         tokens_each = tokens_each * 7 // 8
 
@@ -47,10 +54,9 @@ def fixed_shapes(limits: ShapeLimits) -> list[BatchShape]:
 def _shapes(limits: ShapeLimits, cache_tokens: int) -> Iterator[BatchShape]:
     for prompt, is_rare in _prompt_lengths(limits):
         for answer in _answer_lengths(prompt, limits):
-            length = prompt + answer
-            most = min(
-                limits.max_rows, limits.prompt_budget // prompt, cache_tokens // length, limits.scores // length**2
-            )
+            most = min(limits.max_rows, limits.prompt_budget // prompt, cache_tokens // (prompt + answer))
+            if limits.memory:
+                most = min(most, limits.memory.most_rows(prompt, answer))
             divisors = limits.row_divisors[-1:] if is_rare else limits.row_divisors
             yield from (BatchShape(max(1, most // divisor), prompt, answer) for divisor in divisors)
 

@@ -1,0 +1,1 @@
+"""The padded engine without `generate()`: rows join and leave the slots of one KV cache between steps."""
