@@ -44,7 +44,12 @@ def test_so_do_those_of_a_mixture_of_experts(kind, variant):
 
 def assert_equals_transformers(kind, variant):
     backend = backend_for(kind, variant)
-    for shape in ({}, {"budget": 17}, {"max_sequences": 1}, {"blocks": 6, "budget": 100}):
+    for shape in (
+        {},
+        {"budget": 17},
+        {"max_sequences": 1},
+        {"blocks": 5 if kind in ("static", "cuda-graphs") else 6, "budget": 100},
+    ):
         sequences = [make_sequence(prompt, NEW_TOKENS) for prompt in prompt_tree()]
         engine = generate(backend, sequences, **shape)
         assert bool(engine.scheduler.preemptions) == ("blocks" in shape)

@@ -2,10 +2,13 @@
 
 import random
 from contextlib import nullcontext
+from itertools import accumulate
 
 import numpy as np
 import pytest
 import torch
+import torch._dynamo
+import torch.fx.experimental._config
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -15,12 +18,14 @@ from support.engines import backend_for, generate, make_sequence, prompt_tree
 from support.models.decoders import CONTEXT, VOCABULARY, tiny_model
 from support.workers import ROWS, choices, request, tokens, worker_for
 from warmbatch_worker.config.settings import Fp8Settings
-from warmbatch_worker.engines.planned.backend import BLOCK_SIZE
-from warmbatch_worker.engines.planned.layout import StepLayout
+from warmbatch_worker.engines.planned.backend import STATIC_BLOCK_SIZE
+from warmbatch_worker.engines.planned.cache import BlockCache
+from warmbatch_worker.engines.planned.layout import PendingCopies, StepLayout, slots_of_blocks
+from warmbatch_worker.engines.planned.scheduler import Scheduler
 from warmbatch_worker.engines.planned.static.backend import GraphSupport, StaticBackend
-from warmbatch_worker.engines.planned.static.buckets import BucketLimits, Buckets
+from warmbatch_worker.engines.planned.static.buckets import WORKSPACE, BucketLimits, Buckets, PassShape
+from warmbatch_worker.engines.planned.static.plan import StepPlan
 from warmbatch_worker.engines.planned.step import BlockCopy, Span, Step
-from warmbatch_worker.engines.planned.torch_backend.work_items import PendingCopies
 
 
 class Operations(TorchDispatchMode):
@@ -76,31 +81,34 @@ def test_a_step_never_reads_a_value_back(variant, monkeypatch):
     assert backend.logits([0, 1]).shape == (4, VOCABULARY)
 
 
-def compiled_whole(graphs):
+def compiled_by_layer(graphs):
     def keep(graph, _inputs):
         graphs.append(graph)
         return graph.forward
 
     torch._dynamo.reset()
-    return lambda module: torch.compile(module, backend=keep, fullgraph=True, dynamic=False)
+    return GraphSupport(
+        compile_layer=lambda forward: torch.compile(forward, backend=keep, fullgraph=True, dynamic=True)
+    )
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", ["llama", "qwen3", "gemma2", "gpt2"])
-def test_each_shape_compiles_as_one_graph_in_the_warm_up(variant):
-    backend = StaticBackend(tiny_model(variant), 128, 4, 8, GraphSupport(compiled_whole(graphs := [])))
+@pytest.mark.parametrize(("variant", "kinds_of_layer"), [("llama", 1), ("gemma2", 2)])
+@torch._dynamo.config.patch(specialize_float=True)
+@torch.fx.experimental._config.patch(use_duck_shape=False)
+def test_layers_and_shapes_share_one_trace_for_prefill_and_one_for_decoding(variant, kinds_of_layer):
+    model = tiny_model(variant)
+    backend = StaticBackend(model, CONTEXT, 8, 64, compiled_by_layer(graphs := []))
     backend.allocate(16)
     backend.warm_up()
-    assert len(graphs) == len(backend.buckets.shapes)
-    prompts = [prompt[:70] for prompt in prompt_tree()]
-    ours, theirs = ([make_sequence(prompt, 5) for prompt in prompts] for _ in range(2))
-    generate(backend, ours, blocks=None, max_sequences=4, budget=8)
-    generate(backend_for("cpu", variant), theirs)
-    assert ([one.tokens for one in ours], len(graphs)) == ([one.tokens for one in theirs], len(backend.buckets.shapes))
+    ours, theirs = ([make_sequence(prompt, 5) for prompt in prompt_tree()] for _ in range(2))
+    generate(backend, ours, blocks=None, max_sequences=8, budget=64)
+    generate(backend_for("torch", variant), theirs)
+    assert ([one.tokens for one in ours], len(graphs)) == ([one.tokens for one in theirs], 2 * kinds_of_layer)
 
 
 @pytest.mark.slow
-def test_in_fp8_it_answers_as_the_dynamic_mode_and_is_one_graph(model_folder, tmp_path):
+def test_in_fp8_it_answers_as_the_dynamic_mode(model_folder, tmp_path):
     options = {
         "engine": "planned",
         "fp8": Fp8Settings(min_agreement=0.3),
@@ -119,31 +127,88 @@ def test_in_fp8_it_answers_as_the_dynamic_mode_and_is_one_graph(model_folder, tm
     gaps = np.abs(np.array(scores[1:]) - scores[0])
     assert (np.median(gaps[0]) < 1e-4, np.median(gaps[1]) > 1e-2) == (True, True)
 
-    backend = static.engine.backend
-    backend._run = compiled_whole(graphs := [])(backend._module)
-    assert (len(tokens(static, [request(3, 1)])), len(graphs)) == (1, 1)
+
+class Recorded(StaticBackend):
+    """Notes the shape of each pass, and how many slots are copied."""
+
+    def allocate(self, block_count):
+        super().allocate(block_count)
+        self.steps = []
+
+    def forward(self, step):
+        self.steps.append({"shapes": [], "copied": 0})
+        super().forward(step)
+
+    def _pass(self, packed, shape):
+        self.steps[-1]["shapes"].append(shape)
+        super()._pass(packed, shape)
+
+    def _copy(self, pairs):
+        self.steps[-1]["copied"] += pairs.shape[1]
+        super()._copy(pairs)
 
 
-@settings(max_examples=150)
-@given(
-    st.lists(st.tuples(st.integers(0, 500), st.integers(1, 90), st.integers(0, 8)), min_size=1, max_size=12),
-    st.integers(1, 40),
-    st.integers(1, 3000),
-)
-def test_any_step_is_cut_into_passes_in_which_each_token_visits_each_of_its_blocks_once(spans, rows, max_work_items):
-    own = iter(range(100, 10_000))
-    tables = [[at if at < shared else next(own) for at in range(10)] for *_, shared in spans]
-    step = Step(spans=[Span(start, length, table) for (start, length, _), table in zip(spans, tables, strict=True)])
-    layout = StepLayout.of(step)
-    buckets = Buckets(BucketLimits(max(rows, len(layout.spans)), rows, 10, 200, max_work_items, 5.0, 1e-3))
-    made = []
-    for one in buckets.passes(layout):
-        assert one.shape in buckets.shapes and one.tokens.stop - one.tokens.start <= one.shape.tokens
-        for visits, room in zip(
-            one.block_map.work_items(one.shape.groups, PendingCopies(layout)), one.shape[1:], strict=True
-        ):
-            assert len(visits.slots) <= room
-            at, seat = np.nonzero(visits.newest >= 0)
-            made += zip(one.tokens.start + visits.queries[at, seat], visits.slots[at, 0] // BLOCK_SIZE, strict=True)
-    pairs = enumerate(zip(layout.spans, layout.positions, strict=True))
-    assert sorted(made) == sorted((at, b) for at, (span, end) in pairs for b in tables[span][: end // BLOCK_SIZE + 1])
+def test_late_in_a_job_a_decode_step_is_one_pass_over_the_rows_own_blocks_and_one_copy_of_their_prefix():
+    choices = random.Random(0)
+    prefix = [choices.randrange(3, VOCABULARY) for _ in range(STATIC_BLOCK_SIZE)]
+    prompts = [[*prefix, 3 + row, *choices.sample(prefix, 9)] for row in range(80)]
+    ours, theirs = ([make_sequence(prompt, 6) for prompt in prompts] for _ in range(2))
+    backend = Recorded(tiny_model(), CONTEXT, 16, 512, GraphSupport())
+    generate(backend, ours, blocks=100, max_sequences=16)  # Finished prompts stay cached, and scatter the live ones.
+    generate(backend_for("torch"), theirs)
+    assert [one.tokens for one in ours] == [one.tokens for one in theirs]
+    moved, *settled = backend.steps[-5:]
+    assert settled == [{"shapes": [PassShape(tokens=16, own_blocks=16, context_blocks=2)], "copied": 0}] * 4
+    assert moved["copied"] == 2 * 16 * STATIC_BLOCK_SIZE
+
+
+@st.composite
+def forests(draw):
+    """Draw prompts, each of which begins like an earlier one."""
+    prompts = [[]]
+    for number in range(draw(st.integers(1, 12))):
+        start = draw(st.sampled_from(prompts))[: draw(st.integers(0, 400))]
+        prompts.append(start + [number] * draw(st.sampled_from([0, 1, 2, 30, 127, 128, 150] if start else [1, 200])))
+    return prompts[1:]
+
+
+@settings(max_examples=60)
+@given(forests(), st.integers(1, 12), st.sampled_from([16, 100, 700]), st.sampled_from([8, 60]), st.booleans())
+def test_in_any_step_each_token_attends_to_each_earlier_position_of_its_row_once(prompts, rows, budget, blocks, cuts):
+    """The cache holds, for each slot, the tokens up to it. The real scheduler makes the steps."""
+    limits = {"key_bytes": 1, "pair_bytes": WORKSPACE // 8000 if cuts else 1, "pair_work": 1e-3}
+    buckets = Buckets(BucketLimits(tokens=budget, rows=rows, row_blocks=5, cache_blocks=blocks, **limits))
+    scheduler = Scheduler(BlockCache(blocks, STATIC_BLOCK_SIZE), rows, budget)
+    scheduler.add([make_sequence(prompt, 3) for prompt in prompts])
+    cache = np.zeros(blocks * STATIC_BLOCK_SIZE, np.int64)
+    while scheduler.waiting or scheduler.running:
+        scheduled = scheduler.schedule()
+        layout = StepLayout.of(scheduled.step, STATIC_BLOCK_SIZE)
+        copies = PendingCopies(layout, STATIC_BLOCK_SIZE)
+        plan = StepPlan(layout, copies, buckets)
+        texts = {id(state.blocks): digests(state.tokens(0, state.num_tokens)) for state in scheduler.running}
+        text_of = [texts[id(scheduled.step.spans[span].blocks)] for span in layout.spans]
+        passes = [*plan.decode_passes, *plan.prefill_passes]
+        assert sorted(token for each in passes for token in each.tokens) == list(range(len(layout.spans)))
+        for shape, taken, context in passes:
+            assert shape in buckets.shapes and len(taken) <= shape.tokens
+            assert len(context.blocks) <= shape.context_blocks
+            cache[layout.slots[taken]] = [text_of[token][layout.positions[token]] for token in taken]
+            slots = slots_of_blocks(context.blocks, STATIC_BLOCK_SIZE).ravel()
+            slots = slots if shape.own_blocks else np.concatenate([slots, layout.slots[taken]])
+            first, last, positions = np.concatenate([context.cached_keys, context.new_keys], 1)
+            for token, rank in zip(taken, context.ranks, strict=True):
+                seen = list(slots[(first <= rank) & (rank <= last) & (positions <= layout.positions[token])])
+                for block, newest in np.stack([plan.own.blocks, plan.own.newest], 1)[plan.own.readers == token]:
+                    seen += list(slots_of_blocks(block, STATIC_BLOCK_SIZE)[: newest + 1])
+                assert np.array_equal(np.sort(cache[seen]), np.sort(text_of[token][: layout.positions[token] + 1]))
+        targets, sources = copies.pairs()
+        cache[targets] = cache[sources]
+        for sequence, _ in scheduled.to_sample:
+            sequence.append(99)
+        scheduler.complete(scheduled)
+
+
+def digests(tokens):
+    """Return a number for each prefix of the tokens."""
+    return np.array(list(accumulate(tokens, lambda digest, token: hash((digest, token)), initial=1))[1:])

@@ -21,6 +21,7 @@ class PlannedSupport:
     # Elsewhere a window in the configuration is a leftover, and only the attention module's own counts.
     window_in_config: bool = False
     caps_attention_scores: bool = False
+    float32_softmax: bool = False  # Its scores are too large for the fast softmax of Gaudi's fused attention.
     scale_in_config: bool = False  # The attention module has no `scaling`, and GPT-2's switches decide it.
 
 
@@ -226,7 +227,7 @@ ARCHITECTURES: dict[str, Architecture] = {
     ),
     "phi3": Architecture(planned=PlannedSupport(window_in_config=True)),
     "qwen2": Architecture(
-        planned=PlannedSupport(fused=True),
+        planned=PlannedSupport(fused=True, float32_softmax=True),
         deepspeed=DeepSpeedSupport(summed=_LLAMA_SUMS, reads_checkpoint=True),
         native_tensor_parallel=True,
         gaudi=GaudiSupport(static_shapes=True, slots=True, trim_logits=True, reuse_cache=True, scoped_all_reduce=True),

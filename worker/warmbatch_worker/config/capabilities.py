@@ -69,8 +69,7 @@ FEATURES: dict[Feature, Support] = {
     Feature.ONE_ADAPTER: Support(planned=DEVICES, padded=DEVICES),
     Feature.ROW_ADAPTERS: Support(planned=DEVICES, vllm=DEVICES),
     Feature.FP8: Support(planned=("cpu", "hpu"), padded=("cpu", "hpu"), vllm=_GAUDI),
-    # Gaudi 2's FP8 is another format than the planned engine's.
-    Feature.FP8_CACHE: Support(planned=_NOT_GAUDI, vllm=("cuda", "hpu")),
+    Feature.FP8_CACHE: Support(planned=DEVICES, vllm=("cuda", "hpu")),
     Feature.TENSOR_PARALLEL: Support(planned=DEVICES, padded=DEVICES, vllm=DEVICES),
     # An expert's tokens have no static shape, which the planned engine needs on Gaudi.
     Feature.EXPERT_PARALLEL: Support(planned=_NOT_GAUDI, vllm=("cuda", "hpu")),

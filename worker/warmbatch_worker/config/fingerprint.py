@@ -42,7 +42,7 @@ def pinned_settings(settings: WorkerSettings, models: Models) -> str:
     return " ".join(_with_value(flag, options[flag]) for flag in sorted(options))
 
 
-def variant_of(resolved: ResolvedConfig, fp8_key: str | None = None) -> str:
+def variant_of(resolved: ResolvedConfig, fp8_key: str | None = None, *, has_cache_scales: bool = False) -> str:
     """Return a short name for a worker's form of its model: the FP8 calibration, the adapter and the like."""
     models = resolved.models
     decoding = _answer_options(resolved.settings.decoding)
@@ -59,7 +59,9 @@ def variant_of(resolved: ResolvedConfig, fp8_key: str | None = None) -> str:
         parts.append(f"4-bit {models.inc_weights.version[:8]}")
     elif resolved.is_four_bit:
         parts.append(f"4-bit {resolved.loader}")
-    if resolved.settings.kv_cache_dtype == "fp8":
+    if has_cache_scales:
+        parts.append("cache fp8 calibrated")
+    elif resolved.settings.kv_cache_dtype == "fp8":
         parts.append("cache fp8")
     return ", ".join(parts)
 

@@ -9,6 +9,7 @@ from warmbatch_worker.config.settings import WorkerSettings
 
 # The way in which the weights get into the model.
 Loader = Literal["plain", "offload", "gptq", "inc", "inc-folder", "deepspeed", "native", "experts", "encoder"]
+_CACHE_TYPES = frozenset({"KVCache", "VLLMKVCache"})  # Neural Compressor's names for a KV cache.
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,18 @@ class ResolvedConfig:
     @property
     def uses_optimum_habana(self) -> bool:
         return self.device == "hpu" and self.engine == "padded"
+
+    @property
+    def calibrates_cache(self) -> bool:
+        """Whether FP8 covers the planned engine's KV cache too. QUANT_CONFIG's lists may leave the cache out."""
+        fp8 = self.settings.fp8
+        if not fp8 or self.device != "hpu" or self.engine != "planned":
+            return False
+        allowed, blocked = (
+            (fp8.config.get(name) or fp8.config.get(old_name) or {}).get("types") or ()
+            for name, old_name in (("allowlist", "whitelist"), ("blocklist", "blacklist"))
+        )
+        return _CACHE_TYPES.isdisjoint(blocked) and not (allowed and _CACHE_TYPES.isdisjoint(allowed))
 
     @property
     def virtual_tokens(self) -> int:

@@ -37,7 +37,7 @@ class Device:
     token_budget: int  # The tokens in a step of the planned engine, unless the operator says otherwise.
     prompt_budget: int  # The prompt tokens in a batch of the padded engine, likewise.
     cache_share: float  # The KV cache's share of the memory that is free once the model is loaded.
-    # Where this is set, a step's memory is measured. The model, a step and the cache get this share of all memory.
+    # Where this is set, the model, a step of the planned engine and its cache get this share of all memory.
     memory_share: float | None = None
     compiles_shapes = False
 
@@ -60,11 +60,13 @@ class Device:
 
         return HostSampler(sample_with_kernel)
 
-    def step_tokens(self, settings: WorkerSettings) -> int:
-        return settings.max_num_batched_tokens or self.token_budget
+    @classmethod
+    def step_tokens(cls, settings: WorkerSettings) -> int:
+        return settings.max_num_batched_tokens or cls.token_budget
 
-    def has_static_shapes(self, settings: WorkerSettings) -> bool:
-        return self.compiles_shapes if settings.static_shapes is None else settings.static_shapes
+    @classmethod
+    def has_static_shapes(cls, settings: WorkerSettings) -> bool:
+        return cls.compiles_shapes if settings.static_shapes is None else settings.static_shapes
 
     def check_libraries(self, resolved: ResolvedConfig) -> None:
         """Refuse missing or unsuitable libraries, without loading them."""
@@ -123,7 +125,7 @@ class Device:
             context=resolved.context,
             rows=settings.max_num_seqs,
             tokens=self.step_tokens(settings),
-            graphs=self._graphs(record=with_graphs),
+            graphs=self._planned_graphs(model.config, record=with_graphs),
             ranks=resolved.attention_ranks,
             fp8_cache=fp8_cache,
         )
@@ -144,6 +146,9 @@ class Device:
     def end_warm_up(self) -> int | None:
         """Return the number of graphs that were compiled, where there are any."""
         return None
+
+    def _planned_graphs(self, config: Any, *, record: bool) -> GraphSupport:
+        return self._graphs(record=record)
 
     def _graphs(self, *, record: bool) -> GraphSupport:
         return GraphSupport()

@@ -1,4 +1,4 @@
-"""One Intel Gaudi card. Every call to `habana_frameworks` is here. None of them has run on a card."""
+"""One Intel Gaudi card. None of the calls to `habana_frameworks` has run on a card."""
 
 import importlib.util
 import inspect
@@ -20,6 +20,7 @@ from warmbatch_worker.config.settings import DecodingOptions, WorkerSettings
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.devices.hpu_environment import HpuEnvironment
 from warmbatch_worker.devices.hpu_inference import enter_inference_mode, mark_scales_constant
+from warmbatch_worker.devices.hpu_kernels import GaudiFp8Kernels, GaudiKernels, compile_layer
 from warmbatch_worker.devices.hpu_recipes import RecipeCache, recipes_key
 from warmbatch_worker.devices.moving import move_offloaded
 from warmbatch_worker.engines.device_sampler.sampler import DeviceSampler
@@ -28,7 +29,6 @@ from warmbatch_worker.engines.padded.gaudi_options import uses_slots
 from warmbatch_worker.engines.padded.gaudi_repairs import keep_cache_type, patch_peft, patch_transformers
 from warmbatch_worker.engines.padded.generator import HfGenerator
 from warmbatch_worker.engines.padded.slots.model import SlotModel
-from warmbatch_worker.engines.planned.backend import DeviceBackend
 from warmbatch_worker.engines.planned.static.backend import GraphSupport
 from warmbatch_worker.engines.sampler import Sampler
 from warmbatch_worker.errors import Refused, first_line
@@ -71,6 +71,7 @@ class Hpu(Device):
     prompt_budget = 32768
     token_budget = 2048
     cache_share = 0.5  # Each graph keeps memory of its own.
+    memory_share = 0.9
     compiles_shapes = True
 
     def __init__(self, settings: WorkerSettings, rank: int, environment: HpuEnvironment) -> None:
@@ -184,14 +185,14 @@ class Hpu(Device):
         self.wait_for_ranks()
         return int(dict(metric_global("graph_compilation").stats())["TotalNumber"])
 
-    def planned_backend(self, model: Any, resolved: ResolvedConfig, *, with_graphs: bool) -> DeviceBackend:
-        if self._mode in ("graphs", "lazy"):  # Else the whole model would be one graph, and slow to compile.
-            for layer in next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList)):
-                layer.register_forward_hook(lambda *_: self._htcore.mark_step())
-        return super().planned_backend(model, resolved, with_graphs=with_graphs)
-
     def encoder_graphs(self, stage: Any, resolved: ResolvedConfig) -> GraphSupport:
         return self._graphs(record=True)
+
+    def _planned_graphs(self, config: Any, *, record: bool) -> GraphSupport:
+        is_compiled = record and self._mode == "compile"
+        graphs = self._graphs(record=record and not is_compiled)
+        graphs = replace(graphs, fused=GaudiKernels(config), fp8=GaudiFp8Kernels(self.kind))
+        return replace(graphs, compile_layer=compile_layer) if is_compiled else graphs
 
     def _graphs(self, *, record: bool) -> GraphSupport:
         graphs = GraphSupport(boundary=self._htcore.mark_step)

@@ -151,7 +151,8 @@ class _LearnedPrefix(nn.Module):
         self._first_virtual_token = vocabulary_size
         self.states = nn.Buffer(table.detach().view(len(table), config.num_layers, 2, config.num_attention_heads, -1))
 
-    def forward(self, layer: int, tokens: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, layer: int, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return which tokens are virtual, and the keys and values that those have in that layer."""
         is_virtual = (tokens >= self._first_virtual_token)[:, None, None]
-        keys, values = self.states[:, layer][(tokens - self._first_virtual_token).clamp(min=0)].to(key.dtype).unbind(1)
-        return torch.where(is_virtual, keys, key), torch.where(is_virtual, values, value)
+        keys, values = self.states[:, layer][(tokens - self._first_virtual_token).clamp(min=0)].unbind(1)
+        return is_virtual, keys, values

@@ -92,11 +92,11 @@ def offload_bytes(settings: WorkerSettings, free: int) -> int:
 
 
 def cache_bytes(
-    settings: WorkerSettings, device: Device, min_bytes: int, memory: DeviceMemory, working: int | None
+    settings: WorkerSettings, device: Device | type[Device], min_bytes: int, memory: DeviceMemory, working: int | None
 ) -> int:
     """Return the size of the KV cache, which must be at least `min_bytes`.
 
-    `memory` is from when the device held only the model. `working` is what a step takes, if that was measured.
+    `memory` is from when the device held only the model. `working` is what a step takes, if that is known.
     """
     free = memory.free
     share = settings.gpu_memory_utilization

@@ -29,6 +29,7 @@ class MirroredBackend(ModelBackend):
     def __init__(self, own: ModelBackend, ranks: Ranks) -> None:
         self._own = own
         self._ranks = ranks
+        self.block_size = own.block_size
         self.block_bytes = own.block_bytes
         self.block_count = own.block_count
         self.sampler = own.sampler

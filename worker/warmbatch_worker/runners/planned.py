@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,16 +11,18 @@ from warmbatch_worker.checkpoints import model as loading
 from warmbatch_worker.config.resolved import Adaptation
 from warmbatch_worker.config.settings import SPECULATIVE_TOKENS
 from warmbatch_worker.engines.base import Engine, dummy_run
-from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, DeviceBackend, ModelBackend
+from warmbatch_worker.engines.planned.backend import DeviceBackend, ModelBackend
 from warmbatch_worker.engines.planned.engine import PlannedEngine
+from warmbatch_worker.engines.planned.range_meter import RangeMeter
 from warmbatch_worker.engines.planned.speculation.draft_model import DraftModel
 from warmbatch_worker.engines.planned.speculation.ngram import NgramDrafter
 from warmbatch_worker.engines.planned.speculation.speculator import Speculator
 from warmbatch_worker.engines.planned.torch_backend.backend import TorchBackend
-from warmbatch_worker.loading.fit import cache_bytes
+from warmbatch_worker.loading.quantization import attention_ranges
 from warmbatch_worker.ranks.mirrors import MirroredBackend
-from warmbatch_worker.runners.base import GenerativeModelRunner
-from warmbatch_worker.runners.step_memory import working_bytes
+from warmbatch_worker.runners.base import GenerativeModelRunner, on_every_rank
+from warmbatch_worker.runners.cache_size import count_blocks, takes_share
+from warmbatch_worker.runners.step_memory import estimated_working_bytes, working_bytes
 from warmbatch_worker.text.base import Processor
 from warmbatch_worker.text.processor import ModelFacts, TextProcessor
 
@@ -67,22 +70,41 @@ class PlannedModelRunner(GenerativeModelRunner):
     def padded_share(self) -> float | None:
         return self.backend.padded_share
 
+    # The scales of an FP8 cache. They are measured with those of the weights, and loaded before `accelerate`.
+
+    @on_every_rank
+    def start_measuring_attention(self) -> None:
+        self.model.attention_observer = RangeMeter()
+
+    @on_every_rank
+    def save_attention_ranges(self, folder: Path) -> None:
+        path = attention_ranges.file_of(folder, self.device.rank)
+        attention_ranges.write_ranges(path, self.model.attention_observer.ranges())
+
+    @on_every_rank
+    def load_attention_ranges(self, folder: Path) -> None:
+        path = attention_ranges.file_of(folder, self.device.rank)
+        self.model.attention_ranges = attention_ranges.read_ranges(path, self.model.config.num_hidden_layers)
+
     def _allocate_cache(self, backend: ModelBackend, token_budget: int) -> None:
-        """Give the model and any draft model as many blocks as fit, up to what a full batch can use."""
-        settings = self.resolved.settings
-        context = self.resolved.context
+        """Give the model and any draft model the same number of blocks."""
+        resolved = self.resolved
         backends = [backend, self._draft_backend] if self._draft_backend else [backend]
         block_bytes = sum(each.block_bytes for each in backends)
         memory = self.device.memory()
-        step_bytes = None
-        has_share = settings.gpu_memory_utilization or self.device.memory_share
-        # During a calibration, FP8 would measure the tokens of the profiling step.
-        if has_share and not settings.kv_cache_memory_bytes and not self._is_calibrating:
-            step_bytes = working_bytes(backend, self.device.memory, token_budget, context)
-        fitting_blocks = cache_bytes(settings, self.device, 2 * block_bytes, memory, step_bytes) // block_bytes
-        useful_blocks = (settings.max_num_seqs + 1) * (context // BLOCK_SIZE + 2)
+        working = self._working_bytes(backend, token_budget)
+        blocks = count_blocks(resolved, self.device, memory, backend.block_size, block_bytes, working)
         for each in backends:
-            each.allocate(min(useful_blocks, fitting_blocks))
+            each.allocate(blocks)
+
+    def _working_bytes(self, backend: ModelBackend, token_budget: int) -> int | None:
+        """Return the memory that a step needs, if the cache's size depends on it."""
+        # During a calibration, FP8 would measure the tokens of the profiling step.
+        if self._is_calibrating or not takes_share(self.resolved, self.device):
+            return None
+        if self.device.compiles_shapes:  # A profiling step would compile shapes that no other step has.
+            return estimated_working_bytes(self.model.config, self.resolved, self.device)
+        return working_bytes(backend, self.device.memory, token_budget, self.resolved.context)
 
     def _speculator(self, token_budget: int) -> Speculator | None:
         settings = self.resolved.settings
@@ -96,7 +118,8 @@ class PlannedModelRunner(GenerativeModelRunner):
     def _prepare_calibration(self) -> None:
         self._is_calibrating = True
         if self.resolved.original_fits:
-            self.backend = self.device.planned_backend(self.model, self.resolved, with_graphs=False)
+            exact = replace(self.resolved, settings=replace(self.resolved.settings, kv_cache_dtype="auto"))
+            self.backend = self.device.planned_backend(self.model, exact, with_graphs=False)
         else:
             self.backend = TorchBackend(self.model, self.resolved.context)
 

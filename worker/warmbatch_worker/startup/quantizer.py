@@ -9,9 +9,10 @@ import torch
 from warmbatch_worker.checkpoints.source import ModelSource
 from warmbatch_worker.engines.base import Engine
 from warmbatch_worker.errors import Refused, WarmbatchError, first_line
-from warmbatch_worker.loading.quantization import calibration, fp8
+from warmbatch_worker.loading.quantization import attention_ranges, calibration, fp8
 from warmbatch_worker.options import option_name
 from warmbatch_worker.runners.base import GenerativeModelRunner
+from warmbatch_worker.runners.planned import PlannedModelRunner
 from warmbatch_worker.scratch import fresh_folder
 from warmbatch_worker.startup_cache import StartupCache, cache_key
 
@@ -24,6 +25,8 @@ class Quantizer:
         settings = resolved.settings
         assert settings.fp8
         self._runner = runner
+        # The runner whose KV cache is calibrated too, if there is one.
+        self._cache_runner = runner if isinstance(runner, PlannedModelRunner) and resolved.calibrates_cache else None
         self._min_agreement = settings.fp8.min_agreement
         self._config = fp8.full_config(settings.fp8.config, getattr(torch, resolved.dtype))
         self._requests = calibration.calibration_requests(settings.fp8.prompts, bool(runner.tokenizer.chat_template))
@@ -49,6 +52,11 @@ class Quantizer:
             data=[self._requests, resolved.context, decoding.max_input_tokens, decoding.max_new_tokens],
         )
 
+    @property
+    def has_cache_scales(self) -> bool:
+        """Whether the measurements that were found cover the cache. Without that it stays as pinned jobs know it."""
+        return self._cache_runner is not None and attention_ranges.file_of(self._folder, 0).exists()
+
     def find_or_measure(self, cache: StartupCache, source: ModelSource) -> None:
         """Get the measurements. An original that does not fit on the device is measured on the host, slowly."""
         runner = self._runner
@@ -63,7 +71,11 @@ class Quantizer:
             calibration.write_reference(folder, held_out)
             engine.reset()  # A cached prefix would go unmeasured, and a text's first tokens have the largest values.
             runner.start_measuring(self._config, folder)
+            if self._cache_runner:
+                self._cache_runner.start_measuring_attention()
             calibration.run_to_end(engine, measured)
+            if self._cache_runner:
+                self._cache_runner.save_attention_ranges(folder)
             del engine
             runner.finish_measuring()
 
@@ -71,6 +83,13 @@ class Quantizer:
 
     def convert(self) -> None:
         self._runner.convert(self._config, self._folder)
+        if self._cache_runner and self.has_cache_scales:
+            self._cache_runner.load_attention_ranges(self._folder)
+        elif self._cache_runner:
+            log.warning(
+                "The stored FP8 measurements have no scales for the KV cache, so the cache is not calibrated. "
+                f"To measure them, delete cache/{self.key} in the store once the jobs that use it have finished."
+            )
 
     def check(self, engine: Engine) -> float:
         """Return the converted model's agreement with the original, or refuse it if that is too low."""

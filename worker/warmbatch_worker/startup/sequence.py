@@ -108,6 +108,7 @@ def _load_and_warm_up(runner: "ModelRunner", cache: StartupCache, phase: _PhaseT
     if quantizer:
         with phase("calibration"):
             quantizer.find_or_measure(cache, source)
+        variant = variant_of(resolved, quantizer.key, has_cache_scales=quantizer.has_cache_scales)
 
     with phase("weights"):
         runner.load(source)

@@ -11,6 +11,7 @@ from warmbatch_worker.engines.sampler import Sampler
 from warmbatch_worker.errors import not_finite
 
 BLOCK_SIZE = 64  # Tokens. Sharing is exact whatever the size; this one is a whole number of vectors on every CPU.
+STATIC_BLOCK_SIZE = 128  # In static shapes. Gaudi's matrix units are slow on smaller blocks.
 LOGIT_ROWS = 256  # A row of logits is as wide as the vocabulary, so only so many exist at once.
 
 
@@ -31,6 +32,11 @@ class CacheShape:
             layers=config.num_hidden_layers, heads=heads // ranks, kv_heads=kv_heads // ranks, head_size=head_size
         )
 
+    @property
+    def token_values(self) -> int:
+        """How many numbers the cache holds for one token."""
+        return self.layers * 2 * self.kv_heads * self.head_size
+
 
 class AttentionParams(NamedTuple):
     """How one layer's attention scores the keys."""
@@ -47,6 +53,7 @@ class ModelBackend(ABC):
     when it is sampled.
     """
 
+    block_size = BLOCK_SIZE
     block_bytes: int
     block_count: int
     sampler: Sampler

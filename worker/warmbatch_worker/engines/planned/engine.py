@@ -7,7 +7,7 @@ import torch
 
 from warmbatch_worker.engines.base import Sequence
 from warmbatch_worker.engines.memory import out_of_memory_explained
-from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, LOGIT_ROWS, ModelBackend
+from warmbatch_worker.engines.planned.backend import LOGIT_ROWS, ModelBackend
 from warmbatch_worker.engines.planned.cache import BlockCache
 from warmbatch_worker.engines.planned.scheduler import Scheduler, SchedulerOutput
 from warmbatch_worker.engines.planned.speculation.speculator import Speculator
@@ -20,7 +20,7 @@ class PlannedEngine:
     ) -> None:
         self.backend = backend
         self.speculator = speculator
-        self.scheduler = Scheduler(BlockCache(backend.block_count, BLOCK_SIZE), max_sequences, token_budget)
+        self.scheduler = Scheduler(BlockCache(backend.block_count, backend.block_size), max_sequences, token_budget)
         self._entered: dict[Sequence, float] = {}  # When each sequence that has no token yet entered the batch.
         self._finished_early: list[Sequence] = []  # Their grammar forced every token, so they need no step.
 
@@ -56,7 +56,7 @@ class PlannedEngine:
         self.backend.clear()
         if self.speculator:
             self.speculator.drafter.clear()
-        self.scheduler = Scheduler(BlockCache(blocks, BLOCK_SIZE), old.max_sequences, old.token_budget)
+        self.scheduler = Scheduler(BlockCache(blocks, old.cache.block_size), old.max_sequences, old.token_budget)
         self._entered.clear()
         self._finished_early.clear()
 

@@ -1,6 +1,7 @@
 """Runs a Hugging Face model on a flat batch, with our attention in place of its own."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,13 +17,18 @@ from warmbatch_worker.options import option_name
 
 _ATTENTION = "warmbatch"
 
-# Takes a layer's number and its queries, keys and values, each `[tokens, heads, size]`. Returns the attention's output.
-Attend = Callable[[int, Tensor, Tensor, Tensor, AttentionParams], Tensor]
+# Takes one layer's queries, keys and values, each `[tokens, heads, size]`. Returns the attention's output.
+Attend = Callable[[Tensor, Tensor, Tensor, AttentionParams], Tensor]
+Forward = Callable[..., Any]
 
 
 def decoder_of(model: Any) -> Any:
     """Return the model without its output head. Gemma 3's `base_model` is wrong in transformers 4.55."""
     return model.model if hasattr(model, "model") else model.base_model
+
+
+def layers_of(model: Any) -> torch.nn.ModuleList:
+    return next(module for module in decoder_of(model).modules() if isinstance(module, torch.nn.ModuleList))
 
 
 def activations_of(model: Any) -> Tensor:
@@ -37,11 +43,10 @@ def activations_of(model: Any) -> Tensor:
 def attention_params_of(attention: Any) -> AttentionParams:
     """Read the parameters off one of the model's attention modules."""
     config = attention.config
-    layer = attention.layer_idx
     support = planned_support(config)
     if support.scale_in_config:
         scale = attention.head_dim**-0.5 if config.scale_attn_weights else 1.0
-        return AttentionParams(scale / (layer + 1) if config.scale_attn_by_inverse_layer_idx else scale)
+        return AttentionParams(scale / (attention.layer_idx + 1) if config.scale_attn_by_inverse_layer_idx else scale)
     owner = config if support.window_in_config else attention
     window = getattr(owner, "sliding_window", None)
     softcap = config.attn_logit_softcapping if support.caps_attention_scores else None
@@ -71,9 +76,35 @@ class RotaryTable(torch.nn.Module):
         return cos[position_ids], sin[position_ids]
 
 
+class _LayerAttention:
+    """What one layer calls for attention. It holds no layer's number, so that one compiled graph serves all layers."""
+
+    def __init__(self, attend: Attend, prefix: tuple[Tensor, Tensor, Tensor] | None) -> None:
+        self._attend = attend
+        self._prefix = prefix
+        self.was_called = False
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+        self.was_called = True
+        if self._prefix is not None:
+            is_virtual, keys, values = self._prefix
+            key = torch.where(is_virtual, keys.to(key.dtype), key)
+            value = torch.where(is_virtual, values.to(value.dtype), value)
+        return self._attend(query, key, value, params)
+
+
 class HfModel:
-    def __init__(self, model: Any, context: int, activations: Tensor) -> None:
-        """`activations` is any tensor with the device and type of the hidden states."""
+    def __init__(
+        self,
+        model: Any,
+        context: int,
+        activations: Tensor,
+        forward_of: Callable[[Any], Forward] = lambda layer: layer.forward,
+    ) -> None:
+        """`activations` is any tensor with the device and type of the hidden states.
+
+        `forward_of` returns what runs a decoder layer in our passes. Other callers still get the layer's own `forward`.
+        """
         self._model = model
         self._lora = LoraHooks(model)
         AttentionInterface.register(_ATTENTION, _attention)
@@ -82,23 +113,33 @@ class HfModel:
         for name, child in list(decoder_of(model).named_children()):
             if name.startswith("rotary_emb"):
                 setattr(decoder_of(model), name, RotaryTable(child, context, activations))
+        for number, layer in enumerate(layers_of(model)):
+            layer.forward = partial(_run_layer, number, layer.forward, forward_of(layer))
 
-    def forward(self, tokens: Tensor, positions: Tensor, adapters: Tensor, attend: Attend) -> Tensor:
-        """Return the last hidden states, `[tokens, width]`."""
+    def windows(self) -> list[int]:
+        """Return the windows that the layers have, with 0 for none."""
+        attentions = (each for each in layers_of(self._model).modules() if type(each).__name__.endswith("Attention"))
+        return sorted({attention_params_of(attention).window for attention in attentions})
+
+    def forward(
+        self, tokens: Tensor, positions: Tensor, adapters: Tensor, attention_of: Callable[[int], Attend]
+    ) -> Tensor:
+        """Return the last hidden states, `[tokens, width]`. `attention_of` takes a layer's number."""
         self._lora.adapters = adapters
         prefix = getattr(self._model, "learned_prefix", None)
-        layers = []
-
-        def counted(layer: int, query: Tensor, key: Tensor, value: Tensor, attention_params: AttentionParams) -> Tensor:
-            layers.append(layer)
-            if prefix is not None:
-                key, value = prefix(layer, tokens, key, value)
-            return attend(layer, query, key, value, attention_params)
-
+        observed = getattr(self._model, "attention_observer", lambda _, attend: attend)
+        attentions = [
+            _LayerAttention(observed(layer, attention_of(layer)), None if prefix is None else prefix(layer, tokens))
+            for layer in range(self._model.config.num_hidden_layers)
+        ]
         hidden: Tensor = decoder_of(self._model)(
-            input_ids=tokens[None], position_ids=positions[None], use_cache=False, return_dict=True, attend=counted
+            input_ids=tokens[None],
+            position_ids=positions[None],
+            use_cache=False,
+            return_dict=True,
+            attentions=attentions,
         ).last_hidden_state
-        if len(layers) != self._model.config.num_hidden_layers:
+        if not all(each.was_called for each in attentions):
             raise Refused(
                 f"{type(self._model).__name__} brings its own attention code, which the planned engine cannot drive; "
                 f"leave out {option_name('trust_remote_code')} to use transformers' version of the model."
@@ -123,8 +164,16 @@ def cap_logits(logits: Tensor, config: Any) -> Tensor:
     return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
 
+def _run_layer(
+    number: int, own: Forward, ours: Forward, *arguments: Any, attentions: list[Attend] | None = None, **keywords: Any
+) -> Any:
+    if attentions is None:
+        return own(*arguments, **keywords)
+    return ours(*arguments, attend=attentions[number], **keywords)
+
+
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, attend: Attend, **__: Any
 ) -> tuple[Tensor, None]:
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-    return attend(module.layer_idx, query, key, value, attention_params_of(module))[None], None
+    return attend(query, key, value, attention_params_of(module))[None], None

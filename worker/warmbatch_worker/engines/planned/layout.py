@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from warmbatch_worker.engines.planned.backend import BLOCK_SIZE
 from warmbatch_worker.engines.planned.step import Step
 
 Integers = NDArray[np.int64]
@@ -15,20 +14,59 @@ Integers = NDArray[np.int64]
 class StepLayout:
     positions: Integers  # Per token.
     spans: Integers  # Per token: its row of `tables`.
-    slots: Integers  # Per token: block * BLOCK_SIZE + offset.
+    slots: Integers  # Per token: block * block_size + offset.
     adapters: Integers  # Per token.
     tables: Integers  # [spans, blocks], padded with -1.
     copies: Integers  # [copies, 3]: source, target, length.
 
     @classmethod
-    def of(cls, step: Step) -> "StepLayout":
+    def of(cls, step: Step, block_size: int) -> "StepLayout":
         tables = np.full((len(step.spans), max(len(span.blocks) for span in step.spans)), -1, np.int64)
         for row, span in enumerate(step.spans):
             tables[row, : len(span.blocks)] = span.blocks
         starts, lengths = np.array([span[:2] for span in step.spans], np.int64).T
         spans = np.repeat(np.arange(len(step.spans), dtype=np.int64), lengths)
         positions = np.arange(len(spans)) + (starts + lengths - lengths.cumsum())[spans]
-        slots = tables[spans, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
+        slots = tables[spans, positions // block_size] * block_size + positions % block_size
         adapters = np.array([span.adapter for span in step.spans], np.int64)[spans]
         copies = np.array(step.copies, np.int64).reshape(-1, 3)
         return cls(positions=positions, spans=spans, slots=slots, adapters=adapters, tables=tables, copies=copies)
+
+
+class PendingCopies:
+    """A step's block copies, which are made after it. Until then, attention reads the slots of the original."""
+
+    def __init__(self, layout: StepLayout, block_size: int) -> None:
+        self._block_size = block_size
+        self._origins: dict[int, Integers] = {}  # For each target, the slots that its own are read from.
+        for source, target, length in layout.copies.tolist():
+            self._origins[target] = np.concatenate([self._slots(source)[:length], self._slots(target)[length:]])
+
+    def slots_of(self, blocks: Integers) -> Integers:
+        """Return `[blocks, block_size]`: where each slot of those blocks is read."""
+        slots = slots_of_blocks(blocks, self._block_size)
+        for at in np.flatnonzero(np.isin(blocks, list(self._origins))):
+            slots[at] = self._origins[blocks[at]]
+        return slots
+
+    def parts_of(self, block: int) -> list[tuple[int, int, int]]:
+        """Return the blocks in which one is read, each with the offsets at which its part begins and ends."""
+        if block not in self._origins:
+            return [(block, 0, self._block_size)]
+        origins = self._origins[block] // self._block_size
+        begins = np.flatnonzero(np.diff(origins, prepend=-1)).tolist()
+        return list(zip(origins[begins].tolist(), begins, [*begins[1:], self._block_size], strict=True))
+
+    def pairs(self) -> Integers:
+        """Return `[2, slots]`: the target slots, and their sources."""
+        targets = np.array(list(self._origins), np.int64)
+        both = np.stack([slots_of_blocks(targets, self._block_size), self.slots_of(targets)])
+        pairs: Integers = both[:, both[0] != both[1]]
+        return pairs
+
+    def _slots(self, block: int) -> Integers:
+        return self._origins.get(block, slots_of_blocks(np.array(block), self._block_size))
+
+
+def slots_of_blocks(blocks: Integers, block_size: int) -> Integers:
+    return blocks[..., None] * block_size + np.arange(block_size)

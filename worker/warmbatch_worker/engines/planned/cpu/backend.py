@@ -57,7 +57,7 @@ class CpuBackend(DeviceBackend):
                     buffer.drop()
 
     def forward(self, step: Step) -> None:
-        layout = StepLayout.of(step)
+        layout = StepLayout.of(step, self.block_size)
         self._attention.begin(layout)
         self._hidden = finite(self._model.forward(step, layout))
 

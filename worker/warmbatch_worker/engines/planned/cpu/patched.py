@@ -1,5 +1,6 @@
 """A Hugging Face model on the CPU, with our kernels for the layers that torch rounds differently in each batch."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,10 @@ class PatchedModel:
         self._runs.find(layout.adapters)
         positions = torch.from_numpy(layout.positions)
         adapters = torch.from_numpy(layout.adapters)
-        return self._original.forward(torch.tensor(step.tokens), positions, adapters, self._attend)[step.outputs]
+        hidden = self._original.forward(
+            torch.tensor(step.tokens), positions, adapters, lambda layer: partial(self._attend, layer)
+        )
+        return hidden[step.outputs]
 
     def _attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, attention_params: AttentionParams

@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, ModelBackend
+from warmbatch_worker.engines.planned.backend import ModelBackend
 from warmbatch_worker.engines.planned.step import Span, Step
 from warmbatch_worker.engines.sampler import GREEDY
 
@@ -23,7 +23,7 @@ class StepCosts:
     @classmethod
     def measure(cls, backend: ModelBackend, max_tokens: int) -> Self:
         """Time a step of each size. Call it while nothing is cached, since it writes to the first two blocks."""
-        sizes = [size for size in _SIZES if size <= min(max_tokens, backend.block_count * BLOCK_SIZE)]
+        sizes = [size for size in _SIZES if size <= min(max_tokens, backend.block_count * backend.block_size)]
         rounds = [[_time_step(backend, size) for size in sizes] for _ in range(_ROUNDS)]
         return cls(sizes, np.maximum.accumulate(np.min(rounds, axis=0)).tolist())
 
@@ -37,7 +37,7 @@ class StepCosts:
 def _time_step(backend: ModelBackend, size: int) -> float:
     began = time.perf_counter()
     outputs = list(range(size))
-    blocks = list(range(math.ceil(size / BLOCK_SIZE)))
+    blocks = list(range(math.ceil(size / backend.block_size)))
     backend.forward(Step(tokens=[0] * size, spans=[Span(0, size, blocks)], outputs=outputs))
     backend.sampler.draw(backend.logits(outputs), [GREEDY] * size)
     return time.perf_counter() - began

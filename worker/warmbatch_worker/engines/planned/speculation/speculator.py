@@ -6,7 +6,7 @@ from itertools import count
 import torch
 
 from warmbatch_worker.engines.base import Sequence
-from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, LOGIT_ROWS, ModelBackend
+from warmbatch_worker.engines.planned.backend import LOGIT_ROWS, ModelBackend
 from warmbatch_worker.engines.planned.scheduler import Scheduler, SchedulerOutput, SequenceState
 from warmbatch_worker.engines.planned.speculation.costs import StepCosts
 from warmbatch_worker.engines.planned.speculation.drafter import Drafter, Drafts, Lengths
@@ -58,7 +58,7 @@ class Speculator:
         max_lengths = {}
         for state in scheduler.running:
             if state.num_computed_tokens == state.num_tokens and id(state.blocks) in with_span:
-                free_slots = len(state.blocks) * BLOCK_SIZE - state.num_tokens
+                free_slots = len(state.blocks) * scheduler.cache.block_size - state.num_tokens
                 max_lengths[state] = max(0, min(self._max_draft_tokens, free_slots, _tokens_left(state) - 1))
         return max_lengths
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,34 +12,39 @@ from torch import Tensor
 
 from warmbatch_worker.architectures import planned_support
 from warmbatch_worker.engines.device_sampler.sampler import DeviceSampler
-from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, LOGIT_ROWS, CacheShape, DeviceBackend
-from warmbatch_worker.engines.planned.hf_model import HfModel, activations_of
-from warmbatch_worker.engines.planned.layout import StepLayout
-from warmbatch_worker.engines.planned.static.buckets import BucketLimits, Buckets, at_least, ladder
+from warmbatch_worker.engines.planned.backend import LOGIT_ROWS, STATIC_BLOCK_SIZE, CacheShape, DeviceBackend
+from warmbatch_worker.engines.planned.hf_model import Forward, HfModel, activations_of
+from warmbatch_worker.engines.planned.layout import Integers, PendingCopies, StepLayout
+from warmbatch_worker.engines.planned.static.buckets import BucketLimits, Buckets, PassShape, at_least, ladder
+from warmbatch_worker.engines.planned.static.cache import StaticCache
+from warmbatch_worker.engines.planned.static.defragmenter import Defragmenter
+from warmbatch_worker.engines.planned.static.kernels import Fp8Kernels, FusedKernels
+from warmbatch_worker.engines.planned.static.layers import LayerRunner
 from warmbatch_worker.engines.planned.static.passes import PassModule, pack, packed_size
+from warmbatch_worker.engines.planned.static.plan import StepPlan
 from warmbatch_worker.engines.planned.step import Step
-from warmbatch_worker.engines.planned.torch_backend.attention import (
-    PagedCache,
-    block_bytes,
-    storage_dtype,
-    work_item_bytes,
-)
-from warmbatch_worker.engines.planned.torch_backend.work_items import GROUP, PendingCopies
 
-_WORKSPACE = 2**31  # Bytes, for one pass's work items.
-_COPIED_SLOTS = 512  # How many slots one copy moves. A fixed number keeps it to one graph.
+# How many slots one copy may move. Each size holds whole pairs of blocks, which trade places.
+_COPIED_SLOTS = [blocks * STATIC_BLOCK_SIZE for blocks in (2, 4, 8, 16, 32)]
+_MASK_BYTES = 16  # The working memory for one entry of an attention mask.
+_SCORE_COPIES = 3  # How many tensors of scores exist at once, without a fused kernel.
 
 
 @dataclass(frozen=True)
 class GraphSupport:
-    """How a device records and replays graphs. The defaults run every pass eagerly."""
+    """How a device runs static shapes. The defaults run every pass eagerly, in plain torch operations."""
 
     record: Callable[[torch.nn.Module], Callable[..., object]] = lambda module: module
     warm_up_runs: int = 1
     boundary: Callable[[], object] = lambda: None  # Ends a lazy graph, so that it does not take in what varies.
+    compile_layer: Callable[[Forward], Forward] = lambda forward: forward
+    fused: FusedKernels | None = None
+    fp8: Fp8Kernels = field(default_factory=Fp8Kernels)
 
 
 class StaticBackend(DeviceBackend):
+    block_size = STATIC_BLOCK_SIZE
+
     def __init__(
         self,
         model: Any,
@@ -54,17 +59,20 @@ class StaticBackend(DeviceBackend):
         self._activations = activations_of(model)
         self._graphs = graphs
         self._shape = CacheShape.of(model.config, ranks)
-        self._fp8_cache = fp8_cache
-        self._model = HfModel(model, context, self._activations)
+        self._ranges = getattr(model, "attention_ranges", None)  # From a calibration, which makes the cache FP8.
+        self._fp8 = graphs.fp8 if fp8_cache or self._ranges is not None else None
+        layers = LayerRunner(model.config, graphs.fused, graphs.compile_layer, graphs.boundary)
+        self._model = HfModel(model, context, self._activations, layers.forward_of)
+        self._has_scores = graphs.fused is None or planned_support(model.config).caps_attention_scores
         self._max_tokens = tokens
         self._max_rows = rows
-        self._row_blocks = math.ceil(context / BLOCK_SIZE)
+        self._row_blocks = math.ceil(context / self.block_size)
         self._hidden = self._activations.new_zeros(tokens, model.config.hidden_size)
         self._row_counts = ladder(min(LOGIT_ROWS, max(rows, tokens)))
         self._pair_work, self._head_work = _relative_work(model.config)
         self._outputs: list[int] = []
         self._useful_work = self._total_work = 0.0
-        self.block_bytes = block_bytes(self._shape, storage_dtype(self._activations.dtype, fp8_cache))
+        self.block_bytes = self.block_size * self._shape.token_values * (1 if self._fp8 else self._activations.itemsize)
         self.block_count = 0
         self.sampler = DeviceSampler(graphs.boundary)
 
@@ -74,24 +82,27 @@ class StaticBackend(DeviceBackend):
 
     def allocate(self, block_count: int) -> None:
         self.block_count = block_count
-        single, group = (work_item_bytes(self._shape, self._activations.dtype, queries) for queries in (1, GROUP))
+        shape = self._shape
+        itemsize = self._activations.itemsize
         limits = BucketLimits(
             tokens=self._max_tokens,
             rows=self._max_rows,
             row_blocks=self._row_blocks,
             cache_blocks=block_count,
-            max_work_items=_WORKSPACE // single,
-            group_size=group / single,
+            key_bytes=2 * shape.token_values // shape.layers * itemsize,  # Gathered, and then joined to the new ones.
+            pair_bytes=_MASK_BYTES + (_SCORE_COPIES * shape.heads * itemsize if self._has_scores else 0),
             pair_work=self._pair_work,
         )
         self.buckets = Buckets(limits)
-        self._cache = PagedCache(self._shape, block_count, self._activations, self._fp8_cache)
-        self._module = PassModule(self._model, self._cache, self._hidden)
+        self._cache = StaticCache(shape, block_count, self._activations, self._fp8, self._ranges)
+        self._defragmenter = Defragmenter(block_count)
+        self._module = PassModule(self._model, self._cache, self._hidden, self._graphs.fp8, self._graphs.fused)
         self._run: Callable[..., object] | None = None
 
     def clear(self) -> None:
         """Zero the cache in place, since graphs go on using the tensors that they were recorded with."""
         self._cache.clear()
+        self._useful_work = self._total_work = 0.0
 
     @torch.inference_mode()
     def warm_up(self) -> None:
@@ -99,23 +110,30 @@ class StaticBackend(DeviceBackend):
         self._outputs = [0]
         for _ in range(self._graphs.warm_up_runs):
             for shape in reversed(self.buckets.shapes):
-                self._pass(np.zeros(packed_size(shape), np.int32), shape)
-            self._copy(np.zeros((2, 1), np.int64))
+                self._pass(np.zeros(packed_size(shape, self._shape.kv_heads), np.int32), shape)
+            for slots in reversed(_COPIED_SLOTS):
+                self._copy(np.zeros((2, slots), np.int64))
             for rows in reversed(self._row_counts):
                 self.sampler.warm_up(self.logits([0] * rows))
         self._useful_work = self._total_work = 0.0
 
     @torch.inference_mode()
     def forward(self, step: Step) -> None:
-        layout = StepLayout.of(step)
+        layout = StepLayout.of(step, self.block_size)
         tokens = np.array(step.tokens)
-        copies = PendingCopies(layout)
+        copies = PendingCopies(layout, self.block_size)
+        plan = StepPlan(layout, copies, self.buckets)
+        defragmenter = self._defragmenter
         self._outputs = step.outputs
-        for model_pass in self.buckets.passes(layout):
-            self._pass(pack(model_pass, tokens, layout, copies), model_pass.shape)
+        defragmenter.mark_used(layout.tables[layout.tables >= 0])
+        if plan.decode_passes:
+            front = min(each.shape.own_blocks for each in plan.decode_passes)
+            self._copy(defragmenter.move_to_front(plan.own.blocks, front))
+        for model_pass in (*plan.decode_passes, *plan.prefill_passes):
+            self._pass(pack(model_pass, plan.own, tokens, layout, self._cache, defragmenter), model_pass.shape)
             self._total_work += self.buckets.work_of(model_pass.shape)
         self._useful_work += self.buckets.work(len(tokens), int(layout.positions.sum()) + len(tokens))
-        self._copy(copies.pairs())
+        self._copy(defragmenter.slots(copies.pairs()))
 
     def profile_run(self, step: Step) -> None:
         self._run = self._module
@@ -138,7 +156,7 @@ class StaticBackend(DeviceBackend):
     def swap_weights(self, weights: Any) -> None:
         self._model.swap_weights(weights)
 
-    def _pass(self, packed: NDArray[np.int32], shape: tuple[int, int, int]) -> None:
+    def _pass(self, packed: NDArray[np.int32], shape: PassShape) -> None:
         inputs = self._upload(packed)
         if self._run is None:
             self._module(inputs, *shape)  # Fills the tables that are made on first use, outside of any graph.
@@ -147,10 +165,12 @@ class StaticBackend(DeviceBackend):
         self._run(inputs, *shape)
         self._graphs.boundary()
 
-    def _copy(self, pairs: NDArray[np.int64]) -> None:
-        padded = np.pad(pairs, ((0, 0), (0, -pairs.shape[1] % _COPIED_SLOTS)), "edge")
-        for start in range(0, padded.shape[1], _COPIED_SLOTS):
-            self._cache.copy(*self._upload(padded[:, start : start + _COPIED_SLOTS].copy()))
+    def _copy(self, pairs: Integers) -> None:
+        """Copy slots of the cache. `pairs` is `[2, slots]`: the targets, and their sources."""
+        for start in range(0, pairs.shape[1], _COPIED_SLOTS[-1]):
+            part = pairs[:, start : start + _COPIED_SLOTS[-1]]
+            padded = np.pad(part, ((0, 0), (0, at_least(_COPIED_SLOTS, part.shape[1]) - part.shape[1])), "edge")
+            self._cache.copy(*(self._upload(self._cache.rows_of(slots)) for slots in padded))
             self._graphs.boundary()
 
     def _upload(self, array: NDArray[Any]) -> Tensor:

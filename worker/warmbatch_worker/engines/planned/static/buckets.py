@@ -1,55 +1,50 @@
-"""The shapes that a pass through the model may have, and how a step is cut into passes that fit them."""
+"""The shapes that a pass through the model may have."""
 
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from warmbatch_worker.engines.planned.backend import BLOCK_SIZE
-from warmbatch_worker.engines.planned.layout import StepLayout
-from warmbatch_worker.engines.planned.torch_backend.work_items import GROUP, BlockMap
+from warmbatch_worker.engines.planned.backend import STATIC_BLOCK_SIZE
+
+WORKSPACE = 2**31  # Bytes, for the context of one layer's attention and its scores.
 
 _FEWEST_TOKENS = 4
-_OWN_BLOCKS = 3  # Single work items for each row, in the shapes that have groups too.
-# Estimates for choosing between shapes.
-_PASS_COST = 32  # Reading the weights costs as much as computing so many tokens.
-_READING_COST = 4  # Reading a block costs as much as so many queries of it.
+_FEWEST_BLOCKS = 2  # Dynamo would trace a size of 1 apart from the others.
+# Up to these sizes, reading the weights takes most of a pass, so padding costs little.
+_FEW_TOKENS = 64
+_FEW_OWN_BLOCKS = 128
+# The arithmetic of attention to the context, against that of the linear layers.
+_NEGLIGIBLE_WORK = 0.05
+_MOST_WORK = 2
+_READING_COST = 40  # Reading a key costs as much as so many queries of it.
 
 
 class PassShape(NamedTuple):
     tokens: int
-    singles: int  # Work items of one query.
-    groups: int  # Work items of a group of queries.
+    own_blocks: int  # How many blocks a decode pass reads in place. It is 0 for a prefill pass.
+    context_blocks: int  # How many blocks are gathered, for all the tokens to attend to.
+
+    @property
+    def keys(self) -> int:
+        """The number of keys that all the tokens attend to."""
+        return self.context_blocks * STATIC_BLOCK_SIZE + (0 if self.own_blocks else self.tokens)
 
 
-class Pass(NamedTuple):
-    tokens: slice  # Which of the step's tokens the pass takes.
-    block_map: BlockMap
-    shape: PassShape
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class BucketLimits:
     tokens: int  # The most that a step has.
     rows: int
     row_blocks: int  # The most blocks that one row can fill.
     cache_blocks: int
-    max_work_items: int  # How many single work items the working memory holds.
-    group_size: float  # The memory of a group's work item, in single ones.
+    key_bytes: int  # The working memory for one key of the context.
+    pair_bytes: int  # The working memory for one query and one key.
     pair_work: float  # The arithmetic of one query and one key, against that of a token's linear layers.
 
 
 def ladder(largest: int) -> list[int]:
     """Return bucket sizes up to `largest`. They double up to 16, and then grow by a half and a third in turn."""
-    sizes = [_FEWEST_TOKENS]
-    while (last := sizes[-1]) < largest:
-        if last < 16:
-            sizes.append(2 * last)
-        elif last % 3 == 0:
-            sizes.append(last * 4 // 3)
-        else:
-            sizes.append(last * 3 // 2)
-    return [*sizes[:-1], largest]
+    return _sizes(_FEWEST_TOKENS, largest, finer_from=16)
 
 
 def at_least(sizes: list[int], size: int) -> int:
@@ -60,58 +55,86 @@ def at_least(sizes: list[int], size: int) -> int:
 class Buckets:
     def __init__(self, limits: BucketLimits) -> None:
         self._limits = limits
-        self.shapes = sorted(set(_shapes(limits)), key=lambda shape: (self._cost(shape), shape))
-        self._lengths = sorted({shape.tokens for shape in self.shapes})
+        self.rows = min(limits.rows, limits.tokens)  # The most tokens in a decode pass.
+        self.shapes = sorted(
+            {*self._decode_shapes(), *self._prefill_shapes()}, key=lambda shape: (self._cost(shape), shape)
+        )
 
-    def passes(self, layout: StepLayout) -> list[Pass]:
-        """Cut a step into passes. A token sees only what earlier tokens write, so it can be cut anywhere."""
-        length = len(layout.spans)
-        choices = [self._cut(layout, 0, length)]
-        # Rows that decode come first. Their work items are mostly single, and those of prompts are not.
-        decoding = int((layout.spans == range(length)).sum())
-        if 1 < decoding < length:
-            choices.append(self._cut(layout, 0, decoding - 1) + self._cut(layout, decoding - 1, length))
-        return min(choices, key=lambda passes: sum(self._cost(each.shape) for each in passes))
+    def cheapest(self, needed: PassShape) -> PassShape | None:
+        """Return the cheapest shape of the same kind that holds what is needed, if any does."""
+        fitting = (
+            shape
+            for shape in self.shapes
+            if shape.tokens >= needed.tokens
+            and shape.context_blocks >= needed.context_blocks
+            and shape.own_blocks >= needed.own_blocks
+            and bool(shape.own_blocks) == bool(needed.own_blocks)
+        )
+        return next(fitting, None)
+
+    def cut(self, tokens: int) -> int:
+        """Return how many tokens to split off a pass that fits no shape: about half, and a full bucket if possible."""
+        return max((shape.tokens for shape in self.shapes if shape.tokens <= (tokens + 1) // 2), default=1)
 
     def work(self, tokens: int, pairs: int) -> float:
         """Return the arithmetic of that many tokens and query-key pairs, in units of a token's linear layers."""
         return tokens + pairs * self._limits.pair_work
 
     def work_of(self, shape: PassShape) -> float:
-        return self.work(shape.tokens, (shape.singles + GROUP * shape.groups) * BLOCK_SIZE)
+        return self.work(shape.tokens, shape.own_blocks * STATIC_BLOCK_SIZE + shape.tokens * shape.keys)
 
     def _cost(self, shape: PassShape) -> float:
-        return self.work_of(shape) + self.work(_PASS_COST, (shape.singles + shape.groups) * BLOCK_SIZE * _READING_COST)
+        slots = (shape.own_blocks + shape.context_blocks) * STATIC_BLOCK_SIZE
+        return self.work_of(shape) + self.work(0, slots * _READING_COST)
 
-    def _cut(self, layout: StepLayout, start: int, end: int) -> list[Pass]:
-        block_map = BlockMap(layout, slice(start, end))
-        length = end - start
-        for shape in self.shapes:
-            if length <= shape.tokens and block_map.singles_left(shape.groups) <= shape.singles:
-                return [Pass(slice(start, end), block_map, shape)]
-        assert length > 1
-        cut = start + max((each for each in self._lengths if each <= length // 2), default=1)
-        return self._cut(layout, start, cut) + self._cut(layout, cut, end)
+    def _decode_shapes(self) -> Iterator[PassShape]:
+        limits = self._limits
+        for tokens in _token_sizes(self.rows, finer_from=None):
+            most_own = min(tokens * limits.row_blocks, limits.cache_blocks)
+            # A shared block has two readers or more.
+            most_shared = max(limits.row_blocks, min(self._most_context(tokens, 0), tokens // 2 * limits.row_blocks))
+            fewest, *larger = self._context_sizes(most_shared)
+            for own in _sizes(max(tokens, _FEWEST_BLOCKS), most_own, finer_from=_FEW_OWN_BLOCKS):
+                yield PassShape(tokens, own, fewest)
+            for own in _sizes(max(tokens, _FEWEST_BLOCKS), most_own):
+                yield from (PassShape(tokens, own, shared) for shared in larger)
+
+    def _prefill_shapes(self) -> Iterator[PassShape]:
+        limits = self._limits
+        lengths = _token_sizes(limits.tokens, finer_from=2 * _FEW_TOKENS)
+        # It holds any token, whatever the memory. Each row that was admitted in the step may lend it a part of a block.
+        yield PassShape(lengths[0], 0, min(limits.row_blocks + limits.rows, limits.cache_blocks))
+        for tokens in lengths:
+            if (most := self._most_context(tokens, tokens)) >= _FEWEST_BLOCKS:
+                yield from (PassShape(tokens, 0, blocks) for blocks in self._context_sizes(most))
+
+    def _most_context(self, tokens: int, new_keys: int) -> int:
+        """Return how many blocks that many tokens may attend to together. More rows' blocks are cheaper apart."""
+        limits = self._limits
+        fitting = WORKSPACE // (tokens * limits.pair_bytes + limits.key_bytes) - new_keys
+        worthwhile = max(2 * limits.row_blocks, int(_MOST_WORK / limits.pair_work) // STATIC_BLOCK_SIZE)
+        return min(fitting // STATIC_BLOCK_SIZE, worthwhile)
+
+    def _context_sizes(self, most: int) -> list[int]:
+        fewest = _FEWEST_BLOCKS
+        while 2 * fewest * STATIC_BLOCK_SIZE * self._limits.pair_work <= _NEGLIGIBLE_WORK:
+            fewest *= 2
+        return _sizes(fewest, min(max(most, _FEWEST_BLOCKS), self._limits.cache_blocks), factor=4)
 
 
-def _shapes(limits: BucketLimits) -> Iterator[PassShape]:
-    lengths = ladder(limits.tokens)
-    yield PassShape(lengths[0], lengths[0] * limits.row_blocks, 0)  # It holds any token, whatever the memory.
-    for tokens in lengths:
-        rows = min(tokens, limits.rows)
-        if tokens <= at_least(lengths, min(limits.rows, limits.tokens)):
-            for depth in _depths(2, limits.row_blocks):
-                yield PassShape(tokens, min(rows * depth, limits.cache_blocks, limits.max_work_items), 0)
-        if tokens >= GROUP:
-            singles = min(rows * _OWN_BLOCKS, limits.max_work_items // 2)
-            room = int((limits.max_work_items - singles) / limits.group_size)
-            for depth in _depths(4, limits.row_blocks + 2):  # Runs are not all full.
-                yield PassShape(tokens, singles, min(tokens * depth // GROUP, room))
+def _token_sizes(largest: int, finer_from: int | None) -> list[int]:
+    few = _sizes(_FEWEST_TOKENS, min(_FEW_TOKENS, largest), factor=4)
+    return sorted({*few, *_sizes(_FEW_TOKENS, largest, finer_from=finer_from)})
 
 
-def _depths(first: int, last: int) -> Iterator[int]:
-    """Yield numbers of blocks for a token. They triple, since each costs a graph and attention is the smaller cost."""
-    while 3 * first <= 2 * last:
-        yield first
-        first *= 3
-    yield last
+def _sizes(first: int, largest: int, factor: int = 2, finer_from: int | None = None) -> list[int]:
+    """Return sizes that grow by `factor` up to `largest`, and by a half and a third in turn from `finer_from` on."""
+    sizes = [first]
+    while (last := sizes[-1]) < largest:
+        if finer_from is None or last < finer_from:
+            sizes.append(factor * last)
+        elif last % 3 == 0:
+            sizes.append(last * 4 // 3)
+        else:
+            sizes.append(last * 3 // 2)
+    return [*sizes[:-1], largest]

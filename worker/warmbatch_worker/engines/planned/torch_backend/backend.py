@@ -1,16 +1,16 @@
 """A back end for any device that torch has, in which each step has its exact size."""
 
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from warmbatch_worker.engines.device_sampler.sampler import DeviceSampler
-from warmbatch_worker.engines.planned.backend import AttentionParams, CacheShape, DeviceBackend
+from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, AttentionParams, CacheShape, DeviceBackend
 from warmbatch_worker.engines.planned.hf_model import HfModel, activations_of
-from warmbatch_worker.engines.planned.layout import Integers, StepLayout
+from warmbatch_worker.engines.planned.layout import Integers, PendingCopies, StepLayout
 from warmbatch_worker.engines.planned.step import Step
 from warmbatch_worker.engines.planned.torch_backend.attention import (
     PagedCache,
@@ -18,7 +18,7 @@ from warmbatch_worker.engines.planned.torch_backend.attention import (
     storage_dtype,
     work_item_bytes,
 )
-from warmbatch_worker.engines.planned.torch_backend.work_items import BlockMap, PendingCopies, WorkItems
+from warmbatch_worker.engines.planned.torch_backend.work_items import BlockMap, WorkItems
 
 _WORKSPACE = 2**28  # Bytes, for the work items that run at once.
 
@@ -42,17 +42,19 @@ class TorchBackend(DeviceBackend):
 
     @torch.inference_mode()
     def forward(self, step: Step) -> None:
-        layout = StepLayout.of(step)
-        copies = PendingCopies(layout)
+        layout = StepLayout.of(step, BLOCK_SIZE)
+        copies = PendingCopies(layout, BLOCK_SIZE)
         slots = self._tensor(layout.slots)
-        work_items_for = cache(lambda window: list(self._work_items(BlockMap(layout, slice(None), window), copies)))
+        work_items_for = cache(lambda window: list(self._work_items(BlockMap(layout, window), copies)))
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, attention_params: AttentionParams) -> Tensor:
             self._cache.write(layer, slots, key, value)
             return self._cache.attend(layer, query, work_items_for(attention_params.window), attention_params)
 
         tokens = torch.tensor(step.tokens, device=self._activations.device)
-        hidden = self._model.forward(tokens, self._tensor(layout.positions), self._tensor(layout.adapters), attend)
+        hidden = self._model.forward(
+            tokens, self._tensor(layout.positions), self._tensor(layout.adapters), lambda layer: partial(attend, layer)
+        )
         if step.copies:
             self._cache.copy(*self._tensor(copies.pairs()))
         self._hidden = hidden[step.outputs]
@@ -68,7 +70,7 @@ class TorchBackend(DeviceBackend):
         self._model.swap_weights(weights)
 
     def _work_items(self, block_map: BlockMap, copies: PendingCopies) -> Iterator[WorkItems[Tensor]]:
-        for work_items in block_map.work_items(block_map.shared_runs, copies):
+        for work_items in block_map.work_items(copies):
             stride = max(
                 1, _WORKSPACE // work_item_bytes(self._shape, self._activations.dtype, work_items.queries.shape[1])
             )
