@@ -32,6 +32,7 @@ VARIANTS = [
     "t5",
     "persimmon",
     "phi3",
+    "starcoder2",
 ]
 EVEN = {"intermediate_size": 96}  # As optimum-habana's own tensor parallel needs it.
 

@@ -10,13 +10,16 @@ import numpy as np
 import pytest
 
 from support.batches import read_lines
+from support.models.decoders import save_model
 from support.models.encoders import TEXTS, save_plain_encoder
 from support.workers import ROWS, request, tokens, worker_for
+from warmbatch_worker.checkpoints.source import Models, find_model
 from warmbatch_worker.config.settings import Fp8Settings, GaudiOptions, LoadingOptions, WorkerSettings
 from warmbatch_worker.devices.hpu import usable_cards
 from warmbatch_worker.devices.hpu_environment import set_environment
 from warmbatch_worker.devices.hpu_inference import enter_inference_mode, mark_scales_constant
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.startup.resolve import resolve_without_device
 
 LITTLE = LoadingOptions(disk_offload=True, offload_memory_bytes=170_000)  # Of 300,000.
 
@@ -67,6 +70,20 @@ def test_layers_are_read_from_disk_onto_the_card(stock):
     worker = worker_for(folder, device="hpu", loading=LITTLE, max_num_batched_tokens=32)
     assert (worker.profile.engine, "lazy mode" in worker.profile.device) == ("planned", True)
     assert tokens(worker, [request(*row) for row in ROWS[:4]]) == expected[:4]
+
+
+@pytest.mark.parametrize("reuse_cache", [False, True])
+def test_starcoder2_gives_stock_tokens_without_the_fused_kernel(stock, reuse_cache):
+    folder, expected = stock["starcoder2"]
+    worker = worker_for(folder, device="hpu", gaudi=GaudiOptions(reuse_cache=reuse_cache, use_flash_attention=False))
+    assert tokens(worker, [request(*row) for row in ROWS[:4]]) == expected[:4]
+
+
+def test_starcoder2_is_refused_beyond_its_sliding_window(tmp_path):
+    models = Models(find_model(str(save_model(tmp_path, variant="starcoder2", sliding_window=64))))
+    assert resolve_without_device(models, WorkerSettings(max_model_len=64), "hpu").engine == "padded"
+    with pytest.raises(Refused, match="use --max-model-len 64 or less"):
+        resolve_without_device(models, WorkerSettings(), "hpu")
 
 
 def test_only_layers_that_stay_on_disk_rule_out_graphs(monkeypatch):

@@ -49,6 +49,7 @@ class GaudiSupport:
     native_tensor_parallel: bool = False
     scoped_all_reduce: bool = False  # Its version of the model asks DeepSpeed for each sum itself.
     compiled_module: str = "model"
+    ignores_sliding_window: bool = False  # Its answers are right only in a context that the window covers.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -271,7 +272,9 @@ ARCHITECTURES: dict[str, Architecture] = {
     "phi": Architecture(gaudi=GaudiSupport(static_shapes=True, trim_logits=True, reuse_cache=True)),
     "starcoder2": Architecture(
         deepspeed=DeepSpeedSupport(summed=("self_attn.o_proj", "mlp.c_proj")),
-        gaudi=GaudiSupport(static_shapes=True, trim_logits=True, reuse_cache=True, scoped_all_reduce=True),
+        gaudi=GaudiSupport(
+            static_shapes=True, trim_logits=True, reuse_cache=True, scoped_all_reduce=True, ignores_sliding_window=True
+        ),
     ),
     **dict.fromkeys(_ONLY_STATIC_SHAPES, Architecture(gaudi=GaudiSupport(static_shapes=True))),
     # Models for embeddings, which are tested against sentence-transformers. E5 is a BERT or an XLM-RoBERTa.

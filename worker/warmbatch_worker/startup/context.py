@@ -1,9 +1,13 @@
-"""The context that a worker gets where every shape is compiled at the start."""
+"""The limits that a device and its libraries put on a worker's context."""
 
 import logging
+from typing import Any
 
+from warmbatch_worker.architectures import architecture_of
+from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import WorkerSettings
-from warmbatch_worker.options import option_name
+from warmbatch_worker.errors import Refused
+from warmbatch_worker.options import option_name, option_set_to
 
 log = logging.getLogger(__name__)
 
@@ -16,3 +20,13 @@ def capped_context(context: int, settings: WorkerSettings, device: str) -> int:
         return context
     log.info(f"Compiling for a context of {_COMPILED_CONTEXT:,} tokens; {option_name('max_model_len')} allows more.")
     return _COMPILED_CONTEXT
+
+
+def check_sliding_window(resolved: ResolvedConfig, config: Any) -> None:
+    """Refuse a context that is longer than a sliding window which optimum-habana would not apply."""
+    is_ignored = resolved.uses_optimum_habana and architecture_of(config).gaudi.ignores_sliding_window
+    if is_ignored and config.sliding_window and config.sliding_window < resolved.context:
+        raise Refused(
+            f"optimum-habana ignores the sliding window of {config.model_type} models; use "
+            f"{option_set_to('max_model_len', config.sliding_window)} or less."
+        )

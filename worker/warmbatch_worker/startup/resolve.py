@@ -21,7 +21,7 @@ from warmbatch_worker.loading.adapters import adaptation_of
 from warmbatch_worker.loading.fit import check_fit
 from warmbatch_worker.loading.loaders import check_loader, choose_loader
 from warmbatch_worker.options import option_name, option_set_to
-from warmbatch_worker.startup.context import capped_context
+from warmbatch_worker.startup.context import capped_context, check_sliding_window
 
 
 def resolve_config(models: Models, settings: WorkerSettings, device: Device) -> ResolvedConfig:
@@ -73,6 +73,7 @@ def _for_generation(models: Models, settings: WorkerSettings, device: str) -> Re
         runs_own_code=runs_own_code,
     )
     check_conflicts(resolved, rules.CONFLICTS)
+    check_sliding_window(resolved, config)
     if models.draft:
         _check_draft_model(resolved, checkpoint.load_config(models.draft))
     return resolved

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from warmbatch_worker.engines.padded.gaudi_starcoder2 import repair_starcoder2
+
 
 @cache
 def patch_transformers() -> None:
@@ -22,6 +24,7 @@ def patch_transformers() -> None:
                 if remembered in vars(package).get("_class_to_module", ()):
                     delattr(package, remembered)
     adapt_transformers_to_gaudi()
+    repair_starcoder2()
 
 
 def patch_peft() -> None:
