@@ -52,3 +52,11 @@ def test_fused_attention_in_fp8_is_close_to_the_plain_one():
         to_fp8(query, 4.0), to_fp8(key, 8.0), to_fp8(value, 16.0), q_scale_o=32.0, **scales, **form
     )
     assert 0.01 < relative_error(torch.ops.hpu.cast_from_fp8(output, 1 / 32, torch.float32), wanted) < 0.1
+
+
+def test_a_cache_in_fp8_is_written_by_index():
+    cache = torch.zeros(3, 2, dtype=FP8, device="hpu")
+    slots, new = torch.tensor([2]).to("hpu"), to_fp8(torch.tensor([[1.0, -3.0]]).to("hpu"), 1.0)
+    copied = cache.index_copy(0, slots, new)
+    assert not cache.float().any()
+    assert cache.index_copy_(0, slots, new).float().tolist() == copied.float().tolist() == [[0, 0], [0, 0], [1, -3]]

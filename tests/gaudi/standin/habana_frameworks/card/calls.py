@@ -59,7 +59,7 @@ class Call:
     def compute(self, tensors):
         """Run it on CPU tensors."""
         arguments, keywords = self.bind(tensors, CPU)
-        result = self.operator._op(*arguments, **keywords)
+        result = _on_cpu(self, arguments, keywords)
         if self.is_collective:
             torch.distributed.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
             return None
@@ -122,6 +122,18 @@ def new_tensors(inputs, result):
     if isinstance(result, torch.Tensor):
         return [] if any(result is each for each in inputs) else [result]
     return [new for each in result for new in new_tensors(inputs, each)] if isinstance(result, list | tuple) else []
+
+
+def _on_cpu(call, arguments, keywords):
+    """The card has `index_copy` for FP8 and the CPU lacks it, so there it moves bytes."""
+    if call.name not in ("index_copy", "index_copy_") or arguments[0].dtype is not torch.float8_e4m3fn:
+        return call.operator._op(*arguments, **keywords)
+    target, dimension, index, source = arguments
+    if source.dtype is not target.dtype:
+        raise RuntimeError(f"index_copy_(): self and source expected to have the same dtype, but got {source.dtype}")
+    result = target if call.written else target.clone()
+    result.view(torch.uint8).index_copy_(dimension, index, source.view(torch.uint8))
+    return result
 
 
 def _extract(values, tensors):
