@@ -75,7 +75,7 @@ def test_an_option_changes_no_token_and_adds_no_shape(stock, calls, in_slots, op
     assert isinstance(worker.engine, SlotEngine) == in_slots
     calls.clear()
     assert tokens(worker, REQUESTS) == expected
-    if "bucket_size" in options and "bucket_internal" not in options:  # Padding to the next bucket is a graph too.
+    if "bucket_size" in options and not options.get("bucket_internal"):  # Padding to the next bucket is a graph too.
         calls[:] = [call for call in calls if "linear" in call.get("operators", "linear")]
     assert not graphs(calls)
     is_padded_later = options.get("bucket_internal", False) and not options["reuse_cache"]
@@ -224,3 +224,5 @@ def test_an_option_that_the_model_would_ignore_is_refused(stock, variant, option
 def test_a_sliding_window_that_it_would_ignore_is_refused(stock):
     with pytest.raises(Refused, match="ignores the sliding window"):
         on_gaudi(stock["qwen2"][0])
+    with pytest.raises(Refused, match="sliding window of mistral models; use --max-model-len 70"):
+        on_gaudi(stock["mistral"][0], **GENERATE)

@@ -220,7 +220,9 @@ ARCHITECTURES: dict[str, Architecture] = {
         planned=PlannedSupport(fused=True, window_in_config=True),
         deepspeed=DeepSpeedSupport(summed=_LLAMA_SUMS, reads_checkpoint=True),
         native_tensor_parallel=True,
-        gaudi=GaudiSupport(static_shapes=True, slots=True, trim_logits=True, reuse_cache=True),
+        gaudi=GaudiSupport(
+            static_shapes=True, slots=True, trim_logits=True, reuse_cache=True, ignores_sliding_window=True
+        ),
     ),
     "mixtral": Architecture(
         planned=PlannedSupport(mixture_of_experts=True, window_in_config=True),

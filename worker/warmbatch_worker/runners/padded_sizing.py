@@ -19,7 +19,6 @@ from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import option_name
 from warmbatch_worker.profile import DeviceMemory
 
-_CARD_SHARE = 0.9  # Of all of a Gaudi card's memory. The rest is for the graph compiler's own needs.
 _PREFILL_TOKENS = 2048  # Longer passes spend ever more on attention between prompts, which is masked.
 _UNRESUMABLE_ANSWER = 1024
 _KEPT_SHARE = 2 / 3  # Under `generate()`, what graphs may keep of the budget. The running batch has the rest.
@@ -133,7 +132,7 @@ def static_limits(
     one_row = token_bytes * row_context(resolved)
     if size := settings.kv_cache_memory_bytes:
         _check_cache_size(size, one_row, memory)
-        working = max(0, int(_CARD_SHARE * memory.total) - memory.in_use - size)
+        working = max(0, int(Hpu.memory_share * memory.total) - memory.in_use - size)
     else:
         budget = _budget(settings, memory, needed=int(one_row / _KEPT_SHARE))
         size = int(budget * _KEPT_SHARE)
@@ -192,7 +191,7 @@ class _GenerateMemory:
 
 def _budget(settings: WorkerSettings, memory: DeviceMemory, needed: int) -> int:
     """Return the bytes for all but the weights. The default share gives way to what one longest row needs."""
-    budget = int((settings.gpu_memory_utilization or _CARD_SHARE) * memory.total) - memory.in_use
+    budget = int((settings.gpu_memory_utilization or Hpu.memory_share) * memory.total) - memory.in_use
     if not settings.gpu_memory_utilization:
         budget = max(budget, min(needed, memory.free))
     if budget < needed:

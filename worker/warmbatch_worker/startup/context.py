@@ -6,6 +6,7 @@ from typing import Any
 from warmbatch_worker.architectures import architecture_of
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import WorkerSettings
+from warmbatch_worker.engines.padded.gaudi_options import uses_slots
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import option_name, option_set_to
 
@@ -25,7 +26,9 @@ def capped_context(context: int, settings: WorkerSettings, device: str) -> int:
 def check_sliding_window(resolved: ResolvedConfig, config: Any) -> None:
     """Refuse a context that is longer than a sliding window which optimum-habana would not apply."""
     is_ignored = resolved.uses_optimum_habana and architecture_of(config).gaudi.ignores_sliding_window
-    if is_ignored and config.sliding_window and config.sliding_window < resolved.context:
+    if not is_ignored or uses_slots(config, resolved):  # Slots have masks of their own.
+        return
+    if config.sliding_window and config.sliding_window < resolved.context:
         raise Refused(
             f"optimum-habana ignores the sliding window of {config.model_type} models; use "
             f"{option_set_to('max_model_len', config.sliding_window)} or less."

@@ -33,8 +33,11 @@ class SlotModel:
             keep_fused_attention_unquantized(model)
         fused = fused_attention(model.config, resolved)
         options = {"lazy_mode": is_lazy, "attn_softmax_bf16": gaudi.attn_softmax_bf16}
-        self.prefill_module = _Prefill(model, self._cache, options | fused.arguments(fused.in_prefill))
-        self.decode_module = _Decode(model, self._cache, options | fused.arguments(fused.in_decode))
+        window = model.config.sliding_window if planned_support(model.config).window_in_config else None
+        if window:  # optimum-habana's mask shows one key too many, which would spoil the model's plain forward pass.
+            model.config.sliding_window = window - 1
+        self.prefill_module = _Prefill(model, self._cache, window, options | fused.arguments(fused.in_prefill))
+        self.decode_module = _Decode(model, self._cache, window, options | fused.arguments(fused.in_decode))
 
     @property
     def layers(self) -> Any:
@@ -87,12 +90,12 @@ class SlotModel:
 class _Forward(torch.nn.Module):
     """A call of the model's layers that a device can record. It leaves the model's own `forward` as it is."""
 
-    def __init__(self, model: Any, cache: SlotCache, options: dict[str, bool]) -> None:
+    def __init__(self, model: Any, cache: SlotCache, window: int | None, options: dict[str, bool]) -> None:
         super().__init__()
         self._body = model.base_model
         self._cache = cache
         self._options = options
-        self._window: int | None = model.config.sliding_window if planned_support(model.config).window_in_config else 0
+        self._window = window
 
     def _sees(self, positions: Tensor, distances: Tensor) -> Tensor:
         """Return whether tokens at these positions attend to the keys that are so far before them."""
@@ -107,13 +110,13 @@ class _Forward(torch.nn.Module):
     @contextmanager
     def _without_window(self) -> Iterator[None]:
         """Leave the sliding window to our masks. optimum-habana's hides every key once a row is past it."""
-        if self._window:
-            self._body.config.sliding_window = None
+        config = self._body.config
+        own = getattr(config, "sliding_window", None)
+        config.sliding_window = None
         try:
             yield
         finally:
-            if self._window:
-                self._body.config.sliding_window = self._window
+            config.sliding_window = own
 
 
 class _Prefill(_Forward):
