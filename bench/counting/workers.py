@@ -18,6 +18,7 @@ from warmbatch_worker.ranks.group import Ranks
 from warmbatch_worker.request import Request
 from warmbatch_worker.runners import base as runners
 from warmbatch_worker.startup import sequence
+from warmbatch_worker.startup.self_check import SelfChecker
 from warmbatch_worker.worker import Worker
 
 # Scales change no count, so the calibration is as short as can be, and its result is not judged.
@@ -64,6 +65,7 @@ def start(setup: Setup, settings: WorkerSettings, folder: Path, on_phase: Callab
         mock.patch.object(runners, "load_model", load_model),
         mock.patch.object(sequence, "Followers", lambda *_: _AbsentRanks(folder)),
         mock.patch.object(calibration, "ANSWER_TOKENS", _CALIBRATION_TOKENS),
+        mock.patch.object(SelfChecker, "run", return_value=None),  # There are no values to compare.
     ):
         cache = StoreCache(DirectoryStore(folder / "store"))
         worker = sequence.start_worker(models, settings, cache, exit_on_lost_rank, lambda name: on_phase(name, model))

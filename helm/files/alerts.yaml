@@ -46,6 +46,11 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations: {summary: "Workers of {{ $labels.model }} are ending before they are ready."}
+      - alert: WarmbatchCompilingWhileServing
+        expr: increase(warmbatch_late_compilations_total{job="__JOB__"}[10m]) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.pod }} keeps compiling graphs after its warm-up."}
       - alert: WarmbatchControllerSilent
         expr: >-
           time() - max by (job) (warmbatch_controller_last_pass_timestamp_seconds{job="__JOB__"}) > 120

@@ -37,6 +37,14 @@ panels:
     expr: warmbatch_device_memory_bytes{job="__JOB__"}
     legend: "{{pod}}"
     unit: bytes
+  - title: Compilations after the warm-up, in 5 minutes
+    expr: increase(warmbatch_late_compilations_total{job="__JOB__"}[5m])
+    legend: "{{pod}}"
+    unit: short
+  - title: Calls that Gaudi ran on the CPU
+    expr: sum by (operation) (warmbatch_cpu_fallbacks_total{job="__JOB__"})
+    legend: "{{operation}}"
+    unit: short
   - title: Start-up
     expr: max by (phase) (warmbatch_startup_seconds{job="__JOB__"})
     legend: "{{phase}}"

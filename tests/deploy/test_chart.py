@@ -186,6 +186,7 @@ HEALTHY = {
     (BAD := 'warmbatch_rows_total{instance="w",outcome="failed"}'): "0x90",
     (WRONG := 'warmbatch_schedule_failed{instance="c",schedule="s"}'): "0x90",
     (MISSED := 'warmbatch_schedule_missed_timestamp_seconds{instance="c",schedule="s"}'): "0x90",
+    (LATE := 'warmbatch_late_compilations_total{instance="w"}'): "4x90",
     # A standby that once led.
     'warmbatch_schedule_failed{instance="old",schedule="s"}': "1x90",
     'warmbatch_controller_leading{instance="old"}': "0x90",
@@ -197,6 +198,7 @@ TROUBLES = [
     ({MISSED: "60x90"}, ["ScheduleMissed"]),
     ({GOOD: "7x90"}, ["JobStalled"]),
     ({BAD: "0+20x90"}, ["RowsFailing"]),
+    ({LATE: "0+1x90"}, ["CompilingWhileServing"]),
     ({READY: "0x90"}, ["BacklogWithoutWorkers"]),
     ({READY: "0x90", FAILED: "0+1x90"}, ["BacklogWithoutWorkers", "WarmUpFailing"]),
     ({'warmbatch_controller_last_pass_timestamp_seconds{instance="c"}': "5x90"}, ["ControllerSilent"]),

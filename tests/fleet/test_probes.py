@@ -34,6 +34,16 @@ def metrics(port):
     return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
 
 
+def test_a_worker_that_fails_its_self_check_ends_without_a_shard_and_says_why(local_fleet):
+    local_fleet.controller()
+    job = local_fleet.submit(plain(4))
+    worker = local_fleet.worker("--served-model-name", "echo", model="wrong")
+    assert worker.wait(TIMEOUT) == 2
+    assert not worker.events("worker_ready")
+    until(lambda: "use --hpu-mode lazy" in (job.status().waiting_for or ""))
+    assert local_fleet.attempts(job) == []
+
+
 def test_a_worker_is_healthy_while_it_loads_and_takes_work_only_when_ready(local_fleet):
     fleet, port, controller_port = local_fleet, free_port(), free_port()
     fleet.controller("--port", controller_port)

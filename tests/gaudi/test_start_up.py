@@ -51,7 +51,10 @@ def run(tmp_path, stock, clean_environment, output):
         done = subprocess.run(list(map(str, arguments)), env=variables, capture_output=True, text=True, cwd=tmp_path)
         assert "Traceback" not in done.stderr, done.stderr
         done.calls = [json.loads(line) for line in log.read_text().splitlines()]
-        done.order = [name for name, _ in groupby(call["call"] for call in done.calls)]
+        names = [call["call"] for call in done.calls]
+        if waits := [at for at, name in enumerate(names) if name == "synchronize"]:
+            del names[waits[0] : waits[-1]]  # The self-check, whose plain pass has graphs of its own.
+        done.order = [name for name, _ in groupby(names)]
         if done.returncode == 0 and command[0] == "run":
             done.stats, done.tokens = (
                 json.loads(stats.read_text()),
@@ -66,6 +69,7 @@ def run(tmp_path, stock, clean_environment, output):
 def test_a_whole_job_finds_the_card_and_gives_stock_tokens(run, stock):
     done = run(PT_HPU_WEIGHT_SHARING="the operator's")
     assert done.tokens == stock["llama"][1]
+    assert done.stats["worker"].keys() & {"self_check", "late_compilations", "cpu_fallbacks"} == {"self_check"}
     assert done.order == ["import torch", "seed", "to", "wrap_in_hpu_graph", "const", "graph", "synchronize"]
     environment = done.calls[0]["environment"]
     assert (environment["PT_HPU_LAZY_MODE"], environment["PT_HPU_WEIGHT_SHARING"]) == ("1", "the operator's")

@@ -30,7 +30,7 @@ from warmbatch.models import resolve
 from warmbatch.storage.store.directory import DirectoryStore
 from warmbatch.storage.store.s3 import S3Store
 from warmbatch_worker.checkpoints.source import ModelSource
-from warmbatch_worker.errors import NotFinite, OutOfMemory
+from warmbatch_worker.errors import NotFinite, OutOfMemory, WrongAnswers
 from warmbatch_worker.profile import DeviceMemory, WorkerProfile
 from warmbatch_worker.worker import Worker
 
@@ -77,11 +77,13 @@ class ObedientModel(EchoEngine, EchoProcessor):
         return finished
 
 
-def start_worker(models, settings, cache, on_lost, on_phase):
+def start_worker(models, settings, cache, on_lost, on_phase, always_check):
     source = models.main
     on_phase("weights")
     while source.name == "slow-to-load" and not is_open("loaded"):
         time.sleep(0.01)
+    if source.name == "wrong":
+        raise WrongAnswers("The self-check failed; use --hpu-mode lazy.")
     if source.name.startswith("scribe"):
         return scribe(source.name, source.version, may_step=lambda: not is_open("hold"))
     model = ObedientModel(settings.max_num_seqs)

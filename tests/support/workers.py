@@ -22,7 +22,9 @@ def prompt_of(length):
     return [3 + (length * 31 + at * at * 7) % 300 for at in range(length)]
 
 
-def worker_for(folder, assistant=None, adapter=None, trust_remote_code=False, store=None, **settings):
+def worker_for(
+    folder, assistant=None, adapter=None, trust_remote_code=False, store=None, always_check=False, **settings
+):
     """Start a worker in this process. `adapter` is a folder, or a dict of folders by name."""
     adapters = [f"{k}={v}" for k, v in adapter.items()] if isinstance(adapter, dict) else adapter and [str(adapter)]
     with tempfile.TemporaryDirectory() as unused:
@@ -31,7 +33,9 @@ def worker_for(folder, assistant=None, adapter=None, trust_remote_code=False, st
         paths = {name: path and str(path) for name, path in named.items()}
         flags = WorkerOptions(trust_remote_code=trust_remote_code, adapter=adapters, **paths)
         chosen = WorkerSettings(**{"dtype": "float32", "max_num_seqs": 4} | settings)
-        return warm_up(flags.find_models(str(folder)), chosen, DirectoryStore(Path(store or unused)))
+        return warm_up(
+            flags.find_models(str(folder)), chosen, DirectoryStore(Path(store or unused)), always_check=always_check
+        )
 
 
 def request(prompt, max_tokens, n=1, seed=0, logprobs=None, stopping=None, adapter="", **sampling):

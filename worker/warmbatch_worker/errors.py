@@ -1,5 +1,7 @@
 """Errors whose message is meant for the user: it names the cause and the fix."""
 
+from warmbatch_worker.profile import SelfCheck
+
 
 class WarmbatchError(Exception):
     """The job could not go on."""
@@ -7,6 +9,14 @@ class WarmbatchError(Exception):
 
 class Refused(WarmbatchError):
     """The command, its input or its model was turned down before any work."""
+
+
+class WrongAnswers(Refused):
+    """The worker failed its self-check."""
+
+    def __init__(self, message: str, check: SelfCheck | None = None) -> None:
+        super().__init__(message)
+        self.check = check
 
 
 class OutOfMemory(WarmbatchError):

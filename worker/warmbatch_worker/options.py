@@ -66,6 +66,11 @@ def positive(value: int) -> None:
         raise ValueError("give a whole number from 1 up")
 
 
+def above_zero(value: float) -> None:
+    if not 0 < value < math.inf:
+        raise ValueError("give a finite number above 0")
+
+
 def fraction(value: float) -> None:
     if not 0 <= value <= 1:
         raise ValueError("give a fraction from 0 to 1, such as 0.01")

@@ -5,6 +5,23 @@ from typing import NamedTuple
 
 
 @dataclass(frozen=True)
+class SelfCheck:
+    """How far the engine's answers were from the model's plain forward pass. It is stored with a profile."""
+
+    positions: int  # The tokens or vectors that were compared.
+    difference: float  # In log-probability, or as a share of a vector's length.
+    tolerance: float
+
+
+@dataclass(frozen=True)
+class DeviceCounts:
+    """What has slowed a card down so far. It is stored with a profile."""
+
+    late_compilations: int = 0  # Graphs that were compiled or recorded after the warm-up.
+    cpu_fallbacks: dict[str, int] = field(default_factory=dict)  # Calls that Gaudi ran on the CPU, by operation.
+
+
+@dataclass(frozen=True)
 class WorkerProfile:
     """Describes a worker once it has started. It is stored with a job, so its field names are fixed."""
 
@@ -22,6 +39,8 @@ class WorkerProfile:
     adapters: dict[str, str] = field(default_factory=dict)  # The version of each that rows may choose.
     settings: str = ""  # The flags that change its answers.
     context: int | None = None  # In tokens.
+    self_check: SelfCheck | None = None
+    device_counts: DeviceCounts = DeviceCounts()  # The worker keeps it up to date.
 
 
 class DeviceMemory(NamedTuple):

@@ -13,7 +13,7 @@ from typing import Protocol
 from warmbatch_worker.checkpoints.source import Models
 from warmbatch_worker.engines.base import Engine, Sequence, dummy_run
 from warmbatch_worker.errors import BadRequest, NotFinite, OutOfMemory, Refused
-from warmbatch_worker.profile import DeviceMemory, WorkerProfile
+from warmbatch_worker.profile import DeviceCounts, DeviceMemory, WorkerProfile
 from warmbatch_worker.request import Request
 from warmbatch_worker.result import Failure, RequestResult
 from warmbatch_worker.text.base import Processor
@@ -59,7 +59,9 @@ class Worker:
         memory: Callable[[], DeviceMemory],
         padded_share: Callable[[], float | None] = lambda: None,
         swapper: WeightSwapper | None = None,
+        device_counts: Callable[[], DeviceCounts] = DeviceCounts,
     ) -> None:
+        self._device_counts = device_counts
         self._swapper = swapper
         self.engine = engine
         self.processor = processor
@@ -220,6 +222,8 @@ class Worker:
         self.engine.abort(unfinished)
 
     def _deliver(self, sequences: list[Sequence]) -> None:
+        if sequences and (counts := self._device_counts()) != self.profile.device_counts:
+            self.profile = replace(self.profile, device_counts=counts)
         for sequence in sequences:
             pending = self._owners.pop(sequence)
             pending.unfinished -= 1

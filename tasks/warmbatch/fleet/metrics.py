@@ -1,10 +1,13 @@
 """Every Prometheus metric; docs/reference/fleet/metrics.md lists them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 
 from warmbatch.jobs.counters import Counters
+from warmbatch_worker.profile import DeviceCounts
 from warmbatch_worker.worker import Worker
 
 
@@ -36,6 +39,32 @@ class _Metrics:
         return counter
 
 
+class _CardCollector(Collector):
+    """Reads what the worker's profile says of its card. An operation's label appears with its first fallback."""
+
+    def __init__(self) -> None:
+        self.worker: Worker | None = None
+
+    def collect(self) -> Iterator[Metric]:
+        profile = self.worker.profile if self.worker else None
+        counts = profile.device_counts if profile else DeviceCounts()
+        check = profile.self_check if profile else None
+        yield CounterMetricFamily(
+            "warmbatch_late_compilations", "Graphs compiled or recorded after the warm-up.", counts.late_compilations
+        )
+        fallbacks = CounterMetricFamily(
+            "warmbatch_cpu_fallbacks", "Calls that Gaudi ran on the CPU.", labels=["operation"]
+        )
+        for operation, calls in counts.cpu_fallbacks.items():
+            fallbacks.add_metric([operation], calls)
+        yield fallbacks
+        yield GaugeMetricFamily(
+            "warmbatch_self_check_ratio",
+            "The self-check's difference as a share of its tolerance.",
+            check.difference / check.tolerance if check else 0,
+        )
+
+
 class WorkerMetrics(_Metrics):
     def __init__(self) -> None:
         super().__init__()
@@ -44,6 +73,8 @@ class WorkerMetrics(_Metrics):
         self.startup = self._gauge("startup_seconds", "What each phase of the start-up took.", "phase")
         self.agreement = self._gauge("fp8_agreement", "The share of the original's tokens that FP8 picks; else 1.")
         self.graphs = self._gauge("compiled_graphs", "Graphs that Gaudi compiled during the start-up.")
+        self._card = _CardCollector()
+        self.registry.register(self._card)
         self.open_shards = self._gauge("open_shards", "Shards that this worker holds.")
         self.open_samples = self._gauge("open_samples", "Answers that are running or waiting in the engine.")
         self.step = self._gauge("engine_step_seconds", "How long the current step has taken so far.")
@@ -57,6 +88,7 @@ class WorkerMetrics(_Metrics):
         )
 
     def watch(self, model: str, worker: Worker) -> None:
+        self._card.worker = worker
         profile = worker.profile
         self.info.labels(model, profile.version, profile.dtype, profile.engine, profile.device).set(1)
         for phase, seconds in profile.startup.items():

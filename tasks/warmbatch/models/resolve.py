@@ -71,5 +71,6 @@ def warm_up(
     store: Store,
     on_lost: OnLost = exit_on_lost_rank,
     on_phase: Callable[[str], None] = lambda _: None,
+    always_check: bool = False,
 ) -> Worker:
-    return start_worker(models, settings, StoreCache(store), on_lost, on_phase)
+    return start_worker(models, settings, StoreCache(store), on_lost, on_phase, always_check)

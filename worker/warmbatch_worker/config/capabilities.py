@@ -91,6 +91,7 @@ OPTIONS: dict[str, Support] = {
     "kv_cache_memory_bytes": Support(planned=DEVICES, padded=DEVICES, vllm=_NOT_GAUDI),
     "gpu_memory_utilization": Support(planned=DEVICES, padded=DEVICES, vllm=DEVICES),
     "threads": Support(planned=DEVICES, padded=DEVICES, encoder=DEVICES),
+    "self_check_tolerance": Support(planned=DEVICES, padded=DEVICES, encoder=DEVICES),
     "parallel_strategy": Support(planned=DEVICES, padded=DEVICES),
     "data_parallel": Support(encoder=DEVICES),
     "pipeline_parallel": Support(encoder=DEVICES),

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal
 
 from warmbatch_worker.config.layer_partition import parse_partition
-from warmbatch_worker.options import Option, declared_options, finite, fraction, option_name, positive
+from warmbatch_worker.options import Option, above_zero, declared_options, finite, fraction, option_name, positive
 from warmbatch_worker.request import Request
 
 DeviceName = Literal["auto", "cpu", "cuda", "hpu"]
@@ -79,6 +79,10 @@ class EngineOptions:
     ] = None
     num_speculative_tokens: Annotated[
         int | None, _count(f"The most tokens drafted in a step; {SPECULATIVE_TOKENS} by default.")
+    ] = None
+    self_check_tolerance: Annotated[
+        float | None,
+        Option("The difference that a card's self-check accepts; measured by default.", check=above_zero, metavar="X"),
     ] = None
 
 

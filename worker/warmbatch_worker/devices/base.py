@@ -1,5 +1,6 @@
 """What the start-up asks of a device."""
 
+from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from pathlib import Path
@@ -40,6 +41,7 @@ class Device:
     # Where this is set, the model, a step of the planned engine and its cache get this share of all memory.
     memory_share: float | None = None
     compiles_shapes = False
+    mode = ""  # On Gaudi, an `HpuMode` other than auto.
 
     def __init__(self, settings: WorkerSettings, rank: int) -> None:
         self.rank = rank
@@ -146,6 +148,20 @@ class Device:
     def end_warm_up(self) -> int | None:
         """Return the number of graphs that were compiled, where there are any."""
         return None
+
+    def compilations(self) -> int:
+        """Return the number of graphs that this process has compiled or recorded."""
+        return 0
+
+    def cpu_fallbacks(self) -> Counter[str]:
+        """Return how often each operation has run on the CPU, because the card does not have it."""
+        return Counter()
+
+    def synchronize(self) -> None:
+        """Wait until the device has compiled and run all that it was given."""
+
+    def end_graph(self) -> None:
+        """End the graph that a lazy device is collecting."""
 
     def _planned_graphs(self, config: Any, *, record: bool) -> GraphSupport:
         return self._graphs(record=record)

@@ -50,7 +50,10 @@ class Cuda(Device):
         return DeviceSampler()
 
     def end_warm_up(self) -> int | None:
-        return len(self._recorded.graphs) if self._recorded else None
+        return self.compilations() if self._recorded else None
+
+    def compilations(self) -> int:
+        return len(self._recorded.graphs) if self._recorded else 0
 
     def _graphs(self, *, record: bool) -> GraphSupport:
         def keep(module: torch.nn.Module) -> CudaGraphs:

@@ -5,6 +5,7 @@ import inspect
 import logging
 import os
 import random
+from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -81,7 +82,7 @@ class Hpu(Device):
 
         self._htcore = htcore
         self._hthpu = hthpu
-        self._mode = environment.mode
+        self.mode = environment.mode
         self._recipes = environment.recipes
         if self._ranks > 1:
             self._check_count(hthpu.device_count())
@@ -89,7 +90,7 @@ class Hpu(Device):
             # have made that import to count the cards, before it knew of other ranks.
             importlib.import_module("habana_frameworks.torch.distributed.hccl").initialize_distributed_hpu()
         self.kind = hthpu.get_device_name()
-        self.description = f"{self.kind}, {self._mode} mode"
+        self.description = f"{self.kind}, {self.mode} mode"
 
     def choose_dtype(self, requested: str, checkpoint: torch.dtype | None) -> torch.dtype:
         return torch.float32 if requested == "float32" else torch.bfloat16
@@ -131,15 +132,13 @@ class Hpu(Device):
     def keep_recipes(self, cache: StartupCache, resolved: ResolvedConfig, variant: str) -> AbstractContextManager[None]:
         if self._recipes is None:
             return nullcontext()
-        key = recipes_key(resolved, variant, card=self.kind, mode=self._mode)
+        key = recipes_key(resolved, variant, card=self.kind, mode=self.mode)
         return RecipeCache(cache, key, self._recipes, fresh_folder(self._settings.scratch_dir)).kept()
 
     def generator(
         self, model: Any, resolved: ResolvedConfig, pad: int, decoding: DecodingOptions, assistant: Any = None
     ) -> HfGenerator:
-        return GaudiGenerator(
-            model, pad=pad, decoding=decoding, assistant=assistant, resolved=resolved, mode=self._mode
-        )
+        return GaudiGenerator(model, pad=pad, decoding=decoding, assistant=assistant, resolved=resolved, mode=self.mode)
 
     def place_offloaded(self, model: Any) -> None:
         move_offloaded(model, self.name)
@@ -147,25 +146,25 @@ class Hpu(Device):
     def slot_model(self, model: Any, resolved: ResolvedConfig) -> SlotModel | None:
         if not uses_slots(model.config, resolved):
             return None
-        return SlotModel(model, resolved, is_lazy=self._mode in ("graphs", "lazy"), boundary=self._htcore.mark_step)
+        return SlotModel(model, resolved, is_lazy=self.mode in ("graphs", "lazy"), boundary=self._htcore.mark_step)
 
     def accelerate(self, generator: HfGenerator, resolved: ResolvedConfig) -> None:
         assert isinstance(generator, GaudiGenerator)
         if resolved.settings.fp8:
             keep_cache_type(generator.model)
-        if self._mode == "graphs" and generator.is_padded:  # Else every length would keep a graph of its own.
+        if self.mode == "graphs" and generator.is_padded:  # Else every length would keep a graph of its own.
             self._hthpu.wrap_in_hpu_graph(generator.model)
             generator.has_graphs = True
-        elif self._mode == "compile":
+        elif self.mode == "compile":
             for module in _modules_to_compile(generator.model):
                 _compile(module, is_static=generator.is_padded)
 
     def accelerate_slots(self, slots: SlotModel) -> None:
-        if self._mode == "graphs":
+        if self.mode == "graphs":
             self._hthpu.wrap_in_hpu_graph(slots.decode_module, disable_tensor_cache=True)
             if self._settings.gaudi.limit_hpu_graphs is False:
                 self._hthpu.wrap_in_hpu_graph(slots.prefill_module, disable_tensor_cache=True)
-        elif self._mode == "compile":
+        elif self.mode == "compile":
             for layer in slots.layers:
                 _compile(layer)
 
@@ -179,28 +178,45 @@ class Hpu(Device):
             mark_scales_constant(self._htcore, model)
 
     def end_warm_up(self) -> int | None:
-        from habana_frameworks.torch.hpu.metrics import metric_global
-
-        self._hthpu.synchronize()
+        self.synchronize()
         self.wait_for_ranks()
-        return int(dict(metric_global("graph_compilation").stats())["TotalNumber"])
+        return self.compilations()
+
+    def compilations(self) -> int:
+        return int(_metric("graph_compilation")["TotalNumber"])
+
+    def cpu_fallbacks(self) -> Counter[str]:
+        return Counter(dict(_metric("cpu_fallback")["FallbackOps"]))
+
+    def synchronize(self) -> None:
+        self._hthpu.synchronize()
+
+    def end_graph(self) -> None:
+        if self.mode in ("graphs", "lazy"):
+            self._htcore.mark_step()
 
     def encoder_graphs(self, stage: Any, resolved: ResolvedConfig) -> GraphSupport:
         return self._graphs(record=True)
 
     def _planned_graphs(self, config: Any, *, record: bool) -> GraphSupport:
-        is_compiled = record and self._mode == "compile"
+        is_compiled = record and self.mode == "compile"
         graphs = self._graphs(record=record and not is_compiled)
         graphs = replace(graphs, fused=GaudiKernels(config), fp8=GaudiFp8Kernels(self.kind))
         return replace(graphs, compile_layer=compile_layer) if is_compiled else graphs
 
     def _graphs(self, *, record: bool) -> GraphSupport:
         graphs = GraphSupport(boundary=self._htcore.mark_step)
-        if record and self._mode == "graphs":  # A graph is recorded on one run, and replayed from the next.
+        if record and self.mode == "graphs":  # A graph is recorded on one run, and replayed from the next.
             return replace(
                 graphs, record=partial(self._hthpu.wrap_in_hpu_graph, disable_tensor_cache=True), warm_up_runs=3
             )
-        return replace(graphs, record=_compile) if record and self._mode == "compile" else graphs
+        return replace(graphs, record=_compile) if record and self.mode == "compile" else graphs
+
+
+def _metric(name: str) -> dict[str, Any]:
+    from habana_frameworks.torch.hpu.metrics import metric_global
+
+    return dict(metric_global(name).stats())
 
 
 def _modules_to_compile(model: Any) -> list[torch.nn.Module]:

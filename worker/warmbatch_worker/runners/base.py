@@ -7,6 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+from torch import Tensor, nn
+
 from warmbatch_worker.checkpoints.model import check_finite, end_tokens, load_tokenizer
 from warmbatch_worker.checkpoints.source import ModelSource
 from warmbatch_worker.config.resolved import ResolvedConfig
@@ -16,6 +18,7 @@ from warmbatch_worker.loading.adapters import tokenizer_source
 from warmbatch_worker.loading.loaders import load_model
 from warmbatch_worker.loading.quantization import fp8
 from warmbatch_worker.ranks.group import Ranks
+from warmbatch_worker.selfcheck.plain_model import PlainModel, PlainRow, PlainShape, weightless_modules
 from warmbatch_worker.text.base import Processor
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -96,6 +99,8 @@ class GenerativeModelRunner(ModelRunner):
     """The runner of a model that writes text. It can also calibrate for FP8, and swap weights while it serves."""
 
     _staged_weights: Any = None
+    _unquantized: dict[str, nn.Module] | None = None
+    _plain: PlainModel | None = None
 
     # FP8. The first three methods measure the unquantized model, before `load`; `convert` comes after it.
 
@@ -120,6 +125,7 @@ class GenerativeModelRunner(ModelRunner):
 
     @on_every_rank
     def convert(self, config: dict[str, Any], folder: Path) -> None:
+        self._unquantized = weightless_modules(self.model)
         fp8.convert(self.model, config, fp8.files_of(folder, self.device.rank))
 
     def greedy_engine(self, engine: Engine) -> Engine:
@@ -133,6 +139,23 @@ class GenerativeModelRunner(ModelRunner):
     @abstractmethod
     def _release_calibration(self) -> None:
         """Free what `_prepare_calibration` and its engine allocated."""
+
+    # The self-check.
+
+    @on_every_rank
+    def keep_plain_model(self) -> None:
+        """Call it between `place` and `accelerate`."""
+        self._plain = PlainModel(self.model, self.resolved, self.device.end_graph, self._unquantized or {})
+
+    @on_every_rank
+    def plain_logprobs(self, row: PlainRow, shape: PlainShape, nudge: float) -> Tensor:
+        assert self._plain
+        return self._plain.logprobs(row, shape, nudge)
+
+    @on_every_rank
+    def drop_plain_model(self) -> None:
+        self._plain = None
+        gc.collect()
 
     # New weights, once the model serves.
 

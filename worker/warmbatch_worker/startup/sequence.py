@@ -43,9 +43,18 @@ class _PhaseTimer:
 
 
 def start_worker(
-    models: Models, settings: WorkerSettings, cache: StartupCache, on_lost: OnLost, on_phase: Callable[[str], None]
+    models: Models,
+    settings: WorkerSettings,
+    cache: StartupCache,
+    on_lost: OnLost,
+    on_phase: Callable[[str], None],
+    always_check: bool = False,
 ) -> Worker:
-    """Return a warm worker. Call it on the thread that will serve. `on_lost` is called whenever a rank fails."""
+    """Return a warm worker. Call it on the thread that will serve. `on_lost` is called whenever a rank fails.
+
+    A worker on a card must pass its self-check, or this raises `WrongAnswers`. With `always_check`, or a tolerance
+    in the settings, so must one on a CPU.
+    """
     phase = _PhaseTimer(on_phase)
     check_settings(settings)
     if settings.engine == "vllm":
@@ -80,14 +89,19 @@ def start_worker(
         with phase("ranks"):
             device.meet(followers.meeting_place)
 
+    is_checked = always_check or device.name != "cpu" or settings.self_check_tolerance is not None
     with _explained(models.main.name), ExitStack() as until_warm:
-        return _load_and_warm_up(runner, cache, phase, until_warm)
+        return _load_and_warm_up(runner, cache, phase, until_warm, is_checked)
 
 
-def _load_and_warm_up(runner: "ModelRunner", cache: StartupCache, phase: _PhaseTimer, until_warm: ExitStack) -> Worker:
+def _load_and_warm_up(
+    runner: "ModelRunner", cache: StartupCache, phase: _PhaseTimer, until_warm: ExitStack, is_checked: bool
+) -> Worker:
+    from warmbatch_worker.devices.monitor import DeviceMonitor
     from warmbatch_worker.loading.loaders import shared_source
     from warmbatch_worker.runners.base import GenerativeModelRunner
     from warmbatch_worker.startup.quantizer import Quantizer
+    from warmbatch_worker.startup.self_check import SelfChecker
     from warmbatch_worker.startup.weight_update import RunnerWeightSwapper
 
     resolved = runner.resolved
@@ -117,6 +131,8 @@ def _load_and_warm_up(runner: "ModelRunner", cache: StartupCache, phase: _PhaseT
             quantizer.convert()
     with phase("weights"):
         runner.place()
+        if is_checked and isinstance(runner, GenerativeModelRunner):
+            runner.keep_plain_model()
 
     with phase("graphs"):
         runner.accelerate()
@@ -136,6 +152,13 @@ def _load_and_warm_up(runner: "ModelRunner", cache: StartupCache, phase: _PhaseT
         runner.warm_up(engine)
         graphs = runner.end_warm_up()
 
+    monitor = DeviceMonitor(device)
+    checker = SelfChecker(runner, engine, processor, monitor)
+    self_check = None
+    if is_checked:
+        with phase("self_check"):
+            self_check = checker.run()
+
     description = device.description
     if resolved.ranks > 1:
         description += f", {resolved.ranks} ranks ({resolved.loader})"
@@ -154,6 +177,8 @@ def _load_and_warm_up(runner: "ModelRunner", cache: StartupCache, phase: _PhaseT
         adapters=_adapter_versions(resolved.models),
         settings=pinned_settings(resolved.settings, resolved.models),
         context=resolved.context,
+        self_check=self_check,
+        device_counts=monitor.counts(),
     )
     return Worker(
         engine,
@@ -161,7 +186,8 @@ def _load_and_warm_up(runner: "ModelRunner", cache: StartupCache, phase: _PhaseT
         profile,
         memory=device.memory,
         padded_share=runner.padded_share,
-        swapper=RunnerWeightSwapper(runner, engine, processor),
+        swapper=RunnerWeightSwapper(runner, engine, processor, checker.run if checker.may_run_again else None),
+        device_counts=monitor.counts,
     )
 
 

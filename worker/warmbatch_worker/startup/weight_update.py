@@ -1,5 +1,6 @@
 """Gives a warm model new weights. Nothing is compiled again, and whatever fails leaves the old ones serving."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from warmbatch_worker.config.fingerprint import variant_of
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.validation import check_takes_new_weights
 from warmbatch_worker.engines.base import Engine, dummy_run
-from warmbatch_worker.errors import NotFinite, Refused, first_line
+from warmbatch_worker.errors import NotFinite, Refused, WrongAnswers
 from warmbatch_worker.loading.adapters import adaptation_of, tokenizer_source
 from warmbatch_worker.loading.loaders import shared_source
 from warmbatch_worker.runners.base import GenerativeModelRunner, ModelRunner
@@ -35,7 +36,10 @@ _IGNORED_KEYS = (
 
 
 class RunnerWeightSwapper:
-    def __init__(self, runner: ModelRunner, engine: Engine, processor: Processor) -> None:
+    def __init__(
+        self, runner: ModelRunner, engine: Engine, processor: Processor, self_check: Callable[[], object] | None
+    ) -> None:
+        self._self_check = self_check
         self._runner = runner
         self._engine = engine
         self._processor = processor
@@ -64,10 +68,12 @@ class RunnerWeightSwapper:
         self._engine.reset()  # Cached prefixes are the old weights'.
         try:
             dummy_run(self._engine, tokens=1)
-        except NotFinite as error:
+            if self._self_check:
+                self._self_check()
+        except (NotFinite, WrongAnswers) as error:
             runner.swap_weights()
             self._engine.reset()
-            raise Refused(f"Cannot use the weights of {models.main.name}: {first_line(error)}.") from error
+            raise Refused(f"Cannot use the weights of {models.main.name}: {error}") from error
 
     def _resolve(self, models: Models) -> ResolvedConfig:
         """Return the worker's configuration with the new models, or refuse them."""

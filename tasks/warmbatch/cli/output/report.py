@@ -72,6 +72,15 @@ def _worker_lines(statistics: Statistics, worker: WorkerStatistics, verb: str) -
         yield "FP8", f"picks {worker.agreement:.1%} of the original's tokens on held-out prompts"
     if worker.graphs is not None:
         yield "Graphs", f"{worker.graphs:,}, compiled in {worker.compile_seconds:,.1f} s"
+    if worker.late_compilations:
+        yield "Late graphs", f"{worker.late_compilations:,}, compiled after the warm-up"
+    if worker.cpu_fallbacks:
+        yield "On the CPU", ", ".join(f"{name} {calls:,} times" for name, calls in worker.cpu_fallbacks.items())
+    if check := worker.self_check:
+        yield (
+            "Self-check",
+            f"differs from the plain forward pass by {check.difference:.3g}, within {check.tolerance:.3g}",
+        )
     if worker.padded_share is not None:
         yield "Padding", f"{worker.padded_share:.1%} of the arithmetic"
 

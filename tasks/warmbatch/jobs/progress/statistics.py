@@ -10,7 +10,7 @@ from warmbatch.jobs.progress.summary import FailureCause, ResultSummary
 from warmbatch.jobs.records import JobRecord, JobStart, Manifest
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
-from warmbatch_worker.profile import DeviceMemory, WorkerProfile
+from warmbatch_worker.profile import DeviceMemory, SelfCheck, WorkerProfile
 
 
 class ModelStatistics(Struct, frozen=True):
@@ -27,6 +27,9 @@ class WorkerStatistics(Struct, frozen=True, omit_defaults=True):
     graphs: int | None = None
     compile_seconds: float | None = None
     padded_share: float | None = None
+    self_check: SelfCheck | None = None
+    late_compilations: int = 0
+    cpu_fallbacks: dict[str, int] = msgspec.field(default_factory=dict)
 
     @classmethod
     def of(cls, profile: WorkerProfile, padded_share: float | None) -> "WorkerStatistics":
@@ -39,6 +42,9 @@ class WorkerStatistics(Struct, frozen=True, omit_defaults=True):
             graphs=profile.graphs,
             compile_seconds=None if profile.graphs is None else profile.startup["warm_up"],
             padded_share=None if padded_share is None else round(padded_share, 4),
+            self_check=profile.self_check,
+            late_compilations=profile.device_counts.late_compilations,
+            cpu_fallbacks=profile.device_counts.cpu_fallbacks,
         )
 
 

@@ -1,0 +1,1 @@
+"""The self-check: a few rows go through the engine and through the model's plain forward pass, and must agree."""
