@@ -8,6 +8,7 @@ import torch
 from support.engines import BACKENDS, backend_for, backend_of, generate, make_sequence, prompt_tree
 from support.models.decoders import MIXTURES, VARIANTS, tiny_model
 from warmbatch_worker.architectures import model_types
+from warmbatch_worker.engines.planned.static.mixture import make_mixtures_static
 from warmbatch_worker.errors import NotFinite, OutOfMemory, WarmbatchError
 
 NEW_TOKENS = 9
@@ -37,9 +38,40 @@ def test_greedy_tokens_equal_transformers(kind, variant):
 
 
 @pytest.mark.parametrize("variant", MIXTURES)
-@pytest.mark.parametrize("kind", [BACKENDS[0], BACKENDS[1], BACKENDS[3]])
+@pytest.mark.parametrize("kind", BACKENDS)
 def test_so_do_those_of_a_mixture_of_experts(kind, variant):
     assert_equals_transformers(kind, variant)
+
+
+@pytest.mark.parametrize("variant", MIXTURES)
+def test_a_static_mixture_is_one_graph_for_any_routing_and_drops_no_token(variant):
+    graphs = []
+
+    def keep(graph, _inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    model = tiny_model(variant)
+    original = model.model.layers[0].mlp
+    make_mixtures_static(model)
+    torch._dynamo.reset()
+    compiled = torch.compile(model.model.layers[0].mlp, backend=keep, fullgraph=True)
+    spread = torch.randn(1, 64, model.config.hidden_size)
+    crowded = spread[:, :1].repeat(1, 64, 1)  # Every token goes to the same experts.
+    for states in (spread, crowded):
+        torch.testing.assert_close(compiled(states), original(states), atol=1e-4, rtol=1e-4)
+    assert len(graphs) == 1
+
+
+def test_an_expert_that_overflows_spoils_only_the_tokens_that_chose_it():
+    model = tiny_model("mixtral")
+    make_mixtures_static(model)
+    mixture = model.model.layers[0].mlp
+    mixture.experts.members[0].down_proj.weight.fill_(torch.inf)
+    states = torch.randn(64, model.config.hidden_size)
+    chose_it = ((states @ mixture.router.T).topk(2).indices == 0).any(-1)
+    assert 0 < chose_it.sum() < 64
+    assert mixture(states).isfinite().all(-1).equal(~chose_it)
 
 
 def assert_equals_transformers(kind, variant):

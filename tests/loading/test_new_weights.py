@@ -48,6 +48,7 @@ def table(tmp_path):
         ("gemma2", {}),
         ("mixtral", {}),
         ("llama", {"static_shapes": True}),
+        ("mixtral", {"static_shapes": True, "max_num_batched_tokens": 16}),
         ("llama", {"engine": "padded"}),
         ("llama", {"speculate": "ngram"}),
     ],

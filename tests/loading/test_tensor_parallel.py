@@ -146,10 +146,13 @@ def test_what_cannot_be_split_is_refused_before_a_rank_starts(run, tmp_path, mon
     assert (refused.status, said in refused.err.splitlines()[-1]) == (2, True), refused.err
 
 
-@pytest.mark.parametrize("variant", ["mixtral", "qwen2-moe"])
-def test_experts_on_two_ranks_give_the_tokens_of_one(variant, split, run, output, tmp_path):
+@pytest.mark.parametrize(
+    ("variant", "flags"),
+    [("mixtral", []), ("qwen2-moe", []), ("qwen2-moe", ["--static-shapes", "--max-num-batched-tokens", 16])],
+)
+def test_experts_on_two_ranks_give_the_tokens_of_one(variant, flags, split, run, output, tmp_path):
     model = save_model(tmp_path / "model", variant=variant)
-    two = split(VARIED, "--enable-expert-parallel", "--speculate", "ngram", model=model)
+    two = split(VARIED, "--enable-expert-parallel", "--speculate", "ngram", *flags, model=model)
     assert (two.returncode, run(VARIED, model=model).status) == (0, 0), two.stderr
     assert two.answers == answers(output)
 

@@ -12,6 +12,7 @@ from warmbatch_worker.engines.base import SamplingParams, Sequence
 from warmbatch_worker.engines.planned.cpu.backend import CpuBackend
 from warmbatch_worker.engines.planned.engine import PlannedEngine
 from warmbatch_worker.engines.planned.static.backend import GraphSupport, StaticBackend
+from warmbatch_worker.engines.planned.static.mixture import make_mixtures_static
 from warmbatch_worker.engines.planned.torch_backend.backend import TorchBackend
 from warmbatch_worker.request import Sampling
 
@@ -32,6 +33,7 @@ def backend_of(kind, model):
     model.to("cuda" if kind.startswith("cuda") else "cpu")
     if kind in ("torch", "cuda"):
         return TorchBackend(model, CONTEXT)
+    make_mixtures_static(model)
     return StaticBackend(model, CONTEXT, 32, 512, GraphSupport(CudaGraphs) if kind == "cuda-graphs" else GraphSupport())
 
 

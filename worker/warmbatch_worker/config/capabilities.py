@@ -71,8 +71,7 @@ FEATURES: dict[Feature, Support] = {
     Feature.FP8: Support(planned=("cpu", "hpu"), padded=("cpu", "hpu"), vllm=_GAUDI),
     Feature.FP8_CACHE: Support(planned=DEVICES, vllm=("cuda", "hpu")),
     Feature.TENSOR_PARALLEL: Support(planned=DEVICES, padded=DEVICES, vllm=DEVICES),
-    # An expert's tokens have no static shape, which the planned engine needs on Gaudi.
-    Feature.EXPERT_PARALLEL: Support(planned=_NOT_GAUDI, vllm=("cuda", "hpu")),
+    Feature.EXPERT_PARALLEL: Support(planned=DEVICES, vllm=("cuda", "hpu")),
     Feature.NEW_WEIGHTS: Support(planned=DEVICES, padded=DEVICES),
 }
 

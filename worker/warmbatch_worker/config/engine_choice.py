@@ -139,18 +139,18 @@ def _obstacle_to_planned(settings: WorkerSettings, models: Models, device: str, 
         return f"{place}it has no {spelled(name)}"
     if reason := why_not_planned(config):
         return reason
-    if architecture_of(config).is_mixture and (way := _unsupported_way_to_run_experts(settings, device, config)):
+    if architecture_of(config).is_mixture and (way := _obstacle_to_experts(settings, models, device, config)):
         return f"it does not run a mixture of experts {way}"
     return None
 
 
-def _unsupported_way_to_run_experts(settings: WorkerSettings, device: str, config: Any) -> str | None:
-    if device == "hpu" or settings.static_shapes:
-        return "in static shapes"
+def _obstacle_to_experts(settings: WorkerSettings, models: Models, device: str, config: Any) -> str | None:
     if settings.ranks > 1 and not settings.enable_expert_parallel:
         return f"across ranks without {option_name('enable_expert_parallel')}"
-    if settings.fp8 or getattr(config, "quantization_config", None):
-        return "quantized"
+    if getattr(config, "quantization_config", None) or models.inc_weights:
+        return "with 4-bit weights"
+    if settings.fp8 and not (device == "hpu" or settings.static_shapes):
+        return f"in FP8 without {option_name('static_shapes')}"
     if settings.loading.disk_offload:
         return "from disk"
     return None

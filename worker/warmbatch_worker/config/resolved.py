@@ -66,6 +66,11 @@ class ResolvedConfig:
         return _CACHE_TYPES.isdisjoint(blocked) and not (allowed and _CACHE_TYPES.isdisjoint(allowed))
 
     @property
+    def has_static_mixtures(self) -> bool:
+        """Whether any mixture of experts takes the form whose shapes do not depend on the routing."""
+        return self.engine == "planned" and (self.device == "hpu" or bool(self.settings.static_shapes))
+
+    @property
     def virtual_tokens(self) -> int:
         """The number of tokens put before every prompt. The padded engine has PEFT put a prefix into the cache."""
         if self.engine == "padded" and self.adaptation.style == "prefix":

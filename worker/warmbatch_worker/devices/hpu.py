@@ -20,6 +20,7 @@ from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import DecodingOptions, WorkerSettings
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.devices.hpu_environment import HpuEnvironment
+from warmbatch_worker.devices.hpu_experts import fuse_experts
 from warmbatch_worker.devices.hpu_inference import enter_inference_mode, mark_scales_constant
 from warmbatch_worker.devices.hpu_kernels import GaudiFp8Kernels, GaudiKernels, compile_layer
 from warmbatch_worker.devices.hpu_recipes import RecipeCache, recipes_key
@@ -30,6 +31,7 @@ from warmbatch_worker.engines.padded.gaudi_options import uses_slots
 from warmbatch_worker.engines.padded.gaudi_repairs import keep_cache_type, patch_peft, patch_transformers
 from warmbatch_worker.engines.padded.generator import HfGenerator
 from warmbatch_worker.engines.padded.slots.model import SlotModel
+from warmbatch_worker.engines.planned.backend import DeviceBackend
 from warmbatch_worker.engines.planned.static.backend import GraphSupport
 from warmbatch_worker.engines.sampler import Sampler
 from warmbatch_worker.errors import Refused, first_line
@@ -194,6 +196,11 @@ class Hpu(Device):
     def end_graph(self) -> None:
         if self.mode in ("graphs", "lazy"):
             self._htcore.mark_step()
+
+    def planned_backend(self, model: Any, resolved: ResolvedConfig, *, with_graphs: bool) -> DeviceBackend:
+        if with_graphs:  # A calibration has none. It needs dense experts, whose layers Neural Compressor can measure.
+            fuse_experts(model, self._htcore.mark_step if self._mode in ("graphs", "lazy") else None)
+        return super().planned_backend(model, resolved, with_graphs=with_graphs)
 
     def encoder_graphs(self, stage: Any, resolved: ResolvedConfig) -> GraphSupport:
         return self._graphs(record=True)

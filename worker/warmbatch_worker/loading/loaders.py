@@ -14,6 +14,7 @@ from warmbatch_worker.config.resolved import Loader, ResolvedConfig
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.config.validation import require
 from warmbatch_worker.devices.base import Device
+from warmbatch_worker.engines.planned.static.mixture import make_mixtures_static
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading import adapters, fit, row_adapters
 from warmbatch_worker.loading.parallel import deepspeed_shards, expert_shards, native_shards
@@ -87,7 +88,7 @@ def load_model(resolved: ResolvedConfig, source: ModelSource, device: Device, *,
         model = deepspeed_shards.load(resolved, source)
     elif resolved.loader == "native":
         model = native_shards.load(resolved, source)
-    elif resolved.loader == "experts":
+    elif resolved.loader == "experts" and not resolved.has_static_mixtures:
         model = expert_shards.load(resolved, source)
     else:
         model = load_weights(source, dtype)
@@ -95,7 +96,9 @@ def load_model(resolved: ResolvedConfig, source: ModelSource, device: Device, *,
         row_adapters.attach(model, resolved)
     is_merged_already = resolved.ranks > 1 and resolved.adaptation.style == "merged"
     if resolved.models.adapter and not is_merged_already:
-        return adapters.adapt(model, resolved)
+        model = adapters.adapt(model, resolved)
+    if resolved.has_static_mixtures:
+        make_mixtures_static(model, device.rank, resolved.ranks)
     return model
 
 

@@ -10,6 +10,7 @@ from warmbatch_worker.checkpoints.model import reading
 from warmbatch_worker.checkpoints.source import ModelSource, adapter_config, optional_file
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.validation import require
+from warmbatch_worker.engines.planned.experts import is_mixture
 from warmbatch_worker.engines.planned.hf_model import decoder_of
 from warmbatch_worker.engines.planned.lora import LoraWeights
 from warmbatch_worker.errors import Refused
@@ -63,7 +64,7 @@ def attach(model: Any, resolved: ResolvedConfig) -> None:
     for number, (_, source) in enumerate(resolved.models.row_adapters, 1):
         with reading(source, "adapter"), warnings.catch_warnings(action="ignore"), torch.no_grad():
             wrapper = wrap_with_peft(model, source, may_change_embeddings=False)
-        mixtures = (each for each in decoder.modules() if type(each).__name__.endswith("SparseMoeBlock"))
+        mixtures = filter(is_mixture, decoder.modules())
         allowed = set(decoder.modules()).difference(*(each.modules() for each in mixtures))
         for name, layer in model.named_modules():
             if not isinstance(layer, lora.LoraLayer):

@@ -1,4 +1,7 @@
-"""Loads one rank's share of a mixture's experts, by transformers' own plan. Every rank has all the other weights."""
+"""Loads one rank's share of a mixture's experts, by transformers' own plan. Every rank has all the other weights.
+
+In static shapes `make_mixtures_static` shares out the experts, so only `check` applies.
+"""
 
 from dataclasses import fields
 from importlib.metadata import version
@@ -15,16 +18,20 @@ from warmbatch_worker.options import option_name
 
 
 def check(resolved: ResolvedConfig, config: Any) -> None:
-    from transformers.distributed import DistributedConfig
-
     option = option_name("enable_expert_parallel")
     if not architecture_of(config).is_mixture:
         mixtures = model_types(lambda each: each.is_mixture)
         raise Refused(f"{option} is for {', '.join(mixtures)}, not {config.model_type}; leave it out.")
-    if "ep_size" not in {each.name for each in fields(DistributedConfig)} or not config.base_model_ep_plan:
+    if not (resolved.has_static_mixtures or _has_plan(config)):
         raise Refused(f"{option} needs a later transformers than {version('transformers')}; upgrade it.")
-    if (experts := config.num_experts) % resolved.ranks:
+    if (experts := getattr(config, "num_experts", None) or config.num_local_experts) % resolved.ranks:
         raise Refused(f"{resolved.ranks} ranks cannot share out the model's {experts} experts; use a divisor of that.")
+
+
+def _has_plan(config: Any) -> bool:
+    from transformers.distributed import DistributedConfig
+
+    return "ep_size" in {each.name for each in fields(DistributedConfig)} and bool(config.base_model_ep_plan)
 
 
 def load(resolved: ResolvedConfig, source: ModelSource) -> Any:

@@ -1,17 +1,11 @@
-"""A mixture of experts as plain linear layers, which the CPU's kernels can then take over.
+"""A mixture of experts as plain linear layers, which the CPU's kernels can then take over."""
 
-Transformers 4.55 keeps a module for each expert, and version 5 stacks their weights. Both are converted.
-"""
-
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-
-def is_mixture(module: nn.Module) -> bool:
-    return type(module).__name__.endswith("SparseMoeBlock")
+from warmbatch_worker.engines.planned.experts import ExpertWeights, experts_of, linear_of, returns_scores
 
 
 class MixtureOfExperts(nn.Module):
@@ -19,13 +13,13 @@ class MixtureOfExperts(nn.Module):
 
     def __init__(self, original: Any, config: Any) -> None:
         super().__init__()
-        self.router = _linear(original.gate.weight)
-        self.experts = nn.ModuleList(_experts_of(original.experts))
+        self.router = linear_of(original.gate.weight)
+        self.experts = nn.ModuleList(map(_Expert, experts_of(original)))
         self.shared = getattr(original, "shared_expert", None)
         self.shared_gate = getattr(original, "shared_expert_gate", None)
         self._chosen = config.num_experts_per_tok
         self._is_normalized = getattr(config, "norm_topk_prob", True)
-        self._returns_scores = isinstance(original.experts, nn.ModuleList)
+        self._returns_scores = returns_scores(original)
 
     def forward(self, states: Tensor) -> Any:
         tokens = states.flatten(0, -2)
@@ -47,30 +41,12 @@ class MixtureOfExperts(nn.Module):
 
 
 class _Expert(nn.Module):
-    def __init__(self, gate_and_up: Tensor, down: Tensor, activation: Any) -> None:
+    def __init__(self, weights: ExpertWeights) -> None:
         super().__init__()
-        self.gate_and_up = _linear(gate_and_up)
-        self.down = _linear(down)
-        self.act_fn = activation
+        self.gate_and_up = linear_of(torch.cat([weights.gate, weights.up]))
+        self.down = linear_of(weights.down)
+        self.act_fn = weights.activation
 
     def forward(self, tokens: Tensor) -> Any:
         gate, up = self.gate_and_up(tokens).chunk(2, -1)
         return self.down(self.act_fn(gate) * up)
-
-
-def _experts_of(original: Any) -> Iterator[_Expert]:
-    if not isinstance(original, nn.ModuleList):
-        yield from (
-            _Expert(*pair, original.act_fn) for pair in zip(original.gate_up_proj, original.down_proj, strict=True)
-        )
-        return
-    for each in original:
-        names = ("w1", "w3", "w2") if hasattr(each, "w1") else ("gate_proj", "up_proj", "down_proj")
-        gate, up, down = (getattr(each, name).weight for name in names)
-        yield _Expert(torch.cat([gate, up]), down, each.act_fn)
-
-
-def _linear(weight: Tensor) -> nn.Linear:
-    linear = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
-    linear.weight = nn.Parameter(weight.detach(), requires_grad=False)
-    return linear

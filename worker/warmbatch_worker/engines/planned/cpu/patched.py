@@ -11,9 +11,10 @@ from transformers.pytorch_utils import Conv1D
 from warmbatch_worker.engines.planned.backend import AttentionParams
 from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, Linear, as_array, as_tensor, padded
 from warmbatch_worker.engines.planned.cpu.elementwise import GELU_TANH, SILU, activate
-from warmbatch_worker.engines.planned.cpu.experts import MixtureOfExperts, is_mixture
+from warmbatch_worker.engines.planned.cpu.experts import MixtureOfExperts
 from warmbatch_worker.engines.planned.cpu.lora import AdapterRuns, linear_with
 from warmbatch_worker.engines.planned.cpu.paged import PagedAttention
+from warmbatch_worker.engines.planned.experts import is_mixture
 from warmbatch_worker.engines.planned.hf_model import HfModel, decoder_of
 from warmbatch_worker.engines.planned.layout import StepLayout
 from warmbatch_worker.engines.planned.lora import lora_weights_of
