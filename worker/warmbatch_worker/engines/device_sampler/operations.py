@@ -14,7 +14,7 @@ BLOCK = 128
 
 def is_finite(logits: Tensor) -> Tensor:
     """Return 1 for each row with neither a NaN nor plus infinity, as `[rows, 1]`. A sum never loses a NaN."""
-    return (logits.sum(-1, keepdim=True) < torch.inf).float()
+    return (logits.sum(-1, keepdim=True, dtype=torch.float32) < torch.inf).float()
 
 
 def adjust(logits: Tensor, table: Tensor) -> Tensor:
@@ -24,7 +24,7 @@ def adjust(logits: Tensor, table: Tensor) -> Tensor:
     """
     tokens, bias, repetition, subtracted = table.unbind()
     index = tokens.long()
-    wide = pad(logits, (0, table.shape[2]))
+    wide = pad(logits.float(), (0, table.shape[2]))
     values = wide.gather(1, index) + bias
     wide.scatter_(1, index, torch.where(values > 0, values / repetition, values * repetition) - subtracted)
     return wide[:, : logits.shape[1]].clone(memory_format=torch.contiguous_format)
@@ -33,7 +33,7 @@ def adjust(logits: Tensor, table: Tensor) -> Tensor:
 def rule_out(logits: Tensor, allowed: Tensor, bit_values: Tensor) -> Tensor:
     """Give minus infinity to each token whose bit in `allowed` is 0. `bit_values` has the value of a byte's bits."""
     is_banned = ((allowed[..., None] & bit_values) == 0).flatten(1)
-    return logits.masked_fill(is_banned[:, : logits.shape[1]], -torch.inf)
+    return logits.float().masked_fill(is_banned[:, : logits.shape[1]], -torch.inf)
 
 
 def likeliest(logits: Tensor) -> Tensor:
@@ -42,22 +42,26 @@ def likeliest(logits: Tensor) -> Tensor:
     return tokens.float().masked_fill(largest == -torch.inf, -1.0)
 
 
-def draw(logits: Tensor, row_args: Tensor, candidates: int) -> Tensor:
-    """Return each row's token, or -1 where all are ruled out, as `[rows, 1]`. `row_args` has the `SamplingArgs`.
+def scale(logits: Tensor, row_args: Tensor) -> Tensor:
+    """Return the logits divided by their temperature, in float32. `row_args` has each row's `SamplingArgs`."""
+    temperature = row_args[:, :1]
+    return logits / temperature.masked_fill(temperature == 0, 1.0)
 
-    `candidates` is how many of the largest weights `top_k` and `top_p` need in order. A row gets the same token from
-    any number that is enough for it, because each cut comes down to a floor, and the draw is in the order of the ids.
+
+def draw(scaled: Tensor, row_args: Tensor, likeliest_tokens: Tensor, candidates: int) -> Tensor:
+    """Return each row's token, or -1 where all are ruled out, as `[rows, 1]`.
+
+    `candidates` is how many of the largest weights the rows' cuts need in order. A row gets the same token from any
+    number that is enough for it, because each cut comes down to a floor, and the draw is in the order of the ids.
     """
     temperature, top_k, top_p, min_p, uniform = row_args.split(1, dim=1)
-    largest, likeliest_tokens = logits.max(-1, keepdim=True)
-    is_random = temperature > 0
-    is_empty = largest == -torch.inf
-    weights = (logits - largest.masked_fill(is_empty, 0.0)).div_(temperature.masked_fill(~is_random, 1.0)).exp_()
-    floor = min_p.maximum(_floor(weights, top_k, top_p, candidates)) if candidates else min_p
-    blocks = _in_blocks(weights.masked_fill_(weights < floor, 0.0))
+    weights = scaled.softmax(-1)
+    if candidates:
+        weights = weights.masked_fill(weights < _floor(weights, top_k, top_p, min_p, candidates), 0.0)
+    blocks = _in_blocks(weights)
     sums = blocks.sum(-1)
     drawn = _search(blocks, sums, uniform * sums.sum(-1, keepdim=True))
-    return torch.where(is_random, drawn, likeliest_tokens.float()).masked_fill(is_empty, -1.0)
+    return torch.where((temperature > 0) & (likeliest_tokens >= 0), drawn, likeliest_tokens)
 
 
 def token_ids(tokens: Tensor, vocabulary: int) -> Tensor:
@@ -67,7 +71,7 @@ def token_ids(tokens: Tensor, vocabulary: int) -> Tensor:
 
 def score(logits: Tensor, ids: Tensor, counts: list[int]) -> Tensor:
     """Return each token's log-probability and rank, then for each count the likeliest ids and their values."""
-    logprobs = logits.log_softmax(-1)
+    logprobs = logits.float().log_softmax(-1)
     chosen = logprobs.gather(1, ids[:, None])
     columns = [chosen, (logprobs > chosen).sum(-1, keepdim=True).float() + 1]
     for count in counts:
@@ -76,15 +80,16 @@ def score(logits: Tensor, ids: Tensor, counts: list[int]) -> Tensor:
     return torch.cat(columns, 1)
 
 
-def _floor(weights: Tensor, top_k: Tensor, top_p: Tensor, candidates: int) -> Tensor:
-    """Return the smallest weight that each row's `top_k` and `top_p` keep, or 0 for a row with neither."""
+def _floor(weights: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor, candidates: int) -> Tensor:
+    """Return the smallest weight that each row's cuts keep, or 0 for a row that has none."""
     ordered = weights.topk(candidates).values
     kth = ordered.gather(1, (top_k - 1).clamp(0, candidates - 1).long()).masked_fill(top_k == 0, 0.0)
     # Tokens that tie with the k-th are kept, and need not be among the candidates.
     kept = weights.masked_fill(weights < kth, 0.0).sum(-1, keepdim=True)
     blocks = _in_blocks(ordered)
     edge = _search(blocks, blocks.sum(-1), top_p * kept)
-    return kth.maximum(ordered.gather(1, edge.clamp(max=candidates - 1).long()).masked_fill(top_p >= 1, 0.0))
+    nucleus = ordered.gather(1, edge.clamp(max=candidates - 1).long()).masked_fill(top_p >= 1, 0.0)
+    return kth.maximum(nucleus).maximum(min_p * ordered[:, :1])
 
 
 def _in_blocks(weights: Tensor) -> Tensor:

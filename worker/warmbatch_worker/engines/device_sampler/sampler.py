@@ -32,12 +32,6 @@ from warmbatch_worker.errors import not_finite
 
 # `topk` breaks ties differently for each k. So every row takes its alternatives from this many, the API's most.
 _ALTERNATIVES = 20
-_WAYS_TO_DRAW = (
-    SamplingArgs(temperature=1.0, top_p=0.5),
-    SamplingArgs(temperature=1.0, top_k=1),
-    SamplingArgs(temperature=1.0),
-    GREEDY,
-)
 
 
 class DeviceSampler:
@@ -54,28 +48,31 @@ class DeviceSampler:
     @torch.no_grad()
     def warm_up(self, logits: Tensor) -> None:
         rows, vocabulary = logits.shape
-        raw, finite = self._begin(logits)
-        for width in WIDTHS:
-            self._stage(operations.adjust, raw, _upload(neutral_adjustments(rows, width, vocabulary), raw))
-        self._rule_out(raw, all_allowed(rows, vocabulary))
-        self._stage(raw.to, logits.dtype)
+        finite = self._check(logits)
+        allowed = all_allowed(rows, vocabulary)
+        for each in (logits, self._rule_out(logits, allowed)):  # As they are given, and as a stage leaves them.
+            for width in WIDTHS:
+                self._stage(operations.adjust, each, _upload(neutral_adjustments(rows, width, vocabulary), each))
+            self._rule_out(each, allowed)
+            self._stage(each.to, logits.dtype)
+            self._draw(each, [SamplingArgs(temperature=1.0)])
         self._read(finite)
-        for args in _WAYS_TO_DRAW:
-            tokens = self._draw(raw, [args])
+        self._draw(logits, [SamplingArgs(temperature=1.0, top_p=0.5)])
+        tokens = self._draw(logits, [SamplingArgs(temperature=1.0, top_k=1)])
         self._read(finite, tokens)
         ids = self._stage(operations.token_ids, tokens, vocabulary)
         for count in (0, _ALTERNATIVES):
-            self._read(finite, tokens, self._stage(operations.score, raw, ids, _topk_sizes([count], vocabulary)))
+            self._read(finite, tokens, self._stage(operations.score, logits, ids, _topk_sizes([count], vocabulary)))
 
     @torch.no_grad()
     def sample(self, logits: Tensor, sequences: list[Sequence | None]) -> Tensor:
         active = by_row(sequences)
-        raw, finite = self._begin(logits)
+        finite = self._check(logits)
         row_args = [sampling_args(sequence) if sequence else GREEDY for sequence in sequences]
-        tokens = self._draw(self._process(raw, active), row_args)
-        ids = self._stage(operations.token_ids, tokens, raw.shape[1])
+        tokens = self._draw(self._process(logits, active), row_args)
+        ids = self._stage(operations.token_ids, tokens, logits.shape[1])
         counts = {row: count for row, sequence in active.items() if (count := sequence.params.logprobs) is not None}
-        results, scores = self._read_with_scores(raw, finite, tokens, ids, counts)
+        results, scores = self._read_with_scores(logits, finite, tokens, ids, counts)
         _check_finite(results, list(active))
         drawn = results[list(active), 1].astype(int).tolist()
         for sequence, token in zip(active.values(), drawn, strict=True):
@@ -88,20 +85,20 @@ class DeviceSampler:
 
     @torch.no_grad()
     def draw(self, logits: Tensor, row_args: list[SamplingArgs]) -> list[int]:
-        raw, finite = self._begin(logits)
-        results = self._read(finite, self._draw(raw, row_args))
+        finite = self._check(logits)
+        results = self._read(finite, self._draw(logits, row_args))
         _check_finite(results, list(range(len(row_args))))
         return list(results[: len(row_args), 1].astype(int).tolist())
 
     @torch.no_grad()
     def score_prompts(self, logits: Tensor, sequences: list[Sequence]) -> None:
-        raw, finite = self._begin(logits)
-        given = np.zeros((len(raw), 1), np.float32)
+        finite = self._check(logits)
+        given = np.zeros((len(logits), 1), np.float32)
         given[: len(sequences), 0] = tokens_to_score(sequences)
-        tokens = _upload(given, raw)
-        ids = self._stage(operations.token_ids, tokens, raw.shape[1])
+        tokens = _upload(given, logits)
+        ids = self._stage(operations.token_ids, tokens, logits.shape[1])
         counts = {row: sequence.prompt_logprobs or 0 for row, sequence in enumerate(sequences)}
-        results, scores = self._read_with_scores(raw, finite, tokens, ids, counts)
+        results, scores = self._read_with_scores(logits, finite, tokens, ids, counts)
         _check_finite(results, list(counts))
         for row, sequence in enumerate(sequences):
             sequence.prompt_scores.append(scores[row])
@@ -109,16 +106,15 @@ class DeviceSampler:
     @torch.no_grad()
     def process(self, logits: Tensor, sequences: list[Sequence | None]) -> Tensor:
         active = by_row(sequences)
-        raw, finite = self._begin(logits)
-        processed = self._stage(self._process(raw, active).to, logits.dtype)
+        finite = self._check(logits)
+        processed = self._stage(self._process(logits, active).to, logits.dtype)
         _check_finite(self._read(finite), list(active))
         return processed
 
-    def _begin(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the logits in float32, and which rows are finite."""
+    def _check(self, logits: Tensor) -> Tensor:
+        """End the graph that made the logits, and return which of their rows are finite."""
         self._boundary()
-        raw = self._stage(logits.float)
-        return raw, self._stage(operations.is_finite, raw)
+        return self._stage(operations.is_finite, logits)
 
     def _process(self, logits: Tensor, sequences: dict[int, Sequence]) -> Tensor:
         rows, vocabulary = logits.shape
@@ -131,11 +127,13 @@ class DeviceSampler:
         return self._stage(operations.rule_out, logits, _upload(allowed, logits), _upload(BIT_VALUES, logits))
 
     def _draw(self, logits: Tensor, row_args: list[SamplingArgs]) -> Tensor:
+        likeliest = self._stage(operations.likeliest, logits)
         if not any(args.temperature for args in row_args):
-            return self._stage(operations.likeliest, logits)
+            return likeliest
         rows, vocabulary = logits.shape
         table = _upload(args_table(row_args, rows, vocabulary), logits)
-        return self._stage(operations.draw, logits, table, max(_candidates(args, vocabulary) for args in row_args))
+        candidates = max(_candidates(args, vocabulary) for args in row_args)
+        return self._stage(operations.draw, self._stage(operations.scale, logits, table), table, likeliest, candidates)
 
     def _read_with_scores(
         self, logits: Tensor, finite: Tensor, tokens: Tensor, ids: Tensor, counts: dict[int, int]
@@ -169,9 +167,11 @@ def _check_finite(results: Table, rows: list[int]) -> None:
 
 def _candidates(args: SamplingArgs, vocabulary: int) -> int:
     """Return how many of a row's largest weights must be in order. `top_p` alone may keep any number of them."""
-    if 0 < args.top_k < vocabulary:
-        return min(operations.BLOCK, vocabulary) if args.top_k <= operations.BLOCK else vocabulary
-    return vocabulary if args.top_p < 1 else 0
+    has_top_k = 0 < args.top_k < vocabulary
+    needs_all = args.top_k > operations.BLOCK if has_top_k else args.top_p < 1
+    if needs_all:
+        return vocabulary
+    return min(operations.BLOCK, vocabulary) if has_top_k or args.min_p else 0
 
 
 def _topk_size(count: int, vocabulary: int) -> int:

@@ -85,7 +85,7 @@ class ModelBackend(ABC):
 
     @abstractmethod
     def logits(self, outputs: list[int]) -> torch.Tensor:
-        """Return a row of float32 logits for each output, and perhaps padding rows after them.
+        """Return a row of logits for each output, and perhaps padding rows after them.
 
         The caller may change them until the next call.
         """

@@ -155,13 +155,13 @@ class HfModel:
 
     def logits(self, hidden: Tensor) -> Tensor:
         head = self._model.get_output_embeddings()  # DeepSpeed's takes only a batch of sequences.
-        return cap_logits(head(hidden[None])[0].float(), self._model.config)
+        return cap_logits(head(hidden[None])[0], self._model.config)
 
 
 def cap_logits(logits: Tensor, config: Any) -> Tensor:
-    """Soft-cap the logits in place, if the model bounds them."""
+    """Soft-cap the logits in float32, if the model bounds them. This may overwrite them."""
     cap = getattr(config, "final_logit_softcapping", None)
-    return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+    return logits.float().div_(cap).tanh_().mul_(cap) if cap else logits
 
 
 def _run_layer(
