@@ -10,11 +10,12 @@ import os
 import sys
 from pathlib import Path
 
-from counting import report
+from counting import report, targets
+from counting.depths import counts_of, jobs_for
 from counting.hardware import GAUDI_2
 from counting.models import MODELS
 from counting.processes import CountJob, run_jobs
-from counting.records import DTYPES, ENGINES, Setup
+from counting.records import DTYPES, ENGINES, UNSHARED, Setup
 
 _ENVIRONMENT = Path(__file__).parents[1] / ".venv" / "gaudi"
 
@@ -48,27 +49,29 @@ def main() -> None:
         for dtype in options.dtype
         for engine in options.engine
     ]
-    functions = {"reference": "counting.reference_counts:count_reference"}
-    jobs = [CountJob(functions.get(setup.engine, "counting.engines:count_engine"), setup) for setup in setups]
+    jobs = [job for setup in setups for job in jobs_for(setup)]
+    padding_job = None
     if padded := next((setup for setup in setups if setup.engine == "padded"), None):
-        jobs.append(CountJob("counting.padding:count_padding", padded, (options.data,)))
+        jobs.append(padding_job := CountJob("counting.padding:count_padding", padded, (options.data,)))
     print(report.heading(GAUDI_2), flush=True)
-    results = run_jobs(jobs)
-    has_failed = None in results
-    padding = results.pop() if padded else None
-    results = list(filter(None, results))
+    outcomes = run_jobs(jobs)
+    results = [counts for setup in setups if (counts := counts_of(setup, outcomes))]
 
-    unshared = [each.unshared for each in results]
-    shared = [each.shared for each in results if each.shared]
+    unshared = [each.steps[UNSHARED] for each in results]
+    shared = [step for each in results for case, step in each.steps.items() if case.shared_tokens]
     print(report.memory_table(results))
-    for steps in filter(None, (unshared, shared)):
-        print(report.step_table(steps))
-    if padding:
+    print(report.step_table(unshared))
+    if shared:
+        print(report.shared_step_table(shared))
+    if padding := outcomes.get(padding_job):
         print(report.padding_table(padding, has_data=bool(options.data)))
+    ours = [each for each in results if each.setup.engine != "reference"]
+    missed = [(each.setup, target) for each in ours for target in targets.missed_by(each)]
+    print(report.missed_table(missed + [(padded, target) for target in targets.missed_by_padding(padding or {})]))
     if options.operations:
         for step in unshared + shared:
             print(report.operations_table(step))
-    sys.exit(int(has_failed))
+    sys.exit(int(None in outcomes.values()))
 
 
 if __name__ == "__main__":

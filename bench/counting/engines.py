@@ -1,13 +1,23 @@
 """Counts a start and a full decode step of one of warmbatch's engines."""
 
 from pathlib import Path
-from typing import Any
 
 from habana_frameworks import card
 
 from counting import workers
 from counting.meter import count_step
-from counting.records import FINAL_TOKENS, ROWS, SHARED_TOKENS, TOKENS, Setup, SetupCounts, StepCounts
+from counting.records import (
+    FINAL_TOKENS,
+    ROWS,
+    SHARED,
+    SHARED_GREEDY,
+    TOKENS,
+    UNSHARED,
+    Setup,
+    SetupCounts,
+    StepCase,
+    StepCounts,
+)
 from warmbatch_worker.engines.base import SamplingParams, Sequence
 from warmbatch_worker.engines.planned.engine import PlannedEngine
 from warmbatch_worker.request import Sampling
@@ -16,43 +26,33 @@ from warmbatch_worker.request import Sampling
 _PROMPT_TOKENS = TOKENS - 2
 
 
-def count_engine(setup: Setup, folder: Path) -> SetupCounts:
-    in_use: dict[str, int] = {}
-    compiled: dict[str, int] = {}
-    with card.count() as whole:
+def count_engine(setup: Setup, folder: Path, depth: int) -> SetupCounts:
+    """Count with the default settings, running only the first `depth` layers."""
+    return count_worker(setup, workers.start(setup, workers.default_settings(setup), folder, depth))
 
-        def on_phase(name: str, _: Any) -> None:
-            in_use[name] = card.memory.in_use
-            compiled[name] = whole.compilations
 
-        started = workers.start(setup, workers.default_settings(setup), folder, on_phase)
-    warm_up_bytes = card.memory.in_use - in_use["warm_up"]
-    unshared = count_decode_step(setup, started, rows_of(0), 0)
-    shared = None
-    if setup.engine == "planned":
-        shared = count_decode_step(setup, started, rows_of(SHARED_TOKENS), SHARED_TOKENS)
+def count_worker(setup: Setup, started: workers.StartedWorker) -> SetupCounts:
+    cases = [UNSHARED, SHARED, SHARED_GREEDY] if setup.engine == "planned" else [UNSHARED]
+    steps = {case: count_decode_step(setup, case, started, rows_of(case)) for case in cases}
     return SetupCounts(
         setup=setup,
-        weight_bytes=sum(parameter.nbytes for parameter in started.model.parameters()),
+        model_bytes=started.model_bytes,
         held_bytes=card.memory.in_use,
-        warm_up_bytes=warm_up_bytes,
+        warm_up_bytes=started.warm_up_bytes,
         peak_bytes=card.memory.peak,
-        compilations=whole.compilations - compiled["graphs"],
-        unshared=unshared,
-        shared=shared,
+        compilations=started.compilations,
+        steps=steps,
     )
 
 
-def rows_of(shared_tokens: int) -> list[Sequence]:
-    """Return a full batch of rows, whose prompts begin with that many equal tokens and differ from there on."""
-    params = SamplingParams(Sampling(), max_tokens=FINAL_TOKENS - _PROMPT_TOKENS)
-    return [
-        Sequence([3] * shared_tokens + [4 + row] * (_PROMPT_TOKENS - shared_tokens), params, seed=row)
-        for row in range(ROWS)
-    ]
+def rows_of(case: StepCase) -> list[Sequence]:
+    """Return a full batch of rows, whose prompts begin with the shared tokens and differ from there on."""
+    params = SamplingParams(Sampling(temperature=case.temperature), max_tokens=FINAL_TOKENS - _PROMPT_TOKENS)
+    own_tokens = _PROMPT_TOKENS - case.shared_tokens
+    return [Sequence([3] * case.shared_tokens + [4 + row] * own_tokens, params, seed=row) for row in range(ROWS)]
 
 
-def count_decode_step(setup: Setup, started: workers.StartedWorker, rows: list[Sequence], shared: int) -> StepCounts:
+def count_decode_step(setup: Setup, case: StepCase, started: workers.StartedWorker, rows: list[Sequence]) -> StepCounts:
     """Count the step in which the rows of the first batch have `TOKENS` tokens."""
     engine = started.worker.engine
     engine.add(rows)
@@ -67,7 +67,7 @@ def count_decode_step(setup: Setup, started: workers.StartedWorker, rows: list[S
 
     embedding = started.model.get_input_embeddings().weight
     matrices = [each for each in started.model.parameters() if each.dim() == 2 and each is not embedding]
-    counts = count_step(setup, step, matrices, shared)
+    counts = count_step(setup, case, step, matrices)
     engine.reset()
     return counts
 

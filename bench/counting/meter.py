@@ -14,7 +14,7 @@ from habana_frameworks.card.tensors import buffer_of
 from torch import Tensor
 
 from counting.models import ModelSizes
-from counting.records import Setup, StepCounts, Traffic
+from counting.records import Setup, StepCase, StepCounts, Traffic
 
 
 class _TracedOperation(NamedTuple):
@@ -23,7 +23,7 @@ class _TracedOperation(NamedTuple):
     writes: list[Access]
 
 
-def count_step(setup: Setup, step: Callable[[], int], matrices: Iterable[Tensor], shared_tokens: int) -> StepCounts:
+def count_step(setup: Setup, case: StepCase, step: Callable[[], int], matrices: Iterable[Tensor]) -> StepCounts:
     """Run `step`, which returns its number of rows. `matrices` are the weights that it should read whole."""
     trace: list[_TracedOperation] = []
     with card.count(lambda *operation: trace.append(_TracedOperation(*operation))) as counts:
@@ -32,14 +32,14 @@ def count_step(setup: Setup, step: Callable[[], int], matrices: Iterable[Tensor]
     return StepCounts(
         setup=setup,
         rows=rows,
-        shared_tokens=shared_tokens,
+        case=case,
         traffic=_traffic(trace, {buffer_of(each).serial for each in matrices}, _cache_buffers(trace, setup.sizes)),
         flops=counts.matrix_flops - fp8_flops,
         fp8_flops=fp8_flops,
         host_syncs=counts.host_syncs,
         bytes_to_host=counts.bytes_to_host,
         compilations=counts.compilations,
-        bytes_by_operation=dict(counts.bytes_by_operation.most_common()),
+        bytes_by_operation=dict(counts.bytes_by_operation),
     )
 
 
@@ -74,6 +74,7 @@ def _traffic(trace: list[_TracedOperation], weights: set[int], cache: set[int]) 
         for serial, size, _ in reads + writes:
             moved[kinds.get(serial)] += size
             stored += size if serial in weights or serial in cache else 0
+    fetches = [access for operation in trace for access in operation.reads if access.serial in cache]
     return Traffic(
         weight_bytes=moved["weights"],
         cache_bytes=moved["cache"],
@@ -81,5 +82,7 @@ def _traffic(trace: list[_TracedOperation], weights: set[int], cache: set[int]) 
         stored_bytes=stored,
         weight_values_read=values_read["weights"],
         cache_values_read=values_read["cache"],
+        cache_values_fetched=sum(size // layout.dtype.itemsize for _, size, layout in fetches),
+        cache_value_bytes=max(layout.dtype.itemsize for _, _, layout in fetches),
         passes=max(readers.values()),
     )

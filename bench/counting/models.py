@@ -63,8 +63,8 @@ class ModelSizes:
         }
 
     def save(self, folder: Path) -> None:
-        """Write a checkpoint without weights. Its tokenizer has a made-up word for each id."""
-        vocabulary = {"<unk>": 0, "<s>": 1, "</s>": 2, "a": 3} | {f"w{id}": id for id in range(4, self.vocabulary)}
+        """Write a checkpoint without weights. Its tokenizer knows one word, since rows are given as ids."""
+        vocabulary = {"<unk>": 0, "<s>": 1, "</s>": 2, "a": 3}
         files = {
             "config.json": self.hf_config(),
             "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>"},

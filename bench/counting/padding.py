@@ -1,7 +1,6 @@
 """Counts the positions that the padded engine's prefill computes for the five workloads."""
 
 from pathlib import Path
-from typing import Any
 
 from habana_frameworks import card
 from habana_frameworks.card.meter import Access
@@ -16,14 +15,9 @@ from warmbatch_worker.request import Sampling
 
 def count_padding(setup: Setup, folder: Path, data: Path | None) -> dict[str, float]:
     """Return the share of padding by workload. Batches are sized for the whole model, and run on one layer."""
-
-    def on_phase(name: str, model: Any) -> None:
-        if name == "warm_up":
-            del model.base_model.layers[1:]
-
-    engine = workers.start(setup, workers.default_settings(setup), folder, on_phase).worker.engine
+    started = workers.start(setup, workers.default_settings(setup), folder, depth=1)
     lengths = real_lengths(data) if data else drawn_lengths()
-    return {name: padded_share(engine, rows) for name, rows in lengths.items()}
+    return {name: padded_share(started.worker.engine, rows) for name, rows in lengths.items()}
 
 
 def padded_share(engine: Engine, rows: list[RowLengths]) -> float:

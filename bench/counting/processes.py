@@ -4,6 +4,7 @@ The bridge reads its mode when torch is imported, and optimum-habana, Neural Com
 process for good. So each engine gets a process that imports the libraries once, and that forks for every count.
 """
 
+import gc
 import importlib
 import io
 import logging
@@ -23,6 +24,7 @@ from typing import Any, NamedTuple
 from counting.records import Setup
 
 _STANDIN = Path(__file__).parents[2] / "tests" / "gaudi" / "standin"
+_JOBS_FOR_AN_IMPORT = 8  # Fewer jobs are not worth a further process.
 
 
 class CountJob(NamedTuple):
@@ -31,17 +33,18 @@ class CountJob(NamedTuple):
     arguments: tuple[Any, ...] = ()
 
 
-def run_jobs(jobs: list[CountJob]) -> list[Any]:
-    """Return the jobs' results in order, with None for each that failed."""
-    groups: dict[bool, list[CountJob]] = {}
-    for job in jobs:
-        groups.setdefault(job.setup.engine == "padded", []).append(job)
+def run_jobs(jobs: list[CountJob]) -> dict[CountJob, Any]:
+    """Return each job's result, or None for one that failed."""
+    groups = []
+    for is_padded in (True, False):
+        if alike := [job for job in jobs if (job.setup.engine == "padded") == is_padded]:
+            count = max(1, min(os.cpu_count() or 1, len(alike) // _JOBS_FOR_AN_IMPORT))
+            groups += [alike[first::count] for first in range(count)]
     with ProcessPoolExecutor(len(groups), multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        results = dict(zip(groups, map(iter, pool.map(_run_group, groups.values())), strict=True))
-    return [next(results[job.setup.engine == "padded"]) for job in jobs]
+        return {job: result for results in pool.map(_run_group, groups) for job, result in results.items()}
 
 
-def _run_group(jobs: list[CountJob]) -> list[Any]:
+def _run_group(jobs: list[CountJob]) -> dict[CountJob, Any]:
     from warmbatch_worker.config.settings import WorkerSettings
     from warmbatch_worker.devices.hpu_environment import set_environment
 
@@ -65,25 +68,30 @@ def _run_group(jobs: list[CountJob]) -> list[Any]:
     if is_padded:
         with redirect_stdout(io.StringIO()):  # It prints which kernels it has found.
             importlib.import_module("optimum.habana.transformers.modeling_utils")
-    results = []
+    gc.freeze()  # A collection in a fork would otherwise walk, and so copy, all that has been imported.
+    results = {}
     for job in jobs:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-            results.append(pool.submit(_run, job).result())
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool,
+        ):
+            results[job] = pool.submit(_run, job, Path(folder)).result()
     return results
 
 
-def _run(job: CountJob) -> Any:
-    setup = job.setup
-    name = f"{job.function.partition(':')[2]}: {setup.sizes.name}, {setup.dtype}, {setup.engine}"
-    with tempfile.TemporaryDirectory() as folder:
-        tempfile.tempdir = folder  # A forked process runs no exit handlers, so a worker's scratch would stay.
-        try:
-            result = _function(job)(setup, Path(folder), *job.arguments)
-        except Exception:
-            print(f"{name} failed.\n{traceback.format_exc()}", file=sys.stderr)
-            return None
-    print(f"{name} took {time.process_time():.0f} s of CPU.", file=sys.stderr)
+def _run(job: CountJob, folder: Path) -> Any:
+    tempfile.tempdir = str(folder)  # A forked process runs no exit handlers, so a worker's scratch would stay.
+    try:
+        result = _function(job)(job.setup, folder, *job.arguments)
+    except Exception:
+        print(f"{_name(job.setup)}: {job.function} failed.\n{traceback.format_exc()}", file=sys.stderr)
+        return None
+    print(f"{_name(job.setup)}: {job.function} took {time.process_time():.0f} s of CPU.", file=sys.stderr)
     return result
+
+
+def _name(setup: Setup) -> str:
+    return f"{setup.sizes.name}, {setup.dtype}, {setup.engine}"
 
 
 def _function(job: CountJob) -> Callable[..., Any]:

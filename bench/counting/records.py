@@ -8,7 +8,6 @@ from counting.models import ModelSizes
 
 ROWS = 256
 TOKENS = 1024  # Those of each row in the counted step, the new one included.
-SHARED_TOKENS = 896
 FINAL_TOKENS = 1024 + 256  # Those of each row once its answer is complete.
 
 ENGINES = "padded", "planned", "reference"
@@ -22,6 +21,16 @@ class Setup(NamedTuple):
     engine: str
 
 
+class StepCase(NamedTuple):
+    shared_tokens: int
+    temperature: float
+
+
+UNSHARED = StepCase(shared_tokens=0, temperature=1.0)  # That is the default temperature.
+SHARED = StepCase(shared_tokens=896, temperature=1.0)
+SHARED_GREEDY = StepCase(shared_tokens=896, temperature=0.0)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Traffic:
     """The bytes that a step's operations read and write. A copy of the weights or of the cache counts as they do."""
@@ -32,6 +41,8 @@ class Traffic:
     stored_bytes: int  # The part that is in the weights and the cache themselves, which no fusion can spare.
     weight_values_read: int
     cache_values_read: int
+    cache_values_fetched: int  # Those that are read from the cache itself, and not from a copy.
+    cache_value_bytes: int
     passes: int  # How many operations read the weight that is read most often.
 
     @property
@@ -44,8 +55,8 @@ class StepCounts:
     """One decode step on one card."""
 
     setup: Setup
+    case: StepCase
     rows: int
-    shared_tokens: int
     traffic: Traffic
     flops: int
     fp8_flops: int
@@ -56,7 +67,7 @@ class StepCounts:
 
     @property
     def distinct_tokens(self) -> int:
-        return self.shared_tokens + self.rows * (TOKENS - self.shared_tokens)
+        return self.case.shared_tokens + self.rows * (TOKENS - self.case.shared_tokens)
 
     @property
     def necessary_bytes(self) -> int:
@@ -75,6 +86,12 @@ class StepCounts:
         """How often the rows' keys and values are read. A prefix that they share is there once."""
         return self.traffic.cache_values_read / (self.distinct_tokens * self.setup.sizes.token_values)
 
+    @property
+    def prefix_reads(self) -> float:
+        """How often the shared prefix is fetched. All beyond the rows' own tokens counts, padding too."""
+        tokens = self.traffic.cache_values_fetched / self.setup.sizes.token_values
+        return (tokens - self.rows * (TOKENS - self.case.shared_tokens)) / self.case.shared_tokens
+
     def tokens_per_second(self, moved: int) -> float:
         return self.rows / self.setup.card.seconds(moved, self.flops, self.fp8_flops)
 
@@ -82,10 +99,10 @@ class StepCounts:
 @dataclass(frozen=True, kw_only=True)
 class SetupCounts:
     setup: Setup
-    weight_bytes: int
-    held_bytes: int  # Between steps: the weights, the cache, and what graphs keep.
-    warm_up_bytes: int  # The part of that which the warm-up added.
+    model_bytes: int
+    held_bytes: int  # Between steps: the model, the cache, and what graphs keep.
     peak_bytes: int
-    compilations: int | None  # At the start. None for an engine that is not compiled here.
-    unshared: StepCounts
-    shared: StepCounts | None  # None for an engine that shares nothing.
+    # The reference has no warm-up here, and None for these two.
+    warm_up_bytes: int | None  # What the warm-up added to the held bytes.
+    compilations: int | None
+    steps: dict[StepCase, StepCounts]  # An engine that shares nothing has only `UNSHARED`.

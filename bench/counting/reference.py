@@ -88,11 +88,11 @@ class _BlockPlan(NamedTuple):
 
 
 class ReferenceEngine:
-    def __init__(self, sizes: ModelSizes, weights: ReferenceWeights, blocks: int, is_contiguous: bool) -> None:
-        """With `is_contiguous` a slice of the cache replaces the gather, and no two rows may share a block."""
+    is_contiguous = True  # Then a slice of the cache replaces the gather, and no two rows may share a block.
+
+    def __init__(self, sizes: ModelSizes, weights: ReferenceWeights, blocks: int) -> None:
         self._sizes = sizes
-        self._weights = weights
-        self._is_contiguous = is_contiguous
+        self.weights = weights
         self._heads = sizes.heads // sizes.ranks
         self._kv_heads = sizes.kv_heads // sizes.ranks
         like = weights.norm
@@ -105,17 +105,19 @@ class ReferenceEngine:
         angles = (torch.arange(_CONTEXT)[:, None] * frequencies).repeat(1, 2)
         self._rotations = torch.stack([angles.cos(), angles.sin()], 1).to(like)
 
-    def sample(self, rows: list[ReferenceRow]) -> list[int]:
-        """Draw a token for each row at a temperature of 1, as vLLM does for rows without a seed."""
+    def sample(self, rows: list[ReferenceRow], temperature: float) -> list[int]:
+        """Draw a token for each row, as vLLM does for rows without a seed."""
         logits = self.logits(rows).float()
-        temperatures = torch.ones(len(rows), 1).to(logits.device)
+        if not temperature:
+            return logits.argmax(-1).int().tolist()
+        temperatures = torch.full((len(rows), 1), temperature).to(logits.device)
         probabilities = logits.div_(temperatures).softmax(-1)
         return probabilities.div_(torch.empty_like(probabilities).exponential_()).argmax(-1).int().tolist()
 
     def logits(self, rows: list[ReferenceRow]) -> Tensor:
         """Run each row's token, add it to the cache, and return `[rows, vocabulary]`."""
         plan = self._plan(rows)
-        weights = self._weights
+        weights = self.weights
         cos, sin = self._rotations.index_select(0, self._upload([row.position for row in rows])).unbind(1)
         hidden = self._summed(weights.embedding.index_select(0, self._upload([row.token for row in rows])))
         for layer, caches in zip(weights.layers, self._caches, strict=True):
@@ -133,18 +135,18 @@ class ReferenceEngine:
             for owner, row in enumerate(rows)
             for at, block in enumerate(row.blocks[: row.position // BLOCK_SIZE + 1])
         ]
-        if self._is_contiguous:
+        if self.is_contiguous:
             by_block = {visit[0]: visit for visit in visits}
             assert len(by_block) == len(visits), "Contiguous attention cannot share a block."
             # An unused block counts one slot as filled, since a softmax over none would give NaN.
             visits = [by_block.get(block, (block, len(rows), 1)) for block in range(max(by_block) + 1)]
         blocks, owners, filled = (self._upload(list(column)) for column in zip(*visits, strict=True))
         slots = [row.blocks[row.position // BLOCK_SIZE] * BLOCK_SIZE + row.position % BLOCK_SIZE for row in rows]
-        like = self._weights.norm
+        like = self.weights.norm
         is_empty = torch.arange(BLOCK_SIZE, device=like.device) >= filled[:, None]
         return _BlockPlan(
             slots=self._upload(slots),
-            blocks=None if self._is_contiguous else blocks,
+            blocks=None if self.is_contiguous else blocks,
             owners=owners,
             mapping=(owners[:, None] == torch.arange(len(rows), device=like.device)).to(like.dtype),
             bias=like.new_zeros(is_empty.shape).masked_fill_(is_empty, -math.inf)[:, None, None],
@@ -180,7 +182,7 @@ class ReferenceEngine:
         return parts.unflatten(0, (self._sizes.ranks, -1)).transpose(0, 1).flatten(1)
 
     def _upload(self, numbers: list[int]) -> Tensor:
-        return torch.tensor(numbers).to(self._weights.norm.device)
+        return torch.tensor(numbers).to(self.weights.norm.device)
 
 
 def _block_shares(maxima: Tensor, sums: Tensor, plan: _BlockPlan) -> Tensor:

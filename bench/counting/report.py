@@ -1,11 +1,13 @@
 """Writes counts as Markdown tables."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 from counting.hardware import GIB, Card
-from counting.records import ROWS, SHARED_TOKENS, TOKENS, Setup, SetupCounts, StepCounts
+from counting.records import ROWS, SHARED, TOKENS, UNSHARED, Setup, SetupCounts, StepCounts
 
 _SETUP = "Model", "Type", "Engine"
+_TRAFFIC = "Moved, GB", "Necessary, GB", "Tokens/s", "If all fused"
 _OPERATIONS_SHOWN = 12
 
 
@@ -18,16 +20,16 @@ def heading(card: Card) -> str:
 
 
 def memory_table(results: list[SetupCounts]) -> str:
-    columns = "Rows", "Weights, GiB", "Held, GiB", "Of that by graphs, GiB", "Peak", "Compilations"
+    columns = "Rows", "Model, GiB", "Held, GiB", "Of that by graphs, GiB", "Peak", "Compilations"
     rows = [
         (
             *_names(each.setup),
-            each.unshared.rows,
-            f"{each.weight_bytes / GIB:.1f}",
+            each.steps[UNSHARED].rows,
+            f"{each.model_bytes / GIB:.1f}",
             f"{each.held_bytes / GIB:.1f}",
-            f"{each.warm_up_bytes / GIB:.2f}",
+            "" if each.warm_up_bytes is None else f"{each.warm_up_bytes / GIB:.2f}",
             f"{each.peak_bytes / each.setup.card.memory:.1%}",
-            "not counted" if each.compilations is None else f"{each.compilations:,}",
+            "" if each.compilations is None else f"{each.compilations:,}",
         )
         for each in results
     ]
@@ -35,27 +37,33 @@ def memory_table(results: list[SetupCounts]) -> str:
 
 
 def step_table(steps: list[StepCounts]) -> str:
-    title = f"A decode step of up to {ROWS} rows of {TOKENS:,} tokens"
-    if steps[0].shared_tokens:
-        title += f", {SHARED_TOKENS} of them shared"
-    columns = (
-        *("Passes", "Weight reads", "Cache reads", "Moved, GB", "Necessary, GB"),
-        *(["Moved / necessary unshared"] if steps[0].shared_tokens else []),
-        *("Syncs", "Bytes to host", "Tokens/s", "If fused"),
-    )
+    title = f"A decode step of {ROWS} rows of {TOKENS:,} tokens, at temperature {UNSHARED.temperature:g}"
+    columns = "Passes", "Weight reads", "Cache reads", "Syncs", "Bytes to host", *_TRAFFIC
     rows = [
         (
             *_names(step.setup),
             step.traffic.passes,
             f"{step.weight_reads:.2f}",
             f"{step.cache_reads:.2f}",
-            f"{step.traffic.moved / 1e9:.1f}",
-            f"{step.necessary_bytes / 1e9:.1f}",
-            *([f"{step.traffic.moved / step.necessary_bytes_without_sharing:.2f}"] if step.shared_tokens else []),
             step.host_syncs,
             f"{step.bytes_to_host:,}",
-            f"{step.tokens_per_second(step.traffic.moved):,.0f}",
-            f"{step.tokens_per_second(step.traffic.stored_bytes):,.0f}",
+            *_traffic(step),
+        )
+        for step in steps
+    ]
+    return _table(title, (*_SETUP, *columns), rows)
+
+
+def shared_step_table(steps: list[StepCounts]) -> str:
+    title = f"The same step, with the first {SHARED.shared_tokens} tokens shared"
+    columns = "Temperature", "Prefix reads", "Moved / necessary without sharing", *_TRAFFIC
+    rows = [
+        (
+            *_names(step.setup),
+            f"{step.case.temperature:g}",
+            f"{step.prefix_reads:.2f}",
+            f"{step.traffic.moved / step.necessary_bytes_without_sharing:.4f}",
+            *_traffic(step),
         )
         for step in steps
     ]
@@ -65,10 +73,11 @@ def step_table(steps: list[StepCounts]) -> str:
 def operations_table(step: StepCounts) -> str:
     traffic = step.traffic
     title = (
-        f"{', '.join(_names(step.setup))}, {step.shared_tokens} tokens shared: {traffic.weight_bytes / 1e9:.1f} GB of "
-        f"weights, {traffic.cache_bytes / 1e9:.1f} of cache and {traffic.other_bytes / 1e9:.1f} of other tensors"
+        f"{', '.join(_names(step.setup))}, {step.case.shared_tokens} tokens shared, temperature "
+        f"{step.case.temperature:g}: {traffic.weight_bytes / 1e9:.2f} GB of weights, {traffic.cache_bytes / 1e9:.2f} "
+        f"of cache and {traffic.other_bytes / 1e9:.2f} of other tensors"
     )
-    largest = list(step.bytes_by_operation.items())[:_OPERATIONS_SHOWN]
+    largest = Counter(step.bytes_by_operation).most_common(_OPERATIONS_SHOWN)
     return _table(title, ("Operation", "Moved, GB"), [(name, f"{size / 1e9:.2f}") for name, size in largest])
 
 
@@ -76,6 +85,21 @@ def padding_table(padding: dict[str, float], has_data: bool) -> str:
     lengths = "their own lengths" if has_data else "seeded lengths from their distributions"
     title = f"Padding in the padded engine's prefill, on the five workloads with {lengths}"
     return _table(title, tuple(padding), [[f"{share:.1%}" for share in padding.values()]])
+
+
+def missed_table(missed: list[tuple[Setup, str]]) -> str:
+    if not missed:
+        return "No target is missed.\n"
+    return _table("Missed targets", (*_SETUP, "Target"), [(*_names(setup), target) for setup, target in missed])
+
+
+def _traffic(step: StepCounts) -> tuple[str, ...]:
+    return (
+        f"{step.traffic.moved / 1e9:.1f}",
+        f"{step.necessary_bytes / 1e9:.1f}",
+        f"{step.tokens_per_second(step.traffic.moved):,.0f}",
+        f"{step.tokens_per_second(step.traffic.stored_bytes):,.0f}",
+    )
 
 
 def _names(setup: Setup) -> tuple[str, str, str]:

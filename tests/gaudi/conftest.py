@@ -13,6 +13,7 @@ collect_ignore = ["standin"]
 
 STANDIN = str(Path(__file__).with_name("standin"))
 sys.path.insert(0, STANDIN)
+sys.path.append(str(Path(__file__).parents[2] / "bench"))
 os.environ["PYTHONPATH"] = STANDIN
 os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])  # It runs `pip list`.
 CLEAN_ENVIRONMENT = dict(os.environ)
