@@ -82,6 +82,7 @@ OPTIONS: dict[str, Support] = {
     **dict.fromkeys(declared_options(DecodingOptions), Support(padded=DEVICES)),
     **dict.fromkeys(declared_options(GaudiOptions), Support(padded=_GAUDI)),
     "hpu_mode": Support(planned=_GAUDI, padded=_GAUDI, encoder=_GAUDI),
+    "use_flash_attention": Support(planned=_GAUDI, padded=_GAUDI),
     "const_serialization": Support(planned=_GAUDI, padded=_GAUDI, encoder=_GAUDI),
     "verbose_workers": Support(planned=DEVICES, padded=DEVICES, encoder=DEVICES),
     "static_shapes": Support(planned=DEVICES, padded=_GAUDI, encoder=DEVICES),

@@ -208,7 +208,8 @@ class Hpu(Device):
     def _planned_graphs(self, config: Any, *, record: bool) -> GraphSupport:
         is_compiled = record and self.mode == "compile"
         graphs = self._graphs(record=record and not is_compiled)
-        graphs = replace(graphs, fused=GaudiKernels(config), fp8=GaudiFp8Kernels(self.kind))
+        fused = None if self._settings.gaudi.use_flash_attention is False else GaudiKernels(config)
+        graphs = replace(graphs, fused=fused, fp8=GaudiFp8Kernels(self.kind))
         return replace(graphs, compile_layer=compile_layer) if is_compiled else graphs
 
     def _graphs(self, *, record: bool) -> GraphSupport:

@@ -82,7 +82,12 @@ class Quantizer:
         cache.get_or_create(self.key, self._folder, measure)
 
     def convert(self) -> None:
-        self._runner.convert(self._config, self._folder)
+        resolved = self._runner.resolved
+        config = self._config
+        if (resolved.device, resolved.engine) == ("hpu", "planned"):
+            # Scales that are numbers would be compiled into each layer, and the layers could not share a graph.
+            config = {"scale_format": "const"} | config
+        self._runner.convert(config, self._folder)
         if self._cache_runner and self.has_cache_scales:
             self._cache_runner.load_attention_ranges(self._folder)
         elif self._cache_runner:

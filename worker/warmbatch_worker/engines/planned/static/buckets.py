@@ -16,7 +16,7 @@ _FEW_TOKENS = 64
 _FEW_OWN_BLOCKS = 128
 # The arithmetic of attention to the context, against that of the linear layers.
 _NEGLIGIBLE_WORK = 0.05
-_MOST_WORK = 2
+_MOST_WORK = 5
 _READING_COST = 40  # Reading a key costs as much as so many queries of it.
 
 

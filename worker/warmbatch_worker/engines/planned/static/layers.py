@@ -4,10 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from warmbatch_worker.architectures import planned_support
 from warmbatch_worker.engines.planned.hf_model import Attend, Forward, attention_params_of
+from warmbatch_worker.engines.planned.lora import lora_weights_of
 from warmbatch_worker.engines.planned.static.kernels import FusedKernels
 
 
@@ -67,6 +69,15 @@ def _llama_layer(
         key = normalized(attention.k_norm, key)
     cos, sin = (table[0, :, None] for table in position_embeddings)
     out = attend(kernels.rotate(query, cos, sin), kernels.rotate(key, cos, sin), value, attention_params_of(attention))
-    hidden = hidden + attention.o_proj(out.reshape(1, hidden.shape[1], -1))
-    result: Tensor = hidden + layer.mlp(normalized(layer.post_attention_layernorm, hidden))
-    return result
+    hidden = _add_projected(hidden, attention.o_proj, out.reshape(1, hidden.shape[1], -1))
+    states = normalized(layer.post_attention_layernorm, hidden)
+    mlp = layer.mlp
+    return _add_projected(hidden, mlp.down_proj, mlp.act_fn(mlp.gate_proj(states)) * mlp.up_proj(states))
+
+
+def _add_projected(residual: Tensor, projection: Any, states: Tensor) -> Tensor:
+    """Add a linear layer's output to the residual. That is one operation, unless a library or an adapter has a part."""
+    if type(projection) is torch.nn.Linear and projection.bias is None and not lora_weights_of(projection):
+        return torch.addmm(residual[0], states[0], projection.weight.T)[None]
+    total: Tensor = residual + projection(states)
+    return total

@@ -1,0 +1,90 @@
+"""Runs the planned engine on the stand-in, and prints what test_planned.py asserts.
+
+It needs a process of its own: one that is not in lazy mode, and whose transformers optimum-habana has not patched.
+"""
+
+import json
+import sys
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+from habana_frameworks import card
+
+from support.models.decoders import save_model, tiny_model
+from support.workers import ROWS, request, stock_tokens, tokens, worker_for
+from warmbatch_worker.config.resolved import ResolvedConfig
+from warmbatch_worker.config.settings import Fp8Settings, GaudiOptions
+from warmbatch_worker.errors import Refused
+
+EAGER = {"gaudi": GaudiOptions(hpu_mode="eager")}
+PROMPTS = tuple(request(length, 1) for length in range(3, 11))
+
+
+def start(folder, **settings):
+    return worker_for(folder, device="hpu", engine="planned", max_num_batched_tokens=16, **settings)
+
+
+def job(folder, variant, **settings):
+    """Two samples of each row share its prompt's blocks."""
+    rows = [(length, min(limit, 9)) for length, limit in [*ROWS, (125, 9)]]
+    worker = start(save_model(folder / variant, variant=variant), **settings)
+    with card.count() as counts:
+        answers = tokens(worker, [request(length, limit, n=2) for length, limit in rows])
+    return {
+        "tokens": answers,
+        "stock": [answer for answer in stock_tokens(tiny_model(variant), rows) for _ in range(2)],
+        "compilations": counts.compilations,
+        "copied_inputs": counts.copied_inputs,
+        "fallbacks": [*counts.cpu_fallbacks, *counts.eager_fallbacks],
+        "operations": list(counts.operations),
+        "traces": torch._dynamo.utils.counters["stats"]["unique_graphs"],
+    }
+
+
+def with_large_values(folder):
+    """Save the tiny Llama with values far beyond FP8's range. It computes the same as before."""
+    model = tiny_model()
+    for layer in model.model.layers:
+        layer.self_attn.v_proj.weight *= 1024
+        layer.self_attn.o_proj.weight /= 1024
+    model.save_pretrained(save_model(folder))
+    return folder
+
+
+def fp8_worker(folder, store, **settings):
+    """Only the MLP is converted, so that the large values test the cache alone."""
+    config = {"blocklist": {"names": ["lm_head", "self_attn"]}}
+    try:
+        worker = start(
+            folder, store=store, fp8=Fp8Settings(config=config, prompts=PROMPTS, min_agreement=0.55), **settings
+        )
+    except Refused as error:
+        return {"refusal": str(error)}
+    return {
+        "variant": worker.profile.variant,
+        "agreement": worker.profile.agreement,
+        "block_bytes": worker.engine.backend.block_bytes,
+    }
+
+
+def fp8_workers(folder):
+    model = with_large_values(folder / "large")
+    found = {"calibrated": fp8_worker(model, folder / "store", **EAGER)}
+    with patch.object(ResolvedConfig, "calibrates_cache", False):  # It stores measurements of the weights alone.
+        found["earlier"] = fp8_worker(model, folder / "earlier", **EAGER)
+    found["resumed"] = fp8_worker(model, folder / "earlier", **EAGER)
+    found["unscaled"] = fp8_worker(model, folder / "earlier", kv_cache_dtype="fp8", **EAGER)
+    return found
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    results = {
+        "compiled": job(folder, "llama"),
+        "qwen2": job(folder, "qwen2", **EAGER),
+        "qwen3": job(folder, "qwen3", **EAGER),
+        "soft caps": job(folder, "gemma2", **EAGER),
+        "plain": job(folder, "mistral", gaudi=GaudiOptions(hpu_mode="eager", use_flash_attention=False)),
+    }
+    print(json.dumps(results | fp8_workers(folder)))
