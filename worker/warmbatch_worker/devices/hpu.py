@@ -199,7 +199,7 @@ class Hpu(Device):
 
     def planned_backend(self, model: Any, resolved: ResolvedConfig, *, with_graphs: bool) -> DeviceBackend:
         if with_graphs:  # A calibration has none. It needs dense experts, whose layers Neural Compressor can measure.
-            fuse_experts(model, self._htcore.mark_step if self._mode in ("graphs", "lazy") else None)
+            fuse_experts(model, self._htcore.mark_step if self.mode in ("graphs", "lazy") else None)
         return super().planned_backend(model, resolved, with_graphs=with_graphs)
 
     def encoder_graphs(self, stage: Any, resolved: ResolvedConfig) -> GraphSupport:
