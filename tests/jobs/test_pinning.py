@@ -43,7 +43,7 @@ CHANGES_ANSWERS = {
     **dict.fromkeys(("flash_attention_recompute", "flash_attention_causal_mask"), True),
 }
 HARMLESS = {
-    *("device", "threads", "scratch_dir", "task", "takes_new_weights"),
+    *("device", "threads", "scratch_dir", "task", "takes_new_weights", "self_check_tolerance"),
     *("max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes", "gpu_memory_utilization"),
     *("speculate", "num_speculative_tokens"),
     *("tensor_parallel", "parallel_strategy", "enable_expert_parallel", "data_parallel", "pipeline_parallel"),
