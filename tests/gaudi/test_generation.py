@@ -221,6 +221,11 @@ def test_an_option_that_the_model_would_ignore_is_refused(stock, variant, option
         on_gaudi(stock[variant][0], **options)
 
 
+def test_turning_off_a_kernel_is_refused_where_the_model_would_not_listen(stock):
+    with pytest.raises(Refused, match="has no --no-use-flash-attention for"):
+        on_gaudi(stock["bloom"][0], use_flash_attention=False)
+
+
 def test_a_sliding_window_that_it_would_ignore_is_refused(stock):
     with pytest.raises(Refused, match="ignores the sliding window"):
         on_gaudi(stock["qwen2"][0])

@@ -109,6 +109,8 @@ class GaudiGenerator(HfGenerator):
         kind = self.model.config.model_type
         support = architecture_of(self.model.config).gaudi
         lacking = [name for name, argument in _ARGUMENTS.items() if argument not in self._takes]
+        if "use_flash_attention" in lacking:  # Some such models use the kernel whatever they are told.
+            lacking.append("no_use_flash_attention")
         if not self.is_padded:
             lacking += ["static_shapes", "bucket_size", "reuse_cache", "trim_logits"]
             lacking += ["limit_hpu_graphs", "no_limit_hpu_graphs"]
