@@ -82,6 +82,7 @@ def compile_layer(forward: Forward) -> Forward:
     """Have dynamo trace a layer for all sizes at once. The bridge then compiles a static recipe for each shape."""
     torch._dynamo.config.cache_size_limit = torch._dynamo.config.accumulated_cache_size_limit = _MAX_TRACES
     torch._dynamo.config.specialize_float = True  # The kernels take their scales as constants.
+    torch._dynamo.config.force_nn_module_property_static_shapes = False  # Adapters' hooks hold a number for each token.
     torch.fx.experimental._config.use_duck_shape = False  # Sizes that happen to be equal at first need not stay so.
     options: dict[str, Any] = {"keep_input_mutations": True, "force_static_compile": True}
     return torch.compile(forward, backend="hpu_backend", dynamic=True, options=options)

@@ -92,6 +92,16 @@ SUSPECTS = (
     _gaudi_option("attn_softmax_bf16", "the softmax in bfloat16", *_PRECISION),
     _gaudi_option("use_flash_attention", "fused attention", *_PRECISION),
     Suspect(
+        "the planned engine's fused kernels",
+        lambda worker: (
+            worker.mode
+            and worker.resolved.engine == "planned"
+            and worker.settings.gaudi.use_flash_attention is not False
+        ),
+        {"use_flash_attention": False},
+        (Symptom.LATER_TOKENS, *_PRECISION),
+    ),
+    Suspect(
         "the size of the batch",
         lambda worker: worker.settings.max_num_seqs > _SMALL_BATCH,
         {"max_num_seqs": _SMALL_BATCH},

@@ -61,7 +61,7 @@ class StaticBackend(DeviceBackend):
         self._shape = CacheShape.of(model.config, ranks)
         self._ranges = getattr(model, "attention_ranges", None)  # From a calibration, which makes the cache FP8.
         self._fp8 = graphs.fp8 if fp8_cache or self._ranges is not None else None
-        layers = LayerRunner(model.config, graphs.fused, graphs.compile_layer, graphs.boundary)
+        layers = LayerRunner(model, graphs.fused, graphs.compile_layer, graphs.boundary)
         self._model = HfModel(model, context, self._activations, layers.forward_of)
         self._has_scores = graphs.fused is None or planned_support(model.config).caps_attention_scores
         self._max_tokens = tokens

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from warmbatch_worker.architectures import planned_support
-from warmbatch_worker.engines.planned.hf_model import Attend, Forward, attention_params_of
+from warmbatch_worker.engines.planned.hf_model import Attend, Forward, attention_params_of, decoder_of
 from warmbatch_worker.engines.planned.lora import lora_weights_of
 from warmbatch_worker.engines.planned.static.kernels import FusedKernels
 
@@ -16,21 +16,21 @@ from warmbatch_worker.engines.planned.static.kernels import FusedKernels
 class LayerRunner:
     def __init__(
         self,
-        config: Any,
+        model: Any,
         fused: FusedKernels | None,
         compile_layer: Callable[[Forward], Forward],
         boundary: Callable[[], object],
     ) -> None:
-        self._fused = fused if planned_support(config).fused else None
+        self._fused = fused if planned_support(model.config).fused else None
+        if self._fused is not None and _is_unchanged(norm := decoder_of(model).norm):
+            norm.forward = partial(_normalize, self._fused, norm)
         self._call = compile_layer(_call)
         self._call_fused = compile_layer(_llama_layer)
         self._boundary = boundary
 
     def forward_of(self, layer: Any) -> Forward:
         """Return what to call in place of the layer's `forward`."""
-        is_offloaded = any(hasattr(module, "_hf_hook") for module in layer.modules())  # Its weights come with a call.
-        is_unchanged = type(layer).__module__.startswith("transformers.") and not is_offloaded
-        if self._fused is not None and is_unchanged:
+        if self._fused is not None and _is_unchanged(layer):
             return partial(self._run, self._call_fused, self._fused, layer)
         return partial(self._run, self._call, layer.forward)
 
@@ -38,6 +38,16 @@ class LayerRunner:
         result = function(*arguments, **keywords)
         self._boundary()  # Else a lazy device would take the whole model as one graph, which is slow to compile.
         return result
+
+
+def _is_unchanged(module: Any) -> bool:
+    """Return whether a module is transformers' own, with its weights at hand. Offloaded ones come only with a call."""
+    is_offloaded = any(hasattr(each, "_hf_hook") for each in module.modules())
+    return type(module).__module__.startswith("transformers.") and not is_offloaded
+
+
+def _normalize(kernels: FusedKernels, norm: Any, states: Tensor) -> Tensor:
+    return kernels.rms_norm(states, norm.weight, norm.variance_epsilon)
 
 
 def _call(forward: Forward, *arguments: Any, **keywords: Any) -> Any:
@@ -54,23 +64,19 @@ def _llama_layer(
     **_: Any,
 ) -> Tensor:
     """Run a layer of Llama's layout with fused norms and rotations, which saves half the traffic of its states."""
-
-    def normalized(norm: Any, states: Tensor) -> Tensor:
-        return kernels.rms_norm(states, norm.weight, norm.variance_epsilon)
-
     attention = layer.self_attn
-    states = normalized(layer.input_layernorm, hidden)
+    states = _normalize(kernels, layer.input_layernorm, hidden)
     query, key, value = (
         project(states).view(hidden.shape[1], -1, attention.head_dim)
         for project in (attention.q_proj, attention.k_proj, attention.v_proj)
     )
     if hasattr(attention, "q_norm"):
-        query = normalized(attention.q_norm, query)
-        key = normalized(attention.k_norm, key)
+        query = _normalize(kernels, attention.q_norm, query)
+        key = _normalize(kernels, attention.k_norm, key)
     cos, sin = (table[0, :, None] for table in position_embeddings)
     out = attend(kernels.rotate(query, cos, sin), kernels.rotate(key, cos, sin), value, attention_params_of(attention))
     hidden = _add_projected(hidden, attention.o_proj, out.reshape(1, hidden.shape[1], -1))
-    states = normalized(layer.post_attention_layernorm, hidden)
+    states = _normalize(kernels, layer.post_attention_layernorm, hidden)
     mlp = layer.mlp
     return _add_projected(hidden, mlp.down_proj, mlp.act_fn(mlp.gate_proj(states)) * mlp.up_proj(states))
 
