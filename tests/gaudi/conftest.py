@@ -35,12 +35,16 @@ VARIANTS = [
     "phi3",
     "starcoder2",
 ]
+# These models' logits check the fused kernels. The rotary one needs an even size.
+FUSED = {"gemma": {}, "gpt_neox": {"rotary_pct": 0.5}, "mistral": {}, "mixtral": {}, "qwen3-moe": {}}
 EVEN = {"intermediate_size": 96}  # As optimum-habana's own tensor parallel needs it.
 
 
 @pytest.fixture(scope="session", autouse=True)
 def stock(tmp_path_factory):
     """Return saved models by name, with their answers from before optimum-habana patches transformers."""
+    import torch
+
     from support.models.adapters import save_adapter, save_four_bit
     from support.models.decoders import save_model, tiny_model
     from support.workers import ROWS, SEARCH_ROWS, stock_tokens
@@ -49,6 +53,13 @@ def stock(tmp_path_factory):
     found = {
         name: (save_model(tmp_path_factory.mktemp(name), variant=name), stock_tokens(tiny_model(name), ROWS))
         for name in VARIANTS
+    }
+    found["fused"] = {
+        name: (
+            save_model(tmp_path_factory.mktemp(name), variant=name, **changes),
+            tiny_model(name, **changes)(torch.arange(9)[None]).logits.detach(),
+        )
+        for name, changes in FUSED.items()
     }
     searches = {
         "beams": {"num_beams": 3, "num_return_sequences": 2, "eos_token_id": None},

@@ -79,8 +79,14 @@ def test_starcoder2_gives_stock_tokens_without_the_fused_kernel(stock, reuse_cac
     assert tokens(worker, [request(*row) for row in ROWS[:4]]) == expected[:4]
 
 
-def test_starcoder2_is_refused_beyond_its_sliding_window(tmp_path):
-    models = Models(find_model(str(save_model(tmp_path, variant="starcoder2", sliding_window=64))))
+def test_gemma_3_takes_the_planned_engine(tmp_path):
+    models = Models(find_model(str(save_model(tmp_path, variant="gemma3"))))
+    assert resolve_without_device(models, WorkerSettings(), "hpu").engine == "planned"
+
+
+@pytest.mark.parametrize("variant", ["starcoder2", "gemma2", "mixtral"])
+def test_a_model_is_refused_beyond_a_sliding_window_that_would_be_ignored(tmp_path, variant):
+    models = Models(find_model(str(save_model(tmp_path, variant=variant, sliding_window=64))))
     assert resolve_without_device(models, WorkerSettings(max_model_len=64), "hpu").engine == "padded"
     with pytest.raises(Refused, match="use --max-model-len 64 or less"):
         resolve_without_device(models, WorkerSettings(), "hpu")

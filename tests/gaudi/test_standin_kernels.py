@@ -1,4 +1,4 @@
-"""The stand-in's fused kernels. optimum-habana's models, in test_generation.py, check the values of the others."""
+"""The stand-in's fused kernels."""
 
 import pytest
 import torch
@@ -6,6 +6,8 @@ from habana_frameworks import card
 from habana_frameworks.torch import hpu as hthpu
 from habana_frameworks.torch.hpex.kernels import FusedSDPA, RotaryPosEmbeddingMode, apply_rotary_pos_emb
 from torch.nn.functional import scaled_dot_product_attention
+
+from warmbatch_worker.engines.padded.gaudi_repairs import patch_transformers
 
 
 @pytest.fixture
@@ -35,6 +37,30 @@ def test_attention_is_one_operation_which_writes_its_probabilities_unless_it_rec
     assert tiled.matrix_flops == whole.matrix_flops == 2 * 2 * queries * 5 * 8
     assert tiled.bytes_written == q.nbytes + 2 * queries * 4 + 4
     assert whole.bytes_written == q.nbytes + queries * 5 * 4 + 1
+
+
+@pytest.mark.parametrize(
+    ("name", "kernels"),
+    [
+        ("gemma", {"sdpa_fwd"}),
+        ("gpt_neox", {"rotary_pos_embedding"}),
+        ("mistral", {"rms_norm", "rotary_pos_embedding", "sdpa_fwd"}),
+        ("mixtral", {"rms_norm", "rotary_pos_embedding", "sdpa_fwd", "mixture_of_experts"}),
+        ("qwen3-moe", {"rms_norm", "rotary_pos_embedding", "sdpa_fwd", "mixture_of_experts"}),
+    ],
+)
+def test_optimum_habanas_models_give_stock_logits_through_the_kernels(stock, name, kernels):
+    patch_transformers()
+    from transformers import AutoModelForCausalLM
+
+    folder, expected = stock["fused"][name]
+    model = AutoModelForCausalLM.from_pretrained(folder).to("hpu")
+    options = {} if name == "gpt_neox" else {"use_flash_attention": True}
+    tokens = torch.arange(9, device="hpu")[None]
+    with card.count() as counts, torch.no_grad():
+        logits = model(tokens, attention_mask=torch.ones_like(tokens), **options).logits
+    torch.testing.assert_close(logits.cpu(), expected, atol=1e-4, rtol=1e-4)
+    assert kernels <= counts.operations.keys()
 
 
 def test_attention_has_the_bridges_limits(states):

@@ -50,6 +50,7 @@ class GaudiSupport:
     scoped_all_reduce: bool = False  # Its version of the model asks DeepSpeed for each sum itself.
     compiled_module: str = "model"
     ignores_sliding_window: bool = False  # Its answers are right only in a context that the window covers.
+    decodes_wrongly: bool = False  # From the second token on, its answers are not those of transformers.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -184,13 +185,13 @@ ARCHITECTURES: dict[str, Architecture] = {
         planned=PlannedSupport(caps_attention_scores=True),
         deepspeed=DeepSpeedSupport(summed=_LLAMA_SUMS),
         native_tensor_parallel=True,
-        gaudi=GaudiSupport(static_shapes=True, trim_logits=True, reuse_cache=True),
+        gaudi=GaudiSupport(static_shapes=True, trim_logits=True, reuse_cache=True, ignores_sliding_window=True),
     ),
     "gemma3_text": Architecture(
         planned=PlannedSupport(),
         deepspeed=DeepSpeedSupport(summed=_LLAMA_SUMS),
         native_tensor_parallel=True,
-        gaudi=GaudiSupport(static_shapes=True, trim_logits=True),
+        gaudi=GaudiSupport(static_shapes=True, trim_logits=True, ignores_sliding_window=True, decodes_wrongly=True),
     ),
     "gpt2": Architecture(
         planned=PlannedSupport(gated_mlp=False, scale_in_config=True),
@@ -226,7 +227,7 @@ ARCHITECTURES: dict[str, Architecture] = {
     ),
     "mixtral": Architecture(
         planned=PlannedSupport(mixture_of_experts=True, window_in_config=True),
-        gaudi=GaudiSupport(static_shapes=True, reuse_cache=True),
+        gaudi=GaudiSupport(static_shapes=True, reuse_cache=True, ignores_sliding_window=True),
     ),
     "phi3": Architecture(planned=PlannedSupport(window_in_config=True)),
     "qwen2": Architecture(

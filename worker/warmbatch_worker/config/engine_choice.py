@@ -97,6 +97,8 @@ def why_only_by_name(engine: str, device: str, config: Any, has_own_code: bool) 
         return _OWN_CODE
     if not architecture_of(config).gaudi.static_shapes:
         return f"optimum-habana has no static shapes for {config.model_type} models"
+    if architecture_of(config).gaudi.decodes_wrongly:
+        return f"optimum-habana gives wrong tokens for {config.model_type} models"
     if getattr(config, "use_sliding_window", False):
         return "optimum-habana ignores the model's sliding window"
     return None

@@ -25,6 +25,26 @@ def patch_transformers() -> None:
                     delattr(package, remembered)
     adapt_transformers_to_gaudi()
     repair_starcoder2()
+    _repair_gemma()
+    _repair_mixtral()
+
+
+def _repair_gemma() -> None:
+    """Normalize the sum of attention and residual. Its Gemma normalizes attention alone, and gives wrong tokens."""
+    from optimum.habana.transformers.models.gemma.modeling_gemma import GaudiGemmaDecoderLayer
+
+    def post_attn_pre_mlp(layer: Any, attended: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        residual.add_(layer.self_attn.post_attn_forward(attended))
+        return layer.mlp.pre_mlp_forward(layer.post_attention_layernorm(residual)), residual
+
+    GaudiGemmaDecoderLayer.post_attn_pre_mlp = post_attn_pre_mlp
+
+
+def _repair_mixtral() -> None:
+    """Keep its Mixtral from the mask for SDPA, which transformers leaves out if no row is padded."""
+    from optimum.habana.transformers.models.mixtral.modeling_mixtral import GaudiMixtralForCausalLM
+
+    GaudiMixtralForCausalLM._supports_sdpa = False
 
 
 def patch_peft() -> None:
