@@ -42,6 +42,13 @@ def test_a_write_through_a_view_reaches_its_base():
     assert ones(1).view(torch.int32).item() == 0x3F800000
 
 
+def test_an_fp8_cache_can_be_written_and_read_by_index():
+    cache = torch.zeros(3, dtype=torch.float8_e4m3fn, device="hpu")
+    slots, keys = torch.tensor([2], device="hpu"), ones(1).to(cache.dtype)
+    assert cache.index_copy(0, slots - 1, keys).float().tolist() == [0, 1, 0]
+    assert cache.index_copy_(0, slots, keys).index_select(0, slots).float().tolist() == [1]
+
+
 def test_memory_is_counted_by_storage_until_its_last_view_goes(either_backing):
     start = hthpu.memory_stats()["InUse"]
     hthpu.reset_peak_memory_stats()
@@ -141,6 +148,15 @@ def test_an_operator_without_a_kernel_falls_back_to_the_cpu():
     assert (counts.cpu_fallbacks, fallbacks() - before) == ({"index_add_": 1, "histc": 1}, 2)
 
 
+def test_the_card_has_no_float64_and_in_lazy_mode_no_int64():
+    large = torch.tensor([2**16], device="hpu")
+    assert ((large * large).item(), (ones(1, dtype=torch.float64) + 1e-10).item()) == (0, 1)
+    with pytest.raises(RuntimeError, match="exceeds Int range"):
+        torch.tensor([2**31], device="hpu")
+    with card.use(lazy=False):
+        assert (large * large).item() == 2**32
+
+
 def test_on_meta_backing_one_rank_stands_for_eight():
     import habana_frameworks.torch.distributed.hccl  # noqa: F401
 
@@ -149,6 +165,8 @@ def test_on_meta_backing_one_rank_stands_for_eight():
         try:
             torch.distributed.all_reduce(ones(256, 8192))
             torch.distributed.all_gather_single(ones(8, 4), ones(1, 4))
+            with pytest.raises(RuntimeError, match="No backend type associated with device type cpu"):
+                torch.distributed.all_reduce(torch.ones(1))
         finally:
             torch.distributed.destroy_process_group()
         assert (hthpu.device_count(), counts.collective_bytes) == (8, 256 * 8192 * 4 + 128)

@@ -23,4 +23,3 @@ def on_torch_import():
     environment.update({name: value for name, value in os.environ.items() if name.startswith(("PT_", "EXPERIMENTAL_"))})
     note("import torch", environment=environment)
     os.environ.setdefault("INC_TARGET_DEVICE", "cpu")
-    os.environ["DS_ACCELERATOR"] = "cpu"

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from habana_frameworks.card.collectives import run_collective
+from habana_frameworks.card.narrowing import narrow
 from habana_frameworks.card.tensors import CPU, META, Layout, layout_of
 
 # The bridge passes these operators' numbers as tensors, so another value needs no other recipe.
@@ -57,13 +59,15 @@ class Call:
         return arguments, {name: _fill(value, tensors, device) for name, value in self.keywords}
 
     def compute(self, tensors):
-        """Run it on CPU tensors."""
+        """Run it on CPU tensors. Return its result, and the new tensors in that."""
         arguments, keywords = self.bind(tensors, CPU)
-        result = _on_cpu(self, arguments, keywords)
         if self.is_collective:
-            torch.distributed.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
-            return None
-        return result
+            return run_collective(self.operator, arguments, keywords), []
+        result = _on_cpu(self, arguments, keywords)
+        made = new_tensors(tensors, result)
+        for values in (*made, *(tensors[index] for index in self.written)):
+            narrow(values)
+        return result, made
 
     @functools.cached_property
     def on_meta(self):

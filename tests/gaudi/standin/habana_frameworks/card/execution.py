@@ -5,14 +5,13 @@ from collections import Counter
 import torch
 from torch.utils._pytree import tree_map_only
 
-from habana_frameworks.card import meter, operators, stream, transfers
+from habana_frameworks.card import collectives, meter, operators, stream, transfers
 from habana_frameworks.card.buffers import Buffer, keeps_values, zeros
 from habana_frameworks.card.calls import describe, new_tensors
 from habana_frameworks.card.specification import spec
 from habana_frameworks.card.tensors import (
     CPU,
     DEVICE,
-    Layout,
     attach,
     buffer_of,
     is_on_card,
@@ -38,8 +37,7 @@ def run(operator, *arguments, **keywords):
     is_computed = spec.backing == "cpu" or _is_worth_computing(call, buffers)
     if is_computed:
         inputs = [layout.view(buffer.values) for layout, buffer in zip(call.layouts, buffers, strict=True)]
-        result = call.compute(inputs)
-        made = new_tensors(inputs, result)
+        result, made = call.compute(inputs)
         outputs = tuple(map(layout_of, made))
         new = [Buffer(values.untyped_storage().nbytes(), values) for values in made]
     else:
@@ -51,8 +49,7 @@ def run(operator, *arguments, **keywords):
     if call.needs_values:
         stream.synchronize(0 if made or call.written else call.layouts[0].dtype.itemsize)
     if call.is_collective:
-        work = torch._C._distributed_c10d.FakeWork().boxed()
-        return (arguments[0], work) if len(operator._schema.returns) == 2 else work
+        return collectives.finished(operator, arguments)
     on_card = dict(zip(map(id, [*inputs, *made]), [*tensors, *map(new_tensor, new, outputs)], strict=True))
     return _replaced(result, on_card)
 
@@ -104,7 +101,7 @@ def _is_worth_computing(call, buffers):
     return has_inputs and all(keeps_values(layout.buffer_bytes, layout.dtype) for layout in call.predicted)
 
 
-def _blank_buffer(layout: Layout):
+def _blank_buffer(layout):
     size = layout.buffer_bytes
     return Buffer(size, zeros(size) if keeps_values(size, layout.dtype) else None)
 
@@ -150,7 +147,7 @@ def _fall_back(call, tensors):
     cpu_fallbacks[call.name] += 1
     meter.add(cpu_fallbacks=Counter([call.name]))
     inputs = [transfers.download(tensor).clone() for tensor in tensors]
-    result = call.compute(inputs)
+    result, _ = call.compute(inputs)
     for index in call.written:
         transfers.overwrite(
             resize(tensors[index], inputs[index].shape) if index in call.outs else tensors[index], inputs[index]

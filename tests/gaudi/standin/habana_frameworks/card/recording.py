@@ -7,7 +7,6 @@ import torch
 
 from habana_frameworks.card import meter, stream
 from habana_frameworks.card.buffers import keeps_values, memory, zeros
-from habana_frameworks.card.calls import new_tensors
 
 
 class Recording:
@@ -117,7 +116,7 @@ def _repeat(operation, values):
     call, outputs, serials, is_computed = operation
     if is_computed:
         inputs = [layout.view(values[serial]) for layout, serial in zip(call.layouts, serials, strict=False)]
-        made = new_tensors(inputs, call.compute(inputs))
+        _, made = call.compute(inputs)
     else:
         made = [zeros(each.buffer_bytes) if keeps_values(each.buffer_bytes, each.dtype) else None for each in outputs]
     values.update(zip(serials[len(call.layouts) :], made, strict=True))

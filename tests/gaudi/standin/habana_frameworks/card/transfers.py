@@ -4,6 +4,7 @@ import torch
 
 from habana_frameworks.card import meter, stream
 from habana_frameworks.card.buffers import Buffer, keeps_values
+from habana_frameworks.card.narrowing import narrow_upload
 from habana_frameworks.card.tensors import CPU, META, buffer_of, layout_of, new_tensor
 
 
@@ -14,6 +15,7 @@ def upload(tensor, dtype=None, memory_format=None):
     if keeps_values(size, layout.dtype):
         values = torch.empty_strided(layout.shape, layout.stride, dtype=layout.dtype, device=CPU)
         values = values.zero_() if tensor.is_meta else values.copy_(tensor)
+        narrow_upload(values)
     meter.add(bytes_from_host=size)
     return new_tensor(Buffer(size, values), layout)
 
@@ -28,4 +30,4 @@ def overwrite(tensor, source):
     """Copy from the host into a tensor that is on the card already."""
     meter.add(bytes_from_host=tensor.nbytes)
     if (values := buffer_of(tensor).values) is not None and not source.is_meta:
-        layout_of(tensor).view(values).copy_(source)
+        narrow_upload(layout_of(tensor).view(values).copy_(source))

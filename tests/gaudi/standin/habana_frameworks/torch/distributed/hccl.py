@@ -1,6 +1,7 @@
 """Importing it registers the back end. Here that is gloo, or on meta backing one rank that stands for all."""
 
 import os
+from unittest import mock
 
 import torch
 from torch import distributed
@@ -21,4 +22,6 @@ def _create(store, rank, size, timeout):
 
 
 initialize_distributed_hpu()
-distributed.Backend.register_backend("hccl", _create, devices=["cpu", "hpu"])
+distributed.Backend.register_backend("hccl", _create, devices=["hpu"])
+# A barrier runs on torch's accelerator. The real bridge makes that the card, through hooks that Python cannot register.
+distributed.barrier = mock.patch("torch._C._get_accelerator", lambda: torch.device("hpu", 0))(distributed.barrier)

@@ -13,3 +13,7 @@ def _set_is_dynamic_quantization(is_dynamic):
 
 def _set_scale_attributes(is_hw_aligned, scale_hash_id):
     """It lets layers whose scales differ share a recipe. Here a scale that is a tensor is never part of one."""
+
+
+def _is_fp16_supported():
+    return True
