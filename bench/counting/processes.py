@@ -54,7 +54,7 @@ def _run_group(jobs: list[CountJob]) -> dict[CountJob, Any]:
         del os.environ[name]
     os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])  # For `pip list`.
     os.environ |= {"STANDIN_CARD": "GAUDI2", "STANDIN_CARDS": "8", "STANDIN_BACKING": "meta", "OMP_NUM_THREADS": "1"}
-    os.environ |= {"PYTHONPATH": str(_STANDIN), "INC_TARGET_DEVICE": "hpu"}
+    os.environ["PYTHONPATH"] = str(_STANDIN)
     os.environ["STANDIN_MEMORY"] = str(jobs[0].setup.card.memory)
     os.environ["PT_HPU_RECIPE_CACHE_CONFIG"] = ""  # Otherwise one count would find the recipes of another.
     set_environment(WorkerSettings(engine="padded" if is_padded else "planned"))

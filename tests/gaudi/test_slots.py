@@ -1,7 +1,6 @@
 """Rows in the slots of one cache: their tokens, and what a step costs on the stand-in's card."""
 
 import inspect
-import os
 
 import pytest
 import transformers
@@ -87,8 +86,7 @@ def test_fp8_keeps_the_measurements_of_plain_attention_and_holds_twice_the_token
     assert not kernels(calls)
     worker = start()
     assert (worker.profile.variant, kernels(calls)) == (plain.profile.variant, {("none", True)})
-    has_fp8_cache = os.environ["INC_TARGET_DEVICE"] == "hpu"  # Neural Compressor leaves a CPU's cache as it is.
-    assert worker.engine.shapes.layouts == [(4 if has_fp8_cache else 2, 256)]
+    assert worker.engine.shapes.layouts == [(4, 256)]
 
 
 def test_a_prefix_records_no_graph_for_a_later_batch(stock):

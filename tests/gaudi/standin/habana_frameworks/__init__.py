@@ -22,4 +22,3 @@ def on_torch_import():
     """Torch calls this, and it is the real bridge's only look at the environment."""
     environment.update({name: value for name, value in os.environ.items() if name.startswith(("PT_", "EXPERIMENTAL_"))})
     note("import torch", environment=environment)
-    os.environ.setdefault("INC_TARGET_DEVICE", "cpu")

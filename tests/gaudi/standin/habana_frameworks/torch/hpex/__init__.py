@@ -1,3 +1,3 @@
 """Importing it defines the fused operators in `torch.ops.hpu`."""
 
-from habana_frameworks.torch.hpex import attention, experts, fp8, normalization, rotary  # noqa: F401
+from habana_frameworks.torch.hpex import attention, experts, four_bit, fp8, normalization, rotary  # noqa: F401
