@@ -23,7 +23,8 @@ poolDefaults:
   vllmArgs: [] # With engine vllm: its own flags, a word each.
   dtype: auto
   fp8: false
-  calibrate: false # With fp8: a Job calibrates it, on cards of its own.
+  calibrate: false # With fp8 or a sample: a Job calibrates, on cards of its own.
+  sample: "" # The address of a Batch file, on which that Job chooses the engine.
   tensorParallel: 1
   dataParallel: 1
   pipelineParallel: 1

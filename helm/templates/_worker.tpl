@@ -79,6 +79,8 @@ spec:
         - {{ printf "--served-model-name=%s" $pool.servedName | include "warmbatch.literal" }}
         - --host=$(POD_IP)
         - --port={{ int $root.Values.port }}
+        {{- else if $pool.sample }}
+        - {{ printf "--input-file=%s" $pool.sample | include "warmbatch.literal" }}
         {{- end }}
         {{- include "warmbatch.modelFlags" $pool | indent 8 }}
       env:

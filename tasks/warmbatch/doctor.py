@@ -3,67 +3,100 @@
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import PackageNotFoundError, requires, version
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from packaging.requirements import Requirement
 from redis import RedisError, ResponseError
 
 from warmbatch.fleet.redis.broker import Broker
 from warmbatch.fleet.redis.state_cache import find_fleet_id
+from warmbatch.models.engine_selection import Selection, select_engine
 from warmbatch.models.resolve import check_worker_extra
 from warmbatch.models.worker_options import WorkerOptions
 from warmbatch.storage import keys
-from warmbatch.storage.addresses import store_at
+from warmbatch.storage.addresses import store_at, unchecked_store_at
 from warmbatch.storage.store.base import fetch
+from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.errors import Refused, WarmbatchError
 from warmbatch_worker.startup.doctor import WorkerChecks
 
 _SHOWN = ("warmbatch", "torch", "transformers", "habana-torch-plugin", "optimum-habana", "neural-compressor-pt")
 _OLDEST_REDIS = 6
+_FAULTS = (WarmbatchError, ImportError, OSError)
 
 
-class Finding(NamedTuple):
+@dataclass(frozen=True)
+class Finding:
     check: str
     state: Literal["ok", "failed", "skipped"]
     message: str
 
+    def __str__(self) -> str:
+        return f"{self.state:<9}{self.check:<11}{self.message}"
+
 
 def run_checks(model: str | None, options: WorkerOptions, store: str | None, broker: str | None) -> Iterator[Finding]:
-    """Yield each check's finding as soon as it is made."""
-    worker = WorkerChecks(options.settings())
-
-    def check_device() -> str:
-        check_worker_extra()
-        return worker.check_device()
-
+    """Yield each check's finding. The store's is made early, since the store may say which engine to check."""
+    settings = options.settings()
     yield _finding("libraries", check_libraries)
-    device = _finding("device", check_device)
-    yield device
-    if model is None:
-        yield Finding("model", "skipped", "Give --model to check one.")
-    elif device.state != "ok":
-        yield Finding("model", "skipped", "It needs the device.")
-    else:
-        yield _finding("model", lambda: worker.check_model(options.find_models(model)))
     if store is None:
-        yield Finding("store", "skipped", "Give --store to check it.")
+        stored = Finding("store", "skipped", "Give --store to check it.")
     else:
-        yield _finding("store", partial(check_store, store))
+        stored = _finding("store", partial(check_store, store))
+    yield from _check_worker(model, options, settings, store if stored.state == "ok" else None)
+    yield stored
     if broker is None:
         yield Finding("redis", "skipped", "Give --broker to check it.")
     else:
         yield _finding("redis", partial(check_redis, broker))
 
 
+def _check_worker(
+    model: str | None, options: WorkerOptions, settings: WorkerSettings, store: str | None
+) -> Iterator[Finding]:
+    """Yield the device's finding and the model's. The model is looked for first, as its engine decides Gaudi's mode."""
+    models = None
+    selection = Selection(settings)
+    without_model = Finding("model", "skipped", "Give --model to check one.")
+    if model is not None:
+        try:
+            check_worker_extra()
+            found = options.find_models(model)
+            if store:
+                selection = select_engine(found, settings, unchecked_store_at(store))
+            models = found
+        except _FAULTS as error:
+            without_model = _failure("model", error)
+    worker = WorkerChecks(selection.settings, models)
+
+    def check_device() -> str:
+        check_worker_extra()
+        return worker.check_device()
+
+    device = _finding("device", check_device)
+    yield device
+    if model is not None and device.state != "ok":
+        yield Finding("model", "skipped", "It needs the device.")
+    elif models is None:
+        yield without_model
+    else:
+        yield _finding("model", lambda: " ".join(filter(None, (worker.check_model(), selection.note))))
+
+
 def _finding(name: str, check: Callable[[], str]) -> Finding:
     try:
         return Finding(name, "ok", check())
-    except WarmbatchError as error:
+    except _FAULTS as error:
+        return _failure(name, error)
+
+
+def _failure(name: str, error: Exception) -> Finding:
+    if isinstance(error, WarmbatchError):
         return Finding(name, "failed", str(error))
-    except (ImportError, OSError) as error:
-        return Finding(name, "failed", f"{error}; install that library again, or mend the file that it names.")
+    return Finding(name, "failed", f"{error}; install that library again, or mend the file that it names.")
 
 
 def check_libraries() -> str:

@@ -9,7 +9,7 @@ import pytest
 from warmbatch_worker.checkpoints.outline import read_outline
 from warmbatch_worker.checkpoints.source import Models, ModelSource
 from warmbatch_worker.config.engine_choice import choose_engine, with_gaudi_default
-from warmbatch_worker.config.settings import DecodingOptions, GaudiOptions, WorkerSettings
+from warmbatch_worker.config.settings import DecodingOptions, GaudiOptions, LoadingOptions, WorkerSettings
 from warmbatch_worker.errors import Refused
 
 OWN_CODE = {"auto_map": {"AutoModelForCausalLM": "own.Own"}}
@@ -35,6 +35,7 @@ def engine_on_gaudi(models, settings):
         ({"model_type": "qwen2", "use_sliding_window": True}, {}, "planned"),
         ({"model_type": "llama"}, {"task": "score"}, "planned"),
         ({"model_type": "llama"}, {"speculate": "ngram"}, "planned"),
+        ({"model_type": "llama"}, {"loading": LoadingOptions(disk_offload=True)}, "planned"),
         ({"model_type": "olmo2"}, {"engine": "padded"}, "padded"),
         ({"model_type": "olmo2"}, {"static_shapes": False}, "padded"),
         ({"model_type": "phi3"}, {"decoding": DecodingOptions(penalty_alpha=0.6, contrastive_top_k=4)}, "padded"),

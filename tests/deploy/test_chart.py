@@ -45,6 +45,14 @@ def test_the_values_in_the_manual_are_ten_lines_that_give_gaudi_workers():
     assert worker["startupProbe"]["periodSeconds"] * worker["startupProbe"]["failureThreshold"] == 7200
 
 
+def test_with_a_sample_a_pool_is_calibrated_without_fp8_too():
+    manifests = render("cpu", {"pools": [POOL | {"calibrate": True, "sample": "s3://b/sample.jsonl"}]})
+    (job,) = (each for (kind, _), each in manifests.items() if kind == "Job")
+    name, *arguments = pod_of(job)["containers"][0]["args"]
+    parsed = typer.main.get_command(app).commands[name].make_context(name, arguments).params
+    assert (name, parsed["input_file"], parsed["quantize"]) == ("calibrate", "s3://b/sample.jsonl", None)
+
+
 def test_a_pool_overrides_its_defaults_even_with_nothing():
     defaults = {"fp8": True, "minReplicas": 2, "device": "cpu"}
     own = {"fp8": False, "minReplicas": 0, "resources": {"limits": {"cpu": 1}}}
@@ -141,6 +149,8 @@ def test_workers_and_keda_reach_the_same_sentinels():
         ({"pools": [POOL | {"revision": ""}]}, "needs a revision"),
         ({"pools": [POOL | {"model": "s3://b/m"}]}, "only for hub models"),
         ({"pools": [POOL | {"calibrate": True}]}, "calibrate without fp8"),
+        ({"pools": [POOL | {"sample": "s3://b/sample.jsonl"}]}, "sample without calibrate"),
+        ({"pools": [POOL | {"sample": "s3://b/s.jsonl", "calibrate": True, "engine": "padded"}]}, "engine to auto"),
         ({"pools": [POOL | {"vllmArgs": ["--x"]}]}, "vllmArgs without engine vllm"),
         ({"pools": [POOL | {"engine": "vllm", "fp8": True}]}, "QUANT_CONFIG"),
         ({"pools": [POOL | {"engine": "vllm", "device": "cuda"}]}, "needs an image"),

@@ -9,6 +9,8 @@ A prompt may hold an order to the engine:
 
 A model whose name starts with "scribe" is the one in scribe.py, which waits while the file `hold` is in $GATES.
 
+With DEFAULT_ENGINE, it calls its engine by the name in its settings, or by that one. It refuses BROKEN_ENGINE.
+
 The variables SKEW, FORMAT, VERSION, STEP_SECONDS, NAN_GATE, FREEZE_BEFORE and DIE_BEFORE are read below.
 """
 
@@ -30,7 +32,7 @@ from warmbatch.models import resolve
 from warmbatch.storage.store.directory import DirectoryStore
 from warmbatch.storage.store.s3 import S3Store
 from warmbatch_worker.checkpoints.source import ModelSource
-from warmbatch_worker.errors import NotFinite, OutOfMemory, WrongAnswers
+from warmbatch_worker.errors import NotFinite, OutOfMemory, Refused, WrongAnswers
 from warmbatch_worker.profile import DeviceMemory, WorkerProfile
 from warmbatch_worker.worker import Worker
 
@@ -77,6 +79,16 @@ class ObedientModel(EchoEngine, EchoProcessor):
         return finished
 
 
+def load_engine(settings):
+    """Return the name that the fake engine goes by."""
+    if "DEFAULT_ENGINE" not in os.environ:
+        return "echo"
+    name = os.environ["DEFAULT_ENGINE"] if settings.engine == "auto" else settings.engine
+    if name == os.environ.get("BROKEN_ENGINE"):
+        raise Refused(f"The {name} engine is broken.")
+    return name
+
+
 def start_worker(models, settings, cache, on_lost, on_phase, always_check):
     source = models.main
     on_phase("weights")
@@ -88,7 +100,7 @@ def start_worker(models, settings, cache, on_lost, on_phase, always_check):
         return scribe(source.name, source.version, may_step=lambda: not is_open("hold"))
     model = ObedientModel(settings.max_num_seqs)
     dtype = "float32" if settings.dtype == "auto" else settings.dtype
-    profile = WorkerProfile(source.name, source.version, "echo", dtype, "no device", {"weights": 0.5})
+    profile = WorkerProfile(source.name, source.version, load_engine(settings), dtype, "no device", {"weights": 0.5})
     return Worker(model, model, profile, lambda: DeviceMemory(1, 2, 3, 4))
 
 
@@ -112,6 +124,11 @@ def main():
     os.environ.setdefault("WARMBATCH_TIMINGS", SHORT_TIMINGS)
     for kind in (DirectoryStore, S3Store):
         kind.create = interrupted(kind.create)
+    # A worker that restarts must run this program again, and not the fork server's.
+    program = (
+        f"import sys; sys.path[0] = {str(Path(__file__).parents[1])!r}; from support.fleet_main import main; main()"
+    )
+    sys.orig_argv = [sys.executable, "-c", program, *sys.argv[1:]]
     assert "torch" not in sys.modules
     app.main()
 

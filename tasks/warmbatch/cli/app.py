@@ -20,6 +20,7 @@ from warmbatch.cli.commands import (
     run,
     schedules,
     submit,
+    verify,
     weights,
 )
 from warmbatch.cli.commands.serve import serve
@@ -50,6 +51,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "calibrate": models.calibrate,
     "stage": models.stage,
     "doctor": doctor.doctor,
+    "verify": verify.verify,
     "recipe run": recipe_run.run,
     "recipe submit": recipes.submit,
     "recipe status": recipes.status,

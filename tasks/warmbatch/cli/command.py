@@ -8,7 +8,7 @@ from warmbatch.cli.output.terminal import print_message
 from warmbatch.storage.overwrites import NamedPath, check_overwrites, model_files
 from warmbatch_worker.errors import Refused
 
-_OUTPUTS = ("output", "stats")
+_OUTPUTS = ("output", "stats", "report")
 _READ = ("FILE", "INPUT")  # An option that is shown with one of these words, and is no output, names what is read.
 _MODELS = ("model", "checkpoint", "adapter", "assistant_model", "inc_weights", "speculate")
 

@@ -78,6 +78,11 @@ class JobRecord(Record, frozen=True):
         return self.ancestors[-1] if self.ancestors else None
 
     @property
+    def rank(self) -> tuple[int, float, str]:
+        """A key that sorts higher priorities first, and then older jobs."""
+        return -self.options.priority, self.created_at, self.id
+
+    @property
     def expires_at(self) -> float | None:
         return self.options.deadline and self.created_at + self.options.deadline
 
@@ -117,6 +122,10 @@ class ModelPin(Record, frozen=True):
     base_version: str = ""  # Of the model that a worker started with, if it follows published weights.
     settings: str | None = None  # The flags that change answers. Pins of format 4 and older do not say.
     context: int | None = None  # Not shared with retries: `pinning.read_pin` gives the job's own.
+
+    def began_with(self, model_version: str) -> bool:
+        """Return whether the job's first worker was started with that version of the model."""
+        return model_version in (self.model_version, self.base_version or None)
 
     def weights(self, adapter: str = "") -> str:
         """Return the name of the weights, as a result gives it."""

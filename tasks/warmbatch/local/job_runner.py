@@ -12,13 +12,15 @@ from warmbatch.jobs.finalize import end_job, finalize
 from warmbatch.jobs.formats.registry import format_of_job
 from warmbatch.jobs.progress.job_progress import JobProgress
 from warmbatch.jobs.progress.statistics import RunMeasurements
-from warmbatch.jobs.records import JobRecord, Manifest
+from warmbatch.jobs.records import JobRecord, Manifest, ModelPin
 from warmbatch.jobs.runner.isolation import MAX_ATTEMPTS_WITHOUT_SUCCESS, count_attempts
+from warmbatch.jobs.runner.pinning import read_pin
 from warmbatch.jobs.shards import read_shard
 from warmbatch.jobs.stop_conditions import has_too_many_failures, tokens_left
 from warmbatch.local.observer import Observer, RunningJob
 from warmbatch.local.subprocess_worker import SubprocessWorker, WorkerDied
 from warmbatch.local.worker import Assignment, InProcessWorker, LocalWorker
+from warmbatch.models.engine_selection import select_engine
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.checkpoints.source import Models
 from warmbatch_worker.config.settings import WorkerSettings
@@ -73,6 +75,7 @@ class LocalJobRunner:
         self._token_budget = token_budget
         self._max_failed = max_failed
         self._worker: LocalWorker | None = None
+        self._pin: ModelPin | None = None  # The latest among the jobs so far, which are all to have one engine.
         self._was_stopped = False
 
     def run(self, job: LocalJob, progress: JobProgress, later: Sequence[Models] = ()) -> bool:
@@ -80,6 +83,7 @@ class LocalJobRunner:
 
         `later` has the weights of the jobs that will follow. Whatever stops the job, running it again resumes it.
         """
+        self._pin = read_pin(job.store, job.record) or self._pin
         has_tokens = progress.is_complete or self._run_shards(job, progress, later)
         job.measured.reused_rows = job.manifest.total_rows - job.measured.counters.rows
         if end_job(job.store, job.record, time.time()):
@@ -120,16 +124,23 @@ class LocalJobRunner:
         return True
 
     def _ready_worker(self, job: LocalJob, later: Sequence[Models], has_failed_before: bool) -> LocalWorker:
-        if self._worker is None and has_failed_before:
-            log.info("An earlier run died or failed in the middle of this job, so the model gets a process of its own.")
-            self._worker = SubprocessWorker(self._settings, self._cache)
-        elif self._worker is None:
-            self._worker = InProcessWorker(self._settings, self._cache, self._observer.on_rank_lost)
+        if self._worker is None:
+            self._worker = self._new_worker(job, has_failed_before)
         if not self._worker.is_warm:
             log.info(f"Loading {job.record.model}; a first start also downloads it and compiles the kernels.")
         with self._observer.loading_model():
             self._worker.load(job.models, list(later))
         return self._worker
+
+    def _new_worker(self, job: LocalJob, has_failed_before: bool) -> LocalWorker:
+        with self._observer.loading_model():
+            settings, note = select_engine(job.models, self._settings, self._cache, self._pin)
+        if note:
+            log.info(note)
+        if not has_failed_before:
+            return InProcessWorker(settings, self._cache, self._observer.on_rank_lost)
+        log.info("An earlier run died or failed in the middle of this job, so the model gets a process of its own.")
+        return SubprocessWorker(settings, self._cache)
 
     def _assign(self, job: LocalJob, assignment: Assignment, worker: LocalWorker, running: RunningJob) -> bool:
         def on_stored(stored: Counters) -> None:

@@ -11,9 +11,10 @@ from warmbatch.jobs.formats.registry import format_for_options
 from warmbatch.jobs.options import JobOptions
 from warmbatch.jobs.progress.summary import FailureCause
 from warmbatch.jobs.records import TokenLimits
+from warmbatch.models.engine_selection import predict_engine
 from warmbatch.models.resolve import check_worker_extra
 from warmbatch.models.worker_options import WorkerOptions
-from warmbatch.notes import collecting_notes
+from warmbatch.notes import collecting_notes, note
 from warmbatch.storage.addresses import unchecked_store_at
 from warmbatch.storage.store.base import Store
 from warmbatch.storage.store.directory import DEFAULT_STORE
@@ -70,13 +71,18 @@ def history_store(store: str | None, output: str | None, options: JobOptions) ->
 
 @default_spelling(as_keyword)
 def plan_job(input: str, options: JobOptions, worker_options: WorkerOptions, history: Store) -> JobPlan:
-    """Check every row and count its tokens. The time is estimated from the earlier jobs in `history`."""
+    """Check every row and count its tokens. `history` has the earlier jobs, and any choice of engine."""
     check_worker_extra()
     options = options.model_copy(update={"adapters": worker_options.adapter_names})
     if options.reuse:
         raise Refused(f"`plan` counts every row; leave out {option_name('reuse')}.")
     with collecting_notes() as notes, open_input(input, options, options.model) as source:
-        dry_run = DryRun(worker_options.find_models(source.model), worker_options.settings(source.task))
+        models = worker_options.find_models(source.model)
+        with store_errors_refused():
+            selection = predict_engine(models, worker_options.settings(source.task), history)
+        if selection.note:
+            note(selection.note)
+        dry_run = DryRun(models, selection.settings)
         counter = TokenCounter(
             prompt_spec=source.prompt_spec,
             limits=TokenLimits(options.max_tokens),

@@ -3,18 +3,24 @@
 import logging
 from dataclasses import replace
 
-from warmbatch.jobs.records import JobRecord, Manifest
+from warmbatch.jobs.records import JobRecord, Manifest, ModelPin
+from warmbatch.jobs.runner.pinning import read_pin
 from warmbatch.local.job_runner import LocalJob, LocalJobRunner
 from warmbatch.local.observer import Observer
+from warmbatch.local.shared_engine import with_shared_engine
 from warmbatch.models.resolve import check_worker_extra
 from warmbatch.models.worker_options import WorkerOptions
-from warmbatch.recipes.state.step_jobs import StepModel
+from warmbatch.recipes.state.records import Run
+from warmbatch.recipes.state.step_jobs import StepModel, models_of
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.checkpoints.source import Models
 from warmbatch_worker.config.fingerprint import run_digest
+from warmbatch_worker.config.settings import WorkerSettings
+from warmbatch_worker.devices.hpu_environment import set_environment
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import as_key, option_name, spelling
+from warmbatch_worker.startup.device_identity import likely_device
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +35,7 @@ class RecipeWorkers:
         self._cache = cache
         self._observer = observer
         self._models: dict[StepModel, Models] = {}
+        self._settings: dict[StepModel, WorkerSettings] = {}
         self._runners: dict[StepModel, LocalJobRunner] = {}
 
     def find_models(self, wanted: list[StepModel]) -> list[tuple[str, ...]]:
@@ -50,8 +57,7 @@ class RecipeWorkers:
                 options = replace(options, data_parallel=1)
             with spelling(as_key, only={"revision"}):
                 models = self._models[model] = options.find_models(model.name)
-            settings = options.settings(model.task)
-            self._runners[model] = LocalJobRunner(settings, self._cache, self._observer)
+            settings = self._settings[model] = options.settings(model.task)
             versions[model] = (
                 models.main.version,
                 settings.dtype,
@@ -60,8 +66,10 @@ class RecipeWorkers:
             )
         return list(versions.values())
 
-    def run(self, store: Store, record: JobRecord, model: StepModel) -> None:
+    def run(self, store: Store, run: Run, record: JobRecord, model: StepModel) -> None:
         """Run and finalize a job that the recipe is waiting for."""
+        if not self._runners:
+            self._make_runners([read_pin(store, record), *(each.pin for each in models_of(store, run))])
         manifest = records.require(store, keys.manifest(record.id), Manifest)
         job = LocalJob(store=store, record=record, manifest=manifest, models=self._models[model])
         progress = job.read_progress()
@@ -73,6 +81,19 @@ class RecipeWorkers:
     def close(self) -> None:
         for runner in self._runners.values():
             runner.close()
+
+    def _make_runners(self, pins: list[ModelPin | None]) -> None:
+        """On Gaudi the models must agree on an engine and a mode, before the first of them loads torch."""
+        settings = self._settings
+        generators = [model for model in settings if model.task == "generate"]
+        if generators and len(settings) > 1 and likely_device(settings[generators[0]]) == "hpu":
+            pin = next((pin for pin in pins if pin and pin.engine != "encoder"), None)
+            shared = with_shared_engine(
+                [self._models[model] for model in generators], settings[generators[0]], self._cache, pin
+            )
+            set_environment(shared)
+            settings = settings | dict.fromkeys(generators, shared)
+        self._runners = {model: LocalJobRunner(each, self._cache, self._observer) for model, each in settings.items()}
 
     def _check_options(self, models: int, generators: int) -> None:
         options = self._options

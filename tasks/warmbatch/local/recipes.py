@@ -100,7 +100,7 @@ def _make(
                 return run
             except WaitingForJob as waiting:
                 job, model = waiting.job, waiting.model
-            workers.run(store, job, model)
+            workers.run(store, run, job, model)
 
 
 def _headline(run: Run, status: RunStatus, context: RunContext, is_dated: bool) -> str:

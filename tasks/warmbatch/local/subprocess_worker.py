@@ -26,9 +26,10 @@ class WorkerDied(WarmbatchError):
 
 
 class SubprocessWorker:
-    def __init__(self, settings: WorkerSettings, cache: Store) -> None:
+    def __init__(self, settings: WorkerSettings, cache: Store, *, always_check: bool = False) -> None:
         self._settings = settings
         self._cache = cache
+        self._always_check = always_check
         self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
 
     @property
@@ -72,7 +73,7 @@ class SubprocessWorker:
                 start_new_session=True,
             )
         self._child = process, ours
-        ours.send((self._settings, str(self._cache)))
+        ours.send((self._settings, str(self._cache), self._always_check))
 
     def _call(self, message: tuple[object, ...], on_stored: OnStored = lambda _: None) -> Any:
         """Send a call, pass on what the child reports meanwhile, and return or raise what the call did."""

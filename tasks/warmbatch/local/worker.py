@@ -54,10 +54,11 @@ class LocalWorker(Protocol):
 
 
 class InProcessWorker:
-    def __init__(self, settings: WorkerSettings, cache: Store, on_lost: OnLost) -> None:
+    def __init__(self, settings: WorkerSettings, cache: Store, on_lost: OnLost, *, always_check: bool = False) -> None:
         self._settings = settings
         self._cache = cache
         self._on_lost = on_lost
+        self._always_check = always_check
         self._worker: Worker | None = None
         self._models: Models | None = None
 
@@ -67,7 +68,7 @@ class InProcessWorker:
 
     def load(self, models: Models, later: list[Models]) -> None:
         if self._worker is None:
-            self._worker = warm_up(models, self._settings, self._cache, self._on_lost)
+            self._worker = warm_up(models, self._settings, self._cache, self._on_lost, always_check=self._always_check)
             for each in later:  # Now, and not hours later.
                 self._worker.swapper.check(each)
         else:

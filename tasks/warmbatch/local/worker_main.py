@@ -13,7 +13,7 @@ from typing import NoReturn
 from warmbatch.local.subprocess_worker import STOP_SIGNAL, WorkerDied
 from warmbatch.local.worker import InProcessWorker
 from warmbatch.storage.addresses import store_at
-from warmbatch_worker.errors import Refused, WarmbatchError, first_line
+from warmbatch_worker.errors import Refused, WarmbatchError, WrongAnswers, first_line
 from warmbatch_worker.scratch import remove_scratch
 
 
@@ -45,8 +45,8 @@ def _serve_parent(connection: Connection) -> None:
         logger.propagate = False
         logger.setLevel(logging.INFO)
     try:
-        settings, cache = connection.recv()
-        worker = InProcessWorker(settings, store_at(cache), on_rank_lost)
+        settings, cache, always_check = connection.recv()
+        worker = InProcessWorker(settings, store_at(cache), on_rank_lost, always_check=always_check)
         signal.signal(STOP_SIGNAL, lambda *_: worker.stop())
         while True:
             match connection.recv():
@@ -55,6 +55,8 @@ def _serve_parent(connection: Connection) -> None:
                     send("returned", None)
                 case "run", store, assignment:
                     send("returned", worker.run(store_at(store), assignment, lambda stored: send("stored", stored)))
+    except WrongAnswers as error:
+        fail(WrongAnswers, str(error))
     except WarmbatchError as error:
         fail(Refused if isinstance(error, Refused) else WarmbatchError, str(error))
     except OSError as error:

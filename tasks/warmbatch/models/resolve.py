@@ -73,4 +73,5 @@ def warm_up(
     on_phase: Callable[[str], None] = lambda _: None,
     always_check: bool = False,
 ) -> Worker:
+    """Start a worker. With `always_check` it must pass the self-check on a CPU too."""
     return start_worker(models, settings, StoreCache(store), on_lost, on_phase, always_check)

@@ -23,6 +23,7 @@ TOP_LEVEL = (
     "datasets",
     "deleted",
     "due",
+    "engines",
     "expiring",
     "jobs",
     "keys",
@@ -155,6 +156,11 @@ def tombstone(job_id: str) -> str:
 def cache(key: str) -> str:
     """Return the folder of what one start-up left for the next: an archive, and the claims to make it."""
     return f"cache/{key}/"
+
+
+def engine_records(model_version: str) -> str:
+    """Return the folder of the numbered logs in which `calibrate` leaves its choices for one model."""
+    return f"engines/{model_version}/"
 
 
 def publications(model: str) -> str:

@@ -30,6 +30,12 @@ def wants_encoder(settings: WorkerSettings, is_encoder: bool) -> bool:
     return settings.engine == "encoder"
 
 
+def is_for_embeddings(models: Models, settings: WorkerSettings) -> bool:
+    """Return whether the worker will run the encoder engine. This loads no torch."""
+    outline = read_outline(models.main)
+    return outline is not None and wants_encoder(settings, outline.is_encoder)
+
+
 def choose_engine(settings: WorkerSettings, models: Models, device: str, config: Any, has_own_code: bool) -> str:
     """Return the engine for a model that generates text: planned or padded."""
     _check_gaudi_options(settings, models, device)
@@ -79,7 +85,14 @@ def check_engine(engine: str, settings: WorkerSettings, models: Models, device: 
     obstacle = _obstacle_to_planned(settings, models, device, config)
     if engine == "planned" and obstacle:
         raise Refused(f"The planned engine cannot be used: {obstacle}; use {option_set_to('engine', 'padded')}.")
-    _check_features(engine, device, settings, models, obstacle)
+    check_options(engine, settings, models, device, obstacle)
+
+
+def check_options(
+    engine: str, settings: WorkerSettings, models: Models, device: str, obstacle_to_planned: str | None = None
+) -> None:
+    """Refuse the options that the planned or the padded engine cannot honour on the device, whatever the model."""
+    _check_features(engine, device, settings, models, obstacle_to_planned)
     if lacking := _first_lacking_option(engine, device, settings, models):
         name, support = lacking
         able = [each for each in support.engines(device) if each != "encoder"]
@@ -187,6 +200,8 @@ def _default_on_gaudi(
         return "planned", not_padded
     if settings.streams_weights and not not_planned:
         return "planned", "only it reads layers from disk"
+    if settings.streams_weights and not not_planned:
+        return "planned", "only it reads weights from disk"
     lacking = [feature for feature in wanted_features(settings, models) if "hpu" not in FEATURES[feature].padded]
     if lacking and not not_planned:
         return "planned", f"only it supports {lacking[0]}"

@@ -5,6 +5,7 @@ The same facts are stored in three forms, none of which may change, because stor
 A new option gets into the first two by its declaration alone.
 """
 
+import re
 from typing import Any
 
 from warmbatch_worker.checkpoints.source import Models
@@ -15,6 +16,7 @@ from warmbatch_worker.startup_cache import digest_of
 
 # The model and the device may decide these, so a pin holds what they came to, and not what was asked for.
 _PINNED_AS_RESOLVED = frozenset({"dtype", "engine", "max_model_len"})
+_FP8_PART = re.compile(r"^fp8 \w+")
 _NAMES_IN_RUN_DIGEST = {"--kv-cache-dtype": "cache", "--vllm-args": "vllm", "--load-format": "format"}
 
 
@@ -64,6 +66,15 @@ def variant_of(resolved: ResolvedConfig, fp8_key: str | None = None, *, has_cach
     elif resolved.settings.kv_cache_dtype == "fp8":
         parts.append("cache fp8")
     return ", ".join(parts)
+
+
+def is_in_fp8(variant: str) -> bool:
+    return bool(_FP8_PART.match(variant))
+
+
+def without_fp8_key(variant: str) -> str:
+    """Return a variant that does not tell one FP8 calibration from another."""
+    return _FP8_PART.sub("fp8", variant)
 
 
 def vllm_variant_of(settings: WorkerSettings, release: str) -> str:

@@ -50,7 +50,7 @@ class EngineOptions:
         DtypeName, Option("auto takes bfloat16 where the processor multiplies it natively.", changes_answers=True)
     ] = "auto"
     engine: Annotated[
-        EngineName, Option("auto takes planned where it can, and says why not.", changes_answers=True)
+        EngineName, Option("auto takes what `calibrate` chose, or else the device's default.", changes_answers=True)
     ] = "auto"
     max_model_len: Annotated[
         int | None, _count("The context in tokens; the model's own by default.", changes_answers=True)

@@ -32,7 +32,7 @@ class Device:
     """The methods are in the order of the start-up's steps. Only Gaudi has much to do in them."""
 
     name: str
-    kind: str  # Devices of one kind can share FP8 measurements.
+    kind: str  # Devices of one kind can share FP8 measurements and a choice of engine.
     description: str
     collectives: str  # The name of torch.distributed's back end.
     token_budget: int  # The tokens in a step of the planned engine, unless the operator says otherwise.

@@ -14,7 +14,7 @@ from warmbatch_worker.profile import DeviceMemory
 
 
 class Cuda(Device):
-    name = kind = "cuda"
+    name = "cuda"
     collectives = "nccl"
     prompt_budget = 32768
     token_budget = 4096
@@ -29,7 +29,7 @@ class Cuda(Device):
             )
         self._check_count(torch.cuda.device_count())
         torch.cuda.set_device(rank)
-        self.description = torch.cuda.get_device_name()
+        self.kind = self.description = torch.cuda.get_device_name()
         self._recorded: CudaGraphs | None = None
 
     def choose_dtype(self, requested: str, checkpoint: torch.dtype | None) -> torch.dtype:

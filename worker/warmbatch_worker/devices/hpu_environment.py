@@ -22,9 +22,6 @@ class HpuEnvironment(NamedTuple):
 def set_environment(settings: WorkerSettings) -> HpuEnvironment:
     gaudi = settings.gaudi
     mode = hpu_mode(settings)
-    if gaudi.limit_hpu_graphs is not None and mode != "graphs":
-        given = option_name("limit_hpu_graphs", gaudi.limit_hpu_graphs)
-        raise Refused(f"{given} is for {option_set_to('hpu_mode', 'graphs')}, and the mode is {mode}; leave it out.")
     variables = {
         "PT_HPU_LAZY_MODE": "1" if mode in ("graphs", "lazy") else "0",
         # Weight sharing inflates a quantized model. Releases differ in the variable that turns it off.
@@ -35,6 +32,8 @@ def set_environment(settings: WorkerSettings) -> HpuEnvironment:
     }
     if settings.tensor_parallel > 1:  # DeepSpeed sets these too, but only after the bridge has been loaded.
         variables |= {"PT_HPU_LAZY_ACC_PAR_MODE": "0", "PT_HPU_ENABLE_REFINE_DYNAMIC_SHAPES": "0"}
+    if mode == "compile" and settings.engine == "planned":  # As in vllm-gaudi: layers share recipes, made in parallel.
+        variables |= {"RUNTIME_SCALE_PATCHING": "1", "FUSER_ENABLE_MULTI_THREADED_INVOCATIONS": "1"}
     if settings.parallel_strategy == "native":
         variables["PT_ENABLE_INT64_SUPPORT"] = "1"
     if mode == "graphs" and gaudi.pads_cache_after_prompt:
@@ -57,6 +56,14 @@ def set_environment(settings: WorkerSettings) -> HpuEnvironment:
 
 def hpu_mode(settings: WorkerSettings) -> HpuMode:
     """Return the mode that a worker runs in. Its engine must have been chosen, since the default depends on it."""
+    mode = _requested_or_default(settings)
+    if (limit := settings.gaudi.limit_hpu_graphs) is not None and mode != "graphs":
+        given = option_name("limit_hpu_graphs", limit)
+        raise Refused(f"{given} is for {option_set_to('hpu_mode', 'graphs')}, and the mode is {mode}; leave it out.")
+    return mode
+
+
+def _requested_or_default(settings: WorkerSettings) -> HpuMode:
     requested = settings.gaudi.hpu_mode
     lazy = os.environ.get("PT_HPU_LAZY_MODE")
     if settings.streams_weights and requested in ("graphs", "compile"):

@@ -6,9 +6,8 @@ A rank takes its card when the device is opened, so this comes first.
 import logging
 from dataclasses import replace
 
-from warmbatch_worker.checkpoints.outline import read_outline
 from warmbatch_worker.checkpoints.source import Models
-from warmbatch_worker.config.engine_choice import wants_encoder
+from warmbatch_worker.config.engine_choice import is_for_embeddings
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.devices.choose import count_cards
 from warmbatch_worker.options import option_set_to
@@ -21,7 +20,7 @@ def on_every_card(models: Models, settings: WorkerSettings, cards: int | None = 
 
     A caller that has opened the device already passes the `cards` that it counted before.
     """
-    if settings.data_parallel or settings.tensor_parallel > 1 or not _is_for_embeddings(models, settings):
+    if settings.data_parallel or settings.tensor_parallel > 1 or not is_for_embeddings(models, settings):
         return settings
     copies = (count_cards(settings) if cards is None else cards) // settings.pipeline_parallel
     if copies < 2:
@@ -31,9 +30,3 @@ def on_every_card(models: Models, settings: WorkerSettings, cards: int | None = 
         f"{option_set_to('data_parallel', 1)} runs one."
     )
     return replace(settings, data_parallel=copies)
-
-
-def _is_for_embeddings(models: Models, settings: WorkerSettings) -> bool:
-    """Return whether the worker will run the encoder engine. This loads no torch."""
-    outline = read_outline(models.main)
-    return outline is not None and wants_encoder(settings, outline.is_encoder)

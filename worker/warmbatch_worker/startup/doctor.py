@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from warmbatch_worker.checkpoints.source import Models
+from warmbatch_worker.config.engine_choice import with_gaudi_default
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.devices.choose import count_cards, open_device
 from warmbatch_worker.scratch import fresh_folder
@@ -18,24 +19,28 @@ _GIB = 2**30
 class WorkerChecks:
     """Takes the start-up's own first steps, and so raises what it would. Each check returns what it found."""
 
-    def __init__(self, settings: WorkerSettings) -> None:
+    def __init__(self, settings: WorkerSettings, models: Models | None) -> None:
         self._settings = settings
+        self._models = models
         self._device: Device | None = None
         self._cards = 0
 
     def check_device(self) -> str:
-        self._cards = count_cards(self._settings)
-        device = self._device = open_device(self._settings)
+        settings = with_gaudi_default(self._settings, self._models) if self._models else self._settings
+        self._cards = count_cards(settings)
+        device = self._device = open_device(settings)
         fresh_folder(self._settings.scratch_dir)
         memory = device.memory()
         return f"{device.name}: {device.description}; {memory.free / _GIB:,.1f} of {memory.total / _GIB:,.1f} GiB free."
 
-    def check_model(self, models: Models) -> str:
-        """Check that a model can run on the device that `check_device` has opened, and that it fits."""
+    def check_model(self) -> str:
+        """Check that the model can run on the device that `check_device` has opened, and that it fits."""
         from warmbatch_worker.checkpoints.model import load_tokenizer
         from warmbatch_worker.loading.adapters import tokenizer_source
         from warmbatch_worker.startup.resolve import resolve_config, resolve_without_device
 
+        models = self._models
+        assert models is not None
         assert self._device is not None
         if self._settings.engine == "vllm":
             check_installed()

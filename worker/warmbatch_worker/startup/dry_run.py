@@ -1,6 +1,7 @@
 """A worker's handling of text without its model, with which `plan` counts tokens."""
 
 from warmbatch_worker.checkpoints.source import Models
+from warmbatch_worker.config.engine_choice import with_gaudi_default
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.devices.choose import open_device
 from warmbatch_worker.engines.base import Sequence
@@ -11,7 +12,9 @@ class DryRun:
     """Tokenizes and checks rows as a worker with these settings would. A device that is named need not be here."""
 
     def __init__(self, models: Models, settings: WorkerSettings) -> None:
-        device = open_device(settings).name if settings.device == "auto" else settings.device
+        device = (
+            open_device(with_gaudi_default(settings, models)).name if settings.device == "auto" else settings.device
+        )
         # These load torch, which on Gaudi must come after the device is opened.
         from warmbatch_worker.checkpoints import model as checkpoint
         from warmbatch_worker.loading.adapters import tokenizer_source

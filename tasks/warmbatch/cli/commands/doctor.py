@@ -28,7 +28,7 @@ def doctor(
         for finding in run_checks(model, worker_options, fleet.store, fleet.broker):
             findings.append(finding)
             if not as_json:
-                print_result(f"{finding.state:<9}{finding.check:<11}{finding.message}")
+                print_result(str(finding))
     if as_json:
-        print_json([finding._asdict() for finding in findings])
+        print_json(findings)
     raise typer.Exit(Exit.UNFINISHED if any(finding.state == "failed" for finding in findings) else Exit.SUCCEEDED)

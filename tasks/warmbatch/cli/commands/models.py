@@ -5,33 +5,88 @@ from pathlib import Path
 from typing import Annotated
 
 from warmbatch.cli.exits import leave_at_once, on_signal
-from warmbatch.cli.flags.common import StoreFlags
+from warmbatch.cli.flags.common import InputFlags, ModelName, Rounds, SampleOptions, StoreFlags
 from warmbatch.cli.output.terminal import print_message
+from warmbatch.cli.output.trials_report import show_trials
+from warmbatch.comparison.calibration import calibrate_engine
+from warmbatch.comparison.sample import Sample, open_sample
+from warmbatch.jobs.options import InputOptions
+from warmbatch.models.engine_selection import select_engine
 from warmbatch.models.resolve import check_worker_extra, warm_up
 from warmbatch.models.worker_options import HubOptions, WorkerOptions
 from warmbatch.storage.addresses import store_at
+from warmbatch.storage.store.base import Store
 from warmbatch_worker.checkpoints.source import KINDS, files_to_stage, find_model
-from warmbatch_worker.errors import Refused
-from warmbatch_worker.options import Option
+from warmbatch_worker.errors import Refused, WarmbatchError
+from warmbatch_worker.options import Option, option_name
 
 _MAX_NAMED = 20  # The most files that a message names.
 
 
 def calibrate(
     *,
-    model: Annotated[str, Option("A hub id, a folder, or an s3:// address that `stage` filled.", metavar="NAME")],
+    sample: InputFlags,
+    model: ModelName,
+    rounds: Rounds = 1,
+    options: SampleOptions,
     worker_options: WorkerOptions,
     fleet: StoreFlags,
 ) -> None:
-    """Leave FP8 measurements and recipes in the store. It starts up once, as a worker with these flags would."""
+    """Choose the engine for `--engine auto`, and leave FP8 measurements and Gaudi's compiled graphs in the store.
+
+    Give it the workers' flags, and a sample of your rows as INPUT, of which the first 1,000 are taken unless you give
+    --limit. It tries each engine and mode on them, and stores the fastest that passes the self-check.
+
+    Without INPUT it implies --quantize fp8, and takes any --calibration-data as the sample. With no sample at all, it
+    starts up once, as a worker would, and chooses nothing.
+    """
     if not fleet.store:
         raise Refused("The measurements go to the workers' store; give --store or WARMBATCH_STORE.")
-    check_worker_extra()
-    settings = replace(worker_options, quantize="fp8").settings()
-    store = store_at(fleet.store)
+    address = None
+    if sample.is_given:
+        address = sample.address()
+    else:
+        worker_options = replace(worker_options, quantize="fp8")
+        if worker_options.engine == "auto":
+            address = worker_options.calibration_data
     with on_signal(leave_at_once):
-        profile = warm_up(worker_options.find_models(model), settings, store).profile
+        if address is None:
+            _refuse_sample_options(options, rounds)
+            _start_once(model, worker_options, fleet.store)
+        else:
+            with open_sample(address, model, options, worker_options) as opened:
+                _choose_engine(opened, store_at(fleet.store), rounds)
+
+
+def _refuse_sample_options(options: InputOptions, rounds: int) -> None:
+    given = [*options.given(InputOptions.model_fields), *(["rounds"] if rounds > 1 else [])]
+    if given:
+        raise Refused(f"{option_name(given[0])} is for a sample; name one after the command, or leave it out.")
+
+
+def _start_once(model: str, options: WorkerOptions, store_address: str) -> None:
+    check_worker_extra()
+    settings = options.settings()
+    store = store_at(store_address)
+    models = options.find_models(model)
+    settings, note = select_engine(models, settings, store)
+    if note:
+        print_message(note)
+    profile = warm_up(models, settings, store).profile
     print_message(f"{store} has the calibration of {model} for {profile.device}, {profile.dtype}: {profile.variant}.")
+
+
+def _choose_engine(sample: Sample, store: Store, rounds: int) -> None:
+    record = calibrate_engine(sample, store, rounds)
+    show_trials(record.trials)
+    if not record.ranking:
+        error = Refused if all(trial.state == "skipped" for trial in record.trials) else WarmbatchError
+        raise error("No engine answered a row, so no choice was stored; the lines above say why.")
+    form = f"{record.device.dtype}{' and FP8' if sample.settings.fp8 else ', without FP8'}"
+    print_message(
+        f"{store} has the calibration of {record.model} for {record.device.kind}, {form}: "
+        f"--engine auto now takes {record.ranking[0]}."
+    )
 
 
 def stage(

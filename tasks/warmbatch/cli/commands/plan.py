@@ -22,7 +22,8 @@ def plan(
         str | None, Option("The output of `run`. It only leads to the store.", metavar="FILE", flags=("-o", "--output"))
     ] = None,
     store: Annotated[
-        str | None, Option("The store whose earlier jobs give the time. The default is .warmbatch/.", metavar="PLACE")
+        str | None,
+        Option("The store that gives the time and the calibrated engine; .warmbatch/ by default.", metavar="PLACE"),
     ] = None,
     options: Annotated[JobOptions, Without("adapters", "seed", "max_failed", "shard_rows")],
     worker_options: WorkerOptions,

@@ -4,14 +4,17 @@ import os
 from dataclasses import dataclass
 from typing import Annotated
 
+from warmbatch.cli.flags.generator import Without
 from warmbatch.cli.output.logs import LogFormat
 from warmbatch.client.backend import ClientBackend, open_backend
 from warmbatch.client.client import Client
 from warmbatch.fleet.connection import Connection
+from warmbatch.jobs.options import InputOptions
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import Option
 
 _MAX_SECONDS = 1e9
+_MAX_ROUNDS = 9
 
 
 def seconds_from(minimum: float, help: str) -> Option:
@@ -24,6 +27,11 @@ def seconds_from(minimum: float, help: str) -> Option:
     return Option(help, metavar="SECONDS", check=check)
 
 
+def _check_rounds(value: int) -> None:
+    if not 1 <= value <= _MAX_ROUNDS:
+        raise ValueError(f"give a number from 1 to {_MAX_ROUNDS}")
+
+
 JobId = Annotated[str, Option("The id that `submit` printed.", metavar="JOB", is_argument=True)]
 RecipePath = Annotated[str, Option("The recipe, in YAML.", metavar="FILE", is_argument=True)]
 Json = Annotated[bool, Option("Print JSON.")]
@@ -31,6 +39,11 @@ Stats = Annotated[str | None, Option("Also write the statistics there, as JSON."
 Wait = Annotated[bool, Option("Wait for the end, and exit as `wait` does.")]
 Timeout = Annotated[float | None, seconds_from(0, "Stop waiting after this long, with status 1. The work goes on.")]
 Logs = Annotated[LogFormat, Option("With json, the log has one object on each line.")]
+ModelName = Annotated[str, Option("A hub id, a folder, or an s3:// address that `stage` filled.", metavar="NAME")]
+Rounds = Annotated[
+    int, Option("Let the engines take turns this often, and go by the median.", metavar="N", check=_check_rounds)
+]
+SampleOptions = Annotated[InputOptions, Without("adapters", "formula_guard", "reuse", "token_budget")]
 LocalStore = Annotated[
     str | None, Option("Where jobs are kept. The default is .warmbatch/ beside the output.", metavar="PLACE")
 ]
@@ -45,6 +58,10 @@ class InputFlags:
         Option("An OpenAI Batch file; or a table, as a file or a folder.", metavar="INPUT", is_argument=True),
     ] = None
     input_file: Annotated[str | None, Option("The same as INPUT.", metavar="FILE", flags=("-i", "--input-file"))] = None
+
+    @property
+    def is_given(self) -> bool:
+        return self.input is not None or self.input_file is not None
 
     def address(self) -> str:
         address = self.input or self.input_file

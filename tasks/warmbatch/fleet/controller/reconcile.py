@@ -12,6 +12,7 @@ from typing import NamedTuple
 from warmbatch.fleet.controller.active_jobs import ActiveJob, ActiveJobs
 from warmbatch.fleet.controller.background_tasks import BackgroundTasks
 from warmbatch.fleet.controller.dispatch import QUEUE_LENGTH, FairShare, RunnableJob
+from warmbatch.fleet.controller.engine_switches import OpenJob, plan_switches, will_be_served
 from warmbatch.fleet.controller.recipe_runs import RecipeRuns
 from warmbatch.fleet.controller.schedule_watcher import ScheduleWatcher
 from warmbatch.fleet.controller.shard_queues import ShardQueues
@@ -28,6 +29,7 @@ from warmbatch.fleet.redis.registry import (
     why_unmatched,
 )
 from warmbatch.fleet.redis.state_cache import SHARDING_LEASE, CachedJob, StateCache
+from warmbatch.fleet.redis.switch_requests import post_switches
 from warmbatch.fleet.schedules.records import Schedule
 from warmbatch.fleet.timings import Timings
 from warmbatch.jobs import deletion, flags, stop_conditions
@@ -78,6 +80,7 @@ class Controller:
         self._validations = Validations(store, cache, background)
         self._queues = ShardQueues(cache)
         self._fair_shares: dict[WorkerGroup, FairShare] = {}  # It has an entry for each group with a ready worker.
+        self._workers: list[WorkerInfo] = []
         self._refresh_requests = -1
         self._refresh_at = 0.0
         self._cleanup_at = 0.0
@@ -87,7 +90,8 @@ class Controller:
         # This is read first, because a background task requests a refresh before it stops counting as busy.
         busy = self._background.busy_ids
         refresh_requests = self._cache.refresh_requests()
-        if refresh_requests != self._refresh_requests or time.monotonic() >= self._refresh_at:
+        is_refresh_due = refresh_requests != self._refresh_requests or time.monotonic() >= self._refresh_at
+        if is_refresh_due:
             self._refresh(self._cache.now())
             self._refresh_requests = refresh_requests
             self._refresh_at = time.monotonic() + self._timings.refresh_seconds
@@ -103,12 +107,14 @@ class Controller:
         self._publish_backlog(dispatchable)
         if not dispatch:
             return False
+        if is_refresh_due:
+            self._request_switches(dispatchable)
         lengths = [self._fill_queue(group, dispatchable, now) for group in self._fair_shares]
         return QUEUE_LENGTH in lengths
 
     def _refresh(self, now: float) -> None:
         """List the workers, jobs, recipe runs and schedules again."""
-        workers = read_workers(self._cache.redis, self._cache.fleet, now)
+        workers = self._workers = read_workers(self._cache.redis, self._cache.fleet, now)
         self._fair_shares = {group: self._fair_shares.get(group) or FairShare() for group in ready_groups(workers)}
         for job_id in self._jobs.refresh():
             self._cache.forget(job_id)  # This revokes its leases, in case whoever ended it could not.
@@ -187,9 +193,9 @@ class Controller:
     def _unmatched_too_long(
         self, active: ActiveJob, job: JobRecord, cached: CachedJob, now: float
     ) -> StopReason | None:
-        """Count down while workers serve the job's model and none of them matches the job."""
+        """Count down while workers serve the job's model and none of them matches the job or is going to."""
         mismatch = why_unmatched(job, active.pin, set(self._fair_shares)) if flags.may_run(active.flags) else None
-        if not mismatch:
+        if not mismatch or will_be_served(job, active.pin, self._workers):
             if cached.give_up_at is not None:
                 self._cache.post_give_up_at(job.id, None)
             return None
@@ -220,6 +226,12 @@ class Controller:
             backlog[job.model] += cached.progress.unfinished_count
         publish_backlog(self._cache.redis, self._cache.fleet, backlog)
         self._metrics.backlog.show({(model,): shards for model, shards in backlog.items()})
+
+    def _request_switches(self, dispatchable: list[_Dispatchable]) -> None:
+        jobs = [
+            OpenJob(job, pin, cached.progress.unfinished_count) for job, pin, cached in dispatchable if cached.progress
+        ]
+        post_switches(self._cache.redis, self._cache.fleet, plan_switches(jobs, self._workers))
 
     def _fill_queue(self, group: WorkerGroup, dispatchable: list[_Dispatchable], now: float) -> int:
         """Put the next shards into the group's queue, and return the queue's length."""

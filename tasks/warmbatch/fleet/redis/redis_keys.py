@@ -28,6 +28,11 @@ def wakeup(fleet: str) -> str:
     return f"warmbatch:{fleet}:nudge"
 
 
+def switches(fleet: str) -> str:
+    """Name the string that says which workers should restart with another engine."""
+    return f"warmbatch:{fleet}:switches"
+
+
 def job(fleet: str, job_id: str) -> str:
     """Name the hash that has the job's progress, its leases, and the shard reports that are not in the progress yet."""
     return f"warmbatch:{fleet}:job:{job_id}"

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from warmbatch.fleet.redis import redis_keys
 from warmbatch.jobs.records import JobRecord, ModelPin
-from warmbatch.jobs.runner.fingerprint import Difference, ModelFingerprint
+from warmbatch.jobs.runner.fingerprint import Difference, ModelFingerprint, PinnedEngine
 from warmbatch.models.published_weights import is_version
 
 # A worker that failed or was lost stays listed for a day, unless 100 others have gone since.
@@ -50,6 +50,12 @@ class WorkerInfo(Struct, frozen=True):
     weights: str = ""  # The published weights that it has now. `model_version` is what it started with.
     settings: str = ""  # The flags that change its answers.
     context: int | None = None  # Workers of format 4 and older give neither this nor `settings`.
+    engines: tuple[PinnedEngine, ...] = ()  # With `--engine auto`, those that it could restart with.
+
+    @property
+    def pinned_engine(self) -> PinnedEngine:
+        """What it runs. A worker that is starting says so only if it follows a job's pin."""
+        return PinnedEngine(self.engine, self.settings)
 
     @property
     def is_alive(self) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
 from msgspec.structs import replace
@@ -22,21 +23,26 @@ from warmbatch.fleet.process import ProcessSettings, connect, exit_now, on_signa
 from warmbatch.fleet.redis.leases import RENEWALS, LeaseManager
 from warmbatch.fleet.redis.registry import WorkerFailure, WorkerGroup, WorkerInfo, post_worker
 from warmbatch.fleet.redis.state_cache import StateCache
+from warmbatch.fleet.redis.switch_requests import read_switch
 from warmbatch.fleet.worker.consumer import ShardConsumer
+from warmbatch.fleet.worker.engine_switcher import EngineSwitcher, Handover
+from warmbatch.fleet.worker.served_model import SelectEngine
 from warmbatch.fleet.worker.shard_task import WorkerContext
 from warmbatch.fleet.worker.weight_updates import WeightUpdater
 from warmbatch.jobs.chunks import WorkerIdentity
 from warmbatch.jobs.records import FORMAT
 from warmbatch.storage.store.base import Store
-from warmbatch_worker.errors import Refused, WarmbatchError
+from warmbatch_worker.checkpoints.source import Models
+from warmbatch_worker.config.settings import WorkerSettings
+from warmbatch_worker.errors import OutOfMemory, Refused, WarmbatchError
 from warmbatch_worker.profile import WorkerProfile
 from warmbatch_worker.ranks.group import OnLost
 from warmbatch_worker.worker import Worker
 
 _HAND_BACK_SECONDS = 6.0  # With the last calls to Redis, a worker is gone within 10 seconds.
 
-# It loads the model, given the store, what to call if a rank dies, and what to call as each phase begins.
-StartWorker = Callable[[Store, OnLost, Callable[[str], None]], tuple[Worker, WeightUpdater | None]]
+# It loads the model, given the store and what to call to choose the engine, if a rank dies, and as each phase begins.
+StartWorker = Callable[[Store, SelectEngine, OnLost, Callable[[str], None]], tuple[Worker, WeightUpdater | None]]
 
 
 @dataclass(frozen=True)
@@ -52,28 +58,36 @@ class WorkerProcess:
     def __init__(self, settings: ProcessSettings, model: str, revision: str, stall_seconds: float) -> None:
         self._settings = settings
         self._stall_seconds = stall_seconds
+        self._switcher = EngineSwitcher()
+        handover = self._switcher.handover
         self._info = WorkerInfo(
-            name=f"{socket.gethostname()}-{secrets.token_hex(3)}",
+            name=handover.name or f"{socket.gethostname()}-{secrets.token_hex(3)}",
             fleet="",
             format=FORMAT,
             model=model,
             revision=revision,
             lease_seconds=settings.lease_seconds,
+            model_version=handover.model_version,
+            **(handover.engine._asdict() if handover.engine else {}),
         )
         self._info_lock = threading.Lock()
         self._metrics = WorkerMetrics()
         self._shutdown_cause: Future[str | None] = Future()
         self._shutdown_lock = threading.Lock()
+        self._got_signal = False
         self._cache: StateCache | None = None
         self._updater: WeightUpdater | None = None
         self._serving: _Serving | None = None
 
     def run(self, start: StartWorker) -> NoReturn:
         """Warm up and serve until the process ends. Call it on the main thread, which becomes the engine's."""
-        on_signal_from_a_thread(self._shut_down)
+        on_signal_from_a_thread(self._on_signal)
         try:
             worker = self._start_up(start)
         except Exception as error:
+            if self._switcher.followed and isinstance(error, Refused | OutOfMemory):
+                log_warning("engine_unusable", f"Starting again, without the job's engine: {error}")
+                self._shut_down(handover=self._switcher.give_up_followed(self._info.name))
             self._shut_down(safe_message(error), status=2 if isinstance(error, Refused) else 1)
         try:
             worker.serve()
@@ -95,7 +109,7 @@ class WorkerProcess:
         threading.Thread(target=self._heartbeat, args=(cache, lease_manager), name="heartbeat", daemon=True).start()
         log_event("worker_starting", f"Worker {self._info.name} is loading {self._info.model}.", worker=self._info.name)
         self._enter_phase("download")
-        worker, self._updater = start(store, self._on_rank_lost, self._enter_phase)
+        worker, self._updater = start(store, partial(self._select_engine, store), self._on_rank_lost, self._enter_phase)
         base_profile = worker.profile
         if self._updater:
             self._updater.on_failure = self._post_failure
@@ -103,6 +117,14 @@ class WorkerProcess:
             self._updater.wait_for_weights()
         self._start_consuming(store, cache, lease_manager, worker, base_profile)
         return worker
+
+    def _select_engine(self, store: Store, models: Models, settings: WorkerSettings) -> WorkerSettings:
+        """Choose the engine, and let the controller know of a pinned job's, so that it does not give the job up."""
+        selected = self._switcher.select(store, self._info.model, models, settings)
+        if followed := self._switcher.followed:
+            with suppress(RedisError):
+                self._post_info(model_version=models.main.version, **followed._asdict())
+        return selected
 
     def _start_consuming(
         self, store: Store, cache: StateCache, lease_manager: LeaseManager, worker: Worker, profile: WorkerProfile
@@ -144,7 +166,7 @@ class WorkerProcess:
         self._metrics.open_shards.set_function(lambda: shard_consumer.open_shards)
         self._metrics.ready.set_function(lambda: self._check_readiness() is None)
         with suppress(RedisError):
-            self._post_info(state="ready", phase="", device=profile.device, **served)
+            self._post_info(state="ready", phase="", device=profile.device, engines=self._switcher.engines, **served)
         seconds = round(sum(profile.startup.values()), 1)
         message = f"Ready after {seconds} s: {self._info.model} on {profile.device}, {profile.dtype}."
         log_event("worker_ready", message, worker=self._info.name, startup=profile.startup, **served)
@@ -173,6 +195,7 @@ class WorkerProcess:
                     self._serving.celery_consumer.check_queue(cache.redis)
                 lease_manager.renew_all()
                 self._post_info()
+                self._switch_if_asked(cache)
                 outage.end()
             except RedisError as error:
                 outage.note(str(cache.broker.explain(error)))
@@ -182,6 +205,18 @@ class WorkerProcess:
             if is_stuck and was_stuck:
                 self._shut_down("The engine stopped making progress.", blame_rows=True)
             was_stuck = is_stuck
+
+    def _switch_if_asked(self, cache: StateCache) -> None:
+        info = self._info
+        if info.state != "ready" or not info.engines:
+            return
+        engine = read_switch(cache.redis, cache.fleet, info.name)
+        if engine and engine != info.pinned_engine:
+            log_event("engine_switch", f"Restarting with the {engine.engine} engine, to which a job is pinned.")
+            handover = self._switcher.switch_to(info.name, engine)
+            self._post_info(state="starting", phase="restart", **engine._asdict())
+            # The heartbeat must go on, since the leases hold until the shards are handed back.
+            threading.Thread(target=partial(self._shut_down, handover=handover), name="restart", daemon=True).start()
 
     def _post_info(self, failure: str | None = None, **changes: Any) -> None:
         """Update this worker's entry in the registry. The controller hears of any `changes` at once."""
@@ -217,8 +252,17 @@ class WorkerProcess:
         """Treat a rank's death as the worker's own, so that a row that kills ranks is found."""
         self._shut_down(safe_message(error), blame_rows=True, status=2 if isinstance(error, Refused) else 1)
 
-    def _shut_down(self, failure: str | None = None, *, blame_rows: bool = False, status: int = 1) -> NoReturn:
-        """Hand back the shards and exit. With `blame_rows`, the failure counts against the rows that were running."""
+    def _on_signal(self) -> NoReturn:
+        self._got_signal = True  # A restart that has begun must end the process instead.
+        self._shut_down()
+
+    def _shut_down(
+        self, failure: str | None = None, *, blame_rows: bool = False, status: int = 1, handover: Handover | None = None
+    ) -> NoReturn:
+        """Hand back the shards and exit, or restart if there is a handover.
+
+        With `blame_rows`, the failure counts against the rows that were running.
+        """
         self._shutdown_lock.acquire()  # A second caller waits here until the process ends.
         cause = failure if blame_rows else None
         self._shutdown_cause.set_result(cause)
@@ -231,10 +275,15 @@ class WorkerProcess:
 
         if self._serving:
             self._serving.context.worker.stop()
-        within(1.0, post_final_state)
+        if not handover:
+            within(1.0, post_final_state)
         if self._serving:
             self._serving.shard_consumer.hand_back(cause, _HAND_BACK_SECONDS)
         if self._updater:
             within(1.0, self._updater.close)
+        if handover:
+            if not self._got_signal:
+                self._switcher.restart(handover)
+            within(1.0, post_final_state)
         log_event("worker_stopped", f"Worker {self._info.name} has stopped.", worker=self._info.name)
         exit_now(status if failure else 0)

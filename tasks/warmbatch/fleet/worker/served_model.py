@@ -8,11 +8,13 @@ from warmbatch.fleet.worker.weight_updates import WeightUpdater
 from warmbatch.models.resolve import warm_up
 from warmbatch.models.worker_options import WorkerOptions
 from warmbatch.storage.store.base import Store
-from warmbatch_worker.checkpoints.source import MODEL, SKELETON
+from warmbatch_worker.checkpoints.source import MODEL, SKELETON, Models
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.options import Option
 from warmbatch_worker.ranks.group import OnLost
 from warmbatch_worker.worker import Worker
+
+SelectEngine = Callable[[Models, WorkerSettings], WorkerSettings]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,11 +40,16 @@ class ServedModel:
         return self.worker_options.settings(takes_new_weights=self.follow_weights or self.wait_for_weights)
 
     def start(
-        self, settings: WorkerSettings, store: Store, on_lost: OnLost, on_phase: Callable[[str], None]
+        self,
+        settings: WorkerSettings,
+        store: Store,
+        select: SelectEngine,
+        on_lost: OnLost,
+        on_phase: Callable[[str], None],
     ) -> tuple[Worker, WeightUpdater | None]:
         """Warm the model up. Return its worker, and what gives it published weights if it follows them."""
         models = self.worker_options.find_models(self.model, SKELETON if self.wait_for_weights else MODEL)
-        worker = warm_up(models, settings, store, on_lost, on_phase)
+        worker = warm_up(models, select(models, settings), store, on_lost, on_phase)
         if not settings.takes_new_weights:
             return worker, None
         return worker, WeightUpdater(

@@ -16,6 +16,16 @@ class Difference(NamedTuple):
     found: str
 
 
+class PinnedEngine(NamedTuple):
+    """The part of a pin that `--engine auto` can follow. Gaudi's mode is among the settings."""
+
+    engine: str
+    settings: str
+
+    def matches(self, pin: ModelPin) -> bool:
+        return pin.engine == self.engine and pin.settings in (None, self.settings)
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelFingerprint:
     """All about a worker that changes its answers."""

@@ -1,0 +1,1 @@
+"""Compares the engines on an operator's sample, for `calibrate` and `verify`."""
