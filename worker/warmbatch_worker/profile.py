@@ -43,6 +43,20 @@ class WorkerProfile:
     device_counts: DeviceCounts = DeviceCounts()  # The worker keeps it up to date.
 
 
+@dataclass(frozen=True, kw_only=True)
+class BatchSize:
+    """How many rows of the given lengths run together on a device, if they share no prefix."""
+
+    rows: int
+    prompt_tokens: int
+    answer_tokens: int
+    device: str
+
+    def __str__(self) -> str:
+        rows = "1 row" if self.rows == 1 else f"{self.rows:,} rows"
+        return f"{rows} of {self.prompt_tokens:,} + {self.answer_tokens:,} tokens"
+
+
 class DeviceMemory(NamedTuple):
     """The memory of a device, in bytes."""
 

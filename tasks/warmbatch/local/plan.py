@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from warmbatch.errors import store_errors_refused
 from warmbatch.jobs.create.inputs import open_input
 from warmbatch.jobs.dry_run.time_estimate import TimeEstimate, estimate_time
-from warmbatch.jobs.dry_run.token_count import TokenCounter
+from warmbatch.jobs.dry_run.token_count import TokenCount, TokenCounter
 from warmbatch.jobs.formats.registry import format_for_options
 from warmbatch.jobs.options import JobOptions
 from warmbatch.jobs.progress.summary import FailureCause
@@ -20,6 +20,7 @@ from warmbatch.storage.store.base import Store
 from warmbatch.storage.store.directory import DEFAULT_STORE
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import as_keyword, default_spelling, option_name
+from warmbatch_worker.profile import BatchSize
 from warmbatch_worker.startup.dry_run import DryRun
 
 
@@ -55,6 +56,7 @@ class JobPlan:
     failures: list[FailureCause]
     tokens: PlannedTokens
     prefix_saving: float
+    batch: BatchSize | None
     prompts: list[ExamplePrompt]
     notes: list[str]
     time: TimeEstimate | None
@@ -92,6 +94,7 @@ def plan_job(input: str, options: JobOptions, worker_options: WorkerOptions, his
             today=time.time(),
         )
         count = counter.count(source.rows(seed=0))
+        batch = _batch_size(dry_run, count)
     with store_errors_refused():
         estimate = estimate_time(history, source.model, dry_run.engine, worker_options.dtype, count)
     return JobPlan(
@@ -107,7 +110,19 @@ def plan_job(input: str, options: JobOptions, worker_options: WorkerOptions, his
             budget=options.token_budget,
         ),
         prefix_saving=round(1 - count.computed_tokens / count.unshared_tokens, 4) if count.unshared_tokens else 0.0,
+        batch=batch,
         prompts=[ExamplePrompt(line, dry_run.text_of(tokens)) for line, tokens in count.examples],
         notes=notes,
         time=estimate,
     )
+
+
+def _batch_size(dry_run: DryRun, count: TokenCount) -> BatchSize | None:
+    """Return the batch for rows of the job's mean lengths. The job may be meant for a larger device than this one."""
+    if not count.samples:
+        return None
+    try:
+        return dry_run.batch_size(count.unshared_tokens // count.samples, count.max_output_tokens // count.samples)
+    except Refused as error:
+        note(f"A worker would not start on this device: {error}")
+        return None

@@ -94,7 +94,8 @@ class Hpu(Device):
         self.kind = hthpu.get_device_name()
         self.description = f"{self.kind}, {self.mode} mode"
 
-    def choose_dtype(self, requested: str, checkpoint: torch.dtype | None) -> torch.dtype:
+    @staticmethod
+    def choose_dtype(requested: str, checkpoint: torch.dtype | None) -> torch.dtype:
         return torch.float32 if requested == "float32" else torch.bfloat16
 
     def memory(self) -> DeviceMemory:

@@ -15,15 +15,14 @@ _WORKING_MEMORY = 1.1  # A model needs this many times its weights.
 _FOUR_BIT_BYTES = 0.7  # For each parameter, with the scales and the embeddings.
 
 
-def check_fit(resolved: ResolvedConfig, parameters: int, device: Device) -> tuple[int, bool]:
+def check_fit(resolved: ResolvedConfig, parameters: int, free: int) -> tuple[int, bool]:
     """Return the bytes that each device needs, and whether the model fits without FP8 too."""
-    free = device.memory().free
     # This device's parameters, counted with their working memory.
     share = parameters * _WORKING_MEMORY * _largest_part(resolved)
     original = share * getattr(torch, resolved.dtype).itemsize
     needed = _needed_bytes(resolved, share, original, free)
     if needed > free:
-        place = f"{device.name} of each rank" if resolved.ranks > 1 else device.name
+        place = f"{resolved.device} of each rank" if resolved.ranks > 1 else resolved.device
         raise _too_large(resolved, needed, place, free, _remedy(resolved, share, original, free))
     if original <= free or not resolved.settings.fp8:
         return int(needed), True

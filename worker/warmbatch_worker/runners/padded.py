@@ -18,7 +18,6 @@ from warmbatch_worker.engines.padded.slots.engine import SlotEngine
 from warmbatch_worker.engines.padded.slots.model import SlotModel
 from warmbatch_worker.engines.row_checks import check_row
 from warmbatch_worker.engines.weight_swap import check_same_tensors
-from warmbatch_worker.loading.fit import cache_bytes
 from warmbatch_worker.ranks.mirrors import MirroredGenerator, MirroredSlots
 from warmbatch_worker.runners import padded_sizing as sizing
 from warmbatch_worker.runners.base import GenerativeModelRunner
@@ -100,10 +99,7 @@ class PaddedModelRunner(GenerativeModelRunner):
         device = self.device
         if device.compiles_shapes and generator.is_padded:
             return sizing.static_limits(config, self.resolved, decoding, device.memory(), self._footprint())
-        # A cache that grows is held twice while it does.
-        token_bytes = 2 * self._footprint().cache * sizing.beams_of(decoding)
-        size = cache_bytes(self.resolved.settings, device, token_bytes, device.memory(), None)
-        return sizing.shape_limits(config, self.resolved, decoding, device.prompt_budget, size // token_bytes)
+        return sizing.growing_limits(config, self.resolved, decoding, device, device.memory())
 
     def _footprint(self) -> Footprint:
         model = self.generator.model

@@ -9,6 +9,7 @@ from warmbatch_worker.architectures import architecture_of
 from warmbatch_worker.checkpoints.model import position_limit
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import DecodingOptions, WorkerSettings
+from warmbatch_worker.devices.base import Device
 from warmbatch_worker.devices.hpu import Hpu
 from warmbatch_worker.engines.padded.footprint import Footprint
 from warmbatch_worker.engines.padded.gaudi_options import fused_attention, trims_logits, uses_slots
@@ -16,6 +17,7 @@ from warmbatch_worker.engines.padded.generator import allows_padding
 from warmbatch_worker.engines.padded.shapes import BatchShape, ShapeLimits, fixed_shapes
 from warmbatch_worker.engines.padded.slots.shapes import SlotLimits, SlotShapes
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.loading.fit import cache_bytes
 from warmbatch_worker.options import option_name
 from warmbatch_worker.profile import DeviceMemory
 
@@ -40,7 +42,11 @@ def rows_in_batch(config: Any, resolved: ResolvedConfig, card_bytes: int, prompt
     has_static_shapes = support.static_shapes and resolved.settings.static_shapes is not False
     if not has_static_shapes or not allows_padding(decoding) or resolved.runs_own_code:
         return 1
-    limits = static_limits(config, resolved, decoding, memory, footprint)
+    return most_rows(static_limits(config, resolved, decoding, memory, footprint), prompt, answer)
+
+
+def most_rows(limits: ShapeLimits, prompt: int, answer: int) -> int:
+    """Return the rows of the largest batch of `generate()` that a row of these lengths would be put in."""
     fitting = [shape for shape in fixed_shapes(limits) if shape.holds(prompt, 1 if limits.is_resumable else answer)]
     return max((shape.rows for shape in fitting if shape[1:] == fitting[0][1:]), default=0)
 
@@ -121,6 +127,19 @@ def shape_limits(
         cache_tokens=cache_tokens,
         row_divisors=tuple(2**power for power in range(16)),
     )
+
+
+def growing_limits(
+    config: Any,
+    resolved: ResolvedConfig,
+    decoding: DecodingOptions,
+    device: Device | type[Device],
+    memory: DeviceMemory,
+) -> ShapeLimits:
+    """Return the limits on a batch whose cache grows with every token, and is held twice while it does."""
+    token_bytes = 2 * footprint_of(config, resolved, has_fp8_cache=False).cache * beams_of(decoding)
+    size = cache_bytes(resolved.settings, device, token_bytes, memory, None)
+    return shape_limits(config, resolved, decoding, device.prompt_budget, size // token_bytes)
 
 
 def static_limits(

@@ -37,6 +37,7 @@ class WorkerChecks:
         """Check that the model can run on the device that `check_device` has opened, and that it fits."""
         from warmbatch_worker.checkpoints.model import load_tokenizer
         from warmbatch_worker.loading.adapters import tokenizer_source
+        from warmbatch_worker.startup.batch_size import BatchSizer
         from warmbatch_worker.startup.resolve import resolve_config, resolve_without_device
 
         models = self._models
@@ -58,7 +59,11 @@ class WorkerChecks:
         if resolved.is_four_bit:
             form += ", 4-bit"
         left = self._device.memory().free - resolved.weight_bytes
-        return (
+        finding = (
             f"{models.main.name} needs about {size} ({form}, {resolved.engine} engine), which leaves "
             f"{left / _GIB:,.1f} GiB for the KV cache and the batches."
         )
+        if resolved.embedding:
+            return finding
+        batches = BatchSizer.on(self._device, resolved).examples()
+        return f"{finding} A batch holds about {', or '.join(map(str, batches))}."

@@ -5,6 +5,7 @@ from warmbatch_worker.config.engine_choice import with_gaudi_default
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.devices.choose import open_device
 from warmbatch_worker.engines.base import Sequence
+from warmbatch_worker.profile import BatchSize
 from warmbatch_worker.text.base import Processor
 
 
@@ -12,9 +13,8 @@ class DryRun:
     """Tokenizes and checks rows as a worker with these settings would. A device that is named need not be here."""
 
     def __init__(self, models: Models, settings: WorkerSettings) -> None:
-        device = (
-            open_device(with_gaudi_default(settings, models)).name if settings.device == "auto" else settings.device
-        )
+        self._device = open_device(with_gaudi_default(settings, models)) if settings.device == "auto" else None
+        device = self._device.name if self._device else settings.device
         # These load torch, which on Gaudi must come after the device is opened.
         from warmbatch_worker.checkpoints import model as checkpoint
         from warmbatch_worker.loading.adapters import tokenizer_source
@@ -32,6 +32,21 @@ class DryRun:
         from warmbatch_worker.engines.row_checks import check_row
 
         check_row(self.engine, self._resolved.device, self._resolved.settings, sequence)
+
+    def batch_size(self, prompt: int, answer: int) -> BatchSize | None:
+        """Return how many such rows run together, or None if that is unknown. Raise `Refused` if nothing fits.
+
+        A card that is named is not opened: Gaudi is taken to be a Gaudi 2, and CUDA's cards differ too much.
+        """
+        from warmbatch_worker.startup.batch_size import BatchSizer
+
+        resolved = self._resolved
+        named = resolved.settings.device
+        if self.engine not in ("planned", "padded") or named == "cuda":
+            return None
+        if named == "hpu":
+            return BatchSizer.on_gaudi_2(resolved).size(prompt, answer)
+        return BatchSizer.on(self._device or open_device(resolved.settings), resolved).size(prompt, answer)
 
     def text_of(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens))

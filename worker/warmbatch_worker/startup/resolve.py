@@ -33,10 +33,16 @@ def resolve_config(models: Models, settings: WorkerSettings, device: Device) -> 
     resolved = replace(resolved, dtype=str(dtype).removeprefix("torch."))
     check_loader(resolved, config)
     device.check_libraries(resolved)
+    return with_weight_bytes(resolved, config, device.memory().free)
+
+
+def with_weight_bytes(resolved: ResolvedConfig, config: Any, free: int) -> ResolvedConfig:
+    """Add what the weights take on each device, or refuse a model that needs more than the free bytes."""
+    models = resolved.models
     parameters = checkpoint.count_parameters(models.main, config, as_encoder=bool(resolved.embedding))
     if models.draft:
         parameters += checkpoint.count_parameters(models.draft, checkpoint.load_config(models.draft))
-    weight_bytes, original_fits = check_fit(resolved, parameters, device)
+    weight_bytes, original_fits = check_fit(resolved, parameters, free)
     return replace(resolved, weight_bytes=weight_bytes, original_fits=original_fits)
 
 

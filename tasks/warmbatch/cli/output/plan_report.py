@@ -27,6 +27,8 @@ def _lines(plan: JobPlan, terms: RowTerms, store: str) -> Iterator[tuple[str, st
     sharing = f"sharing saves {plan.prefix_saving:.1%}, so {tokens.prompt_computed:,} are computed"
     yield "Prompts", f"{tokens.prompt:,} tokens; {sharing}"
     yield "Answers", f"at most {tokens.completion_at_most:,} tokens"
+    if plan.batch:
+        yield "Batch", f"about {plan.batch}, the mean prompt and limit, fit on {plan.batch.device}"
     if tokens.budget:
         is_enough = tokens.prompt + tokens.completion_at_most <= tokens.budget
         yield "Budget", f"{tokens.budget:,} tokens, which {'is enough' if is_enough else 'may stop the job early'}"

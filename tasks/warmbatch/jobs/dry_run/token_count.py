@@ -26,6 +26,7 @@ _TOKEN_BYTES = 4
 @dataclass
 class TokenCount:
     rows: int = 0
+    samples: int = 0  # Of the rows that do not fail.
     truncated: int = 0
     failures: ResultSummary = field(default_factory=ResultSummary)
     prompt_tokens: int = 0  # As `usage` counts them: once, however many samples a prompt has.
@@ -88,6 +89,7 @@ def _add_row(count: TokenCount, row: Row, sequences: list[Sequence], is_truncate
         count.truncated += 1
     if len(count.examples) < _EXAMPLES:
         count.examples.append((row.line, sequences[0].own_prompt))
+    count.samples += len(sequences)
     token_limit = sum(sequence.params.max_tokens for sequence in sequences)
     count.max_output_tokens += token_limit
     if sequences[0].params.end_tokens:

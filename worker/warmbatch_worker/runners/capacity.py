@@ -1,0 +1,34 @@
+"""Works out how many rows run together, by the model runners' own sizing. It needs neither weights nor a device."""
+
+import math
+from typing import Any
+
+from warmbatch_worker.config.resolved import ResolvedConfig
+from warmbatch_worker.devices.base import Device
+from warmbatch_worker.engines.padded.generator import allows_padding
+from warmbatch_worker.profile import DeviceMemory
+from warmbatch_worker.runners import padded_sizing
+from warmbatch_worker.runners.cache_size import planned_cache_size
+
+
+def rows_that_fit(
+    config: Any, resolved: ResolvedConfig, device: type[Device], empty: DeviceMemory, prompt: int, answer: int
+) -> int:
+    """Return how many rows of these lengths run together if they share no prefix. Raise `Refused` if no cache fits.
+
+    `empty` is the device's memory before the model is loaded.
+    """
+    weights = resolved.weight_bytes
+    in_use = empty.in_use + weights
+    memory = DeviceMemory(in_use=in_use, peak=in_use, free=empty.free - weights, total=empty.total)
+    if resolved.uses_optimum_habana:
+        return padded_sizing.rows_in_batch(config, resolved, empty.total, prompt, answer)
+    if resolved.engine == "padded":
+        decoding = resolved.settings.decoding
+        if not allows_padding(decoding) or resolved.runs_own_code:
+            return 1
+        limits = padded_sizing.growing_limits(config, resolved, decoding, device, memory)
+        return padded_sizing.most_rows(limits, prompt, answer)
+    cache = planned_cache_size(config, resolved, device, memory)
+    row_blocks = math.ceil((resolved.virtual_tokens + prompt + answer) / cache.block_size)
+    return min(resolved.settings.max_num_seqs, (cache.blocks - 1) // row_blocks)  # One block is kept for copies.
