@@ -1,6 +1,6 @@
 #!/bin/sh
 # Makes .venv/ with the pinned dependencies, or brings it up to date. The examples and `tests/run.sh` call it.
-# Usage: setup.sh EXTRAS [servers] [browser] [cluster] [gaudi] [gptq], where EXTRAS is worker or worker,dev. PYTHON chooses the interpreter.
+# Usage: setup.sh EXTRAS [servers] [browser] [cluster] [gaudi] [gptq] [triton], where EXTRAS is worker or worker,dev. PYTHON chooses the interpreter.
 set -eu
 cd "$(dirname "$0")"
 
@@ -81,17 +81,27 @@ install_gaudi() {
     echo "$wanted" >.venv/gaudi/installed
 }
 
-# GPTQModel pins another NumPy, so it lies in a layer over the main environment.
-install_gptq() {
-    [ "$(cat .venv/gptq/installed 2>/dev/null)" = "$wanted" ] && return
-    echo "Installing GPTQModel into .venv/gptq/ ..." >&2
-    .venv/bin/python -m venv .venv/gptq
+# install_layer NAME REQUIREMENT... makes an environment that sees the main one's packages, and adds some of its own.
+install_layer() {
+    layer=.venv/$1 && shift
+    [ "$(cat "$layer/installed" 2>/dev/null)" = "$wanted" ] && return
+    echo "Installing $1 into $layer/ ..." >&2
+    .venv/bin/python -m venv "$layer"
     packages='import sysconfig; print(sysconfig.get_path("purelib"))'
     echo "import site; site.addsitedir(r'''$(.venv/bin/python -c "$packages")''')" \
-        >"$(.venv/gptq/bin/python -c "$packages")/main.pth"
-    .venv/gptq/bin/python -m pip install --quiet gptqmodel==7.6.0 optimum==2.3.0 \
-        $(grep -E '^(torch|transformers)==' constraints.txt)
-    echo "$wanted" >.venv/gptq/installed
+        >"$("$layer/bin/python" -c "$packages")/main.pth"
+    "$layer/bin/python" -m pip install --quiet "$@"
+    echo "$wanted" >"$layer/installed"
+}
+
+# GPTQModel pins another NumPy.
+install_gptq() {
+    install_layer gptq gptqmodel==7.6.0 optimum==2.3.0 $(grep -E '^(torch|transformers)==' constraints.txt)
+}
+
+# Other libraries take Triton for a sign of a GPU, so it stays out of the main environment. It exists only for Linux.
+install_triton() {
+    [ "$(uname)" != Linux ] || install_layer triton triton==3.7.1
 }
 
 # install_asked PART...
@@ -103,5 +113,5 @@ install_asked() {
 
 [ -x .venv/bin/pip ] || make_environment
 install_asked servers browser cluster gaudi &
-install_asked packages gptq
+install_asked packages gptq triton
 wait $!

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-MAIN, GAUDI = ".venv", ".venv/gaudi"
+MAIN, GAUDI, TRITON = ".venv", ".venv/gaudi", ".venv/triton"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +36,7 @@ WAITING = [
 COMPUTING = [
     Suite(name="kernels", paths=("tests/engines/test_invariance.py", "tests/engines/test_kernels.py"), threads=2),
     Suite(name="gaudi", paths=("tests/gaudi",), environment=GAUDI),
+    Suite(name="cuda", paths=("tests/cuda",), environment=TRITON),
     Suite(name="installation", paths=("tests/deploy/test_install.py", "tests/deploy/test_images.py")),
     Suite(name="loading", paths=("tests/loading",)),
     Suite(name="engines", paths=("tests/engines",)),

@@ -7,7 +7,7 @@ import torch
 
 from support.models.decoders import CONTEXT, VOCABULARY, tiny_model
 from warmbatch_worker.architectures import why_not_planned
-from warmbatch_worker.devices.cuda import CudaGraphs
+from warmbatch_worker.devices.cuda_graphs import CudaGraphs
 from warmbatch_worker.engines.base import SamplingParams, Sequence
 from warmbatch_worker.engines.planned.cpu.backend import CpuBackend
 from warmbatch_worker.engines.planned.engine import PlannedEngine
@@ -34,7 +34,8 @@ def backend_of(kind, model):
     if kind in ("torch", "cuda"):
         return TorchBackend(model, CONTEXT)
     make_mixtures_static(model)
-    return StaticBackend(model, CONTEXT, 32, 512, GraphSupport(CudaGraphs) if kind == "cuda-graphs" else GraphSupport())
+    graphs = GraphSupport(CudaGraphs().by_shape) if kind == "cuda-graphs" else GraphSupport()
+    return StaticBackend(model, CONTEXT, 32, 512, graphs)
 
 
 def make_sequence(prompt, max_tokens, seed=0, prompt_logprobs=None, temperature=0.0, **sampling):

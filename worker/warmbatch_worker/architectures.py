@@ -18,6 +18,7 @@ class PlannedSupport:
     fused: bool = False  # It has Llama's layout, so the CPU's fused kernels can run it.
     mixture_of_experts: bool = False
     gated_mlp: bool = True
+    norm_offset: float = 0.0  # What its RMS norms add to their weights.
     # Elsewhere a window in the configuration is a leftover, and only the attention module's own counts.
     window_in_config: bool = False
     caps_attention_scores: bool = False
@@ -176,19 +177,19 @@ _ONLY_STATIC_SHAPES = (
 ARCHITECTURES: dict[str, Architecture] = {
     # Models that the planned engine runs.
     "gemma": Architecture(
-        planned=PlannedSupport(),
+        planned=PlannedSupport(norm_offset=1.0),
         deepspeed=DeepSpeedSupport(summed=_LLAMA_SUMS),
         native_tensor_parallel=True,
         gaudi=GaudiSupport(static_shapes=True, reuse_cache=True, scoped_all_reduce=True),
     ),
     "gemma2": Architecture(
-        planned=PlannedSupport(caps_attention_scores=True),
+        planned=PlannedSupport(caps_attention_scores=True, norm_offset=1.0),
         deepspeed=DeepSpeedSupport(summed=_LLAMA_SUMS),
         native_tensor_parallel=True,
         gaudi=GaudiSupport(static_shapes=True, trim_logits=True, reuse_cache=True, ignores_sliding_window=True),
     ),
     "gemma3_text": Architecture(
-        planned=PlannedSupport(),
+        planned=PlannedSupport(norm_offset=1.0),
         deepspeed=DeepSpeedSupport(summed=_LLAMA_SUMS),
         native_tensor_parallel=True,
         gaudi=GaudiSupport(static_shapes=True, trim_logits=True, ignores_sliding_window=True, decodes_wrongly=True),

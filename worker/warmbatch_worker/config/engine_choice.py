@@ -60,7 +60,7 @@ def default_engine(
     not_planned = _obstacle_to_planned(settings, models, device, config)
     if device == "hpu":
         return _default_on_gaudi(settings, models, config, has_own_code, not_planned)
-    reason = not_planned or _doubt_about_planned(settings, has_own_code)
+    reason = not_planned or _doubt_about_planned(settings, device, has_own_code)
     return "padded" if reason else "planned", reason
 
 
@@ -171,9 +171,9 @@ def _obstacle_to_experts(settings: WorkerSettings, models: Models, device: str, 
     return None
 
 
-def _doubt_about_planned(settings: WorkerSettings, has_own_code: bool) -> str | None:
+def _doubt_about_planned(settings: WorkerSettings, device: str, has_own_code: bool) -> str | None:
     """Return why the planned engine is not the default on a CPU or CUDA, although it could run the model."""
-    if settings.fp8 and not settings.static_shapes:
+    if settings.fp8 and device == "cpu" and not settings.static_shapes:
         return f"FP8 takes it only with {option_set_to('engine', 'planned')}"
     return _OWN_CODE if has_own_code else None
 

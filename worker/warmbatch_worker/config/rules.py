@@ -139,6 +139,9 @@ def _is_split(resolved: ResolvedConfig) -> bool:
 
 
 _FP8 = Condition("FP8", lambda resolved: resolved.settings.fp8)
+_FP8_CONFIG = Condition(
+    "{quant_config} or QUANT_CONFIG", lambda resolved: resolved.settings.fp8 and resolved.settings.fp8.config
+)
 _FOUR_BIT = Condition("4-bit weights", lambda resolved: resolved.is_four_bit)
 _ADAPTER = Condition("an adapter", lambda resolved: resolved.models.adapter)
 _ASSISTANT = Condition("{assistant_model}", lambda resolved: resolved.models.assistant)
@@ -149,6 +152,7 @@ _INC_WEIGHTS = Condition("{inc_weights}", lambda resolved: resolved.models.inc_w
 _OWN_CODE = Condition("a model's own code", lambda resolved: resolved.runs_own_code)
 _ON_CPU = Condition("a CPU", lambda resolved: resolved.device == "cpu")
 _ON_GAUDI = Condition("Gaudi", lambda resolved: resolved.device == "hpu")
+_ON_CUDA = Condition("CUDA", lambda resolved: resolved.device == "cuda")
 _FLOAT16 = Condition("float16", lambda resolved: resolved.settings.dtype == "float16")
 _FLOAT32 = Condition("float32", lambda resolved: resolved.settings.dtype == "float32")
 
@@ -244,8 +248,18 @@ DEVICE_CONFLICTS = (
     ),
     ConflictRule(
         when=Condition("DeepSpeed's layers", lambda resolved: resolved.loader == "deepspeed" and resolved.settings.fp8),
-        others=(_ON_CPU,),
+        others=(_ON_CPU, _ON_CUDA),
         message="Neural Compressor converts {when} only on Gaudi; use {parallel_strategy=native}.",
+    ),
+    ConflictRule(
+        when=_ON_CUDA,
+        others=(_FP8_CONFIG,),
+        message="On CUDA, FP8 does not go through Neural Compressor; use {quantize=fp8} without {other}.",
+    ),
+    ConflictRule(
+        when=_ON_CUDA,
+        others=(Condition("{disk_offload}", lambda resolved: _FP8.holds(resolved) and _DISK_OFFLOAD.holds(resolved)),),
+        message="On CUDA, FP8 and {other} cannot be combined; leave one out.",
     ),
     ConflictRule(
         when=Condition(

@@ -74,6 +74,8 @@ class EngineOptions:
     static_shapes: Annotated[
         bool | None, Option("Pad to fixed shapes, for graphs; on by default on Gaudi.", changes_answers=True)
     ] = None
+    enforce_eager: Annotated[bool, Option("On CUDA, record no graphs.")] = False
+    use_triton: Annotated[bool, Option("On CUDA, use the Triton kernels, and not torch's slower operations.")] = True
     speculate: Annotated[
         str | None, Option("Draft tokens ahead, from the row's text or by a small model.", metavar="ngram|MODEL")
     ] = None

@@ -25,8 +25,8 @@ def check_settings(settings: WorkerSettings) -> None:
     for name in rules.NEEDS_TRANSFORMERS_4:
         if name in given and not (installed := version("transformers")).startswith("4.55."):
             raise Refused(f"{spelled(name)} needs transformers 4.55, and this is {installed}; install that version.")
-    if settings.fp8:
-        require("neural_compressor", option_set_to("quantize", "fp8"), "fp8")
+    if settings.fp8 and settings.engine == "vllm":
+        require_neural_compressor()
 
 
 def check_conflicts(resolved: ResolvedConfig, conflicts: Iterable[rules.ConflictRule]) -> None:
@@ -48,6 +48,10 @@ def require(package: str, user: str, extra: str) -> None:
     """Refuse to go on without a package. `user` is what needs it, and `extra` is warmbatch's extra that has it."""
     if not importlib.util.find_spec(package):
         raise Refused(f'{user} needs {package}; install warmbatch with its extra: pip install ".[{extra}]"')
+
+
+def require_neural_compressor() -> None:
+    require("neural_compressor", option_set_to("quantize", "fp8"), "fp8")
 
 
 def _excluded_pair(excludes: Mapping[str, Iterable[str]], given: Collection[str]) -> str | None:

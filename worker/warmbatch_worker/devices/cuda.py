@@ -1,16 +1,28 @@
 """One NVIDIA card."""
 
-import torch
-from torch import Tensor
+import importlib.util
+import logging
+from typing import Any
 
+import torch
+
+from warmbatch_worker.architectures import architecture_of
+from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.devices.base import Device
+from warmbatch_worker.devices.cuda_graphs import CudaGraphs
 from warmbatch_worker.engines.device_sampler.sampler import DeviceSampler
+from warmbatch_worker.engines.planned.backend import DeviceBackend
 from warmbatch_worker.engines.planned.static.backend import GraphSupport
+from warmbatch_worker.engines.planned.triton_backend.card import Card
 from warmbatch_worker.engines.sampler import Sampler
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.options import option_set_to
+from warmbatch_worker.options import option_name, option_set_to
 from warmbatch_worker.profile import DeviceMemory
+
+log = logging.getLogger(__name__)
+
+_OLDEST_FOR_TRITON = (8, 0)  # On older cards it does not use the matrix units.
 
 
 class Cuda(Device):
@@ -30,7 +42,8 @@ class Cuda(Device):
         self._check_count(torch.cuda.device_count())
         torch.cuda.set_device(rank)
         self.kind = self.description = torch.cuda.get_device_name()
-        self._recorded: CudaGraphs | None = None
+        self.card = current_card()
+        self._all_graphs: list[CudaGraphs] = []
 
     def choose_dtype(self, requested: str, checkpoint: torch.dtype | None) -> torch.dtype:
         if requested != "auto":
@@ -49,34 +62,66 @@ class Cuda(Device):
     def sampler(self) -> Sampler:
         return DeviceSampler()
 
+    def check_libraries(self, resolved: ResolvedConfig) -> None:
+        if resolved.settings.fp8 and not self.card.has_fp8:
+            raise Refused(
+                f"The {self.kind} cannot multiply in FP8, which needs compute capability 8.9; leave out "
+                f"{option_name('quantize')}. Any card has {option_set_to('kv_cache_dtype', 'fp8')}."
+            )
+
+    def planned_backend(self, model: Any, resolved: ResolvedConfig, *, with_graphs: bool) -> DeviceBackend:
+        settings = resolved.settings
+        # A calibration is stored before any self-check, so it takes the plain path.
+        if settings.static_shapes or not (with_graphs and settings.use_triton and self._runs_triton()):
+            return super().planned_backend(model, resolved, with_graphs=with_graphs)
+        from warmbatch_worker.engines.planned.triton_backend.backend import TritonBackend
+
+        # Transformers' experts and offloaded layers make the host wait, which a graph cannot. If one rank failed to
+        # record a collective, the others would wait for it for ever.
+        can_record = not architecture_of(model.config).is_mixture and resolved.loader != "offload"
+        has_graphs = can_record and resolved.ranks == 1 and not settings.enforce_eager
+        return TritonBackend(
+            model,
+            context=resolved.context,
+            rows=settings.max_num_seqs,
+            tokens=self.step_tokens(settings),
+            card=self.card,
+            record=self._new_graphs().record if has_graphs else None,
+            ranks=resolved.attention_ranks,
+            fp8_cache=settings.kv_cache_dtype == "fp8",
+        )
+
     def end_warm_up(self) -> int | None:
-        return self.compilations() if self._recorded else None
+        return self.compilations() or None
 
     def compilations(self) -> int:
-        return len(self._recorded.graphs) if self._recorded else 0
+        return sum(graphs.count for graphs in self._all_graphs)
+
+    def _runs_triton(self) -> bool:
+        if self.card.capability < _OLDEST_FOR_TRITON:
+            obstacle = f"The {self.kind} is too old for the Triton kernels"
+        elif importlib.util.find_spec("triton") is None:
+            obstacle = "Triton is not installed"
+        else:
+            return True
+        log.warning(f"{obstacle}, so the worker uses torch's operations, which is several times slower.")
+        return False
 
     def _graphs(self, *, record: bool) -> GraphSupport:
-        def keep(module: torch.nn.Module) -> CudaGraphs:
-            self._recorded = CudaGraphs(module)
-            return self._recorded
+        if not record or self._settings.enforce_eager:
+            return GraphSupport()
+        return GraphSupport(self._new_graphs().by_shape)
 
-        return GraphSupport(keep) if record else GraphSupport()
+    def _new_graphs(self) -> CudaGraphs:
+        self._all_graphs.append(CudaGraphs())
+        return self._all_graphs[-1]
 
 
-class CudaGraphs:
-    """Records and replays a graph for each shape of a pass. They share memory, as none leaves a result in it."""
-
-    def __init__(self, module: torch.nn.Module) -> None:
-        self._module = module
-        self._pool = torch.cuda.graph_pool_handle()
-        self.graphs: dict[tuple[int, ...], tuple[torch.cuda.CUDAGraph, Tensor]] = {}
-
-    def __call__(self, packed: Tensor, *shape: int) -> None:
-        if shape not in self.graphs:
-            self._module(packed, *shape)  # Libraries choose kernels and take workspace on a first run.
-            graph, inputs = self.graphs[shape] = torch.cuda.CUDAGraph(), packed.clone()
-            with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
-                self._module(inputs, *shape)
-        graph, inputs = self.graphs[shape]
-        inputs.copy_(packed)
-        graph.replay()
+def current_card() -> Card:
+    properties = torch.cuda.get_device_properties(torch.cuda.current_device())
+    return Card(
+        capability=(properties.major, properties.minor),
+        processors=properties.multi_processor_count,
+        # Older releases of torch do not tell. This much is the least on any card that runs the kernels.
+        shared_memory=getattr(properties, "shared_memory_per_block_optin", 99 * 1024),
+    )

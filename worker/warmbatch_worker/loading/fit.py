@@ -43,7 +43,7 @@ def _needed_bytes(resolved: ResolvedConfig, share: float, original: float, free:
     if resolved.loader == "gptq" or (resolved.is_four_bit and is_gaudi):
         return share * _FOUR_BIT_BYTES
     if resolved.settings.fp8:
-        return share if is_gaudi else original
+        return original if resolved.device == "cpu" else share
     if resolved.loader == "offload":
         return min(original, offload_bytes(resolved.settings, free))
     return original
@@ -55,7 +55,7 @@ def _remedy(resolved: ResolvedConfig, share: float, original: float, free: int) 
     is_held_whole = _needed_bytes(resolved, share, original, free) == original
     if resolved.dtype == "float32" and is_held_whole and original / 2 <= free:
         return option_set_to("dtype", "bfloat16")
-    if is_plain and resolved.device == "hpu" and share <= free:
+    if is_plain and resolved.device != "cpu" and share <= free:
         return option_set_to("quantize", "fp8")
     if resolved.loader == "offload" and not resolved.settings.fp8:
         return f"a lower {option_name('offload_memory_bytes')}"
@@ -69,7 +69,8 @@ def _remedy(resolved: ResolvedConfig, share: float, original: float, free: int) 
 def _check_calibration_on_host(resolved: ResolvedConfig, original: float, free: int) -> None:
     """Refuse a model that fits on its card only in FP8, unless the host can measure the original."""
     if resolved.ranks > 1:
-        raise _too_large(resolved, original, "hpu of each rank", free, "more cards, since FP8 is calibrated on them")
+        place = f"{resolved.device} of each rank"
+        raise _too_large(resolved, original, place, free, "more cards, since FP8 is calibrated on them")
     if resolved.settings.gaudi.use_flash_attention:
         raise Refused(
             f"{resolved.models.main.name} fits only in FP8, so it is calibrated on the host, which has no flash "

@@ -12,7 +12,7 @@ from warmbatch_worker.checkpoints.model import load_encoder, load_weights
 from warmbatch_worker.checkpoints.source import Models, ModelSource, in_a_folder
 from warmbatch_worker.config.resolved import Loader, ResolvedConfig
 from warmbatch_worker.config.settings import WorkerSettings
-from warmbatch_worker.config.validation import require
+from warmbatch_worker.config.validation import require, require_neural_compressor
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.engines.planned.static.mixture import make_mixtures_static
 from warmbatch_worker.errors import Refused
@@ -47,6 +47,8 @@ def choose_loader(models: Models, settings: WorkerSettings, device: str, config:
 
 def check_loader(resolved: ResolvedConfig, config: Any) -> None:
     """Refuse a model that the loader cannot read or split, and a loader whose libraries are missing."""
+    if resolved.settings.fp8 and resolved.device != "cuda":
+        require_neural_compressor()
     if resolved.models.row_adapters:
         row_adapters.check(resolved)
     if resolved.is_four_bit:

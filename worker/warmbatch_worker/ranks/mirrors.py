@@ -14,6 +14,7 @@ from warmbatch_worker.engines.padded.shapes import BatchShape
 from warmbatch_worker.engines.padded.slots.model import SlotModel
 from warmbatch_worker.engines.planned.backend import ModelBackend
 from warmbatch_worker.engines.planned.step import Step
+from warmbatch_worker.engines.sampler import Sampler
 from warmbatch_worker.errors import NotFinite
 from warmbatch_worker.ranks.group import Ranks
 
@@ -32,7 +33,10 @@ class MirroredBackend(ModelBackend):
         self.block_size = own.block_size
         self.block_bytes = own.block_bytes
         self.block_count = own.block_count
-        self.sampler = own.sampler
+
+    @property
+    def sampler(self) -> Sampler:  # type: ignore[override]
+        return self._own.sampler
 
     @property
     def padded_share(self) -> float | None:
@@ -47,6 +51,10 @@ class MirroredBackend(ModelBackend):
 
     def warm_up(self) -> None:
         self._everywhere("warm_up")
+
+    def fall_back(self) -> str | None:
+        how: str | None = self._everywhere("fall_back")
+        return how
 
     def forward(self, step: Step) -> None:
         self._everywhere("forward", step)

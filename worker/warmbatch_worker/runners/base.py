@@ -16,7 +16,7 @@ from warmbatch_worker.devices.base import Device
 from warmbatch_worker.engines.base import Engine
 from warmbatch_worker.loading.adapters import tokenizer_source
 from warmbatch_worker.loading.loaders import load_model
-from warmbatch_worker.loading.quantization import fp8
+from warmbatch_worker.loading.quantization.methods import Fp8Method, fp8_method
 from warmbatch_worker.ranks.group import Ranks
 from warmbatch_worker.selfcheck.plain_model import PlainModel, PlainRow, PlainShape, weightless_modules
 from warmbatch_worker.text.base import Processor
@@ -76,6 +76,10 @@ class ModelRunner(ABC):
     def warm_up(self, engine: Engine) -> None:
         """Run every kernel and shape that rows will need, so that none is compiled during a job."""
 
+    def fall_back(self, engine: Engine) -> str | None:
+        """Give up a fast path that has given wrong answers. Return how the engine goes on, or None if it cannot."""
+        return None
+
     @on_every_rank
     def end_warm_up(self) -> int | None:
         """Return how many graphs the device has compiled, if it compiles any."""
@@ -102,6 +106,10 @@ class GenerativeModelRunner(ModelRunner):
     _unquantized: dict[str, nn.Module] | None = None
     _plain: PlainModel | None = None
 
+    @functools.cached_property
+    def fp8(self) -> Fp8Method:
+        return fp8_method(self.resolved, self.device)
+
     # FP8. The first three methods measure the unquantized model, before `load`; `convert` comes after it.
 
     @on_every_rank
@@ -112,21 +120,21 @@ class GenerativeModelRunner(ModelRunner):
         self._prepare_calibration()
 
     @on_every_rank
-    def start_measuring(self, config: dict[str, Any], folder: Path) -> None:
-        fp8.start_measuring(self.model, config, fp8.files_of(folder, self.device.rank), self.resolved.original_fits)
+    def start_measuring(self, folder: Path) -> None:
+        self.fp8.start_measuring(self.model, folder)
 
     @on_every_rank
-    def finish_measuring(self) -> None:
-        fp8.finish_measuring(self.model)
+    def finish_measuring(self, folder: Path) -> None:
+        self.fp8.finish_measuring(self.model, folder)
         self.model.to("meta")  # Neural Compressor keeps its modules in globals.
         self._release_calibration()
         gc.collect()
         self.device.wait_for_ranks()
 
     @on_every_rank
-    def convert(self, config: dict[str, Any], folder: Path) -> None:
+    def convert(self, folder: Path) -> None:
         self._unquantized = weightless_modules(self.model)
-        fp8.convert(self.model, config, fp8.files_of(folder, self.device.rank))
+        self.fp8.convert(self.model, folder)
 
     def greedy_engine(self, engine: Engine) -> Engine:
         """Return an engine like the given one, but without the operator's beam or contrastive search."""

@@ -57,6 +57,8 @@ class PlannedModelRunner(GenerativeModelRunner):
     def warm_up(self, engine: Engine) -> None:
         assert isinstance(engine, PlannedEngine)
         engine.backend.warm_up()
+        if self._draft_backend:
+            self._draft_backend.warm_up()
         if self.resolved.settings.fp8:
             engine.reset()  # Rows would share the agreement's prompts, which would hide tokens from the statistics.
         if engine.speculator:
@@ -66,6 +68,13 @@ class PlannedModelRunner(GenerativeModelRunner):
         dummy_run(engine, tokens)
         if self.resolved.models.row_adapters:
             dummy_run(engine, tokens, adapter=1)
+
+    def fall_back(self, engine: Engine) -> str | None:
+        assert isinstance(engine, PlannedEngine)
+        engine.reset()
+        if self._draft_backend:
+            self._draft_backend.fall_back()
+        return engine.backend.fall_back()
 
     def padded_share(self) -> float | None:
         return self.backend.padded_share

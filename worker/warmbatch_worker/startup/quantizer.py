@@ -1,15 +1,12 @@
 """Puts a worker's model into FP8: it finds or makes the measurements, converts, and checks the result."""
 
 import logging
-from importlib.metadata import packages_distributions, version
 from pathlib import Path
-
-import torch
 
 from warmbatch_worker.checkpoints.source import ModelSource
 from warmbatch_worker.engines.base import Engine
 from warmbatch_worker.errors import Refused, WarmbatchError, first_line
-from warmbatch_worker.loading.quantization import attention_ranges, calibration, fp8
+from warmbatch_worker.loading.quantization import attention_ranges, calibration
 from warmbatch_worker.options import option_name
 from warmbatch_worker.runners.base import GenerativeModelRunner
 from warmbatch_worker.runners.planned import PlannedModelRunner
@@ -28,7 +25,6 @@ class Quantizer:
         # The runner whose KV cache is calibrated too, if there is one.
         self._cache_runner = runner if isinstance(runner, PlannedModelRunner) and resolved.calibrates_cache else None
         self._min_agreement = settings.fp8.min_agreement
-        self._config = fp8.full_config(settings.fp8.config, getattr(torch, resolved.dtype))
         self._requests = calibration.calibration_requests(settings.fp8.prompts, bool(runner.tokenizer.chat_template))
         self._folder = fresh_folder(settings.scratch_dir)
         gaudi = settings.gaudi
@@ -48,7 +44,7 @@ class Quantizer:
             engine=["padded", *paths] if resolved.engine == "padded" else [resolved.engine],
             cards=1 if resolved.ranks == 1 else [resolved.ranks, resolved.loader],
             device=runner.device.kind,
-            config=[self._config, version(packages_distributions()["neural_compressor"][0])],
+            config=runner.fp8.identity,
             data=[self._requests, resolved.context, decoding.max_input_tokens, decoding.max_new_tokens],
         )
 
@@ -70,24 +66,19 @@ class Quantizer:
             calibration.run_to_end(engine, held_out)
             calibration.write_reference(folder, held_out)
             engine.reset()  # A cached prefix would go unmeasured, and a text's first tokens have the largest values.
-            runner.start_measuring(self._config, folder)
+            runner.start_measuring(folder)
             if self._cache_runner:
                 self._cache_runner.start_measuring_attention()
             calibration.run_to_end(engine, measured)
             if self._cache_runner:
                 self._cache_runner.save_attention_ranges(folder)
             del engine
-            runner.finish_measuring()
+            runner.finish_measuring(folder)
 
         cache.get_or_create(self.key, self._folder, measure)
 
     def convert(self) -> None:
-        resolved = self._runner.resolved
-        config = self._config
-        if (resolved.device, resolved.engine) == ("hpu", "planned"):
-            # Scales that are numbers would be compiled into each layer, and the layers could not share a graph.
-            config = {"scale_format": "const"} | config
-        self._runner.convert(config, self._folder)
+        self._runner.convert(self._folder)
         if self._cache_runner and self.has_cache_scales:
             self._cache_runner.load_attention_ranges(self._folder)
         elif self._cache_runner:
@@ -99,17 +90,20 @@ class Quantizer:
     def check(self, engine: Engine) -> float:
         """Return the converted model's agreement with the original, or refuse it if that is too low."""
         engine = self._runner.greedy_engine(engine)
+        has_config = self._runner.resolved.device != "cuda"
         try:
             agreement = round(calibration.agreement(engine, self._folder), 4)
         except WarmbatchError:
             raise
         except Exception as error:
-            raise Refused(f"The FP8 model does not run: {first_line(error)}; check QUANT_CONFIG.") from error
+            remedy = "check QUANT_CONFIG" if has_config else "leave FP8 out"
+            raise Refused(f"The FP8 model does not run: {first_line(error)}; {remedy}.") from error
         finding = f"In FP8 the model picks {agreement:.1%} of the original's tokens"
         if agreement < self._min_agreement:
+            fewer_layers = " keep more layers out of FP8 with QUANT_CONFIG," if has_config else ""
             raise Refused(
                 f"{finding}, and {option_name('min_agreement')} is {self._min_agreement:.1%}; calibrate on "
-                "prompts like the job's, keep more layers out of FP8 with QUANT_CONFIG, or accept less."
+                f"prompts like the job's,{fewer_layers} or accept less."
             )
         log.info(f"{finding}.")
         return agreement

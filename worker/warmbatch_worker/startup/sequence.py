@@ -3,6 +3,7 @@
 Most imports are late, because on Gaudi the environment must be set before torch is loaded.
 """
 
+import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,7 +16,7 @@ from warmbatch_worker.config.fingerprint import pinned_settings, variant_of
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.config.validation import check_settings
 from warmbatch_worker.devices.choose import open_device
-from warmbatch_worker.errors import Refused, WarmbatchError, first_line
+from warmbatch_worker.errors import NotFinite, Refused, WarmbatchError, WrongAnswers, first_line
 from warmbatch_worker.profile import WorkerProfile
 from warmbatch_worker.ranks.group import Followers, OnLost, Ranks
 from warmbatch_worker.startup.copies import on_every_card
@@ -25,6 +26,8 @@ from warmbatch_worker.worker import Worker
 
 if TYPE_CHECKING:
     from warmbatch_worker.runners.base import ModelRunner
+
+log = logging.getLogger(__name__)
 
 
 class _PhaseTimer:
@@ -143,21 +146,34 @@ def _load_and_warm_up(
     with phase("cache"):
         engine, processor = runner.create_engine()
 
+    # It comes early, so that a refusal does not wait for a whole warm-up. On CUDA the self-check must come before it,
+    # or FP8 would be blamed for a kernel that the worker can do without.
     agreement = None
-    if quantizer:
-        with phase("agreement"):  # It comes first, so that a refusal does not wait for a whole warm-up.
+    if quantizer and device.name != "cuda":
+        with phase("agreement"):
             agreement = quantizer.check(engine)
 
-    with phase("warm_up"):
-        runner.warm_up(engine)
-        graphs = runner.end_warm_up()
+    while True:
+        try:
+            with phase("warm_up"):
+                runner.warm_up(engine)
+                graphs = runner.end_warm_up()
+            monitor = DeviceMonitor(device)
+            checker = SelfChecker(runner, engine, processor, monitor)
+            self_check = None
+            if is_checked:
+                with phase("self_check"):
+                    self_check = checker.run()
+            break
+        except (NotFinite, WrongAnswers) as error:
+            if (how := runner.fall_back(engine)) is None:
+                raise
+            log.warning(f"{_failure(error)}. The worker tries again {how}.")
 
-    monitor = DeviceMonitor(device)
-    checker = SelfChecker(runner, engine, processor, monitor)
-    self_check = None
-    if is_checked:
-        with phase("self_check"):
-            self_check = checker.run()
+    if quantizer and agreement is None:
+        with phase("agreement"):
+            agreement = quantizer.check(engine)
+            engine.reset()
 
     description = device.description
     if resolved.ranks > 1:
@@ -189,6 +205,13 @@ def _load_and_warm_up(
         swapper=RunnerWeightSwapper(runner, engine, processor, checker.run if checker.may_run_again else None),
         device_counts=monitor.counts,
     )
+
+
+def _failure(error: NotFinite | WrongAnswers) -> str:
+    if isinstance(error, WrongAnswers) and error.check and error.check.tolerance:
+        check = error.check
+        return f"The self-check found a difference of {check.difference:.3g}, where {check.tolerance:.3g} is allowed"
+    return "The model computed NaN or infinity"
 
 
 def _adapter_versions(models: Models) -> dict[str, str]:

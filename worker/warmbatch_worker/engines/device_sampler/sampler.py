@@ -8,13 +8,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from warmbatch_worker.engines.base import Score, Sequence
+from warmbatch_worker.engines.base import Sequence
 from warmbatch_worker.engines.device_sampler import operations
+from warmbatch_worker.engines.device_sampler.results import (
+    ALTERNATIVES,
+    PendingTokens,
+    Results,
+    check_finite,
+    topk_sizes,
+)
 from warmbatch_worker.engines.device_sampler.tables import (
     BIT_VALUES,
     WIDTHS,
     RowTables,
-    Table,
     all_allowed,
     args_table,
     neutral_adjustments,
@@ -22,16 +28,11 @@ from warmbatch_worker.engines.device_sampler.tables import (
 from warmbatch_worker.engines.sampler import (
     GREEDY,
     SamplingArgs,
-    append_tokens,
     by_row,
-    has_logit_processing,
     sampling_args,
     tokens_to_score,
 )
-from warmbatch_worker.errors import not_finite
-
-# `topk` breaks ties differently for each k. So every row takes its alternatives from this many, the API's most.
-_ALTERNATIVES = 20
+from warmbatch_worker.engines.transfers import Download, upload
 
 
 class DeviceSampler:
@@ -52,42 +53,37 @@ class DeviceSampler:
         allowed = all_allowed(rows, vocabulary)
         for each in (logits, self._rule_out(logits, allowed)):  # As they are given, and as a stage leaves them.
             for width in WIDTHS:
-                self._stage(operations.adjust, each, _upload(neutral_adjustments(rows, width, vocabulary), each))
+                self._stage(operations.adjust, each, upload(neutral_adjustments(rows, width, vocabulary), each))
             self._rule_out(each, allowed)
             self._stage(each.to, logits.dtype)
             self._draw(each, [SamplingArgs(temperature=1.0)])
-        self._read(finite)
+        self._download(finite).wait()
         self._draw(logits, [SamplingArgs(temperature=1.0, top_p=0.5)])
         tokens = self._draw(logits, [SamplingArgs(temperature=1.0, top_k=1)])
-        self._read(finite, tokens)
+        self._download(finite, tokens).wait()
         ids = self._stage(operations.token_ids, tokens, vocabulary)
-        for count in (0, _ALTERNATIVES):
-            self._read(finite, tokens, self._stage(operations.score, logits, ids, _topk_sizes([count], vocabulary)))
+        for count in (0, ALTERNATIVES):
+            self._results(logits, finite, tokens, ids, {0: count}).download.wait()
+
+    def sample(self, logits: Tensor, sequences: list[Sequence | None]) -> Tensor:
+        pending = self.start_sampling(logits, sequences)
+        pending.append()
+        return pending.ids
 
     @torch.no_grad()
-    def sample(self, logits: Tensor, sequences: list[Sequence | None]) -> Tensor:
+    def start_sampling(self, logits: Tensor, sequences: list[Sequence | None]) -> PendingTokens:
+        """Do what `sample` does, up to the point at which it would wait for the device."""
         active = by_row(sequences)
-        finite = self._check(logits)
         row_args = [sampling_args(sequence) if sequence else GREEDY for sequence in sequences]
-        tokens = self._draw(self._process(logits, active), row_args)
+        finite, tokens = self._check_and_draw(logits, active, row_args)
         ids = self._stage(operations.token_ids, tokens, logits.shape[1])
         counts = {row: count for row, sequence in active.items() if (count := sequence.params.logprobs) is not None}
-        results, scores = self._read_with_scores(logits, finite, tokens, ids, counts)
-        _check_finite(results, list(active))
-        drawn = results[list(active), 1].astype(int).tolist()
-        for sequence, token in zip(active.values(), drawn, strict=True):
-            if token < 0 and not has_logit_processing(sequence):  # Then the model itself left no token.
-                raise not_finite()
-        append_tokens(
-            list(active.values()), drawn, {number: scores[row] for number, row in enumerate(active) if row in scores}
-        )
-        return ids
+        return PendingTokens(ids, active, self._results(logits, finite, tokens, ids, counts))
 
     @torch.no_grad()
     def draw(self, logits: Tensor, row_args: list[SamplingArgs]) -> list[int]:
-        finite = self._check(logits)
-        results = self._read(finite, self._draw(logits, row_args))
-        _check_finite(results, list(range(len(row_args))))
+        results = self._download(*self._check_and_draw(logits, {}, row_args)).wait()
+        check_finite(results, list(range(len(row_args))))
         return list(results[: len(row_args), 1].astype(int).tolist())
 
     @torch.no_grad()
@@ -95,11 +91,10 @@ class DeviceSampler:
         finite = self._check(logits)
         given = np.zeros((len(logits), 1), np.float32)
         given[: len(sequences), 0] = tokens_to_score(sequences)
-        tokens = _upload(given, logits)
+        tokens = upload(given, logits)
         ids = self._stage(operations.token_ids, tokens, logits.shape[1])
         counts = {row: sequence.prompt_logprobs or 0 for row, sequence in enumerate(sequences)}
-        results, scores = self._read_with_scores(logits, finite, tokens, ids, counts)
-        _check_finite(results, list(counts))
+        _, scores = self._results(logits, finite, tokens, ids, counts).read(list(counts))
         for row, sequence in enumerate(sequences):
             sequence.prompt_scores.append(scores[row])
 
@@ -108,8 +103,14 @@ class DeviceSampler:
         active = by_row(sequences)
         finite = self._check(logits)
         processed = self._stage(self._process(logits, active).to, logits.dtype)
-        _check_finite(self._read(finite), list(active))
+        check_finite(self._download(finite).wait(), list(active))
         return processed
+
+    def _check_and_draw(
+        self, logits: Tensor, sequences: dict[int, Sequence], row_args: list[SamplingArgs]
+    ) -> tuple[Tensor, Tensor]:
+        """Return which rows are finite, and their tokens, each `[rows, 1]`."""
+        return self._check(logits), self._draw(self._process(logits, sequences), row_args)
 
     def _check(self, logits: Tensor) -> Tensor:
         """End the graph that made the logits, and return which of their rows are finite."""
@@ -119,50 +120,37 @@ class DeviceSampler:
     def _process(self, logits: Tensor, sequences: dict[int, Sequence]) -> Tensor:
         rows, vocabulary = logits.shape
         for table in self._tables.adjustments(sequences, rows, vocabulary):
-            logits = self._stage(operations.adjust, logits, _upload(table, logits))
+            logits = self._stage(operations.adjust, logits, upload(table, logits))
         allowed = self._tables.allowed(sequences, rows, vocabulary)
         return logits if allowed is None else self._rule_out(logits, allowed)
 
     def _rule_out(self, logits: Tensor, allowed: NDArray[np.uint8]) -> Tensor:
-        return self._stage(operations.rule_out, logits, _upload(allowed, logits), _upload(BIT_VALUES, logits))
+        return self._stage(operations.rule_out, logits, upload(allowed, logits), upload(BIT_VALUES, logits))
 
     def _draw(self, logits: Tensor, row_args: list[SamplingArgs]) -> Tensor:
         likeliest = self._stage(operations.likeliest, logits)
         if not any(args.temperature for args in row_args):
             return likeliest
         rows, vocabulary = logits.shape
-        table = _upload(args_table(row_args, rows, vocabulary), logits)
+        table = upload(args_table(row_args, rows, vocabulary), logits)
         candidates = max(_candidates(args, vocabulary) for args in row_args)
         return self._stage(operations.draw, self._stage(operations.scale, logits, table), table, likeliest, candidates)
 
-    def _read_with_scores(
-        self, logits: Tensor, finite: Tensor, tokens: Tensor, ids: Tensor, counts: dict[int, int]
-    ) -> tuple[Table, dict[int, Score]]:
-        """Read the results, and the score of each row that `counts` gives a number of alternatives."""
-        if not counts:
-            return self._read(finite, tokens), {}
+    def _results(self, logits: Tensor, finite: Tensor, tokens: Tensor, ids: Tensor, counts: dict[int, int]) -> Results:
+        """Send the results to the host, with the score of each row that `counts` gives a number of alternatives."""
         vocabulary = logits.shape[1]
-        sizes = _topk_sizes(list(counts.values()), vocabulary)
-        results = self._read(finite, tokens, self._stage(operations.score, logits, ids, sizes))
-        _check_finite(results, list(counts))
-        return results, {row: _score(results[row, 2:], count, sizes, vocabulary) for row, count in counts.items()}
+        columns = [finite, tokens]
+        if counts:
+            columns.append(self._stage(operations.score, logits, ids, topk_sizes(counts.values(), vocabulary)))
+        return Results(self._download(*columns), counts, vocabulary)
 
-    def _read(self, *columns: Tensor) -> Table:
-        return self._stage(torch.cat, columns, 1).cpu().numpy()
+    def _download(self, *columns: Tensor) -> Download:
+        return Download(self._stage(torch.cat, columns, 1))
 
     def _stage(self, operation: Callable[..., Tensor], *arguments: Any) -> Tensor:
         result = operation(*arguments)
         self._boundary()
         return result
-
-
-def _upload(array: NDArray[Any], like: Tensor) -> Tensor:
-    return torch.from_numpy(array).to(like.device, non_blocking=True)
-
-
-def _check_finite(results: Table, rows: list[int]) -> None:
-    if not results[rows, 0].all():
-        raise not_finite()
 
 
 def _candidates(args: SamplingArgs, vocabulary: int) -> int:
@@ -172,22 +160,3 @@ def _candidates(args: SamplingArgs, vocabulary: int) -> int:
     if needs_all:
         return vocabulary
     return min(operations.BLOCK, vocabulary) if has_top_k or args.min_p else 0
-
-
-def _topk_size(count: int, vocabulary: int) -> int:
-    return min(max(count, _ALTERNATIVES), vocabulary)
-
-
-def _topk_sizes(counts: list[int], vocabulary: int) -> list[int]:
-    return sorted({_topk_size(count, vocabulary) for count in counts if count})
-
-
-def _score(columns: Table, count: int, sizes: list[int], vocabulary: int) -> Score:
-    """Return one row's score, from its columns of `operations.score`."""
-    alternatives = []
-    if count:
-        size = _topk_size(count, vocabulary)
-        start = 2 + 2 * sum(sizes[: sizes.index(size)])
-        ids, values = columns[start : start + 2 * size].reshape(2, size)[:, :count]
-        alternatives = list(zip(ids.astype(int).tolist(), values.tolist(), strict=True))
-    return Score(float(columns[0]), int(columns[1]), alternatives)

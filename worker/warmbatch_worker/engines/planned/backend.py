@@ -57,6 +57,7 @@ class ModelBackend(ABC):
     block_bytes: int
     block_count: int
     sampler: Sampler
+    runs_ahead = False  # Whether a step may begin before the host has the tokens of the one before it.
 
     @property
     def padded_share(self) -> float | None:
@@ -74,9 +75,17 @@ class ModelBackend(ABC):
     def warm_up(self) -> None:  # noqa: B027 (optional)
         """Run every shape, if the back end has a fixed set of them."""
 
+    def fall_back(self) -> str | None:
+        """Give up a fast path after a failed self-check. Return how it goes on, or None if none was left."""
+        return None
+
     @abstractmethod
     def forward(self, step: Step) -> None:
         """Run a step and update the cache."""
+
+    def keep_sampled(self, ids: list[torch.Tensor]) -> None:
+        """Keep the tokens that are being sampled, end to end, for the next step of a back end that runs ahead."""
+        raise NotImplementedError
 
     def profile_run(self, step: Step) -> None:
         """Take as much memory as the step can need, and record no graph."""

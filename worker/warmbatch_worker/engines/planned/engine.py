@@ -2,16 +2,21 @@
 
 import time
 from collections.abc import Iterator
+from typing import TypeVar
 
 import torch
 
 from warmbatch_worker.engines.base import Sequence
+from warmbatch_worker.engines.device_sampler.results import PendingTokens
+from warmbatch_worker.engines.device_sampler.sampler import DeviceSampler
 from warmbatch_worker.engines.memory import out_of_memory_explained
 from warmbatch_worker.engines.planned.backend import LOGIT_ROWS, ModelBackend
 from warmbatch_worker.engines.planned.cache import BlockCache
 from warmbatch_worker.engines.planned.scheduler import Scheduler, SchedulerOutput
 from warmbatch_worker.engines.planned.speculation.speculator import Speculator
 from warmbatch_worker.errors import BadRequest
+
+Row = TypeVar("Row")
 
 
 class PlannedEngine:
@@ -23,6 +28,7 @@ class PlannedEngine:
         self.scheduler = Scheduler(BlockCache(backend.block_count, backend.block_size), max_sequences, token_budget)
         self._entered: dict[Sequence, float] = {}  # When each sequence that has no token yet entered the batch.
         self._finished_early: list[Sequence] = []  # Their grammar forced every token, so they need no step.
+        self._pending: list[PendingTokens] = []  # The last step's tokens, if the host has run ahead of them.
 
     @property
     def has_room(self) -> bool:
@@ -47,6 +53,8 @@ class PlannedEngine:
     def abort(self, sequences: list[Sequence]) -> None:
         self.scheduler.abort(sequences)
         self._finished_early = list(set(self._finished_early).difference(sequences))
+        for pending in self._pending:
+            pending.drop(set(sequences))
         for sequence in sequences:
             self._entered.pop(sequence, None)
 
@@ -59,7 +67,9 @@ class PlannedEngine:
         self.scheduler = Scheduler(BlockCache(blocks, old.cache.block_size), old.max_sequences, old.token_budget)
         self._entered.clear()
         self._finished_early.clear()
+        self._pending.clear()
 
+    @torch.inference_mode()
     def step(self) -> list[Sequence]:
         if self._finished_early:
             finished = self._finished_early
@@ -72,26 +82,55 @@ class PlannedEngine:
         with out_of_memory_explained():
             if self.speculator:
                 self.speculator.run(self.backend, self.scheduler, scheduled, run_plainly=lambda: self._run(scheduled))
+            elif self.backend.runs_ahead:
+                return self._run_ahead(scheduled)
             else:
                 self._run(scheduled)
-        for sequence, _ in scheduled.to_sample:
-            sequence.append_forced()  # The next step catches up with them, as with a prompt.
-            if sequence in self._entered:
-                sequence.first_token_seconds = time.perf_counter() - self._entered.pop(sequence)
+        self._after_sampling([sequence for sequence, _ in scheduled.to_sample])
         return self.scheduler.complete(scheduled)
 
-    @torch.inference_mode()
     def _run(self, scheduled: SchedulerOutput) -> None:
         if not scheduled.step.tokens:
             return
         self.backend.forward(scheduled.step)
-        for sequences, outputs in _in_chunks(scheduled.to_score):
-            self.backend.sampler.score_prompts(self.backend.logits(outputs), sequences)
+        self._score_prompts(scheduled)
         for sequences, outputs in _in_chunks(scheduled.to_sample):
             self.backend.sampler.sample(self.backend.logits(outputs), list(sequences))
 
+    def _run_ahead(self, scheduled: SchedulerOutput) -> list[Sequence]:
+        """Start this step, and then finish the one before it, so that the device never waits for the host.
 
-def _in_chunks(wanted: list[tuple[Sequence, int]]) -> Iterator[tuple[list[Sequence], list[int]]]:
+        The model needs only the ids of the last tokens, which stay on the device. The sampler needs the tokens on the
+        host, for penalties and constraints, and they arrive while the model runs.
+        """
+        backend = self.backend
+        assert isinstance(backend.sampler, DeviceSampler)
+        if scheduled.step.tokens:
+            backend.forward(scheduled.step)
+        drawn = {sequence: token for pending in self._pending for sequence, token in pending.append().items()}
+        self._after_sampling(list(drawn))
+        finished = self.scheduler.catch_up(drawn)
+        self._score_prompts(scheduled)
+        self._pending = [
+            backend.sampler.start_sampling(backend.logits(outputs), sequences)
+            for sequences, outputs in _in_chunks(self.scheduler.run_ahead(scheduled))
+        ]
+        if self._pending:
+            backend.keep_sampled([pending.ids for pending in self._pending])
+        return finished
+
+    def _score_prompts(self, scheduled: SchedulerOutput) -> None:
+        for sequences, outputs in _in_chunks(scheduled.to_score):
+            self.backend.sampler.score_prompts(self.backend.logits(outputs), sequences)
+
+    def _after_sampling(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            sequence.append_forced()  # The next step catches up with them, as with a prompt.
+            if sequence in self._entered:
+                sequence.first_token_seconds = time.perf_counter() - self._entered.pop(sequence)
+
+
+def _in_chunks(wanted: list[tuple[Row, int]]) -> Iterator[tuple[list[Row], list[int]]]:
     for start in range(0, len(wanted), LOGIT_ROWS):
         part = wanted[start : start + LOGIT_ROWS]
-        yield [sequence for sequence, _ in part], [output for _, output in part]
+        yield [row for row, _ in part], [output for _, output in part]

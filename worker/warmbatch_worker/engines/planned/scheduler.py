@@ -20,10 +20,11 @@ class SequenceState:
     num_computed_tokens: int = 0
     blocks: list[int] = field(default_factory=list)
     cached_prompt: CachedPrompt | None = None
+    placeholder: int | None = None  # It stands for a last token that the device is still sampling.
 
     @property
     def num_tokens(self) -> int:
-        return len(self.sequence.prompt) + len(self.sequence.tokens)
+        return len(self.sequence.prompt) + len(self.sequence.tokens) + (self.placeholder is not None)
 
     @property
     def unscored(self) -> range:
@@ -35,7 +36,10 @@ class SequenceState:
 
     def tokens(self, start: int, end: int) -> list[int]:
         prompt = self.sequence.prompt
-        return prompt[start:end] + self.sequence.tokens[max(0, start - len(prompt)) : max(0, end - len(prompt))]
+        tokens = prompt[start:end] + self.sequence.tokens[max(0, start - len(prompt)) : max(0, end - len(prompt))]
+        if self.placeholder is not None and end == self.num_tokens:
+            tokens.append(self.placeholder)
+        return tokens
 
 
 @dataclass
@@ -57,6 +61,7 @@ class Scheduler:
         self.waiting: deque[SequenceState] = deque()
         self.running: list[SequenceState] = []
         self.preemptions = 0
+        self._awaited: dict[Sequence, tuple[SequenceState, int]] = {}  # With the position of the placeholder.
 
     @property
     def longest_sequence(self) -> int:
@@ -97,6 +102,39 @@ class Scheduler:
             self._remove(set(finished))
         return finished
 
+    def run_ahead(self, scheduled: SchedulerOutput) -> list[tuple[Sequence | None, int]]:
+        """Complete a step whose tokens are not yet known, and return its rows to sample. Call `catch_up` first.
+
+        A row has no sequence if that has ended since the step was scheduled, or has tokens that the step did not see.
+        """
+        self.cache.release(scheduled.borrowed)
+        ready = {state.sequence: state for state in self.running if state.num_computed_tokens == state.num_tokens}
+        rows = [(sequence if sequence in ready else None, output) for sequence, output in scheduled.to_sample]
+        ending = set()
+        for row, (sequence, _) in enumerate(rows):
+            if sequence is None:
+                continue
+            if len(sequence.tokens) + 1 >= sequence.params.max_tokens:
+                ending.add(sequence)
+            else:
+                state = ready[sequence]
+                state.placeholder = ~row
+                self._awaited[sequence] = state, state.num_computed_tokens
+        if ending:
+            self._remove(ending)
+        return rows
+
+    def catch_up(self, drawn: dict[Sequence, int]) -> list[Sequence]:
+        """Drop the placeholders, now that the tokens `drawn` for them are appended. Return the finished sequences."""
+        for sequence, (state, position) in self._awaited.items():
+            state.placeholder = None
+            if state.tokens(position, position + 1) != [drawn.get(sequence)]:  # The sequence took another token.
+                state.num_computed_tokens = position
+        self._awaited.clear()
+        finished = [sequence for sequence in drawn if sequence.finished]
+        self.abort(finished)  # One may have been preempted meanwhile.
+        return finished
+
     def _budget_left(self, scheduled: SchedulerOutput) -> int:
         return self.token_budget - len(scheduled.step.tokens)
 
@@ -135,9 +173,10 @@ class Scheduler:
             return None
         sequence = state.sequence
         other, output = scheduled.to_sample[-1]
-        if other.tokens or other.params.cache_salt != sequence.params.cache_salt or other.prompt != sequence.prompt:
+        if other.tokens or other in self._awaited:
             return None
-        return output
+        is_same = other.params.cache_salt == sequence.params.cache_salt and other.prompt == sequence.prompt
+        return output if is_same else None
 
     def _allocate_blocks(
         self, state: SequenceState, shared: int, cached_blocks: list[int], scheduled: SchedulerOutput

@@ -29,7 +29,8 @@ class Step:
     attended. That order lets a sequence share a prefix that another one computes in the very same step.
     """
 
-    tokens: list[int] = field(default_factory=list)  # The spans' tokens, end to end.
+    # The spans' tokens, end to end. If the back end runs ahead, `~row` stands for the last token sampled in that row.
+    tokens: list[int] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)  # Spans that share a prefix are neighbours.
     copies: list[BlockCopy] = field(default_factory=list)
     outputs: list[int] = field(default_factory=list)  # Indices into `tokens` whose next-token scores are wanted.

@@ -23,6 +23,7 @@ from warmbatch_worker.engines.planned.static.layers import LayerRunner
 from warmbatch_worker.engines.planned.static.passes import PassModule, pack, packed_size
 from warmbatch_worker.engines.planned.static.plan import StepPlan
 from warmbatch_worker.engines.planned.step import Step
+from warmbatch_worker.engines.transfers import upload
 
 # How many slots one copy may move. Each size holds whole pairs of blocks, which trade places.
 _COPIED_SLOTS = [blocks * STATIC_BLOCK_SIZE for blocks in (2, 4, 8, 16, 32)]
@@ -174,7 +175,7 @@ class StaticBackend(DeviceBackend):
             self._graphs.boundary()
 
     def _upload(self, array: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(array).to(self._activations.device, non_blocking=True)
+        return upload(array, self._activations)
 
 
 def _relative_work(config: Any) -> tuple[float, float]:

@@ -36,27 +36,27 @@ class PagedCache:
         self._is_fp8 = is_fp8
         # Zeros, because masked slots are cancelled by multiplying with zero.
         size = block_count * BLOCK_SIZE, 2, shape.kv_heads, shape.head_size
-        self._layers = [like.new_zeros(size, dtype=storage_dtype(like.dtype, is_fp8)) for _ in range(shape.layers)]
+        self.layers = [like.new_zeros(size, dtype=storage_dtype(like.dtype, is_fp8)) for _ in range(shape.layers)]
 
     def clear(self) -> None:
-        for layer in self._layers:
+        for layer in self.layers:
             layer.zero_()
 
     def write(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> None:
         both = torch.stack([key, value], 1).to(self._dtype)
         if self._is_fp8:  # Beyond its range the cast gives NaN.
             both = both.clamp(-_LARGEST_FP8, _LARGEST_FP8).to(torch.float8_e4m3fn).view(torch.uint8)
-        self._layers[layer].index_copy_(0, slots, both)
+        self.layers[layer].index_copy_(0, slots, both)
 
     def copy(self, targets: Tensor, sources: Tensor) -> None:
-        for layer in self._layers:
+        for layer in self.layers:
             layer.index_copy_(0, targets, layer.index_select(0, sources))
 
     def attend(
         self, layer: int, query: Tensor, parts: Iterable[WorkItems[Tensor]], attention_params: AttentionParams
     ) -> Tensor:
         """Return the attention's output for each query. A query that is in no work item gets NaN."""
-        cached = self._layers[layer]
+        cached = self.layers[layer]
         grouped = query.unflatten(1, (self._kv_heads, -1)).to(self._dtype)
         # A running softmax per query and head: the largest score, the sum of weights, and the weighted values.
         largest = torch.full(grouped.shape[:-1], _MASKED, device=query.device)

@@ -1,0 +1,88 @@
+"""A step as one tensor of integers, which is uploaded whole. Each part has a fixed place, for the sake of graphs."""
+
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from warmbatch_worker.engines.planned.backend import BLOCK_SIZE
+from warmbatch_worker.engines.planned.layout import PendingCopies, StepLayout
+from warmbatch_worker.engines.planned.step import Step
+from warmbatch_worker.engines.planned.triton_backend.tiles import Run, Tile, plan_tiles
+from warmbatch_worker.engines.transfers import staged
+
+_ALIGNMENT = 4  # Integers. Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
+
+
+class StepParts(NamedTuple):
+    """Views of the tensor. A list of varying length begins with that length."""
+
+    # For each token. All are zero for padding.
+    tokens: Tensor
+    positions: Tensor
+    adapters: Tensor
+    slots: Tensor  # One more than the slot that gets its key and value.
+    is_handed_over: Tensor
+
+    outputs: Tensor
+    copies: Tensor  # A list of slots: a target and its source in turn.
+    wide_tiles: Tensor  # A list.
+    narrow_tiles: Tensor  # A list.
+    runs: Tensor
+    members: Tensor
+    tables: Tensor  # It is last, because most of it is rarely used.
+
+
+class StepInputs:
+    def __init__(self, *, tokens: int, rows: int, context: int, tile_tokens: int, device: torch.device) -> None:
+        """`tokens` and `rows` are the most that a step may have."""
+        self._tile_tokens = tile_tokens
+        spans = max(rows, -(-tokens // context))  # The step that measures the memory fills all tokens.
+        wide_tiles = spans + tokens // tile_tokens
+        sizes = {
+            **dict.fromkeys(("tokens", "positions", "adapters", "slots", "is_handed_over", "outputs"), tokens),
+            "copies": 1 + 2 * rows * BLOCK_SIZE,
+            "wide_tiles": 1 + wide_tiles * len(Tile._fields),
+            "narrow_tiles": 1 + spans * len(Tile._fields),
+            "runs": 2 * (spans + wide_tiles) * len(Run._fields),
+            "members": tokens + spans,
+            "tables": spans * (context // BLOCK_SIZE + 1),
+        }
+        self._places: dict[str, slice] = {}
+        start = 0
+        for name, size in sizes.items():
+            self._places[name] = slice(start, start + size)
+            start += size + -size % _ALIGNMENT
+        self._tensor = torch.zeros(start, dtype=torch.int32, device=device)
+        self.parts = StepParts(**{name: self._tensor[place] for name, place in self._places.items()})
+
+    def clear(self) -> None:
+        """Leave a step that has only padding."""
+        self._tensor.zero_()
+
+    def upload(self, step: Step) -> None:
+        layout = StepLayout.of(step, BLOCK_SIZE)
+        plan = plan_tiles(step.spans, layout.tables, self._tile_tokens)
+        copies = PendingCopies(layout, BLOCK_SIZE).pairs().T.ravel() if step.copies else np.zeros(0, np.int64)
+        is_handed_over = np.zeros(len(step.tokens), np.int32)
+        is_handed_over[plan.handed_over] = 1
+        values = {
+            "tokens": step.tokens,
+            "positions": layout.positions,
+            "adapters": layout.adapters,
+            "slots": layout.slots + 1,
+            "is_handed_over": is_handed_over,
+            "outputs": step.outputs,
+            "copies": np.concatenate([[len(copies) // 2], copies]),
+            "wide_tiles": [len(plan.wide), *chain.from_iterable(plan.wide)],
+            "narrow_tiles": [len(plan.narrow), *chain.from_iterable(plan.narrow)],
+            "runs": list(chain.from_iterable(plan.runs)),
+            "members": plan.members,
+            "tables": layout.tables.ravel(),
+        }
+        packed = np.zeros(self._places["tables"].start + layout.tables.size, np.int32)
+        for name, part in values.items():
+            packed[self._places[name]][: len(part)] = part  # type: ignore[arg-type]
+        self._tensor[: len(packed)].copy_(staged(packed, self._tensor.device), non_blocking=True)

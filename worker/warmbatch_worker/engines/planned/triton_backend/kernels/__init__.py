@@ -1,0 +1,1 @@
+"""The Triton kernels, each with the function that launches it. None uses atomics or reads anything back."""

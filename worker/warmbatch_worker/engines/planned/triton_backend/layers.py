@@ -1,0 +1,130 @@
+"""Gives a model's layers the fused kernels.
+
+A layer of Llama's layout is replaced whole. In any other, each RMS norm, rotary attention and gated MLP is replaced by
+itself, and the rest stays as transformers has it.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from warmbatch_worker.architectures import planned_support
+from warmbatch_worker.engines.planned.backend import CacheShape
+from warmbatch_worker.engines.planned.hf_model import Attend, attention_params_of, decoder_of, layers_of
+from warmbatch_worker.engines.planned.triton_backend.kernels.elementwise import Norm, activate, normalize, rotate
+from warmbatch_worker.engines.planned.triton_backend.projections import Projection
+
+_IS_GELU = {"SiLU": False, "SiLUActivation": False, "GELUTanh": True, "PytorchGELUTanh": True}  # By class.
+
+
+class FusedLayers:
+    is_on = True  # Otherwise each module runs its own code again.
+
+    def __init__(self, model: Any, shape: CacheShape) -> None:
+        support = planned_support(model.config)
+        self._shape = shape
+        self._norm_offset = support.norm_offset
+        for layer in layers_of(model):
+            if support.fused and all(map(_is_stock, (layer, layer.self_attn, layer.mlp))) and _is_gated(layer.mlp):
+                self._replace(layer, self._llama_layer(layer))
+            else:
+                self._fuse_parts(layer)
+        for module in decoder_of(model).modules():
+            if _is_stock(module) and type(module).__name__.endswith("RMSNorm"):
+                self._replace(module, partial(_normalize_any, self._norm(module)))
+
+    def _fuse_parts(self, layer: Any) -> None:
+        for module in layer.modules():
+            if _is_stock(module) and hasattr(module, "o_proj"):
+                self._replace(module, self._attention(module))
+            elif _is_stock(module) and _is_gated(module):
+                self._replace(module, _Mlp(module))
+
+    def _replace(self, module: Any, fused: Callable[..., Any]) -> None:
+        own = module.forward
+        module.forward = lambda *arguments, **keywords: (fused if self.is_on else own)(*arguments, **keywords)
+
+    def _norm(self, module: Any) -> Norm:
+        if module is None:
+            return Norm(None)
+        epsilon = module.eps if hasattr(module, "eps") else module.variance_epsilon
+        return Norm(module.weight, float(epsilon), self._norm_offset)
+
+    def _attention(self, module: Any) -> "_Attention":
+        norms = (self._norm(getattr(module, name, None)) for name in ("q_norm", "k_norm"))
+        return _Attention(module, self._shape, *norms)
+
+    def _llama_layer(self, layer: Any) -> Callable[..., Tensor]:
+        attention = self._attention(layer.self_attn)
+        attention_norm = self._norm(layer.input_layernorm)
+        mlp = _Mlp(layer.mlp)
+        mlp_norm = self._norm(layer.post_attention_layernorm)
+
+        def forward(hidden: Tensor, *, position_embeddings: tuple[Tensor, Tensor], attend: Attend, **_: Any) -> Tensor:
+            residual = hidden[0]
+            states = normalize(residual, attention_norm, attention.first.fp8_scale)
+            attention.last.add_to(residual, attention.inner(states, position_embeddings, attend))
+            mlp.last.add_to(residual, mlp.inner(normalize(residual, mlp_norm, mlp.first.fp8_scale)))
+            return hidden
+
+        return forward
+
+
+class _Attention:
+    def __init__(self, module: Any, shape: CacheShape, query_norm: Norm, key_norm: Norm) -> None:
+        names = ["qkv_proj"] if hasattr(module, "qkv_proj") else ["q_proj", "k_proj", "v_proj"]
+        self.first = Projection(*(getattr(module, name) for name in names))
+        self.last = Projection(module.o_proj)
+        self._shape = shape
+        self._norms = query_norm, key_norm
+        self._params = attention_params_of(module)
+
+    def __call__(
+        self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], *, attend: Attend, **_: Any
+    ) -> tuple[Tensor, None]:
+        return self.last(self.inner(hidden_states[0], position_embeddings, attend))[None], None
+
+    def inner(self, states: Tensor, position_embeddings: tuple[Tensor, Tensor], attend: Attend) -> Tensor:
+        """Return what the last projection takes."""
+        heads = self._shape.heads
+        rotated_heads = heads + self._shape.kv_heads
+        projected = self.first(states).unflatten(1, (-1, self._shape.head_size))
+        cos, sin = (table[0] for table in position_embeddings)
+        rotated = rotate(projected[:, :rotated_heads], cos, sin, heads, *self._norms)
+        return attend(rotated[:, :heads], rotated[:, heads:], projected[:, rotated_heads:], self._params).flatten(1)
+
+
+class _Mlp:
+    def __init__(self, module: Any) -> None:
+        names = ["gate_up_proj"] if hasattr(module, "gate_up_proj") else ["gate_proj", "up_proj"]
+        self.first = Projection(*(getattr(module, name) for name in names))
+        self.last = Projection(module.down_proj)
+        self._is_gelu = _IS_GELU[_activation_of(module)]
+
+    def __call__(self, states: Tensor) -> Tensor:
+        return self.last(self.inner(states.flatten(0, -2).contiguous())).view(states.shape)
+
+    def inner(self, states: Tensor) -> Tensor:
+        """Return what the last projection takes."""
+        return activate(self.first(states), self._is_gelu, self.last.fp8_scale)
+
+
+def _normalize_any(norm: Norm, states: Tensor) -> Tensor:
+    return normalize(states.flatten(0, -2).contiguous(), norm).view(states.shape)
+
+
+def _is_stock(module: Any) -> bool:
+    """Return whether a module is transformers' own, with its weights at hand. Offloaded ones come only with a call."""
+    is_offloaded = any(hasattr(each, "_hf_hook") for each in module.modules())
+    return type(module).__module__.startswith("transformers.") and not is_offloaded
+
+
+def _is_gated(module: Any) -> bool:
+    is_mlp = type(module).__name__.endswith("MLP") and hasattr(module, "down_proj")
+    return is_mlp and _activation_of(module) in _IS_GELU
+
+
+def _activation_of(mlp: Any) -> str:
+    return type(mlp.act_fn if hasattr(mlp, "act_fn") else mlp.activation_fn).__name__
