@@ -11,6 +11,7 @@ from warmbatch.errors import StoreError
 from warmbatch.models.startup_cache import StoreCache
 from warmbatch.storage.store.directory import DirectoryStore
 from warmbatch_worker.devices.hpu_recipes import RecipeCache
+from warmbatch_worker.errors import WrongAnswers
 
 OFTEN = 0.01
 NEVER = 3600
@@ -121,3 +122,25 @@ def test_a_store_that_refuses_writes_does_not_fail_the_start(pod, store, monkeyp
     with pod.kept(OFTEN):
         pod.compile("first")
     assert "The next worker will have to compile too: The store is full." in caplog.text
+
+
+def test_a_failed_self_check_discards_the_restored_recipes_and_saves_no_new_one(pod, tmp_path, store, next_pod_finds):
+    with pod.kept(NEVER):
+        pod.compile("restored")
+    StoreCache(store).save("recipes/key-of-another-model/other", pod.folder)
+    restarted = Pod(tmp_path, store)
+    restarted.compile("new")
+    with pytest.raises(WrongAnswers), restarted.kept(NEVER):
+        raise WrongAnswers("The self-check failed.")
+    assert next_pod_finds() == {}
+    assert StoreCache(store).names("recipes/key-of-another-model") == ["other"]
+
+
+def test_a_store_that_refuses_the_discarding_does_not_hide_the_self_checks_advice(pod, store, monkeypatch, caplog):
+    def refuse(*_):
+        raise StoreError("Access is denied.")
+
+    monkeypatch.setattr(store, "delete_all", refuse)
+    with pytest.raises(WrongAnswers, match="use --hpu-mode lazy"), pod.kept(NEVER):
+        raise WrongAnswers("The self-check failed; use --hpu-mode lazy.")
+    assert "delete cache/recipes/key/ in the store: Access is denied." in caplog.text

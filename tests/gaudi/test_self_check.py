@@ -8,6 +8,7 @@ import torch
 
 from support.workers import worker_for
 from warmbatch.models.worker_options import WorkerOptions
+from warmbatch.storage.store.directory import DirectoryStore
 from warmbatch_worker.config.settings import Fp8Settings, GaudiOptions
 from warmbatch_worker.engines.padded.slots.engine import SlotEngine
 from warmbatch_worker.engines.padded.slots.model import SlotModel
@@ -49,6 +50,16 @@ def test_a_graphs_stale_input_is_caught_and_every_flag_that_is_named_exists(stoc
     named = set(re.findall(r"--[\w-]+", str(refusal.value)))
     assert len(named) > 2
     assert named <= set(re.findall(r"--[\w-]+", (ROOT / "docs/reference/flags.md").read_text()))
+
+
+def test_a_failed_check_leaves_no_recipe_in_the_store(stock, stale_graph_input, tmp_path):
+    store = DirectoryStore(tmp_path / "store")
+    on_gaudi(stock["llama"][0], store=store.root)
+    assert list(store.list("cache/recipes/"))
+    stale_graph_input()
+    with pytest.raises(WrongAnswers):
+        on_gaudi(stock["llama"][0], store=store.root)
+    assert list(store.list("cache/recipes/")) == []
 
 
 def test_new_weights_are_checked_too(stock, stale_graph_input):

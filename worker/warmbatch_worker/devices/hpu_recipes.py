@@ -20,7 +20,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from warmbatch_worker.config.resolved import ResolvedConfig
-from warmbatch_worker.errors import WarmbatchError
+from warmbatch_worker.errors import WarmbatchError, WrongAnswers
 from warmbatch_worker.startup_cache import StartupCache, cache_key
 
 log = logging.getLogger(__name__)
@@ -58,10 +58,14 @@ class RecipeCache:
 
     @contextmanager
     def kept(self, interval: float = _SAVE_SECONDS) -> Iterator[None]:
-        """Restore the stored recipes, and save new ones until the context ends."""
+        """Restore the stored recipes, and save new ones until the context ends. A failed self-check discards all."""
         self._restore()
-        with self._saving(interval):
-            yield
+        try:
+            with self._saving(interval):
+                yield
+        except WrongAnswers:
+            self._discard()
+            raise
 
     def _restore(self) -> None:
         """Give the bridge the stored recipes. Whatever cannot be read is compiled again."""
@@ -95,6 +99,13 @@ class RecipeCache:
                 self._save_new()
             except (WarmbatchError, OSError) as error:
                 log.warning(f"The next worker will have to compile too: {error}")
+
+    def _discard(self) -> None:
+        """Delete the stored recipes. One of them may be what is wrong, and every later start would restore it."""
+        try:
+            self._cache.delete(self._key)
+        except (WarmbatchError, OSError) as error:
+            log.warning(f"The stored recipes may be wrong; delete cache/{self._key}/ in the store: {error}")
 
     def _restore_one(self, name: str) -> None:
         with tempfile.TemporaryDirectory(dir=self._scratch) as place:
