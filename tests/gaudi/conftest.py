@@ -22,6 +22,7 @@ set_environment(WorkerSettings())  # The test modules import torch.
 VARIANTS = [
     "llama",
     "mistral",
+    "mixtral",
     "qwen3-moe",
     "gpt2",
     "qwen2",

@@ -226,6 +226,20 @@ def test_turning_off_a_kernel_is_refused_where_the_model_would_not_listen(stock)
         on_gaudi(stock["bloom"][0], use_flash_attention=False)
 
 
+@pytest.mark.parametrize("variant", ["mistral", "mixtral"])
+def test_padding_does_not_push_a_row_past_its_window(stock, variant):
+    folder, expected = stock[variant]
+    worker = worker_for(folder, device="hpu", max_model_len=70, gaudi=GaudiOptions(**GENERATE))
+    assert tokens(worker, REQUESTS[:3]) == expected[:3]
+
+
+@pytest.mark.parametrize("variant", ["mistral", "mixtral"])
+def test_generate_follows_the_window_as_an_fp8_calibration_needs(stock, monkeypatch, variant):
+    monkeypatch.setattr("warmbatch_worker.startup.resolve.check_sliding_window", lambda *_: None)
+    folder, expected = stock[variant]
+    assert tokens(on_gaudi(folder, **GENERATE), REQUESTS) == expected
+
+
 def test_a_sliding_window_that_it_would_ignore_is_refused(stock):
     with pytest.raises(Refused, match="ignores the sliding window"):
         on_gaudi(stock["qwen2"][0])

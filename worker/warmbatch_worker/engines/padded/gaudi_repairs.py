@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from warmbatch_worker.engines.padded.gaudi_starcoder2 import repair_starcoder2
+from warmbatch_worker.engines.padded.gaudi_windows import repair_sliding_windows
 
 
 @cache
@@ -27,6 +28,7 @@ def patch_transformers() -> None:
     repair_starcoder2()
     _repair_gemma()
     _repair_mixtral()
+    repair_sliding_windows()
 
 
 def _repair_gemma() -> None:

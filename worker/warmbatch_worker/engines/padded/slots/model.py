@@ -34,8 +34,6 @@ class SlotModel:
         fused = fused_attention(model.config, resolved)
         options = {"lazy_mode": is_lazy, "attn_softmax_bf16": gaudi.attn_softmax_bf16}
         window = model.config.sliding_window if planned_support(model.config).window_in_config else None
-        if window:  # optimum-habana's mask shows one key too many, which would spoil the model's plain forward pass.
-            model.config.sliding_window = window - 1
         self.prefill_module = _Prefill(model, self._cache, window, options | fused.arguments(fused.in_prefill))
         self.decode_module = _Decode(model, self._cache, window, options | fused.arguments(fused.in_decode))
 
@@ -109,7 +107,7 @@ class _Forward(torch.nn.Module):
 
     @contextmanager
     def _without_window(self) -> Iterator[None]:
-        """Leave the sliding window to our masks. optimum-habana's hides every key once a row is past it."""
+        """Leave the sliding window to our masks, so that the model does not apply it a second time."""
         config = self._body.config
         own = getattr(config, "sliding_window", None)
         config.sliding_window = None
