@@ -3,6 +3,7 @@
 import inspect
 
 import pytest
+import torch
 import transformers
 from habana_frameworks import card
 
@@ -13,11 +14,14 @@ from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import DecodingOptions, Fp8Settings, GaudiOptions, WorkerSettings
 from warmbatch_worker.engines.padded.gaudi_repairs import patch_transformers
 from warmbatch_worker.engines.padded.slots.engine import SlotEngine
-from warmbatch_worker.errors import Refused
+from warmbatch_worker.errors import NotFinite, Refused
+from warmbatch_worker.loading.quantization.calibration import run_to_end
 from warmbatch_worker.runners.padded_sizing import rows_in_batch
 
 REQUESTS = [request(*row) for row in ROWS]
 ENDLESS = {"stopping": {"ignore_eos": True}}
+GOOD_ROWS = [request([5, 6, 7], 6, temperature=1.0, frequency_penalty=1.0, **ENDLESS), request([9] * 20, 6, **ENDLESS)]
+BAD_ROW = request([5, 77, 6] * 10, 4)
 GAUDI_2 = int(94.62 * 2**30)
 LLAMA_8B = {"num_key_value_heads": 8, "intermediate_size": 14336, "vocab_size": 128256}
 
@@ -60,6 +64,43 @@ def test_rows_go_on_unchanged_in_longer_slots_and_after_a_move(stock, tmp_path):
         while not last.finished:
             worker.engine.step()
     assert (last.tokens, counts.compilations) == (stock["llama"][1][1], 0)
+
+
+@pytest.fixture
+def with_a_bad_token(tmp_path):
+    """Return a worker whose model computes NaN from `BAD_ROW`, and what it answers to `GOOD_ROWS` alone."""
+    folder = save_model(tmp_path, tie_word_embeddings=False)
+    worker = worker_for(folder, device="hpu", max_model_len=48)
+    expected = tokens(worker, GOOD_ROWS)
+    worker.swapper._runner.generator.model.get_input_embeddings().weight.data[77:78].fill_(torch.nan)
+    return worker, expected
+
+
+def test_a_nan_in_a_packed_prefill_gives_no_row_a_token_and_a_reset_removes_it(with_a_bad_token):
+    worker, expected = with_a_bad_token
+    sequences = [worker.processor.to_sequences(row, 0)[0] for row in (*GOOD_ROWS, BAD_ROW)]
+    with pytest.raises(NotFinite):
+        run_to_end(worker.engine, sequences)
+    assert [sequence.tokens for sequence in sequences] == [[], [], []]
+    worker.engine.reset()
+    assert tokens(worker, GOOD_ROWS) == expected
+
+
+def test_the_nan_of_a_row_that_is_aborted_after_its_prefill_fails_no_other(with_a_bad_token):
+    worker, expected = with_a_bad_token
+    engine = worker.engine
+    early, late, bad = (worker.processor.to_sequences(row, 0)[0] for row in (*GOOD_ROWS, BAD_ROW))
+    engine.add([early])
+    while not early.tokens:
+        engine.step()
+    engine.add([late, bad])
+    engine.step()
+    engine.abort([bad])
+    while not (early.finished and late.finished):
+        engine.step()
+    assert [early.tokens, late.tokens] == expected
+    with pytest.raises(NotFinite):
+        tokens(worker, [BAD_ROW])
 
 
 def test_by_default_prefill_is_fused_and_exact_and_only_a_decode_step_waits_for_the_card(stock, calls):

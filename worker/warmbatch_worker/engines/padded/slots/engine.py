@@ -9,6 +9,7 @@ from warmbatch_worker.engines.padded.slots.model import SlotModel
 from warmbatch_worker.engines.padded.slots.scheduler import DecodeStep, PrefillPass, SlotScheduler
 from warmbatch_worker.engines.padded.slots.shapes import SlotShapes
 from warmbatch_worker.engines.sampler import Sampler
+from warmbatch_worker.errors import NotFinite
 
 _WARM_UP_RUNS = 2  # A graph is recorded on one run, and replayed on the next.
 
@@ -28,6 +29,7 @@ class SlotEngine:
         self._check_row = check_row
         self._scheduler = SlotScheduler(shapes, packs_prompts)
         self._admitted_at: dict[Sequence, float] = {}  # For the sequences that have no token yet.
+        self._has_unchecked_keys = False  # A row left the cache before any step could show that it computes NaN.
         self._prefill_tokens = 0
         self._prefill_positions = 0
         model.allocate(shapes.cache_tokens)
@@ -54,11 +56,12 @@ class SlotEngine:
     def abort(self, sequences: list[Sequence]) -> None:
         self._scheduler.abort(sequences)
         for sequence in sequences:
-            self._admitted_at.pop(sequence, None)
+            if self._admitted_at.pop(sequence, None) is not None:
+                self._has_unchecked_keys = True
 
     def reset(self) -> None:
         self.abort([*self._scheduler.waiting, *self._scheduler.running])
-        self._model.clear()
+        self._clear_cache()
         self._prefill_tokens = self._prefill_positions = 0
 
     def step(self) -> list[Sequence]:
@@ -99,7 +102,18 @@ class SlotEngine:
         for source, target in self._scheduler.compact():
             self._model.move(source, target, self._scheduler.layout.length)
         step, sequences = self._scheduler.next_decode()
-        self._sampler.sample(self._model.decode(step), sequences)
+        try:
+            self._sampler.sample(self._model.decode(step), sequences)
+        except NotFinite:
+            if not self._has_unchecked_keys:
+                raise
+            self._clear_cache()  # The NaN may be that row's. If it is not, it comes again.
+            return
         for sequence, admitted_at in self._admitted_at.items():
             sequence.first_token_seconds = time.perf_counter() - admitted_at
         self._admitted_at.clear()
+
+    def _clear_cache(self) -> None:
+        self._scheduler.preempt_all()
+        self._model.clear()
+        self._has_unchecked_keys = False

@@ -99,6 +99,12 @@ class SlotScheduler:
         self.waiting += [sequence for sequence in leaving if not sequence.finished]
         return [sequence for sequence in leaving if sequence.finished]
 
+    def preempt_all(self) -> None:
+        """Make the running sequences wait again, ahead of the others. They keep their tokens."""
+        self.waiting = [*self.running, *self.waiting]
+        self.running.clear()
+        self._to_prefill = []
+
     def abort(self, sequences: list[Sequence]) -> None:
         aborted = set(sequences)
         self.waiting = [sequence for sequence in self.waiting if sequence not in aborted]
