@@ -9,7 +9,7 @@ import pytest
 from warmbatch_worker.checkpoints.outline import read_outline
 from warmbatch_worker.checkpoints.source import Models, ModelSource
 from warmbatch_worker.config.engine_choice import choose_engine, with_gaudi_default
-from warmbatch_worker.config.settings import DecodingOptions, GaudiOptions, LoadingOptions, WorkerSettings
+from warmbatch_worker.config.settings import DecodingOptions, Fp8Settings, GaudiOptions, LoadingOptions, WorkerSettings
 from warmbatch_worker.errors import Refused
 
 OWN_CODE = {"auto_map": {"AutoModelForCausalLM": "own.Own"}}
@@ -36,6 +36,8 @@ def engine_on_gaudi(models, settings):
         ({"model_type": "llama"}, {"task": "score"}, "planned"),
         ({"model_type": "llama"}, {"speculate": "ngram"}, "planned"),
         ({"model_type": "llama"}, {"loading": LoadingOptions(disk_offload=True)}, "planned"),
+        ({"model_type": "qwen3_moe"}, {}, "padded"),
+        ({"model_type": "qwen3_moe"}, {"fp8": Fp8Settings()}, "planned"),
         ({"model_type": "olmo2"}, {"engine": "padded"}, "padded"),
         ({"model_type": "olmo2"}, {"static_shapes": False}, "padded"),
         ({"model_type": "phi3"}, {"decoding": DecodingOptions(penalty_alpha=0.6, contrastive_top_k=4)}, "padded"),
@@ -60,6 +62,15 @@ def test_no_default_compiles_for_every_token(tmp_path, config, options, cause, o
     with pytest.raises(Refused, match=f"{cause}.*compiles for every token.*--engine vllm.*--engine padded") as refusal:
         engine_on_gaudi(described(tmp_path, config), WorkerSettings(**options))
     assert ("--engine planned" in str(refusal.value)) == offers_planned
+
+
+@pytest.mark.parametrize(
+    ("options", "remedy"),
+    [({"engine": "padded"}, "use --engine planned"), ({"tensor_parallel": 2}, "without --enable-expert-parallel")],
+)
+def test_fp8_is_refused_for_experts_that_optimum_habana_never_calls(tmp_path, options, remedy):
+    with pytest.raises(Refused, match=f"no FP8 for the experts of qwen3_moe models; .*{remedy}"):
+        engine_on_gaudi(described(tmp_path, {"model_type": "qwen3_moe"}), WorkerSettings(fp8=Fp8Settings(), **options))
 
 
 @pytest.mark.parametrize(

@@ -78,6 +78,22 @@ def fp8_workers(folder):
     return found
 
 
+def mixture_in_fp8(folder):
+    """No engine is named."""
+    fp8 = Fp8Settings(prompts=PROMPTS, min_agreement=0.3)
+    model = save_model(folder / "mixture", variant="qwen3-moe")
+    worker = worker_for(model, device="hpu", dtype="auto", max_num_batched_tokens=16, fp8=fp8, **EAGER)
+    return {"engine": worker.profile.engine, "agreement": worker.profile.agreement}
+
+
+def refusal(folder, **settings):
+    try:
+        start(folder, **settings)
+    except Refused as error:
+        return str(error)
+    return None
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     results = {
@@ -85,6 +101,7 @@ if __name__ == "__main__":
         "qwen2": job(folder, "qwen2", **EAGER),
         "qwen3": job(folder, "qwen3", **EAGER),
         "soft caps": job(folder, "gemma2", **EAGER),
+        "fused caps": refusal(folder / "gemma2", gaudi=GaudiOptions(hpu_mode="eager", use_flash_attention=True)),
         "plain": job(folder, "mistral", gaudi=GaudiOptions(hpu_mode="eager", use_flash_attention=False)),
     }
-    print(json.dumps(results | fp8_workers(folder)))
+    print(json.dumps(results | fp8_workers(folder) | {"mixture": mixture_in_fp8(folder)}))

@@ -128,8 +128,9 @@ def test_a_list_of_end_tokens_and_no_pad_token_anywhere(stock, tmp_path, variant
     assert ([(len(answer), answer[-1]) for answer in ended], plain) == ([(2, 1), (3, 2)], stock[variant][1][2])
 
 
-def test_bfloat16_with_its_softmax(stock):
+def test_bfloat16_with_its_softmax(stock, calls):
     worker = worker_for(stock["llama"][0], device="hpu", dtype="auto", gaudi=GaudiOptions(attn_softmax_bf16=True))
+    assert "FusedSDPA" not in {call["call"] for call in calls}  # It has a softmax of its own.
     first = [answer[0] for answer in tokens(worker, REQUESTS[:-1])]
     assert worker.profile.dtype == "bfloat16"
     assert sum(token == answer[0] for token, answer in zip(first, stock["llama"][1], strict=False)) >= 6
@@ -219,6 +220,18 @@ def test_a_models_own_class_runs_without_static_shapes(stock, tmp_path, monkeypa
 def test_an_option_that_the_model_would_ignore_is_refused(stock, variant, options):
     with pytest.raises(Refused, match=f"has no --{next(iter(options)).replace('_', '-')} for"):
         on_gaudi(stock[variant][0], **options)
+
+
+@pytest.mark.parametrize(
+    ("variant", "option", "message"),
+    [
+        ("llama", "attn_softmax_bf16", "--attn-softmax-bf16 is for plain attention"),
+        ("qwen2-plain", "flash_attention_fast_softmax", "has no --flash-attention-fast-softmax for"),
+    ],
+)
+def test_a_softmax_that_the_fused_kernel_would_not_use_is_refused(stock, variant, option, message):
+    with pytest.raises(Refused, match=message):
+        worker_for(stock[variant][0], device="hpu", dtype="auto", gaudi=GaudiOptions(**FLASH, **{option: True}))
 
 
 def test_turning_off_a_kernel_is_refused_where_the_model_would_not_listen(stock):

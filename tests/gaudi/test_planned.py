@@ -30,6 +30,10 @@ def test_a_job_gives_stock_tokens_and_neither_compiles_nor_falls_back(found, nam
     assert ("sdpa_recomp_fwd" in job["operations"], "index_add" in job["operations"]) == (is_fused, False)
 
 
+def test_fused_attention_is_refused_where_soft_caps_rule_it_out(found):
+    assert "no soft caps, which gemma2 models need; leave out --use-flash-attention" in found["fused caps"]
+
+
 def test_all_layers_and_shapes_share_two_traces_which_write_the_cache_in_place(found):
     assert (found["compiled"]["traces"], found["compiled"]["copied_inputs"]) == (2, 0)
 
@@ -39,6 +43,11 @@ def test_calibrated_scales_let_an_fp8_cache_hold_values_that_fail_the_agreement_
     assert calibrated["variant"] == found["earlier"]["variant"] + ", cache fp8 calibrated"
     assert 4 * calibrated["block_bytes"] == found["earlier"]["block_bytes"]
     assert "of the original's tokens" in found["unscaled"]["refusal"]
+
+
+def test_a_qwen_mixture_runs_in_fp8_by_default(found):
+    assert found["mixture"]["engine"] == "planned"
+    assert 0.3 < found["mixture"]["agreement"] < 1
 
 
 def test_measurements_without_cache_scales_give_the_worker_that_jobs_were_pinned_to(found):

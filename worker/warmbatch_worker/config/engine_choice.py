@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 
 _OWN_CODE = "the model runs its own code"
 _WITHOUT_STATIC_SHAPES = ("no_static_shapes", "penalty_alpha", "assistant_model")
+# optimum-habana hands these types' experts to a kernel without calling them, so Neural Compressor never measures them.
+_EXPERTS_WITHOUT_FP8 = ("qwen2_moe", "qwen3_moe")
 
 
 def wants_encoder(settings: WorkerSettings, is_encoder: bool) -> bool:
@@ -85,6 +87,11 @@ def check_engine(engine: str, settings: WorkerSettings, models: Models, device: 
     obstacle = _obstacle_to_planned(settings, models, device, config)
     if engine == "planned" and obstacle:
         raise Refused(f"The planned engine cannot be used: {obstacle}; use {option_set_to('engine', 'padded')}.")
+    if (engine, device) == ("padded", "hpu") and _has_experts_without_fp8(settings, config):
+        remedy = f"use {option_set_to('engine', 'planned')}"
+        if obstacle:
+            remedy = f"leave out FP8, as the planned engine cannot be used either: {obstacle}"
+        raise Refused(f"optimum-habana has no FP8 for the experts of {config.model_type} models; {remedy}.")
     check_options(engine, settings, models, device, obstacle)
 
 
@@ -200,12 +207,20 @@ def _default_on_gaudi(
         return "planned", not_padded
     if settings.streams_weights and not not_planned:
         return "planned", "only it reads layers from disk"
-    if settings.streams_weights and not not_planned:
-        return "planned", "only it reads weights from disk"
+    if _has_experts_without_fp8(settings, config) and not not_planned:
+        return "planned", f"only it has FP8 for the experts of {config.model_type} models"
     lacking = [feature for feature in wanted_features(settings, models) if "hpu" not in FEATURES[feature].padded]
     if lacking and not not_planned:
         return "planned", f"only it supports {lacking[0]}"
     return "padded", f"optimum-habana has static shapes for {config.model_type} models"
+
+
+def _has_experts_without_fp8(settings: WorkerSettings, config: Any) -> bool:
+    """Return whether FP8 would fail in optimum-habana. The operator's own lists may keep the experts out of it."""
+    fp8 = settings.fp8
+    if fp8 is None or "blocklist" in fp8.config or "allowlist" in fp8.config:
+        return False
+    return config.model_type in _EXPERTS_WITHOUT_FP8
 
 
 def _check_features(

@@ -15,7 +15,7 @@ from typing import Any
 import numpy
 import torch
 
-from warmbatch_worker.architectures import architecture_of
+from warmbatch_worker.architectures import architecture_of, planned_support
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import DecodingOptions, WorkerSettings
 from warmbatch_worker.devices.base import Device
@@ -35,7 +35,7 @@ from warmbatch_worker.engines.planned.backend import DeviceBackend
 from warmbatch_worker.engines.planned.static.backend import GraphSupport
 from warmbatch_worker.engines.sampler import Sampler
 from warmbatch_worker.errors import Refused, first_line
-from warmbatch_worker.options import option_set_to
+from warmbatch_worker.options import option_name, option_set_to
 from warmbatch_worker.profile import DeviceMemory
 from warmbatch_worker.scratch import fresh_folder
 from warmbatch_worker.startup_cache import StartupCache
@@ -207,6 +207,11 @@ class Hpu(Device):
         return self._graphs(record=True)
 
     def _planned_graphs(self, config: Any, *, record: bool) -> GraphSupport:
+        if self._settings.gaudi.use_flash_attention and planned_support(config).caps_attention_scores:
+            raise Refused(
+                f"The fused attention kernel has no soft caps, which {config.model_type} models need; leave out "
+                f"{option_name('use_flash_attention')}."
+            )
         is_compiled = record and self.mode == "compile"
         graphs = self._graphs(record=record and not is_compiled)
         fused = None if self._settings.gaudi.use_flash_attention is False else GaudiKernels(config)

@@ -26,6 +26,7 @@ _ARGUMENTS = {
     "flash_attention_fast_softmax": "flash_attention_fast_softmax",
     "flash_attention_causal_mask": "valid_sequence_lengths",
 }
+_FLOAT32_SOFTMAX = ("qwen2", "qwen2_moe")  # Their `forward` takes the argument for the fast one, and never reads it.
 
 
 class GaudiGenerator(HfGenerator):
@@ -111,6 +112,8 @@ class GaudiGenerator(HfGenerator):
         lacking = [name for name, argument in _ARGUMENTS.items() if argument not in self._takes]
         if "use_flash_attention" in lacking:  # Some such models use the kernel whatever they are told.
             lacking.append("no_use_flash_attention")
+        if kind in _FLOAT32_SOFTMAX:
+            lacking.append("flash_attention_fast_softmax")
         if not self.is_padded:
             lacking += ["static_shapes", "bucket_size", "reuse_cache", "trim_logits"]
             lacking += ["limit_hpu_graphs", "no_limit_hpu_graphs"]
@@ -120,6 +123,11 @@ class GaudiGenerator(HfGenerator):
             lacking.append("reuse_cache")
         if getattr(self.model.config, "use_sliding_window", False):
             raise Refused(f"optimum-habana ignores the sliding window of {kind} models; use a model without one.")
+        if self._gaudi.attn_softmax_bf16 and self._gaudi.use_flash_attention:
+            raise Refused(
+                f"{option_name('attn_softmax_bf16')} is for plain attention, which "
+                f"{option_name('use_flash_attention')} replaces; leave one out."
+            )
         if self.prefix_length and (not support.prefix_tuning or not self.is_padded):
             able = ", ".join(model_types(lambda each: each.gaudi.prefix_tuning)).title()
             raise Refused(

@@ -93,4 +93,5 @@ def _is_fused_by_default(config: Any, resolved: ResolvedConfig) -> bool:
     )
     has_other_attention = resolved.runs_own_code or resolved.adaptation.style in ("prefix", "layers")
     is_unsuitable = resolved.dtype == "float32" or has_growing_shapes or has_other_attention
-    return architecture_of(config).gaudi.slots and not is_unsuitable
+    wants_plain_softmax = settings.gaudi.attn_softmax_bf16
+    return architecture_of(config).gaudi.slots and not is_unsuitable and not wants_plain_softmax
