@@ -7,6 +7,7 @@ import pytest
 
 from support.batches import completion, write_batch
 from support.workers import prompt_of, worker_for
+from warmbatch_worker.options import as_flag
 
 LLAMA_8B = {
     "num_hidden_layers": 32,
@@ -59,6 +60,15 @@ def test_plan_names_the_rows_that_a_worker_with_a_small_cache_holds(plan, model_
     assert 1 < batch["rows"] == rows < 256
 
 
+@pytest.mark.parametrize("option", ["speculate", "kv_cache_dtype"])
+def test_plan_counts_a_draft_model_s_cache_and_a_narrow_one(plan, model_folder, option):
+    value = {"speculate": str(model_folder), "kv_cache_dtype": "fp8"}[option]
+    flags = [as_flag(option), value, "--kv-cache-memory-bytes", 2**20, "--dtype", "float32", "--json"]
+    worker = worker_for(model_folder, kv_cache_memory_bytes=2**20, max_num_seqs=256, **{option: value})
+    rows = worker.engine.scheduler.longest_sequence // 64
+    assert 1 < plan(model_folder, [(40, 20)], *flags)["batch"]["rows"] == rows < 256
+
+
 @pytest.mark.parametrize("engine", ["planned", "padded"])
 def test_plan_sizes_a_batch_for_a_gaudi_that_is_not_here(plan, resized, engine):
     model = resized(**LLAMA_8B)
@@ -80,7 +90,7 @@ def test_plan_does_not_guess_a_cuda_card(plan, model_folder):
 
 
 def test_doctor_names_the_rows_of_a_usual_length_and_of_the_longest(warmbatch, resized):
-    model = resized(max_position_embeddings=4096)
+    model = resized(max_position_embeddings=4096, head_dim=64)  # A whole number of vectors on every CPU.
     config = json.loads((model / "config.json").read_text())
     token_bytes = 2 * config["num_hidden_layers"] * config["num_key_value_heads"] * config["head_dim"] * 4
     flags = ["--dtype", "float32", "--kv-cache-memory-bytes", token_bytes * (5 * 4096 + 64)]

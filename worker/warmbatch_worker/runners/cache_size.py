@@ -1,12 +1,15 @@
 """Works out how many blocks the planned engine's KV cache gets."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
-from warmbatch_worker.config.resolved import ResolvedConfig
+from warmbatch_worker.config.resolved import Adaptation, ResolvedConfig
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, STATIC_BLOCK_SIZE, CacheShape
+from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic
+from warmbatch_worker.engines.planned.cpu.paged import PagedAttention
 from warmbatch_worker.loading.fit import cache_bytes
 from warmbatch_worker.profile import DeviceMemory
 from warmbatch_worker.runners.step_memory import estimated_working_bytes
@@ -19,19 +22,29 @@ class CacheSize(NamedTuple):
 
 
 def planned_cache_size(
-    config: Any, resolved: ResolvedConfig, device: Device | type[Device], memory: DeviceMemory
+    config: Any, resolved: ResolvedConfig, device: Device | type[Device], memory: DeviceMemory, draft: Any = None
 ) -> CacheSize:
     """Return the cache that a worker would allocate, without weights or a device. Raise `Refused` if none fits.
 
     `memory` is the device's while it holds only the weights. A step's memory is estimated, never measured.
+    `draft` is the configuration of a draft model, which gets as many blocks.
     """
-    settings = resolved.settings
-    block_size = STATIC_BLOCK_SIZE if device.has_static_shapes(settings) else BLOCK_SIZE
-    is_fp8 = settings.kv_cache_dtype == "fp8" or resolved.calibrates_cache
-    itemsize = 1 if is_fp8 else getattr(torch, resolved.dtype).itemsize
-    block_bytes = block_size * CacheShape.of(config, resolved.attention_ranks).token_values * itemsize
+    block_size = STATIC_BLOCK_SIZE if device.has_static_shapes(resolved.settings) else BLOCK_SIZE
+    block_bytes = _block_bytes(config, resolved, block_size)
+    if draft is not None:
+        block_bytes += _block_bytes(draft, replace(resolved, loader="plain", adaptation=Adaptation()), block_size)
     working = estimated_working_bytes(config, resolved, device) if takes_share(resolved, device) else None
     return CacheSize(count_blocks(resolved, device, memory, block_size, block_bytes, working), block_size, block_bytes)
+
+
+def _block_bytes(config: Any, resolved: ResolvedConfig, block_size: int) -> int:
+    shape = CacheShape.of(config, resolved.attention_ranks)
+    dtype: torch.dtype = getattr(torch, resolved.dtype)
+    is_fp8 = resolved.settings.kv_cache_dtype == "fp8" or resolved.calibrates_cache
+    if resolved.device == "cpu" and not (resolved.keeps_layers or resolved.settings.static_shapes):
+        # The CPU's kernels pad to the processor's vectors, so their own empty cache is asked.
+        return PagedAttention(shape, Arithmetic.of(dtype, threads=1), is_fp8).block_bytes
+    return block_size * shape.token_values * (1 if is_fp8 else dtype.itemsize)
 
 
 def takes_share(resolved: ResolvedConfig, device: Device | type[Device]) -> bool:

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from warmbatch_worker.checkpoints.model import load_config
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.engines.padded.generator import allows_padding
@@ -29,6 +30,7 @@ def rows_that_fit(
             return 1
         limits = padded_sizing.growing_limits(config, resolved, decoding, device, memory)
         return padded_sizing.most_rows(limits, prompt, answer)
-    cache = planned_cache_size(config, resolved, device, memory)
+    draft = load_config(resolved.models.draft) if resolved.models.draft else None
+    cache = planned_cache_size(config, resolved, device, memory, draft)
     row_blocks = math.ceil((resolved.virtual_tokens + prompt + answer) / cache.block_size)
     return min(resolved.settings.max_num_seqs, (cache.blocks - 1) // row_blocks)  # One block is kept for copies.
