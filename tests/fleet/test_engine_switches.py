@@ -63,6 +63,18 @@ def test_in_fp8_a_switch_is_tried_once_since_each_engine_has_its_own_measurement
     assert (plan_switches(jobs, switched), will_be_served(jobs[0].record, jobs[0].pin, switched)) == ({}, False)
 
 
+@pytest.mark.parametrize(("pinned", "running"), [("padded", "planned"), ("planned", "padded")])
+def test_on_gaudi_a_worker_switches_although_only_one_engine_has_an_fp8_cache(pinned, running):
+    variants = {
+        "padded": "fp8 aaaaaaaa, adapter 01234567",
+        "planned": "fp8 bbbbbbbb, adapter 01234567, cache fp8 calibrated",
+    }
+    waiting = job(pinned, variant=variants[pinned])
+    workers = [worker("a", running, variant=variants[running])]
+    assert plan_switches([waiting], workers) == {"a": PinnedEngine(pinned, "")}
+    assert will_be_served(waiting.record, waiting.pin, workers)
+
+
 def pinned_to_padded(fleet):
     """Return a job that is half done, by a worker that has since gone."""
     old = fleet.ready_worker(DEFAULT_ENGINE="padded")
@@ -110,11 +122,12 @@ def test_a_warm_worker_switches_for_a_job_that_is_resumed_and_then_back_for_its_
 
 
 @pytest.mark.slow
-def test_a_job_whose_engine_does_not_start_takes_no_worker_from_the_others(local_fleet):
+@pytest.mark.parametrize("fault", ["refusal", "library", "memory", "rank"])
+def test_a_job_whose_engine_does_not_start_takes_no_worker_from_the_others(local_fleet, fault):
     fleet = local_fleet
     fleet.controller("--match-wait", "1s")
     begun = pinned_to_padded(fleet)
-    new = fleet.ready_worker(DEFAULT_ENGINE="planned", BROKEN_ENGINE="padded")
+    new = fleet.ready_worker(DEFAULT_ENGINE="planned", BROKEN_ENGINE=f"padded {fault}")
     fleet.assert_whole(fleet.submit(plain(10)))
     assert "it needs the engine padded" in begun.wait(TIMEOUT).error
     assert (engines_of(new), len(new.events("engine_unusable"))) == (["planned"], 1)

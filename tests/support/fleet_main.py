@@ -9,7 +9,8 @@ A prompt may hold an order to the engine:
 
 A model whose name starts with "scribe" is the one in scribe.py, which waits while the file `hold` is in $GATES.
 
-With DEFAULT_ENGINE, it calls its engine by the name in its settings, or by that one. It refuses BROKEN_ENGINE.
+With DEFAULT_ENGINE, it calls its engine by the name in its settings, or by that one. BROKEN_ENGINE names an engine
+that does not start, and then one of the faults in `load_engine`.
 
 The variables SKEW, FORMAT, VERSION, STEP_SECONDS, NAN_GATE, FREEZE_BEFORE and DIE_BEFORE are read below.
 """
@@ -32,7 +33,7 @@ from warmbatch.models import resolve
 from warmbatch.storage.store.directory import DirectoryStore
 from warmbatch.storage.store.s3 import S3Store
 from warmbatch_worker.checkpoints.source import ModelSource
-from warmbatch_worker.errors import NotFinite, OutOfMemory, Refused, WrongAnswers
+from warmbatch_worker.errors import NotFinite, OutOfMemory, Refused, WarmbatchError, WrongAnswers
 from warmbatch_worker.profile import DeviceMemory, WorkerProfile
 from warmbatch_worker.worker import Worker
 
@@ -79,13 +80,17 @@ class ObedientModel(EchoEngine, EchoProcessor):
         return finished
 
 
-def load_engine(settings):
+def load_engine(settings, on_lost):
     """Return the name that the fake engine goes by."""
     if "DEFAULT_ENGINE" not in os.environ:
         return "echo"
     name = os.environ["DEFAULT_ENGINE"] if settings.engine == "auto" else settings.engine
-    if name == os.environ.get("BROKEN_ENGINE"):
-        raise Refused(f"The {name} engine is broken.")
+    broken, _, fault = os.environ.get("BROKEN_ENGINE", "").partition(" ")
+    if name == broken:
+        message = f"The {name} engine is broken."
+        if fault == "rank":
+            on_lost(WarmbatchError(message))
+        raise {"refusal": Refused, "library": OSError, "memory": MemoryError}[fault](message)
     return name
 
 
@@ -100,7 +105,8 @@ def start_worker(models, settings, cache, on_lost, on_phase, always_check):
         return scribe(source.name, source.version, may_step=lambda: not is_open("hold"))
     model = ObedientModel(settings.max_num_seqs)
     dtype = "float32" if settings.dtype == "auto" else settings.dtype
-    profile = WorkerProfile(source.name, source.version, load_engine(settings), dtype, "no device", {"weights": 0.5})
+    engine = load_engine(settings, on_lost)
+    profile = WorkerProfile(source.name, source.version, engine, dtype, "no device", {"weights": 0.5})
     return Worker(model, model, profile, lambda: DeviceMemory(1, 2, 3, 4))
 
 

@@ -17,6 +17,7 @@ from warmbatch_worker.startup_cache import digest_of
 # The model and the device may decide these, so a pin holds what they came to, and not what was asked for.
 _PINNED_AS_RESOLVED = frozenset({"dtype", "engine", "max_model_len"})
 _FP8_PART = re.compile(r"^fp8 \w+")
+_CALIBRATED_CACHE = "cache fp8 calibrated"
 _NAMES_IN_RUN_DIGEST = {"--kv-cache-dtype": "cache", "--vllm-args": "vllm", "--load-format": "format"}
 
 
@@ -62,7 +63,7 @@ def variant_of(resolved: ResolvedConfig, fp8_key: str | None = None, *, has_cach
     elif resolved.is_four_bit:
         parts.append(f"4-bit {resolved.loader}")
     if has_cache_scales:
-        parts.append("cache fp8 calibrated")
+        parts.append(_CALIBRATED_CACHE)
     elif resolved.settings.kv_cache_dtype == "fp8":
         parts.append("cache fp8")
     return ", ".join(parts)
@@ -72,9 +73,9 @@ def is_in_fp8(variant: str) -> bool:
     return bool(_FP8_PART.match(variant))
 
 
-def without_fp8_key(variant: str) -> str:
-    """Return a variant that does not tell one FP8 calibration from another."""
-    return _FP8_PART.sub("fp8", variant)
+def without_calibration(variant: str) -> str:
+    """Return a variant that does not tell one FP8 calibration from another, or whether it covers the KV cache."""
+    return _FP8_PART.sub("fp8", variant).removesuffix(f", {_CALIBRATED_CACHE}")
 
 
 def vllm_variant_of(settings: WorkerSettings, release: str) -> str:

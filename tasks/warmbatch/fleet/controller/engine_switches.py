@@ -12,7 +12,7 @@ from typing import NamedTuple
 from warmbatch.fleet.redis.registry import WorkerGroup, WorkerInfo
 from warmbatch.jobs.records import JobRecord, ModelPin
 from warmbatch.jobs.runner.fingerprint import PinnedEngine
-from warmbatch_worker.config.fingerprint import without_fp8_key
+from warmbatch_worker.config.fingerprint import without_calibration
 
 _SHARDS_PER_WORKER = 4  # An idle worker joins a job that has more than this many left for each of its workers.
 
@@ -90,6 +90,6 @@ def _serves(worker: WorkerInfo, engine: PinnedEngine, job: JobRecord, pin: Model
         return pin is not None and is_same_model and pin.began_with(worker.model_version) and engine.matches(pin)
     group = replace(WorkerGroup.of(worker), engine=engine.engine, settings=engine.settings)
     # Each engine has FP8 measurements of its own, whose key only a start with that engine shows.
-    if pin and worker.engines and without_fp8_key(pin.variant) == without_fp8_key(group.variant):
+    if pin and worker.engines and without_calibration(pin.variant) == without_calibration(group.variant):
         group = replace(group, variant=pin.variant)
     return group.mismatch(job, pin) is None

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from msgspec.structs import replace
 from redis import RedisError
 
-from warmbatch.errors import safe_message
+from warmbatch.errors import BrokerError, StoreError, safe_message
 from warmbatch.fleet import queues
 from warmbatch.fleet.events import Outage, log_event, log_warning
 from warmbatch.fleet.metrics import WorkerMetrics
@@ -34,12 +34,13 @@ from warmbatch.jobs.records import FORMAT
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.checkpoints.source import Models
 from warmbatch_worker.config.settings import WorkerSettings
-from warmbatch_worker.errors import OutOfMemory, Refused, WarmbatchError
+from warmbatch_worker.errors import Refused, WarmbatchError
 from warmbatch_worker.profile import WorkerProfile
 from warmbatch_worker.ranks.group import OnLost
 from warmbatch_worker.worker import Worker
 
 _HAND_BACK_SECONDS = 6.0  # With the last calls to Redis, a worker is gone within 10 seconds.
+_OUTAGES = (StoreError, BrokerError, RedisError)
 
 # It loads the model, given the store and what to call to choose the engine, if a rank dies, and as each phase begins.
 StartWorker = Callable[[Store, SelectEngine, OnLost, Callable[[str], None]], tuple[Worker, WeightUpdater | None]]
@@ -85,9 +86,7 @@ class WorkerProcess:
         try:
             worker = self._start_up(start)
         except Exception as error:
-            if self._switcher.followed and isinstance(error, Refused | OutOfMemory):
-                log_warning("engine_unusable", f"Starting again, without the job's engine: {error}")
-                self._shut_down(handover=self._switcher.give_up_followed(self._info.name))
+            self._restart_without_followed_engine(error)
             self._shut_down(safe_message(error), status=2 if isinstance(error, Refused) else 1)
         try:
             worker.serve()
@@ -125,6 +124,15 @@ class WorkerProcess:
             with suppress(RedisError):
                 self._post_info(model_version=models.main.version, **followed._asdict())
         return selected
+
+    def _restart_without_followed_engine(self, error: Exception) -> None:
+        """Start again if the worker took a job's engine and cannot warm up with it, except in an outage.
+
+        If the worker ended instead, its successor would follow the same job, and no other job would be served.
+        """
+        if self._switcher.followed and not self._serving and not isinstance(error, _OUTAGES):
+            log_warning("engine_unusable", f"Starting again, without the job's engine: {safe_message(error)}")
+            self._shut_down(handover=self._switcher.give_up_followed(self._info.name))
 
     def _start_consuming(
         self, store: Store, cache: StateCache, lease_manager: LeaseManager, worker: Worker, profile: WorkerProfile
@@ -211,7 +219,7 @@ class WorkerProcess:
         if info.state != "ready" or not info.engines:
             return
         engine = read_switch(cache.redis, cache.fleet, info.name)
-        if engine and engine != info.pinned_engine:
+        if engine and engine in info.engines and engine != info.pinned_engine:
             log_event("engine_switch", f"Restarting with the {engine.engine} engine, to which a job is pinned.")
             handover = self._switcher.switch_to(info.name, engine)
             self._post_info(state="starting", phase="restart", **engine._asdict())
@@ -250,6 +258,7 @@ class WorkerProcess:
 
     def _on_rank_lost(self, error: WarmbatchError) -> NoReturn:
         """Treat a rank's death as the worker's own, so that a row that kills ranks is found."""
+        self._restart_without_followed_engine(error)
         self._shut_down(safe_message(error), blame_rows=True, status=2 if isinstance(error, Refused) else 1)
 
     def _on_signal(self) -> NoReturn:
