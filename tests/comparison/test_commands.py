@@ -1,11 +1,17 @@
 """`calibrate` and `verify` with real engines. No test depends on which is faster."""
 
 import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
 
 import pytest
 
 from support.batches import completion, write_batch
 from support.engine_records import store_choice
+from support.workers import with_own_code
 from warmbatch.comparison import calibration, trials, verification
 from warmbatch.local.worker import InProcessWorker
 from warmbatch.models.resolve import exit_on_lost_rank
@@ -18,10 +24,10 @@ TOO_LONG = completion([5] * 5000, max_tokens=1)
 
 @pytest.fixture
 def command(warmbatch, model_folder, tmp_path):
-    def call(name, rows, *flags):
+    def call(name, rows, *flags, model=model_folder):
         sample = [write_batch(tmp_path / "sample.jsonl", rows)] if rows else []
         store = "--store", tmp_path / ".warmbatch"
-        return warmbatch(name, *sample, "--model", model_folder, "--dtype", "float32", *store, *flags)
+        return warmbatch(name, *sample, "--model", model, "--dtype", "float32", *store, *flags)
 
     return call
 
@@ -91,6 +97,43 @@ def test_an_engine_that_fails_its_check_fails_verify_and_its_words_stay_text(com
     assert [line for line in lines if line.startswith("#")] == ["# warmbatch verify", "## Checks", "## Engines"]
     assert [line.split(" | ")[1].split()[0] for line in lines if line.startswith("| p")] == ["FAILED", "passed"]
     assert "    planned: Its answers | differ.\\n# Not a heading" in lines
+
+
+def test_an_engine_whose_library_does_not_load_leaves_the_other_its_turn(command, wrong_engines, monkeypatch, tmp_path):
+    start = trials.SubprocessWorker
+
+    def worker(settings, cache, always_check):
+        if settings.engine == "planned":
+            raise OSError("libkernels.so: cannot open shared object file")
+        return start(settings, cache, always_check)
+
+    monkeypatch.setattr(trials, "SubprocessWorker", worker)
+    done = command("verify", ROWS, "--report", tmp_path / "report.json")
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (done.status, [trial["state"] for trial in report["trials"]]) == (1, ["failed", "ran"])
+    assert ("libkernels.so" in report["trials"][0]["reason"], report["is_complete"]) == (True, True)
+
+
+def test_no_choice_is_stored_that_auto_would_not_follow(command, wrong_engines, model_folder, tmp_path):
+    own = with_own_code(shutil.copytree(model_folder, tmp_path / "own"))
+    done = command("calibrate", ROWS, "--trust-remote-code", "--engine", "planned", model=own)
+    assert (done.status, "--engine auto never takes it" in done.out, stored_records(tmp_path)) == (2, True, [])
+
+
+def test_an_option_for_gaudi_is_not_blamed_on_an_engine(command, wrong_engines):
+    done = command("calibrate", ROWS, "--hpu-mode", "graphs")
+    assert (done.status, done.out.count("--hpu-mode is for Gaudi, and the device is cpu")) == (2, 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["calibrate", "verify"])
+def test_an_interruption_does_not_promise_that_the_command_resumes(name, model_folder, tmp_path):
+    os.mkfifo(sample := tmp_path / "sample.jsonl")
+    command = [sys.executable, "-m", "warmbatch", name, sample, "--model", model_folder, "--store", tmp_path / "store"]
+    # Opening the pipe waits until the command reads it, by when that handles signals.
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process, sample.open("w"):
+        process.send_signal(signal.SIGTERM)
+        assert (process.stderr.read().strip(), process.wait()) == ("Interrupted.", 143)
 
 
 def test_a_table_is_a_sample_too_and_an_engine_that_lacks_its_task_is_skipped(command, wrong_engines, tmp_path):

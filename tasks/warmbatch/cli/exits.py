@@ -55,8 +55,18 @@ def fail_at_once(error: WarmbatchError) -> NoReturn:
 
 
 def leave_at_once(signal_number: int) -> NoReturn:
+    """End a command that goes on where it stopped, if it is repeated."""
+    _exit_on_signal(signal_number, b"Interrupted. The same command resumes.")
+
+
+def abandon_at_once(signal_number: int) -> NoReturn:
+    """End a command that has nothing to resume."""
+    _exit_on_signal(signal_number, b"Interrupted.")
+
+
+def _exit_on_signal(signal_number: int, message: bytes) -> NoReturn:
     """End the process without an exception, which a library that imports, downloads or compiles might swallow."""
     console.show_cursor()
-    os.write(2, b"\nInterrupted. The same command resumes.\n")
+    os.write(2, b"\n" + message + b"\n")
     remove_scratch()
     os._exit(128 + signal_number)

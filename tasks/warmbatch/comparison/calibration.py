@@ -1,6 +1,7 @@
 """Chooses the engine for a model on this machine's kind of device, and stores the choice for `--engine auto`."""
 
 import time
+from dataclasses import replace
 
 from warmbatch.comparison.sample import Sample
 from warmbatch.comparison.trials import rank, run_trials
@@ -25,7 +26,10 @@ def calibrate_engine(sample: Sample, store: Store, rounds: int) -> EngineRecord:
         auto = option_set_to("engine", "auto")
         raise Refused(f"{auto} never takes vllm, so there is none to choose; `warmbatch verify` measures it.")
     device = call_in_child(identify_device, models.main, settings)
-    *_, trials = run_trials(sample, candidates_for(models, settings, device.name), device.name, store, rounds)
+    candidates = candidates_for(models, settings, device.name)
+    # An engine that was named only narrows the field. It is skipped too if `auto` would not follow its win.
+    as_auto = replace(sample, settings=replace(settings, engine="auto"))
+    *_, trials = run_trials(as_auto, candidates, device.name, store, rounds)
     record = EngineRecord(
         format=engine_records.FORMAT,
         created_at=time.time(),

@@ -68,7 +68,7 @@ def _run_trial(sample: Sample, candidate: Candidate, device: str, cache: Store) 
     log.info(f"Trying {candidate} on {sample.rows:,} rows.")
     try:
         return Trial(candidate, "ran", figures=_measure(sample, candidate, cache))
-    except WarmbatchError as error:
+    except (WarmbatchError, OSError) as error:  # A library that does not load raises the latter.
         log.warning(str(error))
         return Trial(candidate, "wrong" if isinstance(error, WrongAnswers) else "failed", str(error))
 

@@ -40,7 +40,7 @@ def is_for_embeddings(models: Models, settings: WorkerSettings) -> bool:
 
 def choose_engine(settings: WorkerSettings, models: Models, device: str, config: Any, has_own_code: bool) -> str:
     """Return the engine for a model that generates text: planned or padded."""
-    _check_gaudi_options(settings, models, device)
+    check_gaudi_options(settings, models, device)
     if settings.ranks > settings.tensor_parallel:
         both = f"{option_name('data_parallel')} and {option_name('pipeline_parallel')}"
         raise Refused(f"{both} are for embedding models; start more workers instead.")
@@ -126,7 +126,7 @@ def why_only_by_name(engine: str, device: str, config: Any, has_own_code: bool) 
 
 def check_encoder(settings: WorkerSettings, models: Models, device: str, config: Any) -> None:
     """Refuse what the engine for embeddings cannot do."""
-    _check_gaudi_options(settings, models, device)
+    check_gaudi_options(settings, models, device)
     if lacking := _first_lacking_option("encoder", device, settings, models):
         name, support = lacking
         place = f" on {_device_title(device)}" if support.encoder else ""
@@ -238,7 +238,8 @@ def _check_features(
         raise Refused(f"On {device}, the {engine} engine does not support {feature}{aside}; {remedy}.")
 
 
-def _check_gaudi_options(settings: WorkerSettings, models: Models, device: str) -> None:
+def check_gaudi_options(settings: WorkerSettings, models: Models, device: str) -> None:
+    """Refuse the options that only Gaudi has, on another device."""
     for name, support in sorted(wanted_options(settings, models).items()):
         devices = [each for each in DEVICES if support.engines(each)]
         if devices == ["hpu"] and device != "hpu":

@@ -5,7 +5,7 @@ from typing import Literal
 
 from warmbatch_worker.checkpoints.outline import read_outline
 from warmbatch_worker.checkpoints.source import Models
-from warmbatch_worker.config.engine_choice import check_engine, is_for_embeddings, why_only_by_name
+from warmbatch_worker.config.engine_choice import check_engine, check_gaudi_options, is_for_embeddings, why_only_by_name
 from warmbatch_worker.config.settings import EngineName, HpuMode, WorkerSettings
 from warmbatch_worker.devices.hpu_environment import hpu_mode
 from warmbatch_worker.errors import Refused
@@ -58,11 +58,14 @@ class Candidate:
             applied = self.applied_to(settings)
             if outline is None or self.engine not in TEXT_ENGINES:
                 return None
+            check_gaudi_options(applied, models, device)
             check_engine(self.engine, applied, models, device, outline)
         except Refused as refusal:
             return str(refusal)
+        if self.engine == "padded" and device == "hpu" and settings.streams_weights:
+            return "optimum-habana cannot read weights from disk."
         if settings.engine == "auto" and (why := why_only_by_name(self.engine, device, outline, outline.runs_own_code)):
-            return f"It runs only with {option_set_to('engine', self.engine)}, since {why}."
+            return f"{option_set_to('engine', 'auto')} never takes it, since {why}."
         return None
 
 

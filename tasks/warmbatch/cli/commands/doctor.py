@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from warmbatch.cli.exits import Exit, leave_at_once, on_signal
+from warmbatch.cli.exits import Exit, abandon_at_once, on_signal
 from warmbatch.cli.flags.common import FleetFlags
 from warmbatch.cli.output.terminal import print_json, print_result
 from warmbatch.doctor import run_checks
@@ -24,7 +24,7 @@ def doctor(
     Give it a worker's flags. It loads no weights, and exits with 1 if a check failed.
     """
     findings = []
-    with on_signal(leave_at_once):
+    with on_signal(abandon_at_once):
         for finding in run_checks(model, worker_options, fleet.store, fleet.broker):
             findings.append(finding)
             if not as_json:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
-from warmbatch.cli.exits import leave_at_once, on_signal
+from warmbatch.cli.exits import abandon_at_once, on_signal
 from warmbatch.cli.flags.common import InputFlags, ModelName, Rounds, SampleOptions, StoreFlags
 from warmbatch.cli.output.terminal import print_message
 from warmbatch.cli.output.trials_report import show_trials
@@ -49,7 +49,7 @@ def calibrate(
         worker_options = replace(worker_options, quantize="fp8")
         if worker_options.engine == "auto":
             address = worker_options.calibration_data
-    with on_signal(leave_at_once):
+    with on_signal(abandon_at_once):
         if address is None:
             _refuse_sample_options(options, rounds)
             _start_once(model, worker_options, fleet.store)

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from warmbatch.cli.exits import leave_at_once, on_signal
+from warmbatch.cli.exits import abandon_at_once, on_signal
 from warmbatch.cli.flags.common import InputFlags, Json
 from warmbatch.cli.flags.generator import Without
 from warmbatch.cli.output.plan_report import show_plan
@@ -30,7 +30,7 @@ def plan(
 ) -> None:
     """Check an input, count its tokens and estimate its time. It loads no weights and writes nothing."""
     history = history_store(store, output, options)
-    with on_signal(leave_at_once):
+    with on_signal(abandon_at_once):
         job_plan = plan_job(input.address(), options, worker_options, history)
     if json:
         print_json(job_plan)

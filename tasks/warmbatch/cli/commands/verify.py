@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from warmbatch.cli.exits import Exit, leave_at_once, on_signal
+from warmbatch.cli.exits import Exit, abandon_at_once, on_signal
 from warmbatch.cli.flags.common import FleetFlags, InputFlags, ModelName, Rounds, SampleOptions
 from warmbatch.cli.output.terminal import print_message, print_result
 from warmbatch.cli.output.trials_report import as_markdown, show_trials, verdict
@@ -36,7 +36,7 @@ def verify(
     Exits with 0 if all went well, 1 if a check or an engine failed, 2 if it was refused, 3 if every engine failed rows.
     """
     file_at(report).check_writable(option_name("report"))
-    with on_signal(leave_at_once), open_sample(sample.address(), model, options, worker_options) as opened:
+    with on_signal(abandon_at_once), open_sample(sample.address(), model, options, worker_options) as opened:
         for found in verify_machine(opened, worker_options, fleet.store, fleet.broker, rounds):
             _write_report(report, found)  # After every step, so that a pod which is killed leaves what it has.
     for finding in found.findings:
