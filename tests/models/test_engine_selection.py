@@ -16,8 +16,9 @@ from warmbatch.models.engine_selection import predict_engine, select_engine
 from warmbatch.storage.addresses import store_at
 from warmbatch.storage.store.directory import DirectoryStore
 from warmbatch_worker.checkpoints.source import Models, ModelSource, find_model
-from warmbatch_worker.config.settings import Fp8Settings, GaudiOptions, WorkerSettings
+from warmbatch_worker.config.settings import Fp8Settings, GaudiOptions, LoadingOptions, WorkerSettings
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.startup.candidates import Candidate, candidates_for
 from warmbatch_worker.startup.device_identity import DeviceIdentity
 
 ROWS = [completion([5, 6, 7 + at], max_tokens=4, ignore_eos=True) for at in range(6)]
@@ -61,6 +62,31 @@ def test_a_resumed_job_keeps_its_engine_and_a_new_one_takes_the_choice(run, stor
     assert run(ROWS, "--seed", 1).stats["worker"]["engine"] == "planned"
 
 
+def test_an_engine_that_is_named_is_not_given_the_job_of_another(run, store, model_folder):
+    store_choice(store, model_folder, "padded")
+    rows = [*ROWS, completion([5, 6, 7], max_tokens=1, prompt_logprobs=0)]
+    assert run(rows).status == 3
+    named = run(rows, "--engine", "planned")
+    assert (named.status, named.stats["rows"]["reused"], named.stats["worker"]["engine"]) == (0, 0, "planned")
+    assert run(rows, "--engine", "planned").stats["rows"]["reused"] == len(rows)
+
+
+def test_a_recipe_that_another_engine_made_is_not_passed_off_as_the_named_one_s(
+    warmbatch, store, model_folder, tmp_path
+):
+    store_choice(store, model_folder, "padded")
+    (tmp_path / "docs.csv").write_text("doc\nfirst\n")
+    (recipe := tmp_path / "recipe.yaml").write_text(
+        f"name: more\nsource: docs.csv\nrows: 1\nsteps:\n"
+        f"  - generate: {{column: more, prompt: '{{{{ doc }}}}', model: {model_folder}, choice: [a, b]}}\n"
+    )
+    command = "recipe", "run", recipe, "-o", tmp_path / "made", "--dtype", "float32"
+    made = warmbatch(*command)
+    assert made.status == 0, made.err
+    refused = warmbatch(*command, "--engine", "planned")
+    assert (refused.status, "began with the padded engine" in refused.err) == (2, True)
+
+
 def test_a_damaged_choice_stops_the_start_until_it_is_replaced(run, warmbatch, store, model_folder):
     store_choice(store, model_folder, "padded")
     (record,) = (store / "engines").rglob("*.json")
@@ -99,6 +125,7 @@ def test_a_choice_for_another_kind_of_card_is_not_followed(store, model_folder):
         ({"gaudi": GaudiOptions(hpu_mode="eager")}, ("auto", "eager"), "Using the default engine"),
         ({"fp8": Fp8Settings()}, ("auto", "auto"), "Using the default engine"),
         ({"tensor_parallel": 2}, ("auto", "auto"), "Using the default engine"),
+        ({"loading": LoadingOptions(disk_offload=True)}, ("auto", "auto"), "but with another"),
         ({"dtype": "float32"}, ("auto", "auto"), "Using the default engine"),
         ({"engine": "planned"}, ("planned", "auto"), ""),
     ],
@@ -116,7 +143,10 @@ def test_the_operators_lazy_mode_rules_out_a_choice(store, model_folder, monkeyp
     assert (engine, mode, "contradicts PT_HPU_LAZY_MODE=1" in note) == ("padded", "auto", True)
 
 
-@pytest.mark.parametrize(("pinned", "mode"), [("--hpu-mode=compile", "compile"), ("", "auto"), (None, "auto")])
+@pytest.mark.parametrize(
+    ("pinned", "mode"),
+    [*((f"--hpu-mode={mode}", mode) for mode in ("compile", "lazy", "eager")), ("", "auto"), (None, "auto")],
+)
 def test_a_pin_gives_the_mode_too(store, model_folder, pinned, mode):
     pin = ModelPin("v1", "bfloat16", "padded", 0.0, settings=pinned)
     models = Models(find_model(str(model_folder)))
@@ -128,6 +158,15 @@ def of_type(model_folder, tmp_path, model_type):
     folder = shutil.copytree(model_folder, tmp_path / model_type)
     (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
     return folder
+
+
+def test_on_gaudi_the_padded_engine_does_not_suit_weights_that_stay_on_disk(store, model_folder):
+    models = Models(find_model(str(model_folder)))
+    settings = WorkerSettings(device="hpu", loading=LoadingOptions(disk_offload=True))
+    suitable = [
+        each for each in candidates_for(models, settings, "hpu") if not each.why_unsuitable(models, settings, "hpu")
+    ]
+    assert suitable == [Candidate("planned", "eager")]
 
 
 def test_no_choice_makes_auto_compile_for_every_token(store, model_folder, tmp_path):

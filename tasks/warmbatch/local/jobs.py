@@ -200,7 +200,7 @@ class _JobCreator:
             trust_remote_code=models.main.trust_remote_code,
             settings_digest=run_digest(settings, models),
         )
-        return find_or_create_job(self.store, job, fingerprint, self.output, options.retry)
+        return find_or_create_job(self.store, job, fingerprint, self.output, options.retry, settings.engine)
 
 
 def _run_all(jobs: list[LocalJob], settings: WorkerSettings, options: LocalJobOptions, observer: Observer) -> bool:

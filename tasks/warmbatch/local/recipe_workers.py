@@ -20,6 +20,7 @@ from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.devices.hpu_environment import set_environment
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import as_key, option_name, spelling
+from warmbatch_worker.startup.candidates import TEXT_ENGINES
 from warmbatch_worker.startup.device_identity import likely_device
 
 log = logging.getLogger(__name__)
@@ -65,6 +66,16 @@ class RecipeWorkers:
                 str(settings.max_model_len),
             )
         return list(versions.values())
+
+    def check_engine(self, store: Store, run: Run) -> None:
+        """Refuse an engine that is named, if the run began with another, which `auto` stood for."""
+        named = self._options.engine
+        for model in models_of(store, run):
+            if named in TEXT_ENGINES and model.pin.engine in TEXT_ENGINES and model.pin.engine != named:
+                raise Refused(
+                    f"Run {run.id} began with the {model.pin.engine} engine; leave out {option_name('engine')}, or "
+                    f"start afresh in another {option_name('store')}."
+                )
 
     def run(self, store: Store, run: Run, record: JobRecord, model: StepModel) -> None:
         """Run and finalize a job that the recipe is waiting for."""

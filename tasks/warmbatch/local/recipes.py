@@ -90,6 +90,7 @@ def _make(
         versions = workers.find_models(recipe.pipeline.models)
         run_fingerprint = fingerprint(recipe, continues, versions)
         run = find_or_create_run(store, run_fingerprint, recipe, StoredRunOptions(continues), time.time())
+        workers.check_engine(store, run)
     for text in run.notes:
         log.info(text)
     log.info(_headline(run, read_run_status(store, run), context, recipe.is_dated))

@@ -72,6 +72,7 @@ def model_form(models: Models, settings: WorkerSettings) -> str:
     return digest_of(
         {
             "fp8": bool(settings.fp8),
+            "from disk": bool(settings.streams_weights),
             "ranks": [settings.tensor_parallel, settings.parallel_strategy == "native"],
             "adapter": models.adapter and models.adapter.version,
             "4-bit": models.inc_weights and models.inc_weights.version,

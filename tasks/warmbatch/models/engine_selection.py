@@ -6,7 +6,7 @@ Where there is neither, the settings keep `auto`, and the worker takes its devic
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from warmbatch.jobs.records import ModelPin
 from warmbatch.jobs.runner.fingerprint import PinnedEngine
@@ -17,9 +17,9 @@ from warmbatch.storage.store.base import Store
 from warmbatch_worker.checkpoints.source import Models
 from warmbatch_worker.config.engine_choice import check_options
 from warmbatch_worker.config.fingerprint import pinned_settings
-from warmbatch_worker.config.settings import WorkerSettings
+from warmbatch_worker.config.settings import HpuMode, WorkerSettings
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.startup.candidates import FAST_HPU_MODES, TEXT_ENGINES, Candidate
+from warmbatch_worker.startup.candidates import TEXT_ENGINES, Candidate
 from warmbatch_worker.startup.device_identity import has_mode_to_set, identify_device, likely_device
 
 
@@ -62,7 +62,7 @@ def possible_engines(models: Models, settings: WorkerSettings) -> dict[PinnedEng
     device = likely_device(settings)
     possible = {}
     for engine in TEXT_ENGINES:
-        for mode in ("auto", *FAST_HPU_MODES) if device == "hpu" else ("auto",):
+        for mode in get_args(HpuMode) if device == "hpu" else ("auto",):
             with suppress(Refused):
                 applied = Candidate(engine, mode).applied_to(settings)
                 check_options(engine, applied, models, device)
@@ -89,7 +89,7 @@ def _follow_record(models: Models, settings: WorkerSettings, record: EngineRecor
         return Selection(
             settings,
             f"Using the default engine: `calibrate` chose one for {models.main.name}, but with another kind of device, "
-            "dtype, quantization, adapter or tensor parallelism.",
+            "dtype, quantization, adapter, offloading or tensor parallelism.",
         )
     winner = record.ranking[0]
     when = f"on {record.device.kind} on {datetime.fromtimestamp(record.created_at, UTC):%Y-%m-%d}"

@@ -11,6 +11,7 @@ import xxhash
 
 from warmbatch.jobs.create.retry import new_retry, retry_limits
 from warmbatch.jobs.records import JobRecord, RetryKind, find_job, read_job, write_job
+from warmbatch.jobs.runner.pinning import read_pin
 from warmbatch.storage import keys, records
 from warmbatch.storage.numbered_log import NumberedLog
 from warmbatch.storage.store.base import Store
@@ -33,11 +34,12 @@ def job_fingerprint(job: JobRecord, *, dtype: str, trust_remote_code: bool = Fal
 
 
 def find_or_create_job(
-    store: Store, new: JobRecord, fingerprint: str, output: str, retry: RetryKind | None = None
+    store: Store, new: JobRecord, fingerprint: str, output: str, retry: RetryKind | None = None, engine: str = "auto"
 ) -> JobRecord:
     """Return the earlier job that has this fingerprint and the new one's limits, or else store the new one.
 
-    With `retry`, return a retry of the job that last wrote this output, with the new job's limits.
+    With `retry`, return a retry of the job that last wrote this output, with the new job's limits. An `engine` that is
+    named passes over the jobs that began with another, which `auto` may have stood for.
     """
     log = NumberedLog(store, keys.resume_log(fingerprint), _RunEntry)
     output_digest = xxhash.xxh3_64_hexdigest(os.fsencode(output))
@@ -50,7 +52,7 @@ def find_or_create_job(
             same_output = [job for job, entry in found if entry.output == output_digest]
             job = _find_or_make_retry(store, new, retry, same_output or jobs)
         else:
-            job = _find_earlier(store, new, jobs) or new
+            job = _find_earlier(store, new, [job for job in jobs if _may_run_on(store, job, engine)]) or new
         entry = _RunEntry(job.id, output_digest)
         if entries[-1:] == [entry]:
             return job
@@ -58,6 +60,11 @@ def find_or_create_job(
         if log.try_append(next_number, entry):
             return job
         # The same command was started twice at once, so look again and join the other.
+
+
+def _may_run_on(store: Store, job: JobRecord, engine: str) -> bool:
+    pin = None if engine == "auto" else read_pin(store, job)
+    return pin is None or pin.engine == engine
 
 
 def _find_earlier(store: Store, new: JobRecord, jobs: list[JobRecord]) -> JobRecord | None:
