@@ -1,12 +1,13 @@
 """Count what the engines would cost on a card: memory, rows, bytes moved, host syncs, compilations and the roofline.
 
-The real engines run at real models' sizes on the tests' stand-in for Gaudi's bridge, on tensors without values. It
-needs the Gaudi environment: `./setup.sh worker,dev gaudi`. docs/reference/models/gaudi-counts.md has the method.
+The real engines run at real models' sizes on the tests' stand-ins for the cards, on tensors without values. Each card
+needs an environment: `./setup.sh worker,dev gaudi triton`. The pages gaudi-counts.md and cuda.md in
+docs/reference/models have the method.
 """
 
 import argparse
 import importlib.util
-import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -17,11 +18,14 @@ from counting.models import MODELS
 from counting.processes import CountJob, run_jobs
 from counting.records import DTYPES, ENGINES, UNSHARED, Setup
 
-_ENVIRONMENT = Path(__file__).parents[1] / ".venv" / "gaudi"
+_ROOT = Path(__file__).parents[1]
+# For each card: its environment, and a package that only that one has.
+_ENVIRONMENTS = {"gaudi-2": ("gaudi", "optimum.habana"), "h100": ("triton", "triton")}
 
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--card", choices=_ENVIRONMENTS, help="both by default")
     parser.add_argument("--model", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--dtype", nargs="+", choices=DTYPES, default=DTYPES)
     parser.add_argument("--engine", nargs="+", choices=ENGINES, default=ENGINES)
@@ -30,19 +34,35 @@ def parse_options() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def enter_gaudi_environment() -> None:
-    """Start again with the Gaudi environment's Python, unless this one has optimum-habana."""
-    if importlib.util.find_spec("optimum") and importlib.util.find_spec("optimum.habana"):
-        return
-    python = _ENVIRONMENT / "bin" / "python"
-    if not python.exists() or Path(sys.prefix).resolve() == _ENVIRONMENT.resolve():
-        sys.exit("This needs optimum-habana; run ./setup.sh worker,dev gaudi, and try again.")
-    os.execv(python, [str(python), *sys.argv])
+def has_package(name: str) -> bool:
+    return bool(importlib.util.find_spec(name.partition(".")[0]) and importlib.util.find_spec(name))
 
 
-def main() -> None:
-    options = parse_options()
-    enter_gaudi_environment()
+def run_in_environment(card: str) -> int:
+    """Run this program again for one card, with the Python of its environment."""
+    name, package = _ENVIRONMENTS[card]
+    environment = _ROOT / ".venv" / name
+    if not environment.exists() or Path(sys.prefix).resolve() == environment.resolve():
+        sys.exit(f"This needs {package}; run ./setup.sh worker,dev {name}, and try again.")
+    return subprocess.run([environment / "bin" / "python", *sys.argv, "--card", card]).returncode
+
+
+def count_h100(options: argparse.Namespace) -> int:
+    """Count the planned engine for the models that take one card."""
+    sys.path.append(str(_ROOT / "tests"))
+    from counting.cuda.report import print_counts, print_host_time
+
+    models = [MODELS[model] for model in options.model if MODELS[model].ranks == 1]
+    if not models or "planned" not in options.engine:
+        print("For the H100, only the planned engine on one card is counted.")
+        return 0
+    for sizes in models:
+        print_counts(sizes, options.dtype, options.operations)
+    print_host_time()
+    return 0
+
+
+def count_gaudi(options: argparse.Namespace) -> int:
     setups = [
         Setup(GAUDI_2, MODELS[model], dtype, engine)
         for model in options.model
@@ -71,8 +91,17 @@ def main() -> None:
     if options.operations:
         for step in unshared + shared:
             print(report.operations_table(step))
-    sys.exit(int(None in outcomes.values()))
+    return int(None in outcomes.values())
+
+
+def main() -> int:
+    options = parse_options()
+    if options.card is None:
+        return max([run_in_environment(card) for card in _ENVIRONMENTS])
+    if not has_package(_ENVIRONMENTS[options.card][1]):
+        return run_in_environment(options.card)
+    return count_h100(options) if options.card == "h100" else count_gaudi(options)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -7,8 +7,6 @@ from habana_frameworks import card
 from counting import workers
 from counting.meter import count_step
 from counting.records import (
-    FINAL_TOKENS,
-    ROWS,
     SHARED,
     SHARED_GREEDY,
     TOKENS,
@@ -18,12 +16,9 @@ from counting.records import (
     StepCase,
     StepCounts,
 )
-from warmbatch_worker.engines.base import SamplingParams, Sequence
+from counting.rows import rows_of, skip_prefill
+from warmbatch_worker.engines.base import Sequence
 from warmbatch_worker.engines.planned.engine import PlannedEngine
-from warmbatch_worker.request import Sampling
-
-# The counted step is each row's third token, so that no step's first-time work is in it.
-_PROMPT_TOKENS = TOKENS - 2
 
 
 def count_engine(setup: Setup, folder: Path, depth: int) -> SetupCounts:
@@ -45,19 +40,12 @@ def count_worker(setup: Setup, started: workers.StartedWorker) -> SetupCounts:
     )
 
 
-def rows_of(case: StepCase) -> list[Sequence]:
-    """Return a full batch of rows, whose prompts begin with the shared tokens and differ from there on."""
-    params = SamplingParams(Sampling(temperature=case.temperature), max_tokens=FINAL_TOKENS - _PROMPT_TOKENS)
-    own_tokens = _PROMPT_TOKENS - case.shared_tokens
-    return [Sequence([3] * case.shared_tokens + [4 + row] * own_tokens, params, seed=row) for row in range(ROWS)]
-
-
 def count_decode_step(setup: Setup, case: StepCase, started: workers.StartedWorker, rows: list[Sequence]) -> StepCounts:
     """Count the step in which the rows of the first batch have `TOKENS` tokens."""
     engine = started.worker.engine
     engine.add(rows)
     if isinstance(engine, PlannedEngine):
-        _skip_prefill(engine)
+        skip_prefill(engine)
     while not any(len(row.prompt) + len(row.tokens) == TOKENS for row in rows):
         engine.step()
 
@@ -70,15 +58,3 @@ def count_decode_step(setup: Setup, case: StepCase, started: workers.StartedWork
     counts = count_step(setup, case, step, matrices)
     engine.reset()
     return counts
-
-
-def _skip_prefill(engine: PlannedEngine) -> None:
-    """Have the scheduler admit all rows at once. With a chunked prefill they would all have different lengths."""
-    scheduler = engine.scheduler
-    budget = scheduler.token_budget
-    scheduler.token_budget = ROWS * TOKENS
-    scheduled = scheduler.schedule()
-    for sequence, _ in scheduled.to_sample:
-        sequence.append(0)
-    scheduler.complete(scheduled)
-    scheduler.token_budget = budget

@@ -22,3 +22,6 @@ class Card:
 # The memory is what optimum-habana's examples print. The bandwidth is assumed: it is what their 142 tokens a second
 # for MPT-7B imply, and 78% of the nominal 2.45 TB/s. The arithmetic is the nominal peak, which FP8 doubles.
 GAUDI_2 = Card(name="Gaudi 2", device="hpu", memory=int(94.62 * GIB), bandwidth=1.9e12, flops=432e12, fp8_flops=864e12)
+
+# A copy reaches 3.0 TB/s on this card and a large product 798 TFLOP/s; the bandwidth here is assumed to be lower.
+H100 = Card(name="H100", device="cuda", memory=int(79.2 * GIB), bandwidth=2.8e12, flops=790e12, fp8_flops=1580e12)

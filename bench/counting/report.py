@@ -33,7 +33,7 @@ def memory_table(results: list[SetupCounts]) -> str:
         )
         for each in results
     ]
-    return _table("Memory and start-up", (*_SETUP, *columns), rows)
+    return table("Memory and start-up", (*_SETUP, *columns), rows)
 
 
 def step_table(steps: list[StepCounts]) -> str:
@@ -51,7 +51,7 @@ def step_table(steps: list[StepCounts]) -> str:
         )
         for step in steps
     ]
-    return _table(title, (*_SETUP, *columns), rows)
+    return table(title, (*_SETUP, *columns), rows)
 
 
 def shared_step_table(steps: list[StepCounts]) -> str:
@@ -67,7 +67,7 @@ def shared_step_table(steps: list[StepCounts]) -> str:
         )
         for step in steps
     ]
-    return _table(title, (*_SETUP, *columns), rows)
+    return table(title, (*_SETUP, *columns), rows)
 
 
 def operations_table(step: StepCounts) -> str:
@@ -78,19 +78,19 @@ def operations_table(step: StepCounts) -> str:
         f"of cache and {traffic.other_bytes / 1e9:.2f} of other tensors"
     )
     largest = Counter(step.bytes_by_operation).most_common(_OPERATIONS_SHOWN)
-    return _table(title, ("Operation", "Moved, GB"), [(name, f"{size / 1e9:.2f}") for name, size in largest])
+    return table(title, ("Operation", "Moved, GB"), [(name, f"{size / 1e9:.2f}") for name, size in largest])
 
 
 def padding_table(padding: dict[str, float], has_data: bool) -> str:
     lengths = "their own lengths" if has_data else "seeded lengths from their distributions"
     title = f"Padding in the padded engine's prefill, on the five workloads with {lengths}"
-    return _table(title, tuple(padding), [[f"{share:.1%}" for share in padding.values()]])
+    return table(title, tuple(padding), [[f"{share:.1%}" for share in padding.values()]])
 
 
 def missed_table(missed: list[tuple[Setup, str]]) -> str:
     if not missed:
         return "No target is missed.\n"
-    return _table("Missed targets", (*_SETUP, "Target"), [(*_names(setup), target) for setup, target in missed])
+    return table("Missed targets", (*_SETUP, "Target"), [(*_names(setup), target) for setup, target in missed])
 
 
 def _traffic(step: StepCounts) -> tuple[str, ...]:
@@ -107,7 +107,7 @@ def _names(setup: Setup) -> tuple[str, str, str]:
     return sizes.name + (f", 1 of {sizes.ranks}" if sizes.ranks > 1 else ""), setup.dtype, setup.engine
 
 
-def _table(title: str, columns: tuple[str, ...], rows: Iterable[Iterable[object]]) -> str:
+def table(title: str, columns: tuple[str, ...], rows: Iterable[Iterable[object]]) -> str:
     cells = [list(columns), *([str(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])

@@ -6,10 +6,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from support.cuda import A100, HAS_CARD, StandinCuda, StandinGraphs, on_a_card
-from support.models.decoders import save_model, tiny_model
+from support.cuda import A100, DEVICE, HAS_CARD, StandinCuda, StandinGraphs, on_a_card
+from support.models.decoders import CONTEXT, save_model, tiny_model
 from support.workers import choices, request, stock_tokens, tokens, worker_for
 from warmbatch_worker.config.settings import Fp8Settings
+from warmbatch_worker.engines.planned.hf_model import RotaryTable
 from warmbatch_worker.engines.planned.triton_backend import backend, layers
 from warmbatch_worker.engines.scaled_linear import ScaledLinear
 from warmbatch_worker.errors import Refused, WrongAnswers
@@ -84,12 +85,10 @@ def test_a_kernel_that_does_not_compile_gives_way_too(start, caplog, monkeypatch
 
 
 def test_a_fault_that_torchs_operations_share_is_refused(start, monkeypatch):
-    monkeypatch.setattr("warmbatch_worker.engines.planned.hf_model.RotaryTable.table", lambda *_: [ONES.clone()] * 2)
+    without_positions = torch.ones(2, CONTEXT, 12, device=DEVICE)
+    monkeypatch.setattr(RotaryTable, "table", lambda _: without_positions)
     with pytest.raises(WrongAnswers, match="serves nothing"):
         start(enforce_eager=True)
-
-
-ONES = torch.ones(256, 12, device="cuda" if HAS_CARD else "cpu")
 
 
 @without_a_card
@@ -104,9 +103,12 @@ def test_a_graph_that_replays_nothing_is_given_up_and_the_kernels_stay(start, ca
 @without_a_card
 def test_a_layer_that_waits_for_the_card_runs_without_graphs(start, caplog, monkeypatch):
     activate = layers.activate
-    monkeypatch.setattr(
-        layers, "activate", lambda states, *rest: (states[0, 0].item() and 0) or activate(states, *rest)
-    )
+
+    def waiting(states, *rest):
+        states[0, 0].item()
+        return activate(states, *rest)
+
+    monkeypatch.setattr(layers, "activate", waiting)
     assert paths_of(start()) == (True, 0)
     assert "CUDA graphs cannot be recorded" in caplog.text
 
@@ -150,7 +152,7 @@ class TestFp8:
 
     def test_it_is_calibrated_once_and_all_paths_round_alike(self, start, folder, tmp_path, monkeypatch):
         def first_scores(worker):
-            return [own[0].logprobs[0].logprob for own in choices(worker, [request(9, 1, logprobs=0)])]
+            return [own[0].logprobs[0].token.logprob for own in choices(worker, [request(9, 1, logprobs=0)])]
 
         fused = start(folder, fp8=FP8, store=tmp_path)
         assert (fused.profile.engine, paths_of(fused)) == ("planned", (True, 1))
@@ -173,7 +175,7 @@ class TestFp8:
 
     def test_a_model_that_would_hardly_be_converted_is_refused(self, start, tmp_path):
         with pytest.raises(Refused, match="hold only 0%"):
-            start(save_model(tmp_path, "gpt2"), fp8=FP8)
+            start(save_model(tmp_path, variant="gpt2"), fp8=FP8)
 
     def test_neural_compressors_settings_are_refused(self, start, folder):
         with pytest.raises(Refused, match="does not go through Neural Compressor"):

@@ -21,6 +21,7 @@ pytestmark = pytest.mark.main_environment_only
 
 VOCABULARY = 6
 END = 5
+PROMPTS = st.lists(st.integers(0, 1), min_size=1, max_size=3) | st.lists(st.just(0), min_size=1, max_size=14)
 
 
 class HashingBackend(ModelBackend):
@@ -100,9 +101,7 @@ def sequences(draw):
     )
     kind = draw(st.sampled_from(["plain", "plain", "scored", "constrained", "contrary"]))
     return (Contrary if kind == "contrary" else Sequence)(
-        prompt=draw(
-            st.lists(st.integers(0, 1), min_size=1, max_size=3) | st.lists(st.just(0), min_size=1, max_size=14)
-        ),
+        prompt=draw(PROMPTS),
         params=params,
         seed=draw(st.integers(0, 9)),
         prompt_logprobs=0 if kind == "scored" else None,

@@ -14,18 +14,21 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from support.engines import backend_for, generate, make_sequence, prompt_tree
+from support.engines import backend_for, backend_of, generate, make_sequence, prompt_tree
 from support.models.decoders import CONTEXT, VOCABULARY, tiny_model
-from support.workers import ROWS, choices, request, tokens, worker_for
+from support.workers import ROWS, choices, prompt_of, request, stock_tokens, tokens, worker_for
 from warmbatch_worker.config.settings import Fp8Settings
 from warmbatch_worker.engines.planned.backend import STATIC_BLOCK_SIZE
 from warmbatch_worker.engines.planned.cache import BlockCache
+from warmbatch_worker.engines.planned.engine import PlannedEngine
 from warmbatch_worker.engines.planned.layout import PendingCopies, StepLayout, slots_of_blocks
 from warmbatch_worker.engines.planned.scheduler import Scheduler
 from warmbatch_worker.engines.planned.static.backend import GraphSupport, StaticBackend
 from warmbatch_worker.engines.planned.static.buckets import WORKSPACE, BucketLimits, Buckets, PassShape
 from warmbatch_worker.engines.planned.static.plan import StepPlan
 from warmbatch_worker.engines.planned.step import BlockCopy, Span, Step
+from warmbatch_worker.errors import NotFinite
+from warmbatch_worker.loading.quantization.calibration import run_to_end
 
 
 class Operations(TorchDispatchMode):
@@ -212,3 +215,18 @@ def test_in_any_step_each_token_attends_to_each_earlier_position_of_its_row_once
 def digests(tokens):
     """Return a number for each prefix of the tokens."""
     return np.array(list(accumulate(tokens, lambda digest, token: hash((digest, token)), initial=1))[1:])
+
+
+def test_an_aborted_rows_nan_fails_no_later_row():
+    model = tiny_model()
+    model.get_input_embeddings().weight[9] = torch.nan
+    backend = backend_of("static", model)
+    backend.allocate(4)
+    engine = PlannedEngine(backend, max_sequences=4, token_budget=32)
+    engine.add([poison := make_sequence([9] * 40, 1)])
+    engine.step()
+    engine.abort([poison])
+    run_to_end(engine, [good := make_sequence(prompt_of(7), 4)])
+    assert [good.tokens] == stock_tokens(tiny_model(), [(7, 4)])
+    with pytest.raises(NotFinite):
+        run_to_end(engine, [make_sequence([9] * 4, 1)])

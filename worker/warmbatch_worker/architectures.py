@@ -51,6 +51,9 @@ class GaudiSupport:
     scoped_all_reduce: bool = False  # Its version of the model asks DeepSpeed for each sum itself.
     compiled_module: str = "model"
     ignores_sliding_window: bool = False  # Its answers are right only in a context that the window covers.
+    # It hands the experts to a kernel without calling them, so Neural Compressor never measures them.
+    experts_without_fp8: bool = False
+    ignores_fast_softmax: bool = False  # Its `forward` takes that argument, and never reads it.
     decodes_wrongly: bool = False  # From the second token on, its answers are not those of transformers.
 
 
@@ -235,11 +238,20 @@ ARCHITECTURES: dict[str, Architecture] = {
         planned=PlannedSupport(fused=True, float32_softmax=True),
         deepspeed=DeepSpeedSupport(summed=_LLAMA_SUMS, reads_checkpoint=True),
         native_tensor_parallel=True,
-        gaudi=GaudiSupport(static_shapes=True, slots=True, trim_logits=True, reuse_cache=True, scoped_all_reduce=True),
+        gaudi=GaudiSupport(
+            static_shapes=True,
+            slots=True,
+            trim_logits=True,
+            reuse_cache=True,
+            scoped_all_reduce=True,
+            ignores_fast_softmax=True,
+        ),
     ),
     "qwen2_moe": Architecture(
-        planned=PlannedSupport(mixture_of_experts=True, min_transformers=5),
-        gaudi=GaudiSupport(static_shapes=True, trim_logits=True, reuse_cache=True),
+        planned=PlannedSupport(mixture_of_experts=True, min_transformers=5, float32_softmax=True),
+        gaudi=GaudiSupport(
+            static_shapes=True, trim_logits=True, reuse_cache=True, experts_without_fp8=True, ignores_fast_softmax=True
+        ),
     ),
     "qwen3": Architecture(
         planned=PlannedSupport(fused=True),
@@ -249,7 +261,9 @@ ARCHITECTURES: dict[str, Architecture] = {
     ),
     "qwen3_moe": Architecture(
         planned=PlannedSupport(mixture_of_experts=True),
-        gaudi=GaudiSupport(static_shapes=True, slots=True, trim_logits=True, reuse_cache=True),
+        gaudi=GaudiSupport(
+            static_shapes=True, slots=True, trim_logits=True, reuse_cache=True, experts_without_fp8=True
+        ),
     ),
     # Models that only the padded engine runs.
     "baichuan": Architecture(gaudi=GaudiSupport(static_shapes=True, reuse_cache=True)),

@@ -16,8 +16,6 @@ log = logging.getLogger(__name__)
 
 _OWN_CODE = "the model runs its own code"
 _WITHOUT_STATIC_SHAPES = ("no_static_shapes", "penalty_alpha", "assistant_model")
-# optimum-habana hands these types' experts to a kernel without calling them, so Neural Compressor never measures them.
-_EXPERTS_WITHOUT_FP8 = ("qwen2_moe", "qwen3_moe")
 
 
 def wants_encoder(settings: WorkerSettings, is_encoder: bool) -> bool:
@@ -220,7 +218,7 @@ def _has_experts_without_fp8(settings: WorkerSettings, config: Any) -> bool:
     fp8 = settings.fp8
     if fp8 is None or "blocklist" in fp8.config or "allowlist" in fp8.config:
         return False
-    return config.model_type in _EXPERTS_WITHOUT_FP8
+    return architecture_of(config).gaudi.experts_without_fp8
 
 
 def _check_features(

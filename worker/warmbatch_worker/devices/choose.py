@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 def count_cards(settings: WorkerSettings) -> int:
     """Return how many cards `open_device` would find for this process's ranks. It loads torch, but takes no card."""
-    _silence_torchao()
+    silence_torchao()
     if may_be_gaudi(settings):
         set_environment(settings)
         from warmbatch_worker.devices.hpu import has_card, usable_cards
@@ -32,7 +32,7 @@ def count_cards(settings: WorkerSettings) -> int:
 
 
 def open_device(settings: WorkerSettings, rank: int = 0) -> "Device":
-    _silence_torchao()
+    silence_torchao()
     if settings.ranks > 1:
         os.environ |= {"WORLD_SIZE": str(settings.ranks), "RANK": str(rank), "LOCAL_RANK": str(rank)}
         for library in ("GLOO", "NCCL", "HCCL"):  # The ranks share a machine, and nobody else should reach them.
@@ -44,7 +44,7 @@ def open_device(settings: WorkerSettings, rank: int = 0) -> "Device":
     return device
 
 
-def _silence_torchao() -> None:
+def silence_torchao() -> None:
     """Neural Compressor brings torchao, which transformers then imports, and which warns of kernels that we lack."""
     for name in ("torchao", "torch.utils._pytree"):
         logging.getLogger(name).setLevel(logging.ERROR)

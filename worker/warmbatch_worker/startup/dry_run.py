@@ -3,7 +3,7 @@
 from warmbatch_worker.checkpoints.source import Models
 from warmbatch_worker.config.engine_choice import with_gaudi_default
 from warmbatch_worker.config.settings import WorkerSettings
-from warmbatch_worker.devices.choose import open_device
+from warmbatch_worker.devices.choose import open_device, silence_torchao
 from warmbatch_worker.engines.base import Sequence
 from warmbatch_worker.profile import BatchSize
 from warmbatch_worker.text.base import Processor
@@ -13,6 +13,7 @@ class DryRun:
     """Tokenizes and checks rows as a worker with these settings would. A device that is named need not be here."""
 
     def __init__(self, models: Models, settings: WorkerSettings) -> None:
+        silence_torchao()
         self._device = open_device(with_gaudi_default(settings, models)) if settings.device == "auto" else None
         device = self._device.name if self._device else settings.device
         # These load torch, which on Gaudi must come after the device is opened.

@@ -12,11 +12,7 @@ _REQUEST_SECONDS = 30  # The controller repeats the requests that still hold.
 
 def post_switches(client: Any, fleet: str, switches: dict[str, PinnedEngine]) -> None:
     """Replace all requests with these, which are by the workers' names."""
-    key = redis_keys.switches(fleet)
-    if switches:
-        client.set(key, msgspec.json.encode(switches), ex=_REQUEST_SECONDS)
-    else:
-        client.delete(key)
+    client.set(redis_keys.switches(fleet), msgspec.json.encode(switches), ex=_REQUEST_SECONDS)
 
 
 def read_switch(client: Any, fleet: str, worker: str) -> PinnedEngine | None:

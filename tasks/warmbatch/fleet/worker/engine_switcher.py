@@ -14,7 +14,7 @@ from typing import NoReturn
 import msgspec
 
 from warmbatch.concurrency import in_parallel
-from warmbatch.errors import CorruptRecord
+from warmbatch.errors import CorruptRecord, StoreError
 from warmbatch.fleet.events import log_event
 from warmbatch.jobs import flags
 from warmbatch.jobs.records import JobRecord, ModelPin, find_job
@@ -96,7 +96,8 @@ def _pinned_jobs(store: Store, model: str) -> list[tuple[JobRecord, ModelPin]]:
 
 
 def _pinned_job(store: Store, model: str, job_id: str) -> tuple[JobRecord, ModelPin] | None:
-    with suppress(CorruptRecord, Refused):  # The controller fails such a job, or leaves it alone.
+    # The controller fails such a job, or asks for its engine once it can be read.
+    with suppress(CorruptRecord, Refused, StoreError):
         job = find_job(store, job_id)
         if job and job.model == model and (pin := read_pin(store, job)):
             return job, pin

@@ -26,7 +26,6 @@ _ARGUMENTS = {
     "flash_attention_fast_softmax": "flash_attention_fast_softmax",
     "flash_attention_causal_mask": "valid_sequence_lengths",
 }
-_FLOAT32_SOFTMAX = ("qwen2", "qwen2_moe")  # Their `forward` takes the argument for the fast one, and never reads it.
 
 
 class GaudiGenerator(HfGenerator):
@@ -112,7 +111,7 @@ class GaudiGenerator(HfGenerator):
         lacking = [name for name, argument in _ARGUMENTS.items() if argument not in self._takes]
         if "use_flash_attention" in lacking:  # Some such models use the kernel whatever they are told.
             lacking.append("no_use_flash_attention")
-        if kind in _FLOAT32_SOFTMAX:
+        if support.ignores_fast_softmax:
             lacking.append("flash_attention_fast_softmax")
         if not self.is_padded:
             lacking += ["static_shapes", "bucket_size", "reuse_cache", "trim_logits"]

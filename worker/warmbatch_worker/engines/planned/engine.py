@@ -14,7 +14,7 @@ from warmbatch_worker.engines.planned.backend import LOGIT_ROWS, ModelBackend
 from warmbatch_worker.engines.planned.cache import BlockCache
 from warmbatch_worker.engines.planned.scheduler import Scheduler, SchedulerOutput
 from warmbatch_worker.engines.planned.speculation.speculator import Speculator
-from warmbatch_worker.errors import BadRequest
+from warmbatch_worker.errors import BadRequest, NotFinite
 
 Row = TypeVar("Row")
 
@@ -29,6 +29,7 @@ class PlannedEngine:
         self._entered: dict[Sequence, float] = {}  # When each sequence that has no token yet entered the batch.
         self._finished_early: list[Sequence] = []  # Their grammar forced every token, so they need no step.
         self._pending: list[PendingTokens] = []  # The last step's tokens, if the host has run ahead of them.
+        self._has_unchecked_keys = False  # A row has left the cache before any logits could show that it computes NaN.
 
     @property
     def has_room(self) -> bool:
@@ -56,7 +57,8 @@ class PlannedEngine:
         for pending in self._pending:
             pending.drop(set(sequences))
         for sequence in sequences:
-            self._entered.pop(sequence, None)
+            if self._entered.pop(sequence, None) is not None:
+                self._has_unchecked_keys = True
 
     def reset(self) -> None:
         old = self.scheduler
@@ -68,6 +70,7 @@ class PlannedEngine:
         self._entered.clear()
         self._finished_early.clear()
         self._pending.clear()
+        self._has_unchecked_keys = False
 
     @torch.inference_mode()
     def step(self) -> list[Sequence]:
@@ -80,14 +83,26 @@ class PlannedEngine:
             if not sequence.first_token_seconds:
                 self._entered.setdefault(sequence, time.perf_counter())
         with out_of_memory_explained():
-            if self.speculator:
-                self.speculator.run(self.backend, self.scheduler, scheduled, run_plainly=lambda: self._run(scheduled))
-            elif self.backend.runs_ahead:
+            if self.backend.runs_ahead and not self.speculator:
                 return self._run_ahead(scheduled)
-            else:
-                self._run(scheduled)
+            try:
+                if self.speculator:
+                    self.speculator.run(self.backend, self.scheduler, scheduled, lambda: self._run(scheduled))
+                else:
+                    self._run(scheduled)
+            except NotFinite:
+                if not self._has_unchecked_keys:
+                    raise
+                self._start_over()
+                return []
         self._after_sampling([sequence for sequence, _ in scheduled.to_sample])
         return self.scheduler.complete(scheduled)
+
+    def _start_over(self) -> None:
+        """Compute all sequences again in a clean cache, since a mask does not hide a NaN that an aborted one left."""
+        sequences = [state.sequence for state in (*self.scheduler.running, *self.scheduler.waiting)]
+        self.reset()
+        self.add(sequences)
 
     def _run(self, scheduled: SchedulerOutput) -> None:
         if not scheduled.step.tokens:
