@@ -17,6 +17,7 @@ from counting.hardware import GAUDI_2
 from counting.models import MODELS
 from counting.processes import CountJob, run_jobs
 from counting.records import DTYPES, ENGINES, UNSHARED, Setup
+from warmbatch_worker.devices.choose import silence_torchao
 
 _ROOT = Path(__file__).parents[1]
 # For each card: its environment, and a package that only that one has.
@@ -50,6 +51,7 @@ def run_in_environment(card: str) -> int:
 def count_h100(options: argparse.Namespace) -> int:
     """Count the planned engine for the models that take one card."""
     sys.path.append(str(_ROOT / "tests"))
+    silence_torchao()
     from counting.cuda.report import print_counts, print_host_time
 
     models = [MODELS[model] for model in options.model if MODELS[model].ranks == 1]

@@ -3,14 +3,16 @@
 # docker build -f docker/worker.Dockerfile -t warmbatch-cuda --build-arg TORCH_INDEX= .
 FROM python:3.11.13-slim-bookworm
 
-# With it, the kernels share torch's threads. Debian drops old versions, so it cannot be pinned.
-# hadolint ignore=DL3008
-RUN apt-get update && apt-get install --yes --no-install-recommends libgomp1 && rm -rf /var/lib/apt/lists/*
+# With libgomp, the CPU's kernels share torch's threads. On CUDA, Triton needs a C compiler to launch its kernels.
+# Debian drops old versions, so they cannot be pinned.
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+# hadolint ignore=DL3008,SC2046
+RUN apt-get update && apt-get install --yes --no-install-recommends libgomp1 \
+    $([ -n "$TORCH_INDEX" ] || echo gcc libc6-dev) && rm -rf /var/lib/apt/lists/*
 RUN useradd --uid 10001 --user-group --create-home --home-dir /cache warmbatch
 
 ENV PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/opt/warmbatch/constraints.txt
 WORKDIR /opt/warmbatch
-ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 # hadolint ignore=DL3013
 RUN PIP_CONSTRAINT='' pip install ${TORCH_INDEX:+--index-url="$TORCH_INDEX"} torch==2.13.0
 

@@ -1,7 +1,12 @@
 """Workers on CUDA, from their start to their answers: the defaults, FP8, and what they do when a kernel fails."""
 
+import json
+import os
+import subprocess
+import sys
 from contextlib import nullcontext
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -122,7 +127,7 @@ def test_an_old_card_gets_torchs_operations_and_no_fp8(start, caplog, monkeypatc
         start(fp8=FP8)
 
 
-@pytest.mark.parametrize("kind", ["lora", "prompt", "prefix"])
+@pytest.mark.parametrize("kind", ["lora", "prompt", "prefix", "adaption"])
 def test_an_adapter_for_all_rows(start, tmp_path, kind):
     pytest.importorskip("peft")
     from support.models.adapters import save_adapter
@@ -142,6 +147,18 @@ def test_rows_with_and_without_an_adapter_in_one_graph(start, tmp_path):
     assert paths_of(worker) == (True, 1)
     both = tokens(worker, [request(7, 4, adapter="own"), request(7, 4)])
     assert both == [expected[1][:4], *stock_tokens(tiny_model(), [(7, 4)])]
+
+
+@without_a_card
+def test_two_ranks_use_the_kernels_and_fall_back_together(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("from support import cuda\ncuda.choose._detect = cuda.StandinCuda\n")
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), *sys.path]))
+    folder = save_model(tmp_path / "model", intermediate_size=96)
+    script = [sys.executable, Path(__file__).with_name("two_ranks.py"), folder]
+    done = subprocess.run(script, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    expected = stock_tokens(tiny_model(intermediate_size=96), [(7, 4)])
+    assert json.loads(done.stdout) == {"TritonSampler": expected, "DeviceSampler": expected}
 
 
 @pytest.mark.skipif(HAS_CARD and not StandinCuda.card.has_fp8, reason="the card has no FP8")

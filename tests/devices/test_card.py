@@ -23,7 +23,12 @@ ENGINES = {
         "--engine planned",
         "--engine planned --hpu-mode graphs",
     ],
-    "cuda": ["--engine padded", "--engine planned", "--engine planned --static-shapes"],
+    "cuda": [
+        "--engine padded",
+        "--engine planned",
+        "--engine planned --no-use-triton",
+        "--engine planned --static-shapes",
+    ],
 }
 BOTH = ["padded", "planned"]
 
@@ -79,7 +84,7 @@ def test_engines(card, agreeing, flags):
 @pytest.mark.parametrize("engine", BOTH)
 def test_fp8(card, agreeing, engine):
     if card != "hpu":
-        pytest.skip("only Gaudi has FP8")
+        pytest.skip("tests/cuda has CUDA's FP8, with sizes that its product takes")
     # Random weights leave close choices, so FP8 keeps fewer of them than of a real model's.
     assert agreeing("--engine", engine, "--quantize", "fp8", "--min-agreement", 0.3, dtype="bfloat16", tokens=1) >= 2
 

@@ -93,6 +93,7 @@ def new_graphs():
 
 class StandinCuda(cuda.Cuda):
     card = CARD
+    collectives = "gloo"
 
     def __init__(self, settings, rank):
         Device.__init__(self, settings, rank)

@@ -33,7 +33,7 @@ class Counts:
     bytes_to_host: int = 0
     flops: int = 0
     fp8_flops: int = 0
-    cache_bytes_read: int = 0
+    loaded_again: int = 0  # By attention's tiles, beyond the bytes that are moved.
     bytes_by_operation: Counter[str] = field(default_factory=Counter)
 
     @property
@@ -106,7 +106,7 @@ class Meter(TorchDispatchMode):
         counts = self.counts
         counts.bytes_by_operation[name] += cost.moved
         counts.flops += cost.flops
-        counts.cache_bytes_read += cost.cache_bytes_read
+        counts.loaded_again += cost.loaded_again
         counts.kernels_in_graphs += self._is_in_graph
         counts.other_kernels += not self._is_in_graph
 

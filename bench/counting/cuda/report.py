@@ -10,9 +10,12 @@ from counting.report import table
 _CASES = [UNSHARED, SHARED]
 _DECODE_COLUMNS = (
     *("Type", "Shared tokens", "Graphs", "Kernels in it", "Other kernels", "Uploads", "Syncs", "Bytes to host"),
-    *("Moved, GB", "Necessary, GB", "Ratio", "Tokens/s"),
+    *("Moved, GB", "Necessary, GB", "Ratio", "Without L2", "Tokens/s"),
 )
-_PREFILL_COLUMNS = "Type", "Cached tokens", "Kernels", "Moved, GB", "TFLOP", "Necessary TFLOP", "Ratio", "Seconds"
+_PREFILL_COLUMNS = (
+    *("Type", "Cached tokens", "Kernels", "Moved, GB", "Without L2, GB"),
+    *("TFLOP", "Necessary TFLOP", "Ratio", "Seconds"),
+)
 
 
 def print_counts(sizes: ModelSizes, dtypes: list[str], with_operations: bool) -> None:
@@ -52,6 +55,7 @@ def _decode_cells(step: CountedStep) -> tuple[object, ...]:
         f"{counts.moved / 1e9:.1f}",
         f"{step.necessary_bytes / 1e9:.1f}",
         f"{counts.moved / step.necessary_bytes:.3f}",
+        f"{(counts.moved + counts.loaded_again) / step.necessary_bytes:.3f}",
         f"{ROWS / step.seconds:,.0f}",
     )
 
@@ -60,6 +64,7 @@ def _prefill_cells(step: CountedStep) -> tuple[object, ...]:
     return (
         step.counts.other_kernels,
         f"{step.counts.moved / 1e9:.0f}",
+        f"{(step.counts.moved + step.counts.loaded_again) / 1e9:.0f}",
         f"{step.flops / 1e12:.1f}",
         f"{step.necessary_flops / 1e12:.1f}",
         f"{step.flops / step.necessary_flops:.3f}",

@@ -91,6 +91,9 @@ class Cuda(Device):
             fp8_cache=settings.kv_cache_dtype == "fp8",
         )
 
+    def settle_constants(self, model: Any, resolved: ResolvedConfig) -> None:
+        torch.cuda.empty_cache()  # Else the weights that were joined or converted would not count as free.
+
     def end_warm_up(self) -> int | None:
         return self.compilations() or None
 

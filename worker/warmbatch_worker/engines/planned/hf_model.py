@@ -118,7 +118,8 @@ class HfModel:
 
     def windows(self) -> list[int]:
         """Return the windows that the layers have, with 0 for none."""
-        attentions = (each for each in layers_of(self._model).modules() if type(each).__name__.endswith("Attention"))
+        named = (each for each in layers_of(self._model).modules() if type(each).__name__.endswith("Attention"))
+        attentions = (each for each in named if hasattr(each, "config"))  # An adapter's wrapper has none.
         return sorted({attention_params_of(attention).window for attention in attentions})
 
     def forward(
