@@ -36,7 +36,8 @@ def write_checkpoint(folder: Path, sizes: ModelSizes, vocabulary: Vocabulary) ->
         "eos_token_id": SPECIAL.index(END),
         "rms_norm_eps": 1e-5,
         "rope_theta": 500_000.0,
-        "random_weights": True,
+        "transformers_version": "5.0.0",  # Without it, transformers takes the tokenizer for a faulty one of Mistral's.
+        "random_weights": True,  # With it, no real model's folder passes for this one.
     }
     marker = folder / "config.json"
     if marker.exists():
