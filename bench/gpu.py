@@ -22,7 +22,7 @@ from gpu_timing.stages import ROOT, SOURCES, Stage, run_stage
 
 _CLOSING_SECONDS = 15  # For the last process to die, and for the model's files to be deleted.
 _ENGINES = ("warmbatch", "transformers", "vLLM")
-_TEST_FOLDERS = ("tests/cuda", "tests/device", "tests/devices", "tests/engines")
+_TEST_FOLDERS = ("tests/cuda", "tests/devices", "tests/engines")
 
 
 def parse_options() -> argparse.Namespace:

@@ -101,14 +101,9 @@ def test_a_planned_step_is_one_pass_that_reads_the_weights_once_and_the_cache_at
     assert targets.missed_by_step(counts.steps[UNSHARED]) == []
 
 
-def test_a_greedy_planned_step_reads_a_shared_prefix_once_and_moves_half_the_bytes(outcomes):
-    assert targets.missed_by_step(depths.counts_of(PLANNED, outcomes).steps[SHARED_GREEDY]) == []
-
-
-def test_a_sampled_one_misses_the_half_by_no_more_than_the_docs_say(outcomes):
-    step = depths.counts_of(PLANNED, outcomes).steps[SHARED]
-    assert set(targets.missed_by_step(step)) <= {"half the bytes with sharing, at temperature 1"}
-    assert step.traffic.moved <= 0.53 * step.necessary_bytes_without_sharing
+@pytest.mark.parametrize("case", [SHARED, SHARED_GREEDY], ids=["sampled", "greedy"])
+def test_a_planned_step_reads_a_shared_prefix_once_and_moves_half_the_bytes(outcomes, case):
+    assert targets.missed_by_step(depths.counts_of(PLANNED, outcomes).steps[case]) == []
 
 
 def test_fp8_covers_the_planned_engines_cache(outcomes):
