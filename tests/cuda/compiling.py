@@ -10,7 +10,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 from triton.backends.compiler import GPUTarget
 
-from support.cuda import A10, A100, H100, launches_through
+from support.cuda import A10, A100, H100, L40, launches_through
 from warmbatch_worker.engines.planned.step import Span, Step
 from warmbatch_worker.engines.planned.triton_backend.backend import TritonBackend
 from warmbatch_worker.engines.planned.triton_backend.kernels.draw import draw
@@ -25,6 +25,7 @@ CASES = {
     "Llama in FP8 on an H100": (H100, "llama", _LLAMA, torch.bfloat16, True, True),
     "Llama on an A100": (A100, "llama", _LLAMA, torch.bfloat16, False, False),
     "odd sizes and an FP8 cache on an A100": (A100, "qwen3", _QWEN, torch.float16, True, False),
+    "an FP8 cache on an L40": (L40, "llama", _LLAMA, torch.bfloat16, True, False),
     "Gemma 2 on an A10": (A10, "gemma2", _GEMMA, torch.bfloat16, False, False),
     "float32 on an A10": (A10, "llama", _LLAMA, torch.float32, False, False),
 }

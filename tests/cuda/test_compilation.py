@@ -1,4 +1,4 @@
-"""The kernels compile for sm_80, sm_86 and sm_90. That needs no card."""
+"""The kernels compile for sm_80, sm_86, sm_89 and sm_90. That needs no card."""
 
 import json
 import os

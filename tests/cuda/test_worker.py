@@ -12,16 +12,21 @@ import pytest
 import torch
 
 from support.cuda import A100, DEVICE, HAS_CARD, StandinCuda, StandinGraphs, on_a_card
+from support.faults import faulty_forward
 from support.models.decoders import CONTEXT, save_model, tiny_model
 from support.workers import choices, request, stock_tokens, tokens, worker_for
-from warmbatch_worker.config.settings import Fp8Settings
-from warmbatch_worker.engines.planned.hf_model import RotaryTable
+from warmbatch_worker.config.settings import Fp8Settings, WorkerSettings
+from warmbatch_worker.engines.planned.backend import BLOCK_SIZE
+from warmbatch_worker.engines.planned.hf_model import HfModel, RotaryTable
 from warmbatch_worker.engines.planned.triton_backend import backend, layers
 from warmbatch_worker.engines.scaled_linear import ScaledLinear
 from warmbatch_worker.errors import Refused, WrongAnswers
+from warmbatch_worker.loading.fit import cache_bytes
 from warmbatch_worker.loading.quantization import calibration
+from warmbatch_worker.profile import DeviceMemory
 from warmbatch_worker.selfcheck.rows import CheckRow, RowMaker
 
+GIB = 2**30
 ROWS = [(2, 3), (7, 4)]
 FP8_SIZES = {"hidden_size": 64, "intermediate_size": 96}
 FP8 = Fp8Settings(prompts=tuple(request(length, 1) for length in (6, 7, 8, 9)), min_agreement=0.5)
@@ -69,6 +74,24 @@ def test_a_wrong_kernel_gives_way_to_torchs_operations(start, caplog, monkeypatc
     assert paths_of(worker) == (False, 0)
     assert "tries again with torch's operations in place of the Triton kernels" in caplog.text
     assert answers(worker) == stock_tokens(tiny_model(), ROWS)
+
+
+def test_the_whole_self_check_finds_a_fault_beyond_three_blocks(tmp_path, monkeypatch):
+    def forgetful(tokens, positions, attend):
+        return tokens, positions, lambda *given: attend(*given[:-1], given[-1]._replace(window=3 * BLOCK_SIZE))
+
+    folder = save_model(tmp_path, max_position_embeddings=1024)
+    settings = {"device": "cuda", "use_triton": False, "kv_cache_memory_bytes": 2**22}
+    with nullcontext() if HAS_CARD else on_a_card():
+        assert worker_for(folder, **settings).profile.self_check.difference < 1e-3
+        monkeypatch.setattr(HfModel, "forward", faulty_forward(forgetful))
+        with pytest.raises(WrongAnswers):
+            worker_for(folder, **settings)
+
+
+def test_the_cache_leaves_a_reserve_on_a_card_that_others_use_too():
+    memory = DeviceMemory(in_use=2 * GIB, peak=2 * GIB, free=6 * GIB, total=12 * GIB)
+    assert cache_bytes(WorkerSettings(), StandinCuda, 1, memory, working=GIB) == 4 * GIB
 
 
 def test_a_kernel_that_computes_nan_gives_way_too(start, caplog, monkeypatch):

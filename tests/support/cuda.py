@@ -15,6 +15,7 @@ from warmbatch_worker.profile import DeviceMemory
 
 A100 = Card(capability=(8, 0), processors=108, shared_memory=163 * 1024)
 A10 = Card(capability=(8, 6), processors=72, shared_memory=99 * 1024)
+L40 = Card(capability=(8, 9), processors=142, shared_memory=99 * 1024)
 H100 = Card(capability=(9, 0), processors=132, shared_memory=227 * 1024)
 
 HAS_CARD = torch.cuda.is_available()
@@ -104,6 +105,9 @@ class StandinCuda(cuda.Cuda):
         return DeviceMemory(in_use=0, peak=0, free=2**26, total=2**26)
 
     def place(self, model):
+        pass
+
+    def settle_constants(self, model, resolved):
         pass
 
 

@@ -40,6 +40,7 @@ class Device:
     cache_share: float  # The KV cache's share of the memory that is free once the model is loaded.
     # Where this is set, the model, a step of the planned engine and its cache get this share of all memory.
     memory_share: float | None = None
+    reserved_bytes = 0  # They stay free beside that step, also where other programs hold much of the device.
     compiles_shapes = False
     mode = ""  # On Gaudi, an `HpuMode` other than auto.
 

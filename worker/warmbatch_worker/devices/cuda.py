@@ -32,6 +32,7 @@ class Cuda(Device):
     token_budget = 4096
     cache_share = 0.7  # The rest is for a step's activations.
     memory_share = 0.85  # The rest is for graphs, and what torch does not count.
+    reserved_bytes = 2**30
 
     def __init__(self, settings: WorkerSettings, rank: int) -> None:
         super().__init__(settings, rank)
@@ -93,6 +94,7 @@ class Cuda(Device):
 
     def settle_constants(self, model: Any, resolved: ResolvedConfig) -> None:
         torch.cuda.empty_cache()  # Else the weights that were joined or converted would not count as free.
+        torch.cuda.reset_peak_memory_stats()  # Else a calibration's peak would hide that of a step.
 
     def end_warm_up(self) -> int | None:
         return self.compilations() or None

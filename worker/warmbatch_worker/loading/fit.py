@@ -100,9 +100,10 @@ def cache_bytes(
     """
     free = memory.free
     share = settings.gpu_memory_utilization
+    left = free
     if working is not None:
         share = share or device.memory_share
-    left = free - (working or 0)
+        left -= working + device.reserved_bytes
     if settings.kv_cache_memory_bytes:
         size = settings.kv_cache_memory_bytes
     elif share:

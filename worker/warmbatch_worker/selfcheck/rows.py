@@ -18,6 +18,7 @@ ALTERNATIVES = 5  # A row draws from this many of the likeliest tokens, and repo
 _BLOCK = 128  # The longest block of any back end's KV cache.
 _BUCKET = 256  # Gaudi's engines read the KV cache in buckets of this many tokens, by default.
 _SHORT = 9
+_LONG = 448  # CUDA's attention loads three blocks ahead, so a fault there shows only after more than those.
 _CUT_TO_FIT = Encoding(truncate_prompt_tokens=-1, truncation_side="right")
 
 
@@ -36,6 +37,7 @@ class RowOptions:
 
     full_batch: int  # The rows of the last batch.
     has_buckets: bool = False
+    has_long_rows: bool = False
     bucket_size: int | None = None
     forced_tokens: int = 0  # Every answer needs room for these too.
     is_search: bool = False  # A search draws nothing at random, and reports no log-probabilities.
@@ -74,6 +76,7 @@ class RowMaker:
             # An engine may take another path when no row asks for log-probabilities.
             [row(3, self._tokens(length), is_scored=False) for length in (_SHORT, 3 * _SHORT)],
             self._full_batch(4),
+            self._long_batch(5) if self._options.has_long_rows else [],
         ]
 
     def embedding_batches(self) -> list[list[CheckRow]]:
@@ -105,6 +108,15 @@ class RowMaker:
                 is_compared=number in (0, rows - 1),
             )
             for number in range(rows)
+        ]
+
+    def _long_batch(self, batch: int) -> list[CheckRow]:
+        """Return a row that shares nothing, and two that share nearly all."""
+        alone, prefix = ((self._tokens(_LONG) + self._tokens(_LONG))[:_LONG] for _ in range(2))
+        prompts = [alone, *(prefix + self._tokens(_SHORT)[1:] for _ in range(2))]
+        return [
+            CheckRow(sequence=self._generating(prompt, adapter=""), batch=batch, shares_prefix=prompt is not alone)
+            for prompt in prompts
         ]
 
     def _tokens(self, count: int) -> list[int]:

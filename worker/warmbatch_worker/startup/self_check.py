@@ -75,6 +75,7 @@ class SelfChecker:
         return RowOptions(
             full_batch=settings.max_num_seqs * settings.copies if is_filled else 0,
             has_buckets=runner.device.compiles_shapes,
+            has_long_rows=runner.device.name == "cuda" and isinstance(self._engine, PlannedEngine),
             bucket_size=settings.gaudi.bucket_size,
             forced_tokens=len(self._forced_tokens()),
             is_search=settings.decoding.is_search,

@@ -42,9 +42,11 @@ class DeviceSampler:
     needs a graph for each stage, and not for each combination of them.
     """
 
+    widths: tuple[int, ...] = WIDTHS
+
     def __init__(self, boundary: Callable[[], object] = lambda: None) -> None:
         self._boundary = boundary
-        self._tables = RowTables()
+        self._tables = RowTables(self.widths)
 
     @torch.no_grad()
     def warm_up(self, logits: Tensor) -> None:
@@ -52,7 +54,7 @@ class DeviceSampler:
         finite = self._check(logits)
         allowed = all_allowed(rows, vocabulary)
         for each in (logits, self._rule_out(logits, allowed)):  # As they are given, and as a stage leaves them.
-            for width in WIDTHS:
+            for width in self.widths:
                 self._stage(operations.adjust, each, upload(neutral_adjustments(rows, width, vocabulary), each))
             self._rule_out(each, allowed)
             self._stage(each.to, logits.dtype)

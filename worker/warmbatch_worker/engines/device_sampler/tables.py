@@ -44,7 +44,8 @@ def all_allowed(rows: int, vocabulary: int) -> Bits:
 class RowTables:
     """Builds the tables of a step. It remembers each sequence's part, so a step costs the host only the new tokens."""
 
-    def __init__(self) -> None:
+    def __init__(self, widths: tuple[int, ...] = WIDTHS) -> None:
+        self._widths = widths
         self._states: WeakKeyDictionary[Sequence, _RowState] = WeakKeyDictionary()
 
     def adjustments(self, sequences: dict[int, Sequence], rows: int, vocabulary: int) -> Iterator[Table]:
@@ -55,8 +56,9 @@ class RowTables:
             if sequence.params.sampling.logit_bias or _has_penalty(sequence.params.sampling)
         }
         longest = max((own.shape[1] for own in entries.values()), default=0)
-        for start in range(0, longest, WIDTHS[-1]):
-            width = next((width for width in WIDTHS if width >= longest - start), WIDTHS[-1])
+        widest = self._widths[-1]
+        for start in range(0, longest, widest):
+            width = next((width for width in self._widths if width >= longest - start), widest)
             table = neutral_adjustments(rows, width, vocabulary)
             for row, own in entries.items():
                 part = own[:, start : start + width]

@@ -99,7 +99,10 @@ class PlannedEngine:
         return self.scheduler.complete(scheduled)
 
     def _start_over(self) -> None:
-        """Compute all sequences again in a clean cache, since a mask does not hide a NaN that an aborted one left."""
+        """Compute all sequences again in a clean cache, since a mask does not hide a NaN that an aborted one left.
+
+        The back end that runs ahead has no need of this, because it reads no slot beyond a row's end.
+        """
         sequences = [state.sequence for state in (*self.scheduler.running, *self.scheduler.waiting)]
         self.reset()
         self.add(sequences)

@@ -20,7 +20,7 @@ class SequenceState:
     num_computed_tokens: int = 0
     blocks: list[int] = field(default_factory=list)
     cached_prompt: CachedPrompt | None = None
-    placeholder: int | None = None  # It stands for a last token that the device is still sampling.
+    placeholder: int | None = None  # For a last token that the device is still sampling, as `Step.tokens` has it.
 
     @property
     def num_tokens(self) -> int:
@@ -128,7 +128,8 @@ class Scheduler:
         """Drop the placeholders, now that the tokens `drawn` for them are appended. Return the finished sequences."""
         for sequence, (state, position) in self._awaited.items():
             state.placeholder = None
-            if state.tokens(position, position + 1) != [drawn.get(sequence)]:  # The sequence took another token.
+            # The check of FP8's agreement appends the original's token, whatever was drawn.
+            if state.tokens(position, position + 1) != [drawn.get(sequence)]:
                 state.num_computed_tokens = position
         self._awaited.clear()
         finished = [sequence for sequence in drawn if sequence.finished]

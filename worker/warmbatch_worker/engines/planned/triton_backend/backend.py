@@ -28,7 +28,8 @@ log = logging.getLogger(__name__)
 # Returns a function that replays what the given one does on the card.
 Record = Callable[[Callable[[], None]], Callable[[], None]]
 
-# The numbers of tokens that get a graph. A larger step keeps the card busy for longer than its launches take.
+# The numbers of tokens that get a graph. A larger step would lose more to padding, and hides its launches unless
+# the model is small.
 _GRAPH_TOKENS = (8, 16, *range(32, 256, 32), *range(256, 1024 + 1, 64))
 
 
@@ -121,6 +122,7 @@ class TritonBackend(TorchBackend):
         """Run the first so many tokens of the inputs. All that varies from step to step is read from those."""
         step = self._inputs.parts
         given = step.tokens[:size]
+        # A negative token is the scheduler's placeholder for the one that was last sampled in the row `~token`.
         tokens = torch.where(given < 0, self._sampled.index_select(0, (~given).clamp(min=0)), given)
         self._all_hidden[:size] = self._model.forward(
             tokens, step.positions[:size], step.adapters[:size], lambda layer: partial(self._attend, layer)

@@ -51,8 +51,8 @@ class TileSizes:
             if (lines + 2 * keys * stages) * width * dtype.itemsize + _SPARE_BYTES <= card.shared_memory
         )
         lines, keys, stages = next(fitting, _CHOICES[-1])
-        # In these two cases a larger tile does not fit into the registers.
-        if fp8_cache and not card.has_fp8:
+        # In these cases a larger tile does not fit into the registers.
+        if width > 128 or (fp8_cache and not card.has_fp8):
             keys = 32
         if dtype == torch.float32:
             lines, keys, stages = _CHOICES[-1]

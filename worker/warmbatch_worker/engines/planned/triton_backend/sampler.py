@@ -11,6 +11,8 @@ from warmbatch_worker.engines.transfers import upload
 
 
 class TritonSampler(DeviceSampler):
+    widths = (32, 64, 128, 256, 512, 1024, 2048)  # Nothing is compiled for a width, so they can fit closely.
+
     def warm_up(self, logits: Tensor) -> None:
         super().warm_up(logits)
         for each in (logits, logits.float()):

@@ -108,10 +108,9 @@ def _attend(
     columns = tl.arange(0, WIDTH)[None, :]
     in_head = columns < HEAD_SIZE
     for item in range(tl.program_id(0), tl.load(tiles) * KV_HEADS, tl.num_programs(0)):
-        tile = tiles + 1 + item // KV_HEADS * _TILE_FIELDS
+        first_member, end_member, first_run, end_run = _read_tile(tiles + 1, item // KV_HEADS)
         kv_head = item % KV_HEADS
-        first_member = tl.load(tile)
-        is_real = first_member + member < tl.load(tile + 1)
+        is_real = first_member + member < end_member
         token = tl.load(members + first_member + member, is_real, other=0)
         position = tl.load(positions + token)
         is_handed_over = is_real & (tl.load(handed_over + token) != 0)
@@ -131,18 +130,15 @@ def _attend(
             total = tl.zeros([LINES], tl.float32)
             sums = tl.zeros([LINES, WIDTH], tl.float32)
 
-        for number in range(tl.load(tile + 2), tl.load(tile + 3)):
-            run = runs + number * _RUN_FIELDS
-            table = tables + tl.load(run)
-            start = tl.load(run + 1)
-            stop = tl.load(run + 2)
-            newest = tl.where((member >= tl.load(run + 3)) & (member < tl.load(run + 4)), position, -1)[:, None]
+        for number in range(first_run, end_run):
+            table, start, stop, first_reader, end_reader, earliest = _read_run(runs, number)
+            newest = tl.where((member >= first_reader) & (member < end_reader), position, -1)[:, None]
             if WINDOW:
-                start = tl.maximum(start, tl.maximum(tl.load(run + 5) - WINDOW + 1, 0) // KEYS * KEYS)
+                start = tl.maximum(start, tl.maximum(earliest - WINDOW + 1, 0) // KEYS * KEYS)
             for first in range(start, stop, KEYS):
                 offsets = tl.arange(0, KEYS)
                 column = first // _BLOCK_SIZE
-                slot = (tl.load(table + column).to(tl.int64) - column) * _BLOCK_SIZE + first
+                slot = (tl.load(tables + table + column).to(tl.int64) - column) * _BLOCK_SIZE + first
                 keys = cache + (slot * 2 * KV_HEADS + kv_head) * HEAD_SIZE
                 keys += offsets[:, None] * (2 * KV_HEADS * HEAD_SIZE) + columns
                 is_cached = (first + offsets < stop)[:, None] & in_head
@@ -175,6 +171,20 @@ def _attend(
 
 
 @triton.jit
+def _read_tile(tiles: tl.tensor, number: int) -> tl.tensor:
+    """Return the fields of a `Tile`."""
+    at = tiles + number * _TILE_FIELDS
+    return tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3)
+
+
+@triton.jit
+def _read_run(runs: tl.tensor, number: int) -> tl.tensor:
+    """Return the fields of a `Run`."""
+    at = runs + number * _RUN_FIELDS
+    return tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4), tl.load(at + 5)
+
+
+@triton.jit
 def _exact_sums(weights: tl.tensor) -> tl.tensor:
     """Add up each line as integers, because the order of a sum depends on how the compiler lays out a tile.
 
@@ -189,4 +199,6 @@ def _cached(cells: tl.tensor, mask: tl.tensor, dtype: tl.constexpr) -> tl.tensor
     states = tl.load(cells, mask, other=0.0)
     if cells.dtype.element_ty == tl.uint8:
         states = fp8.decode(states)
+    if cells.dtype.element_ty.primitive_bitwidth == 8:  # From float16 straight to bfloat16 is slow, or missing.
+        states = states.to(tl.float16).to(tl.float32)
     return states.to(dtype)

@@ -13,7 +13,7 @@ from warmbatch_worker.engines.planned.triton_backend.card import power_of_two
 from warmbatch_worker.engines.sampler import SamplingArgs
 
 _PART = 4096  # The logits that are taken at a time.
-_SEARCH_PART = 1024  # The same, while each is compared with 16 floors.
+_SEARCH_PART = 512  # The same, while each is compared with 16 floors.
 _ARGS = tl.constexpr(len(SamplingArgs._fields))
 _LOWEST_KEY = tl.constexpr(-(2**31))  # No value is below it, not even a NaN.
 
@@ -68,9 +68,7 @@ def _draw(
     has_token = is_finite & (peak > -float("inf"))
     if row_args is not None:  # noqa: SIM102 (the compiler decides this one, and the card the next)
         if has_token & (temperature > 0):
-            top_k = tl.load(row_args + row * _ARGS + 1)
-            top_p = tl.load(row_args + row * _ARGS + 2)
-            min_p = tl.load(row_args + row * _ARGS + 3)
+            top_k, top_p, min_p, uniform = _read_cuts(row_args + row * _ARGS)
             if top_k > 0:
                 floor = _search(logits, peak, 0.0, top_k, VOCABULARY, SEARCH_PART, DIGITS)
                 peaks, masses = _weigh_parts(logits, sharpness, floor, VOCABULARY, PART, PARTS)
@@ -82,7 +80,7 @@ def _draw(
             if (top_p < 1) | (min_p > 0):
                 peaks, masses = _weigh_parts(logits, sharpness, floor, VOCABULARY, PART, PARTS)
             masses *= _weights(peaks, peak, sharpness)
-            target = tl.load(row_args + row * _ARGS + 4) * tl.sum(masses)
+            target = uniform * tl.sum(masses)
             part = _first_to_reach(masses, target)
             target -= tl.sum(tl.where(tl.arange(0, PARTS) < part, masses, 0.0))
             values = _load(logits, part, VOCABULARY, PART)
@@ -90,6 +88,12 @@ def _draw(
             token = part * PART + _first_to_reach(weights, target)
     tl.store(out + 2 * row, is_finite.to(tl.float32))
     tl.store(out + 2 * row + 1, tl.where(has_token, token, -1).to(tl.float32))
+
+
+@triton.jit
+def _read_cuts(args: tl.tensor) -> tl.tensor:
+    """Return the fields of `SamplingArgs` that follow the temperature."""
+    return tl.load(args + 1), tl.load(args + 2), tl.load(args + 3), tl.load(args + 4)
 
 
 @triton.jit
@@ -118,7 +122,7 @@ def _weigh_parts(
     """Return each part's highest logit, and the sum of its weights from the floor up, measured against that logit."""
     peaks = tl.full([PARTS], -float("inf"), tl.float32)
     masses = tl.zeros([PARTS], tl.float32)
-    for part in range(tl.cdiv(VOCABULARY, PART)):
+    for part in tl.range(tl.cdiv(VOCABULARY, PART), num_stages=3):
         values = _load(logits, part, VOCABULARY, PART)
         peak = tl.max(values)
         mass = tl.sum(tl.where(_key(values) >= floor, _weights(values, peak, sharpness), 0.0))
@@ -143,10 +147,10 @@ def _search(
         step = tl.full([], 1 << 28, tl.int64) >> (4 * digit)
         floors = (floor + tl.arange(0, 16) * step).to(tl.int32)
         masses = tl.zeros([16, PART], tl.float32)
-        for part in range(tl.cdiv(VOCABULARY, PART)):
-            values = _load(logits, part, VOCABULARY, PART)
-            is_kept = _key(values)[None, :] >= floors[:, None]
-            masses += tl.where(is_kept, _weights(values, peak, sharpness)[None, :], 0.0)
+        for part in tl.range(tl.cdiv(VOCABULARY, PART), num_stages=3):
+            tokens = part * PART + tl.arange(0, PART)[None, :]  # In this shape, each thread has all the floors.
+            values = tl.load(logits + tokens, tokens < VOCABULARY, other=-float("inf")).to(tl.float32)
+            masses += tl.where(_key(values) >= floors[:, None], _weights(values, peak, sharpness), 0.0)
         totals = tl.sum(masses, 1)
         floor = tl.max(tl.where((totals >= wanted) & (totals > 0), floors, floor))
     return floor
