@@ -75,6 +75,13 @@ def stock(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
+def without_the_self_check(request, monkeypatch):
+    """On the stand-in it takes most of a start. These tests compare the tokens themselves."""
+    if not request.node.get_closest_marker("self_checked"):
+        monkeypatch.setattr("warmbatch_worker.startup.self_check.SelfChecker.run", lambda _: None)
+
+
+@pytest.fixture(autouse=True)
 def with_tensor_cache():
     """A worker may turn it off for its whole process, which would hide a later test's aliasing."""
     yield
@@ -83,11 +90,12 @@ def with_tensor_cache():
 
 @pytest.fixture(autouse=True)
 def as_in_a_new_process():
-    """Forget the recipes of earlier tests, and the operations that they left without a `mark_step`."""
-    from habana_frameworks.card import recipes, stream
+    """Forget the recipes and calls of earlier tests, and the operations that they left without a `mark_step`."""
+    from habana_frameworks.card import calls, recipes, stream
 
     stream.mark_step()
     recipes.loaded.clear()
+    calls.forget()
 
 
 @pytest.fixture

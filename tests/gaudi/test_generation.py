@@ -37,6 +37,7 @@ def graphs(calls):
     return [call for call in calls if call["call"] == "graph"]
 
 
+@pytest.mark.self_checked
 @pytest.mark.parametrize(
     "variant", ["llama", "gpt2", "qwen2-plain", "qwen3", "mpt", "bloom", "falcon", "t5", "persimmon", "phi3"]
 )
@@ -189,6 +190,7 @@ def test_an_assistant(stock):
         assert tokens(worker, REQUESTS[:4]) == expected[:4]
 
 
+@pytest.mark.self_checked
 @pytest.mark.parametrize("kind", ["lora", "prompt", "prefix", "adaption"])
 def test_an_adapter_gives_pefts_tokens(stock, kind):
     adapter, expected = stock[kind]
@@ -239,6 +241,7 @@ def test_turning_off_a_kernel_is_refused_where_the_model_would_not_listen(stock)
         on_gaudi(stock["bloom"][0], use_flash_attention=False)
 
 
+@pytest.mark.self_checked
 @pytest.mark.parametrize("variant", ["mistral", "mixtral"])
 def test_padding_does_not_push_a_row_past_its_window(stock, variant):
     folder, expected = stock[variant]

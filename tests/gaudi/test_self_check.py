@@ -16,6 +16,8 @@ from warmbatch_worker.errors import Refused, WrongAnswers
 from warmbatch_worker.request import Request
 from warmbatch_worker.startup import sequence
 
+pytestmark = pytest.mark.self_checked
+
 ROOT = Path(__file__).parents[2]
 STALE_CACHE = {"reuse_cache": False, "bucket_size": 16, "bucket_internal": True, "limit_hpu_graphs": False}
 

@@ -107,6 +107,11 @@ class Call:
 _calls = {}
 
 
+def forget():
+    """Drop the cached calls. Those of many models would slow down every garbage collection."""
+    _calls.clear()
+
+
 def describe(operator, arguments, keywords):
     """Return the call, and the tensors among its arguments."""
     tensors = []
