@@ -21,6 +21,7 @@ from warmbatch.storage.addresses import store_at, unchecked_store_at
 from warmbatch.storage.store.base import fetch
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.errors import Refused, WarmbatchError
+from warmbatch_worker.startup.copies import for_one_copy
 from warmbatch_worker.startup.doctor import WorkerChecks
 
 _SHOWN = ("warmbatch", "torch", "transformers", "habana-torch-plugin", "optimum-habana", "neural-compressor-pt")
@@ -65,8 +66,9 @@ def _check_worker(
         try:
             check_worker_extra()
             found = options.find_models(model)
+            selection = Selection(for_one_copy(found, settings))
             if store:
-                selection = select_engine(found, settings, unchecked_store_at(store))
+                selection = select_engine(found, selection.settings, unchecked_store_at(store))
             models = found
         except _FAULTS as error:
             without_model = _failure("model", error)

@@ -21,6 +21,7 @@ class Card(Device):
     [
         ({"cpu.max": "1150000 100000"}, {}, 12),
         ({"cpu.max": "1200000 100000"}, {"tensor_parallel": 4}, 3),
+        ({"cpu.max": "1200000 100000"}, {"tensor_parallel": 2, "separate_copies": 3}, 2),
         ({"cpu.max": "200000 100000"}, {"data_parallel": 8}, 1),
         ({"cpu.max": "200000 100000"}, {"threads": 5}, 5),
         ({"cpu.max": "max 100000"}, {"data_parallel": 8}, 10),

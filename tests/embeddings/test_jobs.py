@@ -135,4 +135,4 @@ def test_a_layout_that_needs_more_devices_is_refused(ask, run, saved, tmp_path, 
     layout = "--data-parallel", 5000, "--pipeline-parallel", 2
     refused = ask(table(tmp_path / "in.parquet", TEXTS), "--embed", "text", *layout, model=saved[0])
     assert (refused.status, "needs 10000 devices, but this process sees" in refused.err) == (2, True)
-    assert "are for embedding models" in run([chat()], "--data-parallel", 2).err
+    assert "is for embedding models" in run([chat()], "--pipeline-parallel", 2).err

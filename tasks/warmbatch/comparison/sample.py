@@ -17,6 +17,7 @@ from warmbatch.models.worker_options import WorkerOptions
 from warmbatch.notes import collecting_notes
 from warmbatch.storage.addresses import store_at
 from warmbatch_worker.checkpoints.source import Models
+from warmbatch_worker.config.engine_choice import check_one_copy
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.scratch import fresh_folder
 
@@ -58,4 +59,6 @@ def open_sample(address: str, model: str, options: InputOptions, worker_options:
     with collecting_notes(), open_input(address, options, model) as source:
         settings = worker_options.settings(source.task)
         rows = sum(1 for _ in source.rows(seed=0))
+        if source.task != "embed":
+            check_one_copy(settings)
         yield Sample(source, rows, worker_options.find_models(source.model), settings)

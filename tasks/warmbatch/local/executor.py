@@ -1,10 +1,9 @@
 """Dispatches a job's shards on one machine: the calling thread drives the engine, and others feed it in order."""
 
 import logging
-import secrets
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
@@ -15,11 +14,13 @@ from warmbatch.jobs.records import JobRecord, Manifest
 from warmbatch.jobs.runner.isolation import (
     ISOLATE_AFTER_ATTEMPTS,
     Attempt,
+    attempt_token,
     read_attempts,
     record_attempt,
     withdraw_attempt,
 )
 from warmbatch.jobs.runner.open_shards import OpenShards
+from warmbatch.jobs.runner.parts import ShardPart
 from warmbatch.jobs.runner.pinning import pin_job
 from warmbatch.jobs.runner.shard_runner import PinnedJob, RowFault, RunnerContext, ShardRunner
 from warmbatch.storage.store.base import Store
@@ -30,15 +31,25 @@ log = logging.getLogger(__name__)
 
 OnStored = Callable[[Counters], None]
 
-_WORKER_NAME = "local"
+WORKER_NAME = "local"
 
 
 def run_shards(
-    store: Store, job: JobRecord, manifest: Manifest, shards: list[int], worker: Worker, on_stored: OnStored
+    store: Store,
+    job: JobRecord,
+    manifest: Manifest,
+    shards: Iterable[int | ShardPart],
+    worker: Worker,
+    on_stored: OnStored,
+    name: str = WORKER_NAME,
 ) -> None:
-    """Return when the shards are done or the worker is stopped. `on_stored` is called from several threads."""
+    """Return when the shards are done or the worker is stopped. `on_stored` is called from several threads.
+
+    Each of `shards` is asked for only when the engine has room for it. A part that ends in a fault is left unfinished,
+    since other copies may be running the rest of its shard.
+    """
     profile = worker.profile
-    context = RunnerContext(store, worker, WorkerIdentity(_WORKER_NAME, profile.device, profile.version))
+    context = RunnerContext(store, worker, WorkerIdentity(name, profile.device, profile.version))
     dispatcher = _Dispatcher(context, PinnedJob(job, manifest, pin_job(store, job, profile)), shards, on_stored)
     thread = threading.Thread(target=dispatcher.run)
     thread.start()
@@ -59,20 +70,21 @@ def run_shards(
 class _Dispatcher:
     """Starts each shard when the engine has room for it, and again if it ended in a fault."""
 
-    def __init__(self, context: RunnerContext, job: PinnedJob, shards: list[int], on_stored: OnStored) -> None:
+    def __init__(
+        self, context: RunnerContext, job: PinnedJob, shards: Iterable[int | ShardPart], on_stored: OnStored
+    ) -> None:
         self.context = context
         self.job = job
         self.on_stored = on_stored
-        self.waiting = deque(shards)
+        self.to_repeat: deque[int] = deque()
         self.errors: list[BaseException] = []
+        self._shards = iter(shards)
         self._open_shards = OpenShards[_LocalShardTask](context.worker)
 
     def run(self) -> None:
         try:
-            while self.waiting and not self.context.worker.is_stopping:
-                self._start_next()
-                if not self.waiting:
-                    self._open_shards.wait_until_idle()  # One of them may have to run again.
+            while (shard := self._next_shard()) is not None and not self.context.worker.is_stopping:
+                self._start(shard)
         except BaseException as error:
             self.fail(error)
         self.context.worker.stop()
@@ -82,10 +94,17 @@ class _Dispatcher:
         self.errors.append(error)
         self.context.worker.stop()
 
-    def _start_next(self) -> None:
+    def _next_shard(self) -> int | ShardPart | None:
         self._open_shards.wait_for_room()
-        shard = self.waiting.popleft()
-        attempts = read_attempts(self.context.store, self.job.record.id, shard)
+        if not self.to_repeat:
+            if (shard := next(self._shards, None)) is not None:
+                return shard
+            self._open_shards.wait_until_idle()  # One of them may have to run again.
+        return self.to_repeat.pop() if self.to_repeat else None
+
+    def _start(self, shard: int | ShardPart) -> None:
+        # A shard that has failed twice is not divided, so a part never runs in isolation.
+        attempts = [] if isinstance(shard, ShardPart) else read_attempts(self.context.store, self.job.record.id, shard)
         if len(attempts) == ISOLATE_AFTER_ATTEMPTS:
             log.info(f"Shard {shard} has failed twice, so its rows now run in small groups, which is slower.")
         try:
@@ -101,23 +120,24 @@ class _LocalShardTask:
     watching, so each attempt is stored before its rows run, and withdrawn once they have run without a fault.
     """
 
-    def __init__(self, dispatcher: _Dispatcher, shard: int) -> None:
+    def __init__(self, dispatcher: _Dispatcher, shard: int | ShardPart) -> None:
         self._dispatcher = dispatcher
         self._store = dispatcher.context.store
         self._job_id = dispatcher.job.record.id
-        self._shard = shard
+        self._shard = shard.shard if isinstance(shard, ShardPart) else shard
+        self._part = shard if isinstance(shard, ShardPart) else None
         self._token: str | None = None  # Of the attempt that is stored in advance.
 
     def run(self, stream: RequestStream | None, attempts: list[Attempt]) -> None:
         try:
-            if not self._run_once(stream, attempts):
-                self._dispatcher.waiting.appendleft(self._shard)
+            if not self._run_once(stream, attempts) and not self._part:
+                self._dispatcher.to_repeat.append(self._shard)
         except BaseException as error:
             self._dispatcher.fail(error)
 
     def before_rows(self, attempt: Attempt) -> None:
         self._withdraw()
-        self._token = secrets.token_hex(8)
+        self._token = self._new_token()
         record_attempt(self._store, self._job_id, self._shard, self._token, attempt)
 
     def accepts_results(self) -> bool:
@@ -129,16 +149,19 @@ class _LocalShardTask:
 
     def _run_once(self, stream: RequestStream | None, attempts: list[Attempt]) -> bool:
         """Return whether it ended without a fault."""
-        runner = ShardRunner(self._dispatcher.context, self._dispatcher.job, self._shard, self)
+        runner = ShardRunner(self._dispatcher.context, self._dispatcher.job, self._shard, self, self._part)
         try:
             runner.run(stream, attempts)
         except RowFault as fault:
             attempt = replace(runner.attempt, cause=str(fault))
-            record_attempt(self._store, self._job_id, self._shard, secrets.token_hex(8), attempt)
+            record_attempt(self._store, self._job_id, self._shard, self._new_token(), attempt)
             return False
         finally:
             self._withdraw()
         return True
+
+    def _new_token(self) -> str:
+        return attempt_token(self._part.division if self._part else None)
 
     def _withdraw(self) -> None:
         if self._token:

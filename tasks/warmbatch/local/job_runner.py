@@ -17,9 +17,11 @@ from warmbatch.jobs.runner.isolation import MAX_ATTEMPTS_WITHOUT_SUCCESS, count_
 from warmbatch.jobs.runner.pinning import read_pin
 from warmbatch.jobs.shards import read_shard
 from warmbatch.jobs.stop_conditions import has_too_many_failures, tokens_left
+from warmbatch.local.copies.worker import Copies
 from warmbatch.local.observer import Observer, RunningJob
-from warmbatch.local.subprocess_worker import SubprocessWorker, WorkerDied
+from warmbatch.local.subprocess_worker import SubprocessWorker
 from warmbatch.local.worker import Assignment, InProcessWorker, LocalWorker
+from warmbatch.local.worker_process import WorkerDied
 from warmbatch.models.engine_selection import select_engine
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.checkpoints.source import Models
@@ -27,6 +29,7 @@ from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.errors import WarmbatchError
 from warmbatch_worker.options import option_name
 from warmbatch_worker.result import Failure
+from warmbatch_worker.startup.copies import for_one_copy
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +60,7 @@ class LocalJobRunner:
 
     The worker runs in this process, unless an earlier run of the job died or failed in a shard that is still
     unfinished. Then it runs in a child process, which is started again until the row to blame has been found.
+    Several copies of a model that generates are always child processes.
     """
 
     def __init__(
@@ -109,7 +113,11 @@ class LocalJobRunner:
             worker = self._ready_worker(job, later, has_failed_before=any(shard in attempts for shard in shards))
             running = RunningJob(job.manifest.rows, progress.counters, worker.stop)
             try:
-                return self._assign(job, Assignment(job.record, job.manifest, shards, tokens), worker, running)
+                has_tokens = self._assign(job, Assignment(job.record, job.manifest, shards, tokens), worker, running)
+                if running.is_stopped:
+                    return tokens > running.computed.tokens
+                if has_tokens and count_attempts(job.store, job.record.id) == attempts:  # Then no shard was left.
+                    return True
             except WorkerDied as death:
                 if count_attempts(job.store, job.record.id) == attempts:  # Then no row is to blame.
                     raise
@@ -134,9 +142,11 @@ class LocalJobRunner:
 
     def _new_worker(self, job: LocalJob, has_failed_before: bool) -> LocalWorker:
         with self._observer.loading_model():
-            settings, note = select_engine(job.models, self._settings, self._cache, self._pin)
-        if note:
-            log.info(note)
+            settings, note = select_engine(job.models, for_one_copy(job.models, self._settings), self._cache, self._pin)
+            if note:
+                log.info(note)
+            if settings.separate_copies > 1:
+                return Copies(settings, self._cache)
         if not has_failed_before:
             return InProcessWorker(settings, self._cache, self._observer.on_rank_lost)
         log.info("An earlier run died or failed in the middle of this job, so the model gets a process of its own.")

@@ -21,6 +21,7 @@ from warmbatch.storage.store.directory import DEFAULT_STORE
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import as_keyword, default_spelling, option_name
 from warmbatch_worker.profile import BatchSize
+from warmbatch_worker.startup.copies import for_one_copy
 from warmbatch_worker.startup.dry_run import DryRun
 
 
@@ -81,9 +82,11 @@ def plan_job(input: str, options: JobOptions, worker_options: WorkerOptions, his
     with collecting_notes() as notes, open_input(input, options, options.model) as source:
         models = worker_options.find_models(source.model)
         with store_errors_refused():
-            selection = predict_engine(models, worker_options.settings(source.task), history)
+            selection = predict_engine(models, for_one_copy(models, worker_options.settings(source.task)), history)
         if selection.note:
             note(selection.note)
+        if (copies := selection.settings.separate_copies) > 1:
+            note(f"The batch is that of each of the {copies} copies. The time is for one worker, and they share it.")
         dry_run = DryRun(models, selection.settings)
         counter = TokenCounter(
             prompt_spec=source.prompt_spec,

@@ -1,10 +1,12 @@
 """The worker of a local job, in this process."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
 from warmbatch.jobs.records import JobRecord, Manifest
-from warmbatch.local.executor import OnStored, run_shards
+from warmbatch.jobs.runner.parts import ShardPart
+from warmbatch.local.executor import WORKER_NAME, OnStored, run_shards
 from warmbatch.models.resolve import warm_up
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.checkpoints.source import Models
@@ -44,7 +46,10 @@ class LocalWorker(Protocol):
         """Get ready for an assignment with these weights. A first start also checks those that will follow."""
 
     def run(self, store: Store, assignment: Assignment, on_stored: OnStored) -> WorkerReport:
-        """Return when the shards are done, the tokens are spent or `stop` was called."""
+        """Return when the shards are done, the tokens are spent or `stop` was called.
+
+        Copies may also leave a shard that they had divided, and then there is one more attempt on record for it.
+        """
 
     def stop(self) -> None:
         """Make `run` store what has finished and return. It is safe in a signal handler."""
@@ -78,10 +83,16 @@ class InProcessWorker:
         self._models = models
 
     def run(self, store: Store, assignment: Assignment, on_stored: OnStored) -> WorkerReport:
+        return self.run_as_given(store, assignment, assignment.shards, on_stored, WORKER_NAME)
+
+    def run_as_given(
+        self, store: Store, assignment: Assignment, shards: Iterable[int | ShardPart], on_stored: OnStored, name: str
+    ) -> WorkerReport:
+        """Run as much of the assignment as `shards` yields, and store the results under that worker's name."""
         worker = self._worker
         assert worker
         worker.tokens_left = assignment.tokens
-        run_shards(store, assignment.job, assignment.manifest, assignment.shards, worker, on_stored)
+        run_shards(store, assignment.job, assignment.manifest, shards, worker, on_stored, name)
         return WorkerReport(
             profile=worker.profile,
             memory=worker.memory(),

@@ -1,17 +1,19 @@
-"""The program of a `SubprocessWorker`. It holds an `InProcessWorker`, and makes the calls that its parent sends."""
+"""The program of a `WorkerProcess`. It holds an `InProcessWorker`, and makes the calls that its parent sends."""
 
 import logging
 import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
-from warmbatch.local.subprocess_worker import STOP_SIGNAL, WorkerDied
+from warmbatch.jobs.runner.parts import ShardPart
 from warmbatch.local.worker import InProcessWorker
+from warmbatch.local.worker_process import STOP_SIGNAL, WorkerDied
 from warmbatch.storage.addresses import store_at
 from warmbatch_worker.errors import Refused, WarmbatchError, WrongAnswers, first_line
 from warmbatch_worker.scratch import remove_scratch
@@ -40,6 +42,15 @@ def _serve_parent(connection: Connection) -> None:
     def on_rank_lost(error: WarmbatchError) -> NoReturn:
         fail(Refused if isinstance(error, Refused) else WorkerDied, str(error))
 
+    def ask_for_shards() -> Iterator[int | ShardPart]:
+        """It runs on another thread, while this one is in a call and so reads nothing."""
+        while True:
+            send("has room")
+            (shard,) = connection.recv()
+            if shard is None:
+                return
+            yield shard
+
     for logger in map(logging.getLogger, ("warmbatch", "warmbatch_worker")):
         logger.handlers = [_LogForwarder(send)]
         logger.propagate = False
@@ -53,8 +64,10 @@ def _serve_parent(connection: Connection) -> None:
                 case "load", models, later:
                     worker.load(models, later)
                     send("returned", None)
-                case "run", store, assignment:
-                    send("returned", worker.run(store_at(store), assignment, lambda stored: send("stored", stored)))
+                case "run", store, assignment, name:
+                    on_stored = partial(send, "stored")
+                    report = worker.run_as_given(store_at(store), assignment, ask_for_shards(), on_stored, name)
+                    send("returned", report)
     except WrongAnswers as error:
         fail(WrongAnswers, str(error))
     except WarmbatchError as error:

@@ -34,7 +34,7 @@ def select_engine(models: Models, settings: WorkerSettings, store: Store, pin: M
         return _follow_pin(models, settings, pin)
     if not _may_follow_record(models, settings, store):
         return Selection(settings)
-    if has_mode_to_set(settings):
+    if has_mode_to_set(settings) or settings.separate_copies > 1:  # Copies need every card for themselves.
         device = call_in_child(identify_device, models.main, settings)
     else:
         device = identify_device(models.main, settings)

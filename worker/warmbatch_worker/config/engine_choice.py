@@ -36,12 +36,23 @@ def is_for_embeddings(models: Models, settings: WorkerSettings) -> bool:
     return outline is not None and wants_encoder(settings, outline.is_encoder)
 
 
+def check_one_copy(settings: WorkerSettings) -> None:
+    """Refuse the layouts that only a worker for embeddings has."""
+    if settings.pipeline_parallel > 1:
+        raise Refused(
+            f"{option_name('pipeline_parallel')} is for embedding models; use {option_name('tensor_parallel')}."
+        )
+    if settings.copies > 1:
+        raise Refused(
+            "Only `run` and `recipe run` start several copies of a model that generates; leave out "
+            f"{option_name('data_parallel')}, and on a fleet start a worker for each card."
+        )
+
+
 def choose_engine(settings: WorkerSettings, models: Models, device: str, config: Any, has_own_code: bool) -> str:
     """Return the engine for a model that generates text: planned or padded."""
     check_gaudi_options(settings, models, device)
-    if settings.ranks > settings.tensor_parallel:
-        both = f"{option_name('data_parallel')} and {option_name('pipeline_parallel')}"
-        raise Refused(f"{both} are for embedding models; start more workers instead.")
+    check_one_copy(settings)
     engine = settings.engine
     reason = None
     if engine == "auto":
@@ -138,6 +149,7 @@ def check_encoder(settings: WorkerSettings, models: Models, device: str, config:
 
 def check_vllm(settings: WorkerSettings, models: Models, device: str) -> None:
     """Refuse what the vllm engine cannot do."""
+    check_one_copy(settings)
     _check_features("vllm", device, settings, models, obstacle_to_planned=None)
     remedy = f"leave it out, and give vLLM's own options with {option_name('vllm_args')}"
     if lacking := _first_lacking_option("vllm", device, settings, models):

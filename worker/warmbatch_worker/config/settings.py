@@ -104,7 +104,7 @@ class ParallelOptions:
     data_parallel: Annotated[
         int | None,
         _count(
-            "Embeddings: copies of the model; by default as many as fill the cards, or one on a CPU.",
+            "Copies of the model, each on its own cards or cores; one by default, but embeddings fill the cards.",
             flags=("--data-parallel", "--data-parallel-size"),
         ),
     ] = None
@@ -226,6 +226,7 @@ class Fp8Settings:
 class WorkerSettings(ParallelOptions, EngineOptions):
     task: Task = "auto"  # It has no flag: it is what the rows ask for, where they are known.
     takes_new_weights: bool = False  # It has no flag. With it, whatever would refuse them is refused at the start.
+    separate_copies: int = 1  # It has no flag. So many workers like this one share the machine's cores and memory.
     vllm_args: Annotated[tuple[str, ...], VLLM_ARGS] = ()
     loading: LoadingOptions = LoadingOptions()
     decoding: DecodingOptions = DecodingOptions()
@@ -241,6 +242,11 @@ class WorkerSettings(ParallelOptions, EngineOptions):
     def ranks(self) -> int:
         """The number of processes, each of which has a device."""
         return self.tensor_parallel * self.copies * self.pipeline_parallel
+
+    @property
+    def processes(self) -> int:
+        """The number of ranks on the machine, those of the other copies included."""
+        return self.ranks * self.separate_copies
 
     @property
     def streams_weights(self) -> bool:

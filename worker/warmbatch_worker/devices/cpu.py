@@ -53,7 +53,8 @@ class Cpu(Device):
         machine = psutil.virtual_memory()
         process = psutil.Process().memory_info()
         total = min([machine.total, *host.memory_limits()])
-        free = min(machine.available // self._ranks, total // self._ranks - process.rss)
+        sharers = self._settings.processes
+        free = min(machine.available // sharers, total // sharers - process.rss)
         return DeviceMemory(in_use=process.rss, peak=max(process.rss, _peak_bytes()), free=free, total=total)
 
     def planned_backend(self, model: Any, resolved: ResolvedConfig, *, with_graphs: bool) -> DeviceBackend:

@@ -26,7 +26,7 @@ def allowed_cores() -> int:
 
 def fit_threads(settings: WorkerSettings) -> None:
     """Give torch this rank's share of the allowed cores, unless the operator has named a number of threads."""
-    share = min(torch.get_num_threads(), allowed_cores()) // settings.ranks
+    share = min(torch.get_num_threads(), allowed_cores()) // settings.processes
     torch.set_num_threads(settings.threads or max(1, share))
 
 

@@ -38,7 +38,14 @@ def recipes_key(resolved: ResolvedConfig, variant: str, card: str, mode: str) ->
         "recipes",
         model=[resolved.models.main.version, resolved.engine, resolved.dtype, resolved.loader, variant],
         shaping=replace(
-            resolved.settings, fp8=None, scratch_dir=None, threads=None, device="hpu", engine="auto", task="auto"
+            resolved.settings,
+            fp8=None,
+            scratch_dir=None,
+            threads=None,
+            separate_copies=1,
+            device="hpu",
+            engine="auto",
+            task="auto",
         ),
         versions=[version(name) for name in packages],
         card=card,

@@ -7,7 +7,7 @@ from warmbatch_worker.config.engine_choice import with_gaudi_default
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.devices.choose import count_cards, open_device
 from warmbatch_worker.scratch import fresh_folder
-from warmbatch_worker.startup.copies import on_every_card
+from warmbatch_worker.startup.copies import count_devices, on_every_card, place_copies
 from warmbatch_worker.startup.vllm import check_installed
 
 if TYPE_CHECKING:
@@ -28,6 +28,8 @@ class WorkerChecks:
     def check_device(self) -> str:
         settings = with_gaudi_default(self._settings, self._models) if self._models else self._settings
         self._cards = count_cards(settings)
+        if settings.separate_copies > 1:
+            place_copies(settings, count_devices(settings))
         device = self._device = open_device(settings)
         fresh_folder(self._settings.scratch_dir)
         memory = device.memory()
@@ -65,5 +67,7 @@ class WorkerChecks:
         )
         if resolved.embedding:
             return finding
+        if (copies := resolved.settings.separate_copies) > 1:
+            finding += f" That is for each of the {copies} copies that `run` starts."
         batches = BatchSizer.on(self._device, resolved).examples()
         return f"{finding} A batch holds about {', or '.join(map(str, batches))}."

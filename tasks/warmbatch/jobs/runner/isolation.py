@@ -5,6 +5,7 @@ otherwise empty engine, in small groups. The rows of a group that failed run one
 that way is to blame.
 """
 
+import secrets
 from collections import Counter
 from random import Random
 
@@ -21,6 +22,7 @@ ISOLATE_AFTER_ATTEMPTS = 2
 MAX_ATTEMPTS_WITHOUT_SUCCESS = 20  # After so many since a row of the shard last succeeded, the rest are given up.
 GROUP_ROWS = 32
 _ATTEMPTS_TO_BLAME = 2
+_PART = "-part-"
 
 
 class Attempt(Record, frozen=True):
@@ -31,6 +33,12 @@ class Attempt(Record, frozen=True):
     rows: list[int] = msgspec.field(default_factory=list)  # Set if nothing else was on the engine.
     succeeded: int = 0  # How many rows of the shard had succeeded before those ran.
     excused: bool = False  # The worker was alive and could not reach Redis, so the lease's expiry means nothing.
+
+
+def attempt_token(division: str | None = None) -> str:
+    """Return a new token. The attempts at the parts of one division of a shard count as one."""
+    own = secrets.token_hex(8)
+    return f"{division}{_PART}{own}" if division else own
 
 
 def record_attempt(store: Store, job_id: str, shard: int, token: str, attempt: Attempt) -> None:
@@ -45,7 +53,9 @@ def withdraw_attempt(store: Store, job_id: str, shard: int, token: str) -> None:
 
 def read_attempts(store: Store, job_id: str, shard: int) -> list[Attempt]:
     """Return the attempts that count against the shard."""
-    found = (records.read(store, key, Attempt) for key in store.list(keys.attempts(job_id, shard)))
+    prefix = keys.attempts(job_id, shard)
+    distinct = {key.removeprefix(prefix).partition(_PART)[0]: key for key in store.list(prefix)}
+    found = (records.read(store, key, Attempt) for key in distinct.values())
     return [attempt for attempt in found if attempt and not attempt.excused]
 
 

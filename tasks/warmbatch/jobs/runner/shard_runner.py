@@ -19,6 +19,7 @@ from warmbatch.jobs.counters import Counters
 from warmbatch.jobs.progress.reports import ShardReport, file_report
 from warmbatch.jobs.records import JobRecord, Manifest, ModelPin
 from warmbatch.jobs.runner.isolation import Attempt, isolation_groups
+from warmbatch.jobs.runner.parts import ShardPart
 from warmbatch.jobs.runner.requests import ShardRequests
 from warmbatch.jobs.shards import read_shard
 from warmbatch.storage.store.base import Store
@@ -68,7 +69,11 @@ class ShardHooks(Protocol):
 
 
 class ShardRunner:
-    def __init__(self, context: RunnerContext, job: PinnedJob, shard: int, hooks: ShardHooks) -> None:
+    def __init__(
+        self, context: RunnerContext, job: PinnedJob, shard: int, hooks: ShardHooks, part: ShardPart | None = None
+    ) -> None:
+        """With a part, it runs only those of the shard's rows."""
+        self._part = part
         self._context = context
         self._job = job
         self._shard = shard
@@ -101,7 +106,8 @@ class ShardRunner:
         return None
 
     def _rows_left(self, log: ChunkLog) -> list[Row]:
-        rows = read_shard(self._context.store, self._job.record.id, self._shard)
+        store, job_id = self._context.store, self._job.record.id
+        rows = self._part.read_rows(store, job_id) if self._part else read_shard(store, job_id, self._shard)
         return [row for row in rows if row.index not in log.rows]
 
     def _run_in_isolation(self, attempts: list[Attempt], log: ChunkLog) -> None:

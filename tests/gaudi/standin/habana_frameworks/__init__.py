@@ -21,4 +21,4 @@ def note(call, **details):
 def on_torch_import():
     """Torch calls this, and it is the real bridge's only look at the environment."""
     environment.update({name: value for name, value in os.environ.items() if name.startswith(("PT_", "EXPERIMENTAL_"))})
-    note("import torch", environment=environment)
+    note("import torch", environment=environment, module=os.environ.get("HLS_MODULE_ID"))
