@@ -13,6 +13,7 @@ import pytest
 
 from support.batches import bodies, completion, read_lines, write_batch
 from warmbatch.jobs.runner.isolation import count_attempts, read_attempts
+from warmbatch.local import worker_process
 from warmbatch.local.copies import worker
 from warmbatch.storage.addresses import store_at
 from warmbatch_worker.startup.copies import Devices
@@ -42,6 +43,20 @@ def finish_one_row(engine):
     while not sample.finished:
         sample.append(0)
     return [sample]
+
+
+def finish_only_one_row(engine):
+    finished = finish_one_row(engine) if engine.running else []
+    engine.running = []
+    return finished
+
+
+def die_after_a_new_chunk(engine):
+    starts = pathlib.Path({starts!r})
+    own_starts = sum(path.read_text() == card for path in starts.iterdir())
+    while len(list(starts.parent.glob(".warmbatch/jobs/*/chunks/*/[0-9]*"))) < own_starts:
+        time.sleep(0.05)
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def start_worker(*_):
@@ -104,6 +119,13 @@ def test_a_row_that_kills_its_copy_fails_alone_and_the_others_stay_warm(machine,
     assert "The process of copy 1 (CUDA_VISIBLE_DEVICES=5) was killed by signal 9." in done.err
     assert len(machine.cards_started()) == 2 + done.err.count("was killed by signal")
     assert done.stats["failures"][0]["message"].endswith("That happened twice while this row ran alone.")
+
+
+def test_a_card_on_which_every_row_dies_ends_the_run_although_the_other_answers(machine, run, monkeypatch):
+    monkeypatch.setattr(worker_process, "_MAX_DEATHS_WITHOUT_SUCCESS", 2)
+    machine.plant(at_start="EchoEngine.step = die_after_a_new_chunk if card == '5' else finish_only_one_row")
+    done = run(ROWS, "--data-parallel", 2)
+    assert (done.status, "DEVICES=5) was killed by signal 9. That was 2 times without" in done.err) == (1, True)
 
 
 def test_rows_that_exhaust_memory_on_every_copy_fail_alone(machine, run, output):

@@ -47,7 +47,7 @@ HARMLESS = {
     *("max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes", "gpu_memory_utilization"),
     *("speculate", "num_speculative_tokens"),
     *("tensor_parallel", "parallel_strategy", "enable_expert_parallel", "data_parallel", "pipeline_parallel"),
-    "layer_partition",
+    *("layer_partition", "separate_copies"),
     *("disk_offload", "offload_memory_bytes", "const_serialization", "verbose_workers"),
 }
 IN_OTHER_PARTS_OF_THE_PIN = {"dtype", "engine", "max_model_len", "fp8", "assistant_model"}

@@ -13,7 +13,7 @@ from warmbatch.jobs.formats.registry import format_of_job
 from warmbatch.jobs.progress.job_progress import JobProgress
 from warmbatch.jobs.progress.statistics import RunMeasurements
 from warmbatch.jobs.records import JobRecord, Manifest, ModelPin
-from warmbatch.jobs.runner.isolation import MAX_ATTEMPTS_WITHOUT_SUCCESS, count_attempts
+from warmbatch.jobs.runner.isolation import count_attempts
 from warmbatch.jobs.runner.pinning import read_pin
 from warmbatch.jobs.shards import read_shard
 from warmbatch.jobs.stop_conditions import has_too_many_failures, tokens_left
@@ -21,7 +21,7 @@ from warmbatch.local.copies.worker import Copies
 from warmbatch.local.observer import Observer, RunningJob
 from warmbatch.local.subprocess_worker import SubprocessWorker
 from warmbatch.local.worker import Assignment, InProcessWorker, LocalWorker
-from warmbatch.local.worker_process import WorkerDied
+from warmbatch.local.worker_process import WorkerDied, check_deaths
 from warmbatch.models.engine_selection import select_engine
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.checkpoints.source import Models
@@ -32,9 +32,6 @@ from warmbatch_worker.result import Failure
 from warmbatch_worker.startup.copies import for_one_copy
 
 log = logging.getLogger(__name__)
-
-# A machine on which every row dies should stop the run before isolation gives up a whole shard.
-_MAX_DEATHS_WITHOUT_SUCCESS = MAX_ATTEMPTS_WITHOUT_SUCCESS - 5
 
 
 @dataclass
@@ -122,11 +119,7 @@ class LocalJobRunner:
                 if count_attempts(job.store, job.record.id) == attempts:  # Then no row is to blame.
                     raise
                 deaths = 1 if running.computed.succeeded else deaths + 1
-                if deaths >= _MAX_DEATHS_WITHOUT_SUCCESS:
-                    raise WarmbatchError(
-                        f"{death} That was {deaths} times without an answer in between, so the machine may be at "
-                        f"fault. Check its memory, or lower {option_name('max_num_seqs')}; the job can be resumed."
-                    ) from death
+                check_deaths(deaths, death)
                 log.info(f"{death} Starting it again, to find out whether a row is the cause.")
             progress = job.read_progress()
         return True

@@ -10,18 +10,31 @@ from contextlib import suppress
 from multiprocessing import Pipe
 from typing import Any
 
+from warmbatch.jobs.runner.isolation import MAX_ATTEMPTS_WITHOUT_SUCCESS
 from warmbatch.jobs.runner.parts import ShardPart
 from warmbatch.local.executor import OnStored
 from warmbatch_worker.errors import WarmbatchError
+from warmbatch_worker.options import option_name
 
 log = logging.getLogger(__name__)
 
 STOP_SIGNAL = signal.SIGUSR1  # Not SIGTERM, which from anyone else, such as a memory watchdog, means a death.
 _EXIT_SECONDS = 10.0
+# A machine or a card on which every row dies should stop the run before isolation gives up a whole shard.
+_MAX_DEATHS_WITHOUT_SUCCESS = MAX_ATTEMPTS_WITHOUT_SUCCESS - 5
 
 
 class WorkerDied(WarmbatchError):
     """The child process has ended in a way that a row may have caused."""
+
+
+def check_deaths(deaths: int, last: WorkerDied) -> None:
+    """End the run if a worker has died too often since its last answer."""
+    if deaths >= _MAX_DEATHS_WITHOUT_SUCCESS:
+        raise WarmbatchError(
+            f"{last} That was {deaths} times without an answer in between, so the machine may be at "
+            f"fault. Check its memory, or lower {option_name('max_num_seqs')}; the job can be resumed."
+        ) from last
 
 
 class WorkerProcess:

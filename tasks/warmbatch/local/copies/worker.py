@@ -1,15 +1,19 @@
 """The copies as one worker of a local job. This process hands out the rows, and they read, tokenize and store them."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from multiprocessing.connection import wait
+from typing import NoReturn
 
+from warmbatch.jobs.counters import Counters
 from warmbatch.local.copies.reports import combined
 from warmbatch.local.copies.shares import Shares, shards_left
 from warmbatch.local.executor import WORKER_NAME, OnStored
 from warmbatch.local.worker import Assignment, WorkerReport
-from warmbatch.local.worker_process import WorkerDied, WorkerProcess
+from warmbatch.local.worker_process import WorkerDied, WorkerProcess, check_deaths
 from warmbatch.models.child_process import call_in_child
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.checkpoints.source import Models
@@ -31,6 +35,7 @@ class Copies:
         devices = call_in_child(count_devices, WorkerSettings(device=settings.device, engine="planned"))
         self._variables = place_copies(settings, devices)
         self._processes: dict[int, WorkerProcess] = {}  # By the number of the copy.
+        self._deaths: Counter[int] = Counter()  # Of each copy, since its last answer.
         self._logged: set[str] = set()
 
     @property
@@ -54,19 +59,25 @@ class Copies:
         each = replace(assignment, tokens=assignment.tokens / len(self._processes))
         for copy, process in self._processes.items():
             process.send("run", str(store), each, f"{WORKER_NAME}-{copy}")
-        errors: list[Exception] = []
+
+        def on_stored_by(copy: int, stored: Counters) -> None:
+            if stored.succeeded:
+                self._deaths[copy] = 0
+            on_stored(stored)
+
+        errors: dict[int, Exception] = {}
         busy = dict(self._processes)
         for copy in _with_messages(busy):
             try:
-                has_ended = busy[copy].receive(shards[copy], on_stored, self._log_once)
+                has_ended = busy[copy].receive(shards[copy], partial(on_stored_by, copy), self._log_once)
             except (WarmbatchError, OSError) as error:
                 has_ended = True
-                errors.append(error)
+                errors[copy] = error
                 self.stop()
             if has_ended:
                 del busy[copy]
-        if errors:  # A new start gets past a death, but not past any other error.
-            raise next((error for error in errors if not isinstance(error, WorkerDied)), errors[0])
+        if errors:
+            self._raise_worst(errors)
         return combined([process.returned for process in self._processes.values()])
 
     def stop(self) -> None:
@@ -76,6 +87,15 @@ class Copies:
     def close(self) -> None:
         for process in self._processes.values():
             process.close()
+
+    def _raise_worst(self, errors: dict[int, Exception]) -> NoReturn:
+        """Raise `WorkerDied`, on which the caller starts the copies again, only if nothing worse has happened."""
+        for copy, error in errors.items():
+            if not isinstance(error, WorkerDied):
+                raise error
+            self._deaths[copy] += 1
+            check_deaths(self._deaths[copy], error)  # The others' answers say nothing about this copy's card.
+        raise next(iter(errors.values()))
 
     def _start_missing(self) -> None:
         started = []
