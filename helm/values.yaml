@@ -26,7 +26,7 @@ poolDefaults:
   calibrate: false # With fp8 or a sample: a Job calibrates, on cards of its own.
   sample: "" # The address of a Batch file, on which that Job chooses the engine.
   tensorParallel: 1
-  dataParallel: 1
+  dataParallel: 1 # For embeddings. A model that generates gets more pods instead.
   pipelineParallel: 1
   extraArgs: [] # Further flags of `warmbatch worker`.
   env: {}

@@ -70,6 +70,7 @@ labels:
     "has vllmArgs without engine vllm; add that" (and (not (empty $pool.vllmArgs)) (ne $pool.engine "vllm"))
     "has fp8, which vLLM does not calibrate; give it QUANT_CONFIG in env instead" (and $pool.fp8 (eq $pool.engine "vllm"))
     "needs an image with vLLM, since ours is for Gaudi; give one" (and (eq $pool.engine "vllm") (ne $pool.device "gaudi") (not $pool.image))
+    "has dataParallel, which is for embeddings; give each pod one copy, and raise replicas or maxReplicas" (and (gt (int $pool.dataParallel) 1) (not (has $pool.engine (list "auto" "encoder"))))
     "has minReplicas above maxReplicas; lower it" (gt (int $pool.minReplicas) (int $pool.maxReplicas)) }}
   {{- range $text, $applies := $faults }}
     {{- if $applies }}{{ fail (printf "The pool %s %s." $pool.name $text) }}{{ end }}

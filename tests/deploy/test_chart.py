@@ -154,6 +154,7 @@ def test_workers_and_keda_reach_the_same_sentinels():
         ({"pools": [POOL | {"vllmArgs": ["--x"]}]}, "vllmArgs without engine vllm"),
         ({"pools": [POOL | {"engine": "vllm", "fp8": True}]}, "QUANT_CONFIG"),
         ({"pools": [POOL | {"engine": "vllm", "device": "cuda"}]}, "needs an image"),
+        ({"pools": [POOL | {"engine": "padded", "dataParallel": 2}]}, "give each pod one copy"),
         ({"redis": {"tls": True}}, "for an external Redis"),
         ({"schedules": [{"name": "a", "cron": "@daily", "input": "s3://b/k", "catchup": 1}]}, "catchup"),
         ({"api": {"ingress": {"host": "a.example"}}}, "The API needs keys"),
