@@ -87,6 +87,7 @@ def test_a_whole_job_finds_the_card_and_gives_stock_tokens(run, stock):
     memory = done.stats["memory"]
     assert 0 < memory["in_use"] < memory["peak"] < memory["total"] == 2**32
     assert "Using the padded engine" in done.stderr
+    assert done.stderr.count("Using 1 of 2 cards; with --data-parallel 2") == 1
 
 
 def test_after_calibrate_a_pod_neither_measures_nor_compiles_and_only_rank_0_logs(run):
