@@ -46,7 +46,7 @@ def run_jobs(jobs: list[CountJob]) -> dict[CountJob, Any]:
 
 def _run_group(jobs: list[CountJob]) -> dict[CountJob, Any]:
     from warmbatch_worker.config.settings import WorkerSettings
-    from warmbatch_worker.devices.hpu_environment import set_environment
+    from warmbatch_worker.devices.gaudi.environment import set_environment
 
     is_padded = jobs[0].setup.engine == "padded"
     sys.path.insert(0, str(_STANDIN))

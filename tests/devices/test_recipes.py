@@ -10,7 +10,7 @@ import pytest
 from warmbatch.errors import StoreError
 from warmbatch.models.startup_cache import StoreCache
 from warmbatch.storage.store.directory import DirectoryStore
-from warmbatch_worker.devices.hpu_recipes import RecipeCache
+from warmbatch_worker.devices.gaudi.recipes import RecipeCache
 from warmbatch_worker.errors import WrongAnswers
 
 OFTEN = 0.01

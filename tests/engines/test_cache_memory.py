@@ -10,8 +10,8 @@ from support.workers import choices, prompt_of, request, worker_for
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import Fp8Settings, WorkerSettings
 from warmbatch_worker.devices.cpu import Cpu
-from warmbatch_worker.devices.hpu import Hpu
-from warmbatch_worker.devices.hpu_kernels import GaudiFp8Kernels
+from warmbatch_worker.devices.gaudi.device import Hpu
+from warmbatch_worker.devices.gaudi.kernels import GaudiFp8Kernels
 from warmbatch_worker.engines.planned.backend import CacheShape
 from warmbatch_worker.engines.planned.range_meter import RangeMeter
 from warmbatch_worker.engines.planned.static.backend import GraphSupport, StaticBackend

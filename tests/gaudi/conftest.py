@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from warmbatch_worker.config.settings import WorkerSettings
-from warmbatch_worker.devices.hpu_environment import set_environment
+from warmbatch_worker.devices.gaudi.environment import set_environment
 
 collect_ignore = ["standin"]
 

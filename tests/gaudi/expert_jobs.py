@@ -13,7 +13,7 @@ from habana_frameworks import card
 from support.models.decoders import save_model, tiny_model
 from support.workers import ROWS, request, stock_tokens, tokens, worker_for
 from warmbatch_worker.config.settings import GaudiOptions
-from warmbatch_worker.devices.hpu_experts import fuse_experts
+from warmbatch_worker.devices.gaudi.experts import fuse_experts
 from warmbatch_worker.engines.planned.static.mixture import make_mixtures_static
 from warmbatch_worker.loading.quantization import fp8
 

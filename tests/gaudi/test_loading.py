@@ -15,9 +15,9 @@ from support.models.encoders import TEXTS, save_plain_encoder
 from support.workers import ROWS, request, tokens, worker_for
 from warmbatch_worker.checkpoints.source import Models, find_model
 from warmbatch_worker.config.settings import Fp8Settings, GaudiOptions, LoadingOptions, WorkerSettings
-from warmbatch_worker.devices.hpu import usable_cards
-from warmbatch_worker.devices.hpu_environment import set_environment
-from warmbatch_worker.devices.hpu_inference import enter_inference_mode, mark_scales_constant
+from warmbatch_worker.devices.gaudi.device import usable_cards
+from warmbatch_worker.devices.gaudi.environment import set_environment
+from warmbatch_worker.devices.gaudi.inference import enter_inference_mode, mark_scales_constant
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.startup.resolve import resolve_without_device
 

@@ -17,7 +17,7 @@ from warmbatch.storage.store.base import Store
 from warmbatch_worker.checkpoints.source import Models
 from warmbatch_worker.config.fingerprint import run_digest
 from warmbatch_worker.config.settings import WorkerSettings
-from warmbatch_worker.devices.hpu_environment import set_environment
+from warmbatch_worker.devices.gaudi.environment import set_environment
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import as_key, option_name, spelling
 from warmbatch_worker.startup.candidates import TEXT_ENGINES

@@ -11,7 +11,7 @@ from warmbatch.storage.store.base import Store
 from warmbatch_worker.checkpoints.source import Models
 from warmbatch_worker.config.engine_choice import with_gaudi_default
 from warmbatch_worker.config.settings import WorkerSettings
-from warmbatch_worker.devices.hpu_environment import hpu_mode
+from warmbatch_worker.devices.gaudi.environment import hpu_mode
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import option_name
 from warmbatch_worker.startup.candidates import Candidate

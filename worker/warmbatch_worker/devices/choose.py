@@ -7,7 +7,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from warmbatch_worker.config.settings import WorkerSettings
-from warmbatch_worker.devices.hpu_environment import set_environment
+from warmbatch_worker.devices.gaudi.environment import set_environment
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import option_set_to
 
@@ -20,7 +20,7 @@ def count_cards(settings: WorkerSettings) -> int:
     silence_torchao()
     if may_be_gaudi(settings):
         set_environment(settings)
-        from warmbatch_worker.devices.hpu import has_card, usable_cards
+        from warmbatch_worker.devices.gaudi.device import has_card, usable_cards
 
         if has_card():
             return usable_cards()
@@ -58,7 +58,7 @@ def may_be_gaudi(settings: WorkerSettings) -> bool:
 def _detect(settings: WorkerSettings, rank: int) -> "Device":
     if may_be_gaudi(settings):
         environment = set_environment(settings)
-        from warmbatch_worker.devices.hpu import Hpu, has_card
+        from warmbatch_worker.devices.gaudi.device import Hpu, has_card
 
         if has_card():
             return Hpu(settings, rank, environment)

@@ -10,7 +10,7 @@ from warmbatch_worker.checkpoints.model import position_limit
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import DecodingOptions, WorkerSettings
 from warmbatch_worker.devices.base import Device
-from warmbatch_worker.devices.hpu import Hpu
+from warmbatch_worker.devices.gaudi.device import Hpu
 from warmbatch_worker.engines.padded.footprint import Footprint
 from warmbatch_worker.engines.padded.gaudi_options import fused_attention, trims_logits, uses_slots
 from warmbatch_worker.engines.padded.generator import allows_padding

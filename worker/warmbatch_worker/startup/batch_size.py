@@ -8,7 +8,7 @@ import torch
 from warmbatch_worker.checkpoints import model as checkpoint
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.devices.base import Device
-from warmbatch_worker.devices.hpu import Hpu
+from warmbatch_worker.devices.gaudi.device import Hpu
 from warmbatch_worker.profile import BatchSize, DeviceMemory
 from warmbatch_worker.runners.capacity import rows_that_fit
 from warmbatch_worker.runners.padded_sizing import longest_lengths, row_context

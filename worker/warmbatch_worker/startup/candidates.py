@@ -7,7 +7,7 @@ from warmbatch_worker.checkpoints.outline import read_outline
 from warmbatch_worker.checkpoints.source import Models
 from warmbatch_worker.config.engine_choice import check_engine, check_gaudi_options, is_for_embeddings, why_only_by_name
 from warmbatch_worker.config.settings import EngineName, HpuMode, WorkerSettings
-from warmbatch_worker.devices.hpu_environment import hpu_mode
+from warmbatch_worker.devices.gaudi.environment import hpu_mode
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import as_flag, option_set_to
 

@@ -74,7 +74,7 @@ def count_devices(settings: WorkerSettings) -> Devices:
     if not cards:
         return Devices("cpu", allowed_cores())
     if may_be_gaudi(settings):
-        from warmbatch_worker.devices.hpu import has_card
+        from warmbatch_worker.devices.gaudi.device import has_card
 
         if has_card():
             return Devices("hpu", cards)

@@ -19,11 +19,11 @@ from warmbatch_worker.architectures import architecture_of, planned_support
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import DecodingOptions, WorkerSettings
 from warmbatch_worker.devices.base import Device
-from warmbatch_worker.devices.hpu_environment import HpuEnvironment
-from warmbatch_worker.devices.hpu_experts import fuse_experts
-from warmbatch_worker.devices.hpu_inference import enter_inference_mode, mark_scales_constant
-from warmbatch_worker.devices.hpu_kernels import GaudiFp8Kernels, GaudiKernels, compile_layer
-from warmbatch_worker.devices.hpu_recipes import RecipeCache, recipes_key
+from warmbatch_worker.devices.gaudi.environment import HpuEnvironment
+from warmbatch_worker.devices.gaudi.experts import fuse_experts
+from warmbatch_worker.devices.gaudi.inference import enter_inference_mode, mark_scales_constant
+from warmbatch_worker.devices.gaudi.kernels import GaudiFp8Kernels, GaudiKernels, compile_layer
+from warmbatch_worker.devices.gaudi.recipes import RecipeCache, recipes_key
 from warmbatch_worker.devices.moving import move_offloaded
 from warmbatch_worker.engines.device_sampler.sampler import DeviceSampler
 from warmbatch_worker.engines.padded.gaudi import GaudiGenerator
