@@ -17,6 +17,8 @@ sys.path.append(str(Path(__file__).parents[2] / "bench"))
 os.environ["PYTHONPATH"] = STANDIN
 os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])  # It runs `pip list`.
 CLEAN_ENVIRONMENT = dict(os.environ)
+# The workers in this process would share one folder of recipes, and each would store those of all before it.
+os.environ["PT_HPU_RECIPE_CACHE_CONFIG"] = ""
 set_environment(WorkerSettings())  # The test modules import torch.
 
 VARIANTS = [

@@ -1,8 +1,10 @@
 """The self-check on Gaudi: the faults of graphs and caches that it catches, its advice, and the bridge's counts."""
 
+import os
 import re
 from pathlib import Path
 
+import habana_frameworks
 import pytest
 import torch
 
@@ -54,7 +56,9 @@ def test_a_graphs_stale_input_is_caught_and_every_flag_that_is_named_exists(stoc
     assert named <= set(re.findall(r"--[\w-]+", (ROOT / "docs/reference/flags.md").read_text()))
 
 
-def test_a_failed_check_leaves_no_recipe_in_the_store(stock, stale_graph_input, tmp_path):
+def test_a_failed_check_leaves_no_recipe_in_the_store(stock, stale_graph_input, tmp_path, monkeypatch):
+    for variables in (os.environ, habana_frameworks.environment):
+        monkeypatch.setitem(variables, "PT_HPU_RECIPE_CACHE_CONFIG", f"{tmp_path / 'bridge'},false,1")
     store = DirectoryStore(tmp_path / "store")
     on_gaudi(stock["llama"][0], store=store.root)
     assert list(store.list("cache/recipes/"))

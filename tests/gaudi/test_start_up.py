@@ -51,9 +51,10 @@ def run(tmp_path, stock, clean_environment, output):
         done = subprocess.run(list(map(str, arguments)), env=variables, capture_output=True, text=True, cwd=tmp_path)
         assert "Traceback" not in done.stderr, done.stderr
         done.calls = [json.loads(line) for line in log.read_text().splitlines()]
-        names = [call["call"] for call in done.calls]
+        names = [call["call"] for call in done.calls if call["call"] != "FusedSDPA"]
         if waits := [at for at, name in enumerate(names) if name == "synchronize"]:
             del names[waits[0] : waits[-1]]  # The self-check, whose plain pass has graphs of its own.
+        done.graphs = names.count("graph")
         done.order = [name for name, _ in groupby(names)]
         if done.returncode == 0 and command[0] == "run":
             done.stats, done.tokens = (
@@ -82,7 +83,7 @@ def test_a_whole_job_finds_the_card_and_gives_stock_tokens(run, stock):
     )
     worker = done.stats["worker"]
     assert (worker["device"], worker["engine"]) == ("STAND-IN, graphs mode", "padded")
-    assert worker["graphs"] == sum(call["call"] == "graph" for call in done.calls)
+    assert worker["graphs"] == done.graphs
     assert worker["compile_seconds"] == done.stats["startup"]["warm_up"]
     memory = done.stats["memory"]
     assert 0 < memory["in_use"] < memory["peak"] < memory["total"] == 2**32
