@@ -32,7 +32,9 @@ def calibrate(
     worker_options: WorkerOptions,
     fleet: StoreFlags,
 ) -> None:
-    """Choose the engine for `--engine auto`, and leave FP8 measurements and Gaudi's compiled graphs in the store.
+    """Choose the engine, and calibrate FP8, ahead of the workers.
+
+    It leaves its choice for `--engine auto`, FP8 measurements and Gaudi's compiled graphs in the store.
 
     Give it the workers' flags, and a sample of your rows as INPUT, of which the first 1,000 are taken unless you give
     --limit. It tries each engine and mode on them, and stores the fastest that passes the self-check.

@@ -28,7 +28,9 @@ def verify(
     worker_options: WorkerOptions,
     fleet: FleetFlags,
 ) -> None:
-    """Check a machine, try every engine and mode on a sample of your rows, and write a report.
+    """Try every engine on this machine, and write a report.
+
+    It checks the machine, and then runs each engine and mode on a sample of your rows.
 
     INPUT is the sample, of which the first 1,000 rows are taken unless you give --limit. It and the report may be
     paths or s3:// addresses.
