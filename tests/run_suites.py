@@ -18,7 +18,7 @@ MAIN, GAUDI, TRITON = ".venv", ".venv/gaudi", ".venv/triton"
 
 @dataclass(frozen=True, kw_only=True)
 class Suite:
-    """Holds the tests below its paths, except those that another suite of the same environment names more exactly."""
+    """Holds the tests below its paths, except those that another suite with the same markers names more exactly."""
 
     name: str
     paths: tuple[str, ...]
@@ -75,7 +75,7 @@ class SuiteResult:
 def pytest_command(suite: Suite) -> list[str]:
     command = [f"{suite.environment}/bin/python", "-m", "pytest", "-q", "-p", "no:cacheprovider", "--durations=10"]
     for other in WAITING + COMPUTING:
-        if other is not suite and (other.environment, other.markers) == (suite.environment, suite.markers):
+        if other is not suite and other.markers == suite.markers:
             command += [f"--ignore={path}" for path in other.paths if path.startswith(_folders(suite))]
     return [*command, "-m", suite.markers, *suite.paths]
 

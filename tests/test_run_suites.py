@@ -12,8 +12,6 @@ from run_suites import COMPUTING, ROOT, WAITING, Suite
 def selects(suite, file):
     command = run_suites.pytest_command(suite)
     ignored = [word.removeprefix("--ignore=") for word in command if word.startswith("--ignore=")]
-    if "tests/gaudi" not in suite.paths:
-        ignored.append("tests/gaudi")  # pyproject.toml keeps pytest from entering it unasked.
     return any(map(file.is_relative_to, suite.paths)) and not any(map(file.is_relative_to, ignored))
 
 

@@ -52,10 +52,10 @@ def test_a_static_mixture_is_one_graph_for_any_routing_and_drops_no_token(varian
         return graph.forward
 
     model = tiny_model(variant)
-    original = model.model.layers[0].mlp
+    original = first_mixture(model)
     make_mixtures_static(model)
     torch._dynamo.reset()
-    compiled = torch.compile(model.model.layers[0].mlp, backend=keep, fullgraph=True)
+    compiled = torch.compile(first_mixture(model), backend=keep, fullgraph=True)
     spread = torch.randn(1, 64, model.config.hidden_size)
     crowded = spread[:, :1].repeat(1, 64, 1)  # Every token goes to the same experts.
     for states in (spread, crowded):
@@ -66,12 +66,18 @@ def test_a_static_mixture_is_one_graph_for_any_routing_and_drops_no_token(varian
 def test_an_expert_that_overflows_spoils_only_the_tokens_that_chose_it():
     model = tiny_model("mixtral")
     make_mixtures_static(model)
-    mixture = model.model.layers[0].mlp
+    mixture = first_mixture(model)
     mixture.experts.members[0].down_proj.weight.fill_(torch.inf)
     states = torch.randn(64, model.config.hidden_size)
     chose_it = ((states @ mixture.router.T).topk(2).indices == 0).any(-1)
     assert 0 < chose_it.sum() < 64
-    assert mixture(states).isfinite().all(-1).equal(~chose_it)
+    out = mixture(states)
+    assert (out[0] if isinstance(out, tuple) else out).isfinite().all(-1).equal(~chose_it)
+
+
+def first_mixture(model):
+    layer = model.model.layers[0]
+    return layer.mlp if hasattr(layer, "mlp") else layer.block_sparse_moe  # That is Mixtral's in transformers 4.55.
 
 
 def assert_equals_transformers(kind, variant):

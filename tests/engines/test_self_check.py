@@ -148,6 +148,7 @@ def test_a_padded_engine_that_attends_to_its_padding_is_caught(llama, monkeypatc
     assert ("--engine planned" in str(refusal.value)) != decoding.is_search
 
 
+@pytest.mark.main_environment_only
 @pytest.mark.parametrize(("family", "dtype"), [("bert", "float32"), ("mpnet", "bfloat16"), ("t5", "float32")])
 def test_an_encoder_passes_unless_it_attends_to_its_padding(tmp_path, monkeypatch, family, dtype):
     save_encoder(tmp_path / "model", family)

@@ -14,7 +14,7 @@ from habana_frameworks import card
 from support.models.decoders import save_model, tiny_model
 from support.workers import ROWS, request, stock_tokens, tokens, worker_for
 from warmbatch_worker.config.resolved import ResolvedConfig
-from warmbatch_worker.config.settings import Fp8Settings, GaudiOptions
+from warmbatch_worker.config.settings import Fp8Settings, GaudiOptions, LoadingOptions
 from warmbatch_worker.errors import Refused
 
 EAGER = {"gaudi": GaudiOptions(hpu_mode="eager")}
@@ -100,6 +100,7 @@ if __name__ == "__main__":
         "compiled": job(folder, "llama"),
         "qwen2": job(folder, "qwen2", **EAGER),
         "qwen3": job(folder, "qwen3", **EAGER),
+        "offloaded": job(folder, "llama", loading=LoadingOptions(disk_offload=True, offload_memory_bytes=170_000)),
         "soft caps": job(folder, "gemma2", **EAGER),
         "fused caps": refusal(folder / "gemma2", gaudi=GaudiOptions(hpu_mode="eager", use_flash_attention=True)),
         "plain": job(folder, "mistral", gaudi=GaudiOptions(hpu_mode="eager", use_flash_attention=False)),

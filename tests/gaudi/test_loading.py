@@ -65,13 +65,6 @@ def test_tensor_parallel_turns_parallel_accumulation_off(monkeypatch, ranks, giv
     assert os.environ.get("PT_HPU_LAZY_ACC_PAR_MODE") == expected
 
 
-def test_layers_are_read_from_disk_onto_the_card(stock):
-    folder, expected = stock["llama"]
-    worker = worker_for(folder, device="hpu", loading=LITTLE, max_num_batched_tokens=32)
-    assert (worker.profile.engine, "lazy mode" in worker.profile.device) == ("planned", True)
-    assert tokens(worker, [request(*row) for row in ROWS[:4]]) == expected[:4]
-
-
 @pytest.mark.parametrize("reuse_cache", [False, True])
 def test_starcoder2_gives_stock_tokens_without_the_fused_kernel(stock, reuse_cache):
     folder, expected = stock["starcoder2"]

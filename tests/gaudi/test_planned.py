@@ -21,7 +21,8 @@ def found(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("name", "is_fused"), [("compiled", True), ("qwen2", True), ("qwen3", True), ("soft caps", False), ("plain", False)]
+    ("name", "is_fused"),
+    [("compiled", True), ("qwen2", True), ("qwen3", True), ("offloaded", True), ("soft caps", False), ("plain", False)],
 )
 def test_a_job_gives_stock_tokens_and_neither_compiles_nor_falls_back(found, name, is_fused):
     job = found[name]

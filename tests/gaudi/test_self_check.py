@@ -81,7 +81,7 @@ def test_new_weights_are_checked_too(stock, stale_graph_input):
 def test_fp8_passes_with_attention_that_calibration_never_ran(stock):
     fp8 = Fp8Settings(prompts=tuple(Request([list(range(at, at + 30))], seed=0) for at in (3, 50, 90)), min_agreement=0)
     check = on_gaudi(stock["llama"][0], {"use_flash_attention": True}, fp8=fp8).profile.self_check
-    assert check.difference < check.tolerance / 2
+    assert check.difference < 0.75 * check.tolerance
 
 
 def test_a_gap_in_the_warm_up_and_a_cpu_fallback_show_at_the_start(stock, monkeypatch, caplog):

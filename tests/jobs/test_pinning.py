@@ -45,7 +45,7 @@ CHANGES_ANSWERS = {
 HARMLESS = {
     *("device", "threads", "scratch_dir", "task", "takes_new_weights", "self_check_tolerance"),
     *("max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes", "gpu_memory_utilization"),
-    *("speculate", "num_speculative_tokens"),
+    *("speculate", "num_speculative_tokens", "enforce_eager", "use_triton"),
     *("tensor_parallel", "parallel_strategy", "enable_expert_parallel", "data_parallel", "pipeline_parallel"),
     *("layer_partition", "separate_copies"),
     *("disk_offload", "offload_memory_bytes", "const_serialization", "verbose_workers"),

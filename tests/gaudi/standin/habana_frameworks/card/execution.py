@@ -120,6 +120,8 @@ def _moved_to_card(call, tensors, arguments):
     takes_indices = call.name in ("index", "index_put", "index_put_", "_index_put_impl_")
     indices = arguments[1] if takes_indices else []
     listed = [each for argument in arguments if isinstance(argument, list) for each in argument]
+    if call.operator.namespace == "hpu":  # With runtime scale patching, Neural Compressor leaves scales on the host.
+        listed = [each for each in listed if not isinstance(each, torch.Tensor) or each.dim()]
     for position, tensor in enumerate(tensors):
         if is_on_card(tensor) or any(tensor is index for index in indices):
             continue
