@@ -166,3 +166,9 @@ def test_what_is_wrong_is_refused_before_any_engine_starts(command, tmp_path, mo
     monkeypatch.setattr(trials, "SubprocessWorker", lambda *_, **__: pytest.fail("an engine was started"))
     refused = command(name, rows, *flags)
     assert (refused.status, said in refused.err) == (2, True), refused.err
+
+
+def test_without_a_sample_calibrate_measures_fp8_and_chooses_nothing(command, tmp_path):
+    done = command("calibrate", None, "--min-agreement", 0)
+    assert done.status == 0, done.err
+    assert [folder.name for folder in (tmp_path / ".warmbatch" / "cache").iterdir()] == ["fp8"]

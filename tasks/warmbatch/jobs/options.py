@@ -52,7 +52,8 @@ class Options(BaseModel):
     def given(self, names: Collection[str]) -> dict[str, Any]:
         """Return the values of those of the named options that are not at their default."""
         fields = type(self).model_fields
-        return {name: value for name, value in self if name in names and value != fields[name].default}
+        named = ((name, value) for name, value in self if name in names)
+        return {name: value for name, value in named if value != fields[name].get_default(call_default_factory=True)}
 
 
 class TableOptions(Options):
