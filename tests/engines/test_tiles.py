@@ -10,21 +10,21 @@ from support.prefix_trees import prompt_trees, steps_for
 from warmbatch_worker.engines.planned.backend import BLOCK_SIZE
 from warmbatch_worker.engines.planned.layout import StepLayout
 from warmbatch_worker.engines.planned.triton_backend.inputs import StepInputs
-from warmbatch_worker.engines.planned.triton_backend.tiles import plan_tiles
+from warmbatch_worker.engines.planned.triton_backend.tiles import Run, Tile, plan_tiles
 
 pytestmark = pytest.mark.main_environment_only
 
 
 def visits(step, tile_tokens):
     """Yield each block that a tile reads, in order, with the number of its keys and the tokens that may see it."""
-    tables = StepLayout.of(step, BLOCK_SIZE).tables
-    plan = plan_tiles(step.spans, tables, tile_tokens)
-    for tile in plan.wide + plan.narrow:
+    layout = StepLayout.of(step, BLOCK_SIZE)
+    plan = plan_tiles(step.spans, layout, tile_tokens)
+    for tile in map(Tile._make, [*plan.wide, *plan.narrow]):
         members = plan.members[tile.first_member : tile.end_member]
         assert len(members) <= tile_tokens
-        for run in plan.runs[tile.first_run : tile.end_run]:
+        for run in map(Run._make, plan.runs[tile.first_run : tile.end_run]):
             for first in range(run.start, run.stop, BLOCK_SIZE):
-                block = tables.flat[run.table + first // BLOCK_SIZE]
+                block = layout.tables.flat[run.table + first // BLOCK_SIZE]
                 yield block, range(first, min(first + BLOCK_SIZE, run.stop)), members[run.first_member : run.end_member]
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import chain
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -22,7 +23,8 @@ _TOKEN, _BIAS, _REPETITION, _SUBTRACTED = range(4)
 
 def args_table(row_args: list[SamplingArgs], rows: int, vocabulary: int) -> Table:
     """Return a row for each `SamplingArgs`, and greedy ones as padding. A `top_k` that cuts nothing becomes 0."""
-    table = np.array(row_args + [GREEDY] * (rows - len(row_args)), np.float64)
+    padded = row_args + [GREEDY] * (rows - len(row_args))
+    table = np.fromiter(chain.from_iterable(padded), np.float64).reshape(rows, -1)
     temperature, top_k = table.T[:2]
     temperature.clip(max=LARGEST_FACTOR, out=temperature)
     top_k[top_k >= vocabulary] = 0

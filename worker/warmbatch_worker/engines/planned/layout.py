@@ -1,6 +1,7 @@
 """A step as arrays, worked out once for all layers."""
 
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,16 +22,23 @@ class StepLayout:
 
     @classmethod
     def of(cls, step: Step, block_size: int) -> "StepLayout":
-        tables = np.full((len(step.spans), max(len(span.blocks) for span in step.spans)), -1, np.int64)
-        for row, span in enumerate(step.spans):
-            tables[row, : len(span.blocks)] = span.blocks
-        starts, lengths = np.array([span[:2] for span in step.spans], np.int64).T
+        starts, lengths, blocks, span_adapters = zip(*step.spans, strict=True)
+        widths = np.array(list(map(len, blocks)))
+        tables = np.full((len(blocks), widths.max()), -1, np.int64)
+        tables[np.arange(widths.max()) < widths[:, None]] = np.fromiter(chain.from_iterable(blocks), np.int64)
         spans = np.repeat(np.arange(len(step.spans), dtype=np.int64), lengths)
-        positions = np.arange(len(spans)) + (starts + lengths - lengths.cumsum())[spans]
+        positions = np.arange(len(spans)) + (np.add(starts, lengths) - np.cumsum(lengths))[spans]
         slots = tables[spans, positions // block_size] * block_size + positions % block_size
-        adapters = np.array([span.adapter for span in step.spans], np.int64)[spans]
+        adapters = np.array(span_adapters, np.int64)[spans]
         copies = np.array(step.copies, np.int64).reshape(-1, 3)
-        return cls(positions=positions, spans=spans, slots=slots, adapters=adapters, tables=tables, copies=copies)
+        return cls(
+            positions=positions,
+            spans=spans,
+            slots=slots,
+            adapters=adapters,
+            tables=tables,
+            copies=copies,
+        )
 
 
 class PendingCopies:

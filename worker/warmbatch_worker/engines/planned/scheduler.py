@@ -36,10 +36,7 @@ class SequenceState:
 
     def tokens(self, start: int, end: int) -> list[int]:
         prompt = self.sequence.prompt
-        tokens = prompt[start:end] + self.sequence.tokens[max(0, start - len(prompt)) : max(0, end - len(prompt))]
-        if self.placeholder is not None and end == self.num_tokens:
-            tokens.append(self.placeholder)
-        return tokens
+        return prompt[start:end] + self.sequence.tokens[max(0, start - len(prompt)) : max(0, end - len(prompt))]
 
 
 @dataclass
@@ -61,7 +58,7 @@ class Scheduler:
         self.waiting: deque[SequenceState] = deque()
         self.running: list[SequenceState] = []
         self.preemptions = 0
-        self._awaited: dict[Sequence, tuple[SequenceState, int]] = {}  # With the position of the placeholder.
+        self._awaited: dict[Sequence, tuple[SequenceState, int]] = {}  # With the placeholder's index in the answer.
 
     @property
     def longest_sequence(self) -> int:
@@ -119,18 +116,18 @@ class Scheduler:
             else:
                 state = ready[sequence]
                 state.placeholder = ~row
-                self._awaited[sequence] = state, state.num_computed_tokens
+                self._awaited[sequence] = state, len(sequence.tokens)
         if ending:
             self._remove(ending)
         return rows
 
     def catch_up(self, drawn: dict[Sequence, int]) -> list[Sequence]:
         """Drop the placeholders, now that the tokens `drawn` for them are appended. Return the finished sequences."""
-        for sequence, (state, position) in self._awaited.items():
+        for sequence, (state, index) in self._awaited.items():
             state.placeholder = None
             # The check of FP8's agreement appends the original's token, whatever was drawn.
-            if state.tokens(position, position + 1) != [drawn.get(sequence)]:
-                state.num_computed_tokens = position
+            if sequence.tokens[index : index + 1] != [drawn.get(sequence)]:
+                state.num_computed_tokens = len(sequence.prompt) + index
         self._awaited.clear()
         finished = [sequence for sequence in drawn if sequence.finished]
         self.abort(finished)  # One may have been preempted meanwhile.
@@ -203,10 +200,15 @@ class Scheduler:
         sequence = state.sequence
         step = scheduled.step
         start = state.num_computed_tokens
-        end = min(state.num_tokens, state.num_computed_tokens + self._budget_left(scheduled))
+        num_tokens = state.num_tokens
         offset = len(step.tokens) - start
-        step.tokens.extend(state.tokens(start, end))
-        step.spans.append(Span(start=start, length=end - start, blocks=state.blocks, adapter=sequence.params.adapter))
+        if state.placeholder is None:
+            end = min(num_tokens, start + self._budget_left(scheduled))
+            step.tokens.extend(state.tokens(start, end))
+        else:  # It is the only token that is left.
+            end = num_tokens
+            step.tokens.append(state.placeholder)
+        step.spans.append(Span(start, end - start, state.blocks, sequence.params.adapter))
         state.num_computed_tokens = end
         if start < len(sequence.prompt):
             sequence.prompt_computed += min(end, len(sequence.prompt)) - start
@@ -215,7 +217,7 @@ class Scheduler:
                 step.outputs.append(offset + position)
             if end >= len(sequence.prompt):
                 state.cached_prompt = self.cache.remember(sequence.params.cache_salt, sequence.prompt, state.blocks)
-        if end == state.num_tokens:
+        if end == num_tokens:
             scheduled.to_sample.append((sequence, len(step.outputs)))
             step.outputs.append(offset + end - 1)
 

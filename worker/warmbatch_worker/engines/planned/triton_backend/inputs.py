@@ -1,6 +1,5 @@
 """A step as one tensor of integers, which is uploaded whole. Each part has a fixed place, for the sake of graphs."""
 
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -47,7 +46,7 @@ class StepInputs:
             "wide_tiles": 1 + wide_tiles * len(Tile._fields),
             "narrow_tiles": 1 + spans * len(Tile._fields),
             "runs": 2 * (spans + wide_tiles) * len(Run._fields),
-            "members": tokens + spans,
+            "members": tokens,
             "tables": spans * (context // BLOCK_SIZE + 1),
         }
         self._places: dict[str, slice] = {}
@@ -64,7 +63,7 @@ class StepInputs:
 
     def upload(self, step: Step) -> None:
         layout = StepLayout.of(step, BLOCK_SIZE)
-        plan = plan_tiles(step.spans, layout.tables, self._tile_tokens)
+        plan = plan_tiles(step.spans, layout, self._tile_tokens)
         copies = PendingCopies(layout, BLOCK_SIZE).pairs().T.ravel() if step.copies else np.zeros(0, np.int64)
         is_handed_over = np.zeros(len(step.tokens), np.int32)
         is_handed_over[plan.handed_over] = 1
@@ -75,10 +74,10 @@ class StepInputs:
             "slots": layout.slots + 1,
             "is_handed_over": is_handed_over,
             "outputs": step.outputs,
-            "copies": np.concatenate([[len(copies) // 2], copies]),
-            "wide_tiles": [len(plan.wide), *chain.from_iterable(plan.wide)],
-            "narrow_tiles": [len(plan.narrow), *chain.from_iterable(plan.narrow)],
-            "runs": list(chain.from_iterable(plan.runs)),
+            "copies": np.append(len(copies) // 2, copies),
+            "wide_tiles": np.append(len(plan.wide), plan.wide),
+            "narrow_tiles": np.append(len(plan.narrow), plan.narrow),
+            "runs": plan.runs.ravel(),
             "members": plan.members,
             "tables": layout.tables.ravel(),
         }
