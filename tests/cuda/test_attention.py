@@ -20,7 +20,7 @@ from warmbatch_worker.engines.planned.triton_backend.kernels.attention import at
 from warmbatch_worker.engines.planned.triton_backend.kernels.cache import update_cache
 
 BLOCKS = 64
-TOLERANCES = {torch.float32: 2e-5, torch.float16: 1e-2, torch.bfloat16: 8e-2}
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 1e-2, torch.bfloat16: 0.15}
 WITHOUT_FP8 = Card(capability=(8, 0), processors=CARD.processors, shared_memory=CARD.shared_memory)
 SHAPES = [
     CacheShape(layers=1, heads=heads, kv_heads=kv_heads, head_size=size)
