@@ -30,7 +30,7 @@ def alone(variant, dtype, index):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
-    "variant", ["llama-wide", "mistral", "qwen3", "gemma2", "phi3", "gpt2", "gpt_neox", "qwen2-moe"]
+    "variant", ["llama-wide", "mistral", "qwen3", "gemma2", "phi3", "gpt2", "gpt_neox", "olmo3", "glm4", "qwen2-moe"]
 )
 @settings(max_examples=8)
 @given(

@@ -16,12 +16,15 @@ class PlannedSupport:
 
     min_transformers: int = 4  # The first major version in which its attention can be replaced.
     fused: bool = False  # It has Llama's layout, so the CPU's fused kernels can run it.
+    # Its attention projects, may normalize each head, and rotates as Llama's does, so Triton's kernels can do all that.
+    llama_attention: bool = False
     mixture_of_experts: bool = False
     gated_mlp: bool = True
     norm_offset: float = 0.0  # What its RMS norms add to their weights.
     # Elsewhere a window in the configuration is a leftover, and only the attention module's own counts.
     window_in_config: bool = False
     caps_attention_scores: bool = False
+    divides_logits: bool = False  # By `logits_scaling` in its configuration.
     float32_softmax: bool = False  # Its scores are too large for the fast softmax of Gaudi's fused attention.
     scale_in_config: bool = False  # The attention module has no `scaling`, and GPT-2's switches decide it.
 
@@ -93,6 +96,8 @@ class Architecture:
     native_tensor_parallel: bool = False  # It has Llama's names, and counts its heads from the size of a projection.
     gaudi: GaudiSupport = GaudiSupport()
     encoder: EncoderSupport | None = None
+    has_text_model: bool = False  # It has parts for images too, and its `text_config` alone gives its answers to text.
+    misreads_padding: bool = False  # Padding changes its answers, so the padded engine runs one row at a time.
     ignores_remote_code: bool = False  # Its repositories have code from before transformers knew it.
 
     @property
@@ -180,23 +185,24 @@ _ONLY_STATIC_SHAPES = (
 ARCHITECTURES: dict[str, Architecture] = {
     # Models that the planned engine runs.
     "gemma": Architecture(
-        planned=PlannedSupport(norm_offset=1.0),
+        planned=PlannedSupport(llama_attention=True, norm_offset=1.0),
         deepspeed=DeepSpeedSupport(summed=_LLAMA_SUMS),
         native_tensor_parallel=True,
         gaudi=GaudiSupport(static_shapes=True, reuse_cache=True, scoped_all_reduce=True),
     ),
     "gemma2": Architecture(
-        planned=PlannedSupport(caps_attention_scores=True, norm_offset=1.0),
+        planned=PlannedSupport(llama_attention=True, caps_attention_scores=True, norm_offset=1.0),
         deepspeed=DeepSpeedSupport(summed=_LLAMA_SUMS),
         native_tensor_parallel=True,
         gaudi=GaudiSupport(static_shapes=True, trim_logits=True, reuse_cache=True, ignores_sliding_window=True),
     ),
     "gemma3_text": Architecture(
-        planned=PlannedSupport(norm_offset=1.0),
+        planned=PlannedSupport(llama_attention=True, norm_offset=1.0),
         deepspeed=DeepSpeedSupport(summed=_LLAMA_SUMS),
         native_tensor_parallel=True,
         gaudi=GaudiSupport(static_shapes=True, trim_logits=True, ignores_sliding_window=True, decodes_wrongly=True),
     ),
+    "glm4": Architecture(planned=PlannedSupport()),
     "gpt2": Architecture(
         planned=PlannedSupport(gated_mlp=False, scale_in_config=True),
         gaudi=GaudiSupport(static_shapes=True, compiled_module="transformer"),
@@ -206,8 +212,9 @@ ARCHITECTURES: dict[str, Architecture] = {
         deepspeed=DeepSpeedSupport(summed=("attention.dense", "mlp.dense_4h_to_h")),
         gaudi=GaudiSupport(static_shapes=True, compiled_module="gpt_neox"),
     ),
+    "granite": Architecture(planned=PlannedSupport(llama_attention=True, divides_logits=True)),
     "llama": Architecture(
-        planned=PlannedSupport(fused=True),
+        planned=PlannedSupport(llama_attention=True, fused=True),
         deepspeed=DeepSpeedSupport(summed=_LLAMA_SUMS, reads_checkpoint=True),
         native_tensor_parallel=True,
         gaudi=GaudiSupport(
@@ -221,8 +228,9 @@ ARCHITECTURES: dict[str, Architecture] = {
             scoped_all_reduce=True,
         ),
     ),
+    "ministral": Architecture(planned=PlannedSupport(llama_attention=True, min_transformers=5)),
     "mistral": Architecture(
-        planned=PlannedSupport(fused=True, window_in_config=True),
+        planned=PlannedSupport(llama_attention=True, fused=True, window_in_config=True),
         deepspeed=DeepSpeedSupport(summed=_LLAMA_SUMS, reads_checkpoint=True),
         native_tensor_parallel=True,
         gaudi=GaudiSupport(
@@ -230,12 +238,14 @@ ARCHITECTURES: dict[str, Architecture] = {
         ),
     ),
     "mixtral": Architecture(
-        planned=PlannedSupport(mixture_of_experts=True, window_in_config=True),
+        planned=PlannedSupport(llama_attention=True, mixture_of_experts=True, window_in_config=True),
         gaudi=GaudiSupport(static_shapes=True, reuse_cache=True, ignores_sliding_window=True),
     ),
-    "phi3": Architecture(planned=PlannedSupport(window_in_config=True)),
+    "olmo2": Architecture(planned=PlannedSupport()),
+    "olmo3": Architecture(planned=PlannedSupport(min_transformers=5)),
+    "phi3": Architecture(planned=PlannedSupport(llama_attention=True, window_in_config=True)),
     "qwen2": Architecture(
-        planned=PlannedSupport(fused=True, float32_softmax=True),
+        planned=PlannedSupport(llama_attention=True, fused=True, float32_softmax=True),
         deepspeed=DeepSpeedSupport(summed=_LLAMA_SUMS, reads_checkpoint=True),
         native_tensor_parallel=True,
         gaudi=GaudiSupport(
@@ -248,23 +258,24 @@ ARCHITECTURES: dict[str, Architecture] = {
         ),
     ),
     "qwen2_moe": Architecture(
-        planned=PlannedSupport(mixture_of_experts=True, min_transformers=5, float32_softmax=True),
+        planned=PlannedSupport(llama_attention=True, mixture_of_experts=True, min_transformers=5, float32_softmax=True),
         gaudi=GaudiSupport(
             static_shapes=True, trim_logits=True, reuse_cache=True, experts_without_fp8=True, ignores_fast_softmax=True
         ),
     ),
     "qwen3": Architecture(
-        planned=PlannedSupport(fused=True),
+        planned=PlannedSupport(llama_attention=True, fused=True),
         deepspeed=DeepSpeedSupport(summed=_LLAMA_SUMS, reads_checkpoint=True),
         native_tensor_parallel=True,
         gaudi=GaudiSupport(static_shapes=True, slots=True, trim_logits=True, reuse_cache=True),
     ),
     "qwen3_moe": Architecture(
-        planned=PlannedSupport(mixture_of_experts=True),
+        planned=PlannedSupport(llama_attention=True, mixture_of_experts=True),
         gaudi=GaudiSupport(
             static_shapes=True, slots=True, trim_logits=True, reuse_cache=True, experts_without_fp8=True
         ),
     ),
+    "smollm3": Architecture(planned=PlannedSupport()),
     # Models that only the padded engine runs.
     "baichuan": Architecture(gaudi=GaudiSupport(static_shapes=True, reuse_cache=True)),
     "bloom": Architecture(
@@ -278,10 +289,10 @@ ARCHITECTURES: dict[str, Architecture] = {
         deepspeed=DeepSpeedSupport(summed=_BLOOM_SUMS, reads_checkpoint=True, unsplittable=_unsplittable_falcon),
         gaudi=GaudiSupport(static_shapes=True, trim_logits=True, reuse_cache=True, scoped_all_reduce=True),
     ),
-    "gemma3": Architecture(gaudi=GaudiSupport(static_shapes=True, trim_logits=True, reuse_cache=True)),
     "gpt_bigcode": Architecture(gaudi=GaudiSupport(static_shapes=True, compiled_module="transformer")),
     "gpt_oss": Architecture(gaudi=GaudiSupport(static_shapes=True, reuse_cache=True)),
     "gptj": Architecture(gaudi=GaudiSupport(static_shapes=True, reuse_cache=True)),
+    "llama4_text": Architecture(misreads_padding=True),  # Its attention goes by a token's place in the batch.
     "mpt": Architecture(
         deepspeed=DeepSpeedSupport(summed=("attn.out_proj", "ffn.down_proj")),
         gaudi=GaudiSupport(static_shapes=True, compiled_module="transformer"),
@@ -295,6 +306,9 @@ ARCHITECTURES: dict[str, Architecture] = {
         ),
     ),
     **dict.fromkeys(_ONLY_STATIC_SHAPES, Architecture(gaudi=GaudiSupport(static_shapes=True))),
+    # Composite models. The row of the text model's own type says how that runs.
+    "gemma3": Architecture(has_text_model=True, gaudi=GaudiSupport(static_shapes=True)),
+    **dict.fromkeys(("llama4", "mistral3", "qwen3_5", "qwen3_5_moe"), Architecture(has_text_model=True)),
     # Models for embeddings, which are tested against sentence-transformers. E5 is a BERT or an XLM-RoBERTa.
     "bert": Architecture(encoder=EncoderSupport(layers="encoder.layer", layer=_BERT_LAYER)),
     "distilbert": Architecture(encoder=EncoderSupport(layers="transformer.layer", layer=_DISTILBERT_LAYER)),

@@ -1,8 +1,15 @@
 """Tiny random models, and tokenizers for them."""
 
+import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedTokenizerFast
+from transformers import (
+    CONFIG_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    PreTrainedTokenizerFast,
+)
 
 VOCABULARY = 330
 CONTEXT = 256
@@ -34,6 +41,12 @@ _LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+_MULTIPLIERS = {
+    "attention_multiplier": 0.2,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.5,
+    "logits_scaling": 2.0,
+}
 VARIANTS = {
     "llama": ("llama", _GATED),
     "llama-biases": ("llama", _GATED | {"attention_bias": True, "mlp_bias": True, "rope_scaling": _LLAMA3_ROPE}),
@@ -50,6 +63,12 @@ VARIANTS = {
     ),
     "gemma3": ("gemma3_text", _GATED | _MIXED_WINDOWS | {"head_dim": 16, "query_pre_attn_scalar": 8}),
     "phi3": ("phi3", _GATED | {"sliding_window": 33, "partial_rotary_factor": 0.5}),
+    "glm4": ("glm4", _GATED | {"head_dim": 16}),
+    "granite": ("granite", _GATED | _MULTIPLIERS),
+    "ministral": ("ministral", _GATED | _MIXED_WINDOWS | {"head_dim": 12}),
+    "olmo2": ("olmo2", _GATED),
+    "olmo3": ("olmo3", _GATED | _MIXED_WINDOWS),
+    "smollm3": ("smollm3", _GATED | {"no_rope_layers": [1, 0]}),
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
     "gpt_neox": ("gpt_neox", {"intermediate_size": 100}),
 }
@@ -80,6 +99,8 @@ _FOR_VLLM = {"llama-heads": ("llama", _GATED | {"hidden_size": 128, "head_dim": 
 
 def tiny_model(variant="llama", dtype=torch.float32, seed=0, **overrides):
     kind, options = (VARIANTS | MIXTURES | PADDED_VARIANTS | _FOR_VLLM)[variant]
+    if kind not in CONFIG_MAPPING:
+        pytest.skip(f"this release of transformers has no {kind}")
     torch.manual_seed(seed)
     config = AutoConfig.for_model(kind, **_COMMON | options | overrides)
     loader = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM

@@ -1,10 +1,11 @@
 """Reads a model's configuration, tokenizer and weights through transformers, 4.55 or 5."""
 
 import copy
+import json
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from importlib import import_module
 from typing import Any
@@ -23,6 +24,7 @@ from transformers import (
 from transformers.models.auto import modeling_auto
 
 from warmbatch_worker.architectures import architecture_named, architecture_of, encoder_support
+from warmbatch_worker.checkpoints import composite
 from warmbatch_worker.checkpoints.source import SKELETON, ModelSource, folder_with, optional_file
 from warmbatch_worker.checkpoints.unused_weights import check_has_no_head, check_unused
 from warmbatch_worker.errors import Refused, first_line
@@ -54,18 +56,21 @@ def read_hf_config(source: ModelSource) -> Any:
 
 
 def read_config(source: ModelSource) -> Any:
-    """Return the configuration of any kind of model that we can load."""
+    """Return the configuration of any kind of model that we can load. Of a composite model, that is its text model."""
     config = read_hf_config(source)
     check_has_no_head(source.name, config)
+    if composite.has_text_model(config):
+        return composite.text_config_of(config)
     if quantization := getattr(config, "quantization_config", None):
         described = quantization if isinstance(quantization, dict) else {}
         method = described.get("quant_method", "unnamed")
         bits = described.get("bits")
         if (method, bits) != ("gptq", 4):
+            other = "" if is_encoder(config) else f", or {option_set_to('engine', 'vllm')}"
             raise Refused(
                 f"{source.name} is a quantized checkpoint ({method}{f', {bits} bits' if bits else ''}), and only 4-bit "
                 "GPTQ is supported; "
-                f"use the unquantized model, with {option_set_to('quantize', 'fp8')} if you want it in FP8."
+                f"use the unquantized model, with {option_set_to('quantize', 'fp8')} if you want it in FP8{other}."
             )
     return config
 
@@ -78,6 +83,8 @@ def load_config(source: ModelSource) -> Any:
         remedy = "use a text-generation model"
         if is_encoder(config):
             remedy += ", or ask for embeddings"
+        else:
+            remedy += f", or {option_set_to('engine', 'vllm')} if vLLM has this one"
         raise Refused(f"The architecture {name} ({config.model_type}) is not supported; {remedy}.")
     return config
 
@@ -103,6 +110,9 @@ def load_tokenizer(source: ModelSource) -> Any:
         tokenizer = _pretrained(AutoTokenizer, source, **options)
     if optional_file(source, "chat_template.jinja") and not _default_template(tokenizer).strip():
         raise Refused(f"The chat_template.jinja of {source.name} is empty; copy it again, or delete it.")
+    if not tokenizer.chat_template and (path := optional_file(source, "chat_template.json")):
+        with reading(source, "chat_template.json"):  # A model for images may keep its template only for its processor.
+            tokenizer.chat_template = json.loads(path.read_bytes())["chat_template"]
     # Without its files, transformers 5 makes up an empty tokenizer.
     if not set(tokenizer.encode("a", add_special_tokens=False)) - set(tokenizer.all_special_ids):
         raise Refused(f"{source.name} has no usable tokenizer; save one beside the weights.")
@@ -123,19 +133,21 @@ def load_weights(source: ModelSource, dtype: torch.dtype, **options: Any) -> Any
         return _zeroed(source, dtype)
     config = load_config(source)
     options |= _build_options(config, dtype)
+    is_composite = composite.has_text_model(read_hf_config(source))
     generation_config(source)  # Transformers would take a damaged one for an absent one.
-    with reading(source, "weights"):
+    with reading(source, "weights"), composite.loading_options(config) if is_composite else nullcontext({}) as naming:
         model, report = _pretrained(
             _loader(config),
             _without_needless_code(source),
             weights=True,
             config=config,
             output_loading_info=True,
-            **options,
+            **options | naming,
         )
     if missing := sorted(report["missing_keys"]):  # Transformers would fill them with random numbers.
         raise Refused(f"{source.name} has no weights for {missing[0]}; use a whole text-generation checkpoint.")
-    check_unused(source.name, config, report["unexpected_keys"])
+    unused = [key for key in report["unexpected_keys"] if not (is_composite and composite.is_of_another_part(key))]
+    check_unused(source.name, config, unused)
     return model.eval().requires_grad_(False)
 
 

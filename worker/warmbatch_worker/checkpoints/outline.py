@@ -29,6 +29,9 @@ def read_outline(source: ModelSource) -> ModelOutline | None:
         path = optional_file(source, MODEL.marker)
         config = dict(json.loads(path.read_bytes())) if path else {}
         architecture = architecture_named(config["model_type"])
+        if architecture.has_text_model and not config.get("quantization_config"):
+            config = dict(config["text_config"])
+            architecture = architecture_named(config["model_type"])
         has_own_class = any(name in (config.get("auto_map") or {}) for name in _GENERATING_CLASSES)
         encoder = architecture.encoder
         is_encoder = encoder is not None and encoder.encoder_class in (None, *(config.get("architectures") or []))

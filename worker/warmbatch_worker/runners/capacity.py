@@ -26,7 +26,7 @@ def rows_that_fit(
         return padded_sizing.rows_in_batch(config, resolved, empty.total, prompt, answer)
     if resolved.engine == "padded":
         decoding = resolved.settings.decoding
-        if not allows_padding(decoding) or resolved.runs_own_code:
+        if not allows_padding(decoding, config) or resolved.runs_own_code:
             return 1
         limits = padded_sizing.growing_limits(config, resolved, decoding, device, memory)
         return padded_sizing.most_rows(limits, prompt, answer)

@@ -40,7 +40,7 @@ def rows_in_batch(config: Any, resolved: ResolvedConfig, card_bytes: int, prompt
     if uses_slots(config, resolved):
         return slot_shapes(config, resolved, memory, footprint).layout_for(prompt + answer - 1, remaining=1).slots
     has_static_shapes = support.static_shapes and resolved.settings.static_shapes is not False
-    if not has_static_shapes or not allows_padding(decoding) or resolved.runs_own_code:
+    if not has_static_shapes or not allows_padding(decoding, config) or resolved.runs_own_code:
         return 1
     return most_rows(static_limits(config, resolved, decoding, memory, footprint), prompt, answer)
 

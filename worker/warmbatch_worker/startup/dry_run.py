@@ -59,9 +59,10 @@ class DryRun:
         from warmbatch_worker.text.processor import ModelFacts, TextProcessor
 
         resolved = self._resolved
-        config = checkpoint.read_hf_config(resolved.models.main)
         if resolved.engine == "vllm":
-            config = config.get_text_config()
+            config = checkpoint.read_hf_config(resolved.models.main).get_text_config()
+        else:
+            config = checkpoint.read_config(resolved.models.main)
         if resolved.embedding:
             return EmbeddingProcessor(self._tokenizer, resolved, config.vocab_size)
         end_tokens = checkpoint.end_tokens(config, self._tokenizer, checkpoint.generation_config(resolved.models.main))

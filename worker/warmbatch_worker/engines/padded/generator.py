@@ -9,6 +9,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from warmbatch_worker.architectures import architecture_of
 from warmbatch_worker.config.settings import DecodingOptions
 from warmbatch_worker.engines.padded.shapes import BatchShape
 
@@ -37,7 +38,7 @@ class HfGenerator:
         self.pad = pad
         self.decoding = decoding
         self.is_encoder_decoder: bool = model.config.is_encoder_decoder
-        self.is_padded = allows_padding(decoding) and not has_own_code(model)  # Its own code may refuse padding.
+        self.is_padded = allows_padding(decoding, model.config) and not has_own_code(model)  # That may refuse padding.
         self.prefix_length: int = getattr(model, "prefix_length", 0)  # An adapter's prefix, which is always cached.
         self.own_config = model.generation_config
         for each in filter(None, (model, assistant)):
@@ -98,9 +99,9 @@ class HfGenerator:
         return kind(pad_token_id=self.pad, **kept)
 
 
-def allows_padding(decoding: DecodingOptions) -> bool:
-    """An assistant takes one row only, and padding changes a contrastive search."""
-    return not decoding.assistant_model and not decoding.penalty_alpha
+def allows_padding(decoding: DecodingOptions, config: Any) -> bool:
+    """An assistant takes one row only, and padding changes a contrastive search and some models' answers."""
+    return not (decoding.assistant_model or decoding.penalty_alpha or architecture_of(config).misreads_padding)
 
 
 def _next_scores(hooks: Hooks, tokens: Tensor, logits: Tensor) -> Tensor:

@@ -156,11 +156,13 @@ class HfModel:
 
     def logits(self, hidden: Tensor) -> Tensor:
         head = self._model.get_output_embeddings()  # DeepSpeed's takes only a batch of sequences.
-        return cap_logits(head(hidden[None])[0], self._model.config)
+        return finish_logits(head(hidden[None])[0], self._model.config)
 
 
-def cap_logits(logits: Tensor, config: Any) -> Tensor:
-    """Soft-cap the logits in float32, if the model bounds them. This may overwrite them."""
+def finish_logits(logits: Tensor, config: Any) -> Tensor:
+    """Do in float32 what the model does to its head's logits, if anything. This may overwrite them."""
+    if planned_support(config).divides_logits:
+        return logits.float().div_(config.logits_scaling)
     cap = getattr(config, "final_logit_softcapping", None)
     return logits.float().div_(cap).tanh_().mul_(cap) if cap else logits
 

@@ -29,11 +29,12 @@ def check(config: Any) -> None:
         "deepspeed",
     )
     support = architecture_of(config).deepspeed
+    remedy = f"leave it out, or use {option_set_to('engine', 'vllm')}"
     if support is None:
         able = ", ".join(model_types(lambda each: each.deepspeed))
-        raise Refused(f"{option_name('tensor_parallel')} splits only {able}, not {config.model_type}; leave it out.")
+        raise Refused(f"{option_name('tensor_parallel')} splits only {able}, not {config.model_type}; {remedy}.")
     if unsplittable := support.unsplittable(config):
-        raise Refused(f"{option_name('tensor_parallel')} cannot split {unsplittable}; leave it out.")
+        raise Refused(f"{option_name('tensor_parallel')} cannot split {unsplittable}; {remedy}.")
 
 
 def load(resolved: ResolvedConfig, source: ModelSource) -> Any:

@@ -15,7 +15,7 @@ from warmbatch_worker.engines.planned.cpu.paged import PagedAttention
 from warmbatch_worker.engines.planned.cpu.patched import PatchedModel
 from warmbatch_worker.engines.planned.cpu.sampling import sample_tokens
 from warmbatch_worker.engines.planned.cpu.simd import LANES
-from warmbatch_worker.engines.planned.hf_model import cap_logits
+from warmbatch_worker.engines.planned.hf_model import finish_logits
 from warmbatch_worker.engines.planned.layout import StepLayout
 from warmbatch_worker.engines.planned.step import Step
 from warmbatch_worker.engines.sampler import HostSampler, SamplingArgs
@@ -64,7 +64,7 @@ class CpuBackend(DeviceBackend):
     def logits(self, outputs: list[int]) -> Tensor:
         out = self._logits.take(len(outputs), self._head.width)
         self._head.write(padded(self._hidden[outputs], self._arithmetic.inputs), out)
-        return cap_logits(torch.from_numpy(out)[:, : self._vocabulary], self._config)
+        return finish_logits(torch.from_numpy(out)[:, : self._vocabulary], self._config)
 
     def prepare_swap(self, model: Any) -> _Weights:
         if (size := len(model.get_output_embeddings().weight)) != self._vocabulary:

@@ -1,7 +1,7 @@
 """Gives a model's layers the fused kernels.
 
-A layer of Llama's layout is replaced whole. In any other, each RMS norm, rotary attention and gated MLP is replaced by
-itself, and the rest stays as transformers has it.
+A layer of Llama's layout is replaced whole. In any other, each RMS norm, gated MLP and attention like Llama's is
+replaced by itself, and the rest stays as transformers has it.
 """
 
 from collections.abc import Callable
@@ -25,6 +25,7 @@ class FusedLayers:
     def __init__(self, model: Any, shape: CacheShape) -> None:
         support = planned_support(model.config)
         self._shape = shape
+        self._fuses_attention = support.llama_attention
         self._norm_offset = support.norm_offset
         for layer in layers_of(model):
             if support.fused and all(map(_is_stock, (layer, layer.self_attn, layer.mlp))) and _is_gated(layer.mlp):
@@ -37,7 +38,7 @@ class FusedLayers:
 
     def _fuse_parts(self, layer: Any) -> None:
         for module in layer.modules():
-            if _is_stock(module) and hasattr(module, "o_proj"):
+            if self._fuses_attention and _is_stock(module) and hasattr(module, "o_proj"):
                 self._replace(module, self._attention(module))
             elif _is_stock(module) and _is_gated(module):
                 self._replace(module, _Mlp(module))
