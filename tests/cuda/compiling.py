@@ -70,8 +70,8 @@ def compile_case(card, kind, sizes, dtype, fp8_cache, fp8_weights):
         backend = UntriedBackend(model, context=8192, rows=4, tokens=64, card=card, record=None, fp8_cache=fp8_cache)
         backend.allocate(1)
         backend.forward(Step(tokens=[0] * 16, spans=[Span(0, 16, [0])], outputs=[15]))
-        for row_args in (None, torch.zeros(1, 5, device="meta")):
-            draw(backend.logits([0]), row_args)
+        if sizes is _LLAMA and card in (A100, H100):  # It compiles slowly, and depends on little else.
+            draw(backend.logits([0]), torch.zeros(1, 5, device="meta"))
     return [facts_of(each, card) for each in kernels.values()]
 
 

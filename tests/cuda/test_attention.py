@@ -20,6 +20,7 @@ from warmbatch_worker.engines.planned.triton_backend.kernels.attention import at
 from warmbatch_worker.engines.planned.triton_backend.kernels.cache import update_cache
 
 BLOCKS = 64
+TREES = prompt_trees() if HAS_CARD else prompt_trees(most=4, longest=140)
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 1e-2, torch.bfloat16: 0.15}
 WITHOUT_FP8 = Card(capability=(8, 0), processors=CARD.processors, shared_memory=CARD.shared_memory)
 SHAPES = [
@@ -87,9 +88,9 @@ def assert_like_reference(layer, steps):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@settings(phases=[Phase.generate], max_examples=8)
+@settings(phases=[Phase.generate], max_examples=40 if HAS_CARD else 5)
 @given(
-    prompts=prompt_trees(),
+    prompts=TREES,
     shape=st.sampled_from(SHAPES),
     params=st.sampled_from(PARAMS),
     budget=st.sampled_from([67, 150, 512]),
@@ -107,8 +108,8 @@ def test_an_fp8_cache(dtype, card):
 
 @pytest.mark.usefixtures("products_in_one_order")
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@settings(phases=[Phase.generate], max_examples=4)
-@given(prompts=prompt_trees(), shape=st.sampled_from(SHAPES), params=st.sampled_from(PARAMS), seed=st.integers(0, 99))
+@settings(phases=[Phase.generate], max_examples=40 if HAS_CARD else 3)
+@given(prompts=TREES, shape=st.sampled_from(SHAPES), params=st.sampled_from(PARAMS), seed=st.integers(0, 99))
 def test_a_token_gets_the_same_bits_in_any_batch(dtype, prompts, shape, params, seed):
     def outputs(steps):
         layer = Layer(shape, dtype, params)

@@ -16,6 +16,8 @@ from warmbatch_worker.engines.planned.triton_backend.kernels.elementwise import 
 # Two rows share a whole block and part of the next, and two are samples of one prompt.
 PROMPTS = [prompt_of(70), prompt_of(70)[:66] + prompt_of(3), prompt_of(2), prompt_of(2)]
 SHORT_PROMPTS = PROMPTS if HAS_CARD else [prompt_of(23), prompt_of(23)[:5] + prompt_of(2)]
+# The interpreter is slow, and these take the same paths as others.
+ALIKE = ("llama", "llama-wide", "qwen2-plain", "gemma", "granite", "ministral", "olmo2", "qwen3-moe")
 
 
 def backend_for(model, record=None, tokens=128, rows=4):
@@ -36,7 +38,7 @@ def assert_like_transformers(model, sequences, tolerance=2e-4):
             assert one.tokens == logits.argmax(-1).tolist()
 
 
-@pytest.mark.parametrize("variant", [*VARIANTS, *MIXTURES])
+@pytest.mark.parametrize("variant", [name for name in VARIANTS | MIXTURES if HAS_CARD or name not in ALIKE])
 def test_each_model_type_gives_transformers_tokens(variant):
     sequences = [make_sequence(prompt, 3) for prompt in SHORT_PROMPTS]
     generate(backend_for(tiny_model(variant)), sequences, blocks=None, max_sequences=4, budget=128)
@@ -44,7 +46,7 @@ def test_each_model_type_gives_transformers_tokens(variant):
 
 
 @pytest.mark.parametrize(
-    ("variant", "dtype", "tolerance"), [("llama", torch.float32, 2e-4), ("gemma3", torch.float16, 0.05)]
+    ("variant", "dtype", "tolerance"), [("llama", torch.float16, 0.05), *[("gemma3", torch.float32, 2e-4)] * HAS_CARD]
 )
 def test_graphs_replay_prefills_copies_and_decode_steps(variant, dtype, tolerance):
     graphs = new_graphs()

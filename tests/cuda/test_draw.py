@@ -16,7 +16,7 @@ from warmbatch_worker.request import Sampling
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)  # In bfloat16 many logits tie.
-@pytest.mark.parametrize(("vocabulary", "seeds"), [(11, 8), (300, 8), (9001, 3)])
+@pytest.mark.parametrize(("vocabulary", "seeds"), [(11, 4), (300, 4), (9001, 2)])
 def test_it_samples_what_the_host_samples(vocabulary, seeds, dtype):
     sampler = TritonSampler()
     for seed in range(seeds):

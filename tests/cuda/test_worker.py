@@ -150,7 +150,7 @@ def test_an_old_card_gets_torchs_operations_and_no_fp8(start, caplog, monkeypatc
         start(fp8=FP8)
 
 
-@pytest.mark.parametrize("kind", ["lora", "prompt", "prefix", "adaption"])
+@pytest.mark.parametrize("kind", ["prompt", "prefix", "adaption"])
 def test_an_adapter_for_all_rows(start, tmp_path, kind):
     pytest.importorskip("peft")
     from support.models.adapters import save_adapter

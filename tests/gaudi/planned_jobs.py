@@ -16,6 +16,7 @@ from support.workers import ROWS, request, stock_tokens, tokens, worker_for
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import Fp8Settings, GaudiOptions, LoadingOptions
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.startup.self_check import SelfChecker
 
 EAGER = {"gaudi": GaudiOptions(hpu_mode="eager")}
 PROMPTS = tuple(request(length, 1) for length in range(3, 11))
@@ -96,13 +97,16 @@ def refusal(folder, **settings):
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
-    results = {
-        "compiled": job(folder, "llama"),
-        "qwen2": job(folder, "qwen2", **EAGER),
-        "qwen3": job(folder, "qwen3", **EAGER),
-        "offloaded": job(folder, "llama", loading=LoadingOptions(disk_offload=True, offload_memory_bytes=170_000)),
-        "soft caps": job(folder, "gemma2", **EAGER),
-        "fused caps": refusal(folder / "gemma2", gaudi=GaudiOptions(hpu_mode="eager", use_flash_attention=True)),
-        "plain": job(folder, "mistral", gaudi=GaudiOptions(hpu_mode="eager", use_flash_attention=False)),
-    }
-    print(json.dumps(results | fp8_workers(folder) | {"mixture": mixture_in_fp8(folder)}))
+    compiled = job(folder, "llama")
+    with patch.object(SelfChecker, "run", return_value=None):  # It would take most of each start.
+        results = {
+            "compiled": compiled,
+            "qwen2": job(folder, "qwen2", **EAGER),
+            "qwen3": job(folder, "qwen3", **EAGER),
+            "offloaded": job(folder, "llama", loading=LoadingOptions(disk_offload=True, offload_memory_bytes=170_000)),
+            "soft caps": job(folder, "gemma2", **EAGER),
+            "fused caps": refusal(folder / "gemma2", gaudi=GaudiOptions(hpu_mode="eager", use_flash_attention=True)),
+            "plain": job(folder, "mistral", gaudi=GaudiOptions(hpu_mode="eager", use_flash_attention=False)),
+            **fp8_workers(folder),
+        }
+    print(json.dumps(results | {"mixture": mixture_in_fp8(folder)}))

@@ -37,9 +37,12 @@ def graphs(calls):
     return [call for call in calls if call["call"] == "graph"]
 
 
-@pytest.mark.self_checked
 @pytest.mark.parametrize(
-    "variant", ["llama", "gpt2", "qwen2-plain", "qwen3", "mpt", "bloom", "falcon", "t5", "persimmon", "phi3"]
+    "variant",
+    [
+        *(pytest.param(name, marks=pytest.mark.self_checked) for name in ("llama", "gpt2", "t5")),
+        *("qwen2-plain", "qwen3", "mpt", "bloom", "falcon", "persimmon", "phi3"),
+    ],
 )
 def test_each_family_gives_stock_tokens_and_meets_no_shape_after_the_warm_up(stock, calls, variant):
     folder, expected = stock[variant]
@@ -190,8 +193,7 @@ def test_an_assistant(stock):
         assert tokens(worker, REQUESTS[:4]) == expected[:4]
 
 
-@pytest.mark.self_checked
-@pytest.mark.parametrize("kind", ["lora", "prompt", "prefix", "adaption"])
+@pytest.mark.parametrize("kind", ["lora", "prompt", pytest.param("prefix", marks=pytest.mark.self_checked), "adaption"])
 def test_an_adapter_gives_pefts_tokens(stock, kind):
     adapter, expected = stock[kind]
     assert tokens(on_gaudi(stock["llama"][0], adapter=adapter), [request(*row) for row in adapters.ROWS]) == expected

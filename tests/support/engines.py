@@ -18,7 +18,8 @@ from warmbatch_worker.request import Sampling
 
 _ON_CUDA = [pytest.mark.device, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
 # "torch" and "static" are the cards' code on the CPU.
-BACKENDS = ["cpu", "torch", "static", *(pytest.param(kind, marks=_ON_CUDA) for kind in ("cuda", "cuda-graphs"))]
+_TORCH = pytest.param("torch", marks=pytest.mark.main_environment_only)  # "static" runs the same model classes.
+BACKENDS = ["cpu", _TORCH, "static", *(pytest.param(kind, marks=_ON_CUDA) for kind in ("cuda", "cuda-graphs"))]
 
 
 def backend_for(kind, variant="llama", dtype=torch.float32):
