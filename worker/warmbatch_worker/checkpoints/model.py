@@ -5,7 +5,7 @@ import json
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from importlib import import_module
 from typing import Any
@@ -135,14 +135,16 @@ def load_weights(source: ModelSource, dtype: torch.dtype, **options: Any) -> Any
     options |= _build_options(config, dtype)
     is_composite = composite.has_text_model(read_hf_config(source))
     generation_config(source)  # Transformers would take a damaged one for an absent one.
-    with reading(source, "weights"), composite.loading_options(config) if is_composite else nullcontext({}) as naming:
+    with reading(source, "weights"), ExitStack() as loading:
+        if is_composite:
+            options |= loading.enter_context(composite.loading_options(config))
         model, report = _pretrained(
             _loader(config),
             _without_needless_code(source),
             weights=True,
             config=config,
             output_loading_info=True,
-            **options | naming,
+            **options,
         )
     if missing := sorted(report["missing_keys"]):  # Transformers would fill them with random numbers.
         raise Refused(f"{source.name} has no weights for {missing[0]}; use a whole text-generation checkpoint.")
