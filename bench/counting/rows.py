@@ -1,12 +1,15 @@
-"""The rows of the counted decode step."""
+"""The rows of the counted decode step, and those that FP8 is calibrated on."""
 
 from counting.records import FINAL_TOKENS, ROWS, TOKENS, StepCase
+from warmbatch_worker.config.settings import Fp8Settings
 from warmbatch_worker.engines.base import SamplingParams, Sequence
 from warmbatch_worker.engines.planned.engine import PlannedEngine
-from warmbatch_worker.request import Sampling
+from warmbatch_worker.request import Request, Sampling
 
 # The counted step is each row's third token, so that no step's first-time work is in it.
 _PROMPT_TOKENS = TOKENS - 2
+# Scales change no count, so the calibration is as short as can be, and its result is not judged.
+CALIBRATION = Fp8Settings(prompts=(Request([[3, 4]], seed=0), Request([[5, 6]], seed=0)), min_agreement=0.0)
 
 
 def rows_of(case: StepCase) -> list[Sequence]:

@@ -10,23 +10,21 @@ from habana_frameworks.card import recipes
 from habana_frameworks.torch import hpu
 
 from counting.records import Setup
+from counting.rows import CALIBRATION
 from warmbatch.models.resolve import exit_on_lost_rank
 from warmbatch.models.startup_cache import StoreCache
 from warmbatch.storage.store.directory import DirectoryStore
 from warmbatch_worker.checkpoints.source import SKELETON, Models, find_model
-from warmbatch_worker.config.settings import Fp8Settings, WorkerSettings
+from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.loading.loaders import load_model
 from warmbatch_worker.loading.quantization import calibration
 from warmbatch_worker.ranks.group import Ranks
-from warmbatch_worker.request import Request
 from warmbatch_worker.runners import base as runners
 from warmbatch_worker.scratch import fresh_folder
 from warmbatch_worker.startup import sequence
 from warmbatch_worker.startup.self_check import SelfChecker
 from warmbatch_worker.worker import Worker
 
-# Scales change no count, so the calibration is as short as can be, and its result is not judged.
-_CALIBRATION = Fp8Settings(prompts=(Request([[3, 4]], seed=0), Request([[5, 6]], seed=0)), min_agreement=0.0)
 _CALIBRATION_TOKENS = 2
 
 
@@ -64,7 +62,7 @@ def default_settings(setup: Setup) -> WorkerSettings:
         device=setup.card.device,
         engine=setup.engine,
         tensor_parallel=setup.sizes.ranks,
-        fp8=_CALIBRATION if setup.dtype == "fp8" else None,
+        fp8=CALIBRATION if setup.dtype == "fp8" else None,
         kv_cache_dtype="fp8" if (setup.dtype, setup.engine) == ("fp8", "planned") else "auto",
     )
 

@@ -40,6 +40,10 @@ def not_finite() -> NotFinite:
     return NotFinite("The model computed NaN or infinity; check its weights, or try --dtype float32.")
 
 
+def damaged_measurements(error: Exception) -> Refused:
+    return Refused(f"The stored FP8 measurements are damaged ({first_line(error)}); delete cache/fp8/ in the store.")
+
+
 def first_line(error: BaseException) -> str:
     """Return the start of a library's error, short enough to quote in one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300].rstrip(".")

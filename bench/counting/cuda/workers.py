@@ -11,23 +11,20 @@ import torch
 
 from counting.hardware import H100
 from counting.models import ModelSizes
+from counting.rows import CALIBRATION
 from support import cuda
 from warmbatch.models.resolve import exit_on_lost_rank
 from warmbatch.models.startup_cache import StoreCache
 from warmbatch.storage.store.directory import DirectoryStore
 from warmbatch_worker.checkpoints.source import SKELETON, Models, find_model
-from warmbatch_worker.config.settings import Fp8Settings, WorkerSettings
+from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.engines.planned.engine import PlannedEngine
 from warmbatch_worker.loading.loaders import load_model
 from warmbatch_worker.loading.quantization import calibration
 from warmbatch_worker.profile import DeviceMemory
-from warmbatch_worker.request import Request
 from warmbatch_worker.runners import base as runners
 from warmbatch_worker.startup.self_check import SelfChecker
 from warmbatch_worker.startup.sequence import start_worker
-
-# Scales change no count, so the calibration is as short as can be, and its result is not judged.
-_CALIBRATION = Fp8Settings(prompts=(Request([[3, 4]], seed=0), Request([[5, 6]], seed=0)), min_agreement=0.0)
 
 
 class _AbsentH100(cuda.StandinCuda):
@@ -57,7 +54,7 @@ def start_engine(
             return load_model(*arguments, **keywords)
 
     if dtype == "fp8":
-        options |= {"fp8": _CALIBRATION, "kv_cache_dtype": "fp8"}
+        options |= {"fp8": CALIBRATION, "kv_cache_dtype": "fp8"}
     settings = WorkerSettings(**{"device": "cuda", "dtype": "bfloat16"} | options)
     with (
         tempfile.TemporaryDirectory() as folder,

@@ -26,7 +26,7 @@ def has_text_model(config: Any) -> bool:
 
 
 def text_config_of(config: Any) -> Any:
-    """Return the text model's configuration, with what the whole model's says in its place."""
+    """Return the text model's configuration. Where the whole model's sets the fields below, its values win."""
     text = copy.deepcopy(config.text_config)
     for name in ("name_or_path", "eos_token_id", *_VERSIONED_FIELDS):
         if (value := getattr(config, name, None)) is not None:

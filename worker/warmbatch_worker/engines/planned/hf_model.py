@@ -31,6 +31,12 @@ def layers_of(model: Any) -> torch.nn.ModuleList:
     return next(module for module in decoder_of(model).modules() if isinstance(module, torch.nn.ModuleList))
 
 
+def is_stock(module: Any) -> bool:
+    """Return whether a module is transformers' own, with its weights at hand. Offloaded ones come only with a call."""
+    is_offloaded = any(hasattr(each, "_hf_hook") for each in module.modules())
+    return type(module).__module__.startswith("transformers.") and not is_offloaded
+
+
 def activations_of(model: Any) -> Tensor:
     """Return an empty tensor with the device and type of the hidden states.
 
@@ -160,7 +166,7 @@ class HfModel:
 
 
 def finish_logits(logits: Tensor, config: Any) -> Tensor:
-    """Do in float32 what the model does to its head's logits, if anything. This may overwrite them."""
+    """Scale or soft-cap the logits in float32, if the model does so. This may overwrite them."""
     if planned_support(config).divides_logits:
         return logits.float().div_(config.logits_scaling)
     cap = getattr(config, "final_logit_softcapping", None)

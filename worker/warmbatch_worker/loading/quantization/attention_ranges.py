@@ -6,7 +6,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from warmbatch_worker.errors import Refused, first_line
+from warmbatch_worker.errors import Refused, damaged_measurements
 
 
 def file_of(folder: Path, rank: int) -> Path:
@@ -26,7 +26,5 @@ def read_ranges(path: Path, layers: int) -> Tensor:
         if len(ranges) != layers or not (ranges.isfinite() & (ranges >= 0)).all():
             raise ValueError(f"{path.name} does not hold three magnitudes for each of {layers} layers")
     except (OSError, ValueError, msgspec.DecodeError) as error:
-        raise Refused(
-            f"The stored FP8 measurements are damaged ({first_line(error)}); delete cache/fp8/ in the store."
-        ) from error
+        raise damaged_measurements(error) from error
     return ranges

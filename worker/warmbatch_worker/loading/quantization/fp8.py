@@ -12,7 +12,7 @@ from typing import Any
 import numpy
 import torch
 
-from warmbatch_worker.errors import Refused, WarmbatchError, first_line
+from warmbatch_worker.errors import Refused, WarmbatchError, damaged_measurements, first_line
 
 # The worker sets these itself. Neural Compressor matches files to modules by name alone, so a shared place could
 # lend it another model's measurements.
@@ -93,9 +93,7 @@ def _rebuild_measurements(files: Path) -> None:
             nodes = json.loads(path.with_suffix(".json").read_bytes())["Nodes"]
             measured: Any = {"Nodes": {name: _as_arrays(node) for name, node in nodes.items()}}
         except (AttributeError, LookupError, OSError, RecursionError, TypeError, ValueError) as error:
-            raise Refused(
-                f"The stored FP8 measurements are damaged ({first_line(error)}); delete cache/fp8/ in the store."
-            ) from error
+            raise damaged_measurements(error) from error
         numpy.savez(path, measured)
 
 

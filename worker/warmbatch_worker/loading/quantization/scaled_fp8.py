@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from warmbatch_worker.engines.scaled_linear import LARGEST_FP8, ScaledLinear
-from warmbatch_worker.errors import Refused, first_line, not_finite
+from warmbatch_worker.errors import Refused, damaged_measurements, not_finite
 
 _HEADROOM = 2  # A job's inputs may be this many times the largest that the calibration saw.
 _MULTIPLE = 16  # The product takes only such sizes.
@@ -83,9 +83,7 @@ def _read(path: Path) -> dict[str, float]:
     try:
         return msgspec.json.decode(path.read_bytes(), type=dict[str, Annotated[float, msgspec.Meta(ge=0)]])
     except (OSError, msgspec.DecodeError) as error:
-        raise Refused(
-            f"The stored FP8 measurements are damaged ({first_line(error)}); delete cache/fp8/ in the store."
-        ) from error
+        raise damaged_measurements(error) from error
 
 
 def _scale_for(largest: float) -> float:

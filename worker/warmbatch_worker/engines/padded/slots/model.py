@@ -17,6 +17,7 @@ from warmbatch_worker.engines.padded.slots.cache import SlotCache
 from warmbatch_worker.engines.padded.slots.scheduler import DecodeStep, PrefillPass
 from warmbatch_worker.engines.padded.slots.shapes import DecodeShape
 from warmbatch_worker.engines.planned.backend import CacheShape
+from warmbatch_worker.engines.transfers import upload
 
 
 class SlotModel:
@@ -82,7 +83,7 @@ class SlotModel:
         self._boundary()
 
     def _upload(self, array: NDArray[np.int64]) -> Tensor:
-        return torch.from_numpy(array).to(self._model.get_input_embeddings().weight.device, non_blocking=True)
+        return upload(array, self._model.get_input_embeddings().weight)
 
 
 class _Forward(torch.nn.Module):

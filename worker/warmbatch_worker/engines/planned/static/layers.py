@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from warmbatch_worker.architectures import planned_support
-from warmbatch_worker.engines.planned.hf_model import Attend, Forward, attention_params_of, decoder_of
+from warmbatch_worker.engines.planned.hf_model import Attend, Forward, attention_params_of, decoder_of, is_stock
 from warmbatch_worker.engines.planned.lora import lora_weights_of
 from warmbatch_worker.engines.planned.static.kernels import FusedKernels
 
@@ -22,7 +22,7 @@ class LayerRunner:
         boundary: Callable[[], object],
     ) -> None:
         self._fused = fused if planned_support(model.config).fused else None
-        if self._fused is not None and _is_unchanged(norm := decoder_of(model).norm):
+        if self._fused is not None and is_stock(norm := decoder_of(model).norm):
             norm.forward = partial(_normalize, self._fused, norm)
         self._call = compile_layer(_call)
         self._call_fused = compile_layer(_llama_layer)
@@ -30,7 +30,7 @@ class LayerRunner:
 
     def forward_of(self, layer: Any) -> Forward:
         """Return what to call in place of the layer's `forward`."""
-        if self._fused is not None and _is_unchanged(layer):
+        if self._fused is not None and is_stock(layer):
             return partial(self._run, self._call_fused, self._fused, layer)
         return partial(self._run, self._call, layer.forward)
 
@@ -38,12 +38,6 @@ class LayerRunner:
         result = function(*arguments, **keywords)
         self._boundary()  # Else a lazy device would take the whole model as one graph, which is slow to compile.
         return result
-
-
-def _is_unchanged(module: Any) -> bool:
-    """Return whether a module is transformers' own, with its weights at hand. Offloaded ones come only with a call."""
-    is_offloaded = any(hasattr(each, "_hf_hook") for each in module.modules())
-    return type(module).__module__.startswith("transformers.") and not is_offloaded
 
 
 def _normalize(kernels: FusedKernels, norm: Any, states: Tensor) -> Tensor:

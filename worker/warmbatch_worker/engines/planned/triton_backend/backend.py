@@ -28,13 +28,13 @@ log = logging.getLogger(__name__)
 # Returns a function that replays what the given one does on the card.
 Record = Callable[[Callable[[], None]], Callable[[], None]]
 
-# The numbers of tokens that get a graph. A larger step would lose more to padding, and hides its launches unless
-# the model is small.
+# The numbers of tokens that get a graph. A larger step would lose more to padding. It also keeps the card busy while
+# the host launches its kernels, unless the model is small.
 _GRAPH_TOKENS = (8, 16, *range(32, 256, 32), *range(256, 1024 + 1, 64))
 
 
 class TritonBackend(TorchBackend):
-    """It has the same cache as its base class, and becomes one with it if the kernels fail."""
+    """It shares the KV cache's layout with `TorchBackend`, and runs that class's code if the kernels fail."""
 
     def __init__(
         self,
@@ -119,7 +119,7 @@ class TritonBackend(TorchBackend):
         self._sampled[: len(joined)] = joined
 
     def _run(self, size: int) -> None:
-        """Run the first so many tokens of the inputs. All that varies from step to step is read from those."""
+        """Run the first `size` tokens of the inputs. All that varies from step to step is read from the inputs."""
         step = self._inputs.parts
         given = step.tokens[:size]
         # A negative token is the scheduler's placeholder for the one that was last sampled in the row `~token`.
@@ -131,8 +131,8 @@ class TritonBackend(TorchBackend):
     def _attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         cache = self._cache.layers[layer]
         step = self._inputs.parts
-        update_cache(cache, _with_whole_heads(key), _with_whole_heads(value), step, self._card)
-        return attend(_with_whole_heads(query), cache, step, params, self._sizes, self._card)
+        update_cache(cache, _with_contiguous_heads(key), _with_contiguous_heads(value), step, self._card)
+        return attend(_with_contiguous_heads(query), cache, step, params, self._sizes, self._card)
 
     def _try_kernels(self) -> None:
         """Compile the kernels by running one token. Triton can fail in many ways, such as for want of a C compiler."""
@@ -155,6 +155,6 @@ class TritonBackend(TorchBackend):
         self.sampler = DeviceSampler()
 
 
-def _with_whole_heads(states: Tensor) -> Tensor:
-    """Return `[tokens, heads, size]` in which each head's values are neighbours, as the kernels expect."""
+def _with_contiguous_heads(states: Tensor) -> Tensor:
+    """Return `[tokens, heads, size]` whose last dimension is contiguous, as the kernels expect."""
     return states if states.stride(2) == 1 else states.contiguous()

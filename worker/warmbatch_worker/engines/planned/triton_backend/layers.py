@@ -12,7 +12,7 @@ from torch import Tensor
 
 from warmbatch_worker.architectures import planned_support
 from warmbatch_worker.engines.planned.backend import CacheShape
-from warmbatch_worker.engines.planned.hf_model import Attend, attention_params_of, decoder_of, layers_of
+from warmbatch_worker.engines.planned.hf_model import Attend, attention_params_of, decoder_of, is_stock, layers_of
 from warmbatch_worker.engines.planned.triton_backend.kernels.elementwise import Norm, activate, normalize, rotate
 from warmbatch_worker.engines.planned.triton_backend.projections import Projection
 
@@ -28,19 +28,19 @@ class FusedLayers:
         self._fuses_attention = support.llama_attention
         self._norm_offset = support.norm_offset
         for layer in layers_of(model):
-            if support.fused and all(map(_is_stock, (layer, layer.self_attn, layer.mlp))) and _is_gated(layer.mlp):
+            if support.fused and all(map(is_stock, (layer, layer.self_attn, layer.mlp))) and _is_gated(layer.mlp):
                 self._replace(layer, self._llama_layer(layer))
             else:
                 self._fuse_parts(layer)
         for module in decoder_of(model).modules():
-            if _is_stock(module) and type(module).__name__.endswith("RMSNorm"):
+            if is_stock(module) and type(module).__name__.endswith("RMSNorm"):
                 self._replace(module, partial(_normalize_any, self._norm(module)))
 
     def _fuse_parts(self, layer: Any) -> None:
         for module in layer.modules():
-            if self._fuses_attention and _is_stock(module) and hasattr(module, "o_proj"):
+            if self._fuses_attention and is_stock(module) and hasattr(module, "o_proj"):
                 self._replace(module, self._attention(module))
-            elif _is_stock(module) and _is_gated(module):
+            elif is_stock(module) and _is_gated(module):
                 self._replace(module, _Mlp(module))
 
     def _replace(self, module: Any, fused: Callable[..., Any]) -> None:
@@ -114,12 +114,6 @@ class _Mlp:
 
 def _normalize_any(norm: Norm, states: Tensor) -> Tensor:
     return normalize(states.flatten(0, -2).contiguous(), norm).view(states.shape)
-
-
-def _is_stock(module: Any) -> bool:
-    """Return whether a module is transformers' own, with its weights at hand. Offloaded ones come only with a call."""
-    is_offloaded = any(hasattr(each, "_hf_hook") for each in module.modules())
-    return type(module).__module__.startswith("transformers.") and not is_offloaded
 
 
 def _is_gated(module: Any) -> bool:
