@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from support.batches import bodies, completion
 from support.models.decoders import CONTEXT, TEMPLATE, VOCABULARY, byte_level_tokenizer
 from support.workers import prompt_of, request, stock_tokens, tokens, worker_for
-from warmbatch_worker.architectures import model_types
+from warmbatch_worker.architectures.table import model_types
 from warmbatch_worker.checkpoints.model import load_tokenizer
 from warmbatch_worker.checkpoints.outline import read_outline
 from warmbatch_worker.checkpoints.source import find_model

@@ -7,7 +7,7 @@ import torch
 
 from support.engines import BACKENDS, backend_for, backend_of, generate, make_sequence, prompt_tree
 from support.models.decoders import MIXTURES, VARIANTS, tiny_model
-from warmbatch_worker.architectures import model_types
+from warmbatch_worker.architectures.table import model_types
 from warmbatch_worker.engines.planned.static.mixture import make_mixtures_static
 from warmbatch_worker.errors import NotFinite, OutOfMemory, WarmbatchError
 

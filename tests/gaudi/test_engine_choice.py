@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from support.engine_records import store_choice
-from warmbatch_worker.architectures import model_types
+from warmbatch_worker.architectures.table import model_types
 from warmbatch_worker.startup.device_identity import DeviceIdentity
 
 

@@ -9,7 +9,7 @@ from habana_frameworks import card
 
 from support.models.decoders import save_model
 from support.workers import ROWS, request, tokens, worker_for
-from warmbatch_worker.architectures import ARCHITECTURES
+from warmbatch_worker.architectures.table import ARCHITECTURES
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import DecodingOptions, Fp8Settings, GaudiOptions, WorkerSettings
 from warmbatch_worker.engines.padded.gaudi_repairs import patch_transformers

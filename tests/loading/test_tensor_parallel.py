@@ -12,7 +12,7 @@ from support.models.adapters import save_adapter
 from support.models.decoders import PADDED_VARIANTS, VARIANTS, byte_level_tokenizer, save_model, tiny_model
 from support.two_ranks import PROMPT
 from support.workers import ROWS, prompt_of
-from warmbatch_worker.architectures import model_types
+from warmbatch_worker.architectures.table import model_types
 
 pytestmark = pytest.mark.slow
 

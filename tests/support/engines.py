@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from support.models.decoders import CONTEXT, VOCABULARY, tiny_model
-from warmbatch_worker.architectures import why_not_planned
+from warmbatch_worker.architectures.table import why_not_planned
 from warmbatch_worker.devices.cuda_graphs import CudaGraphs
 from warmbatch_worker.engines.base import SamplingParams, Sequence
 from warmbatch_worker.engines.planned.cpu.backend import CpuBackend

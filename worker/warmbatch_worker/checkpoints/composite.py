@@ -8,7 +8,7 @@ from typing import Any
 
 import transformers
 
-from warmbatch_worker.architectures import architecture_of
+from warmbatch_worker.architectures.table import architecture_of
 
 # Turns the names of the text model's weights into its own. Transformers has saved them in both of these ways.
 _KEY_MAPPING = {r"^language_model\.": "", r"^model\.language_model\.": "model."}

@@ -6,7 +6,7 @@ from itertools import chain, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from warmbatch_worker.architectures import architecture_of, encoder_support, model_types
+from warmbatch_worker.architectures.table import architecture_of, encoder_support, model_types
 from warmbatch_worker.checkpoints.source import ModelSource, optional_file
 from warmbatch_worker.errors import Refused, first_line
 from warmbatch_worker.options import option_name

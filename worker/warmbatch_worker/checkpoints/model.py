@@ -23,7 +23,7 @@ from transformers import (
 )
 from transformers.models.auto import modeling_auto
 
-from warmbatch_worker.architectures import architecture_named, architecture_of, encoder_support
+from warmbatch_worker.architectures.table import architecture_named, architecture_of, encoder_support
 from warmbatch_worker.checkpoints import composite
 from warmbatch_worker.checkpoints.source import SKELETON, ModelSource, folder_with, optional_file
 from warmbatch_worker.checkpoints.unused_weights import check_has_no_head, check_unused

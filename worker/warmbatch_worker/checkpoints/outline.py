@@ -6,7 +6,7 @@ Importing transformers loads torch, and on Gaudi the engine's mode must be set b
 import json
 from dataclasses import dataclass
 
-from warmbatch_worker.architectures import architecture_named
+from warmbatch_worker.architectures.table import architecture_named
 from warmbatch_worker.checkpoints.source import MODEL, ModelSource, optional_file
 
 _GENERATING_CLASSES = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM")

@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 from typing import Any
 
-from warmbatch_worker.architectures import architecture_of, why_not_planned
+from warmbatch_worker.architectures.table import architecture_of, why_not_planned
 from warmbatch_worker.checkpoints.outline import read_outline
 from warmbatch_worker.checkpoints.source import Models
 from warmbatch_worker.config.capabilities import DEVICES, FEATURES, Support, wanted_features, wanted_options

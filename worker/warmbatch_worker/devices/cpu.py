@@ -7,7 +7,7 @@ from typing import Any
 import psutil
 import torch
 
-from warmbatch_worker.architectures import why_not_planned
+from warmbatch_worker.architectures.table import why_not_planned
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.devices import host

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from warmbatch_worker.architectures import architecture_of
+from warmbatch_worker.architectures.table import architecture_of
 from warmbatch_worker.checkpoints.model import position_limit
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import DecodingOptions, WorkerSettings

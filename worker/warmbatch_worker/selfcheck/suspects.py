@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from warmbatch_worker.architectures import why_not_planned
+from warmbatch_worker.architectures.table import why_not_planned
 from warmbatch_worker.config import rules
 from warmbatch_worker.config.capabilities import FEATURES, wanted_features, wanted_options
 from warmbatch_worker.config.resolved import ResolvedConfig

@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from warmbatch_worker.architectures import architecture_of
+from warmbatch_worker.architectures.table import architecture_of
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.engines.padded.gaudi_options import uses_slots

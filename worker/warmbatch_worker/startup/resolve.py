@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from warmbatch_worker.architectures import why_not_planned
+from warmbatch_worker.architectures.table import why_not_planned
 from warmbatch_worker.checkpoints import embedding_layout
 from warmbatch_worker.checkpoints import model as checkpoint
 from warmbatch_worker.checkpoints.source import Models

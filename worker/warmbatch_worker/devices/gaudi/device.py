@@ -15,7 +15,7 @@ from typing import Any
 import numpy
 import torch
 
-from warmbatch_worker.architectures import architecture_of, planned_support
+from warmbatch_worker.architectures.table import architecture_of, planned_support
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import DecodingOptions, WorkerSettings
 from warmbatch_worker.devices.base import Device

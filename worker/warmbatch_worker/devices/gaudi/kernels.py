@@ -6,7 +6,7 @@ import torch
 import torch.fx.experimental._config
 from torch import Tensor
 
-from warmbatch_worker.architectures import planned_support
+from warmbatch_worker.architectures.table import planned_support
 from warmbatch_worker.engines.planned.hf_model import Forward
 from warmbatch_worker.engines.planned.static.kernels import Fp8Kernels
 

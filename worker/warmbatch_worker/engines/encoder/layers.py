@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from warmbatch_worker.architectures import PostNormLayer, encoder_support
+from warmbatch_worker.architectures.encoder_support import PostNormLayer
+from warmbatch_worker.architectures.table import encoder_support
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 

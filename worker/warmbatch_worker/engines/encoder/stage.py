@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from warmbatch_worker.architectures import encoder_support
+from warmbatch_worker.architectures.table import encoder_support
 from warmbatch_worker.checkpoints.embedding_layout import EmbeddingLayout
 from warmbatch_worker.engines.encoder.layers import Embeddings, last_norm, layers_of, position_bias
 from warmbatch_worker.engines.encoder.packs import TextGroup

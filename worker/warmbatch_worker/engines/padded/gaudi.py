@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warmbatch_worker.architectures import architecture_of, model_types
+from warmbatch_worker.architectures.table import architecture_of, model_types
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import DecodingOptions, given_options, spelled
 from warmbatch_worker.engines.padded import gaudi_repairs

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from warmbatch_worker.architectures import architecture_of
+from warmbatch_worker.architectures.table import architecture_of
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import given_options
 

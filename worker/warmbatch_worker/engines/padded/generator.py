@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from warmbatch_worker.architectures import architecture_of
+from warmbatch_worker.architectures.table import architecture_of
 from warmbatch_worker.config.settings import DecodingOptions
 from warmbatch_worker.engines.padded.shapes import BatchShape
 

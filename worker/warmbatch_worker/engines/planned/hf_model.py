@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from warmbatch_worker.architectures import planned_support
+from warmbatch_worker.architectures.table import planned_support
 from warmbatch_worker.engines.planned.backend import AttentionParams
 from warmbatch_worker.engines.planned.lora import LoraHooks
 from warmbatch_worker.engines.weight_swap import check_same_tensors, swap_tensors

@@ -11,7 +11,8 @@ from typing import Any
 import safetensors
 import torch
 
-from warmbatch_worker.architectures import DeepSpeedSupport, architecture_of, model_types
+from warmbatch_worker.architectures.row import DeepSpeedSupport
+from warmbatch_worker.architectures.table import architecture_of, model_types
 from warmbatch_worker.checkpoints.model import empty_model, load_weights
 from warmbatch_worker.checkpoints.source import ModelSource
 from warmbatch_worker.checkpoints.unused_weights import check_unused

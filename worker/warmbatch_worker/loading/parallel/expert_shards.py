@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from warmbatch_worker.architectures import architecture_of, model_types
+from warmbatch_worker.architectures.table import architecture_of, model_types
 from warmbatch_worker.checkpoints.model import load_weights
 from warmbatch_worker.checkpoints.source import ModelSource
 from warmbatch_worker.config.resolved import ResolvedConfig

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 
-from warmbatch_worker.architectures import model_types
+from warmbatch_worker.architectures.table import model_types
 from warmbatch_worker.checkpoints.model import empty_model, load_weights
 from warmbatch_worker.checkpoints.source import ModelSource
 from warmbatch_worker.config.resolved import ResolvedConfig

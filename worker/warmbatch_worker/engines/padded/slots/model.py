@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from warmbatch_worker.architectures import planned_support
+from warmbatch_worker.architectures.table import planned_support
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.engines.padded.gaudi_options import fused_attention
 from warmbatch_worker.engines.padded.gaudi_repairs import keep_fused_attention_unquantized

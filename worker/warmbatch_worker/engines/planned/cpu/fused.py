@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warmbatch_worker.architectures import planned_support
+from warmbatch_worker.architectures.table import planned_support
 from warmbatch_worker.engines.planned.backend import AttentionParams
 from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, Buffer, Linear, padded, whole_vectors
 from warmbatch_worker.engines.planned.cpu.elementwise import gate, rms_norm, rotate

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from warmbatch_worker.architectures import planned_support
+from warmbatch_worker.architectures.table import planned_support
 from warmbatch_worker.engines.device_sampler.sampler import DeviceSampler
 from warmbatch_worker.engines.planned.backend import LOGIT_ROWS, STATIC_BLOCK_SIZE, CacheShape, DeviceBackend
 from warmbatch_worker.engines.planned.hf_model import Forward, HfModel, activations_of

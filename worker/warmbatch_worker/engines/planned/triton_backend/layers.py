@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from warmbatch_worker.architectures import planned_support
+from warmbatch_worker.architectures.table import planned_support
 from warmbatch_worker.engines.planned.backend import CacheShape
 from warmbatch_worker.engines.planned.hf_model import Attend, attention_params_of, decoder_of, is_stock, layers_of
 from warmbatch_worker.engines.planned.triton_backend.kernels.elementwise import Norm, activate, normalize, rotate
