@@ -151,6 +151,8 @@ def _type_name(annotation: Any) -> str:
         return ", ".join(f"`{value}`" for value in get_args(annotation))
     if get_origin(annotation) is list:
         return f"list of {_type_name(get_args(annotation)[0])}"
+    if get_origin(annotation) is tuple:
+        return f"list of {len(get_args(annotation))} {_type_name(get_args(annotation)[0])}"
     return str((get_origin(annotation) or annotation).__name__)
 
 

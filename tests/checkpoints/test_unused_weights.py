@@ -37,7 +37,7 @@ def add_tensor(folder, name):
 @pytest.mark.parametrize("family", ["bert", "distilbert", "xlm-roberta"])
 def test_a_classifier_makes_no_embeddings_whatever_its_configuration_says(tmp_path, family, head):
     folder = with_head(save_plain_encoder(tmp_path, family), head)
-    with pytest.raises(Refused, match=f"classifier or cross-encoder .*{head}"):
+    with pytest.raises(Refused, match=f"classifier or cross-encoder( .*{head}|, and makes no embeddings)"):
         resolve_without_device(Models(find_model(str(folder))), WorkerSettings(task="embed"), "cpu")
     edit_config(folder, architectures=None)
     with pytest.raises(Refused, match=r"has the weights (classifier|qa_outputs)\."):

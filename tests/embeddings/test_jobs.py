@@ -56,7 +56,11 @@ def test_batch_rows(run, output, saved):
 
 def test_an_unsupported_architecture_is_refused_with_the_supported_ones(run):
     refused = run([embedding(0, input="Hi")])
-    assert (refused.status, "llama model" in refused.err, "bert, distilbert, mpnet" in refused.err) == (2, True, True)
+    assert (refused.status, "llama model" in refused.err, "bert, distilbert, gemma3_text" in refused.err) == (
+        2,
+        True,
+        True,
+    )
     assert run([chat(), embedding(0, input="Hi")]).stats["rows"]["failed"] == 1
 
 

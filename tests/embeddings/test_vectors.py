@@ -9,6 +9,8 @@ from sentence_transformers import SentenceTransformer
 
 from support.models.encoders import FAMILIES, LONGEST, TEXTS, save_encoder, save_plain_encoder
 from support.workers import worker_for
+from warmbatch_worker.checkpoints.outline import read_outline
+from warmbatch_worker.checkpoints.source import find_model
 from warmbatch_worker.config.settings import DecodingOptions, Fp8Settings
 from warmbatch_worker.errors import BadRequest, Refused
 from warmbatch_worker.loading.quantization.calibration import run_to_end
@@ -35,6 +37,44 @@ def test_each_family_packed_and_in_fixed_shapes(tmp_path, family):
     theirs = save_encoder(tmp_path / "model", family).encode(TEXTS)
     for static_shapes in (None, True):
         assert_same(embed(worker_for(tmp_path / "model", static_shapes=static_shapes), TEXTS), theirs)
+
+
+@pytest.mark.parametrize(
+    ("family", "pooling"), [("qwen3", "lasttoken"), ("modernbert", "cls"), ("embeddinggemma", "mean")]
+)
+def test_the_newer_families_as_they_are_published_pass_the_self_check(tmp_path, family, pooling):
+    model = save_encoder(tmp_path / "m", family, pooling, ["dense", "normalize"], **PROMPTS)
+    worker = worker_for(tmp_path / "m", always_check=True)
+    assert_same(embed(worker, TEXTS, prompt_name="query"), model.encode(TEXTS, prompt_name="query"))
+    assert worker.profile.self_check.difference < 1e-4
+
+
+@pytest.mark.parametrize("family", ["modernbert", "mistral"])
+def test_a_sliding_window_over_a_text_of_several_blocks(tmp_path, family):
+    model = save_encoder(tmp_path / "m", family, plain={"longest": 700})
+    texts = ["".join(random.Random(size).choices("xyz", k=size)) for size in (690, 530, 256, 255, 3)]
+    for static_shapes in (None, True):
+        assert_same(embed(worker_for(tmp_path / "m", static_shapes=static_shapes), texts), model.encode(texts))
+
+
+def test_a_model_that_reads_its_text_through_a_chat_template(tmp_path):
+    template = "{% for m in messages %}<s>{{ m.role }}: {{ m.content | trim }}.<end>{% endfor %}"
+    model = save_encoder(tmp_path / "m", "qwen3", "lasttoken", plain={"chat_template": template}, **PROMPTS)
+    worker = worker_for(tmp_path / "m")
+    texts = [*TEXTS, " spaces ", "the sea, " * 50]
+    for name in (None, "query"):
+        assert_same(embed(worker, texts, cut=-1, prompt_name=name), model.encode(texts, prompt_name=name))
+
+
+def test_a_decoder_embeds_only_if_it_was_trained_to_and_is_not_rewired(tmp_path):
+    save_encoder(tmp_path / "m", "qwen3")
+    with pytest.raises(Refused, match="use a model that was trained to embed"):
+        worker_for(tmp_path / "m-plain", task="embed")
+    assert not read_outline(find_model(str(tmp_path / "m-plain"))).is_encoder
+    path = tmp_path / "m" / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"is_causal": False}))
+    with pytest.raises(Refused, match="qwen3 model of another kind"):
+        worker_for(tmp_path / "m")
 
 
 @pytest.mark.parametrize("include_prompt", [True, False])

@@ -11,12 +11,12 @@ import pytest
 from habana_frameworks import card
 
 from support.batches import bodies, completion, write_batch
-from support.models.encoders import TEXTS, save_plain_encoder
+from support.models.encoders import TEXTS, save_classifier, save_plain_encoder
 from support.workers import ROWS, prompt_of, request, tokens, worker_for
 from warmbatch_worker.config.settings import Fp8Settings, GaudiOptions, LoadingOptions
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.quantization.calibration import run_to_end
-from warmbatch_worker.request import Embedding, Request
+from warmbatch_worker.request import Embedding, Request, Reranking
 
 
 @pytest.fixture
@@ -157,6 +157,23 @@ def test_embeddings_in_buckets_that_the_warm_up_has_met(tmp_path, calls):
         assert counts.captures == len(worker.engine.packer.shapes)
         calls.clear()
         assert (np.allclose(vectors(worker), vectors(worker_for(folder, device="cpu")), atol=1e-4), calls) == (True, [])
+
+
+@pytest.mark.self_checked
+def test_the_newer_encoders_and_a_cross_encoder_pass_the_self_check_and_compile_nothing_later(tmp_path, calls):
+    """The self-check compares them with the models of transformers 4.55, whose modules differ from those of 5."""
+    embedding = Request(TEXTS, 0, embedding=Embedding())
+    requests = {save_plain_encoder(tmp_path / family, family): embedding for family in ("modernbert", "embeddinggemma")}
+    requests[save_classifier(tmp_path / "bert")] = Request(TEXTS, 0, reranking=Reranking(["the sky"]))
+    for folder, asked in requests.items():
+        outputs = []
+        for device in ("cpu", "hpu"):
+            worker = worker_for(folder, device=device, data_parallel=1, always_check=True)
+            calls.clear()
+            run_to_end(worker.engine, sequences := worker.processor.to_sequences(asked, 0.0))
+            outputs.append(np.frombuffer(b"".join(each.embedding for each in sequences), np.float32))
+            assert (worker.profile.self_check.difference < 1e-4, calls) == (True, [])
+        assert np.allclose(*outputs, atol=1e-4)
 
 
 def test_without_a_card(run):

@@ -35,6 +35,7 @@ class WorkerProfile:
     agreement: float | None = None  # How often an FP8 model chooses the same token as its original.
     graphs: int | None = None  # How many were compiled on Gaudi, or recorded on CUDA.
     dimensions: int | None = None  # The length of an embedding model's vectors.
+    labels: tuple[str, ...] = ()  # A classifier's.
     has_reasoning: bool = False
     adapters: dict[str, str] = field(default_factory=dict)  # The version of each that rows may choose.
     settings: str = ""  # The flags that change its answers.

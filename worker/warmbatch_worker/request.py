@@ -97,11 +97,30 @@ class Tools(Record, frozen=True):
     allowed: list[str] | None = None  # The functions that may be called. The model is shown all of them.
 
 
+class Chunking(Record, frozen=True):
+    """How a text is split into chunks, each of which gets a vector."""
+
+    tokens: int  # The most in a chunk, with the model's prompt and special tokens.
+    overlap: int = 0  # The most tokens that a chunk repeats from the one before.
+
+
 class Embedding(Record, frozen=True):
     dimensions: int | None = None
     as_base64: bool = False
     prompt_name: str | None = None
     prompt_prefix: str | None = None
+    chunking: Chunking | None = None
+
+
+class Reranking(Record, frozen=True):
+    """Asks a cross-encoder how well each prompt, which is a document, answers its query."""
+
+    queries: list[str]  # One for all the documents, or one for each.
+    use_activation: bool = True  # Without it, a score is the model's logit.
+    top_n: int | None = None  # If set, the reply ranks the documents and keeps this many, or with 0 all.
+    max_query_tokens: int | None = None
+    max_document_tokens: int | None = None
+    truncated_text: Literal["longer", "query", "document"] = "longer"  # Which text gives way in a pair that is cut.
 
 
 class Request(Record, frozen=True):
@@ -118,8 +137,18 @@ class Request(Record, frozen=True):
     tools: Tools | None = None
     thinking_budget: int | None = None
     embedding: Embedding | None = None  # If set, the row asks for a vector of each prompt, and for no text.
+    reranking: Reranking | None = None
+    classifies: bool = False  # The row asks for each prompt's label, and for no text.
     adapter: str = ""  # The name of one of the worker's LoRA adapters.
     continuation: str | None = None  # If set, the row asks how likely this text is after the prompt.
+
+    @property
+    def task(self) -> Literal["generate", "embed", "rerank", "classify"]:
+        if self.embedding:
+            return "embed"
+        if self.reranking:
+            return "rerank"
+        return "classify" if self.classifies else "generate"
 
     @property
     def is_constrained(self) -> bool:

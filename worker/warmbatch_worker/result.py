@@ -39,6 +39,11 @@ class Choice(Record, frozen=True):
     tool_calls: list[ToolCall] | None = None
 
 
+class TextChunk(Record, frozen=True):
+    text: str
+    prompt_tokens: int
+
+
 class Answer(Record, frozen=True):
     """The choices for one prompt, and as much about the prompt as was asked for."""
 
@@ -49,6 +54,14 @@ class Answer(Record, frozen=True):
     embedding: bytes | None = None  # Little-endian float32.
     log_likelihood: float | None = None  # The continuation's, if the row gave one.
     is_greedy: bool = False  # Whether each token of the continuation was the likeliest.
+    score: float | None = None  # A cross-encoder's, for a query and a document.
+    probabilities: dict[str, float] | None = None  # A classifier's, by label.
+    chunk: TextChunk | None = None  # If a text was split, each chunk has an answer.
+
+    @property
+    def label(self) -> str | None:
+        """The likeliest label."""
+        return max(self.probabilities, key=self.probabilities.__getitem__) if self.probabilities else None
 
 
 class Success(Record, frozen=True, tag="success"):
@@ -57,7 +70,7 @@ class Success(Record, frozen=True, tag="success"):
     completion_tokens: int
     prompt_computed: int  # Prompt tokens that went through the model for this request.
     first_token_seconds: float  # Counted from when the request entered the batch.
-    truncated: bool = False  # A cell or a text to embed was cut to fit.
+    truncated: bool = False  # A cell or an encoder's text was cut to fit.
     drafted: int = 0  # Tokens that speculative decoding drafted.
     accepted: int = 0  # Drafted tokens that were accepted.
 

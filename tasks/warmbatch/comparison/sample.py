@@ -18,7 +18,7 @@ from warmbatch.notes import collecting_notes
 from warmbatch.storage.addresses import store_at
 from warmbatch_worker.checkpoints.source import Models
 from warmbatch_worker.config.engine_choice import check_one_copy
-from warmbatch_worker.config.settings import WorkerSettings
+from warmbatch_worker.config.settings import ENCODER_TASKS, WorkerSettings
 from warmbatch_worker.scratch import fresh_folder
 
 SAMPLE_ROWS = 1000  # Without a limit, so many are taken. They fill a batch several times over.
@@ -59,6 +59,6 @@ def open_sample(address: str, model: str, options: InputOptions, worker_options:
     with collecting_notes(), open_input(address, options, model) as source:
         settings = worker_options.settings(source.task)
         rows = sum(1 for _ in source.rows(seed=0))
-        if source.task != "embed":
+        if source.task not in ENCODER_TASKS:
             check_one_copy(settings)
         yield Sample(source, rows, worker_options.find_models(source.model), settings)

@@ -9,7 +9,7 @@ import io
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstraints, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, ValidationError
 
 from warmbatch.formats.bodies.chat import ChatBody
 from warmbatch.formats.bodies.embeddings import EmbeddingBody
@@ -17,8 +17,10 @@ from warmbatch.formats.bodies.validation import check_body
 from warmbatch.formats.table.prompt_spec import MAX_TOKENS, TEMPERATURE, PromptSpec
 from warmbatch.jobs.shards import SHARD_ROWS
 from warmbatch.validation.problems import first_problem
+from warmbatch_worker.config.settings import ENCODER_TASKS
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.options import BadOption, Option, option_name
+from warmbatch_worker.request import Chunking
 
 _UNLIMITED_THINKING = 2**31 - 1
 _ANY_MESSAGES = {"messages": [{"role": "user", "content": ""}]}
@@ -31,12 +33,19 @@ def _codec_name(name: str) -> str:
         raise ValueError("should name a text encoding, such as cp1251 or shift_jis") from None
 
 
+def _as_pair(given: Any) -> tuple[Any, ...]:
+    if not isinstance(given, list | tuple) or len(given) != 2:
+        raise ValueError("should be a list of two: the query and the document")
+    return tuple(given)
+
+
 Count = Annotated[int, Field(gt=0, lt=2**63)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 Text = Annotated[str, StringConstraints(min_length=1, max_length=1024)]
 Encoding = Annotated[Text, AfterValidator(_codec_name)]
 FormulaGuard = Annotated[bool, Option("In CSV output, put ' before a cell that a spreadsheet would run.")]
 _LongText = Annotated[str, StringConstraints(min_length=1, max_length=2**24)]
+_TextPair = Annotated[tuple[_LongText, _LongText], BeforeValidator(_as_pair)]
 
 
 def _for_answers(help: str, metavar: str | None = None, **more: Any) -> Option:
@@ -65,7 +74,14 @@ class TableOptions(Options):
         _LongText | None, _for_answers("Each row's prompt, such as 'Translate: {{ text }}'.", "JINJA", from_file="also")
     ] = None
     messages: Annotated[Text | None, _for_answers("A column of chat messages, instead of a prompt.", "COLUMN")] = None
-    embed: Annotated[Text | None, _for_answers("Embed this column's text.", "COLUMN")] = None
+    embed: Annotated[_LongText | None, _for_answers("Embed this column's text, or a template's.", "COLUMN")] = None
+    rerank: Annotated[
+        _TextPair | None,
+        _for_answers("Score each pair of these two columns or templates with a cross-encoder.", "QUERY DOCUMENT"),
+    ] = None
+    classify: Annotated[
+        _LongText | None, _for_answers("Label this column's text, or a template's, with a classifier.", "COLUMN")
+    ] = None
     score: Annotated[
         Text | None, _for_answers("Give the log-likelihood of this column's text, after any prompt.", "COLUMN")
     ] = None
@@ -135,13 +151,26 @@ class EmbeddingOptions(Options):
     ] = None
 
 
+class ChunkOptions(Options):
+    help_panel: ClassVar[str] = "Embeddings, for tables"
+
+    chunk_tokens: Annotated[
+        Annotated[int, Field(gt=0, lt=2**31)] | None,
+        _for_answers("Split each text into chunks of at most N tokens, with a row for each.", "N"),
+    ] = None
+    chunk_overlap: Annotated[
+        Annotated[int, Field(ge=0, lt=2**31)] | None,
+        _for_answers("Each chunk repeats up to N tokens of the one before.", "N"),
+    ] = None
+
+
 _FOR_ANSWERS = (*SamplingOptions.model_fields, *ConstraintOptions.model_fields, "thinking_budget")
 _FOR_PROMPTS = ("system", "raw", "thinking")
-_FOR_EMBEDDINGS = tuple(EmbeddingOptions.model_fields)
+_FOR_EMBEDDINGS = (*EmbeddingOptions.model_fields, *ChunkOptions.model_fields)
 _FOR_TABLES = (*TableOptions.model_fields, *_FOR_ANSWERS, *_FOR_PROMPTS, *_FOR_EMBEDDINGS)
 
 
-class InputOptions(EmbeddingOptions, ThinkingOptions, ConstraintOptions, SamplingOptions, TableOptions):
+class InputOptions(ChunkOptions, EmbeddingOptions, ThinkingOptions, ConstraintOptions, SamplingOptions, TableOptions):
     """All that turns an input into requests."""
 
     help_panel: ClassVar[str] = "Job"
@@ -158,7 +187,9 @@ class InputOptions(EmbeddingOptions, ThinkingOptions, ConstraintOptions, Samplin
     token_budget: Annotated[
         Count | None, Option("Stop once the finished rows have used this many tokens.", metavar="N")
     ] = None
-    reuse: Annotated[Text | None, Option("Take this job's embeddings for unchanged texts.", metavar="JOB")] = None
+    reuse: Annotated[
+        Text | None, Option("Take this job's embeddings, scores or labels for unchanged texts.", metavar="JOB")
+    ] = None
     # WARMBATCH_ADAPTER belongs to workers.
     adapters: Annotated[
         list[Text], _for_answers("The workers' adapters that rows choose.", "NAME", cli_name="adapter", variable=False)
@@ -166,18 +197,23 @@ class InputOptions(EmbeddingOptions, ThinkingOptions, ConstraintOptions, Samplin
 
     @property
     def is_table(self) -> bool:
-        return bool(self.prompt or self.messages or self.embed or self.score)
+        return bool(self.prompt or self.messages or self.score or self.encoder_task)
+
+    @property
+    def encoder_task(self) -> str | None:
+        """The option that asks an encoder about a table's rows, if one was given."""
+        return next(iter(self.given(ENCODER_TASKS)), None)
 
     def prompt_spec(self) -> PromptSpec | None:
         """Return what is asked of each row of a table, or None for a Batch file. Refuse options that conflict."""
-        self._refuse_together("prompt", "messages", "embed")
+        self._refuse_together("prompt", "messages", *ENCODER_TASKS)
         if not self.is_table:
             fix = f"add {option_name('prompt')} or {option_name('embed')}, or put it in a Batch file's rows"
             self._refuse(_FOR_TABLES, f"is for tables; {fix}")
             return None
         self._refuse_idle_options()
-        if self.embed:
-            body = self.given(_FOR_EMBEDDINGS)
+        if self.encoder_task:
+            body = self.given(EmbeddingOptions.model_fields)
             _check_ranges(EmbeddingBody, body | {"input": "-"})
         elif self.score:
             body = self._thinking_switch()
@@ -190,22 +226,38 @@ class InputOptions(EmbeddingOptions, ThinkingOptions, ConstraintOptions, Samplin
             embed=self.embed,
             id_column=self.id_column,
             truncate=self.truncate,
-            raw=self.raw or not (self.prompt or self.messages or self.embed),
+            raw=self.raw or not (self.prompt or self.messages or self.encoder_task),
             body=body,
             score=self.score,
             adapters=tuple(sorted(set(self.adapters))),
+            rerank=self.rerank,
+            classify=self.classify,
+            chunking=self._chunking(),
         )
+
+    def _chunking(self) -> Chunking | None:
+        size = option_name("chunk_tokens")
+        if self.chunk_tokens is None:
+            self._refuse(("chunk_overlap",), f"needs {size}; add that")
+            return None
+        self._refuse_together("chunk_tokens", "truncate")
+        if (self.chunk_overlap or 0) >= self.chunk_tokens:
+            self._refuse(("chunk_overlap",), f"must be less than {size}; lower it")
+        return Chunking(tokens=self.chunk_tokens, overlap=self.chunk_overlap or 0)
 
     def _refuse_idle_options(self) -> None:
         """Refuse the options that would have no effect on this kind of table job."""
-        if self.embed and self.adapters:
+        task = self.encoder_task
+        if task and self.adapters:
             message = (
-                f"Rows to embed choose no adapter; leave out the names in {option_name('adapters')}, and give the "
+                f"Rows to {task} choose no adapter; leave out the names in {option_name('adapters')}, and give the "
                 "worker one --adapter PATH."
             )
             raise BadOption(message, "adapters")
-        if self.embed:
-            self._refuse_with("embed", *_FOR_ANSWERS, *_FOR_PROMPTS, "max_tokens", "score")
+        if task:
+            self._refuse_with(task, *_FOR_ANSWERS, *_FOR_PROMPTS, "max_tokens", "score")
+        if task and not self.embed:
+            self._refuse_with(task, *_FOR_EMBEDDINGS)
         if self.score:
             self._refuse_with("score", *_FOR_ANSWERS, "max_tokens", *_FOR_EMBEDDINGS, "reuse")
             if not self.prompt and not self.messages:

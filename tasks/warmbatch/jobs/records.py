@@ -116,7 +116,8 @@ class ModelPin(Record, frozen=True):
     engine: str
     template_time: float
     variant: str = ""
-    dimensions: int | None = None  # These two decide a table's columns.
+    dimensions: int | None = None  # These three decide a table's columns.
+    labels: tuple[str, ...] = ()
     has_reasoning: bool = False
     adapters: dict[str, str] = msgspec.field(default_factory=dict)  # The version of each.
     base_version: str = ""  # Of the model that a worker started with, if it follows published weights.

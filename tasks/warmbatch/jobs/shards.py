@@ -1,6 +1,6 @@
 """Splits rows into shards, ordered by text so that rows with a shared prefix are neighbours across the whole job.
 
-Texts to embed are ordered by length instead, so that neighbours pad each other least.
+An encoder's texts are ordered by length instead, so that neighbours pad each other least.
 """
 
 import time
@@ -22,6 +22,7 @@ _SHARD_TOKENS = 2_000_000
 _BYTES_PER_TOKEN = 4
 _USUAL_ANSWER_TOKENS = 512
 _TOKENS_PER_VECTOR = 1024
+_SHORT_CONTEXT = 256  # An embedding model's context, which limits its chunks, is seldom shorter.
 _TOKENS_PER_SAMPLE = 64  # What a sample's bookkeeping weighs.
 
 
@@ -110,8 +111,10 @@ def _sort_key(request: Request) -> bytes:
 
 def _text_of(request: Request) -> bytes:
     prompt = request.prompts[0]
-    if request.embedding:  # Longest first, and equal ones together.
-        return (2**62 - len(prompt)).to_bytes(8) + str(prompt).encode()  # type: ignore[arg-type]
+    if request.task != "generate":  # Longest first, and equal ones together.
+        assert not isinstance(prompt, Chat)
+        query = request.reranking.queries[0] if request.reranking else ""
+        return (2**62 - len(query) - len(prompt)).to_bytes(8) + f"{query}{prompt}".encode()
     if isinstance(prompt, list):
         return b"\0".join((request.cache_salt.encode(), b"ids", array("I", prompt).tobytes()))
     if isinstance(prompt, str):
@@ -124,7 +127,15 @@ def _text_of(request: Request) -> bytes:
 def _result_tokens(request: Request, prompt_tokens: int, max_tokens: int | None) -> int:
     """Estimate the memory that the request's result will take, in tokens."""
     if request.embedding:
-        return len(request.prompts) * _TOKENS_PER_VECTOR
+        vectors = len(request.prompts)
+        if chunking := request.embedding.chunking:
+            vectors += prompt_tokens // max(1, min(chunking.tokens, _SHORT_CONTEXT) - chunking.overlap)
+        return vectors * _TOKENS_PER_VECTOR
+    if request.reranking:  # Each pair has its own copy of the query.
+        query_tokens = len(request.reranking.queries[0]) // _BYTES_PER_TOKEN
+        return len(request.prompts) * (query_tokens + _TOKENS_PER_SAMPLE)
+    if request.classifies:
+        return _TOKENS_PER_SAMPLE
     answer = max_tokens or request.stopping.max_tokens or _USUAL_ANSWER_TOKENS
     prompts = len(request.prompts)
     each = answer + request.reporting.entries(prompt_tokens // prompts, answer) + _TOKENS_PER_SAMPLE

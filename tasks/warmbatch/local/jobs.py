@@ -123,7 +123,7 @@ def _checkpoints(options: LocalJobOptions, worker_options: WorkerOptions) -> lis
     if not options.checkpoints:
         return []
     names = [options.model, *options.checkpoints] if options.model else options.checkpoints
-    if format_for_options(options) is not TABLE or options.embed:
+    if format_for_options(options) is not TABLE or options.encoder_task:
         kinds = f"{option_name('prompt')}, {option_name('messages')} or {option_name('score')}"
         raise Refused(f"{option_name('checkpoints')} compares answers in one table; add {kinds}.")
     if options.token_budget:

@@ -17,7 +17,7 @@ from warmbatch.storage.store.base import Store
 from warmbatch_worker.checkpoints.source import Models
 from warmbatch_worker.config.engine_choice import check_options
 from warmbatch_worker.config.fingerprint import pinned_settings
-from warmbatch_worker.config.settings import HpuMode, WorkerSettings
+from warmbatch_worker.config.settings import ENCODER_TASKS, HpuMode, WorkerSettings
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.startup.candidates import TEXT_ENGINES, Candidate
 from warmbatch_worker.startup.device_identity import has_mode_to_set, identify_device, likely_device
@@ -80,7 +80,8 @@ def _follow_pin(models: Models, settings: WorkerSettings, pin: ModelPin) -> Sele
 
 
 def _may_follow_record(models: Models, settings: WorkerSettings, store: Store) -> bool:
-    return settings.engine == "auto" and settings.task != "embed" and engine_records.has_records(store, models)
+    is_open = settings.engine == "auto" and settings.task not in ENCODER_TASKS
+    return is_open and engine_records.has_records(store, models)
 
 
 def _follow_record(models: Models, settings: WorkerSettings, record: EngineRecord | None) -> Selection:

@@ -1,16 +1,18 @@
 """Looks up a model type's row."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
 from warmbatch_worker.architectures.composites import COMPOSITES
 from warmbatch_worker.architectures.decoders import DECODERS
 from warmbatch_worker.architectures.encoder_support import EncoderSupport
-from warmbatch_worker.architectures.encoders import ENCODERS
+from warmbatch_worker.architectures.encoders import DECODER_EMBEDDERS, ENCODERS
 from warmbatch_worker.architectures.row import Architecture, PlannedSupport
 
 ARCHITECTURES = DECODERS | COMPOSITES | ENCODERS
+ARCHITECTURES |= {name: replace(ARCHITECTURES[name], encoder=part) for name, part in DECODER_EMBEDDERS.items()}
 _UNLISTED = Architecture()
 
 
@@ -32,7 +34,7 @@ def planned_support(config: Any) -> PlannedSupport:
 
 
 def encoder_support(config: Any) -> EncoderSupport:
-    """Return the encoder engine's part of the row, for a model that has been accepted for embeddings."""
+    """Return the encoder engine's part of the row, for a model that has been accepted for that engine."""
     encoder = architecture_of(config).encoder
     assert encoder is not None
     return encoder

@@ -25,6 +25,7 @@ from transformers.models.auto import modeling_auto
 
 from warmbatch_worker.architectures.table import architecture_named, architecture_of, encoder_support
 from warmbatch_worker.checkpoints import composite
+from warmbatch_worker.checkpoints.classifier import has_classifier_head
 from warmbatch_worker.checkpoints.source import SKELETON, ModelSource, folder_with, optional_file
 from warmbatch_worker.checkpoints.unused_weights import check_has_no_head, check_unused
 from warmbatch_worker.errors import Refused, first_line
@@ -58,7 +59,6 @@ def read_hf_config(source: ModelSource) -> Any:
 def read_config(source: ModelSource) -> Any:
     """Return the configuration of any kind of model that we can load. Of a composite model, that is its text model."""
     config = read_hf_config(source)
-    check_has_no_head(source.name, config)
     if composite.has_text_model(config):
         return composite.text_config_of(config)
     if quantization := getattr(config, "quantization_config", None):
@@ -78,6 +78,7 @@ def read_config(source: ModelSource) -> Any:
 def load_config(source: ModelSource) -> Any:
     """Return the configuration of a model that generates text."""
     config = read_config(source)
+    check_has_no_head(source.name, config)
     if not _generates_text(config) and not runs_own_code(source, config):
         name = next(iter(config.architectures or []), config.model_type)
         remedy = "use a text-generation model"
@@ -171,14 +172,12 @@ def _zeroed(source: ModelSource, dtype: torch.dtype) -> Any:
 
 def load_encoder(source: ModelSource, dtype: torch.dtype) -> Any:
     config = read_config(source)
+    loader: Any = AutoModelForTextEncoding if encoder_support(config).encoder_class else AutoModel
+    if has_classifier_head(config):
+        loader = transformers.AutoModelForSequenceClassification
     with reading(source, "weights"):
         options = {_DTYPE: dtype, "config": config, "output_loading_info": True}
-        model, report = _pretrained(
-            AutoModelForTextEncoding if encoder_support(config).encoder_class else AutoModel,
-            source,
-            weights=True,
-            **options,
-        )
+        model, report = _pretrained(loader, source, weights=True, **options)
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
         raise Refused(f"{source.name} has no weights for {missing[0]}; use a whole checkpoint.")
     check_unused(source.name, config, report["unexpected_keys"], is_encoder=True)

@@ -5,7 +5,9 @@ Importing transformers loads torch, and on Gaudi the engine's mode must be set b
 
 import json
 from dataclasses import dataclass
+from typing import Any
 
+from warmbatch_worker.architectures.encoder_support import EncoderSupport
 from warmbatch_worker.architectures.table import architecture_named
 from warmbatch_worker.checkpoints.source import MODEL, ModelSource, optional_file
 
@@ -33,8 +35,7 @@ def read_outline(source: ModelSource) -> ModelOutline | None:
             config = dict(config["text_config"])
             architecture = architecture_named(config["model_type"])
         has_own_class = any(name in (config.get("auto_map") or {}) for name in _GENERATING_CLASSES)
-        encoder = architecture.encoder
-        is_encoder = encoder is not None and encoder.encoder_class in (None, *(config.get("architectures") or []))
+        is_encoder = _is_encoder(source, config, architecture.encoder)
     except (OSError, RecursionError, KeyError, TypeError, ValueError):
         return None
     return ModelOutline(
@@ -42,5 +43,18 @@ def read_outline(source: ModelSource) -> ModelOutline | None:
         quantization_config=config.get("quantization_config"),
         use_sliding_window=bool(config.get("use_sliding_window")),
         runs_own_code=has_own_class and source.trust_remote_code and not architecture.ignores_remote_code,
-        is_encoder=is_encoder and not config.get("is_decoder"),
+        is_encoder=is_encoder,
     )
+
+
+def _is_encoder(source: ModelSource, config: dict[str, Any], support: EncoderSupport | None) -> bool:
+    """Return whether the checkpoint is one for the encoder engine. Its type may have others that generate text."""
+    if support is None:
+        return False
+    if support.is_decoder:
+        path = optional_file(source, "modules.json")
+        has_pooling = (
+            any(each["type"].endswith(".Pooling") for each in json.loads(path.read_bytes())) if path else False
+        )
+        return has_pooling or bool(config.get("use_bidirectional_attention"))
+    return support.encoder_class in (None, *(config.get("architectures") or [])) and not config.get("is_decoder")

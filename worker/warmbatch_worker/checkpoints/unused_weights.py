@@ -13,7 +13,7 @@ _HEAD_CLASS = re.compile(r"Classification|ForQuestionAnswering|ForMultipleChoice
 # Older versions of transformers saved these, which are computed and not learned.
 _BUFFER = re.compile(r"(^|\.)(inv_freq|position_ids|token_type_ids|masked_bias|causal_mask|(attn|attention)\.bias)$")
 # What an encoder was pretrained with, and its vectors do not pass through.
-_PRETRAINING_HEAD = re.compile(r"^(\w+\.)?(cls|lm_head|pooler|vocab_transform|vocab_layer_norm|vocab_projector)\.")
+_PRETRAINING_HEAD = re.compile(r"^(\w+\.)?(cls|head|lm_head|pooler|vocab_transform|vocab_layer_norm|vocab_projector)\.")
 # Heads beside the one that generates: for a value, for further tokens, or for a choice.
 _SIDE_HEAD = re.compile(r"^(model\.)?(v_head|value_head|mtp\w*|multiple_choice_head)\.")
 _LAYER = re.compile(r"^model\.layers\.(\d+)\.")
@@ -24,7 +24,7 @@ def check_has_no_head(name: str, config: Any) -> None:
     if kind := next(filter(_HEAD_CLASS.search, config.architectures or []), None):
         raise Refused(
             f"{name} is a classifier or cross-encoder ({kind}), and its head would be dropped; use a model that was "
-            "trained to embed or to generate text."
+            "trained to embed or to generate text, or for a sequence classifier --classify or --rerank."
         )
 
 

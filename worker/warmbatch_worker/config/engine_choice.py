@@ -8,7 +8,14 @@ from warmbatch_worker.architectures.table import architecture_of, why_not_planne
 from warmbatch_worker.checkpoints.outline import read_outline
 from warmbatch_worker.checkpoints.source import Models
 from warmbatch_worker.config.capabilities import DEVICES, FEATURES, Support, wanted_features, wanted_options
-from warmbatch_worker.config.settings import EngineName, Fp8Settings, WorkerSettings, given_options, spelled
+from warmbatch_worker.config.settings import (
+    ENCODER_TASKS,
+    EngineName,
+    Fp8Settings,
+    WorkerSettings,
+    given_options,
+    spelled,
+)
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import option_name, option_set_to
 
@@ -19,12 +26,12 @@ _WITHOUT_STATIC_SHAPES = ("no_static_shapes", "penalty_alpha", "assistant_model"
 
 
 def wants_encoder(settings: WorkerSettings, is_encoder: bool) -> bool:
-    """Return whether the worker is for embeddings. The rows or the engine's option decide, and otherwise the model."""
-    rows_want_it = settings.task == "embed"
+    """Return whether the worker runs the encoder engine. The rows or the engine's option decide, or else the model."""
+    rows_want_it = settings.task in ENCODER_TASKS
     if settings.engine == "auto":
         return is_encoder if settings.task == "auto" else rows_want_it
     if settings.task != "auto" and rows_want_it != (settings.engine == "encoder"):
-        requested = "embeddings" if rows_want_it else "text"
+        requested = ENCODER_TASKS.get(settings.task, "text")
         engine = option_set_to("engine", settings.engine)
         raise Refused(f"The rows ask for {requested}, which {engine} does not make; leave it out.")
     return settings.engine == "encoder"

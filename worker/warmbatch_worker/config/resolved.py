@@ -37,6 +37,12 @@ class ResolvedConfig:
     stage_layers: tuple[int, ...] = ()  # For an encoder: how many layers each pipeline stage has.
 
     @property
+    def labels(self) -> tuple[str, ...]:
+        """A classifier's labels. Any other model has none."""
+        classifier = self.embedding and self.embedding.classifier
+        return classifier.labels if classifier else ()
+
+    @property
     def ranks(self) -> int:
         return self.settings.ranks
 

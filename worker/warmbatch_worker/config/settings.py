@@ -15,7 +15,8 @@ DtypeName = Literal["auto", "float32", "bfloat16", "float16"]
 EngineName = Literal["auto", "planned", "padded", "encoder", "vllm"]
 HpuMode = Literal["auto", "graphs", "compile", "lazy", "eager"]
 LoadFormat = Literal["auto", "gptq", "inc"]
-Task = Literal["auto", "generate", "embed", "score"]
+Task = Literal["auto", "generate", "score", "embed", "rerank", "classify"]
+ENCODER_TASKS = {"embed": "embeddings", "rerank": "a cross-encoder's scores", "classify": "a classifier's labels"}
 CacheDtype = Literal["auto", "fp8"]
 Strategy = Literal["deepspeed", "native"]
 

@@ -30,6 +30,7 @@ class SamplingParams:
     has_own_end_tokens: bool = False
     virtual_tokens: int = 0  # A prompt-tuning adapter's tokens, which begin the prompt, with ids past the vocabulary.
     unpooled: int = 0  # For an embedding: the first tokens, which its pooling leaves out.
+    second_text: int = 0  # For a pair of texts: how many of the last tokens have the second token type.
     adapter: int = 0  # The LoRA adapter's number, from 1, or 0 for none. It is part of `cache_salt`.
 
 
@@ -88,7 +89,7 @@ class Sequence:
     drafted: int = 0  # Tokens that speculative decoding drafted.
     accepted: int = 0  # Drafted tokens that were accepted.
     first_token_seconds: float = 0.0
-    embedding: bytes = b""
+    embedding: bytes = b""  # Or a classifier's logits.
 
     @property
     def own_prompt(self) -> list[int]:

@@ -14,7 +14,7 @@ from warmbatch_worker.engines.encoder.packs import Pack, Packer, TokenizedText
 from warmbatch_worker.engines.encoder.stage import PipelineStage
 from warmbatch_worker.runners.base import ModelRunner, on_every_rank
 from warmbatch_worker.text.base import Processor
-from warmbatch_worker.text.embedding_processor import EmbeddingProcessor
+from warmbatch_worker.text.encoder.choose import encoder_processor
 
 _PACKS_PER_STAGE = 4  # In a step. With more, stages wait less for each other.
 
@@ -30,7 +30,7 @@ class EncoderModelRunner(ModelRunner):
             is_static=self._is_static,
         )
         packs = self._copies * (1 if self._stages == 1 else _PACKS_PER_STAGE * self._stages)
-        processor = EmbeddingProcessor(self.tokenizer, resolved, read_config(resolved.models.main).vocab_size)
+        processor = encoder_processor(self.tokenizer, resolved, read_config(resolved.models.main).vocab_size)
         return EncoderEngine(self.encode, packer, packs), processor
 
     def warm_up(self, engine: Engine) -> None:
@@ -109,11 +109,15 @@ class EncoderModelRunner(ModelRunner):
 
 
 def _arrays(pack: Pack) -> tuple[np.ndarray, np.ndarray]:
-    """Return the tokens stacked over their positions, and each text's span. Empty rows repeat the first text."""
+    """Return the tokens over their positions and types, and each text's span. Empty rows repeat the first text."""
     texts = pack.texts
     rows = [text.tokens for text in texts]
     if pack.shape:
         texts = texts + texts[:1] * (pack.shape.rows - len(texts))
         rows = [text.tokens + (0,) * (pack.shape.length - len(text.tokens)) for text in texts]
-    tokens = np.stack([np.concatenate(rows), np.concatenate([np.arange(len(row)) for row in rows])])
-    return tokens, np.array([(len(text.tokens), text.unpooled) for text in texts])
+    sizes = np.array([len(row) for row in rows])
+    starts = np.cumsum(sizes) - sizes
+    positions = np.arange(sizes.sum()) - np.repeat(starts, sizes)
+    lengths, unpooled, second = np.array([(len(text.tokens), text.unpooled, text.second_text) for text in texts]).T
+    types = positions >= np.repeat(lengths - second, sizes)
+    return np.stack([np.concatenate(rows), positions, types]), np.stack([lengths, unpooled, starts], 1)

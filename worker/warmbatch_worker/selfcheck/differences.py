@@ -65,15 +65,14 @@ def token_differences(
 
 
 def vector_differences(rows: list[CheckRow], plain: PlainEncoder, nudge: float) -> list[RowDifferences]:
-    """Return each vector's distance from the plain pass's, as a share of that one's length."""
+    """Return each vector's distance from the plain pass's."""
     vector = cache(lambda tokens, unpooled, share: plain.vector(list(tokens), unpooled, share))
     found = []
     for row in rows:
         sequence = row.sequence
         expected, moved = (vector(tuple(sequence.prompt), sequence.params.unpooled, share) for share in (0.0, nudge))
         given = torch.frombuffer(bytearray(sequence.embedding), dtype=torch.float32)
-        distances = (torch.stack([given, moved]) - expected).norm(dim=1) / expected.norm()
-        difference, noise = _finite_or_infinite(distances)
+        difference, noise = _finite_or_infinite(plain.distances(torch.stack([given, moved]), expected))
         found.append(RowDifferences(row=row, differences=[difference], noise=[noise]))
     return found
 

@@ -42,6 +42,7 @@ class RowOptions:
     forced_tokens: int = 0  # Every answer needs room for these too.
     is_search: bool = False  # A search draws nothing at random, and reports no log-probabilities.
     adapters: tuple[str, ...] = ()
+    is_classifier: bool = False
 
 
 class RowMaker:
@@ -142,7 +143,12 @@ class RowMaker:
         return sequence
 
     def _embedding(self, text: list[int], salt: str = "") -> Sequence:
-        return self._fitted(Request([text], seed=0, cache_salt=salt, encoding=_CUT_TO_FIT, embedding=Embedding()), text)
+        classifies = self._options.is_classifier
+        embedding = None if classifies else Embedding()
+        request = Request(
+            [text], seed=0, cache_salt=salt, encoding=_CUT_TO_FIT, embedding=embedding, classifies=classifies
+        )
+        return self._fitted(request, text)
 
     def _fitted(self, request: Request, prompt: list[int]) -> Sequence:
         """Return the request's sequence. Its prompt is halved until the engine takes it."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from warmbatch_worker.checkpoints.source import Models
 from warmbatch_worker.config.engine_choice import check_one_copy, is_for_embeddings, with_gaudi_default
-from warmbatch_worker.config.settings import WorkerSettings
+from warmbatch_worker.config.settings import ENCODER_TASKS, WorkerSettings
 from warmbatch_worker.devices.choose import count_cards, may_be_gaudi
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import option_name, option_set_to
@@ -57,7 +57,7 @@ def _note_idle_cards(settings: WorkerSettings, cards: int) -> None:
 
 def for_one_copy(models: Models, settings: WorkerSettings) -> WorkerSettings:
     """Return the settings of each worker, if the copies are separate workers. Other settings stay as they are."""
-    if settings.copies == 1 or settings.task == "embed" or is_for_embeddings(models, settings):
+    if settings.copies == 1 or settings.task in ENCODER_TASKS or is_for_embeddings(models, settings):
         return settings
     one = replace(settings, data_parallel=None, separate_copies=settings.copies)
     check_one_copy(one)

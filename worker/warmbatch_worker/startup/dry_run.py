@@ -55,7 +55,7 @@ class DryRun:
     def _make_processor(self) -> Processor:
         from warmbatch_worker.checkpoints import model as checkpoint
         from warmbatch_worker.runners.padded import padded_facts
-        from warmbatch_worker.text.embedding_processor import EmbeddingProcessor
+        from warmbatch_worker.text.encoder.choose import encoder_processor
         from warmbatch_worker.text.processor import ModelFacts, TextProcessor
 
         resolved = self._resolved
@@ -64,7 +64,7 @@ class DryRun:
         else:
             config = checkpoint.read_config(resolved.models.main)
         if resolved.embedding:
-            return EmbeddingProcessor(self._tokenizer, resolved, config.vocab_size)
+            return encoder_processor(self._tokenizer, resolved, config.vocab_size)
         end_tokens = checkpoint.end_tokens(config, self._tokenizer, checkpoint.generation_config(resolved.models.main))
         virtual_tokens = resolved.adaptation.length
         if resolved.engine == "padded":

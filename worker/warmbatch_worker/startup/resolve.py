@@ -3,13 +3,20 @@
 from dataclasses import replace
 from typing import Any
 
-from warmbatch_worker.architectures.table import why_not_planned
+from warmbatch_worker.architectures.encoder_support import RotaryLayer
+from warmbatch_worker.architectures.table import encoder_support, why_not_planned
 from warmbatch_worker.checkpoints import embedding_layout
 from warmbatch_worker.checkpoints import model as checkpoint
 from warmbatch_worker.checkpoints.source import Models
 from warmbatch_worker.checkpoints.unused_weights import check_has_no_head
 from warmbatch_worker.config import rules
-from warmbatch_worker.config.engine_choice import check_encoder, check_vllm, choose_engine, wants_encoder
+from warmbatch_worker.config.engine_choice import (
+    check_encoder,
+    check_vllm,
+    choose_engine,
+    is_for_embeddings,
+    wants_encoder,
+)
 from warmbatch_worker.config.layer_partition import stage_layers
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import WorkerSettings
@@ -29,7 +36,7 @@ def resolve_config(models: Models, settings: WorkerSettings, device: Device) -> 
     config = checkpoint.read_config(models.main)
     resolved = resolve_without_device(models, settings, device.name)
     check_conflicts(resolved, rules.DEVICE_CONFLICTS)
-    dtype = device.choose_dtype(settings.dtype, checkpoint.checkpoint_dtype(config))
+    dtype = device.choose_dtype(resolved.dtype, checkpoint.checkpoint_dtype(config))
     resolved = replace(resolved, dtype=str(dtype).removeprefix("torch."))
     check_loader(resolved, config)
     device.check_libraries(resolved)
@@ -51,7 +58,7 @@ def resolve_without_device(models: Models, settings: WorkerSettings, device: str
     if settings.engine == "vllm" and not wants_encoder(settings, is_encoder=False):
         return _for_vllm(models, settings, device)
     config = checkpoint.read_config(models.main)
-    if wants_encoder(settings, checkpoint.is_encoder(config)):
+    if wants_encoder(settings, checkpoint.is_encoder(config)) or is_for_embeddings(models, settings):
         return _for_embeddings(models, settings, device, config)
     return _for_generation(models, settings, device)
 
@@ -115,16 +122,23 @@ def _for_vllm(models: Models, settings: WorkerSettings, device: str) -> Resolved
 
 
 def _for_embeddings(models: Models, settings: WorkerSettings, device: str, config: Any) -> ResolvedConfig:
-    embedding_layout.check_architecture(models.main.name, config)
+    embedding_layout.check_architecture(models.main.name, config, settings.task)
     check_encoder(settings, models, device, config)
     layout = embedding_layout.read_layout(models.main, config)
+    if settings.task != "auto" and (reason := layout.why_not(settings.task)):
+        raise Refused(f"{models.main.name} {reason}.")
+    context = embedding_layout.context_length(layout, config, settings.max_model_len)
+    if isinstance(encoder_support(config).layer, RotaryLayer):  # These are the types with very long contexts.
+        context = capped_context(context, settings, device)
+    # A score is compared with a threshold and with other scores, and bfloat16 would move it in the second digit.
+    needs_float32 = layout.classifier and (settings.dtype, device) == ("auto", "cpu")
     return ResolvedConfig(
         models=models,
         settings=settings,
         device=device,
         engine="encoder",
-        dtype=settings.dtype,
-        context=embedding_layout.context_length(layout, config, settings.max_model_len),
+        dtype="float32" if needs_float32 else settings.dtype,
+        context=context,
         loader="encoder",
         embedding=layout,
         stage_layers=stage_layers(config.num_hidden_layers, settings.pipeline_parallel, settings.layer_partition),

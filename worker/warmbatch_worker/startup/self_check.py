@@ -80,6 +80,7 @@ class SelfChecker:
             forced_tokens=len(self._forced_tokens()),
             is_search=settings.decoding.is_search,
             adapters=self._resolved.models.adapter_names,
+            is_classifier=bool(self._resolved.labels),
         )
 
     def _forced_tokens(self) -> list[int]:
@@ -104,6 +105,8 @@ class SelfChecker:
 
     def _finding(self, check: SelfCheck) -> str:
         values = "vectors" if self._resolved.embedding else "log-probabilities"
+        if self._resolved.labels:
+            values = "logits"
         return (
             f"the {self._resolved.engine} engine's {values} differ from those of the model's plain forward pass by "
             f"{check.difference:.3g}, and rounding explains up to {check.tolerance:.3g}"

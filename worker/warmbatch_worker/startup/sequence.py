@@ -189,6 +189,7 @@ def _load_and_warm_up(
         agreement=agreement,
         graphs=graphs,
         dimensions=processor.dimensions,
+        labels=resolved.labels,
         has_reasoning=processor.has_reasoning,
         adapters=_adapter_versions(resolved.models),
         settings=pinned_settings(resolved.settings, resolved.models),

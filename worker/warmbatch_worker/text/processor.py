@@ -8,6 +8,7 @@ from typing import Any
 
 import xxhash
 
+from warmbatch_worker.config.settings import ENCODER_TASKS
 from warmbatch_worker.engines.base import SamplingParams, Score, Sequence
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.request import Chat, Prompt, Request
@@ -67,8 +68,8 @@ class TextProcessor:
         return TextProcessor(tokenizer, replace(self._given_facts, end_tokens=end_tokens))
 
     def to_sequences(self, request: Request, today: float) -> list[Sequence]:
-        if request.embedding:
-            message = "This model generates text and makes no embeddings; use an embedding model for this row."
+        if request.task != "generate":
+            message = f"This model generates text; use a model for {ENCODER_TASKS[request.task]} for this row."
             raise BadRequest(message, "url", "unsupported_value")
         self._check_tokens(request.sampling.logit_bias, "logit_bias")
         self._check_tokens(request.sampling.allowed_token_ids or [], "allowed_token_ids")

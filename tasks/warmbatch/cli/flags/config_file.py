@@ -83,7 +83,7 @@ def _flag_values(context: typer.Context, settings: dict[str, Any]) -> dict[str, 
             if (name := option.name or flag) in values:
                 raise Refused(f"--{flag} is set twice, in two spellings; keep one.")
             config_keys(context)[name] = key
-            if option.multiple:
+            if option.multiple or option.nargs > 1:
                 values[name] = [_as_text(flag, each) for each in (value if isinstance(value, list) else [value])]
             else:
                 values[name] = _as_text(flag, value)

@@ -9,7 +9,7 @@ import functools
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from types import NoneType, UnionType
+from types import GenericAlias, NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
 import typer
@@ -105,6 +105,8 @@ class Flag:
     def _text_type(self) -> Any:
         if self.option.from_file or self.option.as_text:
             return str
+        if get_origin(self.type) is tuple and ... not in get_args(self.type):  # The flag takes one word for each.
+            return GenericAlias(tuple, (str,) * len(get_args(self.type)))
         return list[str] if get_origin(self.type) in (list, tuple, dict) else self.type
 
     def _checked(self, context: typer.Context, parameter: typer.CallbackParam, value: Any) -> Any:

@@ -97,10 +97,8 @@ def sniff(file: LineFile) -> Expectations:
 def task_of(file: LineFile) -> Task:
     """Return the task that all of the first rows ask for, or "auto" if they differ."""
     rows = (row for row, _ in _read(islice(file.lines(), _SNIFF_LINES), seed=0))
-    embeds = {bool(row.request.embedding) for row in rows if row.request}
-    if len(embeds) != 1:
-        return "auto"
-    return "embed" if embeds.pop() else "generate"
+    tasks: set[Task] = {row.request.task for row in rows if row.request}
+    return tasks.pop() if len(tasks) == 1 else "auto"
 
 
 def read_rows(file: LineFile, seed: int, expected: Expectations | None, offset: int = 0) -> Iterator[Row]:

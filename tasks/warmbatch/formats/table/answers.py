@@ -12,13 +12,16 @@ from warmbatch.formats.table.prompt_spec import PromptSpec
 from warmbatch.formats.table.values.json_types import JsonType, arrow_type, conform, json_type_of_schema
 from warmbatch.validation.json_text import parse_json
 from warmbatch_worker.errors import BadRequest
-from warmbatch_worker.result import Choice, Failure, RequestResult, Success
+from warmbatch_worker.result import Answer, Choice, Failure, RequestResult, Success
 
 _VECTOR = "vector"
+_BY_LABEL = "by label"  # It stands for a struct of the model's labels.
 _FIRST_COLUMNS = {
     "generate": [("output", "string"), ("finish_reason", "string")],
     "embed": [("embedding", _VECTOR), ("finish_reason", "string")],
     "score": [("log_likelihood", "number"), ("is_greedy", "boolean")],
+    "rerank": [("score", "number")],
+    "classify": [("label", "string"), ("probabilities", _BY_LABEL)],
 }
 
 
@@ -37,26 +40,37 @@ class AnswerColumns:
         taken_names: Sequence[str],
         *,
         dimensions: int | None = None,
+        labels: Sequence[str] = (),
         has_reasoning: bool = False,
         names_models: bool = False,
     ) -> None:
         self._task = spec.task
         self._dimensions = spec.body.get("dimensions", dimensions)
         self._has_reasoning = has_reasoning and spec.task == "generate"
+        self._is_chunked = spec.chunking is not None
         self._truncates = spec.truncate is not None
         self._names_models = names_models
         self._schema_type = None if spec.json_schema is None else json_type_of_schema(spec.json_schema)
         self.all: list[AnswerColumn] = []
         for usual_name, cell_type in self._columns():
             name = free_name(usual_name or "field", [*taken_names, *(column.name for column in self.all)])
+            if cell_type == _BY_LABEL:
+                cell_type = dict.fromkeys(labels, "number")
             self.all.append(AnswerColumn(usual_name, name, cell_type))
 
+    @property
+    def leading(self) -> list[AnswerColumn]:
+        """The columns that hold the answer itself, and the one for the error."""
+        return self.all[: len(_FIRST_COLUMNS[self._task]) + 1]
+
     def _columns(self) -> list[tuple[str, JsonType]]:
-        """Return each column's usual name and type. `cells` gives their values in the same order."""
+        """Return each column's usual name and type. `rows` gives their values in the same order."""
         columns: list[tuple[str, JsonType]] = [*_FIRST_COLUMNS[self._task], ("error", "string")]
         columns += [("prompt_tokens", "integer"), ("completion_tokens", "integer")]
         if self._has_reasoning:
             columns.append(("reasoning", "string"))
+        if self._is_chunked:
+            columns += [("chunk", "integer"), ("chunk_text", "string")]
         if self._truncates:
             columns.append(("truncated", "boolean"))
         if self._schema_fields:
@@ -71,33 +85,42 @@ class AnswerColumns:
     def _schema_fields(self) -> dict[str, JsonType]:
         return self._schema_type if isinstance(self._schema_type, dict) else {}
 
-    def cells(self, row_number: int, result: RequestResult, model: str, weights: str | None) -> list[Any]:
-        """Return one row's cells. A vector is still packed as float32."""
+    def rows(self, row_number: int, result: RequestResult, model: str, weights: str | None) -> list[list[Any]]:
+        """Return the cells of an input row, or of each of its chunks. A vector is still packed as float32."""
+        rows: list[list[Any]]
         if isinstance(result, Failure):
-            cells: list[Any] = [None, None, f"Row {row_number}: {result.message}"]
+            rows = [[*(None for _ in _FIRST_COLUMNS[self._task]), f"Row {row_number}: {result.message}"]]
         else:
-            cells = self._success_cells(result)
+            rows = [self._success_cells(result, answer, number) for number, answer in enumerate(result.answers)]
         model_cells = [model, weights] if self._names_models else []
-        empty_cells = [None] * (len(self.all) - len(cells) - len(model_cells))
-        return cells + empty_cells + model_cells
+        return [cells + [None] * (len(self.all) - len(cells) - len(model_cells)) + model_cells for cells in rows]
 
-    def _success_cells(self, result: Success) -> list[Any]:
-        (answer,) = result.answers
+    def _success_cells(self, result: Success, answer: Answer, number: int) -> list[Any]:
         choice = answer.choices[0] if answer.choices else None
-        if self._task == "score":
-            cells: list[Any] = [answer.log_likelihood, answer.is_greedy]
-        elif choice:
-            cells = [choice.text, choice.finish_reason]
-        else:
-            cells = [answer.embedding, "stop"]
-        cells += [None, result.prompt_tokens, result.completion_tokens]
+        cells = self._first_cells(answer)
+        cells += [None, answer.chunk.prompt_tokens if answer.chunk else result.prompt_tokens, result.completion_tokens]
         if self._has_reasoning:
             cells.append(choice.reasoning if choice else None)
+        if answer.chunk:
+            cells += [number, answer.chunk.text]
         if self._truncates:
             cells.append(result.truncated)
         if choice and self._schema_type is not None:
             cells += self._schema_cells(choice)
         return cells
+
+    def _first_cells(self, answer: Answer) -> list[Any]:
+        match self._task:
+            case "generate":
+                return [answer.choices[0].text, answer.choices[0].finish_reason]
+            case "score":
+                return [answer.log_likelihood, answer.is_greedy]
+            case "embed":
+                return [answer.embedding, "stop"]
+            case "rerank":
+                return [answer.score]
+            case "classify":
+                return [answer.label, answer.probabilities]
 
     def _schema_cells(self, choice: Choice) -> list[Any]:
         value = None

@@ -3,15 +3,14 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from decimal import Decimal
 from typing import Any
 
 from msgspec.structs import replace
 
 from warmbatch.formats.bodies.chat import ChatBody
-from warmbatch.formats.bodies.embeddings import EmbeddingBody
 from warmbatch.formats.bodies.validation import check_body
 from warmbatch.formats.table.columns import find_column
+from warmbatch.formats.table.encoder_requests import EncoderRequests, text_in
 from warmbatch.formats.table.prompt_spec import MODEL_COLUMN, PromptSpec
 from warmbatch.formats.table.templates import Template
 from warmbatch.formats.table.values.python_values import from_stored, json_value
@@ -32,6 +31,8 @@ class RequestBuilder:
         self._system_option = option_name("system")
         self._prompt = None if spec.prompt is None else Template(spec.prompt, option_name("prompt"))
         self._system = None if spec.system is None else Template(spec.system, self._system_option)
+        self._encoder = EncoderRequests(spec) if spec.encoder_texts else None
+        self.truncates_cell = spec.truncate is not None and not (self._encoder and self._encoder.truncates_by_tokens)
         # These map each name to the option that uses it.
         self._in_prompt = self._names_in_prompt()
         self.wanted = dict(self._in_prompt)
@@ -41,14 +42,15 @@ class RequestBuilder:
             self.wanted[MODEL_COLUMN] = "adapters"
         self.names_in_prompt = list(self._in_prompt)
         try:
-            self._base_request = self._request_without_prompt()
+            self._base_request = self._encoder.base_request if self._encoder else self._request_without_prompt()
         except BadRequest as error:
             raise BadOption(f"An option is not valid: {error}", error.param or "") from None
 
     def match(self, columns: Sequence[str]) -> dict[str, str]:
         """Return the table's column for each name, or refuse a name that has none."""
+        templates = (self._spec.task,) if self._encoder and self._encoder.has_template else _TEMPLATE_OPTIONS
         found = {
-            name: find_column(name, columns, option_name(option), in_template=option in _TEMPLATE_OPTIONS)
+            name: find_column(name, columns, option_name(option), in_template=option in templates)
             for name, option in self.wanted.items()
         }
         self._check_prompt_reads_a_column(columns)
@@ -61,13 +63,13 @@ class RequestBuilder:
         return found
 
     def request(self, cells: Cells, seed: int) -> Request:
+        if self._encoder:
+            return self._encoder.request(cells, seed)
         spec = self._spec
-        continuation = spec.score and _text_in(spec.score, cells, "score")
+        continuation = spec.score and text_in(spec.score, cells, "score")
         request = self._base_request
         prompt: Prompt
-        if spec.embed is not None:
-            prompt = _text_in(spec.embed, cells, "embed")
-        elif spec.raw and self._prompt:
+        if spec.raw and self._prompt:
             # Only the template's own text may make control tokens, and no cell may.
             prompt, own_spans = self._prompt.render_with_own_spans(cells)
             request = replace(request, encoding=replace(request.encoding, control_spans=own_spans))
@@ -106,17 +108,16 @@ class RequestBuilder:
         for option, template in (("system", self._system), ("prompt", self._prompt)):
             if template:
                 names |= dict.fromkeys(template.names, option)
-        for option, column in (("messages", spec.messages), ("embed", spec.embed), ("score", spec.score)):
+        for option, column in (("messages", spec.messages), ("score", spec.score)):
             if column:
                 names[column] = option
+        if self._encoder:
+            names |= dict.fromkeys(self._encoder.names, spec.task)
         return names
 
     def _request_without_prompt(self) -> Request:
         """Check the spec's body as a Batch row's would be checked, and return what all rows' requests share."""
         spec = self._spec
-        if spec.embed is not None:
-            truncation = {"truncate_prompt_tokens": -1} if spec.truncate else {}
-            return check_body(EmbeddingBody, spec.body | truncation | {"input": "-"}).request(0)
         request = check_body(ChatBody, spec.body | {"messages": [{"role": "user", "content": ""}]}).request(0)
         return replace(
             request,
@@ -152,16 +153,6 @@ class RequestBuilder:
             note(hint)
         if not self._in_prompt:
             note(f"{option} names no column, so every row gets the same prompt.")
-
-
-def _text_in(column: str, cells: Cells, purpose: str) -> str:
-    text = cells[column]
-    is_number = type(text) in (int, float) and text == text  # Data frames write NaN for a gap.
-    if isinstance(text, Decimal) or (is_number and purpose == "score"):
-        return str(json_value(text))
-    if not isinstance(text, str) or not text.strip():
-        raise BadRequest(f"`{column}` holds no text to {purpose}; fill it in.", column, "missing_required_parameter")
-    return text
 
 
 def _conversation(column: str, cell: Any) -> list[dict[str, Any]]:

@@ -39,7 +39,7 @@ class RowBuilder:
             self._builder = RequestBuilder(spec)
         self._column_by_name = self._builder.match(columns.names)
         self._truncated_names: list[str] = []
-        if spec.truncate is not None and spec.embed is None:  # A text to embed is truncated by tokens instead.
+        if spec.truncate is not None and self._builder.truncates_cell:
             truncated = self._column_by_name[spec.truncate]
             self._truncated_names = [name for name, column in self._column_by_name.items() if column == truncated]
 

@@ -1,4 +1,4 @@
-"""Gives a new job the vectors that an earlier one made for the same texts."""
+"""Gives a new job the vectors, scores or labels that an earlier one made for the same texts."""
 
 from functools import cache
 from itertools import chain
@@ -6,6 +6,7 @@ from itertools import chain
 import xxhash
 from msgspec.structs import replace
 
+from warmbatch.formats.row import Row
 from warmbatch.jobs.chunks import ChunkLog
 from warmbatch.jobs.counters import Counters
 from warmbatch.jobs.records import JobRecord, ModelPin, check_job_id, read_job
@@ -68,14 +69,14 @@ def reuse_results(store: Store, job: JobRecord, earlier_id: str, shards: int) ->
         for row, result, source_job in chain.from_iterable(RetryChain(store, earlier).by_shard()):
             has_same_limit = source_job.limits.max_model_len == job.limits.max_model_len
             truncates_alike = has_same_limit and context_of(source_job.id) == context_of(earlier_id)
-            if row.request and isinstance(result, Success) and (truncates_alike or not result.truncated):
+            if row.request and isinstance(result, Success) and _is_reusable(row, result, truncates_alike):
                 known.add(_key(row.request, result.truncated), records.encode(replace(result, prompt_computed=0)))
         for shard in range(shards):
             results: dict[int, RequestResult] = {}
             for row in read_shard(store, job.id, shard):
                 if row.request and (data := known.get(_key(row.request, False)) or known.get(_key(row.request, True))):
                     results[row.index] = records.decode(Success, data, "")
-            if any(isinstance(result, Success) and result.truncated for result in results.values()):
+            if any(isinstance(result, Success) and _depends_on_context(result) for result in results.values()):
                 pin_context(store, job, context_of(earlier_id))  # Its other long texts must be cut at the same length.
             chunks = ChunkLog(store, job.id, shard)
             chunks.append(results)
@@ -88,8 +89,21 @@ def reuse_results(store: Store, job: JobRecord, earlier_id: str, shards: int) ->
     return counters
 
 
+def _is_reusable(row: Row, result: Success, truncates_alike: bool) -> bool:
+    if result.truncated and row.truncation:  # Its request does not say which of a template's cells was cut.
+        return False
+    return truncates_alike or not _depends_on_context(result)
+
+
+def _depends_on_context(result: Success) -> bool:
+    return result.truncated or any(answer.chunk for answer in result.answers[1:])
+
+
 def _key(request: Request, is_truncated: bool) -> bytes:
     if not is_truncated and request.encoding.truncate_prompt_tokens == -1:  # Allowing it made no difference.
         request = replace(request, encoding=replace(request.encoding, truncate_prompt_tokens=None))
     embedding = request.embedding and replace(request.embedding, as_base64=False)
-    return xxhash.xxh3_128_digest(records.encode(replace(request, seed=0, embedding=embedding)))
+    reranking = request.reranking
+    if reranking and not is_truncated:
+        reranking = replace(reranking, truncated_text="longer")
+    return xxhash.xxh3_128_digest(records.encode(replace(request, seed=0, embedding=embedding, reranking=reranking)))

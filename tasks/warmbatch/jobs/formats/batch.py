@@ -173,6 +173,7 @@ def _encoded_object(row: Row, result: RequestResult, origin: Origin) -> bytes:
             error=None,
             line=line,
             embedding=first.embedding,
+            score=first.score,
             weights=origin.weights or None,
         )
     )

@@ -11,6 +11,7 @@ import pyarrow as pa
 from warmbatch.formats.table import record_batches
 from warmbatch.formats.table.answers import AnswerColumns
 from warmbatch.formats.table.reader import Table
+from warmbatch.formats.table.readers.rebatching import RowBytes
 from warmbatch.formats.table.record_batches import RecordBatch, is_full
 from warmbatch.formats.table.values.cells import Columns
 from warmbatch.formats.table.writers import OutputBatch, TableWriter
@@ -26,6 +27,12 @@ class OutputTable(NamedTuple):
     writer: TableWriter
     batches: Iterator[OutputBatch]  # There is at least one, which may have no rows.
     summaries: list[ResultSummary]  # There is one for each job.
+
+
+class _OutputRow(NamedTuple):
+    index_in_input: int
+    cells: list[Any]  # Those of the answer's columns.
+    size: int  # In bytes.
 
 
 def store_table(store: Store, job_id: str, table: Table) -> Iterator[RecordBatch]:
@@ -53,6 +60,7 @@ def output_table(
         root.prompt_spec,
         columns.names,
         dimensions=pins[0].dimensions if pins else None,
+        labels=pins[0].labels if pins else (),
         has_reasoning=any(pin.has_reasoning for pin in pins),
         names_models=names_models,
     )
@@ -61,8 +69,8 @@ def output_table(
         for number, (chain, summary) in enumerate(zip(chains, summaries, strict=True)):
             for row, result, job in chain.rows():
                 weights = chain.pin.weights(row.adapter) if names_models and chain.pin else None
-                cells = answers.cells(row.line, result, job.model, weights)
-                by_index.add(b"", number * row_count + row.index, pickle.dumps(cells))
+                rows = answers.rows(row.line, result, job.model, weights)
+                by_index.add(b"", number * row_count + row.index, pickle.dumps(rows))
                 summary.count(row, result)
         stored = (cells for _ in chains for cells in _read_table(store, root.id, columns, row_count))
         yield OutputTable(
@@ -89,20 +97,23 @@ def _read_table(store: Store, job_id: str, columns: Columns, row_count: int) -> 
 
 def _join(stored: Iterator[pa.Table], by_index: Sorter, answer_columns: int) -> Iterator[OutputBatch]:
     """Yield the rows that have a result, beside their answers. Long answers make for smaller batches."""
-    answers = ((index, encoded) for _, index, encoded in by_index)
+    answers = _output_rows(by_index)
     pending = next(answers, None)
     start = rows_written = 0
     for cells in stored:
         end = start + len(cells)
-        while pending and pending[0] < end:
+        own_bytes = RowBytes(cells.schema)
+        while pending and pending.index_in_input < end:
             positions: list[int] = []
             rows: list[list[Any]] = []
             size = 0
-            while pending and pending[0] < end and not is_full(len(rows), size):
-                index, encoded = pending
-                positions.append(index - start)
-                rows.append(pickle.loads(encoded))
-                size += len(encoded)
+            while pending and pending.index_in_input < end and not is_full(len(rows), size):
+                position = pending.index_in_input - start
+                if positions and position == positions[-1]:  # Each chunk repeats the cells of its document.
+                    size += own_bytes.measure(cells.slice(position, 1).to_batches()[0]).row_bytes
+                positions.append(position)
+                rows.append(pending.cells)
+                size += pending.size
                 pending = next(answers, None)
             yield OutputBatch(_rows_at(cells, positions), list(zip(*rows, strict=True)), first_row=rows_written)
             rows_written += len(rows)
@@ -111,8 +122,15 @@ def _join(stored: Iterator[pa.Table], by_index: Sorter, answer_columns: int) -> 
         yield OutputBatch(cells.slice(0, 0), [()] * answer_columns, first_row=0)
 
 
+def _output_rows(by_index: Sorter) -> Iterator[_OutputRow]:
+    for _, index, encoded in by_index:
+        rows = pickle.loads(encoded)
+        for cells in rows:
+            yield _OutputRow(index, cells, size=len(encoded) // len(rows))
+
+
 def _rows_at(table: pa.Table, positions: list[int]) -> pa.Table:
-    """Return the rows at these ascending positions. They are taken as slices, since `take` lacks some types."""
+    """Return the rows at these sorted positions. They are taken as slices, since `take` lacks some types."""
     consecutive = groupby(enumerate(positions), lambda pair: pair[1] - pair[0])
     runs = [[position for _, position in run] for _, run in consecutive]
     return pa.concat_tables([table.slice(run[0], len(run)) for run in runs])

@@ -174,10 +174,9 @@ class TableFormat(JobFormat):
                 row = dict(zip(names, cells, strict=True))
                 adapter = str(row[model_column]) if model_column else ""
                 yield _as_object(
-                    spec,
                     row,
                     custom_id=str(row[id_column]) if id_column and row[id_column] is not None else None,
-                    added_cells=cells[len(own_names) :],
+                    answer={column.usual_name: row[column.name] for column in table.writer.answers.leading},
                     weights=chain.pin.weights(adapter) if chain.pin else None,
                 )
 
@@ -215,19 +214,19 @@ def _describe_answers(spec: PromptSpec, options: InputOptions, column_names: lis
             note(f"There is already a column {column.usual_name!r}, so the answer's is {column.name!r}.")
 
 
-def _as_object(
-    spec: PromptSpec, row: dict[str, Any], custom_id: str | None, added_cells: tuple[Any, ...], weights: str | None
-) -> Result:
-    answer, finish_reason, error, *_ = added_cells  # `AnswerColumns` begins so, but a score has no finish reason.
-    if error:
-        return Result(custom_id, text=None, finish_reason=None, error=error, line=row)
+def _as_object(row: dict[str, Any], custom_id: str | None, answer: dict[str, Any], weights: str | None) -> Result:
+    if answer["error"]:
+        return Result(custom_id, text=None, finish_reason=None, error=answer["error"], line=row)
     return Result(
         custom_id=custom_id,
-        text=answer if spec.task == "generate" else None,
-        finish_reason="stop" if spec.task == "score" else finish_reason,
+        text=answer.get("output"),
+        finish_reason=answer.get("finish_reason", "stop"),
         error=None,
         line=row,
-        embedding=answer if spec.task == "embed" else None,
-        log_likelihood=answer if spec.task == "score" else None,
+        embedding=answer.get("embedding"),
+        log_likelihood=answer.get("log_likelihood"),
         weights=weights,
+        score=answer.get("score"),
+        label=answer.get("label"),
+        probabilities=answer.get("probabilities"),
     )

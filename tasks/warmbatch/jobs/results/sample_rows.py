@@ -9,8 +9,8 @@ from warmbatch.jobs.chunks import ChunkLog, read_results
 from warmbatch.jobs.shards import read_shard
 from warmbatch.storage import keys
 from warmbatch.storage.store.base import Store
-from warmbatch_worker.request import Chat, Prompt
-from warmbatch_worker.result import Failure, RequestResult
+from warmbatch_worker.request import Chat, Prompt, Request
+from warmbatch_worker.result import Answer, Failure, RequestResult
 
 _MAX_CHARACTERS = 4000
 _MAX_SHARDS = 5
@@ -39,7 +39,7 @@ def _finished(store: Store, job_id: str, shard: int) -> Iterator[SampleRow]:
 
 
 def _sample_row(row: Row, result: RequestResult) -> SampleRow:
-    prompt = _shorten(_prompt_text(row.request.prompts[0])) if row.request else ""
+    prompt = _shorten(_request_text(row.request)) if row.request else ""
     if isinstance(result, Failure):
         return SampleRow(
             line=row.line, custom_id=row.custom_id, prompt=prompt, answer=None, finish_reason=None, error=result.message
@@ -51,11 +51,27 @@ def _sample_row(row: Row, result: RequestResult) -> SampleRow:
         text = _shorten("\n".join(filter(None, [choice.text, *calls])))
         finish_reason = choice.finish_reason
     else:
-        text = f"A vector of {len(answer.embedding or b'') // 4} numbers"
+        text = _without_choices(answer)
         finish_reason = "stop"
     return SampleRow(
         line=row.line, custom_id=row.custom_id, prompt=prompt, answer=text, finish_reason=finish_reason, error=None
     )
+
+
+def _without_choices(answer: Answer) -> str:
+    """Return an answer that is no text in a few words."""
+    if answer.embedding is not None:
+        return f"A vector of {len(answer.embedding) // 4} numbers"
+    if answer.label is not None:
+        return answer.label
+    if answer.score is not None:
+        return f"A score of {answer.score:.6g}"
+    return f"A log-likelihood of {answer.log_likelihood:.6g}"
+
+
+def _request_text(request: Request) -> str:
+    text = _prompt_text(request.prompts[0])
+    return f"query: {request.reranking.queries[0]}\ndocument: {text}" if request.reranking else text
 
 
 def _prompt_text(prompt: Prompt) -> str:

@@ -54,6 +54,7 @@ def pin_job(store: Store, job: JobRecord, profile: WorkerProfile, base_version: 
         template_time=job.created_at,
         variant=profile.variant,
         dimensions=profile.dimensions,
+        labels=profile.labels,
         has_reasoning=profile.has_reasoning,
         adapters={name: profile.adapters[name] for name in job.options.adapters},
         base_version=base_version,

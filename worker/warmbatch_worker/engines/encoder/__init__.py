@@ -1,1 +1,1 @@
-"""The engine for embeddings."""
+"""The engine for embeddings, cross-encoders and classifiers."""

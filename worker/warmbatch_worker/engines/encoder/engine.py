@@ -71,4 +71,5 @@ class EncoderEngine:
 
 
 def _text_of(sequence: Sequence) -> TokenizedText:
-    return TokenizedText(tuple(sequence.prompt), sequence.params.unpooled, sequence.params.cache_salt)
+    params = sequence.params
+    return TokenizedText(tuple(sequence.prompt), params.unpooled, params.cache_salt, params.second_text)

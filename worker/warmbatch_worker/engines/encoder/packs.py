@@ -12,6 +12,7 @@ class TokenizedText(NamedTuple):
     tokens: tuple[int, ...]
     unpooled: int = 0  # How many of the first tokens are a prompt that the pooling leaves out.
     cache_salt: str = ""  # Equal texts are computed once only if this is equal too.
+    second_text: int = 0  # How many of the last tokens have the second token type.
 
 
 class TextGroup(NamedTuple):

@@ -1,9 +1,12 @@
 """From a text's token states to its vector: the model's pooling, and the layers after it."""
 
+from typing import Any
+
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from warmbatch_worker.architectures.table import encoder_support
 from warmbatch_worker.checkpoints.embedding_layout import EmbeddingLayout, LaterLayer
 from warmbatch_worker.errors import Refused
 
@@ -18,6 +21,14 @@ def pool(mode: str, states: Tensor, lengths: Tensor, unpooled: Tensor) -> Tensor
     weights = chosen.get(mode, counted).to(states.dtype)
     total = weights.sum(1, keepdim=True)
     return (weights[:, None] @ states)[:, 0] / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)
+
+
+def head_of(model: Any) -> nn.Sequential:
+    """Return the layers that make a classifier's logits of its pooled vector."""
+    head = encoder_support(model.config).head
+    assert head
+    part = model.get_submodule
+    return nn.Sequential(part(head.dense), getattr(nn, head.activation)(), part(head.output)).float()
 
 
 def later_layers(layout: EmbeddingLayout) -> nn.Sequential:

@@ -1,6 +1,5 @@
 """The layers that one device holds. The first stage begins with tokens, and the last one ends with vectors."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,11 +7,10 @@ from torch import Tensor, nn
 
 from warmbatch_worker.architectures.table import encoder_support
 from warmbatch_worker.checkpoints.embedding_layout import EmbeddingLayout
-from warmbatch_worker.engines.encoder.layers import Embeddings, last_norm, layers_of, position_bias
+from warmbatch_worker.engines.encoder.attention import PackAttention, places
+from warmbatch_worker.engines.encoder.layers import Embeddings, blocks_of, last_norm, position_bias
 from warmbatch_worker.engines.encoder.packs import TextGroup
-from warmbatch_worker.engines.encoder.pooling import later_layers, pool
-
-_MASKED = -1e30
+from warmbatch_worker.engines.encoder.pooling import head_of, later_layers, pool
 
 
 class PipelineStage(nn.Module):
@@ -22,61 +20,53 @@ class PipelineStage(nn.Module):
         super().__init__()
         first = sum(stage_layers[:number])
         is_last = number == len(stage_layers) - 1
-        config = model.config
-        self.embeddings = Embeddings(model) if number == 0 else None
-        self.layers = nn.ModuleList(layers_of(model)[first : first + stage_layers[number]])
-        self.norm = last_norm(model) if is_last else None
-        self.later = later_layers(layout) if is_last else nn.Sequential()
+        body = model.base_model
+        self.embeddings = Embeddings(body) if number == 0 else None
+        self.layers = nn.ModuleList(
+            blocks_of(body, range(first, first + stage_layers[number]), layout.visibility, context)
+        )
+        self.norm = last_norm(body) if is_last else None
+        self.later = nn.Sequential()
+        if is_last:
+            self.later = head_of(model) if layout.has_head else later_layers(layout)
         self.bias: Tensor | None
-        self.register_buffer("bias", position_bias(model, context))
-        self.width: int = config.hidden_size
-        self._heads = config.num_attention_heads
+        self.register_buffer("bias", position_bias(body, context))
+        self.width: int = model.config.hidden_size
         self._poolings = layout.poolings
-        self._scale = None if encoder_support(config).scales_attention else 1.0
+        self._scale = encoder_support(model.config).attention_scale(model.config)
 
     def forward(self, inputs: Tensor, spans: Tensor, groups: tuple[TextGroup, ...], is_padded: bool) -> Tensor:
         """Return the hidden states, or on the last stage the vectors.
 
-        `inputs` is the tokens stacked over their positions, or the previous stage's states. Each text has a row of
-        `spans`: its length, and how many of its first tokens the pooling leaves out.
+        `inputs` is the tokens stacked over their positions and types, or the previous stage's states. Each text has a
+        row of `spans`: its length, how many of its first tokens the pooling leaves out, and where it starts.
         """
         states = self.embeddings(*inputs.unbind()) if self.embeddings else inputs
-        masks = [self._mask(group, spans[:, :1] if is_padded else None, states) for group in groups]
-
-        def attend(*projected: Tensor) -> Tensor:
-            outs = []
-            for (tokens, _), group, mask in zip(_places(groups), groups, masks, strict=True):
-                query, key, value = (each[tokens].view(*group, self._heads, -1).transpose(1, 2) for each in projected)
-                out = nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=self._scale)
-                outs.append(out.transpose(1, 2).reshape(group.rows * group.length, -1))
-            return torch.cat(outs) if len(outs) > 1 else outs[0]
-
-        for layer in self.layers:
-            states = layer(states, attend)
-        return states if self.norm is None else self._vectors(self.norm(states).float(), spans, groups)
-
-    def _mask(self, group: TextGroup, lengths: Tensor | None, like: Tensor) -> Tensor | None:
-        bias = None if self.bias is None else self.bias[..., : group.length, : group.length].to(like.dtype)
-        if lengths is None:
-            return bias
-        is_padding = (torch.arange(group.length, device=like.device) >= lengths)[:, None, None]
-        hidden = like.new_zeros(is_padding.shape).masked_fill(is_padding, max(_MASKED, torch.finfo(like.dtype).min))
-        return hidden if bias is None else hidden + bias
-
-    def _vectors(self, states: Tensor, spans: Tensor, groups: tuple[TextGroup, ...]) -> Tensor:
-        pooled = []
-        for (tokens, rows), group in zip(_places(groups), groups, strict=True):
-            own = states[tokens].view(*group, -1)
-            lengths, unpooled = spans[rows].split(1, 1)
-            pooled.append(torch.cat([pool(mode, own, lengths, unpooled) for mode in self._poolings], 1))
-        vectors: Tensor = self.later(torch.cat(pooled))
+        attention = PackAttention(groups, spans[:, :1] if is_padded else None, self.bias, self._scale, like=states)
+        *earlier, last = self.layers
+        for layer in earlier:
+            states = layer(states, attention)
+        if self.norm is None:
+            out: Tensor = last(states, attention)
+            return out
+        if (pooled_tokens := self._pooled_tokens(spans)) is None:
+            pooled = self._pooled(self.norm(last(states, attention)).float(), spans, groups)
+        else:  # Most of the last layer's work is needless for the other tokens.
+            pooled = self.norm(last(states, attention, pooled_tokens)).float()
+        vectors: Tensor = self.later(pooled)
         return vectors
 
+    def _pooled_tokens(self, spans: Tensor) -> Tensor | None:
+        """Return the index of the one token that stands for each text, or None if the pooling reads more."""
+        lengths, unpooled, starts = spans.unbind(1)
+        if self._poolings == ("cls",):
+            return starts + unpooled
+        return starts + lengths - 1 if self._poolings == ("lasttoken",) else None
 
-def _places(groups: tuple[TextGroup, ...]) -> Iterator[tuple[slice, slice]]:
-    """Yield the slice of each group's tokens, and that of its rows."""
-    token = row = 0
-    for rows, length in groups:
-        yield slice(token, token + rows * length), slice(row, row + rows)
-        token += rows * length
-        row += rows
+    def _pooled(self, states: Tensor, spans: Tensor, groups: tuple[TextGroup, ...]) -> Tensor:
+        pooled = []
+        for (tokens, rows), group in zip(places(groups), groups, strict=True):
+            own = states[tokens].view(*group, -1)
+            lengths, unpooled, _ = spans[rows].split(1, 1)
+            pooled.append(torch.cat([pool(mode, own, lengths, unpooled) for mode in self._poolings], 1))
+        return torch.cat(pooled)

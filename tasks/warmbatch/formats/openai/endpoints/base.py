@@ -32,6 +32,7 @@ class FirstAnswer(NamedTuple):
     text: str | None
     finish_reason: str
     embedding: list[float] | None = None
+    score: float | None = None
 
 
 class Endpoint(ABC):

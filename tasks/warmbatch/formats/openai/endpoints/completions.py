@@ -20,7 +20,7 @@ class CompletionsEndpoint(Endpoint):
     body = CompletionBody
 
     def is_endpoint_of(self, row: Row, request: Request) -> bool:
-        return not isinstance(request.prompts[0], Chat) and not request.embedding
+        return not isinstance(request.prompts[0], Chat) and request.task == "generate"
 
     def response(self, row: Row, request: Request, result: Success, origin: Origin) -> Json:
         choices = [_choice(request, answer, choice) for answer in result.answers for choice in answer.choices]

@@ -9,16 +9,27 @@ from warmbatch.formats.openai.endpoints.base import Endpoint
 from warmbatch.formats.openai.endpoints.chat import ChatEndpoint
 from warmbatch.formats.openai.endpoints.completions import CompletionsEndpoint
 from warmbatch.formats.openai.endpoints.embeddings import EmbeddingsEndpoint
+from warmbatch.formats.openai.endpoints.reranking import RerankEndpoint, ScoreEndpoint
 from warmbatch.formats.openai.endpoints.responses import ResponsesEndpoint
 from warmbatch.formats.row import Row
 
 ENDPOINTS: dict[str, Endpoint] = {
     endpoint.url: endpoint
-    for endpoint in (ChatEndpoint(), CompletionsEndpoint(), EmbeddingsEndpoint(), ResponsesEndpoint())
+    for endpoint in (
+        ChatEndpoint(),
+        CompletionsEndpoint(),
+        EmbeddingsEndpoint(),
+        ResponsesEndpoint(),
+        ScoreEndpoint(),
+        RerankEndpoint(),
+    )
 }
 
 # Azure writes an endpoint without `/v1`, or below `/openai` with a deployment and a version of its API.
-_ANY_SPELLING = re.compile(r"/?(?:openai/)?(?:v1/|deployments/[^/?]+/)?(?P<path>[a-z/]+?)/?(?:\?api-version=[\w.-]+)?")
+# vLLM also has Cohere's `/v2/rerank`.
+_ANY_SPELLING = re.compile(
+    r"/?(?:openai/)?(?:v1/|v2/(?=rerank)|deployments/[^/?]+/)?(?P<path>[a-z/]+?)/?(?:\?api-version=[\w.-]+)?"
+)
 
 
 def canonical_url(url: Any) -> Any:

@@ -1,0 +1,1 @@
+"""The text on either side of the encoder engine."""
