@@ -44,6 +44,8 @@ def main(dtype: str, block_size: int, model: str) -> None:
         bodies = read_bodies(Path(line.strip()))
         sampling = list(map(parameters, bodies))
         llm.reset_prefix_cache()
+        llm.reset_mm_cache()
+        llm.llm_engine.reset_encoder_cache()
         start = time.perf_counter()
         results = llm.chat([body["messages"] for body in bodies], sampling, use_tqdm=False)
         seconds = time.perf_counter() - start

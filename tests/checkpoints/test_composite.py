@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from support.batches import bodies, completion
 from support.models.decoders import CONTEXT, TEMPLATE, VOCABULARY, byte_level_tokenizer
+from support.models.vision import VISION_MODELS
 from support.workers import prompt_of, request, stock_tokens, tokens, worker_for
 from warmbatch_worker.architectures.table import model_types
 from warmbatch_worker.checkpoints.model import load_tokenizer
@@ -72,7 +73,7 @@ def answers(worker):
 
 
 def test_every_type_that_claims_a_text_model_is_tested():
-    assert sorted(COMPOSITES) == model_types(lambda each: each.has_text_model)
+    assert sorted(COMPOSITES | VISION_MODELS) == model_types(lambda each: each.has_text_model)
 
 
 @pytest.mark.parametrize(("kind", "is_tied"), [*((kind, False) for kind in COMPOSITES), ("gemma3", True)])

@@ -29,6 +29,8 @@ def engine_on_gaudi(models, settings):
     ("config", "options", "engine"),
     [
         ({"model_type": "llama"}, {}, "padded"),
+        ({"model_type": "idefics3", "text_config": {"model_type": "llama"}}, {}, "planned"),
+        ({"model_type": "qwen2_vl"}, {}, "planned"),
         ({"model_type": "opt"}, {}, "padded"),
         ({"model_type": "mpt"} | OWN_CODE, {}, "padded"),
         ({"model_type": "phi3"}, {}, "planned"),

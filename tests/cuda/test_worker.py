@@ -11,9 +11,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from support import images
 from support.cuda import A100, DEVICE, HAS_CARD, StandinCuda, StandinGraphs, on_a_card
 from support.faults import faulty_forward
 from support.models.decoders import CONTEXT, save_model, tiny_model
+from support.models.vision import save_vision_model
 from support.workers import choices, request, stock_tokens, tokens, worker_for
 from warmbatch_worker.config.settings import Fp8Settings, WorkerSettings
 from warmbatch_worker.engines.planned.backend import BLOCK_SIZE
@@ -220,3 +222,13 @@ class TestFp8:
     def test_neural_compressors_settings_are_refused(self, start, folder):
         with pytest.raises(Refused, match="does not go through Neural Compressor"):
             start(folder, fp8=replace(FP8, config={"observer": "maxabs"}))
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "qwen3_vl"])
+def test_images_give_transformers_answers_on_the_kernels(start, tmp_path, kind):
+    rows = [[images.picture(1, size=(16, 24)), "a"], ["b"]]
+    expected = images.stock_answers(save_vision_model(tmp_path, kind), tmp_path, rows, max_tokens=2)
+    # A step must hold Gemma's whole image, and the interpreter is slow to record graphs of that size.
+    worker = start(tmp_path, **{"max_num_batched_tokens": 40, "enforce_eager": True} if kind == "gemma3" else {})
+    assert images.scored_answers(worker, rows, max_tokens=2) == expected
+    assert paths_of(worker) == (True, 0 if kind == "gemma3" else 1)

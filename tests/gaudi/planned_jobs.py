@@ -11,7 +11,9 @@ from unittest.mock import patch
 import torch
 from habana_frameworks import card
 
+from support import images
 from support.models.decoders import save_model, tiny_model
+from support.models.vision import save_vision_model, stock_answer
 from support.workers import ROWS, request, stock_tokens, tokens, worker_for
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import Fp8Settings, GaudiOptions, LoadingOptions
@@ -40,6 +42,21 @@ def job(folder, variant, **settings):
         "fallbacks": [*counts.cpu_fallbacks, *counts.eager_fallbacks],
         "operations": list(counts.operations),
         "traces": torch._dynamo.utils.counters["stats"]["unique_graphs"],
+    }
+
+
+def image_job(folder):
+    """The second time, the images are new and their sizes are not."""
+    model = save_vision_model(folder, "qwen2_vl")
+    worker = start(folder, max_model_len=128)
+    images.scored_answers(worker, [[images.CAT, "What?"]])
+    rows = [[images.DOG, "What?"], ["The sky is"]]
+    with card.count() as counts:
+        answers = images.scored_answers(worker, rows)
+    return {
+        "tokens": [answer for answer, _ in answers],
+        "stock": [stock_answer(model, folder, parts, 5)[0] for parts in rows],
+        "compilations": counts.compilations,
     }
 
 
@@ -107,6 +124,7 @@ if __name__ == "__main__":
             "soft caps": job(folder, "gemma2", **EAGER),
             "fused caps": refusal(folder / "gemma2", gaudi=GaudiOptions(hpu_mode="eager", use_flash_attention=True)),
             "plain": job(folder, "mistral", gaudi=GaudiOptions(hpu_mode="eager", use_flash_attention=False)),
+            "images": image_job(folder / "images"),
             **fp8_workers(folder),
         }
     print(json.dumps(results | {"mixture": mixture_in_fp8(folder)}))

@@ -31,6 +31,11 @@ def test_a_job_gives_stock_tokens_and_neither_compiles_nor_falls_back(found, nam
     assert ("sdpa_recomp_fwd" in job["operations"], "index_add" in job["operations"]) == (is_fused, False)
 
 
+def test_images_give_stock_tokens_and_compile_nothing_at_a_known_size(found):
+    job = found["images"]
+    assert (job["tokens"], job["compilations"]) == (job["stock"], 0)
+
+
 def test_fused_attention_is_refused_where_soft_caps_rule_it_out(found):
     assert "no soft caps, which gemma2 models need; leave out --use-flash-attention" in found["fused caps"]
 

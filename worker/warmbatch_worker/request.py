@@ -3,8 +3,22 @@
 from typing import Any, Literal
 
 from msgspec import field
+from msgspec.structs import replace
 
 from warmbatch_worker.record import Record
+
+
+class Image(Record, frozen=True):
+    """An image within a message's text. Whoever creates a job reads it, and a worker is given its bytes."""
+
+    message: int  # Which message has it,
+    offset: int  # and how many characters of that message's text come before it.
+    address: str = ""  # Where it is, until it has been read.
+    digest: str = ""  # The SHA-256 of its bytes.
+    width: int = 0  # In pixels, once it is upright.
+    height: int = 0
+    size: int = 0  # In bytes.
+    data: bytes = b""
 
 
 class Chat(Record, frozen=True):
@@ -14,6 +28,7 @@ class Chat(Record, frozen=True):
     template_variables: dict[str, Any] = field(default_factory=dict)
     reasoning_effort: str | None = None
     may_be_plain: bool = False  # A model without a chat template gets the messages' text instead of failing the row.
+    images: list[Image] = field(default_factory=list)  # In the order in which the messages have them.
 
 
 Prompt = Chat | str | list[int]
@@ -149,6 +164,16 @@ class Request(Record, frozen=True):
         if self.reranking:
             return "rerank"
         return "classify" if self.classifies else "generate"
+
+    @property
+    def images(self) -> list[Image]:
+        """The images of its chat. A request that is a chat has only that one prompt."""
+        prompt = self.prompts[0]
+        return prompt.images if isinstance(prompt, Chat) else []
+
+    def with_images(self, images: list[Image]) -> "Request":
+        chat = self.prompts[0]
+        return replace(self, prompts=[replace(chat, images=images)]) if isinstance(chat, Chat) else self
 
     @property
     def is_constrained(self) -> bool:

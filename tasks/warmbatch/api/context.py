@@ -18,6 +18,7 @@ from warmbatch.fleet.connection import Connection
 from warmbatch.fleet.queued_rows import QueuedRows
 from warmbatch.fleet.status import read_status
 from warmbatch.jobs.formats.batch_files import file_results
+from warmbatch.jobs.options import MediaOptions
 from warmbatch.jobs.progress.status import Status, final_status
 from warmbatch.jobs.records import JobRecord, find_job
 from warmbatch.storage import keys, records
@@ -57,6 +58,7 @@ class Service:
     models: dict[str, str]  # It maps each name that a request may use to the model that workers serve.
     max_file_bytes: int
     adapters: frozenset[str] = frozenset()  # These are the names that mean an adapter of their model.
+    media: MediaOptions = field(default_factory=MediaOptions)  # Where every team's images may come from.
     queued: QueuedRows = field(default_factory=QueuedRows)
     heavy: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(_HEAVY_AT_ONCE))
 

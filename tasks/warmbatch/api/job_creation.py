@@ -21,11 +21,11 @@ from warmbatch.jobs.create.pending_input import PendingInput
 from warmbatch.jobs.create.reuse import reusable_pin
 from warmbatch.jobs.deletion import purge_if_deleted
 from warmbatch.jobs.formats.registry import format_for_options
-from warmbatch.jobs.options import InputOptions
+from warmbatch.jobs.options import InputOptions, MediaOptions
 from warmbatch.jobs.records import JobRecord
 from warmbatch.storage import keys, records
 from warmbatch.teams.uploaded_files import LocalCopy, TeamFile, read_blobs
-from warmbatch_worker.options import current_style
+from warmbatch_worker.options import current_style, option_name
 from warmbatch_worker.startup_cache import digest_of
 
 _REPEAT_SECONDS = 3600  # This is longer than the official client's three tries of 10 minutes each.
@@ -144,7 +144,10 @@ def _with_team_limits(context: RequestContext, options: SubmitOptions) -> Submit
         raise ApiError(403, "The key decides the team; leave `team` out.", "team")
     priority = options.priority or min(0, context.team.max_priority)
     _check_output_and_priority(context, options.output, priority)
-    return options.model_copy(update={"team": context.team.name, "priority": priority})
+    for name in options.given(MediaOptions.model_fields):
+        message = f"The server's operator decides where images may come from; leave {option_name(name)} out."
+        raise ApiError(403, message, name)
+    return options.model_copy(update={"team": context.team.name, "priority": priority, **dict(context.service.media)})
 
 
 def _check_output_and_priority(context: RequestContext, output: str | None, priority: int) -> None:

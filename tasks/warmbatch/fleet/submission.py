@@ -45,7 +45,7 @@ def submit(store: Store, cache: StateCache, input: str | Rows, options: SubmitOp
             now=cache.now(),
             input_name=source.name,
             model=source.model,
-            input_digest=source.digest,
+            input_digest=source.digest_with_images,
             prompt_spec=source.prompt_spec,
             endpoint=source.endpoint,
         )

@@ -33,7 +33,7 @@ class Row(Record, frozen=True):
     line: int  # Its line in a Batch file or its row in a table, from 1.
     custom_id: str | None
     request: Request | None = None
-    failure: Failure | None = None  # It says why there is no request.
+    failure: Failure | None = None  # It says why the row is not run. Only one whose image was unreachable has both.
     truncation: Truncation | None = field(default=None, name="shortening")
     # The fields of the request that its response repeats. Only /v1/responses has them.
     echoed_fields: dict[str, Any] | None = field(default=None, name="settings")

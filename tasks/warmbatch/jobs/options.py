@@ -6,6 +6,7 @@ recipe's steps all come from these classes. `fleet.options` adds those that only
 
 import codecs
 import io
+import re
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -37,6 +38,12 @@ def _as_pair(given: Any) -> tuple[Any, ...]:
     if not isinstance(given, list | tuple) or len(given) != 2:
         raise ValueError("should be a list of two: the query and the document")
     return tuple(given)
+
+
+def _host_name(name: str) -> str:
+    if not re.fullmatch(r"[\w-]+(\.[\w-]+)*", name):
+        raise ValueError("should be a host name such as images.example.com, without a scheme, a port or a path")
+    return name.lower()
 
 
 Count = Annotated[int, Field(gt=0, lt=2**63)]
@@ -81,6 +88,9 @@ class TableOptions(Options):
     ] = None
     classify: Annotated[
         _LongText | None, _for_answers("Label this column's text, or a template's, with a classifier.", "COLUMN")
+    ] = None
+    image: Annotated[
+        list[Text] | Text | None, _for_answers("A column of images to show before the prompt.", "COLUMN")
     ] = None
     score: Annotated[
         Text | None, _for_answers("Give the log-likelihood of this column's text, after any prompt.", "COLUMN")
@@ -141,6 +151,19 @@ class ThinkingOptions(Options):
     thinking_budget: Annotated[int | None, _for_answers("End the thinking after this many tokens.", "N")] = None
 
 
+class MediaOptions(Options):
+    """Where images may come from. Through the API, these are the server's and not a request's."""
+
+    help_panel: ClassVar[str] = "Images"
+
+    allowed_local_media_path: Annotated[
+        Text | None, Option("Rows may name the images within this folder or s3://… address.", metavar="FOLDER")
+    ] = None
+    allowed_media_domains: Annotated[
+        list[Annotated[Text, AfterValidator(_host_name)]], Option("Rows may name images on this host.", metavar="HOST")
+    ] = Field(default_factory=list)
+
+
 class EmbeddingOptions(Options):
     help_panel: ClassVar[str] = "Embeddings, for tables"
 
@@ -170,7 +193,9 @@ _FOR_EMBEDDINGS = (*EmbeddingOptions.model_fields, *ChunkOptions.model_fields)
 _FOR_TABLES = (*TableOptions.model_fields, *_FOR_ANSWERS, *_FOR_PROMPTS, *_FOR_EMBEDDINGS)
 
 
-class InputOptions(ChunkOptions, EmbeddingOptions, ThinkingOptions, ConstraintOptions, SamplingOptions, TableOptions):
+class InputOptions(
+    MediaOptions, ChunkOptions, EmbeddingOptions, ThinkingOptions, ConstraintOptions, SamplingOptions, TableOptions
+):
     """All that turns an input into requests."""
 
     help_panel: ClassVar[str] = "Job"
@@ -233,6 +258,7 @@ class InputOptions(ChunkOptions, EmbeddingOptions, ThinkingOptions, ConstraintOp
             rerank=self.rerank,
             classify=self.classify,
             chunking=self._chunking(),
+            images=(self.image,) if isinstance(self.image, str) else tuple(self.image or ()),
         )
 
     def _chunking(self) -> Chunking | None:
@@ -266,6 +292,9 @@ class InputOptions(ChunkOptions, EmbeddingOptions, ThinkingOptions, ConstraintOp
             self._refuse_with("prompt", *_FOR_EMBEDDINGS, "reuse")
         if self.messages:
             self._refuse_with("messages", *_FOR_EMBEDDINGS, "reuse", "raw")
+        if self.image and (self.raw or not self.prompt):
+            needed = f"{option_name('prompt')} in a chat template"
+            self._refuse(("image",), f"needs {needed}; in a column of messages, give `image_url` parts instead")
         if self.raw:
             reason = f"needs the chat template, which {option_name('raw')} skips; leave one out"
             self._refuse(("system", "thinking", "thinking_budget"), reason)

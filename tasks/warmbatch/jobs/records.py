@@ -42,6 +42,7 @@ class StoredOptions(Record, frozen=True):
     formula_guard: bool = True
     team: str = keys.DEFAULT_TEAM
     adapters: list[str] = msgspec.field(default_factory=list)  # Those that its rows may choose.
+    allowed_media_domains: list[str] = msgspec.field(default_factory=list)  # A retry may fetch from them.
 
 
 class JobRecord(Record, frozen=True):

@@ -3,9 +3,12 @@
 An encoder's texts are ordered by length instead, so that neighbours pad each other least.
 """
 
+import struct
 import time
 from array import array
 from collections.abc import Callable, Iterable, Iterator
+
+import xxhash
 
 from warmbatch.formats.row import Row
 from warmbatch.jobs.counters import Counters
@@ -23,7 +26,10 @@ _BYTES_PER_TOKEN = 4
 _USUAL_ANSWER_TOKENS = 512
 _TOKENS_PER_VECTOR = 1024
 _SHORT_CONTEXT = 256  # An embedding model's context, which limits its chunks, is seldom shorter.
+_TOKENS_PER_IMAGE = 1000  # In a prompt. Its bytes count too, but only once for the rows that share it.
+_IMAGE_BYTES_PER_TOKEN = 32
 _TOKENS_PER_SAMPLE = 64  # What a sample's bookkeeping weighs.
+_WEIGHTS = struct.Struct(">QQQ")  # A row's own tokens, its images' bytes in tokens, and a digest of its images.
 
 
 def shard_rows_by_text(
@@ -43,7 +49,13 @@ def shard_rows_by_text(
             tokens = len(line) // _BYTES_PER_TOKEN
             if row.request:
                 tokens += _result_tokens(row.request, tokens, job.limits.max_tokens)
-            by_text.add(_sort_key(row.request) if row.request else b"", row.index, tokens.to_bytes(8) + line)
+            images = row.request.images if row.request else []
+            weights = _WEIGHTS.pack(
+                tokens + _TOKENS_PER_IMAGE * len(images),
+                sum(image.size for image in images) // _IMAGE_BYTES_PER_TOKEN,
+                xxhash.xxh3_64_intdigest("".join(image.digest for image in images).encode()),
+            )
+            by_text.add(_sort_key(row.request) if row.request else b"", row.index, weights + line)
         sizes = write_shards(store, job, _shards(by_text, job.shard_rows))
     reused = reuse(len(sizes)) if reuse else Counters()
     manifest = Manifest(
@@ -92,13 +104,18 @@ def _discard_older_shards(store: Store, job: JobRecord) -> None:
 def _shards(by_text: Sorter, max_rows: int) -> Iterator[list[bytes]]:
     lines: list[bytes] = []
     tokens = 0
+    last_images = None
     for _, _, value in by_text:
-        lines.append(value[8:])
-        tokens += int.from_bytes(value[:8])
-        if len(lines) >= max_rows or tokens >= _SHARD_TOKENS:
+        own_tokens, image_tokens, images = _WEIGHTS.unpack_from(value)
+        # The rows about one image stay together if they can, since another worker would have to encode it again.
+        room = 2 * _SHARD_TOKENS if image_tokens and images == last_images else _SHARD_TOKENS
+        if len(lines) >= max_rows or tokens >= room:
             yield lines
             lines = []
             tokens = 0
+        tokens += own_tokens if lines and images == last_images else own_tokens + image_tokens
+        lines.append(value[_WEIGHTS.size :])
+        last_images = images
     if lines:
         yield lines
 
@@ -121,7 +138,8 @@ def _text_of(request: Request) -> bytes:
         return "\0".join((request.cache_salt, "text", prompt)).encode()
     assert isinstance(prompt, Chat)
     turns = (part for message in prompt.messages for part in (message["role"], message["content"]))
-    return "\0".join((request.cache_salt, "chat", str(prompt.template_variables), *turns)).encode()
+    digests = (image.digest for image in prompt.images)
+    return "\0".join((request.cache_salt, "chat", *digests, str(prompt.template_variables), *turns)).encode()
 
 
 def _result_tokens(request: Request, prompt_tokens: int, max_tokens: int | None) -> int:

@@ -189,8 +189,10 @@ class _JobCreator:
             seed=options.seed,
             shard_rows=options.shard_rows,
             limits=TokenLimits(max_tokens=options.max_tokens, max_model_len=settings.max_model_len),
-            options=StoredOptions(adapters=list(models.adapter_names)),
-            input_digest=self.source.digest,
+            options=StoredOptions(
+                adapters=list(models.adapter_names), allowed_media_domains=options.allowed_media_domains
+            ),
+            input_digest=self.source.digest_with_images,
             prompt_spec=self.source.prompt_spec,
             endpoint=self.source.endpoint,
         )

@@ -79,6 +79,15 @@ def table_columns(job_id: str) -> str:
     return f"{table(job_id)}columns.json"
 
 
+def image(job_id: str, digest: str) -> str:
+    return f"{JOBS}{job_id}/images/{digest}"
+
+
+def image_outcome(job_id: str, address_digest: str) -> str:
+    """Return the key that says what a path or a web address gave. It is written after the image."""
+    return f"{JOBS}{job_id}/image-addresses/{address_digest}.json"
+
+
 def manifest(job_id: str) -> str:
     """Return the key of the manifest, which is written after all shards."""
     return f"{JOBS}{job_id}/manifest.json"
@@ -265,6 +274,9 @@ class RunKeys:
 
     def table(self, digest: str, batch: int) -> str:
         return f"{self.work}tables/{digest}/{batch:08}.zst"
+
+    def image(self, address_digest: str) -> str:
+        return f"{self.work}images/{address_digest}"
 
     def table_signatures(self, digest: str) -> str:
         """Return the folder of the signatures that `dedupe` has computed of a table."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from warmbatch_worker.architectures.encoder_support import EncoderSupport
+from warmbatch_worker.architectures.vision_support import VisionSupport
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +66,8 @@ class Architecture:
     gaudi: GaudiSupport = GaudiSupport()
     encoder: EncoderSupport | None = None
     has_text_model: bool = False  # It has parts for images too, and its `text_config` alone gives its answers to text.
+    text_type: str | None = None  # The type that its text model runs as, if its own has no causal class.
+    vision: VisionSupport | None = None
     misreads_padding: bool = False  # Padding changes its answers, so the padded engine runs one row at a time.
     ignores_remote_code: bool = False  # Its repositories have code from before transformers knew it.
 

@@ -31,7 +31,7 @@ from warmbatch_worker.checkpoints.unused_weights import check_has_no_head, check
 from warmbatch_worker.errors import Refused, first_line
 from warmbatch_worker.options import option_name, option_set_to
 
-_DTYPE = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
+DTYPE = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
 _USUAL_CONTEXT = 2048  # For a model whose positions have no end.
 
 
@@ -47,7 +47,7 @@ def silence_transformers() -> None:
 def read_hf_config(source: ModelSource) -> Any:
     """Return a model's configuration as transformers reads it, without judging whether we can run the model."""
     with reading(source, "configuration"):
-        config = _pretrained(AutoConfig, _without_needless_code(source))
+        config = pretrained(AutoConfig, _without_needless_code(source))
     if not source.folder:  # Transformers corrects the tokenizers of some models, which it knows by their hub id.
         config.name_or_path = source.name
     # A name such as owner/kernel has transformers download that code and run it.
@@ -108,7 +108,7 @@ def load_tokenizer(source: ModelSource) -> Any:
         with suppress(Refused):  # vLLM runs some models that transformers has no configuration for.
             options["config"] = read_hf_config(source)
     with reading(source, "tokenizer"):
-        tokenizer = _pretrained(AutoTokenizer, source, **options)
+        tokenizer = pretrained(AutoTokenizer, source, **options)
     if optional_file(source, "chat_template.jinja") and not _default_template(tokenizer).strip():
         raise Refused(f"The chat_template.jinja of {source.name} is empty; copy it again, or delete it.")
     if not tokenizer.chat_template and (path := optional_file(source, "chat_template.json")):
@@ -139,7 +139,7 @@ def load_weights(source: ModelSource, dtype: torch.dtype, **options: Any) -> Any
     with reading(source, "weights"), ExitStack() as loading:
         if is_composite:
             options |= loading.enter_context(composite.loading_options(config))
-        model, report = _pretrained(
+        model, report = pretrained(
             _loader(config),
             _without_needless_code(source),
             weights=True,
@@ -176,8 +176,8 @@ def load_encoder(source: ModelSource, dtype: torch.dtype) -> Any:
     if has_classifier_head(config):
         loader = transformers.AutoModelForSequenceClassification
     with reading(source, "weights"):
-        options = {_DTYPE: dtype, "config": config, "output_loading_info": True}
-        model, report = _pretrained(loader, source, weights=True, **options)
+        options = {DTYPE: dtype, "config": config, "output_loading_info": True}
+        model, report = pretrained(loader, source, weights=True, **options)
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
         raise Refused(f"{source.name} has no weights for {missing[0]}; use a whole checkpoint.")
     check_unused(source.name, config, report["unexpected_keys"], is_encoder=True)
@@ -212,7 +212,7 @@ def load_draft_model(source: ModelSource, flag: str, dtype: torch.dtype, model: 
 
 
 def checkpoint_dtype(config: Any) -> torch.dtype | None:
-    return getattr(config, _DTYPE, None)
+    return getattr(config, DTYPE, None)
 
 
 def count_parameters(source: ModelSource, config: Any, as_encoder: bool = False) -> int:
@@ -278,8 +278,8 @@ def _build_options(config: Any, dtype: torch.dtype) -> dict[str, Any]:
         getattr(config, name, None) for name in ("scale_attn_by_inverse_layer_idx", "attn_logit_softcapping")
     )
     if is_unusual:
-        return {_DTYPE: dtype, "attn_implementation": "eager"}
-    return {_DTYPE: dtype}
+        return {DTYPE: dtype, "attn_implementation": "eager"}
+    return {DTYPE: dtype}
 
 
 def _loader(config: Any) -> Any:
@@ -295,7 +295,7 @@ def _without_needless_code(source: ModelSource) -> ModelSource:
     return replace(source, trust_remote_code=not architecture.ignores_remote_code)
 
 
-def _pretrained(loader: Any, source: ModelSource, *, weights: bool = False, **options: Any) -> Any:
+def pretrained(loader: Any, source: ModelSource, *, weights: bool = False, **options: Any) -> Any:
     """Call `from_pretrained` on a folder, and never on a hub id: `hub.py` says why."""
     folder = folder_with(source, weights=weights)
     return loader.from_pretrained(str(folder), trust_remote_code=source.trust_remote_code, **options)

@@ -23,6 +23,7 @@ class ModelOutline:
     use_sliding_window: bool
     runs_own_code: bool
     is_encoder: bool
+    takes_images: bool
 
 
 def read_outline(source: ModelSource) -> ModelOutline | None:
@@ -31,8 +32,10 @@ def read_outline(source: ModelSource) -> ModelOutline | None:
         path = optional_file(source, MODEL.marker)
         config = dict(json.loads(path.read_bytes())) if path else {}
         architecture = architecture_named(config["model_type"])
+        takes_images = architecture.vision is not None
         if architecture.has_text_model and not config.get("quantization_config"):
-            config = dict(config["text_config"])
+            config = dict(config.get("text_config") or config)  # Qwen2-VL's first checkpoints have it all in one.
+            config["model_type"] = architecture.text_type or config["model_type"]
             architecture = architecture_named(config["model_type"])
         has_own_class = any(name in (config.get("auto_map") or {}) for name in _GENERATING_CLASSES)
         is_encoder = _is_encoder(source, config, architecture.encoder)
@@ -44,6 +47,7 @@ def read_outline(source: ModelSource) -> ModelOutline | None:
         use_sliding_window=bool(config.get("use_sliding_window")),
         runs_own_code=has_own_class and source.trust_remote_code and not architecture.ignores_remote_code,
         is_encoder=is_encoder,
+        takes_images=takes_images,
     )
 
 

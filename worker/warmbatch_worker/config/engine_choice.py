@@ -222,6 +222,8 @@ def _default_on_gaudi(
         )
     if not_padded:
         return "planned", not_padded
+    if (outline := read_outline(models.main)) and outline.takes_images and not not_planned:
+        return "planned", "only it takes images"
     if settings.streams_weights and not not_planned:
         return "planned", "only it reads layers from disk"
     if _has_experts_without_fp8(settings, config) and not not_planned:

@@ -109,6 +109,10 @@ class Device:
         with ties_kept(model):
             model.to(self.name)
 
+    def place_vision(self, model: Any) -> None:
+        """Place a vision encoder, which runs outside the engine's graphs."""
+        self.place(model)
+
     def place_offloaded(self, model: Any) -> None:
         """Place a model that has layers on disk, on a device that its loader could not put it on."""
 

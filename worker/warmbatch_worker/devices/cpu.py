@@ -75,6 +75,9 @@ class Cpu(Device):
         if not resolved.keeps_layers:
             _pack(model)
 
+    def place_vision(self, model: Any) -> None:
+        pack_linear_layers(model, model.dtype)
+
     def swap_weights(self, served: Any, other: Any) -> None:
         super().swap_weights(served, other)
         swap_packed_layers(served, other)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+from warmbatch_worker.engines.prompt_images import PromptImages
 from warmbatch_worker.request import Sampling
 from warmbatch_worker.result import Failure, FinishReason
 
@@ -78,6 +79,7 @@ class Sequence:
     grammar_state: GrammarState | None = None
     is_truncated: bool = False
     given_tokens: int = 1  # How many tokens at the start of its own prompt get no score.
+    images: PromptImages | None = None
 
     tokens: list[int] = field(default_factory=list)
     scores: list[Score] = field(default_factory=list)
@@ -95,6 +97,17 @@ class Sequence:
     def own_prompt(self) -> list[int]:
         """The prompt without an adapter's virtual tokens."""
         return self.prompt[self.params.virtual_tokens :]
+
+    @property
+    def prefix_key(self) -> list[int]:
+        """Two prompts have the same keys and values for as many tokens as these begin alike."""
+        return self.images.prefix_key if self.images else self.prompt
+
+    @property
+    def prefix_order(self) -> tuple[str, list[str], list[int]]:
+        """A key that sorts the rows about one image together, and those as a walk through their prefix tree."""
+        digests = [image.digest for image in self.images.images] if self.images else []
+        return self.params.cache_salt, digests, self.prefix_key
 
     @property
     def next_to_score(self) -> int:

@@ -26,6 +26,8 @@ def check_row(engine: str, device: str, settings: WorkerSettings, sequence: Sequ
     _check_features(engine, device, sequence)
     if engine == "padded":
         _check_for_search(settings.decoding, sequence)
+    if engine == "vllm" and sequence.images and sequence.prompt_logprobs is not None:
+        raise _unsupported("prompt_logprobs", "The vllm engine scores no prompt with images; use the planned one")
     if (engine, device) == ("vllm", "hpu"):
         _check_for_vllm_gaudi(settings, sequence)
 

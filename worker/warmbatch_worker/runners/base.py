@@ -14,7 +14,9 @@ from warmbatch_worker.checkpoints.source import ModelSource
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.engines.base import Engine
+from warmbatch_worker.engines.planned.images.encoder import ImageEncoder
 from warmbatch_worker.loading.adapters import tokenizer_source
+from warmbatch_worker.loading.images import Vision
 from warmbatch_worker.loading.loaders import load_model
 from warmbatch_worker.loading.quantization.methods import Fp8Method, fp8_method
 from warmbatch_worker.ranks.group import Ranks
@@ -105,10 +107,22 @@ class GenerativeModelRunner(ModelRunner):
     _staged_weights: Any = None
     _unquantized: dict[str, nn.Module] | None = None
     _plain: PlainModel | None = None
+    vision = Vision()
 
     @functools.cached_property
     def fp8(self) -> Fp8Method:
         return fp8_method(self.resolved, self.device)
+
+    @functools.cached_property
+    def image_encoder(self) -> ImageEncoder:
+        return ImageEncoder()
+
+    def use_vision(self, vision: Vision) -> None:
+        """Serve the parts for images. Rank 0 alone has them, and hands their features to the other ranks."""
+        self.vision = vision
+        if vision.model is not None:
+            self.device.place_vision(vision.model)
+        self.image_encoder.model = vision.model
 
     # FP8. The first three methods measure the unquantized model, before `load`; `convert` comes after it.
 

@@ -38,6 +38,7 @@ class PaddedModelRunner(GenerativeModelRunner):
         config = generator.model.config
         ends = loading.end_tokens(config, self.tokenizer, generator.own_config)
         facts = padded_facts(config, generator.decoding, sizing.row_context(resolved), ends, resolved.virtual_tokens)
+        facts = replace(facts, images=self.vision.facts)
         if self.slots:
             self._slot_engine = self._engine_in_slots(self.slots)
         return self._slot_engine or self._engine_for(generator), TextProcessor(self.tokenizer, facts)

@@ -40,7 +40,9 @@ class PlannedModelRunner(GenerativeModelRunner):
         token_budget = self.device.step_tokens(settings)
         backend = self.backend if self.resolved.ranks == 1 else MirroredBackend(self.backend, self.ranks)
         self._allocate_cache(backend, token_budget)
-        engine = PlannedEngine(backend, settings.max_num_seqs, token_budget, self._speculator(token_budget))
+        engine = PlannedEngine(
+            backend, settings.max_num_seqs, token_budget, self._speculator(token_budget), self.image_encoder
+        )
         capacity = engine.scheduler.longest_sequence
         if capacity < context:
             log.warning(f"The KV cache holds {capacity:,} tokens, so no row can fill the context of {context:,}.")
@@ -51,6 +53,7 @@ class PlannedModelRunner(GenerativeModelRunner):
             end_tokens=loading.end_tokens(self.model.config, self.tokenizer, self.model.generation_config),
             virtual_tokens=self.resolved.virtual_tokens,
             adapters=self.resolved.models.adapter_names,
+            images=self.vision.facts,
         )
         return engine, TextProcessor(self.tokenizer, facts)
 

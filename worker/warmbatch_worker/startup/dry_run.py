@@ -1,5 +1,7 @@
 """A worker's handling of text without its model, with which `plan` counts tokens."""
 
+from dataclasses import replace
+
 from warmbatch_worker.checkpoints.source import Models
 from warmbatch_worker.config.engine_choice import with_gaudi_default
 from warmbatch_worker.config.settings import WorkerSettings
@@ -54,6 +56,7 @@ class DryRun:
 
     def _make_processor(self) -> Processor:
         from warmbatch_worker.checkpoints import model as checkpoint
+        from warmbatch_worker.loading.images import image_facts_of
         from warmbatch_worker.runners.padded import padded_facts
         from warmbatch_worker.text.encoder.choose import encoder_processor
         from warmbatch_worker.text.processor import ModelFacts, TextProcessor
@@ -78,4 +81,4 @@ class DryRun:
                 virtual_tokens=virtual_tokens,
                 adapters=resolved.models.adapter_names,
             )
-        return TextProcessor(self._tokenizer, facts)
+        return TextProcessor(self._tokenizer, replace(facts, images=image_facts_of(resolved)))

@@ -101,6 +101,7 @@ def _load_and_warm_up(
     runner: "ModelRunner", cache: StartupCache, phase: _PhaseTimer, until_warm: ExitStack, is_checked: bool
 ) -> Worker:
     from warmbatch_worker.devices.monitor import DeviceMonitor
+    from warmbatch_worker.loading.images import load_vision
     from warmbatch_worker.loading.loaders import shared_source
     from warmbatch_worker.runners.base import GenerativeModelRunner
     from warmbatch_worker.startup.quantizer import Quantizer
@@ -134,8 +135,10 @@ def _load_and_warm_up(
             quantizer.convert()
     with phase("weights"):
         runner.place()
-        if is_checked and isinstance(runner, GenerativeModelRunner):
-            runner.keep_plain_model()
+        if isinstance(runner, GenerativeModelRunner):
+            runner.use_vision(load_vision(resolved))
+            if is_checked:
+                runner.keep_plain_model()
 
     with phase("graphs"):
         runner.accelerate()

@@ -53,6 +53,7 @@ def start_vllm(
 
         from warmbatch_worker.checkpoints import model as checkpoint
         from warmbatch_worker.engines.vllm.engine import VllmEngine
+        from warmbatch_worker.loading.images import image_facts
         from warmbatch_worker.text.processor import ModelFacts, TextProcessor
 
     with phase("checks"):
@@ -91,6 +92,7 @@ def start_vllm(
         vocabulary_size=model.get_vocab_size(),
         end_tokens=checkpoint.end_tokens(model.hf_text_config, tokenizer, generation_config),
         adapters=models.adapter_names,
+        images=image_facts(models.main, "vllm"),
     )
     profile = WorkerProfile(
         model=models.main.name,

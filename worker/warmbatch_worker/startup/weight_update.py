@@ -14,6 +14,7 @@ from warmbatch_worker.config.validation import check_takes_new_weights
 from warmbatch_worker.engines.base import Engine, dummy_run
 from warmbatch_worker.errors import NotFinite, Refused, WrongAnswers
 from warmbatch_worker.loading.adapters import adaptation_of, tokenizer_source
+from warmbatch_worker.loading.images import load_vision
 from warmbatch_worker.loading.loaders import shared_source
 from warmbatch_worker.runners.base import GenerativeModelRunner, ModelRunner
 from warmbatch_worker.text.base import Processor
@@ -55,14 +56,16 @@ class RunnerWeightSwapper:
         source = shared_source(resolved)
         if resolved.ranks > 1:  # A rank that fails ends the worker, so whatever can be wrong must be found before.
             checkpoint.check_finite(checkpoint.load_weights(source, getattr(torch, resolved.dtype)), source)
+        vision = load_vision(resolved)
         try:
             end_tokens = runner.stage_weights(resolved, source)
             runner.swap_weights()
             self._try_or_undo(runner, models)
         finally:
             runner.drop_staged_weights()
+        runner.use_vision(vision)
         assert isinstance(self._processor, TextProcessor)
-        return self._processor.for_tokenizer(tokenizer, end_tokens), variant_of(resolved)
+        return self._processor.for_tokenizer(tokenizer, end_tokens, vision.facts), variant_of(resolved)
 
     def _try_or_undo(self, runner: GenerativeModelRunner, models: Models) -> None:
         self._engine.reset()  # Cached prefixes are the old weights'.

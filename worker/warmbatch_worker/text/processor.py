@@ -14,6 +14,7 @@ from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.request import Chat, Prompt, Request
 from warmbatch_worker.result import Answer, Choice, Failure, Position, RequestResult, Success, Token
 from warmbatch_worker.text.detokenizer import IncrementalDetokenizer, StopChecker, Vocabulary
+from warmbatch_worker.text.images import NO_IMAGES, ImageFacts
 from warmbatch_worker.text.prompts import PromptEncoder, field_of
 from warmbatch_worker.text.structure import OutputStructure
 
@@ -35,6 +36,7 @@ class ModelFacts:
     bad_words: tuple[str, ...] = ()  # They are banned in every row.
     virtual_tokens: int = 0  # They count against every limit, but not as a row's own tokens.
     adapters: tuple[str, ...] = ()  # The names of the LoRA adapters that rows may choose.
+    images: ImageFacts | str = NO_IMAGES  # A string says why a row with images fails.
 
 
 class TextProcessor:
@@ -51,7 +53,7 @@ class TextProcessor:
         )
         self._tokenizer = tokenizer
         self._facts = facts
-        self._encoder = PromptEncoder(tokenizer, facts.context)
+        self._encoder = PromptEncoder(tokenizer, facts.context, facts.images)
         self._vocabulary = Vocabulary(tokenizer)
         self._structure = OutputStructure(
             tokenizer=tokenizer,
@@ -63,14 +65,17 @@ class TextProcessor:
         )
         self.has_reasoning = self._structure.markers is not None
 
-    def for_tokenizer(self, tokenizer: Any, end_tokens: frozenset[int]) -> "TextProcessor":
+    def for_tokenizer(self, tokenizer: Any, end_tokens: frozenset[int], images: ImageFacts | str) -> "TextProcessor":
         """Return a processor with the same limits for the tokenizer that came with new weights."""
-        return TextProcessor(tokenizer, replace(self._given_facts, end_tokens=end_tokens))
+        return TextProcessor(tokenizer, replace(self._given_facts, end_tokens=end_tokens, images=images))
 
     def to_sequences(self, request: Request, today: float) -> list[Sequence]:
         if request.task != "generate":
             message = f"This model generates text; use a model for {ENCODER_TASKS[request.task]} for this row."
             raise BadRequest(message, "url", "unsupported_value")
+        if request.images and request.encoding.truncate_prompt_tokens:
+            message = "A prompt with images cannot be truncated, as that could cut one; shorten its text instead."
+            raise BadRequest(message, "truncate_prompt_tokens", "unsupported_value")
         self._check_tokens(request.sampling.logit_bias, "logit_bias")
         self._check_tokens(request.sampling.allowed_token_ids or [], "allowed_token_ids")
         self._check_tokens(request.stopping.stop_token_ids, "stop_token_ids")
@@ -91,8 +96,10 @@ class TextProcessor:
                 )
                 raise BadRequest(message, "logprobs")
             # With the prompt mixed in, rows that all say `seed: 0` still sample independently.
-            stream = xxhash.xxh3_64_intdigest(array("q", tokens).tobytes(), seed=request.seed % 2**64)
+            content = array("q", tokens).tobytes() + "".join(image.digest for image in request.images).encode()
+            stream = xxhash.xxh3_64_intdigest(content, seed=request.seed % 2**64)
             whole_prompt = self._virtual_tokens + tokens
+            images = self._encoder.images_in(whole_prompt, request, today)
             grammar = self._structure.grammar_for(request)
             for sample_index in range(request.samples_per_prompt):
                 sequence = Sequence(
@@ -100,6 +107,7 @@ class TextProcessor:
                     params=params,
                     seed=xxhash.xxh3_64_intdigest(b"%d" % len(sequences), seed=stream),
                     sample_index=sample_index,
+                    images=images,
                     grammar_state=self._structure.grammar_state(request, grammar, prompt, tokens, params.end_tokens),
                 )
                 if request.continuation is not None:

@@ -4,10 +4,12 @@ from itertools import takewhile
 from operator import eq
 from typing import Any
 
+from warmbatch_worker.engines.prompt_images import PromptImages
 from warmbatch_worker.errors import BadRequest
-from warmbatch_worker.request import Chat, Encoding, Prompt, Tools
+from warmbatch_worker.request import Chat, Encoding, Prompt, Request, Tools
 from warmbatch_worker.text.chat.template import ChatTemplate
 from warmbatch_worker.text.control_tokens import SEPARATOR, unescape
+from warmbatch_worker.text.images import NO_IMAGES, ImageFacts, ImagePrompts
 from warmbatch_worker.text.tokenizing import TextTokenizer, cut, max_characters
 
 
@@ -17,7 +19,8 @@ def field_of(prompt: Prompt) -> str:
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Any, context: int) -> None:
+    def __init__(self, tokenizer: Any, context: int, images: ImageFacts | str = NO_IMAGES) -> None:
+        self._images = ImagePrompts(images)
         self._tokenizer = tokenizer
         self._context = context
         self._text = TextTokenizer(tokenizer)
@@ -38,6 +41,9 @@ class PromptEncoder:
         if isinstance(prompt, str):
             spans = encoding.control_spans
             escaped = prompt if spans is None else controls.escape_outside(prompt, spans)
+        elif prompt.images:
+            self._images.check_takes_images()
+            escaped = self._images.expand(self.template.render(prompt, tools, today), prompt.images)
         elif prompt.may_be_plain and not self.template.exists:
             escaped = controls.escape("\n\n".join(message["content"] for message in prompt.messages))
             adds_special_tokens = True
@@ -67,6 +73,17 @@ class PromptEncoder:
             return both, given
         starts = (self._tokenizer.bos_token_id, self._tokenizer.eos_token_id)  # Something must predict the first one.
         return [next((token for token in starts if token is not None), 0), *both], 1
+
+    def images_in(self, tokens: list[int], request: Request, today: float) -> PromptImages | None:
+        """Return the request's images, each with its place among the tokens that `encode` gave."""
+        if not request.images:
+            return None
+        (chat,) = request.prompts
+        assert isinstance(chat, Chat)
+        short_prompt = self._text.encode(self.template.render(chat, request.tools, today))
+        if request.encoding.add_special_tokens:
+            short_prompt = self._joined(self._text.before, short_prompt, self._text.after)
+        return self._images.locate(chat.images, tokens, short_prompt)
 
     def _joined(self, before: list[int], own: list[int], after: list[int]) -> list[int]:
         if before and before == own[:1] == [self._tokenizer.bos_token_id]:

@@ -9,10 +9,11 @@ from warmbatch.cli.exits import on_signal
 from warmbatch.cli.flags.common import FleetFlags, Logs
 from warmbatch.cli.output.logs import log_as_server
 from warmbatch.fleet.connection import Connection
+from warmbatch.jobs.options import MediaOptions
 from warmbatch_worker.errors import Refused
 
 
-def serve(*, options: ServerOptions, log_format: Logs = "text", fleet: FleetFlags) -> None:
+def serve(*, options: ServerOptions, media: MediaOptions, log_format: Logs = "text", fleet: FleetFlags) -> None:
     """Serve OpenAI's Batch API and the status page. It is safe to run several.
 
     The key is in WARMBATCH_API_KEY. Without that or --teams, one is made and shown.
@@ -26,7 +27,7 @@ def serve(*, options: ServerOptions, log_format: Logs = "text", fleet: FleetFlag
     keys = ApiKeys(given_key or made_key, options.teams, options.max_queued_rows)
     models = options.models_by_name()
     connection = Connection(*fleet.require_both(), fail_fast=True)
-    service = Service(connection, models, options.max_file_bytes, options.adapter_names)
+    service = Service(connection, models, options.max_file_bytes, options.adapter_names, media)
     log_as_server(log_format)
     with on_signal(lambda _: sys.exit(0)):  # Uvicorn passes a signal on, once it has finished its requests.
         run_server(service, keys, options.host, options.port, made_key)

@@ -17,12 +17,12 @@ from warmbatch.fleet.timings import Timings
 from warmbatch.jobs import flags
 from warmbatch.jobs.create.idempotency import add_key_for_job, open_job
 from warmbatch.jobs.create.new_job import new_job
-from warmbatch.jobs.options import check_options
+from warmbatch.jobs.options import MediaOptions, check_options
 from warmbatch.jobs.records import JobRecord
 from warmbatch.storage.addresses import is_remote
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.options import as_keyword, spelling
+from warmbatch_worker.options import as_keyword, option_name, spelling
 
 # A message comes again after this long if its controller has died or is still busy with it. Twice does no harm.
 _REDELIVERY_SECONDS = 300
@@ -99,6 +99,8 @@ def _read_call(task_id: str, arguments: tuple[Any, ...], keywords: dict[str, Any
     match inputs:
         # A local path is refused, because whoever can write to Redis must not get to read the controller's files.
         case [input] if isinstance(input, list) or (isinstance(input, str) and is_remote(input)):
+            if name := next((name for name in MediaOptions.model_fields if given.get(name)), None):
+                raise Refused(f"{queues.SUBMIT} takes no {option_name(name)}; give each image's bytes instead.")
             given["idempotency_key"] = given.get("idempotency_key") or task_id
             return input, check_options(SubmitOptions, given)
     raise Refused(f"{queues.SUBMIT} takes one input, an s3:// address or a list of rows, and options by keyword.")

@@ -1,6 +1,7 @@
 """The body of a request to `/v1/chat/completions`."""
 
 from contextlib import suppress
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 from msgspec.structs import replace
@@ -14,9 +15,10 @@ from warmbatch.formats.bodies.fields import (
     Strict,
     Verbosity,
 )
+from warmbatch.formats.images.parts import Content, read_content
 from warmbatch.validation.json_text import parse_json
 from warmbatch_worker.errors import BadRequest
-from warmbatch_worker.request import Chat, Reporting, Request, Stopping
+from warmbatch_worker.request import Chat, Image, Reporting, Request, Stopping
 
 
 class Message(Strict):
@@ -27,32 +29,20 @@ class Message(Strict):
     content: Any = None
     tool_calls: list[dict[str, Any]] | None = None
 
-    def for_template(self, path: str) -> dict[str, Any]:
+    def read(self, path: str) -> tuple[dict[str, Any], Content]:
+        """Return the message as a chat template takes it, with only its text, and its whole content."""
         extra = {key: value for key, value in (self.model_extra or {}).items() if value is not None}
         if "audio" in extra:
-            raise BadRequest(f"`{path}.audio` is not supported; only text is.", f"{path}.audio", "unsupported_value")
+            raise BadRequest(
+                f"`{path}.audio` is not supported; only text and images are.", f"{path}.audio", "unsupported_value"
+            )
         if self.tool_calls:
             extra["tool_calls"] = [_with_parsed_arguments(call) for call in self.tool_calls]
         may_lack_content = self.role == "assistant" and extra.keys() & {"tool_calls", "function_call", "refusal"}
-        content = extra.get("refusal", "") if not self.content and may_lack_content else self.content
+        given = extra.get("refusal", "") if not self.content and may_lack_content else self.content
+        content = read_content(given, f"{path}.content")
         role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": _text_of(content, f"{path}.content"), **extra}
-
-
-def _text_of(content: Any, path: str) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list):
-        raise BadRequest(f"`{path}` must be a string or a list of text parts.", path)
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if isinstance(kind, str) and kind not in ("text", "refusal"):
-            raise BadRequest(
-                f"`{path}` has a part of type `{kind[:40]}`; only text is supported.", path, "unsupported_value"
-            )
-        if not isinstance(kind, str) or not isinstance(part.get(kind), str):
-            raise BadRequest(f'Each part of `{path}` must look like {{"type": "text", "text": "..."}}.', path)
-    return "\n".join(part[part["type"]] for part in content)
+        return {"role": role, "content": content.text, **extra}, content
 
 
 def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
@@ -75,7 +65,22 @@ class ChatBody(TextBody, ToolFields):
     verbosity: Verbosity | None = None
     thinking_token_budget: Count | None = None
 
+    @cached_property
+    def _read_messages(self) -> list[tuple[dict[str, Any], Content]]:
+        return [message.read(f"messages[{index}]") for index, message in enumerate(self.messages)]
+
+    def conversation(self) -> Chat:
+        """Return the messages and their images, without the body's other fields."""
+        images = [
+            Image(message=index, offset=offset, address=address)
+            for index, (_, content) in enumerate(self._read_messages)
+            for offset, address in content.images
+        ]
+        return Chat([message for message, _ in self._read_messages], images=images)
+
     def has_hints(self) -> bool:
+        if any(content.has_hints for _, content in self._read_messages):
+            return True
         has_names = any(
             (message.model_extra or {}).get("name")
             for message in self.messages
@@ -95,8 +100,8 @@ class ChatBody(TextBody, ToolFields):
         variables = (self.chat_template_kwargs or {}) | ({"documents": self.documents} if self.documents else {})
         if self.reasoning_effort == "none":
             variables["enable_thinking"] = False
-        chat = Chat(
-            messages=[message.for_template(f"messages[{index}]") for index, message in enumerate(self.messages)],
+        chat = replace(
+            self.conversation(),
             add_generation_prompt=self.add_generation_prompt is not False and not self.continue_final_message,
             continue_final_message=self.continue_final_message,
             template_variables=variables,

@@ -10,6 +10,7 @@ from warmbatch.formats.bodies.chat import ChatBody
 from warmbatch.formats.bodies.constraints import Function, NamedSchema
 from warmbatch.formats.bodies.fields import Nested, Verbosity
 from warmbatch.formats.bodies.validation import check_body
+from warmbatch.formats.images.parts import read_content
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.request import Request
 
@@ -109,6 +110,8 @@ class ResponsesBody(Body):
             raise BadRequest(message, param, error.code) from None
 
     def has_hints(self) -> bool:
+        if any(read_content(each.get("content", ""), "input").has_hints for each in self._messages()):
+            return True
         if self.text and self.text.verbosity:
             return True
         if not (reasoning := self.reasoning):
@@ -160,12 +163,12 @@ class ResponsesBody(Body):
                     tool_call = {"id": call, "type": "function", "function": {"name": name, "arguments": arguments}}
                     messages[-1].setdefault("tool_calls", []).append(tool_call)
                 case {"type": "function_call_output", "call_id": str(call), "output": output}:
-                    messages.append({"role": "tool", "tool_call_id": call, "content": _text_of(output, path)})
+                    messages.append({"role": "tool", "tool_call_id": call, "content": _chat_parts(output, path)})
                 case {"type": "reasoning"}:
                     thinking += _thinking_of(item)
                     continue
                 case {"role": "system" | "developer" | "user" | "assistant" as role, "content": content}:
-                    messages.append({"role": role, "content": _text_of(content, path)})
+                    messages.append({"role": role, "content": _chat_parts(content, path)})
                 case _:
                     message = f"`{path}` must be a message with a role and content, a function call or its output."
                     raise BadRequest(message, path, "unsupported_value")
@@ -181,13 +184,18 @@ def _thinking_of(item: dict[str, Any]) -> list[str]:
     return [part["text"] for part in parts if isinstance(part, dict) and isinstance(part.get("text"), str)]
 
 
-def _text_of(content: Any, path: str) -> str:
-    texts = []
+def _chat_parts(content: Any, path: str) -> list[dict[str, Any]]:
+    parts: list[dict[str, Any]] = []
     for part in content if isinstance(content, list) else [{"type": "input_text", "text": content}]:
         match part:
             case {"type": "input_text" | "output_text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
-                texts.append(text)
+                parts.append({"type": "text", "text": text})
+            case {"type": "input_image", "image_url": str(address)}:
+                parts.append({"type": "image_url", "image_url": {"url": address, "detail": part.get("detail")}})
             case _:
-                message = f'`{path}` takes only text: a string, or parts like {{"type": "input_text", "text": "..."}}.'
+                message = (
+                    f'`{path}` takes a string, or parts like {{"type": "input_text", "text": "..."}} and '
+                    '{"type": "input_image", "image_url": "..."}.'
+                )
                 raise BadRequest(message, path, "unsupported_value")
-    return "\n".join(texts)
+    return parts

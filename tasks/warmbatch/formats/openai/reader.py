@@ -30,7 +30,7 @@ _SNIFF_LINES = 100
 _SNIFF_CHARACTERS = 4 * 2**20
 _HINTS = (
     "Some rows have hints. A reasoning effort and a message's `name` count only if the model's chat template takes "
-    "them, and `verbosity` and `reasoning.summary` have no effect."
+    "them, and `verbosity`, `reasoning.summary` and an image's `detail` have no effect."
 )
 
 

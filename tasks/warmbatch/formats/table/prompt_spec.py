@@ -29,6 +29,7 @@ class PromptSpec(Record, frozen=True):
     rerank: tuple[str, str] | None = None  # The query and the document. These and `classify` are given as `embed` is.
     classify: str | None = None
     chunking: Chunking | None = None
+    images: tuple[str, ...] = ()  # The columns whose images come before the prompt.
 
     @property
     def task(self) -> Literal["generate", "score", "embed", "rerank", "classify"]:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from warmbatch.formats.bodies.chat import ChatBody
 from warmbatch.formats.bodies.validation import check_body
+from warmbatch.formats.images.cells import addresses_in
 from warmbatch.formats.table.columns import find_column
 from warmbatch.formats.table.encoder_requests import EncoderRequests, text_in
 from warmbatch.formats.table.prompt_spec import MODEL_COLUMN, PromptSpec
@@ -18,7 +19,7 @@ from warmbatch.notes import note
 from warmbatch.validation.json_text import parse_json
 from warmbatch_worker.errors import BadRequest, Refused
 from warmbatch_worker.options import BadOption, option_name
-from warmbatch_worker.request import Chat, Prompt, Request, Stopping
+from warmbatch_worker.request import Chat, Image, Prompt, Request, Stopping
 
 Cells = Mapping[str, Any]  # The keys are the names that the prompt spec uses, which may differ from the header's.
 
@@ -36,6 +37,7 @@ class RequestBuilder:
         # These map each name to the option that uses it.
         self._in_prompt = self._names_in_prompt()
         self.wanted = dict(self._in_prompt)
+        self.wanted |= dict.fromkeys(spec.images, "image")
         if spec.id_column:
             self.wanted[spec.id_column] = "id_column"
         if spec.adapters:
@@ -63,6 +65,12 @@ class RequestBuilder:
         return found
 
     def request(self, cells: Cells, seed: int) -> Request:
+        request = self._request_without_image_columns(cells, seed)
+        addresses = [address for name in self._spec.images for address in addresses_in(name, cells[name])]
+        message = 1 if self._system else 0
+        return request.with_images([Image(message, 0, address) for address in addresses]) if addresses else request
+
+    def _request_without_image_columns(self, cells: Cells, seed: int) -> Request:
         if self._encoder:
             return self._encoder.request(cells, seed)
         spec = self._spec
@@ -80,9 +88,9 @@ class RequestBuilder:
         return replace(request, prompts=[prompt], seed=seed, continuation=continuation)
 
     def truncated_request(
-        self, cells: Cells, names: list[str], seed: int, fits: Callable[[Request], bool]
+        self, cells: Cells, names: list[str], whole: Request, fits: Callable[[Request], bool]
     ) -> Request | None:
-        """Return the request with as much of that cell's start as fits, or None if even an empty cell does not."""
+        """Return the whole request with as much of that cell's start as fits, or None if an empty cell does not."""
         cells = from_stored(cells)
         text = cells[names[0]]
         if not isinstance(text, str):
@@ -93,7 +101,8 @@ class RequestBuilder:
             length = min((low + high) // 2, 2 * low + 4096)  # It grows from below, since a huge cell tokenizes slowly.
             trial = None
             with suppress(BadRequest):  # The template may need more of the cell.
-                trial = self.request({**cells, **dict.fromkeys(names, text[:length])}, seed)
+                shorter = {**cells, **dict.fromkeys(names, text[:length])}
+                trial = self._request_without_image_columns(shorter, whole.seed).with_images(whole.images)
             if trial is None or fits(trial):
                 best = trial or best
                 low = length + 1
@@ -127,18 +136,21 @@ class RequestBuilder:
 
     def _chat(self, cells: Cells) -> Chat:
         if self._prompt:
-            messages = [{"role": "user", "content": self._prompt.render(cells)}]
+            given = Chat([{"role": "user", "content": self._prompt.render(cells)}])
         else:
             assert self._spec.messages
-            messages = _conversation(self._spec.messages, cells[self._spec.messages])
+            given = _conversation(self._spec.messages, cells[self._spec.messages])
+        messages = given.messages
+        images = given.images
         if self._system:
             if messages[0]["role"] == "system":
                 message = f"It has a system message already; remove that, or leave out {self._system_option}."
                 raise BadRequest(message, "messages")
             messages.insert(0, {"role": "system", "content": self._system.render(cells)})
+            images = [replace(image, message=image.message + 1) for image in images]
         chat = self._base_request.prompts[0]
         assert isinstance(chat, Chat)
-        return replace(chat, messages=messages, may_be_plain=self._prompt is not None)
+        return replace(chat, messages=messages, images=images, may_be_plain=self._prompt is not None)
 
     def _check_prompt_reads_a_column(self, columns: Sequence[str]) -> None:
         """Warn of a prompt that reads no column, or that writes one in single braces as Python's `format` does."""
@@ -151,14 +163,13 @@ class RequestBuilder:
             if not self._in_prompt:
                 raise BadOption(hint, "prompt")
             note(hint)
-        if not self._in_prompt:
+        if not self._in_prompt and not self._spec.images:
             note(f"{option} names no column, so every row gets the same prompt.")
 
 
-def _conversation(column: str, cell: Any) -> list[dict[str, Any]]:
+def _conversation(column: str, cell: Any) -> Chat:
     try:
         messages = parse_json(cell, subject="It") if isinstance(cell, str) else json_value(cell)
-        body = check_body(ChatBody, {"messages": messages})
-        return [message.for_template(f"messages[{index}]") for index, message in enumerate(body.messages)]
+        return check_body(ChatBody, {"messages": messages}).conversation()
     except BadRequest as error:
         raise BadRequest(f"`{column}` must be a list of chat messages: {error}", column) from None

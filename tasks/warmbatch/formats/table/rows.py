@@ -61,7 +61,8 @@ class RowBuilder:
 
     def _values(self, batch: RecordBatch, column: str) -> list[Any]:
         field = batch.cells.schema.field(column)
-        if self._columns.kind != "JSONL" and is_bytes(field.type) and not field.metadata:
+        is_in_prompt = any(self._column_by_name[name] == column for name in self._builder.names_in_prompt)
+        if is_in_prompt and self._columns.kind != "JSONL" and is_bytes(field.type) and not field.metadata:
             note(f"The column {column!r} holds bytes, which a prompt shows as base64; if it is text, cast it.")
         return prompt_values(batch.cells, column, self._columns)
 
@@ -81,7 +82,14 @@ class RowBuilder:
                 request = self._adapters.chosen_by(cells[MODEL_COLUMN], request)
         except BadRequest as error:
             return Row(index=index, line=index_in_table + 1, custom_id=custom_id, failure=Failure.of(error))
-        truncation = Truncation(to_stored(cells), self._truncated_names) if self._truncated_names else None
+        truncation = None
+        if self._truncated_names:
+            read = {
+                name: cells[name]
+                for name in cells
+                if name in self._builder.names_in_prompt or name not in self._spec.images
+            }
+            truncation = Truncation(to_stored(read), self._truncated_names)
         return Row(index=index, line=index_in_table + 1, custom_id=custom_id, request=request, truncation=truncation)
 
 

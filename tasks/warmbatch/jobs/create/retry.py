@@ -5,7 +5,10 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from warmbatch.formats.images.sources import AllowedImages
+from warmbatch.formats.row import Row
 from warmbatch.jobs.counters import Counters
+from warmbatch.jobs.images import ImageReader
 from warmbatch.jobs.records import FORMAT, JobRecord, Manifest, RetryKind, TokenLimits, read_job
 from warmbatch.jobs.results.merged import MergedRow, RetryChain
 from warmbatch.jobs.shards import write_shards
@@ -44,15 +47,16 @@ def shard_retry(store: Store, job: JobRecord) -> Manifest:
     began = time.perf_counter()
     kept = Counters()
 
-    def redone(shard: list[MergedRow]) -> Iterator[bytes]:
+    def redone(shard: list[MergedRow]) -> Iterator[Row]:
         for row, result, _ in shard:
             if _is_redone(job, result):
-                yield records.encode(row)
+                yield row
             else:
                 kept.count(result)
 
     shards = RetryChain(store, read_job(store, job.ancestors[-1])).by_shard()
-    sizes = write_shards(store, job, (list(redone(shard)) for shard in shards))
+    images = ImageReader(AllowedImages(domains=job.options.allowed_media_domains), (store, job))
+    sizes = write_shards(store, job, (list(map(records.encode, images.rows(redone(shard)))) for shard in shards))
     manifest = Manifest(
         shard_rows=sizes,
         seconds=time.perf_counter() - began,

@@ -14,6 +14,7 @@ from warmbatch.jobs.records import TokenLimits
 from warmbatch.jobs.runner.requests import request_of
 from warmbatch.storage.sorter import disk_sorter
 from warmbatch_worker.engines.base import Sequence
+from warmbatch_worker.engines.prompt_images import FIRST_IMAGE_KEY
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.result import Failure
 from warmbatch_worker.text.base import Processor
@@ -102,7 +103,8 @@ def _add_row(count: TokenCount, row: Row, sequences: list[Sequence], is_truncate
 def _key(sequence: Sequence, row: int) -> bytes:
     """Return a key that sorts as the prompt's tokens do. A prompt that is scored shares nothing."""
     salt = sequence.params.cache_salt if sequence.prompt_logprobs is None else f"\0{row}"
-    return xxhash.xxh3_64_digest(salt.encode()) + struct.pack(f">{len(sequence.prompt)}I", *sequence.prompt)
+    tokens = [token % FIRST_IMAGE_KEY for token in sequence.prefix_key] if sequence.images else sequence.prompt
+    return xxhash.xxh3_64_digest(salt.encode()) + struct.pack(f">{len(tokens)}I", *tokens)
 
 
 def _new_tokens(keys: Iterable[bytes], only_whole: bool) -> Iterator[int]:

@@ -4,17 +4,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 from warmbatch.errors import BadInput
+from warmbatch.formats.images.sources import AllowedImages
 from warmbatch.formats.openai.reader import Expectations
 from warmbatch.formats.row import Row, RowTerms
 from warmbatch.formats.table.prompt_spec import PromptSpec
+from warmbatch.jobs.images import ImageReader
 from warmbatch.jobs.options import InputOptions
 from warmbatch.jobs.progress.summary import ResultSummary
 from warmbatch.jobs.records import JobRecord
 from warmbatch.jobs.results.objects import Result
 from warmbatch.jobs.results.outputs import JobOutput, OutputFile
+from warmbatch.notes import collecting_notes
 from warmbatch.storage.addresses import file_at
 from warmbatch.storage.files.base import File
 from warmbatch.storage.sorter import disk_sorter
@@ -23,6 +27,7 @@ from warmbatch_worker.config.settings import Task
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import option_name
 from warmbatch_worker.result import Failure
+from warmbatch_worker.startup_cache import digest_of
 
 
 class InputFiles(list[tuple[str, File]]):
@@ -48,14 +53,33 @@ class Input(ABC):
     endpoint: str
     digest: str  # It covers all that decides the rows. Stored jobs are found by it, so its value must never change.
     prompt_spec: PromptSpec | None = None
+    own_folder: str | None = None  # Its rows may name the images in this folder.
+
+    @cached_property
+    def allowed_images(self) -> AllowedImages:
+        options = self.options
+        path = options.allowed_local_media_path
+        return AllowedImages(own_folder=self.own_folder, path=path, domains=options.allowed_media_domains)
+
+    @cached_property
+    def digest_with_images(self) -> str:
+        """The digest, with the content of the local images that the rows name, and the hosts that they may name."""
+        parts = sorted(self.options.allowed_media_domains)
+        if self.allowed_images.has_local_folder:
+            with collecting_notes(quietly=True):
+                images = (image for row in self._rows(seed=0) if row.request for image in row.request.images)
+                if files := self.allowed_images.digest_of_files(image.address for image in images):
+                    parts.append(files)
+        return digest_of([self.digest, *parts]) if parts else self.digest
 
     def rows(self, seed: int) -> Iterator[Row]:
         """Yield the rows in input order. A repeated id refuses the input after the last row."""
-        return _with_distinct_ids(self._rows(seed), self.format.row_terms)
+        return _with_distinct_ids(ImageReader(self.allowed_images).rows(self._rows(seed)), self.format.row_terms)
 
     def rows_for_job(self, store: Store, job: JobRecord) -> Iterator[Row]:
         """Yield the same rows, and meanwhile store whatever else the format needs to write the job's output."""
-        return _with_distinct_ids(self._rows_for_job(store, job), self.format.row_terms)
+        rows = ImageReader(self.allowed_images, (store, job)).rows(self._rows_for_job(store, job))
+        return _with_distinct_ids(rows, self.format.row_terms)
 
     @abstractmethod
     def _rows(self, seed: int) -> Iterator[Row]: ...

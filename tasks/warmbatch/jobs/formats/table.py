@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
+from warmbatch.formats.images.sources import folder_of_table
 from warmbatch.formats.openai.reader import Expectations
 from warmbatch.formats.row import Row, RowTerms
 from warmbatch.formats.table.columns import find_column
@@ -113,6 +114,9 @@ class TableFormat(JobFormat):
                 endpoint=spec.endpoint,
                 digest=_digest(table, spec, options),
                 prompt_spec=spec,
+                own_folder=folder_of_table(source)
+                if isinstance(source, str) and (spec.images or spec.messages)
+                else None,
                 table=table,
                 row_builder=row_builder,
             )

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from warmbatch.formats.row import Row
 from warmbatch.formats.table.prompt_spec import PromptSpec
 from warmbatch.formats.table.requests import RequestBuilder
+from warmbatch.jobs.images import StoredImages
 from warmbatch.jobs.records import JobRecord, TokenLimits
 from warmbatch.storage import records
 from warmbatch_worker.request import Request
@@ -19,8 +20,9 @@ Fits = Callable[[Request], bool]  # Whether a request's prompt leaves room for i
 class ShardRequests:
     """Makes the requests of a shard's rows, and remembers which rows had a cell truncated."""
 
-    def __init__(self, job: JobRecord, fits: Fits) -> None:
+    def __init__(self, job: JobRecord, fits: Fits, images: StoredImages) -> None:
         self._job = job
+        self._images = images
         self._fits = fits
         self._truncated: set[int] = set()
 
@@ -28,10 +30,11 @@ class ShardRequests:
         """Yield the index and the request of each row that has not failed already."""
         job = self._job
         for row in rows:
-            if row.request:
+            if row.request and not row.failure:
                 request, is_truncated = request_of(row, job.prompt_spec, job.limits, self._fits)
                 if is_truncated:
                     self._truncated.add(row.index)
+                request = self._images.fill(request)
                 # What is shared shows in `cached_tokens`, so teams share nothing. No team's name holds a colon.
                 yield row.index, replace(request, cache_salt=f"{job.options.team}:{request.cache_salt}")
 
@@ -51,7 +54,7 @@ def request_of(row: Row, prompt_spec: PromptSpec | None, limits: TokenLimits, fi
     if not (prompt_spec and row.truncation) or fits(request):
         return request, False
     shorter = _request_builder(records.encode(prompt_spec)).truncated_request(
-        row.truncation.cells, row.truncation.names, request.seed, lambda trial: fits(_limited(trial, limits))
+        row.truncation.cells, row.truncation.names, request, lambda trial: fits(_limited(trial, limits))
     )
     if shorter is None:
         return request, False

@@ -16,6 +16,7 @@ from warmbatch.errors import StoreError, safe_message
 from warmbatch.formats.row import Row
 from warmbatch.jobs.chunks import ChunkLog, WorkerIdentity
 from warmbatch.jobs.counters import Counters
+from warmbatch.jobs.images import StoredImages
 from warmbatch.jobs.progress.reports import ShardReport, file_report
 from warmbatch.jobs.records import JobRecord, Manifest, ModelPin
 from warmbatch.jobs.runner.isolation import Attempt, isolation_groups
@@ -115,7 +116,7 @@ class ShardRunner:
             if (stream := self._context.worker.open_stream()) is None:
                 return
             with closing(stream):
-                running = [row.index for row in group if row.request]
+                running = [row.index for row in group if not row.failure]
                 self.attempt = replace(self.attempt, rows=running, succeeded=log.counters.succeeded)
                 self._hooks.before_rows(self.attempt)
                 if not self._run_rows(group, stream, log):
@@ -127,10 +128,12 @@ class ShardRunner:
             return False
         self._has_run_rows = True
         today = self._job.pin.template_time
-        requests = ShardRequests(self._job.record, partial(stream.fits, today=today))
+        images = StoredImages(self._context.store, self._job.record, rows)
+        requests = ShardRequests(self._job.record, partial(stream.fits, today=today), images)
         try:
             stream.submit(requests.of(rows), today)
             rows.clear()  # One long answer should not keep a whole shard in memory.
+            images.clear()
             while not stream.done:
                 is_last_round = stream.stopped
                 results = requests.with_truncation(stream.collect(self._context.chunk_seconds))

@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+from warmbatch.formats.images.sources import AllowedImages, folder_of_table
 from warmbatch.formats.table.reader import ReadOptions, Table, read_table
 from warmbatch.jobs.formats.table import TABLE
 from warmbatch.notes import collected_notes, collecting_notes
 from warmbatch.recipes.definition.pipeline import Pipeline, build_pipeline
 from warmbatch.recipes.definition.recipe_file import RecipeFile
+from warmbatch.recipes.state.images import addresses_of
 from warmbatch.recipes.state.records import StoredTable
 from warmbatch.recipes.state.run_context import RunContext, is_dated
 from warmbatch.recipes.state.tables import describe
@@ -31,6 +33,18 @@ class CheckedRecipe:
     def source_address(self) -> str:
         source = self.pipeline.recipe.source
         return self.pipeline.context.path(self.file.addresses[source.table]) if source else ""
+
+    def allowed_images(self) -> AllowedImages:
+        source = self.pipeline.recipe.source
+        if source is None:
+            return AllowedImages()
+        folder = folder_of_table(self.source_address)
+        return AllowedImages(own_folder=folder, path=self.file.media_path, domains=source.allowed_media_domains)
+
+    def image_addresses(self) -> Iterator[str]:
+        """Yield the path or web address of each image in the source that a step shows to a model."""
+        if source := self.pipeline.recipe.source:
+            yield from addresses_of(self.open_tables[source.table], self.pipeline.columns.images)
 
     @property
     def is_dated(self) -> bool:

@@ -31,6 +31,7 @@ class RecipeFile(Record, frozen=True):
     values: dict[str, Any] = field(name="given")  # The parsed file, with the JSON schemas that it names filled in.
     addresses: dict[str, str] = field(default_factory=dict)  # Each table's address, by its path in the file.
     schema_files: list[str] = field(default_factory=list)
+    media_path: str | None = None  # The address of the source's `allowed_local_media_path`.
 
     @property
     def recipe(self) -> "Recipe":
@@ -59,11 +60,17 @@ def parse_recipe_file(name: str, text: str, folder: str | None) -> RecipeFile:
                     schema_files.append(_resolve(schema, folder))
                     schema = read_text(file_at(schema_files[-1]))
                 step["json_schema"] = _parse_schema(schema)
-        for place, table in checked(Recipe, yaml.value).tables():
+        recipe = checked(Recipe, yaml.value)
+        with at("source", "allowed_local_media_path"):
+            given = recipe.source.allowed_local_media_path if recipe.source else None
+            media_path = given and _resolve(given, folder)
+        for place, table in recipe.tables():
             with at(*place):
                 is_dated(table.table)  # It refuses a path that is not a valid template.
                 addresses[table.table] = _resolve(table.table, folder)
-    return RecipeFile(file=name, text=text, values=yaml.value, addresses=addresses, schema_files=schema_files)
+    return RecipeFile(
+        file=name, text=text, values=yaml.value, addresses=addresses, schema_files=schema_files, media_path=media_path
+    )
 
 
 def absolute(path: str) -> str:

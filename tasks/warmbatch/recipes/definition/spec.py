@@ -12,7 +12,7 @@ from warmbatch.recipes.definition.samplers import SamplerSpec, Weight
 from warmbatch.recipes.definition.step_types import STEP_TYPES
 from warmbatch.recipes.state.names import Name
 from warmbatch.recipes.steps.base import StepOptions
-from warmbatch.recipes.steps.fields import TableFile, short_for
+from warmbatch.recipes.steps.fields import SourceTable, TableFile, short_for
 from warmbatch.recipes.steps.messages import Messages
 from warmbatch.validation.yaml_file import Place
 
@@ -74,7 +74,7 @@ class OutputSpec(Options):
 
 class Recipe(Options):
     name: Name
-    source: Annotated[TableFile, short_for("table")] | None = None
+    source: Annotated[SourceTable, short_for("table")] | None = None
     sample: dict[Text, SamplerSpec] = Field(default_factory=dict)
     model: Text | None = None
     revision: Text | None = None

@@ -5,6 +5,7 @@ import msgspec
 from warmbatch.notes import collecting_notes
 from warmbatch.recipes.definition.loading import CheckedRecipe
 from warmbatch.recipes.runs.baseline import is_overtaken
+from warmbatch.recipes.state.images import RunImages
 from warmbatch.recipes.state.lookup import find_run
 from warmbatch.recipes.state.records import FORMAT, Run, StoredRunOptions
 from warmbatch.recipes.state.tables import copy_table
@@ -23,6 +24,9 @@ def fingerprint(checked: CheckedRecipe, *more: object) -> str:
     """Return a digest of all that decides a dataset but the earlier runs. The date counts only if it is used."""
     context = checked.pipeline.context
     values = msgspec.json.encode(checked.file.values) + b"\n"
+    with collecting_notes(quietly=True):
+        if images := checked.allowed_images().digest_of_files(checked.image_addresses()):
+            more = (*more, images)
     return digest_of([values, checked.pipeline.tables, context if checked.is_dated else context.seed, more])
 
 
@@ -71,6 +75,7 @@ def _store_run(store: Store, run_id: str, checked: CheckedRecipe, options: Store
     with collecting_notes(quietly=True):  # The tables have been read once, which made their notes.
         for path, table in run.tables.items():
             copy_table(store, run.keys, checked.open_tables[path], table.digest)
+        RunImages(store, run.keys).copy(checked.allowed_images(), checked.image_addresses())
     return _add_to_listing(store, records.create_if_absent(store, run.keys.run, run))
 
 

@@ -7,9 +7,11 @@ from typing import NamedTuple
 from warmbatch.formats.row import Row
 from warmbatch.jobs.create.new_job import new_job
 from warmbatch.jobs.create.retry import new_retry, shard_retry
+from warmbatch.jobs.images import ImageReader
 from warmbatch.jobs.records import JobEnd, JobRecord, ModelPin, StoredOptions, TokenLimits, write_job
 from warmbatch.jobs.runner.pinning import adopt_pin, require_pin
 from warmbatch.jobs.shards import shard_rows_by_text
+from warmbatch.recipes.state.images import RunImages
 from warmbatch.recipes.state.lookup import failure_log, is_queued
 from warmbatch.recipes.state.records import Run
 from warmbatch.storage import keys, records
@@ -59,7 +61,7 @@ def finished_job(store: Store, run: Run, name: str, model: StepModel, rows: Call
         if job.retry:
             shard_retry(store, job)
         else:
-            shard_rows_by_text(store, job, rows())
+            shard_rows_by_text(store, job, ImageReader(RunImages(store, run.keys), (store, job)).rows(rows()))
     raise WaitingForJob(job, model)
 
 

@@ -45,6 +45,7 @@ class ColumnSchema:
         self.assumed: set[str] = set()
         self.vector_digests: dict[str, str] = {}  # For each embedding column, a digest of how it is made.
         self.compared: set[str] = set()  # The columns that `dedupe` will look for in accepted rows.
+        self.images: set[str] = set()  # The columns that some step shows to a model as images.
         self.is_dated = False  # Some template uses `run`.
 
     def add(self, name: str, column_type: JsonType) -> None:
@@ -94,6 +95,12 @@ class ColumnSchema:
                 if not hasattr(dict, inner):  # A method such as `items` is no field.
                     _type_within(constants.get(name) or self.types.get(columns[name], UNKNOWN), name, inner, subject)
         return lambda cells: {name: cells.get(column) for name, column in columns.items()} | constants
+
+    def image_cells(self, names: list[str]) -> Callable[[Cells], Cells]:
+        """Check the columns that a step's `image` names, and return a function that gives their cells for a row."""
+        columns = {name: self._readable_column(name, "`image`") for name in names}
+        self.images.update(columns.values())
+        return lambda cells: {name: cells.get(column) for name, column in columns.items()}
 
     def template(self, text: str, key: str) -> Callable[[Cells], str]:
         """Check the template that a key has, and return a function that renders it for a row."""

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
-from warmbatch.jobs.options import Encoding, Options, Text
+from warmbatch.jobs.options import Encoding, MediaOptions, Options, Text
 
 Jinja = Annotated[str, Field(min_length=1)]  # The text of a template or an expression.
 ONE_OR_LIST = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
@@ -23,3 +23,7 @@ class TableFile(Options):
 
 class TableColumn(TableFile):
     column: Text | None = None
+
+
+class SourceTable(MediaOptions, TableFile):
+    """The images that it names may be in its own folder, or where these keys allow."""

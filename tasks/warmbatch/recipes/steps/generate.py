@@ -39,7 +39,9 @@ class GenerateStep(ModelStep):
     def __init__(self, options: Generate, context: BuildContext) -> None:
         self.model = options.step_model(context)
         self._options = options
-        self._variables = template_variables(context.columns, prompt=options.prompt, system=options.system)
+        self._variables = template_variables(
+            context.columns, options.image, prompt=options.prompt, system=options.system
+        )
         self._requests = request_builder(**{key: value for key, value in options if key in InputOptions.model_fields})
         if options.samples > 1 and not options.temperature:
             raise ConfigError("At temperature 0 all samples would be the same; raise `temperature`.", "samples")

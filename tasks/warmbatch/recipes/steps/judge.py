@@ -39,8 +39,10 @@ class JudgeStep(ModelStep):
         low, high = options.scale
         if not 0 < high - low <= 100:
             raise ConfigError("`scale` should be the lowest and the highest score, at most 100 apart.", "scale")
-        self._variables = template_variables(context.columns, rubric=options.rubric, prompt=options.prompt)
-        if not any(Template(text, "").names for text in (options.rubric, options.prompt or "")):
+        self._variables = template_variables(
+            context.columns, options.image, rubric=options.rubric, prompt=options.prompt
+        )
+        if not options.image and not any(Template(text, "").names for text in (options.rubric, options.prompt or "")):
             raise Refused('The judge sees nothing of the row; add a `prompt` such as "{{ answer }}".')
         instruction = f"{options.rubric}\n\nAnswer with only a whole number from {low} to {high}."
         thinks = bool(options.thinking or options.thinking_budget)
@@ -48,6 +50,7 @@ class JudgeStep(ModelStep):
         self._requests = request_builder(
             system=instruction if options.prompt else None,
             prompt=options.prompt or instruction,
+            image=options.image,
             choice=[str(score) for score in range(low, high + 1)],
             max_tokens=options.max_tokens or _SCORE_TOKENS + thinking_tokens,
             thinking=thinks if options.thinking is None else options.thinking,

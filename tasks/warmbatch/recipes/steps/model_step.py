@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Annotated, Any
 
 from msgspec.structs import replace
+from pydantic import Field
 
 from warmbatch.formats.row import Row
 from warmbatch.formats.table.requests import RequestBuilder
@@ -19,6 +20,7 @@ from warmbatch.recipes.state.seeds import seed_of
 from warmbatch.recipes.state.step_jobs import StepModel, finished_job
 from warmbatch.recipes.steps.base import BatchProcessor, BuildContext, RecipeStep, StepOptions, StepOutput, StepRun
 from warmbatch.recipes.steps.column_schema import ColumnSchema
+from warmbatch.recipes.steps.fields import ONE_OR_LIST
 from warmbatch.storage.sorter import disk_index
 from warmbatch.validation.yaml_file import at
 from warmbatch_worker.errors import BadRequest, Refused
@@ -35,6 +37,7 @@ class TextModelOptions(StepOptions, ThinkingOptions):
     model: Text | None = None
     revision: Text | None = None
     max_tokens: Count | None = None
+    image: Annotated[list[Text], ONE_OR_LIST] = Field(default_factory=list)
 
     def step_model(self, context: BuildContext) -> StepModel:
         name = self.model or context.default_model
@@ -102,13 +105,21 @@ def check_complete(choice: Choice, *, may_be_cut_off: bool = False) -> None:
         raise BadRequest("The answer is empty.")
 
 
-def template_variables(columns: ColumnSchema, **templates: str | None) -> Callable[[Cells], Cells]:
-    """Check the templates, which are named by their keys, and return a function that gives their variables."""
+def template_variables(
+    columns: ColumnSchema, images: list[str] | None = None, **templates: str | None
+) -> Callable[[Cells], Cells]:
+    """Check the templates, which are named by their keys, and return a function that gives their variables.
+
+    It gives the cells of the columns of images too.
+    """
     given = {key: text for key, text in templates.items() if text is not None}
     for key, text in given.items():
         with at(key):
             columns.template(text, key)
-    return columns.variables((Template(text, key) for key, text in given.items()), "")
+    variables = columns.variables((Template(text, key) for key, text in given.items()), "")
+    with at("image"):
+        image_cells = columns.image_cells(images or [])
+    return lambda cells: variables(cells) | image_cells(cells)
 
 
 def request_builder(max_tokens: int | None = None, **options: Any) -> RequestBuilder:

@@ -12,6 +12,7 @@ from warmbatch_worker.engines.device_sampler.sampler import DeviceSampler
 from warmbatch_worker.engines.memory import out_of_memory_explained
 from warmbatch_worker.engines.planned.backend import LOGIT_ROWS, ModelBackend
 from warmbatch_worker.engines.planned.cache import BlockCache
+from warmbatch_worker.engines.planned.images.encoder import ImageEncoder
 from warmbatch_worker.engines.planned.scheduler import Scheduler, SchedulerOutput
 from warmbatch_worker.engines.planned.speculation.speculator import Speculator
 from warmbatch_worker.errors import BadRequest, NotFinite
@@ -21,10 +22,16 @@ Row = TypeVar("Row")
 
 class PlannedEngine:
     def __init__(
-        self, backend: ModelBackend, max_sequences: int, token_budget: int, speculator: Speculator | None = None
+        self,
+        backend: ModelBackend,
+        max_sequences: int,
+        token_budget: int,
+        speculator: Speculator | None = None,
+        image_encoder: ImageEncoder | None = None,
     ) -> None:
         self.backend = backend
         self.speculator = speculator
+        self._image_encoder = image_encoder or ImageEncoder()
         self.scheduler = Scheduler(BlockCache(backend.block_count, backend.block_size), max_sequences, token_budget)
         self._entered: dict[Sequence, float] = {}  # When each sequence that has no token yet entered the batch.
         self._finished_early: list[Sequence] = []  # Their grammar forced every token, so they need no step.
@@ -44,6 +51,10 @@ class PlannedEngine:
                 "--kv-cache-memory-bytes and run with --retry failed."
             )
             raise BadRequest(message, "max_tokens", "context_length_exceeded")
+        whole = max(map(len, sequence.images.whole_runs), default=0) if sequence.images else 0
+        if whole > self.scheduler.token_budget:
+            message = f"The {whole:,} tokens of an image must be computed in one step; raise --max-num-batched-tokens."
+            raise BadRequest(message, "messages", "context_length_exceeded")
 
     def add(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
@@ -66,6 +77,7 @@ class PlannedEngine:
         self.backend.clear()
         if self.speculator:
             self.speculator.drafter.clear()
+        self._image_encoder.clear()
         self.scheduler = Scheduler(BlockCache(blocks, old.cache.block_size), old.max_sequences, old.token_budget)
         self._entered.clear()
         self._finished_early.clear()
@@ -83,6 +95,7 @@ class PlannedEngine:
             if not sequence.first_token_seconds:
                 self._entered.setdefault(sequence, time.perf_counter())
         with out_of_memory_explained():
+            self._image_encoder.attach(scheduled)
             if self.backend.runs_ahead and not self.speculator:
                 return self._run_ahead(scheduled)
             try:

@@ -10,6 +10,7 @@ from transformers import AttentionInterface
 
 from warmbatch_worker.architectures.table import planned_support
 from warmbatch_worker.engines.planned.backend import AttentionParams
+from warmbatch_worker.engines.planned.images.inputs import TokenImages, rotary_axes
 from warmbatch_worker.engines.planned.lora import LoraHooks
 from warmbatch_worker.engines.weight_swap import check_same_tensors, swap_tensors
 from warmbatch_worker.errors import Refused
@@ -78,7 +79,10 @@ class RotaryTable(torch.nn.Module):
         return self._tables[layer_type]
 
     def forward(self, _: Tensor, position_ids: Tensor, *layer_type: Any) -> tuple[Tensor, Tensor]:
+        """`position_ids` is `[1, tokens]`, or `[1, tokens, size]` if each element of a head has its own."""
         cos, sin = self.table(*layer_type)
+        if position_ids.ndim == 3:
+            return cos.gather(0, position_ids[0])[None], sin.gather(0, position_ids[0])[None]
         return cos[position_ids], sin[position_ids]
 
 
@@ -113,6 +117,7 @@ class HfModel:
         """
         self._model = model
         self._lora = LoraHooks(model)
+        self._rotary_axes = rotary_axes(model.config, activations.device)
         AttentionInterface.register(_ATTENTION, _attention)
         model.config._attn_implementation = _ATTENTION
         model.config.pad_token_id = None  # Some models would look for it in the tokens, which waits for the device.
@@ -129,7 +134,12 @@ class HfModel:
         return sorted({attention_params_of(attention).window for attention in attentions})
 
     def forward(
-        self, tokens: Tensor, positions: Tensor, adapters: Tensor, attention_of: Callable[[int], Attend]
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        adapters: Tensor,
+        attention_of: Callable[[int], Attend],
+        images: TokenImages | None = None,
     ) -> Tensor:
         """Return the last hidden states, `[tokens, width]`. `attention_of` takes a layer's number."""
         self._lora.adapters = adapters
@@ -140,8 +150,7 @@ class HfModel:
             for layer in range(self._model.config.num_hidden_layers)
         ]
         hidden: Tensor = decoder_of(self._model)(
-            input_ids=tokens[None],
-            position_ids=positions[None],
+            **self._inputs(tokens, positions, images),
             use_cache=False,
             return_dict=True,
             attentions=attentions,
@@ -152,6 +161,19 @@ class HfModel:
                 f"leave out {option_name('trust_remote_code')} to use transformers' version of the model."
             )
         return hidden[0]
+
+    def _inputs(self, tokens: Tensor, positions: Tensor, images: TokenImages | None) -> dict[str, Any]:
+        if images is None:
+            return {"input_ids": tokens[None], "position_ids": positions[None]}
+        inputs = {
+            "inputs_embeds": images.embed(self._model.get_input_embeddings()(tokens))[None],
+            "position_ids": positions[None],
+            "images": images,
+        }
+        if (indices := images.rotary_indices(positions, self._rotary_axes)) is not None:
+            # With its masks given, the model uses the positions only for the rotation.
+            inputs |= {"position_ids": indices[None], "attention_mask": dict.fromkeys(self._model.config.layer_types)}
+        return inputs
 
     def prepare_swap(self, other: Any) -> Any:
         check_same_tensors(self._model, other)
@@ -174,11 +196,18 @@ def finish_logits(logits: Tensor, config: Any) -> Tensor:
 
 
 def _run_layer(
-    number: int, own: Forward, ours: Forward, *arguments: Any, attentions: list[Attend] | None = None, **keywords: Any
+    number: int,
+    own: Forward,
+    ours: Forward,
+    *arguments: Any,
+    attentions: list[Attend] | None = None,
+    images: TokenImages | None = None,
+    **keywords: Any,
 ) -> Any:
     if attentions is None:
         return own(*arguments, **keywords)
-    return ours(*arguments, attend=attentions[number], **keywords)
+    hidden = ours(*arguments, attend=attentions[number], **keywords)
+    return images.after_layer(number, hidden) if images else hidden
 
 
 def _attention(

@@ -14,6 +14,7 @@ Integers = NDArray[np.int64]
 @dataclass(frozen=True)
 class StepLayout:
     positions: Integers  # Per token.
+    horizons: Integers  # Per token: the last position that it sees. That is its own, except in some models' images.
     spans: Integers  # Per token: its row of `tables`.
     slots: Integers  # Per token: block * block_size + offset.
     adapters: Integers  # Per token.
@@ -22,7 +23,7 @@ class StepLayout:
 
     @classmethod
     def of(cls, step: Step, block_size: int) -> "StepLayout":
-        starts, lengths, blocks, span_adapters = zip(*step.spans, strict=True)
+        starts, lengths, blocks, span_adapters, _ = zip(*step.spans, strict=True)
         widths = np.array(list(map(len, blocks)))
         tables = np.full((len(blocks), widths.max()), -1, np.int64)
         tables[np.arange(widths.max()) < widths[:, None]] = np.fromiter(chain.from_iterable(blocks), np.int64)
@@ -33,12 +34,22 @@ class StepLayout:
         copies = np.array(step.copies, np.int64).reshape(-1, 3)
         return cls(
             positions=positions,
+            horizons=_horizons(step, positions, spans),
             spans=spans,
             slots=slots,
             adapters=adapters,
             tables=tables,
             copies=copies,
         )
+
+
+def _horizons(step: Step, positions: Integers, spans: Integers) -> Integers:
+    horizons = positions
+    for number, span in enumerate(step.spans):
+        for run in span.images.whole_runs if span.images else ():
+            is_within = (spans == number) & (run.start <= positions) & (positions < run.stop)
+            horizons = np.where(is_within, run.stop - 1, horizons)
+    return horizons
 
 
 class PendingCopies:

@@ -44,6 +44,8 @@ class SchedulerOutput:
     """A step, and the sequences that its outputs are for. Each number is an index into `step.outputs`."""
 
     step: Step = field(default_factory=Step)
+    span_owners: list[Sequence] = field(default_factory=list)
+    is_full: bool = False  # The next tokens must be computed together, and are more than the budget has left.
     admitted: list[Sequence] = field(default_factory=list)
     to_sample: list[tuple[Sequence, int]] = field(default_factory=list)
     to_score: list[tuple[Sequence, int]] = field(default_factory=list)  # In order of position.
@@ -67,7 +69,7 @@ class Scheduler:
 
     def add(self, sequences: list[Sequence]) -> None:
         """Queue sequences in the order of a walk through their prefix tree."""
-        ordered = sorted(sequences, key=lambda sequence: (sequence.params.cache_salt, sequence.prompt))
+        ordered = sorted(sequences, key=lambda sequence: sequence.prefix_order)
         self.waiting.extend(map(SequenceState, ordered))
 
     def abort(self, sequences: list[Sequence]) -> None:
@@ -134,7 +136,7 @@ class Scheduler:
         return finished
 
     def _budget_left(self, scheduled: SchedulerOutput) -> int:
-        return self.token_budget - len(scheduled.step.tokens)
+        return 0 if scheduled.is_full else self.token_budget - len(scheduled.step.tokens)
 
     def _grow(self, state: SequenceState) -> bool:
         """Give a running sequence blocks for all its tokens, and return whether there were enough."""
@@ -155,7 +157,7 @@ class Scheduler:
         reusable = state.num_tokens - 1 if shared_output is None else state.num_tokens
         if state.unscored:
             reusable = state.unscored.start
-        match = self.cache.longest_match(sequence.params.cache_salt, sequence.prompt)
+        match = self.cache.longest_match(sequence.params.cache_salt, sequence.prefix_key)
         if not self._allocate_blocks(state, min(match.length, reusable), match.blocks, scheduled):
             return False
         if shared_output is None:
@@ -173,7 +175,7 @@ class Scheduler:
         other, output = scheduled.to_sample[-1]
         if other.tokens or other in self._awaited:
             return None
-        is_same = other.params.cache_salt == sequence.params.cache_salt and other.prompt == sequence.prompt
+        is_same = other.params.cache_salt == sequence.params.cache_salt and other.prefix_key == sequence.prefix_key
         return output if is_same else None
 
     def _allocate_blocks(
@@ -204,11 +206,17 @@ class Scheduler:
         offset = len(step.tokens) - start
         if state.placeholder is None:
             end = min(num_tokens, start + self._budget_left(scheduled))
+            if sequence.images and (earlier := max(start, sequence.images.last_break(end))) < end:
+                end = earlier
+                scheduled.is_full = True
+            if end == start:
+                return
             step.tokens.extend(state.tokens(start, end))
         else:  # It is the only token that is left.
             end = num_tokens
             step.tokens.append(state.placeholder)
         step.spans.append(Span(start, end - start, state.blocks, sequence.params.adapter))
+        scheduled.span_owners.append(sequence)
         state.num_computed_tokens = end
         if start < len(sequence.prompt):
             sequence.prompt_computed += min(end, len(sequence.prompt)) - start
@@ -216,7 +224,7 @@ class Scheduler:
                 scheduled.to_score.append((sequence, len(step.outputs)))
                 step.outputs.append(offset + position)
             if end >= len(sequence.prompt):
-                state.cached_prompt = self.cache.remember(sequence.params.cache_salt, sequence.prompt, state.blocks)
+                state.cached_prompt = self.cache.remember(sequence.params.cache_salt, sequence.prefix_key, state.blocks)
         if end == num_tokens:
             scheduled.to_sample.append((sequence, len(step.outputs)))
             step.outputs.append(offset + end - 1)

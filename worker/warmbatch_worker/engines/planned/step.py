@@ -1,7 +1,17 @@
 """One pass through the model, as plain data that any attention can run."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpanImages:
+    """What a sequence's images change about one of its spans."""
+
+    offsets: Any = None  # An array with the places of the span's image tokens, if it has any.
+    features: Any = None  # A tensor on the host, `[depth, image tokens, width]`.
+    rotary_shifts: Any = None  # An array `[3, tokens]`, if the model has three axes. Its last column goes on for ever.
+    whole_runs: list[range] = field(default_factory=list)  # The runs of positions whose tokens all see each other.
 
 
 class Span(NamedTuple):
@@ -11,6 +21,7 @@ class Span(NamedTuple):
     length: int
     blocks: list[int]
     adapter: int = 0
+    images: SpanImages | None = None
 
 
 class BlockCopy(NamedTuple):

@@ -41,16 +41,15 @@ class VllmEngine:
 
     def add(self, sequences: list[Sequence]) -> None:
         """Queue the sequences by prompt. vLLM takes them in turn, so its prefix cache holds what the next one needs."""
-        self._admission.waiting += sorted(sequences, key=lambda sequence: (sequence.params.cache_salt, sequence.prompt))
+        self._admission.waiting += sorted(sequences, key=lambda sequence: sequence.prefix_order)
 
     def _start_waiting(self) -> None:
         for sequence in self._admission.admit():
             name = str(next(self._numbers))
             params = sequence.params
-            prompt = {"prompt_token_ids": sequence.prompt, "cache_salt": params.cache_salt.encode().hex() or None}
             try:
                 self._engine.add_request(
-                    name, prompt, _vllm_params(sequence), lora_request=self._adapters[params.adapter]
+                    name, _vllm_prompt(sequence), _vllm_params(sequence), lora_request=self._adapters[params.adapter]
                 )
             except Exception as error:
                 if not isinstance(error, ValueError) and "Validation" not in type(error).__name__:
@@ -106,6 +105,16 @@ class VllmEngine:
             if answer.finish_reason not in ("stop", "length"):
                 raise WarmbatchError(f"vLLM ended a row with {answer.finish_reason!r}; see its log.")
             sequence.finish_reason = answer.finish_reason
+
+
+def _vllm_prompt(sequence: Sequence) -> dict[str, Any]:
+    prompt = {"prompt_token_ids": sequence.prompt, "cache_salt": sequence.params.cache_salt.encode().hex() or None}
+    if not sequence.images:
+        return prompt
+    return prompt | {  # vLLM expands each placeholder itself.
+        "prompt_token_ids": sequence.images.short_prompt,
+        "multi_modal_data": {"image": [image.picture() for image in sequence.images.images]},
+    }
 
 
 def _vllm_params(sequence: Sequence) -> Any:

@@ -1,11 +1,15 @@
 """The forms that one conversation can take, for chat templates that would drop or refuse a part of it."""
 
 import json
+import secrets
 from collections.abc import Callable
 from itertools import product
 from typing import Any, NamedTuple
 
 Message = dict[str, Any]
+
+# It stands for an image in a message's text. Like the separator of control tokens, no text holds it by chance.
+IMAGE = f"\0{secrets.token_hex(8)}\0"
 
 _RESULT_ROLES = ("tool", "function")
 _INSTRUCTION = (
@@ -33,6 +37,20 @@ def in_form(conversation: Conversation, form: Form) -> Conversation:
     for rewrite in form:
         messages = rewrite(messages)
     return conversation._replace(messages=messages)
+
+
+def with_images_as_parts(message: Message) -> Message:
+    """Return the message as a template takes it: if it has images, with a part for each and for the texts between."""
+    content = message["content"]
+    text = content if isinstance(content, str) else content[0]["text"]
+    if IMAGE not in text:
+        return message
+    parts = []
+    for piece in text.split(IMAGE):
+        if piece:
+            parts.append({"type": "text", "text": piece})
+        parts.append({"type": "image"})
+    return message | {"content": parts[:-1]}
 
 
 def calls_of(message: Message) -> list[dict[str, Any]]:

@@ -3,7 +3,7 @@
 import re
 from typing import Any, NamedTuple
 
-from warmbatch_worker.text.chat.conversations import Conversation, Message
+from warmbatch_worker.text.chat.conversations import IMAGE, Conversation, Message
 
 _MARK = re.compile(r"probe\d+x")
 # A template that wants a call's arguments as text prints an object as Python writes it, which is not JSON.
@@ -44,7 +44,8 @@ class _Marker:
         self._ids: dict[str, str] = {}
 
     def message(self, message: Message, place: str) -> Message:
-        marked = message | {"content": message["content"] and self._mark(place)}
+        texts = message["content"].split(IMAGE)
+        marked = message | {"content": IMAGE.join(text and self._mark(place) for text in texts)}
         if message.get("function_call"):
             marked["function_call"] = self._call(message["function_call"], f"{place}.function_call")
         if calls := message.get("tool_calls"):

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import xxhash
@@ -15,12 +15,14 @@ from warmbatch_worker.errors import BadRequest, first_line
 from warmbatch_worker.request import Chat, Tools
 from warmbatch_worker.text.chat.conversations import (
     FORMS,
+    IMAGE,
     NATIVE_CALL_FORMS,
     Conversation,
     Form,
     Message,
     in_form,
     with_complete_tools,
+    with_images_as_parts,
     with_tools_in_words,
 )
 from warmbatch_worker.text.chat.probes import Probe, prints_parts_as_python, probe_of
@@ -93,7 +95,7 @@ class ChatTemplate:
         for at, chat_message in enumerate(chat.messages):
             _check_calls(chat_message, f"messages[{at}]")
         return Conversation(
-            messages=chat.messages,
+            messages=_with_image_marks(chat),
             functions=tools.functions if tools else [],
             variables=variables,
             add_generation_prompt=chat.add_generation_prompt,
@@ -164,8 +166,9 @@ class ChatTemplate:
         for key, value in message.items():
             if key == "role":
                 escaped[key] = value  # It is one of a few words, of which some templates build a control token.
-            elif key == "content" and message["role"] == "assistant":
-                escaped[key] = self._escaped_answer(value, escape)
+            elif key == "content":
+                of_text = partial(self._escaped_answer, escape=escape) if message["role"] == "assistant" else escape
+                escaped[key] = IMAGE.join(map(of_text, value.split(IMAGE)))
             else:
                 escaped[self._controls.escape(key)] = _escaped_data(value, escape)
         return escaped
@@ -195,7 +198,7 @@ class ChatTemplate:
         tools = [{"type": "function", "function": function} for function in conversation.functions] or None
         try:
             text: str = self._tokenizer.apply_chat_template(
-                conversation.messages,
+                [with_images_as_parts(message) for message in conversation.messages],
                 tools=tools,
                 chat_template=_with_fixed_clock(self._tokenizer.get_chat_template(tools=tools), today),
                 tokenize=False,
@@ -211,6 +214,15 @@ class ChatTemplate:
 
 def _unchanged(conversation: Conversation) -> Conversation:
     return conversation
+
+
+def _with_image_marks(chat: Chat) -> list[Message]:
+    messages = list(chat.messages)
+    for image in reversed(chat.images):
+        text = messages[image.message]["content"]
+        marked = text[: image.offset] + IMAGE + text[image.offset :]
+        messages[image.message] = messages[image.message] | {"content": marked}
+    return messages
 
 
 def _check_calls(message: Message, place: str) -> None:

@@ -38,6 +38,7 @@ class TokenArrays(NamedTuple):
     """The arrays of a `Layout` that attention reads."""
 
     positions: Array
+    horizons: Array
     spans: Array
     tables: Array
 
@@ -121,6 +122,7 @@ def attend(
     keys: Array,
     values: Array,
     positions: Array,
+    horizons: Array,
     spans: Array,
     tables: Array,
     attention_params: AttentionParams,
@@ -141,7 +143,7 @@ def attend(
     scale, window, softcap = attention_params
     for thread in prange(len(queries)):
         tokens, scratch = (
-            TokenArrays(positions, spans, tables),
+            TokenArrays(positions, horizons, spans, tables),
             Scratch(queries, scores, weights, totals, mixed, work_items),
         )
         _attend_share(
@@ -198,7 +200,7 @@ def _oldest_seen(position: int, window: int) -> int:
 def _block_seen(work: _Work, tokens: TokenArrays, token: int, column: int) -> int:
     """Return the block that a token sees at that place in its table, or -1."""
     position = tokens.positions[token]
-    seen = _oldest_seen(position, work.window) // BLOCK_SIZE <= column <= position // BLOCK_SIZE
+    seen = _oldest_seen(position, work.window) // BLOCK_SIZE <= column <= tokens.horizons[token] // BLOCK_SIZE
     return int(tokens.tables[tokens.spans[token], column]) if seen else -1
 
 
@@ -211,7 +213,7 @@ def _list_work_items(work: _Work, tokens: TokenArrays, work_items: Array) -> int
         while end < work.end:
             first, block, newest = end, _block_seen(work, tokens, end, column), 0
             while end < work.end and _block_seen(work, tokens, end, column) == block:
-                newest = max(newest, tokens.positions[end])
+                newest = max(newest, tokens.horizons[end])
                 end += 1
             if block >= 0:
                 work_item = _cell(work_items, work.thread, count)
@@ -261,8 +263,9 @@ def _score(work: _Work, work_items: int, keys: Array, scratch: Scratch) -> None:
 def _softmax(work: _Work, tokens: TokenArrays, scale: float, softcap: float, scratch: Scratch) -> None:
     """Turn scores into unnormalized weights, which are zero for what a query does not see in its blocks."""
     for row in range((work.end - work.begin) * work.group):
-        newest = tokens.positions[work.begin + row // work.group]
-        oldest = _oldest_seen(newest, work.window)
+        token = work.begin + row // work.group
+        newest = tokens.horizons[token]
+        oldest = _oldest_seen(tokens.positions[token], work.window)
         start, stop = oldest - oldest % BLOCK_SIZE, newest - newest % BLOCK_SIZE + BLOCK_SIZE
         scores, weights = _cell(scratch.scores, work.thread, row), _cell(scratch.weights, work.thread, row)
         if softcap:

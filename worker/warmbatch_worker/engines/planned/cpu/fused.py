@@ -17,6 +17,7 @@ from warmbatch_worker.engines.planned.cpu.matmul import Array
 from warmbatch_worker.engines.planned.cpu.paged import PagedAttention
 from warmbatch_worker.engines.planned.cpu.patched import curve_of
 from warmbatch_worker.engines.planned.hf_model import RotaryTable, attention_params_of
+from warmbatch_worker.engines.planned.images.inputs import TokenImages, rotary_axes
 from warmbatch_worker.engines.planned.layout import StepLayout
 from warmbatch_worker.engines.planned.lora import lora_weights_of
 from warmbatch_worker.engines.planned.step import Step
@@ -54,6 +55,7 @@ class FusedModel:
         self._epsilon = float(model.config.rms_norm_eps)
         self._embedding = base.embed_tokens
         self._cos, self._sin = (part.numpy() for part in RotaryTable(base.rotary_emb, context, torch.empty(0)).table())
+        self._rotary_axes = rotary_axes(model.config, torch.device("cpu"))
         curve = curve_of(base.layers[0].mlp.act_fn)
         assert curve
         self._curve = curve
@@ -67,24 +69,40 @@ class FusedModel:
     def forward(self, step: Step, layout: StepLayout) -> Tensor:
         shape = self._attention.shape
         states = self._states.take(len(step.tokens), whole_vectors(self._width))
-        torch.from_numpy(states)[:, : self._width] = self._embedding(torch.tensor(step.tokens))
+        images = TokenImages.of(step, len(step.tokens))
+        embeddings = self._embedding(torch.tensor(step.tokens))
+        residual = torch.from_numpy(states)[:, : self._width]
+        residual[:] = images.embed(embeddings) if images else embeddings
+        rotation = self._rotation(layout, images)
         self._runs.find(layout.adapters)
         for number, layer in enumerate(self._layers):
             qkv = self._project(states, layer.attention_norm, layer.qkv)
             rotated = shape.heads + shape.kv_heads
-            rotate(qkv, rotated, layer.head_norms, self._epsilon, layout.positions, self._cos, self._sin)
+            rotate(qkv, rotated, layer.head_norms, self._epsilon, *rotation)
             attended = self._attention(number, qkv, layer.attention_params)
             if layer is self._layers[-1]:  # The cache has all it needs, so only the outputs go on.
                 states = states[step.outputs]
+                residual = torch.from_numpy(states)[:, : self._width]
+                images = images and images.rows(torch.tensor(step.outputs, dtype=torch.int64))
                 attended = attended[step.outputs]
                 self._runs.find(layout.adapters[step.outputs])
             layer.output.add(attended, states)
             gated = self._gated.take(len(states), layer.down.input_width)
             gate(self._project(states, layer.mlp_norm, layer.gate_and_up), *self._curve, gated)
             layer.down.add(gated, states)
+            if images:
+                residual.copy_(images.after_layer(number, residual))
         hidden = np.empty_like(states)
         rms_norm(states, self._final_norm, self._width, self._epsilon, hidden)
         return torch.from_numpy(hidden)[:, : self._width]
+
+    def _rotation(self, layout: StepLayout, images: TokenImages | None) -> tuple[Array, Array, Array]:
+        """Return each token's row in two tables, and those tables: the cosines and the sines."""
+        indices = images.rotary_indices(torch.from_numpy(layout.positions), self._rotary_axes) if images else None
+        if indices is None:
+            return layout.positions, self._cos, self._sin
+        cos, sin = (torch.from_numpy(table).gather(0, indices).numpy() for table in (self._cos, self._sin))
+        return np.arange(len(indices)), cos, sin
 
     def _project(self, states: Array, norm: Array, linear: Linear) -> Array:
         normed = self._normed.take(*states.shape)

@@ -69,6 +69,6 @@ class PagedAttention:
         layout = self._layout
         keys, values = self._layers[layer]
         write_cache(qkv, self.shape.heads, layout.slots, layout.copies, keys, values, self._arithmetic.depths_per_step)
-        tokens = layout.positions, layout.spans, layout.tables
+        tokens = layout.positions, layout.horizons, layout.spans, layout.tables
         attend(qkv, keys, values, *tokens, attention_params, self._group, *self._scratch, self._result)
         return self._result

@@ -16,6 +16,7 @@ from warmbatch_worker.engines.planned.cpu.lora import AdapterRuns, linear_with
 from warmbatch_worker.engines.planned.cpu.paged import PagedAttention
 from warmbatch_worker.engines.planned.experts import is_mixture
 from warmbatch_worker.engines.planned.hf_model import HfModel, decoder_of
+from warmbatch_worker.engines.planned.images.inputs import TokenImages
 from warmbatch_worker.engines.planned.layout import StepLayout
 from warmbatch_worker.engines.planned.lora import lora_weights_of
 from warmbatch_worker.engines.planned.step import Step
@@ -48,7 +49,11 @@ class PatchedModel:
         positions = torch.from_numpy(layout.positions)
         adapters = torch.from_numpy(layout.adapters)
         hidden = self._original.forward(
-            torch.tensor(step.tokens), positions, adapters, lambda layer: partial(self._attend, layer)
+            torch.tensor(step.tokens),
+            positions,
+            adapters,
+            lambda layer: partial(self._attend, layer),
+            TokenImages.of(step, len(step.tokens)),
         )
         return hidden[step.outputs]
 
@@ -68,7 +73,8 @@ def pack_linear_layers(model: Any, dtype: torch.dtype) -> None:
     arithmetic = Arithmetic.on_torchs_threads(dtype)
     for parent in [module for module in model.modules() if next(module.children(), None) is not None]:
         for name, child in list(parent.named_children()):
-            if isinstance(child, nn.Linear | Conv1D):
+            # Torch's own attention reads its layer's weights.
+            if isinstance(child, nn.Linear | Conv1D) and not isinstance(parent, nn.MultiheadAttention):
                 setattr(parent, name, _patched(name, child, arithmetic, AdapterRuns()))
 
 

@@ -14,6 +14,7 @@ from warmbatch_worker.architectures.table import planned_support
 from warmbatch_worker.engines.device_sampler.sampler import DeviceSampler
 from warmbatch_worker.engines.planned.backend import LOGIT_ROWS, STATIC_BLOCK_SIZE, CacheShape, DeviceBackend
 from warmbatch_worker.engines.planned.hf_model import Forward, HfModel, activations_of
+from warmbatch_worker.engines.planned.images.inputs import ImageBuffers
 from warmbatch_worker.engines.planned.layout import Integers, PendingCopies, StepLayout
 from warmbatch_worker.engines.planned.static.buckets import BucketLimits, Buckets, PassShape, at_least, ladder
 from warmbatch_worker.engines.planned.static.cache import StaticCache
@@ -69,6 +70,7 @@ class StaticBackend(DeviceBackend):
         self._max_rows = rows
         self._row_blocks = math.ceil(context / self.block_size)
         self._hidden = self._activations.new_zeros(tokens, model.config.hidden_size)
+        self._images = ImageBuffers.for_model(model.config, tokens, self._activations)
         self._row_counts = ladder(min(LOGIT_ROWS, max(rows, tokens)))
         self._pair_work, self._head_work = _relative_work(model.config)
         self._outputs: list[int] = []
@@ -97,7 +99,9 @@ class StaticBackend(DeviceBackend):
         self.buckets = Buckets(limits)
         self._cache = StaticCache(shape, block_count, self._activations, self._fp8, self._ranges)
         self._defragmenter = Defragmenter(block_count)
-        self._module = PassModule(self._model, self._cache, self._hidden, self._graphs.fp8, self._graphs.fused)
+        self._module = PassModule(
+            self._model, self._cache, self._hidden, self._graphs.fp8, self._graphs.fused, self._images
+        )
         self._run: Callable[..., object] | None = None
 
     def clear(self) -> None:
@@ -126,6 +130,9 @@ class StaticBackend(DeviceBackend):
         plan = StepPlan(layout, copies, self.buckets)
         defragmenter = self._defragmenter
         self._outputs = step.outputs
+        if self._images:
+            self._images.write(step)
+            self._graphs.boundary()
         defragmenter.mark_used(layout.tables[layout.tables >= 0])
         if plan.decode_passes:
             front = min(each.shape.own_blocks for each in plan.decode_passes)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from warmbatch_worker.engines.planned.backend import STATIC_BLOCK_SIZE
 from warmbatch_worker.engines.planned.hf_model import HfModel
+from warmbatch_worker.engines.planned.images.inputs import ImageBuffers
 from warmbatch_worker.engines.planned.layout import Integers, StepLayout
 from warmbatch_worker.engines.planned.static.attention import AttentionInputs, OwnBlockInputs, StaticAttention
 from warmbatch_worker.engines.planned.static.buckets import PassShape
@@ -57,7 +58,13 @@ class PassModule(torch.nn.Module):
     """Runs one pass, and writes each token's hidden state to its row of `hidden`."""
 
     def __init__(
-        self, model: HfModel, cache: StaticCache, hidden: Tensor, fp8: Fp8Kernels, fused: FusedKernels | None
+        self,
+        model: HfModel,
+        cache: StaticCache,
+        hidden: Tensor,
+        fp8: Fp8Kernels,
+        fused: FusedKernels | None,
+        images: ImageBuffers | None,
     ) -> None:
         super().__init__()
         self._model = model
@@ -65,6 +72,7 @@ class PassModule(torch.nn.Module):
         self._hidden = hidden
         self._fp8 = fp8
         self._fused = fused
+        self._images = images
         self._windows = model.windows()
 
     def forward(self, packed: Tensor, length: int, own_blocks: int, context_blocks: int) -> Tensor:
@@ -85,6 +93,7 @@ class PassModule(torch.nn.Module):
             positions.long(),
             adapters.long(),
             attention_of=lambda layer: StaticAttention(self._cache.layers[layer], inputs, self._fp8, self._fused),
+            images=self._images.images.rows(indices.long()) if self._images else None,
         )
         self._hidden.index_copy_(0, indices.long(), hidden.to(self._hidden.dtype))
         return hidden

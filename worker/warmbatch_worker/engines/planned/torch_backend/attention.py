@@ -72,7 +72,8 @@ class PagedCache:
             if attention_params.softcap:
                 scores = (scores / attention_params.softcap).tanh() * attention_params.softcap
             age = work_items.newest[:, :, None, None, None] - torch.arange(BLOCK_SIZE, device=query.device)
-            hidden = (age < 0) | (age >= attention_params.window) if attention_params.window else age < 0
+            is_later = age < -work_items.ahead[:, :, None, None, None]
+            hidden = is_later | (age >= attention_params.window) if attention_params.window else is_later
             scores = scores.masked_fill(hidden, _MASKED)
             owners = work_items.queries.flatten()
             peaks = scores.amax(-1).flatten(0, 1)

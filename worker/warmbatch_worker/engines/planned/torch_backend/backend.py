@@ -10,6 +10,7 @@ from torch import Tensor
 from warmbatch_worker.engines.device_sampler.sampler import DeviceSampler
 from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, AttentionParams, CacheShape, DeviceBackend
 from warmbatch_worker.engines.planned.hf_model import HfModel, activations_of
+from warmbatch_worker.engines.planned.images.inputs import TokenImages
 from warmbatch_worker.engines.planned.layout import Integers, PendingCopies, StepLayout
 from warmbatch_worker.engines.planned.step import Step
 from warmbatch_worker.engines.planned.torch_backend.attention import (
@@ -42,6 +43,12 @@ class TorchBackend(DeviceBackend):
 
     @torch.inference_mode()
     def forward(self, step: Step) -> None:
+        self._hidden = self._run_in_torch(step, torch.tensor(step.tokens, device=self._activations.device))[
+            step.outputs
+        ]
+
+    def _run_in_torch(self, step: Step, tokens: Tensor) -> Tensor:
+        """Return the hidden states of all the step's tokens."""
         layout = StepLayout.of(step, BLOCK_SIZE)
         copies = PendingCopies(layout, BLOCK_SIZE)
         slots = self._tensor(layout.slots)
@@ -51,13 +58,17 @@ class TorchBackend(DeviceBackend):
             self._cache.write(layer, slots, key, value)
             return self._cache.attend(layer, query, work_items_for(attention_params.window), attention_params)
 
-        tokens = torch.tensor(step.tokens, device=self._activations.device)
+        images = TokenImages.of(step, len(tokens))
         hidden = self._model.forward(
-            tokens, self._tensor(layout.positions), self._tensor(layout.adapters), lambda layer: partial(attend, layer)
+            tokens,
+            self._tensor(layout.positions),
+            self._tensor(layout.adapters),
+            lambda layer: partial(attend, layer),
+            images and images.to(tokens.device),
         )
         if step.copies:
             self._cache.copy(*self._tensor(copies.pairs()))
-        self._hidden = hidden[step.outputs]
+        return hidden
 
     @torch.inference_mode()
     def logits(self, outputs: list[int]) -> Tensor:

@@ -16,6 +16,7 @@ class WorkItems(NamedTuple, Generic[Array]):
     slots: Array  # [work items, BLOCK_SIZE]
     queries: Array  # [work items, 1 or GROUP]: indices among the tokens.
     newest: Array  # Shaped like `queries`: each one's position from the block's start, or -1 for padding.
+    ahead: Array  # Shaped like `queries`: how many later positions each one sees.
 
 
 class BlockMap:
@@ -23,7 +24,9 @@ class BlockMap:
 
     def __init__(self, layout: StepLayout, window: int) -> None:
         ages = layout.positions[:, None] - np.arange(layout.tables.shape[1]) * BLOCK_SIZE
-        queries, columns = np.nonzero((ages >= 0) & (ages < window + BLOCK_SIZE - 1) if window else ages >= 0)
+        self._ahead = layout.horizons - layout.positions
+        is_begun = ages >= -self._ahead[:, None]
+        queries, columns = np.nonzero(is_begun & (ages < window + BLOCK_SIZE - 1) if window else is_begun)
         blocks = layout.tables[layout.spans[queries], columns]
         order = np.argsort(blocks, kind="stable")
         self._queries = queries[order]
@@ -45,10 +48,16 @@ class BlockMap:
         is_single[members] = False
         singles = np.flatnonzero(is_single)[:, None]
         return (
-            WorkItems(copies.slots_of(self._blocks[singles[:, 0]]), self._queries[singles], self._newest[singles]),
+            WorkItems(
+                copies.slots_of(self._blocks[singles[:, 0]]),
+                self._queries[singles],
+                self._newest[singles],
+                self._ahead[self._queries[singles]],
+            ),
             WorkItems(
                 copies.slots_of(self._blocks[members[:, 0]]),
                 self._queries[members],
                 np.where(is_real, self._newest[members], -1),
+                np.where(is_real, self._ahead[self._queries[members]], 0),
             ),
         )

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from warmbatch_worker.engines.device_sampler.sampler import DeviceSampler
 from warmbatch_worker.engines.planned.backend import AttentionParams, CacheShape
+from warmbatch_worker.engines.planned.images.inputs import ImageBuffers
 from warmbatch_worker.engines.planned.step import Span, Step
 from warmbatch_worker.engines.planned.torch_backend.backend import TorchBackend
 from warmbatch_worker.engines.planned.triton_backend.card import Card, TileSizes
@@ -61,6 +62,7 @@ class TritonBackend(TorchBackend):
         self._graph_tokens = sorted({min(size, tokens) for size in _GRAPH_TOKENS})
         self._all_hidden = like.new_zeros(tokens, model.config.hidden_size)
         self._sampled = like.new_zeros(rows, dtype=torch.int32)
+        self._images = ImageBuffers.for_model(model.config, tokens, like)
         self.sampler = TritonSampler()
         self.runs_ahead = True
         self._try_kernels()
@@ -98,7 +100,11 @@ class TritonBackend(TorchBackend):
             return
         self._inputs.upload(step)
         tokens = len(step.tokens)
-        if self._graphs and tokens <= self._graph_tokens[-1]:
+        if self._images:
+            self._images.write(step)
+        if any(span.images and span.images.whole_runs for span in step.spans):  # The attention kernel is causal.
+            self._all_hidden[:tokens] = self._run_in_torch(step, self._tokens(tokens))
+        elif self._graphs and tokens <= self._graph_tokens[-1]:
             self._graphs[self._graph_tokens[bisect_left(self._graph_tokens, tokens)]]()
         else:
             self._run(tokens)
@@ -121,12 +127,19 @@ class TritonBackend(TorchBackend):
     def _run(self, size: int) -> None:
         """Run the first `size` tokens of the inputs. All that varies from step to step is read from the inputs."""
         step = self._inputs.parts
-        given = step.tokens[:size]
-        # A negative token is the scheduler's placeholder for the one that was last sampled in the row `~token`.
-        tokens = torch.where(given < 0, self._sampled.index_select(0, (~given).clamp(min=0)), given)
+        images = self._images.images.rows(torch.arange(size, device=step.tokens.device)) if self._images else None
         self._all_hidden[:size] = self._model.forward(
-            tokens, step.positions[:size], step.adapters[:size], lambda layer: partial(self._attend, layer)
+            self._tokens(size),
+            step.positions[:size],
+            step.adapters[:size],
+            lambda layer: partial(self._attend, layer),
+            images,
         )
+
+    def _tokens(self, size: int) -> Tensor:
+        given = self._inputs.parts.tokens[:size]
+        # A negative token is the scheduler's placeholder for the one that was last sampled in the row `~token`.
+        return torch.where(given < 0, self._sampled.index_select(0, (~given).clamp(min=0)), given)
 
     def _attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         cache = self._cache.layers[layer]

@@ -1,0 +1,63 @@
+"""A run's own copy of the images that its source names, so that it goes on unchanged whatever happens to them."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+import msgspec
+
+from warmbatch.concurrency import in_parallel
+from warmbatch.formats.images.cells import addresses_in
+from warmbatch.formats.images.checks import bad_image
+from warmbatch.formats.images.sources import ImageSource, is_inline
+from warmbatch.formats.table.reader import Table
+from warmbatch.formats.table.values.cells import json_values
+from warmbatch.jobs.images import address_digest
+from warmbatch.storage import records
+from warmbatch.storage.keys import RunKeys
+from warmbatch.storage.store.base import Store
+from warmbatch_worker.errors import BadRequest
+from warmbatch_worker.result import Failure
+
+_THREADS = 8
+
+
+def addresses_of(table: Table, columns: Iterable[str]) -> Iterator[str]:
+    """Yield the paths and web addresses in those of the columns that the table has."""
+    names = sorted(set(columns).intersection(table.columns.names))
+    for batch in table if names else ():
+        for name in names:
+            for cell in json_values(batch.cells, name, table.columns):
+                with suppress(BadRequest):  # The step that reads the cell rejects its row.
+                    yield from (address for address in addresses_in(name, cell) if not is_inline(address))
+
+
+class RunImages:
+    """For each address it keeps the bytes, or why there are none."""
+
+    def __init__(self, store: Store, keys: RunKeys) -> None:
+        self._store = store
+        self._keys = keys
+
+    def copy(self, source: ImageSource, addresses: Iterable[str]) -> None:
+        def copy_one(address: str) -> None:
+            key = self._keys.image(address_digest(address))
+            if records.exists(self._store, key):
+                return
+            outcome: bytes | Failure
+            try:
+                outcome = source.read(address)
+            except BadRequest as error:
+                outcome = Failure.of(error)
+            records.write_bytes(self._store, key, msgspec.msgpack.encode(outcome))
+
+        for _ in in_parallel(copy_one, addresses, _THREADS):
+            pass
+
+    def read(self, address: str) -> bytes:
+        stored = records.read_bytes(self._store, self._keys.image(address_digest(address)))
+        if stored is None:
+            raise bad_image("is named by a column that the source does not have; give `image` one of the source's")
+        outcome: bytes | Failure = msgspec.msgpack.decode(stored, type=bytes | Failure)
+        if isinstance(outcome, Failure):
+            raise BadRequest(outcome.message, outcome.param, "invalid_image")  # A run never fetches it again.
+        return outcome

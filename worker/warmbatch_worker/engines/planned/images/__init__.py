@@ -1,0 +1,1 @@
+"""Images in the planned engine: each is encoded once, and its features replace the embeddings of its tokens."""

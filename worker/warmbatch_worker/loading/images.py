@@ -1,0 +1,70 @@
+"""Decides whether a worker takes images, and loads what it needs for them."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from warmbatch_worker.architectures.table import architecture_of
+from warmbatch_worker.checkpoints.model import read_hf_config
+from warmbatch_worker.checkpoints.source import SKELETON, ModelSource
+from warmbatch_worker.checkpoints.vision import load_image_processor, load_vision_model
+from warmbatch_worker.config.resolved import ResolvedConfig
+from warmbatch_worker.errors import Refused
+from warmbatch_worker.options import as_flag, option_set_to, spelling
+from warmbatch_worker.text.images import NO_IMAGES, ImageFacts
+
+
+class Vision(NamedTuple):
+    facts: ImageFacts | str = NO_IMAGES
+    model: Any = None
+
+
+def image_facts(source: ModelSource, engine: str, *, has_static_shapes: bool = False) -> ImageFacts | str:
+    """Return what the processor must know of the model's images, or else why such a worker takes none."""
+    try:
+        config = read_hf_config(source)
+    except Refused as error:  # vLLM runs some models that transformers has no configuration for.
+        return str(error)
+    with spelling(as_flag):  # It becomes a row's result, which must be the same whoever started the worker.
+        if obstacle := _obstacle(config, engine, has_static_shapes):
+            return obstacle
+    vision = architecture_of(config).vision
+    return ImageFacts(
+        load_processor=partial(load_image_processor, source),
+        token=config.image_token_id,
+        is_bidirectional=bool(vision and vision.is_bidirectional),
+        has_grid=bool(vision and vision.three_axes),
+    )
+
+
+def image_facts_of(resolved: ResolvedConfig) -> ImageFacts | str:
+    is_static = resolved.device == "hpu" or bool(resolved.settings.static_shapes)
+    return image_facts(resolved.models.main, resolved.engine, has_static_shapes=is_static)
+
+
+def load_vision(resolved: ResolvedConfig) -> Vision:
+    """Load the vision encoder onto the host, if the worker takes images. Without a usable one it still answers text."""
+    facts = image_facts_of(resolved)
+    if isinstance(facts, str) or resolved.models.main.kind == SKELETON:
+        return Vision(facts)
+    try:
+        return Vision(facts, load_vision_model(resolved.models.main, getattr(torch, resolved.dtype)))
+    except Refused as error:
+        return Vision(str(error))
+
+
+def _obstacle(config: Any, engine: str, has_static_shapes: bool) -> str | None:
+    if getattr(config, "image_token_id", None) is None:
+        return NO_IMAGES
+    if engine == "vllm":
+        return None
+    vision = architecture_of(config).vision
+    vllm = option_set_to("engine", "vllm")
+    if vision is None:
+        return f"Only vLLM shows images to {config.model_type} models; use {vllm}."
+    if vision.is_bidirectional and has_static_shapes:
+        return f"In static shapes, as on Gaudi, only vLLM shows images to {config.model_type} models; use {vllm}."
+    if engine != "planned":
+        return f"The {engine} engine takes no images; use {option_set_to('engine', 'planned')} or vllm."
+    return None
