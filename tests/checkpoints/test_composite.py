@@ -46,10 +46,11 @@ VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "n
 QWEN_VISION = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 48}
 LLAMA_VISION = VISION | {"vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16}
 # The text model's options, those of the images' model, and the engine that the text model gets.
+LLAMA_ENGINE = "padded" if transformers.__version__.startswith("4.") else "planned"
 COMPOSITES = {
     "gemma3": (WINDOWS, VISION, "planned"),
     "mistral3": ({"model_type": "mistral", "sliding_window": None}, VISION | {"model_type": "pixtral"}, "planned"),
-    "llama4": ({"num_local_experts": 2, "intermediate_size_mlp": 64}, LLAMA_VISION, "padded"),
+    "llama4": ({"num_local_experts": 2, "intermediate_size_mlp": 64}, LLAMA_VISION, LLAMA_ENGINE),
     "qwen3_5": (HYBRID, QWEN_VISION, "padded"),
     "qwen3_5_moe": (HYBRID | EXPERTS | {"shared_expert_intermediate_size": 16}, QWEN_VISION, "padded"),
 }

@@ -18,6 +18,7 @@ from warmbatch_worker.engines.planned.triton_backend.card import Card, TileSizes
 from warmbatch_worker.engines.planned.triton_backend.inputs import StepInputs
 from warmbatch_worker.engines.planned.triton_backend.kernels.attention import attend
 from warmbatch_worker.engines.planned.triton_backend.kernels.cache import update_cache
+from warmbatch_worker.engines.planned.windows import Window
 
 BLOCKS = 64
 TREES = prompt_trees() if HAS_CARD else prompt_trees(most=4, longest=140)
@@ -28,10 +29,11 @@ SHAPES = [
     for heads, kv_heads, size in [(2, 2, 16), (4, 1, 24), (3, 1, 8), *([(32, 8, 128), (8, 4, 256)] * HAS_CARD)]
 ]
 PARAMS = [
-    AttentionParams(0.25),
-    AttentionParams(0.25, window=5),
-    AttentionParams(0.25, window=70, softcap=2.0),
-    AttentionParams(0.1, window=BLOCK_SIZE),
+    (AttentionParams(0.25), Window()),
+    (AttentionParams(0.25), Window(5)),
+    (AttentionParams(0.25, softcap=2.0), Window(70)),
+    (AttentionParams(0.1), Window(BLOCK_SIZE)),
+    (AttentionParams(0.25), Window(50, is_chunked=True)),
 ]
 
 
@@ -40,7 +42,8 @@ class Layer:
 
     def __init__(self, shape, dtype, params, is_fp8=False, card=CARD):
         like = torch.zeros(0, dtype=dtype, device=DEVICE)
-        self.shape, self.dtype, self.params, self.card = shape, dtype, params, card
+        self.shape, self.dtype, self.card = shape, dtype, card
+        self.params, self.window = params
         self.cache = PagedCache(shape, BLOCKS, like, is_fp8)
         self.reference = PagedCache(shape, BLOCKS, like, is_fp8)
         self.sizes = TileSizes.on(card, shape, dtype, is_fp8)
@@ -55,13 +58,13 @@ class Layer:
         query, key, value = self.states(prefixes)
         self.inputs.upload(step)
         update_cache(self.cache.layers[0], key, value, self.inputs.parts, self.card)
-        return attend(query, self.cache.layers[0], self.inputs.parts, self.params, self.sizes, self.card)
+        return attend(query, self.cache.layers[0], self.inputs.parts, self.params, self.window, self.sizes, self.card)
 
     def by_reference(self, step, prefixes):
         query, key, value = self.states(prefixes)
         layout = StepLayout.of(step, BLOCK_SIZE)
         copies = PendingCopies(layout, BLOCK_SIZE)
-        parts = BlockMap(layout, self.params.window).work_items(copies)
+        parts = BlockMap(layout, self.window).work_items(copies)
         self.reference.write(0, on_device(layout.slots), key, value)
         out = self.reference.attend(0, query, [WorkItems(*map(on_device, each)) for each in parts], self.params)
         self.reference.copy(*on_device(copies.pairs()))

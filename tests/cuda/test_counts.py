@@ -18,6 +18,7 @@ from warmbatch_worker.engines.planned.triton_backend.backend import TritonBacken
 from warmbatch_worker.engines.planned.triton_backend.card import TileSizes
 from warmbatch_worker.engines.planned.triton_backend.inputs import StepInputs
 from warmbatch_worker.engines.planned.triton_backend.kernels.attention import attend
+from warmbatch_worker.engines.planned.windows import Window
 
 sys.path.append(str(Path(__file__).parents[2] / "bench"))
 from counting.cuda.kernel_costs import kernel_cost
@@ -95,7 +96,7 @@ def test_attentions_counted_bytes_are_those_that_the_interpreter_moves(monkeypat
         for step, _ in steps_for([[1] * 150, [1] * 140 + [2] * 3, [1] * 70, [3] * 9], 16, answer=2, budget=256):
             inputs.upload(step)
             query = torch.zeros(len(step.tokens), 8, 16, dtype=torch.float16)
-            attend(query, cache, inputs.parts, AttentionParams(1.0, window), sizes, CARD)
+            attend(query, cache, inputs.parts, AttentionParams(1.0), Window(window), sizes, CARD)
     assert sum(moved) == sum(counted) > 0
 
 

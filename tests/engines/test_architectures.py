@@ -7,7 +7,7 @@ import torch
 
 from support.engines import BACKENDS, backend_for, backend_of, generate, make_sequence, prompt_tree
 from support.models.decoders import MIXTURES, VARIANTS, tiny_model
-from warmbatch_worker.architectures.table import model_types
+from warmbatch_worker.architectures.table import model_types, why_not_planned
 from warmbatch_worker.engines.planned.static.mixture import make_mixtures_static
 from warmbatch_worker.errors import NotFinite, OutOfMemory, WarmbatchError
 
@@ -51,7 +51,8 @@ def test_a_static_mixture_is_one_graph_for_any_routing_and_drops_no_token(varian
         graphs.append(graph)
         return graph.forward
 
-    model = tiny_model(variant)
+    if reason := why_not_planned((model := tiny_model(variant)).config):
+        pytest.skip(reason)
     original = first_mixture(model)
     make_mixtures_static(model)
     torch._dynamo.reset()
@@ -59,7 +60,8 @@ def test_a_static_mixture_is_one_graph_for_any_routing_and_drops_no_token(varian
     spread = torch.randn(1, 64, model.config.hidden_size)
     crowded = spread[:, :1].repeat(1, 64, 1)  # Every token goes to the same experts.
     for states in (spread, crowded):
-        torch.testing.assert_close(compiled(states), original(states), atol=1e-4, rtol=1e-4)
+        ours, theirs = (out[0] if isinstance(out, tuple) else out for out in (compiled(states), original(states)))
+        torch.testing.assert_close(ours, theirs.view(states.shape), atol=1e-4, rtol=1e-4)
     assert len(graphs) == 1
 
 
@@ -76,8 +78,8 @@ def test_an_expert_that_overflows_spoils_only_the_tokens_that_chose_it():
 
 
 def first_mixture(model):
-    layer = model.model.layers[0]
-    return layer.mlp if hasattr(layer, "mlp") else layer.block_sparse_moe  # That is Mixtral's in transformers 4.55.
+    parts = dict(model.model.layers[0].named_children())
+    return parts.get("mlp") or parts.get("feed_forward") or parts["block_sparse_moe"]
 
 
 def assert_equals_transformers(kind, variant):

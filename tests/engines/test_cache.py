@@ -41,7 +41,7 @@ class CacheMachine(RuleBasedStateMachine):
 
     @rule(salt=salts, tokens=tokens)
     def match(self, salt, tokens):
-        length, blocks = self.cache.longest_match(salt, tokens)
+        length, blocks, _ = self.cache.longest_match(salt, tokens, len(tokens))
         assert all(self.content[block][0] == salt for block in blocks)
         assert [token for block in blocks for token in self.content[block][1]][:length] == tokens[:length]
         longer = [(prompt.salt, prompt.tokens[: length + 1]) for prompt in self.live]

@@ -14,6 +14,7 @@ from support.models.decoders import save_model
 from support.workers import choices, request, worker_for
 from warmbatch_worker.request import Constraint
 
+MIXTURES = ["qwen2-moe", "gpt-oss", "llama4"]
 PROMPTS = prompt_tree()
 backend = cache(backend_for)
 
@@ -30,7 +31,7 @@ def alone(variant, dtype, index):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
-    "variant", ["llama-wide", "mistral", "qwen3", "gemma2", "phi3", "gpt2", "gpt_neox", "olmo3", "glm4", "qwen2-moe"]
+    "variant", ["llama-wide", "mistral", "qwen3", "gemma2", "phi3", "gpt2", "gpt_neox", "olmo3", "glm4", *MIXTURES]
 )
 @settings(max_examples=8)
 @given(

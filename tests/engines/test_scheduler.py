@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from warmbatch_worker.engines.base import SamplingParams, Score, Sequence
 from warmbatch_worker.engines.planned.cache import BlockCache
 from warmbatch_worker.engines.planned.scheduler import Scheduler
+from warmbatch_worker.engines.planned.window_cache import WindowCache
+from warmbatch_worker.engines.planned.windows import LayerGroups, Window
 from warmbatch_worker.request import Sampling
 
 pytestmark = pytest.mark.main_environment_only
@@ -22,9 +24,22 @@ def make(prompt, max_tokens, scored=False, salt=""):
     return Sequence(prompt, SamplingParams(Sampling(), max_tokens, cache_salt=salt), 0, 0 if scored else None)
 
 
+def groups_of(*windows):
+    return LayerGroups.of(tuple(Window(*each) for each in windows))
+
+
+NO_WINDOWS = groups_of([0])
+layer_groups = st.sampled_from(
+    [NO_WINDOWS, groups_of([5]), groups_of([1], [0]), groups_of([3], [3], [6], [0]), groups_of([6, True], [0])]
+)
+
+
 class Simulation:
-    def __init__(self, blocks, max_sequences, budget):
-        self.scheduler = Scheduler(BlockCache(blocks, BLOCK), max_sequences, budget)
+    def __init__(self, blocks, max_sequences, budget, groups=NO_WINDOWS):
+        cache = WindowCache(blocks, BLOCK, groups) if groups.has_windows else BlockCache(blocks, BLOCK)
+        self.scheduler = Scheduler(cache, max_sequences, budget)
+        self.groups = groups
+        self.page_count = blocks * groups.count
         self.slots = {}
         self.steps = 0
         self.choices = random.Random(0)
@@ -36,15 +51,29 @@ class Simulation:
         assert len(step.tokens) <= self.scheduler.token_budget
         assert len(self.scheduler.running) <= self.scheduler.max_sequences
         places = [(span, at) for span in step.spans for at in range(span.start, span.start + span.length)]
-        written = [(span.blocks[at // BLOCK], at % BLOCK) for span, at in places]
-        assert len(set(written)) == len(written)
-        self.slots.update(zip(written, step.tokens, strict=True))
-        for source, target, length in step.copies:
-            self.slots.update({(target, offset): self.slots[source, offset] for offset in range(length)})
+
+        def slot(layer, block, position):
+            group, tensor = self.groups.places[layer]
+            page = step.pages[group][block] if step.pages else block
+            assert 0 <= page < self.page_count
+            return tensor, page, position % BLOCK
+
+        texts = {id(state.blocks): state.tokens(0, state.num_tokens) for state in self.scheduler.running}
+        for layer, window in enumerate(self.groups.windows):
+            written = [slot(layer, span.blocks[at // BLOCK], at) for span, at in places]
+            assert len(set(written)) == len(written)
+            for where, (span, at), token in zip(written, places, step.tokens, strict=True):
+                self.slots[where] = layer, [*texts[id(span.blocks)][:at], token]
+            for source, target, length in step.copies:
+                self.slots |= {slot(layer, target, at): self.slots[slot(layer, source, at)] for at in range(length)}
+            for span, last in places:
+                for at in range(max(0, window.oldest_seen(last)), last + 1):
+                    expected = layer, texts[id(span.blocks)][: at + 1]
+                    assert self.slots[slot(layer, span.blocks[at // BLOCK], at)] == expected
 
         def seen_by(output):
             span, last = places[step.outputs[output]]
-            return [self.slots[span.blocks[at // BLOCK], at % BLOCK] for at in range(last + 1)]
+            return texts[id(span.blocks)][: last + 1]
 
         for sequence, output in schedule.to_score:
             assert seen_by(output) == sequence.prompt[: len(sequence.prompt_scores) + 1]
@@ -62,18 +91,19 @@ class Simulation:
         return finished
 
 
-@settings(max_examples=400)
+@settings(max_examples=300)
 @given(
     batches=st.lists(st.lists(rows, min_size=1, max_size=8), min_size=1, max_size=3),
     blocks=st.integers(7, 16),
     max_sequences=st.integers(1, 8),
     budget=st.integers(1, 30),
     choices=st.randoms(use_true_random=False),
+    groups=layer_groups,
 )
 def test_every_sequence_sees_its_own_tokens_finishes_once_and_returns_its_blocks(
-    batches, blocks, max_sequences, budget, choices
+    batches, blocks, max_sequences, budget, choices, groups
 ):
-    simulation = Simulation(blocks, max_sequences, budget)
+    simulation = Simulation(blocks, max_sequences, budget, groups)
     added, finished, aborted = [], [], []
     for batch in batches:
         added += (sequences := [make(*row) for row in batch])
@@ -92,9 +122,9 @@ def test_every_sequence_sees_its_own_tokens_finishes_once_and_returns_its_blocks
     assert simulation.scheduler.cache.make_room(blocks)
 
 
-@given(prompts=st.lists(prompts, min_size=1, max_size=20), budget=st.integers(1, 40))
-def test_with_room_each_prefix_is_computed_once(prompts, budget):
-    simulation = Simulation(500, 64, budget)
+@given(prompts=st.lists(prompts, min_size=1, max_size=20), budget=st.integers(1, 40), groups=layer_groups)
+def test_with_room_each_prefix_is_computed_once(prompts, budget, groups):
+    simulation = Simulation(500, 64, budget, groups)
     simulation.scheduler.add(sequences := [make(prompt, 3) for prompt in prompts])
     simulation.drain()
     distinct = {tuple(prompt[:end]) for prompt in prompts for end in range(1, len(prompt) + 1)}
@@ -114,3 +144,55 @@ def test_a_prefix_outlives_the_batch_that_computed_it():
         simulation.scheduler.add([sequence := make([1] * 10 + [last], 2)])
         simulation.drain()
         assert sequence.prompt_computed == computed
+
+
+GEMMA_LIKE = groups_of(*[[8]] * 5, [0])
+
+
+@pytest.mark.parametrize(("groups", "rows"), [(NO_WINDOWS, 3), (GEMMA_LIKE, 9), (groups_of([8]), 10)])
+def test_windows_let_more_long_rows_run_in_the_same_memory(groups, rows):
+    simulation = Simulation(100, 10, 100, groups)
+    simulation.scheduler.add([make([first] * 100, 20) for first in range(10)])
+    most = 0
+    while simulation.scheduler.waiting or simulation.scheduler.running:
+        simulation.step()
+        most = max(most, len(simulation.scheduler.running))
+    assert most == rows
+
+
+def test_a_long_answer_takes_no_more_than_its_window():
+    simulation = Simulation(100, 1, 40, groups_of([8]))
+    simulation.scheduler.add([sequence := make([1], 200)])
+    while not sequence.finished:
+        simulation.step()
+        assert simulation.scheduler.cache.free_blocks >= 100 - 4  # Three for the window, and the prompt's.
+
+
+def test_prefixes_that_have_left_the_window_are_shared_even_by_rows_that_run_one_at_a_time():
+    documents = [[0] * 40 + [document] * 40 for document in (1, 2, 3)]
+    simulation = Simulation(40, 1, 16, GEMMA_LIKE)
+    simulation.scheduler.add(
+        sequences := [make(each + [question] * 30, 20) for each in documents for question in (4, 5)]
+    )
+    simulation.drain()
+    assert [sequence.prompt_computed for sequence in sequences] == [110, 30, 70, 30, 70, 30]
+
+
+def test_a_fork_that_nobody_foresaw_is_computed_once_more_and_then_kept():
+    simulation = Simulation(200, 1, 16, GEMMA_LIKE)
+    for last, computed in ((1, 80), (2, 80), (3, 40), (0, 40)):
+        simulation.scheduler.add([sequence := make([7] * 40 + [last] * 40, 2)])
+        simulation.drain()
+        assert sequence.prompt_computed == computed
+
+
+@settings(max_examples=40)
+@given(full=st.integers(0, 70), windowed=st.integers(1, 70), choices=st.randoms(use_true_random=False))
+def test_each_layer_has_a_place_among_its_kind_and_little_room_is_unused(full, windowed, choices):
+    windows = [[0]] * full + [[8]] * windowed
+    choices.shuffle(windows)
+    groups = groups_of(*windows)
+    assert len(set(groups.places)) == len(windows) >= groups.layers / 1.04
+    for (size,), place in zip(windows, groups.places, strict=True):
+        assert (place.group >= groups.full_count) == bool(size)
+        assert place.group < groups.count and place.tensor < groups.size

@@ -74,12 +74,28 @@ VARIANTS = {
 }
 _EXPERTS = _GATED | {"intermediate_size": 96, "num_experts_per_tok": 2}
 _QWEN_EXPERTS = _EXPERTS | {"num_experts": 5, "moe_intermediate_size": 40}
+_LLAMA4 = {
+    "num_local_experts": 4,
+    "head_dim": 12,
+    "intermediate_size": 40,
+    "intermediate_size_mlp": 56,
+    "moe_layers": [0],
+    "no_rope_layers": [1, 0],
+    "attention_chunk_size": 50,
+    "floor_scale": 30,
+    "attn_scale": 0.5,
+}
 MIXTURES = {
     "mixtral": ("mixtral", _EXPERTS | {"num_local_experts": 4, "sliding_window": 70, "head_dim": 12}),
     "qwen2-moe": (
         "qwen2_moe",
         _QWEN_EXPERTS | {"num_experts": 6, "shared_expert_intermediate_size": 56, "mlp_only_layers": [1]},
     ),
+    "gpt-oss": (
+        "gpt_oss",
+        _EXPERTS | _MIXED_WINDOWS | {"num_local_experts": 4, "head_dim": 16, "intermediate_size": 40},
+    ),
+    "llama4": ("llama4_text", _EXPERTS | _LLAMA4),
     "qwen3-moe": ("qwen3_moe", _QWEN_EXPERTS | {"head_dim": 16, "norm_topk_prob": True}),
 }
 _T5 = {"d_kv": 12, "d_ff": 100, "num_decoder_layers": 2, "decoder_start_token_id": 1, "initializer_factor": 1.5}
@@ -105,8 +121,10 @@ def tiny_model(variant="llama", dtype=torch.float32, seed=0, **overrides):
     config = AutoConfig.for_model(kind, **_COMMON | options | overrides)
     loader = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
     model = loader.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
-    for parameter in model.parameters():
-        if parameter.ndim == 1:  # Biases and norms start out neutral, which would hide their misuse.
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 1 or name.endswith(
+            "bias"
+        ):  # Biases and norms start out neutral, which would hide their misuse.
             parameter += 0.2 * torch.randn_like(parameter)
         parameter.data = parameter.data.to(dtype)
     return model

@@ -67,6 +67,9 @@ DECODERS: dict[str, Architecture] = {
         deepspeed=DeepSpeedSupport(summed=("attention.dense", "mlp.dense_4h_to_h")),
         gaudi=GaudiSupport(static_shapes=True, compiled_module="gpt_neox"),
     ),
+    "gpt_oss": Architecture(
+        planned=PlannedSupport(mixture_of_experts=True), gaudi=GaudiSupport(static_shapes=True, reuse_cache=True)
+    ),
     "granite": Architecture(planned=PlannedSupport(llama_attention=True, divides_logits=True)),
     "llama": Architecture(
         planned=PlannedSupport(llama_attention=True, fused=True),
@@ -83,9 +86,13 @@ DECODERS: dict[str, Architecture] = {
             scoped_all_reduce=True,
         ),
     ),
+    "llama4_text": Architecture(
+        planned=PlannedSupport(mixture_of_experts=True, min_transformers=5),  # 4.55 gives tokens each other's routing.
+        misreads_padding=True,  # Its attention goes by a token's place in the batch.
+    ),
     "ministral": Architecture(planned=PlannedSupport(llama_attention=True, min_transformers=5)),
     "mistral": Architecture(
-        planned=PlannedSupport(llama_attention=True, fused=True, window_in_config=True),
+        planned=PlannedSupport(llama_attention=True, fused=True),
         deepspeed=DeepSpeedSupport(summed=_LLAMA_SUMS, reads_checkpoint=True),
         native_tensor_parallel=True,
         gaudi=GaudiSupport(
@@ -93,12 +100,12 @@ DECODERS: dict[str, Architecture] = {
         ),
     ),
     "mixtral": Architecture(
-        planned=PlannedSupport(llama_attention=True, mixture_of_experts=True, window_in_config=True),
+        planned=PlannedSupport(llama_attention=True, mixture_of_experts=True),
         gaudi=GaudiSupport(static_shapes=True, reuse_cache=True, ignores_sliding_window=True),
     ),
     "olmo2": Architecture(planned=PlannedSupport()),
     "olmo3": Architecture(planned=PlannedSupport(min_transformers=5)),
-    "phi3": Architecture(planned=PlannedSupport(llama_attention=True, window_in_config=True)),
+    "phi3": Architecture(planned=PlannedSupport(llama_attention=True)),
     "qwen2": Architecture(
         planned=PlannedSupport(llama_attention=True, fused=True, float32_softmax=True),
         deepspeed=DeepSpeedSupport(summed=_LLAMA_SUMS, reads_checkpoint=True),
@@ -145,9 +152,7 @@ DECODERS: dict[str, Architecture] = {
         gaudi=GaudiSupport(static_shapes=True, trim_logits=True, reuse_cache=True, scoped_all_reduce=True),
     ),
     "gpt_bigcode": Architecture(gaudi=GaudiSupport(static_shapes=True, compiled_module="transformer")),
-    "gpt_oss": Architecture(gaudi=GaudiSupport(static_shapes=True, reuse_cache=True)),
     "gptj": Architecture(gaudi=GaudiSupport(static_shapes=True, reuse_cache=True)),
-    "llama4_text": Architecture(misreads_padding=True),  # Its attention goes by a token's place in the batch.
     "mpt": Architecture(
         deepspeed=DeepSpeedSupport(summed=("attn.out_proj", "ffn.down_proj")),
         gaudi=GaudiSupport(static_shapes=True, compiled_module="transformer"),

@@ -19,8 +19,6 @@ class PlannedSupport:
     mixture_of_experts: bool = False
     gated_mlp: bool = True
     norm_offset: float = 0.0  # What its RMS norms add to their weights.
-    # Elsewhere a window in the configuration is a leftover, and only the attention module's own counts.
-    window_in_config: bool = False
     caps_attention_scores: bool = False
     divides_logits: bool = False  # By `logits_scaling` in its configuration.
     float32_softmax: bool = False  # Its scores are too large for the fast softmax of Gaudi's fused attention.

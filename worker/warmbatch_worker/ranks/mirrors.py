@@ -33,6 +33,7 @@ class MirroredBackend(ModelBackend):
         self.block_size = own.block_size
         self.block_bytes = own.block_bytes
         self.block_count = own.block_count
+        self.groups = own.groups
 
     @property
     def sampler(self) -> Sampler:  # type: ignore[override]

@@ -10,6 +10,7 @@ from warmbatch_worker.devices.base import Device
 from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, STATIC_BLOCK_SIZE, CacheShape
 from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic
 from warmbatch_worker.engines.planned.cpu.paged import PagedAttention
+from warmbatch_worker.engines.planned.windows import LayerGroups, layer_windows
 from warmbatch_worker.loading.fit import cache_bytes
 from warmbatch_worker.profile import DeviceMemory
 from warmbatch_worker.runners.step_memory import estimated_working_bytes
@@ -39,11 +40,14 @@ def planned_cache_size(
 
 def _block_bytes(config: Any, resolved: ResolvedConfig, block_size: int) -> int:
     shape = CacheShape.of(config, resolved.attention_ranks)
+    groups = LayerGroups.of(layer_windows(config, resolved.context))
     dtype: torch.dtype = getattr(torch, resolved.dtype)
     is_fp8 = resolved.settings.kv_cache_dtype == "fp8" or resolved.calibrates_cache
     if resolved.device == "cpu" and not (resolved.keeps_layers or resolved.settings.static_shapes):
         # The CPU's kernels pad to the processor's vectors, so their own empty cache is asked.
-        return PagedAttention(shape, Arithmetic.of(dtype, threads=1), is_fp8).block_bytes
+        return PagedAttention(shape, groups, Arithmetic.of(dtype, threads=1), is_fp8).block_bytes
+    if block_size != STATIC_BLOCK_SIZE:
+        shape = replace(shape, layers=groups.layers)
     return block_size * shape.token_values * (1 if is_fp8 else dtype.itemsize)
 
 

@@ -7,6 +7,7 @@ from warmbatch_worker.checkpoints.model import load_config
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.engines.padded.generator import allows_padding
+from warmbatch_worker.engines.planned.windows import LayerGroups, layer_windows
 from warmbatch_worker.profile import DeviceMemory
 from warmbatch_worker.runners import padded_sizing
 from warmbatch_worker.runners.cache_size import planned_cache_size
@@ -33,4 +34,17 @@ def rows_that_fit(
     draft = load_config(resolved.models.draft) if resolved.models.draft else None
     cache = planned_cache_size(config, resolved, device, memory, draft)
     row_blocks = math.ceil((resolved.virtual_tokens + prompt + answer) / cache.block_size)
-    return min(resolved.settings.max_num_seqs, (cache.blocks - 1) // row_blocks)  # One block is kept for copies.
+    held: float = row_blocks
+    groups = LayerGroups.of(layer_windows(config, resolved.context))
+    if groups.has_windows and draft is None and not device.has_static_shapes(resolved.settings):
+        held = _blocks_held(groups, row_blocks, min(prompt, answer), cache.block_size)
+    # One block is kept for copies, and the row that comes last needs all its blocks for a moment.
+    rows = 1 + math.floor((cache.blocks - 1 - row_blocks) / held) if cache.blocks > row_blocks else 0
+    return min(resolved.settings.max_num_seqs, rows)
+
+
+def _blocks_held(groups: LayerGroups, row_blocks: int, kept_tokens: int, block_size: int) -> float:
+    """Return the memory, in whole blocks, of a row that keeps its own window and the one at the end of its prompt."""
+    window = max(each.size for each in groups.windows)
+    windowed = min(row_blocks, math.ceil((window + min(window, kept_tokens)) / block_size) + 3)
+    return (row_blocks * groups.full_count + windowed * (groups.count - groups.full_count)) / groups.count

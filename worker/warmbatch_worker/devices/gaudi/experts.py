@@ -18,7 +18,7 @@ def fuse_experts(model: Any, end_graph: Callable[[], None] | None) -> None:
         dense = mixture.experts
         assert isinstance(dense, DenseExperts)
         kind = _kernel_for(dense, mixture.router.dtype)
-        if kind and model.config.hidden_act in _ACTIVATIONS:
+        if kind and dense.is_plain and model.config.hidden_act in _ACTIVATIONS:
             mixture.experts = kind(dense, model.config.hidden_act)
         if end_graph:  # A lazy collective must not share a graph with what it sums.
             mixture.experts.register_forward_hook(lambda *_: end_graph())

@@ -1,12 +1,14 @@
 """What the planned engine needs from a device: the cache's tensors and the kernels over them."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
 from warmbatch_worker.engines.planned.step import Step
+from warmbatch_worker.engines.planned.windows import LayerGroups
 from warmbatch_worker.engines.sampler import Sampler
 from warmbatch_worker.errors import not_finite
 
@@ -42,8 +44,12 @@ class AttentionParams(NamedTuple):
     """How one layer's attention scores the keys."""
 
     scale: float
-    window: int = 0  # How many of the latest positions a token sees, itself included; 0 for all.
     softcap: float = 0.0
+    sinks: torch.Tensor | None = None  # For each head, the score of one more key, whose value is zero.
+
+
+# Takes one layer's queries, keys and values, each `[tokens, heads, size]`. Returns the attention's output.
+Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, AttentionParams], torch.Tensor]
 
 
 class ModelBackend(ABC):
@@ -56,6 +62,7 @@ class ModelBackend(ABC):
     block_size = BLOCK_SIZE
     block_bytes: int
     block_count: int
+    groups: LayerGroups | None = None  # None if it takes no pages in a step, and so keeps all layers of a block.
     sampler: Sampler
     runs_ahead = False  # Whether a step may begin before the host has the tokens of the one before it.
 

@@ -1,6 +1,8 @@
 """Tracks which blocks of the KV cache hold what. Blocks are integers here; the tensors live in the back end."""
 
+from array import array
 from bisect import bisect_left, insort
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,10 +23,13 @@ class CachedPrompt:
 class Match(NamedTuple):
     length: int
     blocks: list[int]
+    fork: int = 0  # Where the tokens part. The match is shorter if the window before that has been freed.
 
 
 class BlockCache:
     """Reference-counted blocks, and an index of the prompts in them."""
+
+    pages: "list[array[int]] | None" = None  # As `Step.pages`.
 
     def __init__(self, block_count: int, block_size: int) -> None:
         self.block_count = block_count
@@ -43,9 +48,9 @@ class BlockCache:
 
     def make_room(self, count: int) -> bool:
         """Evict cached prompts until `count` blocks are free, and return whether they are."""
-        while len(self._free) < count and self._evictable:
+        while self.free_blocks < count and self._evictable:
             self._evict_oldest()
-        return len(self._free) >= count
+        return self.free_blocks >= count
 
     def allocate(self, count: int) -> list[int]:
         blocks = [self._free.pop() for _ in range(count)]
@@ -61,17 +66,28 @@ class BlockCache:
             assert self._references[block] > 0
             self._references[block] -= 1
             if not self._references[block]:
-                self._free.append(block)
+                self._free_block(block)
 
-    def longest_match(self, salt: str, tokens: list[int]) -> Match:
-        """Return the longest cached prefix of `tokens`. Retain its blocks before making room."""
-        at = bisect_left(self._prompts, (salt, tokens), key=CachedPrompt.sort_key)
+    def keep_windows(self, blocks: list[int], forks: Iterable[int]) -> None:
+        """Keep what another sequence needs in order to go on from each of those positions. Here, all is kept."""
+
+    def pass_blocks(self, blocks: list[int], passed: int, position: int) -> int:
+        """Free what a sequence at that position no longer needs, after its first `passed` blocks.
+
+        Return how many blocks it has passed now.
+        """
+        return passed
+
+    def longest_match(self, salt: str, tokens: list[int], limit: int) -> Match:
+        """Return the longest cached prefix of `tokens`, up to `limit` tokens. Retain its blocks before making room."""
         best = Match(0, [])
-        for prompt in self._prompts[max(0, at - 1) : at + 1]:
-            length = _shared_length(prompt.tokens, tokens) if prompt.salt == salt else 0
-            if length > best.length:
+        fork = 0
+        for prompt in self._candidates(salt, tokens):
+            length = min(limit, shared_length(prompt.tokens, tokens)) if prompt.salt == salt else 0
+            fork = max(fork, length)
+            if (length := self._usable_length(length, prompt.blocks)) > best.length:
                 best = Match(length, prompt.blocks)
-        return best
+        return best._replace(fork=fork)
 
     def remember(self, salt: str, tokens: list[int], blocks: list[int]) -> CachedPrompt:
         """Offer a computed prompt to others. It stays at least until it is retired."""
@@ -86,6 +102,16 @@ class BlockCache:
         if len(self._evictable) > _MAX_EVICTABLE_PROMPTS:
             self._evict_oldest()
 
+    def _candidates(self, salt: str, tokens: list[int]) -> list[CachedPrompt]:
+        at = bisect_left(self._prompts, (salt, tokens), key=CachedPrompt.sort_key)
+        return self._prompts[max(0, at - 1) : at + 1]
+
+    def _usable_length(self, length: int, blocks: list[int]) -> int:
+        return length
+
+    def _free_block(self, block: int) -> None:
+        self._free.append(block)
+
     def _evict_oldest(self) -> None:
         prompt = next(iter(self._evictable))
         del self._evictable[prompt]
@@ -93,6 +119,6 @@ class BlockCache:
         self.release(prompt.blocks)
 
 
-def _shared_length(first: list[int], second: list[int]) -> int:
+def shared_length(first: list[int], second: list[int]) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((at for at, (one, other) in pairs if one != other), min(len(first), len(second)))

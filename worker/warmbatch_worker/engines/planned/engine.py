@@ -15,6 +15,7 @@ from warmbatch_worker.engines.planned.cache import BlockCache
 from warmbatch_worker.engines.planned.images.encoder import ImageEncoder
 from warmbatch_worker.engines.planned.scheduler import Scheduler, SchedulerOutput
 from warmbatch_worker.engines.planned.speculation.speculator import Speculator
+from warmbatch_worker.engines.planned.window_cache import WindowCache
 from warmbatch_worker.errors import BadRequest, NotFinite
 
 Row = TypeVar("Row")
@@ -32,7 +33,7 @@ class PlannedEngine:
         self.backend = backend
         self.speculator = speculator
         self._image_encoder = image_encoder or ImageEncoder()
-        self.scheduler = Scheduler(BlockCache(backend.block_count, backend.block_size), max_sequences, token_budget)
+        self.scheduler = Scheduler(self._new_cache(), max_sequences, token_budget)
         self._entered: dict[Sequence, float] = {}  # When each sequence that has no token yet entered the batch.
         self._finished_early: list[Sequence] = []  # Their grammar forced every token, so they need no step.
         self._pending: list[PendingTokens] = []  # The last step's tokens, if the host has run ahead of them.
@@ -73,12 +74,11 @@ class PlannedEngine:
 
     def reset(self) -> None:
         old = self.scheduler
-        blocks = self.backend.block_count
         self.backend.clear()
         if self.speculator:
             self.speculator.drafter.clear()
         self._image_encoder.clear()
-        self.scheduler = Scheduler(BlockCache(blocks, old.cache.block_size), old.max_sequences, old.token_budget)
+        self.scheduler = Scheduler(self._new_cache(), old.max_sequences, old.token_budget)
         self._entered.clear()
         self._finished_early.clear()
         self._pending.clear()
@@ -110,6 +110,13 @@ class PlannedEngine:
                 return []
         self._after_sampling([sequence for sequence, _ in scheduled.to_sample])
         return self.scheduler.complete(scheduled)
+
+    def _new_cache(self) -> BlockCache:
+        backend = self.backend
+        needs_all_blocks = self.speculator is not None and self.speculator.drafter.needs_all_blocks
+        if backend.groups is None or not backend.groups.has_windows or needs_all_blocks:
+            return BlockCache(backend.block_count, backend.block_size)
+        return WindowCache(backend.block_count, backend.block_size, backend.groups)
 
     def _start_over(self) -> None:
         """Compute all sequences again in a clean cache, since a mask does not hide a NaN that an aborted one left.

@@ -9,8 +9,9 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from warmbatch_worker.architectures.table import planned_support
-from warmbatch_worker.engines.planned.backend import AttentionParams
+from warmbatch_worker.engines.planned.backend import Attend, AttentionParams
 from warmbatch_worker.engines.planned.images.inputs import TokenImages, rotary_axes
+from warmbatch_worker.engines.planned.llama4 import adapt_llama4
 from warmbatch_worker.engines.planned.lora import LoraHooks
 from warmbatch_worker.engines.weight_swap import check_same_tensors, swap_tensors
 from warmbatch_worker.errors import Refused
@@ -18,8 +19,6 @@ from warmbatch_worker.options import option_name
 
 _ATTENTION = "warmbatch"
 
-# Takes one layer's queries, keys and values, each `[tokens, heads, size]`. Returns the attention's output.
-Attend = Callable[[Tensor, Tensor, Tensor, AttentionParams], Tensor]
 Forward = Callable[..., Any]
 
 
@@ -48,16 +47,14 @@ def activations_of(model: Any) -> Tensor:
 
 
 def attention_params_of(attention: Any) -> AttentionParams:
-    """Read the parameters off one of the model's attention modules."""
+    """Read the parameters off an attention module of a listed type, for code that takes its place."""
     config = attention.config
     support = planned_support(config)
     if support.scale_in_config:
         scale = attention.head_dim**-0.5 if config.scale_attn_weights else 1.0
         return AttentionParams(scale / (attention.layer_idx + 1) if config.scale_attn_by_inverse_layer_idx else scale)
-    owner = config if support.window_in_config else attention
-    window = getattr(owner, "sliding_window", None)
     softcap = config.attn_logit_softcapping if support.caps_attention_scores else None
-    return AttentionParams(float(attention.scaling), window or 0, float(softcap or 0))
+    return AttentionParams(float(attention.scaling), float(softcap or 0))
 
 
 class RotaryTable(torch.nn.Module):
@@ -84,6 +81,12 @@ class RotaryTable(torch.nn.Module):
         if position_ids.ndim == 3:
             return cos.gather(0, position_ids[0])[None], sin.gather(0, position_ids[0])[None]
         return cos[position_ids], sin[position_ids]
+
+
+def _tabulate_rotations(decoder: Any, context: int, like: Tensor) -> None:
+    for name, child in list(decoder.named_children()):
+        if name.startswith("rotary_emb"):
+            setattr(decoder, name, RotaryTable(child, context, like))
 
 
 class _LayerAttention:
@@ -121,17 +124,12 @@ class HfModel:
         AttentionInterface.register(_ATTENTION, _attention)
         model.config._attn_implementation = _ATTENTION
         model.config.pad_token_id = None  # Some models would look for it in the tokens, which waits for the device.
-        for name, child in list(decoder_of(model).named_children()):
-            if name.startswith("rotary_emb"):
-                setattr(decoder_of(model), name, RotaryTable(child, context, activations))
+        if model.config.model_type == "llama4_text":
+            adapt_llama4(decoder_of(model), context)
+        else:
+            _tabulate_rotations(decoder_of(model), context, activations)
         for number, layer in enumerate(layers_of(model)):
             layer.forward = partial(_run_layer, number, layer.forward, forward_of(layer))
-
-    def windows(self) -> list[int]:
-        """Return the windows that the layers have, with 0 for none."""
-        named = (each for each in layers_of(self._model).modules() if type(each).__name__.endswith("Attention"))
-        attentions = (each for each in named if hasattr(each, "config"))  # An adapter's wrapper has none.
-        return sorted({attention_params_of(attention).window for attention in attentions})
 
     def forward(
         self,
@@ -211,7 +209,21 @@ def _run_layer(
 
 
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, attend: Attend, **__: Any
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *_: Any,
+    attend: Attend,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **__: Any,
 ) -> tuple[Tensor, None]:
+    """Take the arguments of transformers' attention functions. The back end knows each layer's window."""
+    if scaling is None:  # GPT-2 in transformers 4.55.
+        params = attention_params_of(module)
+    else:
+        params = AttentionParams(float(scaling), float(softcap or 0), s_aux)
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-    return attend(query, key, value, attention_params_of(module))[None], None
+    return attend(query, key, value, params)[None], None

@@ -1,6 +1,6 @@
 """A step as arrays, worked out once for all layers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 
 import numpy as np
@@ -40,6 +40,23 @@ class StepLayout:
             adapters=adapters,
             tables=tables,
             copies=copies,
+        )
+
+    def by_group(self, step: Step, groups: int, block_size: int) -> "list[StepLayout]":
+        """Return the layout for each group of layers, with that group's pages in place of the blocks."""
+        if step.pages is not None:
+            return [self._in_pages(np.asarray(pages), block_size) for pages in step.pages]
+        if groups == 1:
+            return [self]
+        blocks = np.arange(max(self.tables.max(), self.copies[:, :2].max(initial=0)) + 1)
+        return [self._in_pages(blocks * groups + group, block_size) for group in range(groups)]
+
+    def _in_pages(self, pages: Integers, block_size: int) -> "StepLayout":
+        return replace(
+            self,
+            slots=pages[self.slots // block_size] * block_size + self.slots % block_size,
+            tables=np.where(self.tables < 0, -1, pages[self.tables]),
+            copies=np.column_stack([pages[self.copies[:, :2]], self.copies[:, 2]]),
         )
 
 

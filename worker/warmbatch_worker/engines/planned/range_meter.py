@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from warmbatch_worker.engines.planned.backend import AttentionParams
-from warmbatch_worker.engines.planned.hf_model import Attend
+from warmbatch_worker.engines.planned.backend import Attend, AttentionParams
 
 
 class RangeMeter:

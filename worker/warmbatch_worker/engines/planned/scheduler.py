@@ -5,11 +5,15 @@ oldest sequence first, under a budget of tokens per step.
 """
 
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice, pairwise
 
 from warmbatch_worker.engines.base import Sequence
-from warmbatch_worker.engines.planned.cache import BlockCache, CachedPrompt
+from warmbatch_worker.engines.planned.cache import BlockCache, CachedPrompt, Match, shared_length
 from warmbatch_worker.engines.planned.step import BlockCopy, Span, Step
+
+_LOOKAHEAD = 1024  # How many waiting sequences are searched for forks.
 
 
 @dataclass(eq=False, slots=True)
@@ -19,6 +23,8 @@ class SequenceState:
     sequence: Sequence
     num_computed_tokens: int = 0
     blocks: list[int] = field(default_factory=list)
+    passed_blocks: int = 0  # So many first blocks are another sequence's, or have left its window.
+    fork: int | None = None  # How much it can take from the sequence before it in the queue, once that is known.
     cached_prompt: CachedPrompt | None = None
     placeholder: int | None = None  # For a last token that the device is still sampling, as `Step.tokens` has it.
 
@@ -33,6 +39,11 @@ class SequenceState:
         if sequence.prompt_logprobs is None:
             return range(0)
         return range(sequence.next_to_score - 1, len(sequence.prompt) - 1)
+
+    @property
+    def shareable(self) -> int:
+        """How many of its first tokens may come from the cache."""
+        return self.unscored.start if self.unscored else self.num_tokens
 
     def tokens(self, start: int, end: int) -> list[int]:
         prompt = self.sequence.prompt
@@ -78,7 +89,7 @@ class Scheduler:
             self._remove(aborted)
 
     def schedule(self) -> SchedulerOutput:
-        scheduled = SchedulerOutput()
+        scheduled = SchedulerOutput(Step(pages=self.cache.pages))
         preemptions = self.preemptions
         at = 0
         while at < len(self.running) and self._budget_left(scheduled):
@@ -140,6 +151,7 @@ class Scheduler:
 
     def _grow(self, state: SequenceState) -> bool:
         """Give a running sequence blocks for all its tokens, and return whether there were enough."""
+        state.passed_blocks = self.cache.pass_blocks(state.blocks, state.passed_blocks, state.num_computed_tokens)
         missing = self.cache.blocks_for(state.num_tokens) - len(state.blocks)
         if missing:
             if not self.cache.make_room(missing):
@@ -154,18 +166,30 @@ class Scheduler:
         if shared_output is None and not self._budget_left(scheduled):
             return False
         # Without a duplicate, the last token has to go through the model to score the next one.
-        reusable = state.num_tokens - 1 if shared_output is None else state.num_tokens
-        if state.unscored:
-            reusable = state.unscored.start
-        match = self.cache.longest_match(sequence.params.cache_salt, sequence.prefix_key)
-        if not self._allocate_blocks(state, min(match.length, reusable), match.blocks, scheduled):
+        reusable = min(state.shareable, state.num_tokens - 1) if shared_output is None else state.num_tokens
+        match = self.cache.longest_match(sequence.params.cache_salt, sequence.prefix_key, reusable)
+        if not self._allocate_blocks(state, match.length, match.blocks, scheduled):
             return False
+        self.cache.keep_windows(state.blocks, self._forks(state, match))
         if shared_output is None:
             self._advance(state, scheduled)
         else:
             assert state.num_computed_tokens == state.num_tokens
             scheduled.to_sample.append((sequence, shared_output))
         return True
+
+    def _forks(self, state: SequenceState, match: Match) -> Iterator[int]:
+        """Yield the positions in the first waiting sequence's prompt from which it or others may go on."""
+        shared = len(state.sequence.prompt)
+        yield from (match.length, match.fork, shared - 1, shared)
+        for earlier, later in pairwise(islice(self.waiting, _LOOKAHEAD)):
+            if later.fork is None:
+                later.fork = min(later.shareable, _shared_by(earlier.sequence, later.sequence))
+            if later.fork < shared:
+                shared = later.fork
+                yield shared
+            if not shared:
+                return
 
     def _output_of_duplicate(self, state: SequenceState, scheduled: SchedulerOutput) -> int | None:
         """Return the output that this step already computes for the very same tokens, as it does for `n` samples."""
@@ -192,6 +216,7 @@ class Scheduler:
             return False
         state.blocks = held[:whole] + self.cache.allocate(own)
         state.num_computed_tokens = shared
+        state.passed_blocks = whole
         if rest:
             scheduled.step.copies.append(BlockCopy(held[whole], state.blocks[whole], rest))
             scheduled.borrowed.append(held[whole])
@@ -245,3 +270,7 @@ class Scheduler:
         self.cache.release(state.blocks)
         if state.cached_prompt:
             self.cache.retire(state.cached_prompt)
+
+
+def _shared_by(one: Sequence, other: Sequence) -> int:
+    return shared_length(one.prefix_key, other.prefix_key) if one.params.cache_salt == other.params.cache_salt else 0

@@ -1,5 +1,6 @@
 """One pass through the model, as plain data that any attention can run."""
 
+from array import array
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -45,3 +46,5 @@ class Step:
     spans: list[Span] = field(default_factory=list)  # Spans that share a prefix are neighbours.
     copies: list[BlockCopy] = field(default_factory=list)
     outputs: list[int] = field(default_factory=list)  # Indices into `tokens` whose next-token scores are wanted.
+    # For each group of layers, each block's page. Without them, a block's pages lie side by side in the blocks' order.
+    pages: "list[array[int]] | None" = None

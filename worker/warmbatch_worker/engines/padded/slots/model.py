@@ -9,7 +9,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from warmbatch_worker.architectures.table import planned_support
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.engines.padded.gaudi_options import fused_attention
 from warmbatch_worker.engines.padded.gaudi_repairs import keep_fused_attention_unquantized
@@ -17,6 +16,7 @@ from warmbatch_worker.engines.padded.slots.cache import SlotCache
 from warmbatch_worker.engines.padded.slots.scheduler import DecodeStep, PrefillPass
 from warmbatch_worker.engines.padded.slots.shapes import DecodeShape
 from warmbatch_worker.engines.planned.backend import CacheShape
+from warmbatch_worker.engines.planned.windows import layer_windows
 from warmbatch_worker.engines.transfers import upload
 
 
@@ -34,7 +34,7 @@ class SlotModel:
             keep_fused_attention_unquantized(model)
         fused = fused_attention(model.config, resolved)
         options = {"lazy_mode": is_lazy, "attn_softmax_bf16": gaudi.attn_softmax_bf16}
-        window = model.config.sliding_window if planned_support(model.config).window_in_config else None
+        window = min(layer_windows(model.config, resolved.context)).size or None  # One mask serves all layers.
         self.prefill_module = _Prefill(model, self._cache, window, options | fused.arguments(fused.in_prefill))
         self.decode_module = _Decode(model, self._cache, window, options | fused.arguments(fused.in_decode))
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import int64, prange
 
-from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, AttentionParams
+from warmbatch_worker.engines.planned.backend import BLOCK_SIZE
 from warmbatch_worker.engines.planned.cpu.elementwise import exp, rough_exp, sigmoid
 from warmbatch_worker.engines.planned.cpu.jit import helper, inline, kernel
 from warmbatch_worker.engines.planned.cpu.matmul import Array, multiply_panel
@@ -41,6 +41,15 @@ class TokenArrays(NamedTuple):
     horizons: Array
     spans: Array
     tables: Array
+
+
+class Scoring(NamedTuple):
+    """The numbers of a layer's `AttentionParams` and `Window`."""
+
+    scale: float
+    softcap: float
+    window: int
+    is_chunked: bool
 
 
 class Scratch(NamedTuple):
@@ -125,7 +134,8 @@ def attend(
     horizons: Array,
     spans: Array,
     tables: Array,
-    attention_params: AttentionParams,
+    scoring: Scoring,
+    sinks: Array,
     group: int,
     queries: Array,
     scores: Array,
@@ -138,17 +148,17 @@ def attend(
     """Write each token's attention output to `out`.
 
     `group` query heads share a KV head. Threads take the next few tokens of one KV head until none are left.
+    `sinks` has a score for each query head, or is empty.
     """
     tickets = np.zeros(1, np.int64)
-    scale, window, softcap = attention_params
+    scale, softcap, window, is_chunked = scoring
     for thread in prange(len(queries)):
         tokens, scratch = (
             TokenArrays(positions, horizons, spans, tables),
             Scratch(queries, scores, weights, totals, mixed, work_items),
         )
-        _attend_share(
-            thread, tickets, qkv, keys, values, tokens, AttentionParams(scale, window, softcap), group, scratch, out
-        )
+        own_scoring = Scoring(scale, softcap, window, is_chunked)
+        _attend_share(thread, tickets, qkv, keys, values, tokens, own_scoring, sinks, group, scratch, out)
 
 
 @helper
@@ -159,7 +169,8 @@ def _attend_share(
     keys: Array,
     values: Array,
     tokens: TokenArrays,
-    attention_params: AttentionParams,
+    scoring: Scoring,
+    sinks: Array,
     group: int,
     scratch: Scratch,
     out: Array,
@@ -171,11 +182,11 @@ def _attend_share(
         if head >= keys.shape[1]:
             return
         end = min(len(qkv), (part + 1) * stride)
-        work = _Work(int64(thread), head, group, part * stride, end, attention_params.window)
+        work = _Work(int64(thread), head, group, part * stride, end, scoring.window, scoring.is_chunked)
         _gather_queries(work, qkv, scratch)
         work_items = _list_work_items(work, tokens, scratch.work_items)
         _score(work, work_items, keys, scratch)
-        _softmax(work, tokens, attention_params.scale, attention_params.softcap, scratch)
+        _softmax(work, tokens, scoring.scale, scoring.softcap, sinks, scratch)
         _mix(work, work_items, values, scratch)
         _scatter_results(work, scratch, out)
 
@@ -189,18 +200,21 @@ class _Work(NamedTuple):
     begin: int  # Tokens.
     end: int
     window: int
+    is_chunked: bool
 
 
 @inline
-def _oldest_seen(position: int, window: int) -> int:
-    return max(0, position - window + 1) if window else 0
+def _oldest_seen(position: int, work: _Work) -> int:
+    if work.is_chunked:
+        return position - position % work.window
+    return max(0, position - work.window + 1) if work.window else 0
 
 
 @inline
 def _block_seen(work: _Work, tokens: TokenArrays, token: int, column: int) -> int:
     """Return the block that a token sees at that place in its table, or -1."""
     position = tokens.positions[token]
-    seen = _oldest_seen(position, work.window) // BLOCK_SIZE <= column <= tokens.horizons[token] // BLOCK_SIZE
+    seen = _oldest_seen(position, work) // BLOCK_SIZE <= column <= tokens.horizons[token] // BLOCK_SIZE
     return int(tokens.tables[tokens.spans[token], column]) if seen else -1
 
 
@@ -260,12 +274,12 @@ def _score(work: _Work, work_items: int, keys: Array, scratch: Scratch) -> None:
 
 
 @helper
-def _softmax(work: _Work, tokens: TokenArrays, scale: float, softcap: float, scratch: Scratch) -> None:
+def _softmax(work: _Work, tokens: TokenArrays, scale: float, softcap: float, sinks: Array, scratch: Scratch) -> None:
     """Turn scores into unnormalized weights, which are zero for what a query does not see in its blocks."""
     for row in range((work.end - work.begin) * work.group):
         token = work.begin + row // work.group
         newest = tokens.horizons[token]
-        oldest = _oldest_seen(tokens.positions[token], work.window)
+        oldest = _oldest_seen(tokens.positions[token], work)
         start, stop = oldest - oldest % BLOCK_SIZE, newest - newest % BLOCK_SIZE + BLOCK_SIZE
         scores, weights = _cell(scratch.scores, work.thread, row), _cell(scratch.weights, work.thread, row)
         if softcap:
@@ -286,6 +300,8 @@ def _softmax(work: _Work, tokens: TokenArrays, scale: float, softcap: float, scr
             store(weights, at, weight)
             total = total + weight
         scratch.totals[work.thread, row] = sum_of(total)
+        if len(sinks):
+            scratch.totals[work.thread, row] += np.exp(sinks[work.kv_head * work.group + row % work.group] + shift)
 
 
 @helper

@@ -18,6 +18,7 @@ from warmbatch_worker.engines.planned.cpu.simd import LANES
 from warmbatch_worker.engines.planned.hf_model import finish_logits
 from warmbatch_worker.engines.planned.layout import StepLayout
 from warmbatch_worker.engines.planned.step import Step
+from warmbatch_worker.engines.planned.windows import LayerGroups, layer_windows
 from warmbatch_worker.engines.sampler import HostSampler, SamplingArgs
 from warmbatch_worker.errors import Refused
 
@@ -36,7 +37,8 @@ class CpuBackend(DeviceBackend):
         self._context = context
         self._vocabulary = len(model.get_output_embeddings().weight)
         self._logits = Buffer()
-        self._attention = PagedAttention(CacheShape.of(model.config), self._arithmetic, fp8_cache)
+        self.groups = LayerGroups.of(layer_windows(model.config, context))
+        self._attention = PagedAttention(CacheShape.of(model.config), self.groups, self._arithmetic, fp8_cache)
         weights = self._packed(model)
         self._head = weights.head
         self._model = weights.body
@@ -58,7 +60,7 @@ class CpuBackend(DeviceBackend):
 
     def forward(self, step: Step) -> None:
         layout = StepLayout.of(step, self.block_size)
-        self._attention.begin(layout)
+        self._attention.begin(step, layout)
         self._hidden = finite(self._model.forward(step, layout))
 
     def logits(self, outputs: list[int]) -> Tensor:

@@ -4,17 +4,21 @@ import numpy as np
 
 from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, AttentionParams, CacheShape
 from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, Buffer, lazy_zeros, whole_vectors
-from warmbatch_worker.engines.planned.cpu.attention import Scratch, attend, write_cache
+from warmbatch_worker.engines.planned.cpu.attention import Scoring, Scratch, attend, write_cache
 from warmbatch_worker.engines.planned.cpu.matmul import TILE_ROWS, Array
 from warmbatch_worker.engines.planned.cpu.simd import LANES
 from warmbatch_worker.engines.planned.layout import StepLayout
+from warmbatch_worker.engines.planned.step import Step
+from warmbatch_worker.engines.planned.windows import LayerGroups
 
 _QUERIES_AT_ONCE = 96  # Enough to repay reading a block, few enough that their scores stay in the cache.
+_NO_SINKS = np.zeros(0, np.float32)
 
 
 class PagedAttention:
-    def __init__(self, shape: CacheShape, arithmetic: Arithmetic, fp8_cache: bool = False) -> None:
+    def __init__(self, shape: CacheShape, groups: LayerGroups, arithmetic: Arithmetic, fp8_cache: bool = False) -> None:
         self.shape = shape
+        self._groups = groups
         self._out = Buffer(arithmetic.inputs)
         if fp8_cache:
             arithmetic = Arithmetic(storage=np.uint8, inputs=np.float32, threads=arithmetic.threads)
@@ -22,7 +26,7 @@ class PagedAttention:
         self._group = shape.heads // shape.kv_heads
         self._widths = shape.head_size, whole_vectors(shape.head_size)  # Of a key, and of a value.
         slot_bytes = sum(self._widths) * np.dtype(arithmetic.storage).itemsize
-        self.block_bytes: int = shape.layers * shape.kv_heads * BLOCK_SIZE * slot_bytes
+        self.block_bytes: int = groups.layers * shape.kv_heads * BLOCK_SIZE * slot_bytes
         self._queries = Buffer(arithmetic.inputs)
         self._work_items = Buffer(np.int64)
         self._scores = Buffer()
@@ -33,15 +37,16 @@ class PagedAttention:
 
     def allocate(self, block_count: int) -> None:
         # Zeros, because a masked slot is cancelled by multiplying with zero.
-        self._layers = [
+        pages = block_count * self._groups.count
+        self._tensors = [
             [
-                lazy_zeros((block_count, self.shape.kv_heads, BLOCK_SIZE * width), self._arithmetic.storage)
+                lazy_zeros((pages, self.shape.kv_heads, BLOCK_SIZE * width), self._arithmetic.storage)
                 for width in self._widths
             ]
-            for _ in range(self.shape.layers)
+            for _ in range(self._groups.size)
         ]
 
-    def begin(self, layout: StepLayout) -> None:
+    def begin(self, step: Step, layout: StepLayout) -> None:
         """Get ready for a step."""
         shape = self.shape
         threads = self._arithmetic.threads
@@ -50,7 +55,7 @@ class PagedAttention:
         stride = max(1, min(_QUERIES_AT_ONCE // self._group, max(fair_share, TILE_ROWS // self._group)))
         queries = threads, stride * self._group
         positions = layout.tables.shape[1] * BLOCK_SIZE + LANES  # Off a power of two, so rows spread over cache sets.
-        self._layout = layout
+        self._layouts = layout.by_group(step, self._groups.count, BLOCK_SIZE)
         self._result = self._out.take(tokens, whole_vectors(shape.heads * shape.head_size))
         self._scratch = Scratch(
             queries=self._queries.take(*queries, shape.head_size),
@@ -66,9 +71,14 @@ class PagedAttention:
 
         Each row of `qkv` is a token's queries, keys and values.
         """
-        layout = self._layout
-        keys, values = self._layers[layer]
+        place = self._groups.places[layer]
+        layout = self._layouts[place.group]
+        keys, values = self._tensors[place.tensor]
         write_cache(qkv, self.shape.heads, layout.slots, layout.copies, keys, values, self._arithmetic.depths_per_step)
         tokens = layout.positions, layout.horizons, layout.spans, layout.tables
-        attend(qkv, keys, values, *tokens, attention_params, self._group, *self._scratch, self._result)
+        scale, softcap, sinks = attention_params
+        window = self._groups.windows[layer]
+        scoring = Scoring(scale=scale, softcap=softcap, window=window.size, is_chunked=window.is_chunked)
+        sink_scores = _NO_SINKS if sinks is None else sinks.detach().float().numpy()
+        attend(qkv, keys, values, *tokens, scoring, sink_scores, self._group, *self._scratch, self._result)
         return self._result

@@ -14,7 +14,7 @@ from warmbatch_worker.engines.planned.cpu.elementwise import GELU_TANH, SILU, ac
 from warmbatch_worker.engines.planned.cpu.experts import MixtureOfExperts
 from warmbatch_worker.engines.planned.cpu.lora import AdapterRuns, linear_with
 from warmbatch_worker.engines.planned.cpu.paged import PagedAttention
-from warmbatch_worker.engines.planned.experts import is_mixture
+from warmbatch_worker.engines.planned.experts import Swish, is_mixture, parts_of
 from warmbatch_worker.engines.planned.hf_model import HfModel, decoder_of
 from warmbatch_worker.engines.planned.images.inputs import TokenImages
 from warmbatch_worker.engines.planned.layout import StepLayout
@@ -34,6 +34,8 @@ _ACTIVATION_NAMES = ("act", "act_fn", "activation_fn")
 
 def curve_of(activation: nn.Module) -> tuple[float, float] | None:
     """Return the coefficients with which our kernel computes the activation, or None if it cannot."""
+    if isinstance(activation, Swish):
+        return activation.slope, 0.0
     return _ACTIVATIONS.get(type(activation).__name__)
 
 
@@ -90,7 +92,7 @@ def _patch_within(parent: nn.Module, config: Any, arithmetic: Arithmetic, runs: 
     for name in [name for name, _ in parent.named_children()]:
         child = getattr(parent, name)
         if is_mixture(child):
-            child = MixtureOfExperts(child, config)
+            child = MixtureOfExperts(parts_of(child, config))
             setattr(parent, name, child)
         _patch_within(child, config, arithmetic, runs)
         setattr(parent, name, _patched(name, child, arithmetic, runs))

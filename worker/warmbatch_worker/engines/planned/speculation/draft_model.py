@@ -13,6 +13,7 @@ _IDLE_STEPS = 100  # So many steps without a draft count as one accepted token, 
 
 class DraftModel:
     costs: StepCosts
+    needs_all_blocks = True
 
     def __init__(self, backend: ModelBackend, token_budget: int) -> None:
         self._backend = backend

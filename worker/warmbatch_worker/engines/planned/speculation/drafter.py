@@ -11,6 +11,8 @@ Drafts = dict[SequenceState, list[int]]
 class Drafter(Protocol):
     """In each step, `acceptance_rates` is called first and `record_accepted` last. `draft` may be left out."""
 
+    needs_all_blocks: bool  # It catches up with a sequence late, so no block may be freed when a window passes it.
+
     def acceptance_rates(self, max_lengths: Lengths) -> dict[SequenceState, list[float]]:
         """Return, for each token that a sequence may draft, the chance that it and all before it are accepted."""
 

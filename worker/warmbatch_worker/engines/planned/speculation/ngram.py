@@ -17,6 +17,8 @@ class _Match(NamedTuple):
 
 
 class NgramDrafter:
+    needs_all_blocks = False
+
     def __init__(self) -> None:
         self._matches: dict[SequenceState, _Match] = {}
         self._by_match = [AcceptanceRate(length / (length + 3)) for length in range(_LONGEST_MATCH + 1)]

@@ -91,7 +91,7 @@ def _widened(step: Step, drafts: Drafts) -> tuple[Step, dict[Sequence, list[int]
     The step's old outputs keep their numbers.
     """
     owners = {id(state.blocks): state for state in drafts}
-    wide = Step(copies=step.copies)
+    wide = Step(copies=step.copies, pages=step.pages)
     moved: list[int] = []
     draft_places: dict[Sequence, range] = {}
     for span in step.spans:

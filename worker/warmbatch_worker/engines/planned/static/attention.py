@@ -22,15 +22,15 @@ class OwnBlockInputs(NamedTuple):
     one_hot: Tensor  # [tokens, blocks], in float32.
     one_hot_of_states: Tensor  # The same, in the type of the hidden states.
     originals: Tensor  # [tokens]: a token's own index, or for padding that of the token which it repeats.
-    biases: dict[int, Tensor]  # For each window, [blocks, 1, 1, STATIC_BLOCK_SIZE].
+    bias: Tensor  # [blocks, 1, 1, STATIC_BLOCK_SIZE].
 
 
 class AttentionInputs(NamedTuple):
-    """What all layers of a pass have in common."""
+    """What all layers of a pass that have the same window have in common."""
 
     rows: Tensor  # Where the pass's keys and values go in the cache.
     context: Tensor  # The matrices of the context's blocks.
-    biases: dict[int, Tensor]  # For each window, [1, 1, tokens, keys].
+    bias: Tensor  # [1, 1, tokens, keys].
     own_blocks: OwnBlockInputs | None  # None in a prefill pass.
 
 
@@ -62,17 +62,18 @@ class StaticAttention:
         key, value = self._decoded(key, value, query.dtype)
         keys = torch.cat([keys, _heads_first(key)], 2)
         values = torch.cat([values, _heads_first(value)], 2)
-        bias = self.inputs.biases[params.window]
-        if self.fused is not None and not params.softcap:
-            out = self.fused.attention(_heads_first(query), keys, values, bias, params.scale)
-        else:
-            out, _ = self._partial(_heads_first(query), keys, values, bias, params)
+        bias = self.inputs.bias
+        if self.fused is not None and not params.softcap and params.sinks is None:
+            return _tokens_first(self.fused.attention(_heads_first(query), keys, values, bias, params.scale))
+        out, sums = self._partial(_heads_first(query), keys, values, bias, params)
+        if params.sinks is not None:
+            out = out * (sums - params.sinks[:, None, None]).sigmoid().to(out.dtype)
         return _tokens_first(out)
 
     def _decode(self, query: Tensor, own: OwnBlockInputs, params: AttentionParams) -> Tensor:
         """Attend to the shared blocks all together and to each own block alone, and merge the parts' softmaxes."""
         keys, values = self._context(query.dtype)
-        shared = self._partial(_heads_first(query), keys, values, self.inputs.biases[params.window], params)
+        shared = self._partial(_heads_first(query), keys, values, self.inputs.bias, params)
         shared_out, shared_sums = (_tokens_first(each) for each in shared)
         own_out, own_sums = (each.flatten(1, 2) for each in self._attend_in_place(query, own, params))
 
@@ -82,6 +83,8 @@ class StaticAttention:
         shared_weights = (shared_sums - peaks).exp()
         own_weights = (own_sums - peaks.index_select(0, own.readers)).exp()
         totals = shared_weights + own.one_hot @ own_weights
+        if params.sinks is not None:
+            totals = totals + (params.sinks - peaks).exp()
         own_shares = (own_weights / totals.index_select(0, own.readers)).to(query.dtype)
         out = (own.one_hot_of_states @ (own_out * own_shares[..., None]).flatten(1)).view(query.shape)
         return out.addcmul(shared_out, (shared_weights / totals).to(query.dtype)[..., None])
@@ -91,7 +94,7 @@ class StaticAttention:
         count = own.readers.shape[0]
         keys = self.cache.keys.first_blocks(count)
         values = self.cache.values.first_blocks(count)
-        bias = own.biases[params.window]
+        bias = own.bias
         scales = self.cache.scales
         query = query.unflatten(1, (keys.shape[1], -1))
         if scales is None:

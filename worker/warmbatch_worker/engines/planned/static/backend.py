@@ -24,6 +24,7 @@ from warmbatch_worker.engines.planned.static.layers import LayerRunner
 from warmbatch_worker.engines.planned.static.passes import PassModule, pack, packed_size
 from warmbatch_worker.engines.planned.static.plan import StepPlan
 from warmbatch_worker.engines.planned.step import Step
+from warmbatch_worker.engines.planned.windows import layer_windows
 from warmbatch_worker.engines.transfers import upload
 
 # How many slots one copy may move. Each size holds whole pairs of blocks, which trade places.
@@ -61,6 +62,7 @@ class StaticBackend(DeviceBackend):
         self._activations = activations_of(model)
         self._graphs = graphs
         self._shape = CacheShape.of(model.config, ranks)
+        self._windows = layer_windows(model.config, context)
         self._ranges = getattr(model, "attention_ranges", None)  # From a calibration, which makes the cache FP8.
         self._fp8 = graphs.fp8 if fp8_cache or self._ranges is not None else None
         layers = LayerRunner(model, graphs.fused, graphs.compile_layer, graphs.boundary)
@@ -99,8 +101,9 @@ class StaticBackend(DeviceBackend):
         self.buckets = Buckets(limits)
         self._cache = StaticCache(shape, block_count, self._activations, self._fp8, self._ranges)
         self._defragmenter = Defragmenter(block_count)
+        graphs = self._graphs
         self._module = PassModule(
-            self._model, self._cache, self._hidden, self._graphs.fp8, self._graphs.fused, self._images
+            self._model, self._windows, self._cache, self._hidden, graphs.fp8, graphs.fused, self._images
         )
         self._run: Callable[..., object] | None = None
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from warmbatch_worker.architectures.table import planned_support
-from warmbatch_worker.engines.planned.hf_model import Attend, Forward, attention_params_of, decoder_of, is_stock
+from warmbatch_worker.engines.planned.backend import Attend
+from warmbatch_worker.engines.planned.hf_model import Forward, attention_params_of, decoder_of, is_stock
 from warmbatch_worker.engines.planned.lora import lora_weights_of
 from warmbatch_worker.engines.planned.static.kernels import FusedKernels
 

@@ -15,6 +15,7 @@ from warmbatch_worker.engines.planned.static.cache import StaticCache
 from warmbatch_worker.engines.planned.static.defragmenter import Defragmenter
 from warmbatch_worker.engines.planned.static.kernels import Fp8Kernels, FusedKernels
 from warmbatch_worker.engines.planned.static.plan import OwnBlocks, Pass
+from warmbatch_worker.engines.planned.windows import Window
 
 _PER_TOKEN = 6
 
@@ -60,6 +61,7 @@ class PassModule(torch.nn.Module):
     def __init__(
         self,
         model: HfModel,
+        windows: tuple[Window, ...],
         cache: StaticCache,
         hidden: Tensor,
         fp8: Fp8Kernels,
@@ -72,8 +74,8 @@ class PassModule(torch.nn.Module):
         self._hidden = hidden
         self._fp8 = fp8
         self._fused = fused
+        self._windows = windows
         self._images = images
-        self._windows = model.windows()
 
     def forward(self, packed: Tensor, length: int, own_blocks: int, context_blocks: int) -> Tensor:
         sizes = _sizes(PassShape(length, own_blocks, context_blocks), self._cache.layers[0].keys.kv_heads)
@@ -81,42 +83,44 @@ class PassModule(torch.nn.Module):
         indices, originals, tokens, positions, adapters, ranks = per_token.view(_PER_TOKEN, length).unbind()
         first, last, key_positions = keys.view(3, -1).unbind()
         is_on_path = (first <= ranks[:, None]) & (ranks[:, None] <= last)
-        biases = self._biases(positions[:, None], key_positions, is_on_path)
-        inputs = AttentionInputs(
-            rows=rows.long(),
-            context=context.long(),
-            biases={window: bias[None, None] for window, bias in biases.items()},
-            own_blocks=self._own_blocks(readers, newest, originals) if own_blocks else None,
-        )
-        hidden = self._model.forward(
-            tokens.long(),
-            positions.long(),
-            adapters.long(),
-            attention_of=lambda layer: StaticAttention(self._cache.layers[layer], inputs, self._fp8, self._fused),
-            images=self._images.images.rows(indices.long()) if self._images else None,
-        )
+        own = self._own_blocks(readers, newest, originals, positions) if own_blocks else {}
+        rows = rows.long()
+        context = context.long()
+        inputs = {
+            window: AttentionInputs(rows=rows, context=context, bias=bias[None, None], own_blocks=own.get(window))
+            for window, bias in self._biases(positions[:, None], key_positions, is_on_path).items()
+        }
+
+        def attention_of(layer: int) -> StaticAttention:
+            return StaticAttention(self._cache.layers[layer], inputs[self._windows[layer]], self._fp8, self._fused)
+
+        images = self._images.images.rows(indices.long()) if self._images else None
+        hidden = self._model.forward(tokens.long(), positions.long(), adapters.long(), attention_of, images)
         self._hidden.index_copy_(0, indices.long(), hidden.to(self._hidden.dtype))
         return hidden
 
-    def _own_blocks(self, readers: Tensor, newest: Tensor, originals: Tensor) -> OwnBlockInputs:
-        offsets = torch.arange(STATIC_BLOCK_SIZE, dtype=newest.dtype, device=newest.device)
-        biases = self._biases(newest[:, None], offsets, newest[:, None] >= 0)
+    def _own_blocks(
+        self, readers: Tensor, newest: Tensor, originals: Tensor, positions: Tensor
+    ) -> dict[Window, OwnBlockInputs]:
         one_hot = originals[:, None] == readers
-        return OwnBlockInputs(
-            readers=readers.long(),
-            one_hot=one_hot.float(),
-            one_hot_of_states=one_hot.to(self._hidden.dtype),
-            originals=originals.long(),
-            biases={window: bias[:, None, None] for window, bias in biases.items()},
-        )
+        readers = readers.long()
+        common = readers, one_hot.float(), one_hot.to(self._hidden.dtype), originals.long()
+        key_positions = torch.arange(STATIC_BLOCK_SIZE, dtype=newest.dtype, device=newest.device)
+        reader_positions = newest[:, None]  # Counted from the block's start, which is enough for a sliding window.
+        if any(window.is_chunked for window in self._windows):
+            reader_positions = positions.index_select(0, readers)[:, None]
+            key_positions = key_positions + (reader_positions - newest[:, None])
+        biases = self._biases(reader_positions, key_positions, newest[:, None] >= 0)
+        return {window: OwnBlockInputs(*common, bias=bias[:, None, None]) for window, bias in biases.items()}
 
-    def _biases(self, positions: Tensor, key_positions: Tensor, is_on_path: Tensor) -> dict[int, Tensor]:
+    def _biases(self, positions: Tensor, key_positions: Tensor, is_on_path: Tensor) -> dict[Window, Tensor]:
         """Return, for each window that the model has, what is added to a score to hide the keys it must not see."""
         dtype = self._hidden.dtype
         hidden = torch.finfo(dtype).min / 4  # Finite, so that a query that sees nothing in one part gives no NaN.
         is_past = is_on_path & (key_positions <= positions)
         masks = {
-            window: is_past & (key_positions > positions - window) if window else is_past for window in self._windows
+            window: is_past & (key_positions >= window.oldest_seen(positions)) if window.size else is_past
+            for window in dict.fromkeys(self._windows)
         }
         return {window: (~is_visible).to(dtype) * hidden for window, is_visible in masks.items()}
 

@@ -71,9 +71,9 @@ class PagedCache:
             )
             if attention_params.softcap:
                 scores = (scores / attention_params.softcap).tanh() * attention_params.softcap
-            age = work_items.newest[:, :, None, None, None] - torch.arange(BLOCK_SIZE, device=query.device)
-            is_later = age < -work_items.ahead[:, :, None, None, None]
-            hidden = is_later | (age >= attention_params.window) if attention_params.window else is_later
+            offsets = torch.arange(BLOCK_SIZE, device=query.device)
+            hidden = (offsets > work_items.newest[..., None]) | (offsets < work_items.oldest[..., None])
+            hidden = hidden[:, :, None, None]
             scores = scores.masked_fill(hidden, _MASKED)
             owners = work_items.queries.flatten()
             peaks = scores.amax(-1).flatten(0, 1)
@@ -84,6 +84,8 @@ class PagedCache:
             largest = raised
             total = (total * shrink).index_add(0, owners, weights.sum(-1).flatten(0, 1))
             out = (out * shrink[..., None]).index_add(0, owners, mixed.flatten(0, 1))
+        if attention_params.sinks is not None:
+            total = total + (attention_params.sinks.view(self._kv_heads, -1) - largest).exp()
         return (out / total[..., None]).flatten(1, 2).to(query.dtype)
 
 

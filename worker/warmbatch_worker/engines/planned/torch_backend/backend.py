@@ -1,9 +1,11 @@
 """A back end for any device that torch has, in which each step has its exact size."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,43 +22,53 @@ from warmbatch_worker.engines.planned.torch_backend.attention import (
     work_item_bytes,
 )
 from warmbatch_worker.engines.planned.torch_backend.work_items import BlockMap, WorkItems
+from warmbatch_worker.engines.planned.windows import LayerGroups, Window, layer_windows
 
 _WORKSPACE = 2**28  # Bytes, for the work items that run at once.
 
 
 class TorchBackend(DeviceBackend):
+    groups: LayerGroups
+
     def __init__(self, model: Any, context: int, ranks: int = 1, fp8_cache: bool = False) -> None:
         self._activations = self._hidden = activations_of(model)
-        self._shape = CacheShape.of(model.config, ranks)
+        self.groups = LayerGroups.of(layer_windows(model.config, context))
+        self._shape = replace(CacheShape.of(model.config, ranks), layers=self.groups.size)  # That of a page.
         self._fp8_cache = fp8_cache
         self._model = HfModel(model, context, self._activations)
-        self.block_bytes = block_bytes(self._shape, storage_dtype(self._activations.dtype, fp8_cache))
+        page_bytes = block_bytes(self._shape, storage_dtype(self._activations.dtype, fp8_cache))
+        self.block_bytes = page_bytes * self.groups.count
         self.sampler = DeviceSampler()
         self.allocate(0)
 
     def allocate(self, block_count: int) -> None:
         self.block_count = block_count
-        self._cache = PagedCache(self._shape, block_count, self._activations, self._fp8_cache)
+        self._cache = PagedCache(self._shape, block_count * self.groups.count, self._activations, self._fp8_cache)
 
     def clear(self) -> None:
         self._cache.clear()
 
     @torch.inference_mode()
     def forward(self, step: Step) -> None:
-        self._hidden = self._run_in_torch(step, torch.tensor(step.tokens, device=self._activations.device))[
-            step.outputs
-        ]
+        tokens = torch.tensor(step.tokens, device=self._activations.device)
+        self._hidden = self._run_in_torch(step, tokens)[step.outputs]
 
     def _run_in_torch(self, step: Step, tokens: Tensor) -> Tensor:
         """Return the hidden states of all the step's tokens."""
         layout = StepLayout.of(step, BLOCK_SIZE)
-        copies = PendingCopies(layout, BLOCK_SIZE)
-        slots = self._tensor(layout.slots)
-        work_items_for = cache(lambda window: list(self._work_items(BlockMap(layout, window), copies)))
+        layouts = layout.by_group(step, self.groups.count, BLOCK_SIZE)
+        copies = [PendingCopies(each, BLOCK_SIZE) for each in layouts]
+        slots = [self._tensor(each.slots) for each in layouts]
+
+        @cache
+        def work_items_for(group: int, window: Window) -> list[WorkItems[Tensor]]:
+            return list(self._work_items(BlockMap(layouts[group], window), copies[group]))
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, attention_params: AttentionParams) -> Tensor:
-            self._cache.write(layer, slots, key, value)
-            return self._cache.attend(layer, query, work_items_for(attention_params.window), attention_params)
+            group, tensor = self.groups.places[layer]
+            self._cache.write(tensor, slots[group], key, value)
+            work_items = work_items_for(group, self.groups.windows[layer])
+            return self._cache.attend(tensor, query, work_items, attention_params)
 
         images = TokenImages.of(step, len(tokens))
         hidden = self._model.forward(
@@ -67,7 +79,7 @@ class TorchBackend(DeviceBackend):
             images and images.to(tokens.device),
         )
         if step.copies:
-            self._cache.copy(*self._tensor(copies.pairs()))
+            self._cache.copy(*self._tensor(np.concatenate([each.pairs() for each in copies], 1)))
         return hidden
 
     @torch.inference_mode()

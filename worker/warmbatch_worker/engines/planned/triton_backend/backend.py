@@ -57,7 +57,12 @@ class TritonBackend(TorchBackend):
         self._record = record
         self._sizes = TileSizes.on(card, self._shape, like.dtype, fp8_cache)
         self._inputs = StepInputs(
-            tokens=tokens, rows=rows, context=context, tile_tokens=self._sizes.wide_tokens, device=like.device
+            tokens=tokens,
+            rows=rows,
+            context=context,
+            tile_tokens=self._sizes.wide_tokens,
+            device=like.device,
+            groups=self.groups.count,
         )
         self._graph_tokens = sorted({min(size, tokens) for size in _GRAPH_TOKENS})
         self._all_hidden = like.new_zeros(tokens, model.config.hidden_size)
@@ -142,10 +147,12 @@ class TritonBackend(TorchBackend):
         return torch.where(given < 0, self._sampled.index_select(0, (~given).clamp(min=0)), given)
 
     def _attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
-        cache = self._cache.layers[layer]
-        step = self._inputs.parts
+        place = self.groups.places[layer]
+        cache = self._cache.layers[place.tensor]
+        step = self._inputs.by_group[place.group]
+        window = self.groups.windows[layer]
         update_cache(cache, _with_contiguous_heads(key), _with_contiguous_heads(value), step, self._card)
-        return attend(_with_contiguous_heads(query), cache, step, params, self._sizes, self._card)
+        return attend(_with_contiguous_heads(query), cache, step, params, window, self._sizes, self._card)
 
     def _try_kernels(self) -> None:
         """Compile the kernels by running one token. Triton can fail in many ways, such as for want of a C compiler."""

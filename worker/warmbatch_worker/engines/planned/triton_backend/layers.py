@@ -11,8 +11,8 @@ from typing import Any
 from torch import Tensor
 
 from warmbatch_worker.architectures.table import planned_support
-from warmbatch_worker.engines.planned.backend import CacheShape
-from warmbatch_worker.engines.planned.hf_model import Attend, attention_params_of, decoder_of, is_stock, layers_of
+from warmbatch_worker.engines.planned.backend import Attend, CacheShape
+from warmbatch_worker.engines.planned.hf_model import attention_params_of, decoder_of, is_stock, layers_of
 from warmbatch_worker.engines.planned.triton_backend.kernels.elementwise import Norm, activate, normalize, rotate
 from warmbatch_worker.engines.planned.triton_backend.projections import Projection
 
@@ -33,7 +33,7 @@ class FusedLayers:
             else:
                 self._fuse_parts(layer)
         for module in decoder_of(model).modules():
-            if is_stock(module) and type(module).__name__.endswith("RMSNorm"):
+            if is_stock(module) and type(module).__name__.endswith("RMSNorm") and hasattr(module, "weight"):
                 self._replace(module, partial(_normalize_any, self._norm(module)))
 
     def _fuse_parts(self, layer: Any) -> None:

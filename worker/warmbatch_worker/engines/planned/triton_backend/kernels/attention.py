@@ -17,6 +17,7 @@ from warmbatch_worker.engines.planned.triton_backend.card import Card, TileSizes
 from warmbatch_worker.engines.planned.triton_backend.inputs import StepParts
 from warmbatch_worker.engines.planned.triton_backend.kernels import fp8
 from warmbatch_worker.engines.planned.triton_backend.tiles import Run, Tile
+from warmbatch_worker.engines.planned.windows import Window
 
 _BLOCK_SIZE = tl.constexpr(BLOCK_SIZE)
 _TILE_FIELDS = tl.constexpr(len(Tile._fields))
@@ -30,7 +31,7 @@ _NARROW_PROGRAMS = 16
 
 
 def attend(
-    query: Tensor, cache: Tensor, step: StepParts, params: AttentionParams, sizes: TileSizes, card: Card
+    query: Tensor, cache: Tensor, step: StepParts, params: AttentionParams, window: Window, sizes: TileSizes, card: Card
 ) -> Tensor:
     """Return attention's output, `[tokens, heads, size]`. That of a padding token is undefined.
 
@@ -61,8 +62,10 @@ def attend(
             step.positions,
             step.is_handed_over,
             step.tables,
+            params.sinks,
             params.scale,
-            WINDOW=params.window,
+            WINDOW=window.size,
+            IS_CHUNKED=window.is_chunked,
             SOFTCAP=params.softcap,
             KV_HEADS=kv_heads,
             GROUP=sizes.group,
@@ -93,8 +96,10 @@ def _attend(
     positions: tl.tensor,
     handed_over: tl.tensor,
     tables: tl.tensor,
+    sinks: tl.tensor | None,
     scale: float,
     WINDOW: tl.constexpr,
+    IS_CHUNKED: tl.constexpr,
     SOFTCAP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -133,7 +138,9 @@ def _attend(
         for number in range(first_run, end_run):
             table, start, stop, first_reader, end_reader, earliest = _read_run(runs, number)
             newest = tl.where((member >= first_reader) & (member < end_reader), position, -1)[:, None]
-            if WINDOW:
+            if IS_CHUNKED:
+                start = tl.maximum(start, earliest // WINDOW * WINDOW // KEYS * KEYS)
+            elif WINDOW:
                 start = tl.maximum(start, tl.maximum(earliest - WINDOW + 1, 0) // KEYS * KEYS)
             for first in range(start, stop, KEYS):
                 offsets = tl.arange(0, KEYS)
@@ -149,7 +156,9 @@ def _attend(
                     scores *= scale * _LOG2_E
                 age = newest - (first + offsets)[None, :]
                 is_seen = age >= 0
-                if WINDOW:
+                if IS_CHUNKED:
+                    is_seen &= age <= newest % WINDOW
+                elif WINDOW:
                     is_seen &= age < WINDOW
                 scores = tl.where(is_seen, scores, -float("inf"))
                 new_peak = tl.maximum(peak, tl.max(scores, 1))
@@ -166,6 +175,9 @@ def _attend(
             tl.store(saved_softmax + 2 * line + 1, total, is_handed_over)
             tl.store(saved_sums + cells, sums, is_handed_over[:, None] & in_head)
             is_done &= ~is_handed_over
+        if sinks is not None:
+            sink = tl.load(sinks + head).to(tl.float32) * _LOG2_E
+            total += tl.exp2(tl.where(is_done, sink - peak, 0.0))
         result = sums / tl.where(is_done, total, 1.0)[:, None]
         tl.store(out + cells, result.to(queries.dtype), is_done[:, None] & in_head)
 
