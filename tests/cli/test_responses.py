@@ -62,7 +62,7 @@ def test_what_needs_state_or_is_no_text_fails_by_its_own_name(run, output):
         "tools": {"tools": [{"type": "web_search"}]},
         "max_tokens": {"max_tokens": 3},
         "text.format": {"text": {"format": {"type": "json_schema"}}},
-        "input[0]": {"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "x"}]}]},
+        "input[0]": {"input": [{"role": "user", "content": [{"type": "input_image", "file_id": "x"}]}]},
     }
     assert run([*lines(*({"input": "Hi"} | body for body in wrong.values())), chat()]).status == 3
     errors = [line["response"]["body"]["error"] for line in read_lines(output)[:-1]]

@@ -136,7 +136,7 @@ def test_a_row_that_is_shortened_later_has_the_same_values():
         (row,) = rows_at(address, **options)
     stored = records.decode(Row, records.encode(row), "key").truncation
     builder = RequestBuilder(InputOptions(raw=True, **options).prompt_spec())
-    assert builder.truncated_request(stored.cells, stored.names, 0, lambda _: True).prompts == ["lon 3.0 inf"]
+    assert builder.truncated_request(stored.cells, stored.names, row.request, lambda _: True).prompts == ["lon 3.0 inf"]
 
 
 def test_an_expression_follows_the_same_rules():

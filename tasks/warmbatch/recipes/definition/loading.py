@@ -10,10 +10,9 @@ from warmbatch.jobs.formats.table import TABLE
 from warmbatch.notes import collected_notes, collecting_notes
 from warmbatch.recipes.definition.pipeline import Pipeline, build_pipeline
 from warmbatch.recipes.definition.recipe_file import RecipeFile
-from warmbatch.recipes.state.images import addresses_of
 from warmbatch.recipes.state.records import StoredTable
 from warmbatch.recipes.state.run_context import RunContext, is_dated
-from warmbatch.recipes.state.tables import describe
+from warmbatch.recipes.state.tables import describe, image_addresses
 from warmbatch.recipes.steps.fields import TableColumn, TableFile
 from warmbatch.storage.overwrites import NamedPath, model_files
 from warmbatch.validation.yaml_file import YamlFile, at
@@ -44,7 +43,7 @@ class CheckedRecipe:
     def image_addresses(self) -> Iterator[str]:
         """Yield the path or web address of each image in the source that a step shows to a model."""
         if source := self.pipeline.recipe.source:
-            yield from addresses_of(self.open_tables[source.table], self.pipeline.columns.images)
+            yield from image_addresses(self.open_tables[source.table], self.pipeline.columns.images)
 
     @property
     def is_dated(self) -> bool:

@@ -1,16 +1,12 @@
 """A run's own copy of the images that its source names, so that it goes on unchanged whatever happens to them."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable
 
 import msgspec
 
 from warmbatch.concurrency import in_parallel
-from warmbatch.formats.images.cells import addresses_in
 from warmbatch.formats.images.checks import bad_image
-from warmbatch.formats.images.sources import ImageSource, is_inline
-from warmbatch.formats.table.reader import Table
-from warmbatch.formats.table.values.cells import json_values
+from warmbatch.formats.images.sources import ImageSource
 from warmbatch.jobs.images import address_digest
 from warmbatch.storage import records
 from warmbatch.storage.keys import RunKeys
@@ -19,16 +15,6 @@ from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.result import Failure
 
 _THREADS = 8
-
-
-def addresses_of(table: Table, columns: Iterable[str]) -> Iterator[str]:
-    """Yield the paths and web addresses in those of the columns that the table has."""
-    names = sorted(set(columns).intersection(table.columns.names))
-    for batch in table if names else ():
-        for name in names:
-            for cell in json_values(batch.cells, name, table.columns):
-                with suppress(BadRequest):  # The step that reads the cell rejects its row.
-                    yield from (address for address in addresses_in(name, cell) if not is_inline(address))
 
 
 class RunImages:

@@ -1,11 +1,14 @@
 """The tables that a recipe names. A run has its own copy, so it goes on unchanged whatever happens to the files."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import reduce
 
+from warmbatch.formats.images.cells import addresses_in
+from warmbatch.formats.images.sources import is_inline
 from warmbatch.formats.table.reader import Table
 from warmbatch.formats.table.record_batches import RecordBatch
-from warmbatch.formats.table.values.cells import Columns, prompt_values
+from warmbatch.formats.table.values.cells import Columns, json_values, prompt_values
 from warmbatch.formats.table.values.json_types import JsonType, common_type, json_type_of
 from warmbatch.formats.table.values.python_values import has_infinity, json_value, why_unreadable, with_empty_as_null
 from warmbatch.recipes.state import batches
@@ -13,6 +16,7 @@ from warmbatch.recipes.state.batches import Cells
 from warmbatch.recipes.state.records import StoredTable
 from warmbatch.storage.keys import RunKeys
 from warmbatch.storage.store.base import Store
+from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.startup_cache import digest_of
 
 TableRow = Cells | str  # A string says why the row could not be read.
@@ -31,6 +35,16 @@ def describe(table: Table, encoding: str | None) -> StoredTable:
             types[name] = reduce(common_type, map(json_type_of, values), types[name])
     digest = digest_of([table.digest, table.rows, table.columns.names, encoding])
     return StoredTable(digest=digest, column_types=types, batch_sizes=sizes)
+
+
+def image_addresses(table: Table, columns: Iterable[str]) -> Iterator[str]:
+    """Yield the paths and web addresses in those of the columns that the table has."""
+    names = sorted(set(columns).intersection(table.columns.names))
+    for batch in table if names else ():
+        for name in names:
+            for cell in json_values(batch.cells, name, table.columns):
+                with suppress(BadRequest):  # The step that reads the cell rejects its row.
+                    yield from (address for address in addresses_in(name, cell) if not is_inline(address))
 
 
 def copy_table(store: Store, keys: RunKeys, table: Table, digest: str) -> None:
