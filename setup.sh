@@ -76,7 +76,7 @@ install_gaudi() {
     echo "Installing warmbatch[gaudi] into .venv/gaudi/ ..." >&2
     .venv/bin/python -m venv .venv/gaudi
     .venv/gaudi/bin/python -m pip install --quiet "$(grep '^torch==' constraints.txt)"
-    .venv/gaudi/bin/python -m pip install --quiet --constraint docker/gaudi-constraints.txt --editable ".[gaudi,peft]" \
+    .venv/gaudi/bin/python -m pip install --quiet --constraint docker/gaudi-constraints.txt --editable ".[gaudi,peft,quantized]" \
         $(grep -E '^(deepspeed|hypothesis|jsonschema|numpy|openai|pytest|scipy|torchao)==' constraints.txt)
     echo "$wanted" >.venv/gaudi/installed
 }

@@ -21,7 +21,7 @@ RUN pip install --no-build-isolation "$DEEPSPEED"
 # The dependencies go in around an empty package, so that a change to the code leaves their layer in the cache.
 COPY pyproject.toml LICENSE ./
 # hadolint ignore=DL3013
-RUN mkdir -p tasks/warmbatch worker/warmbatch_worker && touch README.md && pip install ".[gaudi,4bit,offload,peft]"
+RUN mkdir -p tasks/warmbatch worker/warmbatch_worker && touch README.md && pip install ".[gaudi,4bit,offload,peft,quantized]"
 
 COPY README.md ./
 COPY tasks tasks

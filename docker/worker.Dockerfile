@@ -17,7 +17,7 @@ WORKDIR /opt/warmbatch
 RUN PIP_CONSTRAINT='' pip install ${TORCH_INDEX:+--index-url="$TORCH_INDEX"} torch==2.13.0
 
 # The dependencies go in around an empty package, so that a change to the code leaves their layer in the cache.
-ARG EXTRAS=worker,4bit,offload,peft
+ARG EXTRAS=worker,4bit,offload,peft,quantized
 COPY pyproject.toml constraints.txt LICENSE ./
 # hadolint ignore=DL3013
 RUN mkdir -p tasks/warmbatch worker/warmbatch_worker && touch README.md && pip install ".[$EXTRAS]"

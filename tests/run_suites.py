@@ -45,7 +45,13 @@ COMPUTING = [
     Suite(name="cli", paths=("tests/cli",)),
     Suite(
         name="engines and text on transformers 4.55",
-        paths=("tests/engines", "tests/text", "tests/cli/test_models.py", "tests/checkpoints/test_composite.py"),
+        paths=(
+            "tests/engines",
+            "tests/text",
+            "tests/cli/test_models.py",
+            "tests/checkpoints/test_composite.py",
+            "tests/checkpoints/test_quantized.py",
+        ),
         environment=GAUDI,
         markers="not slow and not main_environment_only",
     ),

@@ -58,7 +58,7 @@ def test_auto_takes_bfloat16_only_where_the_processor_has_it(run):
     ("changes", "complaint"),
     [
         ({"model_type": "bert", "architectures": ["BertModel"]}, "BertModel (bert) is not supported"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "quantized checkpoint (fp8)"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quantized checkpoint (bitsandbytes)"),
         ({"model_type": "unheard_of"}, "unheard_of"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 8}}, "(gptq, 8 bits)"),
         (HUGE, "GiB of memory in float32"),

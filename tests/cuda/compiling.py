@@ -11,23 +11,28 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from triton.backends.compiler import GPUTarget
 
 from support.cuda import A10, A100, H100, L40, launches_through
+from warmbatch_worker.checkpoints.quantized.base import InputScheme
+from warmbatch_worker.engines.fp8_linear import Fp8Linear, scaled_product
+from warmbatch_worker.engines.input_rounding import InputRounding
 from warmbatch_worker.engines.planned.step import Span, Step
 from warmbatch_worker.engines.planned.triton_backend.backend import TritonBackend
 from warmbatch_worker.engines.planned.triton_backend.kernels.draw import draw
-from warmbatch_worker.engines.scaled_linear import ScaledLinear
+from warmbatch_worker.engines.scaled_linear import FP8, ScaledLinear
 
 _LLAMA = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
 _GEMMA = {"hidden_size": 3584, "num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 256}
 _QWEN = {"hidden_size": 2688, "num_attention_heads": 28, "num_key_value_heads": 4, "head_dim": 96}
-# The card, the model, its type, and whether its cache and its weights are in FP8.
+# The card, the model, its type, and whether its cache is in FP8, and the kind of any FP8 in its weights.
 CASES = {
-    "Llama on an H100": (H100, "llama", _LLAMA, torch.bfloat16, False, False),
-    "Llama in FP8 on an H100": (H100, "llama", _LLAMA, torch.bfloat16, True, True),
-    "Llama on an A100": (A100, "llama", _LLAMA, torch.bfloat16, False, False),
-    "odd sizes and an FP8 cache on an A100": (A100, "qwen3", _QWEN, torch.float16, True, False),
-    "an FP8 cache on an L40": (L40, "llama", _LLAMA, torch.bfloat16, True, False),
-    "Gemma 2 on an A10": (A10, "gemma2", _GEMMA, torch.bfloat16, False, False),
-    "float32 on an A10": (A10, "llama", _LLAMA, torch.float32, False, False),
+    "Llama on an H100": (H100, "llama", _LLAMA, torch.bfloat16, False, None),
+    "Llama in FP8 on an H100": (H100, "llama", _LLAMA, torch.bfloat16, True, "calibrated"),
+    "FP8 blocks on an H100": (H100, "llama", _LLAMA, torch.bfloat16, True, "blocks"),
+    "FP8 channels on an H100": (H100, "llama", _LLAMA, torch.bfloat16, True, "channels"),
+    "Llama on an A100": (A100, "llama", _LLAMA, torch.bfloat16, False, None),
+    "odd sizes and an FP8 cache on an A100": (A100, "qwen3", _QWEN, torch.float16, True, None),
+    "an FP8 cache and blocks on an L40": (L40, "llama", _LLAMA, torch.bfloat16, True, "blocks"),
+    "Gemma 2 on an A10": (A10, "gemma2", _GEMMA, torch.bfloat16, False, None),
+    "float32 on an A10": (A10, "llama", _LLAMA, torch.float32, False, None),
 }
 
 
@@ -52,6 +57,15 @@ class UntriedBackend(TritonBackend):
         """An error must show here, and not lead to the fallback."""
 
 
+def in_fp8(layer, kind):
+    if kind == "calibrated":
+        return ScaledLinear(layer, 1.0, 1.0)
+    outputs, inputs = layer.weight.shape
+    scales = torch.empty(outputs, inputs // 128 if kind == "blocks" else 1, device="meta")
+    rounding = InputRounding(InputScheme(is_fp8=True, group_size=128 if kind == "blocks" else None), {})
+    return Fp8Linear(layer, layer.weight.to(FP8), scales, rounding, scaled_product)
+
+
 def compile_case(card, kind, sizes, dtype, fp8_cache, fp8_weights):
     triton.runtime.driver.set_active(AbsentDriver(card))
     with torch.device("meta"):
@@ -59,7 +73,7 @@ def compile_case(card, kind, sizes, dtype, fp8_cache, fp8_weights):
         model = AutoModelForCausalLM.from_config(config).to(dtype).requires_grad_(False)
     for name, layer in list(model.model.named_modules()):
         if fp8_weights and isinstance(layer, nn.Linear):
-            model.model.set_submodule(name, ScaledLinear(layer, 1.0, 1.0))
+            model.model.set_submodule(name, in_fp8(layer, fp8_weights))
     kernels = {}
 
     def compile_only(kernel, _launch, arguments, keywords):

@@ -23,6 +23,7 @@ def compiled(tmp_path_factory):
 def test_every_kernel_compiles_and_fits_without_atomics(compiled):
     kernels = [kernel for case in compiled.values() for kernel in case]
     names = {"_activate", "_attend", "_copy", "_draw", "_normalize", "_quantize", "_rotate", "_write"}
+    names |= {"_multiply_blocks", "_quantize_groups"}
     assert {kernel["name"] for kernel in kernels} == names
     assert [kernel for kernel in kernels if kernel["has_atomics"] or not kernel["fits"]] == []
 
@@ -38,3 +39,11 @@ def test_every_kernel_compiles_and_fits_without_atomics(compiled):
 def test_both_kinds_of_tile_use_the_cards_best_product_and_load_ahead(compiled, case, product):
     tiles = [kernel for kernel in compiled[case] if kernel["name"] == "_attend"]
     assert [(kernel["products"], kernel["loads_ahead"]) for kernel in tiles] == [([product], True)] * 2
+
+
+@pytest.mark.parametrize(
+    ("case", "product"), [("FP8 blocks on an H100", "wgmma.mma_async"), ("an FP8 cache and blocks on an L40", "mma")]
+)
+def test_blocks_are_multiplied_by_the_matrix_units_and_loaded_ahead(compiled, case, product):
+    kernels = [kernel for kernel in compiled[case] if kernel["name"] == "_multiply_blocks"]
+    assert {(*kernel["products"], kernel["loads_ahead"]) for kernel in kernels} == {(product, True)}

@@ -15,9 +15,11 @@ from support import images
 from support.cuda import A100, DEVICE, HAS_CARD, StandinCuda, StandinGraphs, on_a_card
 from support.faults import faulty_forward
 from support.models.decoders import CONTEXT, save_model, tiny_model
+from support.models.quantized import MIXTURE_SIZES, SIZES, library_model, quantized, save_compressed
 from support.models.vision import save_vision_model
 from support.workers import choices, request, stock_tokens, tokens, worker_for
 from warmbatch_worker.config.settings import Fp8Settings, WorkerSettings
+from warmbatch_worker.engines.fp8_linear import scaled_product
 from warmbatch_worker.engines.planned.backend import BLOCK_SIZE
 from warmbatch_worker.engines.planned.hf_model import HfModel, RotaryTable
 from warmbatch_worker.engines.planned.triton_backend import backend, layers
@@ -232,3 +234,48 @@ def test_images_give_transformers_answers_on_the_kernels(start, tmp_path, kind):
     worker = start(tmp_path, **{"max_num_batched_tokens": 40, "enforce_eager": True} if kind == "gemma3" else {})
     assert images.scored_answers(worker, rows, max_tokens=2) == expected
     assert paths_of(worker) == (True, 0 if kind == "gemma3" else 1)
+
+
+@pytest.mark.skipif(HAS_CARD and not StandinCuda.card.has_fp8, reason="the card has no FP8")
+class TestFp8Checkpoints:
+    def layers_in_fp8(self, worker):
+        model = worker.engine.backend._model._model
+        return sum(each.dtype == torch.float8_e4m3fn for each in model.parameters())
+
+    @pytest.mark.parametrize("scheme", ["fp8-tensor", "fp8-channel", "fp8-block"])
+    def test_it_stays_in_fp8_and_gives_its_librarys_tokens_on_every_path(self, start, tmp_path, scheme):
+        def with_biases():
+            return tiny_model(attention_bias=True, num_hidden_layers=1, **SIZES)
+
+        expected = stock_tokens(quantized(scheme, model=with_biases()), ROWS)
+        worker = start(save_compressed(tmp_path, scheme, model=with_biases()))
+        assert (self.layers_in_fp8(worker), paths_of(worker)) == (7, (True, 1))
+        assert (answers(worker), worker.profile.variant) == (expected, "checkpoint in FP8")
+        assert answers(start(tmp_path, use_triton=False)) == expected
+        assert answers(start(tmp_path, engine="padded", max_num_batched_tokens=None)) == expected
+
+    def test_rows_choose_an_adapter_beside_it(self, start, tmp_path):
+        peft = pytest.importorskip("peft")
+        from support.models.adapters import save_adapter
+
+        save_adapter(tmp_path / "own", "lora", **SIZES)
+        model = peft.PeftModel.from_pretrained(quantized("fp8-block"), tmp_path / "own").get_base_model()
+        worker = start(save_compressed(tmp_path / "model", "fp8-block"), adapter={"own": tmp_path / "own"})
+        assert (self.layers_in_fp8(worker), paths_of(worker)) == (14, (True, 1))
+        assert answers(worker, adapter="own") == stock_tokens(model, ROWS) != stock_tokens(quantized("fp8-block"), ROWS)
+
+    def test_the_experts_of_a_mixture_are_expanded_and_its_other_layers_are_not(self, start, tmp_path):
+        save_compressed(tmp_path, "fp8-channel", model=tiny_model("qwen2-moe", **MIXTURE_SIZES))
+        worker = start(tmp_path, use_triton=False)
+        assert (self.layers_in_fp8(worker), answers(worker)) == (14, stock_tokens(library_model(tmp_path), ROWS))
+
+    def test_a_card_without_fp8_gets_expanded_weights_and_the_same_tokens(self, start, tmp_path, monkeypatch):
+        monkeypatch.setattr(StandinCuda, "card", replace(StandinCuda.card, capability=(8, 0)))
+        worker = start(save_compressed(tmp_path, "fp8-channel"))
+        assert (self.layers_in_fp8(worker), paths_of(worker)) == (0, (True, 1))
+        assert answers(worker) == stock_tokens(quantized("fp8-channel"), ROWS)
+
+    def test_the_self_check_finds_a_wrong_product_and_names_the_way_around_it(self, start, tmp_path, monkeypatch):
+        monkeypatch.setattr("warmbatch_worker.devices.cuda.scaled_product", lambda *given: -scaled_product(*given))
+        with pytest.raises(WrongAnswers, match="--load-format expanded"):
+            start(save_compressed(tmp_path, "fp8-channel"), use_triton=False)

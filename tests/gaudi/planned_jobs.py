@@ -13,8 +13,9 @@ from habana_frameworks import card
 
 from support import images
 from support.models.decoders import save_model, tiny_model
+from support.models.quantized import MIXTURE_SIZES, quantized, row_difference, save_compressed
 from support.models.vision import save_vision_model, stock_answer
-from support.workers import ROWS, request, stock_tokens, tokens, worker_for
+from support.workers import ROWS, choices, request, stock_tokens, tokens, worker_for
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import Fp8Settings, GaudiOptions, LoadingOptions
 from warmbatch_worker.errors import Refused
@@ -104,6 +105,28 @@ def mixture_in_fp8(folder):
     return {"engine": worker.profile.engine, "agreement": worker.profile.agreement}
 
 
+def fp8_checkpoint(folder, scheme, variant="llama", **settings):
+    """No engine is named. The library's model also rounds the inputs of experts, in transformers 4.55."""
+
+    def original():
+        return tiny_model(variant, num_hidden_layers=1, **MIXTURE_SIZES)
+
+    saved = save_compressed(folder / f"{variant}-{scheme}", scheme, model=original())
+    with card.use(kind="GAUDI2"):
+        worker = worker_for(saved, device="hpu", max_num_batched_tokens=16, kv_cache_memory_bytes=2**20, **settings)
+        with card.count() as counts:
+            ((choice,),) = choices(worker, [request(7, 3, logprobs=0)])
+    weights = [each.cpu() for each in worker.engine.backend._model._model.parameters() if each.element_size() == 1]
+    return {
+        "form": [worker.profile.engine, worker.profile.variant, len(weights)],
+        "largest": max(each.float().abs().max().item() for each in weights),
+        "difference": row_difference(quantized(scheme, model=original()), 7, choice),
+        "compilations": counts.compilations,
+        "fallbacks": [*counts.cpu_fallbacks, *counts.eager_fallbacks],
+        "operations": list(counts.operations),
+    }
+
+
 def refusal(folder, **settings):
     try:
         start(folder, **settings)
@@ -126,5 +149,8 @@ if __name__ == "__main__":
             "plain": job(folder, "mistral", gaudi=GaudiOptions(hpu_mode="eager", use_flash_attention=False)),
             "images": image_job(folder / "images"),
             **fp8_workers(folder),
+            "fp8-tensor": fp8_checkpoint(folder, "fp8-tensor", **EAGER),
+            "fp8-channel experts": fp8_checkpoint(folder, "fp8-channel", "mixtral", dtype="auto", **EAGER),
+            "fp8-block experts": fp8_checkpoint(folder, "fp8-block", "mixtral", **EAGER),
         }
     print(json.dumps(results | {"mixture": mixture_in_fp8(folder)}))

@@ -59,3 +59,18 @@ def test_a_qwen_mixture_runs_in_fp8_by_default(found):
 def test_measurements_without_cache_scales_give_the_worker_that_jobs_were_pinned_to(found):
     assert found["resumed"] == found["earlier"]
     assert "cache" not in found["resumed"]["variant"]
+
+
+@pytest.mark.parametrize(
+    ("name", "layers", "kernel", "tolerance"),
+    [
+        ("fp8-tensor", 7, "fp8_gemm_v2", 0.1),
+        ("fp8-channel experts", 16, "mixture_of_experts", 0.5),  # It runs in bfloat16.
+        ("fp8-block experts", 16, "mixture_of_experts", 0.3),
+    ],
+)
+def test_an_fp8_checkpoint_stays_in_fp8_within_the_range_of_gaudi_2(found, name, layers, kernel, tolerance):
+    job = found[name]
+    assert (job["form"], job["largest"]) == (["planned", "checkpoint in FP8", layers], 224)
+    assert (job["compilations"], job["fallbacks"], kernel in job["operations"]) == (0, [], True)
+    assert job["difference"] < tolerance

@@ -1,5 +1,7 @@
 """Errors whose message is meant for the user: it names the cause and the fix."""
 
+import importlib.util
+
 from warmbatch_worker.profile import SelfCheck
 
 
@@ -34,6 +36,12 @@ class BadRequest(WarmbatchError):
         super().__init__(message)
         self.param = param
         self.code = code
+
+
+def require(package: str, user: str, extra: str) -> None:
+    """Refuse to go on without a package. `user` is what needs it, and `extra` is warmbatch's extra that has it."""
+    if not importlib.util.find_spec(package):
+        raise Refused(f'{user} needs {package}; install warmbatch with its extra: pip install ".[{extra}]"')
 
 
 def not_finite() -> NotFinite:

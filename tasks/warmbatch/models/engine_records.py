@@ -69,15 +69,16 @@ class EngineRecord(Record, frozen=True, kw_only=True):
 
 def model_form(models: Models, settings: WorkerSettings) -> str:
     """Return a digest of what changes the layers that an engine runs. Sizes and limits do not, so they may differ."""
-    return digest_of(
-        {
-            "fp8": bool(settings.fp8),
-            "from disk": bool(settings.streams_weights),
-            "ranks": [settings.tensor_parallel, settings.parallel_strategy == "native"],
-            "adapter": models.adapter and models.adapter.version,
-            "4-bit": models.inc_weights and models.inc_weights.version,
-        }
-    )
+    form: dict[str, object] = {
+        "fp8": bool(settings.fp8),
+        "from disk": bool(settings.streams_weights),
+        "ranks": [settings.tensor_parallel, settings.parallel_strategy == "native"],
+        "adapter": models.adapter and models.adapter.version,
+        "4-bit": models.inc_weights and models.inc_weights.version,
+    }
+    if settings.loading.load_format == "expanded":
+        form["expanded"] = True
+    return digest_of(form)
 
 
 def has_records(store: Store, models: Models) -> bool:

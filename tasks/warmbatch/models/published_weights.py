@@ -17,8 +17,7 @@ from warmbatch.storage.numbered_log import NumberedLog
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.checkpoints.file_names import TEMPLATE_FOLDER
 from warmbatch_worker.checkpoints.source import ADAPTER, MODEL, digest_of_files, files_in
-from warmbatch_worker.config.validation import require
-from warmbatch_worker.errors import Refused
+from warmbatch_worker.errors import Refused, require
 from warmbatch_worker.record import Record
 
 FORMAT = 1

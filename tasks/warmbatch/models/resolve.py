@@ -11,8 +11,7 @@ from warmbatch.storage.addresses import is_remote
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.checkpoints.source import MODEL, CheckpointKind, Models, ModelSource, adapter_config, find_model
 from warmbatch_worker.config.settings import WorkerSettings
-from warmbatch_worker.config.validation import require
-from warmbatch_worker.errors import Refused, WarmbatchError
+from warmbatch_worker.errors import Refused, WarmbatchError, require
 from warmbatch_worker.options import option_name, option_set_to
 from warmbatch_worker.ranks.group import OnLost
 from warmbatch_worker.scratch import remove_scratch

@@ -10,6 +10,7 @@ import transformers
 
 from warmbatch_worker.architectures.table import architecture_of
 from warmbatch_worker.architectures.vision_support import VisionSupport
+from warmbatch_worker.checkpoints.quantized.description import is_gptq, quantization_of
 
 # Turns the names of the text model's weights into its own. Transformers has saved them in both of these ways.
 _KEY_MAPPING = {r"^language_model\.": "", r"^model\.(?:language|text)_model\.": "model."}
@@ -31,7 +32,7 @@ class ImageLayout(NamedTuple):
 
 def has_text_model(config: Any) -> bool:
     """Return whether a configuration is a composite one whose text model we load."""
-    return architecture_of(config).has_text_model and not getattr(config, "quantization_config", None)
+    return architecture_of(config).has_text_model and not is_gptq(config)
 
 
 def text_config_of(config: Any) -> Any:
@@ -42,6 +43,8 @@ def text_config_of(config: Any) -> Any:
         text = _retyped(text, architecture.text_type)
     if architecture.vision:
         text.image_layout = list(_image_layout(config, architecture.vision))
+    if quantization := quantization_of(config) or quantization_of(config.text_config):
+        text.quantization_config = quantization
     for name in ("name_or_path", "eos_token_id", *_VERSIONED_FIELDS):
         if (value := getattr(config, name, None)) is not None:
             setattr(text, name, value)

@@ -4,7 +4,7 @@ import copy
 import json
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from importlib import import_module
@@ -26,6 +26,9 @@ from transformers.models.auto import modeling_auto
 from warmbatch_worker.architectures.table import architecture_named, architecture_of, encoder_support
 from warmbatch_worker.checkpoints import composite
 from warmbatch_worker.checkpoints.classifier import has_classifier_head
+from warmbatch_worker.checkpoints.quantized.description import method_of
+from warmbatch_worker.checkpoints.quantized.formats import check_method, format_of
+from warmbatch_worker.checkpoints.quantized.weights import QuantizedWeights
 from warmbatch_worker.checkpoints.source import SKELETON, ModelSource, folder_with, optional_file
 from warmbatch_worker.checkpoints.unused_weights import check_has_no_head, check_unused
 from warmbatch_worker.errors import Refused, first_line
@@ -59,20 +62,9 @@ def read_hf_config(source: ModelSource) -> Any:
 def read_config(source: ModelSource) -> Any:
     """Return the configuration of any kind of model that we can load. Of a composite model, that is its text model."""
     config = read_hf_config(source)
-    if composite.has_text_model(config):
-        return composite.text_config_of(config)
-    if quantization := getattr(config, "quantization_config", None):
-        described = quantization if isinstance(quantization, dict) else {}
-        method = described.get("quant_method", "unnamed")
-        bits = described.get("bits")
-        if (method, bits) != ("gptq", 4):
-            other = "" if is_encoder(config) else f", or {option_set_to('engine', 'vllm')}"
-            raise Refused(
-                f"{source.name} is a quantized checkpoint ({method}{f', {bits} bits' if bits else ''}), and only 4-bit "
-                "GPTQ is supported; "
-                f"use the unquantized model, with {option_set_to('quantize', 'fp8')} if you want it in FP8{other}."
-            )
-    return config
+    text_config = composite.text_config_of(config) if composite.has_text_model(config) else config
+    check_method(source.name, text_config)
+    return text_config
 
 
 def load_config(source: ModelSource) -> Any:
@@ -217,11 +209,15 @@ def checkpoint_dtype(config: Any) -> torch.dtype | None:
 
 def count_parameters(source: ModelSource, config: Any, as_encoder: bool = False) -> int:
     """Count from the configuration alone, so that nothing has to be downloaded first."""
+    return sum(parameter.numel() for parameter in meta_model(source, config, as_encoder).parameters())
+
+
+def meta_model(source: ModelSource, config: Any, as_encoder: bool = False) -> Any:
+    """Return the unquantized model, with tensors that have shapes but no values."""
     loader = AutoModel if as_encoder else _loader(config)
     is_own = not as_encoder and runs_own_code(source, config)
     with reading(source, "configuration"), torch.device("meta"):
-        skeleton = loader.from_config(copy.deepcopy(config), trust_remote_code=is_own)
-    return sum(parameter.numel() for parameter in skeleton.parameters())
+        return loader.from_config(_unquantized(config), trust_remote_code=is_own)
 
 
 def position_limit(config: Any) -> int | None:
@@ -295,10 +291,49 @@ def _without_needless_code(source: ModelSource) -> ModelSource:
     return replace(source, trust_remote_code=not architecture.ignores_remote_code)
 
 
-def pretrained(loader: Any, source: ModelSource, *, weights: bool = False, **options: Any) -> Any:
-    """Call `from_pretrained` on a folder, and never on a hub id: `hub.py` says why."""
+def pretrained(
+    loader: Any,
+    source: ModelSource,
+    *,
+    weights: bool = False,
+    unread: Collection[str] = (),
+    is_needed: Callable[[str], bool] = lambda _: True,
+    **options: Any,
+) -> Any:
+    """Call `from_pretrained` on a folder, and never on a hub id: `hub.py` says why.
+
+    A quantized checkpoint is loaded as a plain one. Of its quantized weights, those that are `unread` get no values,
+    and those that are not needed are left out.
+    """
     folder = folder_with(source, weights=weights)
+    if weights and (quantized := quantized_weights(source)):
+        return _from_tensors(loader, source, quantized.state_dict(options[DTYPE], unread, is_needed), **options)
     return loader.from_pretrained(str(folder), trust_remote_code=source.trust_remote_code, **options)
+
+
+def quantized_weights(source: ModelSource) -> QuantizedWeights | None:
+    """Return the weights of a checkpoint that can be expanded, or None for any other."""
+    config = read_hf_config(source)
+    weight_format = format_of(source.name, config if method_of(config) else config.get_text_config())
+    with reading(source, "weights"):
+        return QuantizedWeights(source, weight_format) if weight_format else None
+
+
+def _from_tensors(loader: Any, source: ModelSource, state: dict[str, Any], **options: Any) -> Any:
+    config = _unquantized(options.pop("config", None) or read_hf_config(source))
+    if not issubclass(loader, transformers.PreTrainedModel):  # An automatic class takes no tensors.
+        with torch.device("meta"):
+            loader = type(loader.from_config(copy.deepcopy(config), trust_remote_code=source.trust_remote_code))
+    return loader.from_pretrained(
+        None, config=config, state_dict=state, generation_config=generation_config(source), **options
+    )
+
+
+def _unquantized(config: Any) -> Any:
+    plain = copy.deepcopy(config)
+    for part in (plain, plain.get_text_config()):
+        vars(part).pop("quantization_config", None)
+    return plain
 
 
 def _needs_own_code(source: ModelSource) -> Refused:

@@ -33,7 +33,8 @@ def read_outline(source: ModelSource) -> ModelOutline | None:
         config = dict(json.loads(path.read_bytes())) if path else {}
         architecture = architecture_named(config["model_type"])
         takes_images = architecture.vision is not None
-        if architecture.has_text_model and not config.get("quantization_config"):
+        quantization = config.get("quantization_config")
+        if architecture.has_text_model:
             config = dict(config.get("text_config") or config)  # Qwen2-VL's first checkpoints have it all in one.
             config["model_type"] = architecture.text_type or config["model_type"]
             architecture = architecture_named(config["model_type"])
@@ -43,7 +44,7 @@ def read_outline(source: ModelSource) -> ModelOutline | None:
         return None
     return ModelOutline(
         model_type=config["model_type"],
-        quantization_config=config.get("quantization_config"),
+        quantization_config=quantization or config.get("quantization_config"),
         use_sliding_window=bool(config.get("use_sliding_window")),
         runs_own_code=has_own_class and source.trust_remote_code and not architecture.ignores_remote_code,
         is_encoder=is_encoder,

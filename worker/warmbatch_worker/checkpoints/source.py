@@ -115,6 +115,15 @@ def model_files(source: ModelSource) -> dict[str, Path]:
     return {path.relative_to(folder).as_posix(): path for path in files_in(folder, source.kind)}
 
 
+def safetensors_in(folder: Path) -> list[Path]:
+    """Return the files of a model's weights, as transformers chooses them. The list is empty if they are pickled."""
+    index = folder / "model.safetensors.index.json"
+    if (whole := folder / "model.safetensors").is_file():
+        return [whole]
+    names = set(json.loads(index.read_bytes())["weight_map"].values()) if index.is_file() else set()
+    return sorted(folder / name for name in names)
+
+
 def files_to_stage(source: ModelSource) -> tuple[dict[str, Path], list[str]]:
     """Return the files that a copy of the model needs, by name, and the names of those that it leaves out."""
     if folder := source.folder:

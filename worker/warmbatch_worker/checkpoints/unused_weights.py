@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from warmbatch_worker.checkpoints.quantized.description import is_gptq
 from warmbatch_worker.errors import Refused
 
 log = logging.getLogger(__name__)
@@ -45,7 +46,7 @@ def check_unused(name: str, config: Any, unused: Iterable[str], *, is_encoder: b
 def _serves_another_purpose(key: str, config: Any, is_encoder: bool) -> bool:
     if is_encoder:
         return key.startswith("decoder.")  # The checkpoint is a whole T5.
-    if getattr(config, "quantization_config", None) and key.endswith(".bias"):  # AutoGPTQ saved zeros for every layer.
+    if is_gptq(config) and key.endswith(".bias"):  # AutoGPTQ saved zeros for every layer.
         return True
     # DeepSeek and GLM keep the layers that predict further tokens after the others.
     layer = _LAYER.match(key)

@@ -30,15 +30,13 @@ def load_vision_model(source: ModelSource, dtype: torch.dtype) -> Any:
     config = read_hf_config(source)
     config.text_config.num_hidden_layers = 0
     config.text_config.layer_types = []
-    if hasattr(config, "quantization_config"):  # Quantizers leave the vision encoder as it is, which is checked below.
-        del config.quantization_config
     with reading(source, "weights for images"):
         options = {DTYPE: dtype, "config": config, "output_loading_info": True}
-        model, report = pretrained(AutoModelForImageTextToText, source, weights=True, **options)
+        model, report = pretrained(
+            AutoModelForImageTextToText, source, weights=True, is_needed=is_of_another_part, **options
+        )
     if key := min(filter(is_of_another_part, report["missing_keys"]), default=None):
-        raise Refused(f"{source.name} has no weights for {key}; use a whole checkpoint with an unquantized encoder.")
-    if key := min(filter(_is_scale, filter(is_of_another_part, report["unexpected_keys"])), default=None):
-        raise Refused(f"The vision encoder of {source.name} is quantized ({key}); use a checkpoint where it is not.")
+        raise Refused(f"{source.name} has no weights for {key}; use a whole checkpoint.")
     model.set_input_embeddings(None)
     model.lm_head = None
     return model.eval().requires_grad_(False)
@@ -49,7 +47,3 @@ def _without_videos(processor_class: Any) -> Any:
     parts = ["image_processor", "tokenizer"]  # Transformers 4 reads the attribute, and 5 calls the method.
     members = {"attributes": parts, "get_attributes": classmethod(lambda _: parts)}
     return type(processor_class.__name__, (processor_class,), members)
-
-
-def _is_scale(key: str) -> bool:
-    return "scale" in key.rpartition(".")[2]

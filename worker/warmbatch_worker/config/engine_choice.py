@@ -6,6 +6,7 @@ from typing import Any
 
 from warmbatch_worker.architectures.table import architecture_of, why_not_planned
 from warmbatch_worker.checkpoints.outline import read_outline
+from warmbatch_worker.checkpoints.quantized.description import is_for_fp8_products, is_gptq
 from warmbatch_worker.checkpoints.source import Models
 from warmbatch_worker.config.capabilities import DEVICES, FEATURES, Support, wanted_features, wanted_options
 from warmbatch_worker.config.settings import (
@@ -151,7 +152,7 @@ def check_encoder(settings: WorkerSettings, models: Models, device: str, config:
         if device not in FEATURES[feature].encoder:
             raise Refused(f"The engine for embeddings does not support {feature}; leave that out.")
     if getattr(config, "quantization_config", None):
-        raise Refused("The engine for embeddings has no 4-bit weights; use the unquantized model.")
+        raise Refused("The engine for embeddings reads no quantized checkpoint; use the unquantized model.")
 
 
 def check_vllm(settings: WorkerSettings, models: Models, device: str) -> None:
@@ -186,8 +187,8 @@ def _obstacle_to_planned(settings: WorkerSettings, models: Models, device: str, 
 def _obstacle_to_experts(settings: WorkerSettings, models: Models, device: str, config: Any) -> str | None:
     if settings.ranks > 1 and not settings.enable_expert_parallel:
         return f"across ranks without {option_name('enable_expert_parallel')}"
-    if getattr(config, "quantization_config", None) or models.inc_weights:
-        return "with 4-bit weights"
+    if is_gptq(config) or models.inc_weights:
+        return "with GPTQ's or Neural Compressor's 4-bit weights"
     if settings.fp8 and not (device == "hpu" or settings.static_shapes):
         return f"in FP8 without {option_name('static_shapes')}"
     if settings.loading.disk_offload:
@@ -226,6 +227,8 @@ def _default_on_gaudi(
         return "planned", "only it takes images"
     if settings.streams_weights and not not_planned:
         return "planned", "only it reads layers from disk"
+    if is_for_fp8_products(config) and settings.loading.load_format != "expanded" and not not_planned:
+        return "planned", "only it keeps a checkpoint in FP8"
     if _has_experts_without_fp8(settings, config) and not not_planned:
         return "planned", f"only it has FP8 for the experts of {config.model_type} models"
     lacking = [feature for feature in wanted_features(settings, models) if "hpu" not in FEATURES[feature].padded]

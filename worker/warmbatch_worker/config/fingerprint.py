@@ -62,11 +62,21 @@ def variant_of(resolved: ResolvedConfig, fp8_key: str | None = None, *, has_cach
         parts.append(f"4-bit {models.inc_weights.version[:8]}")
     elif resolved.is_four_bit:
         parts.append(f"4-bit {resolved.loader}")
+    if resolved.quantization:
+        parts.append(_checkpoint_form(resolved))
     if has_cache_scales:
         parts.append(_CALIBRATED_CACHE)
     elif resolved.settings.kv_cache_dtype == "fp8":
         parts.append("cache fp8")
     return ", ".join(parts)
+
+
+def _checkpoint_form(resolved: ResolvedConfig) -> str:
+    if not resolved.rounds_to_8_bits:
+        return "checkpoint expanded"
+    form = "checkpoint in FP8" if resolved.keeps_fp8 else "checkpoint expanded with rounded inputs"
+    ranks = resolved.attention_ranks  # Each finds a token's scale in its own share of the inputs.
+    return f"{form} over {ranks} ranks" if ranks > 1 else form
 
 
 def is_in_fp8(variant: str) -> bool:

@@ -31,6 +31,9 @@ class ResolvedConfig:
     loader: Loader
     adaptation: Adaptation = Adaptation()
     runs_own_code: bool = False  # Whether the model's class comes from its repository, and not from transformers.
+    quantization: str | None = None  # The checkpoint's `quant_method`, unless it is GPTQ, which has its own loaders.
+    keeps_fp8: bool = False  # Whether that checkpoint's FP8 layers stay as they are. All others are expanded.
+    rounds_inputs: bool = False  # Whether its expanded layers still round their inputs.
     weight_bytes: int = 0  # What each device needs for the weights, with working memory.
     original_fits: bool = True  # Whether the model fits on the device without FP8 too.
     embedding: EmbeddingLayout | None = None
@@ -54,6 +57,20 @@ class ResolvedConfig:
     @property
     def is_four_bit(self) -> bool:
         return self.loader in ("gptq", "inc", "inc-folder")
+
+    @property
+    def is_expanded(self) -> bool:
+        return self.quantization is not None and not self.keeps_fp8
+
+    @property
+    def expands_on_disk(self) -> bool:
+        """Whether the expanded weights go to a scratch folder, from which ranks or offloaded layers read them."""
+        return self.is_expanded and (self.ranks > 1 or self.loader == "offload")
+
+    @property
+    def rounds_to_8_bits(self) -> bool:
+        """Whether the checkpoint has any layer's inputs rounded."""
+        return self.keeps_fp8 or self.rounds_inputs
 
     @property
     def uses_optimum_habana(self) -> bool:

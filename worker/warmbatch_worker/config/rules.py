@@ -143,6 +143,7 @@ _FP8_CONFIG = Condition(
     "{quant_config} or QUANT_CONFIG", lambda resolved: resolved.settings.fp8 and resolved.settings.fp8.config
 )
 _FOUR_BIT = Condition("4-bit weights", lambda resolved: resolved.is_four_bit)
+_QUANTIZED = Condition("a quantized checkpoint", lambda resolved: resolved.quantization)
 _ADAPTER = Condition("an adapter", lambda resolved: resolved.models.adapter)
 _ASSISTANT = Condition("{assistant_model}", lambda resolved: resolved.models.assistant)
 _TENSOR_PARALLEL = Condition("{tensor_parallel}", lambda resolved: resolved.settings.tensor_parallel > 1)
@@ -162,6 +163,7 @@ NEW_WEIGHTS_CONFLICT = ConflictRule(
         Condition("FP8, whose scales were measured on the old ones", _FP8.holds),
         Condition("an embedding model", lambda resolved: resolved.embedding),
         _FOUR_BIT,
+        _QUANTIZED,
         _DISK_OFFLOAD,
         _EXPERT_PARALLEL,
         Condition(
@@ -196,7 +198,20 @@ CONFLICTS = (
         when=Condition("A 4-bit model", lambda resolved: resolved.loader in ("gptq", "inc")),
         others=(_ADAPTER, _ASSISTANT, _TENSOR_PARALLEL, _INC_WEIGHTS, _DISK_OFFLOAD, _FP8),
     ),
-    ConflictRule(when=_INC_WEIGHTS, others=(_ADAPTER, _ASSISTANT, _TENSOR_PARALLEL, _DISK_OFFLOAD, _FP8)),
+    ConflictRule(when=_INC_WEIGHTS, others=(_ADAPTER, _ASSISTANT, _TENSOR_PARALLEL, _DISK_OFFLOAD, _FP8, _QUANTIZED)),
+    ConflictRule(
+        when=Condition(
+            "The checkpoint is quantized already",
+            lambda resolved: resolved.quantization and resolved.settings.loading.load_format != "expanded",
+        ),
+        others=(Condition("{quantize}", _FP8.holds),),
+        message="{when}; leave out {other}, or add {load_format=expanded} to quantize its weights a second time.",
+    ),
+    ConflictRule(
+        when=Condition("round a checkpoint's activations", lambda resolved: resolved.rounds_inputs),
+        others=(Condition("{tensor_parallel}", lambda resolved: resolved.ranks > 1 and resolved.uses_optimum_habana),),
+        message="With {other}, optimum-habana cannot {when}; use {engine=planned}, or {load_format=expanded}.",
+    ),
     ConflictRule(when=_DISK_OFFLOAD, others=(_ADAPTER, _ASSISTANT, _TENSOR_PARALLEL)),
     ConflictRule(
         when=_EXPERT_PARALLEL,

@@ -14,7 +14,7 @@ DeviceName = Literal["auto", "cpu", "cuda", "hpu"]
 DtypeName = Literal["auto", "float32", "bfloat16", "float16"]
 EngineName = Literal["auto", "planned", "padded", "encoder", "vllm"]
 HpuMode = Literal["auto", "graphs", "compile", "lazy", "eager"]
-LoadFormat = Literal["auto", "gptq", "inc"]
+LoadFormat = Literal["auto", "gptq", "inc", "expanded"]
 Task = Literal["auto", "generate", "score", "embed", "rerank", "classify"]
 ENCODER_TASKS = {"embed": "embeddings", "rerank": "a cross-encoder's scores", "classify": "a classifier's labels"}
 CacheDtype = Literal["auto", "fp8"]
@@ -131,7 +131,12 @@ class LoadingOptions:
     help_panel = "Model"
 
     load_format: Annotated[
-        LoadFormat, Option("What reads a GPTQ model; auto takes inc, or gptq on CUDA.", changes_answers=True)
+        LoadFormat,
+        Option(
+            "How a quantized checkpoint is read. For GPTQ, auto takes inc, or gptq on CUDA. For the others, expanded "
+            "gives plain weights on any device, and rounds no activations.",
+            changes_answers=True,
+        ),
     ] = "auto"
     disk_offload: Annotated[bool, Option("Read the layers that do not fit from disk, slowly.")] = False
     offload_memory_bytes: Annotated[

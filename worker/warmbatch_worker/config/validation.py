@@ -1,6 +1,5 @@
 """Refuses options that contradict each other, or the installed libraries, before anything is loaded."""
 
-import importlib.util
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from importlib.metadata import version
@@ -8,7 +7,7 @@ from importlib.metadata import version
 from warmbatch_worker.config import rules
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import WorkerSettings, given_options, spelled
-from warmbatch_worker.errors import Refused
+from warmbatch_worker.errors import Refused, require
 from warmbatch_worker.options import option_set_to
 
 
@@ -42,12 +41,6 @@ def check_takes_new_weights(resolved: ResolvedConfig) -> None:
     """Refuse a worker that cannot take new weights, whether or not it was started in order to."""
     settings = replace(resolved.settings, takes_new_weights=True)
     check_conflicts(replace(resolved, settings=settings), [rules.NEW_WEIGHTS_CONFLICT])
-
-
-def require(package: str, user: str, extra: str) -> None:
-    """Refuse to go on without a package. `user` is what needs it, and `extra` is warmbatch's extra that has it."""
-    if not importlib.util.find_spec(package):
-        raise Refused(f'{user} needs {package}; install warmbatch with its extra: pip install ".[{extra}]"')
 
 
 def require_neural_compressor() -> None:

@@ -13,6 +13,7 @@ from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import DecodingOptions, WorkerSettings
 from warmbatch_worker.devices.host import fit_threads
 from warmbatch_worker.devices.moving import ties_kept
+from warmbatch_worker.engines.fp8_linear import Fp8Support
 from warmbatch_worker.engines.padded.generator import HfGenerator
 from warmbatch_worker.engines.padded.slots.model import SlotModel
 from warmbatch_worker.engines.planned.backend import DeviceBackend
@@ -70,6 +71,9 @@ class Device:
     @classmethod
     def has_static_shapes(cls, settings: WorkerSettings) -> bool:
         return cls.compiles_shapes if settings.static_shapes is None else settings.static_shapes
+
+    def fp8_support(self) -> Fp8Support:
+        return Fp8Support()
 
     def check_libraries(self, resolved: ResolvedConfig) -> None:
         """Refuse missing or unsuitable libraries, without loading them."""

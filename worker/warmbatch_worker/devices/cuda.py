@@ -12,6 +12,7 @@ from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.devices.cuda_graphs import CudaGraphs
 from warmbatch_worker.engines.device_sampler.sampler import DeviceSampler
+from warmbatch_worker.engines.fp8_linear import Fp8Support, scaled_product
 from warmbatch_worker.engines.planned.backend import DeviceBackend
 from warmbatch_worker.engines.planned.static.backend import GraphSupport
 from warmbatch_worker.engines.planned.triton_backend.card import Card
@@ -62,6 +63,9 @@ class Cuda(Device):
 
     def sampler(self) -> Sampler:
         return DeviceSampler()
+
+    def fp8_support(self) -> Fp8Support:
+        return Fp8Support(scaled_product if self.card.has_fp8 else None)
 
     def check_libraries(self, resolved: ResolvedConfig) -> None:
         if resolved.settings.fp8 and not self.card.has_fp8:

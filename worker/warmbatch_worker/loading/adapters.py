@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from warmbatch_worker.checkpoints.model import reading
 from warmbatch_worker.checkpoints.source import Models, ModelSource, adapter_config
 from warmbatch_worker.config.resolved import Adaptation, ResolvedConfig
-from warmbatch_worker.config.validation import require
 from warmbatch_worker.engines.planned.backend import CacheShape
-from warmbatch_worker.errors import Refused
+from warmbatch_worker.errors import Refused, require
 from warmbatch_worker.options import option_name
 
 log = logging.getLogger(__name__)

@@ -1,5 +1,7 @@
 """Works out whether a model and its KV cache fit in memory, before any weight is downloaded."""
 
+from typing import NamedTuple
+
 import psutil
 import torch
 
@@ -15,11 +17,17 @@ _WORKING_MEMORY = 1.1  # A model needs this many times its weights.
 _FOUR_BIT_BYTES = 0.7  # For each parameter, with the scales and the embeddings.
 
 
-def check_fit(resolved: ResolvedConfig, parameters: int, free: int) -> tuple[int, bool]:
+class WeightSizes(NamedTuple):
+    parameters: int  # Those that are loaded in the worker's data type. A quantized checkpoint's are expanded to it.
+    fp8_bytes: int = 0  # What the layers take that stay in a checkpoint's FP8.
+    briefly_expanded: int = 0  # How many of those layers' parameters take their full size on the host, while they load.
+
+
+def check_fit(resolved: ResolvedConfig, sizes: WeightSizes, free: int) -> tuple[int, bool]:
     """Return the bytes that each device needs, and whether the model fits without FP8 too."""
-    # This device's parameters, counted with their working memory.
-    share = parameters * _WORKING_MEMORY * _largest_part(resolved)
-    original = share * getattr(torch, resolved.dtype).itemsize
+    part = _WORKING_MEMORY * _largest_part(resolved)
+    share = sizes.parameters * part  # This device's parameters, counted with their working memory.
+    original = share * getattr(torch, resolved.dtype).itemsize + sizes.fp8_bytes * part
     needed = _needed_bytes(resolved, share, original, free)
     if needed > free:
         place = f"{resolved.device} of each rank" if resolved.ranks > 1 else resolved.device
@@ -28,6 +36,17 @@ def check_fit(resolved: ResolvedConfig, parameters: int, free: int) -> tuple[int
         return int(needed), True
     _check_calibration_on_host(resolved, original, free)
     return int(needed), False
+
+
+def check_host_can_expand(resolved: ResolvedConfig, sizes: WeightSizes) -> None:
+    """Refuse a quantized checkpoint that the host cannot expand for a card. Plain weights are mapped from files."""
+    if resolved.expands_on_disk:
+        return
+    copies = resolved.ranks if resolved.loader == "experts" else 1  # Each such rank first loads the whole model.
+    parameters = sizes.parameters * resolved.ranks + sizes.briefly_expanded * copies
+    needed = parameters * getattr(torch, resolved.dtype).itemsize
+    if needed > (free := psutil.virtual_memory().available):
+        raise _too_large(resolved, needed, "host", free, f"a larger machine, or {option_set_to('engine', 'vllm')}")
 
 
 def _largest_part(resolved: ResolvedConfig) -> float:
@@ -55,7 +74,12 @@ def _remedy(resolved: ResolvedConfig, share: float, original: float, free: int) 
     is_held_whole = _needed_bytes(resolved, share, original, free) == original
     if resolved.dtype == "float32" and is_held_whole and original / 2 <= free:
         return option_set_to("dtype", "bfloat16")
-    if is_plain and resolved.device != "cpu" and share <= free:
+    if resolved.is_expanded and resolved.device != "cpu" and resolved.loader != "offload":
+        return (
+            f"more cards with {option_name('tensor_parallel')}, or {option_set_to('engine', 'vllm')}, which may have "
+            "kernels for this checkpoint"
+        )
+    if is_plain and resolved.device != "cpu" and share <= free and not resolved.keeps_fp8:
         return option_set_to("quantize", "fp8")
     if resolved.loader == "offload" and not resolved.settings.fp8:
         return f"a lower {option_name('offload_memory_bytes')}"
@@ -124,7 +148,10 @@ def cache_bytes(
 
 
 def _too_large(resolved: ResolvedConfig, needed: float, place: str, free: int, remedy: str) -> Refused:
+    form = f"in {resolved.dtype}"
+    if resolved.quantization:
+        form = f"in FP8 and {resolved.dtype}" if resolved.keeps_fp8 else f"once it is expanded to {resolved.dtype}"
     return Refused(
-        f"{resolved.models.main.name} needs about {needed / _GIB:,.1f} GiB of memory in {resolved.dtype}, and the "
+        f"{resolved.models.main.name} needs about {needed / _GIB:,.1f} GiB of memory {form}, and the "
         f"{place} has {free / _GIB:,.1f} GiB free; use {remedy}."
     )

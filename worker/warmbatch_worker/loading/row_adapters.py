@@ -9,11 +9,10 @@ import torch
 from warmbatch_worker.checkpoints.model import reading
 from warmbatch_worker.checkpoints.source import ModelSource, adapter_config, optional_file
 from warmbatch_worker.config.resolved import ResolvedConfig
-from warmbatch_worker.config.validation import require
 from warmbatch_worker.engines.planned.experts import is_mixture
 from warmbatch_worker.engines.planned.hf_model import decoder_of
 from warmbatch_worker.engines.planned.lora import LoraWeights
-from warmbatch_worker.errors import Refused
+from warmbatch_worker.errors import Refused, require
 from warmbatch_worker.loading.adapters import wrap_with_peft
 
 # Each of these changes more than a linear layer's output, or the base's own weights.

@@ -10,6 +10,7 @@ from torch.nn.functional import linear
 from transformers import DynamicCache
 
 from warmbatch_worker.config.resolved import ResolvedConfig
+from warmbatch_worker.engines.fp8_linear import Fp8Linear, plain_product
 from warmbatch_worker.engines.planned.backend import CacheShape
 from warmbatch_worker.engines.planned.hf_model import activations_of
 from warmbatch_worker.engines.planned.lora import lora_weights_of
@@ -51,6 +52,9 @@ class PlainModel:
         modules = list(self._model.modules())
         for embedding in {self._model.get_input_embeddings(), *(m for m in modules if isinstance(m, nn.Embedding))}:
             embedding.register_forward_hook(lambda _module, _inputs, out: nudged(out, self._nudge))
+        for module in modules:
+            if isinstance(module, Fp8Linear):
+                module.product = plain_product
         for layer in filter(lora_weights_of, modules):
             layer.register_forward_hook(self._add_adapter)
         for layer in next((each for each in modules if isinstance(each, nn.ModuleList)), []):

@@ -120,6 +120,12 @@ SUSPECTS = (
     _gaudi_option("trim_logits", "the trimmed logits", _START),
     Suspect("FP8", lambda worker: worker.settings.fp8, {"fp8": None}, _PRECISION),
     Suspect(
+        "the checkpoint's 8-bit products",
+        lambda worker: worker.resolved.rounds_to_8_bits,
+        {"load_format": "expanded"},
+        (*_PRECISION, *_START),
+    ),
+    Suspect(
         "the planned engine",
         lambda worker: worker.resolved.engine == "planned",
         {"engine": "padded"},

@@ -9,6 +9,7 @@ from warmbatch_worker.checkpoints import model as checkpoint
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.devices.gaudi.device import Hpu
+from warmbatch_worker.loading.quantization.checkpoint_form import on_device
 from warmbatch_worker.profile import BatchSize, DeviceMemory
 from warmbatch_worker.runners.capacity import rows_that_fit
 from warmbatch_worker.runners.padded_sizing import longest_lengths, row_context
@@ -33,7 +34,7 @@ class BatchSizer:
     def on(cls, device: Device, resolved: ResolvedConfig) -> "BatchSizer":
         """Return the sizer for an open device. Raise `Refused` if the weights do not fit."""
         memory = device.memory()
-        resolved = _with_weights(resolved, device.choose_dtype, memory)
+        resolved = _with_weights(on_device(resolved, device), device.choose_dtype, memory)
         return cls(resolved=resolved, device=type(device), description=device.description, memory=memory)
 
     @classmethod

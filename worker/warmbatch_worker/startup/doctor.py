@@ -60,6 +60,8 @@ class WorkerChecks:
             form += " and FP8"
         if resolved.is_four_bit:
             form += ", 4-bit"
+        if resolved.quantization:
+            form += " and the checkpoint's FP8" if resolved.keeps_fp8 else f", expanded from {resolved.quantization}"
         left = self._device.memory().free - resolved.weight_bytes
         finding = (
             f"{models.main.name} needs about {size} ({form}, {resolved.engine} engine), which leaves "

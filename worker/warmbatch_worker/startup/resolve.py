@@ -7,6 +7,7 @@ from warmbatch_worker.architectures.encoder_support import RotaryLayer
 from warmbatch_worker.architectures.table import encoder_support, why_not_planned
 from warmbatch_worker.checkpoints import embedding_layout
 from warmbatch_worker.checkpoints import model as checkpoint
+from warmbatch_worker.checkpoints.quantized.description import is_gptq
 from warmbatch_worker.checkpoints.source import Models
 from warmbatch_worker.checkpoints.unused_weights import check_has_no_head
 from warmbatch_worker.config import rules
@@ -25,8 +26,10 @@ from warmbatch_worker.devices.base import Device
 from warmbatch_worker.engines.vllm.arguments import command_line
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.adapters import adaptation_of
-from warmbatch_worker.loading.fit import check_fit
+from warmbatch_worker.loading.fit import WeightSizes, check_fit, check_host_can_expand
 from warmbatch_worker.loading.loaders import check_loader, choose_loader
+from warmbatch_worker.loading.quantization.checkpoint_form import log_expansion, on_device, with_checkpoint_form
+from warmbatch_worker.loading.quantization.checkpoint_layers import CheckpointLayers
 from warmbatch_worker.options import option_name, option_set_to
 from warmbatch_worker.startup.context import capped_context, check_sliding_window
 
@@ -34,23 +37,31 @@ from warmbatch_worker.startup.context import capped_context, check_sliding_windo
 def resolve_config(models: Models, settings: WorkerSettings, device: Device) -> ResolvedConfig:
     """Settle everything about a worker on this device, and check that its model fits."""
     config = checkpoint.read_config(models.main)
-    resolved = resolve_without_device(models, settings, device.name)
+    resolved = on_device(resolve_without_device(models, settings, device.name), device)
     check_conflicts(resolved, rules.DEVICE_CONFLICTS)
     dtype = device.choose_dtype(resolved.dtype, checkpoint.checkpoint_dtype(config))
     resolved = replace(resolved, dtype=str(dtype).removeprefix("torch."))
     check_loader(resolved, config)
     device.check_libraries(resolved)
-    return with_weight_bytes(resolved, config, device.memory().free)
+    log_expansion(resolved, config)
+    resolved = with_weight_bytes(resolved, config, device.memory().free)
+    if resolved.quantization and device.name != "cpu":
+        check_host_can_expand(resolved, _weight_sizes(resolved, config))
+    return resolved
 
 
 def with_weight_bytes(resolved: ResolvedConfig, config: Any, free: int) -> ResolvedConfig:
     """Add what the weights take on each device, or refuse a model that needs more than the free bytes."""
+    weight_bytes, original_fits = check_fit(resolved, _weight_sizes(resolved, config), free)
+    return replace(resolved, weight_bytes=weight_bytes, original_fits=original_fits)
+
+
+def _weight_sizes(resolved: ResolvedConfig, config: Any) -> WeightSizes:
     models = resolved.models
     parameters = checkpoint.count_parameters(models.main, config, as_encoder=bool(resolved.embedding))
     if models.draft:
         parameters += checkpoint.count_parameters(models.draft, checkpoint.load_config(models.draft))
-    weight_bytes, original_fits = check_fit(resolved, parameters, free)
-    return replace(resolved, weight_bytes=weight_bytes, original_fits=original_fits)
+    return CheckpointLayers(resolved).sizes(parameters) if resolved.keeps_fp8 else WeightSizes(parameters)
 
 
 def resolve_without_device(models: Models, settings: WorkerSettings, device: str) -> ResolvedConfig:
@@ -81,10 +92,11 @@ def _for_generation(models: Models, settings: WorkerSettings, device: str) -> Re
         engine=engine,
         dtype=settings.dtype,
         context=context,
-        loader=choose_loader(models, settings, device, config),
+        loader=choose_loader(models, settings, device, engine, config),
         adaptation=adaptation,
         runs_own_code=runs_own_code,
     )
+    resolved = with_checkpoint_form(resolved, config)
     check_conflicts(resolved, rules.CONFLICTS)
     check_sliding_window(resolved, config)
     if models.draft:
@@ -93,9 +105,9 @@ def _for_generation(models: Models, settings: WorkerSettings, device: str) -> Re
 
 
 def _check_draft_model(resolved: ResolvedConfig, config: Any) -> None:
-    if why_not_planned(config) or getattr(config, "quantization_config", None):
+    if why_not_planned(config) or is_gptq(config):
         raise Refused(
-            f"{option_name('speculate')} needs an unquantized model that the planned engine runs, not "
+            f"{option_name('speculate')} needs a model that the planned engine runs and that is not in GPTQ, not "
             f"{resolved.settings.speculate}."
         )
     positions = checkpoint.context_length(config, None)

@@ -22,10 +22,11 @@ from warmbatch_worker.devices.base import Device
 from warmbatch_worker.devices.gaudi.environment import HpuEnvironment
 from warmbatch_worker.devices.gaudi.experts import fuse_experts
 from warmbatch_worker.devices.gaudi.inference import enter_inference_mode, mark_scales_constant
-from warmbatch_worker.devices.gaudi.kernels import GaudiFp8Kernels, GaudiKernels, compile_layer
+from warmbatch_worker.devices.gaudi.kernels import GaudiFp8Kernels, GaudiKernels, compile_layer, fp8_support_of
 from warmbatch_worker.devices.gaudi.recipes import RecipeCache, recipes_key
 from warmbatch_worker.devices.moving import move_offloaded
 from warmbatch_worker.engines.device_sampler.sampler import DeviceSampler
+from warmbatch_worker.engines.fp8_linear import Fp8Support
 from warmbatch_worker.engines.padded.gaudi import GaudiGenerator
 from warmbatch_worker.engines.padded.gaudi_options import uses_slots
 from warmbatch_worker.engines.padded.gaudi_repairs import keep_cache_type, patch_peft, patch_transformers
@@ -106,6 +107,9 @@ class Hpu(Device):
 
     def sampler(self) -> Sampler:
         return DeviceSampler(self._htcore.mark_step)
+
+    def fp8_support(self) -> Fp8Support:
+        return fp8_support_of(self.kind)
 
     def check_libraries(self, resolved: ResolvedConfig) -> None:
         if resolved.engine != "padded":

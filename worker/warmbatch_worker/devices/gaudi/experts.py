@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from warmbatch_worker.devices.gaudi.kernels import rounded_to_fp8
+from warmbatch_worker.engines.fp8_linear import Fp8Linear
+from warmbatch_worker.engines.input_rounding import scales_for_fp8
 from warmbatch_worker.engines.planned.static.mixture import DenseExperts, StaticMixture
 
 _ACTIVATIONS = ("silu", "gelu", "relu")
@@ -28,6 +31,10 @@ def _kernel_for(experts: DenseExperts, dtype: torch.dtype) -> "type[FusedExperts
     layers = [getattr(expert, name) for expert in experts.members for name in _PROJECTIONS.values()]
     if all(type(layer) is nn.Linear for layer in layers):
         return FusedExperts
+    if all(type(layer) is Fp8Linear and not layer.has_blocks for layer in layers) and dtype == torch.bfloat16:
+        return FusedCheckpointExperts
+    if all(type(layer) in (nn.Linear, Fp8Linear) for layer in layers):
+        return FusedExpandingExperts
     # Neural Compressor's layers have no such scale if they simulate FP8, or if they find it anew for each input.
     if dtype == torch.bfloat16 and all(getattr(layer, "scale_input", None) is not None for layer in layers):
         return FusedFp8Experts
@@ -78,3 +85,32 @@ class FusedFp8Experts(FusedExperts):
             permuted_weights=False,
             **self._arguments(chosen, shares),
         )
+
+
+class FusedCheckpointExperts(FusedExperts):
+    """Multiplies by an FP8 checkpoint's weights. Each token gets its own scales, even if the checkpoint has some."""
+
+    def forward(self, tokens: Tensor, chosen: Tensor, shares: Tensor) -> Any:
+        largest = self._layers("w1")[0].rounding.largest_fp8
+        scales = scales_for_fp8(tokens, largest)
+        return torch.ops.hpu.mixture_of_experts.fp8_dynamic(
+            hidden_states=rounded_to_fp8(tokens, scales, largest),
+            d_scale_hidden_states=scales,
+            **{f"d_scale_{name}": [each.weight_scale.view(-1) for each in self._layers(name)] for name in _PROJECTIONS},
+            permuted_weights=True,
+            **self._arguments(chosen, shares),
+        )
+
+
+class FusedExpandingExperts(FusedExperts):
+    """Holds the FP8 weights that the kernel cannot take, and expands one mixture's for the time of its product."""
+
+    def forward(self, tokens: Tensor, chosen: Tensor, shares: Tensor) -> Any:
+        expanded = {name: [_expanded(layer) for layer in self._layers(name)] for name in _PROJECTIONS}
+        return torch.ops.hpu.mixture_of_experts(
+            hidden_states=tokens, permuted_weights=True, **self._arguments(chosen, shares) | expanded
+        )
+
+
+def _expanded(layer: Any) -> Any:
+    return layer.expanded_weight() if type(layer) is Fp8Linear else layer.weight

@@ -7,8 +7,10 @@ import torch.fx.experimental._config
 from torch import Tensor
 
 from warmbatch_worker.architectures.table import planned_support
+from warmbatch_worker.engines.fp8_linear import Fp8Linear, Fp8Support
 from warmbatch_worker.engines.planned.hf_model import Forward
 from warmbatch_worker.engines.planned.static.kernels import Fp8Kernels
+from warmbatch_worker.engines.scaled_linear import FP8, LARGEST_FP8
 
 _LARGEST_ON_GAUDI_2 = 240.0  # Its FP8 keeps the highest exponent for infinity and NaN.
 _MAX_TRACES = 4096  # Past its limit, which is 8 by default, dynamo silently stops compiling.
@@ -76,6 +78,29 @@ class GaudiFp8Kernels(Fp8Kernels):
             self.encode(left, left_scale), False, stored, transposed, None, left.dtype, left_scale, scale, None, False
         )
         return product
+
+
+def fp8_support_of(card: str) -> Fp8Support:
+    """Gaudi 2 gets a checkpoint's values halved and its scales doubled, which changes only the very smallest values."""
+    has_whole_range = GaudiFp8Kernels(card).largest == LARGEST_FP8
+    return Fp8Support(_fp8_product, LARGEST_FP8 if has_whole_range else LARGEST_FP8 / 2)
+
+
+def rounded_to_fp8(states: Tensor, scales: Tensor, largest: float) -> Tensor:
+    """Return the states divided by their scales, in FP8. Values beyond the range saturate."""
+    limits = (scales * largest).to(states.dtype)
+    within = states.clamp(-limits, limits)
+    rounded: Tensor = torch.ops.hpu.cast_to_fp8_v2(within, scales.reciprocal(), False, False, FP8)[0]
+    return rounded
+
+
+def _fp8_product(layer: Fp8Linear, states: Tensor) -> Tensor:
+    scales = layer.rounding.fp8_scales(states)
+    rounded = rounded_to_fp8(states, scales, layer.rounding.largest_fp8)
+    product: Tensor = torch.ops.hpu.fp8_gemm_v2(
+        rounded, False, layer.weight, True, None, states.dtype, scales, layer.weight_scale.view(-1), layer.bias, False
+    )
+    return product
 
 
 def compile_layer(forward: Forward) -> Forward:

@@ -27,7 +27,7 @@ class LoraHooks:
     def __init__(self, model: Any) -> None:
         for layer in filter(lora_weights_of, model.modules()):
             own = lora_weights_of(layer)
-            like = layer.weight
+            like = model.get_input_embeddings().weight  # The layer's own may be in FP8.
             owners = [number for number, each in own.items() for _ in range(len(each.down))]
             layer.register_buffer("downs", torch.cat([each.down for each in own.values()]).to(like), persistent=False)
             layer.register_buffer("ups", torch.cat([each.up for each in own.values()], 1).to(like), persistent=False)

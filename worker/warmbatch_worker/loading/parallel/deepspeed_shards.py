@@ -14,11 +14,10 @@ import torch
 from warmbatch_worker.architectures.row import DeepSpeedSupport
 from warmbatch_worker.architectures.table import architecture_of, model_types
 from warmbatch_worker.checkpoints.model import empty_model, load_weights
-from warmbatch_worker.checkpoints.source import ModelSource
+from warmbatch_worker.checkpoints.source import ModelSource, safetensors_in
 from warmbatch_worker.checkpoints.unused_weights import check_unused
 from warmbatch_worker.config.resolved import ResolvedConfig
-from warmbatch_worker.config.validation import require
-from warmbatch_worker.errors import Refused
+from warmbatch_worker.errors import Refused, require
 from warmbatch_worker.options import option_name, option_set_to
 from warmbatch_worker.scratch import fresh_folder
 
@@ -89,9 +88,7 @@ def _files_with_all_of(model: Any, source: ModelSource, support: DeepSpeedSuppor
     assert source.folder
     named = model.base_model if support.checkpoint_of_base_model else model
     missing = dict(named.named_parameters())
-    index = source.folder / "model.safetensors.index.json"
-    names = set(json.loads(index.read_text())["weight_map"].values()) if index.is_file() else {"model.safetensors"}
-    paths = sorted(str(path.absolute()) for name in names if (path := source.folder / name).is_file())
+    paths = [str(path.absolute()) for path in safetensors_in(source.folder) if path.is_file()]
     unused: set[str] = set()
     for each in paths:
         with safetensors.safe_open(each, "pt") as file:

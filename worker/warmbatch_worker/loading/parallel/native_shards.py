@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, distributed, nn
 
 from warmbatch_worker.architectures.table import model_types
-from warmbatch_worker.checkpoints.model import empty_model, load_weights
+from warmbatch_worker.checkpoints.model import empty_model
 from warmbatch_worker.checkpoints.source import ModelSource
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.errors import Refused
@@ -38,10 +38,16 @@ def _optimum_habana_splits_evenly(config: Any, ranks: int) -> bool:
     return bool(mlp_share * ranks == config.intermediate_size and heads_fill_width)
 
 
-def load(resolved: ResolvedConfig, source: ModelSource) -> Any:
+def split_dimension(layer: str) -> int | None:
+    """Return the dimension along which the weight of the layer with that name is split, if it is."""
+    own = layer.rpartition(".")[2]
+    if own in _BY_OUTPUT:
+        return 0
+    return 1 if own in _BY_INPUT else None
+
+
+def split(model: Any, resolved: ResolvedConfig, source: ModelSource) -> Any:
     rank = distributed.get_rank()
-    # It is mapped from the files, so the ranks share its memory.
-    model = load_weights(source, getattr(torch, resolved.dtype))
     if resolved.uses_optimum_habana:
         return _by_optimum_habana(model, source, rank, resolved.ranks)
     for parent in list(model.modules()):

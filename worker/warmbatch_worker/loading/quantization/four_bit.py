@@ -19,8 +19,7 @@ from warmbatch_worker.checkpoints.model import empty_model, generation_config, l
 from warmbatch_worker.checkpoints.source import ModelSource, model_files
 from warmbatch_worker.checkpoints.unused_weights import check_unused
 from warmbatch_worker.config.resolved import ResolvedConfig
-from warmbatch_worker.config.validation import require
-from warmbatch_worker.errors import Refused
+from warmbatch_worker.errors import Refused, require
 from warmbatch_worker.options import option_set_to
 from warmbatch_worker.scratch import fresh_folder
 

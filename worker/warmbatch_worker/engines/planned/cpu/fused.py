@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from warmbatch_worker.architectures.table import planned_support
+from warmbatch_worker.engines.input_rounding import RoundedLinear
 from warmbatch_worker.engines.planned.backend import AttentionParams
 from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, Buffer, Linear, padded, whole_vectors
 from warmbatch_worker.engines.planned.cpu.elementwise import gate, rms_norm, rotate
@@ -24,10 +25,12 @@ from warmbatch_worker.engines.planned.step import Step
 
 
 def can_fuse(model: Any) -> bool:
-    """Return whether the model is transformers' own class, with Llama's layout and a known activation."""
+    """Return whether the model is transformers' own, with Llama's layout, plain layers and a known activation."""
     model_type = model.config.model_type
     is_transformers_class = type(model).__module__ == f"transformers.models.{model_type}.modeling_{model_type}"
     if not is_transformers_class or not planned_support(model.config).fused:
+        return False
+    if any(isinstance(module, RoundedLinear) for module in model.modules()):
         return False
     return curve_of(model.base_model.layers[0].mlp.act_fn) is not None
 

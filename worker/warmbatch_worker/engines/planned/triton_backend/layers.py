@@ -11,10 +11,11 @@ from typing import Any
 from torch import Tensor
 
 from warmbatch_worker.architectures.table import planned_support
+from warmbatch_worker.engines.fp8_linear import Fp8Linear
 from warmbatch_worker.engines.planned.backend import Attend, CacheShape
 from warmbatch_worker.engines.planned.hf_model import attention_params_of, decoder_of, is_stock, layers_of
 from warmbatch_worker.engines.planned.triton_backend.kernels.elementwise import Norm, activate, normalize, rotate
-from warmbatch_worker.engines.planned.triton_backend.projections import Projection
+from warmbatch_worker.engines.planned.triton_backend.projections import fp8_product, projection_of
 
 _IS_GELU = {"SiLU": False, "SiLUActivation": False, "GELUTanh": True, "PytorchGELUTanh": True}  # By class.
 
@@ -35,6 +36,8 @@ class FusedLayers:
         for module in decoder_of(model).modules():
             if is_stock(module) and type(module).__name__.endswith("RMSNorm") and hasattr(module, "weight"):
                 self._replace(module, partial(_normalize_any, self._norm(module)))
+            elif isinstance(module, Fp8Linear):  # For those that are called one by one.
+                self._replace(module, partial(module.forward, product=fp8_product))
 
     def _fuse_parts(self, layer: Any) -> None:
         for module in layer.modules():
@@ -76,8 +79,8 @@ class FusedLayers:
 class _Attention:
     def __init__(self, module: Any, shape: CacheShape, query_norm: Norm, key_norm: Norm) -> None:
         names = ["qkv_proj"] if hasattr(module, "qkv_proj") else ["q_proj", "k_proj", "v_proj"]
-        self.first = Projection(*(getattr(module, name) for name in names))
-        self.last = Projection(module.o_proj)
+        self.first = projection_of(*(getattr(module, name) for name in names))
+        self.last = projection_of(module.o_proj)
         self._shape = shape
         self._norms = query_norm, key_norm
         self._params = attention_params_of(module)
@@ -100,8 +103,8 @@ class _Attention:
 class _Mlp:
     def __init__(self, module: Any) -> None:
         names = ["gate_up_proj"] if hasattr(module, "gate_up_proj") else ["gate_proj", "up_proj"]
-        self.first = Projection(*(getattr(module, name) for name in names))
-        self.last = Projection(module.down_proj)
+        self.first = projection_of(*(getattr(module, name) for name in names))
+        self.last = projection_of(module.down_proj)
         self._is_gelu = _IS_GELU[_activation_of(module)]
 
     def __call__(self, states: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from warmbatch_worker.engines.input_rounding import SMALLEST_SCALE
 from warmbatch_worker.engines.planned.triton_backend.card import power_of_two
 from warmbatch_worker.engines.planned.triton_backend.kernels import fp8
 
@@ -72,6 +73,27 @@ def quantize(states: Tensor, fp8_scale: Tensor) -> Tensor:
     out = _empty(states, size, fp8_scale)
     _quantize[(len(out), triton.cdiv(size, _PART))](states, out, fp8_scale, SIZE=size, PART=_PART)
     return _as_result(out)
+
+
+def quantize_groups(states: Tensor, group_size: int) -> tuple[Tensor, Tensor]:
+    """Return contiguous `[tokens, size]` in FP8, and the scales, `[tokens, groups]`, at which it fills the range."""
+    tokens, size = states.shape
+    out = states.new_empty(tokens, size, dtype=torch.uint8)
+    scales = states.new_empty(tokens, size // group_size, dtype=torch.float32)
+    width = power_of_two(group_size)
+    lines = max(1, _PART // width)
+    _quantize_groups[(triton.cdiv(scales.numel(), lines),)](
+        states,
+        out,
+        scales,
+        scales.numel(),
+        SMALLEST=SMALLEST_SCALE,
+        SIZE=group_size,
+        LINES=lines,
+        WIDTH=width,
+        num_warps=8 if width > 2048 else 4,
+    )
+    return _as_result(out), scales
 
 
 def _empty(like: Tensor, size: int, fp8_scale: Tensor | None) -> Tensor:
@@ -174,3 +196,24 @@ def _quantize(states: tl.tensor, out: tl.tensor, fp8_scale: tl.tensor, SIZE: tl.
     columns = tl.program_id(1) * PART + tl.arange(0, PART)
     cells = tl.program_id(0).to(tl.int64) * SIZE + columns
     _store(out + cells, tl.load(states + cells, columns < SIZE).to(tl.float32), columns < SIZE, fp8_scale)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _quantize_groups(
+    states: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    count: int,
+    SMALLEST: tl.constexpr,
+    SIZE: tl.constexpr,
+    LINES: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    groups = tl.program_id(0).to(tl.int64) * LINES + tl.arange(0, LINES)
+    columns = tl.arange(0, WIDTH)[None, :]
+    mask = (groups[:, None] < count) & (columns < SIZE)
+    cells = groups[:, None] * SIZE + columns
+    values = tl.load(states + cells, mask, other=0.0).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(values), 1) / 448.0, SMALLEST)
+    tl.store(scales + groups, scale, groups < count)
+    tl.store(out + cells, fp8.encode(values / scale[:, None]), mask)

@@ -1,0 +1,1 @@
+"""Reads quantized checkpoints. GPTQ is left to its libraries, which bring layers of their own."""
