@@ -37,11 +37,11 @@ QUESTIONS = (
 def draw_picture(word: str) -> str:
     """Return the `data:` address of a sign with that word and two shapes."""
     choices = random.Random(word)
-    picture = PIL.Image.new("RGB", (640, 480), "white")
+    picture = PIL.Image.new("RGB", (1000, 250), "white")
     canvas = PIL.ImageDraw.Draw(picture)
-    canvas.text((60, 40), word, fill="black", font_size=110)
-    canvas.ellipse((60, 230, 260, 430), fill=choices.choice(COLOURS))
-    canvas.rectangle((choices.randrange(300, 450), 250, 590, 420), fill=choices.choice(COLOURS))
+    canvas.text((30, 60), word, fill="black", font_size=110)
+    canvas.ellipse((560, 30, 750, 220), fill=choices.choice(COLOURS))
+    canvas.rectangle((choices.randrange(780, 880), 40, 970, 210), fill=choices.choice(COLOURS))
     file = io.BytesIO()
     picture.save(file, "PNG")
     return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()

@@ -90,6 +90,7 @@ def test_a_task_that_is_refused_becomes_a_failed_job_and_logs_no_prompt(fleet, s
     tasks = {
         "did you mean `priority`": send(rows_of(["a secret"]), priorty=1),
         "s3:// address or a list": send(str(tmp_path / "a-file-of-the-controller")),
+        "takes no `allowed_local_media_path`": send(rows_of(["a secret"]), allowed_local_media_path=str(tmp_path)),
         "again on line 2": send(rows_of(["a secret"]) * 2),
         "no such object": send(f"{fleet.variables['WARMBATCH_STORE']}/absent.jsonl"),
     }

@@ -8,8 +8,10 @@ import torch
 
 from support.batches import answers, chat, completion, read_lines, write_batch
 from support.fork_server import ForkedProcess, run_forked
+from support.images import CAT, DOG, asking, data_address
 from support.models.adapters import save_adapter
 from support.models.decoders import PADDED_VARIANTS, VARIANTS, byte_level_tokenizer, save_model, tiny_model
+from support.models.vision import save_vision_model
 from support.two_ranks import PROMPT
 from support.workers import ROWS, prompt_of
 from warmbatch_worker.architectures.table import model_types
@@ -154,6 +156,14 @@ def test_experts_on_two_ranks_give_the_tokens_of_one(variant, flags, split, run,
     model = save_model(tmp_path / "model", variant=variant)
     two = split(VARIED, "--enable-expert-parallel", "--speculate", "ngram", *flags, model=model)
     assert (two.returncode, run(VARIED, model=model).status) == (0, 0), two.stderr
+    assert two.answers == answers(output)
+
+
+def test_the_first_rank_hands_the_features_of_images_to_the_other(split, run, output, tmp_path):
+    save_vision_model(model := tmp_path / "model", "qwen3_vl", num_attention_heads=4, num_key_value_heads=2)
+    rows = [asking(data_address(image)) for image in (CAT, DOG)]
+    two = split(rows, "--parallel-strategy", "native", model=model)
+    assert (two.returncode, run(rows, model=model).status) == (0, 0), two.stderr
     assert two.answers == answers(output)
 
 

@@ -99,7 +99,7 @@ _TEMPLATE = (
 )
 
 
-def save_vision_model(folder, kind, seed=0):
+def save_vision_model(folder, kind, seed=0, **text_changes):
     """Save the files that such a checkpoint has on the hub, and return the model."""
     if kind not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this release of transformers has no {kind}")
@@ -115,7 +115,7 @@ def save_vision_model(folder, kind, seed=0):
     (folder / "preprocessor_config.json").write_text(json.dumps(row["pixels"] | named))
     (folder / "processor_config.json").write_text(json.dumps(row.get("options", {}) | named))
     ids = {f"{name}_id": tokenizer.convert_tokens_to_ids(token) for name, token in row["tokens"].items()}
-    parts = json.loads(json.dumps({"text_config": _TEXT | row["text"], "vision_config": row["vision"]}))
+    parts = json.loads(json.dumps({"text_config": _TEXT | row["text"] | text_changes, "vision_config": row["vision"]}))
     config = AutoConfig.for_model(kind, **parts, **row.get("config", {}), pad_token_id=1, tie_word_embeddings=False)
     config.update(ids)
     torch.manual_seed(seed)

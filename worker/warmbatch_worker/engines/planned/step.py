@@ -10,7 +10,7 @@ class SpanImages:
     """What a sequence's images change about one of its spans."""
 
     offsets: Any = None  # An array with the places of the span's image tokens, if it has any.
-    features: Any = None  # A tensor on the host, `[depth, image tokens, width]`.
+    features: Any = None  # An array `[depth, image tokens, width]`.
     rotary_shifts: Any = None  # An array `[3, tokens]`, if the model has three axes. Its last column goes on for ever.
     whole_runs: list[range] = field(default_factory=list)  # The runs of positions whose tokens all see each other.
 

@@ -79,7 +79,7 @@ class ImageEncoder:
             return None if shifts is None else SpanImages(rotary_shifts=shifts)
         return SpanImages(
             offsets=np.array(offsets) - span.start,
-            features=torch.cat(features, 1),
+            features=torch.cat(features, 1).float().numpy(),  # A tensor could not be sent to the other ranks.
             rotary_shifts=shifts,
             whole_runs=images.whole_runs,
         )

@@ -28,10 +28,10 @@ class TokenImages(NamedTuple):
         start = 0
         for span in step.spans:
             if span.images and (own := span.images.features) is not None:
-                features = own.new_zeros(len(own), size, own.shape[2]) if features is None else features
+                features = torch.zeros(len(own), size, own.shape[2]) if features is None else features
                 indices = torch.from_numpy(span.images.offsets + start)
                 is_image[indices] = True
-                features[:, indices] = own
+                features[:, indices] = torch.from_numpy(own)
             if span.images and (own := span.images.rotary_shifts) is not None:
                 shifts = np.zeros((3, size), np.int64) if shifts is None else shifts
                 shifts[:, start : start + span.length] = own.take(np.arange(span.length), axis=1, mode="clip")
