@@ -56,8 +56,8 @@ def compare(name: str, library: Library, ours: Callable[[], tuple[float, np.ndar
 
 
 def compare_reranking(data: Path, rounds: int) -> None:
-    """Score each of 50 questions against six answers."""
-    problems = rows(data / "gsm8k_test_300.jsonl")
+    """Score each of 20 questions against six answers."""
+    problems = rows(data / "gsm8k_test_300.jsonl")[:120]
     queries = [problems[number // 6]["question"] for number in range(len(problems))]
     documents = [problem["answer"] for problem in problems]
     pairs = list(zip(queries, documents, strict=True))
@@ -75,7 +75,7 @@ def compare_reranking(data: Path, rounds: int) -> None:
 def compare_classification(data: Path, rounds: int) -> None:
     """The pipeline does not sort its texts, so it gets them sorted by length, which spares it most padding."""
     problems, tasks = rows(data / "gsm8k_test_300.jsonl"), rows(data / "self_instruct_seed_tasks.jsonl")
-    texts = [problem["question"] for problem in problems[:100]] + [task["instruction"] for task in tasks[:100]]
+    texts = [problem["question"] for problem in problems[:80]] + [task["instruction"] for task in tasks[:80]]
     texts.sort(key=len)
     classify = pipeline("text-classification", CLASSIFIER, device="cpu", top_k=None, truncation=True)
     classify(texts[:8])

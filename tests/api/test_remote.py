@@ -9,6 +9,7 @@ import pytest
 
 from support.batches import read_lines
 from support.fleet import TIMEOUT, gated, rows_of, until, until_rows
+from support.models.encoders import TEXTS, save_classifier
 from warmbatch import Client, Refused, UnknownJob, WarmbatchError, backoff
 from warmbatch.local.servers import free_port
 
@@ -89,3 +90,31 @@ def test_a_wrong_address_is_named(monkeypatch):
             Client(**given)
     with pytest.raises(WarmbatchError, match="check the server and `url`"):
         Client(url=f"http://127.0.0.1:{free_port()}").workers()
+
+
+@pytest.mark.slow
+def test_a_worker_finds_that_its_model_reranks_and_classifies(local_fleet, serve, tmp_path):
+    from sentence_transformers import CrossEncoder
+
+    folder = str(save_classifier(tmp_path / "model", labels=("relevant",)))
+    theirs = CrossEncoder(folder, device="cpu").predict([("the sky", text) for text in TEXTS])
+    local_fleet.lease = 20
+    local_fleet.controller()
+    local_fleet.worker(model=folder, main="warmbatch")
+    client = Client(url=f"{serve(local_fleet, '--model', folder).url}/v1", api_key="old-key")
+    rows = [{"q": "the sky", "d": text} for text in TEXTS]
+    body = {"model": folder, "query": "the sky", "documents": TEXTS}
+    jobs = [
+        client.submit(rows, rerank=("q", "d"), model=folder),
+        client.submit(rows, classify="d", model=folder),
+        client.submit([{"custom_id": "a", "method": "POST", "url": "/v1/rerank", "body": body}]),
+    ]
+    assert [job.wait(2 * TIMEOUT).rows.failed for job in jobs] == [0, 0, 0]
+    reranked, classified, (ranking,) = (list(job.results()) for job in jobs)
+    assert [each.score for each in reranked] == pytest.approx(theirs, abs=1e-4)
+    assert {(each.label, *each.probabilities) for each in classified} == {("relevant", "relevant")}
+    best = ranking.line["response"]["body"]["results"][0]["index"]
+    assert (best, ranking.score) == (theirs.argmax(), pytest.approx(theirs[0], abs=1e-4))
+    jobs[1].save(tmp_path / "labels.parquet")
+    saved = pq.read_table(tmp_path / "labels.parquet")["probabilities"].to_pylist()
+    assert saved == [each.probabilities for each in classified]

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from warmbatch.recipes.steps.similarity import (
+from warmbatch.recipes.steps.dedupe.similarity import (
     CosineIndex,
     LshIndex,
     exact_signatures,

@@ -52,9 +52,9 @@ class RecipeWorkers:
         versions: dict[StepModel, tuple[str, ...]] = {}
         for model in wanted:
             options = replace(
-                common if generators and model.task == "embed" else self._options, revision=model.revision
+                common if generators and model.task != "generate" else self._options, revision=model.revision
             )
-            if len(wanted) > 1:  # An embedding model would otherwise start ranks on every card.
+            if len(wanted) > 1:  # An encoder would otherwise start ranks on every card.
                 options = replace(options, data_parallel=1)
             with spelling(as_key, only={"revision"}):
                 models = self._models[model] = options.find_models(model.name)

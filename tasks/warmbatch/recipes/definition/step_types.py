@@ -5,14 +5,16 @@ from typing import Annotated, Any, NamedTuple
 
 from warmbatch.recipes.steps.base import BuildContext, RecipeStep
 from warmbatch.recipes.steps.best import Best, BestStep
+from warmbatch.recipes.steps.classify import Classify, ClassifyStep
 from warmbatch.recipes.steps.custom import Custom, CustomStep
-from warmbatch.recipes.steps.dedupe import Dedupe, DedupeStep
+from warmbatch.recipes.steps.dedupe.step import Dedupe, DedupeStep
 from warmbatch.recipes.steps.embed import Embed, EmbedStep
 from warmbatch.recipes.steps.explode import Explode, ExplodeStep
 from warmbatch.recipes.steps.fields import Jinja, short_for
 from warmbatch.recipes.steps.filter import FilterStep
 from warmbatch.recipes.steps.generate import Generate, GenerateStep
 from warmbatch.recipes.steps.judge import Judge, JudgeStep
+from warmbatch.recipes.steps.rerank import Rerank, RerankStep
 
 
 class StepType(NamedTuple):
@@ -27,6 +29,8 @@ STEP_TYPES = {
     "explode": StepType(Annotated[Explode, short_for("column")], ExplodeStep),
     "best": StepType(Annotated[Best, short_for("by")], BestStep),
     "embed": StepType(Embed, EmbedStep),
+    "rerank": StepType(Rerank, RerankStep),
+    "classify": StepType(Classify, ClassifyStep),
     "dedupe": StepType(Annotated[Dedupe, short_for("column")], DedupeStep),
     "custom": StepType(Annotated[Custom, short_for("name")], CustomStep),
 }

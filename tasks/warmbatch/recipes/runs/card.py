@@ -10,7 +10,9 @@ from warmbatch.recipes.definition.pipeline import recipe_of
 from warmbatch.recipes.state.batches import Cells
 from warmbatch.recipes.state.records import Run
 from warmbatch.recipes.state.status import RunStatus
+from warmbatch.recipes.steps.classify import Classify
 from warmbatch.recipes.steps.judge import Judge
+from warmbatch.recipes.steps.rerank import Rerank
 
 _SAMPLE_CHARACTERS = 600
 _SAMPLE_ITEMS = 8
@@ -30,8 +32,11 @@ def dataset_card(
         parts += ["**This run is short of its rows.**", _block(status.error, "text")]
     if status.models:
         parts.append("The generated columns are a model's output, which no person has checked.")
-    if scores := [_code(step.options.column) for step in recipe_of(run).steps if isinstance(step.options, Judge)]:
+    specs = recipe_of(run).steps
+    if scores := [_code(step.options.column) for step in specs if isinstance(step.options, Judge)]:
         parts.append(f"The scores in {', '.join(scores)} are model-labelled.")
+    if labels := [_code(step.options.into) for step in specs if isinstance(step.options, Rerank | Classify)]:
+        parts.append(f"The values in {', '.join(labels)} are model-labelled.")
     if status.models:
         models = [
             [_code(model.name), _code(model.version), f"{model.dtype} {model.variant}".strip()]

@@ -1,4 +1,4 @@
-"""What `generate`, `judge` and `embed` share: each makes one job of a round's rows, and reads its answers back."""
+"""What the steps that ask a model share: each makes one job of a round's rows, and reads its answers back."""
 
 import pickle
 from collections.abc import Callable, Iterable, Iterator
@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from pydantic import Field
 
 from warmbatch.formats.row import Row
+from warmbatch.formats.table.encoder_requests import is_template
 from warmbatch.formats.table.requests import RequestBuilder
 from warmbatch.formats.table.templates import Template
 from warmbatch.jobs.options import Count, InputOptions, Text, ThinkingOptions, check_options
@@ -28,7 +29,7 @@ from warmbatch_worker.options import as_key, spelling
 from warmbatch_worker.request import Request
 from warmbatch_worker.result import Answer, Choice, Failure
 
-AnswerLookup = Callable[[int], Answer | Failure]  # It is given a row's index in the job.
+AnswerLookup = Callable[[int], list[Answer] | Failure]  # It is given a row's index in the job.
 
 
 class TextModelOptions(StepOptions, ThinkingOptions):
@@ -58,6 +59,11 @@ class ModelStep(RecipeStep):
         """Return what becomes of the row, given the model's answer."""
         raise NotImplementedError
 
+    def apply_answers(self, row: RecipeRow, answers: list[Answer]) -> StepOutput:
+        """Return what becomes of the row, given all its answers. Only a text that was split has several."""
+        (answer,) = answers
+        return self.apply_answer(row, answer)
+
     @contextmanager
     def processor(self, step_run: StepRun) -> Iterator[BatchProcessor]:
         def job_rows() -> Iterator[Row]:
@@ -67,11 +73,11 @@ class ModelStep(RecipeStep):
 
         def process_batch(first_index: int, rows: list[RecipeRow]) -> StepOutput:
             for index, row in enumerate(rows, first_index):
-                answer = answer_at(index)
-                if isinstance(answer, Failure):
-                    yield Rejection(row, answer.message)
+                answers = answer_at(index)
+                if isinstance(answers, Failure):
+                    yield Rejection(row, answers.message)
                 else:
-                    yield from self.apply_answer(row, answer)
+                    yield from self.apply_answers(row, answers)
 
         with self._job_answers(step_run, step_run.name, job_rows) as answer_at:
             yield process_batch
@@ -86,7 +92,7 @@ class ModelStep(RecipeStep):
                     by_index.add(row.index.to_bytes(8), pickle.dumps(result))
                 else:
                     step_run.tokens += result.prompt_tokens + result.completion_tokens
-                    by_index.add(row.index.to_bytes(8), pickle.dumps(result.answers[0]))
+                    by_index.add(row.index.to_bytes(8), pickle.dumps(result.answers))
             yield lambda index: pickle.loads(by_index.get(index.to_bytes(8)) or b"")
 
 
@@ -120,6 +126,23 @@ def template_variables(
     with at("image"):
         image_cells = columns.image_cells(images or [])
     return lambda cells: variables(cells) | image_cells(cells)
+
+
+def text_variables(columns: ColumnSchema, **texts: str) -> Callable[[Cells], Cells]:
+    """Check an encoder's texts, each a column, a field or a template, and return a function that gives their cells."""
+    templates = {key: text for key, text in texts.items() if is_template(text)}
+    of_templates = template_variables(columns, images=None, **templates)
+    fields = {}
+    for key, text in texts.items():
+        if not is_template(text):
+            with at(key):
+                fields[text] = columns.field(text, f"`{key}`")
+    return lambda cells: of_templates(cells) | {name: field.value_in(cells) for name, field in fields.items()}
+
+
+def cut_to_fit(request: Request) -> Request:
+    """Return an encoder's request, which now loses its end if it is too long."""
+    return replace(request, encoding=replace(request.encoding, truncate_prompt_tokens=-1))
 
 
 def request_builder(max_tokens: int | None = None, **options: Any) -> RequestBuilder:

@@ -21,11 +21,12 @@ from warmbatch.recipes.state.batches import RecipeRow, Rejection
 from warmbatch.recipes.state.lookup import round_results
 from warmbatch.recipes.state.records import StoredTable
 from warmbatch.recipes.state.tables import readable_rows
-from warmbatch.recipes.steps import similarity
 from warmbatch.recipes.steps.base import BatchProcessor, BuildContext, RecipeStep, StepOptions, StepOutput, StepRun
+from warmbatch.recipes.steps.column_schema import ColumnField
+from warmbatch.recipes.steps.dedupe import similarity
+from warmbatch.recipes.steps.dedupe.similarity import Signatures, SimilarityIndex
 from warmbatch.recipes.steps.embed import EmbedStep
 from warmbatch.recipes.steps.fields import ONE_OR_LIST, TableColumn, TableFile, short_for
-from warmbatch.recipes.steps.similarity import Signatures, SimilarityIndex
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch.validation.yaml_file import ConfigError, Place, at
@@ -85,7 +86,9 @@ class DedupeStep(RecipeStep):
         self._method = _METHODS[options.method]
         with at("column"):
             self._embed = _find_embed_step(options.column, context) if options.method == "embedding" else None
-            self._field = self._embed.field if self._embed else context.columns.field(options.column, "`dedupe`")
+            self._field = (
+                _embedded_field(self._embed) if self._embed else context.columns.field(options.column, "`dedupe`")
+            )
         context.columns.compared.add(self._field.column)
         self._digest = self._embed.digest if self._embed else digest_of([options.method, self._field.path])
         for number, against in enumerate(options.against):
@@ -170,6 +173,12 @@ class DedupeStep(RecipeStep):
         return find_column(against.column or self._field.path[-1], list(table.column_types), "`against`")
 
 
+def _embedded_field(step: EmbedStep) -> ColumnField:
+    if step.field is None:
+        raise Refused(f"{step.into!r} is the embedding of a template, and `dedupe` compares a column; embed that.")
+    return step.field
+
+
 def _find_embed_step(name: str, context: BuildContext) -> EmbedStep:
     """Return the step that makes the embedding with this name, or else the last one that embeds this column."""
     columns = context.columns
@@ -180,7 +189,7 @@ def _find_embed_step(name: str, context: BuildContext) -> EmbedStep:
             return step
     path = columns.field(name, "`dedupe`").path
     for step in reversed(steps):
-        if step.field.path == path:
+        if step.field and step.field.path == path:
             return step
     raise Refused(f"No earlier step embeds {name!r}; add `- embed: {{column: {name}, model: …}}` before this one.")
 

@@ -1,0 +1,1 @@
+"""The `dedupe` step, and its measures of similarity."""
