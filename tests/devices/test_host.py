@@ -1,6 +1,8 @@
 """What every device does alike: it fits its threads to the container, and keeps tied weights tied."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -41,6 +43,17 @@ def test_a_cards_ranks_share_the_containers_cores(tmp_path, monkeypatch, files, 
     monkeypatch.setattr(torch, "set_num_threads", chosen.append)
     Card(WorkerSettings(**options), rank=0)
     assert chosen == [threads]
+
+
+@pytest.mark.slow
+def test_torch_keeps_its_threads_when_the_cpus_kernels_start():
+    program = (
+        "import torch; from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic; "
+        "torch.set_num_threads(1); Arithmetic.on_torchs_threads(torch.float32); print(torch.get_num_threads())"
+    )
+    assert (
+        subprocess.check_output([sys.executable, "-c", program], env=os.environ | {"NUMBA_NUM_THREADS": "2"}) == b"1\n"
+    )
 
 
 def test_tied_embeddings_survive_a_move_that_makes_new_parameters_and_take_new_weights():

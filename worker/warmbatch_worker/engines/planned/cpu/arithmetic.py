@@ -91,8 +91,10 @@ class Arithmetic:
 
     @classmethod
     def on_torchs_threads(cls, dtype: torch.dtype) -> "Arithmetic":
-        threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+        torchs_threads = torch.get_num_threads()
+        threads = min(torchs_threads, numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(threads)
+        torch.set_num_threads(torchs_threads)  # As Numba starts, it gives all cores to the OpenMP that the two share.
         return cls.of(dtype, threads)
 
     @property
