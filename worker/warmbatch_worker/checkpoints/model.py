@@ -29,6 +29,7 @@ from warmbatch_worker.checkpoints.classifier import has_classifier_head
 from warmbatch_worker.checkpoints.quantized.description import method_of
 from warmbatch_worker.checkpoints.quantized.formats import check_method, format_of
 from warmbatch_worker.checkpoints.quantized.weights import QuantizedWeights
+from warmbatch_worker.checkpoints.rope_fields import fill_in_rope_fields
 from warmbatch_worker.checkpoints.source import SKELETON, ModelSource, folder_with, optional_file
 from warmbatch_worker.checkpoints.unused_weights import check_has_no_head, check_unused
 from warmbatch_worker.errors import Refused, first_line
@@ -51,6 +52,7 @@ def read_hf_config(source: ModelSource) -> Any:
     """Return a model's configuration as transformers reads it, without judging whether we can run the model."""
     with reading(source, "configuration"):
         config = pretrained(AutoConfig, _without_needless_code(source))
+        fill_in_rope_fields(config)
     if not source.folder:  # Transformers corrects the tokenizers of some models, which it knows by their hub id.
         config.name_or_path = source.name
     # A name such as owner/kernel has transformers download that code and run it.
