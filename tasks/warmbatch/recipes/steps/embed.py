@@ -11,9 +11,16 @@ from warmbatch.formats.table.encoder_requests import is_template
 from warmbatch.jobs.options import ChunkOptions, EmbeddingOptions, Text
 from warmbatch.recipes.state.batches import RecipeRow
 from warmbatch.recipes.state.step_jobs import StepModel
-from warmbatch.recipes.steps.base import BuildContext, StepOptions, StepOutput, StepRun
+from warmbatch.recipes.steps.base import BuildContext, StepOutput, StepRun
 from warmbatch.recipes.steps.fields import Jinja
-from warmbatch.recipes.steps.model_step import ModelStep, cut_to_fit, job_row, request_builder, text_variables
+from warmbatch.recipes.steps.model_step import (
+    EncoderModelOptions,
+    ModelStep,
+    cut_to_fit,
+    job_row,
+    request_builder,
+    text_variables,
+)
 from warmbatch.validation.yaml_file import ConfigError, at
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.request import Request
@@ -23,12 +30,9 @@ from warmbatch_worker.startup_cache import digest_of
 _OTHER_TEXT = "against"  # What messages call a text that `dedupe` compares with.
 
 
-class Embed(StepOptions, ChunkOptions, EmbeddingOptions):
+class Embed(EncoderModelOptions, ChunkOptions, EmbeddingOptions):
     column: Jinja
     into: Text = "embedding"
-    model: Text
-    revision: Text | None = None
-    truncate: bool = False
 
 
 class EmbedStep(ModelStep):

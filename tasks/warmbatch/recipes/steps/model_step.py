@@ -48,6 +48,14 @@ class TextModelOptions(StepOptions, ThinkingOptions):
         return StepModel(name, self.revision or default_revision, "generate")
 
 
+class EncoderModelOptions(StepOptions):
+    """The keys that `embed`, `rerank` and `classify` all have. The recipe's own model generates, so is no default."""
+
+    model: Text
+    revision: Text | None = None
+    truncate: bool = False
+
+
 class ModelStep(RecipeStep):
     model: StepModel
 

@@ -3,21 +3,24 @@
 from warmbatch.jobs.options import Text
 from warmbatch.recipes.state.batches import RecipeRow
 from warmbatch.recipes.state.step_jobs import StepModel
-from warmbatch.recipes.steps.base import BuildContext, StepOptions, StepOutput
+from warmbatch.recipes.steps.base import BuildContext, StepOutput
 from warmbatch.recipes.steps.fields import Jinja
-from warmbatch.recipes.steps.model_step import ModelStep, cut_to_fit, request_builder, text_variables
+from warmbatch.recipes.steps.model_step import (
+    EncoderModelOptions,
+    ModelStep,
+    cut_to_fit,
+    request_builder,
+    text_variables,
+)
 from warmbatch.validation.yaml_file import at
 from warmbatch_worker.request import Request
 from warmbatch_worker.result import Answer
 
 
-class Rerank(StepOptions):
+class Rerank(EncoderModelOptions):
     query: Jinja
     document: Jinja
     into: Text = "score"
-    model: Text
-    revision: Text | None = None
-    truncate: bool = False
 
 
 class RerankStep(ModelStep):
