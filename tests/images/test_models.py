@@ -14,11 +14,14 @@ from support.models.vision import VISION_MODELS, picture, save_vision_model
 from support.workers import choices, worker_for
 from warmbatch_worker.architectures.table import model_types
 from warmbatch_worker.checkpoints.source import Models, find_model
+from warmbatch_worker.config.settings import WorkerSettings
+from warmbatch_worker.devices.choose import open_device
 from warmbatch_worker.engines.planned.images.encoder import ImageEncoder
 from warmbatch_worker.engines.planned.torch_backend.backend import TorchBackend
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.loading.quantization.calibration import run_to_end
 from warmbatch_worker.request import Constraint, Encoding
+from warmbatch_worker.startup.resolve import resolve_config
 
 SMALL_STEPS = {"max_num_batched_tokens": 50}  # So that steps end within images.
 
@@ -178,6 +181,17 @@ def test_qwens_first_form_of_the_configuration(tmp_path, saved):
     rope = {"rope_scaling": {"type": "mrope", "mrope_section": [4, 2, 2]}, "rope_theta": 100.0}
     (tmp_path / "config.json").write_text(json.dumps(text | rope | config))
     assert scored_answers(worker_for(tmp_path), ROWS) == saved("qwen2_vl")[2]
+
+
+def test_the_check_of_memory_counts_the_vision_encoder(saved):
+    folder, model, _ = saved("qwen2_vl")
+    planned, padded = (
+        resolve_config(Models(find_model(str(folder))), settings, open_device(settings)).weight_bytes
+        for settings in (WorkerSettings(dtype="float32", engine=engine) for engine in ("planned", "padded"))
+    )
+    assert planned / padded == pytest.approx(
+        1 / (1 - model.model.visual.num_parameters() / model.num_parameters()), 1e-3
+    )
 
 
 def test_new_weights_bring_their_vision_encoder(tmp_path, saved):

@@ -27,9 +27,7 @@ def load_image_processor(source: ModelSource) -> Any:
 
 def load_vision_model(source: ModelSource, dtype: torch.dtype) -> Any:
     """Return the composite model without its text model, which is loaded by itself."""
-    config = read_hf_config(source)
-    config.text_config.num_hidden_layers = 0
-    config.text_config.layer_types = []
+    config = _config_without_layers(source)
     with reading(source, "weights for images"):
         options = {DTYPE: dtype, "config": config, "output_loading_info": True}
         model, report = pretrained(
@@ -40,6 +38,19 @@ def load_vision_model(source: ModelSource, dtype: torch.dtype) -> Any:
     model.set_input_embeddings(None)
     model.lm_head = None
     return model.eval().requires_grad_(False)
+
+
+def count_vision_parameters(source: ModelSource) -> int:
+    with reading(source, "configuration"), torch.device("meta"):
+        skeleton = AutoModelForImageTextToText.from_config(_config_without_layers(source))
+    return sum(parameter.numel() for name, parameter in skeleton.named_parameters() if is_of_another_part(name))
+
+
+def _config_without_layers(source: ModelSource) -> Any:
+    config = read_hf_config(source)
+    config.text_config.num_hidden_layers = 0
+    config.text_config.layer_types = []
+    return config
 
 
 def _without_videos(processor_class: Any) -> Any:

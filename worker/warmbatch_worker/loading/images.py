@@ -8,7 +8,7 @@ import torch
 from warmbatch_worker.architectures.table import architecture_of
 from warmbatch_worker.checkpoints.model import read_hf_config
 from warmbatch_worker.checkpoints.source import SKELETON, ModelSource
-from warmbatch_worker.checkpoints.vision import load_image_processor, load_vision_model
+from warmbatch_worker.checkpoints.vision import count_vision_parameters, load_image_processor, load_vision_model
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import as_flag, option_set_to, spelling
@@ -52,6 +52,13 @@ def load_vision(resolved: ResolvedConfig) -> Vision:
         return Vision(facts, load_vision_model(resolved.models.main, getattr(torch, resolved.dtype)))
     except Refused as error:
         return Vision(str(error))
+
+
+def vision_parameters(resolved: ResolvedConfig) -> int:
+    """Return what `load_vision` adds to the parameters that the ranks share. The first rank holds all of it."""
+    if resolved.embedding or isinstance(image_facts_of(resolved), str):
+        return 0
+    return count_vision_parameters(resolved.models.main) * resolved.ranks
 
 
 def _obstacle(config: Any, engine: str, has_static_shapes: bool) -> str | None:

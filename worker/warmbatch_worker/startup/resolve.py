@@ -27,6 +27,7 @@ from warmbatch_worker.engines.vllm.arguments import command_line
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading.adapters import adaptation_of
 from warmbatch_worker.loading.fit import WeightSizes, check_fit, check_host_can_expand
+from warmbatch_worker.loading.images import vision_parameters
 from warmbatch_worker.loading.loaders import check_loader, choose_loader
 from warmbatch_worker.loading.quantization.checkpoint_form import log_expansion, on_device, with_checkpoint_form
 from warmbatch_worker.loading.quantization.checkpoint_layers import CheckpointLayers
@@ -59,6 +60,7 @@ def with_weight_bytes(resolved: ResolvedConfig, config: Any, free: int) -> Resol
 def _weight_sizes(resolved: ResolvedConfig, config: Any) -> WeightSizes:
     models = resolved.models
     parameters = checkpoint.count_parameters(models.main, config, as_encoder=bool(resolved.embedding))
+    parameters += vision_parameters(resolved)
     if models.draft:
         parameters += checkpoint.count_parameters(models.draft, checkpoint.load_config(models.draft))
     return CheckpointLayers(resolved).sizes(parameters) if resolved.keeps_fp8 else WeightSizes(parameters)
