@@ -11,6 +11,7 @@ import pytest
 
 from support.batches import completion, write_batch
 from support.engine_records import store_choice
+from support.models.decoders import save_model
 from support.workers import with_own_code
 from warmbatch.comparison import calibration, trials, verification
 from warmbatch.local.worker import InProcessWorker
@@ -141,6 +142,13 @@ def test_a_table_is_a_sample_too_and_an_engine_that_lacks_its_task_is_skipped(co
     done = command("verify", None, table, "--score", "text", "--report", tmp_path / "report.json")
     report = json.loads((tmp_path / "report.json").read_text())
     assert (done.status, [trial["state"] for trial in report["trials"]]) == (3, ["ran", "skipped"])
+
+
+def test_the_planned_engine_is_skipped_for_a_model_that_fails_its_trial(command, wrong_engines, tmp_path):
+    model = save_model(tmp_path / "bloom", variant="bloom")
+    done = command("verify", ROWS, "--report", tmp_path / "report.json", model=model)
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (done.status, [trial["state"] for trial in report["trials"]]) == (0, ["skipped", "ran"])
 
 
 def test_without_the_device_verify_reports_that_and_tries_nothing(command, wrong_engines, tmp_path):

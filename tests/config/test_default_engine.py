@@ -20,9 +20,9 @@ def described(folder, config):
     return Models(ModelSource("the-model", "v1", folder, trust_remote_code=True))
 
 
-def engine_on_gaudi(models, settings):
+def engine_on_gaudi(models, settings, objection=None):
     outline = read_outline(models.main)
-    return choose_engine(settings, models, "hpu", outline, outline.runs_own_code)
+    return choose_engine(settings, models, "hpu", outline, outline.runs_own_code, lambda: objection)
 
 
 @pytest.mark.parametrize(
@@ -40,6 +40,7 @@ def engine_on_gaudi(models, settings):
         ({"model_type": "llama"}, {"loading": LoadingOptions(disk_offload=True)}, "planned"),
         ({"model_type": "qwen3_moe"}, {}, "padded"),
         ({"model_type": "qwen3_moe"}, {"fp8": Fp8Settings()}, "planned"),
+        ({"model_type": "olmo"}, {}, "planned"),
         ({"model_type": "olmo"}, {"engine": "padded"}, "padded"),
         ({"model_type": "olmo"}, {"static_shapes": False}, "padded"),
         ({"model_type": "phi3"}, {"decoding": DecodingOptions(penalty_alpha=0.6, contrastive_top_k=4)}, "padded"),
@@ -54,7 +55,7 @@ def test_the_engine_is_known_before_the_device_opens(tmp_path, config, options, 
 @pytest.mark.parametrize(
     ("config", "options", "cause", "offers_planned"),
     [
-        ({"model_type": "olmo"}, {}, "no static shapes for olmo", False),
+        ({"model_type": "olmo"}, {}, "no static shapes for olmo.*it failed its trial", False),
         ({"model_type": "baichuan"} | OWN_CODE, {}, "runs its own code", False),
         ({"model_type": "llama"} | OWN_CODE, {}, "runs its own code", True),
         ({"model_type": "phi3"}, {"gaudi": GaudiOptions(attn_softmax_bf16=True)}, "has no --attn-softmax-bf16", False),
@@ -62,8 +63,18 @@ def test_the_engine_is_known_before_the_device_opens(tmp_path, config, options, 
 )
 def test_no_default_compiles_for_every_token(tmp_path, config, options, cause, offers_planned):
     with pytest.raises(Refused, match=f"{cause}.*compiles for every token.*--engine vllm.*--engine padded") as refusal:
-        engine_on_gaudi(described(tmp_path, config), WorkerSettings(**options))
+        engine_on_gaudi(described(tmp_path, config), WorkerSettings(**options), "it failed its trial")
     assert ("--engine planned" in str(refusal.value)) == offers_planned
+
+
+def test_a_failed_trial_does_not_change_the_engine_that_the_card_was_opened_for(tmp_path):
+    models, settings = (
+        described(tmp_path, {"model_type": "opt"}),
+        WorkerSettings(loading=LoadingOptions(disk_offload=True)),
+    )
+    assert with_gaudi_default(settings, models).engine == "planned"
+    with pytest.raises(Refused, match="it failed its trial; use --engine padded"):
+        engine_on_gaudi(models, settings, "it failed its trial")
 
 
 @pytest.mark.parametrize(

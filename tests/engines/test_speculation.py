@@ -106,7 +106,7 @@ def test_a_job_has_the_same_answers_and_reports_the_rate(run, output, model_fold
         (["--num-speculative-tokens", 2], None, "needs --speculate"),
         (["--speculate", "ngram", "--engine", "padded"], None, "does not support --speculate"),
         (["--static-shapes"], {}, "use --speculate ngram"),
-        ([], {"variant": "bloom"}, "that the planned engine runs"),
+        ([], {"variant": "bloom"}, "that the planned engine lists"),
         ([], {"vocab_size": 340}, "another vocabulary"),
         ([], {"max_position_embeddings": 64}, "--max-model-len 64"),
     ],

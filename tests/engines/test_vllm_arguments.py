@@ -1,13 +1,14 @@
-"""What vLLM is told on Gaudi, where vllm-gaudi honours less than vLLM does. None of this needs vLLM."""
+"""What vLLM is told on Gaudi, where it honours less, and which refusals offer it. None of this needs vLLM."""
 
 import pytest
 
 from support.models.decoders import save_model
 from warmbatch_worker.checkpoints.source import Models, find_model
 from warmbatch_worker.config.settings import Fp8Settings, WorkerSettings
+from warmbatch_worker.devices.cpu import Cpu
 from warmbatch_worker.engines.vllm.arguments import command_line
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.startup.resolve import resolve_without_device
+from warmbatch_worker.startup.resolve import resolve_config, resolve_without_device
 from warmbatch_worker.startup.vllm import _with_capped_context
 
 
@@ -68,3 +69,22 @@ def test_the_operator_has_the_last_word_on_the_cache_and_a_damaged_list_is_refus
     assert command_line(settings, long_model, "hpu")[-1] == "--kv-cache-dtype=auto"
     with pytest.raises(Refused, match="Cannot read the allowlist or blocklist"):
         command_line(WorkerSettings(engine="vllm", fp8=Fp8Settings({"blocklist": ["a"]})), long_model, "hpu")
+
+
+@pytest.mark.parametrize(
+    ("variant", "options", "cause", "offers_vllm"),
+    [
+        ("bloom", {"engine": "planned"}, "cannot be replaced", True),
+        ("bloom", {"speculate": "ngram"}, "does not support --speculate", True),
+        ("gpt2", {"tensor_parallel": 2}, "gpt2", True),
+        ("llama", {"tensor_parallel": 4}, "cannot share out the model's 2 heads", True),
+        ("llama", {"tensor_parallel": 3}, "cannot share out the model's 4 heads", False),
+        ("llama", {"max_model_len": 10**6}, "positions", False),
+        ("bloom", {"engine": "planned", "threads": 1}, "cannot be replaced", False),
+    ],
+)
+def test_a_refusal_names_vllm_only_if_that_takes_the_options(tmp_path, variant, options, cause, offers_vllm):
+    models = Models(find_model(str(save_model(tmp_path, variant=variant))))
+    with pytest.raises(Refused, match=cause) as refusal:
+        resolve_config(models, WorkerSettings(**options), Cpu(WorkerSettings(), rank=0))
+    assert ("vllm" in str(refusal.value)) == offers_vllm

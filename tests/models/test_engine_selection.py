@@ -181,13 +181,15 @@ def test_the_models_of_a_recipe_on_gaudi_agree_on_one_engine(store, model_folder
         Models(find_model(str(of_type(model_folder, tmp_path, name)))) for name in ("llama", "phi3", "opt")
     )
 
-    def shared(*generators, pin=None):
-        return with_shared_engine(list(generators), WorkerSettings(device="hpu"), store_at(str(store)), pin).engine
+    def shared(*generators, pin=None, **options):
+        settings = WorkerSettings(device="hpu", **options)
+        return with_shared_engine(list(generators), settings, store_at(str(store)), pin).engine
 
     assert (shared(llama, opt), shared(llama, phi3)) == ("padded", "planned")
     assert shared(llama, phi3, pin=ModelPin("v1", "bfloat16", "padded", 0.0)) == "padded"
+    assert shared(opt, phi3) == "planned"  # OPT gets a trial, though only on one rank.
     with pytest.raises(Refused, match="share one engine"):
-        shared(opt, phi3)
+        shared(opt, phi3, tensor_parallel=2)
 
 
 def test_a_recipe_on_gaudi_sets_engine_and_mode_before_its_first_model(harness, model_folder, tmp_path, monkeypatch):

@@ -13,6 +13,10 @@ class Refused(WarmbatchError):
     """The command, its input or its model was turned down before any work."""
 
 
+class UnsuitableEngine(Refused):
+    """The engine that was asked for cannot run the model."""
+
+
 class WrongAnswers(Refused):
     """The worker failed its self-check."""
 

@@ -15,7 +15,7 @@ from warmbatch.local.subprocess_worker import SubprocessWorker
 from warmbatch.local.worker import Assignment
 from warmbatch.models.engine_records import Trial, TrialFigures
 from warmbatch.storage.store.base import Store
-from warmbatch_worker.errors import WarmbatchError, WrongAnswers
+from warmbatch_worker.errors import UnsuitableEngine, WarmbatchError, WrongAnswers
 from warmbatch_worker.startup.candidates import Candidate
 
 log = logging.getLogger(__name__)
@@ -68,6 +68,8 @@ def _run_trial(sample: Sample, candidate: Candidate, device: str, cache: Store) 
     log.info(f"Trying {candidate} on {sample.rows:,} rows.")
     try:
         return Trial(candidate, "ran", figures=_measure(sample, candidate, cache))
+    except UnsuitableEngine as refusal:  # A model of an unlisted type shows that only as its worker starts.
+        return Trial(candidate, "skipped", str(refusal))
     except (WarmbatchError, OSError) as error:  # A library that does not load raises the latter.
         log.warning(str(error))
         return Trial(candidate, "wrong" if isinstance(error, WrongAnswers) else "failed", str(error))

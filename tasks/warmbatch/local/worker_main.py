@@ -15,7 +15,7 @@ from warmbatch.jobs.runner.parts import ShardPart
 from warmbatch.local.worker import InProcessWorker
 from warmbatch.local.worker_process import STOP_SIGNAL, WorkerDied
 from warmbatch.storage.addresses import store_at
-from warmbatch_worker.errors import Refused, WarmbatchError, WrongAnswers, first_line
+from warmbatch_worker.errors import Refused, UnsuitableEngine, WarmbatchError, WrongAnswers, first_line
 from warmbatch_worker.scratch import remove_scratch
 
 
@@ -68,8 +68,8 @@ def _serve_parent(connection: Connection) -> None:
                     on_stored = partial(send, "stored")
                     report = worker.run_as_given(store_at(store), assignment, ask_for_shards(), on_stored, name)
                     send("returned", report)
-    except WrongAnswers as error:
-        fail(WrongAnswers, str(error))
+    except (UnsuitableEngine, WrongAnswers) as error:
+        fail(type(error), str(error))
     except WarmbatchError as error:
         fail(Refused if isinstance(error, Refused) else WarmbatchError, str(error))
     except OSError as error:

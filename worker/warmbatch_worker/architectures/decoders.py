@@ -38,7 +38,7 @@ _ONLY_STATIC_SHAPES = (
 )
 
 DECODERS: dict[str, Architecture] = {
-    # Models that the planned engine runs.
+    # Models that the planned engine runs without a trial.
     "gemma": Architecture(
         planned=PlannedSupport(llama_attention=True, norm_offset=1.0),
         deepspeed=DeepSpeedSupport(summed=_LLAMA_SUMS),
@@ -138,7 +138,7 @@ DECODERS: dict[str, Architecture] = {
         ),
     ),
     "smollm3": Architecture(planned=PlannedSupport()),
-    # Models that only the padded engine runs.
+    # Models whose rows are for the padded engine alone.
     "baichuan": Architecture(gaudi=GaudiSupport(static_shapes=True, reuse_cache=True)),
     "bloom": Architecture(
         deepspeed=DeepSpeedSupport(summed=_BLOOM_SUMS, reads_checkpoint=True, checkpoint_of_base_model=True),

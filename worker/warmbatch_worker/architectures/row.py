@@ -12,6 +12,7 @@ from warmbatch_worker.architectures.vision_support import VisionSupport
 class PlannedSupport:
     """How the planned engine runs a model type."""
 
+    is_listed: bool = True  # Otherwise the model must pass a trial, and no part is replaced because of its name.
     min_transformers: int = 4  # The first major version in which its attention can be replaced.
     fused: bool = False  # It has Llama's layout, so the CPU's fused kernels can run it.
     # Its attention projects, may normalize each head, and rotates as Llama's does, so Triton's kernels can do all that.
@@ -21,8 +22,14 @@ class PlannedSupport:
     norm_offset: float = 0.0  # What its RMS norms add to their weights.
     caps_attention_scores: bool = False
     divides_logits: bool = False  # By `logits_scaling` in its configuration.
+    multiplies_logits: bool = False  # By `logit_scale`.
     float32_softmax: bool = False  # Its scores are too large for the fast softmax of Gaudi's fused attention.
     scale_in_config: bool = False  # The attention module has no `scaling`, and GPT-2's switches decide it.
+
+    @property
+    def keeps_experts(self) -> bool:
+        """Whether it is a mixture that we cannot read, so that transformers' own code must run the experts."""
+        return self.mixture_of_experts and not self.is_listed
 
 
 @dataclass(frozen=True, kw_only=True)

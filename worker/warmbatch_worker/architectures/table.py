@@ -27,10 +27,13 @@ def architecture_of(config: Any) -> Architecture:
 
 
 def planned_support(config: Any) -> PlannedSupport:
-    """Return the planned engine's part of the row, for a model that has been accepted for that engine."""
-    planned = architecture_of(config).planned
-    assert planned is not None
-    return planned
+    """Return the planned engine's part of the row. For a type without one, it is a guess that a trial must confirm."""
+    return architecture_of(config).planned or PlannedSupport(
+        is_listed=False,
+        mixture_of_experts=any("experts" in name and value for name, value in vars(config).items() if name[0] != "_"),
+        divides_logits=getattr(config, "logits_scaling", None) is not None,
+        multiplies_logits=getattr(config, "logit_scale", None) is not None,
+    )
 
 
 def encoder_support(config: Any) -> EncoderSupport:
@@ -46,10 +49,10 @@ def model_types(has_support: Callable[[Architecture], object]) -> list[str]:
 
 
 def why_not_planned(config: Any) -> str | None:
-    """Return why the planned engine cannot run a model's architecture, or None if it can."""
+    """Return why the planned engine cannot run a model's architecture without a trial, or None if it can."""
     planned = architecture_of(config).planned
     if planned is None:
-        return f"it does not run {config.model_type} models"
+        return f"it has no row for {config.model_type} models"
     if _transformers_major_version() < planned.min_transformers:
         return f"it runs {config.model_type} models only with transformers {planned.min_transformers}"
     return None

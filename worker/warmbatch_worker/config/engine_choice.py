@@ -1,10 +1,11 @@
 """Picks the engine, and refuses what it cannot do on the device. That happens before any library is patched."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from warmbatch_worker.architectures.table import architecture_of, why_not_planned
+from warmbatch_worker.architectures.table import architecture_of, planned_support, why_not_planned
 from warmbatch_worker.checkpoints.outline import read_outline
 from warmbatch_worker.checkpoints.quantized.description import is_for_fp8_products, is_gptq
 from warmbatch_worker.checkpoints.source import Models
@@ -17,7 +18,7 @@ from warmbatch_worker.config.settings import (
     given_options,
     spelled,
 )
-from warmbatch_worker.errors import Refused
+from warmbatch_worker.errors import Refused, UnsuitableEngine
 from warmbatch_worker.options import option_name, option_set_to
 
 log = logging.getLogger(__name__)
@@ -57,26 +58,54 @@ def check_one_copy(settings: WorkerSettings) -> None:
         )
 
 
-def choose_engine(settings: WorkerSettings, models: Models, device: str, config: Any, has_own_code: bool) -> str:
-    """Return the engine for a model that generates text: planned or padded."""
+def choose_engine(
+    settings: WorkerSettings,
+    models: Models,
+    device: str,
+    config: Any,
+    has_own_code: bool,
+    run_trial: Callable[[], str | None],
+) -> str:
+    """Return the engine for a model that generates text: planned or padded.
+
+    `run_trial` returns why the planned engine must not run a model of an unlisted type. It is called only if that
+    engine would otherwise be taken.
+    """
     check_gaudi_options(settings, models, device)
     check_one_copy(settings)
+    objection = None
+    if not planned_support(config).is_listed:
+        if has_own_code:
+            objection = _OWN_CODE
+        elif _is_planned_if_it_passes(settings, models, device, config):
+            objection = run_trial()
     engine = settings.engine
     reason = None
     if engine == "auto":
-        engine, reason = default_engine(settings, models, device, config, has_own_code)
-    check_engine(engine, settings, models, device, config)
+        engine, reason = default_engine(settings, models, device, config, has_own_code, objection)
+    check_engine(engine, settings, models, device, config, objection)
+    if objection and device == "hpu" and not has_own_code:  # The card has been opened in the planned engine's mode.
+        check_engine("planned", settings, models, device, config, objection)
     if reason:
         other = "planned" if engine == "padded" else "padded"
         log.info(f"Using the {engine} engine instead of the {other} one: {reason}.")
     return engine
 
 
+def _is_planned_if_it_passes(settings: WorkerSettings, models: Models, device: str, config: Any) -> bool:
+    if settings.engine == "auto":
+        return default_engine(settings, models, device, config, has_own_code=False)[0] == "planned"
+    return settings.engine == "planned" and not _obstacle_to_planned(settings, models, device, config)
+
+
 def default_engine(
-    settings: WorkerSettings, models: Models, device: str, config: Any, has_own_code: bool
+    settings: WorkerSettings, models: Models, device: str, config: Any, has_own_code: bool, objection: str | None = None
 ) -> tuple[EngineName, str | None]:
-    """Return the engine that `auto` takes where nothing was measured, and the reason if it is worth telling."""
-    not_planned = _obstacle_to_planned(settings, models, device, config)
+    """Return the engine that `auto` takes where nothing was measured, and the reason if it is worth telling.
+
+    `objection` is why an unlisted model has failed its trial. Until that has run, it is taken to pass.
+    """
+    not_planned = _obstacle_to_planned(settings, models, device, config) or objection
     if device == "hpu":
         return _default_on_gaudi(settings, models, config, has_own_code, not_planned)
     reason = not_planned or _doubt_about_planned(settings, device, has_own_code)
@@ -99,11 +128,15 @@ def with_gaudi_default(settings: WorkerSettings, models: Models) -> WorkerSettin
     return replace(settings, engine=engine)
 
 
-def check_engine(engine: str, settings: WorkerSettings, models: Models, device: str, config: Any) -> None:
+def check_engine(
+    engine: str, settings: WorkerSettings, models: Models, device: str, config: Any, objection: str | None = None
+) -> None:
     """Refuse the planned or the padded engine if it cannot run the model with these options on the device."""
-    obstacle = _obstacle_to_planned(settings, models, device, config)
+    obstacle = _obstacle_to_planned(settings, models, device, config) or objection
     if engine == "planned" and obstacle:
-        raise Refused(f"The planned engine cannot be used: {obstacle}; use {option_set_to('engine', 'padded')}.")
+        raise UnsuitableEngine(
+            f"The planned engine cannot be used: {obstacle}; use {option_set_to('engine', 'padded')}."
+        )
     if (engine, device) == ("padded", "hpu") and _has_experts_without_fp8(settings, config):
         remedy = f"use {option_set_to('engine', 'planned')}"
         if obstacle:
@@ -177,9 +210,14 @@ def _obstacle_to_planned(settings: WorkerSettings, models: Models, device: str, 
         name, support = lacking
         place = f"on {_device_title(device)} " if support.planned else ""
         return f"{place}it has no {spelled(name)}"
-    if reason := why_not_planned(config):
+    planned = planned_support(config)
+    if planned.is_listed and (reason := why_not_planned(config)):
         return reason
-    if architecture_of(config).is_mixture and (way := _obstacle_to_experts(settings, models, device, config)):
+    if not planned.is_listed and settings.ranks > 1:
+        return f"it runs {config.model_type} models only on one rank"
+    if planned.keeps_experts and (device == "hpu" or settings.static_shapes):
+        return f"it has no static shapes for the experts of {config.model_type} models"
+    if planned.mixture_of_experts and (way := _obstacle_to_experts(settings, models, device, config)):
         return f"it does not run a mixture of experts {way}"
     return None
 

@@ -7,7 +7,7 @@ from typing import Any
 import psutil
 import torch
 
-from warmbatch_worker.architectures.table import why_not_planned
+from warmbatch_worker.architectures.table import planned_support, why_not_planned
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.devices import host
@@ -58,7 +58,7 @@ class Cpu(Device):
         return DeviceMemory(in_use=process.rss, peak=max(process.rss, _peak_bytes()), free=free, total=total)
 
     def planned_backend(self, model: Any, resolved: ResolvedConfig, *, with_graphs: bool) -> DeviceBackend:
-        if resolved.keeps_layers or resolved.settings.static_shapes:
+        if resolved.keeps_layers or resolved.settings.static_shapes or planned_support(model.config).keeps_experts:
             return super().planned_backend(model, resolved, with_graphs=with_graphs)
         return CpuBackend(model, resolved.context, fp8_cache=resolved.settings.kv_cache_dtype == "fp8")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from warmbatch_worker.architectures.table import architecture_of
+from warmbatch_worker.architectures.table import planned_support
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.devices.base import Device
@@ -83,7 +83,7 @@ class Cuda(Device):
 
         # Transformers' experts and offloaded layers make the host wait, which a graph cannot. If one rank failed to
         # record a collective, the others would wait for it for ever.
-        can_record = not architecture_of(model.config).is_mixture and resolved.loader != "offload"
+        can_record = not planned_support(model.config).mixture_of_experts and resolved.loader != "offload"
         has_graphs = can_record and resolved.ranks == 1 and not settings.enforce_eager
         return TritonBackend(
             model,

@@ -41,9 +41,10 @@ def _check_features(engine: str, device: str, sequence: Sequence) -> None:
     for feature, field in wanted:
         if device not in FEATURES[feature].devices(engine):
             lacking = f"`{field}`" if feature == Feature.LOGIT_RULES else feature
-            raise _unsupported(
-                field, f"On {device}, the {engine} engine does not support {lacking}; use the planned one"
-            )
+            remedy = "use the planned one"
+            if device in FEATURES[feature].vllm:
+                remedy += ", or --engine vllm"
+            raise _unsupported(field, f"On {device}, the {engine} engine does not support {lacking}; {remedy}")
 
 
 def _logit_rules(sequence: Sequence) -> list[str]:

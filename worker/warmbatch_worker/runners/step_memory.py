@@ -39,7 +39,7 @@ def working_bytes(backend: ModelBackend, memory: Callable[[], DeviceMemory], tok
 def estimated_working_bytes(config: Any, resolved: ResolvedConfig, device: Device | type[Device]) -> int:
     """Return a generous guess at the same memory, from the model's sizes alone."""
     inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
-    inner *= getattr(config, "num_experts_per_tok", 1)
+    inner *= getattr(config, "num_experts_per_tok", None) or 1
     values = device.step_tokens(resolved.settings) * (inner + config.hidden_size) * _LAYER_TENSORS
     logits = LOGIT_ROWS * config.vocab_size * _LOGIT_TENSORS * torch.float32.itemsize
     return int(WORKSPACE + values * getattr(torch, resolved.dtype).itemsize + logits)

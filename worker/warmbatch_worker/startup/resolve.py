@@ -1,6 +1,9 @@
 """Resolves a worker's settings against the models' configurations alone, or refuses what cannot work."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from warmbatch_worker.architectures.encoder_support import RotaryLayer
@@ -19,7 +22,7 @@ from warmbatch_worker.config.engine_choice import (
     wants_encoder,
 )
 from warmbatch_worker.config.layer_partition import stage_layers
-from warmbatch_worker.config.resolved import ResolvedConfig
+from warmbatch_worker.config.resolved import Adaptation, ResolvedConfig
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.config.validation import check_conflicts
 from warmbatch_worker.devices.base import Device
@@ -32,6 +35,7 @@ from warmbatch_worker.loading.loaders import check_loader, choose_loader
 from warmbatch_worker.loading.quantization.checkpoint_form import log_expansion, on_device, with_checkpoint_form
 from warmbatch_worker.loading.quantization.checkpoint_layers import CheckpointLayers
 from warmbatch_worker.options import option_name, option_set_to
+from warmbatch_worker.selfcheck.trial import why_trial_fails
 from warmbatch_worker.startup.context import capped_context, check_sliding_window
 
 
@@ -39,10 +43,11 @@ def resolve_config(models: Models, settings: WorkerSettings, device: Device) -> 
     """Settle everything about a worker on this device, and check that its model fits."""
     config = checkpoint.read_config(models.main)
     resolved = on_device(resolve_without_device(models, settings, device.name), device)
-    check_conflicts(resolved, rules.DEVICE_CONFLICTS)
-    dtype = device.choose_dtype(resolved.dtype, checkpoint.checkpoint_dtype(config))
-    resolved = replace(resolved, dtype=str(dtype).removeprefix("torch."))
-    check_loader(resolved, config)
+    with _offering_vllm(models, settings, device.name):
+        check_conflicts(resolved, rules.DEVICE_CONFLICTS)
+        dtype = device.choose_dtype(resolved.dtype, checkpoint.checkpoint_dtype(config))
+        resolved = replace(resolved, dtype=str(dtype).removeprefix("torch."))
+        check_loader(resolved, config)
     device.check_libraries(resolved)
     log_expansion(resolved, config)
     resolved = with_weight_bytes(resolved, config, device.memory().free)
@@ -73,15 +78,39 @@ def resolve_without_device(models: Models, settings: WorkerSettings, device: str
     config = checkpoint.read_config(models.main)
     if wants_encoder(settings, checkpoint.is_encoder(config)) or is_for_embeddings(models, settings):
         return _for_embeddings(models, settings, device, config)
-    return _for_generation(models, settings, device)
-
-
-def _for_generation(models: Models, settings: WorkerSettings, device: str) -> ResolvedConfig:
     config = checkpoint.load_config(models.main)
+    with _offering_vllm(models, settings, device):
+        return _for_generation(models, settings, device, config)
+
+
+@contextmanager
+def _offering_vllm(models: Models, settings: WorkerSettings, device: str) -> Iterator[None]:
+    """Make a refusal name the vllm engine, if that takes the same model and options."""
+    try:
+        yield
+    except Refused as refusal:
+        if "vllm" not in str(refusal) and _suits_vllm(models, settings, device):
+            refusal.args = (f"{refusal} Or use {option_set_to('engine', 'vllm')}, if vLLM has this model.",)
+        raise
+
+
+def _suits_vllm(models: Models, settings: WorkerSettings, device: str) -> bool:
+    try:
+        if is_for_embeddings(models, settings):
+            return False
+        _for_vllm(models, replace(settings, engine="vllm"), device)
+    except Refused:
+        return False
+    heads = getattr(checkpoint.read_config(models.main), "num_attention_heads", settings.tensor_parallel)
+    return heads % settings.tensor_parallel == 0  # vLLM copies KV heads to spare ranks, but not these.
+
+
+def _for_generation(models: Models, settings: WorkerSettings, device: str, config: Any) -> ResolvedConfig:
     runs_own_code = checkpoint.runs_own_code(models.main, config)
-    engine = choose_engine(settings, models, device, config, runs_own_code)
     context = capped_context(checkpoint.context_length(config, settings.max_model_len), settings, device)
     adaptation = adaptation_of(models, config)
+    trial = partial(_why_trial_fails, config, context, adaptation, device, settings)
+    engine = choose_engine(settings, models, device, config, runs_own_code, trial)
     if adaptation.length > context // 2:
         raise Refused(
             f"The adapter takes {adaptation.length} of the context's {context} tokens; raise "
@@ -106,10 +135,18 @@ def _for_generation(models: Models, settings: WorkerSettings, device: str) -> Re
     return resolved
 
 
+def _why_trial_fails(
+    config: Any, context: int, adaptation: Adaptation, device: str, settings: WorkerSettings
+) -> str | None:
+    if adaptation.style not in ("none", "merged"):
+        return f"it takes no adapter with tokens or layers of its own for {config.model_type} models"
+    return why_trial_fails(config, context, device, has_static_shapes=device == "hpu" or bool(settings.static_shapes))
+
+
 def _check_draft_model(resolved: ResolvedConfig, config: Any) -> None:
     if why_not_planned(config) or is_gptq(config):
         raise Refused(
-            f"{option_name('speculate')} needs a model that the planned engine runs and that is not in GPTQ, not "
+            f"{option_name('speculate')} needs a type that the planned engine lists, and no GPTQ weights, unlike "
             f"{resolved.settings.speculate}."
         )
     positions = checkpoint.context_length(config, None)

@@ -4,7 +4,7 @@ import re
 from functools import cache
 from typing import Any
 
-from warmbatch_worker.text.reasoning import ReasoningState
+from warmbatch_worker.text.reasoning import ReasoningTracker
 
 _INCOMPLETE = "\ufffd"  # What tokenizers give for part of a character.
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -87,7 +87,7 @@ class StopChecker:
     """Watches an answer for stop strings, which may start and end anywhere within tokens. Thinking does not count."""
 
     def __init__(
-        self, detokenizer: IncrementalDetokenizer, stops: list[str], reasoning: ReasoningState | None = None
+        self, detokenizer: IncrementalDetokenizer, stops: list[str], reasoning: ReasoningTracker | None = None
     ) -> None:
         self._detokenizer = detokenizer
         self._stops = stops

@@ -63,7 +63,7 @@ class TextProcessor:
             end_tokens=facts.end_tokens,
             continues_prompt=facts.continues_prompt,
         )
-        self.has_reasoning = self._structure.markers is not None
+        self.has_reasoning = self._structure.has_reasoning
 
     def for_tokenizer(self, tokenizer: Any, end_tokens: frozenset[int], images: ImageFacts | str) -> "TextProcessor":
         """Return a processor with the same limits for the tokenizer that came with new weights."""
@@ -271,7 +271,7 @@ class TextProcessor:
         drops_last = isinstance(ending, int) and not stopping.include_stop_str_in_output
         tokens = sequence.tokens[:-1] if drops_last else sequence.tokens
         detokenizer = self._detokenizer(request, prompt)
-        thinking, start = self._structure.parts(request, prompt, sequence.own_prompt, tokens)
+        thinking, start, function = self._structure.parts(request, prompt, sequence.own_prompt, tokens)
         offsets = [0] * start + _detokenize(detokenizer, tokens[start:])
         text = detokenizer.text
         if isinstance(ending, str) and isinstance(sequence.find_stop, StopChecker):
@@ -282,7 +282,7 @@ class TextProcessor:
             reasoning = self._vocabulary.text(thinking, request.reporting.skip_special_tokens, True).strip() or None
             text = text if request.is_constrained else text.lstrip()
         if request.is_constrained and sequence.finish_reason == "stop":
-            text, calls = self._structure.finished(request, text)
+            text, calls = self._structure.finished(request, text, function)
         offsets = [min(offset, len(text)) for offset in offsets]
         if drops_last:
             offsets.append(len(text))

@@ -1,7 +1,7 @@
 """Tells a reasoning model's thinking from its answer."""
 
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 _SPELLINGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<seed:think>", "</seed:think>"))
 _TAIL = 8  # A template ends with a marker, if it has one, and some line breaks.
@@ -42,6 +42,14 @@ def phase_after(prompt: list[int], markers: Markers, piece: Callable[[int], str]
         if piece(token).strip():
             break
     return "undecided"
+
+
+class ReasoningTracker(Protocol):
+    tokens: list[int]  # The reasoning's text.
+    length: int  # The number of tokens before the answer.
+
+    def accept_token(self, token: int) -> bool:
+        """Advance by a token, and return whether it comes before the answer."""
 
 
 class ReasoningState:

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from warmbatch_worker.engines.base import GrammarState
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.request import Chat, Constraint, Prompt, Request, Tools
 from warmbatch_worker.result import Failure, ToolCall
+from warmbatch_worker.text.channels import ChannelGrammarState, ChannelReader, find_channels
 from warmbatch_worker.text.chat.template import ChatTemplate
 from warmbatch_worker.text.constraints.answers import checked_answer
 from warmbatch_worker.text.constraints.error_messages import unusable
@@ -23,12 +25,13 @@ from warmbatch_worker.text.constraints.matching import CompiledGrammar, GrammarC
 from warmbatch_worker.text.detokenizer import IncrementalDetokenizer, Vocabulary
 from warmbatch_worker.text.grammar_state import AnswerGrammarState
 from warmbatch_worker.text.reasoning import ReasoningState, find_markers, phase_after
-from warmbatch_worker.text.tools import CallStyle, read_calls
+from warmbatch_worker.text.tools import CallStyle, read_call_of, read_calls
 
 
 class Parts(NamedTuple):
     thinking: list[int] | None  # None if it did not think.
     answer_start: int  # The number of tokens before the answer.
+    function: str | None = None  # The function that the answer is the arguments of, if a header has named one.
 
 
 class OutputStructure:
@@ -47,34 +50,38 @@ class OutputStructure:
         self._size = size
         self._continues_prompt = continues_prompt
         self._compiler = GrammarCompiler(tokenizer, size, end_tokens)
-        self.markers = find_markers(tokenizer)
+        self._markers = find_markers(tokenizer)
+        self._channels = find_channels(tokenizer)
         self._added: dict[str, int] = tokenizer.get_added_vocab()
         self._grammar = lru_cache(128)(self._grammar_of)
 
-    def reasoning_state(self, prompt: Prompt, tokens: list[int]) -> ReasoningState | None:
+    @property
+    def has_reasoning(self) -> bool:
+        return bool(self._markers or self._channels)
+
+    def reasoning_state(self, prompt: Prompt, tokens: list[int]) -> ReasoningState | ChannelReader | None:
         """Return a tracker of the answer's reasoning, or None if it can have none.
 
         A completion is plain text, and a message that is continued has begun its answer.
         """
-        if not (self.markers and isinstance(prompt, Chat)):
+        if not isinstance(prompt, Chat):
             return None
-        phase = phase_after(tokens, self.markers, self._vocabulary.piece)
-        return None if phase == "undecided" and prompt.continue_final_message else ReasoningState(self.markers, phase)
+        if self._channels and tokens[-len(self._channels.turn) :] == self._channels.turn:
+            return ChannelReader(self._channels, self._vocabulary.piece)
+        if not self._markers:
+            return None
+        phase = phase_after(tokens, self._markers, self._vocabulary.piece)
+        return None if phase == "undecided" and prompt.continue_final_message else ReasoningState(self._markers, phase)
 
     def grammar_for(self, request: Request) -> CompiledGrammar | None:
         """Return the grammar of the request's constraint and tools, if it has any.
 
         Raise `BadRequest` if the model cannot be held to them, or to the request's thinking budget.
         """
-        if request.thinking_budget and not self.markers:
+        if request.thinking_budget and not self.has_reasoning:
             message = "The model has no tokens that mark its thinking; ask for no thinking, and no budget."
             raise BadRequest(message, "thinking_token_budget", "unsupported_value")
-        if not request.is_constrained:
-            return None
-        compiled = self._grammar(request.constraint, request.tools and msgspec.json.encode(request.tools))
-        if isinstance(compiled, Failure):
-            raise BadRequest(compiled.message, compiled.param, compiled.code)
-        return compiled
+        return self._compiled(request.constraint, request.tools) if request.is_constrained else None
 
     def grammar_state(
         self,
@@ -83,11 +90,16 @@ class OutputStructure:
         prompt: Prompt,
         tokens: list[int],
         end_tokens: frozenset[int],
-    ) -> AnswerGrammarState | None:
+    ) -> GrammarState | None:
         """Return a new state for one sequence, or None if neither a grammar nor a thinking budget holds it."""
         reasoning = self.reasoning_state(prompt, tokens)
         if not grammar and (not reasoning or request.thinking_budget is None):
             return None
+        if isinstance(reasoning, ChannelReader):
+            return self._channel_state(request, grammar, end_tokens)
+        if self._calls_in_channel(request):
+            message = "This model calls tools only in a turn of its own; let the chat template begin the answer."
+            raise BadRequest(message, "tools", "unsupported_value")
         return AnswerGrammarState(
             matcher=GrammarMatcher(grammar) if grammar else None,
             reasoning=reasoning,
@@ -104,6 +116,8 @@ class OutputStructure:
                 break
         if not (reasoning and reasoning.length):
             return Parts(None, 0)
+        if isinstance(reasoning, ChannelReader):
+            return Parts(reasoning.tokens, reasoning.length, reasoning.function)
         answer_start = reasoning.length
         if request.is_constrained and reasoning.phase == "answering":
             answer_start += len(reasoning.markers.gap)
@@ -119,12 +133,15 @@ class OutputStructure:
         """Return a detokenizer for a constrained answer. It gives exactly the text that the grammar saw."""
         return IncrementalDetokenizer(self._grammar_vocabulary, skip_special=False, mid_text=True, lead=self._lead)
 
-    def finished(self, request: Request, text: str) -> tuple[str, list[ToolCall]]:
+    def finished(self, request: Request, text: str, function: str | None) -> tuple[str, list[ToolCall]]:
         """Split a complete answer into its text and its calls. Raises `BadRequest` if one breaks its schema."""
         calls: list[ToolCall] = []
         if tools := request.tools:
-            text, written = read_calls(text, self.style(tools), tools)
-            schemas = {function["name"]: parameters_of(function) for function in tools.functions}
+            if self._calls_in_channel(request):
+                text, written = read_call_of(function, text) if function else (text, [])
+            else:
+                text, written = read_calls(text, self.style(tools), tools)
+            schemas = {each["name"]: parameters_of(each) for each in tools.functions}
             for call in written:
                 calls.append(
                     ToolCall(call.name, checked_answer(call.arguments, json.dumps(schemas[call.name]), "tools"))
@@ -132,6 +149,31 @@ class OutputStructure:
         if request.constraint and request.constraint.kind == "json" and not calls:
             text = checked_answer(text, request.constraint.text, "structured_outputs")
         return text, calls
+
+    def _calls_in_channel(self, request: Request) -> bool:
+        return request.tools is not None and self._template.call_style(request.tools).is_in_channel
+
+    def _channel_state(self, request: Request, grammar: CompiledGrammar | None, ends: frozenset[int]) -> GrammarState:
+        """Where calls have a channel of their own, `grammar` is theirs, and the answer needs another."""
+
+        def held_to(grammar: CompiledGrammar | None) -> AnswerGrammarState:
+            matcher = GrammarMatcher(grammar) if grammar else None
+            return AnswerGrammarState(matcher=matcher, reasoning=None, budget=None, ends=ends, size=self._size)
+
+        answer: AnswerGrammarState | None = held_to(grammar)
+        call = None
+        if request.tools and self._calls_in_channel(request):
+            call, answer = answer, None
+            if request.tools.choice != "required":
+                answer = held_to(self._compiled(request.constraint, None) if request.constraint else None)
+        assert self._channels
+        return ChannelGrammarState(self._channels, answer, call, request.thinking_budget, ends, self._size)
+
+    def _compiled(self, constraint: Constraint | None, tools: Tools | None) -> CompiledGrammar:
+        compiled = self._grammar(constraint, tools and msgspec.json.encode(tools))
+        if isinstance(compiled, Failure):
+            raise BadRequest(compiled.message, compiled.param, compiled.code)
+        return compiled
 
     @cached_property
     def _grammar_vocabulary(self) -> Vocabulary:

@@ -16,6 +16,7 @@ class CallStyle(NamedTuple):
     arguments: str = "arguments"  # The key under which the arguments stand.
     is_listed: bool = False  # One opener and a JSON list, and not one for each call.
     is_single: bool = False
+    is_in_channel: bool = False  # A call is a message of its own, whose header names the function.
     token_ids: tuple[tuple[str, int], ...] = ()  # For the opener and the closer, where they are special tokens.
 
 
@@ -23,6 +24,7 @@ TAGGED = CallStyle("<tool_call>", "</tool_call>")  # Hermes, Qwen, SmolLM3.
 PLAIN_JSON = CallStyle("", "", is_listed=True)
 _LISTED = CallStyle("[TOOL_CALLS]", "", is_listed=True)  # Mistral.
 _BARE = CallStyle("", "", "parameters", is_single=True)  # Llama 3.
+IN_CHANNEL = CallStyle("<|constrain|>", "<|message|>", is_in_channel=True)  # gpt-oss. Those are in its header.
 
 _NAME = r'\{\s*"name":\s*"\w+",\s*'
 _VALUE = r':\s*\{\s*"value"'
@@ -30,6 +32,7 @@ _PRINTED_CALLS = {
     TAGGED: re.compile(rf'<tool_call>\s*{_NAME}"arguments"{_VALUE}'),
     _LISTED: re.compile(rf'\[TOOL_CALLS\]\s*\[{_NAME}"arguments"{_VALUE}'),
     _BARE: re.compile(rf'{_NAME}"parameters"{_VALUE}'),
+    IN_CHANNEL: re.compile(r'to=functions\.\w+.{0,40}<\|message\|>\{\s*"value"'),
 }
 _TAGGED_INSTRUCTION = re.compile(r'<tool_call>\s*\{\s*"name":[^{}]*"arguments"')
 
@@ -42,6 +45,15 @@ def style_in_call(printed: str) -> CallStyle | None:
 def style_in_instruction(printed: str) -> CallStyle | None:
     """Return the style that a template asks for, where it prints tools and no calls."""
     return TAGGED if _TAGGED_INSTRUCTION.search(printed) else None
+
+
+def read_call_of(function: str, text: str) -> tuple[str, list[ToolCall]]:
+    """Return the call whose function a header has named. A stop string may have cut it short, and then it is text."""
+    try:
+        json.JSONDecoder(parse_int=str).decode(text)
+    except (ValueError, RecursionError):
+        return text, []
+    return "", [ToolCall(function, text)]
 
 
 def read_calls(text: str, style: CallStyle, tools: Tools) -> tuple[str, list[ToolCall]]:

@@ -187,8 +187,11 @@ class HfModel:
 
 def finish_logits(logits: Tensor, config: Any) -> Tensor:
     """Scale or soft-cap the logits in float32, if the model does so. This may overwrite them."""
-    if planned_support(config).divides_logits:
-        return logits.float().div_(config.logits_scaling)
+    support = planned_support(config)
+    if support.divides_logits:
+        logits = logits.float().div_(config.logits_scaling)
+    if support.multiplies_logits:
+        logits = logits.float().mul_(config.logit_scale)
     cap = getattr(config, "final_logit_softcapping", None)
     return logits.float().div_(cap).tanh_().mul_(cap) if cap else logits
 

@@ -147,12 +147,23 @@ def _schema(schema: Schema, whitespace: str | None = None) -> str:
     return json.dumps(narrowed(schema) | {"x-guidance": options})
 
 
+def _call_in_channel(functions: list[dict[str, Any]], constrain: str, message: str) -> str:
+    """Return a Lark grammar for one of gpt-oss's calls, from the end of its channel's name."""
+    rules = ["start: " + " | ".join(f"call_{at}" for at in range(len(functions)))]
+    for at, function in enumerate(functions):
+        rules.append(f"call_{at}: {json.dumps(' to=functions.' + function['name'])} format {message} arguments_{at}")
+        rules.append(f"arguments_{at}: %json {_schema(parameters_of(function))}")
+    return "\n".join([*rules, f'format: (" "? {constrain} "json" | " json")?'])
+
+
 def _with_calls(constraint: Constraint | None, tools: Tools, style: CallStyle) -> str:
     """Return a Lark grammar for an answer with tool calls. Each schema stands alone, so its references hold."""
     special = dict(style.token_ids)
     opener, closer = (f"<[{special[text]}]>" if text in special else json.dumps(text) for text in style[:2])
     allowed = [tools.name] if tools.name else tools.allowed
     functions = [each for each in tools.functions if allowed is None or each["name"] in allowed]
+    if style.is_in_channel:
+        return _call_in_channel(functions, constrain=opener, message=closer)
     rules = ["call: " + " | ".join(f"call_{at}" for at in range(len(functions)))]
     for at, function in enumerate(functions):
         head = f'{{"name": {json.dumps(function["name"])}, "{style.arguments}": '

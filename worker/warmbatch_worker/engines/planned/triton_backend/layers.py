@@ -1,7 +1,7 @@
 """Gives a model's layers the fused kernels.
 
 A layer of Llama's layout is replaced whole. In any other, each RMS norm, gated MLP and attention like Llama's is
-replaced by itself, and the rest stays as transformers has it.
+replaced by itself, and the rest stays as transformers has it. A model of an unlisted type keeps all its own code.
 """
 
 from collections.abc import Callable
@@ -28,6 +28,8 @@ class FusedLayers:
         self._shape = shape
         self._fuses_attention = support.llama_attention
         self._norm_offset = support.norm_offset
+        if not support.is_listed:  # A norm or an MLP with a familiar name may compute something else.
+            return
         for layer in layers_of(model):
             if support.fused and all(map(is_stock, (layer, layer.self_attn, layer.mlp))) and _is_gated(layer.mlp):
                 self._replace(layer, self._llama_layer(layer))
