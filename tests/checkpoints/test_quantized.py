@@ -119,7 +119,8 @@ def test_fp8_with_autofp8s_names_and_with_blocks_that_are_not_whole(tmp_path, sc
 
 @with_transformers_5
 @pytest.mark.parametrize(
-    ("variant", "scheme"), [("mixtral", "w4a16"), ("qwen2-moe", "fp8-channel"), ("qwen3-moe", "fp8")]
+    ("variant", "scheme"),
+    [("mixtral", "w4a16"), ("qwen2-moe", "fp8-channel"), ("qwen3-moe", "fp8"), ("llama4", "w4a16")],
 )
 def test_a_mixture_of_experts(tmp_path, variant, scheme):
     model = tiny_model(variant, **MIXTURE_SIZES)
@@ -205,6 +206,13 @@ class TestRefusals:
                 del weights[f"{LAYER}.{part}"]
         with pytest.raises(Refused, match=f"has no (weights|scales) for {LAYER}.*; use a whole checkpoint"):
             worker_for(folder)
+
+    def test_a_missing_part_of_an_expert(self, tmp_path):
+        save_compressed(tmp_path, "w4a16", model=tiny_model("mixtral", **MIXTURE_SIZES))
+        with stored_weights(tmp_path) as weights:
+            del weights[lost := "model.layers.1.block_sparse_moe.experts.2.w3.weight_scale"]
+        with pytest.raises(Refused, match=f"has no weights for {lost}"):
+            worker_for(tmp_path)
 
     def test_a_tensor_that_the_format_has_no_place_for(self, copy_of):
         with stored_weights(folder := copy_of("w4a16-asymmetric")) as weights:

@@ -6,21 +6,24 @@ from types import SimpleNamespace
 
 import peft
 import pytest
+import torch
 import transformers
 
 from support.batches import bodies, chat, completion, write_batch
 from support.fork_server import run_forked
 from support.models.adapters import save_adapter
 from support.models.decoders import save_model, tiny_model
-from support.models.quantized import SIZES, library_model, quantized, save_compressed, scheme_named
+from support.models.quantized import MIXTURE_SIZES, SIZES, library_model, quantized, save_compressed, scheme_named
 from support.workers import prompt_of, request, stock_tokens, tokens, worker_for
 from warmbatch.models.worker_options import WorkerOptions
 from warmbatch_worker.checkpoints.model import load_config
 from warmbatch_worker.config.engine_choice import with_gaudi_default
 from warmbatch_worker.config.fingerprint import run_digest, variant_of
 from warmbatch_worker.config.settings import Fp8Settings, LoadingOptions, WorkerSettings
+from warmbatch_worker.engines.fp8_linear import Fp8Linear, Fp8Support, scaled_product
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.loading import fit
+from warmbatch_worker.loading.loaders import load_model
 from warmbatch_worker.startup import resolve
 from warmbatch_worker.startup.resolve import resolve_without_device, with_weight_bytes
 
@@ -71,6 +74,43 @@ def test_two_ranks_read_the_weights_that_one_has_expanded(saved, tmp_path, outpu
     done = run_forked("run", *files, "--model", folder, "--dtype", "float32", "--tensor-parallel", 2)
     assert (done.returncode, done.stdout, list(scratch.iterdir())) == (0, "", []), done.stderr
     assert [body["choices"][0]["token_ids"] for body in bodies(output)] == stock_tokens(library_model(folder), ROWS)
+
+
+@pytest.mark.parametrize(
+    ("variant", "scheme", "settings"),
+    [
+        ("llama", "fp8-block", {}),
+        ("llama", "fp8-channel", {}),
+        ("mixtral", "fp8-tensor", {"enable_expert_parallel": True, "static_shapes": True}),
+    ],
+)
+def test_the_ranks_shares_of_fp8_make_up_the_weights(tmp_path, variant, scheme, settings):
+    save_compressed(tmp_path, scheme, model=tiny_model(variant, **MIXTURE_SIZES))
+    models = WorkerOptions().find_models(str(tmp_path))
+
+    def weights_of(rank, **settings):
+        resolved = resolve_without_device(models, WorkerSettings(dtype="float32", **settings), "cuda")
+        model = load_model(
+            resolved, models.main, SimpleNamespace(rank=rank, fp8_support=lambda: Fp8Support(scaled_product))
+        )
+        kept = (each for each in model.named_modules() if isinstance(each[1], Fp8Linear))
+        return {name.removesuffix(".part"): layer.expanded_weight() for name, layer in kept}
+
+    whole = weights_of(0, static_shapes=True)
+    first, second = (weights_of(rank, tensor_parallel=2, **settings) for rank in (0, 1))
+    assert len(first) == len(second) == (20 if settings else 14)
+    for name, weight in second.items():
+        if settings:  # The second rank has the last two of the four experts.
+            assert weight.equal(whole[name.replace("members.0", "members.2").replace("members.1", "members.3")])
+        else:
+            assert torch.cat([first[name], weight], int(name.endswith(("o_proj", "down_proj")))).equal(whole[name])
+
+
+def test_an_adaption_prompt_is_refused_beside_rounded_inputs(saved, tmp_path):
+    peft.AdaptionPromptConfig(adapter_len=4, adapter_layers=2).save_pretrained(tmp_path)
+    (tmp_path / "adapter_model.safetensors").touch()
+    with pytest.raises(Refused, match="an adaption prompt; use --load-format expanded"):
+        worker_for(saved["fp8-tensor"], adapter=tmp_path)
 
 
 def test_a_quantized_model_drafts_for_its_original(saved, tmp_path):

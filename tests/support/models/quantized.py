@@ -24,8 +24,9 @@ from support.workers import choices, prompt_of, request
 
 SIZES = {"hidden_size": 64, "intermediate_size": 128}
 MIXTURE_SIZES = SIZES | {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64, "head_dim": 16}
+MIXTURE_SIZES |= {"intermediate_size_mlp": 128}
 GROUP = 32
-IGNORED = ["lm_head", "re:.*gate$", "re:.*(vision_tower|visual).*", "re:.*multi_modal_projector.*"]
+IGNORED = ["lm_head", "re:.*(gate|router)$", "re:.*(vision_tower|visual).*", "re:.*multi_modal_projector.*"]
 _GROUPS = {"group_size": GROUP}
 # A preset of compressed-tensors, and what is changed in the arguments of its weights and of its inputs.
 SCHEMES = {
@@ -88,11 +89,14 @@ def _unstack_experts(model):
     names = ("w1", "w3", "w2") if model.config.model_type == "mixtral" else ("gate_proj", "up_proj", "down_proj")
     for mixture in [each for each in model.modules() if hasattr(getattr(each, "experts", None), "gate_up_proj")]:
         experts = nn.ModuleList()
-        for gate_and_up, down in zip(mixture.experts.gate_up_proj, mixture.experts.down_proj, strict=True):
+        stacks = mixture.experts.gate_up_proj, mixture.experts.down_proj
+        if model.config.model_type == "llama4_text":
+            stacks = (each.mT for each in stacks)
+        for gate_and_up, down in zip(*stacks, strict=True):
             experts.append(nn.ModuleDict())
             for name, weight in zip(names, (*gate_and_up.chunk(2), down), strict=True):
                 experts[-1][name] = nn.Linear(weight.shape[1], len(weight), bias=False)
-                experts[-1][name].weight.data = weight.clone()
+                experts[-1][name].weight.data = weight.clone(memory_format=torch.contiguous_format)
         mixture.experts = experts
 
 

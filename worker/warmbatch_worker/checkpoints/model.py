@@ -316,9 +316,10 @@ def pretrained(
 def quantized_weights(source: ModelSource) -> QuantizedWeights | None:
     """Return the weights of a checkpoint that can be expanded, or None for any other."""
     config = read_hf_config(source)
-    weight_format = format_of(source.name, config if method_of(config) else config.get_text_config())
+    text_config = _text_part(config)
+    weight_format = format_of(source.name, config if method_of(config) else text_config)
     with reading(source, "weights"):
-        return QuantizedWeights(source, weight_format) if weight_format else None
+        return QuantizedWeights(source, weight_format, text_config.model_type) if weight_format else None
 
 
 def _from_tensors(loader: Any, source: ModelSource, state: dict[str, Any], **options: Any) -> Any:
@@ -333,9 +334,15 @@ def _from_tensors(loader: Any, source: ModelSource, state: dict[str, Any], **opt
 
 def _unquantized(config: Any) -> Any:
     plain = copy.deepcopy(config)
-    for part in (plain, plain.get_text_config()):
+    for part in (plain, _text_part(plain)):
         vars(part).pop("quantization_config", None)
     return plain
+
+
+def _text_part(config: Any) -> Any:
+    """Return a composite configuration's `text_config`, or any other one itself."""
+    text_config = getattr(config, "text_config", None)
+    return text_config if isinstance(text_config, transformers.PretrainedConfig) else config
 
 
 def _needs_own_code(source: ModelSource) -> Refused:

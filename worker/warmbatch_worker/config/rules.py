@@ -208,9 +208,15 @@ CONFLICTS = (
         message="{when}; leave out {other}, or add {load_format=expanded} to quantize its weights a second time.",
     ),
     ConflictRule(
-        when=Condition("round a checkpoint's activations", lambda resolved: resolved.rounds_inputs),
-        others=(Condition("{tensor_parallel}", lambda resolved: resolved.ranks > 1 and resolved.uses_optimum_habana),),
-        message="With {other}, optimum-habana cannot {when}; use {engine=planned}, or {load_format=expanded}.",
+        when=Condition("The checkpoint rounds its layers' inputs", lambda resolved: resolved.rounds_inputs),
+        others=(
+            Condition("an adaption prompt", lambda resolved: resolved.adaptation.style == "layers"),
+            Condition(
+                "{tensor_parallel} in optimum-habana",
+                lambda resolved: resolved.ranks > 1 and resolved.uses_optimum_habana,
+            ),
+        ),
+        message="{when}, which cannot be combined with {other}; use {load_format=expanded} to run without that.",
     ),
     ConflictRule(when=_DISK_OFFLOAD, others=(_ADAPTER, _ASSISTANT, _TENSOR_PARALLEL)),
     ConflictRule(

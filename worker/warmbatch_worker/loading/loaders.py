@@ -105,7 +105,7 @@ def load_model(resolved: ResolvedConfig, source: ModelSource, device: Device, *,
     if resolved.loader == "offload" and not is_original:
         model = _offloaded(resolved, source, device)
     else:
-        model = _adapted(_share_of_rank(resolved, source, unread), resolved)
+        model = _adapted(_share_of_rank(resolved, source, device.rank, unread), resolved)
         if resolved.has_static_mixtures:
             make_mixtures_static(model, device.rank, resolved.ranks)
     if layers:
@@ -113,14 +113,14 @@ def load_model(resolved: ResolvedConfig, source: ModelSource, device: Device, *,
     return model
 
 
-def _share_of_rank(resolved: ResolvedConfig, source: ModelSource, unread: set[str]) -> Any:
+def _share_of_rank(resolved: ResolvedConfig, source: ModelSource, rank: int, unread: set[str]) -> Any:
     if resolved.loader == "deepspeed":
         return deepspeed_shards.load(resolved, source)
     if resolved.loader == "experts" and not resolved.has_static_mixtures:
         return expert_shards.load(resolved, source)
     # It is mapped from the files, so the ranks share its memory.
     model = load_weights(source, getattr(torch, resolved.dtype), unread=unread)
-    return native_shards.split(model, resolved, source) if resolved.loader == "native" else model
+    return native_shards.split(model, resolved, source, rank) if resolved.loader == "native" else model
 
 
 def _adapted(model: Any, resolved: ResolvedConfig) -> Any:

@@ -44,9 +44,10 @@ class Fp8Format(WeightFormat):
     def expand(self, name: str, parts: Parts) -> Tensor:
         weight = parts[name.rpartition(".")[2]]
         scales = self._scales(weight, parts)
-        if self._block:
-            scales = scales.repeat_interleave(self._block[1], -1)[..., : weight.shape[-1]]
-        return weight.float().mul_(scales)
+        values = weight.float()
+        for group, columns in enumerate(values.split(self._block[1] if self._block else weight.shape[-1], -1)):
+            columns.mul_(scales[..., group, None])
+        return values
 
     def scheme(self, layer: str) -> LayerScheme:
         if self._is_static and self._block:

@@ -16,6 +16,7 @@ import transformers
 from torch import Tensor
 
 from warmbatch_worker.checkpoints.quantized.base import Parts, WeightFormat
+from warmbatch_worker.checkpoints.quantized.stacking import Maker, with_stacked_experts
 from warmbatch_worker.checkpoints.source import MODEL, SKELETON, ModelSource, in_a_folder, model_files, safetensors_in
 from warmbatch_worker.errors import Refused, first_line
 from warmbatch_worker.options import option_name
@@ -28,9 +29,10 @@ _FILE_BYTES = 2**30
 class QuantizedWeights:
     """The files are mapped, so a tensor is read only when it is used."""
 
-    def __init__(self, source: ModelSource, weight_format: WeightFormat) -> None:
+    def __init__(self, source: ModelSource, weight_format: WeightFormat, model_type: str) -> None:
         self._source = in_a_folder(source)
         self._format = weight_format
+        self._stacks_experts = model_type == "llama4_text"
         assert self._source.folder
         if not (paths := safetensors_in(self._source.folder)):
             raise Refused(f"{source.name} has no safetensors files, which quantized weights must be in; save it again.")
@@ -49,22 +51,17 @@ class QuantizedWeights:
 
     @property
     def names(self) -> list[str]:
-        """The names of the plain checkpoint's tensors."""
-        return sorted([*self._plain, *self.quantized])
+        """The names of all weights, without those of scales and the like."""
+        return [*self._plain, *self.quantized]
 
     def state_dict(
         self, dtype: torch.dtype, unread: Collection[str], is_needed: Callable[[str], bool]
     ) -> dict[str, Any]:
         """Return what `from_pretrained` takes. The `unread` weights get no values, and so take no memory."""
-        state: dict[str, Any] = dict(self._plain)
-        for name in filter(is_needed, self.quantized):
-            if name in unread:
-                state[name] = torch.empty(self.quantized[name]["weight"].shape, dtype=dtype)
-            elif transformers.__version__.startswith("4."):
-                state[name] = self._expanded(name, dtype)
-            else:
-                state[name] = _Deferred(partial(self._expanded, name, dtype))
-        return state
+        makers = self._makers(dtype, unread)
+        is_deferred = not transformers.__version__.startswith("4.")
+        made = {name: _Deferred(makers[name]) if is_deferred else makers[name]() for name in filter(is_needed, makers)}
+        return self._plain | made
 
     def save_expanded(self, folder: Path, dtype: torch.dtype) -> ModelSource:
         """Write a plain checkpoint, a part at a time, and return it."""
@@ -99,6 +96,12 @@ class QuantizedWeights:
                 f"Cannot read {name} of {self._source.name}: {first_line(error)}; use the unquantized model."
             ) from error
 
+    def _makers(self, dtype: torch.dtype, unread: Collection[str] = ()) -> dict[str, Maker]:
+        """Return a function for each quantized weight of the plain checkpoint, which makes it."""
+        makers: dict[str, Maker] = {name: partial(self._expanded, name, dtype) for name in self.quantized}
+        makers |= {name: partial(torch.empty, self.quantized[name]["weight"].shape, dtype=dtype) for name in unread}
+        return with_stacked_experts(makers) if self._stacks_experts else makers
+
     def _expanded(self, name: str, dtype: torch.dtype) -> Tensor:
         with self.parts_of(name) as parts:
             return self._format.expand(name, parts).to(dtype).contiguous()
@@ -108,13 +111,14 @@ class QuantizedWeights:
         tensors: dict[str, Tensor] = {}
         size = 0
         previous = None
-        for name in self.names:
+        makers = self._makers(dtype)
+        for name in sorted([*self._plain, *makers]):
             module = name.rpartition(".")[0]
             if size > _FILE_BYTES and module != previous:
                 yield tensors
                 tensors = {}
                 size = 0
-            tensors[name] = self._plain[name] if name in self._plain else self._expanded(name, dtype)
+            tensors[name] = self._plain[name] if name in self._plain else makers[name]()
             size += tensors[name].nbytes
             previous = module
         yield tensors
@@ -126,7 +130,7 @@ class _Deferred:
     That release stacks a mixture's experts, which would otherwise all be in memory twice.
     """
 
-    def __init__(self, make: Callable[[], Tensor]) -> None:
+    def __init__(self, make: Maker) -> None:
         self._make = make
 
     def __getitem__(self, index: Any) -> Tensor:

@@ -46,8 +46,7 @@ def split_dimension(layer: str) -> int | None:
     return 1 if own in _BY_INPUT else None
 
 
-def split(model: Any, resolved: ResolvedConfig, source: ModelSource) -> Any:
-    rank = distributed.get_rank()
+def split(model: Any, resolved: ResolvedConfig, source: ModelSource, rank: int) -> Any:
     if resolved.uses_optimum_habana:
         return _by_optimum_habana(model, source, rank, resolved.ranks)
     for parent in list(model.modules()):

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from warmbatch_worker.checkpoints.model import load_config, meta_model, reading
+from warmbatch_worker.checkpoints.model import load_config, meta_model, quantized_weights
 from warmbatch_worker.checkpoints.quantized.base import InputScheme, WeightFormat, short_name
 from warmbatch_worker.checkpoints.quantized.formats import format_of
-from warmbatch_worker.checkpoints.quantized.weights import QuantizedWeights
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.engines.fp8_linear import Fp8Linear, Fp8Support
 from warmbatch_worker.engines.input_rounding import InputRounding, RoundedLinear
@@ -67,8 +66,9 @@ class CheckpointLayers:
 
     def find(self) -> set[str]:
         """Find the layers in the checkpoint's files, and return the names of the weights that stay in FP8."""
-        with reading(self._source, "weights"):
-            self._weights = QuantizedWeights(self._source, self._format)
+        weights = quantized_weights(self._source)
+        assert weights
+        self._weights = weights
         if self._resolved.rounds_inputs:
             self._check_names()
         self._found: dict[str, tuple[str, _Layer]] = {}
@@ -82,18 +82,21 @@ class CheckpointLayers:
 
     def install(self, model: Any, rank: int, support: Fp8Support) -> None:
         """Replace the layers that `find` has found, once the model has been adapted and split."""
-        for path, common in _common_names(model).items():
-            if common not in self._found:
+        paths = _paths_by_common_name(model)
+        for common, (name, layer) in self._found.items():
+            is_expert = bool(_EXPERT.search(common))
+            is_rounded = self._resolved.rounds_inputs and not is_expert
+            is_of_another_rank = is_expert and self._resolved.loader == "experts" and common not in paths
+            if is_of_another_rank or not (layer.stays_fp8 or is_rounded):
                 continue
-            name, layer = self._found[common]
-            rounds = self._resolved.rounds_inputs and not _EXPERT.search(path)
+            path = paths[common]
             with self._weights.parts_of(name) as parts:
                 rounding = InputRounding(layer.inputs, parts, support.largest)
                 if layer.stays_fp8:
                     scales = self._format.fp8_scales(name.removesuffix(".weight"), parts)
                     weight, scales = (self._share(path, each, rank) for each in (parts["weight"], scales))
                     _keep_in_fp8(model, path, weight, scales, rounding, support)
-                elif rounds:
+                else:
                     model.set_submodule(path, RoundedLinear(model.get_submodule(path), rounding))
 
     def _check_names(self) -> None:
@@ -148,10 +151,10 @@ def _linear_layers(model: Any) -> dict[str, torch.Size]:
     }
 
 
-def _common_names(model: Any) -> dict[str, str]:
-    """Return each module's common name. A rank that has a share of the experts numbers them from 0."""
+def _paths_by_common_name(model: Any) -> dict[str, str]:
+    """Return where each module is. A rank that has a share of the experts numbers them from 0."""
     first = next((each.first for each in model.modules() if isinstance(each, DenseExperts)), 0)
-    return {path: _common_name(path, first) for path, _ in model.named_modules()}
+    return {_common_name(path, first): path for path, _ in model.named_modules()}
 
 
 def _common_name(name: str, first_expert: int = 0) -> str:
