@@ -21,7 +21,7 @@ from workloads import rows
 
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-BATCH_SIZES = (4, 8, 16, 32)
+BATCH_SIZES = (4, 8, 32)
 
 Library = Callable[[int], np.ndarray]  # It takes a batch size, and returns every row's outputs.
 

@@ -12,7 +12,7 @@ from support.workers import request, worker_for
 from warmbatch_worker.config.settings import DecodingOptions, Fp8Settings, LoadingOptions
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.devices.cpu import Cpu
-from warmbatch_worker.engines.encoder.stage import PipelineStage
+from warmbatch_worker.engines.encoder.attention import PackAttention
 from warmbatch_worker.engines.padded.generator import HfGenerator
 from warmbatch_worker.engines.planned.engine import PlannedEngine
 from warmbatch_worker.engines.planned.hf_model import HfModel
@@ -153,8 +153,7 @@ def test_a_padded_engine_that_attends_to_its_padding_is_caught(llama, monkeypatc
 def test_an_encoder_passes_unless_it_attends_to_its_padding(tmp_path, monkeypatch, family, dtype):
     save_encoder(tmp_path / "model", family)
     assert_passes_easily(checked(tmp_path / "model", static_shapes=True, dtype=dtype))
-    mask = PipelineStage._mask
-    monkeypatch.setattr(PipelineStage, "_mask", lambda self, group, _, like: mask(self, group, None, like))
+    monkeypatch.setattr(PackAttention, "_hidden", lambda *_: None)
     with pytest.raises(WrongAnswers, match=r"vectors differ.*leave out --static-shapes"):
         checked(tmp_path / "model", static_shapes=True, dtype=dtype)
 
