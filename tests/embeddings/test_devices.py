@@ -13,7 +13,7 @@ from warmbatch_worker.config.layer_partition import stage_layers
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.engines.encoder.stage import PipelineStage
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.loading.fit import check_fit
+from warmbatch_worker.loading.fit import WeightSizes, check_fit
 from warmbatch_worker.startup.copies import on_every_card
 from warmbatch_worker.startup.resolve import resolve_without_device
 
@@ -76,7 +76,7 @@ def test_each_stage_holds_its_layers_and_the_largest_must_fit(encoder, partition
     numbers = {layer.output.dense: number for number, layer in enumerate(model.encoder.layer)}
     stages = [PipelineStage(model, resolved.embedding, 16, number, resolved.stage_layers) for number in range(2)]
     assert [[numbers[layer.down] for layer in stage.layers] for stage in stages] == expected
-    needed, _ = check_fit(resolved, 3000, free=2**30)
+    needed, _ = check_fit(resolved, WeightSizes(3000), free=2**30)
     assert needed == pytest.approx(2000 * 4 * 1.1, abs=1)
 
 
