@@ -22,6 +22,8 @@ from warmbatch_worker.engines.scaled_linear import FP8, ScaledLinear
 _LLAMA = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
 _GEMMA = {"hidden_size": 3584, "num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 256}
 _QWEN = {"hidden_size": 2688, "num_attention_heads": 28, "num_key_value_heads": 4, "head_dim": 96}
+_GPT_OSS = {"num_local_experts": 4, "experts_implementation": "batched_mm"}  # That needs no weight's value.
+_LLAMA4 = {"attention_chunk_size": 4096, "moe_layers": []}
 # The card, the model, its type, and whether its cache is in FP8, and the kind of any FP8 in its weights.
 CASES = {
     "Llama on an H100": (H100, "llama", _LLAMA, torch.bfloat16, False, None),
@@ -32,6 +34,8 @@ CASES = {
     "odd sizes and an FP8 cache on an A100": (A100, "qwen3", _QWEN, torch.float16, True, None),
     "an FP8 cache and blocks on an L40": (L40, "llama", _LLAMA, torch.bfloat16, True, "blocks"),
     "Gemma 2 on an A10": (A10, "gemma2", _GEMMA, torch.bfloat16, False, None),
+    "sinks on an H100": (H100, "gpt_oss", _GPT_OSS, torch.bfloat16, False, None),
+    "chunks on an A100": (A100, "llama4_text", _LLAMA4, torch.bfloat16, False, None),
     "float32 on an A10": (A10, "llama", _LLAMA, torch.float32, False, None),
 }
 

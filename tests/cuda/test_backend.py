@@ -58,6 +58,19 @@ def test_graphs_replay_prefills_copies_and_decode_steps(variant, dtype, toleranc
     assert_like_transformers(tiny_model(variant, dtype), sequences, tolerance)
 
 
+@pytest.mark.slow
+def test_a_page_that_has_left_its_window_serves_another_layer():
+    backend = backend_for(tiny_model("gemma3"))
+    sequences = [make_sequence(prompt_of(220), 4), make_sequence(prompt_of(220)[:215] + prompt_of(3), 3)]
+    pages = []
+    forward = backend.forward
+    backend.forward = lambda step: (pages.append([list(each) for each in step.pages]), forward(step))
+    generate(backend, sequences, blocks=None, max_sequences=4, budget=128)
+    (_, windowed), (full, _) = pages[0], pages[1]
+    assert windowed[0] in full
+    assert_like_transformers(tiny_model("gemma3"), sequences)
+
+
 def test_prompt_scores():
     model = tiny_model()
     sequence = make_sequence(prompt_of(12), 1, prompt_logprobs=0)

@@ -64,7 +64,7 @@ def saved(folder, model_type, **overrides):
     ("model_type", "options", "engine"),
     [
         ("cohere2", {}, "planned"),
-        ("olmoe", {}, "planned"),
+        pytest.param("olmoe", {}, "planned", marks=pytest.mark.main_environment_only),
         pytest.param("olmo", {"static_shapes": True, "max_model_len": 128}, "planned", marks=pytest.mark.slow),
         ("diffllama", {}, "padded"),
         ("lfm2", {}, "padded"),

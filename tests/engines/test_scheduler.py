@@ -160,6 +160,25 @@ def test_windows_let_more_long_rows_run_in_the_same_memory(groups, rows):
     assert most == rows
 
 
+@settings(max_examples=60)
+@given(
+    shapes=st.lists(st.tuples(st.integers(0, 2), st.floats(0, 1), st.floats(0, 1)), min_size=1, max_size=4),
+    blocks=st.integers(5, 9),
+    budget=st.integers(1, 12),
+    groups=layer_groups,
+)
+def test_any_row_up_to_the_longest_finishes_though_it_would_not_fit_whole(shapes, blocks, budget, groups):
+    simulation = Simulation(blocks, 3, budget, groups)
+    longest = min(60, simulation.scheduler.longest_sequence)
+    sequences = []
+    for last, prompt_share, answer_share in shapes:
+        prompt = [1] * int(prompt_share * (longest - 2)) + [last]
+        sequences.append(make(prompt, max(1, round(answer_share * (longest - len(prompt))))))
+    simulation.scheduler.add(sequences)
+    assert len(simulation.drain()) == len(sequences)
+    assert simulation.scheduler.cache.make_room(blocks)
+
+
 def test_a_long_answer_takes_no_more_than_its_window():
     simulation = Simulation(100, 1, 40, groups_of([8]))
     simulation.scheduler.add([sequence := make([1], 200)])

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from support.engines import backend_for, generate, make_sequence
-from support.models.decoders import tiny_model
-from support.workers import prompt_of
+from support.models.decoders import save_model, tiny_model
+from support.workers import prompt_of, request, stock_tokens, tokens, worker_for
 from warmbatch_worker.engines.planned.windows import Window, layer_windows
 
 pytestmark = pytest.mark.main_environment_only
@@ -30,6 +30,15 @@ def test_rows_that_would_not_fit_whole_run_together_with_transformers_answers(ki
         logprobs = model(torch.tensor([one.prompt + one.tokens[:-1]])).logits[0, -20:].log_softmax(-1)
         assert one.tokens == logprobs.argmax(-1).tolist()
         assert [score.logprob for score in one.scores] == pytest.approx(logprobs.amax(-1).tolist(), abs=3e-3)
+
+
+def test_a_row_may_be_longer_than_the_cache_could_hold_whole(tmp_path):
+    model = tiny_model("phi3", max_position_embeddings=512)
+    folder = save_model(tmp_path, variant="phi3", max_position_embeddings=512)
+    block_bytes = worker_for(folder).engine.backend.block_bytes
+    worker = worker_for(folder, kv_cache_memory_bytes=4 * block_bytes, max_num_batched_tokens=64)
+    rows = [(400, 6), (9, 6), (185, 20)]
+    assert tokens(worker, [request(*row) for row in rows]) == stock_tokens(model, rows)
 
 
 def test_a_window_that_covers_the_context_or_is_a_leftover_counts_as_none():

@@ -132,6 +132,7 @@ def test_a_missing_weight_is_refused_and_not_left_uninitialised(split, tmp_path)
     [
         ("qwen3", [], "cannot share out the model's 1 heads"),
         ("qwen3-moe", ["--enable-expert-parallel"], "cannot share out the model's 5 experts"),
+        ("llama4", ["--enable-expert-parallel"], "experts of llama4_text models; add --static-shapes"),
         ("gpt2", [], "not gpt2"),
         ("bloom", ["--parallel-strategy", "native"], "not bloom; use deepspeed"),
         ("llama", ["--quantize", "fp8"], "use --parallel-strategy native"),

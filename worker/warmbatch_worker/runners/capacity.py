@@ -7,6 +7,7 @@ from warmbatch_worker.checkpoints.model import load_config
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.devices.base import Device
 from warmbatch_worker.engines.padded.generator import allows_padding
+from warmbatch_worker.engines.planned.window_cache import WindowCache
 from warmbatch_worker.engines.planned.windows import LayerGroups, layer_windows
 from warmbatch_worker.profile import DeviceMemory
 from warmbatch_worker.runners import padded_sizing
@@ -34,12 +35,15 @@ def rows_that_fit(
     draft = load_config(resolved.models.draft) if resolved.models.draft else None
     cache = planned_cache_size(config, resolved, device, memory, draft)
     row_blocks = math.ceil((resolved.virtual_tokens + prompt + answer) / cache.block_size)
-    held: float = row_blocks
+    rows = (cache.blocks - 1) // row_blocks  # One block is kept for copies.
     groups = LayerGroups.of(layer_windows(config, resolved.context))
     if groups.has_windows and draft is None and not device.has_static_shapes(resolved.settings):
-        held = _blocks_held(groups, row_blocks, min(prompt, answer), cache.block_size)
-    # One block is kept for copies, and the row that comes last needs all its blocks for a moment.
-    rows = 1 + math.floor((cache.blocks - 1 - row_blocks) / held) if cache.blocks > row_blocks else 0
+        longest = WindowCache(cache.blocks, cache.block_size, groups).longest_sequence
+        if rows:  # The row that comes last needs all its blocks for a moment.
+            held = _blocks_held(groups, row_blocks, min(prompt, answer), cache.block_size)
+            rows = 1 + math.floor((cache.blocks - 1 - row_blocks) / held)
+        elif row_blocks * cache.block_size <= longest(device.step_tokens(resolved.settings)):
+            rows = 1
     return min(resolved.settings.max_num_seqs, rows)
 
 

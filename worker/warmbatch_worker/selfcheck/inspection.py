@@ -47,6 +47,8 @@ def feature_in_config(config: Any) -> str | None:
         return "an encoder"
     if others := set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
         return f"layers of the kind `{min(others)}`"
+    if getattr(config, "kv_lora_rank", None):
+        return "latent attention"
     if "longrope" in str(getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None)):
         return "rotary frequencies that depend on a text's length"
     return None

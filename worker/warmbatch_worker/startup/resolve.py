@@ -89,12 +89,13 @@ def _offering_vllm(models: Models, settings: WorkerSettings, device: str) -> Ite
     try:
         yield
     except Refused as refusal:
-        if "vllm" not in str(refusal) and _suits_vllm(models, settings, device):
+        if "vllm" not in str(refusal) and suits_vllm(models, settings, device):
             refusal.args = (f"{refusal} Or use {option_set_to('engine', 'vllm')}, if vLLM has this model.",)
         raise
 
 
-def _suits_vllm(models: Models, settings: WorkerSettings, device: str) -> bool:
+def suits_vllm(models: Models, settings: WorkerSettings, device: str) -> bool:
+    """Return whether the vllm engine takes these options. Only vLLM itself can tell whether it has the model."""
     try:
         if is_for_embeddings(models, settings):
             return False

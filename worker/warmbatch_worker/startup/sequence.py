@@ -17,6 +17,7 @@ from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.config.validation import check_settings
 from warmbatch_worker.devices.choose import open_device
 from warmbatch_worker.errors import NotFinite, Refused, WarmbatchError, WrongAnswers, first_line
+from warmbatch_worker.options import option_set_to
 from warmbatch_worker.profile import WorkerProfile
 from warmbatch_worker.ranks.group import Followers, OnLost, Ranks
 from warmbatch_worker.startup.copies import on_every_card
@@ -76,7 +77,7 @@ def start_worker(
         settings = on_every_card(models, settings)
         device = open_device(with_gaudi_default(settings, models))
         from warmbatch_worker.runners.choose import model_runner_for
-        from warmbatch_worker.startup.resolve import resolve_config
+        from warmbatch_worker.startup.resolve import resolve_config, suits_vllm
 
     with phase("checks"):
         resolved = resolve_config(models, settings, device)
@@ -93,7 +94,10 @@ def start_worker(
             device.meet(followers.meeting_place)
 
     is_checked = always_check or device.name != "cpu" or settings.self_check_tolerance is not None
-    with _explained(models.main.name), ExitStack() as until_warm:
+    with (
+        _explained(models.main.name, offers_vllm=lambda: suits_vllm(models, settings, device.name)),
+        ExitStack() as until_warm,
+    ):
         return _load_and_warm_up(runner, cache, phase, until_warm, is_checked)
 
 
@@ -223,7 +227,7 @@ def _adapter_versions(models: Models) -> dict[str, str]:
 
 
 @contextmanager
-def _explained(model: str) -> Iterator[None]:
+def _explained(model: str, offers_vllm: Callable[[], bool] = lambda: False) -> Iterator[None]:
     """Turn a library's error into a refusal, since a model can fail in more ways than can be checked for."""
     try:
         yield
@@ -231,6 +235,7 @@ def _explained(model: str) -> Iterator[None]:
         raise
     except Exception as error:
         cause = f"{type(error).__name__}: {first_line(error)}"
-        raise Refused(
-            f"{model} does not run with these settings ({cause}); try fewer options, or another model."
-        ) from error
+        remedy = "try fewer options, or another model"
+        if offers_vllm():
+            remedy += f", or {option_set_to('engine', 'vllm')}"
+        raise Refused(f"{model} does not run with these settings ({cause}); {remedy}.") from error

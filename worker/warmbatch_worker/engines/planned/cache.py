@@ -43,6 +43,15 @@ class BlockCache:
     def free_blocks(self) -> int:
         return len(self._free)
 
+    @property
+    def whole_tokens(self) -> int:
+        """The longest sequence that fits with nothing freed. One block is kept as the source of a copy."""
+        return (self.block_count - 1) * self.block_size
+
+    def longest_sequence(self, token_budget: int) -> int:
+        """Return the length of the longest sequence that can run alone, in steps of that many tokens."""
+        return self.whole_tokens
+
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
 

@@ -1,12 +1,18 @@
-"""Llama 4's attention on a flat batch. Transformers' own takes a token's place in the batch for its position."""
+"""Llama 4 on a flat batch.
+
+Transformers' attention takes a token's place in the batch for its position, and its mixture sends every token through
+every expert.
+"""
 
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from warmbatch_worker.engines.planned.backend import Attend, AttentionParams
+from warmbatch_worker.engines.planned.experts import gated, is_mixture, parts_of
 
 
 class _Positions(NamedTuple):
@@ -21,6 +27,8 @@ def adapt_llama4(decoder: Any, context: int) -> None:
     decoder.rotary_emb = _PositionEmbedding(decoder.rotary_emb, decoder.config, context)
     for layer in decoder.layers:
         layer.self_attn.forward = partial(_attention, layer.self_attn)
+        if is_mixture(layer.feed_forward):  # The CPU's kernels and static shapes have replaced it already.
+            layer.feed_forward.forward = partial(_mixture, layer.feed_forward, decoder.config)
 
 
 class _PositionEmbedding(nn.Module):
@@ -65,3 +73,21 @@ def _rotated(states: Tensor, positions: _Positions) -> Tensor:
     real, imaginary = states.float().unflatten(2, (-1, 2)).unbind(3)
     cos, sin, _ = positions
     return torch.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], 3).flatten(2).to(states.dtype)
+
+
+def _mixture(module: Any, config: Any, states: Tensor) -> tuple[Tensor, Tensor]:
+    """Give each expert only the tokens that chose it. The weights are read anew, as they may have been swapped."""
+    parts = parts_of(module, config)
+    tokens = states.flatten(0, -2)
+    scores = linear(tokens, parts.router)
+    highest, chosen = scores.topk(parts.chosen)
+    shares = highest.float().sigmoid().to(tokens.dtype).flatten()
+    counts = chosen.flatten().bincount(minlength=len(parts.experts)).tolist()
+    out = parts.shared(tokens)
+    for expert, places in zip(parts.experts, chosen.flatten().argsort().split(counts), strict=True):
+        if len(places):
+            rows = places // parts.chosen
+            inputs = tokens[rows] * shares[places, None]
+            inner = gated(linear(inputs, expert.gate), linear(inputs, expert.up), expert.activation, expert.limit)
+            out.index_add_(0, rows, linear(inner, expert.down))
+    return out, scores

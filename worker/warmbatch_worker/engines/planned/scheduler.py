@@ -75,8 +75,7 @@ class Scheduler:
 
     @property
     def longest_sequence(self) -> int:
-        # One block is kept back as the source of a copy.
-        return (self.cache.block_count - 1) * self.cache.block_size
+        return self.cache.longest_sequence(self.token_budget)
 
     def add(self, sequences: list[Sequence]) -> None:
         """Queue sequences in the order of a walk through their prefix tree."""
@@ -149,11 +148,19 @@ class Scheduler:
     def _budget_left(self, scheduled: SchedulerOutput) -> int:
         return 0 if scheduled.is_full else self.token_budget - len(scheduled.step.tokens)
 
+    def _fits_whole(self, state: SequenceState) -> bool:
+        return state.num_tokens <= self.cache.whole_tokens
+
     def _grow(self, state: SequenceState) -> bool:
-        """Give a running sequence blocks for all its tokens, and return whether there were enough."""
+        """Give a sequence blocks for its tokens, and return whether there were enough.
+
+        One that fits only because its windows free their pages gets the blocks for one step at a time.
+        """
         state.passed_blocks = self.cache.pass_blocks(state.blocks, state.passed_blocks, state.num_computed_tokens)
-        missing = self.cache.blocks_for(state.num_tokens) - len(state.blocks)
-        if missing:
+        tokens = state.num_tokens
+        if not self._fits_whole(state):
+            tokens = min(tokens, state.num_computed_tokens + self.token_budget)
+        if (missing := self.cache.blocks_for(tokens) - len(state.blocks)) > 0:
             if not self.cache.make_room(missing):
                 return False
             state.blocks = state.blocks + self.cache.allocate(missing)
@@ -161,6 +168,8 @@ class Scheduler:
 
     def _admit(self, state: SequenceState, scheduled: SchedulerOutput) -> bool:
         """Add a waiting sequence to the step, and return whether it fits."""
+        if not self._fits_whole(state):
+            return self._admit_alone(state, scheduled)
         sequence = state.sequence
         shared_output = self._output_of_duplicate(state, scheduled)
         if shared_output is None and not self._budget_left(scheduled):
@@ -176,6 +185,13 @@ class Scheduler:
         else:
             assert state.num_computed_tokens == state.num_tokens
             scheduled.to_sample.append((sequence, shared_output))
+        return True
+
+    def _admit_alone(self, state: SequenceState, scheduled: SchedulerOutput) -> bool:
+        """Start a sequence that needs nearly all of the cache. It has no room to keep or take a prefix."""
+        if self.running or not self._grow(state):
+            return False
+        self._advance(state, scheduled)
         return True
 
     def _forks(self, state: SequenceState, match: Match) -> Iterator[int]:

@@ -1,5 +1,6 @@
 """The block cache of a model with windows, whose layers give up the pages that their window has passed."""
 
+import sys
 from array import array
 from collections.abc import Iterable
 
@@ -31,6 +32,16 @@ class WindowCache(BlockCache):
     @property
     def free_blocks(self) -> int:
         return len(self._free_pages) // self._groups.count
+
+    def longest_sequence(self, token_budget: int) -> int:
+        groups = self._groups
+        in_window = self.blocks_for(max(window.size for window in groups.windows) + token_budget) + 1
+        if in_window >= self.block_count:
+            return self.whole_tokens
+        if not groups.full_count:
+            return sys.maxsize
+        spare_pages = (self.block_count - 1 - in_window) * groups.count
+        return (in_window + spare_pages // groups.full_count) * self.block_size
 
     def allocate(self, count: int) -> list[int]:
         while len(self._free) < count:

@@ -23,7 +23,10 @@ def check(resolved: ResolvedConfig, config: Any) -> None:
         mixtures = model_types(lambda each: each.is_mixture)
         raise Refused(f"{option} is for {', '.join(mixtures)}, not {config.model_type}; leave it out.")
     if not (resolved.has_static_mixtures or _has_plan(config)):
-        raise Refused(f"{option} needs a later transformers than {version('transformers')}; upgrade it.")
+        raise Refused(
+            f"transformers {version('transformers')} cannot share out the experts of {config.model_type} models; add "
+            f"{option_name('static_shapes')}, or upgrade it."
+        )
     if (experts := getattr(config, "num_experts", None) or config.num_local_experts) % resolved.ranks:
         raise Refused(f"{resolved.ranks} ranks cannot share out the model's {experts} experts; use a divisor of that.")
 
