@@ -34,10 +34,17 @@ def measure(name: str, folder: Path, load_format: str, prompts: list[list[int]])
     answers = tokens(worker, [request(prompt, ANSWER, stopping={"ignore_eos": True}) for prompt in prompts])
     speed = ROWS * (PROMPT + ANSWER) / (time.process_time() - warm)
     rows = torch.tensor([prompt + answer for prompt, answer in zip(prompts, answers, strict=True)][:COMPARED_ROWS])
-    with torch.no_grad():
-        theirs = library_model(folder)(rows).logits[:, PROMPT - 1 : -1].argmax(-1)
-    same = (theirs == rows[:, PROMPT:]).sum().item()
-    print(f"| {name} | {load_format} | {warm - started:.1f} | {speed:,.0f} | {same} of {theirs.numel()} |", flush=True)
+    library = library_model(folder)
+    theirs = picks(library, rows)
+    library.set_attn_implementation("sdpa")  # It differs from the other attention only in its last bits.
+    same = [(theirs == other).sum().item() for other in (rows[:, PROMPT:], picks(library, rows))]
+    print(f"| {name} | {load_format} | {warm - started:.1f} | {speed:,.0f} | {same[0]} | {same[1]} |", flush=True)
+
+
+@torch.no_grad()
+def picks(model: torch.nn.Module, rows: torch.Tensor) -> torch.Tensor:
+    """Return the model's choice for each token of the answers, given our tokens before it."""
+    return model(rows).logits[:, PROMPT - 1 : -1].argmax(-1)
 
 
 def main() -> None:
@@ -45,7 +52,9 @@ def main() -> None:
     # Each row begins with another of the texts, so that none shares a prefix.
     texts = ("\n".join([*PROMPTS[row:], *PROMPTS[:row]]) for row in range(ROWS))
     prompts = [tokenizer.encode(text)[:PROMPT] for text in texts]
-    print("| Checkpoint | `--load-format` | Start, s | Tokens/s | Tokens that transformers picks too |")
+    print(
+        "| Checkpoint | `--load-format` | Start, s | Tokens/s | Same picks as transformers | Transformers with itself |"
+    )
     for scheme, load_format in [(None, "auto"), *CASES]:
         with tempfile.TemporaryDirectory() as folder:
             model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
