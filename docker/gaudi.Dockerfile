@@ -21,7 +21,10 @@ RUN pip install --no-build-isolation "$DEEPSPEED"
 # The dependencies go in around an empty package, so that a change to the code leaves their layer in the cache.
 COPY pyproject.toml LICENSE ./
 # hadolint ignore=DL3013
-RUN mkdir -p tasks/warmbatch worker/warmbatch_worker && touch README.md && pip install ".[gaudi,4bit,offload,peft,quantized]"
+RUN mkdir -p tasks/warmbatch worker/warmbatch_worker && touch README.md && pip install ".[gaudi,4bit,offload,peft]"
+# This is the extra `quantized`. It asks for torch 2.10 or later, which a build that is numbered 2.10.0a0 would not meet.
+# hadolint ignore=DL3013
+RUN pip install --no-deps compressed-tensors loguru
 
 COPY README.md ./
 COPY tasks tasks
