@@ -124,6 +124,9 @@ def test_a_table_in_a_bucket_names_the_objects_beside_it(ask, stock, s3):
     inside, outside = ask(f"{s3.url}/set/table.csv", *FLAGS, "--image", "file", model=stock.folder).rows
     assert inside["output"] == stock(CAT, "What?")
     assert "outside the folders" in outside["error"]
+    s3.client.put_object(Bucket=s3.bucket, Key="set/cat.png", Body=DOG)
+    changed, _ = ask(f"{s3.url}/set/table.csv", *FLAGS, "--image", "file", model=stock.folder).rows
+    assert changed["output"] == stock(DOG, "What?")
 
 
 def test_a_recipe_captions_and_judges_pictures(warmbatch, stock, tmp_path):

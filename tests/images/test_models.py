@@ -149,13 +149,16 @@ def refusal(worker, request):
 def test_a_row_that_the_worker_cannot_take_fails_with_the_remedy(saved, worker, model_folder):
     request = image_request([CAT, "What?"])
     assert "takes no images; use a vision-language model" in refusal(worker_for(model_folder), request)
-    assert "use --engine planned" in refusal(worker_for(saved("idefics3")[0], engine="padded"), request)
+    padded = worker_for(saved("llava")[0], engine="padded")
+    assert "use --engine planned" in refusal(padded, request)
+    assert scored_answers(padded, ROWS[-1:]) == saved("llava")[2][-1:]
     gemma = saved("gemma3")[0]
     assert "--max-num-batched-tokens" in refusal(worker_for(gemma, max_num_batched_tokens=20), request)
     assert "--engine vllm" in refusal(worker_for(gemma, static_shapes=True, max_model_len=128), request)
     assert "cannot be truncated" in refusal(worker, replace(request, encoding=Encoding(truncate_prompt_tokens=9)))
     assert "the context holds" in refusal(worker, image_request([CAT] * 9))
-    assert "900 by 2 pixels" in refusal(worker_for(saved("qwen2_vl")[0]), image_request([picture(0, (900, 2))]))
+    thin = request.with_images([replace(request.images[0], width=900, height=2)])
+    assert "900 by 2 pixels" in refusal(worker_for(saved("qwen2_vl")[0]), thin)
 
 
 def test_a_template_that_drops_an_image_fails_the_row(tmp_path):
@@ -163,6 +166,14 @@ def test_a_template_that_drops_an_image_fails_the_row(tmp_path):
     path = tmp_path / "chat_template.jinja"
     path.write_text(path.read_text().replace("<image>", ""))
     assert "a place for 0 of the row's 1 images" in refusal(worker_for(tmp_path), image_request([CAT, "What?"]))
+
+
+def test_the_processors_template_wins_over_the_tokenizers(tmp_path, saved):
+    save_vision_model(tmp_path, "llava")
+    template = (tmp_path / "chat_template.jinja").read_text()
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    (tmp_path / "chat_template.jinja").write_text("{{ 'text alone: ' + messages[0].content }}")
+    assert scored_answers(worker_for(tmp_path), ROWS[:1]) == saved("llava")[2][:1]
 
 
 def test_a_checkpoint_without_its_vision_encoder_answers_only_text(tmp_path, saved):

@@ -4,6 +4,8 @@ import io
 import os
 
 import PIL.Image
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -50,6 +52,7 @@ UNUSABLE = {
     "is damaged": lambda: CAT[:-200],
     "is in none of the formats": lambda: saved(RED, "EPS"),
     "several frames": lambda: saved(RED, "TIFF", save_all=True, append_images=[BLUE]),
+    "200 times as long": lambda: picture(0, size=(2000, 1)),
     "8 bits": lambda: saved(PIL.Image.new("I;16", (9, 9)), "PNG"),
     "more than 67,108,864 pixels": lambda: saved(PIL.Image.new("1", (9000, 8000)), "PNG"),
     "more than 20 MiB": lambda: CAT + bytes(MAX_BYTES),
@@ -94,6 +97,19 @@ def test_a_path_works_only_within_the_allowed_folder(tmp_path):
     assert {each.code for each in read(tmp_path, [*inside, "batch.jsonl"])} == {"image_not_allowed"}
     with pytest.raises(Refused, match="no folder"):
         read(tmp_path, inside, allowed_local_media_path=str(tmp_path / "absent"))
+
+
+def test_cells_as_windows_and_pandas_write_them(tmp_path):
+    (tmp_path / "img").mkdir()
+    (tmp_path / "img" / "cat.png").write_bytes(CAT)
+    cells = ["img\\cat.png", ".\\img\\cat.png", '["img\\/cat.png"]', "['img/cat.png']", "C:\\img\\cat.png"]
+    tiny = picture(0, size=(2, 2), format="BMP")
+    pq.write_table(pa.table({"text": cells, "bytes": [tiny] * 4 + [b"junk"]}), path := tmp_path / "table.parquet")
+    found = {}
+    for column in ("text", "bytes"):
+        with open_input(str(path), InputOptions(prompt="What?", image=column), "model") as source:
+            found[column] = [row.failure.code if row.failure else row.request.images[0].size for row in source.rows(0)]
+    assert found == {"text": [len(CAT)] * 4 + ["image_not_allowed"], "bytes": [len(tiny)] * 4 + ["invalid_image"]}
 
 
 def test_only_allowed_hosts_are_asked_even_after_a_redirect(tmp_path, site):

@@ -232,6 +232,9 @@ class InputOptions(
     def prompt_spec(self) -> PromptSpec | None:
         """Return what is asked of each row of a table, or None for a Batch file. Refuse options that conflict."""
         self._refuse_together("prompt", "messages", *ENCODER_TASKS)
+        if self.image and (self.raw or not self.prompt):
+            needed = f"{option_name('prompt')}, in a chat template"
+            self._refuse(("image",), f"needs {needed}; messages and Batch rows take `image_url` parts instead")
         if not self.is_table:
             fix = f"add {option_name('prompt')} or {option_name('embed')}, or put it in a Batch file's rows"
             self._refuse(_FOR_TABLES, f"is for tables; {fix}")
@@ -292,9 +295,6 @@ class InputOptions(
             self._refuse_with("prompt", *_FOR_EMBEDDINGS, "reuse")
         if self.messages:
             self._refuse_with("messages", *_FOR_EMBEDDINGS, "reuse", "raw")
-        if self.image and (self.raw or not self.prompt):
-            needed = f"{option_name('prompt')} in a chat template"
-            self._refuse(("image",), f"needs {needed}; in a column of messages, give `image_url` parts instead")
         if self.raw:
             reason = f"needs the chat template, which {option_name('raw')} skips; leave one out"
             self._refuse(("system", "thinking", "thinking_budget"), reason)

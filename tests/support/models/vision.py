@@ -106,7 +106,8 @@ def save_vision_model(folder, kind, seed=0, **text_changes):
     row = VISION_MODELS[kind]
     tokenizer = byte_level_tokenizer()
     tokenizer.add_tokens([*row["tokens"].values(), *row.get("more_tokens", ())], special_tokens=True)
-    tokenizer.chat_template = _TEMPLATE.replace("PLACEHOLDER", row["placeholder"])
+    template = _TEMPLATE.replace("PLACEHOLDER", row["placeholder"])
+    tokenizer.chat_template = template.removeprefix("{{ bos_token }}") if kind == "llava" else template
     tokenizer.save_pretrained(folder)
     named = {"processor_class": row["processor"]}
     more = {"extra_special_tokens": row["tokens"], "model_input_names": ["input_ids", "attention_mask"]}
@@ -143,7 +144,8 @@ def stock_answer(model, folder, parts, max_tokens):
     images = [
         PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(part))) for part in parts if isinstance(part, bytes)
     ]
-    inputs = processor(text=[text], images=[images] if images else None, add_special_tokens=False, return_tensors="pt")
+    adds = not text.startswith(processor.tokenizer.bos_token)  # As `apply_chat_template` decides when it tokenizes.
+    inputs = processor(text=[text], images=[images] if images else None, add_special_tokens=adds, return_tensors="pt")
     output = model.generate(
         **inputs, max_new_tokens=max_tokens, do_sample=False, output_logits=True, return_dict_in_generate=True
     )

@@ -72,7 +72,7 @@ def _image_layout(config: Any, vision: VisionSupport) -> ImageLayout:
     sections = getattr(config.text_config, _ROPE)["mrope_section"]
     if vision.three_axes == "sections":
         axes = [axis for axis, count in enumerate(sections) for _ in range(count)]
-    else:
+    else:  # The axes take turns. Once the rows and the columns have their number, the rest goes to time.
         axes = [at % 3 if at < 3 * sections[at % 3] else 0 for at in range(sum(sections))]
     return ImageLayout(depth, axes * 2)  # Both halves of a head have the same frequencies.
 

@@ -105,8 +105,10 @@ def load_tokenizer(source: ModelSource) -> Any:
         tokenizer = pretrained(AutoTokenizer, source, **options)
     if optional_file(source, "chat_template.jinja") and not _default_template(tokenizer).strip():
         raise Refused(f"The chat_template.jinja of {source.name} is empty; copy it again, or delete it.")
-    if not tokenizer.chat_template and (path := optional_file(source, "chat_template.json")):
-        with reading(source, "chat_template.json"):  # A model for images may keep its template only for its processor.
+    # A model for images keeps its template for its processor, and its tokenizer's may be one for text alone.
+    path = optional_file(source, "chat_template.json")
+    if path and (not tokenizer.chat_template or optional_file(source, "preprocessor_config.json")):
+        with reading(source, "chat_template.json"):
             tokenizer.chat_template = json.loads(path.read_bytes())["chat_template"]
     # Without its files, transformers 5 makes up an empty tokenizer.
     if not set(tokenizer.encode("a", add_special_tokens=False)) - set(tokenizer.all_special_ids):

@@ -14,18 +14,19 @@ from warmbatch_worker.engines.prompt_images import PromptImage, PromptImages
 from warmbatch_worker.errors import BadRequest, Refused, first_line
 from warmbatch_worker.request import Image
 
-NO_IMAGES = "The model takes no images; use a vision-language model for this row."
+_NO_IMAGES = "The model takes no images; use a vision-language model for this row."
 _SIZES_KEPT = 1024
 _TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 
 
 class ImageFacts(NamedTuple):
-    """What must be known of a model that takes images."""
+    """What must be known of a model for images."""
 
     load_processor: Callable[[], Any]
     token: int  # The id of the tokens that an image's features take the place of.
     is_bidirectional: bool = False
     has_grid: bool = False  # Whether the model rotates by an image's rows and columns.
+    obstacle: str | None = None  # Why this worker cannot show it any, if it cannot.
 
 
 class _Expansion(NamedTuple):
@@ -37,9 +38,10 @@ class _Expansion(NamedTuple):
 
 
 class ImagePrompts:
-    def __init__(self, facts: ImageFacts | str) -> None:
-        """A string says why the worker takes no images."""
-        self._facts_or_reason = facts
+    def __init__(self, facts: ImageFacts | None) -> None:
+        """A model for text alone has no facts."""
+        self._given_facts = facts
+        self._obstacle = facts.obstacle if facts else _NO_IMAGES
         self._loading = threading.Lock()
         self._loaded: Any = None
         self._expansion = lru_cache(_SIZES_KEPT)(self._expand_blank)
@@ -47,13 +49,13 @@ class ImagePrompts:
     def check_takes_images(self) -> None:
         """Load the processor, which a job of text alone does not need, or raise `BadRequest`."""
         with self._loading:
-            if isinstance(self._facts_or_reason, ImageFacts) and self._loaded is None:
+            if not self._obstacle and self._loaded is None:
                 try:
-                    self._loaded = self._facts_or_reason.load_processor()
+                    self._loaded = self._facts.load_processor()
                 except Refused as error:
-                    self._facts_or_reason = str(error)
-        if isinstance(self._facts_or_reason, str):
-            raise BadRequest(self._facts_or_reason, "messages", "unsupported_value")
+                    self._obstacle = str(error)
+        if self._obstacle:
+            raise BadRequest(self._obstacle, "messages", "unsupported_value")
 
     def expand(self, text: str, images: list[Image]) -> str:
         """Replace each placeholder that the chat template has written with all the tokens of its image."""
@@ -89,8 +91,8 @@ class ImagePrompts:
 
     @property
     def _facts(self) -> ImageFacts:
-        assert isinstance(self._facts_or_reason, ImageFacts)
-        return self._facts_or_reason
+        assert self._given_facts
+        return self._given_facts
 
     @property
     def _placeholder(self) -> str:

@@ -14,7 +14,7 @@ from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.request import Chat, Prompt, Request
 from warmbatch_worker.result import Answer, Choice, Failure, Position, RequestResult, Success, Token
 from warmbatch_worker.text.detokenizer import IncrementalDetokenizer, StopChecker, Vocabulary
-from warmbatch_worker.text.images import NO_IMAGES, ImageFacts
+from warmbatch_worker.text.images import ImageFacts
 from warmbatch_worker.text.prompts import PromptEncoder, field_of
 from warmbatch_worker.text.structure import OutputStructure
 
@@ -36,7 +36,7 @@ class ModelFacts:
     bad_words: tuple[str, ...] = ()  # They are banned in every row.
     virtual_tokens: int = 0  # They count against every limit, but not as a row's own tokens.
     adapters: tuple[str, ...] = ()  # The names of the LoRA adapters that rows may choose.
-    images: ImageFacts | str = NO_IMAGES  # A string says why a row with images fails.
+    images: ImageFacts | None = None
 
 
 class TextProcessor:
@@ -65,7 +65,7 @@ class TextProcessor:
         )
         self.has_reasoning = self._structure.has_reasoning
 
-    def for_tokenizer(self, tokenizer: Any, end_tokens: frozenset[int], images: ImageFacts | str) -> "TextProcessor":
+    def for_tokenizer(self, tokenizer: Any, end_tokens: frozenset[int], images: ImageFacts | None) -> "TextProcessor":
         """Return a processor with the same limits for the tokenizer that came with new weights."""
         return TextProcessor(tokenizer, replace(self._given_facts, end_tokens=end_tokens, images=images))
 
@@ -192,9 +192,10 @@ class TextProcessor:
                 answer = f" and the answer may take {wanted} more"
                 remedy = "lower `max_tokens`"
                 field = "max_tokens"
+            other = "give fewer images" if request.images else "set `truncate_prompt_tokens` (for a table, --truncate)"
             message = (
-                f"The prompt has {length} tokens{answer}, but the context holds {context}; {remedy}, set "
-                "`truncate_prompt_tokens` (for a table, --truncate), or raise --max-model-len if the model allows."
+                f"The prompt has {length} tokens{answer}, but the context holds {context}; {remedy}, {other}, or "
+                "raise --max-model-len if the model allows."
             )
             raise BadRequest(message, field, "context_length_exceeded")
         if length > (most := self._facts.longest_prompt):

@@ -9,7 +9,7 @@ from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.request import Chat, Encoding, Prompt, Request, Tools
 from warmbatch_worker.text.chat.template import ChatTemplate
 from warmbatch_worker.text.control_tokens import SEPARATOR, unescape
-from warmbatch_worker.text.images import NO_IMAGES, ImageFacts, ImagePrompts
+from warmbatch_worker.text.images import ImageFacts, ImagePrompts
 from warmbatch_worker.text.tokenizing import TextTokenizer, cut, max_characters
 
 
@@ -19,8 +19,9 @@ def field_of(prompt: Prompt) -> str:
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Any, context: int, images: ImageFacts | str = NO_IMAGES) -> None:
+    def __init__(self, tokenizer: Any, context: int, images: ImageFacts | None = None) -> None:
         self._images = ImagePrompts(images)
+        self._has_processor = images is not None
         self._tokenizer = tokenizer
         self._context = context
         self._text = TextTokenizer(tokenizer)
@@ -37,7 +38,7 @@ class PromptEncoder:
         if isinstance(prompt, list):
             return prompt if limit is None else cut(prompt, limit, encoding.truncation_side)
         controls = self._text.controls
-        adds_special_tokens = encoding.add_special_tokens
+        adds_special_tokens = self._adds_special_tokens(prompt, encoding)
         if isinstance(prompt, str):
             spans = encoding.control_spans
             escaped = prompt if spans is None else controls.escape_outside(prompt, spans)
@@ -81,9 +82,13 @@ class PromptEncoder:
         (chat,) = request.prompts
         assert isinstance(chat, Chat)
         short_prompt = self._text.encode(self.template.render(chat, request.tools, today))
-        if request.encoding.add_special_tokens:
+        if self._adds_special_tokens(chat, request.encoding):
             short_prompt = self._joined(self._text.before, short_prompt, self._text.after)
         return self._images.locate(chat.images, tokens, short_prompt)
+
+    def _adds_special_tokens(self, prompt: Prompt, encoding: Encoding) -> bool:
+        """A processor adds them to a chat too, so LLaVA's template has no beginning token."""
+        return encoding.add_special_tokens or (self._has_processor and isinstance(prompt, Chat))
 
     def _joined(self, before: list[int], own: list[int], after: list[int]) -> list[int]:
         if before and before == own[:1] == [self._tokenizer.bos_token_id]:

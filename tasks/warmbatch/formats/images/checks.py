@@ -9,6 +9,7 @@ from warmbatch_worker.record import Record
 
 MAX_BYTES = 20 * 2**20
 MAX_PIXELS = 64 * 2**20
+MAX_ASPECT_RATIO = 200  # Some processors scale the shorter side up first, which makes a thin line huge.
 MAX_IMAGES = 64  # In one row.
 UNREACHABLE = "image_unreachable"  # The code of a row whose image a retry fetches again.
 
@@ -44,6 +45,8 @@ def check_image(data: bytes) -> CheckedImage:
         with _DECODING, PIL.Image.open(io.BytesIO(data), formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise too_many_pixels
+            if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
+                raise bad_image(f"has one side more than {MAX_ASPECT_RATIO} times as long as the other; crop it")
             if getattr(image, "is_animated", False) and image.format != "MPO":  # Cameras add previews to an MPO.
                 raise bad_image("has several frames or pages, and the model would see only one; split it")
             if image.mode.startswith(("I", "F")):  # Converting it would turn nearly all of it white.

@@ -6,12 +6,14 @@ import posixpath
 import re
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Protocol
 from urllib.parse import unquote
 
 import xxhash
 
+from warmbatch.concurrency import in_parallel
 from warmbatch.formats.images.checks import MAX_BYTES, bad_image
 from warmbatch.storage.addresses import is_remote, is_within, names_folder, split_remote
 from warmbatch_worker.errors import BadRequest, Refused
@@ -19,6 +21,7 @@ from warmbatch_worker.options import option_name
 
 _WEB = re.compile(r"https?://", re.IGNORECASE)
 _SCHEME = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
+_DRIVE = re.compile(r"[A-Za-z]:/")
 
 
 class ImageSource(Protocol):
@@ -61,8 +64,8 @@ class AllowedImages:
         self._buckets: dict[str, Any] = {}
 
     @property
-    def has_local_folder(self) -> bool:
-        return not all(map(is_remote, self._folders))
+    def has_folder(self) -> bool:
+        return bool(self._folders)
 
     def read(self, address: str) -> bytes:
         if _WEB.match(address):
@@ -72,22 +75,24 @@ class AllowedImages:
         place = self._place(address)
         data = self._read_object(place) if is_remote(place) else _read_file(place)
         if data is None:
-            raise bad_image(f"is not at {address[:200]}; check the path", "image_not_found")
+            raise bad_image(f"is not at {place[-300:]}; check the path", "image_not_found")
         return data
 
     def digest_of_files(self, addresses: Iterable[str]) -> str:
-        """Return a digest of the local files among the addresses, which is empty if there are none."""
+        """Return a digest of the files and objects among the addresses, which is empty if there are none."""
+        files = (address for address, _ in groupby(addresses) if not (is_inline(address) or _WEB.match(address)))
         digest = xxhash.xxh3_128()
-        last = None
-        for address in addresses:
-            if address != last and not (is_inline(address) or _WEB.match(address)):
-                last = address
-                try:
-                    content = b"" if is_remote(self._place(address)) else self.read(address)
-                except BadRequest as error:
-                    content = error.code.encode()
-                digest.update(xxhash.xxh3_128_digest(content))
-        return "" if last is None else digest.hexdigest()
+        count = 0
+        for file_digest in in_parallel(self._digest_of_file, files):
+            digest.update(file_digest)
+            count += 1
+        return digest.hexdigest() if count else ""
+
+    def _digest_of_file(self, address: str) -> bytes:
+        try:
+            return xxhash.xxh3_128_digest(self.read(address))
+        except BadRequest as error:
+            return error.code.encode()
 
     @cached_property
     def _client(self) -> Any:
@@ -101,12 +106,14 @@ class AllowedImages:
             address = unquote(address.removeprefix("file://").removeprefix("localhost"))
         elif _SCHEME.match(address) and not is_remote(address):
             raise bad_image("has an address that begins with none of data:, file://, http://, https:// and s3://")
-        if self._folders and "\0" not in address:
+        else:
+            address = address.replace("\\", "/")  # The table may have been made on Windows.
+        if self._folders and "\0" not in address and not _DRIVE.match(address):
             place = _resolved(address if is_remote(address) else posixpath.join(self._folders[0], address))
             if any(is_within(place, folder) for folder in self._folders):
                 return place
         problem = f"is at {address[:200]}, outside the folders that the input may read"
-        raise bad_image(f"{problem}; give --allowed-local-media-path, or the image's bytes", "image_not_allowed")
+        raise bad_image(f"{problem}; use a path within them, or give --allowed-local-media-path", "image_not_allowed")
 
     def _read_object(self, address: str) -> bytes | None:
         from warmbatch.storage.s3.client import Bucket  # boto3 is slow to import.

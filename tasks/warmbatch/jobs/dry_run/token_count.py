@@ -89,7 +89,8 @@ def _add_row(count: TokenCount, row: Row, sequences: list[Sequence], is_truncate
     if is_truncated:
         count.truncated += 1
     if len(count.examples) < _EXAMPLES:
-        count.examples.append((row.line, sequences[0].own_prompt))
+        first = sequences[0]
+        count.examples.append((row.line, first.images.short_prompt if first.images else first.own_prompt))
     count.samples += len(sequences)
     token_limit = sum(sequence.params.max_tokens for sequence in sequences)
     count.max_output_tokens += token_limit

@@ -63,9 +63,9 @@ class Input(ABC):
 
     @cached_property
     def digest_with_images(self) -> str:
-        """The digest, with the content of the local images that the rows name, and the hosts that they may name."""
+        """The digest, with the content of the files that the rows name as images, and the hosts that they may name."""
         parts = sorted(self.options.allowed_media_domains)
-        if self.allowed_images.has_local_folder:
+        if self.allowed_images.has_folder:
             with collecting_notes(quietly=True):
                 images = (image for row in self._rows(seed=0) if row.request for image in row.request.images)
                 if files := self.allowed_images.digest_of_files(image.address for image in images):

@@ -20,5 +20,7 @@ def rotary_shifts(images: list[PromptImage], span: Span) -> Integers:
         shifts[:, max(0, first + count) :] += max(image.grid) - count
         if -count < first <= span.length:
             own = np.arange(max(0, -first), min(count, span.length + 1 - first))
-            shifts[:, first + own] += np.stack([0 * own, *np.divmod(own, image.grid[1])]) - own
+            rows, columns = np.divmod(own, image.grid[1])
+            times = np.zeros_like(own)
+            shifts[:, first + own] += np.stack([times, rows, columns]) - own
     return shifts
