@@ -31,11 +31,11 @@ from support import faults
 MODEL = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
 HONEST = [("float32", "auto"), ("bfloat16", "auto"), ("float16", "auto"), ("bfloat16", "fp8")]
 FAULTS = {
-    "stale cache": faults.stale_cache,
-    "lost write": faults.lost_write,
-    "stale input": faults.stale_input(),
-    "wrong mask": faults.wrong_mask,
-    "wrong position": faults.wrong_position,
+    "stale cache": mock.patch.object(HfModel, "forward", faults.faulty_forward(faults.stale_cache)),
+    "lost write": mock.patch.object(HfModel, "forward", faults.faulty_forward(faults.lost_write)),
+    "stale input": mock.patch.object(HfModel, "forward", faults.faulty_forward(faults.stale_input())),
+    "wrong mask": faults.wrong_mask(),
+    "wrong position": mock.patch.object(HfModel, "forward", faults.faulty_forward(faults.wrong_position)),
 }
 
 
@@ -61,7 +61,7 @@ def main() -> None:
     for dtype, cache in HONEST:
         measure("none", dtype, cache)
     for name, fault in FAULTS.items():
-        with mock.patch.object(HfModel, "forward", faults.faulty_forward(fault)):
+        with fault:
             measure(name, "bfloat16", "auto")
 
 

@@ -97,7 +97,6 @@ def test_a_cpu_is_checked_only_on_request(llama):
         (faults.lost_write, "first token of an answer is right"),
         (faults.stale_input(), "first token of an answer is right"),
         (faults.wrong_position, "first token of an answer is right"),
-        (faults.wrong_mask, "differ from those of the model's plain forward pass"),
         (faults.wrong_after_shared_prefix, "Only rows that share a prefix"),
         (faults.not_a_number, "NaN"),
     ],
@@ -105,6 +104,11 @@ def test_a_cpu_is_checked_only_on_request(llama):
 def test_a_fault_in_the_planned_engine_is_caught(llama, torch_backend, monkeypatch, fault, evidence):
     monkeypatch.setattr(HfModel, "forward", faults.faulty_forward(fault))
     with pytest.raises(WrongAnswers, match=f"{evidence}.*likeliest cause is the planned engine; use --engine padded"):
+        checked(llama)
+
+
+def test_so_is_a_wrong_mask(llama, torch_backend):
+    with faults.wrong_mask(), pytest.raises(WrongAnswers, match="differ from those of the model's plain forward pass"):
         checked(llama)
 
 

@@ -96,10 +96,10 @@ def compiled_by_layer(graphs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("variant", "kinds_of_layer"), [("llama", 1), ("gemma2", 2)])
+@pytest.mark.parametrize("variant", ["llama", "gemma2"])
 @torch._dynamo.config.patch(specialize_float=True)
 @torch.fx.experimental._config.patch(use_duck_shape=False)
-def test_layers_and_shapes_share_one_trace_for_prefill_and_one_for_decoding(variant, kinds_of_layer):
+def test_layers_and_shapes_share_one_trace_for_prefill_and_one_for_decoding(variant):
     model = tiny_model(variant)
     backend = StaticBackend(model, CONTEXT, 8, 64, compiled_by_layer(graphs := []))
     backend.allocate(16)
@@ -107,7 +107,7 @@ def test_layers_and_shapes_share_one_trace_for_prefill_and_one_for_decoding(vari
     ours, theirs = ([make_sequence(prompt, 5) for prompt in prompt_tree()] for _ in range(2))
     generate(backend, ours, blocks=None, max_sequences=8, budget=64)
     generate(backend_for("torch", variant), theirs)
-    assert ([one.tokens for one in ours], len(graphs)) == ([one.tokens for one in theirs], 2 * kinds_of_layer)
+    assert ([one.tokens for one in ours], len(graphs)) == ([one.tokens for one in theirs], 2)
 
 
 @pytest.mark.slow

@@ -1,9 +1,11 @@
 """Faults to plant in the planned engine, at the place where it hands a step to the model."""
 
 from functools import partial
+from unittest import mock
 
 import torch
 
+from warmbatch_worker.engines.planned import windows
 from warmbatch_worker.engines.planned.hf_model import HfModel
 
 
@@ -40,9 +42,9 @@ def wrong_position(tokens, positions, attend):
     return tokens, positions + _is_decode(tokens), attend
 
 
-def wrong_mask(tokens, positions, attend):
-    """A token sees only the last 128."""
-    return tokens, positions, lambda *given: attend(*given[:-1], given[-1]._replace(window=128))
+def wrong_mask():
+    """Return a patch under which a new back end lets a token see only the last 128."""
+    return mock.patch.object(windows, "_declared", lambda _config, name: 128 if name == "sliding_window" else None)
 
 
 def wrong_after_shared_prefix(tokens, positions, attend):
@@ -73,8 +75,8 @@ def stale_input():
 def faulty_forward(fault, forward=HfModel.forward):
     """Return a replacement for `HfModel.forward` that has the fault."""
 
-    def run(model, tokens, positions, adapters, attention_of):
+    def run(model, tokens, positions, adapters, attention_of, images=None):
         tokens, positions, attend = fault(tokens, positions, lambda layer, *given: attention_of(layer)(*given))
-        return forward(model, tokens, positions, adapters, lambda layer: partial(attend, layer))
+        return forward(model, tokens, positions, adapters, lambda layer: partial(attend, layer), images)
 
     return run

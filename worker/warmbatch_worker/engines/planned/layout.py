@@ -55,7 +55,7 @@ class StepLayout:
         return replace(
             self,
             slots=pages[self.slots // block_size] * block_size + self.slots % block_size,
-            tables=np.where(self.tables < 0, -1, pages[self.tables]),
+            tables=pages[self.tables],  # Nothing reads the padding, nor a page that has been freed.
             copies=np.column_stack([pages[self.copies[:, :2]], self.copies[:, 2]]),
         )
 

@@ -23,7 +23,7 @@ class WindowCache(BlockCache):
         """`block_count` is how many blocks fit with all their pages."""
         super().__init__(block_count, block_size)
         self._groups = groups
-        self.pages = [array("i", [_NO_PAGE] * block_count) for _ in range(groups.count)]
+        self.pages = [array("q", [_NO_PAGE] * block_count) for _ in range(groups.count)]
         self._windowed = self.pages[groups.full_count :]
         self._free_pages = list(reversed(range(block_count * groups.count)))
         self._kept: set[int] = set()

@@ -1,9 +1,10 @@
 """A step as one tensor of integers, which is uploaded whole. Each part has a fixed place, for the sake of graphs."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from warmbatch_worker.engines.planned.backend import BLOCK_SIZE
@@ -13,7 +14,6 @@ from warmbatch_worker.engines.planned.triton_backend.tiles import Run, Tile, pla
 from warmbatch_worker.engines.transfers import staged
 
 _ALIGNMENT = 4  # Integers. Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
-_PAGED_PARTS = ("slots", "copies", "tables")
 
 
 class StepParts(NamedTuple):
@@ -43,44 +43,41 @@ class StepInputs:
         self._tile_tokens = tile_tokens
         spans = max(rows, -(-tokens // context))  # The step that measures the memory fills all tokens.
         wide_tiles = spans + tokens // tile_tokens
-        sizes = {
-            **dict.fromkeys(("tokens", "positions", "adapters", "slots", "is_handed_over", "outputs"), tokens),
-            "copies": 1 + 2 * rows * BLOCK_SIZE,
+        self._tensor_size = 0
+        common = {
+            **dict.fromkeys(("tokens", "positions", "adapters", "is_handed_over", "outputs", "members"), tokens),
             "wide_tiles": 1 + wide_tiles * len(Tile._fields),
             "narrow_tiles": 1 + spans * len(Tile._fields),
+        }
+        # These name a group's pages, or its share of the tables. All groups have the same tiles, which go by blocks.
+        own = {
+            "slots": tokens,
+            "copies": 1 + 2 * rows * BLOCK_SIZE,
             "runs": 2 * (spans + wide_tiles) * len(Run._fields),
-            "members": tokens,
-            "tables": spans * (context // BLOCK_SIZE + 1),
         }
-        self._places: dict[str, slice] = {}
-        start = 0
-        for name, size in sizes.items():
-            self._places[name] = slice(start, start + size)
-            start += size + -size % _ALIGNMENT
-        self._tensor = torch.zeros(start, dtype=torch.int32, device=device)
-        self.parts = StepParts(**{name: self._tensor[place] for name, place in self._places.items()})
-        # Each further group of layers has a line in these. All groups share the tiles, which go by the blocks.
-        self._further = {
-            name: self._tensor.new_zeros(groups - 1, sizes[name] + -sizes[name] % _ALIGNMENT) for name in _PAGED_PARTS
-        }
-        lines = zip(*self._further.values(), strict=True)
+        self._common_places = self._reserve(common)
+        self._group_places = [self._reserve(own) for _ in range(groups)]
+        self._common_places |= self._reserve({"tables": groups * spans * (context // BLOCK_SIZE + 1)})
+        self._tensor = torch.zeros(self._tensor_size, dtype=torch.int32, device=device)
         self.by_group = [
-            self.parts,
-            *(self.parts._replace(slots=slots, copies=copies, tables=tables) for slots, copies, tables in lines),
+            StepParts(**{name: self._tensor[place] for name, place in (self._common_places | places).items()})
+            for places in self._group_places
         ]
+        self.parts = self.by_group[0]
 
     def clear(self) -> None:
         """Leave a step that has only padding."""
-        for tensor in (self._tensor, *self._further.values()):
-            tensor.zero_()
+        self._tensor.zero_()
 
     def upload(self, step: Step) -> None:
         layout = StepLayout.of(step, BLOCK_SIZE)
+        layouts = layout.by_group(step, len(self.by_group), BLOCK_SIZE)
         plan = plan_tiles(step.spans, layout, self._tile_tokens)
-        first, *further = map(self._paged_parts, layout.by_group(step, len(self.by_group), BLOCK_SIZE))
         is_handed_over = np.zeros(len(step.tokens), np.int32)
         is_handed_over[plan.handed_over] = 1
-        values = {
+        tables_start = self._common_places["tables"].start
+        packed = np.zeros(tables_start + len(layouts) * layout.tables.size, np.int32)
+        common = {
             "tokens": step.tokens,
             "positions": layout.positions,
             "adapters": layout.adapters,
@@ -88,22 +85,31 @@ class StepInputs:
             "outputs": step.outputs,
             "wide_tiles": np.append(len(plan.wide), plan.wide),
             "narrow_tiles": np.append(len(plan.narrow), plan.narrow),
-            "runs": plan.runs.ravel(),
             "members": plan.members,
-            **first,
         }
-        packed = np.zeros(self._places["tables"].start + layout.tables.size, np.int32)
-        for name, part in values.items():
-            packed[self._places[name]][: len(part)] = part  # type: ignore[arg-type]
+        _fill(packed, self._common_places, common)
+        for group, (places, paged) in enumerate(zip(self._group_places, layouts, strict=True)):
+            offset = group * layout.tables.size
+            packed[tables_start + offset :][: layout.tables.size] = paged.tables.ravel()
+            _fill(packed, places, _parts_of_group(paged, plan.runs, offset))
         self._tensor[: len(packed)].copy_(staged(packed, self._tensor.device), non_blocking=True)
-        if further:
-            for name, tensor in self._further.items():
-                lines = np.array([parts[name] for parts in further], np.int32)
-                tensor[:, : lines.shape[1]].copy_(staged(lines, tensor.device), non_blocking=True)
 
-    def _paged_parts(self, layout: StepLayout) -> dict[str, Integers]:
-        """Return the parts that name one group's pages."""
-        slots = np.zeros(len(self.parts.slots), np.int64)
-        slots[: len(layout.slots)] = layout.slots + 1
-        copies = PendingCopies(layout, BLOCK_SIZE).pairs().T.ravel() if len(layout.copies) else np.zeros(0, np.int64)
-        return {"slots": slots, "copies": np.append(len(copies) // 2, copies), "tables": layout.tables.ravel()}
+    def _reserve(self, sizes: dict[str, int]) -> dict[str, slice]:
+        """Return the places of further parts of the tensor."""
+        places = {}
+        for name, size in sizes.items():
+            places[name] = slice(self._tensor_size, self._tensor_size + size)
+            self._tensor_size += size + -size % _ALIGNMENT
+        return places
+
+
+def _parts_of_group(layout: StepLayout, runs: Integers, tables_offset: int) -> dict[str, Integers]:
+    copies = PendingCopies(layout, BLOCK_SIZE).pairs().T.ravel() if len(layout.copies) else np.zeros(0, np.int64)
+    runs = runs.copy()
+    runs[:, Run._fields.index("table")] += tables_offset
+    return {"slots": layout.slots + 1, "copies": np.append(len(copies) // 2, copies), "runs": runs.ravel()}
+
+
+def _fill(packed: NDArray[np.int32], places: dict[str, slice], values: dict[str, Any]) -> None:
+    for name, part in values.items():
+        packed[places[name]][: len(part)] = part
