@@ -68,6 +68,10 @@ def saved(folder, model_type, **overrides):
         pytest.param("olmo", {"static_shapes": True, "max_model_len": 128}, "planned", marks=pytest.mark.slow),
         ("diffllama", {}, "padded"),
         ("lfm2", {}, "padded"),
+        # Padding would change the answers of these.
+        pytest.param("cpmant", {}, "padded", marks=pytest.mark.main_environment_only),
+        ("rwkv", {}, "padded"),
+        ("trocr", {}, "padded"),
     ],
 )
 def test_a_worker_takes_the_engine_that_the_trial_allows(tmp_path, model_type, options, engine):

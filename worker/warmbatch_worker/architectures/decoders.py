@@ -166,4 +166,6 @@ DECODERS: dict[str, Architecture] = {
         ),
     ),
     **dict.fromkeys(_ONLY_STATIC_SHAPES, Architecture(gaudi=GaudiSupport(static_shapes=True))),
+    # These ignore the attention mask, or count positions from the start of the padding.
+    **dict.fromkeys(("cpmant", "rwkv", "trocr", "xlstm"), Architecture(misreads_padding=True)),
 }
