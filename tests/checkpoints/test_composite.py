@@ -41,6 +41,12 @@ HYBRID = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 2,
 }
+GEMMA4 = {
+    "global_head_dim": 32,
+    "vocab_size_per_layer_input": VOCABULARY,
+    "hidden_size_per_layer_input": 8,
+    "use_bidirectional_attention": "vision",
+}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 QWEN_VISION = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 48}
@@ -49,6 +55,7 @@ LLAMA_VISION = VISION | {"vision_output_dim": 16, "projector_input_dim": 16, "pr
 LLAMA_ENGINE = "padded" if transformers.__version__.startswith("4.") else "planned"
 COMPOSITES = {
     "gemma3": (WINDOWS, VISION, "planned"),
+    "gemma4": (WINDOWS | GEMMA4, VISION | {"num_key_value_heads": 2, "head_dim": 8}, "padded"),
     "mistral3": ({"model_type": "mistral", "sliding_window": None}, VISION | {"model_type": "pixtral"}, "planned"),
     "llama4": ({"num_local_experts": 2, "intermediate_size_mlp": 64}, LLAMA_VISION, LLAMA_ENGINE),
     "qwen3_5": (HYBRID, QWEN_VISION, "padded"),

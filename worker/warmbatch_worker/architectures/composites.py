@@ -29,5 +29,5 @@ COMPOSITES: dict[str, Architecture] = {
         vision=VisionSupport(processor="Qwen3VLProcessor", three_axes="interleaved"),
     ),
     "smolvlm": Architecture(has_text_model=True, vision=_IDEFICS),  # Its own processor adds only videos to that one.
-    **dict.fromkeys(("llama4", "mistral3", "qwen3_5", "qwen3_5_moe"), Architecture(has_text_model=True)),
+    **dict.fromkeys(("gemma4", "llama4", "mistral3", "qwen3_5", "qwen3_5_moe"), Architecture(has_text_model=True)),
 }

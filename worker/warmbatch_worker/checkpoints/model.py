@@ -269,7 +269,8 @@ def _generates_text(config: Any) -> bool:
     looks_ahead = getattr(
         config, "use_bidirectional_attention", is_encoder and not getattr(config, "is_decoder", False)
     )
-    return config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not looks_ahead
+    is_causal = not looks_ahead or looks_ahead == "vision"  # Gemma 4 looks ahead within an image alone.
+    return config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and is_causal
 
 
 def _build_options(config: Any, dtype: torch.dtype) -> dict[str, Any]:

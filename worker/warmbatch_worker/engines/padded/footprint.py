@@ -1,6 +1,6 @@
 """Upper estimates of the bytes that a model's work takes on one rank, from its configuration alone."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from warmbatch_worker.engines.padded.gaudi_options import FusedAttention
@@ -25,6 +25,9 @@ class Footprint:
     def of(cls, config: Any, ranks: int, itemsize: int, has_fp8_cache: bool) -> "Footprint":
         """Families name their sizes differently, so a size that is not found is taken to be large."""
         config = config.get_text_config()
+        if getattr(config, "is_heterogeneous", False):  # Its layers differ in size, and each counts as the largest.
+            each = [asdict(cls.of(layer, ranks, itemsize, has_fp8_cache)) for layer in config.per_layer_config]
+            return cls(**{name: max(sizes[name] for sizes in each) for name in each[0]})
         hidden = config.hidden_size
         layers = config.num_hidden_layers
         heads = getattr(config, "num_attention_heads", 1)
