@@ -66,6 +66,12 @@ def test_a_weight_that_answers_would_depend_on_is_not_dropped(tmp_path, name):
         load_weights(find_model(str(folder)), torch.float32)
 
 
+def test_scales_that_no_description_explains_are_not_dropped(tmp_path):
+    add_tensor(folder := save_model(tmp_path), "model.layers.0.mlp.up_proj.weight_scale")
+    with pytest.raises(Refused, match=r"no `quantization_config`.*--engine vllm"):
+        load_weights(find_model(str(folder)), torch.float32)
+
+
 @pytest.mark.parametrize(("layers", "said"), [(2, "has the weights"), (4, "has no weights")])
 def test_an_encoder_with_another_number_of_layers_than_its_weights(tmp_path, layers, said):
     edit_config(folder := save_plain_encoder(tmp_path), num_hidden_layers=layers)

@@ -222,6 +222,11 @@ class TestLargeModels:
         in_fp8 = warmbatch("plan", batch, "--model", described("fp8").main.name, "--device", "hpu")
         assert (in_fp8.status, "GiB of memory" in in_fp8.err + in_fp8.out) == (0, False), in_fp8.err
 
+    def test_a_checkpoint_too_large_to_expand_on_a_cpu_is_sent_to_vllm(self, described):
+        resolved = self.resolved(models := described("w4a16"), "cpu")
+        with pytest.raises(Refused, match="--engine vllm"):
+            resolve.with_weight_bytes(resolved, load_config(models.main), 40 * GIB)
+
     def test_the_host_must_hold_only_what_it_expands(self, described, monkeypatch):
         def check(scheme):
             resolved = self.resolved(models := described(scheme), "cuda")

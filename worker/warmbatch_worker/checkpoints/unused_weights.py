@@ -7,6 +7,7 @@ from typing import Any
 
 from warmbatch_worker.checkpoints.quantized.description import is_gptq
 from warmbatch_worker.errors import Refused
+from warmbatch_worker.options import option_set_to
 
 log = logging.getLogger(__name__)
 
@@ -17,6 +18,7 @@ _BUFFER = re.compile(r"(^|\.)(inv_freq|position_ids|token_type_ids|masked_bias|c
 _PRETRAINING_HEAD = re.compile(r"^(\w+\.)?(cls|head|lm_head|pooler|vocab_transform|vocab_layer_norm|vocab_projector)\.")
 # Heads beside the one that generates: for a value, for further tokens, or for a choice.
 _SIDE_HEAD = re.compile(r"^(model\.)?(v_head|value_head|mtp\w*|multiple_choice_head)\.")
+_SCALE = re.compile(r"\.(weight_scale|weight_scale_inv|input_scale)$")
 _LAYER = re.compile(r"^model\.layers\.(\d+)\.")
 
 
@@ -34,6 +36,11 @@ def check_unused(name: str, config: Any, unused: Iterable[str], *, is_encoder: b
     learned = sorted(key for key in unused if not _BUFFER.search(key))
     if is_encoder:
         learned = [key for key in learned if not _PRETRAINING_HEAD.match(key)]
+    if scale := next(filter(_SCALE.search, learned), None):
+        raise Refused(
+            f"{name} has the scales {scale}, but no `quantization_config` in its config.json says how to apply them; "
+            f"use the unquantized model, or {option_set_to('engine', 'vllm')} if vLLM reads this one."
+        )
     if needed := next((key for key in learned if not _serves_another_purpose(key, config, is_encoder)), None):
         raise Refused(
             f"{name} has the weights {needed}, which its {config.model_type} model has no place for and would drop; "

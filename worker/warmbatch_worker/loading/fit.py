@@ -79,6 +79,8 @@ def _remedy(resolved: ResolvedConfig, share: float, original: float, free: int) 
             f"more cards with {option_name('tensor_parallel')}, or {option_set_to('engine', 'vllm')}, which may have "
             "kernels for this checkpoint"
         )
+    if resolved.is_expanded and resolved.device == "cpu" and resolved.loader != "offload":
+        return f"a larger machine, or {option_set_to('engine', 'vllm')}, which may have kernels for this checkpoint"
     if is_plain and resolved.device != "cpu" and share <= free and not resolved.keeps_fp8:
         return option_set_to("quantize", "fp8")
     if resolved.loader == "offload" and not resolved.settings.fp8:
