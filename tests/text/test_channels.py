@@ -72,6 +72,7 @@ def written(worker, tokens, **fields):
         (f"{THINKING}{FINAL}Yes.", {"tools": TOOLS}, "Stop and think.", "Yes."),
         (f"{THINKING}{FINAL}7", {"tools": TOOLS, "guided_json": {"const": 7}}, "Stop and think.", "7"),
         ("<|channel|>analysis<|message|>Stop and", {}, "Stop and", ""),
+        (f"{THINKING}{THINKING}{FINAL}Yes.", {}, "Stop and think.\nStop and think.", "Yes."),
         (f"{FINAL}Yes.", {}, None, "Yes."),
         (f"{FINAL}Yes.", {"reasoning_effort": "none"}, None, "Yes."),
         ("No header.", {}, None, "No header."),

@@ -31,6 +31,7 @@ class Channels:
     analysis: list[int]
     final: list[int]
     commentary: list[int]
+    line_break: list[int]
 
 
 def find_channels(tokenizer: Any) -> Channels | None:
@@ -49,6 +50,7 @@ def find_channels(tokenizer: Any) -> Channels | None:
         analysis=encode("analysis"),
         final=encode("final"),
         commentary=encode("commentary"),
+        line_break=encode("\n"),
     )
 
 
@@ -87,6 +89,8 @@ class ChannelReader:
         if recipient := _RECIPIENT.search(header):
             self.function = recipient[1]
         self._is_answering = recipient is not None or "<|channel|>final" in header
+        if self.tokens and not self._is_answering:
+            self.tokens += self._channels.line_break
 
 
 class ChannelGrammarState:
