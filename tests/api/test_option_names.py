@@ -139,7 +139,12 @@ def test_no_message_outside_the_command_line_spells_a_jobs_option_as_a_flag():
         for text in strings_in(path)
         for flag in pattern.findall(text)
     }
-    assert found == {("formats/table/rows.py", "--id-column"), ("validation/json_text.py", "--encoding")}
+    assert found == {
+        ("formats/images/sources.py", "--allowed-local-media-path"),
+        ("formats/images/web.py", "--allowed-media-domains"),
+        ("formats/table/rows.py", "--id-column"),
+        ("validation/json_text.py", "--encoding"),
+    }
 
 
 def strings_in(path):
