@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from sentence_transformers import CrossEncoder
-from transformers import pipeline
+from transformers import AutoTokenizer, pipeline
 
 from support.batches import bodies, chat
 from support.models.encoders import LONGEST, TEXTS, save_classifier, save_encoder
@@ -56,6 +56,26 @@ def test_only_the_named_text_of_a_pair_is_cut(ask, reranker, tmp_path):
     for name, pair in [("Q", (LONG[: room - 40], LONG[:40])), ("d", (LONG[:50], LONG[: room - 50]))]:
         (answer,) = ask(path, "--rerank", "q", "d", "--truncate", name, model=folder).rows
         assert answer["score"] == pytest.approx(predict(pair), abs=1e-4)
+
+
+def test_a_templates_own_control_token_counts_and_a_cells_does_not(ask, reranker, tmp_path):
+    folder, predict = reranker
+    mark = AutoTokenizer.from_pretrained(folder).eos_token
+    path = table(tmp_path / "in.parquet", a=["sky", f"sky{mark}blue"], b=["blue", ""], year=[7, 8])
+    template = "{{ a }}" + mark + "{{ b }}"
+    joined = f"sky{mark}blue"
+    own, _ = ask(path, "--rerank", template, template, model=folder).rows
+    assert own["score"] == pytest.approx(predict((joined, joined)), abs=1e-4)
+    number, in_cell = ask(path, "--rerank", "year", "{{ a }}.", model=folder).rows
+    assert number["score"] == pytest.approx(predict(("7", "sky.")), abs=1e-4)
+    assert in_cell["prompt_tokens"] > number["prompt_tokens"] + len("blue") + 1
+
+    model = save_encoder(folder := tmp_path / "m")
+    own, _ = ask(path, "--embed", template, model=folder).rows
+    assert np.allclose(own["embedding"], model.encode(joined), atol=1e-4)
+    assert (
+        "only one of the chunks" in ask(path, "--embed", template, "--chunk-tokens", 9, model=folder).rows[0]["error"]
+    )
 
 
 def test_a_config_file_gives_a_pair_as_a_list(ask, reranker, tmp_path):
@@ -154,7 +174,7 @@ def test_a_template_is_embedded_and_only_the_named_cell_is_cut(ask, tmp_path):
         ("--rerank q doc", "--rerank needs the column 'doc'"),
         ("--embed {{title}}", "--embed needs the column 'title'"),
         ("--embed {{1}}", "names no column"),
-        ("--classify q --truncate d", "which no template reads"),
+        ("--classify q --truncate d", "no part of what the model reads"),
     ],
 )
 def test_options_that_cannot_be_honoured_are_refused(ask, tmp_path, flags, said):

@@ -68,7 +68,7 @@ class Encoding(Record, frozen=True):
     truncate_prompt_tokens: int | None = None  # -1 keeps as many as fit.
     truncation_side: Literal["left", "right"] = "left"
     # For a prompt that is a string: the [start, end) character ranges within which control tokens count.
-    # Outside them, the spelling of a control token is text. None means that they count everywhere.
+    # Outside them, the spelling of a control token is text. None means everywhere, but for an encoder nowhere.
     control_spans: list[tuple[int, int]] | None = None
 
 
@@ -131,6 +131,7 @@ class Reranking(Record, frozen=True):
     """Asks a cross-encoder how well each prompt, which is a document, answers its query."""
 
     queries: list[str]  # One for all the documents, or one for each.
+    query_spans: list[tuple[int, int]] | None = None  # For the queries, what `control_spans` is for the documents.
     use_activation: bool = True  # Without it, a score is the model's logit.
     top_n: int | None = None  # If set, the reply ranks the documents and keeps this many, or with 0 all.
     max_query_tokens: int | None = None

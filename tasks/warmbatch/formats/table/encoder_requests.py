@@ -32,14 +32,15 @@ class _TextSource:
         self._template = Template(given, self._option) if is_template(given) else None
         self.names = self._template.names if self._template else [given]
 
-    def text(self, cells: Mapping[str, Any]) -> str:
+    def text(self, cells: Mapping[str, Any]) -> tuple[str, list[tuple[int, int]] | None]:
+        """Return the text, and the ranges of it that are a template's own. Only those may make control tokens."""
         if self._template is None:
-            return text_in(self._given, cells, self._task)
-        text = self._template.render(cells)
+            return text_in(self._given, cells, self._task), None
+        text, own_spans = self._template.render_with_own_spans(cells)
         if not text.strip():
             message = f"{self._option} makes no text of it; fill in its cells."
             raise BadRequest(message, self._task, "missing_required_parameter")
-        return text
+        return text, own_spans or None
 
 
 class EncoderRequests:
@@ -58,11 +59,13 @@ class EncoderRequests:
         return self._spec.truncate is not None and not self.has_template
 
     def request(self, cells: Mapping[str, Any], seed: int) -> Request:
-        *queries, text = (source.text(cells) for source in self._sources)
-        reranking = self.base_request.reranking
-        return replace(
-            self.base_request, prompts=[text], seed=seed, reranking=reranking and replace(reranking, queries=queries)
-        )
+        text, spans = self._sources[-1].text(cells)
+        encoding = replace(self.base_request.encoding, control_spans=spans)
+        request = replace(self.base_request, prompts=[text], seed=seed, encoding=encoding)
+        if request.reranking is None:
+            return request
+        query, query_spans = self._sources[0].text(cells)
+        return replace(request, reranking=replace(request.reranking, queries=[query], query_spans=query_spans))
 
     def _request_without_text(self) -> Request:
         spec = self._spec
@@ -95,7 +98,7 @@ def text_in(column: str, cells: Mapping[str, Any], purpose: str) -> str:
     """Return the text of a cell, or fail the row if it has none."""
     text = cells[column]
     is_number = type(text) in (int, float) and text == text  # Data frames write NaN for a gap.
-    if isinstance(text, Decimal) or (is_number and purpose == "score"):
+    if isinstance(text, Decimal) or (is_number and purpose != "embed"):
         return str(json_value(text))
     if not isinstance(text, str) or not text.strip():
         raise BadRequest(f"`{column}` holds no text to {purpose}; fill it in.", column, "missing_required_parameter")

@@ -42,6 +42,9 @@ class EmbeddingProcessor(EncoderProcessor):
     def _chunks(self, request: Request, prefix: str, chunking: Chunking) -> list[Sequence]:
         (text,) = request.prompts
         assert isinstance(text, str)
+        if self._inputs.has_control_tokens(text, request.encoding.control_spans):
+            message = "The template has a control token, which only one of the chunks would get; leave it out."
+            raise BadRequest(message, "chunk_tokens")
         limit = min(chunking.tokens, self._inputs.context)
         overhead = self._inputs.count("", prefix, limit)
         if limit - overhead <= chunking.overlap:

@@ -13,6 +13,8 @@ from warmbatch_worker.text.control_tokens import SEPARATOR
 from warmbatch_worker.text.encoder.pairs import PairFormat, kept_lengths
 from warmbatch_worker.text.tokenizing import TextTokenizer, cut
 
+Spans = list[tuple[int, int]] | None
+
 _NO_SAMPLING = Sampling()
 _COMPARED_CONTEXTS = 16  # If both texts of a pair fill the context, they are read this far to find the longer one.
 
@@ -42,6 +44,10 @@ class EncoderInputs:
         marks = 0 if self._layout.chat else len(self._text.before) + len(self._text.after)
         return marks + len(self._text.encode_end(self._with_prefix(text, prefix), limit + 1, "right", "input"))
 
+    def has_control_tokens(self, text: str, spans: Spans) -> bool:
+        """Return whether a control token is spelled out within one of the spans."""
+        return any(self._text.controls.count(self._cased(text[start:end])) for start, end in spans or [])
+
     def sequence(self, prompt: Prompt, prefix: str, request: Request) -> Sequence:
         """Return the sequence of one text, or of token ids, which are taken as they are."""
         encoding = request.encoding
@@ -52,8 +58,9 @@ class EncoderInputs:
             after = self._text.after
         room = self._room(encoding, len(before) + len(after))
         if isinstance(prompt, str):
+            escaped = self._with_prefix(prompt, prefix, encoding.control_spans)
             # One token more than fits tells whether the text is cut.
-            own = self._text.encode_end(self._with_prefix(prompt, prefix), room + 1, encoding.truncation_side, "input")
+            own = self._text.encode_end(escaped, room + 1, encoding.truncation_side, "input")
         else:
             assert isinstance(prompt, list)
             if max(prompt) >= self._vocabulary_size:
@@ -87,13 +94,14 @@ class EncoderInputs:
             tokens = self._text.encode_end(escaped, min(most or read, read) + 1, side, "documents")
             return cut(tokens, most or len(tokens), side), most is not None and len(tokens) > most
 
-        queries = [self._with_prefix(query, prefix) for query in reranking.queries]
+        queries = [self._with_prefix(query, prefix, reranking.query_spans) for query in reranking.queries]
         sequences = []
         for index, text in enumerate(request.prompts):
             assert isinstance(text, str)
+            escaped = self._escaped(text, encoding.control_spans)
             for read in (room, _COMPARED_CONTEXTS * room):
                 query, is_query_cut = tokens_of(queries[index % len(queries)], reranking.max_query_tokens, read)
-                document, is_document_cut = tokens_of(self._escaped(text), reranking.max_document_tokens, read)
+                document, is_document_cut = tokens_of(escaped, reranking.max_document_tokens, read)
                 if min(len(query), len(document)) <= room:
                     break
             lengths = len(query), len(document)
@@ -101,6 +109,8 @@ class EncoderInputs:
                 lengths = kept_lengths(*lengths, room, reranking.truncated_text)
             if sum(lengths) > room:
                 document_name = f"document {index}" if len(request.prompts) > 1 else "the document"
+                if len(query) > room:
+                    raise self._too_long("The query has", "query")
                 raise self._too_long(f"The query and {document_name} have", "documents")
             tokens, second_text = pair_format.join(cut(query, lengths[0], side), cut(document, lengths[1], side))
             if not tokens:
@@ -125,11 +135,11 @@ class EncoderInputs:
         )
         return BadRequest(message, field, "context_length_exceeded")
 
-    def _with_prefix(self, text: str, prefix: str) -> str:
+    def _with_prefix(self, text: str, prefix: str, spans: Spans = None) -> str:
         """Return the escaped text as the model reads it."""
         if self._layout.chat:
-            return self._as_chat(self._layout.chat, prefix, self._escaped(text))
-        return prefix + SEPARATOR + self._escaped(text)
+            return self._as_chat(self._layout.chat, prefix, self._escaped(text, spans))
+        return prefix + SEPARATOR + self._escaped(text, spans)
 
     def _as_chat(self, chat: ChatInput, prefix: str, escaped: str) -> str:
         contents = {"system": prefix, "user": escaped} if prefix else {"user": escaped}
@@ -148,8 +158,13 @@ class EncoderInputs:
             unpooled = marks + len(self._text.encode_end(prefix, self.context, "right", "prompt_prefix"))
         return SamplingParams(_NO_SAMPLING, max_tokens=0, unpooled=unpooled, cache_salt=cache_salt)
 
-    def _escaped(self, text: str) -> str:
-        return self._text.controls.escape(self._cased(text))
+    def _escaped(self, text: str, spans: Spans = None) -> str:
+        """Return the text in the model's case, with the control tokens outside the spans escaped."""
+        if not self.has_control_tokens(text, spans):
+            return self._text.controls.escape(self._cased(text))
+        # A letter may be longer in lower case.
+        moved = [(len(self._cased(text[:start])), len(self._cased(text[:end]))) for start, end in spans or []]
+        return self._text.controls.escape_outside(self._cased(text), moved)
 
     def _cased(self, text: str) -> str:
         return text.lower() if self._layout.lower_case else text
