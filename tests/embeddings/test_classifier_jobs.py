@@ -174,7 +174,7 @@ def test_a_template_is_embedded_and_only_the_named_cell_is_cut(ask, tmp_path):
         ("--rerank q doc", "--rerank needs the column 'doc'"),
         ("--embed {{title}}", "--embed needs the column 'title'"),
         ("--embed {{1}}", "names no column"),
-        ("--classify q --truncate d", "no part of what the model reads"),
+        ("--classify q --truncate d", "which the model does not read"),
     ],
 )
 def test_options_that_cannot_be_honoured_are_refused(ask, tmp_path, flags, said):

@@ -291,7 +291,7 @@ def test_a_folder_of_parts_replaces_only_parts(ask, jsonl, tmp_path, monkeypatch
         ([*ASKING, "--top-p", 0.5], "no effect at temperature 0"),
         ([*ASKING, "--temperature", 9], "less than or equal to 2"),
         ([*ASKING, "--truncate", "txt"], "did you mean 'text'"),
-        ([*ASKING, "--truncate", "other"], "no part of what the model reads"),
+        ([*ASKING, "--truncate", "other"], "which the model does not read"),
         ([*ASKING, "--json-schema", '{"not": {"type": "string"}}'], "--json-schema is not valid"),
         ([*ASKING, "--json-schema", '{"name": "n", "schema": {}}'], "only what is under its `schema`"),
         ([*ASKING, "--json-schema", '{"type": "object", "propertes": {}}'], "did you mean `properties`"),

@@ -61,9 +61,7 @@ class RequestBuilder:
             option = option_name("truncate")
             found[name] = find_column(name, columns, option)
             if found[name] not in [found[each] for each in self._in_prompt if each != self._spec.messages]:
-                raise Refused(
-                    f"{option} names {name!r}, which is no part of what the model reads; name the column that is long."
-                )
+                raise Refused(f"{option} names {name!r}, which the model does not read; name the column that is long.")
         return found
 
     def request(self, cells: Cells, seed: int) -> Request:
