@@ -16,10 +16,12 @@ if TYPE_CHECKING:
         WarmbatchError,
         WorkerInfo,
     )
+    from warmbatch.notebook.model import Model
 
 __all__ = [
     "Client",
     "Job",
+    "Model",
     "Refused",
     "Reject",
     "Result",
@@ -35,4 +37,4 @@ def __getattr__(name: str) -> object:
     """Late, so that the program can set up Ctrl-C before any library loads."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module("warmbatch.client.client"), name)
+    return getattr(import_module("warmbatch.notebook.model" if name == "Model" else "warmbatch.client.client"), name)

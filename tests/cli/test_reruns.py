@@ -151,3 +151,16 @@ def test_an_unfinished_retry_resumes(run, output):
     resumed = run(rows, *retry)
     assert resumed.stats["job"] in stopped.err
     assert lengths(output) == [1] * 150 + [None]
+
+
+def test_the_commands_that_read_find_the_store_in_this_folder(run, warmbatch, tmp_path, monkeypatch):
+    job = run([chat()]).stats["job"]
+    monkeypatch.chdir(tmp_path)
+    assert "completed" in warmbatch("status", job).out
+    assert job in warmbatch("jobs").out and "row-0" in warmbatch("results", job).out
+
+
+def test_a_recipe_in_place_of_an_input_is_recognized(warmbatch, tmp_path):
+    (recipe := tmp_path / "recipe.yaml").write_text("name: test\n")
+    refused = warmbatch("plan", recipe)
+    assert (refused.status, "recipe run" in refused.err) == (2, True)

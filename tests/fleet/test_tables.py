@@ -30,6 +30,10 @@ def test_a_table_needs_its_input_no_more_and_the_controller_writes_its_parts(fle
     rows = pq.read_table(io.BytesIO(s3.content("out/part-00000.parquet"))).to_pylist()
     assert [(row["n"], row["output"]) for row in rows] == [(str(at), f"={text}") for at, text in enumerate(plain(9))]
     assert [json.loads(line) for line in warmbatch("results", job.id).out.splitlines()] == rows
+    assert job.table().to_pylist() == rows
+    batch = fleet.submit(plain(3))
+    batch.wait(TIMEOUT)
+    assert batch.table()["text"].to_pylist() == plain(3)
     warmbatch("results", job.id, "-o", tmp_path / "out.csv", "--no-formula-guard")
     assert (tmp_path / "out.csv").read_text().splitlines()[1].startswith("0,=row 0000,=row 0000")
 

@@ -1,8 +1,10 @@
 """The Python client; docs/reference/fleet/client.md is its manual. It needs neither torch nor Celery's worker."""
 
 import os
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from warmbatch.client.backend import ClientBackend, open_backend
 from warmbatch.client.keywords import input_and_keywords_of, keywords_of
@@ -11,12 +13,16 @@ from warmbatch.fleet.options import RetryOptions, SubmitOptions
 from warmbatch.fleet.polling import wait_for_end
 from warmbatch.fleet.redis.registry import WorkerInfo
 from warmbatch.jobs.create.given_rows import Rows
+from warmbatch.jobs.formats.registry import format_in_statistics
 from warmbatch.jobs.options import check_options
 from warmbatch.jobs.progress.status import Status
 from warmbatch.jobs.records import check_job_id
 from warmbatch.jobs.results.objects import Result
 from warmbatch_worker.errors import Refused, WarmbatchError
 from warmbatch_worker.options import as_keyword, default_spelling, option_name
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 __all__ = [
     "Client",
@@ -117,6 +123,19 @@ class Job:
     def results(self) -> Iterator[Result]:
         """Yield every row of a job that has ended, or the finished rows of one that has not, in input order."""
         return self._backend.results(self.id)
+
+    @_naming_keywords
+    def table(self) -> "pa.Table":
+        """Return those rows in memory: a table with its answers' columns, or a column for each field of `Result`."""
+        import pyarrow as pa  # Arrow is slow to import.
+        import pyarrow.parquet as pq
+
+        if format_in_statistics(self.status()).lines_are_requests:
+            rows = ({name: value for name, value in vars(each).items() if name != "line"} for each in self.results())
+            return pa.Table.from_pylist(list(rows))
+        with tempfile.TemporaryDirectory() as folder:
+            self.save(path := Path(folder, "results.parquet"))
+            return pq.read_table(path, memory_map=False)
 
     @_naming_keywords
     def save(self, output: Address, *, formula_guard: bool = True) -> int:

@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, get_type_hints
+from dataclasses import fields, is_dataclass
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, get_type_hints
 
 from pydantic import BaseModel
 
@@ -32,14 +33,26 @@ def input_and_keywords_of(
     return lambda method: _with_signature(method, model)
 
 
-def _with_signature(method: Any, model: object) -> Any:
+def name_and_keywords_of(
+    options: Callable[Keywords, object],
+) -> Callable[[Callable[[Owner, Input], None]], Callable[Concatenate[Owner, Input, Keywords], None]]:
+    """Decorate a constructor that takes a name before such keywords."""
+    return lambda method: _with_signature(method, options)
+
+
+def _with_signature(method: Any, model: Any) -> Any:
     types = get_type_hints(model)  # Without the constraints, which would bury the types.
     signature = inspect.signature(method)
     parameters = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
-    for name, field in cast(type[BaseModel], model).model_fields.items():
-        default = field.get_default(call_default_factory=True)
+    for name, default in _defaults_of(model).items():
         parameters.append(
             inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=types[name])
         )
     method.__signature__ = signature.replace(parameters=parameters)
     return method
+
+
+def _defaults_of(model: Any) -> dict[str, Any]:
+    if is_dataclass(model):
+        return {field.name: field.default for field in fields(model)}
+    return {name: field.get_default(call_default_factory=True) for name, field in model.model_fields.items()}

@@ -8,7 +8,7 @@ import codecs
 import io
 import re
 from collections.abc import Collection, Mapping
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, ValidationError
 
@@ -46,6 +46,14 @@ def _host_name(name: str) -> str:
     return name.lower()
 
 
+def _schema_of_class(given: Any) -> Any:
+    return given.model_json_schema() if isinstance(given, type) and issubclass(given, BaseModel) else given
+
+
+if TYPE_CHECKING:
+    Schema = dict[str, Any] | Any  # It reads as a dict, and may be given as a Pydantic class too.
+else:
+    Schema = Annotated[dict[str, Any], BeforeValidator(_schema_of_class)]
 Count = Annotated[int, Field(gt=0, lt=2**63)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 Text = Annotated[str, StringConstraints(min_length=1, max_length=1024)]
@@ -134,7 +142,7 @@ class ConstraintOptions(Options):
     help_panel: ClassVar[str] = "Structured answers, for tables"
 
     json_schema: Annotated[
-        dict[str, Any] | None,
+        Schema | None,
         _for_answers("Answers follow this schema, and its properties become columns.", "FILE", from_file="always"),
     ] = None
     regex: Annotated[_LongText | None, _for_answers("Answers match this regular expression.", "PATTERN")] = None

@@ -68,14 +68,15 @@ class LocalJobRunner:
         *,
         token_budget: int | None = None,
         max_failed: float | None = None,
+        worker: LocalWorker | None = None,
     ) -> None:
-        """`cache` keeps the products of the worker's start-up."""
+        """`cache` keeps the products of the worker's start-up. `worker` is one that is warm already."""
         self._settings = settings
         self._cache = cache
         self._observer = observer
         self._token_budget = token_budget
         self._max_failed = max_failed
-        self._worker: LocalWorker | None = None
+        self._worker = worker
         self._pin: ModelPin | None = None  # The latest among the jobs so far, which are all to have one engine.
         self._was_stopped = False
 
@@ -148,6 +149,7 @@ class LocalJobRunner:
     def _assign(self, job: LocalJob, assignment: Assignment, worker: LocalWorker, running: RunningJob) -> bool:
         def on_stored(stored: Counters) -> None:
             running.add(stored)
+            self._observer.on_stored(running)
             if has_too_many_failures(self._max_failed, job.manifest, running.counters):
                 running.stop()
 

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from typing import Annotated
 
@@ -23,11 +23,13 @@ from warmbatch.jobs.records import FORMAT, JobRecord, Manifest, RetryKind, Store
 from warmbatch.jobs.results.statistics_file import check_statistics_file, named_outputs, write_statistics
 from warmbatch.local.job_runner import LocalJob, LocalJobRunner
 from warmbatch.local.observer import SILENT, Observer
+from warmbatch.local.warm_model import WarmModel
 from warmbatch.models.resolve import check_worker_extra
 from warmbatch.models.worker_options import WorkerOptions
 from warmbatch.notes import collecting_notes, note
 from warmbatch.storage import keys, records
 from warmbatch.storage.addresses import store_at
+from warmbatch.storage.files.base import File
 from warmbatch.storage.overwrites import NamedPath, check_overwrites, model_files
 from warmbatch.storage.store.base import Store
 from warmbatch.storage.store.directory import DEFAULT_STORE
@@ -65,11 +67,18 @@ class LocalJobOptions(JobOptions):
 class LocalResult:
     statistics: list[Statistics]  # Of the job, or of each checkpoint's job.
     is_complete: bool  # False if the token budget ran out. The output then has an error for each row that is left.
+    jobs: list[LocalJob]
+
+    def export(self, output: str) -> None:
+        """Write the results of the one job once more, to another output."""
+        (job,) = self.jobs
+        placeholder = None if self.is_complete else _OVER_BUDGET
+        format_of_job(job.record).export(job.store, job.record, output, placeholder=placeholder)
 
 
 @default_spelling(as_keyword)
 def run_job(
-    input: str,
+    input: str | File,
     output: str,
     options: LocalJobOptions,
     worker_options: WorkerOptions,
@@ -77,10 +86,12 @@ def run_job(
     store: str | None = None,
     stats: str | None = None,
     observer: Observer = SILENT,
+    warm_model: WarmModel | None = None,
 ) -> LocalResult:
     """Answer every row of the input and write the output. Calling it again with the same arguments resumes the job.
 
     `store` keeps the job, and is beside the output by default. `stats` names a file for the statistics.
+    With `warm_model`, which must be the one that the options name, no model is loaded.
     """
     began = time.perf_counter()
     options = options.model_copy(update={"adapters": worker_options.adapter_names})
@@ -92,7 +103,7 @@ def run_job(
     place = job_format.check_output(output).place
     check_statistics_file(stats)
     outputs = named_outputs(output, stats)
-    check_overwrites(outputs, [NamedPath("the input", input)], store)
+    check_overwrites(outputs, [NamedPath("the input", input)] if isinstance(input, str) else [], store)
     check_worker_extra()
     settings = worker_options.settings(takes_new_weights=len(checkpoints) > 1)
     job_store = store_at(place.beside(DEFAULT_STORE) if store is None else store)
@@ -100,7 +111,7 @@ def run_job(
     with collecting_notes(), open_input(input, options, checkpoints[0] if checkpoints else options.model) as source:
         check_overwrites(outputs, model_files("the model", source.model))  # The rows may name it.
         settings = replace(settings, task=source.task)
-        found = {source.model: worker_options.find_models(source.model)}
+        found = {source.model: warm_model.models if warm_model else worker_options.find_models(source.model)}
         for name in checkpoints[1:]:
             found[name] = replace(worker_options, revision=None).find_models(name)
         creator = _JobCreator(job_store, source, place.identity, options, settings)
@@ -108,14 +119,14 @@ def run_job(
     jobs[0].measured.prepare_seconds = time.perf_counter() - began
 
     settings = replace(settings, max_model_len=jobs[0].record.limits.max_model_len)  # A retry has its parent's.
-    is_complete = _run_all(jobs, settings, options, observer)
+    is_complete = _run_all(jobs, settings, options, observer, warm_model)
     statistics = _export(jobs, output, options, is_complete)
     if is_complete:
         for job in jobs:
             job.finalize()
     if stats:
         write_statistics(stats, CheckpointStatistics(statistics) if checkpoints else statistics[0])
-    return LocalResult(statistics, is_complete)
+    return LocalResult(statistics, is_complete, jobs)
 
 
 def _checkpoints(options: LocalJobOptions, worker_options: WorkerOptions) -> list[str]:
@@ -205,12 +216,23 @@ class _JobCreator:
         return find_or_create_job(self.store, job, fingerprint, self.output, options.retry, settings.engine)
 
 
-def _run_all(jobs: list[LocalJob], settings: WorkerSettings, options: LocalJobOptions, observer: Observer) -> bool:
+def _run_all(
+    jobs: list[LocalJob],
+    settings: WorkerSettings,
+    options: LocalJobOptions,
+    observer: Observer,
+    warm_model: WarmModel | None,
+) -> bool:
     """Run the jobs in turn on one worker. Return False if the token budget ran out."""
     runner = LocalJobRunner(
-        settings, jobs[0].store, observer, token_budget=options.token_budget, max_failed=options.max_failed
+        settings,
+        jobs[0].store,
+        observer,
+        token_budget=options.token_budget,
+        max_failed=options.max_failed,
+        worker=warm_model.worker if warm_model else None,
     )
-    with closing(runner):
+    with nullcontext() if warm_model else closing(runner):
         for position, job in enumerate(jobs):
             progress = job.read_progress()
             log.info(_headline(job, progress))

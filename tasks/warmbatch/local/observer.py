@@ -53,6 +53,9 @@ class Observer:
         """Return a context for the time in which the worker runs the job."""
         return nullcontext()
 
+    def on_stored(self, job: RunningJob) -> None:
+        """Take note that more of the job's rows are stored. It may be called on any thread."""
+
     def on_rank_lost(self, error: WarmbatchError) -> NoReturn:
         """End the process, because a tensor-parallel rank has died. It may be called on any thread."""
         exit_on_lost_rank(error)

@@ -48,6 +48,10 @@ class SubprocessWorker:
         assert self._process
         waiting = iter(shards)
         self._process.send(*message)
-        while not self._process.receive(waiting, on_stored):
-            pass
+        try:
+            while not self._process.receive(waiting, on_stored):
+                pass
+        except KeyboardInterrupt:  # The child's next messages would be taken for those of the next call.
+            self.close()
+            raise
         return self._process.returned

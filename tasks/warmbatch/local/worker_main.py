@@ -16,6 +16,7 @@ from warmbatch.local.worker import InProcessWorker
 from warmbatch.local.worker_process import STOP_SIGNAL, WorkerDied
 from warmbatch.storage.addresses import store_at
 from warmbatch_worker.errors import Refused, UnsuitableEngine, WarmbatchError, WrongAnswers, first_line
+from warmbatch_worker.options import as_flag, as_keyword, spelling
 from warmbatch_worker.scratch import remove_scratch
 
 
@@ -92,4 +93,5 @@ def _exit(status: int) -> NoReturn:
 
 if __name__ == "__main__":
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    _serve_parent(Connection(int(sys.argv[1])))
+    with spelling(as_keyword if sys.argv[2] == "keyword" else as_flag):
+        _serve_parent(Connection(int(sys.argv[1])))

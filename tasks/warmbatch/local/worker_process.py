@@ -14,7 +14,7 @@ from warmbatch.jobs.runner.isolation import MAX_ATTEMPTS_WITHOUT_SUCCESS
 from warmbatch.jobs.runner.parts import ShardPart
 from warmbatch.local.executor import OnStored
 from warmbatch_worker.errors import WarmbatchError
-from warmbatch_worker.options import option_name
+from warmbatch_worker.options import current_style, option_name
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class WorkerProcess:
         with theirs:
             # In a session of its own, so that a Ctrl-C reaches only the parent.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "warmbatch.local.worker_main", str(theirs.fileno())],
+                [sys.executable, "-P", "-m", "warmbatch.local.worker_main", str(theirs.fileno()), current_style()],
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
                 env={**os.environ, **variables},

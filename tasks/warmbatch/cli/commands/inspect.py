@@ -22,7 +22,7 @@ _WORKERS_SHOWN = 5
 
 def status(job: JobId, *, json: Json = False, fleet: ClientFlags) -> None:
     """Show a job's state, what it waits for, and its statistics."""
-    found = fleet.client().job(job).status()
+    found = fleet.reading_client().job(job).status()
     if json:
         print_json(found)
         return
@@ -43,7 +43,7 @@ def results(
     fleet: ClientFlags,
 ) -> None:
     """Write a job's results in input order. While it runs, it writes those that are finished."""
-    handle = fleet.client().job(job)
+    handle = fleet.reading_client().job(job)
     total = handle.status().rows.total
     if output is not None:
         rows = handle.save(output, formula_guard=formula_guard)
@@ -68,7 +68,7 @@ def jobs(
     fleet: ClientFlags,
 ) -> None:
     """List jobs, newest first."""
-    matching = (job for job in fleet.client().jobs(labels=label) if state in (None, job.state))
+    matching = (job for job in fleet.reading_client().jobs(labels=label) if state in (None, job.state))
     shown = list(islice(matching, limit))
     if json:
         print_json(shown)

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated
 
 from warmbatch.cli.flags.generator import Without
@@ -10,6 +11,7 @@ from warmbatch.client.backend import ClientBackend, open_backend
 from warmbatch.client.client import Client
 from warmbatch.fleet.connection import Connection
 from warmbatch.jobs.options import InputOptions
+from warmbatch.storage.store.directory import DEFAULT_STORE
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import Option
 
@@ -121,6 +123,11 @@ class ClientFlags(FleetFlags):
 
     def client(self) -> Client:
         return Client(self.store, self.broker, url=self.url)
+
+    def reading_client(self) -> Client:
+        """Return a client that, if it was given no place, reads the store which `run` has left in this folder."""
+        has_no_place = not (self.store or self.broker or self.url)
+        return Client(DEFAULT_STORE) if has_no_place and Path(DEFAULT_STORE).is_dir() else self.client()
 
     def backend(self) -> ClientBackend:
         """Return what the client calls. It takes options that have been checked already."""

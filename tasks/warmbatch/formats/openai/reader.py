@@ -62,6 +62,9 @@ def check_is_batch(file: LineFile) -> None:
         first = first or row
     if first is None:
         raise BadInput(f"The input {file.name} is empty; give a file with one request on each line.", "empty_file")
+    if file.name.lower().endswith((".yaml", ".yml")):
+        remedy = "use `warmbatch recipe run`, with --preview to try it on a few rows"
+        raise BadInput(f"{file.name} looks like a recipe, and not like a job's input; {remedy}.", "invalid_json_line")
     assert first.failure
     raise BadInput(
         f"{file.name} is not an OpenAI Batch file, where each line is a JSON object with custom_id, method, url and "

@@ -1,6 +1,7 @@
 """Writes the rows that a program hands over to a temporary file, which is then read like any other input."""
 
 import json
+import sys
 import tempfile
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
@@ -11,6 +12,7 @@ from warmbatch.storage.files.local import LocalFile
 from warmbatch_worker.errors import Refused, first_line
 
 _REMEDY = "give a path, dicts by column name, or a data frame"
+_DATASET_ROWS = 1000
 
 
 @runtime_checkable
@@ -21,6 +23,11 @@ class Frame(Protocol):
 
 
 Rows = Iterable[Mapping[str, Any]] | Frame
+
+
+def is_dataset(rows: object) -> bool:
+    """Return whether it is a `Dataset` of Hugging Face's library. Whoever has one has imported that."""
+    return "datasets" in sys.modules and isinstance(rows, sys.modules["datasets"].Dataset)
 
 
 class RowsFile(LocalFile):
@@ -39,13 +46,25 @@ class RowsFile(LocalFile):
     def open(self) -> IO[bytes]:
         with ExitStack() as closing:
             file = closing.enter_context(tempfile.TemporaryFile())
-            if isinstance(self._rows, Frame):
+            if is_dataset(self._rows):
+                _write_frame(_batches_of(self._rows), file)
+            elif isinstance(self._rows, Frame):
                 _write_frame(self._rows, file)
             else:
                 _write_dicts(self._rows, file)
             file.flush()
             closing.pop_all()
         return file
+
+
+def _batches_of(dataset: Any) -> Frame:
+    """Return a dataset's rows as they are stored, in which an image is not decoded."""
+    import pyarrow as pa
+
+    as_arrow = dataset.with_format("arrow")
+    batches = (batch for table in as_arrow.iter(_DATASET_ROWS) for batch in table.to_batches())
+    frame: Frame = pa.RecordBatchReader.from_batches(as_arrow[:0].schema, batches)
+    return frame
 
 
 def _write_frame(frame: Frame, file: IO[bytes]) -> None:
@@ -56,7 +75,7 @@ def _write_frame(frame: Frame, file: IO[bytes]) -> None:
     try:
         batches = pa.RecordBatchReader.from_stream(frame)
         tables = (pa.Table.from_batches([batch]) for batch in batches)
-        write_parquet(chain([batches.schema.empty_table()], tables), file)
+        write_parquet(chain([pa.Table.from_batches([], batches.schema)], tables), file)
     except (pa.ArrowException, ValueError, OverflowError) as error:
         raise Refused(
             f"The {type(frame).__name__} cannot be read as a table ({first_line(error)}); give one whose columns "

@@ -79,8 +79,8 @@ def _find_or_make_retry(store: Store, new: JobRecord, kind: RetryKind, jobs: lis
     parent = next((job for job in reversed(jobs) if _has_ended(store, job) or _is_begun_root(store, job)), None)
     if parent is None:
         raise Refused(
-            f"There is nothing to retry: {store} has no run of this input with this model, {option_name('dtype')} and "
-            f"{option_name('seed')}; run without {option_name('retry')} first."
+            f"There is nothing to retry: {store} has no run of this very input with this model and these options. If "
+            f"you have corrected the input, leave out {option_name('retry')}, since that makes it another job."
         )
     if not _has_ended(store, parent):
         raise Refused(f"Job {parent.id} is unfinished; run the command that began it again, then retry.")

@@ -16,7 +16,7 @@ from warmbatch.formats.table.record_batches import RecordBatch, is_full
 from warmbatch.formats.table.values.cells import Columns
 from warmbatch.formats.table.writers import OutputBatch, TableWriter
 from warmbatch.jobs.progress.summary import ResultSummary
-from warmbatch.jobs.records import Manifest
+from warmbatch.jobs.records import JobRecord, Manifest
 from warmbatch.jobs.results.merged import RetryChain
 from warmbatch.storage import checksums, keys, records
 from warmbatch.storage.sorter import Sorter, disk_sorter
@@ -41,6 +41,11 @@ def store_table(store: Store, job_id: str, table: Table) -> Iterator[RecordBatch
     for number, batch in enumerate(table):
         records.write_bytes(store, keys.table_batch(job_id, number), record_batches.encode(batch.cells))
         yield batch
+
+
+def own_column_names(store: Store, job: JobRecord) -> list[str]:
+    """Return the names of the columns that come before the answers in the job's output."""
+    return records.require(store, keys.table_columns(job.root_id), Columns).names
 
 
 @contextmanager

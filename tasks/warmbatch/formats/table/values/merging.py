@@ -18,7 +18,7 @@ def merge_schemas(one: pa.Schema, other: pa.Schema) -> pa.Schema:
 
 
 def for_parquet(schema: pa.Schema) -> pa.Schema:
-    """Return a schema that Arrow can write. It cannot write the views that Polars puts within structs."""
+    """Return a schema that Arrow can write. It cannot write the views that Polars puts in structs and categories."""
     return pa.schema([_without_views(field, in_struct=False) for field in schema], schema.metadata)
 
 
@@ -45,6 +45,8 @@ def _without_views(field: pa.Field, in_struct: bool) -> pa.Field:
     data_type = field.type
     if in_struct and (types.is_string_view(data_type) or types.is_binary_view(data_type)):
         return field.with_type(pa.large_string() if is_text(data_type) else pa.large_binary())
+    if types.is_dictionary(data_type) and types.is_string_view(data_type.value_type):
+        return field.with_type(pa.dictionary(data_type.index_type, pa.large_string(), data_type.ordered))
     if types.is_struct(data_type):
         return field.with_type(pa.struct([_without_views(child, in_struct=True) for child in data_type]))
     if is_list(data_type) and (item := _without_views(data_type.value_field, in_struct)) != data_type.value_field:
@@ -108,6 +110,9 @@ def _widened(array: pa.Array, data_type: pa.DataType) -> pa.Array:
         return array
     if array.null_count == len(array):
         return pa.nulls(len(array), data_type)
+    if types.is_dictionary(array.type) and types.is_dictionary(data_type):
+        indices, values = array.indices.cast(data_type.index_type), array.dictionary.cast(data_type.value_type)
+        return pa.DictionaryArray.from_arrays(indices, values, ordered=data_type.ordered)
     if types.is_dictionary(array.type):
         return _widened(array.dictionary_decode(), data_type)
     if types.is_struct(data_type):

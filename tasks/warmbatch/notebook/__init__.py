@@ -1,0 +1,1 @@
+"""A warm model for Python programs and notebooks."""
