@@ -27,19 +27,19 @@ def test_a_finished_job_is_written_again_without_a_model(run, output, monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("rows", "flags"),
+    ("rows", "flags", "unchanged"),
     [
-        ([ROWS[0], ROWS[1] | {"max_tokens": 7}], []),
-        (ROWS, ["--max-tokens", 40]),
-        (ROWS, ["--seed", 1]),
-        (ROWS, ["--dtype", "bfloat16"]),
-        (ROWS, ["--max-model-len", 64]),
+        ([ROWS[0], ROWS[1] | {"max_tokens": 7}], [], 1),
+        (ROWS, ["--max-tokens", 40], 0),
+        (ROWS, ["--seed", 1], 1),
+        (ROWS, ["--dtype", "bfloat16"], 0),
+        (ROWS, ["--max-model-len", 64], 0),
     ],
 )
-def test_changed_input_or_settings_reuse_nothing(run, output, rows, flags):
+def test_changed_input_or_settings_make_a_new_job(run, output, rows, flags, unchanged):
     run(ROWS)
     first = output.read_bytes()
-    assert run(rows, *flags).stats["rows"]["reused"] == 0
+    assert run(rows, *flags).stats["rows"]["reused"] == unchanged
     assert run(ROWS).stats["rows"]["reused"] == 2
     assert output.read_bytes() == first
 

@@ -86,6 +86,7 @@ def create_pending_job(
             model=model,
             dtype=options.dtype,
             revision=options.revision,
+            adapters=options.adapters,
         )
     request = [[file.id for file in files], options.model_dump(), endpoint, output_seconds]
     key = idempotency.key(context, request, options.idempotency_key)

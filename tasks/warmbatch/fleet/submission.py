@@ -38,7 +38,13 @@ def submit(store: Store, cache: StateCache, input: str | Rows, options: SubmitOp
     with collecting_notes(quietly=True), open_input(given, options, options.model) as source:
         if options.reuse:
             reusable_pin(
-                store, options.reuse, options.team, model=source.model, dtype=options.dtype, revision=options.revision
+                store,
+                options.reuse,
+                options.team,
+                model=source.model,
+                dtype=options.dtype,
+                revision=options.revision,
+                adapters=options.adapters,
             )
         job = submitted_job(
             options,

@@ -220,9 +220,9 @@ class InputOptions(
     token_budget: Annotated[
         Count | None, Option("Stop once the finished rows have used this many tokens.", metavar="N")
     ] = None
-    reuse: Annotated[
-        Text | None, Option("Take this job's embeddings, scores or labels for unchanged texts.", metavar="JOB")
-    ] = None
+    reuse: Annotated[Text | None, Option("Take this job's results for the rows that are unchanged.", metavar="JOB")] = (
+        None
+    )
     # WARMBATCH_ADAPTER belongs to workers.
     adapters: Annotated[
         list[Text], _for_answers("The workers' adapters that rows choose.", "NAME", cli_name="adapter", variable=False)
@@ -296,13 +296,13 @@ class InputOptions(
         if task and not self.embed:
             self._refuse_with(task, *_FOR_EMBEDDINGS)
         if self.score:
-            self._refuse_with("score", *_FOR_ANSWERS, "max_tokens", *_FOR_EMBEDDINGS, "reuse")
+            self._refuse_with("score", *_FOR_ANSWERS, "max_tokens", *_FOR_EMBEDDINGS)
             if not self.prompt and not self.messages:
                 self._refuse_with("score", *_FOR_PROMPTS)
         if self.prompt:
-            self._refuse_with("prompt", *_FOR_EMBEDDINGS, "reuse")
+            self._refuse_with("prompt", *_FOR_EMBEDDINGS)
         if self.messages:
-            self._refuse_with("messages", *_FOR_EMBEDDINGS, "reuse", "raw")
+            self._refuse_with("messages", *_FOR_EMBEDDINGS, "raw")
         if self.raw:
             reason = f"needs the chat template, which {option_name('raw')} skips; leave one out"
             self._refuse(("system", "thinking", "thinking_budget"), reason)

@@ -33,11 +33,11 @@ _WEIGHTS = struct.Struct(">QQQ")  # A row's own tokens, its images' bytes in tok
 
 
 def shard_rows_by_text(
-    store: Store, job: JobRecord, rows: Iterable[Row], reuse: Callable[[int], Counters] | None = None
+    store: Store, job: JobRecord, rows: Iterable[Row], reuse: Callable[[list[int]], Counters] | None = None
 ) -> Manifest:
     """Store the shards and then the manifest. The same rows give the same shards, so it can simply be repeated.
 
-    `reuse` gets the number of shards, and stores the results that are already known. The notes that this thread is
+    `reuse` gets the shards' sizes, and stores the results that are already known. The notes that this thread is
     collecting go into the manifest.
     """
     began = time.perf_counter()
@@ -57,7 +57,7 @@ def shard_rows_by_text(
             )
             by_text.add(_sort_key(row.request) if row.request else b"", row.index, weights + line)
         sizes = write_shards(store, job, _shards(by_text, job.shard_rows))
-    reused = reuse(len(sizes)) if reuse else Counters()
+    reused = reuse(sizes) if reuse else Counters()
     manifest = Manifest(
         shard_rows=sizes,
         seconds=time.perf_counter() - began,

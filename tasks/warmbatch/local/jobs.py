@@ -8,6 +8,7 @@ from typing import Annotated
 
 from warmbatch.errors import store_errors_refused
 from warmbatch.formats.openai.writer import NEVER_RUN
+from warmbatch.jobs.create.history import History
 from warmbatch.jobs.create.inputs import open_input, shard_input
 from warmbatch.jobs.create.new_job import new_job
 from warmbatch.jobs.create.resume import find_or_create_job, job_fingerprint
@@ -39,13 +40,41 @@ from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import Option, as_keyword, default_spelling, option_name, option_set_to
 from warmbatch_worker.result import Failure
+from warmbatch_worker.startup_cache import digest_of
 
 log = logging.getLogger(__name__)
 
 _OVER_BUDGET = Failure(f"{NEVER_RUN}expired", "The token budget was spent before this row had an answer.")
 
 
-class LocalJobOptions(JobOptions):
+class LocalInputOptions(JobOptions):
+    """The options that `run` and `plan` share."""
+
+    no_reuse: Annotated[bool, Option("Compute every row again, although an earlier run has answered it.")] = False
+
+    def history(self, store: Store, output: str, models: Models, settings: WorkerSettings) -> History:
+        """Return the jobs that have written this output with a model that answers alike."""
+        if self.no_reuse and self.reuse:
+            raise Refused(f"{option_name('reuse')} and {option_name('no_reuse')} cannot be combined; leave one out.")
+        main = models.main
+        model = main.name, main.version, main.trust_remote_code, settings.dtype, run_digest(settings, models)
+        return History(store, output, digest_of(model), settings.engine)
+
+    def check_reuse(self, store: Store, name: str, models: Models, settings: WorkerSettings) -> None:
+        """Refuse a job that was named for reuse, if its answers are not this model's."""
+        if self.reuse:
+            reusable_pin(
+                store,
+                self.reuse,
+                keys.DEFAULT_TEAM,
+                model=name,
+                version=models.main.version,
+                dtype=None if settings.dtype == "auto" else settings.dtype,
+                adapters=models.adapter_names,
+            )
+
+
+class LocalJobOptions(LocalInputOptions):
     """The options of a job on this machine."""
 
     retry: Annotated[RetryKind | None, Option("Redo only the rows that failed, or those cut off at their limit.")] = (
@@ -97,6 +126,8 @@ def run_job(
     options = options.model_copy(update={"adapters": worker_options.adapter_names})
     if options.retry == "length" and not options.max_tokens:
         raise Refused(f"{option_set_to('retry', 'length')} needs a new limit; add {option_name('max_tokens')}.")
+    if options.retry and options.no_reuse:
+        raise Refused(f"{option_name('retry')} and {option_name('no_reuse')} cannot be combined; leave one out.")
     job_format = format_for_options(options)
     job_format.check_options(options)
     checkpoints = _checkpoints(options, worker_options)
@@ -163,13 +194,17 @@ class _JobCreator:
     settings: WorkerSettings
 
     def find_or_create(self, name: str, models: Models) -> LocalJob:
+        history = self.options.history(self.store, self.output, models, self.settings)
         with store_errors_refused():
             job = self._find_or_create_record(name, models)
         manifest = records.read(self.store, keys.manifest(job.id), Manifest)
-        if manifest is None:
-            manifest = shard_retry(self.store, job) if job.retry else shard_input(self.store, job, self.source)
+        if manifest is None and job.retry:
+            manifest = shard_retry(self.store, job)
+        elif manifest is None:
+            manifest = shard_input(self.store, job, self.source, history=None if self.options.no_reuse else history)
         elif self.options.reuse not in (None, job.id) and not manifest.reused.rows:
             log.info(f"The job has already begun without reused rows; {option_name('reuse')} is for new jobs.")
+        history.add(job)
         if "shard_rows" in self.options.model_fields_set and self.options.shard_rows != job.shard_rows:
             log.info(
                 f"The job is already cut into shards of {job.shard_rows} rows; "
@@ -187,11 +222,7 @@ class _JobCreator:
     def _find_or_create_record(self, name: str, models: Models) -> JobRecord:
         options = self.options
         settings = self.settings
-        if options.reuse:
-            dtype = None if settings.dtype == "auto" else settings.dtype
-            reusable_pin(
-                self.store, options.reuse, keys.DEFAULT_TEAM, model=name, version=models.main.version, dtype=dtype
-            )
+        options.check_reuse(self.store, name, models, settings)
         job = new_job(
             now=time.time(),
             input_name=self.source.name,
@@ -213,7 +244,9 @@ class _JobCreator:
             trust_remote_code=models.main.trust_remote_code,
             settings_digest=run_digest(settings, models),
         )
-        return find_or_create_job(self.store, job, fingerprint, self.output, options.retry, settings.engine)
+        return find_or_create_job(
+            self.store, job, fingerprint, self.output, options.retry, settings.engine, options.no_reuse
+        )
 
 
 def _run_all(
@@ -243,11 +276,13 @@ def _run_all(
 
 def _headline(job: LocalJob, progress: JobProgress) -> str:
     record = job.record
+    reused = job.manifest.reused.rows
+    kept = f" It keeps {reused:,} unchanged rows of earlier runs." if reused else ""
     if progress.is_complete:
-        return f"Job {record.id} has no rows left to run."
+        return f"Job {record.id} has no rows left to run.{kept}"
     rows = f"{job.manifest.rows:,} rows to retry" if record.retry else f"{job.manifest.rows:,} rows"
-    done = f", {progress.counters.rows:,} of them already done" if progress.counters.rows else ""
-    return f"Job {record.id}: {rows} on {record.model}{done}."
+    done = f", {progress.counters.rows:,} of them already done" if progress.counters.rows > reused else ""
+    return f"Job {record.id}: {rows} on {record.model}{done}.{kept}"
 
 
 def _export(jobs: list[LocalJob], output: str, options: LocalJobOptions, is_complete: bool) -> list[Statistics]:

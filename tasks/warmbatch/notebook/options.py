@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
 
 from pydantic import BeforeValidator, TypeAdapter, ValidationError
 
-from warmbatch.jobs.options import JobOptions, Text
+from warmbatch.jobs.options import Text
 from warmbatch.jobs.records import RetryKind
+from warmbatch.local.jobs import LocalInputOptions
 from warmbatch.models.worker_options import WorkerOptions
 from warmbatch.validation.problems import first_problem
 from warmbatch.validation.suggestions import did_you_mean
@@ -26,7 +27,7 @@ else:
     _Address = Annotated[Text, BeforeValidator(_paths_as_text)]
 
 
-class RunOptions(JobOptions):
+class RunOptions(LocalInputOptions):
     """The options of a job, and the flags by which `warmbatch run` names its places."""
 
     output: _Address | None = None

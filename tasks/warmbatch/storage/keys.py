@@ -228,6 +228,11 @@ def resume_log(fingerprint: str) -> str:
     return f"runs/{fingerprint}/"
 
 
+def output_log(digest: str) -> str:
+    """Return the numbered log of the jobs that `run` has used for one output and model, whatever their input."""
+    return f"runs/output-{digest}/"
+
+
 def log_entry(log: str, number: int) -> str:
     return f"{log}{number:08}.json"
 

@@ -8,7 +8,7 @@ from warmbatch.cli.flags.generator import Without
 from warmbatch.cli.output.plan_report import show_plan
 from warmbatch.cli.output.terminal import print_json
 from warmbatch.jobs.formats.registry import format_for_options
-from warmbatch.jobs.options import JobOptions
+from warmbatch.local.jobs import LocalInputOptions
 from warmbatch.local.plan import history_store, plan_job
 from warmbatch.models.worker_options import WorkerOptions
 from warmbatch_worker.options import Option
@@ -19,19 +19,24 @@ def plan(
     input: InputFlags,
     json: Json = False,
     output: Annotated[
-        str | None, Option("The output of `run`. It only leads to the store.", metavar="FILE", flags=("-o", "--output"))
+        str | None,
+        Option(
+            "The output of `run`. It leads to the store, and to the rows to reuse.",
+            metavar="FILE",
+            flags=("-o", "--output"),
+        ),
     ] = None,
     store: Annotated[
         str | None,
         Option("The store that gives the time and the calibrated engine; .warmbatch/ by default.", metavar="PLACE"),
     ] = None,
-    options: Annotated[JobOptions, Without("adapters", "seed", "max_failed", "shard_rows")],
+    options: Annotated[LocalInputOptions, Without("adapters", "max_failed", "shard_rows")],
     worker_options: WorkerOptions,
 ) -> None:
     """Check an input, count its tokens and estimate its time. It loads no weights and writes nothing."""
     history = history_store(store, output, options)
     with on_signal(abandon_at_once):
-        job_plan = plan_job(input.address(), options, worker_options, history)
+        job_plan = plan_job(input.address(), options, worker_options, history, output)
     if json:
         print_json(job_plan)
     else:

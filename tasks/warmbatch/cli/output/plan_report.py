@@ -23,6 +23,8 @@ def _lines(plan: JobPlan, terms: RowTerms, store: str) -> Iterator[tuple[str, st
     yield "Model", f"{plan.model}, {plan.engine} engine, a context of {plan.context:,} tokens"
     truncated = f", and {rows.truncated:,} will be shortened to fit" if rows.truncated else ""
     yield "Rows", f"{rows.total:,}, of which {rows.failed:,} will fail{truncated}"
+    if rows.reused:
+        yield "Reused", f"{rows.reused:,} rows of earlier runs, which the figures below leave out"
     yield from failure_lines("Will fail", plan.failures, rows.failed, terms)
     sharing = f"sharing saves {plan.prefix_saving:.1%}, so {tokens.prompt_computed:,} are computed"
     yield "Prompts", f"{tokens.prompt:,} tokens; {sharing}"

@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from functools import partial
 
 from warmbatch.formats.openai.reader import Expectations
 from warmbatch.formats.row import Row
+from warmbatch.jobs.counters import Counters
+from warmbatch.jobs.create.history import History
 from warmbatch.jobs.create.reuse import reuse_results
 from warmbatch.jobs.formats.base import Input, InputSource
 from warmbatch.jobs.formats.registry import format_for_options
 from warmbatch.jobs.options import InputOptions
-from warmbatch.jobs.records import JobRecord, Manifest
+from warmbatch.jobs.records import JobRecord, Manifest, read_job
 from warmbatch.jobs.shards import shard_rows_by_text
+from warmbatch.notes import note
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import option_name
@@ -27,9 +29,29 @@ def open_input(
 
 
 def shard_input(
-    store: Store, job: JobRecord, source: Input, guard: Callable[[Iterator[Row]], Iterator[Row]] = iter
+    store: Store,
+    job: JobRecord,
+    source: Input,
+    guard: Callable[[Iterator[Row]], Iterator[Row]] = iter,
+    history: History | None = None,
 ) -> Manifest:
-    """Store the input's rows as the job's shards. The rows pass through `guard`, which may raise to stop that."""
-    earlier_job = source.options.reuse
-    reuse = partial(reuse_results, store, job, earlier_job) if earlier_job else None
+    """Store the input's rows as the job's shards. The rows pass through `guard`, which may raise to stop that.
+
+    They take what results they can from the job that the options name, or else from those of the history.
+    """
+
+    def reuse(sizes: list[int]) -> Counters:
+        named = source.options.reuse
+        reused = reuse_results(store, job, earlier_jobs(store, named, history, sum(sizes)), len(sizes))
+        if named and not reused.rows:
+            note(f"Job {named} has none of these rows with the same options, so none is reused.")
+        return reused
+
     return shard_rows_by_text(store, job, guard(source.rows_for_job(store, job)), reuse)
+
+
+def earlier_jobs(store: Store, named: str | None, history: History | None, rows: int) -> list[JobRecord]:
+    """Return the jobs whose results a new one with so many rows may take."""
+    if named:
+        return [read_job(store, named)]
+    return history.worth_reading(rows) if history else []

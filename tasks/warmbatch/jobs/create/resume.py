@@ -10,7 +10,7 @@ import msgspec
 import xxhash
 
 from warmbatch.jobs.create.retry import new_retry, retry_limits
-from warmbatch.jobs.records import JobRecord, RetryKind, find_job, read_job, write_job
+from warmbatch.jobs.records import JobRecord, Manifest, RetryKind, find_job, read_job, write_job
 from warmbatch.jobs.runner.pinning import read_pin
 from warmbatch.storage import keys, records
 from warmbatch.storage.numbered_log import NumberedLog
@@ -34,12 +34,19 @@ def job_fingerprint(job: JobRecord, *, dtype: str, trust_remote_code: bool = Fal
 
 
 def find_or_create_job(
-    store: Store, new: JobRecord, fingerprint: str, output: str, retry: RetryKind | None = None, engine: str = "auto"
+    store: Store,
+    new: JobRecord,
+    fingerprint: str,
+    output: str,
+    retry: RetryKind | None = None,
+    engine: str = "auto",
+    afresh: bool = False,
 ) -> JobRecord:
     """Return the earlier job that has this fingerprint and the new one's limits, or else store the new one.
 
     With `retry`, return a retry of the job that last wrote this output, with the new job's limits. An `engine` that is
-    named passes over the jobs that began with another, which `auto` may have stood for.
+    named passes over the jobs that began with another, which `auto` may have stood for. `afresh` passes over all but
+    an unfinished job that has computed every result that it has.
     """
     log = NumberedLog(store, keys.resume_log(fingerprint), _RunEntry)
     output_digest = xxhash.xxh3_64_hexdigest(os.fsencode(output))
@@ -52,6 +59,8 @@ def find_or_create_job(
             same_output = [job for job, entry in found if entry.output == output_digest]
             job = _find_or_make_retry(store, new, retry, same_output or jobs)
         else:
+            if afresh:
+                jobs = [job for job in jobs[-1:] if _is_unfinished_without_reuse(store, job)]
             job = _find_earlier(store, new, [job for job in jobs if _may_run_on(store, job, engine)]) or new
         entry = _RunEntry(job.id, output_digest)
         if entries[-1:] == [entry]:
@@ -60,6 +69,11 @@ def find_or_create_job(
         if log.try_append(next_number, entry):
             return job
         # The same command was started twice at once, so look again and join the other.
+
+
+def _is_unfinished_without_reuse(store: Store, job: JobRecord) -> bool:
+    manifest = records.read(store, keys.manifest(job.id), Manifest)
+    return manifest is not None and not manifest.reused.rows and not _has_ended(store, job)
 
 
 def _may_run_on(store: Store, job: JobRecord, engine: str) -> bool:
@@ -80,7 +94,7 @@ def _find_or_make_retry(store: Store, new: JobRecord, kind: RetryKind, jobs: lis
     if parent is None:
         raise Refused(
             f"There is nothing to retry: {store} has no run of this very input with this model and these options. If "
-            f"you have corrected the input, leave out {option_name('retry')}, since that makes it another job."
+            f"you have corrected the input, leave out {option_name('retry')}: the unchanged rows are then kept."
         )
     if not _has_ended(store, parent):
         raise Refused(f"Job {parent.id} is unfinished; run the command that began it again, then retry.")

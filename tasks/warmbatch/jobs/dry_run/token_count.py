@@ -29,6 +29,7 @@ class TokenCount:
     rows: int = 0
     samples: int = 0  # Of the rows that do not fail.
     truncated: int = 0
+    reused: int = 0
     failures: ResultSummary = field(default_factory=ResultSummary)
     prompt_tokens: int = 0  # As `usage` counts them: once, however many samples a prompt has.
     unshared_tokens: int = 0  # Once for each sample.
@@ -50,13 +51,17 @@ class TokenCounter:
     engine: str
     today: float
 
-    def count(self, rows: Iterable[Row]) -> TokenCount:
+    def count(self, rows: Iterable[Row], is_reused: Callable[[Row], bool]) -> TokenCount:
+        """Count the rows, and the tokens of those that will not be reused."""
         count = TokenCount()
         with disk_sorter() as prompts:
             for row in rows:
                 count.rows += 1
                 if row.failure:
                     count.failures.count(row, row.failure)
+                    continue
+                if is_reused(row):
+                    count.reused += 1
                     continue
                 try:
                     sequences, is_truncated = self._sequences(row)

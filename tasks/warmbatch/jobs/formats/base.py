@@ -76,6 +76,10 @@ class Input(ABC):
         """Yield the rows in input order. A repeated id refuses the input after the last row."""
         return _with_distinct_ids(ImageReader(self.allowed_images).rows(self._rows(seed)), self.format.row_terms)
 
+    def count_rows(self) -> int:
+        with collecting_notes(quietly=True):
+            return sum(1 for _ in self._rows(seed=0))
+
     def rows_for_job(self, store: Store, job: JobRecord) -> Iterator[Row]:
         """Yield the same rows, and meanwhile store whatever else the format needs to write the job's output."""
         rows = ImageReader(self.allowed_images, (store, job)).rows(self._rows_for_job(store, job))

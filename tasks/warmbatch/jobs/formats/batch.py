@@ -84,8 +84,6 @@ class BatchFormat(JobFormat):
             if options.offset and next(islice(file.lines(), options.offset, None), None) is None:
                 raise NoRowsLeft(file.name, options.offset)
             task = reader.task_of(file)
-            if options.reuse and task == "generate":
-                raise Refused(f"{option_name('reuse')} is for embeddings, and these rows ask for text; leave it out.")
             yield _BatchInput(
                 format=self,
                 options=options,

@@ -72,6 +72,6 @@ def _check_matches(job: JobRecord, pin: ModelPin, profile: WorkerProfile) -> Non
     if difference := ModelFingerprint.of(profile).difference_from(pin):
         raise Refused(
             f"Job {job.id} began with {difference.subject} {difference.needed} and this machine chose "
-            f"{difference.found}; finish it on a machine like the first, or start afresh in another "
-            f"{option_name('store')}."
+            f"{difference.found}; finish it on a machine like the first, or start afresh with "
+            f"{option_name('no_reuse')} or in another {option_name('store')}."
         )

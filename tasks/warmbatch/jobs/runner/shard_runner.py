@@ -136,7 +136,7 @@ class ShardRunner:
             images.clear()
             while not stream.done:
                 is_last_round = stream.stopped
-                results = requests.with_truncation(stream.collect(self._context.chunk_seconds))
+                results = requests.row_results(stream.collect(self._context.chunk_seconds))
                 if not self._store(results, log):
                     return False
                 if stream.error:
