@@ -50,7 +50,7 @@ class InstantModel:
 
 
 def run_faked() -> None:
-    model, profile = InstantModel(), WorkerProfile("fake", "1", "fake", "none", "none", {})
+    model, profile = InstantModel(), WorkerProfile("fake", "1", "fake", "none", "none", {}, context=8192)
     resolve.find_model = lambda name, *_: ModelSource(name, "1")
     resolve.start_worker = lambda *_: Worker(model, model, profile, lambda: DeviceMemory(0, 0, 0, 0))
     app.main()
