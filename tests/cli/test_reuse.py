@@ -80,6 +80,14 @@ def test_an_earlier_job_may_be_deleted_and_one_far_larger_is_not_read(run, warmb
     assert reused(run(rows[:1])) == 0
 
 
+def test_a_damaged_earlier_job_stops_no_new_one(run, tmp_path):
+    job = run([chat("a")]).stats["job"]
+    (chunk,) = (tmp_path / ".warmbatch/jobs" / job / "chunks").glob("*/*.jsonl")
+    chunk.write_bytes(chunk.read_bytes()[:-9])
+    done = run([chat("a"), chat("b")])
+    assert (done.status, reused(done), "is damaged" in done.err) == (0, 0, True)
+
+
 def test_equal_greedy_rows_are_computed_once_and_equal_sampled_ones_are_not(run, output, warm_worker, monkeypatch):
     added = []
     add = warm_worker.engine.add

@@ -1,11 +1,13 @@
 """The local jobs that have written one output with one model, whose rows the next such job reuses."""
 
+from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from warmbatch.jobs.records import FORMAT, JobRecord, Manifest, ModelPin, find_job, read_job
+from warmbatch.errors import CorruptRecord, UnknownJob
+from warmbatch.jobs.records import FORMAT, JobRecord, Manifest, ModelPin, read_job
 from warmbatch.jobs.runner.pinning import read_pin
 from warmbatch.storage import keys, records
 from warmbatch.storage.numbered_log import NumberedLog
@@ -44,8 +46,10 @@ class History:
         return self._log.has(0)
 
     def add(self, job: JobRecord) -> None:
-        if self._log.tail().last != _Entry(job.id):
-            self._log.append(_Entry(job.id))
+        with suppress(CorruptRecord):
+            if self._log.tail().last == _Entry(job.id):
+                return
+        self._log.append(_Entry(job.id))
 
     def worth_reading(self, rows: int) -> list[JobRecord]:
         """Return the jobs that a new one with so many rows reuses. They answer alike, and the first is the largest."""
@@ -66,13 +70,14 @@ class History:
         """Return the latest jobs that may have results, newest first. Earlier releases answered some rows otherwise."""
         store = self._store
         candidates = []
-        for job_id in dict.fromkeys(entry.job_id for _, entry in islice(self._log.newest_first(), _JOBS_READ)):
-            job = find_job(store, job_id)
-            manifest = records.read(store, keys.manifest(job_id), Manifest)
-            if job is None or manifest is None or read_job(store, job.root_id).format < FORMAT:
-                continue
-            if (pin := read_pin(store, job)) and self._engine in ("auto", pin.engine):
-                candidates.append(_Candidate(job, manifest.total_rows, pin))
+        with suppress(CorruptRecord):  # The new job can do without them.
+            for job_id in dict.fromkeys(entry.job_id for _, entry in islice(self._log.newest_first(), _JOBS_READ)):
+                with suppress(CorruptRecord, UnknownJob):
+                    job = read_job(store, job_id)
+                    rows = records.require(store, keys.manifest(job_id), Manifest).total_rows
+                    pin = read_pin(store, job)
+                    if pin and self._engine in ("auto", pin.engine) and read_job(store, job.root_id).format == FORMAT:
+                        candidates.append(_Candidate(job, rows, pin))
         return candidates
 
 

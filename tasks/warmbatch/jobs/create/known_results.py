@@ -7,11 +7,13 @@ from functools import cache
 import xxhash
 from msgspec.structs import replace
 
+from warmbatch.errors import CorruptRecord
 from warmbatch.formats.row import Row
 from warmbatch.jobs.records import JobRecord, ModelPin, TokenLimits
 from warmbatch.jobs.results.merged import RetryChain
 from warmbatch.jobs.runner.pinning import read_context
 from warmbatch.jobs.runner.requests import as_copy, within_limit, without_idle_seed
+from warmbatch.notes import note
 from warmbatch.storage import records
 from warmbatch.storage.sorter import Index, disk_index
 from warmbatch.storage.store.base import Store
@@ -85,10 +87,13 @@ def known_results(
     with disk_index() as index:
         known = KnownResults(index, pin, limits)
         for job in earlier:
-            for row, result, source in RetryChain(store, job).rows():
-                if row.request and not row.failure and isinstance(result, Success):
-                    has_same_option = source.limits.max_model_len == limits.max_model_len
-                    known.add(row, result, source.limits, has_same_option and context_of(source.id) == pin.context)
+            try:
+                for row, result, source in RetryChain(store, job).rows():
+                    if row.request and not row.failure and isinstance(result, Success):
+                        has_same_option = source.limits.max_model_len == limits.max_model_len
+                        known.add(row, result, source.limits, has_same_option and context_of(source.id) == pin.context)
+            except CorruptRecord:  # That must not stop a job which can do without it.
+                note(f"Job {job.id} is damaged, so some of its rows are not reused.")
         yield known
 
 
