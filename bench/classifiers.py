@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import random
 import subprocess
 import sys
 import tempfile
@@ -31,7 +32,7 @@ def time_ours(columns: dict[str, list[str]], flags: list[str], output_column: st
         table, output, stats = (Path(folder, name) for name in ("in.parquet", "out.parquet", "stats.json"))
         pq.write_table(pa.table(columns), table)
         command = [sys.executable, "-m", "warmbatch", "run", table, "-o", output, "--stats", stats, "--device", "cpu"]
-        subprocess.run([*command, *flags], check=True)
+        subprocess.run([*command, *flags], check=True, capture_output=True)
         outputs = pq.read_table(output, columns=[output_column]).flatten()
         return json.loads(stats.read_text())["seconds"]["run"], np.stack(outputs.columns, 1)
 
@@ -56,8 +57,8 @@ def compare(name: str, library: Library, ours: Callable[[], tuple[float, np.ndar
 
 
 def compare_reranking(data: Path, rounds: int) -> None:
-    """Score each of 20 questions against six answers."""
-    problems = rows(data / "gsm8k_test_300.jsonl")[:120]
+    """Score each of 50 questions against six answers."""
+    problems = rows(data / "gsm8k_test_300.jsonl")
     queries = [problems[number // 6]["question"] for number in range(len(problems))]
     documents = [problem["answer"] for problem in problems]
     pairs = list(zip(queries, documents, strict=True))
@@ -72,11 +73,13 @@ def compare_reranking(data: Path, rounds: int) -> None:
     )
 
 
-def compare_classification(data: Path, rounds: int) -> None:
-    """The pipeline does not sort its texts, so it gets them sorted by length, which spares it most padding."""
+def compare_classification(data: Path, rounds: int, *, is_sorted: bool) -> None:
+    """The pipeline does not sort its texts. A user who sorts them by length spares it most padding."""
     problems, tasks = rows(data / "gsm8k_test_300.jsonl"), rows(data / "self_instruct_seed_tasks.jsonl")
-    texts = [problem["question"] for problem in problems[:80]] + [task["instruction"] for task in tasks[:80]]
-    texts.sort(key=len)
+    texts = [problem["question"] for problem in problems] + [task["instruction"] for task in tasks]
+    random.Random(0).shuffle(texts)
+    if is_sorted:
+        texts.sort(key=len)
     classify = pipeline("text-classification", CLASSIFIER, device="cpu", top_k=None, truncation=True)
     classify(texts[:8])
 
@@ -85,7 +88,8 @@ def compare_classification(data: Path, rounds: int) -> None:
         return np.array([[row["NEGATIVE"], row["POSITIVE"]] for row in by_label])
 
     flags = ["--model", CLASSIFIER, "--classify", "text", "--truncate", "text"]
-    compare("transformers' pipeline", probabilities, lambda: time_ours({"text": texts}, flags, "probabilities"), rounds)
+    name = "transformers' pipeline" + (", on sorted texts," if is_sorted else "")
+    compare(name, probabilities, lambda: time_ours({"text": texts}, flags, "probabilities"), rounds)
 
 
 def main() -> None:
@@ -94,7 +98,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     compare_reranking(options.data, options.rounds)
-    compare_classification(options.data, options.rounds)
+    for is_sorted in (False, True):
+        compare_classification(options.data, options.rounds, is_sorted=is_sorted)
 
 
 if __name__ == "__main__":

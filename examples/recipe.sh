@@ -1,5 +1,6 @@
 #!/bin/sh
-# Makes a dataset in out/ from examples/recipes/NAME.yaml. Usage: recipe.sh [questions|arithmetic] [FLAG...]
+# Makes a dataset in out/ from examples/recipes/NAME.yaml.
+# Usage: recipe.sh [questions|arithmetic|self-consistency] [FLAG...]
 set -eu
 cd "$(dirname "$0")/.."
 [ -n "${WARMBATCH:-}" ] || ./setup.sh worker

@@ -1,9 +1,11 @@
 """The errors of jobs and the fleet, beside those in `warmbatch_worker.errors`."""
 
+import importlib
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import PurePath
+from types import ModuleType
 
 from warmbatch_worker.errors import Refused, WarmbatchError
 from warmbatch_worker.options import option_name
@@ -69,3 +71,11 @@ def store_errors_refused() -> Iterator[None]:
         yield
     except StoreError as error:
         raise Refused(str(error)) from error
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import a library that only one of the package's extras installs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise Refused(f"{purpose} needs {module}; install it with `pip install 'warmbatch[{extra}]'`.") from None

@@ -25,7 +25,7 @@ from warmbatch.jobs.options import (
     check_options,
 )
 from warmbatch.jobs.records import StoredOptions
-from warmbatch.recipes.steps.generate import Generate
+from warmbatch.recipes.steps.model.generate import Generate
 from warmbatch_worker.options import Option, declared_options, positive
 
 

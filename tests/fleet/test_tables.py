@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from support.batches import read_lines
-from support.fleet import TIMEOUT, gated, plain, until_rows
+from support.fleet import TIMEOUT, gated, plain, until, until_rows
 from support.models.encoders import TEXTS, save_plain_encoder
 from warmbatch import Refused
 
@@ -82,3 +82,12 @@ def test_a_worker_finds_that_its_model_embeds_and_a_job_reuses_anothers(local_fl
     assert np.allclose([result.embedding for result in second.results()], alone, atol=1e-5)
     known = fleet.client.submit(rows, embed="text", model=str(folder), reuse=second.id).wait(TIMEOUT)
     assert (known.state, known.tokens.prompt_computed) == ("completed", 0)
+
+
+def test_tokens_count_before_any_row_has_finished(local_fleet):
+    local_fleet.controller()
+    local_fleet.ready_worker()
+    job = local_fleet.client.submit([{"text": "a"}], model="echo", prompt="{{ text }}", raw=True, max_tokens=10**7)
+    status = until(lambda: (now := job.status()).seconds_left and now)
+    assert (status.rows.succeeded, status.per_second.completion_tokens > 0) == (0, True)
+    assert status.seconds_left == pytest.approx(10**7 / status.per_second.completion_tokens, rel=0.05)

@@ -128,7 +128,7 @@ def test_an_interrupt_leaves_it_warm_and_the_same_call_resumes(model, tmp_path, 
     options = ASK | {"output": tmp_path / "out.csv", "shard_rows": 50, "max_tokens": 2}
     processes = worker_processes()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(NotebookObserver, "on_stored", interrupt_once)
+        patch.setattr(NotebookObserver, "on_update", interrupt_once)
         model.run(rows, **options)
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     result = model.run(rows, **options)
@@ -197,3 +197,10 @@ def test_mistakes_are_refused_in_pythons_words(model, model_folder):
 def test_editors_see_the_keywords():
     assert {"dtype", "tensor_parallel"} <= inspect.signature(Model).parameters.keys()
     assert {"prompt", "json_schema", "output"} <= inspect.signature(Model.run).parameters.keys()
+
+
+def test_samples_repeat_their_rows_index(model):
+    frame = pd.DataFrame({"text": TEXTS}, index=["x", "y", "z"])
+    sampled = model.run(frame, n=2, temperature=1.0, offset=1, output_column="reply", **ASK)
+    assert list(zip(sampled.index, sampled["sample"], strict=True)) == [("y", 0), ("y", 1), ("z", 0), ("z", 1)]
+    assert sampled["reply"].nunique() == 4

@@ -79,6 +79,10 @@ def test_after_a_replacement_the_next_run_takes_the_next_rows(fleet, warmbatch, 
     assert offsets == [2, 3]
 
 
+def test_with_a_store_in_a_bucket_no_output_is_on_this_machine(add, tmp_path):
+    assert "give an s3:// address" in add("a", "-o", tmp_path / "out.csv").err
+
+
 def test_runs_that_take_other_rows_may_not_share_an_output(add, s3):
     assert "would overwrite" in add("a", "--limit", 1, "-o", f"{s3.url}/out.csv").err
 

@@ -95,7 +95,7 @@ def test_runs_that_are_caught_up_wait_for_each_other():
         ("r.yaml", ["--timezone", "../../etc/passwd"], "time zone"),
         ("r.yaml", ["-o", "s3://b/fixed/"], "run.date"),
         ("r.yaml", ["-o", "s3://b/{{ run.date }}/", "--cron", "@hourly"], "run.stamp"),
-        ("r.yaml", ["-o", "here/{{ run.date }}"], "s3://"),
+        ("docs.csv", ["--prompt", "{{ doc }}", "--model", "m", "--reuse", "last", "--temperature", 1], "new seed"),
         ("r.yaml", ["--overlap", "allow"], "one at a time"),
         ("r.yaml", ["--max-tokens", "5"], "for a job"),
         ("bad.yaml", [], "line 3"),

@@ -18,6 +18,7 @@ class RecipeHarness:
         self.output = folder / "out"
         self.store = folder / ".warmbatch"
         self.loaded = []
+        self.requests = []
         self.prompts = []
         self.table("docs.csv", "doc", *(f"doc {number}" for number in range(10)))
 
@@ -26,7 +27,11 @@ class RecipeHarness:
 
     def start_worker(self, models, *_):
         self.loaded.append(models.main.name)
-        return scribe(models.main.name, models.main.version, asked=lambda each: self.prompts.append(prompt_of(each)))
+        return scribe(models.main.name, models.main.version, asked=self._note)
+
+    def _note(self, request):
+        self.requests.append(request)
+        self.prompts.append(prompt_of(request))
 
     def run(self, text, *flags, head="name: test\nmodel: scribe\n"):
         self.file.write_text(head + dedent(text).lstrip("\n"))

@@ -1,5 +1,6 @@
 """What a row asks of the model, in no file format."""
 
+import json
 from typing import Any, Literal
 
 from msgspec import field
@@ -157,6 +158,7 @@ class Request(Record, frozen=True):
     classifies: bool = False  # The row asks for each prompt's label, and for no text.
     adapter: str = ""  # The name of one of the worker's LoRA adapters.
     continuation: str | None = None  # If set, the row asks how likely this text is after the prompt.
+    reports_probabilities: bool = False  # The row also asks how likely each of its constraint's choices is.
 
     @property
     def task(self) -> Literal["generate", "embed", "rerank", "classify"]:
@@ -179,6 +181,12 @@ class Request(Record, frozen=True):
     @property
     def is_constrained(self) -> bool:
         return bool(self.constraint or self.tools)
+
+    @property
+    def scored_choices(self) -> list[str]:
+        """The distinct choices of a request that reports their probabilities."""
+        assert self.constraint
+        return list(dict.fromkeys(json.loads(self.constraint.text)))
 
     @property
     def samples_per_prompt(self) -> int:

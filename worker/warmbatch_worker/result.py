@@ -1,6 +1,9 @@
 """What became of a request, in no file format."""
 
+import operator
 from typing import Literal
+
+from msgspec.structs import astuple
 
 from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.record import Record
@@ -55,7 +58,7 @@ class Answer(Record, frozen=True):
     log_likelihood: float | None = None  # The continuation's, if the row gave one.
     is_greedy: bool = False  # Whether each token of the continuation was the likeliest.
     score: float | None = None  # A cross-encoder's, for a query and a document.
-    probabilities: dict[str, float] | None = None  # A classifier's, by label.
+    probabilities: dict[str, float] | None = None  # A classifier's by label, or those of a row's choices.
     chunk: TextChunk | None = None  # If a text was split, each chunk has an answer.
 
     @property
@@ -96,3 +99,15 @@ class Failure(Record, frozen=True, tag="failure"):
 
 
 RequestResult = Success | Failure
+
+
+class RunningRows(Record, frozen=True):
+    """The work on the requests that have begun and have no result yet."""
+
+    rows: int = 0
+    prompt_computed: int = 0
+    completion_tokens: int = 0
+    tokens_to_limit: int = 0  # How many more their answers may have.
+
+    def __add__(self, other: "RunningRows") -> "RunningRows":
+        return RunningRows(*map(operator.add, astuple(self), astuple(other)))

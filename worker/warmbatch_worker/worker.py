@@ -15,7 +15,7 @@ from warmbatch_worker.engines.base import Engine, Sequence, dummy_run
 from warmbatch_worker.errors import BadRequest, NotFinite, OutOfMemory, Refused
 from warmbatch_worker.profile import DeviceCounts, DeviceMemory, WorkerProfile
 from warmbatch_worker.request import Request
-from warmbatch_worker.result import Failure, RequestResult
+from warmbatch_worker.result import Failure, RequestResult, RunningRows
 from warmbatch_worker.text.base import Processor
 
 _POLL_SECONDS = 0.05  # How soon a waiting thread notices a stop.
@@ -44,7 +44,7 @@ class _PendingRequest:
     @property
     def used_tokens(self) -> int:
         """The tokens of all answers, and of each prompt once."""
-        prompts = sum(len(sequence.prompt) for sequence in self.sequences if sequence.sample_index == 0)
+        prompts = sum(len(sequence.prompt) for sequence in self.sequences if sequence.counts_prompt)
         return prompts + sum(len(sequence.tokens) for sequence in self.sequences)
 
 
@@ -253,6 +253,18 @@ class RequestStream:
     def stopped(self) -> bool:
         """Whether the worker has delivered the last result that this stream will get."""
         return self._worker._stopped
+
+    @property
+    def running(self) -> RunningRows:
+        requests = (pending.sequences for pending in self._pending.values())
+        begun = [sequences for sequences in requests if any(each.prompt_computed or each.tokens for each in sequences)]
+        sequences = [sequence for each in begun for sequence in each]
+        return RunningRows(
+            rows=len(begun),
+            prompt_computed=sum(each.prompt_computed for each in sequences),
+            completion_tokens=sum(len(each.tokens) for each in sequences),
+            tokens_to_limit=sum(each.params.max_tokens - len(each.tokens) for each in sequences if not each.finished),
+        )
 
     def fits(self, request: Request, today: float) -> bool:
         """Return whether the request's prompt leaves room for its answer."""

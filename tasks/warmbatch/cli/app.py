@@ -61,6 +61,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "recipe delete": recipes.delete,
     "schedule add": schedules.add,
     "schedule list": schedules.show,
+    "schedule run": schedules.run,
     "schedule remove": schedules.remove,
     "weights publish": weights.publish,
     "weights list": weights.show,

@@ -42,5 +42,6 @@ def _view(job: RunningJob) -> View:
         done=counters.rows,
         failed=counters.failed,
         rows_per_second=job.computed.succeeded / job.seconds,  # Rows that fail take no time.
-        tokens_per_second=job.computed.completion_tokens / job.seconds,
+        tokens_per_second=job.tokens_per_second,
+        seconds_left=job.seconds_left,
     )

@@ -7,9 +7,9 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 
 from msgspec.structs import replace
+from redis import RedisError
 
 from warmbatch.errors import UnknownJob, Unreachable, WaitTimeout
 from warmbatch.fleet.connection import Connection
@@ -17,11 +17,12 @@ from warmbatch.fleet.options import RecipeSubmitOptions
 from warmbatch.fleet.recipes import cancel_run, queue_run
 from warmbatch.fleet.status import read_status as read_job_status
 from warmbatch.jobs.progress.status import Status
+from warmbatch.jobs.progress.wait_reasons import NO_CONTROLLER
 from warmbatch.jobs.records import find_job
 from warmbatch.recipes.definition.recipe_file import RecipeFile
 from warmbatch.recipes.runs.deletion import delete_run
 from warmbatch.recipes.state.lookup import find_run, latest_complete, queued_run_ids, resolve_run
-from warmbatch.recipes.state.records import Run, StoredRunOptions
+from warmbatch.recipes.state.records import DatasetFormat, Run, StoredRunOptions
 from warmbatch.recipes.state.status import RunStatus, read_run_status
 from warmbatch.storage import records
 from warmbatch.storage.addresses import is_remote
@@ -29,15 +30,6 @@ from warmbatch.storage.overwrites import NamedPath, check_overwrites
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import option_name
-
-
-@dataclass(frozen=True)
-class RunProgress:
-    """How far a submitted run is, and what it waits for."""
-
-    run: RunStatus
-    job: Status | None  # The job of its current step.
-    earlier_run: str | None  # Without a job: a run of the same recipe that goes first.
 
 
 def submit_recipe(
@@ -53,7 +45,7 @@ def submit_recipe(
     store_address = str(connection.store) if connection.has_store else None
     check_overwrites([*outputs, *other_outputs], files_read(file, context), store_address)
     if options.output:
-        dataset_folder(options.output).check_writable(option_name("output"))
+        dataset_folder(options.output, file.recipe).check_writable(option_name("output"))
     stored = StoredRunOptions(
         continues=options.continues, priority=options.priority, labels=options.labels, retention=options.retention
     )
@@ -67,7 +59,7 @@ def submit_recipe(
 
 
 def wait_for_run(
-    connection: Connection, run: Run, timeout: float | None, on_progress: Callable[[RunProgress], object]
+    connection: Connection, run: Run, timeout: float | None, on_progress: Callable[[RunStatus, Status | None], object]
 ) -> RunStatus:
     """Return the run's final status, or raise `WaitTimeout` after that many seconds."""
     began = time.monotonic()
@@ -78,7 +70,8 @@ def wait_for_run(
             status = read_run_status(connection.store, run)
             if status.is_final:
                 return status
-            on_progress(_progress(connection, status))
+            job = _job_status(connection, status)
+            on_progress(_with_wait(connection, status, job), job)
         waited = time.monotonic() - began
         left = (math.inf if timeout is None else timeout) - waited
         if left <= 0:
@@ -88,25 +81,27 @@ def wait_for_run(
 
 def copy_dataset(store: Store, run: Run, status: RunStatus, output: str) -> RunStatus:
     """Write an ended run's dataset to `output`, unless it is there or there is none. Return the status with it."""
+    from warmbatch.recipes.definition.pipeline import recipe_of
     from warmbatch.recipes.runs.dataset import dataset_folder, write_dataset
 
-    folder = dataset_folder(output)
+    folder = dataset_folder(output, recipe_of(run))
     if status.dataset in (None, folder.identity):
         return status
     write_dataset(store, run, folder)
     return replace(status, dataset=folder.identity)
 
 
-def save_dataset(store: Store, reference: str, output: str) -> RunStatus:
+def save_dataset(store: Store, reference: str, output: str, file_type: DatasetFormat | None = None) -> RunStatus:
     """Write the dataset of a run, which is named by its id, or by its recipe for the newest complete one."""
+    from warmbatch.recipes.definition.pipeline import recipe_of
     from warmbatch.recipes.runs.dataset import dataset_folder, write_dataset
 
     run = latest_complete(store, reference) or resolve_run(store, reference)
     if not records.exists(store, run.keys.end):
         raise Refused(f"Run {run.id} has not ended, and a dataset appears only whole; `recipe status` shows it.")
-    folder = dataset_folder(output)
+    folder = dataset_folder(output, recipe_of(run))
     folder.check_writable(option_name("output"))
-    write_dataset(store, run, folder)
+    write_dataset(store, run, folder, file_type)
     return replace(read_run_status(store, run), dataset=str(folder))
 
 
@@ -127,8 +122,34 @@ def cancel_and_delete_run(connection: Connection, run_id: str) -> None:
     delete_run(connection.store, run, connection.now())
 
 
-def _progress(connection: Connection, status: RunStatus) -> RunProgress:
-    if job := status.job and find_job(connection.store, status.job):
-        return RunProgress(status, job=read_job_status(connection.store, connection.cache, job), earlier_run=None)
+def run_status(connection: Connection, run: Run) -> RunStatus:
+    """Return the run's status, with what it is waiting for."""
+    status = read_run_status(connection.store, run)
+    return status if status.is_final else _with_wait(connection, status, _job_status(connection, status))
+
+
+def _job_status(connection: Connection, status: RunStatus) -> Status | None:
+    """Return the status of the job of the run's current step."""
+    job = find_job(connection.store, status.job) if status.job else None
+    return read_job_status(connection.store, connection.cache, job) if job else None
+
+
+def _with_wait(connection: Connection, status: RunStatus, job: Status | None) -> RunStatus:
     queued = queued_run_ids(connection.store, status.recipe)
-    return RunProgress(status, job=None, earlier_run=queued[-1] if queued and queued[-1] != status.run else None)
+    if status.run not in queued:
+        waiting_for = "the `warmbatch recipe run` command that began it"
+    elif job and not job.is_final and not job.waits_for("run_command"):
+        waiting_for = job.waiting_for or ""
+    elif not job and queued[-1] != status.run:
+        waiting_for = f"the earlier run {queued[-1]}, which `recipe status` shows and `recipe cancel` stops"
+    else:
+        waiting_for = _why_no_controller(connection) or "the controller"
+    return replace(status, waiting_for=waiting_for or None)
+
+
+def _why_no_controller(connection: Connection) -> str | None:
+    cache = connection.cache
+    try:
+        return NO_CONTROLLER if cache and not cache.has_controller(cache.now()) else None
+    except RedisError:
+        return "Redis"

@@ -81,7 +81,7 @@ def _measure(sample: Sample, candidate: Candidate, cache: Store) -> TrialFigures
     with closing(SubprocessWorker(candidate.applied_to(sample.settings), cache, always_check=True)) as worker:
         worker.load(sample.models, later=[])
         began = time.perf_counter()
-        report = worker.run(job.store, assignment, on_stored=lambda _: None)
+        report = worker.run(job.store, assignment, on_update=lambda _: None)
         seconds = time.perf_counter() - began
     summary = job.read_progress().summary()
     profile = report.profile

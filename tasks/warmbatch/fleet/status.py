@@ -5,6 +5,7 @@ With Redis that takes a few requests whatever the job's size. Without Redis it t
 
 import time
 
+from msgspec.structs import replace
 from redis import RedisError
 
 from warmbatch.fleet.redis.registry import WorkerInfo, read_workers, ready_groups, why_unmatched
@@ -14,11 +15,13 @@ from warmbatch.jobs.progress.job_progress import JobProgress
 from warmbatch.jobs.progress.statistics import fleet_statistics
 from warmbatch.jobs.progress.status import Shards, State, Status, final_status, unfinished_status
 from warmbatch.jobs.progress.summary import ResultSummary
+from warmbatch.jobs.progress.time_left import seconds_left
 from warmbatch.jobs.progress.wait_reasons import WaitReason
 from warmbatch.jobs.records import JobEnd, JobRecord, Manifest
 from warmbatch.jobs.runner.pinning import read_pin
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
+from warmbatch_worker.result import RunningRows
 
 
 def read_status(store: Store, cache: StateCache | None, job: JobRecord, with_details: bool = True) -> Status:
@@ -68,16 +71,23 @@ def read_status(store: Store, cache: StateCache | None, job: JobRecord, with_det
     summary = progress.summary()
     summary.merge(ResultSummary(manifest.kept))
     total = sum(map(bool, manifest.shard_rows))
-    return unfinished_status(
+    shards = cached.running_shards(now) & progress.partial.keys()
+    running_rows = sum((progress.partial[shard].running for shard in shards), RunningRows())
+    status = unfinished_status(
         job,
         manifest,
-        fleet_statistics(store, job, manifest, summary, progress.counters, now),
+        fleet_statistics(store, job, manifest, summary, progress.counters, now, running_rows),
         state=state,
         closing_at=closing_at,
         paused=flags.PAUSED in job_flags,
         wait_reasons=reasons,
         shards=Shards(total=total, finished=total - progress.unfinished_count, running=running),
     )
+    if state != "in_progress" or status.waiting_for:
+        return status
+    done = progress.counters
+    left = seconds_left(done - manifest.reused, running_rows, manifest.rows - done.rows, status.seconds.run)
+    return replace(status, seconds_left=left and round(left, 1))
 
 
 def _state(

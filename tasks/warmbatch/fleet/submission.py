@@ -32,10 +32,17 @@ from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import option_name
 
 
-def submit(store: Store, cache: StateCache, input: str | Rows, options: SubmitOptions) -> JobRecord:
+def submit(
+    store: Store, cache: StateCache, input: str | Rows, options: SubmitOptions, *, is_scheduled: bool = False
+) -> JobRecord:
+    """A schedule is the operator's, so its output may be anywhere. Any other must be in a bucket."""
+    if not is_scheduled:
+        _check_is_in_bucket(options.output)
     check_fleet_output(store, options.output, input, format_for_options(options))
     given = input if isinstance(input, str) else RowsFile(input)
     with collecting_notes(quietly=True), open_input(given, options, options.model) as source:
+        if options.output:
+            source.check_fits_output(options.output)
         if options.reuse:
             reusable_pin(
                 store,
@@ -105,6 +112,7 @@ def submit_retry(
         deadline=options.deadline or parent.options.deadline,
         output=options.output or parent.options.output,
     )
+    _check_is_in_bucket(options.output)
     check_fleet_output(store, stored_options.output, parent.input_name, format_of_job(parent))
     limits = retry_limits(store, parent, TokenLimits(options.max_tokens))
     job = new_retry(store, parent, "length" if options.cut_off else "failed", limits, cache.now())
@@ -137,8 +145,12 @@ def _store(
 def check_fleet_output(store: Store, output: str | None, input: str | Rows, job_format: JobFormat) -> None:
     if output is None:
         return
-    if not is_remote(output):
-        raise Refused(f"The fleet cannot write {output} on this machine; give an s3:// address, or fetch the results.")
-    reads = [NamedPath("the input", input)] if isinstance(input, str) and is_remote(input) else []
+    is_visible = isinstance(input, str) and (is_remote(input) or not is_remote(output))
+    reads = [NamedPath("the input", str(input))] if is_visible else []
     check_overwrites([NamedPath(option_name("output"), output)], reads, str(store))
     job_format.check_output(output)
+
+
+def _check_is_in_bucket(output: str | None) -> None:
+    if output is not None and not is_remote(output):
+        raise Refused(f"The fleet cannot write {output} on this machine; give an s3:// address, or fetch the results.")

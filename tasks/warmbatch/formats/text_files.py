@@ -1,4 +1,4 @@
-"""Reads a file of lines, plain or gzipped and with any line ending.
+"""Reads a file of lines, plain or compressed with gzip or Zstandard, and with any line ending.
 
 Text is UTF-8, unless a byte-order mark or the user names another encoding. Nothing is guessed.
 """
@@ -21,13 +21,16 @@ from warmbatch_worker.options import option_name
 
 MAX_LINE_CHARACTERS = 32 * 2**20
 
+COMPRESSION_SUFFIXES = (".gz", ".zst", ".zstd")
+
+_GZIP_MAGIC = b"\x1f\x8b"
+_ZSTANDARD_MAGICS = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # pzstd begins with a frame that is skipped.
 _BLOCK = 2**20
 _HEAD_BYTES = 256
 _UTF_32_MARKS = (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)  # The web has no UTF-32, so webencodings lacks them.
 _OTHER_FORMATS = {
     b"PAR1": "Parquet",
     b"PK\x03\x04": "zip or Excel",
-    b"\x28\xb5\x2f\xfd": "Zstandard",
     b"\xfd7zXZ": "xz",
     b"BZh": "bzip2",
     b"ARROW1": "Feather",
@@ -75,23 +78,35 @@ class LineFile:
     @contextmanager
     def text(self, newline: str | None = None) -> Iterator[io.TextIOWrapper]:
         with self._from_start():
-            stream: Any = self._file
-            if _peek(stream).startswith(b"\x1f\x8b"):
-                stream = gzip.GzipFile(fileobj=stream, mode="rb")
-            head = _peek(stream)
+            stream = self._decompressed()
+            head = stream.peek(_HEAD_BYTES)[:_HEAD_BYTES]
             self._check_is_no_other_format(head)
             text = io.TextIOWrapper(stream, self._encoding_of(head), "warmbatch-mark", newline)
-            try:
+            with text:
                 yield text
-            finally:
-                if not self._file.closed:
-                    text.detach()
+
+    def _decompressed(self) -> "io.BufferedReader[Any]":
+        """Return a stream of the content. Closing it leaves the file open."""
+        stream: Any = _Borrowed(self._file)
+        head = self._file.read(_HEAD_BYTES)
+        self._file.seek(0)
+        if head.startswith(_GZIP_MAGIC):
+            stream = gzip.GzipFile(fileobj=stream, mode="rb")
+        elif head.startswith(_ZSTANDARD_MAGICS):
+            import pyarrow as pa  # It is slow to import.
+
+            stream = _Borrowed(pa.CompressedInputStream(stream, "zstd"))
+        return io.BufferedReader(stream, 2**16)
 
     def _check_is_no_other_format(self, head: bytes) -> None:
         for magic, kind in _OTHER_FORMATS.items():
             if head.startswith(magic):
-                remedy = "give JSONL, CSV or TSV, plain or gzipped"
-                if kind in ("Parquet", "Feather"):
+                remedy = "give JSONL, CSV or TSV, plain or compressed with gzip or Zstandard"
+                if kind == "binary Excel":
+                    remedy = "save it as .xlsx, without a password"
+                elif kind == "zip or Excel":
+                    remedy = f"unpack an archive, and for a workbook add {option_name('prompt')}"
+                elif kind in ("Parquet", "Feather"):
                     remedy = f"add {option_name('prompt')} or {option_name('embed')}"
                 raise Refused(f"{self.name} is a {kind} file; {remedy}.")
 
@@ -146,10 +161,19 @@ def read_text(file: File) -> str:
     return text.removeprefix("\ufeff")
 
 
-def _peek(stream: IO[bytes]) -> bytes:
-    head = stream.read(_HEAD_BYTES)
-    stream.seek(0)
-    return head
+class _Borrowed(io.RawIOBase):
+    """Reads from a stream that others go on using after this one is closed."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._stream.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
 
 
 def _split(text: io.TextIOWrapper) -> Iterator[Line]:

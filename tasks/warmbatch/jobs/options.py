@@ -23,6 +23,9 @@ from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.options import BadOption, Option, option_name
 from warmbatch_worker.request import Chunking
 
+MAX_SAMPLES = 128
+
+_MAX_SCORED_CHOICES = 256
 _UNLIMITED_THINKING = 2**31 - 1
 _ANY_MESSAGES = {"messages": [{"role": "user", "content": ""}]}
 
@@ -110,6 +113,13 @@ class TableOptions(Options):
     ] = None
     truncate: Annotated[Text | None, _for_answers("Shorten this cell where a row is too long.", "COLUMN")] = None
     backslash_escapes: Annotated[bool, _for_answers('Read \\" as a quote in a CSV cell, as Spark writes it.')] = False
+    sheet: Annotated[Text | None, _for_answers("The sheet to read of an Excel workbook.", "NAME")] = None
+    output_column: Annotated[Text | None, _for_answers("The name of the answer's column.", "NAME")] = None
+    n: Annotated[
+        Annotated[int, Field(gt=0, le=MAX_SAMPLES)] | None,
+        _for_answers("Sample N answers to each row, with a row for each.", "N"),
+    ] = None
+    probabilities: Annotated[bool, _for_answers("Also give the model's probability of each choice.")] = False
     formula_guard: FormulaGuard = True
 
 
@@ -195,7 +205,7 @@ class ChunkOptions(Options):
     ] = None
 
 
-_FOR_ANSWERS = (*SamplingOptions.model_fields, *ConstraintOptions.model_fields, "thinking_budget")
+_FOR_ANSWERS = (*SamplingOptions.model_fields, *ConstraintOptions.model_fields, "thinking_budget", "n", "probabilities")
 _FOR_PROMPTS = ("system", "raw", "thinking")
 _FOR_EMBEDDINGS = (*EmbeddingOptions.model_fields, *ChunkOptions.model_fields)
 _FOR_TABLES = (*TableOptions.model_fields, *_FOR_ANSWERS, *_FOR_PROMPTS, *_FOR_EMBEDDINGS)
@@ -220,9 +230,9 @@ class InputOptions(
     token_budget: Annotated[
         Count | None, Option("Stop once the finished rows have used this many tokens.", metavar="N")
     ] = None
-    reuse: Annotated[Text | None, Option("Take this job's results for the rows that are unchanged.", metavar="JOB")] = (
-        None
-    )
+    reuse: Annotated[
+        Text | None, Option("Take this job's results for unchanged rows. A schedule takes `last`.", metavar="JOB")
+    ] = None
     # WARMBATCH_ADAPTER belongs to workers.
     adapters: Annotated[
         list[Text], _for_answers("The workers' adapters that rows choose.", "NAME", cli_name="adapter", variable=False)
@@ -270,6 +280,8 @@ class InputOptions(
             classify=self.classify,
             chunking=self._chunking(),
             images=(self.image,) if isinstance(self.image, str) else tuple(self.image or ()),
+            probabilities=self.probabilities,
+            output_column=self.output_column,
         )
 
     def _chunking(self) -> Chunking | None:
@@ -314,10 +326,14 @@ class InputOptions(
 
     def _text_body(self) -> dict[str, Any]:
         body: dict[str, Any] = {"max_tokens": max(MAX_TOKENS, self.min_tokens or 0), "temperature": TEMPERATURE}
-        body |= self.given(SamplingOptions.model_fields)
+        body |= self.given((*SamplingOptions.model_fields, "n"))
         if body["temperature"] == 0:
             reason = f"has no effect at temperature 0, which is the default; add {option_name('temperature')}"
             self._refuse(("top_p", "top_k", "min_p"), reason)
+            if self.n and self.n > 1:
+                self._refuse(("n",), f"would repeat one answer at temperature 0; add {option_name('temperature')}")
+        if self.probabilities:
+            self._check_probabilities()
         body |= self._thinking_switch()
         if self.thinking_budget is not None:
             body["thinking_token_budget"] = self.thinking_budget
@@ -331,6 +347,14 @@ class InputOptions(
             body["structured_outputs"] = {"json" if name == "json_schema" else name: value}
             _check_enforceable(name, body["structured_outputs"])
         return body
+
+    def _check_probabilities(self) -> None:
+        if not self.choice:
+            self._refuse(("probabilities",), f"needs the answers to choose among; add {option_name('choice')}")
+        elif len(self.choice) > _MAX_SCORED_CHOICES:
+            self._refuse(("probabilities",), f"takes at most {_MAX_SCORED_CHOICES} choices; give fewer")
+        if self.thinking or self.thinking_budget:
+            self._refuse_together("probabilities", "thinking" if self.thinking else "thinking_budget")
 
     def _refuse(self, names: Collection[str], reason: str) -> None:
         """Refuse the first of these options that was given."""

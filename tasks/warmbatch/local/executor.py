@@ -4,6 +4,7 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -25,13 +26,21 @@ from warmbatch.jobs.runner.pinning import pin_job
 from warmbatch.jobs.runner.shard_runner import PinnedJob, RowFault, RunnerContext, ShardRunner
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import WarmbatchError
+from warmbatch_worker.result import RunningRows
 from warmbatch_worker.worker import RequestStream, Worker
 
 log = logging.getLogger(__name__)
 
-OnStored = Callable[[Counters], None]
-
 WORKER_NAME = "local"
+
+
+class ShardUpdate(NamedTuple):
+    runner: tuple[int, int]  # The shard, and where its part starts.
+    stored: Counters  # Since the last update.
+    running: RunningRows
+
+
+OnUpdate = Callable[[ShardUpdate], None]
 
 
 def run_shards(
@@ -40,17 +49,17 @@ def run_shards(
     manifest: Manifest,
     shards: Iterable[int | ShardPart],
     worker: Worker,
-    on_stored: OnStored,
+    on_update: OnUpdate,
     name: str = WORKER_NAME,
 ) -> None:
-    """Return when the shards are done or the worker is stopped. `on_stored` is called from several threads.
+    """Return when the shards are done or the worker is stopped. `on_update` is called from several threads.
 
     Each of `shards` is asked for only when the engine has room for it. A part that ends in a fault is left unfinished,
     since other copies may be running the rest of its shard.
     """
     profile = worker.profile
     context = RunnerContext(store, worker, WorkerIdentity(name, profile.device, profile.version))
-    dispatcher = _Dispatcher(context, PinnedJob(job, manifest, pin_job(store, job, profile)), shards, on_stored)
+    dispatcher = _Dispatcher(context, PinnedJob(job, manifest, pin_job(store, job, profile)), shards, on_update)
     thread = threading.Thread(target=dispatcher.run)
     thread.start()
     cause = None
@@ -71,11 +80,11 @@ class _Dispatcher:
     """Starts each shard when the engine has room for it, and again if it ended in a fault."""
 
     def __init__(
-        self, context: RunnerContext, job: PinnedJob, shards: Iterable[int | ShardPart], on_stored: OnStored
+        self, context: RunnerContext, job: PinnedJob, shards: Iterable[int | ShardPart], on_update: OnUpdate
     ) -> None:
         self.context = context
         self.job = job
-        self.on_stored = on_stored
+        self.on_update = on_update
         self.to_repeat: deque[int] = deque()
         self.errors: list[BaseException] = []
         self._shards = iter(shards)
@@ -143,8 +152,9 @@ class _LocalShardTask:
     def accepts_results(self) -> bool:
         return True
 
-    def after_results(self, stored: Counters, log: ChunkLog) -> bool:
-        self._dispatcher.on_stored(stored)
+    def after_results(self, stored: Counters, running: RunningRows, log: ChunkLog) -> bool:
+        runner = (self._shard, self._part.start if self._part else 0)
+        self._dispatcher.on_update(ShardUpdate(runner, stored, running))
         return True
 
     def _run_once(self, stream: RequestStream | None, attempts: list[Attempt]) -> bool:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 
 from warmbatch.formats.row import Row
 from warmbatch.jobs.chunks import ChunkLog, read_results
-from warmbatch.jobs.counters import Counters
 from warmbatch.jobs.finalize import end_job, finalize
 from warmbatch.jobs.formats.registry import format_of_job
 from warmbatch.jobs.progress.job_progress import JobProgress
@@ -18,6 +17,7 @@ from warmbatch.jobs.runner.pinning import read_pin
 from warmbatch.jobs.shards import read_shard
 from warmbatch.jobs.stop_conditions import has_too_many_failures, tokens_left
 from warmbatch.local.copies.worker import Copies
+from warmbatch.local.executor import ShardUpdate
 from warmbatch.local.observer import Observer, RunningJob
 from warmbatch.local.subprocess_worker import SubprocessWorker
 from warmbatch.local.worker import Assignment, InProcessWorker, LocalWorker
@@ -147,9 +147,9 @@ class LocalJobRunner:
         return SubprocessWorker(settings, self._cache)
 
     def _assign(self, job: LocalJob, assignment: Assignment, worker: LocalWorker, running: RunningJob) -> bool:
-        def on_stored(stored: Counters) -> None:
-            running.add(stored)
-            self._observer.on_stored(running)
+        def on_update(update: ShardUpdate) -> None:
+            running.add(update)
+            self._observer.on_update(running)
             if has_too_many_failures(self._max_failed, job.manifest, running.counters):
                 running.stop()
 
@@ -157,7 +157,7 @@ class LocalJobRunner:
         try:
             with self._observer.running(running):
                 try:
-                    report = worker.run(job.store, assignment, on_stored)
+                    report = worker.run(job.store, assignment, on_update)
                 except WorkerDied:
                     if running.is_stopped:  # As when a service manager signals both processes.
                         return True

@@ -141,6 +141,7 @@ def run_job(
 
     with collecting_notes(), open_input(input, options, checkpoints[0] if checkpoints else options.model) as source:
         check_overwrites(outputs, model_files("the model", source.model))  # The rows may name it.
+        source.check_fits_output(output)
         settings = replace(settings, task=source.task)
         found = {source.model: warm_model.models if warm_model else worker_options.find_models(source.model)}
         for name in checkpoints[1:]:

@@ -52,7 +52,7 @@ def run_recipe(
     file = read_recipe_file(path)
     context = options.run_context(file)
     check_overwrites(named_outputs(output, stats), files_read(file, context), store)
-    folder = dataset_folder(output)
+    folder = dataset_folder(output, file.recipe)
     folder.check_writable(option_name("output"))
     check_statistics_file(stats)
     run_store = store_at(folder.beside(DEFAULT_STORE) if store is None else store)

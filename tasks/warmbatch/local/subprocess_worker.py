@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from warmbatch.local.executor import WORKER_NAME, OnStored
+from warmbatch.local.executor import WORKER_NAME, OnUpdate
 from warmbatch.local.worker import Assignment, WorkerReport
 from warmbatch.local.worker_process import WorkerProcess
 from warmbatch.storage.store.base import Store
@@ -29,8 +29,8 @@ class SubprocessWorker:
             self._process.send(self._settings, str(self._cache), self._always_check)
         self._call(("load", models, later))
 
-    def run(self, store: Store, assignment: Assignment, on_stored: OnStored) -> WorkerReport:
-        report: WorkerReport = self._call(("run", str(store), assignment, WORKER_NAME), assignment.shards, on_stored)
+    def run(self, store: Store, assignment: Assignment, on_update: OnUpdate) -> WorkerReport:
+        report: WorkerReport = self._call(("run", str(store), assignment, WORKER_NAME), assignment.shards, on_update)
         return report
 
     def stop(self) -> None:
@@ -42,14 +42,14 @@ class SubprocessWorker:
             self._process.close()
 
     def _call(
-        self, message: tuple[object, ...], shards: Iterable[int] = (), on_stored: OnStored = lambda _: None
+        self, message: tuple[object, ...], shards: Iterable[int] = (), on_update: OnUpdate = lambda _: None
     ) -> Any:
         """Send a call, pass on what the child reports meanwhile, and return or raise what the call did."""
         assert self._process
         waiting = iter(shards)
         self._process.send(*message)
         try:
-            while not self._process.receive(waiting, on_stored):
+            while not self._process.receive(waiting, on_update):
                 pass
         except KeyboardInterrupt:  # The child's next messages would be taken for those of the next call.
             self.close()

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from warmbatch.jobs.records import JobRecord, Manifest
 from warmbatch.jobs.runner.parts import ShardPart
-from warmbatch.local.executor import WORKER_NAME, OnStored, run_shards
+from warmbatch.local.executor import WORKER_NAME, OnUpdate, run_shards
 from warmbatch.models.resolve import warm_up
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.checkpoints.source import Models
@@ -45,7 +45,7 @@ class LocalWorker(Protocol):
     def load(self, models: Models, later: list[Models]) -> None:
         """Get ready for an assignment with these weights. A first start also checks those that will follow."""
 
-    def run(self, store: Store, assignment: Assignment, on_stored: OnStored) -> WorkerReport:
+    def run(self, store: Store, assignment: Assignment, on_update: OnUpdate) -> WorkerReport:
         """Return when the shards are done, the tokens are spent or `stop` was called.
 
         Copies may also leave a shard that they had divided, and then there is one more attempt on record for it.
@@ -82,17 +82,17 @@ class InProcessWorker:
                 self._worker.swap_weights(models)
         self._models = models
 
-    def run(self, store: Store, assignment: Assignment, on_stored: OnStored) -> WorkerReport:
-        return self.run_as_given(store, assignment, assignment.shards, on_stored, WORKER_NAME)
+    def run(self, store: Store, assignment: Assignment, on_update: OnUpdate) -> WorkerReport:
+        return self.run_as_given(store, assignment, assignment.shards, on_update, WORKER_NAME)
 
     def run_as_given(
-        self, store: Store, assignment: Assignment, shards: Iterable[int | ShardPart], on_stored: OnStored, name: str
+        self, store: Store, assignment: Assignment, shards: Iterable[int | ShardPart], on_update: OnUpdate, name: str
     ) -> WorkerReport:
         """Run as much of the assignment as `shards` yields, and store the results under that worker's name."""
         worker = self._worker
         assert worker
         worker.tokens_left = assignment.tokens
-        run_shards(store, assignment.job, assignment.manifest, shards, worker, on_stored, name)
+        run_shards(store, assignment.job, assignment.manifest, shards, worker, on_update, name)
         return WorkerReport(
             profile=worker.profile,
             memory=worker.memory(),

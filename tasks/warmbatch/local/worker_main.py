@@ -66,8 +66,8 @@ def _serve_parent(connection: Connection) -> None:
                     worker.load(models, later)
                     send("returned", None)
                 case "run", store, assignment, name:
-                    on_stored = partial(send, "stored")
-                    report = worker.run_as_given(store_at(store), assignment, ask_for_shards(), on_stored, name)
+                    on_update = partial(send, "update")
+                    report = worker.run_as_given(store_at(store), assignment, ask_for_shards(), on_update, name)
                     send("returned", report)
     except (UnsuitableEngine, WrongAnswers) as error:
         fail(type(error), str(error))

@@ -12,7 +12,7 @@ from typing import Any
 
 from warmbatch.jobs.runner.isolation import MAX_ATTEMPTS_WITHOUT_SUCCESS
 from warmbatch.jobs.runner.parts import ShardPart
-from warmbatch.local.executor import OnStored
+from warmbatch.local.executor import OnUpdate
 from warmbatch_worker.errors import WarmbatchError
 from warmbatch_worker.options import current_style, option_name
 
@@ -67,7 +67,7 @@ class WorkerProcess:
             self._connection.send(message)
 
     def receive(
-        self, shards: Iterator[int | ShardPart], on_stored: OnStored, on_log: Callable[[int, str], None] = log.log
+        self, shards: Iterator[int | ShardPart], on_update: OnUpdate, on_log: Callable[[int, str], None] = log.log
     ) -> bool:
         """Deal with the child's next message, and return whether its call has ended. Raise what the call raised."""
         try:
@@ -80,8 +80,8 @@ class WorkerProcess:
         match message:
             case "log", level, text:
                 on_log(level, text)
-            case "stored", counters:
-                on_stored(counters)
+            case "update", update:
+                on_update(update)
             case ("has room",):
                 self.send(next(shards, None))
             case "returned", value:

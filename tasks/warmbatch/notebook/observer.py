@@ -6,9 +6,12 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
 from warmbatch.local.observer import Observer, RunningJob
+
+_BAR = "{l_bar}{bar}| {n_fmt}/{total_fmt} rows [{elapsed}{postfix}]"  # tqdm's own estimate goes by rows.
 
 
 class NotebookObserver(Observer):
@@ -20,12 +23,20 @@ class NotebookObserver(Observer):
             from tqdm.auto import tqdm
 
         is_watched = sys.stderr.isatty() or "ipykernel" in sys.modules
-        self._bar = tqdm(total=job.rows, initial=job.counters.rows, unit="row", disable=not is_watched)
+        self._bar = tqdm(total=job.rows, initial=job.counters.rows, bar_format=_BAR, miniters=0, disable=not is_watched)
         with self._bar, _stopping_on_interrupt(job):
             yield
 
-    def on_stored(self, job: RunningJob) -> None:
+    def on_update(self, job: RunningJob) -> None:
+        self._bar.set_postfix_str(_speed_of(job), refresh=False)
         self._bar.update(job.counters.rows - self._bar.n)
+
+
+def _speed_of(job: RunningJob) -> str:
+    parts = [f"{job.tokens_per_second:,.0f} tokens/s"] if job.tokens_per_second else []
+    if job.seconds_left:
+        parts.append(f"{timedelta(seconds=round(job.seconds_left))} left")
+    return ", ".join(parts)
 
 
 @contextmanager

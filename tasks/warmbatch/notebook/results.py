@@ -60,12 +60,12 @@ def _can_take_columns(rows: Any) -> bool:
 
 
 def _positions(answers: "pa.Table", job: JobRecord, offset: int) -> list[int]:
-    """Return the input's row for each row of the answers. A text that was split has one for each chunk."""
+    """Return the input's row for each row of the answers. A row may have several samples or chunks."""
     from warmbatch.formats.table.answers import AnswerColumns
 
     assert job.prompt_spec
     if job.prompt_spec.chunking is None:
-        return list(range(offset, offset + len(answers)))
+        return [offset + row // (job.prompt_spec.samples or 1) for row in range(len(answers))]
     names = [column.usual_name for column in AnswerColumns(job.prompt_spec, []).all]
     positions = []
     position = offset - 1

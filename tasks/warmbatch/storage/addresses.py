@@ -1,4 +1,7 @@
-"""Opens what a user names: a local path, or `s3://bucket/key`. boto3 is slow to import, so only the latter loads it."""
+"""Opens what a user names: a local path, `s3://bucket/key` or `hf://datasets/…`.
+
+boto3 is slow to import, so only a bucket loads it.
+"""
 
 import os
 import re
@@ -6,6 +9,7 @@ from pathlib import Path
 
 from warmbatch.errors import store_errors_refused
 from warmbatch.storage.files.base import File, Folder
+from warmbatch.storage.files.hub import HubFile, HubFolder, HubPlace
 from warmbatch.storage.files.local import LocalFile, LocalFolder
 from warmbatch.storage.files.ownership import LegacyLayout
 from warmbatch.storage.store.base import Store
@@ -21,10 +25,13 @@ def file_at(address: str) -> File:
         from warmbatch.storage.s3.client import Bucket
 
         return S3File(Bucket(match[1]), match[2] or "")
-    return LocalFile(_path(address))
+    return HubFile(HubPlace.at(address)) if is_on_hub(address) else LocalFile(_path(address))
 
 
-def folder_at(address: str, legacy_layout: LegacyLayout | None = None) -> Folder:
+def folder_at(address: str, legacy_layout: LegacyLayout | None = None, *, is_public: bool = False) -> Folder:
+    """`is_public` says who may read a folder that is written to the Hub."""
+    if is_on_hub(address):
+        return HubFolder(HubPlace.at(address), is_public=is_public)
     if is_remote(address):
         from warmbatch.storage.files.s3 import S3Folder
         from warmbatch.storage.s3.client import Bucket
@@ -35,6 +42,8 @@ def folder_at(address: str, legacy_layout: LegacyLayout | None = None) -> Folder
 
 
 def names_folder(address: str) -> bool:
+    if is_on_hub(address):
+        return address.endswith("/") or "*" in address or not HubPlace.at(address).path
     if is_remote(address):
         return address.endswith("/") or not split_remote(address)[1]
     return address.endswith("/") or os.path.isdir(_path(address))  # noqa: PTH112 (never raises)
@@ -50,8 +59,17 @@ def is_within(inner: str, outer: str) -> bool:
 
 
 def is_remote(address: str) -> bool:
-    """Return whether the address means the same on every machine."""
+    """Return whether the address is in a bucket."""
     return bool(_S3.fullmatch(address))
+
+
+def is_on_hub(address: str) -> bool:
+    return address.startswith("hf://")
+
+
+def is_local(address: str) -> bool:
+    """Return whether the address means something else on another machine."""
+    return not is_remote(address) and not is_on_hub(address)
 
 
 def split_remote(address: str) -> tuple[str, str]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from warmbatch.storage import keys
-from warmbatch.storage.addresses import is_remote, is_within, overlap
+from warmbatch.storage.addresses import is_local, is_remote, is_within, overlap
 from warmbatch.storage.store.directory import DEFAULT_STORE
 from warmbatch_worker.checkpoints.source import KINDS, files_in
 from warmbatch_worker.errors import Refused
@@ -90,7 +90,7 @@ def _linked_files(read: NamedPath) -> Iterator[NamedPath]:
 
 
 def _identity(address: str) -> str:
-    if is_remote(address):
+    if not is_local(address):
         return address.rstrip("/")
     return os.path.realpath(os.path.expanduser(address))  # noqa: PTH111
 

@@ -84,7 +84,7 @@ def test_hives_parts_have_no_extension():
         ("metadata/v1.metadata.json", "an Iceberg table"),
         (".hoodie/hoodie.properties", "a Hudi table"),
         ("_spark_metadata/0", "a Spark stream"),
-        ("part-1.csv.bz2", "only gzip is read"),
+        ("part-1.csv.bz2", "only gzip and Zstandard are read"),
     ],
 )
 def test_a_folder_whose_rows_would_be_wrong_is_refused_by_name(path, said):

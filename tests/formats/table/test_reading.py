@@ -6,12 +6,13 @@ import io
 import json
 import re
 
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.tables import as_parquet, prompts_of, rows_at, saved_as
-from warmbatch.formats.table.readers import csv_records
+from warmbatch.formats.table.readers import csv_records, json_array
 from warmbatch.notes import collecting_notes
 from warmbatch_worker.errors import Refused
 
@@ -48,6 +49,10 @@ FORMS = {
     "space after commas": "id, first_name, note\n"
     + "".join(", ".join(saved([[c]])[:-1] for c in r) + "\n" for r in CELLS[1:]),
     "gzip": gzip.compress(saved().encode()),
+    "zstandard": pa.compress(saved().encode(), "zstd", asbytes=True),
+    "zstandard in frames": b"".join(
+        pa.compress(part.encode(), "zstd", asbytes=True) for part in (saved()[:9], saved()[9:])
+    ),
     "jsonl": "".join(json.dumps(dict(zip(CELLS[0], row, strict=True))) + "\n" for row in CELLS[1:]),
     "parquet": as_parquet({name: list(cells) for name, *cells in zip(*CELLS, strict=True)}),
 }
@@ -56,6 +61,21 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_clean_ones_prompts(form):
     assert prompts(FORMS[form], "table" if form in ("jsonl", "parquet") else "table.csv") == EXPECTED
+
+
+@pytest.mark.parametrize("indent", [None, 2, "\t"])
+@pytest.mark.parametrize("name", ["t.json", "table"])
+def test_a_json_array_is_read_like_its_lines(indent, name):
+    text = json.dumps([dict(zip(CELLS[0], row, strict=True)) for row in CELLS[1:]], indent=indent)
+    assert prompts(f"\ufeff\n{text}\n".replace("\n", "\r\n"), name) == EXPECTED
+
+
+def test_a_bad_element_of_an_array_fails_alone_and_a_huge_array_is_refused(monkeypatch):
+    first, bad, gap = prompts('[{"a": 1.50},\n\n 7, {"a": NaN}]', "t.json", "{{ a }}")
+    assert (first, bad.message.startswith("Line 3 of"), gap.param) == ("1.5", True, "a")
+    monkeypatch.setattr(json_array, "MAX_ARRAY_CHARACTERS", 5)
+    with pytest.raises(Refused, match="more than 5 characters"):
+        prompts('[{"a": 1}]', "t.json", "{{ a }}")
 
 
 texts = st.text('ab ,;\t|"\n=é', max_size=6).filter(str.strip)
@@ -195,12 +215,16 @@ def test_a_row_over_the_limit_is_refused_before_it_is_read_whole(monkeypatch):
         ('first_name\tnote\na\t"Open\nb\tc\nd\t15"\n', "t.tsv", "1 rows if . quotes a cell, and 3"),
         ('first_name\tnote\na\t"two\nlines"\nb\t"Hi" she said\n', "t.tsv", "line 4 of .* is not valid"),
         (b"PK\x03\x04....", "t.xlsx", "Excel"),
-        ('[{"first_name": "a"}]', "t.json", "one JSON document"),
+        ('{\n"rows": []}', "t.json", "one JSON object"),
+        ('[{"first_name": "a"},\n{"first_name": }]', "t.json", "not a valid JSON array, at line 2"),
+        ('[{"first_name": "a"}', "t.json", "Expecting ',' or"),
+        ('[{"first_name": "a"}] []', "t.json", "More follows"),
+        (pa.compress(saved().encode(), "zstd", asbytes=True)[:-4], "t.csv.zst", "to its end"),
         ("first_name,note\na,b\n", "t.jsonl", "No line of .* is a JSON object"),
         (FORMS["parquet"][:-9], "t.parquet", "as Parquet"),
         ({"a.csv": saved(), "b.jsonl": FORMS["jsonl"]}, "", "both CSV and JSONL"),
         ({"a.parquet": as_parquet({"note": [1]}), "b.parquet": FORMS["parquet"]}, "", "disagree on a column's type"),
-        ({"notes.txt": "x"}, "", "holds no JSONL"),
+        ({"notes.txt": "x"}, "", "holds no JSON,"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 30 else "",
 )

@@ -79,6 +79,7 @@ class Sequence:
     grammar_state: GrammarState | None = None
     is_truncated: bool = False
     given_tokens: int = 1  # How many tokens at the start of its own prompt get no score.
+    scores_choice: bool = False  # It is a prompt with one of its row's choices, and counts for no usage.
     images: PromptImages | None = None
 
     tokens: list[int] = field(default_factory=list)
@@ -97,6 +98,11 @@ class Sequence:
     def own_prompt(self) -> list[int]:
         """The prompt without an adapter's virtual tokens."""
         return self.prompt[self.params.virtual_tokens :]
+
+    @property
+    def counts_prompt(self) -> bool:
+        """Whether it is the one sequence for which its prompt counts as usage."""
+        return self.sample_index == 0 and not self.scores_choice
 
     @property
     def prefix_key(self) -> list[int]:

@@ -6,20 +6,21 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import msgspec
 import xxhash
 
 from warmbatch_worker.config.settings import ENCODER_TASKS
 from warmbatch_worker.engines.base import SamplingParams, Score, Sequence
 from warmbatch_worker.errors import BadRequest
-from warmbatch_worker.request import Chat, Prompt, Request
+from warmbatch_worker.request import Chat, Prompt, Request, Stopping
 from warmbatch_worker.result import Answer, Choice, Failure, Position, RequestResult, Success, Token
 from warmbatch_worker.text.detokenizer import IncrementalDetokenizer, StopChecker, Vocabulary
 from warmbatch_worker.text.images import ImageFacts
 from warmbatch_worker.text.prompts import PromptEncoder, field_of
+from warmbatch_worker.text.scoring import LOWEST_LOGPROB, choice_probabilities, continuation_result
 from warmbatch_worker.text.structure import OutputStructure
 
 _MAX_REPORTED = 5_000_000  # Keeps a result line well under the gigabyte that can be sorted.
-_LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold.
 
 
 @dataclass(frozen=True)
@@ -120,6 +121,41 @@ class TextProcessor:
                     detokenizer = self._detokenizer(request, prompt)
                     sequence.find_stop = StopChecker(detokenizer, request.stopping.stop, reasoning_state)
                 sequences.append(sequence)
+        if request.reports_probabilities:
+            sequences += self._choice_sequences(request, sequences[0].own_prompt, today)
+        return sequences
+
+    def _choice_sequences(self, request: Request, prompt_tokens: list[int], today: float) -> list[Sequence]:
+        """Return a sequence that scores each choice. They take the prompt from the cache."""
+        (prompt,) = request.prompts
+        if self._structure.may_think(prompt, prompt_tokens):
+            message = (
+                "The model would think before it chooses, so its first words say nothing of the choices; add "
+                "--no-thinking, or leave out --probabilities."
+            )
+            raise BadRequest(message, "probabilities", "unsupported_value")
+        encoded = [
+            self._encoder.with_continuation(prompt, request.encoding, today, choice)
+            for choice in request.scored_choices
+        ]
+        given = min(given for _, given in encoded)  # A token may span the seam, and all must be scored from one place.
+        plain = Request(
+            [prompt], seed=0, cache_salt=request.cache_salt, stopping=Stopping(max_tokens=0), adapter=request.adapter
+        )
+        sequences = []
+        for tokens, _ in encoded:
+            self._check_tokens(tokens, field_of(prompt))
+            whole_prompt = self._virtual_tokens + tokens
+            sequence = Sequence(
+                prompt=whole_prompt,
+                params=self._params(plain, self._max_tokens(plain, prompt, len(tokens)), banned=()),
+                seed=0,
+                prompt_logprobs=0,
+                given_tokens=given,
+                scores_choice=True,
+                images=self._encoder.images_in(whole_prompt, request, today),
+            )
+            sequences.append(sequence)
         return sequences
 
     def fits(self, request: Request, today: float) -> bool:
@@ -133,18 +169,24 @@ class TextProcessor:
         if failure := next((sequence.failure for sequence in sequences if sequence.failure), None):
             return failure
         if request.continuation is not None:
-            return _scored(*sequences)
+            return continuation_result(*sequences)
+        scored = [sequence for sequence in sequences if sequence.scores_choice]
+        sequences = [sequence for sequence in sequences if not sequence.scores_choice]
         each = request.samples_per_prompt
         groups = [sequences[start : start + each] for start in range(0, len(sequences), each)]
         try:
             answers = [self._answer(request, *pair) for pair in zip(request.prompts, groups, strict=True)]
         except BadRequest as error:
             return Failure.of(error)
+        if scored:
+            probabilities = choice_probabilities(request.scored_choices, scored)
+            answers = [msgspec.structs.replace(answers[0], probabilities=probabilities)]
+        recomputed = sum(max(0, each.prompt_computed - len(each.prompt_scores) - 1) for each in scored)
         return Success(
             answers=answers,
             prompt_tokens=sum(len(group[0].prompt) - len(self._virtual_tokens) for group in groups),
             completion_tokens=sum(len(sequence.tokens) for sequence in sequences),
-            prompt_computed=sum(sequence.prompt_computed for sequence in sequences),
+            prompt_computed=sum(sequence.prompt_computed for sequence in sequences) + recomputed,
             first_token_seconds=round(min(sequence.first_token_seconds for sequence in sequences), 4),
             drafted=sum(sequence.drafted for sequence in sequences),
             accepted=sum(sequence.accepted for sequence in sequences),
@@ -309,7 +351,7 @@ class TextProcessor:
         return positions
 
     def _token(self, token: int, logprob: float | None, rank: int) -> Token:
-        logprob = None if logprob is None else max(logprob, _LOWEST_LOGPROB)
+        logprob = None if logprob is None else max(logprob, LOWEST_LOGPROB)
         return Token(
             id=token,
             text=self._vocabulary.piece(token),
@@ -326,21 +368,6 @@ def _detokenize(detokenizer: IncrementalDetokenizer, tokens: list[int]) -> list[
         offsets.append(len(detokenizer.whole_characters))
         detokenizer.append(token)
     return offsets
-
-
-def _scored(sequence: Sequence) -> Success:
-    """Return the result of a row that asks how likely a continuation is."""
-    scores = sequence.prompt_scores
-    total = sum((max(score.logprob, _LOWEST_LOGPROB) for score in scores), 0.0)
-    answer = Answer([], log_likelihood=total, is_greedy=all(score.rank == 1 for score in scores))
-    computed = max(0, sequence.prompt_computed - len(scores))
-    return Success(
-        answers=[answer],
-        prompt_tokens=sequence.given_tokens,
-        completion_tokens=len(scores),
-        prompt_computed=computed,
-        first_token_seconds=round(sequence.first_token_seconds, 4),
-    )
 
 
 def _mean_logprob(sequence: Sequence) -> float:

@@ -73,6 +73,14 @@ class OutputStructure:
         phase = phase_after(tokens, self._markers, self._vocabulary.piece)
         return None if phase == "undecided" and prompt.continue_final_message else ReasoningState(self._markers, phase)
 
+    def may_think(self, prompt: Prompt, tokens: list[int]) -> bool:
+        """Return whether reasoning may come before the answer."""
+        reasoning = self.reasoning_state(prompt, tokens)
+        if not isinstance(reasoning, ReasoningState):
+            return reasoning is not None
+        is_switched_off = isinstance(prompt, Chat) and prompt.template_variables.get("enable_thinking") is False
+        return reasoning.phase == "thinking" or (reasoning.phase == "undecided" and not is_switched_off)
+
     def grammar_for(self, request: Request) -> CompiledGrammar | None:
         """Return the grammar of the request's constraint and tools, if it has any.
 

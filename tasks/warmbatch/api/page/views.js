@@ -3,9 +3,9 @@
 import { badge, bar, button, card, chart, count, duration, el, link, moment, percent, rate, table, text, tile } from "./parts.js";
 
 export const isFinal = (job) => ["completed", "failed", "expired", "cancelled"].includes(job.state);
-const isRunning = (job) => job.state === "in_progress" && !job.paused && !job.waiting_for && job.per_second.rows > 0;
+const isRunning = (job) => job.state === "in_progress" && !job.paused && !job.waiting_for && job.per_second.rows + job.per_second.tokens > 0;
 const rowsLeft = ({ rows }) => rows.total - rows.succeeded - rows.failed;
-const timeLeft = (job) => (isRunning(job) ? duration(rowsLeft(job) / job.per_second.rows) : "");
+const timeLeft = (job) => (isRunning(job) && job.seconds_left != null ? duration(job.seconds_left) : "");
 const stateOf = (job) => badge(job.paused ? "paused" : job.state);
 const labelsOf = (job) => Object.entries(job.labels).map((pair) => pair.join("=")).join(", ");
 const sum = (items, value) => items.reduce((total, item) => total + value(item), 0);

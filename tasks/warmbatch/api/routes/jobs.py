@@ -32,7 +32,7 @@ router = APIRouter(tags=["Beyond OpenAI"])
 
 _MAX_PARTS = 20_000
 
-Format = Literal["jsonl", "csv", "tsv", "parquet", "objects"]
+Format = Literal["jsonl", "csv", "tsv", "parquet", "xlsx", "objects"]
 
 
 class NewJob(Options):

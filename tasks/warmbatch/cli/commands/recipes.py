@@ -11,10 +11,11 @@ from warmbatch.cli.recipe_exit import end_with
 from warmbatch.client import recipes
 from warmbatch.fleet.connection import Connection
 from warmbatch.fleet.options import RecipeSubmitOptions
+from warmbatch.jobs.progress.status import Status
 from warmbatch.jobs.results.statistics_file import check_statistics_file
 from warmbatch.recipes.definition.recipe_file import read_recipe_file
 from warmbatch.recipes.state.lookup import latest_dataset, newest_runs, resolve_run
-from warmbatch.recipes.state.records import Run
+from warmbatch.recipes.state.records import DatasetFormat, Run
 from warmbatch.recipes.state.status import RunStatus, read_run_status
 from warmbatch.storage.addresses import is_remote
 from warmbatch.storage.overwrites import NamedPath
@@ -39,7 +40,7 @@ def submit(
     recipe_file = read_recipe_file(file)
     has_local_output = options.output and not is_remote(options.output)
     if not wait and (has_local_output or stats or timeout is not None):
-        raise Refused("--timeout, --stats and an output on this machine need this command to stay; add --wait.")
+        raise Refused("--timeout, --stats and an output that is in no bucket need this command to stay; add --wait.")
     check_statistics_file(stats)
     connection = fleet.connection()
     run = recipes.submit_recipe(connection, recipe_file, options, [NamedPath("--stats", stats)] if stats else [])
@@ -65,14 +66,14 @@ def status(
     ] = None,
     *,
     json: Json = False,
-    fleet: StoreFlags,
+    fleet: FleetFlags,
 ) -> None:
     """Show a run's count after each step. Without a run, it lists each recipe's newest and unfinished ones."""
-    store = fleet.connection().store
+    connection = fleet.connection()
     if run:
-        _show_run(read_run_status(store, resolve_run(store, run)), json)
+        _show_run(recipes.run_status(connection, resolve_run(connection.store, run)), json)
     else:
-        _show_runs([read_run_status(store, each) for each in newest_runs(store)], json)
+        _show_runs([recipes.run_status(connection, each) for each in newest_runs(connection.store)], json)
 
 
 def latest(
@@ -89,10 +90,11 @@ def results(
     run: _RunOrRecipe,
     *,
     output: Annotated[str, Option("The dataset's folder.", metavar="DIR", flags=("-o", "--output"))],
+    format: Annotated[DatasetFormat | None, Option("Replaces the recipe's `output.format`.", variable=False)] = None,
     fleet: StoreFlags,
 ) -> None:
     """Write a run's dataset to a folder. A recipe's name means its newest complete run."""
-    saved = recipes.save_dataset(fleet.connection().store, run, output)
+    saved = recipes.save_dataset(fleet.connection().store, run, output, format)
     print_message(f"Wrote run {saved.run}, with {rows_of(saved)} rows, to {saved.dataset}.")
 
 
@@ -124,6 +126,9 @@ def _show_runs(runs: list[RunStatus], json: bool) -> None:
     elif runs:
         rows = ([run.recipe, run.run, run.state, rows_of(run), moment(run.created_at)] for run in runs)
         print_table([["RECIPE", "RUN", "STATE", "ROWS", "CREATED"], *rows])
+        for run in runs:
+            if run.waiting_for:
+                print_result(f"Run {run.run} is waiting for {run.waiting_for}.")
     else:
         print_message("There are no recipes in this store; `warmbatch recipe submit` makes one.")
 
@@ -131,9 +136,9 @@ def _show_runs(runs: list[RunStatus], json: bool) -> None:
 def _wait(connection: Connection, run: Run, timeout: float | None) -> RunStatus:
     last_line = ""
 
-    def show(progress: recipes.RunProgress) -> None:
+    def show(status: RunStatus, job: Status | None) -> None:
         nonlocal last_line
-        line = f"{rows_of(progress.run)} rows accepted; {_activity(progress)}."
+        line = f"{rows_of(status)} rows accepted; {_activity(status, job)}."
         if line != last_line:
             print_message(line)
         last_line = line
@@ -146,15 +151,8 @@ def _wait(connection: Connection, run: Run, timeout: float | None) -> RunStatus:
         return recipes.wait_for_run(connection, run, timeout, show)
 
 
-def _activity(progress: recipes.RunProgress) -> str:
-    if progress.earlier_run:
-        return (
-            f"waiting for the earlier run {progress.earlier_run}, which `recipe status` shows and `recipe cancel` stops"
-        )
-    job = progress.job
-    if job is None:
-        return "waiting for the controller"
-    activity = f"job {job.job} has {job.rows.succeeded + job.rows.failed:,}/{job.rows.total:,}"
-    if job.waiting_for and not job.waits_for("run_command"):
-        activity += f", waiting for {job.waiting_for}"
-    return activity
+def _activity(status: RunStatus, job: Status | None) -> str:
+    parts = [f"job {job.job} has {job.rows.succeeded + job.rows.failed:,}/{job.rows.total:,}"] if job else []
+    if status.waiting_for:
+        parts.append(f"waiting for {status.waiting_for}")
+    return ", ".join(parts)

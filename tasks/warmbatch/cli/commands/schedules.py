@@ -1,4 +1,4 @@
-"""`warmbatch schedule add`, `list` and `remove`."""
+"""`warmbatch schedule add`, `list`, `run` and `remove`."""
 
 from typing import Annotated
 
@@ -7,10 +7,12 @@ from warmbatch.cli.flags.generator import Without
 from warmbatch.cli.output.terminal import print_json, print_message, print_result, print_table
 from warmbatch.fleet.options import SubmitOptions
 from warmbatch.fleet.schedules.cron import local_time
-from warmbatch.fleet.schedules.management import add_schedule, remove_schedule
+from warmbatch.fleet.schedules.management import add_schedule, remove_schedule, run_schedule
 from warmbatch.fleet.schedules.options import DECIDED_BY_SCHEDULE, ScheduleOptions
 from warmbatch.fleet.schedules.status import ScheduleStatus, schedule_statuses
 from warmbatch_worker.options import Option
+
+_ScheduleName = Annotated[str, Option("The schedule's name.", metavar="NAME", is_argument=True)]
 
 
 def add(
@@ -50,9 +52,25 @@ def show(*, json: Json = False, fleet: StoreFlags) -> None:
             print_result(f"{each.name} last missed or skipped a run at {_time(each.missed_at, each)}.")
 
 
-def remove(
-    name: Annotated[str, Option("The schedule's name.", metavar="NAME", is_argument=True)], *, fleet: StoreFlags
+def run(
+    name: _ScheduleName,
+    *,
+    output: Annotated[
+        str | None, Option("Replaces the schedule's, for this run.", metavar="ADDRESS", flags=("-o", "--output"))
+    ] = None,
+    fleet: FleetFlags,
 ) -> None:
+    """Fire a schedule now, and print the id of its run or job. Its due times stay as they are."""
+    launched = run_schedule(fleet.connection(), name, output)
+    if started := launched.run or launched.job:
+        print_result(started)
+        command = "recipe status" if launched.run else "status"
+        print_message(f"The schedule {name} is fired; `warmbatch {command} {started}` shows how it goes.")
+    else:
+        print_message(f"The input of {name} has no new rows, so nothing was started.")
+
+
+def remove(name: _ScheduleName, *, fleet: StoreFlags) -> None:
     """Delete a schedule. Its prompt or recipe and its copies of inputs go too; its runs stay, and go on."""
     remove_schedule(fleet.connection().store, name)
     print_message(f"The schedule {name} is removed.")

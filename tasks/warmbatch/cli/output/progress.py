@@ -24,19 +24,21 @@ class View(NamedTuple):
     failed: int = 0
     rows_per_second: float = 0.0
     tokens_per_second: float = 0.0
+    seconds_left: float | None = None
     note: str = ""
 
     @classmethod
     def of(cls, status: Status) -> "View":
         rows = status.rows
         note = "" if status.state in ("in_progress", "completed") else status.state
-        is_running = rows.succeeded and not status.waiting_for and not note
+        is_running = not status.waiting_for and not note
         return cls(
             rows=rows.total,
             done=rows.succeeded + rows.failed,
             failed=rows.failed,
-            rows_per_second=status.per_second.rows if is_running else 0.0,
-            tokens_per_second=status.per_second.completion_tokens,
+            rows_per_second=status.per_second.rows if is_running and rows.succeeded else 0.0,
+            tokens_per_second=status.per_second.completion_tokens if is_running else 0.0,
+            seconds_left=status.seconds_left,
             note=note,
         )
 
@@ -44,9 +46,12 @@ class View(NamedTuple):
         parts = [f"{self.done:,}/{self.rows:,} rows ({self.done * 100 // max(1, self.rows)}%)"]
         if self.failed:
             parts.append(f"{self.failed:,} failed")
-        if speed := self.rows_per_second:
-            left = timedelta(seconds=round((self.rows - self.done) / speed))
-            parts += [f"{speed:,.1f} rows/s", f"{self.tokens_per_second:,.0f} tokens/s", f"{left} left"]
+        if self.rows_per_second:
+            parts.append(f"{self.rows_per_second:,.1f} rows/s")
+        if self.tokens_per_second:
+            parts.append(f"{self.tokens_per_second:,.0f} tokens/s")
+        if self.seconds_left is not None:
+            parts.append(f"{timedelta(seconds=round(self.seconds_left))} left")
         if self.note:
             parts.append(self.note)
         return ", ".join(parts)

@@ -24,6 +24,8 @@ def rows_of(status: RunStatus) -> str:
 def run_lines(status: RunStatus) -> Iterator[str]:
     yield labelled("Run", f"{status.run} of {status.recipe}, with the seed {status.seed}")
     yield labelled("State", status.state + (f", at job {status.job}" if status.job and not status.is_final else ""))
+    if status.waiting_for:
+        yield labelled("Waiting for", status.waiting_for)
     yield labelled("Rows", f"{rows_of(status)}, from {status.attempts:,} attempts by round {status.rounds:,}")
     yield labelled("Tokens", f"{status.tokens:,}")
     for step in status.steps:

@@ -4,22 +4,15 @@ import math
 from functools import partial
 
 from warmbatch.fleet.controller.background_tasks import BackgroundTasks
-from warmbatch.fleet.events import log_event, log_warning
 from warmbatch.fleet.metrics import ControllerMetrics
 from warmbatch.fleet.redis.state_cache import StateCache
 from warmbatch.fleet.schedules.declared import keep_declared
-from warmbatch.fleet.schedules.launching import launch
-from warmbatch.fleet.schedules.policy import decide
+from warmbatch.fleet.schedules.firing import fire
 from warmbatch.fleet.schedules.records import (
     Schedule,
-    Trigger,
-    is_unlaunched,
-    last_trigger,
-    latest_definition,
     latest_versions,
-    trigger_log,
 )
-from warmbatch.fleet.schedules.status import ScheduleStatus, schedule_status
+from warmbatch.fleet.schedules.status import ScheduleStatus
 from warmbatch.storage.store.base import Store
 
 _IDLE_SECONDS = 300.0  # Any schedule is checked at least this often.
@@ -71,26 +64,3 @@ class ScheduleWatcher:
         else:
             self._statuses.pop(name, None)
             self._next_check[name] = version, math.inf
-
-
-def fire(store: Store, cache: StateCache, name: str) -> ScheduleStatus | None:
-    """Decide and launch every time that is due. Return the status, or None if there is no such schedule."""
-    while (schedule := latest_definition(store, name)) and not schedule.is_removed:
-        last = last_trigger(store, name)
-        if last and is_unlaunched(store, name, last) and launch(store, cache, name, last).error:
-            log_warning("schedule_failed", f"{name} could not start; `schedule list` says why.", schedule=name)
-        status = schedule_status(store, schedule)
-        busy_since = status.last.began_at if status.last and status.last.is_going else None
-        if (trigger := decide(schedule, last, busy_since, cache.now())) is None:
-            return status
-        if trigger_log(store, name).try_append(trigger.number, trigger):
-            _report(name, trigger)
-    return None
-
-
-def _report(name: str, trigger: Trigger) -> None:
-    if trigger.decision == "run":
-        log_event("schedule_fired", f"The schedule {name} is due.", schedule=name, due=trigger.due)
-    else:
-        message = f"The schedule {name} {trigger.decision} {trigger.count:,} of its runs."
-        log_warning("schedule_missed", message, schedule=name, due=trigger.due, runs=trigger.count)

@@ -6,7 +6,7 @@ from typing import Any
 
 from warmbatch.fleet.options import SubmitOptions
 from warmbatch.fleet.schedules.cron import due_times
-from warmbatch.fleet.schedules.launching import job_options
+from warmbatch.fleet.schedules.launching import LAST_RUN, job_options, make_parent_folder
 from warmbatch.fleet.schedules.options import DECIDED_BY_SCHEDULE, ScheduleOptions
 from warmbatch.fleet.schedules.records import (
     Schedule,
@@ -15,10 +15,9 @@ from warmbatch.fleet.submission import check_fleet_output
 from warmbatch.jobs.create.inputs import open_input
 from warmbatch.jobs.formats.registry import format_for_options
 from warmbatch.jobs.options import check_options
-from warmbatch.recipes.definition.recipe_file import RecipeFile
+from warmbatch.recipes.definition.recipe_file import RecipeFile, absolute
 from warmbatch.recipes.state.records import FORMAT
 from warmbatch.recipes.state.run_context import RunContext, is_dated
-from warmbatch.storage.addresses import is_remote
 from warmbatch.storage.overwrites import NamedPath, check_overwrites
 from warmbatch.storage.store.base import Store
 from warmbatch.validation.yaml_file import at
@@ -32,6 +31,7 @@ def new_schedule(options: ScheduleOptions, work: RecipeFile | str, job_values: d
     """Return the schedule, checked as far as that needs no file. `work` is a recipe, or a job's input."""
     recipe_file = work if isinstance(work, RecipeFile) else None
     values = options.model_dump(include=set(ScheduleOptions.model_fields))
+    values["output"] = absolute_output(options.output)
     if options.seed is None:
         values["seed"] = recipe_file.recipe.seed if recipe_file else 0
     schedule = Schedule(
@@ -43,9 +43,6 @@ def new_schedule(options: ScheduleOptions, work: RecipeFile | str, job_values: d
     )
     contexts = _coming_runs(schedule)
     outputs = [output for context in contexts if (output := schedule.output_address(context))]
-    if outputs and not is_remote(outputs[0]):
-        fix = f"give an s3:// address, or leave out {option_name('output')}"
-        raise BadOption(f"The fleet cannot write {options.output}; {fix}.", "output")
     reuses_output = len(set(outputs)) < len(outputs)
     if recipe_file:
         _check_recipe(schedule, recipe_file, contexts[0], reuses_output=reuses_output)
@@ -54,27 +51,46 @@ def new_schedule(options: ScheduleOptions, work: RecipeFile | str, job_values: d
     return schedule
 
 
+def absolute_output(output: str | None) -> str | None:
+    """Return the address as a controller in another working directory needs it."""
+    if output is None or "://" in output:
+        return output
+    return absolute(output) + ("/" if output.endswith("/") else "")
+
+
 def check_with_files(store: Store, schedule: Schedule) -> None:
     """Check the inputs and the output as the next run would. An input whose path has a date may not be there yet."""
-    # Arrow and NumPy are slow to import.
-    from warmbatch.recipes.definition.loading import files_read, load
-    from warmbatch.recipes.runs.dataset import dataset_folder
+    from warmbatch.recipes.definition.loading import load  # Arrow and NumPy are slow to import.
 
     context = _coming_runs(schedule)[0]
-    output = schedule.output_address(context)
+    if output := schedule.output_address(context):
+        check_output(store, schedule, context, output)
     if recipe_file := schedule.recipe_file:
-        if output:
-            check_overwrites([NamedPath(option_name("output"), output)], files_read(recipe_file, context), str(store))
-            dataset_folder(output).check_writable(option_name("output"))
         if not any(map(is_dated, recipe_file.addresses.values())):
             with load(recipe_file, context):
                 pass
-    elif schedule.input:
+    elif schedule.input and not is_dated(schedule.input):
         options = job_options(schedule, context)
-        check_fleet_output(store, output, context.path(schedule.input), format_for_options(options))
-        if not is_dated(schedule.input):
-            with open_input(schedule.input, options, options.model):
-                pass
+        with open_input(schedule.input, options, options.model):
+            pass
+
+
+def check_output(store: Store, schedule: Schedule, context: RunContext, output: str) -> None:
+    from warmbatch.recipes.definition.loading import files_read
+    from warmbatch.recipes.runs.dataset import dataset_folder
+
+    make_parent_folder(store, output)
+    if recipe_file := schedule.recipe_file:
+        check_overwrites([NamedPath(option_name("output"), output)], files_read(recipe_file, context), str(store))
+        dataset_folder(output, recipe_file.recipe).check_writable(option_name("output"))
+    else:
+        job_format = format_for_options(job_options(schedule, context))
+        check_fleet_output(store, output, context.path(schedule.input or ""), job_format)
+
+
+def needs_own_output(schedule: Schedule) -> bool:
+    """Return whether each run has other rows, so that overwriting another's output would lose some."""
+    return bool(schedule.recipe_file or (schedule.options.get("limit") and not is_dated(schedule.input or "")))
 
 
 def _coming_runs(schedule: Schedule) -> list[RunContext]:
@@ -105,7 +121,12 @@ def _check_job(schedule: Schedule, context: RunContext, *, reuses_output: bool) 
         check_options(SubmitOptions, schedule.options)  # First alone, since `job_options` reads its templates.
         options = job_options(schedule, context)
         format_for_options(options).check_options(options)
-    if reuses_output and schedule.options.get("limit") and not is_dated(schedule.input or ""):
+        if options.reuse == LAST_RUN and options.temperature:
+            raise BadOption(
+                f"Each run samples with a new seed, so no row is the same; leave out {option_name('reuse')}.",
+                "reuse",
+            )
+    if reuses_output and needs_own_output(schedule):
         raise Refused(
             "Each run takes other rows, and would overwrite the last one's; put {{ run.date }} or {{ run.stamp }} "
             "in the output."

@@ -12,7 +12,7 @@ from warmbatch.fleet.schedules.records import Schedule
 from warmbatch.jobs.formats.table import TABLE
 from warmbatch.recipes.state.run_context import is_dated
 from warmbatch.storage import keys
-from warmbatch.storage.addresses import file_at, is_remote, names_folder
+from warmbatch.storage.addresses import file_at, is_local, names_folder
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import option_name
@@ -20,7 +20,7 @@ from warmbatch_worker.startup_cache import digest_of
 
 
 def local_inputs(schedule: Schedule) -> list[str]:
-    return [address for address in _inputs(schedule) if not is_remote(address)]
+    return [address for address in _inputs(schedule) if is_local(address)]
 
 
 def with_inputs_copied(store: Store, schedule: Schedule) -> Schedule:

@@ -1,5 +1,6 @@
 """The schedules that a file declares, which the controller keeps the store in step with."""
 
+import posixpath
 from typing import Any
 
 from msgspec.structs import replace
@@ -14,9 +15,9 @@ from warmbatch.formats.text_files import read_text
 from warmbatch.jobs.options import Options, Text
 from warmbatch.recipes.definition.recipe_file import parse_recipe_file
 from warmbatch.storage import records
-from warmbatch.storage.addresses import file_at
+from warmbatch.storage.addresses import file_at, is_local
 from warmbatch.storage.store.base import Store
-from warmbatch.validation.yaml_file import YamlFile, at, checked
+from warmbatch.validation.yaml_file import ConfigError, YamlFile, at, checked
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import as_key, spelling
 
@@ -55,6 +56,8 @@ def keep_declared(store: Store, name: str, declared: Schedule | None, now: float
 def _schedule_of(declared: _DeclaredSchedule) -> Schedule:
     work = declared.input or parse_recipe_file(f"The recipe of {declared.name}", declared.recipe or "", None)
     schedule = replace(new_schedule(declared, work, _with_parsed_schema(declared.options)), is_declared=True)
+    if declared.output and is_local(declared.output) and not posixpath.isabs(declared.output):
+        raise ConfigError(f"The fleet cannot write {declared.output}; give an s3:// address or a whole path.", "output")
     if local := local_inputs(schedule):
         raise Refused(f"A declared schedule reads only s3:// addresses, and {local[0]} is none.")
     return schedule

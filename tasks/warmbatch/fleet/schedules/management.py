@@ -1,4 +1,4 @@
-"""Adds and removes a schedule for a user."""
+"""Adds, fires and removes a schedule for a user."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,8 +10,9 @@ from warmbatch.fleet.connection import Connection
 from warmbatch.fleet.options import SubmitOptions
 from warmbatch.fleet.schedules import checks, definitions
 from warmbatch.fleet.schedules.copies import local_inputs
+from warmbatch.fleet.schedules.firing import fire_now
 from warmbatch.fleet.schedules.options import ScheduleOptions
-from warmbatch.fleet.schedules.records import latest_definition
+from warmbatch.fleet.schedules.records import Launch, latest_definition
 from warmbatch.fleet.schedules.status import ScheduleStatus, schedule_status
 from warmbatch.recipes.definition.recipe_file import RecipeFile, absolute, read_recipe_file
 from warmbatch.recipes.state.names import is_valid_name
@@ -56,7 +57,23 @@ def remove_schedule(store: Store, name: str) -> None:
         definitions.check_may_change(old)
         definitions.remove(store, old)
     if not old or old.is_removed:
-        raise Refused(f"There is no schedule {name!r}; `warmbatch schedule list` shows them.")
+        raise _no_such_schedule(name)
+
+
+def run_schedule(connection: Connection, name: str, output: str | None) -> Launch:
+    """Start a run now, and return what was started."""
+    with connection.submitting() as (store, cache):
+        schedule = latest_definition(store, name) if is_valid_name(name) else None
+        if not schedule or schedule.is_removed:
+            raise _no_such_schedule(name)
+        launched = fire_now(store, cache, schedule, checks.absolute_output(output))
+    if launched.error:
+        raise Refused(launched.error)
+    return launched
+
+
+def _no_such_schedule(name: str) -> Refused:
+    return Refused(f"There is no schedule {name!r}; `warmbatch schedule list` shows them.")
 
 
 def _read_work(file: str) -> RecipeFile | str:

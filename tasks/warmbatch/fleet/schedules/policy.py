@@ -1,6 +1,7 @@
 """Decides what becomes of a schedule's next due time."""
 
 from collections import deque
+from functools import partial
 from itertools import takewhile
 
 from warmbatch.fleet.schedules.cron import due_times
@@ -18,20 +19,7 @@ def decide(schedule: Schedule, last: Trigger | None, busy_since: float | None, n
 
     `busy_since` is when the latest run began, if it is still going.
     """
-
-    def trigger(decision: Decision, due: int, count: int = 1) -> Trigger:
-        missed_before = last.missed_at if last else 0.0
-        return Trigger(
-            number=last.number + 1 if last else 0,
-            due=due,
-            decision=decision,
-            at=now,
-            version=schedule.version,
-            count=count,
-            last_run=last.latest_run if last else None,
-            missed_at=missed_before if decision == "run" else now,
-        )
-
+    trigger = partial(next_trigger, schedule, last, now=now)
     coming = due_times(schedule.cron, schedule.timezone, _settled_until(schedule, last))
     may_run = max(1, schedule.catch_up)
     # These are the due times that may still run and the one before them, each with the count of times up to it.
@@ -49,6 +37,30 @@ def decide(schedule: Schedule, last: Trigger | None, busy_since: float | None, n
     if schedule.overlap == "skip" and due > busy_since:  # One that was already due is being caught up, and waits.
         return trigger("skipped", due)
     return None
+
+
+def next_trigger(
+    schedule: Schedule,
+    last: Trigger | None,
+    decision: Decision,
+    due: int,
+    count: int = 1,
+    *,
+    now: float,
+    output: str | None = None,
+) -> Trigger:
+    missed_before = last.missed_at if last else 0.0
+    return Trigger(
+        number=last.number + 1 if last else 0,
+        due=due,
+        decision=decision,
+        at=now,
+        version=schedule.version,
+        count=count,
+        last_run=last.latest_run if last else None,
+        missed_at=missed_before if decision == "run" else now,
+        output=output,
+    )
 
 
 def _settled_until(schedule: Schedule, last: Trigger | None) -> float:

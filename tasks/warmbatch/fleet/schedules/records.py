@@ -47,6 +47,10 @@ class Schedule(Record, frozen=True):
     def output_address(self, context: RunContext) -> str | None:
         return context.path(self.output) if self.output else None
 
+    def output_of(self, trigger: "Trigger") -> str | None:
+        context = self.run_context(trigger.due)
+        return context.path(trigger.output) if trigger.output else self.output_address(context)
+
     def run_context(self, due: float) -> RunContext:
         """Return the date and the seed of the run that is due at this time."""
         seed = int(digest_of([self.seed, self.name, int(due)]), 16) % 2**53  # Any JSON reader keeps it exact.
@@ -67,6 +71,7 @@ class Trigger(Record, frozen=True):
     count: int = 1  # How many due times the entry stands for.
     last_run: int | None = None  # The number of the latest earlier entry that ran.
     missed_at: float = 0.0  # When a due time was last missed or skipped, this one included.
+    output: str | None = None  # It replaces the schedule's, for a run that a user has fired.
 
     @property
     def latest_run(self) -> int | None:
@@ -81,6 +86,7 @@ class Launch(Record, frozen=True):
     error: str | None = None
     input: str = ""
     offset: int = 0
+    earlier_job: str | None = None  # If nothing was started: the job that was last.
 
 
 def definition_log(store: Store, name: str) -> NumberedLog[Schedule]:

@@ -21,6 +21,7 @@ from warmbatch.jobs.deletion import purge_if_deleted
 from warmbatch.jobs.progress.reports import ShardReport, report_so_far
 from warmbatch.jobs.runner.isolation import Attempt, record_attempt
 from warmbatch.jobs.runner.shard_runner import PinnedJob, RunnerContext, ShardRunner
+from warmbatch_worker.result import RunningRows
 from warmbatch_worker.worker import RequestStream
 
 _READ_FLAGS_SECONDS = 30.0  # Pausing or stopping a job normally revokes its leases, but that takes Redis.
@@ -108,12 +109,12 @@ class ShardTask:
         self._excuse_if_cut_off()
         return True
 
-    def after_results(self, stored: Counters, log: ChunkLog) -> bool:
+    def after_results(self, stored: Counters, running: RunningRows, log: ChunkLog) -> bool:
         if stored.rows:
             self._context.metrics.count(stored)
             self._context.rows += stored.rows
-            if len(log.rows) < self._row_count:
-                self._post(report_so_far(log))
+        if (stored.rows or running.rows) and len(log.rows) < self._row_count:
+            self._post(replace(report_so_far(log), running=running))
         return flags.may_run(self._flags)
 
     def _post(self, report: ShardReport) -> None:

@@ -15,7 +15,7 @@ import xxhash
 
 from warmbatch.concurrency import in_parallel
 from warmbatch.formats.images.checks import MAX_BYTES, bad_image
-from warmbatch.storage.addresses import is_remote, is_within, names_folder, split_remote
+from warmbatch.storage.addresses import is_on_hub, is_remote, is_within, names_folder, split_remote
 from warmbatch_worker.errors import BadRequest, Refused
 from warmbatch_worker.options import option_name
 
@@ -44,7 +44,9 @@ def inline_bytes(address: str) -> bytes:
 
 
 def folder_of_table(address: str) -> str | None:
-    """Return the folder whose files a table may name. A pipe has none."""
+    """Return the folder whose files a table may name. A pipe has none, and nor has a table on the Hub."""
+    if is_on_hub(address):
+        return None
     if names_folder(address):
         return address
     if is_remote(address):

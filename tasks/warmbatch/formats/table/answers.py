@@ -15,7 +15,7 @@ from warmbatch_worker.errors import BadRequest
 from warmbatch_worker.result import Answer, Choice, Failure, RequestResult, Success
 
 _VECTOR = "vector"
-_BY_LABEL = "by label"  # It stands for a struct of the model's labels.
+_BY_LABEL = "by label"  # It stands for a struct of the model's labels, or of the job's choices.
 _FIRST_COLUMNS = {
     "generate": [("output", "string"), ("finish_reason", "string")],
     "embed": [("embedding", _VECTOR), ("finish_reason", "string")],
@@ -48,24 +48,37 @@ class AnswerColumns:
         self._dimensions = spec.body.get("dimensions", dimensions)
         self._has_reasoning = has_reasoning and spec.task == "generate"
         self._is_chunked = spec.chunking is not None
+        self._samples = spec.samples
+        self._has_probabilities = spec.probabilities
         self._truncates = spec.truncate is not None
         self._names_models = names_models
         self._schema_type = None if spec.json_schema is None else json_type_of_schema(spec.json_schema)
         self.all: list[AnswerColumn] = []
         for usual_name, cell_type in self._columns():
             name = free_name(usual_name or "field", [*taken_names, *(column.name for column in self.all)])
+            if spec.output_column and not self.all:
+                name = spec.output_column
             if cell_type == _BY_LABEL:
-                cell_type = dict.fromkeys(labels, "number")
+                cell_type = dict.fromkeys(spec.choices or labels, "number")
             self.all.append(AnswerColumn(usual_name, name, cell_type))
 
     @property
     def leading(self) -> list[AnswerColumn]:
         """The columns that hold the answer itself, and the one for the error."""
-        return self.all[: len(_FIRST_COLUMNS[self._task]) + 1]
+        return self.all[: len(self._first_columns) + 1]
+
+    @property
+    def _first_columns(self) -> list[tuple[str, JsonType]]:
+        columns: list[tuple[str, JsonType]] = [*_FIRST_COLUMNS[self._task]]
+        if self._has_probabilities:
+            columns.append(("probabilities", _BY_LABEL))
+        if self._samples:
+            columns.append(("sample", "integer"))
+        return columns
 
     def _columns(self) -> list[tuple[str, JsonType]]:
         """Return each column's usual name and type. `rows` gives their values in the same order."""
-        columns: list[tuple[str, JsonType]] = [*_FIRST_COLUMNS[self._task], ("error", "string")]
+        columns: list[tuple[str, JsonType]] = [*self._first_columns, ("error", "string")]
         columns += [("prompt_tokens", "integer"), ("completion_tokens", "integer")]
         if self._has_reasoning:
             columns.append(("reasoning", "string"))
@@ -86,19 +99,33 @@ class AnswerColumns:
         return self._schema_type if isinstance(self._schema_type, dict) else {}
 
     def rows(self, row_number: int, result: RequestResult, model: str, weights: str | None) -> list[list[Any]]:
-        """Return the cells of an input row, or of each of its chunks. A vector is still packed as float32."""
-        rows: list[list[Any]]
+        """Return the cells of an input row, or of each of its samples or chunks. A vector is still packed."""
         if isinstance(result, Failure):
-            rows = [[*(None for _ in _FIRST_COLUMNS[self._task]), f"Row {row_number}: {result.message}"]]
+            error = f"Row {row_number}: {result.message}"
+            rows = [self._failure_cells(error, sample) for sample in range(self._samples or 1)]
+        elif self._samples:
+            rows = [self._success_cells(result, result.answers[0], sample) for sample in range(self._samples)]
         else:
-            rows = [self._success_cells(result, answer, number) for number, answer in enumerate(result.answers)]
+            rows = [self._success_cells(result, answer, chunk) for chunk, answer in enumerate(result.answers)]
         model_cells = [model, weights] if self._names_models else []
         return [cells + [None] * (len(self.all) - len(cells) - len(model_cells)) + model_cells for cells in rows]
 
+    def _failure_cells(self, error: str, sample: int) -> list[Any]:
+        cells: list[Any] = [None] * len(self._first_columns)
+        if self._samples:
+            cells[-1] = sample
+        return [*cells, error]
+
     def _success_cells(self, result: Success, answer: Answer, number: int) -> list[Any]:
-        choice = answer.choices[0] if answer.choices else None
-        cells = self._first_cells(answer)
-        cells += [None, answer.chunk.prompt_tokens if answer.chunk else result.prompt_tokens, result.completion_tokens]
+        """`number` is that of the sample or the chunk."""
+        choice = answer.choices[number] if answer.choices else None
+        cells = [choice.text, choice.finish_reason] if choice else self._cells_without_text(answer)
+        if self._has_probabilities:
+            cells.append(answer.probabilities)
+        if self._samples:
+            cells.append(number)
+        prompt_tokens = answer.chunk.prompt_tokens if answer.chunk else result.prompt_tokens
+        cells += [None, prompt_tokens, choice.token_count if choice else result.completion_tokens]
         if self._has_reasoning:
             cells.append(choice.reasoning if choice else None)
         if answer.chunk:
@@ -109,17 +136,15 @@ class AnswerColumns:
             cells += self._schema_cells(choice)
         return cells
 
-    def _first_cells(self, answer: Answer) -> list[Any]:
+    def _cells_without_text(self, answer: Answer) -> list[Any]:
         match self._task:
-            case "generate":
-                return [answer.choices[0].text, answer.choices[0].finish_reason]
             case "score":
                 return [answer.log_likelihood, answer.is_greedy]
             case "embed":
                 return [answer.embedding, "stop"]
             case "rerank":
                 return [answer.score]
-            case "classify":
+            case _:
                 return [answer.label, answer.probabilities]
 
     def _schema_cells(self, choice: Choice) -> list[Any]:

@@ -30,6 +30,8 @@ class PromptSpec(Record, frozen=True):
     classify: str | None = None
     chunking: Chunking | None = None
     images: tuple[str, ...] = ()  # The columns whose images come before the prompt.
+    probabilities: bool = False  # Each row also gets the probabilities of the body's choices.
+    output_column: str | None = None
 
     @property
     def task(self) -> Literal["generate", "score", "embed", "rerank", "classify"]:
@@ -56,3 +58,13 @@ class PromptSpec(Record, frozen=True):
     @property
     def json_schema(self) -> Any:
         return self.body.get("structured_outputs", {}).get("json")
+
+    @property
+    def choices(self) -> list[str]:
+        choices: list[str] = self.body.get("structured_outputs", {}).get("choice", [])
+        return choices
+
+    @property
+    def samples(self) -> int | None:
+        """How many rows of the output each row gets, if the user has asked for that."""
+        return self.body.get("n")

@@ -16,7 +16,7 @@ import xxhash
 from warmbatch.errors import NoRowsLeft
 from warmbatch.formats.table import record_batches
 from warmbatch.formats.table.columns import plain_name
-from warmbatch.formats.table.readers import arrow, parquet
+from warmbatch.formats.table.readers import arrow, excel, parquet
 from warmbatch.formats.table.readers.csv_file import read_delimited
 from warmbatch.formats.table.readers.folders import KINDS, partition_values, suffix_of
 from warmbatch.formats.table.readers.json_lines import read_json_lines
@@ -36,6 +36,7 @@ class ReadOptions:
     wanted: Collection[str] = ()  # The columns that the user has named, by which a CSV's header is found.
     encoding: str | None = None
     backslash_escapes: bool = False
+    sheet: str | None = None
     offset: int = 0
     limit: int | None = None
 
@@ -51,6 +52,7 @@ class Table:
         self._options = options
         self._to_skip = options.offset
         self._digest = xxhash.xxh3_128(b"backslash escapes" if options.backslash_escapes else b"")
+        self._digest.update((options.sheet or "").encode())
         self._kind: Kind | None = None
         self._schema = pa.schema([])
         self._json_types: dict[str, JsonType] = {}
@@ -108,6 +110,8 @@ class Table:
             raise Refused(f"{option_name('encoding')} is for text, and {file} is {kind}; leave it out.")
         if self._options.backslash_escapes and kind != "CSV":
             raise Refused(f"{option_name('backslash_escapes')} is for CSV and TSV, and {file} is {kind}; leave it out.")
+        if self._options.sheet and kind != "Excel":
+            raise Refused(f"{option_name('sheet')} is for an Excel workbook, and {file} is {kind}; leave it out.")
         self._kind = kind
 
     def _read(self, file: LineFile) -> Generator[RecordBatch, None, None]:
@@ -120,6 +124,8 @@ class Table:
             )
         elif self._kind == "JSONL":
             yield from read_json_lines(file, self._json_types, limit)
+        elif self._kind == "Excel":
+            yield from excel.read_excel(file, options.sheet, options.wanted, limit)
         elif self._kind == "Parquet":
             yield from parquet.read_parquet(file)
         else:
@@ -196,11 +202,14 @@ def _kind_of(file: LineFile) -> Kind:
         return "Parquet"
     if head.startswith((arrow.FILE_MAGIC, arrow.STREAM_MAGIC)):
         return "Arrow"
-    if kind := KINDS.get(suffix_of(file.name)):
+    if head.startswith(excel.MAGIC):
+        return "Excel"
+    # Some programs export text under the name of a workbook.
+    if (kind := KINDS.get(suffix_of(file.name))) and kind != "Excel":
         return kind
     with file.text() as text:
         start = text.read(2**16).lstrip("\ufeff \t\n")
-    return "JSONL" if start.startswith(("{", "[{")) else "CSV"
+    return "JSONL" if re.match(r"(\[\s*)?\{", start) else "CSV"
 
 
 def _without_spelling(name: str) -> str:

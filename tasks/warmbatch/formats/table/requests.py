@@ -132,6 +132,7 @@ class RequestBuilder:
             request,
             stopping=Stopping(max_tokens=0) if spec.score else replace(request.stopping, shrink_to_fit=True),
             encoding=replace(request.encoding, add_special_tokens=spec.raw),
+            reports_probabilities=spec.probabilities,
         )
 
     def _chat(self, cells: Cells) -> Chat:
@@ -139,7 +140,7 @@ class RequestBuilder:
             given = Chat([{"role": "user", "content": self._prompt.render(cells)}])
         else:
             assert self._spec.messages
-            given = _conversation(self._spec.messages, cells[self._spec.messages])
+            given = conversation_in(self._spec.messages, cells[self._spec.messages])
         messages = given.messages
         images = given.images
         if self._system:
@@ -167,7 +168,7 @@ class RequestBuilder:
             note(f"{option} names no column, so every row gets the same prompt.")
 
 
-def _conversation(column: str, cell: Any) -> Chat:
+def conversation_in(column: str, cell: Any) -> Chat:
     try:
         messages = parse_json(cell, subject="It") if isinstance(cell, str) else json_value(cell)
         return check_body(ChatBody, {"messages": messages}).conversation()

@@ -1,4 +1,4 @@
-"""Writes a table's record batches, each with its answers beside it, as Parquet, JSONL, CSV or TSV."""
+"""Writes a table's record batches, each with its answers beside it, as Parquet, JSONL, CSV, TSV or Excel."""
 
 import csv
 import io
@@ -17,6 +17,7 @@ from warmbatch.formats.table.answers import AnswerColumns
 from warmbatch.formats.table.values.cells import Columns, json_values, with_arrow_types
 from warmbatch.formats.table.values.merging import for_parquet, in_schema
 from warmbatch.formats.table.values.python_values import has_infinity, json_value
+from warmbatch.formats.table.workbook import write_workbook
 
 _DELIMITERS = {"csv": ",", "tsv": "\t"}
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
@@ -42,11 +43,13 @@ class TableWriter:
         return [*self.columns.names, *(column.name for column in self.answers.all)]
 
     def write(self, batches: Iterable[OutputBatch], file: IO[bytes], file_type: str) -> None:
-        """Write the batches as one file of the type "parquet", "jsonl", "csv" or "tsv"."""
+        """Write the batches as one file of the type "parquet", "jsonl", "csv", "tsv" or "xlsx"."""
         if file_type == "parquet":
             write_parquet(map(self._as_arrow, batches), file)
         elif file_type == "jsonl":
             self._write_json_lines(batches, file)
+        elif file_type == "xlsx":
+            write_workbook(self.names, ((batch.cells.schema, self.plain_rows(batch)) for batch in batches), file)
         else:
             self._write_delimited(batches, file, _DELIMITERS[file_type])
 
@@ -107,6 +110,11 @@ def write_parquet(tables: Iterator[pa.Table], file: IO[bytes]) -> None:
     with pq.ParquetWriter(_CountingStream(file), schema, compression="zstd") as writer:
         for table in chain([first], tables):
             writer.write_table(in_schema(table, schema))
+
+
+def write_json_lines(tables: Iterator[pa.Table], file: IO[bytes]) -> None:
+    for table in tables:
+        file.write(msgspec.json.Encoder().encode_lines(table.to_pylist()))
 
 
 class _CountingStream(io.RawIOBase):

@@ -70,8 +70,9 @@ class TokenCounter:
                     continue
                 _add_row(count, row, sequences, is_truncated)
                 for sequence in sequences:
-                    if sequence.sample_index == 0:
+                    if sequence.counts_prompt:
                         count.prompt_tokens += len(sequence.own_prompt)
+                    if sequence.sample_index == 0:
                         prompts.add(_key(sequence, row.index), 0)
             if self.engine == "padded":
                 count.computed_tokens = count.unshared_tokens
@@ -96,7 +97,7 @@ def _add_row(count: TokenCount, row: Row, sequences: list[Sequence], is_truncate
     if len(count.examples) < _EXAMPLES:
         first = sequences[0]
         count.examples.append((row.line, first.images.short_prompt if first.images else first.own_prompt))
-    count.samples += len(sequences)
+    count.samples += sum(not sequence.scores_choice for sequence in sequences)
     token_limit = sum(sequence.params.max_tokens for sequence in sequences)
     count.max_output_tokens += token_limit
     if sequences[0].params.end_tokens:
@@ -107,8 +108,9 @@ def _add_row(count: TokenCount, row: Row, sequences: list[Sequence], is_truncate
 
 
 def _key(sequence: Sequence, row: int) -> bytes:
-    """Return a key that sorts as the prompt's tokens do. A prompt that is scored shares nothing."""
-    salt = sequence.params.cache_salt if sequence.prompt_logprobs is None else f"\0{row}"
+    """Return a key that sorts as the prompt's tokens do. A prompt that is itself scored shares nothing."""
+    is_shared = sequence.prompt_logprobs is None or sequence.scores_choice
+    salt = sequence.params.cache_salt if is_shared else f"\0{row}"
     tokens = [token % FIRST_IMAGE_KEY for token in sequence.prefix_key] if sequence.images else sequence.prompt
     return xxhash.xxh3_64_digest(salt.encode()) + struct.pack(f">{len(tokens)}I", *tokens)
 

@@ -76,6 +76,9 @@ class Input(ABC):
         """Yield the rows in input order. A repeated id refuses the input after the last row."""
         return _with_distinct_ids(ImageReader(self.allowed_images).rows(self._rows(seed)), self.format.row_terms)
 
+    def check_fits_output(self, address: str) -> None:  # noqa: B027 (most outputs hold anything)
+        """Refuse an output whose type of file cannot hold this input's rows."""
+
     def count_rows(self) -> int:
         with collecting_notes(quietly=True):
             return sum(1 for _ in self._rows(seed=0))

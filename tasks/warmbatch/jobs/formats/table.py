@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
+from warmbatch.errors import import_extra
 from warmbatch.formats.images.sources import folder_of_table
 from warmbatch.formats.openai.reader import Expectations
 from warmbatch.formats.row import Row, RowTerms
-from warmbatch.formats.table.columns import find_column
+from warmbatch.formats.table.columns import find_column, free_name
 from warmbatch.formats.table.prompt_spec import MODEL_COLUMN, PromptSpec
 from warmbatch.formats.table.requests import RequestBuilder
 from warmbatch.jobs.formats.base import Input, InputFiles, InputSource, JobFormat
@@ -22,14 +23,14 @@ from warmbatch.jobs.progress.summary import ResultSummary
 from warmbatch.jobs.records import JobRecord
 from warmbatch.jobs.results.merged import RetryChain
 from warmbatch.jobs.results.objects import Result
-from warmbatch.jobs.results.outputs import JobOutput, OutputFolder
+from warmbatch.jobs.results.outputs import JobOutput, OutputFile, OutputFolder
 from warmbatch.notes import note
 from warmbatch.storage import records
-from warmbatch.storage.addresses import folder_at, is_remote, names_folder
+from warmbatch.storage.addresses import folder_at, is_local, names_folder
 from warmbatch.storage.files.base import File
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.options import option_name
+from warmbatch_worker.options import BadOption, option_name
 from warmbatch_worker.result import Failure
 from warmbatch_worker.startup_cache import digest_of
 
@@ -53,11 +54,21 @@ class _TableInput(Input):
 
         return self.row_builder.rows(store_table(store, job.id, self.table), job.seed)
 
+    def check_fits_output(self, address: str) -> None:
+        output = TABLE.output_at(address)
+        if output.file_type == "xlsx":
+            from warmbatch.formats.table import workbook
+
+            assert self.prompt_spec
+            if isinstance(output, OutputFile):
+                workbook.check_row_count(self.table.rows * (self.prompt_spec.samples or 1))
+            workbook.check_cells(self.table)
+
 
 class TableFormat(JobFormat):
     name = "A table"
     row_terms = RowTerms(unit="row", preposition="in", id_name="id")
-    file_types = ("parquet", "jsonl", "csv", "tsv")
+    file_types = ("parquet", "jsonl", "csv", "tsv", "xlsx")
     takes_several_files = True
 
     def is_chosen_by(self, options: InputOptions) -> bool:
@@ -74,7 +85,7 @@ class TableFormat(JobFormat):
         if names_folder(source):
             return InputFiles(files_of_table(source, folder_at(source).files()))
         found: dict[str, File] = {}
-        if is_remote(source):  # A bucket's folder may be named without its slash.
+        if not is_local(source):  # Such a folder may be named without its slash.
             with suppress(Refused):  # One may read an object without the right to list.
                 found = folder_at(source).files()
         return InputFiles(files_of_table(source, found)) if found else super().input_files(source)
@@ -99,6 +110,7 @@ class TableFormat(JobFormat):
             wanted=RequestBuilder(spec).wanted,
             encoding=options.encoding,
             backslash_escapes=options.backslash_escapes,
+            sheet=options.sheet,
             offset=options.offset,
             limit=options.limit,
         )
@@ -125,10 +137,12 @@ class TableFormat(JobFormat):
         return OutputFolder(folder_at(address)) if names_folder(address) else super().output_at(address)
 
     def _check_output_name(self, output: JobOutput) -> None:
-        if output.file_type is None or (output.file_type == "parquet" and output.is_gzipped):
+        if output.file_type is None or (output.file_type in ("parquet", "xlsx") and output.is_gzipped):
             raise Refused(
-                f"End the output in .parquet, .jsonl, .csv or .tsv, or in / for a folder of parts; not {output}."
+                f"End the output in .parquet, .jsonl, .csv, .tsv or .xlsx, or in / for a folder of parts; not {output}."
             )
+        if output.file_type == "xlsx":
+            import_extra("xlsxwriter", "excel", "Writing an Excel workbook")
 
     def export(
         self,
@@ -206,6 +220,9 @@ def _describe_answers(spec: PromptSpec, options: InputOptions, column_names: lis
     """Tell the user the defaults that shape the answers, and which answer columns need another name."""
     from warmbatch.formats.table.answers import AnswerColumns
 
+    if spec.output_column and free_name(spec.output_column, column_names) != spec.output_column:
+        message = f"The table has a column {spec.output_column!r} already; give {option_name('output_column')} another."
+        raise BadOption(message, "output_column")
     if spec.task == "generate":
         limit = options.max_tokens or spec.body["max_tokens"]
         temperature = spec.body["temperature"]
@@ -214,7 +231,7 @@ def _describe_answers(spec: PromptSpec, options: InputOptions, column_names: lis
             f"at temperature {temperature:g} ({option_name('temperature')})."
         )
     for column in AnswerColumns(spec, column_names).all:
-        if column.name != column.usual_name:
+        if column.name not in (column.usual_name, spec.output_column):
             note(f"There is already a column {column.usual_name!r}, so the answer's is {column.name!r}.")
 
 

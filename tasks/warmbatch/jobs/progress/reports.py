@@ -13,6 +13,7 @@ from warmbatch.jobs.shards import read_shard
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.record import Record
+from warmbatch_worker.result import RunningRows
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class ShardReport(Record, frozen=True):
     summary: ResultSummary  # Only a stored report has the causes of the failures.
     workers: list[WorkerRows]
     seconds: float = 0.0  # The time that the last worker spent on the shard.
+    running: RunningRows = RunningRows()  # Only a report in Redis has any.
 
 
 def rows_by_worker(counts: Counter[WorkerIdentity]) -> list[WorkerRows]:

@@ -11,6 +11,7 @@ from warmbatch.jobs.records import JobRecord, JobStart, Manifest
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.profile import DeviceMemory, SelfCheck, WorkerProfile
+from warmbatch_worker.result import RunningRows
 
 
 class ModelStatistics(Struct, frozen=True):
@@ -136,6 +137,7 @@ class RunMeasurements:
     """What one command, or the fleet, measured while it ran a job. If no row was left to run, there is no profile."""
 
     counters: Counters = field(default_factory=Counters)  # The rows that were computed in `run_seconds`.
+    running: RunningRows = field(default_factory=RunningRows)
     reused_rows: int = 0
     prepare_seconds: float = 0.0
     run_seconds: float = 0.0
@@ -154,6 +156,7 @@ def build_statistics(
     counters = summary.counters
     profile = measured.profile
     memory = measured.memory
+    running = measured.running
     phases = profile.startup if profile else {}
     return Statistics(
         job=job.id,
@@ -182,8 +185,8 @@ def build_statistics(
         startup=phases,
         per_second=Rates(
             rows=measured.per_second(measured.counters.rows),
-            tokens=measured.per_second(measured.counters.tokens),
-            completion_tokens=measured.per_second(measured.counters.completion_tokens),
+            tokens=measured.per_second(measured.counters.tokens + running.prompt_computed + running.completion_tokens),
+            completion_tokens=measured.per_second(measured.counters.completion_tokens + running.completion_tokens),
         ),
         memory=MemoryUse(in_use=memory.in_use, peak=memory.peak, total=memory.total) if memory else None,
         failures=sorted(summary.causes, key=lambda cause: (-cause.rows, cause.line or 0)),
@@ -194,7 +197,13 @@ def build_statistics(
 
 
 def fleet_statistics(
-    store: Store, job: JobRecord, manifest: Manifest, summary: ResultSummary, own: Counters, now: float
+    store: Store,
+    job: JobRecord,
+    manifest: Manifest,
+    summary: ResultSummary,
+    own: Counters,
+    now: float,
+    running: RunningRows | None = None,
 ) -> Statistics:
     """Return the statistics of a job that no single process measured, timed from when its first worker began.
 
@@ -202,6 +211,7 @@ def fleet_statistics(
     """
     measured = RunMeasurements(
         counters=own - manifest.reused,
+        running=running or RunningRows(),
         reused_rows=manifest.kept.rows + manifest.reused.rows,
         prepare_seconds=manifest.seconds,
     )

@@ -45,6 +45,7 @@ class Status(Statistics, frozen=True):
     validated_at: float | None = None
     closing_at: float | None = None
     closed_at: float | None = None
+    seconds_left: float | None = None  # An estimate, while workers are running the job.
 
     @property
     def is_final(self) -> bool:

@@ -7,6 +7,8 @@ from msgspec import Struct
 
 from warmbatch.jobs.records import JobRecord
 
+NO_CONTROLLER = "a controller: start `warmbatch controller` with the same --store and --broker"
+
 WaitKind = Literal[
     "run_command",  # The job belongs to `warmbatch run`, and not to the fleet.
     "resume",  # The job is paused.
@@ -39,7 +41,7 @@ def _describe(job: JobRecord, reason: WaitReason) -> str:
         case "resume":
             return f"`warmbatch resume {job.id}`"
         case "controller":
-            return "a controller: start `warmbatch controller` with the same --store and --broker"
+            return NO_CONTROLLER
         case "redis":
             return f"Redis{detail}"
         case "store":

@@ -18,4 +18,4 @@ class Result:
     weights: str | None = field(default=None, repr=False)  # The version of the weights that answered, and any variant.
     score: float | None = None  # A cross-encoder's, for the first document.
     label: str | None = None  # A classifier's likeliest.
-    probabilities: dict[str, float] | None = field(default=None, repr=False)  # By label.
+    probabilities: dict[str, float] | None = field(default=None, repr=False)  # By label, or by choice.

@@ -13,7 +13,14 @@ from warmbatch_worker.options import option_name
 PART_ROWS = 250_000
 
 # The file type that each ending of an output's name means.
-FILE_TYPES = {".parquet": "parquet", ".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "tsv"}
+FILE_TYPES = {
+    ".parquet": "parquet",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".xlsx": "xlsx",
+}
 
 OpenPart = Callable[[int], AbstractContextManager[IO[bytes]]]
 

@@ -8,10 +8,9 @@ from functools import partial
 from multiprocessing.connection import wait
 from typing import NoReturn
 
-from warmbatch.jobs.counters import Counters
 from warmbatch.local.copies.reports import combined
 from warmbatch.local.copies.shares import Shares, shards_left
-from warmbatch.local.executor import WORKER_NAME, OnStored
+from warmbatch.local.executor import WORKER_NAME, OnUpdate, ShardUpdate
 from warmbatch.local.worker import Assignment, WorkerReport
 from warmbatch.local.worker_process import WorkerDied, WorkerProcess, check_deaths
 from warmbatch.models.child_process import call_in_child
@@ -52,7 +51,7 @@ class Copies:
             if busy[copy].receive(iter(()), lambda _: None, self._log_once):
                 del busy[copy]
 
-    def run(self, store: Store, assignment: Assignment, on_stored: OnStored) -> WorkerReport:
+    def run(self, store: Store, assignment: Assignment, on_update: OnUpdate) -> WorkerReport:
         """Each copy may spend an equal part of the tokens. So some may be left when one is out of them."""
         shares = Shares(shards_left(store, assignment), len(self._processes), self._settings.max_num_seqs)
         shards = {copy: shares.of(copy) for copy in self._processes}
@@ -60,16 +59,16 @@ class Copies:
         for copy, process in self._processes.items():
             process.send("run", str(store), each, f"{WORKER_NAME}-{copy}")
 
-        def on_stored_by(copy: int, stored: Counters) -> None:
-            if stored.succeeded:
+        def on_update_by(copy: int, update: ShardUpdate) -> None:
+            if update.stored.succeeded:
                 self._deaths[copy] = 0
-            on_stored(stored)
+            on_update(update)
 
         errors: dict[int, Exception] = {}
         busy = dict(self._processes)
         for copy in _with_messages(busy):
             try:
-                has_ended = busy[copy].receive(shards[copy], partial(on_stored_by, copy), self._log_once)
+                has_ended = busy[copy].receive(shards[copy], partial(on_update_by, copy), self._log_once)
             except (WarmbatchError, OSError) as error:
                 has_ended = True
                 errors[copy] = error

@@ -15,7 +15,7 @@ from warmbatch.recipes.state.run_context import RunContext, is_dated
 from warmbatch.recipes.state.tables import describe, image_addresses
 from warmbatch.recipes.steps.fields import TableColumn, TableFile
 from warmbatch.storage.overwrites import NamedPath, model_files
-from warmbatch.validation.yaml_file import YamlFile, at
+from warmbatch.validation.yaml_file import ConfigError, YamlFile, at
 from warmbatch_worker.options import as_key, spelling
 
 
@@ -76,10 +76,15 @@ def load(file: RecipeFile, context: RunContext) -> Iterator[CheckedRecipe]:
     draft = check_without_tables(file, context)
     tables: dict[str, StoredTable] = {}
     open_tables: dict[str, Table] = {}
+    sheets: dict[str, str | None] = {}
     with spelling(as_key, only=TableFile.model_fields), ExitStack() as stack:
         with collecting_notes(quietly=True), YamlFile(file.file, file.text).with_lines():
             for place, table in draft.recipe.tables():
                 path = table.table
+                if sheets.setdefault(path, table.sheet) != table.sheet:
+                    raise ConfigError(
+                        f"A recipe reads one sheet of {path}; save the other as a file of its own.", *place
+                    )
                 if path in tables:
                     continue
                 wanted = list(draft.columns.assumed)
@@ -87,7 +92,7 @@ def load(file: RecipeFile, context: RunContext) -> Iterator[CheckedRecipe]:
                     wanted.append(table.column)
                 with at(*place):
                     address = context.path(file.addresses[path])
-                    options = ReadOptions(wanted, table.encoding, table.backslash_escapes)
+                    options = ReadOptions(wanted, table.encoding, table.backslash_escapes, table.sheet)
                     open_tables[path] = stack.enter_context(read_table(address, TABLE.input_files(address), options))
                     tables[path] = describe(open_tables[path], table.encoding)
             pipeline = build_pipeline(draft.recipe, context, tables)

@@ -11,9 +11,10 @@ from warmbatch.jobs.options import Count, Options, Text
 from warmbatch.recipes.definition.samplers import SamplerSpec, Weight
 from warmbatch.recipes.definition.step_types import STEP_TYPES
 from warmbatch.recipes.state.names import Name
+from warmbatch.recipes.state.records import DatasetFormat
 from warmbatch.recipes.steps.base import StepOptions
 from warmbatch.recipes.steps.fields import SourceTable, TableFile, short_for
-from warmbatch.recipes.steps.messages import Messages
+from warmbatch.recipes.steps.messages import Conversation
 from warmbatch.validation.yaml_file import Place
 
 
@@ -58,9 +59,11 @@ _SplitName = Annotated[str, AfterValidator(_check_split_name)]
 
 class OutputSpec(Options):
     columns: Annotated[list[Text], Field(min_length=1)] | None = None
-    messages: Messages | None = None
+    messages: Conversation | None = None
     splits: Annotated[dict[_SplitName, Weight], Field(min_length=1)] = Field(default={"train": 1})
     split_by: Text | None = None
+    format: DatasetFormat = "parquet"
+    public: bool = False
 
     def split_at(self, point: float) -> str:
         """Return the split in which a number from 0 up to 1 falls."""

@@ -5,16 +5,18 @@ from typing import Annotated, Any, NamedTuple
 
 from warmbatch.recipes.steps.base import BuildContext, RecipeStep
 from warmbatch.recipes.steps.best import Best, BestStep
-from warmbatch.recipes.steps.classify import Classify, ClassifyStep
+from warmbatch.recipes.steps.compute import Compute, ComputeStep
 from warmbatch.recipes.steps.custom import Custom, CustomStep
 from warmbatch.recipes.steps.dedupe.step import Dedupe, DedupeStep
-from warmbatch.recipes.steps.embed import Embed, EmbedStep
 from warmbatch.recipes.steps.explode import Explode, ExplodeStep
 from warmbatch.recipes.steps.fields import Jinja, short_for
 from warmbatch.recipes.steps.filter import FilterStep
-from warmbatch.recipes.steps.generate import Generate, GenerateStep
-from warmbatch.recipes.steps.judge import Judge, JudgeStep
-from warmbatch.recipes.steps.rerank import Rerank, RerankStep
+from warmbatch.recipes.steps.model.classify import Classify, ClassifyStep
+from warmbatch.recipes.steps.model.embed import Embed, EmbedStep
+from warmbatch.recipes.steps.model.generate import Generate, GenerateStep
+from warmbatch.recipes.steps.model.judge import Judge, JudgeStep
+from warmbatch.recipes.steps.model.rerank import Rerank, RerankStep
+from warmbatch.recipes.steps.vote import Vote, VoteStep
 
 
 class StepType(NamedTuple):
@@ -26,8 +28,10 @@ STEP_TYPES = {
     "generate": StepType(Generate, GenerateStep),
     "judge": StepType(Judge, JudgeStep),
     "filter": StepType(Jinja, FilterStep),
+    "compute": StepType(Compute, ComputeStep),
     "explode": StepType(Annotated[Explode, short_for("column")], ExplodeStep),
     "best": StepType(Annotated[Best, short_for("by")], BestStep),
+    "vote": StepType(Annotated[Vote, short_for("by")], VoteStep),
     "embed": StepType(Embed, EmbedStep),
     "rerank": StepType(Rerank, RerankStep),
     "classify": StepType(Classify, ClassifyStep),

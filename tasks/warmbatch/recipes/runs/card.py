@@ -10,20 +10,20 @@ from warmbatch.recipes.definition.pipeline import recipe_of
 from warmbatch.recipes.state.batches import Cells
 from warmbatch.recipes.state.records import Run
 from warmbatch.recipes.state.status import RunStatus
-from warmbatch.recipes.steps.classify import Classify
-from warmbatch.recipes.steps.judge import Judge
-from warmbatch.recipes.steps.rerank import Rerank
+from warmbatch.recipes.steps.model.classify import Classify
+from warmbatch.recipes.steps.model.judge import Judge
+from warmbatch.recipes.steps.model.rerank import Rerank
 
 _SAMPLE_CHARACTERS = 600
 _SAMPLE_ITEMS = 8
 
 
 def dataset_card(
-    run: Run, status: RunStatus, *, split_rows: dict[str, int], rejected_rows: int, samples: list[Cells]
+    run: Run, status: RunStatus, *, split_rows: dict[str, int], rejected_rows: int, samples: list[Cells], file_type: str
 ) -> str:
     sizes = ", ".join(f"{rows:,} in `{name}`" for name, rows in split_rows.items())
     parts = [
-        f"---\n{yaml.safe_dump(_header(run, split_rows, rejected_rows), sort_keys=False)}---",
+        f"---\n{yaml.safe_dump(_header(run, split_rows, rejected_rows, file_type), sort_keys=False)}---",
         f"# {run.name}",
         f"{status.accepted:,} rows: {sizes}. Made by warmbatch on {status.date} with the seed {status.seed}, as run "
         f"`{run.id}`, from {status.attempts:,} attempts and {status.tokens:,} tokens.",
@@ -54,11 +54,11 @@ def dataset_card(
     return "\n\n".join(parts) + "\n"
 
 
-def _header(run: Run, split_rows: dict[str, int], rejected_rows: int) -> dict[str, Any]:
-    files = [{"split": name, "path": f"data/{name}-*.parquet"} for name, rows in split_rows.items() if rows]
-    configs: list[dict[str, Any]] = [{"config_name": "default", "data_files": files or "data/*.parquet"}]
+def _header(run: Run, split_rows: dict[str, int], rejected_rows: int, file_type: str) -> dict[str, Any]:
+    files = [{"split": name, "path": f"data/{name}-*.{file_type}"} for name, rows in split_rows.items() if rows]
+    configs: list[dict[str, Any]] = [{"config_name": "default", "data_files": files or f"data/*.{file_type}"}]
     if rejected_rows:
-        configs.append({"config_name": "rejected", "data_files": "rejected/*.parquet"})
+        configs.append({"config_name": "rejected", "data_files": f"rejected/*.{file_type}"})
     return {"pretty_name": run.name, "tags": ["synthetic", "warmbatch"], "configs": configs}
 
 

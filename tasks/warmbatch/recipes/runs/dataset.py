@@ -11,19 +11,20 @@ from msgspec.structs import replace
 from warmbatch.formats.table.answers import vector_array
 from warmbatch.formats.table.columns import free_name
 from warmbatch.formats.table.values.json_types import JsonType, arrow_type, common_type, conform
-from warmbatch.formats.table.writers import write_parquet
+from warmbatch.formats.table.writers import write_json_lines, write_parquet
 from warmbatch.jobs.results.outputs import PART_ROWS
 from warmbatch.recipes.definition.pipeline import recipe_of
+from warmbatch.recipes.definition.spec import Recipe
 from warmbatch.recipes.runs.card import dataset_card
 from warmbatch.recipes.state import batches
 from warmbatch.recipes.state.batches import Cells, RecipeRow, RejectedRow
 from warmbatch.recipes.state.lookup import round_results
-from warmbatch.recipes.state.records import ColumnTypes, PublishedDataset, Run, RunEnd
+from warmbatch.recipes.state.records import ColumnTypes, DatasetFormat, PublishedDataset, Run, RunEnd
 from warmbatch.recipes.state.seeds import seed_of
 from warmbatch.recipes.state.status import read_run_status
 from warmbatch.recipes.steps.column_schema import UNKNOWN
 from warmbatch.storage import keys, records
-from warmbatch.storage.addresses import folder_at
+from warmbatch.storage.addresses import folder_at, is_on_hub
 from warmbatch.storage.files.base import File, Folder
 from warmbatch.storage.files.ownership import LegacyLayout
 from warmbatch.storage.store.base import Store
@@ -34,24 +35,27 @@ log = logging.getLogger(__name__)
 _STATUS_FILE = "_run.json"
 _LAYOUT = LegacyLayout(_STATUS_FILE, rf"(data|rejected)/\w+-\d{{5,}}\.parquet|README\.md|{_STATUS_FILE}")
 _SAMPLE_ROWS = 3
+_WRITERS = {"parquet": write_parquet, "jsonl": write_json_lines}
 _REJECTION_COLUMNS = {"step": "string", "reason": "string", "attempt": "integer"}
 
 
-def dataset_folder(address: str) -> Folder:
-    return folder_at(address, _LAYOUT)
+def dataset_folder(address: str, recipe: Recipe) -> Folder:
+    return folder_at(address, _LAYOUT, is_public=recipe.output.public)
 
 
 def publish(store: Store, run: Run, address: str | None) -> str:
     """Write the dataset, into the store if there is no address, and make the run count as an earlier one."""
-    folder = dataset_folder(address or f"{str(store).rstrip('/')}/{keys.dataset(run.name, run.id)}")
+    folder = dataset_folder(address or f"{str(store).rstrip('/')}/{keys.dataset(run.name, run.id)}", recipe_of(run))
     write_dataset(store, run, folder)
     records.create_if_absent(store, run.keys.published, PublishedDataset(folder.identity))
     store.delete_all(run.keys.work)
     return folder.identity
 
 
-def write_dataset(store: Store, run: Run, folder: Folder) -> None:
+def write_dataset(store: Store, run: Run, folder: Folder, file_type: DatasetFormat | None = None) -> None:
+    """`file_type` replaces the recipe's own."""
     rows = _DatasetRows(store, run)
+    file_type = file_type or rows.recipe.output.format
     end = rows.end
     status = replace(
         read_run_status(store, run), state=end.state, error=end.shortfall, job=None, dataset=None, ended_at=end.ended_at
@@ -60,14 +64,20 @@ def write_dataset(store: Store, run: Run, folder: Folder) -> None:
         _write(part(_STATUS_FILE), records.encode_indented(status))
         split_rows = {}
         for split in rows.recipe.output.splits:
-            split_rows[split] = _write_parts(part, f"data/{split}", rows.split_tables(split))
+            split_rows[split] = _write_parts(part, f"data/{split}", rows.split_tables(split), file_type)
             if status.accepted and not split_rows[split]:
                 log.warning(f"No row fell into the split {split}, since each source row goes to one split whole.")
         if not status.accepted:  # An empty file at least shows the columns.
-            with part(f"data/{next(iter(split_rows))}-00000.parquet").replace_whole(option_name("output")) as file:
-                write_parquet(iter([rows.table_of([])]), file)
-        rejected_rows = _write_parts(part, "rejected/part", rows.rejected_tables())
-        card = dataset_card(run, status, split_rows=split_rows, rejected_rows=rejected_rows, samples=rows.samples())
+            with part(f"data/{next(iter(split_rows))}-00000.{file_type}").replace_whole(option_name("output")) as file:
+                _WRITERS[file_type](iter([rows.table_of([])]), file)
+        rejected_rows = 0
+        if not (
+            rows.recipe.output.public and is_on_hub(folder.identity)
+        ):  # A filter may have kept them from the public.
+            rejected_rows = _write_parts(part, "rejected/part", rows.rejected_tables(), file_type)
+        card = dataset_card(
+            run, status, split_rows=split_rows, rejected_rows=rejected_rows, samples=rows.samples(), file_type=file_type
+        )
         _write(part("README.md"), card.encode())
 
 
@@ -141,7 +151,7 @@ def _typed_array(values: list[object], column_type: JsonType) -> pa.Array:
     return pa.array([conform(value, column_type) for value in values], arrow_type(column_type))
 
 
-def _write_parts(part: Callable[[str], File], stem: str, tables: Iterable[pa.Table]) -> int:
+def _write_parts(part: Callable[[str], File], stem: str, tables: Iterable[pa.Table], file_type: str) -> int:
     """Return the number of rows. Without any there is no file, since `datasets` cannot open an empty split."""
     rows = 0
 
@@ -153,8 +163,8 @@ def _write_parts(part: Callable[[str], File], stem: str, tables: Iterable[pa.Tab
             yield part_number, table
 
     for number, group in groupby(with_part_numbers(), lambda pair: pair[0]):
-        with part(f"{stem}-{number:05}.parquet").replace_whole(option_name("output")) as file:
-            write_parquet((table for _, table in group), file)
+        with part(f"{stem}-{number:05}.{file_type}").replace_whole(option_name("output")) as file:
+            _WRITERS[file_type]((table for _, table in group), file)
     return rows
 
 

@@ -10,6 +10,7 @@ from warmbatch_worker.record import Record
 
 FORMAT = 1  # It covers everything that is stored for recipes and schedules.
 
+DatasetFormat = Literal["parquet", "jsonl"]
 ColumnTypes = dict[str, Any]  # Each column's JSON type, by the column's name.
 
 

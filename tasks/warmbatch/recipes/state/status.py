@@ -46,6 +46,7 @@ class RunStatus(Struct, frozen=True):
     created_at: float
     ended_at: float | None
     notes: list[str]
+    waiting_for: str | None = None  # The store alone cannot tell, so a client fills it in.
 
     @property
     def is_final(self) -> bool:

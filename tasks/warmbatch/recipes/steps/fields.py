@@ -19,6 +19,7 @@ class TableFile(Options):
     table: Text
     encoding: Encoding | None = None
     backslash_escapes: bool = False
+    sheet: Text | None = None
 
 
 class TableColumn(TableFile):

@@ -1,7 +1,9 @@
 """The interfaces of the files and folders that the user names."""
 
+import posixpath
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from fnmatch import fnmatchcase
 from typing import IO, Protocol
 
 
@@ -51,3 +53,14 @@ class Folder(Protocol):
 
 def part_name(number: int, suffix: str) -> str:
     return f"part-{number:05}{suffix}"
+
+
+def matches(path: str, patterns: list[str]) -> bool:
+    """Return whether any pattern matches. As in a shell, `*` stays within one folder, and `**` does not."""
+    for pattern in map(posixpath.normpath, patterns):
+        if "**" in pattern:
+            if fnmatchcase(path, pattern.replace("**/", "*")):
+                return True
+        elif fnmatchcase(path, pattern) and path.count("/") == pattern.count("/"):
+            return True
+    return False

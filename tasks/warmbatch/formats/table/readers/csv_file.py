@@ -26,11 +26,11 @@ def read_delimited(
     header = next(islice((record for record in records if not record.is_blank), layout.title_rows, None))
     if layout.title_rows:
         note(f"Taking line {header.line} of {file.name} as its header, and skipping what is above.")
-    names = _names(header.cells, file.name)
+    names = column_names(header.cells, file.name)
     yield from _record_batches(names, _rows(records, len(names), limit, file.name), file.name)
 
 
-def _names(header: list[str], file: str) -> list[str]:
+def column_names(header: list[str], file: str) -> list[str]:
     names = [cell.strip() for cell in header]
     while not names[-1]:
         names.pop()

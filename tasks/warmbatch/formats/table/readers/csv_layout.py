@@ -13,7 +13,7 @@ from warmbatch_worker.errors import Refused
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # A spreadsheet does not quote every comma in a file of one column.
-_SAMPLE_ROWS = 100
+SAMPLE_ROWS = 100
 _SAMPLE_SIZE = 4 * 2**20  # It counts characters and cells.
 _MAX_NAME_CHARACTERS = 1024
 
@@ -63,11 +63,19 @@ def find_layout(file: LineFile, wanted: Collection[str], backslash_escapes: bool
     return layout
 
 
+def find_header(records: list[CsvRecord], wanted: Collection[str], file: str) -> tuple[int, int]:
+    """Return how many of these filled rows are above the header, and how many of the wanted columns that has."""
+    headers = _headers("", records, {plain_name(name) for name in wanted})
+    header = max(headers, key=lambda each: each.rank)
+    _check_is_the_only_one(header, headers, file)
+    return header.title_rows, header.found
+
+
 def _sample(file: LineFile, dialect: Dialect) -> list[CsvRecord]:
     sample: list[CsvRecord] = []
     size = 0
     with closing(filled_records(file, dialect)) as records, suppress(InvalidCsv):  # type: ignore[type-var]
-        for record in islice(records, _SAMPLE_ROWS):
+        for record in islice(records, SAMPLE_ROWS):
             sample.append(record)
             size += len(record.cells) + sum(map(len, record.cells))
             if size > _SAMPLE_SIZE and len(sample) > 1:

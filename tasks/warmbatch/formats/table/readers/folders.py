@@ -3,15 +3,14 @@
 import posixpath
 import re
 from contextlib import suppress
-from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 
 from warmbatch.formats.table.values.cells import Kind
-from warmbatch.formats.text_files import read_text
+from warmbatch.formats.text_files import COMPRESSION_SUFFIXES, read_text
 from warmbatch.notes import note
-from warmbatch.storage.files.base import File
+from warmbatch.storage.files.base import File, matches
 from warmbatch.validation.json_text import parse_json
 from warmbatch.validation.yaml_file import YamlFile
 from warmbatch_worker.errors import BadRequest, Refused
@@ -25,7 +24,12 @@ KINDS: dict[str, Kind] = {
     ".parquet": "Parquet",
     ".arrow": "Arrow",
     ".feather": "Arrow",
+    ".xlsx": "Excel",
+    ".xlsm": "Excel",
 }
+# A folder's table is its files of the first of these groups that it has. Beside others, JSON and Excel files describe
+# the table. Hive and Athena give no extension.
+_SUFFIXES_IN_TURN = (KINDS.keys() - {".json", ".xlsx", ".xlsm"}, {".json"}, {""}, {".xlsx", ".xlsm"})
 
 # In these, a log says which files count. The others hold rows that were deleted, replaced or never committed.
 _LOGGED_TABLES = {
@@ -34,12 +38,13 @@ _LOGGED_TABLES = {
     "a Hudi table": r"\.hoodie/",
     "the output of a Spark stream": r"_spark_metadata/",
 }
-_OTHER_COMPRESSIONS = (".bz2", ".deflate", ".lz4", ".snappy", ".xz", ".zip", ".zst", ".zstd")
+_OTHER_COMPRESSIONS = (".bz2", ".deflate", ".lz4", ".snappy", ".xz", ".zip")
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
 def suffix_of(name: str) -> str:
-    return PurePosixPath(name.lower().removesuffix(".gz")).suffix
+    path = PurePosixPath(name.lower())
+    return PurePosixPath(path.stem).suffix if path.suffix in COMPRESSION_SUFFIXES else path.suffix
 
 
 def files_of_table(folder: str, found: dict[str, File]) -> list[tuple[str, File]]:
@@ -48,11 +53,10 @@ def files_of_table(folder: str, found: dict[str, File]) -> list[tuple[str, File]
     visible = [path for path in found if not any(map(_is_hidden, path.split("/")))]
     declared = _declared_data_files(visible, found)
     _check_compressions(folder, declared)
-    tables = [path for path in declared if suffix_of(path) in KINDS and suffix_of(path) != ".json"]
-    tables = tables or [path for path in declared if suffix_of(path) == ".json"]  # Else they describe the table.
-    tables = tables or [path for path in declared if not suffix_of(path)]  # Hive and Athena give no extension.
+    by_suffix = ([path for path in declared if suffix_of(path) in suffixes] for suffixes in _SUFFIXES_IN_TURN)
+    tables = next(filter(None, by_suffix), [])
     if not tables:
-        raise Refused(f"The folder {folder} holds no JSONL, CSV, TSV, Parquet or Arrow file; check the path.")
+        raise Refused(f"The folder {folder} holds no JSON, CSV, TSV, Parquet, Arrow or Excel file; check the path.")
     if others := sorted(set(visible) - set(tables)):
         more = f" and {len(others) - 1:,} more" if len(others) > 1 else ""
         note(f"Skipping {others[0]}{more} in {folder}.")
@@ -74,7 +78,7 @@ def partition_values(path: str) -> dict[str, str | None]:
 
 
 def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or (name.startswith("_") and "=" not in name)
+    return name.startswith((".", "~$")) or (name.startswith("_") and "=" not in name)
 
 
 def _check_has_no_log(folder: str, found: dict[str, File]) -> None:
@@ -90,7 +94,7 @@ def _check_compressions(folder: str, paths: list[str]) -> None:
     for path in paths:
         stem, suffix = posixpath.splitext(path.lower())
         if suffix in _OTHER_COMPRESSIONS and suffix_of(stem) in KINDS:
-            raise Refused(f"{folder} holds {path}, and only gzip is read; decompress it, or move it away.")
+            raise Refused(f"{folder} holds {path}, and only gzip and Zstandard are read; decompress or move it.")
 
 
 def _declared_data_files(paths: list[str], found: dict[str, File]) -> list[str]:
@@ -105,19 +109,8 @@ def _declared_data_files(paths: list[str], found: dict[str, File]) -> list[str]:
         else:
             continue
         if patterns:
-            paths = [each for each in paths if not each.startswith(prefix) or _matches(each[len(prefix) :], patterns)]
+            paths = [each for each in paths if not each.startswith(prefix) or matches(each[len(prefix) :], patterns)]
     return paths
-
-
-def _matches(path: str, patterns: list[str]) -> bool:
-    """Return whether any pattern matches. As in a shell, `*` stays within one folder, and `**` does not."""
-    for pattern in map(posixpath.normpath, patterns):
-        if "**" in pattern:
-            if fnmatchcase(path, pattern.replace("**/", "*")):
-                return True
-        elif fnmatchcase(path, pattern) and path.count("/") == pattern.count("/"):
-            return True
-    return False
 
 
 def _default_data_files(card: File) -> list[str]:

@@ -1,4 +1,7 @@
-"""Reads a table of JSON objects. Each cell is kept as its JSON text, since a later row may change a column's type."""
+"""Reads JSON objects, in lines or in an array.
+
+Each cell is kept as its JSON text, since a later row may change a column's type.
+"""
 
 import json
 from collections.abc import Iterator
@@ -7,6 +10,7 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
+from warmbatch.formats.table.readers.json_array import array_elements, is_array
 from warmbatch.formats.table.record_batches import CELL_BYTES, RecordBatch, check_width, is_full
 from warmbatch.formats.table.values.json_types import JsonType, common_type, json_type_of
 from warmbatch.formats.text_files import MAX_LINE_CHARACTERS, Line, LineFile
@@ -21,18 +25,21 @@ def read_json_lines(file: LineFile, json_types: dict[str, JsonType], limit: int)
     rows: list[dict[str, bytes]] = []
     problems: dict[int, str] = {}
     characters = 0
-    for count, line in enumerate(file.lines()):
+    for count, line in enumerate(array_elements(file) if is_array(file) else file.lines()):
         if count == limit:
             break
-        if count == 0 and (line.text == "{" or (line.text or "").startswith("[")):
-            raise Refused(f"{file.name} is one JSON document; give one object on each line, as `jq -c '.[]'` writes.")
+        if count == 0 and line.text == "{":
+            raise Refused(
+                f"{file.name} is one JSON object; give an array of objects, or one on each line, as "
+                "`jq -c '.rows[]'` writes."
+            )
         try:
             fields = _fields(line)
         except BadRequest as error:
             problems[len(rows)] = f"Line {line.number} of {file.name} cannot be read. {error}"
             fields = {}
         if file.name.endswith(".json") and _is_table_by_columns(fields):
-            raise Refused(f"{file.name} holds a table by columns; write it with to_json(orient='records', lines=True).")
+            raise Refused(f"{file.name} holds a table by columns; write it with to_json(orient='records').")
         for name, value in fields.items():
             json_types[name] = common_type(json_types.get(name, "null"), json_type_of(value))
         check_width(len(json_types), file.name)

@@ -12,6 +12,7 @@ from jinja2.exceptions import TemplateRuntimeError
 from jinja2.filters import FILTERS as JINJA_FILTERS
 
 from warmbatch.formats.table.templates.operators import number_in, text_for_number
+from warmbatch.formats.table.templates.patterns import PATTERN_FILTERS
 from warmbatch.formats.table.templates.values import NotANumber, as_data, as_json
 
 Filter = Callable[..., Any]
@@ -108,6 +109,7 @@ def _guarded(name: str, function: Filter) -> Filter:
 
 
 _REPLACEMENTS: dict[str, Filter] = {
+    **PATTERN_FILTERS,
     "attr": _attribute,
     "float": _to_float,
     "int": _to_int,

@@ -9,6 +9,7 @@ from jinja2.environment import TemplateExpression
 from jinja2.parser import Parser
 
 from warmbatch.formats.table.templates.own_text import Masking, Placeholders, can_edit_own_text, masked_spans
+from warmbatch.formats.table.templates.patterns import check_patterns
 from warmbatch.formats.table.templates.sandbox import Sandbox
 from warmbatch.formats.table.templates.values import FieldError, Missing, NotANumberError, as_data
 from warmbatch_worker.errors import BadRequest, Refused, first_line
@@ -27,6 +28,7 @@ class Template:
                 raise Refused(f"{label} cannot read other templates; put their text in it.")
             if any(name.name == "self" for name in tree.find_all(nodes.Name)):
                 raise Refused(f"In {label}, `self` is Jinja's own word; for a column of that name write `self_`.")
+            check_patterns(tree, label)
             self.names = sorted(meta.find_undeclared_variables(tree))
             self.fields = [  # An example is ("order", "id") for `order.id`.
                 (node.node.name, node.attr)

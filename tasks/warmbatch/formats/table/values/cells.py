@@ -11,7 +11,7 @@ from warmbatch.formats.table.values.json_types import JsonType, arrow_type, conf
 from warmbatch.formats.table.values.python_values import json_value
 from warmbatch_worker.record import Record
 
-Kind = Literal["CSV", "JSONL", "Parquet", "Arrow"]
+Kind = Literal["CSV", "JSONL", "Parquet", "Arrow", "Excel"]
 
 
 class Columns(Record, frozen=True):

@@ -25,8 +25,8 @@ from warmbatch.recipes.steps.base import BatchProcessor, BuildContext, RecipeSte
 from warmbatch.recipes.steps.column_schema import ColumnField
 from warmbatch.recipes.steps.dedupe import similarity
 from warmbatch.recipes.steps.dedupe.similarity import Signatures, SimilarityIndex
-from warmbatch.recipes.steps.embed import EmbedStep
 from warmbatch.recipes.steps.fields import ONE_OR_LIST, TableColumn, TableFile, short_for
+from warmbatch.recipes.steps.model.embed import EmbedStep
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch.validation.yaml_file import ConfigError, Place, at

@@ -9,7 +9,7 @@ from warmbatch.jobs.options import Text
 from warmbatch.recipes.state.batches import RecipeRow, Rejection
 from warmbatch.recipes.steps.base import BuildContext, StepOutput
 from warmbatch.recipes.steps.fields import Jinja
-from warmbatch.recipes.steps.model_step import (
+from warmbatch.recipes.steps.model.base import (
     ModelStep,
     TextModelOptions,
     check_complete,

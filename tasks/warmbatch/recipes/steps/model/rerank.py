@@ -5,7 +5,7 @@ from warmbatch.recipes.state.batches import RecipeRow
 from warmbatch.recipes.state.step_jobs import StepModel
 from warmbatch.recipes.steps.base import BuildContext, StepOutput
 from warmbatch.recipes.steps.fields import Jinja
-from warmbatch.recipes.steps.model_step import (
+from warmbatch.recipes.steps.model.base import (
     EncoderModelOptions,
     ModelStep,
     cut_to_fit,
