@@ -30,10 +30,7 @@ def reusable_pin(
     """Return the earlier job's pin, or refuse a job whose answers differ from what the new one is known to ask for."""
     check_job_id(earlier_id)
     earlier = read_job(store, earlier_id)
-    if earlier.options.team != team:
-        raise Refused(
-            f"Job {earlier_id} belongs to another team than {team}; give {option_name('reuse')} one of its own jobs."
-        )
+    _check_team(earlier, team)
     pin = records.read(store, keys.pin(earlier.root_id), ModelPin)
     if not pin:
         raise Refused(f"Job {earlier_id} has no results yet; give {option_name('reuse')} a job that has.")
@@ -62,12 +59,21 @@ def reuse_results(store: Store, job: JobRecord, earlier: Sequence[JobRecord], sh
     So only a worker that answers alike adds the other rows.
     """
     counters = Counters()
+    for each in earlier:
+        _check_team(each, job.options.team)
     if earlier:
         _copy_results(store, job, earlier, shards)
     if records.exists(store, keys.pin(job.id)):  # An attempt that was cut short may have stored some too.
         for shard in range(shards):
             counters += ChunkLog(store, job.id, shard).counters
     return counters
+
+
+def _check_team(earlier: JobRecord, team: str) -> None:
+    if earlier.options.team != team:
+        raise Refused(
+            f"Job {earlier.id} belongs to another team than {team}; give {option_name('reuse')} one of its own jobs."
+        )
 
 
 def _copy_results(store: Store, job: JobRecord, earlier: Sequence[JobRecord], shards: int) -> None:
