@@ -138,3 +138,20 @@ def test_a_tables_truncated_cells_follow_the_limit(ask, tmp_path):
         done = ask(table, *flags, *more)
         assert done.rows == ask(table, *flags, *more, "--no-reuse", "--store", tmp_path / "fresh").rows
     assert 2 <= reused(done) < len(rows)
+
+
+def test_a_named_job_with_other_settings_is_refused_at_the_start(run):
+    rows = [chat("a", temperature=0)]
+    job = run(rows).stats["job"]
+    for flags in (["--engine", "padded"], ["--kv-cache-dtype", "fp8"]):
+        refused = run(rows, "--reuse", job, *flags)
+        assert (refused.status, "was answered with other settings" in refused.err) == (2, True), refused.err
+
+
+def test_a_run_with_another_prompt_does_not_hide_the_one_before(ask, tmp_path, monkeypatch):
+    monkeypatch.setattr(history, "_FREE_ROWS", 0)
+    (table := tmp_path / "in.csv").write_text("text\na\nb\nc\n")
+    for prompt in ("A {{ text }}", "B {{ text }}"):
+        ask(table, "--prompt", prompt, "--max-tokens", 2)
+    table.write_text("text\na\nb\nc\nd\n")
+    assert ask(table, "--prompt", "A {{ text }}", "--max-tokens", 2).stats["rows"]["reused"] == 3

@@ -34,6 +34,7 @@ def test_a_table_needs_its_input_no_more_and_the_controller_writes_its_parts(fle
     batch = fleet.submit(plain(3))
     batch.wait(TIMEOUT)
     assert batch.table()["text"].to_pylist() == plain(3)
+    assert list(map(json.loads, batch.table()["line"].to_pylist())) == [each.line for each in batch.results()]
     warmbatch("results", job.id, "-o", tmp_path / "out.csv", "--no-formula-guard")
     assert (tmp_path / "out.csv").read_text().splitlines()[1].startswith("0,=row 0000,=row 0000")
 

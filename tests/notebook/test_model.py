@@ -204,3 +204,24 @@ def test_samples_repeat_their_rows_index(model):
     sampled = model.run(frame, n=2, temperature=1.0, offset=1, output_column="reply", **ASK)
     assert list(zip(sampled.index, sampled["sample"], strict=True)) == [("y", 0), ("y", 1), ("z", 0), ("z", 1)]
     assert sampled["reply"].nunique() == 4
+
+
+def test_a_failed_row_changes_no_type_of_a_frame(model):
+    frame = pd.DataFrame({"text": ["a", None]})
+    frame.attrs = {"source": "here"}
+    answered = model.run(frame, **ASK)
+    assert (str(answered["prompt_tokens"].dtype), answered.attrs) == ("Int64", frame.attrs)
+
+
+def test_a_datasets_format_is_kept_and_its_transform_is_refused(model):
+    dataset = datasets.Dataset.from_dict({"text": TEXTS})
+    assert model.run(dataset.with_format("pandas"), **ASK).format["type"] == "pandas"
+    with pytest.raises(Refused, match="apply it with `map`"):
+        model.run(dataset.with_transform(lambda batch: batch), **ASK)
+
+
+def test_rows_that_were_tried_are_not_computed_again_for_an_output(model, tmp_path):
+    rows = [{"text": f"tried {number}"} for number in range(3)]
+    model.run(rows[:2], **ASK)
+    model.run(rows, output=tmp_path / "out.parquet", **ASK)
+    assert model.statistics.rows.reused == 2

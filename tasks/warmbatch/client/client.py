@@ -1,8 +1,10 @@
 """The Python client; docs/reference/fleet/client.md is its manual. It needs neither torch nor Celery's worker."""
 
+import json
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -131,8 +133,10 @@ class Job:
         import pyarrow.parquet as pq
 
         if format_in_statistics(self.status()).lines_are_requests:
-            rows = ({name: value for name, value in vars(each).items() if name != "line"} for each in self.results())
-            return pa.Table.from_pylist(list(rows))
+            rows = [vars(each) | {"line": json.dumps(each.line)} for each in self.results()]
+            types = {"embedding": pa.list_(pa.float32()), "log_likelihood": pa.float64(), "score": pa.float64()}
+            names = [field.name for field in fields(Result) if field.name != "probabilities"]  # Only a table has those.
+            return pa.Table.from_pylist(rows, pa.schema((name, types.get(name, pa.string())) for name in names))
         with tempfile.TemporaryDirectory() as folder:
             self.save(path := Path(folder, "results.parquet"))
             return pq.read_table(path, memory_map=False)

@@ -105,7 +105,7 @@ class LineFile:
                 if kind == "binary Excel":
                     remedy = "save it as .xlsx, without a password"
                 elif kind == "zip or Excel":
-                    remedy = f"unpack an archive, and for a workbook add {option_name('prompt')}"
+                    remedy = f"unpack it, or give a workbook uncompressed and with {option_name('prompt')}"
                 elif kind in ("Parquet", "Feather"):
                     remedy = f"add {option_name('prompt')} or {option_name('embed')}"
                 raise Refused(f"{self.name} is a {kind} file; {remedy}.")
@@ -138,7 +138,9 @@ class LineFile:
                 f"{option_name('encoding')}, such as utf-16-le."
             ) from error
         except (OSError, EOFError, zlib.error) as error:
-            raise Refused(f"Cannot read {self.name} to its end ({first_line(error)}); copy it again.") from error
+            is_long = "too much memory" in str(error)  # Zstandard's window may have 128 MiB.
+            remedy = "decompress it with `zstd -d --long=31`" if is_long else "copy it again"
+            raise Refused(f"Cannot read {self.name} to its end ({first_line(error)}); {remedy}.") from error
         if self._current_stamp() != self._stamp:
             raise Refused(f"{self.name} changed while it was being read; run again when it is complete.")
 

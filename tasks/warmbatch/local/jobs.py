@@ -35,7 +35,7 @@ from warmbatch.storage.overwrites import NamedPath, check_overwrites, model_file
 from warmbatch.storage.store.base import Store
 from warmbatch.storage.store.directory import DEFAULT_STORE
 from warmbatch_worker.checkpoints.source import Models
-from warmbatch_worker.config.fingerprint import run_digest
+from warmbatch_worker.config.fingerprint import is_variant_for, pinned_settings, run_digest
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import Option, as_keyword, default_spelling, option_name, option_set_to
@@ -45,6 +45,7 @@ from warmbatch_worker.startup_cache import digest_of
 log = logging.getLogger(__name__)
 
 _OVER_BUDGET = Failure(f"{NEVER_RUN}expired", "The token budget was spent before this row had an answer.")
+_NO_OUTPUT = "no output"  # It is no file's identity.
 
 
 class LocalInputOptions(JobOptions):
@@ -63,7 +64,7 @@ class LocalInputOptions(JobOptions):
     def check_reuse(self, store: Store, name: str, models: Models, settings: WorkerSettings) -> None:
         """Refuse a job that was named for reuse, if its answers are not this model's."""
         if self.reuse:
-            reusable_pin(
+            pin = reusable_pin(
                 store,
                 self.reuse,
                 keys.DEFAULT_TEAM,
@@ -72,6 +73,16 @@ class LocalInputOptions(JobOptions):
                 dtype=None if settings.dtype == "auto" else settings.dtype,
                 adapters=models.adapter_names,
             )
+            is_alike = settings.engine in ("auto", pin.engine) and pin.settings in (
+                None,
+                pinned_settings(settings, models),
+            )
+            if not is_alike or not is_variant_for(pin.variant, settings, models):
+                had = ", ".join(filter(None, [f"the {pin.engine} engine", pin.settings, pin.variant]))
+                raise Refused(
+                    f"Job {self.reuse} was answered with other settings ({had}), so its answers could differ; use "
+                    f"those, or leave out {option_name('reuse')}."
+                )
 
 
 class LocalJobOptions(LocalInputOptions):
@@ -116,11 +127,13 @@ def run_job(
     stats: str | None = None,
     observer: Observer = SILENT,
     warm_model: WarmModel | None = None,
+    is_scratch: bool = False,
 ) -> LocalResult:
     """Answer every row of the input and write the output. Calling it again with the same arguments resumes the job.
 
     `store` keeps the job, and is beside the output by default. `stats` names a file for the statistics.
-    With `warm_model`, which must be the one that the options name, no model is loaded.
+    With `warm_model`, which must be the one that the options name, no model is loaded, and the rows that it has
+    answered without an output are reused too. `is_scratch` says that the output stands in for none.
     """
     began = time.perf_counter()
     options = options.model_copy(update={"adapters": worker_options.adapter_names})
@@ -146,7 +159,14 @@ def run_job(
         found = {source.model: warm_model.models if warm_model else worker_options.find_models(source.model)}
         for name in checkpoints[1:]:
             found[name] = replace(worker_options, revision=None).find_models(name)
-        creator = _JobCreator(job_store, source, place.identity, options, settings)
+        creator = _JobCreator(
+            store=job_store,
+            source=source,
+            output=_NO_OUTPUT if is_scratch else place.identity,
+            options=options,
+            settings=settings,
+            models_store=warm_model.store if warm_model else None,
+        )
         jobs = [creator.find_or_create(name, models) for name, models in found.items()]
     jobs[0].measured.prepare_seconds = time.perf_counter() - began
 
@@ -193,6 +213,7 @@ class _JobCreator:
     output: str
     options: LocalJobOptions
     settings: WorkerSettings
+    models_store: Store | None  # That of a warm model.
 
     def find_or_create(self, name: str, models: Models) -> LocalJob:
         history = self.options.history(self.store, self.output, models, self.settings)
@@ -202,7 +223,10 @@ class _JobCreator:
         if manifest is None and job.retry:
             manifest = shard_retry(self.store, job)
         elif manifest is None:
-            manifest = shard_input(self.store, job, self.source, history=None if self.options.no_reuse else history)
+            histories = [history]
+            if self.models_store:
+                histories.append(self.options.history(self.models_store, _NO_OUTPUT, models, self.settings))
+            manifest = shard_input(self.store, job, self.source, histories=() if self.options.no_reuse else histories)
         elif self.options.reuse not in (None, job.id) and not manifest.reused.rows:
             log.info(f"The job has already begun without reused rows; {option_name('reuse')} is for new jobs.")
         history.add(job)

@@ -149,7 +149,7 @@ def _reuse(
         options.check_reuse(store, source.model, models, settings)
         earlier = []
         if options.reuse or (not options.no_reuse and history.exists):
-            earlier = earlier_jobs(store, options.reuse, history, rows=source.count_rows())
+            earlier = earlier_jobs(store, source, [history], rows=source.count_rows()).jobs
     if not earlier:
         yield lambda _: False
         return

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 class WarmModel:
     models: Models
     worker: LocalWorker  # If its process has ended, the next job starts it again.
+    store: Store  # It has the products of its start-up, and the jobs that have no other place.
 
 
 def start_model(name: str, options: WorkerOptions, cache: Store) -> WarmModel:
@@ -36,4 +37,4 @@ def start_model(name: str, options: WorkerOptions, cache: Store) -> WarmModel:
     except BaseException:
         worker.close()
         raise
-    return WarmModel(models, worker)
+    return WarmModel(models, worker, cache)

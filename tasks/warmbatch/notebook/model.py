@@ -82,6 +82,7 @@ class Model:
                 store=checked.store or (None if checked.output else str(self._folder / "store")),
                 observer=NotebookObserver(),
                 warm_model=self._warm,
+                is_scratch=not checked.output,
             )
             (self.statistics,) = result.statistics
             if failed := self.statistics.rows.failed:

@@ -83,9 +83,23 @@ def _with_columns(rows: Any, positions: list[int], answers: "pa.Table") -> Any:
     if is_dataset(rows):
         import datasets
 
-        return datasets.concatenate_datasets([rows.select(positions), datasets.Dataset(answers)], axis=1)
+        joined = datasets.concatenate_datasets([rows.select(positions), datasets.Dataset(answers)], axis=1)
+        return joined.with_format(rows.format["type"], **rows.format["format_kwargs"])
     import narwhals as nw
 
     frame = nw.from_native(rows, eager_only=True)
-    added = nw.from_arrow(answers, backend=frame.implementation)
-    return frame[positions].with_columns(*added.iter_columns()).to_native()
+    if not frame.implementation.is_pandas():
+        added = nw.from_arrow(answers, backend=frame.implementation)
+        return frame[positions].with_columns(*added.iter_columns()).to_native()
+    added = nw.from_native(_as_pandas(answers), eager_only=True)
+    joined = frame[positions].with_columns(*added.iter_columns()).to_native()
+    joined.attrs = dict(rows.attrs)
+    return joined
+
+
+def _as_pandas(answers: "pa.Table") -> Any:
+    """Return the answers in types that can hold a gap, so that a failed row changes none."""
+    import pandas as pd
+    import pyarrow as pa
+
+    return answers.to_pandas(types_mapper={pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}.get)

@@ -79,13 +79,13 @@ def test_a_sheet_is_chosen_by_name_and_never_guessed():
 
 
 def test_a_folder_takes_workbooks_only_if_it_has_no_other_table():
-    assert prompts({"a.xlsx": FORMS["plain"], "~$a.xlsx": b"lock"}, "") == EXPECTED
+    assert prompts({"a.xlsx": FORMS["plain"], "~$a.xlsx": b"lock", "README": "Hello"}, "") == EXPECTED
     assert prompts({"a.xlsx": FORMS["plain"], "b.csv": "name,note\na,b\n"}, "") == ["a|b"]
 
 
 def test_cells_have_their_true_values():
     def edit(sheet, book):
-        sheet.write_number("A2", 1234, book.add_format({"num_format": "00000"}))
+        sheet.write_number("A2", 1234, book.add_format({"num_format": "000\\-00"}))
         sheet.write_formula("F3", "=1/0", None, "#DIV/0!")
 
     day = datetime.date(2024, 2, 29)
@@ -94,26 +94,40 @@ def test_cells_have_their_true_values():
         edit=edit,
     )
     first, second = prompts(content, prompt="{{ zip }} {{ mixed }} {{ day }} {{ count + 1 }} {{ not flag }} {{ text }}")
-    assert first == "01234 7 2024-02-29 4 False a\r\nb"
+    assert first == "012-34 7 2024-02-29 4 False a\r\nb"
     assert second.message == "Cell F3 holds the error #DIV/0!; correct it."
-    assert prompts(content, prompt="{{ zip }}") == ["01234", "x"]
+    assert prompts(content, prompt="{{ zip }}") == ["012-34", "x"]
 
 
 @pytest.mark.parametrize(
     ("content", "said"),
     [
-        (from_pandas([ROWS[0], ["a", "=1+1"]]), "Cell C2 .* never calculated"),
         (FORMS["plain"][:-40], "as an Excel workbook"),
         (b"\xd0\xcf\x11\xe0" + bytes(600), "save it as .xlsx"),
         (saved(data=[]), "is empty"),
         (saved(data=ROWS[:1]), "has no rows"),
         (saved(data=[["name", "name", "note"], ["a"] * 3]), "'name' twice"),
     ],
-    ids=range(6),
+    ids=range(5),
 )
 def test_what_cannot_be_read_is_refused(content, said):
     with pytest.raises(Refused, match=said):
         prompts(content)
+
+
+@pytest.mark.parametrize("save", [lambda rows: from_pandas(rows, index=False), lambda rows: saved(data=rows)])
+def test_a_formula_that_was_never_calculated_fails_only_a_row_that_reads_it(save):
+    content = save([ROWS[0], ["a", "=1+1"], ["b", 0]])
+    failed, zero = prompts(content)
+    assert (failed.message.startswith("Cell B2 is a formula that was never"), zero) == (True, "b|0")
+    assert prompts(content, prompt="{{ name }}") == ["a", "b"]
+
+
+@pytest.mark.parametrize("limit", [1, 2, 3])
+def test_no_prompt_depends_on_the_rows_below(limit):
+    days = [datetime.date(2024, 1, 1), datetime.datetime(2024, 1, 1, 9), "soon"]
+    content = saved(data=[ROWS[0], *zip([1, 2.5, "n/a"], days, strict=True)])
+    assert prompts(content, limit=limit) == ["1|2024-01-01", "2.5|2024-01-01T09:00:00", "n/a|soon"][:limit]
 
 
 def test_a_workbook_with_too_much_text_is_refused(monkeypatch):
@@ -123,7 +137,17 @@ def test_a_workbook_with_too_much_text_is_refused(monkeypatch):
 
 
 def test_in_the_output_text_stays_text_and_the_rest_keeps_its_type(ask, tmp_path):
-    texts = ["=1+1", "{=A1}", "007", "https://example.com", "<r><t>x</t></r>", "<r>a & b</r>", " a\x07\r\n", "#N/A"]
+    texts = [
+        "=1+1",
+        "{=A1}",
+        "007",
+        "https://example.com",
+        "<r><t>x</t></r>",
+        "<r>a & b</r>",
+        " a\x07\r\n",
+        "#N/A",
+        "_x000D_",
+    ]
     row = {
         "number": 1.5,
         "long": 2**60,

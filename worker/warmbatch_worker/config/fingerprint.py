@@ -79,6 +79,17 @@ def _checkpoint_form(resolved: ResolvedConfig) -> str:
     return f"{form} over {ranks} ranks" if ranks > 1 else form
 
 
+def is_variant_for(variant: str, settings: WorkerSettings, models: Models) -> bool:
+    """Return whether a worker with these options could have the variant, as far as is known before it starts."""
+    parts = variant.split(", ")
+    if parts[0].startswith("vLLM "):
+        return variant == vllm_variant_of(settings, parts[0].removeprefix("vLLM "))
+    adapters = [f"adapter {models.adapter.version[:8]}"] if models.adapter else []
+    has_weights = not models.inc_weights or f"4-bit {models.inc_weights.version[:8]}" in parts
+    has_adapter = [part for part in parts if part.startswith("adapter ")] == adapters
+    return has_weights and has_adapter and is_in_fp8(variant) == bool(settings.fp8)
+
+
 def is_in_fp8(variant: str) -> bool:
     return bool(_FP8_PART.match(variant))
 

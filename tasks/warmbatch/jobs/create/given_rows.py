@@ -1,5 +1,6 @@
 """Writes the rows that a program hands over to a temporary file, which is then read like any other input."""
 
+import datetime
 import json
 import sys
 import tempfile
@@ -61,6 +62,8 @@ def _batches_of(dataset: Any) -> Frame:
     """Return a dataset's rows as they are stored, in which an image is not decoded."""
     import pyarrow as pa
 
+    if dataset.format["type"] == "custom":
+        raise Refused("The Dataset has a transform, which is applied only as it is read; apply it with `map` instead.")
     as_arrow = dataset.with_format("arrow")
     batches = (batch for table in as_arrow.iter(_DATASET_ROWS) for batch in table.to_batches())
     frame: Frame = pa.RecordBatchReader.from_batches(as_arrow[:0].schema, batches)
@@ -88,6 +91,12 @@ def _write_dicts(rows: Iterable[Any], file: IO[bytes]) -> None:
         if not isinstance(row, Mapping):
             raise Refused(f"Row {number} is of the type {type(row).__name__}; {_REMEDY}.")
         try:
-            file.write(json.dumps(dict(row)).encode() + b"\n")
+            file.write(json.dumps(dict(row), default=_time_as_text).encode() + b"\n")
         except (TypeError, ValueError, RecursionError) as error:
             raise Refused(f"Row {number} cannot be written as JSON ({error}); give a data frame instead.") from error
+
+
+def _time_as_text(value: object) -> str:
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    raise TypeError(f"it has a {type(value).__name__}")

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from warmbatch.errors import CorruptRecord, UnknownJob
+from warmbatch.formats.table.prompt_spec import PromptSpec
+from warmbatch.jobs.progress.job_progress import JobProgress
 from warmbatch.jobs.records import FORMAT, JobRecord, Manifest, ModelPin, read_job
 from warmbatch.jobs.runner.pinning import read_pin
 from warmbatch.storage import keys, records
@@ -29,14 +31,14 @@ class _Entry(Record, frozen=True):
 
 class _Candidate(NamedTuple):
     job: JobRecord
-    rows: int
+    rows: int  # Those that have a result.
     pin: ModelPin
 
 
 class History:
     def __init__(self, store: Store, output: str, model_fingerprint: str, engine: str) -> None:
         """An `engine` that is named passes over the jobs that `auto` ran on another."""
-        self._store = store
+        self.store = store
         self._engine = engine
         name = digest_of([model_fingerprint, output.encode(errors="surrogateescape").hex()])
         self._log = NumberedLog(store, keys.output_log(name), _Entry)
@@ -51,12 +53,12 @@ class History:
                 return
         self._log.append(_Entry(job.id))
 
-    def worth_reading(self, rows: int) -> list[JobRecord]:
+    def worth_reading(self, rows: int, prompt_spec: PromptSpec | None) -> list[JobRecord]:
         """Return the jobs that a new one with so many rows reuses. They answer alike, and the first is the largest."""
         chosen: list[_Candidate] = []
         room = _FREE_ROWS + rows // 2
         largest = _FREE_ROWS + rows * _LARGEST_RATIO
-        for candidate in self._candidates():
+        for candidate in sorted(self._candidates(), key=lambda each: each.job.prompt_spec != prompt_spec):
             if candidate.rows <= room:
                 room -= candidate.rows
                 chosen.append(candidate)
@@ -68,13 +70,16 @@ class History:
 
     def _candidates(self) -> list[_Candidate]:
         """Return the latest jobs that may have results, newest first. Earlier releases answered some rows otherwise."""
-        store = self._store
+        store = self.store
         candidates = []
         with suppress(CorruptRecord):  # The new job can do without them.
             for job_id in dict.fromkeys(entry.job_id for _, entry in islice(self._log.newest_first(), _JOBS_READ)):
                 with suppress(CorruptRecord, UnknownJob):
                     job = read_job(store, job_id)
-                    rows = records.require(store, keys.manifest(job_id), Manifest).total_rows
+                    manifest = records.require(store, keys.manifest(job_id), Manifest)
+                    rows = manifest.total_rows
+                    if not records.exists(store, keys.end(job_id)):
+                        rows = manifest.kept.rows + JobProgress.from_store(store, job_id, manifest).counters.rows
                     pin = read_pin(store, job)
                     if pin and self._engine in ("auto", pin.engine) and read_job(store, job.root_id).format == FORMAT:
                         candidates.append(_Candidate(job, rows, pin))

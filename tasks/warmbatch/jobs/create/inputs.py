@@ -1,13 +1,13 @@
 """Takes a job's input, in any format, from its address to its stored shards."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 
 from warmbatch.formats.openai.reader import Expectations
 from warmbatch.formats.row import Row
 from warmbatch.jobs.counters import Counters
 from warmbatch.jobs.create.history import History
-from warmbatch.jobs.create.reuse import reuse_results
+from warmbatch.jobs.create.reuse import EarlierJobs, reuse_results
 from warmbatch.jobs.formats.base import Input, InputSource
 from warmbatch.jobs.formats.registry import format_for_options
 from warmbatch.jobs.options import InputOptions
@@ -33,16 +33,17 @@ def shard_input(
     job: JobRecord,
     source: Input,
     guard: Callable[[Iterator[Row]], Iterator[Row]] = iter,
-    history: History | None = None,
+    histories: Sequence[History] = (),
 ) -> Manifest:
     """Store the input's rows as the job's shards. The rows pass through `guard`, which may raise to stop that.
 
-    They take what results they can from the job that the options name, or else from those of the history.
+    They take what results they can from the job that the options name, or else from the first history that has any.
     """
 
     def reuse(sizes: list[int]) -> Counters:
         named = source.options.reuse
-        reused = reuse_results(store, job, earlier_jobs(store, named, history, sum(sizes)), len(sizes))
+        earlier = earlier_jobs(store, source, histories, sum(sizes))
+        reused = reuse_results(store, job, earlier, len(sizes))
         if named and not reused.rows:
             note(f"Job {named} has none of these rows with the same options, so none is reused.")
         return reused
@@ -50,8 +51,9 @@ def shard_input(
     return shard_rows_by_text(store, job, guard(source.rows_for_job(store, job)), reuse)
 
 
-def earlier_jobs(store: Store, named: str | None, history: History | None, rows: int) -> list[JobRecord]:
+def earlier_jobs(store: Store, source: Input, histories: Sequence[History], rows: int) -> EarlierJobs:
     """Return the jobs whose results a new one with so many rows may take."""
-    if named:
-        return [read_job(store, named)]
-    return history.worth_reading(rows) if history else []
+    if named := source.options.reuse:
+        return EarlierJobs(store, [read_job(store, named)])
+    found = (EarlierJobs(each.store, each.worth_reading(rows, source.prompt_spec)) for each in histories)
+    return next((each for each in found if each.jobs), EarlierJobs(store, []))

@@ -1,6 +1,7 @@
 """Gives a new job the results that earlier ones have for the same requests."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -14,6 +15,11 @@ from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import option_name
+
+
+class EarlierJobs(NamedTuple):
+    store: Store
+    jobs: list[JobRecord]
 
 
 def reusable_pin(
@@ -53,15 +59,15 @@ def reusable_pin(
     return pin
 
 
-def reuse_results(store: Store, job: JobRecord, earlier: Sequence[JobRecord], shards: int) -> Counters:
+def reuse_results(store: Store, job: JobRecord, earlier: EarlierJobs, shards: int) -> Counters:
     """Store the known results as the job's first chunks. With any, it takes the first earlier job's pin too.
 
     So only a worker that answers alike adds the other rows.
     """
     counters = Counters()
-    for each in earlier:
+    for each in earlier.jobs:
         _check_team(each, job.options.team)
-    if earlier:
+    if earlier.jobs:
         _copy_results(store, job, earlier, shards)
     if records.exists(store, keys.pin(job.id)):  # An attempt that was cut short may have stored some too.
         for shard in range(shards):
@@ -76,12 +82,12 @@ def _check_team(earlier: JobRecord, team: str) -> None:
         )
 
 
-def _copy_results(store: Store, job: JobRecord, earlier: Sequence[JobRecord], shards: int) -> None:
-    pin = require_pin(store, earlier[0])
+def _copy_results(store: Store, job: JobRecord, earlier: EarlierJobs, shards: int) -> None:
+    pin = require_pin(earlier.store, earlier.jobs[0])
     shared_part = replace(pin, context=None)
     if records.read(store, keys.pin(job.id), ModelPin) not in (None, shared_part):
         return
-    with known_results(store, earlier, pin, job.limits) as known:
+    with known_results(earlier.store, earlier.jobs, pin, job.limits) as known:
         for shard in range(shards):
             found = ((row.index, known.find(row)) for row in read_shard(store, job.id, shard))
             if results := {index: result for index, result in found if result}:

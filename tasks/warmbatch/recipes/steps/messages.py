@@ -75,7 +75,7 @@ def _turn_builder(turn: Turn, columns: ColumnSchema) -> Callable[[Cells], list[M
 
 
 def _messages_in(column: str, cell: Any) -> list[Message]:
-    if cell in ([], "[]"):
+    if cell in (None, "", [], "[]"):
         return []
     chat = conversation_in(column, cell)
     if chat.images:

@@ -29,7 +29,8 @@ MAGIC = b"PK\x03\x04"
 MAX_SHARED_BYTES = 2**28  # A sheet is streamed, but the texts and styles that all sheets share are held in memory.
 
 _MAX_SHEET_ROWS = 2**20
-_ESCAPE = re.compile(r"_x(00[01][0-9A-Fa-f])_")  # Excel writes a control character so, and openpyxl leaves it.
+_ESCAPE = re.compile(r"_x(00[01][0-9A-Fa-f]|005F)_")  # Excel writes a control character so, and openpyxl leaves it.
+_CODE_FORMAT = re.compile(r"0((\\?[- ])?0)+")  # Postal codes and the like keep their zeros so.
 _TYPES: dict[frozenset[type], pa.DataType] = {
     frozenset([bool]): pa.bool_(),
     frozenset([int]): pa.int64(),
@@ -46,7 +47,7 @@ _TYPES: dict[frozenset[type], pa.DataType] = {
 class _SheetRow(NamedTuple):
     number: int
     cells: dict[int, Any]  # Those that are not empty, by their column from 0.
-    errors: dict[int, str]  # The address of each cell that holds an error such as #N/A.
+    errors: dict[int, str]  # For each cell that has no value to show to a model, why that is.
 
     def texts(self, width: int) -> list[str]:
         return [_as_text(self.cells.get(column, "")) for column in range(width)]
@@ -65,6 +66,7 @@ class _Workbook:
         self._name = name
         with self._errors_refused():
             _check_size(stream, name)
+            self._has_placeholders = _asks_for_calculation(stream)
             # One view has each formula's last value, and only the other shows that a cell is a formula.
             self._values, self._formulas = (
                 openpyxl.load_workbook(stream, read_only=True, data_only=data_only, keep_links=False)
@@ -92,15 +94,19 @@ class _Workbook:
     def _row(self, number: int, values: tuple[Any, ...], formulas: tuple[Any, ...]) -> _SheetRow:
         row = _SheetRow(number, {}, {})
         for column, (cell, formula) in enumerate(zip(values, formulas, strict=True)):
-            if cell.value not in (None, ""):
+            is_placeholder = cell.data_type == "n" and (
+                cell.value is None or (self._has_placeholders and not cell.value)
+            )
+            if formula.data_type == "f" and is_placeholder:
+                row.cells[column] = str(getattr(formula.value, "text", formula.value))
+                row.errors[column] = (
+                    f"Cell {formula.coordinate} is a formula that was never calculated; open the workbook in a "
+                    "spreadsheet program, and save it."
+                )
+            elif cell.value not in (None, ""):
                 row.cells[column] = _value_of(cell)
                 if cell.data_type == "e":
-                    row.errors[column] = cell.coordinate
-            elif formula.data_type == "f" and cell.data_type == "n":
-                raise Refused(
-                    f"Cell {formula.coordinate} of {self._name} is a formula that was never calculated; open the "
-                    "workbook in a spreadsheet program, and save it."
-                )
+                    row.errors[column] = f"Cell {cell.coordinate} holds the error {cell.value}; correct it."
         return row
 
     @contextmanager
@@ -148,6 +154,13 @@ def _check_size(stream: IO[bytes], name: str) -> None:
         > MAX_SHARED_BYTES
     ):
         raise Refused(f"{name} has more than {MAX_SHARED_BYTES // 2**20} MiB of text; save the sheet as CSV.")
+
+
+def _asks_for_calculation(stream: IO[bytes]) -> bool:
+    """Libraries that cannot calculate ask for that, and some store 0 as each formula's value until then."""
+    with zipfile.ZipFile(stream) as archive:
+        books = [name for name in archive.namelist() if name.endswith("/workbook.xml")]
+        return any(re.search(rb'fullCalcOnLoad="(1|true)"', archive.read(name)) for name in books)
 
 
 def _choose_header(workbook: _Workbook, sheet: str | None, wanted: Collection[str], file: str) -> _Header | None:
@@ -208,9 +221,9 @@ def _record_batch(
     read = set(map(plain_name, wanted))
     problems = {}
     for position, row in enumerate(rows):
-        for column, address in row.errors.items():
+        for column, error in row.errors.items():
             if plain_name(columns[column]) in read:
-                problems[position] = f"Cell {address} holds the error {row.cells[column]}; correct it."
+                problems[position] = error
     return RecordBatch(pa.table(arrays, list(columns.values())), problems)
 
 
@@ -230,16 +243,21 @@ def _value_of(cell: Any) -> Any:
         return _ESCAPE.sub(lambda escape: chr(int(escape[1], 16)), value)
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return value.date()
-    if type(value) is int and re.fullmatch("00+", cell.number_format):  # Postal codes keep their zeros so.
-        return str(value).zfill(len(cell.number_format))
+    if type(value) is int and value >= 0 and _CODE_FORMAT.fullmatch(cell.number_format):
+        return _as_code(value, cell.number_format.replace("\\", ""))
     if type(value) is int and abs(value) > 2**53:  # No type of column holds it beside a fraction.
         return str(value)
     return value
 
 
+def _as_code(number: int, layout: str) -> str:
+    """Return the number with its digits in the places of the layout's zeros."""
+    places = layout.count("0")
+    digits = str(number).zfill(places)
+    return digits[:-places] + layout.replace("0", "{}").format(*digits[-places:])
+
+
 def _as_text(value: Any) -> str:
-    if isinstance(value, bool):
-        return str(value).upper()
     return value.isoformat() if isinstance(value, datetime.date | datetime.time) else str(value)
 
 

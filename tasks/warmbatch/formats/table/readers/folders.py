@@ -29,7 +29,8 @@ KINDS: dict[str, Kind] = {
 }
 # A folder's table is its files of the first of these groups that it has. Beside others, JSON and Excel files describe
 # the table. Hive and Athena give no extension.
-_SUFFIXES_IN_TURN = (KINDS.keys() - {".json", ".xlsx", ".xlsm"}, {".json"}, {""}, {".xlsx", ".xlsm"})
+_SUFFIXES_IN_TURN = (KINDS.keys() - {".json", ".xlsx", ".xlsm"}, {".json"}, {".xlsx", ".xlsm"}, {""})
+_DESCRIPTIONS = ("dataset_dict.json", "dataset_info.json", "dataset_infos.json")
 
 # In these, a log says which files count. The others hold rows that were deleted, replaced or never committed.
 _LOGGED_TABLES = {
@@ -53,6 +54,7 @@ def files_of_table(folder: str, found: dict[str, File]) -> list[tuple[str, File]
     visible = [path for path in found if not any(map(_is_hidden, path.split("/")))]
     declared = _declared_data_files(visible, found)
     _check_compressions(folder, declared)
+    declared = [path for path in declared if posixpath.basename(path) not in _DESCRIPTIONS]
     by_suffix = ([path for path in declared if suffix_of(path) in suffixes] for suffixes in _SUFFIXES_IN_TURN)
     tables = next(filter(None, by_suffix), [])
     if not tables:

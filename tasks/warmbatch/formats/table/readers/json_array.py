@@ -16,7 +16,7 @@ _SKIPPING = json.JSONDecoder(parse_int=str, parse_float=str)
 
 def is_array(file: LineFile) -> bool:
     with file.text() as stream:
-        return stream.read(2**16).lstrip("\ufeff \t\n").startswith("[")
+        return bool(re.match(r"[\s\ufeff]*\[\s*([{\]]|$)", stream.read(2**16)))
 
 
 def array_elements(file: LineFile) -> Iterator[Line]:

@@ -49,4 +49,13 @@ def with_arrow_types(table: pa.Table, columns: Columns) -> pa.Table:
 def _values(table: pa.Table, name: str, columns: Columns) -> list[Any]:
     if name in columns.json_types:
         return [cell and from_json(cell) for cell in table[name].to_pylist()]
-    return python_values(table[name], table.schema.field(name))
+    field = table.schema.field(name)
+    values = python_values(table[name], field)
+    return [_as_typed(value, field.type) for value in values] if columns.kind == "Excel" else values
+
+
+def _as_typed(value: Any, column_type: pa.DataType) -> Any:
+    """Undo the widening of a workbook's cell to its column's type, so that no prompt depends on other rows."""
+    if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
+        return int(value)
+    return value and value.removesuffix("T00:00:00") if pa.types.is_timestamp(column_type) else value
