@@ -47,6 +47,8 @@ def safe_message(error: BaseException) -> str:
     """Describe an error for a log or a record. A library's message may quote a prompt, so give its kind and place."""
     if isinstance(error, WarmbatchError):
         return str(error)
+    if isinstance(error, MemoryError):
+        return "It needed more memory than it may have; split it, or allow more."
     frames = traceback.extract_tb(error.__traceback__)[-4:]
     places = ", from ".join(f"{PurePath(frame.filename).name}:{frame.lineno}" for frame in reversed(frames))
     return f"{type(error).__name__} at {places}."

@@ -12,6 +12,7 @@ import pytest
 from support.fleet import TIMEOUT, plain, rows_of
 from warmbatch import Refused
 from warmbatch.api.auth import ApiKeys
+from warmbatch.api.options import ServerOptions
 
 
 @pytest.mark.slow
@@ -128,7 +129,7 @@ def test_without_a_key_one_is_made_and_shown(local_fleet, warmbatch):
 def test_a_wrong_teams_file_is_refused_without_quoting_it(tmp_path, text, said):
     (file := tmp_path / "teams.yaml").write_text(text)
     with pytest.raises(Refused, match=said) as refused:
-        ApiKeys(None, file, 1)
+        ApiKeys(None, ServerOptions(model=("m",), teams=file))
     assert "secret" not in str(refused.value).replace(str(tmp_path), "")
 
 

@@ -21,6 +21,8 @@ import sys
 import time
 from pathlib import Path
 
+from warmbatch.isolated import pool
+
 if skew := float(os.environ.get("SKEW", 0)):
     true_time = time.time
     time.time = lambda: true_time() + skew
@@ -117,10 +119,28 @@ def interrupted(create):
         for variable, number in (("FREEZE_BEFORE", signal.SIGSTOP), ("DIE_BEFORE", signal.SIGKILL)):
             if (text := os.environ.get(variable)) and text in key:
                 del os.environ[variable]
+                if controller := os.environ.get("CONTROLLER"):
+                    os.kill(int(controller), number)
                 signal.raise_signal(number)
         return create(store, key, content)
 
     return call
+
+
+def interrupt_writes():
+    for kind in (DirectoryStore, S3Store):
+        kind.create = interrupted(kind.create)
+
+
+def interrupt_childrens_writes():
+    """Let the same happen in a controller's child processes, and then take the controller along."""
+    program = (
+        f"import os, runpy, sys; sys.path.insert(0, {str(Path(__file__).parents[1])!r}); "
+        "from support.fleet_main import interrupt_writes; interrupt_writes(); "
+        "os.environ['CONTROLLER'] = str(os.getppid()); "
+        "runpy.run_module('warmbatch.isolated.child', run_name='__main__')"
+    )
+    pool.PROGRAM = ("-c", program)
 
 
 def main():
@@ -128,8 +148,9 @@ def main():
     resolve.find_model = lambda name, *_: ModelSource(name, os.environ.get("VERSION", "v1"))
     process.FORMAT = int(os.environ.get("FORMAT", process.FORMAT))
     os.environ.setdefault("WARMBATCH_TIMINGS", SHORT_TIMINGS)
-    for kind in (DirectoryStore, S3Store):
-        kind.create = interrupted(kind.create)
+    interrupt_writes()
+    if os.environ.get("DIE_BEFORE"):
+        interrupt_childrens_writes()
     # A worker that restarts must run this program again, and not the fork server's.
     program = (
         f"import sys; sys.path[0] = {str(Path(__file__).parents[1])!r}; from support.fleet_main import main; main()"

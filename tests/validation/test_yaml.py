@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from warmbatch.api.auth import ApiKeys
+from warmbatch.api.options import ServerOptions
 from warmbatch.cli.flags.config_file import apply_config
 from warmbatch.validation.yaml_file import YamlFile
 from warmbatch_worker.errors import Refused
@@ -129,5 +130,5 @@ def test_a_wrong_config_is_refused_without_quoting_a_secret(flags_from, name, co
 
 def test_teams_and_keys_that_yaml_1_1_would_respell(tmp_path):
     (file := tmp_path / "teams.yaml").write_text("no: {keys: [2024-01-01, 007]}\n42: {keys: [on]}", "utf-16")
-    keys = ApiKeys(None, file, 1)
+    keys = ApiKeys(None, ServerOptions(model=("m",), teams=file))
     assert [keys.team_of(key).name for key in ("2024-01-01", "007", "on")] == ["no", "no", "42"]

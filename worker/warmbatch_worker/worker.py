@@ -40,6 +40,8 @@ class _PendingRequest:
     sequences: list[Sequence]
     unfinished: int
     finished: "SimpleQueue[_PendingRequest | Fault]"
+    added_at: float = 0.0  # On the worker's shared clock.
+    seconds: float = 0.0  # Its finished sequences' share of the engine's time.
 
     @property
     def used_tokens(self) -> int:
@@ -72,6 +74,7 @@ class Worker:
         self._stopping = False
         self._stopped = False
         self._step_began = time.monotonic()
+        self._shared_clock = 0.0  # It advances by each step's time, divided among the open sequences.
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._owners: dict[Sequence, _PendingRequest] = {}
         # One stream at a time holds this, from opening until the engine has room for the next one.
@@ -186,7 +189,10 @@ class Worker:
     def _step(self) -> None:
         fault: Fault
         try:
-            self._deliver(self.engine.step())
+            began = time.perf_counter()
+            sequences = self.engine.step()
+            self._shared_clock += (time.perf_counter() - began) / len(self._owners)
+            self._deliver(sequences)
             return
         except OutOfMemory as error:
             fault = OutOfMemory(*error.args)
@@ -212,6 +218,8 @@ class Worker:
     def _add(self, batch: list[_PendingRequest]) -> None:
         owners = {sequence: pending for pending in batch for sequence in pending.sequences}
         self._owners.update(owners)
+        for pending in batch:
+            pending.added_at = self._shared_clock
         self.engine.add(list(owners))
         self._has_submitted = True
 
@@ -227,6 +235,7 @@ class Worker:
         for sequence in sequences:
             pending = self._owners.pop(sequence)
             pending.unfinished -= 1
+            pending.seconds += self._shared_clock - pending.added_at
             if not pending.unfinished:
                 pending.finished.put(pending)
                 self.tokens_left -= pending.used_tokens
@@ -244,6 +253,7 @@ class RequestStream:
         self._pending: dict[int, _PendingRequest] = {}
         self._finished: SimpleQueue[_PendingRequest | Fault] = SimpleQueue()
         self.error: Fault | None = None  # Why no more results will come.
+        self.collected_seconds = 0.0  # The share of the engine's time that the last results of `collect` have had.
 
     @property
     def done(self) -> bool:
@@ -292,6 +302,7 @@ class RequestStream:
         """Return the results that arrive in the next `seconds`, or sooner if all are in or the worker stops."""
         results = self._refused
         self._refused = {}
+        self.collected_seconds = 0.0
         deadline = time.monotonic() + seconds
         while self._pending and (time.monotonic() < deadline or self.stopped):
             try:
@@ -304,6 +315,7 @@ class RequestStream:
                 self.error = pending
                 break
             del self._pending[pending.key]
+            self.collected_seconds += pending.seconds
             results[pending.key] = self._worker.processor.to_result(pending.request, pending.sequences)
         return results
 

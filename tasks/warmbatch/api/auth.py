@@ -3,12 +3,13 @@
 import hashlib
 import hmac
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
 
+from warmbatch.api.options import ServerOptions
 from warmbatch.fleet.events import log_warning
 from warmbatch.fleet.options import Priority, TeamName
 from warmbatch.formats.text_files import read_text
@@ -32,6 +33,8 @@ class _TeamEntry(Options):
     keys: Annotated[list[Annotated[str, AfterValidator(_check_key)]], Field(min_length=1, max_length=2)]
     max_priority: Priority = 0
     max_queued_rows: Count | None = None
+    max_stored_bytes: Count | None = None
+    max_requests_per_minute: Count | None = None
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class Team:
     name: str
     max_priority: int
     max_queued_rows: int
+    max_stored_bytes: int
+    max_requests_per_minute: int
 
     @property
     def is_default(self) -> bool:
@@ -47,10 +52,15 @@ class Team:
 
 
 class ApiKeys:
-    def __init__(self, key: str | None, teams_file: Path | None, max_queued_rows: int) -> None:
-        self._path = teams_file
-        self._max_queued_rows = max_queued_rows
-        default_team = Team(DEFAULT_TEAM, _TOP_PRIORITY, max_queued_rows)
+    def __init__(self, key: str | None, options: ServerOptions) -> None:
+        self._path = options.teams
+        self._default_team = default_team = Team(
+            name=DEFAULT_TEAM,
+            max_priority=_TOP_PRIORITY,
+            max_queued_rows=options.max_queued_rows,
+            max_stored_bytes=options.max_stored_bytes,
+            max_requests_per_minute=options.max_requests_per_minute,
+        )
         try:
             self._default_keys = {_digest(_check_key(key.strip())): default_team} if key else {}
         except ValueError as error:
@@ -85,7 +95,7 @@ class ApiKeys:
         known = dict(self._default_keys)
         entries = _entries(content, self._path) if self._path else {}
         for name, entry in entries.items():
-            team = Team(name, entry.max_priority, entry.max_queued_rows or self._max_queued_rows)
+            team = replace(self._default_team, name=name, **entry.model_dump(exclude={"keys"}, exclude_none=True))
             for digest in map(_digest, entry.keys):
                 if (other := known.get(digest)) and other.name != name:
                     raise Refused(f"The teams {other.name} and {name} have the same key; give each its own.")

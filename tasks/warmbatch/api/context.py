@@ -13,10 +13,12 @@ from fastapi import Depends, Request
 
 from warmbatch.api.auth import Team
 from warmbatch.api.errors import ApiError, not_found
+from warmbatch.api.limits import StorageQuota
 from warmbatch.concurrency import in_parallel
 from warmbatch.fleet.connection import Connection
-from warmbatch.fleet.queued_rows import QueuedRows
+from warmbatch.fleet.redis.queued_rows import QueuedRows
 from warmbatch.fleet.status import read_status
+from warmbatch.isolated.pool import ProcessDied, ProcessPool, TimedOut
 from warmbatch.jobs.formats.batch_files import file_results
 from warmbatch.jobs.options import MediaOptions
 from warmbatch.jobs.progress.status import Status, final_status
@@ -32,6 +34,8 @@ FILE_PREFIX = "file-"
 UPLOAD_PREFIX = "upload_"
 PART_PREFIX = "part_"
 _HEAVY_AT_ONCE = 4
+_CHECKS_AT_ONCE = 2  # For each team.
+_CHECK_SECONDS = 20.0
 
 
 def bare_id(prefix: str, id: str, param: str | None = None) -> str:
@@ -59,7 +63,8 @@ class Service:
     max_file_bytes: int
     adapters: frozenset[str] = frozenset()  # These are the names that mean an adapter of their model.
     media: MediaOptions = field(default_factory=MediaOptions)  # Where every team's images may come from.
-    queued: QueuedRows = field(default_factory=QueuedRows)
+    checkers: ProcessPool = field(default_factory=lambda: ProcessPool(memory_bytes=2**30, seconds=_CHECK_SECONDS))
+    checks_by_team: dict[str, threading.Semaphore] = field(default_factory=dict)
     heavy: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(_HEAVY_AT_ONCE))
 
     def names_of(self, model: str) -> tuple[str, ...]:
@@ -94,8 +99,24 @@ class RequestContext:
         return read_status(self.store, self.connection.cache, job, with_details=self.team.is_default)
 
     def queued_rows(self) -> int:
-        with self.connection.submitting() as (store, cache):
-            return self.service.queued.of_team(store, cache, self.team.name)
+        with self.connection.submitting() as (_, cache):
+            return QueuedRows(cache).of_team(self.team.name)
+
+    @property
+    def storage(self) -> StorageQuota:
+        return StorageQuota(self.connection, self.team)
+
+    def call_isolated(self, function: Callable[[], Item]) -> Item:
+        """Call a function on what a user wrote, in a process of its own and under limits."""
+        slots = self.service.checks_by_team.setdefault(self.team.name, threading.Semaphore(_CHECKS_AT_ONCE))
+        if not slots.acquire(timeout=2):
+            raise ApiError(503, "The server is busy with your team's other schemas; try again shortly.", code="busy")
+        try:
+            return self.service.checkers.call(function)
+        except (TimedOut, ProcessDied):
+            raise ApiError(400, "The constraint takes too much time or memory to check; simplify it.") from None
+        finally:
+            slots.release()
 
     @contextmanager
     def heavy_work(self) -> Iterator[None]:

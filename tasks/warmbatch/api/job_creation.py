@@ -3,6 +3,7 @@
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Annotated
 
@@ -13,19 +14,21 @@ from redis import RedisError
 from warmbatch.api.context import RequestContext
 from warmbatch.api.errors import ApiError
 from warmbatch.fleet.options import RetryOptions, SubmitOptions
+from warmbatch.fleet.redis.queued_rows import QueuedRows
 from warmbatch.fleet.submission import submit_retry, submitted_job
 from warmbatch.formats.openai.reader import Expectations, sniff
+from warmbatch.formats.table.prompt_spec import PromptSpec
 from warmbatch.formats.text_files import open_lines
 from warmbatch.jobs.create.idempotency import IdempotencyKey, is_held, open_job
 from warmbatch.jobs.create.pending_input import PendingInput
 from warmbatch.jobs.create.reuse import reusable_pin
 from warmbatch.jobs.deletion import purge_if_deleted
 from warmbatch.jobs.formats.registry import format_for_options
-from warmbatch.jobs.options import InputOptions, MediaOptions
+from warmbatch.jobs.options import ConstraintOptions, InputOptions, MediaOptions
 from warmbatch.jobs.records import JobRecord
 from warmbatch.storage import keys, records
 from warmbatch.teams.uploaded_files import LocalCopy, TeamFile, read_blobs
-from warmbatch_worker.options import current_style, option_name
+from warmbatch_worker.options import Style, current_style, option_name, spelling, spelling_of
 from warmbatch_worker.startup_cache import digest_of
 
 _REPEAT_SECONDS = 3600  # This is longer than the official client's three tries of 10 minutes each.
@@ -69,7 +72,11 @@ def create_pending_job(
 ) -> JobRecord:
     """Store a job whose input is uploaded files. It has no shards until a controller has read them."""
     options = _with_team_limits(context, options)
-    prompt_spec = options.prompt_spec()
+    context.storage.check()
+    if options.given(ConstraintOptions.model_fields):
+        prompt_spec = context.call_isolated(partial(_prompt_spec, options, current_style()))
+    else:
+        prompt_spec = options.prompt_spec()
     job_format = format_for_options(options)
     if len(files) > 1 and not job_format.takes_several_files:
         raise ApiError(400, "Only a table can be in several files; give one.", "input_file_ids")
@@ -100,12 +107,15 @@ def create_pending_job(
             model=model,
             input_digest=digest_of([content, input_options, endpoint]),
             prompt_spec=prompt_spec,
-            endpoint=endpoint or sniffed.url or job_format.endpoint_for(options),
+            endpoint=endpoint or sniffed.url or (prompt_spec.endpoint if prompt_spec else ""),
         )
         new = replace(new, input_file=files[0].id, output_seconds=output_seconds, window=window)
+        queued_rows = QueuedRows(cache)
         if not is_held(store, key, context.team.name):
-            _check_room(context, rows)
+            _reserve(context, queued_rows, new.id, rows)
         job = open_job(store, new, key)
+        if job.id != new.id:
+            queued_rows.update({(context.team.name, new.id): 0})
         rows_model = None if options.model else sniffed.model or model or None
         expected = Expectations(rows_model, endpoint, context.service.names_of(model))
         pending = PendingInput(
@@ -119,7 +129,7 @@ def create_pending_job(
         records.write(store, keys.pending_input(job.id), pending)
         purge_if_deleted(store, job.id)
         with suppress(RedisError):
-            cache.request_refresh()
+            cache.request_refresh(job.id)
     return job
 
 
@@ -133,11 +143,22 @@ def create_retry(
     key = idempotency.key(context, [parent.id, options.model_dump()])
     parent = replace(parent, options=replace(parent.options, output=None))
     with context.heavy_work(), context.connection.submitting() as (store, cache):
+        queued_rows = QueuedRows(cache)
+        reservation = records.new_id(cache.now())  # It holds the room until the retry has an id, and counts itself.
         if not is_held(store, key, context.team.name):
+            context.storage.check()
             rows = context.status(parent).rows
-            _check_room(context, rows.cut_off if options.cut_off else rows.failed)
-        options = options.model_copy(update={"priority": priority})
-        return submit_retry(store, cache, parent, options, key)
+            _reserve(context, queued_rows, reservation, rows.cut_off if options.cut_off else rows.failed)
+        try:
+            return submit_retry(store, cache, parent, options.model_copy(update={"priority": priority}), key)
+        finally:
+            with suppress(RedisError):
+                queued_rows.update({(context.team.name, reservation): 0})
+
+
+def _prompt_spec(options: SubmitOptions, style: Style) -> PromptSpec | None:
+    with spelling(spelling_of(style, SubmitOptions)):
+        return options.prompt_spec()
 
 
 def _with_team_limits(context: RequestContext, options: SubmitOptions) -> SubmitOptions:
@@ -200,10 +221,10 @@ def _least_rows(file: TeamFile, options: SubmitOptions) -> int:
     return min(rows, options.limit or rows)
 
 
-def _check_room(context: RequestContext, rows: int) -> None:
+def _reserve(context: RequestContext, queued_rows: QueuedRows, job_id: str, rows: int) -> None:
     limit = context.team.max_queued_rows
-    queued = context.queued_rows()
-    if queued + max(1, rows) > limit:
+    has_room, queued = queued_rows.reserve(context.team.name, job_id, rows, limit=limit)
+    if not has_room:
         remedy = "split the input" if rows > limit else "wait for a batch to end, or cancel one"
         message = f"Your team may queue {limit:,} rows and has {queued:,}, which leaves no room for this; {remedy}."
         raise ApiError(429, message, code="queue_limit_exceeded")

@@ -1,4 +1,4 @@
-"""Checks every request's key and the size of its JSON, before any route or parser sees it."""
+"""Checks every request's key, its team's rate and the size of its JSON, before any route or parser sees it."""
 
 import re
 import secrets
@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from warmbatch.api.auth import ApiKeys
 from warmbatch.api.errors import ApiError, reply_to
+from warmbatch.api.limits import RateLimiter
 from warmbatch.fleet.options import STYLE_HEADER, SubmitOptions
 from warmbatch.validation.json_text import parse_json
 from warmbatch_worker.errors import BadRequest
@@ -32,6 +33,7 @@ class AuthMiddleware:
     def __init__(self, app: ASGIApp, keys: ApiKeys) -> None:
         self._app = app
         self._keys = keys
+        self._rate_limiter = RateLimiter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         has_begun = False
@@ -62,6 +64,7 @@ class AuthMiddleware:
             raise ApiError(
                 401, "The key is missing or wrong; send `Authorization: Bearer KEY`.", code="invalid_api_key"
             )
+        self._rate_limiter.admit(request.state.team)
         return request.receive if _FORMS.fullmatch(path) else await _checked_json(request)
 
 

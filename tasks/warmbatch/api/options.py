@@ -31,6 +31,12 @@ class ServerOptions:
     max_queued_rows: Annotated[
         int, Option("The most unfinished rows of a team, unless --teams says otherwise.", metavar="N", check=positive)
     ] = 50_000_000
+    max_stored_bytes: Annotated[
+        int, Option("The same for a team's files and ended jobs.", metavar="N", check=positive)
+    ] = 2**40
+    max_requests_per_minute: Annotated[
+        int, Option("The same for a team's requests to this server.", metavar="N", check=positive)
+    ] = 12_000
 
     @property
     def is_loopback(self) -> bool:

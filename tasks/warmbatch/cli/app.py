@@ -39,6 +39,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "results": inspect.results,
     "jobs": inspect.jobs,
     "workers": inspect.workers,
+    "usage": inspect.usage,
     "pause": control.pause,
     "resume": control.resume,
     "cancel": control.cancel,

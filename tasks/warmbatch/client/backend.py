@@ -6,12 +6,13 @@ from typing import Any, Protocol
 
 from warmbatch.client.direct import DirectBackend
 from warmbatch.fleet.connection import Connection
-from warmbatch.fleet.options import RetryOptions, SubmitOptions
+from warmbatch.fleet.options import RetryOptions, SubmitOptions, UsageOptions
 from warmbatch.fleet.redis.registry import WorkerInfo
 from warmbatch.fleet.redis.state_cache import StateCache
 from warmbatch.jobs.create.given_rows import Rows
 from warmbatch.jobs.progress.status import Status
 from warmbatch.jobs.results.objects import Result
+from warmbatch.jobs.usage import UsageLine
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import option_name
 
@@ -34,6 +35,8 @@ class ClientBackend(Protocol):
     def publish_weights(self, model: str, weights: str | Mapping[str, Any]) -> str: ...
 
     def workers(self) -> list[WorkerInfo]: ...
+
+    def usage(self, options: UsageOptions) -> list[UsageLine]: ...
 
     def status(self, job_id: str) -> Status: ...
 

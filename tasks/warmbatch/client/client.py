@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from warmbatch.client.backend import ClientBackend, open_backend
 from warmbatch.client.keywords import input_and_keywords_of, keywords_of
 from warmbatch.errors import Reject, UnknownJob, WaitTimeout
-from warmbatch.fleet.options import RetryOptions, SubmitOptions
+from warmbatch.fleet.options import RetryOptions, SubmitOptions, UsageOptions
 from warmbatch.fleet.polling import wait_for_end
 from warmbatch.fleet.redis.registry import WorkerInfo
 from warmbatch.jobs.create.given_rows import Rows
@@ -20,6 +20,7 @@ from warmbatch.jobs.options import check_options
 from warmbatch.jobs.progress.status import Status
 from warmbatch.jobs.records import check_job_id
 from warmbatch.jobs.results.objects import Result
+from warmbatch.jobs.usage import UsageLine
 from warmbatch_worker.errors import Refused, WarmbatchError
 from warmbatch_worker.options import as_keyword, default_spelling, option_name
 
@@ -97,6 +98,12 @@ class Client:
     def workers(self) -> list[WorkerInfo]:
         """Return the live workers, and then those that failed or were lost in the last day."""
         return self._backend.workers()
+
+    @keywords_of(UsageOptions)
+    @_naming_keywords
+    def usage(self, **options: Any) -> list[UsageLine]:
+        """Return what the jobs that have ended used, by team and day, and with `label` by that label's values."""
+        return self._backend.usage(check_options(UsageOptions, options))
 
 
 class Job:

@@ -8,7 +8,7 @@ from warmbatch.concurrency import in_parallel
 from warmbatch.errors import CorruptRecord
 from warmbatch.fleet import control, submission
 from warmbatch.fleet.connection import Connection
-from warmbatch.fleet.options import RetryOptions, SubmitOptions
+from warmbatch.fleet.options import RetryOptions, SubmitOptions, UsageOptions
 from warmbatch.fleet.redis.registry import WorkerInfo, read_workers
 from warmbatch.fleet.redis.state_cache import StateCache
 from warmbatch.fleet.status import read_status
@@ -18,6 +18,7 @@ from warmbatch.jobs.formats.registry import format_of_job
 from warmbatch.jobs.progress.status import Status
 from warmbatch.jobs.records import JobRecord, Manifest, find_job, read_job
 from warmbatch.jobs.results.objects import Result
+from warmbatch.jobs.usage import UsageLine, usage_report
 from warmbatch.models.published_weights import publish
 from warmbatch.notes import note
 from warmbatch.recipes.state.lookup import latest_dataset
@@ -71,6 +72,14 @@ class DirectBackend:
     def workers(self) -> list[WorkerInfo]:
         with self._connection.required_cache() as cache:
             return read_workers(cache.redis, cache.fleet if self._connection.has_store else None, cache.now())
+
+    def usage(self, options: UsageOptions) -> list[UsageLine]:
+        store = self._connection.store
+        teams = [options.team] if options.team else store.folders(keys.TEAMS)
+        since, until = options.since or "", options.until or "9999"
+        return [
+            line for team in teams for line in usage_report(store, team, label=options.label, since=since, until=until)
+        ]
 
     def status(self, job_id: str) -> Status:
         return read_status(self._connection.store, self.cache, self._job(job_id))

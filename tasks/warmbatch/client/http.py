@@ -75,7 +75,8 @@ class ApiConnection:
                     return response
                 response.read()
                 error = self._error_of(response)
-                if response.status_code not in (502, 503, 504):
+                is_throttled = response.status_code == 429 and "Retry-After" in response.headers
+                if response.status_code not in (502, 503, 504) and not is_throttled:
                     raise error
                 cause = f"it answers with status {response.status_code} ({str(error).rstrip('.')})"
             except httpx.TransportError as broken:

@@ -12,12 +12,13 @@ import msgspec
 
 from warmbatch.client.http import ApiConnection, Conflict
 from warmbatch.errors import UnknownJob
-from warmbatch.fleet.options import RetryOptions, SubmitOptions
+from warmbatch.fleet.options import RetryOptions, SubmitOptions, UsageOptions
 from warmbatch.fleet.redis.registry import WorkerInfo
 from warmbatch.jobs.create.given_rows import Rows, RowsFile
 from warmbatch.jobs.formats.registry import format_for_options, format_in_statistics
 from warmbatch.jobs.progress.status import Status
 from warmbatch.jobs.results.objects import Result
+from warmbatch.jobs.usage import UsageLine
 from warmbatch.notes import note
 from warmbatch.storage.files.base import File
 from warmbatch_worker.errors import Refused, WarmbatchError
@@ -69,6 +70,12 @@ class RemoteBackend:
 
     def workers(self) -> list[WorkerInfo]:
         return msgspec.convert(self._call("GET", "/fleet")["workers"], list[WorkerInfo])
+
+    def usage(self, options: UsageOptions) -> list[UsageLine]:
+        if options.team and options.team != self._call("GET", "/fleet")["team"]:
+            raise Refused(f"The key decides the team; leave out {option_name('team')}.")
+        query = options.model_dump(exclude={"team"}, exclude_none=True)
+        return msgspec.convert(self._call("GET", "/usage", params=query), list[UsageLine])
 
     def status(self, job_id: str) -> Status:
         return msgspec.convert(self._call("GET", f"/batches/{job_id}/statistics"), Status)

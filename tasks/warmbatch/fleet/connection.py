@@ -90,7 +90,7 @@ class Connection:
         """Tell the fleet at once of a change that is in the store. With `stop`, also revoke the job's leases."""
         with suppress(RedisError):
             if cache := self.cache:
-                cache.request_refresh()
+                cache.request_refresh(job_id)
                 if stop:
                     (cached,) = cache.read_jobs([job_id])
                     cache.revoke(job_id, cached.running_shards(cache.now()))

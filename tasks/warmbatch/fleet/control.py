@@ -1,12 +1,15 @@
 """Pausing, resuming, cancelling and deleting. Each takes effect in the store, with or without Redis."""
 
 from contextlib import suppress
+from functools import partial
 
 from redis import RedisError
 
 from warmbatch.errors import CorruptRecord
 from warmbatch.fleet.connection import Connection
+from warmbatch.fleet.redis.queued_rows import QueuedRows
 from warmbatch.fleet.status import read_status
+from warmbatch.fleet.webhooks.outbox import announce_job
 from warmbatch.jobs import flags
 from warmbatch.jobs.deletion import delete_job, purge_if_deleted, retries_of
 from warmbatch.jobs.finalize import finalize
@@ -35,8 +38,9 @@ def cancel(connection: Connection, job: JobRecord) -> None:
     if _is_active(store, job):
         flags.request_stop(store, job.id, flags.StopReason("cancelled", at=connection.now()))
         connection.announce(job.id, stop=True)
+        _leave_queue(connection, job)
         if not job.options.output and not job.output_seconds:  # Else the controller writes the output first.
-            finalize(store, job, connection.now())
+            finalize(store, job, connection.now(), announce=partial(announce_job, store, job))
             _forget(connection, job.id)
 
 
@@ -54,7 +58,8 @@ def delete(connection: Connection, job_id: str, with_retries: bool) -> None:
     with suppress(CorruptRecord, Refused):
         if flags.OPEN in flags.of_job(connection.store, job_id):  # Usage is recorded at the end, which never comes.
             job = read_job(connection.store, job_id)
-            record_usage(connection.store, job, read_status(connection.store, connection.cache, job))
+            record_usage(connection.store, job, read_status(connection.store, connection.cache, job), connection.now())
+            _leave_queue(connection, job)
     delete_job(connection.store, job_id, connection.now())
     _forget(connection, job_id)
 
@@ -67,8 +72,14 @@ def _is_active(store: Store, job: JobRecord) -> bool:
     return False
 
 
+def _leave_queue(connection: Connection, job: JobRecord) -> None:
+    with suppress(RedisError):
+        if cache := connection.cache:
+            QueuedRows(cache).update({(job.options.team, job.id): 0})
+
+
 def _forget(connection: Connection, job_id: str) -> None:
     with suppress(RedisError):
         if cache := connection.cache:
-            cache.request_refresh()
+            cache.request_refresh(job_id)
             cache.forget(job_id)

@@ -1,5 +1,6 @@
 """The options that only a fleet has: those of a submitted job, of a retry, and of a submitted recipe."""
 
+import datetime
 import re
 from datetime import timedelta
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
@@ -118,3 +119,22 @@ class RecipeSubmitOptions(RecipeOptions):
     priority: Priority = 0
     labels: Labels = Field(default_factory=dict)
     retention: RunRetention = None
+
+
+def _as_day(text: str) -> str:
+    try:
+        return datetime.date.fromisoformat(text).isoformat()
+    except ValueError:
+        raise ValueError("should be such as 2026-01-31") from None
+
+
+_Day = Annotated[str, AfterValidator(_as_day)]
+
+
+class UsageOptions(Options):
+    team: Annotated[TeamName | None, Option("Only this team. The default is all.", metavar="NAME")] = None
+    label: Annotated[
+        Text | None, Option("Give a line for each value of this label.", metavar="NAME", variable=False)
+    ] = None
+    since: Annotated[_Day | None, Option("The first day, in UTC.", metavar="DAY")] = None
+    until: Annotated[_Day | None, Option("The last day.", metavar="DAY")] = None

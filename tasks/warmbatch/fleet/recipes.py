@@ -8,6 +8,7 @@ from redis import RedisError
 from warmbatch.fleet import control
 from warmbatch.fleet.connection import Connection
 from warmbatch.fleet.redis.state_cache import StateCache
+from warmbatch.fleet.webhooks.outbox import announce_run
 from warmbatch.jobs import flags
 from warmbatch.recipes.state.lookup import failure_log
 from warmbatch.recipes.state.records import QueuedRun, Run, RunFailure
@@ -34,6 +35,7 @@ def cancel_run(connection: Connection, run: Run) -> None:
     store = connection.store
     if records.exists(store, keys.active_run(run.name, run.id)):
         end_run_early(store, run, "cancelled", "It was cancelled.", connection.now())
+        connection.announce(run.id, stop=False)
     for job in jobs_of(store, run):
         if flags.OPEN in flags.of_job(store, job.id):
             control.cancel(connection, job)
@@ -42,4 +44,5 @@ def cancel_run(connection: Connection, run: Run) -> None:
 def end_run_early(store: Store, run: Run, state: Literal["failed", "cancelled"], error: str, now: float) -> None:
     log = failure_log(store, run)
     log.try_append(log.next_number(), RunFailure(state, error, now))  # If two end it at once, one reason is enough.
+    announce_run(store, run, state, now)
     store.delete(keys.active_run(run.name, run.id))

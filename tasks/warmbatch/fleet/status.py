@@ -11,6 +11,7 @@ from redis import RedisError
 from warmbatch.fleet.redis.registry import WorkerInfo, read_workers, ready_groups, why_unmatched
 from warmbatch.fleet.redis.state_cache import CachedJob, StateCache
 from warmbatch.jobs import flags
+from warmbatch.jobs.progress.incidents import read_incidents
 from warmbatch.jobs.progress.job_progress import JobProgress
 from warmbatch.jobs.progress.statistics import fleet_statistics
 from warmbatch.jobs.progress.status import Shards, State, Status, final_status, unfinished_status
@@ -73,6 +74,8 @@ def read_status(store: Store, cache: StateCache | None, job: JobRecord, with_det
     total = sum(map(bool, manifest.shard_rows))
     shards = cached.running_shards(now) & progress.partial.keys()
     running_rows = sum((progress.partial[shard].running for shard in shards), RunningRows())
+    # A local run stores its attempts in advance.
+    repeated, incidents = read_incidents(store, job.id) if job_flags and total else (0, [])
     status = unfinished_status(
         job,
         manifest,
@@ -81,8 +84,9 @@ def read_status(store: Store, cache: StateCache | None, job: JobRecord, with_det
         closing_at=closing_at,
         paused=flags.PAUSED in job_flags,
         wait_reasons=reasons,
-        shards=Shards(total=total, finished=total - progress.unfinished_count, running=running),
+        shards=Shards(total=total, finished=total - progress.unfinished_count, running=running, repeated=repeated),
     )
+    status = replace(status, worker_seconds=round(summary.worker_seconds, 3), incidents=incidents)
     if state != "in_progress" or status.waiting_for:
         return status
     done = progress.counters

@@ -9,6 +9,7 @@ from redis import RedisError
 
 from warmbatch.errors import store_errors_refused
 from warmbatch.fleet.options import RetryOptions, SubmitOptions
+from warmbatch.fleet.redis.queued_rows import QueuedRows
 from warmbatch.fleet.redis.state_cache import StateCache
 from warmbatch.formats.table.prompt_spec import PromptSpec
 from warmbatch.jobs.create.given_rows import Rows, RowsFile
@@ -132,13 +133,15 @@ def _store(
     if not records.exists(store, keys.manifest(job.id)):
         with cache.sharding_lease(job.id):
             try:
-                write_shards(job)
+                manifest = write_shards(job)
             except Refused:
                 purge(store, job.id)
                 raise
             confirm_job(store, job)
+        with suppress(RedisError):
+            QueuedRows(cache).update({(job.options.team, job.id): manifest.rows - manifest.reused.rows})
     with suppress(RedisError):
-        cache.request_refresh()
+        cache.request_refresh(job.id)
     return job
 
 

@@ -23,6 +23,8 @@ class Timings:
     refresh_seconds: float = 3.0
     # The controller looks for expired jobs, files and workers this often.
     cleanup_seconds: float = 10.0
+    # The controller removes the records that have outlived their jobs, and closes days of usage, this often.
+    sweep_seconds: float = 3600.0
     # The controller adds a point to a job's timeline at most this often.
     timeline_seconds: float = 5.0
     # The controller checks a schedule this often while one of its runs is going.

@@ -37,6 +37,8 @@ class Row(Record, frozen=True):
     truncation: Truncation | None = field(default=None, name="shortening")
     # The fields of the request that its response repeats. Only /v1/responses has them.
     echoed_fields: dict[str, Any] | None = field(default=None, name="settings")
+    # In a shard, it stands for the text of a long constraint that many rows have, which is stored apart.
+    constraint_digest: str = ""
 
     @property
     def adapter(self) -> str:

@@ -35,6 +35,7 @@ class _Header(Record, frozen=True):
     rows: list[int]
     counters: Counters = msgspec.field(name="totals")
     writer: WorkerIdentity | None = msgspec.field(default=None, name="maker")
+    worker_seconds: float = 0.0
 
 
 class ChunkLog:
@@ -49,13 +50,14 @@ class ChunkLog:
         self.length = 0
         self.rows: set[int] = set()
         self.counters = Counters()
+        self.worker_seconds = 0.0
         self.rows_by_writer: Counter[WorkerIdentity] = Counter()
         self._catch_up(max_length)
 
-    def append(self, results: dict[int, RequestResult]) -> Counters:
+    def append(self, results: dict[int, RequestResult], worker_seconds: float = 0.0) -> Counters:
         """Store those results whose rows have none yet, and return their counters."""
         while results := {row: result for row, result in results.items() if row not in self.rows}:
-            header = _Header(list(results), Counters(), self._writer)
+            header = _Header(list(results), Counters(), self._writer, round(worker_seconds, 6))
             for result in results.values():
                 header.counters.count(result)
             key = self._next_key()
@@ -78,6 +80,7 @@ class ChunkLog:
         self.length += 1
         self.rows.update(header.rows)
         self.counters += header.counters
+        self.worker_seconds += header.worker_seconds
         if header.writer:
             self.rows_by_writer[header.writer] += len(header.rows)
 

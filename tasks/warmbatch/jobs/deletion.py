@@ -3,24 +3,43 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
+from warmbatch.concurrency import in_parallel
 from warmbatch.errors import CorruptRecord
 from warmbatch.jobs import flags
 from warmbatch.jobs.records import find_job
 from warmbatch.storage import keys, records
 from warmbatch.storage.expiry_queue import JOB_DELETIONS
-from warmbatch.storage.store.base import Store
+from warmbatch.storage.store.base import Store, fetch
 from warmbatch.teams import uploaded_files
+from warmbatch.teams.stored_bytes import forget_job_size
 from warmbatch_worker.errors import Refused
 
 _PURGE_AGAIN_SECONDS = (60, 24 * 3600)  # The first also finishes the work of a `delete` that was killed.
+_TOMBSTONE_SECONDS = 2 * 24 * 3600
 _RECHECK_SECONDS = 3600
 
 
 def delete_job(store: Store, job_id: str, now: float) -> None:
     for seconds in _PURGE_AGAIN_SECONDS:
         JOB_DELETIONS.add(store, now + seconds, job_id)
-    store.create(keys.tombstone(job_id), [])
+    leave_tombstone(store, job_id, now)
     purge(store, job_id)
+
+
+def leave_tombstone(store: Store, id: str, now: float) -> None:
+    """Mark a job or a run as deleted, for those who may still be writing to it."""
+    store.create(keys.tombstone(id), [b"%d" % now])
+
+
+def remove_old_tombstones(store: Store, now: float) -> None:
+    """Those of format 4 have no time, and are taken for old."""
+
+    def remove_if_old(key: str) -> None:
+        if int(fetch(store, key) or 0) + _TOMBSTONE_SECONDS < now:
+            store.delete(key)
+
+    for _ in in_parallel(remove_if_old, store.list(keys.TOMBSTONES)):
+        pass
 
 
 def purge(store: Store, job_id: str) -> None:
@@ -30,6 +49,7 @@ def purge(store: Store, job_id: str) -> None:
             for kind in uploaded_files.RESULT_KINDS:
                 uploaded_files.remove(store, job.options.team, f"{job_id}-{kind}")
             store.delete(keys.team_jobs(job.options.team) + job_id)
+            forget_job_size(store, job.options.team, job_id)
     store.delete(keys.job(job_id))  # Before the rest, so that readers find no job instead of a damaged one.
     flags.remove(store, job_id, flags.OPEN)
     store.delete_all(keys.job_flags(job_id))

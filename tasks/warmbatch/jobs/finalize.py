@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from warmbatch.jobs.counters import Counters
 from warmbatch.jobs.deletion import purge_if_deleted
 from warmbatch.jobs.formats.batch_files import file_results
 from warmbatch.jobs.formats.registry import format_of_job
+from warmbatch.jobs.progress.incidents import read_incidents
 from warmbatch.jobs.progress.job_progress import JobProgress
 from warmbatch.jobs.progress.reports import ShardReport, read_report, rows_by_worker
 from warmbatch.jobs.progress.statistics import RunMeasurements, build_statistics, fleet_statistics
@@ -25,16 +27,25 @@ from warmbatch.jobs.usage import record_usage
 from warmbatch.storage import keys, records
 from warmbatch.storage.expiry_queue import JOB_DELETIONS
 from warmbatch.storage.store.base import Store
+from warmbatch.teams.stored_bytes import record_job_size
 from warmbatch_worker.errors import Refused, WarmbatchError
 
 _SHARDS_AT_ONCE = 8
 
 
-def finalize(store: Store, job: JobRecord, now: float, local_run: RunMeasurements | None = None) -> Status | None:
+def finalize(
+    store: Store,
+    job: JobRecord,
+    now: float,
+    local_run: RunMeasurements | None = None,
+    *,
+    announce: Callable[[Status], None] = lambda status: None,
+) -> Status | None:
     """End a job that has all its rows or a stop reason, and return its final status.
 
     Return None if the job has to go on, or is deleted. A local run passes what it measured. It gets any error raised,
     because its user can mend the cause and run it again. On the fleet, an error that will not pass fails the job.
+    `announce` is called at least once, whatever dies.
     """
     began = time.monotonic()
     status = final_status(store, job)
@@ -43,7 +54,10 @@ def finalize(store: Store, job: JobRecord, now: float, local_run: RunMeasurement
         store.create(keys.statistics(job.id), [records.encode_indented(status)])
     if purge_if_deleted(store, job.id) or status is None:
         return None
-    record_usage(store, job, status)
+    record_usage(store, job, status, now)
+    if not local_run:
+        record_job_size(store, job.options.team, job.id)
+    announce(status)
     if job.options.retention:
         JOB_DELETIONS.add(store, (status.ended_at or now) + job.options.retention, job.id)
     flags.remove(store, job.id, flags.OPEN)  # First: open and without its stop reason, it would run again.
@@ -121,11 +135,13 @@ def _status_from_shards(store: Store, job: JobRecord, end: JobEnd, local_run: Ru
     whole = ResultSummary()
     own = Counters()
     finished_shards = 0
+    worker_seconds = 0.0
     rows_of_workers: Counter[WorkerIdentity] = Counter()
     summarize = partial(_summarize_shard, store, chain, manifest)
     for summary, report in in_parallel(summarize, chain.begun_shards, _SHARDS_AT_ONCE):
         whole.merge(summary)
         own += report.summary.counters
+        worker_seconds += report.summary.worker_seconds
         if report.finished and report.chunks:
             finished_shards += 1
         for each in report.workers:
@@ -139,8 +155,10 @@ def _status_from_shards(store: Store, job: JobRecord, end: JobEnd, local_run: Ru
         statistics = build_statistics(job, manifest.total_rows, whole, local_run, manifest.notes)
     else:
         statistics = fleet_statistics(store, job, manifest, whole, own, end.ended_at)
-    shards = Shards(total=sum(1 for rows in manifest.shard_rows if rows), finished=finished_shards)
-    return ended_status(job, manifest, statistics, end, shards=shards, workers=rows_by_worker(rows_of_workers))
+    repeated, incidents = read_incidents(store, job.id)
+    shards = Shards(total=sum(1 for rows in manifest.shard_rows if rows), finished=finished_shards, repeated=repeated)
+    status = ended_status(job, manifest, statistics, end, shards=shards, workers=rows_by_worker(rows_of_workers))
+    return replace(status, worker_seconds=round(worker_seconds, 3), incidents=incidents)
 
 
 def _summarize_shard(

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 import xxhash
 
 from warmbatch.formats.row import Row
+from warmbatch.jobs.constraints import SharedConstraints
 from warmbatch.jobs.counters import Counters
 from warmbatch.jobs.records import FORMAT, JobRecord, Manifest
 from warmbatch.notes import collected_notes
@@ -43,9 +44,10 @@ def shard_rows_by_text(
     began = time.perf_counter()
     if job.format < FORMAT:
         _discard_older_shards(store, job)
+    constraints = SharedConstraints(store, job.id)
     with disk_sorter() as by_text:
         for row in rows:
-            line = records.encode(row)
+            line = records.encode(constraints.taken_out_of(row))
             tokens = len(line) // _BYTES_PER_TOKEN
             if row.request:
                 tokens += _result_tokens(row.request, tokens, job.limits.max_tokens)
@@ -89,7 +91,8 @@ def read_shard(store: Store, job_id: str, number: int) -> list[Row]:
         manifest = records.require(store, keys.manifest(job_id), Manifest)
         if len(lines) != manifest.shard_rows[number]:
             raise checksums.corrupt_record(key)
-    return [records.decode(Row, line, key) for line in lines]
+    constraints = SharedConstraints(store, job_id)
+    return [constraints.put_into(records.decode(Row, line, key)) for line in lines]
 
 
 def _discard_older_shards(store: Store, job: JobRecord) -> None:

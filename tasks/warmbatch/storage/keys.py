@@ -15,6 +15,9 @@ DOCTOR_PROBES = "checkups/"
 RECIPES = "recipes/names/"
 ACTIVE_RUNS = "recipes/active/"  # It has a key NAME/ID for each submitted run that is not over.
 SCHEDULES = "schedules/defined/"  # It has a numbered log for each schedule, whose last entry is in force.
+TEAMS = "teams/of/"
+TOMBSTONES = "deleted/"
+WEBHOOK_TEAMS = "webhooks/teams/"  # It has an empty key for each team that has a receiver.
 # Every key begins with one of these names.
 TOP_LEVEL = (
     "active",
@@ -31,7 +34,9 @@ TOP_LEVEL = (
     "runs",
     "schedules",
     "teams",
+    "webhooks",
     "weights",
+    "working",
     FLEET,
     PROBE_KEY,
 )
@@ -54,9 +59,13 @@ def pending_input(job_id: str) -> str:
     return f"{JOBS}{job_id}/ticket.json"
 
 
-def sharding_attempts(job_id: str) -> str:
-    """Return the folder with an empty key for each controller that began to shard the pending input."""
-    return f"{JOBS}{job_id}/cuts/"
+def work_attempts(name: str) -> str:
+    """Return the folder with an empty key for each process that is doing this work, or has died of it."""
+    return f"working/{name}/"
+
+
+def constraint(job_id: str, digest: str) -> str:
+    return f"{JOBS}{job_id}/constraints/{digest}.json"
 
 
 def shards(job_id: str) -> str:
@@ -159,7 +168,7 @@ def job_flags(job_id: str) -> str:
 
 
 def tombstone(job_id: str) -> str:
-    return f"deleted/{job_id}"
+    return f"{TOMBSTONES}{job_id}"
 
 
 def cache(key: str) -> str:
@@ -187,12 +196,15 @@ def _hashed(text: str) -> str:
 
 def idempotency_log(idempotency_key: str, team: str) -> str:
     """Return the numbered log of the jobs that were submitted under one idempotency key."""
-    prefix = "" if team == DEFAULT_TEAM else _team(team)
-    return f"{prefix}keys/{_hashed(idempotency_key)}/"
+    return f"{idempotency_logs(team)}{_hashed(idempotency_key)}/"
+
+
+def idempotency_logs(team: str) -> str:
+    return "keys/" if team == DEFAULT_TEAM else f"{_team(team)}keys/"
 
 
 def _team(name: str) -> str:
-    return f"teams/of/{name}/"
+    return f"{TEAMS}{name}/"
 
 
 def team_jobs(team: str) -> str:
@@ -204,6 +216,32 @@ def usage(team: str) -> str:
     return f"{_team(team)}usage/"
 
 
+def usage_days(team: str) -> str:
+    return f"{_team(team)}days/"
+
+
+def usage_day(team: str, day: str) -> str:
+    return f"{usage_days(team)}{day}.json"
+
+
+def job_sizes(team: str) -> str:
+    """Return the folder with an empty key JOB/BYTES for each job that has ended."""
+    return f"{_team(team)}sizes/"
+
+
+def webhook_subscription(team: str) -> str:
+    return f"{WEBHOOK_TEAMS}{team}"
+
+
+def webhook_events(team: str) -> str:
+    """Return the folder of the events that are not delivered yet, oldest first."""
+    return f"webhooks/events/{team}/"
+
+
+def team_content(team: str) -> str:
+    return f"{_team(team)}content/"
+
+
 def team_files(team: str) -> str:
     """Return the folder with a record for each file, which is named by its id and written after its content."""
     return f"{_team(team)}files/"
@@ -211,7 +249,7 @@ def team_files(team: str) -> str:
 
 def file_content(team: str, file_id: str) -> str:
     """Return the folder of a file's parts, and of the records of the Upload that brought them."""
-    return f"{_team(team)}content/{file_id}/"
+    return f"{team_content(team)}{file_id}/"
 
 
 def upload_record(team: str, file_id: str, name: str) -> str:

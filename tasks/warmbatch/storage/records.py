@@ -25,6 +25,11 @@ def new_id(now: float) -> str:
     return f"{2**44 - int(now * 1000):011x}{secrets.token_hex(4)}"
 
 
+def time_of(id: str) -> float:
+    """Return the time for which `new_id` made the id."""
+    return (2**44 - int(id[:11], 16)) / 1000
+
+
 def encode(record: msgspec.Struct) -> bytes:
     """Return the record as one line of JSON."""
     return msgspec.json.encode(record) + b"\n"

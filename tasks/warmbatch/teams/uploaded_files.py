@@ -1,7 +1,7 @@
 """A team's files: what it uploaded through the API, and its batches' results. Content is stored in small blobs."""
 
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Literal
@@ -51,7 +51,17 @@ class TeamFile(Record, frozen=True):
 class PartWriter:
     """Writes one part of a file as blobs. Call `expire_at` first, so that what a dead writer leaves is removed."""
 
-    def __init__(self, store: Store, team: str, file_id: str, name: str = _WHOLE) -> None:
+    def __init__(
+        self,
+        store: Store,
+        team: str,
+        file_id: str,
+        name: str = _WHOLE,
+        *,
+        before_blob: Callable[[int], None] = lambda size: None,
+    ) -> None:
+        """`before_blob` is given the size of each blob, and may raise to refuse it."""
+        self._before_blob = before_blob
         self._store = store
         self._folder = keys.file_content(team, file_id)
         self._name = name
@@ -70,6 +80,7 @@ class PartWriter:
     def flush(self) -> None:
         blob = bytes(self._buffer)
         self._buffer = bytearray()
+        self._before_blob(len(blob))
         self._store.create(keys.file_chunk(self._folder, self._name, self._blob_count), [blob])
         self._digest.update(blob)
         self._rows += blob.count(b"}\n") + blob.count(b"}\r\n")

@@ -54,7 +54,8 @@ async def create_file(context: Context, request: Request) -> FileObject:
     id, now = await run_in_threadpool(begin_file, context)
     team = context.team.name
     try:
-        form = await read_form(request, "file", PartWriter(context.store, team, id), context.service.max_file_bytes)
+        writer = PartWriter(context.store, team, id, before_blob=context.storage.take)
+        form = await read_form(request, "file", writer, context.service.max_file_bytes)
         if not form.filename:
             raise ApiError(400, "`file` must be a file with a name; for curl, write file=@PATH.", "file")
         expires_at = now + kept_seconds(_fields(form.fields).expires_after)

@@ -1,5 +1,7 @@
 """The routes that describe the fleet, the datasets and the team."""
 
+import datetime
+
 from fastapi import APIRouter
 from msgspec import Struct
 from msgspec.structs import replace
@@ -11,7 +13,7 @@ from warmbatch.api.replies import reply, replying
 from warmbatch.fleet.redis import redis_keys
 from warmbatch.fleet.redis.registry import WorkerInfo, read_workers
 from warmbatch.fleet.schedules.status import ScheduleStatus, schedule_statuses
-from warmbatch.jobs.usage import Usage, total_usage
+from warmbatch.jobs.usage import Usage, UsageLine, total_usage, usage_report
 from warmbatch.recipes.state.lookup import latest_dataset, newest_runs
 from warmbatch.recipes.state.status import RunStatus, read_run_status
 
@@ -36,7 +38,10 @@ class Account(Struct):
     max_priority: int
     max_queued_rows: int
     max_file_bytes: int
+    max_stored_bytes: int
+    max_requests_per_minute: int
     queued_rows: int
+    stored_bytes: int
     usage: Usage  # This is the sum over all its jobs that have ended or were deleted.
 
 
@@ -88,7 +93,22 @@ def retrieve_team(context: Context) -> Response:
         max_priority=team.max_priority,
         max_queued_rows=team.max_queued_rows,
         max_file_bytes=context.service.max_file_bytes,
+        max_stored_bytes=team.max_stored_bytes,
+        max_requests_per_minute=team.max_requests_per_minute,
         queued_rows=context.queued_rows(),
+        stored_bytes=context.storage.stored_bytes(),
         usage=total_usage(context.store, team.name),
     )
     return reply(account)
+
+
+@router.get("/usage", responses=replying(list[UsageLine]))
+def retrieve_usage(
+    context: Context,
+    label: str | None = None,
+    since: datetime.date = datetime.date.min,
+    until: datetime.date = datetime.date.max,
+) -> Response:
+    """Return the team's usage on each day, and with `label` for each value of that label."""
+    team = context.team.name
+    return reply(usage_report(context.store, team, label=label, since=since.isoformat(), until=until.isoformat()))

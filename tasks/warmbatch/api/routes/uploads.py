@@ -83,6 +83,7 @@ def create_upload(context: Context, body: NewUpload) -> Upload:
         expires_at=now + kept_seconds(body.expires_after),
         parts=[],
     )
+    context.storage.check(body.bytes)
     start = _UploadStart(file, body.bytes)
     return _upload_object(records.create_if_absent(context.store, start.key("upload"), start), None)
 
@@ -93,7 +94,7 @@ async def add_part(context: Context, upload_id: str, request: Request) -> Upload
     if end:
         raise _already_ended(end)
     name = records.new_id(now)
-    writer = PartWriter(context.store, start.file.team, start.file.id, name)
+    writer = PartWriter(context.store, start.file.team, start.file.id, name, before_blob=context.storage.take)
     form = await read_form(request, "data", writer, start.bytes)
     if unknown := next(iter(form.fields), None):
         raise ApiError(400, f"`{unknown[:100]}` is not supported; remove it.", unknown[:100])

@@ -78,18 +78,35 @@ def controller(
     service_account: Annotated[
         Path | None, Option("A pod's service account. With it, Kubernetes removes idle workers first.", metavar="DIR")
     ] = None,
+    webhooks: Annotated[
+        str | None, Option("A YAML file with the address and the secret of each team's webhook.", metavar="FILE")
+    ] = None,
+    work_memory: Annotated[
+        int, Option("The most memory for reading one input, or for one recipe's steps.", metavar="MIB", check=positive)
+    ] = 2048,
+    work_timeout: Annotated[str, Option("The longest time for that.", metavar="TIME", check=seconds)] = "6h",
     process: ProcessFlags,
 ) -> None:
     """Keep jobs and recipes moving, and fire schedules. It publishes the backlog, and is safe to run twice."""
     from warmbatch.fleet.controller.pod_deletion_cost import PodDeletionCosts
     from warmbatch.fleet.controller.process import ControllerProcess
     from warmbatch.fleet.schedules.declared import read_declared
+    from warmbatch.fleet.webhooks.receivers import read_receivers
+    from warmbatch.isolated.pool import ProcessPool
 
+    receivers = read_receivers(webhooks) if webhooks else {}
     declared = None if schedules is None else read_declared(schedules)
     pods = PodDeletionCosts(service_account) if service_account else None
     settings = process.settings()
     log_as_server(process.log_format)
-    ControllerProcess(settings, match_wait=seconds(match_wait), declared_schedules=declared, pods=pods).run()
+    ControllerProcess(
+        settings,
+        match_wait=seconds(match_wait),
+        declared_schedules=declared,
+        pods=pods,
+        pool=ProcessPool(memory_bytes=work_memory * 2**20, seconds=seconds(work_timeout)),
+        receivers=receivers,
+    ).run()
 
 
 def up(

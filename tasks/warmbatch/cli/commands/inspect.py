@@ -12,11 +12,14 @@ from warmbatch.cli.output.progress import View
 from warmbatch.cli.output.report import labelled, moment, statistics_lines
 from warmbatch.cli.output.terminal import print_json, print_message, print_result, print_table
 from warmbatch.client.client import Status, WorkerInfo
+from warmbatch.fleet.options import UsageOptions
 from warmbatch.jobs.options import FormulaGuard
 from warmbatch.jobs.progress.status import State
+from warmbatch.jobs.usage import UsageLine
 from warmbatch.storage.keys import DEFAULT_TEAM
 from warmbatch_worker.options import Option, positive
 
+_INCIDENTS_SHOWN = 5
 _WORKERS_SHOWN = 5
 
 
@@ -97,6 +100,31 @@ def workers(*, json: Json = False, fleet: ClientFlags) -> None:
         print_message("There are no workers; `warmbatch worker --model NAME` starts one.")
 
 
+def usage(*, options: UsageOptions, json: Json = False, fleet: ClientFlags) -> None:
+    """Show the tokens and the workers' time that jobs have used, by team and day. A job counts when it ends."""
+    lines = fleet.backend().usage(options)
+    if json:
+        print_json(lines)
+    elif lines:
+        _print_rows([_usage_row(line, options.label) for line in lines])
+    else:
+        print_message("No job has ended in that time.")
+
+
+def _usage_row(line: UsageLine, label: str | None) -> dict[str, str]:
+    used = line.usage
+    return {
+        "TEAM": line.team,
+        "DAY": line.day,
+        **({"LABEL": line.label or ""} if label else {}),
+        "JOBS": f"{used.jobs:,}",
+        "ROWS": f"{used.rows:,}",
+        "INPUT TOKENS": f"{used.input_tokens:,}",
+        "OUTPUT TOKENS": f"{used.output_tokens:,}",
+        "WORKER-SECONDS": f"{used.worker_seconds:,.1f}",
+    }
+
+
 def _print_rows(rows: list[dict[str, str]]) -> None:
     print_table([list(rows[0]), *(list(row.values()) for row in rows)])
 
@@ -152,7 +180,12 @@ def _status_lines(job: Status) -> Iterator[tuple[str, str]]:
         "Shards": shards.total and f"{shards.total:,}: {shards.finished:,} finished, {shards.running:,} running",
         "Workers": ", ".join(workers),
     }
-    return ((label, str(text)) for label, text in lines.items() if text)
+    yield from ((label, str(text)) for label, text in lines.items() if text)
+    for incident in job.incidents[:_INCIDENTS_SHOWN]:
+        when = f" at {moment(incident.at)}" if incident.at else ""
+        yield "Ran again", f"shard {incident.shard}, after {incident.worker}{when}: {incident.cause}"
+    if shards.repeated > _INCIDENTS_SHOWN:
+        yield "Ran again", f"{shards.repeated - _INCIDENTS_SHOWN:,} more"
 
 
 def _state(job: Status) -> str:

@@ -24,7 +24,7 @@ def serve(*, options: ServerOptions, media: MediaOptions, log_format: Logs = "te
 
     given_key = os.environ.get("WARMBATCH_API_KEY")
     made_key = None if given_key or options.teams else _make_key(options)
-    keys = ApiKeys(given_key or made_key, options.teams, options.max_queued_rows)
+    keys = ApiKeys(given_key or made_key, options)
     models = options.models_by_name()
     connection = Connection(*fleet.require_both(), fail_fast=True)
     service = Service(connection, models, options.max_file_bytes, options.adapter_names, media)

@@ -1,5 +1,6 @@
 """The controller's heavy work, on threads and under leases, so that no pass waits for it."""
 
+import re
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ from warmbatch.errors import safe_message
 from warmbatch.fleet.events import log_warning
 from warmbatch.fleet.redis.leases import Lease, LeaseManager
 from warmbatch.fleet.redis.state_cache import BACKGROUND_LEASE, StateCache
+from warmbatch.storage.records import ID
 
 _AT_ONCE = 16
 
@@ -48,5 +50,5 @@ class BackgroundTasks:
         finally:
             self._leases[id].release()
             with suppress(RedisError):
-                self._cache.request_refresh()
+                self._cache.request_refresh(id if re.fullmatch(ID, id) else None)
             del self._leases[id]

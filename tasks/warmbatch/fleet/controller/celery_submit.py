@@ -1,6 +1,7 @@
 """The Celery task by which other applications submit a job. It has no reply: they find the job under the task's id."""
 
 import time
+from functools import partial
 from typing import Any
 
 from kombu.exceptions import KombuError
@@ -14,6 +15,8 @@ from warmbatch.fleet.redis import redis_keys
 from warmbatch.fleet.redis.state_cache import StateCache
 from warmbatch.fleet.submission import submit
 from warmbatch.fleet.timings import Timings
+from warmbatch.fleet.user_work.sandbox import Sandbox
+from warmbatch.isolated.pool import ProcessDied
 from warmbatch.jobs import flags
 from warmbatch.jobs.create.idempotency import add_key_for_job, open_job
 from warmbatch.jobs.create.new_job import new_job
@@ -23,6 +26,7 @@ from warmbatch.storage.addresses import is_remote
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import as_keyword, option_name, spelling
+from warmbatch_worker.startup_cache import digest_of
 
 # A message comes again after this long if its controller has died or is still busy with it. Twice does no harm.
 _REDELIVERY_SECONDS = 300
@@ -30,7 +34,8 @@ _POLL_SECONDS = 5.0
 
 
 class CelerySubmissions:
-    def __init__(self, store: Store, cache: StateCache, timings: Timings) -> None:
+    def __init__(self, store: Store, cache: StateCache, sandbox: Sandbox, timings: Timings) -> None:
+        self._sandbox = sandbox
         self._store = store
         self._cache = cache
         self._maintain_at = 0.0
@@ -70,17 +75,17 @@ class CelerySubmissions:
             try:
                 add_key_for_job(self._store, task_id, self._submit_or_refuse(task_id, arguments, keywords).id)
                 return
-            except (RedisError, StoreError) as error:
+            except (RedisError, StoreError, ProcessDied) as error:
                 log_warning("submission_delayed", f"A submission has to wait: {safe_message(error)}")
                 time.sleep(_POLL_SECONDS)
 
     def _submit_or_refuse(self, task_id: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> JobRecord:
         try:
-            with spelling(as_keyword, only=SubmitOptions.model_fields):
-                input, options = _read_call(task_id, arguments, keywords)
-                job = submit(self._store, self._cache, input, options)
+            job = self._sandbox.call(digest_of(task_id), partial(_submit, task_id, arguments, keywords))
             log_event("job_submitted", f"Job {job.id} came in through Celery.", job=job.id)
             return job
+        except ProcessDied:
+            raise
         except Exception as error:
             raise_if_outage(error)
             job = new_job(now=self._cache.now(), input_name=f"Celery task {task_id}", model="")
@@ -89,6 +94,13 @@ class CelerySubmissions:
                 "submission_refused", f"A Celery task was refused; the status of job {job.id} says why.", job=job.id
             )
             return open_job(self._store, job, None)
+
+
+def _submit(
+    task_id: str, arguments: tuple[Any, ...], keywords: dict[str, Any], store: Store, cache: StateCache
+) -> JobRecord:
+    with spelling(as_keyword, only=SubmitOptions.model_fields):
+        return submit(store, cache, *_read_call(task_id, arguments, keywords))
 
 
 def _read_call(task_id: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, SubmitOptions]:

@@ -1,4 +1,4 @@
-"""The controller's process. It reconciles while it is the leader, and takes Celery submissions at all times."""
+"""The controller's process. It reconciles while it is the leader, and takes tasks and submissions at all times."""
 
 import threading
 import time
@@ -19,6 +19,13 @@ from warmbatch.fleet.process import ProcessSettings, connect, exit_now, on_signa
 from warmbatch.fleet.redis.leases import Lease, LeaseManager
 from warmbatch.fleet.redis.state_cache import LEADER_LEASE, StateCache
 from warmbatch.fleet.schedules.records import Schedule
+from warmbatch.fleet.user_work.runner import TaskRunner
+from warmbatch.fleet.user_work.sandbox import Sandbox
+from warmbatch.fleet.user_work.tasks import read_board
+from warmbatch.fleet.webhooks.delivery import Courier, subscribe
+from warmbatch.fleet.webhooks.receivers import Receiver
+from warmbatch.isolated.pool import ProcessPool
+from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused
 
 _PASS_SECONDS = 0.2  # Passes begin at least this far apart.
@@ -32,7 +39,11 @@ class ControllerProcess:
         match_wait: float,
         declared_schedules: dict[str, Schedule] | None,
         pods: PodDeletionCosts | None,
+        pool: ProcessPool,
+        receivers: dict[str, Receiver],
     ) -> None:
+        self._pool = pool
+        self._receivers = receivers
         self._settings = settings
         self._match_wait = match_wait
         self._declared_schedules = declared_schedules
@@ -53,7 +64,10 @@ class ControllerProcess:
             lease_manager = LeaseManager(cache.redis, settings.lease_seconds)
             threading.Thread(target=lease_manager.renew_forever, name="leases", daemon=True).start()
             self._background = BackgroundTasks(cache, lease_manager)
-            self._submissions = CelerySubmissions(store, cache, settings.timings)
+            sandbox = Sandbox(self._pool, settings, store, cache)
+            self._submissions = CelerySubmissions(store, cache, sandbox, settings.timings)
+            for team, receiver in self._receivers.items():
+                Courier(store, team, receiver, settings.timings.refresh_seconds).start(self._is_leader)
             if self._pods:
                 mark_pods = partial(self._pods.keep_marking, cache, self._is_leader, settings.lease_seconds / 4)
                 threading.Thread(target=mark_pods, name="pods", daemon=True).start()
@@ -62,18 +76,26 @@ class ControllerProcess:
                 store,
                 cache,
                 self._background,
+                sandbox,
                 self._metrics,
                 timings=settings.timings,
                 submitter_wait=settings.lease_seconds,
                 match_wait=self._match_wait,
                 declared_schedules=self._declared_schedules,
             )
-            self._loop(cache, controller, self._submissions)
+            self._loop(store, cache, controller, TaskRunner(store, cache, lease_manager, sandbox), self._submissions)
         except Exception as error:
             log_warning("controller_failed", f"Error: {safe_message(error)}")
             self._shut_down(2 if isinstance(error, Refused) else 1)
 
-    def _loop(self, cache: StateCache, controller: Controller, submissions: CelerySubmissions) -> NoReturn:
+    def _loop(
+        self,
+        store: Store,
+        cache: StateCache,
+        controller: Controller,
+        runner: TaskRunner,
+        submissions: CelerySubmissions,
+    ) -> NoReturn:
         lease_seconds = self._settings.lease_seconds
         # Only this loop renews the leader's lease, so a controller that is stuck loses it.
         lease = Lease(LeaseManager(cache.redis, lease_seconds / 2), cache.controller_key, LEADER_LEASE)
@@ -81,6 +103,7 @@ class ControllerProcess:
         redis_outage = Outage("Redis")
         store_outage = Outage("Storage")
         dispatch_at = 0.0
+        is_stale = True  # Its picture of the fleet may be wrong in ways that nobody will tell it.
         while True:
             began = time.monotonic()
             is_idle = False
@@ -93,17 +116,26 @@ class ControllerProcess:
                     if redis_outage.is_on or (was_leader and lease.had_gap):
                         # Leases have lapsed or vanished under live workers, which need a moment to take them again.
                         dispatch_at = time.monotonic() + lease_seconds / 4
+                    is_stale = is_stale or lease.had_gap or not was_leader
+                    if is_stale:
+                        subscribe(store, self._receivers)
+                        controller.start_afresh()
+                        is_stale = False
                     is_idle = not controller.reconcile(dispatch=time.monotonic() >= dispatch_at)
                     self._metrics.last_pass.set_to_current_time()
                     store_outage.end()
+                if board := controller.board if lease.is_ours else read_board(cache):
+                    runner.follow(board)
                 self._metrics.leading.set(lease.is_ours)
                 submissions.maintain()
                 redis_outage.end()
                 if is_idle:
                     cache.wait_for_wakeup(min(1.0, lease_seconds / 10))
             except RedisError as error:
+                is_stale = True
                 redis_outage.note(str(cache.broker.explain(error)))
             except StoreError as error:
+                is_stale = True
                 store_outage.note(str(error))
             time.sleep(max(_PASS_SECONDS / 10, began + _PASS_SECONDS - time.monotonic()))
 

@@ -5,21 +5,22 @@ A controller keeps nothing that it cannot read again, and two at once do no harm
 
 import math
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from functools import partial
-from typing import NamedTuple
 
-from warmbatch.fleet.controller.active_jobs import ActiveJob, ActiveJobs
+from warmbatch.fleet.controller.active_jobs import READ_AT_ONCE, ActiveJob, ActiveJobs
 from warmbatch.fleet.controller.background_tasks import BackgroundTasks
 from warmbatch.fleet.controller.dispatch import QUEUE_LENGTH, FairShare, RunnableJob
 from warmbatch.fleet.controller.engine_switches import OpenJob, plan_switches, will_be_served
-from warmbatch.fleet.controller.recipe_runs import RecipeRuns
+from warmbatch.fleet.controller.recipe_runs import runs_to_advance
 from warmbatch.fleet.controller.schedule_watcher import ScheduleWatcher
 from warmbatch.fleet.controller.shard_queues import ShardQueues
-from warmbatch.fleet.controller.validation import Validations
-from warmbatch.fleet.events import log_event
+from warmbatch.fleet.controller.survey import Survey, survey
+from warmbatch.fleet.controller.upkeep import Upkeep
+from warmbatch.fleet.events import log_event, log_warning
 from warmbatch.fleet.metrics import ControllerMetrics
 from warmbatch.fleet.redis.backlog import publish_backlog
+from warmbatch.fleet.redis.queued_rows import QueuedRows
 from warmbatch.fleet.redis.registry import (
     WorkerGroup,
     WorkerInfo,
@@ -32,23 +33,21 @@ from warmbatch.fleet.redis.state_cache import SHARDING_LEASE, CachedJob, StateCa
 from warmbatch.fleet.redis.switch_requests import post_switches
 from warmbatch.fleet.schedules.records import Schedule
 from warmbatch.fleet.timings import Timings
-from warmbatch.jobs import deletion, flags, stop_conditions
+from warmbatch.fleet.user_work.recipe_run import AdvanceRun
+from warmbatch.fleet.user_work.sandbox import Sandbox
+from warmbatch.fleet.user_work.tasks import Task, TaskBoard, post_board
+from warmbatch.fleet.webhooks.outbox import announce_job
+from warmbatch.jobs import flags, stop_conditions
 from warmbatch.jobs.finalize import finalize
 from warmbatch.jobs.flags import StopReason
 from warmbatch.jobs.progress import timeline
 from warmbatch.jobs.progress.job_progress import JobProgress
-from warmbatch.jobs.records import JobRecord, Manifest, ModelPin
-from warmbatch.storage import keys
+from warmbatch.jobs.records import JobRecord, Manifest
+from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
-from warmbatch.teams import uploaded_files
 
-
-class _Dispatchable(NamedTuple):
-    """A job whose shards may run."""
-
-    job: JobRecord
-    pin: ModelPin | None
-    cached: CachedJob
+_SURVEY_SECONDS_PER_JOB = 2e-4  # So surveys take about a hundredth of the time, however many jobs there are.
+_RESERVED_SECONDS = 60.0  # A submitter may reserve room in a queue for this long before its job is listed.
 
 
 class Controller:
@@ -57,6 +56,7 @@ class Controller:
         store: Store,
         cache: StateCache,
         background: BackgroundTasks,
+        sandbox: Sandbox,
         metrics: ControllerMetrics,
         *,
         timings: Timings,
@@ -72,71 +72,151 @@ class Controller:
         self._timings = timings
         self._submitter_wait = submitter_wait
         self._match_wait = match_wait
-        self._jobs = ActiveJobs(store)
-        self._recipe_runs = RecipeRuns(store, cache, background)
+        self._jobs = ActiveJobs(store, timings.refresh_seconds)
         self._schedules = ScheduleWatcher(
-            store, cache, background, metrics, declared=declared_schedules, poll_seconds=timings.schedule_poll_seconds
+            store,
+            cache,
+            background,
+            sandbox,
+            metrics,
+            declared=declared_schedules,
+            poll_seconds=timings.schedule_poll_seconds,
         )
-        self._validations = Validations(store, cache, background)
+        self._upkeep = Upkeep(store, background, timings.sweep_seconds)
         self._queues = ShardQueues(cache)
+        self._queued_rows = QueuedRows(cache)
         self._fair_shares: dict[WorkerGroup, FairShare] = {}  # It has an entry for each group with a ready worker.
         self._workers: list[WorkerInfo] = []
+        self._runs: list[AdvanceRun] = []
+        self._survey = Survey()
         self._refresh_requests = -1
+        self._refreshed_at = 0.0  # On Redis's clock. The following are on this process's.
         self._refresh_at = 0.0
+        self._survey_at = 0.0
         self._cleanup_at = 0.0
+        self._are_switches_due = False
+        self.board = TaskBoard([], at=0.0)
+
+    def start_afresh(self) -> None:
+        """Take note that Redis may have lost its state, or that another controller has led meanwhile."""
+        self._jobs.distrust()
+        self._refresh_at = 0.0
+        self.board = TaskBoard([], at=0.0)
 
     def reconcile(self, dispatch: bool) -> bool:
         """Make one pass. Return whether a queue is full, so that it may need topping up at any moment."""
         # This is read first, because a background task requests a refresh before it stops counting as busy.
         busy = self._background.busy_ids
         refresh_requests = self._cache.refresh_requests()
-        is_refresh_due = refresh_requests != self._refresh_requests or time.monotonic() >= self._refresh_at
-        if is_refresh_due:
-            self._refresh(self._cache.now())
+        if refresh_requests != self._refresh_requests or time.monotonic() >= self._refresh_at:
             self._refresh_requests = refresh_requests
-            self._refresh_at = time.monotonic() + self._timings.refresh_seconds
+            self._refresh_at = 0.0  # If this one fails, the next pass makes it.
+            self._refresh(self._cache.now())
 
         now = self._cache.now()
-        jobs = [active for active in self._jobs.all if active.id not in busy and not active.is_set_aside]
-        dispatchable = []
-        for active, cached in zip(jobs, self._cache.read_jobs(active.id for active in jobs), strict=True):
-            with self._jobs.containing_errors(active):
-                if self._reconcile_job(active, cached, now) and active.job:
-                    dispatchable.append(_Dispatchable(active.job, active.pin, cached))
-        self._validations.start(self._jobs.all, busy)
-        self._publish_backlog(dispatchable)
+        self._look_at(self._jobs.for_pass(), busy, now)
+        if time.monotonic() >= self._survey_at:
+            self._survey_at = time.monotonic() + _SURVEY_SECONDS_PER_JOB * len(self._jobs.by_id)
+            self._take_survey(dispatch, now)
+        self._post_tasks()
+        if time.monotonic() >= self._cleanup_at and not self._jobs.has_unread:
+            self._cleanup_at = time.monotonic() + self._timings.cleanup_seconds
+            prune_workers(self._cache.redis, self._workers, now)
+            self._upkeep.start_what_is_due(self._jobs.files_in_use(), now)
         if not dispatch:
             return False
-        if is_refresh_due:
-            self._request_switches(dispatchable)
-        lengths = [self._fill_queue(group, dispatchable, now) for group in self._fair_shares]
-        return QUEUE_LENGTH in lengths
+        lengths = [self._fill_queue(group, now) for group in self._fair_shares]
+        return QUEUE_LENGTH in lengths or self._jobs.has_unread
 
     def _refresh(self, now: float) -> None:
-        """List the workers, jobs, recipe runs and schedules again."""
-        workers = self._workers = read_workers(self._cache.redis, self._cache.fleet, now)
-        self._fair_shares = {group: self._fair_shares.get(group) or FairShare() for group in ready_groups(workers)}
-        for job_id in self._jobs.refresh():
-            self._cache.forget(job_id)  # This revokes its leases, in case whoever ended it could not.
-        self._recipe_runs.reconcile({active.id for active in self._jobs.all})
+        """List the workers, recipe runs and schedules again, and the jobs that have changed."""
+        self._read_workers(now)
+        changed = self._cache.take_changed_jobs(READ_AT_ONCE)
+        self._forget(self._jobs.list_some(changed))
+        if self._jobs.is_listing_due:
+            self._forget(self._jobs.list_all())
+            self._cache.keep(self._jobs.by_id)
+            self._correct_queued_rows(now)
+        self._jobs.read_new_pins()
+        self._runs = runs_to_advance(self._store, self._cache, self._jobs.by_id)
         self._schedules.reconcile(now)
-        self._metrics.workers.show(Counter((worker.model, worker.state) for worker in workers))
-        self._metrics.jobs.show(Counter((active.job.model,) for active in self._jobs.all if active.job))
-        if time.monotonic() >= self._cleanup_at:
-            self._cleanup_at = time.monotonic() + self._timings.cleanup_seconds
-            self._clean_up(workers, now)
+        self._are_switches_due = True
+        self._refreshed_at = now
+        if len(changed) < READ_AT_ONCE:
+            self._refresh_at = time.monotonic() + self._timings.refresh_seconds
 
-    def _clean_up(self, workers: list[WorkerInfo], now: float) -> None:
-        """Remove the workers, jobs and uploaded files whose time is up."""
-        prune_workers(self._cache.redis, workers, now)
-        self._cache.keep(active.id for active in self._jobs.all)
-        for key, job_id in deletion.due_deletions(self._store, now):
-            self._background.start(job_id, partial(deletion.delete_due_job, self._store, key, job_id, now))
-        in_use = {file.id for active in self._jobs.all if active.pending_input for file in active.pending_input.files}
-        for key, team, file_id in uploaded_files.due_expiries(self._store, now):
-            if file_id not in in_use:
-                work = partial(uploaded_files.carry_out_expiry, self._store, key, team, file_id, now)
-                self._background.start(f"file:{file_id}", work)
+    def _read_workers(self, now: float) -> None:
+        were_alive = {worker.name for worker in self._workers if worker.is_alive}
+        workers = self._workers = read_workers(self._cache.redis, self._cache.fleet, now)
+        for worker in workers:
+            if worker.state == "lost" and worker.name in were_alive:
+                message = f"The worker {worker.name} has stopped answering, with {worker.shards:,} shards open."
+                log_warning("worker_lost", message, worker=worker.name)
+        self._fair_shares = {group: self._fair_shares.get(group) or FairShare() for group in ready_groups(workers)}
+        self._metrics.workers.show(Counter((worker.model, worker.state) for worker in workers))
+
+    def _forget(self, gone: list[ActiveJob]) -> None:
+        for active in gone:
+            active.may_run = False
+            active.pending_input = None
+            self._cache.forget(active.id)  # This revokes its leases, in case whoever ended it could not.
+        self._queued_rows.update({(active.job.options.team, active.id): 0 for active in gone if active.job})
+
+    def _correct_queued_rows(self, now: float) -> None:
+        """Remove what submitters reserved before they died, and restore the inputs that Redis has lost."""
+        counted = self._queued_rows.of_jobs()
+        changes = {
+            (team, job_id): 0
+            for team, job_id in counted
+            if job_id not in self._jobs.by_id and records.time_of(job_id) + _RESERVED_SECONDS < now
+        }
+        for active in self._jobs.by_id.values():
+            if active.job:
+                key = active.job.options.team, active.id
+                if (rows := active.rows_left) is None and active.pending_input and key not in counted:
+                    rows = active.pending_input.least_rows
+                if rows is not None and rows != counted.get(key, 0):
+                    changes[key] = rows
+        self._queued_rows.update(changes)
+
+    def _look_at(self, jobs: list[ActiveJob], busy: set[str], now: float) -> None:
+        """Bring these jobs up to date, and keep watching those on which something is happening."""
+        self._jobs.watch(active.id for active in jobs if active.id in busy)
+        for active in jobs:
+            active.may_run = active.may_run and active.id not in busy and not active.is_set_aside
+        jobs = [active for active in jobs if active.id not in busy and not active.is_set_aside]
+        changes = {}
+        for active, cached in zip(jobs, self._cache.read_jobs(active.id for active in jobs), strict=True):
+            active.cached = cached
+            active.may_run = False
+            with self._jobs.containing_errors(active):
+                active.may_run = self._reconcile_job(active, cached, now)
+            if not active.is_at_rest:
+                self._jobs.watch([active.id])
+            if active.job and (rows := active.rows_left) is not None and rows != active.counted_rows:
+                changes[active.job.options.team, active.id] = active.counted_rows = rows
+        self._queued_rows.update(changes)
+
+    def _take_survey(self, dispatch: bool, now: float) -> None:
+        self._survey = survey(self._jobs.by_id.values(), self._fair_shares.keys(), now)
+        self._jobs.watch(self._survey.overdue[:READ_AT_ONCE])
+        publish_backlog(self._cache.redis, self._cache.fleet, self._survey.shards_by_model)
+        self._metrics.backlog.show({(model,): shards for model, shards in self._survey.shards_by_model.items()})
+        self._metrics.jobs.show({(model,): jobs for model, jobs in self._survey.jobs_by_model.items()})
+        if dispatch and self._are_switches_due:
+            self._are_switches_due = False
+            self._request_switches()
+
+    def _post_tasks(self) -> None:
+        tasks: list[Task] = [task for task in self._survey.validations if self._is_pending(task.id)]
+        board = TaskBoard([*tasks, *self._runs], self._refreshed_at)
+        if board != self.board and (board.tasks or self.board.tasks or not self.board.at):
+            post_board(self._cache, board)
+        self.board = board
+
+    def _is_pending(self, job_id: str) -> bool:
+        active = self._jobs.by_id.get(job_id)
+        return bool(active and active.pending_input and flags.takes_results(active.flags))
 
     def _reconcile_job(self, active: ActiveJob, cached: CachedJob, now: float) -> bool:
         """Stop or finalize the job if that is due. Return whether its shards may run."""
@@ -153,6 +233,7 @@ class Controller:
         if not flags.may_run(active.flags):
             self._cache.revoke(job.id, cached.running_shards(now))
         if flags.STOP_REASON in active.flags or (cached.progress and cached.progress.is_complete):
+            self._queued_rows.update({(job.options.team, job.id): 0})  # Before anyone can see that it has ended.
             self._background.start(job.id, partial(self._finalize, job, now))
             return False
         if cached.progress and cached.holders:
@@ -212,42 +293,42 @@ class Controller:
         return now - active.unattended_since > self._submitter_wait
 
     def _finalize(self, job: JobRecord, now: float) -> None:
-        status = finalize(self._store, job, now)
+        status = finalize(self._store, job, now, announce=partial(announce_job, self._store, job))
         self._cache.forget(job.id)  # If the cached progress was wrong, the next pass reads it from the store.
         if status:
             self._metrics.ended.labels(status.state).inc()
             message = f"Job {job.id} {status.state}: {status.rows.succeeded:,} of {status.rows.total:,} rows succeeded."
             log_event("job_ended", message, job=job.id, state=status.state)
 
-    def _publish_backlog(self, dispatchable: list[_Dispatchable]) -> None:
-        backlog: dict[str, int] = defaultdict(int)
-        for job, _, cached in dispatchable:
-            assert cached.progress
-            backlog[job.model] += cached.progress.unfinished_count
-        publish_backlog(self._cache.redis, self._cache.fleet, backlog)
-        self._metrics.backlog.show({(model,): shards for model, shards in backlog.items()})
-
-    def _request_switches(self, dispatchable: list[_Dispatchable]) -> None:
-        jobs = [
-            OpenJob(job, pin, cached.progress.unfinished_count) for job, pin, cached in dispatchable if cached.progress
-        ]
+    def _request_switches(self) -> None:
+        jobs = []
+        if any(worker.engines for worker in self._workers):
+            jobs = [
+                OpenJob(active.job, active.pin, active.cached.progress.unfinished_count)
+                for active in self._jobs.by_id.values()
+                if active.may_run and active.job and active.cached.progress
+            ]
         post_switches(self._cache.redis, self._cache.fleet, plan_switches(jobs, self._workers))
 
-    def _fill_queue(self, group: WorkerGroup, dispatchable: list[_Dispatchable], now: float) -> int:
+    def _fill_queue(self, group: WorkerGroup, now: float) -> int:
         """Put the next shards into the group's queue, and return the queue's length."""
         jobs = [
             RunnableJob(
                 job_id=job.id,
                 # A job that the store keeps refusing must not hold up the others.
-                priority=-math.inf if cached.recent_error(now) else job.options.priority,
+                priority=-math.inf if active.cached.recent_error(now) else job.options.priority,
                 created_at=job.created_at,
-                free_shards=cached.free_shards(now),
+                free_shards=active.cached.free_shards(now),
+                team=job.options.team,
             )
-            for job, pin, cached in dispatchable
-            if not group.mismatch(job, pin)
+            for active in self._survey.lines.get(group, [])
+            if active.may_run and (job := active.job)
         ]
         queue = group.queue(self._cache.fleet)
         waiting = self._queues.read(queue)
-        wanted = self._fair_shares[group].plan(jobs, waiting)
+        fair_share = self._fair_shares[group]
+        self._jobs.watch(job_id for job_id, _ in fair_share.planned)  # A worker may be about to take its lease.
+        wanted = fair_share.plan(jobs, waiting)
+        self._jobs.watch(job_id for job_id, _ in wanted)
         self._queues.write(queue, waiting, wanted)
         return len(wanted)

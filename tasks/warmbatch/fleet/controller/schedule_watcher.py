@@ -8,11 +8,15 @@ from warmbatch.fleet.metrics import ControllerMetrics
 from warmbatch.fleet.redis.state_cache import StateCache
 from warmbatch.fleet.schedules.declared import keep_declared
 from warmbatch.fleet.schedules.firing import fire
+from warmbatch.fleet.schedules.launching import launch, record_failure
 from warmbatch.fleet.schedules.records import (
+    Launch,
     Schedule,
+    Trigger,
     latest_versions,
 )
 from warmbatch.fleet.schedules.status import ScheduleStatus
+from warmbatch.fleet.user_work.sandbox import OverLimit, Sandbox
 from warmbatch.storage.store.base import Store
 
 _IDLE_SECONDS = 300.0  # Any schedule is checked at least this often.
@@ -24,6 +28,7 @@ class ScheduleWatcher:
         store: Store,
         cache: StateCache,
         background: BackgroundTasks,
+        sandbox: Sandbox,
         metrics: ControllerMetrics,
         *,
         declared: dict[str, Schedule] | None,
@@ -34,6 +39,7 @@ class ScheduleWatcher:
         self._store = store
         self._cache = cache
         self._background = background
+        self._sandbox = sandbox
         self._metrics = metrics
         self._poll_seconds = poll_seconds  # A schedule whose run is going is checked this often.
         self._next_check: dict[str, tuple[int | None, float]] = {}  # The version last seen, and when to check again.
@@ -55,7 +61,7 @@ class ScheduleWatcher:
     def _check(self, name: str, version: int | None) -> None:
         if self._declared is not None:
             keep_declared(self._store, name, self._declared.get(name), self._cache.now())
-        if status := fire(self._store, self._cache, name):
+        if status := fire(self._store, self._cache, name, self._launch):
             self._statuses[name] = status
             pause = self._poll_seconds if status.last and status.last.is_going else _IDLE_SECONDS
             now = self._cache.now()
@@ -64,3 +70,9 @@ class ScheduleWatcher:
         else:
             self._statuses.pop(name, None)
             self._next_check[name] = version, math.inf
+
+    def _launch(self, store: Store, cache: StateCache, name: str, trigger: Trigger) -> Launch:
+        try:
+            return self._sandbox.call(f"{name}-{trigger.number}", partial(launch, name=name, trigger=trigger))
+        except OverLimit as error:
+            return record_failure(store, name, trigger, str(error))

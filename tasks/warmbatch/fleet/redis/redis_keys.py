@@ -28,6 +28,25 @@ def wakeup(fleet: str) -> str:
     return f"warmbatch:{fleet}:nudge"
 
 
+def changed_jobs(fleet: str) -> str:
+    """Name the set of the jobs that the leader should read again."""
+    return f"warmbatch:{fleet}:changed"
+
+
+def tasks(fleet: str) -> str:
+    """Name the string that says which inputs and recipes the controllers should work on."""
+    return f"warmbatch:{fleet}:tasks"
+
+
+def queued_rows(fleet: str) -> str:
+    """Name the hash that has the unfinished rows of each team and job."""
+    return f"warmbatch:{fleet}:queued"
+
+
+def stored_bytes(fleet: str, team: str) -> str:
+    return f"warmbatch:{fleet}:stored:{team}"
+
+
 def switches(fleet: str) -> str:
     """Name the string that says which workers should restart with another engine."""
     return f"warmbatch:{fleet}:switches"

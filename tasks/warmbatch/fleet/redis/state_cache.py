@@ -30,6 +30,7 @@ _REPORT = "news:"  # A shard's number follows.
 _GIVE_UP_AT = "give-up-at"
 _ERROR = "setback"
 _REFRESH = "bell"
+_AWAITED = "awaited"
 
 _ERROR_SECONDS = 30.0  # A worker's error is reported for this long.
 _SIGNAL_SECONDS = 60  # A request to the controller is kept for this long.
@@ -97,11 +98,18 @@ class StateCache:
         seconds, microseconds = self.redis.time()
         return float(seconds + microseconds / 1e6)
 
-    def request_refresh(self) -> None:
-        """Have the controller list the jobs and the workers now, instead of within seconds."""
+    def request_refresh(self, job_id: str | None = None) -> None:
+        """Have the controller list the workers, runs and schedules now, and read again a job that has changed."""
         key = self.controller_key
-        self.redis.pipeline().hincrby(key, _REFRESH).expire(key, _SIGNAL_SECONDS).execute()
+        pipeline = self.redis.pipeline().hincrby(key, _REFRESH).expire(key, _SIGNAL_SECONDS)
+        if job_id:
+            changed = redis_keys.changed_jobs(self.fleet)
+            pipeline.sadd(changed, job_id).expire(changed, _SIGNAL_SECONDS)
+        pipeline.execute()
         self.wake_controller()
+
+    def take_changed_jobs(self, count: int) -> list[str]:
+        return [job_id.decode() for job_id in self.redis.spop(redis_keys.changed_jobs(self.fleet), count)]
 
     def refresh_requests(self) -> int:
         """Return a number that changes whenever a refresh is requested."""
@@ -157,6 +165,13 @@ class StateCache:
 
     def post_error(self, job_id: str, message: str) -> None:
         self._post(job_id, _ERROR, msgspec.json.encode((self.now(), message)))
+
+    def post_awaited_job(self, run_id: str, job_id: str) -> None:
+        self._post(run_id, _AWAITED, job_id.encode())
+
+    def awaited_job(self, run_id: str) -> str:
+        """Return the job for which a recipe's run was last seen to wait, or "" if that is not known."""
+        return str((self.redis.hget(self.job_key(run_id), _AWAITED) or b"").decode())
 
     def keep(self, job_ids: Iterable[str]) -> None:
         """Put off the expiry of what Redis holds about these jobs."""

@@ -1,6 +1,6 @@
 """Fires a schedule: at its due times, or at once for a user."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 
 from warmbatch.fleet.events import log_event, log_warning
@@ -25,10 +25,12 @@ from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import option_name
 
+Launcher = Callable[[Store, StateCache, str, Trigger], Launch]
+
 _OUTPUTS_COMPARED = 100
 
 
-def fire(store: Store, cache: StateCache, name: str) -> ScheduleStatus | None:
+def fire(store: Store, cache: StateCache, name: str, launch: Launcher = launch) -> ScheduleStatus | None:
     """Decide and launch every time that is due. Return the status, or None if there is no such schedule."""
     while (schedule := latest_definition(store, name)) and not schedule.is_removed:
         last = last_trigger(store, name)

@@ -15,6 +15,7 @@ from warmbatch.fleet.redis.registry import read_workers, ready_groups, why_unmat
 from warmbatch.fleet.redis.state_cache import StateCache
 from warmbatch.fleet.schedules.records import Launch, Schedule, Trigger, definition_log, launch_log, read_launch
 from warmbatch.fleet.submission import submit
+from warmbatch.fleet.webhooks.outbox import announce_failed_launch
 from warmbatch.formats.table.templates import Template
 from warmbatch.jobs.create.idempotency import find_job_by_key
 from warmbatch.jobs.create.reuse import reusable_pin
@@ -48,9 +49,6 @@ def make_parent_folder(store: Store, output: str) -> None:
 def launch(store: Store, cache: StateCache, name: str, trigger: Trigger) -> Launch:
     """Start what the trigger decided to run, and record what was started or why nothing was."""
     previous = read_launch(store, name, trigger.last_run) or Launch()
-    nothing_started = Launch(
-        input=previous.input, offset=previous.offset, earlier_job=previous.job or previous.earlier_job
-    )
     key = f"schedule:{name}:{trigger.due}"
     try:
         schedule = definition_log(store, name).get(trigger.version)
@@ -66,11 +64,23 @@ def launch(store: Store, cache: StateCache, name: str, trigger: Trigger) -> Laun
             else:
                 launched = _start_job(store, cache, schedule, context, output, key=key, previous=previous)
     except NoRowsLeft:
-        launched = nothing_started
+        launched = _nothing_after(previous)
     except Exception as error:
         raise_if_outage(error)
-        launched = replace(nothing_started, error=safe_message(error))
+        return record_failure(store, name, trigger, safe_message(error))
     return launch_log(store, name).create_if_absent(trigger.number, launched)
+
+
+def record_failure(store: Store, name: str, trigger: Trigger, error: str) -> Launch:
+    """Record why nothing was started for the trigger."""
+    if schedule := definition_log(store, name).get(trigger.version):
+        announce_failed_launch(store, schedule.options.get("team", keys.DEFAULT_TEAM), name, trigger.due)
+    launched = replace(_nothing_after(read_launch(store, name, trigger.last_run) or Launch()), error=error)
+    return launch_log(store, name).create_if_absent(trigger.number, launched)
+
+
+def _nothing_after(previous: Launch) -> Launch:
+    return Launch(input=previous.input, offset=previous.offset, earlier_job=previous.job or previous.earlier_job)
 
 
 def job_options(schedule: Schedule, context: RunContext, **overrides: Any) -> SubmitOptions:

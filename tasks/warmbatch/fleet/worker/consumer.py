@@ -93,7 +93,10 @@ class ShardConsumer:
         job = self._join(job_id)
         self._take_weights(job.record, job.pin)
         if previous := lease.predecessor:
-            record_attempt(store, job_id, shard, previous.token, msgspec.json.decode(previous.note, type=Attempt))
+            lost = replace(msgspec.json.decode(previous.note, type=Attempt), at=time.time())
+            record_attempt(store, job_id, shard, previous.token, lost)
+            message = f"Job {job_id}, shard {shard}: running it again, since the lease of {lost.worker} has expired."
+            log_warning("shard_repeated", message, job=job_id, shard=shard, lost_worker=lost.worker)
         task = ShardTask(self._context, job, shard, lease)
         return self._open_shards.start(task, read_attempts(store, job_id, shard))
 

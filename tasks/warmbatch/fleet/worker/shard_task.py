@@ -128,7 +128,7 @@ class ShardTask:
             self._record(Attempt(self._context.identity.worker, "Redis could not be reached", excused=True))
 
     def _record(self, attempt: Attempt) -> None:
-        record_attempt(self._store, self._job_id, self._shard, self._lease.token, attempt)
+        record_attempt(self._store, self._job_id, self._shard, self._lease.token, replace(attempt, at=time.time()))
 
 
 def store_failed(context: WorkerContext, job_id: str, error: StoreError) -> None:
@@ -145,7 +145,7 @@ def fail_job(context: WorkerContext, job_id: str, cause: str) -> None:
     if flags.takes_results(flags.of_job(context.store, job_id)):  # Else the job is just being deleted.
         flags.request_stop(context.store, job_id, flags.StopReason("failed", cause))
         with suppress(RedisError):
-            context.cache.request_refresh()
+            context.cache.request_refresh(job_id)
 
 
 def back_off(context: WorkerContext, job_id: str, cause: str) -> None:

@@ -3,10 +3,15 @@
 Each key has a numbered log of the jobs that were submitted under it. The last of them holds the key.
 """
 
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 
 from msgspec.structs import asdict
 
+from warmbatch.concurrency import in_parallel
+from warmbatch.errors import CorruptRecord
 from warmbatch.jobs import flags
 from warmbatch.jobs.deletion import purge
 from warmbatch.jobs.records import JobEnd, JobRecord, find_job, write_job
@@ -15,6 +20,8 @@ from warmbatch.storage.numbered_log import NumberedLog
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused, WarmbatchError
 from warmbatch_worker.record import Record
+
+_SWEPT_AT_ONCE = 5000
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,32 @@ class IdempotencyKey:
 class _KeyEntry(Record, frozen=True):
     job_id: str
     is_first_try: bool = False
+
+
+class KeySweeper:
+    """Removes the entries of jobs that are gone. It goes through all keys in turn, a few at a time."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._entries: Iterator[str] = iter(())
+
+    def sweep_some(self) -> None:
+        if not (entries := list(islice(self._entries, _SWEPT_AT_ONCE))):
+            self._entries = self._all_entries()
+            entries = list(islice(self._entries, _SWEPT_AT_ONCE))
+        for _ in in_parallel(self._remove_if_orphaned, entries):
+            pass
+
+    def _all_entries(self) -> Iterator[str]:
+        for team in {keys.DEFAULT_TEAM, *self._store.folders(keys.TEAMS)}:
+            yield from self._store.list(keys.idempotency_logs(team))
+
+    def _remove_if_orphaned(self, key: str) -> None:
+        """A job is stored before its entry, so none is taken for gone while it is being submitted."""
+        with suppress(CorruptRecord):
+            entry = records.read(self._store, key, _KeyEntry)
+            if entry and not records.exists(self._store, keys.job(entry.job_id)):
+                self._store.delete(key)
 
 
 def open_job(store: Store, job: JobRecord, key: IdempotencyKey | None) -> JobRecord:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from warmbatch.formats.images.sources import AllowedImages
 from warmbatch.formats.row import Row
+from warmbatch.jobs.constraints import SharedConstraints
 from warmbatch.jobs.counters import Counters
 from warmbatch.jobs.images import ImageReader
 from warmbatch.jobs.records import FORMAT, JobRecord, Manifest, RetryKind, TokenLimits, read_job
@@ -56,7 +57,9 @@ def shard_retry(store: Store, job: JobRecord) -> Manifest:
 
     shards = RetryChain(store, read_job(store, job.ancestors[-1])).by_shard()
     images = ImageReader(AllowedImages(domains=job.options.allowed_media_domains), (store, job))
-    sizes = write_shards(store, job, (list(map(records.encode, images.rows(redone(shard)))) for shard in shards))
+    constraints = SharedConstraints(store, job.id)
+    lines = ([records.encode(constraints.taken_out_of(row)) for row in images.rows(redone(shard))] for shard in shards)
+    sizes = write_shards(store, job, lines)
     manifest = Manifest(
         shard_rows=sizes,
         seconds=time.perf_counter() - began,

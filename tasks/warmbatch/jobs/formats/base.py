@@ -123,10 +123,6 @@ class JobFormat(ABC):
         """Refuse options that would fail with any input, before there is one to open."""
         options.prompt_spec()  # It refuses the options that are only for tables.
 
-    def endpoint_for(self, options: InputOptions) -> str:
-        """Return the endpoint that the Batch API reports for such a job, or "" if only its rows can tell."""
-        return ""
-
     @abstractmethod
     def open_input(
         self, source: InputSource, options: InputOptions, model: str | None, expected: Expectations | None

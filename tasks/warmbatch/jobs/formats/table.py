@@ -93,9 +93,6 @@ class TableFormat(JobFormat):
     def check_options(self, options: InputOptions) -> None:
         RequestBuilder(_prompt_spec(options))
 
-    def endpoint_for(self, options: InputOptions) -> str:
-        return _prompt_spec(options).endpoint
-
     @contextmanager
     def open_input(
         self, source: InputSource, options: InputOptions, model: str | None, expected: Expectations | None

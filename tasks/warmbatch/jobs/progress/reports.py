@@ -49,7 +49,7 @@ def report_so_far(log: ChunkLog, finished: bool = False) -> ShardReport:
     return ShardReport(
         finished=finished,
         chunks=log.length,
-        summary=ResultSummary(log.counters),
+        summary=ResultSummary(log.counters, worker_seconds=log.worker_seconds),
         workers=rows_by_worker(log.rows_by_writer),
     )
 
@@ -62,6 +62,7 @@ def file_report(store: Store, job_id: str, shard: int, log: ChunkLog, seconds: f
         results = read_results(store, job_id, shard, log.length)
         for row in read_shard(store, job_id, shard):
             summary.count(row, results[row.index])
+    summary.worker_seconds = log.worker_seconds
     report = ShardReport(
         finished=True,
         chunks=log.length,

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct, field
 from msgspec.structs import asdict, replace
 
+from warmbatch.jobs.progress.incidents import Incident
 from warmbatch.jobs.progress.reports import WorkerRows
 from warmbatch.jobs.progress.statistics import Statistics
 from warmbatch.jobs.progress.wait_reasons import WaitKind, WaitReason, describe_wait
@@ -19,6 +20,7 @@ class Shards(Struct, frozen=True):
     total: int = 0
     finished: int = 0
     running: int = 0
+    repeated: int = 0  # How often a shard had to run again.
 
 
 class Status(Statistics, frozen=True):
@@ -45,6 +47,8 @@ class Status(Statistics, frozen=True):
     validated_at: float | None = None
     closing_at: float | None = None
     closed_at: float | None = None
+    worker_seconds: float = 0.0  # The job's share of the time that workers computed.
+    incidents: list[Incident] = field(default_factory=list)
     seconds_left: float | None = None  # An estimate, while workers are running the job.
 
     @property

@@ -27,6 +27,7 @@ class ResultSummary(Struct):
 
     counters: Counters = field(default_factory=Counters, name="totals")
     causes: list[FailureCause] = field(default_factory=list)
+    worker_seconds: float = 0.0
 
     def count(self, row: Row, result: RequestResult) -> None:
         self.counters.count(result)
@@ -37,6 +38,7 @@ class ResultSummary(Struct):
 
     def merge(self, other: "ResultSummary") -> None:
         self.counters += other.counters
+        self.worker_seconds += other.worker_seconds
         for cause in other.causes:
             self._add_cause(cause)
 

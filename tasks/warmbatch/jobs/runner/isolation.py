@@ -13,6 +13,7 @@ import msgspec
 
 from warmbatch.formats.openai.writer import WORKER_FAILED
 from warmbatch.formats.row import Row
+from warmbatch.jobs.progress.incidents import WORKER_LOST
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.record import Record
@@ -29,10 +30,11 @@ class Attempt(Record, frozen=True):
     """A run of a shard that ended in a fault, or in the death of its worker."""
 
     worker: str
-    cause: str = "The worker died or stopped answering"
+    cause: str = WORKER_LOST
     rows: list[int] = msgspec.field(default_factory=list)  # Set if nothing else was on the engine.
     succeeded: int = 0  # How many rows of the shard had succeeded before those ran.
     excused: bool = False  # The worker was alive and could not reach Redis, so the lease's expiry means nothing.
+    at: float | None = None  # On the fleet, when it was noticed.
 
 
 def attempt_token(division: str | None = None) -> str:

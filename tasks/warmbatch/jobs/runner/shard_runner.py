@@ -124,7 +124,7 @@ class ShardRunner:
 
     def _run_rows(self, rows: list[Row], stream: RequestStream, log: ChunkLog) -> bool:
         """Store the rows' results as they come, and return whether to go on with other rows. It empties the list."""
-        if not self._store({row.index: row.failure for row in rows if row.failure}, RunningRows(), log):
+        if not self._store({row.index: row.failure for row in rows if row.failure}, stream, log):
             return False
         self._has_run_rows = True
         today = self._job.pin.template_time
@@ -137,7 +137,7 @@ class ShardRunner:
             while not stream.done:
                 is_last_round = stream.stopped
                 results = requests.row_results(stream.collect(self._context.chunk_seconds))
-                if not self._store(results, stream.running, log):
+                if not self._store(results, stream, log):
                     return False
                 if stream.error:
                     raise stream.error
@@ -149,9 +149,9 @@ class ShardRunner:
             raise RowFault(safe_message(error)) from error
         return not self._context.worker.is_stopping
 
-    def _store(self, results: dict[int, RequestResult], running: RunningRows, log: ChunkLog) -> bool:
+    def _store(self, results: dict[int, RequestResult], stream: RequestStream, log: ChunkLog) -> bool:
         """Store the results if they are still wanted, and return whether more are."""
         if not self._hooks.accepts_results():
             return False
-        wants_more = self._hooks.after_results(log.append(results), running, log)
+        wants_more = self._hooks.after_results(log.append(results, stream.collected_seconds), stream.running, log)
         return wants_more and len(log.rows) < self._row_count

@@ -1,6 +1,6 @@
 """Removes runs: on request, and when their retention is over."""
 
-from warmbatch.jobs.deletion import delete_job
+from warmbatch.jobs.deletion import delete_job, leave_tombstone
 from warmbatch.recipes.state.lookup import find_runs, latest_complete, run_ids
 from warmbatch.recipes.state.records import Run
 from warmbatch.recipes.state.status import read_run_state
@@ -11,7 +11,7 @@ from warmbatch.storage.store.base import Store
 
 def delete_run(store: Store, run: Run, now: float) -> None:
     """Remove the run and its jobs. A dataset that was written outside the store stays."""
-    store.create(keys.tombstone(run.id), [])
+    leave_tombstone(store, run.id, now)
     store.delete(run.keys.published)  # This goes first, so that no reader and no new run is sent to the dataset.
     store.delete(keys.active_run(run.name, run.id))
     for job in jobs_of(store, run):

@@ -28,6 +28,9 @@ class Store(Protocol):
     def folders(self, prefix: str) -> Iterator[str]:
         """Yield in order the names of the folders directly below a prefix. Some may have no keys left."""
 
+    def size(self, prefix: str) -> int:
+        """Return the bytes that the keys below a prefix hold together."""
+
     def delete(self, key: str) -> None:
         """Delete the key. It is no error if it does not exist."""
 

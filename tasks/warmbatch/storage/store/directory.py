@@ -69,6 +69,13 @@ class DirectoryStore:
     def folders(self, prefix: str) -> Iterator[str]:
         return (name[:-1] for name in self._names(prefix) if name.endswith("/"))
 
+    def size(self, prefix: str) -> int:
+        total = 0
+        for key in self.list(prefix):
+            with self._as_store_errors("read", key), suppress(FileNotFoundError):
+                total += (self.root / key).stat().st_size
+        return total
+
     def delete(self, key: str) -> None:
         with self._as_store_errors("delete", key):
             (self.root / key).unlink(missing_ok=True)

@@ -42,6 +42,9 @@ class S3Store:
     def folders(self, prefix: str) -> Iterator[str]:
         return (folder.split("/")[-2] for folder in self._bucket.folders(self._prefix + prefix))
 
+    def size(self, prefix: str) -> int:
+        return sum(self._bucket.sizes(self._prefix + prefix).values())
+
     def delete(self, key: str) -> None:
         self._bucket.delete(self._prefix + key)
 

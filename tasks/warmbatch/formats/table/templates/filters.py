@@ -11,6 +11,7 @@ from jinja2 import Environment, StrictUndefined, Undefined, pass_environment
 from jinja2.exceptions import TemplateRuntimeError
 from jinja2.filters import FILTERS as JINJA_FILTERS
 
+from warmbatch.formats.table.templates.budget import counted, spend_in_advance
 from warmbatch.formats.table.templates.operators import number_in, text_for_number
 from warmbatch.formats.table.templates.patterns import PATTERN_FILTERS
 from warmbatch.formats.table.templates.values import NotANumber, as_data, as_json
@@ -103,7 +104,9 @@ def _guarded(name: str, function: Filter) -> Filter:
             raise text_for_number(value)
         if name in _ORDER_ITEMS:
             _check_order(value)
-        return as_data(function(*arguments[:position], value, *arguments[position + 1 :], **keywords))
+        others = arguments[position + 1 :]
+        spend_in_advance(name, value, (*others, *keywords.values()))
+        return counted(as_data(function(*arguments[:position], value, *others, **keywords)))
 
     return guarded
 

@@ -8,10 +8,11 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from warmbatch.formats.table.templates import filters, operators
+from warmbatch.formats.table.templates.budget import counted, spend_in_advance
 from warmbatch.formats.table.templates.values import Group, Method, Missing, as_data
 
 # No template can spell these filters' names.
-_AS_DATA, _ITEMS_OF, _CONDITION = "as data", "items of", "as condition"
+_AS_DATA, _PRINTED, _ITEMS_OF, _CONDITION = "as data", "printed", "items of", "as condition"
 _TEST_NAMES = {"lteq": "le", "gteq": "ge", "notin": "in"}
 
 
@@ -19,11 +20,12 @@ class Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(operators.ARITHMETIC)
 
     def __init__(self) -> None:
-        super().__init__(undefined=Missing, finalize=as_data, keep_trailing_newline=True, optimized=False)
+        super().__init__(undefined=Missing, finalize=_printed, keep_trailing_newline=True, optimized=False)
         self.globals.clear()  # Then `range` and `dict` can be columns.
         self.filters = filters.FILTERS | {
             _AS_DATA: as_data,
-            _ITEMS_OF: filters.items_of,
+            _PRINTED: _printed,
+            _ITEMS_OF: lambda value: counted(filters.items_of(value)),
             _CONDITION: operators.condition,
         }
         self.tests |= operators.TESTS
@@ -55,12 +57,14 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def call(self, context: Context, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
         if isinstance(function, Method):
-            return as_data(super().call(context, function.function, *arguments, **keywords))
-        result = super().call(context, function, *arguments, **keywords)
+            method = function.function
+            spend_in_advance(getattr(method, "__name__", ""), getattr(method, "__self__", None), arguments)
+            return as_data(counted(super().call(context, method, *arguments, **keywords)))
+        result = counted(super().call(context, function, *arguments, **keywords))
         return as_data(result) if isinstance(function, Macro | LoopContext) else result
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        return operators.calculate(operator, left, right)
+        return counted(operators.calculate(operator, left, right))
 
 
 class _Guards(NodeTransformer):
@@ -80,7 +84,7 @@ class _Guards(NodeTransformer):
         return whole.set_lineno(node.lineno)
 
     def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
-        node.nodes = [_filtered(self.visit(part), _AS_DATA) for part in node.nodes]
+        node.nodes = [_filtered(self.visit(part), _PRINTED) for part in node.nodes]
         return node
 
     def visit_Filter(self, node: nodes.Filter) -> nodes.Node:
@@ -111,6 +115,11 @@ class _Guards(NodeTransformer):
         return node if getattr(node, "ctx", "load") != "load" else _filtered(node, _AS_DATA)
 
     visit_Dict = visit_Getitem = visit_List = visit_Tuple = _as_data
+
+
+def _printed(value: Any) -> Any:
+    value = as_data(value)
+    return counted(str(value) if isinstance(value, list | tuple | dict) else value)
 
 
 def _as_condition(node: nodes.Node) -> nodes.Expr:

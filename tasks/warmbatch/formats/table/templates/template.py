@@ -8,6 +8,7 @@ from jinja2 import TemplateSyntaxError, Undefined, UndefinedError, meta, nodes
 from jinja2.environment import TemplateExpression
 from jinja2.parser import Parser
 
+from warmbatch.formats.table.templates.budget import budget_for_a_row
 from warmbatch.formats.table.templates.own_text import Masking, Placeholders, can_edit_own_text, masked_spans
 from warmbatch.formats.table.templates.patterns import check_patterns
 from warmbatch.formats.table.templates.sandbox import Sandbox
@@ -75,7 +76,8 @@ class Template:
 
     def _run(self, program: Callable[[dict[str, Any]], Any], cells: Mapping[str, Any]) -> Any:
         try:
-            return program({name: as_data(cells[name], name) for name in self.names})
+            with budget_for_a_row():
+                return program({name: as_data(cells[name], name) for name in self.names})
         except UndefinedError as error:
             raise self._without_value(error) from None
         except Exception as error:  # A template is a program, and can fail in any way on a row's data.

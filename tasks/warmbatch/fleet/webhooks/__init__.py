@@ -1,0 +1,1 @@
+"""Tells each team's receiver when its batches and runs have ended."""

@@ -1,0 +1,1 @@
+"""Runs work that a user's mistake could make endless or huge in child processes, under limits."""
