@@ -6,6 +6,7 @@ import json
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import ANY
 
 import openai
 import pytest
@@ -61,7 +62,13 @@ def test_a_batch_from_upload_to_download_across_a_restart(fleet, serve):
     assert api.http.delete(f"/batches/{batch.id}").json()["deleted"]
     until(lambda: not list(fleet.store.list("teams/of/default/content/")))
     assert (list(api.openai.files.list()), list(api.openai.batches.list())) == ([], [])
-    assert api.http.get("/team").json()["usage"] == {"jobs": 1, "rows": 6, "input_tokens": 6, "output_tokens": 16}
+    assert api.http.get("/team").json()["usage"] == {
+        "jobs": 1,
+        "rows": 6,
+        "input_tokens": 6,
+        "output_tokens": 16,
+        "worker_seconds": ANY,
+    }
 
 
 def test_cancel_and_expiry_keep_the_finished_rows_and_a_retry_runs_the_rest(local_fleet, serve):

@@ -309,3 +309,20 @@ def test_a_damaged_record_fails_its_job_and_no_other(local_fleet, record):
     status = broken.status()
     assert (status.state, f"{record} is damaged" in status.error) == ("failed", True)
     local_fleet.assert_whole(sound)
+
+
+def test_a_lost_worker_leaves_a_trace_in_the_status_and_the_logs(local_fleet, warmbatch):
+    controller = local_fleet.controller()
+    first = local_fleet.ready_worker()
+    name = first.events("worker_ready")[0]["worker"]
+    job = local_fleet.submit(gated(4))
+    until_rows(job, 2)
+    first.kill()
+    second = local_fleet.worker()
+    (incident,) = until(lambda: job.status().incidents)
+    local_fleet.open_gate()
+    status = local_fleet.assert_whole(job)
+    assert (status.incidents, status.shards.repeated, incident.worker, incident.shard) == ([incident], 1, name, 0)
+    assert f"shard 0, after {name}" in warmbatch("status", job.id).out
+    assert second.events("shard_repeated")[0]["lost_worker"] == name
+    assert until(lambda: controller.events("worker_lost"))[0]["worker"] == name

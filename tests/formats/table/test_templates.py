@@ -208,3 +208,19 @@ def test_a_template_stays_in_its_sandbox(template):
 def test_a_mistaken_template_is_refused(template, said):
     with pytest.raises(Refused, match=said):
         prompt(template, a="x")
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% for word in text.split() %}{{ text }}{% endfor %}",
+        "{% for a in text.split() %}{% for b in text.split() %}{% endfor %}{% endfor %}",
+        "{{ text.replace(' ', text) }}",
+        "{{ text | replace(' ', text) }}",
+        "{{ text.split() | join(text) }}",
+        "{{ text | center((text | length) ** 2) }}",
+    ],
+)
+def test_a_template_that_runs_away_on_a_long_cell_fails_that_row_alone(template):
+    short, long = prompts_of(f"text\na b\n{'word ' * 40_000}\n", "t.csv", template)
+    assert (isinstance(short, str), "too much work for one row" in long.message) == (True, True)
