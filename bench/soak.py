@@ -101,9 +101,7 @@ def main() -> int:
         threading.Thread(target=loads.misbehave, args=(fleet, started, over), daemon=True).start()
         started.wait()
         beside = time_small_jobs(fleet, "beside")
-        print(
-            f"A small job: {idle:.1f} s on an idle fleet, {beside:.1f} s beside the careless team ({beside / idle:.1f}x)"
-        )
+        print(f"A small job: {idle:.1f} s when idle, {beside:.1f} s beside the careless team ({beside / idle:.1f}x)")
         began = time.monotonic()
         rows, outcomes = soak(fleet, options)
         over.set()
