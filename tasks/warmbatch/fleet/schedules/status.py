@@ -8,8 +8,10 @@ from msgspec import Struct
 
 from warmbatch.fleet.schedules.policy import next_due
 from warmbatch.fleet.schedules.records import (
+    Decision,
     Launch,
     Schedule,
+    Trigger,
     definition_log,
     last_trigger,
     latest_versions,
@@ -23,6 +25,7 @@ from warmbatch.recipes.state.status import read_run_state
 from warmbatch.storage.store.base import Store
 
 _RUNS_SEARCHED = 20  # The last run that has ended is looked for among so many.
+_TRIGGERS_SEARCHED = 10  # Missed runs are looked for among so many.
 
 
 class LastRun(Struct, frozen=True):
@@ -41,6 +44,14 @@ class LastRun(Struct, frozen=True):
         return self.outcome in ("failed", "short", "expired")
 
 
+class MissedRuns(Struct, frozen=True):
+    """Due times in a row that did not run: "missed" if they were noticed too late, "skipped" if a run was going."""
+
+    decision: Decision
+    count: int
+    due: int  # The last of them.
+
+
 class ScheduleStatus(Struct, frozen=True):
     name: str
     cron: str
@@ -52,6 +63,7 @@ class ScheduleStatus(Struct, frozen=True):
     last: LastRun | None
     missed_at: float | None
     last_ended: LastRun | None
+    recently_missed: list[MissedRuns]  # Newest first.
 
 
 class _Outcome(NamedTuple):
@@ -75,6 +87,7 @@ def schedule_status(store: Store, schedule: Schedule) -> ScheduleStatus:
         last=last,
         missed_at=(trigger.missed_at or None) if trigger else None,
         last_ended=next((run for run in chain([last], runs) if run and not run.is_going), None),
+        recently_missed=list(_recently_missed(store, schedule.name, trigger)),
     )
 
 
@@ -90,6 +103,16 @@ def _runs(store: Store, name: str, number: int | None) -> Iterator[LastRun]:
         outcome, launched_id, error = _outcome(store, read_launch(store, name, number))
         yield LastRun(due=trigger.due, began_at=trigger.at, outcome=outcome, id=launched_id, error=error)
         number = trigger.last_run
+
+
+def _recently_missed(store: Store, name: str, trigger: Trigger | None) -> Iterator[MissedRuns]:
+    """Yield what this trigger and the few before it did not run."""
+    for _ in range(_TRIGGERS_SEARCHED):
+        if not trigger or not trigger.missed_at:
+            return
+        if trigger.decision != "run":
+            yield MissedRuns(decision=trigger.decision, count=trigger.count, due=trigger.due)
+        trigger = trigger_log(store, name).get(trigger.number - 1) if trigger.number else None
 
 
 def _outcome(store: Store, launch: Launch | None) -> _Outcome:
