@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 from importlib.resources import files
-from typing import Any, Literal
+from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
@@ -15,11 +15,13 @@ from warmbatch.api.context import Service
 from warmbatch.api.errors import reply_to
 from warmbatch.api.middleware import AuthMiddleware
 from warmbatch.api.replies import SCHEMAS
-from warmbatch.api.routes import batches, fleet, jobs, uploads
+from warmbatch.api.routes import batches, fleet, jobs, results, uploads
 from warmbatch.api.routes import files as file_routes
 from warmbatch.api.schemas import ErrorReply
 
 _MEDIA_TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
+_PAGE = files(__package__).joinpath("page")
+_ASSETS = {file.name for file in _PAGE.iterdir() if file.name.endswith((".js", ".css", ".svg"))}
 
 _public = APIRouter(include_in_schema=False)
 
@@ -41,8 +43,9 @@ def make_app(service: Service, keys: ApiKeys) -> FastAPI:
     app.add_middleware(AuthMiddleware, keys=keys)
     errors: dict[int | str, dict[str, Any]] = {kind: {"model": ErrorReply} for kind in ("4XX", "5XX")}
     bearer = Depends(HTTPBearer(auto_error=False))  # This is for the document. The middleware checks the key.
-    for routes in (file_routes, uploads, batches, jobs, fleet):
+    for routes in (file_routes, uploads, batches, jobs, results, fleet):
         app.include_router(routes.router, prefix="/v1", dependencies=[bearer], responses=errors)
+    app.include_router(results.keyless_router)
     app.include_router(_public)
     app.openapi()["components"]["schemas"].update(SCHEMAS)
     return app
@@ -66,11 +69,13 @@ async def _page(request: Request) -> Response:
 
 
 @_public.get("/page/{name}")
-async def _page_asset(name: Literal["app.js", "views.js", "parts.js", "style.css", "icon.svg"]) -> Response:
+async def _page_asset(name: str) -> Response:
+    if name not in _ASSETS:
+        raise HTTPException(404)
     return _asset(name, 200)
 
 
 def _asset(name: str, status: int) -> Response:
-    content = files(__package__).joinpath("page", name).read_bytes()
+    content = _PAGE.joinpath(name).read_bytes()
     headers = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
     return Response(content, status, headers, _MEDIA_TYPES[name.rpartition(".")[2]])

@@ -1,48 +1,40 @@
 """The routes for jobs beyond OpenAI's, on which the command line, the Python client and the page rest."""
 
-import tempfile
-from collections.abc import Iterator
-from pathlib import Path
-from typing import IO, Annotated, Literal
+from contextlib import suppress
+from typing import Annotated
 
-import msgspec
 from fastapi import APIRouter, Query
 from pydantic import Field
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
 
-from warmbatch.api.context import BATCH_PREFIX, Context, RequestContext
+from warmbatch.api.context import BATCH_PREFIX, Context
 from warmbatch.api.errors import ApiError
 from warmbatch.api.job_creation import Idempotency, create_pending_job, create_retry
+from warmbatch.api.job_search import JobFilter, Jobs, SearchedState, search_jobs
 from warmbatch.api.replies import reply, replying
 from warmbatch.api.routes.batches import Limit, batch_of, page_of_jobs
-from warmbatch.api.routes.files import BYTES
 from warmbatch.api.schemas import Batch, Deleted
 from warmbatch.concurrency import in_parallel
+from warmbatch.errors import CorruptRecord
 from warmbatch.fleet import control
 from warmbatch.fleet.options import RetryOptions, SubmitOptions
 from warmbatch.jobs.create.idempotency import find_job_by_key
-from warmbatch.jobs.formats.registry import format_of_job
+from warmbatch.jobs.deletion import retries_of
 from warmbatch.jobs.options import Options
 from warmbatch.jobs.progress.status import Status
+from warmbatch.jobs.progress.throughput import Span, read_throughput
 from warmbatch.jobs.progress.timeline import Point, read_points
-from warmbatch.jobs.records import JobRecord
 from warmbatch.jobs.results.sample_rows import SampleRow, sample_rows
+from warmbatch_worker.errors import Refused
 
 router = APIRouter(tags=["Beyond OpenAI"])
 
 _MAX_PARTS = 20_000
 
-Format = Literal["jsonl", "csv", "tsv", "parquet", "xlsx", "objects"]
-
 
 class NewJob(Options):
     input_file_ids: Annotated[list[str], Field(min_length=1, max_length=10_000)]
     options: SubmitOptions = Field(default_factory=SubmitOptions)
-
-
-class Jobs(msgspec.Struct):
-    data: list[Status]
-    has_more: bool
 
 
 @router.post("/jobs")
@@ -62,14 +54,28 @@ def create_job(context: Context, idempotency: Idempotency, body: NewJob) -> Batc
 
 
 @router.get("/jobs", responses=replying(Jobs))
-def list_jobs(context: Context, after: str | None = None, limit: Limit = 20, key: str | None = None) -> Response:
-    """List the jobs' statistics, newest first. With `key`, list only the job with that idempotency key."""
-    if key is None:
-        return reply(Jobs(*page_of_jobs(context, after, limit, lambda _, status: status)))
-    keyed = find_job_by_key(context.store, key, context.team.name)
-    # A Celery task's id is a key of the default team, whichever team has the job.
-    job = context.find_job(keyed.id) if keyed else None
-    return reply(Jobs([context.status(job)] if job else [], has_more=False))
+def list_jobs(
+    context: Context,
+    after: str | None = None,
+    limit: Limit = 20,
+    key: str | None = None,
+    state: SearchedState | None = None,
+    label: str = "",
+    model: str = "",
+) -> Response:
+    """List the jobs' statistics, newest first. With `key`, list only the job with that idempotency key.
+
+    `state`, `label` and `model` filter the list. A request searches at most 500 jobs, so a page may be empty although
+    `has_more` is true. Give its `last_id` as `after` to go on.
+    """
+    if key is not None:
+        keyed = find_job_by_key(context.store, key, context.team.name)
+        # A Celery task's id is a key of the default team, whichever team has the job.
+        job = context.find_job(keyed.id) if keyed else None
+        return reply(Jobs.of([context.status(job)] if job else [], has_more=False))
+    if state or label or model:
+        return reply(search_jobs(context, JobFilter(state=state, label=label, model=model), after, limit))
+    return reply(Jobs.of(*page_of_jobs(context, after, limit, lambda _, status: status)))
 
 
 @router.get("/batches/{batch_id}/statistics", responses=replying(Status))
@@ -84,30 +90,30 @@ def retrieve_timeline(context: Context, batch_id: str) -> Response:
     return reply(read_points(context.store, context.job(batch_id).id))
 
 
+@router.get("/batches/{batch_id}/throughput", responses=replying(list[Span]))
+def retrieve_throughput(context: Context, batch_id: str) -> Response:
+    """Return the job's average tokens a second in each of up to 40 spans of time."""
+    return reply(read_throughput(context.store, context.status(context.job(batch_id))))
+
+
 @router.get("/batches/{batch_id}/sample", responses=replying(list[SampleRow]))
 def retrieve_sample(context: Context, batch_id: str, limit: Annotated[int, Query(ge=1, le=200)] = 20) -> Response:
     """Return some prompts beside their answers."""
-    return reply(sample_rows(context.store, context.job(batch_id).id, limit))
+    return reply(sample_rows(context.store, context.job(batch_id), limit))
 
 
-@router.get("/batches/{batch_id}/results", response_class=StreamingResponse, responses={200: {"content": {BYTES: {}}}})
-def download_results(context: Context, batch_id: str, format: Format = "jsonl", formula_guard: bool = True) -> Response:
-    """Return the results in input order, failures included. While the job runs, return the rows that are finished.
+@router.get("/batches/{batch_id}/retries", responses=replying(list[Status]))
+def list_retries(context: Context, batch_id: str, limit: Limit = 20) -> Response:
+    """List the statistics of the jobs that retry this one, newest first."""
 
-    The format `objects` is the one that the Python client reads.
-    """
-    job = context.job(batch_id)
-    job_format = format_of_job(job)
-    if format not in (*job_format.file_types, "objects"):
-        types = " or ".join(job_format.file_types)
-        raise ApiError(400, f"{job_format.name}'s results are {types}, not {format}; leave `format` out.", "format")
-    # The file is written whole first, so that a failure gives an error reply and not a download that is cut short.
-    with context.heavy_work(), tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, f"{BATCH_PREFIX}{job.id}.{format}")
-        rows = _write_results(context, job, path, formula_guard and job.options.formula_guard)
-        headers = {"Content-Length": str(path.stat().st_size), "x-warmbatch-rows": str(rows)}
-        headers["Content-Disposition"] = f'attachment; filename="{path.name}"'
-        return StreamingResponse(_blocks(path.open("rb")), media_type=BYTES, headers=headers)
+    def read(job_id: str) -> Status | None:
+        with suppress(CorruptRecord, Refused):
+            if job := context.find_job(job_id):
+                return context.status(job)
+        return None
+
+    ids = sorted(retries_of(context.store, context.job(batch_id).id))[:limit]
+    return reply([status for status in in_parallel(read, ids) if status])
 
 
 @router.post("/batches/{batch_id}/retry")
@@ -136,20 +142,3 @@ def delete_batch(context: Context, batch_id: str, with_retries: bool = False) ->
     job_id = context.job(batch_id).id
     control.delete(context.connection, job_id, with_retries)
     return Deleted(id=BATCH_PREFIX + job_id, object="batch")
-
-
-def _write_results(context: RequestContext, job: JobRecord, path: Path, formula_guard: bool) -> int:
-    if path.suffix != ".objects":
-        return format_of_job(job).export(context.store, job, str(path), formula_guard=formula_guard).counters.rows
-    rows = 0
-    with path.open("wb") as file:
-        for result in format_of_job(job).results(context.store, job):
-            file.write(msgspec.json.encode(result) + b"\n")
-            rows += 1
-    return rows
-
-
-def _blocks(file: IO[bytes]) -> Iterator[bytes]:
-    with file:
-        while block := file.read(2**20):
-            yield block

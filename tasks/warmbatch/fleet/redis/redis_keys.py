@@ -47,6 +47,11 @@ def stored_bytes(fleet: str, team: str) -> str:
     return f"warmbatch:{fleet}:stored:{team}"
 
 
+def download(fleet: str, token: str) -> str:
+    """Name the string that says, for a minute, which results a link gives."""
+    return f"warmbatch:{fleet}:download:{token}"
+
+
 def switches(fleet: str) -> str:
     """Name the string that says which workers should restart with another engine."""
     return f"warmbatch:{fleet}:switches"

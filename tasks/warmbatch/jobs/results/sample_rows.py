@@ -6,8 +6,9 @@ from itertools import chain, islice
 
 from warmbatch.formats.row import Row
 from warmbatch.jobs.chunks import ChunkLog, read_results
+from warmbatch.jobs.records import JobEnd, JobRecord
 from warmbatch.jobs.shards import read_shard
-from warmbatch.storage import keys
+from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.request import Chat, Prompt, Request
 from warmbatch_worker.result import Answer, Failure, RequestResult
@@ -26,16 +27,22 @@ class SampleRow:
     error: str | None
 
 
-def sample_rows(store: Store, job_id: str, count: int) -> list[SampleRow]:
-    """Return up to `count` finished rows in input order. A retry gives only the rows that it ran again."""
-    shards = islice(store.folders(keys.chunks(job_id)), _MAX_SHARDS)
-    found = chain.from_iterable(_finished(store, job_id, int(shard)) for shard in shards)
+def sample_rows(store: Store, job: JobRecord, count: int) -> list[SampleRow]:
+    """Return up to `count` finished rows in input order. As in its output, a retry has the rows that it kept too."""
+    ends = {job_id: records.read(store, keys.end(job_id), JobEnd) for job_id in [*job.ancestors, job.id]}
+    begun = {int(shard) for job_id in ends for shard in islice(store.folders(keys.chunks(job_id)), _MAX_SHARDS)}
+    found = chain.from_iterable(_finished(store, job, ends, shard) for shard in sorted(begun)[:_MAX_SHARDS])
     return sorted(islice(found, count), key=lambda each: each.line)
 
 
-def _finished(store: Store, job_id: str, shard: int) -> Iterator[SampleRow]:
-    results = read_results(store, job_id, shard, ChunkLog(store, job_id, shard).length)
-    return (_sample_row(row, results[row.index]) for row in read_shard(store, job_id, shard) if row.index in results)
+def _finished(store: Store, job: JobRecord, ends: dict[str, JobEnd | None], shard: int) -> Iterator[SampleRow]:
+    """Yield the shard's rows with their latest results. `ends` has the job and those that it retries, oldest first."""
+    results: dict[int, RequestResult] = {}
+    for job_id, end in ends.items():
+        chunks = end.chunk_counts[shard] if end and end.chunk_counts else ChunkLog(store, job_id, shard).length
+        results |= read_results(store, job_id, shard, chunks)
+    rows = read_shard(store, job.root_id, shard)
+    return (_sample_row(row, results[row.index]) for row in rows if row.index in results)
 
 
 def _sample_row(row: Row, result: RequestResult) -> SampleRow:
