@@ -1,9 +1,12 @@
 import json
+import os
+import shutil
 from contextlib import closing
 
 import httpx
 import openai
 import pytest
+from playwright.sync_api import expect, sync_playwright
 
 from support.fleet import TIMEOUT, until
 from warmbatch import Client
@@ -22,6 +25,13 @@ class Team:
         self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, _strict_response_validation=True)
         self.http = httpx.Client(base_url=f"{url}/v1", headers={"Authorization": f"Bearer {key}"}, timeout=TIMEOUT)
         self.client = Client(url=url, api_key=key)
+
+    def show(self, page, address=""):
+        """Open the status page with this team's key, at an address such as `#job/ID`."""
+        page.goto(f"{self.url}/#key={self.openai.api_key}")
+        expect(page.locator("#team")).to_contain_text("Team")
+        if address:
+            page.goto(f"{self.url}/{address}")
 
     def upload(self, rows, name="batch.jsonl", **fields):
         content = rows if isinstance(rows, bytes) else "".join(f"{json.dumps(row)}\n" for row in rows).encode()
@@ -67,3 +77,33 @@ def serve(tmp_path, monkeypatch):
     for team in opened:
         with closing(team.http), closing(team.openai):
             pass
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if not program:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("This needs chromium on the PATH; see setup.sh.")
+    quiet = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--no-proxy-server"]
+    expect.set_options(timeout=TIMEOUT * 1000)
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=program, args=quiet) as opened:
+        yield opened
+
+
+@pytest.fixture
+def page(browser):
+    """Yield a tab in Tokyo that accepts every dialog, and keeps their words in `dialogs`. No script in it may fail."""
+    with browser.new_context(locale="en-US", timezone_id="Asia/Tokyo") as context:
+        context.set_default_timeout(TIMEOUT * 1000)
+        page = context.new_page()
+        page.dialogs = []
+        errors = []
+
+        def accept(dialog):
+            page.dialogs.append(dialog.message)
+            dialog.accept()
+
+        page.on("dialog", accept)
+        page.on("pageerror", lambda error: errors.append(error))
+        yield page
+        assert errors == []

@@ -1,55 +1,19 @@
 // Asks for the key, polls the API, and shows the view that the address names.
 
-import { el } from "./parts.js";
-import { isFinal, jobView, overview } from "./views.js";
+import { ACTIONS } from "./actions.js";
+import { jobAddress, listAddress, readAddress, takeKeyFromAddress } from "./address.js";
+import { loadJob } from "./job.js";
+import { loadOverview } from "./overview.js";
+import { el, moment } from "./parts.js";
+import { Reader, forgetKey, saveKey, savedKey } from "./server.js";
 
 const POLL_MS = 2000;
-const SLOW_MS = 15000; // For what is dear to read.
-const SAMPLE_ROWS = 20;
+const NO_ANSWER = "The server does not answer. Trying again.";
 
 const $ = (id) => document.getElementById(id);
-const remembered = new Map();
-let timer, turn = 0, complaint = "";
-
-async function call(path, method = "GET") {
-  const key = sessionStorage.getItem("key");
-  const reply = await fetch(`v1/${path}`, { method, headers: key ? { Authorization: `Bearer ${key}` } : {} });
-  const body = await reply.json().catch(() => ({}));
-  if (!reply.ok) throw Object.assign(new Error(body.error?.message ?? reply.statusText), { status: reply.status });
-  return body;
-}
-
-async function recall(path, isStillGood) {
-  const known = remembered.get(path);
-  if (!known || !isStillGood(known.value, Date.now() - known.at)) {
-    remembered.set(path, { value: await call(path), at: Date.now() });
-  }
-  return remembered.get(path).value;
-}
-
-function place() {
-  const [, kind, id] = location.hash.match(/^#(job|after)\/([0-9a-f]+)$/) ?? [];
-  return { [kind]: id };
-}
-
-async function load(notices) {
-  const optional = (promise) => promise.catch((error) => void notices.add(error.message));
-  const { job: id, after } = place();
-  if (id) {
-    const job = await call(`batches/${id}/statistics`);
-    // An ended job's is read once more, under another name.
-    const isGood = (sample, age) => isFinal(job) || sample.length >= SAMPLE_ROWS || (sample.length > 0 && age < SLOW_MS);
-    const sampled = recall(`batches/${id}/sample?limit=${SAMPLE_ROWS}#${isFinal(job)}`, isGood);
-    const [points, sample] = await Promise.all([call(`batches/${id}/timeline`), sampled]);
-    return jobView({ job, points, sample });
-  }
-  const slowly = (path) => optional(recall(path, (_, age) => age < SLOW_MS));
-  const asked = [call(after ? `jobs?after=${after}` : "jobs"), optional(call("fleet")), slowly("datasets"), slowly("team")];
-  const [jobs, fleet, datasets, account] = await Promise.all(asked);
-  if (fleet) $("team").textContent = `Team ${fleet.team}`;
-  if (fleet && !fleet.has_controller) notices.add("No controller is running, so no job moves. Start `warmbatch controller`.");
-  return overview({ jobs, fleet, datasets, account }, !after);
-}
+let visit; // What belongs to the current address. A reply to an earlier visit is dropped.
+let lastList = "#"; // A job's link to the list keeps the filter.
+let timer;
 
 /** Replaces only what has changed, so that a selection, a scroll position or a click survives a refresh. */
 function update(old, fresh) {
@@ -62,75 +26,102 @@ function update(old, fresh) {
   });
 }
 
+function showNotices(notices) {
+  const distinct = new Set([visit.actionNotice, ...notices].filter(Boolean));
+  update($("notices"), el("div", [...distinct].map((words) => el("p.notice", words))));
+}
+
+/** Says why the view is out of date, and since when. Rates and times left are hidden meanwhile. */
+function showAsStale(reason) {
+  $("view").classList.add("stale");
+  showNotices([visit.loadedAt ? `${reason} What you see is from ${moment(visit.loadedAt)}.` : reason]);
+}
+
 async function refresh() {
   clearTimeout(timer);
-  const [own, notices] = [++turn, new Set([complaint])];
-  let view;
+  const [own, turn] = [visit, ++visit.turn];
+  const isCurrent = () => own === visit && turn === own.turn;
   try {
-    view = await load(notices);
+    const { job, list } = own.address;
+    const { view, notices = [], team } = await (job ? loadJob(own.reader, job, lastList) : loadOverview(own.reader, list));
+    if (!isCurrent()) return;
+    own.loadedAt = Date.now() / 1000;
+    if (team) $("team").textContent = `Team ${team}`;
+    $("view").classList.remove("stale");
+    update($("view"), el("main", view));
+    showNotices(notices);
   } catch (error) {
-    if (own === turn && error.status === 401) return askForKey();
-    notices.add(error.status ? error.message : "The server does not answer. Trying again.");
-    if (error.status === 404) view = [];
+    if (!isCurrent()) return;
+    if (error.status === 401) return askForKey();
+    if (error.status === 400 || error.status === 404) {
+      own.loadedAt = null;
+      $("view").replaceChildren();
+    }
+    showAsStale(error.status ? error.message : NO_ANSWER);
   }
-  if (own !== turn) return;
-  if (view) update($("view"), el("main", view));
-  update($("notices"), el("div", [...notices].filter(Boolean).map((words) => el("p.notice", words))));
-  $("leave").hidden = !sessionStorage.getItem("key");
   timer = setTimeout(() => document.hidden || refresh(), POLL_MS);
 }
 
 function askForKey() {
-  $("refusal").textContent = sessionStorage.getItem("key") ? "The server does not know that key." : "";
-  sessionStorage.removeItem("key");
+  $("refusal").textContent = savedKey() ? "The server does not know that key." : "";
+  forgetKey();
   ["view", "notices", "team"].forEach((id) => $(id).replaceChildren());
   [$("login").hidden, $("leave").hidden] = [false, true];
   $("key").focus();
 }
 
-/** A link may bring the key. Browsers send a fragment to no server, and it is taken out of the address at once. */
-function takeKeyFromAddress() {
-  const [, key] = location.hash.match(/^#key=([!-~]+)$/) ?? [];
-  if (!key) return;
-  sessionStorage.setItem("key", key);
-  history.replaceState(null, "", location.pathname);
-  $("login").hidden = true;
-}
-
-function startAfresh() {
-  takeKeyFromAddress();
-  remembered.clear();
-  complaint = "";
-  return refresh();
+/** Takes the last view away at once, so that nobody mistakes it for the one that the address names. */
+function openAddress() {
+  const key = takeKeyFromAddress();
+  if (key) saveKey(key);
+  const own = { address: readAddress(), turn: 0, reader: new Reader(() => own === visit && showAsStale(NO_ANSWER)) };
+  visit = own;
+  if (own.address.list) lastList = listAddress(own.address.list);
+  [$("login").hidden, $("leave").hidden] = [true, !savedKey()];
+  $("notices").replaceChildren();
+  $("view").replaceChildren(el("p.soft", "Loading…"));
+  scrollTo(0, 0);
+  refresh();
 }
 
 async function act(button) {
-  const { action } = button.dataset;
-  if (action === "cancel" && !confirm("Cancel this job? Its finished rows are kept.")) return;
-  clearTimeout(timer);
-  turn++;
+  const own = visit;
   button.disabled = true;
+  let outcome;
   try {
-    const batch = await call(`batches/${place().job}/${action}`, "POST");
-    location.hash = `job/${batch.id.replace("batch_", "")}`;
-    complaint = "";
+    outcome = await ACTIONS[button.dataset.action](button.dataset);
   } catch (error) {
-    complaint = error.message;
+    outcome = { notice: error.status ? error.message : "The server did not answer, so that may not have been done." };
   }
-  await refresh();
+  button.disabled = false;
+  if (own !== visit) return;
+  own.actionNotice = outcome?.notice;
+  if (outcome?.job) location.hash = jobAddress(outcome.job);
+  else refresh();
+}
+
+function applyFilter(form) {
+  const address = listAddress(Object.fromEntries([...new FormData(form)].map(([name, value]) => [name, value.trim()])));
+  if (address === (location.hash || "#")) openAddress();
+  else location.hash = address;
 }
 
 $("login").addEventListener("submit", (event) => {
   event.preventDefault();
-  sessionStorage.setItem("key", $("key").value.trim().replace(/[^!-~]/g, "?")); // A header can hold no others.
-  [$("key").value, $("login").hidden] = ["", true];
-  startAfresh();
+  saveKey($("key").value.trim().replace(/[^!-~]/g, "?")); // A header can hold no others.
+  $("key").value = "";
+  openAddress();
 });
 $("leave").addEventListener("click", () => {
-  sessionStorage.removeItem("key");
-  startAfresh();
+  forgetKey();
+  openAddress();
 });
 $("view").addEventListener("click", ({ target }) => target.dataset.action && act(target));
-addEventListener("hashchange", startAfresh);
+$("view").addEventListener("submit", (event) => {
+  event.preventDefault();
+  applyFilter(event.target);
+});
+addEventListener("hashchange", openAddress);
 document.addEventListener("visibilitychange", () => document.hidden || refresh());
-startAfresh();
+history.scrollRestoration = "manual";
+openAddress();
