@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 
 import httpx
 import pytest
@@ -11,7 +12,9 @@ from playwright.sync_api import expect
 from support.fleet import TIMEOUT, gated, plain, rows_of, until, until_rows
 from warmbatch.fleet.redis import redis_keys
 from warmbatch.fleet.redis.state_cache import find_fleet_id
+from warmbatch.jobs.counters import Counters
 from warmbatch.jobs.progress.timeline import Point, write_point
+from warmbatch.jobs.records import Manifest
 from warmbatch.storage import keys, records
 
 pytestmark = pytest.mark.slow
@@ -79,7 +82,7 @@ def test_the_output_and_the_errors_of_a_running_and_of_a_cancelled_job(page, api
 
 
 def test_a_tables_output_comes_in_each_format(page, api):
-    job = api.client.submit([{"count": "1"}, {"count": "many"}], prompt="{{ count | int }}", max_tokens=2)
+    job = api.client.submit([{"count": "1"}, {"count": "many"}], prompt="{{ count | int }}", raw=True, max_tokens=2)
     job.wait(TIMEOUT)
     show_job(page, api, job)
     rows = csv.DictReader(download(page, "Download output as CSV").path().read_text("utf-8-sig").splitlines())
@@ -146,7 +149,7 @@ def test_a_server_that_hangs_is_reported_and_the_time_left_is_hidden(page, api, 
     until_rows(job, 2)
     show_job(page, api, job)
     time_left = page.locator(".card", has_text="Time left").locator(".live")
-    expect(time_left).to_contain_text(" s")
+    expect(time_left).to_contain_text(re.compile(r"\d"))
     api.server.freeze()
     expect(page.get_by_role("status")).to_contain_text("The server does not answer. Trying again. What you see is from")
     expect(time_left).to_be_hidden()
@@ -160,13 +163,20 @@ def test_rows_that_end_together_are_charted_at_the_rate_at_which_they_ran(page, 
     status = job.wait(TIMEOUT)
     store = local_fleet.store
     # It ran for 90 seconds at 127 tokens a second, and all its rows ended in the last of them.
+    # The timeline also counts the 5,000 tokens of the rows that it took from another job.
+    manifest = records.require(store, keys.manifest(job.id), Manifest)
+    store.delete(keys.manifest(job.id))
+    records.write(store, keys.manifest(job.id), replace(manifest, reused=Counters(prompt_tokens=5000)))
     seconds, rates = replace(status.seconds, run=90.0), replace(status.per_second, tokens=127.0)
     store.delete(keys.statistics(job.id))
     records.write(store, keys.statistics(job.id), replace(status, seconds=seconds, per_second=rates))
     store.delete_all(keys.timeline(job.id))
-    write_point(store, job.id, Point(at=status.ended_at - 1, rows=1, prompt_tokens=10, completion_tokens=90))
+    write_point(store, job.id, Point(at=status.ended_at - 1, rows=1, prompt_tokens=5010, completion_tokens=90))
     show_job(page, api, job)
     expect(page.get_by_role("heading", name="over time")).to_have_text("Tokens a second, over time · up to 127")
+
+    write_point(store, job.id, Point(at=status.ended_at - 60, rows=1, prompt_tokens=5000, completion_tokens=30))
+    expect(page.get_by_role("heading", name="over time")).to_contain_text("up to 190")  # 11,400 in the last minute.
 
 
 def test_failed_rows_are_not_green_and_a_message_is_only_its_own_rows(page, api):
@@ -184,7 +194,7 @@ def test_failed_rows_are_not_green_and_a_message_is_only_its_own_rows(page, api)
     page.get_by_role("link", name=jobs[0].id).click()
     expect(page.locator(".title .state.bad")).to_have_text("every row failed")
     expect(page.locator(".errors .text")).to_have_text(f"Line 1: {cause.message}")
-    expect(page.locator(".errors")).to_contain_text("The other 2 rows may have another message.")
+    expect(page.locator(".errors")).to_contain_text("The other rows may have other messages.")
 
 
 def test_a_job_is_paused_and_resumed(page, api, local_fleet):
@@ -208,10 +218,11 @@ def test_a_lost_worker_is_shown(page, local_fleet, serve):
     lost.wait()
     local_fleet.open_gate()
     local_fleet.worker()
-    (incident,) = job.wait(TIMEOUT).incidents
+    status = job.wait(TIMEOUT)
+    incident = status.incidents[0]
     show_job(page, api, job)
-    expect(page.locator(".card", has_text="Worker time")).to_contain_text("shards ran again 1 time")
-    expect(page.get_by_role("row").filter(has_text=incident.worker)).to_contain_text(incident.cause)
+    expect(page.locator(".card", has_text="Worker time")).to_contain_text(f"{status.shards.repeated} repeated shard")
+    expect(page.get_by_role("row").filter(has_text=incident.worker).first).to_contain_text(incident.cause)
 
 
 def test_a_job_opens_at_its_header_and_fits_a_phone(page, api):

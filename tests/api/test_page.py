@@ -73,7 +73,7 @@ def test_from_the_key_and_the_empty_page_to_cancel_and_retry(page, local_fleet, 
     expect(page.locator(".rows tbody tr").first.locator(".text")).to_have_text([HOSTILE, HOSTILE])
     shown.to_contain_text("unsupported_parameter")
     shown.to_contain_text("Prefix saving")
-    until(lambda: api.http.get(f"/batches/{job.id}/timeline").json())
+    expect(page.locator("svg.chart")).to_be_visible()
     page.get_by_role("button", name="Cancel").click()
     expect(page.locator(".state")).to_have_text("cancelled")
     expect(page.locator("svg.chart")).to_be_visible()
@@ -182,7 +182,7 @@ def test_a_schedule_shows_its_missed_runs_and_leads_to_a_failed_one(page, local_
     (table := tmp_path / "counts.csv").write_text("count\nmany\n")
     (recipe := tmp_path / "facts.yaml").write_text(RECIPE)
     leap_day = ("--cron", "0 0 29 2 *")
-    job_options = ("--model", "echo", "--prompt", "{{ count | int }}")
+    job_options = ("--model", "echo", "--prompt", "{{ count | int }}", "--raw")
     assert warmbatch("schedule", "add", "counting", table, *leap_day, *job_options).status == 0
     assert warmbatch("schedule", "add", "nightly", recipe, *leap_day).status == 0
     schedule = latest_definition(local_fleet.store, "counting")

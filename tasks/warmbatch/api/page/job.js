@@ -61,7 +61,7 @@ function facts(job, retries) {
 function tiles(job) {
   const { rows, tokens, per_second: rates } = job;
   const saving = tokens.prompt && Math.max(0, 1 - tokens.prompt_computed / tokens.prompt);
-  const repeated = job.shards.repeated ? `shards ran again ${counted(job.shards.repeated, "time")}` : "no shard ran again";
+  const repeated = job.shards.repeated ? counted(job.shards.repeated, "repeated shard") : "no shard ran again";
   return el(
     "div.tiles",
     el("div.card", el("span.soft", "Rows"), el("strong", count(rows.succeeded)), progress(job)),
@@ -104,7 +104,7 @@ function errorTable(job) {
     [el("code", cause.code), el("small", cause.param)],
     [
       text(cause.line ? `${job.table ? "Row" : "Line"} ${count(cause.line)}: ${cause.message}` : cause.message),
-      cause.line && cause.rows > 1 && el("small", `The other ${counted(cause.rows - 1, "row")} may have another message. Download the errors to see each.`),
+      cause.line && cause.rows > 1 && el("small", "The other rows may have other messages. Download the errors to see each."),
     ],
   ];
   return table(["Rows", "Cause", "First example"], job.failures.map(cells));

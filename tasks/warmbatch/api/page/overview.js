@@ -73,7 +73,7 @@ function filterForm(list) {
   return el(
     "form.filter",
     field("Label or id", input("label", "name=value, a part of one, or batch_ID")),
-    field("Model", input("model", "a part of its name")),
+    field("Model", input("model", "any")),
     field("State", Object.assign(el("select", ["", ...STATES].map(option)), { name: "state" })),
     el("button", "Filter"),
     isFiltered(list) && link("#", "Clear"),
