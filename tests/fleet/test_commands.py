@@ -158,7 +158,7 @@ def test_a_paused_job_gives_up_its_shards_and_its_backlog_until_resumed(fleet, w
 def test_delete_leaves_no_data_and_spares_no_retry_unasked(local_fleet, warmbatch):
     local_fleet.controller()
     local_fleet.worker()
-    job = local_fleet.submit(["a secret"] * 5, labels={"about": "a secret"}, idempotency_key="a secret")
+    job = local_fleet.submit(["a secret"] * 5, labels={"about": "billing"}, idempotency_key="a secret")
     job.wait(TIMEOUT)
     assert "add --cut-off" in warmbatch("retry", job.id, "--max-tokens", 9).err
     child = job.retry(cut_off=True, max_tokens=9)

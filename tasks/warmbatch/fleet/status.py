@@ -22,7 +22,6 @@ from warmbatch.jobs.records import JobEnd, JobRecord, Manifest
 from warmbatch.jobs.runner.pinning import read_pin
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
-from warmbatch_worker.result import RunningRows
 
 
 def read_status(store: Store, cache: StateCache | None, job: JobRecord, with_details: bool = True) -> Status:
@@ -72,8 +71,7 @@ def read_status(store: Store, cache: StateCache | None, job: JobRecord, with_det
     summary = progress.summary()
     summary.merge(ResultSummary(manifest.kept))
     total = sum(map(bool, manifest.shard_rows))
-    shards = cached.running_shards(now) & progress.partial.keys()
-    running_rows = sum((progress.partial[shard].running for shard in shards), RunningRows())
+    running_rows = cached.running_rows(now)
     # A local run stores its attempts in advance.
     repeated, incidents = read_incidents(store, job.id) if job_flags and total else (0, [])
     status = unfinished_status(

@@ -245,7 +245,11 @@ class Controller:
             active.timeline_began = now
             active.last_point = timeline.Point(at=now, rows=0, prompt_tokens=0, completion_tokens=0)
         min_seconds = self._timings.timeline_seconds
-        if point := timeline.next_point(active.last_point, active.timeline_began, progress.counters, now, min_seconds):
+        running = active.cached.running_rows(now)
+        point = timeline.next_point(
+            active.last_point, active.timeline_began, progress.counters, running, now, min_seconds
+        )
+        if point:
             active.last_point = point
             timeline.write_point(self._store, active.id, point)
 

@@ -18,6 +18,7 @@ from warmbatch.jobs.records import FORMAT
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.record import Record
+from warmbatch_worker.result import RunningRows
 
 # These name the leases that are not on a shard.
 SHARDING_LEASE = "cutting"  # A submitter is storing the job's input.
@@ -73,6 +74,10 @@ class CachedJob:
 
     def running_shards(self, now: float) -> set[int]:
         return {int(name) for name in self.holders if name.isdecimal() and self.is_held(name, now)}
+
+    def running_rows(self, now: float) -> RunningRows:
+        reports = self.progress.partial if self.progress else {}
+        return sum((reports[shard].running for shard in self.running_shards(now) & reports.keys()), RunningRows())
 
     def free_shards(self, now: float) -> Iterator[int]:
         """Yield the unfinished shards that no worker holds."""

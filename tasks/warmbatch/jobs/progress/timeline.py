@@ -6,6 +6,7 @@ from warmbatch.jobs.counters import Counters
 from warmbatch.jobs.deletion import purge_if_deleted
 from warmbatch.storage import keys
 from warmbatch.storage.store.base import Store
+from warmbatch_worker.result import RunningRows
 
 _SHARE_OF_AGE = 1 / 60  # With this, a job that takes a day has about 400 points.
 
@@ -17,11 +18,20 @@ class Point(NamedTuple):
     completion_tokens: int
 
 
-def next_point(last: Point, began: float, counters: Counters, now: float, min_seconds: float) -> Point | None:
+def next_point(
+    last: Point, began: float, counters: Counters, running: RunningRows, now: float, min_seconds: float
+) -> Point | None:
     """Return a new point if one is due. Points get further apart as the job gets older."""
-    if counters.rows <= last.rows or now - last.at < max(min_seconds, (now - began) * _SHARE_OF_AGE):
+    point = Point(
+        at=now,
+        rows=counters.rows,
+        # The tokens of running rows are lost with their worker, and the sums must not fall.
+        prompt_tokens=max(last.prompt_tokens, counters.prompt_tokens + running.prompt_computed),
+        completion_tokens=max(last.completion_tokens, counters.completion_tokens + running.completion_tokens),
+    )
+    if point[1:] <= last[1:] or now - last.at < max(min_seconds, (now - began) * _SHARE_OF_AGE):
         return None
-    return Point(now, counters.rows, counters.prompt_tokens, counters.completion_tokens)
+    return point
 
 
 def write_point(store: Store, job_id: str, point: Point) -> None:
