@@ -1,16 +1,21 @@
-"""Passwords, TLS and Sentinel, for our own client and for Celery's."""
+"""Logins, TLS and failovers, for our own client and for Celery's."""
 
-from contextlib import ExitStack
+import re
+from contextlib import ExitStack, suppress
+from pathlib import Path
 from urllib.parse import quote
 
 import pytest
 import redis
 import trustme
+from kombu.exceptions import OperationalError
 
 from support import servers
 from support.fleet import TIMEOUT, Fleet, gated, plain, until, until_rows
 from warmbatch import Client, Refused
+from warmbatch.doctor import check_redis
 from warmbatch.fleet import queues
+from warmbatch.fleet.redis import redis_keys
 from warmbatch.fleet.redis.broker import Broker
 
 PASSWORD = "p@ss;w/rd+%41"
@@ -30,6 +35,7 @@ LOGIN = f":{quote(PASSWORD, safe='')}@"
         ("rediss://host?ssl_cert_reqs=none", "always checked"),
         ("rediss://host?ssl_ca_certs=/no/such/file", "does not exist"),
         ("sentinel://a;sentinel://b", "master_name"),
+        ("sentinel://a?master_name=m&sentinel_password=hunter2&sentinel_password_file=f", "leave one out"),
     ],
 )
 def test_a_wrong_address_is_refused_without_being_quoted(url, said):
@@ -101,9 +107,11 @@ def test_a_job_outlives_a_sentinel_failover(tmp_path, tls):
         scheme = "sentinels" if tls else "sentinel"
         (password := tmp_path / "password").write_text(PASSWORD)
         url = f"{scheme}://{LOGIN * tls}127.0.0.1:{servers.free_port()};{scheme}://127.0.0.1:{sentinel.port}/1"
-        url += "?master_name=main&sentinel_password=other" + (
-            f"&ssl_ca_certs={trusted}" if tls else f"&password_file={password}"
-        )
+        (sentinel_password := tmp_path / "sentinel-password").write_text("other\n")
+        if tls:
+            url += f"?master_name=main&sentinel_password=other&ssl_ca_certs={trusted}"
+        else:
+            url += f"?master_name=main&sentinel_password_file={sentinel_password}&password_file={password}"
         fleet = stack.enter_context(Fleet(tmp_path, tmp_path / "store", master, url))
         fleet.controller()
         worker, job = fleet.worker("--max-num-seqs", 10), fleet.submit(gated(60))
@@ -112,3 +120,83 @@ def test_a_job_outlives_a_sentinel_failover(tmp_path, tls):
         fleet.open_gate()
         fleet.assert_whole(job)
         assert (state.info()["role"], len(worker.events("worker_ready"))) == ("master", 1)
+
+
+@pytest.mark.parametrize("tls", [False, True])
+def test_open_connections_leave_a_server_that_has_become_a_replica(tmp_path, tls):
+    settings, trusted = tls_settings(tmp_path) if tls else ([], None)
+    with (
+        servers.Redis(tmp_path / "old", *settings) as old,
+        servers.Redis(tmp_path / "new", *settings) as new,
+        servers.movable_address(old.port) as address,
+    ):
+        url = f"rediss://127.0.0.1:{address.port}?ssl_ca_certs={trusted}" if tls else f"redis://127.0.0.1:{address.port}"
+        broker = Broker.at(url)
+        for_commands, for_pipelines, for_scripts, app = *(broker.client() for _ in range(3)), queues.shard_app(broker)
+
+        def send():
+            app.send_task("task", queue="queue", declare=[])
+
+        def write():
+            for_commands.set("command", 1)
+            for_pipelines.pipeline().incr("pipeline").execute()
+            for_scripts.eval("return redis.call('SET', KEYS[1], 1)", 1, "script")
+
+        write()
+        send()
+        address.target_port = new.port
+        secure = {"ssl": tls, "ssl_ca_certs": trusted}
+        redis.Redis("127.0.0.1", old.port, **secure).replicaof("127.0.0.1", new.port)
+        write()
+        with suppress(OperationalError):  # The controller sends a message again in its next pass.
+            send()
+        send()
+        primary = redis.Redis("127.0.0.1", new.port, **secure)
+        assert (primary.mget("command", "pipeline", "script"), primary.llen("queue") > 0) == ([b"1"] * 3, True)
+
+
+@pytest.mark.slow
+def test_jobs_outlive_a_failover_without_sentinel(tmp_path):
+    with (
+        servers.Redis(tmp_path / "old") as old,
+        servers.Redis(tmp_path / "new") as new,
+        servers.movable_address(old.port) as address,
+        Fleet(tmp_path, tmp_path / "store", old, f"redis://127.0.0.1:{address.port}/0") as fleet,
+    ):
+        fleet.controller()
+        worker, job = fleet.worker("--max-num-seqs", 10), fleet.submit(gated(60))
+        until_rows(job, 10)
+        address.target_port = new.port
+        fleet.redis.replicaof("127.0.0.1", new.port)
+        fleet.open_gate()
+        fleet.assert_whole(job)
+        fleet.assert_whole(fleet.submit(plain(20)))
+        assert len(worker.events("worker_ready")) == 1
+
+
+def test_a_user_without_a_password_is_celerys_user_too(tmp_path):
+    with servers.Redis(tmp_path / "redis", "user batches on nopass ~* +@all") as server:
+        broker = Broker.at(f"redis://batches@127.0.0.1:{server.port}")
+        with queues.shard_app(broker).connection_for_write() as connection:
+            assert connection.default_channel.client.acl_whoami() == broker.client().acl_whoami() == "batches"
+
+
+@pytest.mark.slow
+def test_the_manuals_acl_is_enough_for_a_fleet(tmp_path):
+    manual = (Path(__file__).parents[2] / "docs/reference/fleet/operations.md").read_text()
+    rule = re.search(r"^ACL SETUSER (.*)$", manual, re.MULTILINE)[1]
+    with servers.Redis(tmp_path / "redis", f"user {rule}") as server:
+        url = f"redis://warmbatch:PASSWORD@127.0.0.1:{server.port}/1"
+        with Fleet(tmp_path, tmp_path / "store", server, url) as fleet:
+            fleet.controller()
+            fleet.worker()
+            fleet.assert_whole(fleet.submit(plain(30)))
+            assert "runs scripts" in check_redis(url)
+            assert fleet.redis.execute_command("ACL", "LOG") == []
+
+
+def test_every_key_is_one_that_the_manuals_acl_allows():
+    members = [member for name, member in vars(redis_keys).items() if not name.startswith("_")]
+    names = [each(*["x"] * each.__code__.co_argcount) if callable(each) else each for each in members]
+    assert names
+    assert [name for name in names if not name.startswith("warmbatch")] == []

@@ -2,10 +2,12 @@
 
 import http.client
 import os
+import select
 import socket
+import socketserver
 import sys
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -113,11 +115,38 @@ class Exchange(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def proxy(upstream_port):
+def proxy(upstream_port, tls_context=None):
     with ThreadingHTTPServer(("127.0.0.1", 0), Exchange) as server:
+        if tls_context:
+            server.socket = tls_context.wrap_socket(server.socket, server_side=True)
         server.upstream_port = upstream_port
         server.fault = lambda exchange: False
         server.handle_error = lambda *_: None  # Clients may hang up half-way.
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
+class _Relay(socketserver.BaseRequestHandler):
+    def handle(self):
+        with suppress(OSError), socket.create_connection(("127.0.0.1", self.server.target_port)) as target:
+            other = {self.request: target, target: self.request}
+            while True:
+                for source in select.select(list(other), [], [])[0]:
+                    if not (data := source.recv(2**16)):
+                        return
+                    other[source].sendall(data)
+
+
+@contextmanager
+def movable_address(target_port):
+    """Yield what stands for a name in DNS: new connections go to its `target_port`, and open ones stay as they are."""
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), _Relay) as server:
+        server.daemon_threads = True
+        server.target_port = target_port
+        server.port = server.server_address[1]
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         try:
             yield server

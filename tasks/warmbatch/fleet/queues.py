@@ -7,14 +7,27 @@ from collections.abc import Callable
 from typing import Any
 
 from celery import Celery
+from kombu.transport import redis as redis_transport
 
 from warmbatch.errors import safe_message
 from warmbatch.fleet.events import log_warning
 from warmbatch.fleet.redis.broker import Broker
+from warmbatch.fleet.redis.failover import PrimaryConnection, PrimaryTlsConnection
 
 # A worker drops a task that it does not know, so names and arguments never change.
 RUN_SHARD = "warmbatch.run_shard"  # (job_id, shard)
 SUBMIT = "warmbatch.submit"
+
+
+class _PrimaryChannel(redis_transport.Channel):  # type: ignore[misc]
+    connection_class = PrimaryConnection
+    connection_class_ssl = PrimaryTlsConnection
+
+
+class PrimaryTransport(redis_transport.Transport):  # type: ignore[misc]
+    """Kombu's transport for Redis, with connections that follow a failover."""
+
+    Channel = _PrimaryChannel
 
 
 def celery_app(broker: Broker, **transport: Any) -> Any:
@@ -35,6 +48,8 @@ def celery_app(broker: Broker, **transport: Any) -> Any:
         worker_enable_prefetch_count_reduction=False,
         worker_cancel_long_running_tasks_on_connection_loss=False,
     )
+    if not broker.has_sentinels:
+        app.conf.broker_transport = f"{__name__}:{PrimaryTransport.__name__}"
     return app
 
 

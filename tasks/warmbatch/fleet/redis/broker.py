@@ -13,13 +13,14 @@ from redis.retry import Retry
 from redis.sentinel import Sentinel
 
 from warmbatch.errors import BrokerError
+from warmbatch.fleet.redis.failover import PrimaryConnection, PrimaryTlsConnection
 from warmbatch.secret_files import SecretFiles
 from warmbatch_worker.errors import Refused, WarmbatchError, first_line
 from warmbatch_worker.options import option_name
 
 _PORTS = {"redis": 6379, "rediss": 6379, "sentinel": 26379, "sentinels": 26379}
 _TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
-_SENTINEL_OPTIONS = ("master_name", "sentinel_username", "sentinel_password")
+_SENTINEL_OPTIONS = ("master_name", "sentinel_username", "sentinel_password", "sentinel_password_file")
 # Without these, a server that vanishes hangs a call, or leaves an idle worker on a dead connection for hours.
 _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
 _SOCKET = {
@@ -95,21 +96,24 @@ class Broker:
         else:
             settings |= {"username": self.username, "password": self.password}
         settings["retry"] = Retry(NoBackoff(), 1)  # This covers a pooled connection that a restart has closed.
-        if not self._has_sentinels:
-            return redis.Redis(*self.servers[0], **settings)
+        if not self.has_sentinels:
+            client = redis.Redis(*self.servers[0], **settings)
+            client.connection_pool.connection_class = PrimaryTlsConnection if self._tls else PrimaryConnection
+            return client
         sentinels = Sentinel(self.servers, sentinel_kwargs=self._sentinel_settings, **settings)
-        client: redis.Redis = sentinels.master_for(self.options["master_name"])
-        return client
+        master: redis.Redis = sentinels.master_for(self.options["master_name"])
+        return master
 
     def celery_settings(self, **transport: Any) -> dict[str, Any]:
-        scheme = "sentinel" if self._has_sentinels else "redis"
-        login = f"{quote(self.username or '', safe='')}:{quote(self.password, safe='')}@" if self.password else ""
-        if self._has_sentinels:
+        scheme = "sentinel" if self.has_sentinels else "redis"
+        if self.has_sentinels:
             transport |= {"master_name": self.options["master_name"], "sentinel_kwargs": self._sentinel_settings}
-        query = ""
+        login = query = ""
         if "password_file" in self.options:
             CeleryLogin.source = self._file_login()
             query = f"?credential_provider={__name__}.{CeleryLogin.__name__}"
+        elif self.username or self.password:
+            login = f"{quote(self.username or '', safe='')}:{quote(self.password or '', safe='')}@"
         return {
             "broker_url": ";".join(f"{scheme}://{login}{_address(*at)}/{self.database}{query}" for at in self.servers),
             "broker_use_ssl": self._tls,
@@ -127,7 +131,7 @@ class Broker:
         return BrokerError(f"{what}: {first_line(error)}; check the server and {option_name('broker')}.")
 
     @property
-    def _has_sentinels(self) -> bool:
+    def has_sentinels(self) -> bool:
         return self.scheme.startswith("sentinel")
 
     @property
@@ -139,7 +143,10 @@ class Broker:
 
     @property
     def _sentinel_settings(self) -> dict[str, Any]:
-        login = {name: self.options.get(f"sentinel_{name}") for name in ("username", "password")}
+        username = self.options.get("sentinel_username")
+        login: dict[str, Any] = {"username": username, "password": self.options.get("sentinel_password")}
+        if "sentinel_password_file" in self.options:
+            login = {"credential_provider": FileLogin(username, Path(self.options["sentinel_password_file"]))}
         return {**_SOCKET, **login, **self._tls, "ssl": bool(self._tls), "retry": Retry(NoBackoff(), 0)}
 
     def _file_login(self) -> FileLogin:
@@ -149,7 +156,7 @@ class Broker:
         known: list[str] = []
         if self._tls:
             known += ["ssl_cert_reqs", *_TLS_FILES]
-        if self._has_sentinels:
+        if self.has_sentinels:
             known += _SENTINEL_OPTIONS
         known.append("password_file")
         if self.options.keys() - known:
@@ -167,11 +174,15 @@ class Broker:
                 raise Refused(f"The {name} file in {option_name('broker')} does not exist; check its path.")
         if "password_file" in self.options and self.password:
             raise Refused(f"{option_name('broker')} has both a password and a password_file; leave one out.")
-        if self._has_sentinels and "master_name" not in self.options:
+        if {"sentinel_password", "sentinel_password_file"} <= self.options.keys():
+            raise Refused(
+                f"{option_name('broker')} has both a sentinel_password and a sentinel_password_file; leave one out."
+            )
+        if self.has_sentinels and "master_name" not in self.options:
             raise Refused(
                 f"A Sentinel address needs the master's name; end {option_name('broker')} with ?master_name=NAME."
             )
-        if len(self.servers) > 1 and not self._has_sentinels:
+        if len(self.servers) > 1 and not self.has_sentinels:
             raise Refused(f"{option_name('broker')} names several servers, which only sentinel:// can; give one.")
 
 
