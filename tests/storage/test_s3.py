@@ -4,13 +4,17 @@ import gzip
 import json
 import random
 import socket
+import ssl
 from contextlib import nullcontext
 
 import pytest
+import trustme
+import urllib3
 
+from support import servers
 from support.batches import answers, chat, completion, write_batch
 from warmbatch import backoff
-from warmbatch.errors import StoreError
+from warmbatch.errors import StoreError, Unreachable
 from warmbatch.storage.addresses import file_at, store_at
 from warmbatch.storage.s3 import client
 from warmbatch_worker.errors import Refused
@@ -69,9 +73,10 @@ def test_uploads_suit_a_store_that_takes_no_new_checksums(s3, size):
         lambda exchange: exchange.hang_up(),
         lambda exchange: exchange.refuse(503, "SlowDown"),
         lambda exchange: exchange.refuse(409, "ConditionalRequestConflict"),
+        lambda exchange: exchange.refuse(400, "ThrottlingException"),
         lose_the_reply,
     ],
-    ids=["unreachable", "busy", "conflict", "lost-reply"],
+    ids=["unreachable", "busy", "conflict", "throttled", "lost-reply"],
 )
 def test_a_write_rides_out_a_fault_and_knows_whose_it_is(s3, fault):
     store = store_at(s3.url)
@@ -79,6 +84,34 @@ def test_a_write_rides_out_a_fault_and_knows_whose_it_is(s3, fault):
         s3.fault = at_first(3, fault)
         assert (store.create("key", [content]), s3.fault.left) == (created, 0)
     assert s3.content("key") == b"first"
+
+
+def test_a_write_has_lost_to_an_object_that_is_deleted_before_it_can_be_looked_at(s3):
+    store = store_at(s3.url)
+    store.create("key", [b"first"])
+
+    def delete_first(exchange):
+        if exchange.command == "HEAD":
+            s3.client.delete_object(Bucket=s3.bucket, Key="key")
+        return False
+
+    s3.fault = delete_first
+    assert (store.create("key", [b"second"]), store.get("key")) == (False, None)
+
+
+@pytest.mark.parametrize(("equal_parts", "mebibytes"), [(5000, [5, 5, 5, 1]), (1, [5, 10, 1])])
+@pytest.mark.parametrize("piece", [3 * 2**20, 16 * 2**20])
+def test_parts_have_one_size_however_they_are_written_until_they_must_grow(
+    s3, monkeypatch, piece, equal_parts, mebibytes
+):
+    monkeypatch.setattr(client.ObjectWriter, "EQUAL_PARTS", equal_parts)
+    content, sizes = (2 * LARGE)[: 16 * 2**20], []
+    s3.fault = lambda exchange: "partNumber" in exchange.path and sizes.append(len(exchange.body) / 2**20)
+    with client.ObjectWriter(client.Bucket(s3.bucket), "out") as upload:
+        for start in range(0, len(content), piece):
+            upload.write(content[start : start + piece])
+        upload.finish()
+    assert (sizes, s3.content("out") == content) == (mebibytes, True)
 
 
 def test_an_upload_whose_last_reply_is_lost_has_succeeded(s3):
@@ -111,6 +144,61 @@ def test_a_download_carries_on_where_it_broke_unless_the_object_changed(s3, repl
         file_at(f"{s3.url}/in").open() as stream,
     ):
         assert (stream.read(), s3.fault.left) == (LARGE, 0)
+
+
+def test_a_download_carries_on_after_a_tls_error(s3, monkeypatch):
+    s3.client.put_object(Bucket=s3.bucket, Key="in", Body=LARGE)
+    read, errors = urllib3.HTTPResponse.read, [urllib3.exceptions.SSLError("bad record mac")]
+
+    def read_or_fail(response, *arguments, **options):
+        if response.tell() > 2**20 and errors:
+            raise errors.pop()
+        return read(response, *arguments, **options)
+
+    monkeypatch.setattr(urllib3.HTTPResponse, "read", read_or_fail)
+    with file_at(f"{s3.url}/in").open() as stream:
+        assert (stream.read() == LARGE, errors) == (True, [])
+
+
+@pytest.mark.parametrize(
+    ("host", "bundle", "complaint"),
+    [
+        ("127.0.0.1", "ours.pem", None),
+        ("127.0.0.1", "other.pem", "certificate is not trusted"),
+        ("another.example", "ours.pem", "certificate is not trusted"),
+        ("127.0.0.1", "missing.pem", "authorities is missing"),
+    ],
+)
+def test_a_certificate_that_cannot_be_verified_is_no_outage(s3, tmp_path, monkeypatch, host, bundle, complaint):
+    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert(host).configure_cert(context)
+    authority.cert_pem.write_to_path(tmp_path / "ours.pem")
+    trustme.CA().cert_pem.write_to_path(tmp_path / "other.pem")
+    with servers.proxy(s3.upstream_port, context) as secure:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"https://127.0.0.1:{secure.server_port}")
+        monkeypatch.setenv("AWS_CA_BUNDLE", str(tmp_path / bundle))
+        with pytest.raises(StoreError, match=complaint) if complaint else nullcontext() as raised:
+            assert client.Bucket(s3.bucket).put("key", b"", create_only=True)
+    assert not (raised and isinstance(raised.value, Unreachable))
+
+
+def test_a_login_that_is_sent_to_s3_in_place_of_sts_is_refused_by_name(s3, tmp_path, monkeypatch):
+    (token := tmp_path / "token").write_text("a token")
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    monkeypatch.setenv("AWS_WEB_IDENTITY_TOKEN_FILE", str(token))
+    monkeypatch.setenv("AWS_ROLE_ARN", "arn:aws:iam::123456789012:role/warmbatch")
+    s3.fault = lambda exchange: exchange.refuse(405, "MethodNotAllowed")
+    with pytest.raises(Refused, match=r"AssumeRoleWithWebIdentity failed \(405\)"):
+        store_at(s3.url)
+
+
+def test_a_directory_bucket_is_refused_as_a_store_before_any_request(s3):
+    requests = []
+    s3.fault = requests.append
+    with pytest.raises(Refused, match="directory bucket"):
+        store_at("s3://jobs--usw2-az1--x-s3/store")
+    assert requests == []
 
 
 def test_a_store_that_ignores_create_only_writes_is_refused(s3, run):

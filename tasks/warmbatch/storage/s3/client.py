@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, BinaryIO, TypeVar
 
+import urllib3
 from botocore import exceptions
 from botocore.config import Config
 
@@ -35,8 +36,27 @@ _CONFIG = Config(
     response_checksum_validation="when_required",
 )
 _FAIL_FAST_CONFIG = Config(connect_timeout=3, read_timeout=10)
-_BROKEN_CONNECTION = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError)
+_BROKEN_CONNECTION = (
+    exceptions.ConnectionError,
+    exceptions.HTTPClientError,
+    exceptions.IncompleteReadError,
+    urllib3.exceptions.SSLError,  # botocore does not wrap it while a body is read.
+)
 _TRANSIENT_STATUSES = (408, 409, 429, 500, 502, 503, 504)  # 409 is a race between two writes that has no winner yet.
+# These may come with the status 400, also from the services behind S3 that hold keys or give out credentials.
+_TRANSIENT_CODES = (
+    "BandwidthLimitExceeded",
+    "IDPCommunicationError",
+    "KMS.ThrottlingException",
+    "PriorRequestNotComplete",
+    "RequestLimitExceeded",
+    "RequestThrottled",
+    "RequestTimeout",
+    "SlowDown",
+    "Throttling",
+    "ThrottlingException",
+    "TooManyRequestsException",
+)
 _WRITER = "warmbatch-writer"
 
 
@@ -110,7 +130,12 @@ class Bucket:
 
     def _was_written_by(self, key: str, writer: str) -> bool:
         """Return whether the object is ours. A refusal may answer the repeat of a write whose reply was lost."""
-        metadata = self._call("head_object", key)["Metadata"]
+        try:
+            metadata = self._call("head_object", key)["Metadata"]
+        except _Rejected as error:
+            if error.code not in ("404", "NoSuchKey"):
+                raise
+            return False  # It has been deleted since.
         return any((name.lower(), value) == (_WRITER, writer) for name, value in metadata.items())
 
     def _call(self, operation: str, key: str, **arguments: Any) -> Any:
@@ -130,18 +155,35 @@ class Bucket:
                 self._backoff.note_answer()
                 return reply
             except exceptions.ClientError as error:
-                code = error.response["Error"].get("Code", "")
-                cause = f"{error.response['Error'].get('Message', '').rstrip('.')} ({code})"
                 status = error.response["ResponseMetadata"]["HTTPStatusCode"]
-                if status not in _TRANSIENT_STATUSES and code != "RequestTimeout":
+                details = error.response.get("Error", {})  # A reply in another service's format has none.
+                code = details.get("Code") or str(status)
+                message = details.get("Message") or f"{error.operation_name} failed"
+                cause = f"{message.rstrip('.')} ({code})"
+                if status not in _TRANSIENT_STATUSES and code not in _TRANSIENT_CODES:
                     self._backoff.note_answer()
                     fix = "check the address, the credentials and the bucket's policy"
                     raise _Rejected(f"{what}: {cause}; {fix}.", code) from error
             except _BROKEN_CONNECTION as error:
+                if reason := _certificate_problem(error):
+                    raise StoreError(f"{what}: {reason}; check the address and AWS_CA_BUNDLE.") from error
                 cause = first_line(error)
             except exceptions.BotoCoreError as error:
                 raise StoreError(f"{what}: {first_line(error)}; check the address and the AWS_* variables.") from error
         raise Unreachable(f"{what}: {cause}; check the server and AWS_ENDPOINT_URL, then run the same command again.")
+
+
+def _certificate_problem(error: Exception) -> str | None:
+    """Return why the server's certificate cannot be verified, if that is the error. Waiting would not mend it."""
+    if not isinstance(error, exceptions.SSLError):
+        return None
+    text = str(error)
+    if "CERTIFICATE_VERIFY_FAILED" in text or "doesn't match" in text:
+        reason = text.partition("certificate verify failed: ")[2].partition(" (")[0].rstrip(".")
+        return f"its certificate is not trusted ({reason or 'it is for another host'})"
+    if "No such file" in text or "NO_CERTIFICATE_OR_CRL_FOUND" in text:
+        return "the file of trusted authorities is missing or holds no certificate"
+    return None
 
 
 def _body(content: bytes) -> dict[str, Any]:
@@ -194,6 +236,7 @@ class ObjectWriter(io.RawIOBase):
     """A stream that writes an object of any size, which replaces what is at its key only when it is finished."""
 
     PART_BYTES = 16 * 2**20
+    EQUAL_PARTS = 5000
 
     def __init__(self, bucket: Bucket, key: str) -> None:
         self._bucket = bucket
@@ -208,8 +251,7 @@ class ObjectWriter(io.RawIOBase):
 
     def write(self, data: Any) -> int:
         self._buffer += data
-        # Parts grow, because there may be only 10,000 of them.
-        if len(self._buffer) >= self.PART_BYTES * (1 + len(self._parts) // 500):
+        while len(self._buffer) >= self._next_part_bytes():
             self._send_part()
         return len(data)
 
@@ -240,11 +282,17 @@ class ObjectWriter(io.RawIOBase):
             self._id = None
         super().close()
 
+    def _next_part_bytes(self) -> int:
+        """Cloudflare R2 takes only parts of one size. Late ones grow all the same, since there may be only 10,000."""
+        late_parts = len(self._parts) - self.EQUAL_PARTS
+        return self.PART_BYTES if late_parts < 0 else self.PART_BYTES * (2 + late_parts // 125)
+
     def _send_part(self) -> None:
         if self._id is None:
             self.begin()
         number = len(self._parts) + 1
-        content = _body(bytes(self._buffer))
+        size = self._next_part_bytes()
+        content = _body(bytes(memoryview(self._buffer)[:size]))
         reply = self._bucket._call("upload_part", self._key, UploadId=self._id, PartNumber=number, **content)
         self._parts.append({"PartNumber": number, "ETag": reply["ETag"]})
-        self._buffer.clear()
+        del self._buffer[:size]

@@ -8,6 +8,8 @@ from warmbatch.storage.s3.client import Bucket
 from warmbatch.storage.store.base import PROBE_KEY
 from warmbatch_worker.errors import Refused
 
+_DIRECTORY_BUCKET_SUFFIXES = ("--x-s3", "--xa-s3")  # The second is for their access points.
+
 
 class S3Store:
     def __init__(self, bucket: Bucket, prefix: str) -> None:
@@ -18,6 +20,11 @@ class S3Store:
         return f"s3://{self._bucket.name}/{self._prefix}"
 
     def prepare(self) -> None:
+        if self._bucket.name.endswith(_DIRECTORY_BUCKET_SUFFIXES):
+            raise Refused(
+                f"{self} is in a directory bucket (S3 Express), which does not list keys in order; keep the store in "
+                "a general purpose bucket."
+            )
         if self.create(PROBE_KEY, []) and self.create(PROBE_KEY, []):
             raise Refused(
                 f"{self} ignores create-only writes (If-None-Match), so rows could be lost or doubled; use a store "
