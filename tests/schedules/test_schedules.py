@@ -1,14 +1,14 @@
 """Due times, and what is decided about each."""
 
 from datetime import datetime
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from warmbatch.fleet.schedules.cron import local_time
+from warmbatch.fleet.schedules.cron import check_cron, due_times, local_time
 from warmbatch.fleet.schedules.policy import decide
 from warmbatch.fleet.schedules.records import Launch, Schedule
 from warmbatch.fleet.schedules.status import schedule_status
@@ -121,3 +121,17 @@ def test_a_failure_still_counts_while_the_next_run_is_going(tmp_path):
     records.create_if_absent(store, keys.log_entry(keys.launches("s"), 0), Launch(error="No input."))
     seen = schedule_status(store, every)
     assert (seen.last.outcome, seen.last_ended.went_wrong) == ("starting", True)
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ("@annually", "0 0 1 1 *"),
+        ("@midnight", "0 0 * * *"),
+        ("0 0 * * FRI-SUN", "0 0 * * 5,6,0"),
+        ("0 0 * * tue,sat-sun", "0 0 * * 2,6,0"),
+        ("0 0 * * SUN-SUN", "0 0 * * 0"),
+    ],
+)
+def test_other_spellings_of_cron_mean_the_same_times(written, meant):
+    assert list(islice(due_times(check_cron(written), "UTC", 0), 9)) == list(islice(due_times(meant, "UTC", 0), 9))
