@@ -84,6 +84,17 @@ def test_every_listed_type_gives_its_logits_from_about_half_its_weights(tmp_path
     assert {kinds[name] for name in on_meta} == {"bloom", "falcon", "llama", "mistral", "qwen2", "qwen3"}
 
 
+def test_a_deepspeed_that_does_not_know_a_module_is_not_left_to_read_the_checkpoint(monkeypatch):
+    from deepspeed.module_inject.auto_tp import Loading
+
+    from warmbatch_worker.loading.parallel.deepspeed_shards import fills_every_module
+
+    qwen3, llama, knows = tiny_model("qwen3"), tiny_model("llama"), Loading.is_load_module
+    assert fills_every_module(qwen3)
+    monkeypatch.setattr(Loading, "is_load_module", lambda each: knows(each) and type(each).__name__ != "Qwen3RMSNorm")
+    assert (fills_every_module(qwen3), fills_every_module(llama)) == (False, True)
+
+
 def test_deepspeed_with_the_padded_engine_and_a_merged_adapter(split, run, output, tmp_path):
     save_adapter(tmp_path / "adapter", "lora")
     flags = "--engine", "padded", "--adapter", tmp_path / "adapter"

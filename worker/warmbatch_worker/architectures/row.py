@@ -37,7 +37,7 @@ class DeepSpeedSupport:
     """How DeepSpeed splits a model type over several ranks."""
 
     summed: tuple[str, ...]  # The injection policy: the parts of a layer whose results are summed over the ranks.
-    reads_checkpoint: bool = False  # DeepSpeed knows all its modules, so each rank can read only its own share.
+    reads_checkpoint: bool = False  # Each rank can read only its own share, if DeepSpeed knows all its modules.
     checkpoint_of_base_model: bool = False  # Its checkpoints name the weights without the base model's prefix.
     unsplittable: Callable[[Any], str | None] = lambda config: None  # Describes a configuration that cannot be split.
 

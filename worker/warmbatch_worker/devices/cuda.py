@@ -38,9 +38,12 @@ class Cuda(Device):
     def __init__(self, settings: WorkerSettings, rank: int) -> None:
         super().__init__(settings, rank)
         if not torch.cuda.is_available():
-            raise Refused(
-                f"torch finds no CUDA device; use {option_set_to('device', 'cpu')}, or install a CUDA build of torch."
-            )
+            remedy = "install a CUDA build of torch"
+            if torch.version.cuda:
+                remedy = (
+                    f"check that the card and its driver support CUDA {torch.version.cuda}, for which torch is built"
+                )
+            raise Refused(f"torch finds no CUDA device; use {option_set_to('device', 'cpu')}, or {remedy}.")
         self._check_count(torch.cuda.device_count())
         torch.cuda.set_device(rank)
         self.kind = self.description = torch.cuda.get_device_name()

@@ -46,7 +46,8 @@ def load(resolved: ResolvedConfig, source: ModelSource) -> Any:
     support = architecture.deepspeed
     assert support is not None
     options = {}
-    if support.reads_checkpoint and (files := _files_with_all_of(model, source, support)):
+    can_read_share = support.reads_checkpoint and fills_every_module(model)
+    if can_read_share and (files := _files_with_all_of(model, source, support)):
         listing = fresh_folder(resolved.settings.scratch_dir) / "checkpoints.json"
         listing.write_text(json.dumps({"type": "ds_model", "checkpoints": files, "version": 1.0}))
         options["checkpoint"] = str(listing)
@@ -67,6 +68,16 @@ def load(resolved: ResolvedConfig, source: ModelSource) -> Any:
     if resolved.uses_optimum_habana and architecture.gaudi.scoped_all_reduce:
         _scope_sums(model, deepspeed.module_inject.layers.LinearAllreduce)
     return model.eval().requires_grad_(False)
+
+
+def fills_every_module(model: Any) -> bool:
+    """Return whether this DeepSpeed reads all the model's weights from a checkpoint.
+
+    It knows modules by their names and skips the others. Releases before May 2025 do not know Qwen3's norms.
+    """
+    from deepspeed.module_inject.auto_tp import Loading
+
+    return all(Loading.is_load_module(module) for module in model.modules() if list(module.parameters(recurse=False)))
 
 
 @cache
