@@ -57,6 +57,8 @@ s3:
   # With the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. Without one, pods use their workload identity.
   existingSecret: ""
   endpoint: ""
+  stsEndpoint: "" # Where workload identity logs in, if that is not Amazon's usual address.
+  tlsSecret: "" # With the key ca.crt, for a private authority.
   region: ""
 
 hub:
@@ -71,6 +73,8 @@ redis:
   tls: false
   tlsSecret: "" # With the key ca.crt, for a private authority.
   sentinelMaster: "" # Then `host` and `port` are Sentinel's.
+  sentinelUsername: ""
+  sentinelSecret: "" # With the key `password`, if Sentinel itself asks for one. It may be `existingSecret` again.
   image: valkey/valkey:9.1.0
   resources:
     requests: {cpu: 100m, memory: 128Mi}
@@ -79,11 +83,15 @@ redis:
 controller:
   replicas: 2
   markBusyPods: true # So that idle pods go first. It needs the right to patch this namespace's pods.
+  webhooksSecret: "" # With the key webhooks.yaml, which has each team's url and secret.
+  # The limits of each child process that reads an input or runs a recipe's steps.
+  workMemoryMiB: 2048
+  workTimeout: 6h
   extraArgs: []
   env: {}
   resources:
-    requests: {cpu: 200m, memory: 512Mi}
-    limits: {memory: 2Gi}
+    requests: {cpu: 200m, memory: 1Gi}
+    limits: {memory: 6Gi} # For the controller and its children together.
   scratchVolume: {} # Sorting takes twice a job's output, or five times an input from the API.
   nodeSelector: {}
   tolerations: []
@@ -100,7 +108,7 @@ api:
     className: ""
     tlsSecret: ""
     annotations: {}
-  extraArgs: []
+  extraArgs: [] # Such as a team's limits: --max-queued-rows, --max-stored-bytes and --max-requests-per-minute.
   env: {}
   resources:
     requests: {cpu: 200m, memory: 512Mi}

@@ -8,9 +8,12 @@ api:
   existingSecret: teams
   aliases: {gpt-4o-mini: large}
   ingress: {host: batches.example.com, className: nginx, tlsSecret: batches-tls}
+controller: {webhooksSecret: webhooks}
 redis: {host: redis.data.svc.cluster.local, username: batches, existingSecret: redis-login, tls: true, tlsSecret: redis-ca}
 networkPolicy:
-  egress: [{to: [{ipBlock: {cidr: 10.0.0.0/8}}]}]
+  egress:
+    - to: [{ipBlock: {cidr: 10.0.0.0/8}}] # Redis and the Kubernetes API server.
+    - ports: [{port: 443}] # S3, and STS for the roles.
 poolDefaults: {device: cuda}
 pools:
   - name: large

@@ -2,7 +2,8 @@
 gaudi:
   flag: hpu
   card: habana.ai/gaudi
-  perCard: {cpu: 8, memoryGi: 96, hugepagesMi: 11874}
+  # Intel's set-up reserves 220 MiB of huge pages for each CPU thread: about 35,200 MiB on a node with eight cards.
+  perCard: {cpu: 8, memoryGi: 96, hugepagesMi: 4400}
 cuda:
   flag: cuda
   card: nvidia.com/gpu

@@ -12,6 +12,8 @@
 {{- if include "warmbatch.redisSecret" $root }}{{ $options = append $options "password_file=/secrets/redis/password" }}{{ end }}
 {{- if $redis.tlsSecret }}{{ $options = append $options "ssl_ca_certs=/secrets/redis-tls/ca.crt" }}{{ end }}
 {{- with $redis.sentinelMaster }}{{ $options = append $options (printf "master_name=%s" .) }}{{ end }}
+{{- with $redis.sentinelUsername }}{{ $options = append $options (printf "sentinel_username=%s" (urlquery .)) }}{{ end }}
+{{- if $redis.sentinelSecret }}{{ $options = append $options "sentinel_password_file=/secrets/sentinel/password" }}{{ end }}
 {{- $scheme := printf "%s%s" (ternary "redis" "sentinel" (empty $redis.sentinelMaster)) (ternary "s" "" $redis.tls) }}
 {{- $user := ternary "" (printf "%s@" (urlquery $redis.username)) (empty $redis.username) }}
 {{- $broker := printf "%s://%s%s/%d?%s" $scheme $user (include "warmbatch.redisAddress" $root) (int $redis.database) (join "&" $options) }}
@@ -20,7 +22,10 @@
   "WARMBATCH_BROKER" (trimSuffix "?" $broker)
   "WARMBATCH_LOG_FORMAT" "json"
   "TMPDIR" "/scratch" }}
-{{- with $values.s3.endpoint }}{{ $_ := set $variables "AWS_ENDPOINT_URL" . }}{{ end }}
+{{- /* Not AWS_ENDPOINT_URL, which would send the login of workload identity to S3 too. */}}
+{{- with $values.s3.endpoint }}{{ $_ := set $variables "AWS_ENDPOINT_URL_S3" . }}{{ end }}
+{{- with $values.s3.stsEndpoint }}{{ $_ := set $variables "AWS_ENDPOINT_URL_STS" . }}{{ end }}
+{{- if $values.s3.tlsSecret }}{{ $_ := set $variables "AWS_CA_BUNDLE" "/secrets/s3-tls/ca.crt" }}{{ end }}
 {{- with $values.s3.region }}{{ $_ := set $variables "AWS_DEFAULT_REGION" . }}{{ end }}
 {{- if $values.s3.existingSecret }}
   {{- $_ := set $variables "WARMBATCH_S3_CREDENTIALS" "/secrets/s3" }}
@@ -34,9 +39,19 @@
 {{- end }}
 {{- end }}
 
+{{- define "warmbatch.hubToken" -}}
+- name: HF_TOKEN
+  valueFrom: {secretKeyRef: {name: {{ toJson . }}, key: HF_TOKEN}}
+{{- end }}
+
 {{/* The Secrets that every pod mounts, as JSON by folder. */}}
 {{- define "warmbatch.secrets" -}}
-{{- $all := dict "redis" (include "warmbatch.redisSecret" .) "redis-tls" .Values.redis.tlsSecret "s3" .Values.s3.existingSecret }}
+{{- $all := dict
+  "redis" (include "warmbatch.redisSecret" .)
+  "redis-tls" .Values.redis.tlsSecret
+  "sentinel" .Values.redis.sentinelSecret
+  "s3" .Values.s3.existingSecret
+  "s3-tls" .Values.s3.tlsSecret }}
 {{- range $folder, $secret := $all }}{{ if not $secret }}{{ $_ := unset $all $folder }}{{ end }}{{ end }}
 {{- toJson $all }}
 {{- end }}

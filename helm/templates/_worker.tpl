@@ -85,10 +85,7 @@ spec:
         {{- include "warmbatch.modelFlags" $pool | indent 8 }}
       env:
         {{- include "warmbatch.env" (list $root (mergeOverwrite $env (dict "HOME" "/cache") $pool.env)) | nindent 8 }}
-        {{- with $root.Values.hub.existingSecret }}
-        - name: HF_TOKEN
-          valueFrom: {secretKeyRef: {name: {{ toJson . }}, key: HF_TOKEN}}
-        {{- end }}
+        {{- with $root.Values.hub.existingSecret }}{{ include "warmbatch.hubToken" . | nindent 8 }}{{ end }}
       resources: {{ include "warmbatch.resources" (list $device $pool) }}
       {{- if $serves }}
       {{- include "warmbatch.probes" (list $root.Values.port $pool.startupSeconds) | nindent 6 }}

@@ -1,7 +1,8 @@
 {{- if include "warmbatch.autoscales" . }}
 {{- $redis := .Values.redis }}
 {{- $secret := include "warmbatch.redisSecret" . }}
-{{- if or $secret $redis.tlsSecret }}
+{{- $needsSecrets := or $secret $redis.tlsSecret $redis.sentinelSecret }}
+{{- if $needsSecrets }}
 apiVersion: keda.sh/v1alpha1
 kind: TriggerAuthentication
 metadata:
@@ -10,6 +11,9 @@ spec:
   secretTargetRef:
     {{- with $secret }}
     - {parameter: password, name: {{ toJson . }}, key: password}
+    {{- end }}
+    {{- with $redis.sentinelSecret }}
+    - {parameter: sentinelPassword, name: {{ toJson . }}, key: password}
     {{- end }}
     {{- with $redis.tlsSecret }}
     - {parameter: ca, name: {{ toJson . }}, key: ca.crt}
@@ -40,6 +44,9 @@ spec:
         {{- if $redis.sentinelMaster }}
         addresses: {{ include "warmbatch.redisAddress" $ | toJson }}
         sentinelMaster: {{ toJson $redis.sentinelMaster }}
+        {{- with $redis.sentinelUsername }}
+        sentinelUsername: {{ toJson . }}
+        {{- end }}
         {{- else }}
         address: {{ include "warmbatch.redisAddress" $ | toJson }}
         {{- end }}
@@ -52,7 +59,7 @@ spec:
         listLength: {{ int $pool.shardsPerWorker | quote }}
         # Anything higher would strand small jobs.
         activationListLength: "0"
-      {{- if or $secret $redis.tlsSecret }}
+      {{- if $needsSecrets }}
       authenticationRef:
         name: {{ include "warmbatch.name" $ }}-redis
       {{- end }}

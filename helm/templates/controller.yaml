@@ -1,4 +1,6 @@
 {{- $controller := .Values.controller }}
+{{- /* The hub's library keeps caches, and only the scratch volume can be written to. */}}
+{{- $env := mergeOverwrite (dict "HF_HOME" "/scratch/huggingface") $controller.env }}
 {{- $schedules := list }}
 {{- range .Values.schedules }}
 {{- $each := omit . "catchUp" }}
@@ -45,6 +47,11 @@ spec:
             - --host=$(POD_IP)
             - --port={{ int .Values.port }}
             - --schedules=/declared/schedules.yaml
+            - --work-memory={{ int $controller.workMemoryMiB }}
+            - --work-timeout={{ $controller.workTimeout }}
+            {{- if $controller.webhooksSecret }}
+            - --webhooks=/secrets/webhooks/webhooks.yaml
+            {{- end }}
             {{- if $controller.markBusyPods }}
             - --service-account=/var/run/secrets/kubernetes.io/serviceaccount
             {{- end }}
@@ -52,15 +59,22 @@ spec:
             - {{ include "warmbatch.literal" . }}
             {{- end }}
           env:
-            {{- include "warmbatch.env" (list . $controller.env) | nindent 12 }}
+            {{- include "warmbatch.env" (list . $env) | nindent 12 }}
+            {{- with .Values.hub.existingSecret }}{{ include "warmbatch.hubToken" . | nindent 12 }}{{ end }}
           resources: {{ toJson $controller.resources }}
           {{- include "warmbatch.probes" (list .Values.port 600) | nindent 10 }}
           {{- include "warmbatch.confined" . | nindent 10 }}
           volumeMounts:
             - {name: declared, mountPath: /declared, readOnly: true}
+            {{- if $controller.webhooksSecret }}
+            - {name: webhooks, mountPath: /secrets/webhooks, readOnly: true}
+            {{- end }}
             {{- include "warmbatch.mounts" . | nindent 12 }}
       volumes:
         - {name: declared, configMap: {name: {{ include "warmbatch.name" . }}-schedules}}
+        {{- with $controller.webhooksSecret }}
+        - {name: webhooks, secret: {secretName: {{ toJson . }}}}
+        {{- end }}
         {{- include "warmbatch.volumes" (list . $controller.scratchVolume) | nindent 8 }}
 ---
 {{ include "warmbatch.budget" (list . "controller") }}

@@ -1,5 +1,8 @@
 {{- $redis := .Values.redis }}
 {{- if and $redis.tlsSecret (not $redis.tls) }}{{ fail "redis.tlsSecret needs redis.tls: true." }}{{ end }}
+{{- if and (or $redis.sentinelUsername $redis.sentinelSecret) (not $redis.sentinelMaster) }}
+  {{- fail "redis.sentinelUsername and sentinelSecret need redis.sentinelMaster." }}
+{{- end }}
 {{- if not $redis.host }}
 {{- if or $redis.tls $redis.username $redis.sentinelMaster }}
   {{- fail "redis.tls, username and sentinelMaster are for an external Redis; set redis.host, or remove them." }}
@@ -45,8 +48,18 @@ spec:
       containers:
         - name: redis
           image: {{ toJson $redis.image }}
-          command: [valkey-server]
-          args: [--bind, $(POD_IP), --port, {{ int $redis.port | quote }}, --requirepass, $(PASSWORD), --save, ""]
+          # A Secret that is made from a file often ends in a line break, which the clients leave out too.
+          command: [sh]
+          args:
+            - -c
+            - exec valkey-server "$@" --requirepass "$$(printf %s "$PASSWORD" | tr -d '\r\n')"
+            - valkey-server
+            - --bind
+            - $(POD_IP)
+            - --port
+            - {{ int $redis.port | quote }}
+            - --save
+            - ""
           env:
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}

@@ -1,8 +1,10 @@
 """What the chart renders, and what it refuses."""
 
 import json
+import os
 import re
 
+import boto3
 import pytest
 import typer.main
 import yaml
@@ -20,6 +22,23 @@ POOL = {"name": "a", "model": "team/model", "revision": "abc"}
 
 def container(manifests, name, kind="Deployment"):
     return pod_of(manifests[kind, name])["containers"][0]
+
+
+def variables_of(container):
+    return {each["name"]: each.get("value", each.get("valueFrom")) for each in container["env"]}
+
+
+def secret_at(manifest, path):
+    """Return the name of the Secret and the key that a pod finds at a path."""
+    pod, (folder, _, key) = pod_of(manifest), path.rpartition("/")
+    (name,) = (each["name"] for each in pod["containers"][0]["volumeMounts"] if each["mountPath"] == folder)
+    (volume,) = (each for each in pod["volumes"] if each["name"] == name)
+    return volume["secret"]["secretName"], key
+
+
+def parsed_flags(container):
+    name, *arguments = container["args"]
+    return typer.main.get_command(app).commands[name].make_context(name, arguments).params
 
 
 @pytest.mark.parametrize("base", ["gaudi", "cuda", "cpu"])
@@ -40,7 +59,7 @@ def test_the_values_in_the_manual_are_ten_lines_that_give_gaudi_workers():
     text = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/reference/fleet/kubernetes.md").read_text(), re.DOTALL)[1]
     assert (text, len(text.splitlines())) == ((ROOT / "helm/ci/gaudi.yaml").read_text(), 10)
     worker = container(render("gaudi", {"poolDefaults": {"tensorParallel": 2}}), "pool-llama")
-    assert worker["resources"]["limits"] == {"habana.ai/gaudi": 2, "hugepages-2Mi": "23748Mi"}
+    assert worker["resources"]["limits"] == {"habana.ai/gaudi": 2, "hugepages-2Mi": "8800Mi"}
     assert {"--device=hpu", "--quantize=fp8", "--tensor-parallel=2"} <= set(worker["args"])
     assert worker["startupProbe"]["periodSeconds"] * worker["startupProbe"]["failureThreshold"] == 7200
 
@@ -123,8 +142,7 @@ def test_workers_and_keda_reach_the_same_sentinels():
         "tls": True,
     }
     manifests = render(values={"redis": redis})
-    variables = {each["name"]: each.get("value") for each in container(manifests, "controller")["env"]}
-    broker = Broker.at(variables["WARMBATCH_BROKER"])
+    broker = Broker.at(variables_of(container(manifests, "controller"))["WARMBATCH_BROKER"])
     assert (str(broker), broker.username, broker.options) == (
         "sentinels://s.data.svc:26379/3",
         "a@b",
@@ -134,6 +152,69 @@ def test_workers_and_keda_reach_the_same_sentinels():
     wanted = {"addresses": "s.data.svc:26379", "sentinelMaster": "main", "enableTLS": "true", "databaseIndex": "3"}
     assert (trigger["type"], wanted.items() <= trigger["metadata"].items()) == ("redis-sentinel", True)
     assert ("Deployment", "redis") not in manifests
+
+
+def test_workers_and_keda_have_the_sentinels_own_login():
+    redis = {"host": "s.data.svc", "sentinelMaster": "main", "sentinelUsername": "a&b+c", "sentinelSecret": "watch"}
+    manifests = render(values={"redis": redis})
+    options = Broker.at(variables_of(container(manifests, "pool-small"))["WARMBATCH_BROKER"]).options
+    assert secret_at(manifests["Deployment", "pool-small"], options["sentinel_password_file"]) == ("watch", "password")
+    (trigger,) = manifests["ScaledObject", "pool-small"]["spec"]["triggers"]
+    login = manifests["TriggerAuthentication", "redis"]
+    assert options["sentinel_username"] == trigger["metadata"]["sentinelUsername"] == "a&b+c"
+    assert trigger["authenticationRef"]["name"] == login["metadata"]["name"]
+    assert login["spec"]["secretTargetRef"] == [{"parameter": "sentinelPassword", "name": "watch", "key": "password"}]
+
+
+@pytest.mark.parametrize("sts", ["", "https://login.example"])
+def test_the_address_of_s3_is_not_where_a_role_logs_in(monkeypatch, sts):
+    manifests = render(values={"s3": {"endpoint": "https://s3.example", "stsEndpoint": sts, "region": "eu-west-1"}})
+    given = {name: value for name, value in variables_of(container(manifests, "controller")).items() if "AWS" in name}
+    monkeypatch.setattr(os, "environ", given | {"AWS_CONFIG_FILE": os.devnull})
+    session = boto3.session.Session("key", "secret")
+    addresses = [session.client(service).meta.endpoint_url for service in ("s3", "sts")]
+    assert addresses == ["https://s3.example", sts or "https://sts.eu-west-1.amazonaws.com"]
+
+
+def test_every_pod_that_uses_s3_trusts_its_private_authority():
+    manifests = render("cuda", {"s3": {"tlsSecret": "s3-ca"}})
+    for key in [("Deployment", name) for name in ("controller", "api", "pool-large")] + [("Pod", "test")]:
+        path = variables_of(pod_of(manifests[key])["containers"][0])["AWS_CA_BUNDLE"]
+        assert secret_at(manifests[key], path) == ("s3-ca", "ca.crt")
+
+
+def test_eight_gaudi_pods_fit_the_huge_pages_that_intel_reserves_on_a_node():
+    asked = container(render("gaudi"), "pool-llama")["resources"]["limits"]["hugepages-2Mi"]
+    assert 8 * int(asked.removesuffix("Mi")) <= 160 * 220
+
+
+def test_the_controller_has_its_webhooks_its_limits_and_the_hubs_token():
+    settings = {"webhooksSecret": "hooks", "workMemoryMiB": 1024, "workTimeout": "90m"}
+    manifests = render("gaudi", {"controller": settings})
+    controller = container(manifests, "controller")
+    flags, variables = parsed_flags(controller), variables_of(controller)
+    assert secret_at(manifests["Deployment", "controller"], flags["webhooks"]) == ("hooks", "webhooks.yaml")
+    assert (flags["work_memory"], flags["work_timeout"]) == (1024, "90m")
+    assert variables["HF_TOKEN"] == {"secretKeyRef": {"name": "hub-token", "key": "HF_TOKEN"}}
+    assert variables["HF_TOKEN"] == variables_of(container(manifests, "pool-llama"))["HF_TOKEN"]
+    assert variables["HF_HOME"].startswith("/scratch/")
+
+
+def test_by_default_the_controller_has_the_commands_limits_and_room_for_several_children():
+    controller = container(render(), "controller")
+    flags, defaults = parsed_flags(controller), parsed_flags({"args": ["controller"]})
+    for name in ("webhooks", "work_memory", "work_timeout"):
+        assert flags[name] == defaults[name]
+    assert int(controller["resources"]["limits"]["memory"].removesuffix("Gi")) * 1024 >= 3 * flags["work_memory"]
+    assert "HF_TOKEN" not in variables_of(controller)
+
+
+def test_the_manuals_limits_for_teams_reach_the_api():
+    manual = (ROOT / "docs/reference/fleet/kubernetes.md").read_text()
+    values = yaml.safe_load(re.search(r"```yaml\n(api:.*?)```", manual, re.DOTALL)[1])
+    flags = parsed_flags(container(render(values=values), "api"))
+    limits = [flags[name] for name in ("max_queued_rows", "max_stored_bytes", "max_requests_per_minute")]
+    assert limits == [2_000_000, 50_000_000_000, 600]
 
 
 @pytest.mark.parametrize(
@@ -155,6 +236,9 @@ def test_workers_and_keda_reach_the_same_sentinels():
         ({"pools": [POOL | {"engine": "vllm", "fp8": True}]}, "QUANT_CONFIG"),
         ({"pools": [POOL | {"engine": "vllm", "device": "cuda"}]}, "needs an image"),
         ({"pools": [POOL | {"engine": "padded", "dataParallel": 2}]}, "give each pod one copy"),
+        ({"redis": {"host": "r", "sentinelSecret": "s"}}, "need redis.sentinelMaster"),
+        ({"controller": {"workTimeout": "soon"}}, "workTimeout"),
+        ({"controller": {"workMemoryMiB": "2Gi"}}, "workMemoryMiB"),
         ({"redis": {"tls": True}}, "for an external Redis"),
         ({"schedules": [{"name": "a", "cron": "@daily", "input": "s3://b/k", "catchup": 1}]}, "catchup"),
         ({"api": {"ingress": {"host": "a.example"}}}, "The API needs keys"),

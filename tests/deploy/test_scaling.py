@@ -103,7 +103,7 @@ def test_a_warm_worker_stays_live_through_outages_and_takes_up_new_credentials(n
     assert all(pod.passes(probe) for pod in (worker, node.controller) for probe in ("readiness", "liveness"))
 
     node.write("s3-keys", KEYS)
-    node.write("wb-redis", {"password": "another one"})
+    node.write("wb-redis", {"password": "another $one\n"})
     node.start("Deployment", "redis", "127.0.0.1")
     s3.fault = lambda exchange: False
     node.fleet.assert_whole(job)

@@ -71,7 +71,7 @@ class Node:
         # Our images' entry point, with the model faked.
         command = [*map(program, container.get("command", []))] or [sys.executable, "-m", "support.fleet_main"]
         ours = {
-            "PATH": os.environ["PATH"],
+            "PATH": f"{sys.prefix}/servers/bin:{os.environ['PATH']}",
             "PYTHONPATH": str(Path(__file__).parents[2]),
             "GATES": self.folder / "gates",
         }
