@@ -4,7 +4,7 @@ name: warmbatch
 
 x-fleet: &fleet
   WARMBATCH_STORE: s3://batches/store
-  AWS_ENDPOINT_URL: http://s3:9000
+  AWS_ENDPOINT_URL_S3: http://s3:9000
   AWS_ACCESS_KEY_ID: trial
   AWS_EC2_METADATA_DISABLED: "true"
 
@@ -16,11 +16,11 @@ x-warmbatch: &warmbatch
   <<: *with-secrets
   entrypoint: [sh, -c, '. /secrets/env && exec warmbatch "$$@"', warmbatch]
   environment: *fleet
-  depends_on: {secrets: *made, redis: {condition: service_started}, s3: {condition: service_started}}
+  depends_on: {secrets: *made, redis: {condition: service_started}, s3: {condition: service_healthy}}
 
+# They name no image, because Compose builds them side by side, and two builds of one tag collide.
 x-services: &services
   <<: *warmbatch
-  image: warmbatch-services
   build: {context: .., dockerfile: docker/services.Dockerfile}
 
 services:
@@ -37,7 +37,7 @@ services:
           printf 'requirepass %s\nsave ""\n' "$$password" > redis.conf
           cat > draft <<END
         export WARMBATCH_BROKER=redis://:$$password@redis:6379/0
-        export AWS_SECRET_ACCESS_KEY=$$password MINIO_ROOT_PASSWORD=$$password
+        export AWS_SECRET_ACCESS_KEY=$$password
         export WARMBATCH_API_KEY="\$${WARMBATCH_API_KEY:-$$(random)}"
         END
           mv draft env
@@ -52,16 +52,32 @@ services:
     command: [valkey-server, /secrets/redis.conf]
     ports: ["127.0.0.1:6379:6379"]
 
+  # SeaweedFS takes its login from the AWS_* variables, and makes the bucket at the first write. Keep it at 4.18 or
+  # newer: in 4.16, several create-only writes of one key could all succeed.
   s3:
     <<: *with-secrets
-    image: minio/minio:RELEASE.2025-01-20T14-49-07Z
-    entrypoint: [sh, -c, . /secrets/env && mkdir -p /data/batches && exec minio server /data]
+    image: chrislusf/seaweedfs:4.18
+    entrypoint: [sh, -c, '. /secrets/env && exec weed "$$@"', weed]
+    command:
+      - server
+      - -dir=/data
+      - -ip=127.0.0.1 # Its other parts ask for no login, so they stay within the container.
+      - -master.telemetry=false
+      - -master.volumeSizeLimitMB=256
+      - -volume.max=0
+      - -volume.preStopSeconds=0
+      - -s3
+      - -s3.ip.bind=0.0.0.0
+      - -s3.port=9000
+      - -s3.port.iceberg=0
     environment:
-      MINIO_ROOT_USER: trial
-      MINIO_BROWSER: "off"
-      MINIO_UPDATE: "off"
+      AWS_ACCESS_KEY_ID: trial
+    healthcheck:
+      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:9000/healthz"]
+      interval: 5s
+      start_period: 60s
     ports: ["127.0.0.1:9000:9000"]
-    volumes: ["s3:/data", "secrets:/secrets:ro"]
+    volumes: ["seaweedfs:/data", "secrets:/secrets:ro"]
 
   controller:
     <<: *services
@@ -95,5 +111,5 @@ services:
 
 volumes:
   models:
-  s3:
+  seaweedfs:
   secrets:

@@ -29,6 +29,9 @@ COPY worker worker
 RUN pip list --format=freeze | grep -iE '^(transformers|tokenizers|numpy|numba|llguidance|pydantic|fastapi)==' >>constraints.txt \
     && pip install ".[worker]"
 
+# pip cannot tell whether these suit the NumPy beside them, so a mismatch is to fail the build and not the first job.
+RUN TORCH_DEVICE_BACKEND_AUTOLOAD=0 python3 -c "import numba, pyarrow, torch; torch.zeros(1).numpy()"
+
 ENV HOME=/cache HF_HUB_DISABLE_TELEMETRY=1 VLLM_NO_USAGE_STATS=1
 WORKDIR /cache
 ENTRYPOINT ["warmbatch"]

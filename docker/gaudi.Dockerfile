@@ -29,7 +29,9 @@ RUN pip install --no-deps compressed-tensors loguru
 COPY README.md ./
 COPY tasks tasks
 COPY worker worker
-RUN pip install --no-deps --force-reinstall .
+# pip cannot tell whether these suit the NumPy beside them, so a mismatch is to fail the build and not the first job.
+RUN pip install --no-deps --force-reinstall . \
+    && TORCH_DEVICE_BACKEND_AUTOLOAD=0 python3 -c "import numba, pyarrow, torch; torch.zeros(1).numpy()"
 
 ENV HOME=/cache HF_HUB_DISABLE_TELEMETRY=1
 WORKDIR /cache

@@ -6,6 +6,7 @@ WORKDIR /opt/warmbatch
 
 # The dependencies go in around an empty package, so that a change to the code leaves their layer in the cache.
 COPY pyproject.toml constraints.txt LICENSE ./
+# hadolint ignore=DL3013
 RUN mkdir -p tasks/warmbatch worker/warmbatch_worker && touch README.md && pip install ".[excel,hub]"
 
 COPY README.md ./

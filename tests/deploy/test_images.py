@@ -91,9 +91,10 @@ def services():
 
 def test_the_compose_file_makes_its_secrets_once_and_gives_them_to_every_service(services, tmp_path):
     def start(name, folder, **variables):
-        """Run the service's entry point, with `env` in place of warmbatch."""
+        """Run the service's entry point, with `env` in place of its program."""
         shell, flag, script, *rest = services[name]["entrypoint"]
-        script = script.replace("$$", "$").replace("/secrets", str(folder)).replace("exec warmbatch", "exec env")
+        script = script.replace("$$", "$").replace("/secrets", str(folder))
+        script = re.sub("exec (warmbatch|weed)", "exec env", script)
         variables = {"PATH": os.environ["PATH"], **variables}
         return subprocess.check_output([shell, flag, script, *rest], env=variables, text=True).split()
 
@@ -106,6 +107,8 @@ def test_the_compose_file_makes_its_secrets_once_and_gives_them_to_every_service
     password = (tmp_path / "redis.conf").read_text().split()[1]
     for name in ("controller", "worker", "client"):
         assert f"WARMBATCH_BROKER=redis://:{password}@redis:6379/0" in start(name, tmp_path)
+    login = f"AWS_SECRET_ACCESS_KEY={password}"
+    assert (login in start("s3", tmp_path), login in start("controller", tmp_path)) == (True, True)
     for name, service in services.items():
         assert "/secrets" in [volume["target"] for volume in service["volumes"]]
         assert name == "secrets" or "secrets" in service["depends_on"]
@@ -117,6 +120,20 @@ def test_the_compose_file_is_valid_and_listens_on_loopback(services):
         command, *arguments = services[name]["command"]
         typer.main.get_command(app).commands[command].make_context(command, arguments)
         assert (ROOT / services[name]["build"]["dockerfile"]).is_file()
+
+
+def test_no_two_services_of_the_compose_file_build_one_tag(services):
+    tags = [service.get("image", name) for name, service in services.items() if "build" in service]
+    assert len(tags) == len(set(tags)) == 4
+
+
+@pytest.mark.parametrize(("index", "has_compiler"), [("", True), ("https://a/cu126", True), ("https://a/cpu", False)])
+def test_the_worker_image_has_a_compiler_with_any_cuda_build_of_torch(index, has_compiler):
+    packages = re.search(r"\$\(\[.*?\)", (ROOT / "docker/worker.Dockerfile").read_text())[0]
+    listed = subprocess.check_output(
+        ["sh", "-c", f"echo {packages}"], env=os.environ | {"TORCH_INDEX": index}, text=True
+    )
+    assert ("gcc" in listed.split()) == has_compiler
 
 
 @pytest.mark.slow
@@ -148,7 +165,7 @@ def test_the_gaudi_image_leaves_its_bases_torch_in_place(build):
     torch, deepspeed = (
         re.search(rf"^{name}==.*", (ROOT / "constraints.txt").read_text(), re.M)[0] for name in ("torch", "deepspeed")
     )
-    image = build("gaudi", [f"pip install {torch} numpy setuptools wheel"], DEEPSPEED=deepspeed)
+    image = build("gaudi", [f"pip install {torch} numpy==1.26.4 setuptools wheel"], DEEPSPEED=deepspeed)
     listed = image.run("pip list --format=freeze").split()
     (own,) = (line for line in listed if line.startswith("torch=="))
     assert (own.startswith(torch), own in image.run("cat $PIP_CONSTRAINT").split()) == (True, True)
