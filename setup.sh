@@ -1,6 +1,7 @@
 #!/bin/sh
 # Makes .venv/ with the pinned dependencies, or brings it up to date. The examples and `tests/run.sh` call it.
-# Usage: setup.sh EXTRAS [servers] [browser] [cluster] [gaudi] [gptq] [triton], where EXTRAS is worker or worker,dev. PYTHON chooses the interpreter.
+# Usage: setup.sh EXTRAS [servers] [browser] [cluster] [gaudi] [gptq] [triton] [lowest], where EXTRAS is worker or
+# worker,dev. PYTHON chooses the interpreter.
 set -eu
 cd "$(dirname "$0")"
 
@@ -81,6 +82,18 @@ install_gaudi() {
     echo "$wanted" >.venv/gaudi/installed
 }
 
+# The oldest release of each dependency that pyproject.toml allows. It has no torch, which keeps it small.
+install_lowest() {
+    [ "$(cat .venv/lowest/installed 2>/dev/null)" = "$wanted" ] && return
+    echo "Installing the lowest versions into .venv/lowest/ ..." >&2
+    .venv/bin/python -m venv --clear .venv/lowest
+    .venv/lowest/bin/python tests/lowest_versions.py >.venv/lowest/constraints.txt
+    .venv/lowest/bin/python -m pip install --quiet --constraint .venv/lowest/constraints.txt --editable ".[excel,hub]" \
+        hypothesis openai pytest trustme
+    ln -s ../servers .venv/lowest/servers # The tests look for them in their own environment.
+    echo "$wanted" >.venv/lowest/installed
+}
+
 # install_layer NAME REQUIREMENT... makes an environment that sees the main one's packages, and adds some of its own.
 install_layer() {
     layer=.venv/$1 && shift
@@ -113,5 +126,5 @@ install_asked() {
 
 [ -x .venv/bin/pip ] || make_environment
 install_asked servers browser cluster gaudi &
-install_asked packages gptq triton
+install_asked packages gptq triton lowest
 wait $!

@@ -114,6 +114,7 @@ def ask(warmbatch, tmp_path, model_folder):
 @pytest.fixture
 def harness(warmbatch, tmp_path, monkeypatch):
     harness = RecipeHarness(warmbatch, tmp_path)
+    monkeypatch.setattr(resolve, "require", lambda *_: None)  # The faked model needs no torch.
     monkeypatch.setattr(resolve, "start_worker", harness.start_worker)
     monkeypatch.setattr(resolve, "find_model", lambda name, revision, *_: ModelSource(name, revision or "v1"))
     return harness

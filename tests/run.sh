@@ -15,6 +15,6 @@ if [ $# -gt 0 ]; then
     exec .venv/bin/python -m pytest "$@"
 fi
 
-./setup.sh worker,dev servers browser cluster gaudi gptq triton
+./setup.sh worker,dev servers browser cluster gaudi gptq triton lowest
 unset PYTHONDONTWRITEBYTECODE # The tests start hundreds of processes.
 exec .venv/bin/python tests/run_suites.py

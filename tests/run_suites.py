@@ -13,12 +13,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-MAIN, GAUDI, TRITON = ".venv", ".venv/gaudi", ".venv/triton"
+MAIN, GAUDI, LOWEST, TRITON = ".venv", ".venv/gaudi", ".venv/lowest", ".venv/triton"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Suite:
-    """Holds the tests below its paths, except those that another suite with the same markers names more exactly."""
+    """Holds the tests below its paths. Without markers, it leaves out those that another such suite names more exactly.
+
+    A suite with markers runs some tests again, in another environment.
+    """
 
     name: str
     paths: tuple[str, ...]
@@ -61,6 +64,32 @@ COMPUTING = [
         environment=GAUDI,
         markers="slow",
     ),
+    Suite(
+        name="quick tests without torch on the lowest versions",
+        paths=(
+            "tests/api/test_access.py",
+            "tests/api/test_option_names.py",
+            "tests/fleet/test_broker.py",
+            "tests/fleet/test_state_cache.py",
+            "tests/formats/table/test_reading.py",
+            "tests/formats/table/test_templates.py",
+            "tests/formats/test_reader.py",
+            "tests/jobs/test_formats.py",
+            "tests/recipes/test_steps.py",
+            "tests/schedules/test_schedules.py",
+            "tests/storage/test_hub.py",
+            "tests/text/test_schemas.py",
+            "tests/validation",
+        ),
+        environment=LOWEST,
+        markers="not slow and not main_environment_only",
+    ),
+    Suite(
+        name="a batch through the API and a fleet on the lowest versions",
+        paths=("tests/api/test_openai.py::test_a_batch_from_upload_to_download_across_a_restart",),
+        environment=LOWEST,
+        markers="slow",
+    ),
 ]
 
 
@@ -81,7 +110,7 @@ class SuiteResult:
 def pytest_command(suite: Suite) -> list[str]:
     command = [f"{suite.environment}/bin/python", "-m", "pytest", "-q", "-p", "no:cacheprovider", "--durations=10"]
     for other in WAITING + COMPUTING:
-        if other is not suite and other.markers == suite.markers:
+        if other is not suite and not other.markers and not suite.markers:
             command += [f"--ignore={path}" for path in other.paths if path.startswith(_folders(suite))]
     return [*command, "-m", suite.markers, *suite.paths]
 

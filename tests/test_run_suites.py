@@ -1,11 +1,15 @@
 """The script that divides the tests among pytest processes."""
 
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 import run_suites
+from lowest_versions import lowest_versions
 from run_suites import COMPUTING, ROOT, WAITING, Suite
 
 
@@ -20,7 +24,16 @@ def test_every_file_is_run_whole_by_exactly_one_suite():
     whole = [suite for suite in WAITING + COMPUTING if not suite.markers]
     assert Path("tests/test_run_suites.py") in files
     assert [file for file in files if sum(selects(suite, file) for suite in whole) != 1] == []
-    assert [path for suite in WAITING + COMPUTING for path in suite.paths if not (ROOT / path).exists()] == []
+    named = [path.partition("::")[0] for suite in WAITING + COMPUTING for path in suite.paths]
+    assert [path for path in named if not (ROOT / path).exists()] == []
+
+
+def test_each_dependency_is_held_at_its_floor_in_the_environment_of_lowest_versions():
+    lowest = lowest_versions()
+    declared = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    for each in (each for each in declared if each.specifier):
+        (floor,) = (bound.version for bound in each.specifier if bound.operator == ">=")
+        assert lowest[canonicalize_name(each.name)] == floor
 
 
 @pytest.mark.slow

@@ -130,7 +130,9 @@ def test_open_connections_leave_a_server_that_has_become_a_replica(tmp_path, tls
         servers.Redis(tmp_path / "new", *settings) as new,
         servers.movable_address(old.port) as address,
     ):
-        url = f"rediss://127.0.0.1:{address.port}?ssl_ca_certs={trusted}" if tls else f"redis://127.0.0.1:{address.port}"
+        url = (
+            f"rediss://127.0.0.1:{address.port}?ssl_ca_certs={trusted}" if tls else f"redis://127.0.0.1:{address.port}"
+        )
         broker = Broker.at(url)
         for_commands, for_pipelines, for_scripts, app = *(broker.client() for _ in range(3)), queues.shard_app(broker)
 

@@ -144,6 +144,7 @@ def interrupt_childrens_writes():
 
 
 def main():
+    resolve.require = lambda *_: None  # The faked model needs no torch.
     resolve.start_worker = start_worker
     resolve.find_model = lambda name, *_: ModelSource(name, os.environ.get("VERSION", "v1"))
     process.FORMAT = int(os.environ.get("FORMAT", process.FORMAT))

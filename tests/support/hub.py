@@ -93,13 +93,15 @@ class _Handler(BaseHTTPRequestHandler):
 @contextmanager
 def mock_hub(cache, monkeypatch):
     """Point `huggingface_hub` in this process at a new server, and yield that one's repositories by name."""
-    from huggingface_hub import constants, hf_api
+    from huggingface_hub import constants, file_download, hf_api
 
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.repositories = {}
         server.url = f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        # Older releases keep a copy of it here.
+        monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)

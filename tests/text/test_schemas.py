@@ -88,6 +88,7 @@ Colour = Enum("Colour", {"red": "red", "blue": "blue"})
     ids=lambda kind: str(kind)[:40],
 )
 @pytest.mark.filterwarnings("ignore::FutureWarning")  # Of `re`, about odd patterns.
+@pytest.mark.main_environment_only  # Old releases of pydantic write other schemas for some of these types.
 def test_pydantic_accepts_the_answers_to_its_schemas(kind):
     model = pydantic.create_model("Answer", value=(kind, ...))
     for answer in random_answers(model.model_json_schema()):
