@@ -5,6 +5,7 @@ It checks every row against its prompt, and exits with 1 if any is lost, doubled
 
 import argparse
 import random
+import signal
 import statistics
 import sys
 import tempfile
@@ -93,6 +94,7 @@ def main() -> int:
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--folder", type=Path, help="keep the logs and the store in this empty folder")
     options = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the fleet's processes are ended.
     with ExitStack() as stack:
         folder = options.folder or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         fleet = Fleet(folder, stack, options.workers)

@@ -63,6 +63,7 @@ class Fleet:
         self._minio = self._keep(start_minio(folder, minio_port := free_port(), "benchmark", "benchmark"))
         os.environ |= {
             "WARMBATCH_BROKER": f"redis://127.0.0.1:{self._address.port}/0",
+            "WARMBATCH_TIMINGS": f"submit_lease_seconds={LEASE_SECONDS}",
             "WARMBATCH_STORE": "s3://bench/store",
             "AWS_ENDPOINT_URL": f"http://127.0.0.1:{minio_port}",
             "AWS_ACCESS_KEY_ID": "benchmark",
@@ -73,6 +74,7 @@ class Fleet:
         boto3.client("s3").create_bucket(Bucket="bench")
         (teams := folder / "teams.yaml").write_text("".join(f"{team}: {{keys: [{team}]}}\n" for team in TEAMS))
         self._port = free_port()
+        self.url = f"http://127.0.0.1:{self._port}"
         lease = ("--lease-seconds", LEASE_SECONDS)
         self._commands = [
             *[("worker", "--model", MODEL, *lease)] * workers,
@@ -82,7 +84,7 @@ class Fleet:
         self._processes = [self._start(number) for number in range(len(self._commands))]
 
     def client(self, team: str) -> Client:
-        return Client(url=f"http://127.0.0.1:{self._port}", api_key=team)
+        return Client(url=self.url, api_key=team)
 
     def ended_processes(self) -> list[str]:
         """Return the processes that have ended without being killed."""

@@ -7,10 +7,11 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import count
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import TypeVar
 
+import httpx
 import pyarrow.parquet as pq
 
 from soaking.echo import MODEL
@@ -72,33 +73,31 @@ def schedule(fleet: Fleet, name: str, prompts: list[str]) -> Answers:
 def misbehave(fleet: Fleet, started: threading.Event, over: threading.Event) -> None:
     """Keep slow templates, runaway templates, a flood of small batches and a huge constraint in the fleet."""
     client = fleet.client("careless")
+    api = httpx.Client(base_url=f"{fleet.url}/v1", headers={"Authorization": "Bearer careless"}, timeout=60)
+
+    def upload(name: str, content: str) -> str:
+        return api.post("/files", files={"file": (name, content)}, data={"purpose": "batch"}).json()["id"]
+
     row = {"custom_id": "a", "url": "/v1/completions", "body": {"model": MODEL, "prompt": "a"}}
-    table_options = {"model": MODEL, "raw": True}
-    for number in count():
-        with suppress(WarmbatchError):
-            client.submit([{"text": "a"}], prompt="{{ text }}", choice=list(map(str, range(100_000))), **table_options)
-        with suppress(WarmbatchError):
-            runaway = "{% for word in text.split() %}{{ text }}{% endfor %}"
-            client.submit([{"text": "word " * 100_000}], prompt=runaway, seed=number, **table_options)
-        # A submission waits until its input is read, so these get threads.
-        calls = [([row], {})] * 150 + [([{"text": "x" * 500}] * 10_000, {"prompt": _SLOW, **table_options})] * 16
-        for position, (rows, options) in enumerate(calls):
-            options = options | {"idempotency_key": f"{number}-{position}"}
-            threading.Thread(target=_submit_and_forget, args=(client, rows, options), daemon=True).start()
-            time.sleep(0.1)
+    small = upload("small.jsonl", json.dumps(row))
+    wide = upload("wide.csv", "text\n" + "word " * 100_000)
+    long = upload("long.csv", "text\n" + f"{'x' * 500}\n" * 10_000)
+    jobs = [
+        (wide, {"prompt": "{{ text }}", "choice": list(map(str, range(100_000)))}),
+        (wide, {"prompt": "{% for word in text.split() %}{{ text }}{% endfor %}"}),
+        *[(small, {})] * 150,
+        *[(long, {"prompt": _SLOW})] * 16,
+    ]
+    while not over.is_set():
+        for file_id, options in jobs:
+            with suppress(httpx.HTTPError):
+                api.post("/jobs", json={"input_file_ids": [file_id], "options": options})
         started.set()
-        is_over = over.wait(60)
+        over.wait(120)
         with suppress(WarmbatchError):
-            for status in client.jobs():
+            for status in takewhile(lambda _: not over.is_set(), islice(client.jobs(), 2 * len(jobs))):
                 if not status.is_final:
                     client.job(status.job).cancel()
-        if is_over:
-            return
-
-
-def _submit_and_forget(client: Client, rows: list[dict], options: dict) -> None:
-    with suppress(WarmbatchError):
-        client.submit(rows, **options)
 
 
 def _answers(client: Client, job_id: str) -> Answers:

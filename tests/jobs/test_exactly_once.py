@@ -70,7 +70,7 @@ def work(store, job, manifest, worker=None):
         worker or fake_worker(),
         stored.append,
     )
-    return sum(counters.rows for counters in stored)
+    return sum(update.stored.rows for update in stored)
 
 
 def assert_each_row_once(store, job, manifest, path):

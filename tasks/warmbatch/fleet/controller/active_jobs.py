@@ -95,6 +95,7 @@ class ActiveJobs:
         self._list_at = 0.0
         for active in self.by_id.values():
             active.counted_rows = None
+            active.unattended_since = None  # Its submitter may have been unable to renew its lease.
             self._unread[active.id] = None
 
     def list_all(self) -> list[ActiveJob]:
