@@ -83,6 +83,14 @@ def test_an_input_that_keeps_killing_its_process_fails(local_fleet, serve):
     assert "processes ended while working on it" in job.status().error
 
 
+def test_controllers_that_are_stopped_in_good_order_count_against_no_input(local_fleet, serve):
+    controller = local_fleet.controller()
+    table_job(serve(local_fleet), SLOW_ROWS, prompt=SLOW)
+    until(lambda: children_of(controller))
+    controller.terminate()
+    assert (controller.wait(TIMEOUT), list(local_fleet.store.list("working/"))) == (0, [])
+
+
 def test_batches_made_at_one_moment_share_the_queues_room(local_fleet, serve):
     ads = serve(local_fleet).other("ads-key")
     body = {

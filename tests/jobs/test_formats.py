@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import pytest
+from msgspec.structs import replace
 
 from support.batches import read_lines
 from warmbatch.errors import BadInput
@@ -14,6 +15,7 @@ from warmbatch.formats.row import Row, RowTerms
 from warmbatch.formats.text_files import LineFile, open_lines
 from warmbatch.jobs.chunks import ChunkLog
 from warmbatch.jobs.create.inputs import open_input, shard_input
+from warmbatch.jobs.create.new_job import new_job
 from warmbatch.jobs.formats import registry
 from warmbatch.jobs.formats.base import Input, JobFormat
 from warmbatch.jobs.formats.registry import format_for_options, format_of_job
@@ -22,10 +24,11 @@ from warmbatch.jobs.progress.summary import ResultSummary
 from warmbatch.jobs.records import FORMAT, JobRecord, TokenLimits, write_job
 from warmbatch.jobs.results.merged import RetryChain
 from warmbatch.jobs.results.objects import Result
-from warmbatch.storage import records
+from warmbatch.jobs.shards import read_shard, shard_rows_by_text
+from warmbatch.storage import keys, records
 from warmbatch.storage.store.directory import DirectoryStore
 from warmbatch_worker.errors import Refused
-from warmbatch_worker.request import Request
+from warmbatch_worker.request import Constraint, Request
 from warmbatch_worker.result import Answer, Choice, Failure, Success, ToolCall
 
 HELLO = [{"role": "user", "content": "Hi"}]
@@ -156,3 +159,12 @@ def test_a_third_format_needs_only_its_place_in_the_list(store, tmp_path, monkey
     path.write_text("z\n\nz\n")
     with pytest.raises(BadInput, match="The prompt 'z' is on line 1 and again on line 3"):
         answered_job(store, path, options, [])
+
+
+@pytest.mark.parametrize(("job_format", "is_in_rows"), [(4, True), (FORMAT, False)])
+def test_a_long_constraint_leaves_the_rows_only_if_every_worker_can_find_it(tmp_path, job_format, is_in_rows):
+    store = DirectoryStore(tmp_path)
+    job = replace(new_job(now=0, input_name="in", model="m"), format=job_format)
+    rows = [Row(0, 1, "a", Request(["a"], 0, constraint=Constraint("regex", "x" * 999)))]
+    shard_rows_by_text(store, job, rows)
+    assert (store.size(keys.shards(job.id)) > 999, read_shard(store, job.id, 0)) == (is_in_rows, rows)

@@ -52,6 +52,7 @@ def test_a_deleted_job_leaves_no_key_and_in_the_end_no_tombstone(store, team):
     deletion.delete_job(store, job.id, START)
     KeySweeper(store).sweep_some()
     assert (len(list(store.list(keys.idempotency_logs(team)))), bool(find_job_by_key(store, "kept", team))) == (1, True)
+    assert len(list(store.folders(keys.idempotency_logs(team)))) == 1
     for days, tombstones in [(1, 1), (3, 0)]:
         deletion.remove_old_tombstones(store, START + days * DAY)
         assert len(list(store.list(keys.TOMBSTONES))) == tombstones

@@ -18,7 +18,7 @@ from warmbatch.concurrency import in_parallel
 from warmbatch.fleet.connection import Connection
 from warmbatch.fleet.redis.queued_rows import QueuedRows
 from warmbatch.fleet.status import read_status
-from warmbatch.isolated.pool import ProcessDied, ProcessPool, TimedOut
+from warmbatch.isolated.pool import ProcessPool
 from warmbatch.jobs.formats.batch_files import file_results
 from warmbatch.jobs.options import MediaOptions
 from warmbatch.jobs.progress.status import Status, final_status
@@ -26,6 +26,7 @@ from warmbatch.jobs.records import JobRecord, find_job
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch.teams.uploaded_files import TeamFile, find_file
+from warmbatch_worker.errors import Refused, WarmbatchError
 
 Item = TypeVar("Item")
 
@@ -113,7 +114,9 @@ class RequestContext:
             raise ApiError(503, "The server is busy with your team's other schemas; try again shortly.", code="busy")
         try:
             return self.service.checkers.call(function)
-        except (TimedOut, ProcessDied):
+        except Refused:
+            raise
+        except WarmbatchError:
             raise ApiError(400, "The constraint takes too much time or memory to check; simplify it.") from None
         finally:
             slots.release()

@@ -72,7 +72,6 @@ def create_pending_job(
 ) -> JobRecord:
     """Store a job whose input is uploaded files. It has no shards until a controller has read them."""
     options = _with_team_limits(context, options)
-    context.storage.check()
     if options.given(ConstraintOptions.model_fields):
         prompt_spec = context.call_isolated(partial(_prompt_spec, options, current_style()))
     else:
@@ -112,10 +111,15 @@ def create_pending_job(
         new = replace(new, input_file=files[0].id, output_seconds=output_seconds, window=window)
         queued_rows = QueuedRows(cache)
         if not is_held(store, key, context.team.name):
+            context.storage.check()
             _reserve(context, queued_rows, new.id, rows)
-        job = open_job(store, new, key)
-        if job.id != new.id:
-            queued_rows.update({(context.team.name, new.id): 0})
+        job = None
+        try:
+            job = open_job(store, new, key)
+        finally:
+            if job is not new:
+                with suppress(RedisError):
+                    queued_rows.update({(context.team.name, new.id): 0})
         rows_model = None if options.model else sniffed.model or model or None
         expected = Expectations(rows_model, endpoint, context.service.names_of(model))
         pending = PendingInput(

@@ -44,5 +44,6 @@ def cancel_run(connection: Connection, run: Run) -> None:
 def end_run_early(store: Store, run: Run, state: Literal["failed", "cancelled"], error: str, now: float) -> None:
     log = failure_log(store, run)
     log.try_append(log.next_number(), RunFailure(state, error, now))  # If two end it at once, one reason is enough.
-    announce_run(store, run, state, now)
+    if stored := log.tail().last:
+        announce_run(store, run, stored.state, stored.at)
     store.delete(keys.active_run(run.name, run.id))

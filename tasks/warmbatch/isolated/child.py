@@ -3,6 +3,7 @@
 import logging
 import os
 import resource
+import shutil
 import sys
 import threading
 from collections.abc import Callable
@@ -52,13 +53,15 @@ def _limit_memory(limit: int) -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
 
 
-def _exit_with_parent() -> None:
+def _exit_with_parent(folder: str) -> None:
+    """`folder` is the temporary one that the parent made for this process."""
     os.read(sys.stdin.fileno(), 1)
+    shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
 
 
 if __name__ == "__main__":
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=(sys.argv[3],), daemon=True).start()
     _limit_memory(int(sys.argv[2]))
     with suppress(EOFError, ConnectionError):
         _serve_parent(Connection(int(sys.argv[1])))

@@ -4,6 +4,7 @@ import logging
 import os
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -84,12 +85,13 @@ class _Child:
     def __init__(self, memory_bytes: int) -> None:
         self._connection, theirs = Pipe()
         self._has_given_way = False
+        self._folder = tempfile.TemporaryDirectory(prefix="warmbatch-", ignore_cleanup_errors=True)
         with theirs:
             self._process = psutil.Popen(
-                [sys.executable, "-P", *PROGRAM, str(theirs.fileno()), str(memory_bytes)],
+                [sys.executable, "-P", *PROGRAM, str(theirs.fileno()), str(memory_bytes), self._folder.name],
                 stdin=subprocess.PIPE,  # It closes when this process ends, and that ends the child.
                 pass_fds=[theirs.fileno()],
-                env=os.environ | _VARIABLES,
+                env=os.environ | _VARIABLES | {"TMPDIR": self._folder.name},  # A killed process cannot clear up.
                 start_new_session=True,
             )
 
@@ -123,6 +125,7 @@ class _Child:
         self._process.wait()
         self._process.stdin.close()
         self._connection.close()
+        self._folder.cleanup()
 
     def _check_time(self, spent: float, seconds: float) -> None:
         if spent > seconds:

@@ -27,7 +27,7 @@ from warmbatch.jobs.usage import record_usage
 from warmbatch.storage import keys, records
 from warmbatch.storage.expiry_queue import JOB_DELETIONS
 from warmbatch.storage.store.base import Store
-from warmbatch.teams.stored_bytes import record_job_size
+from warmbatch.teams.stored_bytes import forget_job_size, record_job_size
 from warmbatch_worker.errors import Refused, WarmbatchError
 
 _SHARDS_AT_ONCE = 8
@@ -57,6 +57,8 @@ def finalize(
     record_usage(store, job, status, now)
     if not local_run:
         record_job_size(store, job.options.team, job.id)
+        if not records.exists(store, keys.job(job.id)):  # It has just been deleted.
+            forget_job_size(store, job.options.team, job.id)
     announce(status)
     if job.options.retention:
         JOB_DELETIONS.add(store, (status.ended_at or now) + job.options.retention, job.id)

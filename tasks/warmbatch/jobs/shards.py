@@ -47,7 +47,8 @@ def shard_rows_by_text(
     constraints = SharedConstraints(store, job.id)
     with disk_sorter() as by_text:
         for row in rows:
-            line = records.encode(constraints.taken_out_of(row))
+            # Workers of format 4 may take a job of that format, and would not see a constraint that is stored apart.
+            line = records.encode(constraints.taken_out_of(row) if job.format == FORMAT else row)
             tokens = len(line) // _BYTES_PER_TOKEN
             if row.request:
                 tokens += _result_tokens(row.request, tokens, job.limits.max_tokens)

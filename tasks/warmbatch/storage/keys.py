@@ -17,6 +17,7 @@ ACTIVE_RUNS = "recipes/active/"  # It has a key NAME/ID for each submitted run t
 SCHEDULES = "schedules/defined/"  # It has a numbered log for each schedule, whose last entry is in force.
 TEAMS = "teams/of/"
 TOMBSTONES = "deleted/"
+WEBHOOK_EVENTS = "webhooks/events/"
 WEBHOOK_TEAMS = "webhooks/teams/"  # It has an empty key for each team that has a receiver.
 # Every key begins with one of these names.
 TOP_LEVEL = (
@@ -235,7 +236,7 @@ def webhook_subscription(team: str) -> str:
 
 def webhook_events(team: str) -> str:
     """Return the folder of the events that are not delivered yet, oldest first."""
-    return f"webhooks/events/{team}/"
+    return f"{WEBHOOK_EVENTS}{team}/"
 
 
 def team_content(team: str) -> str:

@@ -215,6 +215,7 @@ def test_a_mistaken_template_is_refused(template, said):
     [
         "{% for word in text.split() %}{{ text }}{% endfor %}",
         "{% for a in text.split() %}{% for b in text.split() %}{% endfor %}{% endfor %}",
+        "{% for word in text.split() %}" + "own text " * 999 + "{% endfor %}",
         "{{ text.replace(' ', text) }}",
         "{{ text | replace(' ', text) }}",
         "{{ text.split() | join(text) }}",
@@ -224,3 +225,8 @@ def test_a_mistaken_template_is_refused(template, said):
 def test_a_template_that_runs_away_on_a_long_cell_fails_that_row_alone(template):
     short, long = prompts_of(f"text\na b\n{'word ' * 40_000}\n", "t.csv", template)
     assert (isinstance(short, str), "too much work for one row" in long.message) == (True, True)
+
+
+def test_a_long_cell_may_pass_through_several_filters():
+    template = "{{ text.split() | map('lower') | unique | list | length }}"
+    assert prompts_of(f"text\n{'A b ' * 150_000}\n", "t.csv", template) == ["2"]

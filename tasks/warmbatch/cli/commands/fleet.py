@@ -94,7 +94,7 @@ def controller(
     from warmbatch.fleet.webhooks.receivers import read_receivers
     from warmbatch.isolated.pool import ProcessPool
 
-    receivers = read_receivers(webhooks) if webhooks else {}
+    receivers = read_receivers(webhooks) if webhooks else None
     declared = None if schedules is None else read_declared(schedules)
     pods = PodDeletionCosts(service_account) if service_account else None
     settings = process.settings()

@@ -15,6 +15,7 @@ from warmbatch.fleet.redis.state_cache import BACKGROUND_LEASE, StateCache
 from warmbatch.storage.records import ID
 
 _AT_ONCE = 16
+_SLOW_AT_ONCE = 4
 
 
 class BackgroundTasks:
@@ -22,6 +23,7 @@ class BackgroundTasks:
         self._cache = cache
         self._lease_manager = lease_manager
         self._threads = ThreadPoolExecutor(_AT_ONCE, thread_name_prefix="background")
+        self._slow_threads = ThreadPoolExecutor(_SLOW_AT_ONCE, thread_name_prefix="slow")
         self._leases: dict[str, Lease] = {}
 
     @property
@@ -29,14 +31,15 @@ class BackgroundTasks:
         """The ids of the jobs, runs, schedules and files for which this controller runs a task."""
         return set(self._leases.copy())
 
-    def start(self, id: str, work: Callable[[], None]) -> None:
+    def start(self, id: str, work: Callable[[], None], *, may_be_slow: bool = False) -> None:
         """Start the work, unless a controller already runs a task for this id.
 
-        Nothing is queued or retried, so call it in every pass until the work is no longer needed.
+        Nothing is queued or retried, so call it in every pass until the work is no longer needed. Work that may
+        be slow has threads of its own, so that it keeps no job from ending.
         """
         if id not in self._leases and (lease := self._lease_manager.take(self._cache.job_key(id), BACKGROUND_LEASE)):
             self._leases[id] = lease
-            self._threads.submit(self._run, id, work)
+            (self._slow_threads if may_be_slow else self._threads).submit(self._run, id, work)
 
     def release_leases(self) -> None:
         self._lease_manager.release_all()

@@ -40,8 +40,9 @@ class ControllerProcess:
         declared_schedules: dict[str, Schedule] | None,
         pods: PodDeletionCosts | None,
         pool: ProcessPool,
-        receivers: dict[str, Receiver],
+        receivers: dict[str, Receiver] | None,
     ) -> None:
+        """Without `receivers`, it leaves the teams' webhooks and their events as they are."""
         self._pool = pool
         self._receivers = receivers
         self._settings = settings
@@ -51,6 +52,7 @@ class ControllerProcess:
         self._metrics = ControllerMetrics()
         self._submissions: CelerySubmissions | None = None
         self._background: BackgroundTasks | None = None
+        self._sandbox: Sandbox | None = None
         self._leader_lease: Lease | None = None
 
     def run(self) -> NoReturn:
@@ -64,9 +66,9 @@ class ControllerProcess:
             lease_manager = LeaseManager(cache.redis, settings.lease_seconds)
             threading.Thread(target=lease_manager.renew_forever, name="leases", daemon=True).start()
             self._background = BackgroundTasks(cache, lease_manager)
-            sandbox = Sandbox(self._pool, settings, store, cache)
+            sandbox = self._sandbox = Sandbox(self._pool, settings, store, cache)
             self._submissions = CelerySubmissions(store, cache, sandbox, settings.timings)
-            for team, receiver in self._receivers.items():
+            for team, receiver in (self._receivers or {}).items():
                 Courier(store, team, receiver, settings.timings.refresh_seconds).start(self._is_leader)
             if self._pods:
                 mark_pods = partial(self._pods.keep_marking, cache, self._is_leader, settings.lease_seconds / 4)
@@ -118,7 +120,8 @@ class ControllerProcess:
                         dispatch_at = time.monotonic() + lease_seconds / 4
                     is_stale = is_stale or lease.had_gap or not was_leader
                     if is_stale:
-                        subscribe(store, self._receivers)
+                        if self._receivers is not None:
+                            subscribe(store, self._receivers)
                         controller.start_afresh()
                         is_stale = False
                     is_idle = not controller.reconcile(dispatch=time.monotonic() >= dispatch_at)
@@ -151,6 +154,6 @@ class ControllerProcess:
         return self._check_liveness() if self._submissions else "The controller is connecting."
 
     def _shut_down(self, status: int) -> NoReturn:
-        if self._leader_lease and self._background:
-            within(2.0, self._leader_lease.release, self._background.release_leases)
+        if self._leader_lease and self._background and self._sandbox:
+            within(2.0, self._leader_lease.release, self._background.release_leases, self._sandbox.withdraw_attempts)
         exit_now(status)

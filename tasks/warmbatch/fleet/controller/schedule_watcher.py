@@ -51,7 +51,9 @@ class ScheduleWatcher:
         for name in {*defined, *(self._declared or ())}:
             seen_version, until = self._next_check.get(name, (None, 0.0))
             if seen_version != defined.get(name) or now >= until:
-                self._background.start(f"schedule:{name}", partial(self._check, name, defined.get(name)))
+                self._background.start(
+                    f"schedule:{name}", partial(self._check, name, defined.get(name)), may_be_slow=True
+                )
         known = self._statuses.copy().items()
         self._metrics.schedule_failed.show(
             {(name,): int(bool(each.last_ended and each.last_ended.went_wrong)) for name, each in known}

@@ -4,6 +4,7 @@ import time
 from functools import partial
 
 from warmbatch.fleet.controller.background_tasks import BackgroundTasks
+from warmbatch.fleet.webhooks.outbox import drop_unclaimed_events
 from warmbatch.jobs import deletion, usage
 from warmbatch.jobs.create.idempotency import KeySweeper
 from warmbatch.storage import keys
@@ -33,6 +34,7 @@ class Upkeep:
 
     def _sweep(self, now: float) -> None:
         deletion.remove_old_tombstones(self._store, now)
+        drop_unclaimed_events(self._store, now)
         self._key_sweeper.sweep_some()
         for team in self._store.folders(keys.TEAMS):
             usage.close_days(self._store, team, now)

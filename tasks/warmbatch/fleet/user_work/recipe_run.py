@@ -22,7 +22,7 @@ class AdvanceRun(Record, frozen=True, tag="advance"):
 
     @property
     def owner(self) -> str:
-        return "the recipes"  # No team can have this name.
+        return f"recipe {self.recipe}"  # No team can have this name.
 
     def run(self, store: Store, cache: StateCache) -> None:
         run = find_run(store, self.id)

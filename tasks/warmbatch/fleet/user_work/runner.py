@@ -14,12 +14,13 @@ from warmbatch.fleet.redis.leases import Lease, LeaseManager
 from warmbatch.fleet.redis.state_cache import BACKGROUND_LEASE, StateCache
 from warmbatch.fleet.user_work.sandbox import OverLimit, Sandbox
 from warmbatch.fleet.user_work.tasks import Task, TaskBoard
+from warmbatch.fleet.user_work.validation import ValidateInput
 from warmbatch.isolated.pool import NoLongerWanted
 from warmbatch.storage.store.base import Store
 
 _AT_ONCE = 4
 _AT_ONCE_FOR_AN_OWNER = 2
-_AT_ONCE_WITH_NEWCOMERS = 8  # An owner that has no task running need not wait for the others' slow ones.
+_AT_ONCE_WITH_NEWCOMERS = 8  # A team that has no task running need not wait for the others' slow ones.
 _GRACE_SECONDS = 1.0  # A task that has done its work leaves the board a moment before it ends.
 
 
@@ -55,7 +56,9 @@ class TaskRunner:
         by_owner = Counter(each.task.owner for each in running)
         for task in board.tasks:
             own = by_owner[task.owner]
-            has_room = own < _AT_ONCE_FOR_AN_OWNER and by_owner.total() < (_AT_ONCE if own else _AT_ONCE_WITH_NEWCOMERS)
+            is_newcomer = not own and isinstance(task, ValidateInput)
+            limit = _AT_ONCE_WITH_NEWCOMERS if is_newcomer else _AT_ONCE
+            has_room = own < _AT_ONCE_FOR_AN_OWNER and by_owner.total() < limit
             if has_room and task.id not in self._running and task.id not in self._ended_at and self._start(task):
                 by_owner[task.owner] += 1
 

@@ -1,7 +1,9 @@
 """Calls a function with the fleet's store and Redis, in a child process under limits of time and memory."""
 
 import secrets
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import TypeVar
 
@@ -10,7 +12,7 @@ from redis import RedisError
 from warmbatch.fleet.events import raise_if_outage
 from warmbatch.fleet.process import ProcessSettings
 from warmbatch.fleet.redis.state_cache import StateCache
-from warmbatch.isolated.pool import ProcessDied, ProcessPool, TimedOut
+from warmbatch.isolated.pool import NoLongerWanted, ProcessDied, ProcessPool, TimedOut
 from warmbatch.storage import keys
 from warmbatch.storage.addresses import unchecked_store_at
 from warmbatch.storage.store.base import Store
@@ -19,6 +21,7 @@ from warmbatch_worker.errors import WarmbatchError
 Returned = TypeVar("Returned")
 
 _MAX_DEATHS = 4
+_DEATHS_OF_A_SUSPECT = 2  # Suspects run one at a time, so that none is blamed for another that kills the controller.
 
 _connections: dict[str, tuple[Store, StateCache]] = {}  # A child process keeps its own from call to call.
 
@@ -37,6 +40,8 @@ class Sandbox:
         self._settings = settings
         self._store = store
         self._fleet = cache.fleet
+        self._suspects_turn = threading.Lock()
+        self._attempts: dict[str, str] = {}  # The keys of those that have not died, by the name of their work.
 
     def call(
         self, name: str, work: Callable[[Store, StateCache], Returned], is_wanted: Callable[[], bool] = lambda: True
@@ -47,26 +52,53 @@ class Sandbox:
         """
         store = self._store
         folder = keys.work_attempts(name)
-        if len(list(store.list(folder))) >= _MAX_DEATHS:
+        if left_over := self._attempts.get(name):  # The store was down when that one ended.
+            store.delete(left_over)
+        deaths = len(list(store.list(folder)))
+        if deaths >= _MAX_DEATHS:
             store.delete_all(folder)
             raise OverLimit(
                 f"{_MAX_DEATHS} processes ended while working on it; split the input, or raise the controllers' "
                 "memory and their --work-memory."
             )
-        store.create(folder + secrets.token_hex(4), [])
+        with self._alone(is_wanted) if deaths >= _DEATHS_OF_A_SUSPECT else nullcontext(), self._attempt(name):
+            try:
+                return self._pool.call(partial(_in_child, self._settings, self._fleet, work), is_wanted)
+            except TimedOut as error:
+                raise OverLimit(f"{error}; simplify it, or raise the controllers' --work-timeout.") from None
+            except _RedisFailed as error:
+                raise RedisError(str(error)) from None
+
+    def withdraw_attempts(self) -> None:
+        """Call it before the controller ends in good order, which is no fault of the work that is running."""
+        for key in self._attempts.copy().values():
+            self._store.delete(key)
+
+    @contextmanager
+    def _attempt(self, name: str) -> Iterator[None]:
+        folder = keys.work_attempts(name)
+        self._attempts[name] = folder + secrets.token_hex(4)
+        self._store.create(self._attempts[name], [])
         has_died = False
         try:
-            return self._pool.call(partial(_in_child, self._settings, self._fleet, work), is_wanted)
+            yield
         except ProcessDied:
             has_died = True
             raise
-        except TimedOut as error:
-            raise OverLimit(f"{error}; simplify it, or raise the controllers' --work-timeout.") from None
-        except _RedisFailed as error:
-            raise RedisError(str(error)) from None
         finally:
             if not has_died:
-                store.delete_all(folder)
+                self._store.delete_all(folder)
+            self._attempts.pop(name, None)
+
+    @contextmanager
+    def _alone(self, is_wanted: Callable[[], bool]) -> Iterator[None]:
+        while not self._suspects_turn.acquire(timeout=0.5):
+            if not is_wanted():
+                raise NoLongerWanted
+        try:
+            yield
+        finally:
+            self._suspects_turn.release()
 
 
 def _in_child(settings: ProcessSettings, fleet: str, work: Callable[[Store, StateCache], Returned]) -> Returned:

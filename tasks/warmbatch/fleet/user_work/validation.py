@@ -49,7 +49,7 @@ class ValidateInput(Record, frozen=True, tag="validate"):
     def fail(
         self, store: Store, cache: StateCache, reason: str, *, code: str = "invalid_input", line: int | None = None
     ) -> None:
-        if self._is_open(store):
+        if self._is_open(store) and not records.exists(store, keys.manifest(self.id)):
             flags.request_stop(store, self.id, flags.StopReason("failed", reason, code=code, line=line))
 
     def clear_up(self, store: Store, cache: StateCache) -> None:

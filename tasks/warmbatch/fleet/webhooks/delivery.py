@@ -5,20 +5,19 @@ import hmac
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
 import httpx
 
-from warmbatch.errors import StoreError
+from warmbatch.errors import StoreError, safe_message
 from warmbatch.fleet.events import log_warning
+from warmbatch.fleet.webhooks.outbox import GIVE_UP_SECONDS
 from warmbatch.fleet.webhooks.receivers import Receiver
 from warmbatch.storage import keys
 from warmbatch.storage.store.base import Store, fetch
 
 _TIMEOUT_SECONDS = 10.0
 _MAX_PAUSE_SECONDS = 600.0
-_GIVE_UP_SECONDS = 3 * 86400  # As OpenAI does.
 
 
 def subscribe(store: Store, receivers: dict[str, Receiver]) -> None:
@@ -28,7 +27,6 @@ def subscribe(store: Store, receivers: dict[str, Receiver]) -> None:
         store.create(keys.webhook_subscription(team), [])
     for team in subscribed - receivers.keys():
         store.delete(keys.webhook_subscription(team))
-        store.delete_all(keys.webhook_events(team))
 
 
 class _Retry(NamedTuple):
@@ -60,7 +58,7 @@ class Courier:
                 continue
             created_at, event_id = name.split("-")
             problem = self._post(event_id, body)
-            is_given_up = retry and time.time() > int(created_at) + _GIVE_UP_SECONDS
+            is_given_up = retry and time.time() > int(created_at) + GIVE_UP_SECONDS
             if problem and (is_given_up or not retry):
                 outlook = "Giving up" if is_given_up else "Trying again"
                 message = f"The webhook of the team {self._team} failed: {problem}. {outlook}."
@@ -74,8 +72,12 @@ class Courier:
     def _run(self, is_leader: Callable[[], bool]) -> NoReturn:
         while True:
             if is_leader():
-                with suppress(StoreError):  # The controller's loop reports it.
+                try:
                     self.deliver_due()
+                except StoreError:
+                    pass  # The controller's loop reports it.
+                except Exception as error:
+                    log_warning("webhook_failed", f"Delivering events failed: {safe_message(error)}", team=self._team)
             time.sleep(self._poll_seconds)
 
     def _post(self, event_id: str, body: bytes) -> str | None:

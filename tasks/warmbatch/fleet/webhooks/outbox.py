@@ -11,6 +11,8 @@ from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.startup_cache import digest_of
 
+GIVE_UP_SECONDS = 3 * 86400  # As OpenAI does.
+
 _SCHEDULE_LABEL = "schedule"
 
 
@@ -20,7 +22,7 @@ def announce_job(store: Store, job: JobRecord, status: Status) -> None:
     if job.input_name == f"recipe {labels.get('recipe')}":
         return
     events = {f"batch.{status.state}": {"id": f"batch_{job.id}"}}
-    if schedule := labels.get(_SCHEDULE_LABEL):
+    if (schedule := labels.get(_SCHEDULE_LABEL)) and not job.retry and not job.input_file:
         events[f"schedule_run.{status.state}"] = {"id": f"batch_{job.id}", "schedule": schedule}
     _add(store, job.options.team, events, status.ended_at or job.created_at)
 
@@ -34,6 +36,13 @@ def announce_run(store: Store, run: Run, state: str, at: float) -> None:
 
 def announce_failed_launch(store: Store, team: str, schedule: str, due: float) -> None:
     _add(store, team, {"schedule_run.failed": {"id": None, "schedule": schedule}}, due)
+
+
+def drop_unclaimed_events(store: Store, now: float) -> None:
+    """Remove the events that no controller has had a receiver for. A controller that has one gives up sooner."""
+    for key in store.list(keys.WEBHOOK_EVENTS):
+        if int(key.rpartition("/")[2].partition("-")[0]) + 2 * GIVE_UP_SECONDS < now:
+            store.delete(key)
 
 
 def _add(store: Store, team: str, events: dict[str, dict[str, Any]], at: float) -> None:

@@ -3,6 +3,7 @@
 Each key has a numbered log of the jobs that were submitted under it. The last of them holds the key.
 """
 
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,12 +17,13 @@ from warmbatch.jobs import flags
 from warmbatch.jobs.deletion import purge
 from warmbatch.jobs.records import JobEnd, JobRecord, find_job, write_job
 from warmbatch.storage import keys, records
-from warmbatch.storage.numbered_log import NumberedLog
+from warmbatch.storage.numbered_log import LogTail, NumberedLog
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.errors import Refused, WarmbatchError
 from warmbatch_worker.record import Record
 
-_SWEPT_AT_ONCE = 5000
+_SWEEP_SECONDS = 120.0
+_SWEPT_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -40,18 +42,20 @@ class _KeyEntry(Record, frozen=True):
 
 
 class KeySweeper:
-    """Removes the entries of jobs that are gone. It goes through all keys in turn, a few at a time."""
+    """Removes the entries of jobs that are gone. It goes through all keys in turn, for a while at a time."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._entries: Iterator[str] = iter(())
+        self._entries = self._all_entries()
 
     def sweep_some(self) -> None:
-        if not (entries := list(islice(self._entries, _SWEPT_AT_ONCE))):
-            self._entries = self._all_entries()
-            entries = list(islice(self._entries, _SWEPT_AT_ONCE))
-        for _ in in_parallel(self._remove_if_orphaned, entries):
-            pass
+        deadline = time.monotonic() + _SWEEP_SECONDS
+        while entries := list(islice(self._entries, _SWEPT_AT_ONCE)):
+            for _ in in_parallel(self._remove_if_orphaned, entries):
+                pass
+            if time.monotonic() > deadline:
+                return
+        self._entries = self._all_entries()
 
     def _all_entries(self) -> Iterator[str]:
         for team in {keys.DEFAULT_TEAM, *self._store.folders(keys.TEAMS)}:
@@ -63,6 +67,7 @@ class KeySweeper:
             entry = records.read(self._store, key, _KeyEntry)
             if entry and not records.exists(self._store, keys.job(entry.job_id)):
                 self._store.delete(key)
+                self._store.remove_if_empty(f"{key.rpartition('/')[0]}/")
 
 
 def open_job(store: Store, job: JobRecord, key: IdempotencyKey | None) -> JobRecord:
@@ -72,7 +77,7 @@ def open_job(store: Store, job: JobRecord, key: IdempotencyKey | None) -> JobRec
         return job
     log = _log(store, key.key, job.options.team)
     while True:
-        tail = log.tail()
+        tail = _tail(log)
         if earlier := _holder(store, tail.last, key):
             _check_same(earlier, job)
             return earlier
@@ -95,25 +100,32 @@ def confirm_job(store: Store, job: JobRecord) -> None:
 
 def find_job_by_key(store: Store, key: str, team: str = keys.DEFAULT_TEAM) -> JobRecord | None:
     """Return the job that was last submitted under the key, whatever became of it."""
-    last = _log(store, key, team).tail().last
+    last = _tail(_log(store, key, team)).last
     return find_job(store, last.job_id) if last else None
 
 
 def is_held(store: Store, key: IdempotencyKey, team: str) -> bool:
     """Return whether a submission with this key would get an earlier job."""
-    return _holder(store, _log(store, key.key, team).tail().last, key) is not None
+    return _holder(store, _tail(_log(store, key.key, team)).last, key) is not None
 
 
 def add_key_for_job(store: Store, key: str, job_id: str) -> None:
     """Let a job of the default team be found under a further key, unless another job holds that."""
     log = _log(store, key, keys.DEFAULT_TEAM)
-    tail = log.tail()
+    tail = _tail(log)
     if not _holder(store, tail.last, IdempotencyKey(key)):
         log.try_append(tail.next_number, _KeyEntry(job_id))
 
 
 def _log(store: Store, key: str, team: str) -> NumberedLog[_KeyEntry]:
     return NumberedLog(store, keys.idempotency_log(key, team), _KeyEntry)
+
+
+def _tail(log: NumberedLog[_KeyEntry]) -> LogTail[_KeyEntry]:
+    try:
+        return log.tail()
+    except CorruptRecord:  # The sweeper may have removed the entry after it was listed.
+        return log.tail()
 
 
 def _store_as_open(store: Store, job: JobRecord) -> None:

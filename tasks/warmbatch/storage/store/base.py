@@ -34,6 +34,9 @@ class Store(Protocol):
     def delete(self, key: str) -> None:
         """Delete the key. It is no error if it does not exist."""
 
+    def remove_if_empty(self, prefix: str) -> None:
+        """Remove what is left of a folder whose keys have all been deleted."""
+
     def delete_all(self, prefix: str) -> None:
         """Delete every key below the prefix. Keys that are written meanwhile may stay."""
 

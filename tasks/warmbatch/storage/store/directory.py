@@ -86,6 +86,9 @@ class DirectoryStore:
                 self.delete_all(prefix + name)
             else:
                 self.delete(prefix + name)
+        self.remove_if_empty(prefix)
+
+    def remove_if_empty(self, prefix: str) -> None:
         with suppress(OSError):
             (self.root / prefix).rmdir()
 

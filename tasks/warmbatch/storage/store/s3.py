@@ -55,6 +55,9 @@ class S3Store:
     def delete(self, key: str) -> None:
         self._bucket.delete(self._prefix + key)
 
+    def remove_if_empty(self, prefix: str) -> None:
+        """A bucket has no folders."""
+
     def delete_all(self, prefix: str) -> None:
         # DeleteObjects would be faster, but some compatible stores refuse its checksum.
         for _ in in_parallel(self.delete, self.list(prefix)):

@@ -10,7 +10,9 @@ from jinja2.exceptions import SecurityError
 from warmbatch.formats.text_files import MAX_LINE_CHARACTERS
 
 _BUDGET = 8 * MAX_LINE_CHARACTERS  # In characters. The longest cell can so pass through several filters.
-_STEP = 256  # What a turn of a loop, a call or an item of a list costs. So there can be about a million.
+_STEP = 256  # What a turn of a loop or a call costs. So there can be about a million.
+_ITEM = 8
+_UNPRINTED_SHARE = 4  # A text that is not printed is soon freed, and costs a quarter.
 
 _left: ContextVar[list[int]] = ContextVar("template budget")
 
@@ -33,12 +35,18 @@ def spend(cost: int) -> None:
 
 
 def counted(value: Any) -> Any:
-    """Return a value that the template has made or printed, and pay for it."""
+    """Return a value that the template has made, and pay for it."""
     if isinstance(value, str):
-        spend(_STEP + len(value))
+        spend(_STEP + len(value) // _UNPRINTED_SHARE)
     else:
-        spend(_STEP + (_STEP * len(value) if isinstance(value, list | tuple | dict) else 0))
+        spend(_STEP + (_ITEM * len(value) if isinstance(value, list | tuple | dict) else 0))
     return value
+
+
+def spend_on_loop(items: Any, own_characters: int) -> None:
+    """Pay for each turn, and for the template's own text in it."""
+    if isinstance(items, list | tuple | dict):
+        spend(len(items) * (_STEP + own_characters))
 
 
 def spend_in_advance(name: str, subject: Any, arguments: tuple[Any, ...]) -> None:

@@ -8,7 +8,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from warmbatch.formats.table.templates import filters, operators
-from warmbatch.formats.table.templates.budget import counted, spend_in_advance
+from warmbatch.formats.table.templates.budget import counted, spend, spend_in_advance, spend_on_loop
 from warmbatch.formats.table.templates.values import Group, Method, Missing, as_data
 
 # No template can spell these filters' names.
@@ -25,7 +25,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self.filters = filters.FILTERS | {
             _AS_DATA: as_data,
             _PRINTED: _printed,
-            _ITEMS_OF: lambda value: counted(filters.items_of(value)),
+            _ITEMS_OF: _items_of_loop,
             _CONDITION: operators.condition,
         }
         self.tests |= operators.TESTS
@@ -95,7 +95,9 @@ class _Guards(NodeTransformer):
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
         self.generic_visit(node)
+        own_characters = sum(len(text.data) for text in node.find_all(nodes.TemplateData))
         node.iter = _filtered(node.iter, _ITEMS_OF)
+        node.iter.args.append(nodes.Const(own_characters))
         node.test = node.test and _as_condition(node.test)
         return node
 
@@ -119,7 +121,15 @@ class _Guards(NodeTransformer):
 
 def _printed(value: Any) -> Any:
     value = as_data(value)
-    return counted(str(value) if isinstance(value, list | tuple | dict) else value)
+    if isinstance(value, str | list | tuple | dict):
+        value = str(value)
+        spend(len(value))
+    return value
+
+
+def _items_of_loop(value: Any, own_characters: int) -> Any:
+    spend_on_loop(value, own_characters)
+    return filters.items_of(value)
 
 
 def _as_condition(node: nodes.Node) -> nodes.Expr:
