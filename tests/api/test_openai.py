@@ -94,9 +94,8 @@ def test_cancel_and_expiry_keep_the_finished_rows_and_a_retry_runs_the_rest(loca
     again = api.ended(api.openai.batches.retrieve(ids[0]))
     assert (ids[1], again.retry_of, again.error_file_id) == (again.id, batch.id, None)
     assert texts(api.lines(again.output_file_id)) == prompts
-    until(
-        lambda: api.http.get("/team").json()["usage"] == {"jobs": 3, "rows": 4, "input_tokens": 4, "output_tokens": 10}
-    )
+    used = {"jobs": 3, "rows": 4, "input_tokens": 4, "output_tokens": 10, "worker_seconds": ANY}
+    until(lambda: api.http.get("/team").json()["usage"] == used)
 
 
 def test_a_wrong_file_fails_its_batch_with_a_code_and_a_line(local_fleet, serve):

@@ -23,6 +23,7 @@ from warmbatch_worker.engines.fp8_linear import scaled_product
 from warmbatch_worker.engines.planned.backend import BLOCK_SIZE
 from warmbatch_worker.engines.planned.hf_model import HfModel, RotaryTable
 from warmbatch_worker.engines.planned.triton_backend import backend, layers
+from warmbatch_worker.engines.planned.windows import Window
 from warmbatch_worker.engines.scaled_linear import ScaledLinear
 from warmbatch_worker.errors import Refused, WrongAnswers
 from warmbatch_worker.loading.fit import cache_bytes
@@ -73,7 +74,7 @@ def test_kernels_and_graphs_are_the_default_and_can_be_turned_off(start, caplog,
 
 def test_a_wrong_kernel_gives_way_to_torchs_operations(start, caplog, monkeypatch):
     attend = backend.attend
-    monkeypatch.setattr(backend, "attend", lambda *given: attend(*given[:3], given[3]._replace(window=2), *given[4:]))
+    monkeypatch.setattr(backend, "attend", lambda *given: attend(*given[:4], Window(2), *given[5:]))
     worker = start()
     assert paths_of(worker) == (False, 0)
     assert "tries again with torch's operations in place of the Triton kernels" in caplog.text
@@ -82,7 +83,11 @@ def test_a_wrong_kernel_gives_way_to_torchs_operations(start, caplog, monkeypatc
 
 def test_the_whole_self_check_finds_a_fault_beyond_three_blocks(tmp_path, monkeypatch):
     def forgetful(tokens, positions, attend):
-        return tokens, positions, lambda *given: attend(*given[:-1], given[-1]._replace(window=3 * BLOCK_SIZE))
+        def with_late_tokens_blind(*given):
+            out = attend(*given)
+            return out * (positions < 3 * BLOCK_SIZE).view(-1, *[1] * (out.dim() - 1))
+
+        return tokens, positions, with_late_tokens_blind
 
     folder = save_model(tmp_path, max_position_embeddings=1024)
     settings = {"device": "cuda", "use_triton": False, "kv_cache_memory_bytes": 2**22}
