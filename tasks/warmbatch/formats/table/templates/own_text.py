@@ -11,6 +11,8 @@ import secrets
 from jinja2 import nodes
 from jinja2.visitor import NodeTransformer
 
+from warmbatch.formats.table.templates.budget import spend
+
 _MASK = "\ufffc"
 _MASKED_TEXT = re.compile(rf"{_MASK}+(?:\s+{_MASK}+)*")
 _BRACKETED = re.compile(r"[<\[].+[>\]]")
@@ -62,6 +64,7 @@ class Placeholders(NodeTransformer):
         masked = list(plain)
         for index in range(1, len(plain), 2):
             plain[index], masked[index] = self._texts[int(plain[index])]
+        spend(sum(map(len, plain[1::2])))
         return "".join(plain), "".join(masked)
 
 

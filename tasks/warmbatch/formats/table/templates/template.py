@@ -53,7 +53,7 @@ class Template:
         """Return the rendered text, and the ranges of it that are the template's own text and no cell's."""
         if self._with_placeholders:
             program, placeholders = self._with_placeholders
-            rendered, masked = placeholders.fill_in(self._run(program.render, cells))
+            rendered, masked = self._run(lambda values: placeholders.fill_in(program.render(values)), cells)
             return rendered, masked_spans(masked)
         rendered = self.render(cells)
         masked = self._run(self._masked_program.render, cells)
