@@ -65,6 +65,12 @@ COMPUTING = [
         markers="slow",
     ),
     Suite(
+        name="encoders on Gaudi, without optimum-habana's patches",
+        paths=("tests/gaudi/test_start_up.py::test_the_newer_encoders_and_a_cross_encoder_pass_the_self_check",),
+        environment=GAUDI,
+        markers="self_checked",
+    ),
+    Suite(
         name="quick tests without torch on the lowest versions",
         paths=(
             "tests/api/test_access.py",

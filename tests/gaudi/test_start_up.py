@@ -160,8 +160,10 @@ def test_embeddings_in_buckets_that_the_warm_up_has_met(tmp_path, calls):
 
 
 @pytest.mark.self_checked
-def test_the_newer_encoders_and_a_cross_encoder_pass_the_self_check_and_compile_nothing_later(tmp_path, calls):
+def test_the_newer_encoders_and_a_cross_encoder_pass_the_self_check(tmp_path, calls):
     """The self-check compares them with the models of transformers 4.55, whose modules differ from those of 5."""
+    if "optimum.habana" in sys.modules:  # An encoder's worker never loads it.
+        pytest.skip("optimum-habana has replaced transformers' Gemma 3 in this process; run this test alone")
     embedding = Request(TEXTS, 0, embedding=Embedding())
     requests = {save_plain_encoder(tmp_path / family, family): embedding for family in ("modernbert", "embeddinggemma")}
     requests[save_classifier(tmp_path / "bert")] = Request(TEXTS, 0, reranking=Reranking(["the sky"]))
