@@ -50,7 +50,8 @@ def padded(model_folder):
 
 @pytest.mark.parametrize("variant", ["llama", "gpt2", "mistral", *PADDED_VARIANTS])
 def test_rows_in_a_batch_have_the_tokens_that_transformers_gives_each_alone(tmp_path, variant):
-    engine = "auto" if variant in PADDED_VARIANTS else "padded"
+    takes_planned = variant in ("starcoder2", "persimmon") or variant not in PADDED_VARIANTS
+    engine = "padded" if takes_planned else "auto"
     worker = worker_for(
         save_model(tmp_path, variant=variant),
         engine=engine,
