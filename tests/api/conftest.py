@@ -6,7 +6,6 @@ from contextlib import closing
 import httpx
 import openai
 import pytest
-from playwright.sync_api import expect, sync_playwright
 
 from support.fleet import TIMEOUT, until
 from warmbatch import Client
@@ -29,7 +28,7 @@ class Team:
     def show(self, page, address=""):
         """Open the status page with this team's key, at an address such as `#job/ID`."""
         page.goto(f"{self.url}/#key={self.openai.api_key}")
-        expect(page.locator("#team")).to_contain_text("Team")
+        page.locator("#team", has_text="Team").wait_for(state="attached")
         if address:
             page.goto(f"{self.url}/{address}")
 
@@ -85,6 +84,8 @@ def browser():
     if not program:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("This needs chromium on the PATH; see setup.sh.")
     quiet = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--no-proxy-server"]
+    from playwright.sync_api import expect, sync_playwright  # The environment of the lowest versions lacks it.
+
     expect.set_options(timeout=TIMEOUT * 1000)
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=program, args=quiet) as opened:
         yield opened

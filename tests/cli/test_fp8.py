@@ -38,7 +38,7 @@ def test_it_calibrates_once_for_each_model_and_data_and_never_mixes_answers(run,
         0,
         False,
     )
-    again = run(ROWS, *FP8, "--seed", 1)
+    again = run(ROWS, *FP8, "--no-reuse")
     assert ("Calibrating" in again.err, again.stats["worker"]) == (False, worker)
 
     own = write_batch(tmp_path / "own.jsonl", [chat(f"Prompt {at}") for at in range(8)])
@@ -114,7 +114,10 @@ def test_a_missing_extra_is_one_sentence_that_says_what_to_install(run, tmp_path
         "--model",
         model_folder,
     ]
-    standin = {"PYTHONPATH": str(Path(__file__).parents[1] / "gaudi/standin")}
+    (bridge := tmp_path / "bridge").mkdir()
+    for part in (Path(__file__).parents[1] / "gaudi/standin").glob("habana_*"):
+        (bridge / part.name).symlink_to(part)
+    standin = {"PYTHONPATH": str(bridge)}
     done = subprocess.run(command, env=os.environ | standin, capture_output=True, text=True)
     assert (done.returncode, done.stderr.splitlines()[-1].endswith('pip install ".[gaudi]"')) == (2, True), done.stderr
     monkeypatch.setitem(sys.modules, "neural_compressor", None)

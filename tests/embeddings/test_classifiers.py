@@ -103,7 +103,7 @@ def test_a_pair_is_cut_as_its_tokenizer_cuts_it(cross_encoder, query_length, doc
     request = pair_request([pair], limit, truncated_text=truncated_text)
     whole = {"longer": 0, "query": document_length, "document": query_length}[truncated_text]
     if whole >= limit - 3:
-        with pytest.raises(BadRequest, match="The query and the document have more than"):
+        with pytest.raises(BadRequest, match=r"The (query and the document have|query has|document has) more than"):
             worker.processor.to_sequences(request, 0.0)
         return
     (sequence,) = worker.processor.to_sequences(request, 0.0)

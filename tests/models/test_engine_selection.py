@@ -59,7 +59,7 @@ def test_a_resumed_job_keeps_its_engine_and_a_new_one_takes_the_choice(run, stor
     resumed = run(ROWS)
     assert (resumed.status, resumed.stats["worker"]["engine"]) == (0, "padded")
     assert "with which the job began" in resumed.err
-    assert run(ROWS, "--seed", 1).stats["worker"]["engine"] == "planned"
+    assert run(ROWS, "--no-reuse").stats["worker"]["engine"] == "planned"
 
 
 def test_an_engine_that_is_named_is_not_given_the_job_of_another(run, store, model_folder):

@@ -260,8 +260,9 @@ def test_a_rerun_resumes_only_the_same_question_and_ids_seed_rows(ask, jsonl):
     rows, flags = [{"id": at, "text": "same"} for at in range(4)], (*ASKING, "--temperature", 1, "--id-column", "id")
     first = ask(jsonl(rows), *flags)
     assert (len({row["output"] for row in first.rows}), ask(jsonl(rows), *flags).stats["rows"]["reused"]) == (4, 4)
-    for change in (["--system", "x"], ["--top-k", 3], ["--limit", 2], ["--prompt", "{{ text }}"]):
+    for change in (["--system", "x"], ["--top-k", 3], ["--prompt", "{{ text }}"]):
         assert ask(jsonl(rows), *flags, *change).stats["rows"]["reused"] == 0
+    assert ask(jsonl(rows), *flags, "--limit", 2).rows == first.rows[:2]
     assert ask(jsonl(rows[::-1]), *flags).rows == first.rows[::-1]
     assert "'0' is in row 1 and again in row 5" in ask(jsonl(rows * 2), *flags).err
 
@@ -334,7 +335,7 @@ def test_plan_counts_what_the_job_then_does_without_weights(
     stats = run(rows, "--engine", engine).stats
     assert (before["rows"]["total"], before["rows"]["failed"], before["failures"]) == (10, 2, stats["failures"])
     assert list(before["tokens"].values())[:3] == list(stats["tokens"].values())
-    assert (before["prefix_saving"] > 0.8) if engine == "planned" else (before["prefix_saving"] == 0)
+    assert (before["prefix_saving"] > 0.8) if engine == "planned" else (before["prefix_saving"] == 0.5)
     after = json.loads(warmbatch("plan", *flags, "--json").out)["time"]
     assert (after["jobs"], after["seconds"]) == (1, pytest.approx(stats["seconds"]["run"], abs=0.06))
     assert json.loads(warmbatch("plan", *flags, "--json", "--limit", 3).out)["rows"]["total"] == 3

@@ -101,7 +101,7 @@ def workers(*, json: Json = False, fleet: ClientFlags) -> None:
 
 
 def usage(*, options: UsageOptions, json: Json = False, fleet: ClientFlags) -> None:
-    """Show the tokens and the workers' time that jobs have used, by team and day. A job counts when it ends."""
+    """Show what each team has used on each day. A job counts when it ends."""
     lines = fleet.backend().usage(options)
     if json:
         print_json(lines)

@@ -4,6 +4,7 @@ import struct
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import groupby
 
 import xxhash
 
@@ -11,11 +12,12 @@ from warmbatch.formats.row import Row
 from warmbatch.formats.table.prompt_spec import PromptSpec
 from warmbatch.jobs.progress.summary import ResultSummary
 from warmbatch.jobs.records import TokenLimits
-from warmbatch.jobs.runner.requests import request_of
+from warmbatch.jobs.runner.requests import request_digest, request_of
 from warmbatch.storage.sorter import disk_sorter
 from warmbatch_worker.engines.base import Sequence
 from warmbatch_worker.engines.prompt_images import FIRST_IMAGE_KEY
 from warmbatch_worker.errors import BadRequest
+from warmbatch_worker.request import Request
 from warmbatch_worker.result import Failure
 from warmbatch_worker.text.base import Processor
 
@@ -64,31 +66,33 @@ class TokenCounter:
                     count.reused += 1
                     continue
                 try:
-                    sequences, is_truncated = self._sequences(row)
+                    request, sequences, is_truncated = self._sequences(row)
                 except BadRequest as error:
                     count.failures.count(row, Failure.of(error))
                     continue
                 _add_row(count, row, sequences, is_truncated)
+                count.prompt_tokens += sum(len(each.own_prompt) for each in sequences if each.counts_prompt)
+                if self.engine == "padded":  # It shares nothing, but equal rows are run once.
+                    prompts.add(request_digest(request), sum(len(each.prompt) for each in sequences))
+                    continue
                 for sequence in sequences:
-                    if sequence.counts_prompt:
-                        count.prompt_tokens += len(sequence.own_prompt)
                     if sequence.sample_index == 0:
                         prompts.add(_key(sequence, row.index), 0)
             if self.engine == "padded":
-                count.computed_tokens = count.unshared_tokens
+                count.computed_tokens = sum(next(equal)[1] for _, equal in groupby(prompts, lambda each: each[0]))
             else:
                 keys = (key for key, _, _ in prompts)
                 count.computed_tokens = sum(_new_tokens(keys, only_whole=self.engine == "encoder"))
         return count
 
-    def _sequences(self, row: Row) -> tuple[list[Sequence], bool]:
-        """Return the row's samples, and whether its text is truncated."""
+    def _sequences(self, row: Row) -> tuple[Request, list[Sequence], bool]:
+        """Return the row's request, its samples, and whether its text is truncated."""
         fits = partial(self.processor.fits, today=self.today)
         request, has_truncated_cell = request_of(row, self.prompt_spec, self.limits, fits)
         sequences = self.processor.to_sequences(request, self.today)
         for sequence in sequences:
             self.check(sequence)
-        return sequences, has_truncated_cell or any(sequence.is_truncated for sequence in sequences)
+        return request, sequences, has_truncated_cell or any(sequence.is_truncated for sequence in sequences)
 
 
 def _add_row(count: TokenCount, row: Row, sequences: list[Sequence], is_truncated: bool) -> None:

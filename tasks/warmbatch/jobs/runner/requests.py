@@ -37,8 +37,7 @@ class ShardRequests:
                 request, is_truncated = request_of(row, job.prompt_spec, job.limits, self._fits)
                 if is_truncated:
                     self._truncated.add(row.index)
-                digest = xxhash.xxh3_128_digest(records.encode(without_idle_seed(request)))
-                if (first := first_rows.setdefault(digest, row.index)) != row.index:
+                if (first := first_rows.setdefault(request_digest(request), row.index)) != row.index:
                     self._equal_rows.setdefault(first, []).append(row.index)
                     continue
                 request = self._images.fill(request)
@@ -74,6 +73,11 @@ def request_of(row: Row, prompt_spec: PromptSpec | None, limits: TokenLimits, fi
 @lru_cache(16)
 def _request_builder(prompt_spec: bytes) -> RequestBuilder:
     return RequestBuilder(records.decode(PromptSpec, prompt_spec, "prompt spec"))
+
+
+def request_digest(request: Request) -> bytes:
+    """Return a digest that is the same for requests that get the same answer."""
+    return xxhash.xxh3_128_digest(records.encode(without_idle_seed(request)))
 
 
 def without_idle_seed(request: Request) -> Request:
