@@ -92,14 +92,14 @@ def until(condition: Callable[[], object], pause: float = 0.05) -> None:
 
 
 def count_s3_requests(note: Callable[[str], object]) -> None:
-    persist = Bucket._persist
+    with_retries = Bucket._with_retries
 
     def counted(bucket: Bucket, action: str, key: str, request: Callable) -> object:
         if request.func.__name__ != "_read":  # That one reads a reply's body.
             note(action)
-        return persist(bucket, action, key, request)
+        return with_retries(bucket, action, key, request)
 
-    Bucket._persist = counted
+    Bucket._with_retries = counted
 
 
 class PacedModel(InstantModel):
