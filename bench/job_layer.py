@@ -11,49 +11,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from fake_model import InstantModel, use_for_every_name
 from warmbatch.cli import app
-from warmbatch.models import resolve
-from warmbatch_worker.checkpoints.source import ModelSource
-from warmbatch_worker.engines.base import SamplingParams, Sequence
-from warmbatch_worker.profile import DeviceMemory, WorkerProfile
-from warmbatch_worker.request import Request
-from warmbatch_worker.result import Answer, Choice, Success
-from warmbatch_worker.worker import Worker
-
-
-class InstantModel:
-    """An engine and a processor in one."""
-
-    has_room = True
-
-    def __init__(self) -> None:
-        self.waiting: list[Sequence] = []
-
-    def to_sequences(self, request: Request, today: float) -> list[Sequence]:
-        return [Sequence([0], SamplingParams(request.sampling, 1), request.seed)]
-
-    def to_result(self, request: Request, sequences: list[Sequence]) -> Success:
-        return Success([Answer([Choice("This ticket is about billing.", "stop", 7)])], 40, 7, 12, 0.0)
-
-    def check(self, sequence: Sequence) -> None:
-        pass
-
-    def add(self, sequences: list[Sequence]) -> None:
-        self.waiting += sequences
-
-    def step(self) -> list[Sequence]:
-        finished, self.waiting = self.waiting[:256], self.waiting[256:]
-        return finished
-
-    def abort(self, sequences: list[Sequence]) -> None:
-        pass
-
-
-def run_faked() -> None:
-    model, profile = InstantModel(), WorkerProfile("fake", "1", "fake", "none", "none", {}, context=8192)
-    resolve.find_model = lambda name, *_: ModelSource(name, "1")
-    resolve.start_worker = lambda *_: Worker(model, model, profile, lambda: DeviceMemory(0, 0, 0, 0))
-    app.main()
 
 
 def write_tickets(path: Path, rows: int) -> None:
@@ -84,6 +43,7 @@ def measure(rows: int) -> int:
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["run"]:
-        run_faked()
+        use_for_every_name(InstantModel())
+        app.main()
     small, large = measure(100_000), measure(1_000_000)
     print(f"Peak memory at ten times the rows: {large / small:.2f}x")

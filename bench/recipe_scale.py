@@ -16,13 +16,9 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
-from job_layer import InstantModel
+from fake_model import InstantModel, use_for_every_name
 from warmbatch.cli import app
-from warmbatch.models import resolve
-from warmbatch_worker.checkpoints.source import ModelSource
-from warmbatch_worker.profile import DeviceMemory, WorkerProfile
 from warmbatch_worker.result import Answer, Choice, Success
-from warmbatch_worker.worker import Worker
 
 RECIPE = """
 name: scale
@@ -45,9 +41,7 @@ class Writer(InstantModel):
 
 
 def be_warmbatch() -> None:
-    model, profile = Writer(), WorkerProfile("fake", "1", "fake", "none", "none", {})
-    resolve.start_worker = lambda *_: Worker(model, model, profile, lambda: DeviceMemory(0, 0, 0, 0))
-    resolve.find_model = lambda name, *_: ModelSource(name, "1")
+    use_for_every_name(Writer())
     app.main()
 
 

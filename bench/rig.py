@@ -14,16 +14,26 @@ from pathlib import Path
 import boto3
 import redis
 
-from job_layer import InstantModel
+from fake_model import InstantModel, use_for_every_name
 from warmbatch import Client
 from warmbatch.cli import app
 from warmbatch.fleet.controller.reconcile import Controller
 from warmbatch.local.servers import free_port, start_minio, start_redis
-from warmbatch.models import resolve
 from warmbatch.storage.s3.client import Bucket
-from warmbatch_worker.checkpoints.source import ModelSource
-from warmbatch_worker.profile import DeviceMemory, WorkerProfile
-from warmbatch_worker.worker import Worker
+
+
+def use_servers(redis_port: int, minio_port: int) -> None:
+    """Point this process and its children at the servers, and create the bucket."""
+    os.environ |= {
+        "WARMBATCH_BROKER": f"redis://127.0.0.1:{redis_port}/0",
+        "WARMBATCH_STORE": "s3://bench/store",
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{minio_port}",
+        "AWS_ACCESS_KEY_ID": "benchmark",
+        "AWS_SECRET_ACCESS_KEY": "benchmark",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "no_proxy": "127.0.0.1",
+    }
+    boto3.client("s3").create_bucket(Bucket="bench")
 
 
 class Rig:
@@ -31,16 +41,7 @@ class Rig:
         self.folder, self._stack, self._started = folder, stack, 0
         self._keep(start_redis(folder, redis_port := free_port()))
         self._keep(start_minio(folder, minio_port := free_port(), "benchmark", "benchmark"))
-        os.environ |= {
-            "WARMBATCH_BROKER": f"redis://127.0.0.1:{redis_port}/0",
-            "WARMBATCH_STORE": "s3://bench/store",
-            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{minio_port}",
-            "AWS_ACCESS_KEY_ID": "benchmark",
-            "AWS_SECRET_ACCESS_KEY": "benchmark",
-            "AWS_EC2_METADATA_DISABLED": "true",
-            "no_proxy": "127.0.0.1",
-        }
-        boto3.client("s3").create_bucket(Bucket="bench")
+        use_servers(redis_port, minio_port)
         self.redis, self.client = redis.Redis("127.0.0.1", redis_port), Client()
 
     def start(self, *arguments: object, **variables: object) -> "Metered":
@@ -103,12 +104,6 @@ def count_s3_requests(note: Callable[[str], object]) -> None:
 
 
 class PacedModel(InstantModel):
-    """It finishes 256 rows a step, and has room as the real engine does."""
-
-    @property
-    def has_room(self) -> bool:
-        return len(self.waiting) < 512
-
     def step(self) -> list:
         time.sleep(float(os.environ["FAKE_STEP_SECONDS"]))
         return super().step()
@@ -129,9 +124,7 @@ def run_metered() -> None:
     Controller.reconcile = timed_pass
     count_s3_requests(lambda action: note("s3", action=action))
     if "FAKE_STEP_SECONDS" in os.environ:
-        model, profile = PacedModel(), WorkerProfile("fake", "1", "fake", "none", "none", {})
-        resolve.find_model = lambda name, *_: ModelSource(name, "1")
-        resolve.start_worker = lambda *_: Worker(model, model, profile, lambda: DeviceMemory(0, 0, 0, 0))
+        use_for_every_name(PacedModel())
     elif sys.argv[1] not in ("controller", "serve"):
         from warmbatch_worker.engines.planned.scheduler import Scheduler
 

@@ -6,7 +6,6 @@ It checks every row against its prompt, and exits with 1 if any is lost, doubled
 import argparse
 import random
 import signal
-import statistics
 import sys
 import tempfile
 import threading
@@ -16,23 +15,24 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
+from statistics import median
 
 from soaking import loads
 from soaking.fleet import Fleet
 
 KINDS = (loads.batch, loads.table, loads.recipe, loads.schedule)
-MAX_JOB_ROWS = 100_000
+MAX_JOB_ROWS = 50_000
 SMALL_JOBS = 9
 
 
-def time_small_jobs(fleet: Fleet, name: str) -> float:
-    """Return the median time that another team waits for ten rows."""
+def time_small_jobs(fleet: Fleet, name: str) -> list[float]:
+    """Return the times that another team waits for ten rows."""
     times = []
     for number in range(SMALL_JOBS):
         began = time.perf_counter()
         loads.batch(fleet, f"{name}-{number}", [f"{name} {number} {row}" for row in range(10)], team="ads")
         times.append(time.perf_counter() - began)
-    return statistics.median(times)
+    return times
 
 
 def check_job(fleet: Fleet, number: int, rows: int) -> Counter[str]:
@@ -77,6 +77,7 @@ def soak(fleet: Fleet, options: argparse.Namespace) -> tuple[int, Counter[str]]:
             outcomes = []
             while (number := next(numbers)) * job_rows < options.rows or not faults.done():
                 outcomes.append(check_job(fleet, number, job_rows))
+                print(f"{time.strftime('%X')} job {number}: {dict(+outcomes[-1])}", file=sys.stderr)
             return outcomes
 
         lanes = [threads.submit(run_jobs) for _ in KINDS]
@@ -98,12 +99,13 @@ def main() -> int:
     with ExitStack() as stack:
         folder = options.folder or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         fleet = Fleet(folder, stack, options.workers)
-        idle = time_small_jobs(fleet, "idle")
+        idle = median(time_small_jobs(fleet, "idle"))
         started, over = threading.Event(), threading.Event()
         threading.Thread(target=loads.misbehave, args=(fleet, started, over), daemon=True).start()
         started.wait()
         beside = time_small_jobs(fleet, "beside")
-        print(f"A small job: {idle:.1f} s when idle, {beside:.1f} s beside the careless team ({beside / idle:.1f}x)")
+        slowed = f"{median(beside):.1f} s ({median(beside) / idle:.1f}x), and at worst {max(beside):.1f} s"
+        print(f"A small job takes {idle:.1f} s when idle. Beside the careless team it takes {slowed}.", flush=True)
         began = time.monotonic()
         rows, outcomes = soak(fleet, options)
         over.set()

@@ -14,15 +14,13 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from job_layer import InstantModel
+from fake_model import InstantModel, worker_with
 from warmbatch.jobs.finalize import finalize
 from warmbatch.jobs.records import Manifest, read_job
 from warmbatch.local.executor import run_shards
 from warmbatch.local.servers import free_port, start_redis
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.directory import DirectoryStore
-from warmbatch_worker.profile import DeviceMemory, WorkerProfile
-from warmbatch_worker.worker import Worker
 
 GROUP_ROWS = 100_000
 
@@ -36,12 +34,10 @@ def write_tickets(path: Path, rows: int) -> None:
 
 
 def answer(folder: Path) -> None:
-    store, model = DirectoryStore(folder), InstantModel()
+    store = DirectoryStore(folder)
     job = read_job(store, next(store.folders(keys.JOBS)))
     manifest = records.require(store, keys.manifest(job.id), Manifest)
-    worker = Worker(
-        model, model, WorkerProfile("fake", "1", "fake", "none", "none", {}), lambda: DeviceMemory(0, 0, 0, 0)
-    )
+    worker = worker_with(InstantModel())
     run_shards(store, job, manifest, list(range(len(manifest.shard_rows))), worker, lambda _: None)
     assert finalize(store, job, time.time())
 

@@ -13,10 +13,10 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-import boto3
 import redis
 
-from soaking.echo import MODEL
+import echo
+from rig import use_servers
 from warmbatch import Client
 from warmbatch.local.servers import free_port, start_minio, start_redis
 
@@ -61,25 +61,16 @@ class Fleet:
         self._redis = {port: self._start_redis(port) for port in (free_port(), free_port())}
         self._address = RedisAddress(next(iter(self._redis)))
         self._minio = self._keep(start_minio(folder, minio_port := free_port(), "benchmark", "benchmark"))
-        os.environ |= {
-            "WARMBATCH_BROKER": f"redis://127.0.0.1:{self._address.port}/0",
-            "WARMBATCH_TIMINGS": f"submit_lease_seconds={LEASE_SECONDS}",
-            "WARMBATCH_STORE": "s3://bench/store",
-            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{minio_port}",
-            "AWS_ACCESS_KEY_ID": "benchmark",
-            "AWS_SECRET_ACCESS_KEY": "benchmark",
-            "AWS_EC2_METADATA_DISABLED": "true",
-            "no_proxy": "127.0.0.1",
-        }
-        boto3.client("s3").create_bucket(Bucket="bench")
+        use_servers(self._address.port, minio_port)
+        os.environ["WARMBATCH_TIMINGS"] = f"submit_lease_seconds={LEASE_SECONDS}"
         (teams := folder / "teams.yaml").write_text("".join(f"{team}: {{keys: [{team}]}}\n" for team in TEAMS))
         self._port = free_port()
         self.url = f"http://127.0.0.1:{self._port}"
         lease = ("--lease-seconds", LEASE_SECONDS)
         self._commands = [
-            *[("worker", "--model", MODEL, *lease)] * workers,
+            *[("worker", "--model", echo.MODEL, *lease)] * workers,
             *[("controller", *lease)] * 2,
-            ("serve", "--model", MODEL, "--teams", teams, "--port", self._port),
+            ("serve", "--model", echo.MODEL, "--teams", teams, "--port", self._port),
         ]
         self._processes = [self._start(number) for number in range(len(self._commands))]
 
@@ -148,7 +139,7 @@ class Fleet:
         return self._keep(start_redis(folder, port))
 
     def _start(self, number: int) -> subprocess.Popen:
-        command = [sys.executable, Path(__file__).with_name("echo.py"), *map(str, self._commands[number])]
+        command = [sys.executable, echo.__file__, *map(str, self._commands[number])]
         with (self.folder / f"{command[2]}-{number}.log").open("a") as log:
             return self._keep(subprocess.Popen(command, stderr=log))
 

@@ -14,7 +14,7 @@ from typing import TypeVar
 import httpx
 import pyarrow.parquet as pq
 
-from soaking.echo import MODEL
+from echo import MODEL
 from soaking.fleet import Fleet
 from warmbatch import Client, WarmbatchError
 

@@ -15,13 +15,12 @@ from warmbatch.api.context import RequestContext
 from warmbatch.api.errors import ApiError
 from warmbatch.fleet.options import RetryOptions, SubmitOptions
 from warmbatch.fleet.redis.queued_rows import QueuedRows
-from warmbatch.fleet.submission import submit_retry, submitted_job
+from warmbatch.fleet.submission import pin_to_reuse, submit_retry, submitted_job
 from warmbatch.formats.openai.reader import Expectations, sniff
 from warmbatch.formats.table.prompt_spec import PromptSpec
 from warmbatch.formats.text_files import open_lines
 from warmbatch.jobs.create.idempotency import IdempotencyKey, is_held, open_job
 from warmbatch.jobs.create.pending_input import PendingInput
-from warmbatch.jobs.create.reuse import reusable_pin
 from warmbatch.jobs.deletion import purge_if_deleted
 from warmbatch.jobs.formats.registry import format_for_options
 from warmbatch.jobs.options import ConstraintOptions, InputOptions, MediaOptions
@@ -85,15 +84,7 @@ def create_pending_job(
     input_options = options.model_dump(include=set(InputOptions.model_fields), exclude_defaults=True)
     if options.reuse:
         input_options["reuse"] = context.job(options.reuse, "reuse").id
-        reusable_pin(
-            context.store,
-            input_options["reuse"],
-            options.team,
-            model=model,
-            dtype=options.dtype,
-            revision=options.revision,
-            adapters=options.adapters,
-        )
+        pin_to_reuse(context.store, input_options["reuse"], options, model)
     request = [[file.id for file in files], options.model_dump(), endpoint, output_seconds]
     key = idempotency.key(context, request, options.idempotency_key)
     rows = _least_rows(files[0], options) if job_format.lines_are_requests else 0

@@ -22,7 +22,7 @@ from warmbatch.jobs.deletion import purge
 from warmbatch.jobs.formats.base import JobFormat
 from warmbatch.jobs.formats.registry import format_for_options, format_of_job
 from warmbatch.jobs.progress.status import final_status
-from warmbatch.jobs.records import JobRecord, Manifest, StoredOptions, TokenLimits
+from warmbatch.jobs.records import JobRecord, Manifest, ModelPin, StoredOptions, TokenLimits
 from warmbatch.jobs.results.merged import RetryChain
 from warmbatch.notes import collecting_notes
 from warmbatch.storage import keys, records
@@ -45,15 +45,7 @@ def submit(
         if options.output:
             source.check_fits_output(options.output)
         if options.reuse:
-            reusable_pin(
-                store,
-                options.reuse,
-                options.team,
-                model=source.model,
-                dtype=options.dtype,
-                revision=options.revision,
-                adapters=options.adapters,
-            )
+            pin_to_reuse(store, options.reuse, options, source.model)
         job = submitted_job(
             options,
             now=cache.now(),
@@ -65,6 +57,19 @@ def submit(
         )
         key = IdempotencyKey(options.idempotency_key) if options.idempotency_key else None
         return _store(store, cache, job, key, lambda job: shard_input(store, job, source))
+
+
+def pin_to_reuse(store: Store, job_id: str, options: SubmitOptions, model: str) -> ModelPin:
+    """Return the earlier job's pin, or refuse if a submission with these options may not reuse its rows."""
+    return reusable_pin(
+        store,
+        job_id,
+        options.team,
+        model=model,
+        dtype=options.dtype,
+        revision=options.revision,
+        adapters=options.adapters,
+    )
 
 
 def submitted_job(

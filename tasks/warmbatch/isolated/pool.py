@@ -92,7 +92,7 @@ class _Child:
                 stdin=subprocess.PIPE,  # It closes when this process ends, and that ends the child.
                 pass_fds=[theirs.fileno()],
                 env=os.environ | _VARIABLES | {"TMPDIR": self._folder.name},  # A killed process cannot clear up.
-                start_new_session=True,
+                process_group=0,  # In a session of its own, Linux would not weigh its priority against others.
             )
 
     @property

@@ -14,11 +14,10 @@ from warmbatch.fleet.recipes import queue_run
 from warmbatch.fleet.redis.registry import read_workers, ready_groups, why_unmatched
 from warmbatch.fleet.redis.state_cache import StateCache
 from warmbatch.fleet.schedules.records import Launch, Schedule, Trigger, definition_log, launch_log, read_launch
-from warmbatch.fleet.submission import submit
+from warmbatch.fleet.submission import pin_to_reuse, submit
 from warmbatch.fleet.webhooks.outbox import announce_failed_launch
 from warmbatch.formats.table.templates import Template
 from warmbatch.jobs.create.idempotency import find_job_by_key
-from warmbatch.jobs.create.reuse import reusable_pin
 from warmbatch.jobs.options import check_options
 from warmbatch.jobs.progress.status import final_status
 from warmbatch.jobs.records import Manifest, find_job
@@ -155,15 +154,7 @@ def _reusable(store: Store, cache: StateCache, previous: Launch, options: Submit
     if not job or ((status := final_status(store, job)) and status.state != "completed"):
         return None
     try:
-        pin = reusable_pin(
-            store,
-            job.id,
-            options.team,
-            model=options.model,
-            dtype=options.dtype,
-            revision=options.revision,
-            adapters=options.adapters,
-        )
+        pin = pin_to_reuse(store, job.id, options, options.model)
     except Refused:
         return None
     groups = ready_groups(read_workers(cache.redis, cache.fleet, cache.now()))

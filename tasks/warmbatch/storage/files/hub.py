@@ -2,7 +2,6 @@
 
 import posixpath
 import re
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from urllib.parse import unquote
 
 from warmbatch.errors import import_extra
 from warmbatch.storage.files.base import File, matches
-from warmbatch.storage.files.local import LocalFile, LocalFolder
+from warmbatch.storage.files.local import LocalFile, LocalFolder, staged_parts
 from warmbatch.storage.files.ownership import LISTING, check_is_ours, listing
 from warmbatch_worker.errors import Refused, WarmbatchError, first_line
 
@@ -108,16 +107,11 @@ class HubFolder:
 
     @contextmanager
     def replace_whole(self, option: str) -> Iterator[Callable[[str], File]]:
-        with tempfile.TemporaryDirectory(prefix="warmbatch-") as staging:
-
-            def part(name: str) -> File:
-                Path(staging, name).parent.mkdir(exist_ok=True)
-                return LocalFile(Path(staging, name))
-
+        with staged_parts() as (staging, part):
             yield part
-            Path(staging, LISTING).write_bytes(listing(LocalFolder(Path(staging)).sizes().items()))
+            (staging / LISTING).write_bytes(listing(LocalFolder(staging).sizes().items()))
             self.check_writable(option)
-            self._commit(Path(staging))
+            self._commit(staging)
 
     def beside(self, name: str) -> str:
         return name  # The Hub holds no store, so that is in the working directory.

@@ -167,3 +167,15 @@ class LocalFolder:
 
     def beside(self, name: str) -> str:
         return str(Path(self.identity).parent / name)
+
+
+@contextmanager
+def staged_parts() -> Iterator[tuple[Path, Callable[[str], File]]]:
+    """Yield a temporary folder for parts that will be uploaded, and a function that gives a file in it by name."""
+    with tempfile.TemporaryDirectory(prefix="warmbatch-") as staging:
+
+        def part(name: str) -> File:
+            Path(staging, name).parent.mkdir(exist_ok=True)
+            return LocalFile(Path(staging, name))
+
+        yield Path(staging), part

@@ -2,15 +2,13 @@
 
 import posixpath
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import IO, cast
 
 from warmbatch.errors import store_errors_refused
 from warmbatch.storage.files.base import FINISHED, File
-from warmbatch.storage.files.local import LocalFile, LocalFolder, local_copy
+from warmbatch.storage.files.local import LocalFolder, local_copy, staged_parts
 from warmbatch.storage.files.ownership import LISTING, LegacyLayout, check_is_ours, listing
 from warmbatch.storage.s3.client import Bucket, ObjectWriter
 from warmbatch_worker.errors import Refused
@@ -78,14 +76,9 @@ class S3Folder:
     @contextmanager
     def replace_whole(self, option: str) -> Iterator[Callable[[str], File]]:
         """Make the parts on this machine and then upload them, so the old ones stay unless all new ones are ready."""
-        with tempfile.TemporaryDirectory(prefix="warmbatch-") as staging:
-
-            def part(name: str) -> File:
-                Path(staging, name).parent.mkdir(exist_ok=True)
-                return LocalFile(Path(staging, name))
-
+        with staged_parts() as (staging, part):
             yield part
-            self._upload(LocalFolder(Path(staging)), option)
+            self._upload(LocalFolder(staging), option)
 
     def beside(self, name: str) -> str:
         return posixpath.join(posixpath.dirname(self.identity), name)

@@ -1,19 +1,16 @@
-"""`warmbatch` with a model that answers each prompt with itself, so that every row can be checked."""
+"""A model that costs nothing, for the benchmarks of everything around it."""
 
-from warmbatch.cli import app
 from warmbatch.models import resolve
 from warmbatch_worker.checkpoints.source import ModelSource
 from warmbatch_worker.engines.base import SamplingParams, Sequence
 from warmbatch_worker.profile import DeviceMemory, WorkerProfile
-from warmbatch_worker.request import Chat, Request
+from warmbatch_worker.request import Request
 from warmbatch_worker.result import Answer, Choice, Success
 from warmbatch_worker.worker import Worker
 
-MODEL = "echo"
 
-
-class EchoModel:
-    """An engine and a processor in one."""
+class InstantModel:
+    """An engine and a processor in one. It finishes 256 rows a step."""
 
     def __init__(self) -> None:
         self.waiting: list[Sequence] = []
@@ -26,9 +23,7 @@ class EchoModel:
         return [Sequence([0], SamplingParams(request.sampling, 1), request.seed)]
 
     def to_result(self, request: Request, sequences: list[Sequence]) -> Success:
-        prompt = request.prompts[0]
-        text = prompt.messages[-1]["content"] if isinstance(prompt, Chat) else prompt
-        return Success([Answer([Choice(text, "stop", 1)])], 1, 1, 1, 0.0)
+        return Success([Answer([Choice("This ticket is about billing.", "stop", 7)])], 40, 7, 12, 0.0)
 
     def check(self, sequence: Sequence) -> None:
         pass
@@ -45,8 +40,12 @@ class EchoModel:
         self.waiting = [sequence for sequence in self.waiting if sequence not in aborted]
 
 
-if __name__ == "__main__":
-    model, profile = EchoModel(), WorkerProfile(MODEL, "1", "echo", "none", "none", {})
+def worker_with(model: InstantModel) -> Worker:
+    profile = WorkerProfile("fake", "1", "fake", "none", "none", {}, context=8192)
+    return Worker(model, model, profile, lambda: DeviceMemory(0, 0, 0, 0))
+
+
+def use_for_every_name(model: InstantModel) -> None:
+    """Make this process's commands serve the model, instead of loading one."""
     resolve.find_model = lambda name, *_: ModelSource(name, "1")
-    resolve.start_worker = lambda *_: Worker(model, model, profile, lambda: DeviceMemory(0, 0, 0, 0))
-    app.main()
+    resolve.start_worker = lambda *_: worker_with(model)
