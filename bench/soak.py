@@ -21,7 +21,7 @@ from soaking import loads
 from soaking.fleet import Fleet
 
 KINDS = (loads.batch, loads.table, loads.recipe, loads.schedule)
-MAX_JOB_ROWS = 50_000
+MAX_JOB_ROWS = 25_000
 SMALL_JOBS = 9
 
 

@@ -7,9 +7,9 @@ import random
 from typing import NamedTuple
 
 from warmbatch_worker.engines.base import SamplingParams, Sequence
-from warmbatch_worker.engines.planned.backend import BLOCK_SIZE
 from warmbatch_worker.engines.planned.cache import BlockCache
 from warmbatch_worker.engines.planned.scheduler import Scheduler
+from warmbatch_worker.engines.planned.step import BLOCK_SIZE
 from warmbatch_worker.engines.planned.window_cache import WindowCache
 from warmbatch_worker.engines.planned.windows import LayerGroups, Window
 from warmbatch_worker.request import Sampling

@@ -83,6 +83,15 @@ def test_an_input_that_keeps_killing_its_process_fails(local_fleet, serve):
     assert "processes ended while working on it" in job.status().error
 
 
+def test_a_small_input_outlives_controllers_that_are_killed(local_fleet, serve):
+    job = job_of(own := serve(local_fleet), table_job(own, SLOW_ROWS, prompt=SLOW))
+    for attempts in range(1, 6):
+        controller = local_fleet.controller()
+        until(lambda: len(list(local_fleet.store.list("working/"))) == attempts or job.status().is_final)  # noqa: B023
+        controller.kill()
+    assert not job.status().is_final
+
+
 def test_controllers_that_are_stopped_in_good_order_count_against_no_input(local_fleet, serve):
     controller = local_fleet.controller()
     table_job(serve(local_fleet), SLOW_ROWS, prompt=SLOW)

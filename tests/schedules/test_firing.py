@@ -5,6 +5,9 @@ import json
 import pytest
 
 from support.fleet import TIMEOUT, until
+from warmbatch.fleet.connection import Connection
+from warmbatch.fleet.redis.leases import LeaseManager
+from warmbatch.fleet.redis.state_cache import BACKGROUND_LEASE
 
 pytestmark = pytest.mark.slow
 
@@ -59,6 +62,24 @@ def test_a_run_that_is_going_or_its_output_is_never_run_over(local_fleet, warmba
     assert [result.text for result in second.results()] == ["c"]
     assert "no new rows" in warmbatch("schedule", "run", "s", "-o", "last.jsonl").err
     assert "There is no schedule" in warmbatch("schedule", "run", "t").err
+
+
+def test_a_run_outlives_the_death_of_whoever_was_storing_it(local_fleet, warmbatch, table, monkeypatch):
+    def die(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("warmbatch.fleet.submission.shard_input", die)
+    assert warmbatch("schedule", "add", "s", "in.csv", *RARELY, *ASKING).status == 0
+    warmbatch("schedule", "run", "s")
+    warmbatch("submit", "in.csv", *ASKING)
+    plain, scheduled = (local_fleet.client.job(status.job) for status in local_fleet.client.jobs())
+    cache = Connection(*local_fleet.variables.values()).cache
+    with LeaseManager(cache.redis, 60).holding(cache.job_key("schedule:s"), BACKGROUND_LEASE):
+        local_fleet.controller()
+        assert "Its submitter stopped" in plain.wait(TIMEOUT).error
+    local_fleet.worker()
+    assert scheduled.wait(TIMEOUT).state == "completed"
+    assert [result.text for result in scheduled.results()] == ["a", "b", "c"]
 
 
 def test_a_recipe_says_what_it_waits_for_until_its_dataset_is_there(local_fleet, warmbatch, table, tmp_path):

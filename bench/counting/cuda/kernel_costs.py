@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from warmbatch_worker.engines.planned.backend import BLOCK_SIZE
+from warmbatch_worker.engines.planned.step import BLOCK_SIZE
 from warmbatch_worker.engines.planned.triton_backend.tiles import Run, Tile
 
 ValuesOf = Callable[[Tensor], np.ndarray]  # Returns what a part of the step's inputs holds.

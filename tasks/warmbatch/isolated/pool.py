@@ -25,7 +25,8 @@ PROGRAM = ("-m", "warmbatch.isolated.child")
 _POLL_SECONDS = 0.1
 _PATIENCE_SECONDS = 5.0  # After this, a call gives way to those that are quick.
 _MAX_IDLE = 2
-_MAX_IDLE_BYTES = 400 * 2**20
+_LOW_PRIORITY = 10  # It leaves a slow call a tenth of a core that another process wants.
+_LARGE_BYTES = 400 * 2**20
 # The limit counts what is reserved, and these libraries would reserve much: Arrow its arenas, and BLAS for each core.
 _VARIABLES = {"ARROW_DEFAULT_MEMORY_POOL": "system", "OMP_NUM_THREADS": "2", "OPENBLAS_NUM_THREADS": "2"}
 
@@ -51,11 +52,19 @@ class ProcessPool:
         self._idle: list[_Child] = []
         self._lock = threading.Lock()
 
-    def call(self, function: Callable[[], Returned], is_wanted: Callable[[], bool] = lambda: True) -> Returned:
-        """Return or raise what the function does. It must be one that can be pickled."""
+    def call(
+        self,
+        function: Callable[[], Returned],
+        is_wanted: Callable[[], bool] = lambda: True,
+        on_large: Callable[[], object] = lambda: None,
+    ) -> Returned:
+        """Return or raise what the function does. It must be one that can be pickled.
+
+        `on_large` is called once, if the process comes to take much memory.
+        """
         child = self._take()
         try:
-            outcome, value = child.call(function, self._seconds, is_wanted)
+            outcome, value = child.call(function, self._seconds, is_wanted, on_large)
         except BaseException:
             child.kill()
             raise
@@ -97,13 +106,23 @@ class _Child:
 
     @property
     def is_reusable(self) -> bool:
+        return not self._is_large and not self._has_given_way and self._process.poll() is None
+
+    @property
+    def _is_large(self) -> bool:
         with suppress(psutil.Error):
-            is_small: bool = self._process.memory_info().rss < _MAX_IDLE_BYTES
-            return is_small and not self._has_given_way and self._process.poll() is None
+            return bool(self._process.memory_info().rss >= _LARGE_BYTES)
         return False
 
-    def call(self, function: Callable[[], object], seconds: float, is_wanted: Callable[[], bool]) -> tuple[str, Any]:
+    def call(
+        self,
+        function: Callable[[], object],
+        seconds: float,
+        is_wanted: Callable[[], bool],
+        on_large: Callable[[], object],
+    ) -> tuple[str, Any]:
         began = time.monotonic()
+        was_large = False
         try:
             self._connection.send(function)
             while True:
@@ -115,6 +134,8 @@ class _Child:
                     log.log(level, text, extra=extra)
                 if not is_wanted():
                     raise NoLongerWanted
+                if not was_large and (was_large := self._is_large):
+                    on_large()
                 self._check_time(time.monotonic() - began, seconds)
         except (EOFError, OSError):
             raise ProcessDied(f"Its process ended with status {self._process.wait()}.") from None
@@ -135,7 +156,7 @@ class _Child:
             with suppress(psutil.Error):
                 for thread in self._process.threads():  # On Linux, each has a priority of its own.
                     with suppress(OSError):
-                        os.setpriority(os.PRIO_PROCESS, thread.id if psutil.LINUX else self._process.pid, 19)
+                        os.setpriority(os.PRIO_PROCESS, thread.id if psutil.LINUX else self._process.pid, _LOW_PRIORITY)
 
 
 def _rebuilt(kind: type[Exception], arguments: tuple[Any, ...], attributes: dict[str, Any]) -> Exception:

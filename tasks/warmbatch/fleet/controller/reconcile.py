@@ -31,7 +31,7 @@ from warmbatch.fleet.redis.registry import (
 )
 from warmbatch.fleet.redis.state_cache import SHARDING_LEASE, CachedJob, StateCache
 from warmbatch.fleet.redis.switch_requests import post_switches
-from warmbatch.fleet.schedules.records import Schedule
+from warmbatch.fleet.schedules.records import Schedule, is_launching
 from warmbatch.fleet.timings import Timings
 from warmbatch.fleet.user_work.recipe_run import AdvanceRun
 from warmbatch.fleet.user_work.sandbox import Sandbox
@@ -256,7 +256,7 @@ class Controller:
     def _stop_reason(self, active: ActiveJob, job: JobRecord, cached: CachedJob, now: float) -> StopReason | None:
         """Bring the job's progress up to date, and return the reason to stop it early, if there is one."""
         if not active.manifest:
-            if not active.pending_input and self._is_abandoned(active, cached, now):
+            if not active.pending_input and self._is_abandoned(active, cached, now) and not self._will_be_stored(job):
                 return stop_conditions.ABANDONED
             return stop_conditions.past_deadline(job, now)
         progress = self._update_progress(job, active.manifest, cached)
@@ -295,6 +295,11 @@ class Controller:
             return False
         active.unattended_since = active.unattended_since or now
         return now - active.unattended_since > self._submitter_wait
+
+    def _will_be_stored(self, job: JobRecord) -> bool:
+        """Return whether a schedule submits the job again, or has just done so."""
+        is_pending = is_launching(self._store, job.options.labels.get("schedule"))
+        return is_pending or records.exists(self._store, keys.manifest(job.id))
 
     def _finalize(self, job: JobRecord, now: float) -> None:
         status = finalize(self._store, job, now, announce=partial(announce_job, self._store, job))

@@ -126,5 +126,11 @@ def is_unlaunched(store: Store, name: str, trigger: Trigger) -> bool:
     return trigger.decision == "run" and read_launch(store, name, trigger.number) is None
 
 
+def is_launching(store: Store, name: str | None) -> bool:
+    """Return whether a schedule has that name, and has a run that any controller will go on starting."""
+    last = last_trigger(store, name) if name and name in latest_versions(store) else None
+    return bool(name and last and is_unlaunched(store, name, last))
+
+
 def read_launch(store: Store, name: str, number: int | None) -> Launch | None:
     return None if number is None else launch_log(store, name).get(number)

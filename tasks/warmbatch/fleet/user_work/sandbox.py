@@ -21,6 +21,8 @@ from warmbatch_worker.errors import WarmbatchError
 Returned = TypeVar("Returned")
 
 _MAX_DEATHS = 4
+_BLAMELESS_PER_DEATH = 5  # So many deaths of a whole controller count as one, if the work was small at the time.
+_BLAMED = "-blamed"
 _DEATHS_OF_A_SUSPECT = 2  # Suspects run one at a time, so that none is blamed for another that kills the controller.
 
 _connections: dict[str, tuple[Store, StateCache]] = {}  # A child process keeps its own from call to call.
@@ -48,22 +50,25 @@ class Sandbox:
     ) -> Returned:
         """Raise `OverLimit` if the work takes too long, or if processes keep dying of the work with this name.
 
-        The deaths are counted in the store, and beforehand, since one may take the whole controller with it.
+        The deaths are counted in the store, and beforehand, since one may take the whole controller with it. But
+        controllers also die of other causes, so work is blamed in full only if its process died alone, or was large.
         """
         store = self._store
         folder = keys.work_attempts(name)
         if left_over := self._attempts.get(name):  # The store was down when that one ended.
-            store.delete(left_over)
-        deaths = len(list(store.list(folder)))
+            self._withdraw(left_over)
+        attempts = list(store.list(folder))
+        blamed = sum(key.endswith(_BLAMED) for key in attempts)
+        deaths = blamed + (len(attempts) - 2 * blamed) // _BLAMELESS_PER_DEATH
         if deaths >= _MAX_DEATHS:
             store.delete_all(folder)
             raise OverLimit(
-                f"{_MAX_DEATHS} processes ended while working on it; split the input, or raise the controllers' "
+                "Too many processes ended while working on it; split the input, or raise the controllers' "
                 "memory and their --work-memory."
             )
-        with self._alone(is_wanted) if deaths >= _DEATHS_OF_A_SUSPECT else nullcontext(), self._attempt(name):
+        with self._alone(is_wanted) if deaths >= _DEATHS_OF_A_SUSPECT else nullcontext(), self._attempt(name) as blame:
             try:
-                return self._pool.call(partial(_in_child, self._settings, self._fleet, work), is_wanted)
+                return self._pool.call(partial(_in_child, self._settings, self._fleet, work), is_wanted, on_large=blame)
             except TimedOut as error:
                 raise OverLimit(f"{error}; simplify it, or raise the controllers' --work-timeout.") from None
             except _RedisFailed as error:
@@ -72,18 +77,25 @@ class Sandbox:
     def withdraw_attempts(self) -> None:
         """Call it before the controller ends in good order, which is no fault of the work that is running."""
         for key in self._attempts.copy().values():
-            self._store.delete(key)
+            self._withdraw(key)
+
+    def _withdraw(self, key: str) -> None:
+        self._store.delete(key + _BLAMED)
+        self._store.delete(key)
 
     @contextmanager
-    def _attempt(self, name: str) -> Iterator[None]:
+    def _attempt(self, name: str) -> Iterator[Callable[[], object]]:
+        """Yield a function that blames the work for this attempt's death, should it die."""
         folder = keys.work_attempts(name)
         self._attempts[name] = folder + secrets.token_hex(4)
         self._store.create(self._attempts[name], [])
+        blame = partial(self._store.create, self._attempts[name] + _BLAMED, [])
         has_died = False
         try:
-            yield
+            yield blame
         except ProcessDied:
             has_died = True
+            blame()
             raise
         finally:
             if not has_died:
