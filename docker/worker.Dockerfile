@@ -26,7 +26,9 @@ RUN mkdir -p tasks/warmbatch worker/warmbatch_worker && touch README.md && pip i
 COPY README.md ./
 COPY tasks tasks
 COPY worker worker
-RUN pip install --no-deps --force-reinstall .
+# A pod on a common processor then compiles no kernels. An image for CUDA needs none of them.
+RUN pip install --no-deps --force-reinstall . && if [ "${TORCH_INDEX##*/}" = cpu ]; then \
+    python -m warmbatch_worker.engines.planned.cpu.kernels.precompile; fi
 
 # Models and compiled kernels are kept below the home folder.
 ENV HOME=/cache HF_HUB_DISABLE_TELEMETRY=1 NVIDIA_DRIVER_CAPABILITIES=compute,utility

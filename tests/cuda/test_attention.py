@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 from support.cuda import CARD, DEVICE, DTYPES, HAS_CARD
 from support.prefix_trees import prompt_trees, steps_for
-from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, AttentionParams, CacheShape
+from warmbatch_worker.engines.planned.backend import AttentionParams, CacheShape
 from warmbatch_worker.engines.planned.layout import PendingCopies, StepLayout
+from warmbatch_worker.engines.planned.step import BLOCK_SIZE
 from warmbatch_worker.engines.planned.torch_backend.attention import PagedCache
 from warmbatch_worker.engines.planned.torch_backend.work_items import BlockMap, WorkItems
 from warmbatch_worker.engines.planned.triton_backend.card import Card, TileSizes

@@ -11,8 +11,8 @@ from triton.runtime import interpreter
 from support.cuda import CARD, HAS_CARD, launches_through
 from support.models.decoders import CONTEXT, VARIANTS, tiny_model
 from support.prefix_trees import steps_for
-from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, AttentionParams, CacheShape
-from warmbatch_worker.engines.planned.step import Span, Step
+from warmbatch_worker.engines.planned.backend import AttentionParams, CacheShape
+from warmbatch_worker.engines.planned.step import BLOCK_SIZE, Span, Step
 from warmbatch_worker.engines.planned.triton_backend import tiles
 from warmbatch_worker.engines.planned.triton_backend.backend import TritonBackend
 from warmbatch_worker.engines.planned.triton_backend.card import TileSizes

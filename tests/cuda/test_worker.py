@@ -20,8 +20,8 @@ from support.models.vision import save_vision_model
 from support.workers import choices, request, stock_tokens, tokens, worker_for
 from warmbatch_worker.config.settings import Fp8Settings, WorkerSettings
 from warmbatch_worker.engines.fp8_linear import scaled_product
-from warmbatch_worker.engines.planned.backend import BLOCK_SIZE
 from warmbatch_worker.engines.planned.hf_model import HfModel, RotaryTable
+from warmbatch_worker.engines.planned.step import BLOCK_SIZE
 from warmbatch_worker.engines.planned.triton_backend import backend, layers
 from warmbatch_worker.engines.planned.windows import Window
 from warmbatch_worker.engines.scaled_linear import ScaledLinear

@@ -1,6 +1,7 @@
 """On the CPU a row has the same bits whatever runs beside it."""
 
 from functools import cache
+from itertools import product
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from support.models.decoders import save_model
 from support.workers import choices, request, worker_for
 from warmbatch_worker.request import Constraint
 
+DENSE = ["llama-wide", "mistral", "qwen3", "gemma2", "phi3", "gpt2", "gpt_neox", "olmo3", "glm4"]
 MIXTURES = ["qwen2-moe", "gpt-oss", "llama4"]
 PROMPTS = prompt_tree()
 backend = cache(backend_for)
@@ -24,14 +26,18 @@ def row(index):
 
 
 @cache
-def alone(variant, dtype, index):
-    generate(backend("cpu", variant, dtype), [one := row(index)])
+def alone(kind, variant, dtype, index):
+    generate(backend(kind, variant, dtype), [one := row(index)])
     return one.tokens, one.scores
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
-    "variant", ["llama-wide", "mistral", "qwen3", "gemma2", "phi3", "gpt2", "gpt_neox", "olmo3", "glm4", *MIXTURES]
+    ("kind", "variant", "dtype"),
+    [
+        *product(["cpu"], [*DENSE, *MIXTURES], [torch.float32, torch.bfloat16]),
+        *product(["int8"], ["llama-wide", "gpt2", "qwen2-moe"], [torch.bfloat16]),
+    ],
+    ids=str,
 )
 @settings(max_examples=8)
 @given(
@@ -40,10 +46,10 @@ def alone(variant, dtype, index):
     max_sequences=st.sampled_from([32, 5, 2]),
     budget=st.sampled_from([600, 64, 37, 7]),
 )
-def test_scores_are_bit_identical_in_any_batch(variant, dtype, indices, blocks, max_sequences, budget):
+def test_scores_are_bit_identical_in_any_batch(kind, variant, dtype, indices, blocks, max_sequences, budget):
     sequences = [row(index) for index in indices]
-    generate(backend("cpu", variant, dtype), sequences, blocks, max_sequences, budget)
-    assert [(one.tokens, one.scores) for one in sequences] == [alone(variant, dtype, index) for index in indices]
+    generate(backend(kind, variant, dtype), sequences, blocks, max_sequences, budget)
+    assert [(one.tokens, one.scores) for one in sequences] == [alone(kind, variant, dtype, index) for index in indices]
 
 
 @pytest.fixture(scope="module")

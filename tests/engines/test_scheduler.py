@@ -35,19 +35,21 @@ layer_groups = st.sampled_from(
 
 
 class Simulation:
-    def __init__(self, blocks, max_sequences, budget, groups=NO_WINDOWS):
+    def __init__(self, blocks, max_sequences, budget, groups=NO_WINDOWS, **options):
         cache = WindowCache(blocks, BLOCK, groups) if groups.has_windows else BlockCache(blocks, BLOCK)
-        self.scheduler = Scheduler(cache, max_sequences, budget)
+        self.scheduler = Scheduler(cache, max_sequences, budget, **options)
         self.groups = groups
         self.page_count = blocks * groups.count
         self.slots = {}
         self.steps = 0
+        self.step_tokens = []
         self.choices = random.Random(0)
 
     def step(self):
         self.steps += 1
         schedule = self.scheduler.schedule()
         step = schedule.step
+        self.step_tokens.append(len(step.tokens))
         assert len(step.tokens) <= self.scheduler.token_budget
         assert len(self.scheduler.running) <= self.scheduler.max_sequences
         places = [(span, at) for span in step.spans for at in range(span.start, span.start + span.length)]
@@ -99,14 +101,16 @@ class Simulation:
     budget=st.integers(1, 30),
     choices=st.randoms(use_true_random=False),
     groups=layer_groups,
+    samples=st.sampled_from([1, 1, 4]),
+    options=st.sampled_from([{}, {"full_speed_tokens": 3, "merges_samples": True}]),
 )
 def test_every_sequence_sees_its_own_tokens_finishes_once_and_returns_its_blocks(
-    batches, blocks, max_sequences, budget, choices, groups
+    batches, blocks, max_sequences, budget, choices, groups, samples, options
 ):
-    simulation = Simulation(blocks, max_sequences, budget, groups)
+    simulation = Simulation(blocks, max_sequences, budget, groups, **options)
     added, finished, aborted = [], [], []
     for batch in batches:
-        added += (sequences := [make(*row) for row in batch])
+        added += (sequences := [make(*row) for row in batch for _ in range(samples)])
         simulation.scheduler.add(sequences)
         for _ in range(choices.randrange(6)):
             finished += simulation.step()
@@ -125,10 +129,45 @@ def test_every_sequence_sees_its_own_tokens_finishes_once_and_returns_its_blocks
 @given(prompts=st.lists(prompts, min_size=1, max_size=20), budget=st.integers(1, 40), groups=layer_groups)
 def test_with_room_each_prefix_is_computed_once(prompts, budget, groups):
     simulation = Simulation(500, 64, budget, groups)
-    simulation.scheduler.add(sequences := [make(prompt, 3) for prompt in prompts])
+    simulation.scheduler.add(sequences := [make(prompt, 3 + sum(prompt) % 4) for prompt in prompts])
     simulation.drain()
     distinct = {tuple(prompt[:end]) for prompt in prompts for end in range(1, len(prompt) + 1)}
     assert sum(sequence.prompt_computed for sequence in sequences) == len(distinct)
+
+
+def test_samples_share_their_passes_until_they_part():
+    simulation = Simulation(50, 8, 100, merges_samples=True)
+    simulation.scheduler.add(sequences := [make([1] * 5, 9) for _ in range(8)])
+    simulation.drain()
+    distinct = {tuple(sequence.tokens[:end]) for sequence in sequences for end in range(1, 9)}
+    assert sum(simulation.step_tokens) == 5 + len(distinct) < 5 + 8 * 8
+
+
+def ragged_rows():
+    return [make([number, 1], 30 if number == 19 else 2) for number in range(20)]
+
+
+def test_the_longest_answer_starts_first():
+    simulation = Simulation(500, 4, 100)
+    simulation.scheduler.add(ragged_rows())
+    simulation.drain()
+    assert simulation.steps == 30
+
+
+def test_short_rows_fill_the_steps_that_a_long_one_needs_anyway():
+    simulation = Simulation(500, 64, 100, full_speed_tokens=4)
+    simulation.scheduler.add(ragged_rows())
+    simulation.drain()
+    assert (simulation.steps, max(simulation.step_tokens)) == (30, 4)
+
+
+def test_a_new_batch_does_not_wait_for_an_earlier_ones_long_row():
+    simulation = Simulation(500, 64, 100, full_speed_tokens=4)
+    simulation.scheduler.add(ragged_rows())
+    simulation.step()
+    simulation.scheduler.add([late := make([50], 1)])
+    simulation.step()
+    assert late.finished
 
 
 def test_a_salt_keeps_prefixes_apart():

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.prefix_trees import prompt_trees, steps_for
-from warmbatch_worker.engines.planned.backend import BLOCK_SIZE
 from warmbatch_worker.engines.planned.layout import StepLayout
+from warmbatch_worker.engines.planned.step import BLOCK_SIZE
 from warmbatch_worker.engines.planned.triton_backend.inputs import StepInputs
 from warmbatch_worker.engines.planned.triton_backend.tiles import Run, Tile, plan_tiles
 

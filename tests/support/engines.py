@@ -31,6 +31,8 @@ def backend_for(kind, variant="llama", dtype=torch.float32):
 def backend_of(kind, model):
     if kind == "cpu":
         return CpuBackend(model, CONTEXT)
+    if kind == "int8":
+        return CpuBackend(model, CONTEXT, int8=True)
     model.to("cuda" if kind.startswith("cuda") else "cpu")
     if kind in ("torch", "cuda"):
         return TorchBackend(model, CONTEXT)

@@ -3,9 +3,9 @@
 from hypothesis import strategies as st
 
 from warmbatch_worker.engines.base import SamplingParams, Sequence
-from warmbatch_worker.engines.planned.backend import BLOCK_SIZE
 from warmbatch_worker.engines.planned.cache import BlockCache
 from warmbatch_worker.engines.planned.scheduler import Scheduler
+from warmbatch_worker.engines.planned.step import BLOCK_SIZE
 from warmbatch_worker.request import Sampling
 
 

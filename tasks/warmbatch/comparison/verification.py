@@ -90,5 +90,5 @@ def _candidates(sample: Sample, device: str) -> list[Candidate]:
 
 def _flags_of(settings: WorkerSettings) -> str:
     """Return the worker's flags. Lists of words are left out, since vLLM's flags may hold a token."""
-    given = changed_options(*settings.groups) | ({"quantize": "fp8"} if settings.fp8 else {})
+    given = changed_options(*settings.groups) | ({"quantize": settings.quantize} if settings.quantize else {})
     return " ".join(as_flag(name, "..." if isinstance(value, tuple) else value) for name, value in given.items())

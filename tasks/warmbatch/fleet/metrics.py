@@ -71,7 +71,9 @@ class WorkerMetrics(_Metrics):
         self.ready = self._gauge("worker_ready", "1 while the model is warm and takes shards.")
         self.info = self._gauge("worker_info", "What it serves.", "model", "model_version", "dtype", "engine", "device")
         self.startup = self._gauge("startup_seconds", "What each phase of the start-up took.", "phase")
-        self.agreement = self._gauge("fp8_agreement", "The share of the original's tokens that FP8 picks; else 1.")
+        self.agreement = self._gauge(
+            "fp8_agreement", "The share of the original's tokens that FP8 or int8 picks; else 1."
+        )
         self.graphs = self._gauge("compiled_graphs", "Graphs that Gaudi compiled during the start-up.")
         self._card = _CardCollector()
         self.registry.register(self._card)

@@ -76,6 +76,8 @@ def model_form(models: Models, settings: WorkerSettings) -> str:
         "adapter": models.adapter and models.adapter.version,
         "4-bit": models.inc_weights and models.inc_weights.version,
     }
+    if settings.int8:
+        form["int8"] = True
     if settings.loading.load_format == "expanded":
         form["expanded"] = True
     return digest_of(form)

@@ -29,6 +29,7 @@ from warmbatch_worker.config.settings import (
     GaudiOptions,
     LoadingOptions,
     ParallelOptions,
+    QuantizeSettings,
     Task,
     WorkerSettings,
 )
@@ -81,10 +82,13 @@ class ModelOptions(HubOptions):
 
 
 @dataclass(frozen=True)
-class Fp8Options:
-    help_panel = "FP8"
+class QuantizeOptions:
+    help_panel = "FP8 and int8"
 
-    quantize: Annotated[Literal["fp8"] | None, Option("Calibrate once, and serve in FP8.", changes_answers=True)] = None
+    quantize: Annotated[
+        Literal["fp8", "int8"] | None,
+        Option("Serve in FP8, calibrated once, or on a CPU in int8.", changes_answers=True),
+    ] = None
     quant_config: Annotated[
         str | None,
         Option(
@@ -92,12 +96,13 @@ class Fp8Options:
         ),
     ] = None
     calibration_data: Annotated[
-        str | None, Option("A Batch file to calibrate FP8 on.", changes_answers=True, metavar="FILE")
+        str | None,
+        Option("A Batch file to calibrate FP8 on, or to check int8 on.", changes_answers=True, metavar="FILE"),
     ] = None
     min_agreement: Annotated[
         float | None,
         Option(
-            f"Refuse FP8 if its agreement with the original is below this; {Fp8Settings.min_agreement} by default.",
+            f"Refuse a lower agreement with the original model; {QuantizeSettings.min_agreement} by default.",
             check=fraction,
             metavar="FRACTION",
         ),
@@ -106,7 +111,7 @@ class Fp8Options:
 
 @dataclass(frozen=True)
 class WorkerOptions(
-    GaudiOptions, DecodingOptions, Fp8Options, ParallelOptions, EngineOptions, LoadingOptions, ModelOptions
+    GaudiOptions, DecodingOptions, QuantizeOptions, ParallelOptions, EngineOptions, LoadingOptions, ModelOptions
 ):
     """All of a worker's options side by side, each under the name of its flag."""
 
@@ -125,6 +130,7 @@ class WorkerOptions(
             decoding=DecodingOptions(**self._values_of(DecodingOptions)),
             gaudi=GaudiOptions(**self._values_of(GaudiOptions)),
             fp8=self._fp8(),
+            int8=self._int8(),
         )
         check_settings(settings)
         return settings
@@ -210,13 +216,25 @@ class WorkerOptions(
         if not self.quantize and not self.quant_config:
             if self.calibration_data is not None or self.min_agreement is not None:
                 both = f"{option_name('calibration_data')} and {option_name('min_agreement')}"
-                raise Refused(f"{both} are for FP8; add {option_set_to('quantize', 'fp8')}.")
+                raise Refused(f"{both} are for FP8 and int8; add {option_set_to('quantize', 'fp8')} or int8.")
             return None
-        return Fp8Settings(
-            config=read_quant_config(self.quant_config) if self.quant_config else {},
-            prompts=() if self.calibration_data is None else read_calibration_data(self.calibration_data),
-            min_agreement=Fp8Settings.min_agreement if self.min_agreement is None else self.min_agreement,
-        )
+        if self.quantize == "int8":
+            return None
+        return Fp8Settings(read_quant_config(self.quant_config) if self.quant_config else {}, **self._check_of_8_bits())
+
+    def _int8(self) -> QuantizeSettings | None:
+        if self.quantize != "int8":
+            return None
+        if self.quant_config:
+            config = f"{option_name('quant_config')} or QUANT_CONFIG"
+            raise Refused(f"{config} turns FP8 on; leave out that, or {option_set_to('quantize', 'int8')}.")
+        return QuantizeSettings(**self._check_of_8_bits())
+
+    def _check_of_8_bits(self) -> dict[str, Any]:
+        return {
+            "prompts": () if self.calibration_data is None else read_calibration_data(self.calibration_data),
+            "min_agreement": QuantizeSettings.min_agreement if self.min_agreement is None else self.min_agreement,
+        }
 
 
 def _check_type(value: object, annotation: Any) -> None:

@@ -50,6 +50,7 @@ class Feature(StrEnum):
     ONE_ADAPTER = "an adapter for all rows"
     ROW_ADAPTERS = "--adapter NAME=PATH"
     FP8 = "FP8 weights"
+    INT8 = "--quantize int8"
     FP8_CACHE = "--kv-cache-dtype fp8"
     TENSOR_PARALLEL = "--tensor-parallel"
     EXPERT_PARALLEL = "--enable-expert-parallel"
@@ -69,6 +70,7 @@ FEATURES: dict[Feature, Support] = {
     Feature.ONE_ADAPTER: Support(planned=DEVICES, padded=DEVICES),
     Feature.ROW_ADAPTERS: Support(planned=DEVICES, vllm=DEVICES),
     Feature.FP8: Support(planned=DEVICES, padded=DEVICES, vllm=_GAUDI),
+    Feature.INT8: Support(planned=("cpu",)),
     Feature.FP8_CACHE: Support(planned=DEVICES, vllm=("cuda", "hpu")),
     Feature.TENSOR_PARALLEL: Support(planned=DEVICES, padded=DEVICES, vllm=DEVICES),
     Feature.EXPERT_PARALLEL: Support(planned=DEVICES, vllm=("cuda", "hpu")),
@@ -110,6 +112,7 @@ def wanted_features(settings: WorkerSettings, models: Models) -> list[Feature]:
         Feature.ONE_ADAPTER: models.adapter,
         Feature.ROW_ADAPTERS: models.row_adapters,
         Feature.FP8: settings.fp8,
+        Feature.INT8: settings.int8,
         Feature.FP8_CACHE: settings.kv_cache_dtype == "fp8",
         Feature.TENSOR_PARALLEL: settings.tensor_parallel > 1,
         Feature.EXPERT_PARALLEL: settings.enable_expert_parallel,

@@ -217,6 +217,8 @@ def _obstacle_to_planned(settings: WorkerSettings, models: Models, device: str, 
         return f"it runs {config.model_type} models only on one rank"
     if planned.keeps_experts and (device == "hpu" or settings.static_shapes):
         return f"it has no static shapes for the experts of {config.model_type} models"
+    if planned.keeps_experts and settings.int8:
+        return f"it has no int8 for the experts of {config.model_type} models"
     if planned.mixture_of_experts and (way := _obstacle_to_experts(settings, models, device, config)):
         return f"it does not run a mixture of experts {way}"
     return None

@@ -28,6 +28,8 @@ def run_digest(settings: WorkerSettings, models: Models) -> str:
         facts["fp8"] = settings.fp8.config, settings.fp8.prompts
         if settings.tensor_parallel > 1:  # Each rank measures its own part of the model.
             facts["ranks"] = settings.tensor_parallel, settings.parallel_strategy or "deepspeed"
+    if settings.int8:
+        facts["int8"] = True
     if settings.engine in ("padded", "vllm") or (settings.engine == "planned" and settings.fp8):
         facts["engine"] = settings.engine
     sources = {"assistant": models.assistant, "adapter": models.adapter, "inc_weights": models.inc_weights}
@@ -54,6 +56,8 @@ def variant_of(resolved: ResolvedConfig, fp8_key: str | None = None, *, has_cach
     parts = []
     if fp8_key:
         parts.append(f"fp8 {fp8_key[-8:]}")
+    if resolved.settings.int8:
+        parts.append("int8")
     if decoding:
         parts.append(f"decoding {digest_of(decoding)[:8]}")
     if models.adapter:
@@ -74,6 +78,8 @@ def variant_of(resolved: ResolvedConfig, fp8_key: str | None = None, *, has_cach
 def _checkpoint_form(resolved: ResolvedConfig) -> str:
     if not resolved.rounds_to_8_bits:
         return "checkpoint expanded"
+    if resolved.keeps_int8:
+        return "checkpoint in int8"
     form = "checkpoint in FP8" if resolved.keeps_fp8 else "checkpoint expanded with rounded inputs"
     ranks = resolved.attention_ranks  # Each finds a token's scale in its own share of the inputs.
     return f"{form} over {ranks} ranks" if ranks > 1 else form
@@ -87,11 +93,14 @@ def is_variant_for(variant: str, settings: WorkerSettings, models: Models) -> bo
     adapters = [f"adapter {models.adapter.version[:8]}"] if models.adapter else []
     has_weights = not models.inc_weights or f"4-bit {models.inc_weights.version[:8]}" in parts
     has_adapter = [part for part in parts if part.startswith("adapter ")] == adapters
-    return has_weights and has_adapter and is_in_fp8(variant) == bool(settings.fp8)
+    return has_weights and has_adapter and quantize_of(variant) == settings.quantize
 
 
-def is_in_fp8(variant: str) -> bool:
-    return bool(_FP8_PART.match(variant))
+def quantize_of(variant: str) -> str | None:
+    """Return the value of --quantize that a worker with the variant has."""
+    if _FP8_PART.match(variant):
+        return "fp8"
+    return "int8" if "int8" in variant.split(", ") else None
 
 
 def without_calibration(variant: str) -> str:

@@ -1,8 +1,9 @@
 """What a worker is going to be, settled before any weight is read. Every rank gets the same one."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
+from warmbatch_worker.architectures.table import planned_support
 from warmbatch_worker.checkpoints.embedding_layout import EmbeddingLayout
 from warmbatch_worker.checkpoints.source import Models
 from warmbatch_worker.config.settings import WorkerSettings
@@ -33,6 +34,7 @@ class ResolvedConfig:
     runs_own_code: bool = False  # Whether the model's class comes from its repository, and not from transformers.
     quantization: str | None = None  # The checkpoint's `quant_method`, unless it is GPTQ, which has its own loaders.
     keeps_fp8: bool = False  # Whether that checkpoint's FP8 layers stay as they are. All others are expanded.
+    keeps_int8: bool = False  # The same for its int8 layers.
     rounds_inputs: bool = False  # Whether its expanded layers still round their inputs.
     weight_bytes: int = 0  # What each device needs for the weights, with working memory.
     original_fits: bool = True  # Whether the model fits on the device without FP8 too.
@@ -60,7 +62,7 @@ class ResolvedConfig:
 
     @property
     def is_expanded(self) -> bool:
-        return self.quantization is not None and not self.keeps_fp8
+        return self.quantization is not None and not (self.keeps_fp8 or self.keeps_int8)
 
     @property
     def expands_on_disk(self) -> bool:
@@ -105,3 +107,8 @@ class ResolvedConfig:
         """Whether some layers are a library's or hooked by one, so that ours cannot take their place."""
         has_library_layers = self.loader in ("offload", "gptq", "deepspeed", "native", "experts")
         return has_library_layers or bool(self.settings.fp8) or self.adaptation.style in ("prefix", "layers")
+
+    def runs_cpu_kernels(self, config: Any) -> bool:
+        """Return whether the planned engine runs the model with this configuration on warmbatch's CPU kernels."""
+        needs_torch = self.keeps_layers or self.settings.static_shapes or planned_support(config).keeps_experts
+        return (self.device, self.engine) == ("cpu", "planned") and not needs_torch

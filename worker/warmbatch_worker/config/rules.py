@@ -142,6 +142,7 @@ _FP8 = Condition("FP8", lambda resolved: resolved.settings.fp8)
 _FP8_CONFIG = Condition(
     "{quant_config} or QUANT_CONFIG", lambda resolved: resolved.settings.fp8 and resolved.settings.fp8.config
 )
+_INT8 = Condition("{quantize=int8}", lambda resolved: resolved.settings.int8)
 _FOUR_BIT = Condition("4-bit weights", lambda resolved: resolved.is_four_bit)
 _QUANTIZED = Condition("a quantized checkpoint", lambda resolved: resolved.quantization)
 _ADAPTER = Condition("an adapter", lambda resolved: resolved.models.adapter)
@@ -161,6 +162,7 @@ NEW_WEIGHTS_CONFLICT = ConflictRule(
     when=Condition("new weights", lambda resolved: resolved.settings.takes_new_weights),
     others=(
         Condition("FP8, whose scales were measured on the old ones", _FP8.holds),
+        _INT8,
         Condition("an embedding model", lambda resolved: resolved.embedding),
         _FOUR_BIT,
         _QUANTIZED,
@@ -195,6 +197,16 @@ CONFLICTS = (
     ),
     NEW_WEIGHTS_CONFLICT,
     ConflictRule(
+        when=_INT8,
+        others=(
+            Condition("{static_shapes}", lambda resolved: resolved.settings.static_shapes),
+            _TENSOR_PARALLEL,
+            _DISK_OFFLOAD,
+            _FOUR_BIT,
+            Condition("this kind of adapter", lambda resolved: resolved.adaptation.style in ("prefix", "layers")),
+        ),
+    ),
+    ConflictRule(
         when=Condition("A 4-bit model", lambda resolved: resolved.loader in ("gptq", "inc")),
         others=(_ADAPTER, _ASSISTANT, _TENSOR_PARALLEL, _INC_WEIGHTS, _DISK_OFFLOAD, _FP8),
     ),
@@ -204,7 +216,7 @@ CONFLICTS = (
             "The checkpoint is quantized already",
             lambda resolved: resolved.quantization and resolved.settings.loading.load_format != "expanded",
         ),
-        others=(Condition("{quantize}", _FP8.holds),),
+        others=(Condition("{quantize}", lambda resolved: resolved.settings.quantize),),
         message="{when}; leave out {other}, or add {load_format=expanded} to quantize its weights a second time.",
     ),
     ConflictRule(

@@ -219,13 +219,17 @@ class GaudiOptions:
         return bool(self.bucket_internal) and not self.reuse_cache
 
 
-@dataclass(frozen=True)
-class Fp8Settings:
-    """The FP8 options, with their files read."""
+@dataclass(frozen=True, kw_only=True)
+class QuantizeSettings:
+    """The options of any 8-bit type, with their files read."""
 
-    config: dict[str, Any] = field(default_factory=dict)  # The operator's own settings for Neural Compressor.
     prompts: tuple[Request, ...] = ()  # Without any, the built-in prompts are used.
     min_agreement: float = 0.8
+
+
+@dataclass(frozen=True)
+class Fp8Settings(QuantizeSettings):
+    config: dict[str, Any] = field(default_factory=dict)  # The operator's own settings for Neural Compressor.
 
 
 @dataclass(frozen=True)
@@ -238,6 +242,14 @@ class WorkerSettings(ParallelOptions, EngineOptions):
     decoding: DecodingOptions = DecodingOptions()
     gaudi: GaudiOptions = GaudiOptions()
     fp8: Fp8Settings | None = None
+    int8: QuantizeSettings | None = None
+
+    @property
+    def quantize(self) -> str | None:
+        """The value of the option with that name."""
+        if self.fp8:
+            return "fp8"
+        return "int8" if self.int8 else None
 
     @property
     def copies(self) -> int:

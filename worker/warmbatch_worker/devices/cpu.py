@@ -7,7 +7,7 @@ from typing import Any
 import psutil
 import torch
 
-from warmbatch_worker.architectures.table import planned_support, why_not_planned
+from warmbatch_worker.architectures.table import why_not_planned
 from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.devices import host
@@ -15,10 +15,11 @@ from warmbatch_worker.devices.base import Device
 from warmbatch_worker.devices.spinning import yield_to_other_processes
 from warmbatch_worker.engines.padded.generator import HfGenerator, has_own_code
 from warmbatch_worker.engines.planned.backend import DeviceBackend
-from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, compile_for_any_weights
+from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic
 from warmbatch_worker.engines.planned.cpu.backend import CpuBackend
+from warmbatch_worker.engines.planned.cpu.kernels.processor import HAS_BFLOAT16_PRODUCTS, is_bfloat16
+from warmbatch_worker.engines.planned.cpu.linear import compile_for_any_weights
 from warmbatch_worker.engines.planned.cpu.patched import pack_linear_layers, swap_packed_layers
-from warmbatch_worker.engines.planned.cpu.simd import HAS_BFLOAT16_PRODUCTS
 from warmbatch_worker.engines.planned.static.backend import GraphSupport
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import option_name
@@ -29,7 +30,7 @@ class Cpu(Device):
     name = kind = "cpu"
     collectives = "gloo"
     prompt_budget = 8192
-    token_budget = 1056  # Four slabs of the matrix kernel.
+    token_budget = 1056  # Whole tiles of the matrix kernel, and enough of them to repay reading the weights.
     cache_share = 0.5  # Other programs need memory too.
 
     def __init__(self, settings: WorkerSettings, rank: int) -> None:
@@ -46,8 +47,7 @@ class Cpu(Device):
         self.description = f"{platform.machine()} CPU ({features}), threads: {torch.get_num_threads()}"
 
     def choose_dtype(self, requested: str, checkpoint: torch.dtype | None) -> torch.dtype:
-        is_bfloat16 = HAS_BFLOAT16_PRODUCTS if requested == "auto" else requested == "bfloat16"
-        return torch.bfloat16 if is_bfloat16 else torch.float32
+        return torch.bfloat16 if is_bfloat16(requested, bool(self._settings.int8)) else torch.float32
 
     def memory(self) -> DeviceMemory:
         machine = psutil.virtual_memory()
@@ -58,9 +58,10 @@ class Cpu(Device):
         return DeviceMemory(in_use=process.rss, peak=max(process.rss, _peak_bytes()), free=free, total=total)
 
     def planned_backend(self, model: Any, resolved: ResolvedConfig, *, with_graphs: bool) -> DeviceBackend:
-        if resolved.keeps_layers or resolved.settings.static_shapes or planned_support(model.config).keeps_experts:
+        if not resolved.runs_cpu_kernels(model.config):
             return super().planned_backend(model, resolved, with_graphs=with_graphs)
-        return CpuBackend(model, resolved.context, fp8_cache=resolved.settings.kv_cache_dtype == "fp8")
+        settings = resolved.settings
+        return CpuBackend(model, resolved.context, fp8_cache=settings.kv_cache_dtype == "fp8", int8=bool(settings.int8))
 
     def prepare_libraries(self, resolved: ResolvedConfig) -> None:
         if resolved.settings.takes_new_weights:

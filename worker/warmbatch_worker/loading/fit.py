@@ -19,7 +19,7 @@ _FOUR_BIT_BYTES = 0.7  # For each parameter, with the scales and the embeddings.
 
 class WeightSizes(NamedTuple):
     parameters: int  # Those that are loaded in the worker's data type. A quantized checkpoint's are expanded to it.
-    fp8_bytes: int = 0  # What the layers take that stay in a checkpoint's FP8.
+    kept_bytes: int = 0  # What the layers take that stay in a checkpoint's 8 bits.
     briefly_expanded: int = 0  # How many of those layers' parameters take their full size on the host, while they load.
 
 
@@ -27,7 +27,7 @@ def check_fit(resolved: ResolvedConfig, sizes: WeightSizes, free: int) -> tuple[
     """Return the bytes that each device needs, and whether the model fits without FP8 too."""
     part = _WORKING_MEMORY * _largest_part(resolved)
     share = sizes.parameters * part  # This device's parameters, counted with their working memory.
-    original = share * getattr(torch, resolved.dtype).itemsize + sizes.fp8_bytes * part
+    original = share * getattr(torch, resolved.dtype).itemsize + sizes.kept_bytes * part
     needed = _needed_bytes(resolved, share, original, free)
     if needed > free:
         place = f"{resolved.device} of each rank" if resolved.ranks > 1 else resolved.device
@@ -152,7 +152,8 @@ def cache_bytes(
 def _too_large(resolved: ResolvedConfig, needed: float, place: str, free: int, remedy: str) -> Refused:
     form = f"in {resolved.dtype}"
     if resolved.quantization:
-        form = f"in FP8 and {resolved.dtype}" if resolved.keeps_fp8 else f"once it is expanded to {resolved.dtype}"
+        kept = "FP8" if resolved.keeps_fp8 else "int8"
+        form = f"once it is expanded to {resolved.dtype}" if resolved.is_expanded else f"in {kept} and {resolved.dtype}"
     return Refused(
         f"{resolved.models.main.name} needs about {needed / _GIB:,.1f} GiB of memory {form}, and the "
         f"{place} has {free / _GIB:,.1f} GiB free; use {remedy}."

@@ -141,6 +141,14 @@ class GenerativeModelRunner(ModelRunner):
     def finish_measuring(self, folder: Path) -> None:
         self.fp8.finish_measuring(self.model, folder)
         self.model.to("meta")  # Neural Compressor keeps its modules in globals.
+        self._drop_original()
+
+    @on_every_rank
+    def drop_original(self) -> None:
+        """Call it in place of the two methods above, if nothing is measured."""
+        self._drop_original()
+
+    def _drop_original(self) -> None:
         self._release_calibration()
         gc.collect()
         self.device.wait_for_ranks()

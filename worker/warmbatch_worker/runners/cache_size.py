@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from warmbatch_worker.architectures.table import planned_support
 from warmbatch_worker.config.resolved import Adaptation, ResolvedConfig
 from warmbatch_worker.devices.base import Device
-from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, STATIC_BLOCK_SIZE, CacheShape
+from warmbatch_worker.engines.planned.backend import STATIC_BLOCK_SIZE, CacheShape
 from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic
 from warmbatch_worker.engines.planned.cpu.paged import PagedAttention
+from warmbatch_worker.engines.planned.step import BLOCK_SIZE
 from warmbatch_worker.engines.planned.windows import LayerGroups, layer_windows
 from warmbatch_worker.loading.fit import cache_bytes
 from warmbatch_worker.profile import DeviceMemory
@@ -44,8 +44,7 @@ def _block_bytes(config: Any, resolved: ResolvedConfig, block_size: int) -> int:
     groups = LayerGroups.of(layer_windows(config, resolved.context))
     dtype: torch.dtype = getattr(torch, resolved.dtype)
     is_fp8 = resolved.settings.kv_cache_dtype == "fp8" or resolved.calibrates_cache
-    keeps_layers = resolved.keeps_layers or planned_support(config).keeps_experts
-    if resolved.device == "cpu" and not (keeps_layers or resolved.settings.static_shapes):
+    if resolved.runs_cpu_kernels(config):
         # The CPU's kernels pad to the processor's vectors, so their own empty cache is asked.
         return PagedAttention(shape, groups, Arithmetic.of(dtype, threads=1), is_fp8).block_bytes
     if block_size != STATIC_BLOCK_SIZE:

@@ -62,7 +62,7 @@ class PlannedModelRunner(GenerativeModelRunner):
         engine.backend.warm_up()
         if self._draft_backend:
             self._draft_backend.warm_up()
-        if self.resolved.settings.fp8:
+        if self.resolved.settings.quantize:
             engine.reset()  # Rows would share the agreement's prompts, which would hide tokens from the statistics.
         if engine.speculator:
             engine.speculator.warm_up(engine.backend, min(engine.scheduler.token_budget, self.resolved.context))
@@ -130,7 +130,7 @@ class PlannedModelRunner(GenerativeModelRunner):
     def _prepare_calibration(self) -> None:
         self._is_calibrating = True
         if self.resolved.original_fits:
-            exact = replace(self.resolved, settings=replace(self.resolved.settings, kv_cache_dtype="auto"))
+            exact = replace(self.resolved, settings=replace(self.resolved.settings, kv_cache_dtype="auto", int8=None))
             self.backend = self.device.planned_backend(self.model, exact, with_graphs=False)
         else:
             self.backend = TorchBackend(self.model, self.resolved.context)
@@ -138,6 +138,7 @@ class PlannedModelRunner(GenerativeModelRunner):
     def _release_calibration(self) -> None:
         self._is_calibrating = False
         self.backend.allocate(0)
+        del self.backend
 
     def _prepare_swap(self, model: Any) -> Any:
         return self.backend.prepare_swap(model)

@@ -119,6 +119,7 @@ SUSPECTS = (
     ),
     _gaudi_option("trim_logits", "the trimmed logits", _START),
     Suspect("FP8", lambda worker: worker.settings.fp8, {"fp8": None}, _PRECISION),
+    Suspect("int8", lambda worker: worker.settings.int8, {"int8": None}, (*_PRECISION, *_START)),
     Suspect(
         "the checkpoint's 8-bit products",
         lambda worker: worker.resolved.rounds_to_8_bits,
@@ -212,5 +213,7 @@ def _advice(old: WorkerSettings, new: WorkerSettings) -> str:
     removed = [option_name(name, value) for name, value in before.items() if name not in after]
     if old.fp8 and not new.fp8:
         removed.append(f"{option_name('quantize')} (or QUANT_CONFIG)")
+    if old.int8 and not new.int8:
+        removed.append(option_name("quantize"))
     parts = (f"{verb} {' and '.join(names)}" for verb, names in (("use", added), ("leave out", removed)) if names)
     return ", and ".join(parts)

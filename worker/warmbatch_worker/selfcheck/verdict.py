@@ -34,8 +34,8 @@ def tolerance_for(resolved: ResolvedConfig, found: list[RowDifferences]) -> floa
     settings = resolved.settings
     if settings.self_check_tolerance:
         return settings.self_check_tolerance
-    has_fp8 = settings.fp8 or settings.kv_cache_dtype == "fp8" or resolved.rounds_to_8_bits
-    floor = _FP8_FLOOR if has_fp8 else _FLOORS[resolved.dtype]
+    has_8_bits = settings.quantize or settings.kv_cache_dtype == "fp8" or resolved.rounds_to_8_bits
+    floor = _FP8_FLOOR if has_8_bits else _FLOORS[resolved.dtype]
     scale = _VECTOR_SCALE if resolved.embedding and not resolved.labels else 1.0
     return min(scale * floor + _NOISE_FACTOR * largest(found, attrgetter("noise")), scale * _CEILING)
 

@@ -58,10 +58,14 @@ class WorkerChecks:
         form = resolved.dtype
         if resolved.settings.fp8:
             form += " and FP8"
+        if resolved.settings.int8:
+            form += " and int8"
         if resolved.is_four_bit:
             form += ", 4-bit"
-        if resolved.quantization:
-            form += " and the checkpoint's FP8" if resolved.keeps_fp8 else f", expanded from {resolved.quantization}"
+        if resolved.is_expanded:
+            form += f", expanded from {resolved.quantization}"
+        elif resolved.quantization:
+            form += f" and the checkpoint's {'FP8' if resolved.keeps_fp8 else 'int8'}"
         left = self._device.memory().free - resolved.weight_bytes
         finding = (
             f"{models.main.name} needs about {size} ({form}, {resolved.engine} engine), which leaves "

@@ -68,7 +68,9 @@ def _weight_sizes(resolved: ResolvedConfig, config: Any) -> WeightSizes:
     parameters += vision_parameters(resolved)
     if models.draft:
         parameters += checkpoint.count_parameters(models.draft, checkpoint.load_config(models.draft))
-    return CheckpointLayers(resolved).sizes(parameters) if resolved.keeps_fp8 else WeightSizes(parameters)
+    if resolved.keeps_fp8 or resolved.keeps_int8:
+        return CheckpointLayers(resolved).sizes(parameters)
+    return WeightSizes(parameters)
 
 
 def resolve_without_device(models: Models, settings: WorkerSettings, device: str) -> ResolvedConfig:

@@ -21,12 +21,14 @@ from warmbatch_worker.options import option_set_to
 from warmbatch_worker.profile import WorkerProfile
 from warmbatch_worker.ranks.group import Followers, OnLost, Ranks
 from warmbatch_worker.startup.copies import on_every_card
+from warmbatch_worker.startup.kernels import compiling_kernels
 from warmbatch_worker.startup.vllm import host_memory, start_vllm
 from warmbatch_worker.startup_cache import StartupCache
 from warmbatch_worker.worker import Worker
 
 if TYPE_CHECKING:
     from warmbatch_worker.runners.base import ModelRunner
+    from warmbatch_worker.startup.quantizers.base import Quantizer
 
 log = logging.getLogger(__name__)
 
@@ -72,12 +74,29 @@ def start_worker(
             settings=pinned_settings(settings, models),
         )
         return Worker(engine, processor, profile, host_memory)
+    with compiling_kernels(settings) as wait_for_kernels:
+        runner = _create_runner(models, settings, on_lost, phase)
+        if runner.resolved.engine == "planned" and not runner.resolved.keeps_layers:
+            with phase("libraries"):
+                wait_for_kernels()
 
+    from warmbatch_worker.startup.resolve import suits_vllm
+
+    device = runner.device.name
+    is_checked = always_check or device != "cpu" or settings.self_check_tolerance is not None
+    with (
+        _explained(models.main.name, offers_vllm=lambda: suits_vllm(models, settings, device)),
+        ExitStack() as until_warm,
+    ):
+        return _load_and_warm_up(runner, cache, phase, until_warm, is_checked)
+
+
+def _create_runner(models: Models, settings: WorkerSettings, on_lost: OnLost, phase: _PhaseTimer) -> "ModelRunner":
     with phase("libraries"):
         settings = on_every_card(models, settings)
         device = open_device(with_gaudi_default(settings, models))
         from warmbatch_worker.runners.choose import model_runner_for
-        from warmbatch_worker.startup.resolve import resolve_config, suits_vllm
+        from warmbatch_worker.startup.resolve import resolve_config
 
     with phase("checks"):
         resolved = resolve_config(models, settings, device)
@@ -92,13 +111,7 @@ def start_worker(
     if followers:
         with phase("ranks"):
             device.meet(followers.meeting_place)
-
-    is_checked = always_check or device.name != "cpu" or settings.self_check_tolerance is not None
-    with (
-        _explained(models.main.name, offers_vllm=lambda: suits_vllm(models, settings, device.name)),
-        ExitStack() as until_warm,
-    ):
-        return _load_and_warm_up(runner, cache, phase, until_warm, is_checked)
+    return runner
 
 
 def _load_and_warm_up(
@@ -108,7 +121,6 @@ def _load_and_warm_up(
     from warmbatch_worker.loading.images import load_vision
     from warmbatch_worker.loading.loaders import shared_source
     from warmbatch_worker.runners.base import GenerativeModelRunner
-    from warmbatch_worker.startup.quantizer import Quantizer
     from warmbatch_worker.startup.self_check import SelfChecker
     from warmbatch_worker.startup.weight_update import RunnerWeightSwapper
 
@@ -117,11 +129,8 @@ def _load_and_warm_up(
 
     with phase("weights"):
         source = shared_source(resolved)
-        quantizer = None
-        if resolved.settings.fp8:
-            assert isinstance(runner, GenerativeModelRunner)  # The encoder has refused FP8.
-            quantizer = Quantizer(runner)
-    variant = variant_of(resolved, quantizer.key if quantizer else None)
+        quantizer = _quantizer_for(runner)
+    variant = variant_of(resolved, quantizer.variant_key if quantizer else None)
 
     if device.name == "hpu":
         with phase("recipes"):
@@ -130,11 +139,11 @@ def _load_and_warm_up(
     if quantizer:
         with phase("calibration"):
             quantizer.find_or_measure(cache, source)
-        variant = variant_of(resolved, quantizer.key, has_cache_scales=quantizer.has_cache_scales)
+        variant = variant_of(resolved, quantizer.variant_key, has_cache_scales=quantizer.has_cache_scales)
 
     with phase("weights"):
         runner.load(source)
-    if quantizer:
+    if quantizer and resolved.settings.fp8:
         with phase("fp8"):
             quantizer.convert()
     with phase("weights"):
@@ -213,6 +222,18 @@ def _load_and_warm_up(
         swapper=RunnerWeightSwapper(runner, engine, processor, checker.run if checker.may_run_again else None),
         device_counts=monitor.counts,
     )
+
+
+def _quantizer_for(runner: "ModelRunner") -> "Quantizer | None":
+    from warmbatch_worker.runners.base import GenerativeModelRunner
+    from warmbatch_worker.startup.quantizers.fp8 import Fp8Quantizer
+    from warmbatch_worker.startup.quantizers.int8 import Int8Quantizer
+
+    settings = runner.resolved.settings
+    if not settings.quantize:
+        return None
+    assert isinstance(runner, GenerativeModelRunner)  # The encoder has refused both.
+    return Int8Quantizer(runner, settings.int8) if settings.int8 else Fp8Quantizer(runner)
 
 
 def _failure(error: NotFinite | WrongAnswers) -> str:

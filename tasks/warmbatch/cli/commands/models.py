@@ -39,7 +39,7 @@ def calibrate(
     Give it the workers' flags, and a sample of your rows as INPUT, of which the first 1,000 are taken unless you give
     --limit. It tries each engine and mode on them, and stores the fastest that passes the self-check.
 
-    Without INPUT it implies --quantize fp8, and takes any --calibration-data as the sample. With no sample at all, it
+    Without INPUT, --quantize is fp8 by default, and any --calibration-data is the sample. With no sample at all, it
     starts up once, as a worker would, and chooses nothing.
     """
     if not fleet.store:
@@ -48,7 +48,7 @@ def calibrate(
     if sample.is_given:
         address = sample.address()
     else:
-        worker_options = replace(worker_options, quantize="fp8")
+        worker_options = replace(worker_options, quantize=worker_options.quantize or "fp8")
         if worker_options.engine == "auto":
             address = worker_options.calibration_data
     with on_signal(abandon_at_once):
@@ -84,7 +84,8 @@ def _choose_engine(sample: Sample, store: Store, rounds: int) -> None:
     if not record.ranking:
         error = Refused if all(trial.state == "skipped" for trial in record.trials) else WarmbatchError
         raise error("No engine answered a row, so no choice was stored; the lines above say why.")
-    form = f"{record.device.dtype}{' and FP8' if sample.settings.fp8 else ', without FP8'}"
+    quantized = {"fp8": " and FP8", "int8": " and int8", None: ", without FP8"}[sample.settings.quantize]
+    form = f"{record.device.dtype}{quantized}"
     print_message(
         f"{store} has the calibration of {record.model} for {record.device.kind}, {form}: "
         f"--engine auto now takes {record.ranking[0]}."

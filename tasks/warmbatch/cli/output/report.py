@@ -8,6 +8,7 @@ from warmbatch.formats.row import RowTerms
 from warmbatch.jobs.formats.registry import format_in_statistics
 from warmbatch.jobs.progress.statistics import Statistics, WorkerStatistics
 from warmbatch.jobs.progress.summary import FailureCause
+from warmbatch_worker.config.fingerprint import quantize_of
 
 _CAUSES_SHOWN = 5
 
@@ -69,7 +70,10 @@ def _worker_lines(statistics: Statistics, worker: WorkerStatistics, verb: str) -
     yield "Start-up", f"{seconds.startup:,.1f} s: {phases}"
     yield "Worker", ", ".join(filter(None, [worker.device, worker.dtype, f"{worker.engine} engine", worker.variant]))
     if worker.agreement is not None:
-        yield "FP8", f"picks {worker.agreement:.1%} of the original's tokens on held-out prompts"
+        yield (
+            "int8" if quantize_of(worker.variant) == "int8" else "FP8",
+            f"picks {worker.agreement:.1%} of the original's tokens on held-out prompts",
+        )
     if worker.graphs is not None:
         yield "Graphs", f"{worker.graphs:,}, compiled in {worker.compile_seconds:,.1f} s"
     if worker.late_compilations:

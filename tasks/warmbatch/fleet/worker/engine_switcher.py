@@ -23,7 +23,7 @@ from warmbatch.jobs.runner.pinning import read_pin
 from warmbatch.models.engine_selection import possible_engines, select_engine
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.checkpoints.source import Models
-from warmbatch_worker.config.fingerprint import is_in_fp8
+from warmbatch_worker.config.fingerprint import quantize_of
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.scratch import remove_scratch
@@ -109,5 +109,5 @@ def _could_match(pin: ModelPin, models: Models, settings: WorkerSettings) -> boo
     return (
         pin.began_with(models.main.version)
         and settings.dtype in ("auto", pin.dtype)
-        and is_in_fp8(pin.variant) == bool(settings.fp8)
+        and quantize_of(pin.variant) == settings.quantize
     )

@@ -29,6 +29,7 @@ class InputScheme:
 class LayerScheme:
     inputs: InputScheme | None = None
     has_fp8_product: bool = False  # Whether weights and inputs are both in FP8, with scales for the same groups.
+    has_int8_product: bool = False  # Whether both are symmetric int8, with a scale for each output and each token.
 
 
 class WeightFormat(ABC):
@@ -56,9 +57,13 @@ class WeightFormat(ABC):
         """Return whether the configuration says that a linear layer is not quantized."""
         return False
 
-    def fp8_scales(self, layer: str, parts: Parts) -> Tensor:
-        """Return the weight's scales as `[outputs, groups of inputs]`, for a layer that has an FP8 product."""
+    def weight_scales(self, layer: str, parts: Parts) -> Tensor:
+        """Return the weight's scales as `[outputs, groups of inputs]`, for a layer that has an 8-bit product."""
         raise NotImplementedError
+
+    def has_int8_products(self) -> bool:
+        """Return whether any layer has an int8 product."""
+        return False
 
     def rounds_expanded_inputs(self) -> bool:
         """Return whether the format's library still rounds any layer's inputs where it has expanded the weights."""

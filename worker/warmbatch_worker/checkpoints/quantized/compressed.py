@@ -64,7 +64,7 @@ class CompressedTensorsFormat(WeightFormat):
             return LayerScheme()
         weights = scheme.weights
         if weights is None or not (_is_fp8(weights) and weights.symmetric and inputs.is_fp8):
-            return LayerScheme(inputs=inputs)
+            return LayerScheme(inputs=inputs, has_int8_product=_has_int8_product(scheme))
         if weights.strategy == "block":
             has_same_groups = weights.block_structure[1] == inputs.group_size
         else:
@@ -74,9 +74,12 @@ class CompressedTensorsFormat(WeightFormat):
     def is_excluded(self, layer: str) -> bool:
         return self._ignored.first_match(layer) is not None
 
-    def fp8_scales(self, layer: str, parts: Parts) -> Tensor:
+    def weight_scales(self, layer: str, parts: Parts) -> Tensor:
         block = self._library_scheme(layer).weights.block_structure
         return scales_by_row(parts["weight_scale"], parts["weight"], block and tuple(block))
+
+    def has_int8_products(self) -> bool:
+        return any(map(_has_int8_product, self._config.config_groups.values()))
 
     def rounds_expanded_inputs(self) -> bool:
         return any(scheme.input_activations for scheme in self._config.config_groups.values())
@@ -147,6 +150,14 @@ def _input_scheme(inputs: Any) -> InputScheme | None:
         is_symmetric=inputs.symmetric,
         group_size=inputs.group_size if inputs.strategy == "group" else None,
     )
+
+
+def _has_int8_product(scheme: Any) -> bool:
+    weights = scheme.weights
+    if weights is None or _input_scheme(scheme.input_activations) != InputScheme(is_fp8=False):
+        return False
+    is_int8 = weights.type == "int" and weights.num_bits == 8
+    return bool(is_int8 and weights.symmetric and weights.strategy in ("tensor", "channel"))
 
 
 def _is_fp8(arguments: Any) -> bool:

@@ -59,7 +59,7 @@ class Fp8Format(WeightFormat):
     def is_excluded(self, layer: str) -> bool:
         return any(name in f".{layer}." for name in self._excluded)
 
-    def fp8_scales(self, layer: str, parts: Parts) -> Tensor:
+    def weight_scales(self, layer: str, parts: Parts) -> Tensor:
         return self._scales(parts["weight"], parts)
 
     def _scales(self, weight: Tensor, parts: Parts) -> Tensor:

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from warmbatch_worker.engines.planned.step import Step
+from warmbatch_worker.engines.planned.step import BLOCK_SIZE, Step
 from warmbatch_worker.engines.planned.windows import LayerGroups
 from warmbatch_worker.engines.sampler import Sampler
 from warmbatch_worker.errors import not_finite
 
-BLOCK_SIZE = 64  # Tokens. Sharing is exact whatever the size; this one is a whole number of vectors on every CPU.
 STATIC_BLOCK_SIZE = 128  # In static shapes. Gaudi's matrix units are slow on smaller blocks.
 LOGIT_ROWS = 256  # A row of logits is as wide as the vocabulary, so only so many exist at once.
 
@@ -65,6 +64,8 @@ class ModelBackend(ABC):
     groups: LayerGroups | None = None  # None if it takes no pages in a step, and so keeps all layers of a block.
     sampler: Sampler
     runs_ahead = False  # Whether a step may begin before the host has the tokens of the one before it.
+    full_speed_tokens: int | None = None  # If it is known, a step with more tokens is hardly quicker for each.
+    merges_samples = False  # Whether copying a block in every step costs it less than computing a token.
 
     @property
     def padded_share(self) -> float | None:

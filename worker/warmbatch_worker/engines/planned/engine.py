@@ -33,7 +33,7 @@ class PlannedEngine:
         self.backend = backend
         self.speculator = speculator
         self._image_encoder = image_encoder or ImageEncoder()
-        self.scheduler = Scheduler(self._new_cache(), max_sequences, token_budget)
+        self.scheduler = self._new_scheduler(max_sequences, token_budget)
         self._entered: dict[Sequence, float] = {}  # When each sequence that has no token yet entered the batch.
         self._finished_early: list[Sequence] = []  # Their grammar forced every token, so they need no step.
         self._pending: list[PendingTokens] = []  # The last step's tokens, if the host has run ahead of them.
@@ -78,7 +78,7 @@ class PlannedEngine:
         if self.speculator:
             self.speculator.drafter.clear()
         self._image_encoder.clear()
-        self.scheduler = Scheduler(self._new_cache(), old.max_sequences, old.token_budget)
+        self.scheduler = self._new_scheduler(old.max_sequences, old.token_budget)
         self._entered.clear()
         self._finished_early.clear()
         self._pending.clear()
@@ -110,6 +110,15 @@ class PlannedEngine:
                 return []
         self._after_sampling([sequence for sequence, _ in scheduled.to_sample])
         return self.scheduler.complete(scheduled)
+
+    def _new_scheduler(self, max_sequences: int, token_budget: int) -> Scheduler:
+        return Scheduler(
+            self._new_cache(),
+            max_sequences,
+            token_budget,
+            full_speed_tokens=self.backend.full_speed_tokens,
+            merges_samples=self.backend.merges_samples and not self.speculator,  # Each sample has drafts of its own.
+        )
 
     def _new_cache(self) -> BlockCache:
         backend = self.backend

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+ROUTERS = ("gate", "router", "shared_expert_gate")  # The names of the layers that weigh the experts.
+
 
 class ExpertWeights(NamedTuple):
     """An expert computes `down(activation(gate(x)) * up(x))`."""

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from itertools import islice, pairwise
 
 from warmbatch_worker.engines.base import Sequence
-from warmbatch_worker.engines.planned.cache import BlockCache, CachedPrompt, Match, shared_length
+from warmbatch_worker.engines.planned.cache import BlockCache, CachedPrompt, Match
+from warmbatch_worker.engines.planned.queue_order import in_queue_order, shared_by
 from warmbatch_worker.engines.planned.step import BlockCopy, Span, Step
 
 _LOOKAHEAD = 1024  # How many waiting sequences are searched for forks.
@@ -27,10 +28,15 @@ class SequenceState:
     fork: int | None = None  # How much it can take from the sequence before it in the queue, once that is known.
     cached_prompt: CachedPrompt | None = None
     placeholder: int | None = None  # For a last token that the device is still sampling, as `Step.tokens` has it.
+    first_sample: Sequence | None = None  # Of its prompt, for as long as another sample has drawn the same tokens.
 
     @property
     def num_tokens(self) -> int:
         return len(self.sequence.prompt) + len(self.sequence.tokens) + (self.placeholder is not None)
+
+    @property
+    def tokens_to_limit(self) -> int:
+        return self.sequence.params.max_tokens - len(self.sequence.tokens)
 
     @property
     def unscored(self) -> range:
@@ -61,10 +67,24 @@ class SchedulerOutput:
     to_sample: list[tuple[Sequence, int]] = field(default_factory=list)
     to_score: list[tuple[Sequence, int]] = field(default_factory=list)  # In order of position.
     borrowed: list[int] = field(default_factory=list)  # Blocks that copies read, held until the step has run.
+    # By their prompt's first sample and their tokens: the samples that are alike, of which only the first is computed.
+    alike: dict[tuple[Sequence, tuple[int, ...]], list[tuple[SequenceState, int]]] = field(default_factory=dict)
 
 
 class Scheduler:
-    def __init__(self, cache: BlockCache, max_sequences: int, token_budget: int) -> None:
+    def __init__(
+        self,
+        cache: BlockCache,
+        max_sequences: int,
+        token_budget: int,
+        *,
+        full_speed_tokens: int | None = None,
+        merges_samples: bool = False,
+    ) -> None:
+        """The last two are as `ModelBackend` describes them."""
+        self._full_speed_tokens = full_speed_tokens or token_budget
+        self._merges_samples = merges_samples
+        self._longest: SequenceState | None = None  # Of the last batch that was added, by `max_tokens`.
         self.cache = cache
         self.max_sequences = max_sequences
         self.token_budget = token_budget
@@ -78,9 +98,9 @@ class Scheduler:
         return self.cache.longest_sequence(self.token_budget)
 
     def add(self, sequences: list[Sequence]) -> None:
-        """Queue sequences in the order of a walk through their prefix tree."""
-        ordered = sorted(sequences, key=lambda sequence: sequence.prefix_order)
-        self.waiting.extend(map(SequenceState, ordered))
+        states = list(map(SequenceState, in_queue_order(sequences)))
+        self.waiting.extend(states)
+        self._longest = max(states, key=lambda state: state.tokens_to_limit, default=self._longest)
 
     def abort(self, sequences: list[Sequence]) -> None:
         if aborted := set(sequences):
@@ -93,10 +113,13 @@ class Scheduler:
         at = 0
         while at < len(self.running) and self._budget_left(scheduled):
             if self._grow(self.running[at]):
-                self._advance(self.running[at], scheduled)
+                self._advance_or_follow(self.running[at], scheduled)
                 at += 1
             else:
                 self._preempt_youngest()
+        for (state, _), *followers in scheduled.alike.values():
+            if not followers:
+                state.first_sample = None
         if preemptions == self.preemptions:
             while self.waiting and len(self.running) < self.max_sequences and self._admit(self.waiting[0], scheduled):
                 self.running.append(self.waiting.popleft())
@@ -172,7 +195,7 @@ class Scheduler:
             return self._admit_alone(state, scheduled)
         sequence = state.sequence
         shared_output = self._output_of_duplicate(state, scheduled)
-        if shared_output is None and not self._budget_left(scheduled):
+        if shared_output is None and (not self._budget_left(scheduled) or self._is_better_later(scheduled)):
             return False
         # Without a duplicate, the last token has to go through the model to score the next one.
         reusable = min(state.shareable, state.num_tokens - 1) if shared_output is None else state.num_tokens
@@ -185,7 +208,22 @@ class Scheduler:
         else:
             assert state.num_computed_tokens == state.num_tokens
             scheduled.to_sample.append((sequence, shared_output))
+            if self._merges_samples:
+                before = self.running[-1]
+                state.first_sample = before.first_sample = before.first_sample or before.sequence
         return True
+
+    def _is_better_later(self, scheduled: SchedulerOutput) -> bool:
+        """Return whether the last waiting rows should fill the thin steps that the longest answer will need anyway."""
+        if len(scheduled.step.tokens) < self._full_speed_tokens or len(self.waiting) >= self.max_sequences:
+            return False
+        if self._longest is None or self._longest not in self.running:
+            return False
+        tokens_ahead = steps = 0
+        for state in self.waiting:
+            tokens_ahead += state.num_tokens
+            steps = max(steps, tokens_ahead // self.token_budget + 1 + state.tokens_to_limit)
+        return steps < self._longest.tokens_to_limit
 
     def _admit_alone(self, state: SequenceState, scheduled: SchedulerOutput) -> bool:
         """Start a sequence that needs nearly all of the cache. It has no room to keep or take a prefix."""
@@ -200,7 +238,7 @@ class Scheduler:
         yield from (match.length, match.fork, shared - 1, shared)
         for earlier, later in pairwise(islice(self.waiting, _LOOKAHEAD)):
             if later.fork is None:
-                later.fork = min(later.shareable, _shared_by(earlier.sequence, later.sequence))
+                later.fork = min(later.shareable, shared_by(earlier.sequence, later.sequence))
             if later.fork < shared:
                 shared = later.fork
                 yield shared
@@ -237,6 +275,26 @@ class Scheduler:
             scheduled.step.copies.append(BlockCopy(held[whole], state.blocks[whole], rest))
             scheduled.borrowed.append(held[whole])
         return True
+
+    def _advance_or_follow(self, state: SequenceState, scheduled: SchedulerOutput) -> None:
+        """Advance a sequence, or copy the keys and values of a sample that has drawn the same tokens."""
+        if state.first_sample is None:
+            self._advance(state, scheduled)
+            return
+        key = state.first_sample, tuple(state.sequence.tokens)
+        if key not in scheduled.alike:
+            self._advance(state, scheduled)
+            if state.num_computed_tokens == state.num_tokens:
+                scheduled.alike[key] = [(state, scheduled.to_sample[-1][1])]
+            return
+        leader, output = scheduled.alike[key][0]
+        size = self.cache.block_size
+        for block in range(state.num_computed_tokens // size, self.cache.blocks_for(state.num_tokens)):
+            length = min(size, state.num_tokens - block * size)
+            scheduled.step.copies.append(BlockCopy(leader.blocks[block], state.blocks[block], length))
+        state.num_computed_tokens = state.num_tokens
+        scheduled.alike[key].append((state, output))
+        scheduled.to_sample.append((state.sequence, output))
 
     def _advance(self, state: SequenceState, scheduled: SchedulerOutput) -> None:
         """Add as many of the sequence's uncomputed tokens to the step as the budget allows."""
@@ -286,7 +344,3 @@ class Scheduler:
         self.cache.release(state.blocks)
         if state.cached_prompt:
             self.cache.retire(state.cached_prompt)
-
-
-def _shared_by(one: Sequence, other: Sequence) -> int:
-    return shared_length(one.prefix_key, other.prefix_key) if one.params.cache_salt == other.params.cache_salt else 0

@@ -4,6 +4,8 @@ from array import array
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+BLOCK_SIZE = 64  # Tokens. Sharing is exact whatever the size; this one is a whole number of vectors on every CPU.
+
 
 @dataclass(frozen=True, kw_only=True)
 class SpanImages:

@@ -1,4 +1,4 @@
-"""Decides whether a quantized checkpoint stays in FP8 or is expanded, and whether its layers' inputs are rounded."""
+"""Decides whether a quantized checkpoint stays in 8 bits or is expanded, and whether its layers' inputs are rounded."""
 
 import logging
 from dataclasses import replace
@@ -28,7 +28,9 @@ def with_checkpoint_form(resolved: ResolvedConfig, config: Any) -> ResolvedConfi
             f"run its weights without that, or {option_set_to('engine', 'vllm')}."
         )
     keeps_fp8 = is_for_fp8_products(config) and resolved.device != "cpu" and not _obstacle_to_fp8(resolved)
-    return replace(resolved, keeps_fp8=keeps_fp8, rounds_inputs=weight_format.rounds_expanded_inputs())
+    keeps_int8 = weight_format.has_int8_products() and _has_int8_kernels(resolved, config)
+    rounds_inputs = weight_format.rounds_expanded_inputs()
+    return replace(resolved, keeps_fp8=keeps_fp8, keeps_int8=keeps_int8, rounds_inputs=rounds_inputs)
 
 
 def on_device(resolved: ResolvedConfig, device: Device) -> ResolvedConfig:
@@ -43,6 +45,10 @@ def log_expansion(resolved: ResolvedConfig, config: Any) -> None:
     if is_for_fp8_products(config) and resolved.device != "cpu" and (obstacle := _obstacle_to_fp8(resolved)):
         reason = f"they cannot stay in FP8 {obstacle}"
     log.info(f"The {resolved.quantization} weights are expanded to {resolved.dtype}, because {reason}.")
+
+
+def _has_int8_kernels(resolved: ResolvedConfig, config: Any) -> bool:
+    return resolved.runs_cpu_kernels(config) and not _obstacle_to_fp8(resolved)
 
 
 def _obstacle_to_fp8(resolved: ResolvedConfig) -> str | None:

@@ -1,4 +1,4 @@
-"""How numbers are held on the CPU, and the linear layer over them.
+"""How numbers are held on the CPU.
 
 Hidden states are always float32. The data type decides how weights and the cache are stored, and whether the inputs
 of matrix products are rounded to bfloat16, which pays only on a processor that can multiply them.
@@ -6,7 +6,7 @@ of matrix products are rounded to bfloat16, which pays only on a processor that 
 
 import math
 import mmap
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numba
@@ -14,8 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warmbatch_worker.engines.planned.cpu.matmul import Array, multiply
-from warmbatch_worker.engines.planned.cpu.simd import HAS_BFLOAT16_PRODUCTS, LANES
+from warmbatch_worker.engines.planned.cpu.kernels.matmul import Array
+from warmbatch_worker.engines.planned.cpu.kernels.processor import HAS_AMX, HAS_BFLOAT16_PRODUCTS
+from warmbatch_worker.engines.planned.cpu.kernels.simd import LANES
 
 _ALIGNMENT = 64
 
@@ -83,6 +84,9 @@ class Arithmetic:
     storage: Any
     inputs: Any
     threads: int
+    rounds_to_int8: bool = False  # Whether linear layers round their weights and inputs.
+    has_amx: bool = HAS_AMX
+    _buffers: dict[str, Buffer] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
     def of(cls, dtype: torch.dtype, threads: int) -> "Arithmetic":
@@ -97,53 +101,12 @@ class Arithmetic:
         torch.set_num_threads(torchs_threads)  # As Numba starts, it gives all cores to the OpenMP that the two share.
         return cls.of(dtype, threads)
 
+    def buffer(self, name: str, dtype: Any = np.float32) -> Buffer:
+        """Return working memory that all of a model's layers share."""
+        if name not in self._buffers:
+            self._buffers[name] = Buffer(dtype)
+        return self._buffers[name]
+
     @property
     def depths_per_step(self) -> int:
         return 2 if self.inputs == np.uint16 else 1
-
-
-class Linear:
-    """A weight matrix, `[outputs, inputs]`, packed into panels."""
-
-    def __init__(self, weight: Tensor, bias: Tensor | None, arithmetic: Arithmetic) -> None:
-        self.width = whole_vectors(weight.shape[0])
-        self.input_width = whole_vectors(weight.shape[1])
-        self._bias = None if bias is None else padded(bias)
-        self._threads = arithmetic.threads
-        # Most checkpoints are bfloat16. Held as such they give the same float32 results from half the memory traffic.
-        narrow = weight.detach().bfloat16()
-        lossless = weight.dtype == torch.bfloat16 or torch.equal(narrow.float(), weight)
-        weight = narrow if lossless else weight.detach()
-        if weight.shape != (self.width, self.input_width):
-            weight = torch.nn.functional.pad(
-                weight, (0, self.input_width - weight.shape[1], 0, self.width - len(weight))
-            )
-        self._panels = zeros((self.width // LANES, self.input_width, LANES), np.uint16 if lossless else np.float32)
-        is_widened = lossless and arithmetic.inputs == np.float32
-        if is_widened:
-            panels = weight.reshape(len(self._panels), 2, LANES // 2, -1).permute(0, 3, 2, 1)
-        else:
-            panels = weight.reshape(len(self._panels), LANES, -1, arithmetic.depths_per_step).transpose(1, 2)
-        as_tensor(self._panels).view(panels.shape).copy_(panels)
-        self._panels = self._panels.view(np.uint32) if is_widened else self._panels
-
-    def write(self, inputs: Array, out: Array) -> Array:
-        if self._bias is not None:
-            out[:] = self._bias
-        self._multiply(inputs, out, self._bias is not None)
-        return out
-
-    def add(self, inputs: Array, out: Array) -> None:
-        if self._bias is not None:
-            out += self._bias
-        self._multiply(inputs, out, True)
-
-    def _multiply(self, inputs: Array, out: Array, accumulate: bool) -> None:
-        multiply(inputs, self._panels, out, accumulate, self._threads)
-
-
-def compile_for_any_weights(arithmetic: Arithmetic) -> None:
-    """Compile both matrix kernels. Weights that bfloat16 holds exactly have one of their own."""
-    for value in (1.0, 1 / 3):
-        weight = torch.full((LANES, LANES), value, dtype=as_tensor(zeros((0,), arithmetic.storage)).dtype)
-        Linear(weight, None, arithmetic).write(zeros((1, LANES), arithmetic.inputs), zeros((1, LANES), np.float32))

@@ -1,6 +1,6 @@
 """The CPU back end: a model on our kernels, its output head, and sampling."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -8,19 +8,22 @@ import torch
 from torch import Tensor
 
 from warmbatch_worker.engines.planned.backend import CacheShape, DeviceBackend, finite
-from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, Buffer, Linear, padded, whole_vectors
+from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, Buffer, padded, whole_vectors
 from warmbatch_worker.engines.planned.cpu.fused import FusedModel, can_fuse
-from warmbatch_worker.engines.planned.cpu.matmul import Array
+from warmbatch_worker.engines.planned.cpu.kernels.matmul import Array
+from warmbatch_worker.engines.planned.cpu.kernels.sampling import sample_tokens
+from warmbatch_worker.engines.planned.cpu.kernels.simd import LANES
+from warmbatch_worker.engines.planned.cpu.linear import Linear, weight_of
 from warmbatch_worker.engines.planned.cpu.paged import PagedAttention
 from warmbatch_worker.engines.planned.cpu.patched import PatchedModel
-from warmbatch_worker.engines.planned.cpu.sampling import sample_tokens
-from warmbatch_worker.engines.planned.cpu.simd import LANES
 from warmbatch_worker.engines.planned.hf_model import finish_logits
 from warmbatch_worker.engines.planned.layout import StepLayout
 from warmbatch_worker.engines.planned.step import Step
 from warmbatch_worker.engines.planned.windows import LayerGroups, layer_windows
 from warmbatch_worker.engines.sampler import HostSampler, SamplingArgs
 from warmbatch_worker.errors import Refused
+
+_FULL_SPEED_TOKENS = 64  # For each thread.
 
 
 @dataclass
@@ -30,9 +33,12 @@ class _Weights:
 
 
 class CpuBackend(DeviceBackend):
-    def __init__(self, model: Any, context: int, fp8_cache: bool = False) -> None:
+    merges_samples = True
+
+    def __init__(self, model: Any, context: int, fp8_cache: bool = False, int8: bool = False) -> None:
         """This takes `model` apart. The kernels run on as many threads as torch does."""
-        self._arithmetic = Arithmetic.on_torchs_threads(model.dtype)
+        self._arithmetic = replace(Arithmetic.on_torchs_threads(model.dtype), rounds_to_int8=int8)
+        self.full_speed_tokens = _FULL_SPEED_TOKENS * max(2, self._arithmetic.threads)
         self._config = model.config
         self._context = context
         self._vocabulary = len(model.get_output_embeddings().weight)
@@ -65,7 +71,12 @@ class CpuBackend(DeviceBackend):
 
     def logits(self, outputs: list[int]) -> Tensor:
         out = self._logits.take(len(outputs), self._head.width)
-        self._head.write(padded(self._hidden[outputs], self._arithmetic.inputs), out)
+        distinct = list(dict.fromkeys(outputs))  # Samples that are alike share an output.
+        self._head.write(padded(self._hidden[distinct], self._arithmetic.inputs), out[: len(distinct)])
+        sources = {output: row for row, output in enumerate(distinct)}
+        for row in reversed(range(len(outputs))):
+            if sources[outputs[row]] != row:
+                out[row] = out[sources[outputs[row]]]
         return finish_logits(torch.from_numpy(out)[:, : self._vocabulary], self._config)
 
     def prepare_swap(self, model: Any) -> _Weights:
@@ -84,7 +95,7 @@ class CpuBackend(DeviceBackend):
 
     def _packed(self, model: Any) -> _Weights:
         head = model.get_output_embeddings()
-        head = Linear(head.weight, head.bias, self._arithmetic)
+        head = Linear(weight_of(head), head.bias, self._arithmetic)
         model.set_output_embeddings(None)
         kind = FusedModel if can_fuse(model) else PatchedModel
         return _Weights(head, kind(model, self._context, self._arithmetic, self._attention))

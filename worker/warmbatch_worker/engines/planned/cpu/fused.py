@@ -10,12 +10,15 @@ from torch import Tensor
 
 from warmbatch_worker.architectures.table import planned_support
 from warmbatch_worker.engines.input_rounding import RoundedLinear
+from warmbatch_worker.engines.int8_linear import Int8Linear
 from warmbatch_worker.engines.planned.backend import AttentionParams
-from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, Buffer, Linear, padded, whole_vectors
-from warmbatch_worker.engines.planned.cpu.elementwise import gate, rms_norm, rotate
+from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, Buffer, padded, whole_vectors
+from warmbatch_worker.engines.planned.cpu.kernels.elementwise import gate, rms_norm, rotate
+from warmbatch_worker.engines.planned.cpu.kernels.matmul import Array
+from warmbatch_worker.engines.planned.cpu.linear import Linear, Weight
 from warmbatch_worker.engines.planned.cpu.lora import AdapterRuns, linear_with
-from warmbatch_worker.engines.planned.cpu.matmul import Array
 from warmbatch_worker.engines.planned.cpu.paged import PagedAttention
+from warmbatch_worker.engines.planned.cpu.panels import Int8Weight
 from warmbatch_worker.engines.planned.cpu.patched import curve_of
 from warmbatch_worker.engines.planned.hf_model import RotaryTable, attention_params_of
 from warmbatch_worker.engines.planned.images.inputs import TokenImages, rotary_axes
@@ -30,7 +33,8 @@ def can_fuse(model: Any) -> bool:
     is_transformers_class = type(model).__module__ == f"transformers.models.{model_type}.modeling_{model_type}"
     if not is_transformers_class or not planned_support(model.config).fused:
         return False
-    if any(isinstance(module, RoundedLinear) for module in model.modules()):
+    kinds = {type(module) for module in model.base_model.modules()}
+    if RoundedLinear in kinds or {Int8Linear, torch.nn.Linear} <= kinds:
         return False
     return curve_of(model.base_model.layers[0].mlp.act_fn) is not None
 
@@ -141,4 +145,8 @@ class FusedModel:
         bias = None if linears[0].bias is None else stacked([linear.bias for linear in linears])
         starts = accumulate((linear.out_features + gap for linear in linears), initial=0)
         parts = list(zip(map(lora_weights_of, linears), starts, strict=False))
-        return linear_with(stacked([linear.weight for linear in linears]), bias, self._arithmetic, parts, self._runs)
+        values = stacked([linear.weight.detach() for linear in linears])
+        weight: Weight = values
+        if isinstance(linears[0], Int8Linear):
+            weight = Int8Weight(values, stacked([linear.weight_scale[:, 0] for linear in linears]))
+        return linear_with(weight, bias, self._arithmetic, parts, self._runs)

@@ -4,13 +4,13 @@ from itertools import groupby
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
-from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, Buffer, Linear, padded
-from warmbatch_worker.engines.planned.cpu.jit import helper, kernel
-from warmbatch_worker.engines.planned.cpu.matmul import TILE_ROWS, Array, multiply_panel
-from warmbatch_worker.engines.planned.cpu.simd import LANES, advance, fma, load, splat, start_of, sum_of
+from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, Buffer, padded
+from warmbatch_worker.engines.planned.cpu.kernels.lora import add_lora
+from warmbatch_worker.engines.planned.cpu.kernels.matmul import TILE_ROWS, Array
+from warmbatch_worker.engines.planned.cpu.kernels.simd import LANES
+from warmbatch_worker.engines.planned.cpu.linear import Linear, Weight
 from warmbatch_worker.engines.planned.lora import LoraWeights
 
 _RUN_TOKENS = 2 * TILE_ROWS  # Their inputs stay in the first-level cache.
@@ -38,7 +38,7 @@ Part = tuple[dict[int, LoraWeights], int]
 
 
 def linear_with(
-    weight: Tensor, bias: Tensor | None, arithmetic: Arithmetic, parts: list[Part], runs: AdapterRuns
+    weight: Weight, bias: Tensor | None, arithmetic: Arithmetic, parts: list[Part], runs: AdapterRuns
 ) -> Linear:
     if any(own for own, _ in parts):
         return _AdaptedLinear(weight, bias, arithmetic, parts, runs)
@@ -47,7 +47,7 @@ def linear_with(
 
 class _AdaptedLinear(Linear):
     def __init__(
-        self, weight: Tensor, bias: Tensor | None, arithmetic: Arithmetic, parts: list[Part], runs: AdapterRuns
+        self, weight: Weight, bias: Tensor | None, arithmetic: Arithmetic, parts: list[Part], runs: AdapterRuns
     ):
         super().__init__(weight, bias, arithmetic)
         count = 1 + max(number for own, _ in parts for number in own)
@@ -77,41 +77,4 @@ class _AdaptedLinear(Linear):
         super()._multiply(inputs, out, accumulate)
         if len(runs := self._runs.table):
             low = self._runs.low.take(len(inputs), self._most_ranks)
-            _add_lora(inputs, runs, self._downs, self._ranks, self._ups, self._reaches, low, out)
-
-
-@kernel
-def _add_lora(
-    inputs: Array, runs: Array, downs: Array, ranks: Array, ups: Array, reaches: Array, low: Array, out: Array
-) -> None:
-    for run in prange(len(runs)):
-        begin, end, number = runs[run, 0], runs[run, 1], runs[run, 2]
-        if number < len(ranks):
-            _shrink(inputs, begin, end, downs, ranks[number, 0], ranks[number, 1], low)
-            _expand(low, begin, end, ups, reaches, number, out)
-
-
-@helper
-def _shrink(inputs: Array, begin: int, end: int, downs: Array, first: int, count: int, low: Array) -> None:
-    """Project tokens down to the adapter's rank. It uses dot products, as a rank is much narrower than a panel."""
-    width = downs.shape[1]
-    for rank in range(count):
-        weights = advance(start_of(downs), (first + rank) * width)
-        for token in range(begin, end):
-            values, total = advance(start_of(inputs), token * inputs.shape[1]), splat(0.0)
-            for at in range(0, width, LANES):
-                total = fma(load(values, at), load(weights, at), total)
-            low[token, rank] = sum_of(total)
-
-
-@helper
-def _expand(low: Array, begin: int, end: int, ups: Array, reaches: Array, number: int, out: Array) -> None:
-    """Project tokens up from the adapter's rank, and add the result to `out`."""
-    for column in range(reaches.shape[1]):
-        depth = reaches[number, column, 2]
-        if depth:
-            source = advance(start_of(low), begin * low.shape[1] + reaches[number, column, 1])
-            panel = advance(start_of(ups), reaches[number, column, 0] * LANES)
-            target = advance(start_of(out), begin * out.shape[1] + column * LANES)
-            upcoming = advance(panel, depth * LANES)
-            multiply_panel(source, low.shape[1], end - begin, panel, depth, target, out.shape[1], True, upcoming, depth)
+            add_lora(inputs, runs, self._downs, self._ranks, self._ups, self._reaches, low, out)

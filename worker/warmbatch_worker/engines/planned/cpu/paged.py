@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, AttentionParams, CacheShape
+from warmbatch_worker.engines.planned.backend import AttentionParams, CacheShape
 from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, Buffer, lazy_zeros, whole_vectors
-from warmbatch_worker.engines.planned.cpu.attention import Scoring, Scratch, attend, write_cache
-from warmbatch_worker.engines.planned.cpu.matmul import TILE_ROWS, Array
-from warmbatch_worker.engines.planned.cpu.simd import LANES
+from warmbatch_worker.engines.planned.cpu.kernels.attention import Scoring, Scratch, attend, write_cache
+from warmbatch_worker.engines.planned.cpu.kernels.matmul import TILE_ROWS, Array
+from warmbatch_worker.engines.planned.cpu.kernels.simd import LANES
 from warmbatch_worker.engines.planned.layout import StepLayout
-from warmbatch_worker.engines.planned.step import Step
+from warmbatch_worker.engines.planned.step import BLOCK_SIZE, Step
 from warmbatch_worker.engines.planned.windows import LayerGroups
 
 _QUERIES_AT_ONCE = 96  # Enough to repay reading a block, few enough that their scores stay in the cache.

@@ -1,5 +1,6 @@
 """A Hugging Face model on the CPU, with our kernels for the layers that torch rounds differently in each batch."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,13 +9,15 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from warmbatch_worker.engines.int8_linear import Int8Linear
 from warmbatch_worker.engines.planned.backend import AttentionParams
-from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, Linear, as_array, as_tensor, padded
-from warmbatch_worker.engines.planned.cpu.elementwise import GELU_TANH, SILU, activate
+from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, as_array, as_tensor, padded
 from warmbatch_worker.engines.planned.cpu.experts import MixtureOfExperts
+from warmbatch_worker.engines.planned.cpu.kernels.elementwise import GELU_TANH, SILU, activate
+from warmbatch_worker.engines.planned.cpu.linear import Linear, weight_of
 from warmbatch_worker.engines.planned.cpu.lora import AdapterRuns, linear_with
 from warmbatch_worker.engines.planned.cpu.paged import PagedAttention
-from warmbatch_worker.engines.planned.experts import Swish, is_mixture, parts_of
+from warmbatch_worker.engines.planned.experts import ROUTERS, Swish, is_mixture, parts_of
 from warmbatch_worker.engines.planned.hf_model import HfModel, decoder_of
 from warmbatch_worker.engines.planned.images.inputs import TokenImages
 from warmbatch_worker.engines.planned.layout import StepLayout
@@ -99,10 +102,11 @@ def _patch_within(parent: nn.Module, config: Any, arithmetic: Arithmetic, runs: 
 
 
 def _patched(name: str, module: Any, arithmetic: Arithmetic, runs: AdapterRuns) -> Any:
-    if isinstance(module, nn.Linear | Conv1D):
-        weight = module.weight if isinstance(module, nn.Linear) else module.weight.T
-        linear = linear_with(weight, module.bias, arithmetic, [(lora_weights_of(module), 0)], runs)
-        return _PackedLinear(linear, len(weight), arithmetic)
+    if isinstance(module, nn.Linear | Conv1D | Int8Linear):
+        if name in ROUTERS:  # A small error would change the experts.
+            arithmetic = replace(arithmetic, rounds_to_int8=False)
+        linear = linear_with(weight_of(module), module.bias, arithmetic, [(lora_weights_of(module), 0)], runs)
+        return _PackedLinear(linear, arithmetic)
     if name in _ACTIVATION_NAMES:
         return _Activation(module)
     if isinstance(module, nn.Embedding):
@@ -113,10 +117,9 @@ def _patched(name: str, module: Any, arithmetic: Arithmetic, runs: AdapterRuns) 
 
 
 class _PackedLinear(nn.Module):
-    def __init__(self, linear: Linear, outputs: int, arithmetic: Arithmetic) -> None:
+    def __init__(self, linear: Linear, arithmetic: Arithmetic) -> None:
         super().__init__()
         self._linear = linear
-        self._outputs = outputs
         self._input_type = arithmetic.inputs
         self._input_dtype = torch.bfloat16 if arithmetic.inputs == np.uint16 else torch.float32
 
@@ -126,7 +129,7 @@ class _PackedLinear(nn.Module):
         inputs = as_array(rows.to(self._input_dtype).contiguous()) if is_whole else padded(rows, self._input_type)
         out = torch.empty(len(inputs), self._linear.width)
         self._linear.write(inputs, out.numpy())
-        return out[:, : self._outputs].contiguous().to(states.dtype).view(*states.shape[:-1], -1)
+        return out[:, : self._linear.outputs].contiguous().to(states.dtype).view(*states.shape[:-1], -1)
 
 
 class _Activation(nn.Module):

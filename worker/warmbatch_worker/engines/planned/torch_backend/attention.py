@@ -5,7 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, AttentionParams, CacheShape
+from warmbatch_worker.engines.planned.backend import AttentionParams, CacheShape
+from warmbatch_worker.engines.planned.step import BLOCK_SIZE
 from warmbatch_worker.engines.planned.torch_backend.work_items import WorkItems
 
 _MASKED = -1e30  # Finite, so that a query with nothing to see in a block gives no NaN.

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from warmbatch_worker.engines.device_sampler.sampler import DeviceSampler
-from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, AttentionParams, CacheShape, DeviceBackend
+from warmbatch_worker.engines.planned.backend import AttentionParams, CacheShape, DeviceBackend
 from warmbatch_worker.engines.planned.hf_model import HfModel, activations_of
 from warmbatch_worker.engines.planned.images.inputs import TokenImages
 from warmbatch_worker.engines.planned.layout import Integers, PendingCopies, StepLayout
-from warmbatch_worker.engines.planned.step import Step
+from warmbatch_worker.engines.planned.step import BLOCK_SIZE, Step
 from warmbatch_worker.engines.planned.torch_backend.attention import (
     PagedCache,
     block_bytes,

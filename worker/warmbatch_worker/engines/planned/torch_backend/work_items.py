@@ -4,8 +4,8 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from warmbatch_worker.engines.planned.backend import BLOCK_SIZE
 from warmbatch_worker.engines.planned.layout import Integers, PendingCopies, StepLayout
+from warmbatch_worker.engines.planned.step import BLOCK_SIZE
 from warmbatch_worker.engines.planned.windows import Window
 
 GROUP = 32  # The queries in a work item whose block several of them see.

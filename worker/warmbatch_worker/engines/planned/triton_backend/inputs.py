@@ -7,9 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from warmbatch_worker.engines.planned.backend import BLOCK_SIZE
 from warmbatch_worker.engines.planned.layout import Integers, PendingCopies, StepLayout
-from warmbatch_worker.engines.planned.step import Step
+from warmbatch_worker.engines.planned.step import BLOCK_SIZE, Step
 from warmbatch_worker.engines.planned.triton_backend.tiles import Run, Tile, plan_tiles
 from warmbatch_worker.engines.transfers import staged
 

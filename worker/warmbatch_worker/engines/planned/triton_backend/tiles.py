@@ -10,9 +10,8 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from warmbatch_worker.engines.planned.backend import BLOCK_SIZE
 from warmbatch_worker.engines.planned.layout import Integers, StepLayout
-from warmbatch_worker.engines.planned.step import Span
+from warmbatch_worker.engines.planned.step import BLOCK_SIZE, Span
 
 # A tile's blocks are read one after the other. So a span with this many times more than it shares starts a new tile.
 _LONG_BRANCH = 8

@@ -12,7 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from warmbatch_worker.engines.planned.backend import BLOCK_SIZE, AttentionParams
+from warmbatch_worker.engines.planned.backend import AttentionParams
+from warmbatch_worker.engines.planned.step import BLOCK_SIZE
 from warmbatch_worker.engines.planned.triton_backend.card import Card, TileSizes
 from warmbatch_worker.engines.planned.triton_backend.inputs import StepParts
 from warmbatch_worker.engines.planned.triton_backend.kernels import fp8

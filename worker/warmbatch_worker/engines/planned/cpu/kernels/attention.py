@@ -11,11 +11,10 @@ from typing import NamedTuple
 import numpy as np
 from numba import int64, prange
 
-from warmbatch_worker.engines.planned.backend import BLOCK_SIZE
-from warmbatch_worker.engines.planned.cpu.elementwise import exp, rough_exp, sigmoid
-from warmbatch_worker.engines.planned.cpu.jit import helper, inline, kernel
-from warmbatch_worker.engines.planned.cpu.matmul import Array, multiply_panel
-from warmbatch_worker.engines.planned.cpu.simd import (
+from warmbatch_worker.engines.planned.cpu.kernels.elementwise import exp, rough_exp, sigmoid
+from warmbatch_worker.engines.planned.cpu.kernels.jit import helper, inline, kernel
+from warmbatch_worker.engines.planned.cpu.kernels.matmul import Array, multiply_panel
+from warmbatch_worker.engines.planned.cpu.kernels.simd import (
     LANES,
     Pointer,
     advance,
@@ -32,6 +31,7 @@ from warmbatch_worker.engines.planned.cpu.simd import (
     take_ticket,
     where_less,
 )
+from warmbatch_worker.engines.planned.step import BLOCK_SIZE
 
 
 class TokenArrays(NamedTuple):
@@ -158,7 +158,7 @@ def attend(
             Scratch(queries, scores, weights, totals, mixed, work_items),
         )
         own_scoring = Scoring(scale, softcap, window, is_chunked)
-        _attend_share(thread, tickets, qkv, keys, values, tokens, own_scoring, sinks, group, scratch, out)
+        _attend_share(int64(thread), tickets, qkv, keys, values, tokens, own_scoring, sinks, group, scratch, out)
 
 
 @helper
@@ -182,7 +182,7 @@ def _attend_share(
         if head >= keys.shape[1]:
             return
         end = min(len(qkv), (part + 1) * stride)
-        work = _Work(int64(thread), head, group, part * stride, end, scoring.window, scoring.is_chunked)
+        work = _Work(thread, head, group, part * stride, end, scoring.window, scoring.is_chunked)
         _gather_queries(work, qkv, scratch)
         work_items = _list_work_items(work, tokens, scratch.work_items)
         _score(work, work_items, keys, scratch)

@@ -5,10 +5,10 @@ import math
 import numpy as np
 from numba import prange
 
-from warmbatch_worker.engines.planned.cpu.elementwise import exp
-from warmbatch_worker.engines.planned.cpu.jit import helper, kernel
-from warmbatch_worker.engines.planned.cpu.matmul import Array
-from warmbatch_worker.engines.planned.cpu.simd import (
+from warmbatch_worker.engines.planned.cpu.kernels.elementwise import exp
+from warmbatch_worker.engines.planned.cpu.kernels.jit import helper, kernel
+from warmbatch_worker.engines.planned.cpu.kernels.matmul import Array
+from warmbatch_worker.engines.planned.cpu.kernels.simd import (
     LANES,
     Pointer,
     advance,

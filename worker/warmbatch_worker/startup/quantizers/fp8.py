@@ -4,29 +4,25 @@ import logging
 from pathlib import Path
 
 from warmbatch_worker.checkpoints.source import ModelSource
-from warmbatch_worker.engines.base import Engine
-from warmbatch_worker.errors import Refused, WarmbatchError, first_line
 from warmbatch_worker.loading.quantization import attention_ranges, calibration
-from warmbatch_worker.options import option_name
 from warmbatch_worker.runners.base import GenerativeModelRunner
 from warmbatch_worker.runners.planned import PlannedModelRunner
-from warmbatch_worker.scratch import fresh_folder
+from warmbatch_worker.startup.quantizers.base import Quantizer
 from warmbatch_worker.startup_cache import StartupCache, cache_key
 
 log = logging.getLogger(__name__)
 
 
-class Quantizer:
+class Fp8Quantizer(Quantizer):
+    name = "FP8"
+
     def __init__(self, runner: GenerativeModelRunner) -> None:
         resolved = runner.resolved
         settings = resolved.settings
         assert settings.fp8
-        self._runner = runner
+        super().__init__(runner, settings.fp8)
         # The runner whose KV cache is calibrated too, if there is one.
         self._cache_runner = runner if isinstance(runner, PlannedModelRunner) and resolved.calibrates_cache else None
-        self._min_agreement = settings.fp8.min_agreement
-        self._requests = calibration.calibration_requests(settings.fp8.prompts, bool(runner.tokenizer.chat_template))
-        self._folder = fresh_folder(settings.scratch_dir)
         gaudi = settings.gaudi
         decoding = settings.decoding
         adapter = resolved.models.adapter
@@ -37,7 +33,7 @@ class Quantizer:
             bool(gaudi.reuse_cache),
             settings.static_shapes,
         ]
-        self.key = cache_key(
+        self._key = self.variant_key = cache_key(
             "fp8",
             weights=resolved.models.main.version,
             adapter=adapter and adapter.version,
@@ -75,7 +71,7 @@ class Quantizer:
             del engine
             runner.finish_measuring(folder)
 
-        cache.get_or_create(self.key, self._folder, measure)
+        cache.get_or_create(self._key, self._folder, measure)
 
     def convert(self) -> None:
         self._runner.convert(self._folder)
@@ -84,26 +80,14 @@ class Quantizer:
         elif self._cache_runner:
             log.warning(
                 "The stored FP8 measurements have no scales for the KV cache, so the cache is not calibrated. "
-                f"To measure them, delete cache/{self.key} in the store once the jobs that use it have finished."
+                f"To measure them, delete cache/{self._key} in the store once the jobs that use it have finished."
             )
 
-    def check(self, engine: Engine) -> float:
-        """Return the converted model's agreement with the original, or refuse it if that is too low."""
-        engine = self._runner.greedy_engine(engine)
-        has_config = self._runner.resolved.device != "cuda"
-        try:
-            agreement = round(calibration.agreement(engine, self._folder), 4)
-        except WarmbatchError:
-            raise
-        except Exception as error:
-            remedy = "check QUANT_CONFIG" if has_config else "leave FP8 out"
-            raise Refused(f"The FP8 model does not run: {first_line(error)}; {remedy}.") from error
-        finding = f"In FP8 the model picks {agreement:.1%} of the original's tokens"
-        if agreement < self._min_agreement:
-            fewer_layers = " keep more layers out of FP8 with QUANT_CONFIG," if has_config else ""
-            raise Refused(
-                f"{finding}, and {option_name('min_agreement')} is {self._min_agreement:.1%}; calibrate on "
-                f"prompts like the job's,{fewer_layers} or accept less."
-            )
-        log.info(f"{finding}.")
-        return agreement
+    def _remedy_for_failure(self) -> str:
+        return "leave FP8 out" if self._runner.resolved.device == "cuda" else "check QUANT_CONFIG"
+
+    def _remedy_for_disagreement(self) -> str:
+        remedy = "calibrate on prompts like the job's"
+        if self._runner.resolved.device == "cuda":
+            return remedy
+        return f"{remedy}, keep more layers out of FP8 with QUANT_CONFIG"

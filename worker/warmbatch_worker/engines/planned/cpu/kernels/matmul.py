@@ -1,19 +1,21 @@
 """Matrix products. Linear layers and both halves of attention are made of the one tile here.
 
 The right-hand matrix is stored in panels of `LANES` columns, `[panel, depth, lane]`, which a tile reads front to back.
-For bfloat16 inputs two neighbouring depths sit side by side: `[panel, depth / 2, lane, 2]`.
+For bfloat16 inputs two neighbouring depths sit side by side: `[panel, depth / 2, lane, 2]`. So do as many integers
+as the processor multiplies at once.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from numba import int64, prange
 from numpy.typing import NDArray
 
-from warmbatch_worker.engines.planned.cpu.jit import helper, inline, kernel
-from warmbatch_worker.engines.planned.cpu.simd import (
+from warmbatch_worker.engines.planned.cpu.kernels.jit import helper, inline, kernel
+from warmbatch_worker.engines.planned.cpu.kernels.simd import (
     LANES,
     Pointer,
     advance,
+    depth_bytes,
     element_bytes,
     keep_rolled,
     load,
@@ -22,7 +24,6 @@ from warmbatch_worker.engines.planned.cpu.simd import (
     splat,
     start_of,
     store,
-    vector_elements,
 )
 
 Array = NDArray[Any]
@@ -30,9 +31,8 @@ Array = NDArray[Any]
 TILE_ROWS = 6
 _UNROLLED = 64 // LANES  # Steps to a pass. With narrow vectors, a step is too short to hide the loop's own work.
 _LINE_BYTES = 128  # Two cache lines, since the processor fetches the second by itself.
-# A slab of the inputs, and two panels of its depth, fit in the second-level cache.
-_SLAB_ROWS = 44 * TILE_ROWS
 _SLAB_DEPTH = 768
+_LEAST_SLAB_TILES = 16  # With fewer, each slab's pass over the weights would wait for memory.
 _OWN_ROWS = 8 * TILE_ROWS  # With so many, a thread multiplies for longer than it takes to fetch all the weights.
 
 
@@ -86,7 +86,7 @@ def _tile(
 
 @inline
 def _lines_per_pass(inputs: Pointer, panel: Pointer) -> int:
-    step_bytes = 4 // element_bytes(inputs) * vector_elements(panel) * element_bytes(panel)
+    step_bytes = 4 // element_bytes(inputs) * depth_bytes(inputs, panel)
     return int(max(1, _UNROLLED * step_bytes // _LINE_BYTES))
 
 
@@ -106,7 +106,7 @@ def multiply_panel(
     """Multiply any number of rows by a panel, and meanwhile fetch the panel that comes next."""
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
     lines = max(1, depth * element_bytes(inputs) // 4 // _UNROLLED) * _lines_per_pass(inputs, panel)
-    wanted = upcoming_depth * vector_elements(panel) * element_bytes(panel)
+    wanted = upcoming_depth * depth_bytes(inputs, panel)
     pace = min(_LINE_BYTES, (wanted + tiles * lines - 1) // (tiles * lines))
     for at in range(tiles * lines * pace, wanted, _LINE_BYTES):  # After a short panel, the rest of a long one.
         prefetch(upcoming, at)
@@ -128,45 +128,75 @@ def multiply_panel(
             _tile(int64(1), source, input_stride, panel, depth, target, out_stride, accumulate, fetch, pace)
 
 
+class Share(NamedTuple):
+    """A thread's part of a product: of the rows from `first` up to `last`, one of `parts` ranges of columns."""
+
+    first: int
+    last: int
+    part: int
+    parts: int
+
+
+@inline
+def share_of(rows: int, thread: int, threads: int) -> Share:
+    if rows >= threads * _OWN_ROWS:  # Then a row stays with one core from kernel to kernel.
+        return Share(rows * thread // threads, rows * (thread + 1) // threads, int64(0), int64(1))
+    return Share(int64(0), rows, thread, threads)
+
+
+@inline
+def slab_rows(row_bytes: int, cache_bytes: int) -> int:
+    """Return how many rows of inputs fit in the second-level cache, and leave room for two panels."""
+    return TILE_ROWS * max(_LEAST_SLAB_TILES, cache_bytes * 4 // 5 // row_bytes // TILE_ROWS)
+
+
+@inline
+def panels_in(share: Share, columns: int) -> tuple[int, int]:
+    """Return the range of the panels in which a thread may have tiles."""
+    return columns * share.part // share.parts, (columns * (share.part + 1) + share.parts - 1) // share.parts
+
+
+@inline
+def tiles_in(share: Share, column: int, columns: int, height: int) -> tuple[int, int]:
+    """Return the range of a slab's rows for which a thread computes that panel. It may be empty.
+
+    Threads split tiles, not panels, so that an odd number of panels keeps them equally busy.
+    """
+    tiles = (height + TILE_ROWS - 1) // TILE_ROWS
+    begin = columns * tiles * share.part // share.parts - column * tiles
+    end = columns * tiles * (share.part + 1) // share.parts - column * tiles
+    return min(height, max(0, begin) * TILE_ROWS), min(height, max(0, end) * TILE_ROWS)
+
+
+@kernel
+def multiply(inputs: Array, panels: Array, out: Array, accumulate: bool, cache_bytes: int, threads: int) -> None:
+    """Compute `out = inputs @ panels`, or with `accumulate` add the product to `out`."""
+    for thread in prange(threads):
+        _multiply_share(inputs, panels, out, accumulate, cache_bytes, share_of(len(inputs), int64(thread), threads))
+
+
 @helper
-def _multiply_share(
-    inputs: Array, first: int, last: int, panels: Array, out: Array, accumulate: bool, share: int, shares: int
-) -> None:
-    """Compute one share of the columns, for the rows from `first` up to `last`."""
+def _multiply_share(inputs: Array, panels: Array, out: Array, accumulate: bool, cache_bytes: int, share: Share) -> None:
     input_stride, out_stride, depth, lanes = inputs.shape[1], out.shape[1], panels.shape[1], panels.shape[2]
-    for top in range(first, last, _SLAB_ROWS):
-        height = min(_SLAB_ROWS, last - top)
-        tiles = (height + TILE_ROWS - 1) // TILE_ROWS
-        # Threads split tiles, not panels, so that an odd number of panels keeps them equally busy.
-        begin, end = len(panels) * tiles * share // shares, len(panels) * tiles * (share + 1) // shares
-        for front in range(0, depth if begin < end else 0, _SLAB_DEPTH):
-            for column in range(begin // tiles, (end + tiles - 1) // tiles):
-                row = top + max(0, begin - column * tiles) * TILE_ROWS
-                bottom = top + min(height, (end - column * tiles) * TILE_ROWS)
+    slab = slab_rows(min(depth, _SLAB_DEPTH) * element_bytes(start_of(inputs)), cache_bytes)
+    for top in range(share.first, share.last, slab):
+        height = min(slab, share.last - top)
+        for front in range(0, depth, _SLAB_DEPTH):
+            for column in range(*panels_in(share, len(panels))):
+                begin, end = tiles_in(share, column, len(panels), height)
+                if begin == end:
+                    continue
                 panel = advance(start_of(panels), (column * depth + front) * lanes)
                 deep = min(_SLAB_DEPTH, depth - front)
                 multiply_panel(
-                    advance(start_of(inputs), row * input_stride + front),
+                    advance(start_of(inputs), (top + begin) * input_stride + front),
                     input_stride,
-                    bottom - row,
+                    end - begin,
                     panel,
                     deep,
-                    advance(start_of(out), row * out_stride + column * LANES),
+                    advance(start_of(out), (top + begin) * out_stride + column * LANES),
                     out_stride,
                     accumulate or front > 0,
                     advance(panel, depth * lanes),
                     deep,
                 )
-
-
-@kernel
-def multiply(inputs: Array, panels: Array, out: Array, accumulate: bool, threads: int) -> None:
-    """Compute `out = inputs @ panels`, or with `accumulate` add the product to `out`."""
-    rows = len(inputs)
-    for unsigned in prange(threads):
-        thread = int64(unsigned)
-        if rows >= threads * _OWN_ROWS:  # Then a row stays with one core from kernel to kernel.
-            first, last = rows * thread // threads, rows * (thread + 1) // threads
-            _multiply_share(inputs, first, last, panels, out, accumulate, int64(0), int64(1))
-        else:
-            _multiply_share(inputs, int64(0), rows, panels, out, accumulate, thread, threads)

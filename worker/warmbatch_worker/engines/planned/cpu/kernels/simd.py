@@ -11,21 +11,32 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import config, types
-from numba.core import cgutils, codegen
+from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-_FEATURES = (codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
-HAS_BFLOAT16_PRODUCTS = "+avx512bf16" in _FEATURES
-# Six accumulators of this width fill three quarters of the registers on AVX-512, AVX2 and NEON alike.
-LANES = 64 if "+avx512f" in _FEATURES else 16
+from warmbatch_worker.engines.planned.cpu.kernels.integer_simd import PRODUCT, add_products
+from warmbatch_worker.engines.planned.cpu.kernels.llvm import (
+    F32,
+    I8,
+    I16,
+    I32,
+    call,
+    in_parts,
+    read,
+    shuffle,
+    spread,
+    write,
+)
+from warmbatch_worker.engines.planned.cpu.kernels.processor import FEATURES
 
-_I8 = ir.IntType(8)
-_I16 = ir.IntType(16)
-_I32 = ir.IntType(32)
-_F32 = ir.FloatType()
-_FLOATS = ir.VectorType(_F32, LANES)
-_INTS = ir.VectorType(_I32, LANES)
+# Six accumulators of this width fill three quarters of the registers on AVX-512, AVX2 and NEON alike.
+LANES = 64 if "+avx512f" in FEATURES else 16
+
+HADAMARD_SIZE = 64
+
+_FLOATS = ir.VectorType(F32, LANES)
+_INTS = ir.VectorType(I32, LANES)
 
 # What annotations call the values that exist only in compiled code.
 Vector = Any
@@ -63,37 +74,21 @@ def _operation(returns: Any) -> Callable[[Callable[..., Any]], Any]:
     return register
 
 
-def _call(builder: Any, name: str, returns: Any, *values: Any) -> Any:
-    signature = ir.FunctionType(returns, [value.type for value in values])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
-
-
-def _shuffle(builder: Any, first: Any, second: Any, lanes: Any) -> Any:
-    return builder.shuffle_vector(first, second, ir.VectorType(_I32, len(lanes))(list(lanes)))
-
-
-def _spread(builder: Any, value: Any, lanes: int = LANES) -> Any:
-    if isinstance(value.type, ir.VectorType):
-        return value
-    single = builder.insert_element(ir.VectorType(value.type, lanes)(ir.Undefined), value, _I32(0))
-    return _shuffle(builder, single, single, [0] * lanes)
-
-
-def _read(builder: Any, pointer: Any, offset: Any, kind: Any) -> Any:
-    return builder.load(builder.bitcast(builder.gep(pointer, [offset]), kind.as_pointer()), align=1)
+def _spread(builder: Any, value: Any) -> Any:
+    return spread(builder, value, LANES)
 
 
 def _load(builder: Any, pointer: Any, offset: Any) -> Any:
-    if pointer.type.pointee == _F32:
-        return _read(builder, pointer, offset, _FLOATS)
-    if pointer.type.pointee == _I8:
-        return _from_fp8(builder, _read(builder, pointer, offset, ir.VectorType(_I8, LANES)))
-    if pointer.type.pointee == _I32:
-        words = _read(builder, pointer, offset, half := ir.VectorType(_I32, LANES // 2))
+    if pointer.type.pointee == F32:
+        return read(builder, pointer, offset, _FLOATS)
+    if pointer.type.pointee == I8:
+        return _from_fp8(builder, read(builder, pointer, offset, ir.VectorType(I8, LANES)))
+    if pointer.type.pointee == I32:
+        words = read(builder, pointer, offset, half := ir.VectorType(I32, LANES // 2))
         low = builder.shl(words, half(16))
         high = builder.and_(words, half(-(2**16)))
-        return builder.bitcast(_shuffle(builder, low, high, range(LANES)), _FLOATS)
-    halves = _read(builder, pointer, offset, ir.VectorType(_I16, LANES))
+        return builder.bitcast(shuffle(builder, low, high, range(LANES)), _FLOATS)
+    halves = read(builder, pointer, offset, ir.VectorType(I16, LANES))
     return builder.bitcast(builder.shl(builder.zext(halves, _INTS), _INTS(16)), _FLOATS)
 
 
@@ -101,19 +96,19 @@ def _from_fp8(builder: Any, codes: Any) -> Any:
     """Widen FP8 codes without float32's subnormal numbers, which are very slow."""
     bits = builder.shl(builder.sext(codes, _INTS), _INTS(20))
     normal = builder.bitcast(builder.add(builder.and_(bits, _INTS(0x7F << 20)), _INTS(120 << 23)), _FLOATS)
-    subnormal = _fma(builder, normal, _F32(2.0), _F32(-(2.0**-6)))
+    subnormal = _fma(builder, normal, F32(2.0), F32(-(2.0**-6)))
     size = builder.select(builder.fcmp_ordered("<", subnormal, normal), subnormal, normal)
     return builder.bitcast(builder.or_(builder.bitcast(size, _INTS), builder.and_(bits, _INTS(-(2**31)))), _FLOATS)
 
 
 def _to_fp8(builder: Any, number: Any) -> Any:
-    sign = builder.and_(builder.lshr(builder.bitcast(number, _I32), _I32(24)), _I32(0x80))
-    size = _call(builder, "llvm.fabs.f32", _F32, number)
-    size = builder.select(builder.fcmp_ordered("<", size, _F32(448.0)), size, _F32(448.0))
-    normal = builder.sub(_rounded_off(builder, builder.bitcast(size, _I32), 20), _I32(120 << 3))
-    subnormal = builder.bitcast(builder.fadd(size, _F32(2.0**14)), _I32)  # The sum's last bit is worth 2^-9.
-    code = builder.select(builder.fcmp_ordered("<", size, _F32(2.0**-6)), subnormal, normal)
-    return builder.trunc(builder.or_(code, sign), _I8)
+    sign = builder.and_(builder.lshr(builder.bitcast(number, I32), I32(24)), I32(0x80))
+    size = call(builder, "llvm.fabs.f32", F32, number)
+    size = builder.select(builder.fcmp_ordered("<", size, F32(448.0)), size, F32(448.0))
+    normal = builder.sub(_rounded_off(builder, builder.bitcast(size, I32), 20), I32(120 << 3))
+    subnormal = builder.bitcast(builder.fadd(size, F32(2.0**14)), I32)  # The sum's last bit is worth 2^-9.
+    code = builder.select(builder.fcmp_ordered("<", size, F32(2.0**-6)), subnormal, normal)
+    return builder.trunc(builder.or_(code, sign), I8)
 
 
 def _rounded_off(builder: Any, bits: Any, count: int) -> Any:
@@ -124,7 +119,7 @@ def _rounded_off(builder: Any, bits: Any, count: int) -> Any:
 
 
 def _fma(builder: Any, *values: Any) -> Any:
-    return _call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, *(_spread(builder, value) for value in values))
+    return call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, *(_spread(builder, value) for value in values))
 
 
 def _larger(builder: Any, first: Any, second: Any) -> Any:
@@ -133,8 +128,8 @@ def _larger(builder: Any, first: Any, second: Any) -> Any:
 
 def _fold(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
     while (half := vector.type.count // 2) > 0:
-        vector = combine(*(_shuffle(builder, vector, vector, range(start, start + half)) for start in (0, half)))
-    return builder.extract_element(vector, _I32(0))
+        vector = combine(*(shuffle(builder, vector, vector, range(start, start + half)) for start in (0, half)))
+    return builder.extract_element(vector, I32(0))
 
 
 def _define_operator(symbol: Any, instruction: str) -> None:
@@ -174,17 +169,26 @@ def advance(builder: Any, pointer: Any, elements: Any) -> Any:
     return builder.gep(pointer, [elements])
 
 
+def _element_bytes(pointer: Any) -> int:
+    return 4 if pointer.type.pointee == F32 else int(pointer.type.pointee.width // 8)
+
+
+def _vector_elements(pointer: Any) -> int:
+    return LANES // 2 if pointer.type.pointee == I32 else LANES
+
+
 @_operation(types.int64)
 def element_bytes(builder: Any, pointer: Any) -> Any:
     """Return the size of an element. It is a constant to the compiler, unlike an array's `itemsize`."""
-    return ir.IntType(64)(4 if pointer.type.pointee == _F32 else pointer.type.pointee.width // 8)
+    return ir.IntType(64)(_element_bytes(pointer))
 
 
-def _vector_elements(builder: Any, pointer: Any) -> Any:
-    return ir.IntType(64)(LANES // 2 if pointer.type.pointee == _I32 else LANES)
-
-
-vector_elements = _operation(types.int64)(_vector_elements)
+@_operation(types.int64)
+def depth_bytes(builder: Any, inputs: Any, panel: Any) -> Any:
+    """Return how many of the panel's bytes meet one element of the inputs."""
+    if inputs.type.pointee == I32:
+        return ir.IntType(64)(LANES * PRODUCT.depths)
+    return ir.IntType(64)(_vector_elements(panel) * _element_bytes(panel))
 
 
 @_operation(types.int64)
@@ -197,7 +201,7 @@ def take_ticket(builder: Any, counter: Any) -> Any:
 def prefetch(builder: Any, pointer: Any, byte_offset: Any) -> None:
     """Ask for a cache line. Any address is safe."""
     address = builder.gep(builder.bitcast(pointer, ir.IntType(8).as_pointer()), [byte_offset])
-    _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(2), _I32(1))
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
 
 
 @_operation(types.void)
@@ -215,32 +219,59 @@ fma = _operation(_VECTOR)(_fma)
 @_operation(types.void)
 def store(builder: Any, pointer: Any, offset: Any, value: Any) -> None:
     """Write a vector, or one number. FP8 can be written only as a number."""
-    if pointer.type.pointee == _I8:
+    if pointer.type.pointee == I8:
         value = _to_fp8(builder, value)
-    if pointer.type.pointee == _I16:
-        words, halves = (_I32, _I16) if value.type == _F32 else (_INTS, ir.VectorType(_I16, LANES))
+    if pointer.type.pointee == I16:
+        words, halves = (I32, I16) if value.type == F32 else (_INTS, ir.VectorType(I16, LANES))
         value = builder.trunc(_rounded_off(builder, builder.bitcast(value, words), 16), halves)
-    builder.store(value, builder.bitcast(builder.gep(pointer, [offset]), value.type.as_pointer()), align=1)
+    write(builder, pointer, offset, value)
 
 
 @_operation(_VECTOR)
 def multiply_add(builder: Any, total: Any, inputs: Any, panel: Any, depth: Any) -> Any:
-    """Return `total + inputs[depth] * panel[depth]`. With bfloat16 inputs one instruction adds `depth + 1` too."""
-    row = builder.mul(depth, _vector_elements(builder, panel))
-    if inputs.type.pointee == _F32:
-        return _fma(builder, _read(builder, inputs, depth, _F32), _load(builder, panel, row), total)
-    register = ir.VectorType(_I32, 16)
-    pair = _spread(builder, _read(builder, inputs, depth, _I32), 16)
-    parts = []
-    for lane in range(0, LANES, 16):
-        weights = _read(builder, panel, builder.add(row, row.type(2 * lane)), register)
-        part = _shuffle(builder, total, total, range(lane, lane + 16))
+    """Return `total + inputs[depth] * panel[depth]`. With bfloat16 inputs one instruction adds `depth + 1` too.
+
+    An int32 input holds several integers, and then `depth` counts such words.
+    """
+    if inputs.type.pointee == I32:
+        return add_products(builder, total, inputs, panel, depth)
+    row = builder.mul(depth, depth.type(_vector_elements(panel)))
+    if inputs.type.pointee == F32:
+        return _fma(builder, read(builder, inputs, depth, F32), _load(builder, panel, row), total)
+    pair = spread(builder, read(builder, inputs, depth, I32), 16)
+
+    def add_pair(part: Any, lane: int) -> Any:
+        weights = read(builder, panel, builder.add(row, row.type(2 * lane)), pair.type)
         # llvmlite has no bfloat type; LLVM upgrades this older signature, with pairs as int32.
-        parts.append(_call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", part.type, part, weights, pair))
-    while len(parts) > 1:
-        lanes = range(2 * parts[0].type.count)
-        parts = [_shuffle(builder, parts[at], parts[at + 1], lanes) for at in range(0, len(parts), 2)]
-    return parts[0]
+        return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", part.type, part, weights, pair)
+
+    return in_parts(builder, total, 16, add_pair)
+
+
+@_operation(types.void)
+def store_integers(builder: Any, pointer: Any, offset: Any, vector: Any, zero: Any) -> None:
+    """Round to the nearest integers, add `zero`, and write as many of the low bits as the pointer's elements have."""
+    bits = builder.bitcast(builder.fadd(vector, _FLOATS(1.5 * 2**23)), _INTS)  # The sum's last bit is worth 1.
+    moved = builder.add(bits, _spread(builder, builder.trunc(zero, I32)))
+    write(builder, pointer, offset, builder.trunc(moved, ir.VectorType(pointer.type.pointee, LANES)))
+
+
+@_operation(_VECTOR)
+def integer_difference(builder: Any, first: Any, second: Any) -> Any:
+    """Subtract two vectors that hold the bits of integers, and return the differences as floats."""
+    return builder.sitofp(builder.sub(builder.bitcast(first, _INTS), builder.bitcast(second, _INTS)), _FLOATS)
+
+
+@_operation(types.void)
+def hadamard(builder: Any, pointer: Any, offset: Any) -> None:
+    """Multiply `HADAMARD_SIZE` float32 values in place by Sylvester's matrix, scaled to keep their length."""
+    values = read(builder, pointer, offset, ir.VectorType(F32, HADAMARD_SIZE))
+    lanes = range(HADAMARD_SIZE)
+    for bit in range(HADAMARD_SIZE.bit_length() - 1):
+        partners = shuffle(builder, values, values, [lane ^ (1 << bit) for lane in lanes])
+        signs = values.type([-1.0 if lane >> bit & 1 else 1.0 for lane in lanes])
+        values = builder.fadd(builder.fmul(values, signs), partners)
+    write(builder, pointer, offset, builder.fmul(values, values.type(HADAMARD_SIZE**-0.5)))
 
 
 @_operation(_VECTOR)
@@ -257,7 +288,7 @@ def where_less(builder: Any, left: Any, right: Any, then: Any, otherwise: Any) -
 @_operation(_VECTOR)
 def lane_numbers(builder: Any, first: Any) -> Any:
     """Return a vector of `first`, `first + 1` and so on."""
-    return builder.fadd(_FLOATS(list(map(float, range(LANES)))), _spread(builder, builder.sitofp(first, _F32)))
+    return builder.fadd(_FLOATS(list(map(float, range(LANES)))), _spread(builder, builder.sitofp(first, F32)))
 
 
 @_operation(_VECTOR)

@@ -1,6 +1,8 @@
-"""How kernels are compiled: by Numba, for this processor, once per machine."""
+"""How kernels are compiled: by Numba, for this type of processor, once per machine."""
 
 import os
+import secrets
+import shutil
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,17 +13,29 @@ import numba
 import xxhash
 from numba.core.caching import UserProvidedCacheLocator
 
+from warmbatch_worker.engines.planned.cpu.kernels import processor  # noqa: F401 (it sets Numba's target)
+from warmbatch_worker.engines.planned.step import BLOCK_SIZE
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def _cache_folder() -> str:
+PREBUILT_FOLDER = Path(sys.prefix, "share", "warmbatch", "kernels")  # An image has kernels here.
+
+
+def _cache_folder() -> Path:
     # Numba notices a change only in a kernel's own file, not in what it inlines, so name the folder after them all.
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    name = xxhash.xxh3_64_hexdigest(sources + b"%d" % BLOCK_SIZE)
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111 (never raises)
-    return str(Path(numba.config.CACHE_DIR or home / "warmbatch" / "kernels") / xxhash.xxh3_64_hexdigest(sources))
+    folder = Path(numba.config.CACHE_DIR or home / "warmbatch" / "kernels") / name
+    with suppress(OSError):  # Numba reads only a cache that it may write to.
+        if (PREBUILT_FOLDER / name).is_dir() and not folder.exists():
+            draft = shutil.copytree(PREBUILT_FOLDER / name, folder.with_suffix(f".{secrets.token_hex(4)}"))
+            Path(draft).rename(folder)
+    return folder
 
 
-_CACHE_FOLDER = _cache_folder()
+CACHE_FOLDER = _cache_folder()
 
 
 class KernelCacheLocator(UserProvidedCacheLocator):  # type: ignore[misc]
@@ -42,7 +56,7 @@ def kernel(function: Function) -> Function:
     """Compile a function that Python calls, whose `prange` loop runs on all cores."""
     compiled = numba.njit(parallel=True, nogil=True, error_model="numpy")(function)
     users_folder = numba.config.CACHE_DIR
-    numba.config.CACHE_DIR = _CACHE_FOLDER
+    numba.config.CACHE_DIR = str(CACHE_FOLDER)
     users_locators = numba.config.CACHE_LOCATOR_CLASSES
     numba.config.CACHE_LOCATOR_CLASSES = f"{__name__}.KernelCacheLocator,InTreeCacheLocator,UserWideCacheLocator"
     with suppress(RuntimeError):  # No folder is writable: compile at every start.
