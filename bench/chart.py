@@ -2,7 +2,7 @@
 
 from html import escape
 
-_COLOURS = ("#1f5fa8", "#7fb2e5", "#e08a1e", "#3d8f5a")
+_COLOURS = ("#1f5fa8", "#7fb2e5", "#e08a1e", "#3d8f5a", "#8e5fa8", "#b8483e", "#6b6b6b", "#c9b037")
 _WIDTH, _LEFT, _TOP, _BAR, _GAP = 640, 100, 64, 16, 12
 
 

@@ -13,10 +13,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import workloads
 from in_process import run, start
-from speed import VLLM_BLOCK_SIZE, Vllm, spread, time_warmbatch
+from peers.processes import VLLM_BLOCK_SIZE, Vllm
+from speed import spread, time_warmbatch
 from warmbatch.models.worker_options import WorkerOptions
 from warmbatch_worker.loading.quantization.calibration import run_to_end
 from warmbatch_worker.request import Request, Stopping
+from warmbatch_worker.worker import Worker
 
 
 def adapters(options: argparse.Namespace, folder: Path) -> None:
@@ -53,24 +55,31 @@ def experts(options: argparse.Namespace, folder: Path) -> None:
         print(f"{name}: {spread(seconds)} s")
 
 
-def cache(options: argparse.Namespace, _: Path) -> None:
-    """The perplexity of worked problems, four to a text."""
-    problems = [f"{p['question']}\n{p['answer']}" for p in workloads.rows(options.data / "gsm8k_test_300.jsonl")]
+def perplexity(worker: Worker, data: Path) -> str:
+    """Score worked problems, four to a text."""
+    problems = [f"{p['question']}\n{p['answer']}" for p in workloads.rows(data / "gsm8k_test_300.jsonl")]
     texts = ["\n\n".join(problems[at : at + 4]) for at in range(0, 128, 4)]
+    requests = (Request([""], 0, stopping=Stopping(0), continuation=text) for text in texts)
+    sequences = [each for request in requests for each in worker.processor.to_sequences(request, 0)]
+    run_to_end(worker.engine, sequences)
+    scores = [score.logprob for sequence in sequences for score in sequence.prompt_scores]
+    return f"perplexity {math.exp(-sum(scores) / len(scores)):.3f} over {len(scores):,} tokens"
+
+
+def cache(options: argparse.Namespace, _: Path) -> None:
     bodies = list(workloads.mixed(options.data))
     for kind in ("auto", "fp8"):
         worker = start(workloads.MODEL, dtype="bfloat16", kv_cache_dtype=kind, kv_cache_memory_bytes=2**31)
-        requests = (Request([""], 0, stopping=Stopping(0), continuation=text) for text in texts)
-        run_to_end(
-            worker.engine,
-            sequences := [each for request in requests for each in worker.processor.to_sequences(request, 0)],
-        )
-        scores = [score.logprob for sequence in sequences for score in sequence.prompt_scores]
-        perplexity, seconds = math.exp(-sum(scores) / len(scores)), run(worker, bodies)[0]
-        print(
-            f"{kind}: {worker.engine.backend.block_count * 64:,} tokens in 2 GiB; perplexity {perplexity:.3f} over "
-            f"{len(scores):,} tokens; mixed {seconds:.1f} s"
-        )
+        room = f"{worker.engine.backend.block_count * 64:,} tokens in 2 GiB"
+        print(f"{kind}: {room}; {perplexity(worker, options.data)}; mixed {run(worker, bodies)[0]:.1f} s")
+
+
+def int8(options: argparse.Namespace, _: Path) -> None:
+    """The same scoring job in the float type and in int8."""
+    for flags in ({"dtype": options.dtype}, {"quantize": "int8"}):
+        worker = start(workloads.MODEL, **flags)
+        began = time.perf_counter()
+        print(f"{flags}: {perplexity(worker, options.data)}, in {time.perf_counter() - began:.1f} s")
 
 
 def weights(options: argparse.Namespace, _: Path) -> None:
@@ -101,7 +110,7 @@ def vllm(options: argparse.Namespace, folder: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (weights, adapters, experts, cache, vllm)}
+    parts = {part.__name__: part for part in (weights, adapters, experts, cache, int8, vllm)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder with the public data")
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)

@@ -17,7 +17,8 @@ import PIL.ImageDraw
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from speed import Vllm, spread
+from peers.processes import Vllm
+from speed import spread
 from workloads import rows
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"

@@ -1,4 +1,4 @@
-"""Time `warmbatch run` against vLLM and the machine's limit, taking turns in one run. Prints tables, draws a chart."""
+"""Time `warmbatch run` against its peers and the machine's limit, taking turns in one run, and print tables."""
 
 import argparse
 import json
@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -15,9 +16,9 @@ from unittest.mock import patch
 
 import workloads
 from chart import bar_chart
+from peers.processes import LlamaCpp, OpenVino, Peer, Vllm
 
 HERE = Path(__file__).parent
-VLLM_BLOCK_SIZE = 32  # Its default of 128 is slower.
 # Holds our kernels, vLLM's and torch's libraries to what a processor without AVX-512 would run.
 ONLY_AVX2 = {
     "NUMBA_CPU_NAME": "haswell",
@@ -28,53 +29,28 @@ ONLY_AVX2 = {
 }
 
 
+RANDOM_MODEL = "random"
+
+
 class Setup(NamedTuple):
     model: str
-    dtype: str
+    precision: str
     share_of_rows: float
-    names: Collection[str] = workloads.ALL
+    names: Collection[str] = workloads.WITH_LONG
     variables: Mapping[str, str] = {}
 
 
 SETUPS = {
-    "135M float32": Setup(workloads.MODEL, "float32", 1, workloads.REFERENCE),
+    "135M float32": Setup(workloads.MODEL, "float32", 1),
     "135M float32 AVX2": Setup(workloads.MODEL, "float32", 1, workloads.REFERENCE, ONLY_AVX2),
     "135M bfloat16": Setup(workloads.MODEL, "bfloat16", 1),
+    "135M int8": Setup(workloads.MODEL, "int8", 1),
     "360M bfloat16": Setup("HuggingFaceTB/SmolLM2-360M-Instruct", "bfloat16", 1 / 3),
+    **{
+        f"1.5B {each}": Setup(RANDOM_MODEL, each, 1 / 12, workloads.REFERENCE)
+        for each in ("float32", "bfloat16", "int8")
+    },
 }
-
-
-class Vllm:
-    """vLLM in its own environment, set up as its CPU guide advises, and kept warm between workloads."""
-
-    def __init__(self, home: Path, model: str, dtype: str) -> None:
-        command = [home / "bin/python", HERE / "peer_vllm.py", dtype, str(VLLM_BLOCK_SIZE), model]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self.process = subprocess.Popen(command, env=self.environment(home), text=True, **pipes)
-        self.version = self._reply()["ready"]
-
-    @staticmethod
-    def environment(home: Path) -> dict[str, str]:
-        return os.environ | {
-            "LD_PRELOAD": f"libtcmalloc_minimal.so.4:{home.resolve() / 'lib/libiomp5.so'}",
-            "VLLM_CPU_KVCACHE_SPACE": "6",
-            "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, sorted(os.sched_getaffinity(0)))),
-            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-            "VLLM_HOST_IP": "127.0.0.1",
-            "GLOO_SOCKET_IFNAME": "lo",
-            "VLLM_NO_USAGE_STATS": "1",
-            "VLLM_LOGGING_LEVEL": "ERROR",
-        }
-
-    def time(self, workload: Path) -> dict:
-        print(workload, file=self.process.stdin, flush=True)
-        return self._reply()
-
-    def _reply(self) -> dict:
-        for line in self.process.stdout:
-            if line.startswith("{"):
-                return json.loads(line)
-        sys.exit("vLLM ended early; its errors are above.")
 
 
 def script(name: str, *arguments: object) -> dict:
@@ -98,7 +74,7 @@ class Timings:
 
     limits: list[dict] = field(default_factory=list)
     ours: list[dict] = field(default_factory=list)
-    vllm: list[dict] = field(default_factory=list)
+    peers: dict[str, list[dict]] = field(default_factory=dict)
 
     @property
     def seconds(self) -> list[float]:
@@ -106,28 +82,35 @@ class Timings:
 
     @property
     def gain(self) -> float:
-        return median(each["seconds"] for each in self.vllm) / median(self.seconds)
+        fastest = min(median(each["seconds"] for each in rounds) for rounds in self.peers.values())
+        return fastest / median(self.seconds)
 
 
-def measure(workload: Path, dtype: str, rounds: int, vllm: Vllm | None) -> Timings:
-    timings, has_fixed_lengths = Timings(), workloads.rows(workload)[0]["body"]["ignore_eos"]
+def measure(workload: Path, precision: str, rounds: int, peers: dict[str, Peer]) -> Timings:
+    timings = Timings(peers={name: [] for name in peers})
+    has_fixed_lengths = workloads.rows(workload)[0]["body"]["ignore_eos"]
+    # Random weights give nearly equal logits, so they cannot pass the check of int8.
+    flags = ("auto", "--quantize", "int8", "--min-agreement", 0.01) if precision == "int8" else (precision,)
     for _ in range(rounds):
-        timings.limits += [script("limit.py", dtype, workload)] if has_fixed_lengths else []
-        timings.ours.append(time_warmbatch(workload, dtype))
-        timings.vllm += [vllm.time(workload)] if vllm else []
-    counts = {each["completion_tokens"] for each in (*timings.limits, *timings.vllm)}
-    assert not has_fixed_lengths or counts == {each["tokens"]["completion"] for each in timings.ours}
+        if has_fixed_lengths and precision != "int8":
+            timings.limits.append(script("limit.py", precision, workload))
+        timings.ours.append(time_warmbatch(workload, *flags))
+        for name, peer in peers.items():
+            timings.peers[name].append(peer.time(workload))
+    counts = {each["completion_tokens"] for each in chain(timings.limits, *timings.peers.values())}
+    assert not has_fixed_lengths or len(counts | {each["tokens"]["completion"] for each in timings.ours}) == 1
     return timings
 
 
 def column(timings: Timings, best_gflops: float) -> dict[str, str]:
     tokens, cells = timings.ours[0]["tokens"], {"warmbatch, seconds": spread(timings.seconds)}
     generated = f"{tokens['completion']:,}"
-    if timings.vllm:
-        cells["vLLM, seconds"] = spread([each["seconds"] for each in timings.vllm])
-        cells["**Against vLLM**"] = f"**{timings.gain:.2f}\N{MULTIPLICATION SIGN}**"
-        if (theirs := timings.vllm[0]["completion_tokens"]) != tokens["completion"]:
-            generated += f" (vLLM {theirs:,})"
+    for name, rounds in timings.peers.items():
+        cells[f"{name}, seconds"] = spread([each["seconds"] for each in rounds])
+        if (theirs := rounds[0]["completion_tokens"]) != tokens["completion"]:
+            generated += f" ({name} {theirs:,})"
+    if timings.peers:
+        cells["**Against the faster peer**"] = f"**{timings.gain:.2f}\N{MULTIPLICATION SIGN}**"
     if timings.limits:
         shares = (limit["limit_seconds"] / taken for limit, taken in zip(timings.limits, timings.seconds, strict=True))
         least = timings.limits[0]["flops"] / 1e9 / best_gflops
@@ -144,17 +127,33 @@ def spread(values: list[float]) -> str:
     return f"{middle} ({min(values):.1f} to {max(values):.1f})" if len(values) > 1 else middle
 
 
+def start_peers(options: argparse.Namespace, model: str, precision: str) -> dict[str, Peer]:
+    peers: dict[str, Peer] = {}
+    if options.vllm and precision != "int8":
+        peers["vLLM"] = Vllm(options.vllm, model, precision)
+    if options.openvino:
+        peers["OpenVINO"] = OpenVino(options.openvino, model, precision)
+    if options.llama_cpp and precision == "int8":
+        peers["llama.cpp"] = LlamaCpp(options.llama_cpp, model)
+    return peers
+
+
 def run_setup(setup: str, options: argparse.Namespace, folder: Path) -> dict[str, Timings]:
-    model, dtype, share, names, variables = SETUPS[setup]
+    model, precision, share, names, variables = SETUPS[setup]
+    if model == RANDOM_MODEL:
+        model = str(folder / RANDOM_MODEL)
+        if not Path(model).exists():
+            subprocess.run([sys.executable, HERE / "random_model.py", model], check=True)
     with patch.dict(os.environ, variables):
-        vllm, measured = options.vllm and Vllm(options.vllm, model, dtype), {}
+        peers, measured = start_peers(options, model, precision), {}
         for name in options.workloads or names:
-            bodies = [body | {"model": model} for body in workloads.ALL[name](options.data)]
-            workload = workloads.write(folder / f"{name}.jsonl", bodies[: round(share * len(bodies))])
-            measured[name] = measure(workload, dtype, options.rounds, vllm)
-    if vllm:
-        vllm.process.communicate()
-        print(f"vLLM {vllm.version}")
+            bodies = [body | {"model": model} for body in workloads.WITH_LONG[name](options.data)]
+            count = max(1, round(options.share * share * len(bodies)))
+            workload = workloads.write(folder / f"{name}.jsonl", bodies[:count])
+            measured[name] = measure(workload, precision, options.rounds, peers)
+    for name, peer in peers.items():
+        peer.process.communicate()
+        print(f"{name} {peer.version}")
     best = max((limit["peak_gflops"] for timings in measured.values() for limit in timings.limits), default=0)
     columns = [column(timings, best) for timings in measured.values()]
     print(f"| {setup} | {' | '.join(measured)} |\n|{'---|' * (len(measured) + 1)}")
@@ -167,18 +166,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder with the public data")
     parser.add_argument("--setups", nargs="+", choices=SETUPS, default=SETUPS)
-    parser.add_argument("--workloads", nargs="+", choices=workloads.ALL, help="for every setup, instead of its own")
+    parser.add_argument(
+        "--workloads", nargs="+", choices=workloads.WITH_LONG, help="for every setup, instead of its own"
+    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--vllm", type=Path, help="a virtual environment with vllm-cpu")
-    parser.add_argument("--chart", type=Path, help="an SVG file for the ratios to vLLM")
+    parser.add_argument("--openvino", type=Path, help="a virtual environment with openvino-genai and optimum-intel")
+    parser.add_argument("--llama-cpp", type=Path, help="an environment with llama-server, gguf and transformers")
+    parser.add_argument("--share", type=float, default=1.0, help="take only this share of each workload's rows")
+    parser.add_argument("--chart", type=Path, help="an SVG file for the ratios to the faster peer")
     options = parser.parse_args()
-    if options.chart and not options.vllm:
-        parser.error("--chart needs --vllm")
+    if options.chart and not (options.vllm and options.openvino):
+        parser.error("--chart needs --vllm and --openvino")
     with tempfile.TemporaryDirectory() as folder:
         measured = {setup: run_setup(setup, options, Path(folder)) for setup in options.setups}
     if options.chart:
         gains = {setup: {name: each.gain for name, each in own.items()} for setup, own in measured.items()}
-        options.chart.write_text(bar_chart("Times as fast as vLLM", gains), encoding="utf-8")
+        options.chart.write_text(bar_chart("Times as fast as the faster peer", gains), encoding="utf-8")
 
 
 if __name__ == "__main__":

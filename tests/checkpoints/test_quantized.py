@@ -62,7 +62,7 @@ def original():
 @pytest.mark.parametrize("scheme", ["fp8-tensor", "fp8-channel", "fp8-block", "w8a8", "w8a8-asymmetric", "w8a8-static"])
 def test_compressed_tensors_rounds_the_inputs_as_in_transformers(tmp_path, scheme):
     worker = worker_for(save_compressed(tmp_path, scheme))
-    assert worker.profile.engine == "planned"
+    assert (worker.profile.engine, worker.profile.variant == "checkpoint in int8") == ("planned", scheme == "w8a8")
     assert difference(worker, library_model(tmp_path)) < CLOSE < difference(worker, expanded(tmp_path)) / 10
 
 
