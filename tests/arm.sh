@@ -29,7 +29,7 @@ if [ ! -e "$home/installed" ]; then
     .venv/bin/python -m pip install --quiet --target "$home/packages" --only-binary :all: --python-version 3.11 \
         --platform manylinux_2_31_aarch64 --platform manylinux_2_28_aarch64 --platform manylinux_2_27_aarch64 \
         --platform manylinux2014_aarch64 --constraint "$home/constraints.txt" \
-        torch==2.9.1 async-timeout pytest hypothesis ".[worker]"
+        torch==2.9.1 async-timeout peft pytest hypothesis ".[worker]"
     touch "$home/installed"
 fi
 PYTHONPATH=$PWD/tasks:$PWD/worker:$home/packages exec "$home/$(dpkg --print-architecture)/usr/bin/qemu-aarch64-static" \

@@ -45,8 +45,8 @@ def test_a_second_installed_copy_compiles_nothing(tmp_path):
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="names x86 instruction sets")
 @pytest.mark.parametrize(("features", "threads"), [("+avx,+avx2,+fma", "default"), ("", "workqueue")])
 def test_the_kernels_hold_on_lesser_processors_and_without_openmp(features, threads, request):
-    if features and torch.backends.cpu.get_cpu_capability() == "DEFAULT":
-        pytest.skip("this processor has no AVX2")
+    if features and "+avx512f" not in processor.FEATURES:
+        pytest.skip("this processor has no more than AVX2, so the other tests have run those kernels or cannot")
     chosen = "(bit_identical and (llama or gemma2)) or (cpu and (llama or gemma2 or distribution))"
     command = [sys.executable, "-m", "pytest", "-q", "-m", "not slow", "-k", chosen, "tests/engines"]
     environment = os.environ | {

@@ -61,7 +61,7 @@ def pending_input(job_id: str) -> str:
 
 
 def work_attempts(name: str) -> str:
-    """Return the folder with an empty key for each process that is doing this work, or has died of it."""
+    """Return the folder with an empty key for each process that is doing this work or died, and each blame."""
     return f"working/{name}/"
 
 
