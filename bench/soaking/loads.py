@@ -59,13 +59,17 @@ def schedule(fleet: Fleet, name: str, prompts: list[str]) -> Answers:
         lambda: _command("schedule", "add", name, _write_table(fleet, name, prompts), "--cron", "* * * * *", *asking)
     )
     client = Client()
+
+    def jobs_with_rows() -> list[str]:
+        """A controller that dies as it creates a job may leave an empty one behind, which fails."""
+        return [status.job for status in client.jobs(labels={"schedule": name}) if status.rows.total]
+
     deadline = time.monotonic() + HUNG_SECONDS
-    while not (jobs := _again(lambda: list(client.jobs(labels={"schedule": name})))):
+    while not (jobs := _again(jobs_with_rows)):
         assert time.monotonic() < deadline, f"{name} never fired"
         time.sleep(5)
-    answers = _answers(client, jobs[0].job)
-    with_rows = [each for each in _again(lambda: list(client.jobs(labels={"schedule": name}))) if each.rows.total]
-    assert len(with_rows) == 1, f"{name} ran its rows {len(with_rows)} times"
+    answers = _answers(client, jobs[0])
+    assert _again(jobs_with_rows) == jobs[:1], f"{name} ran its rows again"
     _again(lambda: _command("schedule", "remove", name))
     return answers
 

@@ -143,6 +143,15 @@ def test_samples_share_their_passes_until_they_part():
     assert sum(simulation.step_tokens) == 5 + len(distinct) < 5 + 8 * 8
 
 
+def test_a_sample_follows_its_own_prompt_past_a_row_that_lies_between():
+    simulation = Simulation(50, 8, 5, merges_samples=True)
+    simulation.choices.randrange = lambda _: 2
+    for prompt in ([1, 1, 1], [0, 0, 0], [1, 1, 1]):
+        simulation.scheduler.add([make(prompt, 5)])
+    simulation.drain()
+    assert sum(simulation.step_tokens) == 2 * (3 + 4)
+
+
 def ragged_rows():
     return [make([number, 1], 30 if number == 19 else 2) for number in range(20)]
 

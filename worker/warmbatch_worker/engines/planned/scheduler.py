@@ -207,10 +207,10 @@ class Scheduler:
             self._advance(state, scheduled)
         else:
             assert state.num_computed_tokens == state.num_tokens
-            scheduled.to_sample.append((sequence, shared_output))
             if self._merges_samples:
-                before = self.running[-1]
-                state.first_sample = before.first_sample = before.first_sample or before.sequence
+                duplicate = next(each for each in reversed(self.running) if each.sequence is scheduled.to_sample[-1][0])
+                state.first_sample = duplicate.first_sample = duplicate.first_sample or duplicate.sequence
+            scheduled.to_sample.append((sequence, shared_output))
         return True
 
     def _is_better_later(self, scheduled: SchedulerOutput) -> bool:
