@@ -97,6 +97,7 @@ def measure(workload: Path, precision: str, rounds: int, peers: dict[str, Peer])
         timings.ours.append(time_warmbatch(workload, *flags))
         for name, peer in peers.items():
             timings.peers[name].append(peer.time(workload))
+            print(f"{workload.stem} on {name}: {timings.peers[name][-1]}", file=sys.stderr, flush=True)
     counts = {each["completion_tokens"] for each in chain(timings.limits, *timings.peers.values())}
     assert not has_fixed_lengths or len(counts | {each["tokens"]["completion"] for each in timings.ours}) == 1
     return timings

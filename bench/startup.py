@@ -26,8 +26,8 @@ def main() -> None:
         batch = Path(folder, "batch.jsonl")
         batch.write_text(json.dumps({"custom_id": "1", "url": "/v1/chat/completions", "body": chat("Hi", 1)}))
 
-        def ours(seed: int) -> float:  # Another seed is another job, so nothing is reused.
-            flags = ["-o", Path(folder, "out.jsonl"), "--seed", seed]
+        def ours(seed: int) -> float:  # Another seed is another job.
+            flags = ["-o", Path(folder, "out.jsonl"), "--seed", seed, "--no-reuse"]
             return timed("-m", "warmbatch", "run", batch, *flags, NUMBA_CACHE_DIR=folder)
 
         timed("-c", BARE)

@@ -33,4 +33,4 @@ if [ ! -e "$home/installed" ]; then
     touch "$home/installed"
 fi
 PYTHONPATH=$PWD/tasks:$PWD/worker:$home/packages exec "$home/$(dpkg --print-architecture)/usr/bin/qemu-aarch64-static" \
-    -cpu "$cpu" -L "$home/arm64" "$home/arm64/usr/bin/python3.11" -m pytest -q "$@"
+    -cpu "$cpu" -L "$home/arm64" "$home/arm64/usr/bin/python3.11" -m pytest -q -o faulthandler_timeout=0 "$@"

@@ -17,8 +17,8 @@ import gguf
 from batches import serve, sorted_prompts
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-SLOTS = 32
-CACHE_TOKENS = 65536
+SLOTS = 16
+CACHE_TOKENS = SLOTS * 8192  # With one cache for all slots, every token would be scored against all of them.
 
 
 def write_gguf(name: str, tokenizer: Any, path: Path) -> None:
@@ -65,7 +65,7 @@ class Server:
             self._port = free.getsockname()[1]
         flags = {"-m": self._path, "--host": "127.0.0.1", "--port": self._port, "-np": SLOTS, "-c": CACHE_TOKENS}
         flags |= {"-t": len(os.sched_getaffinity(0)), "--threads-http": SLOTS + 2}
-        command = ["llama-server", "--kv-unified", *(str(word) for pair in flags.items() for word in pair)]
+        command = ["llama-server", "--no-kv-unified", *(str(word) for pair in flags.items() for word in pair)]
         self._process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         while self._process.poll() is None:
             with suppress(ConnectionError, KeyError):
