@@ -59,7 +59,7 @@ def submit(
         return _store(store, cache, job, key, lambda job: shard_input(store, job, source))
 
 
-def pin_to_reuse(store: Store, job_id: str, options: SubmitOptions, model: str) -> ModelPin:
+def pin_to_reuse(store: Store, job_id: str, options: SubmitOptions, model: str | None) -> ModelPin:
     """Return the earlier job's pin, or refuse if a submission with these options may not reuse its rows."""
     return reusable_pin(
         store,
