@@ -128,7 +128,7 @@ def test_every_sequence_sees_its_own_tokens_finishes_once_and_returns_its_blocks
 
 @given(prompts=st.lists(prompts, min_size=1, max_size=20), budget=st.integers(1, 40), groups=layer_groups)
 def test_with_room_each_prefix_is_computed_once(prompts, budget, groups):
-    simulation = Simulation(500, 64, budget, groups)
+    simulation = Simulation(500, 64, budget, groups, full_speed_tokens=budget)
     simulation.scheduler.add(sequences := [make(prompt, 3 + sum(prompt) % 4) for prompt in prompts])
     simulation.drain()
     distinct = {tuple(prompt[:end]) for prompt in prompts for end in range(1, len(prompt) + 1)}
@@ -157,7 +157,7 @@ def ragged_rows():
 
 
 def test_the_longest_answer_starts_first():
-    simulation = Simulation(500, 4, 100)
+    simulation = Simulation(500, 4, 100, full_speed_tokens=100)
     simulation.scheduler.add(ragged_rows())
     simulation.drain()
     assert simulation.steps == 30

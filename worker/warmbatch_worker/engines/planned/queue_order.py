@@ -11,14 +11,16 @@ def shared_by(one: Sequence, other: Sequence) -> int:
     return shared_length(one.prefix_key, other.prefix_key) if _has_same_salt(one, other) else 0
 
 
-def in_queue_order(sequences: list[Sequence]) -> list[Sequence]:
-    """Walk the prefix tree, and at each fork take the branch with the highest `max_tokens` first.
+def in_queue_order(sequences: list[Sequence], longest_first: bool) -> list[Sequence]:
+    """Walk the prefix tree, so that each prefix is computed once.
 
-    So each prefix is computed once, and the longest answers do not run on alone after all others have ended.
+    With `longest_first`, each fork's branch with the highest `max_tokens` goes first, so that the longest answers do
+    not run on alone after all others have ended.
     """
     ordered = sorted(sequences, key=lambda sequence: sequence.prefix_order)
     limits = [sequence.params.max_tokens for sequence in ordered]
-    if len(set(limits)) <= 1 or any(sequence.images for sequence in ordered):  # An image's rows must stay together.
+    has_images = any(sequence.images for sequence in ordered)  # An image's rows must stay together.
+    if not longest_first or len(set(limits)) <= 1 or has_images:
         return ordered
     # Salts fork above the root, which keeps each adapter's rows together.
     shared = [shared_by(one, other) if _has_same_salt(one, other) else -1 for one, other in pairwise(ordered)]

@@ -83,6 +83,7 @@ class Scheduler:
     ) -> None:
         """The last two are as `ModelBackend` describes them."""
         self._full_speed_tokens = full_speed_tokens or token_budget
+        self._longest_first = full_speed_tokens is not None  # In static shapes, that order pads more.
         self._merges_samples = merges_samples
         self._longest: SequenceState | None = None  # Of the last batch that was added, by `max_tokens`.
         self.cache = cache
@@ -98,7 +99,7 @@ class Scheduler:
         return self.cache.longest_sequence(self.token_budget)
 
     def add(self, sequences: list[Sequence]) -> None:
-        states = list(map(SequenceState, in_queue_order(sequences)))
+        states = list(map(SequenceState, in_queue_order(sequences, self._longest_first)))
         self.waiting.extend(states)
         self._longest = max(states, key=lambda state: state.tokens_to_limit, default=self._longest)
 
