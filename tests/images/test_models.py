@@ -14,6 +14,7 @@ from support.models.vision import VISION_MODELS, picture, save_vision_model
 from support.workers import choices, worker_for
 from warmbatch_worker.architectures.table import model_types
 from warmbatch_worker.checkpoints.source import Models, find_model
+from warmbatch_worker.config.resolved import ResolvedConfig
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.devices.choose import open_device
 from warmbatch_worker.engines.planned.images.encoder import ImageEncoder
@@ -61,8 +62,10 @@ def test_the_answers_are_those_of_transformers(saved, kind):
 @pytest.mark.parametrize("kind", ["gemma3", "qwen3_vl"])
 def test_torchs_operations_give_them_too(saved, kind, monkeypatch):
     folder, _, expected = saved(kind)
-    monkeypatch.setattr("warmbatch_worker.devices.cpu.CpuBackend", TorchBackend)
-    assert scored_answers(worker_for(folder, **SMALL_STEPS), ROWS) == expected
+    monkeypatch.setattr(ResolvedConfig, "runs_cpu_kernels", lambda *_: False)
+    worker = worker_for(folder, **SMALL_STEPS)
+    assert isinstance(worker.engine.backend, TorchBackend)
+    assert scored_answers(worker, ROWS) == expected
 
 
 @pytest.mark.parametrize("kind", ["qwen2_vl", "qwen3_vl"])

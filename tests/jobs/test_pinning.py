@@ -50,7 +50,7 @@ HARMLESS = {
     *("layer_partition", "separate_copies"),
     *("disk_offload", "offload_memory_bytes", "const_serialization", "verbose_workers"),
 }
-IN_OTHER_PARTS_OF_THE_PIN = {"dtype", "engine", "max_model_len", "fp8", "assistant_model"}
+IN_OTHER_PARTS_OF_THE_PIN = {"dtype", "engine", "max_model_len", "fp8", "int8", "assistant_model"}
 GROUPS = {"decoding": DecodingOptions, "gaudi": GaudiOptions, "loading": LoadingOptions}
 
 
