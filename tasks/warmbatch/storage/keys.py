@@ -61,7 +61,10 @@ def pending_input(job_id: str) -> str:
 
 
 def work_attempts(name: str) -> str:
-    """Return the folder with an empty key for each process that is doing this work or died, and each blame."""
+    """Return the folder with an empty key for each process that is doing this work, or has died while doing it.
+
+    A second key marks a process whose death is blamed on the work.
+    """
     return f"working/{name}/"
 
 

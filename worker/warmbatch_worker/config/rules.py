@@ -146,6 +146,9 @@ _INT8 = Condition("{quantize=int8}", lambda resolved: resolved.settings.int8)
 _FOUR_BIT = Condition("4-bit weights", lambda resolved: resolved.is_four_bit)
 _QUANTIZED = Condition("a quantized checkpoint", lambda resolved: resolved.quantization)
 _ADAPTER = Condition("an adapter", lambda resolved: resolved.models.adapter)
+_ADAPTER_IN_LAYERS = Condition(
+    "this kind of adapter", lambda resolved: resolved.adaptation.style in ("prefix", "layers")
+)
 _ASSISTANT = Condition("{assistant_model}", lambda resolved: resolved.models.assistant)
 _TENSOR_PARALLEL = Condition("{tensor_parallel}", lambda resolved: resolved.settings.tensor_parallel > 1)
 _EXPERT_PARALLEL = Condition("{enable_expert_parallel}", lambda resolved: resolved.settings.enable_expert_parallel)
@@ -203,7 +206,7 @@ CONFLICTS = (
             _TENSOR_PARALLEL,
             _DISK_OFFLOAD,
             _FOUR_BIT,
-            Condition("this kind of adapter", lambda resolved: resolved.adaptation.style in ("prefix", "layers")),
+            _ADAPTER_IN_LAYERS,
         ),
     ),
     ConflictRule(
@@ -239,7 +242,7 @@ CONFLICTS = (
     ConflictRule(
         when=Condition("{tensor_parallel}", _is_split),
         others=(
-            Condition("this kind of adapter", lambda resolved: resolved.adaptation.style in ("prefix", "layers")),
+            _ADAPTER_IN_LAYERS,
             _OWN_CODE,
         ),
         message="{when} cannot split {other}; leave it out.",

@@ -121,6 +121,7 @@ def _load_and_warm_up(
     from warmbatch_worker.loading.images import load_vision
     from warmbatch_worker.loading.loaders import shared_source
     from warmbatch_worker.runners.base import GenerativeModelRunner
+    from warmbatch_worker.startup.quantizers.fp8 import Fp8Quantizer
     from warmbatch_worker.startup.self_check import SelfChecker
     from warmbatch_worker.startup.weight_update import RunnerWeightSwapper
 
@@ -143,7 +144,7 @@ def _load_and_warm_up(
 
     with phase("weights"):
         runner.load(source)
-    if quantizer and resolved.settings.fp8:
+    if isinstance(quantizer, Fp8Quantizer):  # The CPU's back end rounds to int8 as it packs the weights.
         with phase("fp8"):
             quantizer.convert()
     with phase("weights"):

@@ -64,8 +64,8 @@ class ModelBackend(ABC):
     groups: LayerGroups | None = None  # None if it takes no pages in a step, and so keeps all layers of a block.
     sampler: Sampler
     runs_ahead = False  # Whether a step may begin before the host has the tokens of the one before it.
-    full_speed_tokens: int | None = None  # If it is known, a step with more tokens is hardly quicker for each.
-    merges_samples = False  # Whether copying a block in every step costs it less than computing a token.
+    full_speed_tokens: int | None = None  # From this step size on, the time per token is level. None if unknown.
+    merges_samples = False  # Whether samples that have drawn the same tokens share a pass, and copy its cache.
 
     @property
     def padded_share(self) -> float | None:

@@ -28,7 +28,7 @@ class SequenceState:
     fork: int | None = None  # How much it can take from the sequence before it in the queue, once that is known.
     cached_prompt: CachedPrompt | None = None
     placeholder: int | None = None  # For a last token that the device is still sampling, as `Step.tokens` has it.
-    first_sample: Sequence | None = None  # Of its prompt, for as long as another sample has drawn the same tokens.
+    first_sample: Sequence | None = None  # Its prompt's first sample, while another has drawn the same tokens.
 
     @property
     def num_tokens(self) -> int:
@@ -81,7 +81,7 @@ class Scheduler:
         full_speed_tokens: int | None = None,
         merges_samples: bool = False,
     ) -> None:
-        """The last two are as `ModelBackend` describes them."""
+        """`full_speed_tokens` and `merges_samples` are the attributes of `ModelBackend` with those names."""
         self._full_speed_tokens = full_speed_tokens or token_budget
         self._longest_first = full_speed_tokens is not None  # In static shapes, that order pads more.
         self._merges_samples = merges_samples
@@ -196,7 +196,7 @@ class Scheduler:
             return self._admit_alone(state, scheduled)
         sequence = state.sequence
         shared_output = self._output_of_duplicate(state, scheduled)
-        if shared_output is None and (not self._budget_left(scheduled) or self._is_better_later(scheduled)):
+        if shared_output is None and (not self._budget_left(scheduled) or self._should_delay_admission(scheduled)):
             return False
         # Without a duplicate, the last token has to go through the model to score the next one.
         reusable = min(state.shareable, state.num_tokens - 1) if shared_output is None else state.num_tokens
@@ -214,7 +214,7 @@ class Scheduler:
             scheduled.to_sample.append((sequence, shared_output))
         return True
 
-    def _is_better_later(self, scheduled: SchedulerOutput) -> bool:
+    def _should_delay_admission(self, scheduled: SchedulerOutput) -> bool:
         """Return whether the last waiting rows should fill the thin steps that the longest answer will need anyway."""
         if len(scheduled.step.tokens) < self._full_speed_tokens or len(self.waiting) >= self.max_sequences:
             return False

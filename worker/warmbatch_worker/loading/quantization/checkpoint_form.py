@@ -27,8 +27,10 @@ def with_checkpoint_form(resolved: ResolvedConfig, config: Any) -> ResolvedConfi
             f"{name} rounds {lacking}, which warmbatch cannot do; use {option_set_to('load_format', 'expanded')} to "
             f"run its weights without that, or {option_set_to('engine', 'vllm')}."
         )
-    keeps_fp8 = is_for_fp8_products(config) and resolved.device != "cpu" and not _obstacle_to_fp8(resolved)
-    keeps_int8 = weight_format.has_int8_products() and _has_int8_kernels(resolved, config)
+    keeps_fp8 = is_for_fp8_products(config) and resolved.device != "cpu" and not _obstacle_to_8_bits(resolved)
+    keeps_int8 = (
+        weight_format.has_int8_products() and resolved.runs_cpu_kernels(config) and not _obstacle_to_8_bits(resolved)
+    )
     rounds_inputs = weight_format.rounds_expanded_inputs()
     return replace(resolved, keeps_fp8=keeps_fp8, keeps_int8=keeps_int8, rounds_inputs=rounds_inputs)
 
@@ -42,16 +44,12 @@ def log_expansion(resolved: ResolvedConfig, config: Any) -> None:
     if not resolved.is_expanded or resolved.settings.loading.load_format == "expanded":
         return
     reason = "this device has no kernels for them"
-    if is_for_fp8_products(config) and resolved.device != "cpu" and (obstacle := _obstacle_to_fp8(resolved)):
+    if is_for_fp8_products(config) and resolved.device != "cpu" and (obstacle := _obstacle_to_8_bits(resolved)):
         reason = f"they cannot stay in FP8 {obstacle}"
     log.info(f"The {resolved.quantization} weights are expanded to {resolved.dtype}, because {reason}.")
 
 
-def _has_int8_kernels(resolved: ResolvedConfig, config: Any) -> bool:
-    return resolved.runs_cpu_kernels(config) and not _obstacle_to_fp8(resolved)
-
-
-def _obstacle_to_fp8(resolved: ResolvedConfig) -> str | None:
+def _obstacle_to_8_bits(resolved: ResolvedConfig) -> str | None:
     if resolved.uses_optimum_habana:
         return "in optimum-habana"
     if resolved.runs_own_code:

@@ -34,9 +34,6 @@ class Quantizer(ABC):
     def find_or_measure(self, cache: StartupCache, source: ModelSource) -> None:
         """Get what the original model has to tell, from the cache or by running it."""
 
-    def convert(self) -> None:  # noqa: B027 (optional)
-        """Change the model that has been loaded, unless its back end does that."""
-
     def check(self, engine: Engine) -> float:
         """Return the converted model's agreement with the original, or refuse it if that is too low."""
         engine = self._runner.greedy_engine(engine)

@@ -43,23 +43,18 @@ def _dot_of_two(instruction: str, builder: Any, sums: Any, words: Any, weights: 
     return builder.add(sums, call(builder, instruction, sums.type, builder.bitcast(words, wide.type), wide))
 
 
-def portable_product(input_type: Any) -> IntegerProduct:
-    """Return a product for inputs of that type which any processor can run."""
-    bits = 8 * np.dtype(input_type).itemsize
-
-    def emit(builder: Any, sums: Any, words: Any, weights: Any) -> Any:
-        count = weights.type.count
-        wide = ir.VectorType(I32, count)
-        widen = builder.zext if input_type == np.uint8 else builder.sext
-        inputs = widen(builder.bitcast(words, ir.VectorType(ir.IntType(bits), count)), wide)
-        products = builder.mul(inputs, builder.sext(weights, wide))
-        for depth in range(32 // bits):
-            sums = builder.add(sums, shuffle(builder, products, products, range(depth, count, 32 // bits)))
-        return sums
-
-    return IntegerProduct(input_type, 4, emit)
+def _portable_dot_of_two(builder: Any, sums: Any, words: Any, weights: Any) -> Any:
+    """Use only operations that any processor has."""
+    count = weights.type.count
+    wide = ir.VectorType(I32, count)
+    inputs = builder.sext(builder.bitcast(words, ir.VectorType(I16, count)), wide)
+    products = builder.mul(inputs, builder.sext(weights, wide))
+    for depth in range(2):
+        sums = builder.add(sums, shuffle(builder, products, products, range(depth, count, 2)))
+    return sums
 
 
+_PORTABLE = IntegerProduct(np.int16, 4, _portable_dot_of_two)
 _BEST_FIRST = {
     "+avx512vnni": IntegerProduct(np.uint8, 16, partial(_vnni, 512)),
     "+avx512bw": IntegerProduct(np.int16, 16, partial(_dot_of_two, "llvm.x86.avx512.pmaddw.d.512")),
@@ -67,7 +62,7 @@ _BEST_FIRST = {
     "+avx2": IntegerProduct(np.int16, 8, partial(_dot_of_two, "llvm.x86.avx2.pmadd.wd")),
     "+dotprod": IntegerProduct(np.int8, 4, partial(_dot_of_four, "llvm.aarch64.neon.sdot.v4i32.v16i8")),
 }
-PRODUCT = next((each for feature, each in _BEST_FIRST.items() if feature in FEATURES), portable_product(np.int16))
+PRODUCT = next((each for feature, each in _BEST_FIRST.items() if feature in FEATURES), _PORTABLE)
 
 
 def add_products(builder: Any, total: Any, inputs: Any, panel: Any, word: Any) -> Any:
