@@ -101,7 +101,7 @@ def test_results_while_it_runs_then_cancel_then_retry_the_rest(fleet, warmbatch,
     until_rows(job, 15)
     assert "15 rows that are finished, of 30" in warmbatch("results", job.id, "-o", output).err
     assert texts(output) == job.prompts[::2]
-    assert "not over" in warmbatch("retry", job.id).err
+    assert "has not ended" in warmbatch("retry", job.id).err
 
     assert [warmbatch("cancel", job.id).status for _ in range(2)] == [0, 0]
     until(lambda: len(worker.events("shard_handed_back")) >= 3 and fleet.backlog() == 0)

@@ -47,7 +47,7 @@ def _as_api_error(error: BaseException) -> ApiError:
         case ApiError():
             return error
         case UnknownJob():  # Its own message would reveal the store's address.
-            return ApiError(404, "That job does not exist, or no longer.", code="not_found")
+            return ApiError(404, "That job does not exist, or has been deleted.", code="not_found")
         case Refused():
             return ApiError(400, str(error), code="refused")
         case RequestValidationError():

@@ -20,22 +20,32 @@ class ServerOptions:
     adapter: Annotated[
         tuple[str, ...], Option("An adapter that the workers of a model have.", metavar="NAME=MODEL", variable=False)
     ] = ()
-    port: Annotated[int, Option("The port of the API and the page.", metavar="P", check=port_number)] = 8000
-    host: Annotated[str, Option("Where to listen. Any but loopback needs a key of yours.", metavar="ADDRESS")] = (
-        "127.0.0.1"
-    )
+    port: Annotated[int, Option("The port of the API and the page.", metavar="PORT", check=port_number)] = 8000
+    host: Annotated[
+        str, Option("Where to listen. Any address but loopback needs WARMBATCH_API_KEY or --teams.", metavar="ADDRESS")
+    ] = "127.0.0.1"
     teams: Annotated[
         Path | None, Option("A file of teams, keys and limits. It is read again as it changes.", metavar="FILE")
     ] = None
-    max_file_bytes: Annotated[int, Option("The largest upload.", metavar="N", check=positive)] = 8 * 2**30
+    max_file_bytes: Annotated[
+        int, Option("The most bytes in an upload, or in all the files of a job.", metavar="N", check=positive)
+    ] = 8 * 2**30
     max_queued_rows: Annotated[
         int, Option("The most unfinished rows of a team, unless --teams says otherwise.", metavar="N", check=positive)
     ] = 50_000_000
     max_stored_bytes: Annotated[
-        int, Option("The same for a team's files and ended jobs.", metavar="N", check=positive)
+        int,
+        Option(
+            "The most bytes in a team's files and ended jobs, unless --teams says otherwise.",
+            metavar="N",
+            check=positive,
+        ),
     ] = 2**40
     max_requests_per_minute: Annotated[
-        int, Option("The same for a team's requests to this server.", metavar="N", check=positive)
+        int,
+        Option(
+            "The most requests of a team to this server, unless --teams says otherwise.", metavar="N", check=positive
+        ),
     ] = 12_000
 
     @property

@@ -117,7 +117,7 @@ class ControllerMetrics(_Metrics):
         self.backlog = LabelledGauge(
             self._gauge("unfinished_shards", "Waiting and running shards of jobs that may run.", "model")
         )
-        self.jobs = LabelledGauge(self._gauge("active_jobs", "Jobs that are not over.", "model"))
+        self.jobs = LabelledGauge(self._gauge("active_jobs", "Jobs that have not ended.", "model"))
         self.workers = LabelledGauge(
             self._gauge("workers", "Workers, and those that lately failed or were lost.", "model", "state")
         )

@@ -94,7 +94,7 @@ class RetryOptions(Options):
     """The options of a retry. Where one is left out, the retry keeps the job's own."""
 
     cut_off: Annotated[
-        bool, Option("Rerun the rows that were cut off at their limit, instead of the failed. It needs a new limit.")
+        bool, Option("Retry the rows that were cut off, instead of those that failed. It needs a larger token limit.")
     ] = False
     max_tokens: Annotated[
         Count | None,
@@ -132,9 +132,9 @@ _Day = Annotated[str, AfterValidator(_as_day)]
 
 
 class UsageOptions(Options):
-    team: Annotated[TeamName | None, Option("Only this team. The default is all.", metavar="NAME")] = None
+    team: Annotated[TeamName | None, Option("Show only this team. The default is all teams.", metavar="NAME")] = None
     label: Annotated[
         Text | None, Option("Give a line for each value of this label.", metavar="NAME", variable=False)
     ] = None
     since: Annotated[_Day | None, Option("The first day, in UTC.", metavar="DAY")] = None
-    until: Annotated[_Day | None, Option("The last day.", metavar="DAY")] = None
+    until: Annotated[_Day | None, Option("The last day, in UTC.", metavar="DAY")] = None

@@ -101,7 +101,7 @@ def submit_retry(
     store: Store, cache: StateCache, parent: JobRecord, options: RetryOptions, key: IdempotencyKey | None = None
 ) -> JobRecord:
     if not (status := final_status(store, parent)):
-        raise Refused(f"Job {parent.id} is not over; wait for it or cancel it, then retry.")
+        raise Refused(f"Job {parent.id} has not ended; wait for it or cancel it, then retry.")
     if options.cut_off and not options.max_tokens:
         raise Refused(f"Rows that were cut off need a new limit; add {option_name('max_tokens')}.")
     if options.max_tokens and not options.cut_off and not status.rows.failed:

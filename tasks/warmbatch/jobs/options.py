@@ -175,7 +175,7 @@ class MediaOptions(Options):
     help_panel: ClassVar[str] = "Images"
 
     allowed_local_media_path: Annotated[
-        Text | None, Option("Rows may name the images within this folder or s3://… address.", metavar="FOLDER")
+        Text | None, Option("Rows may name the images within this folder or s3://… address.", metavar="DIR")
     ] = None
     allowed_media_domains: Annotated[
         list[Annotated[Text, AfterValidator(_host_name)]], Option("Rows may name images on this host.", metavar="HOST")

@@ -21,7 +21,7 @@ from warmbatch_worker.errors import Refused, WarmbatchError
 
 _BUCKET = "warmbatch"
 _REWRITTEN = ("env", "redis.conf")
-_LEFT_BY_A_TRIAL = ("lock", "redis.log")
+_LEFT_BY_A_FLEET = ("lock", "redis.log")
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class DevFleet:
             for name, process in self.processes.items():
                 if process.poll() is not None:
                     raise WarmbatchError(
-                        f"{name} has ended, and so does the trial. The logs above and in {self.folder} say why."
+                        f"{name} has ended, so the fleet stops. The logs above and in {self.folder} say why."
                     )
             time.sleep(0.2)
 
@@ -107,11 +107,11 @@ def _occupy(folder: Path, stack: ExitStack) -> None:
         names = {path.name for path in folder.iterdir()}
         if not names:
             ignore_in_git(folder)
-        if (taken := names.intersection(_REWRITTEN)) and not names.issuperset(_LEFT_BY_A_TRIAL):
-            raise Refused(f"A trial would overwrite {folder / min(taken)}; choose another --folder.")
+        if (taken := names.intersection(_REWRITTEN)) and not names.issuperset(_LEFT_BY_A_FLEET):
+            raise Refused(f"The fleet would overwrite {folder / min(taken)}; choose another --folder.")
         fcntl.flock(stack.enter_context((folder / "lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
-        raise Refused(f"A trial is already running in {folder}; end it, or choose another --folder.") from None
+        raise Refused(f"A fleet is already running in {folder}; end it, or choose another --folder.") from None
     except OSError as error:
         raise Refused(f"Cannot use {folder}: {(error.strerror or '').lower()}; choose another --folder.") from error
 

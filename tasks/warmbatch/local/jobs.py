@@ -88,9 +88,9 @@ class LocalInputOptions(JobOptions):
 class LocalJobOptions(LocalInputOptions):
     """The options of a job on this machine."""
 
-    retry: Annotated[RetryKind | None, Option("Redo only the rows that failed, or those cut off at their limit.")] = (
-        None
-    )
+    retry: Annotated[
+        RetryKind | None, Option("Retry only the rows that failed, or those cut off at their token limit.")
+    ] = None
     checkpoints: Annotated[
         list[Text] | None,
         Option(

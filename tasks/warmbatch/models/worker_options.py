@@ -50,7 +50,8 @@ class HubOptions:
         str | None, Option("The model's branch, tag or commit on the hub.", changes_answers=True, metavar="REF")
     ] = None
     token: Annotated[
-        str | None, Option("For gated and private models; HF_TOKEN works too.", flags=("--token", "--hf-token"))
+        str | None,
+        Option("For gated and private models; HF_TOKEN works too.", metavar="TOKEN", flags=("--token", "--hf-token")),
     ] = None
 
 
@@ -87,7 +88,7 @@ class QuantizeOptions:
 
     quantize: Annotated[
         Literal["fp8", "int8"] | None,
-        Option("Serve in FP8, calibrated once, or on a CPU in int8.", changes_answers=True),
+        Option("Quantize the model: to FP8, which is calibrated once, or on a CPU to int8.", changes_answers=True),
     ] = None
     quant_config: Annotated[
         str | None,

@@ -16,7 +16,7 @@ def pause(job: JobId, *, fleet: ClientFlags) -> None:
 def resume(job: JobId, *, fleet: ClientFlags) -> None:
     """Let a paused job go on."""
     fleet.client().job(job).resume()
-    print_message(f"Job {job} goes on.")
+    print_message(f"Job {job} is resumed.")
 
 
 def cancel(job: JobId, *, fleet: ClientFlags) -> None:

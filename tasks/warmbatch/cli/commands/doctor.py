@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from warmbatch.cli.exits import Exit, abandon_at_once, on_signal
-from warmbatch.cli.flags.common import FleetFlags
+from warmbatch.cli.flags.common import FleetFlags, Json
 from warmbatch.cli.output.terminal import print_json, print_result
 from warmbatch.doctor import run_checks
 from warmbatch.models.worker_options import WorkerOptions
@@ -17,7 +17,7 @@ def doctor(
     model: Annotated[str | None, Option("Check that this model can run, and fits.", metavar="NAME")] = None,
     worker_options: WorkerOptions,
     fleet: FleetFlags,
-    as_json: Annotated[bool, Option("Print JSON.", flags=("--json",))] = False,
+    json: Json = False,
 ) -> None:
     """Check a machine, and say what to fix. That covers the libraries, device, model's memory, store and Redis.
 
@@ -27,8 +27,8 @@ def doctor(
     with on_signal(abandon_at_once):
         for finding in run_checks(model, worker_options, fleet.store, fleet.broker):
             findings.append(finding)
-            if not as_json:
+            if not json:
                 print_result(str(finding))
-    if as_json:
+    if json:
         print_json(findings)
     raise typer.Exit(Exit.UNFINISHED if any(finding.state == "failed" for finding in findings) else Exit.SUCCEEDED)

@@ -30,7 +30,7 @@ class ProcessFlags(FleetFlags):
         float, seconds_from(1, "How long a silent process keeps its work. Give all processes the same.")
     ] = LEASE_SECONDS
     port: Annotated[
-        int | None, Option("Serve /healthz, /readyz and /metrics on this port.", metavar="P", check=port_number)
+        int | None, Option("Serve /healthz, /readyz and /metrics on this port.", metavar="PORT", check=port_number)
     ] = None
     host: Annotated[str | None, Option("Where --port listens. The default is 127.0.0.1.", metavar="ADDRESS")] = None
     log_format: Logs = "text"
@@ -84,7 +84,9 @@ def controller(
     work_memory: Annotated[
         int, Option("The most memory for reading one input, or for one recipe's steps.", metavar="MIB", check=positive)
     ] = 2048,
-    work_timeout: Annotated[str, Option("The longest time for that.", metavar="TIME", check=seconds)] = "6h",
+    work_timeout: Annotated[
+        str, Option("The longest time for reading one input, or for one recipe's steps.", metavar="TIME", check=seconds)
+    ] = "6h",
     process: ProcessFlags,
 ) -> None:
     """Keep jobs and recipes moving, and fire schedules. It publishes the backlog, and is safe to run twice."""
@@ -115,18 +117,18 @@ def up(
         list[str] | None,
         Option(f"A model to serve. The default is {DEV_FLEET_MODEL}.", metavar="NAME", one_per_line=True),
     ] = None,
-    folder: Annotated[Path, Option("Keeps the trial's jobs, and its settings in DIR/env.", metavar="DIR")] = Path(
-        ".warmbatch/trial"
-    ),
+    folder: Annotated[
+        Path, Option("Where the fleet keeps its jobs, and its variables in DIR/env.", metavar="DIR")
+    ] = Path(".warmbatch/trial"),
     s3: Annotated[bool, Option("Keep jobs in a MinIO server instead of a directory.")] = False,
     workers: Annotated[
         int, Option("The number of workers for each model. They share the cores.", metavar="N", check=positive)
     ] = 1,
     port: Annotated[
-        int | None, Option("The API's port. The default is a free one.", metavar="P", check=port_number)
+        int | None, Option("The API's port. The default is a free one.", metavar="PORT", check=port_number)
     ] = None,
 ) -> None:
-    """Start a whole fleet on loopback for a trial. It has Redis, a store, a controller, workers and the API."""
+    """Start a development fleet on loopback. It has Redis, a store, a controller, workers and the API."""
     from warmbatch.cli.output.dev_fleet_report import show_how_to_use
     from warmbatch.local.dev_fleet import dev_fleet
 

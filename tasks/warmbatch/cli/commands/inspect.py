@@ -1,4 +1,4 @@
-"""The commands that only read: `status`, `results`, `jobs` and `workers`."""
+"""The commands that only read: `status`, `results`, `jobs`, `workers` and `usage`."""
 
 import sys
 from collections.abc import Iterator
@@ -40,7 +40,11 @@ def results(
     *,
     output: Annotated[
         str | None,
-        Option("A path or s3://…. The default is standard output.", metavar="FILE", flags=("-o", "--output")),
+        Option(
+            "A path or s3://…. The default is standard output.",
+            metavar="FILE",
+            flags=("-o", "--output", "--output-file"),
+        ),
     ] = None,
     formula_guard: FormulaGuard = True,
     fleet: ClientFlags,

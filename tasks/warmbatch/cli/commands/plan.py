@@ -21,14 +21,17 @@ def plan(
     output: Annotated[
         str | None,
         Option(
-            "The output of `run`. It leads to the store, and to the rows to reuse.",
+            "The output that `run` would get. It decides the default store, and which rows are reused.",
             metavar="FILE",
-            flags=("-o", "--output"),
+            flags=("-o", "--output", "--output-file"),
         ),
     ] = None,
     store: Annotated[
         str | None,
-        Option("The store that gives the time and the calibrated engine; .warmbatch/ by default.", metavar="PLACE"),
+        Option(
+            "Where earlier jobs and the calibrated engine are kept. The default is .warmbatch/, here or beside -o.",
+            metavar="PLACE",
+        ),
     ] = None,
     options: Annotated[LocalInputOptions, Without("adapters", "max_failed", "shard_rows")],
     worker_options: WorkerOptions,

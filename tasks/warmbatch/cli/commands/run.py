@@ -42,7 +42,7 @@ def run(
     print_message(labelled("Output", output))
     if not result.is_complete:
         raise WarmbatchError(
-            "The token budget is spent. The output has the finished rows; a larger one resumes the job."
+            "The token budget is spent. The output has the finished rows; a larger budget resumes the job."
         )
     failed = sum(each.rows.failed for each in result.statistics)
     total = sum(each.rows.total for each in result.statistics)

@@ -56,7 +56,7 @@ def run(
     name: _ScheduleName,
     *,
     output: Annotated[
-        str | None, Option("Replaces the schedule's, for this run.", metavar="ADDRESS", flags=("-o", "--output"))
+        str | None, Option("Replaces the schedule's output, for this run.", metavar="ADDRESS", flags=("-o", "--output"))
     ] = None,
     fleet: FleetFlags,
 ) -> None:

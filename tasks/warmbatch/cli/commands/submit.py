@@ -51,7 +51,7 @@ def retry(
     stats: Stats = None,
     fleet: ClientFlags,
 ) -> None:
-    """Rerun a job's failed rows as a new job. It prints that job's id, whose results are the whole merged set."""
+    """Retry a job's failed rows as a new job. It prints that job's id, whose results are the whole merged set."""
     follow_up = _FollowUp(wait=wait, timeout=timeout, output=options.output, stats=stats, is_by_api=bool(fleet.url))
     backend = fleet.backend()
     parent = Job(backend, job)

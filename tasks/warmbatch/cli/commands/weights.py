@@ -12,7 +12,7 @@ _Model = Annotated[str, Option("The name that the workers serve.", metavar="NAME
 
 
 def publish(
-    folder: Annotated[str, Option("A checkpoint: a path or an s3:// address.", metavar="FOLDER", is_argument=True)],
+    folder: Annotated[str, Option("A checkpoint: a path or an s3:// address.", metavar="DIR", is_argument=True)],
     *,
     model: _Model,
     fleet: StoreFlags,

@@ -88,7 +88,9 @@ class StoreFlags:
 class FleetFlags(StoreFlags):
     """For a command that needs the store and Redis."""
 
-    broker: Annotated[str | None, Option("Redis: redis://, rediss:// or sentinel://.", metavar="URL")] = None
+    broker: Annotated[
+        str | None, Option("The address of Redis: redis://, rediss:// or sentinel://.", metavar="URL")
+    ] = None
 
     def connection(self) -> Connection:
         return Connection(self.store, self.broker)
@@ -108,7 +110,10 @@ class ClientFlags(FleetFlags):
 
     url: Annotated[
         str | None,
-        Option("The address of `warmbatch serve`, instead of those two. It needs WARMBATCH_API_KEY.", metavar="URL"),
+        Option(
+            "The address of `warmbatch serve`, instead of --store and --broker. It needs WARMBATCH_API_KEY.",
+            metavar="URL",
+        ),
     ] = None
 
     def __post_init__(self) -> None:

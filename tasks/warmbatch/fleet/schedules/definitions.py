@@ -59,7 +59,9 @@ def _append(store: Store, schedule: Schedule) -> None:
     log = definition_log(store, schedule.name)
     # The log is listed too, since a removal frees the numbers before its own.
     if log.next_number() > schedule.version or not log.try_append(schedule.version, schedule):
-        raise Refused(f"The schedule {schedule.name} has just been changed by another; look at it, and try again.")
+        raise Refused(
+            f"The schedule {schedule.name} has just been changed by another process; look at it, and try again."
+        )
 
 
 def _may_be_starting(store: Store, schedule: Schedule, now: float) -> bool:

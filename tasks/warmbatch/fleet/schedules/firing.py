@@ -62,7 +62,9 @@ def fire_now(store: Store, cache: StateCache, schedule: Schedule, output: str | 
         if any(overlap(address, each) for each in taken):
             raise Refused(f"Another run of {name} has the output {address}; give this one {option_name('output')}.")
     if not trigger_log(store, name).try_append(trigger.number, trigger):
-        raise Refused(f"The schedule {name} has just been fired by another; `warmbatch schedule list` shows that run.")
+        raise Refused(
+            f"The schedule {name} has just been fired by another process; `warmbatch schedule list` shows that run."
+        )
     return launch(store, cache, name, trigger)
 
 

@@ -27,12 +27,12 @@ class ScheduleOptions(Options):
     output: Annotated[
         Text | None,
         Option(
-            "Such as s3://bucket/{{ run.date }}/. The results stay in the store by default.",
+            "Each run's output, such as s3://bucket/{{ run.date }}/. By default it stays in the store.",
             metavar="ADDRESS",
             flags=("-o", "--output"),
         ),
     ] = None
-    overlap: Annotated[Overlap, Option("What a run does that is due while the last one is going.")] = "skip"
+    overlap: Annotated[Overlap, Option("What happens if a run is due before the last one has ended.")] = "skip"
     catch_up: Annotated[
         int, Field(ge=0, le=100), Option("Of the runs missed in an outage, make the last N.", metavar="N")
     ] = 1

@@ -12,7 +12,9 @@ def is_valid_name(text: str) -> bool:
 
 def _check_name(text: str) -> str:
     if not is_valid_name(text):
-        raise ValueError("should be up to 63 letters, digits, dots and dashes")
+        raise ValueError(
+            "should be up to 63 letters, digits, dots, underscores and dashes, and begin with a letter or digit"
+        )
     return text
 
 
