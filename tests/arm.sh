@@ -6,7 +6,8 @@ cd "$(dirname "$0")/.."
 home=$PWD/.venv/arm
 cpu=${1:-neoverse-n1}
 [ $# -gt 0 ] && shift
-[ $# -gt 0 ] || set -- tests/engines/test_kernels.py tests/engines/test_invariance.py -k "kernels or llama-wide or gpt2"
+[ $# -gt 0 ] || set -- tests/engines/test_kernels.py tests/engines/test_paged_attention.py tests/engines/test_invariance.py \
+    -k "kernels or paged or llama-wide or gpt2"
 
 # unpack ARCHITECTURE PACKAGE...: the packages and what they need, without installing them.
 unpack() {

@@ -16,7 +16,7 @@ from support.engines import generate, make_sequence
 from support.models.decoders import CONTEXT, tiny_model
 from warmbatch_worker.engines.planned.cpu.backend import CpuBackend
 from warmbatch_worker.engines.planned.cpu.kernels import processor
-from warmbatch_worker.engines.planned.cpu.kernels.precompile import Precision, signatures
+from warmbatch_worker.engines.planned.cpu.kernels.signatures import Precision, signatures
 
 ACTIVATE = """
 import numpy as np

@@ -18,8 +18,9 @@ def compiling_kernels(settings: WorkerSettings) -> Iterator[Callable[[], None]]:
     if not _is_likely_to_need_them(settings):
         yield lambda: None
         return
-    from warmbatch_worker.engines.planned.cpu.kernels.precompile import Compilers, Precision
+    from warmbatch_worker.engines.planned.cpu.kernels.precompile import Compilers
     from warmbatch_worker.engines.planned.cpu.kernels.processor import is_bfloat16
+    from warmbatch_worker.engines.planned.cpu.kernels.signatures import Precision
 
     compilers = Compilers()
     try:

@@ -4,7 +4,14 @@ import numpy as np
 
 from warmbatch_worker.engines.planned.backend import AttentionParams, CacheShape
 from warmbatch_worker.engines.planned.cpu.arithmetic import Arithmetic, Buffer, lazy_zeros, whole_vectors
-from warmbatch_worker.engines.planned.cpu.kernels.attention import Scoring, Scratch, attend, write_cache
+from warmbatch_worker.engines.planned.cpu.kernels.attention import (
+    SEGMENT_BLOCKS,
+    SEGMENT_SIZE,
+    Scoring,
+    Scratch,
+    attend,
+)
+from warmbatch_worker.engines.planned.cpu.kernels.kv_cache import write_cache
 from warmbatch_worker.engines.planned.cpu.kernels.matmul import TILE_ROWS, Array
 from warmbatch_worker.engines.planned.cpu.kernels.simd import LANES
 from warmbatch_worker.engines.planned.layout import StepLayout
@@ -54,16 +61,16 @@ class PagedAttention:
         fair_share = tokens * shape.kv_heads // (2 * threads)
         stride = max(1, min(_QUERIES_AT_ONCE // self._group, max(fair_share, TILE_ROWS // self._group)))
         queries = threads, stride * self._group
-        positions = layout.tables.shape[1] * BLOCK_SIZE + LANES  # Off a power of two, so rows spread over cache sets.
+        positions = SEGMENT_SIZE + LANES  # Off a power of two, so rows spread over cache sets.
         self._layouts = layout.by_group(step, self._groups.count, BLOCK_SIZE)
         self._result = self._out.take(tokens, whole_vectors(shape.heads * shape.head_size))
         self._scratch = Scratch(
             queries=self._queries.take(*queries, shape.head_size),
             scores=self._scores.take(*queries, positions),
             weights=self._weights.take(*queries, positions),
-            totals=self._totals.take(*queries),
+            totals=self._totals.take(*queries, 2),
             mixed=self._mixed.take(*queries, self._widths[1]),
-            work_items=self._work_items.take(threads, stride * layout.tables.shape[1], 5),
+            work_items=self._work_items.take(threads, stride * SEGMENT_BLOCKS, 5),
         )
 
     def __call__(self, layer: int, qkv: Array, attention_params: AttentionParams) -> Array:

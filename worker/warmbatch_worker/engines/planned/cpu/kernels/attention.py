@@ -1,18 +1,18 @@
-"""Paged attention kernels.
+"""The paged attention kernel.
 
-A block of keys is a matrix in panels, `[BLOCK_SIZE / LANES, size, LANES]`, and so is a block of values,
-`[width / LANES, BLOCK_SIZE, LANES]`, where `width` is the head size padded to whole vectors. Neighbouring queries that
-see the same block go through it in the same tiles, which batches a shared prefix at any depth of the prefix tree.
-Every sum runs by absolute position, so sharing changes no bit.
+Neighbouring queries that see the same block go through it in the same tiles, which batches a shared prefix at any depth
+of the prefix tree. They take their context a segment at a time, with a running softmax, so their scores stay in the
+processor's cache. Segments and sums go by absolute position, so sharing changes no bit.
 """
 
 from typing import NamedTuple
 
 import numpy as np
-from numba import int64, prange
+from numba import boolean, int64, prange
 
 from warmbatch_worker.engines.planned.cpu.kernels.elementwise import exp, rough_exp, sigmoid
 from warmbatch_worker.engines.planned.cpu.kernels.jit import helper, inline, kernel
+from warmbatch_worker.engines.planned.cpu.kernels.kv_cache import row_at
 from warmbatch_worker.engines.planned.cpu.kernels.matmul import Array, multiply_panel
 from warmbatch_worker.engines.planned.cpu.kernels.simd import (
     LANES,
@@ -32,6 +32,9 @@ from warmbatch_worker.engines.planned.cpu.kernels.simd import (
     where_less,
 )
 from warmbatch_worker.engines.planned.step import BLOCK_SIZE
+
+SEGMENT_BLOCKS = 8
+SEGMENT_SIZE = SEGMENT_BLOCKS * BLOCK_SIZE
 
 
 class TokenArrays(NamedTuple):
@@ -56,73 +59,11 @@ class Scratch(NamedTuple):
     """Working memory, `[threads, queries, ...]`. Queries and weights have the type of the matrix products' inputs."""
 
     queries: Array  # [..., size]
-    scores: Array  # [..., positions]
-    weights: Array  # [..., positions]
-    totals: Array
+    scores: Array  # [..., a segment's positions]
+    weights: Array  # [..., a segment's positions]
+    totals: Array  # [..., 2]: the sum of the weights so far, and the shift in their exponents.
     mixed: Array  # [..., width]
     work_items: Array  # [threads, items, 5]
-
-
-@inline
-def _cell(array: Array, first: int, second: int) -> Pointer:
-    return advance(start_of(array), (first * array.shape[1] + second) * array.shape[2])
-
-
-@inline
-def _place(column: int, depth: int, depths: int, step: int) -> int:
-    """Return the index of an element in a matrix of panels."""
-    within = depth & (step - 1)
-    return (column // LANES * depths + depth - within) * LANES + column % LANES * step + within
-
-
-@kernel
-def write_cache(qkv: Array, heads: int, slots: Array, copies: Array, keys: Array, values: Array, step: int) -> None:
-    """Write each token's key and value to its slot, and then make the block copies.
-
-    `keys` and `values` are `[blocks, kv_heads, elements]`, with `step` depths side by side.
-    """
-    kv_heads, size = keys.shape[1], keys.shape[2] // BLOCK_SIZE
-    for unit in prange(kv_heads * len(slots)):
-        head, token = divmod(int64(unit), len(slots))  # Numba's loop index is unsigned.
-        block, offset = divmod(slots[token], BLOCK_SIZE)
-        key = advance(start_of(qkv), token * qkv.shape[1] + (heads + head) * size)
-        _write_slot(
-            key, advance(key, kv_heads * size), _cell(keys, block, head), _cell(values, block, head), offset, size, step
-        )
-    for copy in range(len(copies)):
-        _copy_slots(keys, values, copies[copy, 0], copies[copy, 1], copies[copy, 2], step)
-
-
-@helper
-def _write_slot(
-    key: Pointer, value: Pointer, keys: Pointer, values: Pointer, offset: int, size: int, step: int
-) -> None:
-    for at in range(size):
-        store(keys, _place(offset, at, size, step), key[at])
-        store(values, _place(at, offset, BLOCK_SIZE, step), value[at])
-
-
-@helper
-def _copy_slots(keys: Array, values: Array, source: int, target: int, length: int, step: int) -> None:
-    size = keys.shape[2] // BLOCK_SIZE
-    for head in range(keys.shape[1]):
-        old, new = _cell(keys, source, head), _cell(keys, target, head)
-        for column in range(0, length, LANES):
-            for depth in range(0, size, step):
-                _copy(old, new, _place(column, depth, size, step), min(LANES, length - column) * step)
-        old, new = _cell(values, source, head), _cell(values, target, head)
-        paired = length - length % step
-        for column in range(0, size, LANES):
-            _copy(old, new, column * BLOCK_SIZE, paired * LANES)
-        if paired < length:  # Its partner is the new sequence's own token.
-            for column in range(size):
-                _copy(old, new, _place(column, paired, BLOCK_SIZE, step), 1)
-
-
-@inline
-def _copy(source: Pointer, target: Pointer, start: int, count: int) -> None:
-    for at in range(start, start + count):
-        target[at] = source[at]
 
 
 @kernel
@@ -184,11 +125,12 @@ def _attend_share(
         end = min(len(qkv), (part + 1) * stride)
         work = _Work(thread, head, group, part * stride, end, scoring.window, scoring.is_chunked)
         _gather_queries(work, qkv, scratch)
-        work_items = _list_work_items(work, tokens, scratch.work_items)
-        _score(work, work_items, keys, scratch)
-        _softmax(work, tokens, scoring.scale, scoring.softcap, sinks, scratch)
-        _mix(work, work_items, values, scratch)
-        _scatter_results(work, scratch, out)
+        for segment in range(*_segments_seen(work, tokens)):
+            work_items = _list_work_items(work, segment, tokens, scratch.work_items)
+            _score(work, work_items, keys, scratch)
+            _softmax(work, segment, tokens, scoring.scale, scoring.softcap, scratch)
+            _mix(work, work_items, values, scratch)
+        _scatter_results(work, sinks, scratch, out)
 
 
 class _Work(NamedTuple):
@@ -211,6 +153,15 @@ def _oldest_seen(position: int, work: _Work) -> int:
 
 
 @inline
+def _segments_seen(work: _Work, tokens: TokenArrays) -> tuple[int, int]:
+    oldest = newest = tokens.positions[work.begin]
+    for token in range(work.begin, work.end):
+        oldest = min(oldest, _oldest_seen(tokens.positions[token], work))
+        newest = max(newest, tokens.horizons[token])
+    return oldest // SEGMENT_SIZE, newest // SEGMENT_SIZE + 1
+
+
+@inline
 def _block_seen(work: _Work, tokens: TokenArrays, token: int, column: int) -> int:
     """Return the block that a token sees at that place in its table, or -1."""
     position = tokens.positions[token]
@@ -219,10 +170,10 @@ def _block_seen(work: _Work, tokens: TokenArrays, token: int, column: int) -> in
 
 
 @helper
-def _list_work_items(work: _Work, tokens: TokenArrays, work_items: Array) -> int:
-    """List each block with the neighbouring queries that see it, in order of position. Return how many there are."""
+def _list_work_items(work: _Work, segment: int, tokens: TokenArrays, work_items: Array) -> int:
+    """List a segment's blocks in order, each with the neighbouring queries that see it. Return how many there are."""
     count = 0
-    for column in range(tokens.tables.shape[1]):
+    for column in range(segment * SEGMENT_BLOCKS, min((segment + 1) * SEGMENT_BLOCKS, tokens.tables.shape[1])):
         end = work.begin
         while end < work.end:
             first, block, newest = end, _block_seen(work, tokens, end, column), 0
@@ -230,32 +181,37 @@ def _list_work_items(work: _Work, tokens: TokenArrays, work_items: Array) -> int
                 newest = max(newest, tokens.horizons[end])
                 end += 1
             if block >= 0:
-                work_item = _cell(work_items, work.thread, count)
-                work_item[0], work_item[1], work_item[2] = (
-                    block,
-                    (first - work.begin) * work.group,
-                    (end - first) * work.group,
-                )
-                work_item[3], work_item[4] = column * BLOCK_SIZE, min(BLOCK_SIZE, newest + 1 - column * BLOCK_SIZE)
+                work_item = row_at(work_items, work.thread, count)
+                work_item[0] = block
+                work_item[1] = (first - work.begin) * work.group
+                work_item[2] = (end - first) * work.group
+                work_item[3] = column % SEGMENT_BLOCKS * BLOCK_SIZE
+                work_item[4] = min(BLOCK_SIZE, newest + 1 - column * BLOCK_SIZE)
                 count += 1
     return count
 
 
 @inline
 def _work_item(work: _Work, scratch: Scratch, number: int) -> tuple[int, int, int, int, int]:
-    """Return a work item's block, first row, number of rows, first position, and number of slots."""
-    work_item = _cell(scratch.work_items, work.thread, number)
+    """Return a work item's block, first row, number of rows, offset in the segment, and number of slots."""
+    work_item = row_at(scratch.work_items, work.thread, number)
     return work_item[0], work_item[1], work_item[2], work_item[3], work_item[4]
 
 
 @helper
 def _gather_queries(work: _Work, qkv: Array, scratch: Scratch) -> None:
+    """Copy the queries side by side, and start their sums."""
     width = work.group * scratch.queries.shape[2]
     for token in range(work.begin, work.end):
         source = advance(start_of(qkv), token * qkv.shape[1] + work.kv_head * width)
-        target = _cell(scratch.queries, work.thread, (token - work.begin) * work.group)
+        target = row_at(scratch.queries, work.thread, (token - work.begin) * work.group)
         for at in range(width):
             store(target, at, source[at])
+    for row in range((work.end - work.begin) * work.group):
+        totals = row_at(scratch.totals, work.thread, row)
+        totals[0], totals[1] = 0.0, np.inf
+        for at in range(0, scratch.mixed.shape[2], LANES):
+            store(row_at(scratch.mixed, work.thread, row), at, splat(0.0))
 
 
 @helper
@@ -264,24 +220,26 @@ def _score(work: _Work, work_items: int, keys: Array, scratch: Scratch) -> None:
     for number in range(work_items):
         block, row, rows, start, slots = _work_item(work, scratch, number)
         following, _, _, _, following_slots = _work_item(work, scratch, min(number + 1, work_items - 1))
-        queries = _cell(scratch.queries, work.thread, row)
+        queries = row_at(scratch.queries, work.thread, row)
         for slot in range(0, slots, LANES):
-            panel = advance(_cell(keys, block, work.kv_head), slot * size)
-            upcoming = advance(_cell(keys, following, work.kv_head), slot * size)
-            scores = advance(_cell(scratch.scores, work.thread, row), start + slot)
+            panel = advance(row_at(keys, block, work.kv_head), slot * size)
+            upcoming = advance(row_at(keys, following, work.kv_head), slot * size)
+            scores = advance(row_at(scratch.scores, work.thread, row), start + slot)
             wanted = size if slot < following_slots else 0
-            multiply_panel(queries, size, rows, panel, size, scores, stride, False, upcoming, wanted)
+            multiply_panel(queries, size, rows, panel, size, scores, stride, boolean(False), upcoming, wanted)
 
 
 @helper
-def _softmax(work: _Work, tokens: TokenArrays, scale: float, softcap: float, sinks: Array, scratch: Scratch) -> None:
-    """Turn scores into unnormalized weights, which are zero for what a query does not see in its blocks."""
+def _softmax(work: _Work, segment: int, tokens: TokenArrays, scale: float, softcap: float, scratch: Scratch) -> None:
+    """Turn a segment's scores into unnormalized weights, which are zero for what a query does not see in its blocks."""
     for row in range((work.end - work.begin) * work.group):
         token = work.begin + row // work.group
-        newest = tokens.horizons[token]
-        oldest = _oldest_seen(tokens.positions[token], work)
+        newest = min(SEGMENT_SIZE - 1, tokens.horizons[token] - segment * SEGMENT_SIZE)
+        oldest = max(0, _oldest_seen(tokens.positions[token], work) - segment * SEGMENT_SIZE)
+        if newest < oldest:
+            continue
         start, stop = oldest - oldest % BLOCK_SIZE, newest - newest % BLOCK_SIZE + BLOCK_SIZE
-        scores, weights = _cell(scratch.scores, work.thread, row), _cell(scratch.weights, work.thread, row)
+        scores, weights = row_at(scratch.scores, work.thread, row), row_at(scratch.weights, work.thread, row)
         if softcap:
             for at in range(start, stop, LANES):
                 tanh = sigmoid(load(scores, at) * (2 * scale / softcap)) * 2.0 - 1.0
@@ -293,41 +251,55 @@ def _softmax(work: _Work, tokens: TokenArrays, scale: float, softcap: float, sin
         largest, total = splat(-np.inf), splat(0.0)
         for at in range(start, stop, LANES):
             largest = maximum(largest, load(scores, at))
-        shift = -max_of(largest) * scale
+        totals, mixed = row_at(scratch.totals, work.thread, row), row_at(scratch.mixed, work.thread, row)
+        _lower_shift(np.float32(-max_of(largest) * scale), totals, mixed, scratch.mixed.shape[2])
+        shift = totals[1]
         for at in range(start, stop, LANES):
             exponent = fma(load(scores, at), scale, shift)
             weight = rough_exp(exponent) if element_bytes(weights) == 2 else exp(exponent)
             store(weights, at, weight)
             total = total + weight
-        scratch.totals[work.thread, row] = sum_of(total)
-        if len(sinks):
-            scratch.totals[work.thread, row] += np.exp(sinks[work.kv_head * work.group + row % work.group] + shift)
+        totals[0] += sum_of(total)
+
+
+@inline
+def _lower_shift(shift: float, totals: Pointer, mixed: Pointer, width: int) -> None:
+    """If a segment has a query's highest score so far, scale down what the query has summed before."""
+    if shift >= totals[1]:
+        return
+    if totals[0]:
+        factor = exp(splat(shift - totals[1]))
+        totals[0] *= max_of(factor)
+        for at in range(0, width, LANES):
+            store(mixed, at, load(mixed, at) * factor)
+    totals[1] = shift
 
 
 @helper
 def _mix(work: _Work, work_items: int, values: Array, scratch: Scratch) -> None:
     width, stride = scratch.mixed.shape[2], scratch.weights.shape[2]
-    for at in range(0, (work.end - work.begin) * work.group * width, LANES):
-        store(_cell(scratch.mixed, work.thread, 0), at, splat(0.0))
     for number in range(work_items):
         block, row, rows, start, slots = _work_item(work, scratch, number)
         following, _, _, _, following_slots = _work_item(work, scratch, min(number + 1, work_items - 1))
-        weights = advance(_cell(scratch.weights, work.thread, row), start)
+        weights = advance(row_at(scratch.weights, work.thread, row), start)
         for lane in range(0, width, LANES):
-            panel = advance(_cell(values, block, work.kv_head), lane * BLOCK_SIZE)
-            upcoming = advance(_cell(values, following, work.kv_head), lane * BLOCK_SIZE)
-            mixed = advance(_cell(scratch.mixed, work.thread, row), lane)
-            multiply_panel(weights, stride, rows, panel, slots, mixed, width, True, upcoming, following_slots)
+            panel = advance(row_at(values, block, work.kv_head), lane * BLOCK_SIZE)
+            upcoming = advance(row_at(values, following, work.kv_head), lane * BLOCK_SIZE)
+            mixed = advance(row_at(scratch.mixed, work.thread, row), lane)
+            multiply_panel(weights, stride, rows, panel, slots, mixed, width, boolean(True), upcoming, following_slots)
 
 
 @helper
-def _scatter_results(work: _Work, scratch: Scratch, out: Array) -> None:
+def _scatter_results(work: _Work, sinks: Array, scratch: Scratch, out: Array) -> None:
     size = scratch.queries.shape[2]
     for row in range((work.end - work.begin) * work.group):
         token, member = divmod(row, work.group)
         target = advance(
             start_of(out), (work.begin + token) * out.shape[1] + (work.kv_head * work.group + member) * size
         )
-        mixed, scale = _cell(scratch.mixed, work.thread, row), np.float32(1) / scratch.totals[work.thread, row]
+        totals = row_at(scratch.totals, work.thread, row)
+        if len(sinks):
+            totals[0] += np.exp(sinks[work.kv_head * work.group + member] + totals[1])
+        mixed, scale = row_at(scratch.mixed, work.thread, row), np.float32(1) / totals[0]
         for at in range(size):
             store(target, at, mixed[at] * scale)

@@ -12,6 +12,8 @@ from typing import Any, TypeVar, cast
 import numba
 import xxhash
 from numba.core.caching import UserProvidedCacheLocator
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
 
 from warmbatch_worker.engines.planned.cpu.kernels import processor  # noqa: F401 (it sets Numba's target)
 from warmbatch_worker.engines.planned.step import BLOCK_SIZE
@@ -66,13 +68,31 @@ def kernel(function: Function) -> Function:
     return cast(Function, compiled)
 
 
+class _LinkOnlyLibrary(JITCodeLibrary):  # type: ignore[misc]
+    """Holds a helper's code as it was lowered. Numba would optimize and assemble it again at each level of calls."""
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+class _HelperCompiler(Compiler):  # type: ignore[misc]
+    def compile_extra(self, function: Callable[..., Any]) -> Any:
+        self.state.library = _LinkOnlyLibrary(self.state.targetctx.codegen(), function.__qualname__)
+        # The context is this compiler's own copy. Python never calls a helper, so any distinct built-in will do.
+        self.state.targetctx.get_executable = lambda *_: object().__sizeof__
+        return super().compile_extra(function)
+
+
 def helper(function: Function) -> Function:
     """Compile a function that only kernels call.
 
     It allocates nothing, so it skips the reference counts that threads share.
     """
     options = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return cast(Function, numba.njit(error_model="numpy", **options)(function))
+    return cast(Function, numba.njit(error_model="numpy", pipeline_class=_HelperCompiler, **options)(function))
 
 
 def inline(function: Function) -> Function:

@@ -30,7 +30,8 @@ Array = NDArray[Any]
 
 TILE_ROWS = 6
 _UNROLLED = 64 // LANES  # Steps to a pass. With narrow vectors, a step is too short to hide the loop's own work.
-_LINE_BYTES = 128  # Two cache lines, since the processor fetches the second by itself.
+# One request for every second cache line was enough where the AVX-512 tile was tuned. Zen 3 needs one for each.
+_LINE_BYTES = 128 if LANES == 64 else 64
 _SLAB_DEPTH = 768
 _LEAST_SLAB_TILES = 16  # With fewer, each slab's pass over the weights would wait for memory.
 _OWN_ROWS = 8 * TILE_ROWS  # With so many, a thread multiplies for longer than it takes to fetch all the weights.

@@ -4,6 +4,7 @@ Run as a program while an image is built, it does so for every common type of pr
 they never come from the store.
 """
 
+import gc
 import os
 import platform
 import subprocess
@@ -11,62 +12,19 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numba
-import numpy as np
 import xxhash
-from numba import boolean, float64, int64
 
-from warmbatch_worker.engines.planned.cpu.kernels import attention, elementwise, int8, matmul, sampling
-from warmbatch_worker.engines.planned.cpu.kernels.integer_simd import PRODUCT
 from warmbatch_worker.engines.planned.cpu.kernels.jit import CACHE_FOLDER, PREBUILT_FOLDER
-from warmbatch_worker.engines.planned.cpu.kernels.processor import HAS_BFLOAT16_PRODUCTS, TARGET, X86_TYPES
+from warmbatch_worker.engines.planned.cpu.kernels.processor import TARGET, X86_TYPES
+from warmbatch_worker.engines.planned.cpu.kernels.signatures import Precision, signatures
 
 _PARTS = 2  # Attention takes as long to compile as all the other kernels.
 
 
-class Precision(NamedTuple):
-    is_bfloat16: bool
-    is_int8: bool
-
-
-def signatures(precision: Precision) -> list[tuple[Any, tuple[Any, ...]]]:
-    """Return each kernel with the types of its arguments. Attention is the first."""
-
-    def array(dtype: Any, dimensions: int) -> Any:
-        return numba.types.Array(numba.from_dtype(np.dtype(dtype)), dimensions, "C")
-
-    storage = np.uint16 if precision.is_bfloat16 else np.float32
-    operand = storage if HAS_BFLOAT16_PRODUCTS else np.float32
-    vector, matrix, cube = (array(np.float32, dimensions) for dimensions in (1, 2, 3))
-    numbers, table = array(np.int64, 1), array(np.int64, 2)
-    inputs, cache = array(operand, 2), array(storage, 3)
-    scoring = numba.typeof(attention.Scoring(scale=1.0, softcap=0.0, window=0, is_chunked=False))
-    scratch = array(operand, 3), cube, array(operand, 3), matrix, cube, array(np.int64, 3)
-    tokens = numbers, numbers, numbers, table
-    panels = array(np.uint16 if operand == np.uint16 else np.uint32, 3)
-    kernels = [
-        (attention.attend, (matrix, cache, cache, *tokens, scoring, vector, int64, *scratch, inputs)),
-        (attention.write_cache, (matrix, int64, numbers, table, cache, cache, int64)),
-        (elementwise.rms_norm, (matrix, vector, int64, float64, inputs)),
-        (elementwise.rms_norm, (matrix, vector, int64, float64, matrix)),
-        (elementwise.rotate, (matrix, int64, matrix, float64, numbers, matrix, matrix)),
-        (elementwise.gate, (matrix, float64, float64, inputs)),
-        (matmul.multiply, (inputs, panels, matrix, boolean, int64, int64)),
-        (sampling.sample_tokens, (matrix, array(np.float64, 2), table, numbers)),
-    ]
-    if precision.is_int8:
-        rounded, words = array(PRODUCT.input_type, 2), array(np.int32, 2)
-        kernels += [
-            (int8.round_rows, (inputs, int64, int64, matrix, rounded, vector)),
-            (int8.round_rows, (matrix, int64, int64, matrix, rounded, vector)),
-            (int8.multiply_int8, (words, vector, array(np.int8, 3), matrix, cube, matrix, boolean, int64)),
-        ]
-    return kernels
-
-
 def compile_part(is_bfloat16: bool, is_int8: bool, part: int) -> None:
+    gc.disable()  # The process is short-lived, and collecting would take a fifth of its time.
     precision = Precision(is_bfloat16, is_int8)
     kernels = signatures(precision)
     for kernel, signature in kernels[1:] if part else kernels[:1]:
