@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import PurePath
 from types import ModuleType
 
-from warmbatch_worker.errors import Refused, WarmbatchError
+from warmbatch_worker.errors import Refused, WarmbatchError, install_extra
 from warmbatch_worker.options import option_name
 
 
@@ -80,4 +80,4 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError:
-        raise Refused(f"{purpose} needs {module}; install it with `pip install 'warmbatch[{extra}]'`.") from None
+        raise Refused(f"{purpose} needs {module}; {install_extra(extra)}") from None

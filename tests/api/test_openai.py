@@ -236,3 +236,8 @@ def test_an_outage_is_a_503_and_the_official_client_rides_it_out(fleet, serve, s
     assert [each.id for each in api.openai.batches.list()] == [batch.id]
     fleet.controller()
     assert api.once(batch, lambda now: now.status != "validating").status == "in_progress"
+
+
+def test_a_single_request_is_pointed_to_the_batches(api):
+    with pytest.raises(openai.NotFoundError, match="only batches"):
+        api.openai.chat.completions.create(model="any", messages=[])

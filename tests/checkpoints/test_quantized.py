@@ -254,5 +254,5 @@ class TestRefusals:
 
     def test_a_missing_library_names_the_extra(self, saved, monkeypatch):
         monkeypatch.setitem(sys.modules, "compressed_tensors", None)
-        with pytest.raises(Refused, match=r'needs compressed_tensors.*pip install "\.\[quantized\]"'):
+        with pytest.raises(Refused, match=r'needs compressed_tensors.*pip install "warmbatch\[quantized\]"'):
             worker_for(saved["fp8-tensor"])

@@ -119,9 +119,11 @@ def test_a_missing_extra_is_one_sentence_that_says_what_to_install(run, tmp_path
         (bridge / part.name).symlink_to(part)
     standin = {"PYTHONPATH": str(bridge)}
     done = subprocess.run(command, env=os.environ | standin, capture_output=True, text=True)
-    assert (done.returncode, done.stderr.splitlines()[-1].endswith('pip install ".[gaudi]"')) == (2, True), done.stderr
+    assert (done.returncode, done.stderr.splitlines()[-1].endswith('pip install "warmbatch[gaudi]"')) == (2, True), (
+        done.stderr
+    )
     monkeypatch.setitem(sys.modules, "neural_compressor", None)
-    assert run(ROWS, *FP8).err.endswith('pip install ".[fp8]"\n')
+    assert run(ROWS, *FP8).err.endswith('pip install "warmbatch[fp8]"\n')
 
 
 def test_the_real_model_in_fp8(tmp_path, output):

@@ -213,3 +213,29 @@ def test_an_offset_leaves_out_the_first_rows_of_a_batch_file_or_a_table(run, ask
     assert "no rows after the first 4" in run([completion()] * 4, "--offset", 4).err
     (table := tmp_path / "table.csv").write_text("text\na\nb\nc\n")
     assert [row["text"] for row in ask(table, "--prompt", "{{ text }}", "--max-tokens", 1, "--offset", 2).rows] == ["c"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        (["--quantization", "int8"], "a flag of vLLM; use --quantize."),
+        (["--enable-prefix-caching"], "always has prefix caching."),
+        (["--quantize", "awq"], "'--quantize': 'awq' is not one of"),
+        (["--max-model-len", "4k"], "give a whole number in digits"),
+        (["--enforce-eager"], "is for cuda"),
+        (["-o", "out.csv"], "If the input is a table, add --prompt"),
+    ],
+)
+def test_a_newcomers_flags_get_their_remedy(run, flags, said, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    outcome = run([line("a", chat("Hi"))], "--device", "cpu", *flags)
+    assert (outcome.status, said in outcome.err) == (2, True), outcome.err
+
+
+def test_a_message_that_nobody_reads_stops_nothing():
+    read_end, write_end = os.pipe()
+    os.close(read_end)
+    program = "from warmbatch.cli.output.terminal import print_message; print_message('a'); print('went on')"
+    done = subprocess.run([sys.executable, "-c", program], stdout=subprocess.PIPE, stderr=write_end)
+    os.close(write_end)
+    assert (done.returncode, done.stdout) == (0, b"went on\n")

@@ -14,7 +14,7 @@ from support.engine_records import store_choice
 from support.models.decoders import save_model
 from support.workers import with_own_code
 from warmbatch.comparison import calibration, trials, verification
-from warmbatch.local.worker import InProcessWorker
+from warmbatch.local.workers.worker import InProcessWorker
 from warmbatch.models.resolve import exit_on_lost_rank
 from warmbatch_worker.errors import WrongAnswers
 

@@ -13,8 +13,8 @@ import pytest
 
 from support.batches import bodies, completion, read_lines, write_batch
 from warmbatch.jobs.runner.isolation import count_attempts, read_attempts
-from warmbatch.local import worker_process
 from warmbatch.local.copies import worker
+from warmbatch.local.workers import worker_process
 from warmbatch.storage.addresses import store_at
 from warmbatch_worker.startup.copies import Devices
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from warmbatch.jobs.runner.parts import ShardPart
 from warmbatch.local.copies.reports import combined
 from warmbatch.local.copies.shares import ShardLeft, Shares
-from warmbatch.local.worker import WorkerReport
+from warmbatch.local.workers.worker import WorkerReport
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.profile import DeviceCounts, DeviceMemory, SelfCheck, WorkerProfile

@@ -72,7 +72,7 @@ def test_transformers_with_gptqmodel(saved, tmp_path, output, engine):
         ("hub", ["--tensor-parallel", 1, "--disk-offload"], "A 4-bit model and --disk-offload cannot"),
         ("hub", ["--inc-weights", "inc"], "A 4-bit model and --inc-weights cannot"),
         ("hub", ["--assistant-model", "original"], "A 4-bit model and --assistant-model cannot"),
-        ("hub", ["--load-format", "gptq"], 'pip install ".[gptq]"'),
+        ("hub", ["--load-format", "gptq"], 'pip install "warmbatch[gptq]"'),
         ("original", ["--load-format", "inc"], "is for GPTQ checkpoints"),
         ("original", ["--inc-weights", "hub"], "has no qconfig.json"),
     ],

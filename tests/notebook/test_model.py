@@ -46,7 +46,7 @@ def expected(model):
 
 
 def worker_processes():
-    return {child for child in psutil.Process().children() if "warmbatch.local.worker_main" in child.cmdline()}
+    return {child for child in psutil.Process().children() if "warmbatch.local.workers.worker_main" in child.cmdline()}
 
 
 def test_it_answers_as_the_command_does(model, ask, tmp_path):
@@ -186,6 +186,9 @@ def test_mistakes_are_refused_in_pythons_words(model, model_folder):
         "`priority`": lambda: model.run([{"text": "a"}], priority=1, **ASK),
         "did you mean 'text'": lambda: model.run([{"text": "a"}], prompt="{{ txet }}"),
         "give a path, dicts": lambda: model.run(5, **ASK),
+        "give a dict for each row": lambda: model.run(TEXTS, **ASK),
+        "`to_frame": lambda: model.run(pd.Series(TEXTS), **ASK),
+        "is a table.*add `prompt`": lambda: model.run(pd.DataFrame({"text": TEXTS}), max_tokens=3),
     }
     processes = worker_processes()
     for said, call in refusals.items():

@@ -94,7 +94,7 @@ def test_runs_that_are_caught_up_wait_for_each_other():
         ("r.yaml", ["--timezone", "Europe/Berlim"], "time zone"),
         ("r.yaml", ["--timezone", "../../etc/passwd"], "time zone"),
         ("r.yaml", ["-o", "s3://b/fixed/"], "run.date"),
-        ("r.yaml", ["-o", "s3://b/{{ run.date }}/", "--cron", "@hourly"], "run.stamp"),
+        ("r.yaml", ["-o", "s3://b/{{ run.date }}/", "--cron", "@hourly"], "more than once a day"),
         ("docs.csv", ["--prompt", "{{ doc }}", "--model", "m", "--reuse", "last", "--temperature", 1], "new seed"),
         ("r.yaml", ["--overlap", "allow"], "one at a time"),
         ("r.yaml", ["--max-tokens", "5"], "for a job"),

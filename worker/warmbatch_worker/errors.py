@@ -45,7 +45,12 @@ class BadRequest(WarmbatchError):
 def require(package: str, user: str, extra: str) -> None:
     """Refuse to go on without a package. `user` is what needs it, and `extra` is warmbatch's extra that has it."""
     if not importlib.util.find_spec(package):
-        raise Refused(f'{user} needs {package}; install warmbatch with its extra: pip install ".[{extra}]"')
+        raise Refused(f"{user} needs {package}; {install_extra(extra)}")
+
+
+def install_extra(extra: str) -> str:
+    """Return the remedy for a missing extra. pip keeps the warmbatch that is installed, wherever it came from."""
+    return f'install warmbatch\'s extra: pip install "warmbatch[{extra}]"'
 
 
 def not_finite() -> NotFinite:

@@ -73,7 +73,7 @@ def above_zero(value: float) -> None:
 
 def fraction(value: float) -> None:
     if not 0 <= value <= 1:
-        raise ValueError("give a fraction from 0 to 1, such as 0.01")
+        raise ValueError("give a fraction from 0 to 1, such as 0.9 for 90%")
 
 
 def finite(value: float) -> None:

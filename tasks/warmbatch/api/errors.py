@@ -52,6 +52,9 @@ def _as_api_error(error: BaseException) -> ApiError:
             return ApiError(400, str(error), code="refused")
         case RequestValidationError():
             return _invalid_request(error)
+        case HTTPException(status_code=404):
+            served = "This server takes only batches, at /v1/files and /v1/batches, so a base URL ends in /v1"
+            return ApiError(404, f"There is no such route. {served}; /openapi.json lists the routes.")
         case HTTPException():
             return ApiError(error.status_code, f"{error.detail}; /openapi.json lists the routes.")
         case ClientDisconnect():

@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import typer
 from typer.core import TyperCommand, TyperOption
 
+from warmbatch.cli.flags.vllm_flags import remedy_for
 from warmbatch.cli.output.terminal import print_message
 from warmbatch.storage.overwrites import NamedPath, check_overwrites, model_files
 from warmbatch_worker.errors import Refused
@@ -18,7 +20,11 @@ class Command(TyperCommand):
         for option, values in self._given_values(ctx, args).items():
             if len(set(values)) > 1 and not option.multiple:
                 _check_repeat(option)
-        return super().parse_args(ctx, args)
+        try:
+            return super().parse_args(ctx, args)
+        except typer.BadParameter as error:
+            error.message = _without_pydantics_words(error.message)
+            raise
 
     def _given_values(self, ctx: Any, args: list[str]) -> dict[Any, list[str]]:
         """Return every value that the command line gives each option, where the usual parser keeps only the last."""
@@ -27,7 +33,13 @@ class Command(TyperCommand):
         for option in options:
             if not option.is_flag:
                 parser.add_option(option, option.opts, dest=option.name, action="append", nargs=option.nargs)
-        values, _, _ = parser.parse_args(list(args))
+        try:
+            values, _, _ = parser.parse_args(list(args))
+        except Exception as error:  # Typer does not export the class of its error for an unknown flag.
+            flag = getattr(error, "option_name", "")
+            if remedy := remedy_for(flag, {own for option in options for own in option.opts}):
+                raise Refused(f"{flag} is a flag of vLLM; {remedy}.") from None
+            raise
         return {option: values[option.name] for option in options if isinstance(values.get(option.name or ""), list)}
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
@@ -59,6 +71,14 @@ class Command(TyperCommand):
         if self.name != "plan":  # Its -o only leads to the store.
             check_overwrites(writes, reads, ctx.params.get("store"))
         return super().invoke(ctx)
+
+
+def _without_pydantics_words(message: str) -> str:
+    if message.startswith("Input should be a valid integer"):
+        return "give a whole number in digits, such as 4096"
+    if message.startswith("Input should be a valid number"):
+        return "give a number in digits, such as 0.5"
+    return message.removeprefix("Value error, ")
 
 
 def _check_repeat(option: Any) -> None:

@@ -11,10 +11,11 @@ from collections.abc import Iterator
 from contextlib import closing
 
 from warmbatch.comparison.sample import Sample
-from warmbatch.local.subprocess_worker import SubprocessWorker
-from warmbatch.local.worker import Assignment
+from warmbatch.local.workers.subprocess_worker import SubprocessWorker
+from warmbatch.local.workers.worker import Assignment
 from warmbatch.models.engine_records import Trial, TrialFigures
 from warmbatch.storage.store.base import Store
+from warmbatch.wording import row_count
 from warmbatch_worker.errors import UnsuitableEngine, WarmbatchError, WrongAnswers
 from warmbatch_worker.startup.candidates import Candidate
 
@@ -65,7 +66,7 @@ def _representative(turns: list[Trial]) -> Trial:
 def _run_trial(sample: Sample, candidate: Candidate, device: str, cache: Store) -> Trial:
     if reason := candidate.why_unsuitable(sample.models, sample.settings, device):
         return Trial(candidate, "skipped", reason)
-    log.info(f"Trying {candidate} on {sample.rows:,} rows.")
+    log.info(f"Trying {candidate} on {row_count(sample.rows)}.")
     try:
         return Trial(candidate, "ran", figures=_measure(sample, candidate, cache))
     except UnsuitableEngine as refusal:  # A model of an unlisted type shows that only as its worker starts.

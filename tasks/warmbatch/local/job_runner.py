@@ -19,9 +19,9 @@ from warmbatch.jobs.stop_conditions import has_too_many_failures, tokens_left
 from warmbatch.local.copies.worker import Copies
 from warmbatch.local.executor import ShardUpdate
 from warmbatch.local.observer import Observer, RunningJob
-from warmbatch.local.subprocess_worker import SubprocessWorker
-from warmbatch.local.worker import Assignment, InProcessWorker, LocalWorker
-from warmbatch.local.worker_process import WorkerDied, check_deaths
+from warmbatch.local.workers.subprocess_worker import SubprocessWorker
+from warmbatch.local.workers.worker import Assignment, InProcessWorker, LocalWorker
+from warmbatch.local.workers.worker_process import WorkerDied, check_deaths
 from warmbatch.models.engine_selection import select_engine
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.checkpoints.source import Models

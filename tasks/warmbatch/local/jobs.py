@@ -24,7 +24,7 @@ from warmbatch.jobs.records import FORMAT, JobRecord, Manifest, RetryKind, Store
 from warmbatch.jobs.results.statistics_file import check_statistics_file, named_outputs, write_statistics
 from warmbatch.local.job_runner import LocalJob, LocalJobRunner
 from warmbatch.local.observer import SILENT, Observer
-from warmbatch.local.warm_model import WarmModel
+from warmbatch.local.workers.warm_model import WarmModel
 from warmbatch.models.resolve import check_worker_extra
 from warmbatch.models.worker_options import WorkerOptions
 from warmbatch.notes import collecting_notes, note
@@ -34,6 +34,7 @@ from warmbatch.storage.files.base import File
 from warmbatch.storage.overwrites import NamedPath, check_overwrites, model_files
 from warmbatch.storage.store.base import Store
 from warmbatch.storage.store.directory import DEFAULT_STORE
+from warmbatch.wording import row_count
 from warmbatch_worker.checkpoints.source import Models
 from warmbatch_worker.config.fingerprint import is_variant_for, pinned_settings, run_digest
 from warmbatch_worker.config.settings import WorkerSettings
@@ -302,10 +303,10 @@ def _run_all(
 def _headline(job: LocalJob, progress: JobProgress) -> str:
     record = job.record
     reused = job.manifest.reused.rows
-    kept = f" It keeps {reused:,} unchanged rows of earlier runs." if reused else ""
+    kept = f" It keeps {reused:,} unchanged {'row' if reused == 1 else 'rows'} of earlier runs." if reused else ""
     if progress.is_complete:
         return f"Job {record.id} has no rows left to run.{kept}"
-    rows = f"{job.manifest.rows:,} rows to retry" if record.retry else f"{job.manifest.rows:,} rows"
+    rows = f"{row_count(job.manifest.rows)} to retry" if record.retry else row_count(job.manifest.rows)
     done = f", {progress.counters.rows:,} of them already done" if progress.counters.rows > reused else ""
     return f"Job {record.id}: {rows} on {record.model}{done}.{kept}"
 

@@ -14,6 +14,7 @@ from warmbatch.recipes.state.records import Run
 from warmbatch.recipes.state.step_jobs import StepModel, models_of
 from warmbatch.storage import keys, records
 from warmbatch.storage.store.base import Store
+from warmbatch.wording import row_count
 from warmbatch_worker.checkpoints.source import Models
 from warmbatch_worker.config.fingerprint import run_digest
 from warmbatch_worker.config.settings import WorkerSettings
@@ -85,7 +86,7 @@ class RecipeWorkers:
         job = LocalJob(store=store, record=record, manifest=manifest, models=self._models[model])
         progress = job.read_progress()
         if not progress.is_complete:
-            log.info(f"{_title(record.options.labels['step'])}: {manifest.rows:,} rows on {model.name}.")
+            log.info(f"{_title(record.options.labels['step'])}: {row_count(manifest.rows)} on {model.name}.")
         self._runners[model].run(job, progress)
         job.finalize()
 

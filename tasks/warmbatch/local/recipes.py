@@ -27,6 +27,7 @@ from warmbatch.storage.addresses import store_at
 from warmbatch.storage.overwrites import check_overwrites
 from warmbatch.storage.store.base import Store
 from warmbatch.storage.store.directory import DEFAULT_STORE
+from warmbatch.wording import row_count
 from warmbatch_worker.options import as_keyword, default_spelling, option_name
 
 log = logging.getLogger(__name__)
@@ -108,5 +109,5 @@ def _headline(run: Run, status: RunStatus, context: RunContext, is_dated: bool) 
     if status.is_final:
         return f"Run {run.id} has been made already; another {option_name('seed')} makes a new one."
     date = f" and the date {context.date}" if is_dated else ""
-    begun = f", {status.accepted:,} rows accepted so far" if status.attempts else ""
+    begun = f", {row_count(status.accepted)} accepted so far" if status.attempts else ""
     return f"Run {run.id} of {run.name}, with the seed {context.seed}{date}{begun}."

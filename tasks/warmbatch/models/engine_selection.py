@@ -76,6 +76,8 @@ def _follow_pin(models: Models, settings: WorkerSettings, pin: ModelPin) -> Sele
     matching = (each for engine, each in possible_engines(models, settings).items() if engine.matches(pin))
     # If none matches, the start-up names the option that the pinned engine lacks.
     followed = next(matching, replace(settings, engine=pin.engine))
+    if pin.engine == "planned" and likely_device(settings) != "hpu":  # It is the default there.
+        return Selection(followed)
     return Selection(followed, f"Using the {pin.engine} engine, with which the job began.")
 
 

@@ -15,7 +15,7 @@ from warmbatch.jobs.create.given_rows import Rows
 from warmbatch.jobs.options import check_options
 from warmbatch.jobs.progress.statistics import Statistics
 from warmbatch.local.jobs import LocalJobOptions, run_job
-from warmbatch.local.warm_model import WarmModel, start_model
+from warmbatch.local.workers.warm_model import WarmModel, start_model
 from warmbatch.models.worker_options import WorkerOptions
 from warmbatch.notebook.observer import NotebookObserver
 from warmbatch.notebook.options import RunOptions, worker_options_of

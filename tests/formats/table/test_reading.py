@@ -212,7 +212,7 @@ def test_a_row_over_the_limit_is_refused_before_it_is_read_whole(monkeypatch):
         ("\n", "t.csv", "is empty"),
         ('{"first_name": {"0": "a"}, "note": {"0": "b"}}', "t.json", "a table by columns"),
         ("first_name,note\nこ、,a\n".encode("shift_jis"), "t.csv", "Line 2 .* --encoding"),
-        ('first_name\tnote\na\t"Open\nb\tc\nd\t15"\n', "t.tsv", "1 rows if . quotes a cell, and 3"),
+        ('first_name\tnote\na\t"Open\nb\tc\nd\t15"\n', "t.tsv", "1 row if . quotes a cell, and 3"),
         ('first_name\tnote\na\t"two\nlines"\nb\t"Hi" she said\n', "t.tsv", "line 4 of .* is not valid"),
         (b"PK\x03\x04....", "t.xlsx", "Excel"),
         ('{\n"rows": []}', "t.json", "one JSON object"),

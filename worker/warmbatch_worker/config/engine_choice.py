@@ -153,7 +153,8 @@ def check_options(
     if lacking := _first_lacking_option(engine, device, settings, models):
         name, support = lacking
         able = [each for each in support.engines(device) if each != "encoder"]
-        owner = f"the {' or '.join(able)} engine" if able else "another device"
+        devices = [each for each in DEVICES if support.engines(each)]
+        owner = f"the {' or '.join(able)} engine" if able else " or ".join(devices)
         raise Refused(f"On {device}, {spelled(name)} is for {owner}; leave it out.")
 
 

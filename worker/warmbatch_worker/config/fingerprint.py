@@ -103,6 +103,11 @@ def quantize_of(variant: str) -> str | None:
     return "int8" if "int8" in variant.split(", ") else None
 
 
+def precision_of(dtype: str, variant: str) -> str:
+    """Return a worker's dtype for people to read, with any --quantize: bfloat16+int8."""
+    return "+".join(filter(None, [dtype, quantize_of(variant)]))
+
+
 def without_calibration(variant: str) -> str:
     """Return a variant that does not tell one FP8 calibration from another, or whether it covers the KV cache."""
     return _FP8_PART.sub("fp8", variant).removesuffix(f", {_CALIBRATED_CACHE}")

@@ -17,6 +17,8 @@ from warmbatch.jobs.options import FormulaGuard
 from warmbatch.jobs.progress.status import State
 from warmbatch.jobs.usage import UsageLine
 from warmbatch.storage.keys import DEFAULT_TEAM
+from warmbatch.wording import row_count
+from warmbatch_worker.config.fingerprint import precision_of
 from warmbatch_worker.options import Option, positive
 
 _INCIDENTS_SHOWN = 5
@@ -61,7 +63,7 @@ def results(
             rows += 1
         sys.stdout.flush()
     if rows >= total:
-        print_message(f"Wrote {rows:,} rows.")
+        print_message(f"Wrote {row_count(rows)}.")
     else:
         print_message(f"Wrote the {rows:,} rows that are finished, of {total:,}.")
 
@@ -154,7 +156,7 @@ def _worker_row(worker: WorkerInfo) -> dict[str, str]:
         "STATE": f"{worker.state} ({worker.phase})" if worker.phase else worker.state,
         "MODEL": worker.model,
         "VERSION": (worker.weights or worker.model_version)[:10],
-        "DTYPE": worker.dtype,
+        "DTYPE": precision_of(worker.dtype, worker.variant),
         "DEVICE": worker.device,
         "SHARDS": str(worker.shards),
         "ROWS": f"{worker.rows:,}",
@@ -164,7 +166,7 @@ def _worker_row(worker: WorkerInfo) -> dict[str, str]:
 
 def _status_lines(job: Status) -> Iterator[tuple[str, str]]:
     shards = job.shards
-    workers = [f"{each.worker} ({each.rows:,} rows)" for each in job.workers[:_WORKERS_SHOWN]]
+    workers = [f"{each.worker} ({row_count(each.rows)})" for each in job.workers[:_WORKERS_SHOWN]]
     if len(job.workers) > _WORKERS_SHOWN:
         workers.append(f"{len(job.workers) - _WORKERS_SHOWN:,} more")
     lines = {

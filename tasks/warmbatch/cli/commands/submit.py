@@ -19,6 +19,7 @@ from warmbatch.jobs.formats.registry import format_for_options, format_in_statis
 from warmbatch.jobs.results.statistics_file import check_statistics_file, write_statistics
 from warmbatch.notes import collecting_notes, note
 from warmbatch.storage.addresses import is_remote
+from warmbatch.wording import row_count
 
 
 @collecting_notes()
@@ -142,7 +143,7 @@ class _FollowUp:
 def _rows_to_run(status: Status) -> str:
     if status.state == "validating":
         return "its rows, once they are checked,"
-    rows = f"{status.rows.total - status.rows.reused:,} rows"
+    rows = row_count(status.rows.total - status.rows.reused)
     if status.retry_of:
         return f"{rows} to retry"
     if status.rows.reused:

@@ -8,6 +8,7 @@ from warmbatch.cli.output.terminal import print_result
 from warmbatch.formats.row import RowTerms
 from warmbatch.jobs.dry_run.time_estimate import TimeEstimate
 from warmbatch.local.plan import JobPlan
+from warmbatch.wording import row_count
 
 _SHOWN_CHARACTERS = 600
 
@@ -24,7 +25,7 @@ def _lines(plan: JobPlan, terms: RowTerms, store: str) -> Iterator[tuple[str, st
     truncated = f", and {rows.truncated:,} will be shortened to fit" if rows.truncated else ""
     yield "Rows", f"{rows.total:,}, of which {rows.failed:,} will fail{truncated}"
     if rows.reused:
-        yield "Reused", f"{rows.reused:,} rows of earlier runs, which the figures below leave out"
+        yield "Reused", f"{row_count(rows.reused)} of earlier runs, which the figures below leave out"
     yield from failure_lines("Will fail", plan.failures, rows.failed, terms)
     sharing = f"sharing saves {plan.prefix_saving:.1%}, so {tokens.prompt_computed:,} are computed"
     yield "Prompts", f"{tokens.prompt:,} tokens; {sharing}"

@@ -9,6 +9,7 @@ import msgspec
 from warmbatch.cli.output.report import labelled
 from warmbatch.cli.output.terminal import print_message, print_result
 from warmbatch.recipes.state.status import RunStatus
+from warmbatch.wording import row_count
 
 if TYPE_CHECKING:
     from warmbatch.recipes.state.batches import Cells, RowBatch
@@ -30,7 +31,7 @@ def run_lines(status: RunStatus) -> Iterator[str]:
     yield labelled("Tokens", f"{status.tokens:,}")
     for step in status.steps:
         why = f", {step.rejected:,} rejected; the first: {step.reason}" if step.rejected else ""
-        yield labelled(step.name, f"{step.rows:,} rows{why}")
+        yield labelled(step.name, f"{row_count(step.rows)}{why}")
     for text in status.notes:
         yield labelled("Note", text)
     if status.dataset:
@@ -57,7 +58,7 @@ class Preview:
         before: Cells = {}
         for step in status.steps:
             print_result("")
-            print_result(f"{step.name}: {step.rows:,} rows, {step.rejected:,} rejected")
+            print_result(f"{step.name}: {row_count(step.rows)}, {step.rejected:,} rejected")
             batches = self._batches[step.name]
             rows = [row for batch in batches for row in batch.rows][:_PREVIEW_ROWS]
             for row in rows:

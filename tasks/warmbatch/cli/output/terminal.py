@@ -1,5 +1,6 @@
 """Messages on standard error, and results on standard output."""
 
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -9,7 +10,15 @@ from rich.console import Console
 
 from warmbatch.storage import records
 
-console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+class _MessageConsole(Console):
+    def on_broken_pipe(self) -> None:
+        """Drop all further messages. Rich would end the program, but a job needs no reader of its log."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
+console = _MessageConsole(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 

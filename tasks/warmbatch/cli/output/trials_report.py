@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from warmbatch.cli.output.terminal import print_result, print_table, printable
 from warmbatch.comparison.verification import Verification
 from warmbatch.models.engine_records import Trial
+from warmbatch.wording import row_count
 
 _GIB = 2**30
 _HEADINGS = (
@@ -40,7 +41,7 @@ def as_markdown(found: Verification) -> str:
         f"Started  {found.started_at}",
         f"Model    {found.model}",
         f"Flags    {found.flags or 'none'}",
-        f"Sample   {found.sample}, {found.rows:,} rows",
+        f"Sample   {found.sample}, {row_count(found.rows)}",
     ]
     table = [_HEADINGS, ["---"] * len(_HEADINGS), *map(_cells, found.trials)]
     sections = [

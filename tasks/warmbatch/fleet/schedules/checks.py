@@ -108,7 +108,7 @@ def _check_recipe(schedule: Schedule, file: RecipeFile, context: RunContext, *, 
         fix = f"let {option_name('overlap')} be skip or wait"
         raise BadOption(f"A recipe's runs go one at a time, so that each knows the last; {fix}.", "overlap")
     if reuses_output:
-        raise Refused("Each run needs a folder of its own; put {{ run.date }} or {{ run.stamp }} in the output.")
+        raise Refused(f"Each run needs a folder of its own; {_unique_output_remedy(schedule)}.")
     check_without_tables(file, context)
 
 
@@ -128,6 +128,12 @@ def _check_job(schedule: Schedule, context: RunContext, *, reuses_output: bool) 
             )
     if reuses_output and needs_own_output(schedule):
         raise Refused(
-            "Each run takes other rows, and would overwrite the last one's; put {{ run.date }} or {{ run.stamp }} "
-            "in the output."
+            f"Each run takes other rows, and would overwrite the last one's; {_unique_output_remedy(schedule)}."
         )
+
+
+def _unique_output_remedy(schedule: Schedule) -> str:
+    dates = [run.date for run in _coming_runs(schedule)]
+    if len(set(dates)) < len(dates):
+        return "put {{ run.stamp }} in the output, since the schedule runs more than once a day"
+    return "put {{ run.date }} or {{ run.stamp }} in the output"

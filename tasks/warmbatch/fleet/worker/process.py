@@ -33,6 +33,7 @@ from warmbatch.jobs.chunks import WorkerIdentity
 from warmbatch.jobs.records import FORMAT
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.checkpoints.source import Models
+from warmbatch_worker.config.fingerprint import precision_of
 from warmbatch_worker.config.settings import WorkerSettings
 from warmbatch_worker.errors import Refused, WarmbatchError
 from warmbatch_worker.profile import WorkerProfile
@@ -176,7 +177,8 @@ class WorkerProcess:
         with suppress(RedisError):
             self._post_info(state="ready", phase="", device=profile.device, engines=self._switcher.engines, **served)
         seconds = round(sum(profile.startup.values()), 1)
-        message = f"Ready after {seconds} s: {self._info.model} on {profile.device}, {profile.dtype}."
+        precision = precision_of(profile.dtype, profile.variant)
+        message = f"Ready after {seconds} s: {self._info.model} on {profile.device}, {precision}."
         log_event("worker_ready", message, worker=self._info.name, startup=profile.startup, **served)
 
     @property

@@ -39,7 +39,10 @@ class RowsFile(LocalFile):
             raise Refused("The input is one dict; give a list with a dict for each row.")
         if not isinstance(rows, Frame | Iterable):
             raise Refused(f"The input is of the type {type(rows).__name__}; {_REMEDY}.")
+        if type(rows).__name__ == "Series":  # Those of pandas and Polars have a frame's interface.
+            raise Refused("The input is one column; give a data frame, which its `to_frame()` makes.")
         self._rows = rows
+        self.is_table = is_dataset(rows) or isinstance(rows, Frame)
 
     def __str__(self) -> str:
         return "`rows`"
@@ -88,6 +91,9 @@ def _write_frame(frame: Frame, file: IO[bytes]) -> None:
 
 def _write_dicts(rows: Iterable[Any], file: IO[bytes]) -> None:
     for number, row in enumerate(rows, 1):
+        if isinstance(row, str):
+            remedy = """give a dict for each row, such as {"text": ...}, and `prompt="{{ text }}"`"""
+            raise Refused(f"Row {number} is of the type str; {remedy}.")
         if not isinstance(row, Mapping):
             raise Refused(f"Row {number} is of the type {type(row).__name__}; {_REMEDY}.")
         try:

@@ -15,6 +15,7 @@ from warmbatch.formats.openai.endpoints.registry import endpoint_of_row
 from warmbatch.formats.openai.reader import Expectations
 from warmbatch.formats.row import Row, RowTerms
 from warmbatch.formats.text_files import LineFile, open_lines
+from warmbatch.jobs.create.given_rows import RowsFile
 from warmbatch.jobs.formats.base import Input, InputFiles, InputSource, JobFormat
 from warmbatch.jobs.options import InputOptions
 from warmbatch.jobs.progress.summary import ResultSummary
@@ -67,6 +68,9 @@ class BatchFormat(JobFormat):
         if isinstance(source, str) and not is_remote(source) and names_folder(source):
             remedy = f"{option_name('prompt')} or {option_name('embed')}"
             raise Refused(f"The input {source} is a folder, which only a table can be; add {remedy}.")
+        if isinstance(source, RowsFile) and source.is_table:
+            remedy = f"{option_name('prompt')} or {option_name('embed')}"
+            raise Refused(f"The input is a table, and not a list of Batch requests; add {remedy}.")
         return super().input_files(source)
 
     @contextmanager
@@ -100,7 +104,8 @@ class BatchFormat(JobFormat):
     def _check_output_name(self, output: JobOutput) -> None:
         if output.suffix in _MISLEADING_SUFFIXES and not output.is_gzipped:
             raise Refused(
-                f"A Batch file's results are JSON lines, not {output.suffix}; end the output in .jsonl or .jsonl.gz."
+                f"A Batch file's results are JSON lines, not {output.suffix}; end the output in .jsonl or .jsonl.gz. "
+                f"If the input is a table, add {option_name('prompt')} or {option_name('embed')}."
             )
 
     def export(

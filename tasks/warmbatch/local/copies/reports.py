@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import replace
 from statistics import fmean
 
-from warmbatch.local.worker import WorkerReport
+from warmbatch.local.workers.worker import WorkerReport
 from warmbatch_worker.profile import DeviceCounts
 
 

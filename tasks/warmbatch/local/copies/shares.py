@@ -14,7 +14,7 @@ from typing import NamedTuple
 from warmbatch.jobs.progress.reports import begun_shards
 from warmbatch.jobs.runner.isolation import ISOLATE_AFTER_ATTEMPTS, count_attempts, read_attempts
 from warmbatch.jobs.runner.parts import ShardPart
-from warmbatch.local.worker import Assignment
+from warmbatch.local.workers.worker import Assignment
 from warmbatch.storage.store.base import Store
 
 

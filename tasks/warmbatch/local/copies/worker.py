@@ -11,8 +11,8 @@ from typing import NoReturn
 from warmbatch.local.copies.reports import combined
 from warmbatch.local.copies.shares import Shares, shards_left
 from warmbatch.local.executor import WORKER_NAME, OnUpdate, ShardUpdate
-from warmbatch.local.worker import Assignment, WorkerReport
-from warmbatch.local.worker_process import WorkerDied, WorkerProcess, check_deaths
+from warmbatch.local.workers.worker import Assignment, WorkerReport
+from warmbatch.local.workers.worker_process import WorkerDied, WorkerProcess, check_deaths
 from warmbatch.models.child_process import call_in_child
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.checkpoints.source import Models

@@ -13,6 +13,7 @@ from warmbatch.recipes.state.status import RunStatus
 from warmbatch.recipes.steps.model.classify import Classify
 from warmbatch.recipes.steps.model.judge import Judge
 from warmbatch.recipes.steps.model.rerank import Rerank
+from warmbatch.wording import row_count
 
 _SAMPLE_CHARACTERS = 600
 _SAMPLE_ITEMS = 8
@@ -25,8 +26,8 @@ def dataset_card(
     parts = [
         f"---\n{yaml.safe_dump(_header(run, split_rows, rejected_rows, file_type), sort_keys=False)}---",
         f"# {run.name}",
-        f"{status.accepted:,} rows: {sizes}. Made by warmbatch on {status.date} with the seed {status.seed}, as run "
-        f"`{run.id}`, from {status.attempts:,} attempts and {status.tokens:,} tokens.",
+        f"{row_count(status.accepted)}: {sizes}. Made by warmbatch on {status.date} with the seed {status.seed}, "
+        f"as run `{run.id}`, from {status.attempts:,} attempts and {status.tokens:,} tokens.",
     ]
     if status.error:
         parts += ["**This run is short of its rows.**", _block(status.error, "text")]

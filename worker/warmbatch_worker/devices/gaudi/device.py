@@ -35,7 +35,7 @@ from warmbatch_worker.engines.padded.slots.model import SlotModel
 from warmbatch_worker.engines.planned.backend import DeviceBackend
 from warmbatch_worker.engines.planned.static.backend import GraphSupport
 from warmbatch_worker.engines.sampler import Sampler
-from warmbatch_worker.errors import Refused, first_line
+from warmbatch_worker.errors import Refused, first_line, install_extra
 from warmbatch_worker.options import option_name, option_set_to
 from warmbatch_worker.profile import DeviceMemory
 from warmbatch_worker.scratch import fresh_folder
@@ -44,7 +44,7 @@ from warmbatch_worker.startup_cache import StartupCache
 log = logging.getLogger(__name__)
 
 _SEED = 27  # Rows have streams of their own; this one is for whatever else draws.
-_EXTRA = 'install warmbatch with its extra: pip install ".[gaudi]"'
+
 _MAX_GRAPHS = 4096  # Past its limit, which is 8 by default, dynamo silently stops compiling.
 
 
@@ -117,12 +117,14 @@ class Hpu(Device):
         if not (importlib.util.find_spec("optimum") and importlib.util.find_spec("optimum.habana")):
             raise Refused(
                 "On Gaudi the padded engine needs optimum-habana; "
-                f"use {option_set_to('engine', 'planned')}, or {_EXTRA}"
+                f"use {option_set_to('engine', 'planned')}, or {install_extra('gaudi')}"
             )
         # It replaces parts of one release of transformers with copies of its own.
         for package, wanted in (("optimum-habana", "1.21."), ("transformers", "4.55.")):
             if not version(package).startswith(wanted):
-                raise Refused(f"Gaudi needs {package} {wanted}x, and this is {version(package)}; {_EXTRA}")
+                raise Refused(
+                    f"Gaudi needs {package} {wanted}x, and this is {version(package)}; {install_extra('gaudi')}"
+                )
 
     def prepare_libraries(self, resolved: ResolvedConfig) -> None:
         if resolved.engine == "padded":

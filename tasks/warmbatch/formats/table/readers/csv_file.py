@@ -12,6 +12,7 @@ from warmbatch.formats.table.readers.csv_records import CsvRecord, backslash_rem
 from warmbatch.formats.table.record_batches import CELL_BYTES, RecordBatch, check_width, is_full
 from warmbatch.formats.text_files import LineFile
 from warmbatch.notes import note
+from warmbatch.wording import row_count
 from warmbatch_worker.errors import Refused
 from warmbatch_worker.options import as_flag, spelling
 
@@ -63,16 +64,12 @@ def _rows(records: Iterator[CsvRecord], width: int, limit: int, file: str) -> It
             if taken == limit:
                 break
     if blank:
-        note(f"Skipped {_count(blank)} of {file} in which every cell is empty.")
+        note(f"Skipped {row_count(blank)} of {file} in which every cell is empty.")
     if short:
         note(
-            f"{file} has {_count(short)} with fewer cells than its header, first on line {first_short_line}; the "
+            f"{file} has {row_count(short)} with fewer cells than its header, first on line {first_short_line}; the "
             "missing cells are null."
         )
-
-
-def _count(rows: int) -> str:
-    return "1 row" if rows == 1 else f"{rows:,} rows"
 
 
 def _record_batches(names: list[str], records: Iterator[CsvRecord], file: str) -> Iterator[RecordBatch]:

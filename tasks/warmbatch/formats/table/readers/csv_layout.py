@@ -9,6 +9,7 @@ from typing import NamedTuple
 from warmbatch.formats.table.columns import plain_name
 from warmbatch.formats.table.readers.csv_records import CsvRecord, Dialect, InvalidCsv, backslash_remedy, filled_records
 from warmbatch.formats.text_files import LineFile
+from warmbatch.wording import row_count
 from warmbatch_worker.errors import Refused
 
 _DELIMITERS = ",;\t|"
@@ -150,7 +151,8 @@ def _is_unquoted(file: LineFile, layout: CsvLayout, width: int) -> bool:
     plain = row_widths(layout.dialect._replace(has_quoting=False))
     if quoted and len(plain) == 1 and width > 1 and quoted.total() != plain.total():
         raise Refused(
-            f'{file.name} has {quoted.total() - 1:,} rows if " quotes a cell, and {plain.total() - 1:,} if it is text; '
+            f'{file.name} has {row_count(quoted.total() - 1)} if " quotes a cell, and {plain.total() - 1:,} '
+            "if it is text; "
             "save it as CSV, JSONL or Parquet."
         )
     if not quoted and row_widths(layout.dialect._replace(backslash_escapes=True)):

@@ -12,8 +12,8 @@ from multiprocessing.connection import Connection
 from typing import NoReturn
 
 from warmbatch.jobs.runner.parts import ShardPart
-from warmbatch.local.worker import InProcessWorker
-from warmbatch.local.worker_process import STOP_SIGNAL, WorkerDied
+from warmbatch.local.workers.worker import InProcessWorker
+from warmbatch.local.workers.worker_process import STOP_SIGNAL, WorkerDied
 from warmbatch.storage.addresses import store_at
 from warmbatch_worker.errors import Refused, UnsuitableEngine, WarmbatchError, WrongAnswers, first_line
 from warmbatch_worker.options import as_flag, as_keyword, spelling

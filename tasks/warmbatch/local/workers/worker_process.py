@@ -48,7 +48,14 @@ class WorkerProcess:
         with theirs:
             # In a session of its own, so that a Ctrl-C reaches only the parent.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "warmbatch.local.worker_main", str(theirs.fileno()), current_style()],
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    "warmbatch.local.workers.worker_main",
+                    str(theirs.fileno()),
+                    current_style(),
+                ],
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
                 env={**os.environ, **variables},

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from warmbatch.local.executor import WORKER_NAME, OnUpdate
-from warmbatch.local.worker import Assignment, WorkerReport
-from warmbatch.local.worker_process import WorkerProcess
+from warmbatch.local.workers.worker import Assignment, WorkerReport
+from warmbatch.local.workers.worker_process import WorkerProcess
 from warmbatch.storage.store.base import Store
 from warmbatch_worker.checkpoints.source import Models
 from warmbatch_worker.config.settings import WorkerSettings

@@ -4,8 +4,8 @@ import logging
 from dataclasses import dataclass
 
 from warmbatch.local.copies.worker import Copies
-from warmbatch.local.subprocess_worker import SubprocessWorker
-from warmbatch.local.worker import LocalWorker
+from warmbatch.local.workers.subprocess_worker import SubprocessWorker
+from warmbatch.local.workers.worker import LocalWorker
 from warmbatch.models.engine_selection import select_engine
 from warmbatch.models.resolve import check_worker_extra
 from warmbatch.models.worker_options import WorkerOptions

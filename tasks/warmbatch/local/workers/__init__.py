@@ -1,0 +1,1 @@
+"""The warm workers of local jobs, in this process or in child processes."""
