@@ -15,7 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import workloads
+from common import workloads
 from gpu_timing.records import Card, Plan, Work
 from gpu_timing.report import Report
 from gpu_timing.stages import ROOT, SOURCES, Stage, run_stage

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy
 
-import workloads
+from common import workloads
 
 
 class RowLengths(NamedTuple):

@@ -3,7 +3,7 @@
 import random
 from statistics import mean, median
 
-import workloads
+from common import workloads
 from counting.workload_lengths import drawn_lengths
 from gpu_timing.vocabulary import TEMPLATE_TOKENS
 

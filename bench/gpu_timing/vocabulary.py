@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-import workloads
+from common import workloads
 
 BEGIN, END, USER, ASSISTANT = SPECIAL = "<|begin|>", "<|end|>", "<|user|>", "<|assistant|>"
 TEMPLATE_TOKENS = 4

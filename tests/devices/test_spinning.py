@@ -1,4 +1,4 @@
-"""The parts by which OpenMP's threads stop spinning on a busy machine. bench/busy.py shows the effect."""
+"""The parts by which OpenMP's threads stop spinning on a busy machine. `python bench busy` shows the effect."""
 
 import os
 import subprocess

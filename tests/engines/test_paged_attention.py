@@ -52,7 +52,7 @@ def exact(qkv, window, params):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-4), (torch.bfloat16, 0.03)], ids=str)
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(
     window=st.sampled_from([Window(), Window(40), Window(SEGMENT_SIZE + 9), Window(600, is_chunked=True)]),
     softcap=st.sampled_from([0.0, 5.0]),

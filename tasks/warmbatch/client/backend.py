@@ -9,7 +9,7 @@ from warmbatch.fleet.connection import Connection
 from warmbatch.fleet.options import RetryOptions, SubmitOptions, UsageOptions
 from warmbatch.fleet.redis.registry import WorkerInfo
 from warmbatch.fleet.redis.state_cache import StateCache
-from warmbatch.jobs.create.given_rows import Rows
+from warmbatch.jobs.formats.given_rows import Rows
 from warmbatch.jobs.progress.status import Status
 from warmbatch.jobs.results.objects import Result
 from warmbatch.jobs.usage import UsageLine

@@ -14,7 +14,7 @@ from warmbatch.errors import Reject, UnknownJob, WaitTimeout
 from warmbatch.fleet.options import RetryOptions, SubmitOptions, UsageOptions
 from warmbatch.fleet.polling import wait_for_end
 from warmbatch.fleet.redis.registry import WorkerInfo
-from warmbatch.jobs.create.given_rows import Rows
+from warmbatch.jobs.formats.given_rows import Rows
 from warmbatch.jobs.formats.registry import format_in_statistics
 from warmbatch.jobs.options import check_options
 from warmbatch.jobs.progress.status import Status

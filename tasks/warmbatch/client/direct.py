@@ -12,8 +12,8 @@ from warmbatch.fleet.options import RetryOptions, SubmitOptions, UsageOptions
 from warmbatch.fleet.redis.registry import WorkerInfo, read_workers
 from warmbatch.fleet.redis.state_cache import StateCache
 from warmbatch.fleet.status import read_status
-from warmbatch.jobs.create.given_rows import Rows
 from warmbatch.jobs.create.idempotency import find_job_by_key
+from warmbatch.jobs.formats.given_rows import Rows
 from warmbatch.jobs.formats.registry import format_of_job
 from warmbatch.jobs.progress.status import Status
 from warmbatch.jobs.records import JobRecord, Manifest, find_job, read_job

@@ -14,7 +14,7 @@ from warmbatch.client.http import ApiConnection, Conflict
 from warmbatch.errors import UnknownJob
 from warmbatch.fleet.options import RetryOptions, SubmitOptions, UsageOptions
 from warmbatch.fleet.redis.registry import WorkerInfo
-from warmbatch.jobs.create.given_rows import Rows, RowsFile
+from warmbatch.jobs.formats.given_rows import Rows, RowsFile
 from warmbatch.jobs.formats.registry import format_for_options, format_in_statistics
 from warmbatch.jobs.progress.status import Status
 from warmbatch.jobs.results.objects import Result

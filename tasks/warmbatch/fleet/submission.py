@@ -12,7 +12,6 @@ from warmbatch.fleet.options import RetryOptions, SubmitOptions
 from warmbatch.fleet.redis.queued_rows import QueuedRows
 from warmbatch.fleet.redis.state_cache import StateCache
 from warmbatch.formats.table.prompt_spec import PromptSpec
-from warmbatch.jobs.create.given_rows import Rows, RowsFile
 from warmbatch.jobs.create.idempotency import IdempotencyKey, confirm_job, open_job
 from warmbatch.jobs.create.inputs import open_input, shard_input
 from warmbatch.jobs.create.new_job import new_job
@@ -20,6 +19,7 @@ from warmbatch.jobs.create.retry import new_retry, retry_limits, shard_retry
 from warmbatch.jobs.create.reuse import reusable_pin
 from warmbatch.jobs.deletion import purge
 from warmbatch.jobs.formats.base import JobFormat
+from warmbatch.jobs.formats.given_rows import Rows, RowsFile
 from warmbatch.jobs.formats.registry import format_for_options, format_of_job
 from warmbatch.jobs.progress.status import final_status
 from warmbatch.jobs.records import JobRecord, Manifest, ModelPin, StoredOptions, TokenLimits

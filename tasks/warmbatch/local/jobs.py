@@ -24,7 +24,7 @@ from warmbatch.jobs.records import FORMAT, JobRecord, Manifest, RetryKind, Store
 from warmbatch.jobs.results.statistics_file import check_statistics_file, named_outputs, write_statistics
 from warmbatch.local.job_runner import LocalJob, LocalJobRunner
 from warmbatch.local.observer import SILENT, Observer
-from warmbatch.local.workers.warm_model import WarmModel
+from warmbatch.local.warm_model import WarmModel
 from warmbatch.models.resolve import check_worker_extra
 from warmbatch.models.worker_options import WorkerOptions
 from warmbatch.notes import collecting_notes, note

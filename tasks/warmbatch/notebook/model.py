@@ -11,11 +11,11 @@ from typing import Any, Self
 
 from warmbatch.client.client import Address
 from warmbatch.client.keywords import input_and_keywords_of, name_and_keywords_of
-from warmbatch.jobs.create.given_rows import Rows
+from warmbatch.jobs.formats.given_rows import Rows
 from warmbatch.jobs.options import check_options
 from warmbatch.jobs.progress.statistics import Statistics
 from warmbatch.local.jobs import LocalJobOptions, run_job
-from warmbatch.local.workers.warm_model import WarmModel, start_model
+from warmbatch.local.warm_model import WarmModel, start_model
 from warmbatch.models.worker_options import WorkerOptions
 from warmbatch.notebook.observer import NotebookObserver
 from warmbatch.notebook.options import RunOptions, worker_options_of

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from warmbatch.jobs.create.given_rows import Frame, RowsFile, is_dataset
+from warmbatch.jobs.formats.given_rows import Frame, RowsFile, is_dataset
 from warmbatch.jobs.records import JobRecord
 from warmbatch.local.jobs import LocalResult
 from warmbatch.notebook.options import RunOptions

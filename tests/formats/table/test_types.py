@@ -26,7 +26,7 @@ from warmbatch.formats.table.answers import AnswerColumns
 from warmbatch.formats.table.prompt_spec import PromptSpec
 from warmbatch.formats.table.reader import ReadOptions, read_table
 from warmbatch.formats.table.writers import OutputBatch, TableWriter
-from warmbatch.jobs.create.given_rows import RowsFile
+from warmbatch.jobs.formats.given_rows import RowsFile
 from warmbatch.jobs.formats.table import TABLE
 from warmbatch_worker.errors import Refused
 

@@ -15,8 +15,8 @@ from warmbatch.formats.openai.endpoints.registry import endpoint_of_row
 from warmbatch.formats.openai.reader import Expectations
 from warmbatch.formats.row import Row, RowTerms
 from warmbatch.formats.text_files import LineFile, open_lines
-from warmbatch.jobs.create.given_rows import RowsFile
 from warmbatch.jobs.formats.base import Input, InputFiles, InputSource, JobFormat
+from warmbatch.jobs.formats.given_rows import RowsFile
 from warmbatch.jobs.options import InputOptions
 from warmbatch.jobs.progress.summary import ResultSummary
 from warmbatch.jobs.records import JobRecord

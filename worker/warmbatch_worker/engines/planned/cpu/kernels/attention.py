@@ -263,7 +263,7 @@ def _softmax(work: _Work, segment: int, tokens: TokenArrays, scale: float, softc
 
 
 @inline
-def _lower_shift(shift: float, totals: Pointer, mixed: Pointer, width: int) -> None:
+def _lower_shift(shift: np.float32, totals: Pointer, mixed: Pointer, width: int) -> None:
     """If a segment has a query's highest score so far, scale down what the query has summed before."""
     if shift >= totals[1]:
         return

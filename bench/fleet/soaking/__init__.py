@@ -1,0 +1,1 @@
+"""The parts of `fleet/soak.py`."""
