@@ -238,6 +238,7 @@ def test_an_outage_is_a_503_and_the_official_client_rides_it_out(fleet, serve, s
     assert api.once(batch, lambda now: now.status != "validating").status == "in_progress"
 
 
-def test_a_single_request_is_pointed_to_the_batches(api):
+def test_a_single_request_is_pointed_to_the_batches(local_fleet, serve):
+    api = serve(local_fleet)
     with pytest.raises(openai.NotFoundError, match="only batches"):
         api.openai.chat.completions.create(model="any", messages=[])
