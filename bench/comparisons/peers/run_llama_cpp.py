@@ -65,7 +65,12 @@ class Server:
             self._port = free.getsockname()[1]
         flags = {"-m": self._path, "--host": "127.0.0.1", "--port": self._port, "-np": SLOTS, "-c": CACHE_TOKENS}
         flags |= {"-t": len(os.sched_getaffinity(0)), "--threads-http": SLOTS + 2}
-        command = ["llama-server", "--no-kv-unified", *(str(word) for pair in flags.items() for word in pair)]
+        command = [
+            "llama-server",
+            "--offline",
+            "--no-kv-unified",
+            *(str(word) for pair in flags.items() for word in pair),
+        ]
         self._process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         while self._process.poll() is None:
             with suppress(ConnectionError, KeyError):
@@ -87,7 +92,10 @@ class Server:
     def _complete(self, prompt: list[int], body: dict) -> int:
         request = {key: body[key] for key in ("temperature", "top_p", "ignore_eos") if key in body}
         request |= {"prompt": prompt, "n_predict": body["max_tokens"], "n_cmpl": body.get("n", 1)}
-        request |= {"top_k": 0, "min_p": 0}
+        # Its default chain of samplers would sort the vocabulary even for a greedy token.
+        request |= (
+            {"samplers": ["temperature", "top_p"]} if body["temperature"] else {"samplers": ["top_k"], "top_k": 1}
+        )
         if constraint := body.get("structured_outputs"):
             request["json_schema"] = constraint["json"]
         connection = HTTPConnection("127.0.0.1", self._port)
