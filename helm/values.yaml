@@ -10,7 +10,7 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []
 
-# Each needs `name`, `model` and, for a hub model, `revision`. It may also have any key of `poolDefaults`.
+# Each needs `name`, `model` and, for a Hub model, `revision`. It may also have any key of `poolDefaults`.
 pools: []
 
 # Each has `name`, `cron`, and either `recipe`, as text, or `input` and `options`; see docs/reference/jobs/schedules.md.

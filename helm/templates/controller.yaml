@@ -1,5 +1,5 @@
 {{- $controller := .Values.controller }}
-{{- /* The hub's library keeps caches, and only the scratch volume can be written to. */}}
+{{- /* The Hub's library keeps caches, and only the scratch volume can be written to. */}}
 {{- $env := mergeOverwrite (dict "HF_HOME" "/scratch/huggingface") $controller.env }}
 {{- $schedules := list }}
 {{- range .Values.schedules }}

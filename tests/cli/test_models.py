@@ -165,7 +165,7 @@ def test_the_hub(tmp_path, output):
         for flags, complaint in [
             ([], "set HF_TOKEN or --token"),
             (["--model", "team/none", "--token", "secret-token"], "no folder or hub model has that name"),
-            (["--model", "./no/such/folder"], "neither a folder nor a hub id"),
+            (["--model", "./no/such/folder"], "neither a folder nor a Hub id"),
             (["--revision", "v3", "--token", "secret-token"], "no revision 'v3'"),
             (["--revision", "huge", "--token", "secret-token"], "GiB of memory"),
         ]:

@@ -378,7 +378,7 @@ class JobOptions(InputOptions):
 
     model: Annotated[
         Text | None,
-        _for_answers("Replaces the rows' model: a hub id, folder or s3://…, or the name that workers serve.", "NAME"),
+        _for_answers("Replaces the rows' model: a Hub id, folder or s3://…, or the name that workers serve.", "NAME"),
     ] = None
     seed: Annotated[Seed, _for_answers("Seeds the rows that have no seed.", "N")] = 0
     max_failed: Annotated[

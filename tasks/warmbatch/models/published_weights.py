@@ -34,7 +34,7 @@ class Published(Record, frozen=True):
 
 
 def is_version(revision: str | None) -> bool:
-    """Return whether a revision names published weights. No commit on the hub or digest of a folder looks alike."""
+    """Return whether a revision names published weights. No commit on the Hub or digest of a folder looks alike."""
     return bool(re.fullmatch("w-[0-9a-f]{16}", revision or ""))
 
 

@@ -37,7 +37,7 @@ def locate(
     if not is_remote(name):
         return find_model(name, revision, token, trust_remote_code, kinds)
     if revision:
-        raise Refused(f"{option_name('revision')} is for models on the hub, and {name} is in a bucket; leave it out.")
+        raise Refused(f"{option_name('revision')} is for models on the Hub, and {name} is in a bucket; leave it out.")
     from warmbatch.models.staging import fetch_model
 
     return replace(find_model(str(fetch_model(name)), None, None, trust_remote_code, kinds), name=name)

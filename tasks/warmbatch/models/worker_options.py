@@ -47,7 +47,7 @@ class HubOptions:
     help_panel = "Model"
 
     revision: Annotated[
-        str | None, Option("The model's branch, tag or commit on the hub.", changes_answers=True, metavar="REF")
+        str | None, Option("The model's branch, tag or commit on the Hub.", changes_answers=True, metavar="REF")
     ] = None
     token: Annotated[
         str | None,

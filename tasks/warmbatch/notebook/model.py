@@ -33,7 +33,7 @@ class Model:
     @name_and_keywords_of(WorkerOptions)
     @default_spelling(as_keyword)
     def __init__(self, name: Address, **options: Any) -> None:
-        """Load a model from the hub, a folder or a bucket. The keywords are a worker's flags."""
+        """Load a model from the Hub, a folder or a bucket. The keywords are a worker's flags."""
         self.name = os.fspath(name)
         self.statistics: Statistics | None = None  # Those of the last call of `run`.
         self._options = worker_options_of(options)

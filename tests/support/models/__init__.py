@@ -1,1 +1,1 @@
-"""Tiny random models, their tokenizers and adapters, and a hub that serves them."""
+"""Tiny random models, their tokenizers and adapters, and a Hub that serves them."""

@@ -1,4 +1,4 @@
-"""As much of the Hugging Face hub as loading a model takes, on loopback."""
+"""As much of the Hugging Face Hub as loading a model takes, on loopback."""
 
 import hashlib
 import json

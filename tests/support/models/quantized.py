@@ -151,7 +151,7 @@ def save_fp8(folder, block=None, is_static=False, model=None):
 
 
 def save_mxfp4(folder):
-    """Save a gpt-oss in OpenAI's layout. Transformers packs it only with kernels from the hub, so this library does."""
+    """Save a gpt-oss in OpenAI's layout. Transformers packs it only with kernels from the Hub, so this library does."""
     torch.manual_seed(0)
     sizes = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
     experts = {"num_local_experts": 4, "num_experts_per_tok": 2, "hidden_size": 64, "intermediate_size": 96}

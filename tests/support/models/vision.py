@@ -100,7 +100,7 @@ _TEMPLATE = (
 
 
 def save_vision_model(folder, kind, seed=0, **text_changes):
-    """Save the files that such a checkpoint has on the hub, and return the model."""
+    """Save the files that such a checkpoint has on the Hub, and return the model."""
     if kind not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this release of transformers has no {kind}")
     row = VISION_MODELS[kind]

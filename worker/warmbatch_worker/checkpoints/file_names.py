@@ -1,4 +1,4 @@
-"""Which files belong to a model beside its weights. The same rules serve folders, the hub and buckets."""
+"""Which files belong to a model beside its weights. The same rules serve folders, the Hub and buckets."""
 
 from fnmatch import fnmatchcase
 

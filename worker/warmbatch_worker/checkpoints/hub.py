@@ -1,6 +1,6 @@
-"""Fetches one commit of a model on the hub into a folder in the hub's cache.
+"""Fetches one commit of a model on the Hub into a folder in the Hub's cache.
 
-Transformers takes an optional file that it could not fetch for one that does not exist. So it is never given a hub
+Transformers takes an optional file that it could not fetch for one that does not exist. So it is never given a Hub
 id: the commit's list of files says what exists, all of that is fetched here, and anything but a 404 is an error.
 The list is kept beside the cached files, so that a model that has been loaded once needs no network.
 """
@@ -37,9 +37,9 @@ def find_snapshot(name: str, revision: str | None, token: str | None, markers: l
                 failures.append(error)
         raise failures[0]
     except errors.HFValidationError:
-        reason = "it is neither a folder nor a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct; check the name"
+        reason = "it is neither a folder nor a Hub id such as HuggingFaceTB/SmolLM2-135M-Instruct; check the name"
     except errors.GatedRepoError:
-        reason = f"it is gated; accept its terms on the hub, and set HF_TOKEN or {option_name('token')}"
+        reason = f"it is gated; accept its terms on the Hub, and set HF_TOKEN or {option_name('token')}"
     except errors.RevisionNotFoundError:
         reason = f"it has no revision {revision!r}; check {option_name('revision')}"
     except errors.RepositoryNotFoundError:
@@ -47,16 +47,16 @@ def find_snapshot(name: str, revision: str | None, token: str | None, markers: l
             "no folder or hub model has that name; "
             f"check it, or set HF_TOKEN or {option_name('token')} if it is private"
         )
-    except Exception as error:  # The hub's HTTP library, and so its errors, differ from version to version.
+    except Exception as error:  # The Hub's HTTP library, and so its errors, differ from version to version.
         reason = (
-            f"it is not a folder or in the cache, and the hub gave no {markers[0]} for it "
+            f"it is not a folder or in the cache, and the Hub gave no {markers[0]} for it "
             f"({first_line(error.__cause__ or error)}); check the name, the revision, the token and the network"
         )
     raise Refused(f"Cannot find the model {name!r}: {reason}.")
 
 
 class Snapshot:
-    """One commit's folder in the hub's cache, which is filled as its files are needed."""
+    """One commit's folder in the Hub's cache, which is filled as its files are needed."""
 
     def __init__(self, name: str, folder: Path, token: str | None) -> None:
         self._name = name
@@ -75,7 +75,7 @@ class Snapshot:
                 name for name, exists in zip(lacking, pool.map(self._download, lacking), strict=True) if not exists
             ]
         if lost := next((name for name in absent if "/" not in name and name.endswith(_WEIGHT_SUFFIXES)), None):
-            raise Refused(f"The hub lists {lost} of {self._name} and does not have it; try again later.")
+            raise Refused(f"The Hub lists {lost} of {self._name} and does not have it; try again later.")
         # They are dropped only for this start: a 404 that passes must not cost every later one its file.
         self.sizes = {name: size for name, size in self.sizes.items() if name not in absent}
         return [name for name in listed if name not in absent]
@@ -94,7 +94,7 @@ class Snapshot:
             if usual in self.sizes:
                 return [usual]
             if self.fetch([index := f"{usual}.index.json"]):
-                with self._explained(f"read {index}", "delete it from the hub's cache"):
+                with self._explained(f"read {index}", "delete it from the Hub's cache"):
                     return list(json.loads((self.folder / index).read_bytes())["weight_map"].values())
         formats = ([name for name in self.sizes if matches(name, pattern)] for pattern in weights)
         return next(filter(None, formats), [])

@@ -305,7 +305,7 @@ def pretrained(
     is_needed: Callable[[str], bool] = lambda _: True,
     **options: Any,
 ) -> Any:
-    """Call `from_pretrained` on a folder, and never on a hub id: `hub.py` says why.
+    """Call `from_pretrained` on a folder, and never on a Hub id: `hub.py` says why.
 
     A quantized checkpoint is loaded as a plain one. Of its quantized weights, those that are `unread` get no values,
     and those that are not needed are left out.

@@ -34,12 +34,12 @@ KINDS = MODEL, ADAPTER, INC_WEIGHTS
 @dataclass(frozen=True)
 class ModelSource:
     name: str
-    version: str  # A commit on the hub, or a digest of a folder's files: weights, tokenizer and chat template.
+    version: str  # A commit on the Hub, or a digest of a folder's files: weights, tokenizer and chat template.
     folder: Path | None = None
     token: str | None = field(default=None, repr=False)
     trust_remote_code: bool = False
     kind: CheckpointKind = MODEL
-    snapshot: Path | None = None  # Where the hub's cache keeps this commit, or some of it.
+    snapshot: Path | None = None  # Where the Hub's cache keeps this commit, or some of it.
 
 
 class Models(NamedTuple):
@@ -64,7 +64,7 @@ def find_model(
     trust_remote_code: bool = False,
     kinds: tuple[CheckpointKind, ...] = (MODEL,),
 ) -> ModelSource:
-    """Find a folder or a model on the hub. It is taken for the first of the kinds that it can be."""
+    """Find a folder or a model on the Hub. It is taken for the first of the kinds that it can be."""
     try:
         folder = Path(name).expanduser()
         is_folder = bool(name.encode()) and folder.is_dir()
@@ -86,7 +86,7 @@ def find_model(
             snapshot=snapshot.folder,
         )
     if revision:
-        raise Refused(f"{option_name('revision')} is for models on the hub, and {name!r} is a folder; leave it out.")
+        raise Refused(f"{option_name('revision')} is for models on the Hub, and {name!r} is a folder; leave it out.")
     if not (found := next((kind for kind in kinds if (folder / kind.marker).is_file()), None)):
         raise Refused(f"The folder {folder} has no {kinds[0].marker}; give a folder that {kinds[0].saved_by} in.")
     return ModelSource(

@@ -100,7 +100,7 @@ def stage(
     *,
     hub: HubOptions,
 ) -> None:
-    """Copy a model or an adapter to a bucket. Workers then take it from there instead of asking the hub."""
+    """Copy a model or an adapter to a bucket. Workers then take it from there instead of asking the Hub."""
     from warmbatch.models.staging import stage_model
 
     check_worker_extra()

@@ -1,4 +1,4 @@
-"""A dataset's README.md, whose header tells `datasets` and the hub where the splits are."""
+"""A dataset's README.md, whose header tells `datasets` and the Hub where the splits are."""
 
 import json
 import re

@@ -156,6 +156,6 @@ def _asking_hub(action: str, kind: type[WarmbatchError] = Refused) -> Iterator[A
     hub = import_extra("huggingface_hub", "hub", "An hf:// address")
     try:
         yield hub
-    except Exception as error:  # The hub's HTTP library, and so its errors, differ from version to version.
+    except Exception as error:  # The Hub's HTTP library, and so its errors, differ from version to version.
         cause = getattr(error, "server_message", None) or first_line(error)
         raise kind(f"Cannot {action} ({cause.rstrip('.')}); check the address, the network and HF_TOKEN.") from error
