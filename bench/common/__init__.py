@@ -3,4 +3,4 @@
 import sys
 from pathlib import Path
 
-BENCH = (sys.executable, Path(__file__).parents[1])  # A command line that a program's name completes.
+BENCH = (sys.executable, Path(__file__).parents[1])  # `python bench`, to which a caller adds a benchmark's name.

@@ -93,9 +93,10 @@ class Server:
         request = {key: body[key] for key in ("temperature", "top_p", "ignore_eos") if key in body}
         request |= {"prompt": prompt, "n_predict": body["max_tokens"], "n_cmpl": body.get("n", 1)}
         # Its default chain of samplers would sort the vocabulary even for a greedy token.
-        request |= (
-            {"samplers": ["temperature", "top_p"]} if body["temperature"] else {"samplers": ["top_k"], "top_k": 1}
-        )
+        if body["temperature"]:
+            request["samplers"] = ["temperature", "top_p"]
+        else:
+            request |= {"samplers": ["top_k"], "top_k": 1}
         if constraint := body.get("structured_outputs"):
             request["json_schema"] = constraint["json"]
         connection = HTTPConnection("127.0.0.1", self._port)

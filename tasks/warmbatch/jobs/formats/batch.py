@@ -52,6 +52,10 @@ class _BatchInput(Input):
         return islice(rows, options.limit)
 
 
+def _table_options() -> str:
+    return f"{option_name('prompt')} or {option_name('embed')}"
+
+
 class BatchFormat(JobFormat):
     name = "A Batch file"
     row_terms = RowTerms(unit="line", preposition="on", id_name="custom_id")
@@ -66,11 +70,9 @@ class BatchFormat(JobFormat):
 
     def input_files(self, source: InputSource) -> InputFiles:
         if isinstance(source, str) and not is_remote(source) and names_folder(source):
-            remedy = f"{option_name('prompt')} or {option_name('embed')}"
-            raise Refused(f"The input {source} is a folder, which only a table can be; add {remedy}.")
+            raise Refused(f"The input {source} is a folder, which only a table can be; add {_table_options()}.")
         if isinstance(source, RowsFile) and source.is_table:
-            remedy = f"{option_name('prompt')} or {option_name('embed')}"
-            raise Refused(f"The input is a table, and not a list of Batch requests; add {remedy}.")
+            raise Refused(f"The input is a table, and not a list of Batch requests; add {_table_options()}.")
         return super().input_files(source)
 
     @contextmanager
@@ -105,7 +107,7 @@ class BatchFormat(JobFormat):
         if output.suffix in _MISLEADING_SUFFIXES and not output.is_gzipped:
             raise Refused(
                 f"A Batch file's results are JSON lines, not {output.suffix}; end the output in .jsonl or .jsonl.gz. "
-                f"If the input is a table, add {option_name('prompt')} or {option_name('embed')}."
+                f"If the input is a table, add {_table_options()}."
             )
 
     def export(

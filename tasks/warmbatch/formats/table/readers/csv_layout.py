@@ -152,8 +152,7 @@ def _is_unquoted(file: LineFile, layout: CsvLayout, width: int) -> bool:
     if quoted and len(plain) == 1 and width > 1 and quoted.total() != plain.total():
         raise Refused(
             f'{file.name} has {row_count(quoted.total() - 1)} if " quotes a cell, and {plain.total() - 1:,} '
-            "if it is text; "
-            "save it as CSV, JSONL or Parquet."
+            "if it is text; save it as CSV, JSONL or Parquet."
         )
     if not quoted and row_widths(layout.dialect._replace(backslash_escapes=True)):
         raise Refused(f'{file.name} has \\" within quotes; {backslash_remedy()}, or save it as JSONL or Parquet.')
